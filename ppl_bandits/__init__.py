@@ -1,0 +1,48 @@
+"""Thompson sampling for any NumPyro reward model.
+
+The public interface is `__all__` here and in `envs`, `extend`, `models` and `plots`. Every
+other module is private.
+"""
+
+from ppl_bandits import envs, extend, models, plots
+from ppl_bandits.envs.base import Environment
+from ppl_bandits.fitting.explain import explain
+from ppl_bandits.fitting.posterior import fit
+from ppl_bandits.inference.auto import Auto
+from ppl_bandits.inference.base import Inference
+from ppl_bandits.inference.conjugate import Conjugate
+from ppl_bandits.inference.laplace import Laplace
+from ppl_bandits.inference.nuts import NUTS
+from ppl_bandits.inference.svi import SVI
+from ppl_bandits.policies.base import Policy
+from ppl_bandits.policies.baselines import BayesUCB, EpsilonGreedy, Greedy, LinUCB
+from ppl_bandits.policies.model_free import UCB, Uniform
+from ppl_bandits.policies.thompson import Thompson
+from ppl_bandits.rounds import InferenceWarning
+from ppl_bandits.simulation.simulate import simulate
+
+__all__ = [
+    "NUTS",
+    "SVI",
+    "UCB",
+    "Auto",
+    "BayesUCB",
+    "Conjugate",
+    "Environment",
+    "EpsilonGreedy",
+    "Greedy",
+    "Inference",
+    "InferenceWarning",
+    "Laplace",
+    "LinUCB",
+    "Policy",
+    "Thompson",
+    "Uniform",
+    "envs",
+    "explain",
+    "extend",
+    "fit",
+    "models",
+    "plots",
+    "simulate",
+]

@@ -1,0 +1,44 @@
+"""Arms with fixed chances of success."""
+
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from ppl_bandits.envs.base import Environment
+from ppl_bandits.modeling.data import as_array
+from ppl_bandits.numerics import random
+from ppl_bandits.rounds import Rows
+
+
+def coin_flips(key: Array, chance: Array) -> Array:
+    """Return 1 with each `chance`, and else 0."""
+    return (random.uniform(key, chance.shape) < chance).astype(int)
+
+
+class Bernoulli(Environment):
+    """Arm k pays 1 with probability `rates[k]`, and else 0."""
+
+    rates: Any
+    num_arms: int
+
+    def __init__(self, rates: Any) -> None:
+        self.rates = as_array("rates", rates).astype(float)
+        if (
+            self.rates.ndim != 1
+            or not self.rates.size
+            or np.any((self.rates < 0) | (self.rates > 1))
+        ):
+            raise ValueError(
+                f"rates must be a list with a probability from 0 to 1 for each arm, but got {rates!r}."
+            )
+        self.num_arms = len(self.rates)
+
+    def value(self, world: None, rows: Rows) -> Array:
+        """Return each row's rate."""
+        value: Array = self.rates[rows.arm]
+        return value
+
+    def reward(self, world: None, rows: Rows, key: Array) -> Array:
+        """Flip a coin for each row."""
+        return coin_flips(key, self.value(world, rows))

@@ -1,0 +1,84 @@
+"""Labelled data played as a bandit."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+from jax import Array
+
+from ppl_bandits.envs.base import Environment
+from ppl_bandits.modeling.data import as_array, as_arrays
+from ppl_bandits.numerics import random
+from ppl_bandits.numerics.batching import take
+from ppl_bandits.rounds import Candidates, Offer, Rows
+
+
+class Classification(Environment):
+    """Each round draws a row with replacement, and the policy guesses its label.
+
+    Parameters
+    ----------
+    x
+        The rows, which reach the model as `context`: an array `[rows, ...]`, or a DataFrame or
+        dict, which arrives as a dict of columns.
+    labels
+        One label a row, of any type that sorts. The arms are the sorted labels, kept in `arms`.
+    payoff
+        `payoff[i, k]` is the reward for playing arm k when the label is arm i's. A DataFrame is
+        matched by its index and columns. By default the right label pays 1 and others 0.
+    """
+
+    x: Any
+    codes: Any
+    payoff: Any
+    arms: tuple[Any, ...] = eqx.field(static=True)
+    num_arms: int
+
+    def __init__(self, x: Any, labels: Any, payoff: Any = None) -> None:
+        self.x = as_arrays("x", x)
+        lengths = {len(column) for column in jax.tree.leaves(self.x)}
+        if np.ndim(labels) != 1 or lengths != {len(labels)} or not len(labels):
+            raise ValueError(
+                f"x and labels need the same length, one label for each row, but x has "
+                f"{sorted(lengths)} rows and labels has shape {np.shape(labels)}."
+            )
+        self.codes, arms = pd.factorize(np.asarray(pd.Series(labels)), sort=True)
+        if (self.codes < 0).any():
+            raise ValueError(f"The label in row {self.codes.argmin()} is missing. Drop that row.")
+        self.arms = tuple(np.asarray(arms).tolist())
+        self.num_arms = len(arms)
+        self.payoff = None if payoff is None else _payoff(payoff, list(self.arms))
+
+    def init(self, key: Array) -> Array:
+        """Return a placeholder for the current row's label."""
+        return jnp.zeros((), int)
+
+    def offer(self, world: Array, step: Array, key: Array) -> tuple[Array, Offer]:
+        """Draw a row; its label becomes the hidden state."""
+        row = random.integer(key, len(self.codes))
+        return self.codes[row], Candidates(jnp.arange(self.num_arms), take(self.x, row))
+
+    def value(self, world: Array, rows: Rows) -> Array:
+        """Return what each arm pays for the current label."""
+        paid: Array = rows.arm == world if self.payoff is None else self.payoff[world, rows.arm]
+        return paid.astype(float)
+
+    def reward(self, world: Array, rows: Rows, key: Array) -> Array:
+        """Return the payoff, which has no noise."""
+        return self.value(world, rows)
+
+
+def _payoff(payoff: Any, arms: list[Any]) -> Any:
+    by_name = isinstance(payoff, pd.DataFrame) and set(payoff.index) == set(payoff.columns) == set(
+        arms
+    )
+    table = as_array("payoff", payoff.loc[arms, arms] if by_name else payoff)
+    if table.shape != (len(arms), len(arms)) or by_name != isinstance(payoff, pd.DataFrame):
+        raise ValueError(
+            f"payoff needs a row for each true label and a column for each arm, both {arms}, "
+            f"but has shape {table.shape} or other names."
+        )
+    return table

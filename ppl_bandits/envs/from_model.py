@@ -1,0 +1,117 @@
+"""A world in which a NumPyro model is the truth."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax import Array
+
+from ppl_bandits.envs.base import Environment
+from ppl_bandits.modeling.data import as_array, as_arrays
+from ppl_bandits.modeling.generation import Generator
+from ppl_bandits.modeling.graph import Traced
+from ppl_bandits.modeling.isolation import isolated
+from ppl_bandits.modeling.model import Latents
+from ppl_bandits.numerics import random
+from ppl_bandits.numerics.arguments import check_integer
+from ppl_bandits.numerics.batching import take
+from ppl_bandits.numerics.precision import in_float64, widened
+from ppl_bandits.rounds import Candidates, Offer, Rows
+
+
+class FromModel(Environment):
+    """Rewards and values come from a reward model, at latents that stay fixed for a run.
+
+    Parameters
+    ----------
+    model
+        A NumPyro reward model. The policies may use the same one or another.
+    num_arms
+        The number of arms.
+    truth
+        Values for some or all of the latents, by name. Each run draws the rest from the prior.
+    context
+        Rows to draw from with replacement (an array, a dict or a DataFrame), or a function of a
+        JAX key or a NumPyro distribution that gives one round's context.
+    features
+        The arms' fixed features, `[num_arms, ...]`, or a function of a JAX key or a NumPyro
+        distribution that gives them afresh in each round.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> env = pb.envs.FromModel(pb.models.poisson, num_arms=3, truth={"rate": [1.0, 2.0, 2.5]})
+    """
+
+    num_arms: int
+    generator: Generator
+    inputs: Traced
+
+    @in_float64
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        num_arms: int,
+        truth: Mapping[str, Any] | None = None,
+        context: Any = None,
+        features: Any = None,
+    ) -> None:
+        self.num_arms = count = check_integer("num_arms", num_arms)
+        draw_context, draw_features = _source("context", context), _source("features", features)
+
+        def candidates(key: Array) -> Candidates:
+            key_context, key_features = random.split(key)
+            offered = Candidates(
+                jnp.arange(count), draw_context(key_context), draw_features(key_features)
+            )
+            return widened(offered)
+
+        key = random.key_from_seed(0)
+        self.inputs = inputs = Traced(candidates, key)
+        rounds = jax.jit(jax.vmap(lambda key: inputs(key).rows))(random.key_array(key, 8))
+        rows = jax.tree.map(lambda x: np.asarray(x).reshape(-1, *x.shape[2:]), rounds)
+        fixed = {
+            name: as_array(f"truth[{name!r}]", [value])[0] for name, value in (truth or {}).items()
+        }
+        self.generator = Generator(model, rows, count, fixed, "FromModel")
+
+    def init(self, key: Array) -> Latents:
+        """Draw the latents that `truth` leaves open."""
+        latents: Latents = self.generator.latents(key)
+        return latents
+
+    def offer(self, world: Latents, step: Array, key: Array) -> tuple[Latents, Offer]:
+        """Offer every arm."""
+        return world, self.inputs(key)
+
+    def value(self, world: Latents, rows: Rows) -> Array:
+        """Return the model's value."""
+        if self.generator.model.unscorable:
+            raise ValueError(self.generator.model.unscorable)
+        return self.generator.model.value(world, rows)
+
+    def reward(self, world: Latents, rows: Rows, key: Array) -> Any:
+        """Draw from the model's observed sites."""
+        return self.generator.rewards(world, rows, key)
+
+
+def _source(name: str, given: Any) -> Callable[[Array], Any]:
+    """Return a function of a key that gives one round's context or features."""
+    if isinstance(given, dist.Distribution):
+        return given.sample
+    if callable(given):
+        draw: Callable[[Array], Any] = isolated(given)
+        return draw
+    table = jax.tree.map(np.array, as_arrays(name, given))
+    lengths = {len(column) for column in jax.tree.leaves(table)}
+    if table is None or name == "features":
+        return lambda key: table
+    if len(lengths) != 1 or 0 in lengths:
+        raise ValueError(
+            f"context needs one or more rows of equal length, but has {sorted(lengths)}."
+        )
+    return lambda key: take(jax.tree.map(jnp.asarray, table), random.integer(key, min(lengths)))

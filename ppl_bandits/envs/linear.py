@@ -1,0 +1,143 @@
+"""Worlds whose rewards depend on a linear predictor."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ppl_bandits.envs.base import Environment
+from ppl_bandits.envs.bernoulli import coin_flips
+from ppl_bandits.modeling.data import as_array
+from ppl_bandits.numerics import random
+from ppl_bandits.numerics.arguments import check_choice, integer_field, number_field
+from ppl_bandits.rounds import Candidates, Offer, Rows
+
+
+class World(NamedTuple):
+    """The true weights, and the arms' features if they are fixed."""
+
+    weights: Array
+    features: Array | None
+
+
+def _optional_array(name: str) -> Any:
+    def convert(data: Any) -> Any:
+        return None if data is None else as_array(name, data).astype(float)
+
+    return eqx.field(default=None, converter=convert)
+
+
+def _unit(x: Array) -> Array:
+    return x * jax.lax.rsqrt((x**2).sum(-1, keepdims=True))
+
+
+class _Linear(Environment):
+    num_arms: int = integer_field("num_arms", 10)
+    dim: int = integer_field("dim", 10)
+    _: dataclasses.KW_ONLY
+    shared: bool = eqx.field(static=True)
+    fixed_arms: bool = eqx.field(default=False, static=True)
+    correlation: float = number_field("correlation", 0.0, 1.0)
+    weights: Any = _optional_array("weights")
+    features: Any = _optional_array("features")
+
+    def __check_init__(self) -> None:
+        check_choice("shared", self.shared, (False, True))
+        check_choice("fixed_arms", self.fixed_arms, (False, True))
+        if not self.shared and (self.fixed_arms or self.features is not None):
+            raise ValueError("Arms have features to fix only with shared=True.")
+        per_arm = (self.num_arms, self.dim)
+        for name, shape in (("weights", per_arm[self.shared :]), ("features", per_arm)):
+            given = getattr(self, name)
+            if given is not None and given.shape != shape:
+                raise ValueError(
+                    f"With num_arms={self.num_arms}, dim={self.dim} and shared={self.shared}, "
+                    f"{name} must have shape {shape}, but has {given.shape}."
+                )
+
+    def _inputs(self, key: Array) -> Array:
+        """Draw a round's features `[num_arms, dim]`, or its context `[dim]`."""
+        key_own, key_common = random.split(key)
+        lead = (self.num_arms,) if self.shared else ()
+        x = random.normal(key_own, (*lead, self.dim))
+        if self.correlation:
+            common = random.normal(key_common, (*lead, 1))
+            x = (1 - self.correlation) ** 0.5 * x + self.correlation**0.5 * common
+        return _unit(x) if self.shared else x
+
+    def init(self, key: Array) -> World:
+        """Draw the weights, and the arms if they are fixed."""
+        key_weights, key_features = random.split(key)
+        weights, features = self.weights, self.features
+        if weights is None and self.shared:
+            weights = _unit(random.normal(key_weights, (self.dim,)))
+        elif weights is None:
+            weights = random.normal(key_weights, (self.num_arms, self.dim)) / self.dim**0.5
+        if features is None and self.fixed_arms:
+            features = self._inputs(key_features)
+        return World(weights, features)
+
+    def offer(self, world: World, step: Array, key: Array) -> tuple[World, Offer]:
+        """Offer every arm, with features or with a context."""
+        inputs = self._inputs(key) if world.features is None else world.features
+        context, features = (None, inputs) if self.shared else (inputs, None)
+        return world, Candidates(jnp.arange(self.num_arms), context, features)
+
+    def _predictor(self, world: World, rows: Rows) -> Array:
+        terms: Array = (
+            rows.features * world.weights if self.shared else rows.context * world.weights[rows.arm]
+        )
+        return terms.sum(-1)
+
+
+class LinearGaussian(_Linear):
+    """Rewards are a linear predictor plus Gaussian noise.
+
+    Parameters
+    ----------
+    num_arms, dim
+        The number of arms, and the length of a weight vector.
+    noise
+        The standard deviation of a reward.
+    shared
+        Required. If true, one weight vector serves all arms, and the model gets `features`;
+        the weights and each round's fresh features are uniform on the unit sphere. If false,
+        each arm has weights from N(0, I / dim), and the model gets a `context` from N(0, I).
+    fixed_arms
+        With `shared`, draw the features once for each run.
+    correlation
+        The correlation between any two coordinates of a context, or of features before they
+        are scaled to unit length.
+    weights
+        The true weights, `[dim]` or `[num_arms, dim]`, in place of drawn ones.
+    features
+        With `shared`, the arms' features `[num_arms, dim]`, in place of drawn ones.
+    """
+
+    noise: float = number_field("noise", 1.0)
+
+    def value(self, world: World, rows: Rows) -> Array:
+        """Return each row's predictor."""
+        return self._predictor(world, rows)
+
+    def reward(self, world: World, rows: Rows, key: Array) -> Array:
+        """Add noise to each row's value."""
+        return self.value(world, rows) + self.noise * random.normal(key, rows.arm.shape)
+
+
+class Logistic(_Linear):
+    """Rewards are 0 or 1, with a linear predictor as their log odds.
+
+    It takes the parameters of `LinearGaussian`, apart from `noise`.
+    """
+
+    def value(self, world: World, rows: Rows) -> Array:
+        """Return each row's chance of success."""
+        return jax.nn.sigmoid(self._predictor(world, rows))
+
+    def reward(self, world: World, rows: Rows, key: Array) -> Array:
+        """Flip a coin for each row."""
+        return coin_flips(key, self.value(world, rows))

@@ -1,0 +1,19 @@
+"""The types that a custom `Environment`, `Policy` or `Inference` works with."""
+
+from ppl_bandits.inference.base import Plan
+from ppl_bandits.modeling.model import Model
+from ppl_bandits.policies.base import Feedback, Task
+from ppl_bandits.rounds import Batch, Candidates, Choice, Offer, Problem, Rows
+
+__all__ = [
+    "Batch",
+    "Candidates",
+    "Choice",
+    "Feedback",
+    "Model",
+    "Offer",
+    "Plan",
+    "Problem",
+    "Rows",
+    "Task",
+]

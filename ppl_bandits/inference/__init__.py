@@ -1,0 +1,1 @@
+"""Data in, posterior draws out: one folder for each method."""

@@ -1,0 +1,134 @@
+"""The interface that every inference method implements."""
+
+import abc
+from typing import Any, NoReturn
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.scipy.special import ndtri
+
+from ppl_bandits.modeling.model import Latents, Model
+from ppl_bandits.numerics import random
+from ppl_bandits.rounds import Batch, Problems, Rows, Score
+
+SUMMARY_DRAWS = 256
+"""Draws behind a posterior mean or quantile that has no formula."""
+
+
+class Plan(eqx.Module):
+    """How a posterior will be used, so that a method can size its state.
+
+    Attributes
+    ----------
+    example
+        One valid row, with weight 0.
+    capacity
+        The most rows that will ever be learnt.
+    draws
+        How many distinct draws are wanted between two updates.
+    sequential
+        False for one fit on all the data, true for a stream of updates.
+    forgets
+        Whether `update` will be given a `fade`.
+    """
+
+    example: Batch
+    capacity: int = eqx.field(static=True)
+    draws: int = eqx.field(static=True)
+    sequential: bool = eqx.field(static=True)
+    forgets: bool = eqx.field(static=True, default=False)
+
+
+class Inference(eqx.Module):
+    """An inference method: an immutable description with pure functions over its state.
+
+    A subclass implements `init`, `update` and `sample`. The rest have general defaults, which
+    a method overrides where it can do better. All but `prepare` run under `jit` and `vmap`,
+    in float64.
+    """
+
+    @property
+    def name(self) -> str:
+        """What results call this method."""
+        return type(self).__name__
+
+    def prepare(self, model: Model, plan: Plan) -> "Inference":
+        """Return the method to run on `model`, or raise `ValueError` to refuse it."""
+        return self
+
+    @abc.abstractmethod
+    def init(self, model: Model, plan: Plan, key: Array) -> Any:
+        """Return the state before any update, a pytree of arrays."""
+
+    @abc.abstractmethod
+    def update(
+        self, model: Model, state: Any, batch: Batch, fade: Array | None, key: Array
+    ) -> tuple[Any, Problems]:
+        """Learn from `batch`, after multiplying the weight of all earlier rows by `fade`.
+
+        An update always comes before the first draw, though its batch may be all padding.
+        """
+
+    @abc.abstractmethod
+    def sample(self, model: Model, state: Any, key: Array) -> Latents:
+        """Return one posterior draw."""
+
+    def sample_many(self, model: Model, state: Any, key: Array, count: int) -> Latents:
+        """Return `count` draws, stacked along a first axis."""
+        return jax.vmap(lambda k: self.sample(model, state, k))(random.key_array(key, count))
+
+    def scorer(self, model: Model, state: Any, key: Array, scale: Array | None) -> Score:
+        """Draw once, and return the function that values any rows under that draw.
+
+        `scale`, unless None, widens the posterior by about that factor in standard deviation.
+        """
+        key_draw, key_mean = random.split(key)
+        latents = self.sample(model, state, key_draw)
+
+        def score(rows: Rows) -> Array:
+            value = model.value(latents, rows)
+            if scale is None:
+                return value
+            mean = self.mean_value(model, state, rows, key_mean)
+            return mean + scale * (value - mean)
+
+        return score
+
+    def mean_value(self, model: Model, state: Any, rows: Rows, key: Array) -> Array:
+        """Return the posterior mean of each row's value."""
+        return self._values(model, state, rows, key).mean(0)
+
+    def value_quantile(
+        self, model: Model, state: Any, rows: Rows, level: Array, key: Array
+    ) -> Array:
+        """Return the posterior quantile of each row's value, at a `level` of 1/2 or more."""
+        values = self._values(model, state, rows, key)
+        # Past what the draws resolve, the tail is continued as a Gaussian's would be.
+        resolved = jnp.minimum(level, 1 - 8 / SUMMARY_DRAWS)
+        beyond: Array = values.std(0) * (ndtri(level) - ndtri(resolved))
+        return jnp.quantile(values, resolved, axis=0) + beyond
+
+    def _values(self, model: Model, state: Any, rows: Rows, key: Array) -> Array:
+        draws = self.sample_many(model, state, key, SUMMARY_DRAWS)
+        return jax.vmap(model.value, (0, None))(draws, rows)
+
+
+class Selector(Inference):
+    """A method that only picks, in `prepare`, the one that does the work."""
+
+    def init(self, *args: Any) -> NoReturn:
+        """Refuse to run: call `prepare`, and use the method that it returns."""
+        raise TypeError(f"Call {self.name}.prepare(model, plan), and use the method it returns.")
+
+    update = sample = init
+
+
+def check_inference(inference: object) -> None:
+    """Raise unless `inference` is an inference method."""
+    if not isinstance(inference, Inference):
+        raise ValueError(
+            f"inference must be a method such as pb.Laplace() or pb.NUTS(), with the "
+            f"parentheses, but got {inference!r}."
+        )

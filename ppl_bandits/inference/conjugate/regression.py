@@ -1,0 +1,184 @@
+"""Bayesian linear regression, with known noise or a conjugate unknown variance."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpyro.distributions as dist
+from jax import Array
+
+from ppl_bandits.inference.base import Inference, Plan
+from ppl_bandits.inference.gaussian import BlockGaussian, GaussianInference, gaussian_prior
+from ppl_bandits.modeling.conjugacy import Regression
+from ppl_bandits.modeling.model import Latents, Model
+from ppl_bandits.modeling.program import unpack
+from ppl_bandits.modeling.structure import structure
+from ppl_bandits.numerics import random
+from ppl_bandits.numerics.batching import all_finite, max_over_runs
+from ppl_bandits.numerics.gamma import gamma_at
+from ppl_bandits.numerics.square_root import absorb_row, absorb_rows, compress
+from ppl_bandits.rounds import Batch, Problem, Problems, Rows
+
+_MANY_ROWS = 32  # from here on, one factorisation beats a rank-one update for each row
+_OVERFLOW = Problem(
+    "The exact update met a number that is not finite. Check the model for a division by zero "
+    "or a logarithm of a non-positive input, and rescale huge features.",
+    failed=True,
+)
+
+
+class State(NamedTuple):
+    """The posterior of the weights at a noise factor of 1, and what the noise has learnt."""
+
+    gaussian: BlockGaussian
+    observations: Array
+    squared_error: Array
+    """Both for each block."""
+    memory: tuple[BlockGaussian, Array] | None
+    """With forgetting: the prior, and the faded rows of each block, compressed to a square."""
+
+
+class _Design(NamedTuple):
+    """Scalar observations `y ~ N(x @ block, 1)`, already multiplied by sqrt(weight)."""
+
+    block: Array
+    x: Array
+    y: Array
+    weight: Array
+
+
+def _proof(model: Model) -> Regression:
+    proof = structure(model).conjugate
+    assert isinstance(proof, Regression)
+    return proof
+
+
+def _unit_noise(model: Model) -> Latents:
+    noise = _proof(model).noise
+    return {} if noise is None else {noise: jnp.ones(model.shapes[noise])}
+
+
+def _design(model: Model, batch: Batch) -> _Design:
+    blocks, noise = _proof(model).blocks, model.given(_unit_noise(model))
+    wanted = [model.outputs.sites[name].residual for name in model.observed]
+
+    def one(row: Batch) -> _Design:
+        def residual(block: Array) -> Array:
+            parts = model.on_row(wanted, blocks.given(block) | noise, row.rows, row.reward)
+            return jnp.concatenate([part.ravel() for part in parts])
+
+        zero, root_weight = jnp.zeros(blocks.size), jnp.sqrt(row.weight)
+        x, y = -jax.jacrev(residual)(zero), residual(zero)
+        x, y = (jnp.where(row.weight > 0, root_weight * part, 0.0) for part in (x, y))
+        return _Design(jnp.full(y.shape, blocks.of(row.rows)), x, y, jnp.full(y.shape, row.weight))
+
+    return _Design(*(part.reshape(-1, *part.shape[2:]) for part in jax.vmap(one)(batch)))
+
+
+def _init(model: Model, plan: Plan) -> State:
+    blocks = _proof(model).blocks
+    prior = gaussian_prior(model, blocks, _unit_noise(model))
+    memory = prior, jnp.zeros((blocks.count, blocks.size + 1, blocks.size + 1))
+    zeros = jnp.zeros(blocks.count)
+    return State(prior, zeros, zeros, memory if plan.forgets else None)
+
+
+def _update(model: Model, state: State, batch: Batch, fade: Array | None) -> tuple[State, Problems]:
+    design, blocks = _design(model, batch), state.gaussian.blocks
+    # A row that is not finite would spoil the posterior for good, so it is left out.
+    usable = jnp.isfinite((design.x**2).sum(-1) + design.y**2)
+    design = _Design(*(jnp.where(usable, part.T, 0).T for part in design))
+    if fade is not None:
+        state = _refit_faded(state, design, fade)
+    elif blocks.count == 1 and len(design.y) >= _MANY_ROWS:
+        mean, root, error = absorb_rows(*state.gaussian.block(0), design.x, design.y)
+        gaussian = state.gaussian.with_block(0, mean, root)
+        state = State(
+            gaussian, state.observations + design.weight.sum(), state.squared_error + error, None
+        )
+    elif len(design.y) == 1:
+        state = _absorb(state, design, 0)
+    else:
+        end = max_over_runs(jnp.where(design.weight > 0, jnp.arange(len(design.y)) + 1, 0))
+        state = jax.lax.fori_loop(0, end, lambda i, state: _absorb(state, design, i), state)
+    last = state.gaussian.mean[design.block[0]]
+    return state, {_OVERFLOW: ~(usable.all() & all_finite(last))}
+
+
+def _absorb(state: State, design: _Design, row: Array | int) -> State:
+    block = design.block[row] if state.gaussian.blocks.count > 1 else 0
+    mean, root, error = absorb_row(*state.gaussian.block(block), design.x[row], design.y[row])
+    return State(
+        state.gaussian.with_block(block, mean, root),
+        state.observations.at[block].add(design.weight[row]),
+        state.squared_error.at[block].add(error),
+        None,
+    )
+
+
+def _refit_faded(state: State, design: _Design, fade: Array) -> State:
+    """Start again from the prior, which never fades, so a rare arm returns to it."""
+    assert state.memory is not None
+    prior, old = state.memory
+    own = design.block == jnp.arange(prior.blocks.count)[:, None]
+    new = jnp.where(own[..., None], jnp.column_stack([design.x, design.y]), 0.0)
+    rows = compress(jnp.concatenate([jnp.sqrt(fade) * old, new], axis=1))
+    mean, root, error = jax.vmap(absorb_rows)(prior.mean, prior.root, rows[..., :-1], rows[..., -1])
+    observations = fade * state.observations + (own * design.weight).sum(-1)
+    return State(BlockGaussian(mean, root, prior.blocks), observations, error, (prior, rows))
+
+
+class _Regression(Inference):
+    @property
+    def name(self) -> str:
+        """What results call this method."""
+        return "Conjugate"
+
+    def init(self, model: Model, plan: Plan, key: Array) -> State:
+        """Return the prior."""
+        return _init(model, plan)
+
+    def update(
+        self, model: Model, state: State, batch: Batch, fade: Array | None, key: Array
+    ) -> tuple[State, Problems]:
+        """Condition each row's block on it."""
+        return _update(model, state, batch, fade)
+
+
+class LinearGaussian(_Regression, GaussianInference):
+    """The exact posterior of Gaussian weights under known noise."""
+
+
+class NormalInverseGamma(_Regression):
+    """The exact posterior of Gaussian weights and a variance that scales their prior."""
+
+    def sample(self, model: Model, state: State, key: Array) -> Latents:
+        """Draw the variance, then the weights given it."""
+        blocks, noise = _proof(model)[1:]
+        assert noise is not None
+        key_noise, key_weights = random.split(key)
+        shape, rate = noise_posterior(model, state)
+        precision = gamma_at(key_noise, jnp.arange(shape.size), shape) / rate
+        weights = state.gaussian.draw(key_weights, jax.lax.rsqrt(precision)[:, None])
+        drawn = precision if model.forms[noise].family is dist.Gamma else 1 / precision
+        return unpack(weights, blocks.shapes) | {noise: drawn.reshape(model.shapes[noise])}
+
+    def mean_value(self, model: Model, state: State, rows: Rows, key: Array) -> Array:
+        """Return the posterior mean of each row's value, exactly where it is affine in weights."""
+        blocks, noise = _proof(model)[1:]
+        label = model.labels[model.outputs.value]
+        if not label.affine or noise in label.sites:
+            return super().mean_value(model, state, rows, key)
+        return model.value(unpack(blocks.join(state.gaussian.mean), blocks.shapes), rows)
+
+
+def noise_posterior(model: Model, state: State) -> tuple[Array, Array]:
+    """Return the Gamma shape and rate of each noise precision."""
+    params = model.outputs.sites[_proof(model).noise or ""].params
+    shape, rate = (
+        x.ravel() for x in model.graph.run((params["concentration"], params["rate"]), {})
+    )
+    learnt = (
+        x.reshape(shape.size, -1).sum(-1) / 2 for x in (state.observations, state.squared_error)
+    )
+    return shape + next(learnt), rate + next(learnt)

@@ -1,0 +1,238 @@
+"""Gaussian posteriors over the unconstrained latents, and the scoring that they allow."""
+
+import abc
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.special import ndtri
+
+from ppl_bandits.inference.base import Inference
+from ppl_bandits.modeling.blocks import Blocks
+from ppl_bandits.modeling.model import Latents, Model
+from ppl_bandits.modeling.program import pack, unpack
+from ppl_bandits.modeling.structure import structure
+from ppl_bandits.numerics import random
+from ppl_bandits.numerics.newton import transform
+from ppl_bandits.rounds import Rows, Score
+
+MAX_BLOCK = 4096
+MAX_COVARIANCE = 2**27
+"""The largest full covariance: so many latents in a block, and so many numbers in all."""
+
+
+def fits_in_memory(blocks: Blocks) -> bool:
+    """Tell whether a full covariance for each block is within the stated limits."""
+    return blocks.size <= MAX_BLOCK and blocks.count * blocks.size**2 <= MAX_COVARIANCE
+
+
+def check_size(blocks: Blocks, method: str) -> None:
+    """Refuse at once a full covariance that is past the limits."""
+    if not fits_in_memory(blocks):
+        raise ValueError(
+            f"{method} needs a full covariance for {blocks.count:,} block(s) of {blocks.size:,} "
+            f"latents, past the limits of {MAX_BLOCK:,} a block and {MAX_COVARIANCE:,} numbers. "
+            "Use Laplace(covariance='diagonal', online=True) for a generalised linear model "
+            "with Normal priors, or else SVI(guide='meanfield')."
+        )
+
+
+class Gaussian(eqx.Module):
+    """A Gaussian over a model's unconstrained vector."""
+
+    @abc.abstractmethod
+    def draw(self, key: Array, scale: Array | float = 1.0) -> Array:
+        """Return one vector, with the standard deviations multiplied by `scale`."""
+
+    @abc.abstractmethod
+    def moments(self, model: Model, variable: int, row: Rows) -> tuple[Array, Array]:
+        """Return the mean and sd of one number in the graph, linearised at the mean."""
+
+    def scorer(self, model: Model, key: Array, scale: Array | float) -> Score:
+        """Value rows under `draw(key, scale)`."""
+        return lambda rows: model.value(model.constrain(self.draw(key, scale)), rows)
+
+
+def _linearise(
+    model: Model, variable: int, row: Rows, given: Callable[[Array], Any], at: Array
+) -> tuple[Array, Array]:
+    value, gradient = jax.value_and_grad(lambda x: model.on_row(variable, given(x), row).sum())(at)
+    return value, gradient
+
+
+class BlockGaussian(Gaussian):
+    """Independent blocks, each with a mean `[size]` and a covariance `root @ root.T`."""
+
+    mean: Array
+    root: Array
+    blocks: Blocks = eqx.field(static=True)
+
+    def block(self, index: Array | int) -> tuple[Array, Array]:
+        """Return one block's mean and root."""
+        return self.mean[index], self.root[index]
+
+    def with_block(self, index: Array | int, mean: Array, root: Array) -> "BlockGaussian":
+        """Replace one block."""
+        if self.blocks.count == 1:
+            return BlockGaussian(mean[None], root[None], self.blocks)
+        new = self.mean.at[index].set(mean), self.root.at[index].set(root)
+        return BlockGaussian(*new, self.blocks)
+
+    def draw(self, key: Array, scale: Array | float = 1.0) -> Array:
+        """Return one vector. `scale` may also be a column `[count, 1]`."""
+        noise = random.normal(key, self.mean.shape)
+        return self.blocks.join(self.mean + scale * transform(self.root, noise))
+
+    def scorer(self, model: Model, key: Array, scale: Array | float) -> Score:
+        """Value rows under `draw(key, scale)`, drawing only their blocks if they are few."""
+        blocks, everything = self.blocks, super().scorer(model, key, scale)
+
+        def value(row: Rows) -> Array:
+            mean, root = self.block(row.arm)
+            noise = random.normal_at(key, row.arm * blocks.size + jnp.arange(blocks.size))
+            return model.row_value(blocks.given(mean + scale * transform(root, noise)), row)
+
+        def score(rows: Rows) -> Array:
+            few = model.real and len(rows.arm) < blocks.count
+            return jax.vmap(value)(rows) if few else everything(rows)
+
+        return score
+
+    def moments(self, model: Model, variable: int, row: Rows) -> tuple[Array, Array]:
+        """Return the mean and sd of one number in the graph, linearised at the mean."""
+        index = self.blocks.of(row)
+        mean, root = self.block(index)
+
+        def constrained(block: Array) -> Any:
+            return model.given(model.constrain(self.blocks.join(self.mean.at[index].set(block))))
+
+        given = self.blocks.given if model.real else constrained
+        value, gradient = _linearise(model, variable, row, given, mean)
+        return value, jnp.linalg.norm(gradient @ root)
+
+
+class FactorGaussian(Gaussian):
+    """A mean `[dim]` and the covariance `diag(sd**2) + factor @ factor.T`."""
+
+    mean: Array
+    sd: Array
+    factor: Array
+
+    @classmethod
+    def diagonal(cls, mean: Array, sd: Array) -> "FactorGaussian":
+        """Make one with independent coordinates."""
+        return cls(mean, sd, jnp.zeros((mean.size, 0)))
+
+    def _draw_at(self, key: Array, index: Any, scale: Array | float) -> Array:
+        size, rank = self.factor.shape
+        own = random.normal_at(key, jnp.arange(size) if isinstance(index, slice) else index)
+        deviation = self.sd[index] * own
+        if rank:
+            deviation += self.factor[index] @ random.normal_at(key, size + jnp.arange(rank))
+        return self.mean[index] + scale * deviation
+
+    def draw(self, key: Array, scale: Array | float = 1.0) -> Array:
+        """Return one vector, with the standard deviations multiplied by `scale`."""
+        return self._draw_at(key, slice(None), scale)
+
+    def scorer(self, model: Model, key: Array, scale: Array | float) -> Score:
+        """Value rows under `draw(key, scale)`, drawing only what they touch if that is little."""
+        cut, everything = structure(model).cut, super().scorer(model, key, scale)
+
+        def value(row: Rows) -> Array:
+            return model.row_value(cut.given(self._draw_at(key, cut.positions(row), scale)), row)
+
+        def score(rows: Rows) -> Array:
+            few = model.real and cut.saves_work(len(rows.arm))
+            return jax.vmap(value)(rows) if few else everything(rows)
+
+        return score
+
+    def moments(self, model: Model, variable: int, row: Rows) -> tuple[Array, Array]:
+        """Return the mean and sd of one number in the graph, linearised at the mean."""
+        cut = structure(model).cut
+        index: Any = slice(None)
+        if model.real and cut.saves_work(1):
+            index = cut.positions(row)
+            value, gradient = _linearise(model, variable, row, cut.given, self.mean[index])
+            squares = gradient * merged(index, gradient)
+        else:
+            value, gradient = _linearise(
+                model, variable, row, lambda z: model.given(model.constrain(z)), self.mean
+            )
+            squares = gradient**2
+        shared = gradient @ self.factor[index]
+        return value, jnp.sqrt((squares * self.sd[index] ** 2).sum() + (shared**2).sum())
+
+
+def merged(index: Array, x: Array) -> Array:
+    """Give each entry of a sparse vector the sum of all entries at its position."""
+    if index.size <= 64:
+        return jnp.where(index[:, None] == index, x, 0.0).sum(-1)
+    group = jnp.searchsorted(jnp.sort(index), index)
+    return jnp.zeros_like(x).at[group].add(x)[group]
+
+
+def gaussian_prior(model: Model, blocks: Blocks, others: Latents) -> BlockGaussian:
+    """Return the prior of latents proved to be jointly Gaussian, given the `others`."""
+    wanted = {name: model.outputs.sites[name].residual for name in blocks.shapes}
+
+    def residual(point: Array) -> Array:
+        latents = unpack(blocks.join(point), blocks.shapes) | others
+        return blocks.split(pack(model.graph.run(wanted, model.given(latents)), blocks.shapes))
+
+    # The residual is affine and N(0, I), so its slope is an inverse root of the covariance.
+    zero = jnp.zeros((blocks.count, blocks.size))
+    root = jnp.linalg.inv(jax.jacfwd(lambda u: residual(zero + u))(zero[0]))
+    return BlockGaussian(-transform(root, residual(zero)), root, blocks)
+
+
+class GaussianInference(Inference):
+    """A method whose state holds a `Gaussian` in the field `gaussian`."""
+
+    def sample(self, model: Model, state: Any, key: Array) -> Latents:
+        """Return one posterior draw."""
+        return model.constrain(state.gaussian.draw(key))
+
+    def scorer(self, model: Model, state: Any, key: Array, scale: Array | None) -> Score:
+        """Draw once, with the standard deviations multiplied by `scale`."""
+        score: Score = state.gaussian.scorer(model, key, 1.0 if scale is None else scale)
+        return score
+
+    def predictor(self, model: Model, state: Any, rows: Rows) -> tuple[Array, Array]:
+        """Return the mean and sd of each row's linear predictor.
+
+        Where none is proved, these are the moments of the value, linearised at the mean.
+        """
+        variable = structure(model).value_predictor
+        variable = model.outputs.value if variable is None else variable
+        mean, sd = jax.vmap(lambda row: state.gaussian.moments(model, variable, row))(rows)
+        return mean, sd
+
+    def mean_value(self, model: Model, state: Any, rows: Rows, key: Array) -> Array:
+        """Return the posterior mean of each row's value, by quadrature where that applies."""
+        variable = structure(model).value_predictor
+        if variable is None:
+            return super().mean_value(model, state, rows, key)
+        mean, sd = self.predictor(model, state, rows)
+        if variable == model.outputs.value:
+            return mean
+        if model.labels[model.outputs.value].link == "exp":
+            return jnp.exp(mean + sd**2 / 2)
+        nodes, weights = np.polynomial.hermite_e.hermegauss(32)
+        return jax.nn.sigmoid(mean[:, None] + sd[:, None] * nodes) @ (weights / weights.sum())
+
+    def value_quantile(
+        self, model: Model, state: Any, rows: Rows, level: Array, key: Array
+    ) -> Array:
+        """Return the posterior quantile of each row's value, exactly where that is possible."""
+        variable = structure(model).value_predictor
+        if variable is None:
+            return super().value_quantile(model, state, rows, level, key)
+        mean, sd = self.predictor(model, state, rows)
+        upper = (mean + sd * ndtri(level)).reshape(-1, *model.graph.shapes[variable])
+        return jax.vmap(lambda x, row: model.row_value({variable: x}, row))(upper, rows)

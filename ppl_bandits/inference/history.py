@@ -1,0 +1,72 @@
+"""Every row seen so far, for the methods that refit on all of them."""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ppl_bandits.inference.base import Plan
+from ppl_bandits.modeling.model import Model
+from ppl_bandits.numerics.batching import max_over_runs
+from ppl_bandits.rounds import Batch
+
+_T = TypeVar("_T")
+
+
+class History(NamedTuple):
+    """Rows in a buffer `[chunks, chunk_size]` of fixed capacity.
+
+    Sums visit only the chunks in use, so their cost follows the rows seen and one compilation
+    serves the whole run.
+    """
+
+    chunks: Batch
+    used: Array
+
+    @classmethod
+    def empty(cls, plan: Plan) -> "History":
+        """Return a buffer of padding with room for `plan.capacity` rows."""
+        size = min(plan.capacity, 32 if plan.capacity <= 1024 else 128) if plan.sequential else 0
+        size = size or min(plan.capacity, 1024)
+        shape = (-(-plan.capacity // size), size)
+        chunks = jax.tree.map(lambda x: jnp.broadcast_to(x[0], shape + x.shape[1:]), plan.example)
+        return cls(chunks, jnp.zeros((), int))
+
+    def extend(self, batch: Batch, fade: Array | None) -> "History":
+        """Fade the old rows and append the real ones of `batch`."""
+        chunks = self.chunks
+        if fade is not None:
+            chunks = chunks._replace(weight=fade * chunks.weight)
+        real = batch.weight > 0
+        position = jnp.where(real, self.used + jnp.cumsum(real) - 1, chunks.weight.size)
+        place = jnp.divmod(position, chunks.weight.shape[1])
+        chunks = jax.tree.map(lambda old, new: old.at[place].set(new, mode="drop"), chunks, batch)
+        return History(chunks, self.used + real.sum())
+
+    def total(self, function: Callable[[Batch], _T], start: _T) -> _T:
+        """Add `function(chunk)` to `start` for each chunk in use."""
+
+        def add(number: Array, total: _T) -> _T:
+            chunk = jax.tree.map(
+                lambda x: jax.lax.dynamic_index_in_dim(x, number, keepdims=False), self.chunks
+            )
+            result: _T = jax.tree.map(jnp.add, total, function(chunk))
+            return result
+
+        in_use = -(-max_over_runs(self.used) // self.chunks.weight.shape[1])
+        total: _T = jax.lax.fori_loop(0, in_use, add, start)
+        return total
+
+    def log_posterior(self, model: Model, z: Array) -> Array:
+        """Return the unnormalised log posterior density. It can be differentiated once."""
+        # Reverse mode cannot cross a loop of unknown length, so the loop sums the gradient
+        # itself and a linear term hands it on.
+        fixed = jax.lax.stop_gradient(z)
+        value, gradient = self.total(
+            lambda chunk: jax.value_and_grad(model.log_likelihood)(fixed, chunk),
+            (jnp.zeros(()), jnp.zeros_like(z)),
+        )
+        log_posterior: Array = model.log_prior(z) + value + (gradient * (z - fixed)).sum()
+        return log_posterior

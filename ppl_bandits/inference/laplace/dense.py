@@ -1,0 +1,153 @@
+"""Laplace with a full Hessian for each block, for any differentiable model."""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.scipy.linalg import solve_triangular
+
+from ppl_bandits.inference.base import Plan
+from ppl_bandits.inference.gaussian import BlockGaussian, GaussianInference, gaussian_prior
+from ppl_bandits.inference.history import History
+from ppl_bandits.inference.laplace import problems
+from ppl_bandits.inference.laplace.predictor import linear_predictor, loss_derivatives
+from ppl_bandits.modeling.model import Model
+from ppl_bandits.modeling.structure import structure
+from ppl_bandits.numerics import newton, random
+from ppl_bandits.numerics.batching import all_finite, select, take
+from ppl_bandits.numerics.roots import increasing_root
+from ppl_bandits.numerics.square_root import shrink_root
+from ppl_bandits.rounds import Batch, Problems
+
+_T = TypeVar("_T")
+_PROBES = 8
+# Mean gap in log density per latent, at probes one sd out along every axis. A Beta(1, n) on
+# the logit scale gives 0.2; a funnel gives more than 1.
+_MAX_GAP = 0.5
+
+
+class State(NamedTuple):
+    """The last good fit, and the rows if the method refits."""
+
+    gaussian: BlockGaussian
+    history: History | None
+    informed: Array
+    """Whether `gaussian` can stand in for the prior."""
+
+
+class DenseLaplace(GaussianInference):
+    """Newton's method in coordinates whitened by the previous fit."""
+
+    diagonal: bool = eqx.field(static=True)
+    online: bool = eqx.field(static=True)
+    max_steps: int = eqx.field(static=True)
+    tolerance: float = eqx.field(static=True)
+
+    @property
+    def name(self) -> str:
+        """What results call this method."""
+        return "Laplace"
+
+    def init(self, model: Model, plan: Plan, key: Array) -> State:
+        """Return the prior if it is Gaussian, and else a rough stand-in for it."""
+        proved = structure(model)
+        exact = proved.glm and not self.diagonal
+        if exact:
+            start = gaussian_prior(model, proved.blocks, {})
+        else:
+            centre, spread = map(proved.blocks.split, model.typical())
+            start = BlockGaussian(centre, jax.vmap(jnp.diag)(spread), proved.blocks)
+        return State(start, None if self.online else History.empty(plan), jnp.array(exact))
+
+    def update(
+        self, model: Model, state: State, batch: Batch, fade: Array | None, key: Array
+    ) -> tuple[State, Problems]:
+        """Move to the new mode, or keep the previous fit and report why not."""
+        proved, old = structure(model), state.gaussian
+        rank_one = proved.predictor is not None and len(batch.weight) == 1 and fade is None
+        if self.online and rank_one and not self.diagonal:
+            gaussian, good = _absorb_row(model, old, take(batch, 0), self.tolerance)
+            return state._replace(gaussian=gaussian), {problems.UNCONVERGED: ~good}
+
+        history = None if state.history is None else state.history.extend(batch, fade)
+        # Online, the last posterior holds the prior once; what fades of it is topped up.
+        kept = (self.online & state.informed) * (1.0 if fade is None else fade)
+
+        def point(u: Array) -> Array:
+            return old.blocks.join(old.mean + newton.transform(old.root, u))
+
+        def prior_loss(u: Array) -> Array:
+            fresh = jnp.where(kept < 1, (1 - kept) * model.log_prior(point(u)), 0.0)
+            return kept * (u**2).sum() / 2 - fresh
+
+        def summed(measure: Callable[[Callable[[Array], Array]], _T]) -> _T:
+            def of_rows(rows: Batch) -> _T:
+                return measure(lambda u: -model.log_likelihood(point(u), rows))
+
+            if history is not None:
+                return history.total(of_rows, measure(prior_loss))
+            return measure(lambda u: prior_loss(u) - model.log_likelihood(point(u), batch))
+
+        key_start, key_probe = random.split(key)
+        start = jnp.zeros_like(old.mean)
+        if not proved.glm:  # a symmetric start can be a saddle, which Newton never leaves
+            start += jnp.where(state.informed, 0.0, 0.1) * random.normal(key_start, start.shape)
+        found = newton.minimise(
+            lambda u, root: summed(lambda loss: newton.expand(loss, u, root)),
+            start,
+            jnp.broadcast_to(jnp.eye(old.blocks.size), old.root.shape),
+            self.max_steps,
+            self.tolerance,
+        )
+        good = found.converged & found.definite
+        report = {
+            problems.UNCONVERGED: ~found.converged,
+            problems.INDEFINITE: found.converged & ~good,
+        }
+        if not proved.glm:
+            signs = jnp.sign(random.normal(key_probe, (_PROBES // 2, *start.shape)))
+            probes = found.point + newton.transform(found.root, jnp.concatenate([signs, -signs]))
+            rise = summed(lambda loss: jax.vmap(loss)(probes)) - found.value
+            report[problems.NOT_GAUSSIAN] = good & ~(
+                jnp.abs(rise / model.dim - 0.5).mean() < _MAX_GAP
+            )
+        root = _diagonal_root(found.root) if self.diagonal else found.root
+        new = BlockGaussian(old.blocks.split(point(found.point)), old.root @ root, old.blocks)
+        informed = state.informed | (good & (batch.weight > 0).any())
+        return State(select(good, new, old), history, informed), report
+
+
+def _diagonal_root(root: Array) -> Array:
+    """Keep only the diagonal of the precision, given an upper-triangular root."""
+    inverse = solve_triangular(root, jnp.broadcast_to(jnp.eye(root.shape[-1]), root.shape))
+    return jax.vmap(jnp.diag)(jax.lax.rsqrt((inverse**2).sum(-2)))
+
+
+def _absorb_row(
+    model: Model, gaussian: BlockGaussian, row: Batch, tolerance: float
+) -> tuple[BlockGaussian, Array]:
+    """Take one row of a generalised linear model, whose new mode lies on a known line."""
+    index = gaussian.blocks.of(row.rows)
+    mean, root = gaussian.block(index)
+    predictor, x = linear_predictor(model, gaussian.blocks.given, mean, row)
+    projection = (x[:, None] * root).sum(0)
+    variance = (projection**2).sum()
+
+    def stationarity(pull: Array) -> tuple[Array, Array]:
+        slope, curvature = loss_derivatives(model, predictor + variance * pull, row)
+        return pull + slope, 1 + variance * curvature
+
+    slope, curvature = loss_derivatives(model, predictor, row)
+    low, high = jnp.minimum(0, -slope), jnp.maximum(0, -slope)
+    precision = tolerance * jax.lax.rsqrt(variance) / (1 + variance + variance * curvature)
+    pull = increasing_root(stationarity, low, high, -slope / (1 + variance * curvature), precision)
+    curvature = loss_derivatives(model, predictor + variance * pull, row)[1]
+    good = all_finite((pull, variance * curvature))
+    pull, curvature, projection = (
+        jnp.where(good, part, 0.0) for part in (pull, curvature, projection)
+    )
+    new_mean = mean + pull * (root * projection).sum(-1)
+    return gaussian.with_block(index, new_mean, shrink_root(root, projection, curvature)), good

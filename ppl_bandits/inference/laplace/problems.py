@@ -1,0 +1,19 @@
+"""What can go wrong with a Laplace approximation."""
+
+from ppl_bandits.rounds import Problem
+
+UNCONVERGED = Problem(
+    "Laplace did not converge to a mode, so it kept its previous posterior. A centred hierarchy "
+    "has no mode: write it non-centred and use NUTS(). Otherwise raise max_steps.",
+    failed=True,
+)
+INDEFINITE = Problem(
+    "Laplace stopped where the posterior's curvature is flat or not positive, so it kept its "
+    "previous posterior. Give every latent a proper prior, or use NUTS().",
+    failed=True,
+)
+NOT_GAUSSIAN = Problem(
+    "One standard deviation from its mode, the posterior is far from Laplace's Gaussian, as is "
+    "usual in a hierarchy. Use NUTS().",
+    failed=True,
+)

@@ -1,0 +1,124 @@
+"""Online diagonal Laplace for a generalised linear model, at the cost of the weights touched.
+
+For logistic regression this is Algorithm 3 of Chapelle and Li (2011).
+"""
+
+import functools
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.scipy.sparse.linalg import cg
+
+from ppl_bandits.inference.base import Plan
+from ppl_bandits.inference.gaussian import FactorGaussian, GaussianInference, merged
+from ppl_bandits.inference.laplace import problems
+from ppl_bandits.inference.laplace.predictor import linear_predictor, loss_derivatives
+from ppl_bandits.modeling.model import Model
+from ppl_bandits.modeling.structure import structure
+from ppl_bandits.numerics.batching import all_finite
+from ppl_bandits.numerics.roots import increasing_root
+from ppl_bandits.rounds import Batch, Problems
+
+
+class State(NamedTuple):
+    """Each weight's mean and standard deviation."""
+
+    gaussian: FactorGaussian
+
+
+class SparseLaplace(GaussianInference):
+    """Newton's method with conjugate gradients, over the weights that a batch touches."""
+
+    max_steps: int = eqx.field(static=True)
+    tolerance: float = eqx.field(static=True)
+
+    @property
+    def name(self) -> str:
+        """What results call this method."""
+        return "Laplace"
+
+    def init(self, model: Model, plan: Plan, key: Array) -> State:
+        """Return the prior, whose typical centre and spread are its exact mean and sd."""
+        return State(FactorGaussian.diagonal(*model.typical()))
+
+    def update(
+        self, model: Model, state: State, batch: Batch, fade: Array | None, key: Array
+    ) -> tuple[State, Problems]:
+        """Move the touched weights to the mode, and add the curvature there to their precision."""
+        mean, sd, cut = state.gaussian.mean, state.gaussian.sd, structure(model).cut
+        if fade is not None:
+            prior_mean, prior_sd = model.typical()
+            kept, fresh = fade / sd**2, (1 - fade) / prior_sd**2
+            mean, sd = (kept * mean + fresh * prior_mean) / (kept + fresh), (kept + fresh) ** -0.5
+        index = jax.vmap(cut.positions)(batch.rows, batch.reward)
+        touched, slot = jnp.arange(model.dim), index
+        if index.size < model.dim:
+            touched, slot = jnp.unique(
+                index, return_inverse=True, size=index.size, fill_value=model.dim
+            )
+        predictor, x = jax.vmap(functools.partial(linear_predictor, model, cut.given))(
+            mean[index], batch
+        )
+        design = _Design(slot.reshape(index.shape), x * sd[index], touched.size)
+        move, curvature, good = self._mode(model, design, predictor, batch)
+        move, curvature = jnp.where(good, move, 0.0), jnp.where(good, curvature, 1.0)
+        old_sd = sd.at[touched].get(mode="clip")
+        mean = mean.at[touched].add(move * old_sd, mode="drop")
+        sd = sd.at[touched].set(old_sd * jax.lax.rsqrt(curvature), mode="drop")
+        return State(FactorGaussian.diagonal(mean, sd)), {problems.UNCONVERGED: ~good}
+
+    def _mode(
+        self, model: Model, design: "_Design", start: Array, batch: Batch
+    ) -> tuple[Array, Array, Array]:
+        """Return the mode and the Hessian's diagonal there, in units of the old sd."""
+        derivatives = jax.vmap(functools.partial(loss_derivatives, model))
+        squares = design._replace(x=design.x * jax.vmap(merged)(design.slot, design.x))
+
+        def step(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            u, _, count = carry
+            predictor = start + design.times(u)
+            slope, curvature = derivatives(predictor, batch)
+            gradient = u + design.transposed(slope)
+            diagonal = 1 + squares.transposed(curvature)
+            direction, _ = cg(
+                lambda v: v + design.transposed(curvature * design.times(v)),
+                -gradient,
+                tol=1e-4,
+                maxiter=200,
+                M=lambda v: v / diagonal,
+            )
+            change = design.times(direction)
+
+            def along(t: Array) -> tuple[Array, Array]:
+                slope, curvature = derivatives(predictor + t * change, batch)
+                first = (u + t * direction) @ direction + slope @ change
+                return first, direction @ direction + curvature @ change**2
+
+            one = jnp.ones(())
+            length = increasing_root(along, 0 * one, one, one, 1e-3)
+            return u + length * direction, -gradient @ direction, count + 1
+
+        u, decrement, _ = jax.lax.while_loop(
+            lambda carry: (carry[1] > self.tolerance**2) & (carry[2] < self.max_steps),
+            step,
+            (jnp.zeros(design.size), jnp.array(jnp.inf), jnp.array(0)),
+        )
+        diagonal = 1 + squares.transposed(derivatives(start + design.times(u), batch)[1])
+        return u, diagonal, (decrement <= self.tolerance**2) & all_finite((u, diagonal))
+
+
+class _Design(NamedTuple):
+    """A sparse matrix with `size` columns; row i holds `x[i]` in the columns `slot[i]`."""
+
+    slot: Array
+    x: Array
+    size: int
+
+    def times(self, vector: Array) -> Array:
+        return (self.x * vector[self.slot]).sum(-1)
+
+    def transposed(self, vector: Array) -> Array:
+        return jnp.zeros(self.size).at[self.slot].add(self.x * vector[:, None])

@@ -1,0 +1,170 @@
+"""One chain of the No-U-Turn Sampler, with a warm-up whose length is decided at run time."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from numpyro.infer import hmc_util
+
+from ppl_bandits.numerics import random
+from ppl_bandits.numerics.batching import all_finite, rarely, select
+
+_MIN_WINDOW = 10
+_WHITENED_STEP = 0.5  # a fair step size once the metric fits
+
+
+class Chain(NamedTuple):
+    """A position, and the tuning that goes with it.
+
+    `root` whitens the posterior: a matrix, or a vector for a diagonal metric. No energy or
+    gradient is kept, since new data would make them stale and freeze the chain.
+    """
+
+    position: Array
+    root: Array
+    step_size: Array
+
+
+class Stats(NamedTuple):
+    """What each transition reports, under ArviZ's names."""
+
+    diverging: Array
+    acceptance_rate: Array
+    n_steps: Array
+    tree_depth: Array
+    energy: Array
+    lp: Array
+    step_size: Array
+
+
+class Sampler(NamedTuple):
+    """A target and the settings to sample it with."""
+
+    log_density: Callable[[Array], Array]
+    restart: Callable[[Array], Array]
+    """Draws a new position, for a chain that stands where the density is zero."""
+    target_accept: float
+    max_tree_depth: int
+
+
+def _times(root: Array, u: Array) -> Array:
+    return root * u if root.ndim == 1 else (root * u).sum(-1)
+
+
+def _transition(sampler: Sampler, chain: Chain, key: Array) -> tuple[Array, Array, Array, Stats]:
+    """Return the next position, the whitened move and gradient, and the statistics."""
+    key_momentum, key_tree, key_restart = random.split(key, 3)
+    start, advance = hmc_util.velocity_verlet(
+        lambda u: -sampler.log_density(chain.position + _times(chain.root, u)),
+        hmc_util.euclidean_kinetic_energy,
+    )
+    here = start(jnp.zeros_like(chain.position), random.normal(key_momentum, chain.position.shape))
+    tree = hmc_util.build_tree(
+        advance,
+        hmc_util.euclidean_kinetic_energy,
+        here,
+        jnp.ones_like(chain.position),
+        chain.step_size,
+        key_tree,
+        max_tree_depth=sampler.max_tree_depth,
+    )
+    valid = all_finite((here.potential_energy, here.z_grad))
+    moved = chain.position + _times(chain.root, tree.z_proposal)
+    stats = Stats(
+        tree.diverging,
+        jnp.where(valid, tree.sum_accept_probs / tree.num_proposals, 0.0),
+        tree.num_proposals,
+        tree.depth,
+        tree.z_proposal_energy,
+        -tree.z_proposal_pe,
+        chain.step_size,
+    )
+    position = jnp.where(valid, moved, sampler.restart(key_restart))
+    return position, tree.z_proposal, jnp.where(valid, tree.z_proposal_grad, 0.0), stats
+
+
+class _Window(NamedTuple):
+    """Running moments of whitened positions and gradients, stacked on a first axis of 2."""
+
+    here: Array
+    size: Array
+    mean: Array
+    squares: Array
+
+    @classmethod
+    def empty(cls, root: Array) -> "_Window":
+        vector = jnp.zeros(len(root))
+        return cls(vector, jnp.zeros(()), jnp.stack([vector] * 2), jnp.zeros((2, *root.shape)))
+
+    def add(self, move: Array, gradient: Array) -> "_Window":
+        size, here = self.size + 1, self.here + move
+        change = jnp.stack([here, gradient]) - self.mean
+        square = change**2 if self.squares.ndim == 2 else change[:, :, None] * change[:, None, :]
+        return _Window(
+            here, size, self.mean + change / size, self.squares + square * (1 - 1 / size)
+        )
+
+    def whitening(self, root: Array) -> Array:
+        """Return the root under which positions and gradients have equal covariances.
+
+        For a Gaussian that is its true root, from however few and however correlated draws.
+        """
+        dense = root.ndim == 2
+        variances = jnp.diagonal(self.squares, 0, 1, 2) if dense else self.squares
+        scale = (variances[0] / variances[1]) ** 0.25
+        scale = jnp.where(jnp.isfinite(scale) & (scale > 0), scale, 1.0).clip(1e-6, 1e6)
+        if not dense:
+            return root * scale
+        outer = jnp.outer(scale, scale)
+        spread, steepness = self.squares[0] / outer, self.squares[1] * outer
+        # A ridge keeps directions that the window has not seen as they are.
+        ridge = jnp.diag(jnp.diag(spread)) * jnp.minimum(1.0, (len(root) / self.size) ** 2)
+        lower = jnp.linalg.cholesky(spread + ridge)
+        values, vectors = jnp.linalg.eigh(lower.T @ (steepness + ridge) @ lower)
+        turn = lower @ (vectors * values**-0.25)
+        return (root * scale) @ jnp.where(all_finite(turn), turn, jnp.eye(len(root)))
+
+
+def _ends_window(step: Array, warmup: Array) -> Array:
+    """Windows double in length, and the last quarter of warm-up tunes the step size alone."""
+    ends = (3 * warmup // 4) >> jnp.arange(12)
+    return ((step + 1 == ends) & (ends >= _MIN_WINDOW)).any()
+
+
+def run_chain(
+    sampler: Sampler, chain: Chain, warmup: Array, burn_in: int, draws: Any, key: Array
+) -> tuple[Chain, Any]:
+    """Tune for `warmup` transitions, which may be none, drop `burn_in`, and overwrite `draws`.
+
+    `draws` is a pair of positions and `Stats`, each with a first axis of the draws to keep.
+    """
+    start_average, update_average = hmc_util.dual_averaging()
+
+    def step(number: Array, carry: Any) -> Any:
+        chain, average, window, draws = carry
+        position, move, gradient, stats = _transition(sampler, chain, random.fold_in(key, number))
+        tuning = number < warmup
+        average = update_average(sampler.target_accept - stats.acceptance_rate, average)
+        tuned = jnp.exp(jnp.where(number + 1 == warmup, average[1], average[0])).clip(1e-12, 1e6)
+        chain = Chain(position, chain.root, jnp.where(tuning, tuned, chain.step_size))
+        window = window.add(move, gradient)
+
+        def new_metric() -> Any:
+            size = jnp.where(window.here.any(), _WHITENED_STEP, chain.step_size)
+            fitted = Chain(position, window.whitening(chain.root), size)
+            return fitted, start_average(jnp.log(size)), _Window.empty(chain.root)
+
+        chain, average, window = rarely(
+            _ends_window(number, warmup), new_metric, (chain, average, window)
+        )
+        place = jnp.maximum(number - warmup - burn_in, 0)
+        draws = jax.tree.map(lambda all_, one: all_.at[place].set(one), draws, (position, stats))
+        return chain, average, window, draws
+
+    carry = chain, start_average(jnp.log(chain.step_size)), _Window.empty(chain.root), draws
+    chain, _, _, draws = jax.lax.fori_loop(0, warmup + burn_in + len(draws[0]), step, carry)
+    # A chain that ran off to infinity starts over.
+    fresh = Chain(sampler.restart(key), chain.root, jnp.ones(()))
+    return select(all_finite(chain.position), chain, fresh), draws

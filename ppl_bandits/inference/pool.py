@@ -1,0 +1,31 @@
+"""Posteriors that are represented by a pool of draws."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ppl_bandits.inference.base import Inference, Plan
+from ppl_bandits.modeling.model import Latents, Model
+from ppl_bandits.numerics import random
+
+
+def needed_effective_size(plan: Plan) -> float:
+    """Return the effective size below which a pool cannot serve the decisions of one update."""
+    return min(plan.draws, 100) / 5
+
+
+class PoolInference(Inference):
+    """A method whose state holds equally weighted unconstrained draws in the field `pool`."""
+
+    def sample(self, model: Model, state: Any, key: Array) -> Latents:
+        """Return one member of the pool at random."""
+        pool = state.pool.reshape(-1, model.dim)
+        return model.constrain(pool[random.integer(key, len(pool))])
+
+    def sample_many(self, model: Model, state: Any, key: Array, count: int) -> Latents:
+        """Return members spaced evenly through the pool, repeating none until all are used."""
+        pool = state.pool.reshape(-1, model.dim)
+        index = random.integer(key, len(pool)) + jnp.arange(count) * len(pool) // count
+        return jax.vmap(model.constrain)(pool[index % len(pool)])

@@ -1,0 +1,210 @@
+"""A traced function as a flat list of operations that can be cut anywhere.
+
+User code runs only while it is traced here. Everything later runs the graph, which owns its
+constants and is recognised by its content: an equal function compiles nothing anew, and one
+whose closure or globals changed is never mistaken for its former self.
+"""
+
+import contextlib
+import hashlib
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import numpy as np
+from jax.extend import core
+
+TRACING = threading.RLock()
+"""Held while user code is traced: NumPyro's handlers share one stack among all threads."""
+
+
+class Node(NamedTuple):
+    """One primitive applied to numbered variables."""
+
+    primitive: core.Primitive
+    params: dict[str, Any]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+
+class Graph:
+    """The operations of `function(*args)`, with calls inlined and repeated work merged.
+
+    Variables are integers. `inputs` and `outputs` mirror the function's arguments and result.
+    """
+
+    def __init__(self, function: Callable[..., Any], *args: Any) -> None:
+        self.nodes: list[Node] = []
+        self.shapes: list[tuple[int, ...]] = []
+        self.constants: dict[int, Any] = {}
+        self._known: dict[Any, tuple[int, ...]] = {}
+        traced, self.result = trace(function, *args)
+        inputs = [self._variable(var) for var in traced.jaxpr.invars]
+        self.inputs: Any = jax.tree.unflatten(jax.tree.structure(args), inputs)
+        outputs = self._inline(traced, inputs)
+        self.outputs: Any = jax.tree.unflatten(jax.tree.structure(self.result), outputs)
+        self.arrays = {v: x for v, x in self.constants.items() if np.ndim(x) > 0}
+        scalars = [x for v, x in self.constants.items() if v not in self.arrays]
+        nested = [x for node in self.nodes for x in _nested_constants(node.params)]
+        self._form = (
+            str(traced),
+            jax.tree.structure((args, self.result)),
+            digest(scalars + nested),
+        )
+
+    def __eq__(self, other: object) -> bool:
+        """Compare everything but the contents of `arrays`."""
+        return isinstance(other, Graph) and self._form == other._form
+
+    def __hash__(self) -> int:
+        return hash(self._form)
+
+    def _variable(self, atom: Any) -> int:
+        self.shapes.append(getattr(atom.aval, "shape", ()))
+        return len(self.shapes) - 1
+
+    def _constant(self, atom: Any, value: Any) -> int:
+        if not jax.dtypes.issubdtype(atom.aval.dtype, jax.dtypes.prng_key):
+            value = np.array(value, dtype=atom.aval.dtype)
+        key = (value.dtype, digest([value])) if value.ndim == 0 else object()
+        if key not in self._known:
+            self._known[key] = (self._variable(atom),)
+            self.constants[self._known[key][0]] = value
+        return self._known[key][0]
+
+    def _inline(self, closed: Any, arguments: list[int]) -> list[int]:
+        jaxpr = closed.jaxpr
+        names = dict(zip(jaxpr.invars, arguments, strict=True))
+        for var, value in zip(jaxpr.constvars, closed.consts, strict=True):
+            names[var] = self._constant(var, value)
+
+        def read(atom: Any) -> int:
+            return self._constant(atom, atom.val) if isinstance(atom, core.Literal) else names[atom]
+
+        for eqn in jaxpr.eqns:
+            inputs = [read(atom) for atom in eqn.invars]
+            if eqn.primitive.name == "jit":
+                outputs = tuple(self._inline(eqn.params["jaxpr"], inputs))
+            elif eqn.primitive.name == "device_put":
+                outputs = tuple(inputs)
+            else:
+                outputs = self._node(eqn, tuple(inputs))
+            names.update(zip(eqn.outvars, outputs, strict=True))
+        return [read(atom) for atom in jaxpr.outvars]
+
+    def _node(self, eqn: Any, inputs: tuple[int, ...]) -> tuple[int, ...]:
+        opaque = any(map(callable, eqn.params.values())) or any(core.jaxprs_in_params(eqn.params))
+        key = object() if opaque else (eqn.primitive, inputs, repr(eqn.params))
+        if key not in self._known:
+            self._known[key] = tuple(self._variable(var) for var in eqn.outvars)
+            self.nodes.append(Node(eqn.primitive, eqn.params, inputs, self._known[key]))
+        return self._known[key]
+
+    def needed(self, wanted: Any, known: Iterable[int] = ()) -> tuple[list[Node], set[int]]:
+        """Return the nodes and the variables that lead from `known` to the pytree `wanted`."""
+        known, variables, nodes = set(known), set(jax.tree.leaves(wanted)), []
+        for node in reversed(self.nodes):
+            if any(v in variables and v not in known for v in node.outputs):
+                nodes.append(node)
+                variables.update(node.inputs)
+        return nodes[::-1], variables
+
+    def depends(self, wanted: Any, on: Any) -> bool:
+        """Tell whether any variable in `wanted` is computed from any in `on`."""
+        return not self.needed(wanted)[1].isdisjoint(jax.tree.leaves(on))
+
+    def run(self, wanted: Any, known: Mapping[int, Any]) -> Any:
+        """Compute the pytree of variables `wanted` from the values of any `known` ones."""
+        values = {**self.constants, **known}
+        for node in self.needed(wanted, known)[0]:
+            params = node.primitive.get_bind_params(node.params)
+            result = node.primitive.bind(*(values[v] for v in node.inputs), **params)
+            results = result if node.primitive.multiple_results else [result]
+            for variable, value in zip(node.outputs, results, strict=True):
+                values.setdefault(variable, value)
+        return jax.tree.map(lambda variable: jax.numpy.asarray(values[variable]), wanted)
+
+
+def assign(variables: Any, values: Any) -> dict[int, Any]:
+    """Pair a pytree of variables with a pytree of values of the same structure."""
+    leaves, structure = jax.tree.flatten(variables)
+    return dict(zip(leaves, structure.flatten_up_to(values), strict=True))
+
+
+class Traced(eqx.Module):
+    """A traced function whose array constants are passed as data, not compiled in."""
+
+    graph: Graph = eqx.field(static=True)
+    arrays: dict[int, Any]
+
+    def __init__(self, function: Callable[..., Any], *args: Any) -> None:
+        self.graph = Graph(function, *args)
+        self.arrays = self.graph.arrays
+
+    def __call__(self, *args: Any) -> Any:
+        """Run the function on arguments of the shapes that it was traced with."""
+        return self.graph.run(self.graph.outputs, self.arrays | assign(self.graph.inputs, args))
+
+
+def digest(arrays: Iterable[Any]) -> str:
+    """Hash the contents of arrays."""
+    hasher = hashlib.sha256()
+    for array in arrays:
+        if isinstance(array, jax.Array) and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+            array = jax.random.key_data(array)  # noqa: PLW2901
+        hasher.update(np.asarray(array).tobytes())
+    return hasher.hexdigest()
+
+
+def _nested_constants(params: dict[str, Any]) -> Iterator[Any]:
+    """Yield the constants inside loops and custom derivatives, which printing leaves out."""
+    for value in params.values():
+        for item in value if isinstance(value, tuple) else (value,):
+            yield from getattr(item, "consts", ())
+    for jaxpr in core.jaxprs_in_params(params):
+        for eqn in jaxpr.eqns:
+            yield from (atom.val for atom in eqn.invars if isinstance(atom, core.Literal))
+            yield from _nested_constants(eqn.params)
+
+
+def trace(function: Callable[..., Any], *args: Any) -> tuple[Any, Any]:
+    """Return the jaxpr of user code and the shapes of its result."""
+
+    def attempt() -> tuple[Any, Any]:
+        # A new lambda each time, so that JAX neither reuses nor keeps this trace.
+        traced: tuple[Any, Any] = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*args)
+        return traced
+
+    with TRACING, _explained():
+        traced = attempt()
+        if any(
+            isinstance(x, np.ndarray) and x.dtype in (np.float32, np.int32)
+            for x in traced[0].consts
+        ):
+            # An array out of reach of `isolated` may be JAX's float32 memory of a wider one.
+            # Only clearing every cache drops that, so it is the last resort.
+            del traced
+            jax.clear_caches()
+            traced = attempt()
+        return traced
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    """Turn JAX's errors about code that cannot be traced into advice."""
+    try:
+        yield
+    except (jax.errors.TracerArrayConversionError, jax.errors.TracerIntegerConversionError) as e:
+        raise ValueError(
+            "A NumPy array, a list or a NumPy function met a traced value, as in prices[arm] or "
+            "np.log(context). Write jnp.asarray(prices)[arm], and use jax.numpy in place of "
+            "numpy on inputs and latents."
+        ) from e
+    except jax.errors.ConcretizationTypeError as error:
+        raise ValueError(
+            "Python needed the actual number of a traced value, as in `if x > 0`, int(x), "
+            "math.log(x) or a size computed from data. Use jnp.where and jax.numpy, and take "
+            "sizes from num_arms or from shapes."
+        ) from error

@@ -1,0 +1,170 @@
+"""A reward model as pure functions of arrays."""
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax import Array
+
+from ppl_bandits.modeling.graph import Node, assign
+from ppl_bandits.modeling.labels import Label, label_graph
+from ppl_bandits.modeling.program import Inputs, Outputs, Program, pack, unpack
+from ppl_bandits.rounds import Batch, Rows
+
+Latents = dict[str, Array]
+
+
+class Model:
+    """A NumPyro function after it has been read.
+
+    `latents` are dicts of constrained arrays, as the function samples them. `z` is the same
+    point as one unconstrained vector `[dim]`. The methods are pure and can be traced.
+
+    Attributes
+    ----------
+    dim
+        The length of `z`.
+    shapes
+        Each latent's shape, in the order of sampling.
+    """
+
+    def __init__(self, program: Program, num_arms: int | None) -> None:
+        self.graph = graph = program.graph
+        self.inputs: Inputs = graph.inputs[0]
+        self.outputs: Outputs = graph.outputs
+        self.forms = program.forms
+        self.num_arms = num_arms
+        self.shapes = {name: site.shape for name, site in program.latents.items()}
+        self.free_shapes = {name: site.free_shape for name, site in program.latents.items()}
+        self.dim = sum(map(math.prod, self.free_shapes.values()))
+        self.unscorable = program.unscorable
+        data = (self.inputs.row, self.inputs.reward)
+        # A term that no row reaches, such as a constant `factor`, counts once, with the prior.
+        self.observed = [
+            name
+            for name, site in self.outputs.sites.items()
+            if name not in self.shapes and graph.depends(site.log_prob, data)
+        ]
+        self.proved: Any = None  # filled by `structure`
+        self.real = all(self.forms[name].real for name in self.shapes)
+        self.proper = all(form.family is not dist.ImproperUniform for form in self.forms.values())
+
+    @functools.cached_property
+    def labels(self) -> list[Label]:
+        """What is proved about each variable of the graph."""
+        return label_graph(self.graph, self.inputs.latents)
+
+    def constrain(self, z: Array) -> Latents:
+        """Map an unconstrained vector to the latents."""
+        latents: Latents = self.graph.run(self.outputs.constrained, self._free(z))
+        return latents
+
+    def unconstrain(self, latents: Latents) -> Array:
+        """Map the latents to an unconstrained vector."""
+        free = self.graph.run(self.outputs.unconstrained, self.given(latents))
+        return pack(free, self.free_shapes)
+
+    def typical(self) -> tuple[Array, Array]:
+        """Return a rough centre and spread of the prior over `z`, to start a search from."""
+        found = self.graph.run(self.outputs.typical, {})
+        centre, spread = (
+            pack({n: x[i] for n, x in found.items()}, self.free_shapes) for i in (0, 1)
+        )
+        return centre, spread
+
+    def log_prior(self, z: Array) -> Array:
+        """Return the log prior density of `z`, the Jacobian of the constraints included."""
+        latents, total = self.graph.run(
+            (self.outputs.constrained, self.outputs.log_jacobian), self._free(z)
+        )
+        wanted = [s.log_prob for n, s in self.outputs.sites.items() if n not in self.observed]
+        log_prior: Array = total + sum(x.sum() for x in self.graph.run(wanted, self.given(latents)))
+        return log_prior
+
+    def log_likelihood(self, z: Array, batch: Batch) -> Array:
+        """Return the weighted sum of the rows' log likelihoods."""
+        given = self.given(self.constrain(z))
+        each = jax.vmap(self.row_log_likelihood, (None, 0, 0))(given, batch.rows, batch.reward)
+        return jnp.where(batch.weight > 0, batch.weight * each, 0.0).sum()
+
+    def value(self, latents: Latents, rows: Rows) -> Array:
+        """Return each row's expected reward `[rows]`."""
+        return jax.vmap(self.row_value, (None, 0))(self.given(latents), rows)
+
+    def given(self, latents: Latents) -> dict[int, Array]:
+        """Name the latents by their variables in the graph."""
+        return {self.inputs.latents[name]: value for name, value in latents.items()}
+
+    def on_row(self, wanted: Any, known: Mapping[int, Any], row: Rows, reward: Any = None) -> Any:
+        """Compute graph variables for one row, which has no leading axis."""
+        row, reward = jax.tree.map(lambda x: x[None], (row, reward))
+        values = dict(known)
+        for variables, given in zip(
+            (*self.inputs.row, self.inputs.reward), (*row, reward), strict=True
+        ):
+            if variables is not None and given is not None:
+                values |= assign(variables, given)
+        return self.graph.run(wanted, values)
+
+    def row_value(self, known: Mapping[int, Any], row: Rows) -> Array:
+        """Return one row's expected reward from any variables that determine it."""
+        value: Array = self.on_row(self.outputs.value, known, row)[0]
+        return value
+
+    def row_log_likelihood(self, known: Mapping[int, Any], row: Rows, reward: Any) -> Array:
+        """Return one row's log likelihood from any variables that determine it."""
+        wanted = [self.outputs.sites[name].log_prob for name in self.observed]
+        return jnp.stack([x.sum() for x in self.on_row(wanted, known, row, reward)]).sum()
+
+    def supported(self, rows: Rows, reward: Any) -> dict[str, Array]:
+        """Tell, for each observed site, which rows' rewards lie in its support."""
+        checks = {name: self.outputs.sites[name].supported for name in self.observed}
+        fixed = {name: v for name, v in checks.items() if not self.labels[v].sites}
+        found: dict[str, Array] = jax.vmap(lambda *row: self.on_row(fixed, {}, *row))(rows, reward)
+        return found
+
+    def in_bounds(self, rows: Rows, reward: Any = None) -> Array:
+        """Tell which rows index every array within its bounds; JAX would clamp in silence.
+
+        Without a reward, this checks the indices used for scoring.
+        """
+        scoring = reward is None
+        wanted = (
+            self.outputs.value if scoring else [s.log_prob for s in self.outputs.sites.values()]
+        )
+        lookups = [
+            (variable, limit)
+            for node in self.graph.needed(wanted)[0]
+            for variable, limit in self._lookups(node)
+            if not self.labels[variable].sites
+        ]
+
+        def check(row: Rows, reward: Any) -> Array:
+            indices = self.on_row([variable for variable, _ in lookups], {}, row, reward)
+            inside = jnp.array(True)
+            for index, (_, limit) in zip(indices, lookups, strict=True):
+                inside &= ((index >= 0) & (index <= limit)).all()
+            return inside
+
+        return jax.vmap(check)(rows, reward)
+
+    def _lookups(self, node: Node) -> list[tuple[int, Any]]:
+        """Return a node's index variables, each with the largest value that it may take."""
+        name = node.primitive.name
+        if name not in ("gather", "dynamic_slice"):
+            return []
+        limits = np.subtract(self.graph.shapes[node.inputs[0]], node.params["slice_sizes"])
+        if name == "dynamic_slice":
+            return list(zip(node.inputs[1:], limits, strict=True))
+        fill = node.params["fill_value"]
+        asked_for = node.params["mode"] == jax.lax.GatherScatterMode.CLIP or fill == 0
+        axes = list(node.params["dimension_numbers"].start_index_map)
+        return [] if asked_for else [(node.inputs[1], limits[axes])]
+
+    def _free(self, z: Array) -> dict[int, Array]:
+        return assign(self.inputs.free, unpack(z, self.free_shapes))

@@ -1,0 +1,101 @@
+"""How a reward model is called, and what a caller is told when that fails."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+from numpyro import handlers
+from numpyro.primitives import Messenger
+
+from ppl_bandits.modeling.isolation import isolated
+from ppl_bandits.rounds import Rows
+
+ARGUMENTS = ("arm", "context", "features", "num_arms", "reward")
+
+Message = dict[str, Any]
+"""NumPyro's record of one site."""
+
+
+class ContractError(ValueError):
+    """A function is not a reward model that can be read."""
+
+
+def parameters(function: Any) -> dict[str, inspect.Parameter]:
+    """Return those of the five model arguments that `function` names; refuse any others."""
+    while isinstance(function, Messenger):
+        function = function.fn
+    if not callable(function):
+        raise ContractError(
+            f"A model must be a NumPyro function, but got {function!r}. Pass the function "
+            "itself, without calling it."
+        )
+    found = inspect.signature(function).parameters
+    for name, parameter in found.items():
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            continue
+        by_keyword = name in ARGUMENTS and parameter.kind != parameter.POSITIONAL_ONLY
+        if parameter.default is parameter.empty and not by_keyword:
+            raise ContractError(
+                f"The model requires the argument {name!r}, but it can only be given "
+                f"{', '.join(ARGUMENTS)}, by keyword. Rename the argument, or fix its value "
+                "with functools.partial."
+            )
+    if "reward" not in found:
+        raise ContractError(
+            "The model has no argument 'reward'. Add reward=None, and observe it as in "
+            "numpyro.sample('reward', ..., obs=reward)."
+        )
+    return {name: found[name] for name in ARGUMENTS if name in found}
+
+
+class Caller:
+    """Runs a user's model, under tracing, on the inputs that it names."""
+
+    def __init__(self, function: Any, rows: Rows, num_arms: int | None, source: str) -> None:
+        named = parameters(function)
+        given = {**rows._asdict(), "num_arms": num_arms}
+        self._absent = [name for name in given if name in named and given[name] is None]
+        for name in self._absent:
+            if named[name].default is inspect.Parameter.empty:
+                offered = ", ".join(key for key, value in given.items() if value is not None)
+                raise ContractError(
+                    f"The model needs {name!r}, but {source} gives only {offered}. "
+                    f"Supply {name}, or use a model that does not take it."
+                )
+        self.inputs = tuple(name for name in given if name in named and given[name] is not None)
+        self._function: Callable[..., Any] = isolated(function)
+        self._num_arms = num_arms
+        self._source = source
+
+    def __call__(
+        self, rows: Rows, reward: Any, supply: Callable[[Message], Any], key: Any = None
+    ) -> dict[str, Message]:
+        """Run the model; `supply(site)` gives a sample site its value, or None to leave it."""
+        given = {**rows._asdict(), "num_arms": self._num_arms}
+        model = handlers.substitute(
+            self._function, substitute_fn=lambda s: supply(s) if s["type"] == "sample" else None
+        )
+        seeded = model if key is None else handlers.seed(model, key)
+        arguments = {name: given[name] for name in self.inputs}
+        return dict(handlers.trace(seeded).get_trace(reward=reward, **arguments))
+
+    @contextlib.contextmanager
+    def reporting(self, rows: Rows, reward: Any) -> Iterator[None]:
+        """Report any failure of the model together with the shapes of its inputs."""
+        try:
+            yield
+        except ContractError:
+            raise
+        except Exception as error:
+            given = {name: getattr(rows, name) for name in self.inputs if name != "num_arms"}
+            if reward is not None:
+                given["reward"] = reward
+            shapes = jax.tree.map(lambda x: str(["rows", *x.shape[1:]]).replace("'", ""), given)
+            listed = ", ".join(f"{name} {shape}" for name, shape in shapes.items())
+            absent = "".join(f" It takes {n!r}, which {self._source} lacks." for n in self._absent)
+            raise ContractError(
+                f"The model failed on inputs {listed}. It must work on any number of rows."
+                f"{absent} {type(error).__name__}: {error}"
+            ) from error

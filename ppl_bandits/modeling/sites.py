@@ -1,0 +1,202 @@
+"""Turns NumPyro's record of a site into the terms that inference and proofs need."""
+
+import copy
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpyro.distributions as dist
+from jax import Array
+from jax.scipy.linalg import solve_triangular
+from numpyro.distributions import constraints
+from numpyro.distributions.transforms import biject_to
+
+from ppl_bandits.modeling.signature import Message
+
+_WRAPPERS = (dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution)
+_MEAN_DRAWS = 512
+
+
+class Form(NamedTuple):
+    """What is known of a site without running anything."""
+
+    family: type
+    event_dim: int
+    altered: str
+    """'a mask', 'a scale' or 'a factor', if the site has one."""
+    real: bool
+    support: str
+
+
+class Terms(NamedTuple):
+    """A site's arrays, or their variables in a graph."""
+
+    value: Any
+    log_prob: Any
+    supported: Any
+    params: dict[str, Any]
+    """The distribution's arguments, broadcast to the site's shape where they are elementwise."""
+    residual: Any
+    """For a Gaussian family, the value standardised to independent N(0, 1)."""
+
+
+def _layers(fn: Any) -> list[Any]:
+    return [fn, *_layers(fn.base_dist)] if type(fn) in _WRAPPERS else [fn]
+
+
+def site_shape(site: Message) -> tuple[int, ...]:
+    """Return the shape of a draw from the site."""
+    return tuple(site["fn"].shape(site["kwargs"].get("sample_shape", ())))
+
+
+def placeholder(site: Message) -> Array:
+    """Return some value in the site's support, without sampling."""
+    support = site["fn"].support
+    zeros = jnp.zeros(site_shape(site), int if support.is_discrete else float)
+    return jnp.asarray(support.feasible_like(zeros), zeros.dtype)
+
+
+def as_observed(site: Message) -> Array:
+    """Return an observed value in the type that the site's distribution works with."""
+    return jnp.asarray(site["value"]).astype(int if site["fn"].support.is_discrete else float)
+
+
+def describe(site: Message) -> Form:
+    """Return the static facts about a sample site."""
+    layers = _layers(site["fn"])
+    base = layers[-1]
+    altered = ""
+    if isinstance(base, dist.Unit):
+        altered = "a factor"
+    elif any(isinstance(layer, dist.MaskedDistribution) for layer in layers):
+        altered = "a mask"
+    elif site["scale"] is not None:
+        altered = "a scale"
+    support = base.support
+    while isinstance(support, constraints.independent):
+        support = support.base_constraint
+    real = type(support) is type(constraints.real)
+    return Form(type(base), base.event_dim, altered, real, _support_text(support))
+
+
+def _support_text(support: Any) -> str:
+    if type(support) is type(constraints.boolean):
+        return "0 or 1"
+    text = "a whole number" if support.is_discrete else "a number"
+    strict = type(support) in (type(constraints.positive), constraints.greater_than)
+    for name, words in (
+        ("lower_bound", "above" if strict else "from"),
+        ("upper_bound", "up to"),
+    ):
+        if isinstance(bound := getattr(support, name, None), int | float):
+            text += f" {words} {bound:g}"
+    return text
+
+
+def terms(site: Message, given: Any) -> Terms:
+    """Return the arrays of a sample site. `given` is its value before any cast to integers."""
+    layers = _layers(site["fn"])
+    base, value = layers[-1], jnp.asarray(site["value"])
+    log_prob = _off_the_kink(site["fn"]).log_prob(value)
+    if site["scale"] is not None:
+        log_prob = site["scale"] * log_prob
+    supported = jnp.asarray(base.support(jnp.asarray(given, float)))
+    for layer in layers:
+        if isinstance(layer, dist.MaskedDistribution):
+            mask = jnp.asarray(layer._mask)
+            supported |= ~mask.reshape(mask.shape + (1,) * (layer.event_dim - base.event_dim))
+    shape = jnp.broadcast_shapes(value.shape, site["fn"].shape())
+    params = {}
+    for name, argument in base.get_args().items():
+        rule = base.arg_constraints[name]
+        if isinstance(argument, jax.typing.ArrayLike) and not constraints.is_dependent(rule):
+            array = jnp.asarray(argument, float)
+            own = array.shape[array.ndim - rule.event_dim :]
+            batch = shape[: len(shape) - base.event_dim]
+            fits = array.ndim - len(own) <= len(batch) and base.event_dim <= 1
+            params[name] = _broadcast(array, batch + own) if fits else array
+    residual = _residual(base, jnp.broadcast_to(value, shape))
+    return Terms(value, jnp.asarray(log_prob, float), supported.all(), params, residual)
+
+
+def _broadcast(array: Array, shape: tuple[int, ...]) -> Array:
+    fits = all(a in (1, b) for a, b in zip(array.shape[::-1], shape[::-1], strict=False))
+    return jnp.broadcast_to(array, shape) if fits else array
+
+
+def _off_the_kink(fn: Any) -> Any:
+    """Move logits of exactly 0, where NumPyro's Bernoulli and Binomial have a wrong gradient."""
+    fn = copy.copy(fn)
+    for name, part in list(vars(fn).items()):
+        if isinstance(part, dist.Distribution):
+            setattr(fn, name, _off_the_kink(part))
+        elif name.endswith("logits") and isinstance(part, Array):
+            setattr(fn, name, part + 1e-30)
+    return fn
+
+
+def _whiten(lower: Array, x: Array) -> Array:
+    lower = jnp.broadcast_to(jnp.asarray(lower, float), (*x.shape, x.shape[-1]))
+    return solve_triangular(lower, x[..., None], lower=True)[..., 0]
+
+
+def _residual(fn: Any, value: Array) -> Array | None:
+    family = type(fn)
+    result: Array | None = None
+    if family is dist.Normal:
+        result = (value - fn.loc) / fn.scale
+    elif family in (dist.MultivariateNormal, dist.LowRankMultivariateNormal):
+        result = _whiten(copy.copy(fn).scale_tril, value - fn.loc)
+    elif family is dist.GaussianRandomWalk:
+        result = jnp.diff(value, prepend=0.0) / jnp.asarray(fn.scale)[..., None]
+    elif family is dist.MatrixNormal:
+        across = _whiten(fn.scale_tril_column[..., None, :, :], value - fn.loc)
+        result = _whiten(fn.scale_tril_row[..., None, :, :], across.mT).mT
+    elif family in (dist.TransformedDistribution, dist.LogNormal):
+        for transform in reversed(fn.transforms):
+            value = transform.inv(value)
+        result = _residual(fn.base_dist, value)
+    elif family in (dist.ExpandedDistribution, dist.Independent):
+        result = _residual(fn.base_dist, value)
+    return result
+
+
+def typical(site: Message) -> tuple[Array, Array]:
+    """Return a rough centre and spread of a latent's prior, in unconstrained space."""
+    base, shape = _layers(site["fn"])[-1], site_shape(site)
+    transform = biject_to(site["fn"].support)
+    centre, spread = jnp.zeros(()), jnp.ones(())
+    try:
+        if type(base) is dist.LogNormal:
+            centre, spread = base.loc, base.scale
+        else:
+            centre = transform.inv(jnp.broadcast_to(base.mean, shape))
+            if describe(site).real:
+                spread = jnp.sqrt(base.variance)
+    except NotImplementedError:
+        pass
+    free = transform.inverse_shape(shape)
+    centre = jnp.where(
+        jnp.isfinite(centre), centre, getattr(base, "loc", 0.0) * describe(site).real
+    )
+    spread = jnp.where(jnp.isfinite(spread), spread, 1.0)
+    return jnp.broadcast_to(centre, free).astype(float), jnp.broadcast_to(spread, free).astype(
+        float
+    )
+
+
+def expectation(fn: Any) -> Array:
+    """Return a distribution's mean: by formula, else by enumeration, else by Monte Carlo."""
+    base = _layers(fn)[-1]
+    # The formula of a categorical family is NaN, though its outcomes are numbers here.
+    if not isinstance(base, dist.CategoricalProbs | dist.CategoricalLogits):
+        try:
+            return jnp.broadcast_to(base.mean, fn.shape())
+        except NotImplementedError:
+            pass
+    if base.has_enumerate_support:
+        outcomes = base.enumerate_support(expand=False)
+        mean = (outcomes * jnp.exp(base.log_prob(outcomes))).sum(0)
+    else:  # one fixed key, so that every arm meets the same noise
+        mean = base.sample(jax.random.key(0, impl="threefry2x32"), (_MEAN_DRAWS,)).mean(0)
+    return jnp.broadcast_to(mean, fn.shape())

@@ -1,0 +1,112 @@
+"""Everything that is proved about a model, gathered once."""
+
+import math
+from typing import NamedTuple
+
+import numpyro.distributions as dist
+
+from ppl_bandits.modeling import conjugacy
+from ppl_bandits.modeling.blocks import Blocks, Cut, arm_blocks, single_block
+from ppl_bandits.modeling.conjugacy import Counts, Regression
+from ppl_bandits.modeling.graph import TRACING
+from ppl_bandits.modeling.model import Model
+
+# Likelihoods that are log-concave in an affine term: its argument, and the link to it.
+_LOG_CONCAVE: dict[type, tuple[str, str | None]] = {
+    dist.Normal: ("loc", None),
+    dist.LogNormal: ("loc", None),
+    dist.BernoulliLogits: ("logits", None),
+    dist.BinomialLogits: ("logits", None),
+    dist.CategoricalLogits: ("logits", None),
+    dist.MultinomialLogits: ("logits", None),
+    dist.GeometricLogits: ("logits", None),
+    dist.NegativeBinomialLogits: ("logits", None),
+    dist.BernoulliProbs: ("probs", "logistic"),
+    dist.BinomialProbs: ("probs", "logistic"),
+    dist.Poisson: ("rate", "exp"),
+    dist.Exponential: ("rate", "exp"),
+    dist.Gamma: ("rate", "exp"),
+}
+
+
+class Structure(NamedTuple):
+    """What a model's graph proves."""
+
+    conjugate: Counts | Regression | None
+    obstacle: str
+    """Why there is no conjugate shortcut."""
+    glm: bool
+    """The prior is Gaussian and the likelihood log-concave in affine terms."""
+    predictor: int | None
+    """In such a model, the variable of the one affine number that a row's likelihood reads."""
+    independent_normal: bool
+    """Every latent has a fixed Normal prior of its own."""
+    value_predictor: int | None
+    """The variable of an affine term, if the value is an increasing function of it alone."""
+    blocks: Blocks
+    """The blocks of the unconstrained latents."""
+    cut: Cut
+
+
+def structure(model: Model) -> Structure:
+    """Return what can be proved about `model`. The first call must not be under a trace."""
+    with TRACING:
+        if model.proved is None:
+            model.proved = _prove(model)
+    proved: Structure = model.proved
+    return proved
+
+
+def _prove(model: Model) -> Structure:
+    conjugate, obstacle = None, ""
+    try:
+        conjugate = conjugacy.prove_conjugate(model)
+    except conjugacy.NoProofError as error:
+        obstacle = str(error)
+    latents, wanted = list(model.shapes), conjugacy.touched_by_rows(model)
+    plain_prior = model.forms.keys() == {*latents, *model.observed} and not any(
+        model.forms[name].altered for name in latents
+    )
+    independent = plain_prior and all(conjugacy.fixed_prior(model, name) for name in latents)
+    gaussian = plain_prior and not conjugacy.gaussian_obstacle(model, latents)
+    concave, sources = zip(*(_log_concave(model, name) for name in model.observed), strict=True)
+    glm = gaussian and all(concave)
+    blocks = None
+    if independent and model.shapes == model.free_shapes:
+        blocks = arm_blocks(model, wanted, latents)
+    return Structure(
+        conjugate,
+        obstacle,
+        glm,
+        sources[0] if glm and len(set(sources)) == 1 else None,
+        independent and all(model.forms[name].family is dist.Normal for name in latents),
+        _value_predictor(model),
+        blocks or single_block(model, model.free_shapes),
+        Cut(model, wanted, latents),
+    )
+
+
+def _log_concave(model: Model, name: str) -> tuple[bool, int | None]:
+    """Tell whether a site is log-concave in the latents, and through which single number."""
+    form, site = model.forms[name], model.outputs.sites[name]
+    if form.altered or form.family not in _LOG_CONCAVE:
+        return False, None
+    argument, link = _LOG_CONCAVE[form.family]
+    others = [site.value, *(v for param, v in site.params.items() if param != argument)]
+    label = model.labels[site.params[argument]]
+    if any(model.labels[v].sites for v in others) or not (
+        label.link == link if link else label.affine
+    ):
+        return False, None
+    source = label.source if link else site.params[argument]
+    if source is None or math.prod(model.graph.shapes[source]) != 1:
+        return True, None
+    reached = model.graph.needed(site.log_prob, [source])[1]
+    return True, source if reached.isdisjoint(model.inputs.latents.values()) else None
+
+
+def _value_predictor(model: Model) -> int | None:
+    if model.unscorable or not model.real:
+        return None
+    label = model.labels[model.outputs.value]
+    return model.outputs.value if label.affine and label.sites else label.source

@@ -1,0 +1,129 @@
+"""Ready-made reward models.
+
+They are plain NumPyro functions and get no special treatment, so they also serve as templates.
+Set a prior or a noise level with `functools.partial`::
+
+    model = functools.partial(pb.models.bernoulli, alpha=2.0, beta=50.0)
+"""
+
+import jax.numpy as jnp
+import numpyro
+import numpyro.distributions as dist
+from jax import Array
+from jax.typing import ArrayLike
+
+__all__ = [
+    "bernoulli",
+    "gaussian",
+    "linear",
+    "linear_per_arm",
+    "logistic",
+    "logistic_per_arm",
+    "poisson",
+]
+
+
+def bernoulli(
+    arm: Array,
+    num_arms: int,
+    reward: Array | None = None,
+    *,
+    alpha: ArrayLike = 1.0,
+    beta: ArrayLike = 1.0,
+) -> None:
+    """Rewards of 0 or 1, with `rate[arm] ~ Beta(alpha, beta)`."""
+    with numpyro.plate("arm", num_arms):
+        rate = jnp.asarray(numpyro.sample("rate", dist.Beta(alpha, beta)))
+    numpyro.sample("reward", dist.Bernoulli(rate[arm]), obs=reward)
+
+
+def gaussian(
+    arm: Array,
+    num_arms: int,
+    reward: Array | None = None,
+    *,
+    noise: ArrayLike = 1.0,
+    prior_mean: ArrayLike = 0.0,
+    prior_sd: ArrayLike = 1.0,
+) -> None:
+    """Real rewards of known sd `noise`, with `mean[arm] ~ Normal(prior_mean, prior_sd)`."""
+    with numpyro.plate("arm", num_arms):
+        mean = jnp.asarray(numpyro.sample("mean", dist.Normal(prior_mean, prior_sd)))
+    numpyro.sample("reward", dist.Normal(mean[arm], noise), obs=reward)
+
+
+def poisson(
+    arm: Array,
+    num_arms: int,
+    reward: Array | None = None,
+    *,
+    prior_shape: ArrayLike = 1.0,
+    prior_rate: ArrayLike = 1.0,
+) -> None:
+    """Counts, with `rate[arm] ~ Gamma(prior_shape, prior_rate)`."""
+    with numpyro.plate("arm", num_arms):
+        rate = jnp.asarray(numpyro.sample("rate", dist.Gamma(prior_shape, prior_rate)))
+    numpyro.sample("reward", dist.Poisson(rate[arm]), obs=reward)
+
+
+def linear(
+    features: Array,
+    reward: Array | None = None,
+    *,
+    noise: ArrayLike = 1.0,
+    prior_sd: ArrayLike = 1.0,
+) -> None:
+    """Rewards `Normal(features @ weights, noise)`, with one weight vector for all arms."""
+    numpyro.sample("reward", dist.Normal(_shared(features, prior_sd), noise), obs=reward)
+
+
+def linear_per_arm(
+    arm: Array,
+    context: Array,
+    num_arms: int,
+    reward: Array | None = None,
+    *,
+    noise: ArrayLike = 1.0,
+    prior_sd: ArrayLike = 1.0,
+) -> None:
+    """Rewards `Normal(context @ weights[arm], noise)`, with a weight vector for each arm."""
+    predictor = _per_arm(arm, context, num_arms, prior_sd)
+    numpyro.sample("reward", dist.Normal(predictor, noise), obs=reward)
+
+
+def logistic(features: Array, reward: Array | None = None, *, prior_sd: ArrayLike = 1.0) -> None:
+    """Rewards of 0 or 1 with log odds `features @ weights`, one weight vector for all arms."""
+    numpyro.sample("reward", dist.Bernoulli(logits=_shared(features, prior_sd)), obs=reward)
+
+
+def logistic_per_arm(
+    arm: Array,
+    context: Array,
+    num_arms: int,
+    reward: Array | None = None,
+    *,
+    prior_sd: ArrayLike = 1.0,
+) -> None:
+    """Rewards of 0 or 1 with log odds `context @ weights[arm]`, a weight vector for each arm."""
+    predictor = _per_arm(arm, context, num_arms, prior_sd)
+    numpyro.sample("reward", dist.Bernoulli(logits=predictor), obs=reward)
+
+
+def _matrix(inputs: Array | dict[str, Array]) -> Array:
+    """Lay inputs out as `[rows, columns]`; a table's columns go in the order of their names."""
+    columns = [inputs[name] for name in sorted(inputs)] if isinstance(inputs, dict) else [inputs]
+    return jnp.column_stack(columns)
+
+
+def _shared(features: Array, prior_sd: ArrayLike) -> Array:
+    x = _matrix(features)
+    prior = dist.Normal(0.0, prior_sd).expand((x.shape[1],)).to_event(1)
+    return x @ jnp.asarray(numpyro.sample("weights", prior))
+
+
+def _per_arm(arm: Array, context: Array, num_arms: int, prior_sd: ArrayLike) -> Array:
+    x = _matrix(context)
+    prior = dist.Normal(0.0, prior_sd).expand((num_arms, x.shape[1])).to_event(1)
+    with numpyro.plate("arm", num_arms):
+        weights = jnp.asarray(numpyro.sample("weights", prior))
+    return (weights[arm] * x).sum(-1)

@@ -1,0 +1,1 @@
+"""Samplers, solvers and other array code that knows nothing about bandits."""

@@ -1,0 +1,65 @@
+"""Control flow that stays cheap when a simulation maps it over many runs."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+_T = TypeVar("_T")
+
+
+def max_over_runs(x: Array) -> Array:
+    """Return the largest element of `x`, taken over every enclosing `vmap` too.
+
+    The result is not batched, so a loop bounded by it keeps a plain counter and a branch on
+    it stays a branch. Surplus iterations must be harmless to the runs that did not need them.
+    """
+    result: Array = _max_over_runs(x)
+    return result
+
+
+@jax.custom_batching.custom_vmap
+def _max_over_runs(x: Array) -> Array:
+    return jnp.max(x)
+
+
+@_max_over_runs.def_vmap
+def _(size: int, batched: list[bool], x: Array) -> tuple[Array, bool]:
+    return max_over_runs(x), False
+
+
+def select(condition: Array, on_true: _T, on_false: _T) -> _T:
+    """Pick between two pytrees of the same shapes by a scalar."""
+    picked: _T = jax.tree.map(lambda a, b: jnp.where(condition, a, b), on_true, on_false)
+    return picked
+
+
+def rarely(condition: Array, compute: Callable[[], _T], otherwise: _T) -> _T:
+    """Return `compute()` where `condition` holds, and skip the work when no run needs it."""
+    result: _T = jax.lax.cond(
+        max_over_runs(condition),
+        lambda: select(condition, compute(), otherwise),
+        lambda: otherwise,
+    )
+    return result
+
+
+def take(tree: _T, index: Any) -> _T:
+    """Index the first axis of every array in a pytree."""
+    taken: _T = jax.tree.map(lambda leaf: leaf[index], tree)
+    return taken
+
+
+def all_finite(tree: Any) -> Array:
+    """Tell whether no array in a pytree holds NaN or an infinity."""
+    return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
+
+
+def add_at(target: Array, index: Array, amount: Array) -> Array:
+    """Add `amount` to the vector `target` at `index`; repeated positions accumulate."""
+    index, amount = index.ravel(), amount.ravel()
+    if index.size == 1 and target.size <= 128:  # a comparison fuses; a scatter does not
+        return target + jnp.where(jnp.arange(target.size) == index, amount, 0)
+    return target.at[index].add(amount)

@@ -1,0 +1,95 @@
+"""Counter-based random numbers that XLA fuses into the code around them.
+
+Keys are ordinary JAX keys, so user code can hand them to `jax.random`. The functions here
+hash a key and a position with the SplitMix64 finaliser (Steele, Lea and Flood, 2014), because
+JAX's own generator runs on a CPU as a loop that costs more than the rest of a decision.
+
+A value depends only on its key and position. Drawing a few positions therefore gives the same
+numbers as drawing all of them, which is what lets a sampler skip untouched weights.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+_GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)
+_KEY_STREAM = np.uint64(0xD1B54A32D192ED03)  # keeps derived keys apart from drawn values
+_LOW_WORD = np.uint64(0xFFFFFFFF)
+
+
+def key_from_seed(seed: int) -> Array:
+    """Make a key that does not depend on the user's default generator."""
+    return jax.random.key(np.uint64(seed), impl="threefry2x32")
+
+
+def _word(key: Array) -> Array:
+    halves = jax.random.key_data(key).astype(jnp.uint64)
+    return (halves[0] << 32) | halves[1]
+
+
+def _hash(word: Array, index: ArrayLike) -> Array:
+    z = word + (jnp.asarray(index).astype(jnp.uint64) + 1) * _GOLDEN_GAMMA
+    z = (z ^ (z >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ (z >> 27)) * np.uint64(0x94D049BB133111EB)
+    return z ^ (z >> 31)
+
+
+def fold_in(key: Array, number: ArrayLike) -> Array:
+    """Derive an independent key from a key and an integer."""
+    word = _hash(_word(key) ^ _KEY_STREAM, number)
+    halves = jnp.stack([word >> 32, word & _LOW_WORD]).astype(jnp.uint32)
+    return jax.random.wrap_key_data(halves, impl="threefry2x32")
+
+
+def split(key: Array, count: int = 2) -> list[Array]:
+    """Derive a few independent keys, to unpack into names."""
+    return [fold_in(key, number) for number in range(count)]
+
+
+def key_array(key: Array, count: int) -> Array:
+    """Derive many independent keys, to map over."""
+    return jax.vmap(fold_in, (None, 0))(key, jnp.arange(count))
+
+
+def bits_at(key: Array, index: ArrayLike) -> Array:
+    """Return 64 random bits for each position in `index`."""
+    return _hash(_word(key), index)
+
+
+def low_uniform(bits: Array) -> Array:
+    """Turn the low 23 bits into a float32 strictly between 0 and 1."""
+    return ((bits & np.uint64(2**23 - 1)).astype(jnp.int32).astype(jnp.float32) + 0.5) * 2.0**-23
+
+
+def high_normal(bits: Array) -> Array:
+    """Turn the high 24 bits into a float32 standard normal."""
+    centred = (bits >> 40).astype(jnp.int32) - 2**23
+    return math.sqrt(2) * jax.lax.erf_inv((centred.astype(jnp.float32) + 0.5) * 2.0**-23)
+
+
+def normal_at(key: Array, index: ArrayLike) -> Array:
+    """Return a standard normal for each position in `index`."""
+    return high_normal(bits_at(key, index)).astype(jnp.float64)
+
+
+def _positions(shape: tuple[int, ...]) -> Array:
+    return jnp.arange(math.prod(shape)).reshape(shape)
+
+
+def normal(key: Array, shape: tuple[int, ...] = ()) -> Array:
+    """Return an array of standard normals."""
+    return normal_at(key, _positions(shape))
+
+
+def uniform(key: Array, shape: tuple[int, ...] = ()) -> Array:
+    """Return an array of 53-bit uniforms on [0, 1)."""
+    return (bits_at(key, _positions(shape)) >> 11).astype(jnp.int64) * 2.0**-53
+
+
+def integer(key: Array, bound: ArrayLike) -> Array:
+    """Return one integer from 0 to `bound - 1`."""
+    return (uniform(key) * bound).astype(jnp.int64)

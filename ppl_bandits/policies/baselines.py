@@ -1,0 +1,102 @@
+"""Policies that use a model's posterior without sampling from it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ppl_bandits.inference.auto import Auto
+from ppl_bandits.inference.base import SUMMARY_DRAWS, Inference
+from ppl_bandits.inference.gaussian import GaussianInference
+from ppl_bandits.numerics.arguments import number_field
+from ppl_bandits.policies.base import Policy, Task
+from ppl_bandits.policies.learner import Belief, Learner, ModelPolicy, Rule
+from ppl_bandits.rounds import Rows, Score
+
+
+class Greedy(ModelPolicy):
+    """Play the arm whose value has the highest posterior mean."""
+
+    model: Callable[..., Any] = eqx.field(static=True)
+    inference: Inference = eqx.field(default_factory=Auto)
+
+    def prepare(self, task: Task) -> Policy:
+        """Read the model and settle the inference method."""
+        return self._learner(task, _Mean(), SUMMARY_DRAWS // 4)
+
+
+class EpsilonGreedy(ModelPolicy):
+    """Play a uniformly random eligible arm with probability `epsilon`, and else greedily."""
+
+    model: Callable[..., Any] = eqx.field(static=True)
+    epsilon: float = number_field("epsilon", 0.01, 1.0)
+    inference: Inference = eqx.field(default_factory=Auto)
+
+    def prepare(self, task: Task) -> Policy:
+        """Read the model and settle the inference method."""
+        return self._learner(task, _Mean(), SUMMARY_DRAWS // 4, self.epsilon)
+
+
+class LinUCB(ModelPolicy):
+    """Play the arm with the highest mean + `alpha` * sd of its linear predictor.
+
+    For a logistic model that is the logit. Where the value is not proved to rise with an affine
+    term, the value itself is linearised at the posterior mean. The posterior must be Gaussian:
+    an exact linear-Gaussian one, `Laplace`, or `SVI` with a named guide.
+    """
+
+    model: Callable[..., Any] = eqx.field(static=True)
+    alpha: float = number_field("alpha", 1.0)
+    inference: Inference = eqx.field(default_factory=Auto)
+
+    def prepare(self, task: Task) -> Policy:
+        """Read the model, and refuse a posterior that is not Gaussian."""
+        learner = self._learner(task, _Bound(np.asarray(self.alpha)), 1)
+        if not isinstance(learner.inference, GaussianInference):
+            raise ValueError(
+                f"LinUCB needs a Gaussian posterior, which {learner.inference.name} does not "
+                "give for this model. Pass inference=Laplace(), or use BayesUCB."
+            )
+        return learner
+
+
+class BayesUCB(ModelPolicy):
+    """Play the arm with the highest posterior quantile of its value.
+
+    The level at step t is 1 - 1/t, and at least 1/2 (Kaufmann, Cappé and Garivier, 2012).
+    """
+
+    model: Callable[..., Any] = eqx.field(static=True)
+    inference: Inference = eqx.field(default_factory=Auto)
+
+    def prepare(self, task: Task) -> Policy:
+        """Read the model and settle the inference method."""
+        return self._learner(task, _Quantile(), SUMMARY_DRAWS // 2)
+
+
+class _Mean(Rule):
+    def score(self, learner: Learner, belief: Belief, step: Array, key: Array) -> Score:
+        inference, model = learner.inference, learner.model
+        return lambda rows: inference.mean_value(model, belief.posterior, rows, belief.key)
+
+
+class _Bound(Rule):
+    alpha: Any
+
+    def score(self, learner: Learner, belief: Belief, step: Array, key: Array) -> Score:
+        def bound(rows: Rows) -> Array:
+            assert isinstance(learner.inference, GaussianInference)
+            mean, sd = learner.inference.predictor(learner.model, belief.posterior, rows)
+            upper: Array = mean + self.alpha * sd
+            return upper
+
+        return bound
+
+
+class _Quantile(Rule):
+    def score(self, learner: Learner, belief: Belief, step: Array, key: Array) -> Score:
+        inference, model, level = learner.inference, learner.model, 1 - 1 / jnp.maximum(step, 2)
+        return lambda rows: inference.value_quantile(model, belief.posterior, rows, level, key)

@@ -1,0 +1,142 @@
+"""A model and an inference method, bound to a task: what every model-based policy shares."""
+
+import abc
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ppl_bandits.inference.base import Inference, Plan, check_inference
+from ppl_bandits.modeling.data import check_batch
+from ppl_bandits.modeling.model import Model
+from ppl_bandits.modeling.reading import read_model
+from ppl_bandits.modeling.signature import parameters
+from ppl_bandits.numerics import random
+from ppl_bandits.numerics.batching import take
+from ppl_bandits.policies.base import Feedback, Policy, Task
+from ppl_bandits.rounds import Batch, Choice, Offer, Problems, Score
+
+EXPLORE_AFTER_FAILURE = 0.5
+"""The share of decisions played at random while the latest fit has failed."""
+
+
+class Belief(NamedTuple):
+    """The state of a `Learner`."""
+
+    posterior: Any
+    failed: Array
+    updated_at: Array
+    key: Array
+    """Fixed for the run, so that a Monte Carlo mean does not explore by its own noise."""
+
+
+class Rule(eqx.Module):
+    """How a posterior scores the rows of a round."""
+
+    @abc.abstractmethod
+    def score(self, learner: "Learner", belief: Belief, step: Array, key: Array) -> Score:
+        """Return the function to maximise in decision number `step`."""
+
+
+class Learner(Policy):
+    """A policy that maximises a `Rule` over an inference method's posterior."""
+
+    model: Model = eqx.field(static=True)
+    inference: Inference
+    rule: Rule
+    draws: int = eqx.field(static=True)
+    explore: float = eqx.field(static=True)
+    discount: float = eqx.field(static=True)
+
+    def init(self, task: Task, key: Array) -> Belief:
+        """Return the belief before any update."""
+        key_inference, key_fixed = random.split(key)
+        plan = _plan(self.model, task, self.draws, self.discount)
+        posterior = self.inference.init(self.model, plan, key_inference)
+        return Belief(posterior, jnp.array(False), jnp.zeros((), int), key_fixed)
+
+    def update(self, state: Belief, feedback: Feedback, key: Array) -> tuple[Belief, Problems]:
+        """Pass the rows to the inference method, weighed by their age."""
+        batch, fade = _used(self.model, feedback.batch), None
+        if self.discount < 1:
+            fade = self.discount ** (feedback.now - state.updated_at).astype(float)
+            age = jnp.maximum(feedback.now - feedback.decided, 0).astype(float)
+            batch = batch._replace(weight=batch.weight * self.discount**age)
+        posterior, problems = self.inference.update(self.model, state.posterior, batch, fade, key)
+        failed = jnp.array([flag for problem, flag in problems.items() if problem.failed]).any()
+        return Belief(posterior, failed, feedback.now, state.key), problems
+
+    def choose(self, state: Belief, offer: Offer, step: Array, key: Array) -> Choice:
+        """Maximise the rule's score, apart from the share of decisions made at random."""
+        key_score, key_explore, key_tie = random.split(key, 3)
+        share = jnp.maximum(self.explore, EXPLORE_AFTER_FAILURE * state.failed)
+        score = self.rule.score(self, state, step, key_score)
+        return offer.maximise(score, key_tie, random.uniform(key_explore) < share)
+
+    def objections(self, data: Offer | Batch) -> dict[str, Array]:
+        """Object to an index out of range, and to a reward that the model cannot produce."""
+        if isinstance(data, Offer):
+            return {_OUT_OF_RANGE: ~self.model.in_bounds(data.rows).all()}
+        real = data.weight > 0
+        found = {_OUT_OF_RANGE: (real & ~self.model.in_bounds(data.rows, data.reward)).any()}
+        for name, good in self.model.supported(data.rows, data.reward).items():
+            form = self.model.forms[name]
+            message = (
+                f"A reward is outside the support of the site {name!r}: {form.family.__name__} "
+                f"needs {form.support}. Choose a distribution that can produce it."
+            )
+            found[message] = (real & ~good).any()
+        return found
+
+
+_OUT_OF_RANGE = (
+    "An index is out of range for an array in the model. Size the model's arrays by num_arms, "
+    "and by the largest index in context or features."
+)
+
+
+def _used(model: Model, batch: Batch) -> Batch:
+    """Drop the inputs that the model does not take, so that no history stores them."""
+    rows = type(batch.rows)(
+        *(None if v is None else x for v, x in zip(model.inputs.row, batch.rows, strict=True))
+    )
+    return batch._replace(rows=rows)
+
+
+def _plan(model: Model, task: Task, draws: int, discount: float) -> Plan:
+    example = take(_used(model, task.examples), slice(1))._replace(weight=np.zeros(1))
+    return Plan(example, task.capacity, draws, sequential=True, forgets=discount < 1)
+
+
+class ModelPolicy(Policy):
+    """A user's description of a model-based policy; `prepare` turns it into a `Learner`."""
+
+    model: eqx.AbstractVar[Callable[..., Any]]
+    inference: eqx.AbstractVar[Inference]
+
+    def __check_init__(self) -> None:
+        parameters(self.model)
+        check_inference(self.inference)
+
+    def choose(self, state: Any, offer: Offer, step: Array, key: Array) -> Choice:
+        """Refuse to run: call `prepare`, and use the policy that it returns."""
+        raise TypeError(f"Call {type(self).__name__}.prepare(task), and use the policy it returns.")
+
+    def _learner(
+        self, task: Task, rule: Rule, draws: int, explore: float = 0.0, discount: float = 1.0
+    ) -> Learner:
+        rows, reward, _ = task.examples
+        model = read_model(self.model, rows, reward, task.num_arms, "the environment")
+        if model.unscorable:
+            raise ValueError(model.unscorable)
+        if not model.proper:
+            raise ValueError(
+                "The model has an improper prior, from which no arm can be drawn before data "
+                "arrives. Replace ImproperUniform by a wide proper prior."
+            )
+        check_batch(model, _used(model, task.examples), "from the environment")
+        inference = self.inference.prepare(model, _plan(model, task, draws, discount))
+        return Learner(model, inference, rule, draws, explore, discount)

@@ -1,0 +1,78 @@
+"""Policies that need no model."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ppl_bandits.numerics.batching import add_at
+from ppl_bandits.policies.base import Feedback, Policy, Task
+from ppl_bandits.rounds import Batch, Choice, Offer, Problems
+
+
+class Uniform(Policy):
+    """Play a uniformly random eligible arm."""
+
+    def choose(self, state: None, offer: Offer, step: Array, key: Array) -> Choice:
+        """Choose at random."""
+        return offer.maximise(lambda rows: jnp.zeros(len(rows.arm)), key, explore=True)
+
+
+class Tally(NamedTuple):
+    """Each arm's total reward and plays; the clock and the tie-break of the last update."""
+
+    total: Array
+    plays: Array
+    age: Array
+    key: Array
+
+
+def ucb_index(total: Array, plays: Array, age: Array) -> Array:
+    """Return Chapelle and Li's index, which is infinite for an arm not yet played."""
+    mean, bonus = total / plays, jnp.log(jnp.maximum(age, 1)) / plays
+    return jnp.where(plays > 0, mean + jnp.sqrt(mean * bonus) + bonus, jnp.inf)
+
+
+class UCB(Policy):
+    """The upper confidence bound of Chapelle and Li (2011), for rewards in [0, 1].
+
+    An arm with total reward k in m plays scores k/m + sqrt((k/m) ln t / m) + ln t / m, where t
+    is the arm's age in decisions. The choice holds from one update to the next, ties included.
+    """
+
+    def prepare(self, task: Task) -> Policy:
+        """Refuse rewards that are not single numbers from 0 to 1."""
+        reward = task.examples.reward
+        if isinstance(reward, dict) or reward.ndim != 1:
+            raise ValueError("UCB needs one number as each reward. Use BayesUCB with a model.")
+        for message, applies in jax.jit(self.objections)(task.examples).items():
+            if applies:
+                raise ValueError(message)
+        return self
+
+    def init(self, task: Task, key: Array) -> Tally:
+        """Return empty counts."""
+        return Tally(jnp.zeros(task.num_arms), jnp.zeros(task.num_arms), jnp.zeros((), int), key)
+
+    def update(self, state: Tally, feedback: Feedback, key: Array) -> tuple[Tally, Problems]:
+        """Count the rewards, and fix the clock and the tie-break until the next update."""
+        rows, reward, weight = feedback.batch
+        total = add_at(state.total, rows.arm, weight * reward)
+        return Tally(total, add_at(state.plays, rows.arm, weight), feedback.now, key), {}
+
+    def choose(self, state: Tally, offer: Offer, step: Array, key: Array) -> Choice:
+        """Choose the highest index."""
+        return offer.maximise(
+            lambda rows: ucb_index(state.total[rows.arm], state.plays[rows.arm], state.age),
+            state.key,
+        )
+
+    def objections(self, data: Offer | Batch) -> dict[str, Array]:
+        """Object to a reward outside [0, 1]."""
+        if isinstance(data, Offer):
+            return {}
+        outside = (data.weight > 0) & ((data.reward < 0) | (data.reward > 1))
+        return {
+            "UCB needs rewards in [0, 1]. Rescale them, or use BayesUCB with a model.": outside.any()
+        }

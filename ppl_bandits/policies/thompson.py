@@ -1,0 +1,102 @@
+"""Thompson sampling."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ppl_bandits.inference.auto import Auto
+from ppl_bandits.inference.base import SUMMARY_DRAWS, Inference
+from ppl_bandits.modeling.graph import Traced
+from ppl_bandits.modeling.isolation import isolated
+from ppl_bandits.numerics.arguments import check_choice, check_number, number_field
+from ppl_bandits.policies.base import Policy, Task
+from ppl_bandits.policies.learner import Belief, Learner, ModelPolicy, Rule
+from ppl_bandits.rounds import Score
+
+
+def _check_scale(scale: Any) -> Any:
+    return scale if callable(scale) else check_number("scale", scale, above=True)
+
+
+class Thompson(ModelPolicy):
+    """Play the arm that is best under a fresh posterior draw (Thompson, 1933).
+
+    Every decision gets its own draw, shared by all of its arms. Ties are broken at random.
+
+    Parameters
+    ----------
+    model
+        A NumPyro reward model.
+    inference
+        How to get posterior draws.
+    scale
+        Widens or sharpens the posterior by about this factor in standard deviation. A
+        Gaussian's sd is multiplied; a Beta's, Gamma's or Dirichlet's parameters are divided by
+        `scale**2`; otherwise a drawn value v becomes m + scale * (v - m), with m its posterior
+        mean. It may be a function of the step (from 1), written with `jax.numpy`.
+    optimistic
+        Never score an arm below the posterior mean of its value.
+    floor
+        The share of decisions spread evenly over the eligible arms.
+    discount
+        A row weighs `discount ** (decisions made since its own)`. The prior never fades.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> policy = pb.Thompson(pb.models.bernoulli, floor=0.01)
+    """
+
+    model: Callable[..., Any] = eqx.field(static=True)
+    inference: Inference = eqx.field(default_factory=Auto)
+    scale: float | Callable[[Array], Any] = eqx.field(
+        default=1.0, converter=_check_scale, static=True
+    )
+    optimistic: bool = eqx.field(default=False, static=True)
+    floor: float = number_field("floor", 0.0, 1.0)
+    discount: float = number_field("discount", 1.0, 1.0, above=True)
+
+    def __check_init__(self) -> None:
+        check_choice("optimistic", self.optimistic, (False, True))
+
+    def prepare(self, task: Task) -> Policy:
+        """Read the model and settle the inference method."""
+        scale: Any = None if self.scale == 1 else np.asarray(self.scale)
+        if callable(self.scale):
+            scale = _schedule(self.scale, task.capacity)
+        needs_mean = self.optimistic or scale is not None
+        draws = max(task.update_every, SUMMARY_DRAWS // 4 if needs_mean else 1)
+        return self._learner(task, _Draw(scale, self.optimistic), draws, self.floor, self.discount)
+
+
+def _schedule(function: Callable[[Array], Any], last: int) -> Traced:
+    """Trace a scale schedule, and check it at steps spread over the run."""
+    copy = isolated(function)
+    schedule = Traced(lambda step: jnp.asarray(copy(step), float), jax.ShapeDtypeStruct((), int))
+    steps = np.unique(np.geomspace(1, max(last // 2, 1), 64).astype(int))
+    scales = np.asarray(jax.jit(jax.vmap(schedule))(steps))
+    for step, scale in zip(steps, scales, strict=True):
+        check_number(f"scale({step})", scale.tolist())
+    return schedule
+
+
+class _Draw(Rule):
+    scale: Array | Traced | None
+    optimistic: bool = eqx.field(static=True)
+
+    def score(self, learner: Learner, belief: Belief, step: Array, key: Array) -> Score:
+        model, inference = learner.model, learner.inference
+        scale = self.scale(step) if isinstance(self.scale, Traced) else self.scale
+        if scale is not None:  # a schedule may touch 0, as sqrt(log(step)) does at first
+            scale = jnp.where(scale < 0, jnp.nan, jnp.maximum(scale, 1e-8))
+        drawn = inference.scorer(model, belief.posterior, key, scale)
+        if not self.optimistic:
+            return drawn
+        return lambda rows: jnp.maximum(
+            drawn(rows), inference.mean_value(model, belief.posterior, rows, belief.key)
+        )

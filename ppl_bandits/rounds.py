@@ -1,0 +1,175 @@
+"""What passes between environments, policies and inference methods in one round."""
+
+import abc
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ppl_bandits.numerics.argmax import fair_top
+from ppl_bandits.numerics.batching import take
+
+
+class Rows(NamedTuple):
+    """A model's inputs. One row is one arm on one occasion; every array starts `[rows]`."""
+
+    arm: Any
+    context: Any = None
+    features: Any = None
+
+
+class Batch(NamedTuple):
+    """Rows with their rewards and weights `[rows]`.
+
+    A weight of 0 marks padding, which always holds a copy of a valid row. A weight between 0
+    and 1 marks a partly forgotten row.
+    """
+
+    rows: Rows
+    reward: Any
+    weight: Any
+
+
+Score = Callable[[Rows], Array]
+"""Gives a number `[rows]` to any rows, all under the same posterior draw."""
+
+
+class Choice(NamedTuple):
+    """A decision: the rows played, best first.
+
+    `index` holds their positions among the candidates. `blind` is true when a score was NaN,
+    so that the choice was made at random.
+    """
+
+    rows: Rows
+    index: Array
+    blind: Array
+
+
+class Offer(eqx.Module):
+    """What a round lets a policy choose from, together with the way to maximise over it."""
+
+    @property
+    @abc.abstractmethod
+    def rows(self) -> Rows:
+        """Rows on offer, which the engine checks against the model."""
+
+    @property
+    @abc.abstractmethod
+    def playable(self) -> Array:
+        """Whether a decision is possible at all."""
+
+    @abc.abstractmethod
+    def maximise(self, score: Score, key: Array, explore: Array | bool = False) -> Choice:
+        """Make the best decision under `score`, or a uniformly random one if `explore`."""
+
+    @abc.abstractmethod
+    def regret(self, value: Score, choice: Choice) -> Array:
+        """Return the best decision's worth under the true `value`, less that of `choice`."""
+
+
+class Candidates(Offer):
+    """A list of candidates, padded to the same length in every round.
+
+    Parameters
+    ----------
+    arm
+        Integers `[candidates]`: each candidate's arm. They may be a few of very many arms.
+    context
+        An array or a dict of arrays for the occasion, with no leading axis of candidates.
+    features
+        An array or a dict of arrays `[candidates, ...]`.
+    eligible
+        Booleans `[candidates]`; all true by default. An ineligible entry is never played, but
+        it is scored, so it must hold valid inputs.
+    pick
+        How many candidates a decision plays. Their values add up.
+    """
+
+    arm: Array
+    context: Any
+    features: Any
+    eligible: Array
+    pick: int = eqx.field(static=True)
+
+    def __init__(
+        self,
+        arm: Any,
+        context: Any = None,
+        features: Any = None,
+        eligible: Any = None,
+        pick: int = 1,
+    ) -> None:
+        self.arm = jnp.asarray(arm)
+        self.context = _arrays(context)
+        self.features = _arrays(features)
+        self.eligible = jnp.asarray(
+            jnp.ones(self.arm.shape) if eligible is None else eligible, dtype=bool
+        )
+        self.pick = pick
+        if self.arm.ndim != 1 or not jnp.issubdtype(self.arm.dtype, jnp.integer):
+            raise ValueError(
+                f"Candidates needs integer arms of shape [candidates], but got {self.arm.dtype} "
+                f"of shape {self.arm.shape}. To offer every arm, pass jnp.arange(num_arms)."
+            )
+        count = self.arm.size
+        shapes = [leaf.shape for leaf in jax.tree.leaves(self.features)]
+        if self.eligible.shape != (count,) or any(shape[:1] != (count,) for shape in shapes):
+            raise ValueError(
+                f"Candidates got {count} arms, but eligible has shape {self.eligible.shape} and "
+                f"features {shapes}. Give each of them one entry for every candidate."
+            )
+        if not 1 <= pick <= count:
+            raise ValueError(f"pick must be from 1 to the {count} candidates, but got {pick}.")
+
+    @property
+    def rows(self) -> Rows:
+        """One row for each candidate."""
+        count = self.arm.size
+        context = jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape)), self.context)
+        return Rows(self.arm, context, self.features)
+
+    @property
+    def playable(self) -> Array:
+        """Whether enough candidates are eligible."""
+        return self.eligible.sum() >= self.pick
+
+    def maximise(self, score: Score, key: Array, explore: Array | bool = False) -> Choice:
+        """Pick the best eligible candidates, breaking ties at random."""
+        rows = self.rows
+        scores = score(rows)
+        blind = (jnp.isnan(scores) & self.eligible).any()
+        index = fair_top(key, jnp.where(blind | explore, 0.0, scores), self.eligible, self.pick)
+        return Choice(take(rows, index), index, blind)
+
+    def regret(self, value: Score, choice: Choice) -> Array:
+        """Return the regret of `choice`; it is infinite if an ineligible candidate was played."""
+        values = jnp.where(self.eligible, value(self.rows), -jnp.inf)
+        best = values.max() if self.pick == 1 else jax.lax.top_k(values, self.pick)[0].sum()
+        return best - values[choice.index].sum()
+
+
+def _arrays(tree: Any) -> Any:
+    return jax.tree.map(jnp.asarray, tree, is_leaf=lambda x: isinstance(x, list | tuple))
+
+
+class Problem(NamedTuple):
+    """A cause for doubt, as a sentence with its remedy.
+
+    `failed` marks a fit that cannot be trusted to explore. After one, a policy plays a share
+    of its decisions at random.
+    """
+
+    message: str
+    failed: bool = False
+
+
+Problems = dict[Problem, Array]
+"""For each problem that was checked, a boolean that is true if it occurred."""
+
+
+class InferenceWarning(UserWarning):
+    """A posterior may be wrong. The message names the cause and the remedy."""

@@ -1,0 +1,1 @@
+"""Plays policies in an environment, compiled over time and runs."""

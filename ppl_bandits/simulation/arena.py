@@ -1,0 +1,129 @@
+"""An environment after it has been traced and checked."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ppl_bandits.envs.base import Environment
+from ppl_bandits.modeling.graph import Traced
+from ppl_bandits.numerics import random
+from ppl_bandits.numerics.arguments import check_integer
+from ppl_bandits.numerics.batching import take
+from ppl_bandits.numerics.precision import widened
+from ppl_bandits.policies.model_free import Uniform
+from ppl_bandits.rounds import Batch, Choice, Offer, Rows
+
+_EXAMPLE_ROUNDS = 256
+_EXAMPLE_NUMBERS = 2**22  # fewer rounds are played where a world or an offer is large
+
+
+class Arena(eqx.Module):
+    """The pure functions of an environment, with its arrays as data."""
+
+    init: Traced
+    offer: Traced
+    regret: Traced
+    respond: Traced
+    num_arms: int = eqx.field(static=True)
+
+    def __init__(self, env: Environment) -> None:
+        if not isinstance(env, Environment):
+            raise ValueError(
+                f"env must be an environment such as pb.envs.Bernoulli([0.5, 0.4]), but got {env!r}."
+            )
+        self.num_arms = check_integer("The environment's num_arms", env.num_arms)
+        # As JAX arrays, an environment's fields can be indexed by a traced arm.
+        env = jax.tree.map(lambda x: widened(np.array(x)) if isinstance(x, np.ndarray) else x, env)
+        key, step = random.key_from_seed(0), jax.ShapeDtypeStruct((), int)
+        self.init = Traced(lambda key: widened(env.init(key)), key)
+        world = self.init.graph.result
+        self.offer = Traced(lambda *args: widened(env.offer(*args)), world, step, key)
+        offer = _second(self.offer.graph.result, world, "offer", Offer)
+        choice = jax.eval_shape(
+            lambda offer: Uniform().choose(None, offer, jnp.array(1), key), offer
+        )
+
+        def regret(world: Any, offer: Offer, choice: Choice) -> Array:
+            def value(rows: Rows) -> Array:
+                values = jnp.asarray(env.value(world, rows), float)
+                _check_rows("value", values, len(rows.arm))
+                return values
+
+            return offer.regret(value, choice)
+
+        self.regret = Traced(regret, world, offer, choice)
+        self.respond = Traced(lambda *args: widened(env.respond(*args)), world, offer, choice, key)
+        batch = _second(self.respond.graph.result, world, "respond", Batch)
+        _check_rows("reward", batch.reward, len(batch.weight), flat=False)
+
+    def objections(self, offer: Offer, regret: Array, batch: Batch) -> dict[str, Array]:
+        """Check one round: each error message maps to whether it applies."""
+        arms = jnp.concatenate([offer.rows.arm, batch.rows.arm])
+        rewards = jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves(batch.reward)])
+        return {
+            "The environment offered no eligible arm, or fewer than a decision picks. Keep "
+            "enough candidates eligible in every round.": ~offer.playable,
+            f"The environment used an arm out of range. With num_arms={self.num_arms}, number "
+            f"them from 0 to {self.num_arms - 1}.": ((arms < 0) | (arms >= self.num_arms)).any(),
+            "The environment gave a reward that is NaN or infinite. Make its reward method "
+            "return finite numbers.": ~rewards.all(),
+            "A round's regret is not finite. The environment's value must be finite, and a "
+            "policy must play eligible candidates only.": ~jnp.isfinite(regret),
+        }
+
+    def examples(self) -> Batch:
+        """Play single random rounds in unrelated worlds, check them, and return their rows."""
+        size = sum(leaf.size for leaf in jax.tree.leaves(self.offer.graph.result))
+        count = int(np.clip(_EXAMPLE_NUMBERS // size, 2, _EXAMPLE_ROUNDS))
+        batch, messages, flags = jax.device_get(_play_once(self, count))
+        for message, applies in zip(messages, flags, strict=True):
+            if applies.any():
+                raise ValueError(message)
+        rows: Batch = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), batch)
+        return take(rows, rows.weight > 0) if rows.weight.any() else rows
+
+
+@eqx.filter_jit
+def _play_once(arena: Arena, count: int) -> tuple[Batch, list[str], list[Array]]:
+    messages: list[str] = []
+
+    def play(number: Array) -> tuple[Batch, list[Array]]:
+        key = random.fold_in(random.key_from_seed(0), -number)
+        key_world, key_offer, key_choice, key_reward = random.split(key, 4)
+        world, offer = arena.offer(arena.init(key_world), jnp.array(1), key_offer)
+        choice = Uniform().choose(None, offer, jnp.array(1), key_choice)
+        batch = arena.respond(world, offer, choice, key_reward)[1]
+        found = arena.objections(offer, arena.regret(world, offer, choice), batch)
+        messages.extend(found)
+        return batch, list(found.values())
+
+    batch, flags = jax.vmap(play)(jnp.arange(1, count + 1))
+    return batch, messages, flags
+
+
+def _second(result: Any, world: Any, method: str, kind: type) -> Any:
+    """Check that a method returned the world unchanged in form, and return what came with it."""
+    if not (type(result) is tuple and len(result) == 2 and isinstance(result[1], kind)):
+        raise ValueError(f"The environment's {method} must return (world, {kind.__name__}).")
+    before, after = (
+        jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", w) for w in (world, result[0])
+    )
+    if before != after:
+        raise ValueError(
+            f"The environment's {method} changed the world from {before} to {after}. Have init "
+            "return a world of the final structure, shapes and types."
+        )
+    return result[1]
+
+
+def _check_rows(method: str, result: Any, count: int, *, flat: bool = True) -> None:
+    shapes = [leaf.shape for leaf in jax.tree.leaves(result)]
+    if not shapes or any(s[:1] != (count,) or s[1:] == (1,) or (flat and s[1:]) for s in shapes):
+        raise ValueError(
+            f"For {count} row(s), the environment's {method} returned shape {shapes}. Return "
+            f"one entry for each row, shape ({count},), and not a scalar or a column."
+        )

@@ -1,0 +1,135 @@
+"""One run of one policy, as pure functions that the runner maps over runs."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ppl_bandits.numerics import random
+from ppl_bandits.policies.base import Policy, Task
+from ppl_bandits.rounds import Problem
+from ppl_bandits.simulation.arena import Arena
+from ppl_bandits.simulation.pending import Pending, Schedule
+
+RECORDS = 256
+"""Regret is recorded at fewer steps than this, so memory does not grow with the horizon."""
+
+_BLIND = Problem(
+    "The model gave a value of NaN, so some decisions were made at random. Check it for a "
+    "division by zero, an overflow, or the logarithm or root of a negative number.",
+    failed=True,
+)
+
+
+class Game(eqx.Module):
+    """Everything that is the same in all runs of one policy."""
+
+    arena: Arena
+    policy: Policy
+    schedule: Schedule
+    horizon: Array
+    recorded: Array
+    """The steps at which to record regret, padded with larger numbers to `RECORDS`."""
+
+
+class Run(NamedTuple):
+    """The state of one run between updates."""
+
+    world: Any
+    state: Any
+    pending: Pending
+    regret: Array
+    record: Array
+    findings: Array
+    """One bit for each error or problem that has occurred; see `Findings`."""
+    troubled: Array
+    """How many updates had a finding."""
+
+
+class Findings:
+    """Gives a bit to each error message and `Problem` that is met while tracing."""
+
+    def __init__(self) -> None:
+        self.known: list[str | Problem] = []
+
+    def bits(self, flags: Mapping[Any, Array]) -> Array:
+        """Pack flags into one integer."""
+        self.known += [finding for finding in flags if finding not in self.known]
+        bits = jnp.zeros((), int)
+        for finding, flag in flags.items():
+            bits |= jnp.asarray(flag).astype(int) << self.known.index(finding)
+        return bits
+
+    def decode(self, bits: int) -> list[str | Problem]:
+        """Undo `bits`."""
+        return [finding for place, finding in enumerate(self.known) if bits >> place & 1]
+
+
+def start(game: Game, task: Task, run_key: Array) -> Run:
+    """Return a run before its first update."""
+    key_world, key_policy = random.split(run_key)
+    rows = len(game.arena.respond.graph.result[1].weight)
+    return Run(
+        game.arena.init(key_world),
+        game.policy.init(task, key_policy),
+        game.schedule.empty(task.examples, rows),
+        jnp.zeros(()),
+        jnp.zeros(RECORDS),
+        jnp.zeros((), int),
+        jnp.zeros((), int),
+    )
+
+
+def advance(
+    findings: Findings, game: Game, run: Run, run_key: Array, first: Array, last: Array
+) -> Run:
+    """Play the batches from `first` up to `last`. A batch is an update and then its decisions."""
+    arena, policy, schedule = game.arena, game.policy, game.schedule
+    key_decisions, key_updates = random.split(run_key, 4)[2:]
+
+    def decide(state: Any, step: Array, carry: tuple[Run, Array]) -> tuple[Run, Array]:
+        run, place = carry
+        key_offer, key_choice, key_reward = random.split(random.fold_in(key_decisions, step), 3)
+        world, offer = arena.offer(run.world, step, key_offer)
+        choice = policy.choose(state, offer, step, key_choice)
+        regret = arena.regret(world, offer, choice)
+        world, batch = arena.respond(world, offer, choice, key_reward)
+        bits = findings.bits({_BLIND: choice.blind})
+        for errors in (
+            arena.objections(offer, regret, batch),
+            *map(policy.objections, (offer, batch)),
+        ):
+            bits |= findings.bits(errors)
+        run = run._replace(
+            world=world,
+            pending=schedule.put(run.pending, batch, step, run_key),
+            regret=run.regret + regret,
+            record=jax.lax.dynamic_update_index_in_dim(run.record, run.regret + regret, place, 0),
+            findings=run.findings | bits,
+        )
+        return run, place + (step == game.recorded[place])
+
+    def play(number: Array, carry: tuple[Run, Array]) -> tuple[Run, Array]:
+        before, place = carry
+        now = number * schedule.update_every
+        feedback = schedule.arrived(before.pending, now)
+        state, problems = policy.update(before.state, feedback, random.fold_in(key_updates, number))
+        carry = before._replace(state=None, findings=findings.bits(problems)), place
+        if schedule.update_every == 1:
+            run, place = decide(state, now + 1, carry)
+        else:
+            end = jnp.minimum(now + schedule.update_every, game.horizon)
+            run, place = jax.lax.fori_loop(
+                now + 1, end + 1, lambda t, c: decide(state, t, c), carry
+            )
+        troubled = before.troubled + (run.findings != 0)
+        return run._replace(
+            state=state, findings=before.findings | run.findings, troubled=troubled
+        ), place
+
+    place = (game.recorded <= first * schedule.update_every).sum()
+    played: Run = jax.lax.fori_loop(first, last, play, (run, place))[0]
+    return played

@@ -1,0 +1,103 @@
+"""Rewards on their way from a decision to the policy."""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpyro.distributions as dist
+from jax import Array
+
+from ppl_bandits.modeling.graph import Traced
+from ppl_bandits.numerics import random
+from ppl_bandits.numerics.batching import take
+from ppl_bandits.policies.base import Feedback
+from ppl_bandits.rounds import Batch
+
+
+class Pending(NamedTuple):
+    """A ring with one slot for each recent decision: its rows, its step and when they arrive."""
+
+    batch: Batch
+    decided: Array
+    due: Array
+
+
+class Schedule(eqx.Module):
+    """When rewards arrive, and when the policy sees them."""
+
+    update_every: int = eqx.field(static=True)
+    longest: int = eqx.field(static=True)
+    """The fixed delay, or a bound on the random ones that end within the horizon."""
+    draw: Traced | None
+
+    @property
+    def slots(self) -> int:
+        """The length of the ring."""
+        return self.update_every + self.longest
+
+    def empty(self, example: Batch, rows: int) -> Pending:
+        """Return a ring of padding, for `rows` rows a decision."""
+        shape = (self.slots, rows)
+        batch = jax.tree.map(lambda x: jnp.broadcast_to(x[0], shape + x.shape[1:]), example)
+        never = jnp.full(self.slots, -self.slots)
+        return Pending(batch._replace(weight=jnp.zeros(shape)), never, never)
+
+    def put(self, pending: Pending, batch: Batch, step: Array, run_key: Array) -> Pending:
+        """Store the rows of decision number `step`."""
+        delay = self.longest if self.draw is None else _delay(self.draw, run_key, step)
+        entry = Pending(batch, step, step + jnp.clip(delay, 0, 2**53).astype(int))
+        slot = (step - 1) % self.slots
+        stored: Pending = jax.tree.map(
+            lambda ring, new: jax.lax.dynamic_update_index_in_dim(ring, new, slot, 0),
+            pending,
+            entry,
+        )
+        return stored
+
+    def arrived(self, pending: Pending, now: Array) -> Feedback:
+        """Return the rows that arrived since the last update, oldest first, then padding."""
+        if self.draw is not None:
+            pending = take(pending, (now + jnp.arange(self.slots)) % self.slots)
+            ready = (pending.due <= now) & (pending.due > now - self.update_every)
+            pending = take(pending, jnp.nonzero(ready, size=self.slots)[0])
+            weight = pending.batch.weight * (jnp.arange(self.slots) < ready.sum())[:, None]
+            pending = pending._replace(batch=pending.batch._replace(weight=weight))
+        elif self.longest:
+            pending = take(pending, (now + jnp.arange(self.update_every)) % self.slots)
+        batch = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), pending.batch)
+        return Feedback(batch, jnp.repeat(pending.decided, pending.batch.weight.shape[1]), now)
+
+
+def _delay(draw: Traced, run_key: Array, step: Array) -> Array:
+    return jnp.ceil(draw(random.fold_in(random.fold_in(run_key, -1), step)))
+
+
+def random_schedule(delay: Any, update_every: int, horizon: int, run_keys: Array) -> Schedule:
+    """Size the ring by the very delays that the runs will draw, so that none is cut short."""
+    if not isinstance(delay, dist.Distribution) or delay.shape():
+        raise ValueError(
+            "delay must be a whole number of steps, or a scalar NumPyro distribution such as "
+            f"dist.Poisson(20), but got {delay!r}."
+        )
+    draw = Traced(lambda key: jnp.asarray(delay.sample(key), float), run_keys[0])
+    shortest, longest = _extremes(draw, run_keys, horizon)
+    if not shortest >= 0:
+        raise ValueError(
+            f"delay drew {float(shortest):g}, but a reward cannot arrive before its decision. "
+            "Use a distribution on non-negative numbers."
+        )
+    return Schedule(update_every, min(2 ** int(longest).bit_length(), horizon), draw)
+
+
+@jax.jit
+def _extremes(draw: Traced, run_keys: Array, horizon: Array) -> tuple[Array, Array]:
+    def look(step: Array, extremes: tuple[Array, Array]) -> tuple[Array, Array]:
+        delays = jax.vmap(lambda key: _delay(draw, key, step))(run_keys)
+        in_time = jnp.where(step + delays < horizon, delays, 0)
+        return jnp.minimum(extremes[0], delays.min()), jnp.maximum(extremes[1], in_time.max())
+
+    extremes: tuple[Array, Array] = jax.lax.fori_loop(
+        1, horizon + 1, look, (jnp.zeros(()), jnp.zeros(()))
+    )
+    return extremes

@@ -1,0 +1,66 @@
+"""What a simulation returns."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from numpy.typing import NDArray
+from scipy.special import stdtrit
+
+
+def mean_interval(samples: NDArray[Any], level: float = 0.95) -> tuple[Any, Any, Any]:
+    """Return the mean over the first axis and its Student t interval (NaN for one sample)."""
+    count, mean = len(samples), samples.mean(0)
+    if count < 2:
+        return mean, mean * np.nan, mean * np.nan
+    half = stdtrit(count - 1, (1 + level) / 2) * samples.std(0, ddof=1) / np.sqrt(count)
+    return mean, mean - half, mean + half
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Result:
+    """The outcome of `simulate`.
+
+    Attributes
+    ----------
+    problems
+        For each policy, the problems that its inference reported, as sentences with remedies.
+    """
+
+    _data: xr.Dataset
+    problems: dict[str, list[str]]
+
+    @property
+    def regret(self) -> xr.DataArray:
+        """Cumulative expected regret, with dims (policy, run, step).
+
+        The steps are an even grid, a logarithmic grid with every power of ten, and the last.
+        """
+        return self._data["regret"]
+
+    def summary(self) -> pd.DataFrame:
+        """Return a row for each policy, about the regret at the last step.
+
+        ============================  ==========================================================
+        mean, low, high               the mean over runs and its 95% interval
+        median, q95                   the median and the 95th percentile over runs
+        difference, difference_low,   the mean of this policy's regret less the first policy's,
+        difference_high               run for run, and its 95% interval
+        unhealthy                     the share of updates whose inference had a problem
+        seconds, compile_seconds      wall time of the runs, and of compiling before them
+        ============================  ==========================================================
+        """
+        final, data = self.regret.values[..., -1].T, self._data
+        columns = dict(zip(("mean", "low", "high"), mean_interval(final), strict=True))
+        columns |= {"median": np.median(final, axis=0), "q95": np.quantile(final, 0.95, axis=0)}
+        names = ("difference", "difference_low", "difference_high")
+        columns |= dict(zip(names, mean_interval(final - final[:, :1]), strict=True))
+        columns["unhealthy"] = data["unhealthy"].mean("run").values
+        columns |= {name: data[name].values for name in ("seconds", "compile_seconds")}
+        return pd.DataFrame(columns, index=data.indexes["policy"])
+
+    def __repr__(self) -> str:
+        runs, steps = self.regret.sizes["run"], int(self.regret["step"][-1])
+        return f"Regret over {runs:,} runs of {steps:,} steps\n{self.summary().round(2)}"

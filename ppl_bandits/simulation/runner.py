@@ -1,0 +1,81 @@
+"""Spreads a policy's runs over threads."""
+
+import os
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax import Array
+from numpy.typing import NDArray
+from tqdm import tqdm
+
+from ppl_bandits.numerics.precision import in_float64
+from ppl_bandits.rounds import Problem
+from ppl_bandits.simulation.compiling import Compiled
+
+_CHUNK_SECONDS = 0.25  # how often a worker reports progress and can be interrupted
+_QUIET_SECONDS = 3.0  # work shorter than this shows no progress bar
+
+
+class Outcome(NamedTuple):
+    """What the runs of one policy produced."""
+
+    record: NDArray[Any]
+    troubled: NDArray[Any]
+    problems: list[Problem]
+    seconds: float
+
+
+def available_cores() -> int:
+    """Return the number of cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def play(
+    compiled: Compiled, run_keys: Array, batches: int, workers: int, title: str | None
+) -> Outcome:
+    """Play every run to its end. A `title` asks for a progress bar on long work."""
+    runs, began, stop = len(run_keys), time.perf_counter(), threading.Event()
+    bar = tqdm(
+        total=runs * batches,
+        desc=title,
+        disable=title is None,
+        delay=_QUIET_SECONDS,
+        leave=False,
+        bar_format="{l_bar}{bar}| {elapsed}<{remaining}",
+    )
+
+    @in_float64
+    def play_group(first: int) -> tuple[NDArray[Any], NDArray[Any], int]:
+        real = min(compiled.size, runs - first)
+        keys = run_keys[np.minimum(first + np.arange(compiled.size), runs - 1)]
+        run, done, length, bits = compiled.start(keys), 0, 1, 0
+        while done < batches and not stop.is_set():
+            clock, length = time.perf_counter(), min(length, batches - done)
+            run = compiled.advance(run, keys, np.int64(done), np.int64(done + length))
+            bits = int(np.bitwise_or.reduce(np.array(run.findings)))
+            for finding in compiled.findings.decode(bits):
+                if isinstance(finding, str):
+                    stop.set()
+                    raise ValueError(finding)
+            done += length
+            with bar.get_lock():
+                bar.update(real * length)
+            pace = _CHUNK_SECONDS / max(time.perf_counter() - clock, 1e-6)
+            length = max(1, int(length * min(pace, 8)))
+        return np.array(run.record)[:real], np.array(run.troubled)[:real], bits
+
+    with bar, ThreadPoolExecutor(workers) as threads:
+        try:
+            records, troubled, bits = zip(
+                *threads.map(play_group, range(0, runs, compiled.size)), strict=True
+            )
+        finally:
+            stop.set()
+    found = compiled.findings.decode(int(np.bitwise_or.reduce(bits)))
+    problems = [finding for finding in found if isinstance(finding, Problem)]
+    return Outcome(
+        np.concatenate(records), np.concatenate(troubled), problems, time.perf_counter() - began
+    )
