@@ -7,7 +7,7 @@ other module is private.
 from ppl_bandits import envs, extend, models, plots
 from ppl_bandits.envs.base import Environment
 from ppl_bandits.fitting.explain import explain
-from ppl_bandits.fitting.posterior import fit
+from ppl_bandits.fitting.posterior import Posterior, fit
 from ppl_bandits.inference.auto import Auto
 from ppl_bandits.inference.base import Inference
 from ppl_bandits.inference.conjugate import Conjugate
@@ -19,6 +19,7 @@ from ppl_bandits.policies.baselines import BayesUCB, EpsilonGreedy, Greedy, LinU
 from ppl_bandits.policies.model_free import UCB, Uniform
 from ppl_bandits.policies.thompson import Thompson
 from ppl_bandits.rounds import InferenceWarning
+from ppl_bandits.simulation.result import Result
 from ppl_bandits.simulation.simulate import simulate
 
 __all__ = [
@@ -36,6 +37,8 @@ __all__ = [
     "Laplace",
     "LinUCB",
     "Policy",
+    "Posterior",
+    "Result",
     "Thompson",
     "Uniform",
     "envs",

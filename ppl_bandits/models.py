@@ -60,7 +60,7 @@ def poisson(
     prior_shape: ArrayLike = 1.0,
     prior_rate: ArrayLike = 1.0,
 ) -> None:
-    """Counts, with `rate[arm] ~ Gamma(prior_shape, prior_rate)`."""
+    """Rewards that are counts, with `rate[arm] ~ Gamma(prior_shape, prior_rate)`."""
     with numpyro.plate("arm", num_arms):
         rate = jnp.asarray(numpyro.sample("rate", dist.Gamma(prior_shape, prior_rate)))
     numpyro.sample("reward", dist.Poisson(rate[arm]), obs=reward)

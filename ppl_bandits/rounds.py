@@ -40,12 +40,12 @@ Score = Callable[[Rows], Array]
 class Choice(NamedTuple):
     """A decision: the rows played, best first.
 
-    `index` holds their positions among the candidates. `blind` is true when a score was NaN,
+    `position` holds their places among the candidates. `blind` is true when a score was NaN,
     so that the choice was made at random.
     """
 
     rows: Rows
-    index: Array
+    position: Array
     blind: Array
 
 
@@ -149,7 +149,7 @@ class Candidates(Offer):
         """Return the regret of `choice`; it is infinite if an ineligible candidate was played."""
         values = jnp.where(self.eligible, value(self.rows), -jnp.inf)
         best = values.max() if self.pick == 1 else jax.lax.top_k(values, self.pick)[0].sum()
-        return best - values[choice.index].sum()
+        return best - values[choice.position].sum()
 
 
 def _arrays(tree: Any) -> Any:

@@ -30,7 +30,7 @@ class Bernoulli(Environment):
             or np.any((self.rates < 0) | (self.rates > 1))
         ):
             raise ValueError(
-                f"rates must be a list with a probability from 0 to 1 for each arm, but got {rates!r}."
+                f"rates must list a probability from 0 to 1 for each arm, but got {rates!r}."
             )
         self.num_arms = len(self.rates)
 

@@ -118,7 +118,7 @@ class Inference(eqx.Module):
 class Selector(Inference):
     """A method that only picks, in `prepare`, the one that does the work."""
 
-    def init(self, *args: Any) -> NoReturn:
+    def init(self, *args: Any, **named: Any) -> NoReturn:
         """Refuse to run: call `prepare`, and use the method that it returns."""
         raise TypeError(f"Call {self.name}.prepare(model, plan), and use the method it returns.")
 

@@ -224,7 +224,7 @@ class GaussianInference(Inference):
         if model.labels[model.outputs.value].link == "exp":
             return jnp.exp(mean + sd**2 / 2)
         nodes, weights = np.polynomial.hermite_e.hermegauss(32)
-        return jax.nn.sigmoid(mean[:, None] + sd[:, None] * nodes) @ (weights / weights.sum())
+        return jnp.average(jax.nn.sigmoid(mean[:, None] + sd[:, None] * nodes), 1, weights)
 
     def value_quantile(
         self, model: Model, state: Any, rows: Rows, level: Array, key: Array

@@ -66,7 +66,7 @@ def family_name(model: Model, site: str) -> str:
 
 def fixed_prior(model: Model, name: str) -> bool:
     """Tell whether a latent's prior depends on no other latent."""
-    return model.labels[model.outputs.sites[name].log_prob].sites <= {name}
+    return bool(model.labels[model.outputs.sites[name].log_prob].sites <= {name})
 
 
 def gaussian_obstacle(model: Model, sites: list[str]) -> str:
@@ -118,7 +118,8 @@ def _prove_counts(model: Model) -> Counts:
         for latent in sorted(label.sites):
             if model.forms[latent].family is not prior:
                 raise NoProofError(
-                    f"{latent!r} needs a {prior.__name__} prior but has {family_name(model, latent)}"
+                    f"{latent!r} needs a {prior.__name__} prior but has "
+                    + family_name(model, latent)
                 )
         families.append(family)
     for name in model.shapes:

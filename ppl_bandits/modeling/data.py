@@ -55,8 +55,9 @@ def as_array(name: str, data: Any) -> NDArray[Any]:
         )
     if not np.isfinite(array).all():
         where = tuple(np.argwhere(~np.isfinite(array))[0])
+        held = "NaN" if np.isnan(array[where]) else array[where]
         raise ValueError(
-            f"{name} must be finite, but row {where[0]} holds {'NaN' if np.isnan(array[where]) else array[where]}. "
+            f"{name} must be finite, but row {where[0]} holds {held}. "
             "Drop that row or fill the value in."
         )
     return array.astype({"b": bool, "f": np.float64}.get(array.dtype.kind, np.int64), copy=False)

@@ -76,8 +76,9 @@ class Generator(eqx.Module):
         for name in names:
             if not inside[name]:
                 raise ValueError(
-                    f"truth[{name!r}] is outside the support of its {model.forms[name].family.__name__} "
-                    "prior. Give a value that the model could have drawn."
+                    f"truth[{name!r}] is outside the support of its "
+                    f"{model.forms[name].family.__name__} prior. "
+                    "Give a value that the model could have drawn."
                 )
 
     def rewards(self, latents: Latents, rows: Rows, key: Array) -> Any:

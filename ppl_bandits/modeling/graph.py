@@ -66,7 +66,7 @@ class Graph:
         return len(self.shapes) - 1
 
     def _constant(self, atom: Any, value: Any) -> int:
-        if not jax.dtypes.issubdtype(atom.aval.dtype, jax.dtypes.prng_key):
+        if not jax.numpy.issubdtype(atom.aval.dtype, jax.dtypes.prng_key):
             value = np.array(value, dtype=atom.aval.dtype)
         key = (value.dtype, digest([value])) if value.ndim == 0 else object()
         if key not in self._known:
@@ -129,7 +129,8 @@ class Graph:
 
 def assign(variables: Any, values: Any) -> dict[int, Any]:
     """Pair a pytree of variables with a pytree of values of the same structure."""
-    leaves, structure = jax.tree.flatten(variables)
+    leaves = jax.tree.leaves(variables)
+    structure: Any = jax.tree.structure(variables)
     return dict(zip(leaves, structure.flatten_up_to(values), strict=True))
 
 
@@ -152,7 +153,7 @@ def digest(arrays: Iterable[Any]) -> str:
     """Hash the contents of arrays."""
     hasher = hashlib.sha256()
     for array in arrays:
-        if isinstance(array, jax.Array) and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+        if isinstance(array, jax.Array) and jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key):
             array = jax.random.key_data(array)  # noqa: PLW2901
         hasher.update(np.asarray(array).tobytes())
     return hasher.hexdigest()
@@ -173,8 +174,10 @@ def trace(function: Callable[..., Any], *args: Any) -> tuple[Any, Any]:
     """Return the jaxpr of user code and the shapes of its result."""
 
     def attempt() -> tuple[Any, Any]:
-        # A new lambda each time, so that JAX neither reuses nor keeps this trace.
-        traced: tuple[Any, Any] = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*args)
+        def fresh(*inputs: Any) -> Any:  # so that JAX neither reuses nor keeps this trace
+            return function(*inputs)
+
+        traced: tuple[Any, Any] = jax.make_jaxpr(fresh, return_shape=True)(*args)
         return traced
 
     with TRACING, _explained():

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 from jax.scipy.linalg import solve_triangular
@@ -15,6 +16,7 @@ from ppl_bandits.modeling.signature import Message
 
 _WRAPPERS = (dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution)
 _MEAN_DRAWS = 512
+_NUMERIC = (Array, np.ndarray, np.generic, int, float)
 
 
 class Form(NamedTuple):
@@ -109,7 +111,7 @@ def terms(site: Message, given: Any) -> Terms:
     params = {}
     for name, argument in base.get_args().items():
         rule = base.arg_constraints[name]
-        if isinstance(argument, jax.typing.ArrayLike) and not constraints.is_dependent(rule):
+        if isinstance(argument, _NUMERIC) and not constraints.is_dependent(rule):
             array = jnp.asarray(argument, float)
             own = array.shape[array.ndim - rule.event_dim :]
             batch = shape[: len(shape) - base.event_dim]

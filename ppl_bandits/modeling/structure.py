@@ -108,5 +108,6 @@ def _log_concave(model: Model, name: str) -> tuple[bool, int | None]:
 def _value_predictor(model: Model) -> int | None:
     if model.unscorable or not model.real:
         return None
-    label = model.labels[model.outputs.value]
-    return model.outputs.value if label.affine and label.sites else label.source
+    value: int = model.outputs.value
+    label = model.labels[value]
+    return value if label.affine and label.sites else label.source

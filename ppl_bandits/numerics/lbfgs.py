@@ -44,6 +44,7 @@ def descend(
         slope = search.length * best.gradient @ search.direction
         gained = value <= best.value + 1e-4 * slope + 1e-14 * jnp.abs(value)
         ascent, memory = optimiser.update(gradient, search.memory, point)
+        ascent = jnp.asarray(ascent)
         # Negative curvature can turn the direction uphill; then the memory starts afresh.
         downhill = ascent @ gradient > 0
         plain = gradient / jnp.maximum(1.0, jnp.linalg.norm(gradient))

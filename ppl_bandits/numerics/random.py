@@ -42,7 +42,8 @@ def fold_in(key: Array, number: ArrayLike) -> Array:
     """Derive an independent key from a key and an integer."""
     word = _hash(_word(key) ^ _KEY_STREAM, number)
     halves = jnp.stack([word >> 32, word & _LOW_WORD]).astype(jnp.uint32)
-    return jax.random.wrap_key_data(halves, impl="threefry2x32")
+    derived: Array = jax.random.wrap_key_data(halves, impl="threefry2x32")
+    return derived
 
 
 def split(key: Array, count: int = 2) -> list[Array]:

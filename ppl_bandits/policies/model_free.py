@@ -73,6 +73,5 @@ class UCB(Policy):
         if isinstance(data, Offer):
             return {}
         outside = (data.weight > 0) & ((data.reward < 0) | (data.reward > 1))
-        return {
-            "UCB needs rewards in [0, 1]. Rescale them, or use BayesUCB with a model.": outside.any()
-        }
+        message = "UCB needs rewards in [0, 1]. Rescale them, or use BayesUCB with a model."
+        return {message: outside.any()}

@@ -33,7 +33,7 @@ class Arena(eqx.Module):
     def __init__(self, env: Environment) -> None:
         if not isinstance(env, Environment):
             raise ValueError(
-                f"env must be an environment such as pb.envs.Bernoulli([0.5, 0.4]), but got {env!r}."
+                f"env must be an environment such as pb.envs.Bernoulli(rates), but got {env!r}."
             )
         self.num_arms = check_integer("The environment's num_arms", env.num_arms)
         # As JAX arrays, an environment's fields can be indexed by a traced arm.

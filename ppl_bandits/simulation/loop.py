@@ -30,8 +30,8 @@ class Game(eqx.Module):
     arena: Arena
     policy: Policy
     schedule: Schedule
-    horizon: Array
-    recorded: Array
+    horizon: Any
+    recorded: Any
     """The steps at which to record regret, padded with larger numbers to `RECORDS`."""
 
 

@@ -38,6 +38,7 @@ def play(
 ) -> Outcome:
     """Play every run to its end. A `title` asks for a progress bar on long work."""
     runs, began, stop = len(run_keys), time.perf_counter(), threading.Event()
+    counting = threading.Lock()
     bar = tqdm(
         total=runs * batches,
         desc=title,
@@ -61,7 +62,7 @@ def play(
                     stop.set()
                     raise ValueError(finding)
             done += length
-            with bar.get_lock():
+            with counting:
                 bar.update(real * length)
             pace = _CHUNK_SECONDS / max(time.perf_counter() - clock, 1e-6)
             length = max(1, int(length * min(pace, 8)))

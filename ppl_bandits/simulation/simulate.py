@@ -130,7 +130,7 @@ def _named(policies: object) -> dict[str, Policy]:
     named = {type(policies).__name__: policies} if isinstance(policies, Policy) else policies
     if not isinstance(named, Mapping) or not named:
         raise ValueError(
-            f"policies must be a dict such as {{'thompson': pb.Thompson(model)}}, but got {policies!r}."
+            f"policies must be a dict such as {{'ts': pb.Thompson(model)}}, but got {policies!r}."
         )
     for name, policy in named.items():
         if not isinstance(name, str) or not isinstance(policy, Policy):

@@ -19,7 +19,7 @@ from ppl_bandits.numerics.gamma import beta_at, dirichlet_at, gamma_at
 from ppl_bandits.numerics.roots import beta_quantile, gamma_quantile
 from ppl_bandits.rounds import Batch, Problems, Rows, Score
 
-_ARGUMENTS = {
+_ARGUMENTS: dict[type, tuple[str, str]] = {
     dist.Beta: ("concentration1", "concentration0"),
     dist.Gamma: ("concentration", "rate"),
     dist.Dirichlet: ("concentration", "concentration"),  # the second is never read

@@ -53,6 +53,8 @@ class State(NamedTuple):
     """The weight of new rows that will call for the next tuning."""
     recent: Array
     """Fading counts of transitions: all, divergent, and at the depth limit."""
+    stickiness: Array
+    """Each coordinate's lag-one correlation, summed over the same fading transitions."""
 
 
 class WarmNUTS(PoolInference):
@@ -90,6 +92,7 @@ class WarmNUTS(PoolInference):
             History.empty(plan),
             jnp.zeros(()),
             jnp.zeros(3),
+            jnp.zeros(model.dim),
         )
 
     def update(
@@ -132,22 +135,24 @@ class WarmNUTS(PoolInference):
 
         count = stats.diverging.size
         events = (count, stats.diverging.sum(), (stats.tree_depth >= self.max_tree_depth).sum())
-        recent = max(0.0, 1 - count / _MEMORY) * state.recent + jnp.array(events)
+        kept = max(0.0, 1 - count / _MEMORY)
+        recent = kept * state.recent + jnp.array(events)
         total, divergent, deep = recent
+        # One small pool gives too noisy a correlation, so it is averaged over recent ones.
+        stickiness = kept * state.stickiness + count * _lag_one_correlation(pool)
+        worst = stickiness.max() / jnp.maximum(total, _MEMORY / 5)
         # A long run meets the odd divergence in any model, so a bandit allows more than a fit.
         allowed = 3 + 0.02 * total if self.sequential else 0.001 * total
         report = {
             STUCK: (acceptance.min() < _STUCK_BELOW) | ~all_finite(pool),
             DIVERGENT: divergent > allowed,
             DEEP: deep > total / 2,
-            SMALL_POOL: _effective_size(pool) < self.needed_size,
+            SMALL_POOL: count * (1 - worst) / (1 + worst) < self.needed_size,
         }
-        return State(chains, pool, stats, history, until_tuning, recent), report
+        return State(chains, pool, stats, history, until_tuning, recent, stickiness), report
 
 
-def _effective_size(pool: Array) -> Array:
-    """Estimate the worst coordinate's effective sample size from its lag-one correlation."""
+def _lag_one_correlation(pool: Array) -> Array:
     centred = pool - pool.mean((0, 1))
     correlation = (centred[:, 1:] * centred[:, :-1]).sum((0, 1)) / (centred**2).sum((0, 1))
-    worst = jnp.nan_to_num(correlation).max()
-    return pool[..., 0].size * (1 - worst) / (1 + worst)
+    return jnp.nan_to_num(correlation)

@@ -1,0 +1,46 @@
+import os
+import pathlib
+
+import hypothesis
+import jax
+import matplotlib
+import pytest
+
+matplotlib.use("Agg")
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=25, database=None
+)
+hypothesis.settings.load_profile("seeded")
+
+_compilations = []
+jax.monitoring.register_event_duration_secs_listener(
+    lambda event, *_, **__: event.endswith("backend_compile_duration") and _compilations.append(1)
+)
+
+
+@pytest.fixture
+def compilations():
+    """Grows by one item for each XLA compilation."""
+    _compilations.clear()
+    return _compilations
+
+
+@pytest.fixture
+def real_data():
+    if "PPL_BANDITS_DATA" not in os.environ:
+        pytest.skip("PPL_BANDITS_DATA does not name a folder of real data")
+    return pathlib.Path(os.environ["PPL_BANDITS_DATA"])
+
+
+@pytest.fixture
+def float64():
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _close_figures():
+    yield
+    import matplotlib.pyplot as plt
+
+    plt.close("all")

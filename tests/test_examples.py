@@ -1,0 +1,54 @@
+import importlib
+
+import labelled_csv
+import pandas as pd
+import pytest
+import running
+from checks import final, matches_reference
+
+
+def run(name, folder, *arguments):
+    return importlib.import_module(name).main(["--output", str(folder), *arguments])
+
+
+def test_demo(tmp_path, capsys):
+    run("demo", tmp_path, "--quick")
+    assert {"exact", "Laplace", "SVI", "NUTS"} <= set(capsys.readouterr().out.split())
+    assert (tmp_path / "demo.png").stat().st_size > 10_000
+
+
+@pytest.mark.parametrize("name", ["hurdle_revenue", "hierarchical_pricing"])
+def test_custom_models_learn_under_auto(name, tmp_path):
+    result = run(name, tmp_path, "--quick")
+    thompson, uniform = running.last_tenth(result)
+    assert thompson < uniform / 4
+    assert result.problems["Thompson"] == []
+
+
+def test_the_default_labelled_data(tmp_path):
+    result = run("labelled_csv", tmp_path, "--quick")
+    assert final(result, "greedy").mean() < 0.8 * final(result, "random").mean()
+
+
+def test_mushroom_regret_matches_the_reference(real_data, tmp_path):
+    result = run(
+        "labelled_csv", tmp_path, str(real_data / "mushroom.csv.gz"), "--label", "Edibility"
+    )
+    assert matches_reference(final(result, "Thompson"), 93.2, 0.8, 6.1)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "size;colour;kind\n1,5;red;a\n2;blue;b\n4;red;a\n",
+        "\ufeffMy export,,\n\nsize, colour ,kind\r\n1.5,Red,a\r\n,,\r\n2,blue,b\r\n4,red,a\r\n",
+        "A title\nsize\tcolour\tkind\n1.5\tred\ta\n2\tblue\tb\n4\tred\ta\n",
+    ],
+)
+def test_a_table_as_people_save_it(text, tmp_path):
+    (tmp_path / "table.csv").write_text(text, "utf-8")
+    clean = pd.DataFrame(
+        {"size": [1.5, 2, 4], "colour": ["red", "blue", "red"], "kind": list("aba")}
+    )
+    found = labelled_csv.encode(labelled_csv.read_table(str(tmp_path / "table.csv")))
+    pd.testing.assert_frame_equal(found, labelled_csv.encode(clean))

@@ -1,0 +1,55 @@
+"""Regret against an independent NumPy implementation's figures, and across methods."""
+
+import functools
+
+import jax.numpy as jnp
+import numpy as np
+from checks import final, matches_reference, paired_z
+
+import ppl_bandits as pb
+
+
+def test_bernoulli_regret_matches_the_reference():
+    policies = {"ts": pb.Thompson(pb.models.bernoulli), "ucb": pb.UCB()}
+    result = pb.simulate(pb.envs.Bernoulli([0.5] + [0.4] * 9), policies, 100_000, 30, 100)
+    assert matches_reference(final(result, "ts"), 250.7, 6.9, 48.6)
+    assert matches_reference(final(result, "ucb"), 598.2, 8.4, 59.5)
+
+
+def test_linear_regret_matches_the_reference():
+    model = functools.partial(pb.models.linear, noise=0.5, prior_sd=0.5)
+    policies = {
+        "ts": pb.Thompson(model),
+        "doubled": pb.Thompson(model, scale=lambda step: jnp.array(2.0)),
+        "linucb": pb.LinUCB(model, alpha=2.0),
+    }
+    env = pb.envs.LinearGaussian(num_arms=100, dim=10, noise=0.5, shared=True)
+    result = pb.simulate(env, policies, 10_000, 20)
+    assert matches_reference(final(result, "ts"), 147.5, 4.5, 20.3)
+    assert matches_reference(final(result, "doubled"), 279.4, 4.5, 20.1)
+    assert not matches_reference(final(result, "doubled"), 147.5, 4.5, 20.3)
+    assert matches_reference(final(result, "linucb"), 84.4, 5.1, 22.6)
+
+
+def test_nuts_matches_exact_thompson_on_three_coins():
+    model = pb.models.bernoulli
+    policies = {
+        "exact": pb.Thompson(model),
+        "nuts": pb.Thompson(model, pb.NUTS()),
+        "greedy": pb.Greedy(model),
+    }
+    result = pb.simulate(pb.envs.Bernoulli([0.7, 0.5, 0.3]), policies, 500, 100, update_every=2)
+    assert abs(paired_z(result, "nuts", "exact")) < 3
+    assert paired_z(result, "greedy", "exact") > 3
+
+
+def test_laplace_and_svi_match_nuts_where_greedy_fails():
+    model = pb.models.logistic
+    methods = {"nuts": pb.NUTS(), "laplace": pb.Laplace(), "svi": pb.SVI()}
+    policies = {name: pb.Thompson(model, method) for name, method in methods.items()}
+    # Greedy settles on the first arm that pays more often than not.
+    env = pb.envs.Logistic(4, 4, shared=True, features=np.eye(4), weights=[0.6, 0.6, 0.6, 2.0])
+    result = pb.simulate(env, policies | {"greedy": pb.Greedy(model)}, 600, 40, update_every=10)
+    assert paired_z(result, "greedy", "nuts") > 3
+    assert abs(paired_z(result, "laplace", "nuts")) < 3
+    assert abs(paired_z(result, "svi", "nuts")) < 3
