@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -120,18 +121,12 @@ def test_a_changed_closure_is_not_mistaken_for_the_old_one():
     assert follows(pb.fit(model, arm=[0], reward=[1]).sample(5000)["p"][:, 0], stats.beta(10, 1))
 
 
-class Holder:
-    def __init__(self, array):
-        self.array = array
+@pytest.mark.parametrize("holder", [dict, types.SimpleNamespace])
+def test_a_closed_over_array_works_under_numpyro_before_and_after(holder):
+    held = holder(array=np.array([0.1, 1e9 + 0.5]))
 
-
-@pytest.mark.parametrize(
-    "reach",
-    [lambda a: lambda: a, lambda a: lambda h=Holder(a): h.array],
-    ids=["closure", "attribute"],
-)
-def test_a_closed_over_array_works_under_numpyro_before_and_after(reach):
-    offsets = reach(np.array([0.1, 1e9 + 0.5]))
+    def offsets():
+        return held["array"] if holder is dict else held.array
 
     def model(reward=None):
         w = numpyro.sample("w", dist.Normal(0.0, 1.0))

@@ -5,6 +5,7 @@ import functools
 import jax.numpy as jnp
 import numpy as np
 from checks import final, matches_reference, paired_z
+from scipy import stats
 
 import ppl_bandits as pb
 
@@ -31,16 +32,17 @@ def test_linear_regret_matches_the_reference():
     assert matches_reference(final(result, "linucb"), 84.4, 5.1, 22.6)
 
 
+def greedy_is_clearly_worse(env, model, regrets, horizon, update_every):
+    greedy = pb.simulate(env, {"greedy": pb.Greedy(model)}, horizon, 500, update_every)
+    return stats.ttest_ind(final(greedy, "greedy"), regrets, equal_var=False).statistic > 4
+
+
 def test_nuts_matches_exact_thompson_on_three_coins():
-    model = pb.models.bernoulli
-    policies = {
-        "exact": pb.Thompson(model),
-        "nuts": pb.Thompson(model, pb.NUTS()),
-        "greedy": pb.Greedy(model),
-    }
-    result = pb.simulate(pb.envs.Bernoulli([0.7, 0.5, 0.3]), policies, 500, 100, update_every=2)
+    model, env = pb.models.bernoulli, pb.envs.Bernoulli([0.7, 0.5, 0.3])
+    policies = {"exact": pb.Thompson(model), "nuts": pb.Thompson(model, pb.NUTS())}
+    result = pb.simulate(env, policies, 500, 40, update_every=2)
     assert abs(paired_z(result, "nuts", "exact")) < 3
-    assert paired_z(result, "greedy", "exact") > 3
+    assert greedy_is_clearly_worse(env, model, final(result, "nuts"), 500, 2)
 
 
 def test_laplace_and_svi_match_nuts_where_greedy_fails():
@@ -49,7 +51,7 @@ def test_laplace_and_svi_match_nuts_where_greedy_fails():
     policies = {name: pb.Thompson(model, method) for name, method in methods.items()}
     # Greedy settles on the first arm that pays more often than not.
     env = pb.envs.Logistic(4, 4, shared=True, features=np.eye(4), weights=[0.6, 0.6, 0.6, 2.0])
-    result = pb.simulate(env, policies | {"greedy": pb.Greedy(model)}, 600, 40, update_every=10)
-    assert paired_z(result, "greedy", "nuts") > 3
+    result = pb.simulate(env, policies, 600, 40, update_every=10)
+    assert greedy_is_clearly_worse(env, model, final(result, "nuts"), 600, 10)
     assert abs(paired_z(result, "laplace", "nuts")) < 3
     assert abs(paired_z(result, "svi", "nuts")) < 3

@@ -70,3 +70,9 @@ class History(NamedTuple):
         )
         log_posterior: Array = model.log_prior(z) + value + (gradient * (z - fixed)).sum()
         return log_posterior
+
+
+def keeps_history(state: object) -> bool:
+    """Tell whether a state holds a `History`."""
+    parts = jax.tree.leaves(state, is_leaf=lambda part: isinstance(part, History))
+    return any(isinstance(part, History) for part in parts)

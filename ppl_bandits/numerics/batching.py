@@ -30,6 +30,36 @@ def _(size: int, batched: list[bool], x: Array) -> tuple[Array, bool]:
     return max_over_runs(x), False
 
 
+def flattened(function: Callable[..., Array]) -> Callable[..., Array]:
+    """Give an elementwise function flat arguments, with every enclosing `vmap` folded in.
+
+    XLA vectorises only the last axis on a CPU, which is too short when it holds a few arms.
+    """
+
+    @jax.custom_batching.custom_vmap
+    def on_flat(*arrays: Array) -> Array:
+        return function(*arrays)
+
+    @on_flat.def_vmap
+    def _(size: int, batched: list[bool], *arrays: Array) -> tuple[Array, bool]:
+        return on_any(*arrays), True
+
+    def on_any(*arrays: Array) -> Array:
+        whole = jnp.broadcast_arrays(*arrays)
+        result: Array = on_flat(*(x.ravel() for x in whole))
+        return result.reshape(whole[0].shape)
+
+    return on_any
+
+
+def mapped(function: Callable[..., _T], *arguments: Any) -> _T:
+    """Map `function` over the first axis; a single item skips `vmap`, and so keeps its branches."""
+    if len(jax.tree.leaves(arguments)[0]) > 1:
+        return jax.vmap(function)(*arguments)
+    result: _T = jax.tree.map(lambda x: x[None], function(*take(arguments, 0)))
+    return result
+
+
 def select(condition: Array, on_true: _T, on_false: _T) -> _T:
     """Pick between two pytrees of the same shapes by a scalar."""
     picked: _T = jax.tree.map(lambda a, b: jnp.where(condition, a, b), on_true, on_false)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.batching import max_over_runs
+from ppl_bandits.numerics.batching import flattened, rarely
 
 
 def _log_acceptance(y: Array) -> Array:
@@ -15,31 +15,36 @@ def _log_acceptance(y: Array) -> Array:
     return jnp.where(jnp.abs(y) < 0.125, series, direct)
 
 
-def _gamma_parts(key: Array, index: Array, shape: Array) -> tuple[Array, Array]:
-    """Draw Gamma(shape, 1) as `body * exp(log_factor)`, so that tiny draws keep their ratios.
-
-    This is Marsaglia and Tsang's method (2000). A shape below 1 draws at shape + 1 and takes
-    the factor U ** (1 / shape).
-    """
-    d = jnp.where(shape < 1, shape + 1, shape) - 1 / 3
-    d32 = d.astype(jnp.float32)
-    c32 = jax.lax.rsqrt(9 * d32)
+@flattened
+def _accepted(counter: Array, d: Array) -> Array:
+    """Return y such that d * (1 + y)^3 is Gamma(d + 1/3, 1), by Marsaglia and Tsang (2000)."""
+    c = jax.lax.rsqrt(9 * d)
 
     def attempt(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         number, found = carry
-        bits = random.bits_at(key, index + (number << 48))
-        y = c32 * random.high_normal(bits)
+        bits = random.scramble(counter, number)
+        y = c * random.high_normal(bits)
         # Phrased as a rejection, so that a NaN shape ends the loop and gives NaN.
-        rejected = (y <= -1) | (jnp.log(random.low_uniform(bits)) >= 3 * d32 * _log_acceptance(y))
+        rejected = (y <= -1) | (jnp.log(random.low_uniform(bits)) >= 3 * d * _log_acceptance(y))
         return number + 1, jnp.where((found == -jnp.inf) & ~rejected, y, found)
 
-    _, y = jax.lax.while_loop(
-        lambda carry: max_over_runs(carry[1] == -jnp.inf),
-        attempt,
-        (jnp.int64(1), jnp.full_like(d32, -jnp.inf)),
-    )
-    log_uniform = jnp.log(random.low_uniform(random.bits_at(key, index)))
-    return d * (1 + y.astype(jnp.float64)) ** 3, jnp.where(shape < 1, log_uniform / shape, 0.0)
+    start = jnp.int64(1), jnp.full_like(d, -jnp.inf)
+    return jax.lax.while_loop(lambda carry: (carry[1] == -jnp.inf).any(), attempt, start)[1]
+
+
+def _gamma_parts(key: Array, index: Array, shape: Array) -> tuple[Array, Array]:
+    """Draw Gamma(shape, 1) as `body * exp(log_factor)`, so that tiny draws keep their ratios.
+
+    A shape below 1 draws at shape + 1 and takes the factor U ** (1 / shape).
+    """
+    counter, d = random.counters(key, index), jnp.where(shape < 1, shape + 1, shape) - 1 / 3
+    y = _accepted(counter, d.astype(jnp.float32)).astype(jnp.float64)
+
+    def log_factor() -> Array:
+        log_uniform = jnp.log(random.low_uniform(random.scramble(counter))).astype(jnp.float64)
+        return jnp.where(shape < 1, log_uniform / shape, 0.0)
+
+    return d * (1 + y) ** 3, rarely((shape < 1).any(), log_factor, jnp.zeros_like(y))
 
 
 def gamma_at(key: Array, index: Array, shape: Array) -> Array:

@@ -8,6 +8,7 @@ A value depends only on its key and position. Drawing a few positions therefore 
 numbers as drawing all of them, which is what lets a sampler skip untouched weights.
 """
 
+import functools
 import math
 
 import jax
@@ -15,6 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
+
+from ppl_bandits.numerics.batching import flattened
 
 _GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)
 _KEY_STREAM = np.uint64(0xD1B54A32D192ED03)  # keeps derived keys apart from drawn values
@@ -31,16 +34,27 @@ def _word(key: Array) -> Array:
     return (halves[0] << 32) | halves[1]
 
 
-def _hash(word: Array, index: ArrayLike) -> Array:
-    z = word + (jnp.asarray(index).astype(jnp.uint64) + 1) * _GOLDEN_GAMMA
+def _counter(word: Array, index: ArrayLike) -> Array:
+    return word + (jnp.asarray(index).astype(jnp.uint64) + 1) * _GOLDEN_GAMMA
+
+
+def counters(key: Array, index: ArrayLike) -> Array:
+    """Return the number that `bits_at` hashes for each position in `index`."""
+    return _counter(_word(key), index)
+
+
+def scramble(z: Array, attempt: ArrayLike = 0) -> Array:
+    """Hash counters to 64 random bits. Each `attempt` gives independent ones."""
+    z = z + (jnp.asarray(attempt).astype(jnp.uint64) << 48) * _GOLDEN_GAMMA
     z = (z ^ (z >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     z = (z ^ (z >> 27)) * np.uint64(0x94D049BB133111EB)
     return z ^ (z >> 31)
 
 
+@functools.partial(jax.jit, inline=True)
 def fold_in(key: Array, number: ArrayLike) -> Array:
     """Derive an independent key from a key and an integer."""
-    word = _hash(_word(key) ^ _KEY_STREAM, number)
+    word = scramble(_counter(_word(key) ^ _KEY_STREAM, number))
     halves = jnp.stack([word >> 32, word & _LOW_WORD]).astype(jnp.uint32)
     derived: Array = jax.random.wrap_key_data(halves, impl="threefry2x32")
     return derived
@@ -51,6 +65,7 @@ def split(key: Array, count: int = 2) -> list[Array]:
     return [fold_in(key, number) for number in range(count)]
 
 
+@functools.partial(jax.jit, static_argnums=1, inline=True)
 def key_array(key: Array, count: int) -> Array:
     """Derive many independent keys, to map over."""
     return jax.vmap(fold_in, (None, 0))(key, jnp.arange(count))
@@ -58,7 +73,7 @@ def key_array(key: Array, count: int) -> Array:
 
 def bits_at(key: Array, index: ArrayLike) -> Array:
     """Return 64 random bits for each position in `index`."""
-    return _hash(_word(key), index)
+    return scramble(counters(key, index))
 
 
 def low_uniform(bits: Array) -> Array:
@@ -74,7 +89,15 @@ def high_normal(bits: Array) -> Array:
 
 def normal_at(key: Array, index: ArrayLike) -> Array:
     """Return a standard normal for each position in `index`."""
-    return high_normal(bits_at(key, index)).astype(jnp.float64)
+    return _normal(counters(key, index)).astype(jnp.float64)
+
+
+@flattened
+def _normal(counter: Array) -> Array:
+    # Without the barriers XLA undoes the flattening, and recomputes a normal for each use.
+    barrier = jax.lax.optimization_barrier
+    normals: Array = barrier(high_normal(scramble(barrier(counter))))
+    return normals
 
 
 def _positions(shape: tuple[int, ...]) -> Array:

@@ -12,7 +12,9 @@ import jax
 import numpy as np
 from jax import Array
 
+from ppl_bandits.inference.history import keeps_history
 from ppl_bandits.modeling.graph import TRACING
+from ppl_bandits.numerics.batching import mapped
 from ppl_bandits.policies.base import Task
 from ppl_bandits.simulation import loop
 
@@ -38,6 +40,8 @@ def compile_game(game: loop.Game, task: Task, run_keys: Array, workers: int) -> 
     one = eqx.filter_eval_shape(loop.start, game, task, run_keys[0])
     run_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(one))
     largest = max(1, min(_MAX_GROUP, _GROUP_BYTES // run_bytes))
+    if keeps_history(one.state) and jax.default_backend() == "cpu":
+        largest = 1  # a refit's loops differ in length from run to run, and all would wait
     size = math.ceil(len(run_keys) / (workers * math.ceil(len(run_keys) / (workers * largest))))
     runs, keys = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct((size, *x.shape), x.dtype), (one, run_keys[0])
@@ -48,11 +52,13 @@ def compile_game(game: loop.Game, task: Task, run_keys: Array, workers: int) -> 
 
 
 def _start(findings: loop.Findings, fixed: tuple[loop.Game, Task], keys: Array) -> loop.Run:
-    return jax.vmap(functools.partial(loop.start, *fixed))(keys)
+    return mapped(functools.partial(loop.start, *fixed), keys)
 
 
-def _advance(findings: loop.Findings, game: loop.Game, *arguments: Any) -> loop.Run:
-    return jax.vmap(functools.partial(loop.advance, findings, game), (0, 0, None, None))(*arguments)
+def _advance(
+    findings: loop.Findings, game: loop.Game, runs: loop.Run, keys: Array, *span: Array
+) -> loop.Run:
+    return mapped(lambda run, key: loop.advance(findings, game, run, key, *span), runs, keys)
 
 
 def _executable(

@@ -14,7 +14,7 @@ from ppl_bandits.inference.nuts.chain import Chain, Sampler, Stats, run_chain
 from ppl_bandits.inference.pool import PoolInference
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.batching import all_finite
+from ppl_bandits.numerics.batching import all_finite, mapped
 from ppl_bandits.rounds import Batch, Problem, Problems
 
 STUCK = Problem(
@@ -114,9 +114,9 @@ class WarmNUTS(PoolInference):
             chains, draws, tune, _ = carry
             keys = random.key_array(random.fold_in(key, tune), self.num_chains)
             run = functools.partial(run_chain, sampler)
-            chains, draws = jax.vmap(
-                lambda c, d, k: run(c, tune * self.num_warmup, _BURN_IN, d, k)
-            )(chains, draws, keys)
+            chains, draws = mapped(
+                lambda c, d, k: run(c, tune * self.num_warmup, _BURN_IN, d, k), chains, draws, keys
+            )
             collapsed = draws[1].acceptance_rate.mean(1).min() < _RETUNE_BELOW * self.target_accept
             again = collapsed & ~tune
             return chains, draws, tune | again, again
