@@ -5,14 +5,18 @@ other module is private.
 """
 
 from ppl_bandits import envs, extend, models, plots
+from ppl_bandits.comparison.calibration import Calibration, calibrate
+from ppl_bandits.comparison.report import Comparison, compare_posteriors
 from ppl_bandits.envs.base import Environment
 from ppl_bandits.fitting.explain import explain
-from ppl_bandits.fitting.posterior import Posterior, fit
+from ppl_bandits.fitting.fit import fit
+from ppl_bandits.fitting.posterior import Posterior
 from ppl_bandits.inference.auto import Auto
 from ppl_bandits.inference.base import Inference
 from ppl_bandits.inference.conjugate import Conjugate
 from ppl_bandits.inference.laplace import Laplace
 from ppl_bandits.inference.nuts import NUTS
+from ppl_bandits.inference.smc import SMC
 from ppl_bandits.inference.svi import SVI
 from ppl_bandits.policies.base import Policy
 from ppl_bandits.policies.baselines import BayesUCB, EpsilonGreedy, Greedy, LinUCB
@@ -24,10 +28,13 @@ from ppl_bandits.simulation.simulate import simulate
 
 __all__ = [
     "NUTS",
+    "SMC",
     "SVI",
     "UCB",
     "Auto",
     "BayesUCB",
+    "Calibration",
+    "Comparison",
     "Conjugate",
     "Environment",
     "EpsilonGreedy",
@@ -41,6 +48,8 @@ __all__ = [
     "Result",
     "Thompson",
     "Uniform",
+    "calibrate",
+    "compare_posteriors",
     "envs",
     "explain",
     "extend",

@@ -53,14 +53,15 @@ def test_laplace_finds_the_logistic_mode_and_curvature_from_a_logit_of_zero():
     assert is_gaussian(posterior.sample(20_000)["weights"], mode, covariance)
 
 
-def test_nuts_matches_quadrature_on_a_bounded_latent_with_a_factor():
+@pytest.mark.parametrize("method", [pb.Auto(), pb.SMC()], ids=["auto", "smc"])
+def test_samplers_match_quadrature_on_a_bounded_latent_with_a_factor(method):
     def model(reward=None):
         rate = numpyro.sample("rate", dist.Beta(2, 2))
         numpyro.factor("pull", -3 * rate)
         numpyro.sample("reward", dist.Bernoulli(0.9 * rate), obs=reward)
 
-    posterior = pb.fit(model, reward=[1, 1, 1, 0, 1])
-    assert posterior.method == "NUTS"
+    posterior = pb.fit(model, method, reward=[1, 1, 1, 0, 1])
+    assert posterior.method in ("NUTS", "SMC")
     grid = np.linspace(0, 1, 2001)
     density = grid * (1 - grid) * np.exp(-3 * grid) * grid**4 * (1 - 0.9 * grid)
     mean = np.average(grid, weights=density)
@@ -87,3 +88,25 @@ def test_a_failed_fit_warns_and_keeps_exploring():
 def test_a_covariance_past_the_limit_is_refused():
     with pytest.raises(ValueError, match=r"past the limits.*diagonal"):
         pb.fit(pb.models.logistic, pb.Laplace(), features=np.ones((2, 5000)), reward=[0, 1])
+
+
+def test_one_collapsed_arm_is_not_hidden_by_healthy_ones():
+    def model(arm, num_arms, reward=None):
+        with numpyro.plate("arm", num_arms):
+            mean, sd = (
+                numpyro.sample("mean", dist.Normal()),
+                numpyro.sample("sd", dist.HalfNormal()),
+            )
+        numpyro.sample("reward", dist.Normal(mean[arm], sd[arm]), obs=reward)
+
+    with pytest.warns(pb.InferenceWarning, match="far from Laplace's Gaussian"):
+        pb.fit(model, pb.Laplace(), arm=[0, 0] + [1] * 60, reward=[0.1, 0.15, *Y], num_arms=2)
+
+
+def test_the_sparse_update_survives_a_first_step_that_overflows():
+    def model(reward=None):
+        level = numpyro.sample("level", dist.Normal(0, 5))
+        numpyro.sample("reward", dist.Poisson(jnp.exp(level)), obs=reward)
+
+    draws = pb.fit(model, pb.Laplace("diagonal", online=True), reward=[5000]).sample()["level"]
+    assert is_gaussian(draws[:, None], [np.log(5000)], [[1 / 5000]])

@@ -25,6 +25,17 @@ def test_custom_models_learn_under_auto(name, tmp_path):
     assert result.problems["Thompson"] == []
 
 
+def test_fidelity_in_the_loop(tmp_path, capsys):
+    run("fidelity_exact", tmp_path, "--quick", "--bandit", "linear")
+    assert "sd_ratio_min" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["fidelity_logistic", "fidelity_hierarchy"])
+def test_the_method_that_should_fail_fails_and_says_so(name, tmp_path):
+    table = run(name, tmp_path, "--quick").table
+    assert table["close"].tolist() == table["healthy"].tolist() == [False, True]
+
+
 def test_the_default_labelled_data(tmp_path):
     result = run("labelled_csv", tmp_path, "--quick")
     assert final(result, "greedy").mean() < 0.8 * final(result, "random").mean()

@@ -162,3 +162,30 @@ def test_importing_has_no_side_effects():
     )
     printed = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
     assert printed.stdout.split() == [b"False", b"0", b"False", b"False"]
+
+
+def test_coupling_through_rewards_or_integers_is_found_on_a_single_row():
+    def centres_rewards(reward=None):
+        centred = None if reward is None else reward - reward.mean()
+        numpyro.sample("reward", dist.Normal(weight()), obs=centred)
+
+    with pytest.raises(ValueError, match="couples its rows"):
+        pb.explain(centres_rewards)
+    with pytest.raises(ValueError, match="couples its rows"):
+        pb.fit(BROKEN["couples its rows"], arm=[0], context=[10], reward=[1.0])
+
+
+def test_a_negative_noise_level_is_refused():
+    def model(context, reward=None):
+        numpyro.sample("reward", dist.Normal(weight(), context), obs=reward)
+
+    with pytest.raises(ValueError, match="row 1 is not positive"):
+        pb.fit(model, context=[1.0, -1.0], reward=[0.0, 0.0])
+
+
+def test_a_world_is_not_drawn_from_a_transformed_reward():
+    def model(reward=None):
+        numpyro.sample("reward", dist.Normal(weight()), obs=None if reward is None else reward / 9)
+
+    with pytest.raises(ValueError, match="other than the reward itself"):
+        pb.envs.FromModel(model, 2)

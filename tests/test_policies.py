@@ -76,10 +76,11 @@ def test_thompson_plays_an_arm_with_its_chance_of_being_best(options, chance):
         pb.Laplace(online=True),
         pb.Laplace("diagonal", True),
         pb.SVI("meanfield"),
+        pb.SMC(num_particles=50_000),
     ],
-    ids=["exact", "refit", "online", "sparse", "svi"],
+    ids=["exact", "refit", "online", "sparse", "svi", "smc"],
 )
-def test_gaussian_methods_forget_rows_but_not_the_prior_and_scale_their_sd(method):
+def test_methods_forget_rows_but_not_the_prior_and_scale_their_sd(method):
     policy = pb.Thompson(GAUSSIAN, method, scale=1.5, discount=0.5)
     first, second = 1 / (1 + 0.25 + 0.5), 1 / 2  # the posterior variances
     gap = first * (0.25 * 4 + 0.5 * 2) - second * -1

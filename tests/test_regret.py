@@ -55,3 +55,14 @@ def test_laplace_and_svi_match_nuts_where_greedy_fails():
     assert greedy_is_clearly_worse(env, model, final(result, "nuts"), 600, 10)
     assert abs(paired_z(result, "laplace", "nuts")) < 3
     assert abs(paired_z(result, "svi", "nuts")) < 3
+
+
+def test_smc_matches_exact_thompson():
+    for env, model in [
+        (pb.envs.Bernoulli([0.7, 0.5, 0.3]), pb.models.bernoulli),
+        (pb.envs.LinearGaussian(10, 3, shared=True), pb.models.linear),
+    ]:
+        policies = {"exact": pb.Thompson(model), "smc": pb.Thompson(model, pb.SMC())}
+        assert (
+            abs(paired_z(pb.simulate(env, policies, 500, 40, update_every=2), "smc", "exact")) < 3
+        )

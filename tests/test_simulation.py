@@ -163,6 +163,11 @@ class Spoiling(Fixed):
         return jnp.full(1, jnp.where(world < 30, 1.0, 2.0))
 
 
+class Short(Fixed):
+    def value(self, world, rows):
+        return jnp.ones(63)[rows.arm]
+
+
 class Column(Fixed):
     def reward(self, world, rows, key):
         return jnp.zeros((1, 1))
@@ -178,6 +183,7 @@ class Column(Fixed):
         (Closing(), pb.Uniform(), {}, "no eligible arm"),
         (Spoiling(), THOMPSON, {}, "outside the support"),
         (Column(), pb.Uniform(), {}, "column"),
+        (Short(), pb.Uniform(), {}, "out of range"),
         (COINS, {}, {}, "policies must be"),
         (COINS, THOMPSON, {"runs": 0}, "runs must be"),
         (COINS, THOMPSON, {"delay": dist.Normal()}, "before its decision"),

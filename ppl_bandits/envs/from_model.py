@@ -35,7 +35,7 @@ class FromModel(Environment):
         Values for some or all of the latents, by name. Each run draws the rest from the prior.
     context
         Rows to draw from with replacement (an array, a dict or a DataFrame), or a function of a
-        JAX key or a NumPyro distribution that gives one round's context.
+        JAX key or a NumPyro distribution that gives one round's context, or a dict of those.
     features
         The arms' fixed features, `[num_arms, ...]`, or a function of a JAX key or a NumPyro
         distribution that gives them afresh in each round.
@@ -102,6 +102,9 @@ def _source(name: str, given: Any) -> Callable[[Array], Any]:
     """Return a function of a key that gives one round's context or features."""
     if isinstance(given, dist.Distribution):
         return given.sample
+    if isinstance(given, Mapping) and given and all(map(callable, given.values())):
+        parts = {column: _source(name, part) for column, part in given.items()}
+        return lambda key: {c: f(random.fold_in(key, i)) for i, (c, f) in enumerate(parts.items())}
     if callable(given):
         draw: Callable[[Array], Any] = isolated(given)
         return draw

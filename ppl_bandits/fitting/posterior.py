@@ -1,8 +1,7 @@
-"""One fit of a model to a data set."""
+"""A fitted posterior, as users see it."""
 
 import dataclasses
-import warnings
-from collections.abc import Callable
+import functools
 from typing import Any
 
 import equinox as eqx
@@ -11,73 +10,61 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from ppl_bandits.inference.auto import Auto
-from ppl_bandits.inference.base import Inference, Plan, check_inference
-from ppl_bandits.modeling.data import padded, read_data
+from ppl_bandits.fitting import export
+from ppl_bandits.fitting.health import Health, assess
+from ppl_bandits.inference.base import Draws, Inference
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.arguments import check_integer, check_seed
-from ppl_bandits.numerics.batching import take
 from ppl_bandits.numerics.precision import in_float64
-from ppl_bandits.rounds import Batch, InferenceWarning, Problems
+from ppl_bandits.rounds import Batch, Problem
+
+EXAMINED_DRAWS = 4000
+MAX_EXAMINED = 1000
+"""The most latents whose joint distribution is examined."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Health:
-    """Whether a fit can be trusted, by its own checks.
+@dataclasses.dataclass(frozen=True, eq=False)
+class Fitted:
+    """An inference method's state with its rows, and what is worked out from them on demand."""
 
-    Attributes
-    ----------
-    problems
-        A sentence for each cause of doubt, with its remedy.
-    """
+    model: Model
+    inference: Inference
+    state: Any
+    batch: Batch | None
+    found: list[Problem]
+    """What the last update reported."""
+    key: Array
+    sequential: bool = False
+    seconds: float = 0.0
 
-    problems: list[str]
+    @functools.cached_property
+    def draws(self) -> Draws:
+        """Draws for diagnostics, as NumPy arrays."""
+        return self.examine(self.key)
 
-    @property
-    def ok(self) -> bool:
-        """True if no check found a problem."""
-        return not self.problems
-
-
-@dataclasses.dataclass(frozen=True, repr=False, eq=False)
-class Posterior:
-    """A fitted posterior, as returned by `fit`.
-
-    Attributes
-    ----------
-    health
-        `.ok`, and the `.problems` if it is not.
-    """
-
-    _model: Model
-    _inference: Inference
-    _state: Any
-    health: Health
+    def examine(self, key: Array) -> Draws:
+        """Return draws for diagnostics, which are new ones unless the state is a pool."""
+        draws: Draws = jax.device_get(_examine(self.model, self.inference, self.state, key))
+        return draws
 
     @property
-    def method(self) -> str:
-        """The name of the method that was used, such as "Conjugate"."""
-        return self._inference.name
+    def chained(self) -> bool:
+        """Whether the draws come from Markov chains."""
+        return hasattr(self.state, "stats")
 
-    @in_float64
-    def sample(self, num_samples: int = 1000, seed: int = 0) -> dict[str, NDArray[np.float64]]:
-        """Return draws `[num_samples, ...]` of each latent, in its constrained space.
+    @functools.cached_property
+    def health(self) -> Health:
+        """The result of every check that applies."""
+        small = self.model.dim <= MAX_EXAMINED and self.batch is not None
+        examined = self.chained or (small and self.inference.name != "Conjugate")
+        draws = self.draws if examined else None
+        return assess(self.model, draws, self.batch, self.found, strict=not self.sequential)
 
-        NUTS draws from its pool, and repeats no member until it has used them all.
-        """
-        count, key = (
-            check_integer("num_samples", num_samples),
-            random.key_from_seed(check_seed(seed)),
-        )
-        draws = _sample(self._model, self._inference, self._state, key, count)
-        order = np.random.default_rng(seed).permutation(count)  # a pool comes in chain order
-        return {name: np.asarray(draws[name])[order] for name in self._model.shapes}
 
-    def __repr__(self) -> str:
-        latents = ", ".join(f"{name}{list(shape)}" for name, shape in self._model.shapes.items())
-        verdict = "healthy" if self.health.ok else "not healthy: " + " ".join(self.health.problems)
-        return f"<Posterior over {latents} by {self.method}, {verdict}>"
+@eqx.filter_jit
+def _examine(model: Model, inference: Inference, state: Any, key: Array) -> Draws:
+    return inference.examine(model, state, key, EXAMINED_DRAWS)
 
 
 @eqx.filter_jit
@@ -86,54 +73,59 @@ def _sample(model: Model, inference: Inference, state: Any, key: Array, count: i
 
 
 @eqx.filter_jit
-def _fit(
-    model: Model, inference: Inference, plan: Plan, batch: Batch, key: Array
-) -> tuple[Any, Problems]:
-    key_init, key_update = random.split(key)
-    return inference.update(model, inference.init(model, plan, key_init), batch, None, key_update)
+def constrained(model: Model, z: Any) -> Latents:
+    """Map unconstrained draws `[chains, draws, dim]` to the latents."""
+    return jax.vmap(jax.vmap(model.constrain))(z)
 
 
-@in_float64
-def fit(
-    model: Callable[..., Any], inference: Inference = Auto(), seed: int = 0, **data: Any
-) -> Posterior:
-    """Fit a reward model to data.
+class Posterior:
+    """A fitted posterior, as returned by `fit`."""
 
-    Parameters
-    ----------
-    model
-        A NumPyro reward model.
-    inference
-        The method to use.
-    seed
-        A non-negative integer.
-    **data
-        The model's own arguments: `arm`, `context`, `features`, `reward` and `num_arms`, as
-        lists, arrays or pandas objects. With no rows, the result is the prior.
+    def __init__(self, fitted: Fitted, arms: list[Any] | None = None) -> None:
+        self._fitted, self._arms = fitted, arms
 
-    Warns
-    -----
-    InferenceWarning
-        Once for each problem in the posterior's `health`.
+    @property
+    def method(self) -> str:
+        """The name of the method that was used, such as "Conjugate"."""
+        return self._fitted.inference.name
 
-    Examples
-    --------
-    >>> import ppl_bandits as pb
-    >>> posterior = pb.fit(pb.models.bernoulli, arm=[0, 0, 1], reward=[1, 1, 0], num_arms=2)
-    >>> posterior.sample(1000)["rate"].shape
-    (1000, 2)
-    """
-    check_inference(inference)
-    key = random.key_from_seed(check_seed(seed))
-    read, batch = read_data(model, data)
-    batch = padded(batch)
-    example = take(batch, slice(1))._replace(weight=np.zeros(1))
-    plan = Plan(example, len(batch.weight), draws=1, sequential=False)
-    prepared = inference.prepare(read, plan)
-    state, problems = _fit(read, prepared, plan, batch, key)
-    health = Health(
-        [problem.message for problem, found in jax.device_get(problems).items() if found]
-    )
-    for message in health.problems:
-        warnings.warn(message, InferenceWarning, stacklevel=3)
-    return Posterior(read, prepared, state, health)
+    @property
+    @in_float64
+    def health(self) -> Health:
+        """`.ok`, the `.problems` if it is not, and the `.statistics` behind them."""
+        return self._fitted.health
+
+    @in_float64
+    def sample(self, num_samples: int = 1000, seed: int = 0) -> dict[str, NDArray[np.float64]]:
+        """Return draws `[num_samples, ...]` of each latent, in its constrained space.
+
+        NUTS and SMC draw from their pool, and repeat as few of its members as they can.
+        """
+        count, seed = check_integer("num_samples", num_samples), check_seed(seed)
+        fitted, key = self._fitted, random.key_from_seed(seed)
+        draws = _sample(fitted.model, fitted.inference, fitted.state, key, count)
+        order = np.random.default_rng(seed).permutation(count)  # a pool comes in chain order
+        return {name: np.asarray(draws[name])[order] for name in fitted.model.shapes}
+
+    @in_float64
+    def to_arviz(self) -> Any:
+        """Return an `InferenceData` under ArviZ 0.23, and a `DataTree` under ArviZ 1.
+
+        Axes are named by their plates. NUTS gives its chains and `sample_stats`. Other methods
+        give 4,000 draws, laid out as four chains. The rewards are in `observed_data` and the
+        inputs in `constant_data`.
+        """
+        fitted = self._fitted
+        if fitted.chained:
+            latents, stats = constrained(fitted.model, fitted.draws.z), fitted.draws.stats
+        else:
+            draws, stats = self.sample(EXAMINED_DRAWS), None
+            latents = jax.tree.map(lambda x: x.reshape(4, -1, *x.shape[1:]), draws)
+        latents = jax.tree.map(np.array, latents)
+        return export.to_arviz(fitted.model, latents, stats, fitted.batch, self._arms)
+
+    def __repr__(self) -> str:
+        shapes = self._fitted.model.shapes
+        latents = ", ".join(f"{name}{list(shape) or ''}" for name, shape in shapes.items())
+        verdict = "healthy" if self.health.ok else "not healthy: " + " ".join(self.health.problems)
+        return f"<Posterior over {latents} by {self.method}, {verdict}>"

@@ -1,7 +1,7 @@
 """The interface that every inference method implements."""
 
 import abc
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import equinox as eqx
 import jax
@@ -41,6 +41,18 @@ class Plan(eqx.Module):
     forgets: bool = eqx.field(static=True, default=False)
 
 
+class Draws(NamedTuple):
+    """Unconstrained draws `[chains, draws, dim]`, with what is needed to judge them.
+
+    `log_density` `[chains, draws]` is the method's own, up to a constant, if it has one. `stats`
+    holds a Markov chain's statistics under ArviZ's names, and is None for independent draws.
+    """
+
+    z: Any
+    log_density: Any = None
+    stats: dict[str, Any] | None = None
+
+
 class Inference(eqx.Module):
     """An inference method: an immutable description with pure functions over its state.
 
@@ -78,6 +90,14 @@ class Inference(eqx.Module):
     def sample_many(self, model: Model, state: Any, key: Array, count: int) -> Latents:
         """Return `count` draws, stacked along a first axis."""
         return jax.vmap(lambda k: self.sample(model, state, k))(random.key_array(key, count))
+
+    def examine(self, model: Model, state: Any, key: Array, count: int) -> Draws:
+        """Return about `count` draws for diagnostics, which may be more than the state holds."""
+        return Draws(jax.vmap(model.unconstrain)(self.sample_many(model, state, key, count))[None])
+
+    def moments(self, model: Model, state: Any) -> tuple[Array, Array] | None:
+        """Return the unconstrained mean and a `root` of the covariance, if they have a formula."""
+        return None
 
     def scorer(self, model: Model, state: Any, key: Array, scale: Array | None) -> Score:
         """Draw once, and return the function that values any rows under that draw.

@@ -11,13 +11,14 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import ndtri
 
-from ppl_bandits.inference.base import Inference
+from ppl_bandits.inference.base import Draws, Inference
 from ppl_bandits.modeling.blocks import Blocks
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.modeling.program import pack, unpack
 from ppl_bandits.modeling.structure import structure
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.newton import transform
+from ppl_bandits.numerics.square_root import compress
 from ppl_bandits.rounds import Rows, Score
 
 MAX_BLOCK = 4096
@@ -47,6 +48,10 @@ class Gaussian(eqx.Module):
     @abc.abstractmethod
     def draw(self, key: Array, scale: Array | float = 1.0) -> Array:
         """Return one vector, with the standard deviations multiplied by `scale`."""
+
+    @abc.abstractmethod
+    def dense(self) -> tuple[Array, Array]:
+        """Return the mean `[dim]` and a matrix `root`; the covariance is `root @ root.T`."""
 
     @abc.abstractmethod
     def moments(self, model: Model, variable: int, row: Rows) -> tuple[Array, Array]:
@@ -86,6 +91,12 @@ class BlockGaussian(Gaussian):
         """Return one vector. `scale` may also be a column `[count, 1]`."""
         noise = random.normal(key, self.mean.shape)
         return self.blocks.join(self.mean + scale * transform(self.root, noise))
+
+    def dense(self) -> tuple[Array, Array]:
+        """Return the mean `[dim]` and a matrix `root`; the covariance is `root @ root.T`."""
+        count, size = self.mean.shape
+        columns = jnp.einsum("bij,bc->cjbi", self.root, jnp.eye(count)).reshape(-1, count, size)
+        return self.blocks.join(self.mean), jax.vmap(self.blocks.join)(columns).T
 
     def scorer(self, model: Model, key: Array, scale: Array | float) -> Score:
         """Value rows under `draw(key, scale)`, drawing only their blocks if they are few."""
@@ -138,6 +149,10 @@ class FactorGaussian(Gaussian):
     def draw(self, key: Array, scale: Array | float = 1.0) -> Array:
         """Return one vector, with the standard deviations multiplied by `scale`."""
         return self._draw_at(key, slice(None), scale)
+
+    def dense(self) -> tuple[Array, Array]:
+        """Return the mean `[dim]` and a matrix `root`; the covariance is `root @ root.T`."""
+        return self.mean, compress(jnp.concatenate([jnp.diag(self.sd), self.factor.T])).T
 
     def scorer(self, model: Model, key: Array, scale: Array | float) -> Score:
         """Value rows under `draw(key, scale)`, drawing only what they touch if that is little."""
@@ -197,6 +212,16 @@ class GaussianInference(Inference):
     def sample(self, model: Model, state: Any, key: Array) -> Latents:
         """Return one posterior draw."""
         return model.constrain(state.gaussian.draw(key))
+
+    def examine(self, model: Model, state: Any, key: Array, count: int) -> Draws:
+        """Return draws with their log density."""
+        (mean, root), noise = state.gaussian.dense(), random.normal(key, (1, count, model.dim))
+        return Draws(mean + noise @ root.T, -(noise**2).sum(-1) / 2)
+
+    def moments(self, model: Model, state: Any) -> tuple[Array, Array]:
+        """Return the Gaussian's own moments."""
+        mean, root = state.gaussian.dense()
+        return mean, root
 
     def scorer(self, model: Model, state: Any, key: Array, scale: Array | None) -> Score:
         """Draw once, with the standard deviations multiplied by `scale`."""

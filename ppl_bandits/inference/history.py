@@ -45,6 +45,15 @@ class History(NamedTuple):
         chunks = jax.tree.map(lambda old, new: old.at[place].set(new, mode="drop"), chunks, batch)
         return History(chunks, self.used + real.sum())
 
+    def rows(self) -> Batch:
+        """Return the whole buffer as one batch."""
+        batch: Batch = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), self.chunks)
+        return batch
+
+    def log_likelihood(self, model: Model, z: Array) -> Array:
+        """Return the log likelihood of all the rows, with no gradient."""
+        return self.total(lambda chunk: model.log_likelihood(z, chunk), jnp.zeros(()))
+
     def total(self, function: Callable[[Batch], _T], start: _T) -> _T:
         """Add `function(chunk)` to `start` for each chunk in use."""
 

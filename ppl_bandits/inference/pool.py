@@ -10,6 +10,17 @@ from ppl_bandits.inference.base import Inference, Plan
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.numerics import random
 
+MAX_POOL_NUMBERS = 2**28
+
+
+def check_pool_size(method: str, draws: int, dim: int, remedy: str) -> None:
+    """Refuse at once a pool that is past the limit."""
+    if draws * dim > MAX_POOL_NUMBERS:
+        raise ValueError(
+            f"{method} would keep {draws:,} vectors of {dim:,} latents, past the limit of "
+            f"{MAX_POOL_NUMBERS:,} numbers. {remedy}, or use SVI(guide='meanfield')."
+        )
+
 
 def needed_effective_size(plan: Plan) -> float:
     """Return the effective size below which a pool cannot serve the decisions of one update."""

@@ -177,7 +177,9 @@ def _prove_noise(model: Model, noise: str, blocks: Blocks) -> None:
         label = model.labels[scales[name]]
         if label.sites != {noise} or label.power != power:
             form = f"sqrt({noise})" if power > 0 else f"1 / sqrt({noise})"
-            raise NoProofError(f"the scale of {name!r} must be a constant times {form}")
+            several = math.prod(model.shapes[noise]) > 1 and "scale" not in params
+            hint = ", in a Normal and not a MultivariateNormal" if several else ""
+            raise NoProofError(f"the scale of {name!r} must be a constant times {form}{hint}")
     if math.prod(model.shapes[noise]) > 1 and not _one_for_each_arm(model, noise, blocks, scales):
         raise NoProofError(f"{noise!r} must have one element, or one for each arm's own weights")
 

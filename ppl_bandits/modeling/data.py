@@ -118,7 +118,8 @@ def read_data(function: Any, data: dict[str, Any], *, complete: bool = True) -> 
     if given["arm"] is None:
         given["arm"] = np.zeros(count, np.int64)
     if count == 0:  # NumPyro cannot run a plate over no rows
-        given = jax.tree.map(lambda x: np.ones((1, *x.shape[1:]), x.dtype), given)
+        # An empty list has no type, and whole numbers can serve as indices too.
+        given = jax.tree.map(lambda x: np.ones((1, *x.shape[1:]), int), given)
         given["arm"] = np.zeros(1, np.int64)
     reward = given.pop("reward")
     for leaf in jax.tree.leaves(reward):
@@ -146,13 +147,19 @@ def padded(batch: Batch) -> Batch:
 
 @functools.lru_cache(maxsize=64)
 def _checker(model: Model) -> Any:
-    return jax.jit(lambda b: (model.in_bounds(b.rows, b.reward), model.supported(b.rows, b.reward)))
+    return jax.jit(
+        lambda b: (
+            model.in_bounds(b.rows, b.reward),
+            model.supported(b.rows, b.reward),
+            model.scaled_positively(b.rows, b.reward),
+        )
+    )
 
 
 def check_batch(model: Model, batch: Batch, origin: str) -> None:
     """Raise if a row indexes out of bounds or has a reward that the model cannot produce."""
     batch = padded(batch)
-    inside, supported = jax.device_get(_checker(model)(batch))
+    inside, supported, positive = jax.device_get(_checker(model)(batch))
     real = batch.weight > 0
     for name, good in supported.items():
         if (bad := real & ~good).any():
@@ -164,6 +171,11 @@ def check_batch(model: Model, batch: Batch, origin: str) -> None:
                 f"site {name!r}: {form.family.__name__} needs {form.support}. Correct the "
                 "reward, or choose a distribution that can produce it."
             )
+    if (bad := real & ~positive).any():
+        raise ValueError(
+            f"The scale of a reward {origin or f'in row {bad.argmax()}'} is not positive. Correct "
+            "the input that sets it."
+        )
     if (bad := real & ~inside).any():
         row = int(bad.argmax())
         raise ValueError(

@@ -75,6 +75,11 @@ def find_latents(caller: Caller, rows: Rows, reward: Any, count: int) -> dict[st
                 f"numpyro.sample({name!r}, ..., obs=reward)."
             )
         if site.shape != many[name].shape:
+            if isinstance(reward, dict):
+                raise ContractError(
+                    f"The site {name!r} grows with the rows but is not observed: reward has only "
+                    f"{list(reward)}. Add that key, or integrate the site out."
+                )
             raise ContractError(
                 f"The site {name!r} has a latent for every row, but rows must be independent "
                 "given a fixed set of latents. Observe it with obs=, or integrate it out "
@@ -114,7 +119,7 @@ def find_reward(caller: Caller, rows: Rows, count: int) -> Any:
     if not rewards:
         raise ContractError(
             "The model has no site that grows with the rows. End it with "
-            "numpyro.sample('reward', ..., obs=reward)."
+            "numpyro.sample('reward', ..., obs=reward), and run that line when reward is None too."
         )
     if blank is None:
         single = rewards.get("reward", rewards[next(reversed(rewards))])

@@ -13,10 +13,13 @@ from ppl_bandits.modeling.discovery import shaped
 from ppl_bandits.modeling.graph import Traced
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.modeling.reading import read_model
-from ppl_bandits.modeling.signature import Caller
+from ppl_bandits.modeling.signature import Caller, Message
+from ppl_bandits.modeling.sites import as_observed
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.precision import widened
-from ppl_bandits.rounds import Rows
+from ppl_bandits.rounds import Batch, Rows
+
+_HARMLESS = ("convert_element_type", "reshape", "squeeze", "broadcast_in_dim", "copy")
 
 
 class Generator(eqx.Module):
@@ -45,6 +48,8 @@ class Generator(eqx.Module):
                 f"The model observes {names} from one array, so {source} cannot draw its reward. "
                 "Take reward as a dict keyed by site name."
             )
+        for name in names:
+            _check_untransformed(model, name, source)
         blank = dict.fromkeys(form) if isinstance(form, dict) else None
         first = jax.tree.map(lambda x: np.array(x[:1]), rows)
 
@@ -86,6 +91,32 @@ class Generator(eqx.Module):
         keys = random.key_array(key, len(rows.arm))
         each = jax.tree.map(lambda x: x[:, None], rows)
         return jax.vmap(lambda row, key: self._reward(latents, row, key))(each, keys)
+
+
+def prior_sampler(model: Model, example: Batch) -> Traced:
+    """Return a function of a key and `example` that draws the latents from their priors."""
+
+    def draw(key: Array, row: Batch) -> Latents:
+        def supply(site: Message) -> Array | None:
+            return as_observed(site) if site["is_observed"] else None
+
+        sites = model.caller(row.rows, row.reward, supply, key)
+        return {name: jnp.asarray(sites[name]["value"], float) for name in model.shapes}
+
+    with model.caller.reporting(example.rows, example.reward):
+        return Traced(draw, random.key_from_seed(0), example)
+
+
+def _check_untransformed(model: Model, name: str, source: str) -> None:
+    form = model.inputs.reward
+    nodes, used = model.graph.needed(model.outputs.sites[name].value)
+    plain = all(node.primitive.name in _HARMLESS for node in nodes)
+    if not plain or (form[name] if isinstance(form, dict) else form) not in used:
+        raise ValueError(
+            f"The site {name!r} observes something other than the reward itself, so {source} "
+            "cannot draw rewards from it. Move the transform into the distribution, as in "
+            "LogNormal in place of obs=jnp.log(reward)."
+        )
 
 
 def _check_fixed(model: Model, fixed: dict[str, Any]) -> None:

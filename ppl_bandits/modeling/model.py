@@ -11,7 +11,8 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 
-from ppl_bandits.modeling.graph import Node, assign
+from ppl_bandits.modeling.bounds import inside, lookups
+from ppl_bandits.modeling.graph import assign
 from ppl_bandits.modeling.labels import Label, label_graph
 from ppl_bandits.modeling.program import Inputs, Outputs, Program, pack, unpack
 from ppl_bandits.rounds import Batch, Rows
@@ -51,6 +52,7 @@ class Model:
             if name not in self.shapes and graph.depends(site.log_prob, data)
         ]
         self.proved: Any = None  # filled by `structure`
+        self.caller: Any = None  # the function that was last read as this model
         self.real = all(self.forms[name].real for name in self.shapes)
         self.proper = all(form.family is not dist.ImproperUniform for form in self.forms.values())
 
@@ -128,6 +130,17 @@ class Model:
         found: dict[str, Array] = jax.vmap(lambda *row: self.on_row(fixed, {}, *row))(rows, reward)
         return found
 
+    def scaled_positively(self, rows: Rows, reward: Any) -> Array:
+        """Tell which rows give every known scale a positive value; a shortcut would square it."""
+        sites = [self.outputs.sites[name] for name in self.observed if not self.forms[name].altered]
+        scales = [site.params["scale"] for site in sites if "scale" in site.params]
+        known = [variable for variable in scales if not self.labels[variable].sites]
+
+        def check(*row: Any) -> Array:
+            return jnp.array([(x > 0).all() for x in self.on_row(known, {}, *row)]).all()
+
+        return jax.vmap(check)(rows, reward)
+
     def in_bounds(self, rows: Rows, reward: Any = None) -> Array:
         """Tell which rows index every array within its bounds; JAX would clamp in silence.
 
@@ -137,34 +150,14 @@ class Model:
         wanted = (
             self.outputs.value if scoring else [s.log_prob for s in self.outputs.sites.values()]
         )
-        lookups = [
-            (variable, limit)
-            for node in self.graph.needed(wanted)[0]
-            for variable, limit in self._lookups(node)
-            if not self.labels[variable].sites
-        ]
-
-        def check(row: Rows, reward: Any) -> Array:
-            indices = self.on_row([variable for variable, _ in lookups], {}, row, reward)
-            inside = jnp.array(True)
-            for index, (_, limit) in zip(indices, lookups, strict=True):
-                inside &= ((index >= 0) & (index <= limit)).all()
-            return inside
-
-        return jax.vmap(check)(rows, reward)
-
-    def _lookups(self, node: Node) -> list[tuple[int, Any]]:
-        """Return a node's index variables, each with the largest value that it may take."""
-        name = node.primitive.name
-        if name not in ("gather", "dynamic_slice"):
-            return []
-        limits = np.subtract(self.graph.shapes[node.inputs[0]], node.params["slice_sizes"])
-        if name == "dynamic_slice":
-            return list(zip(node.inputs[1:], limits, strict=True))
-        fill = node.params["fill_value"]
-        asked_for = node.params["mode"] == jax.lax.GatherScatterMode.CLIP or fill == 0
-        axes = list(node.params["dimension_numbers"].start_index_map)
-        return [] if asked_for else [(node.inputs[1], limits[axes])]
+        found = [x for x in lookups(self.graph, wanted) if not self.labels[x[0]].sites]
+        variables = [variable for variable, _ in found]
+        return jax.vmap(lambda *row: inside(found, self.on_row(variables, {}, *row)))(rows, reward)
 
     def _free(self, z: Array) -> dict[int, Array]:
         return assign(self.inputs.free, unpack(z, self.free_shapes))
+
+
+def element_names(shapes: dict[str, tuple[int, ...]]) -> list[str]:
+    """Name each element of packed latents, as in "weights[2, 0]"."""
+    return [f"{name}{list(at) or ''}" for name, shape in shapes.items() for at in np.ndindex(shape)]

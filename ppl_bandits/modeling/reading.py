@@ -1,11 +1,11 @@
 """Reads a user's function into a `Model`, and refuses one that breaks the contract."""
 
 import collections
+import functools
 from typing import Any
 
 import jax
 import numpy as np
-from jax import Array
 
 from ppl_bandits.modeling.discovery import find_latents, find_reward
 from ppl_bandits.modeling.graph import TRACING, assign, digest
@@ -41,15 +41,18 @@ def read_model(function: Any, rows: Rows, reward: Any, num_arms: int | None, sou
     graph = program.graph
     identity = (graph, digest(graph.arrays.values()), tuple(program.forms.items()), num_arms)
     with TRACING:
-        if identity not in _models:
+        model = _models.get(identity)
+        if model is None:
             model = Model(program, num_arms)
             _check_dependence(model)
-            _check_numbers(model, *_probe((rows, reward), count))
-            _models[identity] = model
-            if len(_models) > _REMEMBERED:
-                _models.popitem(last=False)
+        # Coupling shows only on rows that differ, so every call's rows are tried.
+        probe = _probe((rows, reward), count)
+        _check_numbers(model, probe, _varied(probe))
+        model.caller, _models[identity] = caller, model
         _models.move_to_end(identity)
-        return _models[identity]
+        if len(_models) > _REMEMBERED:
+            _models.popitem(last=False)
+        return model
 
 
 def _check_dependence(model: Model) -> None:
@@ -75,55 +78,63 @@ def _check_dependence(model: Model) -> None:
 
 
 def _probe(data: tuple[Rows, Any], count: int) -> tuple[Rows, Any]:
-    """Pick rows that differ as much as the data allows, and make their inputs differ further."""
+    """Pick rows that differ as much as the data allows."""
     leaves = [x.reshape(len(x), -1).sum(1) for x in jax.tree.leaves(data) if x.size]
     extremes = [int(pick(x)) for x in leaves for pick in (np.argmin, np.argmax)]
     spread = np.linspace(0, len(leaves[0]) - 1, count).astype(int).tolist()
-    rows, reward = take(data, np.resize(list(dict.fromkeys(extremes + spread)), count))
-
-    def shifted(x: Any) -> Any:
-        shift = np.linspace(0, 0.01, count).reshape(-1, *(1,) * (x.ndim - 1))
-        return x + shift if x.dtype.kind == "f" else x
-
-    return jax.tree.map(shifted, rows), reward
+    return take(data, np.resize(list(dict.fromkeys(extremes + spread)), count))
 
 
-def _check_numbers(model: Model, rows: Rows, reward: Any) -> None:
-    """Evaluate the model on several rows at once and one by one; the two must agree."""
-    outputs = model.outputs
-    value = None if model.unscorable else outputs.value
-    log_probs = {name: site.log_prob for name, site in outputs.sites.items()}
+def _varied(probe: tuple[Rows, Any]) -> tuple[Rows, Any]:
+    """Change every other row a little, in case the rows at hand are all alike."""
 
-    @jax.jit
-    def evaluate(rows: Rows, reward: Any, key: Array) -> Any:
-        centre, spread = model.typical()
-        z = centre + 0.3 * spread.clip(max=1.0) * random.normal(key, (model.dim,))
-        known = model.given(model.constrain(z))
-        wanted = (outputs.probe_log_prob, None if value is None else outputs.probe_value)
-        together = model.graph.run(wanted, known | assign(model.inputs.probe, (rows, reward)))
-        each = jax.vmap(lambda *row: model.on_row((log_probs, value), known, *row))(rows, reward)
-        sums = {n: x.sum() if n in model.observed else x[0].sum() for n, x in each[0].items()}
-        return together, (sums, each[1])
+    def vary(x: Any) -> Any:
+        changed = x.copy()
+        if x.dtype.kind == "f":
+            changed[::2] = np.where(x[::2] == 0, 0.01, 0.99 * x[::2])
+        else:
+            changed[::2] = np.abs(x[::2].astype(int) - 1)
+        return changed
 
-    together, apart = jax.device_get(evaluate(rows, reward, random.key_from_seed(0)))
-    pairs = {name: (together[0][name], apart[0][name]) for name in log_probs}
+    varied: tuple[Rows, Any] = jax.tree.map(vary, probe)
+    return varied
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _both_ways(model: Model, rows: Rows, reward: Any) -> Any:
+    """Evaluate each site's log density, and the value, on all rows at once and one by one."""
+    outputs, (centre, spread) = model.outputs, model.typical()
+    noise = random.normal(random.key_from_seed(0), (model.dim,))
+    known = model.given(model.constrain(centre + 0.3 * spread.clip(max=1.0) * noise))
+    scored = not model.unscorable
+    wanted = (outputs.probe_log_prob, outputs.probe_value if scored else None)
+    together = model.graph.run(wanted, known | assign(model.inputs.probe, (rows, reward)))
+    wanted = ({n: s.log_prob for n, s in outputs.sites.items()}, outputs.value if scored else None)
+    each = jax.vmap(lambda *row: model.on_row(wanted, known, *row))(rows, reward)
+    sums = {n: x.sum() if n in model.observed else x[0].sum() for n, x in each[0].items()}
+    return [(terms, None if v is None else v.ravel()) for terms, v in (together, (sums, each[1]))]
+
+
+def _check_numbers(model: Model, *probes: tuple[Rows, Any]) -> None:
+    results = [jax.device_get(_both_ways(model, *probe)) for probe in probes]
+    densities, values = results[0][1]
     for name in model.shapes:
-        if np.isnan(apart[0][name]) or apart[0][name] == -np.inf:
+        if np.isnan(densities[name]) or densities[name] == -np.inf:
             raise ContractError(
                 f"The prior of {name!r} has no density at a typical value. Check that its "
                 "scales and concentrations are positive, and any covariance positive definite."
             )
-    if value is not None:
-        pairs["value"] = (together[1], apart[1][:, 0])
-        if not np.isfinite(apart[1]).any():
-            model.unscorable = (
-                "The model's expected reward is not finite, as for a Cauchy reward. Add "
-                "numpyro.deterministic('value', ...) with what an arm should be scored by."
-            )
-    for name, (a, b) in pairs.items():
-        if not np.allclose(a, b, rtol=1e-5, atol=1e-9, equal_nan=True):
-            raise ContractError(
-                f"The model couples its rows: {name!r} differs when they are evaluated together "
-                "and one by one. Rows must be independent given the latents, so replace any "
-                "statistic over them, such as x.mean(0) or len(x), by a constant."
-            )
+    for together, apart in results:
+        pairs = {name: (together[0][name], apart[0][name]) for name in densities}
+        for name, (a, b) in (pairs | {"value": (together[1], apart[1])}).items():
+            if a is not None and not np.allclose(a, b, rtol=1e-5, atol=1e-9, equal_nan=True):
+                raise ContractError(
+                    f"The model couples its rows: {name!r} differs when they are evaluated "
+                    "together and one by one. Rows must be independent given the latents, so "
+                    "replace any statistic over them, such as x.mean(0) or len(x), by a constant."
+                )
+    if values is not None and not any(np.isfinite(apart[1]).any() for _, apart in results):
+        model.unscorable = (
+            "The model's expected reward is not finite, as for a Cauchy reward. Add "
+            "numpyro.deterministic('value', ...) with what an arm should be scored by."
+        )

@@ -28,6 +28,8 @@ class Form(NamedTuple):
     """'a mask', 'a scale' or 'a factor', if the site has one."""
     real: bool
     support: str
+    plates: tuple[tuple[str, int], ...]
+    """The name of each plate around the site, with its axis counted from the end."""
 
 
 class Terms(NamedTuple):
@@ -78,13 +80,14 @@ def describe(site: Message) -> Form:
     while isinstance(support, constraints.independent):
         support = support.base_constraint
     real = type(support) is type(constraints.real)
-    return Form(type(base), base.event_dim, altered, real, _support_text(support))
+    plates = tuple((p.name, p.dim - site["fn"].event_dim) for p in site["cond_indep_stack"])
+    return Form(type(base), base.event_dim, altered, real, _support_text(support), plates)
 
 
 def _support_text(support: Any) -> str:
     if type(support) is type(constraints.boolean):
         return "0 or 1"
-    text = "a whole number" if support.is_discrete else "a number"
+    text = "a whole number" if support.is_discrete else "a finite number"
     strict = type(support) in (type(constraints.positive), constraints.greater_than)
     for name, words in (
         ("lower_bound", "above" if strict else "from"),
@@ -92,6 +95,8 @@ def _support_text(support: Any) -> str:
     ):
         if isinstance(bound := getattr(support, name, None), int | float):
             text += f" {words} {bound:g}"
+        elif bound is not None:
+            text += f" {words} the bound that the model sets"
     return text
 
 

@@ -10,6 +10,7 @@ numbers as drawing all of them, which is what lets a sampler skip untouched weig
 
 import functools
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -68,7 +69,8 @@ def split(key: Array, count: int = 2) -> list[Array]:
 @functools.partial(jax.jit, static_argnums=1, inline=True)
 def key_array(key: Array, count: int) -> Array:
     """Derive many independent keys, to map over."""
-    return jax.vmap(fold_in, (None, 0))(key, jnp.arange(count))
+    keys: Array = jax.vmap(fold_in, (None, 0))(key, jnp.arange(count))
+    return keys
 
 
 def bits_at(key: Array, index: ArrayLike) -> Array:
@@ -89,15 +91,14 @@ def high_normal(bits: Array) -> Array:
 
 def normal_at(key: Array, index: ArrayLike) -> Array:
     """Return a standard normal for each position in `index`."""
-    return _normal(counters(key, index)).astype(jnp.float64)
+    return jnp.asarray(_normal(counters(key, index)), jnp.float64)
 
 
 @flattened
 def _normal(counter: Array) -> Array:
     # Without the barriers XLA undoes the flattening, and recomputes a normal for each use.
-    barrier = jax.lax.optimization_barrier
-    normals: Array = barrier(high_normal(scramble(barrier(counter))))
-    return normals
+    barrier: Callable[[Array], Array] = jax.lax.optimization_barrier
+    return barrier(high_normal(scramble(barrier(counter))))
 
 
 def _positions(shape: tuple[int, ...]) -> Array:

@@ -1,5 +1,16 @@
 """Results in, matplotlib figures out. matplotlib is imported on the first call."""
 
-from ppl_bandits.plots.simulation import regret
+from ppl_bandits.plots.comparison import choices, contours, marginals
+from ppl_bandits.plots.ranks import calibration
+from ppl_bandits.plots.simulation import fidelity, final_regret, regret, regret_against_compute
 
-__all__ = ["regret"]
+__all__ = [
+    "calibration",
+    "choices",
+    "contours",
+    "fidelity",
+    "final_regret",
+    "marginals",
+    "regret",
+    "regret_against_compute",
+]

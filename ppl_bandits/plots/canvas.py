@@ -18,13 +18,34 @@ def canvas(ax: "Axes | None") -> tuple["Figure", "Axes"]:
     return figure, ax
 
 
+def panels(count: int, columns: int = 3, height: float = 2.6) -> tuple["Figure", list["Axes"]]:
+    """Return a new figure with `count` axes in a grid."""
+    import matplotlib.pyplot as plt
+
+    columns = min(columns, count)
+    rows = -(-count // columns)
+    size = max(3.4 * columns, 5.5), height * rows + 0.8
+    figure = plt.figure(figsize=size, layout="constrained")
+    return figure, [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
+
+
+AS_TYPED: dict[str, Any] = {"parse_math": False, "usetex": False}
+"""Options that keep a user's text from being read as mathtext."""
+
+
+def check_type(given: object, kind: type, maker: str) -> None:
+    """Raise unless `given` is what the function `maker` returns."""
+    if not isinstance(given, kind):
+        raise ValueError(f"Pass the result of {maker}, not a {type(given).__name__}.")
+
+
 def style(number: int) -> dict[str, Any]:
     """Return the colour of series `number`, and a dash that tells it apart once colours repeat."""
     return {"color": f"C{number % 10}", "linestyle": ("-", "--", ":", "-.")[number // 10 % 4]}
 
 
-def legend(ax: "Axes", handles: dict[str, Any]) -> None:
+def legend(ax: "Axes | Figure", handles: dict[str, Any], **options: Any) -> None:
     """Add a legend that shows users' names as typed, with no mathtext and none left out."""
-    box = ax.legend(handles.values(), ["name"] * len(handles), frameon=False)
+    box = ax.legend(list(handles.values()), ["name"] * len(handles), frameon=False, **options)
     for text, name in zip(box.get_texts(), handles, strict=True):
-        text.set(text=name, parse_math=False, usetex=False)
+        text.set(text=str(name), **AS_TYPED)

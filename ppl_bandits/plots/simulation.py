@@ -2,7 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from ppl_bandits.plots.canvas import canvas, legend, style
+import numpy as np
+
+from ppl_bandits.plots.canvas import canvas, check_type, legend, panels, style
 from ppl_bandits.simulation.result import Result, mean_interval
 
 if TYPE_CHECKING:
@@ -15,7 +17,7 @@ def regret(result: Result, *, log_x: bool = False, ax: "Axes | None" = None) -> 
 
     With `log_x`, logarithmic regret shows as a straight line.
     """
-    _check(result)
+    check_type(result, Result, "pb.simulate")
     figure, ax = canvas(ax)
     steps, lines = result.regret["step"].values, {}
     for number, name in enumerate(result.regret["policy"].values.tolist()):
@@ -35,6 +37,65 @@ def regret(result: Result, *, log_x: bool = False, ax: "Axes | None" = None) -> 
     return figure
 
 
-def _check(result: object) -> None:
-    if not isinstance(result, Result):
-        raise ValueError(f"Pass the result of pb.simulate, not a {type(result).__name__}.")
+def final_regret(result: Result, *, ax: "Axes | None" = None) -> "Figure":
+    """Plot the share of runs whose final regret reached each level, on a scale that shows tails."""
+    check_type(result, Result, "pb.simulate")
+    figure, ax = canvas(ax)
+    lines, runs = {}, result.regret.sizes["run"]
+    for number, name in enumerate(result.regret["policy"].values.tolist()):
+        regrets = np.sort(result.regret.values[number, :, -1])
+        (lines[name],) = ax.step(regrets, np.arange(runs, 0, -1) / runs, **style(number))
+        ax.plot(regrets[-1], 1 / runs, "o", color=style(number)["color"])
+    ax.set(yscale="log", xlabel="Final regret", ylabel="Share of runs with at least this regret")
+    ax.set_title(f"{runs:,} runs; a dot marks each policy's worst")
+    legend(ax, lines)
+    return figure
+
+
+def regret_against_compute(result: Result, *, ax: "Axes | None" = None) -> "Figure":
+    """Plot mean final regret, with its 95% interval, against the time that a decision took."""
+    check_type(result, Result, "pb.simulate")
+    figure, ax = canvas(ax)
+    decisions = result.regret.sizes["run"] * int(result.regret["step"][-1])
+    table, marks = result.summary(), {}
+    for number, (name, row) in enumerate(table.iterrows()):
+        marks[str(name)] = ax.errorbar(
+            1e6 * row["seconds"] / decisions,
+            row["mean"],
+            np.nan_to_num(row["high"] - row["mean"]),
+            fmt="o",
+            capsize=3,
+            color=style(number)["color"],
+        )
+    ax.set(xscale="log", xlabel="Microseconds a decision, without compilation")
+    ax.set_ylabel("Mean final regret, with 95% interval")
+    ax.set_ylim(bottom=0)
+    legend(ax, marks)
+    return figure
+
+
+def fidelity(result: Result) -> "Figure":
+    """Plot each policy's distance from the reference posterior against time.
+
+    Lines are medians over runs, and bands span the middle half of them.
+    """
+    check_type(result, Result, "pb.simulate")
+    data, policies = result.fidelity, result.regret["policy"].values.tolist()
+    titles = {
+        "mean_error": "Largest error of a mean, in sd",
+        "choice_tv": "Total variation of the choice",
+        "sd_ratio_min": "Smallest ratio of sd",
+        "sd_ratio_max": "Largest ratio of sd",
+    }
+    figure, axes = panels(len(titles), columns=2)
+    lines = {}
+    for ax, (measure, title) in zip(axes, titles.items(), strict=True):
+        ax.axhline(float("ratio" in measure), color="0.6", linewidth=0.8)
+        for name, values in zip(data["policy"].values.tolist(), data[measure].values, strict=True):
+            look = style(policies.index(name))
+            low, median, high = np.quantile(values, [0.25, 0.5, 0.75], axis=0)
+            (lines[name],) = ax.plot(data["step"], median, marker=".", **look)
+            ax.fill_between(data["step"], low, high, color=look["color"], alpha=0.2, linewidth=0)
+        ax.set(xscale="log", xlabel="Decisions", title=title)
+    legend(figure, lines, loc="outside lower center", ncols=min(len(lines), 5))
+    return figure

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from ppl_bandits.inference.base import Inference, Plan, check_inference
+from ppl_bandits.inference.history import History
 from ppl_bandits.modeling.data import check_batch
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.reading import read_model
@@ -31,6 +32,8 @@ class Belief(NamedTuple):
     updated_at: Array
     key: Array
     """Fixed for the run, so that a Monte Carlo mean does not explore by its own noise."""
+    history: History | None
+    """Every row with its current weight, if the learner `records`."""
 
 
 class Rule(eqx.Module):
@@ -50,13 +53,19 @@ class Learner(Policy):
     draws: int = eqx.field(static=True)
     explore: float = eqx.field(static=True)
     discount: float = eqx.field(static=True)
+    records: bool = eqx.field(static=True, default=False)
+
+    def plan(self, task: Task) -> Plan:
+        """Return how the posterior is used in `task`."""
+        return _plan(self.model, task, self.draws, self.discount)
 
     def init(self, task: Task, key: Array) -> Belief:
         """Return the belief before any update."""
         key_inference, key_fixed = random.split(key)
-        plan = _plan(self.model, task, self.draws, self.discount)
+        plan = self.plan(task)
+        history = History.empty(plan) if self.records else None
         posterior = self.inference.init(self.model, plan, key_inference)
-        return Belief(posterior, jnp.array(False), jnp.zeros((), int), key_fixed)
+        return Belief(posterior, jnp.array(False), jnp.zeros((), int), key_fixed, history)
 
     def update(self, state: Belief, feedback: Feedback, key: Array) -> tuple[Belief, Problems]:
         """Pass the rows to the inference method, weighed by their age."""
@@ -67,7 +76,8 @@ class Learner(Policy):
             batch = batch._replace(weight=batch.weight * self.discount**age)
         posterior, problems = self.inference.update(self.model, state.posterior, batch, fade, key)
         failed = jnp.array([flag for problem, flag in problems.items() if problem.failed]).any()
-        return Belief(posterior, failed, feedback.now, state.key), problems
+        history = None if state.history is None else state.history.extend(batch, fade)
+        return Belief(posterior, failed, feedback.now, state.key, history), problems
 
     def choose(self, state: Belief, offer: Offer, step: Array, key: Array) -> Choice:
         """Maximise the rule's score, apart from the share of decisions made at random."""

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from ppl_bandits.envs.base import Environment
+from ppl_bandits.modeling.bounds import stays_in_bounds
 from ppl_bandits.modeling.graph import Traced
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.arguments import check_integer
@@ -60,7 +61,9 @@ class Arena(eqx.Module):
         batch = _second(self.respond.graph.result, world, "respond", Batch)
         _check_rows("reward", batch.reward, len(batch.weight), flat=False)
 
-    def objections(self, offer: Offer, regret: Array, batch: Batch) -> dict[str, Array]:
+    def objections(
+        self, world: Any, offer: Offer, choice: Choice, batch: Batch
+    ) -> dict[str, Array]:
         """Check one round: each error message maps to whether it applies."""
         arms = jnp.concatenate([offer.rows.arm, batch.rows.arm])
         rewards = jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves(batch.reward)])
@@ -69,10 +72,16 @@ class Arena(eqx.Module):
             "enough candidates eligible in every round.": ~offer.playable,
             f"The environment used an arm out of range. With num_arms={self.num_arms}, number "
             f"them from 0 to {self.num_arms - 1}.": ((arms < 0) | (arms >= self.num_arms)).any(),
+            "The environment's value indexed an array out of range. Size its arrays by num_arms, "
+            "and by the largest index in context or features.": ~stays_in_bounds(
+                self.regret, world, offer, choice
+            ),
             "The environment gave a reward that is NaN or infinite. Make its reward method "
             "return finite numbers.": ~rewards.all(),
             "A round's regret is not finite. The environment's value must be finite, and a "
-            "policy must play eligible candidates only.": ~jnp.isfinite(regret),
+            "policy must play eligible candidates only.": ~jnp.isfinite(
+                self.regret(world, offer, choice)
+            ),
         }
 
     def examples(self) -> Batch:
@@ -97,7 +106,7 @@ def _play_once(arena: Arena, count: int) -> tuple[Batch, list[str], list[Array]]
         world, offer = arena.offer(arena.init(key_world), jnp.array(1), key_offer)
         choice = Uniform().choose(None, offer, jnp.array(1), key_choice)
         batch = arena.respond(world, offer, choice, key_reward)[1]
-        found = arena.objections(offer, arena.regret(world, offer, choice), batch)
+        found = arena.objections(world, offer, choice, batch)
         messages.extend(found)
         return batch, list(found.values())
 

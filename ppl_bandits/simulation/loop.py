@@ -96,15 +96,15 @@ def advance(
         world, offer = arena.offer(run.world, step, key_offer)
         choice = policy.choose(state, offer, step, key_choice)
         regret = arena.regret(world, offer, choice)
-        world, batch = arena.respond(world, offer, choice, key_reward)
+        after, batch = arena.respond(world, offer, choice, key_reward)
         bits = findings.bits({_BLIND: choice.blind})
         for errors in (
-            arena.objections(offer, regret, batch),
+            arena.objections(world, offer, choice, batch),
             *map(policy.objections, (offer, batch)),
         ):
             bits |= findings.bits(errors)
         run = run._replace(
-            world=world,
+            world=after,
             pending=schedule.put(run.pending, batch, step, run_key),
             regret=run.regret + regret,
             record=jax.lax.dynamic_update_index_in_dim(run.record, run.regret + regret, place, 0),

@@ -31,6 +31,22 @@ class Result:
 
     _data: xr.Dataset
     problems: dict[str, list[str]]
+    _fidelity: xr.Dataset | None = None
+
+    @property
+    def fidelity(self) -> xr.Dataset:
+        """Each model-based policy's distance from the reference, with dims (policy, run, step).
+
+        The variables are `mean_error`, `sd_ratio_min`, `sd_ratio_max`, `choice_tv`, `pareto_k`
+        and `healthy`, as in `compare_posteriors`. They describe the posterior itself, before
+        any `scale`.
+        """
+        if self._fidelity is None:
+            raise ValueError(
+                "No posterior was compared. Pass checkpoints= to simulate, with a policy that "
+                "has a model."
+            )
+        return self._fidelity
 
     @property
     def regret(self) -> xr.DataArray:

@@ -11,8 +11,10 @@ from jax import Array
 from numpy.typing import NDArray
 from tqdm import tqdm
 
+from ppl_bandits.numerics.batching import take
 from ppl_bandits.numerics.precision import in_float64
 from ppl_bandits.rounds import Problem
+from ppl_bandits.simulation.checkpoints import Inspector, Reading
 from ppl_bandits.simulation.compiling import Compiled
 
 _CHUNK_SECONDS = 0.25  # how often a worker reports progress and can be interrupted
@@ -26,6 +28,17 @@ class Outcome(NamedTuple):
     troubled: NDArray[Any]
     problems: list[Problem]
     seconds: float
+    readings: list[list[Reading]]
+    """By run and checkpoint."""
+
+
+class Checkpoints(NamedTuple):
+    """The steps at which `inspector` reads the first `runs` runs."""
+
+    inspector: Inspector
+    steps: list[int]
+    update_every: int
+    runs: int
 
 
 def available_cores() -> int:
@@ -34,27 +47,34 @@ def available_cores() -> int:
 
 
 def play(
-    compiled: Compiled, run_keys: Array, batches: int, workers: int, title: str | None
+    compiled: Compiled,
+    run_keys: Array,
+    batches: int,
+    workers: int,
+    title: str | None,
+    checkpoints: Checkpoints | None,
 ) -> Outcome:
     """Play every run to its end. A `title` asks for a progress bar on long work."""
     runs, began, stop = len(run_keys), time.perf_counter(), threading.Event()
     counting = threading.Lock()
-    bar = tqdm(
-        total=runs * batches,
-        desc=title,
-        disable=title is None,
-        delay=_QUIET_SECONDS,
-        leave=False,
-        bar_format="{l_bar}{bar}| {elapsed}<{remaining}",
-    )
+    paused: dict[tuple[int, int], Any] = {}
+    display: dict[str, Any] = {
+        "disable": title is None,
+        "delay": _QUIET_SECONDS,
+        "leave": False,
+        "bar_format": "{l_bar}{bar}| {elapsed}<{remaining}",
+    }
+    bar = tqdm(total=runs * batches, desc=title, **display)
 
     @in_float64
     def play_group(first: int) -> tuple[NDArray[Any], NDArray[Any], int]:
         real = min(compiled.size, runs - first)
         keys = run_keys[np.minimum(first + np.arange(compiled.size), runs - 1)]
         run, done, length, bits = compiled.start(keys), 0, 1, 0
+        due = list(checkpoints.steps) if checkpoints and first < checkpoints.runs else []
         while done < batches and not stop.is_set():
-            clock, length = time.perf_counter(), min(length, batches - done)
+            end = -(-due[0] // checkpoints.update_every) if checkpoints and due else batches
+            clock, length = time.perf_counter(), min(length, end - done)
             run = compiled.advance(run, keys, np.int64(done), np.int64(done + length))
             bits = int(np.bitwise_or.reduce(np.array(run.findings)))
             for finding in compiled.findings.decode(bits):
@@ -66,6 +86,10 @@ def play(
                 bar.update(real * length)
             pace = _CHUNK_SECONDS / max(time.perf_counter() - clock, 1e-6)
             length = max(1, int(length * min(pace, 8)))
+            while checkpoints and due and due[0] <= done * checkpoints.update_every:
+                step = due.pop(0)
+                for number in range(first, min(first + real, checkpoints.runs)):
+                    paused[number, step] = take(run, number - first)
         return np.array(run.record)[:real], np.array(run.troubled)[:real], bits
 
     with bar, ThreadPoolExecutor(workers) as threads:
@@ -77,6 +101,10 @@ def play(
             stop.set()
     found = compiled.findings.decode(int(np.bitwise_or.reduce(bits)))
     problems = [finding for finding in found if isinstance(finding, Problem)]
-    return Outcome(
-        np.concatenate(records), np.concatenate(troubled), problems, time.perf_counter() - began
-    )
+    seconds, readings = time.perf_counter() - began, []
+    if checkpoints:
+        # Reading them only now keeps their cost out of the policy's time.
+        read, steps = checkpoints.inspector.read, checkpoints.steps
+        numbers = tqdm(range(checkpoints.runs), f"{title}: checkpoints", **display)
+        readings = [[read(paused[n, step], step, run_keys[n]) for step in steps] for n in numbers]
+    return Outcome(np.concatenate(records), np.concatenate(troubled), problems, seconds, readings)

@@ -1,8 +1,10 @@
 """The public entry point of simulation."""
 
+import collections
+import dataclasses
 import numbers
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -11,17 +13,20 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from ppl_bandits.envs.base import Environment
+from ppl_bandits.inference.base import Inference
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.arguments import check_integer, check_seed
 from ppl_bandits.numerics.precision import in_float64
 from ppl_bandits.policies.base import Policy, Task
+from ppl_bandits.policies.learner import Learner
 from ppl_bandits.rounds import InferenceWarning
 from ppl_bandits.simulation.arena import Arena
+from ppl_bandits.simulation.checkpoints import Inspector, as_dataset, checkpoint_steps
 from ppl_bandits.simulation.compiling import compile_game
 from ppl_bandits.simulation.loop import RECORDS, Game
 from ppl_bandits.simulation.pending import Schedule, random_schedule
 from ppl_bandits.simulation.result import Result
-from ppl_bandits.simulation.runner import Outcome, available_cores, play
+from ppl_bandits.simulation.runner import Checkpoints, Outcome, available_cores, play
 
 
 @in_float64
@@ -34,6 +39,9 @@ def simulate(
     seed: int = 0,
     *,
     delay: Any = 0,
+    checkpoints: int | Iterable[int] | None = None,
+    checkpoint_runs: int = 10,
+    reference: Inference | None = None,
     workers: int | None = None,
     progress: bool = True,
 ) -> Result:
@@ -58,6 +66,14 @@ def simulate(
         Further decisions made before a reward arrives: a whole number, or a NumPyro distribution
         that is drawn for each decision and rounded up. The reward is learnt at the first update
         after that.
+    checkpoints
+        Steps at which to compare each policy's posterior with the reference on that policy's
+        own history, for `result.fidelity`; or how many, on a logarithmic grid from step 10.
+        Every run then keeps its rows.
+    checkpoint_runs
+        How many of the runs to compare. Each costs one reference fit for each checkpoint.
+    reference
+        As for `compare_posteriors`.
     workers
         Threads to use; by default one for each core.
     progress
@@ -81,6 +97,8 @@ def simulate(
     update_every = min(check_integer("update_every", update_every), horizon)
     workers = available_cores() if workers is None else check_integer("workers", workers)
     run_keys = random.key_array(random.key_from_seed(check_seed(seed)), runs)
+    stops = checkpoint_steps(checkpoints, horizon)
+    inspected = min(check_integer("checkpoint_runs", checkpoint_runs), runs)
     if isinstance(delay, numbers.Number):
         schedule = Schedule(update_every, min(check_integer("delay", delay, 0), horizon), None)
     else:
@@ -92,20 +110,25 @@ def simulate(
     task = Task(arena.examples(), arena.num_arms, 2 ** (rows - 1).bit_length(), update_every)
     steps = recorded_steps(horizon)
     recorded = np.pad(steps, (0, RECORDS - len(steps)), constant_values=horizon + 1)
-    games = [
-        Game(arena, policy.prepare(task), schedule, np.asarray(horizon), recorded)
-        for policy in named.values()
-    ]
+    prepared, watched = {name: policy.prepare(task) for name, policy in named.items()}, {}
+    for name, policy in prepared.items():
+        if stops and isinstance(policy, Learner):
+            prepared[name] = dataclasses.replace(policy, records=True)
+            inspector = Inspector(arena, policy, task, reference)
+            watched[name] = Checkpoints(inspector, stops, update_every, inspected)
+    games = [Game(arena, p, schedule, np.asarray(horizon), recorded) for p in prepared.values()]
     with ThreadPoolExecutor(workers) as threads:
         compile_one = in_float64(lambda game: compile_game(game, task, run_keys, workers))
         compiled = list(threads.map(compile_one, games))
 
     batches = -(-horizon // update_every)
     outcomes = {
-        name: play(program, run_keys, batches, workers, str(name) if progress else None)
+        name: play(
+            program, run_keys, batches, workers, name if progress else None, watched.get(name)
+        )
         for name, program in zip(named, compiled, strict=True)
     }
-    _warn(outcomes, batches)
+    problems = _report(outcomes, batches)
     done = outcomes.values()
     data = xr.Dataset(
         {
@@ -116,7 +139,8 @@ def simulate(
         },
         {"policy": list(named), "run": np.arange(runs), "step": steps},
     )
-    return Result(data, {name: [p.message for p in o.problems] for name, o in outcomes.items()})
+    readings = {name: outcomes[name].readings for name in watched}
+    return Result(data, problems, as_dataset(readings, stops) if readings else None)
 
 
 def recorded_steps(horizon: int) -> NDArray[np.int64]:
@@ -141,16 +165,19 @@ def _named(policies: object) -> dict[str, Policy]:
     return dict(named)
 
 
-def _warn(outcomes: dict[str, Outcome], batches: int) -> None:
+def _report(outcomes: dict[str, Outcome], batches: int) -> dict[str, list[str]]:
+    """Warn once for each cause, and return each policy's causes."""
     affected: dict[str, list[str]] = {}
+    problems = {}
     for name, outcome in outcomes.items():
-        share = 100 * outcome.troubled.mean() / batches
-        for problem in outcome.problems:
-            affected.setdefault(problem.message, []).append(f"{name!r} ({share:.3g}%)")
+        share = f"{100 * outcome.troubled.mean() / batches:.3g}% of updates had a problem"
+        extent = {problem.message: share for problem in outcome.problems}
+        readings = [reading for run in outcome.readings for reading in run]
+        counts = collections.Counter(message for r in readings for message in r.problems)
+        extent |= {m: f"{count} of {len(readings)} checkpoints" for m, count in counts.items()}
+        problems[name] = list(extent)
+        for message, amount in extent.items():
+            affected.setdefault(message, []).append(f"{name!r} ({amount})")
     for message, names in affected.items():
-        warnings.warn(
-            f"{message} Policies affected, with the share of their updates that had any "
-            f"problem: {', '.join(names)}.",
-            InferenceWarning,
-            stacklevel=4,
-        )
+        warnings.warn(f"{message} Affected: {', '.join(names)}.", InferenceWarning, stacklevel=4)
+    return problems

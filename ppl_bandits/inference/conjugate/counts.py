@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
+from jax.scipy.special import digamma, polygamma
 
 from ppl_bandits.inference.base import Inference, Plan
 from ppl_bandits.modeling.conjugacy import PAIRS
@@ -55,6 +56,15 @@ class ExactCounts(Inference):
     def sample(self, model: Model, state: State, key: Array) -> Latents:
         """Return one posterior draw."""
         return _draw(model, parameters(model, state), key)
+
+    def moments(self, model: Model, state: State) -> tuple[Array, Array] | None:
+        """Return the moments of a Beta's logit or a Gamma's logarithm."""
+        family, (a, b) = _only_family(model), parameters(model, state)
+        if family is dist.Beta:
+            return digamma(a) - digamma(b), jnp.diag(jnp.sqrt(polygamma(1, a) + polygamma(1, b)))
+        if family is dist.Gamma:
+            return digamma(a) - jnp.log(b), jnp.diag(jnp.sqrt(polygamma(1, a)))
+        return None
 
     def scorer(self, model: Model, state: State, key: Array, scale: Array | None) -> Score:
         """Draw once, with the parameters divided by `scale**2`."""

@@ -24,8 +24,8 @@ from ppl_bandits.rounds import Batch, Problems
 
 _T = TypeVar("_T")
 _PROBES = 8
-# Mean gap in log density per latent, at probes one sd out along every axis. A Beta(1, n) on
-# the logit scale gives 0.2; a funnel gives more than 1.
+# At probes one sd out along every axis: the mean gap in log density per latent, and the worst
+# axis's relative gap in slope. A Beta(1, n) on the logit scale gives 0.2; a funnel more than 1.
 _MAX_GAP = 0.5
 
 
@@ -36,6 +36,8 @@ class State(NamedTuple):
     history: History | None
     informed: Array
     """Whether `gaussian` can stand in for the prior."""
+    doubt: Array
+    """Online, the weight that is left on the latest fit that was far from Gaussian."""
 
 
 class DenseLaplace(GaussianInference):
@@ -60,7 +62,9 @@ class DenseLaplace(GaussianInference):
         else:
             centre, spread = map(proved.blocks.split, model.typical())
             start = BlockGaussian(centre, jax.vmap(jnp.diag)(spread), proved.blocks)
-        return State(start, None if self.online else History.empty(plan), jnp.array(exact))
+        return State(
+            start, None if self.online else History.empty(plan), jnp.array(exact), jnp.zeros(())
+        )
 
     def update(
         self, model: Model, state: State, batch: Batch, fade: Array | None, key: Array
@@ -70,7 +74,7 @@ class DenseLaplace(GaussianInference):
         rank_one = proved.predictor is not None and len(batch.weight) == 1 and fade is None
         if self.online and rank_one and not self.diagonal:
             gaussian, good = _absorb_row(model, old, take(batch, 0), self.tolerance)
-            return state._replace(gaussian=gaussian), {problems.UNCONVERGED: ~good}
+            return state._replace(gaussian=gaussian), {problems.NO_STEP: ~good}
 
         history = None if state.history is None else state.history.extend(batch, fade)
         # Online, the last posterior holds the prior once; what fades of it is topped up.
@@ -107,17 +111,21 @@ class DenseLaplace(GaussianInference):
             problems.UNCONVERGED: ~found.converged,
             problems.INDEFINITE: found.converged & ~good,
         }
+        doubt = state.doubt * kept
         if not proved.glm:
             signs = jnp.sign(random.normal(key_probe, (_PROBES // 2, *start.shape)))
-            probes = found.point + newton.transform(found.root, jnp.concatenate([signs, -signs]))
-            rise = summed(lambda loss: jax.vmap(loss)(probes)) - found.value
-            report[problems.NOT_GAUSSIAN] = good & ~(
-                jnp.abs(rise / model.dim - 0.5).mean() < _MAX_GAP
-            )
+            signs = jnp.concatenate([signs, -signs])
+            probes = found.point + newton.transform(found.root, signs)
+            value, gradient = summed(lambda loss: jax.vmap(jax.value_and_grad(loss))(probes))
+            gap = jnp.abs((value - found.value) / model.dim - 0.5).mean()
+            steepness = (signs * newton.transform(found.root.mT, gradient)).mean(0)
+            worst = jnp.maximum(gap, jnp.abs(steepness - 1).max())
+            doubt = jnp.maximum(doubt, good & ~(worst < _MAX_GAP))
+            report[problems.NOT_GAUSSIAN] = doubt > 0.1
         root = _diagonal_root(found.root) if self.diagonal else found.root
         new = BlockGaussian(old.blocks.split(point(found.point)), old.root @ root, old.blocks)
         informed = state.informed | (good & (batch.weight > 0).any())
-        return State(select(good, new, old), history, informed), report
+        return State(select(good, new, old), history, informed, doubt), report
 
 
 def _diagonal_root(root: Array) -> Array:

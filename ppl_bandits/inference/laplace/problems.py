@@ -7,6 +7,11 @@ UNCONVERGED = Problem(
     "has no mode: write it non-centred and use NUTS(). Otherwise raise max_steps.",
     failed=True,
 )
+NO_STEP = Problem(
+    "Online Laplace found no mode for a batch of rows, and left them out. Rescale huge inputs or "
+    "rewards, or raise max_steps.",
+    failed=True,
+)
 INDEFINITE = Problem(
     "Laplace stopped where the posterior's curvature is flat or not positive, so it kept its "
     "previous posterior. Give every latent a proper prior, or use NUTS().",
@@ -14,6 +19,6 @@ INDEFINITE = Problem(
 )
 NOT_GAUSSIAN = Problem(
     "One standard deviation from its mode, the posterior is far from Laplace's Gaussian, as is "
-    "usual in a hierarchy. Use NUTS().",
+    "usual in a hierarchy or for an unknown scale with few rows. Use NUTS().",
     failed=True,
 )

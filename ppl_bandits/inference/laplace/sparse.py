@@ -68,7 +68,7 @@ class SparseLaplace(GaussianInference):
         old_sd = sd.at[touched].get(mode="clip")
         mean = mean.at[touched].add(move * old_sd, mode="drop")
         sd = sd.at[touched].set(old_sd * jax.lax.rsqrt(curvature), mode="drop")
-        return State(FactorGaussian.diagonal(mean, sd)), {problems.UNCONVERGED: ~good}
+        return State(FactorGaussian.diagonal(mean, sd)), {problems.NO_STEP: ~good}
 
     def _mode(
         self, model: Model, design: "_Design", start: Array, batch: Batch
@@ -98,7 +98,7 @@ class SparseLaplace(GaussianInference):
                 return first, direction @ direction + curvature @ change**2
 
             one = jnp.ones(())
-            length = increasing_root(along, 0 * one, one, one, 1e-3)
+            length = increasing_root(along, 0 * one, one, one, 1e-3 / (1 + jnp.abs(change).max()))
             return u + length * direction, -gradient @ direction, count + 1
 
         u, decrement, _ = jax.lax.while_loop(

@@ -4,12 +4,11 @@ import equinox as eqx
 
 from ppl_bandits.inference.base import Inference, Plan, Selector
 from ppl_bandits.inference.nuts.engine import WarmNUTS
-from ppl_bandits.inference.pool import needed_effective_size
+from ppl_bandits.inference.pool import check_pool_size, needed_effective_size
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.numerics.arguments import check_choice, integer_field, number_field
 
 MAX_DENSE = 64
-MAX_POOL_NUMBERS = 2**28
 
 
 class NUTS(Selector):
@@ -52,12 +51,8 @@ class NUTS(Selector):
         pool = min(max(2 * plan.draws, 4), 1000)
         samples = self.num_samples or (-(-pool // chains) if plan.sequential else 1000)
         dense = model.dim <= MAX_DENSE if self.dense_mass is None else self.dense_mass
-        if chains * model.dim * (samples + dense * 3 * model.dim) > MAX_POOL_NUMBERS:
-            raise ValueError(
-                f"NUTS would keep {chains * samples:,} draws of {model.dim:,} latents, past the "
-                f"limit of {MAX_POOL_NUMBERS:,} numbers. Lower num_samples, leave dense_mass "
-                "off, or use SVI(guide='meanfield')."
-            )
+        vectors = chains * (samples + dense * 3 * model.dim)
+        check_pool_size("NUTS", vectors, model.dim, "Lower num_samples, leave dense_mass off")
         warmup = 150 if plan.sequential else 1000
         return WarmNUTS(
             warmup if self.num_warmup is None else self.num_warmup,

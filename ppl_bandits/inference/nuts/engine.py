@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ppl_bandits.inference.base import Plan
+from ppl_bandits.inference.base import Draws, Plan
 from ppl_bandits.inference.history import History
 from ppl_bandits.inference.nuts.chain import Chain, Sampler, Stats, run_chain
 from ppl_bandits.inference.pool import PoolInference
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.batching import all_finite, mapped
+from ppl_bandits.numerics.batching import all_finite, mapped, take
 from ppl_bandits.rounds import Batch, Problem, Problems
 
 STUCK = Problem(
@@ -40,6 +40,7 @@ _MEMORY = 500  # transitions over which rare events are counted in a bandit
 _RETUNE_BELOW = 0.5  # acceptance, as a share of the target
 _STUCK_BELOW = 0.1
 _STEP_GAIN = 0.25
+_EXAMINED_CHAINS = 4
 
 
 class State(NamedTuple):
@@ -95,18 +96,37 @@ class WarmNUTS(PoolInference):
             jnp.zeros(model.dim),
         )
 
-    def update(
-        self, model: Model, state: State, batch: Batch, fade: Array | None, key: Array
-    ) -> tuple[State, Problems]:
-        """Continue the chains on all the rows, tuning them first if that is due."""
-        history = state.history.extend(batch, fade)
+    def _sampler(self, model: Model, history: History) -> Sampler:
         centre, spread = model.typical()
-        sampler = Sampler(
+        return Sampler(
             functools.partial(history.log_posterior, model),
             lambda key: centre + 3 * spread * random.normal(key, centre.shape),
             self.target_accept,
             self.max_tree_depth,
         )
+
+    def examine(self, model: Model, state: State, key: Array, count: int) -> Draws:
+        """Return a fit's chains. A bandit's pool is small, so its chains run on, as tuned."""
+        draws = state.pool, state.stats
+        if self.sequential:
+            number = max(self.num_chains, _EXAMINED_CHAINS)
+            sampler = self._sampler(model, state.history)
+            room = take(draws, (0, jnp.zeros(count // number, int)))
+            draws = jax.lax.map(
+                lambda x: run_chain(sampler, x[0], jnp.array(0), _BURN_IN, room, x[1])[1],
+                (
+                    take(state.chains, jnp.arange(number) % self.num_chains),
+                    random.key_array(key, number),
+                ),
+            )
+        return Draws(draws[0], None, draws[1]._asdict())
+
+    def update(
+        self, model: Model, state: State, batch: Batch, fade: Array | None, key: Array
+    ) -> tuple[State, Problems]:
+        """Continue the chains on all the rows, tuning them first if that is due."""
+        history = state.history.extend(batch, fade)
+        sampler = self._sampler(model, history)
         until_tuning = state.until_tuning - batch.weight.sum()
         due = until_tuning <= 0
 

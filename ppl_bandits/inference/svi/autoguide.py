@@ -16,7 +16,7 @@ from numpyro.distributions.transforms import biject_to
 from numpyro.infer import autoguide
 from numpyro.infer.util import log_density
 
-from ppl_bandits.inference.base import Inference, Plan
+from ppl_bandits.inference.base import Draws, Inference, Plan
 from ppl_bandits.inference.history import History
 from ppl_bandits.inference.svi import problems
 from ppl_bandits.modeling.graph import TRACING
@@ -105,6 +105,11 @@ class AutoguideSVI(Inference):
     def sample(self, model: Model, state: State, key: Array) -> Latents:
         """Return one draw from the guide."""
         return model.constrain(_Guide(self.make, model, key).draw(state.params, key)[0])
+
+    def examine(self, model: Model, state: State, key: Array, count: int) -> Draws:
+        """Return draws with their log density."""
+        z, log_density = _Guide(self.make, model, key).draws(state.params, key, count)
+        return Draws(z[None], log_density[None])
 
     def update(
         self, model: Model, state: State, batch: Batch, fade: Array | None, key: Array

@@ -1,0 +1,1 @@
+"""Measures how far an approximate posterior is from the exact one."""

@@ -1,0 +1,163 @@
+"""Simulation-based calibration (Talts and others, 2018)."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+from jax import Array
+from numpy.typing import NDArray
+from scipy.special import chdtrc
+
+from ppl_bandits.fitting.fit import from_scratch, plan_for
+from ppl_bandits.inference.auto import Auto
+from ppl_bandits.inference.base import Inference, Plan, check_inference
+from ppl_bandits.modeling.data import read_data
+from ppl_bandits.modeling.generation import Generator
+from ppl_bandits.modeling.model import Model, element_names
+from ppl_bandits.modeling.program import pack
+from ppl_bandits.numerics import random
+from ppl_bandits.numerics.arguments import check_integer, check_seed
+from ppl_bandits.numerics.precision import in_float64
+from ppl_bandits.rounds import Batch
+
+DRAWS = 199
+"""Posterior draws behind each rank. With 200 possible ranks, the intervals fall between them."""
+LEVELS = (50, 80, 95)
+_FALSE_ALARM = 0.01
+_MOMENTS = 4
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Calibration:
+    """The outcome of `calibrate`.
+
+    Attributes
+    ----------
+    ranks
+        A row for each simulation and a column for each latent element and the log likelihood:
+        how many of 199 posterior draws fell below the truth.
+    table
+        A row for each of those columns: the share of simulations whose central 50%, 80% and 95%
+        intervals held the truth, and the `p_value` of a test that the ranks are uniform.
+    unhealthy
+        The share of fits whose quick checks found a problem.
+    """
+
+    ranks: pd.DataFrame
+    table: pd.DataFrame
+    unhealthy: float
+
+    @property
+    def ok(self) -> bool:
+        """True unless a rank is clearly not uniform. A right method fails about once in 100."""
+        return bool(self.table["p_value"].min() * len(self.table) > _FALSE_ALARM)
+
+    def __repr__(self) -> str:
+        verdict = "No miscalibration found" if self.ok else "Not calibrated"
+        return f"{verdict} in {len(self.ranks):,} simulations\n{self.table.round(3)}"
+
+
+@in_float64
+def calibrate(
+    model: Callable[..., Any],
+    inference: Inference = Auto(),
+    simulations: int = 500,
+    seed: int = 0,
+    **data: Any,
+) -> Calibration:
+    """Check that a method's intervals hold the truth as often as they claim.
+
+    Each simulation draws latents from the prior, draws rewards for the given rows, fits them,
+    and ranks the truth among the posterior draws. Exact inference makes the ranks uniform. The
+    log likelihood is ranked too, which exposes a method that ignores data or correlations.
+
+    Parameters
+    ----------
+    model
+        A NumPyro reward model with proper priors and no `factor`.
+    inference
+        The method to check.
+    simulations
+        How many data sets to draw and fit.
+    seed
+        A non-negative integer.
+    **data
+        The rows, as for `fit`. Any `reward` is replaced.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> pb.calibrate(pb.models.gaussian, arm=[0, 0, 1], num_arms=2).ok
+    True
+    """
+    check_inference(inference)
+    count, key = (
+        check_integer("simulations", simulations, 20),
+        random.key_from_seed(check_seed(seed)),
+    )
+    given, (rows, _, weight) = read_data(model, data, complete=False)
+    if not weight.any() or ("arm" in given.caller.inputs and data.get("arm") is None):
+        raise ValueError(
+            "calibrate needs rows to draw rewards for. Pass arm=, context= or features=."
+        )
+    generator = Generator(model, rows, given.num_arms, {}, "calibrate")
+    read = generator.model
+    for name, form in read.forms.items():
+        if form.altered or name not in (*read.shapes, *read.observed):
+            raise ValueError(
+                f"The site {name!r} has {form.altered or 'fixed data'}, so data cannot be drawn "
+                "from the model as it is fitted. Use compare_posteriors."
+            )
+    if not jax.jit(read.in_bounds)(rows).all():
+        raise ValueError("An index is out of range for an array in the model. Check the rows.")
+    example = jax.device_get(_simulated(generator, Batch(rows, None, weight), key)[1])
+    plan = plan_for(example)
+    prepared = inference.prepare(read, plan)
+    found = [_rank(generator, prepared, plan, example, k) for k in random.key_array(key, count)]
+    ranks, troubled = (np.array(part) for part in zip(*jax.device_get(found), strict=True))
+    names = [*element_names(read.shapes), "log_likelihood"]
+    off_centre = 200 * np.abs((ranks + 0.5) / (DRAWS + 1) - 0.5)
+    columns = {f"coverage_{level}": (off_centre < level).mean(0) for level in LEVELS}
+    table = pd.DataFrame(
+        columns | {"p_value": _uniformity(ranks)}, pd.Index(names, name="quantity")
+    )
+    return Calibration(pd.DataFrame(ranks, columns=names), table, float(troubled.mean()))
+
+
+@eqx.filter_jit
+def _simulated(generator: Generator, design: Batch, key: Array) -> tuple[dict[str, Array], Batch]:
+    key_latents, key_rewards = random.split(key)
+    truth = generator.latents(key_latents)
+    return truth, design._replace(reward=generator.rewards(truth, design.rows, key_rewards))
+
+
+@eqx.filter_jit
+def _rank(
+    generator: Generator, inference: Inference, plan: Plan, design: Batch, key: Array
+) -> tuple[Array, Array]:
+    model: Model = generator.model
+    key_data, key_fit, key_draws, key_ties = random.split(key, 4)
+    truth, batch = _simulated(generator, design, key_data)
+    state, problems = from_scratch(model, inference, plan, batch, key_fit)
+
+    def quantities(latents: dict[str, Array]) -> Array:
+        fit = model.log_likelihood(model.unconstrain(latents), batch)
+        return jnp.append(pack(latents, model.shapes), fit)
+
+    draws = jax.vmap(quantities)(inference.sample_many(model, state, key_draws, DRAWS))
+    true = quantities(truth)
+    tied = (random.uniform(key_ties, true.shape) * ((draws == true).sum(0) + 1)).astype(int)
+    return (draws < true).sum(0) + tied, jnp.array(list(problems.values())).any()
+
+
+def _uniformity(ranks: NDArray[Any]) -> NDArray[Any]:
+    """Return p-values of Neyman's smooth test, which is sharp against bias and wrong spread."""
+    grid = np.vander(np.linspace(-1, 1, DRAWS + 1), _MOMENTS + 1, increasing=True)
+    polynomials = np.linalg.qr(grid)[0][:, 1:] * np.sqrt(DRAWS + 1)
+    statistic = len(ranks) * (polynomials[ranks].mean(0) ** 2).sum(-1)
+    return np.asarray(chdtrc(_MOMENTS, statistic))

@@ -1,0 +1,109 @@
+"""What is measured of one posterior, and the distance between two."""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.typing import NDArray
+
+from ppl_bandits.fitting.posterior import MAX_EXAMINED, Fitted
+from ppl_bandits.inference.base import Inference, check_inference
+from ppl_bandits.inference.conjugate import Conjugate
+from ppl_bandits.inference.nuts import NUTS
+from ppl_bandits.modeling.model import Model
+from ppl_bandits.modeling.structure import structure
+from ppl_bandits.rounds import Candidates
+
+OCCASIONS = 32
+"""How many contexts or rounds the chances of choosing each arm are compared at."""
+
+
+class Summary(NamedTuple):
+    """A posterior in unconstrained space."""
+
+    z: NDArray[Any]
+    """Draws `[count, dim]`."""
+    mean: NDArray[Any]
+    root: NDArray[Any]
+    sampled: bool
+    """Whether the mean and the root come from the draws, and so are noisy."""
+    choices: NDArray[Any] | None
+    """The chance of choosing each candidate `[occasions, candidates]`."""
+
+
+def choose_reference(model: Model, reference: Inference | None) -> Inference:
+    """Return the user's reference, else the exact method, else a long NUTS run."""
+    if model.dim > MAX_EXAMINED:
+        raise ValueError(
+            f"Posteriors are compared over all directions, for up to {MAX_EXAMINED:,} latents, "
+            f"but the model has {model.dim:,}. Compare them on a smaller version of it."
+        )
+    if reference is None:
+        exact = structure(model).conjugate is not None
+        return Conjugate() if exact else NUTS(num_samples=2500, target_accept_prob=0.95)
+    check_inference(reference)
+    return reference
+
+
+def summarise(fitted: Fitted, offers: Candidates | None, key: Array | None = None) -> Summary:
+    """Measure a posterior. With a `key`, take fresh draws and measure by them alone."""
+    model = fitted.model
+    z = (fitted.draws if key is None else fitted.examine(key)).z.reshape(-1, model.dim)
+    moments = (
+        jax.device_get(_moments(model, fitted.inference, fitted.state)) if key is None else None
+    )
+    with np.errstate(all="ignore"):
+        mean, root = moments or _sample_moments(z)
+    choices = None if offers is None else np.asarray(_choices(model, z, offers))
+    return Summary(z, mean, root, moments is None, choices)
+
+
+def _sample_moments(z: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    deviations = np.vstack([z - z.mean(0), np.zeros((z.shape[1],) * 2)]) / np.sqrt(len(z) - 1)
+    return z.mean(0), np.asarray(np.linalg.qr(deviations, mode="r")).T
+
+
+@eqx.filter_jit
+def _moments(model: Model, inference: Inference, state: Any) -> tuple[Array, Array] | None:
+    return inference.moments(model, state)
+
+
+@eqx.filter_jit
+def _choices(model: Model, z: Array, offers: Candidates) -> Array:
+    def chances(offer: Candidates) -> Array:
+        def winners(z: Array) -> Array:
+            values = jnp.where(
+                offer.eligible, model.value(model.constrain(z), offer.rows), -jnp.inf
+            )
+            best = offer.eligible & ~(values < values.max())  # a NaN makes the choice random
+            return best / best.sum()
+
+        return jnp.mean(jax.lax.map(winners, z, batch_size=500), 0)
+
+    found: Array = jax.lax.map(chances, offers)
+    return found
+
+
+def relative_root(summary: Summary, reference: Summary) -> NDArray[Any]:
+    """Return a posterior's root in coordinates where the reference has unit covariance."""
+    return np.linalg.solve(reference.root, summary.root)
+
+
+def distance(summary: Summary, reference: Summary) -> dict[str, float]:
+    """Return the four measures of distance; NaN where one cannot be taken."""
+    measures = dict.fromkeys(("mean_error", "sd_ratio_min", "sd_ratio_max", "choice_tv"), np.nan)
+    usable = all(np.isfinite(x.root).all() for x in (summary, reference))
+    if usable and np.linalg.slogdet(reference.root).sign:
+        ratios = np.linalg.svd(relative_root(summary, reference), compute_uv=False)
+        errors = np.abs(summary.mean - reference.mean) / np.linalg.norm(reference.root, axis=1)
+        measures |= {
+            "mean_error": errors.max(),
+            "sd_ratio_min": ratios[-1],
+            "sd_ratio_max": ratios[0],
+        }
+    if summary.choices is not None and reference.choices is not None:
+        measures["choice_tv"] = np.abs(summary.choices - reference.choices).sum(-1).mean() / 2
+    return measures

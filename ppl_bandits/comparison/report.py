@@ -1,0 +1,201 @@
+"""Compares several methods' posteriors on one data set."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+
+from ppl_bandits.comparison.distance import (
+    OCCASIONS,
+    Summary,
+    choose_reference,
+    distance,
+    summarise,
+)
+from ppl_bandits.fitting.fit import fit_batch, plan_for
+from ppl_bandits.inference.base import Inference, check_inference
+from ppl_bandits.modeling.data import as_arrays, padded, read_data
+from ppl_bandits.modeling.model import Model
+from ppl_bandits.numerics import random
+from ppl_bandits.numerics.arguments import check_seed
+from ppl_bandits.numerics.batching import take
+from ppl_bandits.numerics.precision import in_float64
+from ppl_bandits.rounds import Batch, Candidates, InferenceWarning, Rows
+
+REFERENCE = "reference"
+_NO_NOISE = {"mean_error": 0.0, "sd_ratio_min": 1.0, "sd_ratio_max": 1.0}
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Comparison:
+    """The outcome of `compare_posteriors`.
+
+    Attributes
+    ----------
+    table
+        A row for each method, and the noise floor in the row "reference".
+
+        ============  ======================================================================
+        mean_error    the largest error of a mean, in reference standard deviations
+        sd_ratio_min  the smallest and largest ratio of standard deviations, the method's
+        sd_ratio_max  over the reference's, in any direction
+        choice_tv     the total variation between the two chances of choosing each arm
+        pareto_k      for Laplace and SVI; 0 where the importance weights are all equal
+        seconds       the time of the fit, without compilation and checks
+        healthy       whether the method's own checks found no problem
+        close         mean_error <= 0.25, both ratios from 0.8 to 1.25 and choice_tv <= 0.1,
+                      each widened by the noise floor where draws were used to measure it
+        ============  ======================================================================
+    problems
+        For each row, the sentences behind `healthy`.
+    """
+
+    table: pd.DataFrame
+    problems: dict[str, list[str]]
+    _model: Model
+    _summaries: dict[str, Summary]
+
+    def __repr__(self) -> str:
+        notes = [f"{name}: {text}" for name, found in self.problems.items() for text in found]
+        return "\n".join([self.table.round(3).to_string(), *notes])
+
+
+@in_float64
+def compare_posteriors(
+    model: Callable[..., Any],
+    methods: Mapping[str, Inference],
+    reference: Inference | None = None,
+    seed: int = 0,
+    *,
+    candidates: Any = None,
+    **data: Any,
+) -> Comparison:
+    """Fit a model by several methods, and measure how far each posterior is from a reference.
+
+    Moments are compared in unconstrained space, exactly where a method has a formula for them.
+
+    Parameters
+    ----------
+    model
+        A NumPyro reward model with up to 1,000 latents.
+    methods
+        Inference methods by name.
+    reference
+        By default the exact posterior where one is proved, and else 10,000 NUTS draws.
+    seed
+        A non-negative integer.
+    candidates
+        For a model with `features`, those of each arm, `[arms, ...]`. Without them
+        `choice_tv` is NaN. Every arm is offered at up to 32 of the data's contexts.
+    **data
+        As for `fit`.
+
+    Warns
+    -----
+    InferenceWarning
+        If the reference cannot be trusted; no method is then called close. The methods' own
+        problems are in the report.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> data = {"arm": [0, 0, 1], "reward": [0.3, 1.1, 0.5], "num_arms": 2}
+    >>> report = pb.compare_posteriors(pb.models.gaussian, {"laplace": pb.Laplace()}, **data)
+    >>> bool(report.table.loc["laplace", "close"])
+    True
+    """
+    if not isinstance(methods, Mapping) or not methods or REFERENCE in methods:
+        raise ValueError(
+            "methods must be a dict such as {'laplace': pb.Laplace()}, with no name 'reference', "
+            f"but got {methods!r}."
+        )
+    for method in methods.values():
+        check_inference(method)
+    key_method, key_reference, key_floor = random.split(random.key_from_seed(check_seed(seed)), 3)
+    read, batch = read_data(model, data)
+    offers, batch = _offers(read, batch, candidates), padded(batch)
+    everything = {**methods, REFERENCE: choose_reference(read, reference)}
+    prepared = {name: method.prepare(read, plan_for(batch)) for name, method in everything.items()}
+    truth = fit_batch(read, prepared[REFERENCE], batch, key_reference)
+    fits = {name: fit_batch(read, method, batch, key_method) for name, method in prepared.items()}
+    summaries = {
+        name: summarise(fitted, offers, key_floor if name == REFERENCE else None)
+        for name, fitted in fits.items()
+    }
+    exact = summarise(truth, offers)
+    rows: dict[str, dict[str, Any]] = {name: distance(s, exact) for name, s in summaries.items()}
+    problems = {name: list(fitted.health.problems) for name, fitted in fits.items()}
+    floor, problems[REFERENCE] = dict(rows[REFERENCE]), list(truth.health.problems)
+    if not (
+        floor["mean_error"] < 0.5 and floor["sd_ratio_min"] > 0.45 and floor["sd_ratio_max"] < 1.6
+    ):
+        problems[REFERENCE].append(
+            "Two samples from it differ widely. Pass a reference with more draws, or SMC() if "
+            "the posterior has several modes."
+        )
+    if problems[REFERENCE]:
+        message = f"The reference cannot be trusted. {' '.join(problems[REFERENCE])}"
+        warnings.warn(message, InferenceWarning, stacklevel=3)
+    for name, row in rows.items():
+        noise = floor if summaries[name].sampled or exact.sampled else floor | _NO_NOISE
+        row.update(
+            pareto_k=fits[name].health.statistics.get("pareto_k", np.nan),
+            seconds=fits[name].seconds,
+            healthy=not problems[name],
+            close=not problems[REFERENCE] and _close(row, noise),
+        )
+    table = pd.DataFrame(list(rows.values()), pd.Index(list(rows), name="method"))
+    return Comparison(table, problems, read, summaries | {REFERENCE: exact})
+
+
+def _close(row: dict[str, float], noise: dict[str, float]) -> bool:
+    return bool(
+        row["mean_error"] <= 0.25 + noise["mean_error"]
+        and row["sd_ratio_min"] >= 0.8 * min(noise["sd_ratio_min"], 1)
+        and row["sd_ratio_max"] <= 1.25 * max(noise["sd_ratio_max"], 1)
+        and not row["choice_tv"] > 0.1 + noise["choice_tv"]
+    )
+
+
+def _offers(model: Model, batch: Batch, candidates: Any) -> Candidates | None:
+    """Offer every arm at contexts spread through the data, if the arms are known."""
+    rows, features = batch.rows, as_arrays("candidates", candidates)
+    count = model.num_arms or (int(rows.arm.max()) + 1 if "arm" in model.caller.inputs else 0)
+    if features is not None:
+        found, wanted = (jax.tree.map(lambda x: x.shape[1:], f) for f in (features, rows.features))
+        lengths = {len(x) for x in jax.tree.leaves(features)}
+        if found != wanted or 0 in lengths or lengths != {model.num_arms or min(lengths)}:
+            raise ValueError(
+                f"candidates must hold a row of features, of shape {wanted}, for each arm, but "
+                f"has {sorted(lengths)} rows of shape {found}."
+            )
+        count = min(lengths)
+        features = jax.tree.map(_like, features, rows.features)
+    if not count or model.unscorable or (features is None and rows.features is not None):
+        return None
+    occasions = 1 if rows.context is None else min(OCCASIONS, len(rows.arm))
+    index = np.linspace(0, len(rows.arm) - 1, occasions).astype(int)
+    offers = jax.vmap(
+        lambda i: Candidates(jnp.arange(count), take(_on_device(rows), i).context, features)
+    )(index)
+    if not jax.jit(jax.vmap(lambda offer: model.in_bounds(offer.rows)))(offers).all():
+        raise ValueError("A candidate is out of range for an array in the model. Leave it out.")
+    return offers
+
+
+def _on_device(rows: Rows) -> Rows:
+    return Rows(None, jax.tree.map(jnp.asarray, rows.context))
+
+
+def _like(candidates: Any, features: Any) -> Any:
+    cast = candidates.astype(features.dtype)
+    if not np.array_equal(cast, candidates):
+        raise ValueError(
+            "The data's features are whole numbers, but candidates are not. Pass floats for both."
+        )
+    return cast

@@ -1,0 +1,63 @@
+"""Lays a posterior out in the container of whichever ArviZ is installed."""
+
+import warnings
+from typing import Any
+
+import jax
+import numpy as np
+import xarray as xr
+
+from ppl_bandits.modeling.model import Model
+from ppl_bandits.numerics.batching import take
+from ppl_bandits.rounds import Batch
+
+
+def latent_dims(model: Model, name: str) -> list[str]:
+    """Name a latent's axes by their plates."""
+    shape = model.shapes[name]
+    plates = {axis + len(shape): plate for plate, axis in model.forms[name].plates}
+    taken = {*model.shapes, "chain", "draw"}
+    return [
+        plates[axis] if plates.get(axis, name) not in taken else f"{name}_dim_{axis}"
+        for axis in range(len(shape))
+    ]
+
+
+def to_arviz(
+    model: Model,
+    latents: dict[str, Any],
+    stats: dict[str, Any] | None,
+    batch: Batch | None,
+    arms: list[Any] | None,
+) -> Any:
+    """Build the container from latents and statistics `[chains, draws, ...]`."""
+    lead = ("chain", "draw")
+    posterior = xr.Dataset({n: ((*lead, *latent_dims(model, n)), latents[n]) for n in model.shapes})
+    groups = {"posterior": posterior}
+    if stats is not None:
+        groups["sample_stats"] = xr.Dataset({name: (lead, x) for name, x in stats.items()})
+    if batch is not None:
+        rows, reward, _ = take(jax.device_get(batch), np.asarray(batch.weight) > 0)
+        single = model.observed[0] if len(model.observed) == 1 else "reward"
+        groups["observed_data"] = _table(reward if isinstance(reward, dict) else {single: reward})
+        groups["constant_data"] = _table(rows._asdict())
+    for name, group in groups.items():
+        groups[name] = group.assign_coords({d: np.arange(n) for d, n in group.sizes.items()})
+    if arms is not None and posterior.sizes.get("arm") == len(arms):
+        groups["posterior"] = groups["posterior"].assign_coords(arm=arms)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)  # 0.23 announces 1.0 once a day
+        import arviz
+    if arviz.__version__.startswith("0."):
+        return arviz.InferenceData(**groups)  # type: ignore[arg-type, unused-ignore]
+    return xr.DataTree.from_dict(groups)
+
+
+def _table(columns: dict[str, Any]) -> xr.Dataset:
+    named = {
+        "_".join(str(part.key) for part in path).replace("/", "_"): x
+        for path, x in jax.tree.leaves_with_path(columns)
+    }
+    return xr.Dataset(
+        {n: (("row", *(f"{n}_dim_{i}" for i in range(1, x.ndim))), x) for n, x in named.items()}
+    )

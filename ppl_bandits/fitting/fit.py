@@ -1,0 +1,89 @@
+"""One fit of a model to a data set."""
+
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+from jax import Array
+
+from ppl_bandits.fitting.posterior import Fitted, Posterior
+from ppl_bandits.inference.auto import Auto
+from ppl_bandits.inference.base import Inference, Plan, check_inference
+from ppl_bandits.modeling.data import padded, read_data
+from ppl_bandits.modeling.model import Model
+from ppl_bandits.numerics import random
+from ppl_bandits.numerics.arguments import check_seed
+from ppl_bandits.numerics.batching import take
+from ppl_bandits.numerics.precision import in_float64
+from ppl_bandits.rounds import Batch, InferenceWarning, Problems
+
+
+def plan_for(batch: Batch) -> Plan:
+    """Return the plan of a single fit to `batch`."""
+    example = take(batch, slice(1))._replace(weight=np.zeros(1))
+    return Plan(example, len(batch.weight), draws=1, sequential=False)
+
+
+@eqx.filter_jit
+def from_scratch(
+    model: Model, inference: Inference, plan: Plan, batch: Batch, key: Array
+) -> tuple[Any, Problems]:
+    """Return the state after one update from the prior, and that update's problems."""
+    key_init, key_update = random.split(key)
+    return inference.update(model, inference.init(model, plan, key_init), batch, None, key_update)
+
+
+def fit_batch(model: Model, prepared: Inference, batch: Batch, key: Array) -> Fitted:
+    """Run a prepared method on checked rows, and time it apart from its compilation."""
+    key_fit, key_examine = random.split(key)
+    arguments = model, prepared, plan_for(batch), batch, key_fit
+    compiled = from_scratch.lower(*arguments).compile()  # type: ignore[attr-defined]
+    began = time.perf_counter()
+    state, problems = jax.block_until_ready(compiled(*arguments))
+    seconds = time.perf_counter() - began
+    found = [problem for problem, flag in jax.device_get(problems).items() if flag]
+    return Fitted(model, prepared, state, batch, found, key_examine, seconds=seconds)
+
+
+@in_float64
+def fit(
+    model: Callable[..., Any], inference: Inference = Auto(), seed: int = 0, **data: Any
+) -> Posterior:
+    """Fit a reward model to data.
+
+    Parameters
+    ----------
+    model
+        A NumPyro reward model.
+    inference
+        The method to use.
+    seed
+        A non-negative integer.
+    **data
+        The model's own arguments: `arm`, `context`, `features`, `reward` and `num_arms`, as
+        lists, arrays or pandas objects. With no rows, the result is the prior.
+
+    Warns
+    -----
+    InferenceWarning
+        Once for each problem in the posterior's `health`.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> posterior = pb.fit(pb.models.bernoulli, arm=[0, 0, 1], reward=[1, 1, 0], num_arms=2)
+    >>> posterior.sample(1000)["rate"].shape
+    (1000, 2)
+    """
+    check_inference(inference)
+    key = random.key_from_seed(check_seed(seed))
+    read, batch = read_data(model, data)
+    batch = padded(batch)
+    fitted = fit_batch(read, inference.prepare(read, plan_for(batch)), batch, key)
+    for message in fitted.health.problems:
+        warnings.warn(message, InferenceWarning, stacklevel=3)
+    return Posterior(fitted)

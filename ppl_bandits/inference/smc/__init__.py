@@ -1,0 +1,49 @@
+"""Sequential Monte Carlo."""
+
+from ppl_bandits.inference.base import Inference, Plan, Selector
+from ppl_bandits.inference.pool import check_pool_size, needed_effective_size
+from ppl_bandits.inference.smc.engine import TemperedSMC
+from ppl_bandits.modeling.generation import prior_sampler
+from ppl_bandits.modeling.model import Model
+from ppl_bandits.numerics.arguments import integer_field
+
+
+class SMC(Selector):
+    """Weighted particles that start from the prior and follow the data (Chopin, 2002).
+
+    Most updates only reweight the particles by the new rows. When that would halve their
+    effective number, the rows are taken in gradually, and at each stage the particles are
+    resampled and moved by Hamiltonian Monte Carlo on all the rows. Every mode that the prior
+    reaches is followed. The priors must be proper.
+
+    Parameters
+    ----------
+    num_particles
+        The default is 500 in a bandit and 4,000 in `fit`.
+    max_moves
+        The most moves after one resampling. They end sooner once the particles have forgotten
+        where they started.
+    """
+
+    num_particles: int | None = integer_field("num_particles", None, low=8)
+    max_moves: int = integer_field("max_moves", 10)
+
+    def prepare(self, model: Model, plan: Plan) -> Inference:
+        """Refuse a prior that cannot be drawn from."""
+        for name in model.shapes:
+            form = model.forms[name]
+            if form.altered or form.family.__name__ == "ImproperUniform":
+                fault = f"has {form.altered}" if form.altered else "is improper"
+                raise ValueError(
+                    f"SMC starts from draws of the prior, but the prior of {name!r} {fault}. "
+                    "Give it a plain proper prior, or use NUTS()."
+                )
+        count = self.num_particles or (500 if plan.sequential else 4000)
+        check_pool_size("SMC", count, model.dim, "Lower num_particles")
+        return TemperedSMC(
+            prior_sampler(model, plan.example),
+            count,
+            self.max_moves,
+            plan.sequential,
+            max(needed_effective_size(plan), 25),
+        )

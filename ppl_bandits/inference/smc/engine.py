@@ -1,0 +1,215 @@
+"""Reweighting, tempering and resampling."""
+
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ppl_bandits.inference.base import Inference, Plan
+from ppl_bandits.inference.history import History
+from ppl_bandits.inference.smc.moves import move
+from ppl_bandits.modeling.graph import Traced
+from ppl_bandits.modeling.model import Latents, Model
+from ppl_bandits.numerics import random
+from ppl_bandits.numerics.batching import rarely
+from ppl_bandits.rounds import Batch, Problem, Problems
+
+LOST = Problem(
+    "SMC could not take in the new rows: no particle explains them, or they lie too far from the "
+    "prior. Check that the priors cover the data's scale, or use NUTS().",
+    failed=True,
+)
+STUCK = Problem(
+    "Most SMC particles stopped moving, so they are copies of a few. Check that the model's "
+    "gradient is finite, write any hierarchy non-centred, or raise max_moves.",
+    failed=True,
+)
+UNMIXED = Problem(
+    "SMC's moves barely mixed the particles, so they may miss part of the posterior. Write any "
+    "hierarchy non-centred, or raise max_moves.",
+)
+SMALL_POOL = Problem(
+    "The SMC particles have a small effective sample size for the decisions that share them. "
+    "Raise num_particles.",
+)
+
+_MAX_STAGES = 500
+_NUMBERS_AT_ONCE = 2**22
+
+
+class State(NamedTuple):
+    """The particles `[count, dim]` and the rows."""
+
+    pool: Array
+    log_weight: Array
+    cumulative: Array
+    """The running sum of the normalised weights, to draw from."""
+    past: Array
+    """With forgetting, each particle's log likelihood of the history."""
+    step_size: Array
+    history: History
+    fresh: Array
+    """Whether the particles have yet to meet the model's `factor` terms."""
+
+
+class _Stage(NamedTuple):
+    pool: Array
+    log_weight: Array
+    past: Array
+    step_size: Array
+    unmoved: Array
+    memory: Array
+
+
+def _effective_size(log_weight: Array) -> Array:
+    weight = jnp.exp(log_weight - log_weight.max())
+    return weight.sum() ** 2 / (weight**2).sum()
+
+
+def _cumulative(log_weight: Array) -> Array:
+    return jnp.cumsum(jax.nn.softmax(log_weight))
+
+
+def _systematic(cumulative: Array, key: Array, count: int) -> Array:
+    points = (random.uniform(key) + jnp.arange(count)) / count * cumulative[-1]
+    return jnp.searchsorted(cumulative, points, side="right")
+
+
+def _share_to_take(log_weight: Array, gain: Array, left: Array) -> Array:
+    """Return the largest share of `gain`, up to `left`, that keeps half the particles effective."""
+
+    def too_much(halvings: Array | float) -> Array:
+        return ~(_effective_size(log_weight + left * 0.5**halvings * gain) >= len(gain) / 2)
+
+    def bisect(number: Array, halvings: Array) -> Array:
+        trial = halvings - 64 * 0.5**number
+        return jnp.where(too_much(trial), halvings, trial)
+
+    halvings = rarely(
+        too_much(0.0), lambda: jax.lax.fori_loop(0, 14, bisect, jnp.array(128.0)), jnp.zeros(())
+    )
+    share: Array = left * 0.5**halvings
+    return share
+
+
+def _factors(model: Model, z: Array) -> Array:
+    """Return the terms of the log prior that belong to no latent's own distribution."""
+    own = (*model.shapes, *model.observed)
+    wanted = [site.log_prob for name, site in model.outputs.sites.items() if name not in own]
+    terms = model.graph.run(wanted, model.given(model.constrain(z)))
+    total: Array = sum((term.sum() for term in terms), jnp.zeros(()))
+    return total
+
+
+class TemperedSMC(Inference):
+    """SMC with every setting resolved."""
+
+    prior: Traced
+    num_particles: int = eqx.field(static=True)
+    max_moves: int = eqx.field(static=True)
+    sequential: bool = eqx.field(static=True)
+    needed_size: float = eqx.field(static=True)
+
+    @property
+    def name(self) -> str:
+        """What results call this method."""
+        return "SMC"
+
+    def init(self, model: Model, plan: Plan, key: Array) -> State:
+        """Return draws from the prior."""
+        pool = jax.vmap(lambda key: model.unconstrain(self.prior(key, plan.example)))(
+            random.key_array(key, self.num_particles)
+        )
+        log_weight = jnp.where(jnp.isfinite(pool).all(-1), 0.0, -jnp.inf)
+        zeros, history = jnp.zeros(len(pool)), History.empty(plan)
+        cumulative = _cumulative(log_weight)
+        return State(
+            pool, log_weight, cumulative, zeros, jnp.full((), 0.6), history, jnp.array(True)
+        )
+
+    def sample(self, model: Model, state: State, key: Array) -> Latents:
+        """Return one particle, by weight."""
+        return model.constrain(state.pool[_systematic(state.cumulative, key, 1)[0]])
+
+    def sample_many(self, model: Model, state: State, key: Array, count: int) -> Latents:
+        """Return particles by systematic resampling, which repeats as few as it can."""
+        return jax.vmap(model.constrain)(state.pool[_systematic(state.cumulative, key, count)])
+
+    def update(
+        self, model: Model, state: State, batch: Batch, fade: Array | None, key: Array
+    ) -> tuple[State, Problems]:
+        """Carry the particles from the old weights of the rows to the new ones."""
+        old, history = state.history, state.history.extend(batch, fade)
+        at_once = max(1, _NUMBERS_AT_ONCE // len(batch.weight))
+
+        def rejuvenate(stage: _Stage, taken: Array, key: Array) -> _Stage:
+            weight = (1 - taken) * old.chunks.weight + taken * history.chunks.weight
+            between = history._replace(chunks=history.chunks._replace(weight=weight))
+
+            def log_density(z: Array) -> Array:
+                missing = jnp.where(state.fresh, (1 - taken) * _factors(model, z), 0.0)
+                return between.log_posterior(model, z) - missing
+
+            key_resample, key_move = random.split(key)
+            survivors = _systematic(_cumulative(stage.log_weight), key_resample, len(stage.pool))
+            moved = move(
+                log_density, stage.pool[survivors], stage.step_size, self.max_moves, key_move
+            )
+            past = stage.past
+            if fade is not None:
+                past = jax.vmap(lambda z: old.log_likelihood(model, z))(moved.z)
+            worst = (
+                jnp.maximum(stage.unmoved, moved.unmoved),
+                jnp.maximum(stage.memory, moved.memory),
+            )
+            return _Stage(moved.z, jnp.zeros_like(past), past, moved.step_size, *worst)
+
+        def advance(
+            carry: tuple[_Stage, Array, Array, Array],
+        ) -> tuple[_Stage, Array, Array, Array]:
+            stage, _, taken, number = carry
+            new, factors = jax.lax.map(
+                lambda z: (model.log_likelihood(z, batch), _factors(model, z)),
+                stage.pool,
+                batch_size=min(at_once, len(stage.pool)),
+            )
+            gain = new + jnp.where(state.fresh, factors, 0.0)
+            gain += 0.0 if fade is None else (fade - 1) * stage.past
+            gain = jnp.where(jnp.isfinite(gain), gain, -jnp.inf)
+            share = _share_to_take(stage.log_weight, gain, 1 - taken)
+            log_weight = stage.log_weight + share * gain
+            alive = jnp.isfinite(log_weight.max())
+            stage = stage._replace(
+                log_weight=jnp.where(alive, log_weight - log_weight.max(), stage.log_weight)
+            )
+            taken = jnp.where(share == 1 - taken, 1.0, taken + share)
+            # A fit ends with a move too, so that its draws are distinct and weigh the same.
+            due = alive & ((taken < 1) | (not self.sequential))
+            stage = rarely(
+                due, lambda: rejuvenate(stage, taken, random.fold_in(key, number)), stage
+            )
+            return (
+                stage,
+                new,
+                jnp.where(alive, taken, 0.0),
+                jnp.where(alive, number + 1, _MAX_STAGES),
+            )
+
+        zero = jnp.zeros(())
+        first = _Stage(state.pool, state.log_weight, state.past, state.step_size, zero, zero)
+        last, new, taken, _ = jax.lax.while_loop(
+            lambda carry: (carry[2] < 1) & (carry[3] < _MAX_STAGES),
+            advance,
+            (first, state.past, zero, jnp.array(0)),
+        )
+        past = last.past if fade is None else fade * last.past + new
+        report = {
+            LOST: taken < 1,
+            STUCK: last.unmoved > 0.5,
+            UNMIXED: (last.unmoved <= 0.5) & (last.memory > 0.9),
+            SMALL_POOL: _effective_size(last.log_weight) < self.needed_size,
+        }
+        weights = last.log_weight, _cumulative(last.log_weight)
+        return State(last.pool, *weights, past, last.step_size, history, jnp.array(False)), report

@@ -1,0 +1,93 @@
+"""Hamiltonian moves of a whole population of particles, tuned by the population itself."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ppl_bandits.numerics import random
+from ppl_bandits.numerics.square_root import compress
+
+_PATH = 1.5  # in standard deviations: about the quarter turn that decorrelates a Gaussian
+_MAX_LEAPFROGS = 16
+_ACCEPTANCE = 0.75
+_FORGOTTEN = 0.3  # the correlation with the start at which moves end
+
+
+class Population(NamedTuple):
+    """Particles `[count, dim]`, with the target's log density and gradient at each."""
+
+    z: Array
+    log_density: Array
+    gradient: Array
+
+
+class Moved(NamedTuple):
+    """The new particles and step size, and how well the particles mixed."""
+
+    z: Array
+    step_size: Array
+    unmoved: Array
+    """The share that never left their start."""
+    memory: Array
+    """The correlation of their log densities before and after."""
+
+
+def _correlation(a: Array, b: Array) -> Array:
+    a, b = a - a.mean(0), b - b.mean(0)
+    return jnp.nan_to_num((a * b).sum(0) / jnp.sqrt((a**2).sum(0) * (b**2).sum(0)))
+
+
+def _root(z: Array) -> Array:
+    """Return a root of the covariance: a matrix where the particles suffice, else a vector."""
+    count, dim = z.shape
+    centred = (z - z.mean(0)) / count**0.5
+    sd = jnp.linalg.norm(centred, axis=0)
+    sd = jnp.where(sd > 0, sd, 1.0)
+    return compress(jnp.concatenate([centred, 1e-9 * jnp.diag(sd)])) if 10 * dim <= count else sd
+
+
+def move(
+    log_density: Callable[[Array], Array], z: Array, step_size: Array, max_moves: int, key: Array
+) -> Moved:
+    """Move each particle by steps that leave `log_density` invariant."""
+    root = _root(z)
+
+    def at(z: Array) -> Population:
+        return Population(z, *jax.vmap(jax.value_and_grad(log_density))(z))
+
+    def times(x: Array, matrix: Array) -> Array:
+        return x @ matrix if matrix.ndim == 2 else x * matrix
+
+    def once(carry: tuple[Population, Array, Array]) -> tuple[Population, Array, Array]:
+        here, step_size, number = carry
+        key_momentum, key_size, key_accept = random.split(random.fold_in(key, number), 3)
+        momentum = random.normal(key_momentum, z.shape)
+        # Sizes vary by particle, so that those in a narrow region still move.
+        size = step_size * (0.3 + random.uniform(key_size, (len(z), 1)))
+
+        def leapfrog(_: Array, point: tuple[Population, Array]) -> tuple[Population, Array]:
+            half = point[1] + size / 2 * times(point[0].gradient, root.T)
+            there = at(point[0].z + size * times(half, root))
+            return there, half + size / 2 * times(there.gradient, root.T)
+
+        steps = jnp.minimum(jnp.ceil(_PATH / (0.8 * step_size)), _MAX_LEAPFROGS).astype(int)
+        there, final = jax.lax.fori_loop(0, steps, leapfrog, (here, momentum))
+        gain = there.log_density - here.log_density + (momentum**2 - final**2).sum(-1) / 2
+        accepted = jnp.log(random.uniform(key_accept, gain.shape)) < gain
+        here = jax.tree.map(lambda new, old: jnp.where(accepted, new.T, old.T).T, there, here)
+        step_size *= jnp.exp(2 * (accepted.mean(dtype=float) - _ACCEPTANCE))
+        return here, step_size.clip(1e-9, 0.9), number + 1
+
+    start = at(z)
+
+    def unfinished(carry: tuple[Population, Array, Array]) -> Array:
+        here, _, number = carry
+        memory = jnp.abs(_correlation(z, here.z)).max()
+        return (number == 0) | ((number < max_moves) & (memory > _FORGOTTEN))
+
+    end, step_size, _ = jax.lax.while_loop(unfinished, once, (start, step_size, jnp.array(0)))
+    unmoved = (end.z == z).all(-1).mean(dtype=float)
+    return Moved(end.z, step_size, unmoved, _correlation(start.log_density, end.log_density))

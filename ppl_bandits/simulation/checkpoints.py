@@ -1,0 +1,94 @@
+"""Measures, at chosen steps, how far a policy's posterior is from the reference."""
+
+import numbers
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import numpy as np
+import xarray as xr
+from jax import Array
+
+from ppl_bandits.comparison.distance import OCCASIONS, choose_reference, distance, summarise
+from ppl_bandits.fitting.fit import fit_batch, plan_for
+from ppl_bandits.fitting.posterior import Fitted
+from ppl_bandits.inference.base import Inference
+from ppl_bandits.inference.history import History
+from ppl_bandits.numerics import random
+from ppl_bandits.numerics.arguments import check_integer
+from ppl_bandits.policies.base import Task
+from ppl_bandits.policies.learner import Learner
+from ppl_bandits.rounds import Candidates, Offer
+from ppl_bandits.simulation.arena import Arena
+from ppl_bandits.simulation.loop import Run
+
+MEASURES = ("mean_error", "sd_ratio_min", "sd_ratio_max", "choice_tv", "pareto_k", "healthy")
+
+
+def checkpoint_steps(checkpoints: object, horizon: int) -> list[int]:
+    """Return the steps given, or so many on a logarithmic grid that ends at the horizon."""
+    if isinstance(checkpoints, Iterable) and not isinstance(checkpoints, str):
+        return sorted({check_integer("A checkpoint", step, 1, horizon) for step in checkpoints})
+    if checkpoints is None:
+        return []
+    if not isinstance(checkpoints, numbers.Number):
+        raise ValueError(
+            f"checkpoints must be a count or a list of steps, but got {checkpoints!r}."
+        )
+    count = check_integer("checkpoints", checkpoints, 0, 1000)
+    return sorted({round(x) for x in np.geomspace(horizon, min(10, horizon), count).tolist()})
+
+
+class Reading(NamedTuple):
+    """What one checkpoint of one run showed."""
+
+    measures: dict[str, float]
+    problems: list[str]
+
+
+class Inspector:
+    """Compares the runs of one policy with the reference, each on its own history."""
+
+    def __init__(
+        self, arena: Arena, learner: Learner, task: Task, reference: Inference | None
+    ) -> None:
+        self._arena, self._learner = arena, learner
+        rows = jax.device_get(History.empty(learner.plan(task)).rows())
+        method = choose_reference(learner.model, reference)
+        self._reference = method.prepare(learner.model, plan_for(rows))
+
+    def read(self, run: Run, step: int, key: Array) -> Reading:
+        """Measure the posterior that made decision number `step`."""
+        model, batch = self._learner.model, run.state.history.rows()
+        key_own, key_reference, key_offers = random.split(random.fold_in(key, -1 - step), 3)
+        offers = _offers(self._arena, run.world, np.int64(step), key_offers)
+        if not isinstance(offers, Candidates):
+            offers = None
+        own = Fitted(model, self._learner.inference, run.state.posterior, batch, [], key_own, True)
+        truth = fit_batch(model, self._reference, batch, key_reference)
+        measures = distance(summarise(own, offers), summarise(truth, offers))
+        measures["pareto_k"] = own.health.statistics.get("pareto_k", np.nan)
+        measures["healthy"] = own.health.ok and not run.state.failed
+        doubts = [f"A checkpoint's reference cannot be trusted. {p}" for p in truth.health.problems]
+        return Reading(measures, own.health.problems + doubts)
+
+
+@eqx.filter_jit
+def _offers(arena: Arena, world: Any, step: Any, key: Array) -> Any:
+    def offer(key: Array) -> Offer:
+        offered: Offer = arena.offer(world, step, key)[1]
+        return offered
+
+    return jax.vmap(offer)(random.key_array(key, OCCASIONS))
+
+
+def as_dataset(readings: dict[str, list[list[Reading]]], steps: list[int]) -> xr.Dataset:
+    """Lay out each policy's readings, given by run and checkpoint."""
+
+    def measure(name: str) -> tuple[tuple[str, ...], Any]:
+        values = [[[r.measures[name] for r in run] for run in runs] for runs in readings.values()]
+        return ("policy", "run", "step"), np.array(values)
+
+    data = xr.Dataset({name: measure(name) for name in MEASURES})
+    return data.assign_coords(policy=list(readings), run=np.arange(data.sizes["run"]), step=steps)

@@ -1,0 +1,61 @@
+"""Three posteriors from posteriordb, written as reward models on their raw data."""
+
+import json
+
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+
+FILES = {
+    "schools": "eight_schools-eight_schools_noncentered",
+    "kidiq": "kidiq-kidscore_momiq",
+    "sblrc": "sblrc-blr",
+}
+
+
+def schools(arm, context, num_arms, reward=None):
+    mu, tau = numpyro.sample("mu", dist.Normal(0, 5)), numpyro.sample("tau", dist.HalfCauchy(5))
+    with numpyro.plate("arm", num_arms):
+        z = numpyro.sample("z", dist.Normal())
+    numpyro.sample("reward", dist.Normal(mu + tau * z[arm], context), obs=reward)
+
+
+def kidiq(context, reward=None):
+    beta = numpyro.sample("beta", dist.ImproperUniform(dist.constraints.real, (), (2,)))
+    sigma = numpyro.sample("sigma", dist.HalfCauchy(2.5))
+    numpyro.sample("reward", dist.Normal(beta[0] + beta[1] * context, sigma), obs=reward)
+
+
+def sblrc(context, reward=None):
+    beta = numpyro.sample("beta", dist.Normal(0, 10).expand([5]))
+    sigma = numpyro.sample("sigma", dist.HalfNormal(10))
+    numpyro.sample("reward", dist.Normal(context @ beta, sigma), obs=reward)
+
+
+def load(folder, name):
+    """Return the model, its data and the reference moments."""
+    entry = json.loads((folder / "posteriordb" / f"{FILES[name]}.json").read_text())
+    raw = entry["data"]
+    context, reward = {
+        "schools": ("sigma", "y"),
+        "kidiq": ("mom_iq", "kid_score"),
+        "sblrc": ("X", "y"),
+    }[name]
+    data = {"context": raw[context], "reward": raw[reward]}
+    if name == "schools":
+        data |= {"arm": np.arange(8), "num_arms": 8}
+    return globals()[name], data, entry["reference"]
+
+
+def errors(posterior, reference):
+    """Return the largest error of a mean in reference sd, and the worst factor in an sd."""
+    draws = posterior.sample(4000)
+    if "z" in draws:
+        draws["theta"] = draws["mu"][:, None] + draws["tau"][:, None] * draws["z"]
+    shifts, factors = [], []
+    for label, moments in reference.items():
+        site, _, index = label.rstrip("]").partition("[")
+        x = draws[site][:, int(index) - 1] if index else draws[site]
+        shifts.append(abs(x.mean() - moments["mean"]) / moments["sd"])
+        factors.append(max(x.std() / moments["sd"], moments["sd"] / x.std()))
+    return max(shifts), max(factors)
