@@ -1,6 +1,7 @@
 """NUTS against the rest on a logistic bandit with fixed arms and correlated features.
 
-Mean-field SVI is too narrow in some directions and too wide in another, which regret hides.
+Mean-field SVI is too narrow in some directions and too wide in another. Its regret shows only a
+little of that.
 """
 
 import functools

@@ -55,7 +55,14 @@ def play(
     checkpoints: Checkpoints | None,
 ) -> Outcome:
     """Play every run to its end. A `title` asks for a progress bar on long work."""
-    runs, began, stop = len(run_keys), time.perf_counter(), threading.Event()
+    runs, stop = len(run_keys), threading.Event()
+    groups = {
+        first: run_keys[np.minimum(first + np.arange(compiled.size), runs - 1)]
+        for first in range(0, runs, compiled.size)
+    }
+    if checkpoints:  # the first pause compiles, which is no cost of the policy's
+        take(compiled.start(groups[0]), 0)
+    began = time.perf_counter()
     counting = threading.Lock()
     paused: dict[tuple[int, int], Any] = {}
     display: dict[str, Any] = {
@@ -68,8 +75,7 @@ def play(
 
     @in_float64
     def play_group(first: int) -> tuple[NDArray[Any], NDArray[Any], int]:
-        real = min(compiled.size, runs - first)
-        keys = run_keys[np.minimum(first + np.arange(compiled.size), runs - 1)]
+        real, keys = min(compiled.size, runs - first), groups[first]
         run, done, length, bits = compiled.start(keys), 0, 1, 0
         due = list(checkpoints.steps) if checkpoints and first < checkpoints.runs else []
         while done < batches and not stop.is_set():
@@ -94,9 +100,7 @@ def play(
 
     with bar, ThreadPoolExecutor(workers) as threads:
         try:
-            records, troubled, bits = zip(
-                *threads.map(play_group, range(0, runs, compiled.size)), strict=True
-            )
+            records, troubled, bits = zip(*threads.map(play_group, groups), strict=True)
         finally:
             stop.set()
     found = compiled.findings.decode(int(np.bitwise_or.reduce(bits)))
@@ -105,6 +109,12 @@ def play(
     if checkpoints:
         # Reading them only now keeps their cost out of the policy's time.
         read, steps = checkpoints.inspector.read, checkpoints.steps
-        numbers = tqdm(range(checkpoints.runs), f"{title}: checkpoints", **display)
-        readings = [[read(paused[n, step], step, run_keys[n]) for step in steps] for n in numbers]
+
+        @in_float64
+        def read_run(number: int) -> list[Reading]:
+            return [read(paused[number, step], step, run_keys[number]) for step in steps]
+
+        with ThreadPoolExecutor(workers) as threads:
+            each = threads.map(read_run, range(checkpoints.runs))
+            readings = list(tqdm(each, f"{title}: checkpoints", checkpoints.runs, **display))
     return Outcome(np.concatenate(records), np.concatenate(troubled), problems, seconds, readings)
