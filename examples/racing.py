@@ -38,7 +38,7 @@ def race(
     )
     summary = result.summary()
     table = result.fidelity.isel(step=-1, drop=True).median("run").to_dataframe()
-    table = table.drop(columns=["pareto_k", "healthy"]).assign(
+    table = table.drop(columns=["pareto_k", "healthy", "reference_healthy"]).assign(
         regret=summary["mean"],
         plus_minus=summary["high"] - summary["mean"],
         worst_run=result.regret.isel(step=-1).max("run").to_series(),

@@ -5,6 +5,7 @@ other module is private.
 """
 
 from ppl_bandits import envs, extend, models, plots
+from ppl_bandits.agent.agent import Agent
 from ppl_bandits.comparison.calibration import Calibration, calibrate
 from ppl_bandits.comparison.report import Comparison, compare_posteriors
 from ppl_bandits.envs.base import Environment
@@ -18,6 +19,10 @@ from ppl_bandits.inference.laplace import Laplace
 from ppl_bandits.inference.nuts import NUTS
 from ppl_bandits.inference.smc import SMC
 from ppl_bandits.inference.svi import SVI
+from ppl_bandits.logs.log import Log
+from ppl_bandits.logs.read import read_log
+from ppl_bandits.offline.estimates import evaluate
+from ppl_bandits.offline.replay import Replay, replay
 from ppl_bandits.policies.base import Policy
 from ppl_bandits.policies.baselines import BayesUCB, EpsilonGreedy, Greedy, LinUCB
 from ppl_bandits.policies.model_free import UCB, Uniform
@@ -31,6 +36,7 @@ __all__ = [
     "SMC",
     "SVI",
     "UCB",
+    "Agent",
     "Auto",
     "BayesUCB",
     "Calibration",
@@ -43,18 +49,23 @@ __all__ = [
     "InferenceWarning",
     "Laplace",
     "LinUCB",
+    "Log",
     "Policy",
     "Posterior",
+    "Replay",
     "Result",
     "Thompson",
     "Uniform",
     "calibrate",
     "compare_posteriors",
     "envs",
+    "evaluate",
     "explain",
     "extend",
     "fit",
     "models",
     "plots",
+    "read_log",
+    "replay",
     "simulate",
 ]

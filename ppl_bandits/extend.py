@@ -1,6 +1,7 @@
 """The types that a custom `Environment`, `Policy` or `Inference` works with."""
 
-from ppl_bandits.inference.base import Draws, Plan
+from ppl_bandits.inference.base import Draws
+from ppl_bandits.inference.plan import Plan
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.policies.base import Feedback, Task
 from ppl_bandits.rounds import Batch, Candidates, Choice, Offer, Problem, Rows

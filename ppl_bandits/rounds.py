@@ -1,7 +1,7 @@
 """What passes between environments, policies and inference methods in one round."""
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -169,6 +169,32 @@ class Problem(NamedTuple):
 
 Problems = dict[Problem, Array]
 """For each problem that was checked, a boolean that is true if it occurred."""
+
+
+BLIND = Problem(
+    "The model gave a value of NaN, so some decisions were made at random. Check it for a "
+    "division by zero, an overflow, or the logarithm or root of a negative number.",
+    failed=True,
+)
+
+
+class Findings:
+    """Gives a bit to each error message and `Problem` that is met while tracing."""
+
+    def __init__(self) -> None:
+        self.known: list[str | Problem] = []
+
+    def bits(self, flags: Mapping[Any, Array]) -> Array:
+        """Pack flags into one integer."""
+        self.known += [finding for finding in flags if finding not in self.known]
+        bits = jnp.zeros((), int)
+        for finding, flag in flags.items():
+            bits |= jnp.asarray(flag).astype(int) << self.known.index(finding)
+        return bits
+
+    def decode(self, bits: Any) -> list[str | Problem]:
+        """Undo `bits`."""
+        return [finding for place, finding in enumerate(self.known) if int(bits) >> place & 1]
 
 
 class InferenceWarning(UserWarning):

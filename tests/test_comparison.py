@@ -1,4 +1,6 @@
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pytest
 from checks import ridge
 from matplotlib.text import Text
@@ -118,3 +120,11 @@ def test_checkpoints_compare_each_policy_on_its_own_history():
     assert found["healthy"].all(("run", "step")).values.tolist() == [True, False, True]
     for plot in (pb.plots.fidelity, pb.plots.final_regret, pb.plots.regret_against_compute):
         plot(result).canvas.draw()
+
+
+def test_exact_dirichlet_moments_match_smc():
+    def model(reward=None):
+        shares = numpyro.sample("shares", dist.Dirichlet(np.array([0.5, 1, 2, 0.7])))
+        numpyro.sample("reward", dist.Categorical(shares), obs=reward)
+
+    assert pb.compare_posteriors(model, {"smc": pb.SMC()}, reward=[0, 3, 3]).table["close"].all()

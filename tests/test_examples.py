@@ -36,6 +36,17 @@ def test_the_method_that_should_fail_fails_and_says_so(name, tmp_path):
     assert table["close"].tolist() == table["healthy"].tolist() == [False, True]
 
 
+def test_the_checkout_experiment_survives_its_restarts(tmp_path):
+    table = run("checkout", tmp_path, "--quick").summary()
+    assert table["count"].sum() + table["pending"].sum() == 480
+    assert table["prob_best"].idxmax() == "wallet first"
+
+
+def test_evaluation_from_a_csv(tmp_path):
+    estimates = run("evaluate_csv", tmp_path, "--quick")
+    assert estimates.low["dr"] < (0.12 + 0.11) / 2 < estimates.high["dr"]
+
+
 def test_the_default_labelled_data(tmp_path):
     result = run("labelled_csv", tmp_path, "--quick")
     assert final(result, "greedy").mean() < 0.8 * final(result, "random").mean()

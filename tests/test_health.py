@@ -1,5 +1,6 @@
 """Bad fits say so, healthy ones stay quiet, and ArviZ can read them."""
 
+import functools
 import warnings
 
 import jax.numpy as jnp
@@ -117,3 +118,16 @@ def test_arviz_reads_the_posterior():
     means = [az.summary(fit, round_to=3)["mean"].astype(float) for fit in (chains, exact)]
     np.testing.assert_allclose(*means, atol=0.03)
     assert az.plot_trace(chains) is not None
+
+
+def test_smc_with_too_few_particles_for_a_stiff_posterior_says_so():
+    rng = np.random.default_rng(0)
+    x = 20 + rng.normal(size=(60, 30))
+    with pytest.warns(pb.InferenceWarning, match="barely mixed"):
+        pb.fit(pb.models.linear, pb.SMC(100), features=x, reward=x @ rng.normal(size=30))
+
+
+def test_smc_says_when_its_particles_round_to_the_edge():
+    model = functools.partial(pb.models.bernoulli, alpha=0.01, beta=0.01)
+    with pytest.warns(pb.InferenceWarning, match="edge of its support"):
+        pb.fit(model, pb.SMC(), arm=[0], reward=[1], num_arms=2)

@@ -15,7 +15,8 @@ from scipy.special import chdtrc
 
 from ppl_bandits.fitting.fit import from_scratch, plan_for
 from ppl_bandits.inference.auto import Auto
-from ppl_bandits.inference.base import Inference, Plan, check_inference
+from ppl_bandits.inference.base import Inference, check_inference
+from ppl_bandits.inference.plan import Plan
 from ppl_bandits.modeling.data import read_data
 from ppl_bandits.modeling.generation import Generator
 from ppl_bandits.modeling.model import Model, element_names

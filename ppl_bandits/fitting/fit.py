@@ -12,7 +12,8 @@ from jax import Array
 
 from ppl_bandits.fitting.posterior import Fitted, Posterior
 from ppl_bandits.inference.auto import Auto
-from ppl_bandits.inference.base import Inference, Plan, check_inference
+from ppl_bandits.inference.base import Inference, check_inference
+from ppl_bandits.inference.plan import Plan
 from ppl_bandits.modeling.data import padded, read_data
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.numerics import random

@@ -9,14 +9,15 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from ppl_bandits.inference.base import Draws, Plan
+from ppl_bandits.inference.base import Draws
 from ppl_bandits.inference.history import History
+from ppl_bandits.inference.plan import Plan
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.structure import structure
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.rounds import Batch, Problem
 
-_BETTER = "Use a full covariance if it has none, or else NUTS() or SMC()."
+_BETTER = "Use NUTS() or SMC(), or a full covariance in place of a diagonal one."
 DISAGREE = Problem(
     "The NUTS chains disagree: R-hat is too high. Raise num_warmup and num_samples, write any "
     "hierarchy non-centred, or use SMC() if the posterior has several modes."

@@ -1,10 +1,11 @@
 """Picks the fastest method that the model's structure justifies."""
 
-from ppl_bandits.inference.base import Inference, Plan, Selector
+from ppl_bandits.inference.base import Inference, Selector
 from ppl_bandits.inference.conjugate import Conjugate
 from ppl_bandits.inference.gaussian import fits_in_memory
 from ppl_bandits.inference.laplace import Laplace
 from ppl_bandits.inference.nuts import NUTS
+from ppl_bandits.inference.plan import Plan
 from ppl_bandits.modeling.conjugacy import Regression
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.structure import structure

@@ -1,6 +1,7 @@
 """The interface that every inference method implements."""
 
 import abc
+import dataclasses
 from typing import Any, NamedTuple, NoReturn
 
 import equinox as eqx
@@ -9,36 +10,14 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import ndtri
 
+from ppl_bandits.inference.history import histories
+from ppl_bandits.inference.plan import Plan
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.numerics import random
 from ppl_bandits.rounds import Batch, Problems, Rows, Score
 
 SUMMARY_DRAWS = 256
 """Draws behind a posterior mean or quantile that has no formula."""
-
-
-class Plan(eqx.Module):
-    """How a posterior will be used, so that a method can size its state.
-
-    Attributes
-    ----------
-    example
-        One valid row, with weight 0.
-    capacity
-        The most rows that will ever be learnt.
-    draws
-        How many distinct draws are wanted between two updates.
-    sequential
-        False for one fit on all the data, true for a stream of updates.
-    forgets
-        Whether `update` will be given a `fade`.
-    """
-
-    example: Batch
-    capacity: int = eqx.field(static=True)
-    draws: int = eqx.field(static=True)
-    sequential: bool = eqx.field(static=True)
-    forgets: bool = eqx.field(static=True, default=False)
 
 
 class Draws(NamedTuple):
@@ -98,6 +77,18 @@ class Inference(eqx.Module):
     def moments(self, model: Model, state: Any) -> tuple[Array, Array] | None:
         """Return the unconstrained mean and a `root` of the covariance, if they have a formula."""
         return None
+
+    def grown(
+        self, model: Model, plan: Plan, old: Model, state: Any, key: Array
+    ) -> tuple[Any, Problems]:
+        """Carry a state of `old` over to `model`, the same function with more arms."""
+        for history in histories(state):
+            rows, (key_init, key_update) = history.rows(), random.split(key)
+            fresh = self.init(model, dataclasses.replace(plan, capacity=len(rows.weight)), key_init)
+            return self.update(
+                model, fresh, rows, jnp.ones(()) if plan.forgets else None, key_update
+            )
+        raise ValueError(f"{self.name} cannot take a new arm. Give it a method `grown`.")
 
     def scorer(self, model: Model, state: Any, key: Array, scale: Array | None) -> Score:
         """Draw once, and return the function that values any rows under that draw.

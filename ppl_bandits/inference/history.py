@@ -5,11 +5,12 @@ from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from ppl_bandits.inference.base import Plan
+from ppl_bandits.inference.plan import Plan
 from ppl_bandits.modeling.model import Model
-from ppl_bandits.numerics.batching import max_over_runs
+from ppl_bandits.numerics.batching import max_over_runs, take
 from ppl_bandits.rounds import Batch
 
 _T = TypeVar("_T")
@@ -44,6 +45,17 @@ class History(NamedTuple):
         place = jnp.divmod(position, chunks.weight.shape[1])
         chunks = jax.tree.map(lambda old, new: old.at[place].set(new, mode="drop"), chunks, batch)
         return History(chunks, self.used + real.sum())
+
+    def with_room(self, rows: int) -> "History":
+        """Return the history in a buffer with room for so many more rows; not under a trace."""
+        count, size = self.chunks.weight.shape
+        wanted = 4 * count
+        while wanted * size < int(self.used) + rows:
+            wanted *= 4
+        old = np.arange(wanted * size).reshape(wanted, size) < int(self.used)
+        index = np.where(old, np.arange(old.size).reshape(old.shape), 0)
+        chunks = take(jax.device_get(self.rows()), index)
+        return History(jax.device_put(chunks._replace(weight=chunks.weight * old)), self.used)
 
     def rows(self) -> Batch:
         """Return the whole buffer as one batch."""
@@ -81,7 +93,7 @@ class History(NamedTuple):
         return log_posterior
 
 
-def keeps_history(state: object) -> bool:
-    """Tell whether a state holds a `History`."""
+def histories(state: object) -> list[History]:
+    """Return the histories that a state holds."""
     parts = jax.tree.leaves(state, is_leaf=lambda part: isinstance(part, History))
-    return any(isinstance(part, History) for part in parts)
+    return [part for part in parts if isinstance(part, History)]

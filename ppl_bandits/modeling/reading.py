@@ -31,9 +31,9 @@ def read_model(function: Any, rows: Rows, reward: Any, num_arms: int | None, sou
     rows = Rows(
         *(x if name in (*caller.inputs, "arm") else None for name, x in rows._asdict().items())
     )
-    sizes = {num_arms, *(size for x in jax.tree.leaves((rows, reward)) for size in x.shape[1:])}
-    # No other axis has this length, so a missing `[arm]` cannot broadcast by accident.
-    count = next(n for n in range(13, 1000, 2) if n not in sizes)
+    if {"arm", "num_arms"}.isdisjoint(caller.inputs):
+        num_arms = None  # so that a new arm compiles nothing anew
+    count = probe_size((rows, reward), num_arms)
     if reward is None:
         reward = find_reward(caller, rows, count)
     latents = find_latents(caller, rows, reward, count)
@@ -53,6 +53,12 @@ def read_model(function: Any, rows: Rows, reward: Any, num_arms: int | None, sou
         if len(_models) > _REMEMBERED:
             _models.popitem(last=False)
         return model
+
+
+def probe_size(data: Any, num_arms: int | None) -> int:
+    """Return a number of rows that no other axis has, so that nothing broadcasts by accident."""
+    sizes = {num_arms, *(size for x in jax.tree.leaves(data) for size in x.shape[1:])}
+    return next(n for n in range(13, 1000, 2) if n not in sizes)
 
 
 def _check_dependence(model: Model) -> None:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 _T = TypeVar("_T")
+_NUMBERS_AT_ONCE = 2**21
 
 
 def max_over_runs(x: Array) -> Array:
@@ -57,6 +58,15 @@ def mapped(function: Callable[..., _T], *arguments: Any) -> _T:
     if len(jax.tree.leaves(arguments)[0]) > 1:
         return jax.vmap(function)(*arguments)
     result: _T = jax.tree.map(lambda x: x[None], function(*take(arguments, 0)))
+    return result
+
+
+def in_batches(function: Callable[[Any], _T], items: Any, size: int) -> _T:
+    """Map `function` over the first axis, a bounded number of `size`-number items at a time."""
+    at_once = max(1, _NUMBERS_AT_ONCE // size)
+    if len(jax.tree.leaves(items)[0]) <= at_once:
+        return mapped(function, items)
+    result: _T = jax.lax.map(function, items, batch_size=at_once if at_once > 1 else None)
     return result
 
 

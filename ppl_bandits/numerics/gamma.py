@@ -53,6 +53,12 @@ def gamma_at(key: Array, index: Array, shape: Array) -> Array:
     return body * jnp.exp(log_factor)
 
 
+def log_gamma_at(key: Array, index: Array, shape: Array) -> Array:
+    """Draw the logarithm of Gamma(shape, 1) at the positions `index`."""
+    body, log_factor = _gamma_parts(key, index, shape)
+    return jnp.log(body) + log_factor
+
+
 def beta_at(key: Array, index: Array, a: Array, b: Array) -> Array:
     """Draw Beta(a, b) at the positions `index`."""
     body, log_factor = _gamma_parts(key, jnp.stack([2 * index, 2 * index + 1]), jnp.stack([a, b]))

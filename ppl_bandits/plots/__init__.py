@@ -1,10 +1,12 @@
 """Results in, matplotlib figures out. matplotlib is imported on the first call."""
 
+from ppl_bandits.plots.agent import arms
 from ppl_bandits.plots.comparison import choices, contours, marginals
 from ppl_bandits.plots.ranks import calibration
 from ppl_bandits.plots.simulation import fidelity, final_regret, regret, regret_against_compute
 
 __all__ = [
+    "arms",
     "calibration",
     "choices",
     "contours",

@@ -34,6 +34,8 @@ def _density(draws: NDArray[Any]) -> tuple[list[NDArray[Any]], NDArray[Any]]:
 
     low, high = np.quantile(draws, [0.002, 0.998], axis=0)
     margin = np.maximum((high - low) / 8, 1e-9 * (1 + np.abs(low)))
+    if draws.shape[1] == 1 and draws.min() < draws.max():  # a marginal may end at a bound
+        low, high = np.maximum(low, draws.min() + margin), np.minimum(high, draws.max() - margin)
     span = np.column_stack([low - margin, high + margin]).tolist()
     density, edges = np.histogramdd(draws, 80, span, density=True)
     return [(e[1:] + e[:-1]) / 2 for e in edges], gaussian_filter(density, 1 + draws.shape[1])

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 import numpy as np
+import pandas as pd
 
 from ppl_bandits.plots.canvas import canvas, check_type, legend, panels, style
 from ppl_bandits.simulation.result import Result, mean_interval
@@ -77,10 +78,14 @@ def regret_against_compute(result: Result, *, ax: "Axes | None" = None) -> "Figu
 def fidelity(result: Result) -> "Figure":
     """Plot each policy's distance from the reference posterior against time.
 
-    Lines are medians over runs, and bands span the middle half of them.
+    Lines are medians over runs, and bands span the middle half of them. Checkpoints whose
+    reference was not healthy are left out.
     """
     check_type(result, Result, "pb.simulate")
-    data, policies = result.fidelity, result.regret["policy"].values.tolist()
+    data, policies = (
+        result.fidelity.where(result.fidelity["reference_healthy"]),
+        result.regret["policy"].values.tolist(),
+    )
     titles = {
         "mean_error": "Largest error of a mean, in sd",
         "choice_tv": "Total variation of the choice",
@@ -93,7 +98,7 @@ def fidelity(result: Result) -> "Figure":
         ax.axhline(float("ratio" in measure), color="0.6", linewidth=0.8)
         for name, values in zip(data["policy"].values.tolist(), data[measure].values, strict=True):
             look = style(policies.index(name))
-            low, median, high = np.quantile(values, [0.25, 0.5, 0.75], axis=0)
+            low, median, high = pd.DataFrame(values).quantile([0.25, 0.5, 0.75]).to_numpy()
             (lines[name],) = ax.plot(data["step"], median, marker=".", **look)
             ax.fill_between(data["step"], low, high, color=look["color"], alpha=0.2, linewidth=0)
         ax.set(xscale="log", xlabel="Decisions", title=title)

@@ -1,9 +1,12 @@
 """The interface that every policy implements."""
 
 import abc
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import equinox as eqx
+import jax
+import jax.numpy as jnp
 from jax import Array
 
 from ppl_bandits.rounds import Batch, Choice, Offer, Problems
@@ -23,12 +26,15 @@ class Task(eqx.Module):
         The most rows that will ever be learnt.
     update_every
         Decisions between two updates.
+    source
+        Where the examples came from, for error messages.
     """
 
     examples: Batch
     num_arms: int = eqx.field(static=True)
     capacity: int = eqx.field(static=True)
     update_every: int = eqx.field(static=True)
+    source: str = eqx.field(static=True, default="the environment")
 
 
 class Feedback(NamedTuple):
@@ -65,6 +71,56 @@ class Policy(eqx.Module):
     def choose(self, state: Any, offer: Offer, step: Array, key: Array) -> Choice:
         """Make decision number `step` (from 1), usually by `offer.maximise(score, key)`."""
 
+    def random_share(self, state: Any) -> Array | float:
+        """Return the share of decisions made uniformly at random; `exploit` makes the rest.
+
+        A propensity counts this share exactly, and tallies the rest.
+        """
+        return 0.0
+
+    def exploit(self, state: Any, offer: Offer, step: Array, key: Array) -> Choice:
+        """Make a decision that is not among the `random_share`."""
+        return self.choose(state, offer, step, key)
+
+    def grown(self, task: Task, old: "Policy", state: Any, key: Array) -> tuple[Any, Problems]:
+        """Carry the state of `old`, prepared for fewer arms, over to `task`; not under a trace.
+
+        By default each old array becomes the first corner of the new one.
+        """
+
+        def embed(new: Any, known: Any) -> Any:
+            return (
+                known
+                if jnp.shape(new) == jnp.shape(known)
+                else new.at[tuple(map(slice, known.shape))].set(known)
+            )
+
+        return jax.tree.map(embed, self.init(task, key), state), {}
+
     def objections(self, data: Offer | Batch) -> dict[str, Array]:
         """Check an offer or a batch: each error message maps to whether it applies."""
         return {}
+
+
+def check_policy(policy: object) -> None:
+    """Raise unless `policy` is a policy."""
+    if not isinstance(policy, Policy):
+        raise ValueError(
+            f"policy must be one such as pb.Thompson(model) or pb.UCB(), but got {policy!r}."
+        )
+
+
+def named_policies(policies: object) -> dict[str, Policy]:
+    """Return policies by name, given so or as a single one."""
+    named = {type(policies).__name__: policies} if isinstance(policies, Policy) else policies
+    if not isinstance(named, Mapping) or not named:
+        raise ValueError(
+            f"policies must be a dict such as {{'ts': pb.Thompson(model)}}, but got {policies!r}."
+        )
+    for name, policy in named.items():
+        if not isinstance(name, str) or not isinstance(policy, Policy):
+            raise ValueError(
+                f"policies must map names to policies, but maps {name!r} to {policy!r}. Use a "
+                "string, and a policy such as pb.Thompson(model) or pb.UCB()."
+            )
+    return dict(named)

@@ -5,12 +5,15 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl_bandits.inference.base import Inference, Plan, check_inference
-from ppl_bandits.inference.history import History
+from ppl_bandits.inference.base import Inference, check_inference
+from ppl_bandits.inference.growth import check_nested
+from ppl_bandits.inference.history import History, histories
+from ppl_bandits.inference.plan import Plan
 from ppl_bandits.modeling.data import check_batch
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.reading import read_model
@@ -75,16 +78,48 @@ class Learner(Policy):
             age = jnp.maximum(feedback.now - feedback.decided, 0).astype(float)
             batch = batch._replace(weight=batch.weight * self.discount**age)
         posterior, problems = self.inference.update(self.model, state.posterior, batch, fade, key)
-        failed = jnp.array([flag for problem, flag in problems.items() if problem.failed]).any()
+        failed = _failed(problems)
         history = None if state.history is None else state.history.extend(batch, fade)
         return Belief(posterior, failed, feedback.now, state.key, history), problems
 
     def choose(self, state: Belief, offer: Offer, step: Array, key: Array) -> Choice:
         """Maximise the rule's score, apart from the share of decisions made at random."""
-        key_score, key_explore, key_tie = random.split(key, 3)
-        share = jnp.maximum(self.explore, EXPLORE_AFTER_FAILURE * state.failed)
-        score = self.rule.score(self, state, step, key_score)
-        return offer.maximise(score, key_tie, random.uniform(key_explore) < share)
+        explore = random.uniform(random.fold_in(key, 1)) < self.random_share(state)
+        return self._maximise(state, offer, step, key, explore)
+
+    def random_share(self, state: Belief) -> Array:
+        """Return the floor, or more after a failed fit."""
+        return jnp.maximum(self.explore, EXPLORE_AFTER_FAILURE * state.failed)
+
+    def exploit(self, state: Belief, offer: Offer, step: Array, key: Array) -> Choice:
+        """Maximise the rule's score."""
+        return self._maximise(state, offer, step, key, False)
+
+    def _maximise(
+        self, state: Belief, offer: Offer, step: Array, key: Array, explore: Array | bool
+    ) -> Choice:
+        score = self.rule.score(self, state, step, random.fold_in(key, 0))
+        return offer.maximise(score, random.fold_in(key, 2), explore)
+
+    def grown(self, task: Task, old: Policy, state: Belief, key: Array) -> tuple[Belief, Problems]:
+        """Carry the posterior over to a model with more arms, or with inputs of wider types."""
+        assert isinstance(old, Learner)
+        if type(old.inference) is not type(self.inference):
+            raise ValueError(
+                f"At this size Auto would change from {old.inference.name} to another method. "
+                "Name the method in the policy."
+            )
+        template = eqx.filter_eval_shape(self.init, task, key)
+        if self.model.num_arms == old.model.num_arms:
+            pairs = zip(jax.tree.leaves(state), jax.tree.leaves(template), strict=True)
+            leaves = [x if x.dtype == like.dtype else x.astype(like.dtype) for x, like in pairs]
+            return jax.tree.unflatten(jax.tree.structure(template), leaves), {}
+        if not histories(state):
+            check_nested(old.model, self.model, self.plan(task).example)
+        posterior, problems = _grown(
+            self.inference, self.model, self.plan(task), old.model, state.posterior, key
+        )
+        return state._replace(posterior=posterior, failed=_failed(problems)), problems
 
     def objections(self, data: Offer | Batch) -> dict[str, Array]:
         """Object to an index out of range, and to a reward that the model cannot produce."""
@@ -106,6 +141,15 @@ _OUT_OF_RANGE = (
     "An index is out of range for an array in the model. Size the model's arrays by num_arms, "
     "and by the largest index in context or features."
 )
+
+
+def _failed(problems: Problems) -> Array:
+    return jnp.array([flag for problem, flag in problems.items() if problem.failed]).any()
+
+
+@eqx.filter_jit
+def _grown(inference: Inference, *arguments: Any) -> tuple[Any, Problems]:
+    return inference.grown(*arguments)
 
 
 def _used(model: Model, batch: Batch) -> Batch:
@@ -139,7 +183,7 @@ class ModelPolicy(Policy):
         self, task: Task, rule: Rule, draws: int, explore: float = 0.0, discount: float = 1.0
     ) -> Learner:
         rows, reward, _ = task.examples
-        model = read_model(self.model, rows, reward, task.num_arms, "the environment")
+        model = read_model(self.model, rows, reward, task.num_arms, task.source)
         if model.unscorable:
             raise ValueError(model.unscorable)
         if not model.proper:
@@ -147,6 +191,6 @@ class ModelPolicy(Policy):
                 "The model has an improper prior, from which no arm can be drawn before data "
                 "arrives. Replace ImproperUniform by a wide proper prior."
             )
-        check_batch(model, _used(model, task.examples), "from the environment")
+        check_batch(model, _used(model, task.examples), f"from {task.source}")
         inference = self.inference.prepare(model, _plan(model, task, draws, discount))
         return Learner(model, inference, rule, draws, explore, discount)

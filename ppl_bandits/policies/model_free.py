@@ -18,6 +18,10 @@ class Uniform(Policy):
         """Choose at random."""
         return offer.maximise(lambda rows: jnp.zeros(len(rows.arm)), key, explore=True)
 
+    def random_share(self, state: None) -> float:
+        """Return 1."""
+        return 1.0
+
 
 class Tally(NamedTuple):
     """Each arm's total reward and plays; the clock and the tie-break of the last update."""

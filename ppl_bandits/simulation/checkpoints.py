@@ -23,7 +23,15 @@ from ppl_bandits.rounds import Candidates, Offer
 from ppl_bandits.simulation.arena import Arena
 from ppl_bandits.simulation.loop import Run
 
-MEASURES = ("mean_error", "sd_ratio_min", "sd_ratio_max", "choice_tv", "pareto_k", "healthy")
+MEASURES = (
+    "mean_error",
+    "sd_ratio_min",
+    "sd_ratio_max",
+    "choice_tv",
+    "pareto_k",
+    "healthy",
+    "reference_healthy",
+)
 
 
 def checkpoint_steps(checkpoints: object, horizon: int) -> list[int]:
@@ -70,6 +78,7 @@ class Inspector:
         measures = distance(summarise(own, offers), summarise(truth, offers))
         measures["pareto_k"] = own.health.statistics.get("pareto_k", np.nan)
         measures["healthy"] = own.health.ok and not run.state.failed
+        measures["reference_healthy"] = truth.health.ok
         doubts = [f"A checkpoint's reference cannot be trusted. {p}" for p in truth.health.problems]
         return Reading(measures, own.health.problems + doubts)
 

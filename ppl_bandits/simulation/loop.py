@@ -1,6 +1,5 @@
 """One run of one policy, as pure functions that the runner maps over runs."""
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -10,18 +9,12 @@ from jax import Array
 
 from ppl_bandits.numerics import random
 from ppl_bandits.policies.base import Policy, Task
-from ppl_bandits.rounds import Problem
+from ppl_bandits.rounds import BLIND, Findings
 from ppl_bandits.simulation.arena import Arena
 from ppl_bandits.simulation.pending import Pending, Schedule
 
 RECORDS = 256
 """Regret is recorded at fewer steps than this, so memory does not grow with the horizon."""
-
-_BLIND = Problem(
-    "The model gave a value of NaN, so some decisions were made at random. Check it for a "
-    "division by zero, an overflow, or the logarithm or root of a negative number.",
-    failed=True,
-)
 
 
 class Game(eqx.Module):
@@ -47,25 +40,6 @@ class Run(NamedTuple):
     """One bit for each error or problem that has occurred; see `Findings`."""
     troubled: Array
     """How many updates had a finding."""
-
-
-class Findings:
-    """Gives a bit to each error message and `Problem` that is met while tracing."""
-
-    def __init__(self) -> None:
-        self.known: list[str | Problem] = []
-
-    def bits(self, flags: Mapping[Any, Array]) -> Array:
-        """Pack flags into one integer."""
-        self.known += [finding for finding in flags if finding not in self.known]
-        bits = jnp.zeros((), int)
-        for finding, flag in flags.items():
-            bits |= jnp.asarray(flag).astype(int) << self.known.index(finding)
-        return bits
-
-    def decode(self, bits: int) -> list[str | Problem]:
-        """Undo `bits`."""
-        return [finding for place, finding in enumerate(self.known) if bits >> place & 1]
 
 
 def start(game: Game, task: Task, run_key: Array) -> Run:
@@ -97,7 +71,7 @@ def advance(
         choice = policy.choose(state, offer, step, key_choice)
         regret = arena.regret(world, offer, choice)
         after, batch = arena.respond(world, offer, choice, key_reward)
-        bits = findings.bits({_BLIND: choice.blind})
+        bits = findings.bits({BLIND: choice.blind})
         for errors in (
             arena.objections(world, offer, choice, batch),
             *map(policy.objections, (offer, batch)),

@@ -38,8 +38,8 @@ class Result:
         """Each model-based policy's distance from the reference, with dims (policy, run, step).
 
         The variables are `mean_error`, `sd_ratio_min`, `sd_ratio_max`, `choice_tv`, `pareto_k`
-        and `healthy`, as in `compare_posteriors`. They describe the posterior itself, before
-        any `scale`.
+        and `healthy`, as in `compare_posteriors`, and `reference_healthy`. They describe the
+        posterior itself, before any `scale`.
         """
         if self._fidelity is None:
             raise ValueError(
@@ -79,4 +79,10 @@ class Result:
 
     def __repr__(self) -> str:
         runs, steps = self.regret.sizes["run"], int(self.regret["step"][-1])
-        return f"Regret over {runs:,} runs of {steps:,} steps\n{self.summary().round(2)}"
+        lines = [
+            f"Regret over {runs:,} runs of {steps:,} steps",
+            self.summary().round(2).to_string(),
+        ]
+        return "\n".join(
+            lines + [f"{name}: {p}" for name, found in self.problems.items() for p in found]
+        )

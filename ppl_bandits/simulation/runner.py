@@ -46,6 +46,12 @@ def available_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def next_length(length: int, began: float) -> int:
+    """Return how many batches to play next, given that the last `length` began then."""
+    pace = _CHUNK_SECONDS / max(time.perf_counter() - began, 1e-6)
+    return max(1, int(length * min(pace, 8)))
+
+
 def play(
     compiled: Compiled,
     run_keys: Array,
@@ -90,8 +96,7 @@ def play(
             done += length
             with counting:
                 bar.update(real * length)
-            pace = _CHUNK_SECONDS / max(time.perf_counter() - clock, 1e-6)
-            length = max(1, int(length * min(pace, 8)))
+            length = next_length(length, clock)
             while checkpoints and due and due[0] <= done * checkpoints.update_every:
                 step = due.pop(0)
                 for number in range(first, min(first + real, checkpoints.runs)):

@@ -17,7 +17,7 @@ from ppl_bandits.inference.base import Inference
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.arguments import check_integer, check_seed
 from ppl_bandits.numerics.precision import in_float64
-from ppl_bandits.policies.base import Policy, Task
+from ppl_bandits.policies.base import Policy, Task, named_policies
 from ppl_bandits.policies.learner import Learner
 from ppl_bandits.rounds import InferenceWarning
 from ppl_bandits.simulation.arena import Arena
@@ -92,7 +92,7 @@ def simulate(
     >>> result.regret.dims
     ('policy', 'run', 'step')
     """
-    named = _named(policies)
+    named = named_policies(policies)
     horizon, runs = check_integer("horizon", horizon), check_integer("runs", runs)
     update_every = min(check_integer("update_every", update_every), horizon)
     workers = available_cores() if workers is None else check_integer("workers", workers)
@@ -148,21 +148,6 @@ def recorded_steps(horizon: int) -> NDArray[np.int64]:
     even = -(-horizon * np.arange(1, 101, dtype=object) // 100)
     round_ = (m * 10**e for e in range(len(str(horizon))) for m in (1, 2, 3, 4, 5, 6, 8))
     return np.array(sorted({*even, *(step for step in round_ if step <= horizon)}), np.int64)
-
-
-def _named(policies: object) -> dict[str, Policy]:
-    named = {type(policies).__name__: policies} if isinstance(policies, Policy) else policies
-    if not isinstance(named, Mapping) or not named:
-        raise ValueError(
-            f"policies must be a dict such as {{'ts': pb.Thompson(model)}}, but got {policies!r}."
-        )
-    for name, policy in named.items():
-        if not isinstance(name, str) or not isinstance(policy, Policy):
-            raise ValueError(
-                f"policies must map names to policies, but maps {name!r} to {policy!r}. Use a "
-                "string, and a policy such as pb.Thompson(model) or pb.UCB()."
-            )
-    return dict(named)
 
 
 def _report(outcomes: dict[str, Outcome], batches: int) -> dict[str, list[str]]:

@@ -1,9 +1,10 @@
 """Exact posteriors, where the model's structure proves one."""
 
-from ppl_bandits.inference.base import Inference, Plan, Selector
+from ppl_bandits.inference.base import Inference, Selector
 from ppl_bandits.inference.conjugate.counts import ExactCounts
 from ppl_bandits.inference.conjugate.regression import LinearGaussian, NormalInverseGamma
 from ppl_bandits.inference.gaussian import check_size
+from ppl_bandits.inference.plan import Plan
 from ppl_bandits.modeling.conjugacy import Counts
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.structure import structure

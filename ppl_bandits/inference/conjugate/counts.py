@@ -9,14 +9,16 @@ import numpyro.distributions as dist
 from jax import Array
 from jax.scipy.special import digamma, polygamma
 
-from ppl_bandits.inference.base import Inference, Plan
+from ppl_bandits.inference.base import Draws, Inference
+from ppl_bandits.inference.growth import carried
+from ppl_bandits.inference.plan import Plan
 from ppl_bandits.modeling.conjugacy import PAIRS
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.modeling.program import pack, unpack
 from ppl_bandits.modeling.structure import structure
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import add_at
-from ppl_bandits.numerics.gamma import beta_at, dirichlet_at, gamma_at
+from ppl_bandits.numerics.gamma import beta_at, dirichlet_at, gamma_at, log_gamma_at
 from ppl_bandits.numerics.roots import beta_quantile, gamma_quantile
 from ppl_bandits.rounds import Batch, Problems, Rows, Score
 
@@ -57,14 +59,27 @@ class ExactCounts(Inference):
         """Return one posterior draw."""
         return _draw(model, parameters(model, state), key)
 
-    def moments(self, model: Model, state: State) -> tuple[Array, Array] | None:
-        """Return the moments of a Beta's logit or a Gamma's logarithm."""
-        family, (a, b) = _only_family(model), parameters(model, state)
-        if family is dist.Beta:
-            return digamma(a) - digamma(b), jnp.diag(jnp.sqrt(polygamma(1, a) + polygamma(1, b)))
-        if family is dist.Gamma:
-            return digamma(a) - jnp.log(b), jnp.diag(jnp.sqrt(polygamma(1, a)))
-        return None
+    def grown(
+        self, model: Model, plan: Plan, old: Model, state: State, key: Array
+    ) -> tuple[State, Problems]:
+        """Keep the old counts, and start the new elements at 0."""
+        empty, kept = self.init(model, plan, key)[0], carried(old.shapes, model.shapes)
+        return (empty.at[kept].set(state[0]), empty.at[kept].set(state[1])), {}
+
+    def examine(self, model: Model, state: State, key: Array, count: int) -> Draws:
+        """Return draws made on the log scale, where a tiny parameter does not round to 0."""
+        a, b, offset, is_ratio = _unconstrained(model, state)
+        index = jnp.arange(2 * count * model.dim).reshape(2, 1, count, -1)
+        above, below = log_gamma_at(
+            key, index, jnp.broadcast_to(jnp.stack([a, b])[:, None, None], index.shape)
+        )
+        return Draws(offset + above - is_ratio * below)
+
+    def moments(self, model: Model, state: State) -> tuple[Array, Array]:
+        """Return the moments of the logarithms of Gamma variables."""
+        a, b, offset, is_ratio = _unconstrained(model, state)
+        variance = polygamma(1, a) + is_ratio * polygamma(1, b)
+        return offset + digamma(a) - is_ratio * digamma(b), jnp.diag(jnp.sqrt(variance))
 
     def scorer(self, model: Model, state: State, key: Array, scale: Array | None) -> Score:
         """Draw once, with the parameters divided by `scale**2`."""
@@ -116,6 +131,21 @@ def parameters(model: Model, state: State) -> State:
         return pack(model.graph.run(wanted, {}), model.shapes)
 
     return prior(0) + state[0], prior(1) + state[1]
+
+
+def _unconstrained(model: Model, state: State) -> tuple[Array, ...]:
+    """Write each coordinate as `offset + log Gamma(a) - is_ratio * log Gamma(b)`, all independent."""
+    first, second = (unpack(x, model.shapes) for x in parameters(model, state))
+    parts: dict[str, tuple[Any, ...]] = {}
+    for name, a in first.items():
+        if model.forms[name].family is dist.Dirichlet:  # NumPyro's stick-breaking
+            rest = jnp.cumsum(a[..., :0:-1], -1)[..., ::-1]
+            parts[name] = a[..., :-1], rest, jnp.log(jnp.arange(a.shape[-1] - 1, 0, -1)), 1.0
+        elif model.forms[name].family is dist.Beta:
+            parts[name] = a, second[name], 0.0, 1.0
+        else:
+            parts[name] = a, 1.0, -jnp.log(second[name]), 0.0
+    return tuple(pack({n: x[i] for n, x in parts.items()}, model.free_shapes) for i in range(4))
 
 
 def _only_family(model: Model) -> type | None:

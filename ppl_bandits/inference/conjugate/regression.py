@@ -1,14 +1,18 @@
 """Bayesian linear regression, with known noise or a conjugate unknown variance."""
 
+import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 
-from ppl_bandits.inference.base import Inference, Plan
+from ppl_bandits.inference import growth
+from ppl_bandits.inference.base import Inference
 from ppl_bandits.inference.gaussian import BlockGaussian, GaussianInference, gaussian_prior
+from ppl_bandits.inference.plan import Plan
 from ppl_bandits.modeling.conjugacy import Regression
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.modeling.program import unpack
@@ -56,6 +60,11 @@ def _proof(model: Model) -> Regression:
 def _unit_noise(model: Model) -> Latents:
     noise = _proof(model).noise
     return {} if noise is None else {noise: jnp.ones(model.shapes[noise])}
+
+
+def _log_prior_of_weights(model: Model, weights: Array) -> Array:
+    latents = unpack(weights, _proof(model).blocks.shapes) | _unit_noise(model)
+    return model.log_prior(model.unconstrain(latents))
 
 
 def _design(model: Model, batch: Batch) -> _Design:
@@ -143,6 +152,28 @@ class _Regression(Inference):
     ) -> tuple[State, Problems]:
         """Condition each row's block on it."""
         return _update(model, state, batch, fade)
+
+    def grown(
+        self, model: Model, plan: Plan, old: Model, state: State, key: Array
+    ) -> tuple[State, Problems]:
+        """Swap the old prior for the new, and move each block's sums along with its weights."""
+        fresh, before = _init(model, plan), state.gaussian.blocks
+        priors = (functools.partial(_log_prior_of_weights, m) for m in (old, model))
+        gaussian, good = growth.widened_gaussian(state.gaussian, fresh.gaussian, *priors)
+        source = growth.sources(before, gaussian.blocks)
+        home = np.zeros(before.count, int)
+        home[source[source >= 0] // before.size] = np.nonzero(source >= 0)[0]
+        memory = fresh.memory
+        if state.memory is not None and memory is not None:
+            # The last column of a block's rows holds its rewards.
+            block = source.max(-1, keepdims=True) // before.size
+            rewards = np.where(block < 0, -1, (block + 1) * (before.size + 1) - 1)
+            columns = np.where(source < 0, -1, source + source // before.size)
+            memory = memory[0], growth.moved(state.memory[1], np.hstack([columns, rewards]))
+        sums = (
+            fresh.observations.at[home].add(x) for x in (state.observations, state.squared_error)
+        )
+        return State(gaussian, next(sums), next(sums), memory), {_OVERFLOW: ~good}
 
 
 class LinearGaussian(_Regression, GaussianInference):

@@ -2,10 +2,11 @@
 
 import equinox as eqx
 
-from ppl_bandits.inference.base import Inference, Plan, Selector
+from ppl_bandits.inference.base import Inference, Selector
 from ppl_bandits.inference.gaussian import check_size
 from ppl_bandits.inference.laplace.dense import DenseLaplace
 from ppl_bandits.inference.laplace.sparse import SparseLaplace
+from ppl_bandits.inference.plan import Plan
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.structure import structure
 from ppl_bandits.numerics.arguments import check_choice, integer_field, number_field

@@ -9,11 +9,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 
-from ppl_bandits.inference.base import Plan
 from ppl_bandits.inference.gaussian import BlockGaussian, GaussianInference, gaussian_prior
+from ppl_bandits.inference.growth import widened_gaussian
 from ppl_bandits.inference.history import History
 from ppl_bandits.inference.laplace import problems
 from ppl_bandits.inference.laplace.predictor import linear_predictor, loss_derivatives
+from ppl_bandits.inference.plan import Plan
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.structure import structure
 from ppl_bandits.numerics import newton, random
@@ -126,6 +127,19 @@ class DenseLaplace(GaussianInference):
         new = BlockGaussian(old.blocks.split(point(found.point)), old.root @ root, old.blocks)
         informed = state.informed | (good & (batch.weight > 0).any())
         return State(select(good, new, old), history, informed, doubt), report
+
+    def grown(
+        self, model: Model, plan: Plan, old: Model, state: State, key: Array
+    ) -> tuple[State, Problems]:
+        """Refit, or online swap the old prior for the new."""
+        if not self.online:
+            refitted: tuple[State, Problems] = super().grown(model, plan, old, state, key)
+            return refitted
+        guess = self.init(model, plan, key).gaussian
+        new, good = widened_gaussian(state.gaussian, guess, old.log_prior, model.log_prior)
+        if self.diagonal:
+            new = BlockGaussian(new.mean, _diagonal_root(new.root), new.blocks)
+        return state._replace(gaussian=new), {problems.UNCONVERGED: ~good}
 
 
 def _diagonal_root(root: Array) -> Array:

@@ -19,6 +19,6 @@ INDEFINITE = Problem(
 )
 NOT_GAUSSIAN = Problem(
     "One standard deviation from its mode, the posterior is far from Laplace's Gaussian, as is "
-    "usual in a hierarchy or for an unknown scale with few rows. Use NUTS().",
+    "usual in a hierarchy, and wherever few rows leave a latent skewed. Use NUTS().",
     failed=True,
 )

@@ -12,10 +12,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.sparse.linalg import cg
 
-from ppl_bandits.inference.base import Plan
 from ppl_bandits.inference.gaussian import FactorGaussian, GaussianInference, merged
+from ppl_bandits.inference.growth import carried
 from ppl_bandits.inference.laplace import problems
 from ppl_bandits.inference.laplace.predictor import linear_predictor, loss_derivatives
+from ppl_bandits.inference.plan import Plan
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.structure import structure
 from ppl_bandits.numerics.batching import all_finite
@@ -69,6 +70,14 @@ class SparseLaplace(GaussianInference):
         mean = mean.at[touched].add(move * old_sd, mode="drop")
         sd = sd.at[touched].set(old_sd * jax.lax.rsqrt(curvature), mode="drop")
         return State(FactorGaussian.diagonal(mean, sd)), {problems.NO_STEP: ~good}
+
+    def grown(
+        self, model: Model, plan: Plan, old: Model, state: State, key: Array
+    ) -> tuple[State, Problems]:
+        """Keep the old weights, and start the new ones at their prior."""
+        (mean, sd), kept = model.typical(), carried(old.shapes, model.shapes)
+        mean, sd = mean.at[kept].set(state.gaussian.mean), sd.at[kept].set(state.gaussian.sd)
+        return State(FactorGaussian.diagonal(mean, sd)), {}
 
     def _mode(
         self, model: Model, design: "_Design", start: Array, batch: Batch

@@ -2,8 +2,9 @@
 
 import equinox as eqx
 
-from ppl_bandits.inference.base import Inference, Plan, Selector
+from ppl_bandits.inference.base import Inference, Selector
 from ppl_bandits.inference.nuts.engine import WarmNUTS
+from ppl_bandits.inference.plan import Plan
 from ppl_bandits.inference.pool import check_pool_size, needed_effective_size
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.numerics.arguments import check_choice, integer_field, number_field

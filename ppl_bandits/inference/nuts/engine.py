@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ppl_bandits.inference.base import Draws, Plan
+from ppl_bandits.inference.base import Draws
 from ppl_bandits.inference.history import History
 from ppl_bandits.inference.nuts.chain import Chain, Sampler, Stats, run_chain
+from ppl_bandits.inference.plan import Plan
 from ppl_bandits.inference.pool import PoolInference
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.numerics import random

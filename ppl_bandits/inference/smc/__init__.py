@@ -1,6 +1,7 @@
 """Sequential Monte Carlo."""
 
-from ppl_bandits.inference.base import Inference, Plan, Selector
+from ppl_bandits.inference.base import Inference, Selector
+from ppl_bandits.inference.plan import Plan
 from ppl_bandits.inference.pool import check_pool_size, needed_effective_size
 from ppl_bandits.inference.smc.engine import TemperedSMC
 from ppl_bandits.modeling.generation import prior_sampler
@@ -19,7 +20,7 @@ class SMC(Selector):
     Parameters
     ----------
     num_particles
-        The default is 500 in a bandit and 4,000 in `fit`.
+        The default is 500 in a bandit and 4,000 in `fit`, and at least 20 for each latent.
     max_moves
         The most moves after one resampling. They end sooner once the particles have forgotten
         where they started.
@@ -38,7 +39,7 @@ class SMC(Selector):
                     f"SMC starts from draws of the prior, but the prior of {name!r} {fault}. "
                     "Give it a plain proper prior, or use NUTS()."
                 )
-        count = self.num_particles or (500 if plan.sequential else 4000)
+        count = self.num_particles or max(500 if plan.sequential else 4000, 20 * model.dim)
         check_pool_size("SMC", count, model.dim, "Lower num_particles")
         return TemperedSMC(
             prior_sampler(model, plan.example),

@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ppl_bandits.inference.base import Inference, Plan
+from ppl_bandits.inference.base import Inference
 from ppl_bandits.inference.history import History
+from ppl_bandits.inference.plan import Plan
 from ppl_bandits.inference.smc.moves import move
 from ppl_bandits.modeling.graph import Traced
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.batching import rarely
+from ppl_bandits.numerics.batching import in_batches, rarely
 from ppl_bandits.rounds import Batch, Problem, Problems
 
 LOST = Problem(
@@ -27,8 +28,12 @@ STUCK = Problem(
     failed=True,
 )
 UNMIXED = Problem(
-    "SMC's moves barely mixed the particles, so they may miss part of the posterior. Write any "
-    "hierarchy non-centred, or raise max_moves.",
+    "SMC's moves barely mixed the particles, so they may miss part of the posterior. Centre the "
+    "inputs, write any hierarchy non-centred, or raise num_particles and max_moves.",
+)
+ROUNDED = Problem(
+    "The prior puts mass so near the edge of its support that particles round onto the edge and "
+    "are lost. Use Conjugate(), or a less extreme prior than, say, Beta(0.01, 0.01).",
 )
 SMALL_POOL = Problem(
     "The SMC particles have a small effective sample size for the decisions that share them. "
@@ -36,7 +41,6 @@ SMALL_POOL = Problem(
 )
 
 _MAX_STAGES = 500
-_NUMBERS_AT_ONCE = 2**22
 
 
 class State(NamedTuple):
@@ -142,7 +146,6 @@ class TemperedSMC(Inference):
     ) -> tuple[State, Problems]:
         """Carry the particles from the old weights of the rows to the new ones."""
         old, history = state.history, state.history.extend(batch, fade)
-        at_once = max(1, _NUMBERS_AT_ONCE // len(batch.weight))
 
         def rejuvenate(stage: _Stage, taken: Array, key: Array) -> _Stage:
             weight = (1 - taken) * old.chunks.weight + taken * history.chunks.weight
@@ -170,10 +173,10 @@ class TemperedSMC(Inference):
             carry: tuple[_Stage, Array, Array, Array],
         ) -> tuple[_Stage, Array, Array, Array]:
             stage, _, taken, number = carry
-            new, factors = jax.lax.map(
+            new, factors = in_batches(
                 lambda z: (model.log_likelihood(z, batch), _factors(model, z)),
                 stage.pool,
-                batch_size=min(at_once, len(stage.pool)),
+                len(batch.weight),
             )
             gain = new + jnp.where(state.fresh, factors, 0.0)
             gain += 0.0 if fade is None else (fade - 1) * stage.past
@@ -205,7 +208,12 @@ class TemperedSMC(Inference):
             (first, state.past, zero, jnp.array(0)),
         )
         past = last.past if fade is None else fade * last.past + new
+
+        def rounded() -> Array:
+            return (~jnp.isfinite(jax.vmap(model.log_prior)(state.pool + 2))).mean() > 0.02
+
         report = {
+            ROUNDED: rarely(state.fresh, rounded, jnp.array(False)),
             LOST: taken < 1,
             STUCK: last.unmoved > 0.5,
             UNMIXED: (last.unmoved <= 0.5) & (last.memory > 0.9),

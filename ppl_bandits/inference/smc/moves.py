@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.scipy.linalg import solve_triangular
 
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.square_root import compress
@@ -32,7 +33,7 @@ class Moved(NamedTuple):
     unmoved: Array
     """The share that never left their start."""
     memory: Array
-    """The correlation of their log densities before and after."""
+    """How much they recall of their start, from 0 to 1: in log density, or in most directions."""
 
 
 def _correlation(a: Array, b: Array) -> Array:
@@ -46,7 +47,7 @@ def _root(z: Array) -> Array:
     centred = (z - z.mean(0)) / count**0.5
     sd = jnp.linalg.norm(centred, axis=0)
     sd = jnp.where(sd > 0, sd, 1.0)
-    return compress(jnp.concatenate([centred, 1e-9 * jnp.diag(sd)])) if 10 * dim <= count else sd
+    return compress(jnp.concatenate([centred, 1e-9 * jnp.diag(sd)])) if 4 * dim <= count else sd
 
 
 def move(
@@ -90,4 +91,11 @@ def move(
 
     end, step_size, _ = jax.lax.while_loop(unfinished, once, (start, step_size, jnp.array(0)))
     unmoved = (end.z == z).all(-1).mean(dtype=float)
-    return Moved(end.z, step_size, unmoved, _correlation(start.log_density, end.log_density))
+    jump = (end.z - z) / root if root.ndim == 1 else solve_triangular(root, (end.z - z).T, "T").T
+    stuck_directions = z.shape[1] - (jump**2).sum(-1).mean() / 2
+    # The few directions that separate modes never mix, and need not.
+    memory = jnp.maximum(
+        _correlation(start.log_density, end.log_density),
+        stuck_directions / max(0.9 * z.shape[1], 3),
+    )
+    return Moved(end.z, step_size, unmoved, memory)

@@ -5,8 +5,9 @@ from typing import Any
 
 import equinox as eqx
 
-from ppl_bandits.inference.base import Inference, Plan, Selector
+from ppl_bandits.inference.base import Inference, Selector
 from ppl_bandits.inference.gaussian import check_size
+from ppl_bandits.inference.plan import Plan
 from ppl_bandits.inference.svi.autoguide import AutoguideSVI, check_autoguide
 from ppl_bandits.inference.svi.gaussian import GaussianSVI
 from ppl_bandits.modeling.model import Model

@@ -16,8 +16,9 @@ from numpyro.distributions.transforms import biject_to
 from numpyro.infer import autoguide
 from numpyro.infer.util import log_density
 
-from ppl_bandits.inference.base import Draws, Inference, Plan
+from ppl_bandits.inference.base import Draws, Inference
 from ppl_bandits.inference.history import History
+from ppl_bandits.inference.plan import Plan
 from ppl_bandits.inference.svi import problems
 from ppl_bandits.modeling.graph import TRACING
 from ppl_bandits.modeling.model import Latents, Model

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from ppl_bandits.inference.base import Plan
 from ppl_bandits.inference.gaussian import BlockGaussian, FactorGaussian, GaussianInference
 from ppl_bandits.inference.history import History
+from ppl_bandits.inference.plan import Plan
 from ppl_bandits.inference.svi import problems
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.structure import structure

@@ -1,0 +1,378 @@
+"""The public face of a live agent."""
+
+import functools
+import os
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
+
+import jax
+import numpy as np
+import pandas as pd
+
+from ppl_bandits.agent import deciding, observing, storage, views
+from ppl_bandits.agent.brain import learner_of
+from ppl_bandits.agent.core import Core, Settings
+from ppl_bandits.agent.roster import Roster
+from ppl_bandits.fitting.health import Health
+from ppl_bandits.fitting.posterior import Posterior
+from ppl_bandits.logs import clock
+from ppl_bandits.logs.inputs import check_categories
+from ppl_bandits.logs.log import Log
+from ppl_bandits.modeling.data import as_array
+from ppl_bandits.modeling.signature import parameters
+from ppl_bandits.numerics.arguments import check_choice, check_integer, check_number, check_seed
+from ppl_bandits.policies.base import Policy, check_policy
+from ppl_bandits.policies.learner import ModelPolicy
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+_PROPENSITY_DRAWS = 1000
+_PROBABILITY_DRAWS = 10_000
+
+
+class Decision(NamedTuple):
+    """One arm, and the probability with which it was chosen (None with propensities off)."""
+
+    id: Any
+    arm: Any
+    propensity: float | None
+
+
+class Slate(NamedTuple):
+    """Several arms, best first, and the probability of each being in its position."""
+
+    id: Any
+    arms: list[Any]
+    propensities: list[float] | None
+
+
+def _call(method: Callable[Concatenate["Agent", _P], _R]) -> Callable[Concatenate["Agent", _P], _R]:
+    """Run a method in float64, one thread at a time."""
+
+    @functools.wraps(method)
+    def wrapper(self: "Agent", /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
+        with self._lock, jax.enable_x64(True):
+            return method(self, *args, **kwargs)
+
+    return wrapper
+
+
+class Agent:
+    """Serves a policy's decisions, and learns from rewards that arrive late and in any order.
+
+    Every call is all or nothing, and safe from several threads.
+
+    Parameters
+    ----------
+    policy
+        Any policy that `simulate` takes.
+    arms
+        Names, or a DataFrame of fixed features indexed by name.
+    seed
+        A non-negative integer.
+    propensities
+        Whether decisions carry their probability, from a tally of 1,000 draws; or how many.
+    categories
+        The levels of each text column, in the order of the codes that the model gets.
+    window, default_reward
+        A decision is learnt when this much time has passed, with the default if no reward came.
+        The window is a number on the caller's clock, or a span such as "2h" (in seconds).
+    refit_every
+        How many rewards to gather for each update.
+    keep_log
+        Whether to keep closed decisions for `log`. Memory then grows with them.
+    max_pending, max_remembered
+        The most decisions that may be open, and the most closed ones whose ids are recognised.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> agent = pb.Agent(pb.Thompson(pb.models.bernoulli), arms=["red", "green"])
+    >>> decision = agent.choose()
+    >>> agent.observe(decision.id, 1)
+    >>> int(agent.summary()["count"].sum())
+    1
+    """
+
+    def __init__(
+        self,
+        policy: Policy,
+        arms: Sequence[Any] | pd.DataFrame,
+        seed: int = 0,
+        propensities: bool | int = True,
+        *,
+        categories: Mapping[str, Sequence[Any]] | None = None,
+        window: Any = None,
+        default_reward: Any = 0,
+        refit_every: int = 1,
+        keep_log: bool = True,
+        max_pending: int = 1_000_000,
+        max_remembered: int = 100_000,
+    ) -> None:
+        check_policy(policy)
+        check_choice("keep_log", keep_log, (False, True))
+        draws = (
+            _PROPENSITY_DRAWS * int(propensities)
+            if isinstance(propensities, bool | np.bool_)
+            else propensities
+        )
+        settings = Settings(
+            check_seed(seed),
+            check_integer("propensities", draws, 0, 10**6),
+            check_integer("refit_every", refit_every),
+            None if window is None else clock.span("window", window),
+            _plain_reward(default_reward),
+            bool(keep_log),
+            check_integer("max_pending", max_pending),
+            check_integer("max_remembered", max_remembered),
+        )
+        levels = check_categories(categories)
+        self._start(Core(policy, Roster.of(arms, levels), levels, settings))
+        known = {"arm", "num_arms", "reward"} | (
+            {"features"} if self._core.roster.features else set()
+        )
+        if isinstance(policy, ModelPolicy) and parameters(policy.model).keys() <= known:
+            self._bind()
+
+    def _start(self, core: Core) -> None:
+        self._core, self._lock = core, threading.RLock()
+        self._posterior: tuple[Any, Posterior] | None = None
+
+    @_call
+    def _bind(self) -> None:
+        self._core.adopt(deciding.read_request(self._core, None, None, None, many=False).brain)
+
+    @property
+    def arms(self) -> list[Any]:
+        """The names of the arms that can be chosen, in the order of their arrival."""
+        return list(self._core.roster.slot_of)
+
+    @_call
+    def choose(
+        self,
+        context: Any = None,
+        features: Any = None,
+        eligible: Any = None,
+        *,
+        id: Any = None,
+        time: Any = None,
+    ) -> Decision:
+        """Choose one arm.
+
+        Parameters
+        ----------
+        context
+            This occasion's context: a number, an array, a dict, a Series or a one-row DataFrame.
+        features
+            `[candidates, ...]` in the order of `eligible` (or of `arms`), or a DataFrame indexed
+            by arm.
+        eligible
+            The names of the arms that may be chosen; by default all.
+        id
+            A string or number of your own; by default the decision's number.
+        time
+            A number or a date, for the window and the log.
+        """
+        slate = self._choose(1, context, features, eligible, id, time)
+        return Decision(
+            slate.id, slate.arms[0], None if slate.propensities is None else slate.propensities[0]
+        )
+
+    @_call
+    def choose_slate(
+        self,
+        size: int,
+        context: Any = None,
+        features: Any = None,
+        eligible: Any = None,
+        *,
+        id: Any = None,
+        time: Any = None,
+    ) -> Slate:
+        """Choose the best `size` arms under one draw. The other arguments are as for `choose`."""
+        return self._choose(check_integer("size", size), context, features, eligible, id, time)
+
+    def _choose(
+        self, size: int, context: Any, features: Any, eligible: Any, id: Any, time: Any
+    ) -> Slate:
+        core = self._core
+        request = deciding.read_request(core, context, features, eligible, many=False)
+        ids, arm, propensity = deciding.decide(
+            core, request, size, None if id is None else [id], time
+        )
+        names = [core.roster.names[slot] for slot in arm[0].tolist()]
+        return Slate(ids[0], names, propensity[0].tolist() if core.settings.draws else None)
+
+    @_call
+    def choose_many(
+        self,
+        context: Any = None,
+        features: Any = None,
+        eligible: Any = None,
+        *,
+        count: int | None = None,
+        ids: Iterable[Any] | None = None,
+        time: Any = None,
+    ) -> pd.DataFrame:
+        """Make a decision for each request, each under its own draw; return id, arm, propensity.
+
+        `context` and array `features` have a first axis of requests. `eligible` is one list, or
+        one for each request. Where nothing else shows their number, give `count`.
+        """
+        core, given = self._core, None if ids is None else list(ids)
+        if count is not None or given is not None:
+            count = check_integer("count", len(given or ()) if count is None else count)
+        request = deciding.read_request(core, context, features, eligible, many=True, count=count)
+        if given is not None and len(given) != request.requests:
+            raise ValueError(
+                f"Give one id for each of the {request.requests} requests, but got {len(given)}."
+            )
+        made = deciding.decide(core, request, 1, given, time)
+        columns = {
+            "id": made.ids,
+            "arm": pd.Index(core.roster.names)[made.arm[:, 0]],
+            "propensity": made.propensity[:, 0],
+        }
+        return pd.DataFrame(columns, context.index if isinstance(context, pd.DataFrame) else None)
+
+    @_call
+    def observe(self, id: Any, reward: Any, *, time: Any = None) -> None:
+        """Take a decision's reward; for a slate, a list in the order of its arms.
+
+        The same reward twice counts once, and a different one is an error.
+        """
+        observing.observe_one(self._core, id, reward, time)
+
+    @_call
+    def observe_many(self, ids: Iterable[Any], rewards: Any, *, time: Any = None) -> None:
+        """Take one reward for each id, in a single update."""
+        observing.observe_many(
+            self._core, ids.tolist() if hasattr(ids, "tolist") else list(ids), rewards, time
+        )
+
+    @_call
+    def learn(self, arm: Any, reward: Any, context: Any = None, features: Any = None) -> None:
+        """Learn from past rows, with arms by name. They do not enter the log."""
+        observing.learn(self._core, arm, reward, context, features)
+
+    @_call
+    def update(self, time: Any = None) -> None:
+        """Close the windows that have ended by `time`, and learn all that `refit_every` holds."""
+        core = self._core
+        core.receive(core.brain, {}, core.time(time), flush=True)
+        core.report()
+
+    @_call
+    def add_arm(self, name: Any, features: Any = None) -> None:
+        """Add an arm that starts from the prior, given what the others have taught."""
+        core, categories = self._core, dict(self._core.categories)
+        core.change_arms(core.roster.added(name, features, categories), categories)
+        core.report()
+
+    @_call
+    def remove_arm(self, name: Any) -> None:
+        """Stop choosing an arm. Its pending rewards are still accepted."""
+        self._core.roster = self._core.roster.removed(name)
+
+    @_call
+    def probabilities(
+        self, context: Any = None, features: Any = None, eligible: Any = None
+    ) -> pd.Series:
+        """Return each arm's chance of being chosen now, from 10,000 draws."""
+        core = self._core
+        request = deciding.read_request(core, context, features, eligible, many=False)
+        chances = deciding.chances(core, request, _PROBABILITY_DRAWS)[0]
+        by_slot = np.bincount(request.menu.arm[0], chances, len(core.counts))
+        return pd.Series(
+            by_slot[core.roster.active], pd.Index(self.arms, name="arm"), name="probability"
+        )
+
+    @_call
+    def summary(
+        self, context: Any = None, features: Any = None, eligible: Any = None
+    ) -> pd.DataFrame:
+        """Return a row for each arm.
+
+        `count` and `pending` are its closed and open decisions. `mean`, `low` and `high` are its
+        value with a 95% interval. `prob_best` is its chance of being the best, and
+        `expected_loss` the value that committing to it would forgo.
+        """
+        request = deciding.read_request(self._core, context, features, eligible, many=False)
+        return views.summary(self._core, request)
+
+    @_call
+    def should_stop(
+        self, /, expected_loss: float | None = None, prob_best: float | None = None, **inputs: Any
+    ) -> bool:
+        """Tell whether some arm has at most this expected loss and at least this `prob_best`.
+
+        With neither given, `prob_best` is 0.95. An unhealthy posterior never says stop. `inputs`
+        are as for `summary`, whose row of least expected loss is the arm to keep.
+        """
+        loss = np.inf if expected_loss is None else check_number("expected_loss", expected_loss)
+        chance = check_number(
+            "prob_best", 0.95 * (expected_loss is None) if prob_best is None else prob_best, 0, 1
+        )
+        request = deciding.read_request(
+            self._core, **dict.fromkeys(("context", "features", "eligible")) | inputs, many=False
+        )
+        learner_of(request.brain, "A stopping rule")
+        table = views.summary(self._core, request)
+        settled = ((table["expected_loss"] <= loss) & (table["prob_best"] >= chance)).any()
+        return bool(settled) and self.health.ok
+
+    @property
+    @_call
+    def posterior(self) -> Posterior:
+        """The posterior, as from `fit`. Its arm axis has every arm there has been, in order."""
+        brain = self._core.brain
+        if brain is None:
+            raise ValueError(
+                "The agent does not know its inputs' shapes yet. Choose or learn once first."
+            )
+        if self._posterior is None or self._posterior[0] is not brain:
+            self._posterior = brain, views.posterior(self._core, brain)
+        return self._posterior[1]
+
+    @property
+    @_call
+    def health(self) -> Health:
+        """Whether the posterior can be trusted, as for any fit."""
+        core = self._core
+        if core.brain is not None and isinstance(core.policy, ModelPolicy):
+            return self.posterior.health
+        return Health([problem.message for problem in (core.brain.problems if core.brain else ())])
+
+    @_call
+    def log(self, reward: str | None = None) -> Log:
+        """Return the closed decisions, for `evaluate` and `replay`; a slate has a row a position.
+
+        If the model has several rewards, `reward` names the one to report.
+        """
+        return views.log(self._core, reward)
+
+    @_call
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the agent to one file, which is replaced whole or not at all."""
+        storage.save(self._core, path)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], policy: Policy) -> "Agent":
+        """Read a saved agent. The file holds no code, so give the policy that it was made with."""
+        check_policy(policy)
+        agent = cls.__new__(cls)
+        with jax.enable_x64(True):
+            agent._start(storage.load(path, policy))
+        return agent
+
+    def __repr__(self) -> str:
+        core = self._core
+        made, pending = core.counters.decisions, len(core.ledger.open)
+        return f"<Agent with {len(self.arms):,} arms: {made:,} decisions, {pending:,} pending>"
+
+
+def _plain_reward(reward: Any) -> Any:
+    if isinstance(reward, Mapping):
+        return {site: _plain_reward(value) for site, value in reward.items()}
+    return as_array("default_reward", [reward])[0].tolist()

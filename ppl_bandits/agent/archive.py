@@ -1,0 +1,92 @@
+"""The container of a saved agent: a zip of one JSON document and NumPy arrays, with no pickle."""
+
+import contextlib
+import json
+import os
+import uuid
+import zipfile
+import zlib
+from typing import Any
+
+import numpy as np
+
+FORMAT, VERSION = "ppl_bandits.Agent", 1
+_DOCUMENT = "agent.json"
+
+
+def write(path: str | os.PathLike[str], content: dict[str, Any]) -> None:
+    """Write plain values and arrays. The file at `path` is replaced whole or not at all."""
+    arrays: list[Any] = []
+
+    def refer(array: Any) -> dict[str, str]:
+        arrays.append(np.asarray(array))
+        return {"$array": f"{len(arrays) - 1}.npy"}
+
+    document = json.dumps({"format": FORMAT, "version": VERSION} | content, default=refer)
+    target = os.path.realpath(path)
+    draft = f"{target}.{uuid.uuid4().hex[:8]}.partial"
+    try:
+        with open(draft, "xb") as file:
+            with contextlib.suppress(FileNotFoundError):
+                os.chmod(draft, os.stat(target).st_mode)
+            with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+                archive.writestr(_DOCUMENT, document)
+                for number, array in enumerate(arrays):
+                    with archive.open(f"{number}.npy", "w", force_zip64=True) as member:
+                        np.save(member, array, allow_pickle=False)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, target)
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.remove(draft)
+
+
+def read(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Undo `write`, and refuse a damaged file or a newer format."""
+    with open(path, "rb") as file:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                if (member := archive.testzip()) is not None:
+                    raise zipfile.BadZipFile(f"{member} fails its checksum")
+                document = archive.read(_DOCUMENT)
+                head = json.loads(document)
+                if head["format"] != FORMAT:
+                    raise KeyError(FORMAT)
+                if head["version"] <= VERSION:
+                    content: dict[str, Any] = json.loads(
+                        document, object_hook=lambda x: _resolve(archive, x)
+                    )
+                    return content
+        except _DAMAGE as error:
+            raise damaged(path, error) from error
+    raise ValueError(
+        f"{path} has format version {head['version']}, newer than this release's {VERSION}. "
+        "Upgrade ppl_bandits to load it."
+    )
+
+
+_DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    OSError,
+    KeyError,
+    TypeError,
+    ValueError,
+    RuntimeError,
+)
+
+
+def damaged(path: object, error: Exception) -> ValueError:
+    """Return the error for a file that cannot be understood."""
+    return ValueError(
+        f"{path} is damaged, or is not a saved agent ({error!r}). Load an earlier copy."
+    )
+
+
+def _resolve(archive: zipfile.ZipFile, entry: dict[str, Any]) -> Any:
+    if entry.keys() != {"$array"}:
+        return entry
+    with archive.open(entry["$array"]) as member:
+        return np.lib.format.read_array(member, allow_pickle=False, max_header_size=2**24)

@@ -1,0 +1,173 @@
+"""A policy bound to the shapes of an agent's inputs, with its state."""
+
+import dataclasses
+import itertools
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.typing import NDArray
+
+from ppl_bandits.agent.kernels import Kernels, kernels_for, to_leaves
+from ppl_bandits.inference.history import History, histories
+from ppl_bandits.modeling.data import check_batch, padded
+from ppl_bandits.modeling.discovery import find_reward
+from ppl_bandits.modeling.model import Model
+from ppl_bandits.modeling.reading import probe_size, read_model
+from ppl_bandits.modeling.signature import Caller, parameters
+from ppl_bandits.numerics import random
+from ppl_bandits.numerics.batching import all_finite, take
+from ppl_bandits.policies.base import Policy, Task
+from ppl_bandits.policies.learner import Learner, ModelPolicy
+from ppl_bandits.rounds import Batch, Problem, Rows
+
+_FIRST_CAPACITY = 2048
+_POOL_SERVES = 250  # decisions; a pool must also carry propensities and summaries
+
+
+@dataclasses.dataclass(frozen=True)
+class Brain:
+    """Everything about an agent that depends on its policy. Each change makes a new one."""
+
+    policy: Policy
+    task: Task
+    kernels: Kernels
+    numbers: list[Any]
+    leaves: list[Any]
+    room: float
+    """How many more rows the state's history can take."""
+    problems: tuple[Problem, ...] = ()
+
+    @classmethod
+    def of(cls, policy: Policy, task: Task, state: Any) -> "Brain":
+        """Wrap a prepared policy and its state."""
+        room = min((h.chunks.weight.size - int(h.used) for h in histories(state)), default=np.inf)
+        return cls(policy, task, *kernels_for(policy, state), to_leaves(state), room)
+
+    @property
+    def state(self) -> Any:
+        """The policy's state, as it knows it."""
+        return self.kernels.state(self.leaves)
+
+    @property
+    def example(self) -> Batch:
+        """One valid row, which fixes the form of all others."""
+        return self.task.examples
+
+    def pad(self, batch: Batch) -> Batch:
+        """Pad a batch to one of a few lengths. One row stays so, unless the method refits."""
+        return batch if len(batch.weight) == 1 and self.room == np.inf else padded(batch)
+
+    def objection(self, batch: Batch) -> tuple[int, str] | None:
+        """Return the first row that the policy cannot learn from, and why."""
+        bits = np.asarray(self.kernels.check(self.numbers, self.pad(batch)))
+        row = int(bits.argmax())
+        return (row, str(self.kernels.findings.decode(bits[row])[0])) if bits[row] else None
+
+    def taught(self, batch: Batch, decided: NDArray[Any], clock: NDArray[Any]) -> "Brain":
+        """Return the brain after one update on checked rows."""
+        brain, count = self, int(np.count_nonzero(batch.weight))
+        if count > self.room:
+            state = jax.tree.map(
+                lambda part: part.with_room(count) if isinstance(part, History) else part,
+                self.state,
+                is_leaf=lambda part: isinstance(part, History),
+            )
+            brain = Brain.of(self.policy, self.task, state)
+        batch = brain.pad(batch)
+        if len(decided) < len(batch.weight):
+            decided = np.resize(decided, len(batch.weight))
+        leaves, bits = brain.kernels.learn(brain.numbers, brain.leaves, clock, batch, decided)
+        found: Any = tuple(brain.kernels.findings.decode(int(bits)))
+        return Brain(
+            brain.policy,
+            brain.task,
+            brain.kernels,
+            brain.numbers,
+            leaves,
+            brain.room - count,
+            found,
+        )
+
+
+def bind(policy: Policy, row: Rows, num_arms: int, refit_every: int) -> tuple[Policy, Task]:
+    """Prepare `policy` for inputs like `row`, which has a first axis of one."""
+    row, reward = jax.tree.map(np.array, row), np.zeros(1)
+    if isinstance(policy, ModelPolicy):
+        for name in {"context", "features"} - parameters(policy.model).keys():
+            if getattr(row, name) is not None:
+                raise ValueError(
+                    f"The model does not take {name!r}. Add that argument to it, or leave {name} "
+                    "out."
+                )
+        caller = Caller(policy.model, row, num_arms, "the call")
+        form = jax.tree.map(
+            lambda x: x.astype(float), find_reward(caller, row, probe_size(row, num_arms))
+        )
+        reward = _possible_reward(
+            read_model(policy.model, row, form, num_arms, "the call"), row, form
+        )
+    task = Task(
+        Batch(row, reward, np.ones(1)),
+        num_arms,
+        _FIRST_CAPACITY,
+        max(refit_every, _POOL_SERVES),
+        "the call",
+    )
+    return policy.prepare(task), task
+
+
+def _possible_reward(model: Model, row: Rows, form: Any) -> Any:
+    """Find a reward that the model could produce, to pad with until a real one arrives."""
+    leaves, structure = jax.tree.flatten(form)
+    for numbers in itertools.islice(
+        itertools.product((1, 0.5, 0, -1, 1e3), repeat=len(leaves)), 500
+    ):
+        reward = jax.tree.unflatten(
+            structure, [x * n for x, n in zip(leaves, numbers, strict=True)]
+        )
+        if _is_possible(model, Batch(row, reward, np.ones(1))):
+            return reward
+    check_batch(model, Batch(row, form, np.ones(1)), "of 1, tried on the first inputs,")
+    return form
+
+
+@eqx.filter_jit
+def _is_possible(model: Model, batch: Batch) -> Array:
+    finite = all_finite(jax.value_and_grad(model.log_likelihood)(model.typical()[0], batch))
+    return (
+        finite
+        & jnp.array([x.all() for x in model.supported(batch.rows, batch.reward).values()]).all()
+    )
+
+
+@eqx.filter_jit
+def first_state(policy: Policy, task: Task, key: Array) -> Any:
+    """Return the state before any update."""
+    return policy.init(task, key)
+
+
+def fresh(policy: Policy, task: Task, clock: NDArray[Any]) -> Brain:
+    """Return a prepared policy's brain after the empty update that precedes any choice."""
+    brain = Brain.of(policy, task, first_state(policy, task, random.key_from_seed(int(clock[0]))))
+    return brain.taught(
+        take(task.examples, slice(1))._replace(weight=np.zeros(1)), np.zeros(1, int), clock
+    )
+
+
+def rebound(brain: Brain, policy: Policy, task: Task, clock: NDArray[Any]) -> Brain:
+    """Carry what `brain` has learnt over to a task with more arms or wider types."""
+    key = random.fold_in(random.key_from_seed(int(clock[0])), clock[2] + 1)
+    state, problems = policy.grown(task, brain.policy, brain.state, key)
+    found = tuple(problem for problem, flag in problems.items() if flag)
+    return dataclasses.replace(Brain.of(policy, task, state), problems=found)
+
+
+def learner_of(brain: Brain, purpose: str) -> Learner:
+    """Return the brain's policy, if it has a posterior."""
+    if not isinstance(brain.policy, Learner):
+        raise ValueError(f"{purpose} needs a policy with a model, such as pb.Thompson(model).")
+    return brain.policy

@@ -1,0 +1,263 @@
+"""What an agent knows, and how each call changes it.
+
+Every change first checks its input and computes its result, and only then alters anything.
+"""
+
+import dataclasses
+import heapq
+import math
+import warnings
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from ppl_bandits.agent.brain import Brain, bind, fresh, rebound
+from ppl_bandits.agent.ledger import HELD, LEARNT, READY, WAITING, Ledger, Reward, unflatten_rewards
+from ppl_bandits.agent.roster import Menu, Roster
+from ppl_bandits.logs import clock
+from ppl_bandits.logs.inputs import Categories, conform
+from ppl_bandits.numerics.batching import take
+from ppl_bandits.policies.base import Policy
+from ppl_bandits.rounds import Batch, InferenceWarning, Rows
+
+_LATE = (
+    "Over a tenth of rewards arrived after their window had closed, so the default reward was "
+    "learnt in their place. Lengthen the window."
+)
+
+
+class Settings(NamedTuple):
+    """An agent's options, as plain values."""
+
+    seed: int
+    draws: int
+    refit_every: int
+    window: float | None
+    default_reward: Any
+    keep_log: bool
+    max_pending: int
+    max_remembered: int
+
+
+@dataclasses.dataclass
+class Counters:
+    """How much has happened."""
+
+    decisions: int = 0
+    updates: int = 0
+    on_time: int = 0
+    late: int = 0
+    now: float | None = None
+    dated: bool | None = None
+
+
+class Request(NamedTuple):
+    """Checked inputs, with the brain and the categories that they call for."""
+
+    brain: Brain
+    categories: Categories
+    menu: Menu
+    context: Any
+    requests: int
+
+
+class Core:
+    """The mutable state of an agent."""
+
+    def __init__(
+        self, policy: Policy, roster: Roster, categories: Categories, settings: Settings
+    ) -> None:
+        self.policy, self.roster, self.categories, self.settings = (
+            policy,
+            roster,
+            categories,
+            settings,
+        )
+        self.brain: Brain | None = None
+        """None until the shapes of the model's inputs are known."""
+        self.ledger = Ledger(settings.keep_log, settings.max_remembered)
+        self.counters = Counters()
+        self.counts = np.zeros(len(roster.names), np.int64)
+        self.warned: set[str] = set()
+
+    @property
+    def clock(self) -> NDArray[np.uint64]:
+        """The numbers that fix every random draw."""
+        return np.array(
+            [self.settings.seed, self.counters.decisions, self.counters.updates], np.uint64
+        )
+
+    def warn(self, messages: Any) -> None:
+        """Warn once in an agent's life for each cause."""
+        for message in messages:
+            if message not in self.warned:
+                self.warned.add(message)
+                warnings.warn(message, InferenceWarning, stacklevel=5)
+
+    def fitted_to(self, arm: Any, context: Any, features: Any, lead: int) -> tuple[Brain, Any, Any]:
+        """Return a brain that takes these inputs, and the inputs in its types.
+
+        `features` has `lead` axes before a row's own.
+        """
+        brain = self.brain
+        if brain is not None:
+            known = brain.example.rows
+            context = conform("context", context, known.context)
+            features = conform("features", features, known.features, lead)
+            pairs = zip(
+                jax.tree.leaves((context, features)), jax.tree.leaves(known[1:]), strict=True
+            )
+            if all(new.dtype == old.dtype for new, old in pairs):
+                return brain, context, features
+        first = Rows(
+            arm.ravel()[:1], take(context, slice(1)), take(features, (slice(1), *(0,) * (lead - 1)))
+        )
+        prepared, task = bind(self.policy, first, len(self.roster.names), self.settings.refit_every)
+        if brain is not None:  # a column of whole numbers has met its first fraction
+            return rebound(brain, prepared, task, self.clock), context, features
+        brain = fresh(prepared, task, self.clock)
+        if self.settings.window is not None:
+            self._check_default(brain)
+        return brain, context, features
+
+    def _default(self, brain: Brain) -> NDArray[Any]:
+        given, form = self.settings.default_reward, brain.example.reward
+        if isinstance(form, dict) and not isinstance(given, dict):
+            given = dict.fromkeys(form, given)
+        rows = jax.tree.map(
+            lambda x: np.array([x], float), given, is_leaf=lambda x: isinstance(x, list)
+        )
+        return flatten_rewards(conform("default_reward", rows, form))
+
+    def _check_default(self, brain: Brain) -> None:
+        reward = unflatten_rewards(self._default(brain), brain.example)
+        if found := brain.objection(brain.example._replace(reward=reward)):
+            raise ValueError(f"default_reward is {self.settings.default_reward}. {found[1]}")
+
+    def adopt(self, brain: Brain, categories: Categories | None = None) -> None:
+        """Make `brain` the agent's own."""
+        if self.brain is None or brain.task is not self.brain.task:
+            self.ledger.retype(brain.example)
+        self.brain, self.categories = brain, self.categories if categories is None else categories
+
+    def time(self, time: Any) -> tuple[float, bool | None]:
+        """Return a caller's time as a number, NaN for None, and whether the clock is of dates."""
+        if time is None:
+            return math.nan, self.counters.dated
+        number, dated = clock.seconds(time)
+        if self.counters.dated not in (None, dated):
+            kind = "dates" if self.counters.dated else "numbers"
+            raise ValueError(
+                f"This agent's times have been {kind}, but got {time!r}. Keep to one clock."
+            )
+        return number, dated
+
+    def receive(
+        self,
+        brain: Brain | None,
+        arrived: dict[Any, Reward],
+        time: tuple[float, bool | None],
+        flush: bool = False,
+    ) -> None:
+        """Take checked new rewards, close the windows that are due, and refit if it is time."""
+        ledger, counters, window = self.ledger, self.counters, self.settings.window
+        now = max((t for t in (counters.now, time[0]) if t is not None and t == t), default=None)
+        late: list[Any] = []
+        closing = [ledger.open[id] for id in arrived if window is None]
+        if window is not None and now is not None:
+            made = ledger.table["time"]
+            late = [
+                id
+                for id in arrived
+                if id not in ledger.open or made[ledger.open[id]] + window < now
+            ]
+            closing = ledger.due(now, window)
+        timely = {id: arrived[id] for id in arrived.keys() - late} if late else arrived
+        if brain is not None:
+            self._absorb(brain, timely, closing, flush)
+        for id in late:
+            ledger.settle(id, arrived[id])
+        counters.now, counters.dated = now, time[1]
+        counters.on_time, counters.late = counters.on_time + len(timely), counters.late + len(late)
+
+    def _absorb(
+        self, brain: Brain, timely: dict[Any, Reward], closing: list[int], flush: bool
+    ) -> None:
+        ledger = self.ledger
+        table, new = ledger.table, {ledger.open[id]: reward for id, reward in timely.items()}
+        closed = [row for first in closing for row in ledger.span(first)]
+        rewarded = [row for first in new for row in ledger.span(first)]
+        # Until its status changes, a waiting row's reward field means nothing.
+        if new:
+            table["reward"][rewarded] = np.array([x for r in new.values() for x in r]).reshape(
+                len(rewarded), -1
+            )
+        silent = [
+            first for first in closing if first not in new and table["status"][first] == WAITING
+        ]
+        if silent:
+            table["reward"][[row for first in silent for row in ledger.span(first)]] = (
+                self._default(brain)
+            )
+        waiting = len(ledger.ready) + len(closed)
+        refit = waiting >= (1 if flush else self.settings.refit_every)
+        if refit:
+            rows = table[ledger.ready + closed]
+            inputs = ledger.inputs(rows, brain.example)
+            batch = Batch(
+                inputs, unflatten_rewards(rows["reward"], brain.example), np.ones(waiting)
+            )
+            self.brain = brain.taught(batch, rows["step"], self.clock)
+            self.counters.updates += 1
+        table["status"][rewarded] = HELD
+        ledger.ready += closed
+        table["status"][ledger.ready if refit else closed] = LEARNT if refit else READY
+        if refit:
+            ledger.ready = []
+        np.add.at(self.counts, table["arm"][closed], 1)
+        defaulted = set(silent)
+        for first in closing:
+            ledger.settle(
+                ledger.ids[first],
+                None if first in defaulted else new.get(first) or ledger.reward(first),
+            )
+            if self.settings.window is not None:
+                heapq.heappop(ledger.deadlines)
+
+    def report(self) -> None:
+        """Warn about what the latest changes found."""
+        counters = self.counters
+        if self.brain is not None and self.brain.problems:
+            self.warn(problem.message for problem in self.brain.problems)
+        if counters.late >= 10 and 10 * counters.late > counters.late + counters.on_time:
+            self.warn([_LATE])
+
+    def change_arms(self, roster: Roster, categories: Categories) -> None:
+        """Take on a roster with one more slot."""
+        if self.brain is not None:
+            known, count = self.brain.example.rows, len(roster.names)
+            wider = known._replace(
+                features=known.features
+                if roster.features is None
+                else take(roster.features, known.arm)
+            )
+            prepared, task = bind(self.policy, wider, count, self.settings.refit_every)
+            brain = rebound(self.brain, prepared, task, self.clock)
+            newest = wider._replace(arm=np.array([count - 1]))
+            if roster.features is not None:
+                newest = newest._replace(features=take(roster.features, newest.arm))
+            if found := brain.objection(brain.example._replace(rows=newest)):
+                raise ValueError(
+                    f"The model has no place for the arm {roster.names[-1]!r}. {found[1]}"
+                )
+            self.adopt(brain)
+        self.roster, self.categories, self.counts = roster, categories, np.append(self.counts, 0)
+
+
+def flatten_rewards(rewards: Any) -> NDArray[np.float64]:
+    """Lay rewards out as `[rows, numbers]`."""
+    if isinstance(rewards, np.ndarray):
+        return rewards.reshape(len(rewards), -1)
+    return np.hstack([x.reshape(len(x), -1) for x in jax.tree.leaves(rewards)])

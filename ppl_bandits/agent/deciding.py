@@ -1,0 +1,161 @@
+"""Makes decisions, and gives the chances of them."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from ppl_bandits.agent.core import Core, Request
+from ppl_bandits.agent.roster import Menu
+from ppl_bandits.logs.inputs import count_rows, encode, one_row, plain_name
+from ppl_bandits.numerics.batching import take
+from ppl_bandits.rounds import Problem
+
+
+class Decided(NamedTuple):
+    """Each decision's id, and its slots and propensities `[decisions, positions]`."""
+
+    ids: list[Any]
+    arm: NDArray[np.int64]
+    propensity: NDArray[np.float64]
+
+
+def read_request(
+    core: Core, context: Any, features: Any, eligible: Any, *, many: bool, count: int | None = None
+) -> Request:
+    """Check the inputs of one request, or of `many`."""
+    categories = dict(core.categories)
+    context = encode("context", context if many else one_row(context, "context"), categories)
+    menu = core.roster.menu(eligible, features, categories, many=many)
+    lengths = {len(x) for x in jax.tree.leaves(menu) if len(x) != 1} if many else set()
+    lengths |= set() if context is None else {count_rows("context", context)}
+    lengths |= set() if count is None else {count}
+    if len(lengths) > 1 or 0 in lengths:
+        raise ValueError(
+            "The inputs must cover the same requests, at least one, but have the lengths "
+            f"{sorted(lengths)}."
+        )
+    if many and not lengths and (features is None or isinstance(features, pd.DataFrame)):
+        raise ValueError("Say how many decisions to make, with count=, ids= or a context for each.")
+    brain, context, features = core.fitted_to(menu.arm, context, menu.features, lead=2)
+    return Request(
+        brain, categories, menu._replace(features=features), context, max(lengths, default=1)
+    )
+
+
+def _padded(request: Request) -> tuple[NDArray[Any], Menu, Any]:
+    """Round the number of requests up, so that few sizes need compiling."""
+    count = request.requests
+    step = 1 if count == 1 else max(16, 2 ** (count.bit_length() - 2))
+    order = np.arange(-(-count // step) * step)
+    if len(order) == count:
+        return order, request.menu, request.context
+    index = np.minimum(order, count - 1)
+    menu, context = jax.tree.map(lambda x: x if len(x) == 1 else x[index], request[2:4])
+    return order, menu, context
+
+
+def _doubts(request: Request, bits: NDArray[Any]) -> list[str]:
+    """Raise any error among the findings, and return the problems."""
+    if not bits.any():
+        return []
+    found = request.brain.kernels.findings.decode(int(np.bitwise_or.reduce(bits.astype(int))))
+    for finding in found:
+        if isinstance(finding, str):
+            raise ValueError(finding)
+    return [finding.message for finding in found if isinstance(finding, Problem)]
+
+
+def chances(core: Core, request: Request, draws: int) -> NDArray[np.float64]:
+    """Return each candidate's chance `[requests, candidates]` of being chosen now."""
+    brain = request.brain
+    found, bits = brain.kernels.chances(
+        draws, brain.numbers, brain.leaves, core.clock, *_padded(request)
+    )
+    _doubts(request, np.asarray(bits))
+    return np.asarray(found)[: request.requests]
+
+
+def _new_ids(core: Core, given: list[Any] | None, count: int) -> list[Any]:
+    ledger, first = core.ledger, core.counters.decisions + 1
+    if given is None:
+        ids: list[Any] = list(range(first, first + count))
+        if ledger.open.keys().isdisjoint(ids) and ledger.settled.keys().isdisjoint(ids):
+            return ids
+        given = [f"decision-{id}" for id in ids]  # the caller's own ids took these numbers
+    ids, seen = [plain_name(id, "An id") for id in given], set()
+    for id in ids:
+        if id in seen or id in ledger.open or id in ledger.settled:
+            raise ValueError(f"The id {id!r} has been used before. Give each decision its own.")
+        seen.add(id)
+    return ids
+
+
+def decide(
+    core: Core, request: Request, pick: int, given_ids: list[Any] | None, time: Any
+) -> Decided:
+    """Make a decision of `pick` arms for each request, and open it in the ledger."""
+    settings, ledger, count, menu = core.settings, core.ledger, request.requests, request.menu
+    ids, when = _new_ids(core, given_ids, count), core.time(time)
+    if settings.window is not None and time is None:
+        raise ValueError("With a window, every decision needs its time. Pass time=.")
+    if pick > 1 and pick > menu.eligible.sum(-1).min():
+        raise ValueError(
+            f"A slate of {pick} needs as many eligible arms, but got {menu.eligible.sum()}."
+        )
+    closing = ledger.due(when[0], settings.window) if settings.window is not None else []
+    if len(ledger.open) - len(closing) + count > settings.max_pending:
+        raise ValueError(
+            f"{len(ledger.open):,} decisions are pending, and the limit is "
+            f"{settings.max_pending:,}. "
+            "Observe their rewards, set a window so that they close, or raise max_pending."
+        )
+
+    def run(brain: Any) -> tuple[NDArray[Any], list[str]]:
+        arguments = brain.numbers, brain.leaves, core.clock, *_padded(request)
+        result = np.asarray(brain.kernels.decide(pick, settings.draws, *arguments))[:count]
+        return result, _doubts(request, result[:, -1])
+
+    result, doubts = run(request.brain)
+    core.adopt(request.brain, request.categories)
+    if time is not None:
+        core.receive(request.brain, {}, when)
+    if core.brain is not request.brain:  # windows closed, so the first run only checked the inputs
+        result, doubts = run(core.brain)
+    position, propensity = result[:, :pick].astype(int), result[:, pick:-1]
+    each = np.arange(count).repeat(pick)
+
+    def played(x: NDArray[Any]) -> NDArray[Any]:
+        return np.asarray(x[each if len(x) > 1 else 0, position.ravel()])
+
+    arm = played(menu.arm)
+    inputs = jax.tree.leaves((take(request.context, each), jax.tree.map(played, menu.features)))
+    columns = {f"input{i}": x for i, x in enumerate(inputs)} | {
+        "step": core.counters.decisions + 1 + each,
+        "size": pick,
+        "arm": arm,
+        "propensity": propensity.ravel(),
+        "time": when[0],
+    }
+    if pick > 1:
+        columns["position"] = np.tile(np.arange(pick), count)
+    if settings.keep_log:
+        columns["offer"] = _offers(core, menu, each)
+    ledger.add(ids, pick, columns, timed=settings.window is not None)
+    core.counters.decisions += count
+    core.warn(doubts)
+    core.report()
+    return Decided(ids, arm.reshape(count, pick), propensity)
+
+
+def _offers(core: Core, menu: Menu, each: NDArray[Any]) -> Any:
+    """Record for the log what was on offer."""
+    menu = menu._replace(features=None) if core.roster.features is not None else menu
+    numbers = []
+    for request in range(max(len(x) for x in jax.tree.leaves(menu))):
+        real = menu.eligible[request % len(menu.eligible)]
+        arm, features = jax.tree.map(lambda x: x[request % len(x)][real], (menu.arm, menu.features))  # noqa: B023
+        numbers.append(core.ledger.offer(arm, features))
+    return numbers[0] if len(numbers) == 1 else np.array(numbers)[each]

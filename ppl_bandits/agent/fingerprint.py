@@ -1,0 +1,83 @@
+"""Recognises a model by what it computes, so that a rename or a JAX upgrade changes nothing."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ppl_bandits.modeling.model import Model
+from ppl_bandits.rounds import Batch
+
+_ROWS = 64
+
+
+def probes(example: Batch, num_arms: int) -> Batch:
+    """Return rows that spread over the arms and differ in every input."""
+    count = max(4, min(2 * num_arms, _ROWS))
+
+    def spread(x: Any) -> Any:
+        rows, place = np.repeat(x, count, 0), np.arange(count * x.size).reshape(count, *x.shape[1:])
+        if x.dtype == float:
+            return rows + (1 + np.abs(rows)) * (0.618 * place % 1) / 2
+        return np.where(place // x.size % 3 == 1, np.abs(rows.astype(int) - 1), rows).astype(
+            x.dtype
+        )
+
+    rows = jax.tree.map(spread, example.rows)._replace(
+        arm=np.linspace(0, num_arms - 0.5, count).astype(int)
+    )
+    reward = jax.tree.map(
+        lambda x: (
+            np.repeat(x, count, 0) * np.resize([1.0, 0.0], count).reshape(-1, *[1] * (x.ndim - 1))
+        ),
+        example.reward,
+    )
+    return Batch(rows, reward, np.ones(count))
+
+
+@eqx.filter_jit
+def log_densities(model: Model, batch: Batch) -> Array:
+    """Return the log prior and each row's log likelihood, at three fixed points.
+
+    The points are laid out by sorted site name, so the order of sampling does not matter.
+    """
+
+    def at(number: Array) -> Array:
+        free, start = {}, 0
+        for name, shape in sorted(model.free_shapes.items()):
+            size = int(np.prod(shape))
+            place = start + 1 + jnp.arange(size)
+            free[name], start = (
+                number * ((place * number * 618_034 % 1_000_003) / 1_000_003 - 0.5),
+                start + size,
+            )
+        z = jnp.concatenate([free[name] for name in model.free_shapes])
+        given = model.given(model.constrain(z))
+        each = jax.vmap(model.row_log_likelihood, (None, 0, 0))(given, batch.rows, batch.reward)
+        return jnp.append(each, model.log_prior(z))
+
+    found: Array = jax.lax.map(at, jnp.arange(1, 4))
+    return found
+
+
+def sites(model: Model) -> dict[str, Any]:
+    """Return the latents' names and shapes, in order, and the observed sites' names."""
+    latents = [[name, list(shape)] for name, shape in model.shapes.items()]
+    return {"latents": latents, "observed": sorted(model.observed)}
+
+
+def check_same(model: Model, saved_sites: dict[str, Any], batch: Batch, saved: Any) -> None:
+    """Raise unless `model` is the one that was saved."""
+    if sites(model) != saved_sites:
+        fault = f"its sites were {saved_sites}, and are now {sites(model)}"
+    elif not np.allclose(log_densities(model, batch), saved, 1e-7, 1e-7, equal_nan=True):
+        fault = "its sites are the same, but a prior or a likelihood has changed"
+    else:
+        return
+    raise ValueError(
+        f"The agent was saved with a different model: {fault}. Load it with its own policy; a "
+        "new agent can then learn from its log."
+    )

@@ -1,0 +1,196 @@
+"""A prepared policy's work for a live agent, compiled one call at a time."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ppl_bandits.agent.roster import Menu
+from ppl_bandits.inference.history import histories
+from ppl_bandits.numerics import random
+from ppl_bandits.numerics.batching import in_batches, take
+from ppl_bandits.policies.base import Feedback, Policy
+from ppl_bandits.rounds import BLIND, Batch, Candidates, Findings
+
+_DONATED_ABOVE = 2**18  # numbers in a state; a larger one is updated in place
+_DECISIONS, _UPDATES, _QUERIES = range(3)
+
+
+def _is_key(leaf: Any) -> bool:
+    return bool(jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key))
+
+
+def to_leaves(state: Any) -> list[Array]:
+    """Flatten a state into plain arrays, which cross into compiled code fastest."""
+    arrays = map(jnp.asarray, jax.tree.leaves(state))
+    return [jax.random.key_data(x) if _is_key(x) else x.astype(x.dtype) for x in arrays]
+
+
+def kernels_for(policy: Policy, state: Any) -> tuple["Kernels", list[Any]]:
+    """Return the kernels that all equal policies share, and this one's arrays to pass to them."""
+    arrays, static = eqx.partition(policy, eqx.is_array)
+    numbers, layout = jax.tree.flatten(arrays)
+    leaves = jax.tree.leaves(state)
+    large = sum(leaf.size for leaf in leaves) > _DONATED_ABOVE and not histories(state)
+    form = jax.tree.structure(state), tuple(map(_is_key, leaves)), large
+    return _kernels(
+        layout, jax.tree.structure(static), tuple(jax.tree.leaves(static)), *form
+    ), jax.device_put(numbers)
+
+
+@functools.lru_cache(maxsize=64)
+def _kernels(layout: Any, static: Any, statics: tuple[Any, ...], *form: Any) -> "Kernels":
+    def policy(numbers: list[Any]) -> Policy:
+        whole: Policy = eqx.combine(
+            jax.tree.unflatten(layout, numbers), jax.tree.unflatten(static, statics)
+        )
+        return whole
+
+    return Kernels(policy, *form)
+
+
+class Kernels:
+    """Each kernel takes the policy's arrays, and most its state and `clock`.
+
+    `clock` holds the seed, the decisions made and the updates made, which fix every random number.
+    """
+
+    def __init__(
+        self,
+        policy: Callable[[list[Any]], Policy],
+        structure: Any,
+        keys: tuple[bool, ...],
+        in_place: bool,
+    ) -> None:
+        self._policy, self._structure, self._keys = policy, structure, keys
+        self.in_place, self.findings = in_place, Findings()
+        self.decide = jax.jit(self._decide, static_argnums=(0, 1))
+        self.chances = jax.jit(self._chances, static_argnums=0)
+        self.check = jax.jit(self._check)
+        self.learn = jax.jit(self._learn, donate_argnums=(1,) if in_place else ())
+
+    def state(self, leaves: list[Any]) -> Any:
+        """Undo `to_leaves`."""
+        wrap = functools.partial(jax.random.wrap_key_data, impl="threefry2x32")
+        typed = [wrap(x) if key else x for x, key in zip(leaves, self._keys, strict=True)]
+        return jax.tree.unflatten(self._structure, typed)
+
+    def _check(self, numbers: list[Any], batch: Batch) -> Array:
+        """Return the bits of each row's errors."""
+        policy = self._policy(numbers)
+
+        def bits(row: Batch) -> Array:
+            return self.findings.bits(policy.objections(take(row, None)))
+
+        return jax.vmap(bits)(batch)
+
+    def _learn(
+        self, numbers: list[Any], leaves: list[Any], clock: Array, batch: Batch, decided: Array
+    ) -> tuple[list[Array], Array]:
+        """Return the next state, and the bits of its problems."""
+        feedback = Feedback(batch, decided, clock[1].astype(int))
+        key = _key(clock, _UPDATES, clock[2])
+        state, problems = self._policy(numbers).update(self.state(leaves), feedback, key)
+        return to_leaves(state), self.findings.bits(problems)
+
+    def _decide(
+        self,
+        pick: int,
+        draws: int,
+        numbers: list[Any],
+        leaves: list[Any],
+        clock: Array,
+        order: Array,
+        menu: Menu,
+        context: Any,
+    ) -> Array:
+        """Return for each request its positions, their propensities and the bits of its findings.
+
+        With `draws`, the decision is one of so many, or a random one, so that its tally is the
+        very probability that was used.
+        """
+        policy, state = self._policy(numbers), self.state(leaves)
+
+        def decide(request: Array) -> Array:
+            offer, step = _offer(menu, context, request, pick), clock[1].astype(int) + 1 + request
+            key = _key(clock, _DECISIONS, step)
+            if draws:
+                key_tally, key_share, key_random = random.split(key, 3)
+                positions, blind = _tally(policy, state, offer, step, key_tally, draws)
+                share = policy.random_share(state)
+                at_random = offer.maximise(lambda rows: jnp.zeros(len(rows.arm)), key_random, True)
+                position = jnp.where(
+                    random.uniform(key_share) < share, at_random.position, positions[0]
+                )
+                propensity = (1 - share) * (positions == position).mean(
+                    0, float
+                ) + share / offer.eligible.sum()
+            else:
+                _, position, blind = policy.choose(state, offer, step, key)
+                propensity = jnp.full(pick, jnp.nan)
+            unfit = {_INELIGIBLE: ~offer.eligible[position].all(), BLIND: blind}
+            bits = self.findings.bits(policy.objections(offer)) | self.findings.bits(unfit)
+            return jnp.concatenate([position, propensity, bits[None]])
+
+        return in_batches(decide, order, max(draws, 1) * _size(menu, context))
+
+    def _chances(
+        self,
+        draws: int,
+        numbers: list[Any],
+        leaves: list[Any],
+        clock: Array,
+        order: Array,
+        menu: Menu,
+        context: Any,
+    ) -> tuple[Array, Array]:
+        """Return each candidate's chance of being chosen, and the bits of each request's errors."""
+        policy, state = self._policy(numbers), self.state(leaves)
+
+        def chances(request: Array) -> tuple[Array, Array]:
+            offer, key = _offer(menu, context, request, 1), _key(clock, _QUERIES, request)
+            positions, _ = _tally(policy, state, offer, clock[1].astype(int) + 1, key, draws)
+            tally, share = (
+                jnp.bincount(positions[:, 0], length=offer.arm.size) / draws,
+                policy.random_share(state),
+            )
+            even = offer.eligible / offer.eligible.sum()
+            return (1 - share) * tally + share * even, self.findings.bits(policy.objections(offer))
+
+        return in_batches(chances, order, draws * _size(menu, context))
+
+
+_INELIGIBLE = "The policy chose an arm that is not eligible. Have it choose by offer.maximise."
+
+
+def _key(clock: Array, stream: int, number: Array) -> Array:
+    key: Array = functools.reduce(
+        random.fold_in, (clock[0], stream, number), random.key_from_seed(0)
+    )
+    return key
+
+
+def _offer(menu: Menu, context: Any, request: Array, pick: int) -> Candidates:
+    own = jax.tree.map(lambda x: x[0 if len(x) == 1 else request], (menu, context))
+    return Candidates(own[0].arm, own[1], own[0].features, own[0].eligible, pick)
+
+
+def _size(menu: Menu, context: Any) -> int:
+    """Return about how many numbers it takes to score one request once."""
+    per_row = sum(x[0].size for x in jax.tree.leaves(context))
+    return int(sum(x[0].size for x in jax.tree.leaves(menu)) + menu.arm.shape[1] * per_row)
+
+
+def _tally(
+    policy: Policy, state: Any, offer: Candidates, step: Array, key: Array, draws: int
+) -> tuple[Array, Array]:
+    size = sum(np.size(x) for x in jax.tree.leaves(offer.rows))
+    choices = in_batches(
+        lambda key: policy.exploit(state, offer, step, key)[1:], random.key_array(key, draws), size
+    )
+    return choices[0], choices[1].any()

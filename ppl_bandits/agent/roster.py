@@ -1,0 +1,148 @@
+"""An agent's arms: their names, their slots and their fixed features."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from ppl_bandits.logs.inputs import (
+    Categories,
+    conform,
+    count_rows,
+    encode,
+    one_row,
+    plain_name,
+    plain_names,
+)
+from ppl_bandits.numerics.batching import take
+
+
+class Menu(NamedTuple):
+    """Padded candidates `[requests, candidates, ...]`; one first row may serve all requests."""
+
+    arm: NDArray[np.int64]
+    eligible: NDArray[np.bool_]
+    features: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Roster:
+    """Arms by slot. A slot is never reused, so a late reward never reaches a stranger."""
+
+    names: list[Any]
+    active: list[bool]
+    features: Any
+
+    @classmethod
+    def of(cls, arms: Any, categories: Categories) -> "Roster":
+        """Read a list of names, or a table of features indexed by name."""
+        table = isinstance(arms, pd.DataFrame)
+        names = plain_names(arms.index if table else arms, "arms")
+        if not names:
+            raise ValueError("arms must name at least one arm.")
+        features = encode("features", arms, categories) if table and not arms.empty else None
+        return cls(names, [True] * len(names), jax.tree.map(np.array, features))
+
+    @functools.cached_property
+    def slot_of(self) -> dict[Any, int]:
+        """The slot of each active arm."""
+        return {name: slot for slot, name in enumerate(self.names) if self.active[slot]}
+
+    def slots(self, names: Any, *, retired: bool = False) -> NDArray[np.int64]:
+        """Look names up among the active arms, or among all that there have been."""
+        known = {n: slot for slot, n in enumerate(self.names)} if retired else self.slot_of
+        try:
+            return np.array([known[name] for name in names], np.int64)
+        except (KeyError, TypeError) as error:
+            name = error.args[0] if isinstance(error, KeyError) else names
+            fault = (
+                "was removed"
+                if isinstance(error, KeyError) and name in self.names
+                else "is unknown"
+            )
+            raise ValueError(
+                f"The arm {name!r} {fault}. The arms are {list(known)[:20]}."
+            ) from None
+
+    def added(self, name: Any, features: Any, categories: Categories) -> "Roster":
+        """Return the roster with one more slot."""
+        if plain_name(name, "An arm's name") in self.slot_of:
+            raise ValueError(f"The arm {name!r} already exists. Choose another name.")
+        new = conform(
+            "features", encode("features", one_row(features, "features"), categories), self.features
+        )
+        joined = jax.tree.map(lambda *parts: np.concatenate(parts), self.features, new)
+        return Roster([*self.names, plain_name(name, "")], [*self.active, True], joined)
+
+    def removed(self, name: Any) -> "Roster":
+        """Return the roster with one slot retired."""
+        (gone,) = self.slots([name])
+        if len(self.slot_of) == 1:
+            raise ValueError(f"{name!r} is the last arm. Add its successor first.")
+        return dataclasses.replace(
+            self, active=[a and s != int(gone) for s, a in enumerate(self.active)]
+        )
+
+    @functools.cached_property
+    def _everything(self) -> Menu:
+        arm = self.slots(self.slot_of)[None]
+        return Menu(arm, np.ones(arm.shape, bool), take(self.features, arm))
+
+    def menu(self, eligible: Any, features: Any, categories: Categories, *, many: bool) -> Menu:
+        """Lay out the candidates of one request, or of `many`."""
+        menu = self._everything if eligible is None else self._some(eligible, many)
+        if features is None:
+            return menu
+        if self.features is not None:
+            raise ValueError("The arms have fixed features, from `arms`. Leave features out.")
+        if isinstance(features, pd.DataFrame):
+            return menu._replace(features=self._by_name(features, menu, categories))
+        if isinstance(features, list | tuple) and features and isinstance(features[0], Mapping):
+            features = pd.DataFrame(features)
+        given = encode("features", features, categories)
+        given = given if many else jax.tree.map(lambda x: x[None], given)
+        sizes, shapes = (
+            set(menu.eligible.sum(-1).tolist()),
+            {x.shape[1:2] for x in jax.tree.leaves(given)},
+        )
+        if len(sizes) > 1 or shapes != {tuple(sizes)}:
+            lead = "[requests, candidates, ...]" if many else "[candidates, ...]"
+            raise ValueError(
+                f"features must be {lead}, with an entry for each of the {max(sizes)} eligible "
+                "arms in their order, or else a DataFrame indexed by arm."
+            )
+        count_rows("features", given)
+        place = np.arange(menu.arm.shape[1]) * menu.eligible[0]
+        return menu._replace(features=take(given, (slice(None), place)))
+
+    def _some(self, eligible: Any, many: bool) -> Menu:
+        eligible = sorted(eligible, key=str) if isinstance(eligible, set | frozenset) else eligible
+        nested = (
+            many and not isinstance(eligible, str) and any(map(pd.api.types.is_list_like, eligible))
+        )
+        pools = [
+            self.slots(plain_names(x, "eligible")) for x in (eligible if nested else [eligible])
+        ]
+        sizes = np.array([len(pool) for pool in pools])
+        if not sizes.all():
+            raise ValueError("There is no eligible arm. List at least one, or leave eligible out.")
+        # Sizes are rounded up, so that few of them need compiling.
+        width = min(max(16, 1 << int(sizes.max() - 1).bit_length()), len(self.slot_of))
+        real = np.arange(width) < sizes[:, None]
+        arm = np.concatenate(pools)[(sizes.cumsum() - sizes)[:, None] + np.arange(width) * real]
+        return Menu(arm, real, take(self.features, arm))
+
+    def _by_name(self, table: pd.DataFrame, menu: Menu, categories: Categories) -> Any:
+        row_of = np.full(len(self.names), -1)
+        row_of[self.slots(plain_names(table.index, "the index of features"), retired=True)] = range(
+            len(table)
+        )
+        if (absent := row_of[menu.arm] < 0).any():
+            name = self.names[menu.arm[absent][0]]
+            raise ValueError(f"features has no row for the arm {name!r}. Add it, or pass eligible.")
+        return take(encode("features", table, categories), row_of[menu.arm])

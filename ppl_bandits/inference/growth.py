@@ -1,0 +1,102 @@
+"""Carries a posterior that keeps no rows over to the same model with more arms."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.typing import NDArray
+
+from ppl_bandits.inference.gaussian import BlockGaussian
+from ppl_bandits.modeling.blocks import Blocks
+from ppl_bandits.modeling.model import Model
+from ppl_bandits.modeling.program import unpack
+from ppl_bandits.numerics import newton, random
+from ppl_bandits.numerics.batching import take
+from ppl_bandits.rounds import Batch
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+def check_nested(old: Model, new: Model, example: Batch) -> None:
+    """Raise unless the old latents are the first corner of the new, and mean the same there."""
+    nested = old.shapes.keys() == new.shapes.keys() and all(
+        len(shape) == len(new.shapes[name]) and np.less_equal(shape, new.shapes[name]).all()
+        for name, shape in old.shapes.items()
+    )
+    if not (nested and _agree(old, new, example)):
+        raise ValueError(
+            "With one more arm, the model gives the old arms other latents, so what they have "
+            "learnt cannot be kept. Put each arm's latents in a plate named 'arm', or use a "
+            "method that refits, such as Laplace() or NUTS()."
+        )
+
+
+@eqx.filter_jit
+def _agree(old: Model, new: Model, example: Batch) -> Array:
+    centre, spread = new.typical()
+    noise = random.normal(random.key_from_seed(0), centre.shape)
+    large = new.constrain(centre + 0.3 * spread.clip(max=1.0) * noise)
+    small = {name: large[name][tuple(map(slice, shape))] for name, shape in old.shapes.items()}
+    rows, reward, _ = take(
+        jax.tree.map(lambda x: jnp.where(x == 0, 1, x).astype(x.dtype), example), 0
+    )
+
+    def both(arm: Array) -> Array:
+        pair = (old, small), (new, large)
+        a, b = (m.row_log_likelihood(m.given(x), rows._replace(arm=arm), reward) for m, x in pair)
+        return jnp.isclose(a, b, equal_nan=True)
+
+    return jax.vmap(both)(jnp.arange(old.num_arms or 1)).all()
+
+
+def carried(old: Shapes, new: Shapes) -> NDArray[np.int64]:
+    """Return the new packed position of each old packed element."""
+    numbered = unpack(np.arange(sum(np.prod(shape, dtype=int) for shape in new.values())), new)
+    return np.concatenate([np.ravel(numbered[n][tuple(map(slice, s))]) for n, s in old.items()])
+
+
+def sources(old: Blocks, new: Blocks) -> NDArray[np.int64]:
+    """Return, for each cell of the new blocks, its cell among the old ones laid flat, or -1."""
+    numbers: Any = np.arange(old.count * old.size)
+    source: Any = np.full(new.count * new.size, -1)
+    source[carried(old.shapes, new.shapes)] = old.join(numbers)
+    return np.asarray(new.split(source))
+
+
+def moved(matrices: Array, source: NDArray[Any]) -> Array:
+    """Rearrange a matrix for each block by `sources`; new rows and columns are 0."""
+    block, place = np.divmod(source, matrices.shape[-1])
+    kept = (source[..., None] >= 0) & (block[..., None] == block[..., None, :])
+    return jnp.where(kept, matrices[block[..., None], place[..., None], place[..., None, :]], 0.0)
+
+
+def widened_gaussian(
+    old: BlockGaussian,
+    guess: BlockGaussian,
+    old_prior: Callable[[Array], Array],
+    new_prior: Callable[[Array], Array],
+) -> tuple[BlockGaussian, Array]:
+    """Swap the old log prior for the new in a posterior, and tell whether that succeeded.
+
+    `guess` is roughly the new prior. The result is exact for Gaussian priors, so a new arm
+    inherits whatever its prior ties it to.
+    """
+    blocks = guess.blocks
+    source, kept = sources(old.blocks, blocks), carried(old.blocks.shapes, blocks.shapes)
+    mean = jnp.where(source < 0, guess.mean, old.mean.ravel()[source])
+    spread = jnp.linalg.norm(guess.root, axis=-1) * (source < 0)
+    root = moved(old.root, source) + jax.vmap(jnp.diag)(spread)
+
+    def loss(u: Array) -> Array:
+        z = blocks.join(mean + newton.transform(root, u))
+        return (u**2 * (source >= 0)).sum() / 2 - new_prior(z) + old_prior(z[kept])
+
+    unit = jnp.broadcast_to(jnp.eye(blocks.size), root.shape)
+    found = newton.minimise(lambda u, r: newton.expand(loss, u, r), 0 * mean, unit, 100, 1e-6)
+    good = found.converged & found.definite
+    shift, stretch = jnp.where(good, found.point, 0.0), jnp.where(good, found.root, unit)
+    return BlockGaussian(mean + newton.transform(root, shift), root @ stretch, blocks), good

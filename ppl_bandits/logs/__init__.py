@@ -1,0 +1,1 @@
+"""Logged decisions, and reading them from the files that people keep."""

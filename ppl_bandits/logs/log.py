@@ -1,0 +1,130 @@
+"""A log of decisions with their rewards."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from ppl_bandits.logs.inputs import Categories, decode
+from ppl_bandits.numerics.batching import take
+from ppl_bandits.rounds import Batch, Rows
+
+
+@dataclasses.dataclass(frozen=True)
+class Offers:
+    """What was on offer in each row: one of some pools, which are padded to the same length."""
+
+    pool: NDArray[np.int64]
+    """Each row's pool `[rows]`."""
+    arm: NDArray[np.int64]
+    eligible: NDArray[np.bool_]
+    """Both `[pools, candidates]`. Padding repeats a pool's first arm."""
+    features: Any = None
+    """`[pools, candidates, ...]`, if every candidate's are known."""
+
+    @classmethod
+    def of(cls, pool: Any, pools: list[Any], features: list[Any] | None = None) -> "Offers":
+        """Pad lists of arms, and of their features."""
+        sizes = np.array([len(arms) for arms in pools])
+        eligible = np.arange(sizes.max()) < sizes[:, None]
+        index = (sizes.cumsum() - sizes)[:, None] + np.arange(sizes.max()) * eligible
+        joined = features and jax.tree.map(lambda *parts: np.concatenate(parts), *features)
+        return cls(np.asarray(pool), np.concatenate(pools)[index], eligible, take(joined, index))
+
+    def with_features(self, by_arm: Any) -> "Offers":
+        """Give every candidate its arm's fixed features."""
+        return dataclasses.replace(self, features=take(by_arm, self.arm))
+
+    def places(self, arm: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Return the place of each row's `arm` among its candidates, or -1 if it is not there."""
+        stride = max(self.arm.max(), arm.max()) + 1
+        keys = (np.arange(len(self.arm))[:, None] * stride + self.arm).ravel()
+        order, wanted = np.argsort(keys, kind="stable"), self.pool * stride + arm
+        found = order[np.searchsorted(keys[order], wanted).clip(max=len(keys) - 1)]
+        return np.where(keys[found] == wanted, found % self.arm.shape[1], -1)
+
+    @property
+    def sizes(self) -> NDArray[np.int64]:
+        """How many arms were eligible in each row."""
+        return np.asarray(self.eligible.sum(-1)[self.pool])
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Log:
+    """Logged decisions, as from `read_log` or `Agent.log`.
+
+    Attributes
+    ----------
+    arms
+        The arms' names, sorted. Every per-arm array that goes with the log is in this order.
+    categories
+        The levels of each text column, in the order of the codes that a model gets.
+    """
+
+    arms: list[Any]
+    categories: Categories
+    _batch: Batch
+    _offers: Offers
+    _propensity: NDArray[np.float64] | None
+    _time: NDArray[np.float64] | None
+    _dated: bool
+    _extra: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self._batch.weight)
+
+    def __repr__(self) -> str:
+        return f"<Log of {len(self):,} rows and {len(self.arms):,} arms>"
+
+    def to_frame(self) -> pd.DataFrame:
+        """Return a row for each decision: arm, reward, and what else is known of it.
+
+        An array input becomes the columns `context_0`, `context_1` and so on. An input column
+        that has the name of another gets the prefix `context_` or `features_`.
+        """
+        rows, offers, names = self._batch.rows, self._offers, np.array(self.arms, object)
+        columns = self._extra | {"arm": names[rows.arm].tolist(), "reward": self._batch.reward}
+        if self._propensity is not None:
+            columns["propensity"] = self._propensity
+        if self._time is not None:
+            time = self._time
+            columns["time"] = (
+                pd.to_datetime(time, unit="s", utc=True).round("us") if self._dated else time
+            )
+        if (offers.sizes < len(names)).any():
+            pools = [names[a[e]].tolist() for a, e in zip(offers.arm, offers.eligible, strict=True)]
+            columns["eligible"] = [pools[pool] for pool in offers.pool]
+        for name in ("context", "features"):
+            inputs = decode(name, getattr(rows, name), self.categories)
+            for key, x in inputs.items() if isinstance(inputs, dict) else [(name, inputs)]:
+                label = f"{name}_{key}" if key in columns else key
+                if x is not None and x.ndim == 1:
+                    columns[label] = x
+                elif x is not None:
+                    columns |= {
+                        f"{label}_{i}": part for i, part in enumerate(x.reshape(len(x), -1).T)
+                    }
+        return pd.DataFrame(columns)
+
+
+def sorted_names(names: Any) -> list[Any]:
+    """Sort names, with any numbers before any text."""
+    return sorted(names, key=lambda name: (isinstance(name, str), name))
+
+
+def check_log(log: object) -> None:
+    """Raise unless `log` is a `Log` with rows."""
+    if not isinstance(log, Log):
+        raise ValueError(
+            f"Pass the result of pb.read_log or agent.log(), not a {type(log).__name__}."
+        )
+    if not len(log):
+        raise ValueError("The log has no rows. An agent logs a decision once it has its reward.")
+
+
+def unit_rows(arm: Any, context: Any, features: Any, reward: Any) -> Batch:
+    """Return a batch in which every row has weight 1."""
+    return Batch(Rows(arm, context, features), reward, np.ones(len(arm)))

@@ -1,0 +1,109 @@
+"""Finds the wanted columns in a table, wherever its header is and however it is split."""
+
+import csv
+import os
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+
+_SEPARATORS = ",;\t|"
+_HEADER_WITHIN = 50  # lines
+_CHUNK_ROWS = 100_000
+
+
+def _loose(name: Any) -> str:
+    return re.sub(r"[\s_-]+", "", str(name)).casefold()
+
+
+def _places(header: Sequence[Any], wanted: list[Any]) -> list[int]:
+    """Match names exactly if possible, and else whatever their case, spaces and dashes."""
+    places = []
+    for name in wanted:
+        found = [i for i, cell in enumerate(header) if cell == name]
+        found = found or [i for i, cell in enumerate(header) if _loose(cell) == _loose(name)]
+        if len(found) != 1:
+            fault = "no column" if not found else f"{len(found)} columns"
+            raise ValueError(
+                f"The table has {fault} named {name!r}. Its columns are {list(header)[:30]}. "
+                "Pass the name of exactly one."
+            )
+        places += found
+    return places
+
+
+def read_columns(source: Any, wanted: list[Any], encoding: str) -> tuple[pd.DataFrame, str | None]:
+    """Return the wanted columns, indexed by what errors call each row, and a file's separator.
+
+    Rows that are empty in every column are left out.
+    """
+    if isinstance(source, pd.DataFrame):
+        table = source.dropna(how="all")
+    elif not isinstance(source, str | os.PathLike):
+        raise ValueError(f"Pass a DataFrame or the path of a file, not a {type(source).__name__}.")
+    elif not os.path.exists(source):
+        raise FileNotFoundError(f"There is no file {os.fspath(source)!r}.")
+    elif os.fspath(source).lower().rstrip("/").endswith((".parquet", ".pq")):
+        table = pd.read_parquet(source).dropna(how="all")
+    else:
+        try:
+            return _read_text(os.fspath(source), wanted, encoding)
+        except UnicodeError as error:
+            raise ValueError(
+                f"{source} is not text in {encoding}. Save it as CSV in UTF-8, or pass encoding=, "
+                "such as 'cp1252' or 'utf-16'."
+            ) from error
+        except (pd.errors.ParserError, pd.errors.EmptyDataError, EOFError) as error:
+            raise ValueError(f"{source} is not a whole table: {error}") from error
+    return table.iloc[:, _places(list(table.columns), wanted)].set_axis(wanted, axis=1), None
+
+
+def _read_text(path: str, wanted: list[Any], encoding: str) -> tuple[pd.DataFrame, str]:
+    as_text: dict[str, Any] = {
+        "header": None,
+        "dtype": str,
+        "na_filter": False,
+        "encoding": encoding,
+        "skip_blank_lines": False,
+    }
+    lines = pd.read_csv(
+        path, sep="\x1f", names=[0], quoting=csv.QUOTE_NONE, nrows=_HEADER_WITHIN, **as_text
+    )[0]
+    names = set(map(_loose, wanted))
+    splits = [
+        (
+            number,
+            separator,
+            next(csv.reader([line], delimiter=separator, skipinitialspace=True), []),
+        )
+        for number, line in enumerate(lines)
+        for separator in _SEPARATORS
+    ]
+    if not splits:
+        raise pd.errors.EmptyDataError("it is empty.")
+    skipped, separator, header = max(
+        splits, key=lambda s: (len(names & set(map(_loose, s[2]))), len(s[2]) > 1)
+    )
+    places, parts = _places(header, wanted), []
+    # Reading the header as a row, with a spare column, exposes any row that is too long.
+    with pd.read_csv(
+        path,
+        sep=separator,
+        skiprows=skipped,
+        names=range(len(header) + 1),
+        skipinitialspace=True,
+        chunksize=_CHUNK_ROWS,
+        **as_text,
+    ) as chunks:
+        for chunk in chunks:
+            chunk.index += skipped + 1
+            if (surplus := chunk[len(header)].str.strip() != "").any():
+                raise ValueError(
+                    f"Row {surplus.idxmax()} has more cells than the header. Put quotes around "
+                    f"any value that holds {separator!r}."
+                )
+            unsure = chunk[chunk[places[0]].str.strip() == ""]
+            empty = unsure.index[(unsure.map(str.strip) == "").all(axis=1)]
+            parts.append(chunk.drop(empty)[places])
+    return pd.concat(parts).iloc[1:].set_axis(wanted, axis=1), separator

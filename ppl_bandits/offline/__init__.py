@@ -1,0 +1,1 @@
+"""Judges policies on logged decisions."""

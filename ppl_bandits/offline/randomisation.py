@@ -1,0 +1,55 @@
+"""Checks that a log is random enough to replay, and evens it out where it is not uniform."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import chdtrc
+
+from ppl_bandits.logs.log import Log
+
+_PARTS = 4
+_FALSE_ALARM = 1e-6
+
+
+def keep_chances(log: Log) -> NDArray[np.float64]:
+    """Return the chance of keeping each row such that every eligible arm is equally likely.
+
+    Raises `ValueError` if the log is not uniform and its propensities cannot correct that.
+    """
+    uniform = 1 / log._offers.sizes
+    chance = uniform if log._propensity is None else log._propensity
+    if np.allclose(chance, uniform, rtol=0.02, atol=0):
+        if not _looks_uniform(log):
+            raise ValueError(
+                "The log is not uniformly randomised: some arms were played far more often than "
+                "others. Pass read_log the true propensity= column, or eligible= if arms came and "
+                "went."
+            )
+    else:
+        ratio = uniform / chance  # its mean is 1 if every eligible arm could be played
+        if 1 - ratio.mean() > max(0.05, 5 * ratio.std() / np.sqrt(len(log))):
+            raise ValueError(
+                "The log is not uniformly randomised, and its propensities show that some eligible "
+                "arms had next to no chance, which rejection cannot correct. Log with a floor "
+                "above 0, or pass eligible= if arms came and went."
+            )
+    return np.asarray(chance.min() / chance)
+
+
+def _looks_uniform(log: Log) -> bool:
+    """Test the arms' counts, overall and in each quarter, against an even split of each pool."""
+    offers, arm, count = log._offers, log._batch.rows.arm, len(log.arms)
+    share = offers.eligible / offers.eligible.sum(-1, keepdims=True)
+
+    def p_value(part: Any) -> float:
+        uses = np.bincount(offers.pool[part], minlength=len(share))
+        expected = np.bincount(offers.arm.ravel(), (uses[:, None] * share).ravel(), count)
+        enough = expected >= 5
+        gaps = (np.bincount(arm[part], minlength=count) - expected)[enough]
+        return (
+            float(chdtrc(enough.sum(), (gaps**2 / expected[enough]).sum())) if enough.any() else 1.0
+        )
+
+    parts = np.array_split(np.arange(len(log)), _PARTS)
+    return min(map(p_value, [slice(None), *parts])) > _FALSE_ALARM

@@ -1,0 +1,198 @@
+"""Replays learning policies on a randomised log."""
+
+import dataclasses
+import functools
+import numbers
+import time
+import warnings
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+import pandas as pd
+from jax import Array
+from numpy.typing import NDArray
+
+from ppl_bandits.logs import clock
+from ppl_bandits.logs.log import Log, check_log
+from ppl_bandits.modeling.signature import parameters
+from ppl_bandits.numerics import random
+from ppl_bandits.numerics.arguments import check_integer, check_seed
+from ppl_bandits.numerics.batching import take
+from ppl_bandits.numerics.precision import in_float64
+from ppl_bandits.offline import replay_loop
+from ppl_bandits.offline.per_arm import check_features
+from ppl_bandits.offline.randomisation import keep_chances
+from ppl_bandits.offline.replay_loop import Pass, Tape
+from ppl_bandits.policies.base import Policy, Task, named_policies
+from ppl_bandits.policies.learner import ModelPolicy
+from ppl_bandits.rounds import Findings, InferenceWarning, Problem
+from ppl_bandits.simulation.compiling import executable
+from ppl_bandits.simulation.runner import available_cores, next_length
+
+_FEW_EVENTS = 100
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Replay:
+    """The outcome of `replay`.
+
+    Attributes
+    ----------
+    runs
+        A row for each policy and run: the matched `events`, their mean `reward` and its standard
+        `error`, and the share of updates that were `unhealthy`.
+    problems
+        For each policy, the problems that its inference reported.
+    """
+
+    runs: pd.DataFrame
+    problems: dict[str, list[str]]
+    _random_reward: float
+
+    def summary(self) -> pd.DataFrame:
+        """Return a row for each policy.
+
+        `mean` is the reward per matched event, `low` and `high` its 95% interval, and `relative`
+        its ratio to a uniformly random policy's. `events` is the horizon that the log afforded.
+        Runs share one log, so the interval is never narrower than a single run's.
+        """
+        runs = self.runs.groupby("policy", sort=False)
+        mean, between = runs["reward"].mean(), runs["reward"].sem().fillna(0)
+        half = 1.96 * np.hypot(runs["error"].mean(), between)
+        columns = {"mean": mean, "low": mean - half, "high": mean + half}
+        columns["relative"] = mean / (self._random_reward or np.nan)
+        return pd.DataFrame(columns).join(runs[["events", "unhealthy"]].mean())
+
+    def __repr__(self) -> str:
+        return f"Reward per matched event\n{self.summary().round(4)}"
+
+
+@in_float64
+def replay(
+    policy: Policy | Mapping[str, Policy],
+    log: Log,
+    update_every: Any = 1,
+    runs: int = 1,
+    seed: int = 0,
+) -> Replay:
+    """Estimate what a learning policy would earn, by the method of Li, Chu, Langford and Wang.
+
+    The policy chooses at each logged row in time order. A row counts, and is learnt, only if the
+    choice matches the logged arm. With K arms, a log of n rows so affords a horizon of n / K.
+    Where the propensities differ, a row is first kept with probability (the least of them) /
+    (its own). A log that is not uniform and has no propensities is refused.
+
+    Parameters
+    ----------
+    policy
+        A policy, or several by name.
+    log
+        As from `read_log` or `Agent.log`.
+    update_every
+        Logged rows between updates, or a span of the log's time such as "10min". Times that are
+        plain numbers count as seconds.
+    runs
+        Passes over the same log, with different random numbers.
+    seed
+        A non-negative integer.
+    """
+    named, runs = named_policies(policy), check_integer("runs", runs)
+    check_log(log)
+    keys = list(random.key_array(random.key_from_seed(check_seed(seed)), runs))
+    tape = _tape(log, update_every)
+    matches = int(np.ceil(tape.longest / log._offers.sizes.mean()))
+    prepared = {name: _prepare(one, log, tape, matches) for name, one in named.items()}
+    tables, problems = {}, {}
+    for name, (one, task, own) in prepared.items():
+        tables[name], problems[name] = _play(one, task, own, keys)
+        if (events := tables[name]["events"].mean()) < _FEW_EVENTS:
+            problems[name].append(
+                f"Only {events:.0f} of the {len(log):,} rows matched, which is too few to judge "
+                "by. Use a longer log, or one with a higher floor."
+            )
+        for message in problems[name]:
+            warnings.warn(f"{message} Affected: {name!r}.", InferenceWarning, stacklevel=3)
+    baseline = np.average(tape.rows.reward, weights=tape.keep / log._offers.sizes[_order(log)])
+    return Replay(pd.concat(tables, names=["policy", "run"]), problems, float(baseline))
+
+
+def _order(log: Log) -> NDArray[Any]:
+    return np.arange(len(log)) if log._time is None else np.argsort(log._time, kind="stable")
+
+
+def _tape(log: Log, update_every: Any) -> Tape:
+    order, offers = _order(log), log._offers
+    if isinstance(update_every, numbers.Real) and not isinstance(update_every, np.timedelta64):
+        inner = np.arange(0, len(log), check_integer("update_every", update_every))
+    elif log._time is None:
+        raise ValueError(
+            f"To update every {update_every!r}, the log needs times. Pass time= to read_log."
+        )
+    else:
+        stretch = (log._time[order] - log._time.min()) // clock.span("update_every", update_every)
+        inner = np.unique(stretch, return_index=True)[1]
+    edges = np.concatenate([[0], inner, [len(log)]])
+    longest, keep = int(np.diff(edges).max()), keep_chances(log)[order]
+    pool, sizes = offers.pool[order], offers.sizes[order]
+    chance = keep * (1 / sizes if log._propensity is None else log._propensity[order])
+    expected = longest * chance.mean()
+    at_once = min(longest, 1 << int(expected + 6 * np.sqrt(expected) + 4).bit_length())
+    pools = offers.arm, offers.features, offers.eligible
+    return Tape(take(log._batch, order), pool, pools, keep, edges, longest, at_once)
+
+
+def _prepare(policy: Policy, log: Log, tape: Tape, matches: int) -> tuple[Policy, Task, Tape]:
+    if isinstance(policy, ModelPolicy) and "features" in parameters(policy.model):
+        check_features(log._offers)
+    elif log._offers.features is None:
+        rows = tape.rows._replace(rows=tape.rows.rows._replace(features=None))
+        tape = dataclasses.replace(tape, rows=rows)
+    task = Task(tape.rows, len(log.arms), 2 ** (len(log) - 1).bit_length(), matches, "the log")
+    prepared = policy.prepare(task)
+    return prepared, dataclasses.replace(task, examples=take(tape.rows, slice(1))), tape
+
+
+def _advance(findings: Findings, fixed: tuple[Policy, Tape], *arguments: Any) -> Pass:
+    return replay_loop.advance(findings, *fixed, *arguments)
+
+
+def _play(
+    policy: Policy, task: Task, tape: Tape, keys: list[Array]
+) -> tuple[pd.DataFrame, list[str]]:
+    start = functools.partial(_start, policy, task)
+    advance, findings = executable(
+        _advance, (policy, tape), start(keys[0]), keys[0], np.int64(0), np.int64(0), donate=True
+    )
+
+    @in_float64
+    def one(key: Array) -> Pass:
+        now, done, length, total = start(key), 0, 1, len(tape.edges) - 1
+        while done < total:  # in pieces, so that it can be interrupted
+            began, end = time.perf_counter(), min(done + length, total)
+            now = jax.block_until_ready(advance(now, key, np.int64(done), np.int64(end)))
+            done, length = end, next_length(length, began)
+        result: Pass = jax.device_get(now._replace(state=None))
+        return result
+
+    with ThreadPoolExecutor(available_cores()) as threads:
+        _, events, sums, updates, troubled, bits = map(
+            np.array, zip(*threads.map(one, keys), strict=True)
+        )
+    found = findings.decode(int(np.bitwise_or.reduce(bits)))
+    for finding in found:
+        if isinstance(finding, str):
+            raise ValueError(finding)
+    with np.errstate(all="ignore"):
+        mean, square = sums.T / events
+        error = np.sqrt(np.maximum(square - mean**2, 0) / (events - 1))
+    table = pd.DataFrame(
+        {"events": events, "reward": mean, "error": error, "unhealthy": troubled / updates}
+    )
+    return table, [finding.message for finding in found if isinstance(finding, Problem)]
+
+
+_start = eqx.filter_jit(replay_loop.start)

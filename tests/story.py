@@ -1,0 +1,65 @@
+"""One agent's life under each method, for the tests of saving and their fixtures.
+
+`python tests/story.py FOLDER` writes a saved agent for each method.
+"""
+
+import pathlib
+import sys
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from numpyro.infer.autoguide import AutoNormal
+
+import ppl_bandits as pb
+
+
+def spend(arm, context, num_arms, reward=None):
+    with numpyro.plate("arm", num_arms):
+        w = numpyro.sample("w", dist.Normal(jnp.zeros(2)).to_event(1))
+    numpyro.sample("reward", dist.Normal(w[arm, context["device"]] * context["size"]), obs=reward)
+
+
+def clicks(arm, context, num_arms, reward=None):
+    with numpyro.plate("arm", num_arms), numpyro.plate("device", 2):
+        rate = numpyro.sample("rate", dist.Beta(1, 1))
+    numpyro.sample("reward", dist.Bernoulli(rate[context["device"], arm]), obs=reward)
+
+
+POLICIES = {
+    "counts": pb.Thompson(clicks),
+    "regression": pb.Thompson(spend, discount=0.99),
+    "laplace": pb.Thompson(spend, pb.Laplace()),
+    "online": pb.Thompson(spend, pb.Laplace(online=True)),
+    "sparse": pb.Thompson(spend, pb.Laplace("diagonal", online=True)),
+    "svi": pb.Thompson(spend, pb.SVI()),
+    "autoguide": pb.Thompson(spend, pb.SVI(AutoNormal)),
+    "nuts": pb.Thompson(spend, pb.NUTS()),
+    "smc": pb.Thompson(spend, pb.SMC()),
+    "ucb": pb.UCB(),
+}
+
+
+def born(name):
+    options = {"categories": {"device": ["phone", "desk"]}, "window": 3, "refit_every": 2}
+    return pb.Agent(POLICIES[name], ["red", 7, "blue"], seed=5, propensities=50, **options)
+
+
+def play(agent, steps):
+    """Choose at each step, and reward most decisions two steps later."""
+    made = []
+    for step in steps:
+        rng = np.random.default_rng(step)
+        context = {"device": ["phone", "desk"][step % 2], "size": rng.uniform(1, 2)}
+        made.append(list(agent.choose(context, id=f"visit {step}", time=step)))
+        if step > 1 and step % 5:
+            agent.observe(f"visit {step - 2}", int(rng.random() < 0.6))
+    return made
+
+
+if __name__ == "__main__":
+    for name in POLICIES:
+        agent = born(name)
+        play(agent, range(50))
+        agent.save(pathlib.Path(sys.argv[1]) / f"{name}.agent")

@@ -1,0 +1,118 @@
+import gzip
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import ppl_bandits as pb
+
+COLUMNS = {
+    "arm": "item_id",
+    "reward": "click",
+    "propensity": "p",
+    "context": ["age", "device"],
+    "time": "when",
+}
+CLEAN = "item_id,click,p,age,device,when\n"
+CLEAN += "7,1,0.25,1234.5,phone,2024-03-13 10:00\n12,0,0.5,20,desk,2024-04-02 09:30\n"
+EXPECTED = pd.DataFrame(
+    {
+        "arm": [7, 12],
+        "reward": [1.0, 0.0],
+        "propensity": [0.25, 0.5],
+        "time": pd.to_datetime(["2024-03-13 10:00", "2024-04-02 09:30"], utc=True),
+        "age": [1234.5, 20],
+        "device": ["phone", "desk"],
+    }
+)
+
+
+def read(folder, text, name="log.csv", **options):
+    (folder / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+    return pb.read_log(folder / name, **COLUMNS | options).to_frame()
+
+
+def check(found):
+    pd.testing.assert_frame_equal(found.astype(EXPECTED.dtypes), EXPECTED)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN,
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace(",", "\t"),
+        CLEAN.replace(",", ", "),
+        "Clicks, by item\n\n" + CLEAN.replace("\n7", "\n,,,,,\n\n7") + " \n",
+        "Item ID;CLICK;P;Age ;Device;When\n7;TRUE;0,25;1.234,5;phone;13.03.2024 "
+        "10:00\n12;false;0,5;20;desk;02.04.2024 09:30\n",
+        "item_id,click,p,age,device,when\n"
+        '7.0,yes,25%,"1,234.5",phone,3/13/2024 10:00 AM\n12,No,5e-1,20,desk,4/2/2024 9:30 AM\n',
+        CLEAN.replace("2024-03-13 10:00", "13 Mar 2024 10:00").replace(
+            "2024-04-02 09:30", "2024-04-02T11:30+02:00"
+        ),
+    ],
+)
+def test_a_file_as_people_save_it_reads_as_the_clean_one(tmp_path, text):
+    check(read(tmp_path, text))
+
+
+def test_compressed_parquet_and_frames(tmp_path):
+    check(read(tmp_path, gzip.compress(CLEAN.encode()), "log.csv.gz"))
+    table = EXPECTED.set_axis(["item_id", "click", "p", "when", "age", "device"], axis=1)
+    check(read(tmp_path, table.to_parquet(), "log.parquet"))
+    check(pb.read_log(table, **COLUMNS).to_frame())
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("12,0", "12,", "'click', row 3, holds ''"),
+        ("12,0", "12,maybe", "'click', row 3"),
+        ("12,0", ",0", "'item_id', row 3.*empty"),
+        ("0.5,20", "1.5,20", "'p', row 3.*at most 1"),
+        ("0.5,20", "0.5,old", "'age', row 3"),
+        ("0.5,20", "0,5,20", "Row 3 has more cells"),
+        ("desk", "Phone", "'device', row 3.*only in spelling"),
+        ("2024-03-13", "01/02/2024", "'when', row 2.*dayfirst"),
+        ("2024-03-13 10:00", "soon", "'when', row 2"),
+        ("click,", "clicks,", "no column named 'click'"),
+    ],
+)
+def test_a_bad_cell_is_named(tmp_path, old, new, message):
+    with pytest.raises(ValueError, match=message):
+        read(tmp_path, CLEAN.replace(old, new))
+
+
+def test_an_ambiguous_number_needs_an_option(tmp_path):
+    (tmp_path / "log.csv").write_text("arm;reward\na;1,234\nb;2\n")
+    with pytest.raises(ValueError, match=r"row 2.*decimal="):
+        pb.read_log(tmp_path / "log.csv")
+    assert pb.read_log(tmp_path / "log.csv", decimal=",").to_frame()["reward"][0] == 1.234
+
+
+@pytest.mark.parametrize(
+    "cell",
+    ["b|a c", "a c, b", "['a c', 'b']", "['a c' 'b']", ["b", "a c"], np.array(["b", "a c"])],
+    ids=str,
+)
+def test_eligible_arms(cell):
+    table = pd.DataFrame({"arm": ["b", "d"], "reward": 1, "pool": [cell, "d"]})
+    assert pb.read_log(table, eligible="pool").to_frame()["eligible"].tolist() == [
+        ["a c", "b"],
+        ["d"],
+    ]
+    with pytest.raises(ValueError, match=r"row 1.*not listed"):
+        pb.read_log(table.assign(arm="b"), eligible="pool")
+
+
+@given(
+    st.lists(st.floats(-1e9, 1e9), min_size=1, max_size=20),
+    st.sampled_from([",.", ";,", "\t.", "\t,"]),
+)
+def test_numbers_survive_any_dialect(tmp_path_factory, rewards, dialect):
+    path, rewards = tmp_path_factory.mktemp("log") / "log.csv", [0.5, *rewards]
+    pd.DataFrame({"arm": "a", "reward": rewards}).to_csv(path, sep=dialect[0], decimal=dialect[1])
+    assert pb.read_log(path).to_frame()["reward"].tolist() == rewards

@@ -1,0 +1,148 @@
+import json
+import warnings
+
+import numpy as np
+import pandas as pd
+import pytest
+from checks import final
+from scipy import stats
+
+import ppl_bandits as pb
+
+RATES = np.array([0.7, 0.5, 0.2])
+THOMPSON = pb.Thompson(pb.models.bernoulli)
+
+
+def logged(rows, chances, seed=0, **options):
+    rng = np.random.default_rng(seed)
+    arm = rng.choice(3, rows, p=chances)
+    table = pd.DataFrame(
+        {"arm": arm, "reward": rng.random(rows) < RATES[arm], "p": np.take(chances, arm)}
+    )
+    table["when"] = pd.date_range("2025-01-01", periods=rows, freq="min")
+    return pb.read_log(table, **{"propensity": "p", "time": "when"} | options)
+
+
+def test_estimates_equal_those_of_open_bandit_pipeline(real_data):
+    folder = real_data / "obd"
+    logs = {
+        n: pb.read_log(folder / f"{n}.csv.gz", "item_id", "click", "propensity_score")
+        for n in ("random", "bts")
+    }
+    targets = {"uniform": np.full(80, 1 / 80), "proportional": np.arange(1, 81) / 3240}
+    for case in json.loads((folder / "reference.json").read_text())["ope"]:
+        other = logs["bts" if case["log"] == "random" else "random"].to_frame()
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            found = pb.evaluate(
+                targets[case["target"]], logs[case["log"]], other.groupby("arm")["reward"].mean()
+            )
+        direct = case["item_mean_other_log"]
+        np.testing.assert_allclose(
+            found["value"], [case["ipw"], case["snipw"], direct["dm"], direct["dr"]], 1e-9
+        )
+        assert found["ess"]["ips"] == pytest.approx(case["not_from_obp"]["ess"], rel=1e-9)
+        assert bool(caught) == (case["log"] == "bts")
+
+
+def test_intervals_cover():
+    target, covered = np.array([0.2, 0.2, 0.6]), []
+    for seed in range(300):
+        found = pb.evaluate(
+            target, logged(600, [0.5, 0.3, 0.2], seed, time=None), [0.4, 0.4, 0.4]
+        ).drop("dm")
+        covered.append((found["low"] < target @ RATES) & (target @ RATES < found["high"]))
+    assert np.abs(np.mean(covered, 0) - 0.95).max() < 4 * (0.95 * 0.05 / 300) ** 0.5
+
+
+def test_an_agents_own_log_recovers_a_known_value():
+    agent, rng = (
+        pb.Agent(pb.Thompson(pb.models.bernoulli, floor=0.3), [2, 0, 1]),
+        np.random.default_rng(0),
+    )
+    for _ in range(40):
+        made = agent.choose_many(count=128)
+        agent.observe_many(made["id"], rng.random(128) < RATES[made["arm"]])
+    for target, value in [({1: 0.5, 2: 0.5}, 0.35), (agent, 0.7 * 0.7 + 0.3 * RATES.mean())]:
+        found = pb.evaluate(target, agent.log(), pb.models.bernoulli)
+        error = (found["high"] - found["value"])["ips"] / 1.96
+        assert (found["value"] - value).abs().max() < 4 * error
+
+
+def test_changing_pools_and_contexts():
+    rng = np.random.default_rng(0)
+    x, early = rng.normal(size=6000), np.arange(6000) < 3000
+    arm = rng.integers(np.where(early, 2, 3))
+    pools = np.where(early, "0|1", "0|1|2")
+    table = pd.DataFrame(
+        {
+            "arm": arm,
+            "reward": x * (arm - 1),
+            "x": x,
+            "pool": pools,
+            "p": np.where(early, 1 / 2, 1 / 3),
+        }
+    )
+    log = pb.read_log(table, propensity="p", context="x", eligible="pool")
+    agent = pb.Agent(pb.Greedy(pb.models.linear_per_arm), [0, 1, 2])
+    agent.learn(arm, table["reward"], table[["x"]])
+    best = 0.75 * (2 / np.pi) ** 0.5  # half of E|x| while arm 2 is away, and then all of it
+    found = pb.evaluate(agent, log, pb.models.linear_per_arm)
+    assert (found["value"] - best).abs().max() < 2 * (found["high"] - found["value"])["ips"]
+    row = pb.replay(pb.Thompson(pb.models.linear_per_arm), log).summary().iloc[0]
+    assert abs(row["mean"] - best) < row["high"] - row["low"]
+
+
+@pytest.mark.parametrize("chances", [[1 / 3] * 3, [0.2, 0.3, 0.5]], ids=["uniform", "by rejection"])
+def test_replay_agrees_with_simulation(chances):
+    rows = round(100 / min(chances)) * 2
+    replayed = [
+        pb.replay(THOMPSON, logged(rows, chances, seed), seed=seed).runs.iloc[0]
+        for seed in range(100)
+    ]
+    table = pd.DataFrame(replayed)
+    assert abs(table["events"].mean() - 200) < 4 * table["events"].sem()
+    simulated = (
+        0.7 - final(pb.simulate(pb.envs.Bernoulli(RATES), {"ts": THOMPSON}, 200, 400), "ts") / 200
+    )
+    assert stats.ttest_ind(table["reward"], simulated, equal_var=False).pvalue > 1e-3
+
+
+def test_updates_by_time_equal_updates_by_rows():
+    log = logged(1200, [1 / 3] * 3)
+    by_time, by_rows, never = (
+        pb.replay(THOMPSON, log, every).summary()["mean"].item() for every in ("1h", 60, 1200)
+    )
+    assert by_time == by_rows > never + 0.1
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (
+            lambda: pb.replay(THOMPSON, logged(900, [0.5, 0.3, 0.2], propensity=None)),
+            "not uniformly",
+        ),
+        (lambda: pb.replay(THOMPSON, logged(900, [1 / 3] * 3, time=None), "1h"), "needs times"),
+        (lambda: pb.replay(pb.Thompson(pb.models.linear), logged(90, [1 / 3] * 3)), "features"),
+        (
+            lambda: pb.evaluate([0.5, 0.5, 0], logged(90, [1 / 3] * 3, propensity=None)),
+            "no propensities",
+        ),
+        (lambda: pb.evaluate([0.5, 0.5], logged(90, [1 / 3] * 3)), r"shape \(3,\)"),
+        (lambda: pb.evaluate([0.5, 0.6, 0], logged(90, [1 / 3] * 3)), "add up to 1"),
+        (
+            lambda: pb.evaluate({"pink": 1.0}, logged(90, [1 / 3] * 3)),
+            "'pink', which the log lacks",
+        ),
+        (lambda: pb.evaluate(THOMPSON, logged(90, [1 / 3] * 3)), "pb.replay"),
+    ],
+)
+def test_bad_input_is_refused(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
+
+
+def test_an_arm_that_the_logger_never_plays_warns():
+    log = logged(5000, [0.5, 0.5, 0], categories={"arm": [0, 1, 2]})
+    with pytest.warns(pb.InferenceWarning, match="weights average 0.50"):
+        pb.evaluate([0.25, 0.25, 0.5], log)
