@@ -5,7 +5,9 @@ import pathlib
 
 import matplotlib.pyplot as plt
 import pandas as pd
+import xarray as xr
 from matplotlib.figure import Figure
+from scipy.stats import t
 
 import ppl_bandits as pb
 
@@ -41,3 +43,15 @@ def report_learning(result: pb.Result) -> None:
     """Print total regret, regret in the last tenth, and health."""
     table = result.summary()[["mean", "low", "high", "unhealthy", "seconds"]]
     print(table.assign(last_tenth=last_tenth(result)).round(3).to_string())
+
+
+def intervals(columns: dict[str, xr.DataArray]) -> pd.DataFrame:
+    """Return each policy's mean over runs of some quantities, with half its 95% interval."""
+    table = {}
+    for name, values in columns.items():
+        by_run = values.to_pandas().T
+        table[name, "mean"], table[name, "±"] = (
+            by_run.mean(),
+            by_run.sem() * t.ppf(0.975, len(by_run) - 1),
+        )
+    return pd.DataFrame(table)

@@ -12,6 +12,7 @@ from ppl_bandits.envs.base import Environment
 from ppl_bandits.fitting.explain import explain
 from ppl_bandits.fitting.fit import fit
 from ppl_bandits.fitting.posterior import Posterior
+from ppl_bandits.hashing import hash_features
 from ppl_bandits.inference.auto import Auto
 from ppl_bandits.inference.base import Inference
 from ppl_bandits.inference.conjugate import Conjugate
@@ -30,6 +31,7 @@ from ppl_bandits.policies.thompson import Thompson
 from ppl_bandits.rounds import InferenceWarning
 from ppl_bandits.simulation.result import Result
 from ppl_bandits.simulation.simulate import simulate
+from ppl_bandits.theory import lai_robbins, theory_scale
 
 __all__ = [
     "NUTS",
@@ -63,9 +65,12 @@ __all__ = [
     "explain",
     "extend",
     "fit",
+    "hash_features",
+    "lai_robbins",
     "models",
     "plots",
     "read_log",
     "replay",
     "simulate",
+    "theory_scale",
 ]

@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 __all__ = [
     "bernoulli",
     "gaussian",
+    "hashed_logistic",
     "linear",
     "linear_per_arm",
     "logistic",
@@ -107,6 +108,21 @@ def logistic_per_arm(
     """Rewards of 0 or 1 with log odds `context @ weights[arm]`, a weight vector for each arm."""
     predictor = _per_arm(arm, context, num_arms, prior_sd)
     numpyro.sample("reward", dist.Bernoulli(logits=predictor), obs=reward)
+
+
+def hashed_logistic(
+    features: Array,
+    reward: Array | None = None,
+    *,
+    num_weights: int = 2**24,
+    prior_sd: ArrayLike = 1.0,
+    offset: ArrayLike = 0.0,
+) -> None:
+    """Rewards of 0 or 1 with log odds `offset + weights[features].sum(-1)`, for hashed indices."""
+    weights = jnp.asarray(
+        numpyro.sample("weights", dist.Normal(0.0, prior_sd).expand((num_weights,)))
+    )
+    numpyro.sample("reward", dist.Bernoulli(logits=offset + weights[features].sum(-1)), obs=reward)
 
 
 def _matrix(inputs: Array | dict[str, Array]) -> Array:

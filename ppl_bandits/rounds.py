@@ -67,8 +67,8 @@ class Offer(eqx.Module):
         """Make the best decision under `score`, or a uniformly random one if `explore`."""
 
     @abc.abstractmethod
-    def regret(self, value: Score, choice: Choice) -> Array:
-        """Return the best decision's worth under the true `value`, less that of `choice`."""
+    def worth(self, value: Score, choice: Choice) -> tuple[Array, Array]:
+        """Return the worth of `choice` under the true `value`, and that of the best decision."""
 
 
 class Candidates(Offer):
@@ -145,11 +145,11 @@ class Candidates(Offer):
         index = fair_top(key, jnp.where(blind | explore, 0.0, scores), self.eligible, self.pick)
         return Choice(take(rows, index), index, blind)
 
-    def regret(self, value: Score, choice: Choice) -> Array:
-        """Return the regret of `choice`; it is infinite if an ineligible candidate was played."""
+    def worth(self, value: Score, choice: Choice) -> tuple[Array, Array]:
+        """Return the sums of values; an ineligible candidate is worth minus infinity."""
         values = jnp.where(self.eligible, value(self.rows), -jnp.inf)
         best = values.max() if self.pick == 1 else jax.lax.top_k(values, self.pick)[0].sum()
-        return best - values[choice.position].sum()
+        return values[choice.position].sum(), best
 
 
 def _arrays(tree: Any) -> Any:

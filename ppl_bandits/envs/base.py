@@ -46,6 +46,13 @@ class Environment(eqx.Module):
     def reward(self, world: Any, rows: Rows, key: Array) -> Any:
         """Draw rewards for the rows played: an array `[rows]`, or a dict of them."""
 
+    def renew(self, world: Any, key: Array) -> tuple[Any, Array | None]:
+        """Before each update: return the world, and booleans `[num_arms]` for replaced arms.
+
+        Their pending rewards are dropped, and policies forget them. None means never.
+        """
+        return world, None
+
     def respond(self, world: Any, offer: Offer, choice: Choice, key: Array) -> tuple[Any, Batch]:
         """End the round: return the world and what the policy will get to see.
 

@@ -13,12 +13,15 @@ from numpy.typing import NDArray
 from ppl_bandits.fitting import export
 from ppl_bandits.fitting.health import Health, assess
 from ppl_bandits.inference.base import Draws, Inference
+from ppl_bandits.inference.gaussian import GaussianInference
 from ppl_bandits.modeling.model import Latents, Model
+from ppl_bandits.modeling.program import unpack
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.arguments import check_integer, check_seed
 from ppl_bandits.numerics.precision import in_float64
 from ppl_bandits.rounds import Batch, Problem
 
+_MAX_SAMPLED = 2**29
 EXAMINED_DRAWS = 4000
 MAX_EXAMINED = 1000
 """The most latents whose joint distribution is examined."""
@@ -103,9 +106,30 @@ class Posterior:
         """
         count, seed = check_integer("num_samples", num_samples), check_seed(seed)
         fitted, key = self._fitted, random.key_from_seed(seed)
+        if count * fitted.model.dim > _MAX_SAMPLED:
+            raise ValueError(
+                f"{count:,} draws of {fitted.model.dim:,} latents are past the limit of "
+                f"{_MAX_SAMPLED:,} numbers. Take fewer at a time, or use moments()."
+            )
         draws = _sample(fitted.model, fitted.inference, fitted.state, key, count)
         order = np.random.default_rng(seed).permutation(count)  # a pool comes in chain order
         return {name: np.asarray(draws[name])[order] for name in fitted.model.shapes}
+
+    @in_float64
+    def moments(self) -> tuple[dict[str, NDArray[np.float64]], dict[str, NDArray[np.float64]]]:
+        """Return each latent's posterior mean, and its standard deviation.
+
+        They are exact for a Gaussian posterior over unconstrained latents, and else come from
+        4,000 draws.
+        """
+        fitted = self._fitted
+        if isinstance(fitted.inference, GaussianInference) and fitted.model.real:
+            mean, sd = (
+                unpack(np.array(x), fitted.model.shapes) for x in fitted.state.gaussian.marginals()
+            )
+            return mean, sd
+        draws = self.sample(EXAMINED_DRAWS)
+        return {n: x.mean(0) for n, x in draws.items()}, {n: x.std(0) for n, x in draws.items()}
 
     @in_float64
     def to_arviz(self) -> Any:

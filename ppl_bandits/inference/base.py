@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import ndtri
 
-from ppl_bandits.inference.history import histories
+from ppl_bandits.inference.history import History, histories
 from ppl_bandits.inference.plan import Plan
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.numerics import random
@@ -89,6 +89,19 @@ class Inference(eqx.Module):
                 model, fresh, rows, jnp.ones(()) if plan.forgets else None, key_update
             )
         raise ValueError(f"{self.name} cannot take a new arm. Give it a method `grown`.")
+
+    def forget(self, model: Model, plan: Plan, state: Any, arms: Array, key: Array) -> Any:
+        """Return the latents of the arms marked `[num_arms]` to their prior, before an update."""
+        if not histories(state):
+            raise ValueError(
+                f"{self.name} cannot restart a replaced arm. Give it a method `forget`."
+            )
+        return jax.tree.map(
+            lambda old, new: old.without(arms) if isinstance(old, History) else new,
+            state,
+            self.init(model, plan, key),
+            is_leaf=lambda part: isinstance(part, History),
+        )
 
     def scorer(self, model: Model, state: Any, key: Array, scale: Array | None) -> Score:
         """Draw once, and return the function that values any rows under that draw.

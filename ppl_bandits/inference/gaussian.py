@@ -50,6 +50,10 @@ class Gaussian(eqx.Module):
         """Return one vector, with the standard deviations multiplied by `scale`."""
 
     @abc.abstractmethod
+    def marginals(self) -> tuple[Array, Array]:
+        """Return each coordinate's mean and sd."""
+
+    @abc.abstractmethod
     def dense(self) -> tuple[Array, Array]:
         """Return the mean `[dim]` and a matrix `root`; the covariance is `root @ root.T`."""
 
@@ -79,6 +83,10 @@ class BlockGaussian(Gaussian):
     def block(self, index: Array | int) -> tuple[Array, Array]:
         """Return one block's mean and root."""
         return self.mean[index], self.root[index]
+
+    def marginals(self) -> tuple[Array, Array]:
+        """Return each coordinate's mean and sd."""
+        return self.blocks.join(self.mean), self.blocks.join(jnp.linalg.norm(self.root, axis=-1))
 
     def with_block(self, index: Array | int, mean: Array, root: Array) -> "BlockGaussian":
         """Replace one block."""
@@ -137,6 +145,10 @@ class FactorGaussian(Gaussian):
     def diagonal(cls, mean: Array, sd: Array) -> "FactorGaussian":
         """Make one with independent coordinates."""
         return cls(mean, sd, jnp.zeros((mean.size, 0)))
+
+    def marginals(self) -> tuple[Array, Array]:
+        """Return each coordinate's mean and sd."""
+        return self.mean, jnp.sqrt(self.sd**2 + (self.factor**2).sum(-1))
 
     def _draw_at(self, key: Array, index: Any, scale: Array | float) -> Array:
         size, rank = self.factor.shape

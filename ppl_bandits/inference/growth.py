@@ -1,4 +1,4 @@
-"""Carries a posterior that keeps no rows over to the same model with more arms."""
+"""Carries a posterior that keeps no rows over to more arms, or to replaced ones."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +16,7 @@ from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.program import unpack
 from ppl_bandits.numerics import newton, random
 from ppl_bandits.numerics.batching import take
+from ppl_bandits.numerics.square_root import compress
 from ppl_bandits.rounds import Batch
 
 Shapes = dict[str, tuple[int, ...]]
@@ -100,3 +101,16 @@ def widened_gaussian(
     good = found.converged & found.definite
     shift, stretch = jnp.where(good, found.point, 0.0), jnp.where(good, found.root, unit)
     return BlockGaussian(mean + newton.transform(root, shift), root @ stretch, blocks), good
+
+
+def renewed(posterior: BlockGaussian, prior: BlockGaussian, marks: Array) -> BlockGaussian:
+    """Replace the marked elements by the prior's distribution of them given the others."""
+    own, unit = posterior.blocks.split(marks)[..., None], jnp.eye(posterior.blocks.size)
+    whitening = jnp.linalg.inv(prior.root)
+    precision = whitening.mT @ whitening
+    among_own = jnp.where(own & own.mT, precision, unit)
+    follow = unit * ~own - jnp.linalg.solve(among_own, jnp.where(own & ~own.mT, precision, 0.0))
+    noise = jnp.linalg.inv(jnp.linalg.cholesky(among_own)) * own.mT
+    root = compress(jnp.concatenate([(follow @ posterior.root).mT, noise], axis=-2)).mT
+    mean = prior.mean + newton.transform(follow, posterior.mean - prior.mean)
+    return BlockGaussian(mean, root, posterior.blocks)

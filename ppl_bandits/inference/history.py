@@ -57,6 +57,11 @@ class History(NamedTuple):
         chunks = take(jax.device_get(self.rows()), index)
         return History(jax.device_put(chunks._replace(weight=chunks.weight * old)), self.used)
 
+    def without(self, arms: Array) -> "History":
+        """Turn the rows of the arms marked `[num_arms]` into padding."""
+        weight = jnp.where(arms[self.chunks.rows.arm], 0.0, self.chunks.weight)
+        return self._replace(chunks=self.chunks._replace(weight=weight))
+
     def rows(self) -> Batch:
         """Return the whole buffer as one batch."""
         batch: Batch = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), self.chunks)

@@ -1,22 +1,26 @@
 """Plots of a simulation's result."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
 from ppl_bandits.plots.canvas import canvas, check_type, legend, panels, style
 from ppl_bandits.simulation.result import Result, mean_interval
+from ppl_bandits.theory import lai_robbins as lower_bound
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 
-def regret(result: Result, *, log_x: bool = False, ax: "Axes | None" = None) -> "Figure":
+def regret(
+    result: Result, *, log_x: bool = False, lai_robbins: Any = None, ax: "Axes | None" = None
+) -> "Figure":
     """Plot each policy's mean cumulative regret, with a 95% interval for that mean.
 
-    With `log_x`, logarithmic regret shows as a straight line.
+    With `log_x`, logarithmic regret shows as a straight line. `lai_robbins` takes a Bernoulli
+    bandit's rates, and adds the asymptotic lower bound for them.
     """
     check_type(result, Result, "pb.simulate")
     figure, ax = canvas(ax)
@@ -25,6 +29,8 @@ def regret(result: Result, *, log_x: bool = False, ax: "Axes | None" = None) -> 
         mean, low, high = mean_interval(result.regret.values[number])
         (lines[name],) = ax.plot(steps, mean, label=name, **style(number))
         ax.fill_between(steps, low, high, color=style(number)["color"], alpha=0.2, linewidth=0)
+    if lai_robbins is not None:
+        (lines["Lai-Robbins bound"],) = ax.plot(steps, lower_bound(lai_robbins, steps), "k--")
     runs = result.regret.sizes["run"]
     ax.set(
         xscale="log" if log_x else "linear",

@@ -41,12 +41,14 @@ class Feedback(NamedTuple):
     """The rewards that arrived since the last update.
 
     `decided` holds, for each row, the step (from 1) of the decision that it came from, and
-    `now` the number of decisions made so far.
+    `now` the number of decisions made so far. In a world that replaces arms, `replaced` marks
+    those `[num_arms]` to forget; the batch holds none of their rows.
     """
 
     batch: Batch
     decided: Array
     now: Array
+    replaced: Array | None = None
 
 
 class Policy(eqx.Module):

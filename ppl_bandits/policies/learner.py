@@ -16,10 +16,11 @@ from ppl_bandits.inference.history import History, histories
 from ppl_bandits.inference.plan import Plan
 from ppl_bandits.modeling.data import check_batch
 from ppl_bandits.modeling.model import Model
+from ppl_bandits.modeling.ownership import has_own_latents
 from ppl_bandits.modeling.reading import read_model
 from ppl_bandits.modeling.signature import parameters
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.batching import take
+from ppl_bandits.numerics.batching import rarely, take
 from ppl_bandits.policies.base import Feedback, Policy, Task
 from ppl_bandits.rounds import Batch, Choice, Offer, Problems, Score
 
@@ -73,6 +74,8 @@ class Learner(Policy):
     def update(self, state: Belief, feedback: Feedback, key: Array) -> tuple[Belief, Problems]:
         """Pass the rows to the inference method, weighed by their age."""
         batch, fade = _used(self.model, feedback.batch), None
+        if feedback.replaced is not None and has_own_latents(self.model):
+            state = self._forget(state, feedback.replaced, batch, random.fold_in(key, -1))
         if self.discount < 1:
             fade = self.discount ** (feedback.now - state.updated_at).astype(float)
             age = jnp.maximum(feedback.now - feedback.decided, 0).astype(float)
@@ -81,6 +84,17 @@ class Learner(Policy):
         failed = _failed(problems)
         history = None if state.history is None else state.history.extend(batch, fade)
         return Belief(posterior, failed, feedback.now, state.key, history), problems
+
+    def _forget(self, state: Belief, arms: Array, batch: Batch, key: Array) -> Belief:
+        example = take(batch, slice(1))._replace(weight=jnp.zeros(1))
+        plan = Plan(example, 1, self.draws, sequential=True, forgets=self.discount < 1)
+
+        def forget() -> Belief:
+            posterior = self.inference.forget(self.model, plan, state.posterior, arms, key)
+            history = None if state.history is None else state.history.without(arms)
+            return state._replace(posterior=posterior, history=history)
+
+        return rarely(arms.any(), forget, state)
 
     def choose(self, state: Belief, offer: Offer, step: Array, key: Array) -> Choice:
         """Maximise the rule's score, apart from the share of decisions made at random."""

@@ -24,11 +24,12 @@ class Uniform(Policy):
 
 
 class Tally(NamedTuple):
-    """Each arm's total reward and plays; the clock and the tie-break of the last update."""
+    """Each arm's total reward and plays; its birth; and the last update's clock and tie-break."""
 
     total: Array
     plays: Array
-    age: Array
+    born: Array
+    now: Array
     key: Array
 
 
@@ -57,18 +58,38 @@ class UCB(Policy):
 
     def init(self, task: Task, key: Array) -> Tally:
         """Return empty counts."""
-        return Tally(jnp.zeros(task.num_arms), jnp.zeros(task.num_arms), jnp.zeros((), int), key)
+        return Tally(
+            jnp.zeros(task.num_arms),
+            jnp.zeros(task.num_arms),
+            jnp.zeros(task.num_arms, int),
+            jnp.zeros((), int),
+            key,
+        )
 
     def update(self, state: Tally, feedback: Feedback, key: Array) -> tuple[Tally, Problems]:
         """Count the rewards, and fix the clock and the tie-break until the next update."""
         rows, reward, weight = feedback.batch
-        total = add_at(state.total, rows.arm, weight * reward)
-        return Tally(total, add_at(state.plays, rows.arm, weight), feedback.now, key), {}
+        total, plays, born = state[:3]
+        if (replaced := feedback.replaced) is not None:
+            total, plays, born = (
+                total * ~replaced,
+                plays * ~replaced,
+                jnp.where(replaced, feedback.now, born),
+            )
+        total, plays = add_at(total, rows.arm, weight * reward), add_at(plays, rows.arm, weight)
+        return Tally(total, plays, born, feedback.now, key), {}
+
+    def grown(self, task: Task, old: Policy, state: Tally, key: Array) -> tuple[Tally, Problems]:
+        """Add arms whose age starts now."""
+        wider: Tally = super().grown(task, old, state, key)[0]
+        return wider._replace(born=wider.born.at[len(state.born) :].set(state.now)), {}
 
     def choose(self, state: Tally, offer: Offer, step: Array, key: Array) -> Choice:
         """Choose the highest index."""
         return offer.maximise(
-            lambda rows: ucb_index(state.total[rows.arm], state.plays[rows.arm], state.age),
+            lambda rows: ucb_index(
+                state.total[rows.arm], state.plays[rows.arm], state.now - state.born[rows.arm]
+            ),
             state.key,
         )
 

@@ -27,7 +27,9 @@ class Arena(eqx.Module):
 
     init: Traced
     offer: Traced
-    regret: Traced
+    outcome: Traced
+    """Gives a round's regret and expected reward."""
+    renew: Traced
     respond: Traced
     num_arms: int = eqx.field(static=True)
 
@@ -48,15 +50,20 @@ class Arena(eqx.Module):
             lambda offer: Uniform().choose(None, offer, jnp.array(1), key), offer
         )
 
-        def regret(world: Any, offer: Offer, choice: Choice) -> Array:
+        def outcome(world: Any, offer: Offer, choice: Choice) -> Array:
             def value(rows: Rows) -> Array:
                 values = jnp.asarray(env.value(world, rows), float)
                 _check_rows("value", values, len(rows.arm))
                 return values
 
-            return offer.regret(value, choice)
+            worth, best = offer.worth(value, choice)
+            return jnp.stack([best - worth, worth])
 
-        self.regret = Traced(regret, world, offer, choice)
+        self.outcome = Traced(outcome, world, offer, choice)
+        self.renew = Traced(lambda *args: widened(env.renew(*args)), world, key)
+        replaced = _second(self.renew.graph.result, world, "renew", object)
+        if replaced is not None and (replaced.shape, replaced.dtype) != ((self.num_arms,), bool):
+            raise ValueError("The environment's renew must return None or booleans [num_arms].")
         self.respond = Traced(lambda *args: widened(env.respond(*args)), world, offer, choice, key)
         batch = _second(self.respond.graph.result, world, "respond", Batch)
         _check_rows("reward", batch.reward, len(batch.weight), flat=False)
@@ -74,13 +81,13 @@ class Arena(eqx.Module):
             f"them from 0 to {self.num_arms - 1}.": ((arms < 0) | (arms >= self.num_arms)).any(),
             "The environment's value indexed an array out of range. Size its arrays by num_arms, "
             "and by the largest index in context or features.": ~stays_in_bounds(
-                self.regret, world, offer, choice
+                self.outcome, world, offer, choice
             ),
             "The environment gave a reward that is NaN or infinite. Make its reward method "
             "return finite numbers.": ~rewards.all(),
             "A round's regret is not finite. The environment's value must be finite, and a "
             "policy must play eligible candidates only.": ~jnp.isfinite(
-                self.regret(world, offer, choice)
+                self.outcome(world, offer, choice)[0]
             ),
         }
 

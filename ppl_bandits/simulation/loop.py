@@ -34,7 +34,8 @@ class Run(NamedTuple):
     world: Any
     state: Any
     pending: Pending
-    regret: Array
+    totals: Array
+    """Cumulative regret and expected reward."""
     record: Array
     findings: Array
     """One bit for each error or problem that has occurred; see `Findings`."""
@@ -50,8 +51,8 @@ def start(game: Game, task: Task, run_key: Array) -> Run:
         game.arena.init(key_world),
         game.policy.init(task, key_policy),
         game.schedule.empty(task.examples, rows),
-        jnp.zeros(()),
-        jnp.zeros(RECORDS),
+        jnp.zeros(2),
+        jnp.zeros((RECORDS, 2)),
         jnp.zeros((), int),
         jnp.zeros((), int),
     )
@@ -62,14 +63,14 @@ def advance(
 ) -> Run:
     """Play the batches from `first` up to `last`. A batch is an update and then its decisions."""
     arena, policy, schedule = game.arena, game.policy, game.schedule
-    key_decisions, key_updates = random.split(run_key, 4)[2:]
+    key_decisions, key_updates, key_renewals = random.split(run_key, 5)[2:]
 
     def decide(state: Any, step: Array, carry: tuple[Run, Array]) -> tuple[Run, Array]:
         run, place = carry
         key_offer, key_choice, key_reward = random.split(random.fold_in(key_decisions, step), 3)
         world, offer = arena.offer(run.world, step, key_offer)
         choice = policy.choose(state, offer, step, key_choice)
-        regret = arena.regret(world, offer, choice)
+        totals = run.totals + arena.outcome(world, offer, choice)
         after, batch = arena.respond(world, offer, choice, key_reward)
         bits = findings.bits({BLIND: choice.blind})
         for errors in (
@@ -80,8 +81,8 @@ def advance(
         run = run._replace(
             world=after,
             pending=schedule.put(run.pending, batch, step, run_key),
-            regret=run.regret + regret,
-            record=jax.lax.dynamic_update_index_in_dim(run.record, run.regret + regret, place, 0),
+            totals=totals,
+            record=jax.lax.dynamic_update_index_in_dim(run.record, totals, place, 0),
             findings=run.findings | bits,
         )
         return run, place + (step == game.recorded[place])
@@ -89,7 +90,9 @@ def advance(
     def play(number: Array, carry: tuple[Run, Array]) -> tuple[Run, Array]:
         before, place = carry
         now = number * schedule.update_every
-        feedback = schedule.arrived(before.pending, now)
+        world, replaced = arena.renew(before.world, random.fold_in(key_renewals, number))
+        before = before._replace(world=world, pending=before.pending.without(replaced))
+        feedback = schedule.arrived(before.pending, now)._replace(replaced=replaced)
         state, problems = policy.update(before.state, feedback, random.fold_in(key_updates, number))
         carry = before._replace(state=None, findings=findings.bits(problems)), place
         if schedule.update_every == 1:

@@ -22,6 +22,13 @@ class Pending(NamedTuple):
     decided: Array
     due: Array
 
+    def without(self, arms: Array | None) -> "Pending":
+        """Drop the rows of the arms marked `[num_arms]`."""
+        if arms is None:
+            return self
+        weight = jnp.where(arms[self.batch.rows.arm], 0.0, self.batch.weight)
+        return self._replace(batch=self.batch._replace(weight=weight))
+
 
 class Schedule(eqx.Module):
     """When rewards arrive, and when the policy sees them."""

@@ -56,6 +56,11 @@ class Result:
         """
         return self._data["regret"]
 
+    @property
+    def reward(self) -> xr.DataArray:
+        """Cumulative expected reward, laid out as `regret` is."""
+        return self._data["reward"]
+
     def summary(self) -> pd.DataFrame:
         """Return a row for each policy, about the regret at the last step.
 

@@ -108,7 +108,7 @@ def simulate(
     rows = horizon * len(arena.respond.graph.result[1].weight)
     # A capacity rounded up to a power of two lets nearby horizons share compiled code.
     task = Task(arena.examples(), arena.num_arms, 2 ** (rows - 1).bit_length(), update_every)
-    steps = recorded_steps(horizon)
+    steps = recorded_steps(horizon, update_every)
     recorded = np.pad(steps, (0, RECORDS - len(steps)), constant_values=horizon + 1)
     prepared, watched = {name: policy.prepare(task) for name, policy in named.items()}, {}
     for name, policy in prepared.items():
@@ -132,7 +132,8 @@ def simulate(
     done = outcomes.values()
     data = xr.Dataset(
         {
-            "regret": (("policy", "run", "step"), [o.record[:, : len(steps)] for o in done]),
+            "regret": (("policy", "run", "step"), [o.record[:, : len(steps), 0] for o in done]),
+            "reward": (("policy", "run", "step"), [o.record[:, : len(steps), 1] for o in done]),
             "unhealthy": (("policy", "run"), [o.troubled / batches for o in done]),
             "seconds": ("policy", [o.seconds for o in done]),
             "compile_seconds": ("policy", [program.seconds for program in compiled]),
@@ -143,9 +144,14 @@ def simulate(
     return Result(data, problems, as_dataset(readings, stops) if readings else None)
 
 
-def recorded_steps(horizon: int) -> NDArray[np.int64]:
-    """Return 100 even steps, and a logarithmic grid of round numbers, up to the horizon."""
-    even = -(-horizon * np.arange(1, 101, dtype=object) // 100)
+def recorded_steps(horizon: int, update_every: int) -> NDArray[np.int64]:
+    """Return 100 even steps, and a logarithmic grid of round numbers, up to the horizon.
+
+    Where there are 10 to 120 batches, the even steps are their ends.
+    """
+    even = [-(-horizon * part // 100) for part in range(1, 101)]
+    if 10 * update_every <= horizon <= 120 * update_every:
+        even = [*range(update_every, horizon, update_every), horizon]
     round_ = (m * 10**e for e in range(len(str(horizon))) for m in (1, 2, 3, 4, 5, 6, 8))
     return np.array(sorted({*even, *(step for step in round_ if step <= horizon)}), np.int64)
 

@@ -14,6 +14,7 @@ from ppl_bandits.inference.growth import carried
 from ppl_bandits.inference.plan import Plan
 from ppl_bandits.modeling.conjugacy import PAIRS
 from ppl_bandits.modeling.model import Latents, Model
+from ppl_bandits.modeling.ownership import owned_by
 from ppl_bandits.modeling.program import pack, unpack
 from ppl_bandits.modeling.structure import structure
 from ppl_bandits.numerics import random
@@ -65,6 +66,11 @@ class ExactCounts(Inference):
         """Keep the old counts, and start the new elements at 0."""
         empty, kept = self.init(model, plan, key)[0], carried(old.shapes, model.shapes)
         return (empty.at[kept].set(state[0]), empty.at[kept].set(state[1])), {}
+
+    def forget(self, model: Model, plan: Plan, state: State, arms: Array, key: Array) -> State:
+        """Clear the arms' counts."""
+        kept = ~owned_by(model, arms, model.shapes)
+        return kept * state[0], kept * state[1]
 
     def examine(self, model: Model, state: State, key: Array, count: int) -> Draws:
         """Return draws made on the log scale, where a tiny parameter does not round to 0."""
@@ -134,7 +140,7 @@ def parameters(model: Model, state: State) -> State:
 
 
 def _unconstrained(model: Model, state: State) -> tuple[Array, ...]:
-    """Write each coordinate as `offset + log Gamma(a) - is_ratio * log Gamma(b)`, all independent."""
+    """Write each coordinate as `offset + log Gamma(a) - is_ratio * log Gamma(b)`."""
     first, second = (unpack(x, model.shapes) for x in parameters(model, state))
     parts: dict[str, tuple[Any, ...]] = {}
     for name, a in first.items():

@@ -1,6 +1,7 @@
 """Bayesian linear regression, with known noise or a conjugate unknown variance."""
 
 import functools
+import math
 from typing import NamedTuple
 
 import jax
@@ -15,6 +16,7 @@ from ppl_bandits.inference.gaussian import BlockGaussian, GaussianInference, gau
 from ppl_bandits.inference.plan import Plan
 from ppl_bandits.modeling.conjugacy import Regression
 from ppl_bandits.modeling.model import Latents, Model
+from ppl_bandits.modeling.ownership import owned_by
 from ppl_bandits.modeling.program import unpack
 from ppl_bandits.modeling.structure import structure
 from ppl_bandits.numerics import random
@@ -174,6 +176,24 @@ class _Regression(Inference):
             fresh.observations.at[home].add(x) for x in (state.observations, state.squared_error)
         )
         return State(gaussian, next(sums), next(sums), memory), {_OVERFLOW: ~good}
+
+    def forget(self, model: Model, plan: Plan, state: State, arms: Array, key: Array) -> State:
+        """Draw the arms' weights afresh from the prior, and clear the sums of their own noise."""
+        (_, blocks, noise), prior = _proof(model), _init(model, plan).gaussian
+        gaussian = growth.renewed(state.gaussian, prior, owned_by(model, arms, blocks.shapes))
+        memory, sums = state.memory, state[1:3]
+        if memory is not None:
+            if blocks.count == 1:
+                raise ValueError(
+                    "With a discount, Conjugate can restart a replaced arm only if the arms are "
+                    "independent. Use Laplace()."
+                )
+            memory = memory[0], memory[1] * ~arms[:, None, None]
+        if blocks.count > 1 and (
+            memory is not None or (noise and math.prod(model.shapes[noise]) > 1)
+        ):
+            sums = sums[0] * ~arms, sums[1] * ~arms
+        return State(gaussian, *sums, memory)
 
 
 class LinearGaussian(_Regression, GaussianInference):

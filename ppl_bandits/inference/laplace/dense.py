@@ -1,7 +1,7 @@
 """Laplace with a full Hessian for each block, for any differentiable model."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
@@ -10,12 +10,13 @@ from jax import Array
 from jax.scipy.linalg import solve_triangular
 
 from ppl_bandits.inference.gaussian import BlockGaussian, GaussianInference, gaussian_prior
-from ppl_bandits.inference.growth import widened_gaussian
+from ppl_bandits.inference.growth import renewed, widened_gaussian
 from ppl_bandits.inference.history import History
 from ppl_bandits.inference.laplace import problems
 from ppl_bandits.inference.laplace.predictor import linear_predictor, loss_derivatives
 from ppl_bandits.inference.plan import Plan
 from ppl_bandits.modeling.model import Model
+from ppl_bandits.modeling.ownership import owned_by
 from ppl_bandits.modeling.structure import structure
 from ppl_bandits.numerics import newton, random
 from ppl_bandits.numerics.batching import all_finite, select, take
@@ -140,6 +141,18 @@ class DenseLaplace(GaussianInference):
         if self.diagonal:
             new = BlockGaussian(new.mean, _diagonal_root(new.root), new.blocks)
         return state._replace(gaussian=new), {problems.UNCONVERGED: ~good}
+
+    def forget(self, model: Model, plan: Plan, state: State, arms: Array, key: Array) -> Any:
+        """Refit, or online draw the arms' latents afresh from the prior's own Gaussian."""
+        if not self.online:
+            return super().forget(model, plan, state, arms, key)
+        prior = self.update(model, self.init(model, plan, key), plan.example, None, key)[0].gaussian
+        new = renewed(state.gaussian, prior, owned_by(model, arms, model.free_shapes))
+        if self.diagonal:
+            new = BlockGaussian(
+                new.mean, jax.vmap(jnp.diag)(jnp.linalg.norm(new.root, axis=-1)), new.blocks
+            )
+        return state._replace(gaussian=new)
 
 
 def _diagonal_root(root: Array) -> Array:

@@ -18,6 +18,7 @@ from ppl_bandits.inference.laplace import problems
 from ppl_bandits.inference.laplace.predictor import linear_predictor, loss_derivatives
 from ppl_bandits.inference.plan import Plan
 from ppl_bandits.modeling.model import Model
+from ppl_bandits.modeling.ownership import owned_by
 from ppl_bandits.modeling.structure import structure
 from ppl_bandits.numerics.batching import all_finite
 from ppl_bandits.numerics.roots import increasing_root
@@ -78,6 +79,15 @@ class SparseLaplace(GaussianInference):
         (mean, sd), kept = model.typical(), carried(old.shapes, model.shapes)
         mean, sd = mean.at[kept].set(state.gaussian.mean), sd.at[kept].set(state.gaussian.sd)
         return State(FactorGaussian.diagonal(mean, sd)), {}
+
+    def forget(self, model: Model, plan: Plan, state: State, arms: Array, key: Array) -> State:
+        """Return the arms' weights to their prior."""
+        (mean, sd), own = model.typical(), owned_by(model, arms, model.shapes)
+        return State(
+            FactorGaussian.diagonal(
+                jnp.where(own, mean, state.gaussian.mean), jnp.where(own, sd, state.gaussian.sd)
+            )
+        )
 
     def _mode(
         self, model: Model, design: "_Design", start: Array, batch: Batch

@@ -51,11 +51,11 @@ class State(NamedTuple):
     cumulative: Array
     """The running sum of the normalised weights, to draw from."""
     past: Array
-    """With forgetting, each particle's log likelihood of the history."""
+    """Each particle's log likelihood of the history."""
     step_size: Array
     history: History
     fresh: Array
-    """Whether the particles have yet to meet the model's `factor` terms."""
+    """Whether the particles are the prior's, and have met no row or `factor`."""
 
 
 class _Stage(NamedTuple):
@@ -147,8 +147,13 @@ class TemperedSMC(Inference):
         """Carry the particles from the old weights of the rows to the new ones."""
         old, history = state.history, state.history.extend(batch, fade)
 
+        kept, faded = jnp.where(state.fresh, 0.0, 1.0), 1.0 if fade is None else fade
+
+        def on_history(pool: Array) -> Array:
+            return jax.vmap(lambda z: old.log_likelihood(model, z))(pool)
+
         def rejuvenate(stage: _Stage, taken: Array, key: Array) -> _Stage:
-            weight = (1 - taken) * old.chunks.weight + taken * history.chunks.weight
+            weight = (1 - taken) * kept * old.chunks.weight + taken * history.chunks.weight
             between = history._replace(chunks=history.chunks._replace(weight=weight))
 
             def log_density(z: Array) -> Array:
@@ -160,9 +165,7 @@ class TemperedSMC(Inference):
             moved = move(
                 log_density, stage.pool[survivors], stage.step_size, self.max_moves, key_move
             )
-            past = stage.past
-            if fade is not None:
-                past = jax.vmap(lambda z: old.log_likelihood(model, z))(moved.z)
+            past = on_history(moved.z)
             worst = (
                 jnp.maximum(stage.unmoved, moved.unmoved),
                 jnp.maximum(stage.memory, moved.memory),
@@ -179,7 +182,7 @@ class TemperedSMC(Inference):
                 len(batch.weight),
             )
             gain = new + jnp.where(state.fresh, factors, 0.0)
-            gain += 0.0 if fade is None else (fade - 1) * stage.past
+            gain += (faded - kept) * stage.past
             gain = jnp.where(jnp.isfinite(gain), gain, -jnp.inf)
             share = _share_to_take(stage.log_weight, gain, 1 - taken)
             log_weight = stage.log_weight + share * gain
@@ -201,16 +204,19 @@ class TemperedSMC(Inference):
             )
 
         zero = jnp.zeros(())
-        first = _Stage(state.pool, state.log_weight, state.past, state.step_size, zero, zero)
+        past = rarely(state.fresh, lambda: on_history(state.pool), state.past)
+        first = _Stage(state.pool, state.log_weight, past, state.step_size, zero, zero)
         last, new, taken, _ = jax.lax.while_loop(
             lambda carry: (carry[2] < 1) & (carry[3] < _MAX_STAGES),
             advance,
             (first, state.past, zero, jnp.array(0)),
         )
-        past = last.past if fade is None else fade * last.past + new
+        past = faded * last.past + new
 
         def rounded() -> Array:
-            return (~jnp.isfinite(jax.vmap(model.log_prior)(state.pool + 2))).mean() > 0.02
+            beyond = state.pool + 2
+            back = jax.vmap(lambda z: model.unconstrain(model.constrain(z)))(beyond)
+            return (~(jnp.abs(back - beyond) < 0.5).all(-1)).mean() > 0.02
 
         report = {
             ROUNDED: rarely(state.fresh, rounded, jnp.array(False)),

@@ -1,0 +1,65 @@
+"""A pool of items that retire and are replaced."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from ppl_bandits.envs.base import Environment
+from ppl_bandits.envs.bernoulli import coin_flips
+from ppl_bandits.numerics import random
+from ppl_bandits.numerics.arguments import integer_field, number_field
+from ppl_bandits.numerics.batching import rarely
+from ppl_bandits.numerics.gamma import beta_at
+from ppl_bandits.rounds import Candidates, Offer, Rows
+
+
+class World(NamedTuple):
+    """Each slot's rate, and whether its item has retired since the last update."""
+
+    rates: Array
+    retired: Array
+
+
+class ChangingItems(Environment):
+    """Items with click rates from Beta(4, 4), as in Chapelle and Li's Table 1.
+
+    At each step, with probability `retire_probability`, one item chosen at random retires. Its
+    successor takes the slot at the next update. The old item's undelivered rewards are dropped,
+    and policies restart the slot from their prior.
+    """
+
+    num_arms: int = integer_field("num_arms", 10)
+    retire_probability: float = number_field("retire_probability", 1e-3, 1.0)
+
+    def _rates(self, key: Array) -> Array:
+        shape = jnp.full(self.num_arms, 4.0)
+        return beta_at(key, jnp.arange(self.num_arms), shape, shape)
+
+    def init(self, key: Array) -> World:
+        """Draw the first items."""
+        return World(self._rates(key), jnp.zeros(self.num_arms, bool))
+
+    def offer(self, world: World, step: Array, key: Array) -> tuple[World, Offer]:
+        """Offer every item, and perhaps mark one as retired."""
+        retires, which = random.uniform(key, (2,))
+        arms = jnp.arange(self.num_arms)
+        marked = (retires < self.retire_probability) & (arms == (which * self.num_arms).astype(int))
+        return World(world.rates, world.retired | marked), Candidates(arms)
+
+    def renew(self, world: World, key: Array) -> tuple[World, Array]:
+        """Replace the retired items."""
+        rates = rarely(
+            world.retired.any(),
+            lambda: jnp.where(world.retired, self._rates(key), world.rates),
+            world.rates,
+        )
+        return World(rates, jnp.zeros_like(world.retired)), world.retired
+
+    def value(self, world: World, rows: Rows) -> Array:
+        """Return each row's rate."""
+        return world.rates[rows.arm]
+
+    def reward(self, world: World, rows: Rows, key: Array) -> Array:
+        """Flip a coin for each row."""
+        return coin_flips(key, self.value(world, rows))

@@ -1,0 +1,70 @@
+"""Feature hashing."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from ppl_bandits.numerics.arguments import check_integer
+
+
+def hash_features(
+    table: pd.DataFrame | Mapping[str, Any],
+    terms: Sequence[str | Sequence[str]],
+    num_weights: int = 2**24,
+) -> NDArray[np.int64]:
+    """Turn categorical columns into indices `[rows, terms]`, for `w[features].sum(-1)`.
+
+    An index is the 64-bit BLAKE2b hash of the term's column names and values as text, modulo
+    `num_weights`. It is the same in every process and release. 7, 7.0 and "7" hash alike, and a
+    missing value is a category of its own.
+
+    Parameters
+    ----------
+    table
+        A DataFrame, or a dict of columns in which a single value stands for all rows.
+    terms
+        Each is a column, a tuple of columns for their conjunction, or `()` for a bias.
+    num_weights
+        The indices run from 0 to `num_weights - 1`.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> ads = {"ad": ["shoes", "hats"], "site": "news"}
+    >>> pb.hash_features(ads, [(), "ad", ("ad", "site")]).shape
+    (2, 3)
+    """
+    size, frame = check_integer("num_weights", num_weights), pd.DataFrame(table)
+    if isinstance(terms, str) or not len(terms):
+        raise ValueError(f"terms must be a list such as ['ad', ('ad', 'site')], but got {terms!r}.")
+    indices = []
+    for term in terms:
+        names = sorted([term] if isinstance(term, str) else term)
+        row_code, texts = np.zeros(len(frame), np.int64), []
+        for name in names:
+            if list(frame.columns).count(name) != 1:
+                raise ValueError(
+                    f"The table needs one column {name!r}, but has {list(frame.columns)}."
+                )
+            codes, values = pd.factorize(frame[name], use_na_sentinel=False)
+            texts.append((str(name), codes, [_text(value) for value in values.tolist()]))
+            row_code = pd.factorize(row_code * len(values) + codes)[0]
+        first = np.unique(row_code, return_index=True)[1]
+        keys = ([[name, text[codes[row]]] for name, codes, text in texts] for row in first)
+        indices.append(np.array([_hash(key) % size for key in keys], np.int64)[row_code])
+    return np.stack(indices, -1)
+
+
+def _text(value: Any) -> str | None:
+    if pd.isna(value):
+        return None
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def _hash(key: Any) -> int:
+    return int.from_bytes(hashlib.blake2b(json.dumps(key).encode(), digest_size=8).digest(), "big")
