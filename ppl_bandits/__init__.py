@@ -1,10 +1,10 @@
 """Thompson sampling for any NumPyro reward model.
 
-The public interface is `__all__` here and in `envs`, `extend`, `models` and `plots`. Every
-other module is private.
+The public interface is `__all__` here and in `envs`, `extend`, `models`, `plots`, `predictors`
+and `sets`. Every other module is private.
 """
 
-from ppl_bandits import envs, extend, models, plots
+from ppl_bandits import envs, extend, models, plots, predictors, sets
 from ppl_bandits.agent.agent import Agent
 from ppl_bandits.comparison.calibration import Calibration, calibrate
 from ppl_bandits.comparison.report import Comparison, compare_posteriors
@@ -25,7 +25,7 @@ from ppl_bandits.logs.read import read_log
 from ppl_bandits.offline.estimates import evaluate
 from ppl_bandits.offline.replay import Replay, replay
 from ppl_bandits.policies.base import Policy
-from ppl_bandits.policies.baselines import BayesUCB, EpsilonGreedy, Greedy, LinUCB
+from ppl_bandits.policies.baselines import OFUL, BayesUCB, EpsilonGreedy, Greedy, LinUCB
 from ppl_bandits.policies.model_free import UCB, Uniform
 from ppl_bandits.policies.thompson import Thompson
 from ppl_bandits.rounds import InferenceWarning
@@ -35,6 +35,7 @@ from ppl_bandits.theory import lai_robbins, theory_scale
 
 __all__ = [
     "NUTS",
+    "OFUL",
     "SMC",
     "SVI",
     "UCB",
@@ -69,8 +70,10 @@ __all__ = [
     "lai_robbins",
     "models",
     "plots",
+    "predictors",
     "read_log",
     "replay",
+    "sets",
     "simulate",
     "theory_scale",
 ]

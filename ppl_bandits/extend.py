@@ -5,17 +5,21 @@ from ppl_bandits.inference.plan import Plan
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.policies.base import Feedback, Task
 from ppl_bandits.rounds import Batch, Candidates, Choice, Offer, Problem, Rows
+from ppl_bandits.sets.convex import ConvexSet
+from ppl_bandits.sets.region import Region
 
 __all__ = [
     "Batch",
     "Candidates",
     "Choice",
+    "ConvexSet",
     "Draws",
     "Feedback",
     "Model",
     "Offer",
     "Plan",
     "Problem",
+    "Region",
     "Rows",
     "Task",
 ]

@@ -4,7 +4,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import jax
 import numpy as np
@@ -13,38 +13,26 @@ import pandas as pd
 from ppl_bandits.agent import deciding, observing, storage, views
 from ppl_bandits.agent.brain import learner_of
 from ppl_bandits.agent.core import Core, Settings
+from ppl_bandits.agent.decisions import Decision, Point, Slate
 from ppl_bandits.agent.roster import Roster
 from ppl_bandits.fitting.health import Health
 from ppl_bandits.fitting.posterior import Posterior
 from ppl_bandits.logs import clock
-from ppl_bandits.logs.inputs import check_categories
+from ppl_bandits.logs.inputs import check_categories, plain_names
 from ppl_bandits.logs.log import Log
 from ppl_bandits.modeling.data import as_array
 from ppl_bandits.modeling.signature import parameters
 from ppl_bandits.numerics.arguments import check_choice, check_integer, check_number, check_seed
 from ppl_bandits.policies.base import Policy, check_policy
 from ppl_bandits.policies.learner import ModelPolicy
+from ppl_bandits.sets.convex import ConvexSet
+from ppl_bandits.sets.region import check_set
+from ppl_bandits.sets.slates import Worth, trace_worth
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 _PROPENSITY_DRAWS = 1000
 _PROBABILITY_DRAWS = 10_000
-
-
-class Decision(NamedTuple):
-    """One arm, and the probability with which it was chosen (None with propensities off)."""
-
-    id: Any
-    arm: Any
-    propensity: float | None
-
-
-class Slate(NamedTuple):
-    """Several arms, best first, and the probability of each being in its position."""
-
-    id: Any
-    arms: list[Any]
-    propensities: list[float] | None
 
 
 def _call(method: Callable[Concatenate["Agent", _P], _R]) -> Callable[Concatenate["Agent", _P], _R]:
@@ -189,17 +177,55 @@ class Agent:
         *,
         id: Any = None,
         time: Any = None,
+        worth: Worth | None = None,
     ) -> Slate:
-        """Choose the best `size` arms under one draw. The other arguments are as for `choose`."""
-        return self._choose(check_integer("size", size), context, features, eligible, id, time)
+        """Choose the best `size` arms under one draw.
+
+        `worth` is as for `envs.Slates`, and sees arms as numbers in the order of their arrival.
+        The other arguments are as for `choose`.
+        """
+        size = check_integer("size", size)
+        return self._choose(size, context, features, eligible, id, time, worth)
+
+    @_call
+    def choose_point(
+        self,
+        points: ConvexSet,
+        context: Any = None,
+        eligible: Any = None,
+        *,
+        id: Any = None,
+        time: Any = None,
+    ) -> Point:
+        """Choose an arm, and its `features` from a set of `pb.sets`, under one draw.
+
+        The decision has no propensity. The other arguments are as for `choose`.
+        """
+        check_set(points)
+        core = self._core
+        count = len(self.arms if eligible is None else plain_names(eligible, "eligible"))
+        centres = np.tile(points.center, (count, 1))
+        request = deciding.read_request(core, context, centres, eligible, many=False)
+        made = deciding.decide(core, request, 1, None if id is None else [id], time, points)
+        return Point(made.ids[0], core.roster.names[made.arm[0, 0]], made.point[0].copy())
 
     def _choose(
-        self, size: int, context: Any, features: Any, eligible: Any, id: Any, time: Any
+        self,
+        size: int,
+        context: Any,
+        features: Any,
+        eligible: Any,
+        id: Any,
+        time: Any,
+        worth: Worth | None = None,
     ) -> Slate:
         core = self._core
         request = deciding.read_request(core, context, features, eligible, many=False)
-        ids, arm, propensity = deciding.decide(
-            core, request, size, None if id is None else [id], time
+        way = None
+        if worth is not None:
+            way = trace_worth(worth, request.brain.example.rows, size, len(core.roster.names))
+        ids, arm, propensity, _ = deciding.decide(
+            core, request, size, None if id is None else [id], time, way
         )
         names = [core.roster.names[slot] for slot in arm[0].tolist()]
         return Slate(ids[0], names, propensity[0].tolist() if core.settings.draws else None)

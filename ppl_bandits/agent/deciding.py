@@ -8,18 +8,21 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from ppl_bandits.agent.core import Core, Request
+from ppl_bandits.agent.kernels import Way
 from ppl_bandits.agent.roster import Menu
 from ppl_bandits.logs.inputs import count_rows, encode, one_row, plain_name
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.rounds import Problem
+from ppl_bandits.sets.convex import ConvexSet
 
 
 class Decided(NamedTuple):
-    """Each decision's id, and its slots and propensities `[decisions, positions]`."""
+    """Each decision's id, its slots and propensities `[decisions, positions]`, and any point."""
 
     ids: list[Any]
     arm: NDArray[np.int64]
     propensity: NDArray[np.float64]
+    point: NDArray[np.float64]
 
 
 def read_request(
@@ -94,7 +97,7 @@ def _new_ids(core: Core, given: list[Any] | None, count: int) -> list[Any]:
 
 
 def decide(
-    core: Core, request: Request, pick: int, given_ids: list[Any] | None, time: Any
+    core: Core, request: Request, pick: int, given_ids: list[Any] | None, time: Any, way: Way = None
 ) -> Decided:
     """Make a decision of `pick` arms for each request, and open it in the ledger."""
     settings, ledger, count, menu = core.settings, core.ledger, request.requests, request.menu
@@ -113,9 +116,12 @@ def decide(
             "Observe their rewards, set a window so that they close, or raise max_pending."
         )
 
+    in_set = isinstance(way, ConvexSet)
+    draws = 0 if in_set else settings.draws
+
     def run(brain: Any) -> tuple[NDArray[Any], list[str]]:
         arguments = brain.numbers, brain.leaves, core.clock, *_padded(request)
-        result = np.asarray(brain.kernels.decide(pick, settings.draws, *arguments))[:count]
+        result = np.asarray(brain.kernels.decide(pick, draws, *arguments, way))[:count]
         return result, _doubts(request, result[:, -1])
 
     result, doubts = run(request.brain)
@@ -124,14 +130,18 @@ def decide(
         core.receive(request.brain, {}, when)
     if core.brain is not request.brain:  # windows closed, so the first run only checked the inputs
         result, doubts = run(core.brain)
-    position, propensity = result[:, :pick].astype(int), result[:, pick:-1]
+    position, propensity = result[:, :pick].astype(int), result[:, pick : 2 * pick]
+    point = result[:, 2 * pick : -1]
     each = np.arange(count).repeat(pick)
 
     def played(x: NDArray[Any]) -> NDArray[Any]:
         return np.asarray(x[each if len(x) > 1 else 0, position.ravel()])
 
     arm = played(menu.arm)
-    inputs = jax.tree.leaves((take(request.context, each), jax.tree.map(played, menu.features)))
+    features = point if in_set else jax.tree.map(played, menu.features)
+    inputs = jax.tree.leaves((take(request.context, each), features))
+    if in_set:  # the log knows only the point that was played
+        menu = Menu(arm[:, None], np.ones((count, 1), bool), point[:, None])
     columns = {f"input{i}": x for i, x in enumerate(inputs)} | {
         "step": core.counters.decisions + 1 + each,
         "size": pick,
@@ -147,7 +157,7 @@ def decide(
     core.counters.decisions += count
     core.warn(doubts)
     core.report()
-    return Decided(ids, arm.reshape(count, pick), propensity)
+    return Decided(ids, arm.reshape(count, pick), propensity, point)
 
 
 def _offers(core: Core, menu: Menu, each: NDArray[Any]) -> Any:

@@ -12,10 +12,17 @@ from jax import Array
 
 from ppl_bandits.agent.roster import Menu
 from ppl_bandits.inference.history import histories
+from ppl_bandits.modeling.graph import Traced
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import in_batches, take
 from ppl_bandits.policies.base import Feedback, Policy
 from ppl_bandits.rounds import BLIND, Batch, Candidates, Findings
+from ppl_bandits.sets.convex import ConvexSet
+from ppl_bandits.sets.region import Region
+from ppl_bandits.sets.slates import Slate
+
+Way = ConvexSet | tuple[Traced, ...] | None
+"""What a decision maximises over, if not a sum of values: a convex set, or a set's worth."""
 
 _DONATED_ABOVE = 2**18  # numbers in a state; a larger one is updated in place
 _DECISIONS, _UPDATES, _QUERIES = range(3)
@@ -108,8 +115,9 @@ class Kernels:
         order: Array,
         menu: Menu,
         context: Any,
+        way: Way,
     ) -> Array:
-        """Return for each request its positions, their propensities and the bits of its findings.
+        """Return each request's positions, their propensities, any point, and its findings' bits.
 
         With `draws`, the decision is one of so many, or a random one, so that its tally is the
         very probability that was used.
@@ -118,7 +126,11 @@ class Kernels:
 
         def decide(request: Array) -> Array:
             offer, step = _offer(menu, context, request, pick), clock[1].astype(int) + 1 + request
-            key = _key(clock, _DECISIONS, step)
+            key, point = _key(clock, _DECISIONS, step), jnp.zeros(0)
+            if isinstance(way, ConvexSet):
+                offer = Region(way, offer.arm, offer.context, offer.eligible)
+            elif way is not None:
+                offer = Slate(offer, way)
             if draws:
                 key_tally, key_share, key_random = random.split(key, 3)
                 positions, blind = _tally(policy, state, offer, step, key_tally, draws)
@@ -131,11 +143,12 @@ class Kernels:
                     0, float
                 ) + share / offer.eligible.sum()
             else:
-                _, position, blind = policy.choose(state, offer, step, key)
+                rows, position, blind = policy.choose(state, offer, step, key)
+                point = rows.features[0] if isinstance(offer, Region) else point
                 propensity = jnp.full(pick, jnp.nan)
             unfit = {_INELIGIBLE: ~offer.eligible[position].all(), BLIND: blind}
             bits = self.findings.bits(policy.objections(offer)) | self.findings.bits(unfit)
-            return jnp.concatenate([position, propensity, bits[None]])
+            return jnp.concatenate([position, propensity, point, bits[None]])
 
         return in_batches(decide, order, max(draws, 1) * _size(menu, context))
 

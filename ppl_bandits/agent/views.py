@@ -117,7 +117,7 @@ def log(core: Core, site: str | None) -> Log:
         dict(core.categories),
         unit_rows(code[inputs.arm], inputs.context, inputs.features, np.array(reward)),
         offers,
-        np.array(rows["propensity"]) if core.settings.draws else None,
+        None if np.isnan(rows["propensity"]).any() else np.array(rows["propensity"]),
         None if np.isnan(rows["time"]).any() else np.array(rows["time"]),
         bool(core.counters.dated),
         extra,

@@ -1,13 +1,16 @@
 """Worlds to choose arms in. Subclass `ppl_bandits.Environment` for one of your own."""
 
+from ppl_bandits.envs.adversary import Adversary
 from ppl_bandits.envs.advertising import Advertising
 from ppl_bandits.envs.bernoulli import Bernoulli
 from ppl_bandits.envs.changing import ChangingItems
 from ppl_bandits.envs.classification import Classification
 from ppl_bandits.envs.from_model import FromModel
 from ppl_bandits.envs.linear import LinearGaussian, Logistic
+from ppl_bandits.envs.wrappers import SideObservations, Slates
 
 __all__ = [
+    "Adversary",
     "Advertising",
     "Bernoulli",
     "ChangingItems",
@@ -15,4 +18,6 @@ __all__ = [
     "FromModel",
     "LinearGaussian",
     "Logistic",
+    "SideObservations",
+    "Slates",
 ]

@@ -60,3 +60,12 @@ class Environment(eqx.Module):
         """
         reward = self.reward(world, choice.rows, key)
         return world, Batch(choice.rows, reward, jnp.ones(len(choice.rows.arm)))
+
+
+def check_environment(env: object) -> Environment:
+    """Return `env`, or raise unless it is an environment."""
+    if not isinstance(env, Environment):
+        raise ValueError(
+            f"env must be an environment such as pb.envs.Bernoulli(rates), but got {env!r}."
+        )
+    return env

@@ -20,6 +20,8 @@ from ppl_bandits.numerics.arguments import check_integer
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.numerics.precision import in_float64, widened
 from ppl_bandits.rounds import Candidates, Offer, Rows
+from ppl_bandits.sets.convex import ConvexSet
+from ppl_bandits.sets.region import Region
 
 
 class FromModel(Environment):
@@ -38,7 +40,8 @@ class FromModel(Environment):
         JAX key or a NumPyro distribution that gives one round's context, or a dict of those.
     features
         The arms' fixed features, `[num_arms, ...]`, or a function of a JAX key or a NumPyro
-        distribution that gives them afresh in each round.
+        distribution that gives them afresh in each round, or a set from `pb.sets` from which
+        any point can be played with any arm.
 
     Examples
     --------
@@ -60,10 +63,14 @@ class FromModel(Environment):
         features: Any = None,
     ) -> None:
         self.num_arms = count = check_integer("num_arms", num_arms)
-        draw_context, draw_features = _source("context", context), _source("features", features)
+        points = jax.tree.map(np.array, features) if isinstance(features, ConvexSet) else None
+        draw_context = _source("context", context)
+        draw_features = _source("features", features if points is None else None)
 
         def candidates(key: Array) -> Candidates:
             key_context, key_features = random.split(key)
+            if points is not None:
+                return widened(Region(points, jnp.arange(count), draw_context(key_context)))
             offered = Candidates(
                 jnp.arange(count), draw_context(key_context), draw_features(key_features)
             )

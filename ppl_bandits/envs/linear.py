@@ -14,23 +14,27 @@ from ppl_bandits.modeling.data import as_array
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.arguments import check_choice, integer_field, number_field
 from ppl_bandits.rounds import Candidates, Offer, Rows
+from ppl_bandits.sets.convex import ConvexSet
+from ppl_bandits.sets.region import Region
 
 
 class World(NamedTuple):
     """The true weights, and the arms' features if they are fixed."""
 
     weights: Array
-    features: Array | None
+    features: Array | ConvexSet | None
 
 
 def _optional_array(name: str) -> Any:
     def convert(data: Any) -> Any:
-        return None if data is None else as_array(name, data).astype(float)
+        kept = data is None or (name == "features" and isinstance(data, ConvexSet))
+        return data if kept else as_array(name, data).astype(float)
 
     return eqx.field(default=None, converter=convert)
 
 
-def _unit(x: Array) -> Array:
+def unit(x: Array) -> Array:
+    """Scale vectors to length 1."""
     return x * jax.lax.rsqrt((x**2).sum(-1, keepdims=True))
 
 
@@ -52,6 +56,8 @@ class _Linear(Environment):
         per_arm = (self.num_arms, self.dim)
         for name, shape in (("weights", per_arm[self.shared :]), ("features", per_arm)):
             given = getattr(self, name)
+            if isinstance(given, ConvexSet):
+                given, shape = given.center, (self.dim,)  # noqa: PLW2901
             if given is not None and given.shape != shape:
                 raise ValueError(
                     f"With num_arms={self.num_arms}, dim={self.dim} and shared={self.shared}, "
@@ -66,14 +72,14 @@ class _Linear(Environment):
         if self.correlation:
             common = random.normal(key_common, (*lead, 1))
             x = (1 - self.correlation) ** 0.5 * x + self.correlation**0.5 * common
-        return _unit(x) if self.shared else x
+        return unit(x) if self.shared else x
 
     def init(self, key: Array) -> World:
         """Draw the weights, and the arms if they are fixed."""
         key_weights, key_features = random.split(key)
         weights, features = self.weights, self.features
         if weights is None and self.shared:
-            weights = _unit(random.normal(key_weights, (self.dim,)))
+            weights = unit(random.normal(key_weights, (self.dim,)))
         elif weights is None:
             weights = random.normal(key_weights, (self.num_arms, self.dim)) / self.dim**0.5
         if features is None and self.fixed_arms:
@@ -81,7 +87,9 @@ class _Linear(Environment):
         return World(weights, features)
 
     def offer(self, world: World, step: Array, key: Array) -> tuple[World, Offer]:
-        """Offer every arm, with features or with a context."""
+        """Offer every arm, with features or with a context; or a convex set."""
+        if isinstance(world.features, ConvexSet):
+            return world, Region(world.features)
         inputs = self._inputs(key) if world.features is None else world.features
         context, features = (None, inputs) if self.shared else (inputs, None)
         return world, Candidates(jnp.arange(self.num_arms), context, features)
@@ -114,10 +122,17 @@ class LinearGaussian(_Linear):
     weights
         The true weights, `[dim]` or `[num_arms, dim]`, in place of drawn ones.
     features
-        With `shared`, the arms' features `[num_arms, dim]`, in place of drawn ones.
+        With `shared`, the arms' features `[num_arms, dim]`, in place of drawn ones. Or a set
+        from `pb.sets`, any point of which can be played, as arm 0.
+    bounded
+        Make the noise uniform, with the same standard deviation.
     """
 
     noise: float = number_field("noise", 1.0)
+    bounded: bool = eqx.field(default=False, static=True, kw_only=True)
+
+    def __check_init__(self) -> None:
+        check_choice("bounded", self.bounded, (False, True))
 
     def value(self, world: World, rows: Rows) -> Array:
         """Return each row's predictor."""
@@ -125,13 +140,20 @@ class LinearGaussian(_Linear):
 
     def reward(self, world: World, rows: Rows, key: Array) -> Array:
         """Add noise to each row's value."""
-        return self.value(world, rows) + self.noise * random.normal(key, rows.arm.shape)
+        shape = rows.arm.shape
+        noise = (
+            12**0.5 * (random.uniform(key, shape) - 0.5)
+            if self.bounded
+            else random.normal(key, shape)
+        )
+        result: Array = self.value(world, rows) + self.noise * noise
+        return result
 
 
 class Logistic(_Linear):
     """Rewards are 0 or 1, with a linear predictor as their log odds.
 
-    It takes the parameters of `LinearGaussian`, apart from `noise`.
+    It takes the parameters of `LinearGaussian`, apart from `noise` and `bounded`.
     """
 
     def value(self, world: World, rows: Rows) -> Array:

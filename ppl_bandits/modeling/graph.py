@@ -33,21 +33,23 @@ class Graph:
     """The operations of `function(*args)`, with calls inlined and repeated work merged.
 
     Variables are integers. `inputs` and `outputs` mirror the function's arguments and result.
+    An `open_ended` graph may close over tracers. It serves for proofs, and cannot be run.
     """
 
-    def __init__(self, function: Callable[..., Any], *args: Any) -> None:
+    def __init__(self, function: Callable[..., Any], *args: Any, open_ended: bool = False) -> None:
         self.nodes: list[Node] = []
         self.shapes: list[tuple[int, ...]] = []
         self.constants: dict[int, Any] = {}
         self._known: dict[Any, tuple[int, ...]] = {}
-        traced, self.result = trace(function, *args)
+        self._open_ended = open_ended
+        traced, self.result = (_trace_once if open_ended else trace)(function, *args)
         inputs = [self._variable(var) for var in traced.jaxpr.invars]
         self.inputs: Any = jax.tree.unflatten(jax.tree.structure(args), inputs)
         outputs = self._inline(traced, inputs)
         self.outputs: Any = jax.tree.unflatten(jax.tree.structure(self.result), outputs)
         self.arrays = {v: x for v, x in self.constants.items() if np.ndim(x) > 0}
         scalars = [x for v, x in self.constants.items() if v not in self.arrays]
-        nested = [x for node in self.nodes for x in _nested_constants(node.params)]
+        nested = [] if open_ended else [x for n in self.nodes for x in _nested_constants(n.params)]
         self._form = (
             str(traced),
             jax.tree.structure((args, self.result)),
@@ -66,6 +68,8 @@ class Graph:
         return len(self.shapes) - 1
 
     def _constant(self, atom: Any, value: Any) -> int:
+        if self._open_ended:
+            return self._variable(atom)
         if not jax.numpy.issubdtype(atom.aval.dtype, jax.dtypes.prng_key):
             value = np.array(value, dtype=atom.aval.dtype)
         key = (value.dtype, digest([value])) if value.ndim == 0 else object()
@@ -170,18 +174,18 @@ def _nested_constants(params: dict[str, Any]) -> Iterator[Any]:
             yield from _nested_constants(eqn.params)
 
 
+def _trace_once(function: Callable[..., Any], *args: Any) -> tuple[Any, Any]:
+    def fresh(*inputs: Any) -> Any:  # so that JAX neither reuses nor keeps this trace
+        return function(*inputs)
+
+    traced: tuple[Any, Any] = jax.make_jaxpr(fresh, return_shape=True)(*args)
+    return traced
+
+
 def trace(function: Callable[..., Any], *args: Any) -> tuple[Any, Any]:
     """Return the jaxpr of user code and the shapes of its result."""
-
-    def attempt() -> tuple[Any, Any]:
-        def fresh(*inputs: Any) -> Any:  # so that JAX neither reuses nor keeps this trace
-            return function(*inputs)
-
-        traced: tuple[Any, Any] = jax.make_jaxpr(fresh, return_shape=True)(*args)
-        return traced
-
     with TRACING, _explained():
-        traced = attempt()
+        traced = _trace_once(function, *args)
         if any(
             isinstance(x, np.ndarray) and x.dtype in (np.float32, np.int32)
             for x in traced[0].consts
@@ -190,7 +194,7 @@ def trace(function: Callable[..., Any], *args: Any) -> tuple[Any, Any]:
             # Only clearing every cache drops that, so it is the last resort.
             del traced
             jax.clear_caches()
-            traced = attempt()
+            traced = _trace_once(function, *args)
         return traced
 
 

@@ -18,6 +18,11 @@ def keep_chances(log: Log) -> NDArray[np.float64]:
     Raises `ValueError` if the log is not uniform and its propensities cannot correct that.
     """
     uniform = 1 / log._offers.sizes
+    if (uniform == 1).all():
+        raise ValueError(
+            "Every row of the log had a single candidate, as a point chosen from a convex set has, "
+            "so no other choice can be replayed. Replay needs random choices among several arms."
+        )
     chance = uniform if log._propensity is None else log._propensity
     if np.allclose(chance, uniform, rtol=0.02, atol=0):
         if not _looks_uniform(log):

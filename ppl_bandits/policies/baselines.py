@@ -1,5 +1,6 @@
 """Policies that use a model's posterior without sampling from it."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -10,8 +11,11 @@ from jax import Array
 
 from ppl_bandits.inference.auto import Auto
 from ppl_bandits.inference.base import SUMMARY_DRAWS, Inference
+from ppl_bandits.inference.conjugate import Conjugate
+from ppl_bandits.inference.conjugate.regression import LinearGaussian
 from ppl_bandits.inference.gaussian import GaussianInference
 from ppl_bandits.numerics.arguments import number_field
+from ppl_bandits.numerics.random import key_from_seed
 from ppl_bandits.policies.base import Policy, Task
 from ppl_bandits.policies.learner import Belief, Learner, ModelPolicy, Rule
 from ppl_bandits.rounds import Rows, Score
@@ -63,6 +67,38 @@ class LinUCB(ModelPolicy):
         return learner
 
 
+class OFUL(ModelPolicy):
+    """Optimism over a confidence ellipsoid (Abbasi-Yadkori, Pál and Szepesvári, 2011).
+
+    It is `LinUCB` on an exact linear-Gaussian posterior, at a width that holds for the whole run
+    with probability 1 - `delta`. `norm` bounds the distance of the true weights from their prior
+    mean. With noise R and prior N(0, R^2 I), the bonus is
+    (R sqrt(ln det B + 2 ln(1 / delta)) + norm) * sqrt(x' inv(B) x), where B = I + sum(x x').
+    """
+
+    model: Callable[..., Any] = eqx.field(static=True)
+    delta: float = number_field("delta", 0.05, 1.0, above=True)
+    norm: float = number_field("norm", 1.0)
+
+    @property  # type: ignore[misc]
+    def inference(self) -> Inference:  # type: ignore[override]
+        """Always `Conjugate`."""
+        return Conjugate()
+
+    def prepare(self, task: Task) -> Policy:
+        """Read the model, and refuse one that is not linear-Gaussian with known noise."""
+        learner = self._learner(task, _Mean(), 1)
+        if not isinstance(learner.inference, LinearGaussian):
+            raise ValueError(
+                "OFUL needs a linear model with known noise, such as pb.models.linear."
+            )
+        prior = eqx.filter_jit(learner.init)(task, key_from_seed(0)).posterior.gaussian
+        spreads = np.linalg.svd(prior.root, compute_uv=False)
+        start = 2 * (np.log(spreads).sum() - np.log(self.delta))
+        rule = _Ellipsoid(np.asarray(start), np.asarray(self.norm / spreads.min()))
+        return dataclasses.replace(learner, rule=rule)
+
+
 class BayesUCB(ModelPolicy):
     """Play the arm with the highest posterior quantile of its value.
 
@@ -94,6 +130,17 @@ class _Bound(Rule):
             return upper
 
         return bound
+
+
+class _Ellipsoid(Rule):
+    start: Any
+    """The prior's log determinant, plus 2 ln(1 / delta)."""
+    bias: Any
+
+    def score(self, learner: Learner, belief: Belief, step: Array, key: Array) -> Score:
+        now = 2 * jnp.linalg.slogdet(belief.posterior.gaussian.root)[1].sum()
+        width = jnp.sqrt(jnp.maximum(self.start - now, 0)) + self.bias
+        return _Bound(width).score(learner, belief, step, key)
 
 
 class _Quantile(Rule):

@@ -1,6 +1,7 @@
 """A model and an inference method, bound to a task: what every model-based policy shares."""
 
 import abc
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ from ppl_bandits.modeling.signature import parameters
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import rarely, take
 from ppl_bandits.policies.base import Feedback, Policy, Task
+from ppl_bandits.policies.substitutes import Substitute
 from ppl_bandits.rounds import Batch, Choice, Offer, Problems, Score
 
 EXPLORE_AFTER_FAILURE = 0.5
@@ -38,6 +40,7 @@ class Belief(NamedTuple):
     """Fixed for the run, so that a Monte Carlo mean does not explore by its own noise."""
     history: History | None
     """Every row with its current weight, if the learner `records`."""
+    substitute: Any
 
 
 class Rule(eqx.Module):
@@ -57,11 +60,12 @@ class Learner(Policy):
     draws: int = eqx.field(static=True)
     explore: float = eqx.field(static=True)
     discount: float = eqx.field(static=True)
+    substitute: Substitute | None = None
     records: bool = eqx.field(static=True, default=False)
 
     def plan(self, task: Task) -> Plan:
         """Return how the posterior is used in `task`."""
-        return _plan(self.model, task, self.draws, self.discount)
+        return _plan(self.model, _substituted(task, self.substitute), self.draws, self.discount)
 
     def init(self, task: Task, key: Array) -> Belief:
         """Return the belief before any update."""
@@ -69,11 +73,15 @@ class Learner(Policy):
         plan = self.plan(task)
         history = History.empty(plan) if self.records else None
         posterior = self.inference.init(self.model, plan, key_inference)
-        return Belief(posterior, jnp.array(False), jnp.zeros((), int), key_fixed, history)
+        own = None if self.substitute is None else self.substitute.init(plan.example)
+        return Belief(posterior, jnp.array(False), jnp.zeros((), int), key_fixed, history, own)
 
     def update(self, state: Belief, feedback: Feedback, key: Array) -> tuple[Belief, Problems]:
         """Pass the rows to the inference method, weighed by their age."""
         batch, fade = _used(self.model, feedback.batch), None
+        own = state.substitute
+        if self.substitute is not None:
+            own, batch = self.substitute.apply(own, batch, random.fold_in(key, -2))
         if feedback.replaced is not None and has_own_latents(self.model):
             state = self._forget(state, feedback.replaced, batch, random.fold_in(key, -1))
         if self.discount < 1:
@@ -83,7 +91,7 @@ class Learner(Policy):
         posterior, problems = self.inference.update(self.model, state.posterior, batch, fade, key)
         failed = _failed(problems)
         history = None if state.history is None else state.history.extend(batch, fade)
-        return Belief(posterior, failed, feedback.now, state.key, history), problems
+        return Belief(posterior, failed, feedback.now, state.key, history, own), problems
 
     def _forget(self, state: Belief, arms: Array, batch: Batch, key: Array) -> Belief:
         example = take(batch, slice(1))._replace(weight=jnp.zeros(1))
@@ -140,7 +148,10 @@ class Learner(Policy):
         if isinstance(data, Offer):
             return {_OUT_OF_RANGE: ~self.model.in_bounds(data.rows).all()}
         real = data.weight > 0
-        found = {_OUT_OF_RANGE: (real & ~self.model.in_bounds(data.rows, data.reward)).any()}
+        found = {}
+        if self.substitute is not None:
+            found, data = self.substitute.objections(data), self.substitute.like(data)
+        found[_OUT_OF_RANGE] = (real & ~self.model.in_bounds(data.rows, data.reward)).any()
         for name, good in self.model.supported(data.rows, data.reward).items():
             form = self.model.forms[name]
             message = (
@@ -174,6 +185,15 @@ def _used(model: Model, batch: Batch) -> Batch:
     return batch._replace(rows=rows)
 
 
+def _substituted(task: Task, substitute: Substitute | None) -> Task:
+    """Return the task with rewards like those that the model will see."""
+    if substitute is None:
+        return task
+    if isinstance(task.examples.reward, dict) or task.examples.reward.ndim != 1:
+        raise ValueError("bernoulli_trial and predictor need one number as each reward.")
+    return dataclasses.replace(task, examples=substitute.like(task.examples))
+
+
 def _plan(model: Model, task: Task, draws: int, discount: float) -> Plan:
     example = take(_used(model, task.examples), slice(1))._replace(weight=np.zeros(1))
     return Plan(example, task.capacity, draws, sequential=True, forgets=discount < 1)
@@ -194,8 +214,15 @@ class ModelPolicy(Policy):
         raise TypeError(f"Call {type(self).__name__}.prepare(task), and use the policy it returns.")
 
     def _learner(
-        self, task: Task, rule: Rule, draws: int, explore: float = 0.0, discount: float = 1.0
+        self,
+        task: Task,
+        rule: Rule,
+        draws: int,
+        explore: float = 0.0,
+        discount: float = 1.0,
+        substitute: Substitute | None = None,
     ) -> Learner:
+        task = _substituted(task, substitute)
         rows, reward, _ = task.examples
         model = read_model(self.model, rows, reward, task.num_arms, task.source)
         if model.unscorable:
@@ -207,4 +234,4 @@ class ModelPolicy(Policy):
             )
         check_batch(model, _used(model, task.examples), f"from {task.source}")
         inference = self.inference.prepare(model, _plan(model, task, draws, discount))
-        return Learner(model, inference, rule, draws, explore, discount)
+        return Learner(model, inference, rule, draws, explore, discount, substitute)

@@ -16,6 +16,8 @@ from ppl_bandits.modeling.isolation import isolated
 from ppl_bandits.numerics.arguments import check_choice, check_number, number_field
 from ppl_bandits.policies.base import Policy, Task
 from ppl_bandits.policies.learner import Belief, Learner, ModelPolicy, Rule
+from ppl_bandits.policies.substitutes import BernoulliTrial, Forecast, Substitute
+from ppl_bandits.predictors import Predictor
 from ppl_bandits.rounds import Score
 
 
@@ -45,6 +47,12 @@ class Thompson(ModelPolicy):
         The share of decisions spread evenly over the eligible arms.
     discount
         A row weighs `discount ** (decisions made since its own)`. The prior never fades.
+    bernoulli_trial
+        Take any rewards in [0, 1] with a model of 0 and 1: each is learnt as a coin that shows 1
+        with that probability (Agrawal and Goyal, 2012).
+    predictor
+        An online regressor from `pb.predictors`. The model, usually `models.linear`, then learns
+        its forecast of each reward in place of the reward.
 
     Examples
     --------
@@ -60,9 +68,18 @@ class Thompson(ModelPolicy):
     optimistic: bool = eqx.field(default=False, static=True)
     floor: float = number_field("floor", 0.0, 1.0)
     discount: float = number_field("discount", 1.0, 1.0, above=True)
+    bernoulli_trial: bool = eqx.field(default=False, static=True, kw_only=True)
+    predictor: Predictor | None = eqx.field(default=None, kw_only=True)
 
     def __check_init__(self) -> None:
         check_choice("optimistic", self.optimistic, (False, True))
+        check_choice("bernoulli_trial", self.bernoulli_trial, (False, True))
+        if not isinstance(self.predictor, Predictor | None):
+            raise ValueError(
+                f"predictor must be one such as pb.predictors.Ridge(), but got {self.predictor!r}."
+            )
+        if self.bernoulli_trial and self.predictor is not None:
+            raise ValueError("bernoulli_trial and predictor both replace the reward. Choose one.")
 
     def prepare(self, task: Task) -> Policy:
         """Read the model and settle the inference method."""
@@ -71,7 +88,11 @@ class Thompson(ModelPolicy):
             scale = _schedule(self.scale, task.capacity)
         needs_mean = self.optimistic or scale is not None
         draws = max(task.update_every, SUMMARY_DRAWS // 4 if needs_mean else 1)
-        return self._learner(task, _Draw(scale, self.optimistic), draws, self.floor, self.discount)
+        substitute: Substitute | None = BernoulliTrial() if self.bernoulli_trial else None
+        if self.predictor is not None:
+            substitute = Forecast(self.predictor)
+        rule = _Draw(scale, self.optimistic)
+        return self._learner(task, rule, draws, self.floor, self.discount, substitute)
 
 
 def _schedule(function: Callable[[Array], Any], last: int) -> Traced:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl_bandits.envs.base import Environment
+from ppl_bandits.envs.base import Environment, check_environment
 from ppl_bandits.modeling.bounds import stays_in_bounds
 from ppl_bandits.modeling.graph import Traced
 from ppl_bandits.numerics import random
@@ -34,11 +34,7 @@ class Arena(eqx.Module):
     num_arms: int = eqx.field(static=True)
 
     def __init__(self, env: Environment) -> None:
-        if not isinstance(env, Environment):
-            raise ValueError(
-                f"env must be an environment such as pb.envs.Bernoulli(rates), but got {env!r}."
-            )
-        self.num_arms = check_integer("The environment's num_arms", env.num_arms)
+        self.num_arms = check_integer("The environment's num_arms", check_environment(env).num_arms)
         # As JAX arrays, an environment's fields can be indexed by a traced arm.
         env = jax.tree.map(lambda x: widened(np.array(x)) if isinstance(x, np.ndarray) else x, env)
         key, step = random.key_from_seed(0), jax.ShapeDtypeStruct((), int)

@@ -71,7 +71,7 @@ class Inspector:
         model, batch = self._learner.model, run.state.history.rows()
         key_own, key_reference, key_offers = random.split(random.fold_in(key, -1 - step), 3)
         offers = _offers(self._arena, run.world, np.int64(step), key_offers)
-        if not isinstance(offers, Candidates):
+        if type(offers) is not Candidates:
             offers = None
         own = Fitted(model, self._learner.inference, run.state.posterior, batch, [], key_own, True)
         truth = fit_batch(model, self._reference, batch, key_reference)

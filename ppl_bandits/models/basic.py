@@ -1,27 +1,10 @@
-"""Ready-made reward models.
-
-They are plain NumPyro functions and get no special treatment, so they also serve as templates.
-Set a prior or a noise level with `functools.partial`::
-
-    model = functools.partial(pb.models.bernoulli, alpha=2.0, beta=50.0)
-"""
+"""Independent arms, and linear and logistic regression."""
 
 import jax.numpy as jnp
 import numpyro
 import numpyro.distributions as dist
 from jax import Array
 from jax.typing import ArrayLike
-
-__all__ = [
-    "bernoulli",
-    "gaussian",
-    "hashed_logistic",
-    "linear",
-    "linear_per_arm",
-    "logistic",
-    "logistic_per_arm",
-    "poisson",
-]
 
 
 def bernoulli(
@@ -125,20 +108,20 @@ def hashed_logistic(
     numpyro.sample("reward", dist.Bernoulli(logits=offset + weights[features].sum(-1)), obs=reward)
 
 
-def _matrix(inputs: Array | dict[str, Array]) -> Array:
+def as_matrix(inputs: Array | dict[str, Array]) -> Array:
     """Lay inputs out as `[rows, columns]`; a table's columns go in the order of their names."""
     columns = [inputs[name] for name in sorted(inputs)] if isinstance(inputs, dict) else [inputs]
     return jnp.column_stack(columns)
 
 
 def _shared(features: Array, prior_sd: ArrayLike) -> Array:
-    x = _matrix(features)
+    x = as_matrix(features)
     prior = dist.Normal(0.0, prior_sd).expand((x.shape[1],)).to_event(1)
     return x @ jnp.asarray(numpyro.sample("weights", prior))
 
 
 def _per_arm(arm: Array, context: Array, num_arms: int, prior_sd: ArrayLike) -> Array:
-    x = _matrix(context)
+    x = as_matrix(context)
     prior = dist.Normal(0.0, prior_sd).expand((num_arms, x.shape[1])).to_event(1)
     with numpyro.plate("arm", num_arms):
         weights = jnp.asarray(numpyro.sample("weights", prior))

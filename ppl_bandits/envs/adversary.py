@@ -1,0 +1,69 @@
+"""A linear world whose offers are chosen against the learner."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from ppl_bandits.envs.base import Environment
+from ppl_bandits.envs.linear import unit
+from ppl_bandits.numerics import random
+from ppl_bandits.numerics.argmax import fair_top
+from ppl_bandits.numerics.arguments import integer_field, number_field
+from ppl_bandits.numerics.square_root import absorb_row
+from ppl_bandits.rounds import Batch, Candidates, Choice, Offer, Rows
+
+
+class World(NamedTuple):
+    """The true weights, the pool's features, and the ridge fit to what the policy has seen."""
+
+    weights: Array
+    features: Array
+    estimate: Array
+    root: Array
+
+
+class Adversary(Environment):
+    """Offers the two arms that past choices and rewards are most misleading about.
+
+    The weights and the arms' fixed `features` are uniform on the unit sphere, and rewards have
+    Gaussian noise of sd `noise`. The adversary fits ridge regression to all that the policy has
+    played. Of the pairs that this fit puts in the wrong order, it offers the one with the largest
+    true gap, or a random pair if there is none. It never sees the policy's next draw.
+    """
+
+    num_arms: int = integer_field("num_arms", 10, 2, 1000)
+    dim: int = integer_field("dim", 10, 1, 4096)
+    noise: float = number_field("noise", 0.5)
+
+    def init(self, key: Array) -> World:
+        """Draw the weights and the pool."""
+        drawn = unit(random.normal(key, (self.num_arms + 1, self.dim)))
+        return World(drawn[0], drawn[1:], jnp.zeros(self.dim), jnp.eye(self.dim))
+
+    def offer(self, world: World, step: Array, key: Array) -> tuple[World, Offer]:
+        """Offer a pair, in the order of their numbers so that position tells nothing."""
+        true, believed = world.features @ world.weights, world.features @ world.estimate
+        harm = jnp.where(believed[:, None] <= believed, true[:, None] - true, 0.0).clip(0)
+        pair = fair_top(key, harm.ravel(), ~jnp.eye(self.num_arms, dtype=bool).ravel())
+        arms = jnp.concatenate(jnp.divmod(pair, self.num_arms))
+        arms = jnp.stack([arms.min(), arms.max()])
+        return world, Candidates(arms, None, world.features[arms])
+
+    def value(self, world: World, rows: Rows) -> Array:
+        """Return each row's predictor."""
+        value: Array = (rows.features * world.weights).sum(-1)
+        return value
+
+    def reward(self, world: World, rows: Rows, key: Array) -> Array:
+        """Add noise to each row's value."""
+        return self.value(world, rows) + self.noise * random.normal(key, rows.arm.shape)
+
+    def respond(
+        self, world: World, offer: Offer, choice: Choice, key: Array
+    ) -> tuple[World, Batch]:
+        """Pay the reward, and learn from it as a ridge regression would."""
+        batch, estimate, root = super().respond(world, offer, choice, key)[1], *world[2:]
+        for x, y in zip(batch.rows.features, batch.reward, strict=True):
+            estimate, root, _ = absorb_row(estimate, root, x, y)
+        return world._replace(estimate=estimate, root=root), batch

@@ -1,0 +1,123 @@
+"""Worlds that change what is chosen, or what is seen, in another world."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ppl_bandits.envs.base import Environment, check_environment
+from ppl_bandits.modeling.data import as_array
+from ppl_bandits.numerics import random
+from ppl_bandits.numerics.arguments import check_integer
+from ppl_bandits.numerics.batching import take
+from ppl_bandits.rounds import Batch, Candidates, Choice, Offer, Rows
+from ppl_bandits.sets.region import Region
+from ppl_bandits.sets.slates import Slate, Worth, trace_worth
+
+
+class _Wrapper(Environment):
+    env: Environment
+
+    @property  # type: ignore[misc]
+    def num_arms(self) -> int:  # type: ignore[override]
+        """The inner world's arms."""
+        return self.env.num_arms
+
+    def init(self, key: Array) -> Any:
+        """Draw the inner world."""
+        return self.env.init(key)
+
+    def offer(self, world: Any, step: Array, key: Array) -> tuple[Any, Offer]:
+        """Pass on the inner world's offer, which must be a list of candidates."""
+        world, offer = self.env.offer(world, step, key)
+        if not isinstance(offer, Candidates) or isinstance(offer, Region):
+            raise ValueError(
+                f"{type(self).__name__} needs a world that offers a list of candidates."
+            )
+        return world, offer
+
+    def value(self, world: Any, rows: Rows) -> Array:
+        """Return the inner world's values."""
+        return self.env.value(world, rows)
+
+    def reward(self, world: Any, rows: Rows, key: Array) -> Any:
+        """Draw the inner world's rewards."""
+        return self.env.reward(world, rows, key)
+
+    def renew(self, world: Any, key: Array) -> tuple[Any, Array | None]:
+        """Let the inner world replace its arms."""
+        return self.env.renew(world, key)
+
+    def respond(self, world: Any, offer: Offer, choice: Choice, key: Array) -> tuple[Any, Batch]:
+        """Let the inner world end the round."""
+        return self.env.respond(world, offer, choice, key)
+
+
+class Slates(_Wrapper):
+    """Each decision plays `size` of the candidates of `env`, and sees a reward for each.
+
+    Parameters
+    ----------
+    env
+        A world that offers a list of candidates.
+    size
+        How many to play.
+    worth
+        By default the members' values add up. Otherwise a monotone submodular function
+        `worth(values, rows)` of a set's values and rows, such as `sets.Coverage`, for up to 64
+        members. A policy builds its set greedily under one draw. Regret is against the best
+        set, or against the greedy set under the true values where there are over 1,000 sets.
+    """
+
+    size: int
+    worth: Worth | None
+
+    def __init__(self, env: Environment, size: int, worth: Worth | None = None) -> None:
+        self.env, self.worth = check_environment(env), worth
+        self.size = check_integer("size", size, 1, env.num_arms)
+
+    def offer(self, world: Any, step: Array, key: Array) -> tuple[Any, Offer]:
+        """Offer the sets of the inner world's candidates."""
+        world, one = super().offer(world, step, key)
+        assert isinstance(one, Candidates)
+        if self.worth is None:
+            return world, Candidates(one.arm, one.context, one.features, one.eligible, self.size)
+        return world, Slate(one, trace_worth(self.worth, one.rows, self.size, self.num_arms))
+
+
+class SideObservations(_Wrapper):
+    """Playing an arm of `env` also reveals a reward of each eligible neighbour.
+
+    `graph[i, j]` is true if playing arm i reveals arm j. Only the arms played count for regret.
+    """
+
+    graph: Any
+    most_neighbours: int
+
+    def __init__(self, env: Environment, graph: Any) -> None:
+        self.env, edges, count = check_environment(env), as_array("graph", graph), env.num_arms
+        if edges.shape != (count, count):
+            raise ValueError(
+                f"graph needs a row and a column for each of the {count} arms, but has shape "
+                f"{edges.shape}. Pass an adjacency matrix."
+            )
+        if not np.isin(edges, (0, 1)).all():
+            raise ValueError("graph must hold only 0 and 1, or booleans: an edge has no weight.")
+        self.graph = edges.astype(bool) & ~np.eye(count, dtype=bool)
+        self.most_neighbours = int(self.graph.sum(1).max())
+
+    def respond(self, world: Any, offer: Offer, choice: Choice, key: Array) -> tuple[Any, Batch]:
+        """Add a row for each neighbour to what the inner world shows."""
+        assert isinstance(offer, Candidates)
+        after, shown = self.env.respond(world, offer, choice, key)
+        width = min(len(offer.arm), self.most_neighbours * len(choice.position))
+        if not width:
+            return after, shown
+        seen = self.graph[choice.rows.arm[:, None], offer.arm].any(0) & offer.eligible
+        seen = seen.at[choice.position].set(False)
+        rows = take(offer.rows, jnp.nonzero(seen, size=width, fill_value=choice.position[0])[0])
+        rewards = self.env.reward(world, rows, random.fold_in(key, -1))
+        side = Batch(rows, rewards, (jnp.arange(width) < seen.sum()).astype(float))
+        return after, jax.tree.map(lambda *parts: jnp.concatenate(parts), shown, side)

@@ -1,0 +1,37 @@
+"""Ready-made reward models.
+
+They are plain NumPyro functions and get no special treatment, so they also serve as templates.
+Set a prior or a noise level with `functools.partial`::
+
+    model = functools.partial(pb.models.bernoulli, alpha=2.0, beta=50.0)
+"""
+
+from ppl_bandits.models.basic import (
+    bernoulli,
+    gaussian,
+    hashed_logistic,
+    linear,
+    linear_per_arm,
+    logistic,
+    logistic_per_arm,
+    poisson,
+)
+from ppl_bandits.models.kernels import gaussian_process, hilbert_gp, hilbert_gp_per_arm
+from ppl_bandits.models.shrinkage import hierarchical_bernoulli, hierarchical_logistic, horseshoe
+
+__all__ = [
+    "bernoulli",
+    "gaussian",
+    "gaussian_process",
+    "hashed_logistic",
+    "hierarchical_bernoulli",
+    "hierarchical_logistic",
+    "hilbert_gp",
+    "hilbert_gp_per_arm",
+    "horseshoe",
+    "linear",
+    "linear_per_arm",
+    "logistic",
+    "logistic_per_arm",
+    "poisson",
+]

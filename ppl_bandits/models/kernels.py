@@ -1,0 +1,122 @@
+"""Gaussian processes: exact over a finite set of arms, or as a basis expansion."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from jax import Array
+from jax.typing import ArrayLike
+from numpyro.contrib.hsgp.laplacian import eigenfunctions
+from numpyro.contrib.hsgp.spectral_densities import diag_spectral_density_squared_exponential
+
+from ppl_bandits.models.basic import as_matrix
+
+_JITTER = 1e-10  # of the largest variance; a smooth kernel is singular to within rounding
+_MAX_BASIS = 4096
+
+Hyperparameter = float | dist.Distribution
+
+
+def gaussian_process(
+    arm: Array,
+    num_arms: int,
+    reward: Array | None = None,
+    *,
+    kernel: Any,
+    noise: ArrayLike = 1.0,
+    prior_mean: ArrayLike = 0.0,
+) -> None:
+    """Rewards `Normal(mean[arm], noise)`, where `mean` has the prior covariance `kernel`.
+
+    `kernel` is a matrix `[num_arms, num_arms]`, such as scikit-learn's `RBF()(positions)`.
+    """
+    matrix = np.asarray(kernel, float)
+    if matrix.shape != (num_arms, num_arms):
+        raise ValueError(
+            f"kernel needs a row and a column for each of the {num_arms} arms, but has shape "
+            f"{matrix.shape}."
+        )
+    try:
+        if not np.allclose(matrix, matrix.T, atol=_JITTER * np.abs(matrix).max()):
+            raise np.linalg.LinAlgError
+        root = np.linalg.cholesky(matrix + _JITTER * matrix.diagonal().max() * np.eye(num_arms))
+    except np.linalg.LinAlgError:
+        raise ValueError(
+            "kernel is not symmetric and positive definite, so it is no covariance. Compute it in "
+            "float64 from a valid kernel function, or add a little to its diagonal."
+        ) from None
+    prior = dist.MultivariateNormal(jnp.zeros(num_arms) + prior_mean, scale_tril=jnp.asarray(root))
+    mean = jnp.asarray(numpyro.sample("mean", prior))
+    numpyro.sample("reward", dist.Normal(mean[arm], noise), obs=reward)
+
+
+def hilbert_gp(
+    features: Array,
+    reward: Array | None = None,
+    *,
+    noise: Hyperparameter = 1.0,
+    amplitude: Hyperparameter = 1.0,
+    length: Hyperparameter = 0.5,
+    boundary: float = 2.0,
+    basis: int = 12,
+) -> None:
+    """Rewards `Normal(f(features), noise)`, where f is a squared-exponential Gaussian process.
+
+    It is approximated by `basis` sine waves along each column, up to 4,096 products in all. They
+    vanish at plus and minus `boundary`, so keep the inputs about two lengths inside it; past it
+    the value is NaN. `basis` should be at least 2 * boundary / length. `noise`, `amplitude` (the
+    sd of f) and `length` are numbers, which makes the posterior exact, or priors.
+    """
+    waves = _waves(features, amplitude, length, boundary, basis)
+    weights = numpyro.sample("weights", dist.Normal().expand(waves.shape[1:]).to_event(1))
+    numpyro.sample("reward", dist.Normal(waves @ weights, _given("noise", noise)), obs=reward)
+
+
+def hilbert_gp_per_arm(
+    arm: Array,
+    context: Array,
+    num_arms: int,
+    reward: Array | None = None,
+    *,
+    noise: Hyperparameter = 1.0,
+    amplitude: Hyperparameter = 1.0,
+    length: Hyperparameter = 0.5,
+    boundary: float = 2.0,
+    basis: int = 12,
+) -> None:
+    """Rewards `Normal(f[arm](context), noise)`, with a function as in `hilbert_gp` for each arm."""
+    waves = _waves(context, amplitude, length, boundary, basis)
+    with numpyro.plate("arm", num_arms):
+        prior = dist.Normal().expand(waves.shape[1:]).to_event(1)
+        weights = jnp.asarray(numpyro.sample("weights", prior))
+    mean = (waves * weights[arm]).sum(-1)
+    numpyro.sample("reward", dist.Normal(mean, _given("noise", noise)), obs=reward)
+
+
+def _given(name: str, value: Hyperparameter) -> Any:
+    if isinstance(value, dist.Distribution):
+        return numpyro.sample(name, value)
+    if not np.all(np.asarray(value) > 0):
+        raise ValueError(f"{name} must be positive, or a prior, but got {value!r}.")
+    return value
+
+
+def _waves(
+    inputs: Array, amplitude: Hyperparameter, length: Hyperparameter, boundary: float, basis: int
+) -> Array:
+    """Return the basis `[rows, waves]`, scaled so that its weights are standard normals."""
+    x = as_matrix(inputs).astype(float)
+    if math.pow(basis, x.shape[1]) > _MAX_BASIS:
+        raise ValueError(
+            f"{basis} waves along each of {x.shape[1]} columns make more than {_MAX_BASIS:,} "
+            "products. Lower basis, or use fewer columns."
+        )
+    variances = diag_spectral_density_squared_exponential(
+        _given("amplitude", amplitude) ** 2, _given("length", length), boundary, basis, x.shape[1]
+    )
+    inside = jnp.where(jnp.abs(x) <= boundary, x, jnp.nan)
+    # The floor keeps the root's gradient finite where a short wave's variance underflows.
+    return eigenfunctions(inside, boundary, basis) * jnp.sqrt(variances + 1e-30)

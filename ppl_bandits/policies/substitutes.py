@@ -1,0 +1,82 @@
+"""Stand-ins for the rewards, which a learner is taught in their place."""
+
+import abc
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ppl_bandits.numerics import random
+from ppl_bandits.numerics.batching import select, take
+from ppl_bandits.predictors import Predictor
+from ppl_bandits.rounds import Batch
+
+
+class Substitute(eqx.Module):
+    """Turns each reward, a single number, into what the model observes."""
+
+    def init(self, example: Batch) -> Any:
+        """Return the state before any reward."""
+        return None
+
+    @abc.abstractmethod
+    def apply(self, state: Any, batch: Batch, key: Array) -> tuple[Any, Batch]:
+        """Return the next state, and the batch to learn from."""
+
+    def like(self, batch: Batch) -> Batch:
+        """Return a batch that `apply` could give, to check against the model."""
+        return batch
+
+    def objections(self, batch: Batch) -> dict[str, Array]:
+        """Check the real rewards."""
+        return {}
+
+
+class BernoulliTrial(Substitute):
+    """A coin that shows 1 with a reward's probability (Agrawal and Goyal, 2012)."""
+
+    def apply(self, state: None, batch: Batch, key: Array) -> tuple[None, Batch]:
+        """Flip a coin for each row."""
+        heads = random.uniform(key, batch.weight.shape) < batch.reward
+        return None, batch._replace(reward=heads.astype(batch.reward.dtype))
+
+    def like(self, batch: Batch) -> Batch:
+        """Return each coin's likelier side."""
+        return batch._replace(reward=(batch.reward > 0.5).astype(batch.reward.dtype))
+
+    def objections(self, batch: Batch) -> dict[str, Array]:
+        """Object to a reward that is no probability."""
+        outside = (batch.weight > 0) & ((batch.reward < 0) | (batch.reward > 1))
+        return {"A Bernoulli trial needs rewards in [0, 1]. Rescale them.": outside.any()}
+
+
+class Forecast(Substitute):
+    """An online predictor's forecast of a reward, made before it sees that reward."""
+
+    predictor: Predictor
+
+    def init(self, example: Batch) -> Any:
+        """Return the predictor's first state."""
+        return jax.tree.map(jnp.asarray, self.predictor.init(take(example.rows, 0)))
+
+    def apply(self, state: Any, batch: Batch, key: Array) -> tuple[Any, Batch]:
+        """Forecast and then learn each row in turn."""
+
+        def one(state: Any, row: Batch) -> tuple[Any, Array]:
+            forecast = jnp.asarray(self.predictor.predict(state, row.rows), float)
+            if forecast.shape:
+                raise ValueError(
+                    f"predict must return one number, but gave shape {forecast.shape}."
+                )
+            learnt = self.predictor.update(state, row.rows, row.reward)
+            return select(row.weight > 0, learnt, state), forecast
+
+        state, forecasts = jax.lax.scan(one, state, batch)
+        return state, batch._replace(reward=forecasts)
+
+    def like(self, batch: Batch) -> Batch:
+        """Return the rewards as real numbers."""
+        return batch._replace(reward=batch.reward.astype(np.float64))

@@ -1,0 +1,172 @@
+"""A bounded polytope, maximised by the simplex method inside compiled code."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.typing import NDArray
+
+from ppl_bandits.numerics import random
+from ppl_bandits.sets.convex import ConvexSet, finite
+
+_TOLERANCE = 1e-10
+_WALK = 30  # hit-and-run steps for each dimension
+_EMPTY = "The polytope is empty: no point meets all of its constraints. Check their signs."
+
+
+class Polytope(ConvexSet):
+    """The vectors x with `a @ x <= b` and, if given, `a_equal @ x == b_equal`.
+
+    No bound is implied, not even x >= 0. A random point, as `Uniform` or a floor plays, comes
+    from a hit-and-run walk and is only roughly uniform.
+
+    Examples
+    --------
+    >>> import numpy as np, ppl_bandits as pb
+    >>> shares = pb.sets.Polytope(-np.eye(3), np.zeros(3), [[1, 1, 1]], [1])
+    """
+
+    center: Any
+    axes: Any
+    """The points are `center + axes @ z` with `normals @ z <= room`."""
+    normals: Any
+    room: Any
+    corner: Any
+    """The constraints that meet at one vertex, where each search starts."""
+
+    def __init__(self, a: Any, b: Any, a_equal: Any = None, b_equal: Any = None) -> None:
+        a, b = _constraints("a", a, "b", b)
+        origin, axes = _solutions(a_equal, b_equal, a.shape[1])
+        normals, room = a @ axes, b - a @ origin
+        lengths = np.linalg.norm(normals, axis=1)
+        binding = lengths > _TOLERANCE * np.linalg.norm(a, axis=1)
+        if (room[~binding] < -_TOLERANCE * (1 + np.abs(b[~binding]))).any():
+            raise ValueError(_EMPTY)
+        self.normals, room = (
+            normals[binding] / lengths[binding, None],
+            (room / lengths.clip(1e-300))[binding],
+        )
+        middle = _middle(self.normals, room)
+        self.center, self.axes = origin + axes @ middle, axes
+        self.room = room - self.normals @ middle
+        self.corner = _corner(self.normals, self.room)
+
+    def furthest(self, direction: Array) -> Array:
+        """Walk along edges to the best vertex. A search that does not end gives NaN."""
+        normals, room, goal = self.normals, self.room, direction @ self.axes
+        count, dim = normals.shape
+
+        def pivot(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            corner, _, steps = carry
+            inverse = jnp.linalg.inv(normals[corner])
+            prices = goal @ inverse
+            loose = prices < -_TOLERANCE
+            # The lowest price is usually quickest, but only the lowest number never cycles.
+            leaving = jnp.where(steps < 4 * dim, prices, jnp.where(loose, corner, count)).argmin()
+            edge = -inverse[:, leaving]
+            speed = normals @ (edge / jnp.linalg.norm(edge))
+            slack = room - normals @ (inverse @ room[corner])
+            slack = jnp.where(slack < 1e-2 * _TOLERANCE * room, 0.0, slack)
+            entering = jnp.where(speed > _TOLERANCE, slack / speed, jnp.inf).argmin()
+            return (
+                jnp.where(loose.any(), corner.at[leaving].set(entering), corner),
+                loose.any(),
+                steps + 1,
+            )
+
+        corner, unfinished, _ = jax.lax.while_loop(
+            lambda carry: carry[1] & (carry[2] < 100 * count),
+            pivot,
+            (jnp.asarray(self.corner), jnp.array(True), jnp.array(0)),
+        )
+        vertex = self.center + self.axes @ jnp.linalg.solve(normals[corner], room[corner])
+        return jnp.where(unfinished, jnp.nan, vertex)
+
+    def sample(self, key: Array) -> Array:
+        """Move from the centre, again and again, to a random point on a random chord."""
+        dim = self.normals.shape[1]
+
+        def move(number: Array, z: Array) -> Array:
+            key_chord, key_place = random.split(random.fold_in(key, number))
+            chord = random.normal(key_chord, (dim,))
+            rates = (self.normals @ chord) / (self.room - self.normals @ z)
+            back, forth = 1 / rates.min(), 1 / rates.max()
+            moved: Array = z + chord * (back + (forth - back) * random.uniform(key_place))
+            return moved
+
+        point: Array = self.center + self.axes @ jax.lax.fori_loop(
+            0, _WALK * dim, move, jnp.zeros(dim)
+        )
+        return point
+
+
+def _constraints(left: str, a: Any, right: str, b: Any) -> tuple[NDArray[Any], NDArray[Any]]:
+    a, b = finite(left, a, 2), finite(right, b, 1)
+    if len(a) != len(b):
+        raise ValueError(
+            f"{right} needs an entry for each of the {len(a)} rows of {left}, but has {len(b)}."
+        )
+    return a, b
+
+
+def _solutions(a: Any, b: Any, dim: int) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Return one solution of the equalities, and the directions that keep them."""
+    from scipy.linalg import null_space
+
+    if a is None and b is None:
+        return np.zeros(dim), np.eye(dim)
+    a, b = _constraints("a_equal", a, "b_equal", b)
+    if a.shape[1] != dim:
+        raise ValueError(f"a_equal needs {dim} columns, as a has, but has {a.shape[1]}.")
+    origin, axes = np.linalg.lstsq(a, b)[0], null_space(a)
+    if not np.allclose(a @ origin, b, 1e-9, 1e-9):
+        raise ValueError(_EMPTY)
+    if not axes.size:
+        raise ValueError("The equalities leave a single point, so there is no choice. Drop one.")
+    return origin, axes
+
+
+def _middle(normals: NDArray[Any], room: NDArray[Any]) -> NDArray[Any]:
+    """Return the centre of the largest ball inside; refuse an empty, flat or unbounded set."""
+    from scipy.optimize import linprog
+
+    (count, dim), unit = normals.shape, np.abs(room).max(initial=0) or 1.0
+    widest = linprog(
+        np.append(np.zeros(dim), -1),
+        np.column_stack([normals, np.ones(count)]),
+        room / unit,
+        bounds=(None, None),
+    )
+    if widest.x is not None and widest.x[-1] < -1e-12:
+        raise ValueError(_EMPTY)
+    # The set is bounded if the normals span the space and a positive mix of them cancels.
+    spans = count > dim and np.linalg.matrix_rank(normals) == dim
+    if not (
+        spans and linprog(np.zeros(count), None, None, normals.T, np.zeros(dim), (1, None)).success
+    ):
+        raise ValueError(
+            "The polytope is unbounded, so it may have no best point. Add constraints that limit "
+            "it in every direction; not even x >= 0 is implied."
+        )
+    if widest.x is None or (room - normals @ (unit * widest.x[:-1])).min() <= 1e-12 * unit:
+        raise ValueError(
+            "The polytope has no interior, as when two inequalities force an equality. Pass that "
+            "as a_equal and b_equal."
+        )
+    return np.asarray(unit * widest.x[:-1])
+
+
+def _corner(normals: NDArray[Any], room: NDArray[Any]) -> NDArray[np.int64]:
+    """Slide from the centre along the constraints met so far, until they fix a vertex."""
+    dim = normals.shape[1]
+    z, free, met = np.zeros(dim), np.eye(dim), []
+    for _ in range(dim):
+        way = free[np.diag(free).argmax()]
+        speed = normals @ way
+        time = np.where(speed > _TOLERANCE, (room - normals @ z) / speed.clip(_TOLERANCE), np.inf)
+        met.append(time.argmin())
+        z, blocked = z + time.min() * way, free @ normals[met[-1]]
+        free = free - np.outer(blocked, blocked) / (blocked @ blocked)
+    return np.array(met, np.int64)

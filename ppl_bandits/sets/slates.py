@@ -1,0 +1,135 @@
+"""Sets of arms that are worth less together than apart."""
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ppl_bandits.modeling.bounds import stays_in_bounds
+from ppl_bandits.modeling.discovery import shaped
+from ppl_bandits.modeling.graph import Traced
+from ppl_bandits.modeling.isolation import isolated
+from ppl_bandits.numerics import random
+from ppl_bandits.numerics.argmax import fair_top
+from ppl_bandits.numerics.arguments import check_integer
+from ppl_bandits.numerics.batching import take
+from ppl_bandits.rounds import Candidates, Choice, Rows, Score
+from ppl_bandits.sets.convex import finite
+
+Worth = Callable[[Array, Rows], Any]
+"""The worth of a set, given its members' values and rows."""
+
+MAX_SIZE = 64
+_MAX_ENUMERATED = 1000
+
+
+class Coverage(eqx.Module):
+    """The expected weight of the topics that at least one member of a set covers.
+
+    An arm covers a topic with probability `value * covers[arm, topic]`, independently of the
+    others. A value is clipped to [0, 1].
+
+    Parameters
+    ----------
+    covers
+        Probabilities `[num_arms, topics]`.
+    weights
+        Each topic's weight; 1 by default.
+    """
+
+    covers: Any
+    weights: Any
+
+    def __init__(self, covers: Any, weights: Any = None) -> None:
+        self.covers = finite("covers", covers, 2)
+        topics = self.covers.shape[1]
+        self.weights = np.ones(topics) if weights is None else finite("weights", weights, 1)
+        if ((self.covers < 0) | (self.covers > 1)).any():
+            raise ValueError("covers must hold probabilities, from 0 to 1.")
+        if len(self.weights) != topics or (self.weights < 0).any():
+            raise ValueError(
+                f"weights must give each of the {topics} topics a number of at least 0."
+            )
+
+    def __call__(self, values: Array, rows: Rows) -> Array:
+        """Return the worth of the set of `rows`."""
+        chances = jnp.clip(values, 0, 1)[:, None] * jnp.asarray(self.covers)[rows.arm]
+        return jnp.sum(self.weights * (1 - (1 - chances).prod(0)))
+
+
+def trace_worth(worth: Worth, rows: Rows, size: int, num_arms: int) -> tuple[Traced, ...]:
+    """Trace `worth` for sets of 1 to `size` rows like these."""
+    check_integer("With a worth, size", size, 1, MAX_SIZE)
+    if not callable(worth):
+        raise ValueError(f"worth must be a function of (values, rows), but got {worth!r}.")
+    if isinstance(worth, Coverage) and len(worth.covers) != num_arms:
+        raise ValueError(
+            f"covers needs a row for each of the {num_arms} arms, but has {len(worth.covers)}."
+        )
+    own = jax.tree.map(np.array, worth) if isinstance(worth, Coverage) else isolated(worth)
+
+    def checked(values: Array, rows: Rows) -> Array:
+        result = jnp.asarray(own(values, rows), float)
+        if result.shape:
+            raise ValueError(
+                f"worth must return one number for a set, but gave shape {result.shape}."
+            )
+        return result
+
+    return tuple(
+        Traced(checked, jax.ShapeDtypeStruct((count,), float), shaped(rows, count))
+        for count in range(1, size + 1)
+    )
+
+
+class Slate(Candidates):
+    """Candidates whose set is built greedily, by the worth that each next member adds.
+
+    For a monotone submodular worth, the result is within 1 - 1/e of the best set.
+    """
+
+    worths: tuple[Traced, ...]
+    """As from `trace_worth`."""
+
+    def __init__(self, offer: Candidates, worths: tuple[Traced, ...]) -> None:
+        super().__init__(offer.arm, offer.context, offer.features, offer.eligible, len(worths))
+        self.worths = worths
+
+    def _of(self, values: Array, members: Array) -> Array:
+        worth, given = self.worths[len(members) - 1], take((values, self.rows), members)
+        return jnp.where(stays_in_bounds(worth, *given), worth(*given), jnp.nan)
+
+    def _greedy(self, values: Array, key: Array, explore: Array | bool) -> tuple[Array, Array]:
+        members, free, blind = jnp.zeros(0, int), self.eligible, jnp.array(False)
+        for place in range(self.pick):
+            larger = jax.vmap(jnp.append, (None, 0))(members, jnp.arange(len(values)))
+            worths = jax.vmap(self._of, (None, 0))(values, larger)
+            blind |= (jnp.isnan(worths) & free).any()
+            best = fair_top(
+                random.fold_in(key, place), jnp.where(blind | explore, 0.0, worths), free
+            )
+            members, free = jnp.append(members, best), free.at[best].set(False)
+        return members, blind
+
+    def maximise(self, score: Score, key: Array, explore: Array | bool = False) -> Choice:
+        """Score every candidate once, and add the best next member until the set is full."""
+        members, blind = self._greedy(score(self.rows).astype(float), key, explore)
+        return Choice(take(self.rows, members), members, blind)
+
+    def worth(self, value: Score, choice: Choice) -> tuple[Array, Array]:
+        """Compare with the best set, or with the greedy one where there are over 1,000 sets."""
+        values = value(self.rows)
+
+        def of(members: Array) -> Array:
+            return jnp.where(self.eligible[members].all(), self._of(values, members), -jnp.inf)
+
+        if math.comb(len(values), self.pick) > _MAX_ENUMERATED:
+            return of(choice.position), of(self._greedy(values, random.key_from_seed(0), False)[0])
+        sets = jnp.array(list(itertools.combinations(range(len(values)), self.pick)))
+        return of(choice.position), jax.vmap(of)(sets).max()
