@@ -1,10 +1,11 @@
 import importlib
 
 import labelled_csv
+import numpy as np
 import pandas as pd
 import pytest
 import running
-from checks import final, matches_reference
+from checks import final, matches_reference, paired_z
 
 
 def run(name, folder, *arguments):
@@ -74,3 +75,51 @@ def test_a_table_as_people_save_it(text, tmp_path):
     )
     found = labelled_csv.encode(labelled_csv.read_table(str(tmp_path / "table.csv")))
     pd.testing.assert_frame_equal(found, labelled_csv.encode(clean))
+
+
+def test_figure_1(tmp_path):
+    regret = run("chapelle_li_figure1", tmp_path, "--quick")["at 10,000", "mean"]
+    assert abs(regret["K = 10, gap 0.1", "Thompson"] - 174.7) < 4 * np.hypot(8, 56.4 / 20**0.5)
+    assert abs(regret["K = 10, gap 0.1", "UCB"] - 380.6) < 4 * np.hypot(6.2, 44.1 / 20**0.5)
+
+
+def test_figures_2_and_3(tmp_path):
+    regret = run("chapelle_li_figures2_3", tmp_path, "--quick")["mean"]
+    assert abs(regret["optimistic"] - 158.0) < 4 * np.hypot(1.8, 28.7 / 20**0.5)
+
+
+def test_table_1(tmp_path):
+    assert (run("chapelle_li_table1", tmp_path, "--quick")["percent_off"].abs() < 12).all()
+
+
+def test_advertising(tmp_path):
+    lost = run("chapelle_li_advertising", tmp_path, "--quick")["click-rich", "mean"]
+    assert lost["Thompson 0.5"] < lost["random"] / 2
+
+
+def test_news(tmp_path):
+    table = run("chapelle_li_news", tmp_path, "--quick")
+    assert (table["relative"] > 1).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "setting", "winner", "loser"),
+    [
+        ("linear", "fixed-arms", "Thompson", "greedy"),
+        ("decisions", "coverage", "Thompson", "greedy"),
+        ("priors", "kernel", "kernel", "independent arms"),
+        ("priors", "hierarchy", "hierarchy", "no pooling"),
+    ],
+)
+def test_agrawals_settings(name, setting, winner, loser, tmp_path):
+    result = run(f"agrawal_{name}", tmp_path, "--quick", "--only", setting)[setting]
+    assert paired_z(result, loser, winner) > 2
+
+
+def test_side_observations_beat_none(tmp_path):
+    mean, half = run("agrawal_side_observations", tmp_path, "--quick").loc[6, "difference"]
+    assert mean < -2 * half
+
+
+def test_regret_on_the_ball_grows_as_the_root_of_time(tmp_path):
+    assert 0.4 < run("agrawal_scaling", tmp_path, "--quick").loc["T", "exponent"] < 0.6
