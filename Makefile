@@ -17,7 +17,7 @@ lint: $(VENV)/.has-dev
 	$(BIN)/lint-imports
 
 benchmark: $(VENV)/.has-benchmarks
-	$(BIN)/python benchmarks/bernoulli.py $(ARGS)
+	$(BIN)/python benchmarks/speed.py $(ARGS)
 
 clean:
 	rm -rf .venv .venv-* output

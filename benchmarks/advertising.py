@@ -12,6 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import numpy as np
+import user_models
 
 import ppl_bandits as pb
 
@@ -45,11 +46,11 @@ def serve(agent: pb.Agent, num_weights: int, contexts: int) -> tuple[float, int]
     return seconds + time.perf_counter() - began, scored
 
 
-def new_agent(num_weights: int) -> pb.Agent:
+def new_agent(num_weights: int, seed: int = 0) -> pb.Agent:
     """Return an agent that runs Algorithm 3."""
-    model = functools.partial(pb.models.hashed_logistic, num_weights=num_weights, prior_sd=0.2)
+    model = functools.partial(user_models.hashed, size=num_weights)
     policy = pb.Thompson(model, pb.Laplace("diagonal", online=True))
-    return pb.Agent(policy, range(ADS), propensities=False, keep_log=False)
+    return pb.Agent(policy, range(ADS), seed, propensities=False, keep_log=False)
 
 
 def hour(num_weights: int) -> tuple[float, float, int, float]:

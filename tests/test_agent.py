@@ -138,6 +138,10 @@ DESK = {"device": "desk", "size": 1}
         (lambda a: a.choose_slate(3, DESK), "slate of 3"),
         (lambda a: a.choose_many([DESK] * 3), "limit is 3"),
         (lambda a: a.learn(["red", "red"], [1, 3], [DESK] * 2), "Row 1"),
+        (lambda a: a.observe_many(5, [1]), "ids must be a list"),
+        (lambda a: a.choose(DESK, eligible=np.array([True, False])), "names of arms"),
+        (lambda a: a.choose(DESK, [1.0, 2.0], {"red", "blue"}), "a set has none"),
+        (lambda a: pb.Agent(THOMPSON, ["a"], window="3600"), "window must be"),
         (lambda a: a.add_arm("red"), "already exists"),
     ],
 )
@@ -167,6 +171,27 @@ def test_features_follow_eligible_or_their_index():
     assert agent.choose(features={"x": [1.0, 2.0]}, eligible=["c", "a"]).arm == "a"
     assert agent.choose(features=pd.DataFrame({"x": [9.0, 1, 2]}, ["b", "c", "a"])).arm == "b"
     assert agent.choose_many(features={"x": [[1.0, 2, 3], [3, 2, 1]]})["arm"].tolist() == ["c", "a"]
+
+
+def test_a_labelled_series_is_matched_by_label():
+    agent = pb.Agent(pb.Greedy(pb.models.linear), ["a", "b", "c"])
+    agent.learn(["a"], [5.0], features=[1.0])
+    prices = pd.Series({"c": 9.0, "a": 1.0, "b": 2.0})
+    slate = agent.choose_slate(2, features=prices)
+    agent.observe(slate.id, pd.Series({"b": 2.0, "c": 3.0}))
+    ids = [agent.choose(features=prices, eligible=[arm]).id for arm in "ab"]
+    agent.observe_many(ids, pd.Series([2.0, 1.0], ids[::-1]))
+    log = agent.log().to_frame()
+    assert (log["arm"].tolist(), log["reward"].tolist()) == (list("cbab"), [3, 2, 1, 2])
+
+
+def test_an_array_of_numbered_arms_is_checked_like_a_list():
+    agent = pb.Agent(pb.Uniform(), [30, 10, 20])
+    agent.remove_arm(30)
+    assert agent.probabilities(eligible=np.array([20])).to_dict() == {10: 0, 20: 1}
+    for eligible, message in [([10, 30], "removed"), ([10, 10], "twice")]:
+        with pytest.raises(ValueError, match=message):
+            agent.choose(eligible=np.array(eligible))
 
 
 def test_threads_lose_nothing():

@@ -46,6 +46,11 @@ def check(found):
         CLEAN.replace(",", "\t"),
         CLEAN.replace(",", ", "),
         "Clicks, by item\n\n" + CLEAN.replace("\n7", "\n,,,,,\n\n7") + " \n",
+        '"Clicks,\nby item\nand day"\n' + CLEAN,
+        CLEAN.replace("2024-03-13", "Wed 13/03/2024").replace("2024-04-02", "Tue 02/04/2024"),
+        CLEAN.replace("2024-03-13", "13. 3. 2024").replace(
+            "2024-04-02 09:30", "2024/04/02 9:30 AM"
+        ),
         "Item ID;CLICK;P;Age ;Device;When\n7;TRUE;0,25;1.234,5;phone;13.03.2024 "
         "10:00\n12;false;0,5;20;desk;02.04.2024 09:30\n",
         "item_id,click,p,age,device,when\n"
@@ -78,6 +83,14 @@ def test_compressed_parquet_and_frames(tmp_path):
         ("desk", "Phone", "'device', row 3.*only in spelling"),
         ("2024-03-13", "01/02/2024", "'when', row 2.*dayfirst"),
         ("2024-03-13 10:00", "soon", "'when', row 2"),
+        ("2024-03-13 10:00", "23:50", "'when', row 2"),
+        ("12,0", "#N/A,0", "'item_id', row 3.*missing"),
+        ("12,0", "Total,1", "row 3.*totals"),
+        (
+            "phone,2024-03-13 10:00\n12,0,0.5,20,desk",
+            '"a,2024-03-13\n12,0,0.5,20,b"',
+            "stray quote",
+        ),
         ("click,", "clicks,", "no column named 'click'"),
     ],
 )
@@ -116,3 +129,24 @@ def test_numbers_survive_any_dialect(tmp_path_factory, rewards, dialect):
     path, rewards = tmp_path_factory.mktemp("log") / "log.csv", [0.5, *rewards]
     pd.DataFrame({"arm": "a", "reward": rewards}).to_csv(path, sep=dialect[0], decimal=dialect[1])
     assert pb.read_log(path).to_frame()["reward"].tolist() == rewards
+
+
+@pytest.mark.parametrize(
+    "cells", [["$9.99", "$10.50"], ["5 kg", "12 kg"], ["unknown"] * 9 + ["31", "45"], [[1], [2]]]
+)
+def test_amounts_never_become_codes(cells):
+    with pytest.raises(ValueError, match="Column 'x'"):
+        pb.read_log(pd.DataFrame({"arm": "a", "reward": 1, "x": cells}), context="x")
+
+
+def test_names_that_look_like_numbers_stay_apart():
+    table = pd.DataFrame({"arm": ["1.1", "1.10"], "reward": 1, "pool": ["1.1|2", "1.10|2|x"]})
+    assert pb.read_log(table, eligible="pool").arms == ["1.1", "1.10", "2", "x"]
+
+
+def test_options_and_files_that_do_not_fit(tmp_path):
+    with pytest.raises(ValueError, match="row 2.*dayfirst=True"):
+        read(tmp_path, CLEAN.replace("2024-03-13", "03/13/2024"), dayfirst=True)
+    for ending in ("gz", "zip", "xz"):
+        with pytest.raises(ValueError, match="not a whole table"):
+            read(tmp_path, CLEAN, f"log.csv.{ending}")

@@ -146,3 +146,25 @@ def test_an_arm_that_the_logger_never_plays_warns():
     log = logged(5000, [0.5, 0.5, 0], categories={"arm": [0, 1, 2]})
     with pytest.warns(pb.InferenceWarning, match="weights average 0.50"):
         pb.evaluate([0.25, 0.25, 0.5], log)
+
+
+def test_an_agent_gets_a_logs_columns_in_the_order_given():
+    agent = pb.Agent(pb.Greedy(pb.models.linear), ["1", "2"])
+    agent.learn(["1", "2"], [5.0, 0.0], features=np.eye(2))
+    table = pd.DataFrame({"arm": [1, 2], "size": [1, 0], "price": [0, 1], "reward": [1, 0]})
+    table = pd.concat([table] * 200).assign(p=0.5)
+    for features in (["size", "price"], table[:2].set_index("arm")[["size", "price"]]):
+        log = pb.read_log(table, propensity="p", features=features)
+        assert pb.evaluate(agent, log).value["ips"] == 1
+
+
+def test_rare_rewards_are_doubted():
+    table = pd.DataFrame({"arm": ["a", "b"] * 500, "reward": np.arange(1000) < 3, "p": 0.5})
+    with pytest.warns(pb.InferenceWarning, match="Only 3 of the rows"):
+        pb.evaluate([0.5, 0.5], pb.read_log(table, propensity="p"))
+
+
+def test_day_numbers_are_not_taken_for_seconds():
+    table = pd.DataFrame({"arm": ["a", "b"] * 50, "reward": 1, "day": 45_000 + np.arange(100) / 9})
+    with pytest.raises(ValueError, match="count as seconds"):
+        pb.replay(pb.Uniform(), pb.read_log(table, time="day"), "1h")

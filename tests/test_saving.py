@@ -126,3 +126,18 @@ def test_a_renamed_function_and_a_new_floor_load(saved):
 
     agent = pb.Agent.load(saved, pb.Thompson(renamed, floor=0.1))
     assert agent.summary().loc["a", "mean"] == pytest.approx(0.6, abs=0.01)
+
+
+def test_swapped_columns_are_another_model(tmp_path):
+    def reading(*columns):
+        return pb.Thompson(
+            lambda context, reward=None: pb.models.linear(
+                dict(enumerate(context[column] for column in columns)), reward
+            )
+        )
+
+    agent = pb.Agent(reading("x", "y"), ["a"])
+    agent.choose({"x": 1.0, "y": 1.0})
+    agent.save(tmp_path / "agent")
+    with pytest.raises(ValueError, match="different model"):
+        pb.Agent.load(tmp_path / "agent", reading("y", "x"))

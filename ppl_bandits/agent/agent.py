@@ -246,7 +246,7 @@ class Agent:
         `context` and array `features` have a first axis of requests. `eligible` is one list, or
         one for each request. Where nothing else shows their number, give `count`.
         """
-        core, given = self._core, None if ids is None else list(ids)
+        core, given = self._core, None if ids is None else observing.listed_ids(ids)
         if count is not None or given is not None:
             count = check_integer("count", len(given or ()) if count is None else count)
         request = deciding.read_request(core, context, features, eligible, many=True, count=count)
@@ -273,9 +273,7 @@ class Agent:
     @_call
     def observe_many(self, ids: Iterable[Any], rewards: Any, *, time: Any = None) -> None:
         """Take one reward for each id, in a single update."""
-        observing.observe_many(
-            self._core, ids.tolist() if hasattr(ids, "tolist") else list(ids), rewards, time
-        )
+        observing.observe_many(self._core, ids, rewards, time)
 
     @_call
     def learn(self, arm: Any, reward: Any, context: Any = None, features: Any = None) -> None:
@@ -329,20 +327,24 @@ class Agent:
 
     @_call
     def should_stop(
-        self, /, expected_loss: float | None = None, prob_best: float | None = None, **inputs: Any
+        self,
+        expected_loss: float | None = None,
+        prob_best: float | None = None,
+        *,
+        context: Any = None,
+        features: Any = None,
+        eligible: Any = None,
     ) -> bool:
         """Tell whether some arm has at most this expected loss and at least this `prob_best`.
 
-        With neither given, `prob_best` is 0.95. An unhealthy posterior never says stop. `inputs`
+        With neither given, `prob_best` is 0.95. An unhealthy posterior never says stop. The inputs
         are as for `summary`, whose row of least expected loss is the arm to keep.
         """
         loss = np.inf if expected_loss is None else check_number("expected_loss", expected_loss)
         chance = check_number(
             "prob_best", 0.95 * (expected_loss is None) if prob_best is None else prob_best, 0, 1
         )
-        request = deciding.read_request(
-            self._core, **dict.fromkeys(("context", "features", "eligible")) | inputs, many=False
-        )
+        request = deciding.read_request(self._core, context, features, eligible, many=False)
         learner_of(request.brain, "A stopping rule")
         table = views.summary(self._core, request)
         settled = ((table["expected_loss"] <= loss) & (table["prob_best"] >= chance)).any()

@@ -1,14 +1,14 @@
 """The container of a saved agent: a zip of one JSON document and NumPy arrays, with no pickle."""
 
-import contextlib
 import json
 import os
-import uuid
 import zipfile
 import zlib
 from typing import Any
 
 import numpy as np
+
+from ppl_bandits.files import replacing
 
 FORMAT, VERSION = "ppl_bandits.Agent", 1
 _DOCUMENT = "agent.json"
@@ -23,23 +23,14 @@ def write(path: str | os.PathLike[str], content: dict[str, Any]) -> None:
         return {"$array": f"{len(arrays) - 1}.npy"}
 
     document = json.dumps({"format": FORMAT, "version": VERSION} | content, default=refer)
-    target = os.path.realpath(path)
-    draft = f"{target}.{uuid.uuid4().hex[:8]}.partial"
-    try:
-        with open(draft, "xb") as file:
-            with contextlib.suppress(FileNotFoundError):
-                os.chmod(draft, os.stat(target).st_mode)
-            with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-                archive.writestr(_DOCUMENT, document)
-                for number, array in enumerate(arrays):
-                    with archive.open(f"{number}.npy", "w", force_zip64=True) as member:
-                        np.save(member, array, allow_pickle=False)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, target)
-    finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.remove(draft)
+    with (
+        replacing(path) as draft,
+        zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
+    ):
+        archive.writestr(_DOCUMENT, document)
+        for number, array in enumerate(arrays):
+            with archive.open(f"{number}.npy", "w", force_zip64=True) as member:
+                np.save(member, array, allow_pickle=False)
 
 
 def read(path: str | os.PathLike[str]) -> dict[str, Any]:

@@ -16,15 +16,14 @@ _ROWS = 64
 
 def probes(example: Batch, num_arms: int) -> Batch:
     """Return rows that spread over the arms and differ in every input."""
-    count = max(4, min(2 * num_arms, _ROWS))
+    count, rng = max(16, min(2 * num_arms, _ROWS)), np.random.default_rng(0)
 
     def spread(x: Any) -> Any:
-        rows, place = np.repeat(x, count, 0), np.arange(count * x.size).reshape(count, *x.shape[1:])
+        rows = np.repeat(x, count, 0)
+        noise = rng.random(rows.shape)
         if x.dtype == float:
-            return rows + (1 + np.abs(rows)) * (0.618 * place % 1) / 2
-        return np.where(place // x.size % 3 == 1, np.abs(rows.astype(int) - 1), rows).astype(
-            x.dtype
-        )
+            return rows + (1 + np.abs(rows)) * noise / 2
+        return np.where(noise < 0.5, np.abs(rows.astype(int) - 1), rows).astype(x.dtype)
 
     rows = jax.tree.map(spread, example.rows)._replace(
         arm=np.linspace(0, num_arms - 0.5, count).astype(int)

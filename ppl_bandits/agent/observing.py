@@ -5,11 +5,12 @@ from typing import Any
 
 import jax
 import numpy as np
+import pandas as pd
 
 from ppl_bandits.agent.brain import Brain
 from ppl_bandits.agent.core import Core, flatten_rewards
 from ppl_bandits.agent.ledger import HELD, Reward, unflatten_rewards
-from ppl_bandits.logs.inputs import conform, count_rows, encode, one_row
+from ppl_bandits.logs.inputs import conform, count_rows, encode, is_labelled, one_row
 from ppl_bandits.logs.log import unit_rows
 from ppl_bandits.modeling.data import as_arrays
 from ppl_bandits.numerics.batching import take
@@ -42,6 +43,9 @@ def observe_one(core: Core, id: Any, reward: Any, time: Any) -> None:
     size = _size(core, id)
     assert core.brain is not None
     form = core.brain.example.reward
+    if is_labelled(reward) and id in core.ledger.open:
+        played = core.ledger.table["arm"][core.ledger.span(core.ledger.open[id])]
+        reward = _in_order(reward, [core.roster.names[slot] for slot in played])
     first = next(iter(reward.values()), None) if isinstance(reward, Mapping) else reward
     listed = isinstance(first, list | tuple) and any(isinstance(x, Mapping) for x in first)
     single = not listed and np.ndim(np.asarray(first, object)) < jax.tree.leaves(form)[0].ndim
@@ -54,8 +58,24 @@ def observe_one(core: Core, id: Any, reward: Any, time: Any) -> None:
     _observe(core, [id], [tuple(flat.ravel().tolist())], time)
 
 
-def observe_many(core: Core, ids: list[Any], rewards: Any, time: Any) -> None:
+def _in_order(rewards: Any, labels: list[Any]) -> Any:
+    """Return rewards that are indexed by these very labels in their order, and others as is."""
+    return rewards.loc[labels] if set(rewards.index) == set(labels) else rewards
+
+
+def listed_ids(ids: Any) -> list[Any]:
+    """Return a caller's ids as a list."""
+    if not pd.api.types.is_list_like(ids, allow_sets=False):
+        raise ValueError(f"ids must be a list, in order, but got {ids!r}.")
+    return list(ids.tolist() if hasattr(ids, "tolist") else ids)
+
+
+def observe_many(core: Core, given: Any, rewards: Any, time: Any) -> None:
     """Take one reward for each of many single decisions."""
+    ids = listed_ids(given)
+    beside = isinstance(given, pd.Series) and given.index.equals(getattr(rewards, "index", None))
+    if is_labelled(rewards) and not beside:
+        rewards = _in_order(rewards, ids)
     for id in ids:
         if _size(core, id) > 1:
             raise ValueError(f"The decision {id!r} is a slate. Pass its rewards to observe.")

@@ -15,6 +15,7 @@ from ppl_bandits.logs.inputs import (
     conform,
     count_rows,
     encode,
+    is_labelled,
     one_row,
     plain_name,
     plain_names,
@@ -100,8 +101,17 @@ class Roster:
             return menu
         if self.features is not None:
             raise ValueError("The arms have fixed features, from `arms`. Leave features out.")
+        if not many and is_labelled(features):
+            column = self._by_name(features.to_frame("features"), menu, categories)
+            return menu._replace(features=column["features"])
+        if not many and isinstance(features, Mapping) and any(map(is_labelled, features.values())):
+            features = pd.DataFrame(features)
         if isinstance(features, pd.DataFrame):
             return menu._replace(features=self._by_name(features, menu, categories))
+        if isinstance(eligible, set | frozenset):
+            raise ValueError(
+                "features follow the order of eligible, and a set has none. Pass a list."
+            )
         if isinstance(features, list | tuple) and features and isinstance(features[0], Mapping):
             features = pd.DataFrame(features)
         given = encode("features", features, categories)
@@ -122,12 +132,9 @@ class Roster:
 
     def _some(self, eligible: Any, many: bool) -> Menu:
         eligible = sorted(eligible, key=str) if isinstance(eligible, set | frozenset) else eligible
-        nested = (
-            many and not isinstance(eligible, str) and any(map(pd.api.types.is_list_like, eligible))
-        )
-        pools = [
-            self.slots(plain_names(x, "eligible")) for x in (eligible if nested else [eligible])
-        ]
+        listed = pd.api.types.is_list_like
+        nested = many and listed(eligible) and any(map(listed, eligible))
+        pools = [self._eligible(names) for names in (eligible if nested else [eligible])]
         sizes = np.array([len(pool) for pool in pools])
         if not sizes.all():
             raise ValueError("There is no eligible arm. List at least one, or leave eligible out.")
@@ -136,6 +143,27 @@ class Roster:
         real = np.arange(width) < sizes[:, None]
         arm = np.concatenate(pools)[(sizes.cumsum() - sizes)[:, None] + np.arange(width) * real]
         return Menu(arm, real, take(self.features, arm))
+
+    def _eligible(self, names: Any) -> NDArray[np.int64]:
+        if isinstance(names, np.ndarray) and names.ndim == 1 and names.dtype.kind in "iu":
+            slots = self._numbered(names)
+            if slots is not None:
+                return slots
+        first = next(iter(names), None) if pd.api.types.is_list_like(names) else None
+        if isinstance(first, bool | np.bool_) and not isinstance(self.names[0], bool):
+            raise ValueError("eligible must list the names of arms, not true or false for each.")
+        return self.slots(plain_names(names, "eligible"))
+
+    @functools.cached_property
+    def _index(self) -> pd.Index:
+        return pd.Index(list(self.slot_of))
+
+    def _numbered(self, names: NDArray[Any]) -> NDArray[np.int64] | None:
+        """Look up many numbers at once; None if any is unknown or repeated."""
+        places = self._index.get_indexer(pd.Index(names, copy=False))
+        ordered = np.sort(places)
+        good = (ordered[:1] >= 0).all() and (ordered[1:] != ordered[:-1]).all()
+        return self._everything.arm[0, places] if good else None
 
     def _by_name(self, table: pd.DataFrame, menu: Menu, categories: Categories) -> Any:
         row_of = np.full(len(self.names), -1)

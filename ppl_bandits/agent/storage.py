@@ -164,9 +164,9 @@ def _brain_in(core: Core, saved: dict[str, Any]) -> Brain:
     shapes = [{name: x.shape for name, x in arrays.items()} for arrays in (state, wanted)]
     if saved["method"] != _method(policy) or shapes[0] != shapes[1]:
         raise ValueError(
-            f"The agent was saved with a different policy: its state is that of {saved['method']}, "
-            f"and does not fit this {_method(policy)}. Load it with the inference options and "
-            "the discount that it had."
+            f"The agent was saved with a different policy: its state, from {saved['method']}, "
+            "does not fit this one. Load it with the method and options that it had, and with a "
+            "discount only if it had one."
         )
     leaves = [jax.numpy.asarray(state[name], x.dtype) for name, x in wanted.items()]
     brain = Brain.of(policy, task, kernels_for(policy, template)[0].state(leaves))

@@ -1,8 +1,12 @@
 """A world in which a NumPyro model is the truth."""
 
+import contextlib
+import pickle
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import cloudpickle
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -52,6 +56,8 @@ class FromModel(Environment):
     num_arms: int
     generator: Generator
     inputs: Traced
+    arguments: bytes = eqx.field(static=True, repr=False)
+    """A trace cannot be pickled, so another process builds the world again from these."""
 
     @in_float64
     def __init__(
@@ -84,6 +90,15 @@ class FromModel(Environment):
             name: as_array(f"truth[{name!r}]", [value])[0] for name, value in (truth or {}).items()
         }
         self.generator = Generator(model, rows, count, fixed, "FromModel")
+        # Pickled now, since a closure may change before the world is sent anywhere.
+        self.arguments = b""
+        with contextlib.suppress(pickle.PicklingError, TypeError):
+            self.arguments = cloudpickle.dumps((model, num_arms, truth, context, features))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if not self.arguments:
+            raise pickle.PicklingError("an argument of FromModel cannot be pickled")
+        return type(self), pickle.loads(self.arguments)
 
     def init(self, key: Array) -> Latents:
         """Draw the latents that `truth` leaves open."""

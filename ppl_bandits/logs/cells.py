@@ -1,5 +1,6 @@
 """Reads a column's cells as numbers, labels or times, and names the first that is bad."""
 
+import itertools
 import re
 import warnings
 from collections.abc import Iterable
@@ -19,7 +20,12 @@ _NUMBER = {
     mark: re.compile(rf"[+-]?([1-9]\d{{0,2}}(\{group}\d{{3}})+|\d*)(\{mark}\d*)?(e[+-]?\d+)?")
     for mark, group in (".,", ",.")
 }
-_DAY_AND_MONTH = r"^(\d{1,2})([./-])(\d{1,2})\2\d{2,4}"
+_DAY_AND_MONTH = r"(?<![\d./:-])(\d{1,2})([./-]) ?(\d{1,2})\2 ?\d{2,4}"
+_TIME_OF_DAY = r"(?i)\d{1,2}:[\d:.,]+ ?([ap]\.?m\.?)?"
+_WITH_UNIT = re.compile(
+    r"[-+]?(([$€£¥]|usd|eur|gbp) ?[\d.,]+|[\d.,]+( ?[$€£¥]| [^\d ]+| ?[ckm][gms]))"
+)
+_NO_VALUE = re.compile(r"nan|null|#(n/a|.*[!?])")
 
 
 def refuse(column: pd.Series, bad: Any, fault: str) -> NoReturn:
@@ -31,7 +37,10 @@ def refuse(column: pd.Series, bad: Any, fault: str) -> NoReturn:
 
 def _distinct(column: pd.Series) -> tuple[NDArray[Any], list[Any]]:
     """Return each row's code and the distinct cells, so that each is read only once."""
-    codes, cells = pd.factorize(column, use_na_sentinel=False)
+    try:
+        codes, cells = pd.factorize(column, use_na_sentinel=False)
+    except TypeError:
+        refuse(column, column.map(pd.api.types.is_list_like), "give each value its own column.")
     return codes, cells.tolist()
 
 
@@ -96,10 +105,22 @@ def is_numeric(column: pd.Series) -> bool:
     if isinstance(column.dtype, pd.CategoricalDtype):
         return column.dtype.categories.dtype.kind in "biuf"
     cells = [cell for cell in column.iloc[:1000].tolist() if _tidy(cell) not in _MISSING]
-    numeric = sum(
-        any(_number(cell, mark) == _number(cell, mark) for mark in ".,") for cell in cells
-    )
-    return _typed(column) or numeric >= len(cells) / 2
+    numeric = [x for x in cells if any(_number(x, mark) == _number(x, mark) for mark in ".,")]
+    mostly = len(numeric) >= len(cells) / 2 or len(set(numeric)) > len({*map(str, cells)}) / 2
+    return _typed(column) or mostly
+
+
+def check_no_units(column: pd.Series) -> None:
+    """Refuse amounts such as $9.99 or 5 kg, which would otherwise become the codes of levels."""
+    codes, cells = _distinct(column)
+    amounts = np.array([bool(_WITH_UNIT.fullmatch(_tidy(cell))) for cell in cells])
+    if amounts.mean() > 0.5:
+        refuse(
+            column,
+            amounts[codes],
+            "it looks like a number with a unit. Remove the units, or list the levels in "
+            f"categories={{{column.name!r}: [...]}}.",
+        )
 
 
 def names(cells: list[Any], decimal: str) -> list[Any]:
@@ -107,7 +128,10 @@ def names(cells: list[Any], decimal: str) -> list[Any]:
     trimmed = [cell.strip() if isinstance(cell, str) else cell for cell in cells]
     plain = re.compile(rf"-?(0|[1-9]\d*)(\{decimal}\d+)?")
     if all(isinstance(cell, str) and plain.fullmatch(cell) for cell in trimmed):
-        trimmed = [float(x.replace(",", ".")) if decimal in x else int(x) for x in trimmed]
+        read = [float(x.replace(",", ".")) if decimal in x else int(x) for x in trimmed]
+        fractions = {text: x for text, x in zip(trimmed, read, strict=True) if x % 1}
+        # Versions such as 1.1 and 1.10 are different names.
+        trimmed = read if len(set(fractions.values())) == len(fractions) else trimmed
     return [
         int(x) if isinstance(x, float) and x.is_integer() else plain_name(x, "A label")
         for x in trimmed
@@ -127,7 +151,9 @@ def labels(
     declared = set(levels or ())
     for code, label in enumerate(found):
         folded = str(label).casefold()
-        if levels is None and spelling.setdefault(folded, label) != label:
+        if levels is None and _NO_VALUE.fullmatch(folded):
+            fault = "it looks like a missing value. Fill it in, or list the true names"
+        elif levels is None and spelling.setdefault(folded, label) != label:
             fault = f"it differs from {spelling[folded]!r} only in spelling. List the true names"
         elif levels is not None and label not in declared and folded not in spelling:
             fault = "it is not among the declared levels. Correct it, or add it"
@@ -140,30 +166,34 @@ def labels(
 
 def times(column: pd.Series, decimal: str, dayfirst: bool | None) -> tuple[NDArray[Any], bool]:
     """Return times as numbers, and whether they were dates; those become seconds, in UTC."""
+    if column.dtype.kind == "m":
+        return numbers(column.dt.total_seconds(), decimal), False
     if not pd.api.types.is_datetime64_any_dtype(column.dtype) and is_numeric(column):
         return numbers(column, decimal), False
     dates = pd.to_datetime(column, format="ISO8601", utc=True, errors="coerce")
     if (odd := dates.isna().to_numpy()).any():
-        text = column[odd].astype(str).str.strip()
-        options: dict[str, Any] = {"utc": True, "errors": "coerce"}
-        options["dayfirst"] = _day_comes_first(text) if dayfirst is None else dayfirst
-        with warnings.catch_warnings(action="ignore", category=UserWarning):
-            # One format for all the rows is much the faster, so the others wait their turn.
-            for spelling in (None, "mixed"):
-                if (odd := dates.isna().to_numpy()).any():
-                    text = column[odd].astype(str).str.strip()
-                    dates = dates.dt.as_unit("us")
-                    dates[odd] = (
-                        pd.to_datetime(text, format=spelling, **options).dt.as_unit("us").array
-                    )
+        text = column.astype(str).str.strip().where(odd, "")
+        parts = text.str.extract(_DAY_AND_MONTH)
+        order, dates = _day_comes_first(text, parts, dayfirst), dates.dt.as_unit("us")
+        numbered, whole = parts[0].notna().to_numpy(), ~text.str.fullmatch(_TIME_OF_DAY, na=False)
+        # One format for all the rows is much the faster, so the others wait their turn.
+        for spelling, has_order in itertools.product((None, "mixed"), (True, False)):
+            if (odd := (dates.isna() & whole).to_numpy() & (numbered == has_order)).any():
+                options: dict[str, Any] = {"dayfirst": has_order and order, "format": spelling}
+                with warnings.catch_warnings(action="ignore", category=UserWarning):
+                    read = pd.to_datetime(text[odd], utc=True, errors="coerce", **options)
+                dates[odd] = read.dt.as_unit("us").array
     if dates.isna().any():
         refuse(column, dates.isna(), "it must be a time, such as 2024-03-31 14:05:00.")
     return (dates - pd.Timestamp(0, tz="UTC")).dt.total_seconds().to_numpy(), True
 
 
-def _day_comes_first(text: pd.Series) -> bool:
-    parts = text.str.extract(_DAY_AND_MONTH)
+def _day_comes_first(text: pd.Series, parts: pd.DataFrame, dayfirst: bool | None) -> bool:
     first, second = parts[0].astype(float), parts[2].astype(float)
+    if dayfirst is not None:
+        if (bad := (second if dayfirst else first) > 12).any():
+            refuse(text, bad, f"that is no date with dayfirst={dayfirst}. Correct one of them.")
+        return dayfirst
     if (first > 12).any() and (second > 12).any():
         refuse(text, second > 12, "other rows put the day first. Write every date in one order.")
     if (first > 12).any() or (second > 12).any():

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import re
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,8 @@ def span(name: str, length: Any) -> float:
     """Return a positive span as a number: as given, or in seconds if it is like "10min"."""
     try:
         number = float(length) if _is_number(length) else pd.Timedelta(length).total_seconds()
-        if 0 < number < math.inf:
+        unitless = isinstance(length, str) and not re.search("[a-z:]", length.lower())
+        if 0 < number < math.inf and not unitless:
             return number
     except (TypeError, ValueError):
         pass

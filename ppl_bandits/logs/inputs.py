@@ -96,6 +96,15 @@ def decode(name: str, arrays: Any, categories: Categories) -> Any:
     return None if arrays is None else labels(name, arrays)
 
 
+def is_labelled(data: Any) -> bool:
+    """Tell whether `data` is a Series whose index is more than its positions."""
+    if not isinstance(data, pd.Series):
+        return False
+    return not (
+        isinstance(data.index, pd.RangeIndex) and data.index.equals(pd.RangeIndex(len(data)))
+    )
+
+
 def one_row(data: Any, name: str) -> Any:
     """Give the inputs of a single occasion a first axis of one row."""
     if isinstance(data, pd.DataFrame):

@@ -83,6 +83,12 @@ def read_log(
     mark = decimal or cells.decimal_mark((table[name] for name in numeric), separator)
 
     codes, played = cells.labels(table[arm], mark, levels.get(arm))
+    if (
+        arm not in levels
+        and str(played[codes[-1]]).casefold() == "total"
+        and (codes == codes[-1]).sum() == 1
+    ):
+        cells.refuse(table[arm], codes == codes[-1], "it looks like a row of totals. Delete it.")
     pool, pools = (
         (np.zeros(len(table), int), [])
         if eligible is None
@@ -107,7 +113,7 @@ def read_log(
             mark,
             levels,
         )
-        own = take(fixed, chosen)
+        own = fixed and {name: x[chosen] for name, x in fixed.items()}  # in the user's order
     rows = unit_rows(
         chosen, _inputs(table[contexts], mark, levels), own, cells.numbers(table[reward], mark)
     )
@@ -139,6 +145,8 @@ def _inputs(table: pd.DataFrame, mark: str, levels: Categories) -> dict[Any, Any
             continue
         if name not in levels and isinstance(column.dtype, pd.CategoricalDtype):
             levels[name] = plain_names(column.dtype.categories, f"the levels of {name!r}")
+        if name not in levels:
+            cells.check_no_units(column)
         codes, found = cells.labels(column, mark, levels.get(name))
         order = {
             level: code
@@ -161,14 +169,14 @@ def _pools(column: pd.Series, played: list[Any], mark: str) -> tuple[NDArray[Any
     hashable = column.map(lambda c: tuple(c) if isinstance(c, list | set | np.ndarray) else c)
     pool, distinct = pd.factorize(hashable, use_na_sentinel=False)
     spelling = {str(name).casefold(): name for name in played}
-    known, pools = set(played), []
+    known, pools, textual = set(played), [], all(isinstance(name, str) for name in played)
     for code, cell in enumerate(distinct):
         parts = [] if pd.isna(cell) is True else _parts(cell, spelling)
         if not parts:
             cells.refuse(column, pool == code, "it must list at least one eligible arm.")
         found = (
             name if name in known else spelling.get(str(name).casefold(), name)
-            for name in cells.names(parts, mark)
+            for name in (parts if textual else cells.names(parts, mark))
         )
         pools.append(sorted_names(set(found)))
     return pool, pools

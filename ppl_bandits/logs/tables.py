@@ -1,8 +1,12 @@
 """Finds the wanted columns in a table, wherever its header is and however it is split."""
 
 import csv
+import gzip
+import lzma
 import os
 import re
+import zipfile
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +15,15 @@ import pandas as pd
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 50  # lines
 _CHUNK_ROWS = 100_000
+_DAMAGE = (
+    pd.errors.ParserError,
+    pd.errors.EmptyDataError,
+    EOFError,
+    gzip.BadGzipFile,
+    lzma.LZMAError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
 
 
 def _loose(name: Any) -> str:
@@ -49,12 +62,12 @@ def read_columns(source: Any, wanted: list[Any], encoding: str) -> tuple[pd.Data
     else:
         try:
             return _read_text(os.fspath(source), wanted, encoding)
-        except UnicodeError as error:
+        except (UnicodeError, LookupError) as error:
             raise ValueError(
                 f"{source} is not text in {encoding}. Save it as CSV in UTF-8, or pass encoding=, "
                 "such as 'cp1252' or 'utf-16'."
             ) from error
-        except (pd.errors.ParserError, pd.errors.EmptyDataError, EOFError) as error:
+        except _DAMAGE as error:
             raise ValueError(f"{source} is not a whole table: {error}") from error
     return table.iloc[:, _places(list(table.columns), wanted)].set_axis(wanted, axis=1), None
 
@@ -71,15 +84,13 @@ def _read_text(path: str, wanted: list[Any], encoding: str) -> tuple[pd.DataFram
         path, sep="\x1f", names=[0], quoting=csv.QUOTE_NONE, nrows=_HEADER_WITHIN, **as_text
     )[0]
     names = set(map(_loose, wanted))
-    splits = [
-        (
-            number,
-            separator,
-            next(csv.reader([line], delimiter=separator, skipinitialspace=True), []),
-        )
-        for number, line in enumerate(lines)
+    splits = sorted(
+        (number, separator, cells)
         for separator in _SEPARATORS
-    ]
+        for number, cells in enumerate(
+            csv.reader(lines, delimiter=separator, skipinitialspace=True)
+        )
+    )
     if not splits:
         raise pd.errors.EmptyDataError("it is empty.")
     skipped, separator, header = max(
@@ -103,7 +114,23 @@ def _read_text(path: str, wanted: list[Any], encoding: str) -> tuple[pd.DataFram
                     f"Row {surplus.idxmax()} has more cells than the header. Put quotes around "
                     f"any value that holds {separator!r}."
                 )
+            _check_quotes(chunk, separator)
             unsure = chunk[chunk[places[0]].str.strip() == ""]
             empty = unsure.index[(unsure.map(str.strip) == "").all(axis=1)]
             parts.append(chunk.drop(empty)[places])
-    return pd.concat(parts).iloc[1:].set_axis(wanted, axis=1), separator
+    table = pd.concat(parts)
+    if list(map(_loose, table.iloc[:1].to_numpy().ravel())) != list(map(_loose, wanted)):
+        raise pd.errors.ParserError("the lines above its header have stray quotes. Delete them.")
+    return table.iloc[1:].set_axis(wanted, axis=1), separator
+
+
+def _check_quotes(chunk: pd.DataFrame, separator: str) -> None:
+    """Refuse a cell that holds a line break and a whole row's worth of separators."""
+    for _, column in chunk.items():
+        if "\n" in "".join(column.tolist()):
+            broken = column[column.str.contains("\n")]
+            if (long := broken.str.count(re.escape(separator)) >= chunk.shape[1] - 2).any():
+                raise ValueError(
+                    f"Row {long.idxmax()} has a quoted cell that runs on over what look like "
+                    "other rows. Remove the stray quote, or if it is meant, pass a DataFrame."
+                )

@@ -69,8 +69,12 @@ def split(key: Array, count: int = 2) -> list[Array]:
 @functools.partial(jax.jit, static_argnums=1, inline=True)
 def key_array(key: Array, count: int) -> Array:
     """Derive many independent keys, to map over."""
-    keys: Array = jax.vmap(fold_in, (None, 0))(key, jnp.arange(count))
+    keys: Array = keys_at(key, jnp.arange(count))
     return keys
+
+
+keys_at = jax.jit(jax.vmap(fold_in, (None, 0)), inline=True)
+"""Derives the keys that `key_array` has at some positions."""
 
 
 def bits_at(key: Array, index: ArrayLike) -> Array:

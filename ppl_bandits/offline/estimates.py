@@ -47,7 +47,8 @@ def evaluate(target: Any, log: Log, predictions: Any = None, seed: int = 0) -> p
     Warns
     -----
     InferenceWarning
-        If the target and the logging policy overlap too little for the estimates to hold.
+        If the target and the logging policy overlap too little, or rewards are too rare, for the
+        estimates to hold.
 
     Examples
     --------
@@ -78,7 +79,7 @@ def evaluate(target: Any, log: Log, predictions: Any = None, seed: int = 0) -> p
         expected = predicted_rewards(predictions, log, seed)
         terms["dm"] = np.broadcast_to(np.einsum("...c,...c", chances, expected), len(log))
         terms["dr"] = terms["dm"] + weight * (reward - of_logged(expected))
-    for message in _doubts(weight, ess):
+    for message in _doubts(weight, reward, ess):
         warnings.warn(message, InferenceWarning, stacklevel=3)
     rows = [(*_interval(x), ess) for x in terms.values()]
     return pd.DataFrame(
@@ -92,13 +93,18 @@ def _interval(terms: NDArray[Any]) -> tuple[float, float, float]:
     return mean, mean - half, mean + half
 
 
-def _doubts(weight: NDArray[Any], ess: float) -> list[str]:
+def _doubts(weight: NDArray[Any], reward: NDArray[Any], ess: float) -> list[str]:
     count, found = len(weight), []
     if ess < np.clip(0.1 * count, 100, 1000):
         found.append(
             f"Overlap is poor: the weights leave an effective sample size of {ess:.0f} from "
             f"{count:,} rows, so the estimates and their intervals are unreliable. Log more rows, "
             "or log with a higher floor."
+        )
+    elif (rewarded := np.count_nonzero(weight * reward)) < 10:
+        found.append(
+            f"Only {rewarded} of the rows that the target could play have a reward other than 0, "
+            "so the intervals are too narrow. Log more rows."
         )
     # The weights have mean 1 if the logging policy could play whatever the target does.
     if abs(weight.mean() - 1) > max(0.02, 4 * weight.std() / np.sqrt(count)):

@@ -101,11 +101,14 @@ def check_features(offers: Offers) -> None:
 
 def _agent_chances(core: Core, log: Log) -> NDArray[Any]:
     roster, offers, categories = core.roster, log._offers, dict(core.categories)
-    if strangers := sorted_names(roster.slot_of.keys() - log.arms):
+    # A file cannot tell the name "1" from the number 1.
+    logged = {str(name): name for name in log.arms} | {name: name for name in log.arms}
+    slot_of = {logged.get(name, name): slot for name, slot in roster.slot_of.items()}
+    if strangers := sorted_names(slot_of.keys() - log.arms):
         raise ValueError(
             f"The agent plays {strangers[0]!r}, which the log lacks. Remove that arm from it."
         )
-    slot = np.array([roster.slot_of.get(name, -1) for name in log.arms])[offers.arm]
+    slot = np.array([slot_of.get(name, -1) for name in log.arms])[offers.arm]
     eligible, slot = offers.eligible & (slot >= 0), np.maximum(slot, 0)
     if (bad := eligible.sum(-1)[offers.pool] == 0).any():
         raise ValueError(
@@ -120,7 +123,9 @@ def _agent_chances(core: Core, log: Log) -> NDArray[Any]:
         if isinstance(wanted, dict) and isinstance(inputs, dict):
             inputs = {column: x for column, x in inputs.items() if column in wanted}
         elif isinstance(wanted, np.ndarray) and isinstance(inputs, dict):
-            columns = [x.astype(float) for x in inputs.values()]
+            columns = [
+                x.astype(float) for x in map(inputs.__getitem__, getattr(log._batch.rows, name))
+            ]
             inputs = columns[0] if wanted.ndim == 1 and len(columns) == 1 else np.stack(columns, -1)
         return encode(name, decode(name, inputs, log.categories), categories)
 

@@ -135,6 +135,11 @@ def _tape(log: Log, update_every: Any) -> Tape:
     else:
         stretch = (log._time[order] - log._time.min()) // clock.span("update_every", update_every)
         inner = np.unique(stretch, return_index=True)[1]
+        if len(inner) == 1 and not log._dated:
+            raise ValueError(
+                f"The log's times are plain numbers, which count as seconds, and span less than "
+                f"{update_every!r}. If they are a spreadsheet's day numbers, save them as dates."
+            )
     edges = np.concatenate([[0], inner, [len(log)]])
     longest, keep = int(np.diff(edges).max()), keep_chances(log)[order]
     pool, sizes = offers.pool[order], offers.sizes[order]

@@ -1,7 +1,7 @@
 """Measures, at chosen steps, how far a policy's posterior is from the reference."""
 
 import numbers
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -92,12 +92,14 @@ def _offers(arena: Arena, world: Any, step: Any, key: Array) -> Any:
     return jax.vmap(offer)(random.key_array(key, OCCASIONS))
 
 
-def as_dataset(readings: dict[str, list[list[Reading]]], steps: list[int]) -> xr.Dataset:
-    """Lay out each policy's readings, given by run and checkpoint."""
+def as_dataset(
+    policy: str, runs: Sequence[int], readings: list[list[Reading]], steps: list[int]
+) -> xr.Dataset:
+    """Lay out a policy's readings of the first of `runs`, given by run and checkpoint."""
 
     def measure(name: str) -> tuple[tuple[str, ...], Any]:
-        values = [[[r.measures[name] for r in run] for run in runs] for runs in readings.values()]
-        return ("policy", "run", "step"), np.array(values)
+        values = [[reading.measures[name] for reading in run] for run in readings]
+        return ("policy", "run", "step"), np.array([values])
 
     data = xr.Dataset({name: measure(name) for name in MEASURES})
-    return data.assign_coords(policy=list(readings), run=np.arange(data.sizes["run"]), step=steps)
+    return data.assign_coords(policy=[policy], run=list(runs[: len(readings)]), step=steps)

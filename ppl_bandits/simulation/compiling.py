@@ -13,7 +13,8 @@ import numpy as np
 from jax import Array
 
 from ppl_bandits.inference.history import histories
-from ppl_bandits.modeling.graph import TRACING
+from ppl_bandits.modeling.graph import TRACING, digest
+from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import mapped
 from ppl_bandits.policies.base import Task
 from ppl_bandits.rounds import Findings
@@ -22,27 +23,67 @@ from ppl_bandits.simulation import loop
 _REMEMBERED = 64
 _MAX_GROUP = 256
 _GROUP_BYTES = 2**28
+_MAX_BYTES = 2**33  # of all the runs in play
 _executables: collections.OrderedDict[Any, tuple[Any, Findings]] = collections.OrderedDict()
 
 
 class Compiled(NamedTuple):
-    """A policy's loop, ready for any group of `size` runs."""
+    """A policy's loop, ready for any group of `size` runs, on up to `workers` threads."""
 
     size: int
+    workers: int
     start: Callable[[Array], loop.Run]
     advance: Callable[[loop.Run, Array, Any, Any], loop.Run]
     findings: Findings
     seconds: float
 
 
+def _bytes(tree: Any) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def runs_at_once(game: loop.Game, task: Task) -> tuple[loop.Run, int, int]:
+    """Return the shapes of a run, how many suit one group, and how many fit in memory."""
+    one = eqx.filter_eval_shape(loop.start, game, task, random.key_from_seed(0))
+    needed = _bytes((one, game.arena.offer.graph.result[1]))
+    if needed > _MAX_BYTES:
+        parts = {
+            "history. Shorten the horizon, drop checkpoints, or use an exact or online method": (
+                histories(one.state)
+            ),
+            "pending rewards. Lower update_every or delay": one.pending,
+            "world. Use fewer arms or features": (one.world, game.arena.offer.graph.result[1]),
+        }
+        largest = max(parts, key=lambda part: _bytes(parts[part]))
+        raise ValueError(
+            f"One run needs {needed / 2**30:,.0f} GB, past the limit of {_MAX_BYTES // 2**30} GB. "
+            f"Much of it is its {largest}."
+        )
+    if jax.default_backend() != "cpu":
+        return one, _MAX_BYTES // 4 // needed, 1
+    # A refit's loops differ in length from run to run, and all would wait.
+    group = 1 if histories(one.state) else min(_MAX_GROUP, _GROUP_BYTES // needed)
+    return one, group, _MAX_BYTES // needed
+
+
+def fingerprint(game: loop.Game, task: Task) -> str:
+    """Hash the program of one run and its data, alike in every process."""
+    arrays, static = eqx.partition((game, task), eqx.is_array)
+
+    def run(arrays: Any, key: Array, *span: Array) -> loop.Run:
+        game, task = eqx.combine(arrays, static)
+        return loop.advance(Findings(), game, loop.start(game, task, key), key, *span)
+
+    with TRACING:
+        text = jax.jit(run).lower(arrays, random.key_from_seed(0), 0, 0).as_text()
+    return digest([text.encode(), *jax.tree.leaves(arrays)])
+
+
 def compile_game(game: loop.Game, task: Task, run_keys: Array, workers: int) -> Compiled:
     """Compile `game` for groups of runs that keep every worker busy and fit in memory."""
     began = time.perf_counter()
-    one = eqx.filter_eval_shape(loop.start, game, task, run_keys[0])
-    run_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(one))
-    largest = max(1, min(_MAX_GROUP, _GROUP_BYTES // run_bytes))
-    if histories(one.state) and jax.default_backend() == "cpu":
-        largest = 1  # a refit's loops differ in length from run to run, and all would wait
+    one, largest, fitting = runs_at_once(game, task)
+    largest, workers = max(largest, 1), min(workers, fitting)
     size = math.ceil(len(run_keys) / (workers * math.ceil(len(run_keys) / (workers * largest))))
     runs, keys = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct((size, *x.shape), x.dtype), (one, run_keys[0])
@@ -51,7 +92,7 @@ def compile_game(game: loop.Game, task: Task, run_keys: Array, workers: int) -> 
     advance, findings = executable(
         _advance, game, runs, keys, np.int64(0), np.int64(0), donate=True
     )
-    return Compiled(size, start, advance, findings, time.perf_counter() - began)
+    return Compiled(size, workers, start, advance, findings, time.perf_counter() - began)
 
 
 def _start(findings: Findings, fixed: tuple[loop.Game, Task], keys: Array) -> loop.Run:

@@ -1,6 +1,8 @@
 """What a simulation returns."""
 
 import dataclasses
+import os
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +10,8 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import NDArray
 from scipy.special import stdtrit
+
+from ppl_bandits.simulation import netcdf
 
 
 def mean_interval(samples: NDArray[Any], level: float = 0.95) -> tuple[Any, Any, Any]:
@@ -21,17 +25,17 @@ def mean_interval(samples: NDArray[Any], level: float = 0.95) -> tuple[Any, Any,
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Result:
-    """The outcome of `simulate`.
-
-    Attributes
-    ----------
-    problems
-        For each policy, the problems that its inference reported, as sentences with remedies.
-    """
+    """The outcome of `simulate`."""
 
     _data: xr.Dataset
-    problems: dict[str, list[str]]
+    """As docs/scale.md describes for the saved file."""
     _fidelity: xr.Dataset | None = None
+
+    @property
+    def problems(self) -> dict[str, list[str]]:
+        """For each policy, the problems that its inference reported, as sentences with remedies."""
+        found = (self._data["reported"] + self._data["doubted"]).any("run").to_pandas()
+        return {str(name): found.columns[row].tolist() for name, row in found.iterrows()}
 
     @property
     def fidelity(self) -> xr.Dataset:
@@ -70,7 +74,8 @@ class Result:
         difference, difference_low,   the mean of this policy's regret less the first policy's,
         difference_high               run for run, and its 95% interval
         unhealthy                     the share of updates whose inference had a problem
-        seconds, compile_seconds      wall time of the runs, and of compiling before them
+        seconds, compile_seconds      wall time of the runs, and of compiling before them; with an
+                                      executor, summed over its workers
         ============================  ==========================================================
         """
         final, data = self.regret.values[..., -1].T, self._data
@@ -79,8 +84,17 @@ class Result:
         names = ("difference", "difference_low", "difference_high")
         columns |= dict(zip(names, mean_interval(final - final[:, :1]), strict=True))
         columns["unhealthy"] = data["unhealthy"].mean("run").values
-        columns |= {name: data[name].values for name in ("seconds", "compile_seconds")}
+        columns |= {name: data[name].sum("run").values for name in ("seconds", "compile_seconds")}
         return pd.DataFrame(columns, index=data.indexes["policy"])
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a NetCDF-4 file, which `xarray.open_dataset` reads too."""
+        netcdf.write(path, self._data, self._fidelity)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Result":
+        """Read a file that `save` wrote."""
+        return cls(*netcdf.read(path))
 
     def __repr__(self) -> str:
         runs, steps = self.regret.sizes["run"], int(self.regret["step"][-1])
@@ -91,3 +105,36 @@ class Result:
         return "\n".join(
             lines + [f"{name}: {p}" for name, found in self.problems.items() for p in found]
         )
+
+
+def joined(results: Sequence[Result], along: str) -> Result:
+    """Join the results of different policies, or of different runs."""
+
+    def join(parts: list[xr.Dataset]) -> xr.Dataset:
+        whole = parts[0] if len(parts) == 1 else xr.concat(parts, along, join="outer", fill_value=0)
+        return whole.sortby("run") if along == "run" else whole
+
+    compared = [result._fidelity for result in results if result._fidelity is not None]
+    return Result(join([result._data for result in results]), join(compared) if compared else None)
+
+
+def renamed(result: Result, name: str, runs: Sequence[int]) -> Result:
+    """Return those of `runs` that a single policy's result holds, under another name."""
+
+    def cut(data: xr.Dataset) -> xr.Dataset:
+        return data.isel(run=np.isin(data["run"], runs)).assign_coords(policy=[name])
+
+    return Result(cut(result._data), None if result._fidelity is None else cut(result._fidelity))
+
+
+def doubts(result: Result) -> list[str]:
+    """Return a warning for each cause, with the policies that it affected and how much."""
+    affected: dict[str, list[str]] = {}
+    for name, messages in result.problems.items():
+        for message in messages:
+            data = result._data.sel(policy=name, problem=message)
+            extent = f"{100 * float(data['unhealthy'].mean()):.3g}% of updates had a problem"
+            if count := int(data["doubted"].sum()):
+                extent = f"{count} of {result.fidelity['healthy'][0].size} checkpoints"
+            affected.setdefault(message, []).append(f"{name!r} ({extent})")
+    return [f"{message} Affected: {', '.join(names)}." for message, names in affected.items()]

@@ -13,7 +13,6 @@ from tqdm import tqdm
 
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.numerics.precision import in_float64
-from ppl_bandits.rounds import Problem
 from ppl_bandits.simulation.checkpoints import Inspector, Reading
 from ppl_bandits.simulation.compiling import Compiled
 
@@ -26,7 +25,8 @@ class Outcome(NamedTuple):
 
     record: NDArray[Any]
     troubled: NDArray[Any]
-    problems: list[Problem]
+    problems: list[list[str]]
+    """By run."""
     seconds: float
     readings: list[list[Reading]]
     """By run and checkpoint."""
@@ -46,6 +46,12 @@ def available_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def display(shown: bool) -> dict[str, Any]:
+    """Return the options of a progress bar that appears only on long work."""
+    layout = "{l_bar}{bar}| {elapsed}<{remaining}"
+    return {"disable": not shown, "delay": _QUIET_SECONDS, "leave": False, "bar_format": layout}
+
+
 def next_length(length: int, began: float) -> int:
     """Return how many batches to play next, given that the last `length` began then."""
     pace = _CHUNK_SECONDS / max(time.perf_counter() - began, 1e-6)
@@ -56,12 +62,11 @@ def play(
     compiled: Compiled,
     run_keys: Array,
     batches: int,
-    workers: int,
     title: str | None,
     checkpoints: Checkpoints | None,
 ) -> Outcome:
     """Play every run to its end. A `title` asks for a progress bar on long work."""
-    runs, stop = len(run_keys), threading.Event()
+    runs, workers, stop = len(run_keys), compiled.workers, threading.Event()
     groups = {
         first: run_keys[np.minimum(first + np.arange(compiled.size), runs - 1)]
         for first in range(0, runs, compiled.size)
@@ -71,18 +76,13 @@ def play(
     began = time.perf_counter()
     counting = threading.Lock()
     paused: dict[tuple[int, int], Any] = {}
-    display: dict[str, Any] = {
-        "disable": title is None,
-        "delay": _QUIET_SECONDS,
-        "leave": False,
-        "bar_format": "{l_bar}{bar}| {elapsed}<{remaining}",
-    }
-    bar = tqdm(total=runs * batches, desc=title, **display)
+    options = display(title is not None)
+    bar = tqdm(total=runs * batches, desc=title, **options)
 
     @in_float64
-    def play_group(first: int) -> tuple[NDArray[Any], NDArray[Any], int]:
+    def play_group(first: int) -> list[NDArray[Any]]:
         real, keys = min(compiled.size, runs - first), groups[first]
-        run, done, length, bits = compiled.start(keys), 0, 1, 0
+        run, done, length = compiled.start(keys), 0, 1
         due = list(checkpoints.steps) if checkpoints and first < checkpoints.runs else []
         while done < batches and not stop.is_set():
             end = -(-due[0] // checkpoints.update_every) if checkpoints and due else batches
@@ -101,15 +101,15 @@ def play(
                 step = due.pop(0)
                 for number in range(first, min(first + real, checkpoints.runs)):
                     paused[number, step] = take(run, number - first)
-        return np.array(run.record)[:real], np.array(run.troubled)[:real], bits
+        return [np.array(x)[:real] for x in (run.record, run.troubled, run.findings)]
 
     with bar, ThreadPoolExecutor(workers) as threads:
         try:
             records, troubled, bits = zip(*threads.map(play_group, groups), strict=True)
         finally:
             stop.set()
-    found = compiled.findings.decode(int(np.bitwise_or.reduce(bits)))
-    problems = [finding for finding in found if isinstance(finding, Problem)]
+    found: list[Any] = [compiled.findings.decode(run) for run in np.concatenate(bits).tolist()]
+    problems = [[problem.message for problem in run] for run in found]
     seconds, readings = time.perf_counter() - began, []
     if checkpoints:
         # Reading them only now keeps their cost out of the policy's time.
@@ -121,5 +121,5 @@ def play(
 
         with ThreadPoolExecutor(workers) as threads:
             each = threads.map(read_run, range(checkpoints.runs))
-            readings = list(tqdm(each, f"{title}: checkpoints", checkpoints.runs, **display))
+            readings = list(tqdm(each, f"{title}: checkpoints", checkpoints.runs, **options))
     return Outcome(np.concatenate(records), np.concatenate(troubled), problems, seconds, readings)

@@ -1,0 +1,42 @@
+"""The file of a saved result. docs/scale.md describes the format."""
+
+import os
+
+import xarray as xr
+
+from ppl_bandits.files import replacing
+
+FORMAT, VERSION = "ppl_bandits.Result", 1
+_COMPARED = {"policy": "compared_policy", "run": "compared_run", "step": "checkpoint"}
+
+
+def write(path: str | os.PathLike[str], data: xr.Dataset, fidelity: xr.Dataset | None) -> None:
+    """Write both datasets as one."""
+    whole = data if fidelity is None else data.merge(fidelity.rename(_COMPARED))
+    whole = whole.drop_encoding().assign_attrs(format=FORMAT, version=VERSION)
+    checked = {name: {"fletcher32": True} for name, x in whole.data_vars.items() if x.size}
+    with replacing(path) as draft:
+        whole.to_netcdf(draft, engine="h5netcdf", encoding=checked)
+
+
+def read(path: str | os.PathLike[str]) -> tuple[xr.Dataset, xr.Dataset | None]:
+    """Undo `write`, and refuse a damaged file or a newer format."""
+    with open(path, "rb") as file:
+        try:
+            whole = xr.load_dataset(file, engine="h5netcdf")
+            if whole.attrs["format"] != FORMAT:
+                raise KeyError(FORMAT)
+        except (OSError, KeyError, RuntimeError, ValueError) as error:
+            raise ValueError(
+                f"{path} is damaged, or is not a saved result ({error!r}). Use another copy, or "
+                "delete it and simulate again."
+            ) from error
+    if whole.attrs["version"] > VERSION:
+        raise ValueError(
+            f"{path} has format version {whole.attrs['version']}, newer than this release's "
+            f"{VERSION}. Upgrade ppl_bandits to load it."
+        )
+    if "checkpoint" not in whole.dims:
+        return whole, None
+    fidelity = whole.drop_dims([*_COMPARED, "problem"]).rename({v: k for k, v in _COMPARED.items()})
+    return whole.drop_dims(_COMPARED.values()), fidelity.drop_attrs()

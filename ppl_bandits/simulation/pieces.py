@@ -1,0 +1,108 @@
+"""Plays a sweep in pieces, which an executor can run and a folder can keep."""
+
+import contextlib
+import dataclasses
+import pathlib
+import pickle
+from collections.abc import Generator
+from concurrent.futures import Executor, as_completed
+
+import cloudpickle
+import numpy as np
+from tqdm import tqdm
+
+from ppl_bandits.modeling.graph import digest
+from ppl_bandits.numerics.precision import in_float64
+from ppl_bandits.simulation.compiling import fingerprint, runs_at_once
+from ppl_bandits.simulation.result import Result, joined, renamed
+from ppl_bandits.simulation.runner import display
+from ppl_bandits.simulation.sweep import Match, Sweep
+
+Piece = tuple[Match, list[int]]
+
+
+def check_executor(executor: object) -> None:
+    """Raise unless `executor` is None or one that can run JAX."""
+    if not isinstance(executor, Executor | None):
+        raise ValueError(
+            "executor must be a concurrent.futures executor, such as Dask's "
+            f"client.get_executor(), but got {executor!r}."
+        )
+    context = getattr(executor, "_mp_context", None)
+    if context is not None and context.get_start_method() == "fork":
+        raise ValueError(
+            "This executor forks its workers, and JAX hangs in a fork. Make it with "
+            "ProcessPoolExecutor(mp_context=multiprocessing.get_context('spawn'))."
+        )
+
+
+def play_in_pieces(
+    sweep: Sweep,
+    runs: int,
+    size: int,
+    workers: int,
+    executor: Executor | None,
+    folder: pathlib.Path | None,
+    progress: bool,
+) -> Result:
+    """Play the runs that the folder lacks, `size` to a piece, and join them to those it has."""
+    matches, pieces = sweep.prepare(range(runs)), []
+    found: dict[str, list[Result]] = {}
+    stems = {match.name: _stem(sweep, match) for match in matches if folder}
+    for match in matches:
+        runs_at_once(match.game, match.task)  # refuses here what no worker could hold
+        missing, found[match.name] = np.arange(runs), []
+        for path in sorted(folder.glob(f"{stems[match.name]}-*.nc")) if folder else ():
+            kept = renamed(Result.load(path), match.name, missing.tolist())
+            found[match.name].append(kept)
+            missing = np.setdiff1d(missing, kept.regret["run"])
+        pieces += [(match, missing[i : i + size].tolist()) for i in range(0, len(missing), size)]
+    if folder:
+        folder.mkdir(parents=True, exist_ok=True)
+
+    played = (
+        _remotely(sweep, pieces, workers, executor)
+        if executor
+        else ((p, sweep.play([p[0]], p[1], workers, progress)[0]) for p in pieces)
+    )
+    with contextlib.closing(played):
+        for (match, numbers), result in tqdm(played, "pieces", len(pieces), **display(progress)):
+            if folder:
+                result.save(folder / f"{stems[match.name]}-{numbers[0]}-{numbers[-1]}.nc")
+            found[match.name].append(result)
+    return joined([joined(parts, "run") for parts in found.values()], "policy")
+
+
+def _stem(sweep: Sweep, match: Match) -> str:
+    """Name a policy's files by all that decides their contents, so that none is ever stale."""
+    compared = (sweep.stops, sweep.inspected, sweep.reference) if match.inspector else None
+    text = repr((fingerprint(match.game, match.task), sweep.seed, compared))
+    return digest([text])[:20]
+
+
+def _remotely(
+    sweep: Sweep, pieces: list[Piece], workers: int, executor: Executor
+) -> Generator[tuple[Piece, Result]]:
+    try:
+        packed = {
+            name: cloudpickle.dumps(dataclasses.replace(sweep, policies={name: policy}))
+            for name, policy in sweep.policies.items()
+        }
+    except (pickle.PicklingError, TypeError) as error:
+        raise ValueError(
+            f"The environment or a policy cannot be sent to the workers: {error}. Keep locks, "
+            "files and connections out of what they close over."
+        ) from error
+    futures = {executor.submit(_work, packed[p[0].name], p[1], workers): p for p in pieces}
+    try:
+        for future in as_completed(futures):
+            yield futures[future], future.result()
+    finally:
+        for future in futures:
+            future.cancel()
+
+
+@in_float64
+def _work(packed: bytes, runs: list[int], workers: int) -> Result:
+    sweep: Sweep = pickle.loads(packed)
+    return sweep.play(sweep.prepare(runs), runs, workers, progress=False)[0]

@@ -1,0 +1,139 @@
+"""A simulation's settings, and how any of its runs are played in this process."""
+
+import dataclasses
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+from jax import Array
+from numpy.typing import NDArray
+
+from ppl_bandits.envs.base import Environment
+from ppl_bandits.inference.base import Inference
+from ppl_bandits.numerics import random
+from ppl_bandits.numerics.precision import in_float64
+from ppl_bandits.policies.base import Policy, Task
+from ppl_bandits.policies.learner import Learner
+from ppl_bandits.simulation.arena import Arena
+from ppl_bandits.simulation.checkpoints import Inspector, as_dataset
+from ppl_bandits.simulation.compiling import Compiled, compile_game
+from ppl_bandits.simulation.loop import RECORDS, Game
+from ppl_bandits.simulation.pending import Schedule, random_schedule
+from ppl_bandits.simulation.result import Result
+from ppl_bandits.simulation.runner import Checkpoints, Outcome, play
+
+
+class Match(NamedTuple):
+    """One policy, traced and checked against the environment."""
+
+    name: str
+    game: Game
+    task: Task
+    inspector: Inspector | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Sweep:
+    """The arguments of `simulate` that fix its result. It can be sent to another process."""
+
+    env: Environment
+    policies: dict[str, Policy]
+    horizon: int
+    update_every: int
+    seed: int
+    delay: Any
+    stops: list[int]
+    inspected: int
+    reference: Inference | None
+
+    def keys(self, runs: Sequence[int]) -> Array:
+        """Return the key of each run."""
+        keys: Array = random.keys_at(random.key_from_seed(self.seed), np.asarray(runs))
+        return keys
+
+    def prepare(self, runs: Sequence[int]) -> list[Match]:
+        """Check everything, for any of these runs."""
+        horizon, every = self.horizon, self.update_every
+        if isinstance(self.delay, int):
+            schedule = Schedule(every, min(self.delay, horizon), None)
+        else:
+            schedule = random_schedule(self.delay, every, horizon, self.keys(runs))
+        arena = Arena(self.env)
+        rows = horizon * len(arena.respond.graph.result[1].weight)
+        # A capacity rounded up to a power of two lets nearby horizons share compiled code.
+        task = Task(arena.examples(), arena.num_arms, 2 ** (rows - 1).bit_length(), every)
+        steps = recorded_steps(horizon, every)
+        recorded = np.pad(steps, (0, RECORDS - len(steps)), constant_values=horizon + 1)
+        matches = []
+        for name, policy in self.policies.items():
+            ready, inspector = policy.prepare(task), None
+            if self.stops and isinstance(ready, Learner):
+                inspector = Inspector(arena, ready, task, self.reference)
+                ready = dataclasses.replace(ready, records=True)
+            game = Game(arena, ready, schedule, np.asarray(horizon), recorded)
+            matches.append(Match(name, game, task, inspector))
+        return matches
+
+    def play(
+        self, matches: list[Match], runs: Sequence[int], workers: int, progress: bool
+    ) -> list[Result]:
+        """Compile the policies side by side, and play them one after another."""
+        keys, batches, results = self.keys(runs), -(-self.horizon // self.update_every), []
+        with ThreadPoolExecutor(workers) as threads:
+            compile_one = in_float64(lambda m: compile_game(m.game, m.task, keys, workers))
+            programs = list(threads.map(compile_one, matches))
+        inspected = int(np.searchsorted(runs, self.inspected))
+        for (name, _, _, inspector), program in zip(matches, programs, strict=True):
+            watched = None
+            if inspector and inspected:
+                watched = Checkpoints(inspector, self.stops, self.update_every, inspected)
+            outcome = play(program, keys, batches, name if progress else None, watched)
+            fidelity = as_dataset(name, runs, outcome.readings, self.stops) if watched else None
+            results.append(Result(self._dataset(name, runs, outcome, program), fidelity))
+        return results
+
+    def _dataset(
+        self, name: str, runs: Sequence[int], outcome: Outcome, program: Compiled
+    ) -> xr.Dataset:
+        steps = recorded_steps(self.horizon, self.update_every)
+        doubts = [[p for reading in run for p in reading.problems] for run in outcome.readings]
+        messages = sorted({p for run in (*outcome.problems, *doubts) for p in run})
+
+        def counts(found: list[list[str]]) -> NDArray[np.int32]:
+            table = np.zeros((len(runs), len(messages)), np.int32)
+            for row, problems in enumerate(found if messages else ()):
+                table[row] = [problems.count(message) for message in messages]
+            return table
+
+        variables = {
+            "regret": (("step",), outcome.record[:, : len(steps), 0]),
+            "reward": (("step",), outcome.record[:, : len(steps), 1]),
+            "unhealthy": ((), outcome.troubled / -(-self.horizon // self.update_every)),
+            "seconds": ((), np.full(len(runs), outcome.seconds / len(runs))),
+            "compile_seconds": ((), np.full(len(runs), program.seconds / len(runs))),
+            "reported": (("problem",), counts(outcome.problems)),
+            "doubted": (("problem",), counts(doubts)),
+        }
+        return xr.Dataset(
+            {key: (("policy", "run", *dims), x[None]) for key, (dims, x) in variables.items()},
+            {
+                "policy": [name],
+                "run": np.asarray(runs),
+                "step": steps,
+                "problem": np.array(messages, str),
+            },
+        )
+
+
+def recorded_steps(horizon: int, update_every: int) -> NDArray[np.int64]:
+    """Return 100 even steps, and a logarithmic grid of round numbers, up to the horizon.
+
+    Where there are 10 to 120 batches, the even steps are their ends.
+    """
+    even = [-(-horizon * part // 100) for part in range(1, 101)]
+    if 10 * update_every <= horizon <= 120 * update_every:
+        even = [*range(update_every, horizon, update_every), horizon]
+    round_ = (m * 10**e for e in range(len(str(horizon))) for m in (1, 2, 3, 4, 5, 6, 8))
+    return np.array(sorted({*even, *(step for step in round_ if step <= horizon)}), np.int64)
