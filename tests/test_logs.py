@@ -145,7 +145,7 @@ def test_names_that_look_like_numbers_stay_apart():
 
 
 def test_options_and_files_that_do_not_fit(tmp_path):
-    with pytest.raises(ValueError, match="row 2.*dayfirst=True"):
+    with pytest.raises(ValueError, match=r"row 2.*dayfirst=True"):
         read(tmp_path, CLEAN.replace("2024-03-13", "03/13/2024"), dayfirst=True)
     for ending in ("gz", "zip", "xz"):
         with pytest.raises(ValueError, match="not a whole table"):

@@ -163,7 +163,7 @@ class Roster:
         places = self._index.get_indexer(pd.Index(names, copy=False))
         ordered = np.sort(places)
         good = (ordered[:1] >= 0).all() and (ordered[1:] != ordered[:-1]).all()
-        return self._everything.arm[0, places] if good else None
+        return np.asarray(self._everything.arm[0, places]) if good else None
 
     def _by_name(self, table: pd.DataFrame, menu: Menu, categories: Categories) -> Any:
         row_of = np.full(len(self.names), -1)

@@ -125,7 +125,7 @@ def check_no_units(column: pd.Series) -> None:
 
 def names(cells: list[Any], decimal: str) -> list[Any]:
     """Return cells as names: numbers if all are plainly numbers, and else trimmed text."""
-    trimmed = [cell.strip() if isinstance(cell, str) else cell for cell in cells]
+    trimmed: list[Any] = [cell.strip() if isinstance(cell, str) else cell for cell in cells]
     plain = re.compile(rf"-?(0|[1-9]\d*)(\{decimal}\d+)?")
     if all(isinstance(cell, str) and plain.fullmatch(cell) for cell in trimmed):
         read = [float(x.replace(",", ".")) if decimal in x else int(x) for x in trimmed]
