@@ -43,10 +43,10 @@ def play(
         pb.plots.regret(result, ax=ax)
         ax.set_title(title)
         final = result.regret.isel(step=-1)
-        late = final - result.regret.sel(step=duel.horizon // 2)
+        late = final - result.regret.sel(step=duel.horizon // 2, method="nearest")
         table = {"regret": final, "difference": final - final[0], "second half": late}
         tables[title] = running.intervals(table).round(1)
-        tables[title]["unhealthy"] = result.summary()["unhealthy"].round(3)
+        tables[title]["unhealthy", "share"] = result.summary()["unhealthy"].round(3)
     print(pd.concat(tables).to_string())
     running.save(figure, options, name)
     return results

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import pandas as pd
 
-from ppl_bandits.agent import deciding, observing, storage, views
+from ppl_bandits.agent import deciding, express, observing, storage, views
 from ppl_bandits.agent.brain import learner_of
 from ppl_bandits.agent.core import Core, Settings
 from ppl_bandits.agent.decisions import Decision, Point, Slate
@@ -162,10 +162,12 @@ class Agent:
         time
             A number or a date, for the window and the log.
         """
-        slate = self._choose(1, context, features, eligible, id, time)
-        return Decision(
-            slate.id, slate.arms[0], None if slate.propensities is None else slate.propensities[0]
-        )
+        core = self._core
+        request = deciding.read_request(core, context, features, eligible, many=False)
+        if time is None and (decision := express.decide(core, request, id)):
+            return decision
+        id, arms, propensities = deciding.slate(core, request, 1, id, time)
+        return Decision(id, arms[0], None if propensities is None else propensities[0])
 
     @_call
     def choose_slate(
@@ -184,8 +186,11 @@ class Agent:
         `worth` is as for `envs.Slates`, and sees arms as numbers in the order of their arrival.
         The other arguments are as for `choose`.
         """
-        size = check_integer("size", size)
-        return self._choose(size, context, features, eligible, id, time, worth)
+        core, size, way = self._core, check_integer("size", size), None
+        request = deciding.read_request(core, context, features, eligible, many=False)
+        if worth is not None:
+            way = trace_worth(worth, request.brain.example.rows, size, len(core.roster.names))
+        return deciding.slate(core, request, size, id, time, way)
 
     @_call
     def choose_point(
@@ -208,27 +213,6 @@ class Agent:
         request = deciding.read_request(core, context, centres, eligible, many=False)
         made = deciding.decide(core, request, 1, None if id is None else [id], time, points)
         return Point(made.ids[0], core.roster.names[made.arm[0, 0]], made.point[0].copy())
-
-    def _choose(
-        self,
-        size: int,
-        context: Any,
-        features: Any,
-        eligible: Any,
-        id: Any,
-        time: Any,
-        worth: Worth | None = None,
-    ) -> Slate:
-        core = self._core
-        request = deciding.read_request(core, context, features, eligible, many=False)
-        way = None
-        if worth is not None:
-            way = trace_worth(worth, request.brain.example.rows, size, len(core.roster.names))
-        ids, arm, propensity, _ = deciding.decide(
-            core, request, size, None if id is None else [id], time, way
-        )
-        names = [core.roster.names[slot] for slot in arm[0].tolist()]
-        return Slate(ids[0], names, propensity[0].tolist() if core.settings.draws else None)
 
     @_call
     def choose_many(
@@ -255,12 +239,8 @@ class Agent:
                 f"Give one id for each of the {request.requests} requests, but got {len(given)}."
             )
         made = deciding.decide(core, request, 1, given, time)
-        columns = {
-            "id": made.ids,
-            "arm": pd.Index(core.roster.names)[made.arm[:, 0]],
-            "propensity": made.propensity[:, 0],
-        }
-        return pd.DataFrame(columns, context.index if isinstance(context, pd.DataFrame) else None)
+        index = context.index if isinstance(context, pd.DataFrame) else None
+        return views.decisions(core, made, index)
 
     @_call
     def observe(self, id: Any, reward: Any, *, time: Any = None) -> None:
@@ -268,7 +248,8 @@ class Agent:
 
         The same reward twice counts once, and a different one is an error.
         """
-        observing.observe_one(self._core, id, reward, time)
+        if time is not None or not express.observe(self._core, id, reward):
+            observing.observe_one(self._core, id, reward, time)
 
     @_call
     def observe_many(self, ids: Iterable[Any], rewards: Any, *, time: Any = None) -> None:

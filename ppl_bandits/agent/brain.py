@@ -1,8 +1,7 @@
 """A policy bound to the shapes of an agent's inputs, with its state."""
 
-import dataclasses
 import itertools
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -28,24 +27,27 @@ _FIRST_CAPACITY = 2048
 _POOL_SERVES = 250  # decisions; a pool must also carry propensities and summaries
 
 
-@dataclasses.dataclass(frozen=True)
-class Brain:
+class Brain(NamedTuple):
     """Everything about an agent that depends on its policy. Each change makes a new one."""
 
     policy: Policy
     task: Task
+    example: Batch
+    """One valid row, which fixes the form of all others."""
     kernels: Kernels
     numbers: list[Any]
     leaves: list[Any]
     room: float
     """How many more rows the state's history can take."""
     problems: tuple[Problem, ...] = ()
+    objected: bool = False
+    """Whether its latest rows were ones that the policy cannot learn from."""
 
     @classmethod
     def of(cls, policy: Policy, task: Task, state: Any) -> "Brain":
         """Wrap a prepared policy and its state."""
         room = min((h.chunks.weight.size - int(h.used) for h in histories(state)), default=np.inf)
-        return cls(policy, task, *kernels_for(policy, state), to_leaves(state), room)
+        return cls(policy, task, task.examples, *kernels_for(policy, state), to_leaves(state), room)
 
     @property
     def state(self) -> Any:
@@ -53,9 +55,9 @@ class Brain:
         return self.kernels.state(self.leaves)
 
     @property
-    def example(self) -> Batch:
-        """One valid row, which fixes the form of all others."""
-        return self.task.examples
+    def checks_as_it_learns(self) -> bool:
+        """Whether an update on unchecked rows is cheap, and can be thrown away."""
+        return self.room == np.inf and not self.kernels.in_place
 
     def pad(self, batch: Batch) -> Batch:
         """Pad a batch to one of a few lengths. One row stays so, unless the method refits."""
@@ -68,7 +70,7 @@ class Brain:
         return (row, str(self.kernels.findings.decode(bits[row])[0])) if bits[row] else None
 
     def taught(self, batch: Batch, decided: NDArray[Any], clock: NDArray[Any]) -> "Brain":
-        """Return the brain after one update on checked rows."""
+        """Return the brain after one update."""
         brain, count = self, int(np.count_nonzero(batch.weight))
         if count > self.room:
             state = jax.tree.map(
@@ -81,16 +83,9 @@ class Brain:
         if len(decided) < len(batch.weight):
             decided = np.resize(decided, len(batch.weight))
         leaves, bits = brain.kernels.learn(brain.numbers, brain.leaves, clock, batch, decided)
-        found: Any = tuple(brain.kernels.findings.decode(int(bits)))
-        return Brain(
-            brain.policy,
-            brain.task,
-            brain.kernels,
-            brain.numbers,
-            leaves,
-            brain.room - count,
-            found,
-        )
+        errors, problems = np.asarray(bits).tolist()
+        found: Any = tuple(brain.kernels.findings.decode(problems)) if problems else ()
+        return Brain(*brain[:5], leaves, brain.room - count, found, bool(errors))
 
 
 def bind(policy: Policy, row: Rows, num_arms: int, refit_every: int) -> tuple[Policy, Task]:
@@ -163,7 +158,7 @@ def rebound(brain: Brain, policy: Policy, task: Task, clock: NDArray[Any]) -> Br
     key = random.fold_in(random.key_from_seed(int(clock[0])), clock[2] + 1)
     state, problems = policy.grown(task, brain.policy, brain.state, key)
     found = tuple(problem for problem, flag in problems.items() if flag)
-    return dataclasses.replace(Brain.of(policy, task, state), problems=found)
+    return Brain.of(policy, task, state)._replace(problems=found)
 
 
 def learner_of(brain: Brain, purpose: str) -> Learner:

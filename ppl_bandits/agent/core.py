@@ -106,10 +106,7 @@ class Core:
             known = brain.example.rows
             context = conform("context", context, known.context)
             features = conform("features", features, known.features, lead)
-            pairs = zip(
-                jax.tree.leaves((context, features)), jax.tree.leaves(known[1:]), strict=True
-            )
-            if all(new.dtype == old.dtype for new, old in pairs):
+            if _same_types(context, known.context) and _same_types(features, known.features):
                 return brain, context, features
         first = Rows(
             arm.ravel()[:1], take(context, slice(1)), take(features, (slice(1), *(0,) * (lead - 1)))
@@ -141,6 +138,18 @@ class Core:
         if self.brain is None or brain.task is not self.brain.task:
             self.ledger.retype(brain.example)
         self.brain, self.categories = brain, self.categories if categories is None else categories
+
+    def offers(self, menu: Menu) -> list[int]:
+        """Record for the log what was on offer to each request, or to all; return the numbers."""
+        if self.roster.is_everything(menu):
+            return [self.ledger.offer(menu.arm[0], None)]
+        menu = menu._replace(features=None) if self.roster.features is not None else menu
+
+        def record(request: int) -> int:
+            own = jax.tree.map(lambda x: x[request % len(x)], menu)
+            return self.ledger.offer(*take((own.arm, own.features), own.eligible))
+
+        return [record(request) for request in range(max(map(len, jax.tree.leaves(menu))))]
 
     def time(self, time: Any) -> tuple[float, bool | None]:
         """Return a caller's time as a number, NaN for None, and whether the clock is of dates."""
@@ -254,6 +263,12 @@ class Core:
                 )
             self.adopt(brain)
         self.roster, self.categories, self.counts = roster, categories, np.append(self.counts, 0)
+
+
+def _same_types(arrays: Any, example: Any) -> bool:
+    if isinstance(arrays, dict):
+        return all(x.dtype == example[name].dtype for name, x in arrays.items())
+    return arrays is None or bool(arrays.dtype == example.dtype)
 
 
 def flatten_rewards(rewards: Any) -> NDArray[np.float64]:

@@ -1,5 +1,6 @@
 """Makes decisions, and gives the chances of them."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -7,11 +8,12 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from ppl_bandits.agent.brain import Brain
 from ppl_bandits.agent.core import Core, Request
+from ppl_bandits.agent.decisions import Slate
 from ppl_bandits.agent.kernels import Way
 from ppl_bandits.agent.roster import Menu
 from ppl_bandits.logs.inputs import count_rows, encode, one_row, plain_name
-from ppl_bandits.numerics.batching import take
 from ppl_bandits.rounds import Problem
 from ppl_bandits.sets.convex import ConvexSet
 
@@ -19,7 +21,7 @@ from ppl_bandits.sets.convex import ConvexSet
 class Decided(NamedTuple):
     """Each decision's id, its slots and propensities `[decisions, positions]`, and any point."""
 
-    ids: list[Any]
+    ids: Sequence[Any]
     arm: NDArray[np.int64]
     propensity: NDArray[np.float64]
     point: NDArray[np.float64]
@@ -32,7 +34,14 @@ def read_request(
     categories = dict(core.categories)
     context = encode("context", context if many else one_row(context, "context"), categories)
     menu = core.roster.menu(eligible, features, categories, many=many)
-    lengths = {len(x) for x in jax.tree.leaves(menu) if len(x) != 1} if many else set()
+    requests = _count_requests(menu, context, features, count) if many else 1
+    brain, context, features = core.fitted_to(menu.arm, context, menu.features, lead=2)
+    menu = menu if features is menu.features else menu._replace(features=features)
+    return Request(brain, categories, menu, context, requests)
+
+
+def _count_requests(menu: Menu, context: Any, features: Any, count: int | None) -> int:
+    lengths = {len(x) for x in jax.tree.leaves(menu) if len(x) != 1}
     lengths |= set() if context is None else {count_rows("context", context)}
     lengths |= set() if count is None else {count}
     if len(lengths) > 1 or 0 in lengths:
@@ -40,24 +49,20 @@ def read_request(
             "The inputs must cover the same requests, at least one, but have the lengths "
             f"{sorted(lengths)}."
         )
-    if many and not lengths and (features is None or isinstance(features, pd.DataFrame)):
+    if not lengths and (features is None or isinstance(features, pd.DataFrame)):
         raise ValueError("Say how many decisions to make, with count=, ids= or a context for each.")
-    brain, context, features = core.fitted_to(menu.arm, context, menu.features, lead=2)
-    return Request(
-        brain, categories, menu._replace(features=features), context, max(lengths, default=1)
-    )
+    return max(lengths, default=1)
 
 
-def _padded(request: Request) -> tuple[NDArray[Any], Menu, Any]:
-    """Round the number of requests up, so that few sizes need compiling."""
-    count = request.requests
+def _padded(request: Request, core: Core, brain: Brain) -> tuple[Any, ...]:
+    """Return a kernel's arguments, with the requests rounded up so that few sizes compile."""
+    count, inputs = request.requests, (request.menu, request.context)
     step = 1 if count == 1 else max(16, 2 ** (count.bit_length() - 2))
-    order = np.arange(-(-count // step) * step)
-    if len(order) == count:
-        return order, request.menu, request.context
-    index = np.minimum(order, count - 1)
-    menu, context = jax.tree.map(lambda x: x if len(x) == 1 else x[index], request[2:4])
-    return order, menu, context
+    size = -(-count // step) * step
+    if size > count:
+        index = np.minimum(np.arange(size), count - 1)
+        inputs = jax.tree.map(lambda x: x if len(x) == 1 else x.take(index, 0), inputs)
+    return size, brain.numbers, brain.leaves, core.clock, *inputs
 
 
 def _doubts(request: Request, bits: NDArray[Any]) -> list[str]:
@@ -74,20 +79,18 @@ def _doubts(request: Request, bits: NDArray[Any]) -> list[str]:
 def chances(core: Core, request: Request, draws: int) -> NDArray[np.float64]:
     """Return each candidate's chance `[requests, candidates]` of being chosen now."""
     brain = request.brain
-    found, bits = brain.kernels.chances(
-        draws, brain.numbers, brain.leaves, core.clock, *_padded(request)
-    )
+    found, bits = brain.kernels.chances(draws, *_padded(request, core, brain))
     _doubts(request, np.asarray(bits))
     return np.asarray(found)[: request.requests]
 
 
-def _new_ids(core: Core, given: list[Any] | None, count: int) -> list[Any]:
+def _new_ids(core: Core, given: list[Any] | None, count: int) -> Sequence[Any]:
     ledger, first = core.ledger, core.counters.decisions + 1
     if given is None:
-        ids: list[Any] = list(range(first, first + count))
-        if ledger.open.keys().isdisjoint(ids) and ledger.settled.keys().isdisjoint(ids):
-            return ids
-        given = [f"decision-{id}" for id in ids]  # the caller's own ids took these numbers
+        numbers = range(first, first + count)
+        if all(not ids or ids.keys().isdisjoint(numbers) for ids in (ledger.open, ledger.settled)):
+            return numbers
+        given = [f"decision-{id}" for id in numbers]  # the caller's own ids took these numbers
     ids, seen = [plain_name(id, "An id") for id in given], set()
     for id in ids:
         if id in seen or id in ledger.open or id in ledger.settled:
@@ -119,8 +122,8 @@ def decide(
     in_set = isinstance(way, ConvexSet)
     draws = 0 if in_set else settings.draws
 
-    def run(brain: Any) -> tuple[NDArray[Any], list[str]]:
-        arguments = brain.numbers, brain.leaves, core.clock, *_padded(request)
+    def run(brain: Brain) -> tuple[NDArray[Any], list[str]]:
+        arguments = _padded(request, core, brain)
         result = np.asarray(brain.kernels.decide(pick, draws, *arguments, way))[:count]
         return result, _doubts(request, result[:, -1])
 
@@ -128,7 +131,8 @@ def decide(
     core.adopt(request.brain, request.categories)
     if time is not None:
         core.receive(request.brain, {}, when)
-    if core.brain is not request.brain:  # windows closed, so the first run only checked the inputs
+    # If windows closed, the first run only checked the inputs.
+    if core.brain is not None and core.brain is not request.brain:
         result, doubts = run(core.brain)
     position, propensity = result[:, :pick].astype(int), result[:, pick : 2 * pick]
     point = result[:, 2 * pick : -1]
@@ -139,7 +143,7 @@ def decide(
 
     arm = played(menu.arm)
     features = point if in_set else jax.tree.map(played, menu.features)
-    inputs = jax.tree.leaves((take(request.context, each), features))
+    inputs = jax.tree.leaves((request.context, features))
     if in_set:  # the log knows only the point that was played
         menu = Menu(arm[:, None], np.ones((count, 1), bool), point[:, None])
     columns = {f"input{i}": x for i, x in enumerate(inputs)} | {
@@ -152,20 +156,17 @@ def decide(
     if pick > 1:
         columns["position"] = np.tile(np.arange(pick), count)
     if settings.keep_log:
-        columns["offer"] = _offers(core, menu, each)
-    ledger.add(ids, pick, columns, timed=settings.window is not None)
+        offers = core.offers(menu)
+        columns["offer"] = offers[0] if len(offers) == 1 else np.array(offers)[each]
+    ledger.add(list(ids), pick, columns, timed=settings.window is not None)
     core.counters.decisions += count
     core.warn(doubts)
     core.report()
     return Decided(ids, arm.reshape(count, pick), propensity, point)
 
 
-def _offers(core: Core, menu: Menu, each: NDArray[Any]) -> Any:
-    """Record for the log what was on offer."""
-    menu = menu._replace(features=None) if core.roster.features is not None else menu
-    numbers = []
-    for request in range(max(len(x) for x in jax.tree.leaves(menu))):
-        real = menu.eligible[request % len(menu.eligible)]
-        arm, features = jax.tree.map(lambda x: x[request % len(x)][real], (menu.arm, menu.features))  # noqa: B023
-        numbers.append(core.ledger.offer(arm, features))
-    return numbers[0] if len(numbers) == 1 else np.array(numbers)[each]
+def slate(core: Core, request: Request, size: int, id: Any, time: Any, way: Way = None) -> Slate:
+    """Make one decision, and return it with its arms by name."""
+    ids, arm, propensity, _ = decide(core, request, size, None if id is None else [id], time, way)
+    names = [core.roster.names[slot] for slot in arm[0].tolist()]
+    return Slate(ids[0], names, propensity[0].tolist() if core.settings.draws else None)

@@ -76,8 +76,8 @@ class Kernels:
     ) -> None:
         self._policy, self._structure, self._keys = policy, structure, keys
         self.in_place, self.findings = in_place, Findings()
-        self.decide = jax.jit(self._decide, static_argnums=(0, 1))
-        self.chances = jax.jit(self._chances, static_argnums=0)
+        self.decide = jax.jit(self._decide, static_argnums=(0, 1, 2))
+        self.chances = jax.jit(self._chances, static_argnums=(0, 1))
         self.check = jax.jit(self._check)
         self.learn = jax.jit(self._learn, donate_argnums=(1,) if in_place else ())
 
@@ -99,20 +99,22 @@ class Kernels:
     def _learn(
         self, numbers: list[Any], leaves: list[Any], clock: Array, batch: Batch, decided: Array
     ) -> tuple[list[Array], Array]:
-        """Return the next state, and the bits of its problems."""
+        """Return the next state, and the bits of the batch's errors and of the problems."""
         feedback = Feedback(batch, decided, clock[1].astype(int))
         key = _key(clock, _UPDATES, clock[2])
-        state, problems = self._policy(numbers).update(self.state(leaves), feedback, key)
-        return to_leaves(state), self.findings.bits(problems)
+        policy = self._policy(numbers)
+        state, problems = policy.update(self.state(leaves), feedback, key)
+        errors = self.findings.bits(policy.objections(batch))
+        return to_leaves(state), jnp.stack([errors, self.findings.bits(problems)])
 
     def _decide(
         self,
         pick: int,
         draws: int,
+        requests: int,
         numbers: list[Any],
         leaves: list[Any],
         clock: Array,
-        order: Array,
         menu: Menu,
         context: Any,
         way: Way,
@@ -150,15 +152,15 @@ class Kernels:
             bits = self.findings.bits(policy.objections(offer)) | self.findings.bits(unfit)
             return jnp.concatenate([position, propensity, point, bits[None]])
 
-        return in_batches(decide, order, max(draws, 1) * _size(menu, context))
+        return in_batches(decide, jnp.arange(requests), max(draws, 1) * _size(menu, context))
 
     def _chances(
         self,
         draws: int,
+        requests: int,
         numbers: list[Any],
         leaves: list[Any],
         clock: Array,
-        order: Array,
         menu: Menu,
         context: Any,
     ) -> tuple[Array, Array]:
@@ -175,7 +177,7 @@ class Kernels:
             even = offer.eligible / offer.eligible.sum()
             return (1 - share) * tally + share * even, self.findings.bits(policy.objections(offer))
 
-        return in_batches(chances, order, draws * _size(menu, context))
+        return in_batches(chances, jnp.arange(requests), draws * _size(menu, context))
 
 
 _INELIGIBLE = "The policy chose an arm that is not eligible. Have it choose by offer.maximise."

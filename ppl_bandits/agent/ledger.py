@@ -91,6 +91,13 @@ class Ledger:
         for row in range(start, stop, size) if timed else ():
             heapq.heappush(self.deadlines, (columns["time"], row))
 
+    def add_one(self, id: Any, record: tuple[Any, ...]) -> None:
+        """Open a decision of one row, with no deadline."""
+        if len(self.ids) == len(self.table):
+            self._make_room(1)
+        self.table[len(self.ids)], self.open[id] = record, len(self.ids)
+        self.ids.append(id)
+
     def _make_room(self, needed: int) -> None:
         rows = self.rows
         if not self.keep_log:
@@ -101,7 +108,7 @@ class Ledger:
             self.ready = [moved_to[row] for row in self.ready]
             self.deadlines = [(time, moved_to[row]) for time, row in self.deadlines]
         self.table = np.zeros(max(2 * len(rows) + needed, 1024), self.table.dtype)
-        self.table[: len(rows)] = rows
+        self.table[: len(rows)].view(np.uint8)[:] = rows.view(np.uint8)  # not field by field
 
     def offer(self, arms: NDArray[Any], features: Any) -> int:
         """Return the number under which the log knows these candidates."""

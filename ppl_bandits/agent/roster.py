@@ -94,6 +94,25 @@ class Roster:
         arm = self.slots(self.slot_of)[None]
         return Menu(arm, np.ones(arm.shape, bool), take(self.features, arm))
 
+    @functools.cached_property
+    def _everything_on_device(self) -> Menu:
+        menu: Menu = jax.device_put(self._everything)
+        return menu
+
+    def is_everything(self, menu: Menu) -> bool:
+        """Tell whether `menu` is that of a request which names no arms and no features."""
+        return menu is self._everything
+
+    def on_device(self, menu: Menu) -> Menu:
+        """Return `menu`, already on JAX's device if it is the usual one."""
+        return self._everything_on_device if menu is self._everything else menu
+
+    @functools.cached_property
+    def by_slot(self) -> pd.Index:
+        """The names, to look many up at once."""
+        index: pd.Index = pd.Index(self.names)
+        return index
+
     def menu(self, eligible: Any, features: Any, categories: Categories, *, many: bool) -> Menu:
         """Lay out the candidates of one request, or of `many`."""
         menu = self._everything if eligible is None else self._some(eligible, many)
@@ -128,7 +147,7 @@ class Roster:
             )
         count_rows("features", given)
         place = np.arange(menu.arm.shape[1]) * menu.eligible[0]
-        return menu._replace(features=take(given, (slice(None), place)))
+        return menu._replace(features=jax.tree.map(lambda x: x.take(place, 1), given))
 
     def _some(self, eligible: Any, many: bool) -> Menu:
         eligible = sorted(eligible, key=str) if isinstance(eligible, set | frozenset) else eligible
@@ -139,7 +158,9 @@ class Roster:
         if not sizes.all():
             raise ValueError("There is no eligible arm. List at least one, or leave eligible out.")
         # Sizes are rounded up, so that few of them need compiling.
-        width = min(max(16, 1 << int(sizes.max() - 1).bit_length()), len(self.slot_of))
+        most = int(sizes.max())
+        step = max(16, 1 << (most - 1).bit_length()) // (1 if most <= 1024 else 4)
+        width = min(-(-most // step) * step, len(self.slot_of))
         real = np.arange(width) < sizes[:, None]
         arm = np.concatenate(pools)[(sizes.cumsum() - sizes)[:, None] + np.arange(width) * real]
         return Menu(arm, real, take(self.features, arm))
@@ -156,7 +177,7 @@ class Roster:
 
     @functools.cached_property
     def _index(self) -> pd.Index:
-        return pd.Index(list(self.slot_of))
+        return self.by_slot[self._everything.arm[0]]
 
     def _numbered(self, names: NDArray[Any]) -> NDArray[np.int64] | None:
         """Look up many numbers at once; None if any is unknown or repeated."""

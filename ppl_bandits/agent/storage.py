@@ -170,4 +170,4 @@ def _brain_in(core: Core, saved: dict[str, Any]) -> Brain:
         )
     leaves = [jax.numpy.asarray(state[name], x.dtype) for name, x in wanted.items()]
     brain = Brain.of(policy, task, kernels_for(policy, template)[0].state(leaves))
-    return dataclasses.replace(brain, problems=tuple(Problem(*p) for p in saved["problems"]))
+    return brain._replace(problems=tuple(Problem(*p) for p in saved["problems"]))

@@ -11,6 +11,7 @@ from jax import Array
 
 from ppl_bandits.agent.brain import Brain, learner_of
 from ppl_bandits.agent.core import Core, Request
+from ppl_bandits.agent.deciding import Decided
 from ppl_bandits.agent.ledger import HELD, READY, unflatten_rewards
 from ppl_bandits.fitting.posterior import Fitted, Posterior
 from ppl_bandits.inference.history import histories
@@ -20,6 +21,7 @@ from ppl_bandits.numerics.batching import in_batches, take
 from ppl_bandits.policies.learner import Learner
 from ppl_bandits.rounds import Candidates, Rows
 
+_DECISION_COLUMNS = pd.Index(["id", "arm", "propensity"])
 _SUMMARY_DRAWS = 10_000
 _SUMMARY_NUMBERS = 2**24  # with very many arms, fewer draws are taken
 
@@ -70,6 +72,16 @@ def summary(core: Core, request: Request) -> pd.DataFrame:
         "expected_loss": loss.mean(0),
     }
     return pd.DataFrame(columns, pd.Index([core.roster.names[slot] for slot in arm], name="arm"))
+
+
+def decisions(core: Core, made: Decided, index: pd.Index | None) -> pd.DataFrame:
+    """Return single decisions as a table."""
+    numbered = isinstance(made.ids, range)
+    ids = np.arange(made.ids[0], made.ids[-1] + 1) if numbered else made.ids
+    columns = ids, core.roster.by_slot.take(made.arm[:, 0]), made.propensity[:, 0].copy()
+    table = pd.DataFrame(dict(enumerate(columns)), index, copy=False)
+    table.columns = _DECISION_COLUMNS.view()  # building text labels costs more than the rest
+    return table
 
 
 def log(core: Core, site: str | None) -> Log:

@@ -1,6 +1,8 @@
 """Gaussian posteriors over the unconstrained latents, and the scoring that they allow."""
 
 import abc
+import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -107,8 +109,17 @@ class BlockGaussian(Gaussian):
         return self.blocks.join(self.mean), jax.vmap(self.blocks.join)(columns).T
 
     def scorer(self, model: Model, key: Array, scale: Array | float) -> Score:
-        """Value rows under `draw(key, scale)`, drawing only their blocks if they are few."""
+        """Value a round's rows under one draw, of no more numbers than they depend on."""
         blocks, everything = self.blocks, super().scorer(model, key, scale)
+        variable = structure(model).value_predictor
+        # Without features, a round reads each arm's block along one direction only.
+        if (
+            min(blocks.count, blocks.size) > 1
+            and variable is not None
+            and math.prod(model.graph.shapes[variable]) == 1
+            and model.inputs.row.features is None
+        ):
+            return functools.partial(self._through_predictors, model, variable, key, scale)
 
         def value(row: Rows) -> Array:
             mean, root = self.block(row.arm)
@@ -120,6 +131,14 @@ class BlockGaussian(Gaussian):
             return jax.vmap(value)(rows) if few else everything(rows)
 
         return score
+
+    def _through_predictors(
+        self, model: Model, variable: int, key: Array, scale: Array | float, rows: Rows
+    ) -> Array:
+        mean, sd = jax.vmap(functools.partial(self.moments, model, variable))(rows)
+        drawn = mean + scale * sd * random.normal_at(key, rows.arm)
+        drawn = drawn.reshape(-1, *model.graph.shapes[variable])
+        return jax.vmap(lambda x, row: model.row_value({variable: x}, row))(drawn, rows)
 
     def moments(self, model: Model, variable: int, row: Rows) -> tuple[Array, Array]:
         """Return the mean and sd of one number in the graph, linearised at the mean."""

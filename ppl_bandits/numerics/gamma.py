@@ -1,11 +1,13 @@
 """Exact Gamma, Beta and Dirichlet draws, by rejection over whole arrays."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.batching import flattened, rarely
+from ppl_bandits.numerics.batching import flattened, max_over_runs
 
 
 def _log_acceptance(y: Array) -> Array:
@@ -32,41 +34,54 @@ def _accepted(counter: Array, d: Array) -> Array:
     return jax.lax.while_loop(lambda carry: (carry[1] == -jnp.inf).any(), attempt, start)[1]
 
 
-def _gamma_parts(key: Array, index: Array, shape: Array) -> tuple[Array, Array]:
-    """Draw Gamma(shape, 1) as `body * exp(log_factor)`, so that tiny draws keep their ratios.
+def _gamma(
+    key: Array, index: Array, shape: Array, combine: Callable[[Array, Array], Array]
+) -> Array:
+    """Draw Gamma(shape, 1) as `body * exp(log_factor)`, and return `combine` of the two.
 
-    A shape below 1 draws at shape + 1 and takes the factor U ** (1 / shape).
+    A shape below 1 draws at shape + 1 and takes the factor U ** (1 / shape), as a logarithm so
+    that tiny draws keep their ratios. Without one, the factor is a constant that folds away.
     """
     counter, d = random.counters(key, index), jnp.where(shape < 1, shape + 1, shape) - 1 / 3
-    y = _accepted(counter, d.astype(jnp.float32)).astype(jnp.float64)
+    y = _accepted(counter, d.astype(jnp.float32))
 
-    def log_factor() -> Array:
-        log_uniform = jnp.log(random.low_uniform(random.scramble(counter))).astype(jnp.float64)
-        return jnp.where(shape < 1, log_uniform / shape, 0.0)
+    def finish(small: bool) -> Array:
+        log_factor = jnp.zeros(y.shape)
+        if small:
+            log_uniform = jnp.log(random.low_uniform(random.scramble(counter))).astype(jnp.float64)
+            log_factor = jnp.where(shape < 1, log_uniform / shape, log_factor)
+        return combine(d * (1 + y.astype(jnp.float64)) ** 3, log_factor)
 
-    return d * (1 + y) ** 3, rarely((shape < 1).any(), log_factor, jnp.zeros_like(y))
+    drawn: Array = jax.lax.cond(
+        max_over_runs(shape < 1), lambda: finish(True), lambda: finish(False)
+    )
+    return drawn
 
 
 def gamma_at(key: Array, index: Array, shape: Array) -> Array:
     """Draw Gamma(shape, 1) at the positions `index`."""
-    body, log_factor = _gamma_parts(key, index, shape)
-    return body * jnp.exp(log_factor)
+    return _gamma(key, index, shape, lambda body, log_factor: body * jnp.exp(log_factor))
 
 
 def log_gamma_at(key: Array, index: Array, shape: Array) -> Array:
     """Draw the logarithm of Gamma(shape, 1) at the positions `index`."""
-    body, log_factor = _gamma_parts(key, index, shape)
-    return jnp.log(body) + log_factor
+    return _gamma(key, index, shape, lambda body, log_factor: jnp.log(body) + log_factor)
 
 
 def beta_at(key: Array, index: Array, a: Array, b: Array) -> Array:
     """Draw Beta(a, b) at the positions `index`."""
-    body, log_factor = _gamma_parts(key, jnp.stack([2 * index, 2 * index + 1]), jnp.stack([a, b]))
-    return body[0] / (body[0] + body[1] * jnp.exp(log_factor[1] - log_factor[0]))
+
+    def share(body: Array, log_factor: Array) -> Array:
+        return body[0] / (body[0] + body[1] * jnp.exp(log_factor[1] - log_factor[0]))
+
+    return _gamma(key, jnp.stack([2 * index, 2 * index + 1]), jnp.stack([a, b]), share)
 
 
 def dirichlet_at(key: Array, index: Array, concentration: Array) -> Array:
     """Draw a Dirichlet over the last axis, at the positions `index`."""
-    body, log_factor = _gamma_parts(key, index, concentration)
-    parts = body * jnp.exp(log_factor - log_factor.max(-1, keepdims=True))
-    return parts / parts.sum(-1, keepdims=True)
+
+    def shares(body: Array, log_factor: Array) -> Array:
+        parts = body * jnp.exp(log_factor - log_factor.max(-1, keepdims=True))
+        return parts / parts.sum(-1, keepdims=True)
+
+    return _gamma(key, index, concentration, shares)
