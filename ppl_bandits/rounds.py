@@ -34,7 +34,7 @@ class Batch(NamedTuple):
 
 
 Score = Callable[[Rows], Array]
-"""Gives a number `[rows]` to any rows, all under the same posterior draw."""
+"""Gives a number `[rows]` to any rows with the round's context, all under one posterior draw."""
 
 
 class Choice(NamedTuple):

@@ -112,7 +112,8 @@ def test_hyperparameters_can_be_learnt():
     model = functools.partial(
         pb.models.hilbert_gp_per_arm, noise=dist.LogNormal(0, 1), length=dist.LogNormal(-1, 0.3)
     )
-    noise = pb.fit(model, pb.NUTS(num_samples=2500), num_arms=1, **data).sample(1000)["noise"]
+    method = pb.NUTS(num_samples=2500, dense_mass=False)  # the ridge of length and weights curves
+    noise = pb.fit(model, method, num_arms=1, **data).sample(1000)["noise"]
     assert abs(noise.mean() - 0.3) < 4 * noise.std() < 0.1
 
 
