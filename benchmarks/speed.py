@@ -11,7 +11,7 @@ import numpy as np
 import players
 import user_models
 from timing import Cost, Trial, measure
-from trials import ENVS, batched, live, numba_loop, numpyro_round, simulated
+from trials import ENVS, batched, live, numba_loop, numpyro_padded, numpyro_round, simulated
 
 import ppl_bandits as pb
 
@@ -38,8 +38,9 @@ def races() -> Iterator[tuple[str, dict[str, Trial], list[tuple[str, str, float]
     trials = {
         work: simulated(env, pb.Thompson(user_models.shared_logistic, pb.NUTS()), 1000, 2),
         "MCMC.run": numpyro_round,
+        "MCMC.run, padded": numpyro_padded,
     }
-    yield "nuts", trials, [(work, "MCMC.run", 500)]
+    yield "nuts", trials, [(work, "MCMC.run", 500), (work, "MCMC.run, padded", 0)]
 
     for model in policies:
         work, tallied = f"live {model}", f"live {model}, propensities"
@@ -94,7 +95,7 @@ def main() -> None:
         for work, peer, target in rows:
             ours, theirs = costs[work], costs[peer]
             ratio = theirs.seconds / ours.seconds
-            verdict = f"{target}" if ratio >= target else f"{target}, missed"
+            verdict = f"{target or 'none'}" if ratio >= target else f"{target}, missed"
             cells = [
                 work,
                 peer,

@@ -11,6 +11,7 @@ import timing
 import user_models
 from numpyro.infer import MCMC, NUTS
 from players import ARMS, DIM, Player
+from scipy.special import expit
 from timing import RATES, Trial
 
 import ppl_bandits as pb
@@ -87,4 +88,28 @@ def numpyro_round(seed: int) -> tuple[float, Any]:
     return time.perf_counter() - began, []
 
 
-_MCMC = MCMC(NUTS(user_models.shared_logistic), num_warmup=150, num_samples=4, progress_bar=False)
+_SETTINGS = {"num_warmup": 150, "num_samples": 4, "progress_bar": False}
+_MCMC = MCMC(NUTS(user_models.shared_logistic), **_SETTINGS)
+
+
+@jax.jit
+def _padded_draw(key: jax.Array, x: jax.Array, y: jax.Array) -> jax.Array:
+    sampler = MCMC(NUTS(user_models.shared_logistic), **_SETTINGS)
+    sampler.run(key, x, y)
+    return sampler.get_samples()["w"][-1]
+
+
+def numpyro_padded(seed: int) -> tuple[float, Any]:
+    """Time a round of a whole run of `MCMC.run`, which rows of zeros spare from recompiling."""
+    rng, steps = np.random.default_rng(seed), 1000
+    weights, offers = (
+        v / np.linalg.norm(v, axis=-1, keepdims=True)
+        for v in (rng.normal(size=10), rng.normal(size=(steps, ARMS, 10)))
+    )
+    x, y, arms, began = np.zeros((steps, 10)), np.zeros(steps), [], time.perf_counter()
+    for step, key in enumerate(jax.random.split(jax.random.key(seed), steps)):
+        drawn = np.asarray(_padded_draw(key, x, y))
+        arms.append((offers[step] @ drawn).argmax())
+        x[step] = offers[step, arms[-1]]
+        y[step] = rng.random() < expit(x[step] @ weights)
+    return (time.perf_counter() - began) / steps, [timing.regret(expit(offers @ weights), arms)]

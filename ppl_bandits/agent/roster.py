@@ -177,7 +177,7 @@ class Roster:
 
     @functools.cached_property
     def _index(self) -> pd.Index:
-        return self.by_slot[self._everything.arm[0]]
+        return self.by_slot.take(self._everything.arm[0])
 
     def _numbered(self, names: NDArray[Any]) -> NDArray[np.int64] | None:
         """Look up many numbers at once; None if any is unknown or repeated."""
