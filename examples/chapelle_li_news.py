@@ -8,6 +8,7 @@ Each article has its own logistic weights, learnt by online diagonal Laplace (Al
 
 import functools
 
+import jax
 import matplotlib.pyplot as plt
 import numpy as np
 import numpyro
@@ -16,7 +17,7 @@ import pandas as pd
 import running
 from jax import Array
 from jax import numpy as jnp
-from scipy.special import expit
+from scipy.special import expit, logit
 
 import ppl_bandits as pb
 
@@ -59,12 +60,40 @@ def clicks(
     reward: Array | None = None,
     *,
     base: float,
+    levels: dict[str, int],
+    moments: dict[str, tuple[float, float]],
 ) -> None:
     """Weights for each article on the user's components and a constant, around the site's rate."""
-    x = jnp.column_stack([jnp.ones(len(arm)), *context.values()])
+    numbers = [(context[name] - mean) / unit for name, (mean, unit) in moments.items()]
+    texts = [jax.nn.one_hot(context[name], count) for name, count in levels.items()]
+    x = jnp.column_stack([jnp.ones(len(arm)), *numbers, *texts])
     with numpyro.plate("arm", num_arms):
         w = numpyro.sample("w", dist.Normal(jnp.zeros(x.shape[1]), 0.5).to_event(1))
     numpyro.sample("reward", dist.Bernoulli(logits=base + (w[arm] * x).sum(-1)), obs=reward)
+
+
+def replayed(log: pb.Log, context: list[str], quick: bool) -> pd.DataFrame:
+    """Replay each policy at each delay. Text is one-hot, and numbers are scaled to unit length."""
+    frame = log.to_frame()
+    if not 0 < (rate := frame["reward"].mean()) < 1:
+        raise ValueError("The log needs both clicks and views without one, as 1 and 0.")
+    levels = {name: len(found) for name, found in log.categories.items()}
+    numbers = frame[[name for name in context if name not in levels]].astype(float)
+    units = numbers.std().replace(0, 1) * numbers.shape[1] ** 0.5
+    moments = {name: (numbers[name].mean(), units[name]) for name in numbers}
+    model = functools.partial(clicks, base=logit(rate), levels=levels, moments=moments)
+    policies = {
+        "Thompson": pb.Thompson(model, ALGORITHM_3, scale=0.5),
+        "optimistic Thompson": pb.Thompson(model, ALGORITHM_3, scale=0.5, optimistic=True),
+        "UCB": pb.LinUCB(model, 1.0, ALGORITHM_3),
+        "ε-greedy": pb.EpsilonGreedy(model, 0.05, ALGORITHM_3),
+        "greedy": pb.Greedy(model, ALGORITHM_3),
+    }
+    if quick:
+        policies = {"Thompson": policies["Thompson"]}
+    delays = [10] if quick else [10, 30, 60]
+    tables = {d: pb.replay(policies, log, f"{d}min", runs=2).summary() for d in delays}
+    return pd.concat(tables, names=["minutes"])
 
 
 def main(arguments: list[str] | None = None) -> pd.DataFrame:
@@ -74,37 +103,21 @@ def main(arguments: list[str] | None = None) -> pd.DataFrame:
     for column in ("arm", "reward", "time"):
         parser.add_argument(f"--{column}", default=column)
     parser.add_argument("--eligible", help="the column that lists each row's pool")
-    parser.add_argument("--context", nargs="+", default=CONTEXT, help="numeric columns, centred")
+    parser.add_argument("--propensity", help="its column, if the choices were not uniform")
+    parser.add_argument("--context", nargs="+", help="the user's columns, numbers or text")
     options = parser.parse_args(arguments)
-    source = options.log or synthetic_log(*((40_000, 2) if options.quick else (1_500_000, 24)))
+    if not options.log:
+        options.log = synthetic_log(*((40_000, 2) if options.quick else (1_500_000, 24)))
+        options.context, options.eligible = CONTEXT, "pool"
+    elif not options.context:
+        parser.error("Name the columns that describe a user with --context.")
     try:
-        log = pb.read_log(
-            source,
-            options.arm,
-            options.reward,
-            None,
-            options.context,
-            time=options.time,
-            eligible=options.eligible if options.log else "pool",
-        )
+        columns = options.arm, options.reward, options.propensity, options.context
+        log = pb.read_log(options.log, *columns, time=options.time, eligible=options.eligible)
+        table = replayed(log, options.context, options.quick)
     except (OSError, ValueError) as error:
         parser.error(str(error))
-    rate = log.to_frame()["reward"].mean()
-    model = functools.partial(clicks, base=np.log(rate / (1 - rate)))
-    policies = {
-        "Thompson": pb.Thompson(model, ALGORITHM_3, scale=0.5),
-        "optimistic Thompson": pb.Thompson(model, ALGORITHM_3, scale=0.5, optimistic=True),
-        "UCB": pb.LinUCB(model, 1.0, ALGORITHM_3),
-        "ε-greedy": pb.EpsilonGreedy(model, 0.05, ALGORITHM_3),
-        "greedy": pb.Greedy(model, ALGORITHM_3),
-    }
-    if options.quick:
-        policies = {"Thompson": policies["Thompson"]}
-    delays = [10] if options.quick else [10, 30, 60]
-    table = pd.concat(
-        {d: pb.replay(policies, log, f"{d}min", runs=2).summary() for d in delays},
-        names=["minutes"],
-    )
+    delays = table.index.unique("minutes")
     table = table[["relative"]].assign(
         plus_minus=table["relative"] * (table["high"] / table["mean"] - 1)
     )

@@ -20,8 +20,8 @@ def hash_features(
     """Turn categorical columns into indices `[rows, terms]`, for `w[features].sum(-1)`.
 
     An index is the 64-bit BLAKE2b hash of the term's column names and values as text, modulo
-    `num_weights`. It is the same in every process and release. 7, 7.0 and "7" hash alike, and a
-    missing value is a category of its own.
+    `num_weights`. It is the same in every process and release. 7, 7.0 and "7" hash alike, as do
+    True and 1. A missing value is a category of its own.
 
     Parameters
     ----------
@@ -39,19 +39,25 @@ def hash_features(
     >>> pb.hash_features(ads, [(), "ad", ("ad", "site")]).shape
     (2, 3)
     """
-    size, frame = check_integer("num_weights", num_weights), pd.DataFrame(table)
+    size, frame = check_integer("num_weights", num_weights), _frame(table)
     if isinstance(terms, str) or not len(terms):
         raise ValueError(f"terms must be a list such as ['ad', ('ad', 'site')], but got {terms!r}.")
     indices = []
     for term in terms:
-        names = sorted([term] if isinstance(term, str) else term)
+        listed: Any = term if pd.api.types.is_list_like(term) else [term]
+        names = sorted(listed, key=str)
         row_code, texts = np.zeros(len(frame), np.int64), []
         for name in names:
             if list(frame.columns).count(name) != 1:
                 raise ValueError(
                     f"The table needs one column {name!r}, but has {list(frame.columns)}."
                 )
-            codes, values = pd.factorize(frame[name], use_na_sentinel=False)
+            try:
+                codes, values = pd.factorize(frame[name], use_na_sentinel=False)
+            except TypeError as error:
+                raise ValueError(
+                    f"The column {name!r} holds lists or arrays. Give each cell one number or text."
+                ) from error
             texts.append((str(name), codes, [_text(value) for value in values.tolist()]))
             row_code = pd.factorize(row_code * len(values) + codes)[0]
         first = np.unique(row_code, return_index=True)[1]
@@ -60,10 +66,21 @@ def hash_features(
     return np.stack(indices, -1)
 
 
+def _frame(table: pd.DataFrame | Mapping[str, Any]) -> pd.DataFrame:
+    if not isinstance(table, Mapping):
+        return pd.DataFrame(table)
+    if not any(map(pd.api.types.is_list_like, table.values())):
+        return pd.DataFrame([table])
+    # As objects, long ids are not rounded to floats by a missing value beside them.
+    return pd.DataFrame(dict(table), dtype=object)
+
+
 def _text(value: Any) -> str | None:
     if pd.isna(value):
         return None
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+    if isinstance(value, bool | np.bool_ | float | np.floating):
+        value = int(value) if float(value).is_integer() else float(value)
+    return str(value)
 
 
 def _hash(key: Any) -> int:

@@ -1,7 +1,7 @@
 """Quantities from the theory of bandits."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,12 +11,15 @@ from scipy.special import rel_entr
 
 from ppl_bandits.numerics.arguments import check_integer, check_number
 
+_TIE = 1e-7  # at a smaller gap, rounding swamps the divergence
+
 
 def lai_robbins(rates: Any, horizon: Any) -> Any:
     """Return Lai and Robbins's (1985) lower bound on the regret of a Bernoulli bandit.
 
-    It is ln(horizon) * sum((best - p) / KL(p, best)) over the rates p below the best. The bound
-    is asymptotic, so compare slopes in ln(horizon), not levels. `horizon` may be an array.
+    It is ln(horizon) * sum((best - p) / KL(p, best)) over the rates p more than 1e-7 below the
+    best. The bound is asymptotic, so compare slopes in ln(horizon), not levels. `horizon` may be
+    an array.
 
     Examples
     --------
@@ -24,14 +27,17 @@ def lai_robbins(rates: Any, horizon: Any) -> Any:
     >>> round(float(pb.lai_robbins([0.5] + [0.4] * 9, math.e)), 1)
     44.7
     """
-    p, steps = np.asarray(rates, float), np.asarray(horizon, float)
+    p, steps = (
+        np.asarray([] if isinstance(rates, Mapping) else rates, float),
+        np.asarray(horizon, float),
+    )
     if p.ndim != 1 or not p.size or not ((p >= 0) & (p <= 1)).all():
         raise ValueError(
             f"rates must list a probability from 0 to 1 for each arm, but got {rates!r}."
         )
     if not (steps >= 1).all():
         raise ValueError(f"horizon must be at least 1, but got {horizon!r}.")
-    best, worse = p.max(), p[p < p.max()]
+    best, worse = p.max(), p[p < p.max() - _TIE]
     divergence = rel_entr(worse, best) + rel_entr(1 - worse, 1 - best)
     return np.log(steps) * ((best - worse) / divergence).sum()
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ppl_bandits.inference.auto import recommend
-from ppl_bandits.inference.laplace import Laplace
+from ppl_bandits.inference.laplace import Laplace, late_indexing
 from ppl_bandits.modeling.conjugacy import Regression
 from ppl_bandits.modeling.data import read_data
 from ppl_bandits.modeling.model import Model
@@ -75,6 +75,10 @@ def _lines(model: Model) -> list[str]:
     online = isinstance(method, Laplace) and method.online
     options = "covariance='diagonal', online=True" if online else ""
     lines.append(f"Auto uses {method.name}({options}).")
+    if online and proved.conjugate is not None:
+        lines.append("The exact posterior's covariance would be too large.")
+    if online and (obstacle := late_indexing(model)):
+        lines.append(f"It will be refused. {obstacle}")
     return lines + (
         [f"It can be fitted but not played. {model.unscorable}"] if model.unscorable else []
     )

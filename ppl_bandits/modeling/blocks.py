@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
+from ppl_bandits.modeling.bounds import lookup_nodes
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.program import pack, unpack
 from ppl_bandits.rounds import Rows
@@ -33,6 +34,15 @@ class Cut:
         crossing = sorted(model.graph.needed(wanted, copies)[1] & copies)
         self._parts: dict[Any, tuple[int, ...]] = {v: model.graph.shapes[v] for v in crossing}
         self.size = sum(map(math.prod, self._parts.values()))
+        self.indexed_late = max(
+            (
+                math.prod(model.graph.shapes[node.inputs[0]])
+                for node in lookup_nodes(model.graph, wanted)
+                if labels[node.inputs[0]].sites and not labels[node.outputs[0]].copy
+            ),
+            default=0,
+        )
+        """The size of the largest array that is indexed beyond the cut, and so crosses it whole."""
         row = model.inputs.row
         self._by_inputs = not model.graph.depends(crossing, model.inputs.reward)
         self.by_arm_alone = self._by_inputs and not model.graph.depends(

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl_bandits.modeling.graph import Graph, Traced, assign
+from ppl_bandits.modeling.graph import Graph, Node, Traced, assign
 
 Lookup = tuple[int, Any]
 """An index variable, and the largest value that it may take."""
@@ -16,10 +16,8 @@ Lookup = tuple[int, Any]
 def lookups(graph: Graph, wanted: Any) -> list[Lookup]:
     """Return the lookups on the way to the variables `wanted`."""
     found: list[Lookup] = []
-    for node in graph.needed(wanted)[0]:
+    for node in lookup_nodes(graph, wanted):
         name, params = node.primitive.name, node.params
-        if name not in ("gather", "dynamic_slice"):
-            continue
         limits = np.subtract(graph.shapes[node.inputs[0]], params["slice_sizes"])
         if name == "dynamic_slice":
             found += zip(node.inputs[1:], limits, strict=True)
@@ -28,6 +26,11 @@ def lookups(graph: Graph, wanted: Any) -> list[Lookup]:
                 (node.inputs[1], limits[list(params["dimension_numbers"].start_index_map)])
             )
     return found
+
+
+def lookup_nodes(graph: Graph, wanted: Any) -> list[Node]:
+    """Return the operations that index an array on the way to the variables `wanted`."""
+    return [n for n in graph.needed(wanted)[0] if n.primitive.name in ("gather", "dynamic_slice")]
 
 
 def inside(found: list[Lookup], indices: list[Array]) -> Array:

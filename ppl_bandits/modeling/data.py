@@ -178,8 +178,8 @@ def check_batch(model: Model, batch: Batch, origin: str) -> None:
         )
     if (bad := real & ~inside).any():
         row = int(bad.argmax())
+        arm = f" (arm {batch.rows.arm[row]})" if model.num_arms else ""
         raise ValueError(
-            f"An index {origin or f'in row {row}'} (arm {batch.rows.arm[row]}) is out of range "
-            "for an array in the model. Size the model's arrays by num_arms, and by the "
-            "largest index in context or features."
+            f"An index {origin or f'in row {row}'}{arm} is out of range for an array in the model. "
+            "Size the model's arrays by num_arms, and by the largest index in context or features."
         )

@@ -101,11 +101,15 @@ def hashed_logistic(
     prior_sd: ArrayLike = 1.0,
     offset: ArrayLike = 0.0,
 ) -> None:
-    """Rewards of 0 or 1 with log odds `offset + weights[features].sum(-1)`, for hashed indices."""
+    """Rewards of 0 or 1 with log odds `offset + weights[features].sum(-1)`, for hashed indices.
+
+    Pad a row that has fewer indices with -1, which adds nothing.
+    """
     weights = jnp.asarray(
         numpyro.sample("weights", dist.Normal(0.0, prior_sd).expand((num_weights,)))
     )
-    numpyro.sample("reward", dist.Bernoulli(logits=offset + weights[features].sum(-1)), obs=reward)
+    logits = offset + jnp.where(features == -1, 0.0, weights[features]).sum(-1)
+    numpyro.sample("reward", dist.Bernoulli(logits=logits), obs=reward)
 
 
 def as_matrix(inputs: Array | dict[str, Array]) -> Array:

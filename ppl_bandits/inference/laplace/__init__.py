@@ -3,7 +3,7 @@
 import equinox as eqx
 
 from ppl_bandits.inference.base import Inference, Selector
-from ppl_bandits.inference.gaussian import check_size
+from ppl_bandits.inference.gaussian import MAX_BLOCK, check_size, fits_in_memory
 from ppl_bandits.inference.laplace.dense import DenseLaplace
 from ppl_bandits.inference.laplace.sparse import SparseLaplace
 from ppl_bandits.inference.plan import Plan
@@ -41,7 +41,30 @@ class Laplace(Selector):
     def prepare(self, model: Model, plan: Plan) -> Inference:
         """Return the cheapest implementation that the model's structure allows."""
         proved, diagonal = structure(model), self.covariance == "diagonal"
-        if diagonal and self.online and proved.independent_normal and proved.predictor is not None:
-            return SparseLaplace(self.max_steps, self.tolerance)
+        if diagonal and self.online:
+            if obstacle := late_indexing(model):
+                raise ValueError(obstacle)
+            if proved.independent_normal and proved.predictor is not None:
+                return SparseLaplace(self.max_steps, self.tolerance)
+            if not fits_in_memory(proved.blocks):
+                raise ValueError(
+                    f"With {model.dim:,} latents, diagonal Laplace needs fixed, independent Normal "
+                    "priors and a log-concave likelihood of one affine number, such as "
+                    "Bernoulli(logits=w[features].sum(-1)), which was not proved. Write the model "
+                    "in that form, or use SVI(guide='meanfield')."
+                )
         check_size(proved.blocks, "Laplace")
         return DenseLaplace(diagonal, self.online, self.max_steps, self.tolerance)
+
+
+def late_indexing(model: Model) -> str:
+    """Return why each row would cost as much as all the weights, or "" if it would not."""
+    size = structure(model).cut.indexed_late
+    if size <= MAX_BLOCK:
+        return ""
+    return (
+        f"The model computes on an array of {size:,} weights before it indexes them, or fills in "
+        f"missing ones, so every row would touch them all; the limit for that is {MAX_BLOCK:,}. "
+        "Index the latent first: write 0.2 * w[features] for (0.2 * w)[features], and pad with "
+        "jnp.where(features >= 0, w[features], 0)."
+    )
