@@ -20,7 +20,7 @@ class Predictor(eqx.Module):
     """An online regressor: an immutable description with pure functions over its state.
 
     A `row` has `arm`, `context` and `features`, with no leading axis. The methods are traced by
-    JAX in float64.
+    JAX in float64, which clamps an index out of range: size any state by all the arms to come.
     """
 
     @abc.abstractmethod

@@ -46,7 +46,7 @@ class Choice(NamedTuple):
 
     rows: Rows
     position: Array
-    blind: Array
+    blind: Any = False
 
 
 class Offer(eqx.Module):
@@ -172,8 +172,9 @@ Problems = dict[Problem, Array]
 
 
 BLIND = Problem(
-    "The model gave a value of NaN, so some decisions were made at random. Check it for a "
-    "division by zero, an overflow, or the logarithm or root of a negative number.",
+    "The model or a set's worth gave a value of NaN, so some decisions were made at random. Check "
+    "for a division by zero, an overflow, the logarithm or root of a negative number, an input "
+    "past hilbert_gp's boundary, or an index out of range in the worth.",
     failed=True,
 )
 

@@ -211,3 +211,26 @@ def test_an_agent_fills_a_slate_by_a_users_worth():
     assert (slate.arms, slate.propensities) == (["a", "d"], [1, 1])
     with pytest.raises(ValueError, match="as many eligible"):
         agent.choose_slate(3, eligible=["a", "b"], worth=best_of_each_kind)
+
+
+@pytest.mark.parametrize(
+    ("link", "corner"),
+    [
+        (jax.nn.sigmoid, [0, 1000]),
+        (jnp.tanh, [0, 1000]),
+        (lambda x: 1 - jax.nn.sigmoid(-x), [0, 1000]),
+        (lambda x: jnp.exp(x) * -2.0, [2000, 0]),
+        (lambda x: jax.scipy.special.erfc(x) / -2.0, [0, 1000]),
+    ],
+)
+def test_a_saturated_link_does_not_hide_the_best_corner(link, corner, float64):
+    offer = pb.extend.Region(pb.sets.Box([0, 0], [2000, 1000]))
+    for key in jax.random.split(jax.random.key(0), 4):
+        choice = offer.maximise(lambda rows: link(rows.features @ jnp.array([-2.0, 1.0])), key)
+        assert choice.rows.features[0].tolist() == corner
+
+
+def test_a_large_budget_is_not_taken_for_empty(float64):
+    budget = pb.sets.Polytope(-np.eye(3), np.zeros(3), [[1, 1, 1], [1, -2, 0]], [3e9, 0])
+    best = jax.tree.map(jnp.asarray, budget).furthest(jnp.array([1.0, 0, 0]))
+    np.testing.assert_allclose(best, [2e9, 1e9, 0], atol=1e-3)

@@ -1,6 +1,7 @@
 """Executors, resuming, saved results and requests that cannot fit."""
 
 import contextlib
+import importlib
 import multiprocessing
 import os
 import pathlib
@@ -124,7 +125,14 @@ def test_format_1_opens():
 def test_a_damaged_or_newer_file_is_refused(tmp_path):
     path, content = tmp_path / "result.nc", FIXTURE.read_bytes()
     number = pb.Result.load(FIXTURE).regret.values[0, 0].tobytes()
-    for damaged in (content[:5000], b"regret", content.replace(number, bytes(len(number)))):
+    steps = np.arange(1, 21).tobytes()
+    for damaged in (
+        content[:5000],
+        b"regret",
+        content.replace(number, bytes(len(number))),
+        content.replace(steps, np.arange(2, 22).tobytes()),
+        content.replace(b"doubtful", b"doubtfal"),
+    ):
         path.write_bytes(damaged)
         with pytest.raises(ValueError, match="damaged"):
             pb.Result.load(path)
@@ -158,8 +166,42 @@ def test_executors_and_work_that_cannot_serve_are_refused():
         (pb.Thompson(pb.models.bernoulli, pb.NUTS()), {"horizon": 10**10}, "online method"),
         (THOMPSON, {"horizon": 10**10, "delay": 10**9}, "Lower update_every or delay"),
         (THOMPSON, {"runs": 10**9}, "several calls"),
+        (
+            pb.Thompson(pb.models.bernoulli, pb.NUTS()),
+            {"horizon": 10**12, "delay": dist.Geometric(0.2)},
+            "online method",
+        ),
+        (pb.Uniform(), {"env": pb.envs.LinearGaussian(10**9, 1000, shared=True)}, "fewer arms"),
+        (THOMPSON, {"folder": __file__}, "path of a folder"),
     ],
 )
 def test_what_cannot_fit_is_refused_at_once(policy, options, message):
     with pytest.raises(ValueError, match=message):
-        pb.simulate(COINS, policy, **options)
+        pb.simulate(**{"env": COINS, "policies": policy} | options)
+
+
+def test_a_worker_that_would_play_another_model_is_refused(tmp_path, monkeypatch):
+    (tmp_path / "shop.py").write_text(
+        "import ppl_bandits as pb\n"
+        "PRIOR = 1.0\n"
+        "def model(arm, num_arms, reward=None):\n"
+        "    pb.models.bernoulli(arm, num_arms, reward, alpha=PRIOR)\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    shop = importlib.import_module("shop")
+    sweep = COINS, pb.Thompson(shop.model), 100, 2
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        remote = pb.simulate(*sweep, delay=dist.Poisson(3.0), executor=pool, piece_runs=2)
+        local = pb.simulate(*sweep, delay=dist.Poisson(3.0))
+        xr.testing.assert_allclose(remote.regret, local.regret)
+        shop.PRIOR = 500.0
+        with pytest.raises(ValueError, match="import modules afresh"):
+            pb.simulate(*sweep, executor=pool)
+
+
+def test_more_runs_reuse_the_pieces_of_a_random_delay(tmp_path):
+    for runs in (1, 8):
+        pb.simulate(
+            COINS, pb.UCB(), 5000, runs, delay=dist.LogNormal(0, 1.5), folder=tmp_path, piece_runs=8
+        )
+    assert sorted(path.name[20:] for path in tmp_path.iterdir()) == ["-0-0.nc", "-1-7.nc"]

@@ -114,7 +114,8 @@ def decide(
     closing = ledger.due(when[0], settings.window) if settings.window is not None else []
     if len(ledger.open) - len(closing) + count > settings.max_pending:
         raise ValueError(
-            f"{len(ledger.open):,} decisions are pending, and the limit is "
+            f"{len(ledger.open):,} decisions are pending and {count:,} more are asked for, but the "
+            "limit is "
             f"{settings.max_pending:,}. "
             "Observe their rewards, set a window so that they close, or raise max_pending."
         )

@@ -15,6 +15,7 @@ from ppl_bandits.inference.history import histories
 from ppl_bandits.modeling.graph import Traced
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import in_batches, take
+from ppl_bandits.numerics.sharing import has_user_code
 from ppl_bandits.policies.base import Feedback, Policy
 from ppl_bandits.rounds import BLIND, Batch, Candidates, Findings
 from ppl_bandits.sets.convex import ConvexSet
@@ -45,7 +46,8 @@ def kernels_for(policy: Policy, state: Any) -> tuple["Kernels", list[Any]]:
     leaves = jax.tree.leaves(state)
     large = sum(leaf.size for leaf in leaves) > _DONATED_ABOVE and not histories(state)
     form = jax.tree.structure(state), tuple(map(_is_key, leaves)), large
-    return _kernels(
+    make = _kernels.__wrapped__ if has_user_code(policy) else _kernels
+    return make(
         layout, jax.tree.structure(static), tuple(jax.tree.leaves(static)), *form
     ), jax.device_put(numbers)
 

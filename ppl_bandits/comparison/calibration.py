@@ -24,6 +24,7 @@ from ppl_bandits.modeling.program import pack
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.arguments import check_integer, check_seed
 from ppl_bandits.numerics.precision import in_float64
+from ppl_bandits.numerics.sharing import jitted
 from ppl_bandits.rounds import Batch
 
 DRAWS = 199
@@ -119,7 +120,8 @@ def calibrate(
     example = jax.device_get(_simulated(generator, Batch(rows, None, weight), key)[1])
     plan = plan_for(example)
     prepared = inference.prepare(read, plan)
-    found = [_rank(generator, prepared, plan, example, k) for k in random.key_array(key, count)]
+    rank = jitted(_rank, prepared)
+    found = [rank(generator, prepared, plan, example, k) for k in random.key_array(key, count)]
     ranks, troubled = (np.array(part) for part in zip(*jax.device_get(found), strict=True))
     names = [*element_names(read.shapes), "log_likelihood"]
     off_centre = 200 * np.abs((ranks + 0.5) / (DRAWS + 1) - 0.5)
@@ -137,7 +139,6 @@ def _simulated(generator: Generator, design: Batch, key: Array) -> tuple[dict[st
     return truth, design._replace(reward=generator.rewards(truth, design.rows, key_rewards))
 
 
-@eqx.filter_jit
 def _rank(
     generator: Generator, inference: Inference, plan: Plan, design: Batch, key: Array
 ) -> tuple[Array, Array]:

@@ -25,6 +25,7 @@ from ppl_bandits.numerics import random
 from ppl_bandits.numerics.arguments import check_seed
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.numerics.precision import in_float64
+from ppl_bandits.numerics.sharing import kept_apart
 from ppl_bandits.rounds import Batch, Candidates, InferenceWarning, Rows
 
 REFERENCE = "reference"
@@ -120,6 +121,7 @@ def compare_posteriors(
     read, batch = read_data(model, data)
     offers, batch = _offers(read, batch, candidates), padded(batch)
     everything = {**methods, REFERENCE: choose_reference(read, reference)}
+    read = kept_apart(read, everything)
     prepared = {name: method.prepare(read, plan_for(batch)) for name, method in everything.items()}
     truth = fit_batch(read, prepared[REFERENCE], batch, key_reference)
     fits = {name: fit_batch(read, method, batch, key_method) for name, method in prepared.items()}

@@ -25,7 +25,7 @@ from ppl_bandits.numerics.batching import take
 from ppl_bandits.numerics.precision import in_float64, widened
 from ppl_bandits.rounds import Candidates, Offer, Rows
 from ppl_bandits.sets.convex import ConvexSet
-from ppl_bandits.sets.region import Region
+from ppl_bandits.sets.region import Region, check_set
 
 
 class FromModel(Environment):
@@ -69,7 +69,10 @@ class FromModel(Environment):
         features: Any = None,
     ) -> None:
         self.num_arms = count = check_integer("num_arms", num_arms)
-        points = jax.tree.map(np.array, features) if isinstance(features, ConvexSet) else None
+        points = None
+        if isinstance(features, ConvexSet):
+            check_set(features)
+            points = jax.tree.map(np.array, features)
         draw_context = _source("context", context)
         draw_features = _source("features", features if points is None else None)
 

@@ -15,7 +15,7 @@ from ppl_bandits.numerics import random
 from ppl_bandits.numerics.arguments import check_choice, integer_field, number_field
 from ppl_bandits.rounds import Candidates, Offer, Rows
 from ppl_bandits.sets.convex import ConvexSet
-from ppl_bandits.sets.region import Region
+from ppl_bandits.sets.region import Region, check_set
 
 
 class World(NamedTuple):
@@ -57,6 +57,7 @@ class _Linear(Environment):
         for name, shape in (("weights", per_arm[self.shared :]), ("features", per_arm)):
             given = getattr(self, name)
             if isinstance(given, ConvexSet):
+                check_set(given)
                 given, shape = given.center, (self.dim,)  # noqa: PLW2901
             if given is not None and given.shape != shape:
                 raise ValueError(

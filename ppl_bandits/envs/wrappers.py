@@ -10,7 +10,7 @@ from jax import Array
 from ppl_bandits.envs.base import Environment, check_environment
 from ppl_bandits.modeling.data import as_array
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.arguments import check_integer
+from ppl_bandits.numerics.arguments import check_integer, check_unlabelled
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.rounds import Batch, Candidates, Choice, Offer, Rows
 from ppl_bandits.sets.region import Region
@@ -97,6 +97,7 @@ class SideObservations(_Wrapper):
     most_neighbours: int
 
     def __init__(self, env: Environment, graph: Any) -> None:
+        check_unlabelled("graph", graph)
         self.env, edges, count = check_environment(env), as_array("graph", graph), env.num_arms
         if edges.shape != (count, count):
             raise ValueError(

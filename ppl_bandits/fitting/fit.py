@@ -20,6 +20,7 @@ from ppl_bandits.numerics import random
 from ppl_bandits.numerics.arguments import check_seed
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.numerics.precision import in_float64
+from ppl_bandits.numerics.sharing import kept_apart
 from ppl_bandits.rounds import Batch, InferenceWarning, Problems
 
 
@@ -83,7 +84,7 @@ def fit(
     check_inference(inference)
     key = random.key_from_seed(check_seed(seed))
     read, batch = read_data(model, data)
-    batch = padded(batch)
+    read, batch = kept_apart(read, inference), padded(batch)
     fitted = fit_batch(read, inference.prepare(read, plan_for(batch)), batch, key)
     for message in fitted.health.problems:
         warnings.warn(message, InferenceWarning, stacklevel=3)

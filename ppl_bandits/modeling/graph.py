@@ -15,6 +15,7 @@ import equinox as eqx
 import jax
 import numpy as np
 from jax.extend import core
+from numpy.typing import NDArray
 
 TRACING = threading.RLock()
 """Held while user code is traced: NumPyro's handlers share one stack among all threads."""
@@ -33,13 +34,14 @@ class Graph:
     """The operations of `function(*args)`, with calls inlined and repeated work merged.
 
     Variables are integers. `inputs` and `outputs` mirror the function's arguments and result.
-    An `open_ended` graph may close over tracers. It serves for proofs, and cannot be run.
+    An `open_ended` graph may close over tracers. It runs only under the trace that made it.
     """
 
     def __init__(self, function: Callable[..., Any], *args: Any, open_ended: bool = False) -> None:
         self.nodes: list[Node] = []
         self.shapes: list[tuple[int, ...]] = []
         self.constants: dict[int, Any] = {}
+        self._closed_over: dict[int, Any] = {}
         self._known: dict[Any, tuple[int, ...]] = {}
         self._open_ended = open_ended
         traced, self.result = (_trace_once if open_ended else trace)(function, *args)
@@ -49,7 +51,7 @@ class Graph:
         self.outputs: Any = jax.tree.unflatten(jax.tree.structure(self.result), outputs)
         self.arrays = {v: x for v, x in self.constants.items() if np.ndim(x) > 0}
         scalars = [x for v, x in self.constants.items() if v not in self.arrays]
-        nested = [] if open_ended else [x for n in self.nodes for x in _nested_constants(n.params)]
+        nested = [] if open_ended else [x for n in self.nodes for x in nested_constants(n.params)]
         self._form = (
             str(traced),
             jax.tree.structure((args, self.result)),
@@ -69,7 +71,9 @@ class Graph:
 
     def _constant(self, atom: Any, value: Any) -> int:
         if self._open_ended:
-            return self._variable(atom)
+            variable = self._variable(atom)
+            self._closed_over[variable] = value
+            return variable
         if not jax.numpy.issubdtype(atom.aval.dtype, jax.dtypes.prng_key):
             value = np.array(value, dtype=atom.aval.dtype)
         key = (value.dtype, digest([value])) if value.ndim == 0 else object()
@@ -121,7 +125,7 @@ class Graph:
 
     def run(self, wanted: Any, known: Mapping[int, Any]) -> Any:
         """Compute the pytree of variables `wanted` from the values of any `known` ones."""
-        values = {**self.constants, **known}
+        values = {**self.constants, **self._closed_over, **known}
         for node in self.needed(wanted, known)[0]:
             params = node.primitive.get_bind_params(node.params)
             result = node.primitive.bind(*(values[v] for v in node.inputs), **params)
@@ -153,17 +157,22 @@ class Traced(eqx.Module):
         return self.graph.run(self.graph.outputs, self.arrays | assign(self.graph.inputs, args))
 
 
+def plain(array: Any) -> NDArray[Any]:
+    """Return an array, or the data of a random key, in NumPy."""
+    if isinstance(array, jax.Array) and jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key):
+        array = jax.random.key_data(array)
+    return np.asarray(array)
+
+
 def digest(arrays: Iterable[Any]) -> str:
     """Hash the contents of arrays."""
     hasher = hashlib.sha256()
     for array in arrays:
-        if isinstance(array, jax.Array) and jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key):
-            array = jax.random.key_data(array)  # noqa: PLW2901
-        hasher.update(np.asarray(array).tobytes())
+        hasher.update(plain(array).tobytes())
     return hasher.hexdigest()
 
 
-def _nested_constants(params: dict[str, Any]) -> Iterator[Any]:
+def nested_constants(params: dict[str, Any]) -> Iterator[Any]:
     """Yield the constants inside loops and custom derivatives, which printing leaves out."""
     for value in params.values():
         for item in value if isinstance(value, tuple) else (value,):
@@ -171,7 +180,7 @@ def _nested_constants(params: dict[str, Any]) -> Iterator[Any]:
     for jaxpr in core.jaxprs_in_params(params):
         for eqn in jaxpr.eqns:
             yield from (atom.val for atom in eqn.invars if isinstance(atom, core.Literal))
-            yield from _nested_constants(eqn.params)
+            yield from nested_constants(eqn.params)
 
 
 def _trace_once(function: Callable[..., Any], *args: Any) -> tuple[Any, Any]:

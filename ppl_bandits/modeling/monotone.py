@@ -1,33 +1,50 @@
-"""Proves that a function only rises, or only falls, with one affine form of its argument."""
+"""Proves that a score only rises, or only falls, with one affine form of the features."""
 
 import math
-from collections.abc import Callable
 
+import jax
+import jax.numpy as jnp
 from jax import Array
 
-from ppl_bandits.modeling.graph import Graph
+from ppl_bandits.modeling.graph import Graph, assign
 from ppl_bandits.modeling.labels import label_graph
+from ppl_bandits.numerics.batching import take
+from ppl_bandits.rounds import Rows, Score
 
-# Primitives that are strictly monotone in the input given, while any others are constant.
-_MONOTONE = dict.fromkeys(
-    "logistic exp exp2 expm1 log log1p tanh erf erfc atan asinh sinh sqrt neg div "
-    "reshape squeeze broadcast_in_dim transpose copy reduce_sum".split(),
-    (0,),
-) | dict.fromkeys(("add", "sub", "mul"), (0, 1))
+# Primitives that are strictly monotone in an input while any other is constant: which way they go.
+_MONOTONE = {
+    (name, 0): 1
+    for name in "logistic exp exp2 expm1 log log1p tanh erf atan asinh sinh sqrt div add sub mul "
+    "reshape squeeze broadcast_in_dim transpose copy reduce_sum".split()
+} | {("add", 1): 1, ("mul", 1): 1, ("sub", 1): -1, ("neg", 0): -1, ("erfc", 0): -1}
 
 
-def is_monotone_in_affine(function: Callable[[Array], Array], x: Array) -> bool:
-    """Tell whether a function with a single result is so proved. It may close over tracers."""
-    graph = Graph(function, x, open_ended=True)
-    labels = label_graph(graph, {"x": graph.inputs[0]})
+def uphill(score: Score, rows: Rows) -> Array | None:
+    """Return the direction `[rows, dim]` in which the score rises, or None without a proof.
+
+    It is the slope of the affine form itself, so a link that has saturated does not hide it.
+    """
+    graph = Graph(score, take(rows, slice(1)), open_ended=True)
+    labels = label_graph(graph, {"features": graph.inputs[0].features})
     made_by = {variable: node for node in graph.nodes for variable in node.outputs}
-    variable = graph.outputs
+    variable, sign, factors = graph.outputs, 1, []
     while not labels[variable].affine:
         node = made_by[variable]
+        name = node.primitive.name
         varying = [place for place, v in enumerate(node.inputs) if labels[v].sites]
-        if len(varying) > 1 or varying[0] not in _MONOTONE.get(node.primitive.name, ()):
-            return False
-        variable = node.inputs[varying[0]]
+        if len(varying) > 1 or (name, varying[0]) not in _MONOTONE:
+            return None
+        variable, sign = node.inputs[varying[0]], sign * _MONOTONE[name, varying[0]]
         if math.prod(graph.shapes[variable]) != 1:
-            return False
-    return True
+            return None
+        if name in ("mul", "div"):
+            factors.append(node.inputs[1 - varying[0]])
+
+    def form(features: Array, row: Rows) -> Array:
+        known = assign(graph.inputs[0], take(row._replace(features=features), None))
+        affine, constants = graph.run((variable, factors), known)
+        signed: Array = sign * math.prod(jnp.sign(x).sum() for x in constants) * affine.sum()
+        return signed.astype(float)
+
+    slopes: Array = jax.vmap(jax.grad(form))(rows.features, rows)
+    return slopes

@@ -141,6 +141,7 @@ def _check_numbers(model: Model, *probes: tuple[Rows, Any]) -> None:
                 )
     if values is not None and not any(np.isfinite(apart[1]).any() for _, apart in results):
         model.unscorable = (
-            "The model's expected reward is not finite, as for a Cauchy reward. Add "
-            "numpyro.deterministic('value', ...) with what an arm should be scored by."
+            "The model's expected reward is not finite. Rescale any input that is outside its "
+            "domain, such as hilbert_gp's boundary. For a reward with no mean, such as a Cauchy, "
+            "add numpyro.deterministic('value', ...) with what an arm should be scored by."
         )

@@ -96,6 +96,6 @@ class Caller:
             listed = ", ".join(f"{name} {shape}" for name, shape in shapes.items())
             absent = "".join(f" It takes {n!r}, which {self._source} lacks." for n in self._absent)
             raise ContractError(
-                f"The model failed on inputs {listed}. It must work on any number of rows."
-                f"{absent} {type(error).__name__}: {error}"
+                f"The model raised {type(error).__name__}: {error}\nIts inputs were {listed}, for "
+                f"any number of rows.{absent}"
             ) from error

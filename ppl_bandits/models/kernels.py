@@ -13,6 +13,7 @@ from numpyro.contrib.hsgp.laplacian import eigenfunctions
 from numpyro.contrib.hsgp.spectral_densities import diag_spectral_density_squared_exponential
 
 from ppl_bandits.models.basic import as_matrix
+from ppl_bandits.numerics.arguments import check_integer, check_number, check_unlabelled
 
 _JITTER = 1e-10  # of the largest variance; a smooth kernel is singular to within rounding
 _MAX_BASIS = 4096
@@ -31,8 +32,12 @@ def gaussian_process(
 ) -> None:
     """Rewards `Normal(mean[arm], noise)`, where `mean` has the prior covariance `kernel`.
 
-    `kernel` is a matrix `[num_arms, num_arms]`, such as scikit-learn's `RBF()(positions)`.
+    `kernel` is a matrix `[num_arms, num_arms]`, in the order of the arms, such as scikit-learn's
+    `RBF()(positions)`.
     """
+    check_unlabelled("kernel", kernel)
+    if isinstance(noise, dist.Distribution):
+        raise ValueError("noise must be a number here. To learn it, write the model with a prior.")
     matrix = np.asarray(kernel, float)
     if matrix.shape != (num_arms, num_arms):
         raise ValueError(
@@ -101,7 +106,7 @@ def _given(name: str, value: Hyperparameter) -> Any:
         return numpyro.sample(name, value)
     if not np.all(np.asarray(value) > 0):
         raise ValueError(f"{name} must be positive, or a prior, but got {value!r}.")
-    return value
+    return np.asarray(value) if isinstance(value, list | tuple) else value
 
 
 def _waves(
@@ -109,6 +114,7 @@ def _waves(
 ) -> Array:
     """Return the basis `[rows, waves]`, scaled so that its weights are standard normals."""
     x = as_matrix(inputs).astype(float)
+    basis, boundary = check_integer("basis", basis), check_number("boundary", boundary, above=True)
     if math.pow(basis, x.shape[1]) > _MAX_BASIS:
         raise ValueError(
             f"{basis} waves along each of {x.shape[1]} columns make more than {_MAX_BASIS:,} "

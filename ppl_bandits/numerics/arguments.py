@@ -5,6 +5,7 @@ import numbers
 from typing import Any
 
 import equinox as eqx
+import pandas as pd
 
 
 def check_integer(name: str, value: object, low: int = 1, high: int = 2**62) -> int:
@@ -15,7 +16,8 @@ def check_integer(name: str, value: object, low: int = 1, high: int = 2**62) -> 
                 return int(value)
         elif float(value).is_integer() and low <= float(value) <= high:
             return int(float(value))
-    limit = f"of at least {low}" if high >= 2**62 else f"from {low} to {high:,}"
+    too_large = isinstance(value, numbers.Real) and not value <= high
+    limit = f"of at least {low}" if high >= 2**62 and not too_large else f"from {low} to {high:,}"
     raise ValueError(f"{name} must be a whole number {limit}, but got {value!r}.")
 
 
@@ -46,6 +48,17 @@ def check_choice(name: str, value: object, options: tuple[object, ...]) -> None:
     if value not in options:
         listed = ", ".join(map(repr, options))
         raise ValueError(f"{name} must be one of {listed}, but got {value!r}.")
+
+
+def check_unlabelled(name: str, data: object) -> None:
+    """Raise if `data` has pandas labels, which would be ignored since it is read by position."""
+    if isinstance(data, pd.Series | pd.DataFrame) and any(
+        list(axis) != list(range(len(axis))) for axis in data.axes
+    ):
+        raise ValueError(
+            f"{name} is read by position, so its labels would be ignored. Put it in the order of "
+            "the arms or features, and pass its .to_numpy()."
+        )
 
 
 def integer_field(name: str, default: int | None, low: int = 1, high: int = 2**62) -> Any:

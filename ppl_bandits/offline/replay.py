@@ -9,7 +9,6 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import equinox as eqx
 import jax
 import numpy as np
 import pandas as pd
@@ -23,6 +22,7 @@ from ppl_bandits.numerics import random
 from ppl_bandits.numerics.arguments import check_integer, check_seed
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.numerics.precision import in_float64
+from ppl_bandits.numerics.sharing import jitted
 from ppl_bandits.offline import replay_loop
 from ppl_bandits.offline.per_arm import check_features
 from ppl_bandits.offline.randomisation import keep_chances
@@ -168,7 +168,7 @@ def _advance(findings: Findings, fixed: tuple[Policy, Tape], *arguments: Any) ->
 def _play(
     policy: Policy, task: Task, tape: Tape, keys: list[Array]
 ) -> tuple[pd.DataFrame, list[str]]:
-    start = functools.partial(_start, policy, task)
+    start = functools.partial(jitted(replay_loop.start, policy), policy, task)
     advance, findings = executable(
         _advance, (policy, tape), start(keys[0]), keys[0], np.int64(0), np.int64(0), donate=True
     )
@@ -198,6 +198,3 @@ def _play(
         {"events": events, "reward": mean, "error": error, "unhealthy": troubled / updates}
     )
     return table, [finding.message for finding in found if isinstance(finding, Problem)]
-
-
-_start = eqx.filter_jit(replay_loop.start)

@@ -17,14 +17,15 @@ from ppl_bandits.inference.history import History, histories
 from ppl_bandits.inference.plan import Plan
 from ppl_bandits.modeling.data import check_batch
 from ppl_bandits.modeling.model import Model
-from ppl_bandits.modeling.ownership import has_own_latents
+from ppl_bandits.modeling.ownership import has_own_latents, has_unclaimed_latents
 from ppl_bandits.modeling.reading import read_model
 from ppl_bandits.modeling.signature import parameters
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import rarely, take
+from ppl_bandits.numerics.sharing import kept_apart
 from ppl_bandits.policies.base import Feedback, Policy, Task
 from ppl_bandits.policies.substitutes import Substitute
-from ppl_bandits.rounds import Batch, Choice, Offer, Problems, Score
+from ppl_bandits.rounds import Batch, Choice, Offer, Problem, Problems, Score
 
 EXPLORE_AFTER_FAILURE = 0.5
 """The share of decisions played at random while the latest fit has failed."""
@@ -89,6 +90,8 @@ class Learner(Policy):
             age = jnp.maximum(feedback.now - feedback.decided, 0).astype(float)
             batch = batch._replace(weight=batch.weight * self.discount**age)
         posterior, problems = self.inference.update(self.model, state.posterior, batch, fade, key)
+        if feedback.replaced is not None and has_unclaimed_latents(self.model):
+            problems = problems | {_NOT_FORGOTTEN: feedback.replaced.any()}
         failed = _failed(problems)
         history = None if state.history is None else state.history.extend(batch, fade)
         return Belief(posterior, failed, feedback.now, state.key, history, own), problems
@@ -162,6 +165,10 @@ class Learner(Policy):
         return found
 
 
+_NOT_FORGOTTEN = Problem(
+    "A replaced arm kept what was learnt about the old one, since its latents are not known to be "
+    'its own. Sample them inside numpyro.plate("arm", num_arms).'
+)
 _OUT_OF_RANGE = (
     "An index is out of range for an array in the model. Size the model's arrays by num_arms, "
     "and by the largest index in context or features."
@@ -233,5 +240,8 @@ class ModelPolicy(Policy):
                 "arrives. Replace ImproperUniform by a wide proper prior."
             )
         check_batch(model, _used(model, task.examples), f"from {task.source}")
+        if substitute is not None:
+            substitute.check(model)
+        model = kept_apart(model, (self.inference, substitute))
         inference = self.inference.prepare(model, _plan(model, task, draws, discount))
         return Learner(model, inference, rule, draws, explore, discount, substitute)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ppl_bandits.modeling.model import Model
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import select, take
 from ppl_bandits.predictors import Predictor
@@ -17,6 +18,9 @@ from ppl_bandits.rounds import Batch
 
 class Substitute(eqx.Module):
     """Turns each reward, a single number, into what the model observes."""
+
+    def check(self, model: Model) -> None:
+        """Raise if the model cannot observe what `apply` gives."""
 
     def init(self, example: Batch) -> Any:
         """Return the state before any reward."""
@@ -58,6 +62,15 @@ class Forecast(Substitute):
 
     predictor: Predictor
 
+    def check(self, model: Model) -> None:
+        """Refuse a model that cannot observe any real number."""
+        for name in model.observed:
+            if not (form := model.forms[name]).real:
+                raise ValueError(
+                    f"A forecast can be any real number, but {form.family.__name__} needs "
+                    f"{form.support}. With a predictor, use a model such as pb.models.linear."
+                )
+
     def init(self, example: Batch) -> Any:
         """Return the predictor's first state."""
         return jax.tree.map(jnp.asarray, self.predictor.init(take(example.rows, 0)))
@@ -72,7 +85,16 @@ class Forecast(Substitute):
                     f"predict must return one number, but gave shape {forecast.shape}."
                 )
             learnt = self.predictor.update(state, row.rows, row.reward)
-            return select(row.weight > 0, learnt, state), forecast
+            kept = select(row.weight > 0, learnt, state)
+            before, after = (
+                jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", s) for s in (state, kept)
+            )
+            if before != after:
+                raise ValueError(
+                    f"The predictor's update changed its state from {before} to {after}. Have "
+                    "init return the final shapes and types, such as 0.0 for 0."
+                )
+            return kept, forecast
 
         state, forecasts = jax.lax.scan(one, state, batch)
         return state, batch._replace(reward=forecasts)

@@ -80,6 +80,11 @@ class Thompson(ModelPolicy):
             )
         if self.bernoulli_trial and self.predictor is not None:
             raise ValueError("bernoulli_trial and predictor both replace the reward. Choose one.")
+        if self.discount < 1 and self.predictor is not None:
+            raise ValueError(
+                "discount does not reach a predictor, which would keep forecasting the past. "
+                "Leave it at 1, and let the predictor's own update forget."
+            )
 
     def prepare(self, task: Task) -> Policy:
         """Read the model and settle the inference method."""

@@ -11,11 +11,14 @@ from numpy.typing import NDArray
 
 from ppl_bandits.modeling.data import as_array
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.arguments import check_integer, check_number
+from ppl_bandits.numerics.arguments import check_integer, check_number, check_unlabelled
 
 
 class ConvexSet(eqx.Module):
-    """A bounded set of feature vectors. `center` is a point `[dim]` inside it."""
+    """A bounded set of feature vectors. `center` is a point `[dim]` inside it.
+
+    Fields become arrays, so declare a size as `dim: int = equinox.field(static=True)`.
+    """
 
     center: eqx.AbstractVar[Any]
 
@@ -30,6 +33,7 @@ class ConvexSet(eqx.Module):
 
 def finite(name: str, data: Any, ndim: int) -> NDArray[np.float64]:
     """Return a copy of `data` as a finite vector or matrix."""
+    check_unlabelled(name, data)
     array = np.array(as_array(name, data), float)
     if array.ndim != ndim or not array.size:
         kind = "a vector" if ndim == 1 else "a matrix"
@@ -109,6 +113,8 @@ class Box(ConvexSet):
     high: Any
 
     def __init__(self, low: Any, high: Any) -> None:
+        if np.ndim(low) == np.ndim(high) == 0:
+            raise ValueError("low and high need an entry for each feature, as in Box([0], [1]).")
         if np.isinf(np.hstack([low, high]).astype(float)).any():
             raise ValueError("The box is unbounded, so it has no best point. Give finite bounds.")
         self.low, self.high = finite("low", low, 1), finite("high", high, 1)

@@ -42,7 +42,9 @@ class Polytope(ConvexSet):
         normals, room = a @ axes, b - a @ origin
         lengths = np.linalg.norm(normals, axis=1)
         binding = lengths > _TOLERANCE * np.linalg.norm(a, axis=1)
-        if (room[~binding] < -_TOLERANCE * (1 + np.abs(b[~binding]))).any():
+        if (
+            room[~binding] < -_TOLERANCE * (1 + np.abs(b) + np.abs(a) @ np.abs(origin))[~binding]
+        ).any():
             raise ValueError(_EMPTY)
         self.normals, room = (
             normals[binding] / lengths[binding, None],
@@ -121,7 +123,7 @@ def _solutions(a: Any, b: Any, dim: int) -> tuple[NDArray[Any], NDArray[Any]]:
     if a.shape[1] != dim:
         raise ValueError(f"a_equal needs {dim} columns, as a has, but has {a.shape[1]}.")
     origin, axes = np.linalg.lstsq(a, b)[0], null_space(a)
-    if not np.allclose(a @ origin, b, 1e-9, 1e-9):
+    if not (np.abs(a @ origin - b) <= 1e-9 * np.abs(a).sum(1) * np.abs(origin).max()).all():
         raise ValueError(_EMPTY)
     if not axes.size:
         raise ValueError("The equalities leave a single point, so there is no choice. Drop one.")

@@ -2,20 +2,21 @@
 
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ppl_bandits.modeling.monotone import is_monotone_in_affine
+from ppl_bandits.modeling.monotone import uphill
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.batching import rarely, take
+from ppl_bandits.numerics.batching import rarely
 from ppl_bandits.rounds import Candidates, Choice, Rows, Score
 from ppl_bandits.sets.convex import ConvexSet
 
 _NO_PROOF = (
     "Over a convex set, {} must be proved to rise with an affine form in `features`, as "
-    "features @ w or its sigmoid does, and this one is not. {}, or offer a finite list of "
-    "candidates."
+    "features @ w does, alone or under jax.nn.sigmoid, exp, log, tanh or erf. This one is not. "
+    "{}, or offer a finite list of candidates."
 )
 _SCORE = _NO_PROOF.format(
     "the policy's score",
@@ -42,25 +43,13 @@ class Region(Candidates):
         super().__init__(arm, context, jnp.tile(self.points.center, (len(arm), 1)), eligible)
 
     def _best_points(self, score: Score, key: Array, refusal: str) -> Array:
-        """Return each arm's best point. The gradient anywhere is along the affine form."""
-        rows = self.rows
-        first = take(rows, slice(1))
-        if not is_monotone_in_affine(lambda x: score(first._replace(features=x)), first.features):
+        """Return each arm's best point."""
+        slope = uphill(score, self.rows)
+        if slope is None:
             raise ValueError(refusal)
-
-        def at(points: Array) -> Array:
-            return score(rows._replace(features=points)).astype(float)
-
-        slope = jax.grad(lambda points: at(points).sum())(rows.features)
         # Where the score is flat, a random direction breaks the tie.
         direction = jnp.where(slope == 0, 1e-100 * random.normal(key, slope.shape), _scaled(slope))
-        points = jax.vmap(self.points.furthest)(_scaled(direction))
-        # A saturated link looks flat too, and then the centre is as good as any point.
-        return rarely(
-            (slope == 0).all(-1).any(),
-            lambda: jnp.where((at(points) < at(rows.features))[:, None], rows.features, points),
-            points,
-        )
+        return jax.vmap(self.points.furthest)(_scaled(direction))
 
     def maximise(self, score: Score, key: Array, explore: Array | bool = False) -> Choice:
         """Find each arm's best point, and pick the best of those."""
@@ -92,3 +81,10 @@ def check_set(points: object) -> None:
     """Raise unless `points` is a convex set."""
     if not isinstance(points, ConvexSet):
         raise ValueError(f"Pass a convex set such as pb.sets.Ball(3), but got {points!r}.")
+    for path, leaf in jax.tree.leaves_with_path(points):
+        if not (eqx.is_array(leaf) or isinstance(leaf, float)):
+            raise ValueError(
+                f"{type(points).__name__}{jax.tree_util.keystr(path)} is {leaf!r}, but a set's "
+                "fields become arrays. Make it a float or an array, or declare a size as "
+                "`dim: int = equinox.field(static=True)`."
+            )

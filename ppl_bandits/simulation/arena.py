@@ -72,7 +72,7 @@ class Arena(eqx.Module):
         rewards = jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves(batch.reward)])
         return {
             "The environment offered no eligible arm, or fewer than a decision picks. Keep "
-            "enough candidates eligible in every round.": ~offer.playable,
+            "enough candidates eligible in every round.": jnp.logical_not(offer.playable),
             f"The environment used an arm out of range. With num_arms={self.num_arms}, number "
             f"them from 0 to {self.num_arms - 1}.": ((arms < 0) | (arms >= self.num_arms)).any(),
             "The environment's value indexed an array out of range. Size its arrays by num_arms, "
@@ -90,7 +90,7 @@ class Arena(eqx.Module):
     def examples(self) -> Batch:
         """Play single random rounds in unrelated worlds, check them, and return their rows."""
         size = sum(leaf.size for leaf in jax.tree.leaves(self.offer.graph.result))
-        count = int(np.clip(_EXAMPLE_NUMBERS // size, 2, _EXAMPLE_ROUNDS))
+        count = int(np.clip(_EXAMPLE_NUMBERS // max(size, 1), 2, _EXAMPLE_ROUNDS))
         batch, messages, flags = jax.device_get(_play_once(self, count))
         for message, applies in zip(messages, flags, strict=True):
             if applies.any():

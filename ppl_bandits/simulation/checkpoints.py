@@ -17,6 +17,7 @@ from ppl_bandits.inference.base import Inference
 from ppl_bandits.inference.history import History
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.arguments import check_integer
+from ppl_bandits.numerics.sharing import kept_apart
 from ppl_bandits.policies.base import Task
 from ppl_bandits.policies.learner import Learner
 from ppl_bandits.rounds import Candidates, Offer
@@ -64,11 +65,12 @@ class Inspector:
         self._arena, self._learner = arena, learner
         rows = jax.device_get(History.empty(learner.plan(task)).rows())
         method = choose_reference(learner.model, reference)
-        self._reference = method.prepare(learner.model, plan_for(rows))
+        self._model = kept_apart(learner.model, method)
+        self._reference = method.prepare(self._model, plan_for(rows))
 
     def read(self, run: Run, step: int, key: Array) -> Reading:
         """Measure the posterior that made decision number `step`."""
-        model, batch = self._learner.model, run.state.history.rows()
+        model, batch = self._model, run.state.history.rows()
         key_own, key_reference, key_offers = random.split(random.fold_in(key, -1 - step), 3)
         offers = _offers(self._arena, run.world, np.int64(step), key_offers)
         if type(offers) is not Candidates:

@@ -13,17 +13,20 @@ import numpy as np
 from jax import Array
 
 from ppl_bandits.inference.history import histories
-from ppl_bandits.modeling.graph import TRACING, digest
+from ppl_bandits.modeling.graph import TRACING
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import mapped
+from ppl_bandits.numerics.sharing import has_user_code
 from ppl_bandits.policies.base import Task
 from ppl_bandits.rounds import Findings
 from ppl_bandits.simulation import loop
+from ppl_bandits.simulation.arena import Arena
 
 _REMEMBERED = 64
 _MAX_GROUP = 256
 _GROUP_BYTES = 2**28
 _MAX_BYTES = 2**33  # of all the runs in play
+_WORLD = "world. Use fewer arms or features"
 _executables: collections.OrderedDict[Any, tuple[Any, Findings]] = collections.OrderedDict()
 
 
@@ -42,41 +45,37 @@ def _bytes(tree: Any) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
-def runs_at_once(game: loop.Game, task: Task) -> tuple[loop.Run, int, int]:
-    """Return the shapes of a run, how many suit one group, and how many fit in memory."""
-    one = eqx.filter_eval_shape(loop.start, game, task, random.key_from_seed(0))
-    needed = _bytes((one, game.arena.offer.graph.result[1]))
+def _check_room(needed: int, parts: dict[str, Any]) -> None:
     if needed > _MAX_BYTES:
-        parts = {
-            "history. Shorten the horizon, drop checkpoints, or use an exact or online method": (
-                histories(one.state)
-            ),
-            "pending rewards. Lower update_every or delay": one.pending,
-            "world. Use fewer arms or features": (one.world, game.arena.offer.graph.result[1]),
-        }
         largest = max(parts, key=lambda part: _bytes(parts[part]))
         raise ValueError(
             f"One run needs {needed / 2**30:,.0f} GB, past the limit of {_MAX_BYTES // 2**30} GB. "
             f"Much of it is its {largest}."
         )
+
+
+def check_world(arena: Arena) -> None:
+    """Refuse a world that cannot fit, before any round of it is played."""
+    _check_room(_bytes(arena.offer.graph.result), {_WORLD: arena.offer.graph.result})
+
+
+def runs_at_once(game: loop.Game, task: Task) -> tuple[loop.Run, int, int]:
+    """Return the shapes of a run, how many suit one group, and how many fit in memory."""
+    one = eqx.filter_eval_shape(loop.start, game, task, random.key_from_seed(0))
+    needed = _bytes((one, game.arena.offer.graph.result[1]))
+    parts = {
+        "history. Shorten the horizon, drop checkpoints, or use an exact or online method": (
+            histories(one.state)
+        ),
+        "pending rewards. Lower update_every or delay": one.pending,
+        _WORLD: game.arena.offer.graph.result,
+    }
+    _check_room(needed, parts)
     if jax.default_backend() != "cpu":
         return one, _MAX_BYTES // 4 // needed, 1
     # A refit's loops differ in length from run to run, and all would wait.
     group = 1 if histories(one.state) else min(_MAX_GROUP, _GROUP_BYTES // needed)
     return one, group, _MAX_BYTES // needed
-
-
-def fingerprint(game: loop.Game, task: Task) -> str:
-    """Hash the program of one run and its data, alike in every process."""
-    arrays, static = eqx.partition((game, task), eqx.is_array)
-
-    def run(arrays: Any, key: Array, *span: Array) -> loop.Run:
-        game, task = eqx.combine(arrays, static)
-        return loop.advance(Findings(), game, loop.start(game, task, key), key, *span)
-
-    with TRACING:
-        text = jax.jit(run).lower(arrays, random.key_from_seed(0), 0, 0).as_text()
-    return digest([text.encode(), *jax.tree.leaves(arrays)])
 
 
 def compile_game(game: loop.Game, task: Task, run_keys: Array, workers: int) -> Compiled:
@@ -89,8 +88,9 @@ def compile_game(game: loop.Game, task: Task, run_keys: Array, workers: int) -> 
         lambda x: jax.ShapeDtypeStruct((size, *x.shape), x.dtype), (one, run_keys[0])
     )
     start, _ = executable(_start, (game, task), keys)
+    span, offer = (np.int64(0), np.int64(0)), game.arena.offer.graph.result[1]
     advance, findings = executable(
-        _advance, game, runs, keys, np.int64(0), np.int64(0), donate=True
+        _advance, game, runs, keys, *span, donate=True, anew=has_user_code(offer)
     )
     return Compiled(size, workers, start, advance, findings, time.perf_counter() - began)
 
@@ -106,14 +106,18 @@ def _advance(
 
 
 def executable(
-    function: Callable[..., Any], fixed: Any, *arguments: Any, donate: bool = False
+    function: Callable[..., Any],
+    fixed: Any,
+    *arguments: Any,
+    donate: bool = False,
+    anew: bool = False,
 ) -> tuple[Any, Findings]:
     """Compile `function(findings, fixed, *arguments)`, and bind the first two."""
     arrays, static = eqx.partition(fixed, lambda x: isinstance(x, np.ndarray | Array))
     shapes = tuple((x.shape, x.dtype) for x in jax.tree.leaves((arrays, arguments)))
     identity = (function, jax.tree.structure((static, arguments)), *jax.tree.leaves(static), shapes)
     with TRACING:
-        entry = _executables.get(identity)
+        entry = None if anew or has_user_code(fixed) else _executables.get(identity)
         if entry is None:
             findings = Findings()
             lowered = jax.jit(

@@ -1,7 +1,10 @@
 """The file of a saved result. docs/scale.md describes the format."""
 
+import hashlib
+import json
 import os
 
+import numpy as np
 import xarray as xr
 
 from ppl_bandits.files import replacing
@@ -10,13 +13,28 @@ FORMAT, VERSION = "ppl_bandits.Result", 1
 _COMPARED = {"policy": "compared_policy", "run": "compared_run", "step": "checkpoint"}
 
 
+def _checksum(whole: xr.Dataset) -> str:
+    """Hash every variable and coordinate, whatever type a reader gives it."""
+    hasher = hashlib.sha256()
+    for name in sorted(whole.variables, key=str):
+        x = whole[name]
+        numeric = x.dtype.kind in "biuf" and x.size
+        hasher.update(json.dumps([name, x.dims, x.shape]).encode())
+        if numeric:
+            hasher.update(np.where(x.isnull(), np.nan, x).astype("<f8").tobytes())
+        else:
+            hasher.update(json.dumps(x.values.ravel().tolist()).encode())
+    return hasher.hexdigest()
+
+
 def write(path: str | os.PathLike[str], data: xr.Dataset, fidelity: xr.Dataset | None) -> None:
     """Write both datasets as one."""
     whole = data if fidelity is None else data.merge(fidelity.rename(_COMPARED))
-    whole = whole.drop_encoding().assign_attrs(format=FORMAT, version=VERSION)
-    checked = {name: {"fletcher32": True} for name, x in whole.data_vars.items() if x.size}
+    whole = whole.drop_encoding().assign_attrs(
+        format=FORMAT, version=VERSION, checksum=_checksum(whole)
+    )
     with replacing(path) as draft:
-        whole.to_netcdf(draft, engine="h5netcdf", encoding=checked)
+        whole.to_netcdf(draft, engine="h5netcdf")
 
 
 def read(path: str | os.PathLike[str]) -> tuple[xr.Dataset, xr.Dataset | None]:
@@ -26,7 +44,9 @@ def read(path: str | os.PathLike[str]) -> tuple[xr.Dataset, xr.Dataset | None]:
             whole = xr.load_dataset(file, engine="h5netcdf")
             if whole.attrs["format"] != FORMAT:
                 raise KeyError(FORMAT)
-        except (OSError, KeyError, RuntimeError, ValueError) as error:
+            if whole.attrs["version"] <= VERSION and whole.attrs["checksum"] != _checksum(whole):
+                raise ValueError("its checksum differs")
+        except (OSError, KeyError, RuntimeError, TypeError, ValueError) as error:
             raise ValueError(
                 f"{path} is damaged, or is not a saved result ({error!r}). Use another copy, or "
                 "delete it and simulate again."

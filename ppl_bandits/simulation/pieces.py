@@ -2,18 +2,22 @@
 
 import contextlib
 import dataclasses
+import os
 import pathlib
 import pickle
 from collections.abc import Generator
 from concurrent.futures import Executor, as_completed
 
 import cloudpickle
+import equinox as eqx
+import jax
 import numpy as np
 from tqdm import tqdm
 
 from ppl_bandits.modeling.graph import digest
 from ppl_bandits.numerics.precision import in_float64
-from ppl_bandits.simulation.compiling import fingerprint, runs_at_once
+from ppl_bandits.simulation.compiling import runs_at_once
+from ppl_bandits.simulation.identity import Outline, fingerprint
 from ppl_bandits.simulation.result import Result, joined, renamed
 from ppl_bandits.simulation.runner import display
 from ppl_bandits.simulation.sweep import Match, Sweep
@@ -34,6 +38,17 @@ def check_executor(executor: object) -> None:
             "This executor forks its workers, and JAX hangs in a fork. Make it with "
             "ProcessPoolExecutor(mp_context=multiprocessing.get_context('spawn'))."
         )
+
+
+def check_folder(folder: object) -> pathlib.Path | None:
+    """Return `folder` as a path, or raise unless it is None or can name a folder."""
+    if folder is None:
+        return None
+    if isinstance(folder, str | os.PathLike):
+        path = pathlib.Path(folder).expanduser()
+        if not path.is_file():
+            return path
+    raise ValueError(f"folder must be the path of a folder, new or not, but got {folder!r}.")
 
 
 def play_in_pieces(
@@ -76,8 +91,8 @@ def play_in_pieces(
 def _stem(sweep: Sweep, match: Match) -> str:
     """Name a policy's files by all that decides their contents, so that none is ever stale."""
     compared = (sweep.stops, sweep.inspected, sweep.reference) if match.inspector else None
-    text = repr((fingerprint(match.game, match.task), sweep.seed, compared))
-    return digest([text])[:20]
+    arrays = jax.tree.leaves(eqx.filter(compared, eqx.is_array))
+    return digest([repr((fingerprint(match), sweep.seed, compared)), *arrays])[:20]
 
 
 def _remotely(
@@ -85,8 +100,13 @@ def _remotely(
 ) -> Generator[tuple[Piece, Result]]:
     try:
         packed = {
-            name: cloudpickle.dumps(dataclasses.replace(sweep, policies={name: policy}))
-            for name, policy in sweep.policies.items()
+            name: cloudpickle.dumps(
+                (
+                    dataclasses.replace(sweep, policies={name: sweep.policies[name]}),
+                    Outline.of(match),
+                )
+            )
+            for name, match in {match.name: match for match, _ in pieces}.items()
         }
     except (pickle.PicklingError, TypeError) as error:
         raise ValueError(
@@ -104,5 +124,12 @@ def _remotely(
 
 @in_float64
 def _work(packed: bytes, runs: list[int], workers: int) -> Result:
-    sweep: Sweep = pickle.loads(packed)
-    return sweep.play(sweep.prepare(runs), runs, workers, progress=False)[0]
+    sent: tuple[Sweep, Outline] = pickle.loads(packed)
+    (sweep, expected), matches = sent, sent[0].prepare(runs)
+    if not expected.matches(Outline.of(matches[0])):
+        raise ValueError(
+            f"A worker would play {matches[0].name!r} differently. Workers import modules afresh, "
+            "so they miss a global that was set since: bind it with functools.partial. Otherwise "
+            "restart them with the same code and library versions as here."
+        )
+    return sweep.play(matches, runs, workers, progress=False)[0]

@@ -2,7 +2,6 @@
 
 import numbers
 import os
-import pathlib
 import warnings
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor
@@ -15,7 +14,7 @@ from ppl_bandits.numerics.precision import in_float64
 from ppl_bandits.policies.base import Policy, named_policies
 from ppl_bandits.rounds import InferenceWarning
 from ppl_bandits.simulation.checkpoints import checkpoint_steps
-from ppl_bandits.simulation.pieces import check_executor, play_in_pieces
+from ppl_bandits.simulation.pieces import check_executor, check_folder, play_in_pieces
 from ppl_bandits.simulation.result import Result, doubts, joined
 from ppl_bandits.simulation.runner import available_cores
 from ppl_bandits.simulation.sweep import Sweep
@@ -125,7 +124,7 @@ def simulate(
     else:
         usual = workers * min(-(-runs // 8), 64)
         size = usual if piece_runs is None else check_integer("piece_runs", piece_runs)
-        path = None if folder is None else pathlib.Path(folder)
+        path = check_folder(folder)
         result = play_in_pieces(sweep, runs, size, workers, executor, path, progress)
     for message in doubts(result):
         warnings.warn(message, InferenceWarning, stacklevel=3)

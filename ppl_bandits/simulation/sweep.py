@@ -18,7 +18,7 @@ from ppl_bandits.policies.base import Policy, Task
 from ppl_bandits.policies.learner import Learner
 from ppl_bandits.simulation.arena import Arena
 from ppl_bandits.simulation.checkpoints import Inspector, as_dataset
-from ppl_bandits.simulation.compiling import Compiled, compile_game
+from ppl_bandits.simulation.compiling import Compiled, check_world, compile_game, runs_at_once
 from ppl_bandits.simulation.loop import RECORDS, Game
 from ppl_bandits.simulation.pending import Schedule, random_schedule
 from ppl_bandits.simulation.result import Result
@@ -56,11 +56,10 @@ class Sweep:
     def prepare(self, runs: Sequence[int]) -> list[Match]:
         """Check everything, for any of these runs."""
         horizon, every = self.horizon, self.update_every
-        if isinstance(self.delay, int):
-            schedule = Schedule(every, min(self.delay, horizon), None)
-        else:
-            schedule = random_schedule(self.delay, every, horizon, self.keys(runs))
+        fixed = isinstance(self.delay, int)
+        schedule = Schedule(every, min(self.delay, horizon) if fixed else 0, None)
         arena = Arena(self.env)
+        check_world(arena)
         rows = horizon * len(arena.respond.graph.result[1].weight)
         # A capacity rounded up to a power of two lets nearby horizons share compiled code.
         task = Task(arena.examples(), arena.num_arms, 2 ** (rows - 1).bit_length(), every)
@@ -74,7 +73,12 @@ class Sweep:
                 ready = dataclasses.replace(ready, records=True)
             game = Game(arena, ready, schedule, np.asarray(horizon), recorded)
             matches.append(Match(name, game, task, inspector))
-        return matches
+        if fixed:
+            return matches
+        for match in matches:  # before the search for the longest delay, which follows the horizon
+            runs_at_once(match.game, match.task)
+        schedule = random_schedule(self.delay, every, horizon, self.keys(runs))
+        return [m._replace(game=dataclasses.replace(m.game, schedule=schedule)) for m in matches]
 
     def play(
         self, matches: list[Match], runs: Sequence[int], workers: int, progress: bool
