@@ -18,6 +18,11 @@ jax.monitoring.register_event_duration_secs_listener(
 )
 
 
+def pytest_runtest_setup(item):
+    """Most tests spend their time compiling, which is quicker without LLVM's optimisations."""
+    jax.config.update("jax_disable_most_optimizations", item.get_closest_marker("slow") is None)
+
+
 @pytest.fixture
 def compilations():
     """Grows by one item for each XLA compilation."""

@@ -54,6 +54,7 @@ def test_batches_with_collisions_follow_algorithm_3(seed):
     np.testing.assert_allclose((mean["w"], sd["w"] ** -2), (m, q), atol=1e-3)
 
 
+@pytest.mark.slow
 def test_the_simulator_and_the_agent_take_2_to_the_24_weights():
     model = functools.partial(pb.models.hashed_logistic, prior_sd=0.2, offset=-2.5)
     policies = {"ts": pb.Thompson(model, ALGORITHM_3, scale=0.5), "random": pb.Uniform()}
@@ -81,6 +82,7 @@ def test_the_lower_bound_matches_the_reference():
     assert pb.lai_robbins([0.5] + [0.48] * 99, math.e) == pytest.approx(2474.34, abs=0.01)
 
 
+@pytest.mark.slow
 def test_changing_items_match_the_reference():
     policies = {"ts": pb.Thompson(pb.models.bernoulli), "ucb": pb.UCB()}
     result = pb.simulate(pb.envs.ChangingItems(), policies, 10**6, 6, 316)
@@ -130,3 +132,59 @@ def test_a_replaced_arm_restarts_from_its_prior(policy):
     # Both arms are then at the prior, so half of the next decisions go to each.
     result = pb.simulate(Successor(), policy, 200, 20, update_every=100)
     assert abs(stats.ttest_1samp(final(result, "Thompson"), 50).statistic) < 4
+
+
+def test_an_arm_that_cannot_be_forgotten_is_reported():
+    def unplated(arm, num_arms, reward=None):
+        mu = numpyro.sample("mu", dist.Normal())
+        w = numpyro.sample("w", dist.Normal().expand([num_arms]))
+        numpyro.sample("reward", dist.Bernoulli(logits=mu + w[arm]), obs=reward)
+
+    with pytest.warns(pb.InferenceWarning, match="replaced arm kept.*plate"):
+        pb.simulate(Successor(), pb.Thompson(unplated, ALGORITHM_3), 200, 2, update_every=100)
+
+
+@pytest.mark.parametrize(
+    ("terms", "message"),
+    [
+        (lambda w, f: (0.2 * w)[f], "Index the latent first"),
+        (lambda w, f: w.at[f].get(mode="fill", fill_value=0), "Index the latent first"),
+        (lambda w, f: jnp.append(w, 0.0)[f], "Index the latent first"),
+        (lambda w, f: w.at[0].set(0.0)[f], "Index the latent first"),
+        (lambda w, f: w[f] ** 2, "one affine number"),
+    ],
+)
+def test_a_large_model_that_is_not_sparse_is_refused(terms, message):
+    def model(features, reward=None):
+        w = numpyro.sample("w", dist.Normal().expand([2**18]))
+        numpyro.sample("reward", dist.Bernoulli(logits=terms(w, features).sum(-1)), obs=reward)
+
+    with pytest.raises(ValueError, match=message):
+        pb.fit(model, ALGORITHM_3, features=[[1, 2]], reward=[1])
+
+
+def test_padding_adds_nothing():
+    model = functools.partial(pb.models.hashed_logistic, num_weights=2**13)
+    plain, padded = (
+        pb.fit(model, ALGORITHM_3, features=rows, reward=[1, 1]).moments()[0]["weights"]
+        for rows in ([[3], [4]], [[3, -1], [-1, 4]])
+    )
+    np.testing.assert_allclose(padded, plain, atol=1e-12)
+    assert np.count_nonzero(padded) == 2
+
+
+@given(st.lists(st.sampled_from([2**60 + 1, 2**60 + 2, None, True, 1, 0.5, "a"]), min_size=1))
+def test_a_hash_does_not_depend_on_the_other_rows(cells):
+    alone = [pb.hash_features({0: cell}, [0])[0, 0] for cell in cells]
+    assert pb.hash_features({0: cells}, [0])[:, 0].tolist() == alone
+
+
+def test_equal_values_hash_alike_and_lists_are_refused():
+    ones = True, np.True_, 1, np.float32(1), "1"
+    assert len({pb.hash_features({"x": [one]}, ["x"]).item() for one in ones}) == 1
+    with pytest.raises(ValueError, match="'x' holds lists"):
+        pb.hash_features({"x": [[1], [2, 3]]}, ["x"])
+
+
+def test_rates_that_differ_by_rounding_tie_in_the_lower_bound():
+    assert pb.lai_robbins([0.3, 0.1 + 0.2], 100) == 0

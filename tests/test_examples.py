@@ -32,6 +32,7 @@ def test_fidelity_in_the_loop(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("name", ["fidelity_logistic", "fidelity_hierarchy"])
+@pytest.mark.slow
 def test_the_method_that_should_fail_fails_and_says_so(name, tmp_path):
     table = run(name, tmp_path, "--quick").table
     assert table["close"].tolist() == table["healthy"].tolist() == [False, True]
@@ -53,6 +54,7 @@ def test_the_default_labelled_data(tmp_path):
     assert final(result, "greedy").mean() < 0.8 * final(result, "random").mean()
 
 
+@pytest.mark.slow
 def test_mushroom_regret_matches_the_reference(real_data, tmp_path):
     result = run(
         "labelled_csv", tmp_path, str(real_data / "mushroom.csv.gz"), "--label", "Edibility"
@@ -88,6 +90,7 @@ def test_figures_2_and_3(tmp_path):
     assert abs(regret["optimistic"] - 158.0) < 4 * np.hypot(1.8, 28.7 / 20**0.5)
 
 
+@pytest.mark.slow
 def test_table_1(tmp_path):
     assert (run("chapelle_li_table1", tmp_path, "--quick")["percent_off"].abs() < 12).all()
 
@@ -123,3 +126,15 @@ def test_side_observations_beat_none(tmp_path):
 
 def test_regret_on_the_ball_grows_as_the_root_of_time(tmp_path):
     assert 0.4 < run("agrawal_scaling", tmp_path, "--quick").loc["T", "exponent"] < 0.6
+
+
+def test_news_on_a_users_log_with_raw_numbers_and_text(tmp_path):
+    rng, rows = np.random.default_rng(0), 6000
+    log = pd.DataFrame({"arm": rng.integers(3, size=rows), "age": rng.integers(18, 80, rows)})
+    region = rng.integers(3, size=rows)
+    log["region"], log["time"] = np.array(["north", "south", "west"])[region], 5 * log.index
+    log["reward"] = rng.random(rows) < np.where(log["arm"] == region % 2, 0.4, 0.05)
+    log.to_csv(tmp_path / "log.csv", index=False)
+    arguments = str(tmp_path / "log.csv"), "--quick", "--context", "age", "region"
+    # The best fixed article scores 1.7 times a random one, and the best policy 2.4.
+    assert run("chapelle_li_news", tmp_path, *arguments)["relative"].item() > 2

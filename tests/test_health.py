@@ -66,6 +66,7 @@ def test_bad_fits_warn_once_for_each_cause(model, method, data, message):
 @pytest.mark.parametrize(
     "method", [pb.Laplace(), pb.SVI(), pb.NUTS(), pb.SMC()], ids=lambda m: m.name
 )
+@pytest.mark.slow
 def test_well_behaved_problems_stay_quiet(method):
     rng, count = np.random.default_rng(0), 50 if method.name in ("Laplace", "SVI") else 20
     warned = 0

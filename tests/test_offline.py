@@ -54,6 +54,7 @@ def test_intervals_cover():
     assert np.abs(np.mean(covered, 0) - 0.95).max() < 4 * (0.95 * 0.05 / 300) ** 0.5
 
 
+@pytest.mark.slow
 def test_an_agents_own_log_recovers_a_known_value():
     agent, rng = (
         pb.Agent(pb.Thompson(pb.models.bernoulli, floor=0.3), [2, 0, 1]),
@@ -93,6 +94,7 @@ def test_changing_pools_and_contexts():
 
 
 @pytest.mark.parametrize("chances", [[1 / 3] * 3, [0.2, 0.3, 0.5]], ids=["uniform", "by rejection"])
+@pytest.mark.slow
 def test_replay_agrees_with_simulation(chances):
     rows = round(100 / min(chances)) * 2
     replayed = [

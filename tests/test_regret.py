@@ -4,10 +4,13 @@ import functools
 
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from checks import final, matches_reference, paired_z
 from scipy import stats
 
 import ppl_bandits as pb
+
+pytestmark = pytest.mark.slow
 
 
 def test_bernoulli_regret_matches_the_reference():

@@ -105,6 +105,7 @@ def test_the_basis_expansion_is_close_to_the_process():
     np.testing.assert_allclose(table["high"] - table["low"], 3.92 * sd, rtol=0.1)
 
 
+@pytest.mark.slow
 def test_hyperparameters_can_be_learnt():
     rng = np.random.default_rng(0)
     x = rng.uniform(-1, 1, 100)
