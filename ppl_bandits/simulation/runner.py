@@ -1,6 +1,7 @@
 """Spreads a policy's runs over threads."""
 
 import os
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -49,7 +50,9 @@ def available_cores() -> int:
 def display(shown: bool) -> dict[str, Any]:
     """Return the options of a progress bar that appears only on long work."""
     layout = "{l_bar}{bar}| {elapsed}<{remaining}"
-    return {"disable": not shown, "delay": _QUIET_SECONDS, "leave": False, "bar_format": layout}
+    pause = 0.1 if sys.stderr and sys.stderr.isatty() else 2.0  # a log file keeps every redraw
+    options = {"delay": _QUIET_SECONDS, "mininterval": pause, "leave": False, "bar_format": layout}
+    return options | {"disable": not shown}
 
 
 def next_length(length: int, began: float) -> int:
