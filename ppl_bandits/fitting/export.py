@@ -9,6 +9,7 @@ import xarray as xr
 
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.numerics.batching import take
+from ppl_bandits.numerics.threads import WARNING_FILTERS
 from ppl_bandits.rounds import Batch
 
 
@@ -45,7 +46,7 @@ def to_arviz(
         groups[name] = group.assign_coords({d: np.arange(n) for d, n in group.sizes.items()})
     if arms is not None and posterior.sizes.get("arm") == len(arms):
         groups["posterior"] = groups["posterior"].assign_coords(arm=arms)
-    with warnings.catch_warnings():
+    with WARNING_FILTERS, warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # 0.23 announces 1.0 once a day
         import arviz
     if arviz.__version__.startswith("0."):

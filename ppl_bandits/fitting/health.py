@@ -15,6 +15,7 @@ from ppl_bandits.inference.plan import Plan
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.structure import structure
 from ppl_bandits.numerics.batching import take
+from ppl_bandits.numerics.threads import WARNING_FILTERS
 from ppl_bandits.rounds import Batch, Problem
 
 _BETTER = "Use NUTS() or SMC(), or a full covariance in place of a diagonal one."
@@ -90,7 +91,7 @@ def _chain_statistics(z: NDArray[Any], stats: dict[str, Any]) -> dict[str, float
     half = chains.shape[-1] // 2
     # ArviZ needs two chains; the halves of a single one serve.
     several = chains if len(z) > 1 else chains[..., : 2 * half].reshape(len(chains), 2, half)
-    with np.errstate(all="ignore"):
+    with WARNING_FILTERS, np.errstate(all="ignore"):
         return {
             "r_hat": float(np.max(array_stats.rhat(several))),
             "ess_bulk": float(np.min(array_stats.ess(chains, method="bulk"))),

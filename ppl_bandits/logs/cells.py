@@ -11,6 +11,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from ppl_bandits.logs.inputs import plain_name
+from ppl_bandits.numerics.threads import WARNING_FILTERS
 
 _TRUTH = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 _MISSING = ("", "nan", "na", "n/a", "#n/a", "null", "none")
@@ -180,7 +181,10 @@ def times(column: pd.Series, decimal: str, dayfirst: bool | None) -> tuple[NDArr
         for spelling, has_order in itertools.product((None, "mixed"), (True, False)):
             if (odd := (dates.isna() & whole).to_numpy() & (numbered == has_order)).any():
                 options: dict[str, Any] = {"dayfirst": has_order and order, "format": spelling}
-                with warnings.catch_warnings(action="ignore", category=UserWarning):
+                with (
+                    WARNING_FILTERS,
+                    warnings.catch_warnings(action="ignore", category=UserWarning),
+                ):
                     read = pd.to_datetime(text[odd], utc=True, errors="coerce", **options)
                 dates[odd] = read.dt.as_unit("us").array
     if dates.isna().any():

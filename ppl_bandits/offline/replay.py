@@ -6,7 +6,6 @@ import numbers
 import time
 import warnings
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -23,6 +22,7 @@ from ppl_bandits.numerics.arguments import check_integer, check_seed
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.numerics.precision import in_float64
 from ppl_bandits.numerics.sharing import jitted
+from ppl_bandits.numerics.threads import thread_pool
 from ppl_bandits.offline import replay_loop
 from ppl_bandits.offline.per_arm import check_features
 from ppl_bandits.offline.randomisation import keep_chances
@@ -183,7 +183,7 @@ def _play(
         result: Pass = jax.device_get(now._replace(state=None))
         return result
 
-    with ThreadPoolExecutor(available_cores()) as threads:
+    with thread_pool(available_cores()) as threads:
         _, events, sums, updates, troubled, bits = map(
             np.array, zip(*threads.map(one, keys), strict=True)
         )

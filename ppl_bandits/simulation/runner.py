@@ -4,7 +4,6 @@ import os
 import sys
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +13,7 @@ from tqdm import tqdm
 
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.numerics.precision import in_float64
+from ppl_bandits.numerics.threads import thread_pool
 from ppl_bandits.simulation.checkpoints import Inspector, Reading
 from ppl_bandits.simulation.compiling import Compiled
 
@@ -106,7 +106,7 @@ def play(
                     paused[number, step] = take(run, number - first)
         return [np.array(x)[:real] for x in (run.record, run.troubled, run.findings)]
 
-    with bar, ThreadPoolExecutor(workers) as threads:
+    with bar, thread_pool(workers) as threads:
         try:
             records, troubled, bits = zip(*threads.map(play_group, groups), strict=True)
         finally:
@@ -122,7 +122,7 @@ def play(
         def read_run(number: int) -> list[Reading]:
             return [read(paused[number, step], step, run_keys[number]) for step in steps]
 
-        with ThreadPoolExecutor(workers) as threads:
+        with thread_pool(workers) as threads:
             each = threads.map(read_run, range(checkpoints.runs))
             readings = list(tqdm(each, f"{title}: checkpoints", checkpoints.runs, **options))
     return Outcome(np.concatenate(records), np.concatenate(troubled), problems, seconds, readings)

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +13,7 @@ from ppl_bandits.envs.base import Environment
 from ppl_bandits.inference.base import Inference
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.precision import in_float64
+from ppl_bandits.numerics.threads import thread_pool
 from ppl_bandits.policies.base import Policy, Task
 from ppl_bandits.policies.learner import Learner
 from ppl_bandits.simulation.arena import Arena
@@ -85,7 +85,7 @@ class Sweep:
     ) -> list[Result]:
         """Compile the policies side by side, and play them one after another."""
         keys, batches, results = self.keys(runs), -(-self.horizon // self.update_every), []
-        with ThreadPoolExecutor(workers) as threads:
+        with thread_pool(workers) as threads:
             compile_one = in_float64(lambda m: compile_game(m.game, m.task, keys, workers))
             programs = list(threads.map(compile_one, matches))
         inspected = int(np.searchsorted(runs, self.inspected))

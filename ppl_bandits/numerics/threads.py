@@ -1,0 +1,24 @@
+"""Threads that leave the user's warnings switched on.
+
+ArviZ and NumPyro ignore all warnings during some calls, by `warnings.catch_warnings`, which acts on
+the whole process. Where two threads overlap in it, the last to leave puts back the other's
+"ignore", and no `InferenceWarning` is ever shown again.
+"""
+
+import contextlib
+import threading
+import warnings
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+WARNING_FILTERS = threading.RLock()
+"""Held around any call that is known to change the filters for a while."""
+
+
+@contextlib.contextmanager
+def thread_pool(workers: int) -> Iterator[ThreadPoolExecutor]:
+    """Yield a pool, and afterwards put the warning filters back as they were."""
+    with contextlib.ExitStack() as stack:
+        with WARNING_FILTERS:
+            stack.enter_context(warnings.catch_warnings())
+        yield stack.enter_context(ThreadPoolExecutor(workers))
