@@ -29,14 +29,10 @@ _DONATED_ABOVE = 2**18  # numbers in a state; a larger one is updated in place
 _DECISIONS, _UPDATES, _QUERIES = range(3)
 
 
-def _is_key(leaf: Any) -> bool:
-    return bool(jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key))
-
-
 def to_leaves(state: Any) -> list[Array]:
     """Flatten a state into plain arrays, which cross into compiled code fastest."""
     arrays = map(jnp.asarray, jax.tree.leaves(state))
-    return [jax.random.key_data(x) if _is_key(x) else x.astype(x.dtype) for x in arrays]
+    return [jax.random.key_data(x) if random.is_key(x) else x.astype(x.dtype) for x in arrays]
 
 
 def kernels_for(policy: Policy, state: Any) -> tuple["Kernels", list[Any]]:
@@ -45,7 +41,7 @@ def kernels_for(policy: Policy, state: Any) -> tuple["Kernels", list[Any]]:
     numbers, layout = jax.tree.flatten(arrays)
     leaves = jax.tree.leaves(state)
     large = sum(leaf.size for leaf in leaves) > _DONATED_ABOVE and not histories(state)
-    form = jax.tree.structure(state), tuple(map(_is_key, leaves)), large
+    form = jax.tree.structure(state), tuple(map(random.is_key, leaves)), large
     make = _kernels.__wrapped__ if has_user_code(policy) else _kernels
     return make(
         layout, jax.tree.structure(static), tuple(jax.tree.leaves(static)), *form

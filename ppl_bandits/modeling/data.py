@@ -156,6 +156,12 @@ def _checker(model: Model) -> Any:
     )
 
 
+OUT_OF_RANGE = (
+    "is out of range for an array in the model. Size the model's arrays by num_arms, and by the "
+    "largest index in context or features."
+)
+
+
 def check_batch(model: Model, batch: Batch, origin: str) -> None:
     """Raise if a row indexes out of bounds or has a reward that the model cannot produce."""
     batch = padded(batch)
@@ -179,7 +185,4 @@ def check_batch(model: Model, batch: Batch, origin: str) -> None:
     if (bad := real & ~inside).any():
         row = int(bad.argmax())
         arm = f" (arm {batch.rows.arm[row]})" if model.num_arms else ""
-        raise ValueError(
-            f"An index {origin or f'in row {row}'}{arm} is out of range for an array in the model. "
-            "Size the model's arrays by num_arms, and by the largest index in context or features."
-        )
+        raise ValueError(f"An index {origin or f'in row {row}'}{arm} {OUT_OF_RANGE}")

@@ -17,6 +17,8 @@ import numpy as np
 from jax.extend import core
 from numpy.typing import NDArray
 
+from ppl_bandits.numerics.random import is_key
+
 TRACING = threading.RLock()
 """Held while user code is traced: NumPyro's handlers share one stack among all threads."""
 
@@ -74,7 +76,7 @@ class Graph:
             variable = self._variable(atom)
             self._closed_over[variable] = value
             return variable
-        if not jax.numpy.issubdtype(atom.aval.dtype, jax.dtypes.prng_key):
+        if not is_key(atom.aval):
             value = np.array(value, dtype=atom.aval.dtype)
         key = (value.dtype, digest([value])) if value.ndim == 0 else object()
         if key not in self._known:
@@ -159,7 +161,7 @@ class Traced(eqx.Module):
 
 def plain(array: Any) -> NDArray[Any]:
     """Return an array, or the data of a random key, in NumPy."""
-    if isinstance(array, jax.Array) and jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key):
+    if isinstance(array, jax.Array) and is_key(array):
         array = jax.random.key_data(array)
     return np.asarray(array)
 

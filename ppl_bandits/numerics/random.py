@@ -11,6 +11,7 @@ numbers as drawing all of them, which is what lets a sampler skip untouched weig
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +24,11 @@ from ppl_bandits.numerics.batching import flattened
 _GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)
 _KEY_STREAM = np.uint64(0xD1B54A32D192ED03)  # keeps derived keys apart from drawn values
 _LOW_WORD = np.uint64(0xFFFFFFFF)
+
+
+def is_key(x: Any) -> bool:
+    """Tell whether an array, or a description of one, holds random keys."""
+    return bool(jnp.issubdtype(x.dtype, jax.dtypes.prng_key))
 
 
 def key_from_seed(seed: int) -> Array:

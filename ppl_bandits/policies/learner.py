@@ -15,7 +15,7 @@ from ppl_bandits.inference.base import Inference, check_inference
 from ppl_bandits.inference.growth import check_nested
 from ppl_bandits.inference.history import History, histories
 from ppl_bandits.inference.plan import Plan
-from ppl_bandits.modeling.data import check_batch
+from ppl_bandits.modeling.data import OUT_OF_RANGE, check_batch
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.ownership import has_own_latents, has_unclaimed_latents
 from ppl_bandits.modeling.reading import read_model
@@ -169,10 +169,7 @@ _NOT_FORGOTTEN = Problem(
     "A replaced arm kept what was learnt about the old one, since its latents are not known to be "
     'its own. Sample them inside numpyro.plate("arm", num_arms).'
 )
-_OUT_OF_RANGE = (
-    "An index is out of range for an array in the model. Size the model's arrays by num_arms, "
-    "and by the largest index in context or features."
-)
+_OUT_OF_RANGE = f"An index {OUT_OF_RANGE}"
 
 
 def _failed(problems: Problems) -> Array:

@@ -116,8 +116,9 @@ def executable(
     arrays, static = eqx.partition(fixed, lambda x: isinstance(x, np.ndarray | Array))
     shapes = tuple((x.shape, x.dtype) for x in jax.tree.leaves((arrays, arguments)))
     identity = (function, jax.tree.structure((static, arguments)), *jax.tree.leaves(static), shapes)
+    shared = not (anew or has_user_code(fixed))
     with TRACING:
-        entry = None if anew or has_user_code(fixed) else _executables.get(identity)
+        entry = _executables.get(identity) if shared else None
         if entry is None:
             findings = Findings()
             lowered = jax.jit(
@@ -126,9 +127,10 @@ def executable(
             ).lower(arrays, *arguments)
     # Compiling releases the GIL, so several policies compile side by side.
     entry = entry or (lowered.compile(), findings)
-    with TRACING:
-        _executables[identity] = entry
-        _executables.move_to_end(identity)
-        if len(_executables) > _REMEMBERED:
-            _executables.popitem(last=False)
+    if shared:
+        with TRACING:
+            _executables[identity] = entry
+            _executables.move_to_end(identity)
+            if len(_executables) > _REMEMBERED:
+                _executables.popitem(last=False)
     return functools.partial(entry[0], jax.device_put(arrays)), entry[1]

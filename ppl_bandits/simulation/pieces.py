@@ -125,7 +125,8 @@ def _remotely(
 @in_float64
 def _work(packed: bytes, runs: list[int], workers: int) -> Result:
     sent: tuple[Sweep, Outline] = pickle.loads(packed)
-    (sweep, expected), matches = sent, sent[0].prepare(runs)
+    sweep, expected = sent
+    matches = sweep.prepare(runs)
     if not expected.matches(Outline.of(matches[0])):
         raise ValueError(
             f"A worker would play {matches[0].name!r} differently. Workers import modules afresh, "
