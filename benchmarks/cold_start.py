@@ -1,6 +1,7 @@
 """Seconds from a new process to its first decision, without and with JAX's persistent cache."""
 
 import argparse
+import functools
 import importlib
 import os
 import subprocess
@@ -27,7 +28,8 @@ def ours(model: str) -> list[float]:
         clock += [] if seed else [time.perf_counter()]
         agent.observe(decision.id, 1)
         clock.append(time.perf_counter())
-    world = pb.envs.Logistic if model == "logistic" else pb.envs.LinearGaussian
+    linear = functools.partial(pb.envs.LinearGaussian, noise=1.0)
+    world = pb.envs.Logistic if model == "logistic" else linear
     env = pb.envs.Bernoulli([0.5] * 10) if context is None else world(10, 20, shared=False)
     for seed in range(2):
         pb.simulate(env, policy, 100, 10, seed=seed)

@@ -26,7 +26,7 @@ def bernoulli(arms: int = 10, horizon: int = 10_000, runs: int = 100) -> Work:
 
 def linear(arms: int = 10, features: int = 20, horizon: int = 1000) -> Work:
     """Simulate an exact linear bandit with weights for each arm."""
-    env = pb.envs.LinearGaussian(arms, features, shared=False)
+    env = pb.envs.LinearGaussian(arms, features, 1.0, shared=False)
     return lambda: pb.simulate(env, pb.Thompson(user_models.linear), horizon, 100, progress=False)
 
 

@@ -18,7 +18,7 @@ import ppl_bandits as pb
 
 ENVS = {
     "bernoulli": pb.envs.Bernoulli(RATES),
-    "linear": pb.envs.LinearGaussian(ARMS, DIM, shared=False),
+    "linear": pb.envs.LinearGaussian(ARMS, DIM, 1.0, shared=False),
     "logistic": pb.envs.Logistic(ARMS, DIM, shared=False),
 }
 

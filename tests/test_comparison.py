@@ -107,7 +107,7 @@ def test_checkpoints_compare_each_policy_on_its_own_history():
         "uniform": pb.Uniform(),
     }
     # With one arm of features (2, 2), the precision after n rows is I + 4 n.
-    env = pb.envs.LinearGaussian(1, 2, shared=True, features=[[2.0, 2.0]])
+    env = pb.envs.LinearGaussian(1, 2, 1.0, shared=True, features=[[2.0, 2.0]])
     with pytest.warns(pb.InferenceWarning, match=r"'diagonal' \(\d of 4 checkpoints\)"):
         result = pb.simulate(env, policies, 40, 3, 5, checkpoints=[11, 40], checkpoint_runs=2)
     found, rows = result.fidelity, np.array([10, 35])

@@ -63,7 +63,7 @@ def test_laplace_and_svi_match_nuts_where_greedy_fails():
 def test_smc_matches_exact_thompson():
     for env, model in [
         (pb.envs.Bernoulli([0.7, 0.5, 0.3]), pb.models.bernoulli),
-        (pb.envs.LinearGaussian(10, 3, shared=True), pb.models.linear),
+        (pb.envs.LinearGaussian(10, 3, 1.0, shared=True), pb.models.linear),
     ]:
         policies = {"exact": pb.Thompson(model), "smc": pb.Thompson(model, pb.SMC())}
         assert (

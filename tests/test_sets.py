@@ -126,7 +126,7 @@ def peaked(features, reward=None):
     ids=["curved", "peaked", "bound"],
 )
 def test_a_score_without_proof_is_refused(policy):
-    env = pb.envs.LinearGaussian(dim=2, shared=True, features=pb.sets.Ball(2))
+    env = pb.envs.LinearGaussian(dim=2, noise=1.0, shared=True, features=pb.sets.Ball(2))
     with pytest.raises(ValueError, match="affine form"):
         pb.simulate(env, policy, 10, 2)
 
@@ -140,7 +140,7 @@ def test_thompson_on_the_ball_matches_a_plain_loop():
             y = np.append(y, rng.normal(x[-1] @ truth))
         return (1 - x @ truth).sum()
 
-    env = pb.envs.LinearGaussian(dim=3, shared=True, features=pb.sets.Ball(3))
+    env = pb.envs.LinearGaussian(dim=3, noise=1.0, shared=True, features=pb.sets.Ball(3))
     ours = final(pb.simulate(env, pb.Thompson(pb.models.linear), 200, 400), "Thompson")
     theirs = list(map(plain, np.random.default_rng(0).spawn(50)))
     assert abs(stats.ttest_ind(ours, theirs, equal_var=False).statistic) < 4

@@ -143,7 +143,7 @@ class Grid(pb.Inference):
 def test_a_users_own_inference_fits_and_plays():
     draws = pb.fit(pb.models.linear, Grid(), features=[1.0], reward=[2.0]).sample(4000)["weights"]
     assert abs(draws.mean() - 1) < 4 * (0.5 / 4000) ** 0.5
-    env = pb.envs.LinearGaussian(2, 1, shared=True, features=[[1], [-1]])
+    env = pb.envs.LinearGaussian(2, 1, 1.0, shared=True, features=[[1], [-1]])
     assert pb.simulate(env, pb.Thompson(pb.models.linear, Grid()), 200, 4).regret.max() < 50
 
 

@@ -129,7 +129,8 @@ class LinearGaussian(_Linear):
         Make the noise uniform, with the same standard deviation.
     """
 
-    noise: float = number_field("noise", 1.0)
+    num_arms: int = integer_field("num_arms", 100)
+    noise: float = number_field("noise", 0.5)
     bounded: bool = eqx.field(default=False, static=True, kw_only=True)
 
     def __check_init__(self) -> None:
@@ -156,6 +157,8 @@ class Logistic(_Linear):
 
     It takes the parameters of `LinearGaussian`, apart from `noise` and `bounded`.
     """
+
+    dim: int = integer_field("dim", 20)
 
     def value(self, world: World, rows: Rows) -> Array:
         """Return each row's chance of success."""

@@ -19,7 +19,7 @@ from ppl_bandits.numerics.batching import take
 
 
 def read_log(
-    source: Any,
+    path_or_frame: Any,
     arm: str = "arm",
     reward: str = "reward",
     propensity: str | None = None,
@@ -37,7 +37,7 @@ def read_log(
 
     Parameters
     ----------
-    source
+    path_or_frame
         A DataFrame, or the path of a CSV file (compressed or not) or a Parquet file.
     arm, reward, propensity, time
         Column names, which match whatever their case, spaces and underscores. `propensity` is
@@ -73,7 +73,7 @@ def read_log(
     )
     single = [name for name in (arm, reward, propensity, time, eligible) if name is not None]
     table, separator = read_columns(
-        source, list(dict.fromkeys(single + contexts + described)), encoding
+        path_or_frame, list(dict.fromkeys(single + contexts + described)), encoding
     )
     if table.empty:
         raise ValueError("The table has a header but no rows.")
