@@ -33,6 +33,9 @@ class Batch(NamedTuple):
     weight: Any
 
 
+LevelCounts = tuple[tuple[Any, int], ...]
+"""Each unordered text column of the rows, with the number of its levels."""
+
 Score = Callable[[Rows], Array]
 """Gives a number `[rows]` to any rows with the round's context, all under one posterior draw."""
 
@@ -165,6 +168,10 @@ class Problem(NamedTuple):
 
     message: str
     failed: bool = False
+
+
+class LastingProblem(Problem):
+    """A problem that later updates do not mend, so an agent's health keeps reporting it."""
 
 
 Problems = dict[Problem, Array]

@@ -117,7 +117,7 @@ class Agent:
         )
         levels = check_categories(categories)
         self._start(Core(policy, Roster.of(arms, levels), levels, settings))
-        known = {"arm", "num_arms", "reward"} | (
+        known = {"arm", "num_arms", "categories", "reward"} | (
             {"features"} if self._core.roster.features else set()
         )
         if isinstance(policy, ModelPolicy) and parameters(policy.model).keys() <= known:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ppl_bandits.agent.kernels import Kernels, kernels_for, to_leaves
 from ppl_bandits.inference.history import History, histories
-from ppl_bandits.modeling.data import check_batch, padded
+from ppl_bandits.modeling.batches import check_batch, padded
 from ppl_bandits.modeling.discovery import find_reward
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.reading import probe_size, read_model
@@ -22,7 +22,7 @@ from ppl_bandits.numerics.batching import all_finite, take
 from ppl_bandits.numerics.sharing import jitted
 from ppl_bandits.policies.base import Policy, Task
 from ppl_bandits.policies.learner import Learner, ModelPolicy
-from ppl_bandits.rounds import Batch, Problem, Rows
+from ppl_bandits.rounds import Batch, LevelCounts, Problem, Rows
 
 _FIRST_CAPACITY = 2048
 _POOL_SERVES = 250  # decisions; a pool must also carry propensities and summaries
@@ -89,7 +89,9 @@ class Brain(NamedTuple):
         return Brain(*brain[:5], leaves, brain.room - count, found, bool(errors))
 
 
-def bind(policy: Policy, row: Rows, num_arms: int, refit_every: int) -> tuple[Policy, Task]:
+def bind(
+    policy: Policy, row: Rows, num_arms: int, refit_every: int, level_counts: LevelCounts = ()
+) -> tuple[Policy, Task]:
     """Prepare `policy` for inputs like `row`, which has a first axis of one."""
     row, reward = jax.tree.map(np.array, row), np.zeros(1)
     if isinstance(policy, ModelPolicy):
@@ -99,12 +101,12 @@ def bind(policy: Policy, row: Rows, num_arms: int, refit_every: int) -> tuple[Po
                     f"The model does not take {name!r}. Add that argument to it, or leave {name} "
                     "out."
                 )
-        caller = Caller(policy.model, row, num_arms, "the call")
+        caller = Caller(policy.model, row, num_arms, "the call", level_counts)
         form = jax.tree.map(
             lambda x: x.astype(float), find_reward(caller, row, probe_size(row, num_arms))
         )
         reward = _possible_reward(
-            read_model(policy.model, row, form, num_arms, "the call"), row, form
+            read_model(policy.model, row, form, num_arms, "the call", level_counts), row, form
         )
     task = Task(
         Batch(row, reward, np.ones(1)),
@@ -112,6 +114,7 @@ def bind(policy: Policy, row: Rows, num_arms: int, refit_every: int) -> tuple[Po
         _FIRST_CAPACITY,
         max(refit_every, _POOL_SERVES),
         "the call",
+        level_counts,
     )
     return policy.prepare(task), task
 

@@ -107,7 +107,7 @@ def calibrate(
         raise ValueError(
             "calibrate needs rows to draw rewards for. Pass arm=, context= or features=."
         )
-    generator = Generator(model, rows, given.num_arms, {}, "calibrate")
+    generator = Generator(model, rows, given.num_arms, {}, "calibrate", given.caller.level_counts)
     read = generator.model
     for name, form in read.forms.items():
         if form.altered or name not in (*read.shapes, *read.observed):

@@ -19,7 +19,8 @@ from ppl_bandits.comparison.distance import (
 )
 from ppl_bandits.fitting.fit import fit_batch, plan_for
 from ppl_bandits.inference.base import Inference, check_inference
-from ppl_bandits.modeling.data import as_arrays, padded, read_data
+from ppl_bandits.modeling.batches import padded
+from ppl_bandits.modeling.data import as_arrays, read_data
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.arguments import check_seed

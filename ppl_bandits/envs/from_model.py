@@ -92,7 +92,7 @@ class FromModel(Environment):
         fixed = {
             name: as_array(f"truth[{name!r}]", [value])[0] for name, value in (truth or {}).items()
         }
-        self.generator = Generator(model, rows, count, fixed, "FromModel")
+        self.generator = Generator(model, rows, count, fixed, "FromModel", ())
         # Pickled now, since a closure may change before the world is sent anywhere.
         self.arguments = b""
         with contextlib.suppress(pickle.PicklingError, TypeError):

@@ -14,7 +14,8 @@ from ppl_bandits.fitting.posterior import Fitted, Posterior
 from ppl_bandits.inference.auto import Auto
 from ppl_bandits.inference.base import Inference, check_inference
 from ppl_bandits.inference.plan import Plan
-from ppl_bandits.modeling.data import padded, read_data
+from ppl_bandits.modeling.batches import padded
+from ppl_bandits.modeling.data import read_data
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.arguments import check_seed

@@ -17,7 +17,7 @@ from ppl_bandits.modeling.signature import Caller, Message
 from ppl_bandits.modeling.sites import as_observed
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.precision import widened
-from ppl_bandits.rounds import Batch, Rows
+from ppl_bandits.rounds import Batch, LevelCounts, Rows
 
 _HARMLESS = ("convert_element_type", "reshape", "squeeze", "broadcast_in_dim", "copy")
 
@@ -37,9 +37,10 @@ class Generator(eqx.Module):
         num_arms: int | None,
         fixed: dict[str, Any],
         source: str,
+        level_counts: LevelCounts,
     ) -> None:
-        self.model = model = read_model(function, rows, None, num_arms, source)
-        caller = Caller(function, rows, num_arms, source)
+        self.model = model = read_model(function, rows, None, num_arms, source, level_counts)
+        caller = Caller(function, rows, num_arms, source, level_counts)
         _check_fixed(model, fixed)
         form = model.inputs.reward
         names = list(form) if isinstance(form, dict) else model.observed

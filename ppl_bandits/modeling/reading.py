@@ -1,33 +1,38 @@
-"""Reads a user's function into a `Model`, and refuses one that breaks the contract."""
+"""Reads a user's function into a `Model`."""
 
 import collections
-import functools
 from typing import Any
 
 import jax
-import numpy as np
 
+from ppl_bandits.modeling.contract import check_dependence, check_rows
 from ppl_bandits.modeling.discovery import find_latents, find_reward
-from ppl_bandits.modeling.graph import TRACING, assign, digest
+from ppl_bandits.modeling.graph import TRACING, digest
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.program import trace_program
-from ppl_bandits.modeling.signature import Caller, ContractError
-from ppl_bandits.numerics import random
-from ppl_bandits.numerics.batching import take
-from ppl_bandits.rounds import Rows
+from ppl_bandits.modeling.signature import Caller
+from ppl_bandits.modeling.structure import structure
+from ppl_bandits.rounds import LevelCounts, Rows
 
 _REMEMBERED = 64
 _models: collections.OrderedDict[Any, Model] = collections.OrderedDict()
 
 
-def read_model(function: Any, rows: Rows, reward: Any, num_arms: int | None, source: str) -> Model:
+def read_model(
+    function: Any,
+    rows: Rows,
+    reward: Any,
+    num_arms: int | None,
+    source: str,
+    level_counts: LevelCounts = (),
+) -> Model:
     """Read `function` as it behaves on inputs like `rows`, which are NumPy arrays.
 
     `reward` may be None when none is known yet. `source` names where the inputs come from, for
     error messages. Functions that compute the same thing give the very same `Model`, so they
     share compiled code.
     """
-    caller = Caller(function, rows, num_arms, source)
+    caller = Caller(function, rows, num_arms, source, level_counts)
     rows = Rows(
         *(x if name in (*caller.inputs, "arm") else None for name, x in rows._asdict().items())
     )
@@ -44,10 +49,10 @@ def read_model(function: Any, rows: Rows, reward: Any, num_arms: int | None, sou
         model = _models.get(identity)
         if model is None:
             model = Model(program, num_arms)
-            _check_dependence(model)
+            check_dependence(model)
         # Coupling shows only on rows that differ, so every call's rows are tried.
-        probe = _probe((rows, reward), count)
-        _check_numbers(model, probe, _varied(probe))
+        check_rows(model, rows, reward, count)
+        structure(model)  # proofs compute on the host, so none may be left for a trace to start
         model.caller, _models[identity] = caller, model
         _models.move_to_end(identity)
         if len(_models) > _REMEMBERED:
@@ -59,89 +64,3 @@ def probe_size(data: Any, num_arms: int | None) -> int:
     """Return a number of rows that no other axis has, so that nothing broadcasts by accident."""
     sizes = {num_arms, *(size for x in jax.tree.leaves(data) for size in x.shape[1:])}
     return next(n for n in range(13, 1000, 2) if n not in sizes)
-
-
-def _check_dependence(model: Model) -> None:
-    graph, inputs, outputs = model.graph, model.inputs, model.outputs
-    for name in model.shapes:
-        site = outputs.sites[name]
-        if graph.depends((site.log_prob, outputs.constrained[name]), (inputs.row, inputs.reward)):
-            raise ContractError(
-                f"The prior of {name!r} depends on the rows, so it would change as data "
-                "arrives. Build it from constants and other latents only."
-            )
-    if not graph.depends([outputs.sites[n].log_prob for n in model.observed], inputs.reward):
-        raise ContractError(
-            "The model never observes its reward. Pass it to a site, as in "
-            "numpyro.sample('reward', ..., obs=reward)."
-        )
-    if graph.depends(outputs.value, inputs.unseen):
-        model.unscorable = (
-            "The model's value depends on an observed site, but it must be an expected value. "
-            "Compute numpyro.deterministic('value', ...) from latents and inputs alone, for "
-            "example with a probability in place of the outcome."
-        )
-
-
-def _probe(data: tuple[Rows, Any], count: int) -> tuple[Rows, Any]:
-    """Pick rows that differ as much as the data allows."""
-    leaves = [x.reshape(len(x), -1).sum(1) for x in jax.tree.leaves(data) if x.size]
-    extremes = [int(pick(x)) for x in leaves for pick in (np.argmin, np.argmax)]
-    spread = np.linspace(0, len(leaves[0]) - 1, count).astype(int).tolist()
-    return take(data, np.resize(list(dict.fromkeys(extremes + spread)), count))
-
-
-def _varied(probe: tuple[Rows, Any]) -> tuple[Rows, Any]:
-    """Change every other row a little, in case the rows at hand are all alike."""
-
-    def vary(x: Any) -> Any:
-        changed = x.copy()
-        if x.dtype.kind == "f":
-            changed[::2] = np.where(x[::2] == 0, 0.01, 0.99 * x[::2])
-        else:
-            changed[::2] = np.abs(x[::2].astype(int) - 1)
-        return changed
-
-    varied: tuple[Rows, Any] = jax.tree.map(vary, probe)
-    return varied
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _both_ways(model: Model, rows: Rows, reward: Any) -> Any:
-    """Evaluate each site's log density, and the value, on all rows at once and one by one."""
-    outputs, (centre, spread) = model.outputs, model.typical()
-    noise = random.normal(random.key_from_seed(0), (model.dim,))
-    known = model.given(model.constrain(centre + 0.3 * spread.clip(max=1.0) * noise))
-    scored = not model.unscorable
-    wanted = (outputs.probe_log_prob, outputs.probe_value if scored else None)
-    together = model.graph.run(wanted, known | assign(model.inputs.probe, (rows, reward)))
-    wanted = ({n: s.log_prob for n, s in outputs.sites.items()}, outputs.value if scored else None)
-    each = jax.vmap(lambda *row: model.on_row(wanted, known, *row))(rows, reward)
-    sums = {n: x.sum() if n in model.observed else x[0].sum() for n, x in each[0].items()}
-    return [(terms, None if v is None else v.ravel()) for terms, v in (together, (sums, each[1]))]
-
-
-def _check_numbers(model: Model, *probes: tuple[Rows, Any]) -> None:
-    results = [jax.device_get(_both_ways(model, *probe)) for probe in probes]
-    densities, values = results[0][1]
-    for name in model.shapes:
-        if np.isnan(densities[name]) or densities[name] == -np.inf:
-            raise ContractError(
-                f"The prior of {name!r} has no density at a typical value. Check that its "
-                "scales and concentrations are positive, and any covariance positive definite."
-            )
-    for together, apart in results:
-        pairs = {name: (together[0][name], apart[0][name]) for name in densities}
-        for name, (a, b) in (pairs | {"value": (together[1], apart[1])}).items():
-            if a is not None and not np.allclose(a, b, rtol=1e-5, atol=1e-9, equal_nan=True):
-                raise ContractError(
-                    f"The model couples its rows: {name!r} differs when they are evaluated "
-                    "together and one by one. Rows must be independent given the latents, so "
-                    "replace any statistic over them, such as x.mean(0) or len(x), by a constant."
-                )
-    if values is not None and not any(np.isfinite(apart[1]).any() for _, apart in results):
-        model.unscorable = (
-            "The model's expected reward is not finite. Rescale any input that is outside its "
-            "domain, such as hilbert_gp's boundary. For a reward with no mean, such as a Cauchy, "
-            "add numpyro.deterministic('value', ...) with what an arm should be scored by."
-        )

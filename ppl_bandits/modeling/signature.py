@@ -1,6 +1,7 @@
 """How a reward model is called, and what a caller is told when that fails."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,9 +11,9 @@ from numpyro import handlers
 from numpyro.primitives import Messenger
 
 from ppl_bandits.modeling.isolation import isolated
-from ppl_bandits.rounds import Rows
+from ppl_bandits.rounds import LevelCounts, Rows
 
-ARGUMENTS = ("arm", "context", "features", "num_arms", "reward")
+ARGUMENTS = ("arm", "context", "features", "num_arms", "categories", "reward")
 
 Message = dict[str, Any]
 """NumPyro's record of one site."""
@@ -23,7 +24,7 @@ class ContractError(ValueError):
 
 
 def parameters(function: Any) -> dict[str, inspect.Parameter]:
-    """Return those of the five model arguments that `function` names; refuse any others."""
+    """Return the model arguments that `function` is to be given; refuse any that it cannot be."""
     while isinstance(function, Messenger):
         function = function.fn
     if not callable(function):
@@ -47,13 +48,31 @@ def parameters(function: Any) -> dict[str, inspect.Parameter]:
             "The model has no argument 'reward'. Add reward=None, and observe it as in "
             "numpyro.sample('reward', ..., obs=reward)."
         )
-    return {name: found[name] for name in ARGUMENTS if name in found}
+    named = {name: found[name] for name in ARGUMENTS if name in found}
+    if "categories" in named and _has_own_categories(function, named["categories"].default):
+        del named["categories"]
+    return named
+
+
+def _has_own_categories(function: Any, default: Any) -> bool:
+    """Tell whether a model's author has settled `categories`, by a default or by binding it."""
+    if isinstance(function, functools.partial) and "categories" in function.keywords:
+        return True
+    empty = isinstance(default, dict) and not default
+    return not (default is None or default is inspect.Parameter.empty or empty)
 
 
 class Caller:
     """Runs a user's model, under tracing, on the inputs that it names."""
 
-    def __init__(self, function: Any, rows: Rows, num_arms: int | None, source: str) -> None:
+    def __init__(
+        self,
+        function: Any,
+        rows: Rows,
+        num_arms: int | None,
+        source: str,
+        level_counts: LevelCounts = (),
+    ) -> None:
         named = parameters(function)
         given = {**rows._asdict(), "num_arms": num_arms}
         self._absent = [name for name in given if name in named and given[name] is None]
@@ -66,6 +85,11 @@ class Caller:
                 )
         self.inputs = tuple(name for name in given if name in named and given[name] is not None)
         self._function: Callable[..., Any] = isolated(function)
+        taken = {name: given[name] for name in ("context", "features") if name in self.inputs}
+        columns = {c for name, x in taken.items() for c in (x if isinstance(x, dict) else [name])}
+        categories = {column: count for column, count in level_counts if column in columns}
+        self._options = {"categories": categories} if "categories" in named else {}
+        self.level_counts = level_counts
         self._num_arms = num_arms
         self._source = source
 
@@ -79,6 +103,7 @@ class Caller:
         )
         seeded = model if key is None else handlers.seed(model, key)
         arguments = {name: given[name] for name in self.inputs}
+        arguments |= {name: dict(option) for name, option in self._options.items()}
         return dict(handlers.trace(seeded).get_trace(reward=reward, **arguments))
 
     @contextlib.contextmanager

@@ -20,7 +20,8 @@ from ppl_bandits.inference.auto import Auto
 from ppl_bandits.inference.base import Inference
 from ppl_bandits.logs.inputs import decode, encode
 from ppl_bandits.logs.log import Log, Offers, sorted_names
-from ppl_bandits.modeling.data import as_array, padded, read_data
+from ppl_bandits.modeling.batches import padded
+from ppl_bandits.modeling.data import as_array, read_data
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.signature import parameters
 from ppl_bandits.numerics import random

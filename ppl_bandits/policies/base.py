@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ppl_bandits.rounds import Batch, Choice, Offer, Problems
+from ppl_bandits.rounds import Batch, Choice, LevelCounts, Offer, Problems
 
 
 class Task(eqx.Module):
@@ -35,6 +35,7 @@ class Task(eqx.Module):
     capacity: int = eqx.field(static=True)
     update_every: int = eqx.field(static=True)
     source: str = eqx.field(static=True, default="the environment")
+    _level_counts: LevelCounts = eqx.field(static=True, default=())
 
 
 class Feedback(NamedTuple):

@@ -15,7 +15,7 @@ from ppl_bandits.inference.base import Inference, check_inference
 from ppl_bandits.inference.growth import check_nested
 from ppl_bandits.inference.history import History, histories
 from ppl_bandits.inference.plan import Plan
-from ppl_bandits.modeling.data import OUT_OF_RANGE, check_batch
+from ppl_bandits.modeling.batches import OUT_OF_RANGE, check_batch
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.ownership import has_own_latents, has_unclaimed_latents
 from ppl_bandits.modeling.reading import read_model
@@ -228,7 +228,7 @@ class ModelPolicy(Policy):
     ) -> Learner:
         task = _substituted(task, substitute)
         rows, reward, _ = task.examples
-        model = read_model(self.model, rows, reward, task.num_arms, task.source)
+        model = read_model(self.model, rows, reward, task.num_arms, task.source, task._level_counts)
         if model.unscorable:
             raise ValueError(model.unscorable)
         if not model.proper:

@@ -1,0 +1,63 @@
+"""Pads a batch for compiled code, and checks its rows against a model."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+
+from ppl_bandits.modeling.model import Model
+from ppl_bandits.numerics.batching import take
+from ppl_bandits.rounds import Batch
+
+
+def padded(batch: Batch) -> Batch:
+    """Pad a batch to a round length, so that similar amounts of data share compiled code."""
+    count = len(batch.weight)
+    step = max(64, 2 ** (count.bit_length() - 2))
+    index = np.arange(-(-count // step) * step)
+    result = take(batch, np.where(index < count, index, 0))
+    return result._replace(weight=np.where(index < count, result.weight, 0.0))
+
+
+@functools.lru_cache(maxsize=64)
+def _checker(model: Model) -> Any:
+    return jax.jit(
+        lambda b: (
+            model.in_bounds(b.rows, b.reward),
+            model.supported(b.rows, b.reward),
+            model.scaled_positively(b.rows, b.reward),
+        )
+    )
+
+
+OUT_OF_RANGE = (
+    "is out of range for an array in the model. Size the model's arrays by num_arms, and by the "
+    "largest index in context or features."
+)
+
+
+def check_batch(model: Model, batch: Batch, origin: str) -> None:
+    """Raise if a row indexes out of bounds or has a reward that the model cannot produce."""
+    batch = padded(batch)
+    inside, supported, positive = jax.device_get(_checker(model)(batch))
+    real = batch.weight > 0
+    for name, good in supported.items():
+        if (bad := real & ~good).any():
+            row = int(bad.argmax())
+            form = model.forms[name]
+            held = jax.tree.map(lambda x: x.tolist(), take(batch.reward, row))
+            raise ValueError(
+                f"The reward {held} {origin or f'in row {row}'} is outside the support of the "
+                f"site {name!r}: {form.family.__name__} needs {form.support}. Correct the "
+                "reward, or choose a distribution that can produce it."
+            )
+    if (bad := real & ~positive).any():
+        raise ValueError(
+            f"The scale of a reward {origin or f'in row {bad.argmax()}'} is not positive. Correct "
+            "the input that sets it."
+        )
+    if (bad := real & ~inside).any():
+        row = int(bad.argmax())
+        arm = f" (arm {batch.rows.arm[row]})" if model.num_arms else ""
+        raise ValueError(f"An index {origin or f'in row {row}'}{arm} {OUT_OF_RANGE}")
