@@ -19,7 +19,7 @@ from ppl_bandits.modeling.reading import probe_size, read_model
 from ppl_bandits.modeling.signature import Caller, parameters
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import all_finite, take
-from ppl_bandits.numerics.sharing import jitted
+from ppl_bandits.numerics.sharing import compiled
 from ppl_bandits.policies.base import Policy, Task
 from ppl_bandits.policies.learner import Learner, ModelPolicy
 from ppl_bandits.rounds import Batch, LevelCounts, Problem, Rows
@@ -149,7 +149,7 @@ def _first_state(policy: Policy, task: Task, key: Array) -> Any:
 
 def fresh(policy: Policy, task: Task, clock: NDArray[Any]) -> Brain:
     """Return a prepared policy's brain after the empty update that precedes any choice."""
-    state = jitted(_first_state, policy)(policy, task, random.key_from_seed(int(clock[0])))
+    state = compiled(_first_state, policy)(policy, task, random.key_from_seed(int(clock[0])))
     brain = Brain.of(policy, task, state)
     return brain.taught(
         take(task.examples, slice(1))._replace(weight=np.zeros(1)), np.zeros(1, int), clock

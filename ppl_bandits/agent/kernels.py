@@ -1,5 +1,6 @@
 """A prepared policy's work for a live agent, compiled one call at a time."""
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +16,7 @@ from ppl_bandits.inference.history import histories
 from ppl_bandits.modeling.graph import Traced
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import in_batches, take
-from ppl_bandits.numerics.sharing import has_user_code
+from ppl_bandits.numerics.sharing import shared
 from ppl_bandits.policies.base import Feedback, Policy
 from ppl_bandits.rounds import BLIND, Batch, Candidates, Findings
 from ppl_bandits.sets.convex import ConvexSet
@@ -42,21 +43,14 @@ def kernels_for(policy: Policy, state: Any) -> tuple["Kernels", list[Any]]:
     leaves = jax.tree.leaves(state)
     large = sum(leaf.size for leaf in leaves) > _DONATED_ABOVE and not histories(state)
     form = jax.tree.structure(state), tuple(map(random.is_key, leaves)), large
-    make = _kernels.__wrapped__ if has_user_code(policy) else _kernels
-    return make(
-        layout, jax.tree.structure(static), tuple(jax.tree.leaves(static)), *form
-    ), jax.device_put(numbers)
 
+    def whole(numbers: list[Any]) -> Policy:
+        combined: Policy = eqx.combine(jax.tree.unflatten(layout, numbers), static)
+        return combined
 
-@functools.lru_cache(maxsize=64)
-def _kernels(layout: Any, static: Any, statics: tuple[Any, ...], *form: Any) -> "Kernels":
-    def policy(numbers: list[Any]) -> Policy:
-        whole: Policy = eqx.combine(
-            jax.tree.unflatten(layout, numbers), jax.tree.unflatten(static, statics)
-        )
-        return whole
-
-    return Kernels(policy, *form)
+    kernels = copy.copy(shared(lambda: Kernels(whole, *form), Kernels, policy, form))
+    kernels.deciders = {}
+    return kernels, jax.device_put(numbers)
 
 
 class Kernels:
@@ -74,10 +68,24 @@ class Kernels:
     ) -> None:
         self._policy, self._structure, self._keys = policy, structure, keys
         self.in_place, self.findings = in_place, Findings()
-        self.decide = jax.jit(self._decide, static_argnums=(0, 1, 2))
+        self._identity = object()
+        self.deciders: dict[Any, Callable[..., Array]] = {}
+        """One agent's compiled decisions, for each kind of `Way` that it has met."""
         self.chances = jax.jit(self._chances, static_argnums=(0, 1))
         self.check = jax.jit(self._check)
         self.learn = jax.jit(self._learn, donate_argnums=(1,) if in_place else ())
+
+    def decide(self, *arguments: Any) -> Array:
+        """Run `_decide`, whose last argument may be a set of the user's own."""
+        way = arguments[-1]
+        kind = jax.tree.structure(way)
+        if kind not in self.deciders:
+            self.deciders[kind] = shared(
+                lambda: jax.jit(functools.partial(self._decide), static_argnums=(0, 1, 2)),
+                self._identity,
+                way,
+            )
+        return self.deciders[kind](*arguments)
 
     def state(self, leaves: list[Any]) -> Any:
         """Undo `to_leaves`."""

@@ -21,10 +21,10 @@ from ppl_bandits.modeling.data import read_data
 from ppl_bandits.modeling.generation import Generator
 from ppl_bandits.modeling.model import Model, element_names
 from ppl_bandits.modeling.program import pack
+from ppl_bandits.modeling.reading import for_methods
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.arguments import check_integer, check_seed
 from ppl_bandits.numerics.precision import in_float64
-from ppl_bandits.numerics.sharing import jitted
 from ppl_bandits.rounds import Batch
 
 DRAWS = 199
@@ -120,8 +120,8 @@ def calibrate(
     example = jax.device_get(_simulated(generator, Batch(rows, None, weight), key)[1])
     plan = plan_for(example)
     prepared = inference.prepare(read, plan)
-    rank = jitted(_rank, prepared)
-    found = [rank(generator, prepared, plan, example, k) for k in random.key_array(key, count)]
+    arguments = generator, for_methods(read, prepared), prepared, plan, example
+    found = [_rank(*arguments, k) for k in random.key_array(key, count)]
     ranks, troubled = (np.array(part) for part in zip(*jax.device_get(found), strict=True))
     names = [*element_names(read.shapes), "log_likelihood"]
     off_centre = 200 * np.abs((ranks + 0.5) / (DRAWS + 1) - 0.5)
@@ -139,10 +139,10 @@ def _simulated(generator: Generator, design: Batch, key: Array) -> tuple[dict[st
     return truth, design._replace(reward=generator.rewards(truth, design.rows, key_rewards))
 
 
+@eqx.filter_jit
 def _rank(
-    generator: Generator, inference: Inference, plan: Plan, design: Batch, key: Array
+    generator: Generator, model: Model, inference: Inference, plan: Plan, design: Batch, key: Array
 ) -> tuple[Array, Array]:
-    model: Model = generator.model
     key_data, key_fit, key_draws, key_ties = random.split(key, 4)
     truth, batch = _simulated(generator, design, key_data)
     state, problems = from_scratch(model, inference, plan, batch, key_fit)

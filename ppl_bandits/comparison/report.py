@@ -22,11 +22,11 @@ from ppl_bandits.inference.base import Inference, check_inference
 from ppl_bandits.modeling.batches import padded
 from ppl_bandits.modeling.data import as_arrays, read_data
 from ppl_bandits.modeling.model import Model
+from ppl_bandits.modeling.reading import for_methods
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.arguments import check_seed
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.numerics.precision import in_float64
-from ppl_bandits.numerics.sharing import kept_apart
 from ppl_bandits.rounds import Batch, Candidates, InferenceWarning, Rows
 
 REFERENCE = "reference"
@@ -122,8 +122,8 @@ def compare_posteriors(
     read, batch = read_data(model, data)
     offers, batch = _offers(read, batch, candidates), padded(batch)
     everything = {**methods, REFERENCE: choose_reference(read, reference)}
-    read = kept_apart(read, everything)
     prepared = {name: method.prepare(read, plan_for(batch)) for name, method in everything.items()}
+    read = for_methods(read, prepared)
     truth = fit_batch(read, prepared[REFERENCE], batch, key_reference)
     fits = {name: fit_batch(read, method, batch, key_method) for name, method in prepared.items()}
     summaries = {

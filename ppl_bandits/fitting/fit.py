@@ -17,11 +17,11 @@ from ppl_bandits.inference.plan import Plan
 from ppl_bandits.modeling.batches import padded
 from ppl_bandits.modeling.data import read_data
 from ppl_bandits.modeling.model import Model
+from ppl_bandits.modeling.reading import for_methods
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.arguments import check_seed
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.numerics.precision import in_float64
-from ppl_bandits.numerics.sharing import kept_apart
 from ppl_bandits.rounds import Batch, InferenceWarning, Problems
 
 
@@ -85,8 +85,9 @@ def fit(
     check_inference(inference)
     key = random.key_from_seed(check_seed(seed))
     read, batch = read_data(model, data)
-    read, batch = kept_apart(read, inference), padded(batch)
-    fitted = fit_batch(read, inference.prepare(read, plan_for(batch)), batch, key)
+    batch = padded(batch)
+    prepared = inference.prepare(read, plan_for(batch))
+    fitted = fit_batch(for_methods(read, prepared), prepared, batch, key)
     for message in fitted.health.problems:
         warnings.warn(message, InferenceWarning, stacklevel=3)
     return Posterior(fitted)

@@ -2,11 +2,11 @@
 
 User code runs only while it is traced here. Everything later runs the graph, which owns its
 constants and is recognised by its content: an equal function compiles nothing anew, and one
-whose closure or globals changed is never mistaken for its former self.
+whose closure or globals changed is never mistaken for its former self. A graph that leaves some
+Python to run later, such as a callback, equals only itself.
 """
 
 import contextlib
-import hashlib
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -15,8 +15,8 @@ import equinox as eqx
 import jax
 import numpy as np
 from jax.extend import core
-from numpy.typing import NDArray
 
+from ppl_bandits.modeling.content import Content, digest
 from ppl_bandits.numerics.random import is_key
 
 TRACING = threading.RLock()
@@ -52,13 +52,14 @@ class Graph:
         outputs = self._inline(traced, inputs)
         self.outputs: Any = jax.tree.unflatten(jax.tree.structure(self.result), outputs)
         self.arrays = {v: x for v, x in self.constants.items() if np.ndim(x) > 0}
-        scalars = [x for v, x in self.constants.items() if v not in self.arrays]
-        nested = [] if open_ended else [x for n in self.nodes for x in nested_constants(n.params)]
-        self._form = (
-            str(traced),
-            jax.tree.structure((args, self.result)),
-            digest(scalars + nested),
-        )
+        self._form: Any = object()  # what is not wholly known equals only itself
+        if not open_ended:
+            with TRACING:
+                content = Content(traced.jaxpr)
+            scalars = digest(x for v, x in self.constants.items() if v not in self.arrays)
+            structure = jax.tree.structure((args, self.result))
+            if content.complete:
+                self._form = (content.digest, frozenset(content.primitives), structure, scalars)
 
     def __eq__(self, other: object) -> bool:
         """Compare everything but the contents of `arrays`."""
@@ -157,32 +158,6 @@ class Traced(eqx.Module):
     def __call__(self, *args: Any) -> Any:
         """Run the function on arguments of the shapes that it was traced with."""
         return self.graph.run(self.graph.outputs, self.arrays | assign(self.graph.inputs, args))
-
-
-def plain(array: Any) -> NDArray[Any]:
-    """Return an array, or the data of a random key, in NumPy."""
-    if isinstance(array, jax.Array) and is_key(array):
-        array = jax.random.key_data(array)
-    return np.asarray(array)
-
-
-def digest(arrays: Iterable[Any]) -> str:
-    """Hash the contents of arrays."""
-    hasher = hashlib.sha256()
-    for array in arrays:
-        hasher.update(plain(array).tobytes())
-    return hasher.hexdigest()
-
-
-def nested_constants(params: dict[str, Any]) -> Iterator[Any]:
-    """Yield the constants inside loops and custom derivatives, which printing leaves out."""
-    for value in params.values():
-        for item in value if isinstance(value, tuple) else (value,):
-            yield from getattr(item, "consts", ())
-    for jaxpr in core.jaxprs_in_params(params):
-        for eqn in jaxpr.eqns:
-            yield from (atom.val for atom in eqn.invars if isinstance(atom, core.Literal))
-            yield from nested_constants(eqn.params)
 
 
 def _trace_once(function: Callable[..., Any], *args: Any) -> tuple[Any, Any]:

@@ -1,21 +1,36 @@
 """Reads a user's function into a `Model`."""
 
-import collections
+import copy
+from collections.abc import Hashable
 from typing import Any
 
 import jax
 
+from ppl_bandits.modeling.content import digest
 from ppl_bandits.modeling.contract import check_dependence, check_rows
 from ppl_bandits.modeling.discovery import find_latents, find_reward
-from ppl_bandits.modeling.graph import TRACING, digest
+from ppl_bandits.modeling.graph import TRACING
 from ppl_bandits.modeling.model import Model
-from ppl_bandits.modeling.program import trace_program
+from ppl_bandits.modeling.program import Program, trace_program
 from ppl_bandits.modeling.signature import Caller
 from ppl_bandits.modeling.structure import structure
+from ppl_bandits.numerics.sharing import shared, unknown_code
 from ppl_bandits.rounds import LevelCounts, Rows
 
-_REMEMBERED = 64
-_models: collections.OrderedDict[Any, Model] = collections.OrderedDict()
+
+class _SharedModel(Model):
+    """A model that compiled code knows by `identity`, so that each reading can have its own."""
+
+    def __init__(self, program: Program, num_arms: int | None) -> None:
+        super().__init__(program, num_arms)
+        self.identity: Hashable = object()
+        check_dependence(self)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _SharedModel) and self.identity == other.identity
+
+    def __hash__(self) -> int:
+        return hash(self.identity)
 
 
 def read_model(
@@ -29,8 +44,8 @@ def read_model(
     """Read `function` as it behaves on inputs like `rows`, which are NumPy arrays.
 
     `reward` may be None when none is known yet. `source` names where the inputs come from, for
-    error messages. Functions that compute the same thing give the very same `Model`, so they
-    share compiled code.
+    error messages. Functions that compute the same thing give equal models, which share their
+    proofs and compiled code.
     """
     caller = Caller(function, rows, num_arms, source, level_counts)
     rows = Rows(
@@ -44,20 +59,26 @@ def read_model(
     latents = find_latents(caller, rows, reward, count)
     program = trace_program(caller, latents, rows, reward, count)
     graph = program.graph
-    identity = (graph, digest(graph.arrays.values()), tuple(program.forms.items()), num_arms)
+    inputs = graph, digest(graph.arrays.values()), repr(program.forms), program.unscorable, num_arms
     with TRACING:
-        model = _models.get(identity)
-        if model is None:
-            model = Model(program, num_arms)
-            check_dependence(model)
+        common = shared(lambda: _SharedModel(program, num_arms), read_model, *inputs)
+        model = copy.copy(common)
         # Coupling shows only on rows that differ, so every call's rows are tried.
         check_rows(model, rows, reward, count)
-        structure(model)  # proofs compute on the host, so none may be left for a trace to start
-        model.caller, _models[identity] = caller, model
-        _models.move_to_end(identity)
-        if len(_models) > _REMEMBERED:
-            _models.popitem(last=False)
-        return model
+        structure(common)  # proofs compute on the host, so none may be left for a trace to start
+    vars(model).update(vars(common), unscorable=model.unscorable, caller=caller)
+    return model
+
+
+def for_methods(model: Model, methods: Any) -> Model:
+    """Return the model to run prepared `methods` on.
+
+    All their compiled code is looked up by the model, so its identity has to cover theirs.
+    """
+    assert isinstance(model, _SharedModel)
+    own = copy.copy(model)
+    own.identity = shared(object, for_methods, model, list(unknown_code(methods)))
+    return own
 
 
 def probe_size(data: Any, num_arms: int | None) -> int:

@@ -21,7 +21,7 @@ from ppl_bandits.numerics import random
 from ppl_bandits.numerics.arguments import check_integer, check_seed
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.numerics.precision import in_float64
-from ppl_bandits.numerics.sharing import jitted
+from ppl_bandits.numerics.sharing import compiled
 from ppl_bandits.numerics.threads import thread_pool
 from ppl_bandits.offline import replay_loop
 from ppl_bandits.offline.per_arm import check_features
@@ -168,7 +168,7 @@ def _advance(findings: Findings, fixed: tuple[Policy, Tape], *arguments: Any) ->
 def _play(
     policy: Policy, task: Task, tape: Tape, keys: list[Array]
 ) -> tuple[pd.DataFrame, list[str]]:
-    start = functools.partial(jitted(replay_loop.start, policy), policy, task)
+    start = functools.partial(compiled(replay_loop.start, policy), policy, task)
     advance, findings = executable(
         _advance, (policy, tape), start(keys[0]), keys[0], np.int64(0), np.int64(0), donate=True
     )

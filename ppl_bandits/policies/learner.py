@@ -18,11 +18,10 @@ from ppl_bandits.inference.plan import Plan
 from ppl_bandits.modeling.batches import OUT_OF_RANGE, check_batch
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.ownership import has_own_latents, has_unclaimed_latents
-from ppl_bandits.modeling.reading import read_model
+from ppl_bandits.modeling.reading import for_methods, read_model
 from ppl_bandits.modeling.signature import parameters
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import rarely, take
-from ppl_bandits.numerics.sharing import kept_apart
 from ppl_bandits.policies.base import Feedback, Policy, Task
 from ppl_bandits.policies.substitutes import Substitute
 from ppl_bandits.rounds import Batch, Choice, Offer, Problem, Problems, Score
@@ -239,6 +238,6 @@ class ModelPolicy(Policy):
         check_batch(model, _used(model, task.examples), f"from {task.source}")
         if substitute is not None:
             substitute.check(model)
-        model = kept_apart(model, (self.inference, substitute))
         inference = self.inference.prepare(model, _plan(model, task, draws, discount))
+        model = for_methods(model, (inference, rule, substitute))
         return Learner(model, inference, rule, draws, explore, discount, substitute)

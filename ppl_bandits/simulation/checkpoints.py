@@ -15,9 +15,9 @@ from ppl_bandits.fitting.fit import fit_batch, plan_for
 from ppl_bandits.fitting.posterior import Fitted
 from ppl_bandits.inference.base import Inference
 from ppl_bandits.inference.history import History
+from ppl_bandits.modeling.reading import for_methods
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.arguments import check_integer
-from ppl_bandits.numerics.sharing import kept_apart
 from ppl_bandits.policies.base import Task
 from ppl_bandits.policies.learner import Learner
 from ppl_bandits.rounds import Candidates, Offer
@@ -65,8 +65,8 @@ class Inspector:
         self._arena, self._learner = arena, learner
         rows = jax.device_get(History.empty(learner.plan(task)).rows())
         method = choose_reference(learner.model, reference)
-        self._model = kept_apart(learner.model, method)
-        self._reference = method.prepare(self._model, plan_for(rows))
+        self._reference = method.prepare(learner.model, plan_for(rows))
+        self._model = for_methods(learner.model, self._reference)
 
     def read(self, run: Run, step: int, key: Array) -> Reading:
         """Measure the posterior that made decision number `step`."""

@@ -1,6 +1,5 @@
 """Compiles the loop for a group of runs, and remembers the result."""
 
-import collections
 import functools
 import math
 import time
@@ -16,18 +15,16 @@ from ppl_bandits.inference.history import histories
 from ppl_bandits.modeling.graph import TRACING
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import mapped
-from ppl_bandits.numerics.sharing import has_user_code
+from ppl_bandits.numerics.sharing import shared
 from ppl_bandits.policies.base import Task
 from ppl_bandits.rounds import Findings
 from ppl_bandits.simulation import loop
 from ppl_bandits.simulation.arena import Arena
 
-_REMEMBERED = 64
 _MAX_GROUP = 256
 _GROUP_BYTES = 2**28
 _MAX_BYTES = 2**33  # of all the runs in play
 _WORLD = "world. Use fewer arms or features"
-_executables: collections.OrderedDict[Any, tuple[Any, Findings]] = collections.OrderedDict()
 
 
 class Compiled(NamedTuple):
@@ -89,9 +86,7 @@ def compile_game(game: loop.Game, task: Task, run_keys: Array, workers: int) -> 
     )
     start, _ = executable(_start, (game, task), keys)
     span, offer = (np.int64(0), np.int64(0)), game.arena.offer.graph.result[1]
-    advance, findings = executable(
-        _advance, game, runs, keys, *span, donate=True, anew=has_user_code(offer)
-    )
+    advance, findings = executable(_advance, game, runs, keys, *span, donate=True, modules=offer)
     return Compiled(size, workers, start, advance, findings, time.perf_counter() - began)
 
 
@@ -110,27 +105,23 @@ def executable(
     fixed: Any,
     *arguments: Any,
     donate: bool = False,
-    anew: bool = False,
+    modules: Any = None,
 ) -> tuple[Any, Findings]:
-    """Compile `function(findings, fixed, *arguments)`, and bind the first two."""
+    """Compile `function(findings, fixed, *arguments)`, and bind the first two.
+
+    `modules` holds any others whose methods the function runs.
+    """
     arrays, static = eqx.partition(fixed, lambda x: isinstance(x, np.ndarray | Array))
-    shapes = tuple((x.shape, x.dtype) for x in jax.tree.leaves((arrays, arguments)))
-    identity = (function, jax.tree.structure((static, arguments)), *jax.tree.leaves(static), shapes)
-    shared = not (anew or has_user_code(fixed))
-    with TRACING:
-        entry = _executables.get(identity) if shared else None
-        if entry is None:
-            findings = Findings()
+
+    def make() -> tuple[Any, Findings]:
+        findings = Findings()
+        with TRACING:
             lowered = jax.jit(
                 lambda arrays, *rest: function(findings, eqx.combine(arrays, static), *rest),
                 donate_argnums=(1,) if donate else (),
             ).lower(arrays, *arguments)
-    # Compiling releases the GIL, so several policies compile side by side.
-    entry = entry or (lowered.compile(), findings)
-    if shared:
-        with TRACING:
-            _executables[identity] = entry
-            _executables.move_to_end(identity)
-            if len(_executables) > _REMEMBERED:
-                _executables.popitem(last=False)
-    return functools.partial(entry[0], jax.device_put(arrays)), entry[1]
+        # Compiling releases the GIL, so several policies compile side by side.
+        return lowered.compile(), findings
+
+    program, findings = shared(make, executable, function, fixed, arguments, donate, modules)
+    return functools.partial(program, jax.device_put(arrays)), findings

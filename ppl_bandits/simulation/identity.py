@@ -11,7 +11,8 @@ from jax import Array
 from jax.extend import core
 from numpy.typing import NDArray
 
-from ppl_bandits.modeling.graph import TRACING, digest, nested_constants, plain
+from ppl_bandits.modeling.content import digest, equations, plain
+from ppl_bandits.modeling.graph import TRACING
 from ppl_bandits.numerics import random
 from ppl_bandits.rounds import Findings
 from ppl_bandits.simulation import loop
@@ -53,8 +54,8 @@ class Outline:
         run, arguments = _program(match)
         with TRACING:
             traced = jax.make_jaxpr(run)(*arguments)
-        numbers = [*jax.tree.leaves(arguments[0]), *nested_constants({"run": traced})]
-        names = " ".join(_operations(traced.jaxpr))
+        numbers = [*jax.tree.leaves(arguments[0]), *_constants({"run": traced})]
+        names = " ".join(eqn.primitive.name for eqn in equations(traced.jaxpr))
         return cls(digest([names.encode()]), np.array([_summary(x) for x in numbers]))
 
     def matches(self, other: "Outline") -> bool:
@@ -66,11 +67,14 @@ class Outline:
         )
 
 
-def _operations(jaxpr: Any) -> Iterator[str]:
-    for eqn in jaxpr.eqns:
-        yield eqn.primitive.name
-        for inner in core.jaxprs_in_params(eqn.params):
-            yield from _operations(inner)
+def _constants(params: dict[str, Any]) -> Iterator[Any]:
+    for value in params.values():
+        for item in value if isinstance(value, tuple) else (value,):
+            yield from getattr(item, "consts", ())
+    for jaxpr in core.jaxprs_in_params(params):
+        for eqn in jaxpr.eqns:
+            yield from (atom.val for atom in eqn.invars if isinstance(atom, core.Literal))
+            yield from _constants(eqn.params)
 
 
 def _summary(array: Any) -> tuple[float, float]:

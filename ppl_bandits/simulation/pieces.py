@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
-from ppl_bandits.modeling.graph import digest
+from ppl_bandits.modeling.content import digest
 from ppl_bandits.numerics.precision import in_float64
 from ppl_bandits.simulation.compiling import runs_at_once
 from ppl_bandits.simulation.identity import Outline, fingerprint

@@ -8,7 +8,7 @@ import equinox as eqx
 from ppl_bandits.inference.base import Inference, Selector
 from ppl_bandits.inference.gaussian import check_size
 from ppl_bandits.inference.plan import Plan
-from ppl_bandits.inference.svi.autoguide import AutoguideSVI, check_autoguide
+from ppl_bandits.inference.svi.autoguide import AutoguideSVI, check_autoguide, trace_guide
 from ppl_bandits.inference.svi.gaussian import GaussianSVI
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.structure import structure
@@ -55,7 +55,8 @@ class SVI(Selector):
         if not isinstance(self.guide, str):
             particles = self.num_particles or (8 if plan.sequential else 16)
             window = min(self.num_steps, 100 if plan.sequential else 1000)
-            return AutoguideSVI(self.guide, self.num_steps, window, particles, self.learning_rate)
+            guide = trace_guide(self.guide, model.dim)
+            return AutoguideSVI(guide, self.num_steps, window, particles, self.learning_rate)
         rank = None
         if self.guide == "fullrank":
             check_size(structure(model).blocks, "A full-rank guide")

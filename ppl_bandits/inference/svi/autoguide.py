@@ -20,7 +20,8 @@ from ppl_bandits.inference.base import Draws, Inference
 from ppl_bandits.inference.history import History
 from ppl_bandits.inference.plan import Plan
 from ppl_bandits.inference.svi import problems
-from ppl_bandits.modeling.graph import TRACING
+from ppl_bandits.modeling.graph import Traced
+from ppl_bandits.modeling.isolation import isolated
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import all_finite, select
@@ -52,43 +53,60 @@ class State(NamedTuple):
     history: History
 
 
-class _Guide:
-    """An autoguide over the model's standardised vector.
+class Guide(eqx.Module):
+    """An autoguide over a model's standardised vector, as pure functions."""
 
-    NumPyro's guides keep hidden state, so each trace builds its own.
-    """
+    start: Traced
+    """Gives the unconstrained starting parameters from a key."""
+    standardised: Traced
+    """Gives a draw and its log density from the parameters and a key."""
 
-    def __init__(self, make: Callable[..., Any], model: Model, key: Array) -> None:
-        def stand_in() -> None:
-            numpyro.sample("u", dist.Normal().expand((model.dim,)).to_event(1))
-
-        self.guide, self.model = make(stand_in), model
-        with TRACING:
-            sites = handlers.trace(handlers.seed(self.guide, key)).get_trace()
-        params = {name: site for name, site in sites.items() if site["type"] == "param"}
-        self.transforms = {
-            name: biject_to(site["kwargs"].get("constraint", dist.constraints.real))
-            for name, site in params.items()
-        }
-        self.start = {name: self.transforms[name].inv(s["value"]) for name, s in params.items()}
-
-    def draw(self, params: dict[str, Any], key: Array) -> tuple[Array, Array]:
+    def draw(self, model: Model, params: dict[str, Any], key: Array) -> tuple[Array, Array]:
         """Return an unconstrained vector and its log density, up to a constant."""
-        values = {name: self.transforms[name](value) for name, value in params.items()}
-        with TRACING:
-            log_q, sites = log_density(handlers.seed(self.guide, key), (), {}, values)
-        centre, spread = self.model.typical()
-        return centre + spread * sites["u"]["value"], log_q
+        (centre, spread), (u, log_q) = model.typical(), self.standardised(params, key)
+        return centre + spread * u, log_q
 
-    def draws(self, params: dict[str, Any], key: Array, count: int) -> tuple[Array, Array]:
+    def draws(
+        self, model: Model, params: dict[str, Any], key: Array, count: int
+    ) -> tuple[Array, Array]:
         """Return `count` results of `draw`."""
-        return jax.vmap(self.draw, (None, 0))(params, random.key_array(key, count))
+        return jax.vmap(lambda key: self.draw(model, params, key))(random.key_array(key, count))
+
+
+def trace_guide(make: Callable[..., Any], dim: int) -> Guide:
+    """Trace an autoguide, which is then known by what it computes, whatever globals it read."""
+    make, first_key = isolated(make), random.key_from_seed(0)
+
+    def stand_in() -> None:
+        numpyro.sample("u", dist.Normal().expand((dim,)).to_event(1))
+
+    def build(key: Array) -> tuple[Any, dict[str, tuple[Any, Any]]]:
+        """Return a new guide, since they keep hidden state, and its transforms and parameters."""
+        guide = make(stand_in)
+        sites = handlers.trace(handlers.seed(guide, key)).get_trace()
+        return guide, {
+            name: (biject_to(s["kwargs"].get("constraint", dist.constraints.real)), s["value"])
+            for name, s in sites.items()
+            if s["type"] == "param"
+        }
+
+    def start(key: Array) -> dict[str, Any]:
+        return {name: transform.inv(x) for name, (transform, x) in build(key)[1].items()}
+
+    def standardised(params: dict[str, Any], key: Array) -> tuple[Array, Array]:
+        guide, found = build(random.key_from_seed(0))
+        values = {name: found[name][0](value) for name, value in params.items()}
+        log_q, sites = log_density(handlers.seed(guide, key), (), {}, values)
+        return sites["u"]["value"], log_q
+
+    traced = Traced(start, first_key)
+    return Guide(traced, Traced(standardised, traced.graph.result, first_key))
 
 
 class AutoguideSVI(Inference):
     """Adam in windows of decaying step size, until the guide is stationary."""
 
-    make: Callable[..., Any] = eqx.field(static=True)
+    guide: Guide
     num_steps: int = eqx.field(static=True)
     window: int = eqx.field(static=True)
     num_particles: int = eqx.field(static=True)
@@ -101,28 +119,28 @@ class AutoguideSVI(Inference):
 
     def init(self, model: Model, plan: Plan, key: Array) -> State:
         """Return the guide's own starting parameters."""
-        return State(_Guide(self.make, model, key).start, History.empty(plan))
+        return State(self.guide.start(key), History.empty(plan))
 
     def sample(self, model: Model, state: State, key: Array) -> Latents:
         """Return one draw from the guide."""
-        return model.constrain(_Guide(self.make, model, key).draw(state.params, key)[0])
+        return model.constrain(self.guide.draw(model, state.params, key)[0])
 
     def examine(self, model: Model, state: State, key: Array, count: int) -> Draws:
         """Return draws with their log density."""
-        z, log_density = _Guide(self.make, model, key).draws(state.params, key, count)
+        z, log_density = self.guide.draws(model, state.params, key, count)
         return Draws(z[None], log_density[None])
 
     def update(
         self, model: Model, state: State, batch: Batch, fade: Array | None, key: Array
     ) -> tuple[State, Problems]:
         """Train on all the rows, from the previous parameters."""
-        history, guide = state.history.extend(batch, fade), _Guide(self.make, model, key)
+        history = state.history.extend(batch, fade)
         log_posterior = functools.partial(history.log_posterior, model)
         rate = optax.exponential_decay(self.learning_rate, self.window, _FINAL_RATE)
         optimiser = optax.adam(rate, b2=0.99)
 
         def loss(params: Any, key: Array) -> Array:
-            z, log_q = guide.draws(params, key, self.num_particles)
+            z, log_q = self.guide.draws(model, params, key, self.num_particles)
             return (log_q - jax.vmap(log_posterior)(z)).mean()
 
         def step(carry: Any, key: Array) -> tuple[Any, None]:
@@ -136,7 +154,7 @@ class AutoguideSVI(Inference):
             key_train, key_check = random.split(random.fold_in(key, steps))
             keys = random.key_array(key_train, self.window)
             (params, _), _ = jax.lax.scan(step, (params, optimiser.init(params)), keys)
-            z, _ = guide.draws(params, key_check, _CHECK_DRAWS)
+            z, _ = self.guide.draws(model, params, key_check, _CHECK_DRAWS)
             return params, steps + self.window, _stationary(z, jax.vmap(jax.grad(log_posterior))(z))
 
         params, _, converged = jax.lax.while_loop(
