@@ -1,5 +1,6 @@
 """A fitted posterior, as users see it."""
 
+import copy
 import dataclasses
 import functools
 from typing import Any
@@ -14,11 +15,14 @@ from ppl_bandits.fitting import export
 from ppl_bandits.fitting.health import Health, assess
 from ppl_bandits.inference.base import Draws, Inference
 from ppl_bandits.inference.gaussian import GaussianInference
+from ppl_bandits.modeling import pickling
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.modeling.program import unpack
+from ppl_bandits.modeling.reading import for_methods
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.arguments import check_integer, check_seed
 from ppl_bandits.numerics.precision import in_float64
+from ppl_bandits.numerics.sharing import unknown_code
 from ppl_bandits.rounds import Batch, Problem
 
 _MAX_SAMPLED = 2**29
@@ -64,6 +68,38 @@ class Fitted:
         draws = self.draws if examined else None
         return assess(self.model, draws, self.batch, self.found, strict=not self.sequential)
 
+    @functools.cached_property
+    def trial(self) -> list[NDArray[Any]]:
+        """One draw by a user's own method, which a copy must repeat; none by any other."""
+        if not list(unknown_code(self.inference)):
+            return []
+        draw = _sample(self.model, self.inference, self.state, self.key, 1)
+        return [np.asarray(x) for x in jax.tree.leaves(draw)]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Fitted":
+        twin = dataclasses.replace(self)  # its fields never change
+        vars(twin).update(copy.deepcopy(self._worked_out(), memo))
+        return twin
+
+    @in_float64
+    def __reduce__(self) -> tuple[Any, ...]:
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        sent = fields, self._worked_out(), self.trial
+        return _unpickled, (self.model, pickling.dumps(sent, apart=Model))
+
+    def _worked_out(self) -> dict[str, Any]:
+        return {name: vars(self)[name] for name in vars(self).keys() & {"health", "trial"}}
+
+
+@in_float64
+def _unpickled(model: Model, pickled: bytes) -> Fitted:
+    fields, worked_out, trial = pickling.loads(pickled, model)
+    fitted = Fitted(**fields | {"model": for_methods(model, fields["inference"])})
+    pairs = zip(fitted.trial, trial, strict=False)
+    pickling.check_unchanged(all(np.allclose(a, b, 1e-5, 0, equal_nan=True) for a, b in pairs))
+    vars(fitted).update(worked_out)
+    return fitted
+
 
 @eqx.filter_jit
 def _examine(model: Model, inference: Inference, state: Any, key: Array) -> Draws:
@@ -82,10 +118,12 @@ def constrained(model: Model, z: Any) -> Latents:
 
 
 class Posterior:
-    """A fitted posterior, as returned by `fit`."""
+    """A fitted posterior, as returned by `fit`. It can be pickled and copied."""
 
+    @in_float64
     def __init__(self, fitted: Fitted, arms: list[Any] | None = None) -> None:
         self._fitted, self._arms = fitted, arms
+        _ = fitted.trial  # before any global can change
 
     @property
     def method(self) -> str:

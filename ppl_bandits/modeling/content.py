@@ -1,5 +1,6 @@
 """Recognises a jaxpr by all that it computes, which is more than its printed form shows."""
 
+import contextlib
 import hashlib
 import itertools
 from collections.abc import Iterable, Iterator
@@ -38,6 +39,23 @@ def equations(jaxpr: Any) -> Iterator[Any]:
         yield eqn
         for inner in core.jaxprs_in_params(eqn.params):
             yield from equations(inner)
+
+
+def callback_results(jaxpr: Any) -> Iterator[Any]:
+    """Yield what each pure callback gives on fixed arguments.
+
+    Equal results prove nothing, but they show most changes to a global that a callback reads.
+    """
+    for eqn in equations(jaxpr):
+        for whole in (0, 1) if eqn.primitive.name == "pure_callback" else ():
+            arguments = [
+                (np.linspace(0.25, 0.75, x.size) + whole).astype(x.dtype).reshape(x.shape)
+                for x in (atom.aval for atom in eqn.invars)
+            ]
+            results = []
+            with contextlib.suppress(Exception), np.errstate(all="ignore"):  # outside its domain
+                results = eqn.params["callback"](*arguments)
+            yield from results
 
 
 class Content:
@@ -125,6 +143,8 @@ class Content:
             return f"({','.join(self._value(part, order) for part in value)})"
         if isinstance(value, np.ndarray | jax.Array):
             return f"{value.dtype}{value.shape}={digest([value])}"
+        if in_library(type(value)) and isinstance(getattr(value, "params", None), dict):
+            return type(value).__name__ + self._value(value.params, order)  # a composite primitive
         if callable(value) or hasattr(value, "call_wrapped"):
             known = known_by_name(value)
             return f"{value.__module__}.{value.__name__}" if known else self._unknown()

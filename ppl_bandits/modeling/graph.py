@@ -16,7 +16,8 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from ppl_bandits.modeling.content import Content, digest
+from ppl_bandits.modeling.content import Content, callback_results, digest
+from ppl_bandits.modeling.pickling import check_unchanged
 from ppl_bandits.numerics.random import is_key
 
 TRACING = threading.RLock()
@@ -45,7 +46,7 @@ class Graph:
         self.constants: dict[int, Any] = {}
         self._closed_over: dict[int, Any] = {}
         self._known: dict[Any, tuple[int, ...]] = {}
-        self._open_ended = open_ended
+        self._open_ended, self._source = open_ended, (function, args)
         traced, self.result = (_trace_once if open_ended else trace)(function, *args)
         inputs = [self._variable(var) for var in traced.jaxpr.invars]
         self.inputs: Any = jax.tree.unflatten(jax.tree.structure(args), inputs)
@@ -56,6 +57,7 @@ class Graph:
         if not open_ended:
             with TRACING:
                 content = Content(traced.jaxpr)
+            self._digest, self._jaxpr = content.digest, traced.jaxpr
             scalars = digest(x for v, x in self.constants.items() if v not in self.arrays)
             structure = jax.tree.structure((args, self.result))
             if content.complete:
@@ -67,6 +69,17 @@ class Graph:
 
     def __hash__(self) -> int:
         return hash(self._form)
+
+    def __deepcopy__(self, memo: Any) -> "Graph":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _traced_again, (*self._source, self.fingerprint())
+
+    def fingerprint(self) -> str:
+        """Hash all that can be seen of what the graph computes, alike in every process."""
+        text = f"{self._digest} {jax.tree.flatten(self.outputs)}".encode()
+        return digest([text, *self.constants.values(), *callback_results(self._jaxpr)])
 
     def _variable(self, atom: Any) -> int:
         self.shapes.append(getattr(atom.aval, "shape", ()))
@@ -136,6 +149,12 @@ class Graph:
             for variable, value in zip(node.outputs, results, strict=True):
                 values.setdefault(variable, value)
         return jax.tree.map(lambda variable: jax.numpy.asarray(values[variable]), wanted)
+
+
+def _traced_again(function: Callable[..., Any], args: tuple[Any, ...], fingerprint: str) -> Graph:
+    graph = Graph(function, *args)
+    check_unchanged(graph.fingerprint() == fingerprint)
+    return graph
 
 
 def assign(variables: Any, values: Any) -> dict[int, Any]:

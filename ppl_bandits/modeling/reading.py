@@ -2,24 +2,40 @@
 
 import copy
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
+from ppl_bandits.modeling import pickling
 from ppl_bandits.modeling.content import digest
 from ppl_bandits.modeling.contract import check_dependence, check_rows
 from ppl_bandits.modeling.discovery import find_latents, find_reward
 from ppl_bandits.modeling.graph import TRACING
+from ppl_bandits.modeling.isolation import snapshot
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.program import Program, trace_program
 from ppl_bandits.modeling.signature import Caller
 from ppl_bandits.modeling.structure import structure
+from ppl_bandits.numerics.precision import in_float64
 from ppl_bandits.numerics.sharing import shared, unknown_code
 from ppl_bandits.rounds import LevelCounts, Rows
 
 
+class _Recipe(NamedTuple):
+    """A function as it was when it was read, and blank inputs of the shapes that it was given."""
+
+    function: Any
+    rows: Rows
+    reward: Any
+    num_arms: int | None
+    level_counts: LevelCounts
+
+
 class _SharedModel(Model):
     """A model that compiled code knows by `identity`, so that each reading can have its own."""
+
+    recipe: _Recipe
 
     def __init__(self, program: Program, num_arms: int | None) -> None:
         super().__init__(program, num_arms)
@@ -31,6 +47,18 @@ class _SharedModel(Model):
 
     def __hash__(self) -> int:
         return hash(self.identity)
+
+    def __copy__(self) -> "_SharedModel":
+        twin = object.__new__(_SharedModel)
+        vars(twin).update(vars(self))
+        return twin
+
+    def __deepcopy__(self, memo: Any) -> "_SharedModel":
+        return self
+
+    @in_float64
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _read_again, (pickling.dumps(self.recipe), self.graph.fingerprint(), self.unscorable)
 
 
 def read_model(
@@ -56,17 +84,39 @@ def read_model(
     count = probe_size((rows, reward), num_arms)
     if reward is None:
         reward = find_reward(caller, rows, count)
-    latents = find_latents(caller, rows, reward, count)
-    program = trace_program(caller, latents, rows, reward, count)
+    blank = jax.tree.map(lambda x: np.zeros((1, *x.shape[1:]), x.dtype), (rows, reward))
+    recipe = _Recipe(snapshot(function), blank[0], blank[1], num_arms, level_counts)
+    common = _common_model(caller, recipe)
+    tried = copy.copy(common)
+    # Coupling shows only on rows that differ, so every call's rows are tried.
+    with TRACING:
+        check_rows(tried, rows, reward, count)
+    return _own_model(common, caller, recipe, tried.unscorable)
+
+
+@in_float64
+def _read_again(pickled: bytes, fingerprint: str, unscorable: str) -> Model:
+    recipe: _Recipe = pickling.loads(pickled)
+    caller = Caller(recipe.function, recipe.rows, recipe.num_arms, "the call", recipe.level_counts)
+    common = _common_model(caller, recipe)
+    pickling.check_unchanged(common.graph.fingerprint() == fingerprint)
+    return _own_model(common, caller, recipe, unscorable)
+
+
+def _common_model(caller: Caller, recipe: _Recipe) -> _SharedModel:
+    """Trace a function, and return the model that holds the proofs for all that equal it."""
+    _, rows, reward, num_arms, _ = recipe
+    count = probe_size((rows, reward), num_arms)
+    program = trace_program(caller, find_latents(caller, rows, reward, count), rows, reward, count)
     graph = program.graph
     inputs = graph, digest(graph.arrays.values()), repr(program.forms), program.unscorable, num_arms
-    with TRACING:
-        common = shared(lambda: _SharedModel(program, num_arms), read_model, *inputs)
-        model = copy.copy(common)
-        # Coupling shows only on rows that differ, so every call's rows are tried.
-        check_rows(model, rows, reward, count)
-        structure(common)  # proofs compute on the host, so none may be left for a trace to start
-    vars(model).update(vars(common), unscorable=model.unscorable, caller=caller)
+    return shared(lambda: _SharedModel(program, num_arms), read_model, *inputs)
+
+
+def _own_model(common: _SharedModel, caller: Caller, recipe: _Recipe, unscorable: str) -> Model:
+    structure(common)  # proofs compute on the host, so none may be left for a trace to start
+    model = copy.copy(common)
+    model.caller, model.recipe, model.unscorable = caller, recipe, unscorable
     return model
 
 

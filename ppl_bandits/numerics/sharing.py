@@ -17,7 +17,7 @@ import jax
 import numpy as np
 
 _T = TypeVar("_T")
-_LIBRARIES = frozenset("builtins equinox jax jaxlib numpy numpyro ppl_bandits".split())
+LIBRARIES = frozenset("builtins equinox jax jaxlib numpy numpyro ppl_bandits".split())
 _ARRAYS = (np.ndarray, jax.Array, jax.ShapeDtypeStruct)
 _CAPACITY = 256
 _entries: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
@@ -26,7 +26,7 @@ _lock = threading.Lock()
 
 def in_library(item: Any) -> bool:
     """Tell whether a class or function was defined by us, or by a library that we build on."""
-    return str(getattr(item, "__module__", "")).partition(".")[0] in _LIBRARIES
+    return str(getattr(item, "__module__", "")).partition(".")[0] in LIBRARIES
 
 
 def known_by_name(function: Any) -> bool:
@@ -57,9 +57,10 @@ def _key(tree: Any) -> Hashable | None:
     if list(unknown_code(tree)):
         return None
     leaves, structure = jax.tree.flatten(tree)
-    return structure, *(
+    parts: list[Any] = [
         (x.shape, x.dtype) if isinstance(x, _ARRAYS) else (type(x), x) for x in leaves
-    )
+    ]
+    return structure, tuple(parts)
 
 
 def shared(make: Callable[[], _T], *inputs: Any) -> _T:

@@ -12,7 +12,7 @@ from jax import Array
 
 from ppl_bandits.comparison.distance import OCCASIONS, choose_reference, distance, summarise
 from ppl_bandits.fitting.fit import fit_batch, plan_for
-from ppl_bandits.fitting.posterior import Fitted
+from ppl_bandits.fitting.posterior import EXAMINED_DRAWS, Fitted
 from ppl_bandits.inference.base import Inference
 from ppl_bandits.inference.history import History
 from ppl_bandits.modeling.reading import for_methods
@@ -65,8 +65,21 @@ class Inspector:
         self._arena, self._learner = arena, learner
         rows = jax.device_get(History.empty(learner.plan(task)).rows())
         method = choose_reference(learner.model, reference)
-        self._reference = method.prepare(learner.model, plan_for(rows))
-        self._model = for_methods(learner.model, self._reference)
+        self.reference = method.prepare(learner.model, plan_for(rows))
+        self._model = for_methods(learner.model, self.reference)
+
+    def computations(self, reference: Inference, run: Run, key: Array) -> Any:
+        """Run, under a trace, all the code of the model and the methods that `read` depends on."""
+        model, batch = self._model, run.state.history.rows()
+        first = reference.init(model, plan_for(batch), key)
+        state, problems = reference.update(model, first, batch, None, key)
+        posteriors = (self._learner.inference, run.state.posterior), (reference, state)
+        found = [
+            (method.examine(model, own, key, EXAMINED_DRAWS), method.moments(model, own))
+            for method, own in posteriors
+        ]
+        slope = jax.grad(lambda z: run.state.history.log_posterior(model, z))(model.typical()[0])
+        return found, list(problems.values()), slope
 
     def read(self, run: Run, step: int, key: Array) -> Reading:
         """Measure the posterior that made decision number `step`."""
@@ -76,7 +89,7 @@ class Inspector:
         if type(offers) is not Candidates:
             offers = None
         own = Fitted(model, self._learner.inference, run.state.posterior, batch, [], key_own, True)
-        truth = fit_batch(model, self._reference, batch, key_reference)
+        truth = fit_batch(model, self.reference, batch, key_reference)
         measures = distance(summarise(own, offers), summarise(truth, offers))
         measures["pareto_k"] = own.health.statistics.get("pareto_k", np.nan)
         measures["healthy"] = own.health.ok and not run.state.failed

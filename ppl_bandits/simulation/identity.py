@@ -11,34 +11,52 @@ from jax import Array
 from jax.extend import core
 from numpy.typing import NDArray
 
-from ppl_bandits.modeling.content import digest, equations, plain
+from ppl_bandits.modeling.content import callback_results, digest, equations, plain
 from ppl_bandits.modeling.graph import TRACING
 from ppl_bandits.numerics import random
+from ppl_bandits.numerics.sharing import in_library
 from ppl_bandits.rounds import Findings
 from ppl_bandits.simulation import loop
 from ppl_bandits.simulation.sweep import Match
 
 
-def _program(match: Match) -> tuple[Callable[..., loop.Run], tuple[Any, ...]]:
-    """Return one run as a function, and its arguments."""
+def _program(match: Match) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    """Return one run and its checkpoints as a function, and its arguments."""
     game, schedule = match.game, match.game.schedule
     if schedule.draw is not None:  # the ring's length depends on the runs, and changes no result
         game = dataclasses.replace(game, schedule=dataclasses.replace(schedule, longest=1))
-    arrays, static = eqx.partition((game, match.task), eqx.is_array)
+    inspector = match.inspector
+    arrays, static = eqx.partition(
+        (game, match.task, inspector and inspector.reference), eqx.is_array
+    )
 
-    def run(arrays: Any, key: Array, *span: Array) -> loop.Run:
-        game, task = eqx.combine(arrays, static)
-        return loop.advance(Findings(), game, loop.start(game, task, key), key, *span)
+    def run(arrays: Any, key: Array, *span: Array) -> Any:
+        game, task, reference = eqx.combine(arrays, static)
+        played = loop.advance(Findings(), game, loop.start(game, task, key), key, *span)
+        return (played, inspector.computations(reference, played, key)) if inspector else played
 
     return run, (arrays, random.key_from_seed(0), 0, 0)
 
 
-def fingerprint(match: Match) -> str:
-    """Hash the program of one run and its data, alike in every process."""
+def fingerprint(match: Match) -> str | None:
+    """Hash the program of one run and its data, alike in every process.
+
+    The program holds the derivative rules that it uses. It has no hash if it calls a user's Python.
+    """
     run, arguments = _program(match)
     with TRACING:
-        text = jax.jit(run).lower(*arguments).as_text()
+        traced = jax.jit(run).trace(*arguments)
+        if any(map(_calls_python, equations(traced.jaxpr))):
+            return None
+        text = traced.lower().as_text()
     return digest([text.encode(), *jax.tree.leaves(arguments[0])])
+
+
+def _calls_python(eqn: Any) -> bool:
+    """Tell whether a result comes from a callback, or from a rule for several runs at once."""
+    if eqn.primitive.name == "custom_vmap_call":
+        return not in_library(eqn.params["rule"])
+    return "callback" in eqn.params and bool(eqn.outvars)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +73,8 @@ class Outline:
         with TRACING:
             traced = jax.make_jaxpr(run)(*arguments)
         numbers = [*jax.tree.leaves(arguments[0]), *_constants({"run": traced})]
-        names = " ".join(eqn.primitive.name for eqn in equations(traced.jaxpr))
+        numbers += callback_results(traced.jaxpr)
+        names = " ".join(map(_operation, equations(traced.jaxpr)))
         return cls(digest([names.encode()]), np.array([_summary(x) for x in numbers]))
 
     def matches(self, other: "Outline") -> bool:
@@ -65,6 +84,11 @@ class Outline:
             and self.numbers.shape == other.numbers.shape
             and np.allclose(self.numbers, other.numbers, rtol=1e-5, atol=1e-12)
         )
+
+
+def _operation(eqn: Any) -> str:
+    """Name an operation with its whole-number parameters, such as a power or an axis."""
+    return f"{eqn.primitive.name}{[x for x in jax.tree.leaves(eqn.params) if type(x) is int]}"
 
 
 def _constants(params: dict[str, Any]) -> Iterator[Any]:

@@ -5,12 +5,12 @@ import dataclasses
 import os
 import pathlib
 import pickle
+import uuid
+import warnings
 from collections.abc import Generator
 from concurrent.futures import Executor, as_completed
 
 import cloudpickle
-import equinox as eqx
-import jax
 import numpy as np
 from tqdm import tqdm
 
@@ -90,9 +90,18 @@ def play_in_pieces(
 
 def _stem(sweep: Sweep, match: Match) -> str:
     """Name a policy's files by all that decides their contents, so that none is ever stale."""
-    compared = (sweep.stops, sweep.inspected, sweep.reference) if match.inspector else None
-    arrays = jax.tree.leaves(eqx.filter(compared, eqx.is_array))
-    return digest([repr((fingerprint(match), sweep.seed, compared)), *arrays])[:20]
+    program = fingerprint(match)
+    if program is None:
+        warnings.warn(
+            f"The runs of {match.name!r} are saved, but cannot be resumed: they go through a "
+            "callback or a custom_vmap rule, and a change to it would not be seen. Write it with "
+            "jax.numpy to resume them.",
+            stacklevel=2,
+        )
+        program = uuid.uuid4().hex
+    inspector = match.inspector
+    compared = (sweep.stops, sweep.inspected, inspector.reference.name) if inspector else None
+    return digest([repr((program, sweep.seed, compared))])[:20]
 
 
 def _remotely(
