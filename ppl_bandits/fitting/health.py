@@ -5,6 +5,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from numpy.typing import NDArray
@@ -16,7 +17,7 @@ from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.structure import structure
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.numerics.threads import WARNING_FILTERS
-from ppl_bandits.rounds import Batch, Problem
+from ppl_bandits.rounds import Batch, Problem, Rows
 
 _BETTER = "Use NUTS() or SMC(), or a full covariance in place of a diagonal one."
 DISAGREE = Problem(
@@ -34,7 +35,13 @@ MISSHAPEN = Problem(
     "The posterior's curvature shows that the approximation is off by over half a standard "
     f"deviation, or over 1.5 times too narrow or too wide in some direction. {_BETTER}"
 )
+NO_VALUE = Problem(
+    "Under over 1% of the posterior, an arm's value is infinite or NaN, so arms cannot be ranked. "
+    "For a reward with no mean, bound the prior (a StudentT needs df above 1) or add "
+    "numpyro.deterministic('value', ...). Otherwise check for an overflow or a division by zero."
+)
 
+_VALUED_DRAWS, _VALUED_ROWS = 1000, 64
 _ROW_EVALUATIONS = 2**28  # with many rows, fewer draws are weighed
 _EQUAL_WEIGHTS = 1e-3  # the sd of log weights below which only rounding is left
 
@@ -79,9 +86,35 @@ def assess(
         }
     elif draws is not None and draws.log_density is not None and batch is not None:
         statistics, flags = _density_checks(model, draws.z[0], draws.log_density[0], batch)
+    if draws is not None and batch is not None:
+        flags[NO_VALUE] = _lacks_values(model, draws.z, batch)
     if not any(problem.failed for problem in found):  # else these only repeat that cause
         found = found + [problem for problem, flag in flags.items() if flag]
     return Health([problem.message for problem in found], statistics)
+
+
+def _lacks_values(model: Model, z: NDArray[Any], batch: Batch) -> bool:
+    """Tell whether over 1% of the draws give no value to some row, of a few that span the arms."""
+    real = np.flatnonzero(batch.weight)
+    if model.unscorable or not real.size:
+        return False
+    label = model.labels[model.outputs.value]
+    if label.affine or label.link == "logistic":  # these are finite wherever the latents are
+        return False
+
+    def spread(items: Any, count: int) -> Any:
+        return items[np.linspace(0, len(items) - 1, count).astype(int)]
+
+    of_each_arm = real[np.unique(np.asarray(batch.rows.arm)[real], return_index=True)[1]]
+    index = np.concatenate([spread(x, _VALUED_ROWS) for x in (real, of_each_arm)])
+    draws = spread(z.reshape(-1, model.dim), _VALUED_DRAWS)
+    return bool(np.mean(_any_nan(model, draws, take(batch.rows, index))) > 0.01)
+
+
+@eqx.filter_jit
+def _any_nan(model: Model, z: Any, rows: Rows) -> Array:
+    found: Array = jax.lax.map(lambda z: jnp.isnan(model.value(model.constrain(z), rows)).any(), z)
+    return found
 
 
 def _chain_statistics(z: NDArray[Any], stats: dict[str, Any]) -> dict[str, float]:

@@ -21,11 +21,17 @@ from ppl_bandits.modeling.structure import structure
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.newton import transform
 from ppl_bandits.numerics.square_root import compress
-from ppl_bandits.rounds import Rows, Score
+from ppl_bandits.rounds import LastingProblem, Rows, Score
 
 MAX_BLOCK = 4096
 MAX_COVARIANCE = 2**27
 """The largest full covariance: so many latents in a block, and so many numbers in all."""
+
+IMPRECISE = LastingProblem(
+    "Rounding errors have reached the size of the posterior's spread, so it has lost precision. "
+    "Centre and scale huge inputs and rewards, such as timestamps, drop repeated columns, and "
+    "learn the rows again."
+)
 
 
 def fits_in_memory(blocks: Blocks) -> bool:
@@ -267,6 +273,8 @@ class GaussianInference(Inference):
         variable = structure(model).value_predictor
         variable = model.outputs.value if variable is None else variable
         mean, sd = jax.vmap(lambda row: state.gaussian.moments(model, variable, row))(rows)
+        if variable == model.outputs.value:
+            mean = jax.vmap(model.finite_or_nan)(mean, rows)
         return mean, sd
 
     def mean_value(self, model: Model, state: Any, rows: Rows, key: Array) -> Array:
@@ -278,7 +286,7 @@ class GaussianInference(Inference):
         if variable == model.outputs.value:
             return mean
         if model.labels[model.outputs.value].link == "exp":
-            return jnp.exp(mean + sd**2 / 2)
+            return jax.vmap(model.finite_or_nan)(jnp.exp(mean + sd**2 / 2), rows)
         nodes, weights = np.polynomial.hermite_e.hermegauss(32)
         return jnp.average(jax.nn.sigmoid(mean[:, None] + sd[:, None] * nodes), 1, weights)
 

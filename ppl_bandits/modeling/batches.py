@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from ppl_bandits.modeling.contract import check_reward_keys
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.rounds import Batch
@@ -33,12 +34,19 @@ def _checker(model: Model) -> Any:
 
 OUT_OF_RANGE = (
     "is out of range for an array in the model. Size the model's arrays by num_arms, and by the "
-    "largest index in context or features."
+    "largest index in context or features. A negative one is allowed only as padding that the "
+    "model masks out, as in jnp.where(features >= 0, w[features], 0)."
 )
 
 
 def check_batch(model: Model, batch: Batch, origin: str) -> None:
-    """Raise if a row indexes out of bounds or has a reward that the model cannot produce."""
+    """Raise if a row indexes out of bounds or has a reward that the model cannot produce.
+
+    `origin` is empty for data that a user gave to this one model. Other rows, such as an
+    environment's, may serve several models, and so may hold rewards that this one does not read.
+    """
+    if not origin:
+        check_reward_keys(model)
     batch = padded(batch)
     inside, supported, positive = jax.device_get(_checker(model)(batch))
     real = batch.weight > 0

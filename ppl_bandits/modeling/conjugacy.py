@@ -74,13 +74,14 @@ def gaussian_obstacle(model: Model, sites: list[str]) -> str:
     weights = {name: model.inputs.latents[name] for name in sites if name in model.shapes}
     labels = label_graph(model.graph, weights)
     for name in sites:
-        residual = model.outputs.sites[name].residual
+        site = model.outputs.sites[name]
+        residual = site.residual
         if residual is None or (name in weights and not model.forms[name].real):
             return f"{name!r} needs a Gaussian prior but has {family_name(model, name)}"
         if not labels[residual].affine:
             spread = {
                 latent
-                for param, variable in model.outputs.sites[name].params.items()
+                for param, variable in site.params.items()
                 for latent in labels[variable].sites
                 if param != "loc"
             }
@@ -90,6 +91,10 @@ def gaussian_obstacle(model: Model, sites: list[str]) -> str:
                 f"the mean of {name!r} is not linear in the latents: they pass through "
                 f"{labels[residual].cause!r}"
             )
+        if stretching := {latent for term in site.log_det for latent in labels[term].sites}:
+            return f"the Jacobian of {name!r}'s transform depends on the latent {min(stretching)!r}"
+        if name not in weights and (bounding := labels[site.supported].sites):
+            return f"the support of {name!r} depends on the latent {min(bounding)!r}"
     return ""
 
 

@@ -37,6 +37,19 @@ def check_dependence(model: Model) -> None:
         )
 
 
+def check_reward_keys(model: Model) -> None:
+    """Refuse a dict of rewards with a key that no observed site reads."""
+    reward = model.inputs.reward
+    densities = [model.outputs.sites[name].log_prob for name in model.observed]
+    if isinstance(reward, dict):
+        read = [key for key in reward if model.graph.depends(densities, reward[key])]
+        if unused := [key for key in reward if key not in read]:
+            raise ContractError(
+                f"reward has {unused}, which the model never reads: it observes only {read}. "
+                "Correct the spelling, observe it with obs=, or leave it out."
+            )
+
+
 def check_rows(model: Model, rows: Rows, reward: Any, count: int) -> None:
     """Refuse a model that couples `count` of these rows, or has no density at all."""
     probe = _probe((rows, reward), count)
@@ -67,11 +80,14 @@ def _varied(probe: tuple[Rows, Any]) -> tuple[Rows, Any]:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _both_ways(model: Model, rows: Rows, reward: Any) -> Any:
-    """Evaluate each site's log density, and the value, on all rows at once and one by one."""
+def _both_ways(model: Model, rows: Rows, reward: Any, shift: float = 0.0) -> Any:
+    """Evaluate each site's log density, and the value, on all rows at once and one by one.
+
+    The latents lie about `shift` of the prior's spreads from its centre.
+    """
     outputs, (centre, spread) = model.outputs, model.typical()
     noise = random.normal(random.key_from_seed(0), (model.dim,))
-    known = model.given(model.constrain(centre + 0.3 * spread.clip(max=1.0) * noise))
+    known = model.given(model.constrain(centre + spread.clip(max=1.0) * (shift + 0.3 * noise)))
     scored = not model.unscorable
     wanted = (outputs.probe_log_prob, outputs.probe_value if scored else None)
     together = model.graph.run(wanted, known | assign(model.inputs.probe, (rows, reward)))
@@ -99,7 +115,10 @@ def _check_numbers(model: Model, *probes: tuple[Rows, Any]) -> None:
                     "together and one by one. Rows must be independent given the latents, so "
                     "replace any statistic over them, such as x.mean(0) or len(x), by a constant."
                 )
-    if values is not None and not any(np.isfinite(apart[1]).any() for _, apart in results):
+    if values is None or any(np.isfinite(apart[1]).any() for _, apart in results):
+        return
+    # A mean may exist on only one side of the prior's centre, as a StudentT's does.
+    if not any(np.isfinite(_both_ways(model, *probes[0], x)[1][1]).any() for x in (-3.0, 3.0)):
         model.unscorable = (
             "The model's expected reward is not finite. Rescale any input that is outside its "
             "domain, such as hilbert_gp's boundary. For a reward with no mean, such as a Cauchy, "

@@ -13,7 +13,7 @@ import numpy as np
 from ppl_bandits.modeling.graph import Graph, Node
 
 # Primitives that only rearrange elements, with the inputs that hold those elements.
-_MOVES = dict.fromkeys(
+MOVES = dict.fromkeys(
     "reshape squeeze broadcast_in_dim transpose slice rev copy tile split unstack "
     "concatenate stack pad".split(),
     slice(None),
@@ -81,16 +81,16 @@ def _label(graph: Graph, node: Node, inputs: list[Label], scalars: set[str]) -> 
 
     if name == "convert_element_type":
         return first if node.params["new_dtype"] == np.float64 else other
-    if name in _MOVES or name in _SUMS:
-        data = (_MOVES | _SUMS)[name]
+    if name in MOVES or name in _SUMS:
+        data = (MOVES | _SUMS)[name]
         operands = inputs[data]
         if sum(bool(x.sites) for x in operands) < sum(bool(x.sites) for x in inputs):
             return other  # a latent decides which elements are taken
-        if name in _MOVES:
+        if name in MOVES:
             return _moved(graph, node, operands, other)
         return _linear(operands, other, _common_power(operands, sites) if scalar else None)
     if name in ("mul", "div", "dot_general", "triangular_solve"):
-        return _product(name, inputs, other, scalar)
+        return _product(name, inputs, other, scalar and not node.params.get("unit_diagonal"))
     if name in _LINKS and first.affine:
         single = math.prod(graph.shapes[node.inputs[0]]) == 1
         return dataclasses.replace(other, link=name, source=node.inputs[0] if single else None)
@@ -163,6 +163,8 @@ def _keeps_last_axis(graph: Graph, node: Node) -> bool:
     if name == "gather":
         offsets = params["dimension_numbers"].offset_dims
         return bool(params["slice_sizes"][-1] == before[-1] and offsets[-1:] == (len(after) - 1,))
+    if name == "rev":
+        return len(before) - 1 not in params["dimensions"]
     if name == "reshape":
         return params["dimensions"] is None
     return name in ("squeeze", "slice", "dynamic_slice", "copy")

@@ -14,10 +14,13 @@ from jax import Array
 from ppl_bandits.modeling.bounds import inside, lookups
 from ppl_bandits.modeling.graph import assign
 from ppl_bandits.modeling.labels import Label, label_graph
+from ppl_bandits.modeling.negative_indices import counts_from_end
 from ppl_bandits.modeling.program import Inputs, Outputs, Program, pack, unpack
 from ppl_bandits.rounds import Batch, Rows
 
 Latents = dict[str, Array]
+
+_KEEP_INFINITY = ("add", "sub", "broadcast_in_dim", "reshape", "squeeze", "convert_element_type")
 
 
 class Model:
@@ -115,8 +118,29 @@ class Model:
 
     def row_value(self, known: Mapping[int, Any], row: Rows) -> Array:
         """Return one row's expected reward from any variables that determine it."""
-        value: Array = self.on_row(self.outputs.value, known, row)[0]
-        return value
+        return self.finite_or_nan(self.on_row(self.outputs.value, known, row)[0], row)
+
+    def finite_or_nan(self, value: Array, row: Rows) -> Array:
+        """Turn a row's infinite value into NaN, which decisions report: it ranks no arms.
+
+        A minus infinity that the model sets from the row alone stays, and rules the arm out.
+        """
+        excluded = (value < 0) & self._excluded(self.outputs.value, row).all()
+        return jnp.where(jnp.isfinite(value) | excluded, value, jnp.nan)
+
+    def _excluded(self, variable: int, row: Rows) -> Array:
+        """Tell where a variable is infinite whatever the latents, by a choice or in a sum."""
+        if not self.labels[variable].sites:
+            return jnp.isinf(self.on_row(variable, {}, row))
+        node = next((node for node in self.graph.nodes if variable in node.outputs), None)
+        name, shape = node and node.primitive.name, self.graph.shapes[variable]
+        if node is None or math.prod(shape) != 1:
+            return jnp.zeros(shape, bool)
+        if name == "select_n" and not self.labels[node.inputs[0]].sites:
+            cases = (self._excluded(v, row) for v in node.inputs[1:])
+            return jax.lax.select_n(self.on_row(node.inputs[0], {}, row), *cases)
+        parts = node.inputs if name in _KEEP_INFINITY else ()
+        return jnp.array([self._excluded(v, row).any() for v in parts], bool).any().reshape(shape)
 
     def row_log_likelihood(self, known: Mapping[int, Any], row: Rows, reward: Any) -> Array:
         """Return one row's log likelihood from any variables that determine it."""
@@ -131,20 +155,35 @@ class Model:
         return found
 
     def scaled_positively(self, rows: Rows, reward: Any) -> Array:
-        """Tell which rows give every known scale a positive value; a shortcut would square it."""
+        """Tell which rows give every known scale a positive value; a shortcut would square it.
+
+        A constant times a power of a Gamma or InverseGamma latent has a known sign too.
+        """
         sites = [self.outputs.sites[name] for name in self.observed if not self.forms[name].altered]
         scales = [site.params["scale"] for site in sites if "scale" in site.params]
-        known = [variable for variable in scales if not self.labels[variable].sites]
+        ones = {
+            name: jnp.ones(shape)
+            for name, shape in self.shapes.items()
+            if self.forms[name].family in (dist.Gamma, dist.InverseGamma)
+        }
+        known = [
+            variable
+            for variable in scales
+            if not (label := self.labels[variable]).sites
+            or (label.power is not None and label.sites <= ones.keys())
+        ]
 
         def check(*row: Any) -> Array:
-            return jnp.array([(x > 0).all() for x in self.on_row(known, {}, *row)]).all()
+            found = self.on_row(known, self.given(ones), *row)
+            return jnp.array([(x > 0).all() for x in found]).all()
 
         return jax.vmap(check)(rows, reward)
 
     def in_bounds(self, rows: Rows, reward: Any = None) -> Array:
         """Tell which rows index every array within its bounds; JAX would clamp in silence.
 
-        Without a reward, this checks the indices used for scoring.
+        A negative number in `context` or `features` is out of bounds unless the model masks out
+        what it looks up. Without a reward, this checks the indices used for scoring.
         """
         scoring = reward is None
         wanted = (
@@ -152,7 +191,18 @@ class Model:
         )
         found = [x for x in lookups(self.graph, wanted) if not self.labels[x[0]].sites]
         variables = [variable for variable, _ in found]
-        return jax.vmap(lambda *row: inside(found, self.on_row(variables, {}, *row)))(rows, reward)
+        inputs = self.inputs.row.context, self.inputs.row.features
+
+        def check(row: Rows, reward: Any) -> Array:
+            def evaluate(variable: int) -> Array | None:
+                return (
+                    None if self.labels[variable].sites else self.on_row(variable, {}, row, reward)
+                )
+
+            wrapped = counts_from_end(self.graph, wanted, inputs, evaluate)
+            return inside(found, self.on_row(variables, {}, row, reward)) & ~wrapped
+
+        return jax.vmap(check)(rows, reward)
 
     def _free(self, z: Array) -> dict[int, Array]:
         return assign(self.inputs.free, unpack(z, self.free_shapes))

@@ -11,6 +11,7 @@ from numpyro.distributions.transforms import biject_to
 from ppl_bandits.modeling import sites
 from ppl_bandits.modeling.discovery import Latent, shaped
 from ppl_bandits.modeling.graph import Graph
+from ppl_bandits.modeling.means import Mean, expectation
 from ppl_bandits.modeling.signature import Caller, ContractError, Message
 from ppl_bandits.modeling.sites import Form, Terms
 from ppl_bandits.rounds import Rows
@@ -41,6 +42,7 @@ class Outputs(NamedTuple):
     typical: dict[str, tuple[Any, Any]]
     probe_log_prob: dict[str, Any]
     probe_value: Any
+    """None for a Monte Carlo mean, which draws other numbers for several rows than for one."""
 
 
 class Program(NamedTuple):
@@ -85,10 +87,11 @@ class _Passes:
             self.check_shape(name, terms[name].log_prob, site.log_prob, len(inputs.probe[0].arm))
         value = probe_value = None
         try:
-            probe_value = self.score(inputs, inputs.probe[0])
-            value = self.score(inputs, inputs.row)
+            together = self.score(inputs, inputs.probe[0])
+            value = self.score(inputs, inputs.row).value
+            probe_value = None if together.drawn else together.value
         except ContractError as error:
-            self.unscorable, probe_value = str(error), None
+            self.unscorable = str(error)
         return Outputs(
             terms,
             value,
@@ -123,7 +126,7 @@ class _Passes:
                 "distribution and its reward the same shape, [rows]."
             )
 
-    def score(self, inputs: Inputs, rows: Rows) -> Array:
+    def score(self, inputs: Inputs, rows: Rows) -> Mean:
         def supply(site: Message) -> Any:
             if site["name"] in inputs.latents:
                 return inputs.latents[site["name"]]
@@ -138,21 +141,21 @@ class _Passes:
                 f"in obs=, or guard it against None. {type(error).__name__}: {error}"
             ) from error
         if records.get("value", {}).get("type") == "deterministic":
-            value = jnp.asarray(records["value"]["value"], float)
+            value, drawn = records["value"]["value"], False
         elif records.get("reward", {}).get("type") == "sample":
-            value = jnp.asarray(sites.expectation(records["reward"]["fn"]), float)
+            value, drawn = expectation(records["reward"]["fn"])
         else:
             raise ContractError(
                 "The model gives no way to score an arm. Name its observed site 'reward', or "
                 "add numpyro.deterministic('value', ...) with each row's expected reward."
             )
-        count = len(rows.arm)
+        count, value = len(rows.arm), jnp.asarray(value, float)
         if value.shape not in ((count,), (), (1,)):
             raise ContractError(
                 f"With {count} rows, the model's value has shape {value.shape}. Give one number "
                 "for each row with numpyro.deterministic('value', ...), as in value[arm]."
             )
-        return jnp.broadcast_to(value, (count,))
+        return Mean(jnp.broadcast_to(value, (count,)), drawn)
 
     def constrain(self, inputs: Inputs) -> tuple[dict[str, Array], Array]:
         latents, jacobians = {}, []

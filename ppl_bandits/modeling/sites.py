@@ -1,9 +1,9 @@
 """Turns NumPyro's record of a site into the terms that inference and proofs need."""
 
 import copy
+import math
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
@@ -15,7 +15,12 @@ from numpyro.distributions.transforms import biject_to
 from ppl_bandits.modeling.signature import Message
 
 _WRAPPERS = (dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution)
-_MEAN_DRAWS = 512
+_AROUND_A_GAUSSIAN = (
+    dist.ExpandedDistribution,
+    dist.Independent,
+    dist.LogNormal,
+    dist.TransformedDistribution,
+)
 _NUMERIC = (Array, np.ndarray, np.generic, int, float)
 
 
@@ -42,10 +47,17 @@ class Terms(NamedTuple):
     """The distribution's arguments, broadcast to the site's shape where they are elementwise."""
     residual: Any
     """For a Gaussian family, the value standardised to independent N(0, 1)."""
+    log_det: tuple[Any, ...]
+    """The terms that a Gaussian family's transforms add to the density of that residual."""
 
 
 def _layers(fn: Any) -> list[Any]:
     return [fn, *_layers(fn.base_dist)] if type(fn) in _WRAPPERS else [fn]
+
+
+def unwrapped(fn: Any) -> Any:
+    """Return the distribution inside any wrappers that only expand, regroup or mask it."""
+    return _layers(fn)[-1]
 
 
 def site_shape(site: Message) -> tuple[int, ...]:
@@ -122,8 +134,8 @@ def terms(site: Message, given: Any) -> Terms:
             batch = shape[: len(shape) - base.event_dim]
             fits = array.ndim - len(own) <= len(batch) and base.event_dim <= 1
             params[name] = _broadcast(array, batch + own) if fits else array
-    residual = _residual(base, jnp.broadcast_to(value, shape))
-    return Terms(value, jnp.asarray(log_prob, float), supported.all(), params, residual)
+    standardised = _standardised(base, jnp.broadcast_to(value, shape))
+    return Terms(value, jnp.asarray(log_prob, float), supported.all(), params, *standardised)
 
 
 def _broadcast(array: Array, shape: tuple[int, ...]) -> Array:
@@ -147,6 +159,20 @@ def _whiten(lower: Array, x: Array) -> Array:
     return solve_triangular(lower, x[..., None], lower=True)[..., 0]
 
 
+def _standardised(fn: Any, value: Array) -> tuple[Array | None, tuple[Array, ...]]:
+    """Undo a Gaussian family's transforms; return its residual and their log determinants."""
+    shape, log_det = value.shape, []
+    while type(fn) in _AROUND_A_GAUSSIAN:
+        for transform in reversed(getattr(fn, "transforms", ())):
+            value, after = transform.inv(value), value
+            log_det.append(jnp.asarray(transform.log_abs_det_jacobian(value, after, None)))
+        fn = fn.base_dist
+    residual = _residual(fn, value)
+    if residual is None or residual.size != math.prod(shape):
+        return None, ()
+    return residual.reshape(shape), tuple(log_det)
+
+
 def _residual(fn: Any, value: Array) -> Array | None:
     family = type(fn)
     result: Array | None = None
@@ -159,18 +185,12 @@ def _residual(fn: Any, value: Array) -> Array | None:
     elif family is dist.MatrixNormal:
         across = _whiten(fn.scale_tril_column[..., None, :, :], value - fn.loc)
         result = _whiten(fn.scale_tril_row[..., None, :, :], across.mT).mT
-    elif family in (dist.TransformedDistribution, dist.LogNormal):
-        for transform in reversed(fn.transforms):
-            value = transform.inv(value)
-        result = _residual(fn.base_dist, value)
-    elif family in (dist.ExpandedDistribution, dist.Independent):
-        result = _residual(fn.base_dist, value)
     return result
 
 
 def typical(site: Message) -> tuple[Array, Array]:
     """Return a rough centre and spread of a latent's prior, in unconstrained space."""
-    base, shape = _layers(site["fn"])[-1], site_shape(site)
+    base, shape = unwrapped(site["fn"]), site_shape(site)
     transform = biject_to(site["fn"].support)
     centre, spread = jnp.zeros(()), jnp.ones(())
     try:
@@ -190,20 +210,3 @@ def typical(site: Message) -> tuple[Array, Array]:
     return jnp.broadcast_to(centre, free).astype(float), jnp.broadcast_to(spread, free).astype(
         float
     )
-
-
-def expectation(fn: Any) -> Array:
-    """Return a distribution's mean: by formula, else by enumeration, else by Monte Carlo."""
-    base = _layers(fn)[-1]
-    # The formula of a categorical family is NaN, though its outcomes are numbers here.
-    if not isinstance(base, dist.CategoricalProbs | dist.CategoricalLogits):
-        try:
-            return jnp.broadcast_to(base.mean, fn.shape())
-        except NotImplementedError:
-            pass
-    if base.has_enumerate_support:
-        outcomes = base.enumerate_support(expand=False)
-        mean = (outcomes * jnp.exp(base.log_prob(outcomes))).sum(0)
-    else:  # one fixed key, so that every arm meets the same noise
-        mean = base.sample(jax.random.key(0, impl="threefry2x32"), (_MEAN_DRAWS,)).mean(0)
-    return jnp.broadcast_to(mean, fn.shape())

@@ -8,6 +8,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 
+from ppl_bandits.numerics.batching import rarely
+
+_ROUNDING = 2.0**-53
+_TOLERATED = 0.3  # rounding error, in posterior standard deviations
+_STEEP = 1e16  # a variance that falls by more than this factor costs Potter half its digits
+
 
 def shrink_root(root: Array, projection: Array, precision: Array | float = 1.0) -> Array:
     """Add `precision * x x^T` to the inverse covariance, given `projection = x @ root`.
@@ -16,7 +22,37 @@ def shrink_root(root: Array, projection: Array, precision: Array | float = 1.0) 
     """
     variance = 1 + precision * (projection**2).sum()
     gain = precision / (variance + jnp.sqrt(variance))
-    return root - jnp.outer(gain * (root * projection).sum(-1), projection)
+    shrunk = root - jnp.outer(gain * (root * projection).sum(-1), projection)
+    return rarely(variance > _STEEP, lambda: _shrink_steeply(root, projection, variance), shrunk)
+
+
+def _shrink_steeply(root: Array, projection: Array, variance: Array) -> Array:
+    """Reflect the observed direction into one column, and scale that: nothing then cancels."""
+    unit = projection / jnp.linalg.norm(projection)
+    pivot, along = jnp.argmax(jnp.abs(unit)), root @ unit
+    mirror = (along + jnp.sign(unit[pivot]) * root[:, pivot]) / (1 + jnp.abs(unit[pivot]))
+    return (root - jnp.outer(mirror, unit)).at[:, pivot].set(along / jnp.sqrt(variance))
+
+
+def imprecise(
+    mean: Array,
+    root: Array,
+    x: Array,
+    precision: Array | float = 0.0,
+    count: Array | float = 100.0,
+    unit: Array | float = 1.0,
+) -> Array:
+    """Tell whether rounding blurs what a Gaussian says of the rows `x` `[rows, size]`.
+
+    Then an update takes rounding errors for evidence. `precision` is that of an observation
+    which is yet to be absorbed. The mean has gathered the errors of about `count` earlier ones.
+    `unit` is a factor on all standard deviations.
+    """
+    sizes = jnp.sqrt((x**2).sum(0))
+    variance = ((x @ root) ** 2).sum()
+    of_root = ((sizes[:, None] * jnp.abs(root)).sum(0) ** 2).sum()
+    of_mean = ((sizes * jnp.abs(mean)).sum() / unit) ** 2 * (1 + precision * variance)
+    return ~((of_root + (1 + count / 3) * of_mean) * (_ROUNDING / _TOLERATED) ** 2 <= variance)
 
 
 def absorb_row(mean: Array, root: Array, x: Array, y: Array) -> tuple[Array, Array, Array]:

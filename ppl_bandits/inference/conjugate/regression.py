@@ -12,7 +12,12 @@ from jax import Array
 
 from ppl_bandits.inference import growth
 from ppl_bandits.inference.base import Inference
-from ppl_bandits.inference.gaussian import BlockGaussian, GaussianInference, gaussian_prior
+from ppl_bandits.inference.gaussian import (
+    IMPRECISE,
+    BlockGaussian,
+    GaussianInference,
+    gaussian_prior,
+)
 from ppl_bandits.inference.plan import Plan
 from ppl_bandits.modeling.conjugacy import Regression
 from ppl_bandits.modeling.model import Latents, Model
@@ -22,13 +27,13 @@ from ppl_bandits.modeling.structure import structure
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import all_finite, max_over_runs
 from ppl_bandits.numerics.gamma import gamma_at
-from ppl_bandits.numerics.square_root import absorb_row, absorb_rows, compress
-from ppl_bandits.rounds import Batch, Problem, Problems, Rows
+from ppl_bandits.numerics.square_root import absorb_row, absorb_rows, compress, imprecise
+from ppl_bandits.rounds import Batch, LastingProblem, Problem, Problems, Rows
 
 _MANY_ROWS = 32  # from here on, one factorisation beats a rank-one update for each row
-_OVERFLOW = Problem(
-    "The exact update met a number that is not finite. Check the model for a division by zero "
-    "or a logarithm of a non-positive input, and rescale huge features.",
+_OVERFLOW = LastingProblem(
+    "The exact update met a number that is not finite, and did not learn that row. Check the model "
+    "for a division by zero or a logarithm of a non-positive input, and rescale huge features.",
     failed=True,
 )
 
@@ -99,32 +104,56 @@ def _update(model: Model, state: State, batch: Batch, fade: Array | None) -> tup
     # A row that is not finite would spoil the posterior for good, so it is left out.
     usable = jnp.isfinite((design.x**2).sum(-1) + design.y**2)
     design = _Design(*(jnp.where(usable, part.T, 0).T for part in design))
+    absorb = functools.partial(_absorb, model, design)
     if fade is not None:
         state = _refit_faded(state, design, fade)
+        assert state.memory is not None
+        each = jax.vmap(functools.partial(_blurred, model, state))
+        blurred = each(jnp.arange(blocks.count), state.memory[1][..., :-1]).any()
     elif blocks.count == 1 and len(design.y) >= _MANY_ROWS:
         mean, root, error = absorb_rows(*state.gaussian.block(0), design.x, design.y)
         gaussian = state.gaussian.with_block(0, mean, root)
         state = State(
             gaussian, state.observations + design.weight.sum(), state.squared_error + error, None
         )
+        blurred = _blurred(model, state, 0, design.x)
     elif len(design.y) == 1:
-        state = _absorb(state, design, 0)
+        state, blurred = absorb(0, (state, jnp.array(False)))
     else:
         end = max_over_runs(jnp.where(design.weight > 0, jnp.arange(len(design.y)) + 1, 0))
-        state = jax.lax.fori_loop(0, end, lambda i, state: _absorb(state, design, i), state)
-    last = state.gaussian.mean[design.block[0]]
-    return state, {_OVERFLOW: ~(usable.all() & all_finite(last))}
+        state, blurred = jax.lax.fori_loop(0, end, absorb, (state, jnp.array(False)))
+    finite = all_finite((state.gaussian.mean[design.block], state.squared_error[design.block]))
+    # With forgetting, each update starts again from the prior and judges all blocks afresh.
+    lost = IMPRECISE if fade is None else Problem(*IMPRECISE)
+    return state, {_OVERFLOW: ~(usable.all() & finite), lost: blurred & finite}
 
 
-def _absorb(state: State, design: _Design, row: Array | int) -> State:
+def _blurred(
+    model: Model, state: State, block: Array | int, x: Array, error: Array | None = None
+) -> Array:
+    """Judge a block's precision along rows `x`: absorbed ones, or a new one with its `error`."""
+    unit: Array | float = 1.0
+    if _proof(model).noise is not None:
+        shape, rate = (part[block % part.size] for part in noise_posterior(model, state))
+        unit = jnp.sqrt((rate if error is None else rate + error / 2) / shape)
+    precision = 0.0 if error is None else 1.0
+    return imprecise(*state.gaussian.block(block), x, precision, state.observations[block], unit)
+
+
+def _absorb(
+    model: Model, design: _Design, row: Array | int, carry: tuple[State, Array]
+) -> tuple[State, Array]:
+    """Condition on one row, and note whether rounding has blurred it or any before it."""
+    state, blurred = carry
     block = design.block[row] if state.gaussian.blocks.count > 1 else 0
     mean, root, error = absorb_row(*state.gaussian.block(block), design.x[row], design.y[row])
-    return State(
+    after = State(
         state.gaussian.with_block(block, mean, root),
         state.observations.at[block].add(design.weight[row]),
         state.squared_error.at[block].add(error),
         None,
     )
+    return after, blurred | _blurred(model, state, block, design.x[row][None], error)
 
 
 def _refit_faded(state: State, design: _Design, fade: Array) -> State:

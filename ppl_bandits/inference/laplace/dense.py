@@ -9,7 +9,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 
-from ppl_bandits.inference.gaussian import BlockGaussian, GaussianInference, gaussian_prior
+from ppl_bandits.inference.gaussian import (
+    IMPRECISE,
+    BlockGaussian,
+    GaussianInference,
+    gaussian_prior,
+)
 from ppl_bandits.inference.growth import renewed, widened_gaussian
 from ppl_bandits.inference.history import History
 from ppl_bandits.inference.laplace import problems
@@ -21,8 +26,8 @@ from ppl_bandits.modeling.structure import structure
 from ppl_bandits.numerics import newton, random
 from ppl_bandits.numerics.batching import all_finite, select, take
 from ppl_bandits.numerics.roots import increasing_root
-from ppl_bandits.numerics.square_root import shrink_root
-from ppl_bandits.rounds import Batch, Problems
+from ppl_bandits.numerics.square_root import imprecise, shrink_root
+from ppl_bandits.rounds import Batch, Problem, Problems
 
 _T = TypeVar("_T")
 _PROBES = 8
@@ -75,8 +80,8 @@ class DenseLaplace(GaussianInference):
         proved, old = structure(model), state.gaussian
         rank_one = proved.predictor is not None and len(batch.weight) == 1 and fade is None
         if self.online and rank_one and not self.diagonal:
-            gaussian, good = _absorb_row(model, old, take(batch, 0), self.tolerance)
-            return state._replace(gaussian=gaussian), {problems.NO_STEP: ~good}
+            gaussian, report = _absorb_row(model, old, take(batch, 0), self.tolerance)
+            return state._replace(gaussian=gaussian), report
 
         history = None if state.history is None else state.history.extend(batch, fade)
         # Online, the last posterior holds the prior once; what fades of it is topped up.
@@ -109,10 +114,12 @@ class DenseLaplace(GaussianInference):
             self.tolerance,
         )
         good = found.converged & found.definite
-        report = {
+        report: Problems = {
             problems.UNCONVERGED: ~found.converged,
             problems.INDEFINITE: found.converged & ~good,
         }
+        if self.online:
+            report[problems.NO_STEP] = ~good & (batch.weight > 0).any()
         doubt = state.doubt * kept
         if not proved.glm:
             signs = jnp.sign(random.normal(key_probe, (_PROBES // 2, *start.shape)))
@@ -126,6 +133,9 @@ class DenseLaplace(GaussianInference):
             report[problems.NOT_GAUSSIAN] = doubt > 0.1
         root = _diagonal_root(found.root) if self.diagonal else found.root
         new = BlockGaussian(old.blocks.split(point(found.point)), old.root @ root, old.blocks)
+        if proved.predictor is not None:  # a refit is judged afresh each time
+            lost = IMPRECISE if self.online else Problem(*IMPRECISE)
+            report[lost] = good & _blurred(model, new, take(batch, jnp.argmax(batch.weight)))
         informed = state.informed | (good & (batch.weight > 0).any())
         return State(select(good, new, old), history, informed, doubt), report
 
@@ -161,9 +171,16 @@ def _diagonal_root(root: Array) -> Array:
     return jax.vmap(jnp.diag)(jax.lax.rsqrt((inverse**2).sum(-2)))
 
 
+def _blurred(model: Model, gaussian: BlockGaussian, row: Batch) -> Array:
+    """Judge the precision of a generalised linear model's posterior along an absorbed row."""
+    mean, root = gaussian.block(gaussian.blocks.of(row.rows))
+    x = linear_predictor(model, gaussian.blocks.given, mean, row)[1]
+    return (row.weight > 0) & imprecise(mean, root, x[None])
+
+
 def _absorb_row(
     model: Model, gaussian: BlockGaussian, row: Batch, tolerance: float
-) -> tuple[BlockGaussian, Array]:
+) -> tuple[BlockGaussian, Problems]:
     """Take one row of a generalised linear model, whose new mode lies on a known line."""
     index = gaussian.blocks.of(row.rows)
     mean, root = gaussian.block(index)
@@ -185,4 +202,6 @@ def _absorb_row(
         jnp.where(good, part, 0.0) for part in (pull, curvature, projection)
     )
     new_mean = mean + pull * (root * projection).sum(-1)
-    return gaussian.with_block(index, new_mean, shrink_root(root, projection, curvature)), good
+    blurred = good & (row.weight > 0) & imprecise(mean, root, x[None], curvature)
+    new = gaussian.with_block(index, new_mean, shrink_root(root, projection, curvature))
+    return new, {problems.NO_STEP: ~good, IMPRECISE: blurred}

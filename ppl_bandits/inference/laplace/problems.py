@@ -1,13 +1,13 @@
 """What can go wrong with a Laplace approximation."""
 
-from ppl_bandits.rounds import Problem
+from ppl_bandits.rounds import LastingProblem, Problem
 
 UNCONVERGED = Problem(
     "Laplace did not converge to a mode, so it kept its previous posterior. A centred hierarchy "
     "has no mode: write it non-centred and use NUTS(). Otherwise raise max_steps.",
     failed=True,
 )
-NO_STEP = Problem(
+NO_STEP = LastingProblem(
     "Online Laplace found no mode for a batch of rows, and left them out. Rescale huge inputs or "
     "rewards, or raise max_steps.",
     failed=True,
