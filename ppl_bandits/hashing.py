@@ -9,11 +9,12 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from ppl_bandits.inputs.labels import aligned
 from ppl_bandits.numerics.arguments import check_integer
 
 
 def hash_features(
-    table: pd.DataFrame | Mapping[str, Any],
+    table: Any,
     terms: Sequence[str | Sequence[str]],
     num_weights: int = 2**24,
 ) -> NDArray[np.int64]:
@@ -26,7 +27,8 @@ def hash_features(
     Parameters
     ----------
     table
-        A DataFrame, or a dict of columns in which a single value stands for all rows.
+        A pandas, Polars or Arrow table, or a dict of columns in which a single value stands for
+        all rows.
     terms
         Each is a column, a tuple of columns for their conjunction, or `()` for a bias.
     num_weights
@@ -66,7 +68,8 @@ def hash_features(
     return np.stack(indices, -1)
 
 
-def _frame(table: pd.DataFrame | Mapping[str, Any]) -> pd.DataFrame:
+def _frame(table: Any) -> pd.DataFrame:
+    table = aligned(table=table)["table"]
     if not isinstance(table, Mapping):
         return pd.DataFrame(table)
     if not any(map(pd.api.types.is_list_like, table.values())):

@@ -1,6 +1,7 @@
 """Online regressors, which `Thompson(predictor=...)` turns into bandit policies."""
 
 import abc
+import dataclasses
 from typing import Any
 
 import equinox as eqx
@@ -8,10 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ppl_bandits.models.basic import as_matrix
+from ppl_bandits.models.design import design_matrix
 from ppl_bandits.numerics.arguments import integer_field, number_field
 from ppl_bandits.numerics.square_root import absorb_row
-from ppl_bandits.rounds import Rows
+from ppl_bandits.rounds import LevelCounts, Rows
 
 __all__ = ["Lasso", "Predictor", "Ridge"]
 
@@ -35,33 +36,46 @@ class Predictor(eqx.Module):
     def update(self, state: Any, row: Rows, reward: Array) -> Any:
         """Return the state after seeing the row's reward."""
 
-
-def _vector(row: Rows) -> Array:
-    if row.features is None:
-        raise ValueError("Ridge and Lasso regress on `features`. Use a model that takes them.")
-    return as_matrix(jax.tree.map(lambda x: x[None], row.features))[0].astype(float)
+    def _for_levels(self, level_counts: LevelCounts) -> "Predictor":
+        """Return the predictor to run on rows with these unordered columns."""
+        return self
 
 
-class Ridge(Predictor):
+class _OnFeatures(Predictor):
+    """A regressor on `features`, laid out as for the ready-made regressions."""
+
+    _level_counts: LevelCounts = eqx.field(default=(), static=True, kw_only=True, repr=False)
+
+    def _for_levels(self, level_counts: LevelCounts) -> Predictor:
+        return dataclasses.replace(self, _level_counts=level_counts) if level_counts else self
+
+    def _vector(self, row: Rows) -> Array:
+        if row.features is None:
+            raise ValueError("Ridge and Lasso regress on `features`. Use a model that takes them.")
+        features = jax.tree.map(lambda x: x[None], row.features)
+        return design_matrix("features", features, dict(self._level_counts))[0].astype(float)
+
+
+class Ridge(_OnFeatures):
     """Least squares on `features`, plus `penalty` times the squared length of the weights."""
 
     penalty: float = number_field("penalty", 1.0, above=True)
 
     def init(self, row: Rows) -> tuple[Array, Array]:
         """Return zero weights, and a root of the inverse Gram matrix."""
-        dim = len(_vector(row))
+        dim = len(self._vector(row))
         return jnp.zeros(dim), jnp.eye(dim) / self.penalty**0.5
 
     def predict(self, state: tuple[Array, Array], row: Rows) -> Array:
         """Forecast the row's reward."""
-        return (state[0] * _vector(row)).sum()
+        return (state[0] * self._vector(row)).sum()
 
     def update(self, state: tuple[Array, Array], row: Rows, reward: Array) -> tuple[Array, Array]:
         """Take one step of recursive least squares."""
-        return absorb_row(*state, _vector(row), reward)[:2]
+        return absorb_row(*state, self._vector(row), reward)[:2]
 
 
-class Lasso(Predictor):
+class Lasso(_OnFeatures):
     """Least squares on `features`, with an L1 penalty that keeps most weights at 0.
 
     Parameters
@@ -81,18 +95,18 @@ class Lasso(Predictor):
 
     def init(self, row: Rows) -> tuple[Array, Array, Array]:
         """Return zero weights, Gram matrix and correlations with the residuals."""
-        dim = len(_vector(row))
+        dim = len(self._vector(row))
         return jnp.zeros(dim), jnp.zeros((dim, dim)), jnp.zeros(dim)
 
     def predict(self, state: tuple[Array, Array, Array], row: Rows) -> Array:
         """Forecast the row's reward."""
-        return (state[0] * _vector(row)).sum()
+        return (state[0] * self._vector(row)).sum()
 
     def update(
         self, state: tuple[Array, Array, Array], row: Rows, reward: Array
     ) -> tuple[Array, Array, Array]:
         """Add the row, and descend one coordinate at a time from the last weights."""
-        x = _vector(row)
+        x = self._vector(row)
         gram, pull = state[1] + jnp.outer(x, x), state[2] + x * (reward - self.predict(state, row))
         squares = jnp.diag(gram)
         threshold = self.noise * jnp.sqrt(2 * jnp.log(len(x)) * squares)

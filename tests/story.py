@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import pandas as pd
 from numpyro.infer.autoguide import AutoNormal
 
 import ppl_bandits as pb
@@ -58,7 +59,23 @@ def play(agent, steps):
     return made
 
 
+ON_TEXT = pb.Thompson(pb.models.linear_per_arm)
+LEVELS = {"city": ["Lima", "Oslo", "Pune"], "size": ["s", "m", "l"]}
+
+
+def taught_on_text():
+    """Return an agent that has met an unordered text column and an ordered one."""
+    agent, rng = pb.Agent(ON_TEXT, ["a", "b"], propensities=50), np.random.default_rng(0)
+    context = {
+        name: pd.Categorical(rng.choice(levels, 30), levels, ordered=name == "size")
+        for name, levels in LEVELS.items()
+    }
+    agent.observe_many(agent.choose_many(context)["id"], rng.normal(size=30))
+    return agent
+
+
 if __name__ == "__main__":
+    taught_on_text().save(pathlib.Path(sys.argv[1]) / "text.agent")
     for name in POLICIES:
         agent = born(name)
         play(agent, range(50))

@@ -1,3 +1,4 @@
+import collections
 import functools
 import json
 import pathlib
@@ -9,8 +10,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import story
+from checks import ridge
 
 import ppl_bandits as pb
+from ppl_bandits import files
+from ppl_bandits.agent import saved_keys
+from ppl_bandits.policies.model_free import Tally
 
 HERE = pathlib.Path(__file__).parent
 CONTEXT = {"device": "desk", "size": 1.0}
@@ -77,6 +82,9 @@ def test_a_process_killed_while_saving_leaves_the_old_file(saved):
     )
     assert python(code, saved).returncode == -9
     assert saved.read_bytes() == before
+    assert len(list(saved.parent.glob("*.partial"))) == 1
+    pb.Agent(pb.Uniform(), [1]).save(saved)
+    assert list(saved.parent.iterdir()) == [saved]
 
 
 def test_any_damage_is_an_error_or_harmless(saved):
@@ -141,3 +149,62 @@ def test_swapped_columns_are_another_model(tmp_path):
     agent.save(tmp_path / "agent")
     with pytest.raises(ValueError, match="different model"):
         pb.Agent.load(tmp_path / "agent", reading("y", "x"))
+
+
+def edited(path, change):
+    with zipfile.ZipFile(path) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    document = json.loads(members["agent.json"])
+    change(document)
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, content in (members | {"agent.json": json.dumps(document)}).items():
+            archive.writestr(name, content)
+
+
+@pytest.mark.parametrize(
+    ("part", "key", "value", "message"),
+    [
+        ("arms", "names", ["a", "a"], "listed twice"),
+        ("arms", "names", ["a", None], "string or a number"),
+        ("arms", "names", ["a"], "same length"),
+        ("arms", "active", [False, False], "no arm"),
+        ("settings", "refit_every", 0, "refit_every must be"),
+        ("settings", "window", -1, "window must be"),
+        ("settings", "seed", -1, "seed must be"),
+        ("settings", "max_pending", "many", "max_pending must be"),
+        ("counters", "decisions", -1, "counter must be"),
+        ("ledger", "ids", [1], "differ in number"),
+        ("policy", "state", None, "damaged"),
+    ],
+)
+def test_a_load_checks_what_the_constructor_checks(saved, part, key, value, message):
+    edited(saved, lambda document: document[part].update({key: value}))
+    with pytest.raises(ValueError, match=message):
+        pb.Agent.load(saved, pb.Thompson(pb.models.bernoulli))
+
+
+def test_a_save_leaves_the_draft_of_a_live_writer_alone(saved):
+    with files.replacing(saved) as draft:
+        draft.write(b"the later one")
+        pb.Agent(pb.Uniform(), [1]).save(saved)
+    assert saved.read_bytes() == b"the later one"
+
+
+def test_the_saved_keys_do_not_follow_a_rename(monkeypatch):
+    renamed = collections.namedtuple("Renamed", "a b c d e")
+    monkeypatch.setitem(saved_keys.STATES, renamed, saved_keys.STATES[Tally])
+    state = renamed(0, {"own": 1}, None, (2,), 3)
+    assert saved_keys.state_keys(state) == ["total", "plays.own", "now.0", "key"]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_format_keeps_its_coding_of_text(version, tmp_path):
+    agent = pb.Agent.load(HERE / "fixtures" / f"format-{version}" / "text.agent", story.ON_TEXT)
+    agent.add_arm("new")
+    agent.save(tmp_path / "again")
+    rows = agent.log().to_frame().query("arm == 'a'")
+    city, size = (rows[c].map(story.LEVELS[c].index).to_numpy() for c in ("city", "size"))
+    x = np.column_stack([city if version == 1 else np.eye(3)[city], size])
+    expected, _ = ridge(x, rows["reward"].to_numpy(), 1, np.eye(x.shape[1]))
+    for one in (agent, pb.Agent.load(tmp_path / "again", story.ON_TEXT)):
+        np.testing.assert_allclose(one.posterior.moments()[0]["weights"][0], expected)

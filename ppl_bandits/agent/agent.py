@@ -12,17 +12,18 @@ import pandas as pd
 
 from ppl_bandits.agent import deciding, express, observing, storage, views
 from ppl_bandits.agent.brain import learner_of
-from ppl_bandits.agent.core import Core, Settings
+from ppl_bandits.agent.core import Core
 from ppl_bandits.agent.decisions import Decision, Point, Slate
 from ppl_bandits.agent.roster import Roster
+from ppl_bandits.agent.settings import Settings
 from ppl_bandits.fitting.health import Health
 from ppl_bandits.fitting.posterior import Posterior
-from ppl_bandits.logs import clock
-from ppl_bandits.logs.inputs import check_categories, plain_names
+from ppl_bandits.inputs.columns import check_categories
+from ppl_bandits.inputs.containers import listed
+from ppl_bandits.inputs.names import as_index, plain_names
 from ppl_bandits.logs.log import Log
-from ppl_bandits.modeling.data import as_array
 from ppl_bandits.modeling.signature import parameters
-from ppl_bandits.numerics.arguments import check_choice, check_integer, check_number, check_seed
+from ppl_bandits.numerics.arguments import check_integer, check_number
 from ppl_bandits.policies.base import Policy, check_policy
 from ppl_bandits.policies.learner import ModelPolicy
 from ppl_bandits.sets.convex import ConvexSet
@@ -31,7 +32,6 @@ from ppl_bandits.sets.slates import Worth, trace_worth
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
-_PROPENSITY_DRAWS = 1000
 _PROBABILITY_DRAWS = 10_000
 
 
@@ -56,7 +56,8 @@ class Agent:
     policy
         Any policy that `simulate` takes.
     arms
-        Names, or a DataFrame of fixed features indexed by name.
+        Names, or a table of fixed features, with the names as its index or, if it has none, in a
+        column "arm".
     seed
         A non-negative integer.
     propensities
@@ -86,7 +87,7 @@ class Agent:
     def __init__(
         self,
         policy: Policy,
-        arms: Sequence[Any] | pd.DataFrame,
+        arms: Any,
         seed: int = 0,
         propensities: bool | int = True,
         *,
@@ -99,22 +100,16 @@ class Agent:
         max_remembered: int = 100_000,
     ) -> None:
         check_policy(policy)
-        check_choice("keep_log", keep_log, (False, True))
-        draws = (
-            _PROPENSITY_DRAWS * int(propensities)
-            if isinstance(propensities, bool | np.bool_)
-            else propensities
-        )
         settings = Settings(
-            check_seed(seed),
-            check_integer("propensities", draws, 0, 10**6),
-            check_integer("refit_every", refit_every),
-            None if window is None else clock.span("window", window),
-            _plain_reward(default_reward),
-            bool(keep_log),
-            check_integer("max_pending", max_pending),
-            check_integer("max_remembered", max_remembered),
-        )
+            seed,
+            propensities,
+            refit_every,
+            window,
+            default_reward,
+            keep_log,
+            max_pending,
+            max_remembered,
+        ).checked()
         levels = check_categories(categories)
         self._start(Core(policy, Roster.of(arms, levels), levels, settings))
         known = {"arm", "num_arms", "categories", "reward"} | (
@@ -125,7 +120,7 @@ class Agent:
 
     def _start(self, core: Core) -> None:
         self._core, self._lock = core, threading.RLock()
-        self._posterior: tuple[Any, Posterior] | None = None
+        self._posterior: tuple[Any, Any, Posterior] | None = None
 
     @_call
     def _bind(self) -> None:
@@ -230,7 +225,10 @@ class Agent:
         `context` and array `features` have a first axis of requests. `eligible` is one list, or
         one for each request. Where nothing else shows their number, give `count`.
         """
-        core, given = self._core, None if ids is None else observing.listed_ids(ids)
+        context, features, eligible, ids = deciding.aligned_requests(
+            context, features, eligible, ids
+        )
+        core, given = self._core, None if ids is None else listed("ids", ids, None)
         if count is not None or given is not None:
             count = check_integer("count", len(given or ()) if count is None else count)
         request = deciding.read_request(core, context, features, eligible, many=True, count=count)
@@ -257,9 +255,19 @@ class Agent:
         observing.observe_many(self._core, ids, rewards, time)
 
     @_call
-    def learn(self, arm: Any, reward: Any, context: Any = None, features: Any = None) -> None:
-        """Learn from past rows, with arms by name. They do not enter the log."""
-        observing.learn(self._core, arm, reward, context, features)
+    def learn(
+        self, arm: Any, reward: Any = None, context: Any = None, features: Any = None
+    ) -> None:
+        """Learn from past rows, with arms by name, or from a `Log` alone.
+
+        The rows do not enter the agent's own log.
+        """
+        if not isinstance(arm, Log):
+            observing.learn(self._core, arm, reward, context, features)
+        elif reward is None and context is None and features is None:
+            observing.learn_log(self._core, arm)
+        else:
+            raise ValueError("A log takes the place of all the data, so pass it alone.")
 
     @_call
     def update(self, time: Any = None) -> None:
@@ -290,7 +298,7 @@ class Agent:
         chances = deciding.chances(core, request, _PROBABILITY_DRAWS)[0]
         by_slot = np.bincount(request.menu.arm[0], chances, len(core.counts))
         return pd.Series(
-            by_slot[core.roster.active], pd.Index(self.arms, name="arm"), name="probability"
+            by_slot[core.roster.active], as_index(self.arms, "arm"), name="probability"
         )
 
     @_call
@@ -340,9 +348,10 @@ class Agent:
             raise ValueError(
                 "The agent does not know its inputs' shapes yet. Choose or learn once first."
             )
-        if self._posterior is None or self._posterior[0] is not brain:
-            self._posterior = brain, views.posterior(self._core, brain)
-        return self._posterior[1]
+        kept, problems = self._posterior, self._core.problems()
+        if kept is None or kept[0] is not brain or kept[1] != problems:
+            kept = self._posterior = brain, problems, views.posterior(self._core, brain)
+        return kept[2]
 
     @property
     @_call
@@ -351,13 +360,14 @@ class Agent:
         core = self._core
         if core.brain is not None and isinstance(core.policy, ModelPolicy):
             return self.posterior.health
-        return Health([problem.message for problem in (core.brain.problems if core.brain else ())])
+        return Health([problem.message for problem in core.problems()])
 
     @_call
     def log(self, reward: str | None = None) -> Log:
         """Return the closed decisions, for `evaluate` and `replay`; a slate has a row a position.
 
-        If the model has several rewards, `reward` names the one to report.
+        If the model has several rewards, `reward` names the one to report. By default it is the
+        one called "reward", or else all of them.
         """
         return views.log(self._core, reward)
 
@@ -379,9 +389,3 @@ class Agent:
         core = self._core
         made, pending = core.counters.decisions, len(core.ledger.open)
         return f"<Agent with {len(self.arms):,} arms: {made:,} decisions, {pending:,} pending>"
-
-
-def _plain_reward(reward: Any) -> Any:
-    if isinstance(reward, Mapping):
-        return {site: _plain_reward(value) for site, value in reward.items()}
-    return as_array("default_reward", [reward])[0].tolist()

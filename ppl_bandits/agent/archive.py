@@ -10,7 +10,7 @@ import numpy as np
 
 from ppl_bandits.files import replacing
 
-FORMAT, VERSION = "ppl_bandits.Agent", 1
+FORMAT, VERSION = "ppl_bandits.Agent", 2
 _DOCUMENT = "agent.json"
 
 
@@ -44,6 +44,8 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
                 head = json.loads(document)
                 if head["format"] != FORMAT:
                     raise KeyError(FORMAT)
+                if head["version"] < 1:
+                    raise KeyError("version")
                 if head["version"] <= VERSION:
                     content: dict[str, Any] = json.loads(
                         document, object_hook=lambda x: _resolve(archive, x)

@@ -7,6 +7,7 @@ import dataclasses
 import heapq
 import math
 import warnings
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,29 +17,19 @@ from numpy.typing import NDArray
 from ppl_bandits.agent.brain import Brain, bind, fresh, rebound
 from ppl_bandits.agent.ledger import HELD, LEARNT, READY, WAITING, Ledger, Reward, unflatten_rewards
 from ppl_bandits.agent.roster import Menu, Roster
-from ppl_bandits.logs import clock
-from ppl_bandits.logs.inputs import Categories, conform
+from ppl_bandits.agent.settings import Settings
+from ppl_bandits.inputs import times
+from ppl_bandits.inputs.arrays import as_floats
+from ppl_bandits.inputs.columns import Categories, conform, level_counts
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.policies.base import Policy
-from ppl_bandits.rounds import Batch, InferenceWarning, Rows
+from ppl_bandits.policies.base import Policy, Task
+from ppl_bandits.rounds import Batch, InferenceWarning, LastingProblem, Problem, Rows
 
+_DOUBT_LASTS = 1000  # decisions after one that was made at random for want of a value
 _LATE = (
     "Over a tenth of rewards arrived after their window had closed, so the default reward was "
     "learnt in their place. Lengthen the window."
 )
-
-
-class Settings(NamedTuple):
-    """An agent's options, as plain values."""
-
-    seed: int
-    draws: int
-    refit_every: int
-    window: float | None
-    default_reward: Any
-    keep_log: bool
-    max_pending: int
-    max_remembered: int
 
 
 @dataclasses.dataclass
@@ -81,6 +72,10 @@ class Core:
         self.counters = Counters()
         self.counts = np.zeros(len(roster.names), np.int64)
         self.warned: set[str] = set()
+        self.doubts: dict[str, int | None] = {}
+        """Problems that outlive an update, with the count of decisions at which each ends."""
+        self.ordinal_text = False
+        """Whether the model gets no level counts, as in an agent first saved in format 1."""
 
     @property
     def clock(self) -> NDArray[np.uint64]:
@@ -96,28 +91,53 @@ class Core:
                 self.warned.add(message)
                 warnings.warn(message, InferenceWarning, stacklevel=5)
 
-    def fitted_to(self, arm: Any, context: Any, features: Any, lead: int) -> tuple[Brain, Any, Any]:
+    def prepared(self, row: Rows, num_arms: int, categories: Categories) -> tuple[Policy, Task]:
+        """Prepare the policy for inputs like `row`."""
+        levels = () if self.ordinal_text else level_counts(categories)
+        return bind(self.policy, row, num_arms, self.settings.refit_every, levels)
+
+    def fitted_to(
+        self, arm: Any, context: Any, features: Any, categories: Categories, lead: int
+    ) -> tuple[Brain, Any, Any]:
         """Return a brain that takes these inputs, and the inputs in its types.
 
         `features` has `lead` axes before a row's own.
         """
         brain = self.brain
         if brain is not None:
+            self._check_no_new_levels(categories)
             known = brain.example.rows
             context = conform("context", context, known.context)
             features = conform("features", features, known.features, lead)
             if _same_types(context, known.context) and _same_types(features, known.features):
                 return brain, context, features
+            self._check_widening(context, features)
         first = Rows(
             arm.ravel()[:1], take(context, slice(1)), take(features, (slice(1), *(0,) * (lead - 1)))
         )
-        prepared, task = bind(self.policy, first, len(self.roster.names), self.settings.refit_every)
+        prepared, task = self.prepared(first, len(self.roster.names), categories)
         if brain is not None:  # a column of whole numbers has met its first fraction
             return rebound(brain, prepared, task, self.clock), context, features
         brain = fresh(prepared, task, self.clock)
         if self.settings.window is not None:
-            self._check_default(brain)
+            self.check_default(brain)
         return brain, context, features
+
+    def _check_no_new_levels(self, categories: Categories) -> None:
+        """Refuse text in a column that has held numbers, from which its codes would not differ."""
+        for column in categories.keys() - self.categories.keys():
+            raise ValueError(
+                f"The column {column!r} holds text, but the agent has not had it as text. Give "
+                "each input the columns and the types that it first had."
+            )
+
+    def _check_widening(self, context: Any, features: Any) -> None:
+        """Refuse a first fraction in a column whose long whole numbers it would round."""
+        for number, new in enumerate(jax.tree.leaves((context, features))):
+            if new.dtype == float:
+                as_floats(
+                    "A column that meets its first fraction", self.ledger.rows[f"input{number}"]
+                )
 
     def _default(self, brain: Brain) -> NDArray[Any]:
         given, form = self.settings.default_reward, brain.example.reward
@@ -128,7 +148,8 @@ class Core:
         )
         return flatten_rewards(conform("default_reward", rows, form))
 
-    def _check_default(self, brain: Brain) -> None:
+    def check_default(self, brain: Brain) -> None:
+        """Raise unless the policy can learn from the default reward."""
         reward = unflatten_rewards(self._default(brain), brain.example)
         if found := brain.objection(brain.example._replace(reward=reward)):
             raise ValueError(f"default_reward is {self.settings.default_reward}. {found[1]}")
@@ -155,7 +176,7 @@ class Core:
         """Return a caller's time as a number, NaN for None, and whether the clock is of dates."""
         if time is None:
             return math.nan, self.counters.dated
-        number, dated = clock.seconds(time)
+        number, dated = times.seconds(time)
         if self.counters.dated not in (None, dated):
             kind = "dates" if self.counters.dated else "numbers"
             raise ValueError(
@@ -235,11 +256,20 @@ class Core:
             if self.settings.window is not None:
                 heapq.heappop(ledger.deadlines)
 
-    def report(self) -> None:
-        """Warn about what the latest changes found."""
-        counters = self.counters
-        if self.brain is not None and self.brain.problems:
-            self.warn(problem.message for problem in self.brain.problems)
+    def problems(self) -> list[Problem]:
+        """Return what the last update found, and the earlier doubts that still hold."""
+        latest, now = self.brain.problems if self.brain else (), self.counters.decisions
+        messages = {problem.message for problem in latest}
+        held = (m for m, end in self.doubts.items() if end is None or now < end)
+        return [*latest, *(Problem(message) for message in held if message not in messages)]
+
+    def report(self, of_decisions: Sequence[Problem] = ()) -> None:
+        """Keep and warn about what the latest changes found."""
+        counters, latest = self.counters, self.brain.problems if self.brain else ()
+        if latest or of_decisions:
+            self.doubts |= {p.message: counters.decisions + _DOUBT_LASTS for p in of_decisions}
+            self.doubts |= {p.message: None for p in latest if isinstance(p, LastingProblem)}
+            self.warn(problem.message for problem in (*of_decisions, *latest))
         if counters.late >= 10 and 10 * counters.late > counters.late + counters.on_time:
             self.warn([_LATE])
 
@@ -252,7 +282,7 @@ class Core:
                 if roster.features is None
                 else take(roster.features, known.arm)
             )
-            prepared, task = bind(self.policy, wider, count, self.settings.refit_every)
+            prepared, task = self.prepared(wider, count, categories)
             brain = rebound(self.brain, prepared, task, self.clock)
             newest = wider._replace(arm=np.array([count - 1]))
             if roster.features is not None:

@@ -13,7 +13,10 @@ from ppl_bandits.agent.core import Core, Request
 from ppl_bandits.agent.decisions import Slate
 from ppl_bandits.agent.kernels import Way
 from ppl_bandits.agent.roster import Menu
-from ppl_bandits.logs.inputs import count_rows, encode, one_row, plain_name
+from ppl_bandits.inputs.columns import count_rows, encode, one_row
+from ppl_bandits.inputs.containers import Table, unwrapped
+from ppl_bandits.inputs.labels import aligned
+from ppl_bandits.inputs.names import plain_name
 from ppl_bandits.rounds import Problem
 from ppl_bandits.sets.convex import ConvexSet
 
@@ -32,24 +35,40 @@ def read_request(
 ) -> Request:
     """Check the inputs of one request, or of `many`."""
     categories = dict(core.categories)
-    context = encode("context", context if many else one_row(context, "context"), categories)
+    if not many and context is not None:
+        context = one_row("context", context, core.brain and core.brain.example.rows.context)
+    context = encode("context", context, categories)
     menu = core.roster.menu(eligible, features, categories, many=many)
     requests = _count_requests(menu, context, features, count) if many else 1
-    brain, context, features = core.fitted_to(menu.arm, context, menu.features, lead=2)
+    brain, context, features = core.fitted_to(menu.arm, context, menu.features, categories, lead=2)
     menu = menu if features is menu.features else menu._replace(features=features)
     return Request(brain, categories, menu, context, requests)
 
 
+def aligned_requests(context: Any, features: Any, eligible: Any, ids: Any) -> list[Any]:
+    """Put in one order those of the inputs to `choose_many` that have an entry a request."""
+    given = {"context": context, "features": features, "eligible": eligible, "ids": ids}
+    given = {name: unwrapped(name, x) for name, x in given.items()}
+    each = dict(given)
+    if isinstance(given["features"], Table | pd.DataFrame):
+        del each["features"]
+    if not (
+        np.iterable(given["eligible"]) and any(map(pd.api.types.is_list_like, given["eligible"]))
+    ):
+        del each["eligible"]
+    return list((given | aligned(**each)).values())
+
+
 def _count_requests(menu: Menu, context: Any, features: Any, count: int | None) -> int:
     lengths = {len(x) for x in jax.tree.leaves(menu) if len(x) != 1}
-    lengths |= set() if context is None else {count_rows("context", context)}
+    lengths |= set() if context is None else {count_rows(context=context)}
     lengths |= set() if count is None else {count}
     if len(lengths) > 1 or 0 in lengths:
         raise ValueError(
             "The inputs must cover the same requests, at least one, but have the lengths "
             f"{sorted(lengths)}."
         )
-    if not lengths and (features is None or isinstance(features, pd.DataFrame)):
+    if not lengths and (features is None or isinstance(features, Table | pd.DataFrame)):
         raise ValueError("Say how many decisions to make, with count=, ids= or a context for each.")
     return max(lengths, default=1)
 
@@ -65,7 +84,7 @@ def _padded(request: Request, core: Core, brain: Brain) -> tuple[Any, ...]:
     return size, brain.numbers, brain.leaves, core.clock, *inputs
 
 
-def _doubts(request: Request, bits: NDArray[Any]) -> list[str]:
+def _doubts(request: Request, bits: NDArray[Any]) -> list[Problem]:
     """Raise any error among the findings, and return the problems."""
     if not bits.any():
         return []
@@ -73,7 +92,7 @@ def _doubts(request: Request, bits: NDArray[Any]) -> list[str]:
     for finding in found:
         if isinstance(finding, str):
             raise ValueError(finding)
-    return [finding.message for finding in found if isinstance(finding, Problem)]
+    return [finding for finding in found if isinstance(finding, Problem)]
 
 
 def chances(core: Core, request: Request, draws: int) -> NDArray[np.float64]:
@@ -104,7 +123,7 @@ def decide(
 ) -> Decided:
     """Make a decision of `pick` arms for each request, and open it in the ledger."""
     settings, ledger, count, menu = core.settings, core.ledger, request.requests, request.menu
-    ids, when = _new_ids(core, given_ids, count), core.time(time)
+    when = core.time(time)
     if settings.window is not None and time is None:
         raise ValueError("With a window, every decision needs its time. Pass time=.")
     if pick > 1 and pick > menu.eligible.sum(-1).min():
@@ -119,11 +138,12 @@ def decide(
             f"{settings.max_pending:,}. "
             "Observe their rewards, set a window so that they close, or raise max_pending."
         )
+    ids = _new_ids(core, given_ids, count)
 
     in_set = isinstance(way, ConvexSet)
     draws = 0 if in_set else settings.draws
 
-    def run(brain: Brain) -> tuple[NDArray[Any], list[str]]:
+    def run(brain: Brain) -> tuple[NDArray[Any], list[Problem]]:
         arguments = _padded(request, core, brain)
         result = np.asarray(brain.kernels.decide(pick, draws, *arguments, way))[:count]
         return result, _doubts(request, result[:, -1])
@@ -161,8 +181,7 @@ def decide(
         columns["offer"] = offers[0] if len(offers) == 1 else np.array(offers)[each]
     ledger.add(list(ids), pick, columns, timed=settings.window is not None)
     core.counters.decisions += count
-    core.warn(doubts)
-    core.report()
+    core.report(doubts)
     return Decided(ids, arm.reshape(count, pick), propensity, point)
 
 

@@ -37,6 +37,12 @@ def row_type(example: Batch) -> np.dtype[Any]:
     return np.dtype([*_HEAD, ("reward", "f8", (width,)), *inputs])
 
 
+def field_names(count: int) -> list[str]:
+    """Return the names in a record of so many fields."""
+    head = [*(name for name, _ in _HEAD), "reward"]
+    return head + [f"input{i}" for i in range(count - len(head))]
+
+
 def unflatten_rewards(flat: NDArray[Any], example: Batch) -> Any:
     """Split rewards `[rows, numbers]` into the form that the model takes."""
     leaves, structure = jax.tree.flatten(example.reward)
@@ -50,7 +56,7 @@ def unflatten_rewards(flat: NDArray[Any], example: Batch) -> Any:
 class Ledger:
     """A table with a row for each arm played, in order. A slate's rows are adjacent.
 
-    Without a log, learnt rows are dropped whenever the table fills.
+    Without a log, rows that are no longer `needed` are dropped whenever the table fills.
     """
 
     def __init__(self, keep_log: bool, max_remembered: int) -> None:
@@ -64,6 +70,8 @@ class Ledger:
         """With a window, a heap of each open decision's time and first row."""
         self.settled: collections.OrderedDict[Any, Reward | None] = collections.OrderedDict()
         """The latest closed decisions' rewards; None if none has come."""
+        self.unanswered: dict[Any, int] = {}
+        """The first row of each of those that has none, against which a late one is checked."""
         self.offers: list[tuple[NDArray[Any], Any]] = []
         """With a log, the eligible arms and any features of theirs that were not fixed."""
         self._offer_of: dict[bytes, int] = {}
@@ -98,16 +106,35 @@ class Ledger:
         self.table[len(self.ids)], self.open[id] = record, len(self.ids)
         self.ids.append(id)
 
-    def _make_room(self, needed: int) -> None:
+    def needed(self) -> NDArray[np.bool_]:
+        """Mark the rows that must be kept."""
+        kept: NDArray[np.bool_] = self.keep_log | (self.rows["status"] != LEARNT)
+        kept[[row for first in self.unanswered.values() for row in self.span(first)]] = True
+        return kept
+
+    def first_row(self, id: Any) -> int | None:
+        """Return the first row of a decision that is open, or closed without a reward."""
+        return self.open.get(id, self.unanswered.get(id))
+
+    def find(self, id: Any) -> int | None:
+        """Return the first row of any known decision, if it is kept. A closed one is searched."""
+        first = self.first_row(id)
+        if first is None:
+            rows = (row for row in reversed(range(len(self.ids))) if self.ids[row] == id)
+            first = next((row for row in rows if not self.table["position"][row]), None)
+        return first
+
+    def _make_room(self, more: int) -> None:
         rows = self.rows
         if not self.keep_log:
-            kept = rows["status"] != LEARNT
+            kept = self.needed()
             moved_to = (kept.cumsum() - 1).tolist()
             rows, self.ids = rows[kept], [self.ids[row] for row in np.flatnonzero(kept)]
             self.open = {id: moved_to[row] for id, row in self.open.items()}
+            self.unanswered = {id: moved_to[row] for id, row in self.unanswered.items()}
             self.ready = [moved_to[row] for row in self.ready]
             self.deadlines = [(time, moved_to[row]) for time, row in self.deadlines]
-        self.table = np.zeros(max(2 * len(rows) + needed, 1024), self.table.dtype)
+        self.table = np.zeros(max(2 * len(rows) + more, 1024), self.table.dtype)
         self.table[: len(rows)].view(np.uint8)[:] = rows.view(np.uint8)  # not field by field
 
     def offer(self, arms: NDArray[Any], features: Any) -> int:
@@ -139,10 +166,14 @@ class Ledger:
 
     def settle(self, id: Any, reward: Reward | None) -> None:
         """Close a decision, and forget the oldest closed one if too many are remembered."""
-        self.open.pop(id, None)
+        first = self.open.pop(id, None)
+        if reward is None and first is not None:
+            self.unanswered[id] = first
+        else:
+            self.unanswered.pop(id, None)
         self.settled[id] = reward
         if len(self.settled) > self.max_remembered:
-            self.settled.popitem(last=False)
+            self.unanswered.pop(self.settled.popitem(last=False)[0], None)
 
     def inputs(self, rows: NDArray[Any], example: Batch) -> Rows:
         """Return what a model sees of some records."""

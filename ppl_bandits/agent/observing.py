@@ -9,18 +9,34 @@ import pandas as pd
 
 from ppl_bandits.agent.brain import Brain
 from ppl_bandits.agent.core import Core, flatten_rewards
+from ppl_bandits.agent.from_log import log_inputs
 from ppl_bandits.agent.ledger import HELD, Reward, unflatten_rewards
-from ppl_bandits.logs.inputs import conform, count_rows, encode, is_labelled, one_row
-from ppl_bandits.logs.log import unit_rows
-from ppl_bandits.modeling.data import as_arrays
+from ppl_bandits.inputs.columns import Categories, as_columns, conform, count_rows, encode, one_row
+from ppl_bandits.inputs.containers import listed
+from ppl_bandits.inputs.labels import (
+    aligned,
+    are_positions,
+    check_not_by_arm,
+    could_be,
+    in_order_of,
+    labels_of,
+    reordering,
+)
+from ppl_bandits.logs.log import Log, check_log, unit_rows
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.rounds import Batch
 
 
 def _as_rows(brain: Brain, rewards: Any) -> Any:
-    if isinstance(rewards, list | tuple) and rewards and isinstance(rewards[0], Mapping):
-        rewards = encode("reward", rewards, {})
-    return conform("reward", as_arrays("reward", rewards), brain.example.reward)
+    return conform("reward", encode("reward", rewards, None), brain.example.reward)
+
+
+def _tidied(core: Core, name: str, rewards: Any) -> tuple[Any, bool]:
+    """Unwrap rewards, and tell whether they were a dict whose keys can only be labels."""
+    rewards = as_columns(name, rewards)
+    if type(rewards) is dict and core.brain and not isinstance(core.brain.example.reward, dict):
+        return pd.Series(rewards, dtype=object), True
+    return aligned(**{name: rewards})[name], False
 
 
 def _size(core: Core, id: Any) -> int:
@@ -33,8 +49,8 @@ def _size(core: Core, id: Any) -> int:
             f"The id {id!r} is unknown. Pass decision.id, of a decision that is pending or among "
             f"the last {ledger.max_remembered:,} to be closed."
         )
-    if id in ledger.open:
-        return len(ledger.span(ledger.open[id]))
+    if (first := ledger.first_row(id)) is not None:
+        return len(ledger.span(first))
     return len(ledger.settled[id] or ()) // int(ledger.table.dtype["reward"].shape[0])
 
 
@@ -43,13 +59,18 @@ def observe_one(core: Core, id: Any, reward: Any, time: Any) -> None:
     size = _size(core, id)
     assert core.brain is not None
     form = core.brain.example.reward
-    if is_labelled(reward) and id in core.ledger.open:
-        played = core.ledger.table["arm"][core.ledger.span(core.ledger.open[id])]
-        reward = _in_order(reward, [core.roster.names[slot] for slot in played])
+    reward, keyed = _tidied(core, "reward", reward)
+    if (
+        isinstance(form, dict)
+        and isinstance(reward, pd.Series)
+        and not form.keys().isdisjoint(reward.index)
+    ):
+        reward = reward.to_dict()
+    if (labels := labels_of(reward)) is not None:
+        reward = _by_arm(core, id, reward, labels, keyed)
     first = next(iter(reward.values()), None) if isinstance(reward, Mapping) else reward
-    listed = isinstance(first, list | tuple) and any(isinstance(x, Mapping) for x in first)
-    single = not listed and np.ndim(np.asarray(first, object)) < jax.tree.leaves(form)[0].ndim
-    flat = flatten_rewards(_as_rows(core.brain, one_row(reward, "reward") if single else reward))
+    single = np.ndim(np.asarray(first, object)) < jax.tree.leaves(form)[0].ndim
+    flat = flatten_rewards(_as_rows(core.brain, one_row("reward", reward) if single else reward))
     if size not in (0, len(flat)):
         raise ValueError(
             f"The decision {id!r} played {size} arm(s), but got {len(flat)} reward(s). Give one "
@@ -58,28 +79,53 @@ def observe_one(core: Core, id: Any, reward: Any, time: Any) -> None:
     _observe(core, [id], [tuple(flat.ravel().tolist())], time)
 
 
-def _in_order(rewards: Any, labels: list[Any]) -> Any:
-    """Return rewards that are indexed by these very labels in their order, and others as is."""
-    return rewards.loc[labels] if set(rewards.index) == set(labels) else rewards
+def _by_arm(core: Core, id: Any, reward: Any, labels: pd.Index, keyed: bool) -> Any:
+    """Put a decision's labelled rewards in the order of its arms."""
+    ledger, roster = core.ledger, core.roster
+    if not (keyed or roster.has_any(labels)) and (
+        are_positions(labels) or list(labels) == [id] or not could_be(labels, roster.names)
+    ):
+        return reward
+    first = ledger.find(id)
+    if first is None and len(labels) > 1:
+        raise ValueError(
+            f"The decision {id!r} is closed, and without a log its arms are not kept. Pass its "
+            "rewards as a list, in order."
+        )
+    if first is None:
+        return reward
+    played = [roster.names[slot] for slot in ledger.table["arm"][ledger.span(first)]]
+    return in_order_of("reward", reward, played, f"the arms of the decision {id!r}")
 
 
-def listed_ids(ids: Any) -> list[Any]:
-    """Return a caller's ids as a list."""
-    if not pd.api.types.is_list_like(ids, allow_sets=False):
-        raise ValueError(f"ids must be a list, in order, but got {ids!r}.")
-    return list(ids.tolist() if hasattr(ids, "tolist") else ids)
+def _by_id(core: Core, given: Any, ids: list[Any], rewards: Any, keyed: bool) -> Any:
+    """Put labelled rewards in the order of the ids, by the rows of one table or by the ids."""
+    labels, rows = labels_of(rewards), None if keyed else labels_of(given)
+    if labels is None or (rows is not None and rows.equals(labels)):
+        return rewards
+    named = set(labels) == set(ids)
+    if rows is not None and reordering(labels, rows) is not None:
+        if named and list(rows) != ids:
+            raise ValueError(
+                "The labels of rewards could be the ids or the rows of ids. Pass ids as a list to "
+                "match by id, or put both in one order."
+            )
+        return aligned(ids=given, rewards=rewards)["rewards"]
+    if not (named or keyed) and rows is None:
+        known = all(label in core.ledger.open or label in core.ledger.settled for label in labels)
+        if not known and (are_positions(labels) or not could_be(labels, ids)):
+            return rewards
+    return in_order_of("rewards", rewards, ids, "the ids")
 
 
 def observe_many(core: Core, given: Any, rewards: Any, time: Any) -> None:
     """Take one reward for each of many single decisions."""
-    ids = listed_ids(given)
-    beside = isinstance(given, pd.Series) and given.index.equals(getattr(rewards, "index", None))
-    if is_labelled(rewards) and not beside:
-        rewards = _in_order(rewards, ids)
+    ids = listed("ids", given, None)
     for id in ids:
         if _size(core, id) > 1:
             raise ValueError(f"The decision {id!r} is a slate. Pass its rewards to observe.")
-    count = count_rows("rewards", encode("reward", rewards, {}))
+    rewards = encode("reward", _by_id(core, given, ids, *_tidied(core, "rewards", rewards)), None)
+    count = count_rows(rewards=rewards)
     if count != len(ids):
         raise ValueError(f"Give one reward for each id, but got {count} for {len(ids)}.")
     flat = flatten_rewards(_as_rows(core.brain, rewards)).tolist() if core.brain and ids else []
@@ -101,10 +147,10 @@ def _observe(core: Core, ids: list[Any], rewards: list[Reward], time: Any) -> No
                 f"{list(reward)}. "
                 "A reward cannot be changed; report each once it is final."
             )
-    pending = [id for id in arrived if id in ledger.open]
-    if pending and brain is not None:
-        places = [row for id in pending for row in ledger.span(ledger.open[id])]
-        flat = np.array([x for id in pending for x in arrived[id]]).reshape(len(places), -1)
+    firsts = {id: first for id in arrived if (first := ledger.first_row(id)) is not None}
+    if firsts and brain is not None:
+        places = [row for first in firsts.values() for row in ledger.span(first)]
+        flat = np.array([x for id in firsts for x in arrived[id]]).reshape(len(places), -1)
         rows = ledger.inputs(ledger.table[places], brain.example)
         batch = Batch(rows, unflatten_rewards(flat, brain.example), np.ones(len(places)))
         if found := brain.objection(batch):
@@ -120,20 +166,41 @@ def _observe(core: Core, ids: list[Any], rewards: list[Reward], time: Any) -> No
 def learn(core: Core, arm: Any, reward: Any, context: Any, features: Any) -> None:
     """Update on past rows, as if they had been decided just now."""
     if isinstance(arm, str) or not hasattr(arm, "__len__"):
-        raise ValueError(f"arm must list the arm of each row, but got {arm!r}.")
-    roster, categories = core.roster, dict(core.categories)
-    slots, context = roster.slots(arm, retired=True), encode("context", context, categories)
-    if features is not None and roster.features is not None:
+        raise ValueError(f"arm must list the arm of each row, or be a log, but got {arm!r}.")
+    if reward is None:
+        raise ValueError("learn needs each row's reward. Pass reward=, or a log in place of arm.")
+    if features is not None and core.roster.features is not None:
         raise ValueError("The arms have fixed features, from `arms`. Leave features out.")
-    features = (
-        take(roster.features, slots)
-        if features is None
-        else encode("features", features, categories)
-    )
-    reward = encode("reward", reward, {})
-    if not count_rows("arm, reward, context and features", (slots, reward, context, features)):
+    given = aligned(arm=arm, reward=reward, context=context, features=features)
+    arm, categories = given.pop("arm"), dict(core.categories)
+    slots = core.roster.slots(listed("arm", arm, None), retired=True)
+    check_not_by_arm(arm, given)
+    context, features = (encode(name, given[name], categories) for name in ("context", "features"))
+    _learn(core, slots, encode("reward", given["reward"], None), context, features, categories)
+
+
+def learn_log(core: Core, log: Log) -> None:
+    """Update on a log's rows, of which the policy gets the inputs that it takes."""
+    check_log(log)
+    rows, reward, _ = log._batch
+    slots = np.array(core.roster.latest_slot_of.find_written(log.arms))[rows.arm]
+    if slots.min() < 0:
+        raise ValueError(
+            f"The log plays {log.arms[rows.arm[slots.argmin()]]!r}, which the agent lacks. Add "
+            "that arm, or leave its rows out."
+        )
+    categories = dict(core.categories)
+    context, features = log_inputs(core, log, rows.features, categories)
+    _learn(core, slots, reward, context, features, categories)
+
+
+def _learn(
+    core: Core, slots: Any, reward: Any, context: Any, features: Any, categories: Categories
+) -> None:
+    features = take(core.roster.features, slots) if features is None else features
+    if not count_rows(arm=slots, reward=reward, context=context, features=features):
         return
-    brain, context, features = core.fitted_to(slots, context, features, lead=1)
+    brain, context, features = core.fitted_to(slots, context, features, categories, lead=1)
     batch = unit_rows(slots, context, features, _as_rows(brain, reward))
     if found := brain.objection(batch):
         held = flatten_rewards(batch.reward)[found[0]].tolist()

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -10,16 +9,20 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from ppl_bandits.logs.inputs import (
+from ppl_bandits.inputs.arrays import joined_rows
+from ppl_bandits.inputs.columns import (
     Categories,
+    as_columns,
     conform,
     count_rows,
     encode,
-    is_labelled,
     one_row,
-    plain_name,
-    plain_names,
+    read_arms,
+    split_names,
 )
+from ppl_bandits.inputs.containers import Table, unwrapped
+from ppl_bandits.inputs.labels import BY_POSITION, aligned, are_positions, labels_of
+from ppl_bandits.inputs.names import Places, as_index, check_writable, plain_name, plain_names
 from ppl_bandits.numerics.batching import take
 
 
@@ -42,43 +45,47 @@ class Roster:
     @classmethod
     def of(cls, arms: Any, categories: Categories) -> "Roster":
         """Read a list of names, or a table of features indexed by name."""
-        table = isinstance(arms, pd.DataFrame)
-        names = plain_names(arms.index if table else arms, "arms")
-        if not names:
-            raise ValueError("arms must name at least one arm.")
-        features = encode("features", arms, categories) if table and not arms.empty else None
-        return cls(names, [True] * len(names), jax.tree.map(np.array, features))
+        names, features = read_arms(arms, categories)
+        check_writable(names)
+        return cls(names, [True] * len(names), features)
 
     @functools.cached_property
-    def slot_of(self) -> dict[Any, int]:
+    def slot_of(self) -> Places:
         """The slot of each active arm."""
-        return {name: slot for slot, name in enumerate(self.names) if self.active[slot]}
+        return Places((name, slot) for slot, name in enumerate(self.names) if self.active[slot])
+
+    @functools.cached_property
+    def latest_slot_of(self) -> Places:
+        """The last slot of each name that there has been."""
+        return Places.of(self.names)
 
     def slots(self, names: Any, *, retired: bool = False) -> NDArray[np.int64]:
         """Look names up among the active arms, or among all that there have been."""
-        known = {n: slot for slot, n in enumerate(self.names)} if retired else self.slot_of
-        try:
-            return np.array([known[name] for name in names], np.int64)
-        except (KeyError, TypeError) as error:
-            name = error.args[0] if isinstance(error, KeyError) else names
-            fault = (
-                "was removed"
-                if isinstance(error, KeyError) and name in self.names
-                else "is unknown"
-            )
-            raise ValueError(
-                f"The arm {name!r} {fault}. The arms are {list(known)[:20]}."
-            ) from None
+        known = self.latest_slot_of if retired else self.slot_of
+        slots = known.find(names)
+        if -1 in slots:
+            name = list(names)[slots.index(-1)]
+            fault = "was removed" if self.has_any([name]) else "is unknown"
+            raise ValueError(f"The arm {name!r} {fault}. The arms are {list(known)[:20]}.")
+        return np.array(slots, np.int64)
+
+    def has_any(self, labels: Any) -> bool:
+        """Tell whether any of the labels is, or was, the name of an arm."""
+        return max(self.latest_slot_of.find(labels), default=-1) >= 0
 
     def added(self, name: Any, features: Any, categories: Categories) -> "Roster":
         """Return the roster with one more slot."""
-        if plain_name(name, "An arm's name") in self.slot_of:
+        name = plain_name(name, "An arm's name")
+        check_writable([name])
+        if self.slot_of.find([name]) != [-1]:
             raise ValueError(f"The arm {name!r} already exists. Choose another name.")
-        new = conform(
-            "features", encode("features", one_row(features, "features"), categories), self.features
-        )
-        joined = jax.tree.map(lambda *parts: np.concatenate(parts), self.features, new)
-        return Roster([*self.names, plain_name(name, "")], [*self.active, True], joined)
+        (earlier,) = self.latest_slot_of.find([name])
+        row = one_row("features", features, self.features)
+        row = split_names(row)[1] if isinstance(row, Table) else row
+        new = conform("features", encode("features", row, categories), self.features)
+        joined = jax.tree.map(lambda *x: joined_rows("features", x), self.features, new)
+        names = [*self.names, name if earlier < 0 else self.names[earlier]]
+        return Roster(names, [*self.active, True], joined)
 
     def removed(self, name: Any) -> "Roster":
         """Return the roster with one slot retired."""
@@ -110,44 +117,57 @@ class Roster:
     @functools.cached_property
     def by_slot(self) -> pd.Index:
         """The names, to look many up at once."""
-        index: pd.Index = pd.Index(self.names)
-        return index
+        return as_index(self.names)
 
     def menu(self, eligible: Any, features: Any, categories: Categories, *, many: bool) -> Menu:
         """Lay out the candidates of one request, or of `many`."""
+        eligible = unwrapped("eligible", eligible)
         menu = self._everything if eligible is None else self._some(eligible, many)
         if features is None:
             return menu
         if self.features is not None:
             raise ValueError("The arms have fixed features, from `arms`. Leave features out.")
-        if not many and is_labelled(features):
-            column = self._by_name(features.to_frame("features"), menu, categories)
-            return menu._replace(features=column["features"])
-        if not many and isinstance(features, Mapping) and any(map(is_labelled, features.values())):
-            features = pd.DataFrame(features)
-        if isinstance(features, pd.DataFrame):
-            return menu._replace(features=self._by_name(features, menu, categories))
+        features = as_columns("features", features)
+        for_all = not many or isinstance(features, Table | pd.DataFrame)
+        if for_all:
+            names, features = self._arms_named_by(aligned(features=features)["features"], eligible)
+            if names is not None:
+                return menu._replace(features=self._by_name(names, features, menu, categories))
         if isinstance(eligible, set | frozenset):
             raise ValueError(
                 "features follow the order of eligible, and a set has none. Pass a list."
             )
-        if isinstance(features, list | tuple) and features and isinstance(features[0], Mapping):
-            features = pd.DataFrame(features)
         given = encode("features", features, categories)
-        given = given if many else jax.tree.map(lambda x: x[None], given)
+        given = jax.tree.map(lambda x: x[None], given) if for_all else given
         sizes, shapes = (
             set(menu.eligible.sum(-1).tolist()),
             {x.shape[1:2] for x in jax.tree.leaves(given)},
         )
         if len(sizes) > 1 or shapes != {tuple(sizes)}:
-            lead = "[requests, candidates, ...]" if many else "[candidates, ...]"
+            lead = "[requests, candidates, ...]" if not for_all else "[candidates, ...]"
             raise ValueError(
                 f"features must be {lead}, with an entry for each of the {max(sizes)} eligible "
                 "arms in their order, or else a DataFrame indexed by arm."
             )
-        count_rows("features", given)
+        count_rows(features=given)
         place = np.arange(menu.arm.shape[1]) * menu.eligible[0]
         return menu._replace(features=jax.tree.map(lambda x: x.take(place, 1), given))
+
+    def _arms_named_by(self, features: Any, eligible: Any) -> tuple[Any, Any]:
+        """Return the arm of each row of features, or None if they follow `eligible`; and them."""
+        if isinstance(features, Table):
+            return split_names(features)
+        labels = labels_of(features)
+        if labels is None:
+            return None, features
+        beside = isinstance(eligible, pd.Series) and eligible.index.equals(labels)
+        if beside and list(labels) != list(eligible) and set(labels) == set(eligible):
+            raise ValueError(
+                "features has the index of eligible, and those labels are the arms in another "
+                f"order. Pass eligible as a list to match by arm. {BY_POSITION}"
+            )
+        rows = beside or (are_positions(labels) and not self.has_any(labels))
+        return None if rows else labels, features
 
     def _some(self, eligible: Any, many: bool) -> Menu:
         eligible = sorted(eligible, key=str) if isinstance(eligible, set | frozenset) else eligible
@@ -171,7 +191,7 @@ class Roster:
             if slots is not None:
                 return slots
         first = next(iter(names), None) if pd.api.types.is_list_like(names) else None
-        if isinstance(first, bool | np.bool_) and not isinstance(self.names[0], bool):
+        if isinstance(first, bool | np.bool_) and bool not in map(type, self.names):
             raise ValueError("eligible must list the names of arms, not true or false for each.")
         return self.slots(plain_names(names, "eligible"))
 
@@ -186,12 +206,12 @@ class Roster:
         good = (ordered[:1] >= 0).all() and (ordered[1:] != ordered[:-1]).all()
         return np.asarray(self._everything.arm[0, places]) if good else None
 
-    def _by_name(self, table: pd.DataFrame, menu: Menu, categories: Categories) -> Any:
+    def _by_name(self, names: Any, features: Any, menu: Menu, categories: Categories) -> Any:
+        slots = self.slots(plain_names(names, "the index of features"), retired=True)
+        table = encode("features", features, categories)
         row_of = np.full(len(self.names), -1)
-        row_of[self.slots(plain_names(table.index, "the index of features"), retired=True)] = range(
-            len(table)
-        )
+        row_of[slots] = range(count_rows(arms=slots, features=table))
         if (absent := row_of[menu.arm] < 0).any():
             name = self.names[menu.arm[absent][0]]
             raise ValueError(f"features has no row for the arm {name!r}. Add it, or pass eligible.")
-        return take(encode("features", table, categories), row_of[menu.arm])
+        return take(table, row_of[menu.arm])

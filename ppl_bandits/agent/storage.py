@@ -4,23 +4,32 @@ import dataclasses
 import heapq
 import itertools
 import os
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
 import jax
 import numpy as np
+from numpy.typing import NDArray
 
-from ppl_bandits.agent import archive, fingerprint
-from ppl_bandits.agent.brain import Brain, bind
-from ppl_bandits.agent.core import Core, Counters, Settings
+from ppl_bandits.agent import archive, fingerprint, saved_keys
+from ppl_bandits.agent.brain import Brain
+from ppl_bandits.agent.core import Core, Counters
 from ppl_bandits.agent.kernels import kernels_for, to_leaves
-from ppl_bandits.agent.ledger import HELD, LEARNT, Ledger
+from ppl_bandits.agent.ledger import HELD, Ledger, field_names
+from ppl_bandits.agent.migrations import migrated
 from ppl_bandits.agent.roster import Roster
+from ppl_bandits.agent.settings import Settings
+from ppl_bandits.inputs.columns import Levels, count_rows
+from ppl_bandits.inputs.names import plain_name
 from ppl_bandits.numerics import random
+from ppl_bandits.numerics.arguments import check_choice, check_integer
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.policies.base import Policy
 from ppl_bandits.policies.learner import Learner
 from ppl_bandits.rounds import Batch, Problem, Rows
+
+_MALFORMED = (AttributeError, IndexError, KeyError, TypeError)
 
 
 def _pairs(inputs: Any) -> Any:
@@ -41,11 +50,9 @@ def _batch_in(parts: list[Any]) -> Batch:
     return Batch(Rows(*inputs), reward, np.ones(len(inputs[0])))
 
 
-def _names(state: Any) -> list[str]:
-    return [
-        jax.tree_util.keystr(path, simple=True, separator=".")
-        for path, _ in jax.tree.leaves_with_path(state)
-    ]
+def _renamed(records: NDArray[Any], names: Callable[[int], list[str]]) -> NDArray[Any]:
+    kinds = [records.dtype[name] for name in records.dtype.names or ()]
+    return records.view(list(zip(names(len(kinds)), kinds, strict=True)))
 
 
 def _method(policy: Policy) -> str:
@@ -55,13 +62,13 @@ def _method(policy: Policy) -> str:
 def save(core: Core, path: str | os.PathLike[str]) -> None:
     """Write everything that an agent knows."""
     roster, ledger, brain = core.roster, core.ledger, core.brain
-    kept = np.flatnonzero(ledger.keep_log | (ledger.rows["status"] != LEARNT))
+    kept = np.flatnonzero(ledger.needed())
     arms, features = (
         zip(*ledger.offers, strict=True) if ledger.offers else ([np.zeros(0, int)], [None])
     )
     content = {
-        "settings": core.settings._asdict(),
-        "counters": dataclasses.asdict(core.counters),
+        "settings": dict(zip(saved_keys.SETTINGS, core.settings, strict=True)),
+        "counters": dict(zip(saved_keys.COUNTERS, dataclasses.astuple(core.counters), strict=True)),
         "arms": {
             "names": roster.names,
             "active": roster.active,
@@ -69,9 +76,12 @@ def save(core: Core, path: str | os.PathLike[str]) -> None:
             "counts": core.counts,
         },
         "categories": _pairs(core.categories),
+        "ordered": [column for column, levels in core.categories.items() if levels.ordered],
+        "ordinal_text": core.ordinal_text,
         "warned": sorted(core.warned),
+        "doubts": list(core.doubts.items()),
         "ledger": {
-            "rows": ledger.rows[kept],
+            "rows": _renamed(ledger.rows[kept], saved_keys.record_keys),
             "ids": [ledger.ids[row] for row in kept],
             "ready": np.searchsorted(kept, ledger.ready),
             "settled": list(ledger.settled.items()),
@@ -88,7 +98,7 @@ def _brain_out(brain: Brain) -> dict[str, Any]:
     content = {
         "method": _method(brain.policy),
         "example": _batch_out(brain.example),
-        "state": dict(zip(_names(brain.state), brain.leaves, strict=True)),
+        "state": dict(zip(saved_keys.state_keys(brain.state), brain.leaves, strict=True)),
         "problems": brain.problems,
         "model": None,
     }
@@ -107,29 +117,76 @@ def load(path: str | os.PathLike[str], policy: Policy) -> Core:
     """Read an agent back, and check that `policy` is the one that it learnt with."""
     saved = archive.read(path)
     try:
-        arms = saved["arms"]
-        roster = Roster(arms["names"], arms["active"], _table(arms["features"]))
-        core = Core(policy, roster, _table(saved["categories"]), Settings(**saved["settings"]))
-        core.counters, core.counts, core.warned = (
-            Counters(**saved["counters"]),
-            arms["counts"],
-            set(saved["warned"]),
-        )
-        _ledger_in(core.ledger, saved["ledger"], core.settings.window is not None)
-        content = saved["policy"]
-    except (KeyError, TypeError, IndexError) as error:
+        core = _core_in(migrated(saved), policy)
+    except (*_MALFORMED, ValueError) as error:
         raise archive.damaged(path, error) from error
-    core.brain = content and _brain_in(core, content)
+    try:
+        core.brain = saved["policy"] and _brain_in(core, saved["policy"])
+    except _MALFORMED as error:
+        raise archive.damaged(path, error) from error
+    if core.brain is not None and core.settings.window is not None:
+        core.check_default(core.brain)
     return core
 
 
+def _core_in(saved: dict[str, Any], policy: Policy) -> Core:
+    """Rebuild all but the policy's state, under the checks that a new agent has to pass."""
+    settings = Settings(*(saved["settings"][key] for key in saved_keys.SETTINGS)).checked()
+    categories = {}
+    for column, levels in saved["categories"]:
+        _check_names(levels, f"The levels of {column!r}")
+        categories[column] = Levels(levels, column in saved["ordered"])
+    core = Core(policy, _roster_in(saved["arms"]), categories, settings)
+    *counts, now, dated = (saved["counters"][key] for key in saved_keys.COUNTERS)
+    check_choice("dated", dated, (None, False, True))
+    _require(now is None or np.isfinite(now), "its clock is not finite")
+    decisions, updates, on_time, late = (check_integer("A counter", x, 0) for x in counts)
+    core.counters = Counters(decisions, updates, on_time, late, now, dated)
+    core.counts, core.ordinal_text = saved["arms"]["counts"], bool(saved["ordinal_text"])
+    core.warned, core.doubts = set(saved["warned"]), dict(saved["doubts"])
+    _ledger_in(core.ledger, saved["ledger"], settings.window is not None)
+    rows, played = core.ledger.rows, (core.ledger.rows["arm"], saved["ledger"]["offer_arms"])
+    _require(all(((x >= 0) & (x < len(core.counts))).all() for x in played), "an arm is unknown")
+    _require((rows["step"] <= decisions).all(), "it has more decisions than it counts")
+    return core
+
+
+def _require(holds: Any, fault: str) -> None:
+    if not holds:
+        raise ValueError(fault)
+
+
+def _check_names(names: list[Any], what: str) -> None:
+    """Names are compared as saved, since format 1 kept two normal forms of one apart."""
+    distinct = {plain_name(name, what) for name in names}
+    _require(len(distinct) == len(names), f"{what} must be distinct, but one is listed twice")
+
+
+def _roster_in(saved: dict[str, Any]) -> Roster:
+    names = [plain_name(name, "An arm's name") for name in saved["names"]]
+    active, features, counts = saved["active"], _table(saved["features"]), saved["counts"]
+    count_rows(arms=np.zeros(len(names)), active=np.array(active), features=features, counts=counts)
+    _check_names(list(itertools.compress(names, active)), "The arms")
+    _require(any(active), "it has no arm to choose")
+    _require((counts >= 0).all(), "an arm's count is negative")
+    _require(
+        all(np.isfinite(x).all() for x in jax.tree.leaves(features)), "a feature is not finite"
+    )
+    return Roster(names, active, features)
+
+
 def _ledger_in(ledger: Ledger, saved: dict[str, Any], timed: bool) -> None:
-    ledger.table, ledger.ids, ledger.ready = saved["rows"], saved["ids"], saved["ready"].tolist()
+    ledger.table, ledger.ids = _renamed(saved["rows"], field_names), saved["ids"]
+    ledger.ready = saved["ready"].tolist()
+    _require(len(ledger.ids) == len(ledger.table), "its decisions and their ids differ in number")
+    _require(all(0 <= row < len(ledger.ids) for row in ledger.ready), "a decision is missing")
     ledger.settled.update((id, reward and tuple(reward)) for id, reward in saved["settled"])
-    firsts = np.flatnonzero(
-        (ledger.rows["status"] <= HELD) & (ledger.rows["position"] == 0)
-    ).tolist()
+    starts, is_open = ledger.rows["position"] == 0, ledger.rows["status"] <= HELD
+    firsts = np.flatnonzero(starts & is_open).tolist()
+    _check_names([ledger.ids[row] for row in firsts], "The ids")
     ledger.open = {ledger.ids[row]: row for row in firsts}
+    closed = ((ledger.ids[row], row) for row in np.flatnonzero(starts & ~is_open).tolist())
+    ledger.unanswered = {id: row for id, row in closed if ledger.settled.get(id, ()) is None}
     ledger.deadlines = [(float(ledger.rows["time"][row]), row) for row in firsts if timed]
     heapq.heapify(ledger.deadlines)
     offers = saved["offer_arms"], _table(saved["offer_features"])
@@ -138,13 +195,9 @@ def _ledger_in(ledger: Ledger, saved: dict[str, Any], timed: bool) -> None:
 
 
 def _brain_in(core: Core, saved: dict[str, Any]) -> Brain:
+    example = _batch_in(saved["example"]).rows
     try:
-        policy, task = bind(
-            core.policy,
-            _batch_in(saved["example"]).rows,
-            len(core.roster.names),
-            core.settings.refit_every,
-        )
+        policy, task = core.prepared(example, len(core.roster.names), core.categories)
     except ValueError as error:
         raise ValueError(
             f"The agent was saved with a different model or policy. {error}"
@@ -155,12 +208,14 @@ def _brain_in(core: Core, saved: dict[str, Any]) -> Brain:
         )
     state = saved["state"]
     capacity = next(
-        (x.size for name, x in state.items() if name.endswith("history.chunks.weight")),
+        (x.size for name, x in state.items() if name.endswith(saved_keys.HISTORY_WEIGHT)),
         task.capacity,
     )
     roomy = dataclasses.replace(task, capacity=capacity)
     template = eqx.filter_eval_shape(policy.init, roomy, random.key_from_seed(0))
-    wanted = dict(zip(_names(template), jax.eval_shape(to_leaves, template), strict=True))
+    wanted = dict(
+        zip(saved_keys.state_keys(template), jax.eval_shape(to_leaves, template), strict=True)
+    )
     shapes = [{name: x.shape for name, x in arrays.items()} for arrays in (state, wanted)]
     if saved["method"] != _method(policy) or shapes[0] != shapes[1]:
         raise ValueError(

@@ -15,12 +15,19 @@ from ppl_bandits.agent.deciding import Decided
 from ppl_bandits.agent.ledger import HELD, READY, unflatten_rewards
 from ppl_bandits.fitting.posterior import Fitted, Posterior
 from ppl_bandits.inference.history import histories
-from ppl_bandits.logs.log import Log, Offers, sorted_names, unit_rows
+from ppl_bandits.inputs.columns import check_categories
+from ppl_bandits.inputs.names import as_index, sorted_names
+from ppl_bandits.logs.log import Log, Offers, unit_rows
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import in_batches, take
 from ppl_bandits.policies.learner import Learner
 from ppl_bandits.rounds import Candidates, Rows
 
+_UNREACHED = (
+    "At these inputs every arm has the same value under every draw, so no data can tell them "
+    "apart. A regression does that where all its inputs are 0, as at the first of two levels. "
+    "Pass it intercept=True."
+)
 _DECISION_COLUMNS = pd.Index(["id", "arm", "propensity"])
 _SUMMARY_DRAWS = 10_000
 _SUMMARY_NUMBERS = 2**24  # with very many arms, fewer draws are taken
@@ -33,7 +40,7 @@ def posterior(core: Core, brain: Brain) -> Posterior:
         state = jax.tree.map(jnp.copy, state)
     rows = next((history.rows() for history in histories(state)), None)
     key = random.fold_in(random.key_from_seed(core.settings.seed), -1)
-    fitted = Fitted(learner.model, learner.inference, state, rows, list(brain.problems), key, True)
+    fitted = Fitted(learner.model, learner.inference, state, rows, core.problems(), key, True)
     names = core.roster.names
     return Posterior(fitted, list(names) if len(set(names)) == len(names) else None)
 
@@ -63,6 +70,8 @@ def summary(core: Core, request: Request) -> pd.DataFrame:
         key = random.fold_in(random.key_from_seed(core.settings.seed), -2)
         drawn = _values(learner, request.brain.state.posterior, offer.rows, key, count)
         values = np.asarray(drawn)[:, menu.eligible]
+        if len(arm) > 1 and (values == values[0, 0]).all():
+            core.warn([_UNREACHED])
     loss = values.max(-1, keepdims=True) - values
     best = np.where(np.isnan(loss), np.nan, loss == 0)
     low, high = np.quantile(values, [0.025, 0.975], axis=0)
@@ -71,7 +80,7 @@ def summary(core: Core, request: Request) -> pd.DataFrame:
         "prob_best": (best / best.sum(-1, keepdims=True)).mean(0),
         "expected_loss": loss.mean(0),
     }
-    return pd.DataFrame(columns, pd.Index([core.roster.names[slot] for slot in arm], name="arm"))
+    return pd.DataFrame(columns, as_index([core.roster.names[slot] for slot in arm], "arm"))
 
 
 def decisions(core: Core, made: Decided, index: pd.Index | None) -> pd.DataFrame:
@@ -106,11 +115,10 @@ def log(core: Core, site: str | None) -> Log:
     reward = unflatten_rewards(rows["reward"], example)
     if isinstance(reward, dict) and (site or "reward") in reward:
         reward = reward[site or "reward"]
-    if isinstance(reward, dict) or reward.ndim > 1:
-        choices = f" Pass reward= with one of {list(reward)}." if isinstance(reward, dict) else ""
-        raise ValueError(
-            f"A log has one number as each reward, but this model has several.{choices}"
-        )
+    elif isinstance(reward, dict) and site is not None:
+        raise ValueError(f"The model has no reward {site!r}. Pass reward= one of {list(reward)}.")
+    if any(x.ndim > 1 for x in jax.tree.leaves(reward)):
+        raise ValueError("A log has one number as each reward, but this model has several.")
     number = {name: place for place, name in enumerate(arms)}
     code = np.array([number[name] for name in roster.names])
     used, pool = np.unique(rows["offer"], return_inverse=True)
@@ -126,11 +134,14 @@ def log(core: Core, site: str | None) -> Log:
     inputs = jax.tree.map(np.array, ledger.inputs(rows, example))
     return Log(
         arms,
-        dict(core.categories),
-        unit_rows(code[inputs.arm], inputs.context, inputs.features, np.array(reward)),
+        check_categories(core.categories),
+        unit_rows(
+            code[inputs.arm], inputs.context, inputs.features, jax.tree.map(np.array, reward)
+        ),
         offers,
         None if np.isnan(rows["propensity"]).any() else np.array(rows["propensity"]),
         None if np.isnan(rows["time"]).any() else np.array(rows["time"]),
         bool(core.counters.dated),
+        None,
         extra,
     )

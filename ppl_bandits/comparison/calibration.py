@@ -13,11 +13,11 @@ from jax import Array
 from numpy.typing import NDArray
 from scipy.special import chdtrc
 
+from ppl_bandits.fitting.data import read_data
 from ppl_bandits.fitting.fit import from_scratch, plan_for
 from ppl_bandits.inference.auto import Auto
 from ppl_bandits.inference.base import Inference, check_inference
 from ppl_bandits.inference.plan import Plan
-from ppl_bandits.modeling.data import read_data
 from ppl_bandits.modeling.generation import Generator
 from ppl_bandits.modeling.model import Model, element_names
 from ppl_bandits.modeling.program import pack
@@ -99,11 +99,13 @@ def calibrate(
     """
     check_inference(inference)
     count, key = (
-        check_integer("simulations", simulations, 20),
+        check_integer("simulations", simulations, 20, 10**6),
         random.key_from_seed(check_seed(seed)),
     )
-    given, (rows, _, weight) = read_data(model, data, complete=False)
-    if not weight.any() or ("arm" in given.caller.inputs and data.get("arm") is None):
+    given, (rows, _, weight), *_ = read_data(model, data, complete=False)
+    if not weight.any() or (
+        "arm" in given.caller.inputs and all(data.get(x) is None for x in ("arm", "log"))
+    ):
         raise ValueError(
             "calibrate needs rows to draw rewards for. Pass arm=, context= or features=."
         )

@@ -17,10 +17,12 @@ from ppl_bandits.comparison.distance import (
     distance,
     summarise,
 )
+from ppl_bandits.fitting.data import read_data
 from ppl_bandits.fitting.fit import fit_batch, plan_for
 from ppl_bandits.inference.base import Inference, check_inference
+from ppl_bandits.inputs.columns import encode
+from ppl_bandits.inputs.labels import in_numbered_order
 from ppl_bandits.modeling.batches import padded
-from ppl_bandits.modeling.data import as_arrays, read_data
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.reading import for_methods
 from ppl_bandits.numerics import random
@@ -119,7 +121,8 @@ def compare_posteriors(
     for method in methods.values():
         check_inference(method)
     key_method, key_reference, key_floor = random.split(random.key_from_seed(check_seed(seed)), 3)
-    read, batch = read_data(model, data)
+    read, batch, _, categories = read_data(model, data)
+    candidates = encode("features", in_numbered_order("candidates", candidates), categories)
     offers, batch = _offers(read, batch, candidates), padded(batch)
     everything = {**methods, REFERENCE: choose_reference(read, reference)}
     prepared = {name: method.prepare(read, plan_for(batch)) for name, method in everything.items()}
@@ -165,9 +168,9 @@ def _close(row: dict[str, float], noise: dict[str, float]) -> bool:
     )
 
 
-def _offers(model: Model, batch: Batch, candidates: Any) -> Candidates | None:
+def _offers(model: Model, batch: Batch, features: Any) -> Candidates | None:
     """Offer every arm at contexts spread through the data, if the arms are known."""
-    rows, features = batch.rows, as_arrays("candidates", candidates)
+    rows = batch.rows
     count = model.num_arms or (int(rows.arm.max()) + 1 if "arm" in model.caller.inputs else 0)
     if features is not None:
         found, wanted = (jax.tree.map(lambda x: x.shape[1:], f) for f in (features, rows.features))

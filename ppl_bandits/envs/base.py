@@ -7,7 +7,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jax import Array
 
-from ppl_bandits.rounds import Batch, Candidates, Choice, Offer, Rows
+from ppl_bandits.rounds import Batch, Candidates, Choice, LevelCounts, Offer, Rows
 
 
 class Environment(eqx.Module):
@@ -29,6 +29,10 @@ class Environment(eqx.Module):
     """
 
     num_arms: eqx.AbstractVar[int]
+
+    def _level_counts(self) -> LevelCounts:
+        """Return the unordered text columns among the contexts and features."""
+        return ()
 
     def init(self, key: Array) -> Any:
         """Draw the hidden state of one run's world."""

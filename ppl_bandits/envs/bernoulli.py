@@ -6,7 +6,8 @@ import numpy as np
 from jax import Array
 
 from ppl_bandits.envs.base import Environment
-from ppl_bandits.modeling.data import as_array
+from ppl_bandits.inputs.arrays import as_array
+from ppl_bandits.inputs.labels import in_numbered_order
 from ppl_bandits.numerics import random
 from ppl_bandits.rounds import Rows
 
@@ -23,7 +24,7 @@ class Bernoulli(Environment):
     num_arms: int
 
     def __init__(self, rates: Any) -> None:
-        self.rates = as_array("rates", rates).astype(float)
+        self.rates = as_array("rates", in_numbered_order("rates", rates)).astype(float)
         if (
             self.rates.ndim != 1
             or not self.rates.size

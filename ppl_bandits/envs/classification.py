@@ -10,10 +10,14 @@ import pandas as pd
 from jax import Array
 
 from ppl_bandits.envs.base import Environment
-from ppl_bandits.modeling.data import as_array, as_arrays
+from ppl_bandits.inputs.arrays import as_array
+from ppl_bandits.inputs.columns import Categories, encode, level_counts
+from ppl_bandits.inputs.containers import Table, unwrapped
+from ppl_bandits.inputs.labels import aligned
+from ppl_bandits.inputs.names import Places, normal_form
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.rounds import Candidates, Offer, Rows
+from ppl_bandits.rounds import Candidates, LevelCounts, Offer, Rows
 
 
 class Classification(Environment):
@@ -22,7 +26,7 @@ class Classification(Environment):
     Parameters
     ----------
     x
-        The rows, which reach the model as `context`: an array `[rows, ...]`, or a DataFrame or
+        The rows, which reach the model as `context`: an array `[rows, ...]`, or a table or
         dict, which arrives as a dict of columns.
     labels
         One label a row, of any type that sorts. The arms are the sorted labels, kept in `arms`.
@@ -36,21 +40,28 @@ class Classification(Environment):
     payoff: Any
     arms: tuple[Any, ...] = eqx.field(static=True)
     num_arms: int
+    _levels: LevelCounts = eqx.field(static=True)
 
     def __init__(self, x: Any, labels: Any, payoff: Any = None) -> None:
-        self.x = as_arrays("x", x)
+        x, labels = aligned(x=x, labels=labels).values()
+        categories: Categories = {}
+        self.x = encode("context", x, categories)
+        self._levels = level_counts(categories)
         lengths = {len(column) for column in jax.tree.leaves(self.x)}
         if np.ndim(labels) != 1 or lengths != {len(labels)} or not len(labels):
             raise ValueError(
                 f"x and labels need the same length, one label for each row, but x has "
                 f"{sorted(lengths)} rows and labels has shape {np.shape(labels)}."
             )
-        self.codes, arms = pd.factorize(np.asarray(pd.Series(labels)), sort=True)
+        self.codes, arms = pd.factorize(np.asarray(pd.Series(labels).map(normal_form)), sort=True)
         if (self.codes < 0).any():
             raise ValueError(f"The label in row {self.codes.argmin()} is missing. Drop that row.")
         self.arms = tuple(np.asarray(arms).tolist())
         self.num_arms = len(arms)
         self.payoff = None if payoff is None else _payoff(payoff, list(self.arms))
+
+    def _level_counts(self) -> LevelCounts:
+        return self._levels
 
     def init(self, key: Array) -> Array:
         """Return a placeholder for the current row's label."""
@@ -72,11 +83,14 @@ class Classification(Environment):
 
 
 def _payoff(payoff: Any, arms: list[Any]) -> Any:
-    by_name = isinstance(payoff, pd.DataFrame) and set(payoff.index) == set(payoff.columns) == set(
-        arms
-    )
-    table = as_array("payoff", payoff.loc[arms, arms] if by_name else payoff)
-    if table.shape != (len(arms), len(arms)) or by_name != isinstance(payoff, pd.DataFrame):
+    payoff = unwrapped("payoff", payoff)
+    table, named = as_array("payoff", payoff), True
+    if table.shape == (len(arms), len(arms)) and isinstance(payoff, Table | pd.DataFrame):
+        # The rows of a table without an index follow its columns.
+        axes = payoff.axes if isinstance(payoff, pd.DataFrame) else [payoff, payoff]
+        places = [Places.of(axis).find_written(arms) for axis in axes]
+        table, named = table[np.ix_(*places)], np.min(places) >= 0
+    if table.shape != (len(arms), len(arms)) or not named:
         raise ValueError(
             f"payoff needs a row for each true label and a column for each arm, both {arms}, "
             f"but has shape {table.shape} or other names."

@@ -14,16 +14,18 @@ import numpyro.distributions as dist
 from jax import Array
 
 from ppl_bandits.envs.base import Environment
-from ppl_bandits.modeling.data import as_array, as_arrays
+from ppl_bandits.inputs.arrays import as_array
+from ppl_bandits.inputs.columns import Categories, encode, level_counts
+from ppl_bandits.inputs.labels import aligned, in_numbered_order
+from ppl_bandits.inputs.names import check_num_arms
 from ppl_bandits.modeling.generation import Generator
 from ppl_bandits.modeling.graph import Traced
 from ppl_bandits.modeling.isolation import isolated
 from ppl_bandits.modeling.model import Latents
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.arguments import check_integer
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.numerics.precision import in_float64, widened
-from ppl_bandits.rounds import Candidates, Offer, Rows
+from ppl_bandits.rounds import Candidates, LevelCounts, Offer, Rows
 from ppl_bandits.sets.convex import ConvexSet
 from ppl_bandits.sets.region import Region, check_set
 
@@ -40,7 +42,7 @@ class FromModel(Environment):
     truth
         Values for some or all of the latents, by name. Each run draws the rest from the prior.
     context
-        Rows to draw from with replacement (an array, a dict or a DataFrame), or a function of a
+        Rows to draw from with replacement (an array, a dict or a table), or a function of a
         JAX key or a NumPyro distribution that gives one round's context, or a dict of those.
     features
         The arms' fixed features, `[num_arms, ...]`, or a function of a JAX key or a NumPyro
@@ -56,6 +58,7 @@ class FromModel(Environment):
     num_arms: int
     generator: Generator
     inputs: Traced
+    _levels: LevelCounts = eqx.field(static=True)
     arguments: bytes = eqx.field(static=True, repr=False)
     """A trace cannot be pickled, so another process builds the world again from these."""
 
@@ -68,13 +71,15 @@ class FromModel(Environment):
         context: Any = None,
         features: Any = None,
     ) -> None:
-        self.num_arms = count = check_integer("num_arms", num_arms)
+        self.num_arms = count = check_num_arms(num_arms)
         points = None
         if isinstance(features, ConvexSet):
             check_set(features)
             points = jax.tree.map(np.array, features)
-        draw_context = _source("context", context)
-        draw_features = _source("features", features if points is None else None)
+        categories: Categories = {}
+        draw_context = _source("context", context, categories)
+        draw_features = _source("features", features if points is None else None, categories)
+        self._levels = level_counts(categories)
 
         def candidates(key: Array) -> Candidates:
             key_context, key_features = random.split(key)
@@ -90,9 +95,9 @@ class FromModel(Environment):
         rounds = jax.jit(jax.vmap(lambda key: inputs(key).rows))(random.key_array(key, 8))
         rows = jax.tree.map(lambda x: np.asarray(x).reshape(-1, *x.shape[2:]), rounds)
         fixed = {
-            name: as_array(f"truth[{name!r}]", [value])[0] for name, value in (truth or {}).items()
+            name: _true_value(f"truth[{name!r}]", value) for name, value in (truth or {}).items()
         }
-        self.generator = Generator(model, rows, count, fixed, "FromModel", ())
+        self.generator = Generator(model, rows, count, fixed, "FromModel", self._levels)
         # Pickled now, since a closure may change before the world is sent anywhere.
         self.arguments = b""
         with contextlib.suppress(pickle.PicklingError, TypeError):
@@ -102,6 +107,9 @@ class FromModel(Environment):
         if not self.arguments:
             raise pickle.PicklingError("an argument of FromModel cannot be pickled")
         return type(self), pickle.loads(self.arguments)
+
+    def _level_counts(self) -> LevelCounts:
+        return self._levels
 
     def init(self, key: Array) -> Latents:
         """Draw the latents that `truth` leaves open."""
@@ -123,17 +131,23 @@ class FromModel(Environment):
         return self.generator.rewards(world, rows, key)
 
 
-def _source(name: str, given: Any) -> Callable[[Array], Any]:
+def _true_value(name: str, value: Any) -> Any:
+    value = in_numbered_order(name, value)
+    return as_array(name, value) if np.iterable(value) else as_array(name, [value])[0]
+
+
+def _source(name: str, given: Any, categories: Categories) -> Callable[[Array], Any]:
     """Return a function of a key that gives one round's context or features."""
     if isinstance(given, dist.Distribution):
         return given.sample
     if isinstance(given, Mapping) and given and all(map(callable, given.values())):
-        parts = {column: _source(name, part) for column, part in given.items()}
+        parts = {column: _source(name, part, categories) for column, part in given.items()}
         return lambda key: {c: f(random.fold_in(key, i)) for i, (c, f) in enumerate(parts.items())}
     if callable(given):
         draw: Callable[[Array], Any] = isolated(given)
         return draw
-    table = jax.tree.map(np.array, as_arrays(name, given))
+    given = in_numbered_order(name, given) if name == "features" else aligned(context=given)[name]
+    table = jax.tree.map(np.array, encode(name, given, categories))
     lengths = {len(column) for column in jax.tree.leaves(table)}
     if table is None or name == "features":
         return lambda key: table

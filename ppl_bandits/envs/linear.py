@@ -10,7 +10,8 @@ from jax import Array
 
 from ppl_bandits.envs.base import Environment
 from ppl_bandits.envs.bernoulli import coin_flips
-from ppl_bandits.modeling.data import as_array
+from ppl_bandits.inputs.arrays import as_array
+from ppl_bandits.inputs.labels import in_numbered_order
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.arguments import check_choice, integer_field, number_field
 from ppl_bandits.rounds import Candidates, Offer, Rows
@@ -28,7 +29,7 @@ class World(NamedTuple):
 def _optional_array(name: str) -> Any:
     def convert(data: Any) -> Any:
         kept = data is None or (name == "features" and isinstance(data, ConvexSet))
-        return data if kept else as_array(name, data).astype(float)
+        return data if kept else as_array(name, in_numbered_order(name, data)).astype(float)
 
     return eqx.field(default=None, converter=convert)
 

@@ -8,11 +8,12 @@ import numpy as np
 from jax import Array
 
 from ppl_bandits.envs.base import Environment, check_environment
-from ppl_bandits.modeling.data import as_array
+from ppl_bandits.inputs.arrays import as_array
+from ppl_bandits.inputs.labels import check_unlabelled
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.arguments import check_integer, check_unlabelled
+from ppl_bandits.numerics.arguments import check_integer
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.rounds import Batch, Candidates, Choice, Offer, Rows
+from ppl_bandits.rounds import Batch, Candidates, Choice, LevelCounts, Offer, Rows
 from ppl_bandits.sets.region import Region
 from ppl_bandits.sets.slates import Slate, Worth, trace_worth
 
@@ -24,6 +25,9 @@ class _Wrapper(Environment):
     def num_arms(self) -> int:  # type: ignore[override]
         """The inner world's arms."""
         return self.env.num_arms
+
+    def _level_counts(self) -> LevelCounts:
+        return self.env._level_counts()
 
     def init(self, key: Array) -> Any:
         """Draw the inner world."""

@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+from ppl_bandits.fitting.data import read_data
 from ppl_bandits.inference.auto import recommend
 from ppl_bandits.inference.laplace import Laplace, late_indexing
 from ppl_bandits.modeling.conjugacy import Regression
-from ppl_bandits.modeling.data import read_data
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.structure import structure
 from ppl_bandits.numerics.precision import in_float64
@@ -40,6 +40,8 @@ def explain(model: Callable[..., Any], **data: Any) -> Explanation:
     """Say what can be proved about a model's structure, and what `Auto` does with it.
 
     `data` is as for `fit`, but only its shapes matter, and `arm` and `reward` may be left out.
+    It may also be what an `Agent` takes: `arms`, `categories`, and one decision's `context` and
+    `features`.
 
     Examples
     --------
@@ -47,7 +49,7 @@ def explain(model: Callable[..., Any], **data: Any) -> Explanation:
     >>> pb.explain(pb.models.bernoulli, num_arms=3).family
     'Beta-Bernoulli'
     """
-    read, _ = read_data(model, data, complete=False)
+    read = read_data(model, data, complete=False, shapes_only=True).model
     conjugate = structure(read).conjugate
     return Explanation(conjugate and conjugate.family, "\n".join(_lines(read)))
 

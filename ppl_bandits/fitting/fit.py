@@ -10,12 +10,12 @@ import jax
 import numpy as np
 from jax import Array
 
+from ppl_bandits.fitting.data import read_data
 from ppl_bandits.fitting.posterior import Fitted, Posterior
 from ppl_bandits.inference.auto import Auto
 from ppl_bandits.inference.base import Inference, check_inference
 from ppl_bandits.inference.plan import Plan
 from ppl_bandits.modeling.batches import padded
-from ppl_bandits.modeling.data import read_data
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.reading import for_methods
 from ppl_bandits.numerics import random
@@ -68,7 +68,9 @@ def fit(
         A non-negative integer.
     **data
         The model's own arguments: `arm`, `context`, `features`, `reward` and `num_arms`, as
-        lists, arrays or pandas objects. With no rows, the result is the prior.
+        lists, arrays, or pandas, Polars or Arrow objects. With no rows, the result is the prior.
+        `categories` and `arms` are as for `Agent`; with `arms`, `arm` holds names. Or `log`, a
+        `Log` in place of all the rest.
 
     Warns
     -----
@@ -84,10 +86,10 @@ def fit(
     """
     check_inference(inference)
     key = random.key_from_seed(check_seed(seed))
-    read, batch = read_data(model, data)
+    read, batch, arms, _ = read_data(model, data)
     batch = padded(batch)
     prepared = inference.prepare(read, plan_for(batch))
     fitted = fit_batch(for_methods(read, prepared), prepared, batch, key)
     for message in fitted.health.problems:
         warnings.warn(message, InferenceWarning, stacklevel=3)
-    return Posterior(fitted)
+    return Posterior(fitted, arms if arms and len(arms) == read.num_arms else None)

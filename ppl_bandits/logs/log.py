@@ -1,6 +1,7 @@
 """A log of decisions with their rewards."""
 
 import dataclasses
+import json
 from typing import Any
 
 import jax
@@ -8,7 +9,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from ppl_bandits.logs.inputs import Categories, decode
+from ppl_bandits.inputs.cells import survive_as_text
+from ppl_bandits.inputs.columns import Categories, decode
+from ppl_bandits.inputs.names import as_index
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.rounds import Batch, Rows
 
@@ -71,6 +74,8 @@ class Log:
     _propensity: NDArray[np.float64] | None
     _time: NDArray[np.float64] | None
     _dated: bool
+    _labels: pd.Index | None = None
+    """What the rows were called where they came from."""
     _extra: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def __len__(self) -> int:
@@ -83,10 +88,17 @@ class Log:
         """Return a row for each decision: arm, reward, and what else is known of it.
 
         An array input becomes the columns `context_0`, `context_1` and so on. An input column
-        that has the name of another gets the prefix `context_` or `features_`.
+        that has the name of another gets the prefix `context_` or `features_`. Several rewards
+        have a column each. If a CSV file would blur the arms' names, as it would "1" or "a" and
+        "A", the column `arm_as_json` spells them out for `read_log`.
         """
         rows, offers, names = self._batch.rows, self._offers, np.array(self.arms, object)
-        columns = self._extra | {"arm": names[rows.arm].tolist(), "reward": self._batch.reward}
+        columns = self._extra | {"arm": as_index(self.arms).take(rows.arm)}
+        if not survive_as_text(self.arms):
+            spelled = np.array([json.dumps([name]) for name in self.arms], object)
+            columns[exact_column("arm")] = spelled[rows.arm].tolist()
+        if not isinstance(self._batch.reward, dict):
+            columns["reward"] = self._batch.reward
         if self._propensity is not None:
             columns["propensity"] = self._propensity
         if self._time is not None:
@@ -97,8 +109,9 @@ class Log:
         if (offers.sizes < len(names)).any():
             pools = [names[a[e]].tolist() for a, e in zip(offers.arm, offers.eligible, strict=True)]
             columns["eligible"] = [pools[pool] for pool in offers.pool]
-        for name in ("context", "features"):
-            inputs = decode(name, getattr(rows, name), self.categories)
+        several = self._batch.reward if isinstance(self._batch.reward, dict) else None
+        parts = {n: decode(n, getattr(rows, n), self.categories) for n in ("context", "features")}
+        for name, inputs in ({"reward": several} | parts).items():
             for key, x in inputs.items() if isinstance(inputs, dict) else [(name, inputs)]:
                 label = f"{name}_{key}" if key in columns else key
                 if x is not None and x.ndim == 1:
@@ -110,9 +123,22 @@ class Log:
         return pd.DataFrame(columns)
 
 
-def sorted_names(names: Any) -> list[Any]:
-    """Sort names, with any numbers before any text."""
-    return sorted(names, key=lambda name: (isinstance(name, str), name))
+def exact_column(arm: Any) -> str:
+    """Name the column that spells out the names in the column `arm`."""
+    return f"{arm}_as_json"
+
+
+def scored_reward(log: Log) -> NDArray[np.float64]:
+    """Return the one number a row by which policies are judged."""
+    reward: Any = log._batch.reward
+    if isinstance(reward, dict) and len(reward) > 1 and "reward" not in reward:
+        raise ValueError(
+            f"The log has the rewards {list(reward)}, but a policy is judged by one number. Pass "
+            "reward= with one name to read_log or agent.log, or call one of the columns 'reward'."
+        )
+    if isinstance(reward, dict):
+        reward = reward.get("reward", next(iter(reward.values())))
+    return np.asarray(reward)
 
 
 def check_log(log: object) -> None:

@@ -1,8 +1,6 @@
 """The public entry point for reading a log."""
 
-import ast
-import contextlib
-import re
+import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,24 +8,29 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from ppl_bandits.logs import cells
-from ppl_bandits.logs.inputs import Categories, check_categories, plain_names
-from ppl_bandits.logs.log import Log, Offers, sorted_names, unit_rows
+from ppl_bandits.inputs import cells
+from ppl_bandits.inputs.arrays import as_floats
+from ppl_bandits.inputs.columns import Categories, Levels, as_columns, check_categories, split_names
+from ppl_bandits.inputs.containers import Table, unwrapped
+from ppl_bandits.inputs.labels import aligned
+from ppl_bandits.inputs.names import Places, plain_names, sorted_names
+from ppl_bandits.logs.arms import read_arms_and_offers
+from ppl_bandits.logs.log import Log, exact_column, unit_rows
 from ppl_bandits.logs.tables import read_columns
-from ppl_bandits.numerics.arguments import check_choice
+from ppl_bandits.numerics.arguments import check_choice, check_number
 from ppl_bandits.numerics.batching import take
 
 
 def read_log(
     path_or_frame: Any,
     arm: str = "arm",
-    reward: str = "reward",
-    propensity: str | None = None,
+    reward: str | Sequence[str] = "reward",
+    propensity: str | float | None = None,
     context: Sequence[str] | None = None,
     *,
     time: str | None = None,
     eligible: str | None = None,
-    features: Sequence[str] | pd.DataFrame | None = None,
+    features: Any = None,
     categories: Mapping[str, Sequence[Any]] | None = None,
     decimal: str | None = None,
     dayfirst: bool | None = None,
@@ -38,18 +41,19 @@ def read_log(
     Parameters
     ----------
     path_or_frame
-        A DataFrame, or the path of a CSV file (compressed or not) or a Parquet file.
+        A pandas, Polars or Arrow table, or the path of a CSV (compressed or not) or Parquet file.
     arm, reward, propensity, time
-        Column names, which match whatever their case, spaces and underscores. `propensity` is
-        the probability with which the logged arm was chosen.
+        Column names, which match whatever their case, spaces and underscores. A list of rewards
+        reaches a model as a dict. `propensity` is the probability with which the logged arm was
+        chosen, and may be one number for all rows.
     context
         Columns that reach a model as a dict. Text arrives as codes: see `Log.categories`.
     eligible
         A column that lists each row's eligible arms, as lists or as text such as "a|b|c". By
         default every arm in the log was eligible throughout.
     features
-        A DataFrame indexed by arm, or columns that describe the logged arm. Other policies can
-        be scored on such columns only if each arm's values never change.
+        A table with a row for each arm, or columns that describe the logged arm. Other policies
+        can be scored on such columns only if each arm's values never change.
     categories
         The levels of text columns, the arm's included. By default they are the sorted values.
     decimal, dayfirst
@@ -66,62 +70,50 @@ def read_log(
     """
     check_choice("decimal", decimal, (None, ".", ","))
     check_choice("dayfirst", dayfirst, (None, False, True))
-    levels, by_arm = check_categories(categories), isinstance(features, pd.DataFrame)
+    levels, source = check_categories(categories), as_columns("The table", path_or_frame)
+    source = aligned(table=source)["table"]
+    features = unwrapped("features", features)
+    by_arm = isinstance(features, Table | pd.DataFrame)
     contexts, described = (
         _listed(context, "context"),
-        [] if by_arm else _listed(features, "features"),
+        _listed(None if by_arm else features, "features"),
     )
-    single = [name for name in (arm, reward, propensity, time, eligible) if name is not None]
-    table, separator = read_columns(
-        path_or_frame, list(dict.fromkeys(single + contexts + described)), encoding
-    )
+    several = pd.api.types.is_list_like(reward)
+    rewards = _listed(reward, "reward") if several else [reward]
+    if not rewards:
+        raise ValueError("reward must name at least one column.")
+    constant = _constant_propensity(propensity, source)
+    amounts = [*([] if constant else [propensity]), *rewards, *contexts, *described]
+    wanted = [name for name in dict.fromkeys([arm, *amounts, time, eligible]) if name is not None]
+    frame = pd.DataFrame(source) if isinstance(source, dict) else source
+    table, separator = read_columns(frame, wanted, exact_column(arm), encoding)
     if table.empty:
         raise ValueError("The table has a header but no rows.")
-    numeric = [
-        n for n in (propensity, reward, *contexts, *described) if n is not None and n not in levels
-    ]
-    mark = decimal or cells.decimal_mark((table[name] for name in numeric), separator)
-
-    codes, played = cells.labels(table[arm], mark, levels.get(arm))
-    if (
-        arm not in levels
-        and str(played[codes[-1]]).casefold() == "total"
-        and (codes == codes[-1]).sum() == 1
-    ):
-        cells.refuse(table[arm], codes == codes[-1], "it looks like a row of totals. Delete it.")
-    pool, pools = (
-        (np.zeros(len(table), int), [])
-        if eligible is None
-        else _pools(table[eligible], played, mark)
+    numeric = (table[name] for name in amounts if name is not None and name not in levels)
+    mark = decimal or cells.decimal_mark(numeric, separator)
+    as_text = mark if separator else None  # only a file of text leaves types to be inferred
+    arms, chosen, offers = read_arms_and_offers(
+        table, arm, eligible, levels.pop(arm, None), as_text
     )
-    arms = sorted_names(
-        {*played, *levels.pop(arm, ()), *(name for names in pools for name in names)}
-    )
-    number = {name: place for place, name in enumerate(arms)}
-    chosen = np.array([number[name] for name in played])[codes]
-    offers = Offers.of(pool, [[number[name] for name in names] for names in pools or [arms]])
-    if not (allowed := offers.places(chosen) >= 0).all():
-        cells.refuse(table[arm], ~allowed, f"that arm is not listed in the row's {eligible!r}.")
 
-    own = _inputs(table[described], mark, levels)
-    fixed = _fixed_features(own, chosen, len(arms))
-    if isinstance(features, pd.DataFrame):
-        if absent := [name for name in arms if name not in features.index]:
-            raise ValueError(f"features has no row for the arm {absent[0]!r}. Index it by arm.")
-        fixed = _inputs(
-            features.loc[plain_names(features.index, "the index of features")].loc[arms],
-            mark,
-            levels,
-        )
+    if by_arm:
+        fixed = _inputs(_arms_rows(features, arm, arms), mark, None, levels)
         own = fixed and {name: x[chosen] for name, x in fixed.items()}  # in the user's order
-    rows = unit_rows(
-        chosen, _inputs(table[contexts], mark, levels), own, cells.numbers(table[reward], mark)
-    )
-    chances = None if propensity is None else cells.numbers(table[propensity], mark)
-    if chances is not None and (bad := (chances <= 0) | (chances > 1)).any():
-        cells.refuse(table[propensity], bad, "a propensity must be above 0 and at most 1.")
+    else:
+        own = _inputs(table[described], mark, as_text, levels)
+        fixed = _fixed_features(own, chosen, len(arms))
+    earned = {name: _floats(table[name], mark) for name in rewards}
+    occasions = _inputs(table[contexts], mark, as_text, levels)
+    rows = unit_rows(chosen, occasions, own, earned if several else earned[reward])
+    chances = np.full(len(table), constant) if constant else None
+    if propensity is not None and not constant:
+        column: Any = table[propensity]
+        chances = _floats(column, mark)
+        if (bad := (chances <= 0) | (chances > 1)).any():
+            cells.refuse(column, bad, "a propensity must be above 0 and at most 1.")
     clock, dated = (None, False) if time is None else cells.times(table[time], mark, dayfirst)
-    return Log(arms, levels, rows, offers.with_features(fixed), chances, clock, dated)
+    labels = table.index if isinstance(source, pd.DataFrame) else None
+    return Log(arms, levels, rows, offers.with_features(fixed), chances, clock, dated, labels)
 
 
 def _listed(columns: Any, what: str) -> list[Any]:
@@ -132,27 +124,49 @@ def _listed(columns: Any, what: str) -> list[Any]:
     )
 
 
-def _inputs(table: pd.DataFrame, mark: str, levels: Categories) -> dict[Any, Any] | None:
+def _constant_propensity(propensity: Any, source: Any) -> float | None:
+    """Return the propensity of every row, unless it names a column, as a whole number may."""
+    named = isinstance(source, pd.DataFrame) and isinstance(propensity, numbers.Integral)
+    if not isinstance(propensity, numbers.Real) or (named and propensity in source.columns):
+        return None
+    return check_number("propensity", propensity, 0, 1, above=True)
+
+
+def _floats(column: pd.Series, mark: str) -> NDArray[np.float64]:
+    return as_floats(f"Column {column.name!r}", cells.numbers(column, mark))
+
+
+def _arms_rows(features: Table | pd.DataFrame, arm: Any, arms: list[Any]) -> pd.DataFrame:
+    """Return the row of each of `arms`."""
+    names, table = split_names(features, arm if arm in features else "arm")
+    frame = pd.DataFrame(table)
+    names = plain_names(frame.index if names is None else names, "the arms of features")
+    places = Places.of(names).find_written(arms)
+    if -1 in places:
+        raise ValueError(
+            f"features has no row for the arm {arms[places.index(-1)]!r}. Index it by arm, or if "
+            f"it has no index, give it a column {arm!r}."
+        )
+    return frame.iloc[places]
+
+
+def _inputs(
+    table: pd.DataFrame, mark: str, as_text: str | None, levels: Categories
+) -> dict[Any, Any] | None:
     """Read columns as numbers or codes, and add the levels that were not declared."""
     arrays: dict[Any, Any] = {}
-    for key, column in table.items():
-        name: Any = key
-        if name not in levels and cells.is_numeric(column):
-            values = cells.numbers(column, mark)
-            # Whole numbers become integers, so that a model can index by them.
-            whole = (values % 1 == 0).all() and np.abs(values).max() < 2**53
-            arrays[name] = values.astype(np.int64) if whole else values
-            continue
-        if name not in levels and isinstance(column.dtype, pd.CategoricalDtype):
-            levels[name] = plain_names(column.dtype.categories, f"the levels of {name!r}")
+    for name, column in table.items():
         if name not in levels:
-            cells.check_no_units(column)
-        codes, found = cells.labels(column, mark, levels.get(name))
-        order = {
-            level: code
-            for code, level in enumerate(levels.setdefault(name, sorted_names({*found})))
-        }
-        arrays[name] = np.array([order[label] for label in found])[codes]
+            if cells.is_numeric(column) and not cells.are_identifiers(column, mark):
+                arrays[name] = cells.numbers(column, mark)
+                continue
+            if isinstance(column.dtype, pd.CategoricalDtype):
+                levels[name] = Levels.of(name, column.dtype)
+            else:
+                cells.check_can_be_levels(column)
+        codes, found = cells.labels(column, as_text, levels.get(name))
+        known = levels.setdefault(name, Levels(sorted_names({*found})))
+        arrays[name] = np.array(known.codes.find(found))[codes]
     return arrays or None
 
 
@@ -162,36 +176,3 @@ def _fixed_features(own: dict[Any, Any] | None, chosen: NDArray[Any], num_arms: 
     if own is None or len(played) < num_arms:
         return None
     return take(own, first) if all((x[first][chosen] == x).all() for x in own.values()) else None
-
-
-def _pools(column: pd.Series, played: list[Any], mark: str) -> tuple[NDArray[Any], list[list[Any]]]:
-    """Return each row's pool, and the distinct pools as lists of names."""
-    hashable = column.map(lambda c: tuple(c) if isinstance(c, list | set | np.ndarray) else c)
-    pool, distinct = pd.factorize(hashable, use_na_sentinel=False)
-    spelling = {str(name).casefold(): name for name in played}
-    known, pools, textual = set(played), [], all(isinstance(name, str) for name in played)
-    for code, cell in enumerate(distinct):
-        parts = [] if pd.isna(cell) is True else _parts(cell, spelling)
-        if not parts:
-            cells.refuse(column, pool == code, "it must list at least one eligible arm.")
-        found = (
-            name if name in known else spelling.get(str(name).casefold(), name)
-            for name in (parts if textual else cells.names(parts, mark))
-        )
-        pools.append(sorted_names(set(found)))
-    return pool, pools
-
-
-def _parts(cell: Any, spelling: dict[str, Any]) -> list[Any]:
-    if not isinstance(cell, str):
-        return list(cell) if isinstance(cell, tuple) else [cell]
-    text = cell.strip()
-    if text.casefold() in spelling:
-        return [text]
-    if text.startswith(("[", "(", "{")):
-        with contextlib.suppress(ValueError, SyntaxError, TypeError):
-            if "," in text:
-                return list(ast.literal_eval(text))
-        text = text[1:-1]
-    separator = next((re.escape(s) for s in "|;," if s in text), r"\s+(?=(?:[^']*'[^']*')*[^']*$)")
-    return [part.strip().strip("'\"") for part in re.split(separator, text) if part.strip()]

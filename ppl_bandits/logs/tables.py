@@ -12,6 +12,8 @@ from typing import Any
 
 import pandas as pd
 
+from ppl_bandits.inputs.names import normal_form
+
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 50  # lines
 _CHUNK_ROWS = 100_000
@@ -27,7 +29,7 @@ _DAMAGE = (
 
 
 def _loose(name: Any) -> str:
-    return re.sub(r"[\s_-]+", "", str(name)).casefold()
+    return re.sub(r"[\s_-]+", "", normal_form(str(name))).casefold()
 
 
 def _places(header: Sequence[Any], wanted: list[Any]) -> list[int]:
@@ -46,22 +48,29 @@ def _places(header: Sequence[Any], wanted: list[Any]) -> list[int]:
     return places
 
 
-def read_columns(source: Any, wanted: list[Any], encoding: str) -> tuple[pd.DataFrame, str | None]:
+def _present(header: Sequence[Any], wanted: list[Any], optional: Any) -> list[Any]:
+    return [*wanted, optional] if optional not in wanted and optional in header else wanted
+
+
+def read_columns(
+    source: Any, wanted: list[Any], optional: Any, encoding: str
+) -> tuple[pd.DataFrame, str | None]:
     """Return the wanted columns, indexed by what errors call each row, and a file's separator.
 
-    Rows that are empty in every column are left out.
+    The column `optional` is added where there is one. Rows that are empty in every column are
+    left out.
     """
     if isinstance(source, pd.DataFrame):
         table = source.dropna(how="all")
     elif not isinstance(source, str | os.PathLike):
-        raise ValueError(f"Pass a DataFrame or the path of a file, not a {type(source).__name__}.")
+        raise ValueError(f"Pass a table or the path of a file, not a {type(source).__name__}.")
     elif not os.path.exists(source):
         raise FileNotFoundError(f"There is no file {os.fspath(source)!r}.")
     elif os.fspath(source).lower().rstrip("/").endswith((".parquet", ".pq")):
         table = pd.read_parquet(source).dropna(how="all")
     else:
         try:
-            return _read_text(os.fspath(source), wanted, encoding)
+            return _read_text(os.fspath(source), wanted, optional, encoding)
         except (UnicodeError, LookupError) as error:
             raise ValueError(
                 f"{source} is not text in {encoding}. Save it as CSV in UTF-8, or pass encoding=, "
@@ -69,10 +78,13 @@ def read_columns(source: Any, wanted: list[Any], encoding: str) -> tuple[pd.Data
             ) from error
         except _DAMAGE as error:
             raise ValueError(f"{source} is not a whole table: {error}") from error
+    wanted = _present(list(table.columns), wanted, optional)
     return table.iloc[:, _places(list(table.columns), wanted)].set_axis(wanted, axis=1), None
 
 
-def _read_text(path: str, wanted: list[Any], encoding: str) -> tuple[pd.DataFrame, str]:
+def _read_text(
+    path: str, wanted: list[Any], optional: Any, encoding: str
+) -> tuple[pd.DataFrame, str]:
     as_text: dict[str, Any] = {
         "header": None,
         "dtype": str,
@@ -96,6 +108,7 @@ def _read_text(path: str, wanted: list[Any], encoding: str) -> tuple[pd.DataFram
     skipped, separator, header = max(
         splits, key=lambda s: (len(names & set(map(_loose, s[2]))), len(s[2]) > 1)
     )
+    wanted = _present(header, wanted, optional)
     places, parts = _places(header, wanted), []
     # Reading the header as a row, with a spare column, exposes any row that is too long.
     with pd.read_csv(

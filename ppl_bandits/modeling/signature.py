@@ -10,6 +10,7 @@ import jax
 from numpyro import handlers
 from numpyro.primitives import Messenger
 
+from ppl_bandits.inputs.names import check_num_arms
 from ppl_bandits.modeling.isolation import isolated
 from ppl_bandits.rounds import LevelCounts, Rows
 
@@ -75,6 +76,8 @@ class Caller:
     ) -> None:
         named = parameters(function)
         given = {**rows._asdict(), "num_arms": num_arms}
+        if "num_arms" in named and num_arms is not None:
+            check_num_arms(num_arms)
         self._absent = [name for name in given if name in named and given[name] is None]
         for name in self._absent:
             if named[name].default is inspect.Parameter.empty:

@@ -4,6 +4,10 @@ They are plain NumPyro functions and get no special treatment, so they also serv
 Set a prior or a noise level with `functools.partial`::
 
     model = functools.partial(pb.models.bernoulli, alpha=2.0, beta=50.0)
+
+The regressions have a weight for the `intercept`, if asked for, and then for each of a table's
+columns in the order of their names. An unordered text column of three or more levels has one for
+each level.
 """
 
 from ppl_bandits.models.basic import (

@@ -6,6 +6,8 @@ import numpyro.distributions as dist
 from jax import Array
 from jax.typing import ArrayLike
 
+from ppl_bandits.models.design import Categories, design_matrix, for_each_weight
+
 
 def bernoulli(
     arm: Array,
@@ -56,9 +58,12 @@ def linear(
     *,
     noise: ArrayLike = 1.0,
     prior_sd: ArrayLike = 1.0,
+    intercept: bool = False,
+    categories: Categories = None,
 ) -> None:
     """Rewards `Normal(features @ weights, noise)`, with one weight vector for all arms."""
-    numpyro.sample("reward", dist.Normal(_shared(features, prior_sd), noise), obs=reward)
+    predictor = _shared(features, prior_sd, categories, intercept)
+    numpyro.sample("reward", dist.Normal(predictor, noise), obs=reward)
 
 
 def linear_per_arm(
@@ -69,15 +74,25 @@ def linear_per_arm(
     *,
     noise: ArrayLike = 1.0,
     prior_sd: ArrayLike = 1.0,
+    intercept: bool = False,
+    categories: Categories = None,
 ) -> None:
     """Rewards `Normal(context @ weights[arm], noise)`, with a weight vector for each arm."""
-    predictor = _per_arm(arm, context, num_arms, prior_sd)
+    predictor = _per_arm(arm, context, num_arms, prior_sd, categories, intercept)
     numpyro.sample("reward", dist.Normal(predictor, noise), obs=reward)
 
 
-def logistic(features: Array, reward: Array | None = None, *, prior_sd: ArrayLike = 1.0) -> None:
+def logistic(
+    features: Array,
+    reward: Array | None = None,
+    *,
+    prior_sd: ArrayLike = 1.0,
+    intercept: bool = False,
+    categories: Categories = None,
+) -> None:
     """Rewards of 0 or 1 with log odds `features @ weights`, one weight vector for all arms."""
-    numpyro.sample("reward", dist.Bernoulli(logits=_shared(features, prior_sd)), obs=reward)
+    predictor = _shared(features, prior_sd, categories, intercept)
+    numpyro.sample("reward", dist.Bernoulli(logits=predictor), obs=reward)
 
 
 def logistic_per_arm(
@@ -87,9 +102,11 @@ def logistic_per_arm(
     reward: Array | None = None,
     *,
     prior_sd: ArrayLike = 1.0,
+    intercept: bool = False,
+    categories: Categories = None,
 ) -> None:
     """Rewards of 0 or 1 with log odds `context @ weights[arm]`, a weight vector for each arm."""
-    predictor = _per_arm(arm, context, num_arms, prior_sd)
+    predictor = _per_arm(arm, context, num_arms, prior_sd, categories, intercept)
     numpyro.sample("reward", dist.Bernoulli(logits=predictor), obs=reward)
 
 
@@ -112,21 +129,24 @@ def hashed_logistic(
     numpyro.sample("reward", dist.Bernoulli(logits=logits), obs=reward)
 
 
-def as_matrix(inputs: Array | dict[str, Array]) -> Array:
-    """Lay inputs out as `[rows, columns]`; a table's columns go in the order of their names."""
-    columns = [inputs[name] for name in sorted(inputs)] if isinstance(inputs, dict) else [inputs]
-    return jnp.column_stack(columns)
-
-
-def _shared(features: Array, prior_sd: ArrayLike) -> Array:
-    x = as_matrix(features)
-    prior = dist.Normal(0.0, prior_sd).expand((x.shape[1],)).to_event(1)
+def _shared(features: Array, prior_sd: ArrayLike, categories: Categories, intercept: bool) -> Array:
+    layout = "features", features, categories, intercept
+    x, sd = design_matrix(*layout), for_each_weight(prior_sd, *layout)
+    prior = dist.Normal(0.0, sd).expand((x.shape[1],)).to_event(1)
     return x @ jnp.asarray(numpyro.sample("weights", prior))
 
 
-def _per_arm(arm: Array, context: Array, num_arms: int, prior_sd: ArrayLike) -> Array:
-    x = as_matrix(context)
-    prior = dist.Normal(0.0, prior_sd).expand((num_arms, x.shape[1])).to_event(1)
+def _per_arm(
+    arm: Array,
+    context: Array,
+    num_arms: int,
+    prior_sd: ArrayLike,
+    categories: Categories,
+    intercept: bool,
+) -> Array:
+    layout = "context", context, categories, intercept
+    x, sd = design_matrix(*layout), for_each_weight(prior_sd, *layout)
+    prior = dist.Normal(0.0, sd).expand((num_arms, x.shape[1])).to_event(1)
     with numpyro.plate("arm", num_arms):
         weights = jnp.asarray(numpyro.sample("weights", prior))
     return (weights[arm] * x).sum(-1)

@@ -12,8 +12,9 @@ from jax.typing import ArrayLike
 from numpyro.contrib.hsgp.laplacian import eigenfunctions
 from numpyro.contrib.hsgp.spectral_densities import diag_spectral_density_squared_exponential
 
-from ppl_bandits.models.basic import as_matrix
-from ppl_bandits.numerics.arguments import check_integer, check_number, check_unlabelled
+from ppl_bandits.inputs.labels import check_unlabelled
+from ppl_bandits.models.design import Categories, blocks, one_hot
+from ppl_bandits.numerics.arguments import check_integer, check_number
 
 _JITTER = 1e-10  # of the largest variance; a smooth kernel is singular to within rounding
 _MAX_BASIS = 4096
@@ -67,15 +68,17 @@ def hilbert_gp(
     length: Hyperparameter = 0.5,
     boundary: float = 2.0,
     basis: int = 12,
+    categories: Categories = None,
 ) -> None:
     """Rewards `Normal(f(features), noise)`, where f is a squared-exponential Gaussian process.
 
     It is approximated by `basis` sine waves along each column, up to 4,096 products in all. They
     vanish at plus and minus `boundary`, so keep the inputs about two lengths inside it; past it
     the value is NaN. `basis` should be at least 2 * boundary / length. `noise`, `amplitude` (the
-    sd of f) and `length` are numbers, which makes the posterior exact, or priors.
+    sd of f) and `length` are numbers, which makes the posterior exact, or priors. Each level of an
+    unordered text column with three or more has a function of its own.
     """
-    waves = _waves(features, amplitude, length, boundary, basis)
+    waves = _waves(blocks("features", features, categories), amplitude, length, boundary, basis)
     weights = numpyro.sample("weights", dist.Normal().expand(waves.shape[1:]).to_event(1))
     numpyro.sample("reward", dist.Normal(waves @ weights, _given("noise", noise)), obs=reward)
 
@@ -91,9 +94,10 @@ def hilbert_gp_per_arm(
     length: Hyperparameter = 0.5,
     boundary: float = 2.0,
     basis: int = 12,
+    categories: Categories = None,
 ) -> None:
     """Rewards `Normal(f[arm](context), noise)`, with a function as in `hilbert_gp` for each arm."""
-    waves = _waves(context, amplitude, length, boundary, basis)
+    waves = _waves(blocks("context", context, categories), amplitude, length, boundary, basis)
     with numpyro.plate("arm", num_arms):
         prior = dist.Normal().expand(waves.shape[1:]).to_event(1)
         weights = jnp.asarray(numpyro.sample("weights", prior))
@@ -110,19 +114,32 @@ def _given(name: str, value: Hyperparameter) -> Any:
 
 
 def _waves(
-    inputs: Array, amplitude: Hyperparameter, length: Hyperparameter, boundary: float, basis: int
+    inputs: list[tuple[Array, int]],
+    amplitude: Hyperparameter,
+    length: Hyperparameter,
+    boundary: float,
+    basis: int,
 ) -> Array:
     """Return the basis `[rows, waves]`, scaled so that its weights are standard normals."""
-    x = as_matrix(inputs).astype(float)
+    numeric = [column for x, levels in inputs if not levels for column in x.T]
+    coded = [(column, levels) for x, levels in inputs if levels for column in x.T]
     basis, boundary = check_integer("basis", basis), check_number("boundary", boundary, above=True)
-    if math.pow(basis, x.shape[1]) > _MAX_BASIS:
+    groups = math.prod(levels for _, levels in coded)
+    if basis ** len(numeric) * groups > _MAX_BASIS:
         raise ValueError(
-            f"{basis} waves along each of {x.shape[1]} columns make more than {_MAX_BASIS:,} "
-            "products. Lower basis, or use fewer columns."
+            f"{basis} waves along each of {len(numeric)} columns, for {groups} combination(s) of "
+            f"levels, make more than {_MAX_BASIS:,} products. Lower basis, or use fewer columns."
         )
-    variances = diag_spectral_density_squared_exponential(
-        _given("amplitude", amplitude) ** 2, _given("length", length), boundary, basis, x.shape[1]
-    )
-    inside = jnp.where(jnp.abs(x) <= boundary, x, jnp.nan)
-    # The floor keeps the root's gradient finite where a short wave's variance underflows.
-    return eigenfunctions(inside, boundary, basis) * jnp.sqrt(variances + 1e-30)
+    sd, lengths = _given("amplitude", amplitude), _given("length", length)
+    waves = sd * jnp.ones((len(inputs[0][0]), 1))
+    if numeric:
+        x = jnp.column_stack(numeric).astype(float)
+        variances = diag_spectral_density_squared_exponential(
+            sd**2, lengths, boundary, basis, x.shape[1]
+        )
+        inside = jnp.where(jnp.abs(x) <= boundary, x, jnp.nan)
+        # The floor keeps the root's gradient finite where a short wave's variance underflows.
+        waves = eigenfunctions(inside, boundary, basis) * jnp.sqrt(variances + 1e-30)
+    for codes, levels in coded:
+        waves = (one_hot(codes, levels)[:, :, None] * waves[:, None]).reshape(len(waves), -1)
+    return jnp.asarray(waves)

@@ -6,7 +6,7 @@ import numpyro.distributions as dist
 from jax import Array
 from jax.typing import ArrayLike
 
-from ppl_bandits.models.basic import as_matrix
+from ppl_bandits.models.design import Categories, design_matrix, for_each_weight
 
 
 def _sample(name: str, prior: dist.Distribution, *shape: int) -> Array:
@@ -42,12 +42,16 @@ def hierarchical_logistic(
     *,
     prior_sd: ArrayLike = 1.0,
     spread_scale: ArrayLike = 1.0,
+    intercept: bool = False,
+    categories: Categories = None,
 ) -> None:
     """Rewards of 0 or 1 with log odds `context @ (mean + spread * offset[arm])`.
 
     Each column of the context has the priors of `hierarchical_bernoulli`.
     """
-    x = as_matrix(context)
+    layout = "context", context, categories, intercept
+    x = design_matrix(*layout)
+    prior_sd, spread_scale = (for_each_weight(sd, *layout) for sd in (prior_sd, spread_scale))
     mean = _sample("mean", dist.Normal(0.0, prior_sd), x.shape[1])
     spread = _sample("spread", dist.HalfNormal(spread_scale), x.shape[1])
     with numpyro.plate("arm", num_arms):
@@ -63,16 +67,22 @@ def horseshoe(
     noise: ArrayLike = 1.0,
     global_scale: ArrayLike = 0.05,
     slab: ArrayLike = 1.0,
+    intercept: bool = False,
+    categories: Categories = None,
 ) -> None:
     """Rewards `Normal(features @ weights, noise)`, where most weights are near 0.
 
     This is Piironen and Vehtari's (2017) regularised horseshoe. A weight is `unit` times a scale
     that is `overall * local` while that is small, and tends to `slab` as it grows.
-    `overall ~ HalfCauchy(global_scale)`, and each `local ~ HalfCauchy(1)`.
+    `overall ~ HalfCauchy(global_scale)`, and each `local ~ HalfCauchy(1)`. An `intercept` is not
+    shrunk: its weight is its `unit`, which comes first, times `slab`.
     """
-    x = as_matrix(features)
+    layout = "features", features, categories, intercept
+    x, slab = design_matrix(*layout), for_each_weight(slab, *layout)
     overall = _sample("overall", dist.HalfCauchy(global_scale))
-    scale = overall * _sample("local", dist.HalfCauchy(1.0), x.shape[1])
+    scale = overall * _sample("local", dist.HalfCauchy(1.0), x.shape[1] - intercept)
     unit = _sample("unit", dist.Normal(), x.shape[1])
-    weights = unit * scale / jnp.sqrt(1 + (scale / slab) ** 2)
+    slabs = jnp.broadcast_to(slab, unit.shape)
+    shrunk = unit[intercept:] * scale / jnp.sqrt(1 + (scale / slabs[intercept:]) ** 2)
+    weights = jnp.concatenate([(unit * slabs)[:intercept], shrunk])
     numpyro.sample("reward", dist.Normal(x @ weights, noise), obs=reward)

@@ -5,7 +5,6 @@ import numbers
 from typing import Any
 
 import equinox as eqx
-import pandas as pd
 
 
 def check_integer(name: str, value: object, low: int = 1, high: int = 2**62) -> int:
@@ -48,17 +47,6 @@ def check_choice(name: str, value: object, options: tuple[object, ...]) -> None:
     if value not in options:
         listed = ", ".join(map(repr, options))
         raise ValueError(f"{name} must be one of {listed}, but got {value!r}.")
-
-
-def check_unlabelled(name: str, data: object) -> None:
-    """Raise if `data` has pandas labels, which would be ignored since it is read by position."""
-    if isinstance(data, pd.Series | pd.DataFrame) and any(
-        list(axis) != list(range(len(axis))) for axis in data.axes
-    ):
-        raise ValueError(
-            f"{name} is read by position, so its labels would be ignored. Put it in the order of "
-            "the arms or features, and pass its .to_numpy()."
-        )
 
 
 def integer_field(name: str, default: int | None, low: int = 1, high: int = 2**62) -> Any:

@@ -8,7 +8,7 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy.special import stdtrit
 
-from ppl_bandits.logs.log import Log, check_log
+from ppl_bandits.logs.log import Log, check_log, scored_reward
 from ppl_bandits.numerics.arguments import check_seed
 from ppl_bandits.numerics.precision import in_float64
 from ppl_bandits.offline.per_arm import predicted_rewards, target_chances
@@ -27,7 +27,7 @@ def evaluate(target: Any, log: Log, predictions: Any = None, seed: int = 0) -> p
     ----------
     target
         An `Agent`, as it stands now; or probabilities `[arms]` or `[rows, arms]` in the order of
-        `log.arms`. A Series, dict or DataFrame is matched by name. Probabilities `[arms]` are
+        `log.arms`. A Series, dict or table is matched by name. Probabilities `[arms]` are
         renormalised over each row's eligible arms.
     log
         A log with propensities.
@@ -61,10 +61,10 @@ def evaluate(target: Any, log: Log, predictions: Any = None, seed: int = 0) -> p
     seed = check_seed(seed)
     if log._propensity is None:
         raise ValueError(
-            "The log has no propensities. Pass propensity= to read_log (a column of 1 / arms, if "
+            "The log has no propensities. Pass propensity= to read_log (1 / arms, if "
             "the logging was uniform), or run the agent with propensities=True."
         )
-    chances, reward, arm = target_chances(target, log), log._batch.reward, log._batch.rows.arm
+    reward, chances, arm = scored_reward(log), target_chances(target, log), log._batch.rows.arm
     place = log._offers.places(arm)
 
     def of_logged(table: NDArray[Any]) -> NDArray[Any]:

@@ -14,14 +14,19 @@ from numpy.typing import NDArray
 from ppl_bandits.agent import deciding
 from ppl_bandits.agent.agent import Agent
 from ppl_bandits.agent.core import Core, Request
+from ppl_bandits.agent.from_log import log_inputs, takes_from_log
 from ppl_bandits.agent.roster import Menu
+from ppl_bandits.fitting.data import read_data
 from ppl_bandits.fitting.fit import fit_batch, plan_for
 from ppl_bandits.inference.auto import Auto
 from ppl_bandits.inference.base import Inference
-from ppl_bandits.logs.inputs import decode, encode
-from ppl_bandits.logs.log import Log, Offers, sorted_names
+from ppl_bandits.inputs.arrays import as_array
+from ppl_bandits.inputs.columns import as_columns
+from ppl_bandits.inputs.containers import Table
+from ppl_bandits.inputs.labels import BY_POSITION, aligned, are_positions, labels_of, reordering
+from ppl_bandits.inputs.names import Places, check_distinct
+from ppl_bandits.logs.log import Log, Offers
 from ppl_bandits.modeling.batches import padded
-from ppl_bandits.modeling.data import as_array, read_data
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.signature import parameters
 from ppl_bandits.numerics import random
@@ -36,29 +41,58 @@ _TARGET_DRAWS = 2_000_000  # over all occasions; the noise of a small tally aver
 
 def _by_arm(name: str, given: Any, log: Log, fill: float) -> NDArray[Any]:
     """Return `[rows or 1, arms]`, matching by name where there are names."""
-    given = pd.Series(given) if isinstance(given, Mapping) else given
-    if isinstance(given, pd.Series | pd.DataFrame):
-        table_like: Any = given
-        names = given.axes[-1]
-        known = names.isin(log.arms)
-        if not (isinstance(names, pd.RangeIndex) and len(names) == len(log.arms)) or known.all():
-            stray = ~known & np.atleast_2d(given.to_numpy() != 0).any(0) & (fill == 0)
-            absent = [arm for arm in log.arms if arm not in names and fill != 0]
-            if stray.any() or absent:
-                fault = (
-                    f"lacks the arm {absent[0]!r}"
-                    if absent
-                    else f"plays {names[stray][0]!r}, which the log lacks"
-                )
-                raise ValueError(f"{name} {fault}. The log's arms are {log.arms[:20]}.")
-            given = table_like.reindex(log.arms, axis=given.ndim - 1, fill_value=fill)
-    table = as_array(name, given).astype(float, copy=False)
+    given, names = aligned(**{name: as_columns(name, given)})[name], None
+    if isinstance(given, Mapping):
+        names, given = (
+            list(given),
+            given if any(map(np.iterable, given.values())) else list(given.values()),
+        )
+    elif isinstance(given, pd.Series | pd.DataFrame):
+        labels = given.axes[-1]
+        # The labels 0, 1, 2, ... are positions only if none of them could be meant as an arm.
+        meant = max(Places.of(log.arms).find_written(list(labels)), default=-1) >= 0
+        names = list(labels) if meant or not are_positions(labels) else None
+    table = as_array(name, Table(given) if isinstance(given, dict) else given).astype(float)
+    if table.ndim == 2 and len(table) == len(log) and (rows := labels_of(given)) is not None:
+        table = table[_row_order(name, rows, log)]
+    if names is not None:
+        check_distinct(names, f"The arms of {name}")
+        places = np.array(Places.of(names).find_written(log.arms))
+        stray = np.setdiff1d(np.flatnonzero(np.atleast_2d(table).any(0)), places)
+        if fill == 0 and stray.size:
+            fault = f"plays {names[stray[0]]!r}, which the log lacks"
+        elif fill != 0 and places.min() < 0:
+            fault = f"lacks the arm {log.arms[places.argmin()]!r}"
+        else:
+            fault = ""
+        if fault or not names:
+            raise ValueError(
+                f"{name} {fault or 'is empty'}. The log's arms are {log.arms[:20]}. {BY_POSITION}"
+            )
+        table = np.where(places < 0, fill, table[..., places])
     if table.shape not in ((len(log.arms),), (len(log), len(log.arms))):
         raise ValueError(
             f"{name} must have shape ({len(log.arms)},) or ({len(log)}, {len(log.arms)}), in the "
             f"order of log.arms, but has {table.shape}."
         )
     return np.atleast_2d(table)
+
+
+def _row_order(name: str, rows: pd.Index, log: Log) -> Any:
+    """Match row labels to those of the log's table, or else to its positions."""
+    if log._labels is not None and log._labels.equals(rows):
+        return slice(None)
+    by_label = None if log._labels is None else reordering(rows, log._labels)
+    by_position = reordering(rows, pd.RangeIndex(len(log)))
+    if by_label is not None and are_positions(rows):
+        raise ValueError(
+            f"The rows of {name} are labelled 0, 1, 2, ..., and the log's table had those labels "
+            f"in another order. Give {name} that table's index. {BY_POSITION}"
+        )
+    for order in (by_label, by_position, slice(None) if log._labels is None else None):
+        if order is not None:
+            return order
+    raise ValueError(f"The rows of {name} have other labels than the log's table. {BY_POSITION}")
 
 
 def _by_candidate(table: NDArray[Any], offers: Offers) -> NDArray[Any]:
@@ -102,45 +136,26 @@ def check_features(offers: Offers) -> None:
 
 def _agent_chances(core: Core, log: Log) -> NDArray[Any]:
     roster, offers, categories = core.roster, log._offers, dict(core.categories)
-    # A file cannot tell the name "1" from the number 1.
-    logged = {str(name): name for name in log.arms} | {name: name for name in log.arms}
-    slot_of = {logged.get(name, name): slot for name, slot in roster.slot_of.items()}
-    if strangers := sorted_names(slot_of.keys() - log.arms):
+    slots = roster.slot_of.find_written(log.arms)
+    if strangers := set(roster.slot_of.values()).difference(slots):
         raise ValueError(
-            f"The agent plays {strangers[0]!r}, which the log lacks. Remove that arm from it."
+            f"The agent plays {roster.names[min(strangers)]!r}, which the log lacks. Remove that "
+            "arm from it, or list all the arms in read_log's categories=."
         )
-    slot = np.array([slot_of.get(name, -1) for name in log.arms])[offers.arm]
+    slot = np.array(slots)[offers.arm]
     eligible, slot = offers.eligible & (slot >= 0), np.maximum(slot, 0)
     if (bad := eligible.sum(-1)[offers.pool] == 0).any():
         raise ValueError(
             f"In row {bad.argmax()}, none of the agent's arms was eligible. Leave that row out."
         )
-    takes = parameters(core.policy.model) if isinstance(core.policy, ModelPolicy) else {}
-    known = core.brain and core.brain.example.rows
-
-    def recoded(name: str, inputs: Any) -> Any:
-        """Give the agent the columns that it knows, with text in its own codes."""
-        wanted = getattr(known, name, None)
-        if isinstance(wanted, dict) and isinstance(inputs, dict):
-            inputs = {column: x for column, x in inputs.items() if column in wanted}
-        elif isinstance(wanted, np.ndarray) and isinstance(inputs, dict):
-            columns = [
-                x.astype(float) for x in map(inputs.__getitem__, getattr(log._batch.rows, name))
-            ]
-            inputs = columns[0] if wanted.ndim == 1 and len(columns) == 1 else np.stack(columns, -1)
-        return encode(name, decode(name, inputs, log.categories), categories)
-
-    context = recoded("context", log._batch.rows.context) if "context" in takes else None
-    features = take(roster.features, slot)
-    if "features" in takes and features is None:
-        check_features(offers)
-        features = recoded("features", offers.features)
-    if known and not takes:  # a policy without a model ignores the inputs that it logs
-        context, features = None, None
-        brain = core.brain
+    if core.brain is not None and not isinstance(core.policy, ModelPolicy):
+        brain, context, features = core.brain, None, None  # it ignores the inputs that it logs
     else:
-        brain, context, features = core.fitted_to(slot, context, features, lead=2)
-    assert brain is not None
+        if takes_from_log(core, "features"):
+            check_features(offers)
+        context, features = log_inputs(core, log, offers.features, categories)
+        features = take(roster.features, slot) if features is None else features
+        brain, context, features = core.fitted_to(slot, context, features, categories, lead=2)
     menu, several = Menu(slot, eligible, features), len(slot) > 1
     if context is not None and several:
         menu = take(menu, offers.pool)
@@ -155,12 +170,9 @@ def predicted_rewards(predictions: Any, log: Log, seed: int) -> NDArray[Any]:
     if not callable(predictions):
         return _by_candidate(_by_arm("predictions", predictions, log, np.nan), log._offers)
     takes, offers = parameters(predictions), log._offers
-    data = {name: x for name, x in log._batch.rows._asdict().items() if name in (*takes, "arm")}
     if "features" in takes:
         check_features(offers)
-    model, batch = read_data(
-        predictions, data | {"reward": log._batch.reward, "num_arms": len(log.arms)}
-    )
+    model, batch = read_data(predictions, {"log": log})[:2]
     if model.unscorable:
         raise ValueError(model.unscorable)
     batch = padded(batch)

@@ -14,8 +14,9 @@ import pandas as pd
 from jax import Array
 from numpy.typing import NDArray
 
-from ppl_bandits.logs import clock
-from ppl_bandits.logs.log import Log, check_log
+from ppl_bandits.inputs import times
+from ppl_bandits.inputs.columns import level_counts
+from ppl_bandits.logs.log import Log, check_log, scored_reward
 from ppl_bandits.modeling.signature import parameters
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.arguments import check_integer, check_seed
@@ -32,6 +33,7 @@ from ppl_bandits.policies.learner import ModelPolicy
 from ppl_bandits.rounds import Findings, InferenceWarning, Problem
 from ppl_bandits.simulation.compiling import executable
 from ppl_bandits.simulation.runner import available_cores, next_length
+from ppl_bandits.simulation.simulate import check_runs
 
 _FEW_EVENTS = 100
 
@@ -101,6 +103,7 @@ def replay(
         A non-negative integer.
     """
     named, runs = named_policies(policy), check_integer("runs", runs)
+    check_runs(runs, len(named))
     check_log(log)
     keys = list(random.key_array(random.key_from_seed(check_seed(seed)), runs))
     tape = _tape(log, update_every)
@@ -116,7 +119,7 @@ def replay(
             )
         for message in problems[name]:
             warnings.warn(f"{message} Affected: {name!r}.", InferenceWarning, stacklevel=3)
-    baseline = np.average(tape.rows.reward, weights=tape.keep / log._offers.sizes[_order(log)])
+    baseline = np.average(tape.score, weights=tape.keep / log._offers.sizes[_order(log)])
     return Replay(pd.concat(tables, names=["policy", "run"]), problems, float(baseline))
 
 
@@ -133,7 +136,7 @@ def _tape(log: Log, update_every: Any) -> Tape:
             f"To update every {update_every!r}, the log needs times. Pass time= to read_log."
         )
     else:
-        stretch = (log._time[order] - log._time.min()) // clock.span("update_every", update_every)
+        stretch = (log._time[order] - log._time.min()) // times.span("update_every", update_every)
         inner = np.unique(stretch, return_index=True)[1]
         if len(inner) == 1 and not log._dated:
             raise ValueError(
@@ -147,7 +150,16 @@ def _tape(log: Log, update_every: Any) -> Tape:
     expected = longest * chance.mean()
     at_once = min(longest, 1 << int(expected + 6 * np.sqrt(expected) + 4).bit_length())
     pools = offers.arm, offers.features, offers.eligible
-    return Tape(take(log._batch, order), pool, pools, keep, edges, longest, at_once)
+    return Tape(
+        take(log._batch, order),
+        scored_reward(log)[order],
+        pool,
+        pools,
+        keep,
+        edges,
+        longest,
+        at_once,
+    )
 
 
 def _prepare(policy: Policy, log: Log, tape: Tape, matches: int) -> tuple[Policy, Task, Tape]:
@@ -156,7 +168,10 @@ def _prepare(policy: Policy, log: Log, tape: Tape, matches: int) -> tuple[Policy
     elif log._offers.features is None:
         rows = tape.rows._replace(rows=tape.rows.rows._replace(features=None))
         tape = dataclasses.replace(tape, rows=rows)
-    task = Task(tape.rows, len(log.arms), 2 ** (len(log) - 1).bit_length(), matches, "the log")
+    if isinstance(tape.rows.reward, dict) and not isinstance(policy, ModelPolicy):
+        tape = dataclasses.replace(tape, rows=tape.rows._replace(reward=tape.score))
+    capacity, levels = 2 ** (len(log) - 1).bit_length(), level_counts(log.categories)
+    task = Task(tape.rows, len(log.arms), capacity, matches, "the log", levels)
     prepared = policy.prepare(task)
     return prepared, dataclasses.replace(task, examples=take(tape.rows, slice(1))), tape
 

@@ -17,6 +17,8 @@ class Tape(eqx.Module):
     """A log in time order, cut into the stretches between two updates."""
 
     rows: Batch
+    score: Any
+    """The number that each row earns."""
     pool: Any
     pools: tuple[Any, Any, Any]
     """The arms, features and eligibility of each pool's candidates."""
@@ -89,7 +91,7 @@ def advance(
             )
             bits = findings.bits({BLIND: choice.blind}) | findings.bits(policy.objections(offer))
             matches = matches.at[now.events - before.events].set(row)
-            sums = now.sums + hit * jnp.stack([logged.reward, logged.reward**2])
+            sums = now.sums + hit * jnp.stack([tape.score[row], tape.score[row] ** 2])
             return now._replace(
                 events=now.events + hit, sums=sums, findings=now.findings | bits
             ), matches

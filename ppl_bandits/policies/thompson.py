@@ -95,7 +95,7 @@ class Thompson(ModelPolicy):
         draws = max(task.update_every, SUMMARY_DRAWS // 4 if needs_mean else 1)
         substitute: Substitute | None = BernoulliTrial() if self.bernoulli_trial else None
         if self.predictor is not None:
-            substitute = Forecast(self.predictor)
+            substitute = Forecast(self.predictor._for_levels(task._level_counts))
         rule = _Draw(scale, self.optimistic)
         return self._learner(task, rule, draws, self.floor, self.discount, substitute)
 

@@ -9,9 +9,10 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from ppl_bandits.modeling.data import as_array
+from ppl_bandits.inputs.arrays import as_array
+from ppl_bandits.inputs.labels import check_unlabelled
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.arguments import check_integer, check_number, check_unlabelled
+from ppl_bandits.numerics.arguments import check_integer, check_number
 
 
 class ConvexSet(eqx.Module):

@@ -22,6 +22,15 @@ from ppl_bandits.simulation.sweep import Sweep
 _MAX_RUNS = 10**6  # over all policies; each keeps 4 kB
 
 
+def check_runs(runs: int, policies: int) -> None:
+    """Refuse more runs than one result can hold."""
+    if runs * policies > _MAX_RUNS:
+        raise ValueError(
+            f"{runs:,} runs of {policies} policies are past the limit of {_MAX_RUNS:,} in one "
+            "result. Split them over several calls, with different seeds."
+        )
+
+
 @in_float64
 def simulate(
     env: Environment,
@@ -98,11 +107,7 @@ def simulate(
     """
     named = named_policies(policies)
     horizon, runs = check_integer("horizon", horizon), check_integer("runs", runs)
-    if runs * len(named) > _MAX_RUNS:
-        raise ValueError(
-            f"{runs:,} runs of {len(named)} policies are past the limit of {_MAX_RUNS:,} in one "
-            "result. Split them over several calls, with different seeds."
-        )
+    check_runs(runs, len(named))
     check_executor(executor)
     if workers is None:
         workers = 1 if executor else available_cores()

@@ -62,7 +62,8 @@ class Sweep:
         check_world(arena)
         rows = horizon * len(arena.respond.graph.result[1].weight)
         # A capacity rounded up to a power of two lets nearby horizons share compiled code.
-        task = Task(arena.examples(), arena.num_arms, 2 ** (rows - 1).bit_length(), every)
+        capacity, levels = 2 ** (rows - 1).bit_length(), self.env._level_counts()
+        task = Task(arena.examples(), arena.num_arms, capacity, every, _level_counts=levels)
         steps = recorded_steps(horizon, every)
         recorded = np.pad(steps, (0, RECORDS - len(steps)), constant_values=horizon + 1)
         matches = []

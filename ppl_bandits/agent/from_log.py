@@ -1,0 +1,68 @@
+"""Puts a log's inputs in the columns and the codes that an agent knows."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ppl_bandits.agent.core import Core
+from ppl_bandits.inputs.arrays import side_by_side
+from ppl_bandits.inputs.columns import Categories, Levels, decode, encode
+from ppl_bandits.logs.log import Log
+from ppl_bandits.modeling.signature import parameters
+from ppl_bandits.policies.learner import ModelPolicy
+
+
+def takes_from_log(core: Core, name: str) -> bool:
+    """Tell whether the agent needs a log's "context" or "features"."""
+    if name == "features" and core.roster.features is not None:
+        return False
+    if core.brain is not None:
+        return getattr(core.brain.example.rows, name) is not None
+    return isinstance(core.policy, ModelPolicy) and name in parameters(core.policy.model)
+
+
+def log_inputs(core: Core, log: Log, features: Any, categories: Categories) -> tuple[Any, Any]:
+    """Return the log's context, and `features` from it, as far as the agent needs them.
+
+    Levels that the agent has not met are added to `categories`.
+    """
+    context, features = (
+        _recoded(core, log, name, inputs, categories) if takes_from_log(core, name) else None
+        for name, inputs in (("context", log._batch.rows.context), ("features", features))
+    )
+    return context, features
+
+
+def _recoded(core: Core, log: Log, name: str, inputs: Any, categories: Categories) -> Any:
+    wanted = core.brain and getattr(core.brain.example.rows, name)
+    values = decode(name, inputs, log.categories)
+    if not isinstance(values, dict):
+        return None if values is None else _column(log, name, name, values, categories)
+    if isinstance(wanted, np.ndarray):  # the agent took the columns as one array
+        columns = [values[column] for column in getattr(log._batch.rows, name)]
+        if len(columns) == 1 and wanted.ndim == 1:
+            return _column(log, name, name, columns[0], categories)
+        if name not in categories:
+            columns = [encode(name, column, categories) for column in columns]
+            return np.moveaxis(side_by_side(name, columns), 1, -1)
+        return _column(log, name, name, np.stack(columns, -1), categories)
+    return {
+        column: _column(log, name, column, x, categories)
+        for column, x in values.items()
+        if wanted is None or column in wanted
+    }
+
+
+def _column(log: Log, name: str, column: Any, values: Any, categories: Categories) -> Any:
+    if column not in categories and column in log.categories:
+        categories[column] = Levels.of(column, log.categories[column])
+    if column in categories:
+        codes, met = pd.factorize(values.ravel())
+        levels, written = categories[column], met.tolist()
+        places = levels.codes.find_written(written)
+        names = [
+            x if place < 0 else levels[place] for x, place in zip(written, places, strict=True)
+        ]
+        values = np.array(names, object)[codes].reshape(values.shape)
+    return encode(name, {column: values}, categories)[column]

@@ -1,0 +1,70 @@
+"""The keys under which an agent is saved, frozen since format 1.
+
+They are written out here so that renaming a class or a field changes no file. Each tuple names
+the fields of a class in order. To add, drop or move a field, raise the format's version, and
+migrate the older ones in `migrations`.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from ppl_bandits.inference.conjugate import regression
+from ppl_bandits.inference.gaussian import BlockGaussian, FactorGaussian
+from ppl_bandits.inference.history import History
+from ppl_bandits.inference.laplace import dense, sparse
+from ppl_bandits.inference.nuts import chain
+from ppl_bandits.inference.nuts import engine as nuts
+from ppl_bandits.inference.smc import engine as smc
+from ppl_bandits.inference.svi import autoguide, gaussian
+from ppl_bandits.policies.learner import Belief
+from ppl_bandits.policies.model_free import Tally
+from ppl_bandits.rounds import Batch, Rows
+
+SETTINGS = tuple(
+    "seed draws refit_every window default_reward keep_log max_pending max_remembered".split()
+)
+COUNTERS = ("decisions", "updates", "on_time", "late", "now", "dated")
+RECORD = ("step", "position", "size", "arm", "propensity", "time", "offer", "status", "reward")
+"""The fields of a decision's record, which "input0", "input1" and so on follow."""
+HISTORY_WEIGHT = "history.chunks.weight"
+
+STATES: dict[type, tuple[str, ...]] = {
+    Belief: ("posterior", "failed", "updated_at", "key", "history", "substitute"),
+    Tally: ("total", "plays", "born", "now", "key"),
+    History: ("chunks", "used"),
+    Batch: ("rows", "reward", "weight"),
+    Rows: ("arm", "context", "features"),
+    BlockGaussian: ("mean", "root"),
+    FactorGaussian: ("mean", "sd", "factor"),
+    regression.State: ("gaussian", "observations", "squared_error", "memory"),
+    dense.State: ("gaussian", "history", "informed", "doubt"),
+    sparse.State: ("gaussian",),
+    gaussian.State: ("gaussian", "noise", "history"),
+    autoguide.State: ("params", "history"),
+    nuts.State: ("chains", "pool", "stats", "history", "until_tuning", "recent", "stickiness"),
+    chain.Chain: ("position", "root", "step_size"),
+    chain.Stats: tuple("diverging acceptance_rate n_steps tree_depth energy lp step_size".split()),
+    smc.State: ("pool", "log_weight", "cumulative", "past", "step_size", "history", "fresh"),
+}
+
+
+def record_keys(fields: int) -> list[str]:
+    """Return the keys of a decision's record with so many fields."""
+    return [*RECORD, *(f"input{number}" for number in range(fields - len(RECORD)))]
+
+
+def state_keys(state: Any) -> list[str]:
+    """Return the key of each array of a state, in order. A user's own parts name themselves."""
+    return [".".join(path) for path in _paths(state)]
+
+
+def _paths(node: Any) -> Iterator[tuple[str, ...]]:
+    parts = jax.tree.leaves_with_path(node, is_leaf=lambda part: part is not node)
+    if len(parts) == 1 and parts[0][1] is node:
+        yield ()
+        return
+    own = [jax.tree_util.keystr(path, simple=True) for path, _ in parts]
+    for key, (_, part) in zip(STATES.get(type(node), own), parts, strict=True):
+        yield from ((key, *path) for path in _paths(part))

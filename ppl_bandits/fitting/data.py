@@ -1,0 +1,184 @@
+"""Reads a model together with the keyword data of `fit` and its relatives."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from ppl_bandits.inputs.arrays import as_array
+from ppl_bandits.inputs.columns import (
+    Categories,
+    check_categories,
+    count_rows,
+    encode,
+    level_counts,
+    one_row,
+    read_arms,
+)
+from ppl_bandits.inputs.containers import Table, listed, unwrapped
+from ppl_bandits.inputs.labels import aligned, check_not_by_arm
+from ppl_bandits.inputs.names import Places, check_num_arms
+from ppl_bandits.logs.log import Log, check_log
+from ppl_bandits.modeling.batches import check_batch
+from ppl_bandits.modeling.model import Model
+from ppl_bandits.modeling.reading import read_model
+from ppl_bandits.modeling.signature import ARGUMENTS, parameters
+from ppl_bandits.numerics.batching import take
+from ppl_bandits.rounds import Batch, Rows
+
+_ANY_MODEL = ("arm", "num_arms", "arms", "categories", "log")
+
+
+class Data(NamedTuple):
+    """A model with its rows. The batch has at least one row, maybe padding."""
+
+    model: Model
+    batch: Batch
+    arms: list[Any] | None
+    """The arms' names, if the call gave them."""
+    categories: Categories
+
+
+class _Encoded(NamedTuple):
+    arrays: dict[str, Any]
+    arms: list[Any] | None
+    categories: Categories
+
+
+def read_data(
+    function: Any, data: dict[str, Any], *, complete: bool = True, shapes_only: bool = False
+) -> Data:
+    """Read and check a model and its data.
+
+    Unless `complete`, the arms and the rewards may be missing. With `shapes_only`, the inputs may
+    also be those of a single decision.
+    """
+    named = parameters(function)
+    data = {name: value for name, value in data.items() if value is not None}
+    for name in data.keys() - {*named, *_ANY_MODEL}:
+        own = name in ARGUMENTS
+        fix = "Add it to the model" if own else "Bind other values with functools.partial"
+        raise ValueError(
+            f"The model's data is {', '.join(named)}, but got {name!r}. {fix}, or leave it out."
+        )
+    decision = shapes_only and data.keys().isdisjoint({"arm", "reward"})
+    given, arms, categories = (
+        _from_log(data, named) if "log" in data else _from_keywords(data, named, decision)
+    )
+    num_arms = _num_arms(data.get("num_arms"), arms, named)
+    present = given | {"num_arms": num_arms}
+    for name in ("arm", "reward", "num_arms") if complete else ("num_arms",):
+        if name in named and present[name] is None:
+            raise ValueError(f"The model needs {name!r}, which the call lacks. Pass {name}=...")
+    count = count_rows(**dict(sorted(given.items())))
+    given["arm"] = np.zeros(count, int) if given["arm"] is None else _arms(given["arm"], num_arms)
+    if count == 0:  # NumPyro cannot run a plate over no rows
+        # An empty list has no type, and whole numbers can serve as indices too.
+        given = jax.tree.map(lambda x: np.ones((1, *x.shape[1:]), int), given)
+        given["arm"] = np.zeros(1, np.int64)
+    reward = given.pop("reward")
+    for leaf in jax.tree.leaves(reward):
+        if leaf.shape[1:] == (1,):
+            raise ValueError(
+                f"reward is a column of shape {leaf.shape}, which would broadcast against the "
+                "rows. Pass shape [rows], for example with reward.ravel()."
+            )
+    rows = Rows(**given)
+    model = read_model(function, rows, reward, num_arms, "the call", level_counts(categories))
+    batch = Batch(rows, reward, np.full(len(rows.arm), float(count > 0)))
+    if reward is not None:
+        check_batch(model, batch, "")
+    return Data(model, batch, arms, categories)
+
+
+def _from_log(data: dict[str, Any], named: Mapping[str, Any]) -> _Encoded:
+    log: Log = data["log"]
+    check_log(log)
+    if others := sorted(data.keys() - {"log", "num_arms"}):
+        raise ValueError(f"log takes the place of all the data, so leave {others[0]} out.")
+    rows, reward, _ = log._batch
+    arrays = {n: x if n in (*named, "arm") else None for n, x in rows._asdict().items()}
+    return _Encoded(arrays | {"reward": reward}, log.arms, check_categories(log.categories))
+
+
+def _from_keywords(data: dict[str, Any], named: Mapping[str, Any], decision: bool) -> _Encoded:
+    categories = check_categories(data.get("categories"))
+    arms, fixed = read_arms(data["arms"], categories) if "arms" in data else (None, None)
+    if fixed is not None and "features" in data:
+        raise ValueError("The arms have fixed features, from `arms`. Leave features out.")
+    given = {name: data.get(name) for name in ("arm", "reward", "context", "features")}
+    if decision:
+        given = {name: unwrapped(name, x) for name, x in given.items()}
+        if _is_one_occasion(given["context"], arms is not None):
+            given["context"] = one_row("context", given["context"])
+    else:
+        given = aligned(**given)
+    arm, reward = given.pop("arm"), given.pop("reward")
+    if isinstance(reward, Table | pd.DataFrame) and len(list(reward)) == 1:
+        raise ValueError("reward is a table of one column. Pass the column itself, or a dict.")
+    arrays = {name: encode(name, x, categories) for name, x in given.items()}
+    arrays["reward"] = encode("reward", reward, None)
+    arrays["arm"] = None if arm is None else _arm_numbers(arm, arms)
+    if arm is not None:
+        check_not_by_arm(arm, given | {"reward": reward})
+    if fixed is not None and "features" in named:
+        arrays["features"] = fixed if arm is None else take(fixed, arrays["arm"])
+    if decision:  # one context goes with several candidates
+        count = max(map(len, jax.tree.leaves(arrays)), default=0)
+        arrays = jax.tree.map(lambda x: np.resize(x, (count, *x.shape[1:])), arrays)
+    return _Encoded(arrays, arms, categories)
+
+
+def _is_one_occasion(context: Any, like_an_agent: bool) -> bool:
+    """Tell a single context from rows of them. A vector is one only beside an agent's `arms`."""
+    if isinstance(context, Table | pd.DataFrame | None):
+        return False
+    if isinstance(context, Mapping):
+        return not all(map(pd.api.types.is_list_like, context.values()))
+    if not pd.api.types.is_list_like(context):
+        return True
+    if isinstance(context, pd.Series) and any(isinstance(x, str) for x in context.index):
+        return True
+    return like_an_agent and not any(map(pd.api.types.is_list_like, context))
+
+
+def _num_arms(given: Any, arms: list[Any] | None, named: Mapping[str, Any]) -> int | None:
+    if given is None and arms is not None:
+        return len(arms)
+    if given is None and "num_arms" in named:
+        given = named["num_arms"].default
+    return None if given is None or given is inspect.Parameter.empty else check_num_arms(given)
+
+
+def _arm_numbers(arm: Any, arms: list[Any] | None) -> NDArray[Any]:
+    if arms is not None:
+        names = listed("arm", arm, None)
+        places = Places.of(arms).find(names)
+        if -1 in places:
+            raise ValueError(
+                f"The arm {names[places.index(-1)]!r} is unknown. The arms are {arms[:20]}."
+            )
+        return np.array(places, np.int64)
+    if isinstance(getattr(arm, "dtype", None), pd.CategoricalDtype):
+        numbers: NDArray[Any] = encode("arm", arm, {})
+        return numbers
+    if pd.api.types.is_list_like(arm) and isinstance(next(iter(arm), None), str):
+        raise ValueError("arm must hold numbers, but holds text. List the names in arms=[...].")
+    return as_array("arm", arm)
+
+
+def _arms(array: NDArray[Any], num_arms: int | None) -> NDArray[np.int64]:
+    if array.ndim != 1:
+        raise ValueError(f"arm must have shape [rows], but has {array.shape}. Flatten it.")
+    bad = (array < 0) | (array % 1 != 0) | (array >= (np.inf if num_arms is None else num_arms))
+    if bad.any():
+        top = "" if num_arms is None else f" to {num_arms - 1}, as num_arms is {num_arms}"
+        raise ValueError(
+            f"arm must be a whole number from 0{top}, but row {bad.argmax()} holds "
+            f"{array[bad.argmax()]}, which is out of range. Number the arms from 0."
+        )
+    return array.astype(np.int64)

@@ -1,0 +1,241 @@
+"""Reads a column's cells as numbers, labels or times, and names the first that is bad."""
+
+import decimal as decimals
+import re
+from collections.abc import Iterable
+from typing import Any, NoReturn
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from ppl_bandits.inputs.arrays import as_array
+from ppl_bandits.inputs.names import Places, normal_form, plain_name
+from ppl_bandits.inputs.times import TimeError, is_date, read_dates
+
+_TRUTH = {"true": "1", "yes": "1", "false": "0", "no": "0"}
+_MISSING = ("", "nan", "na", "n/a", "#n/a", "null", "none")
+_GROUPING = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3}(?!\d))")
+_EITHER = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 and 1.234 can be read both ways
+_NUMBER = {
+    mark: re.compile(rf"[+-]?([1-9]\d{{0,2}}(\{group}\d{{3}})+|\d*)(\{mark}\d*)?(e[+-]?\d+)?")
+    for mark, group in (".,", ",.")
+}
+_WHOLE = re.compile(r"([+-]?\d{1,300})(\.0*)?")
+_ZERO_PADDED = re.compile(r"[+-]?0\d+")
+_WITH_UNIT = re.compile(
+    r"[-+]?(([$€£¥]|usd|eur|gbp) ?[\d.,]+|[\d.,]+( ?[$€£¥]| [^\d ]+| ?[ckm][gms]))"
+)
+_NO_VALUE = re.compile(r"nan|null|#(n/a|.*[!?])")
+
+
+def refuse(column: pd.Series, bad: Any, fault: str) -> NoReturn:
+    """Raise about the first row of `column` that is `bad`."""
+    place = int(np.argmax(bad))
+    cell = column.iloc[place : place + 1].tolist()[0]
+    raise ValueError(f"Column {column.name!r}, row {column.index[place]}, holds {cell!r}: {fault}")
+
+
+def distinct(column: pd.Series) -> tuple[NDArray[Any], list[Any]]:
+    """Return each row's code and the distinct cells, so that each is read only once."""
+    try:
+        codes, cells = pd.factorize(column, use_na_sentinel=False)
+    except TypeError:
+        refuse(column, column.map(pd.api.types.is_list_like), "give each value its own column.")
+    return codes, cells.tolist()
+
+
+def _tidy(cell: Any) -> str:
+    text = _GROUPING.sub("", str(cell).strip().lower().replace("\u2212", "-"))
+    return _TRUTH.get(text, text)
+
+
+def _number(cell: Any, decimal: str) -> int | float:
+    """Return a cell's number, as an int if it is written as a whole one; else NaN."""
+    if isinstance(cell, int | float):
+        return cell
+    if isinstance(cell, decimals.Decimal):
+        cell, decimal = format(cell, "f"), "."
+    text = _tidy(cell)
+    digits = text.removesuffix("%").rstrip()
+    if not _NUMBER[decimal].fullmatch(digits) or not any(
+        map(str.isdigit, digits.partition("e")[0])
+    ):
+        return np.nan
+    plain = digits.replace("," if decimal == "." else ".", "").replace(",", ".")
+    if digits == text and (whole := _WHOLE.fullmatch(plain)):
+        return int(whole[1])
+    return float(plain) / (100 if digits != text else 1)
+
+
+def _typed(column: pd.Series) -> bool:
+    return pd.api.types.is_numeric_dtype(column.dtype)
+
+
+def decimal_mark(columns: Iterable[pd.Series], separator: str | None) -> str:
+    """Tell from the numbers in `columns` which decimal mark they use, or refuse to guess."""
+    unsure = None
+    for column in columns:
+        codes, cells = ((), []) if _typed(column) else distinct(column)
+        for code, cell in enumerate(cells):
+            text = _tidy(cell).removesuffix("%").rstrip() if isinstance(cell, str) else ""
+            marks = [mark for mark in ".," if _NUMBER[mark].fullmatch(text)]
+            if len(marks) == 1:
+                return marks[0]
+            # A point is the decimal mark by default, except in a file split by semicolons.
+            if unsure is None and _EITHER.fullmatch(text) and ("," in text or separator == ";"):
+                unsure = column, np.equal(codes, code)
+    if unsure:
+        refuse(*unsure, "that can be read in two ways. Pass decimal='.' or decimal=','.")
+    return "."
+
+
+def _read_numbers(column: pd.Series, decimal: str) -> NDArray[Any]:
+    """Return finite numbers, of which whole ones are exact."""
+    if _typed(column):
+        values = np.asarray(column)
+        finite = np.isfinite(column.to_numpy(float, na_value=np.nan))
+    else:
+        codes, cells = distinct(column)
+        read = np.array([_number(cell, decimal) for cell in cells], object)
+        values, finite = read[codes], np.isfinite(read.astype(float))[codes]
+    if not finite.all():
+        refuse(
+            column,
+            ~finite,
+            f"it must be a number, with the decimal mark {decimal!r}. Correct it or drop the row.",
+        )
+    return values
+
+
+def numbers(column: pd.Series, decimal: str) -> NDArray[Any]:
+    """Return finite numbers, as integers if all are whole; true and yes are 1."""
+    values = as_array(f"Column {column.name!r}", _read_numbers(column, decimal))
+    # Whole numbers become integers, so that a model can index by them.
+    whole = values.dtype != float or ((values % 1 == 0).all() and np.abs(values).max() < 2**53)
+    return values.astype(np.int64) if whole else values
+
+
+def are_identifiers(column: pd.Series, decimal: str) -> bool:
+    """Tell whether whole numbers must be names: too long for an integer, or like 007 beside 7."""
+    if _typed(column) and column.dtype.kind != "u":
+        return False
+    cells = distinct(column)[1]
+    read = [_number(cell, decimal) for cell in cells]
+    if not all(isinstance(number, int) for number in read):
+        return False
+    padded = {_tidy(cell) for cell in cells if _ZERO_PADDED.fullmatch(_tidy(cell))}
+    plain = {x for x, cell in zip(read, cells, strict=True) if _tidy(cell) not in padded}
+    merged = len(plain.union(map(int, padded))) < len(plain) + len(padded)
+    return merged or max(map(abs, read)) >= 2**63
+
+
+def is_numeric(column: pd.Series) -> bool:
+    """Tell whether most of a column's first cells are numbers, so that any others are faults."""
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        return column.dtype.categories.dtype.kind in "biuf"
+    cells = [cell for cell in column.iloc[:1000].tolist() if _tidy(cell) not in _MISSING]
+    numeric = [x for x in cells if any(_number(x, mark) == _number(x, mark) for mark in ".,")]
+    mostly = len(numeric) >= len(cells) / 2 or len(set(numeric)) > len({*map(str, cells)}) / 2
+    return _typed(column) or mostly
+
+
+def check_can_be_levels(column: pd.Series) -> None:
+    """Refuse amounts such as $9.99 or 5 kg, and times, which would each become a level."""
+    codes, cells = distinct(column)
+    first = cells[:1000]
+    for fault, marks in {
+        "a number with a unit. Remove the units": [_WITH_UNIT.fullmatch(_tidy(x)) for x in first],
+        "a time. Pass it as time=, derive a number from it such as the hour": map(is_date, first),
+    }.items():
+        found = [code for code, mark in enumerate(marks) if mark]
+        if len(found) > len(first) / 2:
+            refuse(
+                column,
+                codes == found[0],
+                f"it looks like {fault}, or list the levels in "
+                f"categories={{{column.name!r}: [...]}}.",
+            )
+
+
+def names(cells: list[Any], decimal: str | None) -> list[Any]:
+    """Return cells as names, with text trimmed.
+
+    In a file of text, which has a `decimal` mark, they are numbers if all plainly are.
+    """
+    trimmed = [normal_form(cell.strip()) if isinstance(cell, str) else cell for cell in cells]
+    plain = re.compile(rf"(0|-?[1-9]\d{{0,300}}|-0(?!$))(\{decimal or '.'}\d+)?")
+    if decimal and all(isinstance(cell, str) and plain.fullmatch(cell) for cell in trimmed):
+        read = [_number(cell, decimal) for cell in trimmed]
+        fractions = {t: x for t, x in zip(trimmed, read, strict=True) if isinstance(x, float)}
+        # Versions such as 1.1 and 1.10 are different names.
+        trimmed = read if len(set(fractions.values())) == len(fractions) else trimmed
+    return [
+        int(x) if isinstance(x, float) and x.is_integer() else plain_name(x, "A label")
+        for x in trimmed
+    ]
+
+
+def labels(
+    column: pd.Series, decimal: str | None, levels: list[Any] | None
+) -> tuple[NDArray[Any], list[Any]]:
+    """Return each row's code and its label. Declared `levels` match in any letter case."""
+    codes, cells = distinct(column)
+    declared = Places.of(levels or ())
+    exact = declared.find(cells)
+    blank = np.array([pd.isna(cell) or not str(cell).strip() for cell in cells], bool)
+    if (blank := blank & np.less(exact, 0)).any():
+        refuse(column, blank[codes], "it must not be empty. Fill it in or drop the row.")
+    found = names(cells, decimal)
+    spelling: dict[Any, Any] = {_folded(level): level for level in levels or ()}
+    for code, (label, place) in enumerate(zip(found, declared.find(found), strict=True)):
+        folded = _folded(label)
+        if levels is not None and max(exact[code], place) >= 0:
+            found[code] = levels[exact[code] if exact[code] >= 0 else place]
+            continue
+        if levels is None and _NO_VALUE.fullmatch(folded):
+            fault = "it looks like a missing value. Fill it in, or list the true names"
+        elif levels is None and spelling.setdefault(folded, label) != label:
+            fault = f"it differs from {spelling[folded]!r} only in spelling. List the true names"
+        elif folded not in spelling:
+            fault = "it is not among the declared levels. Correct it, or add it"
+        else:
+            found[code] = spelling[folded]
+            continue
+        refuse(column, codes == code, f"{fault} in categories={{{column.name!r}: [...]}}.")
+    return codes, found
+
+
+def _folded(name: Any) -> str:
+    return str(normal_form(name)).casefold()
+
+
+def survive_as_text(arms: list[Any]) -> bool:
+    """Tell whether `labels` reads any selection of these names back from a file as they are."""
+    folded = set(map(_folded, arms))
+    return (
+        len({isinstance(name, str) for name in arms}) == 1
+        and len(folded) == len(arms)
+        and not any(text in ("", "total") or _NO_VALUE.fullmatch(text) for text in folded)
+        and all(names([str(name)], ".") == [name] for name in arms)
+    )
+
+
+def times(column: pd.Series, decimal: str, dayfirst: bool | None) -> tuple[NDArray[Any], bool]:
+    """Return times as numbers, and whether they were dates; those become seconds, in UTC."""
+    column = column.infer_objects()
+    dated = column.dtype.kind == "M"
+    if dated:
+        if column.isna().any():
+            refuse(column, column.isna(), "it must be a time. Fill it in or drop the row.")
+        column = pd.to_datetime(column, utc=True) - pd.Timestamp(0, tz="UTC")
+    if column.dtype.kind == "m":
+        column = column.dt.total_seconds()
+    if is_numeric(column):
+        return _read_numbers(column, decimal).astype(float), dated
+    codes, cells = distinct(column)
+    try:
+        remedy = "Pass dayfirst=True or False, or write it as 2024-03-31."
+        return np.array(read_dates(cells, dayfirst, remedy))[codes], True
+    except TimeError as error:
+        refuse(column, codes == error.place, str(error))

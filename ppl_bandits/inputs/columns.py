@@ -1,0 +1,231 @@
+"""Turns contexts, features and rewards, as users hold them, into the arrays that a model takes."""
+
+import functools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from scipy import sparse
+
+from ppl_bandits.inputs.arrays import as_array, as_floats
+from ppl_bandits.inputs.containers import Table, repeated_columns, unwrapped
+from ppl_bandits.inputs.labels import in_numbered_order, reordering, unequal_lengths
+from ppl_bandits.inputs.names import Places, plain_name, plain_names
+
+
+class Levels(list[Any]):
+    """The levels of a column, in the order of their codes. `ordered` ones are a ranking."""
+
+    def __init__(self, levels: Iterable[Any] = (), ordered: bool = False) -> None:
+        super().__init__(levels)
+        self.ordered = ordered
+
+    @classmethod
+    def of(cls, column: Any, levels: Any) -> "Levels":
+        """Check a list of levels, or those of a pandas categorical type."""
+        names = levels.categories if isinstance(levels, pd.CategoricalDtype) else levels
+        ordered = bool(getattr(levels, "ordered", False))
+        return cls(plain_names(names, f"the levels of {column!r}"), ordered)
+
+    @functools.cached_property
+    def codes(self) -> Places:
+        """The code of each level."""
+        return Places.of(self)
+
+
+Categories = dict[Any, Levels]
+
+
+def check_categories(categories: Any) -> Categories:
+    """Return a copy of a user's declared levels."""
+    if not isinstance(categories, Mapping | None):
+        raise ValueError(f"categories must map columns to their levels, but got {categories!r}.")
+    return {column: Levels.of(column, levels) for column, levels in (categories or {}).items()}
+
+
+def level_counts(categories: Categories) -> tuple[tuple[Any, int], ...]:
+    """Return each unordered column with the number of its levels."""
+    return tuple((name, len(levels)) for name, levels in categories.items() if not levels.ordered)
+
+
+def encode(name: str, data: Any, categories: Categories | None) -> Any:
+    """Return an array `[rows, ...]` or a dict of them, with text as codes.
+
+    The levels of a categorical column that is met for the first time are added to `categories`.
+    Without `categories`, as for rewards, nothing can declare levels.
+    """
+    data = as_columns(name, data)
+    if not isinstance(data, Mapping | pd.DataFrame):
+        return None if data is None else _column(name, name, data, categories)
+    return {
+        plain_name(key, "A column's name"): _column(f"{name}[{key!r}]", key, column, categories)
+        for key, column in data.items()
+    }
+
+
+def as_columns(name: str, data: Any) -> Any:
+    """Unwrap `data`, and turn a list of rows that name their columns into a table."""
+    data = unwrapped(name, data)
+    if isinstance(data, pd.DataFrame) and not data.columns.is_unique:
+        raise repeated_columns(name)
+    records = isinstance(data, list | tuple) or getattr(data, "dtype", None) == np.dtype(object)
+    if not (records and np.iterable(data) and isinstance(next(iter(data), 0), Mapping | pd.Series)):
+        return data
+    rows = [_named(name, row) for row in data]
+    if not isinstance(rows[0], Mapping):
+        return rows
+    for number, row in enumerate(rows):
+        if not isinstance(row, Mapping) or row.keys() != rows[0].keys():
+            raise ValueError(
+                f"Row {number} of {name} does not have the columns of the first, {list(rows[0])}. "
+                "Give every row the same ones."
+            )
+    return Table({key: [row[key] for row in rows] for key in rows[0]})
+
+
+def _named(name: str, row: Any) -> Any:
+    """Return a Series as a dict, or as a vector if its labels are that vector's positions."""
+    if not isinstance(row, pd.Series):
+        return row
+    if not row.index.is_unique:
+        raise repeated_columns(name)
+    vector = reordering(row.index, pd.RangeIndex(len(row))) is not None
+    return in_numbered_order(name, row).to_numpy() if vector else row.to_dict()
+
+
+def _column(label: str, key: Any, column: Any, categories: Categories | None) -> NDArray[Any]:
+    known, dtype = {} if categories is None else categories, getattr(column, "dtype", None)
+    textual = isinstance(dtype, pd.CategoricalDtype) and dtype.categories.dtype.kind not in "biuf"
+    if key not in known and textual:
+        known[key] = Levels.of(key, dtype)
+    if key not in known:
+        try:
+            return as_array(label, column)
+        except ValueError as error:
+            if categories is not None and _holds_text(column):
+                raise ValueError(
+                    f"{label} must hold numbers, but holds text. Make it a categorical column, or "
+                    f"declare its levels with categories={{{key!r}: [...]}}."
+                ) from error
+            raise
+    values, codes = np.asarray(column, object), known[key].codes
+    if not values.ndim:
+        raise ValueError(f"{label} must have one entry for each row, but got {column!r}.")
+    found = np.array(codes.find(values.flat), np.int64)
+    if found.size and found.min() < 0:
+        cell = values.flat[found.argmin()]
+        missing = pd.isna(cell) is True
+        raise ValueError(
+            f"{label} holds {'NaN' if missing else repr(cell)}, which is not among its declared "
+            f"categories {known[key][:20]}. Map it to one of them."
+        )
+    return found.reshape(values.shape)
+
+
+def _holds_text(column: Any) -> bool:
+    return np.iterable(column) and any(isinstance(x, str) or _holds_text(x) for x in column)
+
+
+def decode(name: str, arrays: Any, categories: Categories) -> Any:
+    """Undo `encode`."""
+
+    def labels(key: Any, codes: NDArray[Any]) -> NDArray[Any]:
+        return np.array(categories[key], object)[codes.astype(int)] if key in categories else codes
+
+    if isinstance(arrays, dict):
+        return {key: labels(key, column) for key, column in arrays.items()}
+    return None if arrays is None else labels(name, arrays)
+
+
+def one_row(name: str, data: Any, example: Any = None) -> Any:
+    """Give the inputs of a single occasion a first axis of one row, to match any `example`."""
+    matrix_row = sparse.issparse(data) and getattr(data, "ndim", 0) == 2
+    data = unwrapped(name, data)
+    if matrix_row or isinstance(data, Table | pd.DataFrame):
+        count = len(next(iter(data.values()), ()) if isinstance(data, Table) else data)
+        if count != 1:
+            raise ValueError(f"{name} must be one row here, but has {count}.")
+        return data
+    if isinstance(data, pd.Series):
+        data = _named(name, data)
+        if isinstance(example, dict) and not isinstance(data, dict):
+            data = dict(enumerate(data))
+    if isinstance(data, Mapping):
+        return {key: [value] for key, value in data.items()}
+    return None if data is None else [data]
+
+
+def conform(name: str, arrays: Any, example: Any, lead: int = 1) -> Any:
+    """Check arrays against an example `[1, ...]`, past their first `lead` axes, and cast to it.
+
+    A column that holds more than the example's type can is returned as it is.
+    """
+    if isinstance(example, dict) and isinstance(arrays, dict):
+        if arrays.keys() != example.keys():
+            missing, extra = example.keys() - arrays.keys(), arrays.keys() - example.keys()
+            fault = "lacks the" if missing else "has the unknown"
+            raise ValueError(
+                f"{name} {fault} column {min(missing or extra, key=str)!r}. Give exactly the "
+                f"columns {list(example)}."
+            )
+        return {k: conform(f"{name}[{k!r}]", arrays[k], x, lead) for k, x in example.items()}
+    if arrays is None and example is None:
+        return None
+    both = isinstance(arrays, np.ndarray) and isinstance(example, np.ndarray)
+    if not both or arrays.shape[lead:] != example.shape[1:]:
+        raise ValueError(
+            f"Each row of {name} must be {_form(example, 1)}, but got {_form(arrays, lead)}."
+        )
+    if arrays.dtype == example.dtype:
+        return arrays
+    if example.dtype == float:
+        return as_floats(name, arrays)
+    with np.errstate(invalid="ignore"):
+        cast = arrays.astype(example.dtype)
+    return cast if np.array_equal(cast, arrays) else arrays
+
+
+def _form(arrays: Any, lead: int) -> str:
+    if isinstance(arrays, dict):
+        return f"a table with the columns {list(arrays)}"
+    if arrays is None:
+        return "nothing"
+    return f"an array of shape {arrays.shape[lead:]}" if arrays.shape[lead:] else "a number"
+
+
+def count_rows(**given: Any) -> int:
+    """Return the length that all the encoded inputs share; 0 if there are none."""
+    lengths = {
+        name + jax.tree_util.keystr(path): len(leaf)
+        for name, arrays in given.items()
+        for path, leaf in jax.tree.leaves_with_path(arrays)
+    }
+    if len(set(lengths.values())) > 1:
+        raise unequal_lengths(lengths)
+    return next(iter(lengths.values()), 0)
+
+
+def split_names(table: Table | pd.DataFrame, column: Any = "arm") -> tuple[Any, Any]:
+    """Split a table with a row for each arm into the arms' names and the other columns.
+
+    A table without an index gives the names in `column`, or else has none.
+    """
+    if isinstance(table, pd.DataFrame):
+        return table.index, table
+    return table.get(column), Table({key: x for key, x in table.items() if key != column})
+
+
+def read_arms(arms: Any, categories: Categories) -> tuple[list[Any], Any]:
+    """Return the names in a list or a table of arms, and the table's encoded features."""
+    arms, features = arms if isinstance(arms, range) else unwrapped("arms", arms), None
+    if isinstance(arms, Table | pd.DataFrame):
+        arms, table = split_names(arms)
+        features = jax.tree.map(np.array, encode("features", table, categories)) or None
+        arms = range(count_rows(features=features)) if arms is None else arms
+    names = plain_names(arms, "arms")
+    if not names:
+        raise ValueError("arms must name at least one arm.")
+    return names, features

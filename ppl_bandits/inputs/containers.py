@@ -1,0 +1,142 @@
+"""Unwraps other libraries' containers into NumPy, pandas and plain Python."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sized
+from typing import Any
+
+import narwhals.stable.v2 as nw
+import numpy as np
+import pandas as pd
+import xarray as xr
+from scipy import sparse
+
+MAX_LISTED = 2**25
+"""The most arms, ids or levels in one list."""
+_MAX_DENSE = 2**27  # numbers in a sparse matrix once it is filled in
+_PLAIN = frozenset({type(None), bool, int, float, str, pd.Series, pd.DataFrame})
+
+
+class Table(dict[Any, Any]):
+    """The columns of a table whose rows have no labels, as in Polars and Arrow."""
+
+
+def unwrapped(name: str, data: Any) -> Any:
+    """Return `data` with all that `np.asarray` would drop: names, labels, levels and gaps.
+
+    A pandas object stays as it is, and any other table becomes a `Table`.
+    """
+    kind = type(data)
+    if kind in _PLAIN or kind is Table or (kind is np.ndarray and not data.dtype.names):
+        return data
+    if isinstance(data, Mapping):
+        return {key: unwrapped(f"{name}[{key!r}]", part) for key, part in data.items()}
+    if isinstance(data, list | tuple):
+        if _PLAIN.issuperset(map(type, data)):
+            return data
+        return [unwrapped(name, part) for part in data]
+    if isinstance(data, range):
+        return listed(name, data)
+    if isinstance(data, np.ndarray):
+        return _from_numpy(name, data)
+    if isinstance(data, xr.DataArray) and data.ndim == 1 and data.indexes:
+        return data.to_series()
+    if sparse.issparse(data):
+        return _from_sparse(name, data)
+    return data if isinstance(data, np.generic) else _from_frame_library(name, data)
+
+
+def listed(name: str, items: Any, limit: int | None = MAX_LISTED) -> list[Any]:
+    """Return an ordered collection as a list, and refuse one that is too long before making it.
+
+    With no `limit`, only a range or an iterator has one, since the rest is in memory already.
+    """
+    if not isinstance(items, range):
+        items = unwrapped(name, items)
+    if isinstance(items, Table | pd.DataFrame):
+        raise ValueError(f"{name} must be a list, but is a table. Pass one of its columns.")
+    if not pd.api.types.is_list_like(items, allow_sets=False):
+        raise ValueError(f"{name} must be a list, in order, but got {items!r}.")
+    if limit is None:
+        limit = (
+            len(items) if isinstance(items, Sized) and not isinstance(items, range) else MAX_LISTED
+        )
+    if not isinstance(items, Sized):
+        items = list(itertools.islice(items, limit + 1))
+    if len(items[: limit + 1] if isinstance(items, range) else items) > limit:
+        raise ValueError(f"{name} has more entries than the limit of {limit:,}. Pass fewer.")
+    dates = isinstance(items, np.ndarray) and items.dtype.kind in "mM"  # tolist makes them numbers
+    return list(items.tolist() if hasattr(items, "tolist") and not dates else items)
+
+
+def _from_numpy(name: str, array: Any) -> Any:
+    if array.dtype.names:
+        return Table({key: unwrapped(f"{name}[{key!r}]", array[key]) for key in array.dtype.names})
+    if np.ma.is_masked(array):
+        row = np.argwhere(np.atleast_1d(array.mask))[0, 0]
+        raise ValueError(
+            f"{name} has a masked entry at position {row}, which holds no value. Drop that row or "
+            "fill the value in."
+        )
+    return np.asarray(array)
+
+
+def _from_sparse(name: str, matrix: Any) -> Any:
+    if math.prod(matrix.shape) > _MAX_DENSE:
+        raise ValueError(
+            f"{name} is a sparse matrix of shape {matrix.shape}, past the limit of {_MAX_DENSE:,} "
+            "numbers when dense. Pass the column indices of each row's non-zeros instead, padded "
+            "with -1, to a model such as pb.models.hashed_logistic."
+        )
+    return matrix.toarray()
+
+
+def _from_frame_library(name: str, data: Any) -> Any:
+    if arrow := nw.dependencies.get_pyarrow():  # Narwhals knows only Arrow's chunked forms
+        if isinstance(data, arrow.Scalar):
+            return data.as_py()
+        if isinstance(data, arrow.Array):
+            data = arrow.chunked_array([data])
+        if isinstance(data, arrow.RecordBatch):
+            data = arrow.table(data)
+        if isinstance(data, arrow.Table):
+            if len(set(data.column_names)) < data.num_columns:
+                raise repeated_columns(name)
+            if _has_pandas_labels(data):
+                return data.to_pandas(integer_object_nulls=True)
+    if isinstance(data, pd.Series | pd.DataFrame | pd.Index):
+        return data
+    frame = nw.from_native(data, allow_series=True, pass_through=True)
+    if isinstance(frame, nw.LazyFrame):
+        raise ValueError(f"{name} is a lazy table. Pass the result of its .collect().")
+    if isinstance(frame, nw.DataFrame):
+        return Table({column.name: _column(column) for column in frame.iter_columns()})
+    return _column(frame) if isinstance(frame, nw.Series) else data
+
+
+def _has_pandas_labels(table: Any) -> bool:
+    """Tell whether an Arrow table was made from a DataFrame whose index is not just positions."""
+    return any(
+        index in table.column_names
+        if isinstance(index, str)
+        else (index["start"], index["step"]) != (0, 1)
+        for index in (table.schema.pandas_metadata or {}).get("index_columns", ())
+    )
+
+
+def _column(column: Any) -> Any:
+    dtype, polars = column.dtype, column.implementation.is_polars()
+    if dtype in (nw.Categorical, nw.Enum):
+        # A Polars Categorical has no list of its own, and an Enum's order is no ranking.
+        own = dtype == nw.Enum or not polars
+        levels = column.cat.get_categories().drop_nulls().to_list() if own else None
+        ordered = not polars and nw.is_ordered_categorical(column)
+        return pd.Categorical(column.to_list(), levels, ordered)
+    if (dtype.is_float() or dtype.is_integer() or dtype == nw.Boolean) and not column.null_count():
+        return column.to_numpy()
+    return np.fromiter(column.to_list(), object, len(column))
+
+
+def repeated_columns(name: str) -> ValueError:
+    """Return the error for a table in which two columns have one name."""
+    return ValueError(f"{name} has columns of the same name. Rename or drop one of them.")

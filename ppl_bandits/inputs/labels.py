@@ -1,0 +1,155 @@
+"""Matches the rows of pandas objects by their labels, which are never ignored.
+
+pandas gives any evenly spaced whole numbers a `RangeIndex`, so the type of an index says nothing.
+Only the labels 0, 1, 2, ... in that order can be mere positions.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from ppl_bandits.inputs.containers import Table, unwrapped
+from ppl_bandits.inputs.names import Places
+
+BY_POSITION = "To pair them by position instead, pass .to_numpy() or reset the index."
+
+
+def are_positions(labels: pd.Index) -> bool:
+    """Tell whether labels are 0, 1, 2, ... in that order."""
+    return labels.dtype.kind in "iu" and labels.equals(pd.RangeIndex(len(labels)))
+
+
+def check_unlabelled(name: str, data: object) -> None:
+    """Raise if `data` has labels, which would be ignored since it is read by position."""
+    data = unwrapped(name, data)
+    if isinstance(data, Table) or (
+        isinstance(data, pd.Series | pd.DataFrame)
+        and any(list(axis) != list(range(len(axis))) for axis in data.axes)
+    ):
+        raise ValueError(
+            f"{name} is read by position, so its labels would be ignored. Put it in the order of "
+            "the arms or features, and pass its .to_numpy()."
+        )
+
+
+def _parts(name: str, data: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(data, Mapping):
+        yield from ((f"{name}[{key!r}]", part) for key, part in data.items())
+    elif data is not None:
+        yield name, data
+
+
+def _each_part(function: Any, data: Any) -> Any:
+    """Apply `function` to a pandas object, or to those among the columns of a dict."""
+    if isinstance(data, dict):
+        return type(data)({key: _each_part(function, part) for key, part in data.items()})
+    return function(data) if isinstance(data, pd.Series | pd.DataFrame) else data
+
+
+def labels_of(data: Any) -> pd.Index | None:
+    """Return the row labels of an input that is `aligned`, if it has any."""
+    parts = (part for _, part in _parts("", data) if isinstance(part, pd.Series | pd.DataFrame))
+    return next((part.index for part in parts), None)
+
+
+def reordering(labels: pd.Index, wanted: pd.Index) -> NDArray[np.intp] | None:
+    """Return the positions that put `labels` in the order `wanted`, if they are the same ones."""
+    if labels.equals(wanted):
+        return np.arange(len(labels))
+    if len(labels) != len(wanted) or not (labels.is_unique and wanted.is_unique):
+        return None
+    order = labels.get_indexer(wanted)
+    return order if (order >= 0).all() else None
+
+
+def aligned(**given: Any) -> dict[str, Any]:
+    """Unwrap inputs that describe the same rows, and order them as the first with labels."""
+    given = {name: unwrapped(name, data) for name, data in given.items()}
+    parts = dict(part for name, data in given.items() for part in _parts(name, data))
+    labels = {n: x.index for n, x in parts.items() if isinstance(x, pd.Series | pd.DataFrame)}
+    if len(labels) < 2:
+        return given
+    first, wanted = next(iter(labels.items()))
+    differing = [name for name, own in labels.items() if not own.equals(wanted)]
+    for name in differing:
+        if len(labels[name]) != len(wanted):
+            raise unequal_lengths({first: len(wanted), name: len(labels[name])})
+        if reordering(labels[name], wanted) is None:
+            raise ValueError(
+                f"The rows of {first} and {name} have different labels, {_some(wanted)} and "
+                f"{_some(labels[name])}, or repeated ones in another order. Give them the same "
+                f"index. {BY_POSITION}"
+            )
+        if plain := [n for n, x in parts.items() if n not in labels and np.iterable(x)]:
+            raise ValueError(
+                f"The rows of {first} and {name} are labelled in different orders, and {plain[0]} "
+                "has no labels to tell which it follows. Put them in one order."
+            )
+    if not differing:
+        return given
+    return {
+        name: _each_part(lambda x: x.iloc[reordering(x.index, wanted)], data)
+        for name, data in given.items()
+    }
+
+
+def unequal_lengths(lengths: dict[str, int]) -> ValueError:
+    """Return the error for inputs that do not describe the same number of rows."""
+    counts = ", ".join(f"{name} has {length}" for name, length in lengths.items())
+    return ValueError(f"Every input needs the same length, one entry a row, but {counts}.")
+
+
+def could_be(labels: pd.Index, names: list[Any]) -> bool:
+    """Tell whether labels are of a kind to be such names: any text, or numbers among numbers."""
+    if any(isinstance(label, str) for label in labels):
+        return True
+    numeric = any(isinstance(label, int | float | np.number) for label in labels)
+    return numeric and not all(isinstance(name, str) for name in names)
+
+
+def in_order_of(name: str, data: Any, keys: list[Any], what: str) -> Any:
+    """Return the rows of labelled `data` in the order of `keys`, which are `what`."""
+    labels = labels_of(data)
+    assert labels is not None
+    if list(labels) == keys:
+        return data
+    order = Places.of(labels).find(keys)
+    if set(order) != set(range(len(labels))):
+        raise ValueError(
+            f"{name} is labelled {_some(labels)}, but {what} are {_some(keys)}. Label it by "
+            f"exactly those. {BY_POSITION}"
+        )
+    return _each_part(lambda part: part.iloc[order], data)
+
+
+def check_not_by_arm(arm: Any, others: dict[str, Any]) -> None:
+    """Raise for an input that is indexed by arm, beside a plain list of each row's arm."""
+    for name, data in others.items() if labels_of(arm) is None else ():
+        labels = labels_of(data)
+        if labels is None or are_positions(labels) or not labels.is_unique:
+            continue
+        names, own = list(arm), set(labels)
+        textual = all(isinstance(label, str) for label in own)
+        if list(labels) != names and (own >= set(names) if textual else own == set(names)):
+            raise ValueError(
+                f"{name} is labelled by arm, in another order than arm lists them. Pass "
+                f"{name}.loc[arm]. {BY_POSITION}"
+            )
+
+
+def in_numbered_order(name: str, data: Any) -> Any:
+    """Order an input with a row for each numbered arm by its labels, if they are those numbers."""
+
+    def ordered(part: Any) -> Any:
+        order = reordering(part.index, pd.RangeIndex(len(part)))
+        return part if order is None else part.iloc[order]
+
+    return _each_part(ordered, aligned(**{name: data})[name])
+
+
+def _some(names: Any) -> str:
+    shown = [repr(x.item() if isinstance(x, np.generic) else x) for x in names[:5]]
+    return f"[{', '.join(shown + ['...'] * (len(names) > 5))}]"

@@ -1,0 +1,193 @@
+"""The one reader of times and spans, as numbers on the caller's own clock or as dates."""
+
+import contextlib
+import datetime as dt
+import functools
+import math
+import numbers
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from dateutil import parser
+
+from ppl_bandits.inputs.containers import unwrapped
+
+_EPOCH = dt.datetime(1970, 1, 1, tzinfo=dt.UTC)
+_NO_TIME = "it must be a time with its whole date, such as 2024-03-31 14:05:00."
+_ZONE = "its zone is not clear. Write it after the minutes as an offset, such as 14:05+01:00."
+# The zone is read here, since dateutil gives GMT+2 the opposite sign and EST a local meaning.
+_CLOCK = re.compile(
+    r"""(?ix) (?: (?<=\d)T | (?<=\d{4}): | (?<![\d:+]) )
+    (\d{1,2}) : (\d\d?) (?: : (\d\d?(?:[.,]\d+)?) )?
+    \s* (?:([ap])\.?m\b\.?)?
+    \s* (?: (?:Z|UTC?|GMT) (?![a-z]) )?
+    \s* (?: ([-+\u2212]) (\d{1,2}) (?: :?([0-5]\d) )? (?!\d) (?:\s*\(.*\)|\s*UTC\b)? )?"""
+)
+_NUMBERED = re.compile(r"(?<![\d./-])(\d{1,2})([./-]) ?(\d{1,2})\2 ?(\d{4}|\d\d)(?![\d/-]|\.\d)")
+_YEAR_FIRST = re.compile(r"(?<!\d)\d{4}[./-] ?\d{1,2}[./-] ?\d|(?<!\d)\d{8}(?!\d)")
+_ZONE_LEFT = re.compile(r"(?i)(GMT|UTC?|[ap]m)\s*[-+\u2212]\s*\d")
+_DEFAULTS = dt.datetime(2000, 1, 1), dt.datetime(2004, 3, 1)
+
+
+class TimeError(ValueError):
+    """Says what is wrong with the time at `place`."""
+
+    def __init__(self, place: int, fault: str) -> None:
+        super().__init__(fault)
+        self.place = place
+
+
+def read_dates(cells: Sequence[Any], dayfirst: bool | None, remedy: str) -> list[float]:
+    """Return dates, typed or in any spelling, as seconds since 1970. One with no zone is in UTC.
+
+    Raises `TimeError` rather than guess. `remedy` says how to settle the order of day and month.
+    """
+    found: list[Any] = [_typed(cell) for cell in cells]
+    written = {place: _split(cells[place]) for place, x in enumerate(found) if x is None}
+    dates = {date: place for place, (date, _) in reversed(written.items())}
+    order = _day_comes_first(dict(reversed(dates.items())), dayfirst, remedy) if dates else False
+    for place, (date, clock) in written.items():
+        found[place] = _date(date, order) + clock
+        if math.isnan(found[place]):
+            raise TimeError(place, _ZONE if _names_a_zone(date) else _NO_TIME)
+    return found
+
+
+def _names_a_zone(date: str) -> bool:
+    info = parser.parserinfo()
+    words = re.findall(r"\b[A-Z]{2,5}\b", date)
+    known = [w for w in words if info.month(w) or info.weekday(w) is not None or w in ("AM", "PM")]
+    return bool(_ZONE_LEFT.search(date)) or len(known) < len(words)
+
+
+def _since_1970(moment: dt.datetime) -> float:
+    zoned = moment if moment.tzinfo else moment.replace(tzinfo=dt.UTC)
+    return (zoned - _EPOCH).total_seconds()
+
+
+def _typed(cell: Any) -> float | None:
+    """Read a date object or ISO 8601, which leave no doubt."""
+    if isinstance(cell, str):
+        with contextlib.suppress(ValueError):
+            return _since_1970(dt.datetime.fromisoformat(cell.strip()))
+    elif isinstance(cell, dt.date | np.datetime64) and not pd.isna(cell):
+        return _since_1970(cell if isinstance(cell, dt.datetime) else pd.Timestamp(cell))
+    return None
+
+
+def _split(cell: Any) -> tuple[str, float]:
+    """Return the text of the date, and the seconds from its start in UTC; NaN if there are none."""
+    text = cell.strip() if isinstance(cell, str) else ""
+    if not (clock := _CLOCK.search(text)):
+        return text, 0.0
+    hours, minutes, seconds, half, sign, zone_hours, zone_minutes = clock.groups("")
+    hour, minute, second = int(hours), int(minutes), float(seconds.replace(",", ".") or 0)
+    valid = hour <= (12 if half else 23) and minute < 60 and second < 60
+    if half:
+        hour = hour % 12 + 12 * (half.lower() == "p")
+    ahead = (60 * int(zone_hours or 0) + int(zone_minutes or 0)) * (1 if sign == "+" else -1)
+    date = f"{text[: clock.start()]} {text[clock.end() :]}".strip(" ,-")
+    since = 60 * (60 * hour + minute - ahead) + second
+    return date, since if valid and abs(ahead) < 24 * 60 else math.nan
+
+
+@functools.lru_cache(maxsize=4096)
+def _date(text: str, dayfirst: bool) -> float:
+    """Return the start of a date in seconds, or NaN unless the text gives its year and month."""
+    if ":" in text or _ZONE_LEFT.search(text):
+        return math.nan
+    order = dayfirst and not _YEAR_FIRST.search(text)
+    try:
+        one, other = (
+            parser.parse(text, default=default, dayfirst=order, tzinfos=_only_utc)
+            for default in _DEFAULTS
+        )
+    except (ValueError, OverflowError):
+        return math.nan
+    return _since_1970(one) if one == other else math.nan
+
+
+def _only_utc(name: str | None, offset: int | None) -> dt.tzinfo:
+    if offset or name not in (None, "UTC", "GMT", "Z"):
+        raise ValueError(name)
+    return dt.UTC
+
+
+def _day_comes_first(dates: dict[str, int], dayfirst: bool | None, remedy: str) -> bool:
+    """Settle the order of dates in figures. `dates` gives the first place of each text."""
+    matches = {place: m for date, place in dates.items() if (m := _NUMBERED.search(date))}
+    day_first = [place for place, m in matches.items() if int(m[1]) > 12]
+    month_first = [place for place, m in matches.items() if int(m[3]) > 12]
+    if dayfirst is not None:
+        if wrong := month_first if dayfirst else day_first:
+            raise TimeError(
+                min(wrong), f"that is no date with dayfirst={dayfirst}. Correct one of them."
+            )
+        return dayfirst
+    # With points, as in 13.03.24, the day comes first wherever they are used.
+    loose = {place: m for place, m in matches.items() if m[2] != "."}
+    if loose and not month_first and all(_year_may_lead(m) for m in loose.values()):
+        raise TimeError(min(loose), f"the year could be first or last. {remedy}")
+    if day_first and month_first:
+        raise TimeError(
+            min(month_first), "other rows put the day first. Write every date in one order."
+        )
+    if day_first or month_first:
+        return bool(day_first)
+    if unsure := [place for place, m in loose.items() if int(m[1]) != int(m[3])]:
+        raise TimeError(min(unsure), f"the day and month could be either way. {remedy}")
+    return bool(matches)
+
+
+def _year_may_lead(match: re.Match[str]) -> bool:
+    return len(match[1]) == len(match[4]) == 2 and 1 <= int(match[4]) <= 31
+
+
+def is_date(cell: Any) -> bool:
+    """Tell whether a cell is a date with a day, in whatever order and zone."""
+    if not isinstance(cell, str):
+        return isinstance(cell, dt.date | np.datetime64)
+    date = _split(cell)[0]
+    figures = len(re.findall(r"\d+", date)) + bool(re.search("[A-Za-z]{3}", date))
+    if figures < 3:
+        return False
+    if date != cell.strip():  # it has a time of day, perhaps with the name of a zone
+        date = re.sub(r"\b[A-Z]{2,5}$", "", date)
+    elif not re.search(r"\d{4}|\d\d[./-]\d\d[./-]\d\d|\d/\d+/\d\d|[A-Za-z]{3}", date):
+        return False  # a version such as 1.2.3
+    return not math.isnan(_date(date, False))
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, np.timedelta64)
+
+
+def seconds(time: Any) -> tuple[float, bool]:
+    """Return one time as a number, and whether it was a date."""
+    time = unwrapped("time", time)
+    if isinstance(time, dt.timedelta | np.timedelta64):
+        time = pd.Timedelta(time).total_seconds()
+    if _is_number(time) and math.isfinite(time):
+        return float(time), False
+    moment = dt.datetime.now(dt.UTC) if isinstance(time, str) and time in ("now", "today") else time
+    try:
+        return read_dates([moment], None, "Write it as 2024-03-31, or pass a datetime.")[0], True
+    except TimeError as error:
+        raise ValueError(f"time must be a number or a date, but got {time!r}: {error}") from None
+
+
+def span(name: str, length: Any) -> float:
+    """Return a positive span as a number: as given, or in seconds if it is like "10min"."""
+    try:
+        number = float(length) if _is_number(length) else pd.Timedelta(length).total_seconds()
+        unitless = isinstance(length, str) and not re.search("[a-z:]", length.lower())
+        if 0 < number < math.inf and not unitless:
+            return number
+    except (TypeError, ValueError):
+        pass
+    raise ValueError(
+        f"{name} must be a positive number or a span such as '10min', but got {length!r}."
+    )

@@ -1,0 +1,110 @@
+"""Reads from a log's columns which arm each row played, and which were eligible."""
+
+import ast
+import contextlib
+import json
+import re
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from ppl_bandits.inputs import cells
+from ppl_bandits.inputs.names import Places, as_written, normal_form, plain_name, sorted_names
+from ppl_bandits.logs.log import Offers, exact_column
+
+
+def read_arms_and_offers(
+    table: pd.DataFrame, arm: Any, eligible: Any, declared: list[Any] | None, decimal: str | None
+) -> tuple[list[Any], NDArray[np.int64], Offers]:
+    """Return the sorted names, each row's arm among them, and each row's offer.
+
+    `decimal` is the mark of a file of text, and None for a table that keeps its types.
+    """
+    exact = exact_column(arm) in table
+    if exact:
+        codes, played = _exact_names(table[arm], table[exact_column(arm)])
+    else:
+        codes, played = cells.labels(table[arm], decimal, declared)
+        last = codes == codes[-1]
+        if declared is None and str(played[codes[-1]]).casefold() == "total" and last.sum() == 1:
+            cells.refuse(table[arm], last, "it looks like a row of totals. Delete it.")
+    known = [*played, *(declared or ())]
+    pool = np.zeros(len(table), int)
+    pools: list[list[Any]] = []
+    if eligible is not None:
+        pool, pools = _pools(table[eligible], known, decimal or ".", exact)
+    arms = sorted_names({*known, *(name for names in pools for name in names)})
+    places = Places.of(arms)
+    chosen = np.array(places.find(played))[codes]
+    offers = Offers.of(pool, [places.find(names) for names in pools or [arms]])
+    if not (allowed := offers.places(chosen) >= 0).all():
+        cells.refuse(table[arm], ~allowed, f"that arm is not listed in the row's {eligible!r}.")
+    return arms, chosen, offers
+
+
+def _exact_names(shown: pd.Series, exact: pd.Series) -> tuple[NDArray[Any], list[Any]]:
+    """Read the names that `Log.to_frame` spells out, and check that they were not edited apart."""
+    (codes, texts), (shown_codes, seen) = cells.distinct(exact), cells.distinct(shown)
+    fault = f"it does not spell the row's {shown.name!r}. Correct it, or drop this column."
+    names = []
+    for code, text in enumerate(texts):
+        try:
+            (name,) = json.loads(text)
+            names.append(plain_name(name, "An arm's name"))
+        except (TypeError, ValueError):
+            cells.refuse(exact, codes == code, fault)
+    for code, other in np.unique(np.stack([codes, shown_codes], 1), axis=0).tolist():
+        name, cell = (
+            as_written(re.sub(r"\s", "", str(x)).replace(",", ".").casefold())
+            for x in (names[code], seen[other])
+        )
+        if name != cell and not pd.isna(seen[other]):
+            cells.refuse(exact, (codes == code) & (shown_codes == other), fault)
+    return codes, names
+
+
+def _pools(
+    column: pd.Series, known: list[Any], mark: str, exact: bool
+) -> tuple[NDArray[Any], list[list[Any]]]:
+    """Return each row's pool, and the distinct pools as lists of names."""
+    hashable = column.map(lambda c: tuple(c) if isinstance(c, list | set | np.ndarray) else c)
+    pool, distinct = pd.factorize(hashable, use_na_sentinel=False)
+    spelling = {str(normal_form(name)).casefold(): name for name in known}
+    places, pools, textual = Places.of(known), [], all(isinstance(name, str) for name in known)
+    for code, cell in enumerate(distinct):
+        parts = [] if pd.isna(cell) is True else _parts(cell, {} if exact else spelling)
+        if not parts:
+            cells.refuse(column, pool == code, "it must list at least one eligible arm.")
+        if not exact:
+            parts = cells.names(parts, None if textual else mark)
+            parts = [
+                known[place] if place >= 0 else spelling.get(str(name).casefold(), name)
+                for name, place in zip(parts, places.find(parts), strict=True)
+            ]
+        pools.append(sorted_names({plain_name(name, "An eligible arm") for name in parts}))
+    return pool, pools
+
+
+class _Infinity(ast.NodeTransformer):
+    """Python prints an infinite number as a name, which is no literal."""
+
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        return ast.Constant(np.inf) if node.id == "inf" else node
+
+
+def _parts(cell: Any, spelling: dict[str, Any]) -> list[Any]:
+    if not isinstance(cell, str):
+        return list(cell) if isinstance(cell, tuple) else [cell]
+    text = cell.strip()
+    if normal_form(text).casefold() in spelling:
+        return [text]
+    if text.startswith(("[", "(", "{")):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError):
+            items = list(ast.literal_eval(_Infinity().visit(ast.parse(text, mode="eval"))))
+            if "," in text or repr(items) == text:  # Python would join NumPy's ['a' 'b']
+                return items
+        text = text[1:-1]
+    separator = next((re.escape(s) for s in "|;," if s in text), r"\s+(?=(?:[^']*'[^']*')*[^']*$)")
+    return [part.strip().strip("'\"") for part in re.split(separator, text) if part.strip()]

@@ -1,0 +1,63 @@
+"""Lays a regression's inputs out as a matrix."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from ppl_bandits.numerics.arguments import check_choice
+
+Inputs = Array | dict[str, Array]
+Categories = Mapping[Any, int] | None
+"""The number of levels of each unordered column."""
+
+_MAX_LEVELS = 2**16
+
+
+def blocks(name: str, inputs: Inputs, categories: Categories) -> list[tuple[Array, int]]:
+    """Return each input `[rows, columns]`, in the order of their names, with its one-hot width.
+
+    The width is 0 for numbers, and for two levels, whose code is an indicator already.
+    """
+    columns = inputs if isinstance(inputs, dict) else {name: inputs}
+    found = []
+    for column in sorted(columns):
+        levels = (categories or {}).get(column, 0)
+        if levels > _MAX_LEVELS:
+            raise ValueError(
+                f"{column!r} has {levels:,} levels, past the limit of {_MAX_LEVELS:,} for one-hot "
+                "coding. Group them, or use pb.hash_features with hashed_logistic."
+            )
+        found.append((jnp.column_stack([columns[column]]), levels if levels >= 3 else 0))
+    return found
+
+
+def one_hot(codes: Array, levels: int) -> Array:
+    """Return `[rows, columns * levels]`. A code is looked up, so one out of range is refused."""
+    checked = jnp.arange(levels)[codes.astype(int)]
+    return jax.nn.one_hot(checked, levels).reshape(len(codes), -1)
+
+
+def design_matrix(
+    name: str, inputs: Inputs, categories: Categories = None, intercept: bool = False
+) -> Array:
+    """Return `[rows, weights]`: any intercept, and then the `blocks`."""
+    check_choice("intercept", intercept, (False, True))
+    parts = [one_hot(x, levels) if levels else x for x, levels in blocks(name, inputs, categories)]
+    return jnp.column_stack([jnp.ones(len(parts[0]))] * intercept + parts)
+
+
+def for_each_weight(
+    option: ArrayLike, name: str, inputs: Inputs, categories: Categories, intercept: bool
+) -> ArrayLike:
+    """Repeat an option that has a number for each column over that column's levels."""
+    widths = [1] * intercept + [
+        levels or 1 for x, levels in blocks(name, inputs, categories) for _ in range(x.shape[1])
+    ]
+    if np.shape(option)[-1:] != (len(widths),) or max(widths) == 1:
+        return option
+    return jnp.repeat(jnp.asarray(option), np.array(widths), -1)
