@@ -24,7 +24,7 @@ def dumps(item: Any, apart: type | tuple[()] = ()) -> bytes:
         def reducer_override(self, part: Any) -> Any:
             if type(part) is jax.custom_vjp:  # whose __new__ needs an argument
                 return object.__new__, (jax.custom_vjp,), vars(part)
-            return super().reducer_override(part)
+            return super().reducer_override(part)  # type: ignore[no-untyped-call]
 
     file = io.BytesIO()
     try:
