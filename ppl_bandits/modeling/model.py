@@ -125,22 +125,31 @@ class Model:
 
         A minus infinity that the model sets from the row alone stays, and rules the arm out.
         """
-        excluded = (value < 0) & self._excluded(self.outputs.value, row).all()
+        excluded = (value < 0) & self._set_infinite(row)
         return jnp.where(jnp.isfinite(value) | excluded, value, jnp.nan)
 
-    def _excluded(self, variable: int, row: Rows) -> Array:
-        """Tell where a variable is infinite whatever the latents, by a choice or in a sum."""
-        if not self.labels[variable].sites:
-            return jnp.isinf(self.on_row(variable, {}, row))
-        node = next((node for node in self.graph.nodes if variable in node.outputs), None)
-        name, shape = node and node.primitive.name, self.graph.shapes[variable]
-        if node is None or math.prod(shape) != 1:
-            return jnp.zeros(shape, bool)
-        if name == "select_n" and not self.labels[node.inputs[0]].sites:
-            cases = (self._excluded(v, row) for v in node.inputs[1:])
-            return jax.lax.select_n(self.on_row(node.inputs[0], {}, row), *cases)
-        parts = node.inputs if name in _KEEP_INFINITY else ()
-        return jnp.array([self._excluded(v, row).any() for v in parts], bool).any().reshape(shape)
+    def _set_infinite(self, row: Rows) -> Array:
+        """Tell whether the value is infinite whatever the latents, by a choice or in a sum."""
+        reached, steps = {self.outputs.value}, []
+        for node in reversed(self.graph.nodes):
+            name, result = node.primitive.name, node.outputs[:1]
+            chosen = name == "select_n" and not self.labels[node.inputs[0]].sites
+            passes = (chosen or name in _KEEP_INFINITY) and result[0] in reached
+            if (
+                passes
+                and self.labels[result[0]].sites
+                and self.graph.shapes[result[0]] in ((), (1,))
+            ):
+                reached.update(node.inputs)
+                steps.append(node)
+        fixed = self.on_row({v: v for v in reached if not self.labels[v].sites}, {}, row)
+        infinite = {v: jnp.isinf(fixed.get(v, 0.0)).any() for v in reached}
+        for node in reversed(steps):
+            parts = jnp.stack([infinite[v] for v in node.inputs])
+            if node.primitive.name == "select_n":
+                parts = jax.lax.select_n(fixed[node.inputs[0]].reshape(()), *parts[1:])
+            infinite[node.outputs[0]] = parts.any()
+        return infinite[self.outputs.value]
 
     def row_log_likelihood(self, known: Mapping[int, Any], row: Rows, reward: Any) -> Array:
         """Return one row's log likelihood from any variables that determine it."""

@@ -80,8 +80,8 @@ class DenseLaplace(GaussianInference):
         proved, old = structure(model), state.gaussian
         rank_one = proved.predictor is not None and len(batch.weight) == 1 and fade is None
         if self.online and rank_one and not self.diagonal:
-            gaussian, report = _absorb_row(model, old, take(batch, 0), self.tolerance)
-            return state._replace(gaussian=gaussian), report
+            gaussian, of_row = _absorb_row(model, old, take(batch, 0), self.tolerance)
+            return state._replace(gaussian=gaussian), of_row
 
         history = None if state.history is None else state.history.extend(batch, fade)
         # Online, the last posterior holds the prior once; what fades of it is topped up.
@@ -175,7 +175,7 @@ def _blurred(model: Model, gaussian: BlockGaussian, row: Batch) -> Array:
     """Judge the precision of a generalised linear model's posterior along an absorbed row."""
     mean, root = gaussian.block(gaussian.blocks.of(row.rows))
     x = linear_predictor(model, gaussian.blocks.given, mean, row)[1]
-    return (row.weight > 0) & imprecise(mean, root, x[None])
+    return jnp.logical_and(row.weight > 0, imprecise(mean, root, x[None]))
 
 
 def _absorb_row(
