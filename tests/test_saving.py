@@ -1,7 +1,9 @@
 import collections
+import copy
 import functools
 import json
 import pathlib
+import pickle
 import subprocess
 import sys
 import zipfile
@@ -31,13 +33,16 @@ def python(code, *arguments):
 
 
 @pytest.mark.parametrize("name", story.POLICIES)
-def test_a_save_and_a_load_change_nothing_and_old_files_open(name, tmp_path):
+def test_saves_and_copies_change_nothing_and_old_files_open(name, tmp_path):
     unbroken = story.born(name)
     story.play(unbroken, range(50))
     unbroken.save(tmp_path / "agent")
     loaded = pb.Agent.load(tmp_path / "agent", story.POLICIES[name])
-    assert story.play(loaded, range(50, 100)) == story.play(unbroken, range(50, 100))
-    pd.testing.assert_frame_equal(loaded.log().to_frame(), unbroken.log().to_frame())
+    twins = loaded, copy.deepcopy(unbroken), pickle.loads(pickle.dumps(unbroken))
+    later = story.play(unbroken, range(50, 100))
+    for twin in twins:
+        assert story.play(twin, range(50, 100)) == later
+        pd.testing.assert_frame_equal(twin.log().to_frame(), unbroken.log().to_frame())
 
     # The file of format 1 must hold what its own log teaches, and go on from there.
     old = pb.Agent.load(HERE / "fixtures" / "format-1" / f"{name}.agent", story.POLICIES[name])
@@ -56,12 +61,15 @@ def test_a_new_process_makes_the_same_choices(tmp_path):
     for name in names:
         agents[name] = story.born(name)
         story.play(agents[name], range(50))
-        agents[name].save(tmp_path / name)
+    agents["counts"].save(tmp_path / "counts")
+    (tmp_path / "nuts").write_bytes(pickle.dumps(agents["nuts"]))
     code = (
-        "import json, sys, story, ppl_bandits as pb; print(json.dumps([story.play(pb.Agent.load("
-        "f'{sys.argv[1]}/{n}', story.POLICIES[n]), range(50, 100)) for n in sys.argv[2:]]))"
+        "import json, pickle, sys, story, ppl_bandits as pb; "
+        "agents = pb.Agent.load(sys.argv[1], story.POLICIES['counts']), "
+        "pickle.load(open(sys.argv[2], 'rb')); "
+        "print(json.dumps([story.play(agent, range(50, 100)) for agent in agents]))"
     )
-    assert json.loads(python(code, tmp_path, *names).stdout) == [
+    assert json.loads(python(code, *(tmp_path / name for name in names)).stdout) == [
         story.play(agents[n], range(50, 100)) for n in names
     ]
 
@@ -208,3 +216,49 @@ def test_each_format_keeps_its_coding_of_text(version, tmp_path):
     expected, _ = ridge(x, rows["reward"].to_numpy(), 1, np.eye(x.shape[1]))
     for one in (agent, pb.Agent.load(tmp_path / "again", story.ON_TEXT)):
         np.testing.assert_allclose(one.posterior.moments()[0]["weights"][0], expected)
+
+
+def test_a_copy_keeps_the_model_as_it_was_read():
+    prior = {"alpha": 9.0}
+    policy = pb.Thompson(
+        lambda arm, num_arms, reward=None: pb.models.bernoulli(arm, num_arms, reward, **prior),
+        scale=lambda step: 1 + 1 / step,
+    )
+    agent = pb.Agent(policy, ["a"])
+    agent.team = ["growth"]
+    prior["alpha"] = 1.0
+    for twin in (copy.deepcopy(agent), pickle.loads(pickle.dumps(agent))):
+        twin.observe(twin.choose().id, 0)
+        twin.team.append("copy")
+        assert twin.summary()["mean"]["a"] == pytest.approx(9 / 11, abs=0.005)
+    assert (agent.summary()["count"]["a"], agent.team) == (0, ["growth"])
+
+
+def test_a_format_1_agent_whose_first_index_was_negative_opens():
+    path = HERE / "fixtures" / "format-1" / "negative.agent"
+    agent = pb.Agent.load(path, story.POLICIES["counts"])  # it learnt one click at device -1
+    assert agent.summary({"device": 1})["mean"]["a"] == pytest.approx(2 / 3, abs=0.01)
+
+
+def test_a_row_that_was_left_out_stays_in_the_health(tmp_path):
+    policy = pb.Thompson(pb.models.linear_per_arm)
+    agent = pb.Agent(policy, ["a", "b"])
+    with pytest.warns(pb.InferenceWarning, match="not finite"):
+        agent.learn(["a"], [1.0], [1e200])
+    agent.learn(["a"], [1.0], [1.0])
+    agent.save(tmp_path / "agent")
+    for one in (agent, pb.Agent.load(tmp_path / "agent", policy)):
+        assert "not finite" in one.health.problems[0]
+        assert not one.should_stop(expected_loss=1e9, context=1.0)
+
+
+def test_a_decision_made_at_random_stays_in_the_health_for_a_while():
+    agent = pb.Agent(pb.Thompson(pb.models.hilbert_gp_per_arm), ["a", "b"], propensities=False)
+    agent.observe(agent.choose(0.5).id, 1.0)
+    assert agent.health.ok
+    with pytest.warns(pb.InferenceWarning, match="made at random"):
+        agent.choose(5.0)
+    agent.observe(agent.choose(0.5).id, 1.0)
+    assert "made at random" in agent.health.problems[0]
+    agent.choose_many(np.zeros(1000))
+    assert agent.health.ok

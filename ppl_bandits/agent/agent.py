@@ -1,5 +1,6 @@
 """The public face of a live agent."""
 
+import copy
 import functools
 import os
 import threading
@@ -10,7 +11,7 @@ import jax
 import numpy as np
 import pandas as pd
 
-from ppl_bandits.agent import deciding, express, observing, storage, views
+from ppl_bandits.agent import copies, deciding, express, observing, storage, views
 from ppl_bandits.agent.brain import learner_of
 from ppl_bandits.agent.core import Core
 from ppl_bandits.agent.decisions import Decision, Point, Slate
@@ -24,6 +25,7 @@ from ppl_bandits.inputs.names import as_index, plain_names
 from ppl_bandits.logs.log import Log
 from ppl_bandits.modeling.signature import parameters
 from ppl_bandits.numerics.arguments import check_integer, check_number
+from ppl_bandits.numerics.precision import in_float64
 from ppl_bandits.policies.base import Policy, check_policy
 from ppl_bandits.policies.learner import ModelPolicy
 from ppl_bandits.sets.convex import ConvexSet
@@ -49,7 +51,8 @@ def _call(method: Callable[Concatenate["Agent", _P], _R]) -> Callable[Concatenat
 class Agent:
     """Serves a policy's decisions, and learns from rewards that arrive late and in any order.
 
-    Every call is all or nothing, and safe from several threads.
+    Every call is all or nothing, and safe from several threads. A pickle or a deep copy goes on
+    with the same choices, on its own.
 
     Parameters
     ----------
@@ -384,6 +387,26 @@ class Agent:
         with jax.enable_x64(True):
             agent._start(storage.load(path, policy))
         return agent
+
+    @_call
+    def __getstate__(self) -> tuple[bytes, dict[str, Any]]:
+        return copies.pickled(self._core), self._added()
+
+    def _added(self) -> dict[str, Any]:
+        """Return the attributes that a user or a subclass has set."""
+        return {k: x for k, x in vars(self).items() if k not in ("_core", "_lock", "_posterior")}
+
+    @in_float64
+    def __setstate__(self, state: tuple[bytes, dict[str, Any]]) -> None:
+        self._start(copies.unpickled(state[0]))
+        vars(self).update(state[1])
+
+    @_call
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Agent":
+        twin = type(self).__new__(type(self))
+        twin._start(copies.copied(self._core))
+        vars(twin).update(copy.deepcopy(self._added(), memo))
+        return twin
 
     def __repr__(self) -> str:
         core = self._core

@@ -1,5 +1,6 @@
 """What is saved of an agent, and how it is put back. docs/agent.md describes the format."""
 
+import contextlib
 import dataclasses
 import heapq
 import itertools
@@ -25,9 +26,11 @@ from ppl_bandits.inputs.names import plain_name
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.arguments import check_choice, check_integer
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.policies.base import Policy
+from ppl_bandits.policies.base import Policy, Task
 from ppl_bandits.policies.learner import Learner
 from ppl_bandits.rounds import Batch, Problem, Rows
+
+Prepared = tuple[Policy, Task]
 
 _MALFORMED = (AttributeError, IndexError, KeyError, TypeError)
 
@@ -61,12 +64,17 @@ def _method(policy: Policy) -> str:
 
 def save(core: Core, path: str | os.PathLike[str]) -> None:
     """Write everything that an agent knows."""
+    archive.write(path, content_of(core))
+
+
+def content_of(core: Core) -> dict[str, Any]:
+    """Return everything that an agent knows, as plain values and arrays."""
     roster, ledger, brain = core.roster, core.ledger, core.brain
     kept = np.flatnonzero(ledger.needed())
     arms, features = (
         zip(*ledger.offers, strict=True) if ledger.offers else ([np.zeros(0, int)], [None])
     )
-    content = {
+    return {
         "settings": dict(zip(saved_keys.SETTINGS, core.settings, strict=True)),
         "counters": dict(zip(saved_keys.COUNTERS, dataclasses.astuple(core.counters), strict=True)),
         "arms": {
@@ -91,7 +99,6 @@ def save(core: Core, path: str | os.PathLike[str]) -> None:
         },
         "policy": brain and _brain_out(brain),
     }
-    archive.write(path, content)
 
 
 def _brain_out(brain: Brain) -> dict[str, Any]:
@@ -115,13 +122,19 @@ def _brain_out(brain: Brain) -> dict[str, Any]:
 
 def load(path: str | os.PathLike[str], policy: Policy) -> Core:
     """Read an agent back, and check that `policy` is the one that it learnt with."""
-    saved = archive.read(path)
+    return restored(migrated(archive.read(path)), policy, None, path)
+
+
+def restored(
+    saved: dict[str, Any], policy: Policy, prepared: Prepared | None, path: object
+) -> Core:
+    """Undo `content_of`. The policy is prepared anew unless the original's is at hand."""
     try:
-        core = _core_in(migrated(saved), policy)
+        core = _core_in(saved, policy)
     except (*_MALFORMED, ValueError) as error:
         raise archive.damaged(path, error) from error
     try:
-        core.brain = saved["policy"] and _brain_in(core, saved["policy"])
+        core.brain = saved["policy"] and _brain_in(core, saved["policy"], prepared)
     except _MALFORMED as error:
         raise archive.damaged(path, error) from error
     if core.brain is not None and core.settings.window is not None:
@@ -194,14 +207,23 @@ def _ledger_in(ledger: Ledger, saved: dict[str, Any], timed: bool) -> None:
         ledger.offer(*take(offers, slice(start, stop)))
 
 
-def _brain_in(core: Core, saved: dict[str, Any]) -> Brain:
-    example = _batch_in(saved["example"]).rows
+def _prepared(core: Core, example: Rows) -> Prepared:
+    """Prepare the policy for the saved row, which serves only to show the inputs' form."""
+    count = len(core.roster.names)
     try:
-        policy, task = core.prepared(example, len(core.roster.names), core.categories)
+        return core.prepared(example, count, core.categories)
     except ValueError as error:
+        if core.ordinal_text:  # format 1 let an index count from the end
+            first = jax.tree.map(lambda x: x.clip(0) if x.dtype.kind == "i" else x, example)
+            with contextlib.suppress(ValueError):
+                return core.prepared(first, count, core.categories)
         raise ValueError(
             f"The agent was saved with a different model or policy. {error}"
         ) from error
+
+
+def _brain_in(core: Core, saved: dict[str, Any], prepared: Prepared | None) -> Brain:
+    policy, task = prepared or _prepared(core, _batch_in(saved["example"]).rows)
     if isinstance(policy, Learner) and (model := saved["model"]):
         fingerprint.check_same(
             policy.model, model["sites"], _batch_in(model["probes"]), model["log_densities"]
