@@ -5,6 +5,7 @@ import hypothesis
 import jax
 import matplotlib
 import pytest
+from compiling import HALF_WRITTEN, compile_quickly
 
 matplotlib.use("Agg")
 hypothesis.settings.register_profile(
@@ -16,6 +17,11 @@ _compilations = []
 jax.monitoring.register_event_duration_secs_listener(
     lambda event, *_, **__: event.endswith("backend_compile_duration") and _compilations.append(1)
 )
+
+
+def pytest_configure(config):
+    compile_quickly(config.rootpath / ".jax_cache")
+    config.addinivalue_line("filterwarnings", f"ignore:{HALF_WRITTEN}")
 
 
 def pytest_runtest_setup(item):

@@ -1,0 +1,27 @@
+"""Settings that shorten compiling, which takes most of the tests' time."""
+
+import gc
+import os
+
+import jax
+
+# The tests' own processes and threads can write an entry while another reads it. The reader then
+# warns, and compiles for itself.
+HALF_WRITTEN = "Error reading persistent compilation cache entry"
+
+
+def compile_quickly(cache):
+    """Set up this process and its children. Call it before JAX computes anything."""
+    flags = ["--xla_cpu_parallel_codegen_split_count=1"]
+    if jax.__version_info__ < (0, 11):  # later versions have only the slower code generator
+        flags.append("--xla_cpu_use_fusion_emitters=false")
+    os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])
+    for name, value in {
+        "jax_compilation_cache_dir": str(cache),
+        "jax_persistent_cache_min_compile_time_secs": 0,
+        "jax_disable_most_optimizations": True,
+        "jax_traceback_in_locations_limit": 0,
+    }.items():
+        jax.config.update(name, value)
+        os.environ[name.upper()] = str(value)
+    gc.set_threshold(100_000)  # tracing makes many objects, and few are garbage
