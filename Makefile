@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint benchmark clean
+.PHONY: demo test matrix lint benchmark clean
 
 demo: $(VENV)/.has-examples
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.has-dev
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+matrix: $(VENV)/.has-dev
+	$(BIN)/python tests/matrix.py $(ARGS)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
@@ -20,7 +23,7 @@ benchmark: $(VENV)/.has-benchmarks
 	$(BIN)/python benchmarks/speed.py $(ARGS)
 
 clean:
-	rm -rf .venv .venv-* output
+	rm -rf .venv .venv-* .jax_cache output
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -1,0 +1,265 @@
+"""Every inference method on every ready-made model, through every entry point.
+
+`python tests/matrix.py` runs all the cells, and test_matrix.py a set that covers every pair. In
+each cell the library starts with empty caches, and must learn that the middle arm of three is best.
+"""
+
+import argparse
+import functools
+import inspect
+import itertools
+import multiprocessing
+import sys
+import tempfile
+import traceback
+import warnings
+from collections.abc import Mapping
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from compiling import HALF_WRITTEN, compile_quickly
+from numpyro import handlers
+from numpyro.infer.autoguide import AutoNormal
+
+import ppl_bandits as pb
+from ppl_bandits.envs.bernoulli import coin_flips
+from ppl_bandits.numerics import sharing
+
+ARMS, BEST = np.arange(3), 1
+ENOUGH = 0.6  # of the draws or decisions must go to the best arm, where chance gives a third
+POINTS = np.array([[-1.0, 0.5], [1.0, 0.0], [-0.5, -1.0]])
+CONTEXTS = np.array([[1.0, 0.3], [0.8, -0.4], [0.9, 0.0], [1.0, -0.2]])
+CLICKS, COUNTS, REALS = (0, 1), (0, 4), (-1.5, 1.5)
+MISTAKES = 0.1  # how often the best arm pays the lower reward, and another arm the higher
+
+
+class Case(NamedTuple):
+    """A ready-made model's two rewards, its settings, and the arms' features."""
+
+    rewards: tuple
+    options: Mapping[str, Any] = {}
+    features: np.ndarray = POINTS
+
+
+MODELS = {
+    "bernoulli": Case(CLICKS),
+    "gaussian": Case(REALS),
+    "gaussian_process": Case(REALS, {"kernel": 0.3 ** abs(ARMS - ARMS[:, None])}),
+    "hashed_logistic": Case(CLICKS, {"num_weights": 8}, np.array([[0, 5], [2, 5], [6, -1]])),
+    "hierarchical_bernoulli": Case(CLICKS),
+    "hierarchical_logistic": Case(CLICKS),
+    "hilbert_gp": Case(REALS, {"basis": 3, "length": 1.0}),
+    "hilbert_gp_per_arm": Case(REALS, {"basis": 2, "length": 1.0}),
+    "horseshoe": Case(REALS),
+    "linear": Case(REALS),
+    "linear_per_arm": Case(REALS),
+    "logistic": Case(CLICKS),
+    "logistic_per_arm": Case(CLICKS),
+    "poisson": Case(COUNTS),
+}
+METHODS = {
+    "auto": pb.Auto(),
+    "conjugate": pb.Conjugate(),
+    "laplace": pb.Laplace(),
+    "laplace_online": pb.Laplace(online=True),
+    "diagonal": pb.Laplace("diagonal"),
+    "diagonal_online": pb.Laplace("diagonal", online=True),
+    "fullrank": pb.SVI(),
+    "meanfield": pb.SVI("meanfield"),
+    "lowrank": pb.SVI("lowrank"),
+    "autoguide": pb.SVI(AutoNormal),
+    "nuts": pb.NUTS(),
+    "smc": pb.SMC(),
+}
+REFUSED = {
+    ("conjugate", model): r"Conjugate has no proof for this model: .+\. Use Auto"
+    for model in (
+        "hashed_logistic",
+        "hierarchical_bernoulli",
+        "hierarchical_logistic",
+        "horseshoe",
+        "logistic",
+        "logistic_per_arm",
+    )
+}
+"""The pairs that cannot work through any entry point, and the reason that each must give."""
+
+
+class World(pb.Environment):
+    """The world of the model called `name`. Any arm but the best has a regret of 1."""
+
+    name: str = eqx.field(static=True)
+    num_arms: int = len(ARMS)
+
+    @property
+    def model(self):
+        return functools.partial(getattr(pb.models, self.name), **MODELS[self.name].options)
+
+    def taken(self, **inputs):
+        """Keep the inputs that the model takes."""
+        return {n: x for n, x in inputs.items() if n in inspect.signature(self.model).parameters}
+
+    def arguments(self, arm, context):
+        features = MODELS[self.name].features[arm]
+        return self.taken(arm=arm, num_arms=self.num_arms, context=context, features=features)
+
+    def request(self, context):
+        return self.taken(context=context, features=MODELS[self.name].features)
+
+    def pay(self, arm, mistake):
+        low, high = MODELS[self.name].rewards
+        return low + (high - low) * ((arm == BEST) ^ mistake)
+
+    def offer(self, world, step, key):
+        context = jnp.asarray(CONTEXTS)[step % len(CONTEXTS)]
+        return world, pb.extend.Candidates(ARMS, **self.request(context))
+
+    def value(self, world, rows):
+        return 1.0 * (rows.arm == BEST)
+
+    def reward(self, world, rows, key):
+        return self.pay(rows.arm, coin_flips(key, jnp.full(rows.arm.shape, MISTAKES)) == 1)
+
+
+def _play(world, policy, steps):
+    agent, rng, arms = pb.Agent(policy, ARMS.tolist()), np.random.default_rng(0), []
+    for _ in range(steps):
+        decision = agent.choose(**world.request(rng.choice(CONTEXTS)))
+        assert 0 < decision.propensity <= 1
+        agent.observe(decision.id, world.pay(decision.arm, rng.random() < MISTAKES))
+        arms.append(decision.arm)
+    return agent, np.array(arms)
+
+
+def _share_of_draws(world, posterior):
+    """Check the draws' shapes, and find the best arm under each, by NumPyro alone."""
+    draws, shapes = posterior.sample(200), {}
+
+    def values(draw):
+        arguments = world.arguments(ARMS, CONTEXTS[: len(ARMS)]) | {"reward": 0 * ARMS}
+        sites = handlers.trace(handlers.substitute(world.model, draw)).get_trace(**arguments)
+        reward = sites.pop("reward")
+        shapes.update({n: s["fn"].shape() for n, s in sites.items() if s["type"] == "sample"})
+        return reward["fn"].mean
+
+    with jax.enable_x64(True):
+        best = np.argmax(np.asarray(jax.jit(jax.vmap(values))(draws)), 1)
+    assert {name: x.shape for name, x in draws.items()} == {n: (200, *s) for n, s in shapes.items()}
+    assert all(np.isfinite(x).all() and x.std(0).all() for x in draws.values())
+    return np.mean(best == BEST)
+
+
+def through_fit(world, method):
+    rng = np.random.default_rng(0)
+    arm, context = rng.choice(ARMS, 60), rng.choice(CONTEXTS, 60)
+    reward = world.pay(arm, rng.random(60) < MISTAKES)
+    posterior = pb.fit(world.model, method, reward=reward, **world.arguments(arm, context))
+    return _share_of_draws(world, posterior)
+
+
+def through_agent(world, method):
+    _, arms = _play(world, pb.Thompson(world.model, method), 60)
+    return np.mean(arms[20:] == BEST)
+
+
+def through_simulate(world, method):
+    result = pb.simulate(world, pb.Thompson(world.model, method), 150, 1, 5, progress=False)
+    return 1 - result.regret.values[0, 0, -1] / 150
+
+
+@functools.cache
+def _uniform_log(name):
+    return _play(World(name), pb.Uniform(), 450)[0].log()
+
+
+def through_replay(world, method):
+    result = pb.replay(pb.Thompson(world.model, method), _uniform_log(world.name), 15)
+    assert result.runs["events"].item() > 100
+    low, high = MODELS[world.name].rewards
+    return ((result.runs["reward"].item() - low) / (high - low) - MISTAKES) / (1 - 2 * MISTAKES)
+
+
+ENTRY_POINTS = {
+    "fit": through_fit,
+    "agent": through_agent,
+    "simulate": through_simulate,
+    "replay": through_replay,
+}
+"""Each returns the share of its draws or decisions that went to the best arm."""
+
+
+def run_cell(method, model, entry_point):
+    """Return the cell's outcome in words, or raise if it is wrong."""
+    sharing.clear()
+    attempt = functools.partial(ENTRY_POINTS[entry_point], World(model), METHODS[method])
+    if reason := REFUSED.get((method, model)):
+        with pytest.raises(ValueError, match=reason) as refusal:
+            attempt()
+        return f"refused: {refusal.value}"
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", pb.InferenceWarning)
+        share = attempt()
+    problems = [str(one.message) for one in caught if one.category is pb.InferenceWarning]
+    assert np.isfinite(share)
+    excused = problems and method not in ("auto", "conjugate")
+    assert share > ENOUGH or excused, f"The best arm's share is only {share:.2f}. {problems}"
+    return " ".join([f"{'learnt' if share > ENOUGH else 'not learnt'} ({share:.2f})", *problems])
+
+
+def covering_cells():
+    """Return one cell for each method and model, which between them hold every other pair too.
+
+    `replay` compiles least, so it takes the pairs that the other entry points can spare.
+    """
+    chosen = {}
+    for entry_point in ("fit", "agent", "simulate"):
+        waiting = list(METHODS)
+        for model in MODELS:
+            free = (m for m in (*waiting, *METHODS) if (m, model) not in chosen | REFUSED)
+            method = next(free)
+            chosen[method, model] = entry_point
+            waiting = [other for other in waiting if other != method]
+    return [(*pair, chosen.get(pair, "replay")) for pair in itertools.product(METHODS, MODELS)]
+
+
+def _outcome(cell):
+    try:
+        return False, run_cell(*cell)
+    except (Exception, pytest.fail.Exception):
+        return True, f"FAILED\n{traceback.format_exc()}"
+
+
+def _start_worker(cache):
+    compile_quickly(cache)
+    warnings.filterwarnings("ignore", HALF_WRITTEN)
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--processes", type=int, default=1)
+    axes = {"methods": METHODS, "models": MODELS, "entry-points": ENTRY_POINTS}
+    for name, axis in axes.items():
+        parser.add_argument(f"--{name}", nargs="+", choices=axis, default=list(axis))
+    options = parser.parse_args(arguments)
+    cells = list(itertools.product(options.methods, options.models, options.entry_points))
+    failures = 0
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        ProcessPoolExecutor(
+            options.processes, multiprocessing.get_context("spawn"), _start_worker, (cache,)
+        ) as pool,
+    ):
+        for cell, (failed, outcome) in zip(cells, pool.map(_outcome, cells), strict=True):
+            print(*cell, outcome, flush=True)
+            failures += failed
+    print(f"{failures} of {len(cells)} cells failed.")
+    return int(failures > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
