@@ -116,6 +116,8 @@ def test_repeated_nanosecond_times_are_reported_by_fit_and_by_an_agent():
     agent = pb.Agent(pb.Thompson(pb.models.linear_per_arm), range(2))
     with pytest.warns(pb.InferenceWarning, match="lost precision"):
         agent.learn(reward=NOISE, **data)
+    agent.learn([0], [0.0], [[1.0, 0.0, 0.0]])
+    assert any("lost precision" in problem for problem in agent.health.problems)
 
 
 @pytest.mark.parametrize(

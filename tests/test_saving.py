@@ -243,12 +243,12 @@ def test_a_format_1_agent_whose_first_index_was_negative_opens():
 def test_a_row_that_was_left_out_stays_in_the_health(tmp_path):
     policy = pb.Thompson(pb.models.linear_per_arm)
     agent = pb.Agent(policy, ["a", "b"])
-    with pytest.warns(pb.InferenceWarning, match="not finite"):
+    with pytest.warns(pb.InferenceWarning, match="did not learn that row"):
         agent.learn(["a"], [1.0], [1e200])
     agent.learn(["a"], [1.0], [1.0])
     agent.save(tmp_path / "agent")
     for one in (agent, pb.Agent.load(tmp_path / "agent", policy)):
-        assert "not finite" in one.health.problems[0]
+        assert "did not learn that row" in one.health.problems[0]
         assert not one.should_stop(expected_loss=1e9, context=1.0)
 
 

@@ -405,6 +405,8 @@ SHAPES_OF_MODEL = {
     "jitted helper": by_jitted_helper,
     "wraps": by_signature,
     "Partial": lambda locs: jax.tree_util.Partial(located, locs),
+    "Partial of a partial": lambda locs: jax.tree_util.Partial(functools.partial(located, locs)),
+    "Equinox's Partial": lambda locs: eqx.Partial(located, locs),
     "Partial as an argument": by_partial_argument,
     "partial subclass": by_partial_subclass,
     "callable": Holder,

@@ -179,6 +179,7 @@ def test_an_agent_warns_when_its_values_are_infinite(policy):
     agent.learn(*student_rows(0.5))
     with pytest.warns(pb.InferenceWarning, match="at random.*df above 1"):
         agent.choose()
+    assert any("at random" in problem for problem in agent.health.problems)
 
 
 def valued(value):

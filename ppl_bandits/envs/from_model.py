@@ -106,7 +106,7 @@ class FromModel(Environment):
     def __reduce__(self) -> tuple[Any, ...]:
         if not self.arguments:
             raise pickle.PicklingError("an argument of FromModel cannot be pickled")
-        return type(self), pickle.loads(self.arguments)
+        return _rebuilt, (type(self), self.arguments)
 
     def _level_counts(self) -> LevelCounts:
         return self._levels
@@ -129,6 +129,10 @@ class FromModel(Environment):
     def reward(self, world: Latents, rows: Rows, key: Array) -> Any:
         """Draw from the model's observed sites."""
         return self.generator.rewards(world, rows, key)
+
+
+def _rebuilt(kind: type[FromModel], arguments: bytes) -> FromModel:
+    return kind(*pickle.loads(arguments))
 
 
 def _true_value(name: str, value: Any) -> Any:

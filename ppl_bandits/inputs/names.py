@@ -67,7 +67,8 @@ def sorted_names(names: Any) -> list[Any]:
 
 def as_index(names: list[Any], name: str | None = None) -> pd.Index:
     """Return names as an index. pandas would round a long whole number beside a fraction."""
-    index: pd.Index = pd.Index(names, object if len(set(map(type, names))) > 1 else None, name=name)
+    kind: Any = object if len(set(map(type, names))) > 1 else None
+    index: pd.Index = pd.Index(names, dtype=kind, name=name)
     return index
 
 

@@ -107,7 +107,8 @@ def read_log(
     rows = unit_rows(chosen, occasions, own, earned if several else earned[reward])
     chances = np.full(len(table), constant) if constant else None
     if propensity is not None and not constant:
-        column: Any = table[propensity]
+        name: Any = propensity
+        column = table[name]
         chances = _floats(column, mark)
         if (bad := (chances <= 0) | (chances > 1)).any():
             cells.refuse(column, bad, "a propensity must be above 0 and at most 1.")

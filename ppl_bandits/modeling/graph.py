@@ -126,6 +126,12 @@ class Graph:
             self.nodes.append(Node(eqn.primitive, eqn.params, inputs, self._known[key]))
         return self._known[key]
 
+    def literal(self, variable: int) -> float | None:
+        """Return the value of a variable that is one number written in the code."""
+        value = self.constants.get(variable, self._closed_over.get(variable))
+        known = value is not None and not isinstance(value, jax.Array) and not np.ndim(value)
+        return float(np.asarray(value)) if known else None
+
     def needed(self, wanted: Any, known: Iterable[int] = ()) -> tuple[list[Node], set[int]]:
         """Return the nodes and the variables that lead from `known` to the pytree `wanted`."""
         known, variables, nodes = set(known), set(jax.tree.leaves(wanted)), []

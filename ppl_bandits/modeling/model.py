@@ -55,7 +55,7 @@ class Model:
             if name not in self.shapes and graph.depends(site.log_prob, data)
         ]
         self.proved: Any = None  # filled by `structure`
-        self.caller: Any = None  # the function that was last read as this model
+        self.caller: Any = None  # the function that this was read from
         self.real = all(self.forms[name].real for name in self.shapes)
         self.proper = all(form.family is not dist.ImproperUniform for form in self.forms.values())
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ppl_bandits.modeling.graph import Graph, assign
+from ppl_bandits.modeling.graph import Graph, Node, assign
 from ppl_bandits.modeling.labels import label_graph
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.rounds import Rows, Score
@@ -17,6 +17,15 @@ _MONOTONE = {
     for name in "logistic exp exp2 expm1 log log1p tanh erf atan asinh sinh sqrt div add sub mul "
     "reshape squeeze broadcast_in_dim transpose copy reduce_sum".split()
 } | {("add", 1): 1, ("mul", 1): 1, ("sub", 1): -1, ("neg", 0): -1, ("erfc", 0): -1}
+
+
+def _is_nan(graph: Graph, made_by: dict[int, Node], variable: int) -> bool:
+    node = made_by.get(variable)
+    if node is not None:
+        kept = node.primitive.name in ("broadcast_in_dim", "convert_element_type")
+        return kept and _is_nan(graph, made_by, node.inputs[0])
+    value = graph.literal(variable)
+    return value is not None and math.isnan(value)
 
 
 def uphill(score: Score, rows: Rows) -> Array | None:
@@ -31,6 +40,11 @@ def uphill(score: Score, rows: Rows) -> Array | None:
     while not labels[variable].affine:
         node = made_by[variable]
         name = node.primitive.name
+        if name == "select_n":  # a choice of NaN ranks nothing, and is reported where it is met
+            kept = [v for v in node.inputs[1:] if not _is_nan(graph, made_by, v)]
+            if len(kept) == 1:
+                variable = kept[0]
+                continue
         varying = [place for place, v in enumerate(node.inputs) if labels[v].sites]
         if len(varying) > 1 or (name, varying[0]) not in _MONOTONE:
             return None

@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import equinox as eqx
 import jax
 from numpyro import handlers
 from numpyro.primitives import Messenger
@@ -33,6 +34,7 @@ def parameters(function: Any) -> dict[str, inspect.Parameter]:
             f"A model must be a NumPyro function, but got {function!r}. Pass the function "
             "itself, without calling it."
         )
+    function = _as_python_partial(function)
     found = inspect.signature(function).parameters
     for name, parameter in found.items():
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
@@ -53,6 +55,16 @@ def parameters(function: Any) -> dict[str, inspect.Parameter]:
     if "categories" in named and _has_own_categories(function, named["categories"].default):
         del named["categories"]
     return named
+
+
+def _as_python_partial(function: Any) -> Any:
+    """Rewrite JAX's and Equinox's partials, whose signatures hide that of their function."""
+    if not isinstance(function, jax.tree_util.Partial | eqx.Partial):
+        return function
+    inner = function.func
+    if isinstance(wrapped := getattr(inner, "fun", None), functools.partial):
+        inner = wrapped  # JAX puts another partial in a shim
+    return functools.partial(_as_python_partial(inner), *function.args, **function.keywords)
 
 
 def _has_own_categories(function: Any, default: Any) -> bool:
