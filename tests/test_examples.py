@@ -119,7 +119,6 @@ def test_agrawals_settings(name, setting, winner, loser, tmp_path):
     assert paired_z(result, loser, winner) > 2
 
 
-@pytest.mark.slow
 def test_side_observations_beat_none(tmp_path):
     mean, half = run("agrawal_side_observations", tmp_path, "--quick").loc[6, "difference"]
     assert mean < -2 * half
