@@ -24,8 +24,8 @@ class Rows(NamedTuple):
 class Batch(NamedTuple):
     """Rows with their rewards and weights `[rows]`.
 
-    A weight of 0 marks padding, which always holds a copy of a valid row. A weight between 0
-    and 1 marks a partly forgotten row.
+    A row counts as many times as its weight, which is a user's own, times what forgetting has
+    left of it. A weight of 0 marks padding, which always holds a copy of a valid row.
     """
 
     rows: Rows

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 import pandas as pd
 
-from ppl_bandits.agent import copies, deciding, express, observing, storage, views
+from ppl_bandits.agent import copies, deciding, express, observing, past, storage, views
 from ppl_bandits.agent.brain import learner_of
 from ppl_bandits.agent.core import Core
 from ppl_bandits.agent.decisions import Decision, Point, Slate
@@ -259,18 +259,33 @@ class Agent:
 
     @_call
     def learn(
-        self, arm: Any, reward: Any = None, context: Any = None, features: Any = None
+        self,
+        arm: Any,
+        reward: Any = None,
+        context: Any = None,
+        features: Any = None,
+        *,
+        weight: Any = None,
+        trials: Any = None,
+        id: Any = None,
     ) -> None:
-        """Learn from past rows, with arms by name, or from a `Log` alone.
+        """Learn from past rows, which do not enter the agent's own log.
 
-        The rows do not enter the agent's own log.
+        Parameters
+        ----------
+        arm
+            The name of each row's arm; or a `Log`, in place of the next three too.
+        reward, context, features
+            An entry for each row.
+        weight, trials
+            As for `fit`: how many times a row counts, and the number of occasions whose total
+            its reward is.
+        id
+            A string or number that names the batch. The same rows under it again count once, and
+            different ones are an error.
         """
-        if not isinstance(arm, Log):
-            observing.learn(self._core, arm, reward, context, features)
-        elif reward is None and context is None and features is None:
-            observing.learn_log(self._core, arm)
-        else:
-            raise ValueError("A log takes the place of all the data, so pass it alone.")
+        inputs = {"context": context, "features": features}
+        past.learn(self._core, arm, reward, inputs, {"weight": weight, "trials": trials}, id)
 
     @_call
     def update(self, time: Any = None) -> None:
@@ -310,9 +325,9 @@ class Agent:
     ) -> pd.DataFrame:
         """Return a row for each arm.
 
-        `count` and `pending` are its closed and open decisions. `mean`, `low` and `high` are its
-        value with a 95% interval. `prob_best` is its chance of being the best, and
-        `expected_loss` the value that committing to it would forgo.
+        `count` is its closed decisions and the occasions given to `learn`, and `pending` its open
+        decisions. `mean`, `low` and `high` are its value with a 95% interval. `prob_best` is its
+        chance of being the best, and `expected_loss` the value that committing to it would forgo.
         """
         request = deciding.read_request(self._core, context, features, eligible, many=False)
         return views.summary(self._core, request)

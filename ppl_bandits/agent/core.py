@@ -71,6 +71,8 @@ class Core:
         self.ledger = Ledger(settings.keep_log, settings.max_remembered)
         self.counters = Counters()
         self.counts = np.zeros(len(roster.names), np.int64)
+        self.batches: dict[Any, str] = {}
+        """A hash of the rows that were learnt under each id."""
         self.warned: set[str] = set()
         self.doubts: dict[str, int | None] = {}
         """Problems that outlive an update, with the count of decisions at which each ends."""

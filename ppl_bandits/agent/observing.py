@@ -9,21 +9,17 @@ import pandas as pd
 
 from ppl_bandits.agent.brain import Brain
 from ppl_bandits.agent.core import Core, flatten_rewards
-from ppl_bandits.agent.from_log import log_inputs
 from ppl_bandits.agent.ledger import HELD, Reward, unflatten_rewards
-from ppl_bandits.inputs.columns import Categories, as_columns, conform, count_rows, encode, one_row
+from ppl_bandits.inputs.columns import as_columns, conform, count_rows, encode, one_row
 from ppl_bandits.inputs.containers import listed
 from ppl_bandits.inputs.labels import (
     aligned,
     are_positions,
-    check_not_by_arm,
     could_be,
     in_order_of,
     labels_of,
     reordering,
 )
-from ppl_bandits.logs.log import Log, check_log, unit_rows
-from ppl_bandits.numerics.batching import take
 from ppl_bandits.rounds import Batch
 
 
@@ -160,54 +156,4 @@ def _observe(core: Core, ids: list[Any], rewards: list[Reward], time: Any) -> No
                 f"{message}"
             )
     core.receive(brain, arrived, when)
-    core.report()
-
-
-def learn(core: Core, arm: Any, reward: Any, context: Any, features: Any) -> None:
-    """Update on past rows, as if they had been decided just now."""
-    if isinstance(arm, str) or not hasattr(arm, "__len__"):
-        raise ValueError(f"arm must list the arm of each row, or be a log, but got {arm!r}.")
-    if reward is None:
-        raise ValueError("learn needs each row's reward. Pass reward=, or a log in place of arm.")
-    if features is not None and core.roster.features is not None:
-        raise ValueError("The arms have fixed features, from `arms`. Leave features out.")
-    given = aligned(arm=arm, reward=reward, context=context, features=features)
-    arm, categories = given.pop("arm"), dict(core.categories)
-    slots = core.roster.slots(listed("arm", arm, None), retired=True)
-    check_not_by_arm(arm, given)
-    context, features = (encode(name, given[name], categories) for name in ("context", "features"))
-    _learn(core, slots, encode("reward", given["reward"], None), context, features, categories)
-
-
-def learn_log(core: Core, log: Log) -> None:
-    """Update on a log's rows, of which the policy gets the inputs that it takes."""
-    check_log(log)
-    rows, reward, _ = log._batch
-    slots = np.array(core.roster.latest_slot_of.find_written(log.arms))[rows.arm]
-    if slots.min() < 0:
-        raise ValueError(
-            f"The log plays {log.arms[rows.arm[slots.argmin()]]!r}, which the agent lacks. Add "
-            "that arm, or leave its rows out."
-        )
-    categories = dict(core.categories)
-    context, features = log_inputs(core, log, rows.features, categories)
-    _learn(core, slots, reward, context, features, categories)
-
-
-def _learn(
-    core: Core, slots: Any, reward: Any, context: Any, features: Any, categories: Categories
-) -> None:
-    features = take(core.roster.features, slots) if features is None else features
-    if not count_rows(arm=slots, reward=reward, context=context, features=features):
-        return
-    brain, context, features = core.fitted_to(slots, context, features, categories, lead=1)
-    batch = unit_rows(slots, context, features, _as_rows(brain, reward))
-    if found := brain.objection(batch):
-        held = flatten_rewards(batch.reward)[found[0]].tolist()
-        raise ValueError(f"Row {found[0]} has the reward {held}. {found[1]}")
-    core.adopt(
-        brain.taught(batch, np.full(len(slots), core.counters.decisions), core.clock), categories
-    )
-    core.counters.updates += 1
-    np.add.at(core.counts, slots, 1)
     core.report()

@@ -88,6 +88,7 @@ def content_of(core: Core) -> dict[str, Any]:
         "ordinal_text": core.ordinal_text,
         "warned": sorted(core.warned),
         "doubts": list(core.doubts.items()),
+        "batches": list(core.batches.items()),
         "ledger": {
             "rows": _renamed(ledger.rows[kept], saved_keys.record_keys),
             "ids": [ledger.ids[row] for row in kept],
@@ -157,6 +158,7 @@ def _core_in(saved: dict[str, Any], policy: Policy) -> Core:
     core.counters = Counters(decisions, updates, on_time, late, now, dated)
     core.counts, core.ordinal_text = saved["arms"]["counts"], bool(saved["ordinal_text"])
     core.warned, core.doubts = set(saved["warned"]), dict(saved["doubts"])
+    core.batches = dict(saved.get("batches", ()))
     _ledger_in(core.ledger, saved["ledger"], settings.window is not None)
     rows, played = core.ledger.rows, (core.ledger.rows["arm"], saved["ledger"]["offer_arms"])
     _require(all(((x >= 0) & (x < len(core.counts))).all() for x in played), "an arm is unknown")
@@ -181,7 +183,7 @@ def _roster_in(saved: dict[str, Any]) -> Roster:
     count_rows(arms=np.zeros(len(names)), active=np.array(active), features=features, counts=counts)
     _check_names(list(itertools.compress(names, active)), "The arms")
     _require(any(active), "it has no arm to choose")
-    _require((counts >= 0).all(), "an arm's count is negative")
+    _require((np.isfinite(counts) & (counts >= 0)).all(), "an arm's count is negative or infinite")
     _require(
         all(np.isfinite(x).all() for x in jax.tree.leaves(features)), "a feature is not finite"
     )

@@ -18,12 +18,14 @@ from ppl_bandits.fitting.fit import from_scratch, plan_for
 from ppl_bandits.inference.auto import Auto
 from ppl_bandits.inference.base import Inference, check_inference
 from ppl_bandits.inference.plan import Plan
+from ppl_bandits.inputs.occasions import repetitions
 from ppl_bandits.modeling.generation import Generator
 from ppl_bandits.modeling.model import Model, element_names
 from ppl_bandits.modeling.program import pack
 from ppl_bandits.modeling.reading import for_methods
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.arguments import check_integer, check_seed
+from ppl_bandits.numerics.batching import take
 from ppl_bandits.numerics.precision import in_float64
 from ppl_bandits.rounds import Batch
 
@@ -89,7 +91,8 @@ def calibrate(
     seed
         A non-negative integer.
     **data
-        The rows, as for `fit`. Any `reward` is replaced.
+        The rows, as for `fit`. Any `reward` is replaced. Each occasion that `weight` and `trials`
+        stand for gets a reward of its own, so they must be whole numbers.
 
     Examples
     --------
@@ -109,6 +112,8 @@ def calibrate(
         raise ValueError(
             "calibrate needs rows to draw rewards for. Pass arm=, context= or features=."
         )
+    rows = take(rows, repetitions(weight, "calibrate draws a reward for each occasion"))
+    weight = np.ones(len(rows.arm))
     generator = Generator(model, rows, given.num_arms, {}, "calibrate", given.caller.level_counts)
     read = generator.model
     for name, form in read.forms.items():

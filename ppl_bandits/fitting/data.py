@@ -13,7 +13,6 @@ from ppl_bandits.inputs.arrays import as_array
 from ppl_bandits.inputs.columns import (
     Categories,
     check_categories,
-    count_rows,
     encode,
     level_counts,
     one_row,
@@ -22,15 +21,18 @@ from ppl_bandits.inputs.columns import (
 from ppl_bandits.inputs.containers import Table, listed, unwrapped
 from ppl_bandits.inputs.labels import aligned, check_not_by_arm
 from ppl_bandits.inputs.names import Places, check_num_arms
-from ppl_bandits.logs.log import Log, check_log
+from ppl_bandits.inputs.occasions import COUNTING, read_occasions
+from ppl_bandits.logs.log import Log, check_log, in_log_order
 from ppl_bandits.modeling.batches import check_batch
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.reading import read_model
-from ppl_bandits.modeling.signature import ARGUMENTS, parameters
+from ppl_bandits.modeling.signature import ARGUMENTS, check_not_its_own, parameters
+from ppl_bandits.modeling.totals import prove_totals
+from ppl_bandits.modeling.weighting import weighted
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.rounds import Batch, Rows
 
-_ANY_MODEL = ("arm", "num_arms", "arms", "categories", "log")
+_ANY_MODEL = ("arm", "num_arms", "arms", "categories", "log", *COUNTING)
 
 
 class Data(NamedTuple):
@@ -45,6 +47,8 @@ class Data(NamedTuple):
 
 class _Encoded(NamedTuple):
     arrays: dict[str, Any]
+    counting: dict[str, Any]
+    """The weight and the trials, in the order of the arrays."""
     arms: list[Any] | None
     categories: Categories
 
@@ -65,8 +69,11 @@ def read_data(
         raise ValueError(
             f"The model's data is {', '.join(named)}, but got {name!r}. {fix}, or leave it out."
         )
-    decision = shapes_only and data.keys().isdisjoint({"arm", "reward"})
-    given, arms, categories = (
+    counting = {name: unwrapped(name, data.get(name)) for name in COUNTING}
+    check_not_its_own(function, counting)
+    of_rows = data.keys() & {"arm", "reward"} or any(map(np.iterable, counting.values()))
+    decision = shapes_only and not of_rows
+    given, counting, arms, categories = (
         _from_log(data, named) if "log" in data else _from_keywords(data, named, decision)
     )
     num_arms = _num_arms(data.get("num_arms"), arms, named)
@@ -74,9 +81,14 @@ def read_data(
     for name in ("arm", "reward", "num_arms") if complete else ("num_arms",):
         if name in named and present[name] is None:
             raise ValueError(f"The model needs {name!r}, which the call lacks. Pass {name}=...")
-    count = count_rows(**dict(sorted(given.items())))
+    occasions = read_occasions(**counting, **given)
+    count = len(occasions.row)
     given["arm"] = np.zeros(count, int) if given["arm"] is None else _arms(given["arm"], num_arms)
-    if count == 0:  # NumPyro cannot run a plate over no rows
+    occasions = occasions.counted()
+    if len(occasions.row) < count:
+        given = take(given, occasions.row)
+    given["reward"] = occasions.mean_reward
+    if not len(occasions.row):  # NumPyro cannot run a plate over no rows
         # An empty list has no type, and whole numbers can serve as indices too.
         given = jax.tree.map(lambda x: np.ones((1, *x.shape[1:]), int), given)
         given["arm"] = np.zeros(1, np.int64)
@@ -89,20 +101,27 @@ def read_data(
             )
     rows = Rows(**given)
     model = read_model(function, rows, reward, num_arms, "the call", level_counts(categories))
-    batch = Batch(rows, reward, np.full(len(rows.arm), float(count > 0)))
+    if occasions.trials is not None:
+        prove_totals(model)  # even with no rows
+    batch, behind = Batch(rows, reward, np.zeros(1)), None
+    if len(occasions.row):
+        batch, behind = weighted(model, rows, occasions)
     if reward is not None:
-        check_batch(model, batch, "")
+        check_batch(model, batch, "", behind)
     return Data(model, batch, arms, categories)
 
 
 def _from_log(data: dict[str, Any], named: Mapping[str, Any]) -> _Encoded:
     log: Log = data["log"]
     check_log(log)
-    if others := sorted(data.keys() - {"log", "num_arms"}):
+    if others := sorted(data.keys() - {"log", "num_arms", *COUNTING}):
         raise ValueError(f"log takes the place of all the data, so leave {others[0]} out.")
     rows, reward, _ = log._batch
     arrays = {n: x if n in (*named, "arm") else None for n, x in rows._asdict().items()}
-    return _Encoded(arrays | {"reward": reward}, log.arms, check_categories(log.categories))
+    counting = in_log_order(log, **{name: data.get(name) for name in COUNTING})
+    return _Encoded(
+        arrays | {"reward": reward}, counting, log.arms, check_categories(log.categories)
+    )
 
 
 def _from_keywords(data: dict[str, Any], named: Mapping[str, Any], decision: bool) -> _Encoded:
@@ -110,7 +129,7 @@ def _from_keywords(data: dict[str, Any], named: Mapping[str, Any], decision: boo
     arms, fixed = read_arms(data["arms"], categories) if "arms" in data else (None, None)
     if fixed is not None and "features" in data:
         raise ValueError("The arms have fixed features, from `arms`. Leave features out.")
-    given = {name: data.get(name) for name in ("arm", "reward", "context", "features")}
+    given = {name: data.get(name) for name in ("arm", "reward", "context", "features", *COUNTING)}
     if decision:
         given = {name: unwrapped(name, x) for name, x in given.items()}
         if _is_one_occasion(given["context"], arms is not None):
@@ -118,19 +137,20 @@ def _from_keywords(data: dict[str, Any], named: Mapping[str, Any], decision: boo
     else:
         given = aligned(**given)
     arm, reward = given.pop("arm"), given.pop("reward")
+    counting = {name: given.pop(name) for name in COUNTING}
     if isinstance(reward, Table | pd.DataFrame) and len(list(reward)) == 1:
         raise ValueError("reward is a table of one column. Pass the column itself, or a dict.")
     arrays = {name: encode(name, x, categories) for name, x in given.items()}
     arrays["reward"] = encode("reward", reward, None)
     arrays["arm"] = None if arm is None else _arm_numbers(arm, arms)
     if arm is not None:
-        check_not_by_arm(arm, given | {"reward": reward})
+        check_not_by_arm(arm, given | counting | {"reward": reward})
     if fixed is not None and "features" in named:
         arrays["features"] = fixed if arm is None else take(fixed, arrays["arm"])
     if decision:  # one context goes with several candidates
         count = max(map(len, jax.tree.leaves(arrays)), default=0)
         arrays = jax.tree.map(lambda x: np.resize(x, (count, *x.shape[1:])), arrays)
-    return _Encoded(arrays, arms, categories)
+    return _Encoded(arrays, counting, arms, categories)
 
 
 def _is_one_occasion(context: Any, like_an_agent: bool) -> bool:

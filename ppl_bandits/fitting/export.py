@@ -12,6 +12,11 @@ from ppl_bandits.numerics.batching import take
 from ppl_bandits.numerics.threads import WARNING_FILTERS
 from ppl_bandits.rounds import Batch
 
+_WEIGHT = (
+    "How many times the row counts. A total over trials appears as evenly spread rewards that add "
+    "up to it, which are not the rewards that were seen."
+)
+
 
 def latent_dims(model: Model, name: str) -> list[str]:
     """Name a latent's axes by their plates."""
@@ -38,10 +43,12 @@ def to_arviz(
     if stats is not None:
         groups["sample_stats"] = xr.Dataset({name: (lead, x) for name, x in stats.items()})
     if batch is not None:
-        rows, reward, _ = take(jax.device_get(batch), np.asarray(batch.weight) > 0)
+        rows, reward, weight = take(jax.device_get(batch), np.asarray(batch.weight) > 0)
         single = model.observed[0] if len(model.observed) == 1 else "reward"
         groups["observed_data"] = _table(reward if isinstance(reward, dict) else {single: reward})
         groups["constant_data"] = _table(rows._asdict())
+        if (weight != 1).any():
+            groups["constant_data"]["weight"] = "row", weight, {"description": _WEIGHT}
     for name, group in groups.items():
         groups[name] = group.assign_coords({d: np.arange(n) for d, n in group.sizes.items()})
     if arms is not None and posterior.sizes.get("arm") == len(arms):

@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 
 from ppl_bandits.inputs.cells import survive_as_text
 from ppl_bandits.inputs.columns import Categories, decode
+from ppl_bandits.inputs.containers import unwrapped
+from ppl_bandits.inputs.labels import BY_POSITION, are_positions, reordering
 from ppl_bandits.inputs.names import as_index
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.rounds import Batch, Rows
@@ -149,6 +151,33 @@ def check_log(log: object) -> None:
         )
     if not len(log):
         raise ValueError("The log has no rows. An agent logs a decision once it has its reward.")
+
+
+def row_order(name: str, rows: pd.Index, log: Log) -> Any:
+    """Match row labels to those of the log's table, or else to its positions."""
+    if log._labels is not None and log._labels.equals(rows):
+        return slice(None)
+    by_label = None if log._labels is None else reordering(rows, log._labels)
+    by_position = reordering(rows, pd.RangeIndex(len(log)))
+    if by_label is not None and are_positions(rows):
+        raise ValueError(
+            f"The rows of {name} are labelled 0, 1, 2, ..., and the log's table had those labels "
+            f"in another order. Give {name} that table's index. {BY_POSITION}"
+        )
+    for order in (by_label, by_position, slice(None) if log._labels is None else None):
+        if order is not None:
+            return order
+    raise ValueError(f"The rows of {name} have other labels than the log's table. {BY_POSITION}")
+
+
+def in_log_order(log: Log, **given: Any) -> dict[str, Any]:
+    """Unwrap columns that describe a log's rows, and put those with labels in its order."""
+
+    def ordered(name: str, column: Any) -> Any:
+        labelled = isinstance(column, pd.Series) and len(column) == len(log)
+        return column.iloc[row_order(name, column.index, log)] if labelled else column
+
+    return {name: ordered(name, unwrapped(name, column)) for name, column in given.items()}
 
 
 def unit_rows(arm: Any, context: Any, features: Any, reward: Any) -> Batch:

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from ppl_bandits.inputs.occasions import Occasions
 from ppl_bandits.modeling.contract import check_reward_keys
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.numerics.batching import take
@@ -39,12 +40,18 @@ OUT_OF_RANGE = (
 )
 
 
-def check_batch(model: Model, batch: Batch, origin: str) -> None:
+def check_batch(model: Model, batch: Batch, origin: str, behind: Occasions | None = None) -> None:
     """Raise if a row indexes out of bounds or has a reward that the model cannot produce.
 
     `origin` is empty for data that a user gave to this one model. Other rows, such as an
     environment's, may serve several models, and so may hold rewards that this one does not read.
+    `behind` holds the user's row behind each of the batch, for the messages.
     """
+    given = behind or Occasions(np.arange(len(batch.weight)), batch.reward, batch.weight, None)
+
+    def where(row: Any) -> str:
+        return origin or f"in row {given.row[row]}"
+
     if not origin:
         check_reward_keys(model)
     batch = padded(batch)
@@ -54,18 +61,19 @@ def check_batch(model: Model, batch: Batch, origin: str) -> None:
         if (bad := real & ~good).any():
             row = int(bad.argmax())
             form = model.forms[name]
-            held = jax.tree.map(lambda x: x.tolist(), take(batch.reward, row))
+            held = jax.tree.map(lambda x: x.tolist(), take(given.reward, row))
+            each = "" if given.trials is None else " in each trial"
             raise ValueError(
-                f"The reward {held} {origin or f'in row {row}'} is outside the support of the "
-                f"site {name!r}: {form.family.__name__} needs {form.support}. Correct the "
-                "reward, or choose a distribution that can produce it."
+                f"The reward {held}{given.of_trials(row)} {where(row)} is outside the support of "
+                f"the site {name!r}: {form.family.__name__} needs {form.support}{each}. Correct "
+                "the reward, or choose a distribution that can produce it."
             )
     if (bad := real & ~positive).any():
         raise ValueError(
-            f"The scale of a reward {origin or f'in row {bad.argmax()}'} is not positive. Correct "
-            "the input that sets it."
+            f"The scale of a reward {where(bad.argmax())} is not positive. Correct the input that "
+            "sets it."
         )
     if (bad := real & ~inside).any():
         row = int(bad.argmax())
         arm = f" (arm {batch.rows.arm[row]})" if model.num_arms else ""
-        raise ValueError(f"An index {origin or f'in row {row}'}{arm} {OUT_OF_RANGE}")
+        raise ValueError(f"An index {where(row)}{arm} {OUT_OF_RANGE}")

@@ -19,7 +19,7 @@ from ppl_bandits.numerics import random
 from ppl_bandits.numerics.precision import widened
 from ppl_bandits.rounds import Batch, LevelCounts, Rows
 
-_HARMLESS = ("convert_element_type", "reshape", "squeeze", "broadcast_in_dim", "copy")
+RESHAPING = ("convert_element_type", "reshape", "squeeze", "broadcast_in_dim", "copy")
 
 
 class Generator(eqx.Module):
@@ -111,7 +111,7 @@ def prior_sampler(model: Model, example: Batch) -> Traced:
 def _check_untransformed(model: Model, name: str, source: str) -> None:
     form = model.inputs.reward
     nodes, used = model.graph.needed(model.outputs.sites[name].value)
-    plain = all(node.primitive.name in _HARMLESS for node in nodes)
+    plain = all(node.primitive.name in RESHAPING for node in nodes)
     if not plain or (form[name] if isinstance(form, dict) else form) not in used:
         raise ValueError(
             f"The site {name!r} observes something other than the reward itself, so {source} "

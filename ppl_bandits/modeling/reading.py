@@ -120,6 +120,13 @@ def _own_model(common: _SharedModel, caller: Caller, recipe: _Recipe, unscorable
     return model
 
 
+def as_read(model: Model) -> tuple[Caller, Rows, Any]:
+    """Return a model's function as it was when it was read, with a blank row and reward."""
+    assert isinstance(model, _SharedModel)
+    function, rows, reward, num_arms, level_counts = model.recipe
+    return Caller(function, rows, num_arms, "the call", level_counts), rows, reward
+
+
 def for_methods(model: Model, methods: Any) -> Model:
     """Return the model to run prepared `methods` on.
 

@@ -57,6 +57,20 @@ def parameters(function: Any) -> dict[str, inspect.Parameter]:
     return named
 
 
+def check_not_its_own(function: Any, given: dict[str, Any]) -> None:
+    """Refuse an option that could be meant for a model's own argument of the same name."""
+    while isinstance(function, Messenger):
+        function = function.fn
+    function = _as_python_partial(function)
+    bound = function.keywords if isinstance(function, functools.partial) else {}
+    for name in (name for name, value in given.items() if value is not None):
+        if name in inspect.signature(function).parameters and name not in bound:
+            raise ContractError(
+                f"{name}= says how many occasions a row stands for, and would not reach the "
+                f"model's own argument {name!r}. Bind that with functools.partial, or rename it."
+            )
+
+
 def _as_python_partial(function: Any) -> Any:
     """Rewrite JAX's and Equinox's partials, whose signatures hide that of their function."""
     if not isinstance(function, jax.tree_util.Partial | eqx.Partial):

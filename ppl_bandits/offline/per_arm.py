@@ -23,9 +23,9 @@ from ppl_bandits.inference.base import Inference
 from ppl_bandits.inputs.arrays import as_array
 from ppl_bandits.inputs.columns import as_columns
 from ppl_bandits.inputs.containers import Table
-from ppl_bandits.inputs.labels import BY_POSITION, aligned, are_positions, labels_of, reordering
+from ppl_bandits.inputs.labels import BY_POSITION, aligned, are_positions, labels_of
 from ppl_bandits.inputs.names import Places, check_distinct
-from ppl_bandits.logs.log import Log, Offers
+from ppl_bandits.logs.log import Log, Offers, row_order
 from ppl_bandits.modeling.batches import padded
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.signature import parameters
@@ -54,7 +54,7 @@ def _by_arm(name: str, given: Any, log: Log, fill: float) -> NDArray[Any]:
         names = list(labels) if meant or not are_positions(labels) else None
     table = as_array(name, Table(given) if isinstance(given, dict) else given).astype(float)
     if table.ndim == 2 and len(table) == len(log) and (rows := labels_of(given)) is not None:
-        table = table[_row_order(name, rows, log)]
+        table = table[row_order(name, rows, log)]
     if names is not None:
         check_distinct(names, f"The arms of {name}")
         places = np.array(Places.of(names).find_written(log.arms))
@@ -76,23 +76,6 @@ def _by_arm(name: str, given: Any, log: Log, fill: float) -> NDArray[Any]:
             f"order of log.arms, but has {table.shape}."
         )
     return np.atleast_2d(table)
-
-
-def _row_order(name: str, rows: pd.Index, log: Log) -> Any:
-    """Match row labels to those of the log's table, or else to its positions."""
-    if log._labels is not None and log._labels.equals(rows):
-        return slice(None)
-    by_label = None if log._labels is None else reordering(rows, log._labels)
-    by_position = reordering(rows, pd.RangeIndex(len(log)))
-    if by_label is not None and are_positions(rows):
-        raise ValueError(
-            f"The rows of {name} are labelled 0, 1, 2, ..., and the log's table had those labels "
-            f"in another order. Give {name} that table's index. {BY_POSITION}"
-        )
-    for order in (by_label, by_position, slice(None) if log._labels is None else None):
-        if order is not None:
-            return order
-    raise ValueError(f"The rows of {name} have other labels than the log's table. {BY_POSITION}")
 
 
 def _by_candidate(table: NDArray[Any], offers: Offers) -> NDArray[Any]:
