@@ -27,6 +27,7 @@ from ppl_bandits.numerics import random
 from ppl_bandits.numerics.arguments import check_integer, check_seed
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.numerics.precision import in_float64
+from ppl_bandits.progress import Progress
 from ppl_bandits.rounds import Batch
 
 DRAWS = 199
@@ -72,6 +73,8 @@ def calibrate(
     inference: Inference = Auto(),
     simulations: int = 500,
     seed: int = 0,
+    *,
+    progress: bool = True,
     **data: Any,
 ) -> Calibration:
     """Check that a method's intervals hold the truth as often as they claim.
@@ -90,6 +93,8 @@ def calibrate(
         How many data sets to draw and fit.
     seed
         A non-negative integer.
+    progress
+        Whether work longer than a few seconds shows a progress bar.
     **data
         The rows, as for `fit`. Any `reward` is replaced. Each occasion that `weight` and `trials`
         stand for gets a reward of its own, so they must be whole numbers.
@@ -105,6 +110,28 @@ def calibrate(
         check_integer("simulations", simulations, 20, 10**6),
         random.key_from_seed(check_seed(seed)),
     )
+    with Progress("calibrate", count, progress, even=True) as bar:
+        generator, example = _read(model, data, key)
+        read, plan = generator.model, plan_for(example)
+        prepared = inference.prepare(read, plan)
+        arguments = generator, for_methods(read, prepared), prepared, plan, example
+        bar.begin("compiling", 0)
+        found = []
+        for own in random.key_array(key, count):
+            found.append(jax.device_get(_rank(*arguments, own)))
+            bar.begin("simulating")
+    ranks, troubled = (np.array(part) for part in zip(*found, strict=True))
+    names = [*element_names(read.shapes), "log_likelihood"]
+    off_centre = 200 * np.abs((ranks + 0.5) / (DRAWS + 1) - 0.5)
+    columns = {f"coverage_{level}": (off_centre < level).mean(0) for level in LEVELS}
+    table = pd.DataFrame(
+        columns | {"p_value": _uniformity(ranks)}, pd.Index(names, name="quantity")
+    )
+    return Calibration(pd.DataFrame(ranks, columns=names), table, float(troubled.mean()))
+
+
+def _read(model: Callable[..., Any], data: dict[str, Any], key: Array) -> tuple[Generator, Batch]:
+    """Return what draws data from the model, and one such data set."""
     given, (rows, _, weight), *_ = read_data(model, data, complete=False)
     if not weight.any() or (
         "arm" in given.caller.inputs and all(data.get(x) is None for x in ("arm", "log"))
@@ -125,18 +152,7 @@ def calibrate(
     if not jax.jit(read.in_bounds)(rows).all():
         raise ValueError("An index is out of range for an array in the model. Check the rows.")
     example = jax.device_get(_simulated(generator, Batch(rows, None, weight), key)[1])
-    plan = plan_for(example)
-    prepared = inference.prepare(read, plan)
-    arguments = generator, for_methods(read, prepared), prepared, plan, example
-    found = [_rank(*arguments, k) for k in random.key_array(key, count)]
-    ranks, troubled = (np.array(part) for part in zip(*jax.device_get(found), strict=True))
-    names = [*element_names(read.shapes), "log_likelihood"]
-    off_centre = 200 * np.abs((ranks + 0.5) / (DRAWS + 1) - 0.5)
-    columns = {f"coverage_{level}": (off_centre < level).mean(0) for level in LEVELS}
-    table = pd.DataFrame(
-        columns | {"p_value": _uniformity(ranks)}, pd.Index(names, name="quantity")
-    )
-    return Calibration(pd.DataFrame(ranks, columns=names), table, float(troubled.mean()))
+    return generator, example
 
 
 @eqx.filter_jit

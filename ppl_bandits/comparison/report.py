@@ -19,6 +19,7 @@ from ppl_bandits.comparison.distance import (
 )
 from ppl_bandits.fitting.data import read_data
 from ppl_bandits.fitting.fit import fit_batch, plan_for
+from ppl_bandits.fitting.posterior import Fitted
 from ppl_bandits.inference.base import Inference, check_inference
 from ppl_bandits.inputs.columns import encode
 from ppl_bandits.inputs.labels import in_numbered_order
@@ -29,6 +30,7 @@ from ppl_bandits.numerics import random
 from ppl_bandits.numerics.arguments import check_seed
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.numerics.precision import in_float64
+from ppl_bandits.progress import Progress
 from ppl_bandits.rounds import Batch, Candidates, InferenceWarning, Rows
 
 REFERENCE = "reference"
@@ -77,6 +79,7 @@ def compare_posteriors(
     seed: int = 0,
     *,
     candidates: Any = None,
+    progress: bool = True,
     **data: Any,
 ) -> Comparison:
     """Fit a model by several methods, and measure how far each posterior is from a reference.
@@ -96,6 +99,8 @@ def compare_posteriors(
     candidates
         For a model with `features`, those of each arm, `[arms, ...]`. Without them
         `choice_tv` is NaN. Every arm is offered at up to 32 of the data's contexts.
+    progress
+        Whether work longer than a few seconds shows a progress bar.
     **data
         As for `fit`.
 
@@ -121,22 +126,29 @@ def compare_posteriors(
     for method in methods.values():
         check_inference(method)
     key_method, key_reference, key_floor = random.split(random.key_from_seed(check_seed(seed)), 3)
-    read, batch, _, categories = read_data(model, data)
-    candidates = encode("features", in_numbered_order("candidates", candidates), categories)
-    offers, batch = _offers(read, batch, candidates), padded(batch)
-    everything = {**methods, REFERENCE: choose_reference(read, reference)}
-    prepared = {name: method.prepare(read, plan_for(batch)) for name, method in everything.items()}
-    read = for_methods(read, prepared)
-    truth = fit_batch(read, prepared[REFERENCE], batch, key_reference)
-    fits = {name: fit_batch(read, method, batch, key_method) for name, method in prepared.items()}
-    summaries = {
-        name: summarise(fitted, offers, key_floor if name == REFERENCE else None)
-        for name, fitted in fits.items()
-    }
-    exact = summarise(truth, offers)
+    # After reading, each method is compiled, fitted and checked, and the reference twice.
+    with Progress("compare_posteriors", 1 + 3 * (len(methods) + 2), progress) as bar:
+        read, batch, _, categories = read_data(model, data)
+        candidates = encode("features", in_numbered_order("candidates", candidates), categories)
+        offers, batch = _offers(read, batch, candidates), padded(batch)
+        everything = {**methods, REFERENCE: choose_reference(read, reference)}
+        prepared = {name: x.prepare(read, plan_for(batch)) for name, x in everything.items()}
+        read = for_methods(read, prepared)
+
+        def fit(name: str, key: Any) -> Fitted:
+            return fit_batch(read, prepared[name], batch, key, lambda x: bar.begin(f"{x} {name}"))
+
+        truth = fit(REFERENCE, key_reference)
+        bar.begin(f"checking {REFERENCE}")
+        exact, doubts = summarise(truth, offers), list(truth.health.problems)
+        fits, summaries, problems = {}, {}, {}
+        for name in prepared:
+            fits[name] = fitted = fit(name, key_method)
+            bar.begin(f"checking {name}")
+            summaries[name] = summarise(fitted, offers, key_floor if name == REFERENCE else None)
+            problems[name] = list(fitted.health.problems)
     rows: dict[str, dict[str, Any]] = {name: distance(s, exact) for name, s in summaries.items()}
-    problems = {name: list(fitted.health.problems) for name, fitted in fits.items()}
-    floor, problems[REFERENCE] = dict(rows[REFERENCE]), list(truth.health.problems)
+    floor, problems[REFERENCE] = dict(rows[REFERENCE]), doubts
     if not (
         floor["mean_error"] < 0.5 and floor["sd_ratio_min"] > 0.45 and floor["sd_ratio_max"] < 1.6
     ):

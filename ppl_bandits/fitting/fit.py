@@ -22,6 +22,7 @@ from ppl_bandits.numerics import random
 from ppl_bandits.numerics.arguments import check_seed
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.numerics.precision import in_float64
+from ppl_bandits.progress import Progress
 from ppl_bandits.rounds import Batch, InferenceWarning, Problems
 
 
@@ -40,11 +41,22 @@ def from_scratch(
     return inference.update(model, inference.init(model, plan, key_init), batch, None, key_update)
 
 
-def fit_batch(model: Model, prepared: Inference, batch: Batch, key: Array) -> Fitted:
-    """Run a prepared method on checked rows, and time it apart from its compilation."""
+def fit_batch(
+    model: Model,
+    prepared: Inference,
+    batch: Batch,
+    key: Array,
+    begin: Callable[[str], None] = lambda stage: None,
+) -> Fitted:
+    """Run a prepared method on checked rows, and time it apart from its compilation.
+
+    `begin` is told of each of those two stages.
+    """
+    begin("compiling")
     key_fit, key_examine = random.split(key)
     arguments = model, prepared, plan_for(batch), batch, key_fit
     compiled = from_scratch.lower(*arguments).compile()  # type: ignore[attr-defined]
+    begin("fitting")
     began = time.perf_counter()
     state, problems = jax.block_until_ready(compiled(*arguments))
     seconds = time.perf_counter() - began
@@ -54,7 +66,12 @@ def fit_batch(model: Model, prepared: Inference, batch: Batch, key: Array) -> Fi
 
 @in_float64
 def fit(
-    model: Callable[..., Any], inference: Inference = Auto(), seed: int = 0, **data: Any
+    model: Callable[..., Any],
+    inference: Inference = Auto(),
+    seed: int = 0,
+    *,
+    progress: bool = True,
+    **data: Any,
 ) -> Posterior:
     """Fit a reward model to data.
 
@@ -66,6 +83,8 @@ def fit(
         The method to use.
     seed
         A non-negative integer.
+    progress
+        Whether work longer than a few seconds shows a progress bar.
     **data
         The model's own arguments: `arm`, `context`, `features`, `reward` and `num_arms`, as
         lists, arrays, or pandas, Polars or Arrow objects. With no rows, the result is the prior.
@@ -88,10 +107,13 @@ def fit(
     """
     check_inference(inference)
     key = random.key_from_seed(check_seed(seed))
-    read, batch, arms, _ = read_data(model, data)
-    batch = padded(batch)
-    prepared = inference.prepare(read, plan_for(batch))
-    fitted = fit_batch(for_methods(read, prepared), prepared, batch, key)
-    for message in fitted.health.problems:
+    with Progress("fit", 4, progress) as bar:
+        read, batch, arms, _ = read_data(model, data)
+        batch = padded(batch)
+        prepared = inference.prepare(read, plan_for(batch))
+        fitted = fit_batch(for_methods(read, prepared), prepared, batch, key, bar.begin)
+        bar.begin("checking")
+        problems = fitted.health.problems
+    for message in problems:
         warnings.warn(message, InferenceWarning, stacklevel=3)
     return Posterior(fitted, arms if arms and len(arms) == read.num_arms else None)

@@ -11,12 +11,15 @@ from scipy.special import stdtrit
 from ppl_bandits.logs.log import Log, check_log, scored_reward
 from ppl_bandits.numerics.arguments import check_seed
 from ppl_bandits.numerics.precision import in_float64
-from ppl_bandits.offline.per_arm import predicted_rewards, target_chances
+from ppl_bandits.offline.per_arm import predicted_rewards, prediction_stages, target_chances
+from ppl_bandits.progress import Progress
 from ppl_bandits.rounds import InferenceWarning
 
 
 @in_float64
-def evaluate(target: Any, log: Log, predictions: Any = None, seed: int = 0) -> pd.DataFrame:
+def evaluate(
+    target: Any, log: Log, predictions: Any = None, seed: int = 0, *, progress: bool = True
+) -> pd.DataFrame:
     """Estimate the mean reward that `target` would have earned on the logged occasions.
 
     With w the target's probability of the logged arm over its propensity, and q the predicted
@@ -36,6 +39,8 @@ def evaluate(target: Any, log: Log, predictions: Any = None, seed: int = 0) -> p
         folds and whose value must be the expected reward.
     seed
         Fixes the folds and their fits.
+    progress
+        Whether work longer than a few seconds shows a progress bar.
 
     Returns
     -------
@@ -64,7 +69,11 @@ def evaluate(target: Any, log: Log, predictions: Any = None, seed: int = 0) -> p
             "The log has no propensities. Pass propensity= to read_log (1 / arms, if "
             "the logging was uniform), or run the agent with propensities=True."
         )
-    reward, chances, arm = scored_reward(log), target_chances(target, log), log._batch.rows.arm
+    with Progress("evaluate", 2 + prediction_stages(predictions), progress) as bar:
+        reward, arm = scored_reward(log), log._batch.rows.arm
+        bar.begin("the target's chances")
+        chances = target_chances(target, log)
+        expected, doubts = predicted_rewards(predictions, log, seed, bar.begin)
     place = log._offers.places(arm)
 
     def of_logged(table: NDArray[Any]) -> NDArray[Any]:
@@ -75,11 +84,10 @@ def evaluate(target: Any, log: Log, predictions: Any = None, seed: int = 0) -> p
         snips = weight @ reward / weight.sum()
         terms = {"ips": weight * reward, "snips": snips + weight * (reward - snips) / weight.mean()}
         ess = float(np.nan_to_num(weight.sum() ** 2 / (weight @ weight)))
-    if predictions is not None:
-        expected = predicted_rewards(predictions, log, seed)
+    if expected is not None:
         terms["dm"] = np.broadcast_to(np.einsum("...c,...c", chances, expected), len(log))
         terms["dr"] = terms["dm"] + weight * (reward - of_logged(expected))
-    for message in _doubts(weight, reward, ess):
+    for message in doubts + _doubts(weight, reward, ess):
         warnings.warn(message, InferenceWarning, stacklevel=3)
     rows = [(*_interval(x), ess) for x in terms.values()]
     return pd.DataFrame(

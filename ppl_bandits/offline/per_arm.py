@@ -1,7 +1,6 @@
 """A target's chances and the predicted rewards, as `[rows or 1, candidates]` of a log's offers."""
 
-import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import equinox as eqx
@@ -33,7 +32,7 @@ from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import in_batches, take
 from ppl_bandits.policies.base import Policy
 from ppl_bandits.policies.learner import ModelPolicy
-from ppl_bandits.rounds import Candidates, InferenceWarning
+from ppl_bandits.rounds import Candidates
 
 _FOLDS = 3
 _TARGET_DRAWS = 2_000_000  # over all occasions; the noise of a small tally averages out
@@ -148,10 +147,20 @@ def _agent_chances(core: Core, log: Log) -> NDArray[Any]:
     return chances[offers.pool] if context is None and several else chances
 
 
-def predicted_rewards(predictions: Any, log: Log, seed: int) -> NDArray[Any]:
-    """Return each candidate's expected reward."""
+def prediction_stages(predictions: Any) -> int:
+    """Return how many stages `predicted_rewards` will begin."""
+    return 1 + _FOLDS if callable(predictions) else 0
+
+
+def predicted_rewards(
+    predictions: Any, log: Log, seed: int, begin: Callable[[str], None]
+) -> tuple[NDArray[Any] | None, list[str]]:
+    """Return each candidate's expected reward, if there are predictions, and any doubts."""
+    if predictions is None:
+        return None, []
     if not callable(predictions):
-        return _by_candidate(_by_arm("predictions", predictions, log, np.nan), log._offers)
+        return _by_candidate(_by_arm("predictions", predictions, log, np.nan), log._offers), []
+    begin("reading the model")
     takes, offers = parameters(predictions), log._offers
     if "features" in takes:
         check_features(offers)
@@ -165,6 +174,7 @@ def predicted_rewards(predictions: Any, log: Log, seed: int) -> NDArray[Any]:
     expected = np.zeros((len(log), offers.arm.shape[1]))
     problems: dict[str, None] = {}
     for number, key in enumerate(random.split(random.key_from_seed(seed), _FOLDS)):
+        begin(f"fold {number + 1} of {_FOLDS}")
         fitted = fit_batch(
             model, method, batch._replace(weight=batch.weight * (fold != number)), key
         )
@@ -181,11 +191,7 @@ def predicted_rewards(predictions: Any, log: Log, seed: int) -> NDArray[Any]:
             key,
         )
         expected[own] = np.asarray(found)[: len(own)]
-    for message in problems:
-        warnings.warn(
-            f"In the fit behind the predictions: {message}", InferenceWarning, stacklevel=4
-        )
-    return expected
+    return expected, [f"In the fit behind the predictions: {message}" for message in problems]
 
 
 @eqx.filter_jit

@@ -12,14 +12,13 @@ from concurrent.futures import Executor, as_completed
 
 import cloudpickle
 import numpy as np
-from tqdm import tqdm
 
 from ppl_bandits.modeling.content import digest
 from ppl_bandits.numerics.precision import in_float64
+from ppl_bandits.progress import bar
 from ppl_bandits.simulation.compiling import runs_at_once
 from ppl_bandits.simulation.identity import Outline, fingerprint
 from ppl_bandits.simulation.result import Result, joined, renamed
-from ppl_bandits.simulation.runner import display
 from ppl_bandits.simulation.sweep import Match, Sweep
 
 Piece = tuple[Match, list[int]]
@@ -81,7 +80,7 @@ def play_in_pieces(
         else ((p, sweep.play([p[0]], p[1], workers, progress)[0]) for p in pieces)
     )
     with contextlib.closing(played):
-        for (match, numbers), result in tqdm(played, "pieces", len(pieces), **display(progress)):
+        for (match, numbers), result in bar("pieces", len(pieces), progress, played):
             if folder:
                 result.save(folder / f"{stems[match.name]}-{numbers[0]}-{numbers[-1]}.nc")
             found[match.name].append(result)

@@ -1,7 +1,6 @@
 """Spreads a policy's runs over threads."""
 
 import os
-import sys
 import threading
 import time
 from typing import Any, NamedTuple
@@ -9,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 from numpy.typing import NDArray
-from tqdm import tqdm
 
+from ppl_bandits import progress
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.numerics.precision import in_float64
 from ppl_bandits.numerics.threads import thread_pool
@@ -18,7 +17,6 @@ from ppl_bandits.simulation.checkpoints import Inspector, Reading
 from ppl_bandits.simulation.compiling import Compiled
 
 _CHUNK_SECONDS = 0.25  # how often a worker reports progress and can be interrupted
-_QUIET_SECONDS = 3.0  # work shorter than this shows no progress bar
 
 
 class Outcome(NamedTuple):
@@ -47,14 +45,6 @@ def available_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def display(shown: bool) -> dict[str, Any]:
-    """Return the options of a progress bar that appears only on long work."""
-    layout = "{l_bar}{bar}| {elapsed}<{remaining}"
-    pause = 0.1 if sys.stderr and sys.stderr.isatty() else 2.0  # a log file keeps every redraw
-    options = {"delay": _QUIET_SECONDS, "mininterval": pause, "leave": False, "bar_format": layout}
-    return options | {"disable": not shown}
-
-
 def next_length(length: int, began: float) -> int:
     """Return how many batches to play next, given that the last `length` began then."""
     pace = _CHUNK_SECONDS / max(time.perf_counter() - began, 1e-6)
@@ -79,8 +69,8 @@ def play(
     began = time.perf_counter()
     counting = threading.Lock()
     paused: dict[tuple[int, int], Any] = {}
-    options = display(title is not None)
-    bar = tqdm(total=runs * batches, desc=title, **options)
+    shown = title is not None
+    bar = progress.bar(title, runs * batches, shown)
 
     @in_float64
     def play_group(first: int) -> list[NDArray[Any]]:
@@ -124,5 +114,5 @@ def play(
 
         with thread_pool(workers) as threads:
             each = threads.map(read_run, range(checkpoints.runs))
-            readings = list(tqdm(each, f"{title}: checkpoints", checkpoints.runs, **options))
+            readings = list(progress.bar(f"{title}: checkpoints", checkpoints.runs, shown, each))
     return Outcome(np.concatenate(records), np.concatenate(troubled), problems, seconds, readings)
