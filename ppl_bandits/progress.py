@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import time
 from typing import Any, Self
 
 from tqdm import std, tqdm
@@ -18,6 +19,20 @@ class _Bar(tqdm):  # type: ignore[type-arg]
     # tqdm's own lock spans processes, and making it settles multiprocessing's start method.
     _lock = std.TqdmDefaultWriteLock.th_lock  # type: ignore[attr-defined]
     monitor_interval = 0
+    _first: tuple[float, float] | None = None
+
+    def update(self, n: float | None = 1) -> bool | None:
+        if n and self._first is None:
+            self._first = n, time.perf_counter()
+        return super().update(n)
+
+    @property
+    def format_dict(self) -> Any:
+        """Judge the time left by the pace since the first step, which had to compile."""
+        fields = super().format_dict
+        if self._first and self.n > self._first[0]:
+            fields["rate"] = (self.n - self._first[0]) / (time.perf_counter() - self._first[1])
+        return fields
 
 
 def bar(title: str | None, total: int, shown: bool, items: Any = None, even: bool = True) -> Any:

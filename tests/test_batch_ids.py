@@ -1,11 +1,13 @@
 """A batch that is learnt under an id counts once."""
 
 import copy
+import pathlib
 import pickle
 
 import numpy as np
 import pandas as pd
 import pytest
+import story
 
 import ppl_bandits as pb
 
@@ -35,6 +37,15 @@ def test_the_same_batch_counts_once_in_every_copy(agent, tmp_path):
         pd.testing.assert_frame_equal(twin.summary(AT), before)
         twin.learn(**DAY, id="2026-03-02")
         assert twin.summary(AT)["count"].tolist() == [2, 2]
+
+
+def test_an_agent_of_format_1_takes_ids_and_totals():
+    path = pathlib.Path(__file__).parent / "fixtures" / "format-1" / "counts.agent"
+    old, visit = pb.Agent.load(path, story.POLICIES["counts"]), {"device": "desk", "size": 1.0}
+    before = old.summary(visit)["count"]["red"]
+    for _ in range(2):
+        old.learn(["red"], [3], [visit], trials=10, id="day")
+    assert old.summary(visit)["count"]["red"] == before + 10
 
 
 def test_order_and_types_do_not_make_another_batch(agent):

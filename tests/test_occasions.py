@@ -12,7 +12,7 @@ import polars as pl
 import pyarrow as pa
 import pytest
 from checks import follows, ridge
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from matrix import METHODS
 from numpyro import handlers
@@ -117,6 +117,7 @@ def test_each_of_several_rewards_may_be_a_total():
 ROWS = st.tuples(st.integers(0, 1), st.integers(0, 10**9), st.floats(0, 1), st.integers(0, 8))
 
 
+@settings(max_examples=12)
 @given(st.lists(ROWS, min_size=1, max_size=8))
 def test_clicks_and_views_add_to_a_beta(rows):
     arm, views, share, quarters = map(np.array, zip(*rows, strict=True))

@@ -61,6 +61,15 @@ def test_the_clock_runs_during_a_step(capsys):
             drawn += capsys.readouterr().err
 
 
+@pytest.mark.usefixtures("impatient")
+def test_the_time_left_leaves_out_the_first_step(capsys):
+    with progress.Progress("work", 10, True, even=True) as bar:
+        bar._bar.start_t -= 600  # as if it had compiled for ten minutes
+        bar.begin("looping")
+        bar.begin("looping")
+    assert re.search(r"20%[^<]*10:0\d<00:", capsys.readouterr().err)
+
+
 def test_short_work_and_errors_leave_nothing_behind(capsys):
     threads = set(threading.enumerate())
     with pytest.raises(ValueError, match="needs 'arm'"):

@@ -48,11 +48,11 @@ class Occasions(NamedTuple):
 
 def read_occasions(weight: Any, trials: Any, reward: Any, **inputs: Any) -> Occasions:
     """Check `aligned` weights and trials, each a number or a column, against encoded rows."""
-    given = {"weight": 1.0 if weight is None else weight, "trials": trials}
+    given = {"weight": weight, "trials": trials}
     arrays = {name: _numbers(name, x) for name, x in given.items() if x is not None}
     columns = {name: x for name, x in arrays.items() if x.ndim}
     count = count_rows(**dict(sorted({"reward": reward, **inputs}.items())), **columns)
-    weight = np.full(count, arrays["weight"])
+    weight = np.full(count, arrays.get("weight", 1.0))
     if trials is not None:
         trials = np.full(count, arrays["trials"])
         reward = jax.tree.map(lambda total: _totals(total, trials), reward)

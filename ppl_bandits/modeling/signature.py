@@ -59,11 +59,11 @@ def parameters(function: Any) -> dict[str, inspect.Parameter]:
 
 def check_not_its_own(function: Any, given: dict[str, Any]) -> None:
     """Refuse an option that could be meant for a model's own argument of the same name."""
-    while isinstance(function, Messenger):
-        function = function.fn
-    function = _as_python_partial(function)
-    bound = function.keywords if isinstance(function, functools.partial) else {}
     for name in (name for name, value in given.items() if value is not None):
+        while isinstance(function, Messenger):
+            function = function.fn
+        function = _as_python_partial(function)
+        bound = function.keywords if isinstance(function, functools.partial) else {}
         if name in inspect.signature(function).parameters and name not in bound:
             raise ContractError(
                 f"{name}= says how many occasions a row stands for, and would not reach the "
