@@ -102,7 +102,7 @@ def read_log(
     else:
         own = _inputs(table[described], mark, as_text, levels)
         fixed = _fixed_features(own, chosen, len(arms))
-    earned = {name: _floats(table[name], mark) for name in rewards}
+    earned = {name: _floats(column, mark) for name, column in table[rewards].items()}
     occasions = _inputs(table[contexts], mark, as_text, levels)
     rows = unit_rows(chosen, occasions, own, earned if several else earned[reward])
     chances = np.full(len(table), constant) if constant else None

@@ -3,6 +3,8 @@
 import hashlib
 import json
 import os
+import pathlib
+import tempfile
 
 import numpy as np
 import xarray as xr
@@ -33,8 +35,11 @@ def write(path: str | os.PathLike[str], data: xr.Dataset, fidelity: xr.Dataset |
     whole = whole.drop_encoding().assign_attrs(
         format=FORMAT, version=VERSION, checksum=_checksum(whole)
     )
-    with replacing(path) as draft:
-        whole.to_netcdf(draft, engine="h5netcdf")
+    # Beside a Dask client xarray writes only to a path, and HDF5 locks that path for itself.
+    with replacing(path) as draft, tempfile.TemporaryDirectory() as folder:
+        scratch = pathlib.Path(folder, "result.nc")
+        whole.to_netcdf(scratch, engine="h5netcdf")
+        draft.write(scratch.read_bytes())
 
 
 def read(path: str | os.PathLike[str]) -> tuple[xr.Dataset, xr.Dataset | None]:
