@@ -130,3 +130,15 @@ def test_a_row_that_is_left_out_is_a_lasting_problem(float64, method, size):
     _, problems = learner(pb.models.linear, method, size, None)(x, NOISE)
     flags = [flags for problem, flags in problems.items() if isinstance(problem, LastingProblem)]
     assert np.flatnonzero(np.any(flags, 0)).tolist() == [8 // size]
+
+
+@pytest.mark.parametrize("size", [1.0, 1000.0])
+def test_a_model_may_close_over_float32_arrays(size):
+    shape = jnp.full(2, size, jnp.float32)
+
+    def model(arm, reward=None):
+        rate = numpyro.sample("rate", dist.Beta(shape, 1.0))
+        numpyro.sample("reward", dist.Bernoulli(rate[arm]), obs=reward)
+
+    mean, _ = pb.fit(model, arm=[0], reward=[0]).moments()
+    assert mean["rate"][0] == pytest.approx(size / (size + 2), abs=0.02)

@@ -88,6 +88,9 @@ def _both_ways(model: Model, rows: Rows, reward: Any, shift: float = 0.0) -> Any
     outputs, (centre, spread) = model.outputs, model.typical()
     noise = random.normal(random.key_from_seed(0), (model.dim,))
     known = model.given(model.constrain(centre + spread.clip(max=1.0) * (shift + 0.3 * noise)))
+    # XLA could fold a float32 constant's terms on one side only, and round them differently there.
+    narrow = {v: x for v, x in model.graph.constants.items() if x.dtype == np.float32}
+    known |= jax.lax.optimization_barrier(narrow)
     scored = not model.unscorable
     wanted = (outputs.probe_log_prob, outputs.probe_value if scored else None)
     together = model.graph.run(wanted, known | assign(model.inputs.probe, (rows, reward)))
