@@ -159,3 +159,59 @@ def test_a_reward_after_its_window_is_checked_like_the_rest(keep_log, tmp_path):
             one.observe("few", [1, 1])
         one.observe("few", 2)
         one.observe("many", 5)
+
+
+ZONES = pd.DataFrame({"arm": "a", "reward": 1.0, "zone": [30, 10, 20]})
+
+
+def read(table, **options):
+    return pb.read_log(table, context="zone", **options)
+
+
+def decide(table, **options):
+    return pb.Agent(pb.Uniform(), ["a"], 0, False, **options).choose_many(table[["zone"]])
+
+
+def explain(table, **options):
+    return pb.explain(pb.models.linear, features=table[["zone"]], **options)
+
+
+@pytest.mark.parametrize("entry", [read, decide, explain])
+def test_levels_that_go_unused_are_announced(entry):
+    with pytest.raises(ValueError, match="declares 'Zone', but the column is called 'zone'"):
+        entry(ZONES, categories={"Zone": [10, 20, 30]})
+    with pytest.warns(UserWarning, match="'zones', which is none of the columns"):
+        entry(ZONES, categories={"zones": [10, 20, 30]})
+    with pytest.warns(UserWarning, match="read as amounts"):
+        entry(ZONES.astype({"zone": "category"}))
+    entry(ZONES, categories={"city": CITIES})
+    entry(ZONES.astype({"zone": "category"}), categories={"zone": [10, 20, 30]})
+    entry(ZONES.astype({"zone": pd.CategoricalDtype(ordered=True)}))
+
+
+def test_a_series_gets_the_levels_of_its_name():
+    model, levels = pb.models.linear_per_arm, {"zone": [10, 20, 30]}
+    agent = pb.Agent(pb.Thompson(model), ["a"], categories=levels)
+    agent.learn(ZONES["arm"], [6.0, 2.0, 4.0], ZONES["zone"])
+    assert agent.posterior.moments()[0]["weights"][0] == pytest.approx([1, 2, 3])
+    agent.observe(agent.choose(20).id, 0.0)
+    assert agent.log().to_frame()["context"].tolist() == [20]
+
+
+def test_text_that_may_be_names_is_never_merged_in_silence(tmp_path):
+    versions = ZONES.assign(zone=["1.1", "1.10", "1.2"])
+    with pytest.raises(ValueError, match=r"'1\.10': as a number it equals '1\.1'"):
+        read(versions)
+    log = read(versions, categories={"zone": versions["zone"]})
+    assert log.to_frame()["zone"].tolist() == ["1.1", "1.10", "1.2"]
+    versions.to_csv(tmp_path / "log.csv")
+    with pytest.warns(UserWarning, match="as a number it equals"):
+        read(tmp_path / "log.csv")
+    with pytest.warns(UserWarning, match="digits as text"):
+        read(ZONES.astype({"zone": str}))
+    assert read(ZONES.assign(zone=["007", "7", "7.5"])).categories == {"zone": ["007", "7", "7.5"]}
+
+
+def test_a_model_of_one_reward_refuses_a_dict_of_them():
+    with pytest.raises(ValueError, match=r"takes one reward, but got a dict of \['reward'\]"):
+        pb.fit(pb.models.bernoulli, log=pb.read_log(ZONES, reward=["reward"]))

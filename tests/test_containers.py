@@ -27,6 +27,7 @@ class Holder:
     def _pandas(self, table, first):
         if self.kind == "range index":
             return table.set_axis(pd.RangeIndex(10, 10 + 5 * len(table), 5))
+        table = table.set_axis(table.index + 100)  # a default index could mean positions
         return table if first else table.iloc[self.rng.permutation(len(table))]
 
     def column(self, values, first=False):
@@ -240,3 +241,57 @@ def used_agent():
 def test_a_request_past_a_limit_is_refused(call):
     with pytest.raises(ValueError, match=r"limit|from \d+ to [\d,]+"):
         call()
+
+
+PRICES = {"arm": [20, 10], "price": [2.0, 1.0]}
+
+
+@pytest.mark.parametrize(
+    "arms", [PRICES, pd.DataFrame(PRICES), pd.DataFrame(PRICES).to_dict("records")]
+)
+def test_a_column_names_the_arms_of_a_table(arms):
+    agent = pb.Agent(pb.Uniform(), arms, propensities=False)
+    agent.observe(agent.choose(eligible=[10]).id, 0)
+    assert agent.arms == [20, 10]
+    assert agent.log().to_frame()["price"].tolist() == [1]
+
+
+def test_arms_that_can_be_read_in_two_ways():
+    assert pb.Agent(pb.Uniform(), {"a": 9.99, "b": 4.5}).arms == ["a", "b"]
+    assert pb.Agent(pb.Uniform(), pd.Series([9.99, 4.5], [7, 3])).arms == [9.99, 4.5]
+    with pytest.raises(ValueError, match="either could be the arms"):
+        pb.Agent(pb.Uniform(), pd.Series({"a": 9.99, "b": 4.5}))
+    with pytest.raises(ValueError, match="same length"):
+        pb.Agent(pb.Uniform(), {"arm": ["a"], "price": [1, 2]})
+    with pytest.warns(UserWarning, match="the dict's keys"):
+        pb.Agent(pb.Uniform(), {"price": [9.99, 4.5]})
+
+
+def test_columns_named_by_text_and_by_numbers_are_refused():
+    table = pd.DataFrame({0: [1.0], "x": [2.0]})
+    for call in (
+        lambda: seen(table),
+        lambda: pb.Agent(pb.Uniform(), table),
+        lambda: pb.fit(pb.models.linear, features=table, reward=[1.0]),
+        lambda: pb.read_log(table.assign(arm="a", reward=1), context=[0, "x"]),
+    ):
+        with pytest.raises(ValueError, match="named by text and by numbers"):
+            call()
+
+
+@pytest.mark.parametrize("name", ["context", "features"])
+def test_an_agent_that_takes_arrays_gets_logged_columns_in_their_order(name, tmp_path):
+    table = pd.DataFrame({"z": [1.0], "a": [0.0]}, ["a"])
+    source = pb.Agent(pb.Uniform(), ["a"], propensities=False)
+    source.observe(source.choose(**{name: table}).id, 4.0)
+    source.save(tmp_path / "agent")
+    log = pb.Agent.load(tmp_path / "agent", pb.Uniform()).log()
+    assert list(log.to_frame())[-2:] == ["z", "a"]
+    model = pb.models.linear_per_arm if name == "context" else pb.models.linear
+    agent = pb.Agent(pb.Thompson(model), ["a"])
+    agent.learn(["a"], [0.0], **{name: np.zeros((1, 2))})
+    agent.learn(log)
+    assert agent.posterior.moments()[0]["weights"].ravel() == pytest.approx([2, 0])
+    source._core.columns = {}  # as in a file of format 1
+    with pytest.warns(UserWarning, match=r"taken as \['a', 'z'\]"):
+        agent.learn(source.log())

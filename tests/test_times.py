@@ -40,7 +40,11 @@ READERS = pytest.mark.parametrize("read", [from_file, from_agent])
         "13/Mar/2024:10:00:00 +0000",
         "3/13/24 10:00 a.m.",
         "13.03.24 10:00",
-        "13-Mar-24 10:00",
+        "13-Mar-2024 10:00",
+        "13 Mar 2024 1200 +0200",
+        "13 Mar 2024 120000 +02:00",
+        "2024-03-13 1000",
+        "2024-03-13T12+02",
         "2024/3/13 10:00Z",
         "20240313T100000Z",
         np.datetime64("2024-03-13T10:00"),
@@ -59,6 +63,13 @@ def test_spellings_of_one_moment(read, time):
         ("01/02/2024", "day and month could be either way"),
         ("24-03-13", "year could be first or last"),
         ("24/03/13 10:00", "year could be first or last"),
+        ("24-Mar-13", "year could be first or last"),
+        ("2024-03-13 12.30", "time of day is not clear"),
+        ("2024-03-13T12.5", "time of day is not clear"),
+        ("13.03.2024 12.30.15", "time of day is not clear"),
+        ("2024-03-13+02:00", "whole date"),
+        ("2024-03-13-05:00", "whole date"),
+        ("13 Mar 2024 -0500", "whole date"),
         ("13 Mar", "whole date"),
         ("13 Mar 10:00", "whole date"),
         ("12:00 GMT+2", "whole date"),
@@ -76,6 +87,25 @@ def test_a_doubtful_time_is_refused(read, time, message):
 def test_dayfirst_settles_a_short_year():
     assert from_file("24-03-13", dayfirst=True) == pd.Timestamp("2013-03-24", tz="UTC")
     assert from_file("2024/03/04", dayfirst=True) == pd.Timestamp("2024-03-04", tz="UTC")
+
+
+def times_of(cells):
+    table = pd.DataFrame({"arm": "a", "reward": 1, "time": cells})
+    return pb.read_log(table, time="time").to_frame()["time"]
+
+
+def test_other_rows_settle_a_short_year_beside_a_named_month():
+    assert times_of(["13-Mar-24", "14-Mar-24"]).dt.day.tolist() == [13, 14]
+    assert from_file("13-Mar-24", dayfirst=True) == pd.Timestamp("2024-03-13", tz="UTC")
+    with pytest.raises(ValueError, match="year could be first or last"):
+        times_of(["24-Mar-13", "24-Mar-14"])
+
+
+def test_times_that_a_float_would_merge_are_refused():
+    start = 1_700_000_000_000_000_001
+    assert times_of([start, start, start + 10**6]).nunique() == 2
+    with pytest.raises(ValueError, match=r"row 1.*Subtract the first time"):
+        times_of([start, start + 1])
 
 
 @given(

@@ -115,6 +115,7 @@ class Agent:
         ).checked()
         levels = check_categories(categories)
         self._start(Core(policy, Roster.of(arms, levels), levels, settings))
+        self._core.note_columns(features=self._core.roster.features)
         known = {"arm", "num_arms", "categories", "reward"} | (
             {"features"} if self._core.roster.features else set()
         )
@@ -226,9 +227,10 @@ class Agent:
         """Make a decision for each request, each under its own draw; return id, arm, propensity.
 
         `context` and array `features` have a first axis of requests. `eligible` is one list, or
-        one for each request. Where nothing else shows their number, give `count`.
+        one for each request. Where nothing else shows their number, give `count`. The result has
+        the index of any pandas input with an entry for each request.
         """
-        context, features, eligible, ids = deciding.aligned_requests(
+        context, features, eligible, ids, index = deciding.aligned_requests(
             context, features, eligible, ids
         )
         core, given = self._core, None if ids is None else listed("ids", ids, None)
@@ -240,7 +242,6 @@ class Agent:
                 f"Give one id for each of the {request.requests} requests, but got {len(given)}."
             )
         made = deciding.decide(core, request, 1, given, time)
-        index = context.index if isinstance(context, pd.DataFrame) else None
         return views.decisions(core, made, index)
 
     @_call

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from ppl_bandits.agent.brain import Brain, bind, fresh, rebound
@@ -20,7 +21,8 @@ from ppl_bandits.agent.roster import Menu, Roster
 from ppl_bandits.agent.settings import Settings
 from ppl_bandits.inputs import times
 from ppl_bandits.inputs.arrays import as_floats
-from ppl_bandits.inputs.columns import Categories, conform, level_counts
+from ppl_bandits.inputs.columns import Categories, check_declared, conform, level_counts
+from ppl_bandits.inputs.names import plain_name
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.policies.base import Policy, Task
 from ppl_bandits.rounds import Batch, InferenceWarning, LastingProblem, Problem, Rows
@@ -78,6 +80,14 @@ class Core:
         """Problems that outlive an update, with the count of decisions at which each ends."""
         self.ordinal_text = False
         """Whether the model gets no level counts, as in an agent first saved in format 1."""
+        self.columns: dict[str, list[Any]] = {}
+        """The order in which the columns of the context and the features first came."""
+
+    def note_columns(self, **inputs: Any) -> None:
+        """Keep the order of the first tables' columns for the log, since JAX sorts them."""
+        if self.brain is None:
+            tables = {n: x for n, x in inputs.items() if isinstance(x, dict | pd.DataFrame)}
+            self.columns |= {n: [plain_name(c, "A column") for c in x] for n, x in tables.items()}
 
     @property
     def clock(self) -> NDArray[np.uint64]:
@@ -114,6 +124,8 @@ class Core:
             if _same_types(context, known.context) and _same_types(features, known.features):
                 return brain, context, features
             self._check_widening(context, features)
+        else:
+            check_declared(categories, context=context, features=features)
         first = Rows(
             arm.ravel()[:1], take(context, slice(1)), take(features, (slice(1), *(0,) * (lead - 1)))
         )

@@ -13,9 +13,9 @@ from ppl_bandits.agent.core import Core, Request
 from ppl_bandits.agent.decisions import Slate
 from ppl_bandits.agent.kernels import Way
 from ppl_bandits.agent.roster import Menu
-from ppl_bandits.inputs.columns import count_rows, encode, one_row
+from ppl_bandits.inputs.columns import as_columns, count_rows, encode, one_row
 from ppl_bandits.inputs.containers import Table, unwrapped
-from ppl_bandits.inputs.labels import aligned
+from ppl_bandits.inputs.labels import aligned, labels_of
 from ppl_bandits.inputs.names import plain_name
 from ppl_bandits.rounds import Problem
 from ppl_bandits.sets.convex import ConvexSet
@@ -40,13 +40,18 @@ def read_request(
     context = encode("context", context, categories)
     menu = core.roster.menu(eligible, features, categories, many=many)
     requests = _count_requests(menu, context, features, count) if many else 1
+    if core.brain is None:
+        core.note_columns(context=context, features=as_columns("features", features))
     brain, context, features = core.fitted_to(menu.arm, context, menu.features, categories, lead=2)
     menu = menu if features is menu.features else menu._replace(features=features)
     return Request(brain, categories, menu, context, requests)
 
 
 def aligned_requests(context: Any, features: Any, eligible: Any, ids: Any) -> list[Any]:
-    """Put in one order those of the inputs to `choose_many` that have an entry a request."""
+    """Put in one order those of the inputs to `choose_many` that have an entry a request.
+
+    The requests' labels, or None, come last.
+    """
     given = {"context": context, "features": features, "eligible": eligible, "ids": ids}
     given = {name: unwrapped(name, x) for name, x in given.items()}
     each = dict(given)
@@ -56,7 +61,9 @@ def aligned_requests(context: Any, features: Any, eligible: Any, ids: Any) -> li
         np.iterable(given["eligible"]) and any(map(pd.api.types.is_list_like, given["eligible"]))
     ):
         del each["eligible"]
-    return list((given | aligned(**each)).values())
+    each = aligned(**each)
+    labels = (index for index in map(labels_of, each.values()) if index is not None)
+    return [*(given | each).values(), next(labels, None)]
 
 
 def _count_requests(menu: Menu, context: Any, features: Any, count: int | None) -> int:

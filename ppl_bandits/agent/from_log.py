@@ -1,5 +1,6 @@
 """Puts a log's inputs in the columns and the codes that an agent knows."""
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -43,6 +44,13 @@ def _recoded(core: Core, log: Log, name: str, inputs: Any, categories: Categorie
         columns = [values[column] for column in getattr(log._batch.rows, name)]
         if len(columns) == 1 and wanted.ndim == 1:
             return _column(log, name, name, columns[0], categories)
+        if log._order_lost and len(columns) > 1:
+            warnings.warn(
+                f"The log's agent was saved without the order of its columns, so {name} is taken "
+                f"as {list(values)}. For another order, pass log.to_frame() to read_log with "
+                f"{name}=[...].",
+                stacklevel=2,
+            )
         if name not in categories:
             columns = [encode(name, column, categories) for column in columns]
             return np.moveaxis(side_by_side(name, columns), 1, -1)

@@ -13,14 +13,21 @@ from ppl_bandits.agent.ledger import HELD, Reward, unflatten_rewards
 from ppl_bandits.inputs.columns import as_columns, conform, count_rows, encode, one_row
 from ppl_bandits.inputs.containers import listed
 from ppl_bandits.inputs.labels import (
+    BY_POSITION,
     aligned,
     are_positions,
+    are_row_numbers,
     could_be,
     in_order_of,
+    is_default,
     labels_of,
     reordering,
 )
 from ppl_bandits.rounds import Batch
+
+_ONE_REWARD = (
+    "The model takes one reward, so a dict's keys cannot name rewards. Pass that one by itself."
+)
 
 
 def _as_rows(brain: Brain, rewards: Any) -> Any:
@@ -31,16 +38,18 @@ def _tidied(core: Core, name: str, rewards: Any) -> tuple[Any, bool]:
     """Unwrap rewards, and tell whether they were a dict whose keys can only be labels."""
     rewards = as_columns(name, rewards)
     if type(rewards) is dict and core.brain and not isinstance(core.brain.example.reward, dict):
-        return pd.Series(rewards, dtype=object), True
+        return pd.Series(rewards, dtype=object).rename_axis("key"), True
     return aligned(**{name: rewards})[name], False
+
+
+def _is_known(core: Core, id: Any) -> bool:
+    return id in core.ledger.open or id in core.ledger.settled
 
 
 def _size(core: Core, id: Any) -> int:
     """Return how many arms a known decision played; 0 if that has been forgotten."""
     ledger = core.ledger
-    if not isinstance(id, str | int | float | np.generic) or (
-        id not in ledger.open and id not in ledger.settled
-    ):
+    if not isinstance(id, str | int | float | np.generic) or not _is_known(core, id):
         raise ValueError(
             f"The id {id!r} is unknown. Pass decision.id, of a decision that is pending or among "
             f"the last {ledger.max_remembered:,} to be closed."
@@ -63,7 +72,7 @@ def observe_one(core: Core, id: Any, reward: Any, time: Any) -> None:
     ):
         reward = reward.to_dict()
     if (labels := labels_of(reward)) is not None:
-        reward = _by_arm(core, id, reward, labels, keyed)
+        reward = _by_arm(core, id, size, reward, labels, keyed)
     first = next(iter(reward.values()), None) if isinstance(reward, Mapping) else reward
     single = np.ndim(np.asarray(first, object)) < jax.tree.leaves(form)[0].ndim
     flat = flatten_rewards(_as_rows(core.brain, one_row("reward", reward) if single else reward))
@@ -75,12 +84,16 @@ def observe_one(core: Core, id: Any, reward: Any, time: Any) -> None:
     _observe(core, [id], [tuple(flat.ravel().tolist())], time)
 
 
-def _by_arm(core: Core, id: Any, reward: Any, labels: pd.Index, keyed: bool) -> Any:
+def _by_arm(core: Core, id: Any, size: int, reward: Any, labels: pd.Index, keyed: bool) -> Any:
     """Put a decision's labelled rewards in the order of its arms."""
     ledger, roster = core.ledger, core.roster
+    # One label that names no arm and no other decision, as in row[["click"]], can mislead nobody.
+    alone = len(labels) == 1 and not (isinstance(labels[0], str) and _is_known(core, labels[0]))
     if not (keyed or roster.has_any(labels)) and (
-        are_positions(labels) or list(labels) == [id] or not could_be(labels, roster.names)
+        alone or are_positions(labels) or list(labels) == [id] or not could_be(labels, roster.names)
     ):
+        return reward
+    if size == 1 and is_default(labels):
         return reward
     first = ledger.find(id)
     if first is None and len(labels) > 1:
@@ -91,26 +104,35 @@ def _by_arm(core: Core, id: Any, reward: Any, labels: pd.Index, keyed: bool) -> 
     if first is None:
         return reward
     played = [roster.names[slot] for slot in ledger.table["arm"][ledger.span(first)]]
-    return in_order_of("reward", reward, played, f"the arms of the decision {id!r}")
+    fix = _ONE_REWARD if keyed else BY_POSITION
+    return in_order_of("reward", reward, played, f"the arms of the decision {id!r}", fix)
 
 
 def _by_id(core: Core, given: Any, ids: list[Any], rewards: Any, keyed: bool) -> Any:
     """Put labelled rewards in the order of the ids, by the rows of one table or by the ids."""
-    labels, rows = labels_of(rewards), None if keyed else labels_of(given)
-    if labels is None or (rows is not None and rows.equals(labels)):
+    if keyed:
+        return in_order_of("rewards", rewards, ids, "the ids", _ONE_REWARD)
+    labels, rows = labels_of(rewards), labels_of(given)
+    if labels is None or (rows is not None and rows.is_(labels)):  # columns of one table
         return rewards
-    named = set(labels) == set(ids)
-    if rows is not None and reordering(labels, rows) is not None:
-        if named and list(rows) != ids:
+    same_rows = rows is not None and reordering(labels, rows) is not None
+    if set(labels) == set(ids):
+        if (
+            same_rows
+            and rows is not None
+            and list(rows) != ids
+            and labels.name in (None, rows.name)
+        ):
             raise ValueError(
-                "The labels of rewards could be the ids or the rows of ids. Pass ids as a list to "
-                "match by id, or put both in one order."
+                "The labels of rewards could be the ids or the rows of ids. To match by id, pass "
+                f"rewards.to_dict(). {BY_POSITION}"
             )
+    elif same_rows:
         return aligned(ids=given, rewards=rewards)["rewards"]
-    if not (named or keyed) and rows is None:
-        known = all(label in core.ledger.open or label in core.ledger.settled for label in labels)
-        if not known and (are_positions(labels) or not could_be(labels, ids)):
-            return rewards
+    elif not could_be(labels, ids) and (
+        rows is None or (is_default(rows) and are_row_numbers(labels))
+    ):
+        return rewards
     return in_order_of("rewards", rewards, ids, "the ids")
 
 

@@ -53,6 +53,7 @@ def learn(
             )
         return
     if len((occasions := occasions.counted()).row):
+        core.note_columns(context=rows.context, features=rows.features)
         _teach(core, take(rows, occasions.row), occasions, categories)
     if id is not None:
         core.batches[id] = content

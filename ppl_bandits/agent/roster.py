@@ -21,7 +21,7 @@ from ppl_bandits.inputs.columns import (
     split_names,
 )
 from ppl_bandits.inputs.containers import Table, unwrapped
-from ppl_bandits.inputs.labels import BY_POSITION, aligned, are_positions, labels_of
+from ppl_bandits.inputs.labels import BY_POSITION, aligned, are_positions, follows, labels_of
 from ppl_bandits.inputs.names import Places, as_index, check_writable, plain_name, plain_names
 from ppl_bandits.numerics.batching import take
 
@@ -130,7 +130,8 @@ class Roster:
         features = as_columns("features", features)
         for_all = not many or isinstance(features, Table | pd.DataFrame)
         if for_all:
-            names, features = self._arms_named_by(aligned(features=features)["features"], eligible)
+            features = aligned(features=features)["features"]
+            names, features = self._arms_named_by(features, eligible, menu)
             if names is not None:
                 return menu._replace(features=self._by_name(names, features, menu, categories))
         if isinstance(eligible, set | frozenset):
@@ -153,7 +154,7 @@ class Roster:
         place = np.arange(menu.arm.shape[1]) * menu.eligible[0]
         return menu._replace(features=jax.tree.map(lambda x: x.take(place, 1), given))
 
-    def _arms_named_by(self, features: Any, eligible: Any) -> tuple[Any, Any]:
+    def _arms_named_by(self, features: Any, eligible: Any, menu: Menu) -> tuple[Any, Any]:
         """Return the arm of each row of features, or None if they follow `eligible`; and them."""
         if isinstance(features, Table):
             return split_names(features)
@@ -164,9 +165,13 @@ class Roster:
         if beside and list(labels) != list(eligible) and set(labels) == set(eligible):
             raise ValueError(
                 "features has the index of eligible, and those labels are the arms in another "
-                f"order. Pass eligible as a list to match by arm. {BY_POSITION}"
+                "order. To match by arm, pass eligible as a list, and name the index of features "
+                f"with .rename_axis('arm'). {BY_POSITION}"
             )
         rows = beside or (are_positions(labels) and not self.has_any(labels))
+        if not rows and len(menu.arm) == 1 and not isinstance(eligible, set | frozenset):
+            offered = self.by_slot.take(menu.arm[menu.eligible]).tolist()
+            rows = follows("features", labels, offered, "eligible arms")
         return None if rows else labels, features
 
     def _some(self, eligible: Any, many: bool) -> Menu:

@@ -86,6 +86,7 @@ def content_of(core: Core) -> dict[str, Any]:
         "categories": _pairs(core.categories),
         "ordered": [column for column, levels in core.categories.items() if levels.ordered],
         "ordinal_text": core.ordinal_text,
+        "columns": core.columns,
         "warned": sorted(core.warned),
         "doubts": list(core.doubts.items()),
         "batches": list(core.batches.items()),
@@ -159,6 +160,7 @@ def _core_in(saved: dict[str, Any], policy: Policy) -> Core:
     core.counts, core.ordinal_text = saved["arms"]["counts"], bool(saved["ordinal_text"])
     core.warned, core.doubts = set(saved["warned"]), dict(saved["doubts"])
     core.batches = dict(saved.get("batches", ()))
+    core.columns = {name: list(order) for name, order in saved.get("columns", {}).items()}
     _ledger_in(core.ledger, saved["ledger"], settings.window is not None)
     rows, played = core.ledger.rows, (core.ledger.rows["arm"], saved["ledger"]["offer_arms"])
     _require(all(((x >= 0) & (x < len(core.counts))).all() for x in played), "an arm is unknown")

@@ -132,6 +132,10 @@ def log(core: Core, site: str | None) -> Log:
     if (rows["size"] > 1).any():
         extra["position"] = rows["position"]
     inputs = jax.tree.map(np.array, ledger.inputs(rows, example))
+    tables = {name: x for name, x in inputs._asdict().items() if isinstance(x, dict)}
+    for name, table in tables.items():
+        first = {column: table[column] for column in core.columns.get(name, ()) if column in table}
+        inputs = inputs._replace(**{name: first | table})
     return Log(
         arms,
         check_categories(core.categories),
@@ -144,4 +148,5 @@ def log(core: Core, site: str | None) -> Log:
         bool(core.counters.dated),
         None,
         extra,
+        not tables.keys() <= core.columns.keys(),
     )

@@ -1,5 +1,6 @@
 """Reads a model together with the keyword data of `fit` and its relatives."""
 
+import contextlib
 import inspect
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from ppl_bandits.inputs.arrays import as_array
 from ppl_bandits.inputs.columns import (
     Categories,
     check_categories,
+    check_declared,
     encode,
     level_counts,
     one_row,
@@ -24,13 +26,20 @@ from ppl_bandits.inputs.names import Places, check_num_arms
 from ppl_bandits.inputs.occasions import COUNTING, read_occasions
 from ppl_bandits.logs.log import Log, check_log, in_log_order
 from ppl_bandits.modeling.batches import check_batch
+from ppl_bandits.modeling.discovery import find_reward
 from ppl_bandits.modeling.model import Model
-from ppl_bandits.modeling.reading import read_model
-from ppl_bandits.modeling.signature import ARGUMENTS, check_not_its_own, parameters
+from ppl_bandits.modeling.reading import probe_size, read_model
+from ppl_bandits.modeling.signature import (
+    ARGUMENTS,
+    Caller,
+    ContractError,
+    check_not_its_own,
+    parameters,
+)
 from ppl_bandits.modeling.totals import prove_totals
 from ppl_bandits.modeling.weighting import weighted
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.rounds import Batch, Rows
+from ppl_bandits.rounds import Batch, LevelCounts, Rows
 
 _ANY_MODEL = ("arm", "num_arms", "arms", "categories", "log", *COUNTING)
 
@@ -100,7 +109,7 @@ def read_data(
                 "rows. Pass shape [rows], for example with reward.ravel()."
             )
     rows = Rows(**given)
-    model = read_model(function, rows, reward, num_arms, "the call", level_counts(categories))
+    model = _read_model(function, rows, reward, num_arms, level_counts(categories))
     if occasions.trials is not None:
         prove_totals(model)  # even with no rows
     batch, behind = Batch(rows, reward, np.zeros(1)), None
@@ -109,6 +118,26 @@ def read_data(
     if reward is not None:
         check_batch(model, batch, "", behind)
     return Data(model, batch, arms, categories)
+
+
+def _read_model(
+    function: Any, rows: Rows, reward: Any, num_arms: int | None, levels: LevelCounts
+) -> Model:
+    """Read a model, and name the cause if it fails because it takes one reward and got a dict."""
+    try:
+        return read_model(function, rows, reward, num_arms, "the call", levels)
+    except ContractError as error:
+        form = reward
+        if isinstance(reward, dict):
+            with contextlib.suppress(ContractError):
+                caller = Caller(function, rows, num_arms, "the call", levels)
+                form = find_reward(caller, rows, probe_size(rows, num_arms))
+        if isinstance(form, dict) or form is reward:
+            raise
+        raise ContractError(
+            f"The model takes one reward, but got a dict of {list(reward)}. Pass that column by "
+            "itself, or give read_log one name as reward= in place of a list."
+        ) from error
 
 
 def _from_log(data: dict[str, Any], named: Mapping[str, Any]) -> _Encoded:
@@ -147,6 +176,7 @@ def _from_keywords(data: dict[str, Any], named: Mapping[str, Any], decision: boo
         check_not_by_arm(arm, given | counting | {"reward": reward})
     if fixed is not None and "features" in named:
         arrays["features"] = fixed if arm is None else take(fixed, arrays["arm"])
+    check_declared(categories, context=arrays["context"], features=fixed or arrays["features"])
     if decision:  # one context goes with several candidates
         count = max(map(len, jax.tree.leaves(arrays)), default=0)
         arrays = jax.tree.map(lambda x: np.resize(x, (count, *x.shape[1:])), arrays)
@@ -184,7 +214,7 @@ def _arm_numbers(arm: Any, arms: list[Any] | None) -> NDArray[Any]:
             )
         return np.array(places, np.int64)
     if isinstance(getattr(arm, "dtype", None), pd.CategoricalDtype):
-        numbers: NDArray[Any] = encode("arm", arm, {})
+        numbers: NDArray[Any] = encode("arm", pd.Categorical(arm, ordered=True), {})
         return numbers
     if pd.api.types.is_list_like(arm) and isinstance(next(iter(arm), None), str):
         raise ValueError("arm must hold numbers, but holds text. List the names in arms=[...].")

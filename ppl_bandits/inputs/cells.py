@@ -2,6 +2,7 @@
 
 import decimal as decimals
 import re
+import warnings
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
@@ -10,6 +11,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from ppl_bandits.inputs.arrays import as_array
+from ppl_bandits.inputs.columns import warn_of_amounts
 from ppl_bandits.inputs.names import Places, normal_form, plain_name
 from ppl_bandits.inputs.times import TimeError, is_date, read_dates
 
@@ -117,17 +119,44 @@ def numbers(column: pd.Series, decimal: str) -> NDArray[Any]:
 
 
 def are_identifiers(column: pd.Series, decimal: str) -> bool:
-    """Tell whether whole numbers must be names: too long for an integer, or like 007 beside 7."""
+    """Tell whether numbers must be names: too long for an integer, or like 007 beside 7."""
     if _typed(column) and column.dtype.kind != "u":
         return False
     cells = distinct(column)[1]
     read = [_number(cell, decimal) for cell in cells]
-    if not all(isinstance(number, int) for number in read):
+    if any(number != number for number in read):
         return False
     padded = {_tidy(cell) for cell in cells if _ZERO_PADDED.fullmatch(_tidy(cell))}
     plain = {x for x, cell in zip(read, cells, strict=True) if _tidy(cell) not in padded}
     merged = len(plain.union(map(int, padded))) < len(plain) + len(padded)
-    return merged or max(map(abs, read)) >= 2**63
+    return merged or (all(isinstance(x, int) for x in read) and max(map(abs, read)) >= 2**63)
+
+
+def check_are_amounts(column: pd.Series, decimal: str, from_text: bool) -> None:
+    """Object to text that is read as numbers and may be names, as "1.10" beside "1.1" may.
+
+    A file of text has no other way to write a number, so it gets the benefit of the doubt.
+    """
+    if _typed(column):
+        return
+    codes, cells = distinct(column)
+    fraction = re.compile(rf"\d+\{decimal}\d+")
+    spelling: dict[float, str] = {}
+    for code, cell in enumerate(cells):
+        if isinstance(cell, str) and fraction.fullmatch(text := cell.strip()):
+            other = spelling.setdefault(_number(text, decimal), text)
+            if other == text:
+                continue
+            fault = (
+                f"as a number it equals {other!r}. If they are names, declare categories="
+                f"{{{column.name!r}: [...]}}. If not, write them alike or pass them as numbers."
+            )
+            if not from_text:
+                refuse(column, codes == code, fault)
+            warnings.warn(f"Column {column.name!r} holds {text!r}: {fault}", stacklevel=2)
+            return
+    if not from_text and len(cells) > 2 and all(isinstance(x, str) and x.isdigit() for x in cells):
+        warn_of_amounts(column.name, "digits as text")
 
 
 def is_numeric(column: pd.Series) -> bool:
@@ -232,7 +261,14 @@ def times(column: pd.Series, decimal: str, dayfirst: bool | None) -> tuple[NDArr
     if column.dtype.kind == "m":
         column = column.dt.total_seconds()
     if is_numeric(column):
-        return _read_numbers(column, decimal).astype(float), dated
+        exact = _read_numbers(column, decimal)
+        clock = exact.astype(float)
+        if exact.dtype != float and np.abs(clock).max() >= 2**53:
+            merged = pd.Series(clock).duplicated() & ~pd.Series(exact).duplicated()
+            if merged.any():
+                fault = "a float cannot tell it from another row's time. Subtract the first time."
+                refuse(column, merged, fault)
+        return clock, dated
     codes, cells = distinct(column)
     try:
         remedy = "Pass dayfirst=True or False, or write it as 2024-03-31."

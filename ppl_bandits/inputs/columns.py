@@ -1,6 +1,7 @@
 """Turns contexts, features and rewards, as users hold them, into the arrays that a model takes."""
 
 import functools
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -12,8 +13,21 @@ from scipy import sparse
 
 from ppl_bandits.inputs.arrays import as_array, as_floats
 from ppl_bandits.inputs.containers import Table, repeated_columns, unwrapped
-from ppl_bandits.inputs.labels import in_numbered_order, reordering, unequal_lengths
-from ppl_bandits.inputs.names import Places, plain_name, plain_names
+from ppl_bandits.inputs.labels import (
+    aligned,
+    in_numbered_order,
+    is_default,
+    reordering,
+    unequal_lengths,
+)
+from ppl_bandits.inputs.names import (
+    Places,
+    as_written,
+    check_columns,
+    loose,
+    plain_name,
+    plain_names,
+)
 
 
 class Levels(list[Any]):
@@ -46,6 +60,45 @@ def check_categories(categories: Any) -> Categories:
     return {column: Levels.of(column, levels) for column, levels in (categories or {}).items()}
 
 
+def check_declared(categories: Categories, **inputs: Any) -> None:
+    """Object to levels that were declared for no column of `inputs`, where that may mislead.
+
+    Levels may be meant for a column that this model does not take, so only a slip is refused.
+    """
+    present = (x if isinstance(x, dict) else [n] for n, x in inputs.items() if x is not None)
+    columns = [column for names in present for column in names]
+    undeclared = {loose(column): column for column in columns if column not in categories}
+    # By identity, since `encode` lends a Series the levels of its name.
+    used = {id(categories[column]) for column in columns if column in categories}
+    for key in (key for key, levels in categories.items() if undeclared and id(levels) not in used):
+        if loose(key) in undeclared:
+            raise ValueError(
+                f"categories declares {key!r}, but the column is called "
+                f"{undeclared[loose(key)]!r}. Spell them alike."
+            )
+        if not any(isinstance(as_written(level), str) for level in categories[key]):
+            warnings.warn(
+                f"categories declares {key!r}, which is none of the columns {columns[:20]}. If "
+                "it means one of them, correct it: numbers are otherwise read as amounts.",
+                stacklevel=2,
+            )
+
+
+def warn_of_amounts(column: Any, held: str) -> None:
+    """Say that a column whose type suggests levels is read as numbers."""
+    warnings.warn(
+        f"The column {column!r} holds {held}, which are read as amounts. If they are names, "
+        f"declare categories={{{column!r}: [...]}}. If not, give the column a numeric type.",
+        stacklevel=2,
+    )
+
+
+def check_numeric_levels(column: Any, dtype: Any) -> None:
+    """Warn of a categorical type that goes unused. Two levels are an indicator either way."""
+    if isinstance(dtype, pd.CategoricalDtype) and not dtype.ordered and len(dtype.categories) > 2:
+        warn_of_amounts(column, "numbers as unordered categories")
+
+
 def level_counts(categories: Categories) -> tuple[tuple[Any, int], ...]:
     """Return each unordered column with the number of its levels."""
     return tuple((name, len(levels)) for name, levels in categories.items() if not levels.ordered)
@@ -58,8 +111,11 @@ def encode(name: str, data: Any, categories: Categories | None) -> Any:
     Without `categories`, as for rewards, nothing can declare levels.
     """
     data = as_columns(name, data)
+    if isinstance(data, pd.Series) and categories and data.name in categories:
+        categories.setdefault(name, categories[data.name])  # later values come without the name
     if not isinstance(data, Mapping | pd.DataFrame):
         return None if data is None else _column(name, name, data, categories)
+    check_columns(name, data)
     return {
         plain_name(key, "A column's name"): _column(f"{name}[{key!r}]", key, column, categories)
         for key, column in data.items()
@@ -102,6 +158,8 @@ def _column(label: str, key: Any, column: Any, categories: Categories | None) ->
     if key not in known and textual:
         known[key] = Levels.of(key, dtype)
     if key not in known:
+        if categories is not None and dtype is not None:
+            check_numeric_levels(key, dtype)
         try:
             return as_array(label, column)
         except ValueError as error:
@@ -176,8 +234,10 @@ def conform(name: str, arrays: Any, example: Any, lead: int = 1) -> Any:
         return None
     both = isinstance(arrays, np.ndarray) and isinstance(example, np.ndarray)
     if not both or arrays.shape[lead:] != example.shape[1:]:
+        single = isinstance(arrays, dict) and getattr(example, "ndim", 0) == 1
         raise ValueError(
             f"Each row of {name} must be {_form(example, 1)}, but got {_form(arrays, lead)}."
+            + " Pass one column by itself." * single
         )
     if arrays.dtype == example.dtype:
         return arrays
@@ -211,19 +271,43 @@ def count_rows(**given: Any) -> int:
 def split_names(table: Table | pd.DataFrame, column: Any = "arm") -> tuple[Any, Any]:
     """Split a table with a row for each arm into the arms' names and the other columns.
 
-    A table without an index gives the names in `column`, or else has none.
+    A table without an index of its own gives the names in `column`, if it has that.
     """
-    if isinstance(table, pd.DataFrame):
+    if isinstance(table, pd.DataFrame) and not (is_default(table.index) and column in table):
         return table.index, table
     return table.get(column), Table({key: x for key, x in table.items() if key != column})
 
 
+def _arms_as_given(arms: Any) -> Any:
+    """Return a table of arms, or else what lists their names: a dict's keys, a Series' values."""
+    arms = as_columns("arms", arms)
+    if type(arms) is dict and arms and all(map(pd.api.types.is_list_like, arms.values())):
+        if "arm" in arms:
+            return Table(aligned(arms=arms)["arms"])
+        if not any(isinstance(x, Mapping) for x in arms.values()):
+            warnings.warn(
+                f"The arms are the dict's keys, {list(arms)[:20]}, and its values are not read. "
+                "If it holds columns, add a column 'arm' of names. If not, pass list(arms).",
+                stacklevel=2,
+            )
+    numbers = isinstance(arms, pd.Series) and pd.api.types.is_numeric_dtype(arms.dtype)
+    if numbers and (arms.index.name == "arm" or any(isinstance(x, str) for x in arms.index)):
+        raise ValueError(
+            "arms is a Series of numbers labelled by names, so either could be the arms. Pass "
+            "arms.index for the labels, arms.to_frame() to keep the numbers as a feature, or "
+            "arms.tolist() for the numbers."
+        )
+    return arms
+
+
 def read_arms(arms: Any, categories: Categories) -> tuple[list[Any], Any]:
     """Return the names in a list or a table of arms, and the table's encoded features."""
-    arms, features = arms if isinstance(arms, range) else unwrapped("arms", arms), None
+    arms, features = arms if isinstance(arms, range) else _arms_as_given(arms), None
     if isinstance(arms, Table | pd.DataFrame):
         arms, table = split_names(arms)
-        features = jax.tree.map(np.array, encode("features", table, categories)) or None
+        columns = encode("features", table, categories)
+        features = {name: np.array(x) for name, x in columns.items()} or None
+        count_rows(arms=None if arms is None else np.empty(len(arms)), features=features)
         arms = range(count_rows(features=features)) if arms is None else arms
     names = plain_names(arms, "arms")
     if not names:

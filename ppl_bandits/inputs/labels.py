@@ -1,7 +1,8 @@
 """Matches the rows of pandas objects by their labels, which are never ignored.
 
 pandas gives any evenly spaced whole numbers a `RangeIndex`, so the type of an index says nothing.
-Only the labels 0, 1, 2, ... in that order can be mere positions.
+Only the labels 0, 1, 2, ... in that order can be mere positions. Beside the same numbers in another
+order, pairing by label and by position are both plausible and disagree, so that is refused.
 """
 
 from collections.abc import Iterator, Mapping
@@ -14,12 +15,39 @@ from numpy.typing import NDArray
 from ppl_bandits.inputs.containers import Table, unwrapped
 from ppl_bandits.inputs.names import Places
 
-BY_POSITION = "To pair them by position instead, pass .to_numpy() or reset the index."
+BY_POSITION = "To pair them by position, pass .to_numpy(), or a table's .to_dict('list')."
 
 
 def are_positions(labels: pd.Index) -> bool:
     """Tell whether labels are 0, 1, 2, ... in that order."""
     return labels.dtype.kind in "iu" and labels.equals(pd.RangeIndex(len(labels)))
+
+
+def are_row_numbers(labels: pd.Index) -> bool:
+    """Tell whether labels are like those that a default index leaves after a filter or a sort."""
+    return labels.name is None and labels.dtype.kind in "iu"
+
+
+def is_default(labels: pd.Index | None) -> bool:
+    """Tell whether an index is the one that pandas makes up. One with a name was meant."""
+    return labels is not None and labels.name is None and are_positions(labels)
+
+
+def _either_way(default: str, other: str) -> ValueError:
+    return ValueError(
+        f"{default} has the default index 0, 1, 2, ..., and {other} has those numbers in another "
+        f"order, so they could be paired by position or by label. {BY_POSITION} To pair them by "
+        f"label, put both in one order, or name the index of {default} with .rename_axis('key')."
+    )
+
+
+def follows(name: str, labels: pd.Index, keys: list[Any], what: str) -> bool:
+    """Tell whether `labels` are only the positions of an entry for each of `keys`."""
+    if len(labels) != len(keys) or not is_default(labels):
+        return False
+    if keys != list(labels) and set(keys) == set(labels):
+        raise _either_way(name, f"the list of {what.removeprefix('the ')}")
+    return True
 
 
 def check_unlabelled(name: str, data: object) -> None:
@@ -65,6 +93,24 @@ def reordering(labels: pd.Index, wanted: pd.Index) -> NDArray[np.intp] | None:
     return order if (order >= 0).all() else None
 
 
+def matching(name: str, labels: pd.Index, other: str, wanted: pd.Index) -> NDArray[np.intp] | None:
+    """Return the positions that put the rows of `name` in the order of `other`'s, if they move."""
+    if labels.equals(wanted):
+        return None
+    if len(labels) != len(wanted):
+        raise unequal_lengths({other: len(wanted), name: len(labels)})
+    order, fresh = reordering(labels, wanted), is_default(labels) or is_default(wanted)
+    if order is not None and fresh:
+        raise _either_way(name, other) if is_default(labels) else _either_way(other, name)
+    if order is None and not (fresh and are_row_numbers(labels) and are_row_numbers(wanted)):
+        raise ValueError(
+            f"The rows of {other} and {name} have different labels, {_some(wanted)} and "
+            f"{_some(labels)}, or repeated ones in another order. Give them the same index. "
+            f"{BY_POSITION}"
+        )
+    return order
+
+
 def aligned(**given: Any) -> dict[str, Any]:
     """Unwrap inputs that describe the same rows, and order them as the first with labels."""
     given = {name: unwrapped(name, data) for name, data in given.items()}
@@ -72,24 +118,17 @@ def aligned(**given: Any) -> dict[str, Any]:
     labels = {n: x.index for n, x in parts.items() if isinstance(x, pd.Series | pd.DataFrame)}
     if len(labels) < 2:
         return given
-    first, wanted = next(iter(labels.items()))
-    differing = [name for name, own in labels.items() if not own.equals(wanted)]
-    for name in differing:
-        if len(labels[name]) != len(wanted):
-            raise unequal_lengths({first: len(wanted), name: len(labels[name])})
-        if reordering(labels[name], wanted) is None:
+    first = min(labels, key=lambda name: is_default(labels[name]))
+    wanted = labels[first]
+    moved = [n for n, own in labels.items() if matching(n, own, first, wanted) is not None]
+    if not moved:
+        return given
+    for name, part in parts.items():
+        if is_default(labels[name]) if name in labels else np.iterable(part):
             raise ValueError(
-                f"The rows of {first} and {name} have different labels, {_some(wanted)} and "
-                f"{_some(labels[name])}, or repeated ones in another order. Give them the same "
-                f"index. {BY_POSITION}"
-            )
-        if plain := [n for n, x in parts.items() if n not in labels and np.iterable(x)]:
-            raise ValueError(
-                f"The rows of {first} and {name} are labelled in different orders, and {plain[0]} "
+                f"The rows of {first} and {moved[0]} are labelled in different orders, and {name} "
                 "has no labels to tell which it follows. Put them in one order."
             )
-    if not differing:
-        return given
     return {
         name: _each_part(lambda x: x.iloc[reordering(x.index, wanted)], data)
         for name, data in given.items()
@@ -110,26 +149,29 @@ def could_be(labels: pd.Index, names: list[Any]) -> bool:
     return numeric and not all(isinstance(name, str) for name in names)
 
 
-def in_order_of(name: str, data: Any, keys: list[Any], what: str) -> Any:
+def in_order_of(name: str, data: Any, keys: list[Any], what: str, fix: str = BY_POSITION) -> Any:
     """Return the rows of labelled `data` in the order of `keys`, which are `what`."""
     labels = labels_of(data)
     assert labels is not None
-    if list(labels) == keys:
+    if list(labels) == keys or follows(name, labels, keys, what):
         return data
     order = Places.of(labels).find(keys)
     if set(order) != set(range(len(labels))):
         raise ValueError(
             f"{name} is labelled {_some(labels)}, but {what} are {_some(keys)}. Label it by "
-            f"exactly those. {BY_POSITION}"
+            f"exactly those. {fix}"
         )
     return _each_part(lambda part: part.iloc[order], data)
 
 
 def check_not_by_arm(arm: Any, others: dict[str, Any]) -> None:
-    """Raise for an input that is indexed by arm, beside a plain list of each row's arm."""
-    for name, data in others.items() if labels_of(arm) is None else ():
+    """Raise for an input that is indexed by arm, beside arms that it is paired with by position."""
+    rows = labels_of(arm)
+    for name, data in others.items():
         labels = labels_of(data)
-        if labels is None or are_positions(labels) or not labels.is_unique:
+        if labels is None or (rows is not None and rows.equals(labels)):
+            continue
+        if are_positions(labels) or not labels.is_unique:
             continue
         names, own = list(arm), set(labels)
         textual = all(isinstance(label, str) for label in own)

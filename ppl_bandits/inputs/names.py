@@ -60,6 +60,21 @@ def check_writable(names: Iterable[Any]) -> None:
             )
 
 
+def loose(name: Any) -> str:
+    """Return a column's name without its letter case, spaces, underscores and dashes."""
+    return re.sub(r"[\s_-]+", "", normal_form(str(name))).casefold()
+
+
+def check_columns(name: str, columns: Iterable[Any]) -> None:
+    """Raise for columns that have no order, which JAX needs."""
+    kinds = {isinstance(column, str): column for column in columns}
+    if len(kinds) > 1:
+        raise ValueError(
+            f"{name} has columns named by text and by numbers, such as {kinds[True]!r} and "
+            f"{kinds[False]!r}. Name them all by text, for example with .rename(columns=str)."
+        )
+
+
 def sorted_names(names: Any) -> list[Any]:
     """Sort names, with any numbers before any text."""
     return sorted(names, key=lambda name: (isinstance(name, str), name))

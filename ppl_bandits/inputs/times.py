@@ -26,6 +26,18 @@ _CLOCK = re.compile(
     \s* (?: (?:Z|UTC?|GMT) (?![a-z]) )?
     \s* (?: ([-+\u2212]) (\d{1,2}) (?: :?([0-5]\d) )? (?!\d) (?:\s*\(.*\)|\s*UTC\b)? )?"""
 )
+_CLOCK_WITHOUT_COLONS = re.compile(
+    r"(?i)^([^:]*\d{4}[^:]*\s)(\d\d)(\d\d)(\d\d)?(?=\s*(?:[-+\u2212]\d|Z$|UT|GMT|$))"
+)
+# Python takes any character for the T, and reads the point in 12.30 as that of the seconds.
+_ISO = re.compile(
+    r"(?i)\d{4}-?(\d\d-?\d\d|W\d\d(-?\d)?)"
+    r"([T _]\d\d(:?\d\d(:?\d\d([.,]\d+)?)?)? ?(Z|[-+][\d:]+)?)?"
+)
+_FIGURES = re.compile(r"\d{1,4}([./-]) ?\d{1,2}\1 ?\d{1,4}")
+_NO_CLOCK = re.compile(r"\d\.\d\d?(?!\d)|\s\d{1,2},\d\d?$")
+_BARE_OFFSET = re.compile(r"[^:]*[-+\u2212]\d\d?:\d\d|[^:]*(\+|\s-)\d{2,4}")
+_NAMED_MONTH = re.compile(r"(?i)(?<!\d)(\d\d?)([-/])[a-z]{3,9}\2(\d\d)(?!\d)")
 _NUMBERED = re.compile(r"(?<![\d./-])(\d{1,2})([./-]) ?(\d{1,2})\2 ?(\d{4}|\d\d)(?![\d/-]|\.\d)")
 _YEAR_FIRST = re.compile(r"(?<!\d)\d{4}[./-] ?\d{1,2}[./-] ?\d|(?<!\d)\d{8}(?!\d)")
 _ZONE_LEFT = re.compile(r"(?i)(GMT|UTC?|[ap]m)\s*[-+\u2212]\s*\d")
@@ -48,9 +60,13 @@ def read_dates(cells: Sequence[Any], dayfirst: bool | None, remedy: str) -> list
     found: list[Any] = [_typed(cell) for cell in cells]
     written = {place: _split(cells[place]) for place, x in enumerate(found) if x is None}
     dates = {date: place for place, (date, _) in reversed(written.items())}
+    if not dayfirst:
+        _check_year_is_last(dates, remedy)
     order = _day_comes_first(dict(reversed(dates.items())), dayfirst, remedy) if dates else False
     for place, (date, clock) in written.items():
         found[place] = _date(date, order) + clock
+        if _NO_CLOCK.search(_FIGURES.sub("", date, 1)):
+            raise TimeError(place, "its time of day is not clear. Write it as 14:05.")
         if math.isnan(found[place]):
             raise TimeError(place, _ZONE if _names_a_zone(date) else _NO_TIME)
     return found
@@ -70,7 +86,7 @@ def _since_1970(moment: dt.datetime) -> float:
 
 def _typed(cell: Any) -> float | None:
     """Read a date object or ISO 8601, which leave no doubt."""
-    if isinstance(cell, str):
+    if isinstance(cell, str) and _ISO.fullmatch(cell.strip()):
         with contextlib.suppress(ValueError):
             return _since_1970(dt.datetime.fromisoformat(cell.strip()))
     elif isinstance(cell, dt.date | np.datetime64) and not pd.isna(cell):
@@ -81,6 +97,9 @@ def _typed(cell: Any) -> float | None:
 def _split(cell: Any) -> tuple[str, float]:
     """Return the text of the date, and the seconds from its start in UTC; NaN if there are none."""
     text = cell.strip() if isinstance(cell, str) else ""
+    text = _CLOCK_WITHOUT_COLONS.sub(lambda m: f"{m[1]}{m[2]}:{m[3]}:{m[4] or '00'}", text)
+    if _BARE_OFFSET.fullmatch(text):  # a zone, with no time of day for it to follow
+        return text, math.nan
     if not (clock := _CLOCK.search(text)):
         return text, 0.0
     hours, minutes, seconds, half, sign, zone_hours, zone_minutes = clock.groups("")
@@ -142,8 +161,19 @@ def _day_comes_first(dates: dict[str, int], dayfirst: bool | None, remedy: str) 
     return bool(matches)
 
 
+def _check_year_is_last(dates: dict[str, int], remedy: str) -> None:
+    """Refuse dates like 24-Mar-13, unless they show that the day leads, as by varying more."""
+    matches = {place: m for date, place in dates.items() if (m := _NAMED_MONTH.search(date))}
+    first, last = ({m[part] for m in matches.values()} for part in (1, 3))
+    unsure = [place for place, m in matches.items() if m[1] != m[3] and int(m[1]) <= 31]
+    if unsure and len(first) <= len(last) and all(map(_year_may_lead, matches.values())):
+        remedy = remedy.replace(" or False", "")  # the month cannot lead
+        raise TimeError(min(unsure), f"the year could be first or last. {remedy}")
+
+
 def _year_may_lead(match: re.Match[str]) -> bool:
-    return len(match[1]) == len(match[4]) == 2 and 1 <= int(match[4]) <= 31
+    first, *_, last = match.groups()
+    return len(first) == len(last) == 2 and 1 <= int(last) <= 31
 
 
 def is_date(cell: Any) -> bool:

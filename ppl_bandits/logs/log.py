@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from ppl_bandits.inputs.cells import survive_as_text
 from ppl_bandits.inputs.columns import Categories, decode
 from ppl_bandits.inputs.containers import unwrapped
-from ppl_bandits.inputs.labels import BY_POSITION, are_positions, reordering
+from ppl_bandits.inputs.labels import BY_POSITION, is_default, matching, reordering
 from ppl_bandits.inputs.names import as_index
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.rounds import Batch, Rows
@@ -79,6 +79,8 @@ class Log:
     _labels: pd.Index | None = None
     """What the rows were called where they came from."""
     _extra: dict[str, Any] = dataclasses.field(default_factory=dict)
+    _order_lost: bool = False
+    """Whether the input columns are sorted by name, for want of the order that they came in."""
 
     def __len__(self) -> int:
         return len(self._batch.weight)
@@ -155,19 +157,17 @@ def check_log(log: object) -> None:
 
 def row_order(name: str, rows: pd.Index, log: Log) -> Any:
     """Match row labels to those of the log's table, or else to its positions."""
-    if log._labels is not None and log._labels.equals(rows):
+    wanted = pd.RangeIndex(len(log)) if log._labels is None else log._labels
+    if (log._labels is None or is_default(rows)) and reordering(rows, wanted) is None:
         return slice(None)
-    by_label = None if log._labels is None else reordering(rows, log._labels)
-    by_position = reordering(rows, pd.RangeIndex(len(log)))
-    if by_label is not None and are_positions(rows):
+    if log._labels is None and not rows.equals(wanted):
         raise ValueError(
-            f"The rows of {name} are labelled 0, 1, 2, ..., and the log's table had those labels "
-            f"in another order. Give {name} that table's index. {BY_POSITION}"
+            f"The rows of {name} are labelled 0, 1, 2, ... in another order, and the log has no "
+            "labels to tell whether it shares that order. If they count the log's rows, pass "
+            f".sort_index(). {BY_POSITION}"
         )
-    for order in (by_label, by_position, slice(None) if log._labels is None else None):
-        if order is not None:
-            return order
-    raise ValueError(f"The rows of {name} have other labels than the log's table. {BY_POSITION}")
+    order = matching(name, rows, "the log's table", wanted)
+    return slice(None) if order is None else order
 
 
 def in_log_order(log: Log, **given: Any) -> dict[str, Any]:

@@ -10,10 +10,18 @@ from numpy.typing import NDArray
 
 from ppl_bandits.inputs import cells
 from ppl_bandits.inputs.arrays import as_floats
-from ppl_bandits.inputs.columns import Categories, Levels, as_columns, check_categories, split_names
+from ppl_bandits.inputs.columns import (
+    Categories,
+    Levels,
+    as_columns,
+    check_categories,
+    check_declared,
+    check_numeric_levels,
+    split_names,
+)
 from ppl_bandits.inputs.containers import Table, unwrapped
-from ppl_bandits.inputs.labels import aligned
-from ppl_bandits.inputs.names import Places, plain_names, sorted_names
+from ppl_bandits.inputs.labels import aligned, is_default
+from ppl_bandits.inputs.names import Places, check_columns, plain_names, sorted_names
 from ppl_bandits.logs.arms import read_arms_and_offers
 from ppl_bandits.logs.log import Log, exact_column, unit_rows
 from ppl_bandits.logs.tables import read_columns
@@ -92,6 +100,8 @@ def read_log(
     numeric = (table[name] for name in amounts if name is not None and name not in levels)
     mark = decimal or cells.decimal_mark(numeric, separator)
     as_text = mark if separator else None  # only a file of text leaves types to be inferred
+    inputs = [*contexts, *(features if by_arm else described)]
+    check_declared(levels, table=dict.fromkeys([arm, *inputs]))
     arms, chosen, offers = read_arms_and_offers(
         table, arm, eligible, levels.pop(arm, None), as_text
     )
@@ -113,16 +123,17 @@ def read_log(
         if (bad := (chances <= 0) | (chances > 1)).any():
             cells.refuse(column, bad, "a propensity must be above 0 and at most 1.")
     clock, dated = (None, False) if time is None else cells.times(table[time], mark, dayfirst)
-    labels = table.index if isinstance(source, pd.DataFrame) else None
+    unlabelled = separator or (is_default(table.index) and not isinstance(source, pd.DataFrame))
+    labels = None if unlabelled else table.index
     return Log(arms, levels, rows, offers.with_features(fixed), chances, clock, dated, labels)
 
 
 def _listed(columns: Any, what: str) -> list[Any]:
-    return (
-        [columns]
-        if isinstance(columns, str)
-        else plain_names(() if columns is None else columns, what)
-    )
+    if isinstance(columns, str):
+        return [columns]
+    names = plain_names(() if columns is None else columns, what)
+    check_columns(what, names)
+    return names
 
 
 def _constant_propensity(propensity: Any, source: Any) -> float | None:
@@ -141,6 +152,7 @@ def _arms_rows(features: Table | pd.DataFrame, arm: Any, arms: list[Any]) -> pd.
     """Return the row of each of `arms`."""
     names, table = split_names(features, arm if arm in features else "arm")
     frame = pd.DataFrame(table)
+    check_columns("features", frame)
     names = plain_names(frame.index if names is None else names, "the arms of features")
     places = Places.of(names).find_written(arms)
     if -1 in places:
@@ -160,6 +172,8 @@ def _inputs(
         if name not in levels:
             if cells.is_numeric(column) and not cells.are_identifiers(column, mark):
                 arrays[name] = cells.numbers(column, mark)
+                check_numeric_levels(name, column.dtype)
+                cells.check_are_amounts(column, mark, as_text is not None)
                 continue
             if isinstance(column.dtype, pd.CategoricalDtype):
                 levels[name] = Levels.of(name, column.dtype)

@@ -12,7 +12,7 @@ from typing import Any
 
 import pandas as pd
 
-from ppl_bandits.inputs.names import normal_form
+from ppl_bandits.inputs.names import loose
 
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 50  # lines
@@ -28,16 +28,12 @@ _DAMAGE = (
 )
 
 
-def _loose(name: Any) -> str:
-    return re.sub(r"[\s_-]+", "", normal_form(str(name))).casefold()
-
-
 def _places(header: Sequence[Any], wanted: list[Any]) -> list[int]:
     """Match names exactly if possible, and else whatever their case, spaces and dashes."""
     places = []
     for name in wanted:
         found = [i for i, cell in enumerate(header) if cell == name]
-        found = found or [i for i, cell in enumerate(header) if _loose(cell) == _loose(name)]
+        found = found or [i for i, cell in enumerate(header) if loose(cell) == loose(name)]
         if len(found) != 1:
             fault = "no column" if not found else f"{len(found)} columns"
             raise ValueError(
@@ -95,7 +91,7 @@ def _read_text(
     lines = pd.read_csv(
         path, sep="\x1f", names=[0], quoting=csv.QUOTE_NONE, nrows=_HEADER_WITHIN, **as_text
     )[0]
-    names = set(map(_loose, wanted))
+    names = set(map(loose, wanted))
     splits = sorted(
         (number, separator, cells)
         for separator in _SEPARATORS
@@ -106,7 +102,7 @@ def _read_text(
     if not splits:
         raise pd.errors.EmptyDataError("it is empty.")
     skipped, separator, header = max(
-        splits, key=lambda s: (len(names & set(map(_loose, s[2]))), len(s[2]) > 1)
+        splits, key=lambda s: (len(names & set(map(loose, s[2]))), len(s[2]) > 1)
     )
     wanted = _present(header, wanted, optional)
     places, parts = _places(header, wanted), []
@@ -132,7 +128,7 @@ def _read_text(
             empty = unsure.index[(unsure.map(str.strip) == "").all(axis=1)]
             parts.append(chunk.drop(empty)[places])
     table = pd.concat(parts)
-    if list(map(_loose, table.iloc[:1].to_numpy().ravel())) != list(map(_loose, wanted)):
+    if list(map(loose, table.iloc[:1].to_numpy().ravel())) != list(map(loose, wanted)):
         raise pd.errors.ParserError("the lines above its header have stray quotes. Delete them.")
     return table.iloc[1:].set_axis(wanted, axis=1), separator
 
