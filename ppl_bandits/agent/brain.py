@@ -1,5 +1,6 @@
 """A policy bound to the shapes of an agent's inputs, with its state."""
 
+import dataclasses
 import itertools
 from typing import Any, NamedTuple
 
@@ -10,8 +11,9 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from ppl_bandits.agent.kernels import Kernels, kernels_for, to_leaves
+from ppl_bandits.agent.kernels import Kernels, deferred, kernels_for, to_leaves, updates_quickly
 from ppl_bandits.inference.history import History, histories
+from ppl_bandits.inference.lazy.base import deferring
 from ppl_bandits.modeling.batches import check_batch, padded
 from ppl_bandits.modeling.discovery import find_reward
 from ppl_bandits.modeling.model import Model
@@ -24,7 +26,7 @@ from ppl_bandits.policies.base import Policy, Task
 from ppl_bandits.policies.learner import Learner, ModelPolicy
 from ppl_bandits.rounds import Batch, LevelCounts, Problem, Rows
 
-_FIRST_CAPACITY = 2048
+_FIRST_CAPACITY, _SLACK = 2048, 64
 _POOL_SERVES = 250  # decisions; a pool must also carry propensities and summaries
 
 
@@ -40,6 +42,10 @@ class Brain(NamedTuple):
     leaves: list[Any]
     room: float
     """How many more rows the state's history can take."""
+    quick: bool
+    """Whether its updates take a short time, however many rows it has learnt."""
+    due: bool
+    """Whether it is waiting for `refitted`."""
     problems: tuple[Problem, ...] = ()
     objected: bool = False
     """Whether its latest rows were ones that the policy cannot learn from."""
@@ -48,7 +54,10 @@ class Brain(NamedTuple):
     def of(cls, policy: Policy, task: Task, state: Any) -> "Brain":
         """Wrap a prepared policy and its state."""
         room = min((h.chunks.weight.size - int(h.used) for h in histories(state)), default=np.inf)
-        return cls(policy, task, task.examples, *kernels_for(policy, state), to_leaves(state), room)
+        pace = updates_quickly(policy, state), bool(deferred(policy, state))
+        return cls(
+            policy, task, task.examples, *kernels_for(policy, state), to_leaves(state), room, *pace
+        )
 
     @property
     def state(self) -> Any:
@@ -58,11 +67,11 @@ class Brain(NamedTuple):
     @property
     def checks_as_it_learns(self) -> bool:
         """Whether an update on unchecked rows is cheap, and can be thrown away."""
-        return self.room == np.inf and not self.kernels.in_place
+        return self.quick and not self.kernels.in_place
 
     def pad(self, batch: Batch) -> Batch:
         """Pad a batch to one of a few lengths. One row stays so, unless the method refits."""
-        return batch if len(batch.weight) == 1 and self.room == np.inf else padded(batch)
+        return batch if len(batch.weight) == 1 and self.quick else padded(batch)
 
     def objection(self, batch: Batch) -> tuple[int, str] | None:
         """Return the first row that the policy cannot learn from, and why."""
@@ -71,11 +80,13 @@ class Brain(NamedTuple):
         return (row, str(self.kernels.findings.decode(bits[row])[0])) if bits[row] else None
 
     def taught(self, batch: Batch, decided: NDArray[Any], clock: NDArray[Any]) -> "Brain":
-        """Return the brain after one update."""
+        """Return the brain after one update, which may leave a refit due."""
         brain, count = self, int(np.count_nonzero(batch.weight))
         if count > self.room:
+            # Equal rows may have merged. Some slack keeps a nearly full buffer from asking often.
+            needed = max(int(history.used) for history in histories(self.state)) + count + _SLACK
             state = jax.tree.map(
-                lambda part: part.with_room(count) if isinstance(part, History) else part,
+                lambda part: part.with_room(needed) if isinstance(part, History) else part,
                 self.state,
                 is_leaf=lambda part: isinstance(part, History),
             )
@@ -84,9 +95,19 @@ class Brain(NamedTuple):
         if len(decided) < len(batch.weight):
             decided = np.resize(decided, len(batch.weight))
         leaves, bits = brain.kernels.learn(brain.numbers, brain.leaves, clock, batch, decided)
-        errors, problems = np.asarray(bits).tolist()
+        errors, problems, due = np.asarray(bits).tolist()
         found: Any = tuple(brain.kernels.findings.decode(problems)) if problems else ()
-        return Brain(*brain[:5], leaves, brain.room - count, found, bool(errors))
+        return Brain(
+            *brain[:5], leaves, brain.room - count, self.quick, bool(due), found, bool(errors)
+        )
+
+    def refitted(self, clock: NDArray[Any]) -> "Brain":
+        """Return the brain after any refit that is due."""
+        if not self.due:
+            return self
+        leaves, bits = self.kernels.refit(self.numbers, self.leaves, clock)
+        found: Any = tuple(dict.fromkeys([*self.problems, *self.kernels.findings.decode(bits)]))
+        return self._replace(leaves=leaves, due=False, problems=found)
 
 
 def bind(
@@ -116,7 +137,10 @@ def bind(
         "the call",
         level_counts,
     )
-    return policy.prepare(task), task
+    prepared = policy.prepare(task)
+    if isinstance(prepared, Learner):
+        prepared = dataclasses.replace(prepared, inference=deferring(prepared.inference))
+    return prepared, task
 
 
 def _possible_reward(model: Model, row: Rows, form: Any) -> Any:
@@ -153,7 +177,7 @@ def fresh(policy: Policy, task: Task, clock: NDArray[Any]) -> Brain:
     brain = Brain.of(policy, task, state)
     return brain.taught(
         take(task.examples, slice(1))._replace(weight=np.zeros(1)), np.zeros(1, int), clock
-    )
+    ).refitted(clock)
 
 
 def rebound(brain: Brain, policy: Policy, task: Task, clock: NDArray[Any]) -> Brain:
@@ -161,7 +185,7 @@ def rebound(brain: Brain, policy: Policy, task: Task, clock: NDArray[Any]) -> Br
     key = random.fold_in(random.key_from_seed(int(clock[0])), clock[2] + 1)
     state, problems = policy.grown(task, brain.policy, brain.state, key)
     found = tuple(problem for problem, flag in problems.items() if flag)
-    return Brain.of(policy, task, state)._replace(problems=found)
+    return Brain.of(policy, task, state)._replace(problems=found).refitted(clock)
 
 
 def learner_of(brain: Brain, purpose: str) -> Learner:

@@ -225,6 +225,12 @@ class Core:
             ledger.settle(id, arrived[id])
         counters.now, counters.dated = now, time[1]
         counters.on_time, counters.late = counters.on_time + len(timely), counters.late + len(late)
+        self.refit()
+
+    def refit(self) -> None:
+        """Run any refit that is due. It comes after the rows are kept, since it can take long."""
+        if self.brain is not None and self.brain.due:
+            self.brain = self.brain.refitted(self.clock)
 
     def _absorb(
         self, brain: Brain, timely: dict[Any, Reward], closing: list[int], flush: bool
@@ -278,7 +284,8 @@ class Core:
         return [*latest, *(Problem(message) for message in held if message not in messages)]
 
     def report(self, of_decisions: Sequence[Problem] = ()) -> None:
-        """Keep and warn about what the latest changes found."""
+        """Finish the latest changes, and keep and warn about what they found."""
+        self.refit()
         counters, latest = self.counters, self.brain.problems if self.brain else ()
         if latest or of_decisions:
             self.doubts |= {p.message: counters.decisions + _DOUBT_LASTS for p in of_decisions}

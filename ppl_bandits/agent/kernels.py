@@ -13,11 +13,13 @@ from jax import Array
 
 from ppl_bandits.agent.roster import Menu
 from ppl_bandits.inference.history import histories
+from ppl_bandits.inference.lazy.base import refit_due
 from ppl_bandits.modeling.graph import Traced
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import in_batches, take
 from ppl_bandits.numerics.sharing import shared
 from ppl_bandits.policies.base import Feedback, Policy
+from ppl_bandits.policies.learner import Learner
 from ppl_bandits.rounds import BLIND, Batch, Candidates, Findings
 from ppl_bandits.sets.convex import ConvexSet
 from ppl_bandits.sets.region import Region
@@ -27,7 +29,7 @@ Way = ConvexSet | tuple[Traced, ...] | None
 """What a decision maximises over, if not a sum of values: a convex set, or a set's worth."""
 
 _DONATED_ABOVE = 2**18  # numbers in a state; a larger one is updated in place
-_DECISIONS, _UPDATES, _QUERIES = range(3)
+_DECISIONS, _UPDATES, _QUERIES, _REFITS = range(4)
 
 
 def to_leaves(state: Any) -> list[Array]:
@@ -36,12 +38,22 @@ def to_leaves(state: Any) -> list[Array]:
     return [jax.random.key_data(x) if random.is_key(x) else x.astype(x.dtype) for x in arrays]
 
 
+def updates_quickly(policy: Policy, state: Any) -> bool:
+    """Tell whether an update takes about the same short time however many rows have been learnt."""
+    return (isinstance(policy, Learner) and policy.defers) or not histories(state)
+
+
+def deferred(policy: Policy, state: Any) -> Array | bool:
+    """Tell whether a policy has left a refit for the agent to run."""
+    return isinstance(policy, Learner) and policy.defers and refit_due(state)
+
+
 def kernels_for(policy: Policy, state: Any) -> tuple["Kernels", list[Any]]:
     """Return the kernels that all equal policies share, and this one's arrays to pass to them."""
     arrays, static = eqx.partition(policy, eqx.is_array)
     numbers, layout = jax.tree.flatten(arrays)
     leaves = jax.tree.leaves(state)
-    large = sum(leaf.size for leaf in leaves) > _DONATED_ABOVE and not histories(state)
+    large = sum(leaf.size for leaf in leaves) > _DONATED_ABOVE and updates_quickly(policy, state)
     form = jax.tree.structure(state), tuple(map(random.is_key, leaves)), large
 
     def whole(numbers: list[Any]) -> Policy:
@@ -74,6 +86,7 @@ class Kernels:
         self.chances = jax.jit(self._chances, static_argnums=(0, 1))
         self.check = jax.jit(self._check)
         self.learn = jax.jit(self._learn, donate_argnums=(1,) if in_place else ())
+        self.refit = jax.jit(self._refit)
 
     def decide(self, *arguments: Any) -> Array:
         """Run `_decide`, whose last argument may be a set of the user's own."""
@@ -105,13 +118,24 @@ class Kernels:
     def _learn(
         self, numbers: list[Any], leaves: list[Any], clock: Array, batch: Batch, decided: Array
     ) -> tuple[list[Array], Array]:
-        """Return the next state, and the bits of the batch's errors and of the problems."""
+        """Return the next state, the bits of its errors and problems, and if a refit is due."""
         feedback = Feedback(batch, decided, clock[1].astype(int))
         key = _key(clock, _UPDATES, clock[2])
         policy = self._policy(numbers)
         state, problems = policy.update(self.state(leaves), feedback, key)
         errors = self.findings.bits(policy.objections(batch))
-        return to_leaves(state), jnp.stack([errors, self.findings.bits(problems)])
+        return to_leaves(state), jnp.stack(
+            [errors, self.findings.bits(problems), deferred(policy, state)]
+        )
+
+    def _refit(
+        self, numbers: list[Any], leaves: list[Any], clock: Array
+    ) -> tuple[list[Array], Array]:
+        """Return the state after a deferred refit, and the bits of the problems."""
+        policy = self._policy(numbers)
+        assert isinstance(policy, Learner)
+        state, problems = policy.refit(self.state(leaves), _key(clock, _REFITS, clock[2]))
+        return to_leaves(state), self.findings.bits(problems)
 
     def _decide(
         self,

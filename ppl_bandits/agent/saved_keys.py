@@ -14,10 +14,15 @@ from ppl_bandits.inference.conjugate import regression
 from ppl_bandits.inference.gaussian import BlockGaussian, FactorGaussian
 from ppl_bandits.inference.history import History
 from ppl_bandits.inference.laplace import dense, sparse
+from ppl_bandits.inference.lazy import laplace as lazy_laplace
+from ppl_bandits.inference.lazy import nuts as lazy_nuts
+from ppl_bandits.inference.lazy.base import Schedule
+from ppl_bandits.inference.lazy.evidence import Evidence
 from ppl_bandits.inference.nuts import chain
 from ppl_bandits.inference.nuts import engine as nuts
 from ppl_bandits.inference.smc import engine as smc
 from ppl_bandits.inference.svi import autoguide, gaussian
+from ppl_bandits.modeling.summaries import Table
 from ppl_bandits.policies.learner import Belief
 from ppl_bandits.policies.model_free import Tally
 from ppl_bandits.rounds import Batch, Rows
@@ -46,6 +51,14 @@ STATES: dict[type, tuple[str, ...]] = {
     nuts.State: ("chains", "pool", "stats", "history", "until_tuning", "recent", "stickiness"),
     chain.Chain: ("position", "root", "step_size"),
     chain.Stats: tuple("diverging acceptance_rate n_steps tree_depth energy lp step_size".split()),
+    lazy_laplace.State: ("gaussian", "mode", "latest", "evidence", "schedule"),
+    lazy_nuts.State: tuple(
+        "chains pool stats weights evidence schedule tuned_at recent stickiness".split()
+    ),
+    lazy_nuts.Weights: ("chunks", "summarised", "rows", "start", "cumulative", "share"),
+    Evidence: ("counts", "tables", "history", "hashes", "played"),
+    Table: ("weight", "sums"),
+    Schedule: ("due", "fitted", "held", "changed", "found"),
     smc.State: ("pool", "log_weight", "cumulative", "past", "step_size", "history", "fresh"),
 }
 

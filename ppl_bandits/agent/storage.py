@@ -18,7 +18,7 @@ from ppl_bandits.agent.brain import Brain
 from ppl_bandits.agent.core import Core, Counters
 from ppl_bandits.agent.kernels import kernels_for, to_leaves
 from ppl_bandits.agent.ledger import HELD, Ledger, field_names
-from ppl_bandits.agent.migrations import migrated
+from ppl_bandits.agent.migrations import can_relearn, migrated, relearnt
 from ppl_bandits.agent.roster import Roster
 from ppl_bandits.agent.settings import Settings
 from ppl_bandits.inputs.columns import Levels, count_rows
@@ -244,6 +244,8 @@ def _brain_in(core: Core, saved: dict[str, Any], prepared: Prepared | None) -> B
     )
     shapes = [{name: x.shape for name, x in arrays.items()} for arrays in (state, wanted)]
     if saved["method"] != _method(policy) or shapes[0] != shapes[1]:
+        if isinstance(policy, Learner) and can_relearn(core.policy, saved):
+            return relearnt(policy, roomy, state, core.clock)._replace(task=task)
         raise ValueError(
             f"The agent was saved with a different policy: its state, from {saved['method']}, "
             "does not fit this one. Load it with the method and options that it had, and with a "

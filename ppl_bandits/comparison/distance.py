@@ -13,8 +13,8 @@ from ppl_bandits.fitting.posterior import MAX_EXAMINED, Fitted
 from ppl_bandits.inference.base import Inference, check_inference
 from ppl_bandits.inference.conjugate import Conjugate
 from ppl_bandits.inference.nuts import NUTS
+from ppl_bandits.modeling.decomposition import inexact
 from ppl_bandits.modeling.model import Model
-from ppl_bandits.modeling.structure import structure
 from ppl_bandits.rounds import Candidates
 
 OCCASIONS = 32
@@ -42,8 +42,7 @@ def choose_reference(model: Model, reference: Inference | None) -> Inference:
             f"but the model has {model.dim:,}. Compare them on a smaller version of it."
         )
     if reference is None:
-        exact = structure(model).conjugate is not None
-        return Conjugate() if exact else NUTS(num_samples=2500, target_accept_prob=0.95)
+        return NUTS(num_samples=2500, target_accept_prob=0.95) if inexact(model) else Conjugate()
     check_inference(reference)
     return reference
 

@@ -5,10 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ppl_bandits.fitting.data import read_data
-from ppl_bandits.inference.auto import recommend
-from ppl_bandits.inference.laplace import Laplace, late_indexing
-from ppl_bandits.modeling.conjugacy import Regression
-from ppl_bandits.modeling.model import Model
+from ppl_bandits.fitting.plan_text import plan_text
 from ppl_bandits.modeling.structure import structure
 from ppl_bandits.numerics.precision import in_float64
 
@@ -20,7 +17,7 @@ class Explanation:
     Attributes
     ----------
     family
-        The conjugate family, such as "Beta-Bernoulli", or None.
+        The conjugate family, such as "Beta-Bernoulli", or those of all the parts; else None.
     """
 
     family: str | None
@@ -50,37 +47,6 @@ def explain(model: Callable[..., Any], **data: Any) -> Explanation:
     'Beta-Bernoulli'
     """
     read = read_data(model, data, complete=False, shapes_only=True).model
-    conjugate = structure(read).conjugate
-    return Explanation(conjugate and conjugate.family, "\n".join(_lines(read)))
-
-
-def _lines(model: Model) -> list[str]:
-    proved = structure(model)
-    latents = ", ".join(f"{name}{list(shape) or ''}" for name, shape in model.shapes.items())
-    lines = [f"Latents: {latents}. Observed: {', '.join(model.observed)}."]
-    if proved.conjugate is not None:
-        lines.append(f"Exact: proved to be {proved.conjugate.family}.")
-    else:
-        lines.append(f"Not exact: {proved.obstacle}.")
-        if proved.glm:
-            lines.append(
-                "Proved to be a log-concave generalised linear model with a Gaussian prior."
-            )
-    blocks = proved.conjugate.blocks if isinstance(proved.conjugate, Regression) else proved.blocks
-    if blocks.count > 1:
-        lines.append(
-            f"The {blocks.count:,} arms are independent, with {blocks.size:,} latent(s) each."
-        )
-    elif proved.cut.saves_work(1):
-        lines.append(f"A row touches {proved.cut.size:,} of the {proved.cut.total:,} latents.")
-    method = recommend(model)
-    online = isinstance(method, Laplace) and method.online
-    options = "covariance='diagonal', online=True" if online else ""
-    lines.append(f"Auto uses {method.name}({options}).")
-    if online and proved.conjugate is not None:
-        lines.append("The exact posterior's covariance would be too large.")
-    if online and (obstacle := late_indexing(model)):
-        lines.append(f"It will be refused. {obstacle}")
-    return lines + (
-        [f"It can be fitted but not played. {model.unscorable}"] if model.unscorable else []
-    )
+    proofs = [structure(part).conjugate for part in read.parts or (read,)]
+    families = dict.fromkeys(proof.family for proof in proofs if proof and proof.family)
+    return Explanation(" and ".join(families) if all(proofs) else None, plan_text(read))

@@ -1,6 +1,8 @@
 """The checks on a posterior that are too costly for every update. ArviZ supplies the statistics."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -11,9 +13,11 @@ from jax import Array
 from numpy.typing import NDArray
 
 from ppl_bandits.inference.base import Draws
-from ppl_bandits.inference.history import History
+from ppl_bandits.inference.history import History, histories
+from ppl_bandits.inference.lazy.collapsed import Collapsed
+from ppl_bandits.inference.lazy.evidence import Evidence
 from ppl_bandits.inference.plan import Plan
-from ppl_bandits.modeling.model import Model
+from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.modeling.structure import structure
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.numerics.threads import WARNING_FILTERS
@@ -41,7 +45,7 @@ NO_VALUE = Problem(
     "numpyro.deterministic('value', ...). Otherwise check for an overflow or a division by zero."
 )
 
-_VALUED_DRAWS, _VALUED_ROWS = 1000, 64
+_VALUED_DRAWS, _VALUED_ROWS, _VALUED_NUMBERS = 1000, 64, 2**22
 _ROW_EVALUATIONS = 2**28  # with many rows, fewer draws are weighed
 _EQUAL_WEIGHTS = 1e-3  # the sd of log weights below which only rounding is left
 
@@ -68,52 +72,57 @@ class Health:
         return not self.problems
 
 
-def assess(
-    model: Model, draws: Draws | None, batch: Batch | None, found: list[Problem], *, strict: bool
-) -> Health:
-    """Add the costly checks to the problems that an update `found`.
+Check = tuple[dict[str, float], dict[Problem, bool]]
+"""Statistics, and whether each problem that was looked for occurred."""
+
+
+def assess(found: list[Problem], checks: list[Check]) -> Health:
+    """Add the costly checks to the problems that an update `found`."""
+    statistics: dict[str, float] = {}
+    for numbers, _ in checks:  # only Pareto k can come from several parts
+        statistics |= {name: max(x, statistics.get(name, x)) for name, x in numbers.items()}
+    if not any(problem.failed for problem in found):  # else these only repeat that cause
+        found = found + [problem for _, flags in checks for problem, flag in flags.items() if flag]
+    return Health(list(dict.fromkeys(problem.message for problem in found)), statistics)
+
+
+def check_draws(
+    model: Model, draws: Draws, data: Batch | Evidence | None, *, strict: bool
+) -> Check:
+    """Judge chains, or draws with a density.
 
     A bandit's chains are examined many times over, so they are not held to `strict` limits.
     """
-    statistics: dict[str, float] = {}
-    flags: dict[Problem, bool] = {}
-    if draws is not None and draws.stats is not None:
+    if draws.stats is not None:
         statistics = _chain_statistics(draws.z, draws.stats)
         ess = np.min([statistics["ess_bulk"], statistics["ess_tail"]])
-        flags = {
+        return statistics, {
             DISAGREE: not statistics["r_hat"] <= (1.01 if strict else 1.05),
             FEW_EFFECTIVE: not ess >= (400 if strict else 100),
         }
-    elif draws is not None and draws.log_density is not None and batch is not None:
-        statistics, flags = _density_checks(model, draws.z[0], draws.log_density[0], batch)
-    if draws is not None and batch is not None:
-        flags[NO_VALUE] = _lacks_values(model, draws.z, batch)
-    if not any(problem.failed for problem in found):  # else these only repeat that cause
-        found = found + [problem for problem, flag in flags.items() if flag]
-    return Health([problem.message for problem in found], statistics)
+    if draws.log_density is not None and data is not None:
+        return _density_checks(model, draws.z[0], draws.log_density[0], data)
+    return {}, {}
 
 
-def _lacks_values(model: Model, z: NDArray[Any], batch: Batch) -> bool:
-    """Tell whether over 1% of the draws give no value to some row, of a few that span the arms."""
+def check_values(model: Model, draw: Callable[[int], Latents], batch: Batch) -> Check:
+    """See whether over 1% of the draws give no value to some row, of a few that span the arms."""
     real = np.flatnonzero(batch.weight)
     if model.unscorable or not real.size:
-        return False
+        return {}, {}
     label = model.labels[model.outputs.value]
     if label.affine or label.link == "logistic":  # these are finite wherever the latents are
-        return False
-
-    def spread(items: Any, count: int) -> Any:
-        return items[np.linspace(0, len(items) - 1, count).astype(int)]
-
+        return {}, {}
     of_each_arm = real[np.unique(np.asarray(batch.rows.arm)[real], return_index=True)[1]]
-    index = np.concatenate([spread(x, _VALUED_ROWS) for x in (real, of_each_arm)])
-    draws = spread(z.reshape(-1, model.dim), _VALUED_DRAWS)
-    return bool(np.mean(_any_nan(model, draws, take(batch.rows, index))) > 0.01)
+    index = [x[np.linspace(0, len(x) - 1, _VALUED_ROWS).astype(int)] for x in (real, of_each_arm)]
+    latents = draw(int(np.clip(_VALUED_NUMBERS // model.dim, 200, _VALUED_DRAWS)))
+    lacking = _any_nan(model, latents, take(batch.rows, np.concatenate(index)))
+    return {}, {NO_VALUE: bool(np.mean(lacking) > 0.01)}
 
 
 @eqx.filter_jit
-def _any_nan(model: Model, z: Any, rows: Rows) -> Array:
-    found: Array = jax.lax.map(lambda z: jnp.isnan(model.value(model.constrain(z), rows)).any(), z)
+def _any_nan(model: Model, latents: Latents, rows: Rows) -> Array:
+    found: Array = jax.lax.map(lambda draw: jnp.isnan(model.value(draw, rows)).any(), latents)
     return found
 
 
@@ -134,21 +143,29 @@ def _chain_statistics(z: NDArray[Any], stats: dict[str, Any]) -> dict[str, float
 
 
 @eqx.filter_jit
-def _log_posterior(model: Model, batch: Batch, z: Any) -> tuple[Array, Array]:
-    example = take(batch, slice(1))
-    plan = Plan(example._replace(weight=0 * example.weight), len(batch.weight), 1, False)
-    history = History.empty(plan).extend(batch, None)
-    density = jax.value_and_grad(lambda z: history.log_posterior(model, z))
-    value, gradient = jax.lax.map(density, z, batch_size=100)
+def _log_posterior(model: Model, data: Batch | Evidence, z: Any) -> tuple[Array, Array]:
+    density: Callable[[Array], Array]
+    if isinstance(data, Evidence):
+        density = Collapsed(model, data).log_posterior
+    else:
+        example = take(data, slice(1))
+        plan = Plan(example._replace(weight=0 * example.weight), len(data.weight), 1, False)
+        density = functools.partial(History.empty(plan).extend(data, None).log_posterior, model)
+    value, gradient = jax.lax.map(jax.value_and_grad(density), z, batch_size=100)
     return value, gradient
 
 
 def _density_checks(
-    model: Model, z: NDArray[Any], log_density: NDArray[Any], batch: Batch
-) -> tuple[dict[str, float], dict[Problem, bool]]:
-    count = max(_ROW_EVALUATIONS // len(batch.weight), 500, 4 * model.dim) // 100 * 100
+    model: Model, z: NDArray[Any], log_density: NDArray[Any], data: Batch | Evidence
+) -> Check:
+    rows = (
+        len(data.weight)
+        if isinstance(data, Batch)
+        else sum(h.chunks.weight.size for h in histories(data))
+    )
+    count = max(_ROW_EVALUATIONS // max(rows, 1), 500, 4 * model.dim) // 100 * 100
     z, log_density = z[:count], log_density[:count]
-    log_posterior, gradient = jax.device_get(_log_posterior(model, batch, z))
+    log_posterior, gradient = jax.device_get(_log_posterior(model, data, z))
     log_ratio = np.nan_to_num(log_posterior - log_density, nan=-np.inf, neginf=-np.inf)
     k, share = _pareto(log_ratio)
     # Independent arms multiply their weights, so the share is taken for one of them.

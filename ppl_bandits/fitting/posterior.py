@@ -12,7 +12,7 @@ from jax import Array
 from numpy.typing import NDArray
 
 from ppl_bandits.fitting import export
-from ppl_bandits.fitting.health import Health, assess
+from ppl_bandits.fitting.health import Health, assess, check_draws, check_values
 from ppl_bandits.inference.base import Draws, Inference
 from ppl_bandits.inference.gaussian import GaussianInference
 from ppl_bandits.modeling import pickling
@@ -57,16 +57,29 @@ class Fitted:
 
     @property
     def chained(self) -> bool:
-        """Whether the draws come from Markov chains."""
-        return hasattr(self.state, "stats")
+        """Whether any of the draws come from Markov chains."""
+        pieces = self.inference._pieces(self.model, self.state)
+        return any(hasattr(state, "stats") for *_, state in pieces)
 
     @functools.cached_property
     def health(self) -> Health:
         """The result of every check that applies."""
-        small = self.model.dim <= MAX_EXAMINED and self.batch is not None
-        examined = self.chained or (small and self.inference.name != "Conjugate")
-        draws = self.draws if examined else None
-        return assess(self.model, draws, self.batch, self.found, strict=not self.sequential)
+        checks = []
+        for model, inference, state in self.inference._pieces(self.model, self.state):
+            data, draws = getattr(state, "evidence", self.batch), None
+            small = model.dim <= MAX_EXAMINED and data is not None
+            if hasattr(state, "stats") or (small and inference.name != "Conjugate"):
+                whole = inference is self.inference
+                draws = (
+                    self.draws
+                    if whole
+                    else jax.device_get(_examine(model, inference, state, self.key))
+                )
+                checks.append(check_draws(model, draws, data, strict=not self.sequential))
+        if checks and self.batch is not None:
+            draw = functools.partial(_sample, self.model, self.inference, self.state, self.key)
+            checks.append(check_values(self.model, draw, self.batch))
+        return assess(self.found, checks)
 
     @functools.cached_property
     def trial(self) -> list[NDArray[Any]]:
@@ -85,7 +98,12 @@ class Fitted:
     def __reduce__(self) -> tuple[Any, ...]:
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         sent = fields, self._worked_out(), self.trial
-        return _unpickled, (self.model, pickling.dumps(sent, apart=Model))
+        sites = [list(part.forms) for part in (self.model, *self.model.parts)]
+
+        def gap(part: Any) -> int | None:
+            return sites.index(list(part.forms)) if isinstance(part, Model) else None
+
+        return _unpickled, (self.model, pickling.dumps(sent, gap))
 
     def _worked_out(self) -> dict[str, Any]:
         return {name: vars(self)[name] for name in vars(self).keys() & {"health", "trial"}}
@@ -93,7 +111,7 @@ class Fitted:
 
 @in_float64
 def _unpickled(model: Model, pickled: bytes) -> Fitted:
-    fields, worked_out, trial = pickling.loads(pickled, model)
+    fields, worked_out, trial = pickling.loads(pickled, (model, *model.parts))
     fitted = Fitted(**fields | {"model": for_methods(model, fields["inference"])})
     pairs = zip(fitted.trial, trial, strict=False)
     pickling.check_unchanged(all(np.allclose(a, b, 1e-5, 0, equal_nan=True) for a, b in pairs))

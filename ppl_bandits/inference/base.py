@@ -11,13 +11,21 @@ from jax import Array
 from jax.scipy.special import ndtri
 
 from ppl_bandits.inference.history import History, histories
+from ppl_bandits.inference.nesting import check_nested
 from ppl_bandits.inference.plan import Plan
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.numerics import random
-from ppl_bandits.rounds import Batch, Problems, Rows, Score
+from ppl_bandits.rounds import Batch, LastingProblem, Problems, Rows, Score
 
 SUMMARY_DRAWS = 256
 """Draws behind a posterior mean or quantile that has no formula."""
+
+OVERFLOW = LastingProblem(
+    "An update met a number that is not finite, or a negative weight or exposure, and did not "
+    "learn that row. Check the model for a division by zero or a logarithm of a non-positive "
+    "input, and rescale huge features.",
+    failed=True,
+)
 
 
 class Draws(NamedTuple):
@@ -89,6 +97,15 @@ class Inference(eqx.Module):
                 model, fresh, rows, jnp.ones(()) if plan.forgets else None, key_update
             )
         raise ValueError(f"{self.name} cannot take a new arm. Give it a method `grown`.")
+
+    def _check_growth(self, model: Model, old: Model, state: Any, example: Batch) -> None:
+        """Raise unless what has been learnt under `old` means the same under `model`."""
+        if not histories(state):
+            check_nested(old, model, example)
+
+    def _pieces(self, model: Model, state: Any) -> list[tuple[Model, "Inference", Any]]:
+        """Return the independent approximations within a state, whose health is judged apart."""
+        return [(model, self, state)]
 
     def forget(self, model: Model, plan: Plan, state: Any, arms: Array, key: Array) -> Any:
         """Return the latents of the arms marked `[num_arms]` to their prior, before an update."""

@@ -37,20 +37,27 @@ class History(NamedTuple):
 
     def extend(self, batch: Batch, fade: Array | None) -> "History":
         """Fade the old rows and append the real ones of `batch`."""
-        chunks = self.chunks
-        if fade is not None:
-            chunks = chunks._replace(weight=fade * chunks.weight)
         real = batch.weight > 0
-        position = jnp.where(real, self.used + jnp.cumsum(real) - 1, chunks.weight.size)
-        place = jnp.divmod(position, chunks.weight.shape[1])
-        chunks = jax.tree.map(lambda old, new: old.at[place].set(new, mode="drop"), chunks, batch)
-        return History(chunks, self.used + real.sum())
+        return self.placed(batch, fade, self.used + jnp.cumsum(real) - 1, self.used + real.sum())
 
-    def with_room(self, rows: int) -> "History":
-        """Return the history in a buffer with room for so many more rows; not under a trace."""
-        count, size = self.chunks.weight.shape
-        wanted = 4 * count
-        while wanted * size < int(self.used) + rows:
+    def placed(self, batch: Batch, fade: Array | None, position: Array, used: Array) -> "History":
+        """Fade the old rows, and put the real ones of `batch` at free places or on equal rows."""
+        *columns, weight = self.chunks
+        place = jnp.divmod(jnp.where(batch.weight > 0, position, weight.size), weight.shape[1])
+        rows, reward = jax.tree.map(
+            lambda old, new: old.at[place].set(new, mode="drop"), columns, list(batch[:2])
+        )
+        weight = (
+            (weight if fade is None else fade * weight).at[place].add(batch.weight, mode="drop")
+        )
+        return History(Batch(rows, reward, weight), used)
+
+    def with_room(self, capacity: int) -> "History":
+        """Return the history in a buffer of at least this capacity; not under a trace."""
+        wanted, size = self.chunks.weight.shape
+        if wanted * size >= capacity:
+            return self
+        while wanted * size < capacity:
             wanted *= 4
         old = np.arange(wanted * size).reshape(wanted, size) < int(self.used)
         index = np.where(old, np.arange(old.size).reshape(old.shape), 0)

@@ -28,6 +28,18 @@ def needed_effective_size(plan: Plan) -> float:
     return min(plan.draws, 100) / 5
 
 
+def effective_size(log_weight: Array) -> Array:
+    """Return the number of equally weighted draws that weighted ones are worth."""
+    weight = jnp.exp(log_weight - log_weight.max())
+    return weight.sum() ** 2 / (weight**2).sum()
+
+
+def systematic(cumulative: Array, key: Array, count: int) -> Array:
+    """Pick `count` places by a running sum of weights, repeating as few as can be."""
+    points = (random.uniform(key) + jnp.arange(count)) / count * cumulative[-1]
+    return jnp.searchsorted(cumulative, points, side="right")
+
+
 class PoolInference(Inference):
     """A method whose state holds equally weighted unconstrained draws in the field `pool`."""
 

@@ -32,6 +32,10 @@ class Node(NamedTuple):
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
 
+    def apply(self, *values: Any) -> Any:
+        """Run the primitive."""
+        return self.primitive.bind(*values, **self.primitive.get_bind_params(self.params))
+
 
 class Graph:
     """The operations of `function(*args)`, with calls inlined and repeated work merged.
@@ -43,6 +47,7 @@ class Graph:
     def __init__(self, function: Callable[..., Any], *args: Any, open_ended: bool = False) -> None:
         self.nodes: list[Node] = []
         self.shapes: list[tuple[int, ...]] = []
+        self.dtypes: list[Any] = []
         self.constants: dict[int, Any] = {}
         self._closed_over: dict[int, Any] = {}
         self._known: dict[Any, tuple[int, ...]] = {}
@@ -83,6 +88,7 @@ class Graph:
 
     def _variable(self, atom: Any) -> int:
         self.shapes.append(getattr(atom.aval, "shape", ()))
+        self.dtypes.append(getattr(atom.aval, "dtype", None))
         return len(self.shapes) - 1
 
     def _constant(self, atom: Any, value: Any) -> int:
@@ -145,12 +151,20 @@ class Graph:
         """Tell whether any variable in `wanted` is computed from any in `on`."""
         return not self.needed(wanted)[1].isdisjoint(jax.tree.leaves(on))
 
+    def reached(self, starts: Any, stops: Iterable[int] = ()) -> set[int]:
+        """Return the variables that are computed from `starts`, but not through `stops` alone."""
+        stops = set(stops)
+        found = set(jax.tree.leaves(starts)) - stops
+        for node in self.nodes:
+            if not found.isdisjoint(node.inputs):
+                found.update(set(node.outputs) - stops)
+        return found
+
     def run(self, wanted: Any, known: Mapping[int, Any]) -> Any:
         """Compute the pytree of variables `wanted` from the values of any `known` ones."""
         values = {**self.constants, **self._closed_over, **known}
         for node in self.needed(wanted, known)[0]:
-            params = node.primitive.get_bind_params(node.params)
-            result = node.primitive.bind(*(values[v] for v in node.inputs), **params)
+            result = node.apply(*(values[v] for v in node.inputs))
             results = result if node.primitive.multiple_results else [result]
             for variable, value in zip(node.outputs, results, strict=True):
                 values.setdefault(variable, value)

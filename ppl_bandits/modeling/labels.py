@@ -6,7 +6,7 @@ a fact that is stated holds for every input.
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
@@ -52,17 +52,22 @@ class Label:
     """The primitive at which it stopped being a copy, or later stopped being affine."""
 
 
-def label_graph(graph: Graph, latents: Mapping[str, int]) -> list[Label]:
-    """Label every variable, treating all inputs but `latents` as constants."""
+def label_graph(
+    graph: Graph, latents: Mapping[str, int], scalars: Collection[str] = ()
+) -> list[Label]:
+    """Label every variable, treating all inputs but `latents` as constants.
+
+    The powers of `scalars` are those that hold when all their elements are equal.
+    """
     labels = [Label()] * len(graph.shapes)
     for variable, value in graph.constants.items():
         if variable not in graph.arrays and isinstance(value, np.ndarray) and value == 0:
             labels[variable] = Label(zero=True)
     for name, variable in latents.items():
         labels[variable] = Label(frozenset({name}), copy=True, whole=True, power=1.0)
-    scalars = {name for name, v in latents.items() if math.prod(graph.shapes[v]) == 1}
+    single = {*scalars, *(name for name, v in latents.items() if math.prod(graph.shapes[v]) == 1)}
     for node in graph.nodes:
-        label = _label(graph, node, [labels[v] for v in node.inputs], scalars)
+        label = _label(graph, node, [labels[v] for v in node.inputs], single)
         for variable in node.outputs:
             labels[variable] = label
     return labels

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
@@ -55,6 +55,8 @@ class Model:
             if name not in self.shapes and graph.depends(site.log_prob, data)
         ]
         self.proved: Any = None  # filled by `structure`
+        self.parts: tuple[Model, ...] = ()  # these two are filled by `decompose`
+        self.reduction: Any = None
         self.caller: Any = None  # the function that this was read from
         self.real = all(self.forms[name].real for name in self.shapes)
         self.proper = all(form.family is not dist.ImproperUniform for form in self.forms.values())
@@ -63,6 +65,33 @@ class Model:
     def labels(self) -> list[Label]:
         """What is proved about each variable of the graph."""
         return label_graph(self.graph, self.inputs.latents)
+
+    def restricted(self, sites: Collection[str]) -> "Model":
+        """Return the model of some sites alone, which scores no arm.
+
+        Whatever else their densities read has to be given.
+        """
+
+        def own(by_site: dict[str, Any]) -> dict[str, Any]:
+            return {name: x for name, x in by_site.items() if name in sites}
+
+        part, outputs = object.__new__(Model), self.outputs
+        part.graph, part.labels, part.num_arms = self.graph, self.labels, self.num_arms
+        part.inputs = self.inputs._replace(free=own(self.inputs.free))
+        part.outputs = Outputs(*(own(x) if isinstance(x, dict) else None for x in outputs))
+        part.forms, part.shapes = own(self.forms), own(self.shapes)
+        part.free_shapes = own(self.free_shapes)
+        part.dim = sum(map(math.prod, part.free_shapes.values()))
+        part.observed = [name for name in self.observed if name in sites]
+        part.unscorable = "It is only a part of a model."
+        part.proved, part.parts, part.reduction, part.caller = None, (), None, None
+        part.real, part.proper = all(part.forms[name].real for name in part.shapes), self.proper
+        return part
+
+    def reads(self, site: str) -> frozenset[str]:
+        """Return the latents that a site's density or support depends on."""
+        terms = self.outputs.sites[site]
+        return self.labels[terms.log_prob].sites | self.labels[terms.supported].sites
 
     def constrain(self, z: Array) -> Latents:
         """Map an unconstrained vector to the latents."""
@@ -84,12 +113,17 @@ class Model:
 
     def log_prior(self, z: Array) -> Array:
         """Return the log prior density of `z`, the Jacobian of the constraints included."""
-        latents, total = self.graph.run(
+        latents, jacobians = self.graph.run(
             (self.outputs.constrained, self.outputs.log_jacobian), self._free(z)
         )
-        wanted = [s.log_prob for n, s in self.outputs.sites.items() if n not in self.observed]
-        log_prior: Array = total + sum(x.sum() for x in self.graph.run(wanted, self.given(latents)))
-        return log_prior
+        total = jnp.stack([jacobians[name] for name in self.shapes]).sum()
+        return total + self.log_density([n for n in self.forms if n not in self.observed], latents)
+
+    def log_density(self, sites: Collection[str], latents: Latents) -> Array:
+        """Return the summed log density of sites that read no row."""
+        wanted = [self.outputs.sites[name].log_prob for name in sorted(sites)]
+        total: Array = sum((x.sum() for x in self.graph.run(wanted, self.given(latents))), 0.0)
+        return total
 
     def log_likelihood(self, z: Array, batch: Batch) -> Array:
         """Return the weighted sum of the rows' log likelihoods."""
@@ -168,23 +202,28 @@ class Model:
 
         A constant times a power of a Gamma or InverseGamma latent has a known sign too.
         """
-        sites = [self.outputs.sites[name] for name in self.observed if not self.forms[name].altered]
-        scales = [site.params["scale"] for site in sites if "scale" in site.params]
+        sites = [self.outputs.sites[name] for name in self.observed]
+        scales = [
+            (site.params["scale"], site.weight)
+            for site in sites
+            if "scale" in site.params
+            and (site.weight is None or not self.labels[site.weight].sites)
+        ]
         ones = {
             name: jnp.ones(shape)
             for name, shape in self.shapes.items()
             if self.forms[name].family in (dist.Gamma, dist.InverseGamma)
         }
         known = [
-            variable
-            for variable in scales
+            (variable, weight)
+            for variable, weight in scales
             if not (label := self.labels[variable]).sites
             or (label.power is not None and label.sites <= ones.keys())
         ]
 
         def check(*row: Any) -> Array:
             found = self.on_row(known, self.given(ones), *row)
-            return jnp.array([(x > 0).all() for x in found]).all()
+            return jnp.array([((x > 0) | (w is not None and w == 0)).all() for x, w in found]).all()
 
         return jax.vmap(check)(rows, reward)
 

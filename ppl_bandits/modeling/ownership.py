@@ -1,14 +1,18 @@
 """Finds which latents belong to single arms."""
 
+from collections.abc import Collection
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.typing import NDArray
 
 from ppl_bandits.modeling.bounds import lookup_nodes
 from ppl_bandits.modeling.conjugacy import touched_by_rows
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.program import pack, unpack
 from ppl_bandits.modeling.structure import structure
+from ppl_bandits.modeling.taint import keeps_arms_apart
 
 
 def has_own_latents(model: Model) -> bool:
@@ -39,6 +43,11 @@ def owned_by(model: Model, arms: Array, shapes: dict[str, tuple[int, ...]]) -> A
     if blocks.count > 1:
         marks = blocks.join(jnp.broadcast_to(arms[:, None], (blocks.count, blocks.size)))
         return pack(unpack(marks, blocks.shapes), shapes)
+    return in_plate_of(model, arms, shapes)
+
+
+def in_plate_of(model: Model, arms: Array, shapes: dict[str, tuple[int, ...]]) -> Array:
+    """Do the work of `owned_by`, going by the plate named "arm" alone."""
     parts = {}
     for name, shape in shapes.items():
         axis = dict(model.forms[name].plates).get("arm")
@@ -49,3 +58,35 @@ def owned_by(model: Model, arms: Array, shapes: dict[str, tuple[int, ...]]) -> A
             own = arms.at[np.arange(shape[place])].get(mode="fill", fill_value=False)
             parts[name] = own.reshape(-1, *(1,) * (len(shape) - place - 1))
     return pack(parts, shapes)
+
+
+def owners_along(shape: tuple[int, ...], axis: int) -> NDArray[np.int64]:
+    """Return, for each element of an array, its place along the axis of arms."""
+    return np.broadcast_to(np.indices(shape, sparse=True)[axis], shape)
+
+
+def own_axes(model: Model, latents: Collection[str]) -> dict[str, int]:
+    """Return the axis of arms of those `latents` of which no arm reads another's share.
+
+    That covers the rows, and the priors of those same latents where they are Gaussian.
+    """
+    count, sites = model.num_arms or 1, model.outputs.sites
+    rows = [sites[name].log_prob for name in model.observed]
+    choices = {}
+    for name in latents if count > 1 else ():
+        shape, plate = model.shapes[name], dict(model.forms[name].plates).get("arm")
+        axes = [a for a in range(len(shape) - model.forms[name].event_dim) if shape[a] == count]
+        if axes:
+            choices[name] = [plate + len(shape)] if plate and plate + len(shape) in axes else axes
+
+    def apart(axes: dict[str, int]) -> bool:
+        owners = {name: owners_along(model.shapes[name], axis) for name, axis in axes.items()}
+        priors = {sites[n].residual: x for n, x in owners.items() if sites[n].residual is not None}
+        return keeps_arms_apart(model, owners, priors, rows)
+
+    if not choices or apart(likely := {name: axes[0] for name, axes in choices.items()}):
+        return likely if choices else {}
+    found: dict[str, int] = {}
+    for name, axes in choices.items():
+        found = next((more for axis in axes if apart(more := found | {name: axis})), found)
+    return found

@@ -5,6 +5,7 @@ A trace cannot be pickled. Its function is sent in its place, traced again and c
 
 import io
 import pickle
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import cloudpickle
@@ -14,12 +15,12 @@ from ppl_bandits.numerics.precision import in_float64
 
 
 @in_float64
-def dumps(item: Any, apart: type | tuple[()] = ()) -> bytes:
-    """Pickle lambdas and closures too, and leave a gap for each instance of `apart`."""
+def dumps(item: Any, gap: Callable[[Any], int | None] = lambda part: None) -> bytes:
+    """Pickle lambdas and closures too, and leave out each part to which `gap` gives a number."""
 
     class Pickler(cloudpickle.Pickler):
-        def persistent_id(self, part: Any) -> str | None:
-            return "gap" if isinstance(part, apart) else None
+        def persistent_id(self, part: Any) -> int | None:
+            return gap(part)
 
         def reducer_override(self, part: Any) -> Any:
             if type(part) is jax.custom_vjp:  # whose __new__ needs an argument
@@ -38,12 +39,12 @@ def dumps(item: Any, apart: type | tuple[()] = ()) -> bytes:
 
 
 @in_float64
-def loads(pickled: bytes, filling: Any = None) -> Any:
-    """Undo `dumps`, with `filling` in each gap. JAX's arrays keep their 64 bits."""
+def loads(pickled: bytes, fillings: Sequence[Any] = ()) -> Any:
+    """Undo `dumps`, with `fillings` in the gaps. JAX's arrays keep their 64 bits."""
 
     class Unpickler(pickle.Unpickler):
-        def persistent_load(self, gap: str) -> Any:
-            return filling
+        def persistent_load(self, gap: int) -> Any:
+            return fillings[gap]
 
     return Unpickler(io.BytesIO(pickled)).load()
 

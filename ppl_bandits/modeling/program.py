@@ -37,7 +37,7 @@ class Outputs(NamedTuple):
     sites: dict[str, Terms]
     value: Any
     constrained: dict[str, Any]
-    log_jacobian: Any
+    log_jacobian: dict[str, Any]
     unconstrained: dict[str, Any]
     typical: dict[str, tuple[Any, Any]]
     probe_log_prob: dict[str, Any]
@@ -157,8 +157,8 @@ class _Passes:
             )
         return Mean(jnp.broadcast_to(value, (count,)), drawn)
 
-    def constrain(self, inputs: Inputs) -> tuple[dict[str, Array], Array]:
-        latents, jacobians = {}, []
+    def constrain(self, inputs: Inputs) -> tuple[dict[str, Array], dict[str, Array]]:
+        latents, jacobians = {}, {}
 
         def supply(site: Message) -> Array:
             name = site["name"]
@@ -166,13 +166,13 @@ class _Passes:
                 return sites.as_observed(site)
             transform = biject_to(site["fn"].support)
             latents[name] = jnp.asarray(transform(inputs.free[name]), float)
-            jacobians.append(
-                jnp.sum(transform.log_abs_det_jacobian(inputs.free[name], latents[name]))
+            jacobians[name] = jnp.sum(
+                transform.log_abs_det_jacobian(inputs.free[name], latents[name])
             )
             return latents[name]
 
         self.caller(inputs.row, inputs.reward, supply)
-        return latents, jnp.stack(jacobians).sum()
+        return latents, jacobians
 
     def typical(self, inputs: Inputs) -> dict[str, tuple[Array, Array]]:
         found = {}

@@ -10,13 +10,13 @@ import numpy as np
 from ppl_bandits.modeling import pickling
 from ppl_bandits.modeling.content import digest
 from ppl_bandits.modeling.contract import check_dependence, check_rows
+from ppl_bandits.modeling.decomposition import decompose
 from ppl_bandits.modeling.discovery import find_latents, find_reward
 from ppl_bandits.modeling.graph import TRACING
 from ppl_bandits.modeling.isolation import snapshot
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.program import Program, trace_program
 from ppl_bandits.modeling.signature import Caller
-from ppl_bandits.modeling.structure import structure
 from ppl_bandits.numerics.precision import in_float64
 from ppl_bandits.numerics.sharing import shared, unknown_code
 from ppl_bandits.rounds import LevelCounts, Rows
@@ -114,7 +114,7 @@ def _common_model(caller: Caller, recipe: _Recipe) -> _SharedModel:
 
 
 def _own_model(common: _SharedModel, caller: Caller, recipe: _Recipe, unscorable: str) -> Model:
-    structure(common)  # proofs compute on the host, so none may be left for a trace to start
+    decompose(common)  # proofs compute on the host, so none may be left for a trace to start
     model = copy.copy(common)
     model.caller, model.recipe, model.unscorable = caller, recipe, unscorable
     return model

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -89,6 +90,16 @@ def _has_own_categories(function: Any, default: Any) -> bool:
     return not (default is None or default is inspect.Parameter.empty or empty)
 
 
+def _users_line() -> traceback.FrameSummary:
+    """Return the innermost line being run that is neither NumPyro's nor this module's."""
+    frame, number = next(
+        (frame, number)
+        for frame, number in traceback.walk_stack(None)
+        if not str(frame.f_globals.get("__name__")).startswith(("numpyro.", __name__))
+    )
+    return traceback.FrameSummary(frame.f_code.co_filename, number, "", lookup_line=False)
+
+
 class Caller:
     """Runs a user's model, under tracing, on the inputs that it names."""
 
@@ -121,15 +132,23 @@ class Caller:
         self.level_counts = level_counts
         self._num_arms = num_arms
         self._source = source
+        self.lines: dict[str, traceback.FrameSummary] = {}
+        """Where in the user's code each site was met."""
 
     def __call__(
         self, rows: Rows, reward: Any, supply: Callable[[Message], Any], key: Any = None
     ) -> dict[str, Message]:
         """Run the model; `supply(site)` gives a sample site its value, or None to leave it."""
         given = {**rows._asdict(), "num_arms": self._num_arms}
-        model = handlers.substitute(
-            self._function, substitute_fn=lambda s: supply(s) if s["type"] == "sample" else None
-        )
+
+        def substitute(site: Message) -> Any:
+            if site["type"] != "sample":
+                return None
+            if site["name"] not in self.lines:
+                self.lines[site["name"]] = _users_line()
+            return supply(site)
+
+        model = handlers.substitute(self._function, substitute_fn=substitute)
         seeded = model if key is None else handlers.seed(model, key)
         arguments = {name: given[name] for name in self.inputs}
         arguments |= {name: dict(option) for name, option in self._options.items()}

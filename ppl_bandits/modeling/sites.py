@@ -35,6 +35,8 @@ class Form(NamedTuple):
     support: str
     plates: tuple[tuple[str, int], ...]
     """The name of each plate around the site, with its axis counted from the end."""
+    written: str
+    """The name of the distribution as its author knows it, which `family` may generalise."""
 
 
 class Terms(NamedTuple):
@@ -49,6 +51,8 @@ class Terms(NamedTuple):
     """For a Gaussian family, the value standardised to independent N(0, 1)."""
     log_det: tuple[Any, ...]
     """The terms that a Gaussian family's transforms add to the density of that residual."""
+    weight: Any
+    """The product of any masks and scale, for each element or event; else None."""
 
 
 def _layers(fn: Any) -> list[Any]:
@@ -58,6 +62,16 @@ def _layers(fn: Any) -> list[Any]:
 def unwrapped(fn: Any) -> Any:
     """Return the distribution inside any wrappers that only expand, regroup or mask it."""
     return _layers(fn)[-1]
+
+
+def _in_common_form(site: Message) -> Any:
+    """Return a site's distribution, and write a prior that is a Beta or a Gamma as one."""
+    base = unwrapped(site["fn"])
+    if type(base) is dist.BetaProportion:
+        return dist.Beta(base.concentration1, base.concentration0)
+    if type(base) is dist.Exponential and not site["is_observed"]:
+        return dist.Gamma(1.0, base.rate)
+    return base
 
 
 def site_shape(site: Message) -> tuple[int, ...]:
@@ -93,7 +107,9 @@ def describe(site: Message) -> Form:
         support = support.base_constraint
     real = type(support) is type(constraints.real)
     plates = tuple((p.name, p.dim - site["fn"].event_dim) for p in site["cond_indep_stack"])
-    return Form(type(base), base.event_dim, altered, real, _support_text(support), plates)
+    family, written = type(_in_common_form(site)), type(base).__name__
+    written = written.removesuffix("Probs").removesuffix("Logits")
+    return Form(family, base.event_dim, altered, real, _support_text(support), plates, written)
 
 
 def _support_text(support: Any) -> str:
@@ -115,16 +131,26 @@ def _support_text(support: Any) -> str:
 def terms(site: Message, given: Any) -> Terms:
     """Return the arrays of a sample site. `given` is its value before any cast to integers."""
     layers = _layers(site["fn"])
-    base, value = layers[-1], jnp.asarray(site["value"])
+    base, value = _in_common_form(site), jnp.asarray(site["value"])
     log_prob = _off_the_kink(site["fn"]).log_prob(value)
+    supported = jnp.asarray(layers[-1].support(jnp.asarray(given, float)))
+    shape = jnp.broadcast_shapes(value.shape, site["fn"].shape())
+    factors = []
+
+    def weigh(factor: Any, layer: Any) -> Array:
+        ones = (1,) * (layer.event_dim - base.event_dim)
+        factors.append(jnp.reshape(jnp.asarray(factor), jnp.shape(factor) + ones))
+        return factors[-1]
+
     if site["scale"] is not None:
         log_prob = site["scale"] * log_prob
-    supported = jnp.asarray(base.support(jnp.asarray(given, float)))
+        weigh(site["scale"], site["fn"])
     for layer in layers:
         if isinstance(layer, dist.MaskedDistribution):
-            mask = jnp.asarray(layer._mask)
-            supported |= ~mask.reshape(mask.shape + (1,) * (layer.event_dim - base.event_dim))
-    shape = jnp.broadcast_shapes(value.shape, site["fn"].shape())
+            supported |= ~weigh(layer._mask, layer)
+    weight = None
+    if factors:
+        weight = math.prod(factors, start=jnp.ones(shape[: len(shape) - base.event_dim]))
     params = {}
     for name, argument in base.get_args().items():
         rule = base.arg_constraints[name]
@@ -135,7 +161,9 @@ def terms(site: Message, given: Any) -> Terms:
             fits = array.ndim - len(own) <= len(batch) and base.event_dim <= 1
             params[name] = _broadcast(array, batch + own) if fits else array
     standardised = _standardised(base, jnp.broadcast_to(value, shape))
-    return Terms(value, jnp.asarray(log_prob, float), supported.all(), params, *standardised)
+    return Terms(
+        value, jnp.asarray(log_prob, float), supported.all(), params, *standardised, weight
+    )
 
 
 def _broadcast(array: Array, shape: tuple[int, ...]) -> Array:

@@ -7,12 +7,12 @@ import numpyro.distributions as dist
 
 from ppl_bandits.modeling import conjugacy
 from ppl_bandits.modeling.blocks import Blocks, Cut, arm_blocks, single_block
-from ppl_bandits.modeling.conjugacy import Counts, Regression
+from ppl_bandits.modeling.conjugacy import Counts, NoProofError, Obstacle, Regression
 from ppl_bandits.modeling.graph import TRACING
 from ppl_bandits.modeling.model import Model
 
 # Likelihoods that are log-concave in an affine term: its argument, and the link to it.
-_LOG_CONCAVE: dict[type, tuple[str, str | None]] = {
+LOG_CONCAVE: dict[type, tuple[str, str | None]] = {
     dist.Normal: ("loc", None),
     dist.LogNormal: ("loc", None),
     dist.BernoulliLogits: ("logits", None),
@@ -33,7 +33,7 @@ class Structure(NamedTuple):
     """What a model's graph proves."""
 
     conjugate: Counts | Regression | None
-    obstacle: str
+    obstacle: Obstacle | None
     """Why there is no conjugate shortcut."""
     glm: bool
     """The prior is Gaussian and the likelihood log-concave in affine terms."""
@@ -58,19 +58,19 @@ def structure(model: Model) -> Structure:
 
 
 def _prove(model: Model) -> Structure:
-    conjugate, obstacle = None, ""
+    conjugate = obstacle = None
     try:
         conjugate = conjugacy.prove_conjugate(model)
-    except conjugacy.NoProofError as error:
-        obstacle = str(error)
+    except NoProofError as error:
+        obstacle = error.obstacle
     latents, wanted = list(model.shapes), conjugacy.touched_by_rows(model)
     plain_prior = model.forms.keys() == {*latents, *model.observed} and not any(
         model.forms[name].altered for name in latents
     )
     independent = plain_prior and all(conjugacy.fixed_prior(model, name) for name in latents)
-    gaussian = plain_prior and not conjugacy.gaussian_obstacle(model, latents)
-    concave, sources = zip(*(_log_concave(model, name) for name in model.observed), strict=True)
-    glm = gaussian and all(concave)
+    gaussian = plain_prior and _jointly_gaussian(model)
+    found = [_log_concave(model, name) for name in model.observed]
+    glm, sources = gaussian and all(concave for concave, _ in found), {x for _, x in found}
     blocks = None
     if independent and model.shapes == model.free_shapes:
         blocks = arm_blocks(model, wanted, latents)
@@ -78,7 +78,7 @@ def _prove(model: Model) -> Structure:
         conjugate,
         obstacle,
         glm,
-        sources[0] if glm and len(set(sources)) == 1 else None,
+        sources.pop() if glm and len(sources) == 1 else None,
         independent and all(model.forms[name].family is dist.Normal for name in latents),
         _value_predictor(model),
         blocks or single_block(model, model.free_shapes),
@@ -86,12 +86,20 @@ def _prove(model: Model) -> Structure:
     )
 
 
+def _jointly_gaussian(model: Model) -> bool:
+    try:
+        conjugacy.prove_gaussian(model, list(model.shapes))
+    except NoProofError:
+        return False
+    return True
+
+
 def _log_concave(model: Model, name: str) -> tuple[bool, int | None]:
     """Tell whether a site is log-concave in the latents, and through which single number."""
     form, site = model.forms[name], model.outputs.sites[name]
-    if form.altered or form.family not in _LOG_CONCAVE:
+    if form.family not in LOG_CONCAVE or not conjugacy.plainly_weighted(model, name):
         return False, None
-    argument, link = _LOG_CONCAVE[form.family]
+    argument, link = LOG_CONCAVE[form.family]
     others = [site.value, *(v for param, v in site.params.items() if param != argument)]
     label = model.labels[site.params[argument]]
     if any(model.labels[v].sites for v in others) or not (

@@ -4,12 +4,14 @@ A Gaussian is a mean and a `root` with covariance `root @ root.T`. No Gram matri
 formed, so the covariance stays positive definite on uncentred or collinear features.
 """
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 
 from ppl_bandits.numerics.batching import rarely
 
+_TINY = 4
 _ROUNDING = 2.0**-53
 _TOLERATED = 0.3  # rounding error, in posterior standard deviations
 _STEEP = 1e16  # a variance that falls by more than this factor costs Potter half its digits
@@ -77,3 +79,49 @@ def compress(rows: Array) -> Array:
     """Return a square matrix with the same Gram matrix as the tall matrix `rows`."""
     factor: Array = jnp.linalg.qr(rows, mode="r")
     return factor
+
+
+def compress_by_key(roots: Array, key: Array, rows: Array) -> Array:
+    """Add `rows` `[count, ..., size]` to the Gram matrices whose `roots` their `key` picks."""
+
+    def merged(root: Array, new: Array) -> Array:
+        return compress(jnp.concatenate([root, jnp.moveaxis(new, 0, -2)], -2))
+
+    if len(key) == 1:
+        return roots.at[key[0]].set(merged(roots[key[0]], rows))
+    # In the order of their keys, a window of rows at a time goes into one root. Rows of 0 go last.
+    key = jnp.where(rows.reshape(len(key), -1).any(-1), key, len(roots))
+    width, order = min(len(key), max(4 * rows.shape[-1], 32)), jnp.argsort(key)
+    key, order = (
+        jnp.pad(key[order], (0, width), constant_values=len(roots)),
+        jnp.pad(order, (0, width)),
+    )
+
+    def step(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        roots, start = carry
+        same = jax.lax.dynamic_slice_in_dim(key, start, width) == key[start]
+        window = rows[jax.lax.dynamic_slice_in_dim(order, start, width)]
+        root = merged(roots[key[start]], jnp.where(same, window.T, 0.0).T)
+        return roots.at[key[start]].set(root), start + same.sum()
+
+    start = roots, jnp.zeros((), int)
+    return jax.lax.while_loop(lambda carry: key[carry[1]] < len(roots), step, start)[0]
+
+
+def inverse_root(matrix: Array) -> Array:
+    """Return an upper-triangular root of each positive definite matrix's inverse.
+
+    Many tiny matrices are quicker as whole-array arithmetic than as one library call each.
+    """
+    size = matrix.shape[-1]
+    if size > _TINY:
+        identity = jnp.broadcast_to(jnp.eye(size), matrix.shape)
+        return solve_triangular(jnp.linalg.cholesky(matrix), identity, lower=True).mT
+    # Gram-Schmidt on the unit vectors, under the inner product that the matrix defines.
+    columns: list[Array] = []
+    for place, unit in enumerate(jnp.eye(size)):
+        along = [(column * matrix[..., place]).sum(-1, keepdims=True) for column in columns]
+        rest = unit - sum(a * column for a, column in zip(along, columns, strict=True))
+        length = matrix[..., place, place, None] - sum(a**2 for a in along)
+        columns.append(rest * jax.lax.rsqrt(length))
+    return jnp.stack(columns, -1)

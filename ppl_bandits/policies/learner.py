@@ -12,8 +12,10 @@ import numpy as np
 from jax import Array
 
 from ppl_bandits.inference.base import Inference, check_inference
-from ppl_bandits.inference.growth import check_nested
-from ppl_bandits.inference.history import History, histories
+from ppl_bandits.inference.composed import Composed
+from ppl_bandits.inference.history import History
+from ppl_bandits.inference.lazy.base import LazyInference
+from ppl_bandits.inference.nesting import OTHER_PLAN
 from ppl_bandits.inference.plan import Plan
 from ppl_bandits.modeling.batches import OUT_OF_RANGE, check_batch
 from ppl_bandits.modeling.model import Model
@@ -91,9 +93,22 @@ class Learner(Policy):
         posterior, problems = self.inference.update(self.model, state.posterior, batch, fade, key)
         if feedback.replaced is not None and has_unclaimed_latents(self.model):
             problems = problems | {_NOT_FORGOTTEN: feedback.replaced.any()}
-        failed = _failed(problems)
+        failed = has_failed(problems)
         history = None if state.history is None else state.history.extend(batch, fade)
         return Belief(posterior, failed, feedback.now, state.key, history, own), problems
+
+    @property
+    def defers(self) -> bool:
+        """Whether its updates leave a refit that is due to `refit`."""
+        return isinstance(self.inference, LazyInference) and self.inference.defers
+
+    def refit(self, state: Belief, key: Array) -> tuple[Belief, Problems]:
+        """Do the work that an update has deferred."""
+        assert isinstance(self.inference, LazyInference)
+        posterior, problems = self.inference.refit_if_due(self.model, state.posterior, key)
+        return state._replace(
+            posterior=posterior, failed=state.failed | has_failed(problems)
+        ), problems
 
     def _forget(self, state: Belief, arms: Array, batch: Batch, key: Array) -> Belief:
         example = take(batch, slice(1))._replace(weight=jnp.zeros(1))
@@ -128,22 +143,20 @@ class Learner(Policy):
     def grown(self, task: Task, old: Policy, state: Belief, key: Array) -> tuple[Belief, Problems]:
         """Carry the posterior over to a model with more arms, or with inputs of wider types."""
         assert isinstance(old, Learner)
-        if type(old.inference) is not type(self.inference):
-            raise ValueError(
-                f"At this size Auto would change from {old.inference.name} to another method. "
-                "Name the method in the policy."
-            )
+        if _kinds(old.inference) != _kinds(self.inference):
+            raise ValueError(OTHER_PLAN)
         template = eqx.filter_eval_shape(self.init, task, key)
         if self.model.num_arms == old.model.num_arms:
             pairs = zip(jax.tree.leaves(state), jax.tree.leaves(template), strict=True)
             leaves = [x if x.dtype == like.dtype else x.astype(like.dtype) for x, like in pairs]
             return jax.tree.unflatten(jax.tree.structure(template), leaves), {}
-        if not histories(state):
-            check_nested(old.model, self.model, self.plan(task).example)
+        self.inference._check_growth(
+            self.model, old.model, state.posterior, self.plan(task).example
+        )
         posterior, problems = _grown(
             self.inference, self.model, self.plan(task), old.model, state.posterior, key
         )
-        return state._replace(posterior=posterior, failed=_failed(problems)), problems
+        return state._replace(posterior=posterior, failed=has_failed(problems)), problems
 
     def objections(self, data: Offer | Batch) -> dict[str, Array]:
         """Object to an index out of range, and to a reward that the model cannot produce."""
@@ -171,8 +184,15 @@ _NOT_FORGOTTEN = Problem(
 _OUT_OF_RANGE = f"An index {OUT_OF_RANGE}"
 
 
-def _failed(problems: Problems) -> Array:
+def has_failed(problems: Problems) -> Array:
+    """Tell whether a report holds a failure."""
     return jnp.array([flag for problem, flag in problems.items() if problem.failed]).any()
+
+
+def _kinds(inference: Inference) -> list[type]:
+    return [
+        type(m) for m in (inference.methods if isinstance(inference, Composed) else [inference])
+    ]
 
 
 @eqx.filter_jit

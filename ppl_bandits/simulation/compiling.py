@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from ppl_bandits.inference.history import histories
+from ppl_bandits.inference.lazy.base import refits
 from ppl_bandits.modeling.graph import TRACING
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import mapped
@@ -71,7 +72,7 @@ def runs_at_once(game: loop.Game, task: Task) -> tuple[loop.Run, int, int]:
     if jax.default_backend() != "cpu":
         return one, _MAX_BYTES // 4 // needed, 1
     # A refit's loops differ in length from run to run, and all would wait.
-    group = 1 if histories(one.state) else min(_MAX_GROUP, _GROUP_BYTES // needed)
+    group = 1 if refits(one.state) else min(_MAX_GROUP, _GROUP_BYTES // needed)
     return one, group, _MAX_BYTES // needed
 
 

@@ -1,6 +1,7 @@
 """Beta, Gamma and Dirichlet posteriors, which only add up counts."""
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -9,17 +10,18 @@ import numpyro.distributions as dist
 from jax import Array
 from jax.scipy.special import digamma, polygamma
 
-from ppl_bandits.inference.base import Draws, Inference
-from ppl_bandits.inference.growth import carried
+from ppl_bandits.inference.base import OVERFLOW, Draws, Inference
+from ppl_bandits.inference.nesting import carried
 from ppl_bandits.inference.plan import Plan
 from ppl_bandits.modeling.conjugacy import PAIRS
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.modeling.ownership import owned_by
 from ppl_bandits.modeling.program import pack, unpack
 from ppl_bandits.modeling.structure import structure
+from ppl_bandits.modeling.summaries import exposed
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import add_at
-from ppl_bandits.numerics.gamma import beta_at, dirichlet_at, gamma_at, log_gamma_at
+from ppl_bandits.numerics.gamma import beta_at, dirichlet_at, gamma_at, log_gamma_at, log_rising
 from ppl_bandits.numerics.roots import beta_quantile, gamma_quantile
 from ppl_bandits.rounds import Batch, Problems, Rows, Score
 
@@ -43,29 +45,23 @@ class ExactCounts(Inference):
 
     def init(self, model: Model, plan: Plan, key: Array) -> State:
         """Return empty counts."""
-        size = structure(model).cut.total
-        return jnp.zeros(size), jnp.zeros(size)
+        return no_counts(model)
 
     def update(
         self, model: Model, state: State, batch: Batch, fade: Array | None, key: Array
     ) -> tuple[State, Problems]:
         """Add each row's counts to the element that it observed."""
-        first, second = state if fade is None else (fade * state[0], fade * state[1])
-        for name in model.observed:
-            index, *amounts = jax.vmap(functools.partial(_counts, model, name))(batch)
-            first, second = add_at(first, index, amounts[0]), add_at(second, index, amounts[1])
-        return (first, second), {}
+        return added(model, state, batch, fade)
 
     def sample(self, model: Model, state: State, key: Array) -> Latents:
         """Return one posterior draw."""
-        return _draw(model, parameters(model, state), key)
+        return draw(model, parameters(model, state), key)
 
     def grown(
         self, model: Model, plan: Plan, old: Model, state: State, key: Array
     ) -> tuple[State, Problems]:
         """Keep the old counts, and start the new elements at 0."""
-        empty, kept = self.init(model, plan, key)[0], carried(old.shapes, model.shapes)
-        return (empty.at[kept].set(state[0]), empty.at[kept].set(state[1])), {}
+        return carried_over(model, old, state), {}
 
     def forget(self, model: Model, plan: Plan, state: State, arms: Array, key: Array) -> State:
         """Clear the arms' counts."""
@@ -94,7 +90,7 @@ class ExactCounts(Inference):
 
         def score(rows: Rows) -> Array:
             if family is None or not cut.saves_work(len(rows.arm)):
-                return model.value(_draw(model, (first, second), key), rows)
+                return model.value(draw(model, (first, second), key), rows)
             index = jax.vmap(cut.positions)(rows)
             touched = _draw_at(family, key, index, first[index], second[index])
             return jax.vmap(lambda x, row: model.row_value(cut.given(x), row))(touched, rows)
@@ -126,17 +122,67 @@ class ExactCounts(Inference):
         return beta_quantile(a, b, level) if family is dist.Beta else gamma_quantile(a, level) / b
 
 
-def parameters(model: Model, state: State) -> State:
-    """Return the posterior's two parameters for each element of the packed latents."""
+def no_counts(model: Model) -> State:
+    """Return the state of no rows."""
+    size = sum(map(math.prod, model.shapes.values()))
+    return jnp.zeros(size), jnp.zeros(size)
 
+
+def added(model: Model, state: State, batch: Batch, fade: Array | None) -> tuple[State, Problems]:
+    """Fade the counts, and add those of `batch`."""
+    first, second = state if fade is None else (fade * state[0], fade * state[1])
+    problems: Problems = {}
+    for name in model.observed:
+        index, *amounts = jax.vmap(functools.partial(_counts, model, name))(batch)
+        if _computes_its_counts(model, name):
+            usable = (amounts[0] >= 0) & (amounts[1] >= 0) & jnp.isfinite(sum(amounts))
+            problems[OVERFLOW] = problems.get(OVERFLOW, False) | ~usable.all()
+            amounts = [jnp.where(usable, amount, 0.0) for amount in amounts]
+        first, second = add_at(first, index, amounts[0]), add_at(second, index, amounts[1])
+    return (first, second), problems
+
+
+def carried_over(model: Model, old: Model, state: State) -> State:
+    """Put the counts of `old` among those of `model`, which has more arms."""
+    empty, kept = no_counts(model)[0], carried(old.shapes, model.shapes)
+    return empty.at[kept].set(state[0]), empty.at[kept].set(state[1])
+
+
+def parameters(model: Model, state: State, others: Latents | None = None) -> State:
+    """Return the posterior's two parameters for each element of the packed latents.
+
+    `others` are any latents outside `model` that the priors read.
+    """
+    first, second = _prior(model, others or {})
+    return first + state[0], second + state[1]
+
+
+def log_marginal(model: Model, state: State, others: Latents) -> Array:
+    """Return the log likelihood of the counts with the latents integrated out, up to a constant."""
+    total = jnp.zeros(())
+    first, second, hits, rest = (unpack(x, model.shapes) for x in (*_prior(model, others), *state))
+    for name, a in first.items():
+        family, b, x, y = model.forms[name].family, second[name], hits[name], rest[name]
+        total += log_rising(a, x).sum()
+        if family is dist.Beta:
+            total += (log_rising(b, y) - log_rising(a + b, x + y)).sum()
+        elif family is dist.Gamma:
+            total -= (a * jnp.log1p(y / b) + x * jnp.log(b + y)).sum()
+        else:
+            total -= log_rising(a.sum(-1), x.sum(-1)).sum()
+        total += jnp.where((a > 0) & (b > 0), 0.0, jnp.nan).sum()
+    return total
+
+
+def _prior(model: Model, others: Latents) -> State:
     def prior(which: int) -> Array:
         wanted = {
             name: model.outputs.sites[name].params[_ARGUMENTS[model.forms[name].family][which]]
             for name in model.shapes
         }
-        return pack(model.graph.run(wanted, {}), model.shapes)
+        return pack(model.graph.run(wanted, model.given(others)), model.shapes)
 
-    return prior(0) + state[0], prior(1) + state[1]
+    return prior(0), prior(1)
 
 
 def _unconstrained(model: Model, state: State) -> tuple[Array, ...]:
@@ -161,7 +207,8 @@ def _only_family(model: Model) -> type | None:
 
 
 def _numbered(model: Model) -> Latents:
-    return unpack(jnp.arange(structure(model).cut.total, dtype=float), model.shapes)
+    size = sum(map(math.prod, model.shapes.values()))
+    return unpack(jnp.arange(size, dtype=float), model.shapes)
 
 
 def _draw_at(family: type, key: Array, index: Array, a: Array, b: Array) -> Array:
@@ -171,7 +218,8 @@ def _draw_at(family: type, key: Array, index: Array, a: Array, b: Array) -> Arra
     return gamma_at(key, index, a) / b if family is dist.Gamma else dirichlet_at(key, index, a)
 
 
-def _draw(model: Model, posterior: State, key: Array) -> Latents:
+def draw(model: Model, posterior: State, key: Array) -> Latents:
+    """Draw every latent, given its `parameters`."""
     first, second = (unpack(x, model.shapes) for x in posterior)
     return {
         name: _draw_at(model.forms[name].family, key, index.astype(int), first[name], second[name])
@@ -179,19 +227,37 @@ def _draw(model: Model, posterior: State, key: Array) -> Latents:
     }
 
 
+def _computes_its_counts(model: Model, name: str) -> bool:
+    """Tell whether a site has a weight or an exposure, which no check of the rewards covers."""
+    site = model.outputs.sites[name]
+    return (
+        site.weight is not None
+        or not model.labels[site.params[PAIRS[model.forms[name].family][0]]].copy
+    )
+
+
 def _counts(model: Model, name: str, row: Batch) -> tuple[Array, Array, Array]:
     """Return the elements that one row observed at a site, and what it adds to each."""
     site, family = model.outputs.sites[name], model.forms[name].family
-    params, y = model.on_row((site.params, site.value), model.given(_numbered(model)), *row[:2])
-    index = params[PAIRS[family][0]].astype(int)
+    argument, numbered = PAIRS[family][0], _numbered(model)
+    wanted = site.params, site.value, site.weight
+    params, y, weight = model.on_row(wanted, model.given(numbered), *row[:2])
+    index, exposure = params[argument], jnp.ones(())
+    if not model.labels[site.params[argument]].copy:  # it is an element times a known number
+        ones = model.given(jax.tree.map(jnp.ones_like, numbered))
+        exposure = model.on_row(site.params[argument], ones, *row[:2])
+        index = jnp.rint(jnp.nan_to_num(index / exposure))
+    index = index.astype(int)
     first: Any = y
     second: Any = 1
     if family is dist.CategoricalProbs:
         y = jnp.broadcast_to(y, index.shape[:-1])
         index, first = jnp.take_along_axis(index, y[..., None], -1)[..., 0], 1
     elif family is dist.Exponential:
-        first, second = 1, y
-    elif family is not dist.Poisson:
+        first, second = exposed(jnp.ones(()), exposure)[0], y * exposure
+    elif family is dist.Poisson:
+        first, second = exposed(y, exposure)
+    else:
         second = params.get("total_count", 1) - y
-    ones = jnp.ones(index.shape)
-    return index, row.weight * first * ones, row.weight * second * ones
+    weight = row.weight * (1.0 if weight is None else weight) * jnp.ones(index.shape)
+    return index, *(jnp.where(weight != 0, weight * x, 0.0) for x in (first, second))

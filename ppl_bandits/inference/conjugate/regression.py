@@ -11,7 +11,7 @@ import numpyro.distributions as dist
 from jax import Array
 
 from ppl_bandits.inference import growth
-from ppl_bandits.inference.base import Inference
+from ppl_bandits.inference.base import OVERFLOW, Inference
 from ppl_bandits.inference.gaussian import (
     IMPRECISE,
     BlockGaussian,
@@ -23,19 +23,15 @@ from ppl_bandits.modeling.conjugacy import Regression
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.modeling.ownership import owned_by
 from ppl_bandits.modeling.program import unpack
+from ppl_bandits.modeling.sites import Terms
 from ppl_bandits.modeling.structure import structure
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import all_finite, max_over_runs
 from ppl_bandits.numerics.gamma import gamma_at
 from ppl_bandits.numerics.square_root import absorb_row, absorb_rows, compress, imprecise
-from ppl_bandits.rounds import Batch, LastingProblem, Problem, Problems, Rows
+from ppl_bandits.rounds import Batch, Problem, Problems, Rows
 
 _MANY_ROWS = 32  # from here on, one factorisation beats a rank-one update for each row
-_OVERFLOW = LastingProblem(
-    "The exact update met a number that is not finite, and did not learn that row. Check the model "
-    "for a division by zero or a logarithm of a non-positive input, and rescale huge features.",
-    failed=True,
-)
 
 
 class State(NamedTuple):
@@ -76,17 +72,23 @@ def _log_prior_of_weights(model: Model, weights: Array) -> Array:
 
 def _design(model: Model, batch: Batch) -> _Design:
     blocks, noise = _proof(model).blocks, model.given(_unit_noise(model))
-    wanted = [model.outputs.sites[name].residual for name in model.observed]
+    sites = [model.outputs.sites[name] for name in model.observed]
+    wanted = [site.residual for site in sites]
 
     def one(row: Batch) -> _Design:
         def residual(block: Array) -> Array:
             parts = model.on_row(wanted, blocks.given(block) | noise, row.rows, row.reward)
             return jnp.concatenate([part.ravel() for part in parts])
 
-        zero, root_weight = jnp.zeros(blocks.size), jnp.sqrt(row.weight)
+        def weights(site: Terms) -> Array:
+            own, shape = model.on_row(site.weight, {}, *row[:2]), model.graph.shapes[site.residual]
+            return jnp.broadcast_to(1.0 if own is None else own.T, shape[::-1]).T.ravel()
+
+        zero, weight = jnp.zeros(blocks.size), jnp.concatenate([weights(site) for site in sites])
+        weight = jnp.where(row.weight > 0, row.weight * weight, 0.0)
         x, y = -jax.jacrev(residual)(zero), residual(zero)
-        x, y = (jnp.where(row.weight > 0, root_weight * part, 0.0) for part in (x, y))
-        return _Design(jnp.full(y.shape, blocks.of(row.rows)), x, y, jnp.full(y.shape, row.weight))
+        x, y = (jnp.where(weight != 0, jnp.sqrt(weight) * part.T, 0.0).T for part in (x, y))
+        return _Design(jnp.full(y.shape, blocks.of(row.rows)), x, y, weight)
 
     return _Design(*(part.reshape(-1, *part.shape[2:]) for part in jax.vmap(one)(batch)))
 
@@ -125,7 +127,7 @@ def _update(model: Model, state: State, batch: Batch, fade: Array | None) -> tup
     finite = all_finite((state.gaussian.mean[design.block], state.squared_error[design.block]))
     # With forgetting, each update starts again from the prior and judges all blocks afresh.
     lost = IMPRECISE if fade is None else Problem(*IMPRECISE)
-    return state, {_OVERFLOW: ~(usable.all() & finite), lost: blurred & finite}
+    return state, {OVERFLOW: ~(usable.all() & finite), lost: blurred & finite}
 
 
 def _blurred(
@@ -182,7 +184,7 @@ class _Regression(Inference):
         self, model: Model, state: State, batch: Batch, fade: Array | None, key: Array
     ) -> tuple[State, Problems]:
         """Condition each row's block on it."""
-        return _update(model, state, batch, fade)
+        return _update(model, state, batch, fade) if model.observed else (state, {})
 
     def grown(
         self, model: Model, plan: Plan, old: Model, state: State, key: Array
@@ -204,7 +206,7 @@ class _Regression(Inference):
         sums = (
             fresh.observations.at[home].add(x) for x in (state.observations, state.squared_error)
         )
-        return State(gaussian, next(sums), next(sums), memory), {_OVERFLOW: ~good}
+        return State(gaussian, next(sums), next(sums), memory), {OVERFLOW: ~good}
 
     def forget(self, model: Model, plan: Plan, state: State, arms: Array, key: Array) -> State:
         """Draw the arms' weights afresh from the prior, and clear the sums of their own noise."""

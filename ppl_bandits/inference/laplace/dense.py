@@ -87,27 +87,47 @@ class DenseLaplace(GaussianInference):
         # Online, the last posterior holds the prior once; what fades of it is topped up.
         kept = (self.online & state.informed) * (1.0 if fade is None else fade)
 
+        def of_batch(z: Array) -> Array | float:
+            return model.log_likelihood(z, batch) if self.online else 0.0
+
+        state, report = self.search(model, state, kept, of_batch, (model, history), batch, key)
+        return state._replace(history=history), report
+
+    def search(
+        self,
+        model: Model,
+        state: State,
+        kept: Array,
+        log_likelihood: Callable[[Array], Array | float],
+        rows: tuple[Model, History | None],
+        batch: Batch,
+        key: Array,
+    ) -> tuple[State, Problems]:
+        """Find the mode under a `log_likelihood`, and that of `rows` under their own model.
+
+        The share `kept` of the prior is the last fit. `batch` holds the latest rows.
+        """
+        proved, old, (of_history, history) = structure(model), state.gaussian, rows
+
         def point(u: Array) -> Array:
             return old.blocks.join(old.mean + newton.transform(old.root, u))
 
-        def prior_loss(u: Array) -> Array:
+        def loss(u: Array) -> Array:
             fresh = jnp.where(kept < 1, (1 - kept) * model.log_prior(point(u)), 0.0)
-            return kept * (u**2).sum() / 2 - fresh
+            return kept * (u**2).sum() / 2 - fresh - log_likelihood(point(u))
 
         def summed(measure: Callable[[Callable[[Array], Array]], _T]) -> _T:
             def of_rows(rows: Batch) -> _T:
-                return measure(lambda u: -model.log_likelihood(point(u), rows))
+                return measure(lambda u: -of_history.log_likelihood(point(u), rows))
 
-            if history is not None:
-                return history.total(of_rows, measure(prior_loss))
-            return measure(lambda u: prior_loss(u) - model.log_likelihood(point(u), batch))
+            return measure(loss) if history is None else history.total(of_rows, measure(loss))
 
         key_start, key_probe = random.split(key)
         start = jnp.zeros_like(old.mean)
         if not proved.glm:  # a symmetric start can be a saddle, which Newton never leaves
             start += jnp.where(state.informed, 0.0, 0.1) * random.normal(key_start, start.shape)
         found = newton.minimise(
-            lambda u, root: summed(lambda loss: newton.expand(loss, u, root)),
+            lambda u, root: summed(lambda term: newton.expand(term, u, root)),
             start,
             jnp.broadcast_to(jnp.eye(old.blocks.size), old.root.shape),
             self.max_steps,
@@ -125,7 +145,7 @@ class DenseLaplace(GaussianInference):
             signs = jnp.sign(random.normal(key_probe, (_PROBES // 2, *start.shape)))
             signs = jnp.concatenate([signs, -signs])
             probes = found.point + newton.transform(found.root, signs)
-            value, gradient = summed(lambda loss: jax.vmap(jax.value_and_grad(loss))(probes))
+            value, gradient = summed(lambda term: jax.vmap(jax.value_and_grad(term))(probes))
             gap = jnp.abs((value - found.value) / model.dim - 0.5).mean()
             steepness = (signs * newton.transform(found.root.mT, gradient)).mean(0)
             worst = jnp.maximum(gap, jnp.abs(steepness - 1).max())
@@ -137,7 +157,7 @@ class DenseLaplace(GaussianInference):
             lost = IMPRECISE if self.online else Problem(*IMPRECISE)
             report[lost] = good & _blurred(model, new, take(batch, jnp.argmax(batch.weight)))
         informed = state.informed | (good & (batch.weight > 0).any())
-        return State(select(good, new, old), history, informed, doubt), report
+        return State(select(good, new, old), None, informed, doubt), report
 
     def grown(
         self, model: Model, plan: Plan, old: Model, state: State, key: Array

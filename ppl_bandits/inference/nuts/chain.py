@@ -134,11 +134,18 @@ def _ends_window(step: Array, warmup: Array) -> Array:
 
 
 def run_chain(
-    sampler: Sampler, chain: Chain, warmup: Array, burn_in: int, draws: Any, key: Array
+    sampler: Sampler,
+    chain: Chain,
+    warmup: Array,
+    burn_in: Array | int,
+    draws: Any,
+    key: Array,
+    count: Array | None = None,
 ) -> tuple[Chain, Any]:
     """Tune for `warmup` transitions, which may be none, drop `burn_in`, and overwrite `draws`.
 
     `draws` is a pair of positions and `Stats`, each with a first axis of the draws to keep.
+    With a `count`, only the first so many are made.
     """
     start_average, update_average = hmc_util.dual_averaging()
 
@@ -164,7 +171,8 @@ def run_chain(
         return chain, average, window, draws
 
     carry = chain, start_average(jnp.log(chain.step_size)), _Window.empty(chain.root), draws
-    chain, _, _, draws = jax.lax.fori_loop(0, warmup + burn_in + len(draws[0]), step, carry)
+    end = warmup + burn_in + (len(draws[0]) if count is None else count)
+    chain, _, _, draws = jax.lax.fori_loop(0, end, step, carry)
     # A chain that ran off to infinity starts over.
     fresh = Chain(sampler.restart(key), chain.root, jnp.ones(()))
     return select(all_finite(chain.position), chain, fresh), draws

@@ -10,6 +10,7 @@ from jax import Array
 from ppl_bandits.inference.base import Inference
 from ppl_bandits.inference.history import History
 from ppl_bandits.inference.plan import Plan
+from ppl_bandits.inference.pool import effective_size, systematic
 from ppl_bandits.inference.smc.moves import move
 from ppl_bandits.modeling.graph import Traced
 from ppl_bandits.modeling.model import Latents, Model
@@ -67,25 +68,15 @@ class _Stage(NamedTuple):
     memory: Array
 
 
-def _effective_size(log_weight: Array) -> Array:
-    weight = jnp.exp(log_weight - log_weight.max())
-    return weight.sum() ** 2 / (weight**2).sum()
-
-
 def _cumulative(log_weight: Array) -> Array:
     return jnp.cumsum(jax.nn.softmax(log_weight))
-
-
-def _systematic(cumulative: Array, key: Array, count: int) -> Array:
-    points = (random.uniform(key) + jnp.arange(count)) / count * cumulative[-1]
-    return jnp.searchsorted(cumulative, points, side="right")
 
 
 def _share_to_take(log_weight: Array, gain: Array, left: Array) -> Array:
     """Return the largest share of `gain`, up to `left`, that keeps half the particles effective."""
 
     def too_much(halvings: Array | float) -> Array:
-        return ~(_effective_size(log_weight + left * 0.5**halvings * gain) >= len(gain) / 2)
+        return ~(effective_size(log_weight + left * 0.5**halvings * gain) >= len(gain) / 2)
 
     def bisect(number: Array, halvings: Array) -> Array:
         trial = halvings - 64 * 0.5**number
@@ -135,11 +126,11 @@ class TemperedSMC(Inference):
 
     def sample(self, model: Model, state: State, key: Array) -> Latents:
         """Return one particle, by weight."""
-        return model.constrain(state.pool[_systematic(state.cumulative, key, 1)[0]])
+        return model.constrain(state.pool[systematic(state.cumulative, key, 1)[0]])
 
     def sample_many(self, model: Model, state: State, key: Array, count: int) -> Latents:
         """Return particles by systematic resampling, which repeats as few as it can."""
-        return jax.vmap(model.constrain)(state.pool[_systematic(state.cumulative, key, count)])
+        return jax.vmap(model.constrain)(state.pool[systematic(state.cumulative, key, count)])
 
     def update(
         self, model: Model, state: State, batch: Batch, fade: Array | None, key: Array
@@ -161,7 +152,7 @@ class TemperedSMC(Inference):
                 return between.log_posterior(model, z) - missing
 
             key_resample, key_move = random.split(key)
-            survivors = _systematic(_cumulative(stage.log_weight), key_resample, len(stage.pool))
+            survivors = systematic(_cumulative(stage.log_weight), key_resample, len(stage.pool))
             moved = move(
                 log_density, stage.pool[survivors], stage.step_size, self.max_moves, key_move
             )
@@ -223,7 +214,7 @@ class TemperedSMC(Inference):
             LOST: taken < 1,
             STUCK: last.unmoved > 0.5,
             UNMIXED: (last.unmoved <= 0.5) & (last.memory > 0.9),
-            SMALL_POOL: _effective_size(last.log_weight) < self.needed_size,
+            SMALL_POOL: effective_size(last.log_weight) < self.needed_size,
         }
         weights = last.log_weight, _cumulative(last.log_weight)
         return State(last.pool, *weights, past, last.step_size, history, jnp.array(False)), report

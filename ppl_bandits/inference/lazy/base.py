@@ -1,0 +1,180 @@
+"""An update in two steps: a cheap one for every batch, and a refit when one is due."""
+
+import abc
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ppl_bandits.inference.base import Inference
+from ppl_bandits.inference.history import histories
+from ppl_bandits.inference.lazy.evidence import check_carried
+from ppl_bandits.inference.plan import Plan
+from ppl_bandits.modeling.model import Model
+from ppl_bandits.numerics import random
+from ppl_bandits.numerics.batching import rarely
+from ppl_bandits.rounds import Batch, Problem, Problems
+
+_RETRY = 0.05  # the growth after which a failed refit is tried again
+
+
+class Schedule(NamedTuple):
+    """When to refit, and what the last refit found."""
+
+    due: Array
+    fitted: Array
+    """The weight of the rows at the last refit."""
+    held: Array
+    """Their weight now."""
+    changed: Array
+    """The weight that has arrived or faded since."""
+    found: Array
+    """Whether each of the method's problems occurred."""
+
+    @classmethod
+    def first(cls, problems: Sequence[Problem]) -> "Schedule":
+        """Return the schedule of a method that has not fitted yet."""
+        return cls(jnp.array(True), *jnp.zeros(3), jnp.zeros(len(problems), bool))
+
+    def advanced(
+        self, batch: Batch, fade: Array | None, growth: float, problems: Sequence[Problem]
+    ) -> "Schedule":
+        """Count a batch. A refit is due once the rows have changed by the share `growth`."""
+        new, lost = batch.weight.sum(), 0.0 if fade is None else (1 - fade) * self.held
+        failed = (self.found & jnp.array([problem.failed for problem in problems])).any()
+        changed = self.changed + new + lost
+        due = self.due | (changed > jnp.where(failed, _RETRY, growth) * self.fitted)
+        return Schedule(due, self.fitted, self.held + new - lost, changed, self.found)
+
+    def refitted(self, report: Problems, problems: Sequence[Problem]) -> "Schedule":
+        """Start again from a refit's report."""
+        found = jnp.array([report.get(problem, False) for problem in problems])
+        return Schedule(jnp.array(False), self.held, self.held, jnp.zeros(()), found)
+
+    def report(self, problems: Sequence[Problem]) -> Problems:
+        """Return what the last refit found, unless another is about to replace it."""
+        return dict(zip(problems, self.found & ~self.due, strict=True))
+
+
+def _schedules(state: object) -> list[Schedule]:
+    parts = jax.tree.leaves(state, is_leaf=lambda part: isinstance(part, Schedule))
+    return [part for part in parts if isinstance(part, Schedule)]
+
+
+def refit_due(state: object) -> Array:
+    """Tell whether any part of a state is waiting for a refit."""
+    return jnp.array([schedule.due for schedule in _schedules(state)]).any()
+
+
+def refits(state: object) -> bool:
+    """Tell whether a state belongs to a method that runs long loops now and then."""
+    return bool(histories(state) or _schedules(state))
+
+
+def joined(*reports: Problems) -> Problems:
+    """Return the problems of several reports as one."""
+    found: Problems = {}
+    for report in reports:
+        found |= {problem: flag | found.get(problem, False) for problem, flag in report.items()}
+    return found
+
+
+class LazyInference(Inference):
+    """A method whose state holds a `Schedule`.
+
+    One that `defers` leaves each refit to its caller, who then compiles it only once for all
+    sizes of batch.
+    """
+
+    defers: bool = eqx.field(static=True, default=False, kw_only=True)
+
+    @abc.abstractmethod
+    def absorb(
+        self, model: Model, state: Any, batch: Batch, fade: Array | None, key: Array
+    ) -> tuple[Any, Problems]:
+        """Follow `batch` cheaply, and note whether a refit is due."""
+
+    @abc.abstractmethod
+    def refit_if_due(self, model: Model, state: Any, key: Array) -> tuple[Any, Problems]:
+        """Fit all that has been absorbed, or skip the work."""
+
+    @abc.abstractmethod
+    def carried(
+        self, model: Model, plan: Plan, old: Model, state: Any, key: Array
+    ) -> tuple[Any, Problems]:
+        """Do the work of `grown`, up to the refit."""
+
+    def update(
+        self, model: Model, state: Any, batch: Batch, fade: Array | None, key: Array
+    ) -> tuple[Any, Problems]:
+        """Absorb `batch`, and refit if that is due."""
+        key_absorb, key_refit = random.split(key)
+        return self._finished(model, *self.absorb(model, state, batch, fade, key_absorb), key_refit)
+
+    def grown(
+        self, model: Model, plan: Plan, old: Model, state: Any, key: Array
+    ) -> tuple[Any, Problems]:
+        """Carry what is kept of the rows over to more arms, and refit."""
+        key_carry, key_refit = random.split(key)
+        return self._finished(model, *self.carried(model, plan, old, state, key_carry), key_refit)
+
+    def _finished(
+        self, model: Model, state: Any, report: Problems, key: Array
+    ) -> tuple[Any, Problems]:
+        if self.defers or not _schedules(state):
+            return state, report
+        state, more = self.refit_if_due(model, state, key)
+        return state, joined(report, more)
+
+
+class Refitting(LazyInference):
+    """A lazy method for one reduced part. Its state has the fields `evidence` and `schedule`."""
+
+    problems: ClassVar[tuple[Problem, ...]]
+    """All that a refit can report."""
+
+    @abc.abstractmethod
+    def refit(self, model: Model, state: Any, key: Array) -> tuple[Any, Problems]:
+        """Fit the evidence. The caller sees to the schedule."""
+
+    def refit_if_due(self, model: Model, state: Any, key: Array) -> tuple[Any, Problems]:
+        """Fit all that has been absorbed, or skip the work."""
+
+        def refit() -> Any:
+            new, report = self.refit(model, state, key)
+            return new._replace(
+                evidence=None, schedule=state.schedule.refitted(report, self.problems)
+            )
+
+        # The evidence stays out of the branches, which would copy it.
+        new = rarely(state.schedule.due, refit, state._replace(evidence=None))
+        return new._replace(evidence=state.evidence), new.schedule.report(self.problems)
+
+    def carried(
+        self, model: Model, plan: Plan, old: Model, state: Any, key: Array
+    ) -> tuple[Any, Problems]:
+        """Start afresh from the old evidence."""
+        fresh = self.init(model, plan, key)
+        evidence = state.evidence.carried(old, model, fresh.evidence)
+        return fresh._replace(
+            evidence=evidence, schedule=fresh.schedule._replace(held=state.schedule.held)
+        ), {}
+
+    def forget(self, model: Model, plan: Plan, state: Any, arms: Array, key: Array) -> Any:
+        """Drop the arms' rows, and call for a refit."""
+        schedule = state.schedule._replace(due=jnp.array(True), fitted=jnp.zeros(()))
+        return state._replace(evidence=state.evidence.without(model, arms), schedule=schedule)
+
+    def _check_growth(self, model: Model, old: Model, state: Any, example: Batch) -> None:
+        check_carried(old, model, example)
+
+
+def deferring(inference: Inference) -> Inference:
+    """Return a method that leaves its refits to the caller, if it can."""
+    if isinstance(inference, LazyInference):
+        return dataclasses.replace(inference, defers=True)
+    return inference

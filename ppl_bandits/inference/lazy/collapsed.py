@@ -1,0 +1,117 @@
+"""The density of a reduced part's sampled latents, and exact draws of the others given them."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ppl_bandits.inference.conjugate import counts
+from ppl_bandits.inference.lazy.evidence import Evidence
+from ppl_bandits.modeling.blocks import Blocks
+from ppl_bandits.modeling.decomposition import Reduction
+from ppl_bandits.modeling.model import Latents, Model
+from ppl_bandits.modeling.ownership import owners_along
+from ppl_bandits.modeling.program import unpack
+from ppl_bandits.numerics import random
+from ppl_bandits.numerics.batching import rarely
+from ppl_bandits.numerics.newton import transform
+from ppl_bandits.numerics.square_root import inverse_root
+
+_ONE_AT_A_TIME = 2**12  # numbers in a draw's matrices; above it, many draws are made in turn
+
+
+class Collapsed:
+    """A reduced part with its evidence. `z` holds the sampled latents, unconstrained."""
+
+    def __init__(self, model: Model, evidence: Evidence) -> None:
+        self._model, self._evidence = model, evidence
+        self._reduction: Reduction = model.reduction
+        self._likelihoods = [
+            summary.likelihood(evidence.tables[site])
+            for site, summary in self._reduction.summaries.items()
+        ]
+
+    def log_posterior(self, z: Array) -> Array:
+        """Return the log density, up to a constant. It can be differentiated once."""
+        sampled, history = self._reduction.sampled, self._evidence.history
+        rest = sampled.log_prior(z) if history is None else history.log_posterior(sampled, z)
+        return rest + self.summarised(z)
+
+    def summarised(self, z: Array) -> Array:
+        """Return the log likelihood of all but the history, without the collapsed latents."""
+        sampled, _, counted, gaussian, *_ = self._reduction
+        latents, total = sampled.constrain(z), jnp.zeros(())
+        if counted and self._evidence.counts:
+            total += counts.log_marginal(counted, self._evidence.counts, latents)
+        if gaussian is None:
+            return total + self._tabled(latents)
+        joint = self._joint(gaussian, latents)
+        mean, root = _conditional(gaussian, joint)
+        # The joint density is flat at the mean, so the mean's own gradient adds nothing.
+        return (
+            total
+            + joint(jax.lax.stop_gradient(mean))
+            + jnp.log(jnp.diagonal(root, 0, -2, -1)).sum()
+        )
+
+    def _tabled(self, latents: Latents) -> Array:
+        return sum((likelihood(latents) for likelihood in self._likelihoods), jnp.zeros(()))
+
+    def _joint(self, blocks: Blocks, others: Latents) -> Callable[[Array], Array]:
+        def joint(weights: Array) -> Array:
+            latents = others | unpack(blocks.join(weights), blocks.shapes)
+            return self._model.log_density(blocks.shapes, latents) + self._tabled(latents)
+
+        return joint
+
+    def completed(self, z: Array, key: Array) -> Latents:
+        """Return all the latents, with fresh draws of those that are known exactly given `z`."""
+        sampled, _, counted, gaussian, *_ = self._reduction
+        key_untouched, key_counts, key_weights = random.split(key, 3)
+        latents = sampled.constrain(z)
+        latents |= self._untouched(latents, key_untouched)
+        if gaussian:
+
+            def conditional(others: Latents) -> tuple[Array, Array]:
+                return _conditional(gaussian, self._joint(gaussian, others))
+
+            large = gaussian.count * gaussian.size**2 > _ONE_AT_A_TIME
+            mean, root = (
+                jax.custom_batching.sequential_vmap(conditional) if large else conditional
+            )(latents)
+            weights = mean + transform(root, random.normal(key_weights, mean.shape))
+            latents |= unpack(gaussian.join(weights), gaussian.shapes)
+        if counted and self._evidence.counts:
+            posterior = counts.parameters(counted, self._evidence.counts, latents)
+            latents |= counts.draw(counted, posterior, key_counts)
+        return latents
+
+    def _untouched(self, latents: Latents, key: Array) -> Latents:
+        """Draw from the prior for each arm with no rows, whose tails no pool would hold."""
+        model, axes, played = self._model, self._reduction.untouched, self._evidence.played
+        if played is None:
+            return {}
+
+        def redrawn() -> Latents:
+            found = {}
+            for (name, axis), own in zip(axes.items(), random.split(key, len(axes)), strict=True):
+                params = model.graph.run(model.outputs.sites[name].params, model.given(latents))
+                fresh = model.forms[name].family(**params, validate_args=False).sample(own)
+                found[name] = jnp.where(
+                    played[owners_along(fresh.shape, axis)], latents[name], fresh
+                )
+            return found
+
+        return rarely(~played.all(), redrawn, {name: latents[name] for name in axes})
+
+
+def _conditional(blocks: Blocks, joint: Callable[[Array], Array]) -> tuple[Array, Array]:
+    """Return each block's mean and root under a log density that is proved to be quadratic."""
+    zero = jnp.zeros((blocks.count, blocks.size))
+    # Blocks do not interact, so one tangent serves a column of all of them.
+    slope, bend = jax.vmap(
+        lambda unit: jax.jvp(jax.grad(joint), (zero,), (zero + unit,)), out_axes=(None, -1)
+    )(jnp.eye(blocks.size))
+    root = inverse_root(-bend)
+    return transform(root, transform(root.mT, slope)), root

@@ -1,0 +1,172 @@
+"""What is kept of the rows of a reduced part."""
+
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ppl_bandits.inference.base import OVERFLOW
+from ppl_bandits.inference.conjugate import counts
+from ppl_bandits.inference.history import History
+from ppl_bandits.inference.nesting import NOT_NESTED, OTHER_PLAN, check_nested, telling_row
+from ppl_bandits.inference.plan import Plan
+from ppl_bandits.modeling.decomposition import Reduction
+from ppl_bandits.modeling.model import Model
+from ppl_bandits.modeling.ownership import in_plate_of
+from ppl_bandits.modeling.summaries import Table
+from ppl_bandits.numerics import random
+from ppl_bandits.numerics.batching import max_over_runs
+from ppl_bandits.rounds import Batch, Problems
+
+MERGED_ROWS = 4096
+"""A row is merged with an equal one among the first so many that differ."""
+
+
+class Evidence(NamedTuple):
+    """All that a part's posterior depends on."""
+
+    counts: counts.State | None
+    """What the rows have added to the collapsed Beta, Gamma and Dirichlet latents."""
+    tables: dict[str, Table]
+    history: History | None
+    """The rows, if any site has no summary."""
+    hashes: Array | None
+    """Those of the history's first rows."""
+    played: Array | None
+    """Whether each arm has a row, where that is worth knowing."""
+
+    @classmethod
+    def empty(cls, model: Model, plan: Plan) -> "Evidence":
+        """Return the evidence of no rows."""
+        reduction: Reduction = model.reduction
+        keeps_rows = bool(reduction.sampled.observed)
+        return cls(
+            reduction.counted and counts.no_counts(reduction.counted),
+            {site: summary.empty() for site, summary in reduction.summaries.items()},
+            History.empty(plan) if keeps_rows else None,
+            jnp.zeros(MERGED_ROWS, jnp.uint64) if keeps_rows else None,
+            jnp.zeros(model.num_arms, bool) if reduction.untouched else None,
+        )
+
+    def added(self, model: Model, batch: Batch, fade: Array | None) -> tuple["Evidence", Problems]:
+        """Fade the old rows, and take in `batch`."""
+        reduction: Reduction = model.reduction
+        counted, tables, history, hashes, played = self
+        tables, lost = {}, jnp.array(False)
+        if reduction.counted and counted:
+            counted, problems = counts.added(reduction.counted, counted, batch, fade)
+            lost |= problems.get(OVERFLOW, False)
+        for site, summary in reduction.summaries.items():
+            tables[site], left_out = summary.added(self.tables[site], batch, fade)
+            lost |= left_out
+        if history is not None and hashes is not None:
+            hashes, used, position = _places(hashes, history.used, batch)
+            history = history.placed(batch, fade, position, used)
+        if played is not None:
+            played = played.at[batch.rows.arm].max(batch.weight > 0)
+        return Evidence(counted, tables, history, hashes, played), {OVERFLOW: lost}
+
+    def without(self, model: Model, arms: Array) -> "Evidence":
+        """Drop the rows of the arms marked `[num_arms]`, as far as they can be told apart."""
+        reduction: Reduction = model.reduction
+        counted, tables, history, hashes, played = self
+        if reduction.counted and counted:
+            kept = ~in_plate_of(reduction.counted, arms, reduction.counted.shapes)
+            counted = kept * counted[0], kept * counted[1]
+        tables = {
+            site: Table(*((x.T * ~arms).T for x in table))
+            if reduction.summaries[site].keys.by_arm(model)
+            else table
+            for site, table in tables.items()
+        }
+        played = None if played is None else played & ~arms
+        return Evidence(counted, tables, history and history.without(arms), hashes, played)
+
+    def carried(self, old: Model, model: Model, empty: "Evidence") -> "Evidence":
+        """Put the evidence of `old` into the `empty` one of `model`, which has more arms."""
+        counted, played = self.counts, empty.played
+        if counted:
+            counted = counts.carried_over(model.reduction.counted, old.reduction.counted, counted)
+        tables = jax.tree.map(
+            lambda new, known: new.at[tuple(map(slice, known.shape))].set(known),
+            empty.tables,
+            self.tables,
+        )
+        if played is not None:
+            played = played.at[: old.num_arms].set(True if self.played is None else self.played)
+        return self._replace(counts=counted, tables=tables, played=played)
+
+
+def _hashed(batch: Batch) -> Array:
+    """Return 64 bits for each row, which are never 0, and equal only for equal rows."""
+
+    def bits(x: Array) -> Array:
+        wide = jnp.asarray(x, float if jnp.issubdtype(x.dtype, jnp.floating) else int)
+        return jax.lax.bitcast_convert_type(wide, jnp.uint64).reshape(len(x), -1)
+
+    columns = jnp.hstack([bits(x) for x in jax.tree.leaves(batch[:2])])
+    salts = random.bits_at(random.key_from_seed(0), jnp.arange(columns.shape[1]))
+    return random.scramble(columns ^ salts).sum(-1) | np.uint64(1)
+
+
+def _places(hashes: Array, used: Array, batch: Batch) -> tuple[Array, Array, Array]:
+    """Give each real row the place of an equal one, or the next free one."""
+    new, real = _hashed(batch), batch.weight > 0
+
+    def place(row: Array | int, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        hashes, used, position = carry
+        own = jnp.where(hashes == new[row], jnp.arange(MERGED_ROWS), used).min()
+        free = real[row] & (own == used)
+        hashes = hashes.at[jnp.where(free, used, MERGED_ROWS)].set(new[row], mode="drop")
+        return hashes, used + free, position.at[row].set(own)
+
+    start = hashes, used, jnp.zeros(len(new), int)
+    if len(new) == 1:
+        return place(0, start)
+    end = max_over_runs(jnp.where(real, jnp.arange(len(new)) + 1, 0))
+    found: tuple[Array, Array, Array] = jax.lax.fori_loop(0, end, place, start)
+    return found
+
+
+def check_carried(old: Model, model: Model, example: Batch) -> None:
+    """Raise unless the evidence of `old` means the same under `model`, which has more arms."""
+    before, after = old.reduction, model.reduction
+    if _layout(before) != _layout(after):
+        raise ValueError(OTHER_PLAN)
+    if before.counted:
+        check_nested(before.counted, after.counted, example)
+    for site, summary in before.summaries.items():
+        if not np.less_equal(summary.keys.sizes, after.summaries[site].keys.sizes).all():
+            raise ValueError(NOT_NESTED)
+    if before.summaries and not _same_statistics(old, model, example):
+        raise ValueError(NOT_NESTED)
+
+
+def _layout(reduction: Reduction | None) -> object:
+    return reduction and (
+        reduction.sampled.observed,
+        reduction.counted and list(reduction.counted.forms),
+        {site: (len(x.keys.sizes), x.shape) for site, x in reduction.summaries.items()},
+    )
+
+
+@eqx.filter_jit
+def _same_statistics(old: Model, model: Model, example: Batch) -> Array:
+    row = telling_row(example)
+
+    def both(arm: Array) -> Array:
+        own = row._replace(rows=row.rows._replace(arm=arm))
+        found = [
+            [
+                (m.on_row(x.keys.variables, {}, *own[:2]), x.of_row(own)[1:])
+                for x in m.reduction.summaries.values()
+            ]
+            for m in (old, model)
+        ]
+        same = jax.tree.map(lambda a, b: jnp.isclose(a, b, equal_nan=True).all(), *found)
+        return jnp.array(jax.tree.leaves(same)).all()
+
+    return jax.vmap(both)(jnp.arange(old.num_arms or 1)).all()

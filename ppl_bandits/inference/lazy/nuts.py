@@ -1,0 +1,290 @@
+"""NUTS on a reduced part. In a bandit, its draws are reweighted until they need replacing."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ppl_bandits.inference.base import Draws, Inference
+from ppl_bandits.inference.lazy.base import Refitting, Schedule
+from ppl_bandits.inference.lazy.collapsed import Collapsed
+from ppl_bandits.inference.lazy.evidence import Evidence
+from ppl_bandits.inference.nuts import MAX_DENSE, NUTS, chains
+from ppl_bandits.inference.nuts.chain import Chain, Sampler, Stats
+from ppl_bandits.inference.nuts.engine import WarmNUTS
+from ppl_bandits.inference.plan import Plan
+from ppl_bandits.inference.pool import effective_size, systematic
+from ppl_bandits.modeling.model import Latents, Model
+from ppl_bandits.numerics import random
+from ppl_bandits.numerics.batching import in_batches
+from ppl_bandits.rounds import Batch, Problem, Problems
+
+_CHUNK = 16  # draws that are weighed together; the first chunk scouts for the rest
+_MAX_POOL, _POOL_NUMBERS = 1024, 2**22
+_GROWTH = 0.5
+_REFIT_BELOW, _RETUNE_BELOW = 0.6, 0.15  # the effective share of the draws
+_DRIFT = 0.1  # an sd of the change in log weight, which bounds the move of any mean, in its own sd
+_USES = 4  # rows for each draw, after which a pool that is cheap to replace is replaced
+_FEW = 10  # sampled latents, which a short warm-up can tune for
+
+
+class Weights(NamedTuple):
+    """How a bandit's draws have fared since they were made. Arrays are `[chunks, 16]`."""
+
+    chunks: Array
+    """The number in use."""
+    summarised: Array
+    rows: Array
+    """Each draw's log likelihood of the summaries, as last weighed, and of the history."""
+    start: Array
+    """Their sum at the refit."""
+    cumulative: Array
+    share: Array
+    """The effective share of the draws."""
+
+
+class State(NamedTuple):
+    """The chains, and their draws `[chains, samples, dim]` of the sampled latents."""
+
+    chains: Chain
+    pool: Array
+    stats: Stats | None
+    """Those of a single fit."""
+    weights: Weights | None
+    evidence: Evidence
+    schedule: Schedule
+    tuned_at: Array
+    """The weight of the rows at the last tuning."""
+    recent: Array
+    stickiness: Array
+    """Both as in plain NUTS."""
+
+
+class LazyNUTS(Refitting):
+    """The settings of `nuts`, applied to the latents that are not collapsed."""
+
+    nuts: WarmNUTS
+    fewest: int = eqx.field(static=True)
+    """The smallest pool. A refit makes two draws for each row since the last, if that is more."""
+    forgets: bool = eqx.field(static=True)
+    completes: bool = eqx.field(static=True, default=True)
+    """Whether `examine` adds the collapsed latents."""
+    problems: ClassVar[tuple[Problem, ...]] = (
+        *(chains.STUCK, chains.DIVERGENT, chains.DEEP, chains.SMALL_POOL),
+    )
+
+    @classmethod
+    def of(cls, model: Model, plan: Plan) -> "LazyNUTS":
+        """Choose the settings for a reduced part."""
+        sampled = model.reduction.sampled
+        if plan.sequential:
+            wanted = (2 if sampled.dim > MAX_DENSE else 4) * plan.draws
+            fewest = min(max(1 << (wanted - 1).bit_length(), 2 * _CHUNK), _MAX_POOL)
+            fitting = _POOL_NUMBERS // sampled.dim // _CHUNK * _CHUNK
+            settings = NUTS(num_samples=max(fewest, min(_MAX_POOL, fitting)))
+        else:
+            fewest, brief = 0, sampled.dim <= _FEW and sampled.dim < model.dim
+            settings = NUTS(num_warmup=300 if brief else None)
+        nuts = settings.prepare(sampled, plan)
+        assert isinstance(nuts, WarmNUTS)
+        return cls(nuts, fewest, plan.forgets)
+
+    @property
+    def name(self) -> str:
+        """What results call this method."""
+        return "NUTS"
+
+    def init(self, model: Model, plan: Plan, key: Array) -> State:
+        """Return untuned chains, and no evidence."""
+        nuts, sampled = self.nuts, model.reduction.sampled
+        pool, stats = chains.no_draws(nuts.num_chains, nuts.num_samples, sampled.dim)
+        weights = None
+        if nuts.sequential:
+            zeros = jnp.zeros((nuts.num_samples // _CHUNK, _CHUNK))
+            weights = Weights(jnp.zeros((), int), zeros, zeros, zeros, zeros.ravel(), jnp.ones(()))
+        return State(
+            chains.first_chains(sampled, nuts.num_chains, nuts.dense, key),
+            pool,
+            None if nuts.sequential else stats,
+            weights,
+            Evidence.empty(model, plan),
+            Schedule.first(self.problems),
+            jnp.full((), -jnp.inf),
+            jnp.zeros(3),
+            jnp.zeros(sampled.dim),
+        )
+
+    def absorb(
+        self, model: Model, state: State, batch: Batch, fade: Array | None, key: Array
+    ) -> tuple[State, Problems]:
+        """Add to the evidence, and weigh the draws by it."""
+        evidence, report = state.evidence.added(model, batch, fade)
+        schedule, weights = (
+            state.schedule.advanced(batch, fade, _GROWTH, self.problems),
+            state.weights,
+        )
+        if weights is None:
+            schedule = schedule._replace(due=jnp.array(True))
+        else:
+            sampled, pool = model.reduction.sampled, _in_chunks(state.pool)
+            count = jnp.where(schedule.due, 0, weights.chunks)
+            if evidence.history is not None:
+                new = _weighed(
+                    lambda z: sampled.log_likelihood(z, batch), pool, count, len(batch.weight)
+                )
+                weights = weights._replace(
+                    rows=new + (weights.rows if fade is None else fade * weights.rows)
+                )
+            if evidence.tables or evidence.counts:
+                weigh = Collapsed(model, evidence).summarised
+                weights = weights._replace(
+                    summarised=_scouted(weigh, pool, count, weights.summarised, _size(model))
+                )
+            weights = _normalised(weights)
+            worn = (evidence.history is None) & (schedule.changed > _USES * _CHUNK * weights.chunks)
+            schedule = schedule._replace(due=schedule.due | worn | (weights.share < _REFIT_BELOW))
+        new_state = state._replace(evidence=evidence, schedule=schedule, weights=weights)
+        return new_state, report | schedule.report(self.problems)
+
+    def _sampler(self, model: Model, evidence: Evidence) -> Sampler:
+        density, nuts = Collapsed(model, evidence).log_posterior, self.nuts
+        return chains.sampler_for(
+            model.reduction.sampled, density, nuts.target_accept, nuts.max_tree_depth
+        )
+
+    def refit(self, model: Model, state: State, key: Array) -> tuple[State, Problems]:
+        """Replace the draws. Tune first if the rows have doubled, or the posterior has jumped."""
+        nuts, schedule, weights = self.nuts, state.schedule, state.weights
+        count, burn_in, tune = (
+            jnp.array(nuts.num_samples),
+            jnp.array(chains.BURN_IN),
+            jnp.array(True),
+        )
+        if weights is not None:
+            wanted = (2 * schedule.changed).clip(self.fewest, nuts.num_samples)
+            count = _CHUNK * jnp.ceil(wanted / _CHUNK).astype(int)
+            burn_in = jnp.maximum(2 * burn_in, count // 16)
+            tune = (schedule.held >= 2 * state.tuned_at + 4) | (weights.share < _RETUNE_BELOW)
+            tune |= schedule.fitted == 0
+        sampler = self._sampler(model, state.evidence)
+        run = chains.run_chains(
+            sampler, state.chains, state.pool.shape, nuts.num_warmup, tune, key, count, burn_in
+        )
+        recent, stickiness, report = chains.judged(run, count, state.recent, state.stickiness, nuts)
+        state = state._replace(
+            chains=run.chains,
+            pool=run.pool,
+            stats=run.stats if weights is None else None,
+            tuned_at=jnp.where(run.tuned, schedule.held, state.tuned_at),
+            recent=recent,
+            stickiness=stickiness,
+        )
+        return state if weights is None else self._restarted(model, state, count // _CHUNK), report
+
+    def _restarted(self, model: Model, state: State, count: Array) -> State:
+        """Give `count` chunks of new draws equal weights, and spread each along the chain."""
+        place = jnp.arange(self.nuts.num_samples)
+        pool = state.pool[:, place % _CHUNK * count + jnp.minimum(place // _CHUNK, count - 1)]
+        evidence, sampled, chunks = state.evidence, model.reduction.sampled, _in_chunks(pool)
+        summarised = rows = jnp.zeros(chunks.shape[:2])
+        if evidence.tables or evidence.counts:
+            summarised = _weighed(
+                Collapsed(model, evidence).summarised, chunks, count, _size(model)
+            )
+        if (history := evidence.history) is not None and self.forgets:
+            rows = _weighed(lambda z: history.log_likelihood(sampled, z), chunks, count, 1)
+        weights = Weights(count, summarised, rows, summarised + rows, place, jnp.ones(()))
+        return state._replace(pool=pool, weights=_normalised(weights))
+
+    def sample(self, model: Model, state: State, key: Array) -> Latents:
+        """Pick a draw by its weight, and complete it afresh."""
+        key_pick, key_rest = random.split(key)
+        return Collapsed(model, state.evidence).completed(_picked(state, key_pick, 1)[0], key_rest)
+
+    def sample_many(self, model: Model, state: State, key: Array, count: int) -> Latents:
+        """Pick draws so as to repeat as few as can be, and complete each afresh."""
+        key_pick, key_rest = random.split(key)
+        return _completed(model, state, _picked(state, key_pick, count), key_rest)
+
+    def examine(self, model: Model, state: State, key: Array, count: int) -> Draws:
+        """Return a fit's chains. A bandit's chains run on, as tuned."""
+        key_chains, key_rest = random.split(key)
+        z, stats = state.pool, state.stats
+        if stats is None:
+            z, stats = chains.run_on(
+                self._sampler(model, state.evidence), state.chains, key_chains, count
+            )
+        if self.completes and z.shape[-1] < model.dim:
+            latents = _completed(model, state, z.reshape(-1, z.shape[-1]), key_rest)
+            # A draw that has rounded onto the edge of its support has no finite logarithm.
+            z = jax.vmap(model.unconstrain)(latents).reshape(*z.shape[:2], -1)
+            z = jnp.where(jnp.isinf(z), jnp.sign(z) * 745, z)
+        return Draws(z, None, stats._asdict())
+
+    def _pieces(self, model: Model, state: State) -> list[tuple[Model, Inference, Any]]:
+        whole = model.reduction.sampled.dim == model.dim
+        return [(model, self if whole else dataclasses.replace(self, completes=False), state)]
+
+
+def _size(model: Model) -> int:
+    """Return about how many numbers it takes to weigh or to complete one draw."""
+    reduction = model.reduction
+    tangents = reduction.gaussian.size if reduction.gaussian else 1
+    cells = sum(x.numbers // x.shape[-1] for x in reduction.summaries.values())
+    return int(8 * tangents * (model.dim + cells))
+
+
+def _in_chunks(pool: Array) -> Array:
+    return pool.reshape(-1, _CHUNK, pool.shape[-1])
+
+
+def _weighed(weigh: Callable[[Array], Array], pool: Array, count: Array, size: int) -> Array:
+    """Weigh the first `count` chunks of draws."""
+
+    def chunk(number: Array, found: Array) -> Array:
+        return found.at[number].set(in_batches(weigh, pool[number], size))
+
+    found: Array = jax.lax.fori_loop(0, count, chunk, jnp.zeros(pool.shape[:2]))
+    return found
+
+
+def _scouted(
+    weigh: Callable[[Array], Array], pool: Array, count: Array, before: Array, size: int
+) -> Array:
+    """Weigh the first chunk, and the others if its weights have drifted apart since `before`."""
+
+    def chunk(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        number, _, found = carry
+        new = in_batches(weigh, pool[number], size)
+        drifted = (number > 0) | ~((new - before[0]).std(ddof=1) < _DRIFT)
+        return number + 1, drifted, found.at[number].set(jnp.where(drifted, new, before[0]))
+
+    start = jnp.zeros((), int), jnp.array(True), before
+    return jax.lax.while_loop(lambda carry: carry[1] & (carry[0] < count), chunk, start)[2]
+
+
+def _normalised(weights: Weights) -> Weights:
+    used = (jnp.arange(len(weights.start)) < weights.chunks)[:, None]
+    log_weight = weights.summarised + weights.rows - weights.start
+    log_weight = jnp.where(used & jnp.isfinite(log_weight), log_weight, -jnp.inf).ravel()
+    alive = jnp.isfinite(log_weight.max())
+    share = jnp.where(alive, effective_size(log_weight) / (_CHUNK * weights.chunks), 0.0)
+    weight = jnp.where(alive, jnp.exp(log_weight - log_weight.max()), jnp.repeat(used, _CHUNK))
+    return weights._replace(cumulative=jnp.cumsum(weight), share=share)
+
+
+def _picked(state: State, key: Array, count: int) -> Array:
+    pool = state.pool.reshape(-1, state.pool.shape[-1])
+    equal = jnp.arange(1.0, len(pool) + 1)
+    return pool[
+        systematic(equal if state.weights is None else state.weights.cumulative, key, count)
+    ]
+
+
+def _completed(model: Model, state: State, z: Array, key: Array) -> Latents:
+    collapsed, keys = Collapsed(model, state.evidence), random.key_array(key, len(z))
+    return in_batches(lambda x: collapsed.completed(*x), (z, keys), _size(model))
