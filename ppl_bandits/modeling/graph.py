@@ -7,6 +7,7 @@ Python to run later, such as a callback, equals only itself.
 """
 
 import contextlib
+import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ from jax.extend import core
 from ppl_bandits.modeling.content import Content, callback_results, digest
 from ppl_bandits.modeling.pickling import check_unchanged
 from ppl_bandits.numerics.random import is_key
+from ppl_bandits.numerics.special import log_beta
 
 TRACING = threading.RLock()
 """Held while user code is traced: NumPyro's handlers share one stack among all threads."""
@@ -116,7 +118,7 @@ class Graph:
         for eqn in jaxpr.eqns:
             inputs = [read(atom) for atom in eqn.invars]
             if eqn.primitive.name == "jit":
-                outputs = tuple(self._inline(eqn.params["jaxpr"], inputs))
+                outputs = tuple(self._inline(_body(eqn), inputs))
             elif eqn.primitive.name == "device_put":
                 outputs = tuple(inputs)
             else:
@@ -169,6 +171,18 @@ class Graph:
             for variable, value in zip(node.outputs, results, strict=True):
                 values.setdefault(variable, value)
         return jax.tree.map(lambda variable: jax.numpy.asarray(values[variable]), wanted)
+
+
+def _body(call: Any) -> Any:
+    """Return the jaxpr of a jitted call, with a short one in place of JAX's `betaln`.
+
+    From JAX 0.12 that has 800 operations, and its second derivative takes 10 s to compile.
+    """
+    body = call.params["jaxpr"]
+    source = str(body.jaxpr.debug_info.func_src_info).replace(os.sep, "/")
+    if call.params["name"] == "_betaln" and "/jax/_src/" in source and len(call.invars) == 2:
+        return jax.make_jaxpr(log_beta)(*(atom.aval for atom in call.invars))
+    return body
 
 
 def _traced_again(function: Callable[..., Any], args: tuple[Any, ...], fingerprint: str) -> Graph:

@@ -9,13 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
-from jax.scipy.special import betaln, gammaln
+from jax.scipy.special import gammaln
 from numpyro.distributions.util import clamp_probs
 
 from ppl_bandits.modeling.conjugacy import NoProofError, family_name, plainly_weighted
 from ppl_bandits.modeling.keys import Keys, find_keys
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.modeling.separation import Separation
+from ppl_bandits.numerics.special import log_beta
 from ppl_bandits.numerics.square_root import compress_by_key
 from ppl_bandits.rounds import Batch
 
@@ -70,7 +71,7 @@ def _of_gamma(params: Params) -> list[Array]:
 
 def _of_beta(params: Params) -> list[Array]:
     a, b = params["concentration1"], params["concentration0"]
-    return [a, b, -betaln(a, b)]
+    return [a, b, -log_beta(a, b)]
 
 
 def exposed(count: Array, exposure: Array) -> tuple[Array, Array]:

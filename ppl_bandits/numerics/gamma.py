@@ -1,6 +1,5 @@
-"""Exact Gamma, Beta and Dirichlet draws, by rejection over whole arrays, and their normaliser."""
+"""Exact Gamma, Beta and Dirichlet draws, by rejection over whole arrays."""
 
-import math
 from collections.abc import Callable
 
 import jax
@@ -86,19 +85,3 @@ def dirichlet_at(key: Array, index: Array, concentration: Array) -> Array:
         return parts / parts.sum(-1, keepdims=True)
 
     return _gamma(key, index, concentration, shares)
-
-
-def log_rising(base: Array, count: Array) -> Array:
-    """Return log Gamma(base + count) - log Gamma(base), to within 1e-8.
-
-    Subtracting two values of `gammaln` would lose its digits at a large base, and costs more.
-    This is Stirling's series, after six steps of the recurrence.
-    """
-
-    def series(x: Array) -> Array:
-        return (1 / 12 - (1 / 360 - 1 / (1260 * x**2)) / x**2) / x
-
-    steps = math.prod(1 + count / (base + step) for step in range(6))
-    low, high = base + 6, base + 6 + count
-    stirling = (low - 0.5) * jnp.log1p(count / low) + count * (jnp.log(high) - 1)
-    return stirling + series(high) - series(low) - jnp.log(steps)

@@ -17,6 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.extend.random import define_prng_impl
 from jax.typing import ArrayLike
 
 from ppl_bandits.numerics.batching import flattened
@@ -37,7 +38,11 @@ def key_from_seed(seed: int) -> Array:
 
 
 def _word(key: Array) -> Array:
-    halves = jax.random.key_data(key).astype(jnp.uint64)
+    return _word_of(jax.random.key_data(key))
+
+
+def _word_of(data: Array) -> Array:
+    halves = data.astype(jnp.uint64)
     return (halves[0] << 32) | halves[1]
 
 
@@ -62,8 +67,7 @@ def scramble(z: Array, attempt: ArrayLike = 0) -> Array:
 def fold_in(key: Array, number: ArrayLike) -> Array:
     """Derive an independent key from a key and an integer."""
     word = scramble(_counter(_word(key) ^ _KEY_STREAM, number))
-    halves = jnp.stack([word >> 32, word & _LOW_WORD]).astype(jnp.uint32)
-    derived: Array = jax.random.wrap_key_data(halves, impl="threefry2x32")
+    derived: Array = jax.random.wrap_key_data(_as_data(word), impl="threefry2x32")
     return derived
 
 
@@ -128,3 +132,29 @@ def uniform(key: Array, shape: tuple[int, ...] = ()) -> Array:
 def integer(key: Array, bound: ArrayLike) -> Array:
     """Return one integer from 0 to `bound - 1`."""
     return (uniform(key) * bound).astype(jnp.int64)
+
+
+def _words(data: Array, shape: tuple[int, ...]) -> Array:
+    return scramble(_counter(_word_of(data), _positions(shape)))
+
+
+def _as_data(word: Array) -> Array:
+    return jnp.stack([word >> 32, word & _LOW_WORD], -1).astype(jnp.uint32)
+
+
+_QUICK = define_prng_impl(
+    key_shape=(2,),
+    seed=lambda seed: _as_data(seed.astype(jnp.uint64)),
+    split=lambda data, shape: _as_data(scramble(_words(data, tuple(shape)) ^ _KEY_STREAM)),
+    random_bits=lambda data, width, shape: (_words(data, tuple(shape)) >> (64 - width)).astype(
+        f"uint{width}"
+    ),
+    fold_in=lambda data, number: _as_data(scramble(_counter(_word_of(data) ^ _KEY_STREAM, number))),
+    name="splitmix64",
+)
+
+
+def quick_key(key: Array) -> Array:
+    """Return a key with which `jax.random` uses this module's hash, for other libraries' loops."""
+    quick: Array = jax.random.wrap_key_data(jax.random.key_data(key), impl=_QUICK)
+    return quick

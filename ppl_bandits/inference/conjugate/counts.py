@@ -21,8 +21,9 @@ from ppl_bandits.modeling.structure import structure
 from ppl_bandits.modeling.summaries import exposed
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import add_at
-from ppl_bandits.numerics.gamma import beta_at, dirichlet_at, gamma_at, log_gamma_at, log_rising
+from ppl_bandits.numerics.gamma import beta_at, dirichlet_at, gamma_at, log_gamma_at
 from ppl_bandits.numerics.roots import beta_quantile, gamma_quantile
+from ppl_bandits.numerics.special import log_rising
 from ppl_bandits.rounds import Batch, Problems, Rows, Score
 
 _ARGUMENTS: dict[type, tuple[str, str]] = {

@@ -12,6 +12,7 @@ from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import all_finite, rarely, select
 
 _MIN_WINDOW = 10
+_UNKNOWN = 1e300  # an energy that any finite one beats
 _WHITENED_STEP = 0.5  # a fair step size once the metric fits
 
 
@@ -53,24 +54,43 @@ def _times(root: Array, u: Array) -> Array:
     return root * u if root.ndim == 1 else (root * u).sum(-1)
 
 
-def _transition(sampler: Sampler, chain: Chain, key: Array) -> tuple[Array, Array, Array, Stats]:
-    """Return the next position, the whitened move and gradient, and the statistics."""
+class _Here(NamedTuple):
+    """The potential energy and its whitened gradient at a chain's position, if they are `known`."""
+
+    known: Array
+    energy: Array
+    gradient: Array
+
+
+def _transition(
+    sampler: Sampler, chain: Chain, here: _Here, key: Array
+) -> tuple[Array, Array, _Here, Stats]:
+    """Return the next position, the whitened move, what is known there, and the statistics.
+
+    Where nothing is known yet, the transition is one step of size 0 that finds it out. The
+    model's gradient is then compiled once, in place of twice.
+    """
     key_momentum, key_tree, key_restart = random.split(key, 3)
-    start, advance = hmc_util.velocity_verlet(
+    _, advance = hmc_util.velocity_verlet(
         lambda u: -sampler.log_density(chain.position + _times(chain.root, u)),
         hmc_util.euclidean_kinetic_energy,
     )
-    here = start(jnp.zeros_like(chain.position), random.normal(key_momentum, chain.position.shape))
+    start = hmc_util.IntegratorState(
+        jnp.zeros_like(chain.position),
+        random.normal(key_momentum, chain.position.shape),
+        jnp.where(here.known, here.energy, _UNKNOWN),
+        jnp.where(here.known, here.gradient, 0.0),
+    )
     tree = hmc_util.build_tree(
         advance,
         hmc_util.euclidean_kinetic_energy,
-        here,
+        start,
         jnp.ones_like(chain.position),
-        chain.step_size,
-        key_tree,
-        max_tree_depth=sampler.max_tree_depth,
+        jnp.where(here.known, chain.step_size, 0.0),
+        random.quick_key(key_tree),
+        max_tree_depth=(jnp.where(here.known, sampler.max_tree_depth, 1), sampler.max_tree_depth),
     )
-    valid = all_finite((here.potential_energy, here.z_grad))
+    valid = all_finite((tree.z_proposal_pe, tree.z_proposal_grad)) & (tree.z_proposal_pe < _UNKNOWN)
     moved = chain.position + _times(chain.root, tree.z_proposal)
     stats = Stats(
         tree.diverging,
@@ -82,7 +102,8 @@ def _transition(sampler: Sampler, chain: Chain, key: Array) -> tuple[Array, Arra
         chain.step_size,
     )
     position = jnp.where(valid, moved, sampler.restart(key_restart))
-    return position, tree.z_proposal, jnp.where(valid, tree.z_proposal_grad, 0.0), stats
+    there = _Here(valid, tree.z_proposal_pe, jnp.where(valid, tree.z_proposal_grad, 0.0))
+    return position, tree.z_proposal, there, stats
 
 
 class _Window(NamedTuple):
@@ -149,30 +170,44 @@ def run_chain(
     """
     start_average, update_average = hmc_util.dual_averaging()
 
-    def step(number: Array, carry: Any) -> Any:
-        chain, average, window, draws = carry
-        position, move, gradient, stats = _transition(sampler, chain, random.fold_in(key, number))
-        tuning = number < warmup
-        average = update_average(sampler.target_accept - stats.acceptance_rate, average)
+    def step(carry: Any) -> Any:
+        number, here, chain, average, window, draws = carry
+        position, move, there, stats = _transition(
+            sampler, chain, here, random.fold_in(key, number)
+        )
+        # Finding out where it stands is no transition, unless that makes the chain restart.
+        counts = here.known | ~there.known
+        tuning = counts & (number < warmup)
+        average = select(
+            tuning, update_average(sampler.target_accept - stats.acceptance_rate, average), average
+        )
         tuned = jnp.exp(jnp.where(number + 1 == warmup, average[1], average[0])).clip(1e-12, 1e6)
         chain = Chain(position, chain.root, jnp.where(tuning, tuned, chain.step_size))
-        window = window.add(move, gradient)
 
         def new_metric() -> Any:
             size = jnp.where(window.here.any(), _WHITENED_STEP, chain.step_size)
             fitted = Chain(position, window.whitening(chain.root), size)
             return fitted, start_average(jnp.log(size)), _Window.empty(chain.root)
 
-        chain, average, window = rarely(
-            _ends_window(number, warmup), new_metric, (chain, average, window)
-        )
+        window = rarely(tuning, lambda: window.add(move, there.gradient), window)
+        ends = counts & _ends_window(number, warmup)
+        chain, average, window = rarely(ends, new_metric, (chain, average, window))
         place = jnp.maximum(number - warmup - burn_in, 0)
         draws = jax.tree.map(lambda all_, one: all_.at[place].set(one), draws, (position, stats))
-        return chain, average, window, draws
+        return (
+            number + counts,
+            there._replace(known=there.known & ~ends),
+            chain,
+            average,
+            window,
+            draws,
+        )
 
-    carry = chain, start_average(jnp.log(chain.step_size)), _Window.empty(chain.root), draws
     end = warmup + burn_in + (len(draws[0]) if count is None else count)
-    chain, _, _, draws = jax.lax.fori_loop(0, end, step, carry)
+    unknown = _Here(jnp.array(False), jnp.zeros(()), jnp.zeros_like(chain.position))
+    tuning = start_average(jnp.log(chain.step_size)), _Window.empty(chain.root)
+    first = jnp.zeros((), int), unknown, chain, *tuning, draws
+    _, _, chain, _, _, draws = jax.lax.while_loop(lambda carry: carry[0] < end, step, first)
     # A chain that ran off to infinity starts over.
     fresh = Chain(sampler.restart(key), chain.root, jnp.ones(()))
     return select(all_finite(chain.position), chain, fresh), draws

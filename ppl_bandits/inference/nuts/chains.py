@@ -10,7 +10,7 @@ from jax import Array
 from ppl_bandits.inference.nuts.chain import Chain, Sampler, Stats, run_chain
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.batching import all_finite, mapped, take
+from ppl_bandits.numerics.batching import all_finite, take
 from ppl_bandits.rounds import Problem, Problems
 
 STUCK = Problem(
@@ -96,11 +96,11 @@ def run_chains(
     def attempt(carry: tuple[Run, Array]) -> tuple[Run, Array]:
         chains, pool, stats, tune, _ = carry[0]
         keys = random.key_array(random.fold_in(key, tune), shape[0])
-        chains, (pool, stats) = mapped(
-            lambda c, d, k: run_chain(sampler, c, tune * warmup, burn_in, d, k, count),
-            chains,
-            (pool, stats),
-            keys,
+        # On a CPU, chains side by side only wait for each other's trees, and compile more slowly.
+        chains, (pool, stats) = jax.lax.map(
+            lambda x: run_chain(sampler, x[0], tune * warmup, burn_in, x[1], x[2], count),
+            (chains, (pool, stats), keys),
+            batch_size=None if jax.default_backend() == "cpu" else shape[0],
         )
         acceptance = stats.acceptance_rate.sum(1) / (shape[1] if count is None else count)
         again = (acceptance.min() < _RETUNE_BELOW * sampler.target_accept) & ~tune
