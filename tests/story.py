@@ -42,9 +42,40 @@ POLICIES = {
 }
 
 
+def noisy_spend(arm, context, num_arms, reward=None):
+    noise = numpyro.sample("noise", dist.HalfNormal(1))
+    with numpyro.plate("arm", num_arms):
+        w = numpyro.sample("w", dist.Normal(jnp.zeros(2)).to_event(1))
+    mean = w[arm, context["device"]] * context["size"]
+    numpyro.sample("reward", dist.Normal(mean, noise), obs=reward)
+
+
+def odds(arm, context, num_arms, reward=None):
+    with numpyro.plate("arm", num_arms):
+        w = numpyro.sample("w", dist.Normal(jnp.zeros(2)).to_event(1))
+    logits = w[arm, context["device"]] * context["size"]
+    numpyro.sample("reward", dist.Bernoulli(logits=logits), obs=reward)
+
+
+def desk_clicks(arm, context, num_arms, reward=None):
+    with numpyro.plate("arm", num_arms):
+        rate = numpyro.sample("rate", dist.Beta(1, 1))
+    numpyro.sample("reward", dist.Bernoulli(rate[arm]).mask(context["device"] == 1), obs=reward)
+
+
+# In format 1, Auto gave these plain NUTS or Laplace. It has a plan for each now.
+PLANNED = {
+    "collapsed": pb.Thompson(noisy_spend),
+    "lazy-laplace": pb.Thompson(odds, discount=0.99),
+    "masked": pb.Thompson(desk_clicks),
+}
+
+
 def born(name):
     options = {"categories": {"device": ["phone", "desk"]}, "window": 3, "refit_every": 2}
-    return pb.Agent(POLICIES[name], ["red", 7, "blue"], seed=5, propensities=50, **options)
+    return pb.Agent(
+        (POLICIES | PLANNED)[name], ["red", 7, "blue"], seed=5, propensities=50, **options
+    )
 
 
 def play(agent, steps):
@@ -76,7 +107,7 @@ def taught_on_text():
 
 if __name__ == "__main__":
     taught_on_text().save(pathlib.Path(sys.argv[1]) / "text.agent")
-    for name in POLICIES:
+    for name in POLICIES | PLANNED:
         agent = born(name)
         play(agent, range(50))
         agent.save(pathlib.Path(sys.argv[1]) / f"{name}.agent")

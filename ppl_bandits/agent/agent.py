@@ -43,6 +43,7 @@ def _call(method: Callable[Concatenate["Agent", _P], _R]) -> Callable[Concatenat
     @functools.wraps(method)
     def wrapper(self: "Agent", /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
         with self._lock, jax.enable_x64(True):
+            self._core.refit()  # one that an earlier call left, when it was interrupted
             return method(self, *args, **kwargs)
 
     return wrapper

@@ -47,7 +47,7 @@ class Collapsed:
         if gaussian is None:
             return total + self._tabled(latents)
         joint = self._joint(gaussian, latents)
-        mean, root = _conditional(gaussian, joint)
+        mean, root = self.conditional(latents)
         # The joint density is flat at the mean, so the mean's own gradient adds nothing.
         return (
             total
@@ -65,6 +65,18 @@ class Collapsed:
 
         return joint
 
+    def conditional(self, others: Latents) -> tuple[Array, Array]:
+        """Return each block's mean and root for the Gaussian latents, given the others."""
+        blocks = self._reduction.gaussian
+        assert blocks is not None
+        zero, slope = jnp.zeros((blocks.count, blocks.size)), jax.grad(self._joint(blocks, others))
+        # The log density is quadratic. Blocks do not interact, so one tangent serves all of them.
+        at_zero, bend = jax.vmap(
+            lambda unit: jax.jvp(slope, (zero,), (zero + unit,)), out_axes=(None, -1)
+        )(jnp.eye(blocks.size))
+        root = inverse_root(-bend)
+        return transform(root, transform(root.mT, at_zero)), root
+
     def completed(self, z: Array, key: Array) -> Latents:
         """Return all the latents, with fresh draws of those that are known exactly given `z`."""
         sampled, _, counted, gaussian, *_ = self._reduction
@@ -72,14 +84,11 @@ class Collapsed:
         latents = sampled.constrain(z)
         latents |= self._untouched(latents, key_untouched)
         if gaussian:
-
-            def conditional(others: Latents) -> tuple[Array, Array]:
-                return _conditional(gaussian, self._joint(gaussian, others))
-
             large = gaussian.count * gaussian.size**2 > _ONE_AT_A_TIME
-            mean, root = (
-                jax.custom_batching.sequential_vmap(conditional) if large else conditional
-            )(latents)
+            solve = (
+                jax.custom_batching.sequential_vmap(self.conditional) if large else self.conditional
+            )
+            mean, root = solve(latents)
             weights = mean + transform(root, random.normal(key_weights, mean.shape))
             latents |= unpack(gaussian.join(weights), gaussian.shapes)
         if counted and self._evidence.counts:
@@ -104,14 +113,3 @@ class Collapsed:
             return found
 
         return rarely(~played.all(), redrawn, {name: latents[name] for name in axes})
-
-
-def _conditional(blocks: Blocks, joint: Callable[[Array], Array]) -> tuple[Array, Array]:
-    """Return each block's mean and root under a log density that is proved to be quadratic."""
-    zero = jnp.zeros((blocks.count, blocks.size))
-    # Blocks do not interact, so one tangent serves a column of all of them.
-    slope, bend = jax.vmap(
-        lambda unit: jax.jvp(jax.grad(joint), (zero,), (zero + unit,)), out_axes=(None, -1)
-    )(jnp.eye(blocks.size))
-    root = inverse_root(-bend)
-    return transform(root, transform(root.mT, slope)), root

@@ -114,7 +114,7 @@ def _hashed(batch: Batch) -> Array:
 
 def _places(hashes: Array, used: Array, batch: Batch) -> tuple[Array, Array, Array]:
     """Give each real row the place of an equal one, or the next free one."""
-    new, real = _hashed(batch), batch.weight > 0
+    new, real = _hashed(batch), jnp.asarray(batch.weight) > 0
 
     def place(row: Array | int, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         hashes, used, position = carry
