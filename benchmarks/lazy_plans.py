@@ -44,7 +44,7 @@ def regret(name: str, runs: int, horizon: int) -> str:
 
 
 def calibration(name: str, worlds: int, rounds: int) -> str:
-    """Return the coverage of 50% and 90% intervals, and the least p-value that ranks are uniform."""
+    """Return the coverage of 50% and 90% intervals, and a p-value for uniform ranks."""
     model, rng, ranks = MODELS[name], np.random.default_rng(0), []
     # Each round's reward is drawn beforehand for every arm.
     inputs: dict[str, Any] = {"arm": np.tile(np.arange(ARMS), rounds), "num_arms": ARMS}

@@ -336,7 +336,11 @@ positive = st.floats(-6, 6).map(lambda power: 10**power)
 def test_ratios_of_gamma_functions_match_scipy(a, b):
     with jax.enable_x64(True):
         assert jax.jit(log_beta)(a, b) == pytest.approx(special.betaln(a, b), rel=1e-8, abs=1e-8)
+        slopes = jax.jit(jax.grad(log_beta, (0, 1)))(a, b)
         rising = jax.jit(log_rising)(1e9 * a, 3.0)
+    np.testing.assert_allclose(
+        slopes, special.digamma([a, b]) - special.digamma(a + b), 1e-8, 1e-10
+    )
     assert rising == pytest.approx(np.log(1e9 * a + np.arange(3)).sum(), rel=1e-12)
 
 

@@ -9,6 +9,7 @@ from jax import Array
 _STEPS = 8
 
 
+@jax.custom_jvp
 def log_rising(base: Array, count: Array) -> Array:
     """Return log Gamma(base + count) - log Gamma(base).
 
@@ -30,6 +31,29 @@ def log_rising(base: Array, count: Array) -> Array:
     stirling = (base - 0.5) * jnp.log1p(count / low) + count * (jnp.log(high) - 1)
     steps = jnp.log(product(base) / product(base + count))
     return stirling + series(1 / high) - series(1 / low) + steps
+
+
+def _digamma_beyond_log(x: Array) -> Array:
+    """Return digamma(x) - log(x + 8), by the same steps and series."""
+    inverse, ends = 1 / (x + _STEPS), x * (x + 7)
+    r = inverse**2
+    series = inverse / 2 + r * (1 / 12 - r * (1 / 120 - r * (1 / 252 - r * (1 / 240 - r / 132))))
+    return -series - (2 * x + 7) * sum(1 / (ends + extra) for extra in (0, 6, 10, 12))
+
+
+log_rising.defjvps(
+    lambda tangent, _, base, count: (
+        tangent
+        * (
+            jnp.log1p(count / (base + _STEPS))
+            + _digamma_beyond_log(base + count)
+            - _digamma_beyond_log(base)
+        )
+    ),
+    lambda tangent, _, base, count: (
+        tangent * (jnp.log(base + count + _STEPS) + _digamma_beyond_log(base + count))
+    ),
+)
 
 
 def log_beta(a: Array, b: Array) -> Array:

@@ -30,6 +30,7 @@ _REFIT_BELOW, _RETUNE_BELOW = 0.6, 0.15  # the effective share of the draws
 _DRIFT = 0.1  # an sd of the change in log weight, which bounds the move of any mean, in its own sd
 _USES = 4  # rows for each draw, after which a pool that is cheap to replace is replaced
 _FEW = 10  # sampled latents, which a short warm-up can tune for
+_MANY = 2000  # collapsed latents, which make each step dear and the few others nearly Gaussian
 
 
 class Weights(NamedTuple):
@@ -80,15 +81,18 @@ class LazyNUTS(Refitting):
     @classmethod
     def of(cls, model: Model, plan: Plan) -> "LazyNUTS":
         """Choose the settings for a reduced part."""
-        sampled = model.reduction.sampled
+        sampled, fewest = model.reduction.sampled, 0
         if plan.sequential:
             wanted = (2 if sampled.dim > MAX_DENSE else 4) * plan.draws
             fewest = min(max(1 << (wanted - 1).bit_length(), 2 * _CHUNK), _MAX_POOL)
             fitting = _POOL_NUMBERS // sampled.dim // _CHUNK * _CHUNK
             settings = NUTS(num_samples=max(fewest, min(_MAX_POOL, fitting)))
+        elif sampled.dim > _FEW or sampled.dim == model.dim:
+            settings = NUTS()
+        elif model.dim <= _MANY:
+            settings = NUTS(num_warmup=300)
         else:
-            fewest, brief = 0, sampled.dim <= _FEW and sampled.dim < model.dim
-            settings = NUTS(num_warmup=300 if brief else None)
+            settings = NUTS(num_warmup=200, num_samples=500, target_accept_prob=0.8)
         nuts = settings.prepare(sampled, plan)
         assert isinstance(nuts, WarmNUTS)
         return cls(nuts, fewest, plan.forgets)
