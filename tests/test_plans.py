@@ -3,6 +3,7 @@
 import copy
 import pathlib
 import pickle
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -156,6 +157,18 @@ def test_collapsed_weights_follow_an_outlier_and_a_sudden_change():
     assert "diverging" in exported.sample_stats
 
 
+def test_equal_rewards_leave_no_posterior_for_the_noise_until_they_differ():
+    rng, agent = np.random.default_rng(10), new_agent(unknown_noise)
+    with pytest.warns(pb.InferenceWarning):
+        agent.learn([0] * 30, [3.0] * 30)
+    assert not agent.health.ok
+    with warnings.catch_warnings(action="ignore"):
+        arm, _, y = play(agent, 30, lambda arm, _: rng.integers(1, 6))
+    arm, y = np.append(arm, [0] * 30), np.append(y, [3.0] * 30)
+    assert_close(agent.posterior, unknown_noise_by_quadrature(arm, y, 1.0, ARMS))
+    assert agent.health.ok
+
+
 def test_a_discount_fades_the_summaries():
     rng, agent = np.random.default_rng(2), new_agent(unknown_noise, 3, discount=0.98)
     spreads = iter(np.repeat([2.0, 0.3], 200))
@@ -296,3 +309,49 @@ def test_auto_agents_of_format_1_load_whole_and_save_again(name, tmp_path):
 @pytest.mark.parametrize("model", [pooled_rates, unknown_noise])
 def test_collapsed_fits_are_calibrated(model):
     assert pb.calibrate(model, simulations=60, arm=[0, 0, 0, 1, 1, 2], num_arms=4).ok
+
+
+def test_an_equal_model_that_is_written_differently_loads_the_summaries(tmp_path):
+    def written(mean):
+        def model(context, reward=None):
+            w, noise = sample("w", dist.Normal().expand([3])), sample("noise", dist.HalfNormal())
+            sample("reward", dist.Normal(mean(context, w), noise), obs=reward)
+
+        return pb.Thompson(model)
+
+    rng = np.random.default_rng(9)
+    x = rng.normal(size=(200, 2))
+    agent = pb.Agent(written(lambda x, w: w[0] + 2 * x @ w[1:]), ["a"], propensities=False)
+    agent.learn(["a"] * 200, rng.normal(x @ [1, -2]), x)
+    agent.save(tmp_path / "agent")
+    other = written(lambda x, w: (x[:, 1] * w[2] + x[:, 0] * w[1]) * 2 + w[0])
+    loaded = pb.Agent.load(tmp_path / "agent", other)
+    np.testing.assert_allclose(*(a.posterior.sample(5)["w"] for a in (agent, loaded)), 1e-6)
+
+
+class Swapped(pb.Environment):
+    """The arm that is best at first is replaced by a bad one, and the other by a good one."""
+
+    coins: bool
+    num_arms: int = 2
+
+    def init(self, key):
+        return 0
+
+    def renew(self, world, key):
+        return world + 1, jnp.full(2, world == 150)
+
+    def value(self, world, rows):
+        return jnp.where(rows.arm == (world > 150), 0.9, 0.1)
+
+    def reward(self, world, rows, key):
+        mean = self.value(world, rows)
+        return (dist.Bernoulli(mean) if self.coins else dist.Normal(mean, 0.3)).sample(key)
+
+
+@pytest.mark.parametrize("model", [pooled_rates, unknown_noise])
+def test_a_simulation_with_delays_forgets_replaced_arms(model):
+    result = pb.simulate(
+        Swapped(model is pooled_rates), pb.Thompson(model), horizon=300, runs=4, delay=5
+    )
+    assert result.regret.values[..., -1].mean() < 25  # never forgetting would lose about 100

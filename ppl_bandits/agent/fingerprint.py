@@ -14,9 +14,9 @@ from ppl_bandits.rounds import Batch
 _ROWS = 64
 
 
-def probes(example: Batch, num_arms: int) -> Batch:
-    """Return rows that spread over the arms and differ in every input."""
-    count, rng = max(16, min(2 * num_arms, _ROWS)), np.random.default_rng(0)
+def varied(row: Any, count: int) -> Any:
+    """Return `count` copies of a row's arrays that differ in every number."""
+    rng = np.random.default_rng(0)
 
     def spread(x: Any) -> Any:
         rows = np.repeat(x, count, 0)
@@ -25,7 +25,13 @@ def probes(example: Batch, num_arms: int) -> Batch:
             return rows + (1 + np.abs(rows)) * noise / 2
         return np.where(noise < 0.5, np.abs(rows.astype(int) - 1), rows).astype(x.dtype)
 
-    rows = jax.tree.map(spread, example.rows)._replace(
+    return jax.tree.map(spread, row)
+
+
+def probes(example: Batch, num_arms: int) -> Batch:
+    """Return rows that spread over the arms and differ in every input."""
+    count = max(16, min(2 * num_arms, _ROWS))
+    rows = varied(example.rows, count)._replace(
         arm=np.linspace(0, num_arms - 0.5, count).astype(int)
     )
     reward = jax.tree.map(

@@ -55,7 +55,7 @@ STATES: dict[type, tuple[str, ...]] = {
     lazy_nuts.State: tuple(
         "chains pool stats weights evidence schedule tuned_at recent stickiness".split()
     ),
-    lazy_nuts.Weights: ("chunks", "summarised", "rows", "start", "cumulative", "share"),
+    lazy_nuts.Weights: ("chunks", "summarised", "rows", "start", "cumulative", "share", "idle"),
     Evidence: ("counts", "tables", "history", "hashes", "played"),
     Table: ("weight", "sums"),
     Schedule: ("due", "fitted", "held", "changed", "found"),

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from ppl_bandits.agent import archive, fingerprint, saved_keys
+from ppl_bandits.agent import archive, fingerprint, saved_keys, saved_summaries
 from ppl_bandits.agent.brain import Brain
 from ppl_bandits.agent.core import Core, Counters
 from ppl_bandits.agent.kernels import kernels_for, to_leaves
@@ -119,6 +119,8 @@ def _brain_out(brain: Brain) -> dict[str, Any]:
             "probes": _batch_out(probes),
             "log_densities": densities,
         }
+        if rows := saved_summaries.probes(model, brain.example, brain.task.num_arms):
+            content["summaries"] = [_batch_out(rows), saved_summaries.statistics(model, rows)]
     return content
 
 
@@ -233,6 +235,9 @@ def _brain_in(core: Core, saved: dict[str, Any], prepared: Prepared | None) -> B
             policy.model, model["sites"], _batch_in(model["probes"]), model["log_densities"]
         )
     state = saved["state"]
+    if isinstance(policy, Learner) and "summaries" in saved:
+        rows, statistics = saved["summaries"]
+        state = saved_summaries.translated(policy.model, _batch_in(rows), statistics, state)
     capacity = next(
         (x.size for name, x in state.items() if name.endswith(saved_keys.HISTORY_WEIGHT)),
         task.capacity,

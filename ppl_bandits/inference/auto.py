@@ -34,7 +34,9 @@ class Auto(Selector):
         if model.parts:
             return Composed.of(model, plan, self)
         named = recommend(model)
-        if model.reduction is not None and isinstance(named, NUTS):
+        if model.reduction is None:
+            return named.prepare(model, plan)
+        if isinstance(named, NUTS):
             return LazyNUTS.of(model, plan)
         method = named.prepare(model, plan)
         return LazyLaplace(method, plan.sequential) if isinstance(method, DenseLaplace) else method

@@ -51,7 +51,8 @@ def _agree(old: Model, new: Model, example: Batch) -> Array:
 
 def telling_row(example: Batch) -> Batch:
     """Return the example's row with 1 for each 0, which would hide what it multiplies."""
-    return take(jax.tree.map(lambda x: jnp.where(x == 0, 1, x).astype(x.dtype), example), 0)
+    rows: Batch = jax.tree.map(lambda x: jnp.where(x == 0, 1, x).astype(x.dtype), example)
+    return take(rows, 0)
 
 
 def carried(old: Shapes, new: Shapes) -> NDArray[np.int64]:

@@ -1,7 +1,7 @@
 """Proofs that a model's posterior has a closed form."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpyro.distributions as dist
@@ -228,9 +228,8 @@ def _one_for_each_arm(model: Model, noise: str, blocks: Blocks, scales: dict[str
     if math.prod(shape) != blocks.count:
         return False
     arms = np.arange(blocks.count)
-    owners = unpack(
-        blocks.join(np.repeat(arms, blocks.size).reshape(-1, blocks.size)), blocks.shapes
-    )
+    of_blocks: Any = np.repeat(arms, blocks.size)
+    owners = unpack(blocks.join(of_blocks), blocks.shapes)
     of_priors = {model.outputs.sites[name].residual: owners[name] for name in blocks.shapes}
     of_rewards = [scales[name] for name in model.observed]
     return keeps_arms_apart(model, {noise: arms.reshape(shape)}, of_priors, of_rewards)

@@ -42,7 +42,8 @@ def decompose(model: Model) -> None:
     """Finish every proof about a model, and fill in its `parts` or its `reduction`."""
     with TRACING:
         if structure(model).conjugate is None and not model.parts and model.reduction is None:
-            parts = _split(model)
+            # One linear predictor is all of a likelihood, and is best scored as a whole.
+            parts = _split(model) if structure(model).predictor is None else ()
             for part in parts or (model,):
                 if structure(part).conjugate is None:
                     part.reduction = _reduce(part)
@@ -67,7 +68,8 @@ def _split(model: Model) -> tuple[Model, ...]:
     if groups == [set(model.forms)]:
         return ()
     parts, rest = [], set[str]()
-    for group in groups:
+    # The order of the latents is checked when an agent is loaded, so the parts follow it.
+    for group in sorted(groups, key=lambda sites: [name not in sites for name in model.shapes]):
         proved = structure(part := model.restricted(group))
         if proved.conjugate is None and not proved.glm:
             rest |= group

@@ -78,7 +78,8 @@ class Model:
         part, outputs = object.__new__(Model), self.outputs
         part.graph, part.labels, part.num_arms = self.graph, self.labels, self.num_arms
         part.inputs = self.inputs._replace(free=own(self.inputs.free))
-        part.outputs = Outputs(*(own(x) if isinstance(x, dict) else None for x in outputs))
+        fields: list[Any] = [own(x) if isinstance(x, dict) else None for x in outputs]
+        part.outputs = Outputs(*fields)
         part.forms, part.shapes = own(self.forms), own(self.shapes)
         part.free_shapes = own(self.free_shapes)
         part.dim = sum(map(math.prod, part.free_shapes.values()))
@@ -91,7 +92,8 @@ class Model:
     def reads(self, site: str) -> frozenset[str]:
         """Return the latents that a site's density or support depends on."""
         terms = self.outputs.sites[site]
-        return self.labels[terms.log_prob].sites | self.labels[terms.supported].sites
+        labels: list[Label] = [self.labels[v] for v in (terms.log_prob, terms.supported)]
+        return labels[0].sites | labels[1].sites
 
     def constrain(self, z: Array) -> Latents:
         """Map an unconstrained vector to the latents."""
@@ -122,7 +124,9 @@ class Model:
     def log_density(self, sites: Collection[str], latents: Latents) -> Array:
         """Return the summed log density of sites that read no row."""
         wanted = [self.outputs.sites[name].log_prob for name in sorted(sites)]
-        total: Array = sum((x.sum() for x in self.graph.run(wanted, self.given(latents))), 0.0)
+        total: Array = sum(
+            (x.sum() for x in self.graph.run(wanted, self.given(latents))), jnp.zeros(())
+        )
         return total
 
     def log_likelihood(self, z: Array, batch: Batch) -> Array:

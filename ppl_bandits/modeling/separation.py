@@ -70,7 +70,8 @@ class Separation:
     def _rank(self, node: Node, ranks: dict[int, int], keyed: set[int]) -> int:
         """Return the number of products in a node's result, or 0 if it is no such sum."""
         name, each = node.primitive.name, [ranks.get(v, 1) for v in node.inputs]
-        if self._model.graph.dtypes[node.outputs[0]] != np.float64:
+        rounds = self._model.graph.dtypes[node.outputs[0]] != np.float64
+        if rounds and name in ("div", "convert_element_type"):
             return 0
         if name in _REARRANGING or name in ("neg", "convert_element_type"):
             return max(each)

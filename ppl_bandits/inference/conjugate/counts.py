@@ -261,4 +261,5 @@ def _counts(model: Model, name: str, row: Batch) -> tuple[Array, Array, Array]:
     else:
         second = params.get("total_count", 1) - y
     weight = row.weight * (1.0 if weight is None else weight) * jnp.ones(index.shape)
-    return index, *(jnp.where(weight != 0, weight * x, 0.0) for x in (first, second))
+    first, second = (jnp.where(weight != 0, weight * x, 0.0) for x in (first, second))
+    return index, first, second

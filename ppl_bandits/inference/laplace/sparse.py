@@ -13,9 +13,9 @@ from jax import Array
 from jax.scipy.sparse.linalg import cg
 
 from ppl_bandits.inference.gaussian import FactorGaussian, GaussianInference, merged
-from ppl_bandits.inference.growth import carried
 from ppl_bandits.inference.laplace import problems
 from ppl_bandits.inference.laplace.predictor import linear_predictor, loss_derivatives
+from ppl_bandits.inference.nesting import carried
 from ppl_bandits.inference.plan import Plan
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.ownership import owned_by

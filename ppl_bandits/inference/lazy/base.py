@@ -38,7 +38,8 @@ class Schedule(NamedTuple):
     @classmethod
     def first(cls, problems: Sequence[Problem]) -> "Schedule":
         """Return the schedule of a method that has not fitted yet."""
-        return cls(jnp.array(True), *jnp.zeros(3), jnp.zeros(len(problems), bool))
+        zero = jnp.zeros(())
+        return cls(jnp.array(True), zero, zero, zero, jnp.zeros(len(problems), bool))
 
     def advanced(
         self, batch: Batch, fade: Array | None, growth: float, problems: Sequence[Problem]

@@ -44,7 +44,7 @@ class Evidence(NamedTuple):
         reduction: Reduction = model.reduction
         keeps_rows = bool(reduction.sampled.observed)
         return cls(
-            reduction.counted and counts.no_counts(reduction.counted),
+            counts.no_counts(reduction.counted) if reduction.counted else None,
             {site: summary.empty() for site, summary in reduction.summaries.items()},
             History.empty(plan) if keeps_rows else None,
             jnp.zeros(MERGED_ROWS, jnp.uint64) if keeps_rows else None,

@@ -1,6 +1,7 @@
 """Laplace on a generalised linear model. In a bandit, it takes online steps between refits."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import ClassVar, NamedTuple
 
 import equinox as eqx
@@ -22,7 +23,11 @@ from ppl_bandits.rounds import Batch, Problem, Problems
 
 _GROWTH = 0.25
 _MAX_BEND = 0.15
-_INVERSE_LINKS = {None: lambda x: x, "exp": jnp.log, "logistic": logit}
+_INVERSE_LINKS: dict[str | None, Callable[[Array], Array]] = {
+    None: jnp.asarray,
+    "exp": jnp.log,
+    "logistic": logit,
+}
 
 
 class State(NamedTuple):

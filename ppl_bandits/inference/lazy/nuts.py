@@ -46,6 +46,8 @@ class Weights(NamedTuple):
     cumulative: Array
     share: Array
     """The effective share of the draws."""
+    idle: Array
+    """How many draws were used after updates that brought no row."""
 
 
 class State(NamedTuple):
@@ -71,7 +73,9 @@ class LazyNUTS(Refitting):
     nuts: WarmNUTS
     fewest: int = eqx.field(static=True)
     """The smallest pool. A refit makes two draws for each row since the last, if that is more."""
+    draws: int = eqx.field(static=True)
     forgets: bool = eqx.field(static=True)
+    """Both as in the `Plan`."""
     completes: bool = eqx.field(static=True, default=True)
     """Whether `examine` adds the collapsed latents."""
     problems: ClassVar[tuple[Problem, ...]] = (
@@ -95,7 +99,7 @@ class LazyNUTS(Refitting):
             settings = NUTS(num_warmup=200, num_samples=500, target_accept_prob=0.8)
         nuts = settings.prepare(sampled, plan)
         assert isinstance(nuts, WarmNUTS)
-        return cls(nuts, fewest, plan.forgets)
+        return cls(nuts, fewest, plan.draws, plan.forgets)
 
     @property
     def name(self) -> str:
@@ -109,7 +113,9 @@ class LazyNUTS(Refitting):
         weights = None
         if nuts.sequential:
             zeros = jnp.zeros((nuts.num_samples // _CHUNK, _CHUNK))
-            weights = Weights(jnp.zeros((), int), zeros, zeros, zeros, zeros.ravel(), jnp.ones(()))
+            weights = Weights(
+                jnp.zeros((), int), zeros, zeros, zeros, zeros.ravel(), jnp.ones(()), jnp.zeros(())
+            )
         return State(
             chains.first_chains(sampled, nuts.num_chains, nuts.dense, key),
             pool,
@@ -148,8 +154,10 @@ class LazyNUTS(Refitting):
                 weights = weights._replace(
                     summarised=_scouted(weigh, pool, count, weights.summarised, _size(model))
                 )
-            weights = _normalised(weights)
-            worn = (evidence.history is None) & (schedule.changed > _USES * _CHUNK * weights.chunks)
+            idle = weights.idle + jnp.where(batch.weight.any(), 0, self.draws)
+            weights, size = _normalised(weights._replace(idle=idle)), _CHUNK * weights.chunks
+            worn = (evidence.history is None) & (schedule.changed > _USES * size)
+            worn |= idle > size + schedule.fitted
             schedule = schedule._replace(due=schedule.due | worn | (weights.share < _REFIT_BELOW))
         new_state = state._replace(evidence=evidence, schedule=schedule, weights=weights)
         return new_state, report | schedule.report(self.problems)
@@ -201,7 +209,9 @@ class LazyNUTS(Refitting):
             )
         if (history := evidence.history) is not None and self.forgets:
             rows = _weighed(lambda z: history.log_likelihood(sampled, z), chunks, count, 1)
-        weights = Weights(count, summarised, rows, summarised + rows, place, jnp.ones(()))
+        weights = Weights(
+            count, summarised, rows, summarised + rows, place, jnp.ones(()), jnp.zeros(())
+        )
         return state._replace(pool=pool, weights=_normalised(weights))
 
     def sample(self, model: Model, state: State, key: Array) -> Latents:

@@ -1,0 +1,80 @@
+"""Keeps saved summaries meaningful when an equal model is traced differently.
+
+The columns of a summary follow the way a model is written, and the way JAX traces it. So a file
+holds the statistics of some probe rows too, from which the old columns are turned into the new.
+"""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from ppl_bandits.agent import fingerprint
+from ppl_bandits.modeling.model import Model
+from ppl_bandits.modeling.summaries import Gram, Summary
+from ppl_bandits.rounds import Batch
+
+
+def _summaries(model: Model) -> dict[str, Summary]:
+    reductions = (part.reduction for part in model.parts or (model,))
+    return {site: x for found in reductions if found for site, x in found.summaries.items()}
+
+
+def probes(model: Model, example: Batch, num_arms: int) -> Batch | None:
+    """Return more rows than any summary has columns, or None if the model has no summary."""
+    columns = [summary.shape[-1] for summary in _summaries(model).values()]
+    if not columns:
+        return None
+    count = 2 * max(columns) + 16
+    rows, reward = fingerprint.varied(example[:2], count)
+    return Batch(rows._replace(arm=np.arange(count) % num_arms), reward, np.ones(count))
+
+
+@eqx.filter_jit
+def statistics(model: Model, rows: Batch) -> dict[str, Any]:
+    """Return each row's key and statistics, for each summarised site."""
+    return {site: list(jax.vmap(x.of_row)(rows))[::2] for site, x in _summaries(model).items()}
+
+
+def translated(
+    model: Model, rows: Batch, saved: dict[str, Any], state: dict[str, NDArray[Any]]
+) -> dict[str, NDArray[Any]]:
+    """Return a saved state with its summaries in the columns of `model`."""
+    found, state = jax.device_get(statistics(model, rows)), dict(state)
+    for site in found.keys() & saved.keys():
+        (old_key, old), (key, new) = saved[site], found[site]
+        _require(np.array_equal(old_key, key), site)
+        if old.shape == new.shape and np.allclose(old, new, 1e-10, 0, equal_nan=True):
+            continue
+        name = next(name for name in state if name.endswith(f"evidence.tables.{site}.sums"))
+        sums = state[name] @ _change_of_columns(old, new, site)
+        if isinstance(_summaries(model)[site], Gram):
+            square = np.zeros((*sums.shape[:-2], new.shape[-1], new.shape[-1]))
+            sums = np.asarray(np.linalg.qr(np.concatenate([sums, square], -2), mode="r"))
+        state[name] = sums
+    return state
+
+
+def _change_of_columns(old: NDArray[Any], new: NDArray[Any], site: str) -> NDArray[Any]:
+    old, new = (x.reshape(-1, x.shape[-1]) for x in (old, new))
+    _require(len(old) == len(new), site)
+    finite = np.isfinite(old).all(-1) & np.isfinite(new).all(-1)
+    old, new = old[finite], new[finite]
+    sizes = np.linalg.norm(old, axis=0).clip(1e-300)
+    change, _, rank, _ = np.linalg.lstsq(old / sizes, new, 1e-9)
+    errors = np.linalg.norm(old / sizes @ change - new, axis=0)
+    _require(rank == old.shape[1] < len(old), site)
+    _require((errors <= 1e-9 * np.linalg.norm(new, axis=0)).all(), site)
+    found: NDArray[Any] = change / sizes[:, None]
+    return found
+
+
+def _require(holds: Any, site: str) -> None:
+    if not holds:
+        raise ValueError(
+            f"The agent was saved with a model that summarises the rows of {site!r} in another "
+            "way. Load it with the model as it was written; a new agent can then learn from its "
+            "log."
+        )
