@@ -119,6 +119,11 @@ def test_agrawals_settings(name, setting, winner, loser, tmp_path):
     assert paired_z(result, loser, winner) > 2
 
 
+def test_pooled_rates_beat_raw_ones(tmp_path):
+    errors = run("pooled_clicks", tmp_path, "--quick")
+    assert errors["pooled"] < errors["raw"] / 2
+
+
 def test_side_observations_beat_none(tmp_path):
     mean, half = run("agrawal_side_observations", tmp_path, "--quick").loc[6, "difference"]
     assert mean < -2 * half

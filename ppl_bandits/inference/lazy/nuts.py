@@ -20,7 +20,7 @@ from ppl_bandits.inference.plan import Plan
 from ppl_bandits.inference.pool import effective_size, systematic
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.batching import in_batches
+from ppl_bandits.numerics.batching import in_batches, select
 from ppl_bandits.rounds import Batch, Problem, Problems
 
 _CHUNK = 16  # draws that are weighed together; the first chunk scouts for the rest
@@ -170,6 +170,19 @@ class LazyNUTS(Refitting):
 
     def refit(self, model: Model, state: State, key: Array) -> tuple[State, Problems]:
         """Replace the draws. Tune first if the rows have doubled, or the posterior has jumped."""
+        # Chains that got stuck have a tuning that fits nothing, so they start over.
+        stuck, sampled = (
+            state.schedule.found[self.problems.index(chains.STUCK)],
+            model.reduction.sampled,
+        )
+        fresh = chains.first_chains(
+            sampled, self.nuts.num_chains, self.nuts.dense, random.fold_in(key, -1)
+        )
+        state = state._replace(
+            chains=select(stuck, fresh, state.chains),
+            recent=state.recent * ~stuck,
+            stickiness=state.stickiness * ~stuck,
+        )
         nuts, schedule, weights = self.nuts, state.schedule, state.weights
         count, burn_in, tune = (
             jnp.array(nuts.num_samples),
@@ -181,7 +194,7 @@ class LazyNUTS(Refitting):
             count = _CHUNK * jnp.ceil(wanted / _CHUNK).astype(int)
             burn_in = jnp.maximum(2 * burn_in, count // 16)
             tune = (schedule.held >= 2 * state.tuned_at + 4) | (weights.share < _RETUNE_BELOW)
-            tune |= schedule.fitted == 0
+            tune |= stuck | (schedule.fitted == 0)
         sampler = self._sampler(model, state.evidence)
         run = chains.run_chains(
             sampler, state.chains, state.pool.shape, nuts.num_warmup, tune, key, count, burn_in
