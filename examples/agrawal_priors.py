@@ -40,7 +40,7 @@ def hierarchy() -> Duel:
     model = pb.models.hierarchical_bernoulli
     policies = {"hierarchy": pb.Thompson(model), "no pooling": pb.Thompson(pb.models.bernoulli)}
     return Duel(
-        pb.envs.FromModel(model, 100, {"mean": -2.0, "spread": 0.5}), policies, 3000, 20, 100
+        pb.envs.FromModel(model, 100, {"mean": -2.0, "spread": 0.5}), policies, 3000, 200, 100
     )
 
 

@@ -32,7 +32,7 @@ def main(arguments: list[str] | None = None) -> pb.Result:
         pb.envs.FromModel(revenue, num_arms=4, truth=TRUTH),
         {"Thompson": pb.Thompson(revenue), "even split": pb.Uniform()},
         horizon=600 if options.quick else 2000,
-        runs=6 if options.quick else 20,
+        runs=40 if options.quick else 100,
         update_every=20,
     )
     running.report_learning(result)

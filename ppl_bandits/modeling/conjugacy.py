@@ -129,8 +129,8 @@ def prove_pair(model: Model, name: str) -> str:
     """Prove that an observed site only adds counts to the latents it reads; name the pair."""
     if model.forms[name].family not in PAIRS:
         raise NoProofError(
-            f"no conjugate prior is known here for {name!r} ~ {family_name(model, name)}"
-            + " with logits" * model.forms[name].family.__name__.endswith("Logits"),
+            f"no conjugate prior is known here for {name!r} ~ "
+            + model.forms[name].family.__name__.removesuffix("Probs"),
             name,
         )
     argument, prior, family = PAIRS[model.forms[name].family]

@@ -25,6 +25,7 @@ from ppl_bandits.rounds import Batch, Problem, Problems
 
 _CHUNK = 16  # draws that are weighed together; the first chunk scouts for the rest
 _MAX_POOL, _POOL_NUMBERS = 1024, 2**22
+_SUMMARISES = 250  # draws between updates: an agent's, whose pool also carries its summaries
 _GROWTH = 0.5
 _REFIT_BELOW, _RETUNE_BELOW = 0.6, 0.15  # the effective share of the draws
 _DRIFT = 0.1  # an sd of the change in log weight, which bounds the move of any mean, in its own sd
@@ -87,8 +88,9 @@ class LazyNUTS(Refitting):
         """Choose the settings for a reduced part."""
         sampled, fewest = model.reduction.sampled, 0
         if plan.sequential:
-            wanted = (2 if sampled.dim > MAX_DENSE else 4) * plan.draws
-            fewest = min(max(1 << (wanted - 1).bit_length(), 2 * _CHUNK), _MAX_POOL)
+            fewest = min(max(-(-2 * plan.draws // _CHUNK), 2) * _CHUNK, _MAX_POOL)
+            if plan.draws >= _SUMMARISES and sampled.dim <= MAX_DENSE:
+                fewest = _MAX_POOL
             fitting = _POOL_NUMBERS // sampled.dim // _CHUNK * _CHUNK
             settings = NUTS(num_samples=max(fewest, min(_MAX_POOL, fitting)))
         elif sampled.dim > _FEW or sampled.dim == model.dim:
