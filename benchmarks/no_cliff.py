@@ -2,7 +2,8 @@
 
 Each agent learns some rows at once, and then plays rounds of `choose` and `observe` with no
 propensities, in turns with its base. Refits are part of the cost, and compiling is shown apart.
-With --accuracy, the last posterior is also compared with a long run of plain NUTS.
+With --accuracy, the last posterior is also compared with quadrature or a long run of plain NUTS.
+That is done only where the rows are fewer than 10,000.
 """
 
 import argparse
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 import pandas as pd
+import quadrature
 import structured_models as models
 import user_models
 from numpy.typing import NDArray
@@ -112,17 +114,20 @@ class Player:
 def accuracy(case: Case, player: Player) -> dict[str, float]:
     """Return the worst error of a mean in reference sd, and the worst factor in an sd."""
     arm, context, reward = jax.tree.map(lambda *parts: np.concatenate(parts), *player.rows)
-    reference = pb.NUTS(num_samples=2500, target_accept_prob=0.95)
-    data = {"arm": arm, "context": context, "reward": reward, "num_arms": player.world.arms}
-    truth, own = (
-        pb.fit(case.model, reference, **data).sample(10_000),
-        player.agent.posterior.sample(10_000),
-    )
-    a, b = (np.hstack([x[name].reshape(10_000, -1) for name in truth]) for x in (own, truth))
-    return {
-        "mean error": np.abs((a.mean(0) - b.mean(0)) / b.std(0)).max(),
-        "sd factor": np.exp(np.abs(np.log(a.std(0) / b.std(0))).max()),
-    }
+    arms = player.world.arms
+    if case.kind == "clicks":
+        grid = np.linspace(0.05, 0.5, 200), np.geomspace(1, 2000, 200)
+        counts = np.bincount(arm, reward, arms), np.bincount(arm, None, arms)
+        truth = quadrature.pooled_rates(*counts, *grid)
+    elif case.kind == "normal":
+        truth = quadrature.unknown_noise(arm, reward, arms)
+    else:
+        reference = pb.NUTS(num_warmup=500, num_samples=2000)
+        fitted = pb.fit(
+            case.model, reference, arm=arm, context=context, reward=reward, num_arms=arms
+        )
+        truth = {name: (x.mean(0), x.std(0)) for name, x in fitted.sample(8000).items()}
+    return quadrature.worst_errors(player.agent.posterior.sample(10_000), truth)
 
 
 def measure(case: Case, rows: int, options: argparse.Namespace) -> dict[str, float]:
@@ -142,7 +147,7 @@ def measure(case: Case, rows: int, options: argparse.Namespace) -> dict[str, flo
         "ratio": own.seconds / base.seconds,
         "compiling, s": _compiling[0] - compiled,
     }
-    return found | (accuracy(case, own) if options.accuracy else {})
+    return found | (accuracy(case, own) if options.accuracy and rows < 10_000 else {})
 
 
 def main() -> None:

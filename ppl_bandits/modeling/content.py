@@ -1,8 +1,10 @@
 """Recognises a jaxpr by all that it computes, which is more than its printed form shows."""
 
 import contextlib
+import functools
 import hashlib
 import itertools
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -16,6 +18,9 @@ from ppl_bandits.numerics.sharing import in_library, known_by_name
 
 _DERIVATIVES = 2  # the highest order that any method takes
 _MAX_SYMBOLIC = 4  # arguments of a rule that may differ for each subset of them
+# JAX reuses the jaxprs of its own functions in every trace, and they are most of a model's.
+_known: "weakref.WeakKeyDictionary[Any, dict[int, Content]]" = weakref.WeakKeyDictionary()
+_text = functools.lru_cache(maxsize=4096)(str)
 
 
 def plain(array: Any) -> NDArray[Any]:
@@ -75,31 +80,36 @@ class Content:
         or a rule that could not be traced. An equal digest then proves nothing.
     """
 
-    def __init__(self, jaxpr: Any) -> None:
-        self.complete = True
+    def __init__(self, jaxpr: Any, order: int = _DERIVATIVES) -> None:
+        self.complete = self._lasting = True
         self.primitives: set[core.Primitive] = set()
-        self._seen: dict[tuple[int, int], tuple[Any, str]] = {}
-        self.digest = self._jaxpr(jaxpr, _DERIVATIVES)
-        self._seen.clear()
+        self.digest = digest(["\n".join(self._lines(jaxpr, order)).encode()])
 
     def _unknown(self) -> str:
         self.complete = False
         return "?"
 
     def _jaxpr(self, jaxpr: Any, order: int) -> str:
-        if (id(jaxpr), order) not in self._seen:
-            text = "\n".join(self._lines(jaxpr, order))
-            self._seen[id(jaxpr), order] = jaxpr, digest([text.encode()])
-        return self._seen[id(jaxpr), order][1]
+        inner = _known.get(jaxpr, {}).get(order) or Content(jaxpr, order)
+        if inner._lasting:
+            _known.setdefault(jaxpr, {})[order] = inner
+        self.complete &= inner.complete
+        self._lasting &= inner._lasting
+        self.primitives |= inner.primitives
+        return inner.digest
+
+    def _array(self, array: Any) -> str:
+        self._lasting &= not np.ndim(array)  # its owner may change it in place
+        return digest([array])
 
     def _lines(self, jaxpr: Any, order: int) -> Iterator[str]:
         numbers: dict[Any, int] = {}
 
         def atoms(found: Iterable[Any]) -> str:
             return " ".join(
-                f"{x.aval}={digest([x.val])}"
+                f"{_text(x.aval)}={self._array(x.val)}"
                 if isinstance(x, core.Literal)
-                else f"{x.aval}#{numbers.setdefault(x, len(numbers))}"
+                else f"{_text(x.aval)}#{numbers.setdefault(x, len(numbers))}"
                 for x in found
             )
 
@@ -142,7 +152,7 @@ class Content:
         if isinstance(value, tuple | list):
             return f"({','.join(self._value(part, order) for part in value)})"
         if isinstance(value, np.ndarray | jax.Array):
-            return f"{value.dtype}{value.shape}={digest([value])}"
+            return f"{value.dtype}{value.shape}={self._array(value)}"
         if in_library(type(value)) and isinstance(getattr(value, "params", None), dict):
             return type(value).__name__ + self._value(value.params, order)  # a composite primitive
         if callable(value) or hasattr(value, "call_wrapped"):
