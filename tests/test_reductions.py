@@ -57,7 +57,7 @@ def correlated():
 
 
 def slopes():
-    return weights("common", 2) + scale("spread", 2) * each("z", dist.Normal(), 2)
+    return weights("common", 6) + scale("spread", 6) * each("z", dist.Normal(), 6)
 
 
 def normal(mean):
@@ -109,12 +109,12 @@ CASES = {
     ),
     "centred": (
         lambda a, x, g: normal(each("w", dist.Normal(weights("common"), scale("spread")))[a]),
-        *("size", "w", True),
+        *("size", "common w", True),
     ),
-    "slopes": (lambda a, x, g: normal((slopes()[a] * x).sum(-1)), "size", "z", True),
+    "slopes": (lambda a, x, g: normal((slopes()[a] * jnp.tile(x, 3)).sum(-1)), "size", "z", True),
     "correlated": (
         lambda a, x, g: normal(jnp.einsum("nd,nd->n", correlated()[a], x)),
-        *("size", "w", True),
+        *("size", "common w", True),
     ),
     "arms last": (lambda a, x, g: normal(x[:, 0] * weights("w", 3, 3)[g, a]), "size", "w", True),
     "process": (lambda a, x, g: normal(gp()[a]), "size", "f", True),
@@ -141,6 +141,13 @@ CASES = {
     ),
     "product": (
         lambda a, x, g: normal(weights("w", 3)[a] * weights("gain") * x[:, 0]),
+        *("size", "w", True),
+    ),
+    "variance of a mean": (
+        lambda a, x, g: dist.Normal(
+            weights("w", 3)[a],
+            jnp.sqrt(scale("s") ** 2 / x[:, 0]) * (scale("t", 3)[a] * x[:, 1]) ** -0.5,
+        ),
         *("size", "w", True),
     ),
     "saturating": (lambda a, x, g: normal(jnp.tanh(x @ weights("w", 2))), "size", "", False),
@@ -321,7 +328,7 @@ def test_explain_names_the_plan_and_the_line_in_the_way():
     text = str(pb.explain(both, context=[1.0], num_arms=4))
     for line in (
         "Exact: proved to be Beta-Bernoulli.",
-        "Summarised: the rows of 'stay', as a Gram matrix of 2 columns for each of 4 arms.",
+        "Summarised: the rows of 'stay', as sums of squares and products for each of 4 arms.",
         "Collapsed, and drawn exactly given the rest: time[4].",
         "Sampled: noise, slope[4].",
         'of test_reductions.py: sample("spend", dist.StudentT(3',

@@ -16,7 +16,7 @@ def plan_text(model: Model) -> str:
     """Return the plan, one sentence or a few to a line."""
     lines = [_sites(model)]
     if model.parts:
-        lines.append(f"It splits into {len(model.parts)} part(s), which share no latent.")
+        lines.append("It splits into parts that share no latent.")
         for number, part in enumerate(model.parts, 1):
             lines.append(f"Part {number}. {_sites(part)}")
             lines += [f"  {line}" for line in _plan(model, part)]
@@ -54,14 +54,16 @@ def _plan(whole: Model, part: Model) -> Iterator[str]:
         yield "Proved to be a log-concave generalised linear model with a Gaussian prior."
     blocks = proved.conjugate.blocks if isinstance(proved.conjugate, Regression) else proved.blocks
     if blocks.count > 1:
-        yield f"The {blocks.count:,} arms are independent, with {blocks.size:,} latent(s) each."
+        each = "one latent" if blocks.size == 1 else f"{blocks.size:,} latents"
+        yield f"The {blocks.count:,} arms are independent, with {each} each."
     elif proved.cut.saves_work(1):
-        yield f"A row touches {proved.cut.size:,} of the {proved.cut.total:,} latents."
+        yield f"A row touches at most {proved.cut.size:,} of the {proved.cut.total:,} latents."
     if part.reduction is not None and not online:
         yield from _reduced(whole, part, part.reduction, sampling=method.name == "NUTS")
     options = "covariance='diagonal', online=True" if online else ""
-    yield f"Auto uses {method.name}({options})."
-    if part.reduction is not None and not online:
+    reduced = part.reduction is not None and not online
+    yield f"Auto uses {method.name}" + (" on what is left." if reduced else f"({options}).")
+    if reduced:
         between = "reweights its draws" if method.name == "NUTS" else "takes online steps"
         yield f"In a bandit it {between}, and refits when a check fails or the data has grown."
     if online and proved.conjugate is not None:
@@ -75,7 +77,7 @@ def _reduced(whole: Model, part: Model, reduction: Reduction, sampling: bool) ->
     for site in counted.observed if counted else ():
         yield f"Summarised: the rows of {site!r}, as counts."
     for site, summary in reduction.summaries.items():
-        kind = f"a Gram matrix of {summary.rank:,} columns" if isinstance(summary, Gram) else "sums"
+        kind = "sums of squares and products" if isinstance(summary, Gram) else "sums"
         keys = summary.keys
         group = "arms" if len(keys.sizes) == 1 and keys.by_arm(part) else "groups"
         each = f" for each of {keys.total:,} {group}" if keys.sizes else ""

@@ -14,7 +14,7 @@ from ppl_bandits.modeling.ownership import own_axes, owners_along
 
 MAX_COLLAPSED = 256
 """The most Gaussian latents that are collapsed together: in all, or for each arm."""
-_FEW_SHARED = 16  # sampling so many weights costs less than tying the arms together
+_FEW = 16  # weights: cheap to collapse together, and cheap to sample in order to keep arms apart
 _MAX_NUMBERS = 2**22
 
 
@@ -33,7 +33,7 @@ def counted_sites(model: Model, obstacles: dict[str, Obstacle]) -> list[str]:
             try:
                 for site in readers(model, [latent]):
                     if site not in model.observed or not model.reads(site) <= latents:
-                        raise NoProofError(f"{site!r} does more than count on {latent!r}", site)
+                        raise NoProofError(f"{site!r} also reads a latent that is sampled", site)
                     conjugacy.prove_pair(model, site)
             except NoProofError as error:
                 latents.remove(latent)
@@ -66,7 +66,10 @@ def gaussian_blocks(
         return None
     shared = single_block(model, {n: shape for n, shape in model.shapes.items() if n in every})
     own = _arm_blocks(model, every, grams)
-    if own and (shared.size - own.count * own.size <= _FEW_SHARED or shared.size > MAX_COLLAPSED):
+    common = shared.size - own.count * own.size if own else 0
+    if own and (not common or common <= _FEW < shared.size or shared.size > MAX_COLLAPSED):
+        for name in (name for name in every if name not in own.shapes):
+            obstacles[name] = Obstacle("it would tie the arms together, which costs more", None)
         return own
     if shared.size <= MAX_COLLAPSED:
         return shared

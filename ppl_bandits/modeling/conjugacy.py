@@ -140,6 +140,8 @@ def prove_pair(model: Model, name: str) -> str:
     exposed = prior is dist.Gamma and label.power == 1 and label.affine
     if not (label.copy or exposed) or (prior is dist.Dirichlet and not label.whole):
         how = f"it passes through {label.cause!r}" if label.cause else "it is not"
+        if prior is dist.Gamma and label.affine:
+            how = "it is not, nor one latent times a known number"
         raise NoProofError(f"the {argument} of {name!r} must be a latent itself, but {how}", name)
     others = [*labels.values(), model.labels[site.value]]
     if any(other.sites for other in others) or not plainly_weighted(model, name):
@@ -219,7 +221,9 @@ def _prove_noise(model: Model, noise: str, blocks: Blocks) -> None:
             raise NoProofError(f"the scale of {name!r} must be a constant times {form}", name)
     if math.prod(model.shapes[noise]) > 1 and not _one_for_each_arm(model, noise, blocks, scales):
         raise NoProofError(
-            f"{noise!r} must have one element, or one for each arm's own weights", noise
+            f"{noise!r} must have one element, or each arm must pick its own and its own weights "
+            "by an index, as in w[arm]",
+            noise,
         )
 
 

@@ -20,6 +20,14 @@ from ppl_bandits.modeling.model import Model
 
 _MAX_NUMBERS = 2**20  # in the factors of one variable
 _REARRANGING = "reshape squeeze broadcast_in_dim transpose slice rev copy concatenate stack".split()
+_POWERS = (
+    "sqrt",
+    "rsqrt",
+    "square",
+    "integer_pow",
+    "pow",
+    "abs",
+)  # of one product, factor by factor
 
 
 class Separation:
@@ -82,6 +90,9 @@ class Separation:
             return 0 if mixed else sum(each[1:])
         if name == "mul" or (name == "div" and each[1] == 1):
             return math.prod(each)
+        if name in _POWERS:
+            written = name != "pow" or self._model.graph.literal(node.inputs[1]) is not None
+            return int(written and each[0] == 1 and not rounds)
         if name == "reduce_sum":
             return each[0] * self._size(node.inputs[0]) // max(self._size(node.outputs[0]), 1)
         if name == "dot_general":
@@ -138,6 +149,8 @@ class Separation:
         found: dict[int, Array] = {}
         for node in self._steps:
             operands = [found[v] if v in found else leaf(v) for v in node.inputs]
+            if node.primitive.name == "pow":
+                operands[1] = jnp.full((1,), self._model.graph.literal(node.inputs[1]))
             if node.primitive.name == "select_n":
                 cases = ((leaf(node.inputs[0], n), x) for n, x in enumerate(operands[1:]))
                 operands = [jnp.where(taken != 0, taken * x, 0.0) for taken, x in cases]
@@ -171,6 +184,9 @@ def _combined(node: Node, operands: list[Array], shape: tuple[int, ...], of_row:
     if name in ("neg", "sub") and not of_row:
         operands = [*operands[:-1], -last]
     operands = [jnp.broadcast_to(x, (*shape, x.shape[-1])) for x in operands]
+    if name in _POWERS:
+        powered: Array = node.apply(*operands)
+        return powered
     if name == "div":
         return operands[0] / operands[1]
     if name == "mul":
