@@ -286,9 +286,10 @@ def test_parts_of_three_kinds_are_learnt_copied_and_exported_together():
 
 
 @pytest.mark.parametrize("name", story.PLANNED)
-def test_auto_agents_of_format_1_load_whole_and_save_again(name, tmp_path):
+@pytest.mark.parametrize("version", ["format-1", "format-2"])
+def test_saved_auto_agents_load_whole_and_save_again(version, name, tmp_path):
     policy = story.PLANNED[name]
-    agent = pb.Agent.load(FIXTURES / "format-1" / f"{name}.agent", policy)
+    agent = pb.Agent.load(FIXTURES / version / f"{name}.agent", policy)
     assert agent.summary({"device": "desk", "size": 1.0})["pending"].sum() == 3
     agent.update()
     rows = agent.log().to_frame()

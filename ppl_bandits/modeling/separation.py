@@ -150,7 +150,7 @@ class Separation:
         for node in self._steps:
             operands = [found[v] if v in found else leaf(v) for v in node.inputs]
             if node.primitive.name == "pow":
-                operands[1] = jnp.full((1,), self._model.graph.literal(node.inputs[1]))
+                operands[1] = jnp.array([self._model.graph.literal(node.inputs[1])])
             if node.primitive.name == "select_n":
                 cases = ((leaf(node.inputs[0], n), x) for n, x in enumerate(operands[1:]))
                 operands = [jnp.where(taken != 0, taken * x, 0.0) for taken, x in cases]

@@ -1,6 +1,7 @@
 """NUTS on a reduced part. In a bandit, its draws are reweighted until they need replacing."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
@@ -135,34 +136,33 @@ class LazyNUTS(Refitting):
     ) -> tuple[State, Problems]:
         """Add to the evidence, and weigh the draws by it."""
         evidence, report = state.evidence.added(model, batch, fade)
-        schedule, weights = (
-            state.schedule.advanced(batch, fade, _GROWTH, self.problems),
-            state.weights,
-        )
-        if weights is None:
-            schedule = schedule._replace(due=jnp.array(True))
-        else:
-            sampled, pool = model.reduction.sampled, _in_chunks(state.pool)
-            count = jnp.where(schedule.due, 0, weights.chunks)
-            if evidence.history is not None:
-                new = _weighed(
-                    lambda z: sampled.log_likelihood(z, batch), pool, count, len(batch.weight)
-                )
-                weights = weights._replace(
-                    rows=new + (weights.rows if fade is None else fade * weights.rows)
-                )
-            if evidence.tables or evidence.counts:
-                weigh = Collapsed(model, evidence).summarised
-                weights = weights._replace(
-                    summarised=_scouted(weigh, pool, count, weights.summarised, _size(model))
-                )
-            idle = weights.idle + jnp.where(batch.weight.any(), 0, self.draws)
-            weights, size = _normalised(weights._replace(idle=idle)), _CHUNK * weights.chunks
+        schedule = state.schedule.advanced(batch, fade, _GROWTH, self.problems)
+        state = state._replace(evidence=evidence, schedule=schedule)
+        weights, due = None, jnp.array(True)
+        if state.weights is not None:
+            weights = self._reweighted(model, state, state.weights, batch, fade)
+            size = _CHUNK * weights.chunks
             worn = (evidence.history is None) & (schedule.changed > _USES * size)
-            worn |= idle > size + schedule.fitted
-            schedule = schedule._replace(due=schedule.due | worn | (weights.share < _REFIT_BELOW))
-        new_state = state._replace(evidence=evidence, schedule=schedule, weights=weights)
-        return new_state, report | schedule.report(self.problems)
+            worn |= weights.idle > size + schedule.fitted
+            due = schedule.due | worn | (weights.share < _REFIT_BELOW)
+        state = state._replace(weights=weights, schedule=schedule._replace(due=due))
+        return state, report | state.schedule.report(self.problems)
+
+    def _reweighted(
+        self, model: Model, state: State, weights: Weights, batch: Batch, fade: Array | None
+    ) -> Weights:
+        """Weigh the draws by the evidence that now holds `batch`, unless a refit is due anyway."""
+        count, summarised, rows = weights[:3]
+        count, pool = jnp.where(state.schedule.due, 0, count), _in_chunks(state.pool)
+        if state.evidence.history is not None:
+            of_batch = functools.partial(model.reduction.sampled.log_likelihood, batch=batch)
+            rows = rows if fade is None else fade * rows
+            rows += _weighed(of_batch, pool, count, len(batch.weight))
+        if state.evidence.tables or state.evidence.counts:
+            weigh = Collapsed(model, state.evidence).summarised
+            summarised = _scouted(weigh, pool, count, summarised, _size(model))
+        idle = weights.idle + jnp.where(batch.weight.any(), 0, self.draws)
+        return _normalised(weights._replace(summarised=summarised, rows=rows, idle=idle))
 
     def _sampler(self, model: Model, evidence: Evidence) -> Sampler:
         density, nuts = Collapsed(model, evidence).log_posterior, self.nuts
@@ -172,25 +172,14 @@ class LazyNUTS(Refitting):
 
     def refit(self, model: Model, state: State, key: Array) -> tuple[State, Problems]:
         """Replace the draws. Tune first if the rows have doubled, or the posterior has jumped."""
-        # Chains that got stuck have a tuning that fits nothing, so they start over.
-        stuck, sampled = (
-            state.schedule.found[self.problems.index(chains.STUCK)],
-            model.reduction.sampled,
-        )
-        fresh = chains.first_chains(
-            sampled, self.nuts.num_chains, self.nuts.dense, random.fold_in(key, -1)
-        )
-        state = state._replace(
-            chains=select(stuck, fresh, state.chains),
-            recent=state.recent * ~stuck,
-            stickiness=state.stickiness * ~stuck,
-        )
         nuts, schedule, weights = self.nuts, state.schedule, state.weights
-        count, burn_in, tune = (
-            jnp.array(nuts.num_samples),
-            jnp.array(chains.BURN_IN),
-            jnp.array(True),
-        )
+        # Chains that got stuck have a tuning that fits nothing, so they start over.
+        stuck = schedule.found[self.problems.index(chains.STUCK)]
+        sampled, key_fresh = model.reduction.sampled, random.fold_in(key, -1)
+        fresh = chains.first_chains(sampled, nuts.num_chains, nuts.dense, key_fresh)
+        start = select(stuck, fresh, state.chains)
+        count, burn_in = jnp.array(nuts.num_samples), jnp.array(chains.BURN_IN)
+        tune = jnp.array(True)
         if weights is not None:
             wanted = (2 * schedule.changed).clip(self.fewest, nuts.num_samples)
             count = _CHUNK * jnp.ceil(wanted / _CHUNK).astype(int)
@@ -199,9 +188,10 @@ class LazyNUTS(Refitting):
             tune |= stuck | (schedule.fitted == 0)
         sampler = self._sampler(model, state.evidence)
         run = chains.run_chains(
-            sampler, state.chains, state.pool.shape, nuts.num_warmup, tune, key, count, burn_in
+            sampler, start, state.pool.shape, nuts.num_warmup, tune, key, count, burn_in
         )
-        recent, stickiness, report = chains.judged(run, count, state.recent, state.stickiness, nuts)
+        memory = state.recent * ~stuck, state.stickiness * ~stuck
+        recent, stickiness, report = chains.judged(run, count, *memory, nuts)
         state = state._replace(
             chains=run.chains,
             pool=run.pool,
