@@ -57,7 +57,7 @@ def correlated():
 
 
 def slopes():
-    return weights("common", 6) + scale("spread", 6) * each("z", dist.Normal(), 6)
+    return weights("common", 10) + scale("spread", 10) * each("z", dist.Normal(), 10)
 
 
 def normal(mean):
@@ -111,7 +111,7 @@ CASES = {
         lambda a, x, g: normal(each("w", dist.Normal(weights("common"), scale("spread")))[a]),
         *("size", "common w", True),
     ),
-    "slopes": (lambda a, x, g: normal((slopes()[a] * jnp.tile(x, 3)).sum(-1)), "size", "z", True),
+    "slopes": (lambda a, x, g: normal((slopes()[a] * jnp.tile(x, 5)).sum(-1)), "size", "z", True),
     "correlated": (
         lambda a, x, g: normal(jnp.einsum("nd,nd->n", correlated()[a], x)),
         *("size", "common w", True),

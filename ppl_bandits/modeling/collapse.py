@@ -14,7 +14,8 @@ from ppl_bandits.modeling.ownership import own_axes, owners_along
 
 MAX_COLLAPSED = 256
 """The most Gaussian latents that are collapsed together: in all, or for each arm."""
-_FEW = 16  # weights: cheap to collapse together, and cheap to sample in order to keep arms apart
+_CHEAP_TOGETHER = 32  # weights, which are collapsed whole, as that leaves no funnel to sample
+_FEW_SHARED = 16  # past that, sampling so many costs less than tying the arms together
 _MAX_NUMBERS = 2**22
 
 
@@ -67,7 +68,8 @@ def gaussian_blocks(
     shared = single_block(model, {n: shape for n, shape in model.shapes.items() if n in every})
     own = _arm_blocks(model, every, grams)
     common = shared.size - own.count * own.size if own else 0
-    if own and (not common or common <= _FEW < shared.size or shared.size > MAX_COLLAPSED):
+    cheaper = not common or (common <= _FEW_SHARED and shared.size > _CHEAP_TOGETHER)
+    if own and (cheaper or shared.size > MAX_COLLAPSED):
         for name in (name for name in every if name not in own.shapes):
             obstacles[name] = Obstacle("it would tie the arms together, which costs more", None)
         return own
