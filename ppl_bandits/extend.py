@@ -1,6 +1,7 @@
 """The types that a custom `Environment`, `Policy` or `Inference` works with."""
 
 from ppl_bandits.inference.base import Draws
+from ppl_bandits.inference.history import History
 from ppl_bandits.inference.plan import Plan
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.policies.base import Feedback, Task
@@ -15,6 +16,7 @@ __all__ = [
     "ConvexSet",
     "Draws",
     "Feedback",
+    "History",
     "Model",
     "Offer",
     "Plan",

@@ -201,6 +201,10 @@ class Findings:
             bits |= jnp.asarray(flag).astype(int) << self.known.index(finding)
         return bits
 
+    def flags(self, bits: Array) -> dict[Any, Array]:
+        """Undo `bits` under a trace."""
+        return {finding: bits >> place & 1 == 1 for place, finding in enumerate(self.known)}
+
     def decode(self, bits: Any) -> list[str | Problem]:
         """Undo `bits`."""
         return [finding for place, finding in enumerate(self.known) if int(bits) >> place & 1]

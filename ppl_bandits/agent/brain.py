@@ -15,9 +15,9 @@ from ppl_bandits.agent.kernels import Kernels, deferred, kernels_for, to_leaves,
 from ppl_bandits.inference.history import History, histories
 from ppl_bandits.inference.lazy.base import deferring
 from ppl_bandits.modeling.batches import check_batch, padded
-from ppl_bandits.modeling.discovery import find_reward
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.reading import probe_size, read_model
+from ppl_bandits.modeling.rewards import find_reward
 from ppl_bandits.modeling.signature import Caller, parameters
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import all_finite, take
@@ -123,9 +123,7 @@ def bind(
                     "out."
                 )
         caller = Caller(policy.model, row, num_arms, "the call", level_counts)
-        form = jax.tree.map(
-            lambda x: x.astype(float), find_reward(caller, row, probe_size(row, num_arms))
-        )
+        form = find_reward(caller, row, probe_size(row, num_arms))
         reward = _possible_reward(
             read_model(policy.model, row, form, num_arms, "the call", level_counts), row, form
         )
@@ -161,10 +159,8 @@ def _possible_reward(model: Model, row: Rows, form: Any) -> Any:
 @eqx.filter_jit
 def _is_possible(model: Model, batch: Batch) -> Array:
     finite = all_finite(jax.value_and_grad(model.log_likelihood)(model.typical()[0], batch))
-    return (
-        finite
-        & jnp.array([x.all() for x in model.supported(batch.rows, batch.reward).values()]).all()
-    )
+    checks = model.supported(batch.rows, batch.reward) | model.lossless(batch.reward)
+    return finite & jnp.array([x.all() for x in checks.values()]).all()
 
 
 def _first_state(policy: Policy, task: Task, key: Array) -> Any:

@@ -20,6 +20,7 @@ from ppl_bandits.inference.lazy.base import Schedule
 from ppl_bandits.inference.lazy.evidence import Evidence
 from ppl_bandits.inference.nuts import chain
 from ppl_bandits.inference.nuts import engine as nuts
+from ppl_bandits.inference.parameters import method as parameters
 from ppl_bandits.inference.smc import engine as smc
 from ppl_bandits.inference.svi import autoguide, gaussian
 from ppl_bandits.modeling.summaries import Table
@@ -59,6 +60,7 @@ STATES: dict[type, tuple[str, ...]] = {
     Evidence: ("counts", "tables", "history", "hashes", "played"),
     Table: ("weight", "sums"),
     Schedule: ("due", "fitted", "held", "changed", "found"),
+    parameters.State: ("history", "hashes", "params", "given", "schedule"),
     smc.State: ("pool", "log_weight", "cumulative", "past", "step_size", "history", "fresh"),
 }
 

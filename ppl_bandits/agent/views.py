@@ -42,7 +42,8 @@ def posterior(core: Core, brain: Brain) -> Posterior:
     key = random.fold_in(random.key_from_seed(core.settings.seed), -1)
     fitted = Fitted(learner.model, learner.inference, state, rows, core.problems(), key, True)
     names = core.roster.names
-    return Posterior(fitted, list(names) if len(set(names)) == len(names) else None)
+    arms = list(names) if len(set(names)) == len(names) else None
+    return Posterior(fitted, arms, dict(core.categories), core.roster.features)
 
 
 @eqx.filter_jit

@@ -17,9 +17,11 @@ from ppl_bandits.fitting.data import read_data
 from ppl_bandits.fitting.fit import from_scratch, plan_for
 from ppl_bandits.inference.auto import Auto
 from ppl_bandits.inference.base import Inference, check_inference
+from ppl_bandits.inference.parameters import prepare
 from ppl_bandits.inference.plan import Plan
 from ppl_bandits.inputs.occasions import repetitions
 from ppl_bandits.modeling.generation import Generator
+from ppl_bandits.modeling.integration import PER_ROW
 from ppl_bandits.modeling.model import Model, element_names
 from ppl_bandits.modeling.program import pack
 from ppl_bandits.modeling.reading import for_methods
@@ -113,7 +115,7 @@ def calibrate(
     with Progress("calibrate", count, progress, even=True) as bar:
         generator, example = _read(model, data, key)
         read, plan = generator.model, plan_for(example)
-        prepared = inference.prepare(read, plan)
+        prepared = prepare(inference, read, plan)
         arguments = generator, for_methods(read, prepared), prepared, plan, example
         bar.begin("compiling", 0)
         found = []
@@ -144,11 +146,16 @@ def _read(model: Callable[..., Any], data: dict[str, Any], key: Array) -> tuple[
     generator = Generator(model, rows, given.num_arms, {}, "calibrate", given.caller.level_counts)
     read = generator.model
     for name, form in read.forms.items():
-        if form.altered or name not in (*read.shapes, *read.observed):
+        if form.altered not in ("", PER_ROW) or name not in (*read.shapes, *read.observed):
             raise ValueError(
                 f"The site {name!r} has {form.altered or 'fixed data'}, so data cannot be drawn "
                 "from the model as it is fitted. Use compare_posteriors."
             )
+    if read.param_shapes:
+        raise ValueError(
+            "The model has a numpyro.param, which has no prior to draw a truth from. Give it one "
+            "with numpyro.sample, or make it a constant."
+        )
     if not jax.jit(read.in_bounds)(rows).all():
         raise ValueError("An index is out of range for an array in the model. Check the rows.")
     example = jax.device_get(_simulated(generator, Batch(rows, None, weight), key)[1])

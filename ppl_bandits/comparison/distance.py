@@ -32,6 +32,8 @@ class Summary(NamedTuple):
     """Whether the mean and the root come from the draws, and so are noisy."""
     choices: NDArray[Any] | None
     """The chance of choosing each candidate `[occasions, candidates]`."""
+    params: Any = None
+    """The fitted parameters that the draws were made at."""
 
 
 def choose_reference(model: Model, reference: Inference | None) -> Inference:
@@ -56,8 +58,8 @@ def summarise(fitted: Fitted, offers: Candidates | None, key: Array | None = Non
     )
     with np.errstate(all="ignore"):
         mean, root = moments or _sample_moments(z)
-    choices = None if offers is None else np.asarray(_choices(model, z, offers))
-    return Summary(z, mean, root, moments is None, choices)
+    choices = None if offers is None else np.asarray(_choices(model, fitted.params, z, offers))
+    return Summary(z, mean, root, moments is None, choices, jax.device_get(fitted.params))
 
 
 def _sample_moments(z: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
@@ -71,7 +73,7 @@ def _moments(model: Model, inference: Inference, state: Any) -> tuple[Array, Arr
 
 
 @eqx.filter_jit
-def _choices(model: Model, z: Array, offers: Candidates) -> Array:
+def _choices(model: Model, params: Array | None, z: Array, offers: Candidates) -> Array:
     def chances(offer: Candidates) -> Array:
         def winners(z: Array) -> Array:
             values = jnp.where(
@@ -82,7 +84,8 @@ def _choices(model: Model, z: Array, offers: Candidates) -> Array:
 
         return jnp.mean(jax.lax.map(winners, z, batch_size=500), 0)
 
-    found: Array = jax.lax.map(chances, offers)
+    with model.at(params):
+        found: Array = jax.lax.map(chances, offers)
     return found
 
 

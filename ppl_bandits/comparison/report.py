@@ -21,6 +21,7 @@ from ppl_bandits.fitting.data import read_data
 from ppl_bandits.fitting.fit import fit_batch, plan_for
 from ppl_bandits.fitting.posterior import Fitted
 from ppl_bandits.inference.base import Inference, check_inference
+from ppl_bandits.inference.parameters import prepare
 from ppl_bandits.inputs.columns import encode
 from ppl_bandits.inputs.labels import in_numbered_order
 from ppl_bandits.modeling.batches import padded
@@ -128,11 +129,11 @@ def compare_posteriors(
     key_method, key_reference, key_floor = random.split(random.key_from_seed(check_seed(seed)), 3)
     # After reading, each method is compiled, fitted and checked, and the reference twice.
     with Progress("compare_posteriors", 1 + 3 * (len(methods) + 2), progress) as bar:
-        read, batch, _, categories = read_data(model, data)
+        read, batch, _, categories, _ = read_data(model, data)
         candidates = encode("features", in_numbered_order("candidates", candidates), categories)
         offers, batch = _offers(read, batch, candidates), padded(batch)
         everything = {**methods, REFERENCE: choose_reference(read, reference)}
-        prepared = {name: x.prepare(read, plan_for(batch)) for name, x in everything.items()}
+        prepared = {name: prepare(x, read, plan_for(batch)) for name, x in everything.items()}
         read = for_methods(read, prepared)
 
         def fit(name: str, key: Any) -> Fitted:

@@ -15,6 +15,8 @@ from ppl_bandits.inputs.columns import (
     Categories,
     check_categories,
     check_declared,
+    conform,
+    count_rows,
     encode,
     level_counts,
     one_row,
@@ -26,9 +28,9 @@ from ppl_bandits.inputs.names import Places, check_num_arms
 from ppl_bandits.inputs.occasions import COUNTING, read_occasions
 from ppl_bandits.logs.log import Log, check_log, in_log_order
 from ppl_bandits.modeling.batches import check_batch
-from ppl_bandits.modeling.discovery import find_reward
 from ppl_bandits.modeling.model import Model
-from ppl_bandits.modeling.reading import probe_size, read_model
+from ppl_bandits.modeling.reading import as_read, for_inputs, probe_size, read_model
+from ppl_bandits.modeling.rewards import find_reward
 from ppl_bandits.modeling.signature import (
     ARGUMENTS,
     Caller,
@@ -52,6 +54,8 @@ class Data(NamedTuple):
     arms: list[Any] | None
     """The arms' names, if the call gave them."""
     categories: Categories
+    fixed: Any
+    """The features that `arms` gave them, if any."""
 
 
 class _Encoded(NamedTuple):
@@ -60,6 +64,7 @@ class _Encoded(NamedTuple):
     """The weight and the trials, in the order of the arrays."""
     arms: list[Any] | None
     categories: Categories
+    fixed: Any = None
 
 
 def read_data(
@@ -82,7 +87,7 @@ def read_data(
     check_not_its_own(function, counting)
     of_rows = data.keys() & {"arm", "reward"} or any(map(np.iterable, counting.values()))
     decision = shapes_only and not of_rows
-    given, counting, arms, categories = (
+    given, counting, arms, categories, fixed = (
         _from_log(data, named) if "log" in data else _from_keywords(data, named, decision)
     )
     num_arms = _num_arms(data.get("num_arms"), arms, named)
@@ -117,7 +122,40 @@ def read_data(
         batch, behind = weighted(model, rows, occasions)
     if reward is not None:
         check_batch(model, batch, "", behind)
-    return Data(model, batch, arms, categories)
+    return Data(model, batch, arms, categories, fixed)
+
+
+def read_new_rows(
+    model: Model, given: dict[str, Any], arms: list[Any] | None, known: Categories, fixed: Any
+) -> tuple[Model, Rows]:
+    """Read inputs as those of a fit were read, and return them with the model that takes them."""
+    caller, like, _ = as_read(model)
+    taken = [name for name in caller.inputs if name != "num_arms"]
+    given = aligned(**{name: x for name, x in given.items() if x is not None})
+    for name in given.keys() - {*taken, "arm"}:
+        raise ValueError(f"The model's inputs are {', '.join(taken)}, so leave {name} out.")
+    arm, categories = given.pop("arm", None), dict(known)
+    arrays = {name: encode(name, x, categories) for name, x in given.items()}
+    for column in categories.keys() - known.keys() - given.keys():
+        raise ValueError(f"The column {column!r} holds text, but was fitted as numbers.")
+    if arm is not None:
+        check_not_by_arm(arm, given)
+        names = arms or []
+        # Among arms that are all named by text, a number can only be a place.
+        by_place = all(isinstance(x, str) for x in names) and np.asarray(arm).dtype.kind in "iu"
+        numbers = _arm_numbers(arm, None if by_place else arms)
+        arrays["arm"] = _arms(numbers, model.num_arms or len(names) or None)
+        if fixed is not None and "features" in taken:
+            arrays.setdefault("features", take(fixed, arrays["arm"]))
+    for name in (name for name in taken or ["arm"] if name not in arrays):
+        raise ValueError(f"The model needs {name!r}, which the call lacks. Pass {name}=...")
+    if not (count := count_rows(**arrays)):
+        raise ValueError("There are no rows to predict. Pass at least one.")
+    rows = Rows(
+        arrays.get("arm", np.zeros(count, int)),
+        *(conform(n, arrays.get(n), getattr(like, n)) for n in ("context", "features")),
+    )
+    return for_inputs(model, rows), rows
 
 
 def _read_model(
@@ -180,7 +218,7 @@ def _from_keywords(data: dict[str, Any], named: Mapping[str, Any], decision: boo
     if decision:  # one context goes with several candidates
         count = max(map(len, jax.tree.leaves(arrays)), default=0)
         arrays = jax.tree.map(lambda x: np.resize(x, (count, *x.shape[1:])), arrays)
-    return _Encoded(arrays, counting, arms, categories)
+    return _Encoded(arrays, counting, arms, categories, fixed)
 
 
 def _is_one_occasion(context: Any, like_an_agent: bool) -> bool:

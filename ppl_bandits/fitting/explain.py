@@ -4,10 +4,17 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import jax
+
 from ppl_bandits.fitting.data import read_data
 from ppl_bandits.fitting.plan_text import plan_text
+from ppl_bandits.modeling.model import Model
+from ppl_bandits.modeling.reading import probe_size
+from ppl_bandits.modeling.rewards import find_reward
+from ppl_bandits.modeling.signature import ContractError
 from ppl_bandits.modeling.structure import structure
 from ppl_bandits.numerics.precision import in_float64
+from ppl_bandits.rounds import Rows
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -46,7 +53,29 @@ def explain(model: Callable[..., Any], **data: Any) -> Explanation:
     >>> pb.explain(pb.models.bernoulli, num_arms=3).family
     'Beta-Bernoulli'
     """
-    read = read_data(model, data, complete=False, shapes_only=True).model
+    read, batch, *_ = read_data(model, data, complete=False, shapes_only=True)
     proofs = [structure(part).conjugate for part in read.parts or (read,)]
     families = dict.fromkeys(proof.family for proof in proofs if proof and proof.family)
-    return Explanation(" and ".join(families) if all(proofs) else None, plan_text(read))
+    unplayable = read.unplayable
+    if batch.reward is not None:
+        unplayable = unplayable or _unlike_an_agents(read, batch.rows, batch.reward)
+    return Explanation(" and ".join(families) if all(proofs) else None, plan_text(read, unplayable))
+
+
+def _unlike_an_agents(model: Model, rows: Rows, reward: Any) -> str:
+    """Return why an agent, which reads a model before it has a reward, could not take this one."""
+
+    def form(reward: Any) -> Any:
+        return jax.tree.map(lambda x: str(["rows", *x.shape[1:]]).replace("'", ""), reward)
+
+    try:
+        found = form(find_reward(model.caller, rows, probe_size(rows, model.num_arms)))
+    except ContractError as error:
+        found = f"none ({error})"
+    return (
+        ""
+        if found == form(reward)
+        else f"An agent works out the reward's form from the model alone, and finds {found} in "
+        f"place of {form(reward)}. Take the reward as a dict with one number for each row and key, "
+        'and read each as reward["key"].'
+    )

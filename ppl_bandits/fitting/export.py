@@ -19,10 +19,13 @@ _WEIGHT = (
 
 
 def latent_dims(model: Model, name: str) -> list[str]:
-    """Name a latent's axes by their plates."""
-    shape = model.shapes[name]
-    plates = {axis + len(shape): plate for plate, axis in model.forms[name].plates}
-    taken = {*model.shapes, "chain", "draw"}
+    """Name the axes of a latent or a deterministic site by their plates."""
+    if name in model.shapes:
+        shape, around = model.shapes[name], model.forms[name].plates
+    else:
+        shape, around = model.graph.shapes[model.deterministic[name]], model.plates[name]
+    plates = {axis + len(shape): plate for plate, axis in around}
+    taken = {*model.shapes, *model.deterministic, "chain", "draw"}
     return [
         plates[axis] if plates.get(axis, name) not in taken else f"{name}_dim_{axis}"
         for axis in range(len(shape))
@@ -38,7 +41,7 @@ def to_arviz(
 ) -> Any:
     """Build the container from latents and statistics `[chains, draws, ...]`."""
     lead = ("chain", "draw")
-    posterior = xr.Dataset({n: ((*lead, *latent_dims(model, n)), latents[n]) for n in model.shapes})
+    posterior = xr.Dataset({n: ((*lead, *latent_dims(model, n)), x) for n, x in latents.items()})
     groups = {"posterior": posterior}
     if stats is not None:
         groups["sample_stats"] = xr.Dataset({name: (lead, x) for name, x in stats.items()})

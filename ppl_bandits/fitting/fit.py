@@ -14,6 +14,7 @@ from ppl_bandits.fitting.data import read_data
 from ppl_bandits.fitting.posterior import Fitted, Posterior
 from ppl_bandits.inference.auto import Auto
 from ppl_bandits.inference.base import Inference, check_inference
+from ppl_bandits.inference.parameters import prepare
 from ppl_bandits.inference.plan import Plan
 from ppl_bandits.modeling.batches import padded
 from ppl_bandits.modeling.model import Model
@@ -108,12 +109,12 @@ def fit(
     check_inference(inference)
     key = random.key_from_seed(check_seed(seed))
     with Progress("fit", 4, progress) as bar:
-        read, batch, arms, _ = read_data(model, data)
+        read, batch, arms, categories, fixed = read_data(model, data)
         batch = padded(batch)
-        prepared = inference.prepare(read, plan_for(batch))
+        prepared = prepare(inference, read, plan_for(batch))
         fitted = fit_batch(for_methods(read, prepared), prepared, batch, key, bar.begin)
         bar.begin("checking")
         problems = fitted.health.problems
     for message in problems:
         warnings.warn(message, InferenceWarning, stacklevel=3)
-    return Posterior(fitted, arms if arms and len(arms) == read.num_arms else None)
+    return Posterior(fitted, arms, categories, fixed)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from ppl_bandits.inference.auto import recommend
 from ppl_bandits.inference.laplace import Laplace, late_indexing
+from ppl_bandits.inference.parameters.objective import has_exact_evidence, unfittable
 from ppl_bandits.modeling.conjugacy import Obstacle, Regression
 from ppl_bandits.modeling.decomposition import Reduction
 from ppl_bandits.modeling.model import Model
@@ -12,9 +13,9 @@ from ppl_bandits.modeling.structure import structure
 from ppl_bandits.modeling.summaries import Gram
 
 
-def plan_text(model: Model) -> str:
+def plan_text(model: Model, unplayable: str) -> str:
     """Return the plan, one sentence or a few to a line."""
-    lines = [_sites(model)]
+    lines = [_sites(model), *_unknowns(model)]
     if model.parts:
         lines.append("It splits into parts that share no latent.")
         for number, part in enumerate(model.parts, 1):
@@ -22,9 +23,23 @@ def plan_text(model: Model) -> str:
             lines += [f"  {line}" for line in _plan(model, part)]
     else:
         lines += _plan(model, model)
-    if model.unscorable:
-        lines.append(f"It can be fitted but not played. {model.unscorable}")
+    if model.param_shapes and (reason := unfittable(model)):
+        lines.append(f"It will be refused. {reason}")
+    elif unplayable:
+        lines.append(f"It can be fitted but not played. {unplayable}")
     return "\n".join(lines)
+
+
+def _unknowns(model: Model) -> Iterator[str]:
+    for name, way in model.integrals.items():
+        how = "summed out" if way == "summed" else f"integrated out by {way}"
+        yield f"Each row has its own {name!r}, which is {how}."
+    if model.param_shapes:
+        names = [
+            n for n, x in model.inputs.params.items() if not model.param_shapes.keys().isdisjoint(x)
+        ]
+        how = "evidence" if has_exact_evidence(model) else "evidence's variational lower bound"
+        yield f"Parameters, fitted by maximising the {how}: {', '.join(names)}. Given those:"
 
 
 def _named(model: Model, latents: Iterable[str]) -> str:
@@ -90,5 +105,7 @@ def _reduced(whole: Model, part: Model, reduction: Reduction, sampling: bool) ->
     if collapsed:
         yield f"Collapsed, and drawn exactly given the rest: {_named(part, collapsed)}."
     yield f"Sampled: {_named(part, reduction.sampled.shapes)}."
+    if discrete := reduction.sampled.discrete:
+        yield f"Of those, drawn by Gibbs steps: {_named(part, discrete)}."
     for latent, obstacle in reduction.uncollapsed.items():
         yield from _because(whole, f"{latent!r} is not collapsed", obstacle)

@@ -3,6 +3,8 @@
 import copy
 import dataclasses
 import functools
+import math
+import warnings
 from typing import Any
 
 import equinox as eqx
@@ -12,9 +14,19 @@ from jax import Array
 from numpy.typing import NDArray
 
 from ppl_bandits.fitting import export
-from ppl_bandits.fitting.health import Health, assess, check_draws, check_values
+from ppl_bandits.fitting.data import read_new_rows
+from ppl_bandits.fitting.health import (
+    Health,
+    Target,
+    assess,
+    check_draws,
+    check_quadrature,
+    check_values,
+)
+from ppl_bandits.fitting.prediction import predicted
 from ppl_bandits.inference.base import Draws, Inference
-from ppl_bandits.inference.gaussian import GaussianInference
+from ppl_bandits.inference.gaussian import FactorGaussian, GaussianInference
+from ppl_bandits.inputs.columns import Categories
 from ppl_bandits.modeling import pickling
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.modeling.program import unpack
@@ -25,7 +37,7 @@ from ppl_bandits.numerics.precision import in_float64
 from ppl_bandits.numerics.sharing import unknown_code
 from ppl_bandits.rounds import Batch, Problem
 
-_MAX_SAMPLED = 2**29
+_MAX_SAMPLED, _MAX_DERIVED = 2**29, 2**27
 EXAMINED_DRAWS = 4000
 MAX_EXAMINED = 1000
 """The most latents whose joint distribution is examined."""
@@ -45,6 +57,11 @@ class Fitted:
     sequential: bool = False
     seconds: float = 0.0
 
+    @property
+    def params(self) -> Array | None:
+        """The model's fitted parameters, for `model.at`."""
+        return self.inference._params(self.state)
+
     @functools.cached_property
     def draws(self) -> Draws:
         """Draws for diagnostics, as NumPy arrays."""
@@ -52,7 +69,7 @@ class Fitted:
 
     def examine(self, key: Array) -> Draws:
         """Return draws for diagnostics, which are new ones unless the state is a pool."""
-        draws: Draws = jax.device_get(_examine(self.model, self.inference, self.state, key))
+        draws: Draws = jax.device_get(_examine(self.model, None, self.inference, self.state, key))
         return draws
 
     @property
@@ -73,12 +90,19 @@ class Fitted:
                 draws = (
                     self.draws
                     if whole
-                    else jax.device_get(_examine(model, inference, state, self.key))
+                    else jax.device_get(_examine(model, self.params, inference, state, self.key))
                 )
-                checks.append(check_draws(model, draws, data, strict=not self.sequential))
+                target = Target(model, self.params, data)
+                narrow = isinstance(getattr(state, "gaussian", None), FactorGaussian) or getattr(
+                    inference, "diagonal", False
+                )
+                checks.append(
+                    check_draws(target, draws, strict=not self.sequential, diagonal=narrow)
+                )
         if checks and self.batch is not None:
             draw = functools.partial(_sample, self.model, self.inference, self.state, self.key)
-            checks.append(check_values(self.model, draw, self.batch))
+            checks.append(check_values(self.model, self.params, draw, self.batch))
+            checks.append(check_quadrature(self.model, self.params, draw, self.batch))
         return assess(self.found, checks)
 
     @functools.cached_property
@@ -120,8 +144,11 @@ def _unpickled(model: Model, pickled: bytes) -> Fitted:
 
 
 @eqx.filter_jit
-def _examine(model: Model, inference: Inference, state: Any, key: Array) -> Draws:
-    return inference.examine(model, state, key, EXAMINED_DRAWS)
+def _examine(
+    model: Model, params: Array | None, inference: Inference, state: Any, key: Array
+) -> Draws:
+    with model.at(params):
+        return inference.examine(model, state, key, EXAMINED_DRAWS)
 
 
 @eqx.filter_jit
@@ -130,17 +157,40 @@ def _sample(model: Model, inference: Inference, state: Any, key: Array, count: i
 
 
 @eqx.filter_jit
-def constrained(model: Model, z: Any) -> Latents:
-    """Map unconstrained draws `[chains, draws, dim]` to the latents."""
-    return jax.vmap(jax.vmap(model.constrain))(z)
+def constrained(model: Model, params: Array | None, z: Any) -> Latents:
+    """Map unconstrained draws `[draws, dim]` to the latents."""
+    with model.at(params):
+        return jax.vmap(model.constrain)(z)
+
+
+@eqx.filter_jit
+def _derived(
+    model: Model, params: Array | None, latents: Latents, names: tuple[str, ...]
+) -> Latents:
+    with model.at(params):
+        return jax.vmap(lambda draw: model.derived(draw, names))(latents)
+
+
+@eqx.filter_jit
+def _params(model: Model, params: Array | None) -> dict[str, list[Array]]:
+    with model.at(params):
+        found: dict[str, list[Array]] = model.graph.run(model.outputs.params, {})
+    return found
 
 
 class Posterior:
     """A fitted posterior, as returned by `fit`. It can be pickled and copied."""
 
     @in_float64
-    def __init__(self, fitted: Fitted, arms: list[Any] | None = None) -> None:
+    def __init__(
+        self,
+        fitted: Fitted,
+        arms: list[Any] | None = None,
+        categories: Categories | None = None,
+        features: Any = None,
+    ) -> None:
         self._fitted, self._arms = fitted, arms
+        self._categories, self._features = categories or {}, features
         _ = fitted.trial  # before any global can change
 
     @property
@@ -154,12 +204,29 @@ class Posterior:
         """`.ok`, the `.problems` if it is not, and the `.statistics` behind them."""
         return self._fitted.health
 
+    @property
     @in_float64
-    def sample(self, num_samples: int = 1000, seed: int = 0) -> dict[str, NDArray[np.float64]]:
+    def params(self) -> dict[str, Any]:
+        """The fitted value of each `numpyro.param` site: an array, or a pytree of arrays."""
+        model = self._fitted.model
+        leaves = _params(model, self._fitted.params)
+        return {
+            name: jax.tree.unflatten(param.structure, [np.array(x) for x in leaves[name]])
+            for name, param in model.unknowns.params.items()
+            if not model.param_shapes.keys().isdisjoint(model.inputs.params[name])
+        }
+
+    @in_float64
+    def sample(self, num_samples: int = 1000, seed: int = 0) -> dict[str, NDArray[Any]]:
         """Return draws `[num_samples, ...]` of each latent, in its constrained space.
 
-        NUTS and SMC draw from their pool, and repeat as few of its members as they can.
+        Deterministic sites that do not grow with the rows come too. A latent that each row has of
+        its own does not, since it is integrated out. NUTS and SMC draw from their pool, and
+        repeat as few of its members as they can.
         """
+        return self._with_deterministic(self._latents(num_samples, seed))
+
+    def _latents(self, num_samples: int, seed: int) -> dict[str, Any]:
         count, seed = check_integer("num_samples", num_samples), check_seed(seed)
         fitted, key = self._fitted, random.key_from_seed(seed)
         if count * fitted.model.dim > _MAX_SAMPLED:
@@ -171,6 +238,51 @@ class Posterior:
         order = np.random.default_rng(seed).permutation(count)  # a pool comes in chain order
         return {name: np.asarray(draws[name])[order] for name in fitted.model.shapes}
 
+    def _with_deterministic(self, latents: dict[str, Any]) -> dict[str, NDArray[Any]]:
+        model, count = self._fitted.model, len(next(iter(latents.values())))
+        sizes = {n: math.prod(model.graph.shapes[v]) for n, v in model.deterministic.items()}
+        names = tuple(name for name, size in sizes.items() if count * size <= _MAX_DERIVED)
+        if large := [name for name in sizes if name not in names]:
+            warnings.warn(
+                f"The deterministic sites {large} are left out: {count:,} draws of each are past "
+                f"the limit of {_MAX_DERIVED:,} numbers. Take fewer draws to get them.",
+                stacklevel=4,
+            )
+        if names or model.discrete:
+            found = _derived(model, self._fitted.params, latents, names)
+            latents = {name: found[name] for name in (*model.shapes, *names)}
+        return {name: np.require(x, requirements="W") for name, x in latents.items()}
+
+    @in_float64
+    def predict(
+        self,
+        num_samples: int = 1000,
+        seed: int = 0,
+        *,
+        arm: Any = None,
+        context: Any = None,
+        features: Any = None,
+    ) -> dict[str, NDArray[Any]]:
+        """Return draws `[num_samples, rows]` of new rows' "value", and of each observed site.
+
+        The inputs are given as they were to `fit` or the agent. Draw number i uses the latents of
+        draw number i of `sample` with the same arguments. A site is drawn as if no mask or
+        censoring hid it, and a `factor` has no draws.
+
+        Examples
+        --------
+        >>> import ppl_bandits as pb
+        >>> posterior = pb.fit(pb.models.poisson, arm=[0, 1], reward=[4, 9], num_arms=2)
+        >>> posterior.predict(500, arm=[0, 1, 1])["reward"].shape
+        (500, 3)
+        """
+        fitted, given = self._fitted, {"arm": arm, "context": context, "features": features}
+        model, rows = read_new_rows(
+            fitted.model, given, self._arms, self._categories, self._features
+        )
+        latents, key = self._latents(num_samples, seed), random.key_from_seed(seed)
+        return predicted(model, fitted.params, latents, rows, random.fold_in(key, -1))
+
     @in_float64
     def moments(self) -> tuple[dict[str, NDArray[np.float64]], dict[str, NDArray[np.float64]]]:
         """Return each latent's posterior mean, and its standard deviation.
@@ -179,12 +291,13 @@ class Posterior:
         4,000 draws.
         """
         fitted = self._fitted
-        if isinstance(fitted.inference, GaussianInference) and fitted.model.real:
+        (_, inference, state), *others = fitted.inference._pieces(fitted.model, fitted.state)
+        if isinstance(inference, GaussianInference) and fitted.model.real and not others:
             mean, sd = (
-                unpack(np.array(x), fitted.model.shapes) for x in fitted.state.gaussian.marginals()
+                unpack(np.array(x), fitted.model.shapes) for x in state.gaussian.marginals()
             )
             return mean, sd
-        draws = self.sample(EXAMINED_DRAWS)
+        draws = self._latents(EXAMINED_DRAWS, 0)
         return {n: x.mean(0) for n, x in draws.items()}, {n: x.std(0) for n, x in draws.items()}
 
     @in_float64
@@ -196,13 +309,17 @@ class Posterior:
         inputs in `constant_data`.
         """
         fitted = self._fitted
+        model, chains, stats = fitted.model, 4, None
         if fitted.chained:
-            latents, stats = constrained(fitted.model, fitted.draws.z), fitted.draws.stats
+            z, _, stats = fitted.draws
+            latents, chains = constrained(model, fitted.params, z.reshape(-1, model.dim)), len(z)
         else:
-            draws, stats = self.sample(EXAMINED_DRAWS), None
-            latents = jax.tree.map(lambda x: x.reshape(4, -1, *x.shape[1:]), draws)
-        latents = jax.tree.map(np.array, latents)
-        return export.to_arviz(fitted.model, latents, stats, fitted.batch, self._arms)
+            latents = self._latents(EXAMINED_DRAWS, 0)
+        draws = {
+            name: x.reshape(chains, -1, *x.shape[1:])
+            for name, x in self._with_deterministic({n: latents[n] for n in model.shapes}).items()
+        }
+        return export.to_arviz(model, draws, stats, fitted.batch, self._arms)
 
     def __repr__(self) -> str:
         shapes = self._fitted.model.shapes

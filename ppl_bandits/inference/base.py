@@ -103,6 +103,10 @@ class Inference(eqx.Module):
         if not histories(state):
             check_nested(old, model, example)
 
+    def _params(self, state: Any) -> Array | None:
+        """Return the fitted parameters, which `model.at` needs beside the draws."""
+        return None
+
     def _pieces(self, model: Model, state: Any) -> list[tuple[Model, "Inference", Any]]:
         """Return the independent approximations within a state, whose health is judged apart."""
         return [(model, self, state)]
@@ -164,6 +168,15 @@ class Selector(Inference):
         raise TypeError(f"Call {self.name}.prepare(model, plan), and use the method it returns.")
 
     update = sample = init
+
+
+def check_continuous(model: Model, method: str) -> None:
+    """Refuse a discrete latent, for a method that moves along gradients alone."""
+    for name in model.discrete:
+        raise ValueError(
+            f"{method} needs continuous latents, but {name!r} is discrete and shared by the rows. "
+            "Use Auto() or NUTS(), which draw it by Gibbs steps."
+        )
 
 
 def check_inference(inference: object) -> None:

@@ -20,7 +20,8 @@ class History(NamedTuple):
     """Rows in a buffer `[chunks, chunk_size]` of fixed capacity.
 
     Sums visit only the chunks in use, so their cost follows the rows seen and one compilation
-    serves the whole run.
+    serves the whole run. Keep one in a method's state: an agent then enlarges it as it fills,
+    saves it, and relearns it when an arm is added.
     """
 
     chunks: Batch
@@ -92,17 +93,22 @@ class History(NamedTuple):
         total: _T = jax.lax.fori_loop(0, in_use, add, start)
         return total
 
-    def log_posterior(self, model: Model, z: Array) -> Array:
-        """Return the unnormalised log posterior density. It can be differentiated once."""
+    def differentiable_total(self, function: Callable[[_T, Batch], Array], point: _T) -> Array:
+        """Add up `function(point, chunk)`, so that the sum can be differentiated once."""
         # Reverse mode cannot cross a loop of unknown length, so the loop sums the gradient
         # itself and a linear term hands it on.
-        fixed = jax.lax.stop_gradient(z)
+        fixed = jax.lax.stop_gradient(point)
         value, gradient = self.total(
-            lambda chunk: jax.value_and_grad(model.log_likelihood)(fixed, chunk),
-            (jnp.zeros(()), jnp.zeros_like(z)),
+            lambda chunk: jax.value_and_grad(function)(fixed, chunk),
+            (jnp.zeros(()), jax.tree.map(jnp.zeros_like, point)),
         )
-        log_posterior: Array = model.log_prior(z) + value + (gradient * (z - fixed)).sum()
-        return log_posterior
+        terms = jax.tree.map(lambda slope, x, at: (slope * (x - at)).sum(), gradient, point, fixed)
+        total: Array = sum(jax.tree.leaves(terms), value)
+        return total
+
+    def log_posterior(self, model: Model, z: Array) -> Array:
+        """Return the unnormalised log posterior density. It can be differentiated once."""
+        return model.log_prior(z) + self.differentiable_total(model.log_likelihood, z)
 
 
 def histories(state: object) -> list[History]:

@@ -29,6 +29,7 @@ def _checker(model: Model) -> Any:
             model.in_bounds(b.rows, b.reward),
             model.supported(b.rows, b.reward),
             model.scaled_positively(b.rows, b.reward),
+            model.lossless(b.reward),
         )
     )
 
@@ -55,8 +56,11 @@ def check_batch(model: Model, batch: Batch, origin: str, behind: Occasions | Non
     if not origin:
         check_reward_keys(model)
     batch = padded(batch)
-    inside, supported, positive = jax.device_get(_checker(model)(batch))
+    inside, supported, positive, lossless = jax.device_get(_checker(model)(batch))
     real = batch.weight > 0
+    for message, good in lossless.items():
+        if (bad := real & ~good).any():
+            raise ValueError(f"A reward {where(bad.argmax())} does not fit. {message}")
     for name, good in supported.items():
         if (bad := real & ~good).any():
             row = int(bad.argmax())

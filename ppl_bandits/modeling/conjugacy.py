@@ -56,6 +56,8 @@ class Regression(NamedTuple):
 
 def prove_conjugate(model: Model) -> Counts | Regression:
     """Return the model's conjugate family, or raise `NoProofError`."""
+    for name in model.discrete:
+        raise NoProofError(f"the latent {name!r} is discrete", name)
     for name, form in model.forms.items():
         if form.altered and not (name in model.observed and plainly_weighted(model, name)):
             raise NoProofError(
@@ -173,6 +175,12 @@ def _prove_regression(model: Model) -> Regression:
     weights = [name for name in model.shapes if name != noise]
     for name in weights:
         if not model.forms[name].real and _sets_a_scale(model, name):
+            if model.forms[name].event_dim == 2:
+                raise NoProofError(
+                    f"a covariance is learnt through the matrix {name!r} ~ "
+                    f"{family_name(model, name)}, and only a known one is conjugate here",
+                    name,
+                )
             raise NoProofError(
                 f"the unknown scale {name!r} has a {family_name(model, name)} prior; the only "
                 "conjugate one is an InverseGamma variance that scales the weights' prior too",

@@ -6,8 +6,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from ppl_bandits.modeling.discovery import Latent, joint_over_rows
 from ppl_bandits.modeling.graph import assign
 from ppl_bandits.modeling.model import Model
+from ppl_bandits.modeling.program import VALUE
 from ppl_bandits.modeling.signature import ContractError
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
@@ -19,7 +21,8 @@ def check_dependence(model: Model) -> None:
     graph, inputs, outputs = model.graph, model.inputs, model.outputs
     for name in model.shapes:
         site = outputs.sites[name]
-        if graph.depends((site.log_prob, outputs.constrained[name]), (inputs.row, inputs.reward)):
+        of_rows = inputs.row, inputs.reward, inputs.per_row
+        if graph.depends((site.log_prob, outputs.constrained[name]), of_rows):
             raise ContractError(
                 f"The prior of {name!r} depends on the rows, so it would change as data "
                 "arrives. Build it from constants and other latents only."
@@ -91,37 +94,75 @@ def _both_ways(model: Model, rows: Rows, reward: Any, shift: float = 0.0) -> Any
     # XLA could fold a float32 constant's terms on one side only, and round them differently there.
     narrow = {v: x for v, x in model.graph.constants.items() if x.dtype == np.float32}
     known |= jax.lax.optimization_barrier(narrow)
-    scored = not model.unscorable
-    wanted = (outputs.probe_log_prob, outputs.probe_value if scored else None)
-    together = model.graph.run(wanted, known | assign(model.inputs.probe, (rows, reward)))
-    wanted = ({n: s.log_prob for n, s in outputs.sites.items()}, outputs.value if scored else None)
-    each = jax.vmap(lambda *row: model.on_row(wanted, known, *row))(rows, reward)
-    sums = {n: x.sum() if n in model.observed else x[0].sum() for n, x in each[0].items()}
-    return [(terms, None if v is None else v.ravel()) for terms, v in (together, (sums, each[1]))]
+    own = {
+        name: _some_values(latent, len(rows.arm)) for name, latent in model.unknowns.per_row.items()
+    }
+    probed = {n: x for n, x in outputs.probe.items() if n != VALUE or not model.unscorable}
+    several, single = ({name: pair[side] for name, pair in probed.items()} for side in (0, 1))
+    together = model.graph.run(several, known | assign(model.inputs.probe, (rows, reward, own)))
+
+    def alone(row: Rows, reward: Any, own: dict[str, Any]) -> Any:
+        given = known | assign(model.inputs.per_row, own)
+        found = model.on_row(single, given, row, reward)
+        return found, model.on_row(None if model.unscorable else outputs.value, known, row)
+
+    each, values = jax.vmap(alone)(rows, reward, own)
+    data = model.inputs.row, model.inputs.reward, model.inputs.per_row
+    apart = {
+        name: x.sum() if model.graph.depends(single[name], data) else x[0].sum()
+        for name, x in each.items()
+    }
+    return together, apart | {name: x.ravel() for name, x in each.items() if name == VALUE}, values
+
+
+def _some_values(latent: Latent, count: int) -> Any:
+    """Return unconstrained values that differ from row to row."""
+    rng, shape = np.random.default_rng(0), (count, *latent.free_shape)
+    if latent.bounds is None:
+        return 0.5 * rng.normal(size=shape)
+    low, high = np.nan_to_num(latent.bounds, posinf=1, neginf=0)
+    return low + rng.integers(0, max(high - low, 0) + 1, shape).astype(float)
+
+
+def _coupling(model: Model, name: str) -> ContractError:
+    """Name the likely cause from the operations that span the rows."""
+    nodes = model.graph.needed(model.outputs.probe[name][0])[0]
+    of_rows = model.graph.reached(model.inputs.probe)
+    used = {node.primitive.name for node in nodes if node.outputs[0] in of_rows}
+    fix = "replace any statistic over them, such as x.mean(0) or len(x), by a constant"
+    if used & {"scan", "cumsum", "cumprod", "while"}:
+        fix = (
+            "no state may pass from one to the next. Sample the series as a latent over a fixed "
+            "number of days and index it, as in level[context['day']]"
+        )
+    elif used & {"cholesky", "lu", "triangular_solve"}:
+        return joint_over_rows(name)
+    else:
+        fix += ", and pass anything that a row needs of an earlier one in its context"
+    return ContractError(
+        f"The model couples its rows: {name if name == VALUE else repr(name)} differs when they "
+        f"are evaluated together and one by one. Rows must be independent given the latents, so "
+        f"{fix}."
+    )
 
 
 def _check_numbers(model: Model, *probes: tuple[Rows, Any]) -> None:
     results = [jax.device_get(_both_ways(model, *probe)) for probe in probes]
-    densities, values = results[0][1]
+    _, densities, values = results[0]
     for name in model.shapes:
         if np.isnan(densities[name]) or densities[name] == -np.inf:
             raise ContractError(
                 f"The prior of {name!r} has no density at a typical value. Check that its "
                 "scales and concentrations are positive, and any covariance positive definite."
             )
-    for together, apart in results:
-        pairs = {name: (together[0][name], apart[0][name]) for name in densities}
-        for name, (a, b) in (pairs | {"value": (together[1], apart[1])}).items():
-            if a is not None and not np.allclose(a, b, rtol=1e-5, atol=1e-9, equal_nan=True):
-                raise ContractError(
-                    f"The model couples its rows: {name!r} differs when they are evaluated "
-                    "together and one by one. Rows must be independent given the latents, so "
-                    "replace any statistic over them, such as x.mean(0) or len(x), by a constant."
-                )
-    if values is None or any(np.isfinite(apart[1]).any() for _, apart in results):
+    for together, apart, _ in results:
+        for name in sorted(together, key=lambda name: name == VALUE):
+            if not np.allclose(together[name], apart[name], 1e-5, 1e-9, equal_nan=True):
+                raise _coupling(model, name)
+    if values is None or any(np.isfinite(values).any() for *_, values in results):
         return
     # A mean may exist on only one side of the prior's centre, as a StudentT's does.
-    if not any(np.isfinite(_both_ways(model, *probes[0], x)[1][1]).any() for x in (-3.0, 3.0)):
+    if not any(np.isfinite(_both_ways(model, *probes[0], x)[2]).any() for x in (-3.0, 3.0)):
         model.unscorable = (
             "The model's expected reward is not finite. Rescale any input that is outside its "
             "domain, such as hilbert_gp's boundary. For a reward with no mean, such as a Cauchy, "

@@ -1,20 +1,22 @@
 """Runs a model forwards: latents from its prior, and rewards given them."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 from jax import Array
 
 from ppl_bandits.modeling.discovery import shaped
 from ppl_bandits.modeling.graph import Traced
 from ppl_bandits.modeling.model import Latents, Model
-from ppl_bandits.modeling.reading import read_model
+from ppl_bandits.modeling.reading import as_read, read_model
 from ppl_bandits.modeling.signature import Caller, Message
-from ppl_bandits.modeling.sites import as_observed
+from ppl_bandits.modeling.sites import terms_shape, typed
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.precision import widened
 from ppl_bandits.rounds import Batch, LevelCounts, Rows
@@ -40,33 +42,19 @@ class Generator(eqx.Module):
         level_counts: LevelCounts,
     ) -> None:
         self.model = model = read_model(function, rows, None, num_arms, source, level_counts)
-        caller = Caller(function, rows, num_arms, source, level_counts)
         _check_fixed(model, fixed)
-        form = model.inputs.reward
-        names = list(form) if isinstance(form, dict) else model.observed
-        if not isinstance(form, dict) and len(names) != 1:
-            raise ValueError(
-                f"The model observes {names} from one array, so {source} cannot draw its reward. "
-                "Take reward as a dict keyed by site name."
-            )
-        for name in names:
-            _check_untransformed(model, name, source)
-        blank = dict.fromkeys(form) if isinstance(form, dict) else None
+        caller, stand_in = model.caller, as_read(model)[2]
+        names = _drawn_sites(model, source)
         first = jax.tree.map(lambda x: np.array(x[:1]), rows)
-
-        def run(given: dict[str, Any], row: Rows, key: Array) -> dict[str, Any]:
-            sites = caller(row, blank, lambda site: given.get(site["name"]), key)
-            return widened({name: sites[name]["value"] for name in (*model.shapes, *names)})
 
         def latents(key: Array) -> Latents:
             given = {name: jnp.asarray(value, float) for name, value in fixed.items()}
-            drawn = run(given, widened(first), key)
-            return {name: drawn[name] for name in model.shapes}
+            sites = _forwards(caller, given, widened(first), stand_in, key)
+            return {name: jnp.asarray(sites[name]["value"], float) for name in model.shapes}
 
         def reward(latents: Latents, row: Rows, key: Array) -> Any:
-            drawn = run(latents, row, key)
-            rewards = {name: jnp.atleast_1d(drawn[name])[0] for name in names}
-            return rewards if blank else rewards[names[0]]
+            drawn = drawn_rewards(model, caller, latents, row, key, stand_in)
+            return jax.tree.map(lambda name: drawn[name][0], names)
 
         key = random.key_from_seed(0)
         with caller.reporting(rows, None):
@@ -98,26 +86,108 @@ def prior_sampler(model: Model, example: Batch) -> Traced:
     """Return a function of a key and `example` that draws the latents from their priors."""
 
     def draw(key: Array, row: Batch) -> Latents:
-        def supply(site: Message) -> Array | None:
-            return as_observed(site) if site["is_observed"] else None
-
-        sites = model.caller(row.rows, row.reward, supply, key)
+        sites = _forwards(model.caller, {}, row.rows, model.cast(row.reward), key)
         return {name: jnp.asarray(sites[name]["value"], float) for name in model.shapes}
 
     with model.caller.reporting(example.rows, example.reward):
         return Traced(draw, random.key_from_seed(0), example)
 
 
-def _check_untransformed(model: Model, name: str, source: str) -> None:
-    form = model.inputs.reward
-    nodes, used = model.graph.needed(model.outputs.sites[name].value)
-    plain = all(node.primitive.name in RESHAPING for node in nodes)
-    if not plain or (form[name] if isinstance(form, dict) else form) not in used:
-        raise ValueError(
-            f"The site {name!r} observes something other than the reward itself, so {source} "
-            "cannot draw rewards from it. Move the transform into the distribution, as in "
-            "LogNormal in place of obs=jnp.log(reward)."
+def _forwards(
+    caller: Caller,
+    given: Latents,
+    row: Rows,
+    reward: Any,
+    key: Array,
+    redrawn: Collection[str] = (),
+    params: Mapping[str, Any] | None = None,
+) -> dict[str, Message]:
+    """Run the model, and draw every latent that is not `given` and the observed sites `redrawn`."""
+
+    def supply(site: Message) -> Array | None:
+        if site["name"] in redrawn:
+            if math.prod(shape := terms_shape(site)) > math.prod(site["fn"].batch_shape):
+                site["fn"] = site["fn"].expand(shape)
+            site.update(value=None, is_observed=False)
+        value = given.get(site["name"], site["value"])
+        return None if value is None else typed(site, value)
+
+    return caller(row, reward, supply, key, params)
+
+
+def drawn_rewards(
+    model: Model,
+    caller: Caller,
+    latents: Latents,
+    row: Rows,
+    key: Array,
+    stand_in: Any,
+    params: Mapping[str, Any] | None = None,
+) -> dict[str, Array]:
+    """Draw each observed site but a factor, for one row with a first axis of 1.
+
+    A site may read an earlier reward in place of the site that observes it. So each draw replaces
+    its part of `stand_in`, and the model runs again with the same key.
+    """
+    names = [n for n in model.observed if model.forms[n].family is not dist.Unit]
+    observers, reward, drawn = _observers(model), stand_in, {}
+    for _ in names:
+        sites = _forwards(caller, latents, row, reward, key, names, params)
+        shapes = {name: model.graph.shapes[model.outputs.sites[name].value] for name in names}
+        drawn = {name: _as_row(sites[name]["value"], shapes[name]) for name in names}
+        reward = jax.tree.map(
+            lambda v, old, drawn=drawn: (
+                drawn[observers[v]].reshape(old.shape).astype(old.dtype) if v in observers else old
+            ),
+            model.inputs.reward,
+            stand_in,
         )
+    return drawn
+
+
+def _as_row(value: Any, observed: tuple[int, ...]) -> Array:
+    array: Array = widened(value)
+    array = array.reshape(observed) if array.size == math.prod(observed) else array
+    return array if array.shape[:1] == (1,) else array.squeeze()[None]
+
+
+def _observers(model: Model) -> dict[int, str]:
+    """Return, by its variable, the site that observes each array of the reward as it is."""
+    found: dict[int, str] = {}
+    for name in (n for n in model.observed if model.forms[n].family is not dist.Unit):
+        value, graph = model.outputs.sites[name].value, model.graph
+        nodes, used = graph.needed(value)
+        if all(node.primitive.name in RESHAPING for node in nodes):
+            for variable in used.intersection(jax.tree.leaves(model.inputs.reward)):
+                if math.prod(graph.shapes[variable]) == math.prod(graph.shapes[value]):
+                    found.setdefault(variable, name)
+    return found
+
+
+def _drawn_sites(model: Model, source: str) -> Any:
+    """Return the reward's form with a site's name for each array, or refuse to draw it."""
+    form, observers = model.inputs.reward, _observers(model)
+    if not isinstance(form, dict) and len(model.observed) != 1:
+        raise ValueError(
+            f"The model observes {model.observed} from one array, so {source} cannot draw its "
+            "reward. Take reward as a dict keyed by site name."
+        )
+    for path, variable in jax.tree.leaves_with_path(form):
+        values = {n: model.outputs.sites[n].value for n in model.observed}
+        if variable in observers:
+            continue
+        if readers := [n for n, value in values.items() if model.graph.depends(value, variable)]:
+            raise ValueError(
+                f"The site {readers[0]!r} observes something other than the reward itself, so "
+                f"{source} cannot draw rewards from it. Move the transform into the distribution, "
+                "as in LogNormal in place of obs=jnp.log(reward)."
+            )
+        raise ValueError(
+            f"No distribution in the model gives reward{jax.tree_util.keystr(path)}, which it only "
+            f"reads as a flag or in a factor, so {source} cannot draw it. To simulate such "
+            "rewards, write a pb.Environment."
+        )
+    return jax.tree.map(observers.get, form)
 
 
 def _check_fixed(model: Model, fixed: dict[str, Any]) -> None:

@@ -6,7 +6,10 @@ whose closure or globals changed is never mistaken for its former self. A graph 
 Python to run later, such as a callback, equals only itself.
 """
 
+import collections
 import contextlib
+import contextvars
+import itertools
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -16,14 +19,17 @@ import equinox as eqx
 import jax
 import numpy as np
 from jax.extend import core
+from jax.interpreters.partial_eval import dce_jaxpr
 
 from ppl_bandits.modeling.content import Content, callback_results, digest
 from ppl_bandits.modeling.pickling import check_unchanged
 from ppl_bandits.numerics.random import is_key
 from ppl_bandits.numerics.special import log_beta
 
+CONTROL_FLOW = ("scan", "cond")
 TRACING = threading.RLock()
 """Held while user code is traced: NumPyro's handlers share one stack among all threads."""
+_BOUND = contextvars.ContextVar[dict[int, Mapping[int, Any]]]("bound")
 
 
 class Node(NamedTuple):
@@ -51,6 +57,8 @@ class Graph:
         self.shapes: list[tuple[int, ...]] = []
         self.dtypes: list[Any] = []
         self.constants: dict[int, Any] = {}
+        self.defaults: dict[int, Any] = {}
+        """The values of inputs that a run may leave out."""
         self._closed_over: dict[int, Any] = {}
         self._known: dict[Any, tuple[int, ...]] = {}
         self._open_ended, self._source = open_ended, (function, args)
@@ -59,16 +67,21 @@ class Graph:
         self.inputs: Any = jax.tree.unflatten(jax.tree.structure(args), inputs)
         outputs = self._inline(traced, inputs)
         self.outputs: Any = jax.tree.unflatten(jax.tree.structure(self.result), outputs)
-        self.arrays = {v: x for v, x in self.constants.items() if np.ndim(x) > 0}
+        self._own_constants = list(self.constants.values())
         self._form: Any = object()  # what is not wholly known equals only itself
         if not open_ended:
             with TRACING:
                 content = Content(traced.jaxpr)
             self._digest, self._jaxpr = content.digest, traced.jaxpr
-            scalars = digest(x for v, x in self.constants.items() if v not in self.arrays)
+            scalars = digest(x for v, x in self.constants.items() if not np.ndim(x))
             structure = jax.tree.structure((args, self.result))
             if content.complete:
                 self._form = (content.digest, frozenset(content.primitives), structure, scalars)
+
+    @property
+    def arrays(self) -> dict[int, Any]:
+        """The constants that are not single numbers."""
+        return {v: x for v, x in self.constants.items() if np.ndim(x) > 0}
 
     def __eq__(self, other: object) -> bool:
         """Compare everything but the contents of `arrays`."""
@@ -86,7 +99,27 @@ class Graph:
     def fingerprint(self) -> str:
         """Hash all that can be seen of what the graph computes, alike in every process."""
         text = f"{self._digest} {jax.tree.flatten(self.outputs)}".encode()
-        return digest([text, *self.constants.values(), *callback_results(self._jaxpr)])
+        return digest(
+            [text, *self._own_constants, *self.defaults.values(), *callback_results(self._jaxpr)]
+        )
+
+    def extend(self, function: Callable[[dict[int, Any]], Any], variables: Iterable[int]) -> Any:
+        """Append a function of some variables' values, and return the variables of its result.
+
+        The graph keeps its identity, so the function must follow from the graph alone.
+        """
+        like = {v: jax.ShapeDtypeStruct(self.shapes[v], self.dtypes[v]) for v in sorted(variables)}
+        traced, result = _trace_once(function, like)
+        return jax.tree.unflatten(jax.tree.structure(result), self._inline(traced, list(like)))
+
+    @contextlib.contextmanager
+    def binding(self, values: Mapping[int, Any]) -> Iterator[None]:
+        """Have every run within the block take `values` in place of the `defaults`."""
+        token = _BOUND.set({**_BOUND.get({}), id(self): values})
+        try:
+            yield
+        finally:
+            _BOUND.reset(token)
 
     def _variable(self, atom: Any) -> int:
         self.shapes.append(getattr(atom.aval, "shape", ()))
@@ -106,7 +139,7 @@ class Graph:
             self.constants[self._known[key][0]] = value
         return self._known[key][0]
 
-    def _inline(self, closed: Any, arguments: list[int]) -> list[int]:
+    def _inline(self, closed: Any, arguments: list[int], whole: bool = False) -> list[int]:
         jaxpr = closed.jaxpr
         names = dict(zip(jaxpr.invars, arguments, strict=True))
         for var, value in zip(jaxpr.constvars, closed.consts, strict=True):
@@ -121,10 +154,27 @@ class Graph:
                 outputs = tuple(self._inline(_body(eqn), inputs))
             elif eqn.primitive.name == "device_put":
                 outputs = tuple(inputs)
+            elif eqn.primitive.name in CONTROL_FLOW and not (whole or eqn.effects):
+                outputs = self._by_dependence(eqn, inputs)
             else:
                 outputs = self._node(eqn, tuple(inputs))
             names.update(zip(eqn.outvars, outputs, strict=True))
         return [read(atom) for atom in jaxpr.outvars]
+
+    def _by_dependence(self, eqn: Any, inputs: list[int]) -> tuple[int, ...]:
+        """Split a loop or a branch, so that no result seems to read more than it does."""
+        bind = Node(eqn.primitive, eqn.params, (), ()).apply
+        jaxpr = jax.make_jaxpr(bind)(*(atom.aval for atom in eqn.invars)).jaxpr
+        places, groups = range(len(eqn.outvars)), collections.defaultdict[Any, list[int]](list)
+        for place in places:
+            groups[tuple(dce_jaxpr(jaxpr, [p == place for p in places])[1])].append(place)
+        found: dict[int, int] = {}
+        for group in groups.values():
+            part, used = dce_jaxpr(jaxpr, [place in group for place in places])
+            arguments = list(itertools.compress(inputs, used))
+            outputs = self._inline(core.ClosedJaxpr(part, ()), arguments, whole=True)
+            found |= zip(group, outputs, strict=True)
+        return tuple(found[place] for place in places)
 
     def _node(self, eqn: Any, inputs: tuple[int, ...]) -> tuple[int, ...]:
         opaque = any(map(callable, eqn.params.values())) or any(core.jaxprs_in_params(eqn.params))
@@ -164,7 +214,8 @@ class Graph:
 
     def run(self, wanted: Any, known: Mapping[int, Any]) -> Any:
         """Compute the pytree of variables `wanted` from the values of any `known` ones."""
-        values = {**self.constants, **self._closed_over, **known}
+        bound = _BOUND.get({}).get(id(self), self.defaults)
+        values = {**self.constants, **self._closed_over, **self.defaults, **bound, **known}
         for node in self.needed(wanted, known)[0]:
             result = node.apply(*(values[v] for v in node.inputs))
             results = result if node.primitive.multiple_results else [result]
@@ -244,9 +295,9 @@ def _explained() -> Iterator[None]:
         yield
     except (jax.errors.TracerArrayConversionError, jax.errors.TracerIntegerConversionError) as e:
         raise ValueError(
-            "A NumPy array, a list or a NumPy function met a traced value, as in prices[arm] or "
-            "np.log(context). Write jnp.asarray(prices)[arm], and use jax.numpy in place of "
-            "numpy on inputs and latents."
+            "A list, a pandas object, an array taken from one or a NumPy function met a traced "
+            "value, as in prices[arm] or np.log(context). Write jnp.asarray(prices)[arm], and use "
+            "jax.numpy in place of numpy on inputs and latents."
         ) from e
     except jax.errors.ConcretizationTypeError as error:
         raise ValueError(

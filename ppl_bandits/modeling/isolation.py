@@ -19,6 +19,7 @@ import jax
 import numpy as np
 from numpyro.primitives import Messenger
 
+from ppl_bandits.modeling.tables import INDEXABLE_NUMPY, indexable, overlaid
 from ppl_bandits.numerics.sharing import LIBRARIES, in_library
 
 _T = TypeVar("_T")
@@ -141,7 +142,7 @@ class _Copier:
             return item.copy("K") if item.nbytes <= _MAX_FROZEN_BYTES else item.view()
         wide = {"float32": np.float64, "int32": np.int64}.get(item.dtype.name)
         # An object's own code may depend on the types of its arrays.
-        return item.astype(wide) if wide and not self.objects_entered else item.view()
+        return indexable(item.astype(wide) if wide and not self.objects_entered else item.view())
 
     def _sequence(self, item: Any, depth: int) -> Any:
         if len(item) > _MAX_ITEMS:
@@ -206,9 +207,19 @@ class _Copier:
         result.__kwdefaults__ = self.copy(function.__kwdefaults__, depth)
         # A library's wrapper, as from jax.vmap, has the user's function in its closure.
         if str(scope.get("__name__")).partition(".")[0] not in LIBRARIES:
-            for name in sorted(_global_names(function.__code__) & scope.keys()):
-                scope[name] = self.copy(scope[name], depth)
+            names = _global_names(function.__code__)
+            for name in sorted(names & scope.keys()):
+                scope[name] = self._global(scope[name], names, depth)
         return result
+
+    def _global(self, item: Any, names: set[str], depth: int) -> Any:
+        """Copy a global. Of a user's module, copy the arrays that are among `names`."""
+        if self.frozen or not isinstance(item, types.ModuleType):
+            return self.copy(item, depth)
+        if item is np:
+            return INDEXABLE_NUMPY
+        tables = {n: x for n in names if isinstance(x := vars(item).get(n), np.ndarray)}
+        return overlaid(item, self.copy(tables, depth)) if tables else item
 
     def _cell(self, cell: types.CellType) -> types.CellType:
         """Return the cell that takes this one's place in every closure, to be filled later."""

@@ -7,8 +7,10 @@ a fact that is stated holds for every input.
 import dataclasses
 import math
 from collections.abc import Collection, Mapping
+from typing import Any
 
 import numpy as np
+from jax.extend import core
 
 from ppl_bandits.modeling.graph import Graph, Node
 
@@ -59,18 +61,49 @@ def label_graph(
 
     The powers of `scalars` are those that hold when all their elements are equal.
     """
-    labels = [Label()] * len(graph.shapes)
-    for variable, value in graph.constants.items():
-        if variable not in graph.arrays and isinstance(value, np.ndarray) and value == 0:
-            labels[variable] = Label(zero=True)
-    for name, variable in latents.items():
-        labels[variable] = Label(frozenset({name}), copy=True, whole=True, power=1.0)
+    seeds = {
+        variable: Label(frozenset({name}), copy=True, whole=True, power=1.0)
+        for name, variable in latents.items()
+    }
     single = {*scalars, *(name for name, v in latents.items() if math.prod(graph.shapes[v]) == 1)}
+    return _propagated(graph, seeds, single)
+
+
+def _propagated(graph: Graph, seeds: Mapping[int, Label], scalars: set[str]) -> list[Label]:
+    labels = [seeds.get(variable, Label()) for variable in range(len(graph.shapes))]
+    for variable, value in graph.constants.items():
+        if isinstance(value, np.ndarray) and not value.ndim and value == 0:
+            labels[variable] = Label(zero=True)
     for node in graph.nodes:
-        label = _label(graph, node, [labels[v] for v in node.inputs], single)
+        label = _label(graph, node, [labels[v] for v in node.inputs], scalars)
         for variable in node.outputs:
-            labels[variable] = label
+            labels[variable] = seeds.get(variable, label)
     return labels
+
+
+def _scans_affinely(graph: Graph, node: Node, inputs: list[Label]) -> bool:
+    """Tell whether every step of a loop is affine in the latents, as an autoregression's is."""
+    jaxpr = node.params["jaxpr"]
+    body = Graph(core.jaxpr_as_fun(jaxpr), *jaxpr.in_avals, open_ended=True)
+
+    def unstacked(inner: Any, outer: tuple[int, ...]) -> int:
+        return sum(body.shapes[a] == graph.shapes[b] for a, b in zip(inner, outer, strict=True))
+
+    # The carry comes last of the inputs that have no axis of steps, and first of the results.
+    stop, carried = unstacked(body.inputs, node.inputs), unstacked(body.outputs, node.outputs)
+    carry = body.inputs[stop - carried : stop]
+    seeds = {v: Label(x.sites, affine=x.affine) for v, x in zip(body.inputs, inputs, strict=True)}
+    while True:
+        labels = _propagated(body, seeds, set())
+        results = [labels[v] for v in body.outputs]
+        grown = {
+            v: Label(seeds[v].sites | result.sites)
+            for v, result in zip(carry, results, strict=False)
+            if not result.sites <= seeds[v].sites
+        }
+        if not (affine := all(x.affine for x in (*inputs, *results))) or not grown:
+            return affine
+        seeds |= grown
 
 
 def _label(graph: Graph, node: Node, inputs: list[Label], scalars: set[str]) -> Label:
@@ -96,6 +129,8 @@ def _label(graph: Graph, node: Node, inputs: list[Label], scalars: set[str]) -> 
         return _linear(operands, other, _common_power(operands, sites) if scalar else None)
     if name in ("mul", "div", "dot_general", "triangular_solve"):
         return _product(name, inputs, other, scalar and not node.params.get("unit_diagonal"))
+    if name == "scan" and _scans_affinely(graph, node, inputs):
+        return Label(sites, cause=name)
     if name in _LINKS and first.affine:
         single = math.prod(graph.shapes[node.inputs[0]]) == 1
         return dataclasses.replace(other, link=name, source=node.inputs[0] if single else None)

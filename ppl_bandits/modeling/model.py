@@ -1,5 +1,6 @@
 """A reward model as pure functions of arrays."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Collection, Mapping
@@ -37,14 +38,19 @@ class Model:
         Each latent's shape, in the order of sampling.
     """
 
-    def __init__(self, program: Program, num_arms: int | None) -> None:
+    def __init__(
+        self, program: Program, num_arms: int | None, integrals: dict[str, str] | None = None
+    ) -> None:
         self.graph = graph = program.graph
         self.inputs: Inputs = graph.inputs[0]
-        self.outputs: Outputs = graph.outputs
+        self.outputs = program.outputs
         self.forms = program.forms
         self.num_arms = num_arms
-        self.shapes = {name: site.shape for name, site in program.latents.items()}
-        self.free_shapes = {name: site.free_shape for name, site in program.latents.items()}
+        self.unknowns, self.plates = program.unknowns, program.plates
+        self.integrals = integrals or {}
+        """How each latent that a row has of its own is integrated out."""
+        self.shapes = {name: site.shape for name, site in self.unknowns.shared.items()}
+        self.free_shapes = {name: site.free_shape for name, site in self.unknowns.shared.items()}
         self.dim = sum(map(math.prod, self.free_shapes.values()))
         self.unscorable = program.unscorable
         data = (self.inputs.row, self.inputs.reward)
@@ -54,6 +60,14 @@ class Model:
             for name, site in self.outputs.sites.items()
             if name not in self.shapes and graph.depends(site.log_prob, data)
         ]
+        self.deterministic = {
+            name: variable
+            for name, variable in self.outputs.deterministic.items()
+            if not graph.depends(variable, (data, self.inputs.per_row))
+        }
+        read = graph.needed((self.outputs.sites, self.outputs.value))[1]
+        self.param_shapes = {v: graph.shapes[v] for v in graph.defaults if v in read}
+        """The graph's variable of each parameter array that the model reads, with its shape."""
         self.proved: Any = None  # filled by `structure`
         self.parts: tuple[Model, ...] = ()  # these two are filled by `decompose`
         self.reduction: Any = None
@@ -80,6 +94,8 @@ class Model:
         part.inputs = self.inputs._replace(free=own(self.inputs.free))
         fields: list[Any] = [own(x) if isinstance(x, dict) else None for x in outputs]
         part.outputs = Outputs(*fields)
+        part.unknowns, part.param_shapes = self.unknowns, self.param_shapes
+        part.integrals, part.deterministic, part.plates = self.integrals, {}, {}
         part.forms, part.shapes = own(self.forms), own(self.shapes)
         part.free_shapes = own(self.free_shapes)
         part.dim = sum(map(math.prod, part.free_shapes.values()))
@@ -88,6 +104,35 @@ class Model:
         part.proved, part.parts, part.reduction, part.caller = None, (), None, None
         part.real, part.proper = all(part.forms[name].real for name in part.shapes), self.proper
         return part
+
+    @property
+    def discrete(self) -> dict[str, tuple[float, float]]:
+        """The bounds of each discrete latent. In `z`, such a latent is its own number."""
+        bounds = {name: self.unknowns.shared[name].bounds for name in self.shapes}
+        return {name: pair for name, pair in bounds.items() if pair is not None}
+
+    def first_params(self) -> Array:
+        """Return the parameters' starting values, as one unconstrained vector."""
+        return pack(self.graph.defaults, self.param_shapes)
+
+    def at(self, params: Array | None) -> contextlib.AbstractContextManager[None]:
+        """Have the model and its parts use these parameters within a block of traced code.
+
+        Outside any such block, the parameters keep their starting values.
+        """
+        if params is None:
+            return contextlib.nullcontext()
+        return self.graph.binding(unpack(params, self.param_shapes))
+
+    @property
+    def unplayable(self) -> str:
+        """Why no policy can play the model, or "" if one can."""
+        if self.proper or self.unscorable:
+            return self.unscorable
+        return (
+            "The model has an improper prior, from which no arm can be drawn before data "
+            "arrives. Replace ImproperUniform by a wide proper prior."
+        )
 
     def reads(self, site: str) -> frozenset[str]:
         """Return the latents that a site's density or support depends on."""
@@ -143,16 +188,40 @@ class Model:
         """Name the latents by their variables in the graph."""
         return {self.inputs.latents[name]: value for name, value in latents.items()}
 
+    def derived(self, latents: Latents, names: Collection[str]) -> Latents:
+        """Return the latents, with discrete ones as integers, and some deterministic sites."""
+        found: Latents = self.graph.run(
+            {n: self.deterministic[n] for n in names}, self.given(latents)
+        )
+        return {n: x.astype(int) if n in self.discrete else x for n, x in latents.items()} | found
+
     def on_row(self, wanted: Any, known: Mapping[int, Any], row: Rows, reward: Any = None) -> Any:
         """Compute graph variables for one row, which has no leading axis."""
         row, reward = jax.tree.map(lambda x: x[None], (row, reward))
         values = dict(known)
+        reward = reward if reward is None else self.cast(reward)
         for variables, given in zip(
             (*self.inputs.row, self.inputs.reward), (*row, reward), strict=True
         ):
             if variables is not None and given is not None:
                 values |= assign(variables, given)
         return self.graph.run(wanted, values)
+
+    def cast(self, reward: Any) -> Any:
+        """Return a reward in the types that the model was read with."""
+        return jax.tree.map(lambda v, x: x.astype(self.graph.dtypes[v]), self.inputs.reward, reward)
+
+    def lossless(self, reward: Any) -> dict[str, Array]:
+        """Tell which rows fit a reward that the model takes as a flag or an index, by message."""
+        found = {}
+        paths = jax.tree.leaves_with_path(self.inputs.reward)
+        for (path, variable), given in zip(paths, jax.tree.leaves(reward), strict=True):
+            kind = self.graph.dtypes[variable]
+            if kind not in (given.dtype, np.float64):
+                use = "a flag, so it must be 0 or 1" if kind.kind == "b" else "a whole number"
+                message = f"The model uses reward{jax.tree_util.keystr(path)} as {use}. Correct it."
+                found[message] = (given.astype(kind) == given).reshape(len(given), -1).all(-1)
+        return found
 
     def row_value(self, known: Mapping[int, Any], row: Rows) -> Array:
         """Return one row's expected reward from any variables that determine it."""

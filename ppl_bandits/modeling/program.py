@@ -1,34 +1,55 @@
 """Traces everything that the engine needs of a model, for one row, into one graph."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from numpyro.distributions.transforms import biject_to
 
 from ppl_bandits.modeling import sites
-from ppl_bandits.modeling.discovery import Latent, shaped
+from ppl_bandits.modeling.discovery import Latent, Unknowns, joint_over_rows, shaped
 from ppl_bandits.modeling.graph import Graph
 from ppl_bandits.modeling.means import Mean, expectation
 from ppl_bandits.modeling.signature import Caller, ContractError, Message
-from ppl_bandits.modeling.sites import Form, Terms
+from ppl_bandits.modeling.sites import Form, Plates, Terms
 from ppl_bandits.rounds import Rows
+
+Records = dict[str, Message]
+
+VALUE = "the value"
 
 
 class Inputs(NamedTuple):
     """The graph's inputs. Each output needs only some of them."""
 
     latents: dict[str, Any]
+    """A discrete one comes as a float."""
     free: dict[str, Any]
     """The latents in unconstrained space."""
     row: Rows
     reward: Any
     unseen: Any
     """Flows into every observed site while scoring, to reveal a value that depends on one."""
-    probe: tuple[Rows, Any]
-    """Several rows at once, to compare with the same rows one by one."""
+    per_row: dict[str, Any]
+    """The row's own latents, unconstrained."""
+    params: dict[str, list[Any]]
+    """The leaves of each parameter, unconstrained."""
+    probe: tuple[Rows, Any, dict[str, Any]]
+    """Several rows at once, with their own latents, to compare with the same rows one by one."""
+
+
+class RowLatent(NamedTuple):
+    """The arrays of a row's own latent, or their variables in a graph."""
+
+    terms: Terms
+    log_density: Any
+    """That of its unconstrained value."""
+    typical: tuple[Any, Any]
+    mean: Any
+    """Only while scoring, and for a continuous one."""
 
 
 class Outputs(NamedTuple):
@@ -40,159 +61,262 @@ class Outputs(NamedTuple):
     log_jacobian: dict[str, Any]
     unconstrained: dict[str, Any]
     typical: dict[str, tuple[Any, Any]]
-    probe_log_prob: dict[str, Any]
-    probe_value: Any
-    """None for a Monte Carlo mean, which draws other numbers for several rows than for one."""
+    deterministic: dict[str, Any]
+    """Those sites that do not grow with the rows."""
+    params: dict[str, list[Any]]
+    probe: dict[str, tuple[Any, Any]]
+    """Each site's log density, and under `VALUE` the value, for several rows and for one.
+
+    A Monte Carlo mean is left out, since it draws other numbers for several rows than for one.
+    """
+    per_row: tuple[dict[str, RowLatent], dict[str, RowLatent]]
+    """As met with a reward, and while scoring."""
+    finer: dict[str, tuple[Any, Any]]
+    """Each log density that takes quadrature, by the usual rule and by one with more nodes."""
 
 
 class Program(NamedTuple):
     """A traced model."""
 
     graph: Graph
-    latents: dict[str, Latent]
+    outputs: Outputs
+    unknowns: Unknowns
     forms: dict[str, Form]
+    plates: dict[str, Plates]
+    """Those around each deterministic site."""
     unscorable: str
     """Why the model cannot score an arm, if it cannot. It can still be fitted."""
 
 
 def trace_program(
-    caller: Caller, latents: dict[str, Latent], rows: Rows, reward: Any, probe_size: int
+    caller: Caller, unknowns: Unknowns, rows: Rows, reward: Any, probe_size: int
 ) -> Program:
     """Trace the model's passes. `rows` and `reward` give shapes and types only."""
-    passes = _Passes(caller)
+
+    def floats(shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(shape, float)
+
+    passes, (shared, per_row, params) = _Passes(caller, unknowns), unknowns
     inputs = Inputs(
-        {name: jax.ShapeDtypeStruct(site.shape, float) for name, site in latents.items()},
-        {name: jax.ShapeDtypeStruct(site.free_shape, float) for name, site in latents.items()},
+        {name: floats(site.shape) for name, site in shared.items()},
+        {name: floats(site.free_shape) for name, site in shared.items()},
         shaped(rows, 1),
         shaped(reward, 1),
         jax.ShapeDtypeStruct((), int),
-        shaped((rows, reward), probe_size),
+        {name: floats(site.free_shape) for name, site in per_row.items()},
+        {name: [floats(x.shape) for x in param.first] for name, param in params.items()},
+        (
+            shaped(rows, probe_size),
+            shaped(reward, probe_size),
+            {name: floats((probe_size, *site.free_shape)) for name, site in per_row.items()},
+        ),
     )
     with caller.reporting(rows, reward):
         graph = Graph(passes.run, inputs)
-    return Program(graph, latents, passes.forms, passes.unscorable)
+    for name, variables in graph.inputs[0].params.items():
+        graph.defaults |= zip(variables, params[name].first, strict=True)
+    return Program(graph, graph.outputs, unknowns, passes.forms, passes.plates, passes.unscorable)
 
 
 class _Passes:
-    def __init__(self, caller: Caller) -> None:
-        self.caller = caller
+    def __init__(self, caller: Caller, unknowns: Unknowns) -> None:
+        self.caller, self.unknowns = caller, unknowns
         self.forms: dict[str, Form] = {}
+        self.plates: dict[str, Plates] = {}
         self.unscorable = ""
 
     def run(self, inputs: Inputs) -> Outputs:
-        records, terms = self.observe(inputs.latents, inputs.row, inputs.reward)
-        self.forms = {name: sites.describe(site) for name, site in records.items()}
-        _, probe = self.observe(inputs.latents, *inputs.probe)
-        for name, site in probe.items():
-            self.check_shape(name, terms[name].log_prob, site.log_prob, len(inputs.probe[0].arm))
-        value = probe_value = None
+        rows, reward, own = inputs.probe
+        records, terms = self.observe(inputs, inputs.row, inputs.reward, inputs.per_row)
+        self.forms = {name: sites.describe(records[name]) for name in terms}
+        probe_records, probe = self.observe(inputs, rows, reward, own)
+        for name in probe:
+            self.check_shape(name, records[name], probe_records[name], len(rows.arm))
+        probed = {name: (site.log_prob.sum(), terms[name].log_prob) for name, site in probe.items()}
+        value, scored = None, {}
         try:
-            together = self.score(inputs, inputs.probe[0])
-            value = self.score(inputs, inputs.row).value
-            probe_value = None if together.drawn else together.value
+            together = self.score(inputs, rows, own)[1]
+            scoring, (value, _) = self.score(inputs, inputs.row, inputs.per_row)
+            scored = self.row_latents(inputs, scoring, scoring=True)
+            if not together.drawn:
+                probed[VALUE] = together.value, value
         except ContractError as error:
-            self.unscorable = str(error)
+            value, self.unscorable = None, str(error)
+        deterministic = {
+            name: jnp.asarray(site["value"])
+            for name, site in records.items()
+            if site["type"] == "deterministic"
+            and isinstance(site["value"], sites.NUMERIC)
+            and jnp.shape(site["value"]) == jnp.shape(probe_records[name]["value"])
+        }
+        self.plates = {name: sites.plates_of(records[name]) for name in deterministic}
         return Outputs(
-            terms,
+            {name: site for name, site in terms.items() if name not in inputs.per_row},
             value,
             *self.constrain(inputs),
-            {n: biject_to(records[n]["fn"].support).inv(x) for n, x in inputs.latents.items()},
+            {n: sites.transform(records[n]).inv(x) for n, x in inputs.latents.items()},
             self.typical(inputs),
-            {name: site.log_prob.sum() for name, site in probe.items()},
-            probe_value,
+            deterministic,
+            {name: jax.tree.leaves(records[name]["value"]) for name in inputs.params},
+            probed,
+            (self.row_latents(inputs, records, scoring=False), scored),
+            {},
         )
 
-    def observe(
-        self, latents: dict[str, Array], rows: Rows, reward: Any
-    ) -> tuple[dict[str, Message], dict[str, Terms]]:
-        given = dict(latents)
+    def call(
+        self,
+        inputs: Inputs,
+        rows: Rows,
+        reward: Any,
+        own: dict[str, Array],
+        shared: Callable[[Message], Array],
+        other: Callable[[Message], Any] = sites.as_observed,
+    ) -> Records:
+        """Run the model. `shared` gives the value of a shared latent, and `other` of a reward."""
 
-        def supply(site: Message) -> Array:
-            if site["name"] in latents:
-                return latents[site["name"]]
+        def supply(site: Message) -> Any:
+            name = site["name"]
+            if name in own:
+                free = _side_by_side(own[name], self.unknowns.per_row[name])
+                return sites.typed(site, sites.transform(site)(free))
+            return sites.typed(site, shared(site)) if name in inputs.latents else other(site)
+
+        params = {
+            name: jax.tree.unflatten(param.structure, inputs.params[name])
+            for name, param in self.unknowns.params.items()
+        }
+        return self.caller(rows, reward, supply, params=params)
+
+    def observe(
+        self, inputs: Inputs, rows: Rows, reward: Any, own: dict[str, Array]
+    ) -> tuple[Records, dict[str, Terms]]:
+        given = {}
+
+        def observed(site: Message) -> Array:
             given[site["name"]] = site["value"]
             return sites.as_observed(site)
 
-        records = self.caller(rows, reward, supply)
-        records = {name: site for name, site in records.items() if site["type"] == "sample"}
-        return records, {name: sites.terms(site, given[name]) for name, site in records.items()}
+        records = self.call(inputs, rows, reward, own, _by_name(inputs.latents), observed)
+        return records, {
+            name: sites.terms(site, given.get(name, site["value"]))
+            for name, site in records.items()
+            if site["type"] == "sample"
+        }
 
     @staticmethod
-    def check_shape(name: str, one: Array, many: Array, count: int) -> None:
-        if many.size not in (one.size, count * one.size):
+    def row_latents(inputs: Inputs, records: Records, scoring: bool) -> dict[str, RowLatent]:
+        found = {}
+        for name in (name for name in records if name in inputs.per_row):
+            if records[name]["scale"] is not None:
+                raise ContractError(
+                    f"The latent {name!r} of each row is under handlers.scale, so it has no "
+                    "distribution to integrate over. Drop the scale, and pass weight= instead."
+                )
+            # A mask says that the latent plays no part, so its prior has to integrate to 1.
+            site = records[name] | {"fn": sites.unmasked(records[name]["fn"])}
+            terms = sites.terms(site, site["value"])
+            jacobian = sites.transform(site).log_abs_det_jacobian(inputs.per_row[name], terms.value)
+            averaged = scoring and not site["fn"].support.is_discrete
+            mean = expectation(site["fn"]).value if averaged else None
+            density = terms.log_prob.sum() + jnp.sum(jacobian)
+            found[name] = RowLatent(terms, density, sites.typical(site), mean)
+        return found
+
+    @staticmethod
+    def check_shape(name: str, one: Message, many: Message, count: int) -> None:
+        events = [sites.unwrapped(site["fn"]).event_shape for site in (one, many)]
+        if math.prod(events[0]) != math.prod(events[1]) and isinstance(
+            sites.unwrapped(one["fn"]), sites.CORRELATED
+        ):
+            raise joint_over_rows(name)
+        few, more = (sites.terms_shape(site) for site in (one, many))
+        if math.prod(more) not in (math.prod(few), count * math.prod(few)):
             raise ContractError(
-                f"With {count} rows, the site {name!r} has {many.size} terms of shape "
-                f"{many.shape}: a column met a flat array and was broadcast. Give its "
+                f"With {count} rows, the site {name!r} has {math.prod(more)} terms of shape "
+                f"{more}: a column met a flat array and was broadcast. Give its "
                 "distribution and its reward the same shape, [rows]."
             )
 
-    def score(self, inputs: Inputs, rows: Rows) -> Mean:
-        def supply(site: Message) -> Any:
-            if site["name"] in inputs.latents:
-                return inputs.latents[site["name"]]
-            return None if site["is_observed"] else sites.placeholder(site) + inputs.unseen
-
-        blank = dict.fromkeys(inputs.reward) if isinstance(inputs.reward, dict) else None
-        try:
-            records = self.caller(rows, blank, supply)
-        except Exception as error:
-            raise ContractError(
-                f"The model failed when scoring arms with reward={blank}. Use the reward only "
-                f"in obs=, or guard it against None. {type(error).__name__}: {error}"
-            ) from error
+    def score(self, inputs: Inputs, rows: Rows, own: dict[str, Array]) -> tuple[Records, Mean]:
+        records, count = self.without_reward(inputs, rows, own), len(rows.arm)
+        reward = records.get("reward_observed", records.get("reward", {}))  # as obs_mask names it
         if records.get("value", {}).get("type") == "deterministic":
             value, drawn = records["value"]["value"], False
-        elif records.get("reward", {}).get("type") == "sample":
-            value, drawn = expectation(records["reward"]["fn"])
+        elif reward.get("type") == "sample" and sites.describe(reward).altered != "a factor":
+            value, drawn = expectation(reward["fn"])
         else:
             raise ContractError(
                 "The model gives no way to score an arm. Name its observed site 'reward', or "
                 "add numpyro.deterministic('value', ...) with each row's expected reward."
             )
-        count, value = len(rows.arm), jnp.asarray(value, float)
+        value = jnp.asarray(value, float)
         if value.shape not in ((count,), (), (1,)):
             raise ContractError(
                 f"With {count} rows, the model's value has shape {value.shape}. Give one number "
                 "for each row with numpyro.deterministic('value', ...), as in value[arm]."
             )
-        return Mean(jnp.broadcast_to(value, (count,)), drawn)
+        return records, Mean(jnp.broadcast_to(value, (count,)), drawn)
+
+    def without_reward(self, inputs: Inputs, rows: Rows, own: dict[str, Array]) -> Records:
+        """Run the model with None for each reward, or failing that with marked stand-ins."""
+
+        def other(site: Message) -> Any:
+            if site["is_observed"]:
+                return sites.as_observed(site)
+            return sites.placeholder(site) + inputs.unseen
+
+        def marked(like: Array) -> Array:
+            return jnp.full((len(rows.arm), *like.shape[1:]), inputs.unseen).astype(like.dtype)
+
+        run = functools.partial(self.call, inputs, rows, own=own, other=other)
+        blank = dict.fromkeys(inputs.reward) if isinstance(inputs.reward, dict) else None
+        try:
+            return run(blank, shared=_by_name(inputs.latents))
+        except Exception:
+            return run(jax.tree.map(marked, inputs.reward), shared=_by_name(inputs.latents))
 
     def constrain(self, inputs: Inputs) -> tuple[dict[str, Array], dict[str, Array]]:
         latents, jacobians = {}, {}
 
-        def supply(site: Message) -> Array:
-            name = site["name"]
-            if name not in inputs.free:
-                return sites.as_observed(site)
-            transform = biject_to(site["fn"].support)
-            latents[name] = jnp.asarray(transform(inputs.free[name]), float)
-            jacobians[name] = jnp.sum(
-                transform.log_abs_det_jacobian(inputs.free[name], latents[name])
-            )
+        def constrained(site: Message) -> Array:
+            name, transform = site["name"], sites.transform(site)
+            free, bounds = inputs.free[name], self.unknowns.shared[name].bounds
+            value = transform(free) if bounds is None else jnp.rint(free).clip(*bounds)
+            latents[name] = jnp.asarray(value, float)
+            jacobians[name] = jnp.sum(transform.log_abs_det_jacobian(free, latents[name]))
             return latents[name]
 
-        self.caller(inputs.row, inputs.reward, supply)
+        self.call(inputs, inputs.row, inputs.reward, inputs.per_row, constrained)
         return latents, jacobians
 
     def typical(self, inputs: Inputs) -> dict[str, tuple[Array, Array]]:
         found = {}
 
-        def supply(site: Message) -> Array:
-            if site["name"] not in inputs.free:
-                return sites.as_observed(site)
-            found[site["name"]] = centre, _ = sites.typical(site)
-            return jnp.asarray(biject_to(site["fn"].support)(centre), float)
+        def centre(site: Message) -> Array:
+            found[site["name"]] = free, _ = sites.typical(site)
+            return jnp.asarray(sites.transform(site)(free), float)
 
-        self.caller(inputs.row, inputs.reward, supply)
+        self.call(inputs, inputs.row, inputs.reward, inputs.per_row, centre)
         return found
 
 
-def pack(arrays: dict[str, Array], shapes: dict[str, tuple[int, ...]]) -> Array:
+def _by_name(latents: dict[str, Array]) -> Callable[[Message], Array]:
+    return lambda site: latents[site["name"]]
+
+
+def _side_by_side(free: Array, latent: Latent) -> Array:
+    """Lay the latents of several rows, stacked on a first axis, along the site's axis of rows."""
+    if free.shape == latent.free_shape:
+        return free
+    return jnp.moveaxis(free.squeeze(latent.row_axis + 1), 0, latent.row_axis)
+
+
+def pack(arrays: dict[Any, Array], shapes: dict[Any, tuple[int, ...]]) -> Array:
     """Join named arrays into one vector, in the order of `shapes`."""
     return jnp.concatenate([jnp.broadcast_to(arrays[n], s).ravel() for n, s in shapes.items()])
 
 
-def unpack(vector: Any, shapes: dict[str, tuple[int, ...]]) -> dict[str, Any]:
+def unpack(vector: Any, shapes: dict[Any, tuple[int, ...]]) -> dict[Any, Any]:
     """Undo `pack` along the last axis."""
     arrays, start = {}, 0
     for name, shape in shapes.items():

@@ -11,12 +11,14 @@ from ppl_bandits.modeling import pickling
 from ppl_bandits.modeling.content import digest
 from ppl_bandits.modeling.contract import check_dependence, check_rows
 from ppl_bandits.modeling.decomposition import decompose
-from ppl_bandits.modeling.discovery import find_latents, find_reward
+from ppl_bandits.modeling.discovery import Unknowns, find_unknowns
 from ppl_bandits.modeling.graph import TRACING
+from ppl_bandits.modeling.integration import integrated
 from ppl_bandits.modeling.isolation import snapshot
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.program import Program, trace_program
-from ppl_bandits.modeling.signature import Caller
+from ppl_bandits.modeling.rewards import find_reward, workable
+from ppl_bandits.modeling.signature import Caller, ContractError
 from ppl_bandits.numerics.precision import in_float64
 from ppl_bandits.numerics.sharing import shared, unknown_code
 from ppl_bandits.rounds import LevelCounts, Rows
@@ -38,7 +40,8 @@ class _SharedModel(Model):
     recipe: _Recipe
 
     def __init__(self, program: Program, num_arms: int | None) -> None:
-        super().__init__(program, num_arms)
+        program, integrals = integrated(program)
+        super().__init__(program, num_arms, integrals)
         self.identity: Hashable = object()
         check_dependence(self)
 
@@ -84,9 +87,14 @@ def read_model(
     count = probe_size((rows, reward), num_arms)
     if reward is None:
         reward = find_reward(caller, rows, count)
+    try:
+        unknowns = find_unknowns(caller, rows, reward, count)
+    except ContractError:
+        reward = workable(caller, rows, reward, count)
+        unknowns = find_unknowns(caller, rows, reward, count)
     blank = jax.tree.map(lambda x: np.zeros((1, *x.shape[1:]), x.dtype), (rows, reward))
     recipe = _Recipe(snapshot(function), blank[0], blank[1], num_arms, level_counts)
-    common = _common_model(caller, recipe)
+    common = _common_model(caller, recipe, unknowns)
     tried = copy.copy(common)
     # Coupling shows only on rows that differ, so every call's rows are tried.
     with TRACING:
@@ -98,18 +106,26 @@ def read_model(
 def _read_again(pickled: bytes, fingerprint: str, unscorable: str) -> Model:
     recipe: _Recipe = pickling.loads(pickled)
     caller = Caller(recipe.function, recipe.rows, recipe.num_arms, "the call", recipe.level_counts)
-    common = _common_model(caller, recipe)
+    count = probe_size(recipe[1:3], recipe.num_arms)
+    common = _common_model(caller, recipe, find_unknowns(caller, *recipe[1:3], count))
     pickling.check_unchanged(common.graph.fingerprint() == fingerprint)
     return _own_model(common, caller, recipe, unscorable)
 
 
-def _common_model(caller: Caller, recipe: _Recipe) -> _SharedModel:
+def _common_model(caller: Caller, recipe: _Recipe, unknowns: Unknowns) -> _SharedModel:
     """Trace a function, and return the model that holds the proofs for all that equal it."""
     _, rows, reward, num_arms, _ = recipe
     count = probe_size((rows, reward), num_arms)
-    program = trace_program(caller, find_latents(caller, rows, reward, count), rows, reward, count)
+    program = trace_program(caller, unknowns, rows, reward, count)
     graph = program.graph
-    inputs = graph, digest(graph.arrays.values()), repr(program.forms), program.unscorable, num_arms
+    facts = (
+        program.forms,
+        program.plates,
+        unknowns[:2],
+        [x.structure for x in unknowns.params.values()],
+    )
+    numbers = digest([*graph.arrays.values(), *graph.defaults.values()])
+    inputs = graph, numbers, repr(facts), program.unscorable, num_arms
     return shared(lambda: _SharedModel(program, num_arms), read_model, *inputs)
 
 
@@ -125,6 +141,16 @@ def as_read(model: Model) -> tuple[Caller, Rows, Any]:
     assert isinstance(model, _SharedModel)
     function, rows, reward, num_arms, level_counts = model.recipe
     return Caller(function, rows, num_arms, "the call", level_counts), rows, reward
+
+
+def for_inputs(model: Model, rows: Rows) -> Model:
+    """Return the model, read again if a column of whole numbers now holds fractions."""
+    assert isinstance(model, _SharedModel)
+    function, like, reward, num_arms, level_counts = model.recipe
+    if [x.dtype for x in jax.tree.leaves(rows)] == [x.dtype for x in jax.tree.leaves(like)]:
+        return model
+    reward = jax.tree.map(lambda x: np.ones((len(rows.arm), *x.shape[1:]), x.dtype), reward)
+    return read_model(function, rows, reward, num_arms, "the call", level_counts)
 
 
 def for_methods(model: Model, methods: Any) -> Model:

@@ -4,12 +4,13 @@ import contextlib
 import functools
 import inspect
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import equinox as eqx
 import jax
 from numpyro import handlers
+from numpyro.distributions import biject_to, constraints
 from numpyro.primitives import Messenger
 
 from ppl_bandits.inputs.names import check_num_arms
@@ -100,6 +101,48 @@ def _users_line() -> traceback.FrameSummary:
     return traceback.FrameSummary(frame.f_code.co_filename, number, "", lookup_line=False)
 
 
+def param_transform(site: Message) -> Any:
+    """Return the map from unconstrained space to a parameter."""
+    return biject_to(site["kwargs"].get("constraint", constraints.real))
+
+
+class _Supplied(Messenger):
+    """Gives sites their values, and a network's initialiser the same keys on every run.
+
+    A site within `scan` or `cond` is met inside first, and then once more as a whole. So
+    whatever `supply` notes of it last holds no tracer of the inner trace.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        supply: Callable[[Message], Any],
+        params: Mapping[str, Any],
+        lines: dict[str, traceback.FrameSummary],
+    ) -> None:
+        super().__init__(function)
+        self._supply, self._params, self._lines, self._keys = supply, params, lines, 0
+
+    def process_message(self, msg: Message) -> None:
+        if msg["type"] == "control_flow":
+            msg["kwargs"]["substitute_stack"].append(("substitute", self._inside))
+        elif msg["type"] == "prng_key" and msg["value"] is None:
+            self._keys += 1
+            msg["value"] = jax.random.key(self._keys, impl="threefry2x32")
+        elif msg["type"] == "param" and msg["name"] in self._params:
+            msg["value"] = jax.tree.map(param_transform(msg), self._params[msg["name"]])
+        elif msg["type"] == "sample" and (value := self._value(msg)) is not None:
+            msg["value"] = value
+
+    def _inside(self, site: Message) -> Any:
+        return self._value(site) if site["type"] == "sample" and not site["is_observed"] else None
+
+    def _value(self, site: Message) -> Any:
+        if site["name"] not in self._lines:
+            self._lines[site["name"]] = _users_line()
+        return self._supply(site)
+
+
 class Caller:
     """Runs a user's model, under tracing, on the inputs that it names."""
 
@@ -136,19 +179,19 @@ class Caller:
         """Where in the user's code each site was met."""
 
     def __call__(
-        self, rows: Rows, reward: Any, supply: Callable[[Message], Any], key: Any = None
+        self,
+        rows: Rows,
+        reward: Any,
+        supply: Callable[[Message], Any],
+        key: Any = None,
+        params: Mapping[str, Any] | None = None,
     ) -> dict[str, Message]:
-        """Run the model; `supply(site)` gives a sample site its value, or None to leave it."""
+        """Run the model; `supply(site)` gives a sample site its value, or None to leave it.
+
+        `params` are unconstrained. A parameter that is not among them keeps its initial value.
+        """
         given = {**rows._asdict(), "num_arms": self._num_arms}
-
-        def substitute(site: Message) -> Any:
-            if site["type"] != "sample":
-                return None
-            if site["name"] not in self.lines:
-                self.lines[site["name"]] = _users_line()
-            return supply(site)
-
-        model = handlers.substitute(self._function, substitute_fn=substitute)
+        model = _Supplied(self._function, supply, params or {}, self.lines)
         seeded = model if key is None else handlers.seed(model, key)
         arguments = {name: given[name] for name in self.inputs}
         arguments |= {name: dict(option) for name, option in self._options.items()}

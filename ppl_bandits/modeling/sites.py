@@ -1,5 +1,6 @@
 """Turns NumPyro's record of a site into the terms that inference and proofs need."""
 
+import contextlib
 import copy
 import math
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ import numpyro.distributions as dist
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 from numpyro.distributions import constraints
-from numpyro.distributions.transforms import biject_to
+from numpyro.distributions.transforms import IdentityTransform, biject_to
 
 from ppl_bandits.modeling.signature import Message
 
@@ -21,7 +22,14 @@ _AROUND_A_GAUSSIAN = (
     dist.LogNormal,
     dist.TransformedDistribution,
 )
-_NUMERIC = (Array, np.ndarray, np.generic, int, float)
+NUMERIC = (Array, np.ndarray, np.generic, int, float)
+CORRELATED = (
+    *(dist.MultivariateNormal, dist.LowRankMultivariateNormal, dist.MultivariateStudentT),
+    *(dist.MatrixNormal, dist.GaussianRandomWalk),
+)
+
+Plates = tuple[tuple[str, int], ...]
+"""The name of each plate around a site, with its axis counted from the end."""
 
 
 class Form(NamedTuple):
@@ -30,11 +38,10 @@ class Form(NamedTuple):
     family: type
     event_dim: int
     altered: str
-    """'a mask', 'a scale' or 'a factor', if the site has one."""
+    """'a mask', 'a scale', 'a factor' or 'a latent for each row', if the site has one."""
     real: bool
     support: str
-    plates: tuple[tuple[str, int], ...]
-    """The name of each plate around the site, with its axis counted from the end."""
+    plates: Plates
     written: str
     """The name of the distribution as its author knows it, which `family` may generalise."""
 
@@ -64,6 +71,16 @@ def unwrapped(fn: Any) -> Any:
     return _layers(fn)[-1]
 
 
+def unmasked(fn: Any) -> Any:
+    """Return a distribution without the masks around it."""
+    if type(fn) is dist.MaskedDistribution:
+        return unmasked(fn.base_dist).expand(fn.batch_shape)
+    if type(fn) in _WRAPPERS:
+        fn = copy.copy(fn)
+        fn.base_dist = unmasked(fn.base_dist)
+    return fn
+
+
 def _in_common_form(site: Message) -> Any:
     """Return a site's distribution, and write a prior that is a Beta or a Gamma as one."""
     base = unwrapped(site["fn"])
@@ -86,9 +103,38 @@ def placeholder(site: Message) -> Array:
     return jnp.asarray(support.feasible_like(zeros), zeros.dtype)
 
 
+def terms_shape(site: Message) -> tuple[int, ...]:
+    """Return the shape of the site's log density."""
+    shape = jnp.broadcast_shapes(jnp.shape(site["value"]), site["fn"].shape())
+    return shape[: len(shape) - site["fn"].event_dim]
+
+
+def typed(site: Message, value: Any) -> Array:
+    """Return a value in the type that the site's distribution works with."""
+    return jnp.asarray(value).astype(int if site["fn"].support.is_discrete else float)
+
+
 def as_observed(site: Message) -> Array:
     """Return an observed value in the type that the site's distribution works with."""
-    return jnp.asarray(site["value"]).astype(int if site["fn"].support.is_discrete else float)
+    return typed(site, site["value"])
+
+
+def transform(site: Message) -> Any:
+    """Return the map from unconstrained space to a latent. A discrete one is its own number."""
+    support = site["fn"].support
+    return IdentityTransform() if support.is_discrete else biject_to(support)
+
+
+def plates_of(site: Message) -> Plates:
+    """Return the plates around a site. A deterministic one shows its events only by its shape."""
+    frames, shape = site.get("cond_indep_stack", ()), jnp.shape(site["value"])
+    for events in [site["fn"].event_dim] if site["type"] == "sample" else range(len(shape)):
+        axes = [(frame, frame.dim - events) for frame in frames]
+        if site["type"] == "sample" or all(
+            shape[a:][:1] == (f.size,) and -a <= len(shape) for f, a in axes
+        ):
+            return tuple((frame.name, axis) for frame, axis in axes)
+    return ()
 
 
 def describe(site: Message) -> Form:
@@ -106,7 +152,7 @@ def describe(site: Message) -> Form:
     while isinstance(support, constraints.independent):
         support = support.base_constraint
     real = type(support) is type(constraints.real)
-    plates = tuple((p.name, p.dim - site["fn"].event_dim) for p in site["cond_indep_stack"])
+    plates = plates_of(site)
     family, written = type(_in_common_form(site)), type(base).__name__
     written = written.removesuffix("Probs").removesuffix("Logits")
     return Form(family, base.event_dim, altered, real, _support_text(support), plates, written)
@@ -134,6 +180,8 @@ def terms(site: Message, given: Any) -> Terms:
     base, value = _in_common_form(site), jnp.asarray(site["value"])
     log_prob = _off_the_kink(site["fn"]).log_prob(value)
     supported = jnp.asarray(layers[-1].support(jnp.asarray(given, float)))
+    if site["fn"].support.is_discrete and not site["is_observed"]:  # it may be tried anywhere
+        log_prob = jnp.where(supported.all(), log_prob, -jnp.inf)
     shape = jnp.broadcast_shapes(value.shape, site["fn"].shape())
     factors = []
 
@@ -154,7 +202,7 @@ def terms(site: Message, given: Any) -> Terms:
     params = {}
     for name, argument in base.get_args().items():
         rule = base.arg_constraints[name]
-        if isinstance(argument, _NUMERIC) and not constraints.is_dependent(rule):
+        if isinstance(argument, NUMERIC) and not constraints.is_dependent(rule):
             array = jnp.asarray(argument, float)
             own = array.shape[array.ndim - rule.event_dim :]
             batch = shape[: len(shape) - base.event_dim]
@@ -216,9 +264,21 @@ def _residual(fn: Any, value: Array) -> Array | None:
     return result
 
 
+def _typical_count(site: Message) -> tuple[Array, Array]:
+    base, lowest = unwrapped(site["fn"]), placeholder(site).astype(float)
+    centre, spread = lowest, jnp.asarray(getattr(base.support, "upper_bound", 2) / 2, float)
+    with contextlib.suppress(NotImplementedError):  # a Categorical gives NaN for both
+        known = jnp.isfinite(base.mean + base.variance)
+        centre = jnp.where(known, base.mean, lowest + spread)
+        spread = jnp.where(known, jnp.sqrt(base.variance), spread)
+    return jnp.rint(centre), jnp.broadcast_to(spread.clip(0.5), lowest.shape)
+
+
 def typical(site: Message) -> tuple[Array, Array]:
     """Return a rough centre and spread of a latent's prior, in unconstrained space."""
     base, shape = unwrapped(site["fn"]), site_shape(site)
+    if site["fn"].support.is_discrete:
+        return _typical_count(site)
     transform = biject_to(site["fn"].support)
     centre, spread = jnp.zeros(()), jnp.ones(())
     try:

@@ -291,6 +291,8 @@ def _one_product(model: Model, keys: Keys, site: str, param: str) -> Separation:
 def summarise(model: Model, site: str) -> Summary:
     """Return the summary of an observed site, or raise `NoProofError`."""
     terms, family = model.outputs.sites[site], model.forms[site].family
+    if (altered := model.forms[site].altered) and terms.weight is None:
+        raise NoProofError(f"the site {site!r} has {altered}", site)
     gaussian = family in (dist.Normal, dist.LogNormal) and terms.residual is not None
     if not gaussian and family not in _FAMILIES:
         raise NoProofError(

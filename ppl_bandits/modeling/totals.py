@@ -16,7 +16,7 @@ from ppl_bandits.modeling.graph import Graph, Node
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.reading import as_read
 from ppl_bandits.modeling.signature import Message
-from ppl_bandits.modeling.sites import as_observed, unwrapped
+from ppl_bandits.modeling.sites import placeholder, typed, unwrapped
 from ppl_bandits.rounds import Rows
 
 # Each family whose total is sufficient, with the arguments that must then be known.
@@ -62,6 +62,8 @@ def insufficient(cause: str) -> ValueError:
 @functools.lru_cache(maxsize=64)
 def prove_totals(model: Model) -> tuple[bool, ...]:
     """Tell for each array of the reward whether it is discrete; raise unless totals suffice."""
+    for name in model.integrals:
+        raise insufficient(f"each occasion has its own latent {name!r}")
     graph, bases = _trace(model)
     latents, _, reward = graph.inputs
     discrete = dict.fromkeys(jax.tree.leaves(reward), False)
@@ -113,16 +115,22 @@ def _trace(model: Model) -> tuple[Graph, dict[str, tuple[type, bool]]]:
 
         def supply(site: Message) -> Any:
             given[site["name"]] = site["value"]
-            return latents[site["name"]] if site["name"] in latents else as_observed(site)
+            value = latents.get(site["name"], site["value"])
+            return placeholder(site) if value is None else typed(site, value)
 
-        records, found = caller(rows, reward, supply), {}
+        params = {
+            name: jax.tree.unflatten(param.structure, latents[name])
+            for name, param in model.unknowns.params.items()
+        }
+        records, found = caller(rows, reward, supply, params=params), {}
         for name in model.observed:
             base = unwrapped(records[name]["fn"])
             bases[name] = type(base), bool(base.support.is_discrete)
             found[name] = _site(records[name], given[name])
         return found
 
-    latents = {name: jax.ShapeDtypeStruct(shape, float) for name, shape in model.shapes.items()}
+    latents: dict[str, Any] = {n: jax.ShapeDtypeStruct(x, float) for n, x in model.shapes.items()}
+    latents |= {name: param.first for name, param in model.unknowns.params.items()}
     with caller.reporting(rows, reward):
         return Graph(run, latents, rows, reward), bases
 

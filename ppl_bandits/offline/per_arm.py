@@ -19,6 +19,7 @@ from ppl_bandits.fitting.data import read_data
 from ppl_bandits.fitting.fit import fit_batch, plan_for
 from ppl_bandits.inference.auto import Auto
 from ppl_bandits.inference.base import Inference
+from ppl_bandits.inference.parameters import prepare
 from ppl_bandits.inputs.arrays import as_array
 from ppl_bandits.inputs.columns import as_columns
 from ppl_bandits.inputs.containers import Table
@@ -168,7 +169,7 @@ def predicted_rewards(
     if model.unscorable:
         raise ValueError(model.unscorable)
     batch = padded(batch)
-    method = Auto().prepare(model, plan_for(batch))
+    method = prepare(Auto(), model, plan_for(batch))
     fold = np.random.default_rng(seed).permutation(len(batch.weight)) % _FOLDS
     pools = offers.arm, offers.features if "features" in takes else None
     expected = np.zeros((len(log), offers.arm.shape[1]))

@@ -61,7 +61,7 @@ def marginals(report: Comparison, latents: Sequence[str] | None = None) -> "Figu
     _summaries(report)
     model, draws = report._model, {}
     for name, summary in report._summaries.items():
-        sites = constrained(model, summary.z[None])
+        sites = constrained(model, summary.params, summary.z)
         draws[name] = np.hstack([np.reshape(sites[n], (len(summary.z), -1)) for n in model.shapes])
     names, truth = element_names(model.shapes), draws.pop(REFERENCE)
     asked = {latents} if isinstance(latents, str) else set(latents or model.shapes)

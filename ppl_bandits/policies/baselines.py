@@ -59,6 +59,7 @@ class LinUCB(ModelPolicy):
     def prepare(self, task: Task) -> Policy:
         """Read the model, and refuse a posterior that is not Gaussian."""
         learner = self._learner(task, _Bound(np.asarray(self.alpha)), 1)
+        _check_no_params(learner, "LinUCB")
         if not isinstance(learner.inference, GaussianInference):
             raise ValueError(
                 f"LinUCB needs a Gaussian posterior, which {learner.inference.name} does not "
@@ -88,6 +89,7 @@ class OFUL(ModelPolicy):
     def prepare(self, task: Task) -> Policy:
         """Read the model, and refuse one that is not linear-Gaussian with known noise."""
         learner = self._learner(task, _Mean(), 1)
+        _check_no_params(learner, "OFUL")
         if not isinstance(learner.inference, LinearGaussian):
             raise ValueError(
                 "OFUL needs a linear model with known noise, such as pb.models.linear."
@@ -111,6 +113,14 @@ class BayesUCB(ModelPolicy):
     def prepare(self, task: Task) -> Policy:
         """Read the model and settle the inference method."""
         return self._learner(task, _Quantile(), SUMMARY_DRAWS // 2)
+
+
+def _check_no_params(learner: Learner, policy: str) -> None:
+    if learner.model.param_shapes:
+        raise ValueError(
+            f"{policy} needs fixed features, but the model has a numpyro.param. Make it a "
+            "constant, or use Thompson or BayesUCB."
+        )
 
 
 class _Mean(Rule):

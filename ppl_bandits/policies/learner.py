@@ -16,6 +16,7 @@ from ppl_bandits.inference.composed import Composed
 from ppl_bandits.inference.history import History
 from ppl_bandits.inference.lazy.base import LazyInference
 from ppl_bandits.inference.nesting import OTHER_PLAN
+from ppl_bandits.inference.parameters import prepare
 from ppl_bandits.inference.plan import Plan
 from ppl_bandits.modeling.batches import OUT_OF_RANGE, check_batch
 from ppl_bandits.modeling.model import Model
@@ -167,6 +168,8 @@ class Learner(Policy):
         if self.substitute is not None:
             found, data = self.substitute.objections(data), self.substitute.like(data)
         found[_OUT_OF_RANGE] = (real & ~self.model.in_bounds(data.rows, data.reward)).any()
+        for message, good in self.model.lossless(data.reward).items():
+            found[message] = (real & ~good).any()
         for name, good in self.model.supported(data.rows, data.reward).items():
             form = self.model.forms[name]
             message = (
@@ -248,16 +251,11 @@ class ModelPolicy(Policy):
         task = _substituted(task, substitute)
         rows, reward, _ = task.examples
         model = read_model(self.model, rows, reward, task.num_arms, task.source, task._level_counts)
-        if model.unscorable:
-            raise ValueError(model.unscorable)
-        if not model.proper:
-            raise ValueError(
-                "The model has an improper prior, from which no arm can be drawn before data "
-                "arrives. Replace ImproperUniform by a wide proper prior."
-            )
+        if model.unplayable:
+            raise ValueError(model.unplayable)
         check_batch(model, _used(model, task.examples), f"from {task.source}")
         if substitute is not None:
             substitute.check(model)
-        inference = self.inference.prepare(model, _plan(model, task, draws, discount))
+        inference = prepare(self.inference, model, _plan(model, task, draws, discount))
         model = for_methods(model, (inference, rule, substitute))
         return Learner(model, inference, rule, draws, explore, discount, substitute)

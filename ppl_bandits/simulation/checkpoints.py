@@ -15,6 +15,7 @@ from ppl_bandits.fitting.fit import fit_batch, plan_for
 from ppl_bandits.fitting.posterior import EXAMINED_DRAWS, Fitted
 from ppl_bandits.inference.base import Inference
 from ppl_bandits.inference.history import History
+from ppl_bandits.inference.parameters import prepare
 from ppl_bandits.modeling.reading import for_methods
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.arguments import check_integer
@@ -65,7 +66,7 @@ class Inspector:
         self._arena, self._learner = arena, learner
         rows = jax.device_get(History.empty(learner.plan(task)).rows())
         method = choose_reference(learner.model, reference)
-        self.reference = method.prepare(learner.model, plan_for(rows))
+        self.reference = prepare(method, learner.model, plan_for(rows))
         self._model = for_methods(learner.model, self.reference)
 
     def computations(self, reference: Inference, run: Run, key: Array) -> Any:

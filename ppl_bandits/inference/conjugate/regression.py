@@ -54,24 +54,27 @@ class _Design(NamedTuple):
     weight: Array
 
 
-def _proof(model: Model) -> Regression:
-    proof = structure(model).conjugate
-    assert isinstance(proof, Regression)
-    return proof
+def proof(model: Model) -> Regression:
+    """Return what was proved of a model that is an exact regression."""
+    found = structure(model).conjugate
+    assert isinstance(found, Regression)
+    return found
 
 
-def _unit_noise(model: Model) -> Latents:
-    noise = _proof(model).noise
+def unit_noise(model: Model) -> Latents:
+    """Return any unknown factor on the variances, set to 1."""
+    noise = proof(model).noise
     return {} if noise is None else {noise: jnp.ones(model.shapes[noise])}
 
 
 def _log_prior_of_weights(model: Model, weights: Array) -> Array:
-    latents = unpack(weights, _proof(model).blocks.shapes) | _unit_noise(model)
+    latents = unpack(weights, proof(model).blocks.shapes) | unit_noise(model)
     return model.log_prior(model.unconstrain(latents))
 
 
-def _design(model: Model, batch: Batch) -> _Design:
-    blocks, noise = _proof(model).blocks, model.given(_unit_noise(model))
+def design_of(model: Model, batch: Batch) -> _Design:
+    """Return the rows as scalar observations of their blocks."""
+    blocks, noise = proof(model).blocks, model.given(unit_noise(model))
     sites = [model.outputs.sites[name] for name in model.observed]
     wanted = [site.residual for site in sites]
 
@@ -94,15 +97,15 @@ def _design(model: Model, batch: Batch) -> _Design:
 
 
 def _init(model: Model, plan: Plan) -> State:
-    blocks = _proof(model).blocks
-    prior = gaussian_prior(model, blocks, _unit_noise(model))
+    blocks = proof(model).blocks
+    prior = gaussian_prior(model, blocks, unit_noise(model))
     memory = prior, jnp.zeros((blocks.count, blocks.size + 1, blocks.size + 1))
     zeros = jnp.zeros(blocks.count)
     return State(prior, zeros, zeros, memory if plan.forgets else None)
 
 
 def _update(model: Model, state: State, batch: Batch, fade: Array | None) -> tuple[State, Problems]:
-    design, blocks = _design(model, batch), state.gaussian.blocks
+    design, blocks = design_of(model, batch), state.gaussian.blocks
     # A row that is not finite would spoil the posterior for good, so it is left out.
     usable = jnp.isfinite((design.x**2).sum(-1) + design.y**2)
     design = _Design(*(jnp.where(usable, part.T, 0).T for part in design))
@@ -135,7 +138,7 @@ def _blurred(
 ) -> Array:
     """Judge a block's precision along rows `x`: absorbed ones, or a new one with its `error`."""
     unit: Array | float = 1.0
-    if _proof(model).noise is not None:
+    if proof(model).noise is not None:
         shape, rate = (part[block % part.size] for part in noise_posterior(model, state))
         unit = jnp.sqrt((rate if error is None else rate + error / 2) / shape)
     precision = 0.0 if error is None else 1.0
@@ -210,7 +213,7 @@ class _Regression(Inference):
 
     def forget(self, model: Model, plan: Plan, state: State, arms: Array, key: Array) -> State:
         """Draw the arms' weights afresh from the prior, and clear the sums of their own noise."""
-        (_, blocks, noise), prior = _proof(model), _init(model, plan).gaussian
+        (_, blocks, noise), prior = proof(model), _init(model, plan).gaussian
         gaussian = growth.renewed(state.gaussian, prior, owned_by(model, arms, blocks.shapes))
         memory, sums = state.memory, state[1:3]
         if memory is not None:
@@ -236,7 +239,7 @@ class NormalInverseGamma(_Regression):
 
     def sample(self, model: Model, state: State, key: Array) -> Latents:
         """Draw the variance, then the weights given it."""
-        blocks, noise = _proof(model)[1:]
+        blocks, noise = proof(model)[1:]
         assert noise is not None
         key_noise, key_weights = random.split(key)
         shape, rate = noise_posterior(model, state)
@@ -247,7 +250,7 @@ class NormalInverseGamma(_Regression):
 
     def mean_value(self, model: Model, state: State, rows: Rows, key: Array) -> Array:
         """Return the posterior mean of each row's value, exactly where it is affine in weights."""
-        blocks, noise = _proof(model)[1:]
+        blocks, noise = proof(model)[1:]
         label = model.labels[model.outputs.value]
         if not label.affine or noise in label.sites:
             return super().mean_value(model, state, rows, key)
@@ -256,7 +259,7 @@ class NormalInverseGamma(_Regression):
 
 def noise_posterior(model: Model, state: State) -> tuple[Array, Array]:
     """Return the Gamma shape and rate of each noise precision."""
-    params = model.outputs.sites[_proof(model).noise or ""].params
+    params = model.outputs.sites[proof(model).noise or ""].params
     shape, rate = (
         x.ravel() for x in model.graph.run((params["concentration"], params["rate"]), {})
     )

@@ -47,7 +47,7 @@ class Evidence(NamedTuple):
             counts.no_counts(reduction.counted) if reduction.counted else None,
             {site: summary.empty() for site, summary in reduction.summaries.items()},
             History.empty(plan) if keeps_rows else None,
-            jnp.zeros(MERGED_ROWS, jnp.uint64) if keeps_rows else None,
+            no_hashes() if keeps_rows else None,
             jnp.zeros(model.num_arms, bool) if reduction.untouched else None,
         )
 
@@ -63,8 +63,7 @@ class Evidence(NamedTuple):
             tables[site], left_out = summary.added(self.tables[site], batch, fade)
             lost |= left_out
         if history is not None and hashes is not None:
-            hashes, used, position = _places(hashes, history.used, batch)
-            history = history.placed(batch, fade, position, used)
+            history, hashes = merged(history, hashes, batch, fade)
         if played is not None:
             played = played.at[batch.rows.arm].max(batch.weight > 0)
         return Evidence(counted, tables, history, hashes, played), {OVERFLOW: lost}
@@ -98,6 +97,19 @@ class Evidence(NamedTuple):
         if played is not None:
             played = played.at[: old.num_arms].set(True if self.played is None else self.played)
         return self._replace(counts=counted, tables=tables, played=played)
+
+
+def no_hashes() -> Array:
+    """Return the hashes of an empty history."""
+    return jnp.zeros(MERGED_ROWS, jnp.uint64)
+
+
+def merged(
+    history: History, hashes: Array, batch: Batch, fade: Array | None
+) -> tuple[History, Array]:
+    """Fade the old rows, and add each new one to an equal row or at the end."""
+    hashes, used, position = _places(hashes, history.used, batch)
+    return history.placed(batch, fade, position, used), hashes
 
 
 def _hashed(batch: Batch) -> Array:

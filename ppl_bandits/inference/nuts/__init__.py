@@ -17,7 +17,7 @@ class NUTS(Selector):
 
     In a bandit, each update continues the chain on all the rows and replaces the pool of draws
     from which decisions sample. The step size and metric are tuned again whenever the data has
-    doubled or acceptance collapses.
+    doubled or acceptance collapses. Discrete latents take a Gibbs step after each transition.
 
     Parameters
     ----------

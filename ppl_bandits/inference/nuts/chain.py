@@ -1,5 +1,6 @@
 """One chain of the No-U-Turn Sampler, with a warm-up whose length is decided at run time."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from numpyro.infer import hmc_util
 
+from ppl_bandits.inference.nuts.gibbs import Lattice
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import all_finite, rarely, select
 
@@ -19,7 +21,7 @@ _WHITENED_STEP = 0.5  # a fair step size once the metric fits
 class Chain(NamedTuple):
     """A position, and the tuning that goes with it.
 
-    `root` whitens the posterior: a matrix, or a vector for a diagonal metric. No energy or
+    `root` whitens the continuous latents: a matrix, or a vector for a diagonal metric. No energy or
     gradient is kept, since new data would make them stale and freeze the chain.
     """
 
@@ -48,10 +50,14 @@ class Sampler(NamedTuple):
     """Draws a new position, for a chain that stands where the density is zero."""
     target_accept: float
     max_tree_depth: int
+    lattice: Lattice
 
 
-def _times(root: Array, u: Array) -> Array:
-    return root * u if root.ndim == 1 else (root * u).sum(-1)
+def _moved(sampler: Sampler, chain: Chain, u: Array) -> Array:
+    change = chain.root * u if chain.root.ndim == 1 else (chain.root * u).sum(-1)
+    if change.shape == chain.position.shape:
+        return chain.position + change
+    return chain.position.at[sampler.lattice.continuous].add(change)
 
 
 class _Here(NamedTuple):
@@ -71,13 +77,15 @@ def _transition(
     model's gradient is then compiled once, in place of twice.
     """
     key_momentum, key_tree, key_restart = random.split(key, 3)
+    if not len(chain.root):
+        return _standing(sampler, chain, key_restart)
     _, advance = hmc_util.velocity_verlet(
-        lambda u: -sampler.log_density(chain.position + _times(chain.root, u)),
+        lambda u: -sampler.log_density(_moved(sampler, chain, u)),
         hmc_util.euclidean_kinetic_energy,
     )
     start = hmc_util.IntegratorState(
-        jnp.zeros_like(chain.position),
-        random.normal(key_momentum, chain.position.shape),
+        jnp.zeros_like(here.gradient),
+        random.normal(key_momentum, here.gradient.shape),
         jnp.where(here.known, here.energy, _UNKNOWN),
         jnp.where(here.known, here.gradient, 0.0),
     )
@@ -85,13 +93,13 @@ def _transition(
         advance,
         hmc_util.euclidean_kinetic_energy,
         start,
-        jnp.ones_like(chain.position),
+        jnp.ones_like(here.gradient),
         jnp.where(here.known, chain.step_size, 0.0),
         random.quick_key(key_tree),
         max_tree_depth=(jnp.where(here.known, sampler.max_tree_depth, 1), sampler.max_tree_depth),
     )
     valid = all_finite((tree.z_proposal_pe, tree.z_proposal_grad)) & (tree.z_proposal_pe < _UNKNOWN)
-    moved = chain.position + _times(chain.root, tree.z_proposal)
+    moved = _moved(sampler, chain, tree.z_proposal)
     stats = Stats(
         tree.diverging,
         jnp.where(valid, tree.sum_accept_probs / tree.num_proposals, 0.0),
@@ -104,6 +112,16 @@ def _transition(
     position = jnp.where(valid, moved, sampler.restart(key_restart))
     there = _Here(valid, tree.z_proposal_pe, jnp.where(valid, tree.z_proposal_grad, 0.0))
     return position, tree.z_proposal, there, stats
+
+
+def _standing(sampler: Sampler, chain: Chain, key: Array) -> tuple[Array, Array, _Here, Stats]:
+    """Do the work of `_transition` where every latent is discrete, so that nothing moves."""
+    density, nothing, zero = sampler.log_density(chain.position), jnp.zeros(0), jnp.array(0)
+    valid = jnp.isfinite(density)
+    acceptance = valid * sampler.target_accept
+    stats = Stats(jnp.array(False), acceptance, zero, zero, -density, density, chain.step_size)
+    position = jnp.where(valid, chain.position, sampler.restart(key))
+    return position, nothing, _Here(valid, -density, nothing), stats
 
 
 class _Window(NamedTuple):
@@ -177,6 +195,11 @@ def run_chain(
         )
         # Finding out where it stands is no transition, unless that makes the chain restart.
         counts = here.known | ~there.known
+        if len(chain.root) < len(position):
+            before, key_sweep = position, random.fold_in(key, -1 - number)
+            sweep = functools.partial(sampler.lattice.swept, sampler.log_density, before, key_sweep)
+            position = rarely(counts, sweep, before)
+            there = there._replace(known=there.known & (position == before).all())
         tuning = counts & (number < warmup)
         average = select(
             tuning, update_average(sampler.target_accept - stats.acceptance_rate, average), average
@@ -204,7 +227,7 @@ def run_chain(
         )
 
     end = warmup + burn_in + (len(draws[0]) if count is None else count)
-    unknown = _Here(jnp.array(False), jnp.zeros(()), jnp.zeros_like(chain.position))
+    unknown = _Here(jnp.array(False), jnp.zeros(()), jnp.zeros(len(chain.root)))
     tuning = start_average(jnp.log(chain.step_size)), _Window.empty(chain.root)
     first = jnp.zeros((), int), unknown, chain, *tuning, draws
     _, _, chain, _, _, draws = jax.lax.while_loop(lambda carry: carry[0] < end, step, first)

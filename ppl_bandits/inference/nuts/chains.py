@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ppl_bandits.inference.nuts.chain import Chain, Sampler, Stats, run_chain
+from ppl_bandits.inference.nuts.gibbs import Lattice
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import all_finite, take
@@ -59,17 +60,19 @@ def sampler_for(
     def restart(key: Array) -> Array:
         return centre + 3 * spread * random.normal(key, centre.shape)
 
-    return Sampler(log_density, restart, target_accept, max_tree_depth)
+    return Sampler(log_density, restart, target_accept, max_tree_depth, Lattice.of(model))
 
 
 def first_chains(model: Model, count: int, dense: bool, key: Array) -> Chain:
     """Return untuned chains, spread around the centre of the prior."""
     centre, spread = model.typical()
-    spread = jnp.minimum(spread, 1.0)
+    lattice = Lattice.of(model)
+    spread = jnp.where(jnp.isnan(lattice.low), jnp.minimum(spread, 1.0), spread)
+    root = spread[lattice.continuous]
 
     def start(key: Array) -> Chain:
         position = centre + spread * random.normal(key, centre.shape)
-        return Chain(position, jnp.diag(spread) if dense else spread, jnp.array(0.1))
+        return Chain(position, jnp.diag(root) if dense and root.size else root, jnp.array(0.1))
 
     return jax.vmap(start)(random.key_array(key, count))
 

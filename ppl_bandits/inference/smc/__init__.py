@@ -1,6 +1,6 @@
 """Sequential Monte Carlo."""
 
-from ppl_bandits.inference.base import Inference, Selector
+from ppl_bandits.inference.base import Inference, Selector, check_continuous
 from ppl_bandits.inference.plan import Plan
 from ppl_bandits.inference.pool import check_pool_size, needed_effective_size
 from ppl_bandits.inference.smc.engine import TemperedSMC
@@ -31,6 +31,7 @@ class SMC(Selector):
 
     def prepare(self, model: Model, plan: Plan) -> Inference:
         """Refuse a prior that cannot be drawn from."""
+        check_continuous(model, "SMC")
         for name in model.shapes:
             form = model.forms[name]
             if form.altered or form.family.__name__ == "ImproperUniform":

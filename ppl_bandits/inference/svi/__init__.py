@@ -5,7 +5,7 @@ from typing import Any
 
 import equinox as eqx
 
-from ppl_bandits.inference.base import Inference, Selector
+from ppl_bandits.inference.base import Inference, Selector, check_continuous
 from ppl_bandits.inference.gaussian import check_size
 from ppl_bandits.inference.plan import Plan
 from ppl_bandits.inference.svi.autoguide import AutoguideSVI, check_autoguide, trace_guide
@@ -52,6 +52,7 @@ class SVI(Selector):
 
     def prepare(self, model: Model, plan: Plan) -> Inference:
         """Return the optimiser that suits the guide."""
+        check_continuous(model, "SVI")
         if not isinstance(self.guide, str):
             particles = self.num_particles or (8 if plan.sequential else 16)
             window = min(self.num_steps, 100 if plan.sequential else 1000)

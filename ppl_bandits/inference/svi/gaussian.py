@@ -50,20 +50,13 @@ class GaussianSVI(GaussianInference):
     def init(self, model: Model, plan: Plan, key: Array) -> State:
         """Return a narrow guide, which the first update widens to the prior."""
         key_factor, key_noise = random.split(key)
-        centre, spread = model.typical()
-        sd = 0.1 * jnp.minimum(spread, 1.0)
-        guide: Guide
+        guide = first_guide(model, self.rank, key_factor)
         if self.rank is None:
-            blocks = structure(model).blocks
-            guide = BlockGaussian(
-                blocks.split(centre), jax.vmap(jnp.diag)(blocks.split(sd)), blocks
-            )
-            size = pairs = blocks.size
+            size = pairs = structure(model).blocks.size
         else:
-            factor = 0.3 * sd[:, None] * random.normal(key_factor, (model.dim, self.rank))
-            guide, size = FactorGaussian(centre, sd, factor), model.dim + self.rank
+            size = model.dim + self.rank
             pairs = min(size, _MAX_PAIRS)
-        noise = _matched_noise(key_noise, max(pairs, -(-self.num_particles // 2)), size)
+        noise = matched_noise(key_noise, max(pairs, -(-self.num_particles // 2)), size)
         return State(guide, noise, History.empty(plan))
 
     def update(
@@ -71,13 +64,13 @@ class GaussianSVI(GaussianInference):
     ) -> tuple[State, Problems]:
         """Maximise the ELBO on all the rows, from the previous guide."""
         history = state.history.extend(batch, fade)
-        flat, unravel = ravel_pytree(_no_change(state.gaussian))
+        flat, unravel = ravel_pytree(no_change(state.gaussian))
 
         def round_(carry: tuple[Guide, Array, Array]) -> tuple[Guide, Array, Array]:
             guide, steps, _ = carry
 
             def loss(change: Array) -> Array:
-                draws, entropy = _draws_and_entropy(_changed(guide, unravel(change)), state.noise)
+                draws, entropy = draws_and_entropy(changed(guide, unravel(change)), state.noise)
                 return -entropy - jax.vmap(lambda z: history.log_posterior(model, z))(draws).mean()
 
             found = descend(
@@ -88,7 +81,7 @@ class GaussianSVI(GaussianInference):
             converged = (jnp.abs(found.gradient).max() <= self.tolerance) & (
                 jnp.abs(found.point).max() < 1
             )
-            moved = select(finite, _changed(guide, unravel(found.point)), _narrowed(guide))
+            moved = select(finite, changed(guide, unravel(found.point)), _narrowed(guide))
             return (
                 moved,
                 steps + jnp.where(finite, found.steps, self.num_steps // 8 + 1),
@@ -103,7 +96,17 @@ class GaussianSVI(GaussianInference):
         return State(guide, state.noise, history), {problems.UNCONVERGED: ~converged}
 
 
-def _matched_noise(key: Array, pairs: int, size: int) -> Array:
+def first_guide(model: Model, rank: int | None, key: Array) -> Guide:
+    """Return a narrow guide at the centre of the prior; with no `rank`, full in each block."""
+    centre, spread = model.typical()
+    sd = 0.1 * jnp.minimum(spread, 1.0)
+    if rank is None:
+        blocks = structure(model).blocks
+        return BlockGaussian(blocks.split(centre), jax.vmap(jnp.diag)(blocks.split(sd)), blocks)
+    return FactorGaussian(centre, sd, 0.3 * sd[:, None] * random.normal(key, (model.dim, rank)))
+
+
+def matched_noise(key: Array, pairs: int, size: int) -> Array:
     """Draw antithetic normals with exactly unit variances, and no correlation if there is room.
 
     The ELBO of a Gaussian target is then exact.
@@ -115,11 +118,12 @@ def _matched_noise(key: Array, pairs: int, size: int) -> Array:
     return jnp.concatenate([noise, -noise])
 
 
-def _no_change(guide: Guide) -> Any:
+def no_change(guide: Guide) -> Any:
+    """Return the change that leaves a guide as it is."""
     return [jnp.zeros_like(leaf) for leaf in jax.tree.leaves(guide)]
 
 
-def _changed(guide: Guide, change: Any) -> Guide:
+def changed(guide: Guide, change: Any) -> Guide:
     """Move a guide by `change`, which is measured in its own standard deviations."""
     if isinstance(guide, BlockGaussian):
         shift, shape = change
@@ -146,7 +150,8 @@ def _narrowed(guide: Guide) -> Guide:
     return narrow
 
 
-def _draws_and_entropy(guide: Guide, noise: Array) -> tuple[Array, Array]:
+def draws_and_entropy(guide: Guide, noise: Array) -> tuple[Array, Array]:
+    """Turn standard normals into the guide's draws, and return its entropy up to a constant."""
     if isinstance(guide, BlockGaussian):
         draws = guide.mean + jnp.einsum("bij,mj->mbi", guide.root, noise)
         return jax.vmap(guide.blocks.join)(draws), jnp.log(jnp.diagonal(guide.root, 0, 1, 2)).sum()

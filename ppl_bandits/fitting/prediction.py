@@ -1,0 +1,109 @@
+"""Draws values and rewards for new rows from a posterior."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.typing import NDArray
+
+from ppl_bandits.modeling.batches import OUT_OF_RANGE, padded
+from ppl_bandits.modeling.discovery import shaped
+from ppl_bandits.modeling.generation import drawn_rewards
+from ppl_bandits.modeling.graph import Graph, assign
+from ppl_bandits.modeling.model import Latents, Model
+from ppl_bandits.modeling.reading import as_read
+from ppl_bandits.numerics import random
+from ppl_bandits.numerics.batching import in_batches, take
+from ppl_bandits.numerics.sharing import shared
+from ppl_bandits.rounds import Batch, Rows
+
+MAX_PREDICTED = 2**28
+
+
+class Predictive(eqx.Module):
+    """Draws each observed site for one row, apart from those that need a reward to be drawn."""
+
+    model: Model = eqx.field(static=True)
+    graph: Graph = eqx.field(static=True)
+    arrays: dict[int, Any]
+    sites: tuple[tuple[str, int], ...] = eqx.field(static=True)
+
+    @classmethod
+    def of(cls, model: Model) -> "Predictive":
+        """Trace the model forwards; not under a trace."""
+        return shared(lambda: cls._traced(model), Predictive.of.__qualname__, model)
+
+    @classmethod
+    def _traced(cls, model: Model) -> "Predictive":
+        caller, row, stand_in = as_read(model)
+
+        def draw(latents: Latents, leaves: Any, row: Rows, key: Array, reward: Any) -> Any:
+            params = {
+                name: jax.tree.unflatten(param.structure, leaves[name])
+                for name, param in model.unknowns.params.items()
+            }
+            return drawn_rewards(model, caller, latents, row, key, reward, params)
+
+        latents = {name: jax.ShapeDtypeStruct(x, float) for name, x in model.shapes.items()}
+        leaves = {name: param.first for name, param in model.unknowns.params.items()}
+        with caller.reporting(row, None):
+            graph = Graph(draw, latents, leaves, shaped(row, 1), random.key_from_seed(0), stand_in)
+        sites = {n: v for n, v in graph.outputs.items() if not graph.depends(v, graph.inputs[-1])}
+        return cls(model, graph, graph.arrays, tuple(sites.items()))
+
+    def __call__(self, latents: Latents, row: Rows, key: Array) -> dict[str, Array]:
+        """Draw for a row with no leading axis, at the parameters that the model is `at`."""
+        leaves = self.model.graph.run(self.model.inputs.params, {})
+        given = {name: latents[name] for name in self.model.shapes}, leaves, take(row, None), key
+        drawn = self.graph.run(
+            dict(self.sites), self.arrays | assign(self.graph.inputs[:-1], given)
+        )
+        return {name: x[0] for name, x in drawn.items()}
+
+
+def predicted(
+    model: Model, params: Array | None, latents: Latents, rows: Rows, key: Array
+) -> dict[str, NDArray[Any]]:
+    """Return the value and each observed site `[draws, rows, ...]`, for stacked latents."""
+    count, length = len(next(iter(latents.values()))), len(rows.arm)
+    if count * length > MAX_PREDICTED:
+        raise ValueError(
+            f"{count:,} draws for {length:,} rows are past the limit of {MAX_PREDICTED:,} numbers. "
+            "Take fewer draws, or predict the rows in parts."
+        )
+    rows = padded(Batch(rows, None, np.ones(length))).rows
+    if not model.unscorable and not (inside := np.asarray(_in_bounds(model, rows))).all():
+        raise ValueError(f"An index in row {inside.argmin()} {OUT_OF_RANGE}")
+    found = jax.device_get(_drawn(Predictive.of(model), params, latents, rows, key))
+    # Under obs_mask, NumPyro adds this to the name that the model gave.
+    masked = {
+        n for n in found if n.removesuffix("observed") + "unobserved" in model.unknowns.per_row
+    }
+    return {
+        name.removesuffix("_observed") if name in masked else name: np.array(x[:, :length])
+        for name, x in found.items()
+    }
+
+
+@eqx.filter_jit
+def _in_bounds(model: Model, rows: Rows) -> Array:
+    return model.in_bounds(rows)
+
+
+@eqx.filter_jit
+def _drawn(
+    predictive: Predictive, params: Array | None, latents: Latents, rows: Rows, key: Array
+) -> dict[str, Array]:
+    model, count = predictive.model, len(next(iter(latents.values())))
+
+    def one(draw: tuple[Latents, Array]) -> dict[str, Array]:
+        keys = random.key_array(draw[1], len(rows.arm))
+        sites = jax.vmap(predictive, (None, 0, 0))(draw[0], rows, keys)
+        return sites | ({} if model.unscorable else {"value": model.value(draw[0], rows)})
+
+    size = 16 * sum(jnp.size(x) for x in jax.tree.leaves(rows))
+    with model.at(params):
+        return in_batches(one, (latents, random.key_array(key, count)), size)

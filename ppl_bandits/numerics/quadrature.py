@@ -1,0 +1,81 @@
+"""Integrates a density of one to three real numbers, on nodes that adapt to its peak."""
+
+import functools
+import itertools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.typing import NDArray
+from scipy.special import logsumexp
+
+from ppl_bandits.numerics.batching import all_finite
+from ppl_bandits.numerics.square_root import inverse_root
+
+# By dimension: the nodes along each axis, and the last one before it is stretched.
+_RULES = {1: (41, 7.0), 2: (25, 6.0), 3: (15, 4.9)}
+MAX_DIM = max(_RULES)
+_LENGTHS = (4.0, 1.0, 0.25, 0.04, 2e-3, 1e-5)
+_MAX_STEPS = 60
+_NEGLIGIBLE = -200.0
+
+
+def node_count(dim: int) -> int:
+    """Return how many nodes the usual rule has."""
+    return int(_RULES[dim][0] ** dim)
+
+
+@functools.cache
+def _rule(dim: int, finer: bool) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """Return nodes in standard deviations, and log weights that are exact for a Gaussian.
+
+    It is the trapezoid rule under a sinh stretch. Gauss-Hermite would miss the exponential tails
+    that a Gamma or a Beta has in unconstrained space.
+    """
+    count, end = _RULES[dim]
+    t = np.linspace(-end - finer, end + finer, count + finer * (count + 1))
+    points = np.array(list(itertools.product(t, repeat=dim)))
+    nodes, log_weights = 2 * np.sinh(points / 2), np.log(np.cosh(points / 2)).sum(-1)
+    gaussian = logsumexp(log_weights - (nodes**2).sum(-1) / 2) - dim * np.log(2 * np.pi) / 2
+    return nodes, log_weights - gaussian
+
+
+def _peak(
+    log_density: Callable[[Array], Array], start: Array, spread: Array
+) -> tuple[Array, Array]:
+    """Return the mode, and a root of the inverse curvature that is at most three spreads wide."""
+
+    def step(carry: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
+        point, _, _, number = carry
+        (value, slope), linear = jax.linearize(jax.value_and_grad(log_density), point)
+        bend = jax.vmap(lambda unit: linear(unit)[1])(jnp.eye(len(point)))
+        root = inverse_root(jnp.diag(0.1 / spread**2) - bend)
+        root = jnp.where(all_finite(root), root, jnp.diag(spread))
+        whitened = (root * slope[:, None]).sum(0)
+        tried = point + np.array(_LENGTHS)[:, None] * (root * whitened).sum(-1)
+        values = jnp.nan_to_num(jax.vmap(log_density)(tried), nan=-jnp.inf, neginf=-jnp.inf)
+        gained = values.max() > value
+        point = jnp.where(gained, tried[values.argmax()], point)
+        return point, root, gained & ((whitened**2).sum() > 1e-3), number + 1
+
+    first = start, jnp.diag(spread), jnp.array(True), jnp.array(0)
+    return jax.lax.while_loop(lambda c: c[2] & (c[3] < _MAX_STEPS), step, first)[:2]
+
+
+def adapted_nodes(
+    log_density: Callable[[Array], Array], start: Array, spread: Array, finer: bool = False
+) -> tuple[Array, Array]:
+    """Return nodes `[count, dim]` and their log weights. `log_density` must carry no gradient.
+
+    A node that holds no mass moves to the mode, with no weight: an overflow there would spoil
+    the gradient of the sum.
+    """
+    mode, root = _peak(log_density, start, spread)
+    standard, log_weights = _rule(len(start), finer)
+    nodes = mode + (root * standard[:, None]).sum(-1)
+    mass = jax.vmap(log_density)(nodes)
+    live = jnp.isfinite(mass) & (mass > log_density(mode) + _NEGLIGIBLE)
+    scaled = jnp.where(live, log_weights + jnp.log(jnp.diag(root)).sum(), -jnp.inf)
+    return jnp.where(live[:, None], nodes, mode), scaled
