@@ -17,6 +17,7 @@ from ppl_bandits.inference.lazy.base import refit_due
 from ppl_bandits.modeling.graph import Traced
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import in_batches, take
+from ppl_bandits.numerics.lapack import never_blocking
 from ppl_bandits.numerics.sharing import shared
 from ppl_bandits.policies.base import Feedback, Policy
 from ppl_bandits.policies.learner import Learner
@@ -85,8 +86,8 @@ class Kernels:
         """One agent's compiled decisions, for each kind of `Way` that it has met."""
         self.chances = jax.jit(self._chances, static_argnums=(0, 1))
         self.check = jax.jit(self._check)
-        self.learn = jax.jit(self._learn, donate_argnums=(1,) if in_place else ())
-        self.refit = jax.jit(self._refit)
+        self.learn = jax.jit(never_blocking(self._learn), donate_argnums=(1,) if in_place else ())
+        self.refit = jax.jit(never_blocking(self._refit))
 
     def decide(self, *arguments: Any) -> Array:
         """Run `_decide`, whose last argument may be a set of the user's own."""

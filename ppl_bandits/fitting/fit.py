@@ -22,6 +22,7 @@ from ppl_bandits.modeling.reading import for_methods
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.arguments import check_seed
 from ppl_bandits.numerics.batching import take
+from ppl_bandits.numerics.lapack import never_blocking
 from ppl_bandits.numerics.precision import in_float64
 from ppl_bandits.progress import Progress
 from ppl_bandits.rounds import Batch, InferenceWarning, Problems
@@ -34,6 +35,7 @@ def plan_for(batch: Batch) -> Plan:
 
 
 @eqx.filter_jit
+@never_blocking
 def from_scratch(
     model: Model, inference: Inference, plan: Plan, batch: Batch, key: Array
 ) -> tuple[Any, Problems]:

@@ -20,6 +20,7 @@ from ppl_bandits.inference.plan import Plan
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.modeling.structure import structure
 from ppl_bandits.numerics.batching import take
+from ppl_bandits.numerics.lapack import never_blocking
 from ppl_bandits.numerics.threads import WARNING_FILTERS
 from ppl_bandits.rounds import Batch, Problem, Rows
 
@@ -193,6 +194,7 @@ def _chain_statistics(z: NDArray[Any], stats: dict[str, Any]) -> dict[str, float
 
 
 @eqx.filter_jit
+@never_blocking
 def _log_posterior(
     model: Model, params: Array | None, data: Batch | Evidence, z: Any
 ) -> tuple[Array, Array]:

@@ -33,6 +33,7 @@ from ppl_bandits.modeling.program import unpack
 from ppl_bandits.modeling.reading import for_methods
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.arguments import check_integer, check_seed
+from ppl_bandits.numerics.lapack import never_blocking
 from ppl_bandits.numerics.precision import in_float64
 from ppl_bandits.numerics.sharing import unknown_code
 from ppl_bandits.rounds import Batch, Problem
@@ -144,6 +145,7 @@ def _unpickled(model: Model, pickled: bytes) -> Fitted:
 
 
 @eqx.filter_jit
+@never_blocking
 def _examine(
     model: Model, params: Array | None, inference: Inference, state: Any, key: Array
 ) -> Draws:
@@ -152,6 +154,7 @@ def _examine(
 
 
 @eqx.filter_jit
+@never_blocking
 def _sample(model: Model, inference: Inference, state: Any, key: Array, count: int) -> Latents:
     return inference.sample_many(model, state, key, count)
 

@@ -288,7 +288,7 @@ class _Integral:
         mode = centre + transform(root, transform(root.T, jax.grad(at)(centre)))
         return at(mode) + jnp.sum(jnp.log(jnp.diag(root) * math.sqrt(2 * math.pi)))
 
-    def _pair(self, prior: type, log_joint: Callable[[Known], Array], known: Known) -> Array:
+    def _pair(self, prior: type, log_joint: Callable[[Known], Array], known: Known) -> Any:
         at = jnp.zeros(self._dim)
         if prior is dist.Gamma:
             at = jax.lax.stop_gradient(self._start(known)[0])
@@ -296,11 +296,9 @@ class _Integral:
         (value, slope), (_, bend) = jax.jvp(expanded, (at,), (jnp.ones(self._dim),))
         if prior is dist.Gamma:
             shape = slope - bend
-            found: Array = value + (gammaln(shape) - shape * jnp.log(-bend) - bend).sum()
-            return found
+            return value + (gammaln(shape) - shape * jnp.log(-bend) - bend).sum()
         a, b = slope - 2 * bend, -slope - 2 * bend
-        found = value + (log_beta(a, b) + (a + b) * math.log(2)).sum()
-        return found
+        return value + (log_beta(a, b) + (a + b) * math.log(2)).sum()
 
     def _dirichlet(self, log_joint: Callable[[Known], Array], known: Known) -> Array:
         ((name, variable),) = self._values.items()

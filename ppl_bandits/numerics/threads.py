@@ -11,14 +11,25 @@ import warnings
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
+from threadpoolctl import threadpool_limits
+
 WARNING_FILTERS = threading.RLock()
 """Held around any call that is known to change the filters for a while."""
 
 
 @contextlib.contextmanager
 def thread_pool(workers: int) -> Iterator[ThreadPoolExecutor]:
-    """Yield a pool, and afterwards put the warning filters back as they were."""
+    """Yield a pool, and afterwards put the warning filters back as they were.
+
+    Meanwhile BLAS starts no threads of its own. They would spin while they wait for a busy core,
+    which made two runs of a neural-linear model ten times slower.
+    """
     with contextlib.ExitStack() as stack:
+        if workers > 1:
+            # This loads the BLAS that JAX calls, so that the limit finds it.
+            import scipy.linalg  # noqa: F401
+
+            stack.enter_context(threadpool_limits(1, "blas"))
         with WARNING_FILTERS:
             stack.enter_context(warnings.catch_warnings())
         yield stack.enter_context(ThreadPoolExecutor(workers))

@@ -16,6 +16,7 @@ from ppl_bandits.inference.lazy.base import refits
 from ppl_bandits.modeling.graph import TRACING
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import mapped
+from ppl_bandits.numerics.lapack import never_blocking
 from ppl_bandits.numerics.sharing import shared
 from ppl_bandits.policies.base import Task
 from ppl_bandits.rounds import Findings
@@ -118,7 +119,9 @@ def executable(
         findings = Findings()
         with TRACING:
             lowered = jax.jit(
-                lambda arrays, *rest: function(findings, eqx.combine(arrays, static), *rest),
+                never_blocking(
+                    lambda arrays, *rest: function(findings, eqx.combine(arrays, static), *rest)
+                ),
                 donate_argnums=(1,) if donate else (),
             ).lower(arrays, *arguments)
         # Compiling releases the GIL, so several policies compile side by side.

@@ -34,10 +34,10 @@ UNSETTLED = Problem(
     "them nearer to their scale.",
 )
 _PROBLEMS = (NO_EVIDENCE, UNSETTLED)
-_GROWTH = 0.25
-_STEPS, _ROUNDS = 50, 40  # gradients in a round, and the most rounds in a fit
+_GROWTH, _NETWORK_GROWTH = 0.25, 0.1
+_STEPS, _ROUNDS = 25, 80  # gradients in a round, and the most rounds in a fit
 _SETTLED = 0.01  # a gain in log evidence for each parameter: that of moving by a seventh of an sd
-_NETWORK = 100  # parameters; with more, a bandit's refit takes a single round
+_NETWORK = 100  # parameters; with more, a bandit refits more often, by a single round
 _ANCHORED_ROWS = 50  # for each parameter; past that, the pull towards the start fades
 
 
@@ -75,7 +75,8 @@ class WithParameters(LazyInference):
     ) -> tuple[State, Problems]:
         """Keep the rows, and in a bandit have the method learn them."""
         history, hashes = merged(state.history, state.hashes, batch, fade)
-        schedule, given = state.schedule.advanced(batch, fade, _GROWTH, _PROBLEMS), state.given
+        growth = _NETWORK_GROWTH if state.params.size > _NETWORK else _GROWTH
+        schedule, given = state.schedule.advanced(batch, fade, growth, _PROBLEMS), state.given
         report: Problems = {}
         if self.sequential:
             with model.at(state.params):
@@ -114,10 +115,11 @@ class WithParameters(LazyInference):
         """Maximise the evidence by L-BFGS, together with any guides.
 
         On a bandit's first rows the maximum is at an edge, such as a noise of 0, where it would
-        stop exploring. So there a Cauchy prior holds the parameters near their start.
+        stop exploring. A network would learn its rows by heart. So in both cases a Cauchy prior
+        holds the parameters near their start.
         """
         count, held, first = state.params.size, state.schedule.held, model.first_params()
-        anchor = self.sequential / (1 + held / (_ANCHORED_ROWS * count))
+        anchor = (self.sequential or count > _NETWORK) / (1 + held / (_ANCHORED_ROWS * count))
         rounds = 1 if self.sequential and count > _NETWORK else _ROUNDS
         with model.at(state.params):
             guides = first_guides(model, key)
