@@ -16,6 +16,7 @@ from ppl_bandits.hashing import hash_features
 from ppl_bandits.inference.auto import Auto
 from ppl_bandits.inference.base import Inference
 from ppl_bandits.inference.conjugate import Conjugate
+from ppl_bandits.inference.langevin import Langevin
 from ppl_bandits.inference.laplace import Laplace
 from ppl_bandits.inference.nuts import NUTS
 from ppl_bandits.inference.smc import SMC
@@ -50,6 +51,7 @@ __all__ = [
     "Greedy",
     "Inference",
     "InferenceWarning",
+    "Langevin",
     "Laplace",
     "LinUCB",
     "Log",

@@ -75,6 +75,7 @@ METHODS = {
     "autoguide": pb.SVI(AutoNormal),
     "nuts": pb.NUTS(),
     "smc": pb.SMC(),
+    "langevin": pb.Langevin(),
 }
 REFUSED = {
     ("conjugate", model): r"Conjugate has no proof for this model: .+\. Use Auto"

@@ -13,6 +13,10 @@ import jax
 from ppl_bandits.inference.conjugate import regression
 from ppl_bandits.inference.gaussian import BlockGaussian, FactorGaussian
 from ppl_bandits.inference.history import History
+from ppl_bandits.inference.langevin import chain as langevin_chain
+from ppl_bandits.inference.langevin import engine as langevin
+from ppl_bandits.inference.langevin.anchor import Anchor
+from ppl_bandits.inference.langevin.rows import Store
 from ppl_bandits.inference.laplace import dense, sparse
 from ppl_bandits.inference.lazy import laplace as lazy_laplace
 from ppl_bandits.inference.lazy import nuts as lazy_nuts
@@ -60,6 +64,11 @@ STATES: dict[type, tuple[str, ...]] = {
     Table: ("weight", "sums"),
     Schedule: ("due", "fitted", "held", "changed", "found"),
     smc.State: ("pool", "log_weight", "cumulative", "past", "step_size", "history", "fresh"),
+    langevin.State: tuple("pool log_weight oldest chain anchor store strain schedule".split()),
+    langevin.Strain: ("rows", "step_size", "leverage"),
+    langevin_chain.Chain: ("u", "momentum", "level", "stable", "noise", "path"),
+    Anchor: ("point", "root", "gradient", "probes"),
+    Store: ("history", "shares", "unit"),
 }
 
 

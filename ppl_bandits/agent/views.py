@@ -14,7 +14,6 @@ from ppl_bandits.agent.core import Core, Request
 from ppl_bandits.agent.deciding import Decided
 from ppl_bandits.agent.ledger import HELD, READY, unflatten_rewards
 from ppl_bandits.fitting.posterior import Fitted, Posterior
-from ppl_bandits.inference.history import histories
 from ppl_bandits.inputs.columns import check_categories
 from ppl_bandits.inputs.names import as_index, sorted_names
 from ppl_bandits.logs.log import Log, Offers, unit_rows
@@ -38,7 +37,7 @@ def posterior(core: Core, brain: Brain) -> Posterior:
     learner, state = learner_of(brain, "A posterior"), brain.state.posterior
     if brain.kernels.in_place:
         state = jax.tree.map(jnp.copy, state)
-    rows = next((history.rows() for history in histories(state)), None)
+    rows = learner.inference._rows(state)
     key = random.fold_in(random.key_from_seed(core.settings.seed), -1)
     fitted = Fitted(learner.model, learner.inference, state, rows, core.problems(), key, True)
     names = core.roster.names

@@ -103,6 +103,10 @@ class Inference(eqx.Module):
         if not histories(state):
             check_nested(old, model, example)
 
+    def _rows(self, state: Any) -> Batch | None:
+        """Return the rows that a state keeps, under their present weights, if it keeps any."""
+        return next((history.rows() for history in histories(state)), None)
+
     def _pieces(self, model: Model, state: Any) -> list[tuple[Model, "Inference", Any]]:
         """Return the independent approximations within a state, whose health is judged apart."""
         return [(model, self, state)]
