@@ -22,12 +22,12 @@ DIRECTIONS = np.random.default_rng(0).normal(size=(2, COLUMNS)) / COLUMNS**0.5
 
 
 def regression(features: Any, reward: Any = None) -> None:
-    """A linear mean."""
+    """Draw rewards around a linear mean."""
     pb.models.linear(features, reward, noise=NOISE)
 
 
 def network(features: Any, reward: Any = None) -> None:
-    """One hidden layer, with 240 weights in all."""
+    """Draw rewards around a network with one hidden layer and 240 weights."""
     inner = numpyro.sample("inner", dist.Normal(0, COLUMNS**-0.5).expand([COLUMNS, HIDDEN]))
     bias = numpyro.sample("bias", dist.Normal(0, 1).expand([HIDDEN]))
     outer = numpyro.sample("outer", dist.Normal(0, HIDDEN**-0.5).expand([HIDDEN]))
@@ -67,19 +67,15 @@ def play(agent: pb.Agent, truth: Callable[[Any], Any], rounds: int) -> Any:
 
 
 def cost(name: str, policy: pb.Policy, truth: Callable[[Any], Any], rows: int, rounds: int) -> Any:
-    """Print and return the mean seconds of a round, once another agent has compiled its code."""
-    first = taught(policy, truth, rows)
-    play(first, truth, 2)
-    # A history that outgrows its buffer compiles again, which this brings forward.
-    more = np.ones((rounds, COLUMNS))
-    first.learn(np.zeros(rounds, int), truth(more), features=more)
-    play(first, truth, 2)
+    """Print and return the mean seconds of a round, apart from compiling."""
+    if rows + rounds > 2048:  # an agent's first buffer; each larger one compiles again
+        play(taught(policy, truth, rows + rounds), truth, 1)
     agent = taught(policy, truth, rows)
-    seconds = play(agent, truth, rounds)
+    seconds = play(agent, truth, 1 + rounds)[1:]
     print(
         f"{name}, {rounds:,} rounds from {rows:,} rows: mean {1e3 * seconds.mean():.2f} ms, median "
         f"{1e3 * np.median(seconds):.2f} ms, longest {1e3 * seconds.max():.0f} ms, "
-        f"{'healthy' if agent.health.ok else 'warns'}",
+        f"{'warns' if agent._core.warned else 'no warning'}",
         flush=True,
     )
     return seconds.mean()

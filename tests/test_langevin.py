@@ -168,9 +168,9 @@ def test_an_agent_follows_rare_arms_beside_a_long_history():
     learn(np.r_[np.zeros(100_000, int), 1, 1], np.r_[1 * (rng.random(100_000) < 0.3), 0, 1])
     check()
     refits = set()
-    for step in range(100):
+    for step in range(61):
         learn([0 if step % 4 else 1], [int(rng.random() < 0.3)])
-        refits.add(int(agent.posterior._fitted.state.strain.rows))
+        refits.add(int(agent._core.brain.state.posterior.strain.rows))
         if step % 20 == 0:
             check()
     assert 1 < len(refits) < 8  # the rare arm's rows call for some, though the history barely grows

@@ -68,7 +68,7 @@ STATES: dict[type, tuple[str, ...]] = {
     langevin.Strain: ("rows", "step_size", "leverage"),
     langevin_chain.Chain: ("u", "momentum", "level", "stable", "noise", "path"),
     Anchor: ("point", "root", "gradient", "probes"),
-    Store: ("history", "shares", "unit"),
+    Store: ("history", "shares", "total", "unit"),
 }
 
 

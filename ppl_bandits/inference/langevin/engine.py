@@ -26,7 +26,7 @@ from ppl_bandits.inference.plan import Plan
 from ppl_bandits.inference.pool import effective_size, systematic
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.batching import in_batches, rarely, select, take
+from ppl_bandits.numerics.batching import all_finite, in_batches, rarely, select, take
 from ppl_bandits.rounds import Batch, Problems
 
 _GROWTH = 0.5  # the change in the rows that calls for a refit
@@ -69,7 +69,7 @@ class _Stage(NamedTuple):
     point: Array
     root: Array
     path: Array
-    result: tuple[Anchor, History, Run, Array]
+    result: tuple[Anchor, Store, Run, Array]
 
 
 class WarmLangevin(LazyInference):
@@ -147,7 +147,7 @@ class WarmLangevin(LazyInference):
         # A model that is always strained would else read all its rows at every update.
         doubtful = schedule.found.any()
         early = strained & (~doubtful | (count > (1 + _PATIENCE) * strain.rows))
-        broken = ~jnp.isfinite(gradient).all() & ~schedule.found[PROBLEMS.index(STUCK)]
+        broken = ~all_finite(gradient) & ~schedule.found[PROBLEMS.index(STUCK)]
         schedule = schedule._replace(due=schedule.due | early | broken)
         state = state._replace(
             log_weight=state.log_weight + gain,
@@ -202,7 +202,7 @@ class WarmLangevin(LazyInference):
         held = history.chunks.weight.sum()
         warm = (state.strain.step_size > 0) & ~state.schedule.found[PROBLEMS.index(STUCK)]
 
-        def one_chain(key: Array) -> tuple[Anchor, History, Run, Array]:
+        def one_chain(key: Array) -> tuple[Anchor, Store, Run, Array]:
             key_start, key_run = random.split(key)
             centre, spread = model.typical()
             start = centre + jnp.minimum(spread, 1.0) * random.normal(key_start, centre.shape)
@@ -211,22 +211,22 @@ class WarmLangevin(LazyInference):
                 model, history, held, *located(model, history, point, root), key_run
             )
 
-        anchors, sums, runs, z = jax.lax.map(one_chain, random.key_array(key, self.num_chains))
-        anchor, summed, chain = take((anchors, sums, runs.chain), 0)
+        anchors, stores, runs, z = jax.lax.map(one_chain, random.key_array(key, self.num_chains))
+        anchor, store, chain = take((anchors, stores, runs.chain), 0)
         return State(
             z.reshape(state.pool.shape),
             jnp.zeros_like(state.log_weight),
             jnp.zeros_like(state.oldest),
             chain,
             anchor,
-            Store(history, summed, jnp.ones(())),
+            store._replace(history=history),
             Strain(history.used, chain.step_size, jnp.zeros(())),
             state.schedule._replace(held=held).refitted(judged(runs, z), PROBLEMS),
         )
 
     def _sampled(
         self, model: Model, history: History, held: Array, point: Array, root: Array, key: Array
-    ) -> tuple[Anchor, History, Run, Array]:
+    ) -> tuple[Anchor, Store, Run, Array]:
         """Move the anchor and the root to fit short runs until they settle, then make the draws.
 
         Draws that barely mix are made again with more steps between them, up to `max_steps`.
@@ -238,7 +238,7 @@ class WarmLangevin(LazyInference):
             anchor, store = anchored(model, history, held, stage.point, stage.root, key_probes)
             sampler = Sampler(model, store, anchor, self.batch_size, self.max_steps)
             chain = Chain.at_anchor(root.shape[:2], key_chain, stage.path)
-            count = jnp.where(stage.settled, room, _TUNING_DRAWS)
+            count = jnp.where(stage.settled, room, _TUNING_DRAWS) * all_finite(anchor)
             run = run_chain(sampler, chain, room, count, _TUNING_BURN_IN, _TUNING_BURN_IN, key_run)
             z = jax.vmap(sampler.position)(run.u[kept])
             again = (
@@ -255,11 +255,21 @@ class WarmLangevin(LazyInference):
                 sampler.position(u.mean(0)),
                 stage.root @ factor,
                 jnp.where(again, 3 * stage.path, stage.path),
-                (anchor, store.shares, run._replace(u=run.u[kept], gradient=run.gradient[kept]), z),
+                (
+                    anchor,
+                    store.without_rows(),
+                    run._replace(u=run.u[kept], gradient=run.gradient[kept]),
+                    z,
+                ),
             )
 
         no, run = jnp.array(False), no_run(Chain.at_anchor(root.shape[:2], key), self.num_samples)
-        blank = unread(model), Store.of(history).shares, run, jnp.zeros((len(run.u), model.dim))
+        blank = (
+            unread(model),
+            Store.of(history).without_rows(),
+            run,
+            jnp.zeros((len(run.u), model.dim)),
+        )
         first = _Stage(jnp.array(0), no, no, point, root, jnp.array(PATH), blank)
         return jax.lax.while_loop(lambda stage: ~stage.done, advance, first).result
 

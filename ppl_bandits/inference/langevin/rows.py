@@ -27,6 +27,8 @@ class Store(NamedTuple):
     history: History
     shares: History
     """The running sum of the rows' shares, as far as the rows go."""
+    total: Array
+    """The last of those sums. To read it from them while adding a row would copy them all."""
     unit: Array
     """What the history's weights must be multiplied by: the fading since it was `settled`."""
 
@@ -34,7 +36,7 @@ class Store(NamedTuple):
     def of(cls, history: History) -> "Store":
         """Return a store whose rows have no shares yet."""
         shares = _column(jnp.zeros(history.chunks.weight.shape), history.used)
-        return cls(history, shares, jnp.ones(()))
+        return cls(history, shares, jnp.zeros(()), jnp.ones(()))
 
     def _summed(self, count: Array) -> Array:
         """Return the total share of the first `count` rows."""
@@ -46,15 +48,20 @@ class Store(NamedTuple):
         real = batch.weight > 0
         history = self.history.extend(batch._replace(weight=batch.weight / unit), None)
         sums, used = self.shares.chunks.weight, self.history.used
-        running = self._summed(used) + jnp.cumsum(jnp.where(real, share, 0.0))
+        running = self.total + jnp.cumsum(jnp.where(real, share, 0.0))
         place = jnp.where(real, used + jnp.cumsum(real) - 1, sums.size)
         sums = sums.at[jnp.divmod(place, sums.shape[1])].set(running, mode="drop")
-        return Store(history, _column(sums, history.used), unit)
+        return Store(history, _column(sums, history.used), running[-1], unit)
 
     def with_shares(self, share: Array) -> "Store":
         """Give the rows new shares, in an array shaped like their weights."""
         sums = jnp.cumsum(share.ravel()).reshape(share.shape)
-        return self._replace(shares=_column(sums, self.history.used))
+        return self._replace(shares=_column(sums, self.history.used), total=sums[-1, -1])
+
+    def without_rows(self) -> "Store":
+        """Return the rest of the store, for a loop to carry."""
+        nothing: Any = None
+        return self._replace(history=nothing)
 
     def settled(self, forgets: bool) -> History:
         """Return the rows under their true weights, without any that have faded away."""
@@ -75,7 +82,7 @@ class Store(NamedTuple):
         """
         rows, used = self.history.rows(), self.history.used
         size = min(size, len(rows.weight))
-        place, part = jnp.arange(size), self._summed(used) / size
+        place, part = jnp.arange(size), self.total / size
         point = (place + random.uniform(key, (size,))) * part
         depth = len(rows.weight).bit_length()
 
