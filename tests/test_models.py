@@ -19,7 +19,7 @@ from scipy import stats
 import ppl_bandits as pb
 
 GOOD = {"arm": [0, 1, 1], "reward": [1, 0, 1], "num_arms": 2}
-PRICES = np.array([1.0, 2.0])
+PRICES = [1.0, 2.0]
 
 
 @pytest.mark.parametrize(
@@ -62,10 +62,9 @@ def never_observes(arm, context, reward=None):
 
 BROKEN = {
     "couples its rows": observing(lambda a, x: weight() * (x - x.mean())),
-    "latent for every row": observing(lambda a, x: numpyro.sample("z", dist.Normal(x))),
-    "is discrete": observing(lambda a, x: x * numpyro.sample("z", dist.Bernoulli(0.5))),
+    "that its rows share": observing(lambda a, x: numpyro.sample("z", dist.Normal(x))),
     "no latent": observing(lambda a, x: x),
-    "parameter 'p'": observing(lambda a, x: weight() + numpyro.param("p", 1.0) * x),
+    "'p' grows with the rows": observing(lambda a, x: weight() + numpyro.param("p", 0 * x)),
     "depends on the rows": observing(lambda a, x: numpyro.sample("w", dist.Normal(x[0])) * x),
     "column met a flat array": observing(lambda a, x: weight() * x[:, None]),
     r"jnp.asarray\(prices\)\[arm\]": observing(lambda a, x: weight() * PRICES[a]),
