@@ -127,13 +127,13 @@ def transform(site: Message) -> Any:
 
 def plates_of(site: Message) -> Plates:
     """Return the plates around a site. A deterministic one shows its events only by its shape."""
-    frames, shape = site.get("cond_indep_stack", ()), jnp.shape(site["value"])
-    for events in [site["fn"].event_dim] if site["type"] == "sample" else range(len(shape)):
-        axes = [(frame, frame.dim - events) for frame in frames]
-        if site["type"] == "sample" or all(
-            shape[a:][:1] == (f.size,) and -a <= len(shape) for f, a in axes
-        ):
-            return tuple((frame.name, axis) for frame, axis in axes)
+    frames = site.get("cond_indep_stack", ())
+    if site["type"] == "sample":
+        return tuple((frame.name, frame.dim - site["fn"].event_dim) for frame in frames)
+    sizes = dict(enumerate(jnp.shape(site["value"]), -jnp.ndim(site["value"])))
+    for events in range(len(sizes)):
+        if all(sizes.get(frame.dim - events) == frame.size for frame in frames):
+            return tuple((frame.name, frame.dim - events) for frame in frames)
     return ()
 
 
