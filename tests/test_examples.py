@@ -26,6 +26,24 @@ def test_custom_models_learn_under_auto(name, tmp_path):
     assert result.problems["Thompson"] == []
 
 
+def test_latent_classes_are_told_apart(tmp_path):
+    table = run("latent_classes", tmp_path, "--quick").summary()
+    assert table["count"].idxmax() == "list"
+    assert table.low["list"] < 0.5 + 0.35 * 3.5 < table.high["list"]
+
+
+def test_censored_waits_beat_random_play(tmp_path):
+    means = np.array([9, 7, 12]) * np.exp(np.array([0.4, 1.5, 0.4]) ** 2 / 2)
+    regret = final(run("censored_waits", tmp_path, "--quick"), "censored")
+    assert regret.mean() < 400 * (means.mean() - means.min()) / 2
+
+
+@pytest.mark.slow
+def test_neural_linear_beats_linear_on_digits(tmp_path):
+    result = run("neural_linear", tmp_path, "--quick")
+    assert final(result, "neural-linear").mean() < 0.75 * final(result, "linear").mean()
+
+
 def test_fidelity_in_the_loop(tmp_path, capsys):
     run("fidelity_exact", tmp_path, "--quick", "--bandit", "linear")
     assert "sd_ratio_min" in capsys.readouterr().out

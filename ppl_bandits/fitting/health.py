@@ -141,19 +141,19 @@ def _any_nan(model: Model, params: Array | None, latents: Latents, rows: Rows) -
     return found
 
 
-def check_quadrature(
+def rough_quadrature(
     model: Model, params: Array | None, draw: Callable[[int], Latents], batch: Batch
-) -> Check:
+) -> list[Problem]:
     """See how a finer rule would change the draws' log weights, which bounds any mean's move."""
     real = np.flatnonzero(batch.weight)
     if not model.outputs.finer or not real.size:
-        return {}, {}
+        return []
     rows: Batch = take(
         jax.device_get(batch), np.resize(real[:: -(-real.size // _REFINED_ROWS)], _REFINED_ROWS)
     )
     rows = rows._replace(weight=rows.weight * np.sum(batch.weight) / rows.weight.sum())
     change = np.asarray(_refined(model, params, draw(_REFINED_DRAWS), rows))
-    return {}, {ROUGH: not change.std() < 0.25}
+    return [] if change.std() < 0.25 else [ROUGH]
 
 
 @eqx.filter_jit

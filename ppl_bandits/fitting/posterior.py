@@ -20,8 +20,8 @@ from ppl_bandits.fitting.health import (
     Target,
     assess,
     check_draws,
-    check_quadrature,
     check_values,
+    rough_quadrature,
 )
 from ppl_bandits.fitting.prediction import predicted
 from ppl_bandits.inference.base import Draws, Inference
@@ -100,11 +100,12 @@ class Fitted:
                 checks.append(
                     check_draws(target, draws, strict=not self.sequential, diagonal=narrow)
                 )
+        found = self.found
         if checks and self.batch is not None:
             draw = functools.partial(_sample, self.model, self.inference, self.state, self.key)
             checks.append(check_values(self.model, self.params, draw, self.batch))
-            checks.append(check_quadrature(self.model, self.params, draw, self.batch))
-        return assess(self.found, checks)
+            found = rough_quadrature(self.model, self.params, draw, self.batch) + found
+        return assess(found, checks)
 
     @functools.cached_property
     def trial(self) -> list[NDArray[Any]]:
