@@ -1,4 +1,4 @@
-"""Which reminder gets invoices paid soonest, when each invoice is followed for two weeks only?
+"""Find the reminder that gets invoices paid soonest, when each is followed for only two weeks.
 
 An invoice that is still open then is censored: its wait is known only to be longer. A model that
 takes those two weeks for the wait itself prefers the reminder whose slow payers it cannot see.

@@ -4,6 +4,8 @@ import gc
 import os
 
 import jax
+import scipy.linalg  # noqa: F401
+from threadpoolctl import threadpool_limits
 
 # The tests' own processes and threads can write an entry while another reads it. The reader then
 # warns, and compiles for itself.
@@ -24,4 +26,6 @@ def compile_quickly(cache):
     }.items():
         jax.config.update(name, value)
         os.environ[name.upper()] = str(value)
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # its threads spin while other workers hold the cores
+    threadpool_limits(1, "blas")
     gc.set_threshold(100_000)  # tracing makes many objects, and few are garbage

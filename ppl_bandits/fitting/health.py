@@ -152,19 +152,30 @@ def rough_quadrature(
         jax.device_get(batch), np.resize(real[:: -(-real.size // _REFINED_ROWS)], _REFINED_ROWS)
     )
     rows = rows._replace(weight=rows.weight * np.sum(batch.weight) / rows.weight.sum())
-    change = np.asarray(_refined(model, params, draw(_REFINED_DRAWS), rows))
-    return [] if change.std() < 0.25 else [ROUGH]
+    errors = np.asarray(_refined(model, params, draw(_REFINED_DRAWS), rows))
+    return [] if (errors < 0.25).all() else [ROUGH]
 
 
 @eqx.filter_jit
 def _refined(model: Model, params: Array | None, latents: Latents, batch: Batch) -> Array:
+    """Return the sd of the change over the draws, as evaluated and as its gradient implies.
+
+    Across a jump, each rule is a staircase, and only the gradients may differ.
+    """
+
     def change(draw: Latents, row: Batch) -> Array:
         pairs = model.on_row(model.outputs.finer, model.given(draw), row.rows, row.reward)
         return jnp.stack([row.weight * (fine - usual) for usual, fine in pairs.values()]).sum()
 
+    def total(draw: Latents) -> Array:
+        return jax.vmap(change, (None, 0))(draw, batch).sum()
+
     with model.at(params):
-        found: Array = jax.lax.map(lambda x: jax.vmap(change, (None, 0))(x, batch).sum(), latents)
-    return found
+        values, slopes = jax.lax.map(jax.value_and_grad(total), latents)
+    linear = sum(
+        (x * slopes[name].mean(0)).reshape(len(x), -1).sum(1) for name, x in latents.items()
+    )
+    return jnp.std(jnp.stack([values, linear]), 1)
 
 
 def _chain_statistics(z: NDArray[Any], stats: dict[str, Any]) -> dict[str, float]:
