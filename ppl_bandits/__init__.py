@@ -6,6 +6,7 @@ and `sets`. Every other module is private.
 
 from ppl_bandits import envs, extend, models, plots, predictors, sets
 from ppl_bandits.agent.agent import Agent
+from ppl_bandits.checking.report import ModelCheck, ModelWarning
 from ppl_bandits.comparison.calibration import Calibration, calibrate
 from ppl_bandits.comparison.report import Comparison, compare_posteriors
 from ppl_bandits.envs.base import Environment
@@ -55,6 +56,8 @@ __all__ = [
     "Laplace",
     "LinUCB",
     "Log",
+    "ModelCheck",
+    "ModelWarning",
     "Policy",
     "Posterior",
     "Replay",

@@ -44,6 +44,13 @@ def test_the_checkout_experiment_survives_its_restarts(tmp_path):
     assert table["prob_best"].idxmax() == "wallet first"
 
 
+def test_a_gaussian_model_of_skewed_revenue_is_caught_and_mended(tmp_path):
+    reports, ranking = run("skewed_revenue", tmp_path, "--quick")
+    assert "skewed" in reports["gaussian"].problems[0]
+    assert reports["log_normal"].ok
+    assert ranking.index[0] == "log_normal"
+
+
 def test_evaluation_from_a_csv(tmp_path):
     estimates = run("evaluate_csv", tmp_path, "--quick")
     assert estimates.low["dr"] < (0.12 + 0.11) / 2 < estimates.high["dr"]

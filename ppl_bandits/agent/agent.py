@@ -17,6 +17,7 @@ from ppl_bandits.agent.core import Core
 from ppl_bandits.agent.decisions import Decision, Point, Slate
 from ppl_bandits.agent.roster import Roster
 from ppl_bandits.agent.settings import Settings
+from ppl_bandits.checking.report import ModelCheck
 from ppl_bandits.fitting.health import Health
 from ppl_bandits.fitting.posterior import Posterior
 from ppl_bandits.inputs.columns import check_categories
@@ -381,6 +382,14 @@ class Agent:
         if core.brain is not None and isinstance(core.policy, ModelPolicy):
             return self.posterior.health
         return Health([problem.message for problem in core.problems()])
+
+    @_call
+    def check(self) -> ModelCheck:
+        """Tell whether the model fits the rewards, as `Posterior.check` does, from running scores.
+
+        It needs no log, and allows for being asked again and again.
+        """
+        return views.check(self._core)
 
     @_call
     def log(self, reward: str | None = None) -> Log:

@@ -15,10 +15,12 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from ppl_bandits.agent import watching
 from ppl_bandits.agent.brain import Brain, bind, fresh, rebound
 from ppl_bandits.agent.ledger import HELD, LEARNT, READY, WAITING, Ledger, Reward, unflatten_rewards
 from ppl_bandits.agent.roster import Menu, Roster
 from ppl_bandits.agent.settings import Settings
+from ppl_bandits.checking.monitor import Monitor
 from ppl_bandits.inputs import times
 from ppl_bandits.inputs.arrays import as_floats
 from ppl_bandits.inputs.columns import Categories, check_declared, conform, level_counts
@@ -75,6 +77,7 @@ class Core:
         self.counts = np.zeros(len(roster.names), np.int64)
         self.batches: dict[Any, str] = {}
         """A hash of the rows that were learnt under each id."""
+        self.monitor = Monitor(settings.seed, live=True)
         self.warned: set[str] = set()
         self.doubts: dict[str, int | None] = {}
         """Problems that outlive an update, with the count of decisions at which each ends."""
@@ -261,6 +264,7 @@ class Core:
             )
             self.brain = brain.taught(batch, rows["step"], self.clock)
             self.counters.updates += 1
+            watching.note_decisions(self, batch, rows["step"])
         table["status"][rewarded] = HELD
         ledger.ready += closed
         table["status"][ledger.ready if refit else closed] = LEARNT if refit else READY
@@ -293,6 +297,7 @@ class Core:
             self.warn(problem.message for problem in (*of_decisions, *latest))
         if counters.late >= 10 and 10 * counters.late > counters.late + counters.on_time:
             self.warn([_LATE])
+        watching.watch(self)
 
     def change_arms(self, roster: Roster, categories: Categories) -> None:
         """Take on a roster with one more slot."""

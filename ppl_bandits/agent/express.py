@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from ppl_bandits.agent import watching
 from ppl_bandits.agent.core import Core, Request
 from ppl_bandits.agent.decisions import Decision
 from ppl_bandits.agent.ledger import LEARNT, WAITING
@@ -75,6 +76,7 @@ def observe(core: Core, id: Any, reward: Any) -> bool:
     if brain.objected:
         return False
     core.brain, rows["reward"], rows["status"] = brain, reward, LEARNT
+    watching.note_decisions(core, batch, rows["step"])
     core.counts[batch.rows.arm[0]] += 1
     core.counters.updates += 1
     core.counters.on_time += 1

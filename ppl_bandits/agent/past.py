@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from ppl_bandits.agent import watching
 from ppl_bandits.agent.core import Core, flatten_rewards
 from ppl_bandits.agent.from_log import log_inputs
 from ppl_bandits.inputs.columns import Categories, conform, encode
@@ -98,7 +99,8 @@ def _teach(core: Core, rows: Rows, occasions: Occasions, categories: Categories)
     features = take(core.roster.features, rows.arm) if rows.features is None else rows.features
     brain, context, features = core.fitted_to(rows.arm, rows.context, features, categories, lead=1)
     occasions = occasions._replace(reward=conform("reward", occasions.reward, brain.example.reward))
-    batch, behind = _batch_for(brain.policy, Rows(rows.arm, context, features), occasions)
+    rows = Rows(rows.arm, context, features)
+    batch, behind = _batch_for(brain.policy, rows, occasions)
     if found := brain.objection(batch):
         place, message = found
         held = flatten_rewards(behind.reward)[place].tolist()
@@ -108,6 +110,7 @@ def _teach(core: Core, rows: Rows, occasions: Occasions, categories: Categories)
     decided = np.full(len(batch.weight), core.counters.decisions)
     core.adopt(brain.taught(batch, decided, core.clock), categories)
     core.counters.updates += 1
+    watching.note_past(core, rows, occasions)
     core.counts = tallied(core.counts, rows.arm, occasions.counts)
 
 

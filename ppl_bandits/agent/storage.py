@@ -21,6 +21,7 @@ from ppl_bandits.agent.ledger import HELD, Ledger, field_names
 from ppl_bandits.agent.migrations import can_relearn, migrated, relearnt
 from ppl_bandits.agent.roster import Roster
 from ppl_bandits.agent.settings import Settings
+from ppl_bandits.checking import saving
 from ppl_bandits.inputs.columns import Levels, count_rows
 from ppl_bandits.inputs.names import plain_name
 from ppl_bandits.numerics import random
@@ -89,6 +90,7 @@ def content_of(core: Core) -> dict[str, Any]:
         "columns": core.columns,
         "warned": sorted(core.warned),
         "doubts": list(core.doubts.items()),
+        "check": saving.content_of(core.monitor),
         "batches": list(core.batches.items()),
         "ledger": {
             "rows": _renamed(ledger.rows[kept], saved_keys.record_keys),
@@ -139,6 +141,8 @@ def restored(
         raise archive.damaged(path, error) from error
     try:
         core.brain = saved["policy"] and _brain_in(core, saved["policy"], prepared)
+        if core.brain is not None and "check" in saved:
+            core.monitor = saving.restored(saved["check"], core.settings.seed, core.brain.example)
     except _MALFORMED as error:
         raise archive.damaged(path, error) from error
     if core.brain is not None and core.settings.window is not None:

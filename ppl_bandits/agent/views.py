@@ -1,5 +1,6 @@
 """What an agent can tell about itself: its posterior, its summary and its log."""
 
+import copy
 from typing import Any
 
 import equinox as eqx
@@ -13,13 +14,14 @@ from ppl_bandits.agent.brain import Brain, learner_of
 from ppl_bandits.agent.core import Core, Request
 from ppl_bandits.agent.deciding import Decided
 from ppl_bandits.agent.ledger import HELD, READY, unflatten_rewards
+from ppl_bandits.checking.report import ModelCheck, Names, report
 from ppl_bandits.fitting.posterior import Fitted, Posterior
 from ppl_bandits.inputs.columns import check_categories
 from ppl_bandits.inputs.names import as_index, sorted_names
 from ppl_bandits.logs.log import Log, Offers, unit_rows
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import in_batches, take
-from ppl_bandits.policies.learner import Learner
+from ppl_bandits.policies.learner import Learner, ModelPolicy
 from ppl_bandits.rounds import Candidates, Rows
 
 _UNREACHED = (
@@ -27,6 +29,7 @@ _UNREACHED = (
     "apart. A regression does that where all its inputs are 0, as at the first of two levels. "
     "Pass it intercept=True."
 )
+_SUBSTITUTED = "bernoulli_trial and predictor show the model something other than the rewards"
 _DECISION_COLUMNS = pd.Index(["id", "arm", "propensity"])
 _SUMMARY_DRAWS = 10_000
 _SUMMARY_NUMBERS = 2**24  # with very many arms, fewer draws are taken
@@ -42,7 +45,20 @@ def posterior(core: Core, brain: Brain) -> Posterior:
     fitted = Fitted(learner.model, learner.inference, state, rows, core.problems(), key, True)
     names = core.roster.names
     arms = list(names) if len(set(names)) == len(names) else None
-    return Posterior(fitted, arms, dict(core.categories), core.roster.features)
+    watched = copy.copy(core.monitor), (learner.discount, core.counters.decisions)
+    return Posterior(fitted, arms, dict(core.categories), core.roster.features, *watched)
+
+
+def check(core: Core) -> ModelCheck:
+    """Judge the model by the rewards so far. Looking changes no later score."""
+    if not isinstance(core.policy, ModelPolicy | Learner):
+        raise ValueError("A check needs a policy with a model, such as pb.Thompson(model).")
+    if core.brain is None:
+        return report(core.monitor, None, Names(None, {}))
+    learner = learner_of(core.brain, "A check")
+    if learner.substitute is not None:
+        return report(core.monitor, learner.model, Names(None, {}), _SUBSTITUTED)
+    return posterior(core, core.brain).check()
 
 
 @eqx.filter_jit

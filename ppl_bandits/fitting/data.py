@@ -25,7 +25,7 @@ from ppl_bandits.inputs.columns import (
 from ppl_bandits.inputs.containers import Table, listed, unwrapped
 from ppl_bandits.inputs.labels import aligned, check_not_by_arm
 from ppl_bandits.inputs.names import Places, check_num_arms
-from ppl_bandits.inputs.occasions import COUNTING, read_occasions
+from ppl_bandits.inputs.occasions import COUNTING, Occasions, read_occasions
 from ppl_bandits.logs.log import Log, check_log, in_log_order
 from ppl_bandits.modeling.batches import check_batch
 from ppl_bandits.modeling.model import Model
@@ -56,6 +56,8 @@ class Data(NamedTuple):
     categories: Categories
     fixed: Any
     """The features that `arms` gave them, if any."""
+    given: tuple[Rows, Occasions]
+    """The rows before their trials were spread out."""
 
 
 class _Encoded(NamedTuple):
@@ -122,7 +124,7 @@ def read_data(
         batch, behind = weighted(model, rows, occasions)
     if reward is not None:
         check_batch(model, batch, "", behind)
-    return Data(model, batch, arms, categories, fixed)
+    return Data(model, batch, arms, categories, fixed, (rows, occasions))
 
 
 def read_new_rows(

@@ -38,8 +38,12 @@ def to_arviz(
     stats: dict[str, Any] | None,
     batch: Batch | None,
     arms: list[Any] | None,
+    by_row: dict[str, Any],
 ) -> Any:
-    """Build the container from latents and statistics `[chains, draws, ...]`."""
+    """Build the container from latents and statistics `[chains, draws, ...]`.
+
+    `by_row` holds further groups, each laid out as a reward is, after a first axis of all draws.
+    """
     lead = ("chain", "draw")
     posterior = xr.Dataset({n: ((*lead, *latent_dims(model, n)), x) for n, x in latents.items()})
     groups = {"posterior": posterior}
@@ -52,6 +56,10 @@ def to_arviz(
         groups["constant_data"] = _table(rows._asdict())
         if (weight != 1).any():
             groups["constant_data"]["weight"] = "row", weight, {"description": _WEIGHT}
+        for name, x in by_row.items():
+            chains = posterior.sizes["chain"]
+            split = jax.tree.map(lambda x, chains=chains: x.reshape(chains, -1, *x.shape[1:]), x)
+            groups[name] = _table(split if isinstance(x, dict) else {single: split}, lead)
     for name, group in groups.items():
         groups[name] = group.assign_coords({d: np.arange(n) for d, n in group.sizes.items()})
     if arms is not None and posterior.sizes.get("arm") == len(arms):
@@ -64,11 +72,14 @@ def to_arviz(
     return xr.DataTree.from_dict(groups)
 
 
-def _table(columns: dict[str, Any]) -> xr.Dataset:
+def _table(columns: dict[str, Any], lead: tuple[str, ...] = ()) -> xr.Dataset:
     named = {
         "_".join(str(part.key) for part in path).replace("/", "_"): x
         for path, x in jax.tree.leaves_with_path(columns)
     }
     return xr.Dataset(
-        {n: (("row", *(f"{n}_dim_{i}" for i in range(1, x.ndim))), x) for n, x in named.items()}
+        {
+            n: ((*lead, "row", *(f"{n}_dim_{i}" for i in range(1, x.ndim - len(lead)))), x)
+            for n, x in named.items()
+        }
     )

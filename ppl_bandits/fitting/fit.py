@@ -10,6 +10,8 @@ import jax
 import numpy as np
 from jax import Array
 
+from ppl_bandits.checking.monitor import ENOUGH, Monitor, Source
+from ppl_bandits.checking.report import ModelWarning, gross_misfit
 from ppl_bandits.fitting.data import read_data
 from ppl_bandits.fitting.posterior import Fitted, Posterior
 from ppl_bandits.inference.auto import Auto
@@ -100,6 +102,8 @@ def fit(
     -----
     InferenceWarning
         Once for each problem in the posterior's `health`.
+    ModelWarning
+        Once, if the model grossly misfits the rewards.
 
     Examples
     --------
@@ -111,12 +115,18 @@ def fit(
     check_inference(inference)
     key = random.key_from_seed(check_seed(seed))
     with Progress("fit", 4, progress) as bar:
-        read, batch, arms, categories, fixed = read_data(model, data)
+        read, batch, arms, categories, fixed, given = read_data(model, data)
         batch = padded(batch)
         prepared = prepare(inference, read, plan_for(batch))
         fitted = fit_batch(for_methods(read, prepared), prepared, batch, key, bar.begin)
         bar.begin("checking")
-        problems = fitted.health.problems
+        problems, monitor, misfit = fitted.health.problems, Monitor.of(*given, seed), []
+        if monitor.held >= ENOUGH and not problems:
+            monitor = monitor.with_scores(Source(fitted.model, prepared, fitted.state))
+            misfit = gross_misfit(monitor, fitted.model, timed=False)
     for message in problems:
         warnings.warn(message, InferenceWarning, stacklevel=3)
-    return Posterior(fitted, arms, categories, fixed)
+    if misfit:
+        message = f"{' '.join(misfit)} See posterior.check() for the figures."
+        warnings.warn(message, ModelWarning, stacklevel=3)
+    return Posterior(fitted, arms, categories, fixed, monitor)

@@ -13,7 +13,9 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from ppl_bandits.fitting import export
+from ppl_bandits.checking.monitor import Monitor, Source
+from ppl_bandits.checking.report import ModelCheck, Names, report
+from ppl_bandits.fitting import export, pointwise
 from ppl_bandits.fitting.data import read_new_rows
 from ppl_bandits.fitting.health import (
     Health,
@@ -32,7 +34,7 @@ from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.modeling.program import unpack
 from ppl_bandits.modeling.reading import for_methods
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.arguments import check_integer, check_seed
+from ppl_bandits.numerics.arguments import check_choice, check_integer, check_seed
 from ppl_bandits.numerics.lapack import never_blocking
 from ppl_bandits.numerics.precision import in_float64
 from ppl_bandits.numerics.sharing import unknown_code
@@ -191,7 +193,10 @@ class Posterior:
         arms: list[Any] | None = None,
         categories: Categories | None = None,
         features: Any = None,
+        monitor: Monitor | None = None,
+        discounting: tuple[float, int] = (1.0, 0),
     ) -> None:
+        self._monitor, self._discounting = monitor or Monitor(0, live=False), discounting
         self._fitted, self._arms = fitted, arms
         self._categories, self._features = categories or {}, features
         _ = fitted.trial  # before any global can change
@@ -206,6 +211,26 @@ class Posterior:
     def health(self) -> Health:
         """`.ok`, the `.problems` if it is not, and the `.statistics` behind them."""
         return self._fitted.health
+
+    @in_float64
+    def check(self) -> ModelCheck:
+        """Tell whether the model fits the rewards: `.ok`, the `.problems` if not, and a `.table`.
+
+        It looks for wrong noise, skew, tails and zeros, for an arm or a range of an input that the
+        model misses, and for drift along the rows. `health` judges the inference instead.
+
+        Examples
+        --------
+        >>> import ppl_bandits as pb
+        >>> reward = [0, 0, 9, 0, 7, 0] * 20
+        >>> pb.fit(pb.models.poisson, arm=[0] * 120, reward=reward, num_arms=1).check().ok
+        False
+        """
+        model, inference, state = self._fitted.model, self._fitted.inference, self._fitted.state
+        self._monitor = self._monitor.with_scores(
+            Source(model, inference, state, *self._discounting)
+        )
+        return report(self._monitor, model, Names(self._arms, self._categories))
 
     @property
     @in_float64
@@ -304,14 +329,21 @@ class Posterior:
         return {n: x.mean(0) for n, x in draws.items()}, {n: x.std(0) for n, x in draws.items()}
 
     @in_float64
-    def to_arviz(self) -> Any:
+    def to_arviz(self, *, log_likelihood: bool = False, predictive: bool = False) -> Any:
         """Return an `InferenceData` under ArviZ 0.23, and a `DataTree` under ArviZ 1.
 
         Axes are named by their plates. NUTS gives its chains and `sample_stats`. Other methods
         give 4,000 draws, laid out as four chains. The rewards are in `observed_data` and the
         inputs in `constant_data`.
+
+        `log_likelihood` adds each row's, for ArviZ's `loo` and `compare`, and `predictive` adds
+        `posterior_predictive`. With either, rows are repeated by their weights, if all are whole.
         """
-        fitted = self._fitted
+        fitted, batch, by_row = self._fitted, self._fitted.batch, {}
+        check_choice("log_likelihood", log_likelihood, (False, True))
+        check_choice("predictive", predictive, (False, True))
+        if log_likelihood or predictive:
+            batch = pointwise.rows_of(fitted.model, batch, self._monitor.totals, EXAMINED_DRAWS)
         model, chains, stats = fitted.model, 4, None
         if fitted.chained:
             z, _, stats = fitted.draws
@@ -322,7 +354,12 @@ class Posterior:
             name: x.reshape(chains, -1, *x.shape[1:])
             for name, x in self._with_deterministic({n: latents[n] for n in model.shapes}).items()
         }
-        return export.to_arviz(model, draws, stats, fitted.batch, self._arms)
+        arguments = model, fitted.params, {n: latents[n] for n in model.shapes}, batch
+        if log_likelihood:
+            by_row["log_likelihood"] = pointwise.log_likelihood(*arguments)
+        if predictive:
+            by_row["posterior_predictive"] = pointwise.replicated(*arguments, fitted.key)
+        return export.to_arviz(model, draws, stats, batch, self._arms, by_row)
 
     def __repr__(self) -> str:
         shapes = self._fitted.model.shapes

@@ -1,6 +1,7 @@
 """Results in, matplotlib figures out. matplotlib is imported on the first call."""
 
 from ppl_bandits.plots.agent import arms
+from ppl_bandits.plots.checking import predictive
 from ppl_bandits.plots.comparison import choices, contours, marginals
 from ppl_bandits.plots.ranks import calibration
 from ppl_bandits.plots.simulation import fidelity, final_regret, regret, regret_against_compute
@@ -13,6 +14,7 @@ __all__ = [
     "fidelity",
     "final_regret",
     "marginals",
+    "predictive",
     "regret",
     "regret_against_compute",
 ]

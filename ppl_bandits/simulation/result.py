@@ -11,6 +11,8 @@ import xarray as xr
 from numpy.typing import NDArray
 from scipy.special import stdtrit
 
+from ppl_bandits.checking.report import ModelWarning
+from ppl_bandits.rounds import InferenceWarning
 from ppl_bandits.simulation import netcdf
 
 
@@ -33,8 +35,9 @@ class Result:
 
     @property
     def problems(self) -> dict[str, list[str]]:
-        """For each policy, the problems that its inference reported, as sentences with remedies."""
-        found = (self._data["reported"] + self._data["doubted"]).any("run").to_pandas()
+        """For each policy, its inference's problems and its model's gross misfit, with remedies."""
+        data = self._data
+        found = (data["reported"] + data["doubted"] + data["misfit"]).any("run").to_pandas()
         return {str(name): found.columns[row].tolist() for name, row in found.iterrows()}
 
     @property
@@ -127,14 +130,19 @@ def renamed(result: Result, name: str, runs: Sequence[int]) -> Result:
     return Result(cut(result._data), None if result._fidelity is None else cut(result._fidelity))
 
 
-def doubts(result: Result) -> list[str]:
+def doubts(result: Result) -> list[Warning]:
     """Return a warning for each cause, with the policies that it affected and how much."""
-    affected: dict[str, list[str]] = {}
+    affected: dict[tuple[type[Warning], str], list[str]] = {}
     for name, messages in result.problems.items():
         for message in messages:
             data = result._data.sel(policy=name, problem=message)
             extent = f"{100 * float(data['unhealthy'].mean()):.3g}% of updates had a problem"
             if count := int(data["doubted"].sum()):
                 extent = f"{count} of {result.fidelity['healthy'][0].size} checkpoints"
-            affected.setdefault(message, []).append(f"{name!r} ({extent})")
-    return [f"{message} Affected: {', '.join(names)}." for message, names in affected.items()]
+            if data["misfit"].any():
+                affected.setdefault((ModelWarning, message), []).append(repr(name))
+            else:
+                affected.setdefault((InferenceWarning, message), []).append(f"{name!r} ({extent})")
+    return [
+        kind(f"{text} Affected: {', '.join(names)}.") for (kind, text), names in affected.items()
+    ]

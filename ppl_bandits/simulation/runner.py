@@ -15,6 +15,7 @@ from ppl_bandits.numerics.precision import in_float64
 from ppl_bandits.numerics.threads import thread_pool
 from ppl_bandits.simulation.checkpoints import Inspector, Reading
 from ppl_bandits.simulation.compiling import Compiled
+from ppl_bandits.simulation.misfit import Ending
 
 _CHUNK_SECONDS = 0.25  # how often a worker reports progress and can be interrupted
 
@@ -57,6 +58,7 @@ def play(
     batches: int,
     title: str | None,
     checkpoints: Checkpoints | None,
+    ending: Ending,
 ) -> Outcome:
     """Play every run to its end. A `title` asks for a progress bar on long work."""
     runs, workers, stop = len(run_keys), compiled.workers, threading.Event()
@@ -79,6 +81,7 @@ def play(
         due = list(checkpoints.steps) if checkpoints and first < checkpoints.runs else []
         while done < batches and not stop.is_set():
             end = -(-due[0] // checkpoints.update_every) if checkpoints and due else batches
+            end = min(end, ending.next_pause(first, done))
             clock, length = time.perf_counter(), min(length, end - done)
             run = compiled.advance(run, keys, np.int64(done), np.int64(done + length))
             bits = int(np.bitwise_or.reduce(np.array(run.findings)))
@@ -87,6 +90,7 @@ def play(
                     stop.set()
                     raise ValueError(finding)
             done += length
+            ending.note(run, first, real, done)
             with counting:
                 bar.update(real * length)
             length = next_length(length, clock)

@@ -12,7 +12,6 @@ from ppl_bandits.inference.base import Inference
 from ppl_bandits.numerics.arguments import check_integer, check_seed
 from ppl_bandits.numerics.precision import in_float64
 from ppl_bandits.policies.base import Policy, named_policies
-from ppl_bandits.rounds import InferenceWarning
 from ppl_bandits.simulation.checkpoints import checkpoint_steps
 from ppl_bandits.simulation.pieces import check_executor, check_folder, play_in_pieces
 from ppl_bandits.simulation.result import Result, doubts, joined
@@ -96,6 +95,8 @@ def simulate(
     -----
     InferenceWarning
         Once for each kind of problem that any policy's inference reported.
+    ModelWarning
+        Once for each kind of gross misfit in the last rewards of a policy's first three runs.
 
     Examples
     --------
@@ -131,6 +132,6 @@ def simulate(
         size = usual if piece_runs is None else check_integer("piece_runs", piece_runs)
         path = check_folder(folder)
         result = play_in_pieces(sweep, runs, size, workers, executor, path, progress)
-    for message in doubts(result):
-        warnings.warn(message, InferenceWarning, stacklevel=3)
+    for warning in doubts(result):
+        warnings.warn(warning, stacklevel=3)
     return result

@@ -20,6 +20,7 @@ from ppl_bandits.simulation.arena import Arena
 from ppl_bandits.simulation.checkpoints import Inspector, as_dataset
 from ppl_bandits.simulation.compiling import Compiled, check_world, compile_game, runs_at_once
 from ppl_bandits.simulation.loop import RECORDS, Game
+from ppl_bandits.simulation.misfit import Ending
 from ppl_bandits.simulation.pending import Schedule, random_schedule
 from ppl_bandits.simulation.result import Result
 from ppl_bandits.simulation.runner import Checkpoints, Outcome, play
@@ -90,21 +91,30 @@ class Sweep:
             compile_one = in_float64(lambda m: compile_game(m.game, m.task, keys, workers))
             programs = list(threads.map(compile_one, matches))
         inspected = int(np.searchsorted(runs, self.inspected))
-        for (name, _, _, inspector), program in zip(matches, programs, strict=True):
+        for (name, game, _, inspector), program in zip(matches, programs, strict=True):
             watched = None
             if inspector and inspected:
                 watched = Checkpoints(inspector, self.stops, self.update_every, inspected)
-            outcome = play(program, keys, batches, name if progress else None, watched)
+            ending = Ending(game, runs, self.seed)
+            outcome = play(program, keys, batches, name if progress else None, watched, ending)
+            misfit = [
+                [] if doubted else ending.problems(i) for i, doubted in enumerate(outcome.problems)
+            ]
             fidelity = as_dataset(name, runs, outcome.readings, self.stops) if watched else None
-            results.append(Result(self._dataset(name, runs, outcome, program), fidelity))
+            results.append(Result(self._dataset(name, runs, outcome, program, misfit), fidelity))
         return results
 
     def _dataset(
-        self, name: str, runs: Sequence[int], outcome: Outcome, program: Compiled
+        self,
+        name: str,
+        runs: Sequence[int],
+        outcome: Outcome,
+        program: Compiled,
+        misfit: list[list[str]],
     ) -> xr.Dataset:
         steps = recorded_steps(self.horizon, self.update_every)
         doubts = [[p for reading in run for p in reading.problems] for run in outcome.readings]
-        messages = sorted({p for run in (*outcome.problems, *doubts) for p in run})
+        messages = sorted({p for run in (*outcome.problems, *doubts, *misfit) for p in run})
 
         def counts(found: list[list[str]]) -> NDArray[np.int32]:
             table = np.zeros((len(runs), len(messages)), np.int32)
@@ -120,6 +130,7 @@ class Sweep:
             "compile_seconds": ((), np.full(len(runs), program.seconds / len(runs))),
             "reported": (("problem",), counts(outcome.problems)),
             "doubted": (("problem",), counts(doubts)),
+            "misfit": (("problem",), counts(misfit)),
         }
         return xr.Dataset(
             {key: (("policy", "run", *dims), x[None]) for key, (dims, x) in variables.items()},

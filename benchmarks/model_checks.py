@@ -1,0 +1,167 @@
+"""How often `check()` finds each kind of misfit, and how often it accuses a right model.
+
+Each data set has 600 rows and three arms. Each live run has 1,500 rounds of Thompson sampling.
+"""
+
+import argparse
+import functools
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from jax import Array
+from scipy.special import expit
+
+import ppl_bandits as pb
+
+ROWS, ROUNDS = 600, 1500
+MEANS, RATES, CLICKS = np.array([0.0, 0.3, 0.6]), np.array([2.0, 3.0, 4.0]), np.array([1, 0.8, 0.6])
+
+
+def unknown_noise(arm: Array, num_arms: int, reward: Array | None = None) -> None:
+    """A mean for each arm, and one noise level to learn."""
+    variance = numpyro.sample("variance", dist.InverseGamma(2.0, 2.0))
+    with numpyro.plate("arm", num_arms):
+        mean = numpyro.sample("mean", dist.Normal(0.0, 5 * jnp.sqrt(variance)))
+    numpyro.sample("reward", dist.Normal(mean[arm], jnp.sqrt(variance)), obs=reward)
+
+
+def one_rate(arm: Array, num_arms: int, reward: Array | None = None) -> None:
+    """One click rate for all arms."""
+    rate = numpyro.sample("rate", dist.Beta(1.0, 1.0))
+    numpyro.sample("reward", dist.Bernoulli(rate * jnp.ones(len(arm))), obs=reward)
+
+
+def hurdle(arm: Array, num_arms: int, reward: Any = None) -> None:
+    """A chance of a sale, and a log-normal amount if there is one."""
+    with numpyro.plate("arm", num_arms):
+        chance = numpyro.sample("chance", dist.Beta(1.0, 1.0))
+        basket = numpyro.sample("basket", dist.Normal(0.0, 3.0))
+    bought = numpyro.sample("bought", dist.Bernoulli(chance[arm]), obs=reward["bought"])
+    numpyro.sample("spend", dist.LogNormal(basket[arm], 0.5).mask(bought > 0), obs=reward["spend"])
+    numpyro.deterministic("value", chance[arm] * jnp.exp(basket[arm] + 0.125))
+
+
+def sales(rng: Any, arm: Any, x: Any, t: Any) -> dict[str, Any]:
+    """Draw the rewards of `hurdle`."""
+    bought = rng.random(len(arm)) < 0.4 * CLICKS[arm]
+    return {"bought": 1 * bought, "spend": np.where(bought, rng.lognormal(MEANS[arm], 0.5), 1.0)}
+
+
+def coins(rng: Any, chance: Any) -> Any:
+    """Flip a coin for each chance."""
+    return rng.binomial(1, chance)
+
+
+m = pb.models
+LINE = functools.partial(m.linear_per_arm, intercept=True)
+ODDS = functools.partial(m.logistic_per_arm, intercept=True)
+Case = tuple[Callable[..., None], Callable[..., Any], str]
+"""A model; its rewards by arm, context and share of the time gone; words of the right problem."""
+CASES: dict[str, Case] = {
+    "right: Bernoulli": (m.bernoulli, lambda r, a, x, t: coins(r, 0.1 * CLICKS[a]), ""),
+    "right: rare clicks": (m.bernoulli, lambda r, a, x, t: coins(r, 0.01 * CLICKS[a]), ""),
+    "right: Poisson": (m.poisson, lambda r, a, x, t: r.poisson(RATES[a]), ""),
+    "right: Normal": (m.gaussian, lambda r, a, x, t: r.normal(MEANS[a]), ""),
+    "right: unknown noise": (unknown_noise, lambda r, a, x, t: r.normal(MEANS[a], 2), ""),
+    "right: linear": (LINE, lambda r, a, x, t: r.normal(MEANS[a] * x), ""),
+    "right: logistic": (ODDS, lambda r, a, x, t: coins(r, expit(MEANS[a] * x - 1)), ""),
+    "right: hurdle": (hurdle, sales, ""),
+    "noise 1.3 for 1": (m.gaussian, lambda r, a, x, t: r.normal(MEANS[a], 1.3), "too small"),
+    "noise 0.75 for 1": (m.gaussian, lambda r, a, x, t: r.normal(MEANS[a], 0.75), "too large"),
+    "counts of twice the variance": (
+        m.poisson,
+        lambda r, a, x, t: r.negative_binomial(RATES[a], 0.5),
+        "overdispersed",
+    ),
+    "15% extra zeros": (
+        m.poisson,
+        lambda r, a, x, t: r.poisson(RATES[a]) * (r.random(len(a)) > 0.15),
+        "many zeros",
+    ),
+    "Student t, 3 df": (
+        unknown_noise,
+        lambda r, a, x, t: MEANS[a] + r.standard_t(3, len(a)),
+        "heavier tails",
+    ),
+    "log-normal, sd 0.5": (unknown_noise, lambda r, a, x, t: r.lognormal(MEANS[a], 0.5), "skewed"),
+    "one arm 0.45 for 0.2": (
+        one_rate,
+        lambda r, a, x, t: coins(r, np.where(a == 2, 0.45, 0.2)),
+        "on the arm",
+    ),
+    "a step of 1.5 sd in the top sixth": (
+        LINE,
+        lambda r, a, x, t: r.normal(MEANS[a] * x + 1.5 * (x > 0.967)),
+        "on the context",
+    ),
+    "a square term of 0.4": (LINE, lambda r, a, x, t: r.normal(0.4 * x**2), "on the context"),
+    "a steady drift of 1 sd": (m.gaussian, lambda r, a, x, t: r.normal(MEANS[a] + t), "drift"),
+} | {
+    f"clicks triple from {rate}": (
+        m.bernoulli,
+        lambda r, a, x, t, rate=rate: coins(r, rate * CLICKS[a] * np.where(t < 0.5, 1, 3)),
+        "drift",
+    )
+    for rate in (0.2, 0.1, 0.05, 0.02)
+}
+
+
+def fitted(case: Case, seed: int) -> list[pb.ModelCheck]:
+    """Check one fit."""
+    (model, world, _), rng = case, np.random.default_rng(seed)
+    arm, x = rng.integers(3, size=ROWS), rng.normal(size=ROWS)
+    inputs = {"context": x[:, None]} if model in (LINE, ODDS) else {}
+    reward = world(rng, arm, x, np.arange(ROWS) / ROWS)
+    data = {"arm": arm, "reward": reward, "num_arms": 3} | inputs
+    return [pb.fit(model, seed=seed, progress=False, **data).check()]
+
+
+def served(case: Case, seed: int, rounds: int) -> list[pb.ModelCheck]:
+    """Check one agent after every tenth of its run if its model is right, and else at the end."""
+    (model, world, wrong), rng, reports = case, np.random.default_rng(seed), []
+    agent = pb.Agent(pb.Thompson(model), [0, 1, 2], seed, propensities=False, keep_log=False)
+    x, t = rng.normal(size=rounds), np.arange(rounds) / rounds
+    rewards = [world(rng, np.full(rounds, arm), x, t) for arm in range(3)]
+    for step in range(rounds):
+        decision = agent.choose(x[step : step + 1] if model in (LINE, ODDS) else None)
+        own = rewards[decision.arm]
+        agent.observe(
+            decision.id, {k: v[step] for k, v in own.items()} if model is hurdle else own[step]
+        )
+        if (step + 1) % (rounds if wrong else rounds // 10) == 0:
+            reports.append(agent.check())
+    return reports
+
+
+def main() -> None:
+    """Print the share of runs that were flagged, that got the right advice, and that warned."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=200)
+    parser.add_argument("--live", action="store_true", help="check agents in place of fits")
+    parser.add_argument("--rounds", type=int, default=ROUNDS)
+    parser.add_argument("--only", nargs="+", default=[""], help="words in the cases' names")
+    options = parser.parse_args()
+    run = functools.partial(served, rounds=options.rounds) if options.live else fitted
+    print(f"{'case':36} flagged   named  warned seconds")
+    for name, case in CASES.items():
+        if not any(word in name for word in options.only):
+            continue
+        outcomes, began = [], time.perf_counter()
+        for seed in range(options.runs):
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                problems = " ".join(p for report in run(case, seed) for p in report.problems)
+            warned = any(issubclass(w.category, pb.ModelWarning) for w in caught)
+            outcomes.append((bool(problems), bool(case[2]) and case[2] in problems, warned))
+        shares = "".join(f"{share:8.1%}" for share in np.mean(outcomes, 0))
+        print(f"{name:36}{shares}{time.perf_counter() - began:8.0f}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Checks whether a model fits the rewards that it has learnt."""

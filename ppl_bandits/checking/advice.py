@@ -1,0 +1,116 @@
+"""Says what a site's findings mean, and what to try."""
+
+from ppl_bandits.checking.evidence import Finding
+from ppl_bandits.checking.scores import COUNT, OBSERVED, PREDICTED
+from ppl_bandits.modeling.sites import Form
+
+_NOISE = (
+    "Give the noise a prior in place of a fixed value, or raise it. If only a few rewards are "
+    "extreme, use heavy tails, such as a StudentT."
+)
+_COUNTS = (
+    "Use a distribution with a dispersion of its own, such as NegativeBinomial2 in place of "
+    "Poisson or BetaBinomial in place of Binomial."
+)
+ADVICE = {
+    "wide": ("vary more than the model allows, so its noise is too small", _NOISE),
+    "overdispersed": ("are overdispersed: they vary more than the model allows", _COUNTS),
+    "narrow": (
+        "vary less than the model expects, so its noise is too large",
+        "Give the noise a prior, or lower it. For counts, try a Binomial.",
+    ),
+    "heavy": (
+        "have heavier tails than the model allows",
+        "Use a StudentT, or for counts a NegativeBinomial2, or a mixture for the outliers.",
+    ),
+    "light": (
+        "have lighter tails or more peaks than the model expects",
+        "Use a bounded distribution or a mixture, or add an input that separates the groups.",
+    ),
+    "skew": (
+        "are skewed in a way that the model misses",
+        "Use a distribution of another shape, such as a LogNormal or a Gamma for amounts.",
+    ),
+    "zeros": (
+        "have too many zeros",
+        "Use a hurdle or a zero-inflated distribution, such as HurdleLogNormal or "
+        "ZeroInflatedPoisson.",
+    ),
+    "few zeros": ("have too few zeros", "Use a hurdle, which gives zero a chance of its own."),
+    "level": (
+        "are off the level that the model predicts",
+        "Widen or recentre the prior, or add an intercept. If the world changes, pass discount=.",
+    ),
+    "level by arm": (
+        "depend on the arm in a way that the model misses",
+        "Give each arm its own term, or widen the prior on how arms differ.",
+    ),
+    "level by input": (
+        "depend on the context or the features in a way that the model misses",
+        "Add that input to the model, or a nonlinear term in it, or its interaction with the arm.",
+    ),
+    "level over time": (
+        "drift over time",
+        "Forget old rows with discount= or weight=, or give the model the time as context.",
+    ),
+    "spread by arm": ("have noise that differs by arm", "Give each arm its own noise."),
+    "spread by input": (
+        "have noise that depends on the context or the features",
+        "Let the scale depend on that input, or add a term in it that the mean lacks.",
+    ),
+    "spread over time": (
+        "have noise that drifts over time",
+        "Give the noise a prior, and forget old rows with discount= or weight=.",
+    ),
+}
+"""For each diagnosis, what the rewards do and the remedy."""
+
+
+def is_discrete(form: Form) -> bool:
+    """Tell whether a site's rewards are whole numbers."""
+    return form.support.startswith(("0 or 1", "a whole number"))
+
+
+def is_rounding(finding: Finding, form: Form) -> bool:
+    """Tell whether a finding is of the few zeros that rounding a continuous reward gives."""
+    excess = (finding.sums[OBSERVED] - finding.sums[PREDICTED]) / finding.sums[COUNT]
+    return finding.check == "zeros" and form.real and excess < 0.1
+
+
+def diagnoses(found: dict[str, Finding], failed: set[str], form: Form) -> dict[str, Finding]:
+    """Name the causes of the failed checks, and leave out those that another cause explains."""
+
+    def high(check: str) -> bool:
+        return check in failed and found[check].z > 0
+
+    causes: dict[str, Finding] = {}
+    if high("zeros"):
+        causes["zeros"] = found["zeros"]
+    if high("spread"):
+        causes["overdispersed" if is_discrete(form) else "wide"] = found["spread"]
+    elif high("outliers"):
+        causes["heavy"] = found["outliers"]
+    elif "spread" in failed:  # a scale that is fitted to a few extremes is too wide for the rest
+        extremes = "outliers" in found and found["outliers"].z > 2
+        causes["heavy" if extremes else "narrow"] = found["spread"]
+    elif "tails" in failed and not causes:
+        causes["heavy" if high("tails") else "light"] = found["tails"]
+    if "skew" in failed and not (is_discrete(form) and causes):
+        causes = {"skew": found["skew"]} | causes
+    if causes.keys() & {"skew", "zeros"}:
+        causes.pop("narrow", None)
+    if "zeros" in failed and not causes:
+        causes["few zeros"] = found["zeros"]
+    groups = {check: found[check] for check in found if check in failed and " " in check}
+    if any(check.startswith("level") for check in groups):  # a missed mean looks like noise
+        groups = {check: x for check, x in groups.items() if check.startswith("level")}
+    causes = groups | causes
+    if "level" in failed and not causes:
+        causes["level"] = found["level"]
+    return causes
+
+
+def sentence(site: str, diagnosis: str, detail: str = "") -> str:
+    """Return a problem with its remedy."""
+    fault, remedy = ADVICE[diagnosis]
+    return f"The rewards of the site {site!r} {fault}{detail and f' ({detail})'}. {remedy}"

@@ -1,0 +1,196 @@
+"""Turns a site's tally into the strongest evidence of each kind of misfit."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import log_ndtr, logsumexp, xlog1py
+
+from ppl_bandits.checking import scores
+from ppl_bandits.checking.scores import COUNT, LEVEL, SCORE, SPREAD, SQUARE, THIRD, VARIANCE
+from ppl_bandits.checking.tallies import GROUPS, Tally
+
+SHAPES = ("level", "spread", "skew", "tails", "outliers", "zeros")
+SHARES = dict(zip(SHAPES, (0.04, 0.08, 0.04, 0.06, 0.04, 0.06), strict=True)) | {
+    "level by arm": 0.12,
+    "spread by arm": 0.04,
+    "level by input": 0.14,
+    "spread by input": 0.03,
+    "level over time": 0.32,
+    "spread over time": 0.03,
+}
+"""Each check's share of the chance of accusing a right model."""
+
+_BETS = np.outer([-1, 1], np.geomspace(0.1, 3.2, 11)).ravel()
+_NEGLIGIBLE = 0.05  # a mean score, over its variance, that no number of rows makes a problem
+
+
+class Finding(NamedTuple):
+    """The rows in which one check found most."""
+
+    check: str
+    log_p: float
+    """Allows for every group that the check tried, and for repeated looks."""
+    z: float
+    sums: NDArray[Any]
+    largest: float
+    """The largest mean score of any group that is beyond doubt, less two standard errors."""
+    arm: int = -1
+    column: int = -1
+    first: int = -1
+    last: int = -1
+    """The first and the last of the column's ranges, or of the periods."""
+
+
+class _Tests(NamedTuple):
+    """Groups of rows. Each array starts `[tests]`."""
+
+    own: NDArray[Any]
+    rest: NDArray[Any]
+    """The sums of the rows that a group is compared with; zeros compare it with the model alone."""
+    where: NDArray[Any]
+    weight: NDArray[Any]
+
+
+def findings(tally: Tally, looks: float | None) -> dict[str, Finding]:
+    """Run every check that the rows allow.
+
+    `looks` is None for a single look. Otherwise it is the weight of the present set of periods
+    among all those that a long run goes through.
+    """
+    found = {}
+    for check, sums in zip(SHAPES, tally.whole, strict=True):
+        every = _Tests(sums[None], 0 * sums[None], np.full((1, 4), -1), np.ones(1))
+        found[check] = _strongest(check, [every], looks, 1.0)
+    # Rewards of the wrong shape bias every level, and scatter the groups by more than they should.
+    misshapen = any(x and x.log_p < np.log(1e-3) for c, x in found.items() if c != "level")
+    for kind in (LEVEL, SPREAD):
+        whole, name = tally.whole[kind], SHAPES[kind]
+        scatter = max(1.0, whole[SQUARE] / (whole[VARIANCE] + 1e-12)) if misshapen else 1.0
+        time = tally.by_time[..., kind, :]
+        over_time = list(_ranges(time, -1, 0.8))
+        if looks is not None and kind == LEVEL and not misshapen:
+            over_time = [t._replace(weight=t.weight / 2) for t in over_time] + list(_latest(time))
+        columns = enumerate(tally.by_column[..., kind, :])
+        for check, tests in (
+            (f"{name} by arm", [_arms(tally.by_arm[:, kind])]),
+            (f"{name} by input", [t for c, cells in columns for t in _ranges(cells, c, 0.5)]),
+            (f"{name} over time", over_time),
+        ):
+            found[check] = _strongest(check, tests, looks, scatter)
+    return {check: x for check in SHARES if (x := found[check])}
+
+
+def _arms(cells: NDArray[Any]) -> _Tests:
+    where = np.full((len(cells), 4), -1)
+    where[:, 0] = np.arange(len(cells))
+    return _Tests(cells, cells.sum(0) - cells, where, np.ones(len(cells)))
+
+
+def _slices(cells: NDArray[Any]) -> Iterator[tuple[int, float, NDArray[Any], NDArray[Any]]]:
+    """Yield all arms together and then each alone, with a weight, its ranges in use and sums."""
+    arms = np.flatnonzero(cells[..., VARIANCE].sum(0) > 0)
+    apart = [(int(arm), 0.4 / len(arms), cells[:, arm]) for arm in arms if arm < GROUPS]
+    for arm, weight, own in [(-1, 0.6, cells.sum(1)), *(apart if len(arms) > 1 else [])]:
+        used = np.flatnonzero(own[:, VARIANCE] > 0)
+        if len(used) > 1:
+            yield arm, weight, used, np.concatenate([0 * own[:1], own[used].cumsum(0)])
+
+
+def _ranges(cells: NDArray[Any], column: int, of_splits: float) -> Iterator[_Tests]:
+    """Compare each run of ranges with the others. Splits in two get a share of the weight."""
+    for arm, weight, used, sums in _slices(cells):
+        count = len(used)
+        first, end = np.nonzero(np.arange(count + 1) > np.arange(1, count)[:, None])
+        own, split = sums[end] - sums[first + 1], end == count
+        share = np.where(split, of_splits / split.sum(), (1 - of_splits) / max((~split).sum(), 1))
+        where = np.column_stack([0 * end + arm, 0 * end + column, used[first + 1], used[end - 1]])
+        yield _Tests(own, sums[-1] - own, where, weight * share)
+
+
+def _latest(cells: NDArray[Any]) -> Iterator[_Tests]:
+    """Compare the rows since each period with the posteriors, which lag behind a change."""
+    for arm, weight, used, sums in _slices(cells):
+        own, since = sums[-1] - sums[1:-1], used[1:]
+        where = np.column_stack([0 * since + arm, 0 * since - 1, since, 0 * since + used[-1]])
+        yield _Tests(own, 0 * own, where, np.full(len(own), weight / len(own)))
+
+
+def _strongest(
+    check: str, parts: list[_Tests], looks: float | None, scatter: float
+) -> Finding | None:
+    if not parts:
+        return None
+    own, rest, where, weight = (np.concatenate(x) for x in zip(*parts, strict=True))
+    compared = rest[:, COUNT] > 1e-9
+    apart = np.where(compared, own[:, VARIANCE] / (own + rest + 1e-300)[:, VARIANCE], 0)
+    total, variance, third = (
+        ((1 - apart) ** power * own[:, sum] + (-apart) ** power * rest[:, sum]) / scatter
+        for power, sum in ((1, SCORE), (2, VARIANCE), (3, THIRD))
+    )
+    usable = (variance > 1e-6) & (compared | (check != "level by arm") & (check != "spread by arm"))
+    if not usable.any():
+        return None
+    own, rest, where, weight, compared, total, variance, third = (
+        x[usable] for x in (own, rest, where, weight, compared, total, variance, third)
+    )
+    jump = third / variance
+    z, weight = _signed_root(total, variance, jump), weight / weight.sum()
+    if looks is None:
+        log_ps = np.log(2 / weight) + log_ndtr(-np.abs(z))
+        log_ps[np.abs(total) < _NEGLIGIBLE * variance] = 0
+        log_p = log_ps.min()
+    else:
+        log_ps, worthwhile = np.zeros(len(z)), np.abs(z) >= min(2.0, np.abs(z).max())
+        log_e = _log_e(total[worthwhile], variance[worthwhile], jump[worthwhile])
+        log_ps[worthwhile] = -log_e - np.log(weight[worthwhile])
+        log_p = -logsumexp(-log_ps[worthwhile]) - np.log(looks if "time" in check else 1.0)
+    if check.endswith("arm") and len(z) > 4:  # many arms may each be missed by a little
+        log_p = min(log_p, -_log_e(total, variance, jump, gently=True).sum()) + np.log(2)
+    best = np.lexsort((-np.abs(z), np.minimum(log_ps, 0)))[0]
+    mean = own[:, SCORE] / own[:, COUNT]
+    gap = np.where(compared, (mean - rest[:, SCORE] / np.maximum(rest[:, COUNT], 1e-9)) / 2, mean)
+    sure = (np.abs(z) > 6) & (own[:, COUNT] >= 30) & (~compared | (rest[:, COUNT] >= 30))
+    largest = (np.abs(gap[sure]) * (1 - 2 / np.abs(z[sure]))).max(initial=0)
+    return Finding(check, min(log_p, 0.0), z[best], own[best], largest, *where[best].tolist())
+
+
+# A sum is treated as a scaled Poisson count with its first three moments. That is exact for rare
+# events, and Gaussian as the `jump` of one event goes to 0.
+
+
+def _signed_root(total: NDArray[Any], variance: NDArray[Any], jump: NDArray[Any]) -> NDArray[Any]:
+    """Return the standard normal deviate that is about as surprising as each total."""
+    excess = jump * total / variance
+    curved = (np.abs(excess) > 1e-4) * np.maximum(excess, -1)
+    ratio = 2 * (xlog1py(1 + curved, curved) - curved) / np.where(curved, curved, 1) ** 2
+    z: NDArray[Any] = total * np.sqrt(np.where(curved, ratio, 1) / variance)
+    return z
+
+
+def _log_e(
+    total: NDArray[Any], variance: NDArray[Any], jump: NDArray[Any], gently: bool = False
+) -> NDArray[Any]:
+    """Return the log of the mean wealth of bets on the score.
+
+    Under the model that is a martingale, so it ever passes 1 / p with chance at most p.
+    """
+    bets = _BETS[np.abs(_BETS) < 1] if gently else _BETS
+    step = (np.where(np.abs(jump) < 1e-3, 1e-3, jump)[:, None] * bets).clip(max=50)
+    cost = variance[:, None] * bets**2 * (np.expm1(step) - step) / step**2
+    wealth = total[:, None] * bets - cost
+    top = wealth.max(1)
+    log_e: NDArray[Any] = top + np.log(np.exp(wealth - top[:, None]).mean(1))
+    return log_e
+
+
+def is_gross(finding: Finding, discrete: bool) -> bool:
+    """Tell whether a misfit is both beyond doubt and large enough to derail a bandit."""
+    count = finding.sums[COUNT]
+    observed, predicted = finding.sums[[scores.OBSERVED, scores.PREDICTED]] / count
+    if finding.check == "spread":
+        return bool(finding.z > 6 and observed > 0.45)
+    if finding.check == "zeros":
+        return bool(discrete and finding.z > 6 and observed - predicted > 0.25)
+    return finding.check.startswith("level") and finding.largest > 0.5

@@ -1,0 +1,134 @@
+"""Keeps the running scores of a model's rewards, and the rows that wait to be scored.
+
+If the latents are drawn from a posterior that has learnt some rows, then under a right model those
+rows look like fresh draws given the latents, conditional on all that came before. So each block is
+scored once, just after it has been learnt, however its arms were chosen, and then dropped.
+"""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import numpy as np
+from numpy.typing import NDArray
+
+from ppl_bandits.checking.replicates import CHUNK, Replicator
+from ppl_bandits.checking.seen import Seen, joined
+from ppl_bandits.checking.tallies import PERIODS, Tally, columns_of, edges_of
+from ppl_bandits.inference.base import Inference
+from ppl_bandits.inputs.occasions import Occasions
+from ppl_bandits.modeling.model import Latents, Model
+from ppl_bandits.numerics import random
+from ppl_bandits.numerics.batching import take
+from ppl_bandits.rounds import Rows
+
+ENOUGH = 200
+"""Nothing is scored, or compiled, unasked before there are so many rows."""
+FIRST_PERIOD = 64.0
+
+_UNTHINNED = 4096  # rows; later batches are sampled, so that they stay cheap
+_FADED = 0.75  # a row that a discount has faded past this is no longer in the posterior
+
+
+class Source(NamedTuple):
+    """A posterior that has learnt the waiting rows, by decision number `now`."""
+
+    model: Model
+    inference: Inference
+    state: Any
+    discount: float = 1.0
+    now: int = 0
+
+
+@eqx.filter_jit
+def _draw(model: Model, inference: Inference, state: Any, seed: Any) -> tuple[Any, Latents]:
+    latents = inference.sample(model, state, random.fold_in(random.key_from_seed(0), seed[0]))
+    own = {name: latents[name].astype(float).reshape(x) for name, x in model.shapes.items()}
+    return inference._params(state), own
+
+
+@dataclasses.dataclass
+class Monitor:
+    """What is known of a model's fit. Its fields are replaced and never written into."""
+
+    seed: int
+    live: bool
+    """Whether more rows may come, so that it may be looked at again and again."""
+    waiting: tuple[Seen, ...] = ()
+    held: int = 0
+    """The number of waiting rows."""
+    arrived: int = 0
+    scored: int = 0
+    occasions: float = 0.0
+    totals: bool = False
+    """Whether any row has stood for several trials."""
+    period: float = FIRST_PERIOD
+    """The occasions in each period of time."""
+    columns: list[tuple[str, Any]] = dataclasses.field(default_factory=list)
+    edges: NDArray[Any] | None = None
+    tallies: dict[str, Tally] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def of(cls, rows: Rows, occasions: Occasions, seed: int) -> "Monitor":
+        """Return the monitor of one data set."""
+        if occasions.reward is None or not len(occasions.row):
+            return cls(seed, live=False)
+        seen = Seen.of_occasions(rows, occasions)
+        period = np.nanmax([*seen.place, 1e-9]) / 12 * (1 + 1e-9)
+        totals, count = bool((seen.trials != 1).any()), len(seen.weight)
+        span = float(occasions.counts.sum())
+        return cls(seed, False, (seen,), count, count, 0, span, totals, float(period))
+
+    def add(self, seen: Seen, occasions: float) -> None:
+        """Take rows that have just been learnt, and that stand for so many occasions."""
+        count = len(seen.weight)
+        self.arrived += count
+        if count > 1 and self.arrived > _UNTHINNED:
+            seen = seen.sample(math.ceil(max(count**0.5, count * _UNTHINNED / self.arrived)))
+        self.waiting, self.held = (*self.waiting, seen), self.held + len(seen.weight)
+        self.occasions += occasions
+
+    def is_due(self, model: Model, discount: float) -> bool:
+        """Tell whether enough rows wait to be worth a draw of all the model's latents."""
+        block = CHUNK // 2 if discount**CHUNK < _FADED else CHUNK
+        return self.held >= max(block, model.dim // 512, ENOUGH - self.scored)
+
+    def with_scores(self, source: Source) -> "Monitor":
+        """Return the monitor after the waiting rows have been scored."""
+        if not self.waiting:
+            return self
+        seen = joined(self.waiting)
+        done = dataclasses.replace(self, waiting=(), held=0, scored=self.scored + self.held)
+        seen = take(seen, source.discount ** np.maximum(source.now - seen.step, 0) >= _FADED)
+        replicator = Replicator.of(source.model)
+        if not (replicator.checked and len(seen.weight)):
+            return done
+        columns = columns_of(seen.rows)
+        if done.edges is None:
+            done.columns, done.edges = list(columns), edges_of(list(columns.values()))
+        bins = np.zeros((len(seen.weight), len(columns)), int)
+        for place, column in enumerate(columns.values()):
+            bins[:, place] = np.searchsorted(done.edges[place], column)
+        tallies = {
+            name: self.tallies.get(name) or Tally.empty(len(columns))
+            for name, _ in replicator.checked
+        }
+        while (seen.place >= PERIODS * done.period).any():
+            done.period *= 2
+            tallies = {name: tally.coarser() for name, tally in tallies.items()}
+        rng, pools = np.random.default_rng([self.seed, self.scored]), []
+        # One draw is enough. The mean over a few makes a single look depend less on the seed.
+        for _ in range(1 if self.live else min(max(2400 // len(seen.weight), 1), 4)):
+            params, latents = _draw(*source[:3], rng.integers(2**62, size=1))
+            pools.append(replicator.pools(params, latents, seen, rng))
+        done.tallies = {
+            name: tally.plus([pool[name] for pool in pools], seen, bins, done.period)
+            for name, tally in tallies.items()
+        }
+        return done
+
+    @property
+    def looks(self) -> float | None:
+        """As `findings` takes it."""
+        return (1 + math.log2(self.period / FIRST_PERIOD)) ** -2 if self.live else None

@@ -1,0 +1,202 @@
+"""Draws what each observed site could have shown in place of what it did."""
+
+import contextlib
+import functools
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax import Array
+from numpy.typing import NDArray
+
+from ppl_bandits.checking.families import BY_MOMENTS, from_moments
+from ppl_bandits.checking.seen import Seen
+from ppl_bandits.modeling import sites
+from ppl_bandits.modeling.graph import Graph, assign
+from ppl_bandits.modeling.integration import PER_ROW
+from ppl_bandits.modeling.model import Latents, Model
+from ppl_bandits.modeling.reading import as_read
+from ppl_bandits.modeling.signature import Message
+from ppl_bandits.numerics import random
+from ppl_bandits.numerics.batching import take
+from ppl_bandits.numerics.sharing import shared
+from ppl_bandits.rounds import Rows
+
+POOL = 64
+"""A reward and its replicates together."""
+CHUNK = 128
+"""Rows in one compiled call."""
+
+
+class _Site(NamedTuple):
+    """A site's flat arrays for one row, or their variables in a graph."""
+
+    value: Any
+    active: Any
+    """False where a mask hides the value."""
+    drawn: Any = None
+    moments: Any = None
+    """The mean and the variance, in place of a draw where they fix the distribution."""
+
+
+class Pool(NamedTuple):
+    """The rows that a site shows, with `values` `[rows, POOL]` whose first is the observed one."""
+
+    row: NDArray[np.int64]
+    values: NDArray[np.float64]
+
+
+class Replicator(eqx.Module):
+    """Draws each site that can be checked, given the latents and the row's other rewards."""
+
+    model: Model = eqx.field(static=True)
+    graph: Graph = eqx.field(static=True)
+    arrays: dict[int, Any]
+    checked: tuple[tuple[str, _Site], ...] = eqx.field(static=True)
+    unchecked: tuple[tuple[str, str], ...] = eqx.field(static=True)
+    """The other observed sites, each with the reason."""
+
+    @classmethod
+    def of(cls, model: Model) -> "Replicator":
+        """Trace the model; not under a trace."""
+        return shared(lambda: cls._traced(model), Replicator.of.__qualname__, model)
+
+    @classmethod
+    def _traced(cls, model: Model) -> "Replicator":
+        caller, row, reward = as_read(model)
+        simple = [
+            name
+            for name in model.observed
+            if model.forms[name].family in BY_MOMENTS and model.forms[name].altered != PER_ROW
+        ]
+
+        def draw(latents: Latents, leaves: Any, row: Rows, reward: Any, key: Array) -> Any:
+            def supply(site: Message) -> Array | None:
+                value = latents.get(site["name"], site["value"])
+                return None if value is None else sites.typed(site, value)
+
+            params = {
+                name: jax.tree.unflatten(param.structure, leaves[name])
+                for name, param in model.unknowns.params.items()
+            }
+            key_own, *keys = random.split(key, 1 + len(model.observed))
+            records = caller(row, reward, supply, key_own, params)
+            pairs = zip(model.observed, keys, strict=True)
+            return {name: _site(records[name], key, name in simple) for name, key in pairs}
+
+        latents = {name: jax.ShapeDtypeStruct(x, float) for name, x in model.shapes.items()}
+        leaves = {name: param.first for name, param in model.unknowns.params.items()}
+        try:
+            graph = Graph(draw, latents, leaves, row, reward, random.key_from_seed(0))
+            reasons = _reasons(model, graph)
+        except Exception as error:  # a model that can be fitted need not run forwards
+            graph = model.graph
+            reasons = dict.fromkeys(model.observed, f"running it forwards raised {error!r}")
+        checked = tuple((n, graph.outputs[n]) for n in model.observed if n not in reasons)
+        return cls(model, graph, graph.arrays, checked, tuple(reasons.items()))
+
+    def pools(
+        self, params: Array | None, latents: Latents, seen: Seen, rng: np.random.Generator
+    ) -> dict[str, Pool]:
+        """Return each site's pools under one draw. A row of several numbers gives one of them."""
+        _, row, reward = as_read(self.model)
+        rows = Rows(*(None if like is None else x for like, x in zip(row, seen.rows, strict=True)))
+        data = jax.tree.map(lambda x, y: x.astype(y.dtype), (rows, seen.reward), (row, reward))
+        count, parts = len(seen.weight), []
+        for first in range(0, count, CHUNK):
+            chunk = take(data, np.minimum(first + np.arange(CHUNK), count - 1))
+            parts.append(_drawn(self, latents, params, chunk, rng.integers(2**62, size=1)))
+        found = {}
+        for name in parts[0]:
+            value, active, drawn, moments = jax.tree.map(
+                lambda *x: np.concatenate(x)[:count], *(part[name] for part in parts)
+            )
+            if moments is not None:
+                family = self.model.forms[name].family
+                drawn = from_moments(family, moments * seen.trials[:, None], POOL - 1, rng)
+            values = np.column_stack([value, drawn])
+            shown = np.flatnonzero(active & ~np.isnan(values).any(1))
+            found[name] = Pool(shown, values[shown].clip(-1e150, 1e150))
+        return found
+
+
+def _site(site: Message, key: Array, by_moments: bool) -> _Site:
+    shape, base = sites.terms_shape(site), sites.unwrapped(site["fn"])
+    weight = sites.terms(site, site["value"]).weight
+    active = True if weight is None else (weight > 0)[(..., *[None] * base.event_dim)]
+
+    def flat(x: Any) -> Array:
+        return jnp.broadcast_to(x, shape + site["fn"].event_shape).ravel()
+
+    found = _Site(flat(site["value"]).astype(float), flat(active))
+    if by_moments:
+        return found._replace(moments=jnp.stack([flat(base.mean), flat(base.variance)], -1))
+    for own in (random.quick_key(key), key):  # JAX draws a Poisson only with its own generator
+        with contextlib.suppress(NotImplementedError):
+            return found._replace(drawn=flat(site["fn"].expand(shape).sample(own)).astype(float))
+    return found
+
+
+def _reasons(model: Model, graph: Graph) -> dict[str, str]:
+    """Return why each site that cannot be checked cannot be."""
+    traced: dict[str, _Site] = graph.outputs
+    rewards = jax.tree.leaves(graph.inputs[3])
+
+    def read(wanted: Any) -> set[int]:
+        return graph.needed(wanted)[1].intersection(rewards)
+
+    plain = set[int]().union(*(read(s.value) for s in traced.values() if not read(s.active)))
+    found = {}
+    for name, site in traced.items():
+        form = model.forms[name]
+        if form.family is dist.Unit:
+            found[name] = "a factor has no distribution to draw from"
+        elif "Censored" in form.family.__name__:
+            found[name] = "its rewards are censored"
+        elif site.drawn is None and site.moments is None:
+            found[name] = f"{form.written} cannot be drawn from"
+        elif read(site.value) & (read((site.drawn, site.moments)) | read(site.active) - plain):
+            found[name] = "its distribution or its mask depends on its own reward"
+        elif form.altered == PER_ROW and read((site.active, site.drawn)):
+            found[name] = "it depends both on another reward and on a latent of the row's own"
+
+    def observes(name: str) -> set[int]:
+        own = model.graph.needed(model.outputs.sites[name].log_prob)[1]
+        pairs = zip(jax.tree.leaves(model.inputs.reward), rewards, strict=True)
+        return {here for there, here in pairs if there in own}
+
+    # Such a term may censor or truncate another site, whose rewards are then a biased selection.
+    for other in list(found):
+        for name in traced.keys() - found.keys():
+            masked = graph.depends(traced[name].active, graph.inputs[2:4])
+            related = masked or observes(other) <= observes(name)
+            if related and model.reads(name) & model.reads(other):
+                found[name] = f"the term {other!r} may censor or truncate its rewards"
+    return {name: found[name] for name in traced if name in found}
+
+
+@eqx.filter_jit
+def _drawn(replicator: Replicator, latents: Latents, *inputs: Any) -> dict[str, _Site]:
+    model, graph, (params, data, seed) = replicator.model, replicator.graph, inputs
+    with model.at(params):
+        leaves = model.graph.run(model.inputs.params, {})
+
+    def one(site: _Site, data: tuple[Rows, Any], key: Array) -> _Site:
+        def run(wanted: Any, key: Array) -> Any:
+            given = latents, leaves, *take(data, None), key
+            return graph.run(wanted, replicator.arrays | assign(graph.inputs, given))
+
+        keys = random.key_array(key, POOL - 1)
+        drawn = jax.vmap(lambda key: run(site.drawn, key), out_axes=1)(keys)
+        found: _Site = run(site._replace(drawn=None), key)._replace(drawn=drawn)
+        size = len(found.value)
+        return take(found, random.integer(random.fold_in(key, -1), size) if size > 1 else 0)
+
+    keys = random.key_array(random.fold_in(random.key_from_seed(0), seed[0]), CHUNK)
+    return {
+        name: jax.vmap(functools.partial(one, site))(data, keys)
+        for name, site in replicator.checked
+    }

@@ -1,0 +1,160 @@
+"""The result of a check of the model, and the warning about gross misfit."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from ppl_bandits.checking import advice
+from ppl_bandits.checking.evidence import SHARES, Finding, findings, is_gross
+from ppl_bandits.checking.monitor import Monitor
+from ppl_bandits.checking.replicates import Replicator
+from ppl_bandits.checking.scores import COUNT, OBSERVED, PREDICTED
+from ppl_bandits.inputs.columns import Categories
+from ppl_bandits.modeling.model import Model
+
+_RISK, _LIVE_RISK = 0.025, 0.05
+"""Bounds on the chance of accusing a right model: in one look, and in a whole run."""
+_QUANTITIES = {
+    "level": "mean",
+    "spread": "share outside the central range",
+    "skew": "share below the median",
+    "tails": "share in the central half",
+    "outliers": "share of outliers",
+    "zeros": "share of zeros",
+}
+_COLUMNS = "site check where rows quantity observed predicted z p_value ok".split()
+
+
+class ModelWarning(UserWarning):
+    """A model is grossly wrong about its rewards. The message says how, and what to try."""
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class ModelCheck:
+    """Whether a model fits its rewards, as `posterior.check()` and `agent.check()` tell.
+
+    Attributes
+    ----------
+    problems
+        A sentence for each kind of misfit, with what to try.
+    table
+        A row for each site and check, about the rows `where` it found most: a `quantity` as
+        `observed` and `predicted`, `z`, a `p_value` that allows for all the checks, and `ok`.
+    unchecked
+        Why each observed site that was not checked could not be.
+    """
+
+    problems: list[str]
+    table: pd.DataFrame
+    unchecked: dict[str, str]
+    _monitor: Monitor
+    _names: "Names"
+    _findings: dict[str, dict[str, Finding]]
+
+    @property
+    def ok(self) -> bool:
+        """True if no check found a problem."""
+        return not self.problems
+
+    def __repr__(self) -> str:
+        verdict = "No misfit was found." if self._findings else "Nothing was checked."
+        others = [f"The site {name!r} was not checked: {x}." for name, x in self.unchecked.items()]
+        return "\n".join([*(self.problems or [verdict]), *others])
+
+
+class Names(NamedTuple):
+    """What a user calls the arms and the levels of text columns."""
+
+    arms: list[Any] | None
+    categories: Categories
+
+    def arm(self, number: int) -> Any:
+        """Return an arm's name."""
+        return self.arms[number] if self.arms and number < len(self.arms) else number
+
+    def range(self, monitor: Monitor, column: int, first: int, last: int) -> str:
+        """Describe a run of a column's ranges."""
+        assert monitor.edges is not None
+        edges = [-np.inf, *monitor.edges[column], np.inf]
+        low, high = edges[first], edges[last + 1]
+        if levels := self.categories.get(monitor.columns[column][1]):
+            inside = [repr(x) for code, x in enumerate(levels) if low < code <= high]
+            return " or ".join(inside[:4] + ["others"] * (len(inside) > 4))
+        ends = (("above", low), ("up to", high))
+        return " and ".join(f"{words} {x:.3g}" for words, x in ends if np.isfinite(x))
+
+    def where(self, monitor: Monitor, finding: Finding) -> str:
+        """Describe the rows of a finding."""
+        _, _, _, _, _, arm, column, first, last = finding
+        parts = [] if arm < 0 else [f"arm {self.arm(arm)!r}"]
+        if column >= 0:
+            parts.append(f"{monitor.columns[column][0]} {self.range(monitor, column, first, last)}")
+        elif first >= 0:
+            end = min((last + 1) * monitor.period, monitor.occasions or np.inf)
+            parts.append(f"occasions {math.ceil(first * monitor.period) + 1:,} to {end:,.0f}")
+        return ", ".join(parts) or "all rows"
+
+
+def _judged(
+    monitor: Monitor, model: Model, looks: float | None
+) -> Iterator[tuple[str, dict[str, Finding], dict[str, float], set[str]]]:
+    """Yield each site with its findings, their p-values among all checks, and the failed ones."""
+    for site, tally in monitor.tallies.items():
+        found = findings(tally, looks)
+        scale = len(monitor.tallies) * sum(SHARES[check] for check in found)
+        chances = {c: min(1.0, math.exp(x.log_p) * scale / SHARES[c]) for c, x in found.items()}
+        failed = {
+            check
+            for check, chance in chances.items()
+            if chance < (_RISK if looks is None else _LIVE_RISK)
+            and not advice.is_rounding(found[check], model.forms[site])
+        }
+        if found:
+            yield site, found, chances, failed
+
+
+def report(monitor: Monitor, model: Model | None, names: Names, reason: str = "") -> ModelCheck:
+    """Judge the scored rows. `reason` says why none could be scored, if that is known."""
+    problems, every, unchecked = [], {}, {}
+    rows: list[tuple[Any, ...]] = []
+    for site, found, chances, failed in _judged(monitor, model, monitor.looks) if model else ():
+        assert model is not None
+        every[site], details = found, {}
+        for check, finding in found.items():
+            where, quantity = names.where(monitor, finding), _QUANTITIES[check.split()[0]]
+            count = finding.sums[COUNT]
+            seen, expected = finding.sums[[OBSERVED, PREDICTED]] / count
+            details[check] = (
+                f"{where}: the {quantity} is {seen:.3g}, against {expected:.3g} predicted"
+            )
+            numbers = seen, expected, finding.z, chances[check], check not in failed
+            rows.append((site, check, where, round(count), quantity, *numbers))
+        for diagnosis, finding in advice.diagnoses(found, failed, model.forms[site]).items():
+            problems.append(advice.sentence(site, diagnosis, details[finding.check]))
+    if model is not None:
+        reasons = dict(Replicator.of(model).unchecked)
+        for site in (site for site in model.observed if site not in every):
+            unchecked[site] = reason or reasons.get(site, "it has shown too few rewards")
+            rows.append((site, "not checked", unchecked[site], 0, "", *[np.nan] * 4, True))
+    return ModelCheck(
+        problems, pd.DataFrame(rows, columns=_COLUMNS), unchecked, monitor, names, every
+    )
+
+
+def gross_misfit(monitor: Monitor, model: Model, timed: bool = True) -> list[str]:
+    """Return the main problem of each site that is grossly wrong, in words that hold no figures.
+
+    Unless `timed`, the order of the rows is not known to be that of time.
+    """
+    problems = []
+    for site, found, _, failed in _judged(monitor, model, None):
+        form = model.forms[site]
+        counted = {check for check in failed if timed or "time" not in check}
+        gross = {check for check in counted if is_gross(found[check], advice.is_discrete(form))}
+        for diagnosis in list(advice.diagnoses(found, gross, form))[:1]:
+            problems.append(advice.sentence(site, diagnosis))
+    return problems

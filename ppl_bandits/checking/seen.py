@@ -1,0 +1,97 @@
+"""Rewards as they were seen, and which of them a check reads."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from ppl_bandits.inputs.occasions import Occasions
+from ppl_bandits.numerics.batching import take
+from ppl_bandits.rounds import Batch, Rows
+
+MAX_ROWS = 8192
+"""The most rows of one data set that are read. More are sampled."""
+
+
+class Seen(NamedTuple):
+    """Rows as a user or a world gave them. Every array starts `[rows]`."""
+
+    rows: Rows
+    reward: Any
+    """The total over the row's `trials`."""
+    weight: NDArray[Any]
+    trials: NDArray[Any]
+    place: NDArray[Any]
+    """How many occasions came before the row, or NaN where the order says nothing of time."""
+    step: NDArray[Any]
+    """The decision that the row came from."""
+
+    @classmethod
+    def of_batch(cls, batch: Batch, step: NDArray[Any], first: float) -> "Seen":
+        """Copy the rows of decisions, which follow `first` occasions."""
+        count = len(step)
+        rows, reward, weight = jax.tree.map(np.array, batch)
+        return cls(rows, reward, weight, np.ones(count), np.arange(first, first + count), +step)
+
+    @classmethod
+    def of_occasions(
+        cls, rows: Rows, occasions: Occasions, step: int = 0, first: float = 0.0
+    ) -> "Seen":
+        """Copy a user's rows, or a sample of very many. A table of frequencies is spelt out."""
+        count, counts = len(rows.arm), occasions.counts
+        trials = np.ones(count) if occasions.trials is None else occasions.trials
+        place = first + counts.cumsum() - counts
+        seen = cls(rows, occasions.reward, occasions.weight, trials, place, np.full(count, step))
+        if _is_frequency_table(seen):
+            total = int(seen.weight.sum())
+            ends = seen.weight.cumsum()
+            seen = take(seen, np.searchsorted(ends, _some(total, MAX_ROWS), "right"))
+            ones = np.ones(len(seen.weight))
+            return seen._replace(weight=ones, place=ones * np.nan)
+        seen = seen.sample(MAX_ROWS)
+        return seen._replace(place=seen.place * np.nan) if _is_sorted(seen) else seen
+
+    def sample(self, most: int) -> "Seen":
+        """Return a copy of at most so many rows, picked without regard to what they hold."""
+        return take(self, _some(len(self.weight), most))
+
+
+def joined(parts: Sequence[Seen]) -> Seen:
+    """Put rows end to end."""
+    columns = zip(*map(jax.tree.leaves, parts), strict=True)
+    whole: Seen = jax.tree.unflatten(jax.tree.structure(parts[0]), map(np.concatenate, columns))
+    return whole
+
+
+def _some(count: int, most: int) -> NDArray[np.int64]:
+    if count <= most:
+        return np.arange(count)
+    return np.sort(np.random.default_rng(count).choice(count, most, replace=False))
+
+
+def _flat(tree: Any) -> NDArray[Any]:
+    return np.hstack([x.reshape(len(x), -1) for x in jax.tree.leaves(tree)])
+
+
+def _is_frequency_table(seen: Seen) -> bool:
+    """Tell whether each weight counts the occasions that gave one whole-number reward.
+
+    Other weights may be those of independent rows, which are not worth one observation apiece.
+    """
+    weight = seen.weight
+    counts = 1 < weight.max() < 2**40 and len(weight) <= MAX_ROWS and not (weight % 1).any()
+    if not counts or (seen.trials != 1).any() or (_flat(seen.reward) % 1).any():
+        return False
+    inputs, whole = (len(np.unique(_flat(x), axis=0)) for x in (seen.rows, seen[:2]))
+    return whole == len(weight) >= 1.5 * inputs
+
+
+def _is_sorted(seen: Seen) -> bool:
+    """Tell whether every arm's rewards only rise or only fall, as in data written out by value."""
+    order = np.argsort(seen.rows.arm, kind="stable")
+    arm, reward = seen.rows.arm[order], _flat(seen.reward)[order, 0] / seen.trials[order]
+    change = np.diff(reward) * (np.diff(arm) == 0)
+    mixed = np.intersect1d(arm[1:][change > 0], arm[1:][change < 0])
+    return bool(change.any()) and not len(mixed)

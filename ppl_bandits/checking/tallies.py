@@ -1,0 +1,106 @@
+"""Sums of scores by arm, by the range of each input and by time, in memory that stays flat."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from ppl_bandits.checking.replicates import POOL, Pool
+from ppl_bandits.checking.scores import SCORES, SUMS, score
+from ppl_bandits.checking.seen import Seen
+from ppl_bandits.rounds import Rows
+
+ARMS, GROUPS = 4096, 12
+"""The first so many arms are tallied, and the first so many within each range of an input."""
+COLUMNS, BINS, PERIODS, RANKS, RECENT = 24, 12, 32, 8, 1024
+
+
+class Tally(NamedTuple):
+    """One site's `SUMS`. Where an axis has length 2, it holds the level and the spread."""
+
+    whole: NDArray[Any]
+    """`[SCORES, SUMS]`"""
+    by_arm: NDArray[Any]
+    """`[arms, 2, SUMS]`"""
+    by_column: NDArray[Any]
+    """`[columns, BINS, GROUPS + 1, 2, SUMS]`, with all later arms in the last group."""
+    by_time: NDArray[Any]
+    """`[PERIODS, GROUPS + 1, 2, SUMS]`"""
+    ranks: NDArray[Any]
+    """`[RANKS]`: how often a reward fell in each equal part of its pool."""
+    recent: NDArray[Any]
+    """`[up to RECENT, 3]`: a reward, one replicate and their weight."""
+
+    @classmethod
+    def empty(cls, columns: int) -> "Tally":
+        """Return the tally of no rows."""
+        cell = GROUPS + 1, 2, len(SUMS)
+        shapes = (len(SCORES), cell[2]), (0, *cell[1:]), (columns, BINS, *cell), (PERIODS, *cell)
+        return cls(*map(np.zeros, (*shapes, (RANKS,), (0, 3))))
+
+    def coarser(self) -> "Tally":
+        """Merge each pair of periods."""
+        pairs = self.by_time[::2] + self.by_time[1::2]
+        return self._replace(by_time=np.concatenate([pairs, np.zeros_like(pairs)]))
+
+    def plus(self, pools: list[Pool], seen: Seen, bins: NDArray[Any], period: float) -> "Tally":
+        """Add rows, averaged over their pools under several draws."""
+        row, values = (np.concatenate(x) for x in zip(*pools, strict=True))
+        if not len(row):
+            return self
+        weight, trials, arm = seen.weight[row], seen.trials[row], seen.rows.arm[row]
+        terms, (first, last) = score(values, weight, trials)
+        terms /= len(pools)
+        group, pair = np.minimum(arm, GROUPS), terms[:, :2]
+        column = (np.arange(bins.shape[1]) * BINS + bins[row]) * (GROUPS + 1) + group[:, None]
+        timed, known = ~np.isnan(seen.place[row]), arm < ARMS
+        time = (seen.place[row][timed] // period).astype(int) * (GROUPS + 1) + group[timed]
+        by_arm = np.zeros((max(len(self.by_arm), min(arm.max() + 1, ARMS)), *pair.shape[1:]))
+        by_arm[: len(self.by_arm)] = self.by_arm
+        ends = np.arange(RANKS + 1) * (POOL // RANKS)
+        below = ((ends - first[:, None]) / (last + 1 - first)[:, None]).clip(0, 1)
+        shown = np.column_stack([values[:, :2] / trials[:, None], weight])[: len(pools[0].row)]
+        shown = shown[:: -(-len(shown) // RECENT) or 1]
+        return Tally(
+            self.whole + terms.sum(0),
+            _added(by_arm, arm[known, None], pair[known]),
+            _added(self.by_column, column, pair),
+            _added(self.by_time, time[:, None], pair[timed]),
+            self.ranks + terms[:, 0, 0] @ np.diff(below),
+            np.concatenate([self.recent, shown])[-RECENT:],
+        )
+
+
+def _added(sums: NDArray[Any], cells: NDArray[Any], terms: NDArray[Any]) -> NDArray[Any]:
+    """Return the sums with each row's terms added to each of its cells `[rows, cells]`."""
+    size = 2 * len(SUMS)
+    index = cells[..., None] * size + np.arange(size)
+    amounts = np.broadcast_to(terms.reshape(len(terms), 1, size), index.shape)
+    more = np.bincount(index.ravel(), amounts.ravel(), sums.size)
+    return np.asarray(sums + more.reshape(sums.shape))
+
+
+def columns_of(rows: Rows) -> dict[tuple[str, Any], NDArray[Any]]:
+    """Return the first columns of the inputs, each under its name and its key in `categories`."""
+    found: dict[tuple[str, Any], NDArray[Any]] = {}
+    for kind in ("context", "features"):
+        for path, array in jax.tree.leaves_with_path(getattr(rows, kind)):
+            name, key = kind + jax.tree_util.keystr(path), path[0].key if path else kind
+            flat = array.reshape(len(array), -1)
+            for place in range(min(flat.shape[1], COLUMNS - len(found))):
+                found[name if array.ndim == 1 else f"{name}[{place}]", key] = flat[:, place]
+    return found
+
+
+def edges_of(columns: list[NDArray[Any]]) -> NDArray[np.float64]:
+    """Return the upper ends `[columns, BINS - 1]` of each column's ranges, padded with infinity."""
+    edges = np.full((len(columns), BINS - 1), np.inf)
+    for own, column in zip(edges, columns, strict=True):
+        values = np.unique(column).astype(float)
+        if np.isin(values, np.arange(BINS)).all():  # codes, which may be joined by later ones
+            values = np.arange(BINS - 1.0)
+        elif len(values) >= BINS:
+            values = np.unique(np.quantile(column, np.arange(1, 8) / 8, method="lower"))
+        own[: len(values)] = values
+    return edges

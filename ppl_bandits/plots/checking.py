@@ -1,0 +1,107 @@
+"""The plot of a check of the model."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ppl_bandits.checking.report import ModelCheck
+from ppl_bandits.checking.scores import COUNT, LEVEL, OBSERVED, PREDICTED
+from ppl_bandits.checking.tallies import RANKS
+from ppl_bandits.plots.canvas import AS_TYPED, check_type, legend, panels
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_MAX_SITES, _MAX_ARMS = 4, 12
+
+
+def predictive(report: ModelCheck) -> "Figure":
+    """Plot rewards against what the model predicts, in a row for each checked site.
+
+    The panels show their distribution, their ranks among replicates, and their mean by arm, by the
+    worst input and over time. Ranks should be flat, within the grey 99% band. A U means too little
+    noise, a hump too much, and a slope a bias or a skew.
+    """
+    check_type(report, ModelCheck, "posterior.check() or agent.check()")
+    if not report._findings:
+        raise ValueError(f"There is nothing to plot. {report!r}")
+    monitor, names = report._monitor, report._names
+    worst = report.table.groupby("site", sort=False)["p_value"].min().nsmallest(_MAX_SITES)
+    sites = [site for site in report._findings if site in worst.index]
+    kinds = [
+        check
+        for check in ("level by arm", "level by input", "level over time")
+        if any(check in report._findings[site] for site in sites)
+    ]
+    width = 2 + len(kinds)
+    figure, axes = panels(width * len(sites), width)
+    for number, site in enumerate(sites):
+        tally, (first, second, *others) = monitor.tallies[site], axes[number * width :][:width]
+        handles = _distribution(first, tally.recent)
+        first.set_xlabel(site, **AS_TYPED)
+        _ranks(second, tally.ranks)
+        for ax, check in zip(others, kinds, strict=True):
+            if (finding := report._findings[site].get(check)) is None:
+                ax.set_axis_off()
+                continue
+            if check == "level by arm":
+                cells, title = tally.by_arm[:, LEVEL], "Arm"
+                used = np.union1d(np.argsort(-cells[:, COUNT])[: _MAX_ARMS - 1], finding.arm)
+                used = used[cells[used, COUNT] > 0]
+                labels = [str(names.arm(arm)) for arm in used]
+            else:
+                by_input = check == "level by input"
+                grid = tally.by_column[finding.column] if by_input else tally.by_time
+                alone = finding.arm >= 0 and finding.log_p < np.log(0.01)
+                cells = grid[:, finding.arm, LEVEL] if alone else grid[:, :, LEVEL].sum(1)
+                used = np.flatnonzero(cells[:, COUNT])
+                title = monitor.columns[finding.column][0] if by_input else "Occasion"
+                title += f", arm {names.arm(finding.arm)}" * bool(alone)
+                labels = [
+                    names.range(monitor, finding.column, b, b).split(" and ")[-1]
+                    for b in (used.tolist() if by_input else ())
+                ]
+            places = np.arange(len(used)) if labels else (used + 0.5) * monitor.period
+            _means(ax, places, cells[used], joined=check != "level by arm")
+            if labels:
+                slant: dict[str, Any] = (
+                    {"rotation": 35, "ha": "right"} if sum(map(len, labels)) > 28 else {}
+                )
+                ax.set_xticks(places, [x[:20] for x in labels], **slant, **AS_TYPED)
+            ax.set_xlabel(title, **AS_TYPED)
+    legend(figure, handles, loc="outside upper center", ncols=2)
+    return figure
+
+
+def _distribution(ax: "Axes", recent: NDArray[Any]) -> dict[str, Any]:
+    values, weight = recent[:, :2], recent[:, 2] / recent[:, 2].sum()
+    low, high = np.quantile(values, [0.002, 0.995], method="nearest")
+    edges = np.linspace(low, high if high > low else low + 1, 31)
+    if not (values % 1).any() and high - low <= 60:
+        edges = np.arange(low - 0.5, high + 1)
+        ax.locator_params("x", integer=True)
+    seen, drawn = (np.histogram(x.clip(low, high), edges, weights=weight)[0] for x in values.T)
+    ax.set_ylabel("Share of recent rewards")
+    return {
+        "observed": ax.stairs(seen, edges, fill=True, color="C0", alpha=0.6),
+        "predicted": ax.stairs(drawn, edges, color="C1", linewidth=1.8),
+    }
+
+
+def _ranks(ax: "Axes", ranks: NDArray[Any]) -> None:
+    from scipy.stats import binom
+
+    count = max(round(ranks.sum()), 1)
+    ax.axhspan(*np.array(binom.interval(0.99, count, 1 / RANKS)) / count, color="0.85")
+    ax.stairs(ranks / ranks.sum(), np.linspace(0, 1, RANKS + 1), baseline=None, linewidth=1.8)
+    ax.set(xlabel="Rank among replicates", ylabel="Share", xlim=(0, 1), ylim=(0, None))
+
+
+def _means(ax: "Axes", places: NDArray[Any], cells: NDArray[Any], joined: bool) -> None:
+    seen, expected = (cells[:, sums] / cells[:, COUNT] for sums in (OBSERVED, PREDICTED))
+    ax.plot(places, expected, "-" if joined else "_", color="C1", markersize=18, markeredgewidth=2)
+    ax.plot(places, seen, "o", color="C0")
+    ax.set_ylabel("Mean reward")
+    ax.margins(x=0.1)

@@ -1,0 +1,74 @@
+"""Checks a policy's model against the last rewards of a few runs, for gross misfit."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from ppl_bandits.checking.monitor import ENOUGH, Monitor, Source
+from ppl_bandits.checking.replicates import CHUNK
+from ppl_bandits.checking.report import gross_misfit
+from ppl_bandits.checking.seen import Seen
+from ppl_bandits.numerics import random
+from ppl_bandits.numerics.batching import take
+from ppl_bandits.policies.learner import Learner
+from ppl_bandits.simulation.loop import Game, Run
+from ppl_bandits.simulation.pending import Pending
+
+_CHECKED_RUNS = 3
+
+
+class Ending:
+    """Collects the rows that the last updates learn, from the ring that they wait in.
+
+    The runs pause before each of those updates, so the compiled loop does no more work.
+    """
+
+    def __init__(self, game: Game, runs: Sequence[int], seed: int) -> None:
+        self._policy, self._seed = game.policy, seed
+        self._every, results = game.schedule.update_every, game.arena.respond.graph.result
+        self._batches, rows = -(-int(game.horizon) // self._every), len(results[1].weight)
+        checkable = (
+            isinstance(game.policy, Learner)
+            and game.policy.substitute is None
+            and game.arena.renew.graph.result[1] is None  # a replaced arm's rows are forgotten
+            and int(game.horizon) * rows >= ENOUGH
+        )
+        self._runs = [run for run in runs if checkable and run < _CHECKED_RUNS]
+        self._first = max(self._batches + CHUNK // -(self._every * rows), 1)
+        self._rings: dict[int, list[Pending]] = {run: [] for run in range(len(self._runs))}
+        self._states: dict[int, Any] = {}
+
+    def next_pause(self, first: int, done: int) -> int:
+        """Return after how many batches the group that starts with run `first` has to pause."""
+        return max(self._first, done + 1) if first < len(self._runs) else self._batches
+
+    def note(self, group: Run, first: int, real: int, done: int) -> None:
+        """Keep what is needed of a group of runs that has paused."""
+        places = range(first, min(first + real, len(self._runs))) if done >= self._first else ()
+        for place in places:
+
+            def own(x: Any, index: int = place - first) -> Any:
+                return x[index] if random.is_key(x) else np.asarray(x)[index].copy()
+
+            if done < self._batches:
+                self._rings[place].append(jax.tree.map(own, group.pending))
+            else:
+                self._states[place] = jax.tree.map(own, group.state.posterior)
+
+    def problems(self, place: int) -> list[str]:
+        """Return the gross misfit in one run."""
+        learner, rings = self._policy, self._rings.get(place)
+        if not (rings and isinstance(learner, Learner)):
+            return []
+        ring = jax.tree.map(lambda *parts: np.stack(parts), *rings)
+        now = np.arange(self._first, self._batches)[:, None] * self._every
+        arrived = take(ring, (ring.due <= now) & (ring.due > now - self._every))
+        batch = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), arrived.batch)
+        steps = np.repeat(arrived.decided, arrived.batch.weight.shape[1])
+        seen = take(Seen.of_batch(batch, steps, 0.0), np.flatnonzero(batch.weight > 0)[-CHUNK:])
+        monitor = Monitor(self._seed + self._runs[place], True, (seen,), len(seen.weight))
+        state, model = self._states[place], learner.model
+        source = Source(model, learner.inference, state, learner.discount, int(now.max()))
+        return gross_misfit(monitor.with_scores(source), model)
