@@ -24,7 +24,7 @@ MEANS, RATES, CLICKS = np.array([0.0, 0.3, 0.6]), np.array([2.0, 3.0, 4.0]), np.
 
 
 def unknown_noise(arm: Array, num_arms: int, reward: Array | None = None) -> None:
-    """A mean for each arm, and one noise level to learn."""
+    """Give each arm a mean, with one noise level to learn."""
     variance = numpyro.sample("variance", dist.InverseGamma(2.0, 2.0))
     with numpyro.plate("arm", num_arms):
         mean = numpyro.sample("mean", dist.Normal(0.0, 5 * jnp.sqrt(variance)))
@@ -38,7 +38,7 @@ def one_rate(arm: Array, num_arms: int, reward: Array | None = None) -> None:
 
 
 def hurdle(arm: Array, num_arms: int, reward: Any = None) -> None:
-    """A chance of a sale, and a log-normal amount if there is one."""
+    """Model the chance of a sale, and a log-normal amount if there is one."""
     with numpyro.plate("arm", num_arms):
         chance = numpyro.sample("chance", dist.Beta(1.0, 1.0))
         basket = numpyro.sample("basket", dist.Normal(0.0, 3.0))
@@ -70,6 +70,8 @@ CASES: dict[str, Case] = {
     "right: Normal": (m.gaussian, lambda r, a, x, t: r.normal(MEANS[a]), ""),
     "right: unknown noise": (unknown_noise, lambda r, a, x, t: r.normal(MEANS[a], 2), ""),
     "right: linear": (LINE, lambda r, a, x, t: r.normal(MEANS[a] * x), ""),
+    "right: equal arms": (m.bernoulli, lambda r, a, x, t: coins(r, 0.1 + 0 * a), ""),
+    "right: equal lines": (LINE, lambda r, a, x, t: r.normal(0 * a), ""),
     "right: logistic": (ODDS, lambda r, a, x, t: coins(r, expit(MEANS[a] * x - 1)), ""),
     "right: hurdle": (hurdle, sales, ""),
     "noise 1.3 for 1": (m.gaussian, lambda r, a, x, t: r.normal(MEANS[a], 1.3), "too small"),
@@ -101,6 +103,11 @@ CASES: dict[str, Case] = {
         "on the context",
     ),
     "a square term of 0.4": (LINE, lambda r, a, x, t: r.normal(0.4 * x**2), "on the context"),
+    "clicks fall from 0.3 to 0.1": (
+        m.bernoulli,
+        lambda r, a, x, t: coins(r, CLICKS[a] * np.where(t < 0.5, 0.3, 0.1)),
+        "drift",
+    ),
     "a steady drift of 1 sd": (m.gaussian, lambda r, a, x, t: r.normal(MEANS[a] + t), "drift"),
 } | {
     f"clicks triple from {rate}": (

@@ -71,12 +71,13 @@ def observe(core: Core, id: Any, reward: Any) -> bool:
     rows = ledger.table[first : first + 1]
     if rows["size"][0] > 1:
         return False
-    batch = Batch(ledger.inputs(rows, brain.example), np.array([reward]), _WEIGHT)
+    kept = rows.copy()  # the monitor holds on to it
+    batch = Batch(ledger.inputs(kept, brain.example), np.array([reward]), _WEIGHT)
     brain = brain.taught(batch, rows["step"], core.clock)
     if brain.objected:
         return False
     core.brain, rows["reward"], rows["status"] = brain, reward, LEARNT
-    watching.note_decisions(core, batch, rows["step"])
+    watching.note_decisions(core, batch, kept["step"])
     core.counts[batch.rows.arm[0]] += 1
     core.counters.updates += 1
     core.counters.on_time += 1

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from numpy.typing import NDArray
 
 from ppl_bandits.checking.monitor import Source
+from ppl_bandits.checking.replicates import CHUNK
 from ppl_bandits.checking.report import ModelWarning, gross_misfit
 from ppl_bandits.checking.seen import Seen
 from ppl_bandits.inputs.occasions import Occasions
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
     from ppl_bandits.agent.core import Core
 
 _WARNED = "ModelWarning"
-_LOOKS_PER_DOUBLING = 4
+_LOOKS_PER_DOUBLING = 3
 
 
 def _learner(core: "Core") -> Learner | None:
@@ -29,7 +30,7 @@ def _learner(core: "Core") -> Learner | None:
 def note_decisions(core: "Core", batch: Batch, steps: NDArray[Any]) -> None:
     """Note the rows of decisions that have just been learnt."""
     if _learner(core):
-        core.monitor.add(Seen.of_batch(batch, steps, core.monitor.occasions), len(steps))
+        core.monitor.add_decisions(batch, steps)
 
 
 def note_past(core: "Core", rows: Rows, occasions: Occasions) -> None:
@@ -43,11 +44,12 @@ def note_past(core: "Core", rows: Rows, occasions: Occasions) -> None:
 
 def watch(core: "Core") -> None:
     """Score the waiting rows if there are enough, and warn once in the agent's life."""
-    learner, before = _learner(core), core.monitor
+    before = core.monitor
+    learner = _learner(core) if before.held >= CHUNK // 2 else None
     if not (learner and core.brain and before.is_due(learner.model, learner.discount)):
         return
     if any(problem.failed for problem in core.brain.problems):  # the model is not to blame
-        core.monitor = dataclasses.replace(before, waiting=(), held=0)
+        core.monitor = dataclasses.replace(before, waiting=(), singles=(), held=0)
         return
     state, now = core.brain.state.posterior, core.counters.decisions
     source = Source(learner.model, learner.inference, state, learner.discount, now)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from scipy.special import log_ndtr, logsumexp, xlog1py
 
 from ppl_bandits.checking import scores
-from ppl_bandits.checking.scores import COUNT, LEVEL, SCORE, SPREAD, SQUARE, THIRD, VARIANCE
+from ppl_bandits.checking.scores import COUNT, LEVEL, SCORE, SLACK, SPREAD, SQUARE, THIRD, VARIANCE
 from ppl_bandits.checking.tallies import GROUPS, Tally
 
 SHAPES = ("level", "spread", "skew", "tails", "outliers", "zeros")
@@ -23,6 +23,7 @@ SHARES = dict(zip(SHAPES, (0.04, 0.08, 0.04, 0.06, 0.04, 0.06), strict=True)) | 
 """Each check's share of the chance of accusing a right model."""
 
 _BETS = np.outer([-1, 1], np.geomspace(0.1, 3.2, 11)).ravel()
+_BEYOND_DOUBT = 6.0  # standard errors
 _NEGLIGIBLE = 0.05  # a mean score, over its variance, that no number of rows makes a problem
 
 
@@ -53,11 +54,11 @@ class _Tests(NamedTuple):
     weight: NDArray[Any]
 
 
-def findings(tally: Tally, looks: float | None) -> dict[str, Finding]:
+def findings(tally: Tally, looks: float | None, only_gross: bool = False) -> dict[str, Finding]:
     """Run every check that the rows allow.
 
     `looks` is None for a single look. Otherwise it is the weight of the present set of periods
-    among all those that a long run goes through.
+    among all those that a long run goes through. `only_gross` skips groups that cannot be gross.
     """
     found = {}
     for check, sums in zip(SHAPES, tally.whole, strict=True):
@@ -65,21 +66,30 @@ def findings(tally: Tally, looks: float | None) -> dict[str, Finding]:
         found[check] = _strongest(check, [every], looks, 1.0)
     # Rewards of the wrong shape bias every level, and scatter the groups by more than they should.
     misshapen = any(x and x.log_p < np.log(1e-3) for c, x in found.items() if c != "level")
-    for kind in (LEVEL, SPREAD):
+    for kind in (LEVEL,) if only_gross else (LEVEL, SPREAD):
         whole, name = tally.whole[kind], SHAPES[kind]
         scatter = max(1.0, whole[SQUARE] / (whole[VARIANCE] + 1e-12)) if misshapen else 1.0
-        time = tally.by_time[..., kind, :]
+        time, by_column = tally.by_time[..., kind, :], tally.by_column[..., kind, :]
+        if only_gross:
+            time, by_column = time * _may_be_gross(time), by_column * _may_be_gross(by_column)
         over_time = list(_ranges(time, -1, 0.8))
         if looks is not None and kind == LEVEL and not misshapen:
             over_time = [t._replace(weight=t.weight / 2) for t in over_time] + list(_latest(time))
-        columns = enumerate(tally.by_column[..., kind, :])
+        columns = [(c, cells) for c, cells in enumerate(by_column) if cells.any()]
         for check, tests in (
             (f"{name} by arm", [_arms(tally.by_arm[:, kind])]),
             (f"{name} by input", [t for c, cells in columns for t in _ranges(cells, c, 0.5)]),
             (f"{name} over time", over_time),
         ):
             found[check] = _strongest(check, tests, looks, scatter)
-    return {check: x for check in SHARES if (x := found[check])}
+    return {check: x for check in SHARES if (x := found.get(check))}
+
+
+def _may_be_gross(cells: NDArray[Any]) -> NDArray[Any]:
+    """Tell for each grid of ranges by arms whether any run of its ranges could stand out enough."""
+    both = np.concatenate([cells, cells.sum(-2, keepdims=True)], -2)
+    squares = (both[..., SCORE] ** 2 / (both[..., VARIANCE] + 1e-12)).sum(-2).max(-1)
+    return np.asarray(squares > _BEYOND_DOUBT**2)[..., None, None, None]
 
 
 def _arms(cells: NDArray[Any]) -> _Tests:
@@ -129,6 +139,8 @@ def _strongest(
         ((1 - apart) ** power * own[:, sum] + (-apart) ** power * rest[:, sum]) / scatter
         for power, sum in ((1, SCORE), (2, VARIANCE), (3, THIRD))
     )
+    lowest, highest = -(1 - apart) * own[:, SLACK] / scatter, apart * rest[:, SLACK] / scatter
+    total = total - total.clip(lowest, highest)
     usable = (variance > 1e-6) & (compared | (check != "level by arm") & (check != "spread by arm"))
     if not usable.any():
         return None
@@ -149,9 +161,16 @@ def _strongest(
     if check.endswith("arm") and len(z) > 4:  # many arms may each be missed by a little
         log_p = min(log_p, -_log_e(total, variance, jump, gently=True).sum()) + np.log(2)
     best = np.lexsort((-np.abs(z), np.minimum(log_ps, 0)))[0]
-    mean = own[:, SCORE] / own[:, COUNT]
-    gap = np.where(compared, (mean - rest[:, SCORE] / np.maximum(rest[:, COUNT], 1e-9)) / 2, mean)
-    sure = (np.abs(z) > 6) & (own[:, COUNT] >= 30) & (~compared | (rest[:, COUNT] >= 30))
+    # A group that is compared with the others has half of the difference in their means.
+    others = np.maximum(rest[:, COUNT], 1e-9)
+    gap = (
+        total
+        * scatter
+        * np.where(compared, (1 / own[:, COUNT] + 1 / others) / 2, 1 / own[:, COUNT])
+    )
+    sure = (
+        (np.abs(z) > _BEYOND_DOUBT) & (own[:, COUNT] >= 30) & (~compared | (rest[:, COUNT] >= 30))
+    )
     largest = (np.abs(gap[sure]) * (1 - 2 / np.abs(z[sure]))).max(initial=0)
     return Finding(check, min(log_p, 0.0), z[best], own[best], largest, *where[best].tolist())
 
@@ -190,7 +209,7 @@ def is_gross(finding: Finding, discrete: bool) -> bool:
     count = finding.sums[COUNT]
     observed, predicted = finding.sums[[scores.OBSERVED, scores.PREDICTED]] / count
     if finding.check == "spread":
-        return bool(finding.z > 6 and observed > 0.45)
+        return bool(finding.z > _BEYOND_DOUBT and observed > 0.45)
     if finding.check == "zeros":
-        return bool(discrete and finding.z > 6 and observed - predicted > 0.25)
+        return bool(discrete and finding.z > _BEYOND_DOUBT and observed - predicted > 0.25)
     return finding.check.startswith("level") and finding.largest > 0.5

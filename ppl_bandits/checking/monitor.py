@@ -21,7 +21,7 @@ from ppl_bandits.inputs.occasions import Occasions
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.rounds import Rows
+from ppl_bandits.rounds import Batch, Rows
 
 ENOUGH = 200
 """Nothing is scored, or compiled, unasked before there are so many rows."""
@@ -48,6 +48,18 @@ def _draw(model: Model, inference: Inference, state: Any, seed: Any) -> tuple[An
     return inference._params(state), own
 
 
+def _optimism(source: Source, occasions: float) -> float:
+    """Return about how many standard deviations of a reward a right model may predict too much by.
+
+    A bandit plays what it overrates. The prior allows for that on average, but not if the arms are
+    closer than it expects, and the excess then follows the posterior's width. The factor is fitted
+    to Thompson sampling on arms that are all equal.
+    """
+    memory = min(occasions, 1 / max(1 - source.discount, 1e-300))
+    dim = source.model.dim
+    return 0.35 * math.sqrt(2 * math.log1p(dim) * min(1.0, dim / memory))
+
+
 @dataclasses.dataclass
 class Monitor:
     """What is known of a model's fit. Its fields are replaced and never written into."""
@@ -68,6 +80,8 @@ class Monitor:
     columns: list[tuple[str, Any]] = dataclasses.field(default_factory=list)
     edges: NDArray[Any] | None = None
     tallies: dict[str, Tally] = dataclasses.field(default_factory=dict)
+    singles: tuple[tuple[Batch, NDArray[Any]], ...] = ()
+    """The latest rows that came one by one, with their steps. They count as `held`."""
 
     @classmethod
     def of(cls, rows: Rows, occasions: Occasions, seed: int) -> "Monitor":
@@ -82,12 +96,34 @@ class Monitor:
 
     def add(self, seen: Seen, occasions: float) -> None:
         """Take rows that have just been learnt, and that stand for so many occasions."""
+        self.gather()
         count = len(seen.weight)
         self.arrived += count
-        if count > 1 and self.arrived > _UNTHINNED:
+        if self.arrived > _UNTHINNED:
             seen = seen.sample(math.ceil(max(count**0.5, count * _UNTHINNED / self.arrived)))
         self.waiting, self.held = (*self.waiting, seen), self.held + len(seen.weight)
         self.occasions += occasions
+
+    def add_decisions(self, batch: Batch, steps: NDArray[Any]) -> None:
+        """Take the rows of decisions that have just been learnt, which nothing will write into."""
+        if len(steps) > 1:
+            self.add(Seen.of_batch(batch, steps, self.occasions), len(steps))
+            return
+        self.singles += ((batch, steps),)  # any array operation would show in a live round's time
+        self.held, self.arrived, self.occasions = (
+            self.held + 1,
+            self.arrived + 1,
+            self.occasions + 1,
+        )
+        if len(self.singles) == CHUNK:
+            self.gather()
+
+    def gather(self) -> None:
+        """Move the `singles` to the waiting rows."""
+        if self.singles:
+            batch, steps = joined(self.singles)
+            seen = Seen.of_batch(batch, steps, self.occasions - len(steps))
+            self.waiting, self.singles = (*self.waiting, seen), ()
 
     def is_due(self, model: Model, discount: float) -> bool:
         """Tell whether enough rows wait to be worth a draw of all the model's latents."""
@@ -96,6 +132,7 @@ class Monitor:
 
     def with_scores(self, source: Source) -> "Monitor":
         """Return the monitor after the waiting rows have been scored."""
+        self.gather()
         if not self.waiting:
             return self
         seen = joined(self.waiting)
@@ -122,8 +159,9 @@ class Monitor:
         for _ in range(1 if self.live else min(max(2400 // len(seen.weight), 1), 4)):
             params, latents = _draw(*source[:3], rng.integers(2**62, size=1))
             pools.append(replicator.pools(params, latents, seen, rng))
+        slack = _optimism(source, self.occasions) if self.live else 0.0
         done.tallies = {
-            name: tally.plus([pool[name] for pool in pools], seen, bins, done.period)
+            name: tally.plus([pool[name] for pool in pools], seen, bins, done.period, slack)
             for name, tally in tallies.items()
         }
         return done

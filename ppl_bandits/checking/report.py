@@ -100,11 +100,12 @@ class Names(NamedTuple):
 
 
 def _judged(
-    monitor: Monitor, model: Model, looks: float | None
+    monitor: Monitor, model: Model, only_gross: bool = False
 ) -> Iterator[tuple[str, dict[str, Finding], dict[str, float], set[str]]]:
     """Yield each site with its findings, their p-values among all checks, and the failed ones."""
+    looks = monitor.looks
     for site, tally in monitor.tallies.items():
-        found = findings(tally, looks)
+        found = findings(tally, looks, only_gross)
         scale = len(monitor.tallies) * sum(SHARES[check] for check in found)
         chances = {c: min(1.0, math.exp(x.log_p) * scale / SHARES[c]) for c, x in found.items()}
         failed = {
@@ -121,7 +122,7 @@ def report(monitor: Monitor, model: Model | None, names: Names, reason: str = ""
     """Judge the scored rows. `reason` says why none could be scored, if that is known."""
     problems, every, unchecked = [], {}, {}
     rows: list[tuple[Any, ...]] = []
-    for site, found, chances, failed in _judged(monitor, model, monitor.looks) if model else ():
+    for site, found, chances, failed in _judged(monitor, model) if model else ():
         assert model is not None
         every[site], details = found, {}
         for check, finding in found.items():
@@ -151,7 +152,7 @@ def gross_misfit(monitor: Monitor, model: Model, timed: bool = True) -> list[str
     Unless `timed`, the order of the rows is not known to be that of time.
     """
     problems = []
-    for site, found, _, failed in _judged(monitor, model, None):
+    for site, found, _, failed in _judged(monitor, model, only_gross=True):
         form = model.forms[site]
         counted = {check for check in failed if timed or "time" not in check}
         gross = {check for check in counted if is_gross(found[check], advice.is_discrete(form))}

@@ -16,6 +16,7 @@ _TALLY = ("whole", "by_arm", "by_column", "by_time", "ranks", "recent")
 
 def content_of(monitor: Monitor) -> dict[str, Any]:
     """Return all that a live monitor knows."""
+    monitor.gather()
     return {name: getattr(monitor, name) for name in _NUMBERS} | {
         "waiting": jax.tree.leaves(joined(monitor.waiting)) if monitor.waiting else [],
         "columns": monitor.columns,

@@ -14,9 +14,9 @@ from scipy.special import ndtri
 from ppl_bandits.checking.replicates import POOL
 
 SCORES = LEVEL, SPREAD, SKEW, TAILS, OUTLIERS, ZEROS = range(6)
-SUMS = COUNT, SCORE, VARIANCE, THIRD, SQUARE, OBSERVED, PREDICTED = range(7)
-"""What is added up over rows: the score, its two moments under the model, its own square, and
-a plain quantity that a user can read beside it."""
+SUMS = COUNT, SCORE, VARIANCE, THIRD, SQUARE, SLACK, OBSERVED, PREDICTED = range(8)
+"""What is added up over rows: the score, its two moments under the model, its own square, how
+far below 0 its mean may lie, and a plain quantity that a user can read beside it."""
 OUTER = 3
 """So many of a pool's lowest, and as many of its highest, lie outside its central range."""
 
@@ -37,9 +37,12 @@ def _by_rank() -> NDArray[np.float64]:
 
 
 def score(
-    values: NDArray[Any], weight: NDArray[Any], trials: NDArray[Any]
+    values: NDArray[Any], weight: NDArray[Any], trials: NDArray[Any], slack: float
 ) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Return the terms `[rows, SCORES, SUMS]` of pools, and each reward's first and last rank."""
+    """Return the terms `[rows, SCORES, SUMS]` of pools, and each reward's first and last rank.
+
+    `slack` is how many standard deviations the predicted level may be too high by.
+    """
     pool, rank, row = np.sort(values), np.arange(POOL), np.arange(len(values))
     starts = np.ones((len(pool), POOL + 1), bool)
     starts[:, 1:-1] = pool[:, 1:] != pool[:, :-1]
@@ -79,6 +82,7 @@ def score(
         noise * variance,
         noise * share * third,
         noise * seen**2,
+        share * np.sqrt(variance) * slack * (np.array(SCORES) == LEVEL)[:, None],
         share * np.array(observed),
         share * np.array(predicted),
     ]

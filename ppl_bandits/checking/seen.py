@@ -1,7 +1,7 @@
 """Rewards as they were seen, and which of them a check reads."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -11,6 +11,7 @@ from ppl_bandits.inputs.occasions import Occasions
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.rounds import Batch, Rows
 
+_T = TypeVar("_T")
 MAX_ROWS = 8192
 """The most rows of one data set that are read. More are sampled."""
 
@@ -30,10 +31,9 @@ class Seen(NamedTuple):
 
     @classmethod
     def of_batch(cls, batch: Batch, step: NDArray[Any], first: float) -> "Seen":
-        """Copy the rows of decisions, which follow `first` occasions."""
+        """Return the rows of decisions, which follow `first` occasions."""
         count = len(step)
-        rows, reward, weight = jax.tree.map(np.array, batch)
-        return cls(rows, reward, weight, np.ones(count), np.arange(first, first + count), +step)
+        return cls(*batch, np.ones(count), first + np.arange(count), step)
 
     @classmethod
     def of_occasions(
@@ -58,10 +58,10 @@ class Seen(NamedTuple):
         return take(self, _some(len(self.weight), most))
 
 
-def joined(parts: Sequence[Seen]) -> Seen:
-    """Put rows end to end."""
+def joined(parts: Sequence[_T]) -> _T:
+    """Put pytrees of rows end to end."""
     columns = zip(*map(jax.tree.leaves, parts), strict=True)
-    whole: Seen = jax.tree.unflatten(jax.tree.structure(parts[0]), map(np.concatenate, columns))
+    whole: _T = jax.tree.unflatten(jax.tree.structure(parts[0]), map(np.concatenate, columns))
     return whole
 
 

@@ -44,13 +44,15 @@ class Tally(NamedTuple):
         pairs = self.by_time[::2] + self.by_time[1::2]
         return self._replace(by_time=np.concatenate([pairs, np.zeros_like(pairs)]))
 
-    def plus(self, pools: list[Pool], seen: Seen, bins: NDArray[Any], period: float) -> "Tally":
+    def plus(
+        self, pools: list[Pool], seen: Seen, bins: NDArray[Any], period: float, slack: float
+    ) -> "Tally":
         """Add rows, averaged over their pools under several draws."""
         row, values = (np.concatenate(x) for x in zip(*pools, strict=True))
         if not len(row):
             return self
         weight, trials, arm = seen.weight[row], seen.trials[row], seen.rows.arm[row]
-        terms, (first, last) = score(values, weight, trials)
+        terms, (first, last) = score(values, weight, trials, slack)
         terms /= len(pools)
         group, pair = np.minimum(arm, GROUPS), terms[:, :2]
         column = (np.arange(bins.shape[1]) * BINS + bins[row]) * (GROUPS + 1) + group[:, None]

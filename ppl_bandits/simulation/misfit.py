@@ -37,8 +37,8 @@ class Ending:
         )
         self._runs = [run for run in runs if checkable and run < _CHECKED_RUNS]
         self._first = max(self._batches + CHUNK // -(self._every * rows), 1)
-        self._rings: dict[int, list[Pending]] = {run: [] for run in range(len(self._runs))}
-        self._states: dict[int, Any] = {}
+        self._rings: dict[int, list[list[Any]]] = {}
+        self._ends: dict[int, tuple[Pending, Any]] = {}
 
     def next_pause(self, first: int, done: int) -> int:
         """Return after how many batches the group that starts with run `first` has to pause."""
@@ -46,29 +46,35 @@ class Ending:
 
     def note(self, group: Run, first: int, real: int, done: int) -> None:
         """Keep what is needed of a group of runs that has paused."""
-        places = range(first, min(first + real, len(self._runs))) if done >= self._first else ()
-        for place in places:
+        count = min(real, len(self._runs) - first)
+        if count < 1 or done < self._first:
+            return
 
-            def own(x: Any, index: int = place - first) -> Any:
-                return x[index] if random.is_key(x) else np.asarray(x)[index].copy()
+        def copied(x: Any) -> Any:
+            return x[:count] if random.is_key(x) else np.asarray(x)[:count].copy()
 
-            if done < self._batches:
-                self._rings[place].append(jax.tree.map(own, group.pending))
-            else:
-                self._states[place] = jax.tree.map(own, group.state.posterior)
+        if done < self._batches:
+            rings = [np.asarray(x)[:count].copy() for x in jax.tree.leaves(group.pending)]
+            self._rings.setdefault(first, []).append(rings)
+            return
+        states = jax.tree.map(copied, group.state.posterior)
+        if paused := self._rings.pop(first, None):
+            leaves = [np.stack(x, 1) for x in zip(*paused, strict=True)]
+            whole = jax.tree.unflatten(jax.tree.structure(group.pending), leaves)
+            self._ends |= {first + place: take((whole, states), place) for place in range(count)}
 
     def problems(self, place: int) -> list[str]:
         """Return the gross misfit in one run."""
-        learner, rings = self._policy, self._rings.get(place)
-        if not (rings and isinstance(learner, Learner)):
+        learner = self._policy
+        if place not in self._ends or not isinstance(learner, Learner):
             return []
-        ring = jax.tree.map(lambda *parts: np.stack(parts), *rings)
+        ring, state = self._ends[place]
         now = np.arange(self._first, self._batches)[:, None] * self._every
         arrived = take(ring, (ring.due <= now) & (ring.due > now - self._every))
         batch = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), arrived.batch)
         steps = np.repeat(arrived.decided, arrived.batch.weight.shape[1])
         seen = take(Seen.of_batch(batch, steps, 0.0), np.flatnonzero(batch.weight > 0)[-CHUNK:])
         monitor = Monitor(self._seed + self._runs[place], True, (seen,), len(seen.weight))
-        state, model = self._states[place], learner.model
+        model, monitor.occasions = learner.model, float(now.max() * ring.batch.weight.shape[-1])
         source = Source(model, learner.inference, state, learner.discount, int(now.max()))
         return gross_misfit(monitor.with_scores(source), model)
