@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
-from ppl_bandits.checking.monitor import Source
-from ppl_bandits.checking.replicates import CHUNK
+from ppl_bandits.checking.monitor import SMALLEST_BLOCK, Source
 from ppl_bandits.checking.report import ModelWarning, gross_misfit
 from ppl_bandits.checking.seen import Seen
 from ppl_bandits.inputs.occasions import Occasions
@@ -45,7 +44,7 @@ def note_past(core: "Core", rows: Rows, occasions: Occasions) -> None:
 def watch(core: "Core") -> None:
     """Score the waiting rows if there are enough, and warn once in the agent's life."""
     before = core.monitor
-    learner = _learner(core) if before.held >= CHUNK // 2 else None
+    learner = _learner(core) if before.held >= SMALLEST_BLOCK else None
     if not (learner and core.brain and before.is_due(learner.model, learner.discount)):
         return
     if any(problem.failed for problem in core.brain.problems):  # the model is not to blame

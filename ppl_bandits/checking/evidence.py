@@ -12,17 +12,18 @@ from ppl_bandits.checking.scores import COUNT, LEVEL, SCORE, SLACK, SPREAD, SQUA
 from ppl_bandits.checking.tallies import GROUPS, Tally
 
 SHAPES = ("level", "spread", "skew", "tails", "outliers", "zeros")
-SHARES = dict(zip(SHAPES, (0.04, 0.08, 0.04, 0.06, 0.04, 0.06), strict=True)) | {
-    "level by arm": 0.12,
-    "spread by arm": 0.04,
-    "level by input": 0.14,
-    "spread by input": 0.03,
-    "level over time": 0.32,
-    "spread over time": 0.03,
+SHARES = dict(zip(SHAPES, (0.03, 0.06, 0.03, 0.04, 0.03, 0.04), strict=True)) | {
+    "level by arm": 0.1,
+    "spread by arm": 0.03,
+    "level by input": 0.1,
+    "spread by input": 0.02,
+    "level over time": 0.5,
+    "spread over time": 0.02,
 }
 """Each check's share of the chance of accusing a right model."""
 
 _BETS = np.outer([-1, 1], np.geomspace(0.1, 3.2, 11)).ravel()
+_STAKES = np.tile([1, 1, 2, 4, 6, 6, 3, 2, 1, 1, 1], 2) / 56
 _BEYOND_DOUBT = 6.0  # standard errors
 _NEGLIGIBLE = 0.05  # a mean score, over its variance, that no number of rows makes a problem
 
@@ -74,7 +75,7 @@ def findings(tally: Tally, looks: float | None, only_gross: bool = False) -> dic
             time, by_column = time * _may_be_gross(time), by_column * _may_be_gross(by_column)
         over_time = list(_ranges(time, -1, 0.8))
         if looks is not None and kind == LEVEL and not misshapen:
-            over_time = [t._replace(weight=t.weight / 2) for t in over_time] + list(_latest(time))
+            over_time = [t._replace(weight=t.weight / 4) for t in over_time] + list(_latest(time))
         columns = [(c, cells) for c, cells in enumerate(by_column) if cells.any()]
         for check, tests in (
             (f"{name} by arm", [_arms(tally.by_arm[:, kind])]),
@@ -101,8 +102,8 @@ def _arms(cells: NDArray[Any]) -> _Tests:
 def _slices(cells: NDArray[Any]) -> Iterator[tuple[int, float, NDArray[Any], NDArray[Any]]]:
     """Yield all arms together and then each alone, with a weight, its ranges in use and sums."""
     arms = np.flatnonzero(cells[..., VARIANCE].sum(0) > 0)
-    apart = [(int(arm), 0.4 / len(arms), cells[:, arm]) for arm in arms if arm < GROUPS]
-    for arm, weight, own in [(-1, 0.6, cells.sum(1)), *(apart if len(arms) > 1 else [])]:
+    apart = [(int(arm), 0.3 / len(arms), cells[:, arm]) for arm in arms if arm < GROUPS]
+    for arm, weight, own in [(-1, 0.7, cells.sum(1)), *(apart if len(arms) > 1 else [])]:
         used = np.flatnonzero(own[:, VARIANCE] > 0)
         if len(used) > 1:
             yield arm, weight, used, np.concatenate([0 * own[:1], own[used].cumsum(0)])
@@ -159,7 +160,7 @@ def _strongest(
         log_ps[worthwhile] = -log_e - np.log(weight[worthwhile])
         log_p = -logsumexp(-log_ps[worthwhile]) - np.log(looks if "time" in check else 1.0)
     if check.endswith("arm") and len(z) > 4:  # many arms may each be missed by a little
-        log_p = min(log_p, -_log_e(total, variance, jump, gently=True).sum()) + np.log(2)
+        log_p = min(log_p, -_log_e(total, variance, jump).sum()) + np.log(2)
     best = np.lexsort((-np.abs(z), np.minimum(log_ps, 0)))[0]
     # A group that is compared with the others has half of the difference in their means.
     others = np.maximum(rest[:, COUNT], 1e-9)
@@ -188,19 +189,16 @@ def _signed_root(total: NDArray[Any], variance: NDArray[Any], jump: NDArray[Any]
     return z
 
 
-def _log_e(
-    total: NDArray[Any], variance: NDArray[Any], jump: NDArray[Any], gently: bool = False
-) -> NDArray[Any]:
+def _log_e(total: NDArray[Any], variance: NDArray[Any], jump: NDArray[Any]) -> NDArray[Any]:
     """Return the log of the mean wealth of bets on the score.
 
     Under the model that is a martingale, so it ever passes 1 / p with chance at most p.
     """
-    bets = _BETS[np.abs(_BETS) < 1] if gently else _BETS
-    step = (np.where(np.abs(jump) < 1e-3, 1e-3, jump)[:, None] * bets).clip(max=50)
-    cost = variance[:, None] * bets**2 * (np.expm1(step) - step) / step**2
-    wealth = total[:, None] * bets - cost
+    step = (np.where(np.abs(jump) < 1e-3, 1e-3, jump)[:, None] * _BETS).clip(max=50)
+    cost = variance[:, None] * _BETS**2 * (np.expm1(step) - step) / step**2
+    wealth = total[:, None] * _BETS - cost
     top = wealth.max(1)
-    log_e: NDArray[Any] = top + np.log(np.exp(wealth - top[:, None]).mean(1))
+    log_e: NDArray[Any] = top + np.log(np.exp(wealth - top[:, None]) @ _STAKES)
     return log_e
 
 

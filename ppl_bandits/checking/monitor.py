@@ -25,8 +25,9 @@ from ppl_bandits.rounds import Batch, Rows
 
 ENOUGH = 200
 """Nothing is scored, or compiled, unasked before there are so many rows."""
-FIRST_PERIOD = 64.0
+SMALLEST_BLOCK, FIRST_PERIOD = 64, 64.0
 
+_DRAWS, _MANY_LATENTS = 8, 8192
 _UNTHINNED = 4096  # rows; later batches are sampled, so that they stay cheap
 _FADED = 0.75  # a row that a discount has faded past this is no longer in the posterior
 
@@ -43,8 +44,11 @@ class Source(NamedTuple):
 
 @eqx.filter_jit
 def _draw(model: Model, inference: Inference, state: Any, seed: Any) -> tuple[Any, Latents]:
-    latents = inference.sample(model, state, random.fold_in(random.key_from_seed(0), seed[0]))
-    own = {name: latents[name].astype(float).reshape(x) for name, x in model.shapes.items()}
+    # One draw would do. Several average out its noise, which leaves a check on the safe side.
+    count = _DRAWS if model.dim <= _MANY_LATENTS else 1
+    key = random.fold_in(random.key_from_seed(0), seed[0])
+    latents = inference.sample_many(model, state, key, count)
+    own = {n: latents[n].astype(float).reshape(count, *x) for n, x in model.shapes.items()}
     return inference._params(state), own
 
 
@@ -127,7 +131,8 @@ class Monitor:
 
     def is_due(self, model: Model, discount: float) -> bool:
         """Tell whether enough rows wait to be worth a draw of all the model's latents."""
-        block = CHUNK // 2 if discount**CHUNK < _FADED else CHUNK
+        # A posterior follows a block that is a large share of its rows, and hides a change.
+        block = min(max(min(self.scored, 4 / (1.0 + 1e-12 - discount)) // 24, SMALLEST_BLOCK), 512)
         return self.held >= max(block, model.dim // 512, ENOUGH - self.scored)
 
     def with_scores(self, source: Source) -> "Monitor":
@@ -154,14 +159,12 @@ class Monitor:
         while (seen.place >= PERIODS * done.period).any():
             done.period *= 2
             tallies = {name: tally.coarser() for name, tally in tallies.items()}
-        rng, pools = np.random.default_rng([self.seed, self.scored]), []
-        # One draw is enough. The mean over a few makes a single look depend less on the seed.
-        for _ in range(1 if self.live else min(max(2400 // len(seen.weight), 1), 4)):
-            params, latents = _draw(*source[:3], rng.integers(2**62, size=1))
-            pools.append(replicator.pools(params, latents, seen, rng))
+        rng = np.random.default_rng([self.seed, self.scored])
+        params, latents = _draw(*source[:3], rng.integers(2**62, size=1))
+        pools = replicator.pools(params, latents, seen, rng)
         slack = _optimism(source, self.occasions) if self.live else 0.0
         done.tallies = {
-            name: tally.plus([pool[name] for pool in pools], seen, bins, done.period, slack)
+            name: tally.plus(pools[name], seen, bins, done.period, slack)
             for name, tally in tallies.items()
         }
         return done

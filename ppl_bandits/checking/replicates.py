@@ -101,7 +101,7 @@ class Replicator(eqx.Module):
     def pools(
         self, params: Array | None, latents: Latents, seen: Seen, rng: np.random.Generator
     ) -> dict[str, Pool]:
-        """Return each site's pools under one draw. A row of several numbers gives one of them."""
+        """Return each site's pools. Rows take the draws in turn; a vector shows one element."""
         _, row, reward = as_read(self.model)
         rows = Rows(*(None if like is None else x for like, x in zip(row, seen.rows, strict=True)))
         data = jax.tree.map(lambda x, y: x.astype(y.dtype), (rows, seen.reward), (row, reward))
@@ -184,9 +184,9 @@ def _drawn(replicator: Replicator, latents: Latents, *inputs: Any) -> dict[str, 
     with model.at(params):
         leaves = model.graph.run(model.inputs.params, {})
 
-    def one(site: _Site, data: tuple[Rows, Any], key: Array) -> _Site:
+    def one(site: _Site, draw: Latents, data: tuple[Rows, Any], key: Array) -> _Site:
         def run(wanted: Any, key: Array) -> Any:
-            given = latents, leaves, *take(data, None), key
+            given = draw, leaves, *take(data, None), key
             return graph.run(wanted, replicator.arrays | assign(graph.inputs, given))
 
         keys = random.key_array(key, POOL - 1)
@@ -196,7 +196,11 @@ def _drawn(replicator: Replicator, latents: Latents, *inputs: Any) -> dict[str, 
         return take(found, random.integer(random.fold_in(key, -1), size) if size > 1 else 0)
 
     keys = random.key_array(random.fold_in(random.key_from_seed(0), seed[0]), CHUNK)
-    return {
-        name: jax.vmap(functools.partial(one, site))(data, keys)
+    draws = len(next(iter(latents.values())))
+    dealt = jax.tree.map(lambda x: x.reshape(-1, draws, *x.shape[1:]), (data, keys))
+    found = {
+        name: jax.vmap(jax.vmap(functools.partial(one, site)), (None, 0, 0))(latents, *dealt)
         for name, site in replicator.checked
     }
+    flat: dict[str, _Site] = jax.tree.map(lambda x: x.reshape(CHUNK, *x.shape[2:]), found)
+    return flat

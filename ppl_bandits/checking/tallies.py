@@ -45,15 +45,14 @@ class Tally(NamedTuple):
         return self._replace(by_time=np.concatenate([pairs, np.zeros_like(pairs)]))
 
     def plus(
-        self, pools: list[Pool], seen: Seen, bins: NDArray[Any], period: float, slack: float
+        self, pool: Pool, seen: Seen, bins: NDArray[Any], period: float, slack: float
     ) -> "Tally":
-        """Add rows, averaged over their pools under several draws."""
-        row, values = (np.concatenate(x) for x in zip(*pools, strict=True))
+        """Add the rows of a pool, given the range of each column that they fall in."""
+        row, values = pool
         if not len(row):
             return self
         weight, trials, arm = seen.weight[row], seen.trials[row], seen.rows.arm[row]
         terms, (first, last) = score(values, weight, trials, slack)
-        terms /= len(pools)
         group, pair = np.minimum(arm, GROUPS), terms[:, :2]
         column = (np.arange(bins.shape[1]) * BINS + bins[row]) * (GROUPS + 1) + group[:, None]
         timed, known = ~np.isnan(seen.place[row]), arm < ARMS
@@ -62,8 +61,8 @@ class Tally(NamedTuple):
         by_arm[: len(self.by_arm)] = self.by_arm
         ends = np.arange(RANKS + 1) * (POOL // RANKS)
         below = ((ends - first[:, None]) / (last + 1 - first)[:, None]).clip(0, 1)
-        shown = np.column_stack([values[:, :2] / trials[:, None], weight])[: len(pools[0].row)]
-        shown = shown[:: -(-len(shown) // RECENT) or 1]
+        shown = np.column_stack([values[:, :2] / trials[:, None], weight])
+        shown = shown[:: -(-len(shown) // RECENT)]
         return Tally(
             self.whole + terms.sum(0),
             _added(by_arm, arm[known, None], pair[known]),
