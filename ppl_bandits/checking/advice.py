@@ -1,7 +1,10 @@
 """Says what a site's findings mean, and what to try."""
 
+from scipy.special import ndtr, ndtri
+
 from ppl_bandits.checking.evidence import Finding
-from ppl_bandits.checking.scores import COUNT, OBSERVED, PREDICTED
+from ppl_bandits.checking.replicates import POOL
+from ppl_bandits.checking.scores import COUNT, OBSERVED, OUTER, PREDICTED
 from ppl_bandits.modeling.sites import Form
 
 _NOISE = (
@@ -77,6 +80,19 @@ def is_rounding(finding: Finding, form: Form) -> bool:
     return finding.check == "zeros" and form.real and excess < 0.1
 
 
+def _has_extremes(found: dict[str, Finding], form: Form) -> bool:
+    """Tell whether more rewards lie far out than would under a scale that suits the middle ones."""
+    if "outliers" in found and found["outliers"].z > 2:
+        return True
+    if is_discrete(form) or "tails" not in found:
+        return False
+    count = found["spread"].sums[COUNT]
+    middle, outside = (found[check].sums[OBSERVED] / count for check in ("tails", "spread"))
+    shrunk = ndtri((1 + min(middle, 1 - 1e-9)) / 2) / ndtri(0.75)
+    expected = 2 * ndtr(shrunk * ndtri(OUTER / POOL))
+    return bool(outside > expected + 3 * ((expected + 1 / count) / count) ** 0.5)
+
+
 def diagnoses(found: dict[str, Finding], failed: set[str], form: Form) -> dict[str, Finding]:
     """Name the causes of the failed checks, and leave out those that another cause explains."""
 
@@ -91,10 +107,10 @@ def diagnoses(found: dict[str, Finding], failed: set[str], form: Form) -> dict[s
     elif high("outliers"):
         causes["heavy"] = found["outliers"]
     elif "spread" in failed:  # a scale that is fitted to a few extremes is too wide for the rest
-        extremes = "outliers" in found and found["outliers"].z > 2
-        causes["heavy" if extremes else "narrow"] = found["spread"]
+        causes["heavy" if _has_extremes(found, form) else "narrow"] = found["spread"]
     elif "tails" in failed and not causes:
         causes["heavy" if high("tails") else "light"] = found["tails"]
+    causes = dict(sorted(causes.items(), key=lambda cause: -cause[1].z))
     if "skew" in failed and not (is_discrete(form) and causes):
         causes = {"skew": found["skew"]} | causes
     if causes.keys() & {"skew", "zeros"}:

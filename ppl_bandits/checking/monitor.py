@@ -21,6 +21,7 @@ from ppl_bandits.inputs.occasions import Occasions
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
+from ppl_bandits.numerics.lapack import never_blocking
 from ppl_bandits.rounds import Batch, Rows
 
 ENOUGH = 200
@@ -43,6 +44,7 @@ class Source(NamedTuple):
 
 
 @eqx.filter_jit
+@never_blocking
 def _draw(model: Model, inference: Inference, state: Any, seed: Any) -> tuple[Any, Latents]:
     # One draw would do. Several average out its noise, which leaves a check on the safe side.
     count = _DRAWS if model.dim <= _MANY_LATENTS else 1

@@ -22,6 +22,7 @@ from ppl_bandits.modeling.reading import as_read
 from ppl_bandits.modeling.signature import Message
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
+from ppl_bandits.numerics.lapack import never_blocking
 from ppl_bandits.numerics.sharing import shared
 from ppl_bandits.rounds import Rows
 
@@ -179,6 +180,7 @@ def _reasons(model: Model, graph: Graph) -> dict[str, str]:
 
 
 @eqx.filter_jit
+@never_blocking
 def _drawn(replicator: Replicator, latents: Latents, *inputs: Any) -> dict[str, _Site]:
     model, graph, (params, data, seed) = replicator.model, replicator.graph, inputs
     with model.at(params):

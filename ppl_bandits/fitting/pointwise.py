@@ -16,6 +16,7 @@ from ppl_bandits.modeling.batches import padded
 from ppl_bandits.modeling.generation import _observers
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.numerics.batching import in_batches, take
+from ppl_bandits.numerics.lapack import never_blocking
 from ppl_bandits.rounds import Batch
 
 _BERNOULLI = (dist.BernoulliProbs, dist.BernoulliLogits)
@@ -59,6 +60,7 @@ def log_likelihood(
 
 
 @eqx.filter_jit
+@never_blocking
 def _log_likelihood(model: Model, params: Array | None, latents: Latents, batch: Batch) -> Array:
     def one(draw: Latents) -> Array:
         return jax.vmap(model.row_log_likelihood, (None, 0, 0))(model.given(draw), *batch[:2])
