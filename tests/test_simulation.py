@@ -80,7 +80,7 @@ def test_a_growing_history_compiles_no_more_than_a_short_one(compilations):
         compilations.clear()
         pb.simulate(COINS, pb.Thompson(pb.models.bernoulli, pb.Laplace()), horizon, 1)
         counts.append(len(compilations))
-    assert counts[2] <= counts[1] <= 3
+    assert counts[2] - 2 <= counts[1] <= 3  # only the longest has rows enough to check its model
 
 
 def test_summary_and_plot():

@@ -118,9 +118,11 @@ def diagnoses(found: dict[str, Finding], failed: set[str], form: Form) -> dict[s
     if "zeros" in failed and not causes:
         causes["few zeros"] = found["zeros"]
     groups = {check: found[check] for check in found if check in failed and " " in check}
-    if any(check.startswith("level") for check in groups):  # a missed mean looks like noise
-        groups = {check: x for check, x in groups.items() if check.startswith("level")}
-    causes = groups | causes
+    levels = {check: x for check, x in groups.items() if check.startswith("level")}
+    if levels and not causes.keys() & {"skew", "zeros"}:  # a missed mean looks like noise
+        causes = levels | causes
+    else:
+        causes |= levels or groups
     if "level" in failed and not causes:
         causes["level"] = found["level"]
     return causes

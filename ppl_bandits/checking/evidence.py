@@ -36,6 +36,8 @@ class Finding(NamedTuple):
     """Allows for every group that the check tried, and for repeated looks."""
     z: float
     sums: NDArray[Any]
+    rest: NDArray[Any]
+    """The sums of the rows that they were compared with, if any."""
     largest: float
     """The largest mean score of any group that is beyond doubt, less two standard errors."""
     arm: int = -1
@@ -116,7 +118,11 @@ def _ranges(cells: NDArray[Any], column: int, of_splits: float) -> Iterator[_Tes
         first, end = np.nonzero(np.arange(count + 1) > np.arange(1, count)[:, None])
         own, split = sums[end] - sums[first + 1], end == count
         share = np.where(split, of_splits / split.sum(), (1 - of_splits) / max((~split).sum(), 1))
-        where = np.column_stack([0 * end + arm, 0 * end + column, used[first + 1], used[end - 1]])
+        # A split of an input is named by its smaller side.
+        smaller = split & (column >= 0) & (2 * own[:, COUNT] > sums[-1, COUNT])
+        first, end = np.where(smaller, 0, first + 1), np.where(smaller, first + 1, end)
+        own = sums[end] - sums[first]
+        where = np.column_stack([0 * end + arm, 0 * end + column, used[first], used[end - 1]])
         yield _Tests(own, sums[-1] - own, where, weight * share)
 
 
@@ -173,7 +179,9 @@ def _strongest(
         (np.abs(z) > _BEYOND_DOUBT) & (own[:, COUNT] >= 30) & (~compared | (rest[:, COUNT] >= 30))
     )
     largest = (np.abs(gap[sure]) * (1 - 2 / np.abs(z[sure]))).max(initial=0)
-    return Finding(check, min(log_p, 0.0), z[best], own[best], largest, *where[best].tolist())
+    return Finding(
+        check, min(log_p, 0.0), z[best], own[best], rest[best], largest, *where[best].tolist()
+    )
 
 
 # A sum is treated as a scaled Poisson count with its first three moments. That is exact for rare

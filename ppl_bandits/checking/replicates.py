@@ -120,7 +120,7 @@ class Replicator(eqx.Module):
                 drawn = from_moments(family, moments * seen.trials[:, None], POOL - 1, rng)
             values = np.column_stack([value, drawn])
             shown = np.flatnonzero(active & ~np.isnan(values).any(1))
-            found[name] = Pool(shown, values[shown].clip(-1e150, 1e150))
+            found[name] = Pool(shown, values[shown].clip(-1e100, 1e100))
         return found
 
 

@@ -89,7 +89,7 @@ class Names(NamedTuple):
 
     def where(self, monitor: Monitor, finding: Finding) -> str:
         """Describe the rows of a finding."""
-        _, _, _, _, _, arm, column, first, last = finding
+        *_, arm, column, first, last = finding
         parts = [] if arm < 0 else [f"arm {self.arm(arm)!r}"]
         if column >= 0:
             parts.append(f"{monitor.columns[column][0]} {self.range(monitor, column, first, last)}")
@@ -132,6 +132,9 @@ def report(monitor: Monitor, model: Model | None, names: Names, reason: str = ""
             details[check] = (
                 f"{where}: the {quantity} is {seen:.3g}, against {expected:.3g} predicted"
             )
+            if finding.rest[COUNT] > 1e-9:
+                others = finding.rest[[OBSERVED, PREDICTED]] / finding.rest[COUNT]
+                details[check] += "; elsewhere {:.3g} against {:.3g}".format(*others)
             numbers = seen, expected, finding.z, chances[check], check not in failed
             rows.append((site, check, where, round(count), quantity, *numbers))
         for diagnosis, finding in advice.diagnoses(found, failed, model.forms[site]).items():

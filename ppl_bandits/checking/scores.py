@@ -14,9 +14,10 @@ from scipy.special import ndtri
 from ppl_bandits.checking.replicates import POOL
 
 SCORES = LEVEL, SPREAD, SKEW, TAILS, OUTLIERS, ZEROS = range(6)
-SUMS = COUNT, SCORE, VARIANCE, THIRD, SQUARE, SLACK, OBSERVED, PREDICTED = range(8)
+SUMS = COUNT, SCORE, VARIANCE, THIRD, SQUARE, SLACK, OBSERVED, PREDICTED, SCATTER = range(9)
 """What is added up over rows: the score, its two moments under the model, its own square, how
-far below 0 its mean may lie, and a plain quantity that a user can read beside it."""
+far below 0 its mean may lie, and a plain quantity that a user can read beside it, with its
+variance for the level."""
 OUTER = 3
 """So many of a pool's lowest, and as many of its highest, lie outside its central range."""
 
@@ -76,14 +77,16 @@ def score(
     # A heavy row is still one observation, and a light one has left the posterior wider.
     share = weight / max(1.0, (weight**2).sum() / weight.sum())
     noise = share**2 * np.maximum(1, 1 / weight)
+    level = (np.array(SCORES) == LEVEL)[:, None]
     terms = [
         np.broadcast_to(share, seen.shape),
         share * seen,
         noise * variance,
         noise * share * third,
         noise * seen**2,
-        share * np.sqrt(variance) * slack * (np.array(SCORES) == LEVEL)[:, None],
+        share * np.sqrt(variance) * slack * level,
         share * np.array(observed),
         share * np.array(predicted),
+        noise * values[:, 1:].var(1) / trials**2 * level,
     ]
     return np.array(terms).T, np.stack([first[row, own], last[row, own]])

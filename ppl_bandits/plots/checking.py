@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ppl_bandits.checking.report import ModelCheck
-from ppl_bandits.checking.scores import COUNT, LEVEL, OBSERVED, PREDICTED
+from ppl_bandits.checking.scores import COUNT, LEVEL, OBSERVED, PREDICTED, SCATTER
 from ppl_bandits.checking.tallies import RANKS
 from ppl_bandits.plots.canvas import AS_TYPED, check_type, legend, panels
 
@@ -21,8 +21,8 @@ def predictive(report: ModelCheck) -> "Figure":
     """Plot rewards against what the model predicts, in a row for each checked site.
 
     The panels show their distribution, their ranks among replicates, and their mean by arm, by the
-    worst input and over time. Ranks should be flat, within the grey 99% band. A U means too little
-    noise, a hump too much, and a slope a bias or a skew.
+    worst input and over time. Grey shows where about 99% of results should fall. A U in the ranks
+    means too little noise, a hump too much, and a slope a bias or a skew.
     """
     check_type(report, ModelCheck, "posterior.check() or agent.check()")
     if not report._findings:
@@ -101,6 +101,11 @@ def _ranks(ax: "Axes", ranks: NDArray[Any]) -> None:
 
 def _means(ax: "Axes", places: NDArray[Any], cells: NDArray[Any], joined: bool) -> None:
     seen, expected = (cells[:, sums] / cells[:, COUNT] for sums in (OBSERVED, PREDICTED))
+    half = 2.58 * np.sqrt(cells[:, SCATTER]) / cells[:, COUNT]
+    if joined:
+        ax.fill_between(places, expected - half, expected + half, color="0.85")
+    else:
+        ax.vlines(places, expected - half, expected + half, color="0.85", linewidth=18)
     ax.plot(places, expected, "-" if joined else "_", color="C1", markersize=18, markeredgewidth=2)
     ax.plot(places, seen, "o", color="C0")
     ax.set_ylabel("Mean reward")
