@@ -4,11 +4,13 @@ Each data set has 600 rows and three arms. Each live run has 1,500 rounds of Tho
 """
 
 import argparse
+import contextlib
 import functools
 import time
 import warnings
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,6 +20,8 @@ from jax import Array
 from scipy.special import expit
 
 import ppl_bandits as pb
+from ppl_bandits.agent import watching
+from ppl_bandits.simulation import misfit
 
 ROWS, ROUNDS = 600, 1500
 MEANS, RATES, CLICKS = np.array([0.0, 0.3, 0.6]), np.array([2.0, 3.0, 4.0]), np.array([1, 0.8, 0.6])
@@ -146,6 +150,38 @@ def served(case: Case, seed: int, rounds: int) -> list[pb.ModelCheck]:
     return reports
 
 
+def costs() -> None:
+    """Print the processor time of live rounds and of a simulation, with and without the checks."""
+
+    def live(model: Callable[..., None], width: int) -> Callable[[], None]:
+        def play() -> None:
+            agent, rng = (
+                pb.Agent(pb.Thompson(model), list(range(10)), 0, False),
+                np.random.default_rng(0),
+            )
+            for x, won in zip(rng.normal(size=(3000, width)), rng.random(3000) < 0.3, strict=True):
+                agent.observe(agent.choose(x if width else None).id, won)
+
+        return play
+
+    env, policy = pb.envs.Bernoulli([0.5] + [0.4] * 9), pb.Thompson(m.bernoulli)
+    for name, work in {
+        "3,000 live rounds, Bernoulli": live(m.bernoulli, 0),
+        "3,000 live rounds, linear": live(m.linear_per_arm, 5),
+        "100 simulated runs of 10,000 steps": lambda: pb.simulate(env, policy, progress=False),
+    }.items():
+        seconds: dict[bool, list[float]] = {True: [], False: []}
+        for checked in (True, False) * 6:
+            with contextlib.ExitStack() as stack:
+                if not checked:
+                    stack.enter_context(mock.patch.object(watching, "_learner", lambda _: None))
+                    stack.enter_context(mock.patch.object(misfit, "_CHECKED_RUNS", 0))
+                began = time.process_time()
+                work()
+                seconds[checked].append(time.process_time() - began)
+        print(f"{name:36}{min(seconds[False]):7.3f} s without,{min(seconds[True]):7.3f} s with")
+
+
 def main() -> None:
     """Print the share of runs that were flagged, that got the right advice, and that warned."""
     parser = argparse.ArgumentParser(description=__doc__)
@@ -153,7 +189,11 @@ def main() -> None:
     parser.add_argument("--live", action="store_true", help="check agents in place of fits")
     parser.add_argument("--rounds", type=int, default=ROUNDS)
     parser.add_argument("--only", nargs="+", default=[""], help="words in the cases' names")
+    parser.add_argument("--costs", action="store_true", help="time the checks instead")
     options = parser.parse_args()
+    if options.costs:
+        costs()
+        return
     run = functools.partial(served, rounds=options.rounds) if options.live else fitted
     print(f"{'case':36} flagged   named  warned seconds")
     for name, case in CASES.items():

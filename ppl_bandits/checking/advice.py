@@ -119,7 +119,9 @@ def diagnoses(found: dict[str, Finding], failed: set[str], form: Form) -> dict[s
         causes["few zeros"] = found["zeros"]
     groups = {check: found[check] for check in found if check in failed and " " in check}
     levels = {check: x for check, x in groups.items() if check.startswith("level")}
-    if levels and not causes.keys() & {"skew", "zeros"}:  # a missed mean looks like noise
+    levels = dict(sorted(levels.items(), key=lambda cause: -abs(cause[1].z)))
+    shape = max((abs(x.z) for name, x in causes.items() if name in ("skew", "zeros")), default=0)
+    if any(abs(x.z) > shape for x in levels.values()):  # a missed mean looks like noise
         causes = levels | causes
     else:
         causes |= levels or groups
