@@ -164,6 +164,9 @@ def costs() -> None:
 
         return play
 
+    def no_learner(core: Any) -> None:
+        return None
+
     env, policy = pb.envs.Bernoulli([0.5] + [0.4] * 9), pb.Thompson(m.bernoulli)
     for name, work in {
         "3,000 live rounds, Bernoulli": live(m.bernoulli, 0),
@@ -174,7 +177,7 @@ def costs() -> None:
         for checked in (True, False) * 6:
             with contextlib.ExitStack() as stack:
                 if not checked:
-                    stack.enter_context(mock.patch.object(watching, "_learner", lambda _: None))
+                    stack.enter_context(mock.patch.object(watching, "_learner", no_learner))
                     stack.enter_context(mock.patch.object(misfit, "_CHECKED_RUNS", 0))
                 began = time.process_time()
                 work()

@@ -74,7 +74,8 @@ def findings(tally: Tally, looks: float | None, only_gross: bool = False) -> dic
         scatter = max(1.0, whole[SQUARE] / (whole[VARIANCE] + 1e-12)) if misshapen else 1.0
         time, by_column = tally.by_time[..., kind, :], tally.by_column[..., kind, :]
         if only_gross:
-            time, by_column = time * _may_be_gross(time), by_column * _may_be_gross(by_column)
+            time = time * _may_be_gross(time, compared=False)
+            by_column = by_column * _may_be_gross(by_column, compared=True)
         over_time = list(_ranges(time, -1, 0.8))
         if looks is not None and kind == LEVEL and not misshapen:
             over_time = [t._replace(weight=t.weight / 4) for t in over_time] + list(_latest(time))
@@ -88,11 +89,12 @@ def findings(tally: Tally, looks: float | None, only_gross: bool = False) -> dic
     return {check: x for check in SHARES if (x := found.get(check))}
 
 
-def _may_be_gross(cells: NDArray[Any]) -> NDArray[Any]:
+def _may_be_gross(cells: NDArray[Any], compared: bool) -> NDArray[Any]:
     """Tell for each grid of ranges by arms whether any run of its ranges could stand out enough."""
     both = np.concatenate([cells, cells.sum(-2, keepdims=True)], -2)
-    squares = (both[..., SCORE] ** 2 / (both[..., VARIANCE] + 1e-12)).sum(-2).max(-1)
-    return np.asarray(squares > _BEYOND_DOUBT**2)[..., None, None, None]
+    total, variance = both[..., SCORE], both[..., VARIANCE] + 1e-12
+    squares = (total**2 / variance).sum(-2) - compared * total.sum(-2) ** 2 / variance.sum(-2)
+    return np.asarray(squares.max(-1) > _BEYOND_DOUBT**2)[..., None, None, None]
 
 
 def _arms(cells: NDArray[Any]) -> _Tests:
