@@ -1,7 +1,8 @@
-"""Three posteriors from posteriordb, written as reward models on their raw data."""
+"""Six posteriors from posteriordb, written as reward models on their raw data."""
 
 import json
 
+import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -10,6 +11,9 @@ FILES = {
     "schools": "eight_schools-eight_schools_noncentered",
     "kidiq": "kidiq-kidscore_momiq",
     "sblrc": "sblrc-blr",
+    "kilpisjarvi": "kilpisjarvi_mod-kilpisjarvi",
+    "mixture": "low_dim_gauss_mix-low_dim_gauss_mix",
+    "process": "gp_pois_regr-gp_pois_regr",
 }
 
 
@@ -32,6 +36,35 @@ def sblrc(context, reward=None):
     numpyro.sample("reward", dist.Normal(context @ beta, sigma), obs=reward)
 
 
+def kilpisjarvi(context, reward=None):
+    alpha = numpyro.sample("alpha", dist.Normal(9.31290322580645, 100))
+    beta = numpyro.sample("beta", dist.Normal(0, 1 / 30))
+    sigma = numpyro.sample("sigma", dist.ImproperUniform(dist.constraints.positive, (), ()))
+    numpyro.sample("reward", dist.Normal(alpha + beta * context, sigma), obs=reward)
+
+
+def mixture(context, reward=None):
+    mu = numpyro.sample("mu", dist.ImproperUniform(dist.constraints.ordered_vector, (), (2,)))
+    numpyro.factor("prior", dist.Normal(0, 2).log_prob(mu).sum())
+    sigma = numpyro.sample("sigma", dist.HalfNormal(2).expand([2]))
+    theta = numpyro.sample("theta", dist.Beta(5, 5))
+    with numpyro.plate("rows", len(context)):
+        z = numpyro.sample("class", dist.Bernoulli(1 - theta))
+        numpyro.sample("reward", dist.Normal(mu[z], sigma[z]), obs=reward)
+
+
+def process(arm, reward=None):
+    rho, alpha = (
+        numpyro.sample("rho", dist.Gamma(25, 4)),
+        numpyro.sample("alpha", dist.HalfNormal(2)),
+    )
+    x = np.arange(-10, 11, 2)
+    kernel = alpha**2 * jnp.exp(-((x[:, None] - x) ** 2) / (2 * rho**2)) + 1e-10 * np.eye(11)
+    white = numpyro.sample("white", dist.Normal().expand([11]))
+    f = numpyro.deterministic("f", jnp.linalg.cholesky(kernel) @ white)
+    numpyro.sample("reward", dist.Poisson(jnp.exp(f[arm])), obs=reward)
+
+
 def load(folder, name):
     """Return the model, its data and the reference moments."""
     entry = json.loads((folder / "posteriordb" / f"{FILES[name]}.json").read_text())
@@ -40,10 +73,15 @@ def load(folder, name):
         "schools": ("sigma", "y"),
         "kidiq": ("mom_iq", "kid_score"),
         "sblrc": ("X", "y"),
+        "kilpisjarvi": ("x", "y"),
+        "mixture": ("y", "y"),
+        "process": ("x", "k"),
     }[name]
     data = {"context": raw[context], "reward": raw[reward]}
     if name == "schools":
         data |= {"arm": np.arange(8), "num_arms": 8}
+    if name == "process":
+        data = {"arm": np.arange(11), "reward": data["reward"]}
     return globals()[name], data, entry["reference"]
 
 

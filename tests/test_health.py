@@ -22,7 +22,8 @@ def quiet_fit(*args, **data):
 
 @pytest.mark.parametrize(
     ("name", "method"),
-    [(name, pb.NUTS()) for name in posteriordb.FILES]
+    [(name, pb.NUTS()) for name in ("schools", "kidiq", "sblrc")]
+    + [(name, pb.Auto()) for name in posteriordb.FILES]
     + [("schools", pb.SMC()), ("sblrc", pb.SMC())],
     ids=lambda x: getattr(x, "name", x),
 )
@@ -39,7 +40,7 @@ def test_approximations_are_near_posteriordb_or_say_so(real_data, name):
     for method in (pb.Laplace(), pb.SVI(), pb.SVI("meanfield")):
         posterior = quiet_fit(model, method, **data)
         shift, factor = posteriordb.errors(posterior, reference)
-        assert (shift < 0.5 and factor < 1.5) == posterior.health.ok, method
+        assert (shift < 0.25 and factor < 1.25) or not posterior.health.ok, method
 
 
 FUNNEL = {"arm": np.arange(8), "reward": np.linspace(-0.3, 0.3, 8), "num_arms": 8}

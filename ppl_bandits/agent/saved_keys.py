@@ -22,6 +22,7 @@ from ppl_bandits.inference.lazy import laplace as lazy_laplace
 from ppl_bandits.inference.lazy import nuts as lazy_nuts
 from ppl_bandits.inference.lazy.base import Schedule
 from ppl_bandits.inference.lazy.evidence import Evidence
+from ppl_bandits.inference.lazy.skew import Shape
 from ppl_bandits.inference.nuts import chain
 from ppl_bandits.inference.nuts import engine as nuts
 from ppl_bandits.inference.parameters import method as parameters
@@ -56,7 +57,8 @@ STATES: dict[type, tuple[str, ...]] = {
     nuts.State: ("chains", "pool", "stats", "history", "until_tuning", "recent", "stickiness"),
     chain.Chain: ("position", "root", "step_size"),
     chain.Stats: tuple("diverging acceptance_rate n_steps tree_depth energy lp step_size".split()),
-    lazy_laplace.State: ("gaussian", "mode", "latest", "evidence", "schedule"),
+    lazy_laplace.State: ("gaussian", "mode", "latest", "evidence", "schedule", "shape"),
+    Shape: ("pool", "used"),
     lazy_nuts.State: tuple(
         "chains pool stats weights evidence schedule tuned_at recent stickiness".split()
     ),

@@ -15,6 +15,7 @@ from ppl_bandits.inference.conjugate import Conjugate
 from ppl_bandits.inference.nuts import NUTS
 from ppl_bandits.modeling.decomposition import inexact
 from ppl_bandits.modeling.model import Model
+from ppl_bandits.numerics import random
 from ppl_bandits.rounds import Candidates
 
 OCCASIONS = 32
@@ -60,6 +61,28 @@ def summarise(fitted: Fitted, offers: Candidates | None, key: Array | None = Non
         mean, root = moments or _sample_moments(z)
     choices = None if offers is None else np.asarray(_choices(model, fitted.params, z, offers))
     return Summary(z, mean, root, moments is None, choices, jax.device_get(fitted.params))
+
+
+def noise_floor(
+    reference: Fitted, offers: Candidates | None, count: int, key: Array
+) -> dict[str, float]:
+    """Return the distance between two samples of `count` draws from the reference.
+
+    A reference that is a pool gives its two halves, if it has too few draws for more.
+    """
+    model, z = reference.model, reference.draws.z.reshape(-1, reference.model.dim)
+    other = reference.examine(random.fold_in(key, -1)).z.reshape(z.shape)
+    if np.array_equal(np.sort(z, 0), np.sort(other, 0)):
+        z, other = z[: len(z) // 2], z[len(z) // 2 :][: len(z) // 2]
+
+    def measured(draws: NDArray[Any]) -> Summary:
+        few = draws[np.linspace(0, len(draws) - 1, np.clip(count, 2, len(draws))).astype(int)]
+        # Repeating the draws keeps the shape for which the choices are compiled.
+        repeated = np.resize(few, (reference.draws.z[..., 0].size, model.dim))
+        choices = None if offers is None else _choices(model, reference.params, repeated, offers)
+        return Summary(few, *_sample_moments(few), True, jax.device_get(choices))
+
+    return distance(measured(z), measured(other))
 
 
 def _sample_moments(z: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:

@@ -18,6 +18,7 @@ from ppl_bandits.comparison.distance import (
     summarise,
 )
 from ppl_bandits.fitting.data import read_data
+from ppl_bandits.fitting.drift import CLOSE_FACTOR, CLOSE_MEAN
 from ppl_bandits.fitting.fit import fit_batch, plan_for
 from ppl_bandits.fitting.posterior import Fitted
 from ppl_bandits.inference.base import Inference, check_inference
@@ -129,7 +130,7 @@ def compare_posteriors(
     key_method, key_reference, key_floor = random.split(random.key_from_seed(check_seed(seed)), 3)
     # After reading, each method is compiled, fitted and checked, and the reference twice.
     with Progress("compare_posteriors", 1 + 3 * (len(methods) + 2), progress) as bar:
-        read, batch, _, categories, _ = read_data(model, data)
+        read, batch, _, categories, *_ = read_data(model, data)
         candidates = encode("features", in_numbered_order("candidates", candidates), categories)
         offers, batch = _offers(read, batch, candidates), padded(batch)
         everything = {**methods, REFERENCE: choose_reference(read, reference)}
@@ -174,9 +175,9 @@ def compare_posteriors(
 
 def _close(row: dict[str, float], noise: dict[str, float]) -> bool:
     return bool(
-        row["mean_error"] <= 0.25 + noise["mean_error"]
-        and row["sd_ratio_min"] >= 0.8 * min(noise["sd_ratio_min"], 1)
-        and row["sd_ratio_max"] <= 1.25 * max(noise["sd_ratio_max"], 1)
+        row["mean_error"] <= CLOSE_MEAN + noise["mean_error"]
+        and row["sd_ratio_min"] >= min(noise["sd_ratio_min"], 1) / CLOSE_FACTOR
+        and row["sd_ratio_max"] <= CLOSE_FACTOR * max(noise["sd_ratio_max"], 1)
         and not row["choice_tv"] > 0.1 + noise["choice_tv"]
     )
 

@@ -1,9 +1,8 @@
 """The checks on a posterior that are too costly for every update. ArviZ supplies the statistics."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -12,15 +11,10 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
+from ppl_bandits.fitting.drift import CLOSE_FACTOR, CLOSE_MEAN, MAX_DIM, Target, drift
 from ppl_bandits.inference.base import Draws
-from ppl_bandits.inference.history import History, histories
-from ppl_bandits.inference.lazy.collapsed import Collapsed
-from ppl_bandits.inference.lazy.evidence import Evidence
-from ppl_bandits.inference.plan import Plan
 from ppl_bandits.modeling.model import Latents, Model
-from ppl_bandits.modeling.structure import structure
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.numerics.lapack import never_blocking
 from ppl_bandits.numerics.threads import WARNING_FILTERS
 from ppl_bandits.rounds import Batch, Problem, Rows
 
@@ -32,10 +26,9 @@ FEW_EFFECTIVE = Problem(
     "The NUTS draws have a low effective sample size. Raise num_samples, or write any hierarchy "
     "non-centred."
 )
-HEAVY_TAIL = "Pareto k is above 0.7: the approximation misses part of the posterior's mass."
-MISSHAPEN = (
-    "The posterior's curvature shows that the approximation is off by over half a standard "
-    "deviation, or over 1.5 times too narrow or too wide in some direction."
+OFF = (
+    f"Exact moves carry the draws away, so a mean is off by about {CLOSE_MEAN} standard deviations "
+    f"or more, or the spread in some direction by a factor of about {CLOSE_FACTOR} or more."
 )
 ROUGH = Problem(
     "Quadrature over each row's own latent is too coarse for this model: a finer rule could move "
@@ -50,7 +43,6 @@ NO_VALUE = Problem(
 
 _VALUED_DRAWS, _VALUED_ROWS, _VALUED_NUMBERS = 1000, 64, 2**22
 _REFINED_DRAWS, _REFINED_ROWS = 32, 256
-_ROW_EVALUATIONS = 2**28  # with many rows, fewer draws are weighed
 _EQUAL_WEIGHTS = 1e-3  # the sd of log weights below which only rounding is left
 
 
@@ -63,12 +55,16 @@ class Health:
     problems
         A sentence for each cause of doubt, with its remedy.
     statistics
-        The worst `r_hat`, `ess_bulk` and `ess_tail` and the count of `divergences` for NUTS;
-        `pareto_k` for Laplace and SVI.
+        The worst `r_hat`, `ess_bulk` and `ess_tail` and the count of `divergences` for NUTS.
+        For other methods, the estimated `mean_error` in sd and `sd_factor`, and `pareto_k` where
+        the method has a density.
+    unchecked
+        A sentence for each check that could not be made. They leave `ok` as it is.
     """
 
     problems: list[str]
     statistics: dict[str, float] = dataclasses.field(default_factory=dict)
+    unchecked: list[str] = dataclasses.field(default_factory=list)
 
     @property
     def ok(self) -> bool:
@@ -80,41 +76,52 @@ Check = tuple[dict[str, float], dict[Problem, bool]]
 """Statistics, and whether each problem that was looked for occurred."""
 
 
-class Target(NamedTuple):
-    """The posterior that a method was to find."""
-
-    model: Model
-    params: Array | None
-    data: Batch | Evidence | None
-
-
-def assess(found: list[Problem], checks: list[Check]) -> Health:
+def assess(found: list[Problem], checks: list[Check], unchecked: list[str]) -> Health:
     """Add the costly checks to the problems that an update `found`."""
     statistics: dict[str, float] = {}
-    for numbers, _ in checks:  # only Pareto k can come from several parts
+    for numbers, _ in checks:  # several parts can each have an error
         statistics |= {name: max(x, statistics.get(name, x)) for name, x in numbers.items()}
     if not any(problem.failed for problem in found):  # else these only repeat that cause
         found = found + [problem for _, flags in checks for problem, flag in flags.items() if flag]
-    return Health(list(dict.fromkeys(problem.message for problem in found)), statistics)
+    messages = (problem.message for problem in found)
+    return Health(list(dict.fromkeys(messages)), statistics, list(dict.fromkeys(unchecked)))
 
 
-def check_draws(target: Target, draws: Draws, *, strict: bool, diagonal: bool) -> Check:
-    """Judge chains, or draws with a density.
+def check_chains(draws: Draws, *, strict: bool) -> Check:
+    """Judge chains. A bandit's are examined many times over, so its limits are not `strict`."""
+    assert draws.stats is not None
+    statistics = _chain_statistics(draws.z, draws.stats)
+    ess = np.min([statistics["ess_bulk"], statistics["ess_tail"]])
+    return statistics, {
+        DISAGREE: not statistics["r_hat"] <= (1.01 if strict else 1.05),
+        FEW_EFFECTIVE: not ess >= (400 if strict else 100),
+    }
 
-    A bandit's chains are examined many times over, so they are not held to `strict` limits.
-    """
-    if draws.stats is not None:
-        statistics = _chain_statistics(draws.z, draws.stats)
-        ess = np.min([statistics["ess_bulk"], statistics["ess_tail"]])
-        return statistics, {
-            DISAGREE: not statistics["r_hat"] <= (1.01 if strict else 1.05),
-            FEW_EFFECTIVE: not ess >= (400 if strict else 100),
-        }
-    if draws.log_density is not None and target.data is not None:
-        remedy = "Use NUTS() or SMC()" + ", or a full covariance" * diagonal
-        statistics, flags = _density_checks(target, draws.z[0], draws.log_density[0])
-        return statistics, {Problem(f"{cause} {remedy}."): flag for cause, flag in flags.items()}
-    return {}, {}
+
+def why_unchecked(target: Target) -> str:
+    """Return why a method's draws cannot be compared with the posterior, or "" if they can."""
+    if target.data is None:
+        cause = "the method keeps no rows. Use checkpoints in simulate, or fit the agent's log"
+    elif target.model.dim > MAX_DIM:
+        cause = f"the model has over {MAX_DIM:,} latents. Try the method on a smaller version"
+    elif target.model.discrete:
+        cause = "the model has discrete latents. Use compare_posteriors"
+    else:
+        return ""
+    return f"The draws were not checked against the posterior, since {cause}."
+
+
+def check_draws(target: Target, draws: Draws, count: int, key: Array, *, diagonal: bool) -> Check:
+    """Judge independent draws by moving `count` of them."""
+    order = np.random.default_rng(0).permutation(draws.z.shape[0] * draws.z.shape[1])
+    found = drift(target, draws.z.reshape(len(order), -1)[order], count, key)
+    statistics = {"mean_error": found.mean_error, "sd_factor": found.sd_factor}
+    if draws.log_density is not None:
+        statistics["pareto_k"] = _pareto_k(
+            found.log_posterior - draws.log_density.ravel()[order[:count]]
+        )
+    remedy = "Use Auto() or NUTS()" + ", or a full covariance" * diagonal
+    return statistics, {Problem(f"{OFF} {remedy}."): found.off}
 
 
 def check_values(
@@ -204,73 +211,14 @@ def _chain_statistics(z: NDArray[Any], stats: dict[str, Any]) -> dict[str, float
         }
 
 
-@eqx.filter_jit
-@never_blocking
-def _log_posterior(
-    model: Model, params: Array | None, data: Batch | Evidence, z: Any
-) -> tuple[Array, Array]:
-    density: Callable[[Array], Array]
-    if isinstance(data, Evidence):
-        density = Collapsed(model, data).log_posterior
-    else:
-        example = take(data, slice(1))
-        plan = Plan(example._replace(weight=0 * example.weight), len(data.weight), 1, False)
-        density = functools.partial(History.empty(plan).extend(data, None).log_posterior, model)
-    with model.at(params):
-        value, gradient = jax.lax.map(jax.value_and_grad(density), z, batch_size=100)
-    return value, gradient
-
-
-def _density_checks(
-    target: Target, z: NDArray[Any], log_density: NDArray[Any]
-) -> tuple[dict[str, float], dict[str, bool]]:
-    model, params, data = target
-    assert data is not None
-    rows = (
-        len(data.weight)
-        if isinstance(data, Batch)
-        else sum(h.chunks.weight.size for h in histories(data))
-    )
-    count = max(_ROW_EVALUATIONS // max(rows, 1), 500, 4 * model.dim) // 100 * 100
-    z, log_density = z[:count], log_density[:count]
-    log_posterior, gradient = jax.device_get(_log_posterior(model, params, data, z))
-    log_ratio = np.nan_to_num(log_posterior - log_density, nan=-np.inf, neginf=-np.inf)
-    k, share = _pareto(log_ratio)
-    # Independent arms multiply their weights, so the share is taken for one of them.
-    uneven = share ** (1 / structure(model).blocks.count) < 0.5
-    flags = {HEAVY_TAIL: k > 0.7 and uneven, MISSHAPEN: _misshapen(z, gradient)}
-    return {"pareto_k": k}, flags
-
-
-def _pareto(log_ratio: NDArray[Any]) -> tuple[float, float]:
-    """Return Pareto k, and the effective share of draws under the smoothed importance weights."""
+def _pareto_k(log_ratio: NDArray[Any]) -> float:
     from arviz_stats.base import array_stats
 
     finite = log_ratio[np.isfinite(log_ratio)]
     if len(finite) < len(log_ratio) / 2:
-        return np.inf, 0.0
+        return np.inf
     if finite.std() < _EQUAL_WEIGHTS:
-        return 0.0, 1.0
+        return 0.0
     with np.errstate(all="ignore"):
-        log_weight, k = array_stats.psislw(-finite)  # it takes the negated ratios
-    return float(np.nan_to_num(k, nan=np.inf)), 1 / np.exp(2 * log_weight).sum() / len(log_ratio)
-
-
-def _misshapen(z: NDArray[Any], gradient: NDArray[Any]) -> bool:
-    """Regress the posterior's gradient on the draws, which finds the Gaussian that it implies.
-
-    Importance weights cannot show that an approximation is too wide, and Pareto k passes some
-    that are 1.8 times too narrow.
-    """
-    finite = np.isfinite(gradient).all(-1)
-    if finite.mean() < 0.95:
-        return True
-    centred, gradient = z[finite] - z[finite].mean(0), gradient[finite]
-    white, root = np.linalg.qr(centred)
-    precision = -white.T @ gradient @ root.T / len(centred)
-    values, vectors = np.linalg.eigh((precision + precision.T) / 2)
-    if not 1.5**-2 <= values[0] <= values[-1] <= 1.5**2:
-        return True
-    implied = root.T @ vectors / np.sqrt(values * len(centred))
-    shift = implied @ (implied.T @ gradient.mean(0))
-    return bool((np.abs(shift) > 0.5 * np.linalg.norm(implied, axis=1)).any())
+        k = array_stats.psislw(-finite)[1]  # it takes the negated ratios
+    return float(np.nan_to_num(k, nan=np.inf))

@@ -78,6 +78,8 @@ def _plan(whole: Model, part: Model) -> Iterator[str]:
     options = "covariance='diagonal', online=True" if online else ""
     reduced = part.reduction is not None and not online
     yield f"Auto uses {method.name}" + (" on what is left." if reduced else f"({options}).")
+    if reduced and method.name == "Laplace":
+        yield "Each refit corrects it for skew, by exact draws where that is strong."
     if reduced:
         between = "reweights its draws" if method.name == "NUTS" else "takes online steps"
         yield f"In a bandit it {between}, and refits when a check fails or the data has grown."

@@ -13,15 +13,19 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from ppl_bandits.fitting import export
+from ppl_bandits.checking.monitor import Monitor, Source
+from ppl_bandits.checking.report import ModelCheck, Names, report
+from ppl_bandits.fitting import export, pointwise
 from ppl_bandits.fitting.data import read_new_rows
+from ppl_bandits.fitting.drift import FEWEST_WALKERS, Target, walkers
 from ppl_bandits.fitting.health import (
     Health,
-    Target,
     assess,
+    check_chains,
     check_draws,
     check_values,
     rough_quadrature,
+    why_unchecked,
 )
 from ppl_bandits.fitting.prediction import predicted
 from ppl_bandits.inference.base import Draws, Inference
@@ -32,7 +36,7 @@ from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.modeling.program import unpack
 from ppl_bandits.modeling.reading import for_methods
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.arguments import check_integer, check_seed
+from ppl_bandits.numerics.arguments import check_choice, check_integer, check_seed
 from ppl_bandits.numerics.lapack import never_blocking
 from ppl_bandits.numerics.precision import in_float64
 from ppl_bandits.numerics.sharing import unknown_code
@@ -57,6 +61,8 @@ class Fitted:
     key: Array
     sequential: bool = False
     seconds: float = 0.0
+    walkers: int | None = None
+    """How many draws its check moves, if not as many as is affordable."""
 
     @property
     def params(self) -> Array | None:
@@ -82,30 +88,33 @@ class Fitted:
     @functools.cached_property
     def health(self) -> Health:
         """The result of every check that applies."""
-        checks = []
+        checks, unchecked = [], []
         for model, inference, state in self.inference._pieces(self.model, self.state):
-            data, draws = getattr(state, "evidence", self.batch), None
-            small = model.dim <= MAX_EXAMINED and data is not None
-            if hasattr(state, "stats") or (small and inference.name != "Conjugate"):
-                whole = inference is self.inference
-                draws = (
-                    self.draws
-                    if whole
-                    else jax.device_get(_examine(model, self.params, inference, state, self.key))
-                )
-                target = Target(model, self.params, data)
-                narrow = isinstance(getattr(state, "gaussian", None), FactorGaussian) or getattr(
-                    inference, "diagonal", False
-                )
-                checks.append(
-                    check_draws(target, draws, strict=not self.sequential, diagonal=narrow)
-                )
+            target = Target(model, self.params, getattr(state, "evidence", self.batch))
+            if inference._exact:
+                continue
+            if not hasattr(state, "stats") and (reason := why_unchecked(target)):
+                unchecked.append(reason)
+                continue
+            if model.dim > MAX_EXAMINED and not hasattr(state, "stats"):
+                draws = jax.device_get(_few_draws(model, self.params, inference, state, self.key))
+            elif inference is self.inference:
+                draws = self.draws
+            else:
+                draws = jax.device_get(_examine(model, self.params, inference, state, self.key))
+            if draws.stats is not None:
+                checks.append(check_chains(draws, strict=not self.sequential))
+                continue
+            count = min(self.walkers or walkers(target), draws.z[..., 0].size)
+            diagonal = isinstance(getattr(state, "gaussian", None), FactorGaussian)
+            diagonal |= getattr(inference, "diagonal", False)
+            checks.append(check_draws(target, draws, count, self.key, diagonal=diagonal))
         found = self.found
         if checks and self.batch is not None:
             draw = functools.partial(_sample, self.model, self.inference, self.state, self.key)
             checks.append(check_values(self.model, self.params, draw, self.batch))
             found = rough_quadrature(self.model, self.params, draw, self.batch) + found
-        return assess(found, checks)
+        return assess(found, checks, unchecked)
 
     @functools.cached_property
     def trial(self) -> list[NDArray[Any]]:
@@ -155,6 +164,16 @@ def _examine(
 
 
 @eqx.filter_jit
+def _few_draws(
+    model: Model, params: Array | None, inference: Inference, state: Any, key: Array
+) -> Draws:
+    """Return draws of a model that is too large to `examine`."""
+    count = 4 * FEWEST_WALKERS if model.dim <= 4 * MAX_EXAMINED else FEWEST_WALKERS
+    with model.at(params):
+        return Inference.examine(inference, model, state, key, count)
+
+
+@eqx.filter_jit
 @never_blocking
 def _sample(model: Model, inference: Inference, state: Any, key: Array, count: int) -> Latents:
     return inference.sample_many(model, state, key, count)
@@ -192,7 +211,10 @@ class Posterior:
         arms: list[Any] | None = None,
         categories: Categories | None = None,
         features: Any = None,
+        monitor: Monitor | None = None,
+        discounting: tuple[float, int] = (1.0, 0),
     ) -> None:
+        self._monitor, self._discounting = monitor or Monitor(0, live=False), discounting
         self._fitted, self._arms = fitted, arms
         self._categories, self._features = categories or {}, features
         _ = fitted.trial  # before any global can change
@@ -207,6 +229,26 @@ class Posterior:
     def health(self) -> Health:
         """`.ok`, the `.problems` if it is not, and the `.statistics` behind them."""
         return self._fitted.health
+
+    @in_float64
+    def check(self) -> ModelCheck:
+        """Tell whether the model fits the rewards: `.ok`, the `.problems` if not, and a `.table`.
+
+        It looks for wrong noise, skew, tails and zeros, for an arm or a range of an input that the
+        model misses, and for drift along the rows. `health` judges the inference instead.
+
+        Examples
+        --------
+        >>> import ppl_bandits as pb
+        >>> reward = [0, 0, 9, 0, 7, 0] * 20
+        >>> pb.fit(pb.models.poisson, arm=[0] * 120, reward=reward, num_arms=1).check().ok
+        False
+        """
+        model, inference, state = self._fitted.model, self._fitted.inference, self._fitted.state
+        self._monitor = self._monitor.with_scores(
+            Source(model, inference, state, *self._discounting)
+        )
+        return report(self._monitor, model, Names(self._arms, self._categories))
 
     @property
     @in_float64
@@ -305,14 +347,21 @@ class Posterior:
         return {n: x.mean(0) for n, x in draws.items()}, {n: x.std(0) for n, x in draws.items()}
 
     @in_float64
-    def to_arviz(self) -> Any:
+    def to_arviz(self, *, log_likelihood: bool = False, predictive: bool = False) -> Any:
         """Return an `InferenceData` under ArviZ 0.23, and a `DataTree` under ArviZ 1.
 
         Axes are named by their plates. NUTS gives its chains and `sample_stats`. Other methods
         give 4,000 draws, laid out as four chains. The rewards are in `observed_data` and the
         inputs in `constant_data`.
+
+        `log_likelihood` adds each row's, for ArviZ's `loo` and `compare`, and `predictive` adds
+        `posterior_predictive`. With either, rows are repeated by their weights, if all are whole.
         """
-        fitted = self._fitted
+        fitted, batch, by_row = self._fitted, self._fitted.batch, {}
+        check_choice("log_likelihood", log_likelihood, (False, True))
+        check_choice("predictive", predictive, (False, True))
+        if log_likelihood or predictive:
+            batch = pointwise.rows_of(fitted.model, batch, self._monitor.totals, EXAMINED_DRAWS)
         model, chains, stats = fitted.model, 4, None
         if fitted.chained:
             z, _, stats = fitted.draws
@@ -323,10 +372,16 @@ class Posterior:
             name: x.reshape(chains, -1, *x.shape[1:])
             for name, x in self._with_deterministic({n: latents[n] for n in model.shapes}).items()
         }
-        return export.to_arviz(model, draws, stats, fitted.batch, self._arms)
+        arguments = model, fitted.params, {n: latents[n] for n in model.shapes}, batch
+        if log_likelihood:
+            by_row["log_likelihood"] = pointwise.log_likelihood(*arguments)
+        if predictive:
+            by_row["posterior_predictive"] = pointwise.replicated(*arguments, fitted.key)
+        return export.to_arviz(model, draws, stats, batch, self._arms, by_row)
 
     def __repr__(self) -> str:
         shapes = self._fitted.model.shapes
         latents = ", ".join(f"{name}{list(shape) or ''}" for name, shape in shapes.items())
         verdict = "healthy" if self.health.ok else "not healthy: " + " ".join(self.health.problems)
+        verdict += "".join(f". {note.removesuffix('.')}" for note in self.health.unchecked)
         return f"<Posterior over {latents} by {self.method}, {verdict}>"

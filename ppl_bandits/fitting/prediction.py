@@ -77,7 +77,7 @@ def predicted(
     rows = padded(Batch(rows, None, np.ones(length))).rows
     if not model.unscorable and not (inside := np.asarray(_in_bounds(model, rows))).all():
         raise ValueError(f"An index in row {inside.argmin()} {OUT_OF_RANGE}")
-    found = jax.device_get(_drawn(Predictive.of(model), params, latents, rows, key))
+    found = jax.device_get(drawn_for_rows(Predictive.of(model), params, latents, rows, key))
     # Under obs_mask, NumPyro adds this to the name that the model gave.
     masked = {
         n for n in found if n.removesuffix("observed") + "unobserved" in model.unknowns.per_row
@@ -94,9 +94,10 @@ def _in_bounds(model: Model, rows: Rows) -> Array:
 
 
 @eqx.filter_jit
-def _drawn(
+def drawn_for_rows(
     predictive: Predictive, params: Array | None, latents: Latents, rows: Rows, key: Array
 ) -> dict[str, Array]:
+    """Draw each site, and the value, for every pair of a draw and a row."""
     model, count = predictive.model, len(next(iter(latents.values())))
 
     def one(draw: tuple[Latents, Array]) -> dict[str, Array]:

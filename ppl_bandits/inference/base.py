@@ -15,6 +15,7 @@ from ppl_bandits.inference.nesting import check_nested
 from ppl_bandits.inference.plan import Plan
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.numerics import random
+from ppl_bandits.numerics.sharing import in_library
 from ppl_bandits.rounds import Batch, LastingProblem, Problems, Rows, Score
 
 SUMMARY_DRAWS = 256
@@ -52,6 +53,11 @@ class Inference(eqx.Module):
     def name(self) -> str:
         """What results call this method."""
         return type(self).__name__
+
+    @property
+    def _exact(self) -> bool:
+        """Whether it is one of our own closed forms, whose draws need no check."""
+        return self.name == "Conjugate" and in_library(type(self))
 
     def prepare(self, model: Model, plan: Plan) -> "Inference":
         """Return the method to run on `model`, or raise `ValueError` to refuse it."""

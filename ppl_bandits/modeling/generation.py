@@ -130,7 +130,7 @@ def drawn_rewards(
     its part of `stand_in`, and the model runs again with the same key.
     """
     names = [n for n in model.observed if model.forms[n].family is not dist.Unit]
-    observers, reward, drawn = _observers(model), stand_in, {}
+    observers, reward, drawn = observers_of(model), stand_in, {}
     for _ in names:
         sites = _forwards(caller, latents, row, reward, key, names, params)
         shapes = {name: model.graph.shapes[model.outputs.sites[name].value] for name in names}
@@ -151,7 +151,7 @@ def _as_row(value: Any, observed: tuple[int, ...]) -> Array:
     return array if array.shape[:1] == (1,) else array.squeeze()[None]
 
 
-def _observers(model: Model) -> dict[int, str]:
+def observers_of(model: Model) -> dict[int, str]:
     """Return, by its variable, the site that observes each array of the reward as it is."""
     found: dict[int, str] = {}
     for name in (n for n in model.observed if model.forms[n].family is not dist.Unit):
@@ -166,7 +166,7 @@ def _observers(model: Model) -> dict[int, str]:
 
 def _drawn_sites(model: Model, source: str) -> Any:
     """Return the reward's form with a site's name for each array, or refuse to draw it."""
-    form, observers = model.inputs.reward, _observers(model)
+    form, observers = model.inputs.reward, observers_of(model)
     if not isinstance(form, dict) and len(model.observed) != 1:
         raise ValueError(
             f"The model observes {model.observed} from one array, so {source} cannot draw its "

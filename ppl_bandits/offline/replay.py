@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import numbers
 import time
 import warnings
@@ -29,11 +30,19 @@ from ppl_bandits.offline.per_arm import check_features
 from ppl_bandits.offline.randomisation import keep_chances
 from ppl_bandits.offline.replay_loop import Pass, Tape
 from ppl_bandits.policies.base import Policy, Task, named_policies
-from ppl_bandits.policies.learner import ModelPolicy
+from ppl_bandits.policies.learner import Learner, ModelPolicy
 from ppl_bandits.rounds import Findings, InferenceWarning, Problem
 from ppl_bandits.simulation.compiling import executable
 from ppl_bandits.simulation.runner import available_cores, next_length
 from ppl_bandits.simulation.simulate import check_runs
+from ppl_bandits.simulation.spot_checks import (
+    FIRST_STEP,
+    SPOT_RUNS,
+    needs_spot_checks,
+    recording,
+    spot_check,
+    spot_steps,
+)
 
 _FEW_EVENTS = 100
 
@@ -172,7 +181,7 @@ def _prepare(policy: Policy, log: Log, tape: Tape, matches: int) -> tuple[Policy
         tape = dataclasses.replace(tape, rows=tape.rows._replace(reward=tape.score))
     capacity, levels = 2 ** (len(log) - 1).bit_length(), level_counts(log.categories)
     task = Task(tape.rows, len(log.arms), capacity, matches, "the log", levels)
-    prepared = policy.prepare(task)
+    prepared = recording(policy.prepare(task), task)
     return prepared, dataclasses.replace(task, examples=take(tape.rows, slice(1))), tape
 
 
@@ -188,19 +197,28 @@ def _play(
         _advance, (policy, tape), start(keys[0]), keys[0], np.int64(0), np.int64(0), donate=True
     )
 
+    spots: set[int] = set()
+    doubts: list[list[str]] = [[] for _ in keys[:SPOT_RUNS]]
+    if needs_spot_checks(policy, task):
+        spots = set(np.searchsorted(tape.edges, spot_steps(int(tape.edges[-1]))).tolist())
+
     @in_float64
-    def one(key: Array) -> Pass:
+    def one(number: int, key: Array) -> Pass:
         now, done, length, total = start(key), 0, 1, len(tape.edges) - 1
+        pauses = spots if number < SPOT_RUNS else set()
         while done < total:  # in pieces, so that it can be interrupted
-            began, end = time.perf_counter(), min(done + length, total)
+            began = time.perf_counter()
+            end = min(done + length, total, *(x for x in pauses if x > done))
             now = jax.block_until_ready(advance(now, key, np.int64(done), np.int64(end)))
             done, length = end, next_length(length, began)
+            if done in pauses and isinstance(policy, Learner) and now.events >= FIRST_STEP:
+                doubts[number] += spot_check(policy, now.state, random.fold_in(key, -1 - done))
         result: Pass = jax.device_get(now._replace(state=None))
         return result
 
     with thread_pool(available_cores()) as threads:
         _, events, sums, updates, troubled, bits = map(
-            np.array, zip(*threads.map(one, keys), strict=True)
+            np.array, zip(*threads.map(one, range(len(keys)), keys), strict=True)
         )
     found = findings.decode(int(np.bitwise_or.reduce(bits)))
     for finding in found:
@@ -212,4 +230,5 @@ def _play(
     table = pd.DataFrame(
         {"events": events, "reward": mean, "error": error, "unhealthy": troubled / updates}
     )
-    return table, [finding.message for finding in found if isinstance(finding, Problem)]
+    reported = [finding.message for finding in found if isinstance(finding, Problem)]
+    return table, list(dict.fromkeys(itertools.chain(reported, *doubts)))

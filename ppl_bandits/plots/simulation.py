@@ -84,8 +84,8 @@ def regret_against_compute(result: Result, *, ax: "Axes | None" = None) -> "Figu
 def fidelity(result: Result) -> "Figure":
     """Plot each policy's distance from the reference posterior against time.
 
-    Lines are medians over runs, and bands span the middle half of them. Checkpoints whose
-    reference was not healthy are left out.
+    Lines are medians over runs, and bands span the middle half of them. Dotted lines are the
+    noise floors. Checkpoints whose reference was not healthy are left out.
     """
     check_type(result, Result, "pb.simulate")
     data, policies = (
@@ -107,6 +107,10 @@ def fidelity(result: Result) -> "Figure":
             low, median, high = pd.DataFrame(values).quantile([0.25, 0.5, 0.75]).to_numpy()
             (lines[name],) = ax.plot(data["step"], median, marker=".", **look)
             ax.fill_between(data["step"], low, high, color=look["color"], alpha=0.2, linewidth=0)
+        if (floor := data.get(f"floor_{measure}")) is not None:  # older files have none
+            for name, values in zip(data["policy"].values.tolist(), floor.values, strict=True):
+                color = style(policies.index(name))["color"]
+                ax.plot(data["step"], pd.DataFrame(values).median(), ":", color=color, linewidth=1)
         ax.set(xscale="log", xlabel="Decisions", title=title)
     legend(figure, lines, loc="outside lower center", ncols=min(len(lines), 5))
     return figure

@@ -10,7 +10,13 @@ import numpy as np
 import xarray as xr
 from jax import Array
 
-from ppl_bandits.comparison.distance import OCCASIONS, choose_reference, distance, summarise
+from ppl_bandits.comparison.distance import (
+    OCCASIONS,
+    choose_reference,
+    distance,
+    noise_floor,
+    summarise,
+)
 from ppl_bandits.fitting.fit import fit_batch, plan_for
 from ppl_bandits.fitting.posterior import EXAMINED_DRAWS, Fitted
 from ppl_bandits.inference.base import Inference
@@ -24,7 +30,9 @@ from ppl_bandits.policies.learner import Learner
 from ppl_bandits.rounds import Candidates, Offer
 from ppl_bandits.simulation.arena import Arena
 from ppl_bandits.simulation.loop import Run
+from ppl_bandits.simulation.spot_checks import spot_check
 
+FLOORS = ("floor_mean_error", "floor_sd_ratio_min", "floor_sd_ratio_max", "floor_choice_tv")
 MEASURES = (
     "mean_error",
     "sd_ratio_min",
@@ -33,6 +41,7 @@ MEASURES = (
     "pareto_k",
     "healthy",
     "reference_healthy",
+    *FLOORS,
 )
 
 
@@ -91,12 +100,25 @@ class Inspector:
             offers = None
         own = Fitted(model, self._learner.inference, run.state.posterior, batch, [], key_own, True)
         truth = fit_batch(model, self.reference, batch, key_reference)
-        measures = distance(summarise(own, offers), summarise(truth, offers))
+        found = summarise(own, offers)
+        measures = distance(found, summarise(truth, offers))
+        floor = noise_floor(truth, offers, len(np.unique(found.z, axis=0)), key_reference)
+        measures |= {f"floor_{name}": x for name, x in floor.items()}
         measures["pareto_k"] = own.health.statistics.get("pareto_k", np.nan)
         measures["healthy"] = own.health.ok and not run.state.failed
         measures["reference_healthy"] = truth.health.ok
         doubts = [f"A checkpoint's reference cannot be trusted. {p}" for p in truth.health.problems]
         return Reading(measures, own.health.problems + doubts)
+
+
+class SpotChecker(NamedTuple):
+    """Reads a run in place of an `Inspector`, by the posterior's own checks alone."""
+
+    learner: Learner
+
+    def read(self, run: Run, step: int, key: Array) -> Reading:
+        """Check the posterior that made decision number `step`."""
+        return Reading({}, spot_check(self.learner, run.state, random.fold_in(key, -1 - step)))
 
 
 @eqx.filter_jit

@@ -73,7 +73,11 @@ def runs_at_once(game: loop.Game, task: Task) -> tuple[loop.Run, int, int]:
     if jax.default_backend() != "cpu":
         return one, _MAX_BYTES // 4 // needed, 1
     # A refit's loops differ in length from run to run, and all would wait.
-    group = 1 if refits(one.state) else min(_MAX_GROUP, _GROUP_BYTES // needed)
+    group = (
+        1
+        if refits(getattr(one.state, "posterior", one.state))
+        else min(_MAX_GROUP, _GROUP_BYTES // needed)
+    )
     return one, group, _MAX_BYTES // needed
 
 

@@ -1,8 +1,9 @@
-"""Laplace on a generalised linear model. In a bandit, it takes online steps between refits."""
+"""Laplace on a generalised linear model, corrected for skew, with online steps between refits."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -10,17 +11,24 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import logit
 
+from ppl_bandits.inference.base import Draws, Inference
 from ppl_bandits.inference.gaussian import IMPRECISE, BlockGaussian, GaussianInference
 from ppl_bandits.inference.laplace import dense, problems
 from ppl_bandits.inference.lazy.base import Refitting, Schedule
 from ppl_bandits.inference.lazy.collapsed import Collapsed
 from ppl_bandits.inference.lazy.evidence import Evidence
+from ppl_bandits.inference.lazy.skew import Shape, corrected
 from ppl_bandits.inference.plan import Plan
-from ppl_bandits.modeling.model import Model
+from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.modeling.structure import LOG_CONCAVE
-from ppl_bandits.numerics.batching import rarely, select, take
-from ppl_bandits.rounds import Batch, Problem, Problems
+from ppl_bandits.numerics import random
+from ppl_bandits.numerics.batching import in_batches, rarely, select, take
+from ppl_bandits.rounds import Batch, Problem, Problems, Rows, Score
 
+UNCORRECTED = Problem(
+    "The posterior is too skewed for Laplace, and the draws that should correct it did not move. "
+    "Centre and scale the inputs, narrow a very wide prior, or use NUTS()."
+)
 _GROWTH = 0.25
 _MAX_BEND = 0.15
 _INVERSE_LINKS: dict[str | None, Callable[[Array], Array]] = {
@@ -40,6 +48,7 @@ class State(NamedTuple):
     """A row, along which a refit judges its precision."""
     evidence: Evidence
     schedule: Schedule
+    shape: Shape
 
 
 class LazyLaplace(Refitting, GaussianInference):
@@ -48,7 +57,7 @@ class LazyLaplace(Refitting, GaussianInference):
     laplace: dense.DenseLaplace
     sequential: bool = eqx.field(static=True)
     problems: ClassVar[tuple[Problem, ...]] = (
-        *(problems.UNCONVERGED, problems.INDEFINITE, Problem(*IMPRECISE)),
+        *(problems.UNCONVERGED, problems.INDEFINITE, Problem(*IMPRECISE), UNCORRECTED),
     )
 
     @property
@@ -64,7 +73,8 @@ class LazyLaplace(Refitting, GaussianInference):
         """Return the prior."""
         prior = self._online.init(model, plan, key).gaussian
         latest, schedule = jax.tree.map(jnp.asarray, plan.example), Schedule.first(self.problems)
-        return State(prior, prior.mean, latest, Evidence.empty(model, plan), schedule)
+        shape = Shape.gaussian(plan, *prior.mean.shape)
+        return State(prior, prior.mean, latest, Evidence.empty(model, plan), schedule, shape)
 
     def absorb(
         self, model: Model, state: State, batch: Batch, fade: Array | None, key: Array
@@ -87,17 +97,58 @@ class LazyLaplace(Refitting, GaussianInference):
         heaviest = take(batch, jnp.argmax(batch.weight)[None])
         heaviest = jax.tree.map(lambda new, old: new.astype(old.dtype), heaviest, state.latest)
         latest = select(heaviest.weight[0] > 0, heaviest, state.latest)
-        new_state = State(gaussian, state.mode, latest, evidence, schedule)
+        new_state = State(gaussian, state.mode, latest, evidence, schedule, state.shape)
         return new_state, report | schedule.report(self.problems)
 
     def refit(self, model: Model, state: State, key: Array) -> tuple[State, Problems]:
-        """Move to the mode of all the evidence."""
-        summarised = Collapsed(model, state.evidence).summarised
+        """Find the mode of all the evidence, and correct the Gaussian there for skew."""
+        collapsed = Collapsed(model, state.evidence)
         rows = model.reduction.sampled, state.evidence.history
         found, report = self.laplace.search(
-            model, _dense(state), jnp.zeros(()), summarised, rows, state.latest, key
+            model, _dense(state), jnp.zeros(()), collapsed.summarised, rows, state.latest, key
         )
-        return state._replace(gaussian=found.gaussian, mode=found.gaussian.mean), report
+        gaussian, shape, failed = corrected(
+            collapsed.log_posterior, found.gaussian, state.shape, random.fold_in(key, -1)
+        )
+        new = state._replace(gaussian=gaussian, mode=gaussian.mean, shape=shape)
+        return new, report | {UNCORRECTED: failed}
+
+    def sample(self, model: Model, state: State, key: Array) -> Latents:
+        """Return one posterior draw."""
+        return model.constrain(state.shape.draw(state.gaussian, key))
+
+    def examine(self, model: Model, state: State, key: Array, count: int) -> Draws:
+        """Return draws, which have no formula for their density."""
+        draw = functools.partial(state.shape.draw, state.gaussian)
+        return Draws(in_batches(draw, random.key_array(key, count), state.gaussian.root.size)[None])
+
+    def scorer(self, model: Model, state: State, key: Array, scale: Array | None) -> Score:
+        """Draw once, from the Gaussian alone unless some block is skewed."""
+        plain = super().scorer(model, state, key, scale)
+
+        def skewed(rows: Rows) -> Array:
+            z = state.shape.draw(state.gaussian, key, 1.0 if scale is None else scale)
+            return model.value(model.constrain(z), rows)
+
+        return lambda rows: jax.lax.cond(state.shape.used.any(), skewed, plain, rows)
+
+    def mean_value(self, model: Model, state: State, rows: Rows, key: Array) -> Array:
+        """Return the posterior mean of each row's value, by draws where it is skewed."""
+        return self._either("mean_value", model, state, rows, key)
+
+    def value_quantile(
+        self, model: Model, state: State, rows: Rows, level: Array, key: Array
+    ) -> Array:
+        """Return the posterior quantile of each row's value, by draws where it is skewed."""
+        return self._either("value_quantile", model, state, rows, level, key)
+
+    def _either(self, job: str, model: Model, state: State, *arguments: Any) -> Array:
+        ways = (
+            functools.partial(getattr(kind, job), self, model, state, *arguments)
+            for kind in (Inference, GaussianInference)
+        )
+        found: Array = jax.lax.cond(state.shape.used.any(), *ways)
+        return found
 
 
 def _dense(state: State) -> dense.State:
