@@ -43,12 +43,12 @@ def kilpisjarvi(context, reward=None):
     numpyro.sample("reward", dist.Normal(alpha + beta * context, sigma), obs=reward)
 
 
-def mixture(context, reward=None):
+def mixture(arm, reward=None):
     mu = numpyro.sample("mu", dist.ImproperUniform(dist.constraints.ordered_vector, (), (2,)))
     numpyro.factor("prior", dist.Normal(0, 2).log_prob(mu).sum())
     sigma = numpyro.sample("sigma", dist.HalfNormal(2).expand([2]))
     theta = numpyro.sample("theta", dist.Beta(5, 5))
-    with numpyro.plate("rows", len(context)):
+    with numpyro.plate("rows", len(arm)):
         z = numpyro.sample("class", dist.Bernoulli(1 - theta))
         numpyro.sample("reward", dist.Normal(mu[z], sigma[z]), obs=reward)
 
@@ -80,6 +80,8 @@ def load(folder, name):
     data = {"context": raw[context], "reward": raw[reward]}
     if name == "schools":
         data |= {"arm": np.arange(8), "num_arms": 8}
+    if name == "mixture":
+        data = {"arm": np.zeros(1000, int), "reward": data["reward"]}
     if name == "process":
         data = {"arm": np.arange(11), "reward": data["reward"]}
     return globals()[name], data, entry["reference"]

@@ -125,11 +125,11 @@ def test_arviz_reads_the_posterior():
 def test_smc_with_too_few_particles_for_a_stiff_posterior_says_so():
     rng = np.random.default_rng(0)
     x = 20 + rng.normal(size=(60, 30))
-    with pytest.warns(pb.InferenceWarning, match="barely mixed"):
-        pb.fit(pb.models.linear, pb.SMC(100), features=x, reward=x @ rng.normal(size=30))
+    posterior = quiet_fit(pb.models.linear, pb.SMC(100), features=x, reward=x @ rng.normal(size=30))
+    assert "barely mixed" in posterior.health.problems[0]
 
 
 def test_smc_says_when_its_particles_round_to_the_edge():
     model = functools.partial(pb.models.bernoulli, alpha=0.01, beta=0.01)
-    with pytest.warns(pb.InferenceWarning, match="edge of its support"):
-        pb.fit(model, pb.SMC(), arm=[0], reward=[1], num_arms=2)
+    posterior = quiet_fit(model, pb.SMC(), arm=[0], reward=[1], num_arms=2)
+    assert "edge of its support" in posterior.health.problems[0]

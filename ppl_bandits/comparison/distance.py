@@ -96,7 +96,7 @@ def _moments(model: Model, inference: Inference, state: Any) -> tuple[Array, Arr
 
 
 @eqx.filter_jit
-def _choices(model: Model, params: Array | None, z: Array, offers: Candidates) -> Array:
+def _choices(model: Model, params: Array | None, z: Any, offers: Candidates) -> Array:
     def chances(offer: Candidates) -> Array:
         def winners(z: Array) -> Array:
             values = jnp.where(

@@ -31,6 +31,7 @@ _GROWTH = 0.5
 _REFIT_BELOW, _RETUNE_BELOW = 0.6, 0.15  # the effective share of the draws
 _DRIFT = 0.1  # an sd of the change in log weight, which bounds the move of any mean, in its own sd
 _USES = 4  # rows for each draw, after which a pool that is cheap to replace is replaced
+_ATTEMPTS, _CAREFUL = 3, 0.2  # each attempt at a fit rejects this share as often as the last
 _FEW = 10  # sampled latents, which a short warm-up can tune for
 _MANY = 2000  # collapsed latents, which make each step dear and the few others nearly Gaussian
 
@@ -187,9 +188,31 @@ class LazyNUTS(Refitting):
             tune = (schedule.held >= 2 * state.tuned_at + 4) | (weights.share < _RETUNE_BELOW)
             tune |= stuck | (schedule.fitted == 0)
         sampler = self._sampler(model, state.evidence)
-        run = chains.run_chains(
-            sampler, start, state.pool.shape, nuts.num_warmup, tune, key, count, burn_in
-        )
+
+        def attempt(carry: tuple[Array, chains.Run]) -> tuple[Array, chains.Run]:
+            number, run = carry
+            target = 1 - (1 - sampler.target_accept) * _CAREFUL**number
+            settings = (
+                nuts.num_warmup,
+                tune,
+                key if nuts.sequential else random.fold_in(key, number),
+                count,
+                burn_in,
+            )
+            careful = sampler._replace(target_accept=target)
+            return number + 1, chains.run_chains(careful, run.chains, state.pool.shape, *settings)
+
+        def wanted_again(carry: tuple[Array, chains.Run]) -> Array:
+            number, run = carry
+            diverged = run.stats.diverging.mean() > chains.ALLOWED_DIVERGENT
+            return (number == 0) | (diverged & (number < _ATTEMPTS))
+
+        zeros = chains.no_draws(*state.pool.shape)
+        first = jnp.array(0), chains.Run(start, *zeros, tune, jnp.zeros(nuts.num_chains))
+        # A single fit can afford shorter steps where it diverges.
+        run = (
+            attempt(first) if nuts.sequential else jax.lax.while_loop(wanted_again, attempt, first)
+        )[1]
         memory = state.recent * ~stuck, state.stickiness * ~stuck
         recent, stickiness, report = chains.judged(run, count, *memory, nuts)
         state = state._replace(

@@ -48,7 +48,7 @@ class Sampler(NamedTuple):
     log_density: Callable[[Array], Array]
     restart: Callable[[Array], Array]
     """Draws a new position, for a chain that stands where the density is zero."""
-    target_accept: float
+    target_accept: Array | float
     max_tree_depth: int
     lattice: Lattice
 

@@ -34,6 +34,7 @@ SMALL_POOL = Problem(
 
 BURN_IN = 4
 """Transitions dropped while a tuned chain catches up with the new rows."""
+ALLOWED_DIVERGENT = 0.001
 _MEMORY = 500  # transitions over which rare events are counted in a bandit
 _RETUNE_BELOW = 0.5  # acceptance, as a share of the target
 _STUCK_BELOW = 0.1
@@ -139,7 +140,7 @@ def judged(
     stickiness = kept * stickiness + made * _lag_one_correlation(run.pool, count)
     worst = stickiness.max() / jnp.maximum(total, _MEMORY / 5)
     # A long run meets the odd divergence in any model, so a bandit allows more than a fit.
-    allowed = 3 + 0.02 * total if method.sequential else 0.001 * total
+    allowed = 3 + 0.02 * total if method.sequential else ALLOWED_DIVERGENT * total
     report = {
         STUCK: (run.acceptance.min() < _STUCK_BELOW) | ~all_finite(run.pool),
         DIVERGENT: divergent > allowed,
