@@ -15,6 +15,7 @@ import numpyro.distributions as dist
 import pandas as pd
 import pytest
 from checks import final, follows, is_gaussian, ridge
+from jax.experimental.ode import odeint
 from numpyro import sample
 from numpyro.contrib.control_flow import cond, scan
 from numpyro.contrib.module import eqx_module, flax_module, random_eqx_module
@@ -277,6 +278,19 @@ def test_control_flow_has_the_density_that_numpyro_gives_it(series, exact, float
     for sign in (-1, 1):
         latents, density = ours(sign * np.linspace(0.5, 1, read.dim))
         assert density == pytest.approx(theirs(latents))
+
+
+def test_an_ode_over_a_numpy_grid_has_a_gradient(float64):
+    def model(arm, reward=None):
+        path = odeint(lambda x, t, k: -k * x, 1.0, jnp.asarray(DOSES), sample("k", dist.Normal()))
+        sample("reward", dist.Normal(path[arm]), obs=reward)
+
+    read, batch, *_ = read_data(model, {"arm": [2], "reward": [0.0]})
+    assert jax.jit(jax.grad(read.log_likelihood))(jnp.zeros(1), batch)[0] == pytest.approx(
+        3, rel=1e-5
+    )
+    with pytest.raises(ValueError, match="second derivatives"):
+        pb.fit(model, pb.Laplace(), arm=[2], reward=[0.0])
 
 
 def by_distribution(rate, reward):

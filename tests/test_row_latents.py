@@ -156,11 +156,37 @@ def test_the_likelihood_and_the_value_are_those_of_the_marginal(body):
     assert found[1] == pytest.approx(value, rel=precision)
 
 
-@pytest.mark.parametrize("body", [gamma_poisson, logit_normal, gaussians])
+@pytest.mark.parametrize("body", [gamma_poisson, logit_normal, gaussians, thinned])
 def test_the_gradient_is_that_of_the_marginal(body):
     at = read(body, Y)[1]
     slope = (at(M + 1e-5)[0] - at(M - 1e-5)[0]).sum() / 2e-5
     assert jax.jit(jax.grad(lambda m: at(m)[0].sum()))(M) == pytest.approx(float(slope), rel=1e-4)
+
+
+@pytest.mark.parametrize("prior", [dist.Gamma(2.0, 1.0), dist.LogNormal()])
+def test_a_class_that_rules_a_reward_out_leaves_the_gradient_right(prior):
+    def model(arm, reward=None):
+        rate = sample("rate", prior) * sample("z", dist.Bernoulli(0.6 + 0 * arm))
+        sample("reward", dist.Poisson(rate), obs=reward)
+
+    def inflated(arm, reward=None):
+        sample("reward", dist.ZeroInflatedPoisson(0.4 + 0 * arm, sample("rate", prior)), obs=reward)
+
+    def slope(function):
+        read, batch, *_ = read_data(function, {"arm": 0 * Y, "reward": Y})
+        return jax.jit(jax.grad(read.log_likelihood))(jnp.ones(1), batch)
+
+    np.testing.assert_allclose(slope(model), slope(inflated))
+
+
+def test_a_value_with_a_jump_is_still_its_expectation():
+    def body(m, y):
+        u = sample("u", dist.Normal(m))
+        numpyro.deterministic("value", 1.0 * (u > 1))
+        sample("reward", dist.Normal(u, 0.5), obs=y)
+
+    at, means = read(body, Y)[1], np.linspace(0.1, 2, 20)
+    np.testing.assert_allclose([at(m)[1] for m in means], stats.norm.cdf(means - 1), atol=0.002)
 
 
 def test_quadrature_finds_the_peak_of_any_count():

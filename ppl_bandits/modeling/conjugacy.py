@@ -137,6 +137,8 @@ def prove_pair(model: Model, name: str) -> str:
         )
     argument, prior, family = PAIRS[model.forms[name].family]
     site = model.outputs.sites[name]
+    if argument not in site.params:
+        raise NoProofError(f"the site {name!r} has {model.forms[name].altered}", name)
     labels = {key: model.labels[v] for key, v in site.params.items()}
     label = labels.pop(argument)
     exposed = prior is dist.Gamma and label.power == 1 and label.affine

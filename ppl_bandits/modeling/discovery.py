@@ -165,7 +165,7 @@ def find_unknowns(caller: Caller, rows: Rows, reward: Any, count: int) -> Unknow
         if name == "reward" or (isinstance(reward, dict) and name in reward):
             raise ContractError(
                 f"The site {name!r} is never observed. Pass it the reward, as in "
-                f"numpyro.sample({name!r}, ..., obs=reward)."
+                f"numpyro.sample({name!r}, ..., obs=reward), or rename it if it is a latent."
             )
         if latent.bounds is not None and event:
             raise ContractError(

@@ -217,7 +217,10 @@ class Graph:
         bound = _BOUND.get({}).get(id(self), self.defaults)
         values = {**self.constants, **self._closed_over, **self.defaults, **bound, **known}
         for node in self.needed(wanted, known)[0]:
-            result = node.apply(*(values[v] for v in node.inputs))
+            operands = [values[v] for v in node.inputs]
+            if node.primitive.name.startswith("custom_"):  # its rule may index them by a tracer
+                operands = [jax.numpy.asarray(x) for x in operands]
+            result = node.apply(*operands)
             results = result if node.primitive.multiple_results else [result]
             for variable, value in zip(node.outputs, results, strict=True):
                 values.setdefault(variable, value)

@@ -32,6 +32,8 @@ MAX_TERMS = 4096
 MAX_GAUSSIAN = 64
 PER_ROW = "a latent for each row"
 
+_JUMPS = ("gt", "ge", "lt", "le", "sign", "floor", "ceil", "round")
+_ACROSS_A_JUMP = {1: 50, 2: 4}  # by dimension, how many times finer a value's rule then is
 _T = TypeVar("_T")
 Known = dict[int, Any]
 _PAIRS = {family: pair[:2] for family, pair in PAIRS.items()} | {
@@ -49,10 +51,10 @@ def integrated(program: Program) -> tuple[Program, dict[str, str]]:
     observed = {n: x for n, x in sites.items() if n not in program.unknowns.shared}
     for names, readers in _groups(program, observed):
         integral = _Integral(program, outputs.per_row[0], names)
-        way, log_prob = integral.likelihood(readers, finer=False)
+        way, log_prob = integral.likelihood(readers, finer=1)
         ways |= {name: "summed" if name in integral.discrete else way for name in names}
         if way == "quadrature":
-            finer[next(iter(readers))] = log_prob, integral.likelihood(readers, finer=True)[1]
+            finer[next(iter(readers))] = log_prob, integral.likelihood(readers, finer=2)[1]
         share = graph.extend(functools.partial(_share, len(readers)), [log_prob])
         for name, site in readers.items():
             supported = site.supported
@@ -126,7 +128,7 @@ class _Integral:
         """Tell whether a variable depends on any of the latents."""
         return variable in self._reached
 
-    def likelihood(self, readers: dict[str, Terms], finer: bool) -> tuple[str, int]:
+    def likelihood(self, readers: dict[str, Terms], finer: int) -> tuple[str, int]:
         """Return how the sites' joint log density is found, and its variable."""
         terms = [*self._priors, *(site.log_prob for site in readers.values())]
         supported = [site.supported for site in readers.values() if self.reaches(site.supported)]
@@ -143,7 +145,16 @@ class _Integral:
             return logsumexp(jnp.add(*self._on_nodes(log_joint, log_joint, known, finer)))
 
         def marginal(known: Known) -> Array:
-            found: Array = logsumexp(self._each_case(log_integral, known, formula is None))
+            cases, possible = self._cases(formula is None), jnp.array(True)
+            if self.discrete:  # an impossible case has no gradient, so the likeliest stands in
+                trial = self._each(log_integral, jax.lax.stop_gradient(known), cases)
+                possible = trial > -jnp.inf
+                cases = jnp.where(
+                    possible[:, None], cases, cases[jnp.where(possible, trial, -jnp.inf).argmax()]
+                )
+            found: Array = logsumexp(
+                jnp.where(possible, self._each(log_integral, known, cases), -jnp.inf)
+            )
             return found
 
         way = "quadrature" if self._dim and formula is None else "conjugacy"
@@ -157,6 +168,10 @@ class _Integral:
             self._labels[v].sites for v in (*means.values(), *chances)
         )
 
+        nodes = self._graph.needed(value)[0]
+        jumps = any(n.primitive.name in _JUMPS and self._labels[n.outputs[0]].sites for n in nodes)
+        finer = _ACROSS_A_JUMP.get(self._dim, 2) if jumps else 1
+
         def log_prior(known: Known, terms: list[int] = self._priors) -> Array:
             return sum(self._graph.run(terms, known), jnp.zeros(()))
 
@@ -165,12 +180,12 @@ class _Integral:
                 at_mean = self._graph.run(value, known | self._graph.run(means, known))
                 return log_prior(known, chances)[None], at_mean[None]
             log_weights, (density, values) = self._on_nodes(
-                log_prior, lambda x: (log_prior(x), self._graph.run(value, x)), known
+                log_prior, lambda x: (log_prior(x), self._graph.run(value, x)), known, finer
             )
             return log_weights + density, values
 
         def mean(known: Known) -> Array:
-            log_weights, values = self._each_case(weighed, known, not linear)
+            log_weights, values = self._each(weighed, known, self._cases(not linear))
             weights = jax.nn.softmax(log_weights.ravel())[:, None]
             return jnp.where(weights > 0, weights * values.reshape(len(weights), 1), 0.0).sum(0)
 
@@ -186,14 +201,16 @@ class _Integral:
         )
         return variable
 
-    def _each_case(self, function: Callable[[Known], _T], known: Known, on_nodes: bool) -> _T:
-        """Map over every combination of the discrete latents."""
+    def _each(self, function: Callable[[Known], _T], known: Known, cases: Array) -> _T:
         shapes = {self._inputs[name]: latent.shape for name, latent in self.discrete.items()}
+        return jax.vmap(lambda case: function(known | unpack(case, shapes)))(cases)
+
+    def _cases(self, on_nodes: bool) -> Array:
+        """Return every combination of the discrete latents."""
         bounds = [x.bounds for x in self.discrete.values() for _ in range(math.prod(x.shape))]
         self._check_size([high - low + 1 for low, high in filter(None, bounds)], on_nodes)
         ranges = (np.arange(low, high + 1) for low, high in filter(None, bounds))
-        cases = np.array(list(itertools.product(*ranges)))
-        return jax.vmap(lambda case: function(known | unpack(case, shapes)))(cases)
+        return jnp.asarray(np.array(list(itertools.product(*ranges))))
 
     def _check_size(self, sizes: list[float], on_nodes: bool) -> None:
         if not np.isfinite(sizes).all():
@@ -233,7 +250,7 @@ class _Integral:
         log_density: Callable[[Known], Array],
         function: Callable[[Known], _T],
         known: Known,
-        finer: bool = False,
+        finer: int,
     ) -> tuple[Array, _T]:
         """Return the log weights of nodes that suit `log_density`, and `function` at each."""
         nodes, log_weights = jnp.zeros((1, 0)), jnp.zeros(1)

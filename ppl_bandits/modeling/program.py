@@ -197,8 +197,10 @@ class _Passes:
             return sites.as_observed(site)
 
         records = self.call(inputs, rows, reward, own, _by_name(inputs.latents), observed)
+        latents = self.unknowns.shared | self.unknowns.per_row
+        switched = any(latent.bounds is not None for latent in latents.values())
         return records, {
-            name: sites.terms(site, given.get(name, site["value"]))
+            name: sites.terms(site, given.get(name, site["value"]), switched)
             for name, site in records.items()
             if site["type"] == "sample"
         }

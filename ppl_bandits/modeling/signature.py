@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import traceback
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -15,6 +16,7 @@ from numpyro.primitives import Messenger
 
 from ppl_bandits.inputs.names import check_num_arms
 from ppl_bandits.modeling.isolation import isolated
+from ppl_bandits.numerics.threads import WARNING_FILTERS
 from ppl_bandits.rounds import LevelCounts, Rows
 
 ARGUMENTS = ("arm", "context", "features", "num_arms", "categories", "reward")
@@ -106,6 +108,14 @@ def param_transform(site: Message) -> Any:
     return biject_to(site["kwargs"].get("constraint", constraints.real))
 
 
+@contextlib.contextmanager
+def _failing_on_none() -> Iterator[None]:
+    """Fail where a model computes with a missing reward, which JAX would only warn of."""
+    with WARNING_FILTERS, warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*None")
+        yield
+
+
 class _Supplied(Messenger):
     """Gives sites their values, and a network's initialiser the same keys on every run.
 
@@ -195,7 +205,8 @@ class Caller:
         seeded = model if key is None else handlers.seed(model, key)
         arguments = {name: given[name] for name in self.inputs}
         arguments |= {name: dict(option) for name, option in self._options.items()}
-        return dict(handlers.trace(seeded).get_trace(reward=reward, **arguments))
+        with contextlib.nullcontext() if jax.tree.leaves(reward) else _failing_on_none():
+            return dict(handlers.trace(seeded).get_trace(reward=reward, **arguments))
 
     @contextlib.contextmanager
     def reporting(self, rows: Rows, reward: Any) -> Iterator[None]:

@@ -174,11 +174,14 @@ def _support_text(support: Any) -> str:
     return text
 
 
-def terms(site: Message, given: Any) -> Terms:
-    """Return the arrays of a sample site. `given` is its value before any cast to integers."""
+def terms(site: Message, given: Any, switched: bool = False) -> Terms:
+    """Return the arrays of a sample site. `given` is its value before any cast to integers.
+
+    It is `switched` if the model has a discrete latent, which may set a rate to exactly 0.
+    """
     layers = _layers(site["fn"])
     base, value = _in_common_form(site), jnp.asarray(site["value"])
-    log_prob = _off_the_kink(site["fn"]).log_prob(value)
+    log_prob = _off_the_kink(site["fn"], switched).log_prob(value)
     supported = jnp.asarray(layers[-1].support(jnp.asarray(given, float)))
     if site["fn"].support.is_discrete and not site["is_observed"]:  # it may be tried anywhere
         log_prob = jnp.where(supported.all(), log_prob, -jnp.inf)
@@ -219,14 +222,16 @@ def _broadcast(array: Array, shape: tuple[int, ...]) -> Array:
     return jnp.broadcast_to(array, shape) if fits else array
 
 
-def _off_the_kink(fn: Any) -> Any:
-    """Move logits of exactly 0, where NumPyro's Bernoulli and Binomial have a wrong gradient."""
+def _off_the_kink(fn: Any, switched: bool) -> Any:
+    """Move logits and Poisson rates of exactly 0, where NumPyro's gradient is wrong or NaN."""
     fn = copy.copy(fn)
     for name, part in list(vars(fn).items()):
         if isinstance(part, dist.Distribution):
-            setattr(fn, name, _off_the_kink(part))
+            setattr(fn, name, _off_the_kink(part, switched))
         elif name.endswith("logits") and isinstance(part, Array):
             setattr(fn, name, part + 1e-30)
+        elif switched and name == "rate" and type(fn) is dist.Poisson:
+            setattr(fn, name, part + 1e-100)
     return fn
 
 

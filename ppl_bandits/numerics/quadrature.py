@@ -28,14 +28,15 @@ def node_count(dim: int) -> int:
 
 
 @functools.cache
-def _rule(dim: int, finer: bool) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+def _rule(dim: int, finer: int) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     """Return nodes in standard deviations, and log weights that are exact for a Gaussian.
 
     It is the trapezoid rule under a sinh stretch. Gauss-Hermite would miss the exponential tails
     that a Gamma or a Beta has in unconstrained space.
     """
     count, end = _RULES[dim]
-    t = np.linspace(-end - finer, end + finer, count + finer * (count + 1))
+    end += finer > 1
+    t = np.linspace(-end, end, finer * count + (finer > 1))
     points = np.array(list(itertools.product(t, repeat=dim)))
     nodes, log_weights = 2 * np.sinh(points / 2), np.log(np.cosh(points / 2)).sum(-1)
     gaussian = logsumexp(log_weights - (nodes**2).sum(-1) / 2) - dim * np.log(2 * np.pi) / 2
@@ -65,9 +66,11 @@ def _peak(
 
 
 def adapted_nodes(
-    log_density: Callable[[Array], Array], start: Array, spread: Array, finer: bool = False
+    log_density: Callable[[Array], Array], start: Array, spread: Array, finer: int = 1
 ) -> tuple[Array, Array]:
     """Return nodes `[count, dim]` and their log weights. `log_density` must carry no gradient.
+
+    The rule has about `finer` times the usual nodes along each axis.
 
     A node that holds no mass moves to the mode, with no weight: an overflow there would spoil
     the gradient of the sum.

@@ -1,6 +1,6 @@
 """Langevin dynamics on minibatches."""
 
-from ppl_bandits.inference.base import Inference, Selector, check_continuous
+from ppl_bandits.inference.base import Inference, Selector, check_continuous, check_curvature
 from ppl_bandits.inference.langevin.engine import WarmLangevin
 from ppl_bandits.inference.plan import Plan
 from ppl_bandits.inference.pool import check_pool_size
@@ -40,6 +40,7 @@ class Langevin(Selector):
     def prepare(self, model: Model, plan: Plan) -> Inference:
         """Fill in the defaults that depend on the model and on its use."""
         check_continuous(model, "Langevin")
+        check_curvature(model, "Langevin")
         chains, samples, steps = (1, 512, 8) if plan.sequential else (4, 1000, 32)
         samples = self.num_samples or samples
         check_pool_size("Langevin", 2 * chains * samples, model.dim, "Lower num_samples")

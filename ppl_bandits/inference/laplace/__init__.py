@@ -2,7 +2,7 @@
 
 import equinox as eqx
 
-from ppl_bandits.inference.base import Inference, Selector, check_continuous
+from ppl_bandits.inference.base import Inference, Selector, check_continuous, check_curvature
 from ppl_bandits.inference.gaussian import MAX_BLOCK, check_size, fits_in_memory
 from ppl_bandits.inference.laplace.dense import DenseLaplace
 from ppl_bandits.inference.laplace.sparse import SparseLaplace
@@ -41,6 +41,7 @@ class Laplace(Selector):
     def prepare(self, model: Model, plan: Plan) -> Inference:
         """Return the cheapest implementation that the model's structure allows."""
         check_continuous(model, "Laplace")
+        check_curvature(model, "Laplace")
         proved, diagonal = structure(model), self.covariance == "diagonal"
         if diagonal and self.online:
             if obstacle := late_indexing(model):
