@@ -1,5 +1,7 @@
 """Laplace, SVI and NUTS against closed forms, quadrature and NumPyro."""
 
+import warnings
+
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -47,7 +49,8 @@ def test_laplace_finds_the_logistic_mode_and_curvature_from_a_logit_of_zero():
 
     mode = optimize.minimize(loss, np.ones(3)).x
     p = special.expit(X @ mode)
-    posterior = pb.fit(pb.models.logistic, features=X, reward=CLICKS)
+    with warnings.catch_warnings(action="ignore", category=pb.InferenceWarning):  # it is skewed
+        posterior = pb.fit(pb.models.logistic, pb.Laplace(), features=X, reward=CLICKS)
     assert posterior.method == "Laplace"
     covariance = np.linalg.inv(np.eye(3) + X.T * p * (1 - p) @ X)
     assert is_gaussian(posterior.sample(20_000)["weights"], mode, covariance)

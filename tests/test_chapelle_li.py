@@ -26,6 +26,7 @@ def hashed(features, reward=None, *, size):
 
 
 @pytest.mark.parametrize("size", [3, 2**24])
+@pytest.mark.filterwarnings("ignore:Exact moves")  # a diagonal misses the correlation
 def test_the_worked_example(size):
     index = np.array([0, size // 2, size - 1])
     rows = index[np.array([[0, 1]] * 2 + [[0, 2]] * 3)]

@@ -191,7 +191,7 @@ def test_reweighted_draws_follow_quadrature_and_an_unplayed_arm_keeps_its_whole_
     assert len(np.unique(unplayed)) == 4000
 
 
-def test_online_steps_stay_with_a_full_refit_and_equal_rows_merge():
+def test_online_steps_stay_with_quadrature_and_equal_rows_merge():
     rng, agent = np.random.default_rng(4), new_agent(slopes, 3)
     arm, x = rng.integers(0, 3, 1500), rng.choice([-1.0, 0.5, 2.0], 1500)
     y = rng.binomial(1, special.expit(x * (arm - 0.5)))
@@ -208,9 +208,10 @@ def test_online_steps_stay_with_a_full_refit_and_equal_rows_merge():
     ):
         new = play(agent, rounds, respond, context)
         arm, x, y = (np.append(old, more) for old, more in zip((arm, x, y), new, strict=True))
-        refitted = pb.Agent(pb.Thompson(slopes, pb.Laplace()), range(3))
-        refitted.learn(arm, y, x)
-        assert_close(agent.posterior, {"slope": [m["slope"] for m in refitted.posterior.moments()]})
+        grid = np.linspace(-3, 3, 3001)
+        each = special.log_expit((2 * y - 1) * x * grid[:, None])
+        truth = [moments(each[:, arm == a].sum(1) - grid**2 / 2, grid) for a in range(3)]
+        assert_close(agent.posterior, {"slope": np.transpose(truth)})
     assert state_bytes(agent) == size
     assert agent.posterior.to_arviz().constant_data["weight"].sum() == len(arm)
 
@@ -278,7 +279,7 @@ def test_parts_of_three_kinds_are_learnt_copied_and_exported_together():
     posterior = pickle.loads(pickle.dumps(agent.posterior))
     assert posterior.method == "Laplace and NUTS"
     assert posterior.health.ok
-    assert posterior.health.statistics.keys() >= {"r_hat", "pareto_k"}
+    assert posterior.health.statistics.keys() >= {"r_hat", "mean_error"}
     assert_close(posterior, truth)
     exported = posterior.to_arviz().posterior.mean(("chain", "draw"))
     for name, (mean, sd) in truth.items():

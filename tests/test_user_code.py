@@ -9,6 +9,8 @@ import pytest
 from checks import final
 
 import ppl_bandits as pb
+
+pytestmark = pytest.mark.filterwarnings("ignore:Exact moves")  # some methods here are single points
 from ppl_bandits.extend import Choice, ConvexSet, Offer, Rows
 
 COINS = pb.envs.Bernoulli([0.5, 0.4, 0.3])

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.numerics import random
 
-_WHOLE, _WINDOW = 128, 32  # a longer range is tried through a window of so many values
+_WHOLE, _WINDOW = 512, 32  # a longer range is tried through a window of so many values
 _MAX_DOUBLINGS = 10
 
 
