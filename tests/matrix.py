@@ -217,7 +217,7 @@ def covering_cells():
 
     `replay` compiles least, so it takes the pairs that the other entry points can spare.
     """
-    chosen = {}
+    chosen, extra = {}, []
     for entry_point in ("fit", "agent", "simulate"):
         waiting = list(METHODS)
         for model in MODELS:
@@ -225,7 +225,9 @@ def covering_cells():
             method = next(free)
             chosen[method, model] = entry_point
             waiting = [other for other in waiting if other != method]
-    return [(*pair, chosen.get(pair, "replay")) for pair in itertools.product(METHODS, MODELS)]
+        extra += [(method, "gaussian", entry_point) for method in waiting]
+    pairs = itertools.product(METHODS, MODELS)
+    return [(*pair, chosen.get(pair, "replay")) for pair in pairs] + extra
 
 
 def _outcome(cell):

@@ -9,7 +9,7 @@ import numpyro
 import numpyro.distributions as dist
 import posteriordb
 import pytest
-from scipy import special
+from scipy import special, stats
 from test_approximate import CLICKS, X, Y, centred
 
 import ppl_bandits as pb
@@ -23,7 +23,7 @@ def quiet_fit(*args, **data):
 @pytest.mark.parametrize(
     ("name", "method"),
     [(name, pb.NUTS()) for name in ("schools", "kidiq", "sblrc")]
-    + [(name, pb.Auto()) for name in posteriordb.FILES]
+    + [(name, pb.Auto()) for name in posteriordb.FILES if name != "process"]
     + [("schools", pb.SMC()), ("sblrc", pb.SMC())],
     ids=lambda x: getattr(x, "name", x),
 )
@@ -41,6 +41,25 @@ def test_approximations_are_near_posteriordb_or_say_so(real_data, name):
         posterior = quiet_fit(model, method, **data)
         shift, factor = posteriordb.errors(posterior, reference)
         assert (shift < 0.25 and factor < 1.25) or not posterior.health.ok, method
+
+
+def test_auto_is_near_the_poisson_process(real_data):
+    """Its chains mix slowly there, so R-hat may warn."""
+    model, data, reference = posteriordb.load(real_data, "process")
+    shift, factor = posteriordb.errors(quiet_fit(model, **data), reference)
+    assert shift < 0.25
+    assert factor < 1.25
+
+
+def largest_error(posterior, x, reward):
+    """Return the worst error of a logistic fit's mean in sd, by importance sampling."""
+    draws = posterior.sample(4000)["weights"]
+    proposal = stats.multivariate_t(draws.mean(0), np.cov(draws.T), df=5)
+    w = proposal.rvs(20_000, random_state=0)
+    density = special.log_expit((2 * reward - 1) * (w @ x.T)).sum(1) - (w**2).sum(1) / 2
+    weight = special.softmax(density - proposal.logpdf(w))
+    mean = weight @ w
+    return np.max(np.abs(draws.mean(0) - mean) / np.sqrt(weight @ (w - mean) ** 2))
 
 
 FUNNEL = {"arm": np.arange(8), "reward": np.linspace(-0.3, 0.3, 8), "num_arms": 8}
@@ -68,13 +87,14 @@ def test_bad_fits_warn_once_for_each_cause(model, method, data, message):
     "method", [pb.Laplace(), pb.SVI(), pb.NUTS(), pb.SMC()], ids=lambda m: m.name
 )
 @pytest.mark.slow
-def test_well_behaved_problems_stay_quiet(method):
+def test_right_fits_stay_quiet(method):
     rng, count = np.random.default_rng(0), 50 if method.name in ("Laplace", "SVI") else 20
     warned = 0
     for _ in range(count):
         x = rng.normal(size=(60, 3)) * rng.uniform(0.3, 1.5, 3)
         reward = (rng.random(60) < special.expit(x @ rng.normal(0, 0.7, 3))).astype(int)
-        warned += not quiet_fit(pb.models.logistic, method, features=x, reward=reward).health.ok
+        posterior = quiet_fit(pb.models.logistic, method, features=x, reward=reward)
+        warned += not posterior.health.ok and largest_error(posterior, x, reward) < 0.15
     assert warned <= 0.05 * count
 
 

@@ -42,9 +42,9 @@ class Deaf(pb.Inference):
 
 @pytest.mark.parametrize("entry_point", ENTRY_POINTS)
 def test_a_method_that_learns_nothing_fails_its_cell(entry_point, monkeypatch):
-    monkeypatch.setitem(METHODS, "deaf", Deaf())
+    monkeypatch.setitem(METHODS, "auto", Deaf())  # under this name, no warning excuses it
     with pytest.raises(AssertionError, match="share is only"):
-        matrix.run_cell("deaf", "gaussian", entry_point)
+        matrix.run_cell("auto", "gaussian", entry_point)
 
 
 def test_a_mean_field_agent_is_the_first_thing_that_a_process_runs():

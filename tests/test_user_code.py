@@ -9,8 +9,6 @@ import pytest
 from checks import final
 
 import ppl_bandits as pb
-
-pytestmark = pytest.mark.filterwarnings("ignore:Exact moves")  # some methods here are single points
 from ppl_bandits.extend import Choice, ConvexSet, Offer, Rows
 
 COINS = pb.envs.Bernoulli([0.5, 0.4, 0.3])
@@ -56,6 +54,7 @@ class Constant(pb.predictors.Predictor):
     ],
     ids=["policy", "inference", "predictor"],
 )
+@pytest.mark.filterwarnings("ignore:Exact moves")  # Certain is a single point
 def test_a_changed_global_is_seen(policy, monkeypatch):
     for arm in (0, 2):
         monkeypatch.setitem(SETTING, "arm", arm)
@@ -66,6 +65,7 @@ def test_a_changed_global_is_seen(policy, monkeypatch):
         assert agent.choose().arm == arm
 
 
+@pytest.mark.filterwarnings("ignore:Exact moves")
 def test_a_changed_global_is_seen_by_fit(monkeypatch):
     for arm in (0, 1):
         monkeypatch.setitem(SETTING, "arm", arm)

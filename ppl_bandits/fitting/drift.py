@@ -69,7 +69,7 @@ def walkers(target: Target) -> int:
 def drift(target: Target, z: NDArray[Any], count: int, key: Array) -> Drift:
     """Move the first `count` of the draws `[draws, dim]`, and compare where they end with all."""
     mean, sd = z.mean(0), z.std(0)
-    if not (np.isfinite(z).all() and sd.all()):
+    if not (np.isfinite(z).all() and np.ptp(z, 0).all()):
         return Drift(np.inf, np.inf, True, np.full(count, np.nan))
     white, root = (z - mean) / sd, sd
     if dense := 4 * z.shape[1] <= len(z):

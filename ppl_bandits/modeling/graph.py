@@ -296,15 +296,18 @@ def _explained() -> Iterator[None]:
     """Turn JAX's errors about code that cannot be traced into advice."""
     try:
         yield
-    except (jax.errors.TracerArrayConversionError, jax.errors.TracerIntegerConversionError) as e:
-        raise ValueError(
-            "A list, a pandas object, an array taken from one or a NumPy function met a traced "
-            "value, as in prices[arm] or np.log(context). Write jnp.asarray(prices)[arm], and use "
-            "jax.numpy in place of numpy on inputs and latents."
-        ) from e
     except jax.errors.ConcretizationTypeError as error:
         raise ValueError(
             "Python needed the actual number of a traced value, as in `if x > 0`, int(x), "
             "math.log(x) or a size computed from data. Use jnp.where and jax.numpy, and take "
             "sizes from num_arms or from shapes."
         ) from error
+    except TypeError as e:
+        traced = jax.errors.TracerArrayConversionError, jax.errors.TracerIntegerConversionError
+        if not isinstance(e, traced) and "converted to a scalar index" not in str(e):
+            raise
+        raise ValueError(
+            "A list, a pandas object, an array taken from one or a NumPy function met a traced "
+            "value, as in prices[arm] or np.log(context). Write jnp.asarray(prices)[arm], and use "
+            "jax.numpy in place of numpy on inputs and latents."
+        ) from e
