@@ -84,7 +84,6 @@ def pool():
 
 
 @pytest.mark.parametrize("name", METHODS)
-@pytest.mark.filterwarnings("ignore:Exact moves")  # Point is a single point
 def test_a_posterior_is_copied_here_and_to_another_process(name, pool):
     posterior = pb.fit(centred(lambda: np.array([0.1, 0.2])), METHODS[name], **DATA)
     assert_same(copy.deepcopy(posterior), posterior)
@@ -158,7 +157,6 @@ class Shifted(AutoNormal):
     ],
     ids=["model", "callback", "custom_vjp", "method", "autoguide"],
 )
-@pytest.mark.filterwarnings("ignore:Exact moves")
 def test_a_copy_that_would_compute_something_else_is_refused(loc, method, monkeypatch):
     posterior = pb.fit(centred(loc), method, **DATA)
     sent = pickle.dumps(posterior)
