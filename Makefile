@@ -28,6 +28,8 @@ clean:
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
+# One test needs Flax's layers, but not the fifty packages behind its checkpoints.
 $(VENV)/.has-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(if $(filter dev,$*),$(BIN)/python -m pip install --quiet --no-deps flax msgpack treescope)
 	touch $@
