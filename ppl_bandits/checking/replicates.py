@@ -79,10 +79,7 @@ class Replicator(eqx.Module):
                 value = latents.get(site["name"], site["value"])
                 return None if value is None else sites.typed(site, value)
 
-            params = {
-                name: jax.tree.unflatten(param.structure, leaves[name])
-                for name, param in model.unknowns.params.items()
-            }
+            params = model.unknowns.param_trees(leaves)
             key_own, *keys = random.split(key, 1 + len(model.observed))
             records = caller(row, reward, supply, key_own, params)
             pairs = zip(model.observed, keys, strict=True)

@@ -41,10 +41,7 @@ class Predictive(eqx.Module):
         caller, row, stand_in = as_read(model)
 
         def draw(latents: Latents, leaves: Any, row: Rows, key: Array, reward: Any) -> Any:
-            params = {
-                name: jax.tree.unflatten(param.structure, leaves[name])
-                for name, param in model.unknowns.params.items()
-            }
+            params = model.unknowns.param_trees(leaves)
             return drawn_rewards(model, caller, latents, row, key, reward, params)
 
         latents = {name: jax.ShapeDtypeStruct(x, float) for name, x in model.shapes.items()}

@@ -45,6 +45,10 @@ class Unknowns(NamedTuple):
     """Their shapes are those for one row."""
     params: dict[str, Parameter]
 
+    def param_trees(self, leaves: dict[str, Any]) -> dict[str, Any]:
+        """Put each parameter's leaves back into its pytree."""
+        return {n: jax.tree.unflatten(x.structure, leaves[n]) for n, x in self.params.items()}
+
 
 class Seen(NamedTuple):
     """A sample site at some number of rows."""

@@ -181,10 +181,7 @@ class _Passes:
                 return sites.typed(site, sites.transform(site)(free))
             return sites.typed(site, shared(site)) if name in inputs.latents else other(site)
 
-        params = {
-            name: jax.tree.unflatten(param.structure, inputs.params[name])
-            for name, param in self.unknowns.params.items()
-        }
+        params = self.unknowns.param_trees(inputs.params)
         return self.caller(rows, reward, supply, params=params)
 
     def observe(

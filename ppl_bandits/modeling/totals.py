@@ -118,10 +118,7 @@ def _trace(model: Model) -> tuple[Graph, dict[str, tuple[type, bool]]]:
             value = latents.get(site["name"], site["value"])
             return placeholder(site) if value is None else typed(site, value)
 
-        params = {
-            name: jax.tree.unflatten(param.structure, latents[name])
-            for name, param in model.unknowns.params.items()
-        }
+        params = model.unknowns.param_trees(latents)
         records, found = caller(rows, reward, supply, params=params), {}
         for name in model.observed:
             base = unwrapped(records[name]["fn"])
