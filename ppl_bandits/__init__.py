@@ -6,6 +6,7 @@ and `sets`. Every other module is private.
 
 from ppl_bandits import envs, extend, models, plots, predictors, sets
 from ppl_bandits.agent.agent import Agent
+from ppl_bandits.agent.store.base import StoreError
 from ppl_bandits.checking.report import ModelCheck, ModelWarning
 from ppl_bandits.comparison.calibration import Calibration, calibrate
 from ppl_bandits.comparison.report import Comparison, compare_posteriors
@@ -16,7 +17,7 @@ from ppl_bandits.fitting.posterior import Posterior
 from ppl_bandits.hashing import hash_features
 from ppl_bandits.inference.auto import Auto
 from ppl_bandits.inference.base import Inference
-from ppl_bandits.inference.conjugate import Conjugate
+from ppl_bandits.inference.conjugate.method import Conjugate
 from ppl_bandits.inference.langevin import Langevin
 from ppl_bandits.inference.laplace import Laplace
 from ppl_bandits.inference.nuts import NUTS
@@ -62,6 +63,7 @@ __all__ = [
     "Posterior",
     "Replay",
     "Result",
+    "StoreError",
     "Thompson",
     "Uniform",
     "calibrate",

@@ -23,9 +23,9 @@ def test_propensities_are_the_chances_that_were_used():
     agent = coins()
     agent.learn(["a"], [1])
     made = agent.choose_many(count=2000)
-    assert made.groupby("arm")["propensity"].mean().tolist() == pytest.approx(
-        [2 / 3, 1 / 3], abs=0.005
-    )
+    shared = made.drop_duplicates(["arm", "propensity"]).sort_values("arm")["propensity"]
+    assert shared.sum() == pytest.approx(1)
+    assert shared.tolist() == pytest.approx([2 / 3, 1 / 3], abs=4 * (2 / 9 / 2000) ** 0.5)
     assert stats.binomtest((made["arm"] == "a").sum(), 2000, 2 / 3).pvalue > 1e-4
     assert agent.probabilities().tolist() == pytest.approx([2 / 3, 1 / 3], abs=0.02)
     table = agent.summary()
@@ -37,10 +37,9 @@ def test_propensities_are_the_chances_that_were_used():
 
 
 def test_a_batch_makes_the_choices_of_single_calls():
-    one, many = coins(), coins()
-    assert [tuple(one.choose()) for _ in range(16)] == list(
-        many.choose_many(count=16).itertuples(index=False)
-    )
+    one, many = coins(propensities=False), coins(propensities=False)
+    made = many.choose_many(count=16)[["id", "arm"]]
+    assert [one.choose()[:2] for _ in range(16)] == list(made.itertuples(index=False))
 
 
 @given(st.permutations(range(8)), st.lists(st.integers(0, 1), min_size=8, max_size=8))

@@ -287,7 +287,7 @@ def test_an_agents_memory_stays_flat():
     (rng, arm), agent, sizes = rows(), agent_for(pb.models.gaussian), []
     for _ in range(40):
         agent.learn(arm, rng.normal(MEANS[arm]))
-        sizes.append(len(pickle.dumps(agent._core.monitor)))
+        sizes.append(len(pickle.dumps(agent._worker.store.snapshot.totals.monitor)))
     assert max(sizes[20:]) < 1.2 * max(sizes[:20])
     assert agent.check().ok
 

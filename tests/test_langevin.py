@@ -170,12 +170,11 @@ def test_an_agent_follows_rare_arms_beside_a_long_history():
     refits = set()
     for step in range(61):
         learn([0 if step % 4 else 1], [int(rng.random() < 0.3)])
-        refits.add(int(agent._core.brain.state.posterior.strain.rows))
+        refits.add(int(agent._worker.store.snapshot.state.posterior.strain.rows))
         if step % 20 == 0:
             check()
     assert 1 < len(refits) < 8  # the rare arm's rows call for some, though the history barely grows
-    brain = agent._core.brain
-    assert brain.kernels.in_place  # so no update copies the rows
+    assert agent._worker.store.snapshot.program.kernels.large  # so no update copies the rows
 
 
 def test_an_agent_with_a_discount_through_its_whole_life(tmp_path):

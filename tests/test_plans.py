@@ -116,7 +116,7 @@ def play(agent, rounds, respond, context=lambda: None):
 
 
 def state_bytes(agent):
-    return sum(x.nbytes for x in agent._core.brain.leaves)
+    return sum(x.nbytes for x in agent._worker.store.snapshot.leaves)
 
 
 def test_collapsed_counts_follow_quadrature_and_a_new_arm_gets_the_learnt_prior():
@@ -219,7 +219,7 @@ def test_online_steps_stay_with_quadrature_and_equal_rows_merge():
 def test_refits_are_rare(monkeypatch):
     rng, agent, refits = np.random.default_rng(5), new_agent(unknown_noise), []
     agent.learn(np.arange(2000) % ARMS, rng.normal(size=2000))
-    kernels = agent._core.brain.kernels
+    kernels = agent._worker.store.snapshot.program.kernels
     monkeypatch.setattr(kernels, "refit", lambda *x, f=kernels.refit: refits.append(1) or f(*x))
     play(agent, 1500, lambda arm, _: rng.normal())
     assert 1 <= len(refits) <= 6
@@ -233,7 +233,7 @@ def test_a_refit_that_is_interrupted_loses_no_row_and_is_done_later(monkeypatch)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(agent._core.brain.kernels, "refit", interrupt)
+        patch.setattr(agent._worker.store.snapshot.program.kernels, "refit", interrupt)
         with pytest.raises(KeyboardInterrupt):
             agent.learn(arm, y)
     assert agent.summary()["count"].sum() == 2000

@@ -181,7 +181,7 @@ def edited(path, change):
         ("settings", "seed", -1, "seed must be"),
         ("settings", "max_pending", "many", "max_pending must be"),
         ("counters", "decisions", -1, "counter must be"),
-        ("ledger", "ids", [1], "differ in number"),
+        ("decisions", "ids", [1], "differ in number"),
         ("policy", "state", None, "damaged"),
     ],
 )

@@ -3,58 +3,65 @@
 import copy
 import functools
 import os
-import threading
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
-import jax
 import numpy as np
 import pandas as pd
 
-from ppl_bandits.agent import copies, deciding, express, observing, past, storage, views
-from ppl_bandits.agent.brain import learner_of
-from ppl_bandits.agent.core import Core
+from ppl_bandits.agent import archive, chooser, opening, past, reports, savefile, switching
+from ppl_bandits.agent import rewards as rewards_given
+from ppl_bandits.agent.binding import with_arm
 from ppl_bandits.agent.decisions import Decision, Point, Slate
-from ppl_bandits.agent.roster import Roster
+from ppl_bandits.agent.layout import ARM_AND_PROPENSITY
+from ppl_bandits.agent.requests import aligned_requests, read_request
 from ppl_bandits.agent.settings import Settings
+from ppl_bandits.agent.snapshot import Snapshot
+from ppl_bandits.agent.store.base import StoreError, SwitchedError
+from ppl_bandits.agent.worker import Worker
 from ppl_bandits.checking.report import ModelCheck
 from ppl_bandits.fitting.health import Health
 from ppl_bandits.fitting.posterior import Posterior
-from ppl_bandits.inputs.columns import check_categories
 from ppl_bandits.inputs.containers import listed
 from ppl_bandits.inputs.names import as_index, plain_names
 from ppl_bandits.logs.log import Log
-from ppl_bandits.modeling.signature import parameters
-from ppl_bandits.numerics.arguments import check_integer, check_number
+from ppl_bandits.numerics import forking
+from ppl_bandits.numerics.arguments import check_choice, check_integer, check_number
 from ppl_bandits.numerics.precision import in_float64
 from ppl_bandits.policies.base import Policy, check_policy
 from ppl_bandits.policies.learner import ModelPolicy
+from ppl_bandits.rounds import Problem
 from ppl_bandits.sets.convex import ConvexSet
 from ppl_bandits.sets.region import check_set
 from ppl_bandits.sets.slates import Worth, trace_worth
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
+_Method = Callable[Concatenate["Agent", _P], _R]
 _PROBABILITY_DRAWS = 10_000
+_PRIVATE = ("_worker", "_posterior")
 
 
-def _call(method: Callable[Concatenate["Agent", _P], _R]) -> Callable[Concatenate["Agent", _P], _R]:
-    """Run a method in float64, one thread at a time."""
+def _call(lock: str) -> Callable[[_Method[_P, _R]], _Method[_P, _R]]:
+    """Run a method through `Worker.call`, under the worker's lock of this name."""
 
-    @functools.wraps(method)
-    def wrapper(self: "Agent", /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
-        with self._lock, jax.enable_x64(True):
-            self._core.refit()  # one that an earlier call left, when it was interrupted
-            return method(self, *args, **kwargs)
+    def decorator(method: _Method[_P, _R]) -> _Method[_P, _R]:
+        @functools.wraps(method)
+        def wrapper(self: "Agent", /, *args: _P.args, **named: _P.kwargs) -> _R:
+            forking.check()
+            return self._worker.call(lock, method, (self, *args), named)
 
-    return wrapper
+        return wrapper
+
+    return decorator
 
 
 class Agent:
     """Serves a policy's decisions, and learns from rewards that arrive late and in any order.
 
     Every call is all or nothing, and safe from several threads. A pickle or a deep copy goes on
-    with the same choices, on its own.
+    with the same choices, on its own; with a store, it joins the experiment.
 
     Parameters
     ----------
@@ -78,6 +85,15 @@ class Agent:
         Whether to keep closed decisions for `log`. Memory then grows with them.
     max_pending, max_remembered
         The most decisions that may be open, and the most closed ones whose ids are recognised.
+    store, name
+        The path of an SQLite file, or an SQLAlchemy URL of PostgreSQL; and an experiment in it.
+        The agent creates that experiment or joins it, and `arms` count only if it creates it.
+        Without a store, the agent lives in memory.
+    learning
+        "inline" learns within the call that brings a reward, "background" on a thread of its own,
+        and "off" only in `update`.
+    sticky
+        Whether choosing with a known id returns its decision again, in place of an error.
 
     Examples
     --------
@@ -89,6 +105,7 @@ class Agent:
     1
     """
 
+    @in_float64
     def __init__(
         self,
         policy: Policy,
@@ -103,41 +120,32 @@ class Agent:
         keep_log: bool = True,
         max_pending: int = 1_000_000,
         max_remembered: int = 100_000,
+        store: Any = None,
+        name: str | None = None,
+        learning: str = "inline",
+        sticky: bool = False,
     ) -> None:
         check_policy(policy)
-        settings = Settings(
-            seed,
-            propensities,
-            refit_every,
-            window,
-            default_reward,
-            keep_log,
-            max_pending,
-            max_remembered,
-        ).checked()
-        levels = check_categories(categories)
-        self._start(Core(policy, Roster.of(arms, levels), levels, settings))
-        self._core.note_columns(features=self._core.roster.features)
-        known = {"arm", "num_arms", "categories", "reward"} | (
-            {"features"} if self._core.roster.features else set()
-        )
-        if isinstance(policy, ModelPolicy) and parameters(policy.model).keys() <= known:
-            self._bind()
+        limits = max_pending, max_remembered
+        options = seed, propensities, refit_every, window, default_reward, keep_log, *limits
+        settings = Settings(*options, sticky, learning).checked()
+        self._start(opening.opened(policy, arms, categories, settings, store, name))
 
-    def _start(self, core: Core) -> None:
-        self._core, self._lock = core, threading.RLock()
-        self._posterior: tuple[Any, Any, Posterior] | None = None
-
-    @_call
-    def _bind(self) -> None:
-        self._core.adopt(deciding.read_request(self._core, None, None, None, many=False).brain)
+    def _start(self, worker: Worker) -> None:
+        self._worker = worker
+        self._posterior: tuple[Snapshot, list[Problem], Posterior] | None = None
+        weakref.finalize(self, worker.abandon)
 
     @property
     def arms(self) -> list[Any]:
         """The names of the arms that can be chosen, in the order of their arrival."""
-        return list(self._core.roster.slot_of)
+        return self._asked(lambda worker: list(worker.store.snapshot.setup.arms.slot_of))
 
-    @_call
+    @_call("reporting")
+    def _asked(self, question: Callable[[Worker], _R]) -> _R:
+        return question(self._worker)
+
+    @_call("serving")
     def choose(
         self,
         context: Any = None,
@@ -159,18 +167,18 @@ class Agent:
         eligible
             The names of the arms that may be chosen; by default all.
         id
-            A string or number of your own; by default the decision's number.
+            A string or number of your own; by default an integer.
         time
             A number or a date, for the window and the log.
         """
-        core = self._core
-        request = deciding.read_request(core, context, features, eligible, many=False)
-        if time is None and (decision := express.decide(core, request, id)):
-            return decision
-        id, arms, propensities = deciding.slate(core, request, 1, id, time)
-        return Decision(id, arms[0], None if propensities is None else propensities[0])
+        worker = self._worker
+        request = read_request(worker, context, features, eligible)
+        (record,) = chooser.decide(worker, request, 1, None if id is None else [id], time)
+        slot, propensity = ARM_AND_PROPENSITY.unpack_from(record.rows)
+        arm = request.snapshot.setup.arms.names[slot]
+        return Decision(record.id, arm, propensity if propensity == propensity else None)
 
-    @_call
+    @_call("serving")
     def choose_slate(
         self,
         size: int,
@@ -187,13 +195,17 @@ class Agent:
         `worth` is as for `envs.Slates`, and sees arms as numbers in the order of their arrival.
         The other arguments are as for `choose`.
         """
-        core, size, way = self._core, check_integer("size", size), None
-        request = deciding.read_request(core, context, features, eligible, many=False)
+        worker, size, space = self._worker, check_integer("size", size), None
+        request = read_request(worker, context, features, eligible)
+        program, names = request.snapshot.bound, request.snapshot.setup.arms.names
         if worth is not None:
-            way = trace_worth(worth, request.brain.example.rows, size, len(core.roster.names))
-        return deciding.slate(core, request, size, id, time, way)
+            space = trace_worth(worth, program.example.rows, size, len(names))
+        (record,) = chooser.decide(worker, request, size, None if id is None else [id], time, space)
+        propensities = program.layout.words(record.rows)[:, 1].view(float)
+        known = None if np.isnan(propensities).any() else propensities.tolist()
+        return Slate(record.id, [names[slot] for slot in record.slots()], known)
 
-    @_call
+    @_call("serving")
     def choose_point(
         self,
         points: ConvexSet,
@@ -208,14 +220,16 @@ class Agent:
         The decision has no propensity. The other arguments are as for `choose`.
         """
         check_set(points)
-        core = self._core
-        count = len(self.arms if eligible is None else plain_names(eligible, "eligible"))
-        centres = np.tile(points.center, (count, 1))
-        request = deciding.read_request(core, context, centres, eligible, many=False)
-        made = deciding.decide(core, request, 1, None if id is None else [id], time, points)
-        return Point(made.ids[0], core.roster.names[made.arm[0, 0]], made.point[0].copy())
+        worker = self._worker
+        everything = worker.store.snapshot.setup.arms.slot_of
+        count = len(everything if eligible is None else plain_names(eligible, "eligible"))
+        request = read_request(worker, context, np.tile(points.center, (count, 1)), eligible)
+        (record,) = chooser.decide(worker, request, 1, None if id is None else [id], time, points)
+        layout, names = request.snapshot.bound.layout, request.snapshot.setup.arms.names
+        slot, _, _, point = layout.row.unpack(layout.words(record.rows), record.kinds)
+        return Point(record.id, names[slot[0]], point[0])
 
-    @_call
+    @_call("serving")
     def choose_many(
         self,
         context: Any = None,
@@ -232,35 +246,36 @@ class Agent:
         one for each request. Where nothing else shows their number, give `count`. The result has
         the index of any pandas input with an entry for each request.
         """
-        context, features, eligible, ids, index = deciding.aligned_requests(
-            context, features, eligible, ids
-        )
-        core, given = self._core, None if ids is None else listed("ids", ids, None)
+        context, features, eligible, ids, index = aligned_requests(context, features, eligible, ids)
+        worker, given = self._worker, None if ids is None else listed("ids", ids, None)
         if count is not None or given is not None:
             count = check_integer("count", len(given or ()) if count is None else count)
-        request = deciding.read_request(core, context, features, eligible, many=True, count=count)
-        if given is not None and len(given) != request.requests:
+        request = read_request(worker, context, features, eligible, many=True, count=count)
+        if given is not None and len(given) != request.size:
             raise ValueError(
-                f"Give one id for each of the {request.requests} requests, but got {len(given)}."
+                f"Give one id for each of the {request.size} requests, but got {len(given)}."
             )
-        made = deciding.decide(core, request, 1, given, time)
-        return views.decisions(core, made, index)
+        records = chooser.decide(worker, request, 1, given, time)
+        return reports.decisions(request.snapshot, records, given is None, index)
 
-    @_call
+    @_call("serving")
     def observe(self, id: Any, reward: Any, *, time: Any = None) -> None:
         """Take a decision's reward; for a slate, a list in the order of its arms.
 
         The same reward twice counts once, and a different one is an error.
         """
-        if time is not None or not express.observe(self._core, id, reward):
-            observing.observe_one(self._core, id, reward, time)
+        worker = self._worker
+        records = worker.find([id])
+        worker.receive(records, [rewards_given.of_one(worker, records[0], reward)], time)
 
-    @_call
+    @_call("serving")
     def observe_many(self, ids: Iterable[Any], rewards: Any, *, time: Any = None) -> None:
         """Take one reward for each id, in a single update."""
-        observing.observe_many(self._core, ids, rewards, time)
+        worker, each = self._worker, listed("ids", ids, None)
+        records = worker.find(each)
+        worker.receive(records, rewards_given.of_many(worker, ids, each, records, rewards), time)
 
-    @_call
+    @_call("reporting")
     def learn(
         self,
         arm: Any,
@@ -288,41 +303,82 @@ class Agent:
             different ones are an error.
         """
         inputs = {"context": context, "features": features}
-        past.learn(self._core, arm, reward, inputs, {"weight": weight, "trials": trials}, id)
+        past.learn(self._worker, arm, reward, inputs, {"weight": weight, "trials": trials}, id)
 
-    @_call
+    @_call("learning")
     def update(self, time: Any = None) -> None:
-        """Close the windows that have ended by `time`, and learn all that `refit_every` holds."""
-        core = self._core
-        core.receive(core.brain, {}, core.time(time), flush=True)
-        core.report()
+        """Learn all that has arrived, from any process, and take the newest snapshot.
 
-    @_call
+        Windows that have ended by `time` close first, however far ahead it lies. A failure of
+        learning in the background is raised here.
+        """
+        worker = self._worker
+        when = None if time is None else worker.store.clock.read(time)
+        worker.updater.raise_failure()
+        if when is not None:
+            worker.pass_time(*when, confirmed=True)
+        worker.store.refresh()
+        worker.updater.learn(1)
+
+    @_call("learning")
     def add_arm(self, name: Any, features: Any = None) -> None:
         """Add an arm that starts from the prior, given what the others have taught."""
-        core, categories = self._core, dict(self._core.categories)
-        core.change_arms(core.roster.added(name, features, categories), categories)
-        core.report()
+        worker, old = self._worker, self._worker.store.snapshot
+        worker.revise(old, with_arm(old, worker.settings, name, features))
 
-    @_call
+    @_call("learning")
     def remove_arm(self, name: Any) -> None:
         """Stop choosing an arm. Its pending rewards are still accepted."""
-        self._core.roster = self._core.roster.removed(name)
+        old = self._worker.store.snapshot
+        setup = old.setup._replace(arms=old.setup.arms.removed(name))
+        self._worker.revise(old, old._replace(setup=setup))
 
-    @_call
+    @in_float64
+    def switch(self, policy: Policy, *, drop_missing: bool = False) -> None:
+        """Relearn all the rows under another policy. Pending decisions stay open.
+
+        The agent has the rows if it keeps a log and has not been pruned. If some are missing it
+        refuses, unless `drop_missing` is true. Where another process has already switched the
+        experiment to this policy, the agent just follows.
+        """
+        check_policy(policy)
+        check_choice("drop_missing", drop_missing, (False, True))
+        worker = self._worker
+        try:
+            worker.call("learning", switching.switch, (worker, policy, drop_missing), {})
+        except SwitchedError:
+            with worker.learning:
+                worker.store.rejoin(policy)
+                worker.forget_warnings()
+
+    @_call("learning")
+    def prune(self, *, keep: int | None = None, before: Any = None) -> int:
+        """Drop old decisions that have been learnt, and return their number.
+
+        The last `keep` stay, and so does any that was not made `before` that time. The posterior
+        and the counts do not change, but the log and `switch` lose those rows, and their ids
+        become unknown.
+        """
+        if keep is None and before is None:
+            raise ValueError("Say which decisions to drop, with keep= or before=.")
+        store = self._worker.store
+        limit = None if before is None else store.clock.read(before)[0]
+        return store.prune(0 if keep is None else check_integer("keep", keep, 0), limit)
+
+    @_call("reporting")
     def probabilities(
         self, context: Any = None, features: Any = None, eligible: Any = None
     ) -> pd.Series:
         """Return each arm's chance of being chosen now, from 10,000 draws."""
-        core = self._core
-        request = deciding.read_request(core, context, features, eligible, many=False)
-        chances = deciding.chances(core, request, _PROBABILITY_DRAWS)[0]
-        by_slot = np.bincount(request.menu.arm[0], chances, len(core.counts))
+        request = read_request(self._worker, context, features, eligible)
+        chances = chooser.chances(self._worker, request, _PROBABILITY_DRAWS)[0]
+        arms = request.snapshot.setup.arms
+        by_slot = np.bincount(request.candidates.arm[0], chances, len(arms.names))
         return pd.Series(
-            by_slot[core.roster.active], as_index(self.arms, "arm"), name="probability"
+            by_slot[arms.active], as_index(list(arms.slot_of), "arm"), name="probability"
         )
 
-    @_call
+    @_call("reporting")
     def summary(
         self, context: Any = None, features: Any = None, eligible: Any = None
     ) -> pd.DataFrame:
@@ -332,10 +388,11 @@ class Agent:
         decisions. `mean`, `low` and `high` are its value with a 95% interval. `prob_best` is its
         chance of being the best, and `expected_loss` the value that committing to it would forgo.
         """
-        request = deciding.read_request(self._core, context, features, eligible, many=False)
-        return views.summary(self._core, request)
+        return reports.summary(
+            self._worker, read_request(self._worker, context, features, eligible)
+        )
 
-    @_call
+    @_call("reporting")
     def should_stop(
         self,
         expected_loss: float | None = None,
@@ -354,87 +411,123 @@ class Agent:
         chance = check_number(
             "prob_best", 0.95 * (expected_loss is None) if prob_best is None else prob_best, 0, 1
         )
-        request = deciding.read_request(self._core, context, features, eligible, many=False)
-        learner_of(request.brain, "A stopping rule")
-        table = views.summary(self._core, request)
+        request = read_request(self._worker, context, features, eligible)
+        request.snapshot.bound.learner("A stopping rule")
+        table = reports.summary(self._worker, request)
         settled = ((table["expected_loss"] <= loss) & (table["prob_best"] >= chance)).any()
         return bool(settled) and self.health.ok
 
     @property
-    @_call
+    @_call("reporting")
     def posterior(self) -> Posterior:
         """The posterior, as from `fit`. Its arm axis has every arm there has been, in order."""
-        brain = self._core.brain
-        if brain is None:
+        snapshot = self._worker.store.snapshot
+        if snapshot.program is None:
             raise ValueError(
                 "The agent does not know its inputs' shapes yet. Choose or learn once first."
             )
-        kept, problems = self._posterior, self._core.problems()
-        if kept is None or kept[0] is not brain or kept[1] != problems:
-            kept = self._posterior = brain, problems, views.posterior(self._core, brain)
+        return reports.of_real_arms(self._whole_posterior(snapshot), snapshot)
+
+    def _whole_posterior(self, snapshot: Snapshot) -> Posterior:
+        kept, problems = self._posterior, self._worker.problems(snapshot)
+        if kept is None or kept[0] is not snapshot or kept[1] != problems:
+            kept = snapshot, problems, reports.posterior(self._worker, snapshot, problems)
+            self._posterior = kept
         return kept[2]
 
     @property
-    @_call
     def health(self) -> Health:
-        """Whether the posterior can be trusted, as for any fit."""
-        core = self._core
-        if core.brain is not None and isinstance(core.policy, ModelPolicy):
-            return self.posterior.health
-        return Health([problem.message for problem in core.problems()])
+        """Whether the posterior can be trusted, as for any fit, and the store can be used."""
+        try:
+            return self._asked(self._health)
+        except StoreError as error:
+            return Health([str(error)])
 
-    @_call
+    def _health(self, worker: Worker) -> Health:
+        snapshot = worker.store.snapshot
+        if snapshot.program is not None and isinstance(snapshot.setup.policy, ModelPolicy):
+            return self._whole_posterior(snapshot).health
+        return Health([problem.message for problem in worker.problems(snapshot)])
+
+    @_call("reporting")
     def check(self) -> ModelCheck:
         """Tell whether the model fits the rewards, as `Posterior.check` does, from running scores.
 
         It needs no log, and allows for being asked again and again.
         """
-        return views.check(self._core)
+        return reports.check(self._worker)
 
-    @_call
+    @_call("reporting")
     def log(self, reward: str | None = None) -> Log:
         """Return the closed decisions, for `evaluate` and `replay`; a slate has a row a position.
 
         If the model has several rewards, `reward` names the one to report. By default it is the
         one called "reward", or else all of them.
         """
-        return views.log(self._core, reward)
+        return reports.log(self._worker, reward)
 
-    @_call
+    @_call("learning")
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the agent to one file, which is replaced whole or not at all."""
-        storage.save(self._core, path)
+        archive.write(path, savefile.content_of(self._worker))
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], policy: Policy) -> "Agent":
-        """Read a saved agent. The file holds no code, so give the policy that it was made with."""
+    @in_float64
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        policy: Policy,
+        seed: int | None = None,
+        *,
+        store: Any = None,
+        name: str | None = None,
+        learning: str | None = None,
+    ) -> "Agent":
+        """Read a saved agent. The file holds no code, so give the policy that it was made with.
+
+        It goes on with the same choices, or with others for a new `seed`. Its default ids are new,
+        so that it refuses the reward of a decision that was made after the save. With `store`, it
+        becomes the new experiment `name` there.
+        """
         check_policy(policy)
         agent = cls.__new__(cls)
-        with jax.enable_x64(True):
-            agent._start(storage.load(path, policy))
+        agent._start(opening.loaded(path, policy, seed, store, name, learning))
         return agent
 
-    @_call
+    @in_float64
+    def close(self) -> None:
+        """Finish any background learning, and let go of the store. Later calls are refused."""
+        self._worker.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @_call("learning")
     def __getstate__(self) -> tuple[bytes, dict[str, Any]]:
-        return copies.pickled(self._core), self._added()
+        return opening.pickled(self._worker), self._added()
 
     def _added(self) -> dict[str, Any]:
         """Return the attributes that a user or a subclass has set."""
-        return {k: x for k, x in vars(self).items() if k not in ("_core", "_lock", "_posterior")}
+        return {name: x for name, x in vars(self).items() if name not in _PRIVATE}
 
-    @in_float64
     def __setstate__(self, state: tuple[bytes, dict[str, Any]]) -> None:
-        self._start(copies.unpickled(state[0]))
+        # An error here would hang a pool of forked processes, so their first call raises it.
+        if not forking.is_forked():
+            self._start(in_float64(opening.unpickled)(state[0]))
         vars(self).update(state[1])
 
-    @_call
+    @_call("learning")
     def __deepcopy__(self, memo: dict[int, Any]) -> "Agent":
         twin = type(self).__new__(type(self))
-        twin._start(copies.copied(self._core))
+        twin._start(opening.copied(self._worker))
         vars(twin).update(copy.deepcopy(self._added(), memo))
         return twin
 
     def __repr__(self) -> str:
-        core = self._core
-        made, pending = core.counters.decisions, len(core.ledger.open)
-        return f"<Agent with {len(self.arms):,} arms: {made:,} decisions, {pending:,} pending>"
+        store = self._worker.store
+        count, counters = len(store.snapshot.setup.arms.slot_of), store.counters
+        made, pending = counters.decisions, counters.pending
+        return f"<Agent with {count:,} arms: {made:,} decisions, {pending:,} pending>"

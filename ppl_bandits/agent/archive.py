@@ -1,5 +1,6 @@
 """The container of a saved agent: a zip of one JSON document and NumPy arrays, with no pickle."""
 
+import io
 import json
 import os
 import zipfile
@@ -14,15 +15,57 @@ FORMAT, VERSION = "ppl_bandits.Agent", 2
 _DOCUMENT = "agent.json"
 
 
-def write(path: str | os.PathLike[str], content: dict[str, Any]) -> None:
-    """Write plain values and arrays. The file at `path` is replaced whole or not at all."""
+def as_pairs(inputs: Any) -> Any:
+    """Write a table as pairs, since JSON would turn a column's name into text."""
+    return list(inputs.items()) if isinstance(inputs, dict) else inputs
+
+
+def as_table(pairs: Any) -> Any:
+    """Undo `as_pairs`."""
+    return dict(pairs) if isinstance(pairs, list) else pairs
+
+
+def require(holds: Any, fault: str) -> None:
+    """Raise unless something holds of what was saved."""
+    if not holds:
+        raise ValueError(fault)
+
+
+def _split(content: Any) -> tuple[str, list[Any]]:
+    """Return JSON, and the arrays that it names."""
     arrays: list[Any] = []
 
     def refer(array: Any) -> dict[str, str]:
         arrays.append(np.asarray(array))
         return {"$array": f"{len(arrays) - 1}.npy"}
 
-    document = json.dumps({"format": FORMAT, "version": VERSION} | content, default=refer)
+    return json.dumps(content, default=refer), arrays
+
+
+def dumps(content: Any) -> bytes:
+    """Return plain values and arrays for a database: a line of JSON, and then each `.npy` file."""
+    (document, arrays), file = _split(content), io.BytesIO()
+    file.write(f"{document}\n".encode())
+    for array in arrays:
+        np.save(file, array, allow_pickle=False)
+    return file.getvalue()
+
+
+def loads(data: bytes) -> Any:
+    """Undo `dumps`."""
+    file = io.BytesIO(data)
+    return json.loads(
+        file.readline(), object_hook=lambda x: _array(file) if x.keys() == {"$array"} else x
+    )
+
+
+def _array(file: Any) -> Any:
+    return np.lib.format.read_array(file, allow_pickle=False, max_header_size=2**24)
+
+
+def write(path: str | os.PathLike[str], content: dict[str, Any]) -> None:
+    """Write plain values and arrays. The file at `path` is replaced whole or not at all."""
+    document, arrays = _split({"format": FORMAT, "version": VERSION} | content)
     with (
         replacing(path) as draft,
         zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
@@ -82,4 +125,4 @@ def _resolve(archive: zipfile.ZipFile, entry: dict[str, Any]) -> Any:
     if entry.keys() != {"$array"}:
         return entry
     with archive.open(entry["$array"]) as member:
-        return np.lib.format.read_array(member, allow_pickle=False, max_header_size=2**24)
+        return _array(member)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ppl_bandits.agent.core import Core
+from ppl_bandits.agent.snapshot import Snapshot
 from ppl_bandits.inputs.arrays import side_by_side
 from ppl_bandits.inputs.columns import Categories, Levels, decode, encode
 from ppl_bandits.logs.log import Log
@@ -14,29 +14,35 @@ from ppl_bandits.modeling.signature import parameters
 from ppl_bandits.policies.learner import ModelPolicy
 
 
-def takes_from_log(core: Core, name: str) -> bool:
+def takes_from_log(snapshot: Snapshot, name: str) -> bool:
     """Tell whether the agent needs a log's "context" or "features"."""
-    if name == "features" and core.roster.features is not None:
+    if name == "features" and snapshot.setup.arms.features is not None:
         return False
-    if core.brain is not None:
-        return getattr(core.brain.example.rows, name) is not None
-    return isinstance(core.policy, ModelPolicy) and name in parameters(core.policy.model)
+    if snapshot.program is not None:
+        return getattr(snapshot.program.example.rows, name) is not None
+    return isinstance(snapshot.setup.policy, ModelPolicy) and name in parameters(
+        snapshot.setup.policy.model
+    )
 
 
-def log_inputs(core: Core, log: Log, features: Any, categories: Categories) -> tuple[Any, Any]:
+def log_inputs(
+    snapshot: Snapshot, log: Log, features: Any, categories: Categories
+) -> tuple[Any, Any]:
     """Return the log's context, and `features` from it, as far as the agent needs them.
 
     Levels that the agent has not met are added to `categories`.
     """
     context, features = (
-        _recoded(core, log, name, inputs, categories) if takes_from_log(core, name) else None
+        _recoded(snapshot, log, name, inputs, categories)
+        if takes_from_log(snapshot, name)
+        else None
         for name, inputs in (("context", log._batch.rows.context), ("features", features))
     )
     return context, features
 
 
-def _recoded(core: Core, log: Log, name: str, inputs: Any, categories: Categories) -> Any:
-    wanted = core.brain and getattr(core.brain.example.rows, name)
+def _recoded(snapshot: Snapshot, log: Log, name: str, inputs: Any, categories: Categories) -> Any:
+    wanted: Any = snapshot.program and getattr(snapshot.program.example.rows, name)
     values = decode(name, inputs, log.categories)
     if not isinstance(values, dict):
         return None if values is None else _column(log, name, name, values, categories)

@@ -1,31 +1,96 @@
 """Brings the content of an older saved agent up to the current format."""
 
+import itertools
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
-from numpy.typing import NDArray
 
-from ppl_bandits.agent.brain import Brain
-from ppl_bandits.agent.kernels import to_leaves
+from ppl_bandits.agent import saved_records
+from ppl_bandits.agent.archive import as_table, require
+from ppl_bandits.agent.compiled import kernels_for, to_leaves
+from ppl_bandits.agent.layout import Packing
+from ppl_bandits.agent.records import Offered, Record
 from ppl_bandits.agent.saved_keys import state_keys
+from ppl_bandits.agent.store.base import Contents
 from ppl_bandits.inference.auto import Auto
 from ppl_bandits.numerics import random
+from ppl_bandits.numerics.batching import take
 from ppl_bandits.policies.base import Policy, Task
 from ppl_bandits.policies.learner import Belief, Learner, ModelPolicy, has_failed
-from ppl_bandits.rounds import Batch, Problems
+from ppl_bandits.rounds import Batch, Problem, Problems
 
 _ROWS = "posterior.history.chunks."
+_WAITING, _HELD, _READY, _LEARNT = range(4)
+"""The status of a row in format 1."""
 
 
 def migrated(saved: dict[str, Any]) -> dict[str, Any]:
     """Return the content as the current format would hold it."""
-    if saved["version"] == 1:
+    if saved["version"] > 1:
+        return saved
+    counters, rows = saved["counters"], saved["ledger"]["rows"]
+    counts = saved["arms"]["counts"].copy()
+    np.subtract.at(counts, rows["arm"][rows["status"] == _READY], 1)
+    problems = saved["policy"]["problems"] if saved["policy"] else []
+    progress = {"updates": counters["updates"], "now": 0, "problems": problems, "recent": [""] * 4}
+    return saved | {
+        "settings": saved["settings"] | {"sticky": False, "learning": "inline"},
+        "counters": counters | {"leap": None},
+        "arms": saved["arms"] | {"capacity": 0},
         # Its model got text as codes alone, and its weights mean nothing under another coding.
-        saved = saved | {"ordered": [], "ordinal_text": True, "doubts": []}
-    return saved
+        "ordinal_text": True,
+        "ordered": [],
+        "columns": {},
+        "doubts": [],
+        "totals": {"counts": counts, "check": None, "lasting": [], "misfit": ""},
+        "progress": progress,
+        **saved_records.contents_out(_contents(saved["ledger"])),
+    }
+
+
+def _offers(ledger: dict[str, Any]) -> list[Offered]:
+    features = as_table(ledger["offer_features"])
+    words = Packing(take(features, slice(1))).pack(features)
+    return [
+        Offered(ledger["offer_arms"][a:b].tobytes(), b"" if words is None else words[a:b].tobytes())
+        for a, b in itertools.pairwise([0, *ledger["offer_sizes"].cumsum()])
+    ]
+
+
+def _contents(ledger: dict[str, Any]) -> Contents:
+    """Read format 1's table, which has a row for each arm played, and its remembered rewards."""
+    rows, ids, contents = ledger["rows"], ledger["ids"], Contents([], [], [], [], [])
+    require(len(rows) == len(ids), "its decisions and their ids differ in number")
+    fields = [rows[name] for name in ("arm", "propensity", *rows.dtype.names[9:])]
+    packing, offers = Packing(take(fields, slice(1))), _offers(ledger)
+    words, firsts = packing.pack(fields), np.flatnonzero(rows["position"] == 0)
+    settled = {id: reward and np.array(reward, float).tobytes() for id, reward in ledger["settled"]}
+    last, learnt = {ids[first]: first for first in firsts}, {}
+    heads = rows[firsts][["step", "size", "time", "offer", "status"]].tolist()
+    for first, (step, size, time, offer, status) in zip(firsts.tolist(), heads, strict=True):
+        id, span = ids[first], slice(first, first + size)
+        counted = None if status == _WAITING else rows["reward"][span].tobytes()
+        known = last[id] == first and (status < _LEARNT or id in settled)
+        reward = settled.get(id, counted) if known and status >= _READY else counted
+        made = id, step, time if time == time else None, size, words[span].tobytes(), packing.kinds
+        late = reward is not None and reward != counted
+        record = Record(*made, offers[offer] if offers else None, status >= _READY, reward, late)
+        if known and status == _LEARNT:
+            learnt[id] = record
+        else:
+            (contents.unlearnt if known else contents.forgotten).append(record)
+    unlearnt, width = {record.id for record in contents.unlearnt}, rows["reward"].shape[-1]
+    for id, reward in settled.items():  # without a log, these are all that was kept of some
+        size = len(reward or b"") // 8 // width
+        if id not in unlearnt:
+            contents.learnt.append(
+                learnt.get(id) or Record(id, 0, None, size, b"", packing.kinds, None, True, reward)
+            )
+    return contents
 
 
 def can_relearn(policy: Policy, saved: dict[str, Any]) -> bool:
@@ -34,26 +99,28 @@ def can_relearn(policy: Policy, saved: dict[str, Any]) -> bool:
     Those were plain NUTS and Laplace, which keep every row.
     """
     automatic = isinstance(policy, ModelPolicy) and isinstance(policy.inference, Auto)
+    automatic &= "places" not in saved  # which only format 1 lacks
     return (
         automatic and saved["method"] in ("NUTS", "Laplace") and f"{_ROWS}weight" in saved["state"]
     )
 
 
-def relearnt(learner: Learner, task: Task, saved: dict[str, Any], clock: NDArray[Any]) -> Brain:
-    """Return a brain that has learnt the saved rows anew, at their faded weights."""
+def relearnt(
+    learner: Learner, task: Task, saved: dict[str, Any], seed: int
+) -> tuple[Belief, list[Problem]]:
+    """Return a state that has learnt the saved rows at their faded weights, and its problems."""
     example = learner.plan(task).example
     leaves, structure = jax.tree.flatten(example)
     pairs = zip(state_keys(example), leaves, strict=True)
     rows = [saved[_ROWS + key].reshape(-1, *x.shape[1:]).astype(x.dtype) for key, x in pairs]
-    key = random.key_from_seed(int(clock[0]))
+    key = random.key_from_seed(seed)
     state, problems = _learnt(learner, task, jax.tree.unflatten(structure, rows), key)
-    brain = Brain.of(learner, task, state)
     leaves = [
         x if name.startswith(("posterior.", "failed")) else jnp.asarray(saved[name], x.dtype)
         for name, x in zip(state_keys(state), to_leaves(state), strict=True)
     ]
-    found = tuple(problem for problem, flag in problems.items() if flag)
-    return brain._replace(leaves=leaves, problems=found).refitted(clock)
+    state = kernels_for(learner, task.examples, state)[0].state(leaves)
+    return state, [problem for problem, flag in problems.items() if flag]
 
 
 @eqx.filter_jit

@@ -34,11 +34,10 @@ from ppl_bandits.policies.model_free import Tally
 from ppl_bandits.rounds import Batch, Rows
 
 SETTINGS = tuple(
-    "seed draws refit_every window default_reward keep_log max_pending max_remembered".split()
+    "seed draws refit_every window default_reward keep_log max_pending max_remembered sticky "
+    "learning".split()
 )
-COUNTERS = ("decisions", "updates", "on_time", "late", "now", "dated")
-RECORD = ("step", "position", "size", "arm", "propensity", "time", "offer", "status", "reward")
-"""The fields of a decision's record, which "input0", "input1" and so on follow."""
+COUNTERS = ("decisions", "on_time", "late", "now", "dated", "leap")
 HISTORY_WEIGHT = "history.chunks.weight"
 
 STATES: dict[type, tuple[str, ...]] = {
@@ -74,11 +73,6 @@ STATES: dict[type, tuple[str, ...]] = {
     Anchor: ("point", "root", "gradient", "probes"),
     Store: ("history", "shares", "total", "unit"),
 }
-
-
-def record_keys(fields: int) -> list[str]:
-    """Return the keys of a decision's record with so many fields."""
-    return [*RECORD, *(f"input{number}" for number in range(fields - len(RECORD)))]
 
 
 def state_keys(state: Any) -> list[str]:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ppl_bandits.fitting.posterior import MAX_EXAMINED, Fitted
 from ppl_bandits.inference.base import Inference, check_inference
-from ppl_bandits.inference.conjugate import Conjugate
+from ppl_bandits.inference.conjugate.method import Conjugate
 from ppl_bandits.inference.nuts import NUTS
 from ppl_bandits.modeling.decomposition import inexact
 from ppl_bandits.modeling.model import Model

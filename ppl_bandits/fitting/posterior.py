@@ -30,6 +30,7 @@ from ppl_bandits.fitting.health import (
 from ppl_bandits.fitting.prediction import predicted
 from ppl_bandits.inference.base import Draws, Inference
 from ppl_bandits.inference.gaussian import FactorGaussian, GaussianInference
+from ppl_bandits.inference.nesting import first_corner
 from ppl_bandits.inputs.columns import Categories
 from ppl_bandits.modeling import pickling
 from ppl_bandits.modeling.model import Latents, Model
@@ -136,7 +137,8 @@ class Fitted:
         sites = [list(part.forms) for part in (self.model, *self.model.parts)]
 
         def gap(part: Any) -> int | None:
-            return sites.index(list(part.forms)) if isinstance(part, Model) else None
+            own = isinstance(part, Model) and part.num_arms == self.model.num_arms
+            return sites.index(list(part.forms)) if own else None
 
         return _unpickled, (self.model, pickling.dumps(sent, gap))
 
@@ -337,10 +339,11 @@ class Posterior:
         4,000 draws.
         """
         fitted = self._fitted
-        (_, inference, state), *others = fitted.inference._pieces(fitted.model, fitted.state)
+        (model, inference, state), *others = fitted.inference._pieces(fitted.model, fitted.state)
         if isinstance(inference, GaussianInference) and fitted.model.real and not others:
             mean, sd = (
-                unpack(np.array(x), fitted.model.shapes) for x in state.gaussian.marginals()
+                first_corner(unpack(np.array(x), model.shapes), fitted.model.shapes)
+                for x in state.gaussian.marginals()
             )
             return mean, sd
         draws = self._latents(EXAMINED_DRAWS, 0)

@@ -2,7 +2,7 @@
 
 from ppl_bandits.inference.base import Inference, Selector
 from ppl_bandits.inference.composed import Composed
-from ppl_bandits.inference.conjugate import Conjugate
+from ppl_bandits.inference.conjugate.method import Conjugate
 from ppl_bandits.inference.gaussian import fits_in_memory
 from ppl_bandits.inference.laplace import Laplace
 from ppl_bandits.inference.laplace.dense import DenseLaplace

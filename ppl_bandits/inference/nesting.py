@@ -1,5 +1,7 @@
 """How a model's latents lie among those of the same function with more arms."""
 
+from typing import Any
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -38,7 +40,7 @@ def _agree(old: Model, new: Model, example: Batch) -> Array:
     centre, spread = new.typical()
     noise = random.normal(random.key_from_seed(0), centre.shape)
     large = new.constrain(centre + 0.3 * spread.clip(max=1.0) * noise)
-    small = {name: large[name][tuple(map(slice, shape))] for name, shape in old.shapes.items()}
+    small = first_corner(large, old.shapes)
     rows, reward, _ = telling_row(example)
 
     def both(arm: Array) -> Array:
@@ -47,6 +49,11 @@ def _agree(old: Model, new: Model, example: Batch) -> Array:
         return jnp.isclose(a, b, equal_nan=True)
 
     return jax.vmap(both)(jnp.arange(old.num_arms or 1)).all()
+
+
+def first_corner(arrays: dict[str, Any], shapes: Shapes) -> dict[str, Any]:
+    """Return the part of each array that a model with fewer arms has."""
+    return {name: arrays[name][tuple(map(slice, shape))] for name, shape in shapes.items()}
 
 
 def telling_row(example: Batch) -> Batch:

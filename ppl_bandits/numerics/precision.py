@@ -7,6 +7,8 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import jax.numpy as jnp
 
+from ppl_bandits.numerics import forking
+
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
@@ -20,6 +22,7 @@ def in_float64(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
     @functools.wraps(function)
     def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        forking.check()
         with jax.enable_x64(True):
             return function(*args, **kwargs)
 

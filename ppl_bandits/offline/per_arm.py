@@ -10,11 +10,13 @@ import pandas as pd
 from jax import Array
 from numpy.typing import NDArray
 
-from ppl_bandits.agent import deciding
+from ppl_bandits.agent import chooser
 from ppl_bandits.agent.agent import Agent
-from ppl_bandits.agent.core import Core, Request
+from ppl_bandits.agent.arm_table import CandidateBatch
+from ppl_bandits.agent.binding import fitted_to
 from ppl_bandits.agent.from_log import log_inputs, takes_from_log
-from ppl_bandits.agent.roster import Menu
+from ppl_bandits.agent.requests import Request
+from ppl_bandits.agent.worker import Worker
 from ppl_bandits.fitting.data import read_data
 from ppl_bandits.fitting.fit import fit_batch, plan_for
 from ppl_bandits.inference.auto import Auto
@@ -33,7 +35,7 @@ from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import in_batches, take
 from ppl_bandits.policies.base import Policy
 from ppl_bandits.policies.learner import ModelPolicy
-from ppl_bandits.rounds import Candidates
+from ppl_bandits.rounds import Candidates, Rows
 
 _FOLDS = 3
 _TARGET_DRAWS = 2_000_000  # over all occasions; the noise of a small tally averages out
@@ -90,8 +92,7 @@ def target_chances(target: Any, log: Log) -> NDArray[Any]:
             "target must be an Agent or probabilities. Use pb.replay for a policy that learns."
         )
     if isinstance(target, Agent):
-        with target._lock:
-            return _agent_chances(target._core, log)
+        return target._asked(lambda worker: _agent_chances(worker, log))
     table = _by_arm("target", target, log, 0.0)
     if (bad := (table < 0).any(-1) | (np.abs(table.sum(-1) - 1) > 1e-4)).any():
         raise ValueError(
@@ -117,12 +118,13 @@ def check_features(offers: Offers) -> None:
         )
 
 
-def _agent_chances(core: Core, log: Log) -> NDArray[Any]:
-    roster, offers, categories = core.roster, log._offers, dict(core.categories)
-    slots = roster.slot_of.find_written(log.arms)
-    if strangers := set(roster.slot_of.values()).difference(slots):
+def _agent_chances(worker: Worker, log: Log) -> NDArray[Any]:
+    published = worker.store.snapshot
+    arms, offers, categories = published.setup.arms, log._offers, dict(published.setup.categories)
+    slots = arms.slot_of.find_written(log.arms)
+    if strangers := set(arms.slot_of.values()).difference(slots):
         raise ValueError(
-            f"The agent plays {roster.names[min(strangers)]!r}, which the log lacks. Remove that "
+            f"The agent plays {arms.names[min(strangers)]!r}, which the log lacks. Remove that "
             "arm from it, or list all the arms in read_log's categories=."
         )
     slot = np.array(slots)[offers.arm]
@@ -131,21 +133,29 @@ def _agent_chances(core: Core, log: Log) -> NDArray[Any]:
         raise ValueError(
             f"In row {bad.argmax()}, none of the agent's arms was eligible. Leave that row out."
         )
-    if core.brain is not None and not isinstance(core.policy, ModelPolicy):
-        brain, context, features = core.brain, None, None  # it ignores the inputs that it logs
+    if published.program is not None and not isinstance(published.setup.policy, ModelPolicy):
+        # Such a policy ignores the inputs that it logs, so any will do.
+        _, context, features = published.program.example.rows
+        snapshot, per_row = published, False
+        features = take(features, np.zeros((1, slot.shape[1]), int))
     else:
-        if takes_from_log(core, "features"):
+        if takes_from_log(published, "features"):
             check_features(offers)
-        context, features = log_inputs(core, log, offers.features, categories)
-        features = take(roster.features, slot) if features is None else features
-        brain, context, features = core.fitted_to(slot, context, features, categories, lead=2)
-    menu, several = Menu(slot, eligible, features), len(slot) > 1
-    if context is not None and several:
-        menu = take(menu, offers.pool)
-    count = len(slot) if context is None else len(log)
+        context, features = log_inputs(published, log, offers.features, categories)
+        rows = Rows(slot, context, take(arms.features, slot) if features is None else features)
+        snapshot, (_, context, features) = fitted_to(
+            published, worker.settings, rows, categories, 2
+        )
+        per_row = context is not None
+    candidates, several = CandidateBatch(slot, eligible, features), len(slot) > 1
+    if per_row and several:
+        candidates = take(candidates, offers.pool)
+    count = len(log) if per_row else len(slot)
     draws = int(np.clip(_TARGET_DRAWS // count, 16, 100_000))
-    chances = deciding.chances(core, Request(brain, categories, menu, context, count), draws)
-    return chances[offers.pool] if context is None and several else chances
+    chances = chooser.chances(
+        worker, Request(published, snapshot, candidates, context, count), draws
+    )
+    return chances[offers.pool] if several and not per_row else chances
 
 
 def prediction_stages(predictions: Any) -> int:

@@ -11,7 +11,7 @@ from jax import Array
 
 from ppl_bandits.inference.auto import Auto
 from ppl_bandits.inference.base import SUMMARY_DRAWS, Inference
-from ppl_bandits.inference.conjugate import Conjugate
+from ppl_bandits.inference.conjugate.method import Conjugate
 from ppl_bandits.inference.conjugate.regression import LinearGaussian
 from ppl_bandits.inference.gaussian import GaussianInference
 from ppl_bandits.numerics.arguments import number_field

@@ -82,7 +82,12 @@ class UCB(Policy):
     def grown(self, task: Task, old: Policy, state: Tally, key: Array) -> tuple[Tally, Problems]:
         """Add arms whose age starts now."""
         wider: Tally = super().grown(task, old, state, key)[0]
-        return wider._replace(born=wider.born.at[len(state.born) :].set(state.now)), {}
+        return self._with_newborn(wider, len(state.born)), {}
+
+    def _with_newborn(self, state: Tally, first: int) -> Tally:
+        """Start the age of the arms from `first` on."""
+        new = jnp.arange(len(state.born)) >= first
+        return state._replace(born=jnp.where(new, state.now, state.born))
 
     def choose(self, state: Tally, offer: Offer, step: Array, key: Array) -> Choice:
         """Choose the highest index."""

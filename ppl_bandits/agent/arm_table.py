@@ -26,7 +26,7 @@ from ppl_bandits.inputs.names import Places, as_index, check_writable, plain_nam
 from ppl_bandits.numerics.batching import take
 
 
-class Menu(NamedTuple):
+class CandidateBatch(NamedTuple):
     """Padded candidates `[requests, candidates, ...]`; one first row may serve all requests."""
 
     arm: NDArray[np.int64]
@@ -35,15 +35,22 @@ class Menu(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Roster:
+class ArmTable:
     """Arms by slot. A slot is never reused, so a late reward never reaches a stranger."""
 
     names: list[Any]
     active: list[bool]
     features: Any
+    capacity: int = 0
+    """If not 0, the model has places for so many arms, and requests are padded to few lengths."""
+
+    @property
+    def places(self) -> int:
+        """The `num_arms` of the model."""
+        return self.capacity or len(self.names)
 
     @classmethod
-    def of(cls, arms: Any, categories: Categories) -> "Roster":
+    def of(cls, arms: Any, categories: Categories) -> "ArmTable":
         """Read a list of names, or a table of features indexed by name."""
         names, features = read_arms(arms, categories)
         check_writable(names)
@@ -73,8 +80,8 @@ class Roster:
         """Tell whether any of the labels is, or was, the name of an arm."""
         return max(self.latest_slot_of.find(labels), default=-1) >= 0
 
-    def added(self, name: Any, features: Any, categories: Categories) -> "Roster":
-        """Return the roster with one more slot."""
+    def added(self, name: Any, features: Any, categories: Categories) -> "ArmTable":
+        """Return the table with one more slot."""
         name = plain_name(name, "An arm's name")
         check_writable([name])
         if self.slot_of.find([name]) != [-1]:
@@ -85,10 +92,10 @@ class Roster:
         new = conform("features", encode("features", row, categories), self.features)
         joined = jax.tree.map(lambda *x: joined_rows("features", x), self.features, new)
         names = [*self.names, name if earlier < 0 else self.names[earlier]]
-        return Roster(names, [*self.active, True], joined)
+        return ArmTable(names, [*self.active, True], joined, self.capacity)
 
-    def removed(self, name: Any) -> "Roster":
-        """Return the roster with one slot retired."""
+    def removed(self, name: Any) -> "ArmTable":
+        """Return the table with one slot retired."""
         (gone,) = self.slots([name])
         if len(self.slot_of) == 1:
             raise ValueError(f"{name!r} is the last arm. Add its successor first.")
@@ -97,43 +104,36 @@ class Roster:
         )
 
     @functools.cached_property
-    def _everything(self) -> Menu:
-        arm = self.slots(self.slot_of)[None]
-        return Menu(arm, np.ones(arm.shape, bool), take(self.features, arm))
-
-    @functools.cached_property
-    def _everything_on_device(self) -> Menu:
-        menu: Menu = jax.device_put(self._everything)
-        return menu
-
-    def is_everything(self, menu: Menu) -> bool:
-        """Tell whether `menu` is that of a request which names no arms and no features."""
-        return menu is self._everything
-
-    def on_device(self, menu: Menu) -> Menu:
-        """Return `menu`, already on JAX's device if it is the usual one."""
-        return self._everything_on_device if menu is self._everything else menu
+    def everything(self) -> CandidateBatch:
+        """The candidates of a request that names no arms and no features."""
+        count = len(self.slot_of)
+        rounded = min(max(16, 1 << (count - 1).bit_length()), self.capacity)
+        return self._padded([self.slots(self.slot_of)], rounded or count)
 
     @functools.cached_property
     def by_slot(self) -> pd.Index:
         """The names, to look many up at once."""
         return as_index(self.names)
 
-    def menu(self, eligible: Any, features: Any, categories: Categories, *, many: bool) -> Menu:
+    def candidates(
+        self, eligible: Any, features: Any, categories: Categories, *, many: bool
+    ) -> CandidateBatch:
         """Lay out the candidates of one request, or of `many`."""
-        eligible = unwrapped("eligible", eligible)
-        menu = self._everything if eligible is None else self._some(eligible, many)
+        eligible = None if eligible is None else unwrapped("eligible", eligible)
+        candidates = self.everything if eligible is None else self._some(eligible, many)
         if features is None:
-            return menu
+            return candidates
         if self.features is not None:
             raise ValueError("The arms have fixed features, from `arms`. Leave features out.")
         features = as_columns("features", features)
         for_all = not many or isinstance(features, Table | pd.DataFrame)
         if for_all:
             features = aligned(features=features)["features"]
-            names, features = self._arms_named_by(features, eligible, menu)
+            names, features = self._arms_named_by(features, eligible, candidates)
             if names is not None:
-                return menu._replace(features=self._by_name(names, features, menu, categories))
+                return candidates._replace(
+                    features=self._by_name(names, features, candidates, categories)
+                )
         if isinstance(eligible, set | frozenset):
             raise ValueError(
                 "features follow the order of eligible, and a set has none. Pass a list."
@@ -141,7 +141,7 @@ class Roster:
         given = encode("features", features, categories)
         given = jax.tree.map(lambda x: x[None], given) if for_all else given
         sizes, shapes = (
-            set(menu.eligible.sum(-1).tolist()),
+            set(candidates.eligible.sum(-1).tolist()),
             {x.shape[1:2] for x in jax.tree.leaves(given)},
         )
         if len(sizes) > 1 or shapes != {tuple(sizes)}:
@@ -151,10 +151,12 @@ class Roster:
                 "arms in their order, or else a DataFrame indexed by arm."
             )
         count_rows(features=given)
-        place = np.arange(menu.arm.shape[1]) * menu.eligible[0]
-        return menu._replace(features=jax.tree.map(lambda x: x.take(place, 1), given))
+        place = np.arange(candidates.arm.shape[1]) * candidates.eligible[0]
+        return candidates._replace(features=jax.tree.map(lambda x: x.take(place, 1), given))
 
-    def _arms_named_by(self, features: Any, eligible: Any, menu: Menu) -> tuple[Any, Any]:
+    def _arms_named_by(
+        self, features: Any, eligible: Any, candidates: CandidateBatch
+    ) -> tuple[Any, Any]:
         """Return the arm of each row of features, or None if they follow `eligible`; and them."""
         if isinstance(features, Table):
             return split_names(features)
@@ -169,12 +171,12 @@ class Roster:
                 f"with .rename_axis('arm'). {BY_POSITION}"
             )
         rows = beside or (are_positions(labels) and not self.has_any(labels))
-        if not rows and len(menu.arm) == 1 and not isinstance(eligible, set | frozenset):
-            offered = self.by_slot.take(menu.arm[menu.eligible]).tolist()
+        if not rows and len(candidates.arm) == 1 and not isinstance(eligible, set | frozenset):
+            offered = self.by_slot.take(candidates.arm[candidates.eligible]).tolist()
             rows = follows("features", labels, offered, "eligible arms")
         return None if rows else labels, features
 
-    def _some(self, eligible: Any, many: bool) -> Menu:
+    def _some(self, eligible: Any, many: bool) -> CandidateBatch:
         eligible = sorted(eligible, key=str) if isinstance(eligible, set | frozenset) else eligible
         listed = pd.api.types.is_list_like
         nested = many and listed(eligible) and any(map(listed, eligible))
@@ -185,10 +187,13 @@ class Roster:
         # Sizes are rounded up, so that few of them need compiling.
         most = int(sizes.max())
         step = max(16, 1 << (most - 1).bit_length()) // (1 if most <= 1024 else 4)
-        width = min(-(-most // step) * step, len(self.slot_of))
+        return self._padded(pools, min(-(-most // step) * step, self.everything.arm.shape[1]))
+
+    def _padded(self, pools: list[NDArray[np.int64]], width: int) -> CandidateBatch:
+        sizes = np.array([len(pool) for pool in pools])
         real = np.arange(width) < sizes[:, None]
         arm = np.concatenate(pools)[(sizes.cumsum() - sizes)[:, None] + np.arange(width) * real]
-        return Menu(arm, real, take(self.features, arm))
+        return CandidateBatch(arm, real, take(self.features, arm))
 
     def _eligible(self, names: Any) -> NDArray[np.int64]:
         if isinstance(names, np.ndarray) and names.ndim == 1 and names.dtype.kind in "iu":
@@ -202,21 +207,23 @@ class Roster:
 
     @functools.cached_property
     def _index(self) -> pd.Index:
-        return self.by_slot.take(self._everything.arm[0])
+        return self.by_slot.take(self.everything.arm[self.everything.eligible])
 
     def _numbered(self, names: NDArray[Any]) -> NDArray[np.int64] | None:
         """Look up many numbers at once; None if any is unknown or repeated."""
         places = self._index.get_indexer(pd.Index(names, copy=False))
         ordered = np.sort(places)
         good = (ordered[:1] >= 0).all() and (ordered[1:] != ordered[:-1]).all()
-        return np.asarray(self._everything.arm[0, places]) if good else None
+        return np.asarray(self.everything.arm[0, places]) if good else None
 
-    def _by_name(self, names: Any, features: Any, menu: Menu, categories: Categories) -> Any:
+    def _by_name(
+        self, names: Any, features: Any, candidates: CandidateBatch, categories: Categories
+    ) -> Any:
         slots = self.slots(plain_names(names, "the index of features"), retired=True)
         table = encode("features", features, categories)
         row_of = np.full(len(self.names), -1)
         row_of[slots] = range(count_rows(arms=slots, features=table))
-        if (absent := row_of[menu.arm] < 0).any():
-            name = self.names[menu.arm[absent][0]]
+        if (absent := row_of[candidates.arm] < 0).any():
+            name = self.names[candidates.arm[absent][0]]
             raise ValueError(f"features has no row for the arm {name!r}. Add it, or pass eligible.")
-        return take(table, row_of[menu.arm])
+        return take(table, row_of[candidates.arm])

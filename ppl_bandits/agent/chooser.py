@@ -1,0 +1,264 @@
+"""Takes a snapshot and a request, and makes decisions or gives the chances of them."""
+
+import functools
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from ppl_bandits.agent.arm_table import CandidateBatch
+from ppl_bandits.agent.compiled import ActionSpace, Sizes, placed
+from ppl_bandits.agent.layout import WORD, as_words, split_rows
+from ppl_bandits.agent.records import Offered, Record
+from ppl_bandits.agent.requests import Request
+from ppl_bandits.agent.snapshot import Snapshot
+from ppl_bandits.agent.store.base import OutdatedError
+from ppl_bandits.agent.worker import Worker, unused_id
+from ppl_bandits.inputs.names import plain_name
+from ppl_bandits.rounds import Problem
+from ppl_bandits.sets.convex import ConvexSet
+
+_SPARE = 2**15  # decisions that a batch may make for nothing, beyond seven times its own
+_new_record = functools.partial(tuple.__new__, Record)
+
+
+class _Packed(NamedTuple):
+    """Requests as compiled code takes them. One first row may serve them all."""
+
+    candidates: CandidateBatch
+    context: NDArray[np.uint64] | None
+    size: int
+
+    def taken(self, index: NDArray[np.int64]) -> "_Packed":
+        """Return some of the requests."""
+        candidates, context = jax.tree.map(lambda x: x if len(x) == 1 else x[index], self[:2])
+        return _Packed(candidates, context, len(index))
+
+    def padded(self, least: int = 16) -> "_Packed":
+        """Round the number of requests up, so that few sizes compile."""
+        count = self.size
+        step = 1 if count == 1 else max(least, 2 ** (count.bit_length() - 2))
+        if count % step == 0:
+            return self
+        return self.taken(np.minimum(np.arange(-(-count // step) * step), count - 1))
+
+    def words(self, counters: bytes) -> NDArray[np.uint64]:
+        """Return the counters, followed by the contexts."""
+        return as_words(counters, b"" if self.context is None else self.context.tobytes())
+
+
+def _packed(worker: Worker, request: Request) -> tuple[_Packed, list[Offered | None]]:
+    """Pack requests, and return for the log what was on offer to each, or to all."""
+    snapshot, candidates = request.snapshot, request.candidates
+    layout, arms, usual = snapshot.bound.layout, snapshot.setup.arms, worker.usual
+    context = None if request.context is None else layout.context.pack(request.context)
+    if usual and usual[0] is candidates and usual[1] is layout:
+        return _Packed(usual[2], context, request.size), usual[3]
+    packed = candidates._replace(features=layout.features.pack(candidates.features, lead=2))
+    offers: list[Offered | None] = [None]
+    if worker.settings.keep_log:
+        offers = list(_offers(packed if arms.features is None else packed._replace(features=None)))
+    if candidates is arms.everything:
+        packed = placed(packed)
+        worker.usual = candidates, layout, packed, offers
+    return _Packed(packed, context, request.size), offers
+
+
+def _offers(candidates: CandidateBatch) -> Iterable[Offered]:
+    arm, eligible, features = candidates
+    for request in range(max(len(arm), 1 if features is None else len(features))):
+        real = eligible[request % len(arm)]
+        arms = arm[request % len(arm)][real].tobytes()
+        if features is None:
+            yield _without_features(arms)
+        else:
+            yield Offered(arms, features[request % len(features)][real].tobytes())
+
+
+@functools.lru_cache(maxsize=256)
+def _without_features(arms: bytes) -> Offered:
+    """Let the decisions that had the same arms on offer share one object."""
+    return Offered(arms, b"")
+
+
+def _problems(snapshot: Snapshot, bits: NDArray[Any]) -> list[Problem]:
+    """Raise any error among the findings, and return the problems."""
+    found = snapshot.bound.kernels.findings.decode(int(np.bitwise_or.reduce(bits)))
+    for finding in found:
+        if isinstance(finding, str):
+            raise ValueError(finding)
+    return [finding for finding in found if isinstance(finding, Problem)]
+
+
+def chances(worker: Worker, request: Request, draws: int) -> NDArray[np.float64]:
+    """Return each candidate's chance `[requests, candidates]` of being chosen now."""
+    snapshot, (arm, eligible, features) = request.snapshot, request.candidates
+    program = snapshot.bound
+    candidates = CandidateBatch(arm, eligible, program.layout.features.pack(features, lead=2))
+    packed = _Packed(
+        candidates, program.layout.context.pack(request.context), request.size
+    ).padded()
+    words = packed.words(worker.counters(snapshot))
+    found, bits = program.kernels.chances(
+        draws, packed.size, program.numbers, snapshot.leaves, words, packed.candidates
+    )
+    _problems(snapshot, np.asarray(bits))
+    return np.asarray(found)[: request.size]
+
+
+def _sharing(packed: _Packed) -> tuple[_Packed, int, NDArray[np.int64]]:
+    """Group equal requests. A group that is far larger than the others is cut up.
+
+    Returns a request for each group, the most in a group, and each request's place in the result.
+    """
+    own = [x.reshape(len(x), -1) for x in jax.tree.leaves(packed[:2]) if len(x) > 1]
+    keys = split_rows(np.hstack([x.astype(np.uint64) for x in own])) if own else [b""] * packed.size
+    kinds: dict[bytes, int] = {}
+    kind = np.array([kinds.setdefault(key, len(kinds)) for key in keys])
+    order, counts, copies = kind.argsort(kind="stable"), np.bincount(kind), 1
+    while copies < counts.max() and 4 * copies * len(kinds) <= 8 * packed.size + _SPARE:
+        copies *= 4  # so that few sizes compile
+    rank = np.arange(packed.size) - (counts.cumsum() - counts).repeat(counts)
+    first = rank % copies == 0
+    place = np.empty(packed.size, int)
+    place[order] = (first.cumsum() - 1) * copies + rank % copies
+    return packed.taken(order[first]), copies, place
+
+
+def _rows(
+    worker: Worker, snapshot: Snapshot, packed: _Packed, pick: int, space: ActionSpace
+) -> tuple[list[bytes], list[Problem]]:
+    """Decide each request. Return the words of its rows, and any problems."""
+    draws = 0 if isinstance(space, ConvexSet) else worker.settings.draws
+    program, counters, count = snapshot.bound, worker.counters(snapshot), packed.size
+    copies, place = 1, None
+    if draws and count > 1:
+        groups, most, places = _sharing(packed)
+        inputs = program.numbers, snapshot.leaves, groups.words(counters), groups.candidates
+        if most > 1 and not program.kernels.reads_step(*inputs):
+            packed, copies, place, draws = groups, most, places, max(draws, most)
+    packed = packed.padded(16 if copies == 1 else 2)
+    sizes, words = Sizes(packed.size, pick, draws, copies), packed.words(counters)
+
+    def run(snapshot: Snapshot) -> Any:
+        program = snapshot.bound
+        decide = program.kernels.decider(sizes, space)
+        return decide(program.numbers, snapshot.leaves, words, packed.candidates, space)
+
+    found = np.asarray(run(snapshot))
+    worker.updater.expect((sizes, packed.candidates.arm.shape), snapshot, run)
+    found = found[:count] if place is None else found[place]
+    if count == 1:  # NumPy would take longer over one row than the decision did
+        whole = found.tobytes()
+        rows, doubtful = [whole[:-WORD]], any(whole[-WORD:])
+    else:
+        rows, doubtful = split_rows(found[:, :-1]), bool(found[:, -1].any())
+    return rows, _problems(snapshot, found[:, -1]) if doubtful else []
+
+
+def _earlier(worker: Worker, ids: list[Any], pick: int) -> dict[Any, Record | None]:
+    """Return any decision that each id already has, or raise unless the agent is sticky."""
+    found = dict(zip(ids, worker.store.find(ids), strict=True))
+    if not worker.settings.sticky and (len(found) < len(ids) or any(found.values())):
+        seen: set[Any] = set()
+        for id in ids:
+            if id in seen or found[id]:
+                raise ValueError(
+                    f"The id {id!r} has been used before. Give each decision its own, or create "
+                    "the agent with sticky=True to get the earlier decision again."
+                )
+            seen.add(id)
+    for id, record in found.items():
+        if record and not (record.size == pick and record.rows):
+            raise ValueError(
+                f"The id {id!r} has a decision of {record.size} arm(s), which cannot be given "
+                f"again as one of {pick}. Use another id."
+            )
+    return found
+
+
+def _check_room(worker: Worker, count: int, when: tuple[float, bool] | None) -> None:
+    store, settings = worker.store, worker.settings
+    pending = store.counters.pending
+    if when is not None and settings.window is not None:
+        now = store.clock.at(*when, settings.window).now
+        pending -= 0 if now is None else store.count_ended(now)
+    if pending + count > settings.max_pending:
+        raise ValueError(
+            f"{store.counters.pending:,} decisions are pending and {count:,} more are asked for, "
+            f"but the limit is {settings.max_pending:,}. Observe their rewards, set a window so "
+            "that they close, or raise max_pending."
+        )
+
+
+def decide(
+    worker: Worker,
+    request: Request,
+    pick: int,
+    given_ids: list[Any] | None,
+    time: Any,
+    space: ActionSpace = None,
+) -> list[Record]:
+    """Return a decision of `pick` arms for each request. The new ones are opened in the store."""
+    store, settings, snapshot = worker.store, worker.settings, request.snapshot
+    when = None if time is None else store.clock.read(time)
+    if settings.window is not None and time is None:
+        raise ValueError("With a window, every decision needs its time. Pass time=.")
+    if pick > 1 and pick > (eligible := request.candidates.eligible.sum(-1).min()):
+        raise ValueError(f"A slate of {pick} needs as many eligible arms, but got {eligible}.")
+    packed, offers = _packed(worker, request)
+    ids: Sequence[Any] = range(worker.next_id, worker.next_id + request.size)
+    if given_ids is not None:
+        given_ids = [plain_name(id, "An id") for id in given_ids]
+        earlier = _earlier(worker, given_ids, pick)
+        ids = [id for id, record in earlier.items() if record is None]
+        if not ids:
+            if when is not None:
+                worker.pass_time(*when)
+            return [record for id in given_ids if (record := earlier[id])]
+        if len(ids) < request.size:
+            first = {id: place for place, id in reversed(list(enumerate(given_ids)))}
+            packed = packed.taken(np.array([first[id] for id in ids]))
+            offers = [offers[first[id] % len(offers)] for id in ids]
+    if store.counters.pending + len(ids) > settings.max_pending:
+        _check_room(worker, len(ids), when)
+
+    rows, problems = _rows(worker, snapshot, packed, pick, space)
+    if snapshot is not request.published:
+        worker.revise(request.published, snapshot)
+    if when is not None:
+        worker.pass_time(*when)
+        newer = store.snapshot
+        # If windows closed and were learnt, the first run only checked the inputs.
+        if newer is not snapshot and settings.learning == "inline":
+            if newer.setup is not snapshot.setup or newer.bound.task is not snapshot.bound.task:
+                raise OutdatedError
+            rows, problems = _rows(worker, newer, packed, pick, space)
+    layout = snapshot.bound.layout
+    if isinstance(space, ConvexSet) and settings.keep_log:  # the log knows only the point played
+        offers = [Offered(row[:WORD], row[-WORD * layout.features.width :]) for row in rows]
+    stamp, kinds, steps = (
+        when and when[0],
+        layout.kinds,
+        itertools.count(store.counters.decisions + 1),
+    )
+    records: list[Any] = [
+        _new_record((id, step, stamp, pick, row, kinds, offered, False, None, False))
+        for id, step, row, offered in zip(ids, steps, rows, itertools.cycle(offers), strict=False)
+    ]
+    try:
+        store.add(records)
+    except OutdatedError:
+        if given_ids is None:  # a caller's own id, or another process, has one of these numbers
+            worker.next_id = unused_id()
+        raise
+    worker.next_id += len(records)
+    if problems:
+        worker.doubt(problems)
+    if given_ids is None or len(records) == len(given_ids):
+        return records
+    found = earlier | {record.id: record for record in records}
+    return [record for id in given_ids if (record := found[id])]

@@ -1,0 +1,303 @@
+"""A prepared policy's work for a live agent, compiled one call at a time."""
+
+import copy
+import functools
+import struct
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxlib import xla_client
+
+from ppl_bandits.agent.arm_table import CandidateBatch
+from ppl_bandits.agent.layout import Layout
+from ppl_bandits.agent.tallies import tally
+from ppl_bandits.inference.history import histories
+from ppl_bandits.inference.lazy.base import refit_due
+from ppl_bandits.modeling.graph import Traced
+from ppl_bandits.numerics import random
+from ppl_bandits.numerics.batching import in_batches, mapped, take
+from ppl_bandits.numerics.lapack import never_blocking
+from ppl_bandits.numerics.sharing import shared
+from ppl_bandits.policies.base import Feedback, Policy
+from ppl_bandits.policies.learner import Learner
+from ppl_bandits.rounds import BLIND, Batch, Candidates, Findings
+from ppl_bandits.sets.convex import ConvexSet
+from ppl_bandits.sets.region import Region
+from ppl_bandits.sets.slates import Slate
+
+ActionSpace = ConvexSet | tuple[Traced, ...] | None
+"""What a decision maximises over, if not a sum of values: a convex set, or a set's worth."""
+
+COUNTERS = struct.Struct("3Q")
+"""The seed, the decisions made and the updates made, which fix every random number."""
+
+_DONATED_ABOVE = 2**18  # numbers in a state; a larger one may be updated in place
+_DECISIONS, _UPDATES, _QUERIES, _REFITS = range(4)
+_INELIGIBLE = "The policy chose an arm that is not eligible. Have it choose by offer.maximise."
+
+
+class Sizes(NamedTuple):
+    """What a call of `decide` is compiled for."""
+
+    requests: int
+    pick: int
+    draws: int
+    """The size of each request's tally, or 0 for no propensities."""
+    copies: int = 1
+    """How many decisions each tally gives."""
+
+
+@functools.cache
+def _device() -> Any:
+    """Return a CPU that runs a call on the caller's thread, or JAX's accelerator if it has one.
+
+    JAX's own CPU hands each call to another thread, which can cost more than a decision.
+    """
+    if jax.default_backend() != "cpu":
+        return None
+    client: Any = xla_client.make_cpu_client(asynchronous=False)
+    return client.devices()[0]
+
+
+def placed(tree: Any) -> Any:
+    """Put arrays where the kernels run."""
+    return jax.device_put(jax.tree.map(np.array, tree), _device())
+
+
+def to_leaves(state: Any) -> list[Array]:
+    """Flatten a state into plain arrays, which cross into compiled code fastest."""
+    leaves = jax.tree.leaves(state)
+    return [jax.random.key_data(x) if _is_key(x) else jnp.asarray(x) for x in leaves]
+
+
+def _is_key(x: Any) -> bool:
+    return hasattr(x, "dtype") and random.is_key(x)
+
+
+def _strong(state: Any) -> list[Array]:
+    """Return leaves whose types are those of the arrays that they replace, so none recompiles."""
+    return [x.astype(x.dtype) for x in to_leaves(state)]
+
+
+def updates_quickly(policy: Policy, state: Any) -> bool:
+    """Tell whether an update takes about the same short time however many rows have been learnt."""
+    return (isinstance(policy, Learner) and policy.defers) or not histories(state)
+
+
+def deferred(policy: Policy, state: Any) -> Array | bool:
+    """Tell whether a policy has left a refit for the agent to run."""
+    return isinstance(policy, Learner) and policy.defers and refit_due(state)
+
+
+def kernels_for(policy: Policy, example: Batch, state: Any) -> tuple["Kernels", list[Any]]:
+    """Return the kernels that all equal policies share, and this one's arrays to pass to them."""
+    arrays, static = eqx.partition(policy, eqx.is_array)
+    numbers, structure = jax.tree.flatten(arrays)
+    leaves = jax.tree.leaves(state)
+    large = sum(map(np.size, leaves)) > _DONATED_ABOVE and updates_quickly(policy, state)
+    form = jax.tree.structure(state), tuple(map(_is_key, leaves)), large
+
+    def whole(numbers: list[Any]) -> Policy:
+        combined: Policy = eqx.combine(jax.tree.unflatten(structure, numbers), static)
+        return combined
+
+    def make() -> Kernels:
+        return Kernels(whole, Layout(example), *form)
+
+    kernels = copy.copy(shared(make, Kernels, policy, example, form))
+    kernels.deciders = {}
+    return kernels, [x if _is_key(x) else placed(x) for x in numbers]
+
+
+class Kernels:
+    """Each kernel takes the policy's arrays, and most its state and words that start `COUNTERS`."""
+
+    def __init__(
+        self,
+        policy: Callable[[list[Any]], Policy],
+        layout: Layout,
+        structure: Any,
+        keys: tuple[bool, ...],
+        large: bool,
+    ) -> None:
+        self._policy, self._structure, self._keys = policy, structure, keys
+        self.layout, self.large, self.findings = layout, large, Findings()
+        self._identity = object()
+        self._reads_step: list[bool] = []
+        self.deciders: dict[Any, Callable[..., Array]] = {}
+        """One agent's compiled decisions, for each size and kind of `ActionSpace` so far."""
+        self.chances = jax.jit(self._chances, static_argnums=(0, 1))
+        self.check = jax.jit(self._check)
+        self.learn = jax.jit(never_blocking(self._learn))
+        self.learn_in_place = jax.jit(never_blocking(self._learn), donate_argnums=1)
+        self.refit = jax.jit(never_blocking(self._refit))
+
+    def decider(self, sizes: Sizes, space: ActionSpace) -> Callable[..., Array]:
+        """Return the compiled `_decide`. `space` may be a set of the user's own."""
+        kind = sizes, None if space is None else jax.tree.structure(space)
+        if kind not in self.deciders:
+            self.deciders[kind] = shared(
+                lambda: jax.jit(functools.partial(self._decide, sizes)),
+                self._identity,
+                tuple(sizes),
+                space,
+            )
+        return self.deciders[kind]
+
+    def state(self, leaves: list[Any]) -> Any:
+        """Undo `to_leaves`."""
+        wrap = functools.partial(jax.random.wrap_key_data, impl="threefry2x32")
+        typed = [wrap(x) if key else x for x, key in zip(leaves, self._keys, strict=True)]
+        return jax.tree.unflatten(self._structure, typed)
+
+    def reads_step(
+        self, numbers: list[Any], leaves: list[Any], words: Any, candidates: CandidateBatch
+    ) -> bool:
+        """Tell whether a decision depends on its step, so that equal requests differ."""
+
+        def exploit(step: Array, leaves: list[Any], words: Array, candidates: Any) -> Array:
+            offer = self._offer(words, candidates, jnp.zeros((), int), 1)
+            key = _key(words, _DECISIONS, words[1])
+            return self._policy(numbers).exploit(self.state(leaves), offer, step, key).position
+
+        if not self._reads_step:
+            traced = jax.make_jaxpr(exploit)(np.int64(1), leaves, words, candidates).jaxpr
+            read = [*traced.outvars, *(v for eqn in traced.eqns for v in eqn.invars)]
+            self._reads_step.append(any(v is traced.invars[0] for v in read))
+        return self._reads_step[0]
+
+    def _check(self, numbers: list[Any], words: Array) -> Array:
+        """Return the bits of each row's errors, for the words of a `PackedBatch`."""
+        policy = self._policy(numbers)
+
+        def bits(row: Batch) -> Array:
+            return self.findings.bits(policy.objections(take(row, None)))
+
+        return jax.vmap(bits)(self.layout.unpacked(words)[0])
+
+    def _learn(
+        self, numbers: list[Any], leaves: list[Any], words: Array
+    ) -> tuple[list[Array], Array]:
+        """Return the next state, the bits of its errors and problems, and if a refit is due."""
+        batch, decided = self.layout.unpacked(words[3:])
+        feedback, policy = Feedback(batch, decided, words[1].astype(int)), self._policy(numbers)
+        key = _key(words, _UPDATES, words[2])
+        state, problems = policy.update(self.state(leaves), feedback, key)
+        errors = self.findings.bits(policy.objections(batch))
+        found = [errors, self.findings.bits(problems), deferred(policy, state)]
+        return _strong(state), jnp.stack(found)
+
+    def _refit(
+        self, numbers: list[Any], leaves: list[Any], words: Array
+    ) -> tuple[list[Array], Array]:
+        """Return the state after a deferred refit, and the bits of the problems."""
+        policy = self._policy(numbers)
+        assert isinstance(policy, Learner)
+        state, problems = policy.refit(self.state(leaves), _key(words, _REFITS, words[2]))
+        return _strong(state), self.findings.bits(problems)
+
+    def _offer(
+        self, words: Array, candidates: CandidateBatch, request: Array, pick: int
+    ) -> Candidates:
+        """Return one request's offer. The contexts follow the counters in `words`."""
+        width = self.layout.context.width
+        contexts = words[3:].reshape(-1, width) if width else None
+        (arm, eligible, features), context = jax.tree.map(
+            lambda x: x[0 if len(x) == 1 else request], (candidates, contexts)
+        )
+        context = self.layout.context.unpack(context)
+        return Candidates(arm, context, self.layout.features.unpack(features), eligible, pick)
+
+    def _size(self, candidates: CandidateBatch) -> int:
+        """Return about how many numbers it takes to score one request once."""
+        return int(candidates.arm.shape[1] * self.layout.row.width)
+
+    def _decide(
+        self,
+        sizes: Sizes,
+        numbers: list[Any],
+        leaves: list[Any],
+        words: Array,
+        candidates: CandidateBatch,
+        space: ActionSpace,
+    ) -> Array:
+        """Return, for each copy of each request, the words of its rows and its findings' bits.
+
+        With a tally, a decision is one of its draws, or a random one, so that the tally is the
+        very probability that was used.
+        """
+        policy, state = self._policy(numbers), self.state(leaves)
+        requests, pick, draws, copies = sizes
+
+        def decide(request: Array) -> Array:
+            offer, step = self._offer(words, candidates, request, pick), words[1].astype(int) + 1
+            step += request
+            key = _key(words, _DECISIONS, step)
+            if isinstance(space, ConvexSet):
+                offer = Region(space, offer.arm, offer.context, offer.eligible)
+            elif space is not None:
+                offer = Slate(offer, space)
+            errors = self.findings.bits(policy.objections(offer))
+
+            def recorded(features: Any, position: Array, propensity: Array) -> Array:
+                rows = take(offer.rows, position)
+                own = self.layout.row.pack((rows.arm, propensity, rows.context, features))
+                unfit = {_INELIGIBLE: ~offer.eligible[position].all(), BLIND: blind}
+                bits = errors | self.findings.bits(unfit)
+                return jnp.append(own.ravel(), bits.astype(jnp.uint64))
+
+            if not draws:
+                rows, position, blind = policy.choose(state, offer, step, key)
+                played = rows if isinstance(offer, Region) else take(offer.rows, position)
+                return recorded(played.features, position, jnp.full(pick, jnp.nan))[None]
+            key_tally, key_share, key_random = random.split(key, 3)
+            positions, blind = tally(policy, state, offer, step, key_tally, draws, copies)
+            share, places = policy.random_share(state), jnp.arange(pick)
+            wins = jnp.zeros((pick, offer.arm.size)).at[places, positions].add(1.0)
+
+            def one(drawn: Array, chance: Array, key: Array) -> Array:
+                at_random = offer.maximise(lambda rows: jnp.zeros(len(rows.arm)), key, True)
+                position = jnp.where(chance < share, at_random.position, drawn)
+                tallied = wins[places, position] / draws
+                propensity = (1 - share) * tallied + share / offer.eligible.sum()
+                return recorded(take(offer.features, position), position, propensity)
+
+            chances = random.uniform(key_share, (copies,))
+            return mapped(one, positions[:copies], chances, random.key_array(key_random, copies))
+
+        found = in_batches(decide, jnp.arange(requests), max(draws, 1) * self._size(candidates))
+        return found.reshape(requests * copies, -1)
+
+    def _chances(
+        self,
+        draws: int,
+        requests: int,
+        numbers: list[Any],
+        leaves: list[Any],
+        words: Array,
+        candidates: CandidateBatch,
+    ) -> tuple[Array, Array]:
+        """Return each candidate's chance of being chosen, and the bits of each request's errors."""
+        policy, state = self._policy(numbers), self.state(leaves)
+
+        def chances(request: Array) -> tuple[Array, Array]:
+            offer, key = self._offer(words, candidates, request, 1), _key(words, _QUERIES, request)
+            positions, _ = tally(policy, state, offer, words[1].astype(int) + 1, key, draws, 0)
+            tallied = jnp.bincount(positions[:, 0], length=offer.arm.size) / draws
+            share, even = policy.random_share(state), offer.eligible / offer.eligible.sum()
+            errors = self.findings.bits(policy.objections(offer))
+            return (1 - share) * tallied + share * even, errors
+
+        return in_batches(chances, jnp.arange(requests), draws * self._size(candidates))
+
+
+def _key(counters: Array, stream: int, number: Array) -> Array:
+    key: Array = functools.reduce(
+        random.fold_in, (counters[0], stream, number), random.key_from_seed(0)
+    )
+    return key

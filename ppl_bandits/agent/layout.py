@@ -1,0 +1,156 @@
+"""Lays an agent's rows out as 64-bit words.
+
+Records, the database and compiled code all take rows in this form. So a row is converted once, and
+crosses into compiled code as one array however many columns it has.
+"""
+
+import itertools
+import math
+import struct
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
+
+from ppl_bandits.inputs.arrays import as_floats
+from ppl_bandits.rounds import Batch, Rows
+
+WORD = 8
+ARM_AND_PROPENSITY = struct.Struct("qd")
+"""The first two words of a row."""
+
+_WIDE = {"b": np.dtype(np.int64), "i": np.dtype(np.int64), "f": np.dtype(np.float64)}
+_ONE = struct.pack("d", 1.0)
+
+
+class Packing:
+    """Puts side by side the arrays of pytrees like `example`, which has a first axis of one."""
+
+    def __init__(self, example: Any) -> None:
+        leaves, self._structure = jax.tree.flatten(example)
+        self.kinds = "".join(x.dtype.kind for x in leaves)
+        """For each array, whether it holds booleans, integers or floats: "b", "i" or "f"."""
+        self.shapes = [x.shape[1:] for x in leaves]
+        self._ends = [0, *itertools.accumulate(map(math.prod, self.shapes))]
+        self.width = self._ends[-1]
+
+    def pack(self, tree: Any, lead: int = 1) -> Any:
+        """Return words `[..., width]`, keeping `lead` axes; None if there are no arrays."""
+        leaves = jax.tree.leaves(tree)
+        if not leaves:
+            return None
+        parts = [
+            x.astype(_WIDE[kind]).reshape(*x.shape[:lead], math.prod(shape)).view(np.uint64)
+            for x, kind, shape in zip(leaves, self.kinds, self.shapes, strict=True)
+        ]
+        join = jnp.concatenate if isinstance(parts[0], jax.Array) else np.concatenate
+        return parts[0] if len(parts) == 1 else join(parts, -1)
+
+    def unpack(self, words: Any, kinds: str | None = None) -> Any:
+        """Undo `pack`, in NumPy or under a trace. Words of earlier `kinds` are widened."""
+        leaves = []
+        spans = itertools.pairwise(self._ends)
+        for kind, was, shape, (start, stop) in zip(
+            self.kinds, kinds or self.kinds, self.shapes, spans, strict=True
+        ):
+            x = words[..., start:stop].view(_WIDE[was]).reshape((*words.shape[:-1], *shape))
+            if kind == "f" and was == "i":
+                x = as_floats("A column that meets its first fraction", x)
+            leaves.append(x.astype(bool if kind == "b" else _WIDE[kind]))
+        return jax.tree.unflatten(self._structure, leaves)
+
+
+class PackedBatch(NamedTuple):
+    """Rows with their rewards, their weights and the steps of their decisions."""
+
+    rows: bytes
+    rewards: bytes
+    weights: bytes
+    steps: bytes
+
+    @property
+    def size(self) -> int:
+        """The number of rows."""
+        return len(self.weights) // WORD
+
+    @classmethod
+    def joined(cls, parts: "list[PackedBatch] | tuple[PackedBatch, ...]") -> "PackedBatch":
+        """Put batches end to end."""
+        return cls(*(b"".join(part[field] for part in parts) for field in range(4)))
+
+    @classmethod
+    def of_ones(cls, rows: bytes, rewards: bytes, steps: list[int]) -> "PackedBatch":
+        """Return a batch in which each row counts once."""
+        return cls(rows, rewards, _ONE * len(steps), struct.pack(f"{len(steps)}q", *steps))
+
+    def each(self) -> tuple["PackedBatch", ...]:
+        """Return a batch for each row."""
+        count = self.size
+        return tuple(
+            PackedBatch(*(x[len(x) * row // count : len(x) * (row + 1) // count] for x in self))
+            for row in range(count)
+        )
+
+    def padded(self, size: int) -> "PackedBatch":
+        """Fill up to `size` with copies of the first row, of weight 0."""
+        count = self.size
+        rows, rewards, _, steps = (x + x[: len(x) // count] * (size - count) for x in self)
+        return PackedBatch(rows, rewards, self.weights + bytes(WORD * (size - count)), steps)
+
+
+class Layout:
+    """The words of rows like `example`: the arm, the propensity, the context and the features."""
+
+    def __init__(self, example: Batch) -> None:
+        arm, context, features = example.rows
+        self.context, self.features = Packing(context), Packing(features)
+        self.row = Packing((arm, np.zeros(1), context, features))
+        self.reward = Packing(jax.tree.map(lambda x: x.astype(float), example.reward))
+        self.kinds = self.row.kinds
+
+    def words(self, rows: bytes) -> NDArray[np.uint64]:
+        """Return rows as an array `[rows, words]`."""
+        return np.frombuffer(rows, np.uint64).reshape(-1, self.row.width)
+
+    def widened(self, rows: bytes, kinds: str) -> bytes:
+        """Bring rows that were written before a column met its first fraction up to date."""
+        if kinds == self.kinds:
+            return rows
+        return bytes(self.row.pack(self.row.unpack(self.words(rows), kinds)).tobytes())
+
+    def packed(self, batch: Batch, step: int) -> PackedBatch:
+        """Pack rows that all count as decided at `step`."""
+        (arm, context, features), count = batch.rows, len(batch.weight)
+        rows = self.row.pack((arm, np.zeros(count), context, features))
+        parts = rows, self.reward.pack(batch.reward), batch.weight * 1.0, np.full(count, step)
+        return PackedBatch(*(x.tobytes() for x in parts))
+
+    def unpacked(self, words: Any) -> tuple[Batch, Any]:
+        """Return the batch and the steps that a `PackedBatch` holds, given its words in order."""
+        widths = self.row.width, self.reward.width, 1, 1
+        count = len(words) // sum(widths)
+        ends = itertools.pairwise([0, *itertools.accumulate(count * width for width in widths)])
+        rows, reward, weight, step = (words[start:stop] for start, stop in ends)
+        arm, _, context, features = self.row.unpack(rows.reshape(count, widths[0]))
+        reward = self.reward.unpack(reward.reshape(count, widths[1]))
+        batch = Batch(Rows(arm, context, features), reward, weight.view(np.float64))
+        return batch, step.view(np.int64)
+
+
+def as_words(*parts: bytes) -> NDArray[np.uint64]:
+    """Join bytes into one array."""
+    return np.frombuffer(b"".join(parts), np.uint64)
+
+
+def as_numbers(rewards: bytes) -> list[float]:
+    """Return packed rewards as a flat list."""
+    return list(struct.unpack(f"{len(rewards) // WORD}d", rewards))
+
+
+def split_rows(array: NDArray[Any]) -> list[bytes]:
+    """Return the bytes of each row of a matrix."""
+    whole = np.ascontiguousarray(array)
+    rows: list[bytes] = whole.view(f"V{whole.shape[1] * WORD}").ravel().tolist()
+    return rows

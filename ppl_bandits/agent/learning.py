@@ -1,0 +1,148 @@
+"""Turns a snapshot and what has arrived into the next snapshot."""
+
+import copy
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from ppl_bandits.agent.layout import WORD, PackedBatch, as_numbers
+from ppl_bandits.agent.records import PastRows, Record, owners
+from ppl_bandits.agent.snapshot import Program, Snapshot
+from ppl_bandits.checking.monitor import SMALLEST_BLOCK, Source
+from ppl_bandits.checking.report import gross_misfit
+from ppl_bandits.checking.seen import Seen
+from ppl_bandits.inputs.columns import conform
+from ppl_bandits.inputs.occasions import Occasions, repetitions, tallied
+from ppl_bandits.modeling.totals import insufficient
+from ppl_bandits.modeling.weighting import weighted
+from ppl_bandits.numerics.batching import take
+from ppl_bandits.policies.base import Policy
+from ppl_bandits.policies.learner import Learner
+from ppl_bandits.policies.model_free import UCB, Uniform
+from ppl_bandits.rounds import Batch, LastingProblem, Rows
+
+_ONE_BY_ONE = "bernoulli_trial and predictor replace the reward of each occasion"
+_LOOKS_PER_DOUBLING = 3
+_LEFT_OUT = LastingProblem(
+    "Some rewards were not learnt, since they were accepted under another policy, just as the "
+    "agent switched to one that cannot produce them. Pause the workers during a switch."
+)
+
+
+def check_rewards(program: Program, records: Sequence[Record], batch: PackedBatch) -> None:
+    """Raise unless the policy can learn from the `batch` that some decisions make."""
+    for row, message in program.input_errors(batch).items():
+        size = WORD * program.layout.reward.width
+        reward = as_numbers(batch.rewards[row * size : (row + 1) * size])
+        id = records[owners(records)[row]].id
+        raise ValueError(f"The decision {id!r} got the reward {reward}. {message}")
+
+
+def checked_past(program: Program, past: PastRows) -> PackedBatch:
+    """Return what past rows teach, or raise if the policy cannot learn from them."""
+    batch, behind = _of_past(program, past)
+    for place, message in program.input_errors(batch).items():
+        held = np.hstack([x[place] for x in jax.tree.leaves(behind.reward)]).tolist()
+        raise ValueError(
+            f"Row {behind.row[place]} has the reward {held}{behind.of_trials(place)}. {message}"
+        )
+    return batch
+
+
+def widened(program: Program, past: PastRows) -> tuple[Rows, Occasions]:
+    """Return past rows in the types that the agent has now."""
+    assert past.data is not None
+    (arm, context, features), occasions = past.data
+    known = program.example.rows
+    inputs = (
+        conform("context", context, known.context),
+        conform("features", features, known.features),
+    )
+    return Rows(arm, *inputs), occasions
+
+
+def _of_past(program: Program, past: PastRows) -> tuple[PackedBatch, Occasions]:
+    batch, behind = _batch_for(program.policy, *widened(program, past))
+    return program.layout.packed(batch, past.step), behind
+
+
+def _batch_for(policy: Policy, rows: Rows, occasions: Occasions) -> tuple[Batch, Occasions]:
+    """Return what teaches `policy` as the occasions would, and the user's row behind each row."""
+    if isinstance(policy, Learner) and policy.substitute is None:
+        return weighted(policy.model, rows, occasions)
+    if isinstance(policy, Learner):
+        if occasions.trials is not None:
+            raise insufficient(_ONE_BY_ONE)
+        rows, occasions = take((rows, occasions), repetitions(occasions.weight, _ONE_BY_ONE))
+        return Batch(rows, occasions.reward, np.ones(len(rows.arm))), occasions
+    if occasions.trials is not None and type(policy) not in (UCB, Uniform):
+        raise insufficient(f"{type(policy).__name__} has no model from which to prove that")
+    return Batch(rows, occasions.mean_reward, occasions.counts), occasions
+
+
+def learnt(
+    snapshot: Snapshot,
+    decided: PackedBatch,
+    past: Sequence[PastRows],
+    seed: int,
+    now: int,
+    in_place: bool = False,
+) -> Snapshot:
+    """Return the snapshot after one update on past rows and those of decisions.
+
+    A refit may be left due.
+    """
+    batch, program = decided, snapshot.bound
+    if past:
+        batch = PackedBatch.joined([*(_of_past(program, rows)[0] for rows in past), decided])
+    new = snapshot.updated(batch, seed, now, in_place)
+    if new is None:
+        new = _without_errors(snapshot, batch, seed, now)
+    for rows in past:
+        new = _with_past_totals(new.totalled(), rows)
+    return new.with_recent(decided) if decided.weights else new
+
+
+def _without_errors(snapshot: Snapshot, batch: PackedBatch, seed: int, now: int) -> Snapshot:
+    """Learn the rest of a batch, so that one row in a store cannot stop all learning."""
+    errors = snapshot.bound.input_errors(batch)
+    good = [row for place, row in enumerate(batch.each()) if place not in errors]
+    new = snapshot.updated(PackedBatch.joined(good), seed, now) if good else snapshot
+    assert new is not None
+    return new.with_problems([_LEFT_OUT])
+
+
+def _with_past_totals(snapshot: Snapshot, past: PastRows) -> Snapshot:
+    (rows, occasions), monitor = widened(snapshot.bound, past), copy.copy(snapshot.totals.monitor)
+    if snapshot.bound.checked:
+        seen = Seen.of_occasions(rows, occasions, past.step, monitor.occasions)
+        monitor.add(seen, float(occasions.counts.sum()))
+        monitor.totals |= bool((seen.trials != 1).any())
+    counts = tallied(snapshot.totals.counts, rows.arm, occasions.counts)
+    return snapshot._replace(totals=snapshot.totals._replace(counts=counts, monitor=monitor))
+
+
+def watched(snapshot: Snapshot) -> Snapshot:
+    """Score the rows that wait for the model's check, if there are enough; note gross misfit."""
+    recent = snapshot.recent
+    if recent and (len(recent) >= SMALLEST_BLOCK or recent[-1].size > 1):
+        snapshot = snapshot.totalled()
+    totals = snapshot.totals
+    before = totals.monitor
+    learner = (
+        snapshot.bound.checked if before.held >= SMALLEST_BLOCK and not snapshot.recent else None
+    )
+    if not (learner and before.is_due(learner.model, learner.discount)):
+        return snapshot
+    if any(problem.failed for problem in snapshot.problems):  # the model is not to blame
+        after = dataclasses.replace(before, waiting=(), singles=(), held=0)
+        return snapshot._replace(totals=totals._replace(monitor=after))
+    state, misfit = snapshot.state.posterior, totals.misfit
+    source = Source(learner.model, learner.inference, state, learner.discount, snapshot.now)
+    after = copy.copy(before).with_scores(source)
+    grown = [(m.scored**_LOOKS_PER_DOUBLING).bit_length() for m in (before, after)]
+    if grown[0] < grown[1] and not misfit:
+        misfit = " ".join(gross_misfit(after, learner.model))
+    return snapshot._replace(totals=totals._replace(monitor=after, misfit=misfit))

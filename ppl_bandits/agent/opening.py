@@ -1,0 +1,147 @@
+"""Starts a worker: on a new experiment, on one that exists, or on a saved or copied one."""
+
+import copy
+import dataclasses
+from typing import Any
+
+from ppl_bandits.agent import saved_snapshot, savefile
+from ppl_bandits.agent.arm_table import ArmTable
+from ppl_bandits.agent.binding import fitted_to, with_columns
+from ppl_bandits.agent.clock import Clock
+from ppl_bandits.agent.savefile import Experiment
+from ppl_bandits.agent.settings import Settings
+from ppl_bandits.agent.snapshot import Setup
+from ppl_bandits.agent.store.base import Contents, Counters, OutdatedError
+from ppl_bandits.agent.store.memory import MemoryStore
+from ppl_bandits.agent.worker import Worker, unused_id
+from ppl_bandits.inputs.columns import check_categories
+from ppl_bandits.modeling import pickling
+from ppl_bandits.modeling.reading import for_methods
+from ppl_bandits.modeling.signature import parameters
+from ppl_bandits.numerics.arguments import check_seed
+from ppl_bandits.policies.base import Policy
+from ppl_bandits.policies.learner import Learner, ModelPolicy
+from ppl_bandits.rounds import Rows
+
+_LONGEST_NAME = 200
+_COPY = "The copy of an agent"
+
+
+def _new(policy: Policy, arms: Any, categories: Any, settings: Settings) -> Experiment:
+    levels = check_categories(categories)
+    table = ArmTable.of(arms, levels)
+    snapshot = saved_snapshot.first(Setup(policy, table, levels), settings)
+    snapshot = with_columns(snapshot, features=table.features)
+    known = {"arm", "num_arms", "categories", "reward"} | (
+        {"features"} if table.features else set()
+    )
+    if isinstance(policy, ModelPolicy) and parameters(policy.model).keys() <= known:
+        rows = Rows(table.everything.arm, None, table.everything.features)
+        snapshot = fitted_to(snapshot, settings, rows, levels, lead=2)[0]
+    return Experiment(settings, snapshot, Counters(), Clock(), Contents([], [], [], [], []))
+
+
+def _name(store: Any, name: Any) -> str:
+    if name is None:
+        return "default"
+    if store is None:
+        raise ValueError("name picks an experiment in a store. Pass store= too, or leave name out.")
+    if not (isinstance(name, str) and 0 < len(name) <= _LONGEST_NAME and name.isprintable()):
+        raise ValueError(
+            f"name must be text of 1 to {_LONGEST_NAME} printable characters, but got {name!r}."
+        )
+    return name
+
+
+def opened(
+    policy: Policy, arms: Any, categories: Any, settings: Settings, store: Any, name: Any
+) -> Worker:
+    """Create an experiment, or join the one that a store has."""
+    name = _name(store, name)
+    if store is None:
+        return Worker(settings, MemoryStore(*_new(policy, arms, categories, settings)), 1)
+    from ppl_bandits.agent.store.database import Database  # these load SQLAlchemy
+    from ppl_bandits.agent.store.sql import SqlStore
+
+    database = Database(store)
+    try:
+        while not (joined := SqlStore.join(database, name, settings, policy)):
+            try:
+                new = _new(policy, arms, categories, settings)
+                return Worker(settings, SqlStore.create(database, name, *new), 1)
+            except OutdatedError:
+                continue
+        return Worker(joined.settings, joined, unused_id())
+    except BaseException:
+        database.close()
+        raise
+
+
+def loaded(path: Any, policy: Policy, seed: Any, store: Any, name: Any, learning: Any) -> Worker:
+    """Read a saved agent, into memory or into a new experiment of a store."""
+    name, saved = _name(store, name), savefile.read(path)
+    seed = None if seed is None else check_seed(seed)
+    experiment = savefile.restored(saved, policy, None, path)
+    options = {k: x for k, x in {"seed": seed, "learning": learning}.items() if x is not None}
+    experiment = experiment._replace(settings=experiment.settings._replace(**options).checked())
+    if store is None:
+        return _resumed(Worker(experiment.settings, MemoryStore(*experiment), unused_id()), saved)
+    from ppl_bandits.agent.store.database import Database  # these load SQLAlchemy
+    from ppl_bandits.agent.store.sql import SqlStore
+
+    database = Database(store)
+    try:
+        created = SqlStore.create(database, name, *experiment)
+    except BaseException as error:
+        database.close()
+        if isinstance(error, OutdatedError):
+            raise ValueError(
+                f"The store already has an experiment {name!r}, which a load would overwrite. Join "
+                "it with pb.Agent(policy, arms, store=, name=), or load under another name."
+            ) from None
+        raise
+    return _resumed(Worker(experiment.settings, created, unused_id()), saved)
+
+
+def _resumed(worker: Worker, saved: dict[str, Any]) -> Worker:
+    worker.warned, worker.doubts = set(saved["warned"]), dict(saved["doubts"])
+    return worker
+
+
+def _described(worker: Worker) -> tuple[Any, ...]:
+    """Return the policy, and the arguments from which `_rebuilt` makes a copy of a worker."""
+    store = worker.store
+    if (address := store.address) is not None:
+        return store.snapshot.setup.policy, None, (worker.settings, *address), None
+    content, snapshot = savefile.content_of(worker), store.snapshot
+    # The policy goes as it was read, so that later changes to its globals do not reach the copy.
+    prepared = snapshot.program and (snapshot.program.policy, snapshot.program.task)
+    return snapshot.setup.policy, prepared, content, worker.next_id
+
+
+def _rebuilt(policy: Policy, prepared: Any, content: Any, next_id: int | None) -> Worker:
+    if next_id is None:
+        settings, store, name = content
+        return opened(policy, [], None, settings, store, name)
+    experiment = savefile.restored(content, policy, prepared, _COPY)
+    return _resumed(Worker(experiment.settings, MemoryStore(*experiment), next_id), content)
+
+
+def copied(worker: Worker) -> Worker:
+    """Return a copy, which shares the policy, since that never changes."""
+    policy, prepared, content, next_id = _described(worker)
+    return _rebuilt(policy, prepared, copy.deepcopy(content), next_id)
+
+
+def pickled(worker: Worker) -> bytes:
+    """Return an agent with its code."""
+    return pickling.dumps(_described(worker))
+
+
+def unpickled(data: bytes) -> Worker:
+    """Undo `pickled`."""
+    policy, prepared, content, next_id = pickling.loads(data)
+    if prepared and isinstance(learner := prepared[0], Learner):
+        model = for_methods(learner.model, (learner.inference, learner.rule, learner.substitute))
+        prepared = dataclasses.replace(learner, model=model), prepared[1]
+    return _rebuilt(policy, prepared, content, next_id)

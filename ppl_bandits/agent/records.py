@@ -1,0 +1,93 @@
+"""What a store keeps of decisions, and of the past rows that `learn` was given."""
+
+import itertools
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ppl_bandits.agent.layout import Layout, PackedBatch
+from ppl_bandits.inputs.occasions import Occasions
+from ppl_bandits.rounds import Rows
+
+
+class Offered(NamedTuple):
+    """The eligible arms of a request, and any features of theirs that were not fixed, as words."""
+
+    arms: bytes
+    features: bytes
+
+
+class Record(NamedTuple):
+    """One decision."""
+
+    id: Any
+    step: int
+    """How many decisions had been made, with this one."""
+    time: float | None
+    size: int
+    """How many arms it played. Each has a row."""
+    rows: bytes
+    """Empty once they are not needed."""
+    kinds: str
+    """Those of the `Layout` that wrote the rows."""
+    offered: Offered | None
+    closed: bool = False
+    """Whether it is settled what will be learnt from it."""
+    reward: bytes | None = None
+    """What was reported, as floats."""
+    late: bool = False
+    """Whether that came after its window, so that the default counts in its place."""
+
+    def answered(self, reward: bytes, late: bool, closed: bool) -> "Record":
+        """Return the record with its reward."""
+        return Record._make((*self[:7], closed, reward, late))
+
+    def slots(self) -> list[int]:
+        """Return the arms that it played."""
+        slots: list[int] = np.frombuffer(self.rows, np.int64).reshape(self.size, -1)[:, 0].tolist()
+        return slots
+
+
+by_step = operator.attrgetter("step")
+
+
+class PastRows(NamedTuple):
+    """The rows of one call of `learn`, as the user gave them."""
+
+    id: Any
+    digest: str
+    """With an id, a hash of the rows."""
+    step: int
+    """How many decisions had been made by then."""
+    data: tuple[Rows, Occasions] | None
+    """None if there are no rows, or they were not kept."""
+    number: int = 0
+    """Its place in a database."""
+
+
+def rows_of(records: Sequence[Record], layout: Layout) -> bytes:
+    """Join the records' rows, in the types that the agent has now."""
+    if len(records) == 1:
+        return layout.widened(records[0].rows, records[0].kinds)
+    runs = itertools.groupby(records, operator.attrgetter("kinds"))
+    return b"".join([layout.widened(b"".join([r.rows for r in run]), kinds) for kinds, run in runs])
+
+
+def batch_of(records: Sequence[Record], layout: Layout, default: bytes | None) -> PackedBatch:
+    """Return decisions' rows with the rewards that were reported.
+
+    Any `default` is the reward of a row that had none in time.
+    """
+    rewards: list[Any] = [
+        default * r.size if default and (r.reward is None or r.late) else r.reward for r in records
+    ]
+    steps = [r.step for r in records for _ in range(r.size)]
+    return PackedBatch.of_ones(rows_of(records, layout), b"".join(rewards), steps)
+
+
+def owners(records: Sequence[Record]) -> NDArray[np.int64]:
+    """Return, for each row, the position of its record."""
+    return np.arange(len(records)).repeat([record.size for record in records])

@@ -1,0 +1,196 @@
+"""What an agent can tell about itself: its posterior, its summary and its log."""
+
+import copy
+import dataclasses
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+import pandas as pd
+from jax import Array
+
+from ppl_bandits.agent.binding import default_reward, model_of_real_arms
+from ppl_bandits.agent.layout import Layout, as_words
+from ppl_bandits.agent.records import Offered, Record, batch_of, by_step, owners
+from ppl_bandits.agent.requests import Request
+from ppl_bandits.agent.snapshot import Snapshot
+from ppl_bandits.agent.worker import Worker
+from ppl_bandits.checking.report import ModelCheck, Names, report
+from ppl_bandits.fitting.posterior import Fitted, Posterior
+from ppl_bandits.inference.narrowed import Narrowed
+from ppl_bandits.inputs.columns import check_categories, conform
+from ppl_bandits.inputs.names import as_index, sorted_names
+from ppl_bandits.logs.log import Log, Offers, unit_rows
+from ppl_bandits.numerics import random
+from ppl_bandits.numerics.batching import in_batches, take
+from ppl_bandits.policies.learner import Learner, ModelPolicy
+from ppl_bandits.rounds import Candidates, Problem, Rows
+
+_UNREACHED = (
+    "At these inputs every arm has the same value under every draw, so no data can tell them "
+    "apart. A regression does that where all its inputs are 0, as at the first of two levels. "
+    "Pass it intercept=True."
+)
+_SUBSTITUTED = "bernoulli_trial and predictor show the model something other than the rewards"
+_DECISION_COLUMNS = pd.Index(["id", "arm", "propensity"])
+_SUMMARY_DRAWS = 10_000
+_SUMMARY_NUMBERS = 2**24  # with very many arms, fewer draws are taken
+
+
+def posterior(worker: Worker, snapshot: Snapshot, problems: list[Problem]) -> Posterior:
+    """Return the posterior, with any spare places for arms; later updates leave it as it is."""
+    learner, state = snapshot.bound.learner("A posterior"), snapshot.state.posterior
+    rows, setup = learner.inference._rows(state), snapshot.setup
+    key = random.fold_in(random.key_from_seed(worker.settings.seed), -1)
+    fitted = Fitted(learner.model, learner.inference, state, rows, problems, key, True)
+    names = setup.arms.names
+    arms = list(names) if len(set(names)) == len(names) else None
+    monitor = copy.copy(snapshot.totalled().totals.monitor)
+    discounting = learner.discount, worker.store.counters.decisions
+    return Posterior(
+        fitted, arms, dict(setup.categories), setup.arms.features, monitor, discounting
+    )
+
+
+def of_real_arms(whole: Posterior, snapshot: Snapshot) -> Posterior:
+    """Return a snapshot's posterior without the spare places."""
+    fitted = whole._fitted
+    if fitted.model.num_arms in (None, len(snapshot.setup.arms.names)):
+        return whole
+    method, narrow = Narrowed(fitted.inference, fitted.model), copy.copy(whole)
+    narrow._fitted = dataclasses.replace(
+        fitted, model=model_of_real_arms(snapshot), inference=method
+    )
+    return narrow
+
+
+def check(worker: Worker) -> ModelCheck:
+    """Judge the model by the rewards so far. Looking changes no later score."""
+    snapshot = worker.store.snapshot
+    if not isinstance(snapshot.setup.policy, ModelPolicy | Learner):
+        raise ValueError("A check needs a policy with a model, such as pb.Thompson(model).")
+    if snapshot.program is None:
+        return report(snapshot.totals.monitor, None, Names(None, {}))
+    learner = snapshot.program.learner("A check")
+    if learner.substitute is not None:
+        return report(snapshot.totals.monitor, learner.model, Names(None, {}), _SUBSTITUTED)
+    return posterior(worker, snapshot, []).check()
+
+
+@eqx.filter_jit
+def _values(learner: Learner, state: Any, rows: Rows, key: Array, count: int) -> Array:
+    def draw(key: Array) -> Array:
+        return learner.inference.scorer(learner.model, state, key, None)(rows)
+
+    size = sum(x.size for x in jax.tree.leaves(rows))
+    return in_batches(draw, random.key_array(key, count), size)
+
+
+def summary(worker: Worker, request: Request) -> pd.DataFrame:
+    """Return a row for each eligible arm."""
+    snapshot, candidates = request.snapshot, take(request.candidates, 0)
+    arm, unlearnt = candidates.arm[candidates.eligible], worker.store.unlearnt(request.published)
+    pending, closed = ([unlearnt[slot, stage] for slot in arm.tolist()] for stage in (False, True))
+    counts = snapshot.totalled().totals.counts[arm] + closed
+    columns: dict[str, Any] = {"count": counts, "pending": np.array(pending, np.int64)}
+    values = np.full((1, len(arm)), np.nan)
+    if isinstance(learner := snapshot.bound.policy, Learner):
+        context, known = take(request.context, 0), snapshot.bound.example.rows
+        features = conform("features", candidates.features, known.features)
+        offer = Candidates(candidates.arm, context, features, candidates.eligible)
+        for message, applies in eqx.filter_jit(learner.objections)(offer).items():
+            if applies:
+                raise ValueError(message)
+        count = int(np.clip(_SUMMARY_NUMBERS // len(candidates.arm), 200, _SUMMARY_DRAWS))
+        key = random.fold_in(random.key_from_seed(worker.settings.seed), -2)
+        drawn = _values(learner, snapshot.state.posterior, offer.rows, key, count)
+        values = np.asarray(drawn)[:, candidates.eligible]
+        if len(arm) > 1 and (values == values[0, 0]).all():
+            worker.warn([_UNREACHED])
+    loss = values.max(-1, keepdims=True) - values
+    best = np.where(np.isnan(loss), np.nan, loss == 0)
+    low, high = np.quantile(values, [0.025, 0.975], axis=0)
+    columns |= {"mean": values.mean(0), "low": low, "high": high}
+    columns |= {
+        "prob_best": (best / best.sum(-1, keepdims=True)).mean(0),
+        "expected_loss": loss.mean(0),
+    }
+    return pd.DataFrame(columns, as_index([snapshot.setup.arms.names[slot] for slot in arm], "arm"))
+
+
+def decisions(
+    snapshot: Snapshot, records: list[Record], numbered: bool, index: pd.Index | None
+) -> pd.DataFrame:
+    """Return single decisions as a table. `numbered` ones have ids that count up by one."""
+    words = snapshot.bound.layout.words(b"".join([record[4] for record in records]))
+    ids = np.arange(len(records)) + records[0].id if numbered else [r.id for r in records]
+    arms = snapshot.setup.arms.by_slot.take(words[:, 0].view(np.int64))
+    table = pd.DataFrame({0: ids, 1: arms, 2: words[:, 1].view(float).copy()}, index, copy=False)
+    table.columns = _DECISION_COLUMNS.view()  # building text labels costs more than the rest
+    return table
+
+
+def _offered_features(offered: Offered, kinds: str, layout: Layout) -> Any:
+    words = as_words(offered.features).reshape(-1, layout.features.width)
+    return layout.features.unpack(words, kinds[-len(layout.features.kinds) :])
+
+
+def _offers(snapshot: Snapshot, records: list[Record], code: Any) -> Offers:
+    """Return what was on offer to each row, with arms by their `code` in the log."""
+    pools: dict[Any, int] = {}
+    pool = np.array([pools.setdefault((r.offered, r.kinds), len(pools)) for r in records])
+    slots = [np.frombuffer(offered.arms, np.int64) for offered, _ in pools]
+    fixed, layout, features = snapshot.setup.arms.features, snapshot.bound.layout, None
+    if fixed is not None:
+        features = [take(fixed, own) for own in slots]
+    elif layout.features.width:
+        features = [_offered_features(offered, kinds, layout) for offered, kinds in pools]
+    return Offers.of(pool[owners(records)], [code[own] for own in slots], features)
+
+
+def log(worker: Worker, site: str | None) -> Log:
+    """Return the closed decisions, in the order in which they were made."""
+    if not worker.settings.keep_log:
+        raise ValueError("This agent keeps no log. Create it with keep_log=True.")
+    snapshot, contents = worker.store.contents()
+    setup, records = snapshot.setup, sorted(contents.closed(), key=by_step)
+    arms = sorted_names(set(setup.arms.names))
+    if not records:
+        nothing = np.zeros(0, int)
+        rows = unit_rows(nothing, None, None, np.zeros(0))
+        return Log(
+            arms, {}, rows, Offers.of(nothing, [np.arange(len(arms))]), np.zeros(0), None, False
+        )
+    layout, owner = snapshot.bound.layout, owners(records)
+    packed = batch_of(records, layout, default_reward(snapshot.bound, worker.settings))
+    inputs, reward, _ = layout.unpacked(as_words(*packed))[0]
+    if isinstance(reward, dict) and (site or "reward") in reward:
+        reward = reward[site or "reward"]
+    elif isinstance(reward, dict) and site is not None:
+        raise ValueError(f"The model has no reward {site!r}. Pass reward= one of {list(reward)}.")
+    if any(x.ndim > 1 for x in jax.tree.leaves(reward)):
+        raise ValueError("A log has one number as each reward, but this model has several.")
+    number = {name: place for place, name in enumerate(arms)}
+    code = np.array([number[name] for name in setup.arms.names])
+    extra: dict[str, Any] = {"id": [records[place].id for place in owner.tolist()]}
+    if len(owner) > len(records):
+        extra["position"] = np.arange(len(owner)) - owner.searchsorted(owner)
+    tables = {name: x for name, x in inputs._asdict().items() if isinstance(x, dict)}
+    for name, table in tables.items():
+        first = {column: table[column] for column in setup.columns.get(name, ()) if column in table}
+        inputs = inputs._replace(**{name: first | table})
+    propensity = layout.words(packed.rows)[:, 1].view(float).copy()
+    time = np.array([record.time for record in records], float)[owner]
+    return Log(
+        arms,
+        check_categories(setup.categories),
+        unit_rows(code[inputs.arm], inputs.context, inputs.features, reward),
+        _offers(snapshot, records, code),
+        None if np.isnan(propensity).any() else propensity,
+        None if np.isnan(time).any() else time,
+        bool(worker.store.clock.dated),
+        None,
+        extra,
+        not tables.keys() <= setup.columns.keys(),
+    )

@@ -1,0 +1,145 @@
+"""Reads the rewards that a caller gives, and matches them with their decisions."""
+
+import struct
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from ppl_bandits.agent.layout import split_rows
+from ppl_bandits.agent.records import Record
+from ppl_bandits.agent.snapshot import Program
+from ppl_bandits.agent.worker import Worker
+from ppl_bandits.inputs.columns import as_columns, conform, count_rows, encode, one_row
+from ppl_bandits.inputs.labels import (
+    BY_POSITION,
+    aligned,
+    are_positions,
+    are_row_numbers,
+    could_be,
+    in_order_of,
+    is_default,
+    labels_of,
+    reordering,
+)
+
+_ONE_REWARD = (
+    "The model takes one reward, so a dict's keys cannot name rewards. Pass that one by itself."
+)
+_PLAIN = frozenset({int, float, bool, np.int64, np.float64, np.bool_})
+_FLOAT = struct.Struct("d")
+
+
+def _packed(program: Program, rewards: Any) -> NDArray[np.uint64]:
+    """Return encoded rewards as words `[rows, numbers]`, in which equal numbers are equal."""
+    rows = conform("reward", rewards, program.example.reward)
+    words: NDArray[np.uint64] = program.layout.reward.pack(jax.tree.map(lambda x: x + 0.0, rows))
+    return words
+
+
+def _tidied(program: Program | None, name: str, rewards: Any) -> tuple[Any, bool]:
+    """Unwrap rewards, and tell whether they were a dict whose keys can only be labels."""
+    rewards = as_columns(name, rewards)
+    if type(rewards) is dict and program and not isinstance(program.example.reward, dict):
+        return pd.Series(rewards, dtype=object).rename_axis("key"), True
+    return aligned(**{name: rewards})[name], False
+
+
+def of_one(worker: Worker, record: Record, reward: Any) -> bytes:
+    """Read the reward of one decision, or the rewards of a slate in its order."""
+    program = worker.store.snapshot.bound
+    form = program.example.reward
+    plain = type(reward) in _PLAIN and abs(reward) < 2**53
+    if plain and record.size == 1 and getattr(form, "ndim", None) == 1:
+        return _FLOAT.pack(reward + 0.0)
+    reward, keyed = _tidied(program, "reward", reward)
+    if (
+        isinstance(form, dict)
+        and isinstance(reward, pd.Series)
+        and not form.keys().isdisjoint(reward.index)
+    ):
+        reward = reward.to_dict()
+    if (labels := labels_of(reward)) is not None:
+        reward = _by_arm(worker, record, reward, labels, keyed)
+    first = next(iter(reward.values()), None) if isinstance(reward, Mapping) else reward
+    single = np.ndim(np.asarray(first, object)) < jax.tree.leaves(form)[0].ndim
+    words = _packed(
+        program, encode("reward", one_row("reward", reward) if single else reward, None)
+    )
+    if record.size not in (0, len(words)):
+        raise ValueError(
+            f"The decision {record.id!r} played {record.size} arm(s), but got {len(words)} "
+            "reward(s). Give one for each, in order."
+        )
+    return words.tobytes()
+
+
+def _by_arm(worker: Worker, record: Record, reward: Any, labels: pd.Index, keyed: bool) -> Any:
+    """Put a decision's labelled rewards in the order of its arms."""
+    arms, id = worker.store.snapshot.setup.arms, record.id
+    # One label that names no arm and no other decision, as in row[["click"]], can mislead nobody.
+    alone = len(labels) == 1 and not (
+        isinstance(labels[0], str) and worker.store.find([labels[0]])[0]
+    )
+    if not (keyed or arms.has_any(labels)) and (
+        alone or are_positions(labels) or list(labels) == [id] or not could_be(labels, arms.names)
+    ):
+        return reward
+    if record.size == 1 and is_default(labels):
+        return reward
+    if not record.rows and len(labels) > 1:
+        raise ValueError(
+            f"The decision {id!r} is closed, and without a log its arms are not kept. Pass its "
+            "rewards as a list, in order."
+        )
+    if not record.rows:
+        return reward
+    played = [arms.names[slot] for slot in record.slots()]
+    fix = _ONE_REWARD if keyed else BY_POSITION
+    return in_order_of("reward", reward, played, f"the arms of the decision {id!r}", fix)
+
+
+def _by_id(given: Any, ids: list[Any], rewards: Any, keyed: bool) -> Any:
+    """Put labelled rewards in the order of the ids, by the rows of one table or by the ids."""
+    if keyed:
+        return in_order_of("rewards", rewards, ids, "the ids", _ONE_REWARD)
+    labels, rows = labels_of(rewards), labels_of(given)
+    if labels is None or (rows is not None and rows.is_(labels)):  # columns of one table
+        return rewards
+    same_rows = rows is not None and reordering(labels, rows) is not None
+    if set(labels) == set(ids):
+        if (
+            same_rows
+            and rows is not None
+            and list(rows) != ids
+            and labels.name in (None, rows.name)
+        ):
+            raise ValueError(
+                "The labels of rewards could be the ids or the rows of ids. To match by id, pass "
+                f"rewards.to_dict(). {BY_POSITION}"
+            )
+    elif same_rows:
+        return aligned(ids=given, rewards=rewards)["rewards"]
+    elif not could_be(labels, ids) and (
+        rows is None or (is_default(rows) and are_row_numbers(labels))
+    ):
+        return rewards
+    return in_order_of("rewards", rewards, ids, "the ids")
+
+
+def of_many(
+    worker: Worker, given: Any, ids: list[Any], records: list[Record], rewards: Any
+) -> list[bytes]:
+    """Read one reward for each of many single decisions, whose `ids` were `given` so."""
+    program = worker.store.snapshot.program
+    for record in records:
+        if record.size > 1:
+            raise ValueError(f"The decision {record.id!r} is a slate. Pass its rewards to observe.")
+    rewards = encode("reward", _by_id(given, ids, *_tidied(program, "rewards", rewards)), None)
+    count = count_rows(rewards=rewards)
+    if count != len(ids):
+        raise ValueError(f"Give one reward for each id, but got {count} for {len(ids)}.")
+    return split_rows(_packed(program, rewards)) if program and ids else []

@@ -1,0 +1,118 @@
+"""Decisions and past rows, as the plain values and arrays that are saved."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ppl_bandits.agent.archive import as_pairs, as_table, require
+from ppl_bandits.agent.layout import WORD, as_words
+from ppl_bandits.agent.records import Offered, PastRows, Record, rows_of
+from ppl_bandits.agent.snapshot import Snapshot
+from ppl_bandits.agent.store.base import Contents
+from ppl_bandits.inputs.names import plain_name
+from ppl_bandits.inputs.occasions import Occasions
+from ppl_bandits.rounds import Rows
+
+
+def _ragged_out(parts: Sequence[bytes]) -> dict[str, Any]:
+    return {"sizes": np.array([len(x) // WORD for x in parts], int), "words": as_words(*parts)}
+
+
+def _ragged_in(saved: dict[str, Any]) -> list[bytes]:
+    whole, ends = saved["words"].tobytes(), (WORD * saved["sizes"].cumsum()).tolist()
+    return [whole[start:stop] for start, stop in itertools.pairwise([0, *ends])]
+
+
+def past_data_out(data: tuple[Rows, Occasions]) -> list[Any]:
+    """Return the arms, contexts, features, row numbers, rewards, weights and trials."""
+    return [as_pairs(part) for part in (*data[0], *data[1])]
+
+
+def past_data_in(saved: list[Any]) -> tuple[Rows, Occasions]:
+    """Undo `past_data_out`."""
+    parts = list(map(as_table, saved))
+    return Rows(*parts[:3]), Occasions(*parts[3:])
+
+
+def contents_out(contents: Contents) -> dict[str, Any]:
+    """Return all of a store but its snapshot, with an array for each field of a decision."""
+    records = [*contents.forgotten, *contents.learnt, *contents.unlearnt]
+    offers = {
+        offer: n for n, offer in enumerate(dict.fromkeys(r.offered for r in records if r.offered))
+    }
+    kinds = list(dict.fromkeys(record.kinds for record in records))
+    decisions = {
+        "stages": [len(stage) for stage in contents[:3]],
+        "ids": [record.id for record in records],
+        "step": np.array([record.step for record in records], int),
+        "time": np.array([record.time for record in records], float),
+        "size": np.array([record.size for record in records], int),
+        "rows": _ragged_out([record.rows for record in records]),
+        "kinds": kinds,
+        "kind": np.array([kinds.index(record.kinds) for record in records], int),
+        "offer": np.array([offers[r.offered] if r.offered else -1 for r in records], int),
+        "offered_arms": _ragged_out([offer.arms for offer in offers]),
+        "offered_features": _ragged_out([offer.features for offer in offers]),
+        "closed": np.array([record.closed for record in records], bool),
+        "reward": _ragged_out([record.reward or b"" for record in records]),
+        "late": np.array([record.late for record in records], bool),
+    }
+    past = [
+        [
+            [rows.id, rows.digest, rows.step, rows.data and past_data_out(rows.data)]
+            for rows in stage
+        ]
+        for stage in contents[3:]
+    ]
+    return {"decisions": decisions, "past": past}
+
+
+def contents_in(saved: dict[str, Any]) -> Contents:
+    """Undo `contents_out`."""
+    own = saved["decisions"]
+    require(len(own["ids"]) == sum(own["stages"]), "its decisions and their ids differ in number")
+    offers = [
+        *map(Offered, _ragged_in(own["offered_arms"]), _ragged_in(own["offered_features"])),
+        None,
+    ]
+    columns = (
+        [plain_name(id, "An id") for id in own["ids"]],
+        own["step"].tolist(),
+        [time if time == time else None for time in own["time"].tolist()],
+        own["size"].tolist(),
+        _ragged_in(own["rows"]),
+        [own["kinds"][kind] for kind in own["kind"].tolist()],
+        [offers[offer] for offer in own["offer"].tolist()],
+        own["closed"].tolist(),
+        [reward or None for reward in _ragged_in(own["reward"])],
+        own["late"].tolist(),
+    )
+    records = map(Record._make, zip(*columns, strict=True))
+    decisions = [list(itertools.islice(records, count)) for count in own["stages"]]
+    past = [
+        [
+            PastRows(id, digest, step, data and past_data_in(data))
+            for id, digest, step, data in stage
+        ]
+        for stage in saved["past"]
+    ]
+    return Contents(*decisions, *past)  # type: ignore[arg-type]
+
+
+def check_contents(contents: Contents, snapshot: Snapshot, decisions: int) -> None:
+    """Raise unless saved decisions are ones that the agent could have made."""
+    known = [*contents.learnt, *contents.unlearnt]
+    require(len({record.id for record in known}) == len(known), "an id is listed twice")
+    records = [record for record in (*contents.forgotten, *known) if record.rows]
+    require(
+        all(record.step <= decisions for record in records), "it has more decisions than it counts"
+    )
+    if records:
+        layout = snapshot.bound.layout
+        slots = layout.words(rows_of(records, layout))[:, 0]
+        require(len(slots) == sum(record.size for record in records), "a decision lacks a row")
+        offered = as_words(*{record.offered.arms for record in records if record.offered})
+        count = len(snapshot.setup.arms.names)
+        require((slots < count).all() and (offered < count).all(), "an arm is unknown")

@@ -1,0 +1,219 @@
+"""A snapshot, as the plain values and arrays that files and databases hold."""
+
+import contextlib
+import dataclasses
+import itertools
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from ppl_bandits.agent import binding, fingerprint, saved_keys, saved_summaries
+from ppl_bandits.agent.archive import as_pairs, as_table, require
+from ppl_bandits.agent.arm_table import ArmTable
+from ppl_bandits.agent.compiled import kernels_for, to_leaves
+from ppl_bandits.agent.layout import PackedBatch
+from ppl_bandits.agent.migrations import can_relearn, relearnt
+from ppl_bandits.agent.settings import Settings
+from ppl_bandits.agent.snapshot import Program, Setup, Snapshot, Totals
+from ppl_bandits.checking import saving
+from ppl_bandits.checking.monitor import Monitor
+from ppl_bandits.inputs.columns import Levels, count_rows
+from ppl_bandits.inputs.names import plain_name
+from ppl_bandits.numerics import random
+from ppl_bandits.numerics.arguments import check_integer
+from ppl_bandits.policies.base import Policy, Task
+from ppl_bandits.policies.learner import Learner
+from ppl_bandits.rounds import Batch, Problem, Rows
+
+Prepared = tuple[Policy, Task]
+
+
+def first(setup: Setup, settings: Settings) -> Snapshot:
+    """Return the snapshot of an agent that has not met its inputs."""
+    counts = np.zeros(len(setup.arms.names), np.int64)
+    return Snapshot(setup, Totals(counts, Monitor(settings.seed, live=True)))
+
+
+def setup_out(setup: Setup) -> dict[str, Any]:
+    """Return the arms and the columns."""
+    arms = setup.arms
+    return {
+        "arms": {
+            "names": arms.names,
+            "active": arms.active,
+            "features": as_pairs(arms.features),
+            "capacity": arms.capacity,
+        },
+        "categories": as_pairs(setup.categories),
+        "ordered": [column for column, levels in setup.categories.items() if levels.ordered],
+        "ordinal_text": setup.ordinal_text,
+        "columns": setup.columns,
+    }
+
+
+def _check_names(names: list[Any], what: str) -> None:
+    """Names are compared as saved, since format 1 kept two normal forms of one apart."""
+    distinct = {plain_name(name, what) for name in names}
+    require(len(distinct) == len(names), f"{what} must be distinct, but one is listed twice")
+
+
+def setup_in(saved: dict[str, Any], policy: Policy) -> Setup:
+    """Undo `setup_out`, under the checks that a new agent has to pass."""
+    categories = {}
+    for column, levels in saved["categories"]:
+        _check_names(levels, f"The levels of {column!r}")
+        categories[column] = Levels(levels, column in saved["ordered"])
+    own = saved["arms"]
+    names = [plain_name(name, "An arm's name") for name in own["names"]]
+    active, features = own["active"], as_table(own["features"])
+    count_rows(arms=np.zeros(len(names)), active=np.array(active), features=features)
+    _check_names(list(itertools.compress(names, active)), "The arms")
+    require(any(active), "it has no arm to choose")
+    require(all(np.isfinite(x).all() for x in jax.tree.leaves(features)), "a feature is not finite")
+    arms = ArmTable(names, active, features, check_integer("capacity", own["capacity"], 0))
+    require(arms.places >= len(names), "it has more arms than places")
+    columns = {name: list(order) for name, order in saved["columns"].items()}
+    return Setup(policy, arms, categories, columns, bool(saved["ordinal_text"]))
+
+
+def totals_out(totals: Totals) -> dict[str, Any]:
+    """Return the counts, the running scores of the model's check, and what has been found."""
+    check = saving.content_of(totals.monitor)
+    return {
+        "counts": totals.counts,
+        "check": check,
+        "lasting": totals.lasting,
+        "misfit": totals.misfit,
+    }
+
+
+def totals_in(saved: dict[str, Any], snapshot: Snapshot, settings: Settings) -> Totals:
+    """Undo `totals_out`, for a snapshot that has its policy."""
+    counts, monitor = saved["counts"], snapshot.totals.monitor
+    require(counts.shape == snapshot.totals.counts.shape, "it lacks an arm's count")
+    require((np.isfinite(counts) & (counts >= 0)).all(), "an arm's count is negative or infinite")
+    if snapshot.program is not None and saved["check"] is not None:
+        monitor = saving.restored(saved["check"], settings.seed, snapshot.program.example)
+    return Totals(counts, monitor, tuple(saved["lasting"]), saved["misfit"])
+
+
+def progress_out(snapshot: Snapshot) -> dict[str, Any]:
+    """Return what changes with each update, apart from the state."""
+    recent = [part.hex() for part in PackedBatch.joined(snapshot.recent)]
+    own = {name: getattr(snapshot, name) for name in ("updates", "now", "problems", "due")}
+    return own | {"room": None if snapshot.room == np.inf else snapshot.room, "recent": recent}
+
+
+def with_progress(snapshot: Snapshot, saved: dict[str, Any]) -> Snapshot:
+    """Undo `progress_out`. What a file of format 1 lacks is left as the snapshot has it."""
+    updates, now = (check_integer("A counter", saved[name], 0) for name in ("updates", "now"))
+    recent = PackedBatch(*map(bytes.fromhex, saved["recent"])).each()
+    snapshot = snapshot._replace(updates=updates, now=now, recent=recent)
+    if saved.get("room") is not None:
+        snapshot = snapshot._replace(room=saved["room"])
+    problems = [Problem(*problem) for problem in saved["problems"]]
+    return snapshot._replace(due=saved.get("due", snapshot.due)).with_problems(problems)
+
+
+def _batch_out(batch: Batch) -> list[Any]:
+    return [as_pairs(part) for part in (*batch.rows, batch.reward)]
+
+
+def _batch_in(parts: list[Any]) -> Batch:
+    *inputs, reward = map(as_table, parts)
+    return Batch(Rows(*inputs), reward, np.ones(len(inputs[0])))
+
+
+def _method(policy: Policy) -> str:
+    return policy.inference.name if isinstance(policy, Learner) else type(policy).__name__
+
+
+def program_out(program: Program) -> dict[str, Any]:
+    """Return what a policy and its model are recognised by."""
+    content: dict[str, Any] = {
+        "method": _method(program.policy),
+        "example": _batch_out(program.example),
+        "places": program.task.num_arms,
+        "model": None,
+    }
+    if isinstance(program.policy, Learner):
+        model = program.policy.model
+        probes = fingerprint.probes(program.example, program.task.num_arms)
+        content["model"] = {
+            "sites": fingerprint.sites(model),
+            "probes": _batch_out(probes),
+            "log_densities": fingerprint.log_densities(model, probes),
+        }
+    return content
+
+
+def summaries_out(program: Program) -> list[Any] | None:
+    """Return probe rows with their statistics, if the model has summaries."""
+    if not isinstance(program.policy, Learner):
+        return None
+    model = program.policy.model
+    rows = saved_summaries.probes(model, program.example, program.task.num_arms)
+    return rows and [_batch_out(rows), saved_summaries.statistics(model, rows)]
+
+
+def state_out(snapshot: Snapshot) -> dict[str, Any]:
+    """Return the arrays of the policy's state, by name."""
+    state = jax.eval_shape(snapshot.bound.kernels.state, snapshot.leaves)
+    return dict(zip(saved_keys.state_keys(state), map(np.asarray, snapshot.leaves), strict=True))
+
+
+def _prepared(setup: Setup, settings: Settings, example: Rows) -> Prepared:
+    """Prepare the policy for the saved row, which serves only to show the inputs' form."""
+    try:
+        return binding.prepared(setup, settings, example)
+    except ValueError as error:
+        if setup.ordinal_text:  # format 1 let an index count from the end
+            first = jax.tree.map(lambda x: x.clip(0) if x.dtype.kind == "i" else x, example)
+            with contextlib.suppress(ValueError):
+                return binding.prepared(setup, settings, first)
+        raise ValueError(
+            f"The agent was saved with a different model or policy. {error}"
+        ) from error
+
+
+def with_policy(
+    snapshot: Snapshot, settings: Settings, saved: dict[str, Any], prepared: Prepared | None
+) -> Snapshot:
+    """Return the snapshot with a saved state, or raise unless its policy is the one that was saved.
+
+    `saved` is from `program_out`, with the "state" and any "summaries". The policy is prepared
+    anew unless that has been done.
+    """
+    policy, task = prepared or _prepared(snapshot.setup, settings, _batch_in(saved["example"]).rows)
+    if isinstance(policy, Learner) and (model := saved["model"]):
+        fingerprint.check_same(
+            policy.model, model["sites"], _batch_in(model["probes"]), model["log_densities"]
+        )
+    state = saved["state"]
+    if isinstance(policy, Learner) and saved.get("summaries"):
+        rows, statistics = saved["summaries"]
+        state = saved_summaries.translated(policy.model, _batch_in(rows), statistics, state)
+    capacity = next(
+        (x.size for name, x in state.items() if name.endswith(saved_keys.HISTORY_WEIGHT)),
+        task.capacity,
+    )
+    roomy = dataclasses.replace(task, capacity=capacity)
+    template = eqx.filter_eval_shape(policy.init, roomy, random.key_from_seed(0))
+    wanted = dict(
+        zip(saved_keys.state_keys(template), jax.eval_shape(to_leaves, template), strict=True)
+    )
+    shapes = [{name: x.shape for name, x in arrays.items()} for arrays in (state, wanted)]
+    if saved["method"] != _method(policy) or shapes[0] != shapes[1]:
+        if isinstance(policy, Learner) and can_relearn(snapshot.setup.policy, saved):
+            state, problems = relearnt(policy, roomy, state, settings.seed)
+            return snapshot.with_state(policy, task, state).with_problems(problems)
+        raise ValueError(
+            f"The agent was saved with a different policy: its state, from {saved['method']}, "
+            "does not fit this one. Load it with the method and options that it had, and with a "
+            "discount only if it had one."
+        )
+    leaves = [np.asarray(state[name], x.dtype) for name, x in wanted.items()]
+    typed = kernels_for(policy, task.examples, template)[0].state(leaves)
+    return snapshot.with_state(policy, task, typed)

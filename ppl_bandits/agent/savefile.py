@@ -1,0 +1,99 @@
+"""What is saved of an agent, and how it is put back. docs/agent.md describes the format."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ppl_bandits.agent import archive, saved_keys, saved_records, saved_snapshot
+from ppl_bandits.agent.binding import check_default
+from ppl_bandits.agent.clock import Clock
+from ppl_bandits.agent.migrations import migrated
+from ppl_bandits.agent.settings import Settings
+from ppl_bandits.agent.snapshot import Snapshot
+from ppl_bandits.agent.store.base import Contents, Counters
+from ppl_bandits.agent.worker import Worker
+from ppl_bandits.numerics.arguments import check_choice, check_integer
+from ppl_bandits.policies.base import Policy
+
+_MALFORMED = (AssertionError, AttributeError, IndexError, KeyError, TypeError)
+
+
+class Experiment(NamedTuple):
+    """All that a new store starts from."""
+
+    settings: Settings
+    snapshot: Snapshot
+    counters: Counters
+    clock: Clock
+    contents: Contents
+
+
+def content_of(worker: Worker) -> dict[str, Any]:
+    """Return everything that an agent knows, as plain values and arrays."""
+    store = worker.store
+    snapshot, contents = store.contents()
+    store.refresh(quickly=True)  # so that the counters cover those decisions
+    counters, program = store.counters, snapshot.program
+    counted = counters.decisions, counters.on_time, counters.late, *store.clock
+    policy = program and saved_snapshot.program_out(program) | {
+        "summaries": saved_snapshot.summaries_out(program),
+        "state": saved_snapshot.state_out(snapshot),
+    }
+    return {
+        "settings": dict(zip(saved_keys.SETTINGS, worker.settings, strict=True)),
+        "counters": dict(zip(saved_keys.COUNTERS, counted, strict=True)),
+        "warned": sorted(worker.warned),
+        "doubts": list(worker.doubts.items()),
+        **saved_snapshot.setup_out(snapshot.setup),
+        "totals": saved_snapshot.totals_out(snapshot.totals),
+        "progress": saved_snapshot.progress_out(snapshot),
+        "policy": policy,
+        **saved_records.contents_out(contents),
+    }
+
+
+@contextlib.contextmanager
+def _as_damage(path: object, *also: type[Exception]) -> Iterator[None]:
+    faults = _MALFORMED + also
+    try:
+        yield
+    except faults as error:
+        raise archive.damaged(path, error) from error
+
+
+def read(path: Any) -> dict[str, Any]:
+    """Return a file's content, in the current format."""
+    saved = archive.read(path)
+    with _as_damage(path, ValueError):
+        return migrated(saved)
+
+
+def restored(
+    saved: dict[str, Any], policy: Policy, prepared: saved_snapshot.Prepared | None, path: object
+) -> Experiment:
+    """Undo `content_of`, under the checks that a new agent has to pass.
+
+    The policy is prepared anew unless the original's is at hand.
+    """
+    with _as_damage(path, ValueError):
+        settings = Settings(*(saved["settings"][key] for key in saved_keys.SETTINGS)).checked()
+        *counts, now, dated, leap = (saved["counters"][key] for key in saved_keys.COUNTERS)
+        check_choice("dated", dated, (None, False, True))
+        archive.require(np.isfinite([now or 0, leap or 0]).all(), "its clock is not finite")
+        decisions, on_time, late = (check_integer("A counter", x, 0) for x in counts)
+        snapshot = saved_snapshot.first(saved_snapshot.setup_in(saved, policy), settings)
+        contents = saved_records.contents_in(saved)
+    with _as_damage(path):
+        if saved["policy"] is not None:
+            snapshot = saved_snapshot.with_policy(snapshot, settings, saved["policy"], prepared)
+            check_default(snapshot.bound, settings)
+    with _as_damage(path, ValueError):
+        totals = saved_snapshot.totals_in(saved["totals"], snapshot, settings)
+        snapshot = saved_snapshot.with_progress(snapshot._replace(totals=totals), saved["progress"])
+        saved_records.check_contents(contents, snapshot, decisions)
+    counters = Counters(decisions, sum(not r.closed for r in contents.unlearnt), on_time, late)
+    return Experiment(
+        settings, snapshot.refitted(settings.seed), counters, Clock(now, dated, leap), contents
+    )

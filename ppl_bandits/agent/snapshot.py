@@ -1,0 +1,209 @@
+"""All that an agent has learnt, as a value that never changes."""
+
+import copy
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from ppl_bandits.agent.arm_table import ArmTable
+from ppl_bandits.agent.compiled import (
+    COUNTERS,
+    Kernels,
+    deferred,
+    kernels_for,
+    placed,
+    to_leaves,
+    updates_quickly,
+)
+from ppl_bandits.agent.layout import Layout, PackedBatch, as_words
+from ppl_bandits.checking.monitor import Monitor
+from ppl_bandits.inference.history import History, histories
+from ppl_bandits.inputs.columns import Categories
+from ppl_bandits.inputs.occasions import tallied
+from ppl_bandits.policies.base import Policy, Task
+from ppl_bandits.policies.learner import Learner
+from ppl_bandits.rounds import Batch, LastingProblem, Problem
+
+_SLACK = 64
+
+
+class Setup(NamedTuple):
+    """What an agent was told, before any model is read."""
+
+    policy: Policy
+    arms: ArmTable
+    categories: Categories
+    columns: Mapping[str, list[Any]] = {}
+    """The order in which the columns of the context and the features first came."""
+    ordinal_text: bool = False
+    """Whether the model gets no level counts, as in an agent first saved in format 1."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Program:
+    """A policy that is prepared for the shapes of an agent's inputs, and compiled."""
+
+    policy: Policy
+    task: Task
+    example: Batch
+    """One valid row, which fixes the form of all others."""
+    layout: Layout
+    kernels: Kernels
+    numbers: list[Any]
+    quick: bool
+    """Whether its updates take a short time, however many rows it has learnt."""
+    notes: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """Whatever has been worked out from the rest, to be used again."""
+
+    def pad(self, batch: PackedBatch) -> PackedBatch:
+        """Pad a batch to one of a few lengths. Beside a full refit, much padding costs little."""
+        count = batch.size
+        if not self.quick:
+            return batch.padded(max(64, 4 ** (((count - 1).bit_length() + 1) // 2)))
+        step = max(64, 2 ** (count.bit_length() - 2))
+        return batch if count == 1 else batch.padded(-(-count // step) * step)
+
+    def input_errors(self, batch: PackedBatch) -> dict[int, str]:
+        """Return why the policy cannot learn from each row that it cannot."""
+        bits = np.asarray(self.kernels.check(self.numbers, as_words(*self.pad(batch))))
+        decode = self.kernels.findings.decode
+        return {row: str(decode(bits[row])[0]) for row in bits[: batch.size].nonzero()[0].tolist()}
+
+    def learner(self, purpose: str) -> Learner:
+        """Return the policy, if it has a posterior."""
+        if not isinstance(self.policy, Learner):
+            raise ValueError(f"{purpose} needs a policy with a model, such as pb.Thompson(model).")
+        return self.policy
+
+    @property
+    def checked(self) -> Learner | None:
+        """The policy, if it has a model of the rewards themselves."""
+        policy = self.policy
+        return policy if isinstance(policy, Learner) and policy.substitute is None else None
+
+
+class Totals(NamedTuple):
+    """What the rows that have been learnt come to, apart from the posterior."""
+
+    counts: NDArray[Any]
+    """The occasions of each arm."""
+    monitor: Monitor
+    lasting: tuple[str, ...] = ()
+    """Problems that no later update mends."""
+    misfit: str = ""
+    """The first gross misfit of the model that was found."""
+
+
+class Snapshot(NamedTuple):
+    """The arms, and a policy's state after some rows. Each change makes a new one."""
+
+    setup: Setup
+    totals: Totals
+    program: Program | None = None
+    """None until the shapes of the model's inputs are known."""
+    leaves: list[Any] = []  # noqa: RUF012
+    room: float = np.inf
+    """How many more rows the state's history can take."""
+    due: bool = False
+    """Whether it is waiting for `refitted`."""
+    problems: tuple[Problem, ...] = ()
+    updates: int = 0
+    now: int = 0
+    """How many decisions had been made by the last update."""
+    recent: tuple[PackedBatch, ...] = ()
+    """The latest decisions' rows, which join the `totals` together, as that is much cheaper."""
+
+    @property
+    def bound(self) -> Program:
+        """The program of a snapshot that is known to have one."""
+        assert self.program is not None
+        return self.program
+
+    @property
+    def state(self) -> Any:
+        """A copy of the policy's state, as it knows it."""
+        return self.bound.kernels.state(jax.device_put([np.array(x) for x in self.leaves]))
+
+    def with_state(self, policy: Policy, task: Task, state: Any) -> "Snapshot":
+        """Return the snapshot with a prepared policy and its state."""
+        kernels, numbers = kernels_for(policy, task.examples, state)
+        quick = updates_quickly(policy, state)
+        return self._replace(
+            program=Program(policy, task, task.examples, kernels.layout, kernels, numbers, quick),
+            leaves=placed(to_leaves(state)),
+            room=min(
+                (h.chunks.weight.size - int(h.used) for h in histories(state)), default=np.inf
+            ),
+            due=bool(deferred(policy, state)),
+        )
+
+    def updated(
+        self, batch: PackedBatch, seed: int, now: int, in_place: bool = False
+    ) -> "Snapshot | None":
+        """Return the snapshot after one update, or None if a row is one that it cannot learn.
+
+        A refit may be left due. `in_place` lets it use up this snapshot's arrays, if large.
+        """
+        old, count = self, batch.size
+        if count > self.room:
+            old = self._with_room(count)
+        setup, totals, _, leaves, room, _, _, updates, before, recent = old
+        program, now = old.bound, max(now, before)
+        kernels = program.kernels
+        learn = kernels.learn_in_place if in_place and kernels.large else kernels.learn
+        words = as_words(COUNTERS.pack(seed, now, updates), *program.pad(batch))
+        leaves, bits = learn(program.numbers, leaves, words)
+        errors, problems, due = np.asarray(bits).tolist()
+        if errors:
+            return None
+        new = Snapshot(
+            setup, totals, program, leaves, room - count, bool(due), (), updates + 1, now, recent
+        )
+        return new.with_problems(kernels.findings.decode(problems)) if problems else new
+
+    def with_recent(self, batch: PackedBatch) -> "Snapshot":
+        """Return the snapshot with a note of the decisions' rows that it has just learnt."""
+        return Snapshot._make((*self[:-1], (*self.recent, batch)))
+
+    def _with_room(self, count: int) -> "Snapshot":
+        # Equal rows may have merged. Some slack keeps a nearly full buffer from asking often.
+        state = self.state
+        needed = max(int(history.used) for history in histories(state)) + count + _SLACK
+        state = jax.tree.map(
+            lambda part: part.with_room(needed) if isinstance(part, History) else part,
+            state,
+            is_leaf=lambda part: isinstance(part, History),
+        )
+        return self.with_state(self.bound.policy, self.bound.task, state)
+
+    def with_problems(self, found: Any) -> "Snapshot":
+        """Return the snapshot with more problems."""
+        lasting = [problem.message for problem in found if isinstance(problem, LastingProblem)]
+        totals = self.totals
+        if not set(lasting) <= set(totals.lasting):
+            totals = totals._replace(lasting=tuple(dict.fromkeys([*totals.lasting, *lasting])))
+        return self._replace(problems=tuple(dict.fromkeys([*self.problems, *found])), totals=totals)
+
+    def refitted(self, seed: int) -> "Snapshot":
+        """Return the snapshot after any refit that is due."""
+        if not self.due:
+            return self
+        program, words = self.bound, as_words(COUNTERS.pack(seed, self.now, self.updates))
+        leaves, bits = program.kernels.refit(program.numbers, self.leaves, words)
+        found = program.kernels.findings.decode(np.asarray(bits))
+        return self._replace(leaves=leaves, due=False).with_problems(found)
+
+    def totalled(self) -> "Snapshot":
+        """Return the snapshot with its `recent` rows in its totals."""
+        if not self.recent:
+            return self
+        batch, steps = self.bound.layout.unpacked(as_words(*PackedBatch.joined(self.recent)))
+        monitor = copy.copy(self.totals.monitor)
+        if self.bound.checked:
+            monitor.add_decisions(batch, steps)
+        counts = tallied(self.totals.counts, batch.rows.arm, batch.weight)
+        return self._replace(totals=self.totals._replace(counts=counts, monitor=monitor), recent=())

@@ -1,0 +1,1 @@
+"""Where an agent keeps its decisions, their rewards and its newest snapshot."""

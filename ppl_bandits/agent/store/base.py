@@ -1,0 +1,149 @@
+"""The interface of a store."""
+
+import abc
+import collections
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from ppl_bandits.agent.clock import Clock
+from ppl_bandits.agent.records import PastRows, Record
+from ppl_bandits.agent.snapshot import Snapshot
+from ppl_bandits.policies.base import Policy
+
+
+class StoreError(OSError):
+    """An agent's database cannot be used just now. Nothing that was acknowledged is lost."""
+
+
+class OutdatedError(Exception):
+    """Another process or thread got there first, and nothing was changed. Start again."""
+
+
+class SwitchedError(ValueError):
+    """Another process has given the experiment a policy that this one does not have."""
+
+
+@dataclasses.dataclass
+class Counters:
+    """How much has happened in an experiment."""
+
+    decisions: int = 0
+    pending: int = 0
+    on_time: int = 0
+    late: int = 0
+
+
+class Contents(NamedTuple):
+    """Everything in a store, by how far a snapshot has come with it."""
+
+    forgotten: list[Record]
+    """Learnt decisions that only the log knows. Their ids may have been used again."""
+    learnt: list[Record]
+    """The other learnt decisions, in the order of their learning."""
+    unlearnt: list[Record]
+    """The decisions that are open, or closed but not yet learnt."""
+    learnt_past: list[PastRows]
+    unlearnt_past: list[PastRows]
+
+    def closed(self) -> list[Record]:
+        """Return the closed decisions whose rows are kept."""
+        everything = (*self.forgotten, *self.learnt, *self.unlearnt)
+        return [record for record in everything if record.closed and record.rows]
+
+
+class DecisionStore(abc.ABC):
+    """One experiment. Each method is atomic, and safe from several threads.
+
+    A decision is open, then closed, then learnt. It becomes learnt only in `publish`, together
+    with the snapshot that has learnt it, which is why every reward counts exactly once.
+    """
+
+    shared: bool
+    """Whether other processes may change it."""
+    address: tuple[Any, str] | None = None
+    """If so, the `store` and the `name` with which they can join."""
+    snapshot: Snapshot
+    counters: Counters
+    """Both as of the last `refresh`, and of what this process has done since."""
+    clock: Clock
+    """This process's own, which a process that joins later starts from."""
+
+    def refresh(  # noqa: B027
+        self, quickly: bool = False, ahead: Callable[[Snapshot], None] | None = None
+    ) -> None:
+        """Catch up with other processes.
+
+        `quickly` takes a new snapshot only if it is a revision. One whose arrays have new shapes
+        is shown to `ahead` before anything else can see it.
+        """
+
+    def rejoin(self, policy: Policy) -> None:  # noqa: B027
+        """Take the newest snapshot afresh, or raise `ValueError` unless it has this policy."""
+
+    @abc.abstractmethod
+    def find(self, ids: Sequence[Any]) -> list[Record | None]:
+        """Return the decision that each id names, if there is one."""
+
+    @abc.abstractmethod
+    def add(self, records: list[Record]) -> None:
+        """Open decisions, or raise `OutdatedError` if an id is taken."""
+
+    @abc.abstractmethod
+    def answer(self, old: list[Record], new: list[Record]) -> None:
+        """Give decisions their rewards, or raise `OutdatedError` if any has changed."""
+
+    @abc.abstractmethod
+    def count_ended(self, now: float) -> int:
+        """Return how many decisions `close_ended` would close."""
+
+    @abc.abstractmethod
+    def close_ended(self, now: float) -> int:
+        """Close the decisions whose window has ended, and return their number."""
+
+    @abc.abstractmethod
+    def add_past(self, past: PastRows) -> None:
+        """Take past rows to be learnt, or raise `OutdatedError` if their id is taken."""
+
+    @abc.abstractmethod
+    def past_digest(self, id: Any) -> str | None:
+        """Return the hash of the past rows that have this id, if there are any."""
+
+    @abc.abstractmethod
+    def ready(self, snapshot: Snapshot, fewest: int) -> tuple[list[Record], list[PastRows]]:
+        """Return the closed decisions to learn, if they have `fewest` rows; and the past rows.
+
+        Raises `OutdatedError` if there are some, and `snapshot` is not the newest.
+        """
+
+    @abc.abstractmethod
+    def publish(
+        self, old: Snapshot, new: Snapshot, records: Sequence[Record], past: Sequence[PastRows]
+    ) -> None:
+        """Replace `old` by `new`, which has also learnt these; or raise `OutdatedError`."""
+
+    @abc.abstractmethod
+    def revise(self, old: Snapshot, new: Snapshot) -> None:
+        """Replace `old` by one with other arms, inputs or policy; or raise `OutdatedError`.
+
+        What others have only learnt since `old` may be undone, to be learnt again.
+        """
+
+    @abc.abstractmethod
+    def unlearnt(self, snapshot: Snapshot) -> collections.Counter[tuple[int, bool]]:
+        """Count the rows of decisions that `snapshot` has not learnt, by slot and `closed`."""
+
+    @abc.abstractmethod
+    def latest(self, count: int) -> list[Record]:
+        """Return the decisions that were learnt last."""
+
+    @abc.abstractmethod
+    def contents(self) -> tuple[Snapshot, Contents]:
+        """Return the newest snapshot, and everything else as it stands to that."""
+
+    @abc.abstractmethod
+    def prune(self, keep: int, before: float | None) -> int:
+        """Drop the learnt decisions, but for the last `keep` and any not made `before`."""
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of any connections."""

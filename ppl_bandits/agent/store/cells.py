@@ -1,0 +1,73 @@
+"""Turns records into the rows of a database, and back."""
+
+import functools
+import hashlib
+import json
+import zlib
+from typing import Any
+
+import numpy as np
+
+from ppl_bandits.agent import archive, saved_records
+from ppl_bandits.agent.records import Offered, PastRows, Record
+
+_LONGEST_KEY = 200  # an index cannot hold text of any length
+
+
+def key_of(id: Any) -> str:
+    """Return text that is equal for two ids just when they are, as 1 and 1.0 are."""
+    id = id.item() if isinstance(id, np.generic) else id
+    whole = isinstance(id, bool) or (isinstance(id, float) and id.is_integer())
+    text = json.dumps(int(id) if whole else id, default=repr)
+    return text if len(text) <= _LONGEST_KEY else f"#{hashlib.sha256(text.encode()).hexdigest()}"
+
+
+@functools.lru_cache(maxsize=256)
+def _compressed(arms: bytes) -> bytes:
+    """Store the gaps between slots, which are nearly all 1 where many arms are on offer."""
+    return zlib.compress(np.diff(np.frombuffer(arms, np.int64), prepend=0).tobytes())
+
+
+@functools.lru_cache(maxsize=256)
+def _expanded(gaps: bytes) -> bytes:
+    return np.frombuffer(zlib.decompress(gaps), np.int64).cumsum().tobytes()
+
+
+def of_record(record: Record, window: float | None) -> dict[str, Any]:
+    """Return the cells of a decision."""
+    cells = record._asdict()
+    offered = cells.pop("offered")
+    return cells | {
+        "id": json.dumps(record.id),
+        "key": key_of(record.id),
+        "deadline": None if window is None or record.time is None else record.time + window,
+        "slots": json.dumps(record.slots() if record.rows else []),
+        "offered_arms": offered and _compressed(offered.arms),
+        "offered_features": offered and offered.features,
+    }
+
+
+def to_record(row: Any) -> Record:
+    """Undo `of_record`. A row without the cells of an offer gives a record without one."""
+    gaps = getattr(row, "offered_arms", None)
+    offered = gaps and Offered(_expanded(bytes(gaps)), bytes(row.offered_features))
+    reward = None if row.reward is None else bytes(row.reward)
+    made = json.loads(row.id), row.step, row.time, row.size, bytes(row.rows), row.kinds
+    return Record(*made, offered, row.closed, reward, row.late)
+
+
+def of_past(past: PastRows) -> dict[str, Any]:
+    """Return the cells of past rows."""
+    return {
+        "key": None if past.id is None else key_of(past.id),
+        "id": json.dumps(past.id),
+        "digest": past.digest,
+        "step": past.step,
+        "data": past.data and archive.dumps(saved_records.past_data_out(past.data)),
+    }
+
+
+def to_past(row: Any) -> PastRows:
+    """Undo `of_past`."""
+    data = row.data and saved_records.past_data_in(archive.loads(bytes(row.data)))
+    return PastRows(json.loads(row.id), row.digest, row.step, data, row.number)

@@ -1,0 +1,213 @@
+"""A store that lives and ends with its process."""
+
+import collections
+import heapq
+import itertools
+import math
+import pickle
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from ppl_bandits.agent.clock import Clock
+from ppl_bandits.agent.records import PastRows, Record, by_step
+from ppl_bandits.agent.settings import Settings
+from ppl_bandits.agent.snapshot import Snapshot
+from ppl_bandits.agent.store.base import Contents, Counters, DecisionStore, OutdatedError
+
+_PACKED_TOGETHER = 1024  # forgotten decisions, which then take a third of the memory
+
+
+class MemoryStore(DecisionStore):
+    """Knows the ids of all unlearnt decisions, and of the last `max_remembered` learnt ones."""
+
+    shared = False
+
+    def __init__(
+        self,
+        settings: Settings,
+        snapshot: Snapshot,
+        counters: Counters,
+        clock: Clock,
+        contents: Contents,
+    ) -> None:
+        self.snapshot, self.counters, self.clock = snapshot, counters, clock
+        self._settings, self._lock = settings, threading.Lock()
+        for_good = settings.sticky and settings.keep_log
+        self._remembered = math.inf if for_good else settings.max_remembered
+        self._forgotten, self._packed = list(contents.forgotten), list[bytes]()
+        self._known = {record.id: record for record in (*contents.learnt, *contents.unlearnt)}
+        self._learnt = collections.deque(record.id for record in contents.learnt)
+        self._ready = {record.id: record.size for record in contents.unlearnt if record.closed}
+        self._ready_rows = sum(self._ready.values())
+        self._deadlines: list[tuple[float, int, Any]] = []
+        """With a window, a heap of the open decisions, and of some that have closed early."""
+        self._watch([record for record in contents.unlearnt if not record.closed])
+        self._learnt_past, self._past = list(contents.learnt_past), list(contents.unlearnt_past)
+        self._digests = {past.id: past.digest for past in (*self._learnt_past, *self._past)}
+
+    def _watch(self, records: list[Record]) -> None:
+        if (window := self._settings.window) is not None:
+            for record in records:
+                assert record.time is not None
+                heapq.heappush(self._deadlines, (record.time + window, record.step, record.id))
+
+    def find(self, ids: Sequence[Any]) -> list[Record | None]:
+        """Return the decision that each id names, if there is one."""
+        return list(map(self._known.get, ids))
+
+    def add(self, records: list[Record]) -> None:
+        """Open decisions, or raise `OutdatedError` if an id is taken."""
+        new = {record[0]: record for record in records}
+        with self._lock:
+            if not self._known.keys().isdisjoint(new):
+                raise OutdatedError
+            self._known |= new
+            self._watch(records)
+            self.counters.decisions += len(new)
+            self.counters.pending += len(new)
+
+    def answer(self, old: list[Record], new: list[Record]) -> None:
+        """Give decisions their rewards, or raise `OutdatedError` if any has changed."""
+        known, counters = self._known, self.counters
+        with self._lock:
+            for record in old:
+                if known.get(record.id) is not record:
+                    raise OutdatedError
+            for record in new:
+                if record.closed and not known[record.id].closed:
+                    self._close(record)
+                known[record.id] = record
+                counters.late += record.late
+                counters.on_time += not record.late
+
+    def _close(self, record: Record) -> None:
+        self._ready[record.id] = record.size
+        self._ready_rows += record.size
+        self.counters.pending -= 1
+
+    def _open(self, step: int, id: Any) -> Record | None:
+        record = self._known.get(id)
+        return record if record and record.step == step and not record.closed else None
+
+    def count_ended(self, now: float) -> int:
+        """Return how many decisions `close_ended` would close."""
+        with self._lock:
+            count, places = 0, [0]
+            while places:  # a walk down the heap visits only the entries that have ended
+                place = places.pop()
+                if place < len(self._deadlines) and self._deadlines[place][0] <= now:
+                    count += self._open(*self._deadlines[place][1:]) is not None
+                    places += (2 * place + 1, 2 * place + 2)
+            return count
+
+    def close_ended(self, now: float) -> int:
+        """Close the decisions whose window has ended, and return their number."""
+        with self._lock:
+            before = self.counters.pending
+            while self._deadlines and self._deadlines[0][0] <= now:
+                if record := self._open(*heapq.heappop(self._deadlines)[1:]):
+                    self._known[record.id] = record._replace(closed=True)
+                    self._close(record)
+            return before - self.counters.pending
+
+    def add_past(self, past: PastRows) -> None:
+        """Take past rows to be learnt, or raise `OutdatedError` if their id is taken."""
+        with self._lock:
+            if past.id is not None and past.id in self._digests:
+                raise OutdatedError
+            self._digests[past.id] = past.digest
+            (self._past if past.data else self._learnt_past).append(past)
+
+    def past_digest(self, id: Any) -> str | None:
+        """Return the hash of the past rows that have this id, if there are any."""
+        return self._digests.get(id)
+
+    def ready(self, snapshot: Snapshot, fewest: int) -> tuple[list[Record], list[PastRows]]:
+        """Return the closed decisions to learn, if they have `fewest` rows; and the past rows."""
+        with self._lock:
+            ids = self._ready if self._ready_rows >= fewest else ()
+            return sorted(map(self._known.__getitem__, ids), key=by_step), self._past[:]
+
+    def publish(
+        self, old: Snapshot, new: Snapshot, records: Sequence[Record], past: Sequence[PastRows]
+    ) -> None:
+        """Replace `old` by `new`, which has also learnt these; or raise `OutdatedError`."""
+        known, settings = self._known, self._settings
+        with self._lock:
+            if old is not self.snapshot:
+                raise OutdatedError
+            self.snapshot = new
+            for record in records:
+                id = record.id
+                self._ready_rows -= self._ready.pop(id)
+                self._learnt.append(id)
+                if not (settings.keep_log or settings.sticky or record.reward is None):
+                    known[id] = Record._make((*record[:4], b"", *record[5:]))
+            while len(self._learnt) > self._remembered:
+                self._forget(known.pop(self._learnt.popleft()))
+            for rows in past:
+                del self._past[0]
+                if settings.keep_log or rows.id is not None:
+                    self._learnt_past.append(
+                        rows if settings.keep_log else rows._replace(data=None)
+                    )
+
+    def _forget(self, record: Record) -> None:
+        if self._settings.keep_log:
+            self._forgotten.append(record)
+            if len(self._forgotten) >= _PACKED_TOGETHER:
+                self._packed.append(pickle.dumps(self._forgotten))
+                self._forgotten = []
+
+    def revise(self, old: Snapshot, new: Snapshot) -> None:
+        """Replace `old`, or raise `OutdatedError`."""
+        self.publish(old, new, (), ())
+
+    def _unlearnt(self) -> list[Record]:
+        return [r for id, r in self._known.items() if not r.closed or id in self._ready]
+
+    def unlearnt(self, snapshot: Snapshot) -> collections.Counter[tuple[int, bool]]:
+        """Count the rows of decisions that `snapshot` has not learnt, by slot and `closed`."""
+        with self._lock:
+            if snapshot is not self.snapshot:
+                raise OutdatedError
+            records = self._unlearnt() if self.counters.pending or self._ready else []
+        return collections.Counter((slot, r.closed) for r in records for slot in r.slots())
+
+    def latest(self, count: int) -> list[Record]:
+        """Return the decisions that were learnt last."""
+        with self._lock:
+            return [self._known[id] for id in itertools.islice(reversed(self._learnt), count)]
+
+    def _all_forgotten(self) -> list[Record]:
+        return [record for part in self._packed for record in pickle.loads(part)] + self._forgotten
+
+    def contents(self) -> tuple[Snapshot, Contents]:
+        """Return the newest snapshot, and everything else as it stands to that."""
+        with self._lock:
+            learnt = [self._known[id] for id in self._learnt]
+            decisions = self._all_forgotten(), learnt, self._unlearnt()
+            return self.snapshot, Contents(*decisions, self._learnt_past[:], self._past[:])
+
+    def prune(self, keep: int, before: float | None) -> int:
+        """Drop the learnt decisions, but for the last `keep` and any not made `before`."""
+        with self._lock:
+            forgotten = self._all_forgotten()
+            learnt = [*forgotten, *(self._known[id] for id in self._learnt)]
+            gone = [
+                place < len(learnt) - keep
+                and (before is None or (record.time is not None and record.time < before))
+                for place, record in enumerate(learnt)
+            ]
+            self._packed, self._forgotten = [], []
+            self._learnt.clear()
+            for place, (record, dropped) in enumerate(zip(learnt, gone, strict=True)):
+                if place < len(forgotten):
+                    if not dropped:
+                        self._forget(record)
+                elif dropped:
+                    del self._known[record.id]
+                else:
+                    self._learnt.append(record.id)
+            return sum(gone)

@@ -1,0 +1,383 @@
+"""A store in a database, which any number of processes share."""
+
+import collections
+import dataclasses
+import itertools
+import json
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from ppl_bandits.agent.clock import Clock
+from ppl_bandits.agent.records import PastRows, Record
+from ppl_bandits.agent.settings import SHARED, Settings
+from ppl_bandits.agent.snapshot import Snapshot
+from ppl_bandits.agent.store import cells, parts, queries, schema
+from ppl_bandits.agent.store.base import (
+    Contents,
+    Counters,
+    DecisionStore,
+    OutdatedError,
+    StoreError,
+    SwitchedError,
+)
+from ppl_bandits.agent.store.database import Database
+from ppl_bandits.policies.base import Policy
+
+_AT_ONCE = 2000  # keys in a query, or rows in an insert
+_PRUNED_EVERY = 1000  # decisions, where there is no log
+
+
+class _Published(NamedTuple):
+    """A snapshot, its place in the order of snapshots, and that of its last revision."""
+
+    snapshot: Snapshot
+    parts: parts.Parts
+    version: int
+    revision: int
+
+
+def _chunks(items: Any) -> Iterator[list[Any]]:
+    rest = iter(items)
+    return iter(lambda: list(itertools.islice(rest, _AT_ONCE)), [])
+
+
+class SqlStore(DecisionStore):
+    """One process's view of an experiment. `create` or `join` makes it."""
+
+    shared = True
+
+    def __init__(
+        self, database: Database, name: str, number: int, joined: int, settings: Settings
+    ) -> None:
+        self.database, self.name, self.settings = database, name, settings
+        self.address, self.counters, self.clock = (database.url, name), Counters(), Clock()
+        self._own = {"e": number}
+        self._shard = joined % schema.SHARDS  # so that writers seldom wait on one row of counters
+        self._published: _Published
+        self._adopting = threading.Lock()
+        self._refused: tuple[int, SwitchedError] | None = None
+        self._pruned_at = 0
+
+    @classmethod
+    def create(
+        cls,
+        database: Database,
+        name: str,
+        settings: Settings,
+        snapshot: Snapshot,
+        counters: Counters,
+        clock: Clock,
+        contents: Contents,
+    ) -> "SqlStore":
+        """Start an experiment with these contents, or raise `OutdatedError` if it exists."""
+        pieces = parts.cut(snapshot, None)
+        shared = json.dumps({option: getattr(settings, option) for option in SHARED})
+
+        def work(connection: sa.Connection) -> SqlStore:
+            first = {"joined": 0, "version": 1, "revision": 1, "pruned": 0}
+            insert = schema.experiments.insert().values(name=name, settings=shared, **first)
+            number = connection.execute(insert.returning(schema.experiments.c.number)).scalar_one()
+            store = cls(database, name, number, 0, settings)
+            store.clock, own = clock, {"experiment": number}
+            shards = [own | vars(Counters()) | {"shard": n} for n in range(schema.SHARDS)]
+            connection.execute(schema.counters.insert(), shards)
+            store._count(connection, counters)
+            store._write_parts(connection, pieces, {}, 1)
+            stages: Any = {"learnt_in": 0, "key": None}, {"learnt_in": 0}, {"learnt_in": None}
+            for records, stage in zip(contents[:3], stages, strict=True):
+                for chunk in _chunks(records):
+                    rows = [cells.of_record(r, settings.window) | own | stage for r in chunk]
+                    connection.execute(queries.ADD, rows)
+            for past, stage in zip(contents[3:], stages[1:], strict=True):
+                for one in past:
+                    connection.execute(queries.ADD_PAST, cells.of_past(one) | own | stage)
+            return store
+
+        store = database.write(work)
+        store.counters = dataclasses.replace(counters)
+        store._take(_Published(snapshot, pieces, 1, 1))
+        return store
+
+    @classmethod
+    def join(
+        cls, database: Database, name: str, settings: Settings, policy: Policy
+    ) -> "SqlStore | None":
+        """Join an experiment with a random stream of one's own, or return None if there is none."""
+        row = database.write(lambda c: c.execute(queries.JOIN, {"wanted": name}).one_or_none())
+        if row is None:
+            return None
+        settings = settings.joining(json.loads(row.settings), row.joined)
+        store = cls(database, name, row.number, row.joined, settings)
+        store.rejoin(policy)
+        return store
+
+    def rejoin(self, policy: Policy) -> None:
+        """Take the newest snapshot afresh, or raise `ValueError` unless it has this policy."""
+        with self._adopting:
+            self._take(self._newest(policy, None))
+            self._refused = None
+        self.refresh()
+
+    def _take(self, published: _Published) -> None:
+        self._published, self.snapshot = published, published.snapshot
+
+    def _newest(self, policy: Policy, old: _Published | None) -> _Published:
+        """Read the parts that have changed since `old`. One query sees one version of them."""
+        since = {"since": old.version if old else 0}
+        rows = self.database.read(queries.PARTS, self._own | since)
+        if old and not rows:  # the database has been restored from a backup
+            return self._newest(policy, None)
+        version, revision = rows[0].newest, rows[0].revision
+        pieces = old.parts if old and old.revision == revision else {}
+        pieces = pieces | {row.part: bytes(row.content) for row in rows}
+        known = (old.snapshot, old.parts) if old else None
+        return _Published(
+            parts.joined(pieces, policy, self.settings, known), pieces, version, revision
+        )
+
+    def refresh(
+        self, quickly: bool = False, ahead: Callable[[Snapshot], None] | None = None
+    ) -> None:
+        """Catch up with other processes."""
+        head = self._head()
+        counted = Counters(*map(int, (head.decisions, head.pending, head.on_time, head.late)))
+        # Another thread may have counted a decision since, whose random numbers are used up.
+        counted.decisions = max(counted.decisions, self.counters.decisions)
+        self.counters = counted
+        if self.clock.dated is None and head.dated is not None:
+            self.clock = Clock(head.now, bool(head.dated))
+        known = self._published
+        if head.revision == known.revision and (quickly or head.version == known.version):
+            return
+        if self._refused and self._refused[0] == head.revision:
+            raise SwitchedError(*self._refused[1].args)
+        with self._adopting:
+            if (old := self._published) is not known and old.version >= head.version:
+                return
+            try:
+                new = self._newest(old.snapshot.setup.policy, old)
+            except ValueError as error:
+                refusal = SwitchedError(
+                    f"Another process has given the experiment {self.name!r} a different policy. "
+                    f"Pass that policy to switch(), or to a new agent. {error}"
+                )
+                self._refused = head.revision, refusal
+                raise refusal from error
+            if ahead and new.snapshot.program is not old.snapshot.program:
+                ahead(new.snapshot)
+            self._take(new)
+
+    def _head(self) -> Any:
+        for head in self.database.read(queries.HEAD, self._own):
+            return head
+        raise StoreError(
+            f"The experiment {self.name!r} is no longer in the store {self.database}. Restore it, "
+            "or create a new agent."
+        )
+
+    def _count(self, connection: sa.Connection, more: Counters) -> None:
+        now, dated, _ = self.clock
+        values = {f"more_{name}": x for name, x in vars(more).items()}
+        values |= {"at": now, "is_dated": dated if dated is None else int(dated)}
+        connection.execute(queries.COUNT, self._own | values | {"own_shard": self._shard})
+
+    def _counted(self, work: Callable[[sa.Connection], Counters]) -> Counters:
+        """Change some decisions, and the counters with them."""
+
+        def both(connection: sa.Connection) -> Counters:
+            if (more := work(connection)) != Counters():
+                self._count(connection, more)
+            return more
+
+        more = self.database.write(both)
+        pairs = zip(vars(self.counters).values(), vars(more).values(), strict=True)
+        self.counters = Counters(*map(sum, pairs))
+        return more
+
+    def find(self, ids: Sequence[Any]) -> list[Record | None]:
+        """Return the decision that each id names, if there is one."""
+        keys, found = [cells.key_of(id) for id in ids], dict[str, Record]()
+        for chunk in _chunks(keys):
+            rows = self.database.read(queries.FIND, self._own | {"keys": chunk})
+            found |= {row.key: cells.to_record(row) for row in rows}
+            if rows and rows[0].revision != self._published.revision:  # it may be of a new arm
+                raise OutdatedError
+        return [found.get(key) for key in keys]
+
+    def add(self, records: list[Record]) -> None:
+        """Open decisions, or raise `OutdatedError` if an id is taken."""
+        own = {"experiment": self._own["e"]}
+
+        def work(connection: sa.Connection) -> Counters:
+            for chunk in _chunks(records):
+                rows = [cells.of_record(record, self.settings.window) | own for record in chunk]
+                connection.execute(queries.ADD, rows)
+            return Counters(decisions=len(records), pending=len(records))
+
+        self._counted(work)
+
+    def answer(self, old: list[Record], new: list[Record]) -> None:
+        """Give decisions their rewards, or raise `OutdatedError` if any has changed."""
+        rows = [
+            self._own
+            | {"own_key": cells.key_of(record.id), "was_closed": before.closed}
+            | {"reward": record.reward, "late": record.late, "closed": record.closed}
+            for before, record in zip(old, new, strict=True)
+        ]
+        late, closing = (
+            sum(r.late for r in new),
+            sum(r.closed for r in new) - sum(r.closed for r in old),
+        )
+
+        def work(connection: sa.Connection) -> Counters:
+            if connection.execute(queries.ANSWER, rows).rowcount != len(rows):
+                raise OutdatedError
+            return Counters(pending=-closing, on_time=len(new) - late, late=late)
+
+        self._counted(work)
+
+    def count_ended(self, now: float) -> int:
+        """Return how many decisions `close_ended` would close."""
+        return int(self.database.read(queries.COUNT_ENDED, self._own | {"at": now})[0][0])
+
+    def close_ended(self, now: float) -> int:
+        """Close the decisions whose window has ended, and return their number."""
+
+        def work(connection: sa.Connection) -> Counters:
+            closed = connection.execute(queries.CLOSE_ENDED, self._own | {"at": now}).rowcount
+            return Counters(pending=-closed)
+
+        return -self._counted(work).pending
+
+    def add_past(self, past: PastRows) -> None:
+        """Take past rows to be learnt, or raise `OutdatedError` if their id is taken."""
+        own = {"experiment": self._own["e"], "learnt_in": None if past.data else 0}
+        row = cells.of_past(past) | own
+        self.database.write(lambda connection: connection.execute(queries.ADD_PAST, row))
+
+    def past_digest(self, id: Any) -> str | None:
+        """Return the hash of the past rows that have this id, if there are any."""
+        rows = self.database.read(queries.DIGEST, self._own | {"own_key": cells.key_of(id)})
+        return rows[0].digest if rows else None
+
+    def _base(self, snapshot: Snapshot) -> _Published:
+        published = self._published
+        if published.snapshot is not snapshot:
+            raise OutdatedError
+        return published
+
+    def ready(self, snapshot: Snapshot, fewest: int) -> tuple[list[Record], list[PastRows]]:
+        """Return the closed decisions to learn, if they have `fewest` rows; and the past rows."""
+        version, read = self._base(snapshot).version, self.database.read
+        (waiting,) = read(queries.WAITING, self._own)
+        rows: list[Sequence[Any]] = [[], []]
+        if waiting.version == version and (waiting.size or 0) >= fewest:
+            rows[0] = read(queries.READY, self._own)
+        if waiting.version == version and waiting.past:
+            rows[1] = read(queries.READY_PAST, self._own)
+        if waiting.version != version or any(x[0].version != version for x in rows if x):
+            raise OutdatedError
+        return list(map(cells.to_record, rows[0])), list(map(cells.to_past, rows[1]))
+
+    def _write_parts(
+        self, connection: sa.Connection, new: parts.Parts, old: parts.Parts, version: int
+    ) -> None:
+        """Write the parts that differ. With no `old` ones, replace them all."""
+        if not old:
+            connection.execute(queries.DROP_PARTS, self._own)
+        changed = {name: x for name, x in new.items() if old.get(name) != x or name == "progress"}
+        own = {"experiment": self._own["e"], "version": version}
+        if added := [own | {"part": n, "content": x} for n, x in changed.items() if n not in old]:
+            connection.execute(schema.parts.insert(), added)
+        own = self._own | {"version": version}
+        if rows := [own | {"own_part": n, "content": x} for n, x in changed.items() if n in old]:
+            connection.execute(queries.CHANGE_PART, rows)
+
+    def publish(
+        self, old: Snapshot, new: Snapshot, records: Sequence[Record], past: Sequence[PastRows]
+    ) -> None:
+        """Replace `old` by `new`, which has also learnt these; or raise `OutdatedError`."""
+        base = self._base(old)
+        pieces, version = parts.cut(new, (old, base.parts)), base.version + 1
+        own = self._own | {"learnt_in": version}
+
+        def work(connection: sa.Connection) -> None:
+            if not connection.execute(queries.ADVANCE, self._own | {"old": base.version}).rowcount:
+                raise OutdatedError
+            self._write_parts(connection, pieces, base.parts, version)
+            for keys in _chunks(cells.key_of(record.id) for record in records):
+                connection.execute(queries.MARK, own | {"keys": keys})
+            for numbers in _chunks(rows.number for rows in past):
+                connection.execute(queries.MARK_PAST, own | {"numbers": numbers})
+
+        with self._adopting:
+            self.database.write(work)
+            self._take(_Published(new, pieces, version, base.revision))
+        if not self.settings.keep_log and new.now >= self._pruned_at + _PRUNED_EVERY:
+            self._pruned_at = new.now
+            self.prune(self.settings.max_remembered, None)
+
+    def revise(self, old: Snapshot, new: Snapshot) -> None:
+        """Replace `old` even if others have learnt since, as a slow revision loses every race."""
+        base = self._base(old)
+        pieces, since = parts.cut(new, (old, base.parts)), self._own | {"since": base.version}
+
+        def work(connection: sa.Connection) -> int:
+            version: int | None = connection.scalar(queries.REVISE, since | {"old": base.revision})
+            if version is None:
+                raise OutdatedError
+            self._write_parts(connection, pieces, {}, version)
+            for undo in queries.UNLEARN:
+                connection.execute(undo, since)
+            return version
+
+        with self._adopting:
+            version = self.database.write(work)
+            self._take(_Published(new, pieces, version, version))
+
+    def _as_of(self, query: Any, published: _Published) -> Sequence[Any]:
+        """Read rows whose stage is judged by `published`, which later learning does not change."""
+        rows = self.database.read(query, self._own | {"since": published.version})
+        if self._head().revision != published.revision:
+            raise OutdatedError
+        return rows
+
+    def unlearnt(self, snapshot: Snapshot) -> collections.Counter[tuple[int, bool]]:
+        """Count the rows of decisions that `snapshot` has not learnt, by slot and `closed`."""
+        found = collections.Counter[tuple[int, bool]]()
+        for slots, closed, count in self._as_of(queries.UNLEARNT, self._base(snapshot)):
+            for slot in json.loads(slots):
+                found[slot, bool(closed)] += count
+        return found
+
+    def latest(self, count: int) -> list[Record]:
+        """Return the decisions that were learnt last."""
+        rows = self.database.read(queries.LATEST, self._own | {"count": count})
+        return list(map(cells.to_record, rows))
+
+    def contents(self) -> tuple[Snapshot, Contents]:
+        """Return the newest snapshot, and everything else as it stands to that."""
+        published, contents = self._published, Contents([], [], [], [], [])
+        for row in self._as_of(queries.DECISIONS, published):
+            known = contents.forgotten if row.key is None else contents.learnt
+            (known if row.learnt else contents.unlearnt).append(cells.to_record(row))
+        for row in self._as_of(queries.PAST, published):
+            (contents.learnt_past if row.learnt else contents.unlearnt_past).append(
+                cells.to_past(row)
+            )
+        return published.snapshot, contents
+
+    def prune(self, keep: int, before: float | None) -> int:
+        """Drop the learnt decisions, but for the last `keep` and any not made `before`."""
+        return self.database.write(
+            lambda connection: queries.prune(
+                connection, self._own["e"], keep, before, not self.settings.keep_log
+            )
+        )
+
+    def close(self) -> None:
+        """Let go of the connections."""
+        self.database.close()

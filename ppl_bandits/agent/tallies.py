@@ -1,0 +1,69 @@
+"""Repeats a decision many times, to find its propensity."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ppl_bandits.numerics import random
+from ppl_bandits.numerics.batching import in_batches, max_over_runs, take
+from ppl_bandits.policies.base import Policy
+from ppl_bandits.policies.learner import Learner
+from ppl_bandits.rounds import Candidates
+
+_MANY = 1024  # candidates, from which it pays to find those that can win
+_SHORTEST = 128
+_RANKING, _TESTING = 12, 24  # the draws of all candidates that rank them, and that test the ranks
+_MARGIN = 2  # a shortlist is this many times as long as the test found it had to be
+
+
+def tally(
+    policy: Policy, state: Any, offer: Candidates, step: Array, key: Array, draws: int, played: int
+) -> tuple[Array, Array]:
+    """Return the positions `[draws, pick]` of many decisions, and whether any was blind.
+
+    The first `played` are exactly as the policy would make them. Among many candidates, the rest
+    are made among a shortlist that holds every winner of some draws which had no say in it.
+    """
+    keys = random.key_array(key, draws)
+    many = type(offer) is Candidates and offer.arm.size >= _MANY and offer.pick <= _SHORTEST
+    if not (many and isinstance(policy, Learner) and played <= _TESTING < draws // 4):
+        return _decisions(policy, state, offer, step, keys)
+    tested, blind = _decisions(policy, state, offer, step, keys[:_TESTING])
+    scores = in_batches(
+        lambda key: policy.rule.score(policy, state, step, key)(offer.rows),
+        random.key_array(random.fold_in(key, -1), _RANKING),
+        _size(offer),
+    )
+    hope = jnp.nan_to_num(scores.mean(0) + 3 * scores.std(0), nan=jnp.inf)
+    ranked = jnp.lexsort((-hope, ~offer.eligible))
+    rank = jnp.zeros_like(ranked).at[ranked].set(jnp.arange(ranked.size))
+
+    def among(length: int) -> tuple[Array, Array]:
+        kept = ranked[:length]
+        arm, features, eligible = take((offer.arm, offer.features, offer.eligible), kept)
+        short = Candidates(arm, offer.context, features, eligible, offer.pick)
+        positions, blind = _decisions(policy, state, short, step, keys[_TESTING:])
+        return kept[positions], blind
+
+    lengths = sorted({_SHORTEST, ranked.size // 8, ranked.size})
+    too_short = (_MARGIN * rank[tested].max() >= np.array(lengths[:-1])).sum()
+    branches = [functools.partial(among, length) for length in lengths]
+    rest, also_blind = jax.lax.switch(max_over_runs(too_short), branches)
+    return jnp.concatenate([tested, rest]), blind | also_blind
+
+
+def _size(offer: Candidates) -> int:
+    return sum(np.size(x) for x in jax.tree.leaves(offer.rows))
+
+
+def _decisions(
+    policy: Policy, state: Any, offer: Candidates, step: Array, keys: Array
+) -> tuple[Array, Array]:
+    positions, blind = in_batches(
+        lambda key: policy.exploit(state, offer, step, key)[1:], keys, _size(offer)
+    )
+    return positions, jnp.any(blind)

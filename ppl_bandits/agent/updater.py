@@ -1,0 +1,177 @@
+"""Learns what a store holds, and publishes the next snapshot: at once, on a thread, or if asked."""
+
+import atexit
+import threading
+import time
+from collections.abc import Callable
+
+import jax
+
+from ppl_bandits.agent import learning
+from ppl_bandits.agent.binding import default_reward
+from ppl_bandits.agent.layout import PackedBatch
+from ppl_bandits.agent.records import PastRows, Record, batch_of
+from ppl_bandits.agent.settings import Settings
+from ppl_bandits.agent.snapshot import Program, Snapshot
+from ppl_bandits.agent.store.base import DecisionStore, OutdatedError, StoreError
+from ppl_bandits.policies.base import Task
+
+_POLL = 0.2  # seconds between a thread's looks at a store that others write to
+_REST = 0.005  # after each update, so that a thread gathers rewards and leaves the callers time
+_BACK_OFF = 1.0  # after a failure
+
+
+class Updater:
+    """The only maker of snapshots in its process."""
+
+    def __init__(self, store: DecisionStore, settings: Settings, lock: threading.RLock) -> None:
+        self._store, self._settings, self.lock = store, settings, lock
+        self._inline = settings.learning == "inline"
+        self._background = settings.learning == "background"
+        self._in_place = not (store.shared or self._background)
+        self._tried: tuple[Snapshot, PackedBatch, Snapshot] | None = None
+        self._default: tuple[Program | None, bytes] = None, b""
+        self.behind = False
+        """Whether an inline update was cut short."""
+        self.failure: Exception | None = None
+        """What last kept it from learning, where no call could be told."""
+        self._expected: dict[object, tuple[Task, Callable[[Snapshot], object]]] = {}
+        self._wanted, self._stopped = threading.Event(), threading.Event()
+        self._thread = threading.Thread(target=self._run, name="ppl_bandits updater", daemon=True)
+        if self._background:
+            atexit.register(self.close)  # Python must not end under a thread that computes
+            self._wanted.set()
+            self._thread.start()
+
+    def check(self, records: list[Record]) -> None:
+        """Raise unless the policy can learn from the rewards of these decisions.
+
+        An update checks its rows too. So where the same one is about to be made, it is made now.
+        """
+        snapshot, settings = self._store.snapshot, self._settings
+        program = snapshot.bound
+        batch = batch_of(records, program.layout, None)
+        at_once = self._inline and settings.window is None and settings.refit_every == 1
+        if at_once and program.quick and not program.kernels.large:
+            new = snapshot.updated(batch, settings.seed, self._store.counters.decisions)
+            if new is not None:
+                self._tried = snapshot, batch, new
+                return
+        learning.check_rewards(program, records, batch)
+
+    def prompt(self) -> None:
+        """Have what has arrived learnt, in the way that the agent's `learning` says."""
+        if self._inline:
+            try:
+                self.behind = False
+                self.learn(self._settings.refit_every)
+                self.failure = None
+            except StoreError as error:  # what had arrived is stored, so the call has not failed
+                self.behind, self.failure = True, error
+            except KeyboardInterrupt:
+                self.behind = True
+                raise
+        elif self._background:
+            self._wanted.set()
+
+    def remind(self) -> None:
+        """Have the next call, or the thread, look for something to learn."""
+        self.behind = self._inline
+        self._wanted.set()
+
+    def learn(self, fewest: int) -> None:
+        """Learn all past rows, and the closed decisions if they have `fewest` rows.
+
+        If another process publishes first, this goes on until some process has learnt them.
+        """
+        store, owed = self._store, None
+        with self.lock:
+            while True:
+                try:
+                    old = store.snapshot
+                    if old.due:
+                        self._publish(old, old, [], [])
+                        old = store.snapshot
+                    records, past = store.ready(old, fewest)
+                    if store.shared:
+                        names = {record.id for record in records} | {
+                            (rows.number,) for rows in past
+                        }
+                        owed = names if owed is None else owed & names
+                        if not owed:
+                            return
+                    if records or past:
+                        self._publish(old, self._learnt(old, records, past), records, past)
+                    return
+                except OutdatedError:
+                    store.refresh(ahead=self._rehearse)
+
+    def _learnt(self, old: Snapshot, records: list[Record], past: list[PastRows]) -> Snapshot:
+        program, tried, self._tried = old.bound, self._tried, None
+        if self._default[0] is not program:
+            self._default = program, default_reward(program, self._settings)
+        batch = batch_of(records, program.layout, self._default[1])
+        if tried is not None and tried[0] is old and tried[1] == batch and not past:
+            return tried[2].with_recent(batch)
+        now = self._store.counters.decisions
+        return learning.learnt(old, batch, past, self._settings.seed, now, self._in_place)
+
+    def _publish(
+        self, old: Snapshot, new: Snapshot, records: list[Record], past: list[PastRows]
+    ) -> None:
+        try:
+            new = new.refitted(self._settings.seed)
+            new = learning.watched(new)
+        except BaseException:
+            if self._in_place:  # `old` may be used up, so the rows are kept and the refit stays due
+                self._store.publish(old, new, records, past)
+            raise
+        if self._background and new.program is not old.program:
+            self._rehearse(new)
+        self._store.publish(old, new, records, past)
+
+    def expect(self, kind: object, snapshot: Snapshot, call: Callable[[Snapshot], object]) -> None:
+        """Note a compiled call that choosers make, for the thread to compile ahead of them."""
+        if self._background:
+            self._expected[kind] = snapshot.bound.task, call
+
+    def _rehearse(self, snapshot: Snapshot) -> None:
+        """Make those calls on a snapshot whose history has outgrown its arrays."""
+        for task, call in list(self._expected.values()):
+            if task is snapshot.bound.task:
+                call(snapshot)
+
+    def raise_failure(self) -> None:
+        """Raise what went wrong on the thread, once."""
+        failure, self.failure = self.failure, None
+        if failure is not None and not isinstance(failure, StoreError):
+            raise failure
+
+    def _run(self) -> None:
+        with jax.enable_x64(True):
+            while not self._stopped.is_set():
+                self._wanted.wait(_POLL if self._store.shared or self.failure else None)
+                self._wanted.clear()
+                try:
+                    with self.lock:
+                        if not self._stopped.is_set():
+                            self._store.refresh(ahead=self._rehearse)
+                            self.learn(self._settings.refit_every)
+                    if isinstance(self.failure, StoreError):
+                        self.failure = None
+                    time.sleep(_REST)
+                except Exception as error:
+                    self.failure = error
+                    self._stopped.wait(_BACK_OFF)
+        atexit.unregister(self.close)
+
+    def stop(self) -> None:
+        """Tell the thread to end after the update that it is making."""
+        self._stopped.set()
+        self._wanted.set()
+
+    def close(self) -> None:
+        """End the thread, and wait for it."""
+        self.stop()
+        if self._thread.is_alive():
+            self._thread.join()

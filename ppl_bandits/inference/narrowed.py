@@ -1,0 +1,52 @@
+"""Shows the posterior of a model with spare places for arms as that of the arms that there are."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+from jax import Array
+
+from ppl_bandits.inference.base import Draws, Inference, Selector
+from ppl_bandits.inference.nesting import carried, first_corner
+from ppl_bandits.modeling.model import Latents, Model
+from ppl_bandits.numerics.square_root import compress
+from ppl_bandits.rounds import Batch
+
+
+class Narrowed(Selector):
+    """Reads the state of `method`, which was fitted to `wide`. It learns nothing itself."""
+
+    method: Inference
+    wide: Model = eqx.field(static=True)
+
+    @property
+    def name(self) -> str:
+        """What results call this method."""
+        return self.method.name
+
+    def sample(self, model: Model, state: Any, key: Array) -> Latents:  # type: ignore[override]
+        """Return one posterior draw."""
+        return first_corner(self.method.sample(self.wide, state, key), model.shapes)
+
+    def sample_many(self, model: Model, state: Any, key: Array, count: int) -> Latents:
+        """Return `count` draws, stacked along a first axis."""
+        draws = self.method.sample_many(self.wide, state, key, count)
+        return jax.vmap(lambda draw: first_corner(draw, model.shapes))(draws)
+
+    def examine(self, model: Model, state: Any, key: Array, count: int) -> Draws:
+        """Return the method's draws, whose density would be that of the spare arms too."""
+        z, _, stats = self.method.examine(self.wide, state, key, count)
+        return Draws(z[..., carried(model.free_shapes, self.wide.free_shapes)], None, stats)
+
+    def moments(self, model: Model, state: Any) -> tuple[Array, Array] | None:
+        """Return the unconstrained mean and a `root` of the covariance, if they have a formula."""
+        if (found := self.method.moments(self.wide, state)) is None:
+            return None
+        kept = carried(model.free_shapes, self.wide.free_shapes)
+        return found[0][kept], compress(found[1][kept].T).T
+
+    def _rows(self, state: Any) -> Batch | None:
+        return self.method._rows(state)
+
+    def _pieces(self, model: Model, state: Any) -> list[tuple[Model, Inference, Any]]:
+        return self.method._pieces(self.wide, state)

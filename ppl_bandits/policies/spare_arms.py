@@ -1,0 +1,86 @@
+"""Tells when a model may have places for more arms than there are, so that it grows seldom."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ppl_bandits.inference.base import Inference
+from ppl_bandits.inference.composed import Composed
+from ppl_bandits.inference.lazy.nuts import LazyNUTS
+from ppl_bandits.inference.nesting import first_corner, telling_row
+from ppl_bandits.modeling.model import Model
+from ppl_bandits.modeling.ownership import own_axes
+from ppl_bandits.modeling.structure import structure
+from ppl_bandits.numerics import random
+from ppl_bandits.numerics.sharing import unknown_code
+from ppl_bandits.policies.base import Policy, Task
+from ppl_bandits.policies.learner import Learner
+from ppl_bandits.rounds import Batch
+
+
+def may_have_spare_arms(policy: Policy) -> bool:
+    """Tell whether a prepared policy is all our own code, and so is known to heed `eligible`."""
+    fits_parameters = isinstance(policy, Learner) and policy.model.param_shapes
+    return not (fits_parameters or list(unknown_code(policy)))
+
+
+def ignores_spare_arms(wide: Policy, narrow: Policy, task: Task) -> bool:
+    """Tell whether `wide`, which is prepared for `task`, treats the arms as `narrow` does."""
+    if not (isinstance(wide, Learner) and isinstance(narrow, Learner)):
+        return True
+    large, small = wide.model, narrow.model
+    families = [{name: form.family for name, form in m.forms.items()} for m in (large, small)]
+    if families[0] != families[1]:
+        return False
+    grown = {name for name, shape in large.shapes.items() if shape != small.shapes[name]}
+    if own_axes(large, grown).keys() != grown:
+        return False
+    for name in large.shapes:  # `own_axes` has followed only the rows and the Gaussian priors
+        followed = name in grown and large.outputs.sites[name].residual is not None
+        if not followed and large.reads(name) & grown - {name}:
+            return False
+    methods = wide.inference.methods if isinstance(wide.inference, Composed) else [wide.inference]
+    parts = large.parts if isinstance(wide.inference, Composed) else [large]
+    if not all(_unmoved(method, part, grown) for method, part in zip(methods, parts, strict=True)):
+        return False
+    return bool(jax.jit(lambda example: _agree(small, large, example))(wide.plan(task).example))
+
+
+def _unmoved(method: Inference, model: Model, grown: set[str]) -> bool:
+    """Tell whether latents that no row reads leave a method's answer for the others as it is.
+
+    Those whose prior has a learnt scale make a funnel, which would move a mode or slow a chain.
+    """
+    tied = {name for name in grown & model.shapes.keys() if model.reads(name) - grown}
+    if not tied or structure(model).conjugate is not None or structure(model).glm:
+        return True
+    if not isinstance(method, LazyNUTS):
+        return False
+    sampled = model.reduction.sampled.shapes.keys() - model.reduction.untouched.keys()
+    return tied.isdisjoint(sampled)
+
+
+def _agree(small: Model, large: Model, example: Batch) -> Array:
+    """Tell whether the number of arms enters no prior, likelihood or value of the first arms."""
+    centre, spread = large.typical()
+    noise = random.normal(random.key_from_seed(0), centre.shape)
+    latents = large.constrain(centre + 0.3 * spread.clip(max=1.0) * noise)
+    given = small.given(first_corner(latents, small.shapes)), large.given(latents)
+    rows, reward, _ = telling_row(example)
+
+    def seen(model: Model, known: dict[int, Array]) -> list[Array]:
+        def of_arm(arm: Array) -> tuple[Array, Array]:
+            row = rows._replace(arm=arm)
+            return model.row_log_likelihood(known, row, reward), model.row_value(known, row)
+
+        others = [site.params for n, site in model.outputs.sites.items() if n not in model.observed]
+        priors = jax.tree.leaves(model.graph.run(others, known))
+        return [*jax.vmap(of_arm)(jnp.arange(small.num_arms or 1)), *priors]
+
+    pairs = zip(seen(small, given[0]), seen(large, given[1]), strict=True)
+    same = [
+        jnp.isclose(a, b[tuple(map(slice, np.shape(a)))], 1e-9, 0, equal_nan=True).all()
+        for a, b in ((jnp.asarray(a), jnp.asarray(b)) for a, b in pairs)
+    ]
+    return jnp.array(same).all()
