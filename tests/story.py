@@ -1,6 +1,6 @@
 """One agent's life under each method, for the tests of saving and their fixtures.
 
-`python tests/story.py FOLDER` writes a saved agent for each method.
+`python tests/story.py FOLDER` writes a saved agent for each method, and a database.
 """
 
 import pathlib
@@ -71,10 +71,10 @@ PLANNED = {
 }
 
 
-def born(name):
-    options = {"categories": {"device": ["phone", "desk"]}, "window": 3, "refit_every": 2}
+def born(policy, **options):
+    options |= {"categories": {"device": ["phone", "desk"]}, "window": 3, "refit_every": 2}
     return pb.Agent(
-        (POLICIES | PLANNED)[name], ["red", 7, "blue"], seed=5, propensities=50, **options
+        (POLICIES | PLANNED)[policy], ["red", 7, "blue"], seed=5, propensities=50, **options
     )
 
 
@@ -105,7 +105,14 @@ def taught_on_text():
     return agent
 
 
+def write_database(path):
+    with born("counts", store=path, name="story") as agent:
+        agent.learn(["red"], [3], {"device": ["desk"], "size": [1.0]}, trials=10, id="past")
+        play(agent, range(50))
+
+
 if __name__ == "__main__":
+    write_database(pathlib.Path(sys.argv[1]) / "schema.db")
     taught_on_text().save(pathlib.Path(sys.argv[1]) / "text.agent")
     for name in POLICIES | PLANNED:
         agent = born(name)
