@@ -7,12 +7,15 @@ import matplotlib
 import pytest
 from compiling import HALF_WRITTEN, compile_quickly
 
+from ppl_bandits.numerics import mappings, sharing
+
 matplotlib.use("Agg")
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=25, database=None
 )
 hypothesis.settings.load_profile("seeded")
 
+_gauge = mappings.Gauge(0.5)
 _compilations = []
 jax.monitoring.register_event_duration_secs_listener(
     lambda event, *_, **__: event.endswith("backend_compile_duration") and _compilations.append(1)
@@ -27,6 +30,11 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     """Most tests spend their time compiling, which is quicker without LLVM's optimisations."""
     jax.config.update("jax_disable_most_optimizations", item.get_closest_marker("slow") is None)
+
+
+def pytest_runtest_logfinish():
+    """Make room between tests, before the library would do it inside one that counts compiles."""
+    sharing.make_room(_gauge)
 
 
 @pytest.fixture

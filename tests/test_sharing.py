@@ -23,7 +23,7 @@ from ppl_bandits.extend import ConvexSet, Rows
 from ppl_bandits.modeling.graph import Traced
 from ppl_bandits.modeling.isolation import isolated
 from ppl_bandits.modeling.reading import read_model
-from ppl_bandits.numerics import sharing
+from ppl_bandits.numerics import mappings, sharing
 
 SETTING = {"value": 1.0}
 DATA = {"arm": [0, 0, 0], "reward": [2.0, 2.0, 2.0]}
@@ -441,3 +441,23 @@ def test_a_function_still_writes_to_what_holds_no_array():
 
     isolated(function)()
     assert (calls, counter.locs, count) == ([1], 1, 1)
+
+
+@pytest.mark.skipif(not mappings.in_use(), reason="only Linux shows a process's mappings")
+def test_compiled_code_is_dropped_before_the_mappings_run_out(monkeypatch):
+    pb.fit(pb.models.gaussian, **DATA, num_arms=1)
+    before = mappings.in_use()
+    monkeypatch.setattr(mappings, "allowed", lambda: before)
+    monkeypatch.setattr(sharing, "_gauge", mappings.Gauge(0.75))
+    sharing.shared(object, "anything")
+    assert mappings.in_use() < before
+
+
+def test_mappings_that_cannot_be_freed_do_not_keep_the_gauge_high(monkeypatch):
+    monkeypatch.setattr(mappings, "_SECONDS_APART", 0)
+    monkeypatch.setattr(mappings, "allowed", lambda: 1000)
+    monkeypatch.setattr(mappings, "in_use", iter([700, 800, 800, 900, 960]).__next__)
+    gauge = mappings.Gauge(0.75)
+    assert [gauge.is_high(), gauge.is_high()] == [False, True]
+    gauge.reset()
+    assert [gauge.is_high(), gauge.is_high()] == [False, True]

@@ -7,6 +7,7 @@ methods may read globals that have changed since. Such code has no key, and is n
 import collections
 import dataclasses
 import functools
+import gc
 import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator
@@ -16,12 +17,15 @@ import equinox as eqx
 import jax
 import numpy as np
 
+from ppl_bandits.numerics.mappings import Gauge
+
 _T = TypeVar("_T")
 LIBRARIES = frozenset("builtins equinox jax jaxlib numpy numpyro ppl_bandits".split())
 _ARRAYS = (np.ndarray, jax.Array, jax.ShapeDtypeStruct)
 _CAPACITY = 256
 _entries: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
 _lock = threading.Lock()
+_gauge = Gauge(0.75)
 
 
 def in_library(item: Any) -> bool:
@@ -68,6 +72,7 @@ def shared(make: Callable[[], _T], *inputs: Any) -> _T:
 
     Arrays count by their shapes and types alone. Several threads may make things at once.
     """
+    make_room(_gauge)
     key = _key(inputs)
     if key is None:
         return make()
@@ -91,3 +96,12 @@ def clear() -> None:
     """Forget everything, so that the next model to be read is proved and compiled anew."""
     with _lock:
         _entries.clear()
+
+
+def make_room(gauge: Gauge) -> None:
+    """Drop all compiled code, JAX's too, if the process is running out of memory mappings."""
+    if gauge.is_high():
+        clear()
+        jax.clear_caches()
+        gc.collect()
+        gauge.reset()
