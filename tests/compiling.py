@@ -1,7 +1,10 @@
 """Settings that shorten compiling, which takes most of the tests' time."""
 
+import contextlib
 import gc
+import math
 import os
+from unittest import mock
 
 import jax
 import scipy.linalg  # noqa: F401
@@ -29,3 +32,15 @@ def compile_quickly(cache):
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # its threads spin while other workers hold the cores
     threadpool_limits(1, "blas")
     gc.set_threshold(100_000)  # tracing makes many objects, and few are garbage
+
+
+@contextlib.contextmanager
+def without_default_checks():
+    """Leave out the spot checks, the exact moves of a posterior's draws, and the test of misfit."""
+    with (
+        mock.patch("ppl_bandits.simulation.spot_checks._MOST", 0),
+        mock.patch("ppl_bandits.fitting.posterior.why_unchecked", return_value="Switched off."),
+        mock.patch("ppl_bandits.fitting.fit.ENOUGH", math.inf),
+        mock.patch("ppl_bandits.simulation.misfit.ENOUGH", math.inf),
+    ):
+        yield

@@ -5,6 +5,7 @@ each cell the library starts with empty caches, and must learn that the middle a
 """
 
 import argparse
+import contextlib
 import functools
 import inspect
 import itertools
@@ -22,7 +23,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from compiling import HALF_WRITTEN, compile_quickly
+from compiling import HALF_WRITTEN, compile_quickly, without_default_checks
 from numpyro import handlers
 from numpyro.infer.autoguide import AutoNormal
 
@@ -194,19 +195,30 @@ ENTRY_POINTS = {
 """Each returns the share of its draws or decisions that went to the best arm."""
 
 
-def run_cell(method, model, entry_point):
-    """Return the cell's outcome in words, or raise if it is wrong."""
+def _watched(attempt):
+    """Return the best arm's share, and the problems that were warned of."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", pb.InferenceWarning)
+        share = attempt()
+    assert np.isfinite(share)
+    return share, [str(one.message) for one in caught if one.category is pb.InferenceWarning]
+
+
+def run_cell(method, model, entry_point, checked=True):
+    """Return the cell's outcome in words, or raise if it is wrong.
+
+    Unless it is `checked`, the default checks run only if their warning is needed as an excuse.
+    """
     sharing.clear()
     attempt = functools.partial(ENTRY_POINTS[entry_point], World(model), METHODS[method])
     if reason := REFUSED.get((method, model)):
         with pytest.raises(ValueError, match=reason) as refusal:
             attempt()
         return f"refused: {refusal.value}"
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", pb.InferenceWarning)
-        share = attempt()
-    problems = [str(one.message) for one in caught if one.category is pb.InferenceWarning]
-    assert np.isfinite(share)
+    with contextlib.nullcontext() if checked else without_default_checks():
+        share, problems = _watched(attempt)
+    if not (checked or problems or share > ENOUGH):
+        share, problems = _watched(attempt)
     excused = problems and method not in ("auto", "conjugate")
     assert share > ENOUGH or excused, f"The best arm's share is only {share:.2f}. {problems}"
     return " ".join([f"{'learnt' if share > ENOUGH else 'not learnt'} ({share:.2f})", *problems])

@@ -24,7 +24,8 @@ def test_the_cells_cover_every_pair():
 
 @pytest.mark.parametrize(("method", "model", "entry_point"), CELLS)
 def test_a_cell(method, model, entry_point):
-    matrix.run_cell(method, model, entry_point)
+    """`fit` and `simulate` each meet every method and model, so `replay` can spare its checks."""
+    matrix.run_cell(method, model, entry_point, checked=entry_point != "replay")
 
 
 class Deaf(pb.Inference):
