@@ -4,24 +4,25 @@ Each data set has 600 rows and three arms. Each live run has 1,500 rounds of Tho
 """
 
 import argparse
-import contextlib
+import collections
 import functools
 import time
 import warnings
 from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import pandas as pd
 from jax import Array
 from scipy.special import expit
 
 import ppl_bandits as pb
-from ppl_bandits.agent import watching
-from ppl_bandits.simulation import misfit
+from ppl_bandits.offline import replay as replaying
+from ppl_bandits.simulation import checkpoints, misfit, sweep
 
 ROWS, ROUNDS = 600, 1500
 MEANS, RATES, CLICKS = np.array([0.0, 0.3, 0.6]), np.array([2.0, 3.0, 4.0]), np.array([1, 0.8, 0.6])
@@ -133,56 +134,73 @@ def fitted(case: Case, seed: int) -> list[pb.ModelCheck]:
     return [pb.fit(model, seed=seed, progress=False, **data).check()]
 
 
-def served(case: Case, seed: int, rounds: int) -> list[pb.ModelCheck]:
+def served(case: Case, seed: int, rounds: int, batch: int) -> list[pb.ModelCheck]:
     """Check one agent after every tenth of its run if its model is right, and else at the end."""
     (model, world, wrong), rng, reports = case, np.random.default_rng(seed), []
     agent = pb.Agent(pb.Thompson(model), [0, 1, 2], seed, propensities=False, keep_log=False)
-    x, t = rng.normal(size=rounds), np.arange(rounds) / rounds
-    rewards = [world(rng, np.full(rounds, arm), x, t) for arm in range(3)]
-    for step in range(rounds):
-        decision = agent.choose(x[step : step + 1] if model in (LINE, ODDS) else None)
-        own = rewards[decision.arm]
-        agent.observe(
-            decision.id, {k: v[step] for k, v in own.items()} if model is hurdle else own[step]
-        )
-        if (step + 1) % (rounds if wrong else rounds // 10) == 0:
+    for first in range(0, rounds, batch):
+        x, t = rng.normal(size=batch), (first + np.arange(batch)) / rounds
+        context = x[:, None] if model in (LINE, ODDS) else None
+        if batch > 1:
+            made = agent.choose_many(context, count=batch)
+            agent.observe_many(made["id"], world(rng, made["arm"].to_numpy(int), x, t))
+        else:
+            decision = agent.choose(None if context is None else x)
+            reward = world(rng, np.array([decision.arm]), x, t)
+            agent.observe(decision.id, jax.tree.map(lambda own: own[0], reward))
+        if (first + batch) % (rounds if wrong else rounds // 10) < batch:
             reports.append(agent.check())
     return reports
 
 
+def correlated(key: Array) -> Array:
+    """Offer 8 arms with 4 correlated features."""
+    shared, own = jax.random.split(key)
+    return jax.random.normal(shared, (8, 1)) + 0.3 * jax.random.normal(own, (8, 4))
+
+
 def costs() -> None:
-    """Print the processor time of live rounds and of a simulation, with and without the checks."""
+    """Print the processor time that the unasked checks take, and that of the work around them."""
+    spent: collections.Counter[str] = collections.Counter()
 
-    def live(model: Callable[..., None], width: int) -> Callable[[], None]:
-        def play() -> None:
-            agent, rng = (
-                pb.Agent(pb.Thompson(model), list(range(10)), 0, False),
-                np.random.default_rng(0),
-            )
-            for x, won in zip(rng.normal(size=(3000, width)), rng.random(3000) < 0.3, strict=True):
-                agent.observe(agent.choose(x if width else None).id, won)
+    def timed(owner: Any, name: str, kind: str) -> None:
+        original = getattr(owner, name)
 
-        return play
+        def wrapper(*arguments: Any) -> Any:
+            began = time.process_time()
+            found = original(*arguments)
+            spent[kind] += time.process_time() - began
+            return found
 
-    def no_learner(core: Any) -> None:
-        return None
+        setattr(owner, name, wrapper)
 
-    env, policy = pb.envs.Bernoulli([0.5] + [0.4] * 9), pb.Thompson(m.bernoulli)
-    for name, work in {
-        "3,000 live rounds, Bernoulli": live(m.bernoulli, 0),
-        "3,000 live rounds, linear": live(m.linear_per_arm, 5),
-        "100 simulated runs of 10,000 steps": lambda: pb.simulate(env, policy, progress=False),
-    }.items():
-        seconds: dict[bool, list[float]] = {True: [], False: []}
-        for checked in (True, False) * 6:
-            with contextlib.ExitStack() as stack:
-                if not checked:
-                    stack.enter_context(mock.patch.object(watching, "_learner", no_learner))
-                    stack.enter_context(mock.patch.object(misfit, "_CHECKED_RUNS", 0))
-                began = time.process_time()
-                work()
-                seconds[checked].append(time.process_time() - began)
-        print(f"{name:36}{min(seconds[False]):7.3f} s without,{min(seconds[True]):7.3f} s with")
+    for owner, name in (checkpoints, "spot_check"), (replaying, "spot_check"):
+        timed(owner, name, "spot")
+    for owner, name in (sweep, "plan_spots"), (replaying, "plan_spots"):
+        timed(owner, name, "spot")
+    for name in ("note", "problems"):
+        timed(misfit.Ending, name, "model")
+
+    rng, env = np.random.default_rng(0), pb.envs.FromModel(m.logistic, 8, features=correlated)
+    table = {"arm": rng.integers(3, size=10_000), "x": rng.normal(size=10_000)}
+    table["reward"] = coins(rng, expit(MEANS[table["arm"]] * table["x"]))
+    log = pb.read_log(pd.DataFrame(table), propensity=1 / 3, context=["x"])
+    simulate = functools.partial(pb.simulate, workers=1, progress=False)
+    laplace, exact = pb.Thompson(m.logistic, pb.Laplace()), pb.Thompson(m.bernoulli)
+    works: dict[str, Callable[[], Any]] = {
+        "Laplace, 20 runs of 1,000": lambda: simulate(env, laplace, 1000, 20, 5),
+        "Laplace, 2 runs of 1,000": lambda: simulate(env, laplace, 1000, 2, 5),
+        "Laplace, replay of 10,000": lambda: pb.replay(pb.Thompson(ODDS, pb.Laplace()), log, 10),
+        "exact, 100 runs of 10,000": lambda: simulate(pb.envs.Bernoulli([0.5, 0.4, 0.3]), exact),
+    }
+    print(f"{'seconds':34}   rest   spot  model")
+    for name, work in works.items():
+        for call in ("first", "again"):
+            spent.clear()
+            began = time.process_time()
+            work()
+            parts = time.process_time() - began - sum(spent.values()), spent["spot"], spent["model"]
+            print(f"{name:28}{call:6}" + "".join(f"{x:7.2f}" for x in parts), flush=True)
 
 
 def main() -> None:
@@ -191,18 +209,20 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=200)
     parser.add_argument("--live", action="store_true", help="check agents in place of fits")
     parser.add_argument("--rounds", type=int, default=ROUNDS)
+    parser.add_argument("--batch", type=int, default=1, help="live rounds between updates")
     parser.add_argument("--only", nargs="+", default=[""], help="words in the cases' names")
     parser.add_argument("--costs", action="store_true", help="time the checks instead")
     options = parser.parse_args()
     if options.costs:
         costs()
         return
-    run = functools.partial(served, rounds=options.rounds) if options.live else fitted
+    live = functools.partial(served, rounds=options.rounds, batch=options.batch)
+    run = live if options.live else fitted
     print(f"{'case':36} flagged   named  warned seconds")
     for name, case in CASES.items():
         if not any(word in name for word in options.only):
             continue
-        outcomes, began = [], time.perf_counter()
+        outcomes, began = [], time.process_time()
         for seed in range(options.runs):
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")
@@ -210,7 +230,7 @@ def main() -> None:
             warned = any(issubclass(w.category, pb.ModelWarning) for w in caught)
             outcomes.append((bool(problems), bool(case[2]) and case[2] in problems, warned))
         shares = "".join(f"{share:8.1%}" for share in np.mean(outcomes, 0))
-        print(f"{name:36}{shares}{time.perf_counter() - began:8.0f}", flush=True)
+        print(f"{name:36}{shares}{time.process_time() - began:8.0f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import log_ndtr, logsumexp, xlog1py
+from scipy.special import log_ndtr, xlog1py
 
 from ppl_bandits.checking import scores
 from ppl_bandits.checking.scores import COUNT, LEVEL, SCORE, SLACK, SPREAD, SQUARE, THIRD, VARIANCE
@@ -24,7 +24,7 @@ SHARES = dict(zip(SHAPES, (0.03, 0.06, 0.03, 0.04, 0.03, 0.04), strict=True)) | 
 
 _BETS = np.outer([-1, 1], np.geomspace(0.1, 3.2, 11)).ravel()
 _STAKES = np.tile([1, 1, 2, 4, 6, 6, 3, 2, 1, 1, 1], 2) / 56
-_BEYOND_DOUBT = 6.0  # standard errors
+_BEYOND_DOUBT, _FEWEST = 6.0, 30  # standard errors, and rows
 _NEGLIGIBLE = 0.05  # a mean score, over its variance, that no number of rows makes a problem
 
 
@@ -57,11 +57,11 @@ class _Tests(NamedTuple):
     weight: NDArray[Any]
 
 
-def findings(tally: Tally, looks: float | None, only_gross: bool = False) -> dict[str, Finding]:
+def findings(tally: Tally, looks: float | None) -> dict[str, Finding]:
     """Run every check that the rows allow.
 
     `looks` is None for a single look. Otherwise it is the weight of the present set of periods
-    among all those that a long run goes through. `only_gross` skips groups that cannot be gross.
+    among all those that a long run goes through.
     """
     found = {}
     for check, sums in zip(SHAPES, tally.whole, strict=True):
@@ -69,13 +69,10 @@ def findings(tally: Tally, looks: float | None, only_gross: bool = False) -> dic
         found[check] = _strongest(check, [every], looks, 1.0)
     # Rewards of the wrong shape bias every level, and scatter the groups by more than they should.
     misshapen = any(x and x.log_p < np.log(1e-3) for c, x in found.items() if c != "level")
-    for kind in (LEVEL,) if only_gross else (LEVEL, SPREAD):
+    for kind in (LEVEL, SPREAD):
         whole, name = tally.whole[kind], SHAPES[kind]
         scatter = max(1.0, whole[SQUARE] / (whole[VARIANCE] + 1e-12)) if misshapen else 1.0
         time, by_column = tally.by_time[..., kind, :], tally.by_column[..., kind, :]
-        if only_gross:
-            time = time * _may_be_gross(time, compared=False)
-            by_column = by_column * _may_be_gross(by_column, compared=True)
         over_time = list(_ranges(time, -1, 0.8))
         if looks is not None and kind == LEVEL and not misshapen:
             over_time = [t._replace(weight=t.weight / 4) for t in over_time] + list(_latest(time))
@@ -89,12 +86,21 @@ def findings(tally: Tally, looks: float | None, only_gross: bool = False) -> dic
     return {check: x for check in SHARES if (x := found.get(check))}
 
 
-def _may_be_gross(cells: NDArray[Any], compared: bool) -> NDArray[Any]:
-    """Tell for each grid of ranges by arms whether any run of its ranges could stand out enough."""
-    both = np.concatenate([cells, cells.sum(-2, keepdims=True)], -2)
-    total, variance = both[..., SCORE], both[..., VARIANCE] + 1e-12
-    squares = (total**2 / variance).sum(-2) - compared * total.sum(-2) ** 2 / variance.sum(-2)
-    return np.asarray(squares.max(-1) > _BEYOND_DOUBT**2)[..., None, None, None]
+def may_be_gross(tally: Tally) -> bool:
+    """Tell cheaply whether any group of rows stands out enough to be worth the `findings`."""
+    wanted = [COUNT, SCORE, VARIANCE]
+    arms = tally.by_arm[:, LEVEL, wanted]
+    groups = [tally.whole[:, wanted], arms, arms.sum(0) - arms]
+    for grids in (tally.by_time[None], tally.by_column):
+        cells = grids[..., LEVEL, :][..., wanted]
+        cells = cells[:, cells[..., 0].any((0, 2))][:, :, cells[..., 0].any((0, 1))]
+        ends = np.concatenate([cells, cells.sum(2, keepdims=True)], 2).cumsum(1)
+        first, last = np.triu_indices(ends.shape[1], 1)
+        runs = ends[:, last] - ends[:, first]
+        groups += [ends, runs, ends[:, -1:] - runs]
+    count, total, variance = np.concatenate([x.reshape(-1, 3) for x in groups]).T
+    # Where two groups differ beyond doubt, one of them has half of the squared deviate.
+    return bool(((count >= _FEWEST) & (total**2 > 0.45 * _BEYOND_DOUBT**2 * variance + 1e-9)).any())
 
 
 def _arms(cells: NDArray[Any]) -> _Tests:
@@ -129,9 +135,21 @@ def _ranges(cells: NDArray[Any], column: int, of_splits: float) -> Iterator[_Tes
 
 
 def _latest(cells: NDArray[Any]) -> Iterator[_Tests]:
-    """Compare the rows since each period with the posteriors, which lag behind a change."""
-    for arm, weight, used, sums in _slices(cells):
-        own, since = sums[-1] - sums[1:-1], used[1:]
+    """Compare the rows since each period with the posteriors, which lag behind a change.
+
+    An arm's posterior lags by the share of its rows that came before the change, so a later score
+    is weighed by that share. It is known before the score is, which keeps the bets fair.
+    """
+    before = cells[..., COUNT].cumsum(0) - cells[..., COUNT]
+    later = np.triu(np.ones((len(cells),) * 2))[..., None]
+    lag = before[:, None] / np.maximum(before, 1e-9) * later
+    powers = np.zeros(cells.shape[-1], int)
+    powers[[SCORE, SLACK, VARIANCE, THIRD]] = 1, 1, 2, 3
+    weights = np.stack([np.broadcast_to(later, lag.shape), lag, lag**2, lag**3], -1)[..., powers]
+    sums = np.einsum("fpas,pas->fas", weights, cells)
+    for arm, weight, used, _ in _slices(cells):
+        since = used[1:]
+        own = sums[since].sum(1) if arm < 0 else sums[since, arm]
         where = np.column_stack([0 * since + arm, 0 * since - 1, since, 0 * since + used[-1]])
         yield _Tests(own, 0 * own, where, np.full(len(own), weight / len(own)))
 
@@ -166,7 +184,9 @@ def _strongest(
         log_ps, worthwhile = np.zeros(len(z)), np.abs(z) >= min(2.0, np.abs(z).max())
         log_e = _log_e(total[worthwhile], variance[worthwhile], jump[worthwhile])
         log_ps[worthwhile] = -log_e - np.log(weight[worthwhile])
-        log_p = -logsumexp(-log_ps[worthwhile]) - np.log(looks if "time" in check else 1.0)
+        log_p = -np.logaddexp.reduce(-log_ps[worthwhile]) - np.log(
+            looks if "time" in check else 1.0
+        )
     if check.endswith("arm") and len(z) > 4:  # many arms may each be missed by a little
         log_p = min(log_p, -_log_e(total, variance, jump).sum()) + np.log(2)
     best = np.lexsort((-np.abs(z), np.minimum(log_ps, 0)))[0]
@@ -178,7 +198,9 @@ def _strongest(
         * np.where(compared, (1 / own[:, COUNT] + 1 / others) / 2, 1 / own[:, COUNT])
     )
     sure = (
-        (np.abs(z) > _BEYOND_DOUBT) & (own[:, COUNT] >= 30) & (~compared | (rest[:, COUNT] >= 30))
+        (np.abs(z) > _BEYOND_DOUBT)
+        & (own[:, COUNT] >= _FEWEST)
+        & (~compared | (rest[:, COUNT] >= _FEWEST))
     )
     largest = (np.abs(gap[sure]) * (1 - 2 / np.abs(z[sure]))).max(initial=0)
     return Finding(

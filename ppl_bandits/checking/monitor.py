@@ -6,6 +6,7 @@ scored once, just after it has been learnt, however its arms were chosen, and th
 """
 
 import dataclasses
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -30,6 +31,7 @@ SMALLEST_BLOCK, FIRST_PERIOD = 64, 64.0
 
 _DRAWS, _MANY_LATENTS = 8, 8192
 _UNTHINNED = 4096  # rows; later batches are sampled, so that they stay cheap
+_LEAST_SHARE, _GOLDEN = 1 / 32, (5**0.5 - 1) / 2
 _FADED = 0.75  # a row that a discount has faded past this is no longer in the posterior
 
 
@@ -43,7 +45,8 @@ class Source(NamedTuple):
     now: int = 0
 
 
-@eqx.filter_jit
+# It does little work, so optimising it would cost more than it saves.
+@functools.partial(eqx.filter_jit, compiler_options={"xla_backend_optimization_level": 0})
 @never_blocking
 def _draw(model: Model, inference: Inference, state: Any, seed: Any) -> tuple[Any, Latents]:
     # One draw would do. Several average out its noise, which leaves a check on the safe side.
@@ -103,11 +106,13 @@ class Monitor:
     def add(self, seen: Seen, occasions: float) -> None:
         """Take rows that have just been learnt, and that stand for so many occasions."""
         self.gather()
-        count = len(seen.weight)
-        self.arrived += count
+        first, self.arrived = self.arrived, self.arrived + len(seen.weight)
         if self.arrived > _UNTHINNED:
-            seen = seen.sample(math.ceil(max(count**0.5, count * _UNTHINNED / self.arrived)))
-        self.waiting, self.held = (*self.waiting, seen), self.held + len(seen.weight)
+            # Multiples of the golden ratio pick rows evenly, and in step with no cycle of theirs.
+            share = max(_UNTHINNED / self.arrived, _LEAST_SHARE)
+            seen = take(seen, np.flatnonzero(np.arange(first, self.arrived) * _GOLDEN % 1 < share))
+        if len(seen.weight):
+            self.waiting, self.held = (*self.waiting, seen), self.held + len(seen.weight)
         self.occasions += occasions
 
     def add_decisions(self, batch: Batch, steps: NDArray[Any]) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -13,9 +13,10 @@ from jax import Array
 from numpy.typing import NDArray
 
 from ppl_bandits.checking.families import BY_MOMENTS, from_moments
-from ppl_bandits.checking.seen import Seen
+from ppl_bandits.checking.forwards import REWARD, ROW, Forwards, forward_graph
+from ppl_bandits.checking.seen import Seen, joined
 from ppl_bandits.modeling import sites
-from ppl_bandits.modeling.graph import Graph, assign
+from ppl_bandits.modeling.graph import Graph
 from ppl_bandits.modeling.integration import PER_ROW
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.modeling.reading import as_read
@@ -23,7 +24,6 @@ from ppl_bandits.modeling.signature import Message
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.numerics.lapack import never_blocking
-from ppl_bandits.numerics.sharing import shared
 from ppl_bandits.rounds import Rows
 
 POOL = 64
@@ -50,45 +50,34 @@ class Pool(NamedTuple):
     values: NDArray[np.float64]
 
 
-class Replicator(eqx.Module):
+class Replicator(Forwards):
     """Draws each site that can be checked, given the latents and the row's other rewards."""
 
-    model: Model = eqx.field(static=True)
-    graph: Graph = eqx.field(static=True)
-    arrays: dict[int, Any]
     checked: tuple[tuple[str, _Site], ...] = eqx.field(static=True)
     unchecked: tuple[tuple[str, str], ...] = eqx.field(static=True)
     """The other observed sites, each with the reason."""
 
     @classmethod
-    def of(cls, model: Model) -> "Replicator":
-        """Trace the model; not under a trace."""
-        return shared(lambda: cls._traced(model), Replicator.of.__qualname__, model)
-
-    @classmethod
-    def _traced(cls, model: Model) -> "Replicator":
-        caller, row, reward = as_read(model)
+    def _traced(cls, model: Model) -> Self:
+        caller = as_read(model)[0]
         simple = [
             name
             for name in model.observed
             if model.forms[name].family in BY_MOMENTS and model.forms[name].altered != PER_ROW
         ]
 
-        def draw(latents: Latents, leaves: Any, row: Rows, reward: Any, key: Array) -> Any:
+        def draw(latents: Latents, params: Any, row: Rows, reward: Any, key: Array) -> Any:
             def supply(site: Message) -> Array | None:
                 value = latents.get(site["name"], site["value"])
                 return None if value is None else sites.typed(site, value)
 
-            params = model.unknowns.param_trees(leaves)
             key_own, *keys = random.split(key, 1 + len(model.observed))
             records = caller(row, reward, supply, key_own, params)
             pairs = zip(model.observed, keys, strict=True)
             return {name: _site(records[name], key, name in simple) for name, key in pairs}
 
-        latents = {name: jax.ShapeDtypeStruct(x, float) for name, x in model.shapes.items()}
-        leaves = {name: param.first for name, param in model.unknowns.params.items()}
         try:
-            graph = Graph(draw, latents, leaves, row, reward, random.key_from_seed(0))
+            graph = forward_graph(model, draw)
             reasons = _reasons(model, graph)
         except Exception as error:  # a model that can be fitted need not run forwards
             graph = model.graph
@@ -100,23 +89,21 @@ class Replicator(eqx.Module):
         self, params: Array | None, latents: Latents, seen: Seen, rng: np.random.Generator
     ) -> dict[str, Pool]:
         """Return each site's pools. Rows take the draws in turn; a vector shows one element."""
-        _, row, reward = as_read(self.model)
+        (row, reward), dtypes = self.graph.inputs[ROW : REWARD + 1], self.graph.dtypes
         rows = Rows(*(None if like is None else x for like, x in zip(row, seen.rows, strict=True)))
-        data = jax.tree.map(lambda x, y: x.astype(y.dtype), (rows, seen.reward), (row, reward))
+        data = jax.tree.map(lambda x, v: x.astype(dtypes[v]), (rows, seen.reward), (row, reward))
         count, parts = len(seen.weight), []
         for first in range(0, count, CHUNK):
             chunk = take(data, np.minimum(first + np.arange(CHUNK), count - 1))
             parts.append(_drawn(self, latents, params, chunk, rng.integers(2**62, size=1)))
         found = {}
-        for name in parts[0]:
-            value, active, drawn, moments = jax.tree.map(
-                lambda *x: np.concatenate(x)[:count], *(part[name] for part in parts)
-            )
-            if moments is not None:
+        for name, site in take(joined(parts), slice(count)).items():
+            drawn = site.drawn
+            if site.moments is not None:
                 family = self.model.forms[name].family
-                drawn = from_moments(family, moments * seen.trials[:, None], POOL - 1, rng)
-            values = np.column_stack([value, drawn])
-            shown = np.flatnonzero(active & ~np.isnan(values).any(1))
+                drawn = from_moments(family, site.moments * seen.trials[:, None], POOL - 1, rng)
+            values = np.column_stack([site.value, drawn])
+            shown = np.flatnonzero(site.active & ~np.isnan(values).any(1))
             found[name] = Pool(shown, values[shown].clip(-1e100, 1e100))
         return found
 
@@ -141,7 +128,7 @@ def _site(site: Message, key: Array, by_moments: bool) -> _Site:
 def _reasons(model: Model, graph: Graph) -> dict[str, str]:
     """Return why each site that cannot be checked cannot be."""
     traced: dict[str, _Site] = graph.outputs
-    rewards = jax.tree.leaves(graph.inputs[3])
+    rewards = jax.tree.leaves(graph.inputs[REWARD])
 
     def read(wanted: Any) -> set[int]:
         return graph.needed(wanted)[1].intersection(rewards)
@@ -169,24 +156,22 @@ def _reasons(model: Model, graph: Graph) -> dict[str, str]:
     # Such a term may censor or truncate another site, whose rewards are then a biased selection.
     for other in list(found):
         for name in traced.keys() - found.keys():
-            masked = graph.depends(traced[name].active, graph.inputs[2:4])
+            masked = graph.depends(traced[name].active, graph.inputs[ROW : REWARD + 1])
             related = masked or observes(other) <= observes(name)
             if related and model.reads(name) & model.reads(other):
                 found[name] = f"the term {other!r} may censor or truncate its rewards"
     return {name: found[name] for name in traced if name in found}
 
 
-@eqx.filter_jit
+@jax.jit
 @never_blocking
 def _drawn(replicator: Replicator, latents: Latents, *inputs: Any) -> dict[str, _Site]:
-    model, graph, (params, data, seed) = replicator.model, replicator.graph, inputs
-    with model.at(params):
-        leaves = model.graph.run(model.inputs.params, {})
+    params, data, seed = inputs
 
     def one(site: _Site, draw: Latents, data: tuple[Rows, Any], key: Array) -> _Site:
         def run(wanted: Any, key: Array) -> Any:
-            given = draw, leaves, *take(data, None), key
-            return graph.run(wanted, replicator.arrays | assign(graph.inputs, given))
+            with replicator.model.at(params):
+                return replicator.run(wanted, draw, *data, key)
 
         keys = random.key_array(key, POOL - 1)
         drawn = jax.vmap(lambda key: run(site.drawn, key), out_axes=1)(keys)

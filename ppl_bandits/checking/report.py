@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from ppl_bandits.checking import advice
-from ppl_bandits.checking.evidence import SHARES, Finding, findings, is_gross
+from ppl_bandits.checking.evidence import SHARES, Finding, findings, is_gross, may_be_gross
 from ppl_bandits.checking.monitor import Monitor
 from ppl_bandits.checking.replicates import Replicator
 from ppl_bandits.checking.scores import COUNT, OBSERVED, PREDICTED
@@ -100,12 +100,12 @@ class Names(NamedTuple):
 
 
 def _judged(
-    monitor: Monitor, model: Model, only_gross: bool = False
+    monitor: Monitor, model: Model
 ) -> Iterator[tuple[str, dict[str, Finding], dict[str, float], set[str]]]:
     """Yield each site with its findings, their p-values among all checks, and the failed ones."""
     looks = monitor.looks
     for site, tally in monitor.tallies.items():
-        found = findings(tally, looks, only_gross)
+        found = findings(tally, looks)
         scale = len(monitor.tallies) * sum(SHARES[check] for check in found)
         chances = {c: min(1.0, math.exp(x.log_p) * scale / SHARES[c]) for c, x in found.items()}
         failed = {
@@ -154,8 +154,10 @@ def gross_misfit(monitor: Monitor, model: Model, timed: bool = True) -> list[str
 
     Unless `timed`, the order of the rows is not known to be that of time.
     """
+    if not any(map(may_be_gross, monitor.tallies.values())):
+        return []
     problems = []
-    for site, found, _, failed in _judged(monitor, model, only_gross=True):
+    for site, found, _, failed in _judged(monitor, model):
         form = model.forms[site]
         counted = {check for check in failed if timed or "time" not in check}
         gross = {check for check in counted if is_gross(found[check], advice.is_discrete(form))}

@@ -50,12 +50,8 @@ class Seen(NamedTuple):
             seen = take(seen, np.searchsorted(ends, _some(total, MAX_ROWS), "right"))
             ones = np.ones(len(seen.weight))
             return seen._replace(weight=ones, place=ones * np.nan)
-        seen = seen.sample(MAX_ROWS)
+        seen = take(seen, _some(count, MAX_ROWS))
         return seen._replace(place=seen.place * np.nan) if _is_sorted(seen) else seen
-
-    def sample(self, most: int) -> "Seen":
-        """Return a copy of at most so many rows, picked without regard to what they hold."""
-        return take(self, _some(len(self.weight), most))
 
 
 def joined(parts: Sequence[_T]) -> _T:

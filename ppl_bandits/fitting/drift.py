@@ -5,45 +5,23 @@ ones drift towards the truth (Wang, Kasprzak and Huggins, 2023). That needs only
 model's gradient. Stein's identities would pass a variational optimum, which satisfies them.
 """
 
-import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import equinox as eqx
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from numpy.typing import NDArray
 from scipy.special import ndtri
 
-from ppl_bandits.inference.history import History, histories
-from ppl_bandits.inference.lazy.collapsed import Collapsed
-from ppl_bandits.inference.lazy.evidence import Evidence
-from ppl_bandits.inference.plan import Plan
-from ppl_bandits.modeling.model import Model
-from ppl_bandits.numerics.batching import take
-from ppl_bandits.numerics.hamiltonian import Walk, walk
-from ppl_bandits.numerics.lapack import never_blocking
-from ppl_bandits.rounds import Batch
+from ppl_bandits.fitting.walkers import GROUP, Frame, Target, moved
 
 CLOSE_MEAN, CLOSE_FACTOR = 0.25, 1.25
 """A close posterior has each mean within so many sd, and each sd within this factor."""
-FEWEST_WALKERS = 128
-_MOST_WALKERS, _BURN_IN, _MOVES = 512, 8, 12
+FEW_WALKERS, MANY_WALKERS = 128, 512
 _ROW_WALKERS, _NUMBERS = 2**21, 2**21
-MAX_DIM = _NUMBERS * 4 // FEWEST_WALKERS
+MAX_DIM = _NUMBERS * 4 // FEW_WALKERS
 _LAG = 0.85  # the moves may not have covered the whole error, so the limits are met sooner
 _SURE = 0.4  # the share of a limit that an error must exceed beyond its noise
 _FALSE_ALARM = 0.1
-
-
-class Target(NamedTuple):
-    """The posterior that a method was to find."""
-
-    model: Model
-    params: Array | None
-    data: Batch | Evidence | None
+_CLEARLY_CLOSE, _CLEARLY_OFF = 1.5, 3.0  # standard errors, at which no more walkers are moved
 
 
 class Drift(NamedTuple):
@@ -52,47 +30,60 @@ class Drift(NamedTuple):
     mean_error: float
     sd_factor: float
     off: bool
-    log_posterior: NDArray[Any]
-    """That of the first draws."""
 
 
-def walkers(target: Target) -> int:
-    """Return how many draws it is affordable to move."""
-    data = target.data
-    rows = (
-        len(data.weight) if isinstance(data, Batch) else sum(int(h.used) for h in histories(data))
-    )
-    fitting = min(_ROW_WALKERS // max(rows, 1), _NUMBERS // target.model.dim)
-    return _MOST_WALKERS if fitting >= _MOST_WALKERS else FEWEST_WALKERS
+def affordable(target: Target) -> int:
+    """Return the most draws that a check moves."""
+    fitting = min(_ROW_WALKERS // max(target.rows, 1), _NUMBERS // target.model.dim)
+    return MANY_WALKERS if fitting >= MANY_WALKERS else FEW_WALKERS
 
 
-def drift(target: Target, z: NDArray[Any], count: int, key: Array) -> Drift:
-    """Move the first `count` of the draws `[draws, dim]`, and compare where they end with all."""
-    mean, sd = z.mean(0), z.std(0)
+def drift(target: Target, z: NDArray[Any], rng: np.random.Generator, *, brief: bool) -> Drift:
+    """Move some of the shuffled draws `[draws, dim]`, and compare where they end with all.
+
+    Their number doubles while the verdict is in doubt. A `brief` check moves fewer.
+    """
+    mean, sd, dim = z.mean(0), z.std(0), z.shape[1]
     if not (np.isfinite(z).all() and np.ptp(z, 0).all()):
-        return Drift(np.inf, np.inf, True, np.full(count, np.nan))
-    white, root = (z - mean) / sd, sd
-    if dense := 4 * z.shape[1] <= len(z):
+        return Drift(np.inf, np.inf, True)
+    white, frame = (z - mean) / sd, Frame(mean, sd)
+    if 4 * dim <= len(z):
         # The ridge keeps a root of draws that lie in a plane, and lets the moves leave it.
-        stacked = np.vstack([white / len(z) ** 0.5, 1e-7 * np.eye(len(sd))])
+        stacked = np.vstack([white / len(z) ** 0.5, 1e-7 * np.eye(dim)])
         upper = np.asarray(np.linalg.qr(stacked, mode="r"))
-        white, root = np.linalg.solve(upper.T, white.T).T, upper * sd
-    found = jax.device_get(_walk(target, mean, root, white[:count], key))
-    before, after = z - mean, found.points @ root if dense else found.points * root
-    shifts, factors = _changes(before, after)
-    if dense and len(sd) > 1:
+        white, frame = np.linalg.solve(upper.T, white.T).T, Frame(mean, upper * sd)
+    # It takes several walkers for each latent to find the one direction that is wrong.
+    count = GROUP * -(-dim // 8) * (1 if brief else 4)
+    most, done = min(FEW_WALKERS if brief else affordable(target), len(z)), 0
+    walks: list[NDArray[Any]] = []
+    while True:
+        count = min(count, most)
+        points, acceptance = moved(target, frame, white[done:count], rng)
+        walks = [np.concatenate([*walks, points], 1)]
+        shifts, factors = _errors(frame, white, walks[0])
+        off, close, far = acceptance < 0.2, True, acceptance < 0.2
+        for (error, noise), limit in ((shifts, CLOSE_MEAN), (factors, np.log(CLOSE_FACTOR))):
+            allowance = -ndtri(_FALSE_ALARM / 2 / len(error)) * noise
+            off |= not (error < np.maximum(_LAG * limit, _SURE * limit + allowance)).all()
+            close &= bool((error + _CLEARLY_CLOSE * noise < _LAG * limit).all())
+            far |= bool((error - np.maximum(_CLEARLY_OFF * noise, allowance) > limit).any())
+        if close or far or count == most:
+            return Drift(float(shifts[0].max()), float(np.exp(factors[0].max())), off)
+        done, count = count, 2 * count
+
+
+def _errors(
+    frame: Frame, white: NDArray[Any], points: NDArray[Any]
+) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Return the `_changes` of each latent, with those of the spread in the worst directions."""
+    shifts, factors = _changes(frame.offset(white), frame.offset(points))
+    if frame.root.ndim == 2 and len(frame.root) > 1:
         # Each half of the walkers finds the most changed directions, and the other measures them.
-        halves = found.points[:, ::2], found.points[:, 1::2]
+        halves = points[:, ::2], points[:, 1::2]
         for own, other in (halves, halves[::-1]):
-            ends = np.linalg.eigh(np.cov(own.reshape(-1, len(sd)).T))[1][:, [0, -1]]
+            ends = np.linalg.eigh(np.cov(own.reshape(-1, len(frame.root)).T))[1][:, [0, -1]]
             factors = np.hstack([factors, _changes(white @ ends, other @ ends)[1]])
-    off = found.acceptance < 0.2
-    for (error, noise), limit in ((shifts, CLOSE_MEAN), (factors, np.log(CLOSE_FACTOR))):
-        allowance = -ndtri(_FALSE_ALARM / 2 / len(error)) * noise
-        off |= ~(error < np.maximum(_LAG * limit, _SURE * limit + allowance)).all()
-    return Drift(
-        float(shifts[0].max()), float(np.exp(factors[0].max())), bool(off), found.first_density
-    )
+    return shifts, factors
 
 
 def _changes(before: NDArray[Any], after: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
@@ -105,29 +96,3 @@ def _changes(before: NDArray[Any], after: NDArray[Any]) -> tuple[NDArray[Any], N
 
     shift = np.stack([np.abs(mean - before.mean(0)), error(after, before)]) / variance**0.5
     return shift, np.stack([np.abs(np.log(variance / before.var(0))), error(squares, own)]) / 2
-
-
-@eqx.filter_jit
-@never_blocking
-def _walk(
-    target: Target,
-    mean: Array,
-    root: Array,
-    start: Array,
-    key: Array,
-) -> Walk:
-    model, params, data = target
-    assert data is not None
-    density: Callable[[Array], Array]
-    if isinstance(data, Evidence):
-        density = Collapsed(model, data).log_posterior
-    else:
-        example = take(data, slice(1))
-        plan = Plan(example._replace(weight=0 * example.weight), len(data.weight), 1, True)
-        density = functools.partial(History.empty(plan).extend(data, None).log_posterior, model)
-
-    def whitened(u: Array) -> Array:
-        return density(mean + (jnp.dot(u, root) if root.ndim == 2 else u * root))
-
-    with model.at(params):
-        return walk(whitened, start, _BURN_IN, _MOVES, key)

@@ -14,6 +14,7 @@ from ppl_bandits.checking.monitor import ENOUGH, Monitor, Source
 from ppl_bandits.checking.report import ModelWarning, gross_misfit
 from ppl_bandits.fitting.data import read_data
 from ppl_bandits.fitting.posterior import Fitted, Posterior
+from ppl_bandits.fitting.retries import ATTEMPTS, retried
 from ppl_bandits.inference.auto import Auto
 from ppl_bandits.inference.base import Inference, check_inference
 from ppl_bandits.inference.parameters import prepare
@@ -55,18 +56,31 @@ def fit_batch(
 ) -> Fitted:
     """Run a prepared method on checked rows, and time it apart from its compilation.
 
-    `begin` is told of each of those two stages.
+    `begin` is told of each of those two stages. `Auto` tries again where that may mend its health.
     """
     begin("compiling")
-    key_fit, key_examine = random.split(key)
-    arguments = model, prepared, plan_for(batch), batch, key_fit
-    compiled = from_scratch.lower(*arguments).compile()  # type: ignore[attr-defined]
-    begin("fitting")
-    began = time.perf_counter()
-    state, problems = jax.block_until_ready(compiled(*arguments))
-    seconds = time.perf_counter() - began
-    found = [problem for problem, flag in jax.device_get(problems).items() if flag]
-    return Fitted(model, prepared, state, batch, found, key_examine, seconds=seconds)
+    (key_fit, key_examine), plan, seconds = random.split(key), plan_for(batch), 0.0
+    method: Inference | None = prepared
+    for attempt in range(ATTEMPTS):
+        if method is None:
+            break
+        arguments = (
+            model,
+            method,
+            plan,
+            batch,
+            random.fold_in(key_fit, -attempt) if attempt else key_fit,
+        )
+        compiled = from_scratch.lower(*arguments).compile()  # type: ignore[attr-defined]
+        if not attempt:
+            begin("fitting")
+        began = time.perf_counter()
+        state, problems = jax.block_until_ready(compiled(*arguments))
+        seconds += time.perf_counter() - began
+        found = [problem for problem, flag in jax.device_get(problems).items() if flag]
+        fitted = Fitted(model, method, state, batch, found, key_examine, seconds=seconds)
+        method = retried(fitted, plan)
+    return fitted
 
 
 @in_float64
@@ -122,7 +136,7 @@ def fit(
         bar.begin("checking")
         problems, monitor, misfit = fitted.health.problems, Monitor.of(*given, seed), []
         if monitor.held >= ENOUGH and not problems:
-            monitor = monitor.with_scores(Source(fitted.model, prepared, fitted.state))
+            monitor = monitor.with_scores(Source(fitted.model, fitted.inference, fitted.state))
             misfit = gross_misfit(monitor, fitted.model, timed=False)
     for message in problems:
         warnings.warn(message, InferenceWarning, stacklevel=3)

@@ -11,7 +11,8 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from ppl_bandits.fitting.drift import CLOSE_FACTOR, CLOSE_MEAN, MAX_DIM, Target, drift
+from ppl_bandits.fitting.drift import CLOSE_FACTOR, CLOSE_MEAN, MAX_DIM, affordable, drift
+from ppl_bandits.fitting.walkers import Target
 from ppl_bandits.inference.base import Draws
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.numerics.batching import take
@@ -98,28 +99,31 @@ def check_chains(draws: Draws, *, strict: bool) -> Check:
     }
 
 
-def why_unchecked(target: Target) -> str:
+def why_unchecked(model: Model, *, has_rows: bool) -> str:
     """Return why a method's draws cannot be compared with the posterior, or "" if they can."""
-    if target.data is None:
-        cause = "the method keeps no rows. Use checkpoints in simulate, or fit the agent's log"
-    elif target.model.dim > MAX_DIM:
+    if not has_rows:
+        cause = "the method keeps no rows. Use checkpoints in simulate, or fit the same rows"
+    elif model.dim > MAX_DIM:
         cause = f"the model has over {MAX_DIM:,} latents. Try the method on a smaller version"
-    elif target.model.discrete:
+    elif model.discrete:
         cause = "the model has discrete latents. Use compare_posteriors"
     else:
         return ""
     return f"The draws were not checked against the posterior, since {cause}."
 
 
-def check_draws(target: Target, draws: Draws, count: int, key: Array, *, diagonal: bool) -> Check:
-    """Judge independent draws by moving `count` of them."""
-    order = np.random.default_rng(0).permutation(draws.z.shape[0] * draws.z.shape[1])
-    found = drift(target, draws.z.reshape(len(order), -1)[order], count, key)
+def check_draws(target: Target, draws: Draws, key: Array, *, brief: bool, diagonal: bool) -> Check:
+    """Judge independent draws by moving some of them. A `brief` check gives no Pareto k."""
+    rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
+    order = rng.permutation(draws.z[..., 0].size)
+    z = draws.z.reshape(len(order), -1)[order]
+    found = drift(target, z, rng, brief=brief)
     statistics = {"mean_error": found.mean_error, "sd_factor": found.sd_factor}
-    if draws.log_density is not None:
-        statistics["pareto_k"] = _pareto_k(
-            found.log_posterior - draws.log_density.ravel()[order[:count]]
-        )
+    if draws.log_density is not None and not brief:
+        count = affordable(target)
+        own = draws.log_density.ravel()[order[:count]]
+        with np.errstate(invalid="ignore"):
+            statistics["pareto_k"] = _pareto_k(target.at(z[:count])[0] - own)
     remedy = "Use Auto() or NUTS()" + ", or a full covariance" * diagonal
     return statistics, {Problem(f"{OFF} {remedy}."): found.off}
 

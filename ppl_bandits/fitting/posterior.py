@@ -17,7 +17,7 @@ from ppl_bandits.checking.monitor import Monitor, Source
 from ppl_bandits.checking.report import ModelCheck, Names, report
 from ppl_bandits.fitting import export, pointwise
 from ppl_bandits.fitting.data import read_new_rows
-from ppl_bandits.fitting.drift import FEWEST_WALKERS, Target, walkers
+from ppl_bandits.fitting.drift import FEW_WALKERS, MANY_WALKERS
 from ppl_bandits.fitting.health import (
     Health,
     assess,
@@ -28,6 +28,7 @@ from ppl_bandits.fitting.health import (
     why_unchecked,
 )
 from ppl_bandits.fitting.prediction import predicted
+from ppl_bandits.fitting.walkers import Target
 from ppl_bandits.inference.base import Draws, Inference
 from ppl_bandits.inference.gaussian import FactorGaussian, GaussianInference
 from ppl_bandits.inputs.columns import Categories
@@ -61,8 +62,8 @@ class Fitted:
     key: Array
     sequential: bool = False
     seconds: float = 0.0
-    walkers: int | None = None
-    """How many draws its check moves, if not as many as is affordable."""
+    brief: bool = False
+    """Whether its checks are to cost as little as can be."""
 
     @property
     def params(self) -> Array | None:
@@ -90,10 +91,11 @@ class Fitted:
         """The result of every check that applies."""
         checks, unchecked = [], []
         for model, inference, state in self.inference._pieces(self.model, self.state):
-            target = Target(model, self.params, getattr(state, "evidence", self.batch))
             if inference._exact:
                 continue
-            if not hasattr(state, "stats") and (reason := why_unchecked(target)):
+            data: Any = getattr(state, "evidence", self.batch)
+            reason = why_unchecked(model, has_rows=data is not None)
+            if reason and not hasattr(state, "stats"):
                 unchecked.append(reason)
                 continue
             if model.dim > MAX_EXAMINED and not hasattr(state, "stats"):
@@ -105,10 +107,10 @@ class Fitted:
             if draws.stats is not None:
                 checks.append(check_chains(draws, strict=not self.sequential))
                 continue
-            count = min(self.walkers or walkers(target), draws.z[..., 0].size)
+            target = Target(model, self.params, data)
             diagonal = isinstance(getattr(state, "gaussian", None), FactorGaussian)
             diagonal |= getattr(inference, "diagonal", False)
-            checks.append(check_draws(target, draws, count, self.key, diagonal=diagonal))
+            checks.append(check_draws(target, draws, self.key, brief=self.brief, diagonal=diagonal))
         found = self.found
         if checks and self.batch is not None:
             draw = functools.partial(_sample, self.model, self.inference, self.state, self.key)
@@ -168,7 +170,7 @@ def _few_draws(
     model: Model, params: Array | None, inference: Inference, state: Any, key: Array
 ) -> Draws:
     """Return draws of a model that is too large to `examine`."""
-    count = 4 * FEWEST_WALKERS if model.dim <= 4 * MAX_EXAMINED else FEWEST_WALKERS
+    count = MANY_WALKERS if model.dim <= 4 * MAX_EXAMINED else FEW_WALKERS
     with model.at(params):
         return Inference.examine(inference, model, state, key, count)
 

@@ -1,6 +1,6 @@
 """Draws values and rewards for new rows from a posterior."""
 
-from typing import Any
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -9,56 +9,39 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
+from ppl_bandits.checking.forwards import REWARD, Forwards, forward_graph
 from ppl_bandits.modeling.batches import OUT_OF_RANGE, padded
-from ppl_bandits.modeling.discovery import shaped
 from ppl_bandits.modeling.generation import drawn_rewards
-from ppl_bandits.modeling.graph import Graph, assign
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.modeling.reading import as_read
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.batching import in_batches, take
-from ppl_bandits.numerics.sharing import shared
+from ppl_bandits.numerics.batching import in_batches
 from ppl_bandits.rounds import Batch, Rows
 
 MAX_PREDICTED = 2**28
 
 
-class Predictive(eqx.Module):
+class Predictive(Forwards):
     """Draws each observed site for one row, apart from those that need a reward to be drawn."""
 
-    model: Model = eqx.field(static=True)
-    graph: Graph = eqx.field(static=True)
-    arrays: dict[int, Any]
     sites: tuple[tuple[str, int], ...] = eqx.field(static=True)
 
     @classmethod
-    def of(cls, model: Model) -> "Predictive":
-        """Trace the model forwards; not under a trace."""
-        return shared(lambda: cls._traced(model), Predictive.of.__qualname__, model)
+    def _traced(cls, model: Model) -> Self:
+        caller, row, _ = as_read(model)
 
-    @classmethod
-    def _traced(cls, model: Model) -> "Predictive":
-        caller, row, stand_in = as_read(model)
-
-        def draw(latents: Latents, leaves: Any, row: Rows, key: Array, reward: Any) -> Any:
-            params = model.unknowns.param_trees(leaves)
+        def draw(latents: Latents, params: Any, row: Rows, reward: Any, key: Array) -> Any:
             return drawn_rewards(model, caller, latents, row, key, reward, params)
 
-        latents = {name: jax.ShapeDtypeStruct(x, float) for name, x in model.shapes.items()}
-        leaves = {name: param.first for name, param in model.unknowns.params.items()}
         with caller.reporting(row, None):
-            graph = Graph(draw, latents, leaves, shaped(row, 1), random.key_from_seed(0), stand_in)
-        sites = {n: v for n, v in graph.outputs.items() if not graph.depends(v, graph.inputs[-1])}
-        return cls(model, graph, graph.arrays, tuple(sites.items()))
+            graph = forward_graph(model, draw)
+        reward = graph.inputs[REWARD]
+        sites = tuple((n, v) for n, v in graph.outputs.items() if not graph.depends(v, reward))
+        return cls(model, graph, graph.arrays, sites)
 
     def __call__(self, latents: Latents, row: Rows, key: Array) -> dict[str, Array]:
         """Draw for a row with no leading axis, at the parameters that the model is `at`."""
-        leaves = self.model.graph.run(self.model.inputs.params, {})
-        given = {name: latents[name] for name in self.model.shapes}, leaves, take(row, None), key
-        drawn = self.graph.run(
-            dict(self.sites), self.arrays | assign(self.graph.inputs[:-1], given)
-        )
-        return {name: x[0] for name, x in drawn.items()}
+        return {n: x[0] for n, x in self.run(dict(self.sites), latents, row, None, key).items()}
 
 
 def predicted(

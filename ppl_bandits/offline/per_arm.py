@@ -184,7 +184,7 @@ def predicted_rewards(
         index = np.resize(own, -(-len(fold) // _FOLDS))  # the same length in every fold
         found = _means(
             model,
-            method,
+            fitted.inference,
             fitted.state,
             pools,
             offers.pool[index],

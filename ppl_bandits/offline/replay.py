@@ -37,11 +37,10 @@ from ppl_bandits.simulation.runner import available_cores, next_length
 from ppl_bandits.simulation.simulate import check_runs
 from ppl_bandits.simulation.spot_checks import (
     FIRST_STEP,
-    SPOT_RUNS,
-    needs_spot_checks,
+    on_host,
+    plan_spots,
     recording,
     spot_check,
-    spot_steps,
 )
 
 _FEW_EVENTS = 100
@@ -58,10 +57,13 @@ class Replay:
         `error`, and the share of updates that were `unhealthy`.
     problems
         For each policy, the problems that its inference reported.
+    unchecked
+        For each policy, why its posterior could not be checked, if so.
     """
 
     runs: pd.DataFrame
     problems: dict[str, list[str]]
+    unchecked: dict[str, list[str]]
     _random_reward: float
 
     def summary(self) -> pd.DataFrame:
@@ -79,7 +81,8 @@ class Replay:
         return pd.DataFrame(columns).join(runs[["events", "unhealthy"]].mean())
 
     def __repr__(self) -> str:
-        return f"Reward per matched event\n{self.summary().round(4)}"
+        notes = "".join(f"\n{name}: {x}" for name, found in self.unchecked.items() for x in found)
+        return f"Reward per matched event\n{self.summary().round(4)}{notes}"
 
 
 @in_float64
@@ -118,9 +121,10 @@ def replay(
     tape = _tape(log, update_every)
     matches = int(np.ceil(tape.longest / log._offers.sizes.mean()))
     prepared = {name: _prepare(one, log, tape, matches) for name, one in named.items()}
-    tables, problems = {}, {}
+    tables, problems, unchecked = {}, {}, {}
     for name, (one, task, own) in prepared.items():
-        tables[name], problems[name] = _play(one, task, own, keys)
+        steps, unchecked[name] = plan_spots(one, task, len(log))
+        tables[name], problems[name] = _play(one, task, own, keys, steps)
         if (events := tables[name]["events"].mean()) < _FEW_EVENTS:
             problems[name].append(
                 f"Only {events:.0f} of the {len(log):,} rows matched, which is too few to judge "
@@ -129,7 +133,7 @@ def replay(
         for message in problems[name]:
             warnings.warn(f"{message} Affected: {name!r}.", InferenceWarning, stacklevel=3)
     baseline = np.average(tape.score, weights=tape.keep / log._offers.sizes[_order(log)])
-    return Replay(pd.concat(tables, names=["policy", "run"]), problems, float(baseline))
+    return Replay(pd.concat(tables, names=["policy", "run"]), problems, unchecked, float(baseline))
 
 
 def _order(log: Log) -> NDArray[Any]:
@@ -190,29 +194,28 @@ def _advance(findings: Findings, fixed: tuple[Policy, Tape], *arguments: Any) ->
 
 
 def _play(
-    policy: Policy, task: Task, tape: Tape, keys: list[Array]
+    policy: Policy, task: Task, tape: Tape, keys: list[Array], spot_steps: list[int]
 ) -> tuple[pd.DataFrame, list[str]]:
     start = functools.partial(compiled(replay_loop.start, policy), policy, task)
     advance, findings = executable(
         _advance, (policy, tape), start(keys[0]), keys[0], np.int64(0), np.int64(0), donate=True
     )
 
-    spots: set[int] = set()
-    doubts: list[list[str]] = [[] for _ in keys[:SPOT_RUNS]]
-    if needs_spot_checks(policy, task):
-        spots = set(np.searchsorted(tape.edges, spot_steps(int(tape.edges[-1]))).tolist())
+    spots = np.searchsorted(tape.edges, spot_steps).tolist()
+    doubts: list[list[str]] = [[] for _ in spots]
 
     @in_float64
     def one(number: int, key: Array) -> Pass:
         now, done, length, total = start(key), 0, 1, len(tape.edges) - 1
-        pauses = spots if number < SPOT_RUNS else set()
+        pauses = spots[number :: len(keys)]
         while done < total:  # in pieces, so that it can be interrupted
             began = time.perf_counter()
             end = min(done + length, total, *(x for x in pauses if x > done))
             now = jax.block_until_ready(advance(now, key, np.int64(done), np.int64(end)))
             done, length = end, next_length(length, began)
             if done in pauses and isinstance(policy, Learner) and now.events >= FIRST_STEP:
-                doubts[number] += spot_check(policy, now.state, random.fold_in(key, -1 - done))
+                state = on_host(now.state, ...)
+                doubts[number] += spot_check(policy, state, random.fold_in(key, -1 - done))
         result: Pass = jax.device_get(now._replace(state=None))
         return result
 

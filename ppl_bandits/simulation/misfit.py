@@ -10,11 +10,11 @@ from ppl_bandits.checking.monitor import ENOUGH, Monitor, Source
 from ppl_bandits.checking.replicates import CHUNK
 from ppl_bandits.checking.report import gross_misfit
 from ppl_bandits.checking.seen import Seen
-from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.policies.learner import Learner
 from ppl_bandits.simulation.loop import Game, Run
 from ppl_bandits.simulation.pending import Pending
+from ppl_bandits.simulation.spot_checks import on_host
 
 _CHECKED_RUNS = 3
 
@@ -37,7 +37,7 @@ class Ending:
         )
         self._runs = [run for run in runs if checkable and run < _CHECKED_RUNS]
         self._first = max(self._batches + CHUNK // -(self._every * rows), 1)
-        self._rings: dict[int, list[list[Any]]] = {}
+        self._rings: dict[int, list[Pending]] = {}
         self._ends: dict[int, tuple[Pending, Any]] = {}
 
     def next_pause(self, first: int, done: int) -> int:
@@ -49,19 +49,11 @@ class Ending:
         count = min(real, len(self._runs) - first)
         if count < 1 or done < self._first:
             return
-
-        def copied(x: Any) -> Any:
-            return x[:count] if random.is_key(x) else np.asarray(x)[:count].copy()
-
         if done < self._batches:
-            rings = [np.asarray(x)[:count].copy() for x in jax.tree.leaves(group.pending)]
-            self._rings.setdefault(first, []).append(rings)
-            return
-        states = jax.tree.map(copied, group.state.posterior)
-        if paused := self._rings.pop(first, None):
-            leaves = [np.stack(x, 1) for x in zip(*paused, strict=True)]
-            whole = jax.tree.unflatten(jax.tree.structure(group.pending), leaves)
-            self._ends |= {first + place: take((whole, states), place) for place in range(count)}
+            self._rings.setdefault(first, []).append(on_host(group.pending, slice(count)))
+        elif paused := self._rings.pop(first, None):
+            whole = jax.tree.map(lambda *x: np.stack(x, 1), *paused), group.state.posterior
+            self._ends |= {first + place: on_host(whole, place) for place in range(count)}
 
     def problems(self, place: int) -> list[str]:
         """Return the gross misfit in one run."""

@@ -61,8 +61,8 @@ def read(path: str | os.PathLike[str]) -> tuple[xr.Dataset, xr.Dataset | None]:
             f"{path} has format version {whole.attrs['version']}, newer than this release's "
             f"{VERSION}. Upgrade ppl_bandits to load it."
         )
-    if "misfit" not in whole:  # a file from before models were checked
-        whole["misfit"] = xr.zeros_like(whole["reported"])
+    for name in {"misfit", "unchecked"}.difference(map(str, whole)):  # older files lack them
+        whole[name] = xr.zeros_like(whole["reported"])
     if "checkpoint" not in whole.dims:
         return whole, None
     fidelity = whole.drop_dims([*_COMPARED, "problem"]).rename({v: k for k, v in _COMPARED.items()})

@@ -36,8 +36,15 @@ class Result:
     @property
     def problems(self) -> dict[str, list[str]]:
         """For each policy, its inference's problems and its model's gross misfit, with remedies."""
-        data = self._data
-        found = (data["reported"] + data["doubted"] + data["misfit"]).any("run").to_pandas()
+        return self._sentences("reported", "doubted", "misfit")
+
+    @property
+    def unchecked(self) -> dict[str, list[str]]:
+        """For each policy, why its posterior could not be checked, if so."""
+        return self._sentences("unchecked")
+
+    def _sentences(self, *kinds: str) -> dict[str, list[str]]:
+        found = self._data[list(kinds)].to_dataarray().any(["variable", "run"]).to_pandas()
         return {str(name): found.columns[row].tolist() for name, row in found.iterrows()}
 
     @property
@@ -106,9 +113,8 @@ class Result:
             f"Regret over {runs:,} runs of {steps:,} steps",
             self.summary().round(2).to_string(),
         ]
-        return "\n".join(
-            lines + [f"{name}: {p}" for name, found in self.problems.items() for p in found]
-        )
+        notes = (*self.problems.items(), *self.unchecked.items())
+        return "\n".join(lines + [f"{name}: {text}" for name, found in notes for text in found])
 
 
 def joined(results: Sequence[Result], along: str) -> Result:

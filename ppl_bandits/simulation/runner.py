@@ -10,12 +10,12 @@ from jax import Array
 from numpy.typing import NDArray
 
 from ppl_bandits import progress
-from ppl_bandits.numerics.batching import take
 from ppl_bandits.numerics.precision import in_float64
 from ppl_bandits.numerics.threads import thread_pool
 from ppl_bandits.simulation.checkpoints import Inspector, Reading, SpotChecker
 from ppl_bandits.simulation.compiling import Compiled
 from ppl_bandits.simulation.misfit import Ending
+from ppl_bandits.simulation.spot_checks import on_host
 
 _CHUNK_SECONDS = 0.25  # how often a worker reports progress and can be interrupted
 
@@ -33,12 +33,11 @@ class Outcome(NamedTuple):
 
 
 class Checkpoints(NamedTuple):
-    """The steps at which `inspector` reads the first `runs` runs."""
+    """The steps at which `inspector` reads each of the first runs."""
 
     inspector: Inspector | SpotChecker
-    steps: list[int]
+    steps: list[list[int]]
     update_every: int
-    runs: int
 
 
 def available_cores() -> int:
@@ -63,11 +62,9 @@ def play(
     """Play every run to its end. A `title` asks for a progress bar on long work."""
     runs, workers, stop = len(run_keys), compiled.workers, threading.Event()
     groups = {
-        first: run_keys[np.minimum(first + np.arange(compiled.size), runs - 1)]
+        first: on_host(run_keys, np.minimum(first + np.arange(compiled.size), runs - 1))
         for first in range(0, runs, compiled.size)
     }
-    if checkpoints:  # the first pause compiles, which is no cost of the policy's
-        take(compiled.start(groups[0]), 0)
     began = time.perf_counter()
     counting = threading.Lock()
     paused: dict[tuple[int, int], Any] = {}
@@ -78,7 +75,8 @@ def play(
     def play_group(first: int) -> list[NDArray[Any]]:
         real, keys = min(compiled.size, runs - first), groups[first]
         run, done, length = compiled.start(keys), 0, 1
-        due = list(checkpoints.steps) if checkpoints and first < checkpoints.runs else []
+        own = checkpoints.steps[first : first + real] if checkpoints else []
+        due = sorted(set().union(*own))
         while done < batches and not stop.is_set():
             end = -(-due[0] // checkpoints.update_every) if checkpoints and due else batches
             end = min(end, ending.next_pause(first, done))
@@ -96,8 +94,8 @@ def play(
             length = next_length(length, clock)
             while checkpoints and due and due[0] <= done * checkpoints.update_every:
                 step = due.pop(0)
-                for number in range(first, min(first + real, checkpoints.runs)):
-                    paused[number, step] = take(run, number - first)
+                for place in (place for place, steps in enumerate(own) if step in steps):
+                    paused[first + place, step] = on_host(run, place)
         return [np.array(x)[:real] for x in (run.record, run.troubled, run.findings)]
 
     with bar, thread_pool(workers) as threads:
@@ -114,9 +112,10 @@ def play(
 
         @in_float64
         def read_run(number: int) -> list[Reading]:
-            return [read(paused[number, step], step, run_keys[number]) for step in steps]
+            key = on_host(run_keys, number)
+            return [read(paused[number, step], step, key) for step in steps[number]]
 
         with thread_pool(workers) as threads:
-            each = threads.map(read_run, range(checkpoints.runs))
-            readings = list(progress.bar(f"{title}: checkpoints", checkpoints.runs, shown, each))
+            each = threads.map(read_run, range(len(steps)))
+            readings = list(progress.bar(f"{title}: checkpoints", len(steps), shown, each))
     return Outcome(np.concatenate(records), np.concatenate(troubled), problems, seconds, readings)

@@ -1,12 +1,14 @@
 """Checks the posteriors of a few runs at a few steps, unasked and with no reference."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
+import jax
+import numpy as np
 from jax import Array
 
-from ppl_bandits.fitting.drift import FEWEST_WALKERS
+from ppl_bandits.fitting.health import why_unchecked
 from ppl_bandits.fitting.posterior import Fitted
 from ppl_bandits.inference.langevin.engine import WarmLangevin
 from ppl_bandits.inference.lazy.base import Refitting
@@ -16,16 +18,14 @@ from ppl_bandits.numerics.sharing import unknown_code
 from ppl_bandits.policies.base import Policy, Task
 from ppl_bandits.policies.learner import Belief, Learner
 
-SPOT_RUNS = 2
+_T = TypeVar("_T")
 FIRST_STEP, _RATIO, _MOST = 50, 4, 3
 _MAX_RECORDED = 2**17
 _CHECK_THEMSELVES = (Refitting, WarmNUTS, WarmLangevin)  # at each refit, from exact moves
-
-
-def spot_steps(last: int) -> list[int]:
-    """Return a geometric schedule that ends at `last`."""
-    steps = (last // _RATIO**power for power in reversed(range(_MOST)))
-    return [step for step in steps if step >= FIRST_STEP]
+_TOO_SHORT = (
+    f"The draws were not checked against the posterior, since a run has under {FIRST_STEP} steps. "
+    "Use checkpoints in simulate."
+)
 
 
 def recording(policy: Policy, task: Task) -> Policy:
@@ -35,14 +35,39 @@ def recording(policy: Policy, task: Task) -> Policy:
     return dataclasses.replace(policy, records=policy.records or task.capacity <= _MAX_RECORDED)
 
 
-def needs_spot_checks(policy: Policy, task: Task) -> bool:
-    """Tell whether a policy has rows to be checked on, and no equal check of its own."""
-    if not isinstance(policy, Learner):
-        return False
+class Spots(NamedTuple):
+    """The steps to check, latest first and each in its own run, and why anything is left out."""
+
+    steps: list[int]
+    unchecked: list[str]
+
+
+def plan_spots(policy: Policy, task: Task, last: int) -> Spots:
+    """Plan a geometric schedule that ends at `last`, unless the policy checks itself."""
+    if not isinstance(policy, Learner) or policy.inference._exact:
+        return Spots([], [])
     state = eqx.filter_eval_shape(policy.init, task, random.key_from_seed(0))
-    methods = [method for _, method, _ in policy.inference._pieces(policy.model, state.posterior)]
     has_rows = eqx.filter_eval_shape(_rows, policy, state) is not None
-    return has_rows and not all(isinstance(x, _CHECK_THEMSELVES) or x._exact for x in methods)
+    reasons = [
+        why_unchecked(model, has_rows=has_rows) or _TOO_SHORT * (last < FIRST_STEP)
+        for model, method, _ in policy.inference._pieces(policy.model, state.posterior)
+        if not (isinstance(method, _CHECK_THEMSELVES) or method._exact)
+    ]
+    steps = [last // _RATIO**power for power in range(_MOST)] if "" in reasons else []
+    return Spots([x for x in steps if x >= FIRST_STEP], sorted(set(reasons) - {""}))
+
+
+def on_host(runs: _T, index: Any) -> _T:
+    """Copy some of a group of runs with NumPy. JAX would compile a program for each shape."""
+
+    def copied(x: Any) -> Any:
+        if random.is_key(x):
+            data = copied(jax.random.key_data(x))
+            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
+        return np.array(np.asarray(x)[index])
+
+    found: _T = jax.tree.map(copied, runs)
+    return found
 
 
 def _rows(learner: Learner, belief: Belief) -> Any:
@@ -54,4 +79,4 @@ def spot_check(learner: Learner, belief: Belief, key: Array) -> list[str]:
     if belief.failed:
         return []
     arguments = learner.model, learner.inference, belief.posterior, _rows(learner, belief)
-    return Fitted(*arguments, [], key, sequential=True, walkers=FEWEST_WALKERS).health.problems
+    return Fitted(*arguments, [], key, sequential=True, brief=True).health.problems

@@ -24,7 +24,7 @@ from ppl_bandits.simulation.misfit import Ending
 from ppl_bandits.simulation.pending import Schedule, random_schedule
 from ppl_bandits.simulation.result import Result
 from ppl_bandits.simulation.runner import Checkpoints, Outcome, play
-from ppl_bandits.simulation.spot_checks import SPOT_RUNS, needs_spot_checks, recording, spot_steps
+from ppl_bandits.simulation.spot_checks import Spots, plan_spots, recording
 
 
 class Match(NamedTuple):
@@ -93,13 +93,13 @@ class Sweep:
             programs = list(threads.map(compile_one, matches))
         inspected = int(np.searchsorted(runs, self.inspected))
         for (name, game, task, inspector), program in zip(matches, programs, strict=True):
-            watched = None
+            watched, spots = None, Spots([], [])
             if inspector and inspected:
-                watched = Checkpoints(inspector, self.stops, self.update_every, inspected)
-            elif not inspector and (spotted := int(np.searchsorted(runs, SPOT_RUNS))):
-                steps, policy = spot_steps(self.horizon), game.policy
-                if steps and isinstance(policy, Learner) and needs_spot_checks(policy, task):
-                    watched = Checkpoints(SpotChecker(policy), steps, self.update_every, spotted)
+                watched = Checkpoints(inspector, [self.stops] * inspected, self.update_every)
+            elif not inspector and isinstance(game.policy, Learner):
+                spots = plan_spots(game.policy, task, self.horizon)
+                if steps := [[spots.steps[run]] for run in runs if run < len(spots.steps)]:
+                    watched = Checkpoints(SpotChecker(game.policy), steps, self.update_every)
             ending = Ending(game, runs, self.seed)
             outcome = play(program, keys, batches, name if progress else None, watched, ending)
             off = {i for i, run in enumerate(outcome.readings) if any(x.problems for x in run)}
@@ -110,7 +110,8 @@ class Sweep:
             fidelity = None
             if inspector and inspected:
                 fidelity = as_dataset(name, runs, outcome.readings, self.stops)
-            results.append(Result(self._dataset(name, runs, outcome, program, misfit), fidelity))
+            data = self._dataset(name, runs, outcome, program, misfit, spots.unchecked)
+            results.append(Result(data, fidelity))
         return results
 
     def _dataset(
@@ -120,10 +121,13 @@ class Sweep:
         outcome: Outcome,
         program: Compiled,
         misfit: list[list[str]],
+        unchecked: list[str],
     ) -> xr.Dataset:
         steps = recorded_steps(self.horizon, self.update_every)
         doubts = [[p for reading in run for p in reading.problems] for run in outcome.readings]
-        messages = sorted({p for run in (*outcome.problems, *doubts, *misfit) for p in run})
+        messages = sorted(
+            {p for run in (*outcome.problems, *doubts, *misfit, unchecked) for p in run}
+        )
 
         def counts(found: list[list[str]]) -> NDArray[np.int32]:
             table = np.zeros((len(runs), len(messages)), np.int32)
@@ -140,6 +144,7 @@ class Sweep:
             "reported": (("problem",), counts(outcome.problems)),
             "doubted": (("problem",), counts(doubts)),
             "misfit": (("problem",), counts(misfit)),
+            "unchecked": (("problem",), counts([unchecked] * len(runs))),
         }
         return xr.Dataset(
             {key: (("policy", "run", *dims), x[None]) for key, (dims, x) in variables.items()},

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from ppl_bandits.inference.base import Draws, Inference
@@ -31,7 +32,6 @@ _GROWTH = 0.5
 _REFIT_BELOW, _RETUNE_BELOW = 0.6, 0.15  # the effective share of the draws
 _DRIFT = 0.1  # an sd of the change in log weight, which bounds the move of any mean, in its own sd
 _USES = 4  # rows for each draw, after which a pool that is cheap to replace is replaced
-_ATTEMPTS, _CAREFUL = 3, 0.2  # each attempt at a fit rejects this share as often as the last
 _FEW = 10  # sampled latents, which a short warm-up can tune for
 _MANY = 2000  # collapsed latents, which make each step dear and the few others nearly Gaussian
 
@@ -51,6 +51,14 @@ class Weights(NamedTuple):
     """The effective share of the draws."""
     idle: Array
     """How many draws were used after updates that brought no row."""
+
+
+class Effort(NamedTuple):
+    """How hard a single fit tries. These are arrays, so that another attempt compiles nothing."""
+
+    target_accept: Any
+    warmup: Any
+    thinning: Any
 
 
 class State(NamedTuple):
@@ -79,6 +87,7 @@ class LazyNUTS(Refitting):
     draws: int = eqx.field(static=True)
     forgets: bool = eqx.field(static=True)
     """Both as in the `Plan`."""
+    effort: Effort | None = None
     completes: bool = eqx.field(static=True, default=True)
     """Whether `examine` adds the collapsed latents."""
     problems: ClassVar[tuple[Problem, ...]] = (
@@ -103,7 +112,8 @@ class LazyNUTS(Refitting):
             settings = NUTS(num_warmup=200, num_samples=500, target_accept_prob=0.8)
         nuts = settings.prepare(sampled, plan)
         assert isinstance(nuts, WarmNUTS)
-        return cls(nuts, fewest, plan.draws, plan.forgets)
+        effort = Effort(*map(np.array, (nuts.target_accept, nuts.num_warmup, 1)))
+        return cls(nuts, fewest, plan.draws, plan.forgets, None if plan.sequential else effort)
 
     @property
     def name(self) -> str:
@@ -187,32 +197,11 @@ class LazyNUTS(Refitting):
             burn_in = jnp.maximum(2 * burn_in, count // 16)
             tune = (schedule.held >= 2 * state.tuned_at + 4) | (weights.share < _RETUNE_BELOW)
             tune |= stuck | (schedule.fitted == 0)
-        sampler = self._sampler(model, state.evidence)
-
-        def attempt(carry: tuple[Array, chains.Run]) -> tuple[Array, chains.Run]:
-            number, run = carry
-            target = 1 - (1 - sampler.target_accept) * _CAREFUL**number
-            settings = (
-                nuts.num_warmup,
-                tune,
-                key if nuts.sequential else random.fold_in(key, number),
-                count,
-                burn_in,
-            )
-            careful = sampler._replace(target_accept=target)
-            return number + 1, chains.run_chains(careful, run.chains, state.pool.shape, *settings)
-
-        def wanted_again(carry: tuple[Array, chains.Run]) -> Array:
-            number, run = carry
-            diverged = run.stats.diverging.mean() > chains.ALLOWED_DIVERGENT
-            return (number == 0) | (diverged & (number < _ATTEMPTS))
-
-        zeros = chains.no_draws(*state.pool.shape)
-        first = jnp.array(0), chains.Run(start, *zeros, tune, jnp.zeros(nuts.num_chains))
-        # A single fit can afford shorter steps where it diverges.
-        run = (
-            attempt(first) if nuts.sequential else jax.lax.while_loop(wanted_again, attempt, first)
-        )[1]
+        sampler, warmup, made = self._sampler(model, state.evidence), nuts.num_warmup, count
+        if self.effort is not None:
+            sampler = sampler._replace(target_accept=self.effort.target_accept)
+            warmup, made = self.effort.warmup, count * self.effort.thinning
+        run = chains.run_chains(sampler, start, state.pool.shape, warmup, tune, key, made, burn_in)
         memory = state.recent * ~stuck, state.stickiness * ~stuck
         recent, stickiness, report = chains.judged(run, count, *memory, nuts)
         state = state._replace(

@@ -78,11 +78,11 @@ def corrected(
     ).all(0)
 
     def sampled() -> tuple[Array, Array, Array, Array]:
-        start = 0.3 * random.normal(random.fold_in(key, -1), (1, count * size))
-        found = walk(log_density, start, _BURN_IN, len(shape.pool), key)
-        u = found.points.reshape(shape.pool.shape)
+        start = 0.3 * random.normal(random.fold_in(key, -1), (count * size,))
+        points, acceptance = walk(log_density, start, _BURN_IN, len(shape.pool), key)
+        u = points.reshape(shape.pool.shape)
         pool = (u - u.mean(0)) / u.std(0)
-        return u.mean(0), u.std(0), pool, all_finite(pool) & (found.acceptance > 0.3)
+        return u.mean(0), u.std(0), pool, all_finite(pool) & (acceptance > 0.3)
 
     unchanged = shift, jnp.ones_like(shift), shape.pool, jnp.array(True)
     mean, sd, pool, good = rarely(~slight.all(), sampled, unchanged)

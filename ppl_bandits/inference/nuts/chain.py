@@ -184,8 +184,9 @@ def run_chain(
     """Tune for `warmup` transitions, which may be none, drop `burn_in`, and overwrite `draws`.
 
     `draws` is a pair of positions and `Stats`, each with a first axis of the draws to keep.
-    With a `count`, only the first so many are made.
+    With a `count`, only the first so many are made. A multiple of their number thins the chain.
     """
+    thinning = 1 if count is None else jnp.maximum(count // len(draws[0]), 1)
     start_average, update_average = hmc_util.dual_averaging()
 
     def step(carry: Any) -> Any:
@@ -215,7 +216,7 @@ def run_chain(
         window = rarely(tuning, lambda: window.add(move, there.gradient), window)
         ends = counts & _ends_window(number, warmup)
         chain, average, window = rarely(ends, new_metric, (chain, average, window))
-        place = jnp.maximum(number - warmup - burn_in, 0)
+        place = jnp.maximum(number - warmup - burn_in, 0) // thinning
         draws = jax.tree.map(lambda all_, one: all_.at[place].set(one), draws, (position, stats))
         return (
             number + counts,

@@ -34,7 +34,7 @@ SMALL_POOL = Problem(
 
 BURN_IN = 4
 """Transitions dropped while a tuned chain catches up with the new rows."""
-ALLOWED_DIVERGENT = 0.001
+_ALLOWED_DIVERGENT = 0.001
 _MEMORY = 500  # transitions over which rare events are counted in a bandit
 _RETUNE_BELOW = 0.5  # acceptance, as a share of the target
 _STUCK_BELOW = 0.1
@@ -89,7 +89,7 @@ def run_chains(
     sampler: Sampler,
     chains: Chain,
     shape: tuple[int, ...],
-    warmup: int,
+    warmup: Array | int,
     tune: Array,
     key: Array,
     count: Array | None = None,
@@ -106,7 +106,8 @@ def run_chains(
             (chains, (pool, stats), keys),
             batch_size=None if jax.default_backend() == "cpu" else shape[0],
         )
-        acceptance = stats.acceptance_rate.sum(1) / (shape[1] if count is None else count)
+        kept = shape[1] if count is None else jnp.minimum(count, shape[1])
+        acceptance = stats.acceptance_rate.sum(1) / kept
         again = (acceptance.min() < _RETUNE_BELOW * sampler.target_accept) & ~tune
         return Run(chains, pool, stats, tune | again, acceptance), again
 
@@ -140,7 +141,7 @@ def judged(
     stickiness = kept * stickiness + made * _lag_one_correlation(run.pool, count)
     worst = stickiness.max() / jnp.maximum(total, _MEMORY / 5)
     # A long run meets the odd divergence in any model, so a bandit allows more than a fit.
-    allowed = 3 + 0.02 * total if method.sequential else ALLOWED_DIVERGENT * total
+    allowed = 3 + 0.02 * total if method.sequential else _ALLOWED_DIVERGENT * total
     report = {
         STUCK: (run.acceptance.min() < _STUCK_BELOW) | ~all_finite(run.pool),
         DIVERGENT: divergent > allowed,

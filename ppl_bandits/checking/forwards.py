@@ -1,0 +1,62 @@
+"""Traces a model forwards, from its latents to draws for one row."""
+
+import abc
+from collections.abc import Callable
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+from jax import Array
+
+from ppl_bandits.modeling.discovery import shaped
+from ppl_bandits.modeling.graph import Graph, assign
+from ppl_bandits.modeling.model import Latents, Model
+from ppl_bandits.modeling.reading import as_read
+from ppl_bandits.numerics import random
+from ppl_bandits.numerics.batching import take
+from ppl_bandits.numerics.sharing import shared
+from ppl_bandits.rounds import Rows
+
+ROW, REWARD = 2, 3
+"""Their places among the inputs of a graph."""
+
+
+def forward_graph(model: Model, draw: Callable[[Latents, Any, Rows, Any, Array], Any]) -> Graph:
+    """Trace `draw(latents, params, row, reward, key)`, for a row with a first axis of 1."""
+    _, row, reward = as_read(model)
+
+    def of_leaves(latents: Latents, leaves: Any, *rest: Any) -> Any:
+        return draw(latents, model.unknowns.param_trees(leaves), *rest)
+
+    latents = {name: jax.ShapeDtypeStruct(x, float) for name, x in model.shapes.items()}
+    leaves = {name: param.first for name, param in model.unknowns.params.items()}
+    return Graph(of_leaves, latents, leaves, shaped(row, 1), reward, random.key_from_seed(0))
+
+
+class Forwards(eqx.Module):
+    """A model with a `forward_graph` of it, whose array constants are passed as data."""
+
+    model: Model = eqx.field(static=True)
+    graph: Graph = eqx.field(static=True)
+    arrays: dict[int, Any]
+
+    @classmethod
+    def of(cls, model: Model) -> Self:
+        """Trace the model, unless that has been done; not under a trace."""
+        return shared(lambda: cls._traced(model), cls.__qualname__, model)
+
+    @classmethod
+    @abc.abstractmethod
+    def _traced(cls, model: Model) -> Self: ...
+
+    def run(self, wanted: Any, latents: Latents, row: Rows, reward: Any, key: Array) -> Any:
+        """Compute variables for a row with no leading axis, at the parameters the model is `at`.
+
+        The reward may be None if none of them reads it.
+        """
+        leaves, known = self.model.graph.run(self.model.inputs.params, {}), dict(self.arrays)
+        own = {name: latents[name] for name in self.model.shapes}
+        given = own, leaves, *take((row, reward), None), key
+        for variables, values in zip(self.graph.inputs, given, strict=True):
+            known |= {} if values is None else assign(variables, values)
+        return self.graph.run(wanted, known)
