@@ -1,11 +1,19 @@
-"""Six posteriors from posteriordb, written as reward models on their raw data."""
+"""Six posteriors from posteriordb, written as reward models on their raw data.
+
+As a script, it fits each by every method. Its argument is the folder of real data.
+"""
 
 import json
+import pathlib
+import sys
+import warnings
 
 import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+
+import ppl_bandits as pb
 
 FILES = {
     "schools": "eight_schools-eight_schools_noncentered",
@@ -99,3 +107,35 @@ def errors(posterior, reference):
         shifts.append(abs(x.mean() - moments["mean"]) / moments["sd"])
         factors.append(max(x.std() / moments["sd"], moments["sd"] / x.std()))
     return max(shifts), max(factors)
+
+
+def main(folder):
+    """Print each fit's errors, and return whether any wrong one was called healthy."""
+    methods = {
+        "Auto": pb.Auto(),
+        "NUTS": pb.NUTS(),
+        "Laplace": pb.Laplace(),
+        "diagonal": pb.Laplace("diagonal"),
+        "SVI": pb.SVI(),
+        "mean-field": pb.SVI("meanfield"),
+        "low-rank": pb.SVI("lowrank"),
+        "SMC": pb.SMC(),
+        "Langevin": pb.Langevin(),
+    }
+    warnings.simplefilter("ignore", pb.InferenceWarning)
+    missed = False
+    for name in FILES:
+        model, data, reference = load(folder, name)
+        for label, method in methods.items():
+            if label == "SMC" and name in ("kidiq", "kilpisjarvi", "mixture"):
+                continue  # it refuses their improper priors
+            posterior = pb.fit(model, method, progress=False, **data)
+            (shift, factor), ok = errors(posterior, reference), posterior.health.ok
+            missed |= ok and not (shift < 0.25 and factor < 1.25)
+            verdict = "healthy" if ok else "flagged"
+            print(f"{name:12}{label:11}{shift:9.2f}{factor:9.2f}  {verdict}", flush=True)
+    return bool(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main(pathlib.Path(sys.argv[1])))

@@ -15,6 +15,8 @@ from scipy import stats
 import ppl_bandits as pb
 from ppl_bandits.checking import evidence, scores
 from ppl_bandits.checking.families import from_moments
+from ppl_bandits.checking.monitor import Monitor
+from ppl_bandits.extend import Batch, Rows
 
 ROWS = 600
 MEANS, RATES = np.array([0.0, 0.3, 0.6]), np.array([2.0, 3.0, 4.0])
@@ -65,6 +67,26 @@ def test_wealth_is_fair_under_the_model():
     count = np.arange(200.0)
     wealth = np.exp(evidence._log_e(count - 3, np.full(200, 3.0), np.ones(200)))
     assert stats.poisson.pmf(count, 3) @ wealth == pytest.approx(1)
+
+
+def test_scores_weighed_by_the_lag_compare_an_arm_before_and_after():
+    rng, cells = np.random.default_rng(0), np.zeros((6, 1, len(scores.SUMS)))
+    counts, sums = rng.integers(5, 60, 6), rng.normal(size=6)
+    cells[:, 0, scores.COUNT] = cells[:, 0, scores.VARIANCE] = counts
+    cells[:, 0, scores.SCORE] = sums - counts * sums.cumsum() / counts.cumsum()  # after learning
+    (tests,) = evidence._latest(cells)
+    expected = [sums[k:].sum() - counts[k:].sum() * sums.sum() / counts.sum() for k in range(1, 6)]
+    np.testing.assert_allclose(tests.own[:, scores.SCORE], expected)
+
+
+@pytest.mark.parametrize("block", [2, 50, 5000])
+def test_a_long_run_is_sampled_alike_in_blocks_of_any_size(block):
+    monitor, arm = Monitor(0, live=True, arrived=10**6), np.arange(20_000) % 2
+    for own in arm.reshape(-1, block):
+        monitor.add_decisions(Batch(Rows(own), 0.0 * own, np.ones(len(own))), own)
+    kept = np.concatenate([seen.rows.arm for seen in monitor.waiting])
+    np.testing.assert_allclose(np.bincount(kept), 10_000 / 32, rtol=0.03)
+    assert (monitor.held, monitor.occasions) == (len(kept), 20_000)
 
 
 @pytest.mark.parametrize(

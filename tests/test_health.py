@@ -23,13 +23,15 @@ def quiet_fit(*args, **data):
 @pytest.mark.parametrize(
     ("name", "method"),
     [(name, pb.NUTS()) for name in ("schools", "kidiq", "sblrc")]
-    + [(name, pb.Auto()) for name in posteriordb.FILES if name != "process"]
+    + [(name, pb.Auto()) for name in posteriordb.FILES]
     + [("schools", pb.SMC()), ("sblrc", pb.SMC())],
     ids=lambda x: getattr(x, "name", x),
 )
 def test_samplers_match_posteriordb(real_data, name, method):
     model, data, reference = posteriordb.load(real_data, name)
-    shift, factor = posteriordb.errors(pb.fit(model, method, **data), reference)
+    posterior = pb.fit(model, method, **data)
+    shift, factor = posteriordb.errors(posterior, reference)
+    assert posterior.health.ok
     assert shift < 0.15
     assert factor < 1.15
 
@@ -43,12 +45,9 @@ def test_approximations_are_near_posteriordb_or_say_so(real_data, name):
         assert (shift < 0.25 and factor < 1.25) or not posterior.health.ok, method
 
 
-def test_auto_is_near_the_poisson_process(real_data):
-    """Its chains mix slowly there, so R-hat may warn."""
-    model, data, reference = posteriordb.load(real_data, "process")
-    shift, factor = posteriordb.errors(quiet_fit(model, **data), reference)
-    assert shift < 0.25
-    assert factor < 1.25
+def test_every_posterior_of_the_folder_is_written_out(real_data):
+    files = (real_data / "posteriordb").glob("*.json")
+    assert {file.stem for file in files} == set(posteriordb.FILES.values())
 
 
 def largest_error(posterior, x, reward):

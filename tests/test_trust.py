@@ -14,6 +14,8 @@ from checks import ridge
 from scipy import special, stats
 
 import ppl_bandits as pb
+from ppl_bandits.fitting import walkers
+from ppl_bandits.inference.lazy import laplace
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(60, 1)) + 0.3 * RNG.normal(size=(60, 3))
@@ -71,6 +73,14 @@ def test_thousands_of_latents_are_checked(sd, ok):
     assert health(pb.models.gaussian, Given(np.full(1500, 0.5), np.full(1500, sd)), **data).ok == ok
 
 
+def test_one_compiled_gradient_checks_any_small_data_set():
+    health(pb.models.linear, pb.Laplace(), features=X, reward=Y)
+    before = walkers._slopes._cache_size()
+    found = health(pb.models.linear, pb.Laplace(), features=X.repeat(2, 0), reward=Y.repeat(2))
+    assert found.statistics["mean_error"] < 0.1  # Laplace is exact here
+    assert walkers._slopes._cache_size() == before
+
+
 def test_what_cannot_be_checked_is_said():
     agent = pb.Agent(pb.Thompson(pb.models.linear, pb.Laplace(online=True)), ["a"])
     agent.learn(["a"] * 60, Y, features=X)
@@ -112,6 +122,41 @@ def test_auto_is_right_on_rare_clicks(hits, views):
     assert (logit[:, 0] > logit[:, 1]).mean() == pytest.approx(exact, abs=0.02)
 
 
+def test_auto_keeps_the_sharp_edge_of_an_arm_with_no_clicks():
+    posterior = pb.fit(clicks, arm=[0, 1], reward=[0, 3], trials=[10**6, 1000], num_arms=2)
+    mass = special.softmax(10**6 * special.log_expit(-GRID) + stats.norm.logpdf(GRID, 0, 5))
+    levels = np.array([0.01, 0.1, 0.5, 0.9, 0.99])
+    edges = np.interp(levels, mass.cumsum(), GRID)
+    shares = (posterior.sample(40_000)["logit"][:, :1] < edges).mean(0)
+    assert (np.abs(shares - levels) < 0.001 + 4 * np.sqrt(levels * (1 - levels) / 40_000)).all()
+
+
+def test_auto_moves_to_nuts_if_its_laplace_is_still_wrong(monkeypatch):
+    def one_rate(reward=None):  # no other test has compiled it with the correction
+        numpyro.sample(
+            "y", dist.Bernoulli(logits=numpyro.sample("x", dist.Normal(0, 4))), obs=reward
+        )
+
+    monkeypatch.setattr(laplace, "corrected", lambda _, mode, shape, key: (mode, shape, False))
+    posterior = pb.fit(one_rate, reward=[0], trials=100)
+    assert (posterior.method, posterior.health.ok) == ("NUTS", True)
+    mass = special.softmax(100 * special.log_expit(-GRID) + stats.norm.logpdf(GRID, 0, 4))
+    draws = posterior.sample(4000)["x"]
+    assert draws.mean() == pytest.approx(mass @ GRID, abs=4 * draws.std() / 400**0.5)
+
+
+def two_bumps(reward=None):
+    w = numpyro.sample("w", dist.Normal())
+    numpyro.sample("reward", dist.Normal(w**2, 0.72), obs=reward)  # a dip of 3 nats at 0
+
+
+def test_auto_runs_on_while_its_chains_mix_slowly():
+    posterior = pb.fit(two_bumps, reward=[2.0])
+    assert posterior.health.ok
+    assert posterior._fitted.inference.effort.thinning > 1
+    assert (posterior.sample(4000)["w"] > 0).mean() == pytest.approx(0.5, abs=4 * 0.5 / 400**0.5)
+
+
 def test_an_agent_follows_rare_clicks_and_moves_back_to_a_gaussian():
     agent = pb.Agent(pb.Thompson(clicks), [0, 1], propensities=False)
     agent.learn([1], [30], trials=[1000])
@@ -129,17 +174,22 @@ def correlated(key):
     return jax.random.normal(first, (4, 1)) + 0.3 * jax.random.normal(second, (4, 3))
 
 
-def test_a_plain_simulation_checks_its_posteriors():
+def test_a_plain_simulation_checks_its_posteriors(tmp_path):
     env = pb.envs.FromModel(pb.models.linear, 4, features=correlated)
     methods = {
         "full": pb.Laplace(),
+        "online": pb.Laplace(online=True),
         "diagonal": pb.Laplace("diagonal"),
         "own": Given(MEAN, np.ones(3)),
     }
     policies = {name: pb.Thompson(pb.models.linear, method) for name, method in methods.items()}
     with pytest.warns(pb.InferenceWarning, match="Exact moves.*spot checks"):
-        problems = pb.simulate(env, policies, 200, 2, update_every=10, progress=False).problems
-    assert [bool(problems[name]) for name in methods] == [False, True, True]
+        result = pb.simulate(env, policies, 200, 2, update_every=10, progress=False)
+    assert [name for name in methods if result.problems[name]] == ["diagonal", "own"]
+    assert [name for name in methods if result.unchecked[name]] == ["online"]
+    assert "online: The draws were not checked" in repr(result)
+    result.save(tmp_path / "result.nc")
+    assert pb.Result.load(tmp_path / "result.nc").unchecked == result.unchecked
 
 
 def test_a_replay_checks_its_posteriors():
@@ -152,6 +202,9 @@ def test_a_replay_checks_its_posteriors():
     policy = functools.partial(pb.Thompson, pb.models.linear_per_arm)
     with pytest.warns(pb.InferenceWarning, match="Exact moves.*'diagonal'"):
         pb.replay({"diagonal": policy(pb.Laplace("diagonal"))}, log, update_every=20, runs=1)
+    online = pb.replay({"online": policy(pb.Laplace(online=True))}, log, update_every=20)
+    assert "keeps no rows" in online.unchecked["online"][0]
+    assert online.unchecked["online"][0] in repr(online)
 
 
 def test_checkpoints_show_their_noise_floor():

@@ -99,8 +99,9 @@ def may_be_gross(tally: Tally) -> bool:
         runs = ends[:, last] - ends[:, first]
         groups += [ends, runs, ends[:, -1:] - runs]
     count, total, variance = np.concatenate([x.reshape(-1, 3) for x in groups]).T
+    enough = (count >= _FEWEST) | (np.arange(len(count)) < len(SHAPES))
     # Where two groups differ beyond doubt, one of them has half of the squared deviate.
-    return bool(((count >= _FEWEST) & (total**2 > 0.45 * _BEYOND_DOUBT**2 * variance + 1e-9)).any())
+    return bool((enough & (total**2 > 0.45 * _BEYOND_DOUBT**2 * variance + 1e-9)).any())
 
 
 def _arms(cells: NDArray[Any]) -> _Tests:

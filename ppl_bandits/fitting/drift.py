@@ -53,7 +53,7 @@ def drift(target: Target, z: NDArray[Any], rng: np.random.Generator, *, brief: b
         upper = np.asarray(np.linalg.qr(stacked, mode="r"))
         white, frame = np.linalg.solve(upper.T, white.T).T, Frame(mean, upper * sd)
     # It takes several walkers for each latent to find the one direction that is wrong.
-    count = GROUP * -(-dim // 8) * (1 if brief else 4)
+    count = GROUP * (-(-dim // 8) if frame.root.ndim == 2 else 1) * (1 if brief else 4)
     most, done = min(FEW_WALKERS if brief else affordable(target), len(z)), 0
     walks: list[NDArray[Any]] = []
     while True:

@@ -2,6 +2,7 @@
 
 A slight skew mostly moves the mean, which a few gradients show. A strong one, as with a handful
 of clicks, needs the whole shape, and gets a pool of exact draws in the Gaussian's own units.
+For a block of one latent, the pool holds its quantiles.
 """
 
 from collections.abc import Callable
@@ -22,7 +23,9 @@ from ppl_bandits.numerics.newton import transform
 _MAX_SKEW, _MAX_STRETCH, _MAX_SHIFT = 0.08, 0.2, 0.4
 _REACH = 1.5  # in sd, along each latent's own direction
 _BURN_IN = 40
-_KEPT = 0.97  # of a pooled draw; the rest is fresh noise, so that no two draws are equal
+_GRID = np.sinh(np.linspace(-4.8, 4.8, 129)) / 2  # in sd: dense near the mode, and out to 30
+_FRESH = 0.24  # the sd of the noise in a pooled draw, so that no two are equal
+_FEWEST = 128
 _SUMMARISES = 250  # draws between updates: an agent's, whose pool also carries its summaries
 
 
@@ -35,7 +38,7 @@ class Shape(NamedTuple):
     @classmethod
     def gaussian(cls, plan: Plan, blocks: int, size: int) -> "Shape":
         """Return the shape of a posterior that needs no correction."""
-        numbers, fewest, most = 2**22, 128, 4096
+        numbers, fewest, most = 2**22, _FEWEST, 4096
         if plan.sequential:  # each update may copy the pool
             numbers = 2**14 if plan.draws >= _SUMMARISES else 0
             fewest = 512 if numbers and blocks * size <= 2**13 else fewest
@@ -44,9 +47,11 @@ class Shape(NamedTuple):
 
     def draw(self, gaussian: BlockGaussian, key: Array, scale: Array | float = 1.0) -> Array:
         """Return one vector. Each block picks its own member of the pool."""
-        noise, (count, blocks, _) = random.normal(key, gaussian.mean.shape), self.pool.shape
+        noise, (count, blocks, size) = random.normal(key, gaussian.mean.shape), self.pool.shape
         index = (random.uniform(random.fold_in(key, 1), (blocks,)) * count).astype(int)
-        pooled = _KEPT * self.pool[index, jnp.arange(blocks)] + (1 - _KEPT**2) ** 0.5 * noise
+        # Many quantiles leave small gaps, and more noise would blur a sharp edge.
+        fresh = _FRESH * (_FEWEST / count if size == 1 else 1) ** 0.5
+        pooled = (1 - fresh**2) ** 0.5 * self.pool[index, jnp.arange(blocks)] + fresh * noise
         u = jnp.where(self.used[:, None], pooled, noise)
         return gaussian.blocks.join(gaussian.mean + scale * transform(gaussian.root, u))
 
@@ -62,15 +67,19 @@ def corrected(
             mode.blocks.join(mode.mean + transform(mode.root, u.reshape(-1, size)))
         )
 
+    def slope(points: Array) -> Array:
+        return in_batches(jax.grad(log_density), points, 128 * count * size)
+
     # Blocks do not interact, so each probe serves all of them. The axes have a covariance of I,
     # so their mean gradient is the shift of the mean, to first order.
     own = jnp.moveaxis(mode.root / jnp.linalg.norm(mode.root, axis=-1, keepdims=True), 1, 0)
     axes = jnp.broadcast_to(jnp.eye(size)[:, None], own.shape)
     probes = jnp.concatenate([axes, -axes, _REACH * own, -_REACH * own])
-    slopes = in_batches(jax.grad(log_density), probes, 128 * count * size).reshape(4, *own.shape)
+    slopes = slope(probes).reshape(4, *own.shape)
     shift = (slopes[0] + slopes[1]).sum(0) / 2
     ahead, behind = (slopes[2:] * own).sum(-1)
-    skew = max(_MAX_SKEW, 1.5 / len(shape.pool) ** 0.5)  # a small pool has errors of its own
+    # A small pool of random draws has errors of its own.
+    skew = _MAX_SKEW if size == 1 else max(_MAX_SKEW, 1.5 / len(shape.pool) ** 0.5)
     slight = (
         (jnp.abs(ahead + behind) < 2 * _REACH**2 * skew)
         & (jnp.abs((behind - ahead) / (2 * _REACH) - 1) < _MAX_STRETCH)
@@ -78,9 +87,12 @@ def corrected(
     ).all(0)
 
     def sampled() -> tuple[Array, Array, Array, Array]:
-        start = 0.3 * random.normal(random.fold_in(key, -1), (count * size,))
-        points, acceptance = walk(log_density, start, _BURN_IN, len(shape.pool), key)
-        u = points.reshape(shape.pool.shape)
+        if size == 1:
+            u, acceptance = _quantiles(slope, *shape.pool.shape[:2]), jnp.ones(())
+        else:
+            start = 0.3 * random.normal(random.fold_in(key, -1), (count * size,))
+            u, acceptance = walk(log_density, start, _BURN_IN, len(shape.pool), key)
+        u = u.reshape(shape.pool.shape)
         pool = (u - u.mean(0)) / u.std(0)
         return u.mean(0), u.std(0), pool, all_finite(pool) & (acceptance > 0.3)
 
@@ -91,3 +103,19 @@ def corrected(
     root = mode.root * jnp.where(used[:, None], sd, 1.0)[:, None]
     moved = BlockGaussian(mode.mean + transform(mode.root, mean), root, mode.blocks)
     return moved, Shape(select(good, pool, shape.pool), used), ~good
+
+
+def _quantiles(slope: Callable[[Array], Array], count: int, blocks: int) -> Array:
+    """Return evenly spaced quantiles `[count, blocks]` of independent, log-concave latents.
+
+    The density is that of all of them, so each one's own is found by integrating its gradient.
+    """
+    widths, middle = np.diff(_GRID)[:, None], len(_GRID) // 2
+    slopes = slope(jnp.broadcast_to(_GRID[:, None], (len(_GRID), blocks)))
+    rises = widths * (slopes[1:] + slopes[:-1]) / 2
+    # Sums run outwards from the mode, since the far ends may overflow.
+    below, above = -jax.lax.cumsum(rises[:middle], reverse=True), jnp.cumsum(rises[middle:], 0)
+    density = jnp.nan_to_num(jnp.exp(jnp.concatenate([below, jnp.zeros((1, blocks)), above])))
+    mass = jnp.pad(jnp.cumsum(widths * (density[1:] + density[:-1]), 0), ((1, 0), (0, 0)))
+    levels = (np.arange(count) + 0.5) / count
+    return jax.vmap(lambda own: jnp.interp(levels, own / own[-1], _GRID), 1, 1)(mass)
