@@ -6,7 +6,6 @@ scored once, just after it has been learnt, however its arms were chosen, and th
 """
 
 import dataclasses
-import functools
 import math
 from typing import Any, NamedTuple
 
@@ -45,16 +44,19 @@ class Source(NamedTuple):
     now: int = 0
 
 
-# It does little work, so optimising it would cost more than it saves.
-@functools.partial(eqx.filter_jit, compiler_options={"xla_backend_optimization_level": 0})
 @never_blocking
-def _draw(model: Model, inference: Inference, state: Any, seed: Any) -> tuple[Any, Latents]:
+def _latents(model: Model, inference: Inference, state: Any, seed: Any) -> tuple[Any, Latents]:
     # One draw would do. Several average out its noise, which leaves a check on the safe side.
     count = _DRAWS if model.dim <= _MANY_LATENTS else 1
     key = random.fold_in(random.key_from_seed(0), seed[0])
     latents = inference.sample_many(model, state, key, count)
     own = {n: latents[n].astype(float).reshape(count, *x) for n, x in model.shapes.items()}
     return inference._params(state), own
+
+
+# It does little work, so optimising it would cost more than it saves.
+_QUICKLY: dict[str, Any] = {"compiler_options": {"xla_backend_optimization_level": 0}}
+_draw = eqx.filter_jit(_latents, **_QUICKLY)
 
 
 def _optimism(source: Source, occasions: float) -> float:

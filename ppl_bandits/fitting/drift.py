@@ -21,6 +21,7 @@ MAX_DIM = _NUMBERS * 4 // FEW_WALKERS
 _LAG = 0.85  # the moves may not have covered the whole error, so the limits are met sooner
 _SURE = 0.4  # the share of a limit that an error must exceed beyond its noise
 _FALSE_ALARM = 0.1
+_STRETCH, _CURVED = 0.12, 0.15  # a change of log sd, and the mean square of what is not linear
 _CLEARLY_CLOSE, _CLEARLY_OFF = 1.5, 3.0  # standard errors, at which no more walkers are moved
 
 
@@ -55,6 +56,12 @@ def drift(target: Target, z: NDArray[Any], rng: np.random.Generator, *, brief: b
     # It takes several walkers for each latent to find the one direction that is wrong.
     count = GROUP * (-(-dim // 8) if frame.root.ndim == 2 else 1) * (1 if brief else 4)
     most, done = min(FEW_WALKERS if brief else affordable(target), len(z)), 0
+    if (
+        brief
+        and frame.root.ndim == 2
+        and (found := _if_gaussian(target, frame, white[: 2 * count]))
+    ):
+        return found
     walks: list[NDArray[Any]] = []
     while True:
         count = min(count, most)
@@ -70,6 +77,23 @@ def drift(target: Target, z: NDArray[Any], rng: np.random.Generator, *, brief: b
         if close or far or count == most:
             return Drift(float(shifts[0].max()), float(np.exp(factors[0].max())), off)
         done, count = count, 2 * count
+
+
+def _if_gaussian(target: Target, frame: Frame, white: NDArray[Any]) -> Drift | None:
+    """Return the errors if one gradient at each draw shows that they are slight.
+
+    A gradient that is linear is a Gaussian's, whose moments the line then gives. That is usual on
+    many rows, where moves cost most.
+    """
+    excess = white + target.at(frame.mean + frame.offset(white))[1] @ frame.root.T
+    if not np.abs(excess).max() < 10:
+        return None
+    design = np.column_stack([np.ones(len(white)), white])
+    line = np.linalg.lstsq(design, excess, rcond=None)[0]
+    curved = ((excess - design @ line) ** 2).sum() / (len(white) - len(line))
+    shift, stretch = float(np.linalg.norm(line[0])), np.linalg.norm(line[1:], 2) / 2
+    slight = shift < _LAG * CLOSE_MEAN and stretch < _STRETCH and curved < _CURVED
+    return Drift(shift, float(np.exp(stretch)), False) if slight else None
 
 
 def _errors(

@@ -21,8 +21,8 @@ def predictive(report: ModelCheck) -> "Figure":
     """Plot rewards against what the model predicts, in a row for each checked site.
 
     The panels show their distribution, their ranks among replicates, and their mean by arm, by the
-    worst input and over time. Grey shows where about 99% of results should fall. A U in the ranks
-    means too little noise, a hump too much, and a slope a bias or a skew.
+    worst input and over time. The outer bars hold all that lies beyond them. A U in the ranks means
+    too little noise, a hump too much, and a slope a bias or a skew.
     """
     check_type(report, ModelCheck, "posterior.check() or agent.check()")
     if not report._findings:
@@ -41,7 +41,7 @@ def predictive(report: ModelCheck) -> "Figure":
         tally, (first, second, *others) = monitor.tallies[site], axes[number * width :][:width]
         handles = _distribution(first, tally.recent)
         first.set_xlabel(site, **AS_TYPED)
-        _ranks(second, tally.ranks)
+        handles["99% range if the model is right"] = _ranks(second, tally.ranks)
         for ax, check in zip(others, kinds, strict=True):
             if (finding := report._findings[site].get(check)) is None:
                 ax.set_axis_off()
@@ -71,7 +71,7 @@ def predictive(report: ModelCheck) -> "Figure":
                 )
                 ax.set_xticks(places, [x[:20] for x in labels], **slant, **AS_TYPED)
             ax.set_xlabel(title, **AS_TYPED)
-    legend(figure, handles, loc="outside upper center", ncols=2)
+    legend(figure, handles, loc="outside upper center", ncols=3)
     return figure
 
 
@@ -79,6 +79,9 @@ def _distribution(ax: "Axes", recent: NDArray[Any]) -> dict[str, Any]:
     values, weight = recent[:, :2], recent[:, 2] / recent[:, 2].sum()
     low, high = np.quantile(values, [0.002, 0.995], method="nearest")
     edges = np.linspace(low, high if high > low else low + 1, 31)
+    if low < 0 < high:  # with an edge at 0, amounts that are all positive never look negative
+        width = (high - low) / 30
+        edges = width * np.arange(np.floor(low / width), np.floor(high / width) + 2)
     if not (values % 1).any() and high - low <= 60:
         edges = np.arange(low - 0.5, high + 1)
         ax.locator_params("x", integer=True)
@@ -90,13 +93,14 @@ def _distribution(ax: "Axes", recent: NDArray[Any]) -> dict[str, Any]:
     }
 
 
-def _ranks(ax: "Axes", ranks: NDArray[Any]) -> None:
+def _ranks(ax: "Axes", ranks: NDArray[Any]) -> Any:
     from scipy.stats import binom
 
     count = max(round(ranks.sum()), 1)
-    ax.axhspan(*np.array(binom.interval(0.99, count, 1 / RANKS)) / count, color="0.85")
+    band = ax.axhspan(*np.array(binom.interval(0.99, count, 1 / RANKS)) / count, color="0.85")
     ax.stairs(ranks / ranks.sum(), np.linspace(0, 1, RANKS + 1), baseline=None, linewidth=1.8)
     ax.set(xlabel="Rank among replicates", ylabel="Share", xlim=(0, 1), ylim=(0, None))
+    return band
 
 
 def _means(ax: "Axes", places: NDArray[Any], cells: NDArray[Any], joined: bool) -> None:

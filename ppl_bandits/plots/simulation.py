@@ -112,5 +112,7 @@ def fidelity(result: Result) -> "Figure":
                 color = style(policies.index(name))["color"]
                 ax.plot(data["step"], pd.DataFrame(values).median(), ":", color=color, linewidth=1)
         ax.set(xscale="log", xlabel="Decisions", title=title)
+    if "floor_mean_error" in data:
+        lines.setdefault("noise floor", axes[0].plot([], [], ":", color="0.3", linewidth=1)[0])
     legend(figure, lines, loc="outside lower center", ncols=min(len(lines), 5))
     return figure

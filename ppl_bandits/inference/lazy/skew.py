@@ -68,7 +68,8 @@ def corrected(
         )
 
     def slope(points: Array) -> Array:
-        return in_batches(jax.grad(log_density), points, 128 * count * size)
+        found: Array = in_batches(jax.grad(log_density), points, 128 * count * size)
+        return found
 
     # Blocks do not interact, so each probe serves all of them. The axes have a covariance of I,
     # so their mean gradient is the shift of the mean, to first order.
@@ -110,7 +111,7 @@ def _quantiles(slope: Callable[[Array], Array], count: int, blocks: int) -> Arra
 
     The density is that of all of them, so each one's own is found by integrating its gradient.
     """
-    widths, middle = np.diff(_GRID)[:, None], len(_GRID) // 2
+    widths, middle = jnp.diff(_GRID)[:, None], len(_GRID) // 2
     slopes = slope(jnp.broadcast_to(_GRID[:, None], (len(_GRID), blocks)))
     rises = widths * (slopes[1:] + slopes[:-1]) / 2
     # Sums run outwards from the mode, since the far ends may overflow.
