@@ -30,6 +30,7 @@ SMALLEST_BLOCK, FIRST_PERIOD = 64, 64.0
 
 _DRAWS, _MANY_LATENTS = 8, 8192
 _UNTHINNED = 4096  # rows; later batches are sampled, so that they stay cheap
+_LEAST_SHARE, _GOLDEN = 1 / 32, (5**0.5 - 1) / 2
 _FADED = 0.75  # a row that a discount has faded past this is no longer in the posterior
 
 
@@ -43,15 +44,19 @@ class Source(NamedTuple):
     now: int = 0
 
 
-@eqx.filter_jit
 @never_blocking
-def _draw(model: Model, inference: Inference, state: Any, seed: Any) -> tuple[Any, Latents]:
+def _latents(model: Model, inference: Inference, state: Any, seed: Any) -> tuple[Any, Latents]:
     # One draw would do. Several average out its noise, which leaves a check on the safe side.
     count = _DRAWS if model.dim <= _MANY_LATENTS else 1
     key = random.fold_in(random.key_from_seed(0), seed[0])
     latents = inference.sample_many(model, state, key, count)
     own = {n: latents[n].astype(float).reshape(count, *x) for n, x in model.shapes.items()}
     return inference._params(state), own
+
+
+# It does little work, so optimising it would cost more than it saves.
+_QUICKLY: dict[str, Any] = {"compiler_options": {"xla_backend_optimization_level": 0}}
+_draw = eqx.filter_jit(_latents, **_QUICKLY)
 
 
 def _optimism(source: Source, occasions: float) -> float:
@@ -103,11 +108,13 @@ class Monitor:
     def add(self, seen: Seen, occasions: float) -> None:
         """Take rows that have just been learnt, and that stand for so many occasions."""
         self.gather()
-        count = len(seen.weight)
-        self.arrived += count
+        first, self.arrived = self.arrived, self.arrived + len(seen.weight)
         if self.arrived > _UNTHINNED:
-            seen = seen.sample(math.ceil(max(count**0.5, count * _UNTHINNED / self.arrived)))
-        self.waiting, self.held = (*self.waiting, seen), self.held + len(seen.weight)
+            # Multiples of the golden ratio pick rows evenly, and in step with no cycle of theirs.
+            share = max(_UNTHINNED / self.arrived, _LEAST_SHARE)
+            seen = take(seen, np.flatnonzero(np.arange(first, self.arrived) * _GOLDEN % 1 < share))
+        if len(seen.weight):
+            self.waiting, self.held = (*self.waiting, seen), self.held + len(seen.weight)
         self.occasions += occasions
 
     def add_decisions(self, batch: Batch, steps: NDArray[Any]) -> None:
