@@ -92,9 +92,8 @@ def background(seconds: float) -> None:
             times.append(time.perf_counter() - began)
             snapshots.add(agent._worker.store.snapshot.updates)
             time.sleep(0.002)
-    print(
-        f"{len(times):,} rounds beside {len(snapshots) - 1} refits, in ms: median | 95% | 99% | most"
-    )
+    refits = len(snapshots) - 1
+    print(f"{len(times):,} rounds beside {refits} refits, in ms: median | 95% | 99% | most")
     print(
         _milliseconds(times, 0.5, 0.95, 0.99, 1),
         f"; {np.mean(np.array(times) < 0.02):.1%} under 20 ms",

@@ -24,7 +24,7 @@ class _Bar(tqdm):  # type: ignore[type-arg]
     def update(self, n: float | None = 1) -> bool | None:
         if n and self._first is None:
             self._first = n, time.perf_counter()
-        return super().update(n)
+        return super().update(n or 0)
 
     @property
     def format_dict(self) -> Any:

@@ -16,6 +16,7 @@ import ppl_bandits as pb
 from ppl_bandits.checking import evidence, scores
 from ppl_bandits.checking.families import from_moments
 from ppl_bandits.checking.monitor import Monitor
+from ppl_bandits.checking.tallies import Tally
 from ppl_bandits.extend import Batch, Rows
 
 ROWS = 600
@@ -67,6 +68,14 @@ def test_wealth_is_fair_under_the_model():
     count = np.arange(200.0)
     wealth = np.exp(evidence._log_e(count - 3, np.full(200, 3.0), np.ones(200)))
     assert stats.poisson.pmf(count, 3) @ wealth == pytest.approx(1)
+
+
+@pytest.mark.parametrize("total", [-900, -290, 290])
+def test_the_quick_look_for_gross_misfit_excuses_what_the_findings_do(total):
+    tally, sums = Tally.empty(0), [scores.COUNT, scores.SCORE, scores.VARIANCE, scores.SLACK]
+    tally.whole[scores.LEVEL, sums] = 1000, total, 1000, 300
+    beyond_doubt = abs(evidence.findings(tally, 1.0)["level"].z) > 6
+    assert evidence.may_be_gross(tally) == beyond_doubt == (total != -290)
 
 
 def test_scores_weighed_by_the_lag_compare_an_arm_before_and_after():

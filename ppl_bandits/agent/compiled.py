@@ -3,7 +3,7 @@
 import copy
 import functools
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -149,18 +149,18 @@ class Kernels:
             )
         return self.deciders[kind]
 
-    def state(self, leaves: list[Any]) -> Any:
+    def state(self, leaves: Sequence[Any]) -> Any:
         """Undo `to_leaves`."""
         wrap = functools.partial(jax.random.wrap_key_data, impl="threefry2x32")
         typed = [wrap(x) if key else x for x, key in zip(leaves, self._keys, strict=True)]
         return jax.tree.unflatten(self._structure, typed)
 
     def reads_step(
-        self, numbers: list[Any], leaves: list[Any], words: Any, candidates: CandidateBatch
+        self, numbers: list[Any], leaves: Sequence[Any], words: Any, candidates: CandidateBatch
     ) -> bool:
         """Tell whether a decision depends on its step, so that equal requests differ."""
 
-        def exploit(step: Array, leaves: list[Any], words: Array, candidates: Any) -> Array:
+        def exploit(step: Array, leaves: Sequence[Any], words: Array, candidates: Any) -> Array:
             offer = self._offer(words, candidates, jnp.zeros((), int), 1)
             key = _key(words, _DECISIONS, words[1])
             return self._policy(numbers).exploit(self.state(leaves), offer, step, key).position
@@ -181,7 +181,7 @@ class Kernels:
         return jax.vmap(bits)(self.layout.unpacked(words)[0])
 
     def _learn(
-        self, numbers: list[Any], leaves: list[Any], words: Array
+        self, numbers: list[Any], leaves: Sequence[Any], words: Array
     ) -> tuple[list[Array], Array]:
         """Return the next state, the bits of its errors and problems, and if a refit is due."""
         batch, decided = self.layout.unpacked(words[3:])
@@ -193,7 +193,7 @@ class Kernels:
         return _strong(state), jnp.stack(found)
 
     def _refit(
-        self, numbers: list[Any], leaves: list[Any], words: Array
+        self, numbers: list[Any], leaves: Sequence[Any], words: Array
     ) -> tuple[list[Array], Array]:
         """Return the state after a deferred refit, and the bits of the problems."""
         policy = self._policy(numbers)
@@ -221,7 +221,7 @@ class Kernels:
         self,
         sizes: Sizes,
         numbers: list[Any],
-        leaves: list[Any],
+        leaves: Sequence[Any],
         words: Array,
         candidates: CandidateBatch,
         space: ActionSpace,
@@ -278,7 +278,7 @@ class Kernels:
         draws: int,
         requests: int,
         numbers: list[Any],
-        leaves: list[Any],
+        leaves: Sequence[Any],
         words: Array,
         candidates: CandidateBatch,
     ) -> tuple[Array, Array]:

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -105,7 +105,7 @@ class Snapshot(NamedTuple):
     totals: Totals
     program: Program | None = None
     """None until the shapes of the model's inputs are known."""
-    leaves: list[Any] = []  # noqa: RUF012
+    leaves: Sequence[Any] = ()
     room: float = np.inf
     """How many more rows the state's history can take."""
     due: bool = False

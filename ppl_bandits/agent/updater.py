@@ -9,7 +9,6 @@ import jax
 
 from ppl_bandits.agent import learning
 from ppl_bandits.agent.binding import default_reward
-from ppl_bandits.agent.layout import PackedBatch
 from ppl_bandits.agent.records import PastRows, Record, batch_of
 from ppl_bandits.agent.settings import Settings
 from ppl_bandits.agent.snapshot import Program, Snapshot
@@ -29,7 +28,7 @@ class Updater:
         self._inline = settings.learning == "inline"
         self._background = settings.learning == "background"
         self._in_place = not (store.shared or self._background)
-        self._tried: tuple[Snapshot, PackedBatch, Snapshot] | None = None
+        self._tried: tuple[Snapshot, list[Record], Snapshot] | None = None
         self._default: tuple[Program | None, bytes] = None, b""
         self.behind = False
         """Whether an inline update was cut short."""
@@ -55,7 +54,7 @@ class Updater:
         if at_once and program.quick and not program.kernels.large:
             new = snapshot.updated(batch, settings.seed, self._store.counters.decisions)
             if new is not None:
-                self._tried = snapshot, batch, new
+                self._tried = snapshot, records, new.with_recent(batch)
                 return
         learning.check_rewards(program, records, batch)
 
@@ -108,11 +107,11 @@ class Updater:
 
     def _learnt(self, old: Snapshot, records: list[Record], past: list[PastRows]) -> Snapshot:
         program, tried, self._tried = old.bound, self._tried, None
+        if tried is not None and tried[0] is old and tried[1] == records and not past:
+            return tried[2]
         if self._default[0] is not program:
             self._default = program, default_reward(program, self._settings)
         batch = batch_of(records, program.layout, self._default[1])
-        if tried is not None and tried[0] is old and tried[1] == batch and not past:
-            return tried[2].with_recent(batch)
         now = self._store.counters.decisions
         return learning.learnt(old, batch, past, self._settings.seed, now, self._in_place)
 

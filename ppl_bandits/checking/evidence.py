@@ -88,7 +88,7 @@ def findings(tally: Tally, looks: float | None) -> dict[str, Finding]:
 
 def may_be_gross(tally: Tally) -> bool:
     """Tell cheaply whether any group of rows stands out enough to be worth the `findings`."""
-    wanted = [COUNT, SCORE, VARIANCE]
+    wanted = [COUNT, SCORE, VARIANCE, SLACK]
     arms = tally.by_arm[:, LEVEL, wanted]
     groups = [tally.whole[:, wanted], arms, arms.sum(0) - arms]
     for grids in (tally.by_time[None], tally.by_column):
@@ -98,7 +98,8 @@ def may_be_gross(tally: Tally) -> bool:
         first, last = np.triu_indices(ends.shape[1], 1)
         runs = ends[:, last] - ends[:, first]
         groups += [ends, runs, ends[:, -1:] - runs]
-    count, total, variance = np.concatenate([x.reshape(-1, 3) for x in groups]).T
+    count, total, variance, slack = np.concatenate([x.reshape(-1, 4) for x in groups]).T
+    total = total - total.clip(-slack, 0)
     enough = (count >= _FEWEST) | (np.arange(len(count)) < len(SHAPES))
     # Where two groups differ beyond doubt, one of them has half of the squared deviate.
     return bool((enough & (total**2 > 0.45 * _BEYOND_DOUBT**2 * variance + 1e-9)).any())

@@ -104,12 +104,19 @@ def level_counts(categories: Categories) -> tuple[tuple[Any, int], ...]:
     return tuple((name, len(levels)) for name, levels in categories.items() if not levels.ordered)
 
 
+def _is_plain(data: Any) -> bool:
+    """Tell whether `data` is an array of numbers, which has nothing to unwrap and no names."""
+    return type(data) is np.ndarray and data.dtype.kind in "biuf"
+
+
 def encode(name: str, data: Any, categories: Categories | None) -> Any:
     """Return an array `[rows, ...]` or a dict of them, with text as codes.
 
     The levels of a categorical column that is met for the first time are added to `categories`.
     Without `categories`, as for rewards, nothing can declare levels.
     """
+    if _is_plain(data) and not categories:
+        return as_array(name, data)
     data = as_columns(name, data)
     if isinstance(data, pd.Series) and categories and data.name in categories:
         categories.setdefault(name, categories[data.name])  # later values come without the name
@@ -200,6 +207,8 @@ def decode(name: str, arrays: Any, categories: Categories) -> Any:
 
 def one_row(name: str, data: Any, example: Any = None) -> Any:
     """Give the inputs of a single occasion a first axis of one row, to match any `example`."""
+    if _is_plain(data):
+        return data[None]
     matrix_row = sparse.issparse(data) and getattr(data, "ndim", 0) == 2
     data = unwrapped(name, data)
     if matrix_row or isinstance(data, Table | pd.DataFrame):
