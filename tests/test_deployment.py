@@ -46,15 +46,15 @@ def rewarded_rounds(agent, times):
 
 
 @pytest.mark.parametrize(
-    "stray", [lambda a: rewarded_rounds(a, [1e9]), lambda a: a.observe(1, 1, time=1e9)]
+    "stray", [lambda a: rewarded_rounds(a, [1e9]), lambda a: a.observe(21, 1, time=1e9)]
 )
 def test_a_stray_time_closes_no_window(stray):
     agent = pb.Agent(COINS, ARMS, window=10)
     rewarded_rounds(agent, range(20))
     waiting = agent.choose(time=20).id
-    stray(agent)
     with pytest.warns(pb.InferenceWarning, match="not trusted"):
-        agent.observe(waiting, 1, time=21)
+        stray(agent)
+    agent.observe(waiting, 1, time=21)
     rewarded_rounds(agent, range(22, 40))
     agent.update(60)
     assert agent.log().to_frame()["reward"].tolist() == [1] * 39
@@ -70,11 +70,37 @@ def test_a_stray_time_that_was_trusted_harms_no_later_decision(ahead):
     assert agent.log().to_frame()["reward"].tolist() == [0] + [1] * 29
 
 
-def test_a_true_gap_is_confirmed_by_the_next_call():
-    agent = pb.Agent(COINS, ARMS, window="1h")
-    for now, closed in [("2026-01-01", 0), ("2026-03-01", 0), ("2026-03-01 00:01", 1)]:
-        agent.choose(time=now)
-        assert agent.summary()["count"].sum() == closed
+@pytest.mark.filterwarnings("ignore:A time was so far ahead")
+def test_a_true_gap_is_confirmed_by_the_next_call_of_any_worker(tmp_path):
+    for now, closed in [("2026-01-01", 0), ("2027-01-01", 0), ("2027-01-01 00:01", 1)]:
+        with pb.Agent(COINS, ARMS, window="14D", store=tmp_path / "a.db") as agent:
+            agent.choose(time=now)
+            assert agent.summary()["count"].sum() == closed
+
+
+@pytest.mark.parametrize("days", [("2026-01-01", "2026-02-01"), (1.7e9, 1.7e9 + 31 * 86_400)])
+def test_an_ordinary_pause_needs_no_confirmation(days):
+    agent = pb.Agent(COINS, ARMS, window="1min")
+    rewarded_rounds(agent, days)
+    assert agent.summary()["count"].sum() == 1
+
+
+def test_a_full_agent_serves_again_after_a_true_gap():
+    agent = pb.Agent(COINS, ARMS, window=10, max_pending=1)
+    agent.choose(time=0)
+    with pytest.raises(ValueError, match=r"update\(time=\)"):
+        agent.choose(time=1e6)
+    agent.choose(time=1e6 + 1)
+    assert agent.summary()["count"].sum() == 1
+
+
+def test_a_switch_never_relearns_only_the_unanswered_decisions():
+    agent = pb.Agent(COINS, ARMS, window=10, keep_log=False)
+    agent.choose(time=0)
+    rewarded_rounds(agent, [1])
+    agent.update(20)
+    agent.switch(COINS, drop_missing=True)
+    assert agent.summary()["count"].sum() == 0
 
 
 def test_reporting_only_conversions_is_noticed():
@@ -87,6 +113,7 @@ def test_reporting_only_conversions_is_noticed():
             if rng.random() < 0.03
         ]
     assert not careless.health.ok
+    careless.prune(keep=10)
     assert not careless.should_stop(expected_loss=1)
     for id in rng.permutation(slow.choose_many(count=2000)["id"])[:300]:
         slow.observe(id, rng.random() < 0.03)

@@ -196,6 +196,25 @@ def test_a_switch_beside_busy_workers_loses_nothing_and_stops_those_left_behind(
     assert counts(other) == counts(one) == [[1, 0, 1], [0, 1, 0]]
 
 
+@pytest.mark.parametrize("learning", ["inline", "background"])
+def test_a_switch_that_keeps_the_model_stops_the_other_workers_too(learning, tmp_path):
+    one, floored = pb.Agent(COINS, ARMS, store=tmp_path / "a.db"), pb.Thompson(COINS.model, floor=1)
+    with pb.Agent(COINS, ARMS, store=tmp_path / "a.db", learning=learning) as other:
+        one.switch(floored)
+        assert "Pass that policy to switch" in other.health.problems[0]
+        other.switch(floored)
+        assert other.health.ok
+        assert other.choose().propensity == one.choose().propensity == pytest.approx(1 / 3)
+
+
+def test_an_agent_is_not_saved_over_its_store(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    agent = pb.Agent(COINS, ARMS, store=tmp_path / "a.db")
+    with agent, pytest.raises(ValueError, match="Save elsewhere"):
+        agent.save("a.db")
+    assert pb.Agent(COINS, [], store="a.db").arms == ARMS
+
+
 def test_a_reward_that_two_workers_learn_at_once_counts_once(database, monkeypatch):
     one, other = (pb.Agent(COINS, ARMS, store=database, learning="off") for _ in range(2))
     ids = [one.choose(eligible=["a"]).id for _ in range(2)]
@@ -302,7 +321,11 @@ def test_the_first_schema_opens_and_a_newer_one_is_refused(tmp_path):
         ({"name": "banner"}, ValueError, "Pass store="),
         ({"store": "a.db", "name": ""}, ValueError, "name must be text"),
         ({"learning": "later"}, ValueError, "learning must be"),
-        ({"store": "no such folder/a.db"}, pb.StoreError, "unable to open"),
+        ({"store": "no such folder/a.db"}, pb.StoreError, "no such folder does not exist"),
+        ({"store": "sqlite://folder/a.db"}, ValueError, "not a valid URL"),
+        ({"store": "sqlite:a.db"}, ValueError, "not a valid URL"),
+        ({"store": "postgresql:/me:secret@host/a"}, ValueError, "not a valid URL"),
+        ({"store": "postgresql+nothing://me:secret@/a"}, ValueError, "not a valid URL"),
         ({"store": "text"}, pb.StoreError, "not a database"),
         ({"store": "postgresql://me:secret@/a?host=/no/such/folder"}, pb.StoreError, r"me:\*\*\*"),
     ],

@@ -10,7 +10,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 import numpy as np
 import pandas as pd
 
-from ppl_bandits.agent import archive, chooser, opening, past, reports, savefile, switching
+from ppl_bandits.agent import chooser, opening, past, reports, savefile, switching
 from ppl_bandits.agent import rewards as rewards_given
 from ppl_bandits.agent.binding import with_arm
 from ppl_bandits.agent.decisions import Decision, Point, Slate
@@ -440,7 +440,7 @@ class Agent:
         """Whether the posterior can be trusted, as for any fit, and the store can be used."""
         try:
             return self._asked(self._health)
-        except StoreError as error:
+        except (StoreError, SwitchedError) as error:
             return Health([str(error)])
 
     def _health(self, worker: Worker) -> Health:
@@ -469,7 +469,7 @@ class Agent:
     @_call("learning")
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the agent to one file, which is replaced whole or not at all."""
-        archive.write(path, savefile.content_of(self._worker))
+        savefile.write(path, self._worker)
 
     @classmethod
     @in_float64

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ppl_bandits.agent.arm_table import CandidateBatch
+from ppl_bandits.agent.clock import STRAY
 from ppl_bandits.agent.compiled import ActionSpace, Sizes, placed
 from ppl_bandits.agent.layout import WORD, as_words, split_rows
 from ppl_bandits.agent.records import Offered, Record
@@ -181,15 +182,17 @@ def _earlier(worker: Worker, ids: list[Any], pick: int) -> dict[Any, Record | No
 
 def _check_room(worker: Worker, count: int, when: tuple[float, bool] | None) -> None:
     store, settings = worker.store, worker.settings
-    pending = store.counters.pending
+    pending, clock = store.counters.pending, store.clock
     if when is not None and settings.window is not None:
-        now = store.clock.at(*when, settings.window).now
-        pending -= 0 if now is None else store.count_ended(now)
+        clock = clock.at(*when, settings.window)
+        pending -= 0 if clock.now is None else store.count_ended(clock.now)
     if pending + count > settings.max_pending:
+        if clock.leap is not None:  # so that the next call can confirm it
+            store.clock = store.clock._replace(leap=clock.leap)
         raise ValueError(
             f"{store.counters.pending:,} decisions are pending and {count:,} more are asked for, "
             f"but the limit is {settings.max_pending:,}. Observe their rewards, set a window so "
-            "that they close, or raise max_pending."
+            "that they close, or raise max_pending." + f" {STRAY}" * (clock.leap is not None)
         )
 
 

@@ -4,14 +4,12 @@ from typing import Any, NamedTuple
 
 from ppl_bandits.inputs import times
 
-LEAP = 30
-"""A time that is so many windows ahead of the last closes none until it is confirmed."""
-
 STRAY = (
-    f"A time was over {LEAP} windows ahead of the times before and after it, so it was not trusted "
-    "to close any window. Check the callers' clocks and units. A decision that was given that time "
-    "stays open until then."
+    "A time was so far ahead of the last that it was not trusted to close any window. Check the "
+    "callers' clocks and units. If that much time has really passed, the next such time confirms "
+    "it, and so does update(time=)."
 )
+_HALF_A_YEAR = 183 * 86_400
 
 
 class Clock(NamedTuple):
@@ -36,14 +34,12 @@ class Clock(NamedTuple):
 
         The clock follows a time that goes back, so nothing that it was told harms it for good.
         """
-        if window is None or self.now is None or time <= self.now + LEAP * window:
+        if window is None or self.now is None:
             return Clock(time, dated)
-        if self.leap is None or time == self.leap or time < self.leap - LEAP * window:
+        # Numbers may be seconds since 1970, of which a hundredth is about half a year too.
+        reach = max(3 * window, _HALF_A_YEAR) if dated else max(1000 * window, abs(self.now) / 100)
+        if time <= self.now + reach:
+            return Clock(time, dated)
+        if self.leap is None or time == self.leap or time < self.leap - reach:
             return Clock(self.now, dated, time)
         return Clock(self.leap, dated).at(time, dated, window)
-
-    def is_back_from(self, old: "Clock", window: float | None) -> bool:
-        """Tell whether the leap that `old` was waiting on has turned out to be a stray time."""
-        if window is None or old.leap is None or self.leap is not None or self.now is None:
-            return False
-        return self.now < old.leap - LEAP * window / 2

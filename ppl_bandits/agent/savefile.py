@@ -1,6 +1,7 @@
 """What is saved of an agent, and how it is put back. docs/agent.md describes the format."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -52,6 +53,16 @@ def content_of(worker: Worker) -> dict[str, Any]:
         "policy": policy,
         **saved_records.contents_out(contents),
     }
+
+
+def write(path: Any, worker: Worker) -> None:
+    """Save an agent, but never over the database that it lives in."""
+    url = worker.store.address and worker.store.address[0]
+    own = url.database if url and url.get_backend_name() == "sqlite" else None
+    target = os.path.expanduser(path) if isinstance(path, str | os.PathLike) else None
+    if own and target and os.path.realpath(target) == os.path.realpath(own):
+        raise ValueError(f"{own} is the agent's store, which this would destroy. Save elsewhere.")
+    archive.write(path, content_of(worker))
 
 
 @contextlib.contextmanager

@@ -41,6 +41,8 @@ class Setup(NamedTuple):
     """The order in which the columns of the context and the features first came."""
     ordinal_text: bool = False
     """Whether the model gets no level counts, as in an agent first saved in format 1."""
+    switches: int = 0
+    """How often the policy has been replaced, by which the other workers of a store can tell."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

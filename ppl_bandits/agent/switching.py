@@ -13,7 +13,8 @@ from ppl_bandits.policies.base import Policy
 def switch(worker: Worker, policy: Policy, drop_missing: bool) -> None:
     """Publish a snapshot that has learnt, under `policy`, the rows that the present one has."""
     settings, (old, kept) = worker.settings, worker.store.contents()
-    new = saved_snapshot.first(old.setup._replace(policy=policy), settings)
+    setup = old.setup._replace(policy=policy, switches=old.setup.switches + 1)
+    new = saved_snapshot.first(setup, settings)
     if old.program is None:
         worker.revise(old, new)
         return
@@ -21,7 +22,9 @@ def switch(worker: Worker, policy: Policy, drop_missing: bool) -> None:
     program = new.bound
     if kept.forgotten or kept.learnt or kept.unlearnt or kept.learnt_past or kept.unlearnt_past:
         _check_same_rewards(old.program, program)
-    records = sorted((r for r in (*kept.forgotten, *kept.learnt) if r.rows), key=by_step)
+    records = sorted((*kept.forgotten, *kept.learnt), key=by_step)
+    if not all(record.rows for record in records):  # the rest are those that got no reward
+        records = []
     past = [rows for rows in kept.learnt_past if rows.data]
     total = float(old.totalled().totals.counts.sum())
     held = sum(r.size for r in records) + sum(float(p.data[1].counts.sum()) for p in past if p.data)

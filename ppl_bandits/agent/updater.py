@@ -12,7 +12,7 @@ from ppl_bandits.agent.binding import default_reward
 from ppl_bandits.agent.records import PastRows, Record, batch_of
 from ppl_bandits.agent.settings import Settings
 from ppl_bandits.agent.snapshot import Program, Snapshot
-from ppl_bandits.agent.store.base import DecisionStore, OutdatedError, StoreError
+from ppl_bandits.agent.store.base import DecisionStore, OutdatedError, StoreError, SwitchedError
 from ppl_bandits.policies.base import Task
 
 _POLL = 0.2  # seconds between a thread's looks at a store that others write to
@@ -156,7 +156,7 @@ class Updater:
                         if not self._stopped.is_set():
                             self._store.refresh(ahead=self._rehearse)
                             self.learn(self._settings.refit_every)
-                    if isinstance(self.failure, StoreError):
+                    if isinstance(self.failure, StoreError | SwitchedError):
                         self.failure = None
                     time.sleep(_REST)
                 except Exception as error:

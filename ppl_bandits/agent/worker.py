@@ -154,21 +154,22 @@ class Worker:
         store.clock = clock = old.at(time, dated, None if confirmed else window)
         if window is not None and clock.now is not None and store.close_ended(clock.now):
             self.updater.prompt()
-        if clock.is_back_from(old, window):
+        if clock.leap is not None and clock.now == old.now:
             self._noticed.append(STRAY)
 
     def receive(self, records: list[Record], rewards: list[bytes], time: Any) -> None:
         """Take a reward for each decision, unless one of them is wrong."""
         store, window = self.store, self.settings.window
         when = None if time is None else store.clock.read(time)
+        now = None if when is None or window is None else store.clock.at(*when, window).now
         old: list[Record] = []
         new: dict[Any, Record] = {}
         for record, reward in zip(records, rewards, strict=True):
             known = new.get(record.id, record).reward
             if known is None:
                 late = record.closed
-                if window is not None and when is not None and record.time is not None:
-                    late = late or record.time + window < when[0]
+                if window is not None and now is not None and record.time is not None:
+                    late = late or record.time + window < now
                 old.append(record)
                 new[record.id] = record.answered(reward, late, late or window is None)
             elif known != reward and as_numbers(known) != as_numbers(reward):
@@ -218,7 +219,7 @@ class Worker:
 
     def forget_warnings(self) -> None:
         """Start afresh, for another policy."""
-        self.warned, self.doubts = set(), {}
+        self.warned, self.doubts, self.updater.failure = set(), {}, None
 
     def problems(self, snapshot: Snapshot) -> list[Problem]:
         """Return what the last update found, and the earlier doubts that still hold."""
@@ -241,7 +242,9 @@ class Worker:
             return False
         latest = [record for record in self.store.latest(_LATEST_ANSWERS) if record.reward]
         steps = [record.step for record in latest]
-        if len(latest) < _FEWEST_ANSWERS or max(steps) - min(steps) < 2 * len(latest):
+        if len(latest) < _FEWEST_ANSWERS:  # the rows that showed it may have been pruned
+            return _ONLY_SUCCESSES in self.warned
+        if max(steps) - min(steps) < 2 * len(latest):
             return False
         values = collections.Counter(
             x for record in latest for x in enumerate(as_numbers(record.reward or b"")) if x[1]

@@ -54,7 +54,8 @@ ADVICE = {
     ),
     "level over time": (
         "drift over time",
-        "Forget old rows with discount= or weight=, or give the model the time as context.",
+        "Forget old rows with discount= or weight=, or give the model the time as context. If "
+        "rewards of one kind just arrive sooner, give the agent a window.",
     ),
     "spread by arm": ("have noise that differs by arm", "Give each arm its own noise."),
     "spread by input": (

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import sqlite3
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +17,10 @@ from ppl_bandits.agent.store.base import OutdatedError, StoreError
 _T = TypeVar("_T")
 _PATIENCE = 10  # seconds to wait for a lock, or for a server
 _DEADLOCK = "40P01"
+_NOT_A_URL = (
+    "store is not a valid URL. Write it as postgresql://user:password@host/database, or give the "
+    "plain path of an SQLite file."
+)
 _DEFAULTS = {
     "sqlite": {"timeout": _PATIENCE},
     "postgresql": {
@@ -27,13 +32,11 @@ _DEFAULTS = {
 
 
 def _url(location: Any) -> sa.URL:
-    if isinstance(location, str) and "://" in location:
+    if isinstance(location, str) and re.search(r"://|^(sqlite|postgres)[\w+]*:", location):
         try:
             location = sa.make_url(location)
         except (exc.ArgumentError, ValueError):
-            raise ValueError(
-                "store is not a valid URL. Write it as postgresql://user:password@host/database."
-            ) from None
+            raise ValueError(_NOT_A_URL) from None
     elif isinstance(location, str | os.PathLike) and (path := os.fspath(location)):
         location = sa.URL.create("sqlite", database=path)
     if not isinstance(location, sa.URL):
@@ -48,6 +51,8 @@ def _url(location: Any) -> sa.URL:
             raise ValueError("An SQLite store needs a file. To live in memory, leave store out.")
         if "uri" not in url.query:
             url = url.set(database=os.path.abspath(os.path.expanduser(str(url.database))))
+            if not (url.host or os.path.isdir(folder := os.path.dirname(str(url.database)))):
+                raise StoreError(f"The store's folder {folder} does not exist. Create it first.")
     return url
 
 
@@ -83,6 +88,8 @@ class Database:
         defaults = {k: x for k, x in _DEFAULTS[kind].items() if k not in self.url.query}
         try:
             self._engine = sa.create_engine(self.url, connect_args=defaults, hide_parameters=True)
+        except exc.ArgumentError:  # an unknown driver, or a host in an SQLite URL
+            raise ValueError(_NOT_A_URL) from None
         except ImportError as error:
             raise ImportError(
                 f"The store's driver is not installed: {error}. For PostgreSQL, run "

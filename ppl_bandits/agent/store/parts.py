@@ -26,6 +26,7 @@ def cut(snapshot: Snapshot, known: Known) -> Parts:
     """Return the parts of a snapshot."""
     old, parts = known or (None, {})
     new = {"progress": archive.dumps(saved_snapshot.progress_out(snapshot))}
+    new["switches"] = b"%d" % snapshot.setup.switches
     for name, write in (("setup", saved_snapshot.setup_out), ("totals", saved_snapshot.totals_out)):
         own = getattr(snapshot, name)
         new[name] = parts[name] if getattr(old, name, None) is own else archive.dumps(write(own))
@@ -65,11 +66,14 @@ def _state(parts: Parts) -> dict[str, Any]:
 def joined(parts: Parts, policy: Policy, settings: Settings, known: Known) -> Snapshot:
     """Undo `cut`, and raise `ValueError` unless `policy` is the one that the snapshot has."""
     old, before = known or (None, {})
+    if old and before["switches"] != parts["switches"]:
+        raise ValueError("Until then, this worker neither chooses nor learns.")
     same = {name for name in ("setup", "totals", "policy") if before.get(name) == parts.get(name)}
     if old and "setup" in same:
         setup = old.setup
     else:
         setup = saved_snapshot.setup_in(archive.loads(parts["setup"]), policy)
+        setup = setup._replace(switches=int(parts["switches"]))
     snapshot = saved_snapshot.first(setup, settings)
     program = old.program if old and "policy" in same else None
     if "policy" in parts:

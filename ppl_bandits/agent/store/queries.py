@@ -29,7 +29,7 @@ HEAD = (
         _E.version,
         _E.revision,
         *(sa.func.sum(counters.c[name]).label(name) for name in _COUNTED),
-        *(sa.func.max(counters.c[name]).label(name) for name in ("now", "dated")),
+        *(sa.func.max(counters.c[name]).label(name) for name in ("now", "dated", "leap")),
     )
     .where(_experiment, counters.c.experiment == _E.number)
     .group_by(_E.version, _E.revision)
@@ -40,6 +40,7 @@ COUNT = (
     .values({name: counters.c[name] + _given(f"more_{name}") for name in _COUNTED})
     .values(
         now=_given("at"),
+        leap=_given("ahead"),
         dated=sa.func.coalesce(counters.c.dated, _given("is_dated", type_=sa.Integer)),
     )
 )

@@ -37,6 +37,7 @@ counters = sa.Table(
     ),
     sa.Column("now", sa.Double),
     sa.Column("dated", sa.Integer),
+    sa.Column("leap", sa.Double),
 )
 parts = sa.Table(
     "ppl_bandits_snapshots",

@@ -148,7 +148,7 @@ class SqlStore(DecisionStore):
         counted.decisions = max(counted.decisions, self.counters.decisions)
         self.counters = counted
         if self.clock.dated is None and head.dated is not None:
-            self.clock = Clock(head.now, bool(head.dated))
+            self.clock = Clock(head.now, bool(head.dated), head.leap)
         known = self._published
         if head.revision == known.revision and (quickly or head.version == known.version):
             return
@@ -179,9 +179,9 @@ class SqlStore(DecisionStore):
         )
 
     def _count(self, connection: sa.Connection, more: Counters) -> None:
-        now, dated, _ = self.clock
+        now, dated, leap = self.clock
         values = {f"more_{name}": x for name, x in vars(more).items()}
-        values |= {"at": now, "is_dated": dated if dated is None else int(dated)}
+        values |= {"at": now, "ahead": leap, "is_dated": dated if dated is None else int(dated)}
         connection.execute(queries.COUNT, self._own | values | {"own_shard": self._shard})
 
     def _counted(self, work: Callable[[sa.Connection], Counters]) -> Counters:
