@@ -23,7 +23,7 @@ jax.monitoring.register_event_duration_secs_listener(
 
 
 def pytest_configure(config):
-    compile_quickly(config.rootpath / ".jax_cache")
+    compile_quickly(os.environ.get("JAX_COMPILATION_CACHE_DIR") or config.rootpath / ".jax_cache")
     config.addinivalue_line("filterwarnings", f"ignore:{HALF_WRITTEN}")
 
 

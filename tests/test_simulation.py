@@ -75,7 +75,7 @@ def test_runs_are_paired_and_do_not_depend_on_workers_or_company(compilations):
 
 
 def test_a_growing_history_compiles_no_more_than_a_short_one(compilations, monkeypatch):
-    monkeypatch.setattr("ppl_bandits.simulation.sweep.spot_steps", lambda last: [])
+    monkeypatch.setattr("ppl_bandits.simulation.spot_checks._MOST", 0)
     counts = []
     for horizon in (8, 16, 512):
         compilations.clear()

@@ -42,7 +42,8 @@ def affordable(target: Target) -> int:
 def drift(target: Target, z: NDArray[Any], rng: np.random.Generator, *, brief: bool) -> Drift:
     """Move some of the shuffled draws `[draws, dim]`, and compare where they end with all.
 
-    Their number doubles while the verdict is in doubt. A `brief` check moves fewer.
+    Their number doubles while the verdict is in doubt. A `brief` check moves fewer, and takes
+    as many as a full one only before it accuses.
     """
     mean, sd, dim = z.mean(0), z.std(0), z.shape[1]
     if not (np.isfinite(z).all() and np.ptp(z, 0).all()):
@@ -54,17 +55,18 @@ def drift(target: Target, z: NDArray[Any], rng: np.random.Generator, *, brief: b
         upper = np.asarray(np.linalg.qr(stacked, mode="r"))
         white, frame = np.linalg.solve(upper.T, white.T).T, Frame(mean, upper * sd)
     # It takes several walkers for each latent to find the one direction that is wrong.
-    count = GROUP * (-(-dim // 8) if frame.root.ndim == 2 else 1) * (1 if brief else 4)
-    most, done = min(FEW_WALKERS if brief else affordable(target), len(z)), 0
+    wanted = GROUP * (-(-dim // 8) if frame.root.ndim == 2 else 1) * (1 if brief else 4)
+    most, done = min(affordable(target), len(z)), 0
+    usual = min(FEW_WALKERS, most) if brief else most
+    count = min(wanted, usual)
     if (
         brief
         and frame.root.ndim == 2
-        and (found := _if_gaussian(target, frame, white[: 2 * count]))
+        and (found := _if_gaussian(target, frame, white[: 2 * wanted]))
     ):
         return found
     walks: list[NDArray[Any]] = []
     while True:
-        count = min(count, most)
         points, acceptance = moved(target, frame, white[done:count], rng)
         walks = [np.concatenate([*walks, points], 1)]
         shifts, factors = _errors(frame, white, walks[0])
@@ -74,9 +76,9 @@ def drift(target: Target, z: NDArray[Any], rng: np.random.Generator, *, brief: b
             off |= not (error < np.maximum(_LAG * limit, _SURE * limit + allowance)).all()
             close &= bool((error + _CLEARLY_CLOSE * noise < _LAG * limit).all())
             far |= bool((error - np.maximum(_CLEARLY_OFF * noise, allowance) > limit).any())
-        if close or far or count == most:
+        if close or far or count >= (most if off else usual):
             return Drift(float(shifts[0].max()), float(np.exp(factors[0].max())), off)
-        done, count = count, 2 * count
+        done, count = count, min(2 * count, most)
 
 
 def _if_gaussian(target: Target, frame: Frame, white: NDArray[Any]) -> Drift | None:
