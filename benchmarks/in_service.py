@@ -3,7 +3,6 @@
 import argparse
 import multiprocessing
 import pathlib
-import resource
 import secrets
 import tempfile
 import time
@@ -100,15 +99,20 @@ def background(seconds: float) -> None:
     )
 
 
+def _peak_megabytes() -> float:
+    """Read this process's own peak. That of `getrusage` starts from its parent's."""
+    return int(pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+
+
 def _add_arms(name: str) -> None:
     contextual = name in ("linear_per_arm", "logistic_per_arm")
     agent, context = pb.Agent(pb.Thompson(getattr(pb.models, name)), [0, 1]), [1.0, 0.5]
     agent.observe(agent.choose(context if contextual else None).id, 1)
-    began, before = time.perf_counter(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    began, before = time.perf_counter(), _peak_megabytes()
     for arm in range(2, 302):
         agent.add_arm(arm)
         agent.observe(agent.choose(context if contextual else None).id, arm % 2)
-    grown = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
+    grown = _peak_megabytes() - before
     print(f"300 arms, {name}: {time.perf_counter() - began:.0f} s and {grown:.0f} MB", flush=True)
 
 
