@@ -23,6 +23,7 @@ from ppl_bandits.rounds import Problem
 from ppl_bandits.sets.convex import ConvexSet
 
 _SPARE = 2**15  # decisions that a batch may make for nothing, beyond seven times its own
+_new_record = functools.partial(tuple.__new__, Record)
 
 
 class _Packed(NamedTuple):
@@ -242,12 +243,12 @@ def decide(
     layout = snapshot.bound.layout
     if isinstance(space, ConvexSet) and settings.keep_log:  # the log knows only the point played
         offers = [Offered(row[:WORD], row[-WORD * layout.features.width :]) for row in rows]
-    steps, offered = itertools.count(store.counters.decisions + 1), itertools.cycle(offers)
-    stamp, size, kinds, no, nothing = map(
-        itertools.repeat, (when and when[0], pick, layout.kinds, False, None)
-    )
-    fields = zip(ids, steps, stamp, size, rows, kinds, offered, no, nothing, no, strict=False)
-    records: list[Any] = list(map(tuple.__new__, itertools.repeat(Record), fields))
+    stamp, kinds = when and when[0], layout.kinds
+    steps = itertools.count(store.counters.decisions + 1)
+    records: list[Any] = [
+        _new_record((id, step, stamp, pick, row, kinds, offered, False, None, False))
+        for id, step, row, offered in zip(ids, steps, rows, itertools.cycle(offers), strict=False)
+    ]
     try:
         store.add(records)
     except OutdatedError:

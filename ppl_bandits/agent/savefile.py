@@ -59,8 +59,11 @@ def write(path: Any, worker: Worker) -> None:
     """Save an agent, but never over the database that it lives in."""
     url = worker.store.address and worker.store.address[0]
     own = url.database if url and url.get_backend_name() == "sqlite" else None
-    target = os.path.expanduser(path) if isinstance(path, str | os.PathLike) else None
-    if own and target and os.path.realpath(target) == os.path.realpath(own):
+    if (
+        own
+        and isinstance(path, str | os.PathLike)
+        and os.path.realpath(path) == os.path.realpath(own)
+    ):
         raise ValueError(f"{own} is the agent's store, which this would destroy. Save elsewhere.")
     archive.write(path, content_of(worker))
 
