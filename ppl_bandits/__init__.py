@@ -25,18 +25,22 @@ from ppl_bandits.inference.smc import SMC
 from ppl_bandits.inference.svi import SVI
 from ppl_bandits.logs.log import Log
 from ppl_bandits.logs.read import read_log
-from ppl_bandits.offline.estimates import evaluate
+from ppl_bandits.offline.estimates import compare_policies, evaluate
 from ppl_bandits.offline.replay import Replay, replay
 from ppl_bandits.policies.base import Policy
 from ppl_bandits.policies.baselines import OFUL, BayesUCB, EpsilonGreedy, Greedy, LinUCB
+from ppl_bandits.policies.information import IDS
 from ppl_bandits.policies.model_free import UCB, Uniform
+from ppl_bandits.policies.posterior_policy import PosteriorPolicy
 from ppl_bandits.policies.thompson import Thompson
+from ppl_bandits.policies.top_two import TopTwo
 from ppl_bandits.rounds import InferenceWarning
 from ppl_bandits.simulation.result import Result
 from ppl_bandits.simulation.simulate import simulate
 from ppl_bandits.theory import lai_robbins, theory_scale
 
 __all__ = [
+    "IDS",
     "NUTS",
     "OFUL",
     "SMC",
@@ -61,12 +65,15 @@ __all__ = [
     "ModelWarning",
     "Policy",
     "Posterior",
+    "PosteriorPolicy",
     "Replay",
     "Result",
     "StoreError",
     "Thompson",
+    "TopTwo",
     "Uniform",
     "calibrate",
+    "compare_policies",
     "compare_posteriors",
     "envs",
     "evaluate",

@@ -5,6 +5,7 @@ from ppl_bandits.inference.history import History
 from ppl_bandits.inference.plan import Plan
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.policies.base import Feedback, Task
+from ppl_bandits.policies.posterior_policy import Values
 from ppl_bandits.rounds import Batch, Candidates, Choice, Offer, Problem, Rows
 from ppl_bandits.sets.convex import ConvexSet
 from ppl_bandits.sets.region import Region
@@ -24,4 +25,5 @@ __all__ = [
     "Region",
     "Rows",
     "Task",
+    "Values",
 ]

@@ -168,3 +168,10 @@ def test_news_on_a_users_log_with_raw_numbers_and_text(tmp_path):
     arguments = str(tmp_path / "log.csv"), "--quick", "--context", "age", "region"
     # The best fixed article scores 1.7 times a random one, and the best policy 2.4.
     assert run("chapelle_li_news", tmp_path, *arguments)["relative"].item() > 2
+
+
+def test_an_experiment_runs_from_plan_to_report(tmp_path, capsys):
+    table = run("plan_to_report", tmp_path, "--quick").summary(baseline="control")
+    assert "The rule is met" in capsys.readouterr().out
+    assert 0 < table.lift_low["discount"] < 0.04 < table.lift_high["discount"]
+    assert table["pending"].sum() > 0

@@ -10,13 +10,14 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 import numpy as np
 import pandas as pd
 
-from ppl_bandits.agent import chooser, opening, past, reports, savefile, switching
+from ppl_bandits.agent import chooser, opening, past, reports, savefile, summaries
 from ppl_bandits.agent import rewards as rewards_given
 from ppl_bandits.agent.binding import with_arm
+from ppl_bandits.agent.clock import Stamps
 from ppl_bandits.agent.decisions import Decision, Point, Slate
 from ppl_bandits.agent.layout import ARM_AND_PROPENSITY
-from ppl_bandits.agent.requests import aligned_requests, read_request
-from ppl_bandits.agent.settings import Settings
+from ppl_bandits.agent.requests import Request, aligned_requests, read_population, read_request
+from ppl_bandits.agent.settings import Settings, read_holdout
 from ppl_bandits.agent.snapshot import Snapshot
 from ppl_bandits.agent.store.base import StoreError, SwitchedError
 from ppl_bandits.agent.worker import Worker
@@ -27,10 +28,11 @@ from ppl_bandits.inputs.containers import listed
 from ppl_bandits.inputs.names import as_index, plain_names
 from ppl_bandits.logs.log import Log
 from ppl_bandits.numerics import forking
-from ppl_bandits.numerics.arguments import check_choice, check_integer, check_number
+from ppl_bandits.numerics.arguments import check_choice, check_integer
 from ppl_bandits.numerics.precision import in_float64
 from ppl_bandits.policies.base import Policy, check_policy
 from ppl_bandits.policies.learner import ModelPolicy
+from ppl_bandits.policies.stopping import StoppingRule
 from ppl_bandits.rounds import Problem
 from ppl_bandits.sets.convex import ConvexSet
 from ppl_bandits.sets.region import check_set
@@ -39,7 +41,6 @@ from ppl_bandits.sets.slates import Worth, trace_worth
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 _Method = Callable[Concatenate["Agent", _P], _R]
-_PROBABILITY_DRAWS = 10_000
 _PRIVATE = ("_worker", "_posterior")
 
 
@@ -94,6 +95,14 @@ class Agent:
         and "off" only in `update`.
     sticky
         Whether choosing with a known id returns its decision again, in place of an error.
+    holdout
+        The share of decisions that is reserved for each of some arms, as in `{"control": 0.1}`.
+        The policy makes the rest, and propensities count both.
+    delay
+        How long past rewards took to come, as numbers or spans. With it, a decision whose window
+        is open already counts, for as much as its age justifies.
+    half_life
+        The time in which a row loses half its weight: a number, or a span such as "30D".
 
     Examples
     --------
@@ -124,11 +133,16 @@ class Agent:
         name: str | None = None,
         learning: str = "inline",
         sticky: bool = False,
+        holdout: Mapping[Any, float] | None = None,
+        delay: Any = None,
+        half_life: Any = None,
     ) -> None:
         check_policy(policy)
         limits = max_pending, max_remembered
         options = seed, propensities, refit_every, window, default_reward, keep_log, *limits
-        settings = Settings(*options, sticky, learning).checked()
+        settings = Settings(
+            *options, sticky, learning, read_holdout(holdout), delay, half_life
+        ).checked()
         self._start(opening.opened(policy, arms, categories, settings, store, name))
 
     def _start(self, worker: Worker) -> None:
@@ -140,6 +154,11 @@ class Agent:
     def arms(self) -> list[Any]:
         """The names of the arms that can be chosen, in the order of their arrival."""
         return self._asked(lambda worker: list(worker.store.snapshot.setup.arms.slot_of))
+
+    @property
+    def dropped(self) -> int:
+        """How many rewards were not learnt because they came, or were delivered, too late."""
+        return self._asked(lambda worker: worker.store.counters.late + worker.store.snapshot.lost)
 
     @_call("reporting")
     def _asked(self, question: Callable[[Worker], _R]) -> _R:
@@ -259,21 +278,41 @@ class Agent:
         return reports.decisions(request.snapshot, records, given is None, index)
 
     @_call("serving")
-    def observe(self, id: Any, reward: Any, *, time: Any = None) -> None:
-        """Take a decision's reward; for a slate, a list in the order of its arms.
+    def observe(self, id: Any, reward: Any, *, time: Any = None, add: bool = False) -> None:
+        """Take a decision's reward.
 
         The same reward twice counts once, and a different one is an error.
+
+        Parameters
+        ----------
+        id
+            That of the decision.
+        reward
+            A number, or a dict for a model with several rewards. For a slate, a list in the order
+            of its arms.
+        time
+            When the reward happened. It counts if that is inside the decision's window.
+        add
+            Whether to add it to what the decision has so far, key by key. This needs a window.
         """
         worker = self._worker
-        records = worker.find([id])
-        worker.receive(records, [rewards_given.of_one(worker, records[0], reward)], time)
+        add, records = rewards_given.check_adding(worker, add), worker.find([id])
+        rewards = [rewards_given.of_one(worker, records[0], reward, add)]
+        when = None if time is None else worker.store.clock.read(time)
+        worker.receive(records, rewards, when and Stamps([when[0]], when[1]), add)
 
     @_call("serving")
-    def observe_many(self, ids: Iterable[Any], rewards: Any, *, time: Any = None) -> None:
-        """Take one reward for each id, in a single update."""
+    def observe_many(
+        self, ids: Iterable[Any], rewards: Any, *, time: Any = None, add: bool = False
+    ) -> None:
+        """Take one reward for each id, in a single update.
+
+        `time` is one for all, or one for each. The rest is as for `observe`.
+        """
         worker, each = self._worker, listed("ids", ids, None)
-        records = worker.find(each)
-        worker.receive(records, rewards_given.of_many(worker, ids, each, records, rewards), time)
+        add, records = rewards_given.check_adding(worker, add), worker.find(each)
+        read = rewards_given.of_many(worker, ids, each, records, rewards, add)
+        worker.receive(records, read, rewards_given.times_of_many(worker, ids, each, time), add)
 
     @_call("reporting")
     def learn(
@@ -318,7 +357,7 @@ class Agent:
         if when is not None:
             worker.pass_time(*when, confirmed=True)
         worker.store.refresh()
-        worker.updater.learn(1)
+        worker.updater.learn(1, fully=True)
 
     @_call("learning")
     def add_arm(self, name: Any, features: Any = None) -> None:
@@ -345,7 +384,7 @@ class Agent:
         check_choice("drop_missing", drop_missing, (False, True))
         worker = self._worker
         try:
-            worker.call("learning", switching.switch, (worker, policy, drop_missing), {})
+            worker.call("learning", worker.switch, (policy, drop_missing), {})
         except SwitchedError:
             with worker.learning:
                 worker.store.rejoin(policy)
@@ -368,29 +407,54 @@ class Agent:
     @_call("reporting")
     def probabilities(
         self, context: Any = None, features: Any = None, eligible: Any = None
-    ) -> pd.Series:
-        """Return each arm's chance of being chosen now, from 10,000 draws."""
-        request = read_request(self._worker, context, features, eligible)
-        chances = chooser.chances(self._worker, request, _PROBABILITY_DRAWS)[0]
-        arms = request.snapshot.setup.arms
-        by_slot = np.bincount(request.candidates.arm[0], chances, len(arms.names))
-        return pd.Series(
-            by_slot[arms.active], as_index(list(arms.slot_of), "arm"), name="probability"
-        )
+    ) -> pd.Series | pd.DataFrame:
+        """Return each arm's chance of being chosen now, from up to 10,000 draws.
+
+        For a `context` of many rows, the result is a DataFrame of rows by arms.
+        """
+        request, labels = self._population(context, features, eligible)
+        chances = summaries.probabilities(self._worker, request)
+        arms = as_index(list(request.snapshot.setup.arms.slot_of), "arm")
+        if labels is None:
+            return pd.Series(chances[0], arms, name="probability")
+        return pd.DataFrame(chances, labels, arms)
+
+    def _population(self, *inputs: Any) -> tuple[Request, pd.Index | None]:
+        self._worker.updater.settle()
+        return read_population(self._worker, *inputs)
 
     @_call("reporting")
     def summary(
-        self, context: Any = None, features: Any = None, eligible: Any = None
+        self,
+        context: Any = None,
+        features: Any = None,
+        eligible: Any = None,
+        *,
+        baseline: Any = None,
+        metric: str | None = None,
     ) -> pd.DataFrame:
         """Return a row for each arm.
 
-        `count` is its closed decisions and the occasions given to `learn`, and `pending` its open
-        decisions. `mean`, `low` and `high` are its value with a 95% interval. `prob_best` is its
-        chance of being the best, and `expected_loss` the value that committing to it would forgo.
+        Parameters
+        ----------
+        context, features, eligible
+            As for `choose`. Given many rows, each arm's value is averaged over them.
+        baseline
+            The name of an arm to compare the others with.
+        metric
+            The name of a deterministic or observed site to report in place of the value.
+
+        Returns
+        -------
+        DataFrame
+            `count` is an arm's closed decisions and the occasions given to `learn`, and `pending`
+            its open decisions. `mean`, `low` and `high` are its value with a 95% interval.
+            `prob_best` is its chance of being the best, and `expected_loss` the value that
+            committing to it would forgo. A baseline adds `lift`, `lift_low` and `lift_high`, for
+            the value less the baseline's, and `prob_beats`, the chance that this is above 0.
         """
-        return reports.summary(
-            self._worker, read_request(self._worker, context, features, eligible)
-        )
+        request = self._population(context, features, eligible)[0]
+        return summaries.summary(self._worker, request, baseline, metric)
 
     @_call("reporting")
     def should_stop(
@@ -398,29 +462,37 @@ class Agent:
         expected_loss: float | None = None,
         prob_best: float | None = None,
         *,
+        error: float | None = None,
         context: Any = None,
         features: Any = None,
         eligible: Any = None,
     ) -> bool:
-        """Tell whether some arm has at most this expected loss and at least this `prob_best`.
+        """Tell whether one arm meets all the limits given. An unhealthy posterior never says so.
 
-        With neither given, `prob_best` is 0.95. An unhealthy posterior never says stop. The inputs
-        are as for `summary`, whose row of least expected loss is the arm to keep.
+        The arm to keep is the one of least `expected_loss` in `summary`.
+
+        Parameters
+        ----------
+        expected_loss
+            The most value that committing to the arm may be expected to forgo.
+        prob_best
+            The least chance of being the best. It is 0.95 if no limit is given. This is no error
+            rate: asked again and again, it often names one of several equal arms.
+        error
+            The most often that an experiment may name an arm that is not strictly the best,
+            however often it asks.
+        context, features, eligible
+            As for `summary`.
         """
-        loss = np.inf if expected_loss is None else check_number("expected_loss", expected_loss)
-        chance = check_number(
-            "prob_best", 0.95 * (expected_loss is None) if prob_best is None else prob_best, 0, 1
-        )
-        request = read_request(self._worker, context, features, eligible)
-        request.snapshot.bound.learner("A stopping rule")
-        table = reports.summary(self._worker, request)
-        settled = ((table["expected_loss"] <= loss) & (table["prob_best"] >= chance)).any()
-        return bool(settled) and self.health.ok
+        rule = StoppingRule.of(expected_loss, prob_best, error)
+        request = self._population(context, features, eligible)[0]
+        return summaries.is_settled(self._worker, request, rule) and self.health.ok
 
     @property
     @_call("reporting")
     def posterior(self) -> Posterior:
         """The posterior, as from `fit`. Its arm axis has every arm there has been, in order."""
+        self._worker.updater.settle()
         snapshot = self._worker.store.snapshot
         if snapshot.program is None:
             raise ValueError(
@@ -482,16 +554,19 @@ class Agent:
         store: Any = None,
         name: str | None = None,
         learning: str | None = None,
+        saved_prior: bool = False,
     ) -> "Agent":
         """Read a saved agent. The file holds no code, so give the policy that it was made with.
 
         It goes on with the same choices, or with others for a new `seed`. Its default ids are new,
         so that it refuses the reward of a decision that was made after the save. With `store`, it
-        becomes the new experiment `name` there.
+        becomes the new experiment `name` there. If its model came from `Posterior.as_prior`, then
+        `saved_prior` takes the learnt prior from the file, and the plain model will do.
         """
         check_policy(policy)
+        check_choice("saved_prior", saved_prior, (False, True))
         agent = cls.__new__(cls)
-        agent._start(opening.loaded(path, policy, seed, store, name, learning))
+        agent._start(opening.loaded(path, policy, seed, store, name, learning, saved_prior))
         return agent
 
     @in_float64

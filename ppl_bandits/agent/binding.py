@@ -30,6 +30,7 @@ from ppl_bandits.policies.base import Policy, Task
 from ppl_bandits.policies.learner import Learner, ModelPolicy
 from ppl_bandits.policies.model_free import UCB
 from ppl_bandits.policies.spare_arms import ignores_spare_arms, may_have_spare_arms
+from ppl_bandits.policies.substitutes import Forecast
 from ppl_bandits.rounds import Batch, Rows
 
 _FIRST_CAPACITY = 2048
@@ -55,10 +56,24 @@ def prepared(setup: Setup, settings: Settings, row: Rows) -> tuple[Policy, Task]
         reward = _possible_reward(model, row, form)
     serves = max(settings.refit_every, _POOL_SERVES)
     example = Batch(row, reward, np.ones(1))
-    task = Task(example, num_arms, _FIRST_CAPACITY, serves, "the call", levels)
+    task = Task(
+        example,
+        num_arms,
+        _FIRST_CAPACITY,
+        serves,
+        "the call",
+        levels,
+        settings.half_life is not None,
+    )
     policy = policy.prepare(task)
     if isinstance(policy, Learner):
         policy = dataclasses.replace(policy, inference=deferring(policy.inference))
+        if settings.delay and isinstance(policy.substitute, Forecast):
+            raise ValueError(
+                "delay counts a decision in part, which a predictor cannot. Leave one of them out."
+            )
+    elif task._fades:
+        raise ValueError("half_life needs a policy with a model, such as pb.Thompson(model).")
     return policy, task
 
 
@@ -109,10 +124,14 @@ def started(snapshot: Snapshot, settings: Settings, row: Rows) -> Snapshot:
     """Return the snapshot at its policy's prior, after the empty update before any choice."""
     if snapshot.setup.arms.capacity:  # spare places were proved harmless to another policy
         snapshot = _with_capacity(snapshot, 0)
-    policy, task = prepared(snapshot.setup, settings, row)
+    return at_prior(snapshot, settings, *prepared(snapshot.setup, settings, row))
+
+
+def at_prior(snapshot: Snapshot, settings: Settings, policy: Policy, task: Task) -> Snapshot:
+    """Do the work of `started`, for a policy that has been prepared."""
     state = compiled(_first_state, policy)(policy, task, random.key_from_seed(settings.seed))
     snapshot = snapshot.with_state(policy, task, state)
-    nothing = snapshot.bound.layout.packed(task.examples._replace(weight=np.zeros(1)), 0)
+    nothing = snapshot.bound.padding
     first = snapshot.updated(nothing, settings.seed, 0, in_place=True)
     if first is None:
         raise ValueError(snapshot.bound.input_errors(nothing)[0])
@@ -125,12 +144,15 @@ def default_reward(program: Program, settings: Settings) -> bytes:
     given, form = settings.default_reward, program.example.reward
     if settings.window is None:
         return b""
+    if "default" in program.notes:
+        return bytes(program.notes["default"])
     if isinstance(form, dict) and not isinstance(given, dict):
         given = dict.fromkeys(form, given)
     rows = jax.tree.map(
         lambda x: np.array([x], float), given, is_leaf=lambda x: isinstance(x, list)
     )
-    return bytes(program.layout.reward.pack(conform("default_reward", rows, form)).tobytes())
+    words = program.layout.reward.pack(conform("default_reward", rows, form))
+    return bytes(program.notes.setdefault("default", words.tobytes()))
 
 
 def check_default(program: Program, settings: Settings) -> None:

@@ -94,7 +94,37 @@ def _problems(snapshot: Snapshot, bits: NDArray[Any]) -> list[Problem]:
     return [finding for finding in found if isinstance(finding, Problem)]
 
 
-def chances(worker: Worker, request: Request, draws: int) -> NDArray[np.float64]:
+def _holdout(worker: Worker, snapshot: Snapshot) -> Any:
+    if worker.settings.holdout is None:
+        return None
+    names, shares = zip(*worker.settings.holdout, strict=True)
+    return np.array(snapshot.setup.arms.slot_of.find(names)), np.array(shares)
+
+
+def distinct(request: Request) -> tuple[Request, NDArray[np.int64], NDArray[np.int64]]:
+    """Return the different requests, each request's place among them, and how often each came."""
+    inputs = request.candidates, request.context
+    layout = request.snapshot.bound.layout
+    features = layout.features.pack(request.candidates.features, lead=2)
+    kind = _kinds(
+        (request.candidates[:2], features, layout.context.pack(request.context)), request.size
+    )
+    _, first, counts = np.unique(kind, return_index=True, return_counts=True)
+    candidates, context = jax.tree.map(lambda x: x if len(x) == 1 else x[first], inputs)
+    return request._replace(candidates=candidates, context=context, size=len(first)), kind, counts
+
+
+def _kinds(arrays: Any, count: int) -> NDArray[np.int64]:
+    """Give equal requests the same number. One first row may serve them all."""
+    own = [x.reshape(len(x), -1) for x in jax.tree.leaves(arrays) if len(x) > 1]
+    keys = split_rows(np.hstack([x.astype(np.uint64) for x in own])) if own else [b""] * count
+    kinds: dict[bytes, int] = {}
+    return np.array([kinds.setdefault(key, len(kinds)) for key in keys])
+
+
+def chances(
+    worker: Worker, request: Request, draws: int, common: bool = False
+) -> NDArray[np.float64]:
     """Return each candidate's chance `[requests, candidates]` of being chosen now."""
     snapshot, (arm, eligible, features) = request.snapshot, request.candidates
     program = snapshot.bound
@@ -104,7 +134,14 @@ def chances(worker: Worker, request: Request, draws: int) -> NDArray[np.float64]
     ).padded()
     words = packed.words(worker.counters(snapshot))
     found, bits = program.kernels.chances(
-        draws, packed.size, program.numbers, snapshot.leaves, words, packed.candidates
+        draws,
+        packed.size,
+        common,
+        program.numbers,
+        snapshot.serving.leaves,
+        words,
+        packed.candidates,
+        _holdout(worker, snapshot),
     )
     _problems(snapshot, np.asarray(bits))
     return np.asarray(found)[: request.size]
@@ -115,12 +152,9 @@ def _sharing(packed: _Packed) -> tuple[_Packed, int, NDArray[np.int64]]:
 
     Returns a request for each group, the most in a group, and each request's place in the result.
     """
-    own = [x.reshape(len(x), -1) for x in jax.tree.leaves(packed[:2]) if len(x) > 1]
-    keys = split_rows(np.hstack([x.astype(np.uint64) for x in own])) if own else [b""] * packed.size
-    kinds: dict[bytes, int] = {}
-    kind = np.array([kinds.setdefault(key, len(kinds)) for key in keys])
+    kind = _kinds(packed[:2], packed.size)
     order, counts, copies = kind.argsort(kind="stable"), np.bincount(kind), 1
-    while copies < counts.max() and 4 * copies * len(kinds) <= 8 * packed.size + _SPARE:
+    while copies < counts.max() and 4 * copies * len(counts) <= 8 * packed.size + _SPARE:
         copies *= 4  # so that few sizes compile
     rank = np.arange(packed.size) - (counts.cumsum() - counts).repeat(counts)
     first = rank % copies == 0
@@ -147,7 +181,14 @@ def _rows(
     def run(snapshot: Snapshot) -> Any:
         program = snapshot.bound
         decide = program.kernels.decider(sizes, space)
-        return decide(program.numbers, snapshot.leaves, words, packed.candidates, space)
+        return decide(
+            program.numbers,
+            snapshot.serving.leaves,
+            words,
+            packed.candidates,
+            space,
+            _holdout(worker, snapshot),
+        )
 
     found = np.asarray(run(snapshot))
     worker.updater.expect((sizes, packed.candidates.arm.shape), snapshot, run)
@@ -185,7 +226,7 @@ def _check_room(worker: Worker, count: int, when: tuple[float, bool] | None) -> 
     store, settings = worker.store, worker.settings
     pending, clock = store.counters.pending, store.clock
     if when is not None and settings.window is not None:
-        clock = clock.at(*when, settings.window)
+        clock = clock.at(*when, settings.span)
         pending -= 0 if clock.now is None else store.count_ended(clock.now)
     if pending + count > settings.max_pending:
         if clock.leap is not None:  # so that the next call can confirm it
@@ -208,8 +249,14 @@ def decide(
     """Return a decision of `pick` arms for each request. The new ones are opened in the store."""
     store, settings, snapshot = worker.store, worker.settings, request.snapshot
     when = None if time is None else store.clock.read(time)
-    if settings.window is not None and time is None:
-        raise ValueError("With a window, every decision needs its time. Pass time=.")
+    if time is None and settings.span is not None:
+        option = "window" if settings.window else "half_life"
+        raise ValueError(f"With a {option}, every decision needs its time. Pass time=.")
+    if settings.holdout and (pick > 1 or space is not None):
+        raise ValueError(
+            "A holdout reserves decisions of one arm, so it cannot serve a slate or a point. "
+            "Use choose, or hold those visitors out before you call the agent."
+        )
     if pick > 1 and pick > (eligible := request.candidates.eligible.sum(-1).min()):
         raise ValueError(f"A slate of {pick} needs as many eligible arms, but got {eligible}.")
     packed, offers = _packed(worker, request)

@@ -12,6 +12,13 @@ STRAY = (
 _HALF_A_YEAR = 183 * 86_400
 
 
+class Stamps(NamedTuple):
+    """The times at which some rewards happened, and whether they are dates."""
+
+    times: list[float]
+    dated: bool
+
+
 class Clock(NamedTuple):
     """The last time that was trusted, whether times are dates, and any leap since."""
 
@@ -28,6 +35,21 @@ class Clock(NamedTuple):
                 f"This agent's times have been {kind}, but got {time!r}. Keep to one clock."
             )
         return number, dated
+
+    def read_each(self, given: list[Any]) -> Stamps:
+        """Read a column of times together, so that dates are spelt in one order."""
+        if given and all(isinstance(x, str) for x in given):
+            try:
+                dates = times.read_dates(
+                    given, None, "Write them as 2024-03-31, or pass datetimes."
+                )
+            except times.TimeError as error:
+                raise ValueError(
+                    f"time must hold numbers or dates, but holds {given[error.place]!r}: {error}"
+                ) from None
+            return Stamps(dates, self.read("1970-01-01")[1])
+        clock = self._replace(dated=self.read(given[0])[1]) if given else self
+        return Stamps([clock.read(x)[0] for x in given], bool(clock.dated))
 
     def at(self, time: float, dated: bool, window: float | None) -> "Clock":
         """Return the clock after a call at `time`, which may confirm a leap.

@@ -20,7 +20,7 @@ from ppl_bandits.inference.history import histories
 from ppl_bandits.inference.lazy.base import refit_due
 from ppl_bandits.modeling.graph import Traced
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.batching import in_batches, mapped, take
+from ppl_bandits.numerics.batching import in_batches, mapped, size_of, take
 from ppl_bandits.numerics.lapack import never_blocking
 from ppl_bandits.numerics.sharing import shared
 from ppl_bandits.policies.base import Feedback, Policy
@@ -35,10 +35,18 @@ ActionSpace = ConvexSet | tuple[Traced, ...] | None
 
 COUNTERS = struct.Struct("3Q")
 """The seed, the decisions made and the updates made, which fix every random number."""
+UPDATE = struct.Struct("3Qd")
+"""The same, and the share of their weight that the earlier rows keep."""
 
 _DONATED_ABOVE = 2**18  # numbers in a state; a larger one may be updated in place
 _DECISIONS, _UPDATES, _QUERIES, _REFITS = range(4)
 _INELIGIBLE = "The policy chose an arm that is not eligible. Have it choose by offer.maximise."
+
+
+Holdout = tuple[Array, Array] | None
+"""The slots of the arms for which traffic is reserved, and their shares."""
+
+_LIKELIHOOD_DRAWS = 32
 
 
 class Sizes(NamedTuple):
@@ -131,7 +139,8 @@ class Kernels:
         self._reads_step: list[bool] = []
         self.deciders: dict[Any, Callable[..., Array]] = {}
         """One agent's compiled decisions, for each size and kind of `ActionSpace` so far."""
-        self.chances = jax.jit(self._chances, static_argnums=(0, 1))
+        self.chances = jax.jit(self._chances, static_argnums=(0, 1, 2))
+        self.chance_of_rewards = jax.jit(never_blocking(self._chance_of_rewards))
         self.check = jax.jit(self._check)
         self.learn = jax.jit(never_blocking(self._learn))
         self.learn_in_place = jax.jit(never_blocking(self._learn), donate_argnums=1)
@@ -184,10 +193,12 @@ class Kernels:
         self, numbers: list[Any], leaves: Sequence[Any], words: Array
     ) -> tuple[list[Array], Array]:
         """Return the next state, the bits of its errors and problems, and if a refit is due."""
-        batch, decided = self.layout.unpacked(words[3:])
+        batch, decided = self.layout.unpacked(words[4:])
         feedback, policy = Feedback(batch, decided, words[1].astype(int)), self._policy(numbers)
         key = _key(words, _UPDATES, words[2])
-        state, problems = policy.update(self.state(leaves), feedback, key)
+        fading = isinstance(policy, Learner) and policy.forgets
+        faded = [words[3:4].view(float)[0]] if fading else []
+        state, problems = policy.update(self.state(leaves), feedback, key, *faded)
         errors = self.findings.bits(policy.objections(batch))
         found = [errors, self.findings.bits(problems), deferred(policy, state)]
         return _strong(state), jnp.stack(found)
@@ -200,6 +211,27 @@ class Kernels:
         assert isinstance(policy, Learner)
         state, problems = policy.refit(self.state(leaves), _key(words, _REFITS, words[2]))
         return _strong(state), self.findings.bits(problems)
+
+    def _chance_of_rewards(
+        self, numbers: list[Any], leaves: Sequence[Any], words: Array
+    ) -> tuple[Array, Array]:
+        """Return the posterior mean of each row's likelihood, and whether that is a probability."""
+        policy, batch = self._policy(numbers), self.layout.unpacked(words[3:])[0]
+        assert isinstance(policy, Learner)
+        model, state = policy.model, self.state(leaves).posterior
+        wanted = {name: model.outputs.sites[name].log_prob for name in model.observed}
+
+        def of_draw(key: Array) -> tuple[Array, Array]:
+            given = model.given(policy.inference.sample(model, state, key))
+            with model.at(policy.inference._params(state)):
+                each = jax.vmap(functools.partial(model.on_row, wanted, given))(*batch[:2])
+            each = {name: x.reshape(len(x), -1).sum(-1) for name, x in each.items()}
+            masses = [(x == 0).all() | model.forms[name].discrete for name, x in each.items()]
+            return jnp.exp(sum(each.values())), jnp.stack(masses).all()
+
+        keys = random.key_array(_key(words, _QUERIES, words[2]), _LIKELIHOOD_DRAWS)
+        chances, masses = in_batches(of_draw, keys, size_of(batch) + model.dim)
+        return chances.mean(0), masses.all()
 
     def _offer(
         self, words: Array, candidates: CandidateBatch, request: Array, pick: int
@@ -225,6 +257,7 @@ class Kernels:
         words: Array,
         candidates: CandidateBatch,
         space: ActionSpace,
+        holdout: Holdout,
     ) -> Array:
         """Return, for each copy of each request, the words of its rows and its findings' bits.
 
@@ -251,8 +284,10 @@ class Kernels:
                 bits = errors | self.findings.bits(unfit)
                 return jnp.append(own.ravel(), bits.astype(jnp.uint64))
 
+            reserved, key_holdout = _reserved(offer, holdout), random.fold_in(key, -1)
             if not draws:
                 rows, position, blind = policy.choose(state, offer, step, key)
+                position = _held_out(position, reserved, key_holdout)
                 played = rows if isinstance(offer, Region) else take(offer.rows, position)
                 return recorded(played.features, position, jnp.full(pick, jnp.nan))[None]
             key_tally, key_share, key_random = random.split(key, 3)
@@ -263,8 +298,11 @@ class Kernels:
             def one(drawn: Array, chance: Array, key: Array) -> Array:
                 at_random = offer.maximise(lambda rows: jnp.zeros(len(rows.arm)), key, True)
                 position = jnp.where(chance < share, at_random.position, drawn)
+                position = _held_out(position, reserved, random.fold_in(key, -1))
                 tallied = wins[places, position] / draws
                 propensity = (1 - share) * tallied + share / offer.eligible.sum()
+                if reserved is not None:
+                    propensity = reserved[position] + (1 - reserved.sum()) * propensity
                 return recorded(take(offer.features, position), position, propensity)
 
             chances = random.uniform(key_share, (copies,))
@@ -277,23 +315,45 @@ class Kernels:
         self,
         draws: int,
         requests: int,
+        common: bool,
         numbers: list[Any],
         leaves: Sequence[Any],
         words: Array,
         candidates: CandidateBatch,
+        holdout: Holdout,
     ) -> tuple[Array, Array]:
-        """Return each candidate's chance of being chosen, and the bits of each request's errors."""
+        """Return each candidate's chance of being chosen, and the bits of each request's errors.
+
+        `common` draws serve all the requests, which is quicker, but their noise does not cancel.
+        """
         policy, state = self._policy(numbers), self.state(leaves)
 
         def chances(request: Array) -> tuple[Array, Array]:
-            offer, key = self._offer(words, candidates, request, 1), _key(words, _QUERIES, request)
+            offer = self._offer(words, candidates, request, 1)
+            key = _key(words, _QUERIES, jnp.zeros((), int) if common else request)
             positions, _ = tally(policy, state, offer, words[1].astype(int) + 1, key, draws, 0)
             tallied = jnp.bincount(positions[:, 0], length=offer.arm.size) / draws
             share, even = policy.random_share(state), offer.eligible / offer.eligible.sum()
             errors = self.findings.bits(policy.objections(offer))
-            return (1 - share) * tallied + share * even, errors
+            chance, reserved = (1 - share) * tallied + share * even, _reserved(offer, holdout)
+            return chance if reserved is None else reserved + (1 - reserved.sum()) * chance, errors
 
         return in_batches(chances, jnp.arange(requests), draws * self._size(candidates))
+
+
+def _reserved(offer: Candidates, holdout: Holdout) -> Array | None:
+    """Return the share that is reserved for each candidate that is on offer."""
+    if holdout is None:
+        return None
+    return ((offer.arm[:, None] == holdout[0]) * holdout[1]).sum(-1) * offer.eligible
+
+
+def _held_out(position: Array, reserved: Array | None, key: Array) -> Array:
+    """Replace a policy's choice, in the reserved shares of decisions."""
+    if reserved is None:
+        return position
+    drawn = (reserved.cumsum() <= random.uniform(key)).sum()
+    return jnp.where(drawn < len(reserved), drawn, position)
 
 
 def _key(counters: Array, stream: int, number: Array) -> Array:

@@ -83,6 +83,6 @@ def check_same(model: Model, saved_sites: dict[str, Any], batch: Batch, saved: A
     else:
         return
     raise ValueError(
-        f"The agent was saved with a different model: {fault}. Load it with its own policy; a "
-        "new agent can then learn from its log."
+        f"The agent was saved with a different model: {fault}. Load it with its own policy, or "
+        "with saved_prior=True if its model came from as_prior. To change the model, then switch."
     )

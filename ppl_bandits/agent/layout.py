@@ -93,6 +93,11 @@ class PackedBatch(NamedTuple):
             for row in range(count)
         )
 
+    def weighted(self, factor: NDArray[np.float64]) -> "PackedBatch":
+        """Multiply the weights of the first rows, and give any others the weight 0."""
+        weights = np.frombuffer(self.weights) * np.pad(factor, (0, self.size - len(factor)))
+        return self._replace(weights=weights.tobytes())
+
     def padded(self, size: int) -> "PackedBatch":
         """Fill up to `size` with copies of the first row, of weight 0."""
         count = self.size

@@ -6,10 +6,13 @@ from collections.abc import Sequence
 
 import jax
 import numpy as np
+from numpy.typing import NDArray
 
+from ppl_bandits.agent.binding import default_reward
 from ppl_bandits.agent.layout import WORD, PackedBatch, as_numbers
-from ppl_bandits.agent.records import PastRows, Record, owners
-from ppl_bandits.agent.snapshot import Program, Snapshot
+from ppl_bandits.agent.records import PastRows, Record, batch_of, owners, times_of
+from ppl_bandits.agent.settings import Settings
+from ppl_bandits.agent.snapshot import Program, Progress, Snapshot
 from ppl_bandits.checking.monitor import SMALLEST_BLOCK, Source
 from ppl_bandits.checking.report import gross_misfit
 from ppl_bandits.checking.seen import Seen
@@ -26,8 +29,9 @@ from ppl_bandits.rounds import Batch, LastingProblem, Rows
 _ONE_BY_ONE = "bernoulli_trial and predictor replace the reward of each occasion"
 _LOOKS_PER_DOUBLING = 3
 _LEFT_OUT = LastingProblem(
-    "Some rewards were not learnt, since they were accepted under another policy, just as the "
-    "agent switched to one that cannot produce them. Pause the workers during a switch."
+    "Some rewards were not learnt, since the model cannot produce them. Either a reward that "
+    "was reported in parts was not whole when its window closed, or one was accepted just as the "
+    "agent switched its policy. Report every part, and pause the workers during a switch."
 )
 
 
@@ -84,32 +88,63 @@ def _batch_for(policy: Policy, rows: Rows, occasions: Occasions) -> tuple[Batch,
 
 def learnt(
     snapshot: Snapshot,
-    decided: PackedBatch,
+    records: Sequence[Record],
     past: Sequence[PastRows],
-    seed: int,
-    now: int,
+    now: Progress,
+    settings: Settings,
     in_place: bool = False,
 ) -> Snapshot:
-    """Return the snapshot after one update on past rows and those of decisions.
-
-    A refit may be left due.
-    """
-    batch, program = decided, snapshot.bound
+    """Return the snapshot after one update on past rows and decisions. A refit may be left due."""
+    program, faded = snapshot.bound, 1.0
+    batch = decided = batch_of(records, program.layout, default_reward(program, settings))
+    taught = [_of_past(program, rows) for rows in past]
     if past:
-        batch = PackedBatch.joined([*(_of_past(program, rows)[0] for rows in past), decided])
-    new = snapshot.updated(batch, seed, now, in_place)
+        batch = PackedBatch.joined([*(part for part, _ in taught), decided])
+    if settings.half_life is not None:
+        times = [
+            np.full(part.size, np.nan) if rows.time is None else rows.time[behind.row]
+            for rows, (part, behind) in zip(past, taught, strict=True)
+        ]
+        made = np.concatenate([*times, times_of(records)])
+        snapshot, batch, faded = _aged(snapshot, batch, made, now.time, settings)
+    new = snapshot.updated(batch, settings.seed, now.decisions, in_place, faded)
     if new is None:
-        new = _without_errors(snapshot, batch, seed, now)
+        new = _without_errors(snapshot, batch, settings.seed, now.decisions, faded)
     for rows in past:
         new = _with_past_totals(new.totalled(), rows)
     return new.with_recent(decided) if decided.weights else new
 
 
-def _without_errors(snapshot: Snapshot, batch: PackedBatch, seed: int, now: int) -> Snapshot:
+def _aged(
+    snapshot: Snapshot,
+    batch: PackedBatch,
+    made: NDArray[np.float64],
+    now: float,
+    settings: Settings,
+) -> tuple[Snapshot, PackedBatch, float]:
+    """Weigh rows by their age. The share of their weight that the earlier rows keep comes last.
+
+    Rows from before the agent was told any time count from the first time that there is.
+    """
+    if np.isnan(now):
+        now = float(np.fmax.reduce(made, initial=np.nan))
+    made = np.where(np.isnan(made), np.fmin.reduce(made, initial=now), made)
+    batch = batch.weighted(settings.fading(np.nan_to_num(now - made)))
+    faded = 1.0 if snapshot.time is None else float(settings.fading(now - snapshot.time))
+    held = faded * snapshot.held + float(np.frombuffer(batch.weights).sum())
+    if not batch.size:
+        batch = snapshot.bound.padding
+    return snapshot._replace(time=None if np.isnan(now) else now, held=held), batch, faded
+
+
+def _without_errors(
+    snapshot: Snapshot, batch: PackedBatch, seed: int, now: int, faded: float
+) -> Snapshot:
     """Learn the rest of a batch, so that one row in a store cannot stop all learning."""
     errors = snapshot.bound.input_errors(batch)
     good = [row for place, row in enumerate(batch.each()) if place not in errors]
-    new = snapshot.updated(PackedBatch.joined(good), seed, now) if good else snapshot
+    rest = PackedBatch.joined(good) if good else snapshot.bound.padding
+    new = snapshot.updated(rest, seed, now, faded=faded)
     assert new is not None
     return new.with_problems([_LEFT_OUT])
 
@@ -134,13 +169,13 @@ def watched(snapshot: Snapshot) -> Snapshot:
     learner = (
         snapshot.bound.checked if before.held >= SMALLEST_BLOCK and not snapshot.recent else None
     )
-    if not (learner and before.is_due(learner.model, learner.discount)):
+    if not (learner and before.is_due(learner.model, snapshot.discount)):
         return snapshot
     if any(problem.failed for problem in snapshot.problems):  # the model is not to blame
         after = dataclasses.replace(before, waiting=(), singles=(), held=0)
         return snapshot._replace(totals=totals._replace(monitor=after))
     state, misfit = snapshot.state.posterior, totals.misfit
-    source = Source(learner.model, learner.inference, state, learner.discount, snapshot.now)
+    source = Source(learner.model, learner.inference, state, snapshot.discount, snapshot.now)
     after = copy.copy(before).with_scores(source)
     grown = [(m.scored**_LOOKS_PER_DOUBLING).bit_length() for m in (before, after)]
     if grown[0] < grown[1] and not misfit:

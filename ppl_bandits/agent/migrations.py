@@ -38,8 +38,10 @@ def migrated(saved: dict[str, Any]) -> dict[str, Any]:
     problems = saved["policy"]["problems"] if saved["policy"] else []
     progress = {"updates": counters["updates"], "now": 0, "problems": problems, "recent": [""] * 4}
     return saved | {
-        "settings": saved["settings"] | {"sticky": False, "learning": "inline"},
-        "counters": counters | {"leap": None},
+        "settings": saved["settings"]
+        | {"sticky": False, "learning": "inline"}
+        | dict.fromkeys(["holdout", "delay", "half_life"]),
+        "counters": counters | {"leap": None, "amended": 0},
         "arms": saved["arms"] | {"capacity": 0},
         # Its model got text as codes alone, and its weights mean nothing under another coding.
         "ordinal_text": True,
@@ -125,6 +127,6 @@ def relearnt(
 
 @eqx.filter_jit
 def _learnt(learner: Learner, task: Task, rows: Batch, key: Array) -> tuple[Belief, Problems]:
-    state, fade = learner.init(task, key), jnp.ones(()) if learner.discount < 1 else None
+    state, fade = learner.init(task, key), jnp.ones(()) if learner.forgets else None
     posterior, problems = learner.inference.update(learner.model, state.posterior, rows, fade, key)
     return state._replace(posterior=posterior, failed=has_failed(problems)), problems

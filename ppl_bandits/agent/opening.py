@@ -30,6 +30,7 @@ _COPY = "The copy of an agent"
 def _new(policy: Policy, arms: Any, categories: Any, settings: Settings) -> Experiment:
     levels = check_categories(categories)
     table = ArmTable.of(arms, levels)
+    table.slots([arm for arm, _ in settings.holdout or ()])
     snapshot = saved_snapshot.first(Setup(policy, table, levels), settings)
     snapshot = with_columns(snapshot, features=table.features)
     known = {"arm", "num_arms", "categories", "reward"} | (
@@ -77,10 +78,13 @@ def opened(
         raise
 
 
-def loaded(path: Any, policy: Policy, seed: Any, store: Any, name: Any, learning: Any) -> Worker:
+def loaded(
+    path: Any, policy: Policy, seed: Any, store: Any, name: Any, learning: Any, saved_prior: bool
+) -> Worker:
     """Read a saved agent, into memory or into a new experiment of a store."""
     name, saved = _name(store, name), savefile.read(path)
     seed = None if seed is None else check_seed(seed)
+    policy = savefile.with_saved_prior(policy, saved, path) if saved_prior else policy
     experiment = savefile.restored(saved, policy, None, path)
     options = {k: x for k, x in {"seed": seed, "learning": learning}.items() if x is not None}
     experiment = experiment._replace(settings=experiment.settings._replace(**options).checked())

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import NDArray
 
 from ppl_bandits.agent.arm_table import ArmTable
 from ppl_bandits.agent.binding import fitted_to, with_columns
@@ -28,7 +29,7 @@ from ppl_bandits.rounds import Rows
 def learn(
     worker: Worker, arm: Any, reward: Any, inputs: dict[str, Any], counting: dict[str, Any], id: Any
 ) -> None:
-    """Take rows or a log, as if they had been decided just now.
+    """Take rows or a log, as if they had been decided just now, or at the log's times.
 
     `inputs` holds the context and the features, and `counting` the weight and the trials.
     """
@@ -53,7 +54,7 @@ def learn(
                 "cannot be changed; pass any further rows under a new id."
             )
         return
-    data = None
+    data, time = None, _times(worker, arm, len(occasions.row))
     if len((occasions := occasions.counted()).row):
         rows = take(rows, occasions.row)
         new = with_columns(old, context=rows.context, features=rows.features)
@@ -65,8 +66,23 @@ def learn(
         checked_past(new.bound, PastRows(id, digest, 0, data))
         worker.revise(old, new)
     if data or id is not None:
-        store.add_past(PastRows(id, digest, store.counters.decisions, data))
+        store.add_past(PastRows(id, digest, store.counters.decisions, data, time))
     worker.updater.prompt()
+
+
+def _times(worker: Worker, given: Any, count: int) -> NDArray[np.float64] | None:
+    """Return the times from which rows fade: a log's own, or else the present."""
+    store = worker.store
+    if worker.settings.half_life is None:
+        return None
+    if not isinstance(given, Log) or given._time is None:
+        return None if store.now is None else np.full(count, store.now)
+    if store.clock.dated not in (None, given._dated):
+        raise ValueError(
+            "Of the log's times and the agent's, one are dates and the other numbers, so the "
+            "half-life cannot age the rows. Keep to one clock, or read the log without time=."
+        )
+    return given._time
 
 
 def _from_arguments(

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ppl_bandits.agent.layout import Layout, PackedBatch
+from ppl_bandits.agent.layout import WORD, Layout, PackedBatch
 from ppl_bandits.inputs.occasions import Occasions
 from ppl_bandits.rounds import Rows
 
@@ -37,7 +37,7 @@ class Record(NamedTuple):
     closed: bool = False
     """Whether it is settled what will be learnt from it."""
     reward: bytes | None = None
-    """What was reported, as floats."""
+    """What was reported, as floats. A part that was not is NaN."""
     late: bool = False
     """Whether that came after its window, so that the default counts in its place."""
 
@@ -64,6 +64,8 @@ class PastRows(NamedTuple):
     """How many decisions had been made by then."""
     data: tuple[Rows, Occasions] | None
     """None if there are no rows, or they were not kept."""
+    time: NDArray[np.float64] | None = None
+    """The time of each of the user's rows, where a half-life needs it and it is known."""
     number: int = 0
     """Its place in a database."""
 
@@ -79,13 +81,25 @@ def rows_of(records: Sequence[Record], layout: Layout) -> bytes:
 def batch_of(records: Sequence[Record], layout: Layout, default: bytes | None) -> PackedBatch:
     """Return decisions' rows with the rewards that were reported.
 
-    Any `default` is the reward of a row that had none in time.
+    Any `default` is the reward of a row that had none in time, and fills the parts that one lacks.
     """
     rewards: list[Any] = [
         default * r.size if default and (r.reward is None or r.late) else r.reward for r in records
     ]
     steps = [r.step for r in records for _ in range(r.size)]
-    return PackedBatch.of_ones(rows_of(records, layout), b"".join(rewards), steps)
+    joined = filled(b"".join(rewards), default) if default else b"".join(rewards)
+    return PackedBatch.of_ones(rows_of(records, layout), joined, steps)
+
+
+def filled(rewards: bytes, default: bytes) -> bytes:
+    """Give the parts of rewards that were never reported their values in one `default`."""
+    numbers = np.frombuffer(rewards).reshape(-1, len(default) // WORD)
+    return np.where(np.isnan(numbers), np.frombuffer(default), numbers).tobytes()
+
+
+def times_of(records: Sequence[Record]) -> NDArray[np.float64]:
+    """Return the time of each row's decision, or NaN."""
+    return np.array([record.time for record in records], float)[owners(records)]
 
 
 def owners(records: Sequence[Record]) -> NDArray[np.int64]:

@@ -1,53 +1,44 @@
-"""What an agent can tell about itself: its posterior, its summary and its log."""
+"""What an agent can tell about itself: its posterior, its check and its log."""
 
 import copy
 import dataclasses
 from typing import Any
 
-import equinox as eqx
 import jax
 import numpy as np
 import pandas as pd
-from jax import Array
 
 from ppl_bandits.agent.binding import default_reward, model_of_real_arms
 from ppl_bandits.agent.layout import Layout, as_words
-from ppl_bandits.agent.records import Offered, Record, batch_of, by_step, owners
-from ppl_bandits.agent.requests import Request
+from ppl_bandits.agent.records import Offered, Record, batch_of, by_step, owners, times_of
 from ppl_bandits.agent.snapshot import Snapshot
 from ppl_bandits.agent.worker import Worker
 from ppl_bandits.checking.report import ModelCheck, Names, report
-from ppl_bandits.fitting.posterior import Fitted, Posterior
+from ppl_bandits.fitting.fitted import Fitted
+from ppl_bandits.fitting.posterior import Posterior
 from ppl_bandits.inference.narrowed import Narrowed
-from ppl_bandits.inputs.columns import check_categories, conform
-from ppl_bandits.inputs.names import as_index, sorted_names
+from ppl_bandits.inputs.columns import check_categories
+from ppl_bandits.inputs.names import sorted_names
 from ppl_bandits.logs.log import Log, Offers, unit_rows
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.batching import in_batches, take
+from ppl_bandits.numerics.batching import take
 from ppl_bandits.policies.learner import Learner, ModelPolicy
-from ppl_bandits.rounds import Candidates, Problem, Rows
+from ppl_bandits.rounds import Problem
 
-_UNREACHED = (
-    "At these inputs every arm has the same value under every draw, so no data can tell them "
-    "apart. A regression does that where all its inputs are 0, as at the first of two levels. "
-    "Pass it intercept=True."
-)
 _SUBSTITUTED = "bernoulli_trial and predictor show the model something other than the rewards"
 _DECISION_COLUMNS = pd.Index(["id", "arm", "propensity"])
-_SUMMARY_DRAWS = 10_000
-_SUMMARY_NUMBERS = 2**24  # with very many arms, fewer draws are taken
 
 
 def posterior(worker: Worker, snapshot: Snapshot, problems: list[Problem]) -> Posterior:
     """Return the posterior, with any spare places for arms; later updates leave it as it is."""
-    learner, state = snapshot.bound.learner("A posterior"), snapshot.state.posterior
+    learner, state = snapshot.bound.learner("A posterior"), snapshot.serving.state.posterior
     rows, setup = learner.inference._rows(state), snapshot.setup
     key = random.fold_in(random.key_from_seed(worker.settings.seed), -1)
     fitted = Fitted(learner.model, learner.inference, state, rows, problems, key, True)
     names = setup.arms.names
     arms = list(names) if len(set(names)) == len(names) else None
     monitor = copy.copy(snapshot.totalled().totals.monitor)
-    discounting = learner.discount, worker.store.counters.decisions
+    discounting = snapshot.discount, worker.store.counters.decisions
     return Posterior(
         fitted, arms, dict(setup.categories), setup.arms.features, monitor, discounting
     )
@@ -76,47 +67,6 @@ def check(worker: Worker) -> ModelCheck:
     if learner.substitute is not None:
         return report(snapshot.totals.monitor, learner.model, Names(None, {}), _SUBSTITUTED)
     return posterior(worker, snapshot, []).check()
-
-
-@eqx.filter_jit
-def _values(learner: Learner, state: Any, rows: Rows, key: Array, count: int) -> Array:
-    def draw(key: Array) -> Array:
-        return learner.inference.scorer(learner.model, state, key, None)(rows)
-
-    size = sum(x.size for x in jax.tree.leaves(rows))
-    return in_batches(draw, random.key_array(key, count), size)
-
-
-def summary(worker: Worker, request: Request) -> pd.DataFrame:
-    """Return a row for each eligible arm."""
-    snapshot, candidates = request.snapshot, take(request.candidates, 0)
-    arm, unlearnt = candidates.arm[candidates.eligible], worker.store.unlearnt(request.published)
-    pending, closed = ([unlearnt[slot, stage] for slot in arm.tolist()] for stage in (False, True))
-    counts = snapshot.totalled().totals.counts[arm] + closed
-    columns: dict[str, Any] = {"count": counts, "pending": np.array(pending, np.int64)}
-    values = np.full((1, len(arm)), np.nan)
-    if isinstance(learner := snapshot.bound.policy, Learner):
-        context, known = take(request.context, 0), snapshot.bound.example.rows
-        features = conform("features", candidates.features, known.features)
-        offer = Candidates(candidates.arm, context, features, candidates.eligible)
-        for message, applies in eqx.filter_jit(learner.objections)(offer).items():
-            if applies:
-                raise ValueError(message)
-        count = int(np.clip(_SUMMARY_NUMBERS // len(candidates.arm), 200, _SUMMARY_DRAWS))
-        key = random.fold_in(random.key_from_seed(worker.settings.seed), -2)
-        drawn = _values(learner, snapshot.state.posterior, offer.rows, key, count)
-        values = np.asarray(drawn)[:, candidates.eligible]
-        if len(arm) > 1 and (values == values[0, 0]).all():
-            worker.warn([_UNREACHED])
-    loss = values.max(-1, keepdims=True) - values
-    best = np.where(np.isnan(loss), np.nan, loss == 0)
-    low, high = np.quantile(values, [0.025, 0.975], axis=0)
-    columns |= {"mean": values.mean(0), "low": low, "high": high}
-    columns |= {
-        "prob_best": (best / best.sum(-1, keepdims=True)).mean(0),
-        "expected_loss": loss.mean(0),
-    }
-    return pd.DataFrame(columns, as_index([snapshot.setup.arms.names[slot] for slot in arm], "arm"))
 
 
 def decisions(
@@ -181,7 +131,7 @@ def log(worker: Worker, site: str | None) -> Log:
         first = {column: table[column] for column in setup.columns.get(name, ()) if column in table}
         inputs = inputs._replace(**{name: first | table})
     propensity = layout.words(packed.rows)[:, 1].view(float).copy()
-    time = np.array([record.time for record in records], float)[owner]
+    time = times_of(records)
     return Log(
         arms,
         check_categories(setup.categories),

@@ -10,7 +10,7 @@ from ppl_bandits.agent.arm_table import CandidateBatch
 from ppl_bandits.agent.binding import fitted_to, with_columns
 from ppl_bandits.agent.snapshot import Snapshot
 from ppl_bandits.agent.worker import Worker
-from ppl_bandits.inputs.columns import as_columns, count_rows, encode, one_row
+from ppl_bandits.inputs.columns import as_columns, count_rows, encode, has_many_rows, one_row
 from ppl_bandits.inputs.containers import Table, unwrapped
 from ppl_bandits.inputs.labels import aligned, labels_of
 from ppl_bandits.rounds import Rows
@@ -54,6 +54,19 @@ def read_request(
     if features is not None:
         candidates = candidates._replace(features=rows.features)
     return Request(published, snapshot, candidates, rows.context, size)
+
+
+def read_population(
+    worker: Worker, context: Any, features: Any, eligible: Any
+) -> tuple[Request, pd.Index | None]:
+    """Check the inputs of one occasion or of many. The labels of many come second."""
+    program = worker.store.snapshot.program
+    known = program.example.rows if program else Rows(None)
+    if not (has_many_rows(context, known.context) or has_many_rows(features, known.features, 1)):
+        return read_request(worker, context, features, eligible), None
+    *inputs, _, labels = aligned_requests(context, features, eligible, None)
+    request = read_request(worker, inputs[0], inputs[1], inputs[2], many=True)
+    return request, pd.RangeIndex(request.size) if labels is None else labels
 
 
 def aligned_requests(context: Any, features: Any, eligible: Any, ids: Any) -> list[Any]:

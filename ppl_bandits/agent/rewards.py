@@ -9,11 +9,13 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from ppl_bandits.agent.clock import Stamps
 from ppl_bandits.agent.layout import split_rows
 from ppl_bandits.agent.records import Record
 from ppl_bandits.agent.snapshot import Program
 from ppl_bandits.agent.worker import Worker
 from ppl_bandits.inputs.columns import as_columns, conform, count_rows, encode, one_row
+from ppl_bandits.inputs.containers import listed, unwrapped
 from ppl_bandits.inputs.labels import (
     BY_POSITION,
     aligned,
@@ -25,6 +27,7 @@ from ppl_bandits.inputs.labels import (
     labels_of,
     reordering,
 )
+from ppl_bandits.numerics.arguments import check_choice
 
 _ONE_REWARD = (
     "The model takes one reward, so a dict's keys cannot name rewards. Pass that one by itself."
@@ -33,9 +36,28 @@ _PLAIN = frozenset({int, float, bool, np.int64, np.float64, np.bool_})
 _FLOAT = struct.Struct("d")
 
 
-def _packed(program: Program, rewards: Any) -> NDArray[np.uint64]:
-    """Return encoded rewards as words `[rows, numbers]`, in which equal numbers are equal."""
-    rows = conform("reward", rewards, program.example.reward)
+def check_adding(worker: Worker, add: object) -> bool:
+    """Return whether rewards are to be added, or raise if they cannot be."""
+    if add is not False:
+        check_choice("add", add, (False, True))
+    if add and worker.settings.window is None:
+        raise ValueError(
+            "add=True needs a window, inside which a reward may still change. Create the agent "
+            "with window=, or report each reward once it is final."
+        )
+    return bool(add)
+
+
+def _packed(program: Program, rewards: Any, add: bool) -> NDArray[np.uint64]:
+    """Return encoded rewards as words `[rows, numbers]`, in which equal numbers are equal.
+
+    The parts that an addition leaves out are NaN.
+    """
+    form = program.example.reward
+    if add and isinstance(rewards, dict) and isinstance(form, dict) and rewards:
+        count = count_rows(rewards=rewards)
+        rewards = {n: np.full((count, *x.shape[1:]), np.nan) for n, x in form.items()} | rewards
+    rows = conform("reward", rewards, form)
     words: NDArray[np.uint64] = program.layout.reward.pack(jax.tree.map(lambda x: x + 0.0, rows))
     return words
 
@@ -48,7 +70,7 @@ def _tidied(program: Program | None, name: str, rewards: Any) -> tuple[Any, bool
     return aligned(**{name: rewards})[name], False
 
 
-def of_one(worker: Worker, record: Record, reward: Any) -> bytes:
+def of_one(worker: Worker, record: Record, reward: Any, add: bool) -> bytes:
     """Read the reward of one decision, or the rewards of a slate in its order."""
     program = worker.store.snapshot.bound
     form = program.example.reward
@@ -67,7 +89,7 @@ def of_one(worker: Worker, record: Record, reward: Any) -> bytes:
     first = next(iter(reward.values()), None) if isinstance(reward, Mapping) else reward
     single = np.ndim(np.asarray(first, object)) < jax.tree.leaves(form)[0].ndim
     words = _packed(
-        program, encode("reward", one_row("reward", reward) if single else reward, None)
+        program, encode("reward", one_row("reward", reward) if single else reward, None), add
     )
     if record.size not in (0, len(words)):
         raise ValueError(
@@ -102,10 +124,10 @@ def _by_arm(worker: Worker, record: Record, reward: Any, labels: pd.Index, keyed
     return in_order_of("reward", reward, played, f"the arms of the decision {id!r}", fix)
 
 
-def _by_id(given: Any, ids: list[Any], rewards: Any, keyed: bool) -> Any:
-    """Put labelled rewards in the order of the ids, by the rows of one table or by the ids."""
+def _by_id(given: Any, ids: list[Any], rewards: Any, keyed: bool, name: str = "rewards") -> Any:
+    """Put a labelled column in the order of the ids, by the rows of one table or by the ids."""
     if keyed:
-        return in_order_of("rewards", rewards, ids, "the ids", _ONE_REWARD)
+        return in_order_of(name, rewards, ids, "the ids", _ONE_REWARD)
     labels, rows = labels_of(rewards), labels_of(given)
     if labels is None or (rows is not None and rows.is_(labels)):  # columns of one table
         return rewards
@@ -118,20 +140,20 @@ def _by_id(given: Any, ids: list[Any], rewards: Any, keyed: bool) -> Any:
             and labels.name in (None, rows.name)
         ):
             raise ValueError(
-                "The labels of rewards could be the ids or the rows of ids. To match by id, pass "
-                f"rewards.to_dict(). {BY_POSITION}"
+                f"The labels of {name} could be the ids or the rows of ids. To match by id, "
+                f"pass {name}.to_dict(). {BY_POSITION}"
             )
     elif same_rows:
-        return aligned(ids=given, rewards=rewards)["rewards"]
+        return aligned(ids=given, **{name: rewards})[name]
     elif not could_be(labels, ids) and (
         rows is None or (is_default(rows) and are_row_numbers(labels))
     ):
         return rewards
-    return in_order_of("rewards", rewards, ids, "the ids")
+    return in_order_of(name, rewards, ids, "the ids")
 
 
 def of_many(
-    worker: Worker, given: Any, ids: list[Any], records: list[Record], rewards: Any
+    worker: Worker, given: Any, ids: list[Any], records: list[Record], rewards: Any, add: bool
 ) -> list[bytes]:
     """Read one reward for each of many single decisions, whose `ids` were `given` so."""
     program = worker.store.snapshot.program
@@ -142,4 +164,20 @@ def of_many(
     count = count_rows(rewards=rewards)
     if count != len(ids):
         raise ValueError(f"Give one reward for each id, but got {count} for {len(ids)}.")
-    return split_rows(_packed(program, rewards)) if program and ids else []
+    return split_rows(_packed(program, rewards, add)) if program and ids else []
+
+
+def times_of_many(worker: Worker, given: Any, ids: list[Any], time: Any) -> Stamps | None:
+    """Read one time for all the `ids`, or one for each."""
+    time, clock = unwrapped("time", time), worker.store.clock
+    if time is None:
+        return None
+    if not pd.api.types.is_list_like(time):
+        number, dated = clock.read(time)
+        return Stamps([number] * max(len(ids), 1), dated)
+    keyed = isinstance(time, Mapping)
+    time = pd.Series(time, dtype=object).rename_axis("key") if keyed else time
+    each = listed("time", _by_id(given, ids, time, keyed, "time"), None)
+    if len(each) != len(ids):
+        raise ValueError(f"Give one time, or one for each id, but got {len(each)} for {len(ids)}.")
+    return clock.read_each(each)

@@ -35,9 +35,9 @@ from ppl_bandits.rounds import Batch, Rows
 
 SETTINGS = tuple(
     "seed draws refit_every window default_reward keep_log max_pending max_remembered sticky "
-    "learning".split()
+    "learning holdout delay half_life".split()
 )
-COUNTERS = ("decisions", "on_time", "late", "now", "dated", "leap")
+COUNTERS = ("decisions", "on_time", "late", "amended", "now", "dated", "leap")
 HISTORY_WEIGHT = "history.chunks.weight"
 
 STATES: dict[type, tuple[str, ...]] = {

@@ -25,15 +25,17 @@ def _ragged_in(saved: dict[str, Any]) -> list[bytes]:
     return [whole[start:stop] for start, stop in itertools.pairwise([0, *ends])]
 
 
-def past_data_out(data: tuple[Rows, Occasions]) -> list[Any]:
-    """Return the arms, contexts, features, row numbers, rewards, weights and trials."""
-    return [as_pairs(part) for part in (*data[0], *data[1])]
+def past_data_out(past: PastRows) -> list[Any] | None:
+    """Return the arms, contexts, features, row numbers, rewards, weights, trials and times."""
+    return past.data and [as_pairs(part) for part in (*past.data[0], *past.data[1], past.time)]
 
 
-def past_data_in(saved: list[Any]) -> tuple[Rows, Occasions]:
-    """Undo `past_data_out`."""
-    parts = list(map(as_table, saved))
-    return Rows(*parts[:3]), Occasions(*parts[3:])
+def past_in(id: Any, digest: str, step: int, saved: list[Any] | None) -> PastRows:
+    """Return past rows, given what `past_data_out` made of them."""
+    if saved is None:
+        return PastRows(id, digest, step, None)
+    *parts, time = map(as_table, saved)
+    return PastRows(id, digest, step, (Rows(*parts[:3]), Occasions(*parts[3:])), time)
 
 
 def contents_out(contents: Contents) -> dict[str, Any]:
@@ -60,10 +62,7 @@ def contents_out(contents: Contents) -> dict[str, Any]:
         "late": np.array([record.late for record in records], bool),
     }
     past = [
-        [
-            [rows.id, rows.digest, rows.step, rows.data and past_data_out(rows.data)]
-            for rows in stage
-        ]
+        [[rows.id, rows.digest, rows.step, past_data_out(rows)] for rows in stage]
         for stage in contents[3:]
     ]
     return {"decisions": decisions, "past": past}
@@ -91,13 +90,7 @@ def contents_in(saved: dict[str, Any]) -> Contents:
     )
     records = map(Record._make, zip(*columns, strict=True))
     decisions = [list(itertools.islice(records, count)) for count in own["stages"]]
-    past = [
-        [
-            PastRows(id, digest, step, data and past_data_in(data))
-            for id, digest, step, data in stage
-        ]
-        for stage in saved["past"]
-    ]
+    past = [[past_in(*rows) for rows in stage] for stage in saved["past"]]
     return Contents(*decisions, *past)  # type: ignore[arg-type]
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import equinox as eqx
@@ -16,7 +17,7 @@ from ppl_bandits.agent.compiled import kernels_for, to_leaves
 from ppl_bandits.agent.layout import PackedBatch
 from ppl_bandits.agent.migrations import can_relearn, relearnt
 from ppl_bandits.agent.settings import Settings
-from ppl_bandits.agent.snapshot import Program, Setup, Snapshot, Totals
+from ppl_bandits.agent.snapshot import Program, Progress, Provisional, Setup, Snapshot, Totals
 from ppl_bandits.checking import saving
 from ppl_bandits.checking.monitor import Monitor
 from ppl_bandits.inputs.columns import Levels, count_rows
@@ -28,6 +29,7 @@ from ppl_bandits.policies.learner import Learner
 from ppl_bandits.rounds import Batch, Problem, Rows
 
 Prepared = tuple[Policy, Task]
+_TIMED = ("time", "held", "amended", "lost")
 
 
 def first(setup: Setup, settings: Settings) -> Snapshot:
@@ -102,15 +104,24 @@ def totals_in(saved: dict[str, Any], snapshot: Snapshot, settings: Settings) -> 
 def progress_out(snapshot: Snapshot) -> dict[str, Any]:
     """Return what changes with each update, apart from the state."""
     recent = [part.hex() for part in PackedBatch.joined(snapshot.recent)]
-    own = {name: getattr(snapshot, name) for name in ("updates", "now", "problems", "due")}
+    own = {name: getattr(snapshot, name) for name in ("updates", "now", "problems", "due", *_TIMED)}
+    own["provisional"] = snapshot.provisional and snapshot.provisional[1:]
     return own | {"room": None if snapshot.room == np.inf else snapshot.room, "recent": recent}
 
 
-def with_progress(snapshot: Snapshot, saved: dict[str, Any]) -> Snapshot:
-    """Undo `progress_out`. What a file of format 1 lacks is left as the snapshot has it."""
+def with_progress(snapshot: Snapshot, saved: dict[str, Any], ahead: Sequence[Any]) -> Snapshot:
+    """Undo `progress_out`, given the arrays of any provisional state.
+
+    What a file of format 1 lacks is left as the snapshot has it.
+    """
     updates, now = (check_integer("A counter", saved[name], 0) for name in ("updates", "now"))
     recent = PackedBatch(*map(bytes.fromhex, saved["recent"])).each()
     snapshot = snapshot._replace(updates=updates, now=now, recent=recent)
+    snapshot = snapshot._replace(**{name: saved[name] for name in _TIMED if name in saved})
+    if ahead:
+        found, progress = saved["provisional"]
+        provisional = Provisional(ahead, tuple(Problem(*x) for x in found), Progress(*progress))
+        snapshot = snapshot._replace(provisional=provisional)
     if saved.get("room") is not None:
         snapshot = snapshot._replace(room=saved["room"])
     problems = [Problem(*problem) for problem in saved["problems"]]
@@ -176,6 +187,14 @@ def _prepared(setup: Setup, settings: Settings, example: Rows) -> Prepared:
         raise ValueError(
             f"The agent was saved with a different model or policy. {error}"
         ) from error
+
+
+def of_state(
+    snapshot: Snapshot, settings: Settings, saved: dict[str, Any], state: dict[str, Any]
+) -> Sequence[Any]:
+    """Return the arrays of another saved state of the policy that a snapshot has."""
+    prepared = snapshot.bound.policy, snapshot.bound.task
+    return with_policy(snapshot, settings, saved | {"state": state}, prepared).leaves
 
 
 def with_policy(

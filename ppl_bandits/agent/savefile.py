@@ -1,8 +1,9 @@
 """What is saved of an agent, and how it is put back. docs/agent.md describes the format."""
 
 import contextlib
+import dataclasses
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,8 +16,10 @@ from ppl_bandits.agent.settings import Settings
 from ppl_bandits.agent.snapshot import Snapshot
 from ppl_bandits.agent.store.base import Contents, Counters
 from ppl_bandits.agent.worker import Worker
+from ppl_bandits.modeling.learnt_prior import Learnt, LearntPrior
 from ppl_bandits.numerics.arguments import check_choice, check_integer
 from ppl_bandits.policies.base import Policy
+from ppl_bandits.policies.learner import ModelPolicy
 
 _MALFORMED = (AssertionError, AttributeError, IndexError, KeyError, TypeError)
 
@@ -37,10 +40,12 @@ def content_of(worker: Worker) -> dict[str, Any]:
     snapshot, contents = store.contents()
     store.refresh(quickly=True)  # so that the counters cover those decisions
     counters, program = store.counters, snapshot.program
-    counted = counters.decisions, counters.on_time, counters.late, *store.clock
+    model = getattr(snapshot.setup.policy, "model", None)
+    counted = counters.decisions, counters.on_time, counters.late, counters.amended, *store.clock
     policy = program and saved_snapshot.program_out(program) | {
         "summaries": saved_snapshot.summaries_out(program),
         "state": saved_snapshot.state_out(snapshot),
+        "provisional": snapshot.provisional and saved_snapshot.state_out(snapshot.serving),
     }
     return {
         "settings": dict(zip(saved_keys.SETTINGS, worker.settings, strict=True)),
@@ -51,6 +56,7 @@ def content_of(worker: Worker) -> dict[str, Any]:
         "totals": saved_snapshot.totals_out(snapshot.totals),
         "progress": saved_snapshot.progress_out(snapshot),
         "policy": policy,
+        "prior": model.learnt if isinstance(model, LearntPrior) else None,
         **saved_records.contents_out(contents),
     }
 
@@ -84,6 +90,18 @@ def read(path: Any) -> dict[str, Any]:
         return migrated(saved)
 
 
+def with_saved_prior(policy: Policy, saved: dict[str, Any], path: object) -> Policy:
+    """Return the policy with the learnt prior that a file holds."""
+    if not (saved.get("prior") and isinstance(policy, ModelPolicy)):
+        raise ValueError(
+            "saved_prior needs a policy with a model, and the file of an agent whose model came "
+            "from as_prior. Leave it out."
+        )
+    with _as_damage(path, ValueError):
+        model = LearntPrior(policy.model, Learnt.from_lists(saved["prior"]))
+    return dataclasses.replace(policy, model=model)
+
+
 def restored(
     saved: dict[str, Any], policy: Policy, prepared: saved_snapshot.Prepared | None, path: object
 ) -> Experiment:
@@ -96,18 +114,23 @@ def restored(
         *counts, now, dated, leap = (saved["counters"][key] for key in saved_keys.COUNTERS)
         check_choice("dated", dated, (None, False, True))
         archive.require(np.isfinite([now or 0, leap or 0]).all(), "its clock is not finite")
-        decisions, on_time, late = (check_integer("A counter", x, 0) for x in counts)
+        decisions, *answers = (check_integer("A counter", x, 0) for x in counts)
         snapshot = saved_snapshot.first(saved_snapshot.setup_in(saved, policy), settings)
         contents = saved_records.contents_in(saved)
     with _as_damage(path):
+        ahead: Sequence[Any] = ()
         if saved["policy"] is not None:
             snapshot = saved_snapshot.with_policy(snapshot, settings, saved["policy"], prepared)
+            if state := saved["policy"].get("provisional"):
+                ahead = saved_snapshot.of_state(snapshot, settings, saved["policy"], state)
             check_default(snapshot.bound, settings)
     with _as_damage(path, ValueError):
         totals = saved_snapshot.totals_in(saved["totals"], snapshot, settings)
-        snapshot = saved_snapshot.with_progress(snapshot._replace(totals=totals), saved["progress"])
+        snapshot = saved_snapshot.with_progress(
+            snapshot._replace(totals=totals), saved["progress"], ahead
+        )
         saved_records.check_contents(contents, snapshot, decisions)
-    counters = Counters(decisions, sum(not r.closed for r in contents.unlearnt), on_time, late)
+    counters = Counters(decisions, sum(not r.closed for r in contents.unlearnt), *answers)
     return Experiment(
         settings, snapshot.refitted(settings.seed), counters, Clock(now, dated, leap), contents
     )

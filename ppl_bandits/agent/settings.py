@@ -1,16 +1,23 @@
 """An agent's options, checked alike for a new agent and a loaded one."""
 
+import reprlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
+from ppl_bandits.agent.delays import read_delays
 from ppl_bandits.inputs import times
 from ppl_bandits.inputs.arrays import as_array
-from ppl_bandits.numerics.arguments import check_choice, check_integer, check_seed
+from ppl_bandits.inputs.names import plain_name
+from ppl_bandits.numerics.arguments import check_choice, check_integer, check_number, check_seed
 
 _PROPENSITY_DRAWS = 1000
-SHARED = ("refit_every", "window", "default_reward", "keep_log", "max_remembered", "sticky")
+SHARED = (
+    *("refit_every", "window", "default_reward", "keep_log", "max_remembered"),
+    *("sticky", "holdout", "delay", "half_life"),
+)
 """The options that belong to an experiment. The others are each process's own."""
 
 
@@ -27,6 +34,20 @@ class Settings(NamedTuple):
     max_remembered: int = 100_000
     sticky: bool = False
     learning: str = "inline"
+    holdout: list[list[Any]] | None = None
+    """Pairs of an arm's name and its share."""
+    delay: list[float] | None = None
+    """Quantiles of the delays inside the window."""
+    half_life: float | None = None
+
+    @property
+    def span(self) -> float | None:
+        """The length of time that matters to the agent, if any does."""
+        return self.window or self.half_life
+
+    def fading(self, age: Any) -> Any:
+        """Return the share of its weight that a row keeps at this age."""
+        return 1.0 if self.half_life is None else 0.5 ** (np.maximum(age, 0) / self.half_life)
 
     def checked(self) -> "Settings":
         """Turn options as a user gave them into plain values, or raise."""
@@ -46,6 +67,9 @@ class Settings(NamedTuple):
             check_integer("max_remembered", self.max_remembered),
             bool(self.sticky),
             self.learning,
+            _shares(self.holdout),
+            read_delays(self.delay, self.window),
+            None if self.half_life is None else times.span("half_life", self.half_life),
         )
 
     def joining(self, shared: Mapping[str, Any], number: int) -> "Settings":
@@ -54,12 +78,31 @@ class Settings(NamedTuple):
             own = getattr(self, name)
             if own not in (shared[name], self._field_defaults[name]) and name != "sticky":
                 raise ValueError(
-                    f"The experiment has {name}={shared[name]!r}, but got {own!r}. Leave {name} "
-                    "out, or start another experiment with name=."
+                    f"The experiment has {name}={reprlib.repr(shared[name])}, but got "
+                    f"{reprlib.repr(own)}. Leave {name} out, or start another with name=."
                 )
         stream = np.random.SeedSequence(self.seed, spawn_key=(number,)).generate_state(1, np.uint64)
         joined = self._replace(seed=int(stream[0] >> 1), **shared)
         return joined._replace(sticky=self.sticky or joined.sticky)
+
+
+def read_holdout(holdout: Any) -> list[list[Any]] | None:
+    """Return the arms and shares of a user's dict or Series as pairs."""
+    if not isinstance(holdout, Mapping | pd.Series | None):
+        raise ValueError(
+            f"holdout must give arms their shares, as in {{'control': 0.1}}, but got {holdout!r}."
+        )
+    return None if holdout is None else [list(pair) for pair in holdout.items()]
+
+
+def _shares(pairs: list[list[Any]] | None) -> list[list[Any]] | None:
+    shares = [
+        [plain_name(arm, "An arm's name"), check_number(f"holdout[{arm!r}]", share, 0, 1)]
+        for arm, share in pairs or ()
+    ]
+    if (total := sum(share for _, share in shares)) > 1 + 1e-9:
+        raise ValueError(f"The holdout's shares add up to {total:g}. Keep them to 1 or less.")
+    return sorted(shares, key=repr) or None
 
 
 def _plain_reward(reward: Any) -> Any:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from ppl_bandits.agent.arm_table import ArmTable
 from ppl_bandits.agent.compiled import (
     COUNTERS,
+    UPDATE,
     Kernels,
     deferred,
     kernels_for,
@@ -69,6 +70,11 @@ class Program:
         step = max(64, 2 ** (count.bit_length() - 2))
         return batch if count == 1 else batch.padded(-(-count // step) * step)
 
+    @property
+    def padding(self) -> PackedBatch:
+        """A batch that teaches nothing."""
+        return self.layout.packed(self.example._replace(weight=np.zeros(1)), 0)
+
     def input_errors(self, batch: PackedBatch) -> dict[int, str]:
         """Return why the policy cannot learn from each row that it cannot."""
         bits = np.asarray(self.kernels.check(self.numbers, as_words(*self.pad(batch))))
@@ -100,6 +106,25 @@ class Totals(NamedTuple):
     """The first gross misfit of the model that was found."""
 
 
+class Progress(NamedTuple):
+    """How far an experiment has come."""
+
+    decisions: int
+    pending: int
+    answers: int
+    amended: int
+    time: float
+    """NaN until the agent has been told a time."""
+
+
+class Provisional(NamedTuple):
+    """A state that has also learnt the decisions that were open, each as far as its age allowed."""
+
+    leaves: Sequence[Any]
+    problems: tuple[Problem, ...]
+    progress: Progress
+
+
 class Snapshot(NamedTuple):
     """The arms, and a policy's state after some rows. Each change makes a new one."""
 
@@ -116,6 +141,13 @@ class Snapshot(NamedTuple):
     updates: int = 0
     now: int = 0
     """How many decisions had been made by the last update."""
+    time: float | None = None
+    held: float = 0.0
+    """With a half-life, the time to which the rows have faded, and the weight that they have."""
+    amended: int = 0
+    lost: int = 0
+    """How many changes to closed decisions it has dealt with, and how many it could not learn."""
+    provisional: Provisional | None = None
     recent: tuple[PackedBatch, ...] = ()
     """The latest decisions' rows, which join the `totals` together, as that is much cheaper."""
 
@@ -124,6 +156,20 @@ class Snapshot(NamedTuple):
         """The program of a snapshot that is known to have one."""
         assert self.program is not None
         return self.program
+
+    @property
+    def serving(self) -> "Snapshot":
+        """The snapshot with the state that decisions and reports come from."""
+        if (ahead := self.provisional) is None:
+            return self
+        problems = tuple(dict.fromkeys([*self.problems, *ahead.problems]))
+        return self._replace(leaves=ahead.leaves, problems=problems, provisional=None)
+
+    @property
+    def discount(self) -> float:
+        """About the share of its weight that a row keeps from one decision to the next."""
+        by_clock = 1.0 if self.time is None else 1 - 1 / max(self.held, 2)
+        return self.bound.learner("A discount").discount * by_clock
 
     @property
     def state(self) -> Any:
@@ -141,29 +187,31 @@ class Snapshot(NamedTuple):
                 (h.chunks.weight.size - int(h.used) for h in histories(state)), default=np.inf
             ),
             due=bool(deferred(policy, state)),
+            provisional=None,
         )
 
     def updated(
-        self, batch: PackedBatch, seed: int, now: int, in_place: bool = False
+        self, batch: PackedBatch, seed: int, now: int, in_place: bool = False, faded: float = 1.0
     ) -> "Snapshot | None":
         """Return the snapshot after one update, or None if a row is one that it cannot learn.
 
         A refit may be left due. `in_place` lets it use up this snapshot's arrays, if large.
+        `faded` is the share of their weight that the earlier rows keep.
         """
         old, count = self, batch.size
         if count > self.room:
-            old = self._with_room(count)
-        setup, totals, _, leaves, room, _, _, updates, before, recent = old
+            old = self.with_room(count)
+        setup, totals, _, leaves, room, _, _, updates, before = old[:9]
         program, now = old.bound, max(now, before)
         kernels = program.kernels
         learn = kernels.learn_in_place if in_place and kernels.large else kernels.learn
-        words = as_words(COUNTERS.pack(seed, now, updates), *program.pad(batch))
+        words = as_words(UPDATE.pack(seed, now, updates, faded), *program.pad(batch))
         leaves, bits = learn(program.numbers, leaves, words)
         errors, problems, due = np.asarray(bits).tolist()
         if errors:
             return None
         new = Snapshot(
-            setup, totals, program, leaves, room - count, bool(due), (), updates + 1, now, recent
+            setup, totals, program, leaves, room - count, bool(due), (), updates + 1, now, *old[9:]
         )
         return new.with_problems(kernels.findings.decode(problems)) if problems else new
 
@@ -171,7 +219,10 @@ class Snapshot(NamedTuple):
         """Return the snapshot with a note of the decisions' rows that it has just learnt."""
         return Snapshot._make((*self[:-1], (*self.recent, batch)))
 
-    def _with_room(self, count: int) -> "Snapshot":
+    def with_room(self, count: int) -> "Snapshot":
+        """Return the snapshot with a history that can take so many more rows."""
+        if count <= self.room:
+            return self
         # Equal rows may have merged. Some slack keeps a nearly full buffer from asking often.
         state = self.state
         needed = max(int(history.used) for history in histories(state)) + count + _SLACK

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.batching import in_batches, max_over_runs, take
+from ppl_bandits.numerics.batching import in_batches, max_over_runs, size_of, take
 from ppl_bandits.policies.base import Policy
 from ppl_bandits.policies.learner import Learner
 from ppl_bandits.rounds import Candidates
@@ -30,13 +30,14 @@ def tally(
     """
     keys = random.key_array(key, draws)
     many = type(offer) is Candidates and offer.arm.size >= _MANY and offer.pick <= _SHORTEST
-    if not (many and isinstance(policy, Learner) and played <= _TESTING < draws // 4):
+    many = many and played <= _TESTING < draws // 4
+    if not (many and isinstance(policy, Learner) and not policy.rule.compares):
         return _decisions(policy, state, offer, step, keys)
     tested, blind = _decisions(policy, state, offer, step, keys[:_TESTING])
     scores = in_batches(
-        lambda key: policy.rule.score(policy, state, step, key)(offer.rows),
+        lambda key: policy.rule.score(policy, state, step, key, None)(offer.rows),
         random.key_array(random.fold_in(key, -1), _RANKING),
-        _size(offer),
+        size_of(offer.rows),
     )
     hope = jnp.nan_to_num(scores.mean(0) + 3 * scores.std(0), nan=jnp.inf)
     ranked = jnp.lexsort((-hope, ~offer.eligible))
@@ -56,14 +57,10 @@ def tally(
     return jnp.concatenate([tested, rest]), blind | also_blind
 
 
-def _size(offer: Candidates) -> int:
-    return sum(np.size(x) for x in jax.tree.leaves(offer.rows))
-
-
 def _decisions(
     policy: Policy, state: Any, offer: Candidates, step: Array, keys: Array
 ) -> tuple[Array, Array]:
     positions, blind = in_batches(
-        lambda key: policy.exploit(state, offer, step, key)[1:], keys, _size(offer)
+        lambda key: policy.exploit(state, offer, step, key)[1:], keys, size_of(offer.rows)
     )
     return positions, jnp.any(blind)

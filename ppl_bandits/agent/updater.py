@@ -1,23 +1,27 @@
 """Learns what a store holds, and publishes the next snapshot: at once, on a thread, or if asked."""
 
 import atexit
+import math
 import threading
 import time
 from collections.abc import Callable
 
 import jax
+import numpy as np
 
-from ppl_bandits.agent import learning
+from ppl_bandits.agent import learning, provisional, relearning
 from ppl_bandits.agent.binding import default_reward
-from ppl_bandits.agent.records import PastRows, Record, batch_of
+from ppl_bandits.agent.records import PastRows, Record, batch_of, filled
 from ppl_bandits.agent.settings import Settings
-from ppl_bandits.agent.snapshot import Program, Snapshot
+from ppl_bandits.agent.snapshot import Progress, Snapshot
 from ppl_bandits.agent.store.base import DecisionStore, OutdatedError, StoreError, SwitchedError
 from ppl_bandits.policies.base import Task
 
 _POLL = 0.2  # seconds between a thread's looks at a store that others write to
 _REST = 0.005  # after each update, so that a thread gathers rewards and leaves the callers time
 _BACK_OFF = 1.0  # after a failure
+_RELEARNT_FOR_EACH = 1000  # rows, at most, for each reward that changes a closed decision
+_FADES_AFTER, _FADES_FULLY = 0.01, 1e-4  # half-lives without an update
 
 
 class Updater:
@@ -27,9 +31,9 @@ class Updater:
         self._store, self._settings, self.lock = store, settings, lock
         self._inline = settings.learning == "inline"
         self._background = settings.learning == "background"
-        self._in_place = not (store.shared or self._background)
+        self._in_place = not (store.shared or self._background or settings.delay)
+        self._timed = settings.span is not None
         self._tried: tuple[Snapshot, list[Record], Snapshot] | None = None
-        self._default: tuple[Program | None, bytes] = None, b""
         self.behind = False
         """Whether an inline update was cut short."""
         self.failure: Exception | None = None
@@ -50,12 +54,21 @@ class Updater:
         snapshot, settings = self._store.snapshot, self._settings
         program = snapshot.bound
         batch = batch_of(records, program.layout, None)
-        at_once = self._inline and settings.window is None and settings.refit_every == 1
+        at_once = self._inline and not self._timed and settings.refit_every == 1
         if at_once and program.quick and not program.kernels.large:
             new = snapshot.updated(batch, settings.seed, self._store.counters.decisions)
             if new is not None:
                 self._tried = snapshot, records, new.with_recent(batch)
                 return
+        if self._timed:  # a part that has not come yet may be the default, or anything possible
+            parts, usual = batch.rewards, default_reward(program, settings)
+            batch = batch._replace(rewards=filled(parts, usual) if usual else parts)
+            if batch.rewards != parts:
+                other = batch._replace(rewards=filled(parts, program.padding.rewards))
+                excused = program.input_errors(batch).keys() - program.input_errors(other).keys()
+                batch = batch.weighted(
+                    np.isin(range(batch.size), [*excused], invert=True).astype(float)
+                )
         learning.check_rewards(program, records, batch)
 
     def prompt(self) -> None:
@@ -78,42 +91,89 @@ class Updater:
         self.behind = self._inline
         self._wanted.set()
 
-    def learn(self, fewest: int) -> None:
+    def learn(self, fewest: int, fully: bool = False) -> None:
         """Learn all past rows, and the closed decisions if they have `fewest` rows.
 
-        If another process publishes first, this goes on until some process has learnt them.
+        What follows the clock is brought up to date if it has changed enough, or else `fully`.
         """
-        store, owed = self._store, None
         with self.lock:
-            while True:
+            self._learn_closed(fewest)
+            while self._timed and self._store.snapshot.program is not None:
                 try:
-                    old = store.snapshot
-                    if old.due:
-                        self._publish(old, old, [], [])
-                        old = store.snapshot
-                    records, past = store.ready(old, fewest)
-                    if store.shared:
-                        names = {record.id for record in records} | {
-                            (rows.number,) for rows in past
-                        }
-                        owed = names if owed is None else owed & names
-                        if not owed:
-                            return
-                    if records or past:
-                        self._publish(old, self._learnt(old, records, past), records, past)
+                    self._follow_the_clock(fully)
                     return
                 except OutdatedError:
-                    store.refresh(ahead=self._rehearse)
+                    self._store.refresh(ahead=self._rehearse)
+                    if not fully:  # whoever got there first does the same
+                        return
+
+    def settle(self) -> None:
+        """Before a report, have an agent that learns inline allow for all that it has been told."""
+        if self._inline and self._timed:
+            self.learn(self._settings.refit_every, fully=True)
+
+    def _learn_closed(self, fewest: int) -> None:
+        """If another process publishes first, this goes on until some process has learnt them."""
+        store, owed = self._store, None
+        while True:
+            try:
+                old = store.snapshot
+                if old.due:
+                    self._publish(old, old, [], [])
+                    old = store.snapshot
+                records, past = store.ready(old, fewest)
+                if store.shared:
+                    names = {record.id for record in records} | {(rows.number,) for rows in past}
+                    owed = names if owed is None else owed & names
+                    if not owed:
+                        return
+                if records or past:
+                    self._publish(old, self._learnt(old, records, past), records, past)
+                return
+            except OutdatedError:
+                store.refresh(ahead=self._rehearse)
+
+    def progress(self, snapshot: Snapshot) -> Progress:
+        """Return how far the experiment has come.
+
+        Time does not go back, unless a decision has been made at a far earlier one.
+        """
+        store, ahead = self._store, snapshot.provisional
+        if not self._timed:
+            return store.progress(math.nan)
+        now, reached = store.now, ahead.progress.time if ahead else snapshot.time
+        if now is not None and reached is not None and now < reached:
+            made = max(snapshot.now, ahead.progress.decisions if ahead else 0)
+            wrong = store.counters.decisions > made and now < reached - (self._settings.span or 0)
+            now = now if wrong else reached
+        return store.progress(next(x for x in (now, reached, math.nan) if x is not None))
+
+    def _follow_the_clock(self, fully: bool) -> None:
+        """Learn rewards that changed closed decisions, fade the rows, and weigh the open ones."""
+        store, settings = self._store, self._settings
+        old, now = store.snapshot, self.progress(store.snapshot)
+        changes = now.amended - old.amended
+        if changes > 0 and (fully or changes * _RELEARNT_FOR_EACH >= old.totals.counts.sum()):
+            old, contents = store.contents()
+            store.revise(old, relearning.amended(old, contents, now, settings))
+            self._learn_closed(settings.refit_every)
+        old = store.snapshot
+        if settings.half_life is not None and not math.isnan(now.time):
+            passed = math.inf if old.time is None else abs(now.time - old.time)
+            if passed > settings.half_life * (_FADES_FULLY if fully else _FADES_AFTER):
+                self._publish(old, self._learnt(old, [], []), [], [])
+        old = store.snapshot
+        if settings.delay is not None and provisional.is_stale(old, now, settings, fully):
+            new = provisional.with_open(old, store.ahead_of(old), now, settings)
+            self._publish(old, new, [], [])
 
     def _learnt(self, old: Snapshot, records: list[Record], past: list[PastRows]) -> Snapshot:
-        program, tried, self._tried = old.bound, self._tried, None
+        tried, self._tried = self._tried, None
         if tried is not None and tried[0] is old and tried[1] == records and not past:
             return tried[2]
-        if self._default[0] is not program:
-            self._default = program, default_reward(program, self._settings)
-        batch = batch_of(records, program.layout, self._default[1])
-        now = self._store.counters.decisions
-        return learning.learnt(old, batch, past, self._settings.seed, now, self._in_place)
+        now = self.progress(old)
+        new = learning.learnt(old, records, past, now, self._settings, self._in_place)
+        return new._replace(provisional=None) if past else new
 
     def _publish(
         self, old: Snapshot, new: Snapshot, records: list[Record], past: list[PastRows]

@@ -11,7 +11,9 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from ppl_bandits.agent.clock import STRAY
+from ppl_bandits.agent import relearning
+from ppl_bandits.agent.answers import answers
+from ppl_bandits.agent.clock import STRAY, Stamps
 from ppl_bandits.agent.compiled import COUNTERS
 from ppl_bandits.agent.layout import as_numbers
 from ppl_bandits.agent.learning import widened
@@ -23,6 +25,7 @@ from ppl_bandits.agent.updater import Updater
 from ppl_bandits.checking.report import ModelWarning
 from ppl_bandits.inputs.containers import listed
 from ppl_bandits.numerics import forking
+from ppl_bandits.policies.base import Policy
 from ppl_bandits.rounds import InferenceWarning, Problem
 
 _R = TypeVar("_R")
@@ -33,6 +36,11 @@ _MISFIT = "ModelWarning"
 _LATE = (
     "Over a tenth of rewards arrived after their window had closed, so the default reward was "
     "learnt in their place. Lengthen the window."
+)
+_MISSED = (
+    "A reward that happened inside its window was delivered after the window had closed. Without "
+    "a log it cannot be learnt any more, and is counted in agent.dropped. Use keep_log=True, or "
+    "deliver rewards before time moves past their windows."
 )
 _ONLY_SUCCESSES = (
     "Most decisions have had no reward, and nearly all the rewards that came are alike. If only "
@@ -131,7 +139,8 @@ class Worker:
                     if past.data:
                         widened(new.bound, past)
             self.store.revise(old, new)
-        if self.store.shared:  # what others had learnt meanwhile is to be learnt again
+        # What others had learnt meanwhile is to be learnt again, and so are the open decisions.
+        if self.store.shared or self.settings.delay:
             self.updater.remind()
 
     def find(self, ids: Sequence[Any]) -> list[Record]:
@@ -150,43 +159,44 @@ class Worker:
 
     def pass_time(self, time: float, dated: bool, confirmed: bool = False) -> None:
         """Move the clock, and close the windows that have ended."""
-        store, window, old = self.store, self.settings.window, self.store.clock
-        store.clock = clock = old.at(time, dated, None if confirmed else window)
-        if window is not None and clock.now is not None and store.close_ended(clock.now):
+        store, settings, old = self.store, self.settings, self.store.clock
+        store.clock = clock = old.at(time, dated, None if confirmed else settings.span)
+        ended = settings.window and clock.now is not None and store.close_ended(clock.now)
+        if ended or settings.delay or settings.half_life:
             self.updater.prompt()
         if clock.leap is not None and clock.now == old.now:
             self._noticed.append(STRAY)
 
-    def receive(self, records: list[Record], rewards: list[bytes], time: Any) -> None:
+    def receive(
+        self, records: list[Record], rewards: list[bytes], when: Stamps | None, add: bool
+    ) -> None:
         """Take a reward for each decision, unless one of them is wrong."""
-        store, window = self.store, self.settings.window
-        when = None if time is None else store.clock.read(time)
-        now = None if when is None or window is None else store.clock.at(*when, window).now
-        old: list[Record] = []
-        new: dict[Any, Record] = {}
-        for record, reward in zip(records, rewards, strict=True):
-            known = new.get(record.id, record).reward
-            if known is None:
-                late = record.closed
-                if window is not None and now is not None and record.time is not None:
-                    late = late or record.time + window < now
-                old.append(record)
-                new[record.id] = record.answered(reward, late, late or window is None)
-            elif known != reward and as_numbers(known) != as_numbers(reward):
-                raise ValueError(
-                    f"The decision {record.id!r} already has the reward {as_numbers(known)}, but "
-                    f"got {as_numbers(reward)}. A reward cannot be changed; report each once it "
-                    "is final."
-                )
-        answered = list(new.values())
-        if checked := [record for record in answered if record.rows]:
+        store, settings, clock = self.store, self.settings, self.store.clock
+        stamps: list[float | None] = [None] * len(records)
+        if when is not None and settings.window is not None:
+            stamps = [
+                clock.at(x, when.dated, settings.span).now for x in when.times[: len(records)]
+            ]
+        old, new, counted, missed = answers(records, rewards, stamps, add, settings)
+        if checked := [record for record in new if record.rows]:
             self.updater.check(checked)
-        if answered:
-            store.answer(old, answered)
-        if when is not None:
-            self.pass_time(*when)
-        if window is None or any(record.late for record in answered):
+        if new or counted.late:
+            store.answer(old, new, counted)
+        self._noticed += [_MISSED] * missed
+        if when is not None and when.times:  # an event in the past does not turn the clock back
+            latest = max(when.times)
+            self.pass_time(latest if clock.now is None else max(latest, clock.now), when.dated)
+        if counted.pending or counted.amended or (new and settings.delay):
             self.updater.prompt()
+
+    def switch(self, policy: Policy, drop_missing: bool) -> None:
+        """Publish a snapshot that has learnt, under `policy`, the rows that the present one has."""
+        now = self.updater.progress(self.store.snapshot)
+        old, contents = self.store.contents()
+        self.revise(
+            old, relearning.switched(old, contents, now, self.settings, policy, drop_missing)
+        )
+        self.forget_warnings()
 
     def warn(self, messages: Iterable[str]) -> None:
         """Warn once in an agent's life for each cause."""
@@ -201,7 +211,7 @@ class Worker:
 
     def _report(self) -> None:
         """Warn of whatever has newly gone wrong."""
-        snapshot, counters = self.store.snapshot, self.store.counters
+        snapshot, counters = self.store.snapshot.serving, self.store.counters
         if self.doubts or snapshot.problems or snapshot.totals.lasting or self._noticed:
             noticed, self._noticed = self._noticed, []
             latest = (problem.message for problem in snapshot.problems)
@@ -223,7 +233,7 @@ class Worker:
 
     def problems(self, snapshot: Snapshot) -> list[Problem]:
         """Return what the last update found, and the earlier doubts that still hold."""
-        now = self.store.counters.decisions
+        snapshot, now = snapshot.serving, self.store.counters.decisions
         others = [*snapshot.totals.lasting, *(m for m, end in self.doubts.items() if now < end)]
         if self._hears_only_of_successes():
             others.append(_ONLY_SUCCESSES)

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from ppl_bandits.fitting.posterior import MAX_EXAMINED, Fitted
+from ppl_bandits.fitting.fitted import MAX_EXAMINED, Fitted
 from ppl_bandits.inference.base import Inference, check_inference
 from ppl_bandits.inference.conjugate.method import Conjugate
 from ppl_bandits.inference.nuts import NUTS

@@ -20,7 +20,7 @@ from ppl_bandits.comparison.distance import (
 from ppl_bandits.fitting.data import read_data
 from ppl_bandits.fitting.drift import CLOSE_FACTOR, CLOSE_MEAN
 from ppl_bandits.fitting.fit import fit_batch, plan_for
-from ppl_bandits.fitting.posterior import Fitted
+from ppl_bandits.fitting.fitted import Fitted
 from ppl_bandits.inference.base import Inference, check_inference
 from ppl_bandits.inference.parameters import prepare
 from ppl_bandits.inputs.columns import encode

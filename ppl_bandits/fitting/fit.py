@@ -13,7 +13,8 @@ from jax import Array
 from ppl_bandits.checking.monitor import ENOUGH, Monitor, Source
 from ppl_bandits.checking.report import ModelWarning, gross_misfit
 from ppl_bandits.fitting.data import read_data
-from ppl_bandits.fitting.posterior import Fitted, Posterior
+from ppl_bandits.fitting.fitted import Fitted
+from ppl_bandits.fitting.posterior import Posterior
 from ppl_bandits.fitting.retries import ATTEMPTS, retried
 from ppl_bandits.inference.auto import Auto
 from ppl_bandits.inference.base import Inference, check_inference

@@ -1,10 +1,8 @@
 """A fitted posterior, as users see it."""
 
-import copy
-import dataclasses
-import functools
 import math
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -17,177 +15,26 @@ from ppl_bandits.checking.monitor import Monitor, Source
 from ppl_bandits.checking.report import ModelCheck, Names, report
 from ppl_bandits.fitting import export, pointwise
 from ppl_bandits.fitting.data import read_new_rows
-from ppl_bandits.fitting.drift import FEW_WALKERS, MANY_WALKERS
+from ppl_bandits.fitting.fitted import EXAMINED_DRAWS, Fitted, constrained, sampled
 from ppl_bandits.fitting.health import (
     Health,
-    assess,
-    check_chains,
-    check_draws,
-    check_values,
-    rough_quadrature,
-    why_unchecked,
 )
 from ppl_bandits.fitting.prediction import predicted
-from ppl_bandits.fitting.walkers import Target
-from ppl_bandits.inference.base import Draws, Inference
-from ppl_bandits.inference.gaussian import FactorGaussian, GaussianInference
+from ppl_bandits.fitting.priors import learnt_groups
+from ppl_bandits.inference.gaussian import GaussianInference
 from ppl_bandits.inference.nesting import first_corner
 from ppl_bandits.inputs.columns import Categories
-from ppl_bandits.modeling import pickling
+from ppl_bandits.modeling.learnt_prior import Learnt, LearntPrior
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.modeling.program import unpack
-from ppl_bandits.modeling.reading import for_methods
+from ppl_bandits.modeling.reading import function_of
+from ppl_bandits.modeling.signature import parameters
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.arguments import check_choice, check_integer, check_seed
-from ppl_bandits.numerics.lapack import never_blocking
 from ppl_bandits.numerics.precision import in_float64
-from ppl_bandits.numerics.sharing import unknown_code
-from ppl_bandits.rounds import Batch, Problem
+from ppl_bandits.rounds import InferenceWarning
 
 _MAX_SAMPLED, _MAX_DERIVED = 2**29, 2**27
-EXAMINED_DRAWS = 4000
-MAX_EXAMINED = 1000
-"""The most latents whose joint distribution is examined."""
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Fitted:
-    """An inference method's state with its rows, and what is worked out from them on demand."""
-
-    model: Model
-    inference: Inference
-    state: Any
-    batch: Batch | None
-    found: list[Problem]
-    """What the last update reported."""
-    key: Array
-    sequential: bool = False
-    seconds: float = 0.0
-    brief: bool = False
-    """Whether its checks are to cost as little as can be."""
-
-    @property
-    def params(self) -> Array | None:
-        """The model's fitted parameters, for `model.at`."""
-        return self.inference._params(self.state)
-
-    @functools.cached_property
-    def draws(self) -> Draws:
-        """Draws for diagnostics, as NumPy arrays."""
-        return self.examine(self.key)
-
-    def examine(self, key: Array) -> Draws:
-        """Return draws for diagnostics, which are new ones unless the state is a pool."""
-        draws: Draws = jax.device_get(_examine(self.model, None, self.inference, self.state, key))
-        return draws
-
-    @property
-    def chained(self) -> bool:
-        """Whether any of the draws come from Markov chains."""
-        pieces = self.inference._pieces(self.model, self.state)
-        return any(hasattr(state, "stats") for *_, state in pieces)
-
-    @functools.cached_property
-    def health(self) -> Health:
-        """The result of every check that applies."""
-        checks, unchecked = [], []
-        for model, inference, state in self.inference._pieces(self.model, self.state):
-            if inference._exact:
-                continue
-            data: Any = getattr(state, "evidence", self.batch)
-            reason = why_unchecked(model, has_rows=data is not None)
-            if reason and not hasattr(state, "stats"):
-                unchecked.append(reason)
-                continue
-            if model.dim > MAX_EXAMINED and not hasattr(state, "stats"):
-                draws = jax.device_get(_few_draws(model, self.params, inference, state, self.key))
-            elif inference is self.inference:
-                draws = self.draws
-            else:
-                draws = jax.device_get(_examine(model, self.params, inference, state, self.key))
-            if draws.stats is not None:
-                checks.append(check_chains(draws, strict=not self.sequential))
-                continue
-            target = Target(model, self.params, data)
-            diagonal = isinstance(getattr(state, "gaussian", None), FactorGaussian)
-            diagonal |= getattr(inference, "diagonal", False)
-            checks.append(check_draws(target, draws, self.key, brief=self.brief, diagonal=diagonal))
-        found = self.found
-        if checks and self.batch is not None:
-            draw = functools.partial(_sample, self.model, self.inference, self.state, self.key)
-            checks.append(check_values(self.model, self.params, draw, self.batch))
-            found = rough_quadrature(self.model, self.params, draw, self.batch) + found
-        return assess(found, checks, unchecked)
-
-    @functools.cached_property
-    def trial(self) -> list[NDArray[Any]]:
-        """One draw by a user's own method, which a copy must repeat; none by any other."""
-        if not list(unknown_code(self.inference)):
-            return []
-        draw = _sample(self.model, self.inference, self.state, self.key, 1)
-        return [np.asarray(x) for x in jax.tree.leaves(draw)]
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Fitted":
-        twin = dataclasses.replace(self)  # its fields never change
-        vars(twin).update(copy.deepcopy(self._worked_out(), memo))
-        return twin
-
-    @in_float64
-    def __reduce__(self) -> tuple[Any, ...]:
-        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        sent = fields, self._worked_out(), self.trial
-        sites = [list(part.forms) for part in (self.model, *self.model.parts)]
-
-        def gap(part: Any) -> int | None:
-            own = isinstance(part, Model) and part.num_arms == self.model.num_arms
-            return sites.index(list(part.forms)) if own else None
-
-        return _unpickled, (self.model, pickling.dumps(sent, gap))
-
-    def _worked_out(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in vars(self).keys() & {"health", "trial"}}
-
-
-@in_float64
-def _unpickled(model: Model, pickled: bytes) -> Fitted:
-    fields, worked_out, trial = pickling.loads(pickled, (model, *model.parts))
-    fitted = Fitted(**fields | {"model": for_methods(model, fields["inference"])})
-    pairs = zip(fitted.trial, trial, strict=False)
-    pickling.check_unchanged(all(np.allclose(a, b, 1e-5, 0, equal_nan=True) for a, b in pairs))
-    vars(fitted).update(worked_out)
-    return fitted
-
-
-@eqx.filter_jit
-@never_blocking
-def _examine(
-    model: Model, params: Array | None, inference: Inference, state: Any, key: Array
-) -> Draws:
-    with model.at(params):
-        return inference.examine(model, state, key, EXAMINED_DRAWS)
-
-
-@eqx.filter_jit
-def _few_draws(
-    model: Model, params: Array | None, inference: Inference, state: Any, key: Array
-) -> Draws:
-    """Return draws of a model that is too large to `examine`."""
-    count = MANY_WALKERS if model.dim <= 4 * MAX_EXAMINED else FEW_WALKERS
-    with model.at(params):
-        return Inference.examine(inference, model, state, key, count)
-
-
-@eqx.filter_jit
-@never_blocking
-def _sample(model: Model, inference: Inference, state: Any, key: Array, count: int) -> Latents:
-    return inference.sample_many(model, state, key, count)
-
-
-@eqx.filter_jit
-def constrained(model: Model, params: Array | None, z: Any) -> Latents:
-    """Map unconstrained draws `[draws, dim]` to the latents."""
-    with model.at(params):
-        return jax.vmap(model.constrain)(z)
 
 
 @eqx.filter_jit
@@ -284,7 +131,7 @@ class Posterior:
                 f"{count:,} draws of {fitted.model.dim:,} latents are past the limit of "
                 f"{_MAX_SAMPLED:,} numbers. Take fewer at a time, or use moments()."
             )
-        draws = _sample(fitted.model, fitted.inference, fitted.state, key, count)
+        draws = sampled(fitted.model, fitted.inference, fitted.state, key, count)
         order = np.random.default_rng(seed).permutation(count)  # a pool comes in chain order
         return {name: np.asarray(draws[name])[order] for name in fitted.model.shapes}
 
@@ -350,6 +197,39 @@ class Posterior:
             return mean, sd
         draws = self._latents(EXAMINED_DRAWS, 0)
         return {n: x.mean(0) for n, x in draws.items()}, {n: x.std(0) for n, x in draws.items()}
+
+    @in_float64
+    def as_prior(self, model: Callable[..., Any] | None = None) -> Callable[..., Any]:
+        """Return a model whose latents outside the "arm" plate start from this posterior.
+
+        New arms then start from what the old ones taught about their population, with the
+        uncertainty that is left. The new model gets the same plan from `Auto`.
+
+        Parameters
+        ----------
+        model
+            A model that has some of those latents, under the same names and with the same shapes.
+            By default it is the one that was fitted.
+
+        Returns
+        -------
+        callable
+            A NumPyro reward model. It can be pickled, and `Agent.save` keeps what it has learnt.
+
+        Examples
+        --------
+        >>> import ppl_bandits as pb
+        >>> old = pb.fit(pb.models.linear, features=[[1.0]] * 50, reward=[2.0] * 50)
+        >>> pb.explain(old.as_prior(), features=[[1.0]]).exact
+        True
+        """
+        function = function_of(self._fitted.model) if model is None else model
+        parameters(function)
+        params = {name: jax.tree.leaves(x) for name, x in self.params.items()}
+        prior = LearntPrior(function, Learnt(learnt_groups(self._fitted), params))
+        for message in self.health.problems:
+            warnings.warn(f"In the fit behind the prior: {message}", InferenceWarning, stacklevel=3)
+        return prior
 
     @in_float64
     def to_arviz(self, *, log_likelihood: bool = False, predictive: bool = False) -> Any:

@@ -225,6 +225,28 @@ def one_row(name: str, data: Any, example: Any = None) -> Any:
     return None if data is None else [data]
 
 
+def has_many_rows(data: Any, example: Any, lead: int = 0) -> bool:
+    """Tell whether inputs are those of several occasions, and not of one with `lead` axes.
+
+    A table says so itself. Any other input is judged by an `example` `[1, ...]`, if there is one.
+    """
+    matrix = sparse.issparse(data)
+    data = as_columns("context", data)
+    if matrix or isinstance(data, Table | pd.DataFrame):
+        return (
+            not lead
+            and len(next(iter(data.values()), ()) if isinstance(data, Table) else data) != 1
+        )
+    if isinstance(data, Mapping) and isinstance(example, dict):
+        return any(has_many_rows(x, example.get(key), lead) for key, x in data.items())
+    if data is None or not isinstance(example, np.ndarray):
+        return False
+    return bool(
+        (data if isinstance(data, np.ndarray) else np.asarray(data, object)).ndim
+        == example.ndim + lead
+    )
+
+
 def conform(name: str, arrays: Any, example: Any, lead: int = 1) -> Any:
     """Check arrays against an example `[1, ...]`, past their first `lead` axes, and cast to it.
 

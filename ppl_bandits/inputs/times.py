@@ -209,15 +209,14 @@ def seconds(time: Any) -> tuple[float, bool]:
         raise ValueError(f"time must be a number or a date, but got {time!r}: {error}") from None
 
 
-def span(name: str, length: Any) -> float:
+def span(name: str, length: Any, *, zero: bool = False) -> float:
     """Return a positive span as a number: as given, or in seconds if it is like "10min"."""
     try:
         number = float(length) if _is_number(length) else pd.Timedelta(length).total_seconds()
         unitless = isinstance(length, str) and not re.search("[a-z:]", length.lower())
-        if 0 < number < math.inf and not unitless:
+        if (0 < number < math.inf or (zero and number == 0)) and not unitless:
             return number
     except (TypeError, ValueError):
         pass
-    raise ValueError(
-        f"{name} must be a positive number or a span such as '10min', but got {length!r}."
-    )
+    kind = "a number that is not negative" if zero else "a positive number"
+    raise ValueError(f"{name} must be {kind} or a span such as '10min', but got {length!r}.")

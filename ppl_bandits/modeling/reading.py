@@ -1,7 +1,7 @@
 """Reads a user's function into a `Model`."""
 
 import copy
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import jax
@@ -21,13 +21,13 @@ from ppl_bandits.modeling.rewards import find_reward, workable
 from ppl_bandits.modeling.signature import Caller, ContractError
 from ppl_bandits.numerics.precision import in_float64
 from ppl_bandits.numerics.sharing import shared, unknown_code
-from ppl_bandits.rounds import LevelCounts, Rows
+from ppl_bandits.rounds import Batch, LevelCounts, Rows
 
 
 class _Recipe(NamedTuple):
     """A function as it was when it was read, and blank inputs of the shapes that it was given."""
 
-    function: Any
+    function: Callable[..., Any]
     rows: Rows
     reward: Any
     num_arms: int | None
@@ -151,6 +151,18 @@ def for_inputs(model: Model, rows: Rows) -> Model:
         return model
     reward = jax.tree.map(lambda x: np.ones((len(rows.arm), *x.shape[1:]), x.dtype), reward)
     return read_model(function, rows, reward, num_arms, "the call", level_counts)
+
+
+def function_of(model: Model) -> Callable[..., Any]:
+    """Return a model's function as it was when it was read."""
+    assert isinstance(model, _SharedModel)
+    return model.recipe.function
+
+
+def read_like(model: Model, function: Callable[..., Any], example: Batch) -> Model:
+    """Read another function, with the arms and the levels that a model has."""
+    assert isinstance(model, _SharedModel)
+    return read_model(function, *example[:2], model.num_arms, "the call", model.recipe.level_counts)
 
 
 def for_methods(model: Model, methods: Any) -> Model:

@@ -44,6 +44,7 @@ class Form(NamedTuple):
     plates: Plates
     written: str
     """The name of the distribution as its author knows it, which `family` may generalise."""
+    discrete: bool
 
 
 class Terms(NamedTuple):
@@ -155,7 +156,10 @@ def describe(site: Message) -> Form:
     plates = plates_of(site)
     family, written = type(_in_common_form(site)), type(base).__name__
     written = written.removesuffix("Probs").removesuffix("Logits")
-    return Form(family, base.event_dim, altered, real, _support_text(support), plates, written)
+    discrete = bool(base.support.is_discrete)
+    return Form(
+        family, base.event_dim, altered, real, _support_text(support), plates, written, discrete
+    )
 
 
 def _support_text(support: Any) -> str:

@@ -19,3 +19,16 @@ def fair_top(key: Array, score: Array, eligible: Array, count: int = 1) -> Array
     tied = eligible & (score == jnp.where(eligible, score, -jnp.inf).max())
     # The position rides in the low bits: a plain maximum is much cheaper than an argmax.
     return jnp.where(tied, (lottery << 32) | position, 0).max(keepdims=True) & 0xFFFFFFFF
+
+
+def by_weight(key: Array, weight: Array) -> Array:
+    """Return a position at random, in proportion to its weight."""
+    cumulative = weight.cumsum()
+    return (cumulative <= random.uniform(key) * cumulative[-1]).sum()
+
+
+def promoted(score: Array, position: Array) -> Array:
+    """Raise one score above all the others, which keep their order. A NaN stays."""
+    top = jnp.where(jnp.isfinite(score), score, -jnp.inf).max()
+    chosen = (jnp.arange(score.size) == position) & ~jnp.isnan(score)
+    return jnp.where(chosen, top + 1e-9 * jnp.abs(top) + 1e-100, score)

@@ -58,10 +58,12 @@ def integer_field(name: str, default: int | None, low: int = 1, high: int = 2**6
     return eqx.field(default=default, converter=convert, static=True)
 
 
-def number_field(name: str, default: float, high: float = math.inf, *, above: bool = False) -> Any:
+def number_field(
+    name: str, default: float, high: float = math.inf, *, above: bool = False, kw_only: bool = False
+) -> Any:
     """Declare a module's option that is a number from 0 to `high`."""
 
     def convert(value: object) -> float:
         return check_number(name, value, 0.0, high, above=above)
 
-    return eqx.field(default=default, converter=convert, static=True)
+    return eqx.field(default=default, converter=convert, static=True, kw_only=kw_only)

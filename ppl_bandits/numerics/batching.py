@@ -53,6 +53,24 @@ def flattened(function: Callable[..., Array]) -> Callable[..., Array]:
     return on_any
 
 
+def run_by_run(function: Callable[..., _T]) -> Callable[..., _T]:
+    """Have an enclosing `vmap` call a function for one run after another, so that none waits.
+
+    The function must take all its arrays as arguments.
+    """
+    each = jax.custom_batching.custom_vmap(function)
+
+    @each.def_vmap
+    def _(size: int, batched: list[Any], *arguments: Any) -> tuple[_T, Any]:
+        def of_run(run: Array) -> _T:
+            return function(*jax.tree.map(lambda b, x: x[run] if b else x, batched, [*arguments]))
+
+        found = jax.lax.map(of_run, jnp.arange(size))
+        return found, jax.tree.map(lambda _: True, found)
+
+    return each
+
+
 def mapped(function: Callable[..., _T], *arguments: Any) -> _T:
     """Map `function` over the first axis; a single item skips `vmap`, and so keeps its branches."""
     if len(jax.tree.leaves(arguments)[0]) > 1:
@@ -90,6 +108,11 @@ def take(tree: _T, index: Any) -> _T:
     """Index the first axis of every array in a pytree."""
     taken: _T = jax.tree.map(lambda leaf: leaf[index], tree)
     return taken
+
+
+def size_of(tree: Any) -> int:
+    """Return how many numbers a pytree holds."""
+    return sum(jnp.size(leaf) for leaf in jax.tree.leaves(tree))
 
 
 def all_finite(tree: Any) -> Array:

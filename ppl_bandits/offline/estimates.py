@@ -1,13 +1,17 @@
-"""Off-policy estimates of a fixed policy's value."""
+"""Off-policy estimates of fixed policies' values, and of their differences."""
 
 import warnings
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 from scipy.special import stdtrit
 
+from ppl_bandits.inference.auto import Auto
+from ppl_bandits.inference.base import Inference, check_inference
+from ppl_bandits.inputs.names import as_index
 from ppl_bandits.logs.log import Log, check_log, scored_reward
 from ppl_bandits.numerics.arguments import check_seed
 from ppl_bandits.numerics.precision import in_float64
@@ -18,7 +22,13 @@ from ppl_bandits.rounds import InferenceWarning
 
 @in_float64
 def evaluate(
-    target: Any, log: Log, predictions: Any = None, seed: int = 0, *, progress: bool = True
+    target: Any,
+    log: Log,
+    predictions: Any = None,
+    seed: int = 0,
+    *,
+    inference: Inference = Auto(),
+    progress: bool = True,
 ) -> pd.DataFrame:
     """Estimate the mean reward that `target` would have earned on the logged occasions.
 
@@ -29,9 +39,9 @@ def evaluate(
     Parameters
     ----------
     target
-        An `Agent`, as it stands now; or probabilities `[arms]` or `[rows, arms]` in the order of
-        `log.arms`. A Series, dict or table is matched by name. Probabilities `[arms]` are
-        renormalised over each row's eligible arms.
+        An `Agent`, as it stands now; the name of an arm to play always; or probabilities `[arms]`
+        or `[rows, arms]` in the order of `log.arms`. A Series, dict or table is matched by name.
+        Probabilities `[arms]` are renormalised over each row's eligible arms.
     log
         A log with propensities.
     predictions
@@ -39,6 +49,8 @@ def evaluate(
         folds and whose value must be the expected reward.
     seed
         Fixes the folds and their fits.
+    inference
+        The method that fits a reward model.
     progress
         Whether work longer than a few seconds shows a progress bar.
 
@@ -62,37 +74,137 @@ def evaluate(
     >>> float(pb.evaluate([0.75, 0.25], pb.read_log(table, propensity="p")).value["ips"])
     0.75
     """
+    (estimate,), doubts = _estimates({None: target}, log, predictions, seed, inference, progress)
+    for message in doubts:
+        warnings.warn(message, InferenceWarning, stacklevel=3)
+    return estimate.table()
+
+
+@in_float64
+def compare_policies(
+    targets: Mapping[Any, Any],
+    log: Log,
+    baseline: Any = None,
+    predictions: Any = None,
+    seed: int = 0,
+    *,
+    inference: Inference = Auto(),
+    progress: bool = True,
+) -> pd.DataFrame:
+    """Evaluate several fixed policies on one log, and estimate each one's lift over a baseline.
+
+    The lift is taken row by row, so its interval leaves out the noise that two targets share.
+
+    Parameters
+    ----------
+    targets
+        Targets by name, each as for `evaluate`.
+    log
+        A log with propensities.
+    baseline
+        The name of the target to compare with; by default the first.
+    predictions, seed, inference, progress
+        As for `evaluate`. A reward model is fitted once for all the targets.
+
+    Returns
+    -------
+    DataFrame
+        The tables of `evaluate`, indexed by (target, estimator). `lift` is the value less the
+        baseline's by the same estimator, with its 95% interval `lift_low` and `lift_high`.
+
+    Examples
+    --------
+    >>> import pandas as pd, ppl_bandits as pb
+    >>> rows = pd.DataFrame({"arm": ["a", "b"] * 200, "reward": [1, 0, 1, 1] * 100})
+    >>> log = pb.read_log(rows, propensity=0.5)
+    >>> float(pb.compare_policies({"new": "a", "old": "b"}, log, "old").lift["new", "ips"])
+    0.5
+    """
+    if not isinstance(targets, Mapping) or not targets or None in targets:
+        raise ValueError(
+            f"targets must be a dict such as {{'new': agent, 'old': 'red'}}, but got {targets!r}."
+        )
+    names = list(targets)
+    if baseline is not None and baseline not in names:
+        raise ValueError(f"baseline must be one of the targets {names}, but got {baseline!r}.")
+    found, doubts = _estimates(targets, log, predictions, seed, inference, progress)
+    for message in doubts:
+        warnings.warn(message, InferenceWarning, stacklevel=3)
+    base = found[0 if baseline is None else names.index(baseline)]
+    table = pd.concat([estimate.table(base) for estimate in found])
+    labels = as_index(names).repeat(len(base.terms)), table.index
+    return table.set_axis(pd.MultiIndex.from_arrays(labels, names=["target", "estimator"]))
+
+
+class _Estimate(NamedTuple):
+    """For each estimator, a number for each row of the log, whose mean is the estimate."""
+
+    terms: dict[str, NDArray[np.float64]]
+    ess: float
+
+    def table(self, baseline: "_Estimate | None" = None) -> pd.DataFrame:
+        rows = [
+            (*_interval(x), self.ess, *(_interval(x - baseline.terms[name]) if baseline else ()))
+            for name, x in self.terms.items()
+        ]
+        columns = ["value", "low", "high", "ess", "lift", "lift_low", "lift_high"]
+        index = pd.Index(list(self.terms), name="estimator")
+        return pd.DataFrame(rows, index, columns[: len(rows[0])])
+
+
+def _estimates(
+    targets: Mapping[Any, Any],
+    log: Log,
+    predictions: Any,
+    seed: int,
+    inference: Inference,
+    progress: bool,
+) -> tuple[list[_Estimate], list[str]]:
+    """Return each target's estimate, and any doubts. A single target has the name None."""
     check_log(log)
+    check_inference(inference)
     seed = check_seed(seed)
     if log._propensity is None:
         raise ValueError(
             "The log has no propensities. Pass propensity= to read_log (1 / arms, if "
             "the logging was uniform), or run the agent with propensities=True."
         )
-    with Progress("evaluate", 2 + prediction_stages(predictions), progress) as bar:
-        reward, arm = scored_reward(log), log._batch.rows.arm
-        bar.begin("the target's chances")
-        chances = target_chances(target, log)
-        expected, doubts = predicted_rewards(predictions, log, seed, bar.begin)
-    place = log._offers.places(arm)
+    if not callable(predictions) and type(inference) is not Auto:
+        raise ValueError(
+            "inference fits a reward model. Pass one as predictions=, or leave it out."
+        )
+    with Progress("evaluate", 1 + len(targets) + prediction_stages(predictions), progress) as bar:
+        reward, arm, all_chances = scored_reward(log), log._batch.rows.arm, {}
+        for name, target in targets.items():
+            bar.begin("the target's chances")
+            try:
+                all_chances[name] = target_chances(target, log)
+            except ValueError as error:
+                if name is None:
+                    raise
+                raise ValueError(f"For the target {name!r}: {error}") from error
+        expected, doubts = predicted_rewards(predictions, log, seed, inference, bar.begin)
+    place, found = log._offers.places(arm), []
 
     def of_logged(table: NDArray[Any]) -> NDArray[Any]:
         return np.asarray(table[np.arange(len(arm)) % len(table), place])
 
-    weight = of_logged(chances) / log._propensity
-    with np.errstate(invalid="ignore"):
-        snips = weight @ reward / weight.sum()
-        terms = {"ips": weight * reward, "snips": snips + weight * (reward - snips) / weight.mean()}
-        ess = float(np.nan_to_num(weight.sum() ** 2 / (weight @ weight)))
-    if expected is not None:
-        terms["dm"] = np.broadcast_to(np.einsum("...c,...c", chances, expected), len(log))
-        terms["dr"] = terms["dm"] + weight * (reward - of_logged(expected))
-    for message in doubts + _doubts(weight, reward, ess):
-        warnings.warn(message, InferenceWarning, stacklevel=3)
-    rows = [(*_interval(x), ess) for x in terms.values()]
-    return pd.DataFrame(
-        rows, pd.Index(list(terms), name="estimator"), ["value", "low", "high", "ess"]
-    )
+    for name, chances in all_chances.items():
+        weight = of_logged(chances) / log._propensity
+        with np.errstate(invalid="ignore"):
+            snips = weight @ reward / weight.sum()
+            terms = {
+                "ips": weight * reward,
+                "snips": snips + weight * (reward - snips) / weight.mean(),
+            }
+            ess = float(np.nan_to_num(weight.sum() ** 2 / (weight @ weight)))
+        if expected is not None:
+            terms["dm"] = np.broadcast_to(np.einsum("...c,...c", chances, expected), len(log))
+            terms["dr"] = terms["dm"] + weight * (reward - of_logged(expected))
+        whose = "" if name is None else f" Affected: {name!r}."
+        doubts += [message + whose for message in _doubts(weight, reward, ess)]
+        found.append(_Estimate(terms, ess))
+    return found, doubts
 
 
 def _interval(terms: NDArray[Any]) -> tuple[float, float, float]:

@@ -1,5 +1,6 @@
 """A target's chances and the predicted rewards, as `[rows or 1, candidates]` of a log's offers."""
 
+import numbers
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -19,7 +20,6 @@ from ppl_bandits.agent.requests import Request
 from ppl_bandits.agent.worker import Worker
 from ppl_bandits.fitting.data import read_data
 from ppl_bandits.fitting.fit import fit_batch, plan_for
-from ppl_bandits.inference.auto import Auto
 from ppl_bandits.inference.base import Inference
 from ppl_bandits.inference.parameters import prepare
 from ppl_bandits.inputs.arrays import as_array
@@ -30,6 +30,7 @@ from ppl_bandits.inputs.names import Places, check_distinct
 from ppl_bandits.logs.log import Log, Offers, row_order
 from ppl_bandits.modeling.batches import padded
 from ppl_bandits.modeling.model import Model
+from ppl_bandits.modeling.reading import for_methods
 from ppl_bandits.modeling.signature import parameters
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import in_batches, take
@@ -89,10 +90,14 @@ def target_chances(target: Any, log: Log) -> NDArray[Any]:
     """Return the target's chance of choosing each candidate."""
     if isinstance(target, Policy):
         raise ValueError(
-            "target must be an Agent or probabilities. Use pb.replay for a policy that learns."
+            "target must be an Agent, an arm or probabilities. Use pb.replay for one that learns."
         )
     if isinstance(target, Agent):
         return target._asked(lambda worker: _agent_chances(worker, log))
+    if isinstance(target, str | numbers.Number | np.generic):
+        if (place := Places.of(log.arms).find_written([target])[0]) < 0:
+            raise ValueError(f"The log has no arm {target!r}. Its arms are {log.arms[:20]}.")
+        target = np.arange(len(log.arms)) == place
     table = _by_arm("target", target, log, 0.0)
     if (bad := (table < 0).any(-1) | (np.abs(table.sum(-1) - 1) > 1e-4)).any():
         raise ValueError(
@@ -164,7 +169,7 @@ def prediction_stages(predictions: Any) -> int:
 
 
 def predicted_rewards(
-    predictions: Any, log: Log, seed: int, begin: Callable[[str], None]
+    predictions: Any, log: Log, seed: int, inference: Inference, begin: Callable[[str], None]
 ) -> tuple[NDArray[Any] | None, list[str]]:
     """Return each candidate's expected reward, if there are predictions, and any doubts."""
     if predictions is None:
@@ -179,7 +184,8 @@ def predicted_rewards(
     if model.unscorable:
         raise ValueError(model.unscorable)
     batch = padded(batch)
-    method = prepare(Auto(), model, plan_for(batch))
+    method = prepare(inference, model, plan_for(batch))
+    model = for_methods(model, method)
     fold = np.random.default_rng(seed).permutation(len(batch.weight)) % _FOLDS
     pools = offers.arm, offers.features if "features" in takes else None
     expected = np.zeros((len(log), offers.arm.shape[1]))

@@ -59,12 +59,16 @@ class Replay:
         For each policy, the problems that its inference reported.
     unchecked
         For each policy, why its posterior could not be checked, if so.
+    curve
+        For each policy, at up to 100 places in the log: the `events` so far, their mean `reward`
+        and its standard `error`, averaged over the runs.
     """
 
     runs: pd.DataFrame
     problems: dict[str, list[str]]
     unchecked: dict[str, list[str]]
     _random_reward: float
+    curve: pd.DataFrame
 
     def summary(self) -> pd.DataFrame:
         """Return a row for each policy.
@@ -121,10 +125,10 @@ def replay(
     tape = _tape(log, update_every)
     matches = int(np.ceil(tape.longest / log._offers.sizes.mean()))
     prepared = {name: _prepare(one, log, tape, matches) for name, one in named.items()}
-    tables, problems, unchecked = {}, {}, {}
+    tables, curves, problems, unchecked = {}, {}, {}, {}
     for name, (one, task, own) in prepared.items():
         steps, unchecked[name] = plan_spots(one, task, len(log))
-        tables[name], problems[name] = _play(one, task, own, keys, steps)
+        tables[name], curves[name], problems[name] = _play(one, task, own, keys, steps)
         if (events := tables[name]["events"].mean()) < _FEW_EVENTS:
             problems[name].append(
                 f"Only {events:.0f} of the {len(log):,} rows matched, which is too few to judge "
@@ -133,7 +137,10 @@ def replay(
         for message in problems[name]:
             warnings.warn(f"{message} Affected: {name!r}.", InferenceWarning, stacklevel=3)
     baseline = np.average(tape.score, weights=tape.keep / log._offers.sizes[_order(log)])
-    return Replay(pd.concat(tables, names=["policy", "run"]), problems, unchecked, float(baseline))
+    by_run, curve = (
+        pd.concat(x, names=["policy", y]) for x, y in ((tables, "run"), (curves, "point"))
+    )
+    return Replay(by_run, problems, unchecked, float(baseline), curve)
 
 
 def _order(log: Log) -> NDArray[Any]:
@@ -193,9 +200,16 @@ def _advance(findings: Findings, fixed: tuple[Policy, Tape], *arguments: Any) ->
     return replay_loop.advance(findings, *fixed, *arguments)
 
 
+def _means(events: NDArray[Any], sums: NDArray[Any]) -> pd.DataFrame:
+    with np.errstate(all="ignore"):
+        mean, square = sums.T / events
+        error = np.sqrt(np.maximum(square - mean**2, 0) / (events - 1))
+    return pd.DataFrame({"events": events, "reward": mean, "error": error})
+
+
 def _play(
     policy: Policy, task: Task, tape: Tape, keys: list[Array], spot_steps: list[int]
-) -> tuple[pd.DataFrame, list[str]]:
+) -> tuple[pd.DataFrame, pd.DataFrame, list[str]]:
     start = functools.partial(compiled(replay_loop.start, policy), policy, task)
     advance, findings = executable(
         _advance, (policy, tape), start(keys[0]), keys[0], np.int64(0), np.int64(0), donate=True
@@ -220,18 +234,14 @@ def _play(
         return result
 
     with thread_pool(available_cores()) as threads:
-        _, events, sums, updates, troubled, bits = map(
+        _, events, sums, updates, troubled, bits, curves = map(
             np.array, zip(*threads.map(one, range(len(keys)), keys), strict=True)
         )
     found = findings.decode(int(np.bitwise_or.reduce(bits)))
     for finding in found:
         if isinstance(finding, str):
             raise ValueError(finding)
-    with np.errstate(all="ignore"):
-        mean, square = sums.T / events
-        error = np.sqrt(np.maximum(square - mean**2, 0) / (events - 1))
-    table = pd.DataFrame(
-        {"events": events, "reward": mean, "error": error, "unhealthy": troubled / updates}
-    )
+    table = _means(events, sums).assign(unhealthy=troubled / updates)
+    curve = pd.concat(_means(x[:, 0], x[:, 1:]) for x in curves).groupby(level=0).mean().dropna()
     reported = [finding.message for finding in found if isinstance(finding, Problem)]
-    return table, list(dict.fromkeys(itertools.chain(reported, *doubts)))
+    return table, curve, list(dict.fromkeys(itertools.chain(reported, *doubts)))

@@ -12,6 +12,8 @@ from ppl_bandits.numerics.batching import take
 from ppl_bandits.policies.base import Feedback, Policy, Task
 from ppl_bandits.rounds import BLIND, Batch, Candidates, Findings
 
+POINTS = 100
+
 
 class Tape(eqx.Module):
     """A log in time order, cut into the stretches between two updates."""
@@ -41,6 +43,8 @@ class Pass(NamedTuple):
     updates: Array
     troubled: Array
     findings: Array
+    curve: Array
+    """The events and their sums so far, at the end of each of `POINTS` parts of the log."""
 
 
 def _update(
@@ -69,7 +73,15 @@ def _update(
 def start(policy: Policy, task: Task, key: Array) -> Pass:
     """Return a pass before its first update."""
     zero = jnp.zeros((), int)
-    return Pass(policy.init(task, random.fold_in(key, 0)), zero, jnp.zeros(2), zero, zero, zero)
+    return Pass(
+        policy.init(task, random.fold_in(key, 0)),
+        zero,
+        jnp.zeros(2),
+        zero,
+        zero,
+        zero,
+        jnp.zeros((POINTS, 3)),
+    )
 
 
 def advance(
@@ -92,12 +104,16 @@ def advance(
             bits = findings.bits({BLIND: choice.blind}) | findings.bits(policy.objections(offer))
             matches = matches.at[now.events - before.events].set(row)
             sums = now.sums + hit * jnp.stack([tape.score[row], tape.score[row] ** 2])
+            point = row * POINTS // len(tape.score)
+            curve = jax.lax.dynamic_update_index_in_dim(
+                now.curve, jnp.append(now.events + hit, sums), point, 0
+            )
             return now._replace(
-                events=now.events + hit, sums=sums, findings=now.findings | bits
+                events=now.events + hit, sums=sums, findings=now.findings | bits, curve=curve
             ), matches
 
         empty = jnp.zeros(tape.longest + tape.at_once, int)
-        after, matches = jax.lax.fori_loop(
+        after, matches = policy._decision_loop(
             tape.edges[number], tape.edges[number + 1], event, (before._replace(state=None), empty)
         )
         count = after.events - before.events

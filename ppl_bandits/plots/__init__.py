@@ -3,6 +3,7 @@
 from ppl_bandits.plots.agent import arms
 from ppl_bandits.plots.checking import predictive
 from ppl_bandits.plots.comparison import choices, contours, marginals
+from ppl_bandits.plots.experiments import learning_curve, lift, policies
 from ppl_bandits.plots.ranks import calibration
 from ppl_bandits.plots.simulation import fidelity, final_regret, regret, regret_against_compute
 
@@ -13,7 +14,10 @@ __all__ = [
     "contours",
     "fidelity",
     "final_regret",
+    "learning_curve",
+    "lift",
     "marginals",
+    "policies",
     "predictive",
     "regret",
     "regret_against_compute",

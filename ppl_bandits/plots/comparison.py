@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ppl_bandits.comparison.distance import Summary, relative_root
 from ppl_bandits.comparison.report import REFERENCE, Comparison
-from ppl_bandits.fitting.posterior import constrained
+from ppl_bandits.fitting.fitted import constrained
 from ppl_bandits.modeling.model import element_names
 from ppl_bandits.numerics.precision import in_float64
 from ppl_bandits.plots.canvas import AS_TYPED, canvas, check_type, legend, panels, style

@@ -1,7 +1,7 @@
 """The interface that every policy implements."""
 
 import abc
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -36,6 +36,8 @@ class Task(eqx.Module):
     update_every: int = eqx.field(static=True)
     source: str = eqx.field(static=True, default="the environment")
     _level_counts: LevelCounts = eqx.field(static=True, default=())
+    _fades: bool = eqx.field(static=True, default=False)
+    """Whether rows lose weight by a clock that the caller keeps."""
 
 
 class Feedback(NamedTuple):
@@ -99,6 +101,11 @@ class Policy(eqx.Module):
             )
 
         return jax.tree.map(embed, self.init(task, key), state), {}
+
+    @property
+    def _decision_loop(self) -> Callable[..., Any]:
+        """The loop to make the decisions between two updates in."""
+        return jax.lax.fori_loop
 
     def objections(self, data: Offer | Batch) -> dict[str, Array]:
         """Check an offer or a batch: each error message maps to whether it applies."""

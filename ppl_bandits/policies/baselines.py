@@ -124,7 +124,9 @@ def _check_no_params(learner: Learner, policy: str) -> None:
 
 
 class _Mean(Rule):
-    def score(self, learner: Learner, belief: Belief, step: Array, key: Array) -> Score:
+    def score(
+        self, learner: Learner, belief: Belief, step: Array, key: Array, eligible: Array | None
+    ) -> Score:
         inference, model = learner.inference, learner.model
         return lambda rows: inference.mean_value(model, belief.posterior, rows, belief.key)
 
@@ -132,7 +134,9 @@ class _Mean(Rule):
 class _Bound(Rule):
     alpha: Any
 
-    def score(self, learner: Learner, belief: Belief, step: Array, key: Array) -> Score:
+    def score(
+        self, learner: Learner, belief: Belief, step: Array, key: Array, eligible: Array | None
+    ) -> Score:
         def bound(rows: Rows) -> Array:
             assert isinstance(learner.inference, GaussianInference)
             mean, sd = learner.inference.predictor(learner.model, belief.posterior, rows)
@@ -147,13 +151,17 @@ class _Ellipsoid(Rule):
     """The prior's log determinant, plus 2 ln(1 / delta)."""
     bias: Any
 
-    def score(self, learner: Learner, belief: Belief, step: Array, key: Array) -> Score:
+    def score(
+        self, learner: Learner, belief: Belief, step: Array, key: Array, eligible: Array | None
+    ) -> Score:
         now = 2 * jnp.linalg.slogdet(belief.posterior.gaussian.root)[1].sum()
         width = jnp.sqrt(jnp.maximum(self.start - now, 0)) + self.bias
-        return _Bound(width).score(learner, belief, step, key)
+        return _Bound(width).score(learner, belief, step, key, eligible)
 
 
 class _Quantile(Rule):
-    def score(self, learner: Learner, belief: Belief, step: Array, key: Array) -> Score:
+    def score(
+        self, learner: Learner, belief: Belief, step: Array, key: Array, eligible: Array | None
+    ) -> Score:
         inference, model, level = learner.inference, learner.model, 1 - 1 / jnp.maximum(step, 2)
         return lambda rows: inference.value_quantile(model, belief.posterior, rows, level, key)

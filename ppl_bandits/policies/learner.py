@@ -25,9 +25,10 @@ from ppl_bandits.modeling.reading import for_methods, read_model
 from ppl_bandits.modeling.signature import parameters
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import rarely, take
+from ppl_bandits.numerics.loops import hoisting_loop
 from ppl_bandits.policies.base import Feedback, Policy, Task
 from ppl_bandits.policies.substitutes import Substitute
-from ppl_bandits.rounds import Batch, Choice, Offer, Problem, Problems, Score
+from ppl_bandits.rounds import Batch, Candidates, Choice, Offer, Problem, Problems, Score
 
 EXPLORE_AFTER_FAILURE = 0.5
 """The share of decisions played at random while the latest fit has failed."""
@@ -49,8 +50,15 @@ class Belief(NamedTuple):
 class Rule(eqx.Module):
     """How a posterior scores the rows of a round."""
 
+    @property
+    def compares(self) -> bool:
+        """Whether one row's score may depend on the others, through draws that decisions share."""
+        return False
+
     @abc.abstractmethod
-    def score(self, learner: "Learner", belief: Belief, step: Array, key: Array) -> Score:
+    def score(
+        self, learner: "Learner", belief: Belief, step: Array, key: Array, eligible: Array | None
+    ) -> Score:
         """Return the function to maximise in decision number `step`."""
 
 
@@ -65,10 +73,12 @@ class Learner(Policy):
     discount: float = eqx.field(static=True)
     substitute: Substitute | None = None
     records: bool = eqx.field(static=True, default=False)
+    forgets: bool = eqx.field(static=True, default=False)
+    """Whether old rows lose weight, by the `discount` or by the caller's clock."""
 
     def plan(self, task: Task) -> Plan:
         """Return how the posterior is used in `task`."""
-        return _plan(self.model, _substituted(task, self.substitute), self.draws, self.discount)
+        return _plan(self.model, _substituted(task, self.substitute), self.draws, self.forgets)
 
     def init(self, task: Task, key: Array) -> Belief:
         """Return the belief before any update."""
@@ -79,16 +89,21 @@ class Learner(Policy):
         own = None if self.substitute is None else self.substitute.init(plan.example)
         return Belief(posterior, jnp.array(False), jnp.zeros((), int), key_fixed, history, own)
 
-    def update(self, state: Belief, feedback: Feedback, key: Array) -> tuple[Belief, Problems]:
-        """Pass the rows to the inference method, weighed by their age."""
+    def update(
+        self, state: Belief, feedback: Feedback, key: Array, faded: Array | float = 1.0
+    ) -> tuple[Belief, Problems]:
+        """Pass the rows to the inference method, weighed by their age.
+
+        `faded` is the share of their weight that the caller's clock has left to the earlier rows.
+        """
         batch, fade = _used(self.model, feedback.batch), None
         own = state.substitute
         if self.substitute is not None:
             own, batch = self.substitute.apply(own, batch, random.fold_in(key, -2))
         if feedback.replaced is not None and has_own_latents(self.model):
             state = self._forget(state, feedback.replaced, batch, random.fold_in(key, -1))
-        if self.discount < 1:
-            fade = self.discount ** (feedback.now - state.updated_at).astype(float)
+        if self.forgets:
+            fade = faded * self.discount ** (feedback.now - state.updated_at).astype(float)
             age = jnp.maximum(feedback.now - feedback.decided, 0).astype(float)
             batch = batch._replace(weight=batch.weight * self.discount**age)
         posterior, problems = self.inference.update(self.model, state.posterior, batch, fade, key)
@@ -113,7 +128,7 @@ class Learner(Policy):
 
     def _forget(self, state: Belief, arms: Array, batch: Batch, key: Array) -> Belief:
         example = take(batch, slice(1))._replace(weight=jnp.zeros(1))
-        plan = Plan(example, 1, self.draws, sequential=True, forgets=self.discount < 1)
+        plan = Plan(example, 1, self.draws, sequential=True, forgets=self.forgets)
 
         def forget() -> Belief:
             posterior = self.inference.forget(self.model, plan, state.posterior, arms, key)
@@ -135,10 +150,15 @@ class Learner(Policy):
         """Maximise the rule's score."""
         return self._maximise(state, offer, step, key, False)
 
+    @property
+    def _decision_loop(self) -> Callable[..., Any]:
+        return hoisting_loop if self.rule.compares else jax.lax.fori_loop
+
     def _maximise(
         self, state: Belief, offer: Offer, step: Array, key: Array, explore: Array | bool
     ) -> Choice:
-        score = self.rule.score(self, state, step, random.fold_in(key, 0))
+        eligible = offer.eligible if isinstance(offer, Candidates) else None
+        score = self.rule.score(self, state, step, random.fold_in(key, 0), eligible)
         return offer.maximise(score, random.fold_in(key, 2), explore)
 
     def grown(self, task: Task, old: Policy, state: Belief, key: Array) -> tuple[Belief, Problems]:
@@ -220,9 +240,9 @@ def _substituted(task: Task, substitute: Substitute | None) -> Task:
     return dataclasses.replace(task, examples=substitute.like(task.examples))
 
 
-def _plan(model: Model, task: Task, draws: int, discount: float) -> Plan:
+def _plan(model: Model, task: Task, draws: int, forgets: bool) -> Plan:
     example = take(_used(model, task.examples), slice(1))._replace(weight=np.zeros(1))
-    return Plan(example, task.capacity, draws, sequential=True, forgets=discount < 1)
+    return Plan(example, task.capacity, draws, sequential=True, forgets=forgets)
 
 
 class ModelPolicy(Policy):
@@ -256,6 +276,7 @@ class ModelPolicy(Policy):
         check_batch(model, _used(model, task.examples), f"from {task.source}")
         if substitute is not None:
             substitute.check(model)
-        inference = prepare(self.inference, model, _plan(model, task, draws, discount))
+        forgets = discount < 1 or task._fades
+        inference = prepare(self.inference, model, _plan(model, task, draws, forgets))
         model = for_methods(model, (inference, rule, substitute))
-        return Learner(model, inference, rule, draws, explore, discount, substitute)
+        return Learner(model, inference, rule, draws, explore, discount, substitute, False, forgets)

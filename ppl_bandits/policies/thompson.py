@@ -15,17 +15,26 @@ from ppl_bandits.modeling.graph import Traced
 from ppl_bandits.modeling.isolation import isolated
 from ppl_bandits.numerics.arguments import check_choice, check_number, number_field
 from ppl_bandits.policies.base import Policy, Task
-from ppl_bandits.policies.learner import Belief, Learner, ModelPolicy, Rule
+from ppl_bandits.policies.learner import ModelPolicy
+from ppl_bandits.policies.posterior_policy import PosteriorPolicy, Scored, Values
 from ppl_bandits.policies.substitutes import BernoulliTrial, Forecast, Substitute
 from ppl_bandits.predictors import Predictor
-from ppl_bandits.rounds import Score
 
 
 def _check_scale(scale: Any) -> Any:
     return scale if callable(scale) else check_number("scale", scale, above=True)
 
 
-class Thompson(ModelPolicy):
+class _DrawOptions(ModelPolicy):
+    """Declares these fields first, since Thompson takes them by position before `floor`."""
+
+    model: Callable[..., Any] = eqx.field(static=True)
+    inference: Inference = eqx.field(default_factory=Auto)
+    scale: float | Callable[[Array], Any] = eqx.field(default=1.0, converter=_check_scale)
+    optimistic: bool = eqx.field(default=False, static=True)
+
+
+class Thompson(PosteriorPolicy, _DrawOptions):
     """Play the arm that is best under a fresh posterior draw (Thompson, 1933).
 
     Every decision gets its own draw, shared by all of its arms. Ties are broken at random.
@@ -60,12 +69,6 @@ class Thompson(ModelPolicy):
     >>> policy = pb.Thompson(pb.models.bernoulli, floor=0.01)
     """
 
-    model: Callable[..., Any] = eqx.field(static=True)
-    inference: Inference = eqx.field(default_factory=Auto)
-    scale: float | Callable[[Array], Any] = eqx.field(
-        default=1.0, converter=_check_scale, static=True
-    )
-    optimistic: bool = eqx.field(default=False, static=True)
     floor: float = number_field("floor", 0.0, 1.0)
     discount: float = number_field("discount", 1.0, 1.0, above=True)
     bernoulli_trial: bool = eqx.field(default=False, static=True, kw_only=True)
@@ -95,9 +98,23 @@ class Thompson(ModelPolicy):
         draws = max(task.update_every, SUMMARY_DRAWS // 4 if needs_mean else 1)
         substitute: Substitute | None = BernoulliTrial() if self.bernoulli_trial else None
         if self.predictor is not None:
+            if task._fades:
+                raise ValueError(
+                    "half_life does not reach a predictor, which would keep forecasting the past. "
+                    "Leave one of them out."
+                )
             substitute = Forecast(self.predictor._for_levels(task._level_counts))
-        rule = _Draw(scale, self.optimistic)
-        return self._learner(task, rule, draws, self.floor, self.discount, substitute)
+        count = 0 if type(self).score is Thompson.score else self.draws
+        rule = Scored.of(self, count, scale=scale, predictor=None, floor=0.0, discount=1.0)
+        return self._learner(task, rule, max(draws, count), self.floor, self.discount, substitute)
+
+    def score(self, values: Values, key: Array) -> Array:
+        """Return the values under one fresh draw."""
+        scale: Any = self.scale(values.step) if callable(self.scale) else self.scale
+        if scale is not None:  # a schedule may touch 0, as sqrt(log(step)) does at first
+            scale = jnp.where(scale < 0, jnp.nan, jnp.maximum(scale, 1e-8))
+        drawn = values.draw(key, scale)
+        return jnp.maximum(drawn, values.mean) if self.optimistic else drawn
 
 
 def _schedule(function: Callable[[Array], Any], last: int) -> Traced:
@@ -109,20 +126,3 @@ def _schedule(function: Callable[[Array], Any], last: int) -> Traced:
     for step, scale in zip(steps, scales, strict=True):
         check_number(f"scale({step})", scale.tolist())
     return schedule
-
-
-class _Draw(Rule):
-    scale: Array | Traced | None
-    optimistic: bool = eqx.field(static=True)
-
-    def score(self, learner: Learner, belief: Belief, step: Array, key: Array) -> Score:
-        model, inference = learner.model, learner.inference
-        scale = self.scale(step) if isinstance(self.scale, Traced) else self.scale
-        if scale is not None:  # a schedule may touch 0, as sqrt(log(step)) does at first
-            scale = jnp.where(scale < 0, jnp.nan, jnp.maximum(scale, 1e-8))
-        drawn = inference.scorer(model, belief.posterior, key, scale)
-        if not self.optimistic:
-            return drawn
-        return lambda rows: jnp.maximum(
-            drawn(rows), inference.mean_value(model, belief.posterior, rows, belief.key)
-        )

@@ -29,6 +29,8 @@ class Arena(eqx.Module):
     offer: Traced
     outcome: Traced
     """Gives a round's regret and expected reward."""
+    values: Traced
+    """Gives the true value of one row."""
     renew: Traced
     respond: Traced
     num_arms: int = eqx.field(static=True)
@@ -56,6 +58,8 @@ class Arena(eqx.Module):
             return jnp.stack([best - worth, worth])
 
         self.outcome = Traced(outcome, world, offer, choice)
+        row = jax.eval_shape(lambda choice: take(choice.rows, slice(1)), choice)
+        self.values = Traced(lambda *args: jnp.asarray(env.value(*args), float), world, row)
         self.renew = Traced(lambda *args: widened(env.renew(*args)), world, key)
         replaced = _second(self.renew.graph.result, world, "renew", object)
         if replaced is not None and (replaced.shape, replaced.dtype) != ((self.num_arms,), bool):
@@ -63,6 +67,10 @@ class Arena(eqx.Module):
         self.respond = Traced(lambda *args: widened(env.respond(*args)), world, offer, choice, key)
         batch = _second(self.respond.graph.result, world, "respond", Batch)
         _check_rows("reward", batch.reward, len(batch.weight), flat=False)
+
+    def value(self, world: Any, rows: Rows) -> Array:
+        """Return the true value of each row."""
+        return jnp.asarray(jax.vmap(lambda row: self.values(world, take(row, None))[0])(rows))
 
     def objections(
         self, world: Any, offer: Offer, choice: Choice, batch: Batch

@@ -18,7 +18,7 @@ from ppl_bandits.comparison.distance import (
     summarise,
 )
 from ppl_bandits.fitting.fit import fit_batch, plan_for
-from ppl_bandits.fitting.posterior import EXAMINED_DRAWS, Fitted
+from ppl_bandits.fitting.fitted import EXAMINED_DRAWS, Fitted
 from ppl_bandits.inference.base import Inference
 from ppl_bandits.inference.history import History
 from ppl_bandits.inference.parameters import prepare

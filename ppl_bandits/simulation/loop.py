@@ -12,6 +12,7 @@ from ppl_bandits.policies.base import Policy, Task
 from ppl_bandits.rounds import BLIND, Findings
 from ppl_bandits.simulation.arena import Arena
 from ppl_bandits.simulation.pending import Pending, Schedule
+from ppl_bandits.simulation.stopping import Judge, Watch
 
 RECORDS = 256
 """Regret is recorded at fewer steps than this, so memory does not grow with the horizon."""
@@ -26,6 +27,7 @@ class Game(eqx.Module):
     horizon: Any
     recorded: Any
     """The steps at which to record regret, padded with larger numbers to `RECORDS`."""
+    judge: Judge | None
 
 
 class Run(NamedTuple):
@@ -41,21 +43,29 @@ class Run(NamedTuple):
     """One bit for each error or problem that has occurred; see `Findings`."""
     troubled: Array
     """How many updates had a finding."""
+    watch: Watch | None
 
 
 def start(game: Game, task: Task, run_key: Array) -> Run:
     """Return a run before its first update."""
     key_world, key_policy = random.split(run_key)
     rows = len(game.arena.respond.graph.result[1].weight)
+    world, judge = game.arena.init(key_world), game.judge
     return Run(
-        game.arena.init(key_world),
+        world,
         game.policy.init(task, key_policy),
         game.schedule.empty(task.examples, rows),
         jnp.zeros(2),
         jnp.zeros((RECORDS, 2)),
         jnp.zeros((), int),
         jnp.zeros((), int),
+        None if judge is None else judge.start(game.arena, task, world, _judge_key(run_key)),
     )
+
+
+def _judge_key(run_key: Array) -> Array:
+    key: Array = random.fold_in(run_key, -2)
+    return key
 
 
 def advance(
@@ -94,17 +104,23 @@ def advance(
         before = before._replace(world=world, pending=before.pending.without(replaced))
         feedback = schedule.arrived(before.pending, now)._replace(replaced=replaced)
         state, problems = policy.update(before.state, feedback, random.fold_in(key_updates, number))
-        carry = before._replace(state=None, findings=findings.bits(problems)), place
-        if schedule.update_every == 1:
+        bits, watch = findings.bits(problems), before.watch
+        if game.judge is not None and watch is not None:
+            watch, problems = game.judge.look(
+                watch, state, feedback, arena, world, _judge_key(run_key)
+            )
+            bits |= findings.bits(problems)
+        carry = before._replace(state=None, findings=bits, watch=None), place
+        if schedule.update_every == 1 and watch is None:  # a last look has no decision
             run, place = decide(state, now + 1, carry)
         else:
             end = jnp.minimum(now + schedule.update_every, game.horizon)
-            run, place = jax.lax.fori_loop(
+            run, place = policy._decision_loop(
                 now + 1, end + 1, lambda t, c: decide(state, t, c), carry
             )
         troubled = before.troubled + (run.findings != 0)
         return run._replace(
-            state=state, findings=before.findings | run.findings, troubled=troubled
+            state=state, findings=before.findings | run.findings, troubled=troubled, watch=watch
         ), place
 
     place = (game.recorded <= first * schedule.update_every).sum()

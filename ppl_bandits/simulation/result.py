@@ -76,6 +76,22 @@ class Result:
         """Cumulative expected reward, laid out as `regret` is."""
         return self._data["reward"]
 
+    @property
+    def stopping(self) -> pd.DataFrame:
+        """A row for each policy, about the rule that was given as `stop`.
+
+        `stopped` is the share of all runs in which it named an arm, and `wrong` the share in which
+        that arm was not strictly the best. `steps` is the median duration, in which a run that
+        never stopped lasts to the horizon. `loss` is the mean of the value that the named arm
+        forgoes at each later decision, over the runs that stopped.
+        """
+        if "stopped_at" not in self._data:
+            raise ValueError("No stopping rule was tried. Pass stop= to simulate.")
+        step, loss, wrong = (self._data[x].to_pandas().T for x in ("stopped_at", "loss", "wrong"))
+        steps = step.fillna(int(self.regret["step"][-1])).median()
+        columns = {"stopped": step.notna().mean(), "wrong": wrong.mean(), "steps": steps}
+        return pd.DataFrame(columns | {"loss": loss.mean()})
+
     def summary(self) -> pd.DataFrame:
         """Return a row for each policy, about the regret at the last step.
 
@@ -113,6 +129,8 @@ class Result:
             f"Regret over {runs:,} runs of {steps:,} steps",
             self.summary().round(2).to_string(),
         ]
+        if "stopped_at" in self._data:
+            lines += ["The stopping rule", self.stopping.round(4).to_string()]
         notes = (*self.problems.items(), *self.unchecked.items())
         return "\n".join(lines + [f"{name}: {text}" for name, found in notes for text in found])
 

@@ -30,6 +30,8 @@ class Outcome(NamedTuple):
     seconds: float
     readings: list[list[Reading]]
     """By run and checkpoint."""
+    verdicts: list[NDArray[Any]]
+    """The fields of each run's `Verdict`, if there is a stopping rule."""
 
 
 class Checkpoints(NamedTuple):
@@ -58,8 +60,12 @@ def play(
     title: str | None,
     checkpoints: Checkpoints | None,
     ending: Ending,
+    last_look: bool,
 ) -> Outcome:
-    """Play every run to its end. A `title` asks for a progress bar on long work."""
+    """Play every run to its end. A `title` asks for a progress bar on long work.
+
+    `last_look` says whether an update falls on the last step, for a stopping rule to be tried at.
+    """
     runs, workers, stop = len(run_keys), compiled.workers, threading.Event()
     groups = {
         first: on_host(run_keys, np.minimum(first + np.arange(compiled.size), runs - 1))
@@ -96,14 +102,18 @@ def play(
                 step = due.pop(0)
                 for place in (place for place, steps in enumerate(own) if step in steps):
                     paused[first + place, step] = on_host(run, place)
-        return [np.array(x)[:real] for x in (run.record, run.troubled, run.findings)]
+        kept = [np.array(x)[:real] for x in (run.record, run.troubled, run.findings)]
+        if run.watch and last_look and not stop.is_set():
+            run = compiled.advance(run, keys, np.int64(done), np.int64(done + 1))
+        return kept + [np.array(x)[:real] for x in (run.watch.verdict if run.watch else ())]
 
     with bar, thread_pool(workers) as threads:
         try:
-            records, troubled, bits = zip(*threads.map(play_group, groups), strict=True)
+            each_group = zip(*threads.map(play_group, groups), strict=True)
+            records, troubled, bits, *verdicts = map(np.concatenate, each_group)
         finally:
             stop.set()
-    found: list[Any] = [compiled.findings.decode(run) for run in np.concatenate(bits).tolist()]
+    found: list[Any] = [compiled.findings.decode(run) for run in bits.tolist()]
     problems = [[problem.message for problem in run] for run in found]
     seconds, readings = time.perf_counter() - began, []
     if checkpoints:
@@ -118,4 +128,4 @@ def play(
         with thread_pool(workers) as threads:
             each = threads.map(read_run, range(len(steps)))
             readings = list(progress.bar(f"{title}: checkpoints", len(steps), shown, each))
-    return Outcome(np.concatenate(records), np.concatenate(troubled), problems, seconds, readings)
+    return Outcome(records, troubled, problems, seconds, readings, verdicts)

@@ -12,10 +12,12 @@ from ppl_bandits.inference.base import Inference
 from ppl_bandits.numerics.arguments import check_integer, check_seed
 from ppl_bandits.numerics.precision import in_float64
 from ppl_bandits.policies.base import Policy, named_policies
+from ppl_bandits.policies.learner import ModelPolicy
 from ppl_bandits.simulation.checkpoints import checkpoint_steps
 from ppl_bandits.simulation.pieces import check_executor, check_folder, play_in_pieces
 from ppl_bandits.simulation.result import Result, doubts, joined
 from ppl_bandits.simulation.runner import available_cores
+from ppl_bandits.simulation.stopping import check_stop
 from ppl_bandits.simulation.sweep import Sweep
 
 _MAX_RUNS = 10**6  # over all policies; each keeps 4 kB
@@ -40,6 +42,7 @@ def simulate(
     seed: int = 0,
     *,
     delay: Any = 0,
+    stop: Mapping[str, Any] | None = None,
     checkpoints: int | Iterable[int] | None = None,
     checkpoint_runs: int = 10,
     reference: Inference | None = None,
@@ -70,6 +73,10 @@ def simulate(
         Further decisions made before a reward arrives: a whole number, or a NumPyro distribution
         that is drawn for each decision and rounded up. The reward is learnt at the first update
         after that.
+    stop
+        Arguments of `Agent.should_stop`, such as `{"error": 0.05}`. The rule is tried at each
+        update, for `result.stopping`, and the runs go on all the same. A policy without a model is
+        judged by the model of the first that has one.
     checkpoints
         Steps at which to compare each policy's posterior with the reference on that policy's
         own history, for `result.fidelity`; or how many, on a logarithmic grid from step 10.
@@ -123,6 +130,8 @@ def simulate(
         checkpoint_steps(checkpoints, horizon),
         check_integer("checkpoint_runs", checkpoint_runs),
         reference,
+        check_stop(stop),
+        next((p for p in named.values() if isinstance(p, ModelPolicy) and stop is not None), None),
     )
     if executor is None and folder is None and piece_runs is None:
         played = sweep.play(sweep.prepare(range(runs)), range(runs), workers, progress)

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from jax import Array
 
+from ppl_bandits.fitting.fitted import Fitted
 from ppl_bandits.fitting.health import why_unchecked
-from ppl_bandits.fitting.posterior import Fitted
 from ppl_bandits.inference.langevin.engine import WarmLangevin
 from ppl_bandits.inference.lazy.base import Refitting
 from ppl_bandits.inference.nuts.engine import WarmNUTS

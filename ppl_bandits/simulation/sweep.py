@@ -25,6 +25,7 @@ from ppl_bandits.simulation.pending import Schedule, random_schedule
 from ppl_bandits.simulation.result import Result
 from ppl_bandits.simulation.runner import Checkpoints, Outcome, play
 from ppl_bandits.simulation.spot_checks import Spots, plan_spots, recording
+from ppl_bandits.simulation.stopping import Judge
 
 
 class Match(NamedTuple):
@@ -49,6 +50,9 @@ class Sweep:
     stops: list[int]
     inspected: int
     reference: Inference | None
+    stop: dict[str, Any] | None = None
+    onlooker: Policy | None = None
+    """The policy by whose model the rule judges those that have none."""
 
     def keys(self, runs: Sequence[int]) -> Array:
         """Return the key of each run."""
@@ -74,7 +78,8 @@ class Sweep:
             if self.stops and isinstance(ready, Learner):
                 inspector = Inspector(arena, ready, task, self.reference)
                 ready = dataclasses.replace(ready, records=True)
-            game = Game(arena, ready, schedule, np.asarray(horizon), recorded)
+            judge = None if self.stop is None else self._judge(self.stop, ready, arena, task)
+            game = Game(arena, ready, schedule, np.asarray(horizon), recorded, judge)
             matches.append(Match(name, game, task, inspector))
         if fixed:
             return matches
@@ -82,6 +87,17 @@ class Sweep:
             runs_at_once(match.game, match.task)
         schedule = random_schedule(self.delay, every, horizon, self.keys(runs))
         return [m._replace(game=dataclasses.replace(m.game, schedule=schedule)) for m in matches]
+
+    def _judge(self, stop: dict[str, Any], policy: Policy, arena: Arena, task: Task) -> Judge:
+        learner = (
+            policy if isinstance(policy, Learner) else self.onlooker and self.onlooker.prepare(task)
+        )
+        if not isinstance(learner, Learner):
+            raise ValueError(
+                "A stopping rule needs a policy with a model, such as pb.Thompson(model). Add one "
+                "to the policies, and its model will judge the others too."
+            )
+        return Judge.of(stop, learner, learner is not policy, arena, task)
 
     def play(
         self, matches: list[Match], runs: Sequence[int], workers: int, progress: bool
@@ -101,7 +117,8 @@ class Sweep:
                 if steps := [[spots.steps[run]] for run in runs if run < len(spots.steps)]:
                     watched = Checkpoints(SpotChecker(game.policy), steps, self.update_every)
             ending = Ending(game, runs, self.seed)
-            outcome = play(program, keys, batches, name if progress else None, watched, ending)
+            title, last_look = name if progress else None, self.horizon % self.update_every == 0
+            outcome = play(program, keys, batches, title, watched, ending, last_look)
             off = {i for i, run in enumerate(outcome.readings) if any(x.problems for x in run)}
             misfit = [
                 [] if doubted or i in off else ending.problems(i)
@@ -146,6 +163,10 @@ class Sweep:
             "misfit": (("problem",), counts(misfit)),
             "unchecked": (("problem",), counts([unchecked] * len(runs))),
         }
+        if outcome.verdicts:
+            step, loss, wrong = outcome.verdicts
+            verdict = {"stopped_at": np.where(step < 0, np.nan, step), "loss": loss, "wrong": wrong}
+            variables |= {name: ((), x.astype(float)) for name, x in verdict.items()}
         return xr.Dataset(
             {key: (("policy", "run", *dims), x[None]) for key, (dims, x) in variables.items()},
             {

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ppl_bandits.agent.clock import Clock
 from ppl_bandits.agent.records import PastRows, Record
-from ppl_bandits.agent.snapshot import Snapshot
+from ppl_bandits.agent.snapshot import Progress, Snapshot
 from ppl_bandits.policies.base import Policy
 
 
@@ -32,6 +32,16 @@ class Counters:
     pending: int = 0
     on_time: int = 0
     late: int = 0
+    amended: int = 0
+    """The rewards that have changed a decision after it had closed."""
+
+    def add(self, more: "Counters") -> None:
+        """Count more."""
+        self.pending += more.pending
+        self.on_time += more.on_time
+        self.late += more.late
+        self.amended += more.amended
+        self.decisions += more.decisions
 
 
 class Contents(NamedTuple):
@@ -69,6 +79,17 @@ class DecisionStore(abc.ABC):
     clock: Clock
     """This process's own, which a process that joins later starts from."""
 
+    @property
+    def now(self) -> float | None:
+        """The latest time that this process or any other has trusted."""
+        return self.clock.now
+
+    def progress(self, time: float) -> Progress:
+        """Return how far the experiment has come at this time."""
+        counted = self.counters
+        answers = counted.on_time + counted.late
+        return Progress(counted.decisions, counted.pending, answers, counted.amended, time)
+
     def refresh(  # noqa: B027
         self, quickly: bool = False, ahead: Callable[[Snapshot], None] | None = None
     ) -> None:
@@ -90,7 +111,7 @@ class DecisionStore(abc.ABC):
         """Open decisions, or raise `OutdatedError` if an id is taken."""
 
     @abc.abstractmethod
-    def answer(self, old: list[Record], new: list[Record]) -> None:
+    def answer(self, old: list[Record], new: list[Record], counted: Counters) -> None:
         """Give decisions their rewards, or raise `OutdatedError` if any has changed."""
 
     @abc.abstractmethod
@@ -132,6 +153,10 @@ class DecisionStore(abc.ABC):
     @abc.abstractmethod
     def unlearnt(self, snapshot: Snapshot) -> collections.Counter[tuple[int, bool]]:
         """Count the rows of decisions that `snapshot` has not learnt, by slot and `closed`."""
+
+    @abc.abstractmethod
+    def ahead_of(self, snapshot: Snapshot) -> list[Record]:
+        """Return the decisions that `snapshot` has not learnt, in order."""
 
     @abc.abstractmethod
     def latest(self, count: int) -> list[Record]:

@@ -63,11 +63,12 @@ def of_past(past: PastRows) -> dict[str, Any]:
         "id": json.dumps(past.id),
         "digest": past.digest,
         "step": past.step,
-        "data": past.data and archive.dumps(saved_records.past_data_out(past.data)),
+        "data": past.data and archive.dumps(saved_records.past_data_out(past)),
     }
 
 
 def to_past(row: Any) -> PastRows:
     """Undo `of_past`."""
-    data = row.data and saved_records.past_data_in(archive.loads(bytes(row.data)))
-    return PastRows(json.loads(row.id), row.digest, row.step, data, row.number)
+    data = row.data and archive.loads(bytes(row.data))
+    past = saved_records.past_in(json.loads(row.id), row.digest, row.step, data)
+    return past._replace(number=row.number)

@@ -67,9 +67,9 @@ class MemoryStore(DecisionStore):
             self.counters.decisions += len(new)
             self.counters.pending += len(new)
 
-    def answer(self, old: list[Record], new: list[Record]) -> None:
+    def answer(self, old: list[Record], new: list[Record], counted: Counters) -> None:
         """Give decisions their rewards, or raise `OutdatedError` if any has changed."""
-        known, counters = self._known, self.counters
+        known = self._known
         with self._lock:
             for record in old:
                 if known.get(record.id) is not record:
@@ -78,13 +78,11 @@ class MemoryStore(DecisionStore):
                 if record.closed and not known[record.id].closed:
                     self._close(record)
                 known[record.id] = record
-                counters.late += record.late
-                counters.on_time += not record.late
+            self.counters.add(counted)
 
     def _close(self, record: Record) -> None:
         self._ready[record.id] = record.size
         self._ready_rows += record.size
-        self.counters.pending -= 1
 
     def _open(self, step: int, id: Any) -> Record | None:
         record = self._known.get(id)
@@ -109,6 +107,7 @@ class MemoryStore(DecisionStore):
                 if record := self._open(*heapq.heappop(self._deadlines)[1:]):
                     self._known[record.id] = record._replace(closed=True)
                     self._close(record)
+                    self.counters.pending -= 1
             return before - self.counters.pending
 
     def add_past(self, past: PastRows) -> None:
@@ -174,6 +173,13 @@ class MemoryStore(DecisionStore):
                 raise OutdatedError
             records = self._unlearnt() if self.counters.pending or self._ready else []
         return collections.Counter((slot, r.closed) for r in records for slot in r.slots())
+
+    def ahead_of(self, snapshot: Snapshot) -> list[Record]:
+        """Return the decisions that `snapshot` has not learnt, in order."""
+        with self._lock:
+            still_open = (self._open(step, id) for _, step, id in self._deadlines)
+            records = [*filter(None, still_open), *map(self._known.__getitem__, self._ready)]
+        return sorted(records, key=by_step)
 
     def latest(self, count: int) -> list[Record]:
         """Return the decisions that were learnt last."""

@@ -35,7 +35,8 @@ def cut(snapshot: Snapshot, known: Known) -> Parts:
     new["policy"], new["summaries"], new["arrays"] = _descriptions(snapshot)
     if old and old.program and old.program.task is program.task:
         new["policy"] = parts["policy"]  # as first written, since machines round differently
-    state = b"".join(np.asarray(x).tobytes() for x in snapshot.leaves)
+    ahead = snapshot.provisional.leaves if snapshot.provisional else ()
+    state = b"".join(np.asarray(x).tobytes() for x in (*snapshot.leaves, *ahead))
     starts = range(0, len(state), _PAGE)
     return new | {f"page {start // _PAGE}": state[start : start + _PAGE] for start in starts}
 
@@ -54,13 +55,14 @@ def _descriptions(snapshot: Snapshot) -> tuple[bytes, bytes, bytes]:
     return found
 
 
-def _state(parts: Parts) -> dict[str, Any]:
+def _states(parts: Parts, count: int) -> list[dict[str, Any]]:
+    """Return the state, and with a `count` of 2 the provisional one."""
     pages = itertools.takewhile(bool, (parts.get(f"page {n}", b"") for n in itertools.count()))
-    whole, state, start = b"".join(pages), {}, 0
-    for name, kind, shape in archive.loads(parts["arrays"]):
+    whole, start, states = b"".join(pages), 0, [dict[str, Any]() for _ in range(count)]
+    for state, (name, kind, shape) in itertools.product(states, archive.loads(parts["arrays"])):
         state[name] = np.frombuffer(whole, kind, math.prod(shape), start).reshape(shape)
         start += state[name].nbytes
-    return state
+    return states
 
 
 def joined(parts: Parts, policy: Policy, settings: Settings, known: Known) -> Snapshot:
@@ -76,18 +78,22 @@ def joined(parts: Parts, policy: Policy, settings: Settings, known: Known) -> Sn
         setup = setup._replace(switches=int(parts["switches"]))
     snapshot = saved_snapshot.first(setup, settings)
     program = old.program if old and "policy" in same else None
+    progress, ahead = archive.loads(parts["progress"]), list[Any]()
     if "policy" in parts:
-        state = _state(parts)
+        state, *others = _states(parts, 1 + bool(progress["provisional"]))
         if old and program and _descriptions(old)[1:] == (parts["summaries"], parts["arrays"]):
             snapshot = snapshot._replace(program=program, leaves=placed(list(state.values())))
+            ahead = placed([x for other in others for x in other.values()])
         else:
             saved = archive.loads(parts["policy"]) | {"state": state}
             saved["summaries"] = archive.loads(parts["summaries"])
             prepared = (program.policy, program.task) if program else None
             snapshot = saved_snapshot.with_policy(snapshot, settings, saved, prepared)
+            ahead = [
+                x for y in others for x in saved_snapshot.of_state(snapshot, settings, saved, y)
+            ]
     if old and "totals" in same and old.program is snapshot.program:
         totals = old.totals
     else:
         totals = saved_snapshot.totals_in(archive.loads(parts["totals"]), snapshot, settings)
-    progress = archive.loads(parts["progress"])
-    return saved_snapshot.with_progress(snapshot._replace(totals=totals), progress)
+    return saved_snapshot.with_progress(snapshot._replace(totals=totals), progress, ahead)

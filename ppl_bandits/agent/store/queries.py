@@ -6,7 +6,7 @@ from ppl_bandits.agent.store.schema import counters, decisions, experiments, par
 
 _given = sa.bindparam
 _D, _E, _P = decisions.c, experiments.c, past.c
-_COUNTED = ("decisions", "pending", "on_time", "late")
+_COUNTED = ("decisions", "pending", "on_time", "late", "amended")
 _experiment = _E.number == _given("e")
 _decisions, _past = _D.experiment == _given("e"), _P.experiment == _given("e")
 _version = sa.select(_E.version).where(_experiment).scalar_subquery().label("version")
@@ -71,7 +71,11 @@ UNLEARN = (
 ADD, ADD_PAST = decisions.insert().inline(), past.insert().inline()
 FIND = sa.select(_D.key, *_record, _revision).where(_decisions, _keys)
 ANSWER = decisions.update().where(
-    _decisions, _D.key == _given("own_key"), _D.reward.is_(None), _D.closed == _given("was_closed")
+    _decisions,
+    _D.key == _given("own_key"),
+    _D.reward.is_not_distinct_from(_given("was_reward", type_=sa.LargeBinary)),
+    _D.late == _given("was_late"),
+    _D.closed == _given("was_closed"),
 )
 COUNT_ENDED = sa.select(sa.func.count()).where(*_ended)
 CLOSE_ENDED = decisions.update().where(*_ended).values(closed=True)
@@ -94,6 +98,12 @@ _unlearnt = sa.union_all(
     )
 ).subquery()
 UNLEARNT = sa.select(*_unlearnt.c, sa.func.count()).group_by(*_unlearnt.c)
+AHEAD = sa.union_all(
+    *(
+        sa.select(*_record).where(_decisions, stage)
+        for stage in (_D.learnt_in.is_(None), _D.learnt_in > _given("since"))
+    )
+).order_by("step")
 LATEST = (
     sa.select(*_record)
     .where(_decisions, _D.learnt_in.is_not(None))

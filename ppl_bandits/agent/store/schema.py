@@ -33,7 +33,7 @@ counters = sa.Table(
     sa.Column("shard", sa.Integer, primary_key=True),
     *(
         sa.Column(name, sa.BigInteger, nullable=False)
-        for name in ("decisions", "pending", "on_time", "late")
+        for name in ("decisions", "pending", "on_time", "late", "amended")
     ),
     sa.Column("now", sa.Double),
     sa.Column("dated", sa.Integer),

@@ -60,6 +60,12 @@ class SqlStore(DecisionStore):
         self._adopting = threading.Lock()
         self._refused: tuple[int, SwitchedError] | None = None
         self._pruned_at = 0
+        self._latest_time: float | None = None
+
+    @property
+    def now(self) -> float | None:
+        """The latest time that this process or any other has trusted."""
+        return max((x for x in (self.clock.now, self._latest_time) if x is not None), default=None)
 
     @classmethod
     def create(
@@ -143,10 +149,10 @@ class SqlStore(DecisionStore):
     ) -> None:
         """Catch up with other processes."""
         head = self._head()
-        counted = Counters(*map(int, (head.decisions, head.pending, head.on_time, head.late)))
+        counted = Counters(*(int(getattr(head, name)) for name in vars(self.counters)))
         # Another thread may have counted a decision since, whose random numbers are used up.
         counted.decisions = max(counted.decisions, self.counters.decisions)
-        self.counters = counted
+        self.counters, self._latest_time = counted, head.now
         if self.clock.dated is None and head.dated is not None:
             self.clock = Clock(head.now, bool(head.dated), head.leap)
         known = self._published
@@ -219,23 +225,20 @@ class SqlStore(DecisionStore):
 
         self._counted(work)
 
-    def answer(self, old: list[Record], new: list[Record]) -> None:
+    def answer(self, old: list[Record], new: list[Record], counted: Counters) -> None:
         """Give decisions their rewards, or raise `OutdatedError` if any has changed."""
         rows = [
             self._own
-            | {"own_key": cells.key_of(record.id), "was_closed": before.closed}
+            | {"was_reward": before.reward, "was_late": before.late, "was_closed": before.closed}
             | {"reward": record.reward, "late": record.late, "closed": record.closed}
+            | {"own_key": cells.key_of(record.id)}
             for before, record in zip(old, new, strict=True)
         ]
-        late, closing = (
-            sum(r.late for r in new),
-            sum(r.closed for r in new) - sum(r.closed for r in old),
-        )
 
         def work(connection: sa.Connection) -> Counters:
-            if connection.execute(queries.ANSWER, rows).rowcount != len(rows):
+            if rows and connection.execute(queries.ANSWER, rows).rowcount != len(rows):
                 raise OutdatedError
-            return Counters(pending=-closing, on_time=len(new) - late, late=late)
+            return counted
 
         self._counted(work)
 
@@ -352,6 +355,10 @@ class SqlStore(DecisionStore):
             for slot in json.loads(slots):
                 found[slot, bool(closed)] += count
         return found
+
+    def ahead_of(self, snapshot: Snapshot) -> list[Record]:
+        """Return the decisions that `snapshot` has not learnt, in order."""
+        return list(map(cells.to_record, self._as_of(queries.AHEAD, self._base(snapshot))))
 
     def latest(self, count: int) -> list[Record]:
         """Return the decisions that were learnt last."""

@@ -1,0 +1,72 @@
+"""Decides what each reported reward does to its decision, by the time at which it happened."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ppl_bandits.agent.layout import as_numbers
+from ppl_bandits.agent.records import Record
+from ppl_bandits.agent.settings import Settings
+from ppl_bandits.agent.store.base import Counters
+
+
+class Answers(NamedTuple):
+    """The decisions that some rewards change, before and after, and what they add to the counts."""
+
+    old: list[Record]
+    new: list[Record]
+    counted: Counters
+    missed: bool
+    """Whether a reward that happened inside its window was delivered too late to count."""
+
+
+def answers(
+    records: list[Record],
+    rewards: list[bytes],
+    stamps: list[float | None],
+    add: bool,
+    settings: Settings,
+) -> Answers:
+    """Apply each reward to its decision, or raise if one contradicts an earlier one."""
+    window, counted, missed = settings.window, Counters(), False
+    old: dict[Any, Record] = {}
+    new: dict[Any, Record] = {}
+    for given, reward, stamp in zip(records, rewards, stamps, strict=True):
+        record = new.get(given.id, given)
+        if record.reward is not None and not add:
+            _check_same(record, reward)
+            continue
+        late = record.closed
+        if window is not None and stamp is not None and record.time is not None:
+            late = record.time + window < stamp
+            if given.closed and not (late or (settings.keep_log and record.rows)):
+                late = missed = True
+        counted.late += late
+        counted.on_time += not late
+        if late and record.reward is not None:
+            continue
+        total = _added(record.reward, reward) if record.reward and not record.late else reward
+        counted.amended += given.closed and not late
+        # A late addition leaves the decision open, since earlier ones may be on their way.
+        closed = record.closed or window is None or (late and not add)
+        counted.pending -= closed and not record.closed
+        old[given.id], new[given.id] = given, record.answered(total, late, closed)
+    return Answers(list(old.values()), list(new.values()), counted, missed)
+
+
+def _check_same(record: Record, reward: bytes) -> None:
+    known = as_numbers(record.reward or b"")
+    if record.reward != reward and known != as_numbers(reward):
+        raise ValueError(
+            f"The decision {record.id!r} already has the reward {known}, but got "
+            f"{as_numbers(reward)}. A reward cannot be changed; report each once it is final, or "
+            "add to it inside a window with add=True."
+        )
+
+
+def _added(known: bytes, more: bytes) -> bytes:
+    """Add two rewards, in which NaN marks a part that was not reported."""
+    both = np.stack([np.frombuffer(known), np.frombuffer(more)])
+    total = np.nansum(both, 0)
+    total[np.abs(total) < 1e-12 * np.nansum(np.abs(both), 0)] = 0.0  # a refund of 0.1 + 0.2
+    return np.where(np.isnan(both).all(0), np.nan, total + 0.0).tobytes()

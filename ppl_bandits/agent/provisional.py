@@ -1,0 +1,103 @@
+"""Learns, for the time being, from the decisions whose windows are still open.
+
+Suppose that a decision has the chance p of a reward other than the default, and that the share F
+of such rewards have come by its age. If one has come, it counts once. If not, the default counts
+F (1 - p) / (1 - p F) times. That gives the score of the true likelihood, 1 - p F, so the estimate
+is right whatever the ages. Since p is not known, it is estimated and the weights are refined.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ppl_bandits.agent.binding import default_reward
+from ppl_bandits.agent.compiled import COUNTERS
+from ppl_bandits.agent.delays import arrived_share
+from ppl_bandits.agent.layout import PackedBatch, as_words
+from ppl_bandits.agent.records import Record, batch_of, times_of
+from ppl_bandits.agent.settings import Settings
+from ppl_bandits.agent.snapshot import Progress, Provisional, Snapshot
+from ppl_bandits.numerics.batching import take
+
+_CHANGE = 0.05  # of the open decisions, which have to be new or answered before a refresh
+_AGEING = 0.01  # or else this share of the window has to have passed
+_ROUNDS, _SETTLED = 8, 0.01  # the most refinements, and the change in the weights that ends them
+
+
+def is_stale(snapshot: Snapshot, now: Progress, settings: Settings, at_all: bool) -> bool:
+    """Tell whether the open decisions have changed enough to be worth learning again."""
+    assert settings.window is not None
+    if (known := snapshot.provisional) is None:
+        return bool(now.pending)
+    before = known.progress
+    events = now.decisions - before.decisions + now.answers - before.answers
+    passed = abs(now.time - before.time) / settings.window
+    if at_all:
+        return events > 0 or passed > 0
+    return events > _CHANGE * before.pending or passed > _AGEING
+
+
+def with_open(
+    snapshot: Snapshot, records: Sequence[Record], now: Progress, settings: Settings
+) -> Snapshot:
+    """Return the snapshot with a provisional state that has learnt these decisions too."""
+    if not records:
+        return snapshot._replace(provisional=None)
+    assert settings.delay is not None
+    program, default = snapshot.bound, default_reward(snapshot.bound, settings)
+    batch, made = batch_of(records, program.layout, default), times_of(records)
+    batch = batch.padded(max(64, 4 ** (((batch.size - 1).bit_length() + 1) // 2)))
+    real, nothing = slice(len(made)), np.frombuffer(default)
+    rewards = np.frombuffer(batch.rewards).reshape(batch.size, -1).copy()
+    rewards[list(program.input_errors(batch))] = nothing  # these wait for their other parts
+    batch, came = batch._replace(rewards=rewards.tobytes()), (rewards != nothing).any(-1)[real]
+    closed = np.repeat([r.closed for r in records], [r.size for r in records])
+    share = np.where(closed, 1.0, arrived_share(settings.delay, now.time - made))
+    kept = settings.fading(now.time - made) * np.ones(len(made))
+    chance = _by_arm(program.layout.words(batch.rows)[real, 0].astype(int), came, share)
+    snapshot = snapshot.with_room(batch.size)
+    for _ in range(_ROUNDS):
+        weight = _weights(came, share, chance)
+        ahead = _learnt(snapshot, batch.weighted(weight * kept), now, settings)
+        of_model = _of_model(ahead, batch, default, settings)
+        if of_model is None:
+            break
+        chance = take(of_model, real)
+        if np.abs(_weights(came, share, chance) - weight).sum() <= _SETTLED * weight.sum():
+            break
+    return snapshot._replace(provisional=Provisional(ahead.leaves, ahead.problems, now))
+
+
+def _weights(
+    came: NDArray[np.bool_], share: NDArray[np.float64], chance: NDArray[np.float64]
+) -> NDArray[np.float64]:
+    chance = np.nan_to_num(chance).clip(0, 1 - 1e-9)
+    return np.where(came, 1.0, share * (1 - chance) / (1 - chance * share))
+
+
+def _by_arm(
+    arm: NDArray[np.int64], came: NDArray[np.bool_], share: NDArray[np.float64]
+) -> NDArray[np.float64]:
+    """Estimate each row's chance of a reward from its arm's rows (Vernade, Cappé and Perchet)."""
+    return np.asarray(np.bincount(arm, came) / (np.bincount(arm, share) + 1))[arm].clip(0, 0.95)
+
+
+def _learnt(snapshot: Snapshot, batch: PackedBatch, now: Progress, settings: Settings) -> Snapshot:
+    faded = 1.0 if snapshot.time is None else float(settings.fading(now.time - snapshot.time))
+    new = snapshot.updated(batch, settings.seed, now.decisions, faded=faded)
+    assert new is not None
+    return new.refitted(settings.seed)
+
+
+def _of_model(
+    ahead: Snapshot, batch: PackedBatch, default: bytes, settings: Settings
+) -> NDArray[np.float64] | None:
+    """Return the model's chance of a reward for each row, if the default has a probability."""
+    program = ahead.bound
+    if not program.checked:
+        return None
+    counters = COUNTERS.pack(settings.seed, 0, ahead.updates)
+    words = as_words(counters, *batch._replace(rewards=default * batch.size))
+    chance, is_mass = program.kernels.chance_of_rewards(program.numbers, ahead.leaves, words)
+    return 1 - np.asarray(chance) if is_mass else None

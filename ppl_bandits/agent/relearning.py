@@ -1,0 +1,108 @@
+"""Learns again all that an agent has kept: under another policy, or after rewards have changed."""
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from ppl_bandits.agent import binding, learning, saved_snapshot
+from ppl_bandits.agent.records import PastRows, Record, batch_of, by_step
+from ppl_bandits.agent.settings import Settings
+from ppl_bandits.agent.snapshot import Program, Progress, Snapshot
+from ppl_bandits.agent.store.base import Contents
+from ppl_bandits.policies.base import Policy
+from ppl_bandits.rounds import LastingProblem
+
+_NOT_AMENDED = LastingProblem(
+    "Some rewards came inside their windows but were delivered after those had been learnt, and "
+    "the agent no longer has all its rows to learn them again. They are counted in agent.dropped. "
+    "Deliver rewards sooner, lengthen the window, or do not prune."
+)
+
+
+class _Kept(NamedTuple):
+    """The rows that a snapshot has learnt, as far as they are still there."""
+
+    records: list[Record]
+    past: list[PastRows]
+    held: float
+    learnt: float
+    """How many occasions those are, and how many the snapshot has learnt."""
+
+    @classmethod
+    def of(cls, snapshot: Snapshot, contents: Contents) -> "_Kept":
+        records = sorted((*contents.forgotten, *contents.learnt), key=by_step)
+        if not all(record.rows for record in records):  # the rest are those that got no reward
+            records = []
+        past = [rows for rows in contents.learnt_past if rows.data]
+        held = sum(r.size for r in records) + sum(p.data[1].counts.sum() for p in past if p.data)
+        return cls(records, past, float(held), float(snapshot.totalled().totals.counts.sum()))
+
+    @property
+    def whole(self) -> bool:
+        return bool(np.isclose(self.held, self.learnt, 1e-9, 0))
+
+    def taught(self, prior: Snapshot, now: Progress, settings: Settings) -> Snapshot:
+        """Return a snapshot at its prior after it has learnt the rows."""
+        prior = prior._replace(amended=now.amended)
+        if not (self.records or self.past):
+            return prior
+        new = learning.learnt(prior, self.records, self.past, now, settings, in_place=True)
+        return learning.watched(new.refitted(settings.seed))
+
+
+def _forgetting(old: Snapshot, policy: Policy, switches: int, settings: Settings) -> Snapshot:
+    setup = old.setup._replace(policy=policy, switches=switches)
+    return saved_snapshot.first(setup, settings)._replace(updates=old.updates, lost=old.lost)
+
+
+def amended(old: Snapshot, contents: Contents, now: Progress, settings: Settings) -> Snapshot:
+    """Return a snapshot that has learnt the rewards of closed decisions as they stand now."""
+    kept = _Kept.of(old, contents)
+    if not kept.whole:
+        lost = old.lost + now.amended - old.amended
+        return old._replace(amended=now.amended, lost=lost).with_problems([_NOT_AMENDED])
+    new = _forgetting(old, old.setup.policy, old.setup.switches, settings)
+    return kept.taught(
+        binding.at_prior(new, settings, old.bound.policy, old.bound.task), now, settings
+    )
+
+
+def switched(
+    old: Snapshot,
+    contents: Contents,
+    now: Progress,
+    settings: Settings,
+    policy: Policy,
+    drop_missing: bool,
+) -> Snapshot:
+    """Return a snapshot that has learnt, under `policy`, the rows that `old` has."""
+    new = _forgetting(old, policy, old.setup.switches + 1, settings)
+    if old.program is None:
+        return new
+    new = binding.started(new, settings, old.program.example.rows)
+    program, kept = new.bound, _Kept.of(old, contents)
+    if any(contents):
+        _check_same_rewards(old.program, program)
+    if not (drop_missing or kept.whole):
+        raise ValueError(
+            f"The agent has learnt {kept.learnt:,.0f} occasions, but has the rows of only "
+            f"{kept.held:,.0f}. Rows are lost with keep_log=False, by pruning, and from learn() in "
+            "a file of format 1. To switch on those that it has, pass drop_missing=True."
+        )
+    answered = [r for r in (*kept.records, *contents.unlearnt) if r.reward and not r.late]
+    if answered:
+        default = binding.default_reward(program, settings)
+        learning.check_rewards(program, answered, batch_of(answered, program.layout, default))
+    for rows in (*kept.past, *contents.unlearnt_past):
+        learning.checked_past(program, rows)
+    return kept.taught(new, now, settings)
+
+
+def _check_same_rewards(old: Program, new: Program) -> None:
+    forms = [jax.tree.map(lambda x: x.shape[1:], p.example.reward) for p in (old, new)]
+    if forms[0] != forms[1]:
+        raise ValueError(
+            f"The agent's rewards have the shapes {forms[0]}, but the new policy takes {forms[1]}. "
+            "Give its model the same rewards, or start a new agent that learns from the log."
+        )

@@ -1,0 +1,184 @@
+"""Fits a prior to a posterior's shared latents, in forms that keep the model's plan."""
+
+import math
+import warnings
+from typing import Any
+
+import jax
+import numpy as np
+import numpyro.distributions as dist
+from numpy.typing import NDArray
+from scipy import optimize, stats
+
+from ppl_bandits.fitting.fitted import Fitted, sampled
+from ppl_bandits.inference.gaussian import FactorGaussian, GaussianInference
+from ppl_bandits.inference.nesting import first_corner
+from ppl_bandits.modeling.conjugacy import NOISE_POWERS, Counts, Regression
+from ppl_bandits.modeling.learnt_prior import GAUSSIAN, WARPED, LearntGroup, LearntSite
+from ppl_bandits.modeling.model import Model
+from ppl_bandits.modeling.program import unpack
+from ppl_bandits.modeling.structure import structure
+from ppl_bandits.numerics import random
+from ppl_bandits.rounds import InferenceWarning
+
+Draws = dict[str, NDArray[np.float64]]
+
+_DRAWS, _NUMBERS = 2**15, 2**25
+_MAX_CORRELATED, _DRAWS_FOR_EACH = 1000, 8  # with more latents, or fewer draws, none are correlated
+_POWERS = (0.2, 1.8)  # past these, a warp's long tail would be longer than any draw suggests
+_MISSHAPEN = 0.1  # the largest gap between a marginal's distribution function and the fitted one
+
+
+def learnt_groups(fitted: Fitted) -> list[LearntGroup]:
+    """Return a group for each independent part of the model that has shared latents."""
+    model = fitted.model
+    shared = [name for name in model.shapes if "arm" not in dict(model.forms[name].plates)]
+    if not (shared or model.param_shapes):
+        raise ValueError(
+            "Every latent of the model belongs to an arm, so new arms have nothing to inherit. "
+            "Fit a model whose arms share a population, such as pb.models.hierarchical_bernoulli."
+        )
+    _, inference, state = fitted.inference._pieces(model, fitted.state)[0]
+    diagonal = isinstance(getattr(state, "gaussian", None), FactorGaussian)
+    if structure(model).glm and isinstance(inference, GaussianInference) and diagonal:
+        return [_independent(model, shared, state.gaussian, fitted)]
+    count = int(np.clip(_NUMBERS // model.dim, 256, _DRAWS))
+    drawn = sampled(model, fitted.inference, fitted.state, random.key_from_seed(0), count)
+    draws = {name: np.asarray(x, float) for name, x in drawn.items()}
+    free = _unconstrained(fitted, draws, shared)
+    parts = ((part, [n for n in shared if n in part.shapes]) for part in model.parts or (model,))
+    return [_group(part, names, draws, free, fitted) for part, names in parts if names]
+
+
+def _site(model: Model, name: str, family: str, *arguments: Any) -> LearntSite:
+    arrays = [np.asarray(x, float) for x in arguments]
+    return LearntSite(name, list(model.shapes[name]), model.forms[name].support, family, arrays)
+
+
+def _independent(model: Model, names: list[str], gaussian: Any, fitted: Fitted) -> LearntGroup:
+    """Copy a diagonal Gaussian, which may be far too large to draw from."""
+    wide = fitted.inference._pieces(model, fitted.state)[0][0]
+    mean, sd = (
+        first_corner(unpack(np.array(x), wide.shapes), model.shapes) for x in gaussian.marginals()
+    )
+    flat = [np.concatenate([x[name].ravel() for name in names]) for x in (mean, sd)]
+    return LearntGroup([_site(model, n, GAUSSIAN) for n in names], flat[0], flat[1] ** 2, None)
+
+
+def _unconstrained(fitted: Fitted, draws: Draws, shared: list[str]) -> Draws:
+    model = fitted.model
+    for name in shared:
+        if model.labels[model.outputs.unconstrained[name]].sites - {name}:
+            raise ValueError(
+                f"The support of {name!r} depends on another latent, so it cannot have a prior of "
+                "its own. Write it as a function of latents with fixed supports."
+            )
+    with model.at(fitted.params):
+        z = jax.jit(jax.vmap(model.unconstrain))(draws)
+    # A draw that has rounded onto the edge of its support has no finite logarithm.
+    return unpack(np.asarray(z).clip(-1e300, 1e300), model.free_shapes)
+
+
+def _group(part: Model, names: list[str], draws: Draws, free: Draws, fitted: Fitted) -> LearntGroup:
+    """Fit a part's shared latents. Those that the plan samples come before those it does not."""
+    proved, reduction = structure(part), part.reduction
+    counted = [
+        *(reduction.counted.shapes if reduction and reduction.counted else ()),
+        *part.discrete,
+    ]
+    gaussian = [*(reduction.gaussian.shapes if reduction and reduction.gaussian else ())]
+    noise = proved.conjugate.noise if isinstance(proved.conjugate, Regression) else None
+    if isinstance(proved.conjugate, Counts):
+        counted = names
+    elif proved.conjugate is not None or proved.glm:
+        counted, gaussian = [noise], names
+    sites = [_in_family(part, name, draws[name]) for name in names if name in counted]
+    columns, rest = [], [name for name in names if name not in counted]
+    for name in sorted(rest, key=gaussian.__contains__):
+        flat = free[name].reshape(len(free[name]), -1)
+        if name in gaussian:
+            sites.append(_site(part, name, GAUSSIAN))
+        else:
+            arguments, flat = _warped(flat)
+            sites.append(_site(part, name, WARPED, *arguments))
+        if name not in gaussian or proved.conjugate is None:
+            _check_shape(name, flat)
+        columns.append(flat)
+    if not columns:
+        return LearntGroup(sites, np.zeros(0), np.zeros(0), None)
+    joint, scaled = np.hstack(columns), None
+    mean = joint.mean(0)
+    if noise is not None:
+        scaled = noise, NOISE_POWERS[part.forms[noise].family]
+        joint = (joint - mean) / draws[noise].reshape(len(joint), -1) ** scaled[1]
+    elif part is fitted.model and part.real and proved.conjugate is not None:
+        mean, covariance = _exact_moments(fitted, rest)
+        return LearntGroup(sites, mean, covariance, None)
+    distinct = len(np.unique(joint[:, 0]))
+    if len(mean) > min(_MAX_CORRELATED, distinct // _DRAWS_FOR_EACH):
+        warnings.warn(
+            f"The learnt prior treats its {len(mean):,} latents as independent, since there are "
+            "too many for the draws to show their correlations.",
+            InferenceWarning,
+            stacklevel=6,
+        )
+        return LearntGroup(sites, mean, joint.var(0), scaled)
+    return LearntGroup(sites, mean, np.atleast_2d(np.cov(joint.T)), scaled)
+
+
+def _exact_moments(fitted: Fitted, names: list[str]) -> tuple[NDArray[Any], NDArray[Any]]:
+    wide, inference, state = fitted.inference._pieces(fitted.model, fitted.state)[0]
+    found = jax.jit(lambda state: inference.moments(wide, state))(state)
+    places = first_corner(unpack(np.arange(wide.dim), wide.shapes), fitted.model.shapes)
+    mean, root = (np.asarray(x)[np.concatenate([places[n].ravel() for n in names])] for x in found)
+    return mean, root @ root.T
+
+
+def _in_family(model: Model, name: str, x: NDArray[np.float64]) -> LearntSite:
+    """Match the moments of a conjugate latent, or count the values of a discrete one."""
+    family = model.forms[name].family
+    if name in model.discrete:
+        low, high = model.discrete[name]
+        if low != 0 or not math.isfinite(high):
+            raise ValueError(
+                f"The discrete latent {name!r} can have a learnt prior only if it counts from 0 to "
+                "a bound. Write it as a Categorical."
+            )
+        counts = (x[..., None] == np.arange(high + 1)).sum(0) + 1 / (high + 1)
+        return _site(model, name, "CategoricalProbs", counts / (len(x) + 1))
+    x = 1 / x if family is dist.InverseGamma else x
+    mean, variance = x.mean(0), x.var(0)
+    if family is dist.Dirichlet:
+        total = (mean * (1 - mean)).sum(-1) / variance.sum(-1) - 1
+        return _site(model, name, "Dirichlet", mean * total[..., None])
+    if family is dist.Beta:
+        total = mean * (1 - mean) / variance - 1
+        return _site(model, name, "Beta", mean * total, (1 - mean) * total)
+    return _site(model, name, family.__name__, mean**2 / variance, mean / variance)
+
+
+def _warped(z: NDArray[np.float64]) -> tuple[list[NDArray[np.float64]], NDArray[np.float64]]:
+    """Return the `Warp` under which each column is most like a Gaussian, and those Gaussians."""
+    centre, spread = np.median(z, axis=0), z.std(0)
+    plain = (z - centre) / spread
+
+    def best_power(column: NDArray[np.float64]) -> float:
+        def cost(power: float) -> float:
+            return -float(stats.yeojohnson_llf(power, column[:: max(len(column) // 4096, 1)]))
+
+        return float(optimize.minimize_scalar(cost, bounds=_POWERS, method="bounded").x)
+
+    power = np.array([best_power(column) for column in plain.T])
+    unwarped = [stats.yeojohnson(x, p) for x, p in zip(plain.T, power, strict=True)]
+    return [centre, spread, power], np.column_stack(unwarped)
+
+
+def _check_shape(name: str, gaussian: NDArray[np.float64]) -> None:
+    share = stats.norm.cdf(np.sort(stats.zscore(gaussian), 0))
+    if not np.abs(share.T - np.linspace(0, 1, len(share))).max() < _MISSHAPEN:
+        warnings.warn(
+            f"The posterior of {name!r} is far from one smooth peak, so the learnt prior is only "
+            "roughly like it. Compare their draws, or fit the old and new data together.",
+            InferenceWarning,
+            stacklevel=7,
+        )

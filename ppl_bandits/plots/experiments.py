@@ -1,0 +1,137 @@
+"""Plots of lifts, live or from a log, and of a replay's progress."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from ppl_bandits.agent.agent import Agent
+from ppl_bandits.offline.replay import Replay
+from ppl_bandits.plots.canvas import AS_TYPED, canvas, check_type, legend, panels, style
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_MAX_ARMS = 25
+_FEWEST_EVENTS = 20
+
+
+def lift(agent: Agent, baseline: Any, **inputs: Any) -> "Figure":
+    """Plot each arm's lift over a baseline with its 95% interval, and its chance of beating it.
+
+    Parameters
+    ----------
+    agent
+        An agent whose policy has a model. At most its 25 arms of the highest lift are shown.
+    baseline, **inputs
+        As for `Agent.summary`.
+
+    Returns
+    -------
+    Figure
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> agent = pb.Agent(pb.Thompson(pb.models.bernoulli), ["control", "new"])
+    >>> figure = pb.plots.lift(agent, "control")
+    """
+    check_type(agent, Agent, "pb.Agent")
+    if baseline is None:
+        raise ValueError("baseline must name the arm to compare the others with.")
+    table = agent.summary(baseline=baseline, **inputs)
+    table = table[table.index != baseline].nlargest(_MAX_ARMS, "lift")
+    figure, (lifts, chances) = panels(2, height=1 + 0.28 * len(table))
+    places = -np.arange(len(table))
+    lifts.axvline(0, color="0.6", linewidth=0.8)
+    lifts.hlines(places, table["lift_low"], table["lift_high"])
+    lifts.plot(table["lift"], places, "o")
+    lifts.set_yticks(
+        places, [f"{arm} (n = {n:,})" for arm, n in table["count"].items()], **AS_TYPED
+    )
+    lifts.set_xlabel(f"Lift in {inputs.get('metric') or 'value'}, with 95% interval", **AS_TYPED)
+    lifts.locator_params("x", nbins=5)
+    chances.barh(places, table["prob_beats"], 0.6)
+    chances.set(xlabel="Chance that the lift is above 0", xlim=(0, 1), yticks=[])
+    figure.suptitle(f"Compared with {baseline}", **AS_TYPED)
+    for ax in (lifts, chances):
+        ax.set_ylim(0.4 - len(table), 0.6)
+    return figure
+
+
+def policies(table: pd.DataFrame) -> "Figure":
+    """Plot each target's estimated value, and its lift over any baseline, with 95% intervals.
+
+    Parameters
+    ----------
+    table
+        The result of `compare_policies`.
+
+    Returns
+    -------
+    Figure
+
+    Examples
+    --------
+    >>> import pandas as pd, ppl_bandits as pb
+    >>> rows = pd.DataFrame({"arm": ["a", "b"] * 200, "reward": [1, 0, 1, 1] * 100})
+    >>> log = pb.read_log(rows, propensity=0.5)
+    >>> figure = pb.plots.policies(pb.compare_policies({"new": "a", "old": "b"}, log, "old"))
+    """
+    check_type(table, pd.DataFrame, "pb.compare_policies")
+    if table.index.names != ["target", "estimator"] or "lift" not in table:
+        raise ValueError("Pass the result of pb.compare_policies, with its index and its columns.")
+    targets, estimators = (table.index.unique(level) for level in (0, 1))
+    figure, axes = panels(2, height=1 + 0.16 * len(table) + 0.15 * len(targets))
+    columns, marks = (("value", "low", "high"), ("lift", "lift_low", "lift_high")), {}
+    for ax, (middle, low, high) in zip(axes, columns, strict=True):
+        for number, estimator in enumerate(estimators):
+            own, color = table.xs(estimator, level=1), style(number)["color"]
+            shift = 0.7 * (number - (len(estimators) - 1) / 2) / len(estimators)
+            places = -targets.get_indexer(own.index) - shift
+            ax.hlines(places, own[low], own[high], color=color)
+            (marks[estimator],) = ax.plot(own[middle], places, "o", color=color, markersize=4)
+        ax.set(ylim=(0.5 - len(targets), 0.5), yticks=[])
+        ax.locator_params("x", nbins=5)
+    axes[0].set_yticks(-np.arange(len(targets)), list(map(str, targets)), **AS_TYPED)
+    axes[0].set_xlabel("Mean reward, with 95% interval")
+    axes[1].axvline(0, color="0.6", linewidth=0.8)
+    axes[1].set_xlabel("Lift over the baseline, paired")
+    legend(figure, marks, loc="outside lower center", ncols=len(marks))
+    return figure
+
+
+def learning_curve(replay: Replay, *, ax: "Axes | None" = None) -> "Figure":
+    """Plot each policy's mean reward so far against the events that it has matched.
+
+    Parameters
+    ----------
+    replay
+        The result of `pb.replay`.
+    ax
+        Axes to draw on; by default new ones.
+
+    Returns
+    -------
+    Figure
+
+    Examples
+    --------
+    >>> import pandas as pd, ppl_bandits as pb
+    >>> log = pb.read_log(pd.DataFrame({"arm": ["a", "b"] * 200, "reward": [1, 0] * 200}))
+    >>> figure = pb.plots.learning_curve(pb.replay(pb.UCB(), log))
+    """
+    check_type(replay, Replay, "pb.replay")
+    (figure, ax), lines = canvas(ax), {}
+    for number, name in enumerate(replay.curve.index.unique("policy")):
+        own = replay.curve.loc[name]
+        own = own[own["events"] >= min(_FEWEST_EVENTS, own["events"].max())]
+        (lines[name],) = ax.plot(own["events"], own["reward"], **style(number))
+        band = own["reward"] - 1.96 * own["error"], own["reward"] + 1.96 * own["error"]
+        ax.fill_between(own["events"], *band, color=style(number)["color"], alpha=0.2, linewidth=0)
+    random = ax.axhline(replay._random_reward, color="0.4", linestyle="--", linewidth=1)
+    ax.set(xlabel="Matched events", ylabel="Mean reward so far, with 95% interval")
+    ax.margins(x=0)
+    legend(ax, {"a random arm": random} | lines)
+    return figure

@@ -1,0 +1,208 @@
+"""Rewards that come late, in parts, or after their window; and forgetting by the clock."""
+
+import copy
+
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import optimize
+
+import ppl_bandits as pb
+
+THOMPSON = pb.Thompson(pb.models.bernoulli)
+DELAYS = np.linspace(0, 100, 1000)
+
+
+@pytest.fixture(params=["memory", "sqlite"])
+def store(request, tmp_path):
+    return tmp_path / "late.db" if request.param == "sqlite" else None
+
+
+def means(agent, **inputs):
+    return agent.summary(**inputs)["mean"].values
+
+
+@pytest.mark.parametrize("rate", [0.1, 0.6])
+def test_open_decisions_give_the_maximum_of_the_true_likelihood(rate, store, tmp_path):
+    rng, agent = (
+        np.random.default_rng(0),
+        pb.Agent(THOMPSON, ["a"], window=100, delay=DELAYS, store=store),
+    )
+    ids = np.concatenate([agent.choose_many(count=1024, time=t)["id"] for t in (0, 20, 40, 50)])
+    made = np.repeat([0, 20, 40, 50], 1024)
+    paid = made + np.where(rng.random(4096) < rate, rng.uniform(0, 100, 4096), np.inf)
+    came, share = paid < 60, (60 - made) / 100
+    agent.observe_many(ids[came], np.ones(came.sum()), time=paid[came])
+    agent.update(time=60)
+    best = optimize.brentq(
+        lambda p: came.sum() / p - (share / (1 - p * share))[~came].sum(), 0.01, 0.99
+    )
+    assert means(agent) == pytest.approx(best, rel=0.015)
+    assert best == pytest.approx(rate, rel=0.25)
+    assert agent.summary()[["count", "pending"]].values.tolist() == [[0, 4096]]
+    agent.save(tmp_path / "a.agent")
+    assert means(pb.Agent.load(tmp_path / "a.agent", THOMPSON)) == means(agent)
+    if store:
+        with pb.Agent(THOMPSON, ["a"], store=store, learning="off") as other:
+            assert means(other) == pytest.approx(best, rel=0.015)
+    agent.update(time=200)
+    assert means(agent) == pytest.approx(came.mean(), abs=0.001)
+    agent.close()
+
+
+def by_device(context, reward=None):
+    rate = numpyro.sample("rate", dist.Beta(1, 1).expand([2]))
+    numpyro.sample("reward", dist.Bernoulli(rate[context]), obs=reward)
+
+
+def test_each_context_is_weighed_by_its_own_rate():
+    agent, device = (
+        pb.Agent(pb.Thompson(by_device), ["a"], window=100, delay=DELAYS),
+        np.arange(4000) % 2,
+    )
+    ids = agent.choose_many(device, time=0)["id"].values
+    agent.observe_many([*ids[device == 0][:80], *ids[device == 1][:480]], np.ones(560), time=40)
+    assert [means(agent, context=x)[0] for x in (0, 1)] == pytest.approx([0.1, 0.6], rel=0.03)
+
+
+def test_a_reward_with_a_density_is_weighed_by_its_arm():
+    agent = pb.Agent(pb.Thompson(pb.models.gaussian), ["a"], window=100, delay=DELAYS)
+    agent.observe_many(
+        agent.choose_many(count=1024, time=0)["id"][:205], np.full(205, 3.0), time=40
+    )
+    assert means(agent) == pytest.approx(3 * 205 / (0.4 * 1024), rel=0.01)
+
+
+def test_choices_follow_open_decisions_without_being_asked():
+    regrets = []
+    for delay in (None, DELAYS / 10):
+        agent, rng = (
+            pb.Agent(THOMPSON, ["poor", "good"], window=100, delay=delay),
+            np.random.default_rng(0),
+        )
+        regrets.append(0)
+        for now in range(0, 100, 10):
+            made = agent.choose_many(count=64, time=now)
+            paid = made[rng.random(64) < made["arm"].map({"poor": 0.1, "good": 0.4})]
+            agent.observe_many(
+                paid["id"], np.ones(len(paid)), time=now + rng.uniform(0, 10, len(paid))
+            )
+            regrets[-1] += (made["arm"] == "poor").sum()
+    assert regrets[1] < regrets[0] / 3
+
+
+def test_a_nightly_file_counts_each_event_by_its_own_time(store):
+    with pb.Agent(THOMPSON, ["a"], window="1h", store=store) as agent:
+        agent.choose_many(ids=list("wxyz"), time="2026-03-01 10:00")
+        agent.choose(id="next", time="2026-03-01 23:00")
+        assert means(agent) == pytest.approx(1 / 6, abs=0.005)
+        night = pd.DataFrame({"id": list("wxy"), "at": ["10:30", "11:30", "10:59"], "paid": 1})
+        agent.observe_many(night["id"], night["paid"], time="2026-03-01 " + night["at"])
+        assert means(agent) == pytest.approx(3 / 6, abs=0.008)
+        assert agent.log().to_frame()["reward"].tolist() == [1, 0, 1, 0]
+        assert (agent.dropped, agent.summary()["count"].item()) == (1, 4)
+
+
+@pytest.mark.parametrize("keep_log", [False, True])
+def test_an_event_that_can_no_longer_be_learnt_is_counted_as_dropped(keep_log):
+    agent = pb.Agent(THOMPSON, ["a"], window=1, keep_log=keep_log)
+    agent.choose_many(ids=list("wxyz"), time=0)
+    agent.update(time=5)
+    agent.prune(keep=3)
+    with pytest.warns(pb.InferenceWarning, match=r"agent\.dropped"):
+        agent.observe("z", 1, time=0.5)
+    assert agent.dropped == 1
+    assert means(agent) == pytest.approx(1 / 6, abs=0.005)
+
+
+def basket(arm, num_arms, reward=None):
+    with numpyro.plate("arm", num_arms):
+        rate = numpyro.sample("rate", dist.Beta(1, 1))
+        size = numpyro.sample("size", dist.Normal(3, 1))
+    numpyro.sample("bought", dist.Bernoulli(rate[arm]), obs=reward["bought"])
+    with numpyro.handlers.mask(mask=reward["bought"] == 1):
+        numpyro.sample("spend", dist.LogNormal(size[arm], 1), obs=reward["spend"])
+    numpyro.deterministic("value", rate[arm] * size[arm])
+
+
+def test_parts_of_a_reward_add_up_key_by_key(store):
+    with pb.Agent(pb.Thompson(basket), ["a"], window=10, store=store) as agent:
+        agent.choose_many(ids=["x", "y"], time=0)
+        agent.observe("x", {"bought": 1}, add=True)
+        agent.observe_many(["x", "x"], {"spend": [30, 12.5]}, time=[2, 3], add=True)
+        agent.observe("x", {"spend": -2.5}, time=4, add=True)
+        for reward, message in (({"bought": 1}, "support"), ({"tip": 1}, "unknown column")):
+            with pytest.raises(ValueError, match=message):
+                agent.observe("x", reward, add=True)
+        agent.observe("x", {"spend": 99}, time=11, add=True)
+        assert agent.log().to_frame()[["bought", "spend"]].values.tolist() == [[1, 40], [0, 0]]
+        assert agent.dropped == 1
+        assert agent.posterior.moments()[0]["size"] == pytest.approx((3 + np.log(40)) / 2, abs=0.05)
+
+
+@given(st.lists(st.tuples(st.integers(-5, 5), st.integers(0, 14)), max_size=5))
+def test_additions_inside_the_window_count_in_any_order(events):
+    agent = pb.Agent(pb.Thompson(pb.models.gaussian), ["a"], window=10)
+    agent.choose(id="x", time=0)
+    for amount, time in events:
+        agent.observe("x", amount, time=time, add=True)
+    agent.update(time=20)
+    total = sum(amount for amount, time in events if time <= 10)
+    assert agent.posterior.moments()[0]["mean"] == pytest.approx(total / 2)
+    assert agent.dropped == sum(time > 10 for _, time in events)
+
+
+def test_rows_fade_by_the_clock(store):
+    def mean(agent):
+        return agent.posterior.moments()[0]["mean"].item()
+
+    policy = pb.Thompson(pb.models.gaussian)
+    with pb.Agent(policy, ["a"], half_life="30D", store=store) as agent:
+        start, month = pd.Timestamp("2026-01-01"), pd.Timedelta("30D")
+        first, second = agent.choose_many(count=2, time=start)["id"]
+        agent.observe(first, 6.0)
+        assert mean(agent) == pytest.approx(3)
+        agent.observe(second, 12.0, time=start + month)  # it is as old as its decision
+        assert mean(agent) == pytest.approx(9 / 2)
+        past = pd.DataFrame({"arm": "a", "reward": [16.0], "at": [start - month]})
+        agent.learn(pb.read_log(past, time="at"))
+        agent.update(time=start + 2 * month)
+        assert mean(agent) == pytest.approx((18 / 4 + 2) / (1 + 1 / 2 + 1 / 8))
+        with copy.deepcopy(agent) as twin:
+            twin.switch(policy)
+            assert mean(twin) == pytest.approx((18 / 4 + 2) / (1 + 1 / 2 + 1 / 8))
+            assert twin.summary()["count"].item() == 3
+
+
+def test_a_stray_time_does_not_wipe_the_posterior():
+    agent = pb.Agent(pb.Thompson(pb.models.gaussian), ["a"], half_life=10)
+    agent.observe(agent.choose(time=0).id, 6.0)
+    with pytest.warns(pb.InferenceWarning, match="far ahead"):
+        agent.choose(time=1e9)
+    assert agent.posterior.moments()[0]["mean"] == pytest.approx(3)
+
+
+@pytest.mark.parametrize(
+    ("options", "call", "message"),
+    [
+        ({"delay": [1]}, None, "needs a window"),
+        ({"window": 5, "delay": 2}, None, "must list"),
+        ({"window": 5, "delay": [1, np.nan]}, None, "Each delay"),
+        ({"window": 5, "delay": [1, -1]}, None, "not negative"),
+        ({"window": 5, "delay": [6]}, None, "within the window"),
+        ({"window": "7D", "delay": [0.5, 3]}, None, "count as seconds"),
+        ({"half_life": 0}, None, "half_life"),
+        ({"half_life": 5}, lambda agent: agent.choose(), "needs its time"),
+        ({"half_life": 5}, lambda agent: agent.should_stop(error=0.05), "forgets"),
+        ({"half_life": 5}, lambda agent: agent.switch(pb.UCB()), "policy with a model"),
+        ({}, lambda agent: agent.observe(agent.choose().id, 1, add=True), "needs a window"),
+        ({}, lambda agent: agent.observe_many([agent.choose().id], [1], time=[1, 2]), "2 for 1"),
+    ],
+)
+def test_bad_input_is_refused(options, call, message):
+    with pytest.raises(ValueError, match=message):
+        call(pb.Agent(THOMPSON, ["a"], **options))

@@ -1,0 +1,187 @@
+"""Stopping rules, live and simulated, and the policies that are built for other aims."""
+
+import functools
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from checks import final, paired_z
+from scipy import integrate, optimize, stats
+
+import ppl_bandits as pb
+
+MODEL = pb.models.bernoulli
+THOMPSON, TOP_TWO = pb.Thompson(MODEL), pb.TopTwo(MODEL)
+
+
+@pytest.mark.parametrize("prior_mean", [(0.0, 0.0), (1.0, 0.0)])
+def test_the_error_rule_is_the_one_sided_mixture_test(prior_mean):
+    def log_bayes_factor(gap):  # by quadrature, for 400 rewards of sd 1 on each arm
+        prior, seen = stats.norm(prior_mean[0], 2**0.5), stats.norm(gap, (2 / 400) ** 0.5)
+        mixed = integrate.quad(lambda x: prior.pdf(x) * seen.pdf(x), 0, 1)[0] / prior.sf(0)
+        return np.log(mixed / seen.pdf(0))
+
+    edge = optimize.brentq(lambda gap: log_bayes_factor(gap) - np.log(2 / 0.05), 0.1, 0.5)
+    model = functools.partial(pb.models.gaussian, prior_mean=np.array(prior_mean))
+    for share in (0.96, 1.06):
+        agent = pb.Agent(pb.Thompson(model), ["a", "b"])
+        agent.learn(["a", "b"], [400 * share * edge, 0.0], trials=400)
+        assert agent.should_stop(error=0.05) is (share > 1)
+        assert agent.should_stop()
+    assert not agent.should_stop(error=0.001)
+
+
+def test_a_long_tail_towards_a_tie_is_allowed_for():
+    agent = pb.Agent(THOMPSON, ["a", "b"])
+    agent.learn(["a", "b"], [1500, 0], trials=[100_000, 400])  # five sd apart, but 1 in 400 by luck
+    assert not agent.should_stop(error=0.05)
+    agent.learn(["b"], [0], trials=600)
+    assert agent.should_stop(error=0.05)
+
+
+def test_a_prior_alone_settles_nothing():
+    sure = functools.partial(MODEL, alpha=np.array([900.0, 100]), beta=np.array([100.0, 900]))
+    agent = pb.Agent(pb.Thompson(sure), ["a", "b"])
+    assert agent.should_stop()
+    assert not agent.should_stop(error=0.05)
+
+
+def simulated(rates, policies, stop, **options):
+    env = pb.envs.Bernoulli(rates)
+    return pb.simulate(env, policies, 20_000, 200, 500, stop=stop, **options)
+
+
+@pytest.mark.slow
+def test_the_error_rate_holds_and_top_two_finds_a_winner_soonest(tmp_path):
+    policies = {"Thompson": THOMPSON, "TopTwo": TOP_TWO, "Uniform": pb.Uniform()}
+    equal = simulated([0.1] * 3, policies, {"error": 0.05}).stopping
+    assert (equal.stopped <= 0.05).all()
+    assert equal.wrong.tolist() == equal.stopped.tolist()
+    result = simulated([0.1, 0.1, 0.13], policies, {"error": 0.05})
+    table = result.stopping
+    assert table.stopped["TopTwo"] > 0.8
+    assert table.wrong.max() <= 0.05
+    assert table.steps.idxmin() == "TopTwo"
+    result.save(tmp_path / "result.nc")
+    assert pb.Result.load(tmp_path / "result.nc").stopping.equals(table)
+
+
+@pytest.mark.slow
+def test_a_simulated_rule_agrees_with_a_plain_loop(tmp_path):
+    rng, rates, runs = np.random.default_rng(0), np.array([0.5, 0.48]), 4000
+    views = np.arange(1, 5)[:, None, None] * 100
+    clicks = rng.binomial(100, rates, (4, runs, 2)).cumsum(0)
+    mean = (clicks + 1) / (views + 2)
+    z = (mean[..., 0] - mean[..., 1]) / np.sqrt((mean * (1 - mean) / (views + 3)).sum(-1))
+    sure = np.abs(z) > stats.norm.ppf(0.7)
+    wrong = sure.any(0) & (z[sure.argmax(0), np.arange(runs)] < 0)
+    env, policy = pb.envs.Bernoulli(rates), pb.Thompson(MODEL, floor=1.0)
+    play = functools.partial(
+        pb.simulate, env, policy, 800, 2000, 200, folder=tmp_path, piece_runs=2000
+    )
+    result = play(stop={"prob_best": 0.7})
+    found = result.stopping.iloc[0]
+    assert found.stopped == pytest.approx(sure.any(0).mean(), abs=0.04)
+    assert found.wrong == pytest.approx(wrong.mean(), abs=0.05)
+    assert found.loss == pytest.approx(0.02 * found.wrong / found.stopped)
+    assert (result._data["stopped_at"] == 800).any()
+    stricter = play(stop={"prob_best": 0.99})
+    assert stricter.stopping.iloc[0].stopped < 0.2
+    assert stricter.stopping.iloc[0].steps == 800
+    assert stricter.regret.equals(result.regret)
+
+
+def test_a_simulated_rule_averages_over_the_worlds_contexts():
+    model = functools.partial(pb.models.linear_per_arm, intercept=True)
+    weights = np.array([[0.0, 2.0], [1.0, -2.0]])
+    env = pb.envs.FromModel(
+        model, 2, context=lambda key: jax.random.normal(key, (1,)), truth={"weights": weights}
+    )
+    found = pb.simulate(env, pb.Thompson(model), 400, 2, 100, stop={"error": 0.05}).stopping.iloc[0]
+    assert (found.stopped, found.wrong) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    ("policy", "stop", "message"),
+    [
+        (THOMPSON, {"alpha": 0.05}, "keys among"),
+        (THOMPSON, 0.05, "must be a dict"),
+        (THOMPSON, {"error": 0}, "above 0"),
+        (THOMPSON, {"eligible": [2]}, "from 0 to 1"),
+        (pb.Uniform(), {"error": 0.05}, "needs a policy with a model"),
+        (pb.Thompson(MODEL, discount=0.9), {"error": 0.05}, "forgets"),
+    ],
+)
+def test_a_bad_rule_is_refused(policy, stop, message):
+    with pytest.raises(ValueError, match=message):
+        pb.simulate(pb.envs.Bernoulli([0.5, 0.48]), policy, stop=stop)
+
+
+def test_top_two_plays_the_published_mixture():
+    agent = pb.Agent(pb.TopTwo(MODEL, beta=0.3), list("abc"))
+    agent.learn(list("abc"), [10, 12, 15], trials=100)
+    best = agent.summary()["prob_best"].values
+    wanted = best * (0.3 + 0.7 * ((best / (1 - best)).sum() - best / (1 - best)))
+    assert agent.probabilities().values == pytest.approx(wanted, abs=0.06)
+    agent.learn(list("abc"), [900, 100, 3000], trials=10_000)  # no draw shows a rival winning
+    assert agent.probabilities().values == pytest.approx([0.7, 0, 0.3], abs=0.02)
+
+
+def test_ids_plays_the_mixture_of_least_ratio(float64):
+    rng = np.random.default_rng(0)
+    slope, own = rng.uniform(-1, 1, (2, 4000))
+    # The third arm is never the best, but its value tells which of the others is.
+    sample = np.column_stack([slope / 10 + own, -slope / 10 + own, slope - 1.01 + own, own + 0.01])
+    best = sample.argmax(1)
+    regret = sample.max(1).mean() - sample.mean(0)
+    given = np.array([sample[best == arm].mean(0) for arm in np.unique(best)])
+    information = np.bincount(best)[np.unique(best)] @ (given - sample.mean(0)) ** 2 / 4000
+    values = types.SimpleNamespace(sample=jnp.array(sample), eligible=jnp.ones(4, bool))
+    keys = jax.random.split(jax.random.key(0), 20_000)
+    scores = jax.jit(jax.vmap(lambda key: pb.IDS(MODEL).score(values, key)))(keys)
+    played = np.bincount(scores.argmax(1), minlength=4) / len(keys)
+    tried = rng.dirichlet(np.full(4, 0.2), 100_000)
+    least = ((tried @ regret) ** 2 / (tried @ information)).min()
+    assert (played @ regret) ** 2 / (played @ information) == pytest.approx(least, rel=0.02)
+    assert 2 not in best
+    assert played[2] > 0
+
+
+@pytest.mark.slow
+def test_ids_has_less_regret_than_thompson():
+    policies = {"Thompson": THOMPSON, "IDS": pb.IDS(MODEL)}
+    result = pb.simulate(pb.envs.FromModel(MODEL, 10), policies, 1000, 64)
+    assert final(result, "IDS").mean() < 0.85 * final(result, "Thompson").mean()
+    assert paired_z(result, "Thompson", "IDS") > 3
+
+
+class Pessimist(pb.PosteriorPolicy):
+    level: float = 0.1
+
+    def score(self, values, key):
+        return jnp.quantile(values.sample, self.level, axis=0)
+
+
+def test_a_users_policy_inherits_all_but_the_choice(tmp_path):
+    policy = Pessimist(MODEL, floor=0.1)
+    agent = pb.Agent(policy, ["steady", "unknown"])
+    agent.learn(["steady", "unknown"], [400, 1], trials=[1000, 1])
+    assert agent.probabilities().tolist() == pytest.approx([0.95, 0.05])
+    assert agent.summary()["mean"].tolist() == pytest.approx([0.4, 2 / 3], abs=0.01)
+    assert agent.health.ok
+    with pytest.raises(ValueError, match="support"):
+        agent.observe(agent.choose().id, 2)
+    agent.save(tmp_path / "a.agent")
+    assert pb.Agent.load(tmp_path / "a.agent", policy).summary().equals(agent.summary())
+    assert all(issubclass(kind, pb.PosteriorPolicy) for kind in (pb.Thompson, pb.TopTwo, pb.IDS))
+
+
+def test_a_score_of_the_wrong_shape_is_refused():
+    class Wrong(pb.PosteriorPolicy):
+        def score(self, values, key):
+            return values.sample
+
+    with pytest.raises(ValueError, match="one number for each of the 2 candidates"):
+        pb.Agent(Wrong(MODEL), ["a", "b"]).choose()
