@@ -51,8 +51,8 @@ def week(seed: int, rates: np.ndarray, delay: np.ndarray | None) -> tuple[pb.Age
         agent.observe_many(ids[due], np.ones(due.sum()), time=paid[due])
         made = agent.choose_many(count=120, time=hour)
         rate = rates[made["arm"]]
-        waits = rng.exponential(96, 120)
-        converts = (rng.random(120) < rate / (1 - np.exp(-168 / 96))) & (waits < 168)
+        waits = 168 * rng.beta(2, 1.5, 120)
+        converts = rng.random(120) < rate
         ids, paid = np.append(ids, made["id"][converts]), np.append(paid, hour + waits[converts])
         regret += (rates.max() - rate).sum()
     return agent, regret, (paid <= 167).mean()
@@ -60,7 +60,7 @@ def week(seed: int, rates: np.ndarray, delay: np.ndarray | None) -> tuple[pb.Age
 
 def delays() -> None:
     """Estimate a rate while every window is open, and play a week with and without `delay`."""
-    past = np.random.default_rng(0).exponential(96, 5000)
+    past = 168 * np.random.default_rng(0).beta(2, 1.5, 5000)
     found = [week(seed, np.array([0.1]), past) for seed in range(10)]
     estimates = [agent.summary()["mean"].item() for agent, *_ in found]
     print(

@@ -88,10 +88,7 @@ def _objections(learner: Learner, rows: Rows) -> dict[str, Array]:
     return learner.objections(_AllRows(*rows, jnp.ones(len(rows.arm), bool), 1))
 
 
-@eqx.filter_jit
-def _values(learner: Learner, state: Any, *arguments: Any) -> Array:
-    values: Array = posterior_values(learner.model, learner.inference, state, *arguments)
-    return values
+_values = eqx.filter_jit(posterior_values)
 
 
 def _key(worker: Worker) -> Array:
@@ -105,7 +102,8 @@ def _drawn(
     snapshot, (occasions, width) = request.snapshot, population.weight.shape
     count = min(_draws(occasions * width), max(_KEPT_NUMBERS // width, _FEWEST_OF_MANY_ARMS))
     arguments = snapshot.serving.state.posterior, population, _key(worker), count, measure
-    return jnp.asarray(_values(snapshot.bound.learner("A summary"), *arguments))
+    learner = snapshot.bound.learner("A summary")
+    return _values(learner.model, learner.inference, *arguments)
 
 
 def _measure(request: Request, metric: object) -> Model | None:

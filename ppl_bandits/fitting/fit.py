@@ -54,10 +54,12 @@ def fit_batch(
     batch: Batch,
     key: Array,
     begin: Callable[[str], None] = lambda stage: None,
+    brief: bool = False,
 ) -> Fitted:
     """Run a prepared method on checked rows, and time it apart from its compilation.
 
     `begin` is told of each of those two stages. `Auto` tries again where that may mend its health.
+    `brief` checks cost less, and find only larger errors.
     """
     begin("compiling")
     (key_fit, key_examine), plan, seconds = random.split(key), plan_for(batch), 0.0
@@ -79,7 +81,9 @@ def fit_batch(
         state, problems = jax.block_until_ready(compiled(*arguments))
         seconds += time.perf_counter() - began
         found = [problem for problem, flag in jax.device_get(problems).items() if flag]
-        fitted = Fitted(model, method, state, batch, found, key_examine, seconds=seconds)
+        fitted = Fitted(
+            model, method, state, batch, found, key_examine, seconds=seconds, brief=brief
+        )
         method = retried(fitted, plan)
     return fitted
 

@@ -193,7 +193,7 @@ def predicted_rewards(
     for number, key in enumerate(random.split(random.key_from_seed(seed), _FOLDS)):
         begin(f"fold {number + 1} of {_FOLDS}")
         fitted = fit_batch(
-            model, method, batch._replace(weight=batch.weight * (fold != number)), key
+            model, method, batch._replace(weight=batch.weight * (fold != number)), key, brief=True
         )
         problems |= dict.fromkeys(fitted.health.problems)
         own = np.flatnonzero(fold[: len(log)] == number)
