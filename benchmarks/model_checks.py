@@ -179,7 +179,7 @@ def costs() -> None:
     for owner, name in (sweep, "plan_spots"), (replaying, "plan_spots"):
         timed(owner, name, "spot")
     for name in ("note", "problems"):
-        timed(misfit.Ending, name, "model")
+        timed(misfit.LastRewards, name, "model")
 
     rng, env = np.random.default_rng(0), pb.envs.FromModel(m.logistic, 8, features=correlated)
     table = {"arm": rng.integers(3, size=10_000), "x": rng.normal(size=10_000)}

@@ -4,7 +4,15 @@ The public interface is `__all__` here and in `envs`, `extend`, `models`, `plots
 and `sets`. Every other module is private.
 """
 
-from ppl_bandits import envs, extend, models, plots, predictors, sets
+from ppl_bandits import (
+    _moved,  # noqa: F401
+    envs,
+    extend,
+    models,
+    plots,
+    predictors,
+    sets,
+)
 from ppl_bandits.agent.agent import Agent
 from ppl_bandits.agent.store.base import StoreError
 from ppl_bandits.checking.report import ModelCheck, ModelWarning
@@ -14,7 +22,6 @@ from ppl_bandits.envs.base import Environment
 from ppl_bandits.fitting.explain import explain
 from ppl_bandits.fitting.fit import fit
 from ppl_bandits.fitting.posterior import Posterior
-from ppl_bandits.hashing import hash_features
 from ppl_bandits.inference.auto import Auto
 from ppl_bandits.inference.base import Inference
 from ppl_bandits.inference.conjugate.method import Conjugate
@@ -23,6 +30,7 @@ from ppl_bandits.inference.laplace import Laplace
 from ppl_bandits.inference.nuts import NUTS
 from ppl_bandits.inference.smc import SMC
 from ppl_bandits.inference.svi import SVI
+from ppl_bandits.inputs.hashing import hash_features
 from ppl_bandits.logs.log import Log
 from ppl_bandits.logs.read import read_log
 from ppl_bandits.offline.estimates import compare_policies, evaluate
@@ -32,12 +40,12 @@ from ppl_bandits.policies.baselines import OFUL, BayesUCB, EpsilonGreedy, Greedy
 from ppl_bandits.policies.information import IDS
 from ppl_bandits.policies.model_free import UCB, Uniform
 from ppl_bandits.policies.posterior_policy import PosteriorPolicy
+from ppl_bandits.policies.theory import lai_robbins, theory_scale
 from ppl_bandits.policies.thompson import Thompson
 from ppl_bandits.policies.top_two import TopTwo
 from ppl_bandits.rounds import InferenceWarning
 from ppl_bandits.simulation.result import Result
 from ppl_bandits.simulation.simulate import simulate
-from ppl_bandits.theory import lai_robbins, theory_scale
 
 __all__ = [
     "IDS",

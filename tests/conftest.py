@@ -7,7 +7,8 @@ import matplotlib
 import pytest
 from compiling import HALF_WRITTEN, compile_quickly
 
-from ppl_bandits.numerics import mappings, sharing
+from ppl_bandits.numerics import sharing
+from ppl_bandits.system import mappings
 
 matplotlib.use("Agg")
 hypothesis.settings.register_profile(

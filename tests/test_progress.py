@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 import ppl_bandits as pb
-from ppl_bandits import progress
+from ppl_bandits.system import progress
 
 DATA = {"arm": [0, 1], "reward": [0.3, 1.0], "num_arms": 2}
 MODEL = pb.models.gaussian
@@ -82,7 +82,7 @@ def test_short_work_and_errors_leave_nothing_behind(capsys):
 
 def test_a_bar_leaves_the_start_method_of_processes_open():
     code = (
-        "import multiprocessing; from ppl_bandits import progress; "
+        "import multiprocessing; from ppl_bandits.system import progress; "
         "progress.bar('work', 1, True).close(); multiprocessing.set_start_method('spawn')"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -23,7 +23,8 @@ from ppl_bandits.extend import ConvexSet, Rows
 from ppl_bandits.modeling.graph import Traced
 from ppl_bandits.modeling.isolation import isolated
 from ppl_bandits.modeling.reading import read_model
-from ppl_bandits.numerics import mappings, sharing
+from ppl_bandits.numerics import sharing
+from ppl_bandits.system import mappings
 
 SETTING = {"value": 1.0}
 DATA = {"arm": [0, 0, 0], "reward": [2.0, 2.0, 2.0]}

@@ -94,17 +94,17 @@ class Doubtful(pb.Uniform):
         return state, {pb.extend.Problem("Déjà vu."): feedback.now == 3}
 
 
-def troubled(**options):
+def unhealthy_updates(**options):
     policies = {"α, 1": THOMPSON, "doubtful": Doubtful()}  # noqa: RUF001
     with pytest.warns(pb.InferenceWarning, match=r"Déjà vu. Affected: 'doubtful' \(5% of"):
         return pb.simulate(COINS, policies, 20, 4, checkpoints=[20], checkpoint_runs=3, **options)
 
 
 def test_a_result_survives_its_file_and_its_pieces(tmp_path):
-    result = troubled()
+    result = unhealthy_updates()
     result.save(tmp_path / "result.nc")
-    troubled(folder=tmp_path / "pieces", piece_runs=2)
-    resumed = troubled(folder=tmp_path / "pieces")
+    unhealthy_updates(folder=tmp_path / "pieces", piece_runs=2)
+    resumed = unhealthy_updates(folder=tmp_path / "pieces")
     loaded = pb.Result.load(tmp_path / "result.nc")
     pd.testing.assert_frame_equal(loaded.summary(), result.summary())
     for other in (loaded, resumed):

@@ -8,7 +8,7 @@ import numpy as np
 from arviz_stats.base import array_stats
 
 from ppl_bandits.fitting import health
-from ppl_bandits.numerics.threads import thread_pool
+from ppl_bandits.system.threads import thread_pool
 
 
 def hushed():

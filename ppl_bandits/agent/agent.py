@@ -27,8 +27,6 @@ from ppl_bandits.fitting.posterior import Posterior
 from ppl_bandits.inputs.containers import listed
 from ppl_bandits.inputs.names import as_index, plain_names
 from ppl_bandits.logs.log import Log
-from ppl_bandits.numerics import forking
-from ppl_bandits.numerics.arguments import check_choice, check_integer
 from ppl_bandits.numerics.precision import in_float64
 from ppl_bandits.policies.base import Policy, check_policy
 from ppl_bandits.policies.learner import ModelPolicy
@@ -37,6 +35,8 @@ from ppl_bandits.rounds import Problem
 from ppl_bandits.sets.convex import ConvexSet
 from ppl_bandits.sets.region import check_set
 from ppl_bandits.sets.slates import Worth, trace_worth
+from ppl_bandits.system import forking
+from ppl_bandits.system.arguments import check_choice, check_integer
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ppl_bandits.files import replacing
+from ppl_bandits.system.files import replacing
 
 FORMAT, VERSION = "ppl_bandits.Agent", 2
 _DOCUMENT = "agent.json"

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from ppl_bandits.inputs.arrays import joined_rows
 from ppl_bandits.inputs.columns import (
@@ -24,13 +23,14 @@ from ppl_bandits.inputs.containers import Table, unwrapped
 from ppl_bandits.inputs.labels import BY_POSITION, aligned, are_positions, follows, labels_of
 from ppl_bandits.inputs.names import Places, as_index, check_writable, plain_name, plain_names
 from ppl_bandits.numerics.batching import take
+from ppl_bandits.numerics.types import Booleans, HostArray, Integers
 
 
 class CandidateBatch(NamedTuple):
     """Padded candidates `[requests, candidates, ...]`; one first row may serve all requests."""
 
-    arm: NDArray[np.int64]
-    eligible: NDArray[np.bool_]
+    arm: Integers
+    eligible: Booleans
     features: Any
 
 
@@ -66,7 +66,7 @@ class ArmTable:
         """The last slot of each name that there has been."""
         return Places.of(self.names)
 
-    def slots(self, names: Any, *, retired: bool = False) -> NDArray[np.int64]:
+    def slots(self, names: Any, *, retired: bool = False) -> Integers:
         """Look names up among the active arms, or among all that there have been."""
         known = self.latest_slot_of if retired else self.slot_of
         slots = known.find(names)
@@ -189,13 +189,13 @@ class ArmTable:
         step = max(16, 1 << (most - 1).bit_length()) // (1 if most <= 1024 else 4)
         return self._padded(pools, min(-(-most // step) * step, self.everything.arm.shape[1]))
 
-    def _padded(self, pools: list[NDArray[np.int64]], width: int) -> CandidateBatch:
+    def _padded(self, pools: list[Integers], width: int) -> CandidateBatch:
         sizes = np.array([len(pool) for pool in pools])
         real = np.arange(width) < sizes[:, None]
         arm = np.concatenate(pools)[(sizes.cumsum() - sizes)[:, None] + np.arange(width) * real]
         return CandidateBatch(arm, real, take(self.features, arm))
 
-    def _eligible(self, names: Any) -> NDArray[np.int64]:
+    def _eligible(self, names: Any) -> Integers:
         if isinstance(names, np.ndarray) and names.ndim == 1 and names.dtype.kind in "iu":
             slots = self._numbered(names)
             if slots is not None:
@@ -209,7 +209,7 @@ class ArmTable:
     def _index(self) -> pd.Index:
         return self.by_slot.take(self.everything.arm[self.everything.eligible])
 
-    def _numbered(self, names: NDArray[Any]) -> NDArray[np.int64] | None:
+    def _numbered(self, names: HostArray) -> Integers | None:
         """Look up many numbers at once; None if any is unknown or repeated."""
         places = self._index.get_indexer(pd.Index(names, copy=False))
         ordered = np.sort(places)

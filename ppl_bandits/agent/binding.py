@@ -26,11 +26,12 @@ from ppl_bandits.modeling.signature import Caller, parameters
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import all_finite, take
 from ppl_bandits.numerics.sharing import compiled
+from ppl_bandits.numerics.types import Key
 from ppl_bandits.policies.base import Policy, Task
 from ppl_bandits.policies.learner import Learner, ModelPolicy
 from ppl_bandits.policies.model_free import UCB
+from ppl_bandits.policies.reward_transforms import Forecast
 from ppl_bandits.policies.spare_arms import ignores_spare_arms, may_have_spare_arms
-from ppl_bandits.policies.substitutes import Forecast
 from ppl_bandits.rounds import Batch, Rows
 
 _FIRST_CAPACITY = 2048
@@ -68,7 +69,7 @@ def prepared(setup: Setup, settings: Settings, row: Rows) -> tuple[Policy, Task]
     policy = policy.prepare(task)
     if isinstance(policy, Learner):
         policy = dataclasses.replace(policy, inference=deferring(policy.inference))
-        if settings.delay and isinstance(policy.substitute, Forecast):
+        if settings.delay and isinstance(policy.transform, Forecast):
             raise ValueError(
                 "delay counts a decision in part, which a predictor cannot. Leave one of them out."
             )
@@ -99,7 +100,7 @@ def _is_possible(model: Model, batch: Batch) -> Array:
     return finite & jnp.array([x.all() for x in checks.values()]).all()
 
 
-def _first_state(policy: Policy, task: Task, key: Array) -> Any:
+def _first_state(policy: Policy, task: Task, key: Key) -> Any:
     return policy.init(task, key)
 
 

@@ -19,6 +19,7 @@ from ppl_bandits.agent.snapshot import Snapshot
 from ppl_bandits.agent.store.base import OutdatedError
 from ppl_bandits.agent.worker import Worker, unused_id
 from ppl_bandits.inputs.names import plain_name
+from ppl_bandits.numerics.types import Floats, HostArray, Integers
 from ppl_bandits.rounds import Problem
 from ppl_bandits.sets.convex import ConvexSet
 
@@ -33,7 +34,7 @@ class _Packed(NamedTuple):
     context: NDArray[np.uint64] | None
     size: int
 
-    def taken(self, index: NDArray[np.int64]) -> "_Packed":
+    def taken(self, index: Integers) -> "_Packed":
         """Return some of the requests."""
         candidates, context = jax.tree.map(lambda x: x if len(x) == 1 else x[index], self[:2])
         return _Packed(candidates, context, len(index))
@@ -85,13 +86,13 @@ def _without_features(arms: bytes) -> Offered:
     return Offered(arms, b"")
 
 
-def _problems(snapshot: Snapshot, bits: NDArray[Any]) -> list[Problem]:
+def _problems(snapshot: Snapshot, bits: HostArray) -> list[Problem]:
     """Raise any error among the findings, and return the problems."""
-    found = snapshot.bound.kernels.findings.decode(int(np.bitwise_or.reduce(bits)))
-    for finding in found:
-        if isinstance(finding, str):
-            raise ValueError(finding)
-    return [finding for finding in found if isinstance(finding, Problem)]
+    found = snapshot.bound.kernels.flags.decode(int(np.bitwise_or.reduce(bits)))
+    for flag in found:
+        if isinstance(flag, str):
+            raise ValueError(flag)
+    return [flag for flag in found if isinstance(flag, Problem)]
 
 
 def _holdout(worker: Worker, snapshot: Snapshot) -> Any:
@@ -101,7 +102,7 @@ def _holdout(worker: Worker, snapshot: Snapshot) -> Any:
     return np.array(snapshot.setup.arms.slot_of.find(names)), np.array(shares)
 
 
-def distinct(request: Request) -> tuple[Request, NDArray[np.int64], NDArray[np.int64]]:
+def distinct(request: Request) -> tuple[Request, Integers, Integers]:
     """Return the different requests, each request's place among them, and how often each came."""
     inputs = request.candidates, request.context
     layout = request.snapshot.bound.layout
@@ -114,7 +115,7 @@ def distinct(request: Request) -> tuple[Request, NDArray[np.int64], NDArray[np.i
     return request._replace(candidates=candidates, context=context, size=len(first)), kind, counts
 
 
-def _kinds(arrays: Any, count: int) -> NDArray[np.int64]:
+def _kinds(arrays: Any, count: int) -> Integers:
     """Give equal requests the same number. One first row may serve them all."""
     own = [x.reshape(len(x), -1) for x in jax.tree.leaves(arrays) if len(x) > 1]
     keys = split_rows(np.hstack([x.astype(np.uint64) for x in own])) if own else [b""] * count
@@ -122,9 +123,7 @@ def _kinds(arrays: Any, count: int) -> NDArray[np.int64]:
     return np.array([kinds.setdefault(key, len(kinds)) for key in keys])
 
 
-def chances(
-    worker: Worker, request: Request, draws: int, common: bool = False
-) -> NDArray[np.float64]:
+def chances(worker: Worker, request: Request, draws: int, common: bool = False) -> Floats:
     """Return each candidate's chance `[requests, candidates]` of being chosen now."""
     snapshot, (arm, eligible, features) = request.snapshot, request.candidates
     program = snapshot.bound
@@ -147,7 +146,7 @@ def chances(
     return np.asarray(found)[: request.size]
 
 
-def _sharing(packed: _Packed) -> tuple[_Packed, int, NDArray[np.int64]]:
+def _sharing(packed: _Packed) -> tuple[_Packed, int, Integers]:
     """Group equal requests. A group that is far larger than the others is cut up.
 
     Returns a request for each group, the most in a group, and each request's place in the result.

@@ -23,9 +23,10 @@ from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import in_batches, mapped, size_of, take
 from ppl_bandits.numerics.lapack import never_blocking
 from ppl_bandits.numerics.sharing import shared
+from ppl_bandits.numerics.types import Key
 from ppl_bandits.policies.base import Feedback, Policy
 from ppl_bandits.policies.learner import Learner
-from ppl_bandits.rounds import BLIND, Batch, Candidates, Findings
+from ppl_bandits.rounds import BLIND, Batch, Candidates, CheckFlags
 from ppl_bandits.sets.convex import ConvexSet
 from ppl_bandits.sets.region import Region
 from ppl_bandits.sets.slates import Slate
@@ -134,7 +135,7 @@ class Kernels:
         large: bool,
     ) -> None:
         self._policy, self._structure, self._keys = policy, structure, keys
-        self.layout, self.large, self.findings = layout, large, Findings()
+        self.layout, self.large, self.flags = layout, large, CheckFlags()
         self._identity = object()
         self._reads_step: list[bool] = []
         self.deciders: dict[Any, Callable[..., Array]] = {}
@@ -185,7 +186,7 @@ class Kernels:
         policy = self._policy(numbers)
 
         def bits(row: Batch) -> Array:
-            return self.findings.bits(policy.objections(take(row, None)))
+            return self.flags.bits(policy.input_errors(take(row, None)))
 
         return jax.vmap(bits)(self.layout.unpacked(words)[0])
 
@@ -199,8 +200,8 @@ class Kernels:
         fading = isinstance(policy, Learner) and policy.forgets
         faded = [words[3:4].view(float)[0]] if fading else []
         state, problems = policy.update(self.state(leaves), feedback, key, *faded)
-        errors = self.findings.bits(policy.objections(batch))
-        found = [errors, self.findings.bits(problems), deferred(policy, state)]
+        errors = self.flags.bits(policy.input_errors(batch))
+        found = [errors, self.flags.bits(problems), deferred(policy, state)]
         return _strong(state), jnp.stack(found)
 
     def _refit(
@@ -210,7 +211,7 @@ class Kernels:
         policy = self._policy(numbers)
         assert isinstance(policy, Learner)
         state, problems = policy.refit(self.state(leaves), _key(words, _REFITS, words[2]))
-        return _strong(state), self.findings.bits(problems)
+        return _strong(state), self.flags.bits(problems)
 
     def _chance_of_rewards(
         self, numbers: list[Any], leaves: Sequence[Any], words: Array
@@ -221,7 +222,7 @@ class Kernels:
         model, state = policy.model, self.state(leaves).posterior
         wanted = {name: model.outputs.sites[name].log_prob for name in model.observed}
 
-        def of_draw(key: Array) -> tuple[Array, Array]:
+        def of_draw(key: Key) -> tuple[Array, Array]:
             given = model.given(policy.inference.sample(model, state, key))
             with model.at(policy.inference._params(state)):
                 each = jax.vmap(functools.partial(model.on_row, wanted, given))(*batch[:2])
@@ -275,13 +276,13 @@ class Kernels:
                 offer = Region(space, offer.arm, offer.context, offer.eligible)
             elif space is not None:
                 offer = Slate(offer, space)
-            errors = self.findings.bits(policy.objections(offer))
+            errors = self.flags.bits(policy.input_errors(offer))
 
             def recorded(features: Any, position: Array, propensity: Array) -> Array:
                 rows = take(offer.rows, position)
                 own = self.layout.row.pack((rows.arm, propensity, rows.context, features))
                 unfit = {_INELIGIBLE: ~offer.eligible[position].all(), BLIND: blind}
-                bits = errors | self.findings.bits(unfit)
+                bits = errors | self.flags.bits(unfit)
                 return jnp.append(own.ravel(), bits.astype(jnp.uint64))
 
             reserved, key_holdout = _reserved(offer, holdout), random.fold_in(key, -1)
@@ -295,7 +296,7 @@ class Kernels:
             share, places = policy.random_share(state), jnp.arange(pick)
             wins = jnp.zeros((pick, offer.arm.size)).at[places, positions].add(1.0)
 
-            def one(drawn: Array, chance: Array, key: Array) -> Array:
+            def one(drawn: Array, chance: Array, key: Key) -> Array:
                 at_random = offer.maximise(lambda rows: jnp.zeros(len(rows.arm)), key, True)
                 position = jnp.where(chance < share, at_random.position, drawn)
                 position = _held_out(position, reserved, random.fold_in(key, -1))
@@ -334,7 +335,7 @@ class Kernels:
             positions, _ = tally(policy, state, offer, words[1].astype(int) + 1, key, draws, 0)
             tallied = jnp.bincount(positions[:, 0], length=offer.arm.size) / draws
             share, even = policy.random_share(state), offer.eligible / offer.eligible.sum()
-            errors = self.findings.bits(policy.objections(offer))
+            errors = self.flags.bits(policy.input_errors(offer))
             chance, reserved = (1 - share) * tallied + share * even, _reserved(offer, holdout)
             return chance if reserved is None else reserved + (1 - reserved.sum()) * chance, errors
 
@@ -348,7 +349,7 @@ def _reserved(offer: Candidates, holdout: Holdout) -> Array | None:
     return ((offer.arm[:, None] == holdout[0]) * holdout[1]).sum(-1) * offer.eligible
 
 
-def _held_out(position: Array, reserved: Array | None, key: Array) -> Array:
+def _held_out(position: Array, reserved: Array | None, key: Key) -> Array:
     """Replace a policy's choice, in the reserved shares of decisions."""
     if reserved is None:
         return position
@@ -356,8 +357,8 @@ def _held_out(position: Array, reserved: Array | None, key: Array) -> Array:
     return jnp.where(drawn < len(reserved), drawn, position)
 
 
-def _key(counters: Array, stream: int, number: Array) -> Array:
-    key: Array = functools.reduce(
+def _key(counters: Array, stream: int, number: Array) -> Key:
+    key: Key = functools.reduce(
         random.fold_in, (counters[0], stream, number), random.key_from_seed(0)
     )
     return key

@@ -2,8 +2,7 @@
 
 from typing import Any, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
+from ppl_bandits.numerics.types import Floats
 
 
 class Decision(NamedTuple):
@@ -27,4 +26,4 @@ class Point(NamedTuple):
 
     id: Any
     arm: Any
-    features: NDArray[np.float64]
+    features: Floats

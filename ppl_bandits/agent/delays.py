@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import numpyro.distributions as dist
 import pandas as pd
-from numpy.typing import NDArray
 
 from ppl_bandits.inputs import times
 from ppl_bandits.inputs.containers import listed, unwrapped
 from ppl_bandits.numerics import random
+from ppl_bandits.numerics.types import Floats
 
 _KEPT = 1000  # quantiles of the delays
 _DRAWN = 100_000
@@ -52,6 +52,6 @@ def read_delays(delay: Any, window: Any) -> list[float] | None:
     return kept
 
 
-def arrived_share(delays: list[float], age: NDArray[np.float64]) -> NDArray[np.float64]:
+def arrived_share(delays: list[float], age: Floats) -> Floats:
     """Return the share of rewards that come within each age."""
     return np.searchsorted(delays, age, "right") / len(delays)

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ppl_bandits.inputs.arrays import as_floats
+from ppl_bandits.numerics.types import Floats, HostArray
 from ppl_bandits.rounds import Batch, Rows
 
 WORD = 8
@@ -93,7 +94,7 @@ class PackedBatch(NamedTuple):
             for row in range(count)
         )
 
-    def weighted(self, factor: NDArray[np.float64]) -> "PackedBatch":
+    def weighted(self, factor: Floats) -> "PackedBatch":
         """Multiply the weights of the first rows, and give any others the weight 0."""
         weights = np.frombuffer(self.weights) * np.pad(factor, (0, self.size - len(factor)))
         return self._replace(weights=weights.tobytes())
@@ -154,7 +155,7 @@ def as_numbers(rewards: bytes) -> list[float]:
     return list(struct.unpack(f"{len(rewards) // WORD}d", rewards))
 
 
-def split_rows(array: NDArray[Any]) -> list[bytes]:
+def split_rows(array: HostArray) -> list[bytes]:
     """Return the bytes of each row of a matrix."""
     whole = np.ascontiguousarray(array)
     rows: list[bytes] = whole.view(f"V{whole.shape[1] * WORD}").ravel().tolist()

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 import jax
 import numpy as np
-from numpy.typing import NDArray
 
 from ppl_bandits.agent.binding import default_reward
 from ppl_bandits.agent.layout import WORD, PackedBatch, as_numbers
@@ -21,6 +20,7 @@ from ppl_bandits.inputs.occasions import Occasions, repetitions, tallied
 from ppl_bandits.modeling.totals import insufficient
 from ppl_bandits.modeling.weighting import weighted
 from ppl_bandits.numerics.batching import take
+from ppl_bandits.numerics.types import Floats
 from ppl_bandits.policies.base import Policy
 from ppl_bandits.policies.learner import Learner
 from ppl_bandits.policies.model_free import UCB, Uniform
@@ -74,7 +74,7 @@ def _of_past(program: Program, past: PastRows) -> tuple[PackedBatch, Occasions]:
 
 def _batch_for(policy: Policy, rows: Rows, occasions: Occasions) -> tuple[Batch, Occasions]:
     """Return what teaches `policy` as the occasions would, and the user's row behind each row."""
-    if isinstance(policy, Learner) and policy.substitute is None:
+    if isinstance(policy, Learner) and policy.transform is None:
         return weighted(policy.model, rows, occasions)
     if isinstance(policy, Learner):
         if occasions.trials is not None:
@@ -118,7 +118,7 @@ def learnt(
 def _aged(
     snapshot: Snapshot,
     batch: PackedBatch,
-    made: NDArray[np.float64],
+    made: Floats,
     now: float,
     settings: Settings,
 ) -> tuple[Snapshot, PackedBatch, float]:

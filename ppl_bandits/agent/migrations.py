@@ -7,7 +7,6 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from ppl_bandits.agent import saved_records
 from ppl_bandits.agent.archive import as_table, require
@@ -19,8 +18,9 @@ from ppl_bandits.agent.store.base import Contents
 from ppl_bandits.inference.auto import Auto
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
+from ppl_bandits.numerics.types import Key
 from ppl_bandits.policies.base import Policy, Task
-from ppl_bandits.policies.learner import Belief, Learner, ModelPolicy, has_failed
+from ppl_bandits.policies.learner import Learner, LearnerState, ModelPolicy, has_failed
 from ppl_bandits.rounds import Batch, Problem, Problems
 
 _ROWS = "posterior.history.chunks."
@@ -109,7 +109,7 @@ def can_relearn(policy: Policy, saved: dict[str, Any]) -> bool:
 
 def relearnt(
     learner: Learner, task: Task, saved: dict[str, Any], seed: int
-) -> tuple[Belief, list[Problem]]:
+) -> tuple[LearnerState, list[Problem]]:
     """Return a state that has learnt the saved rows at their faded weights, and its problems."""
     example = learner.plan(task).example
     leaves, structure = jax.tree.flatten(example)
@@ -126,7 +126,7 @@ def relearnt(
 
 
 @eqx.filter_jit
-def _learnt(learner: Learner, task: Task, rows: Batch, key: Array) -> tuple[Belief, Problems]:
+def _learnt(learner: Learner, task: Task, rows: Batch, key: Key) -> tuple[LearnerState, Problems]:
     state, fade = learner.init(task, key), jnp.ones(()) if learner.forgets else None
     posterior, problems = learner.inference.update(learner.model, state.posterior, rows, fade, key)
     return state._replace(posterior=posterior, failed=has_failed(problems)), problems

@@ -18,10 +18,10 @@ from ppl_bandits.inputs.columns import check_categories
 from ppl_bandits.modeling import pickling
 from ppl_bandits.modeling.reading import for_methods
 from ppl_bandits.modeling.signature import parameters
-from ppl_bandits.numerics.arguments import check_seed
 from ppl_bandits.policies.base import Policy
 from ppl_bandits.policies.learner import Learner, ModelPolicy
 from ppl_bandits.rounds import Rows
+from ppl_bandits.system.arguments import check_seed
 
 _LONGEST_NAME = 200
 _COPY = "The copy of an agent"
@@ -146,6 +146,6 @@ def unpickled(data: bytes) -> Worker:
     """Undo `pickled`."""
     policy, prepared, content, next_id = pickling.loads(data)
     if prepared and isinstance(learner := prepared[0], Learner):
-        model = for_methods(learner.model, (learner.inference, learner.rule, learner.substitute))
+        model = for_methods(learner.model, (learner.inference, learner.rule, learner.transform))
         prepared = dataclasses.replace(learner, model=model), prepared[1]
     return _rebuilt(policy, prepared, content, next_id)

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from numpy.typing import NDArray
 
 from ppl_bandits.agent.arm_table import ArmTable
 from ppl_bandits.agent.binding import fitted_to, with_columns
@@ -22,6 +21,7 @@ from ppl_bandits.inputs.occasions import Occasions, read_occasions
 from ppl_bandits.logs.log import Log, check_log, in_log_order
 from ppl_bandits.modeling.signature import check_not_its_own
 from ppl_bandits.numerics.batching import take
+from ppl_bandits.numerics.types import Floats
 from ppl_bandits.policies.learner import ModelPolicy
 from ppl_bandits.rounds import Rows
 
@@ -70,7 +70,7 @@ def learn(
     worker.updater.prompt()
 
 
-def _times(worker: Worker, given: Any, count: int) -> NDArray[np.float64] | None:
+def _times(worker: Worker, given: Any, count: int) -> Floats | None:
     """Return the times from which rows fade: a log's own, or else the present."""
     store = worker.store
     if worker.settings.half_life is None:

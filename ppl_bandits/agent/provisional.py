@@ -9,7 +9,6 @@ is right whatever the ages. Since p is not known, it is estimated and the weight
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ppl_bandits.agent.binding import default_reward
 from ppl_bandits.agent.compiled import COUNTERS
@@ -19,6 +18,7 @@ from ppl_bandits.agent.records import Record, batch_of, times_of
 from ppl_bandits.agent.settings import Settings
 from ppl_bandits.agent.snapshot import Progress, Provisional, Snapshot
 from ppl_bandits.numerics.batching import take
+from ppl_bandits.numerics.types import Booleans, Floats, Integers
 
 _CHANGE = 0.05  # of the open decisions, which have to be new or answered before a refresh
 _AGEING = 0.01  # or else this share of the window has to have passed
@@ -69,16 +69,12 @@ def with_open(
     return snapshot._replace(provisional=Provisional(ahead.leaves, ahead.problems, now))
 
 
-def _weights(
-    came: NDArray[np.bool_], share: NDArray[np.float64], chance: NDArray[np.float64]
-) -> NDArray[np.float64]:
+def _weights(came: Booleans, share: Floats, chance: Floats) -> Floats:
     chance = np.nan_to_num(chance).clip(0, 1 - 1e-9)
     return np.where(came, 1.0, share * (1 - chance) / (1 - chance * share))
 
 
-def _by_arm(
-    arm: NDArray[np.int64], came: NDArray[np.bool_], share: NDArray[np.float64]
-) -> NDArray[np.float64]:
+def _by_arm(arm: Integers, came: Booleans, share: Floats) -> Floats:
     """Estimate each row's chance of a reward from its arm's rows (Vernade, Cappé and Perchet)."""
     return np.asarray(np.bincount(arm, came) / (np.bincount(arm, share) + 1))[arm].clip(0, 0.95)
 
@@ -92,7 +88,7 @@ def _learnt(snapshot: Snapshot, batch: PackedBatch, now: Progress, settings: Set
 
 def _of_model(
     ahead: Snapshot, batch: PackedBatch, default: bytes, settings: Settings
-) -> NDArray[np.float64] | None:
+) -> Floats | None:
     """Return the model's chance of a reward for each row, if the default has a probability."""
     program = ahead.bound
     if not program.checked:

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ppl_bandits.agent.layout import WORD, Layout, PackedBatch
 from ppl_bandits.inputs.occasions import Occasions
+from ppl_bandits.numerics.types import Floats, Integers
 from ppl_bandits.rounds import Rows
 
 
@@ -64,7 +64,7 @@ class PastRows(NamedTuple):
     """How many decisions had been made by then."""
     data: tuple[Rows, Occasions] | None
     """None if there are no rows, or they were not kept."""
-    time: NDArray[np.float64] | None = None
+    time: Floats | None = None
     """The time of each of the user's rows, where a half-life needs it and it is known."""
     number: int = 0
     """Its place in a database."""
@@ -97,11 +97,11 @@ def filled(rewards: bytes, default: bytes) -> bytes:
     return np.where(np.isnan(numbers), np.frombuffer(default), numbers).tobytes()
 
 
-def times_of(records: Sequence[Record]) -> NDArray[np.float64]:
+def times_of(records: Sequence[Record]) -> Floats:
     """Return the time of each row's decision, or NaN."""
     return np.array([record.time for record in records], float)[owners(records)]
 
 
-def owners(records: Sequence[Record]) -> NDArray[np.int64]:
+def owners(records: Sequence[Record]) -> Integers:
     """Return, for each row, the position of its record."""
     return np.arange(len(records)).repeat([record.size for record in records])

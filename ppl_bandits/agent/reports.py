@@ -25,7 +25,7 @@ from ppl_bandits.numerics.batching import take
 from ppl_bandits.policies.learner import Learner, ModelPolicy
 from ppl_bandits.rounds import Problem
 
-_SUBSTITUTED = "bernoulli_trial and predictor show the model something other than the rewards"
+_TRANSFORMED = "bernoulli_trial and predictor show the model something other than the rewards"
 _DECISION_COLUMNS = pd.Index(["id", "arm", "propensity"])
 
 
@@ -64,8 +64,8 @@ def check(worker: Worker) -> ModelCheck:
     if snapshot.program is None:
         return report(snapshot.totals.monitor, None, Names(None, {}))
     learner = snapshot.program.learner("A check")
-    if learner.substitute is not None:
-        return report(snapshot.totals.monitor, learner.model, Names(None, {}), _SUBSTITUTED)
+    if learner.transform is not None:
+        return report(snapshot.totals.monitor, learner.model, Names(None, {}), _TRANSFORMED)
     return posterior(worker, snapshot, []).check()
 
 

@@ -27,7 +27,7 @@ from ppl_bandits.inputs.labels import (
     labels_of,
     reordering,
 )
-from ppl_bandits.numerics.arguments import check_choice
+from ppl_bandits.system.arguments import check_choice
 
 _ONE_REWARD = (
     "The model takes one reward, so a dict's keys cannot name rewards. Pass that one by itself."

@@ -29,7 +29,7 @@ from ppl_bandits.inference.parameters import method as parameters
 from ppl_bandits.inference.smc import engine as smc
 from ppl_bandits.inference.svi import autoguide, gaussian
 from ppl_bandits.modeling.summaries import Table
-from ppl_bandits.policies.learner import Belief
+from ppl_bandits.policies.learner import LearnerState
 from ppl_bandits.policies.model_free import Tally
 from ppl_bandits.rounds import Batch, Rows
 
@@ -41,7 +41,7 @@ COUNTERS = ("decisions", "on_time", "late", "amended", "now", "dated", "leap")
 HISTORY_WEIGHT = "history.chunks.weight"
 
 STATES: dict[type, tuple[str, ...]] = {
-    Belief: ("posterior", "failed", "updated_at", "key", "history", "substitute"),
+    LearnerState: ("posterior", "failed", "updated_at", "key", "history", "substitute"),
     Tally: ("total", "plays", "born", "now", "key"),
     History: ("chunks", "used"),
     Batch: ("rows", "reward", "weight"),

@@ -9,11 +9,11 @@ from typing import Any
 import equinox as eqx
 import jax
 import numpy as np
-from numpy.typing import NDArray
 
 from ppl_bandits.agent import fingerprint
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.summaries import Gram, Summary
+from ppl_bandits.numerics.types import HostArray
 from ppl_bandits.rounds import Batch
 
 
@@ -39,8 +39,8 @@ def statistics(model: Model, rows: Batch) -> dict[str, Any]:
 
 
 def translated(
-    model: Model, rows: Batch, saved: dict[str, Any], state: dict[str, NDArray[Any]]
-) -> dict[str, NDArray[Any]]:
+    model: Model, rows: Batch, saved: dict[str, Any], state: dict[str, HostArray]
+) -> dict[str, HostArray]:
     """Return a saved state with its summaries in the columns of `model`."""
     found, state = jax.device_get(statistics(model, rows)), dict(state)
     for site in found.keys() & saved.keys():
@@ -57,7 +57,7 @@ def translated(
     return state
 
 
-def _change_of_columns(old: NDArray[Any], new: NDArray[Any], site: str) -> NDArray[Any]:
+def _change_of_columns(old: HostArray, new: HostArray, site: str) -> HostArray:
     old, new = (x.reshape(-1, x.shape[-1]) for x in (old, new))
     _require(len(old) == len(new), site)
     finite = np.isfinite(old).all(-1) & np.isfinite(new).all(-1)
@@ -67,7 +67,7 @@ def _change_of_columns(old: NDArray[Any], new: NDArray[Any], site: str) -> NDArr
     errors = np.linalg.norm(old / sizes @ change - new, axis=0)
     _require(rank == old.shape[1] < len(old), site)
     _require((errors <= 1e-9 * np.linalg.norm(new, axis=0)).all(), site)
-    found: NDArray[Any] = change / sizes[:, None]
+    found: HostArray = change / sizes[:, None]
     return found
 
 

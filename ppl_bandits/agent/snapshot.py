@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from numpy.typing import NDArray
 
 from ppl_bandits.agent.arm_table import ArmTable
 from ppl_bandits.agent.compiled import (
@@ -25,6 +24,7 @@ from ppl_bandits.checking.monitor import Monitor
 from ppl_bandits.inference.history import History, histories
 from ppl_bandits.inputs.columns import Categories
 from ppl_bandits.inputs.occasions import tallied
+from ppl_bandits.numerics.types import HostArray
 from ppl_bandits.policies.base import Policy, Task
 from ppl_bandits.policies.learner import Learner
 from ppl_bandits.rounds import Batch, LastingProblem, Problem
@@ -78,7 +78,7 @@ class Program:
     def input_errors(self, batch: PackedBatch) -> dict[int, str]:
         """Return why the policy cannot learn from each row that it cannot."""
         bits = np.asarray(self.kernels.check(self.numbers, as_words(*self.pad(batch))))
-        decode = self.kernels.findings.decode
+        decode = self.kernels.flags.decode
         return {row: str(decode(bits[row])[0]) for row in bits[: batch.size].nonzero()[0].tolist()}
 
     def learner(self, purpose: str) -> Learner:
@@ -91,13 +91,13 @@ class Program:
     def checked(self) -> Learner | None:
         """The policy, if it has a model of the rewards themselves."""
         policy = self.policy
-        return policy if isinstance(policy, Learner) and policy.substitute is None else None
+        return policy if isinstance(policy, Learner) and policy.transform is None else None
 
 
 class Totals(NamedTuple):
     """What the rows that have been learnt come to, apart from the posterior."""
 
-    counts: NDArray[Any]
+    counts: HostArray
     """The occasions of each arm."""
     monitor: Monitor
     lasting: tuple[str, ...] = ()
@@ -213,7 +213,7 @@ class Snapshot(NamedTuple):
         new = Snapshot(
             setup, totals, program, leaves, room - count, bool(due), (), updates + 1, now, *old[9:]
         )
-        return new.with_problems(kernels.findings.decode(problems)) if problems else new
+        return new.with_problems(kernels.flags.decode(problems)) if problems else new
 
     def with_recent(self, batch: PackedBatch) -> "Snapshot":
         """Return the snapshot with a note of the decisions' rows that it has just learnt."""
@@ -247,7 +247,7 @@ class Snapshot(NamedTuple):
             return self
         program, words = self.bound, as_words(COUNTERS.pack(seed, self.now, self.updates))
         leaves, bits = program.kernels.refit(program.numbers, self.leaves, words)
-        found = program.kernels.findings.decode(np.asarray(bits))
+        found = program.kernels.flags.decode(np.asarray(bits))
         return self._replace(leaves=leaves, due=False).with_problems(found)
 
     def totalled(self) -> "Snapshot":

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from jax import Array
-from numpy.typing import NDArray
 
 from ppl_bandits.agent import chooser
 from ppl_bandits.agent.requests import Request
@@ -19,6 +18,7 @@ from ppl_bandits.modeling.metrics import measuring
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
+from ppl_bandits.numerics.types import Floats, HostArray, Integers, Key
 from ppl_bandits.policies.learner import Learner
 from ppl_bandits.policies.population import Population, Prior, posterior_values
 from ppl_bandits.policies.stopping import PRIOR_DRAWS, Leader, StoppingRule, trimmed
@@ -37,7 +37,7 @@ def _draws(rows: int) -> int:
     return int(np.clip(_COMPUTED_NUMBERS // rows, _FEWEST_DRAWS, _MOST_DRAWS))
 
 
-def probabilities(worker: Worker, request: Request) -> NDArray[np.float64]:
+def probabilities(worker: Worker, request: Request) -> Floats:
     """Return each active arm's chance `[requests, arms]` of being chosen now."""
     distinct, place, _ = chooser.distinct(request)
     arms, slots = request.snapshot.setup.arms, distinct.candidates.arm
@@ -48,7 +48,7 @@ def probabilities(worker: Worker, request: Request) -> NDArray[np.float64]:
     return by_slot[:, arms.active][place]
 
 
-def _slots(request: Request) -> NDArray[np.int64]:
+def _slots(request: Request) -> Integers:
     arm, eligible, _ = request.candidates
     if (arm != arm[0]).any() or (eligible != eligible[0]).any():
         raise ValueError(
@@ -63,13 +63,13 @@ def _population(learner: Learner, request: Request) -> Population:
     (arm, eligible, features), known = request.candidates, request.snapshot.bound.example.rows
     shape = request.size, arm.shape[1]
 
-    def for_each(x: NDArray[Any]) -> NDArray[Any]:
+    def for_each(x: HostArray) -> HostArray:
         return np.broadcast_to(x, shape + x.shape[2:]).reshape(-1, *x.shape[2:])
 
     features = conform("features", features, known.features, 2)
     context = take(request.context, (slice(None), None))
     rows: Rows = jax.tree.map(for_each, Rows(arm[:1], context, features))
-    for message, applies in _objections(learner, rows).items():
+    for message, applies in _input_errors(learner, rows).items():
         if applies:
             raise ValueError(message)
     return Population(rows, weight[:, None] / weight.sum() * eligible[0])
@@ -84,14 +84,14 @@ class _AllRows(Candidates):
 
 
 @eqx.filter_jit
-def _objections(learner: Learner, rows: Rows) -> dict[str, Array]:
-    return learner.objections(_AllRows(*rows, jnp.ones(len(rows.arm), bool), 1))
+def _input_errors(learner: Learner, rows: Rows) -> dict[str, Array]:
+    return learner.input_errors(_AllRows(*rows, jnp.ones(len(rows.arm), bool), 1))
 
 
 _values = eqx.filter_jit(posterior_values)
 
 
-def _key(worker: Worker) -> Array:
+def _key(worker: Worker) -> Key:
     return random.fold_in(random.key_from_seed(worker.settings.seed), -2)
 
 
@@ -103,7 +103,8 @@ def _drawn(
     count = min(_draws(occasions * width), max(_KEPT_NUMBERS // width, _FEWEST_OF_MANY_ARMS))
     arguments = snapshot.serving.state.posterior, population, _key(worker), count, measure
     learner = snapshot.bound.learner("A summary")
-    return _values(learner.model, learner.inference, *arguments)
+    values: Array = _values(learner.model, learner.inference, *arguments)
+    return values
 
 
 def _measure(request: Request, metric: object) -> Model | None:
@@ -144,11 +145,11 @@ def summary(worker: Worker, request: Request, baseline: Any, metric: object) -> 
     return pd.DataFrame(columns, as_index([snapshot.setup.arms.names[x] for x in slots], "arm"))
 
 
-def _interval(draws: NDArray[np.float64]) -> tuple[NDArray[np.float64], ...]:
+def _interval(draws: Floats) -> tuple[Floats, ...]:
     return draws.mean(0), *np.quantile(draws, [0.025, 0.975], axis=0)
 
 
-def _place_of(baseline: Any, request: Request, slots: NDArray[np.int64]) -> int:
+def _place_of(baseline: Any, request: Request, slots: Integers) -> int:
     request.snapshot.bound.learner("A lift")
     (slot,) = request.snapshot.setup.arms.slots([baseline])
     if slot not in slots:
@@ -172,7 +173,7 @@ def is_settled(worker: Worker, request: Request, rule: StoppingRule) -> bool:
 
 @eqx.filter_jit
 def _prior_values(
-    prior: Prior, model: Model, params: Array | None, population: Population, key: Array
+    prior: Prior, model: Model, params: Array | None, population: Population, key: Key
 ) -> Array:
     return trimmed(prior.values(model, params, population, key, PRIOR_DRAWS))
 

@@ -24,9 +24,9 @@ from ppl_bandits.agent.store.base import DecisionStore, OutdatedError, StoreErro
 from ppl_bandits.agent.updater import Updater
 from ppl_bandits.checking.report import ModelWarning
 from ppl_bandits.inputs.containers import listed
-from ppl_bandits.numerics import forking
 from ppl_bandits.policies.base import Policy
 from ppl_bandits.rounds import InferenceWarning, Problem
+from ppl_bandits.system import forking
 
 _R = TypeVar("_R")
 _PATIENT_TRIES = 2

@@ -5,7 +5,7 @@ from scipy.special import ndtr, ndtri
 from ppl_bandits.checking.evidence import Finding
 from ppl_bandits.checking.replicates import POOL
 from ppl_bandits.checking.scores import COUNT, OBSERVED, OUTER, PREDICTED
-from ppl_bandits.modeling.sites import Form
+from ppl_bandits.modeling.sites import SiteInfo
 
 _NOISE = (
     "Give the noise a prior in place of a fixed value, or raise it. If only a few rewards are "
@@ -70,18 +70,18 @@ ADVICE = {
 """For each diagnosis, what the rewards do and the remedy."""
 
 
-def is_discrete(form: Form) -> bool:
+def is_discrete(form: SiteInfo) -> bool:
     """Tell whether a site's rewards are whole numbers."""
     return form.support.startswith(("0 or 1", "a whole number"))
 
 
-def is_rounding(finding: Finding, form: Form) -> bool:
+def is_rounding(finding: Finding, form: SiteInfo) -> bool:
     """Tell whether a finding is of the few zeros that rounding a continuous reward gives."""
     excess = (finding.sums[OBSERVED] - finding.sums[PREDICTED]) / finding.sums[COUNT]
     return finding.check == "zeros" and form.real and excess < 0.1
 
 
-def _has_extremes(found: dict[str, Finding], form: Form) -> bool:
+def _has_extremes(found: dict[str, Finding], form: SiteInfo) -> bool:
     """Tell whether more rewards lie far out than would under a scale that suits the middle ones."""
     if "outliers" in found and found["outliers"].z > 2:
         return True
@@ -94,7 +94,7 @@ def _has_extremes(found: dict[str, Finding], form: Form) -> bool:
     return bool(outside > expected + 3 * ((expected + 1 / count) / count) ** 0.5)
 
 
-def diagnoses(found: dict[str, Finding], failed: set[str], form: Form) -> dict[str, Finding]:
+def diagnoses(found: dict[str, Finding], failed: set[str], form: SiteInfo) -> dict[str, Finding]:
     """Name the causes of the failed checks, and leave out those that another cause explains."""
 
     def high(check: str) -> bool:

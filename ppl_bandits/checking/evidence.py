@@ -1,15 +1,15 @@
 """Turns a site's tally into the strongest evidence of each kind of misfit."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.special import log_ndtr, xlog1py
 
 from ppl_bandits.checking import scores
 from ppl_bandits.checking.scores import COUNT, LEVEL, SCORE, SLACK, SPREAD, SQUARE, THIRD, VARIANCE
 from ppl_bandits.checking.tallies import GROUPS, Tally
+from ppl_bandits.numerics.types import HostArray
 
 SHAPES = ("level", "spread", "skew", "tails", "outliers", "zeros")
 SHARES = dict(zip(SHAPES, (0.03, 0.06, 0.03, 0.04, 0.03, 0.04), strict=True)) | {
@@ -35,8 +35,8 @@ class Finding(NamedTuple):
     log_p: float
     """Allows for every group that the check tried, and for repeated looks."""
     z: float
-    sums: NDArray[Any]
-    rest: NDArray[Any]
+    sums: HostArray
+    rest: HostArray
     """The sums of the rows that they were compared with, if any."""
     largest: float
     """The largest mean score of any group that is beyond doubt, less two standard errors."""
@@ -50,11 +50,11 @@ class Finding(NamedTuple):
 class _Tests(NamedTuple):
     """Groups of rows. Each array starts `[tests]`."""
 
-    own: NDArray[Any]
-    rest: NDArray[Any]
+    own: HostArray
+    rest: HostArray
     """The sums of the rows that a group is compared with; zeros compare it with the model alone."""
-    where: NDArray[Any]
-    weight: NDArray[Any]
+    where: HostArray
+    weight: HostArray
 
 
 def findings(tally: Tally, looks: float | None) -> dict[str, Finding]:
@@ -105,13 +105,13 @@ def may_be_gross(tally: Tally) -> bool:
     return bool((enough & (total**2 > 0.45 * _BEYOND_DOUBT**2 * variance + 1e-9)).any())
 
 
-def _arms(cells: NDArray[Any]) -> _Tests:
+def _arms(cells: HostArray) -> _Tests:
     where = np.full((len(cells), 4), -1)
     where[:, 0] = np.arange(len(cells))
     return _Tests(cells, cells.sum(0) - cells, where, np.ones(len(cells)))
 
 
-def _slices(cells: NDArray[Any]) -> Iterator[tuple[int, float, NDArray[Any], NDArray[Any]]]:
+def _slices(cells: HostArray) -> Iterator[tuple[int, float, HostArray, HostArray]]:
     """Yield all arms together and then each alone, with a weight, its ranges in use and sums."""
     arms = np.flatnonzero(cells[..., VARIANCE].sum(0) > 0)
     apart = [(int(arm), 0.3 / len(arms), cells[:, arm]) for arm in arms if arm < GROUPS]
@@ -121,7 +121,7 @@ def _slices(cells: NDArray[Any]) -> Iterator[tuple[int, float, NDArray[Any], NDA
             yield arm, weight, used, np.concatenate([0 * own[:1], own[used].cumsum(0)])
 
 
-def _ranges(cells: NDArray[Any], column: int, of_splits: float) -> Iterator[_Tests]:
+def _ranges(cells: HostArray, column: int, of_splits: float) -> Iterator[_Tests]:
     """Compare each run of ranges with the others. Splits in two get a share of the weight."""
     for arm, weight, used, sums in _slices(cells):
         count = len(used)
@@ -136,7 +136,7 @@ def _ranges(cells: NDArray[Any], column: int, of_splits: float) -> Iterator[_Tes
         yield _Tests(own, sums[-1] - own, where, weight * share)
 
 
-def _latest(cells: NDArray[Any]) -> Iterator[_Tests]:
+def _latest(cells: HostArray) -> Iterator[_Tests]:
     """Compare the rows since each period with the posteriors, which lag behind a change.
 
     An arm's posterior lags by the share of its rows that came before the change, so a later score
@@ -214,16 +214,16 @@ def _strongest(
 # events, and Gaussian as the `jump` of one event goes to 0.
 
 
-def _signed_root(total: NDArray[Any], variance: NDArray[Any], jump: NDArray[Any]) -> NDArray[Any]:
+def _signed_root(total: HostArray, variance: HostArray, jump: HostArray) -> HostArray:
     """Return the standard normal deviate that is about as surprising as each total."""
     excess = jump * total / variance
     curved = (np.abs(excess) > 1e-4) * np.maximum(excess, -1)
     ratio = 2 * (xlog1py(1 + curved, curved) - curved) / np.where(curved, curved, 1) ** 2
-    z: NDArray[Any] = total * np.sqrt(np.where(curved, ratio, 1) / variance)
+    z: HostArray = total * np.sqrt(np.where(curved, ratio, 1) / variance)
     return z
 
 
-def _log_e(total: NDArray[Any], variance: NDArray[Any], jump: NDArray[Any]) -> NDArray[Any]:
+def _log_e(total: HostArray, variance: HostArray, jump: HostArray) -> HostArray:
     """Return the log of the mean wealth of bets on the score.
 
     Under the model that is a martingale, so it ever passes 1 / p with chance at most p.
@@ -232,7 +232,7 @@ def _log_e(total: NDArray[Any], variance: NDArray[Any], jump: NDArray[Any]) -> N
     cost = variance[:, None] * _BETS**2 * (np.expm1(step) - step) / step**2
     wealth = total[:, None] * _BETS - cost
     top = wealth.max(1)
-    log_e: NDArray[Any] = top + np.log(np.exp(wealth - top[:, None]) @ _STAKES)
+    log_e: HostArray = top + np.log(np.exp(wealth - top[:, None]) @ _STAKES)
     return log_e
 
 

@@ -4,11 +4,11 @@ JAX takes seconds to compile its samplers of counts, and a hundred times as long
 are also the families that `trials=` accepts, and a total stays within its family.
 """
 
-from typing import Any
 
 import numpy as np
 import numpyro.distributions as dist
-from numpy.typing import NDArray
+
+from ppl_bandits.numerics.types import Floats, HostArray
 
 _GAUSSIAN = (dist.Normal, dist.MultivariateNormal)
 _GAMMA = (dist.Gamma, dist.Exponential)
@@ -24,14 +24,12 @@ BY_MOMENTS = (*_GAUSSIAN, *_GAMMA, *_BINOMIAL, *_NEGATIVE_BINOMIAL, dist.Poisson
 _LARGEST_COUNT = 1e18
 
 
-def from_moments(
-    family: type, moments: NDArray[Any], count: int, rng: np.random.Generator
-) -> NDArray[np.float64]:
+def from_moments(family: type, moments: HostArray, count: int, rng: np.random.Generator) -> Floats:
     """Draw `[rows, count]` from means and variances `[rows, 2]`; NaN where they are not finite."""
     finite, size = np.isfinite(moments).all(1)[:, None], (len(moments), count)
     mean, variance = np.where(finite, moments, 1.0).T[..., None]
     ratio = variance / np.maximum(np.abs(mean), 1e-200)
-    drawn: NDArray[Any]
+    drawn: HostArray
     if family in _GAUSSIAN:
         drawn = mean + np.sqrt(np.abs(variance)) * rng.standard_normal(size)
     elif family in _BINOMIAL:

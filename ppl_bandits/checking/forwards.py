@@ -15,6 +15,7 @@ from ppl_bandits.modeling.reading import as_read
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.numerics.sharing import shared
+from ppl_bandits.numerics.types import Key
 from ppl_bandits.rounds import Rows
 
 ROW, REWARD = 2, 3
@@ -49,7 +50,7 @@ class Forwards(eqx.Module):
     @abc.abstractmethod
     def _traced(cls, model: Model) -> Self: ...
 
-    def run(self, wanted: Any, latents: Latents, row: Rows, reward: Any, key: Array) -> Any:
+    def run(self, wanted: Any, latents: Latents, row: Rows, reward: Any, key: Key) -> Any:
         """Compute variables for a row with no leading axis, at the parameters the model is `at`.
 
         The reward may be None if none of them reads it.

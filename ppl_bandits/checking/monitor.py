@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import numpy as np
-from numpy.typing import NDArray
 
 from ppl_bandits.checking.replicates import CHUNK, Replicator
 from ppl_bandits.checking.seen import Seen, joined
@@ -22,6 +21,7 @@ from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.numerics.lapack import never_blocking
+from ppl_bandits.numerics.types import HostArray
 from ppl_bandits.rounds import Batch, Rows
 
 ENOUGH = 200
@@ -89,9 +89,9 @@ class Monitor:
     period: float = FIRST_PERIOD
     """The occasions in each period of time."""
     columns: list[tuple[str, Any]] = dataclasses.field(default_factory=list)
-    edges: NDArray[Any] | None = None
+    edges: HostArray | None = None
     tallies: dict[str, Tally] = dataclasses.field(default_factory=dict)
-    singles: tuple[tuple[Batch, NDArray[Any]], ...] = ()
+    singles: tuple[tuple[Batch, HostArray], ...] = ()
     """The latest rows that came one by one, with their steps. They count as `held`."""
 
     @classmethod
@@ -117,7 +117,7 @@ class Monitor:
             self.waiting, self.held = (*self.waiting, seen), self.held + len(seen.weight)
         self.occasions += occasions
 
-    def add_decisions(self, batch: Batch, steps: NDArray[Any]) -> None:
+    def add_decisions(self, batch: Batch, steps: HostArray) -> None:
         """Take the rows of decisions that have just been learnt, which nothing will write into."""
         if len(steps) > 1:
             self.add(Seen.of_batch(batch, steps, self.occasions), len(steps))

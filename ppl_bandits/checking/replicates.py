@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
-from numpy.typing import NDArray
 
 from ppl_bandits.checking.families import BY_MOMENTS, from_moments
 from ppl_bandits.checking.forwards import REWARD, ROW, Forwards, forward_graph
@@ -24,6 +23,7 @@ from ppl_bandits.modeling.signature import Message
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.numerics.lapack import never_blocking
+from ppl_bandits.numerics.types import Floats, Integers, Key
 from ppl_bandits.rounds import Rows
 
 POOL = 64
@@ -46,8 +46,8 @@ class _Site(NamedTuple):
 class Pool(NamedTuple):
     """The rows that a site shows, with `values` `[rows, POOL]` whose first is the observed one."""
 
-    row: NDArray[np.int64]
-    values: NDArray[np.float64]
+    row: Integers
+    values: Floats
 
 
 class Replicator(Forwards):
@@ -66,7 +66,7 @@ class Replicator(Forwards):
             if model.forms[name].family in BY_MOMENTS and model.forms[name].altered != PER_ROW
         ]
 
-        def draw(latents: Latents, params: Any, row: Rows, reward: Any, key: Array) -> Any:
+        def draw(latents: Latents, params: Any, row: Rows, reward: Any, key: Key) -> Any:
             def supply(site: Message) -> Array | None:
                 value = latents.get(site["name"], site["value"])
                 return None if value is None else sites.typed(site, value)
@@ -108,7 +108,7 @@ class Replicator(Forwards):
         return found
 
 
-def _site(site: Message, key: Array, by_moments: bool) -> _Site:
+def _site(site: Message, key: Key, by_moments: bool) -> _Site:
     shape, base = sites.terms_shape(site), sites.unwrapped(site["fn"])
     weight = sites.terms(site, site["value"]).weight
     active = True if weight is None else (weight > 0)[(..., *[None] * base.event_dim)]
@@ -168,8 +168,8 @@ def _reasons(model: Model, graph: Graph) -> dict[str, str]:
 def _drawn(replicator: Replicator, latents: Latents, *inputs: Any) -> dict[str, _Site]:
     params, data, seed = inputs
 
-    def one(site: _Site, draw: Latents, data: tuple[Rows, Any], key: Array) -> _Site:
-        def run(wanted: Any, key: Array) -> Any:
+    def one(site: _Site, draw: Latents, data: tuple[Rows, Any], key: Key) -> _Site:
+        def run(wanted: Any, key: Key) -> Any:
             with replicator.model.at(params):
                 return replicator.run(wanted, draw, *data, key)
 

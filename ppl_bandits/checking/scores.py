@@ -5,13 +5,12 @@ the members alike has a known mean, variance and skewness, whatever the distribu
 """
 
 import functools
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.special import ndtri
 
 from ppl_bandits.checking.replicates import POOL
+from ppl_bandits.numerics.types import Floats, HostArray
 
 SCORES = LEVEL, SPREAD, SKEW, TAILS, OUTLIERS, ZEROS = range(6)
 SUMS = COUNT, SCORE, VARIANCE, THIRD, SQUARE, SLACK, OBSERVED, PREDICTED, SCATTER = range(9)
@@ -25,7 +24,7 @@ _FAR = 1.5  # an outlier lies this many times the central 80% range from the med
 
 
 @functools.cache
-def _by_rank() -> NDArray[np.float64]:
+def _by_rank() -> Floats:
     """Return functions of the rank, averaged over each run of ties `[function, first, last]`."""
     rank = np.arange(POOL)
     z = ndtri((rank + 0.5) / POOL)
@@ -33,13 +32,13 @@ def _by_rank() -> NDArray[np.float64]:
     functions = [z, z**2 / 2**0.5, z**3 / 6**0.5, z**4 / 24**0.5, outside, z < 0, middle]
     sums = np.pad(np.cumsum(functions, 1), ((0, 0), (1, 0)))
     lengths = np.maximum(rank - rank[:, None] + 1, 1)
-    table: NDArray[np.float64] = (sums[:, None, 1:] - sums[:, :-1, None]) / lengths
+    table: Floats = (sums[:, None, 1:] - sums[:, :-1, None]) / lengths
     return table.reshape(len(table), -1)
 
 
 def score(
-    values: NDArray[Any], weight: NDArray[Any], trials: NDArray[Any], slack: float
-) -> tuple[NDArray[Any], NDArray[Any]]:
+    values: HostArray, weight: HostArray, trials: HostArray, slack: float
+) -> tuple[HostArray, HostArray]:
     """Return the terms `[rows, SCORES, SUMS]` of pools, and each reward's first and last rank.
 
     `slack` is how many standard deviations the predicted level may be too high by.

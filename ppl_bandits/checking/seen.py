@@ -5,10 +5,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
-from numpy.typing import NDArray
 
 from ppl_bandits.inputs.occasions import Occasions
 from ppl_bandits.numerics.batching import take
+from ppl_bandits.numerics.types import HostArray, Integers
 from ppl_bandits.rounds import Batch, Rows
 
 _T = TypeVar("_T")
@@ -22,15 +22,15 @@ class Seen(NamedTuple):
     rows: Rows
     reward: Any
     """The total over the row's `trials`."""
-    weight: NDArray[Any]
-    trials: NDArray[Any]
-    place: NDArray[Any]
+    weight: HostArray
+    trials: HostArray
+    place: HostArray
     """How many occasions came before the row, or NaN where the order says nothing of time."""
-    step: NDArray[Any]
+    step: HostArray
     """The decision that the row came from."""
 
     @classmethod
-    def of_batch(cls, batch: Batch, step: NDArray[Any], first: float) -> "Seen":
+    def of_batch(cls, batch: Batch, step: HostArray, first: float) -> "Seen":
         """Return the rows of decisions, which follow `first` occasions."""
         count = len(step)
         return cls(*batch, np.ones(count), first + np.arange(count), step)
@@ -61,13 +61,13 @@ def joined(parts: Sequence[_T]) -> _T:
     return whole
 
 
-def _some(count: int, most: int) -> NDArray[np.int64]:
+def _some(count: int, most: int) -> Integers:
     if count <= most:
         return np.arange(count)
     return np.sort(np.random.default_rng(count).choice(count, most, replace=False))
 
 
-def _flat(tree: Any) -> NDArray[Any]:
+def _flat(tree: Any) -> HostArray:
     return np.hstack([x.reshape(len(x), -1) for x in jax.tree.leaves(tree)])
 
 

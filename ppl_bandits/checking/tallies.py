@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from numpy.typing import NDArray
 
 from ppl_bandits.checking.replicates import POOL, Pool
 from ppl_bandits.checking.scores import SCORES, SUMS, score
 from ppl_bandits.checking.seen import Seen
+from ppl_bandits.numerics.types import Floats, HostArray
 from ppl_bandits.rounds import Rows
 
 ARMS, GROUPS = 4096, 12
@@ -19,17 +19,17 @@ COLUMNS, BINS, PERIODS, RANKS, RECENT = 24, 12, 32, 8, 1024
 class Tally(NamedTuple):
     """One site's `SUMS`. Where an axis has length 2, it holds the level and the spread."""
 
-    whole: NDArray[Any]
+    whole: HostArray
     """`[SCORES, SUMS]`"""
-    by_arm: NDArray[Any]
+    by_arm: HostArray
     """`[arms, 2, SUMS]`"""
-    by_column: NDArray[Any]
+    by_column: HostArray
     """`[columns, BINS, GROUPS + 1, 2, SUMS]`, with all later arms in the last group."""
-    by_time: NDArray[Any]
+    by_time: HostArray
     """`[PERIODS, GROUPS + 1, 2, SUMS]`"""
-    ranks: NDArray[Any]
+    ranks: HostArray
     """`[RANKS]`: how often a reward fell in each equal part of its pool."""
-    recent: NDArray[Any]
+    recent: HostArray
     """`[up to RECENT, 3]`: a reward, one replicate and their weight."""
 
     @classmethod
@@ -44,9 +44,7 @@ class Tally(NamedTuple):
         pairs = self.by_time[::2] + self.by_time[1::2]
         return self._replace(by_time=np.concatenate([pairs, np.zeros_like(pairs)]))
 
-    def plus(
-        self, pool: Pool, seen: Seen, bins: NDArray[Any], period: float, slack: float
-    ) -> "Tally":
+    def plus(self, pool: Pool, seen: Seen, bins: HostArray, period: float, slack: float) -> "Tally":
         """Add the rows of a pool, given the range of each column that they fall in."""
         row, values = pool
         if not len(row):
@@ -73,7 +71,7 @@ class Tally(NamedTuple):
         )
 
 
-def _added(sums: NDArray[Any], cells: NDArray[Any], terms: NDArray[Any]) -> NDArray[Any]:
+def _added(sums: HostArray, cells: HostArray, terms: HostArray) -> HostArray:
     """Return the sums with each row's terms added to each of its cells `[rows, cells]`."""
     size = 2 * len(SUMS)
     index = cells[..., None] * size + np.arange(size)
@@ -82,9 +80,9 @@ def _added(sums: NDArray[Any], cells: NDArray[Any], terms: NDArray[Any]) -> NDAr
     return np.asarray(sums + more.reshape(sums.shape))
 
 
-def columns_of(rows: Rows) -> dict[tuple[str, Any], NDArray[Any]]:
+def columns_of(rows: Rows) -> dict[tuple[str, Any], HostArray]:
     """Return the first columns of the inputs, each under its name and its key in `categories`."""
-    found: dict[tuple[str, Any], NDArray[Any]] = {}
+    found: dict[tuple[str, Any], HostArray] = {}
     for kind in ("context", "features"):
         for path, array in jax.tree.leaves_with_path(getattr(rows, kind)):
             name, key = kind + jax.tree_util.keystr(path), path[0].key if path else kind
@@ -94,7 +92,7 @@ def columns_of(rows: Rows) -> dict[tuple[str, Any], NDArray[Any]]:
     return found
 
 
-def edges_of(columns: list[NDArray[Any]]) -> NDArray[np.float64]:
+def edges_of(columns: list[HostArray]) -> Floats:
     """Return the upper ends `[columns, BINS - 1]` of each column's ranges, padded with infinity."""
     edges = np.full((len(columns), BINS - 1), np.inf)
     for own, column in zip(edges, columns, strict=True):

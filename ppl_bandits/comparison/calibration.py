@@ -1,7 +1,6 @@
 """Simulation-based calibration (Talts and others, 2018)."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -10,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from jax import Array
-from numpy.typing import NDArray
 from scipy.special import chdtrc
 
 from ppl_bandits.fitting.data import read_data
@@ -26,11 +24,12 @@ from ppl_bandits.modeling.model import Model, element_names
 from ppl_bandits.modeling.program import pack
 from ppl_bandits.modeling.reading import for_methods
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.arguments import check_integer, check_seed
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.numerics.precision import in_float64
-from ppl_bandits.progress import Progress
+from ppl_bandits.numerics.types import HostArray, Key, ModelFunction
 from ppl_bandits.rounds import Batch
+from ppl_bandits.system.arguments import check_integer, check_seed
+from ppl_bandits.system.progress import Progress
 
 DRAWS = 199
 """Posterior draws behind each rank. With 200 possible ranks, the intervals fall between them."""
@@ -71,7 +70,7 @@ class Calibration:
 
 @in_float64
 def calibrate(
-    model: Callable[..., Any],
+    model: ModelFunction,
     inference: Inference = Auto(),
     simulations: int = 500,
     seed: int = 0,
@@ -122,17 +121,17 @@ def calibrate(
         for own in random.key_array(key, count):
             found.append(jax.device_get(_rank(*arguments, own)))
             bar.begin("simulating")
-    ranks, troubled = (np.array(part) for part in zip(*found, strict=True))
+    ranks, unhealthy_updates = (np.array(part) for part in zip(*found, strict=True))
     names = [*element_names(read.shapes), "log_likelihood"]
     off_centre = 200 * np.abs((ranks + 0.5) / (DRAWS + 1) - 0.5)
     columns = {f"coverage_{level}": (off_centre < level).mean(0) for level in LEVELS}
     table = pd.DataFrame(
         columns | {"p_value": _uniformity(ranks)}, pd.Index(names, name="quantity")
     )
-    return Calibration(pd.DataFrame(ranks, columns=names), table, float(troubled.mean()))
+    return Calibration(pd.DataFrame(ranks, columns=names), table, float(unhealthy_updates.mean()))
 
 
-def _read(model: Callable[..., Any], data: dict[str, Any], key: Array) -> tuple[Generator, Batch]:
+def _read(model: ModelFunction, data: dict[str, Any], key: Key) -> tuple[Generator, Batch]:
     """Return what draws data from the model, and one such data set."""
     given, (rows, _, weight), *_ = read_data(model, data, complete=False)
     if not weight.any() or (
@@ -163,7 +162,7 @@ def _read(model: Callable[..., Any], data: dict[str, Any], key: Array) -> tuple[
 
 
 @eqx.filter_jit
-def _simulated(generator: Generator, design: Batch, key: Array) -> tuple[dict[str, Array], Batch]:
+def _simulated(generator: Generator, design: Batch, key: Key) -> tuple[dict[str, Array], Batch]:
     key_latents, key_rewards = random.split(key)
     truth = generator.latents(key_latents)
     return truth, design._replace(reward=generator.rewards(truth, design.rows, key_rewards))
@@ -171,7 +170,7 @@ def _simulated(generator: Generator, design: Batch, key: Array) -> tuple[dict[st
 
 @eqx.filter_jit
 def _rank(
-    generator: Generator, model: Model, inference: Inference, plan: Plan, design: Batch, key: Array
+    generator: Generator, model: Model, inference: Inference, plan: Plan, design: Batch, key: Key
 ) -> tuple[Array, Array]:
     key_data, key_fit, key_draws, key_ties = random.split(key, 4)
     truth, batch = _simulated(generator, design, key_data)
@@ -187,7 +186,7 @@ def _rank(
     return (draws < true).sum(0) + tied, jnp.array(list(problems.values())).any()
 
 
-def _uniformity(ranks: NDArray[Any]) -> NDArray[Any]:
+def _uniformity(ranks: HostArray) -> HostArray:
     """Return p-values of Neyman's smooth test, which is sharp against bias and wrong spread."""
     grid = np.vander(np.linspace(-1, 1, DRAWS + 1), _MOMENTS + 1, increasing=True)
     polynomials = np.linalg.qr(grid)[0][:, 1:] * np.sqrt(DRAWS + 1)

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from numpy.typing import NDArray
 
 from ppl_bandits.fitting.fitted import MAX_EXAMINED, Fitted
 from ppl_bandits.inference.base import Inference, check_inference
@@ -16,6 +15,7 @@ from ppl_bandits.inference.nuts import NUTS
 from ppl_bandits.modeling.decomposition import inexact
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.numerics import random
+from ppl_bandits.numerics.types import HostArray, Key
 from ppl_bandits.rounds import Candidates
 
 OCCASIONS = 32
@@ -25,13 +25,13 @@ OCCASIONS = 32
 class Summary(NamedTuple):
     """A posterior in unconstrained space."""
 
-    z: NDArray[Any]
+    z: HostArray
     """Draws `[count, dim]`."""
-    mean: NDArray[Any]
-    root: NDArray[Any]
+    mean: HostArray
+    root: HostArray
     sampled: bool
     """Whether the mean and the root come from the draws, and so are noisy."""
-    choices: NDArray[Any] | None
+    choices: HostArray | None
     """The chance of choosing each candidate `[occasions, candidates]`."""
     params: Any = None
     """The fitted parameters that the draws were made at."""
@@ -50,7 +50,7 @@ def choose_reference(model: Model, reference: Inference | None) -> Inference:
     return reference
 
 
-def summarise(fitted: Fitted, offers: Candidates | None, key: Array | None = None) -> Summary:
+def summarise(fitted: Fitted, offers: Candidates | None, key: Key | None = None) -> Summary:
     """Measure a posterior. With a `key`, take fresh draws and measure by them alone."""
     model = fitted.model
     z = (fitted.draws if key is None else fitted.examine(key)).z.reshape(-1, model.dim)
@@ -64,7 +64,7 @@ def summarise(fitted: Fitted, offers: Candidates | None, key: Array | None = Non
 
 
 def noise_floor(
-    reference: Fitted, offers: Candidates | None, count: int, key: Array
+    reference: Fitted, offers: Candidates | None, count: int, key: Key
 ) -> dict[str, float]:
     """Return the distance between two samples of `count` draws from the reference.
 
@@ -75,7 +75,7 @@ def noise_floor(
     if np.array_equal(np.sort(z, 0), np.sort(other, 0)):
         z, other = z[: len(z) // 2], z[len(z) // 2 :][: len(z) // 2]
 
-    def measured(draws: NDArray[Any]) -> Summary:
+    def measured(draws: HostArray) -> Summary:
         few = draws[np.linspace(0, len(draws) - 1, np.clip(count, 2, len(draws))).astype(int)]
         # Repeating the draws keeps the shape for which the choices are compiled.
         repeated = np.resize(few, (reference.draws.z[..., 0].size, model.dim))
@@ -85,7 +85,7 @@ def noise_floor(
     return distance(measured(z), measured(other))
 
 
-def _sample_moments(z: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+def _sample_moments(z: HostArray) -> tuple[HostArray, HostArray]:
     deviations = np.vstack([z - z.mean(0), np.zeros((z.shape[1],) * 2)]) / np.sqrt(len(z) - 1)
     return z.mean(0), np.asarray(np.linalg.qr(deviations, mode="r")).T
 
@@ -112,7 +112,7 @@ def _choices(model: Model, params: Array | None, z: Any, offers: Candidates) -> 
     return found
 
 
-def relative_root(summary: Summary, reference: Summary) -> NDArray[Any]:
+def relative_root(summary: Summary, reference: Summary) -> HostArray:
     """Return a posterior's root in coordinates where the reference has unit covariance."""
     return np.linalg.solve(reference.root, summary.root)
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -29,11 +29,12 @@ from ppl_bandits.modeling.batches import padded
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.reading import for_methods
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.arguments import check_seed
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.numerics.precision import in_float64
-from ppl_bandits.progress import Progress
+from ppl_bandits.numerics.types import ModelFunction
 from ppl_bandits.rounds import Batch, Candidates, InferenceWarning, Rows
+from ppl_bandits.system.arguments import check_seed
+from ppl_bandits.system.progress import Progress
 
 REFERENCE = "reference"
 _NO_NOISE = {"mean_error": 0.0, "sd_ratio_min": 1.0, "sd_ratio_max": 1.0}
@@ -75,7 +76,7 @@ class Comparison:
 
 @in_float64
 def compare_posteriors(
-    model: Callable[..., Any],
+    model: ModelFunction,
     methods: Mapping[str, Inference],
     reference: Inference | None = None,
     seed: int = 0,

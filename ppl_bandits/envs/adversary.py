@@ -9,9 +9,10 @@ from ppl_bandits.envs.base import Environment
 from ppl_bandits.envs.linear import unit
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.argmax import fair_top
-from ppl_bandits.numerics.arguments import integer_field, number_field
 from ppl_bandits.numerics.square_root import absorb_row
+from ppl_bandits.numerics.types import Key
 from ppl_bandits.rounds import Batch, Candidates, Choice, Offer, Rows
+from ppl_bandits.system.arguments import integer_field, number_field
 
 
 class World(NamedTuple):
@@ -36,12 +37,12 @@ class Adversary(Environment):
     dim: int = integer_field("dim", 10, 1, 4096)
     noise: float = number_field("noise", 0.5)
 
-    def init(self, key: Array) -> World:
+    def init(self, key: Key) -> World:
         """Draw the weights and the pool."""
         drawn = unit(random.normal(key, (self.num_arms + 1, self.dim)))
         return World(drawn[0], drawn[1:], jnp.zeros(self.dim), jnp.eye(self.dim))
 
-    def offer(self, world: World, step: Array, key: Array) -> tuple[World, Offer]:
+    def offer(self, world: World, step: Array, key: Key) -> tuple[World, Offer]:
         """Offer a pair, in the order of their numbers so that position tells nothing."""
         true, believed = world.features @ world.weights, world.features @ world.estimate
         harm = jnp.where(believed[:, None] <= believed, true[:, None] - true, 0.0).clip(0)
@@ -55,13 +56,11 @@ class Adversary(Environment):
         value: Array = (rows.features * world.weights).sum(-1)
         return value
 
-    def reward(self, world: World, rows: Rows, key: Array) -> Array:
+    def reward(self, world: World, rows: Rows, key: Key) -> Array:
         """Add noise to each row's value."""
         return self.value(world, rows) + self.noise * random.normal(key, rows.arm.shape)
 
-    def respond(
-        self, world: World, offer: Offer, choice: Choice, key: Array
-    ) -> tuple[World, Batch]:
+    def respond(self, world: World, offer: Offer, choice: Choice, key: Key) -> tuple[World, Batch]:
         """Pay the reward, and learn from it as a ridge regression would."""
         batch, estimate, root = super().respond(world, offer, choice, key)[1], *world[2:]
         for x, y in zip(batch.rows.features, batch.reward, strict=True):

@@ -11,10 +11,11 @@ from jax import Array
 
 from ppl_bandits.envs.base import Environment
 from ppl_bandits.envs.bernoulli import coin_flips
-from ppl_bandits.hashing import hash_features
+from ppl_bandits.inputs.hashing import hash_features
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.arguments import check_integer, check_number
+from ppl_bandits.numerics.types import Key
 from ppl_bandits.rounds import Candidates, Offer, Rows
+from ppl_bandits.system.arguments import check_integer, check_number
 
 _COLUMNS = ("segment", "publisher", "advertiser", "campaign", "ad")
 _TERMS = (
@@ -92,7 +93,7 @@ class Advertising(Environment):
         self.identities = hash_features(table, _TERMS, 2**47).reshape(shape)
         self.campaign = table["campaign"].to_numpy()[: self.num_arms]
 
-    def init(self, key: Array) -> World:
+    def init(self, key: Key) -> World:
         """Draw the weights and the targeting."""
         key_weights, key_targeting = random.split(key)
         logits = self.base_logit + self.weight_sd * random.normal_at(
@@ -102,7 +103,7 @@ class Advertising(Environment):
         eligible = (lots < self.targeting) | (lots == lots.min(-1, keepdims=True))
         return World(jax.nn.sigmoid(logits), eligible, jnp.zeros((), int))
 
-    def offer(self, world: World, step: Array, key: Array) -> tuple[World, Offer]:
+    def offer(self, world: World, step: Array, key: Key) -> tuple[World, Offer]:
         """Draw an impression, and offer the ads that target it."""
         context = random.integer(key, len(self.features))
         offer = Candidates(
@@ -114,6 +115,6 @@ class Advertising(Environment):
         """Return each ad's click rate on the current impression."""
         return world.rates[world.context][rows.arm]
 
-    def reward(self, world: World, rows: Rows, key: Array) -> Array:
+    def reward(self, world: World, rows: Rows, key: Key) -> Array:
         """Flip a coin for each row."""
         return coin_flips(key, self.value(world, rows))

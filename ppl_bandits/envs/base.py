@@ -7,6 +7,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jax import Array
 
+from ppl_bandits.numerics.types import Key
 from ppl_bandits.rounds import Batch, Candidates, Choice, LevelCounts, Offer, Rows
 
 
@@ -34,11 +35,11 @@ class Environment(eqx.Module):
         """Return the unordered text columns among the contexts and features."""
         return ()
 
-    def init(self, key: Array) -> Any:
+    def init(self, key: Key) -> Any:
         """Draw the hidden state of one run's world."""
         return None
 
-    def offer(self, world: Any, step: Array, key: Array) -> tuple[Any, Offer]:
+    def offer(self, world: Any, step: Array, key: Key) -> tuple[Any, Offer]:
         """Start round `step` (from 1): return the world and what can be chosen."""
         return world, Candidates(jnp.arange(self.num_arms))
 
@@ -47,17 +48,17 @@ class Environment(eqx.Module):
         """Return the true expected reward `[rows]` of rows in the current round."""
 
     @abc.abstractmethod
-    def reward(self, world: Any, rows: Rows, key: Array) -> Any:
+    def reward(self, world: Any, rows: Rows, key: Key) -> Any:
         """Draw rewards for the rows played: an array `[rows]`, or a dict of them."""
 
-    def renew(self, world: Any, key: Array) -> tuple[Any, Array | None]:
+    def renew(self, world: Any, key: Key) -> tuple[Any, Array | None]:
         """Before each update: return the world, and booleans `[num_arms]` for replaced arms.
 
         Their pending rewards are dropped, and policies forget them. None means never.
         """
         return world, None
 
-    def respond(self, world: Any, offer: Offer, choice: Choice, key: Array) -> tuple[Any, Batch]:
+    def respond(self, world: Any, offer: Offer, choice: Choice, key: Key) -> tuple[Any, Batch]:
         """End the round: return the world and what the policy will get to see.
 
         Override it for a world that reacts to choices, or reveals more or less than was played.

@@ -9,10 +9,11 @@ from ppl_bandits.envs.base import Environment
 from ppl_bandits.inputs.arrays import as_array
 from ppl_bandits.inputs.labels import in_numbered_order
 from ppl_bandits.numerics import random
+from ppl_bandits.numerics.types import Key
 from ppl_bandits.rounds import Rows
 
 
-def coin_flips(key: Array, chance: Array) -> Array:
+def coin_flips(key: Key, chance: Array) -> Array:
     """Return 1 with each `chance`, and else 0."""
     return (random.uniform(key, chance.shape) < chance).astype(int)
 
@@ -40,6 +41,6 @@ class Bernoulli(Environment):
         value: Array = self.rates[rows.arm]
         return value
 
-    def reward(self, world: None, rows: Rows, key: Array) -> Array:
+    def reward(self, world: None, rows: Rows, key: Key) -> Array:
         """Flip a coin for each row."""
         return coin_flips(key, self.value(world, rows))

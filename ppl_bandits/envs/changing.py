@@ -8,10 +8,11 @@ from jax import Array
 from ppl_bandits.envs.base import Environment
 from ppl_bandits.envs.bernoulli import coin_flips
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.arguments import integer_field, number_field
 from ppl_bandits.numerics.batching import rarely
 from ppl_bandits.numerics.gamma import beta_at
+from ppl_bandits.numerics.types import Key
 from ppl_bandits.rounds import Candidates, Offer, Rows
+from ppl_bandits.system.arguments import integer_field, number_field
 
 
 class World(NamedTuple):
@@ -32,22 +33,22 @@ class ChangingItems(Environment):
     num_arms: int = integer_field("num_arms", 10)
     retire_probability: float = number_field("retire_probability", 1e-3, 1.0)
 
-    def _rates(self, key: Array) -> Array:
+    def _rates(self, key: Key) -> Array:
         shape = jnp.full(self.num_arms, 4.0)
         return beta_at(key, jnp.arange(self.num_arms), shape, shape)
 
-    def init(self, key: Array) -> World:
+    def init(self, key: Key) -> World:
         """Draw the first items."""
         return World(self._rates(key), jnp.zeros(self.num_arms, bool))
 
-    def offer(self, world: World, step: Array, key: Array) -> tuple[World, Offer]:
+    def offer(self, world: World, step: Array, key: Key) -> tuple[World, Offer]:
         """Offer every item, and perhaps mark one as retired."""
         retires, which = random.uniform(key, (2,))
         arms = jnp.arange(self.num_arms)
         marked = (retires < self.retire_probability) & (arms == (which * self.num_arms).astype(int))
         return World(world.rates, world.retired | marked), Candidates(arms)
 
-    def renew(self, world: World, key: Array) -> tuple[World, Array]:
+    def renew(self, world: World, key: Key) -> tuple[World, Array]:
         """Replace the retired items."""
         rates = rarely(
             world.retired.any(),
@@ -60,6 +61,6 @@ class ChangingItems(Environment):
         """Return each row's rate."""
         return world.rates[rows.arm]
 
-    def reward(self, world: World, rows: Rows, key: Array) -> Array:
+    def reward(self, world: World, rows: Rows, key: Key) -> Array:
         """Flip a coin for each row."""
         return coin_flips(key, self.value(world, rows))

@@ -17,6 +17,7 @@ from ppl_bandits.inputs.labels import aligned
 from ppl_bandits.inputs.names import Places, normal_form
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
+from ppl_bandits.numerics.types import Key
 from ppl_bandits.rounds import Candidates, LevelCounts, Offer, Rows
 
 
@@ -63,11 +64,11 @@ class Classification(Environment):
     def _level_counts(self) -> LevelCounts:
         return self._levels
 
-    def init(self, key: Array) -> Array:
+    def init(self, key: Key) -> Array:
         """Return a placeholder for the current row's label."""
         return jnp.zeros((), int)
 
-    def offer(self, world: Array, step: Array, key: Array) -> tuple[Array, Offer]:
+    def offer(self, world: Array, step: Array, key: Key) -> tuple[Array, Offer]:
         """Draw a row; its label becomes the hidden state."""
         row = random.integer(key, len(self.codes))
         return self.codes[row], Candidates(jnp.arange(self.num_arms), take(self.x, row))
@@ -77,7 +78,7 @@ class Classification(Environment):
         paid: Array = rows.arm == world if self.payoff is None else self.payoff[world, rows.arm]
         return paid.astype(float)
 
-    def reward(self, world: Array, rows: Rows, key: Array) -> Array:
+    def reward(self, world: Array, rows: Rows, key: Key) -> Array:
         """Return the payoff, which has no noise."""
         return self.value(world, rows)
 

@@ -25,6 +25,7 @@ from ppl_bandits.modeling.model import Latents
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.numerics.precision import in_float64, widened
+from ppl_bandits.numerics.types import Key, ModelFunction
 from ppl_bandits.rounds import Candidates, LevelCounts, Offer, Rows
 from ppl_bandits.sets.convex import ConvexSet
 from ppl_bandits.sets.region import Region, check_set
@@ -65,7 +66,7 @@ class FromModel(Environment):
     @in_float64
     def __init__(
         self,
-        model: Callable[..., Any],
+        model: ModelFunction,
         num_arms: int,
         truth: Mapping[str, Any] | None = None,
         context: Any = None,
@@ -81,7 +82,7 @@ class FromModel(Environment):
         draw_features = _source("features", features if points is None else None, categories)
         self._levels = level_counts(categories)
 
-        def candidates(key: Array) -> Candidates:
+        def candidates(key: Key) -> Candidates:
             key_context, key_features = random.split(key)
             if points is not None:
                 return widened(Region(points, jnp.arange(count), draw_context(key_context)))
@@ -111,12 +112,12 @@ class FromModel(Environment):
     def _level_counts(self) -> LevelCounts:
         return self._levels
 
-    def init(self, key: Array) -> Latents:
+    def init(self, key: Key) -> Latents:
         """Draw the latents that `truth` leaves open."""
         latents: Latents = self.generator.latents(key)
         return latents
 
-    def offer(self, world: Latents, step: Array, key: Array) -> tuple[Latents, Offer]:
+    def offer(self, world: Latents, step: Array, key: Key) -> tuple[Latents, Offer]:
         """Offer every arm."""
         return world, self.inputs(key)
 
@@ -126,7 +127,7 @@ class FromModel(Environment):
             raise ValueError(self.generator.model.unscorable)
         return self.generator.model.value(world, rows)
 
-    def reward(self, world: Latents, rows: Rows, key: Array) -> Any:
+    def reward(self, world: Latents, rows: Rows, key: Key) -> Any:
         """Draw from the model's observed sites."""
         return self.generator.rewards(world, rows, key)
 

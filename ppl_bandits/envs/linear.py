@@ -13,10 +13,11 @@ from ppl_bandits.envs.bernoulli import coin_flips
 from ppl_bandits.inputs.arrays import as_array
 from ppl_bandits.inputs.labels import in_numbered_order
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.arguments import check_choice, integer_field, number_field
+from ppl_bandits.numerics.types import Key
 from ppl_bandits.rounds import Candidates, Offer, Rows
 from ppl_bandits.sets.convex import ConvexSet
 from ppl_bandits.sets.region import Region, check_set
+from ppl_bandits.system.arguments import check_choice, integer_field, number_field
 
 
 class World(NamedTuple):
@@ -66,7 +67,7 @@ class _Linear(Environment):
                     f"{name} must have shape {shape}, but has {given.shape}."
                 )
 
-    def _inputs(self, key: Array) -> Array:
+    def _inputs(self, key: Key) -> Array:
         """Draw a round's features `[num_arms, dim]`, or its context `[dim]`."""
         key_own, key_common = random.split(key)
         lead = (self.num_arms,) if self.shared else ()
@@ -76,7 +77,7 @@ class _Linear(Environment):
             x = (1 - self.correlation) ** 0.5 * x + self.correlation**0.5 * common
         return unit(x) if self.shared else x
 
-    def init(self, key: Array) -> World:
+    def init(self, key: Key) -> World:
         """Draw the weights, and the arms if they are fixed."""
         key_weights, key_features = random.split(key)
         weights, features = self.weights, self.features
@@ -88,7 +89,7 @@ class _Linear(Environment):
             features = self._inputs(key_features)
         return World(weights, features)
 
-    def offer(self, world: World, step: Array, key: Array) -> tuple[World, Offer]:
+    def offer(self, world: World, step: Array, key: Key) -> tuple[World, Offer]:
         """Offer every arm, with features or with a context; or a convex set."""
         if isinstance(world.features, ConvexSet):
             return world, Region(world.features)
@@ -141,7 +142,7 @@ class LinearGaussian(_Linear):
         """Return each row's predictor."""
         return self._predictor(world, rows)
 
-    def reward(self, world: World, rows: Rows, key: Array) -> Array:
+    def reward(self, world: World, rows: Rows, key: Key) -> Array:
         """Add noise to each row's value."""
         shape = rows.arm.shape
         noise = (
@@ -165,6 +166,6 @@ class Logistic(_Linear):
         """Return each row's chance of success."""
         return jax.nn.sigmoid(self._predictor(world, rows))
 
-    def reward(self, world: World, rows: Rows, key: Array) -> Array:
+    def reward(self, world: World, rows: Rows, key: Key) -> Array:
         """Flip a coin for each row."""
         return coin_flips(key, self.value(world, rows))

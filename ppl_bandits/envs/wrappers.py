@@ -11,11 +11,12 @@ from ppl_bandits.envs.base import Environment, check_environment
 from ppl_bandits.inputs.arrays import as_array
 from ppl_bandits.inputs.labels import check_unlabelled
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.arguments import check_integer
 from ppl_bandits.numerics.batching import take
+from ppl_bandits.numerics.types import Key
 from ppl_bandits.rounds import Batch, Candidates, Choice, LevelCounts, Offer, Rows
 from ppl_bandits.sets.region import Region
 from ppl_bandits.sets.slates import Slate, Worth, trace_worth
+from ppl_bandits.system.arguments import check_integer
 
 
 class _Wrapper(Environment):
@@ -29,11 +30,11 @@ class _Wrapper(Environment):
     def _level_counts(self) -> LevelCounts:
         return self.env._level_counts()
 
-    def init(self, key: Array) -> Any:
+    def init(self, key: Key) -> Any:
         """Draw the inner world."""
         return self.env.init(key)
 
-    def offer(self, world: Any, step: Array, key: Array) -> tuple[Any, Offer]:
+    def offer(self, world: Any, step: Array, key: Key) -> tuple[Any, Offer]:
         """Pass on the inner world's offer, which must be a list of candidates."""
         world, offer = self.env.offer(world, step, key)
         if not isinstance(offer, Candidates) or isinstance(offer, Region):
@@ -46,15 +47,15 @@ class _Wrapper(Environment):
         """Return the inner world's values."""
         return self.env.value(world, rows)
 
-    def reward(self, world: Any, rows: Rows, key: Array) -> Any:
+    def reward(self, world: Any, rows: Rows, key: Key) -> Any:
         """Draw the inner world's rewards."""
         return self.env.reward(world, rows, key)
 
-    def renew(self, world: Any, key: Array) -> tuple[Any, Array | None]:
+    def renew(self, world: Any, key: Key) -> tuple[Any, Array | None]:
         """Let the inner world replace its arms."""
         return self.env.renew(world, key)
 
-    def respond(self, world: Any, offer: Offer, choice: Choice, key: Array) -> tuple[Any, Batch]:
+    def respond(self, world: Any, offer: Offer, choice: Choice, key: Key) -> tuple[Any, Batch]:
         """Let the inner world end the round."""
         return self.env.respond(world, offer, choice, key)
 
@@ -82,7 +83,7 @@ class Slates(_Wrapper):
         self.env, self.worth = check_environment(env), worth
         self.size = check_integer("size", size, 1, env.num_arms)
 
-    def offer(self, world: Any, step: Array, key: Array) -> tuple[Any, Offer]:
+    def offer(self, world: Any, step: Array, key: Key) -> tuple[Any, Offer]:
         """Offer the sets of the inner world's candidates."""
         world, one = super().offer(world, step, key)
         assert isinstance(one, Candidates)
@@ -113,7 +114,7 @@ class SideObservations(_Wrapper):
         self.graph = edges.astype(bool) & ~np.eye(count, dtype=bool)
         self.most_neighbours = int(self.graph.sum(1).max())
 
-    def respond(self, world: Any, offer: Offer, choice: Choice, key: Array) -> tuple[Any, Batch]:
+    def respond(self, world: Any, offer: Offer, choice: Choice, key: Key) -> tuple[Any, Batch]:
         """Add a row for each neighbour to what the inner world shows."""
         assert isinstance(offer, Candidates)
         after, shown = self.env.respond(world, offer, choice, key)

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from ppl_bandits.inputs.arrays import as_array
 from ppl_bandits.inputs.columns import (
@@ -41,6 +40,7 @@ from ppl_bandits.modeling.signature import (
 from ppl_bandits.modeling.totals import prove_totals
 from ppl_bandits.modeling.weighting import weighted
 from ppl_bandits.numerics.batching import take
+from ppl_bandits.numerics.types import HostArray, Integers
 from ppl_bandits.rounds import Batch, LevelCounts, Rows
 
 _ANY_MODEL = ("arm", "num_arms", "arms", "categories", "log", *COUNTING)
@@ -244,7 +244,7 @@ def _num_arms(given: Any, arms: list[Any] | None, named: Mapping[str, Any]) -> i
     return None if given is None or given is inspect.Parameter.empty else check_num_arms(given)
 
 
-def _arm_numbers(arm: Any, arms: list[Any] | None) -> NDArray[Any]:
+def _arm_numbers(arm: Any, arms: list[Any] | None) -> HostArray:
     if arms is not None:
         names = listed("arm", arm, None)
         places = Places.of(arms).find(names)
@@ -254,14 +254,14 @@ def _arm_numbers(arm: Any, arms: list[Any] | None) -> NDArray[Any]:
             )
         return np.array(places, np.int64)
     if isinstance(getattr(arm, "dtype", None), pd.CategoricalDtype):
-        numbers: NDArray[Any] = encode("arm", pd.Categorical(arm, ordered=True), {})
+        numbers: HostArray = encode("arm", pd.Categorical(arm, ordered=True), {})
         return numbers
     if pd.api.types.is_list_like(arm) and isinstance(next(iter(arm), None), str):
         raise ValueError("arm must hold numbers, but holds text. List the names in arms=[...].")
     return as_array("arm", arm)
 
 
-def _arms(array: NDArray[Any], num_arms: int | None) -> NDArray[np.int64]:
+def _arms(array: HostArray, num_arms: int | None) -> Integers:
     if array.ndim != 1:
         raise ValueError(f"arm must have shape [rows], but has {array.shape}. Flatten it.")
     bad = (array < 0) | (array % 1 != 0) | (array >= (np.inf if num_arms is None else num_arms))

@@ -8,10 +8,10 @@ model's gradient. Stein's identities would pass a variational optimum, which sat
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.special import ndtri
 
 from ppl_bandits.fitting.walkers import GROUP, Frame, Target, moved
+from ppl_bandits.numerics.types import HostArray
 
 CLOSE_MEAN, CLOSE_FACTOR = 0.25, 1.25
 """A close posterior has each mean within so many sd, and each sd within this factor."""
@@ -39,7 +39,7 @@ def affordable(target: Target) -> int:
     return MANY_WALKERS if fitting >= MANY_WALKERS else FEW_WALKERS
 
 
-def drift(target: Target, z: NDArray[Any], rng: np.random.Generator, *, brief: bool) -> Drift:
+def drift(target: Target, z: HostArray, rng: np.random.Generator, *, brief: bool) -> Drift:
     """Move some of the shuffled draws `[draws, dim]`, and compare where they end with all.
 
     Their number doubles while the verdict is in doubt. A `brief` check moves fewer, and takes
@@ -65,7 +65,7 @@ def drift(target: Target, z: NDArray[Any], rng: np.random.Generator, *, brief: b
         and (found := _if_gaussian(target, frame, white[: 2 * wanted]))
     ):
         return found
-    walks: list[NDArray[Any]] = []
+    walks: list[HostArray] = []
     while True:
         points, acceptance = moved(target, frame, white[done:count], rng)
         walks = [np.concatenate([*walks, points], 1)]
@@ -81,7 +81,7 @@ def drift(target: Target, z: NDArray[Any], rng: np.random.Generator, *, brief: b
         done, count = count, min(2 * count, most)
 
 
-def _if_gaussian(target: Target, frame: Frame, white: NDArray[Any]) -> Drift | None:
+def _if_gaussian(target: Target, frame: Frame, white: HostArray) -> Drift | None:
     """Return the errors if one gradient at each draw shows that they are slight.
 
     A gradient that is linear is a Gaussian's, whose moments the line then gives. That is usual on
@@ -98,9 +98,7 @@ def _if_gaussian(target: Target, frame: Frame, white: NDArray[Any]) -> Drift | N
     return Drift(shift, float(np.exp(stretch)), False) if slight else None
 
 
-def _errors(
-    frame: Frame, white: NDArray[Any], points: NDArray[Any]
-) -> tuple[NDArray[Any], NDArray[Any]]:
+def _errors(frame: Frame, white: HostArray, points: HostArray) -> tuple[HostArray, HostArray]:
     """Return the `_changes` of each latent, with those of the spread in the worst directions."""
     shifts, factors = _changes(frame.offset(white), frame.offset(points))
     if frame.root.ndim == 2 and len(frame.root) > 1:
@@ -112,12 +110,12 @@ def _errors(
     return shifts, factors
 
 
-def _changes(before: NDArray[Any], after: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+def _changes(before: HostArray, after: HostArray) -> tuple[HostArray, HostArray]:
     """Return each column's change of mean in sd and of log sd, each above its standard error."""
     mean, variance = after.mean((0, 1)), after.var((0, 1)).clip(1e-300)
     squares, own = (after - mean) ** 2 / variance, (before - before.mean(0)) ** 2 / before.var(0)
 
-    def error(walked: NDArray[Any], drawn: NDArray[Any]) -> Any:
+    def error(walked: HostArray, drawn: HostArray) -> Any:
         return np.sqrt(walked.mean(0).var(0) / walked.shape[1] + drawn.var(0) / len(drawn))
 
     shift = np.stack([np.abs(mean - before.mean(0)), error(after, before)]) / variance**0.5

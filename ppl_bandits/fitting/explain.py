@@ -1,7 +1,6 @@
 """Tells a user what was proved about their model."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,6 +13,7 @@ from ppl_bandits.modeling.rewards import find_reward
 from ppl_bandits.modeling.signature import ContractError
 from ppl_bandits.modeling.structure import structure
 from ppl_bandits.numerics.precision import in_float64
+from ppl_bandits.numerics.types import ModelFunction
 from ppl_bandits.rounds import Rows
 
 
@@ -40,7 +40,7 @@ class Explanation:
 
 
 @in_float64
-def explain(model: Callable[..., Any], **data: Any) -> Explanation:
+def explain(model: ModelFunction, **data: Any) -> Explanation:
     """Say what can be proved about a model's structure, and what `Auto` does with it.
 
     `data` is as for `fit`, but only its shapes matter, and `arm` and `reward` may be left out.

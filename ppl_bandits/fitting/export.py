@@ -9,8 +9,8 @@ import xarray as xr
 
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.numerics.threads import WARNING_FILTERS
 from ppl_bandits.rounds import Batch
+from ppl_bandits.system.threads import WARNING_FILTERS
 
 _WEIGHT = (
     "How many times the row counts. A total over trials appears as evenly spread rewards that add "

@@ -8,7 +8,6 @@ from typing import Any
 import equinox as eqx
 import jax
 import numpy as np
-from jax import Array
 
 from ppl_bandits.checking.monitor import ENOUGH, Monitor, Source
 from ppl_bandits.checking.report import ModelWarning, gross_misfit
@@ -24,12 +23,13 @@ from ppl_bandits.modeling.batches import padded
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.reading import for_methods
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.arguments import check_seed
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.numerics.lapack import never_blocking
 from ppl_bandits.numerics.precision import in_float64
-from ppl_bandits.progress import Progress
+from ppl_bandits.numerics.types import Key, ModelFunction
 from ppl_bandits.rounds import Batch, InferenceWarning, Problems
+from ppl_bandits.system.arguments import check_seed
+from ppl_bandits.system.progress import Progress
 
 
 def plan_for(batch: Batch) -> Plan:
@@ -41,7 +41,7 @@ def plan_for(batch: Batch) -> Plan:
 @eqx.filter_jit
 @never_blocking
 def from_scratch(
-    model: Model, inference: Inference, plan: Plan, batch: Batch, key: Array
+    model: Model, inference: Inference, plan: Plan, batch: Batch, key: Key
 ) -> tuple[Any, Problems]:
     """Return the state after one update from the prior, and that update's problems."""
     key_init, key_update = random.split(key)
@@ -52,7 +52,7 @@ def fit_batch(
     model: Model,
     prepared: Inference,
     batch: Batch,
-    key: Array,
+    key: Key,
     begin: Callable[[str], None] = lambda stage: None,
     brief: bool = False,
 ) -> Fitted:
@@ -90,7 +90,7 @@ def fit_batch(
 
 @in_float64
 def fit(
-    model: Callable[..., Any],
+    model: ModelFunction,
     inference: Inference = Auto(),
     seed: int = 0,
     *,

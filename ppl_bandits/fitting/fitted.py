@@ -9,7 +9,6 @@ import equinox as eqx
 import jax
 import numpy as np
 from jax import Array
-from numpy.typing import NDArray
 
 from ppl_bandits.fitting.drift import FEW_WALKERS, MANY_WALKERS
 from ppl_bandits.fitting.health import (
@@ -30,6 +29,7 @@ from ppl_bandits.modeling.reading import for_methods
 from ppl_bandits.numerics.lapack import never_blocking
 from ppl_bandits.numerics.precision import in_float64
 from ppl_bandits.numerics.sharing import unknown_code
+from ppl_bandits.numerics.types import HostArray, Key
 from ppl_bandits.rounds import Batch, Problem
 
 EXAMINED_DRAWS = 4000
@@ -47,7 +47,7 @@ class Fitted:
     batch: Batch | None
     found: list[Problem]
     """What the last update reported."""
-    key: Array
+    key: Key
     sequential: bool = False
     seconds: float = 0.0
     brief: bool = False
@@ -63,7 +63,7 @@ class Fitted:
         """Draws for diagnostics, as NumPy arrays."""
         return self.examine(self.key)
 
-    def examine(self, key: Array) -> Draws:
+    def examine(self, key: Key) -> Draws:
         """Return draws for diagnostics, which are new ones unless the state is a pool."""
         draws: Draws = jax.device_get(_examine(self.model, None, self.inference, self.state, key))
         return draws
@@ -107,7 +107,7 @@ class Fitted:
         return assess(found, checks, unchecked)
 
     @functools.cached_property
-    def trial(self) -> list[NDArray[Any]]:
+    def trial(self) -> list[HostArray]:
         """One draw by a user's own method, which a copy must repeat; none by any other."""
         if not list(unknown_code(self.inference)):
             return []
@@ -148,7 +148,7 @@ def _unpickled(model: Model, pickled: bytes) -> Fitted:
 @eqx.filter_jit
 @never_blocking
 def _examine(
-    model: Model, params: Array | None, inference: Inference, state: Any, key: Array
+    model: Model, params: Array | None, inference: Inference, state: Any, key: Key
 ) -> Draws:
     with model.at(params):
         return inference.examine(model, state, key, EXAMINED_DRAWS)
@@ -156,7 +156,7 @@ def _examine(
 
 @eqx.filter_jit
 def _few_draws(
-    model: Model, params: Array | None, inference: Inference, state: Any, key: Array
+    model: Model, params: Array | None, inference: Inference, state: Any, key: Key
 ) -> Draws:
     """Return draws of a model that is too large to `examine`."""
     count = MANY_WALKERS if model.dim <= 4 * MAX_EXAMINED else FEW_WALKERS
@@ -166,7 +166,7 @@ def _few_draws(
 
 @eqx.filter_jit
 @never_blocking
-def sampled(model: Model, inference: Inference, state: Any, key: Array, count: int) -> Latents:
+def sampled(model: Model, inference: Inference, state: Any, key: Key, count: int) -> Latents:
     """Return `count` draws of the latents."""
     return inference.sample_many(model, state, key, count)
 

@@ -9,15 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from numpy.typing import NDArray
 
 from ppl_bandits.fitting.drift import CLOSE_FACTOR, CLOSE_MEAN, MAX_DIM, affordable, drift
 from ppl_bandits.fitting.walkers import Target
 from ppl_bandits.inference.base import Draws
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.numerics.threads import WARNING_FILTERS
+from ppl_bandits.numerics.types import HostArray, Key
 from ppl_bandits.rounds import Batch, Problem, Rows
+from ppl_bandits.system.threads import WARNING_FILTERS
 
 DISAGREE = Problem(
     "The NUTS chains disagree: R-hat is too high. Raise num_warmup and num_samples, write any "
@@ -112,7 +112,7 @@ def why_unchecked(model: Model, *, has_rows: bool) -> str:
     return f"The draws were not checked against the posterior, since {cause}."
 
 
-def check_draws(target: Target, draws: Draws, key: Array, *, brief: bool, diagonal: bool) -> Check:
+def check_draws(target: Target, draws: Draws, key: Key, *, brief: bool, diagonal: bool) -> Check:
     """Judge independent draws by moving some of them. A `brief` check gives no Pareto k."""
     rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
     order = rng.permutation(draws.z[..., 0].size)
@@ -189,7 +189,7 @@ def _refined(model: Model, params: Array | None, latents: Latents, batch: Batch)
     return jnp.std(jnp.stack([values, linear]), 1)
 
 
-def _chain_statistics(z: NDArray[Any], stats: dict[str, Any]) -> dict[str, float]:
+def _chain_statistics(z: HostArray, stats: dict[str, Any]) -> dict[str, float]:
     from arviz_stats.base import array_stats
 
     chains = np.moveaxis(z, -1, 0)
@@ -215,7 +215,7 @@ def _chain_statistics(z: NDArray[Any], stats: dict[str, Any]) -> dict[str, float
         }
 
 
-def _pareto_k(log_ratio: NDArray[Any]) -> float:
+def _pareto_k(log_ratio: HostArray) -> float:
     from arviz_stats.base import array_stats
 
     finite = log_ratio[np.isfinite(log_ratio)]

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
-from numpy.typing import NDArray
 
 from ppl_bandits.checking.replicates import Replicator
 from ppl_bandits.fitting.prediction import MAX_PREDICTED, Predictive, drawn_for_rows
@@ -17,6 +16,7 @@ from ppl_bandits.modeling.generation import observers_of
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.numerics.batching import in_batches, take
 from ppl_bandits.numerics.lapack import never_blocking
+from ppl_bandits.numerics.types import HostArray, Key
 from ppl_bandits.rounds import Batch
 
 _BERNOULLI = (dist.BernoulliProbs, dist.BernoulliLogits)
@@ -50,12 +50,10 @@ def rows_of(model: Model, batch: Batch | None, totals: bool, draws: int) -> Batc
     return real._replace(weight=np.ones(len(real.weight)))
 
 
-def log_likelihood(
-    model: Model, params: Array | None, latents: Latents, batch: Any
-) -> NDArray[Any]:
+def log_likelihood(model: Model, params: Array | None, latents: Latents, batch: Any) -> HostArray:
     """Return `[draws, rows]`: the sum over a row's sites, times its weight."""
     found = np.asarray(_log_likelihood(model, params, latents, padded(batch)))
-    weighted: NDArray[Any] = found[:, : len(batch.weight)] * batch.weight
+    weighted: HostArray = found[:, : len(batch.weight)] * batch.weight
     return weighted
 
 
@@ -70,7 +68,7 @@ def _log_likelihood(model: Model, params: Array | None, latents: Latents, batch:
         return in_batches(one, latents, size)
 
 
-def replicated(model: Model, params: Array | None, latents: Latents, batch: Any, key: Array) -> Any:
+def replicated(model: Model, params: Array | None, latents: Latents, batch: Any, key: Key) -> Any:
     """Return draws `[draws, rows, ...]` of those parts of the reward that a site observes as is.
 
     Where a mask hides a part, it is a placeholder in the data, and so it is in the draws.
@@ -78,7 +76,7 @@ def replicated(model: Model, params: Array | None, latents: Latents, batch: Any,
     observers, unchecked = observers_of(model), dict(Replicator.of(model).unchecked)
     sites = drawn_for_rows(Predictive.of(model), params, latents, padded(batch).rows, key)
 
-    def part(variable: int, reward: NDArray[Any]) -> NDArray[Any] | None:
+    def part(variable: int, reward: HostArray) -> HostArray | None:
         name = observers.get(variable)
         if name is None or name not in sites or name in unchecked:
             return None

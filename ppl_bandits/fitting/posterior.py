@@ -9,7 +9,6 @@ import equinox as eqx
 import jax
 import numpy as np
 from jax import Array
-from numpy.typing import NDArray
 
 from ppl_bandits.checking.monitor import Monitor, Source
 from ppl_bandits.checking.report import ModelCheck, Names, report
@@ -30,9 +29,10 @@ from ppl_bandits.modeling.program import unpack
 from ppl_bandits.modeling.reading import function_of
 from ppl_bandits.modeling.signature import parameters
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.arguments import check_choice, check_integer, check_seed
 from ppl_bandits.numerics.precision import in_float64
+from ppl_bandits.numerics.types import Floats, HostArray, ModelFunction
 from ppl_bandits.rounds import InferenceWarning
+from ppl_bandits.system.arguments import check_choice, check_integer, check_seed
 
 _MAX_SAMPLED, _MAX_DERIVED = 2**29, 2**27
 
@@ -114,7 +114,7 @@ class Posterior:
         }
 
     @in_float64
-    def sample(self, num_samples: int = 1000, seed: int = 0) -> dict[str, NDArray[Any]]:
+    def sample(self, num_samples: int = 1000, seed: int = 0) -> dict[str, HostArray]:
         """Return draws `[num_samples, ...]` of each latent, in its constrained space.
 
         Deterministic sites that do not grow with the rows come too. A latent that each row has of
@@ -135,7 +135,7 @@ class Posterior:
         order = np.random.default_rng(seed).permutation(count)  # a pool comes in chain order
         return {name: np.asarray(draws[name])[order] for name in fitted.model.shapes}
 
-    def _with_deterministic(self, latents: dict[str, Any]) -> dict[str, NDArray[Any]]:
+    def _with_deterministic(self, latents: dict[str, Any]) -> dict[str, HostArray]:
         model, count = self._fitted.model, len(next(iter(latents.values())))
         sizes = {n: math.prod(model.graph.shapes[v]) for n, v in model.deterministic.items()}
         names = tuple(name for name, size in sizes.items() if count * size <= _MAX_DERIVED)
@@ -159,7 +159,7 @@ class Posterior:
         arm: Any = None,
         context: Any = None,
         features: Any = None,
-    ) -> dict[str, NDArray[Any]]:
+    ) -> dict[str, HostArray]:
         """Return draws `[num_samples, rows]` of new rows' "value", and of each observed site.
 
         The inputs are given as they were to `fit` or the agent. Draw number i uses the latents of
@@ -181,7 +181,7 @@ class Posterior:
         return predicted(model, fitted.params, latents, rows, random.fold_in(key, -1))
 
     @in_float64
-    def moments(self) -> tuple[dict[str, NDArray[np.float64]], dict[str, NDArray[np.float64]]]:
+    def moments(self) -> tuple[dict[str, Floats], dict[str, Floats]]:
         """Return each latent's posterior mean, and its standard deviation.
 
         They are exact for a Gaussian posterior over unconstrained latents, and else come from
@@ -199,7 +199,7 @@ class Posterior:
         return {n: x.mean(0) for n, x in draws.items()}, {n: x.std(0) for n, x in draws.items()}
 
     @in_float64
-    def as_prior(self, model: Callable[..., Any] | None = None) -> Callable[..., Any]:
+    def as_prior(self, model: ModelFunction | None = None) -> Callable[..., Any]:
         """Return a model whose latents outside the "arm" plate start from this posterior.
 
         New arms then start from what the old ones taught about their population, with the

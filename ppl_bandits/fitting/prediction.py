@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from numpy.typing import NDArray
 
 from ppl_bandits.checking.forwards import REWARD, Forwards, forward_graph
 from ppl_bandits.modeling.batches import OUT_OF_RANGE, padded
@@ -16,6 +15,7 @@ from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.modeling.reading import as_read
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import in_batches
+from ppl_bandits.numerics.types import HostArray, Key
 from ppl_bandits.rounds import Batch, Rows
 
 MAX_PREDICTED = 2**28
@@ -30,7 +30,7 @@ class Predictive(Forwards):
     def _traced(cls, model: Model) -> Self:
         caller, row, _ = as_read(model)
 
-        def draw(latents: Latents, params: Any, row: Rows, reward: Any, key: Array) -> Any:
+        def draw(latents: Latents, params: Any, row: Rows, reward: Any, key: Key) -> Any:
             return drawn_rewards(model, caller, latents, row, key, reward, params)
 
         with caller.reporting(row, None):
@@ -39,14 +39,14 @@ class Predictive(Forwards):
         sites = tuple((n, v) for n, v in graph.outputs.items() if not graph.depends(v, reward))
         return cls(model, graph, graph.arrays, sites)
 
-    def __call__(self, latents: Latents, row: Rows, key: Array) -> dict[str, Array]:
+    def __call__(self, latents: Latents, row: Rows, key: Key) -> dict[str, Array]:
         """Draw for a row with no leading axis, at the parameters that the model is `at`."""
         return {n: x[0] for n, x in self.run(dict(self.sites), latents, row, None, key).items()}
 
 
 def predicted(
-    model: Model, params: Array | None, latents: Latents, rows: Rows, key: Array
-) -> dict[str, NDArray[Any]]:
+    model: Model, params: Array | None, latents: Latents, rows: Rows, key: Key
+) -> dict[str, HostArray]:
     """Return the value and each observed site `[draws, rows, ...]`, for stacked latents."""
     count, length = len(next(iter(latents.values()))), len(rows.arm)
     if count * length > MAX_PREDICTED:
@@ -75,7 +75,7 @@ def _in_bounds(model: Model, rows: Rows) -> Array:
 
 @eqx.filter_jit
 def drawn_for_rows(
-    predictive: Predictive, params: Array | None, latents: Latents, rows: Rows, key: Array
+    predictive: Predictive, params: Array | None, latents: Latents, rows: Rows, key: Key
 ) -> dict[str, Array]:
     """Draw each site, and the value, for every pair of a draw and a row."""
     model, count = predictive.model, len(next(iter(latents.values())))

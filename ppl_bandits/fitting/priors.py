@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import numpy as np
 import numpyro.distributions as dist
-from numpy.typing import NDArray
 from scipy import optimize, stats
 
 from ppl_bandits.fitting.fitted import Fitted, sampled
@@ -19,9 +18,10 @@ from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.program import unpack
 from ppl_bandits.modeling.structure import structure
 from ppl_bandits.numerics import random
+from ppl_bandits.numerics.types import Floats, HostArray
 from ppl_bandits.rounds import InferenceWarning
 
-Draws = dict[str, NDArray[np.float64]]
+Draws = dict[str, Floats]
 
 _DRAWS, _NUMBERS = 2**15, 2**25
 _MAX_CORRELATED, _DRAWS_FOR_EACH = 1000, 8  # with more latents, or fewer draws, none are correlated
@@ -126,7 +126,7 @@ def _group(part: Model, names: list[str], draws: Draws, free: Draws, fitted: Fit
     return LearntGroup(sites, mean, np.atleast_2d(np.cov(joint.T)), scaled)
 
 
-def _exact_moments(fitted: Fitted, names: list[str]) -> tuple[NDArray[Any], NDArray[Any]]:
+def _exact_moments(fitted: Fitted, names: list[str]) -> tuple[HostArray, HostArray]:
     wide, inference, state = fitted.inference._pieces(fitted.model, fitted.state)[0]
     found = jax.jit(lambda state: inference.moments(wide, state))(state)
     places = first_corner(unpack(np.arange(wide.dim), wide.shapes), fitted.model.shapes)
@@ -134,7 +134,7 @@ def _exact_moments(fitted: Fitted, names: list[str]) -> tuple[NDArray[Any], NDAr
     return mean, root @ root.T
 
 
-def _in_family(model: Model, name: str, x: NDArray[np.float64]) -> LearntSite:
+def _in_family(model: Model, name: str, x: Floats) -> LearntSite:
     """Match the moments of a conjugate latent, or count the values of a discrete one."""
     family = model.forms[name].family
     if name in model.discrete:
@@ -157,12 +157,12 @@ def _in_family(model: Model, name: str, x: NDArray[np.float64]) -> LearntSite:
     return _site(model, name, family.__name__, mean**2 / variance, mean / variance)
 
 
-def _warped(z: NDArray[np.float64]) -> tuple[list[NDArray[np.float64]], NDArray[np.float64]]:
+def _warped(z: Floats) -> tuple[list[Floats], Floats]:
     """Return the `Warp` under which each column is most like a Gaussian, and those Gaussians."""
     centre, spread = np.median(z, axis=0), z.std(0)
     plain = (z - centre) / spread
 
-    def best_power(column: NDArray[np.float64]) -> float:
+    def best_power(column: Floats) -> float:
         def cost(power: float) -> float:
             return -float(stats.yeojohnson_llf(power, column[:: max(len(column) // 4096, 1)]))
 
@@ -173,7 +173,7 @@ def _warped(z: NDArray[np.float64]) -> tuple[list[NDArray[np.float64]], NDArray[
     return [centre, spread, power], np.column_stack(unwarped)
 
 
-def _check_shape(name: str, gaussian: NDArray[np.float64]) -> None:
+def _check_shape(name: str, gaussian: Floats) -> None:
     share = stats.norm.cdf(np.sort(stats.zscore(gaussian), 0))
     if not np.abs(share.T - np.linspace(0, 1, len(share))).max() < _MISSHAPEN:
         warnings.warn(

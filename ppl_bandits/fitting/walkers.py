@@ -4,12 +4,11 @@ The loop runs in NumPy. One compiled gradient serves every method and most amoun
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
-from numpy.typing import NDArray
 
 from ppl_bandits.inference.history import History, histories
 from ppl_bandits.inference.lazy.collapsed import Collapsed
@@ -18,6 +17,7 @@ from ppl_bandits.modeling.model import Model
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.numerics.hamiltonian import ACCEPTANCE, MAX_LEAPFROGS, MAX_STEP, PATH
 from ppl_bandits.numerics.lapack import never_blocking
+from ppl_bandits.numerics.types import HostArray
 from ppl_bandits.rounds import Batch
 
 GROUP = 32
@@ -34,7 +34,7 @@ class Target:
         self._data = jax.device_put(_buffer(data, model.dim) if isinstance(data, Batch) else data)
         self.rows = sum(int(history.used) for history in histories(self._data))
 
-    def at(self, z: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    def at(self, z: HostArray) -> tuple[HostArray, HostArray]:
         """Return the log density and its gradient at each of `[count, dim]`."""
         filled = np.resize(z, (-(-len(z) // GROUP), GROUP, z.shape[1]))
         found = [_slopes(self.model, self._params, self._data, group) for group in filled]
@@ -74,25 +74,25 @@ def _slopes(
 class Frame(NamedTuple):
     """Coordinates in which some draws are white. A `root` that is a vector only scales them."""
 
-    mean: NDArray[Any]
-    root: NDArray[Any]
+    mean: HostArray
+    root: HostArray
 
-    def offset(self, white: NDArray[Any]) -> NDArray[Any]:
+    def offset(self, white: HostArray) -> HostArray:
         """Return how far points lie from the mean."""
-        found: NDArray[Any] = white @ self.root if self.root.ndim == 2 else white * self.root
+        found: HostArray = white @ self.root if self.root.ndim == 2 else white * self.root
         return found
 
 
 def moved(
-    target: Target, frame: Frame, start: NDArray[Any], rng: np.random.Generator
-) -> tuple[NDArray[Any], float]:
+    target: Target, frame: Frame, start: HostArray, rng: np.random.Generator
+) -> tuple[HostArray, float]:
     """Return where white walkers are after each move `[moves, walkers, dim]`, and the acceptance.
 
     One step size is tuned for all of them, during moves that are left out.
     """
     transposed = frame._replace(root=frame.root.T)
 
-    def at(white: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    def at(white: HostArray) -> tuple[HostArray, HostArray]:
         density, gradient = target.at(frame.mean + frame.offset(white))
         return density, transposed.offset(gradient)
 

@@ -16,6 +16,7 @@ from ppl_bandits.inference.plan import Plan
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.sharing import in_library
+from ppl_bandits.numerics.types import Key
 from ppl_bandits.rounds import Batch, LastingProblem, Problems, Rows, Score
 
 SUMMARY_DRAWS = 256
@@ -64,12 +65,12 @@ class Inference(eqx.Module):
         return self
 
     @abc.abstractmethod
-    def init(self, model: Model, plan: Plan, key: Array) -> Any:
+    def init(self, model: Model, plan: Plan, key: Key) -> Any:
         """Return the state before any update, a pytree of arrays."""
 
     @abc.abstractmethod
     def update(
-        self, model: Model, state: Any, batch: Batch, fade: Array | None, key: Array
+        self, model: Model, state: Any, batch: Batch, fade: Array | None, key: Key
     ) -> tuple[Any, Problems]:
         """Learn from `batch`, after multiplying the weight of all earlier rows by `fade`.
 
@@ -77,14 +78,14 @@ class Inference(eqx.Module):
         """
 
     @abc.abstractmethod
-    def sample(self, model: Model, state: Any, key: Array) -> Latents:
+    def sample(self, model: Model, state: Any, key: Key) -> Latents:
         """Return one posterior draw."""
 
-    def sample_many(self, model: Model, state: Any, key: Array, count: int) -> Latents:
+    def sample_many(self, model: Model, state: Any, key: Key, count: int) -> Latents:
         """Return `count` draws, stacked along a first axis."""
         return jax.vmap(lambda k: self.sample(model, state, k))(random.key_array(key, count))
 
-    def examine(self, model: Model, state: Any, key: Array, count: int) -> Draws:
+    def examine(self, model: Model, state: Any, key: Key, count: int) -> Draws:
         """Return about `count` draws for diagnostics, which may be more than the state holds."""
         return Draws(jax.vmap(model.unconstrain)(self.sample_many(model, state, key, count))[None])
 
@@ -93,7 +94,7 @@ class Inference(eqx.Module):
         return None
 
     def grown(
-        self, model: Model, plan: Plan, old: Model, state: Any, key: Array
+        self, model: Model, plan: Plan, old: Model, state: Any, key: Key
     ) -> tuple[Any, Problems]:
         """Carry a state of `old` over to `model`, the same function with more arms."""
         for history in histories(state):
@@ -121,7 +122,7 @@ class Inference(eqx.Module):
         """Return the independent approximations within a state, whose health is judged apart."""
         return [(model, self, state)]
 
-    def forget(self, model: Model, plan: Plan, state: Any, arms: Array, key: Array) -> Any:
+    def forget(self, model: Model, plan: Plan, state: Any, arms: Array, key: Key) -> Any:
         """Return the latents of the arms marked `[num_arms]` to their prior, before an update."""
         if not histories(state):
             raise ValueError(
@@ -134,7 +135,7 @@ class Inference(eqx.Module):
             is_leaf=lambda part: isinstance(part, History),
         )
 
-    def scorer(self, model: Model, state: Any, key: Array, scale: Array | None) -> Score:
+    def scorer(self, model: Model, state: Any, key: Key, scale: Array | None) -> Score:
         """Draw once, and return the function that values any rows under that draw.
 
         `scale`, unless None, widens the posterior by about that factor in standard deviation.
@@ -151,13 +152,11 @@ class Inference(eqx.Module):
 
         return score
 
-    def mean_value(self, model: Model, state: Any, rows: Rows, key: Array) -> Array:
+    def mean_value(self, model: Model, state: Any, rows: Rows, key: Key) -> Array:
         """Return the posterior mean of each row's value."""
         return self._values(model, state, rows, key).mean(0)
 
-    def value_quantile(
-        self, model: Model, state: Any, rows: Rows, level: Array, key: Array
-    ) -> Array:
+    def value_quantile(self, model: Model, state: Any, rows: Rows, level: Array, key: Key) -> Array:
         """Return the posterior quantile of each row's value, at a `level` of 1/2 or more."""
         values = self._values(model, state, rows, key)
         # Past what the draws resolve, the tail is continued as a Gaussian's would be.
@@ -165,7 +164,7 @@ class Inference(eqx.Module):
         beyond: Array = values.std(0) * (ndtri(level) - ndtri(resolved))
         return jnp.quantile(values, resolved, axis=0) + beyond
 
-    def _values(self, model: Model, state: Any, rows: Rows, key: Array) -> Array:
+    def _values(self, model: Model, state: Any, rows: Rows, key: Key) -> Array:
         draws = self.sample_many(model, state, key, SUMMARY_DRAWS)
         return jax.vmap(model.value, (0, None))(draws, rows)
 

@@ -14,6 +14,7 @@ from ppl_bandits.inference.plan import Plan
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.modeling.program import unpack
 from ppl_bandits.numerics import random
+from ppl_bandits.numerics.types import Key
 from ppl_bandits.rounds import Batch, Problems
 
 State = tuple[Any, ...]
@@ -37,18 +38,18 @@ class Composed(LazyInference):
         return " and ".join(names) or "Conjugate"
 
     def _each(
-        self, model: Model, state: State, key: Array
+        self, model: Model, state: State, key: Key
     ) -> Iterator[tuple[Inference, Model, Any, Array]]:
         return zip(self.methods, model.parts, state, random.split(key, len(state)), strict=True)
 
-    def init(self, model: Model, plan: Plan, key: Array) -> State:
+    def init(self, model: Model, plan: Plan, key: Key) -> State:
         """Return each part's first state."""
         return tuple(
             m.init(part, plan, k) for m, part, _, k in self._each(model, self.methods, key)
         )
 
     def absorb(
-        self, model: Model, state: State, batch: Batch, fade: Array | None, key: Array
+        self, model: Model, state: State, batch: Batch, fade: Array | None, key: Key
     ) -> tuple[State, Problems]:
         """Give the batch to every part."""
         return _gathered(
@@ -58,7 +59,7 @@ class Composed(LazyInference):
             ]
         )
 
-    def refit_if_due(self, model: Model, state: State, key: Array) -> tuple[State, Problems]:
+    def refit_if_due(self, model: Model, state: State, key: Key) -> tuple[State, Problems]:
         """Refit the parts that are due."""
         return _gathered(
             [
@@ -68,7 +69,7 @@ class Composed(LazyInference):
         )
 
     def carried(
-        self, model: Model, plan: Plan, old: Model, state: State, key: Array
+        self, model: Model, plan: Plan, old: Model, state: State, key: Key
     ) -> tuple[State, Problems]:
         """Carry each part over."""
         each = zip(self._each(model, state, key), old.parts, strict=True)
@@ -84,25 +85,25 @@ class Composed(LazyInference):
         ):
             method._check_growth(part, before, own, example)
 
-    def forget(self, model: Model, plan: Plan, state: State, arms: Array, key: Array) -> State:
+    def forget(self, model: Model, plan: Plan, state: State, arms: Array, key: Key) -> State:
         """Have each part forget the arms."""
         return tuple(
             m.forget(part, plan, own, arms, k) for m, part, own, k in self._each(model, state, key)
         )
 
-    def sample(self, model: Model, state: State, key: Array) -> Latents:
+    def sample(self, model: Model, state: State, key: Key) -> Latents:
         """Return one draw of every part."""
         draws = (m.sample(part, own, k) for m, part, own, k in self._each(model, state, key))
         return {name: x for draw in draws for name, x in draw.items()}
 
-    def sample_many(self, model: Model, state: State, key: Array, count: int) -> Latents:
+    def sample_many(self, model: Model, state: State, key: Key, count: int) -> Latents:
         """Return `count` draws of every part."""
         draws = (
             m.sample_many(part, own, k, count) for m, part, own, k in self._each(model, state, key)
         )
         return {name: x for draw in draws for name, x in draw.items()}
 
-    def examine(self, model: Model, state: State, key: Array, count: int) -> Draws:
+    def examine(self, model: Model, state: State, key: Key, count: int) -> Draws:
         """Return every part's draws, laid out as the chains of the last part if it has any."""
         *others, (method, part, own, last_key) = self._each(model, state, key)
         last = method.examine(part, own, last_key, count)

@@ -21,6 +21,7 @@ from ppl_bandits.modeling.structure import structure
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.newton import transform
 from ppl_bandits.numerics.square_root import compress
+from ppl_bandits.numerics.types import Key
 from ppl_bandits.rounds import LastingProblem, Rows, Score
 
 MAX_BLOCK = 4096
@@ -54,7 +55,7 @@ class Gaussian(eqx.Module):
     """A Gaussian over a model's unconstrained vector."""
 
     @abc.abstractmethod
-    def draw(self, key: Array, scale: Array | float = 1.0) -> Array:
+    def draw(self, key: Key, scale: Array | float = 1.0) -> Array:
         """Return one vector, with the standard deviations multiplied by `scale`."""
 
     @abc.abstractmethod
@@ -69,7 +70,7 @@ class Gaussian(eqx.Module):
     def moments(self, model: Model, variable: int, row: Rows) -> tuple[Array, Array]:
         """Return the mean and sd of one number in the graph, linearised at the mean."""
 
-    def scorer(self, model: Model, key: Array, scale: Array | float) -> Score:
+    def scorer(self, model: Model, key: Key, scale: Array | float) -> Score:
         """Value rows under `draw(key, scale)`."""
         return lambda rows: model.value(model.constrain(self.draw(key, scale)), rows)
 
@@ -103,7 +104,7 @@ class BlockGaussian(Gaussian):
         new = self.mean.at[index].set(mean), self.root.at[index].set(root)
         return BlockGaussian(*new, self.blocks)
 
-    def draw(self, key: Array, scale: Array | float = 1.0) -> Array:
+    def draw(self, key: Key, scale: Array | float = 1.0) -> Array:
         """Return one vector. `scale` may also be a column `[count, 1]`."""
         noise = random.normal(key, self.mean.shape)
         return self.blocks.join(self.mean + scale * transform(self.root, noise))
@@ -114,7 +115,7 @@ class BlockGaussian(Gaussian):
         columns = jnp.einsum("bij,bc->cjbi", self.root, jnp.eye(count)).reshape(-1, count, size)
         return self.blocks.join(self.mean), jax.vmap(self.blocks.join)(columns).T
 
-    def scorer(self, model: Model, key: Array, scale: Array | float) -> Score:
+    def scorer(self, model: Model, key: Key, scale: Array | float) -> Score:
         """Value a round's rows under one draw, of no more numbers than they depend on."""
         blocks, everything = self.blocks, super().scorer(model, key, scale)
         variable = structure(model).value_predictor
@@ -139,7 +140,7 @@ class BlockGaussian(Gaussian):
         return score
 
     def _through_predictors(
-        self, model: Model, variable: int, key: Array, scale: Array | float, rows: Rows
+        self, model: Model, variable: int, key: Key, scale: Array | float, rows: Rows
     ) -> Array:
         mean, sd = jax.vmap(functools.partial(self.moments, model, variable))(rows)
         drawn = mean + scale * sd * random.normal_at(key, rows.arm)
@@ -175,7 +176,7 @@ class FactorGaussian(Gaussian):
         """Return each coordinate's mean and sd."""
         return self.mean, jnp.sqrt(self.sd**2 + (self.factor**2).sum(-1))
 
-    def _draw_at(self, key: Array, index: Any, scale: Array | float) -> Array:
+    def _draw_at(self, key: Key, index: Any, scale: Array | float) -> Array:
         size, rank = self.factor.shape
         own = random.normal_at(key, jnp.arange(size) if isinstance(index, slice) else index)
         deviation = self.sd[index] * own
@@ -183,7 +184,7 @@ class FactorGaussian(Gaussian):
             deviation += self.factor[index] @ random.normal_at(key, size + jnp.arange(rank))
         return self.mean[index] + scale * deviation
 
-    def draw(self, key: Array, scale: Array | float = 1.0) -> Array:
+    def draw(self, key: Key, scale: Array | float = 1.0) -> Array:
         """Return one vector, with the standard deviations multiplied by `scale`."""
         return self._draw_at(key, slice(None), scale)
 
@@ -191,26 +192,28 @@ class FactorGaussian(Gaussian):
         """Return the mean `[dim]` and a matrix `root`; the covariance is `root @ root.T`."""
         return self.mean, compress(jnp.concatenate([jnp.diag(self.sd), self.factor.T])).T
 
-    def scorer(self, model: Model, key: Array, scale: Array | float) -> Score:
+    def scorer(self, model: Model, key: Key, scale: Array | float) -> Score:
         """Value rows under `draw(key, scale)`, drawing only what they touch if that is little."""
-        cut, everything = structure(model).cut, super().scorer(model, key, scale)
+        active, everything = structure(model).active, super().scorer(model, key, scale)
 
         def value(row: Rows) -> Array:
-            return model.row_value(cut.given(self._draw_at(key, cut.positions(row), scale)), row)
+            return model.row_value(
+                active.given(self._draw_at(key, active.positions(row), scale)), row
+            )
 
         def score(rows: Rows) -> Array:
-            few = model.real and cut.saves_work(len(rows.arm))
+            few = model.real and active.saves_work(len(rows.arm))
             return jax.vmap(value)(rows) if few else everything(rows)
 
         return score
 
     def moments(self, model: Model, variable: int, row: Rows) -> tuple[Array, Array]:
         """Return the mean and sd of one number in the graph, linearised at the mean."""
-        cut = structure(model).cut
+        active = structure(model).active
         index: Any = slice(None)
-        if model.real and cut.saves_work(1):
-            index = cut.positions(row)
-            value, gradient = _linearise(model, variable, row, cut.given, self.mean[index])
+        if model.real and active.saves_work(1):
+            index = active.positions(row)
+            value, gradient = _linearise(model, variable, row, active.given, self.mean[index])
             squares = gradient * merged(index, gradient)
         else:
             value, gradient = _linearise(
@@ -246,11 +249,11 @@ def gaussian_prior(model: Model, blocks: Blocks, others: Latents) -> BlockGaussi
 class GaussianInference(Inference):
     """A method whose state holds a `Gaussian` in the field `gaussian`."""
 
-    def sample(self, model: Model, state: Any, key: Array) -> Latents:
+    def sample(self, model: Model, state: Any, key: Key) -> Latents:
         """Return one posterior draw."""
         return model.constrain(state.gaussian.draw(key))
 
-    def examine(self, model: Model, state: Any, key: Array, count: int) -> Draws:
+    def examine(self, model: Model, state: Any, key: Key, count: int) -> Draws:
         """Return draws with their log density."""
         (mean, root), noise = state.gaussian.dense(), random.normal(key, (1, count, model.dim))
         return Draws(mean + noise @ root.T, -(noise**2).sum(-1) / 2)
@@ -260,7 +263,7 @@ class GaussianInference(Inference):
         mean, root = state.gaussian.dense()
         return mean, root
 
-    def scorer(self, model: Model, state: Any, key: Array, scale: Array | None) -> Score:
+    def scorer(self, model: Model, state: Any, key: Key, scale: Array | None) -> Score:
         """Draw once, with the standard deviations multiplied by `scale`."""
         score: Score = state.gaussian.scorer(model, key, 1.0 if scale is None else scale)
         return score
@@ -277,7 +280,7 @@ class GaussianInference(Inference):
             mean = jax.vmap(model.finite_or_nan)(mean, rows)
         return mean, sd
 
-    def mean_value(self, model: Model, state: Any, rows: Rows, key: Array) -> Array:
+    def mean_value(self, model: Model, state: Any, rows: Rows, key: Key) -> Array:
         """Return the posterior mean of each row's value, by quadrature where that applies."""
         variable = structure(model).value_predictor
         if variable is None:
@@ -290,9 +293,7 @@ class GaussianInference(Inference):
         nodes, weights = np.polynomial.hermite_e.hermegauss(32)
         return jnp.average(jax.nn.sigmoid(mean[:, None] + sd[:, None] * nodes), 1, weights)
 
-    def value_quantile(
-        self, model: Model, state: Any, rows: Rows, level: Array, key: Array
-    ) -> Array:
+    def value_quantile(self, model: Model, state: Any, rows: Rows, level: Array, key: Key) -> Array:
         """Return the posterior quantile of each row's value, exactly where that is possible."""
         variable = structure(model).value_predictor
         if variable is None:

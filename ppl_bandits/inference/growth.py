@@ -7,16 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from numpy.typing import NDArray
 
 from ppl_bandits.inference.gaussian import BlockGaussian
 from ppl_bandits.inference.nesting import carried
 from ppl_bandits.modeling.blocks import Blocks
 from ppl_bandits.numerics import newton
 from ppl_bandits.numerics.square_root import compress
+from ppl_bandits.numerics.types import HostArray, Integers
 
 
-def sources(old: Blocks, new: Blocks) -> NDArray[np.int64]:
+def sources(old: Blocks, new: Blocks) -> Integers:
     """Return, for each cell of the new blocks, its cell among the old ones laid flat, or -1."""
     numbers: Any = np.arange(old.count * old.size)
     source: Any = np.full(new.count * new.size, -1)
@@ -24,7 +24,7 @@ def sources(old: Blocks, new: Blocks) -> NDArray[np.int64]:
     return np.asarray(new.split(source))
 
 
-def moved(matrices: Array, source: NDArray[Any]) -> Array:
+def moved(matrices: Array, source: HostArray) -> Array:
     """Rearrange a matrix for each block by `sources`; new rows and columns are 0."""
     block, place = np.divmod(source, matrices.shape[-1])
     kept = (source[..., None] >= 0) & (block[..., None] == block[..., None, :])

@@ -10,6 +10,7 @@ from ppl_bandits.inference.base import Draws, Inference, Selector
 from ppl_bandits.inference.nesting import carried, first_corner
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.numerics.square_root import compress
+from ppl_bandits.numerics.types import Key
 from ppl_bandits.rounds import Batch
 
 
@@ -24,16 +25,16 @@ class Narrowed(Selector):
         """What results call this method."""
         return self.method.name
 
-    def sample(self, model: Model, state: Any, key: Array) -> Latents:  # type: ignore[override]
+    def sample(self, model: Model, state: Any, key: Key) -> Latents:  # type: ignore[override]
         """Return one posterior draw."""
         return first_corner(self.method.sample(self.wide, state, key), model.shapes)
 
-    def sample_many(self, model: Model, state: Any, key: Array, count: int) -> Latents:
+    def sample_many(self, model: Model, state: Any, key: Key, count: int) -> Latents:
         """Return `count` draws, stacked along a first axis."""
         draws = self.method.sample_many(self.wide, state, key, count)
         return jax.vmap(lambda draw: first_corner(draw, model.shapes))(draws)
 
-    def examine(self, model: Model, state: Any, key: Array, count: int) -> Draws:
+    def examine(self, model: Model, state: Any, key: Key, count: int) -> Draws:
         """Return the method's draws, whose density would be that of the spare arms too."""
         z, _, stats = self.method.examine(self.wide, state, key, count)
         return Draws(z[..., carried(model.free_shapes, self.wide.free_shapes)], None, stats)

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from numpy.typing import NDArray
 
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.program import unpack
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
+from ppl_bandits.numerics.types import Integers
 from ppl_bandits.rounds import Batch
 
 Shapes = dict[str, tuple[int, ...]]
@@ -62,7 +62,7 @@ def telling_row(example: Batch) -> Batch:
     return take(rows, 0)
 
 
-def carried(old: Shapes, new: Shapes) -> NDArray[np.int64]:
+def carried(old: Shapes, new: Shapes) -> Integers:
     """Return the new packed position of each old packed element."""
     numbered = unpack(np.arange(sum(np.prod(shape, dtype=int) for shape in new.values())), new)
     return np.concatenate([np.ravel(numbered[n][tuple(map(slice, s))]) for n, s in old.items()])

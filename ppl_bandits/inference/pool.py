@@ -10,6 +10,7 @@ from ppl_bandits.inference.base import Inference
 from ppl_bandits.inference.plan import Plan
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.numerics import random
+from ppl_bandits.numerics.types import Key
 
 MAX_POOL_NUMBERS = 2**28
 
@@ -34,7 +35,7 @@ def effective_size(log_weight: Array) -> Array:
     return weight.sum() ** 2 / (weight**2).sum()
 
 
-def systematic(cumulative: Array, key: Array, count: int) -> Array:
+def systematic(cumulative: Array, key: Key, count: int) -> Array:
     """Pick `count` places by a running sum of weights, repeating as few as can be."""
     points = (random.uniform(key) + jnp.arange(count)) / count * cumulative[-1]
     return jnp.searchsorted(cumulative, points, side="right")
@@ -43,12 +44,12 @@ def systematic(cumulative: Array, key: Array, count: int) -> Array:
 class PoolInference(Inference):
     """A method whose state holds equally weighted unconstrained draws in the field `pool`."""
 
-    def sample(self, model: Model, state: Any, key: Array) -> Latents:
+    def sample(self, model: Model, state: Any, key: Key) -> Latents:
         """Return one member of the pool at random."""
         pool = state.pool.reshape(-1, model.dim)
         return model.constrain(pool[random.integer(key, len(pool))])
 
-    def sample_many(self, model: Model, state: Any, key: Array, count: int) -> Latents:
+    def sample_many(self, model: Model, state: Any, key: Key, count: int) -> Latents:
         """Return members spaced evenly through the pool, repeating none until all are used."""
         pool = state.pool.reshape(-1, model.dim)
         index = random.integer(key, len(pool)) + jnp.arange(count) * len(pool) // count

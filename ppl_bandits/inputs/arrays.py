@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from ppl_bandits.inputs.containers import Table, unwrapped
+from ppl_bandits.numerics.types import Floats, HostArray
 
 _EXACT = 2**53  # up to here, a float64 holds every whole number
 _WIDE = {"b": bool, "f": np.float64, "i": np.int64, "u": np.int64}
 
 
-def as_array(name: str, data: Any) -> NDArray[Any]:
+def as_array(name: str, data: Any) -> HostArray:
     """Return `data` as finite booleans, int64 or float64, with a leading axis."""
     data = unwrapped(name, data)
     if isinstance(data, Table | pd.DataFrame):
@@ -46,7 +46,7 @@ def as_array(name: str, data: Any) -> NDArray[Any]:
     return array.astype(_WIDE[array.dtype.kind], copy=False)
 
 
-def as_floats(name: str, array: NDArray[Any]) -> NDArray[np.float64]:
+def as_floats(name: str, array: HostArray) -> Floats:
     """Return an array as float64, unless that would round a whole number."""
     floats = array.astype(np.float64, copy=False)
     if array.dtype.kind == "i" and _is_large(floats):
@@ -57,28 +57,28 @@ def as_floats(name: str, array: NDArray[Any]) -> NDArray[np.float64]:
     return floats
 
 
-def side_by_side(name: str, columns: list[NDArray[Any]]) -> NDArray[Any]:
+def side_by_side(name: str, columns: list[HostArray]) -> HostArray:
     """Join columns into one array `[rows, columns]`."""
     if not columns:
         raise ValueError(f"{name} has no columns. Give it one, or leave it out.")
     return np.stack(_of_one_type(name, columns), 1)
 
 
-def joined_rows(name: str, parts: Sequence[NDArray[Any]]) -> NDArray[Any]:
+def joined_rows(name: str, parts: Sequence[HostArray]) -> HostArray:
     """Join arrays along their first axis."""
     return np.concatenate(_of_one_type(name, parts))
 
 
-def _of_one_type(name: str, arrays: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
+def _of_one_type(name: str, arrays: Sequence[HostArray]) -> list[HostArray]:
     mixed = any(array.dtype == float for array in arrays)
     return [as_floats(name, array) if mixed else array for array in arrays]
 
 
-def _is_large(floats: NDArray[Any]) -> bool:
+def _is_large(floats: HostArray) -> bool:
     return bool(floats.size) and float(np.abs(floats).max()) >= _EXACT
 
 
-def _from_objects(name: str, objects: NDArray[Any]) -> NDArray[Any]:
+def _from_objects(name: str, objects: HostArray) -> HostArray:
     cells = [_number(name, cell) for cell in objects.flat]
     whole = all(isinstance(cell, int) for cell in cells)
     for cell in cells:

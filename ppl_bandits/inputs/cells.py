@@ -8,12 +8,12 @@ from typing import Any, NoReturn
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from ppl_bandits.inputs.arrays import as_array
 from ppl_bandits.inputs.columns import warn_of_amounts
 from ppl_bandits.inputs.names import Places, normal_form, plain_name
 from ppl_bandits.inputs.times import TimeError, is_date, read_dates
+from ppl_bandits.numerics.types import HostArray
 
 _TRUTH = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 _MISSING = ("", "nan", "na", "n/a", "#n/a", "null", "none")
@@ -38,7 +38,7 @@ def refuse(column: pd.Series, bad: Any, fault: str) -> NoReturn:
     raise ValueError(f"Column {column.name!r}, row {column.index[place]}, holds {cell!r}: {fault}")
 
 
-def distinct(column: pd.Series) -> tuple[NDArray[Any], list[Any]]:
+def distinct(column: pd.Series) -> tuple[HostArray, list[Any]]:
     """Return each row's code and the distinct cells, so that each is read only once."""
     try:
         codes, cells = pd.factorize(column, use_na_sentinel=False)
@@ -92,7 +92,7 @@ def decimal_mark(columns: Iterable[pd.Series], separator: str | None) -> str:
     return "."
 
 
-def _read_numbers(column: pd.Series, decimal: str) -> NDArray[Any]:
+def _read_numbers(column: pd.Series, decimal: str) -> HostArray:
     """Return finite numbers, of which whole ones are exact."""
     if _typed(column):
         values = np.asarray(column)
@@ -110,7 +110,7 @@ def _read_numbers(column: pd.Series, decimal: str) -> NDArray[Any]:
     return values
 
 
-def numbers(column: pd.Series, decimal: str) -> NDArray[Any]:
+def numbers(column: pd.Series, decimal: str) -> HostArray:
     """Return finite numbers, as integers if all are whole; true and yes are 1."""
     values = as_array(f"Column {column.name!r}", _read_numbers(column, decimal))
     # Whole numbers become integers, so that a model can index by them.
@@ -207,7 +207,7 @@ def names(cells: list[Any], decimal: str | None) -> list[Any]:
 
 def labels(
     column: pd.Series, decimal: str | None, levels: list[Any] | None
-) -> tuple[NDArray[Any], list[Any]]:
+) -> tuple[HostArray, list[Any]]:
     """Return each row's code and its label. Declared `levels` match in any letter case."""
     codes, cells = distinct(column)
     declared = Places.of(levels or ())
@@ -250,7 +250,7 @@ def survive_as_text(arms: list[Any]) -> bool:
     )
 
 
-def times(column: pd.Series, decimal: str, dayfirst: bool | None) -> tuple[NDArray[Any], bool]:
+def times(column: pd.Series, decimal: str, dayfirst: bool | None) -> tuple[HostArray, bool]:
     """Return times as numbers, and whether they were dates; those become seconds, in UTC."""
     column = column.infer_objects()
     dated = column.dtype.kind == "M"

@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 from scipy import sparse
 
 from ppl_bandits.inputs.arrays import as_array, as_floats
@@ -28,6 +27,7 @@ from ppl_bandits.inputs.names import (
     plain_name,
     plain_names,
 )
+from ppl_bandits.numerics.types import HostArray
 
 
 class Levels(list[Any]):
@@ -159,7 +159,7 @@ def _named(name: str, row: Any) -> Any:
     return in_numbered_order(name, row).to_numpy() if vector else row.to_dict()
 
 
-def _column(label: str, key: Any, column: Any, categories: Categories | None) -> NDArray[Any]:
+def _column(label: str, key: Any, column: Any, categories: Categories | None) -> HostArray:
     known, dtype = {} if categories is None else categories, getattr(column, "dtype", None)
     textual = isinstance(dtype, pd.CategoricalDtype) and dtype.categories.dtype.kind not in "biuf"
     if key not in known and textual:
@@ -197,7 +197,7 @@ def _holds_text(column: Any) -> bool:
 def decode(name: str, arrays: Any, categories: Categories) -> Any:
     """Undo `encode`."""
 
-    def labels(key: Any, codes: NDArray[Any]) -> NDArray[Any]:
+    def labels(key: Any, codes: HostArray) -> HostArray:
         return np.array(categories[key], object)[codes.astype(int)] if key in categories else codes
 
     if isinstance(arrays, dict):

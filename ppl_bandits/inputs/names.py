@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from ppl_bandits.inputs.containers import MAX_LISTED, listed
-from ppl_bandits.numerics.arguments import check_integer
+from ppl_bandits.system.arguments import check_integer
 
 _NOT_TEXT = re.compile("[\0\r\x1f\ud800-\udfff]")
 

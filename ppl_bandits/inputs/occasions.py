@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from numpy.typing import NDArray
 
 from ppl_bandits.inputs.arrays import as_array, as_floats
 from ppl_bandits.inputs.columns import count_rows
 from ppl_bandits.numerics.batching import take
+from ppl_bandits.numerics.types import Floats, HostArray, Integers
 
 COUNTING = ("weight", "trials")
 MAX_REPEATED = 2**20
@@ -18,15 +18,15 @@ MAX_REPEATED = 2**20
 class Occasions(NamedTuple):
     """What a user said of some rows. Every array starts `[rows]`."""
 
-    row: NDArray[np.int64]
+    row: Integers
     """Each row's number in the user's data."""
     reward: Any
     """With `trials`, the totals, as floats."""
-    weight: NDArray[np.float64]
-    trials: NDArray[np.float64] | None
+    weight: Floats
+    trials: Floats | None
 
     @property
-    def counts(self) -> NDArray[np.float64]:
+    def counts(self) -> Floats:
         """How many occasions each row stands for."""
         return self.weight if self.trials is None else self.weight * self.trials
 
@@ -63,7 +63,7 @@ def read_occasions(weight: Any, trials: Any, reward: Any, **inputs: Any) -> Occa
     return occasions
 
 
-def _numbers(name: str, given: Any) -> NDArray[np.float64]:
+def _numbers(name: str, given: Any) -> Floats:
     column = np.iterable(given) and not isinstance(given, str)
     array = as_floats(name, as_array(name, given if column else [given]))
     if array.ndim != 1:
@@ -80,7 +80,7 @@ def _numbers(name: str, given: Any) -> NDArray[np.float64]:
     return array if column else array.reshape(())
 
 
-def _totals(reward: NDArray[Any], trials: NDArray[Any]) -> NDArray[np.float64]:
+def _totals(reward: HostArray, trials: HostArray) -> Floats:
     if (bad := (trials == 0) & reward.any(tuple(range(1, reward.ndim)))).any():
         row = bad.argmax()
         raise ValueError(
@@ -90,7 +90,7 @@ def _totals(reward: NDArray[Any], trials: NDArray[Any]) -> NDArray[np.float64]:
     return as_floats("reward", reward)
 
 
-def repetitions(counts: NDArray[Any], reason: str) -> NDArray[np.int64]:
+def repetitions(counts: HostArray, reason: str) -> Integers:
     """Return the index that repeats each row as often as it counts; `reason` says what for."""
     if (bad := counts % 1 != 0).any():
         raise ValueError(
@@ -105,7 +105,7 @@ def repetitions(counts: NDArray[Any], reason: str) -> NDArray[np.int64]:
     return np.arange(len(counts)).repeat(counts.astype(np.int64))
 
 
-def tallied(tally: NDArray[Any], places: NDArray[Any], counts: NDArray[Any]) -> NDArray[Any]:
+def tallied(tally: HostArray, places: HostArray, counts: HostArray) -> HostArray:
     """Return a tally with more counts. It stays in integers for as long as they can hold it."""
     whole = not (counts % 1).any() and float(tally.max()) + counts.sum() < 2.0**62
     result = tally.astype(tally.dtype if whole else float)

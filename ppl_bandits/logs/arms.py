@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from ppl_bandits.inputs import cells
 from ppl_bandits.inputs.names import Places, as_written, normal_form, plain_name, sorted_names
 from ppl_bandits.logs.log import Offers, exact_column
+from ppl_bandits.numerics.types import HostArray, Integers
 
 
 def read_arms_and_offers(
     table: pd.DataFrame, arm: Any, eligible: Any, declared: list[Any] | None, decimal: str | None
-) -> tuple[list[Any], NDArray[np.int64], Offers]:
+) -> tuple[list[Any], Integers, Offers]:
     """Return the sorted names, each row's arm among them, and each row's offer.
 
     `decimal` is the mark of a file of text, and None for a table that keeps its types.
@@ -44,7 +44,7 @@ def read_arms_and_offers(
     return arms, chosen, offers
 
 
-def _exact_names(shown: pd.Series, exact: pd.Series) -> tuple[NDArray[Any], list[Any]]:
+def _exact_names(shown: pd.Series, exact: pd.Series) -> tuple[HostArray, list[Any]]:
     """Read the names that `Log.to_frame` spells out, and check that they were not edited apart."""
     (codes, texts), (shown_codes, seen) = cells.distinct(exact), cells.distinct(shown)
     fault = f"it does not spell the row's {shown.name!r}. Correct it, or drop this column."
@@ -67,7 +67,7 @@ def _exact_names(shown: pd.Series, exact: pd.Series) -> tuple[NDArray[Any], list
 
 def _pools(
     column: pd.Series, known: list[Any], mark: str, exact: bool
-) -> tuple[NDArray[Any], list[list[Any]]]:
+) -> tuple[HostArray, list[list[Any]]]:
     """Return each row's pool, and the distinct pools as lists of names."""
     hashable = column.map(lambda c: tuple(c) if isinstance(c, list | set | np.ndarray) else c)
     pool, distinct = pd.factorize(hashable, use_na_sentinel=False)

@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from ppl_bandits.inputs.cells import survive_as_text
 from ppl_bandits.inputs.columns import Categories, decode
@@ -15,6 +14,7 @@ from ppl_bandits.inputs.containers import unwrapped
 from ppl_bandits.inputs.labels import BY_POSITION, is_default, matching, reordering
 from ppl_bandits.inputs.names import as_index
 from ppl_bandits.numerics.batching import take
+from ppl_bandits.numerics.types import Booleans, Floats, Integers
 from ppl_bandits.rounds import Batch, Rows
 
 
@@ -22,10 +22,10 @@ from ppl_bandits.rounds import Batch, Rows
 class Offers:
     """What was on offer in each row: one of some pools, which are padded to the same length."""
 
-    pool: NDArray[np.int64]
+    pool: Integers
     """Each row's pool `[rows]`."""
-    arm: NDArray[np.int64]
-    eligible: NDArray[np.bool_]
+    arm: Integers
+    eligible: Booleans
     """Both `[pools, candidates]`. Padding repeats a pool's first arm."""
     features: Any = None
     """`[pools, candidates, ...]`, if every candidate's are known."""
@@ -43,7 +43,7 @@ class Offers:
         """Give every candidate its arm's fixed features."""
         return dataclasses.replace(self, features=take(by_arm, self.arm))
 
-    def places(self, arm: NDArray[np.int64]) -> NDArray[np.int64]:
+    def places(self, arm: Integers) -> Integers:
         """Return the place of each row's `arm` among its candidates, or -1 if it is not there."""
         stride = max(self.arm.max(), arm.max()) + 1
         keys = (np.arange(len(self.arm))[:, None] * stride + self.arm).ravel()
@@ -52,7 +52,7 @@ class Offers:
         return np.where(keys[found] == wanted, found % self.arm.shape[1], -1)
 
     @property
-    def sizes(self) -> NDArray[np.int64]:
+    def sizes(self) -> Integers:
         """How many arms were eligible in each row."""
         return np.asarray(self.eligible.sum(-1)[self.pool])
 
@@ -73,8 +73,8 @@ class Log:
     categories: Categories
     _batch: Batch
     _offers: Offers
-    _propensity: NDArray[np.float64] | None
-    _time: NDArray[np.float64] | None
+    _propensity: Floats | None
+    _time: Floats | None
     _dated: bool
     _labels: pd.Index | None = None
     """What the rows were called where they came from."""
@@ -132,7 +132,7 @@ def exact_column(arm: Any) -> str:
     return f"{arm}_as_json"
 
 
-def scored_reward(log: Log) -> NDArray[np.float64]:
+def scored_reward(log: Log) -> Floats:
     """Return the one number a row by which policies are judged."""
     reward: Any = log._batch.reward
     if isinstance(reward, dict) and len(reward) > 1 and "reward" not in reward:

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from ppl_bandits.inputs import cells
 from ppl_bandits.inputs.arrays import as_floats
@@ -25,8 +24,9 @@ from ppl_bandits.inputs.names import Places, check_columns, plain_names, sorted_
 from ppl_bandits.logs.arms import read_arms_and_offers
 from ppl_bandits.logs.log import Log, exact_column, unit_rows
 from ppl_bandits.logs.tables import read_columns
-from ppl_bandits.numerics.arguments import check_choice, check_number
 from ppl_bandits.numerics.batching import take
+from ppl_bandits.numerics.types import Floats, HostArray
+from ppl_bandits.system.arguments import check_choice, check_number
 
 
 def read_log(
@@ -144,7 +144,7 @@ def _constant_propensity(propensity: Any, source: Any) -> float | None:
     return check_number("propensity", propensity, 0, 1, above=True)
 
 
-def _floats(column: pd.Series, mark: str) -> NDArray[np.float64]:
+def _floats(column: pd.Series, mark: str) -> Floats:
     return as_floats(f"Column {column.name!r}", cells.numbers(column, mark))
 
 
@@ -185,7 +185,7 @@ def _inputs(
     return arrays or None
 
 
-def _fixed_features(own: dict[Any, Any] | None, chosen: NDArray[Any], num_arms: int) -> Any:
+def _fixed_features(own: dict[Any, Any] | None, chosen: HostArray, num_arms: int) -> Any:
     """Return each arm's features, if every arm was played and always with the same ones."""
     played, first = np.unique(chosen, return_index=True)
     if own is None or len(played) < num_arms:

@@ -8,17 +8,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from numpy.typing import NDArray
 
 from ppl_bandits.modeling.bounds import lookup_nodes
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.program import pack, unpack
+from ppl_bandits.numerics.types import HostArray, Integers
 from ppl_bandits.rounds import Rows
 
 _MAX_REPEATS = 8  # how often a row may read each of its latents; bounds the proof's memory
 
 
-class Cut:
+class ActiveLatents:
     """The graph cut just after the last operations that only copy latents.
 
     What crosses the cut is all that `wanted` sees of those latents: `size` numbers a row, at
@@ -75,10 +75,10 @@ class Blocks:
     shapes: dict[str, tuple[int, ...]]
     count: int
     size: int
-    table: NDArray[np.int64] | None = None
+    table: Integers | None = None
     """Each block's positions in the packed latents; None when they simply follow in order."""
-    cut: Cut | None = None
-    columns: NDArray[np.int64] | None = None
+    active: ActiveLatents | None = None
+    columns: Integers | None = None
     """For each number that crosses the cut, its place in the arm's block."""
 
     def split(self, vector: Array) -> Array:
@@ -92,16 +92,16 @@ class Blocks:
 
     def of(self, row: Rows) -> Array | int:
         """Return the block that a row belongs to."""
-        return 0 if self.cut is None else row.arm
+        return 0 if self.active is None else row.arm
 
     def given(self, block: Array) -> dict[Any, Array]:
         """Name a block's constrained values `[size]` by the variables that its rows read."""
-        if self.cut is None:
+        if self.active is None:
             return self.model.given(unpack(block, self.shapes))
-        return self.cut.given(block if self.columns is None else block[self.columns])
+        return self.active.given(block if self.columns is None else block[self.columns])
 
 
-def for_each_arm(model: Model, function: Any) -> NDArray[Any]:
+def for_each_arm(model: Model, function: Any) -> HostArray:
     """Evaluate, for every arm, a function of a row that is known to read only `arm`."""
     arms = np.arange(model.num_arms or 1)
     return np.asarray(jax.jit(jax.vmap(lambda arm: function(Rows(arm))))(arms))
@@ -117,29 +117,29 @@ def arm_blocks(model: Model, wanted: Any, sites: list[str]) -> Blocks | None:
 
     The caller has shown that the priors of `sites` do not depend on each other.
     """
-    cut, count = Cut(model, wanted, sites), model.num_arms or 1
-    if count == 1 or not cut.by_arm_alone or cut.total % count:
+    active, count = ActiveLatents(model, wanted, sites), model.num_arms or 1
+    if count == 1 or not active.by_arm_alone or active.total % count:
         return None
-    if not 0 < cut.size <= _MAX_REPEATS * cut.total // count:
+    if not 0 < active.size <= _MAX_REPEATS * active.total // count:
         return None
-    touched = for_each_arm(model, cut.positions)
+    touched = for_each_arm(model, active.positions)
     _, first, columns = np.unique(touched[0], return_index=True, return_inverse=True)
     table = touched[:, first]
     if not np.array_equal(table[:, columns], touched):
         return None
-    if not np.array_equal(np.sort(table.ravel()), np.arange(cut.total)):
+    if not np.array_equal(np.sort(table.ravel()), np.arange(active.total)):
         return None
     owner = np.argsort(table.ravel()) // table.shape[1]
-    for name, owners in unpack(owner, cut.shapes).items():
+    for name, owners in unpack(owner, active.shapes).items():
         events = owners.reshape(*owners.shape[: owners.ndim - model.forms[name].event_dim], -1)
         if (events != events[..., :1]).any():
             return None  # one multivariate prior spans several arms
     return Blocks(
         model,
-        cut.shapes,
+        active.shapes,
         count,
         table.shape[1],
-        None if np.array_equal(table.ravel(), np.arange(cut.total)) else table,
-        cut,
+        None if np.array_equal(table.ravel(), np.arange(active.total)) else table,
+        active,
         None if np.array_equal(columns, np.arange(columns.size)) else columns,
     )

@@ -11,10 +11,10 @@ from typing import Any
 import jax
 import numpy as np
 from jax.extend import core
-from numpy.typing import NDArray
 
 from ppl_bandits.numerics.random import is_key
 from ppl_bandits.numerics.sharing import in_library, known_by_name
+from ppl_bandits.numerics.types import HostArray
 
 _DERIVATIVES = 2  # the highest order that any method takes
 _MAX_SYMBOLIC = 4  # arguments of a rule that may differ for each subset of them
@@ -23,7 +23,7 @@ _known: "weakref.WeakKeyDictionary[Any, dict[int, Content]]" = weakref.WeakKeyDi
 _text = functools.lru_cache(maxsize=4096)(str)
 
 
-def plain(array: Any) -> NDArray[Any]:
+def plain(array: Any) -> HostArray:
     """Return an array, or the data of a random key, in NumPy."""
     if isinstance(array, jax.Array) and is_key(array):
         array = jax.random.key_data(array)

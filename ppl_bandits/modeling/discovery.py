@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from numpy.typing import NDArray
 from numpyro.distributions import constraints
 from numpyro.distributions.transforms import biject_to
 
 from ppl_bandits.modeling import sites
 from ppl_bandits.modeling.graph import Graph, assign, trace
 from ppl_bandits.modeling.signature import Caller, ContractError, Message, param_transform
+from ppl_bandits.numerics.types import Floats
 from ppl_bandits.rounds import Rows
 
 MAX_DISCRETE = 1024
@@ -33,7 +33,7 @@ class Parameter(NamedTuple):
     """A `numpyro.param` site, which may hold a whole pytree."""
 
     structure: Any
-    first: list[NDArray[np.float64]]
+    first: list[Floats]
     """The unconstrained starting value of each leaf."""
 
 

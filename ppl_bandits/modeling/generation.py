@@ -19,6 +19,7 @@ from ppl_bandits.modeling.signature import Caller, Message
 from ppl_bandits.modeling.sites import terms_shape, typed
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.precision import widened
+from ppl_bandits.numerics.types import Key
 from ppl_bandits.rounds import Batch, LevelCounts, Rows
 
 RESHAPING = ("convert_element_type", "reshape", "squeeze", "broadcast_in_dim", "copy")
@@ -47,12 +48,12 @@ class Generator(eqx.Module):
         names = _drawn_sites(model, source)
         first = jax.tree.map(lambda x: np.array(x[:1]), rows)
 
-        def latents(key: Array) -> Latents:
+        def latents(key: Key) -> Latents:
             given = {name: jnp.asarray(value, float) for name, value in fixed.items()}
             sites = _forwards(caller, given, widened(first), stand_in, key)
             return {name: jnp.asarray(sites[name]["value"], float) for name in model.shapes}
 
-        def reward(latents: Latents, row: Rows, key: Array) -> Any:
+        def reward(latents: Latents, row: Rows, key: Key) -> Any:
             drawn = drawn_rewards(model, caller, latents, row, key, stand_in)
             return jax.tree.map(lambda name: drawn[name][0], names)
 
@@ -63,7 +64,7 @@ class Generator(eqx.Module):
         if fixed:
             self._check_support(list(fixed), key)
 
-    def _check_support(self, names: list[str], key: Array) -> None:
+    def _check_support(self, names: list[str], key: Key) -> None:
         model = self.model
         wanted = {name: model.outputs.sites[name].supported for name in names}
         inside = jax.jit(lambda key: model.graph.run(wanted, model.given(self.latents(key))))(key)
@@ -75,7 +76,7 @@ class Generator(eqx.Module):
                     "Give a value that the model could have drawn."
                 )
 
-    def rewards(self, latents: Latents, rows: Rows, key: Array) -> Any:
+    def rewards(self, latents: Latents, rows: Rows, key: Key) -> Any:
         """Draw a reward for each row."""
         keys = random.key_array(key, len(rows.arm))
         each = jax.tree.map(lambda x: x[:, None], rows)
@@ -85,7 +86,7 @@ class Generator(eqx.Module):
 def prior_sampler(model: Model, example: Batch) -> Traced:
     """Return a function of a key and `example` that draws the latents from their priors."""
 
-    def draw(key: Array, row: Batch) -> Latents:
+    def draw(key: Key, row: Batch) -> Latents:
         sites = _forwards(model.caller, {}, row.rows, model.cast(row.reward), key)
         return {name: jnp.asarray(sites[name]["value"], float) for name in model.shapes}
 
@@ -98,7 +99,7 @@ def _forwards(
     given: Latents,
     row: Rows,
     reward: Any,
-    key: Array,
+    key: Key,
     redrawn: Collection[str] = (),
     params: Mapping[str, Any] | None = None,
 ) -> dict[str, Message]:
@@ -120,7 +121,7 @@ def drawn_rewards(
     caller: Caller,
     latents: Latents,
     row: Rows,
-    key: Array,
+    key: Key,
     stand_in: Any,
     params: Mapping[str, Any] | None = None,
 ) -> dict[str, Array]:

@@ -21,7 +21,7 @@ from ppl_bandits.modeling.conjugacy import PAIRS
 from ppl_bandits.modeling.labels import Label, label_graph
 from ppl_bandits.modeling.program import Program, RowLatent, pack, unpack
 from ppl_bandits.modeling.signature import ContractError
-from ppl_bandits.modeling.sites import Terms
+from ppl_bandits.modeling.sites import SiteArrays
 from ppl_bandits.numerics import quadrature
 from ppl_bandits.numerics.newton import transform
 from ppl_bandits.numerics.special import log_beta
@@ -60,7 +60,7 @@ def integrated(program: Program) -> tuple[Program, dict[str, str]]:
             supported = site.supported
             if integral.reaches(supported):  # the density is 0 wherever that fails
                 supported = graph.extend(lambda known: jnp.array(True), [])
-            sites[name] = Terms(site.value, share, supported, {}, None, (), None)
+            sites[name] = SiteArrays(site.value, share, supported, {}, None, (), None)
             forms[name] = forms[name]._replace(altered=PER_ROW)
     value, unscorable = outputs.value, program.unscorable
     if value is not None and (names := _ancestors(program, outputs.per_row[1], value)):
@@ -92,8 +92,8 @@ def _ancestors(program: Program, latents: dict[str, RowLatent], wanted: Any) -> 
 
 
 def _groups(
-    program: Program, observed: dict[str, Terms]
-) -> list[tuple[list[str], dict[str, Terms]]]:
+    program: Program, observed: dict[str, SiteArrays]
+) -> list[tuple[list[str], dict[str, SiteArrays]]]:
     """Return the latents that have to be integrated together, with the sites that read them."""
     groups: list[tuple[set[str], set[str]]] = []
     for name, site in observed.items():
@@ -128,7 +128,7 @@ class _Integral:
         """Tell whether a variable depends on any of the latents."""
         return variable in self._reached
 
-    def likelihood(self, readers: dict[str, Terms], finer: int) -> tuple[str, int]:
+    def likelihood(self, readers: dict[str, SiteArrays], finer: int) -> tuple[str, int]:
         """Return how the sites' joint log density is found, and its variable."""
         terms = [*self._priors, *(site.log_prob for site in readers.values())]
         supported = [site.supported for site in readers.values() if self.reaches(site.supported)]
@@ -261,7 +261,7 @@ class _Integral:
             )
         return log_weights, jax.vmap(lambda free: function(self._at(known, free)))(nodes)
 
-    def _formula(self, readers: dict[str, Terms]) -> Callable[[Any, Known], Array] | None:
+    def _formula(self, readers: dict[str, SiteArrays]) -> Callable[[Any, Known], Array] | None:
         """Return the closed form that is proved for the continuous latents, if any."""
         labels, own = self._labels, [self._latents[name].terms for name in self._shapes]
         beside = [self._latents[name].log_density for name in self.discrete]
@@ -283,7 +283,7 @@ class _Integral:
             return None
         return self._dirichlet if prior is dist.Dirichlet else functools.partial(self._pair, prior)
 
-    def _adds_counts(self, name: str, site: Terms, prior: type) -> bool:
+    def _adds_counts(self, name: str, site: SiteArrays, prior: type) -> bool:
         argument, needed = _PAIRS.get(self._forms[name].family, ("", None))
         if needed is not prior:
             return False

@@ -4,7 +4,6 @@ What was learnt is plain arrays, so that a saved agent can hold it. `fitting/pri
 """
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -13,13 +12,13 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from jax import Array
-from numpy.typing import NDArray
 from numpyro import handlers
 from numpyro.distributions import constraints, transforms
 from numpyro.primitives import Messenger
 
 from ppl_bandits.modeling import pickling, sites
 from ppl_bandits.modeling.signature import ContractError, Message
+from ppl_bandits.numerics.types import Floats, Integers, ModelFunction
 
 FAMILIES = {
     kind.__name__: kind
@@ -40,15 +39,15 @@ class LearntSite(NamedTuple):
     shape: list[int]
     support: str
     family: str
-    arguments: list[NDArray[np.float64]]
+    arguments: list[Floats]
 
 
 class LearntGroup(NamedTuple):
     """Latents that depend on each other, in the order in which they are sampled."""
 
     sites: list[LearntSite]
-    mean: NDArray[np.float64]
-    covariance: NDArray[np.float64]
+    mean: Floats
+    covariance: Floats
     """Both of the Gaussian coordinates. Independent ones have a vector of variances."""
     noise: tuple[str, float] | None
     """Any latent whose power multiplies their standard deviations, with that power."""
@@ -58,7 +57,7 @@ class Learnt(NamedTuple):
     """All that a posterior hands on."""
 
     groups: list[LearntGroup]
-    params: dict[str, list[NDArray[np.float64]]]
+    params: dict[str, list[Floats]]
     """The arrays of each fitted `numpyro.param`, which become constants."""
 
     @classmethod
@@ -112,7 +111,7 @@ class Warped(dist.TransformedDistribution):
 class LearntPrior(Messenger):
     """Samples the learnt latents first, and then runs the model with them."""
 
-    def __init__(self, function: Callable[..., Any], learnt: Learnt) -> None:
+    def __init__(self, function: ModelFunction, learnt: Learnt) -> None:
         super().__init__(function.fn if isinstance(function, LearntPrior) else function)
         self.learnt = learnt
 
@@ -212,7 +211,7 @@ def _sample(group: LearntGroup, own: dict[str, Message], values: dict[str, Any])
 
 
 def _conditional(
-    group: LearntGroup, index: NDArray[np.int64], known: list[int], offsets: list[Any]
+    group: LearntGroup, index: Integers, known: list[int], offsets: list[Any]
 ) -> tuple[Any, Any]:
     """Return the mean of some coordinates given the `known` ones, and a root of the covariance."""
     mean, covariance = group.mean[index], group.covariance

@@ -1,6 +1,5 @@
 """Reads a model again, with another of its sites as the value."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,6 +11,7 @@ from ppl_bandits.modeling.means import expectation
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.reading import function_of, read_like
 from ppl_bandits.modeling.signature import ContractError, Message
+from ppl_bandits.numerics.types import ModelFunction
 from ppl_bandits.rounds import Batch
 
 _RENAMED = "value (the model's own)"
@@ -20,7 +20,7 @@ _RENAMED = "value (the model's own)"
 class _Measured(Messenger):
     """A model whose value is a site's value, or its mean if it is observed."""
 
-    def __init__(self, function: Callable[..., Any], metric: str, model: Model) -> None:
+    def __init__(self, function: ModelFunction, metric: str, model: Model) -> None:
         self._metric, self._by_arm = metric, metric in model.shapes | model.deterministic
         self._latents = list(model.shapes)
         super().__init__(function)

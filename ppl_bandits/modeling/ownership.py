@@ -5,7 +5,6 @@ from collections.abc import Collection
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from numpy.typing import NDArray
 
 from ppl_bandits.modeling.bounds import lookup_nodes
 from ppl_bandits.modeling.conjugacy import touched_by_rows
@@ -13,6 +12,7 @@ from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.program import pack, unpack
 from ppl_bandits.modeling.structure import structure
 from ppl_bandits.modeling.taint import keeps_arms_apart
+from ppl_bandits.numerics.types import Integers
 
 
 def has_own_latents(model: Model) -> bool:
@@ -60,7 +60,7 @@ def in_plate_of(model: Model, arms: Array, shapes: dict[str, tuple[int, ...]]) -
     return pack(parts, shapes)
 
 
-def owners_along(shape: tuple[int, ...], axis: int) -> NDArray[np.int64]:
+def owners_along(shape: tuple[int, ...], axis: int) -> Integers:
     """Return, for each element of an array, its place along the axis of arms."""
     return np.broadcast_to(np.indices(shape, sparse=True)[axis], shape)
 

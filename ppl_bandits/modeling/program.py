@@ -14,7 +14,7 @@ from ppl_bandits.modeling.discovery import Latent, Unknowns, joint_over_rows, sh
 from ppl_bandits.modeling.graph import Graph
 from ppl_bandits.modeling.means import Mean, expectation
 from ppl_bandits.modeling.signature import Caller, ContractError, Message
-from ppl_bandits.modeling.sites import Form, Plates, Terms
+from ppl_bandits.modeling.sites import Plates, SiteArrays, SiteInfo
 from ppl_bandits.rounds import Rows
 
 Records = dict[str, Message]
@@ -44,7 +44,7 @@ class Inputs(NamedTuple):
 class RowLatent(NamedTuple):
     """The arrays of a row's own latent, or their variables in a graph."""
 
-    terms: Terms
+    terms: SiteArrays
     log_density: Any
     """That of its unconstrained value."""
     typical: tuple[Any, Any]
@@ -55,7 +55,7 @@ class RowLatent(NamedTuple):
 class Outputs(NamedTuple):
     """The graph's outputs."""
 
-    sites: dict[str, Terms]
+    sites: dict[str, SiteArrays]
     value: Any
     constrained: dict[str, Any]
     log_jacobian: dict[str, Any]
@@ -81,7 +81,7 @@ class Program(NamedTuple):
     graph: Graph
     outputs: Outputs
     unknowns: Unknowns
-    forms: dict[str, Form]
+    forms: dict[str, SiteInfo]
     plates: dict[str, Plates]
     """Those around each deterministic site."""
     unscorable: str
@@ -121,7 +121,7 @@ def trace_program(
 class _Passes:
     def __init__(self, caller: Caller, unknowns: Unknowns) -> None:
         self.caller, self.unknowns = caller, unknowns
-        self.forms: dict[str, Form] = {}
+        self.forms: dict[str, SiteInfo] = {}
         self.plates: dict[str, Plates] = {}
         self.unscorable = ""
 
@@ -186,7 +186,7 @@ class _Passes:
 
     def observe(
         self, inputs: Inputs, rows: Rows, reward: Any, own: dict[str, Array]
-    ) -> tuple[Records, dict[str, Terms]]:
+    ) -> tuple[Records, dict[str, SiteArrays]]:
         given = {}
 
         def observed(site: Message) -> Array:

@@ -21,13 +21,14 @@ from ppl_bandits.modeling.rewards import find_reward, workable
 from ppl_bandits.modeling.signature import Caller, ContractError
 from ppl_bandits.numerics.precision import in_float64
 from ppl_bandits.numerics.sharing import shared, unknown_code
+from ppl_bandits.numerics.types import ModelFunction
 from ppl_bandits.rounds import Batch, LevelCounts, Rows
 
 
 class _Recipe(NamedTuple):
     """A function as it was when it was read, and blank inputs of the shapes that it was given."""
 
-    function: Callable[..., Any]
+    function: ModelFunction
     rows: Rows
     reward: Any
     num_arms: int | None
@@ -159,7 +160,7 @@ def function_of(model: Model) -> Callable[..., Any]:
     return model.recipe.function
 
 
-def read_like(model: Model, function: Callable[..., Any], example: Batch) -> Model:
+def read_like(model: Model, function: ModelFunction, example: Batch) -> Model:
     """Read another function, with the arms and the levels that a model has."""
     assert isinstance(model, _SharedModel)
     return read_model(function, *example[:2], model.num_arms, "the call", model.recipe.level_counts)

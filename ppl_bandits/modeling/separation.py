@@ -17,6 +17,7 @@ from ppl_bandits.modeling.conjugacy import NoProofError
 from ppl_bandits.modeling.graph import Node
 from ppl_bandits.modeling.keys import Keys
 from ppl_bandits.modeling.model import Model
+from ppl_bandits.numerics.types import Key
 
 _MAX_NUMBERS = 2**20  # in the factors of one variable
 _REARRANGING = "reshape squeeze broadcast_in_dim transpose slice rev copy concatenate stack".split()
@@ -129,7 +130,7 @@ class Separation:
         values = self._model.on_row(wanted, {}, row, reward)
         return self._walk(True, _reader(values))[:, np.unique(self._equal, True)[1]]
 
-    def of_key(self, known: Mapping[int, Any]) -> Array:
+    def of_key(self, known: Mapping[int, Any]) -> Key:
         """Return the factors that the latents and a key give."""
         values = self._model.graph.run(
             {v: v for v in self._leaves if v not in self._varying}, known

@@ -16,8 +16,9 @@ from numpyro.primitives import Messenger
 
 from ppl_bandits.inputs.names import check_num_arms
 from ppl_bandits.modeling.isolation import isolated
-from ppl_bandits.numerics.threads import WARNING_FILTERS
+from ppl_bandits.numerics.types import ModelFunction
 from ppl_bandits.rounds import LevelCounts, Rows
+from ppl_bandits.system.threads import WARNING_FILTERS
 
 ARGUMENTS = ("arm", "context", "features", "num_arms", "categories", "reward")
 
@@ -125,7 +126,7 @@ class _Supplied(Messenger):
 
     def __init__(
         self,
-        function: Callable[..., Any],
+        function: ModelFunction,
         supply: Callable[[Message], Any],
         params: Mapping[str, Any],
         lines: dict[str, traceback.FrameSummary],

@@ -32,7 +32,7 @@ Plates = tuple[tuple[str, int], ...]
 """The name of each plate around a site, with its axis counted from the end."""
 
 
-class Form(NamedTuple):
+class SiteInfo(NamedTuple):
     """What is known of a site without running anything."""
 
     family: type
@@ -47,7 +47,7 @@ class Form(NamedTuple):
     discrete: bool
 
 
-class Terms(NamedTuple):
+class SiteArrays(NamedTuple):
     """A site's arrays, or their variables in a graph."""
 
     value: Any
@@ -138,7 +138,7 @@ def plates_of(site: Message) -> Plates:
     return ()
 
 
-def describe(site: Message) -> Form:
+def describe(site: Message) -> SiteInfo:
     """Return the static facts about a sample site."""
     layers = _layers(site["fn"])
     base = layers[-1]
@@ -157,7 +157,7 @@ def describe(site: Message) -> Form:
     family, written = type(_in_common_form(site)), type(base).__name__
     written = written.removesuffix("Probs").removesuffix("Logits")
     discrete = bool(base.support.is_discrete)
-    return Form(
+    return SiteInfo(
         family, base.event_dim, altered, real, _support_text(support), plates, written, discrete
     )
 
@@ -178,7 +178,7 @@ def _support_text(support: Any) -> str:
     return text
 
 
-def terms(site: Message, given: Any, switched: bool = False) -> Terms:
+def terms(site: Message, given: Any, switched: bool = False) -> SiteArrays:
     """Return the arrays of a sample site. `given` is its value before any cast to integers.
 
     It is `switched` if the model has a discrete latent, which may set a rate to exactly 0.
@@ -216,7 +216,7 @@ def terms(site: Message, given: Any, switched: bool = False) -> Terms:
             fits = array.ndim - len(own) <= len(batch) and base.event_dim <= 1
             params[name] = _broadcast(array, batch + own) if fits else array
     standardised = _standardised(base, jnp.broadcast_to(value, shape))
-    return Terms(
+    return SiteArrays(
         value, jnp.asarray(log_prob, float), supported.all(), params, *standardised, weight
     )
 

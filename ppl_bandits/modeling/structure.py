@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpyro.distributions as dist
 
 from ppl_bandits.modeling import conjugacy
-from ppl_bandits.modeling.blocks import Blocks, Cut, arm_blocks, single_block
+from ppl_bandits.modeling.blocks import ActiveLatents, Blocks, arm_blocks, single_block
 from ppl_bandits.modeling.conjugacy import Counts, NoProofError, Obstacle, Regression
 from ppl_bandits.modeling.graph import TRACING
 from ppl_bandits.modeling.model import Model
@@ -45,7 +45,7 @@ class Structure(NamedTuple):
     """The variable of an affine term, if the value is an increasing function of it alone."""
     blocks: Blocks
     """The blocks of the unconstrained latents."""
-    cut: Cut
+    active: ActiveLatents
 
 
 def structure(model: Model) -> Structure:
@@ -82,7 +82,7 @@ def _prove(model: Model) -> Structure:
         independent and all(model.forms[name].family is dist.Normal for name in latents),
         _value_predictor(model),
         blocks or single_block(model, model.free_shapes),
-        Cut(model, wanted, latents),
+        ActiveLatents(model, wanted, latents),
     )
 
 

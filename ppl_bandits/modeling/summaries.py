@@ -18,6 +18,7 @@ from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.modeling.separation import Separation
 from ppl_bandits.numerics.special import log_beta
 from ppl_bandits.numerics.square_root import compress_by_key
+from ppl_bandits.numerics.types import Key
 from ppl_bandits.rounds import Batch
 
 MAX_KEYS, _MAX_FOR_AN_ARM = 2**15, 512
@@ -174,7 +175,7 @@ class Summary(abc.ABC):
 
     @abc.abstractmethod
     def _summed(
-        self, sums: Array, fade: Array | None, key: Array, weight: Array, statistics: Array
+        self, sums: Array, fade: Array | None, key: Key, weight: Array, statistics: Array
     ) -> Array: ...
 
     @abc.abstractmethod
@@ -224,7 +225,7 @@ class Sums(Summary):
         return jnp.broadcast_to(weight, self._events).ravel(), statistics
 
     def _summed(
-        self, sums: Array, fade: Array | None, key: Array, weight: Array, statistics: Array
+        self, sums: Array, fade: Array | None, key: Key, weight: Array, statistics: Array
     ) -> Array:
         return (sums if fade is None else fade * sums).at[key].add(weight[..., None] * statistics)
 
@@ -259,7 +260,7 @@ class Gram(Summary):
         return jnp.broadcast_to(weight, self._events).ravel(), factors
 
     def _summed(
-        self, sums: Array, fade: Array | None, key: Array, weight: Array, statistics: Array
+        self, sums: Array, fade: Array | None, key: Key, weight: Array, statistics: Array
     ) -> Array:
         rows = jnp.sqrt(weight)[..., None] * statistics
         return compress_by_key(sums if fade is None else jnp.sqrt(fade) * sums, key, rows)

@@ -13,12 +13,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from numpy.typing import NDArray
 
 from ppl_bandits.modeling.graph import Node
 from ppl_bandits.modeling.keys import find_keys
 from ppl_bandits.modeling.labels import MOVES
 from ppl_bandits.modeling.model import Model
+from ppl_bandits.numerics.types import HostArray
 
 _ARITHMETIC = frozenset(
     "add add_any sub neg mul div dot_general reduce_sum cumsum convert_element_type exp log log1p "
@@ -30,7 +30,7 @@ _MAX_NUMBERS = 2**24  # evaluated in one proof
 
 def keeps_arms_apart(
     model: Model,
-    owners: Mapping[str, NDArray[Any]],
+    owners: Mapping[str, HostArray],
     of_priors: Mapping[int, Any],
     of_rows: Sequence[int],
 ) -> bool:

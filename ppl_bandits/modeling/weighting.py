@@ -1,15 +1,14 @@
 """Turns a user's rows, with their weights and trials, into a batch of the same likelihood."""
 
-from typing import Any
 
 import jax
 import numpy as np
-from numpy.typing import NDArray
 
 from ppl_bandits.inputs.occasions import Occasions
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.totals import prove_totals
 from ppl_bandits.numerics.batching import take
+from ppl_bandits.numerics.types import HostArray
 from ppl_bandits.rounds import Batch, Rows
 
 
@@ -43,7 +42,7 @@ def weighted(model: Model, rows: Rows, occasions: Occasions) -> tuple[Batch, Occ
     return Batch(take(rows, source), reward, behind.weight * share), behind
 
 
-def _spread(totals: NDArray[Any], trials: NDArray[Any]) -> tuple[NDArray[Any], ...]:
+def _spread(totals: HostArray, trials: HostArray) -> tuple[HostArray, ...]:
     """Share totals `[rows, numbers]` out evenly; return each run of equal occasions.
 
     A run has its row, its length and its numbers. The remainders are dealt round the occasions

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from ppl_bandits.numerics.arguments import check_choice
+from ppl_bandits.system.arguments import check_choice
 
 Inputs = Array | dict[str, Array]
 Categories = Mapping[Any, int] | None

@@ -14,7 +14,7 @@ from numpyro.contrib.hsgp.spectral_densities import diag_spectral_density_square
 
 from ppl_bandits.inputs.labels import check_unlabelled
 from ppl_bandits.models.design import Categories, blocks, one_hot
-from ppl_bandits.numerics.arguments import check_integer, check_number
+from ppl_bandits.system.arguments import check_integer, check_number
 
 _JITTER = 1e-10  # of the largest variance; a smooth kernel is singular to within rounding
 _MAX_BASIS = 4096

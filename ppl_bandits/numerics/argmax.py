@@ -5,9 +5,10 @@ import numpy as np
 from jax import Array
 
 from ppl_bandits.numerics import random
+from ppl_bandits.numerics.types import Key
 
 
-def fair_top(key: Array, score: Array, eligible: Array, count: int = 1) -> Array:
+def fair_top(key: Key, score: Array, eligible: Array, count: int = 1) -> Array:
     """Return the positions of the `count` best eligible scores, best first.
 
     `score` must hold no NaN. Infinite scores tie with each other like any others.
@@ -21,7 +22,7 @@ def fair_top(key: Array, score: Array, eligible: Array, count: int = 1) -> Array
     return jnp.where(tied, (lottery << 32) | position, 0).max(keepdims=True) & 0xFFFFFFFF
 
 
-def by_weight(key: Array, weight: Array) -> Array:
+def by_weight(key: Key, weight: Array) -> Array:
     """Return a position at random, in proportion to its weight."""
     cumulative = weight.cumsum()
     return (cumulative <= random.uniform(key) * cumulative[-1]).sum()

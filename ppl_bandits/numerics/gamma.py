@@ -8,6 +8,7 @@ from jax import Array
 
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import flattened, max_over_runs
+from ppl_bandits.numerics.types import Key
 
 
 def _log_acceptance(y: Array) -> Array:
@@ -34,9 +35,7 @@ def _accepted(counter: Array, d: Array) -> Array:
     return jax.lax.while_loop(lambda carry: (carry[1] == -jnp.inf).any(), attempt, start)[1]
 
 
-def _gamma(
-    key: Array, index: Array, shape: Array, combine: Callable[[Array, Array], Array]
-) -> Array:
+def _gamma(key: Key, index: Array, shape: Array, combine: Callable[[Array, Array], Array]) -> Array:
     """Draw Gamma(shape, 1) as `body * exp(log_factor)`, and return `combine` of the two.
 
     A shape below 1 draws at shape + 1 and takes the factor U ** (1 / shape), as a logarithm so
@@ -58,17 +57,17 @@ def _gamma(
     return drawn
 
 
-def gamma_at(key: Array, index: Array, shape: Array) -> Array:
+def gamma_at(key: Key, index: Array, shape: Array) -> Array:
     """Draw Gamma(shape, 1) at the positions `index`."""
     return _gamma(key, index, shape, lambda body, log_factor: body * jnp.exp(log_factor))
 
 
-def log_gamma_at(key: Array, index: Array, shape: Array) -> Array:
+def log_gamma_at(key: Key, index: Array, shape: Array) -> Array:
     """Draw the logarithm of Gamma(shape, 1) at the positions `index`."""
     return _gamma(key, index, shape, lambda body, log_factor: jnp.log(body) + log_factor)
 
 
-def beta_at(key: Array, index: Array, a: Array, b: Array) -> Array:
+def beta_at(key: Key, index: Array, a: Array, b: Array) -> Array:
     """Draw Beta(a, b) at the positions `index`."""
 
     def share(body: Array, log_factor: Array) -> Array:
@@ -77,7 +76,7 @@ def beta_at(key: Array, index: Array, a: Array, b: Array) -> Array:
     return _gamma(key, jnp.stack([2 * index, 2 * index + 1]), jnp.stack([a, b]), share)
 
 
-def dirichlet_at(key: Array, index: Array, concentration: Array) -> Array:
+def dirichlet_at(key: Key, index: Array, concentration: Array) -> Array:
     """Draw a Dirichlet over the last axis, at the positions `index`."""
 
     def shares(body: Array, log_factor: Array) -> Array:

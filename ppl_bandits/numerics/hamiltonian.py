@@ -9,6 +9,7 @@ from jax import Array
 
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import select
+from ppl_bandits.numerics.types import Key
 
 PATH = 1.8  # in standard deviations: just over the quarter turn that decorrelates a Gaussian
 MAX_LEAPFROGS, MAX_STEP = 16, 0.9
@@ -16,7 +17,7 @@ ACCEPTANCE = 0.8
 
 
 def walk(
-    log_density: Callable[[Array], Array], start: Array, burn_in: int, moves: int, key: Array
+    log_density: Callable[[Array], Array], start: Array, burn_in: int, moves: int, key: Key
 ) -> tuple[Array, Array]:
     """Return the positions `[moves, dim]` after a burn-in that tunes, and their acceptance."""
     at = jax.value_and_grad(log_density)

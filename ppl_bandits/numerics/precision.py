@@ -7,7 +7,7 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import jax.numpy as jnp
 
-from ppl_bandits.numerics import forking
+from ppl_bandits.system import forking
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from numpy.typing import NDArray
 from scipy.special import logsumexp
 
 from ppl_bandits.numerics.batching import all_finite
 from ppl_bandits.numerics.square_root import inverse_root
+from ppl_bandits.numerics.types import Floats
 
 # By dimension: the nodes along each axis, and the last one before it is stretched.
 _RULES = {1: (41, 7.0), 2: (25, 6.0), 3: (15, 4.9)}
@@ -28,7 +28,7 @@ def node_count(dim: int) -> int:
 
 
 @functools.cache
-def _rule(dim: int, finer: int) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+def _rule(dim: int, finer: int) -> tuple[Floats, Floats]:
     """Return nodes in standard deviations, and log weights that are exact for a Gaussian.
 
     It is the trapezoid rule under a sinh stretch. Gauss-Hermite would miss the exponential tails

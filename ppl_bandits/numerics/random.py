@@ -21,6 +21,7 @@ from jax.extend.random import define_prng_impl
 from jax.typing import ArrayLike
 
 from ppl_bandits.numerics.batching import flattened
+from ppl_bandits.numerics.types import Key
 
 _GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)
 _KEY_STREAM = np.uint64(0xD1B54A32D192ED03)  # keeps derived keys apart from drawn values
@@ -32,12 +33,12 @@ def is_key(x: Any) -> bool:
     return bool(jnp.issubdtype(x.dtype, jax.dtypes.prng_key))
 
 
-def key_from_seed(seed: int) -> Array:
+def key_from_seed(seed: int) -> Key:
     """Make a key that does not depend on the user's default generator."""
     return jax.random.key(np.uint64(seed), impl="threefry2x32")
 
 
-def _word(key: Array) -> Array:
+def _word(key: Key) -> Array:
     return _word_of(jax.random.key_data(key))
 
 
@@ -50,7 +51,7 @@ def _counter(word: Array, index: ArrayLike) -> Array:
     return word + (jnp.asarray(index).astype(jnp.uint64) + 1) * _GOLDEN_GAMMA
 
 
-def counters(key: Array, index: ArrayLike) -> Array:
+def counters(key: Key, index: ArrayLike) -> Array:
     """Return the number that `bits_at` hashes for each position in `index`."""
     return _counter(_word(key), index)
 
@@ -64,22 +65,22 @@ def scramble(z: Array, attempt: ArrayLike = 0) -> Array:
 
 
 @functools.partial(jax.jit, inline=True)
-def fold_in(key: Array, number: ArrayLike) -> Array:
+def fold_in(key: Key, number: ArrayLike) -> Key:
     """Derive an independent key from a key and an integer."""
     word = scramble(_counter(_word(key) ^ _KEY_STREAM, number))
     derived: Array = jax.random.wrap_key_data(_as_data(word), impl="threefry2x32")
     return derived
 
 
-def split(key: Array, count: int = 2) -> list[Array]:
+def split(key: Key, count: int = 2) -> list[Key]:
     """Derive a few independent keys, to unpack into names."""
     return [fold_in(key, number) for number in range(count)]
 
 
 @functools.partial(jax.jit, static_argnums=1, inline=True)
-def key_array(key: Array, count: int) -> Array:
+def key_array(key: Key, count: int) -> Key:
     """Derive many independent keys, to map over."""
-    keys: Array = keys_at(key, jnp.arange(count))
+    keys: Key = keys_at(key, jnp.arange(count))
     return keys
 
 
@@ -87,7 +88,7 @@ keys_at = jax.jit(jax.vmap(fold_in, (None, 0)), inline=True)
 """Derives the keys that `key_array` has at some positions."""
 
 
-def bits_at(key: Array, index: ArrayLike) -> Array:
+def bits_at(key: Key, index: ArrayLike) -> Array:
     """Return 64 random bits for each position in `index`."""
     return scramble(counters(key, index))
 
@@ -103,7 +104,7 @@ def high_normal(bits: Array) -> Array:
     return math.sqrt(2) * jax.lax.erf_inv((centred.astype(jnp.float32) + 0.5) * 2.0**-23)
 
 
-def normal_at(key: Array, index: ArrayLike) -> Array:
+def normal_at(key: Key, index: ArrayLike) -> Array:
     """Return a standard normal for each position in `index`."""
     return jnp.asarray(_normal(counters(key, index)), jnp.float64)
 
@@ -119,17 +120,17 @@ def _positions(shape: tuple[int, ...]) -> Array:
     return jnp.arange(math.prod(shape)).reshape(shape)
 
 
-def normal(key: Array, shape: tuple[int, ...] = ()) -> Array:
+def normal(key: Key, shape: tuple[int, ...] = ()) -> Array:
     """Return an array of standard normals."""
     return normal_at(key, _positions(shape))
 
 
-def uniform(key: Array, shape: tuple[int, ...] = ()) -> Array:
+def uniform(key: Key, shape: tuple[int, ...] = ()) -> Array:
     """Return an array of 53-bit uniforms on [0, 1)."""
     return (bits_at(key, _positions(shape)) >> 11).astype(jnp.int64) * 2.0**-53
 
 
-def integer(key: Array, bound: ArrayLike) -> Array:
+def integer(key: Key, bound: ArrayLike) -> Array:
     """Return one integer from 0 to `bound - 1`."""
     return (uniform(key) * bound).astype(jnp.int64)
 
@@ -154,7 +155,7 @@ _QUICK = define_prng_impl(
 )
 
 
-def quick_key(key: Array) -> Array:
+def quick_key(key: Key) -> Key:
     """Return a key with which `jax.random` uses this module's hash, for other libraries' loops."""
     quick: Array = jax.random.wrap_key_data(jax.random.key_data(key), impl=_QUICK)
     return quick

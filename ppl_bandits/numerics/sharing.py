@@ -17,7 +17,7 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from ppl_bandits.numerics.mappings import Gauge
+from ppl_bandits.system.mappings import Gauge
 
 _T = TypeVar("_T")
 LIBRARIES = frozenset("builtins equinox jax jaxlib numpy numpyro ppl_bandits".split())

@@ -6,18 +6,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 from scipy.special import stdtrit
 
 from ppl_bandits.inference.auto import Auto
 from ppl_bandits.inference.base import Inference, check_inference
 from ppl_bandits.inputs.names import as_index
 from ppl_bandits.logs.log import Log, check_log, scored_reward
-from ppl_bandits.numerics.arguments import check_seed
 from ppl_bandits.numerics.precision import in_float64
+from ppl_bandits.numerics.types import Floats, HostArray
 from ppl_bandits.offline.per_arm import predicted_rewards, prediction_stages, target_chances
-from ppl_bandits.progress import Progress
 from ppl_bandits.rounds import InferenceWarning
+from ppl_bandits.system.arguments import check_seed
+from ppl_bandits.system.progress import Progress
 
 
 @in_float64
@@ -139,7 +139,7 @@ def compare_policies(
 class _Estimate(NamedTuple):
     """For each estimator, a number for each row of the log, whose mean is the estimate."""
 
-    terms: dict[str, NDArray[np.float64]]
+    terms: dict[str, Floats]
     ess: float
 
     def table(self, baseline: "_Estimate | None" = None) -> pd.DataFrame:
@@ -186,7 +186,7 @@ def _estimates(
         expected, doubts = predicted_rewards(predictions, log, seed, inference, bar.begin)
     place, found = log._offers.places(arm), []
 
-    def of_logged(table: NDArray[Any]) -> NDArray[Any]:
+    def of_logged(table: HostArray) -> HostArray:
         return np.asarray(table[np.arange(len(arm)) % len(table), place])
 
     for name, chances in all_chances.items():
@@ -207,13 +207,13 @@ def _estimates(
     return found, doubts
 
 
-def _interval(terms: NDArray[Any]) -> tuple[float, float, float]:
+def _interval(terms: HostArray) -> tuple[float, float, float]:
     count, mean = len(terms), terms.mean()
     half = stdtrit(count - 1, 0.975) * terms.std(ddof=1) / np.sqrt(count) if count > 1 else np.nan
     return mean, mean - half, mean + half
 
 
-def _doubts(weight: NDArray[Any], reward: NDArray[Any], ess: float) -> list[str]:
+def _doubts(weight: HostArray, reward: HostArray, ess: float) -> list[str]:
     count, found = len(weight), []
     if ess < np.clip(0.1 * count, 100, 1000):
         found.append(

@@ -9,7 +9,6 @@ import jax
 import numpy as np
 import pandas as pd
 from jax import Array
-from numpy.typing import NDArray
 
 from ppl_bandits.agent import chooser
 from ppl_bandits.agent.agent import Agent
@@ -34,6 +33,7 @@ from ppl_bandits.modeling.reading import for_methods
 from ppl_bandits.modeling.signature import parameters
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import in_batches, take
+from ppl_bandits.numerics.types import HostArray, Key
 from ppl_bandits.policies.base import Policy
 from ppl_bandits.policies.learner import ModelPolicy
 from ppl_bandits.rounds import Candidates, Rows
@@ -42,7 +42,7 @@ _FOLDS = 3
 _TARGET_DRAWS = 2_000_000  # over all occasions; the noise of a small tally averages out
 
 
-def _by_arm(name: str, given: Any, log: Log, fill: float) -> NDArray[Any]:
+def _by_arm(name: str, given: Any, log: Log, fill: float) -> HostArray:
     """Return `[rows or 1, arms]`, matching by name where there are names."""
     given, names = aligned(**{name: as_columns(name, given)})[name], None
     if isinstance(given, Mapping):
@@ -81,12 +81,12 @@ def _by_arm(name: str, given: Any, log: Log, fill: float) -> NDArray[Any]:
     return np.atleast_2d(table)
 
 
-def _by_candidate(table: NDArray[Any], offers: Offers) -> NDArray[Any]:
+def _by_candidate(table: HostArray, offers: Offers) -> HostArray:
     pool = offers.pool if len(offers.arm) > 1 else slice(None)
     return np.asarray(np.take_along_axis(table, offers.arm[pool], -1) * offers.eligible[pool])
 
 
-def target_chances(target: Any, log: Log) -> NDArray[Any]:
+def target_chances(target: Any, log: Log) -> HostArray:
     """Return the target's chance of choosing each candidate."""
     if isinstance(target, Policy):
         raise ValueError(
@@ -123,7 +123,7 @@ def check_features(offers: Offers) -> None:
         )
 
 
-def _agent_chances(worker: Worker, log: Log) -> NDArray[Any]:
+def _agent_chances(worker: Worker, log: Log) -> HostArray:
     published = worker.store.snapshot
     arms, offers, categories = published.setup.arms, log._offers, dict(published.setup.categories)
     slots = arms.slot_of.find_written(log.arms)
@@ -170,7 +170,7 @@ def prediction_stages(predictions: Any) -> int:
 
 def predicted_rewards(
     predictions: Any, log: Log, seed: int, inference: Inference, begin: Callable[[str], None]
-) -> tuple[NDArray[Any] | None, list[str]]:
+) -> tuple[HostArray | None, list[str]]:
     """Return each candidate's expected reward, if there are predictions, and any doubts."""
     if predictions is None:
         return None, []
@@ -213,7 +213,7 @@ def predicted_rewards(
 
 @eqx.filter_jit
 def _means(
-    model: Model, method: Inference, state: Any, pools: Any, pool: Any, context: Any, key: Array
+    model: Model, method: Inference, state: Any, pools: Any, pool: Any, context: Any, key: Key
 ) -> Array:
     def mean(occasion: Any) -> Array:
         arm, features = take(pools, occasion[0])

@@ -3,16 +3,16 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.special import chdtrc
 
 from ppl_bandits.logs.log import Log
+from ppl_bandits.numerics.types import Floats
 
 _PARTS = 4
 _FALSE_ALARM = 1e-6
 
 
-def keep_chances(log: Log) -> NDArray[np.float64]:
+def keep_chances(log: Log) -> Floats:
     """Return the chance of keeping each row such that every eligible arm is equally likely.
 
     Raises `ValueError` if the log is not uniform and its propensities cannot correct that.

@@ -13,25 +13,23 @@ import jax
 import numpy as np
 import pandas as pd
 from jax import Array
-from numpy.typing import NDArray
 
 from ppl_bandits.inputs import times
 from ppl_bandits.inputs.columns import level_counts
 from ppl_bandits.logs.log import Log, check_log, scored_reward
 from ppl_bandits.modeling.signature import parameters
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.arguments import check_integer, check_seed
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.numerics.precision import in_float64
 from ppl_bandits.numerics.sharing import compiled
-from ppl_bandits.numerics.threads import thread_pool
+from ppl_bandits.numerics.types import HostArray, Key
 from ppl_bandits.offline import replay_loop
 from ppl_bandits.offline.per_arm import check_features
 from ppl_bandits.offline.randomisation import keep_chances
-from ppl_bandits.offline.replay_loop import Pass, Tape
+from ppl_bandits.offline.replay_loop import ReplayData, ReplayState
 from ppl_bandits.policies.base import Policy, Task, named_policies
 from ppl_bandits.policies.learner import Learner, ModelPolicy
-from ppl_bandits.rounds import Findings, InferenceWarning, Problem
+from ppl_bandits.rounds import CheckFlags, InferenceWarning, Problem
 from ppl_bandits.simulation.compiling import executable
 from ppl_bandits.simulation.runner import available_cores, next_length
 from ppl_bandits.simulation.simulate import check_runs
@@ -42,6 +40,8 @@ from ppl_bandits.simulation.spot_checks import (
     recording,
     spot_check,
 )
+from ppl_bandits.system.arguments import check_integer, check_seed
+from ppl_bandits.system.threads import thread_pool
 
 _FEW_EVENTS = 100
 
@@ -122,9 +122,9 @@ def replay(
     check_runs(runs, len(named))
     check_log(log)
     keys = list(random.key_array(random.key_from_seed(check_seed(seed)), runs))
-    tape = _tape(log, update_every)
-    matches = int(np.ceil(tape.longest / log._offers.sizes.mean()))
-    prepared = {name: _prepare(one, log, tape, matches) for name, one in named.items()}
+    data = _replay_data(log, update_every)
+    matches = int(np.ceil(data.longest / log._offers.sizes.mean()))
+    prepared = {name: _prepare(one, log, data, matches) for name, one in named.items()}
     tables, curves, problems, unchecked = {}, {}, {}, {}
     for name, (one, task, own) in prepared.items():
         steps, unchecked[name] = plan_spots(one, task, len(log))
@@ -136,18 +136,18 @@ def replay(
             )
         for message in problems[name]:
             warnings.warn(f"{message} Affected: {name!r}.", InferenceWarning, stacklevel=3)
-    baseline = np.average(tape.score, weights=tape.keep / log._offers.sizes[_order(log)])
+    baseline = np.average(data.score, weights=data.keep / log._offers.sizes[_order(log)])
     by_run, curve = (
         pd.concat(x, names=["policy", y]) for x, y in ((tables, "run"), (curves, "point"))
     )
     return Replay(by_run, problems, unchecked, float(baseline), curve)
 
 
-def _order(log: Log) -> NDArray[Any]:
+def _order(log: Log) -> HostArray:
     return np.arange(len(log)) if log._time is None else np.argsort(log._time, kind="stable")
 
 
-def _tape(log: Log, update_every: Any) -> Tape:
+def _replay_data(log: Log, update_every: Any) -> ReplayData:
     order, offers = _order(log), log._offers
     if isinstance(update_every, numbers.Real) and not isinstance(update_every, np.timedelta64):
         inner = np.arange(0, len(log), check_integer("update_every", update_every))
@@ -170,7 +170,7 @@ def _tape(log: Log, update_every: Any) -> Tape:
     expected = longest * chance.mean()
     at_once = min(longest, 1 << int(expected + 6 * np.sqrt(expected) + 4).bit_length())
     pools = offers.arm, offers.features, offers.eligible
-    return Tape(
+    return ReplayData(
         take(log._batch, order),
         scored_reward(log)[order],
         pool,
@@ -182,25 +182,27 @@ def _tape(log: Log, update_every: Any) -> Tape:
     )
 
 
-def _prepare(policy: Policy, log: Log, tape: Tape, matches: int) -> tuple[Policy, Task, Tape]:
+def _prepare(
+    policy: Policy, log: Log, data: ReplayData, matches: int
+) -> tuple[Policy, Task, ReplayData]:
     if isinstance(policy, ModelPolicy) and "features" in parameters(policy.model):
         check_features(log._offers)
     elif log._offers.features is None:
-        rows = tape.rows._replace(rows=tape.rows.rows._replace(features=None))
-        tape = dataclasses.replace(tape, rows=rows)
-    if isinstance(tape.rows.reward, dict) and not isinstance(policy, ModelPolicy):
-        tape = dataclasses.replace(tape, rows=tape.rows._replace(reward=tape.score))
+        rows = data.rows._replace(rows=data.rows.rows._replace(features=None))
+        data = dataclasses.replace(data, rows=rows)
+    if isinstance(data.rows.reward, dict) and not isinstance(policy, ModelPolicy):
+        data = dataclasses.replace(data, rows=data.rows._replace(reward=data.score))
     capacity, levels = 2 ** (len(log) - 1).bit_length(), level_counts(log.categories)
-    task = Task(tape.rows, len(log.arms), capacity, matches, "the log", levels)
+    task = Task(data.rows, len(log.arms), capacity, matches, "the log", levels)
     prepared = recording(policy.prepare(task), task)
-    return prepared, dataclasses.replace(task, examples=take(tape.rows, slice(1))), tape
+    return prepared, dataclasses.replace(task, examples=take(data.rows, slice(1))), data
 
 
-def _advance(findings: Findings, fixed: tuple[Policy, Tape], *arguments: Any) -> Pass:
-    return replay_loop.advance(findings, *fixed, *arguments)
+def _advance(flags: CheckFlags, fixed: tuple[Policy, ReplayData], *arguments: Any) -> ReplayState:
+    return replay_loop.advance(flags, *fixed, *arguments)
 
 
-def _means(events: NDArray[Any], sums: NDArray[Any]) -> pd.DataFrame:
+def _means(events: HostArray, sums: HostArray) -> pd.DataFrame:
     with np.errstate(all="ignore"):
         mean, square = sums.T / events
         error = np.sqrt(np.maximum(square - mean**2, 0) / (events - 1))
@@ -208,19 +210,19 @@ def _means(events: NDArray[Any], sums: NDArray[Any]) -> pd.DataFrame:
 
 
 def _play(
-    policy: Policy, task: Task, tape: Tape, keys: list[Array], spot_steps: list[int]
+    policy: Policy, task: Task, data: ReplayData, keys: list[Array], spot_steps: list[int]
 ) -> tuple[pd.DataFrame, pd.DataFrame, list[str]]:
     start = functools.partial(compiled(replay_loop.start, policy), policy, task)
-    advance, findings = executable(
-        _advance, (policy, tape), start(keys[0]), keys[0], np.int64(0), np.int64(0), donate=True
+    advance, flags = executable(
+        _advance, (policy, data), start(keys[0]), keys[0], np.int64(0), np.int64(0), donate=True
     )
 
-    spots = np.searchsorted(tape.edges, spot_steps).tolist()
+    spots = np.searchsorted(data.edges, spot_steps).tolist()
     doubts: list[list[str]] = [[] for _ in spots]
 
     @in_float64
-    def one(number: int, key: Array) -> Pass:
-        now, done, length, total = start(key), 0, 1, len(tape.edges) - 1
+    def one(number: int, key: Key) -> ReplayState:
+        now, done, length, total = start(key), 0, 1, len(data.edges) - 1
         pauses = spots[number :: len(keys)]
         while done < total:  # in pieces, so that it can be interrupted
             began = time.perf_counter()
@@ -230,18 +232,18 @@ def _play(
             if done in pauses and isinstance(policy, Learner) and now.events >= FIRST_STEP:
                 state = on_host(now.state, ...)
                 doubts[number] += spot_check(policy, state, random.fold_in(key, -1 - done))
-        result: Pass = jax.device_get(now._replace(state=None))
+        result: ReplayState = jax.device_get(now._replace(state=None))
         return result
 
     with thread_pool(available_cores()) as threads:
-        _, events, sums, updates, troubled, bits, curves = map(
+        _, events, sums, updates, unhealthy_updates, bits, curves = map(
             np.array, zip(*threads.map(one, range(len(keys)), keys), strict=True)
         )
-    found = findings.decode(int(np.bitwise_or.reduce(bits)))
-    for finding in found:
-        if isinstance(finding, str):
-            raise ValueError(finding)
-    table = _means(events, sums).assign(unhealthy=troubled / updates)
+    found = flags.decode(int(np.bitwise_or.reduce(bits)))
+    for flag in found:
+        if isinstance(flag, str):
+            raise ValueError(flag)
+    table = _means(events, sums).assign(unhealthy=unhealthy_updates / updates)
     curve = pd.concat(_means(x[:, 0], x[:, 1:]) for x in curves).groupby(level=0).mean().dropna()
-    reported = [finding.message for finding in found if isinstance(finding, Problem)]
+    reported = [flag.message for flag in found if isinstance(flag, Problem)]
     return table, curve, list(dict.fromkeys(itertools.chain(reported, *doubts)))

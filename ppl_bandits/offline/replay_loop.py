@@ -9,13 +9,14 @@ from jax import Array
 
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
+from ppl_bandits.numerics.types import Key
 from ppl_bandits.policies.base import Feedback, Policy, Task
-from ppl_bandits.rounds import BLIND, Batch, Candidates, Findings
+from ppl_bandits.rounds import BLIND, Batch, Candidates, CheckFlags
 
 POINTS = 100
 
 
-class Tape(eqx.Module):
+class ReplayData(eqx.Module):
     """A log in time order, cut into the stretches between two updates."""
 
     rows: Batch
@@ -33,7 +34,7 @@ class Tape(eqx.Module):
     """The most matches that one update takes; any more get further updates."""
 
 
-class Pass(NamedTuple):
+class ReplayState(NamedTuple):
     """The state of a pass between two stretches."""
 
     state: Any
@@ -41,39 +42,39 @@ class Pass(NamedTuple):
     sums: Array
     """Of the matched rewards, and of their squares."""
     updates: Array
-    troubled: Array
-    findings: Array
+    unhealthy_updates: Array
+    flags: Array
     curve: Array
     """The events and their sums so far, at the end of each of `POINTS` parts of the log."""
 
 
 def _update(
-    findings: Findings,
+    flags: CheckFlags,
     policy: Policy,
-    tape: Tape,
-    now: Pass,
+    data: ReplayData,
+    now: ReplayState,
     matches: Array,
     count: Array,
     decided: Array,
-    key: Array,
-) -> Pass:
-    real = jnp.arange(tape.at_once) < count
-    batch = take(tape.rows, jnp.where(real, matches, 0))._replace(weight=real.astype(float))
-    feedback = Feedback(batch, decided + jnp.arange(tape.at_once), now.events)
+    key: Key,
+) -> ReplayState:
+    real = jnp.arange(data.at_once) < count
+    batch = take(data.rows, jnp.where(real, matches, 0))._replace(weight=real.astype(float))
+    feedback = Feedback(batch, decided + jnp.arange(data.at_once), now.events)
     state, problems = policy.update(now.state, feedback, random.fold_in(key, -1 - now.updates))
-    bits = findings.bits(problems)
+    bits = flags.bits(problems)
     return now._replace(
         state=state,
         updates=now.updates + 1,
-        troubled=now.troubled + (bits != 0),
-        findings=now.findings | bits,
+        unhealthy_updates=now.unhealthy_updates + (bits != 0),
+        flags=now.flags | bits,
     )
 
 
-def start(policy: Policy, task: Task, key: Array) -> Pass:
+def start(policy: Policy, task: Task, key: Key) -> ReplayState:
     """Return a pass before its first update."""
     zero = jnp.zeros((), int)
-    return Pass(
+    return ReplayState(
         policy.init(task, random.fold_in(key, 0)),
         zero,
         jnp.zeros(2),
@@ -85,49 +86,55 @@ def start(policy: Policy, task: Task, key: Array) -> Pass:
 
 
 def advance(
-    findings: Findings, policy: Policy, tape: Tape, now: Pass, key: Array, first: Array, last: Array
-) -> Pass:
+    flags: CheckFlags,
+    policy: Policy,
+    data: ReplayData,
+    now: ReplayState,
+    key: Key,
+    first: Array,
+    last: Array,
+) -> ReplayState:
     """Play the stretches from `first` up to `last`. Stretch 0 is empty, for the first update."""
     key = random.fold_in(key, 1)
 
-    def stretch(number: Array, before: Pass) -> Pass:
-        def event(row: Array, carry: tuple[Pass, Array]) -> tuple[Pass, Array]:
+    def stretch(number: Array, before: ReplayState) -> ReplayState:
+        def event(row: Array, carry: tuple[ReplayState, Array]) -> tuple[ReplayState, Array]:
             now, matches = carry
             key_choice, key_keep = random.split(random.fold_in(key, row))
-            arm, features, eligible = take(tape.pools, tape.pool[row])
-            logged = take(tape.rows, row)
+            arm, features, eligible = take(data.pools, data.pool[row])
+            logged = take(data.rows, row)
             offer = Candidates(arm, logged.rows.context, features, eligible)
             choice = policy.choose(before.state, offer, now.events + 1, key_choice)
             hit = (choice.rows.arm[0] == logged.rows.arm) & (
-                random.uniform(key_keep) < tape.keep[row]
+                random.uniform(key_keep) < data.keep[row]
             )
-            bits = findings.bits({BLIND: choice.blind}) | findings.bits(policy.objections(offer))
+            bits = flags.bits({BLIND: choice.blind}) | flags.bits(policy.input_errors(offer))
             matches = matches.at[now.events - before.events].set(row)
-            sums = now.sums + hit * jnp.stack([tape.score[row], tape.score[row] ** 2])
-            point = row * POINTS // len(tape.score)
+            sums = now.sums + hit * jnp.stack([data.score[row], data.score[row] ** 2])
+            point = row * POINTS // len(data.score)
             curve = jax.lax.dynamic_update_index_in_dim(
                 now.curve, jnp.append(now.events + hit, sums), point, 0
             )
             return now._replace(
-                events=now.events + hit, sums=sums, findings=now.findings | bits, curve=curve
+                events=now.events + hit, sums=sums, flags=now.flags | bits, curve=curve
             ), matches
 
-        empty = jnp.zeros(tape.longest + tape.at_once, int)
+        empty = jnp.zeros(data.longest + data.at_once, int)
         after, matches = policy._decision_loop(
-            tape.edges[number], tape.edges[number + 1], event, (before._replace(state=None), empty)
+            data.edges[number], data.edges[number + 1], event, (before._replace(state=None), empty)
         )
         count = after.events - before.events
 
-        def learn(part: Array, now: Pass) -> Pass:
-            done = part * tape.at_once
-            own = jax.lax.dynamic_slice_in_dim(matches, done, tape.at_once)
+        def learn(part: Array, now: ReplayState) -> ReplayState:
+            done = part * data.at_once
+            own = jax.lax.dynamic_slice_in_dim(matches, done, data.at_once)
             return _update(
-                findings, policy, tape, now, own, count - done, before.events + 1 + done, key
+                flags, policy, data, now, own, count - done, before.events + 1 + done, key
             )
 
-        parts = jnp.maximum(-(-count // tape.at_once), number == 0)
-        learnt: Pass = jax.lax.fori_loop(0, parts, learn, after._replace(state=before.state))
+        parts = jnp.maximum(-(-count // data.at_once), number == 0)
+        learnt: ReplayState = jax.lax.fori_loop(0, parts, learn, after._replace(state=before.state))
         return learnt
 
-    played: Pass = jax.lax.fori_loop(first, last, stretch, now)
+    played: ReplayState = jax.lax.fori_loop(first, last, stretch, now)
     return played

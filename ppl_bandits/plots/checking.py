@@ -3,11 +3,11 @@
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ppl_bandits.checking.report import ModelCheck
 from ppl_bandits.checking.scores import COUNT, LEVEL, OBSERVED, PREDICTED, SCATTER
 from ppl_bandits.checking.tallies import RANKS
+from ppl_bandits.numerics.types import HostArray
 from ppl_bandits.plots.canvas import AS_TYPED, check_type, legend, panels
 
 if TYPE_CHECKING:
@@ -75,7 +75,7 @@ def predictive(report: ModelCheck) -> "Figure":
     return figure
 
 
-def _distribution(ax: "Axes", recent: NDArray[Any]) -> dict[str, Any]:
+def _distribution(ax: "Axes", recent: HostArray) -> dict[str, Any]:
     values, weight = recent[:, :2], recent[:, 2] / recent[:, 2].sum()
     low, high = np.quantile(values, [0.002, 0.995], method="nearest")
     edges = np.linspace(low, high if high > low else low + 1, 31)
@@ -93,7 +93,7 @@ def _distribution(ax: "Axes", recent: NDArray[Any]) -> dict[str, Any]:
     }
 
 
-def _ranks(ax: "Axes", ranks: NDArray[Any]) -> Any:
+def _ranks(ax: "Axes", ranks: HostArray) -> Any:
     from scipy.stats import binom
 
     count = max(round(ranks.sum()), 1)
@@ -103,7 +103,7 @@ def _ranks(ax: "Axes", ranks: NDArray[Any]) -> Any:
     return band
 
 
-def _means(ax: "Axes", places: NDArray[Any], cells: NDArray[Any], joined: bool) -> None:
+def _means(ax: "Axes", places: HostArray, cells: HostArray, joined: bool) -> None:
     seen, expected = (cells[:, sums] / cells[:, COUNT] for sums in (OBSERVED, PREDICTED))
     half = 2.58 * np.sqrt(cells[:, SCATTER]) / cells[:, COUNT]
     if joined:

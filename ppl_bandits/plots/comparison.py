@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ppl_bandits.comparison.distance import Summary, relative_root
 from ppl_bandits.comparison.report import REFERENCE, Comparison
 from ppl_bandits.fitting.fitted import constrained
 from ppl_bandits.modeling.model import element_names
 from ppl_bandits.numerics.precision import in_float64
+from ppl_bandits.numerics.types import HostArray
 from ppl_bandits.plots.canvas import AS_TYPED, canvas, check_type, legend, panels, style
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ def _summaries(report: Comparison) -> tuple[Summary, dict[str, Summary]]:
     return methods.pop(REFERENCE), methods
 
 
-def _density(draws: NDArray[Any]) -> tuple[list[NDArray[Any]], NDArray[Any]]:
+def _density(draws: HostArray) -> tuple[list[HostArray], HostArray]:
     """Smooth a histogram of draws `[count, axes]`; return its grid and density."""
     from scipy.ndimage import gaussian_filter
 
@@ -41,7 +41,7 @@ def _density(draws: NDArray[Any]) -> tuple[list[NDArray[Any]], NDArray[Any]]:
     return [(e[1:] + e[:-1]) / 2 for e in edges], gaussian_filter(density, 1 + draws.shape[1])
 
 
-def _overlay(ax: "Axes", truth: NDArray[Any], methods: dict[str, NDArray[Any]]) -> dict[str, Any]:
+def _overlay(ax: "Axes", truth: HostArray, methods: dict[str, HostArray]) -> dict[str, Any]:
     (grid,), density = _density(truth[:, None])
     handles: dict[str, Any] = {REFERENCE: ax.fill_between(grid, density, color=_GREY)}
     for number, (name, draws) in enumerate(methods.items()):

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 
 from ppl_bandits.plots.canvas import canvas, check_type, legend, panels, style
+from ppl_bandits.policies.theory import lai_robbins as lower_bound
 from ppl_bandits.simulation.result import Result, mean_interval
-from ppl_bandits.theory import lai_robbins as lower_bound
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

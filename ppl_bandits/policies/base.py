@@ -1,6 +1,7 @@
 """The interface that every policy implements."""
 
 import abc
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from ppl_bandits.numerics.types import Key
 from ppl_bandits.rounds import Batch, Choice, LevelCounts, Offer, Problems
 
 
@@ -64,16 +66,16 @@ class Policy(eqx.Module):
         """Return the policy to run on `task`, or raise `ValueError` to refuse it."""
         return self
 
-    def init(self, task: Task, key: Array) -> Any:
+    def init(self, task: Task, key: Key) -> Any:
         """Return the state before any update, a pytree of arrays."""
         return None
 
-    def update(self, state: Any, feedback: Feedback, key: Array) -> tuple[Any, Problems]:
+    def update(self, state: Any, feedback: Feedback, key: Key) -> tuple[Any, Problems]:
         """Learn from `feedback`. An update with only padding comes before the first choice."""
         return state, {}
 
     @abc.abstractmethod
-    def choose(self, state: Any, offer: Offer, step: Array, key: Array) -> Choice:
+    def choose(self, state: Any, offer: Offer, step: Array, key: Key) -> Choice:
         """Make decision number `step` (from 1), usually by `offer.maximise(score, key)`."""
 
     def random_share(self, state: Any) -> Array | float:
@@ -83,11 +85,11 @@ class Policy(eqx.Module):
         """
         return 0.0
 
-    def exploit(self, state: Any, offer: Offer, step: Array, key: Array) -> Choice:
+    def exploit(self, state: Any, offer: Offer, step: Array, key: Key) -> Choice:
         """Make a decision that is not among the `random_share`."""
         return self.choose(state, offer, step, key)
 
-    def grown(self, task: Task, old: "Policy", state: Any, key: Array) -> tuple[Any, Problems]:
+    def grown(self, task: Task, old: "Policy", state: Any, key: Key) -> tuple[Any, Problems]:
         """Carry the state of `old`, prepared for fewer arms, over to `task`; not under a trace.
 
         By default each old array becomes the first corner of the new one.
@@ -107,9 +109,18 @@ class Policy(eqx.Module):
         """The loop to make the decisions between two updates in."""
         return jax.lax.fori_loop
 
-    def objections(self, data: Offer | Batch) -> dict[str, Array]:
+    def input_errors(self, data: Offer | Batch) -> dict[str, Array]:
         """Check an offer or a batch: each error message maps to whether it applies."""
         return {}
+
+    objections = input_errors  # its released name
+
+    def __init_subclass__(cls, **options: object) -> None:
+        """Let a subclass define `input_errors` under either name."""
+        super().__init_subclass__(**options)
+        for name, other in itertools.permutations(("input_errors", "objections")):
+            if name in vars(cls) and other not in vars(cls):
+                setattr(cls, other, vars(cls)[name])
 
 
 def check_policy(policy: object) -> None:

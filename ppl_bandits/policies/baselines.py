@@ -1,7 +1,6 @@
 """Policies that use a model's posterior without sampling from it."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -14,17 +13,18 @@ from ppl_bandits.inference.base import SUMMARY_DRAWS, Inference
 from ppl_bandits.inference.conjugate.method import Conjugate
 from ppl_bandits.inference.conjugate.regression import LinearGaussian
 from ppl_bandits.inference.gaussian import GaussianInference
-from ppl_bandits.numerics.arguments import number_field
 from ppl_bandits.numerics.random import key_from_seed
+from ppl_bandits.numerics.types import Key, ModelFunction
 from ppl_bandits.policies.base import Policy, Task
-from ppl_bandits.policies.learner import Belief, Learner, ModelPolicy, Rule
+from ppl_bandits.policies.learner import Learner, LearnerState, ModelPolicy, Rule
 from ppl_bandits.rounds import Rows, Score
+from ppl_bandits.system.arguments import number_field
 
 
 class Greedy(ModelPolicy):
     """Play the arm whose value has the highest posterior mean."""
 
-    model: Callable[..., Any] = eqx.field(static=True)
+    model: ModelFunction = eqx.field(static=True)
     inference: Inference = eqx.field(default_factory=Auto)
 
     def prepare(self, task: Task) -> Policy:
@@ -35,7 +35,7 @@ class Greedy(ModelPolicy):
 class EpsilonGreedy(ModelPolicy):
     """Play a uniformly random eligible arm with probability `epsilon`, and else greedily."""
 
-    model: Callable[..., Any] = eqx.field(static=True)
+    model: ModelFunction = eqx.field(static=True)
     epsilon: float = number_field("epsilon", 0.01, 1.0)
     inference: Inference = eqx.field(default_factory=Auto)
 
@@ -52,7 +52,7 @@ class LinUCB(ModelPolicy):
     an exact linear-Gaussian one, `Laplace`, or `SVI` with a named guide.
     """
 
-    model: Callable[..., Any] = eqx.field(static=True)
+    model: ModelFunction = eqx.field(static=True)
     alpha: float = number_field("alpha", 1.0)
     inference: Inference = eqx.field(default_factory=Auto)
 
@@ -77,7 +77,7 @@ class OFUL(ModelPolicy):
     (R sqrt(ln det B + 2 ln(1 / delta)) + norm) * sqrt(x' inv(B) x), where B = I + sum(x x').
     """
 
-    model: Callable[..., Any] = eqx.field(static=True)
+    model: ModelFunction = eqx.field(static=True)
     delta: float = number_field("delta", 0.05, 1.0, above=True)
     norm: float = number_field("norm", 1.0)
 
@@ -107,7 +107,7 @@ class BayesUCB(ModelPolicy):
     The level at step t is 1 - 1/t, and at least 1/2 (Kaufmann, Cappé and Garivier, 2012).
     """
 
-    model: Callable[..., Any] = eqx.field(static=True)
+    model: ModelFunction = eqx.field(static=True)
     inference: Inference = eqx.field(default_factory=Auto)
 
     def prepare(self, task: Task) -> Policy:
@@ -125,21 +125,21 @@ def _check_no_params(learner: Learner, policy: str) -> None:
 
 class _Mean(Rule):
     def score(
-        self, learner: Learner, belief: Belief, step: Array, key: Array, eligible: Array | None
+        self, learner: Learner, state: LearnerState, step: Array, key: Key, eligible: Array | None
     ) -> Score:
         inference, model = learner.inference, learner.model
-        return lambda rows: inference.mean_value(model, belief.posterior, rows, belief.key)
+        return lambda rows: inference.mean_value(model, state.posterior, rows, state.key)
 
 
 class _Bound(Rule):
     alpha: Any
 
     def score(
-        self, learner: Learner, belief: Belief, step: Array, key: Array, eligible: Array | None
+        self, learner: Learner, state: LearnerState, step: Array, key: Key, eligible: Array | None
     ) -> Score:
         def bound(rows: Rows) -> Array:
             assert isinstance(learner.inference, GaussianInference)
-            mean, sd = learner.inference.predictor(learner.model, belief.posterior, rows)
+            mean, sd = learner.inference.predictor(learner.model, state.posterior, rows)
             upper: Array = mean + self.alpha * sd
             return upper
 
@@ -152,16 +152,16 @@ class _Ellipsoid(Rule):
     bias: Any
 
     def score(
-        self, learner: Learner, belief: Belief, step: Array, key: Array, eligible: Array | None
+        self, learner: Learner, state: LearnerState, step: Array, key: Key, eligible: Array | None
     ) -> Score:
-        now = 2 * jnp.linalg.slogdet(belief.posterior.gaussian.root)[1].sum()
+        now = 2 * jnp.linalg.slogdet(state.posterior.gaussian.root)[1].sum()
         width = jnp.sqrt(jnp.maximum(self.start - now, 0)) + self.bias
-        return _Bound(width).score(learner, belief, step, key, eligible)
+        return _Bound(width).score(learner, state, step, key, eligible)
 
 
 class _Quantile(Rule):
     def score(
-        self, learner: Learner, belief: Belief, step: Array, key: Array, eligible: Array | None
+        self, learner: Learner, state: LearnerState, step: Array, key: Key, eligible: Array | None
     ) -> Score:
         inference, model, level = learner.inference, learner.model, 1 - 1 / jnp.maximum(step, 2)
-        return lambda rows: inference.value_quantile(model, belief.posterior, rows, level, key)
+        return lambda rows: inference.value_quantile(model, state.posterior, rows, level, key)

@@ -8,6 +8,7 @@ from jax import Array
 
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.argmax import fair_top, promoted
+from ppl_bandits.numerics.types import Key
 from ppl_bandits.policies.posterior_policy import PosteriorPolicy, Values
 
 _PAIRED = 32  # candidates, among which the best mixture of two is sought
@@ -37,7 +38,7 @@ class IDS(PosteriorPolicy):
 
     draws: ClassVar[int] = 256
 
-    def score(self, values: Values, key: Array) -> Array:
+    def score(self, values: Values, key: Key) -> Array:
         """Put one of the two arms of the best mixture first."""
         sample, (key_ties, key_coin) = values.sample.T, random.split(key)
         mean = sample.mean(-1)

@@ -26,25 +26,26 @@ from ppl_bandits.modeling.signature import parameters
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import rarely, take
 from ppl_bandits.numerics.loops import hoisting_loop
+from ppl_bandits.numerics.types import Key
 from ppl_bandits.policies.base import Feedback, Policy, Task
-from ppl_bandits.policies.substitutes import Substitute
+from ppl_bandits.policies.reward_transforms import RewardTransform
 from ppl_bandits.rounds import Batch, Candidates, Choice, Offer, Problem, Problems, Score
 
 EXPLORE_AFTER_FAILURE = 0.5
 """The share of decisions played at random while the latest fit has failed."""
 
 
-class Belief(NamedTuple):
+class LearnerState(NamedTuple):
     """The state of a `Learner`."""
 
     posterior: Any
     failed: Array
     updated_at: Array
-    key: Array
+    key: Key
     """Fixed for the run, so that a Monte Carlo mean does not explore by its own noise."""
     history: History | None
     """Every row with its current weight, if the learner `records`."""
-    substitute: Any
+    transform: Any
 
 
 class Rule(eqx.Module):
@@ -57,7 +58,12 @@ class Rule(eqx.Module):
 
     @abc.abstractmethod
     def score(
-        self, learner: "Learner", belief: Belief, step: Array, key: Array, eligible: Array | None
+        self,
+        learner: "Learner",
+        state: LearnerState,
+        step: Array,
+        key: Key,
+        eligible: Array | None,
     ) -> Score:
         """Return the function to maximise in decision number `step`."""
 
@@ -71,35 +77,37 @@ class Learner(Policy):
     draws: int = eqx.field(static=True)
     explore: float = eqx.field(static=True)
     discount: float = eqx.field(static=True)
-    substitute: Substitute | None = None
+    transform: RewardTransform | None = None
     records: bool = eqx.field(static=True, default=False)
     forgets: bool = eqx.field(static=True, default=False)
     """Whether old rows lose weight, by the `discount` or by the caller's clock."""
 
     def plan(self, task: Task) -> Plan:
         """Return how the posterior is used in `task`."""
-        return _plan(self.model, _substituted(task, self.substitute), self.draws, self.forgets)
+        return _plan(self.model, _transformed(task, self.transform), self.draws, self.forgets)
 
-    def init(self, task: Task, key: Array) -> Belief:
-        """Return the belief before any update."""
+    def init(self, task: Task, key: Key) -> LearnerState:
+        """Return the state before any update."""
         key_inference, key_fixed = random.split(key)
         plan = self.plan(task)
         history = History.empty(plan) if self.records else None
         posterior = self.inference.init(self.model, plan, key_inference)
-        own = None if self.substitute is None else self.substitute.init(plan.example)
-        return Belief(posterior, jnp.array(False), jnp.zeros((), int), key_fixed, history, own)
+        own = None if self.transform is None else self.transform.init(plan.example)
+        return LearnerState(
+            posterior, jnp.array(False), jnp.zeros((), int), key_fixed, history, own
+        )
 
     def update(
-        self, state: Belief, feedback: Feedback, key: Array, faded: Array | float = 1.0
-    ) -> tuple[Belief, Problems]:
+        self, state: LearnerState, feedback: Feedback, key: Key, faded: Array | float = 1.0
+    ) -> tuple[LearnerState, Problems]:
         """Pass the rows to the inference method, weighed by their age.
 
         `faded` is the share of their weight that the caller's clock has left to the earlier rows.
         """
         batch, fade = _used(self.model, feedback.batch), None
-        own = state.substitute
-        if self.substitute is not None:
-            own, batch = self.substitute.apply(own, batch, random.fold_in(key, -2))
+        own = state.transform
+        if self.transform is not None:
+            own, batch = self.transform.apply(own, batch, random.fold_in(key, -2))
         if feedback.replaced is not None and has_own_latents(self.model):
             state = self._forget(state, feedback.replaced, batch, random.fold_in(key, -1))
         if self.forgets:
@@ -111,14 +119,14 @@ class Learner(Policy):
             problems = problems | {_NOT_FORGOTTEN: feedback.replaced.any()}
         failed = has_failed(problems)
         history = None if state.history is None else state.history.extend(batch, fade)
-        return Belief(posterior, failed, feedback.now, state.key, history, own), problems
+        return LearnerState(posterior, failed, feedback.now, state.key, history, own), problems
 
     @property
     def defers(self) -> bool:
         """Whether its updates leave a refit that is due to `refit`."""
         return isinstance(self.inference, LazyInference) and self.inference.defers
 
-    def refit(self, state: Belief, key: Array) -> tuple[Belief, Problems]:
+    def refit(self, state: LearnerState, key: Key) -> tuple[LearnerState, Problems]:
         """Do the work that an update has deferred."""
         assert isinstance(self.inference, LazyInference)
         posterior, problems = self.inference.refit_if_due(self.model, state.posterior, key)
@@ -126,27 +134,27 @@ class Learner(Policy):
             posterior=posterior, failed=state.failed | has_failed(problems)
         ), problems
 
-    def _forget(self, state: Belief, arms: Array, batch: Batch, key: Array) -> Belief:
+    def _forget(self, state: LearnerState, arms: Array, batch: Batch, key: Key) -> LearnerState:
         example = take(batch, slice(1))._replace(weight=jnp.zeros(1))
         plan = Plan(example, 1, self.draws, sequential=True, forgets=self.forgets)
 
-        def forget() -> Belief:
+        def forget() -> LearnerState:
             posterior = self.inference.forget(self.model, plan, state.posterior, arms, key)
             history = None if state.history is None else state.history.without(arms)
             return state._replace(posterior=posterior, history=history)
 
         return rarely(arms.any(), forget, state)
 
-    def choose(self, state: Belief, offer: Offer, step: Array, key: Array) -> Choice:
+    def choose(self, state: LearnerState, offer: Offer, step: Array, key: Key) -> Choice:
         """Maximise the rule's score, apart from the share of decisions made at random."""
         explore = random.uniform(random.fold_in(key, 1)) < self.random_share(state)
         return self._maximise(state, offer, step, key, explore)
 
-    def random_share(self, state: Belief) -> Array:
+    def random_share(self, state: LearnerState) -> Array:
         """Return the floor, or more after a failed fit."""
         return jnp.maximum(self.explore, EXPLORE_AFTER_FAILURE * state.failed)
 
-    def exploit(self, state: Belief, offer: Offer, step: Array, key: Array) -> Choice:
+    def exploit(self, state: LearnerState, offer: Offer, step: Array, key: Key) -> Choice:
         """Maximise the rule's score."""
         return self._maximise(state, offer, step, key, False)
 
@@ -155,13 +163,15 @@ class Learner(Policy):
         return hoisting_loop if self.rule.compares else jax.lax.fori_loop
 
     def _maximise(
-        self, state: Belief, offer: Offer, step: Array, key: Array, explore: Array | bool
+        self, state: LearnerState, offer: Offer, step: Array, key: Key, explore: Array | bool
     ) -> Choice:
         eligible = offer.eligible if isinstance(offer, Candidates) else None
         score = self.rule.score(self, state, step, random.fold_in(key, 0), eligible)
         return offer.maximise(score, random.fold_in(key, 2), explore)
 
-    def grown(self, task: Task, old: Policy, state: Belief, key: Array) -> tuple[Belief, Problems]:
+    def grown(
+        self, task: Task, old: Policy, state: LearnerState, key: Key
+    ) -> tuple[LearnerState, Problems]:
         """Carry the posterior over to a model with more arms, or with inputs of wider types."""
         assert isinstance(old, Learner)
         if _kinds(old.inference) != _kinds(self.inference):
@@ -179,14 +189,14 @@ class Learner(Policy):
         )
         return state._replace(posterior=posterior, failed=has_failed(problems)), problems
 
-    def objections(self, data: Offer | Batch) -> dict[str, Array]:
+    def input_errors(self, data: Offer | Batch) -> dict[str, Array]:
         """Object to an index out of range, and to a reward that the model cannot produce."""
         if isinstance(data, Offer):
             return {_OUT_OF_RANGE: ~self.model.in_bounds(data.rows).all()}
         real = data.weight > 0
         found = {}
-        if self.substitute is not None:
-            found, data = self.substitute.objections(data), self.substitute.like(data)
+        if self.transform is not None:
+            found, data = self.transform.input_errors(data), self.transform.like(data)
         found[_OUT_OF_RANGE] = (real & ~self.model.in_bounds(data.rows, data.reward)).any()
         for message, good in self.model.lossless(data.reward).items():
             found[message] = (real & ~good).any()
@@ -231,13 +241,13 @@ def _used(model: Model, batch: Batch) -> Batch:
     return batch._replace(rows=rows)
 
 
-def _substituted(task: Task, substitute: Substitute | None) -> Task:
+def _transformed(task: Task, transform: RewardTransform | None) -> Task:
     """Return the task with rewards like those that the model will see."""
-    if substitute is None:
+    if transform is None:
         return task
     if isinstance(task.examples.reward, dict) or task.examples.reward.ndim != 1:
         raise ValueError("bernoulli_trial and predictor need one number as each reward.")
-    return dataclasses.replace(task, examples=substitute.like(task.examples))
+    return dataclasses.replace(task, examples=transform.like(task.examples))
 
 
 def _plan(model: Model, task: Task, draws: int, forgets: bool) -> Plan:
@@ -255,7 +265,7 @@ class ModelPolicy(Policy):
         parameters(self.model)
         check_inference(self.inference)
 
-    def choose(self, state: Any, offer: Offer, step: Array, key: Array) -> Choice:
+    def choose(self, state: Any, offer: Offer, step: Array, key: Key) -> Choice:
         """Refuse to run: call `prepare`, and use the policy that it returns."""
         raise TypeError(f"Call {type(self).__name__}.prepare(task), and use the policy it returns.")
 
@@ -266,17 +276,17 @@ class ModelPolicy(Policy):
         draws: int,
         explore: float = 0.0,
         discount: float = 1.0,
-        substitute: Substitute | None = None,
+        transform: RewardTransform | None = None,
     ) -> Learner:
-        task = _substituted(task, substitute)
+        task = _transformed(task, transform)
         rows, reward, _ = task.examples
         model = read_model(self.model, rows, reward, task.num_arms, task.source, task._level_counts)
         if model.unplayable:
             raise ValueError(model.unplayable)
         check_batch(model, _used(model, task.examples), f"from {task.source}")
-        if substitute is not None:
-            substitute.check(model)
+        if transform is not None:
+            transform.check(model)
         forgets = discount < 1 or task._fades
         inference = prepare(self.inference, model, _plan(model, task, draws, forgets))
-        model = for_methods(model, (inference, rule, substitute))
-        return Learner(model, inference, rule, draws, explore, discount, substitute, False, forgets)
+        model = for_methods(model, (inference, rule, transform))
+        return Learner(model, inference, rule, draws, explore, discount, transform, False, forgets)

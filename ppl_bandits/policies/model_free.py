@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ppl_bandits.numerics.batching import add_at
+from ppl_bandits.numerics.types import Key
 from ppl_bandits.policies.base import Feedback, Policy, Task
 from ppl_bandits.rounds import Batch, Choice, Offer, Problems
 
@@ -14,7 +15,7 @@ from ppl_bandits.rounds import Batch, Choice, Offer, Problems
 class Uniform(Policy):
     """Play a uniformly random eligible arm."""
 
-    def choose(self, state: None, offer: Offer, step: Array, key: Array) -> Choice:
+    def choose(self, state: None, offer: Offer, step: Array, key: Key) -> Choice:
         """Choose at random."""
         return offer.maximise(lambda rows: jnp.zeros(len(rows.arm)), key, explore=True)
 
@@ -30,7 +31,7 @@ class Tally(NamedTuple):
     plays: Array
     born: Array
     now: Array
-    key: Array
+    key: Key
 
 
 def ucb_index(total: Array, plays: Array, age: Array) -> Array:
@@ -51,12 +52,12 @@ class UCB(Policy):
         reward = task.examples.reward
         if isinstance(reward, dict) or reward.ndim != 1:
             raise ValueError("UCB needs one number as each reward. Use BayesUCB with a model.")
-        for message, applies in jax.jit(self.objections)(task.examples).items():
+        for message, applies in jax.jit(self.input_errors)(task.examples).items():
             if applies:
                 raise ValueError(message)
         return self
 
-    def init(self, task: Task, key: Array) -> Tally:
+    def init(self, task: Task, key: Key) -> Tally:
         """Return empty counts."""
         return Tally(
             jnp.zeros(task.num_arms),
@@ -66,7 +67,7 @@ class UCB(Policy):
             key,
         )
 
-    def update(self, state: Tally, feedback: Feedback, key: Array) -> tuple[Tally, Problems]:
+    def update(self, state: Tally, feedback: Feedback, key: Key) -> tuple[Tally, Problems]:
         """Count the rewards, and fix the clock and the tie-break until the next update."""
         rows, reward, weight = feedback.batch
         total, plays, born = state[:3]
@@ -79,7 +80,7 @@ class UCB(Policy):
         total, plays = add_at(total, rows.arm, weight * reward), add_at(plays, rows.arm, weight)
         return Tally(total, plays, born, feedback.now, key), {}
 
-    def grown(self, task: Task, old: Policy, state: Tally, key: Array) -> tuple[Tally, Problems]:
+    def grown(self, task: Task, old: Policy, state: Tally, key: Key) -> tuple[Tally, Problems]:
         """Add arms whose age starts now."""
         wider: Tally = super().grown(task, old, state, key)[0]
         return self._with_newborn(wider, len(state.born)), {}
@@ -89,7 +90,7 @@ class UCB(Policy):
         new = jnp.arange(len(state.born)) >= first
         return state._replace(born=jnp.where(new, state.now, state.born))
 
-    def choose(self, state: Tally, offer: Offer, step: Array, key: Array) -> Choice:
+    def choose(self, state: Tally, offer: Offer, step: Array, key: Key) -> Choice:
         """Choose the highest index."""
         return offer.maximise(
             lambda rows: ucb_index(
@@ -98,7 +99,7 @@ class UCB(Policy):
             state.key,
         )
 
-    def objections(self, data: Offer | Batch) -> dict[str, Array]:
+    def input_errors(self, data: Offer | Batch) -> dict[str, Array]:
         """Object to a reward outside [0, 1]."""
         if isinstance(data, Offer):
             return {}

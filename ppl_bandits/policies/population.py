@@ -13,6 +13,7 @@ from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import in_batches, size_of
 from ppl_bandits.numerics.sharing import shared
+from ppl_bandits.numerics.types import Key
 from ppl_bandits.rounds import Batch, Rows
 
 
@@ -38,7 +39,7 @@ def posterior_values(
     inference: Inference,
     state: object,
     population: Population,
-    key: Array,
+    key: Key,
     count: int,
     measure: Model | None = None,
 ) -> Array:
@@ -52,7 +53,7 @@ def posterior_values(
         )
     valued = measure or model
 
-    def of_draw(key: Array) -> Array:
+    def of_draw(key: Key) -> Array:
         latents = inference.sample(model, state, key)
         with valued.at(inference._params(state)):
             return population.average(valued.value(latents, rows))
@@ -72,11 +73,11 @@ class Prior(eqx.Module):
         return cls(shared(lambda: prior_sampler(model, example), Prior, model, example), example)
 
     def values(
-        self, model: Model, params: Array | None, population: Population, key: Array, count: int
+        self, model: Model, params: Array | None, population: Population, key: Key, count: int
     ) -> Array:
         """Return `count` draws of each arm's average value."""
 
-        def of_draw(key: Array) -> Array:
+        def of_draw(key: Key) -> Array:
             latents = self.sampler(key, self.example)
             with model.at(params):
                 return population.average(model.value(latents, population.rows))

@@ -2,7 +2,6 @@
 
 import abc
 import functools
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 import equinox as eqx
@@ -13,11 +12,12 @@ from jax import Array
 from ppl_bandits.inference.auto import Auto
 from ppl_bandits.inference.base import Inference
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.arguments import check_integer, number_field
 from ppl_bandits.numerics.batching import in_batches, size_of
+from ppl_bandits.numerics.types import Key, ModelFunction
 from ppl_bandits.policies.base import Policy, Task
-from ppl_bandits.policies.learner import Belief, Learner, ModelPolicy, Rule
+from ppl_bandits.policies.learner import Learner, LearnerState, ModelPolicy, Rule
 from ppl_bandits.rounds import Rows, Score
+from ppl_bandits.system.arguments import check_integer, number_field
 
 _MAX_KEPT = 2**17  # numbers in the draws of whole latents that decisions share
 _MAX_DRAWS = 2**16
@@ -40,21 +40,27 @@ class Values:
     """
 
     def __init__(
-        self, learner: Learner, belief: Belief, rows: Rows, eligible: Array, step: Array, count: int
+        self,
+        learner: Learner,
+        state: LearnerState,
+        rows: Rows,
+        eligible: Array,
+        step: Array,
+        count: int,
     ) -> None:
-        self._learner, self._belief, self._rows, self._count = learner, belief, rows, count
+        self._learner, self._state, self._rows, self._count = learner, state, rows, count
         self.eligible, self.step = eligible, step
 
-    def draw(self, key: Array, scale: Array | None = None) -> Array:
+    def draw(self, key: Key, scale: Array | None = None) -> Array:
         """Return the values `[candidates]` under one fresh draw, widened by any `scale`."""
         model, inference = self._learner.model, self._learner.inference
-        return inference.scorer(model, self._belief.posterior, key, scale)(self._rows)
+        return inference.scorer(model, self._state.posterior, key, scale)(self._rows)
 
     @functools.cached_property
     def mean(self) -> Array:
         """The posterior mean of each value `[candidates]`."""
-        model, belief = self._learner.model, self._belief
-        return self._learner.inference.mean_value(model, belief.posterior, self._rows, belief.key)
+        model, state = self._learner.model, self._state
+        return self._learner.inference.mean_value(model, state.posterior, self._rows, state.key)
 
     @functools.cached_property
     def sample(self) -> Array:
@@ -65,9 +71,9 @@ class Values:
         model, inference, state = (
             self._learner.model,
             self._learner.inference,
-            self._belief.posterior,
+            self._state.posterior,
         )
-        key, count = random.fold_in(self._belief.key, -1 - self._belief.updated_at), self._count
+        key, count = random.fold_in(self._state.key, -1 - self._state.updated_at), self._count
         if count * model.dim > _MAX_KEPT:  # a scorer draws only the latents that these rows read
             return in_batches(self.draw, random.key_array(key, count), size_of(self._rows))
         latents = inference.sample_many(model, state, key, count)
@@ -102,14 +108,14 @@ class PosteriorPolicy(ModelPolicy):
     1
     """
 
-    model: Callable[..., Any] = eqx.field(static=True)
+    model: ModelFunction = eqx.field(static=True)
     inference: Inference = eqx.field(default_factory=Auto)
     floor: float = number_field("floor", 0.0, 1.0, kw_only=True)
     discount: float = number_field("discount", 1.0, 1.0, above=True, kw_only=True)
     draws: ClassVar[int] = 128
 
     @abc.abstractmethod
-    def score(self, values: Values, key: Array) -> Array:
+    def score(self, values: Values, key: Key) -> Array:
         """Return a number for each candidate. The eligible one with the highest is played.
 
         It runs under `jit`, so write it with `jax.numpy`, and take all its randomness from `key`.
@@ -144,13 +150,13 @@ class Scored(Rule):
         return self.count > 0
 
     def score(
-        self, learner: Learner, belief: Belief, step: Array, key: Array, eligible: Array | None
+        self, learner: Learner, state: LearnerState, step: Array, key: Key, eligible: Array | None
     ) -> Score:
         """Return the function to maximise in decision number `step`."""
 
         def score(rows: Rows) -> Array:
             known = jnp.ones(len(rows.arm), bool) if eligible is None else eligible
-            values = Values(learner, belief, rows, known, step, self.count or PosteriorPolicy.draws)
+            values = Values(learner, state, rows, known, step, self.count or PosteriorPolicy.draws)
             scores = jnp.asarray(self.policy.score(values, key), float)
             if scores.shape != known.shape:
                 raise ValueError(

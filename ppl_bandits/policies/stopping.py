@@ -6,9 +6,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import log_ndtr
 
-from ppl_bandits.numerics.arguments import check_number
 from ppl_bandits.policies.learner import Learner
-from ppl_bandits.policies.substitutes import Forecast
+from ppl_bandits.policies.reward_transforms import Forecast
+from ppl_bandits.system.arguments import check_number
 
 PRIOR_DRAWS = 1024
 _TRIMMED = 0.005  # of the prior's draws at each end, so that a prior with no variance has a spread
@@ -84,7 +84,7 @@ class StoppingRule(NamedTuple):
                 "error= needs a posterior that keeps all its evidence. One that forgets names a "
                 "false winner sooner or later. Drop discount and half_life, or use expected_loss."
             )
-        if self.error is not None and isinstance(learner.substitute, Forecast):
+        if self.error is not None and isinstance(learner.transform, Forecast):
             raise ValueError(
                 "error= needs a model of the rewards themselves, not of a predictor's forecasts. "
                 "Drop the predictor, or use expected_loss."

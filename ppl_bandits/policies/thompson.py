@@ -13,12 +13,13 @@ from ppl_bandits.inference.auto import Auto
 from ppl_bandits.inference.base import SUMMARY_DRAWS, Inference
 from ppl_bandits.modeling.graph import Traced
 from ppl_bandits.modeling.isolation import isolated
-from ppl_bandits.numerics.arguments import check_choice, check_number, number_field
+from ppl_bandits.numerics.types import Key, ModelFunction
 from ppl_bandits.policies.base import Policy, Task
 from ppl_bandits.policies.learner import ModelPolicy
 from ppl_bandits.policies.posterior_policy import PosteriorPolicy, Scored, Values
-from ppl_bandits.policies.substitutes import BernoulliTrial, Forecast, Substitute
-from ppl_bandits.predictors import Predictor
+from ppl_bandits.policies.predictors import Predictor
+from ppl_bandits.policies.reward_transforms import BernoulliTrial, Forecast, RewardTransform
+from ppl_bandits.system.arguments import check_choice, check_number, number_field
 
 
 def _check_scale(scale: Any) -> Any:
@@ -28,7 +29,7 @@ def _check_scale(scale: Any) -> Any:
 class _DrawOptions(ModelPolicy):
     """Declares these fields first, since Thompson takes them by position before `floor`."""
 
-    model: Callable[..., Any] = eqx.field(static=True)
+    model: ModelFunction = eqx.field(static=True)
     inference: Inference = eqx.field(default_factory=Auto)
     scale: float | Callable[[Array], Any] = eqx.field(default=1.0, converter=_check_scale)
     optimistic: bool = eqx.field(default=False, static=True)
@@ -96,19 +97,19 @@ class Thompson(PosteriorPolicy, _DrawOptions):
             scale = _schedule(self.scale, task.capacity)
         needs_mean = self.optimistic or scale is not None
         draws = max(task.update_every, SUMMARY_DRAWS // 4 if needs_mean else 1)
-        substitute: Substitute | None = BernoulliTrial() if self.bernoulli_trial else None
+        transform: RewardTransform | None = BernoulliTrial() if self.bernoulli_trial else None
         if self.predictor is not None:
             if task._fades:
                 raise ValueError(
                     "half_life does not reach a predictor, which would keep forecasting the past. "
                     "Leave one of them out."
                 )
-            substitute = Forecast(self.predictor._for_levels(task._level_counts))
+            transform = Forecast(self.predictor._for_levels(task._level_counts))
         count = 0 if type(self).score is Thompson.score else self.draws
         rule = Scored.of(self, count, scale=scale, predictor=None, floor=0.0, discount=1.0)
-        return self._learner(task, rule, max(draws, count), self.floor, self.discount, substitute)
+        return self._learner(task, rule, max(draws, count), self.floor, self.discount, transform)
 
-    def score(self, values: Values, key: Array) -> Array:
+    def score(self, values: Values, key: Key) -> Array:
         """Return the values under one fresh draw."""
         scale: Any = self.scale(values.step) if callable(self.scale) else self.scale
         if scale is not None:  # a schedule may touch 0, as sqrt(log(step)) does at first

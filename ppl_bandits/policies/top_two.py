@@ -7,9 +7,10 @@ from jax import Array
 
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.argmax import by_weight, fair_top, promoted
-from ppl_bandits.numerics.arguments import number_field
+from ppl_bandits.numerics.types import Key
 from ppl_bandits.policies.base import Task
 from ppl_bandits.policies.posterior_policy import PosteriorPolicy, Values
+from ppl_bandits.system.arguments import number_field
 
 _MANY = 200
 
@@ -43,7 +44,7 @@ class TopTwo(PosteriorPolicy):
         # Where many decisions share a sample, its noise does not average out over updates.
         return self.draws * (8 if task.update_every > _MANY else 1)
 
-    def score(self, values: Values, key: Array) -> Array:
+    def score(self, values: Values, key: Key) -> Array:
         """Put the leader or its challenger first."""
         key_draw, key_ties, key_coin, key_rival = random.split(key, 4)
         drawn, sample = values.draw(key_draw), values.sample

@@ -7,12 +7,12 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from numpy.typing import NDArray
 
 from ppl_bandits.inputs.arrays import as_array
 from ppl_bandits.inputs.labels import check_unlabelled
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.arguments import check_integer, check_number
+from ppl_bandits.numerics.types import Floats, Key
+from ppl_bandits.system.arguments import check_integer, check_number
 
 
 class ConvexSet(eqx.Module):
@@ -28,11 +28,11 @@ class ConvexSet(eqx.Module):
         """Return a point that maximises `direction @ point`. The largest entry is 1 in size."""
 
     @abc.abstractmethod
-    def sample(self, key: Array) -> Array:
+    def sample(self, key: Key) -> Array:
         """Return a uniformly random point."""
 
 
-def finite(name: str, data: Any, ndim: int) -> NDArray[np.float64]:
+def finite(name: str, data: Any, ndim: int) -> Floats:
     """Return a copy of `data` as a finite vector or matrix."""
     check_unlabelled(name, data)
     array = np.array(as_array(name, data), float)
@@ -42,7 +42,7 @@ def finite(name: str, data: Any, ndim: int) -> NDArray[np.float64]:
     return array
 
 
-def _in_unit_ball(key: Array, dim: int) -> Array:
+def _in_unit_ball(key: Key, dim: int) -> Array:
     """Drop two coordinates of a point on a sphere, which leaves the rest uniform in the ball."""
     x = random.normal(key, (dim + 2,))
     point: Array = x[:dim] / jnp.linalg.norm(x)
@@ -67,7 +67,7 @@ class Ball(ConvexSet):
         point: Array = self.center + self.radius * direction / jnp.linalg.norm(direction)
         return point
 
-    def sample(self, key: Array) -> Array:
+    def sample(self, key: Key) -> Array:
         """Return a uniformly random point."""
         point: Array = self.center + self.radius * _in_unit_ball(key, len(self.center))
         return point
@@ -101,7 +101,7 @@ class Ellipsoid(ConvexSet):
         point: Array = self.center + self.root @ (turned / jnp.linalg.norm(turned))
         return point
 
-    def sample(self, key: Array) -> Array:
+    def sample(self, key: Key) -> Array:
         """Return a uniformly random point."""
         point: Array = self.center + self.root @ _in_unit_ball(key, len(self.center))
         return point
@@ -135,7 +135,7 @@ class Box(ConvexSet):
         """Return the corner that `direction` points to."""
         return jnp.where(direction > 0, self.high, self.low)
 
-    def sample(self, key: Array) -> Array:
+    def sample(self, key: Key) -> Array:
         """Return a uniformly random point."""
         point: Array = self.low + (self.high - self.low) * random.uniform(key, self.low.shape)
         return point

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from numpy.typing import NDArray
 
 from ppl_bandits.numerics import random
+from ppl_bandits.numerics.types import HostArray, Integers, Key
 from ppl_bandits.sets.convex import ConvexSet, finite
 
 _TOLERANCE = 1e-10
@@ -86,7 +86,7 @@ class Polytope(ConvexSet):
         vertex = self.center + self.axes @ jnp.linalg.solve(normals[corner], room[corner])
         return jnp.where(unfinished, jnp.nan, vertex)
 
-    def sample(self, key: Array) -> Array:
+    def sample(self, key: Key) -> Array:
         """Move from the centre, again and again, to a random point on a random chord."""
         dim = self.normals.shape[1]
 
@@ -104,7 +104,7 @@ class Polytope(ConvexSet):
         return point
 
 
-def _constraints(left: str, a: Any, right: str, b: Any) -> tuple[NDArray[Any], NDArray[Any]]:
+def _constraints(left: str, a: Any, right: str, b: Any) -> tuple[HostArray, HostArray]:
     a, b = finite(left, a, 2), finite(right, b, 1)
     if len(a) != len(b):
         raise ValueError(
@@ -113,7 +113,7 @@ def _constraints(left: str, a: Any, right: str, b: Any) -> tuple[NDArray[Any], N
     return a, b
 
 
-def _solutions(a: Any, b: Any, dim: int) -> tuple[NDArray[Any], NDArray[Any]]:
+def _solutions(a: Any, b: Any, dim: int) -> tuple[HostArray, HostArray]:
     """Return one solution of the equalities, and the directions that keep them."""
     from scipy.linalg import null_space
 
@@ -130,7 +130,7 @@ def _solutions(a: Any, b: Any, dim: int) -> tuple[NDArray[Any], NDArray[Any]]:
     return origin, axes
 
 
-def _middle(normals: NDArray[Any], room: NDArray[Any]) -> NDArray[Any]:
+def _middle(normals: HostArray, room: HostArray) -> HostArray:
     """Return the centre of the largest ball inside; refuse an empty, flat or unbounded set."""
     from scipy.optimize import linprog
 
@@ -160,7 +160,7 @@ def _middle(normals: NDArray[Any], room: NDArray[Any]) -> NDArray[Any]:
     return np.asarray(unit * widest.x[:-1])
 
 
-def _corner(normals: NDArray[Any], room: NDArray[Any]) -> NDArray[np.int64]:
+def _corner(normals: HostArray, room: HostArray) -> Integers:
     """Slide from the centre along the constraints met so far, until they fix a vertex."""
     dim = normals.shape[1]
     z, free, met = np.zeros(dim), np.eye(dim), []

@@ -10,6 +10,7 @@ from jax import Array
 from ppl_bandits.modeling.monotone import uphill
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import rarely
+from ppl_bandits.numerics.types import Key
 from ppl_bandits.rounds import Candidates, Choice, Rows, Score
 from ppl_bandits.sets.convex import ConvexSet
 
@@ -42,7 +43,7 @@ class Region(Candidates):
         self.points = jax.tree.map(jnp.asarray, points)
         super().__init__(arm, context, jnp.tile(self.points.center, (len(arm), 1)), eligible)
 
-    def _best_points(self, score: Score, key: Array, refusal: str) -> Array:
+    def _best_points(self, score: Score, key: Key, refusal: str) -> Array:
         """Return each arm's best point."""
         slope = uphill(score, self.rows)
         if slope is None:
@@ -51,7 +52,7 @@ class Region(Candidates):
         direction = jnp.where(slope == 0, 1e-100 * random.normal(key, slope.shape), _scaled(slope))
         return jax.vmap(self.points.furthest)(_scaled(direction))
 
-    def maximise(self, score: Score, key: Array, explore: Array | bool = False) -> Choice:
+    def maximise(self, score: Score, key: Key, explore: Array | bool = False) -> Choice:
         """Find each arm's best point, and pick the best of those."""
         key_ties, key_point, key_arm = random.split(key, 3)
         points = self._best_points(score, key_ties, _SCORE)

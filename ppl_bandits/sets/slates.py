@@ -17,10 +17,11 @@ from ppl_bandits.modeling.graph import Traced
 from ppl_bandits.modeling.isolation import isolated
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.argmax import fair_top
-from ppl_bandits.numerics.arguments import check_integer
 from ppl_bandits.numerics.batching import take
+from ppl_bandits.numerics.types import Key
 from ppl_bandits.rounds import Candidates, Choice, Rows, Score
 from ppl_bandits.sets.convex import finite
+from ppl_bandits.system.arguments import check_integer
 
 Worth = Callable[[Array, Rows], Any]
 """The worth of a set, given its members' values and rows."""
@@ -105,7 +106,7 @@ class Slate(Candidates):
         worth, given = self.worths[len(members) - 1], take((values, self.rows), members)
         return jnp.where(stays_in_bounds(worth, *given), worth(*given), jnp.nan)
 
-    def _greedy(self, values: Array, key: Array, explore: Array | bool) -> tuple[Array, Array]:
+    def _greedy(self, values: Array, key: Key, explore: Array | bool) -> tuple[Array, Array]:
         members, free, blind = jnp.zeros(0, int), self.eligible, jnp.array(False)
         for place in range(self.pick):
             larger = jax.vmap(jnp.append, (None, 0))(members, jnp.arange(len(values)))
@@ -117,7 +118,7 @@ class Slate(Candidates):
             members, free = jnp.append(members, best), free.at[best].set(False)
         return members, blind
 
-    def maximise(self, score: Score, key: Array, explore: Array | bool = False) -> Choice:
+    def maximise(self, score: Score, key: Key, explore: Array | bool = False) -> Choice:
         """Score every candidate once, and add the best next member until the set is full."""
         members, blind = self._greedy(score(self.rows).astype(float), key, explore)
         return Choice(take(self.rows, members), members, blind)

@@ -8,7 +8,6 @@ import equinox as eqx
 import jax
 import numpy as np
 import xarray as xr
-from jax import Array
 
 from ppl_bandits.comparison.distance import (
     OCCASIONS,
@@ -24,13 +23,14 @@ from ppl_bandits.inference.history import History
 from ppl_bandits.inference.parameters import prepare
 from ppl_bandits.modeling.reading import for_methods
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.arguments import check_integer
+from ppl_bandits.numerics.types import Key
 from ppl_bandits.policies.base import Task
 from ppl_bandits.policies.learner import Learner
 from ppl_bandits.rounds import Candidates, Offer
-from ppl_bandits.simulation.arena import Arena
 from ppl_bandits.simulation.loop import Run
 from ppl_bandits.simulation.spot_checks import spot_check
+from ppl_bandits.simulation.traced_env import TracedEnvironment
+from ppl_bandits.system.arguments import check_integer
 
 FLOORS = ("floor_mean_error", "floor_sd_ratio_min", "floor_sd_ratio_max", "floor_choice_tv")
 MEASURES = (
@@ -59,26 +59,30 @@ def checkpoint_steps(checkpoints: object, horizon: int) -> list[int]:
     return sorted({round(x) for x in np.geomspace(horizon, min(10, horizon), count).tolist()})
 
 
-class Reading(NamedTuple):
+class CheckpointResult(NamedTuple):
     """What one checkpoint of one run showed."""
 
     measures: dict[str, float]
     problems: list[str]
 
 
-class Inspector:
+class CheckpointEvaluator:
     """Compares the runs of one policy with the reference, each on its own history."""
 
     def __init__(
-        self, arena: Arena, learner: Learner, task: Task, reference: Inference | None
+        self,
+        traced_env: TracedEnvironment,
+        learner: Learner,
+        task: Task,
+        reference: Inference | None,
     ) -> None:
-        self._arena, self._learner = arena, learner
+        self._arena, self._learner = traced_env, learner
         rows = jax.device_get(History.empty(learner.plan(task)).rows())
         method = choose_reference(learner.model, reference)
         self.reference = prepare(method, learner.model, plan_for(rows))
         self._model = for_methods(learner.model, self.reference)
 
-    def computations(self, reference: Inference, run: Run, key: Array) -> Any:
+    def computations(self, reference: Inference, run: Run, key: Key) -> Any:
         """Run, under a trace, all the code of the model and the methods that `read` depends on."""
         model, batch = self._model, run.state.history.rows()
         first = reference.init(model, plan_for(batch), key)
@@ -91,7 +95,7 @@ class Inspector:
         slope = jax.grad(lambda z: run.state.history.log_posterior(model, z))(model.typical()[0])
         return found, list(problems.values()), slope
 
-    def read(self, run: Run, step: int, key: Array) -> Reading:
+    def read(self, run: Run, step: int, key: Key) -> CheckpointResult:
         """Measure the posterior that made decision number `step`."""
         model, batch = self._model, run.state.history.rows()
         key_own, key_reference, key_offers = random.split(random.fold_in(key, -1 - step), 3)
@@ -108,36 +112,43 @@ class Inspector:
         measures["healthy"] = own.health.ok and not run.state.failed
         measures["reference_healthy"] = truth.health.ok
         doubts = [f"A checkpoint's reference cannot be trusted. {p}" for p in truth.health.problems]
-        return Reading(measures, own.health.problems + doubts)
+        return CheckpointResult(measures, own.health.problems + doubts)
 
 
 class SpotChecker(NamedTuple):
-    """Reads a run in place of an `Inspector`, by the posterior's own checks alone."""
+    """Reads a run in place of an `CheckpointEvaluator`, by the posterior's own checks alone."""
 
     learner: Learner
 
-    def read(self, run: Run, step: int, key: Array) -> Reading:
+    def read(self, run: Run, step: int, key: Key) -> CheckpointResult:
         """Check the posterior that made decision number `step`."""
-        return Reading({}, spot_check(self.learner, run.state, random.fold_in(key, -1 - step)))
+        return CheckpointResult(
+            {}, spot_check(self.learner, run.state, random.fold_in(key, -1 - step))
+        )
 
 
 @eqx.filter_jit
-def _offers(arena: Arena, world: Any, step: Any, key: Array) -> Any:
-    def offer(key: Array) -> Offer:
-        offered: Offer = arena.offer(world, step, key)[1]
+def _offers(traced_env: TracedEnvironment, world: Any, step: Any, key: Key) -> Any:
+    def offer(key: Key) -> Offer:
+        offered: Offer = traced_env.offer(world, step, key)[1]
         return offered
 
     return jax.vmap(offer)(random.key_array(key, OCCASIONS))
 
 
 def as_dataset(
-    policy: str, runs: Sequence[int], readings: list[list[Reading]], steps: list[int]
+    policy: str,
+    runs: Sequence[int],
+    checkpoint_results: list[list[CheckpointResult]],
+    steps: list[int],
 ) -> xr.Dataset:
     """Lay out a policy's readings of the first of `runs`, given by run and checkpoint."""
 
     def measure(name: str) -> tuple[tuple[str, ...], Any]:
-        values = [[reading.measures[name] for reading in run] for run in readings]
+        values = [[checkpoint.measures[name] for checkpoint in run] for run in checkpoint_results]
         return ("policy", "run", "step"), np.array([values])
 
     data = xr.Dataset({name: measure(name) for name in MEASURES})
-    return data.assign_coords(policy=[policy], run=list(runs[: len(readings)]), step=steps)
+    return data.assign_coords(
+        policy=[policy], run=list(runs[: len(checkpoint_results)]), step=steps
+    )

@@ -18,10 +18,11 @@ from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import mapped
 from ppl_bandits.numerics.lapack import never_blocking
 from ppl_bandits.numerics.sharing import shared
+from ppl_bandits.numerics.types import Key
 from ppl_bandits.policies.base import Task
-from ppl_bandits.rounds import Findings
+from ppl_bandits.rounds import CheckFlags
 from ppl_bandits.simulation import loop
-from ppl_bandits.simulation.arena import Arena
+from ppl_bandits.simulation.traced_env import TracedEnvironment
 
 _MAX_GROUP = 256
 _GROUP_BYTES = 2**28
@@ -36,7 +37,7 @@ class Compiled(NamedTuple):
     workers: int
     start: Callable[[Array], loop.Run]
     advance: Callable[[loop.Run, Array, Any, Any], loop.Run]
-    findings: Findings
+    flags: CheckFlags
     seconds: float
 
 
@@ -53,21 +54,21 @@ def _check_room(needed: int, parts: dict[str, Any]) -> None:
         )
 
 
-def check_world(arena: Arena) -> None:
+def check_world(traced_env: TracedEnvironment) -> None:
     """Refuse a world that cannot fit, before any round of it is played."""
-    _check_room(_bytes(arena.offer.graph.result), {_WORLD: arena.offer.graph.result})
+    _check_room(_bytes(traced_env.offer.graph.result), {_WORLD: traced_env.offer.graph.result})
 
 
-def runs_at_once(game: loop.Game, task: Task) -> tuple[loop.Run, int, int]:
+def runs_at_once(spec: loop.SimulationSpec, task: Task) -> tuple[loop.Run, int, int]:
     """Return the shapes of a run, how many suit one group, and how many fit in memory."""
-    one = eqx.filter_eval_shape(loop.start, game, task, random.key_from_seed(0))
-    needed = _bytes((one, game.arena.offer.graph.result[1]))
+    one = eqx.filter_eval_shape(loop.start, spec, task, random.key_from_seed(0))
+    needed = _bytes((one, spec.traced_env.offer.graph.result[1]))
     parts = {
         "history. Shorten the horizon, drop checkpoints, or use an exact or online method": (
             histories(one.state)
         ),
         "pending rewards. Lower update_every or delay": one.pending,
-        _WORLD: game.arena.offer.graph.result,
+        _WORLD: spec.traced_env.offer.graph.result,
     }
     _check_room(needed, parts)
     if jax.default_backend() != "cpu":
@@ -81,29 +82,29 @@ def runs_at_once(game: loop.Game, task: Task) -> tuple[loop.Run, int, int]:
     return one, group, _MAX_BYTES // needed
 
 
-def compile_game(game: loop.Game, task: Task, run_keys: Array, workers: int) -> Compiled:
-    """Compile `game` for groups of runs that keep every worker busy and fit in memory."""
+def compile_spec(spec: loop.SimulationSpec, task: Task, run_keys: Key, workers: int) -> Compiled:
+    """Compile `spec` for groups of runs that keep every worker busy and fit in memory."""
     began = time.perf_counter()
-    one, largest, fitting = runs_at_once(game, task)
+    one, largest, fitting = runs_at_once(spec, task)
     largest, workers = max(largest, 1), min(workers, fitting)
     size = math.ceil(len(run_keys) / (workers * math.ceil(len(run_keys) / (workers * largest))))
     runs, keys = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct((size, *x.shape), x.dtype), (one, run_keys[0])
     )
-    start, _ = executable(_start, (game, task), keys)
-    span, offer = (np.int64(0), np.int64(0)), game.arena.offer.graph.result[1]
-    advance, findings = executable(_advance, game, runs, keys, *span, donate=True, modules=offer)
-    return Compiled(size, workers, start, advance, findings, time.perf_counter() - began)
+    start, _ = executable(_start, (spec, task), keys)
+    span, offer = (np.int64(0), np.int64(0)), spec.traced_env.offer.graph.result[1]
+    advance, flags = executable(_advance, spec, runs, keys, *span, donate=True, modules=offer)
+    return Compiled(size, workers, start, advance, flags, time.perf_counter() - began)
 
 
-def _start(findings: Findings, fixed: tuple[loop.Game, Task], keys: Array) -> loop.Run:
+def _start(flags: CheckFlags, fixed: tuple[loop.SimulationSpec, Task], keys: Key) -> loop.Run:
     return mapped(functools.partial(loop.start, *fixed), keys)
 
 
 def _advance(
-    findings: Findings, game: loop.Game, runs: loop.Run, keys: Array, *span: Array
+    flags: CheckFlags, spec: loop.SimulationSpec, runs: loop.Run, keys: Key, *span: Array
 ) -> loop.Run:
-    return mapped(lambda run, key: loop.advance(findings, game, run, key, *span), runs, keys)
+    return mapped(lambda run, key: loop.advance(flags, spec, run, key, *span), runs, keys)
 
 
 def executable(
@@ -112,24 +113,24 @@ def executable(
     *arguments: Any,
     donate: bool = False,
     modules: Any = None,
-) -> tuple[Any, Findings]:
+) -> tuple[Any, CheckFlags]:
     """Compile `function(findings, fixed, *arguments)`, and bind the first two.
 
     `modules` holds any others whose methods the function runs.
     """
     arrays, static = eqx.partition(fixed, lambda x: isinstance(x, np.ndarray | Array))
 
-    def make() -> tuple[Any, Findings]:
-        findings = Findings()
+    def make() -> tuple[Any, CheckFlags]:
+        flags = CheckFlags()
         with TRACING:
             lowered = jax.jit(
                 never_blocking(
-                    lambda arrays, *rest: function(findings, eqx.combine(arrays, static), *rest)
+                    lambda arrays, *rest: function(flags, eqx.combine(arrays, static), *rest)
                 ),
                 donate_argnums=(1,) if donate else (),
             ).lower(arrays, *arguments)
         # Compiling releases the GIL, so several policies compile side by side.
-        return lowered.compile(), findings
+        return lowered.compile(), flags
 
-    program, findings = shared(make, executable, function, fixed, arguments, donate, modules)
-    return functools.partial(program, jax.device_put(arrays)), findings
+    program, flags = shared(make, executable, function, fixed, arguments, donate, modules)
+    return functools.partial(program, jax.device_put(arrays)), flags

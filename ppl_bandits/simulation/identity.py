@@ -9,41 +9,41 @@ import jax
 import numpy as np
 from jax import Array
 from jax.extend import core
-from numpy.typing import NDArray
 
 from ppl_bandits.modeling.content import callback_results, digest, equations, plain
 from ppl_bandits.modeling.graph import TRACING
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.sharing import in_library
-from ppl_bandits.rounds import Findings
+from ppl_bandits.numerics.types import Floats, Key
+from ppl_bandits.rounds import CheckFlags
 from ppl_bandits.simulation import loop
-from ppl_bandits.simulation.sweep import Match
+from ppl_bandits.simulation.sweep import PolicyJob
 
 
-def _program(match: Match) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+def _program(job: PolicyJob) -> tuple[Callable[..., Any], tuple[Any, ...]]:
     """Return one run and its checkpoints as a function, and its arguments."""
-    game, schedule = match.game, match.game.schedule
+    spec, schedule = job.spec, job.spec.schedule
     if schedule.draw is not None:  # the ring's length depends on the runs, and changes no result
-        game = dataclasses.replace(game, schedule=dataclasses.replace(schedule, longest=1))
-    inspector = match.inspector
+        spec = dataclasses.replace(spec, schedule=dataclasses.replace(schedule, longest=1))
+    evaluator = job.evaluator
     arrays, static = eqx.partition(
-        (game, match.task, inspector and inspector.reference), eqx.is_array
+        (spec, job.task, evaluator and evaluator.reference), eqx.is_array
     )
 
-    def run(arrays: Any, key: Array, *span: Array) -> Any:
-        game, task, reference = eqx.combine(arrays, static)
-        played = loop.advance(Findings(), game, loop.start(game, task, key), key, *span)
-        return (played, inspector.computations(reference, played, key)) if inspector else played
+    def run(arrays: Any, key: Key, *span: Array) -> Any:
+        spec, task, reference = eqx.combine(arrays, static)
+        played = loop.advance(CheckFlags(), spec, loop.start(spec, task, key), key, *span)
+        return (played, evaluator.computations(reference, played, key)) if evaluator else played
 
     return run, (arrays, random.key_from_seed(0), 0, 0)
 
 
-def fingerprint(match: Match) -> str | None:
+def fingerprint(job: PolicyJob) -> str | None:
     """Hash the program of one run and its data, alike in every process.
 
     The program holds the derivative rules that it uses. It has no hash if it calls a user's Python.
     """
-    run, arguments = _program(match)
+    run, arguments = _program(job)
     with TRACING:
         traced = jax.jit(run).trace(*arguments)
         if any(map(_calls_python, equations(traced.jaxpr))):
@@ -64,12 +64,12 @@ class Outline:
     """A program's operations and a summary of its numbers, which no hardware's rounding upsets."""
 
     operations: str
-    numbers: NDArray[np.float64]
+    numbers: Floats
 
     @classmethod
-    def of(cls, match: Match) -> "Outline":
+    def of(cls, job: PolicyJob) -> "Outline":
         """Trace one run."""
-        run, arguments = _program(match)
+        run, arguments = _program(job)
         with TRACING:
             traced = jax.make_jaxpr(run)(*arguments)
         numbers = [*jax.tree.leaves(arguments[0]), *_constants({"run": traced})]

@@ -8,26 +8,27 @@ import jax.numpy as jnp
 from jax import Array
 
 from ppl_bandits.numerics import random
+from ppl_bandits.numerics.types import Key
 from ppl_bandits.policies.base import Policy, Task
-from ppl_bandits.rounds import BLIND, Findings
-from ppl_bandits.simulation.arena import Arena
+from ppl_bandits.rounds import BLIND, CheckFlags
 from ppl_bandits.simulation.pending import Pending, Schedule
-from ppl_bandits.simulation.stopping import Judge, Watch
+from ppl_bandits.simulation.stopping import StopEvaluator, StopState
+from ppl_bandits.simulation.traced_env import TracedEnvironment
 
 RECORDS = 256
 """Regret is recorded at fewer steps than this, so memory does not grow with the horizon."""
 
 
-class Game(eqx.Module):
+class SimulationSpec(eqx.Module):
     """Everything that is the same in all runs of one policy."""
 
-    arena: Arena
+    traced_env: TracedEnvironment
     policy: Policy
     schedule: Schedule
     horizon: Any
     recorded: Any
     """The steps at which to record regret, padded with larger numbers to `RECORDS`."""
-    judge: Judge | None
+    stop_evaluator: StopEvaluator | None
 
 
 class Run(NamedTuple):
@@ -39,90 +40,95 @@ class Run(NamedTuple):
     totals: Array
     """Cumulative regret and expected reward."""
     record: Array
-    findings: Array
-    """One bit for each error or problem that has occurred; see `Findings`."""
-    troubled: Array
+    flags: Array
+    """One bit for each error or problem that has occurred; see `CheckFlags`."""
+    unhealthy_updates: Array
     """How many updates had a finding."""
-    watch: Watch | None
+    stop_state: StopState | None
 
 
-def start(game: Game, task: Task, run_key: Array) -> Run:
+def start(spec: SimulationSpec, task: Task, run_key: Key) -> Run:
     """Return a run before its first update."""
     key_world, key_policy = random.split(run_key)
-    rows = len(game.arena.respond.graph.result[1].weight)
-    world, judge = game.arena.init(key_world), game.judge
+    rows = len(spec.traced_env.respond.graph.result[1].weight)
+    world, stop_evaluator = spec.traced_env.init(key_world), spec.stop_evaluator
     return Run(
         world,
-        game.policy.init(task, key_policy),
-        game.schedule.empty(task.examples, rows),
+        spec.policy.init(task, key_policy),
+        spec.schedule.empty(task.examples, rows),
         jnp.zeros(2),
         jnp.zeros((RECORDS, 2)),
         jnp.zeros((), int),
         jnp.zeros((), int),
-        None if judge is None else judge.start(game.arena, task, world, _judge_key(run_key)),
+        None
+        if stop_evaluator is None
+        else stop_evaluator.start(spec.traced_env, task, world, _stop_key(run_key)),
     )
 
 
-def _judge_key(run_key: Array) -> Array:
-    key: Array = random.fold_in(run_key, -2)
+def _stop_key(run_key: Key) -> Key:
+    key: Key = random.fold_in(run_key, -2)
     return key
 
 
 def advance(
-    findings: Findings, game: Game, run: Run, run_key: Array, first: Array, last: Array
+    flags: CheckFlags, spec: SimulationSpec, run: Run, run_key: Key, first: Array, last: Array
 ) -> Run:
     """Play the batches from `first` up to `last`. A batch is an update and then its decisions."""
-    arena, policy, schedule = game.arena, game.policy, game.schedule
+    traced_env, policy, schedule = spec.traced_env, spec.policy, spec.schedule
     key_decisions, key_updates, key_renewals = random.split(run_key, 5)[2:]
 
     def decide(state: Any, step: Array, carry: tuple[Run, Array]) -> tuple[Run, Array]:
         run, place = carry
         key_offer, key_choice, key_reward = random.split(random.fold_in(key_decisions, step), 3)
-        world, offer = arena.offer(run.world, step, key_offer)
+        world, offer = traced_env.offer(run.world, step, key_offer)
         choice = policy.choose(state, offer, step, key_choice)
-        totals = run.totals + arena.outcome(world, offer, choice)
-        after, batch = arena.respond(world, offer, choice, key_reward)
-        bits = findings.bits({BLIND: choice.blind})
+        totals = run.totals + traced_env.outcome(world, offer, choice)
+        after, batch = traced_env.respond(world, offer, choice, key_reward)
+        bits = flags.bits({BLIND: choice.blind})
         for errors in (
-            arena.objections(world, offer, choice, batch),
-            *map(policy.objections, (offer, batch)),
+            traced_env.input_errors(world, offer, choice, batch),
+            *map(policy.input_errors, (offer, batch)),
         ):
-            bits |= findings.bits(errors)
+            bits |= flags.bits(errors)
         run = run._replace(
             world=after,
             pending=schedule.put(run.pending, batch, step, run_key),
             totals=totals,
             record=jax.lax.dynamic_update_index_in_dim(run.record, totals, place, 0),
-            findings=run.findings | bits,
+            flags=run.flags | bits,
         )
-        return run, place + (step == game.recorded[place])
+        return run, place + (step == spec.recorded[place])
 
     def play(number: Array, carry: tuple[Run, Array]) -> tuple[Run, Array]:
         before, place = carry
         now = number * schedule.update_every
-        world, replaced = arena.renew(before.world, random.fold_in(key_renewals, number))
+        world, replaced = traced_env.renew(before.world, random.fold_in(key_renewals, number))
         before = before._replace(world=world, pending=before.pending.without(replaced))
         feedback = schedule.arrived(before.pending, now)._replace(replaced=replaced)
         state, problems = policy.update(before.state, feedback, random.fold_in(key_updates, number))
-        bits, watch = findings.bits(problems), before.watch
-        if game.judge is not None and watch is not None:
-            watch, problems = game.judge.look(
-                watch, state, feedback, arena, world, _judge_key(run_key)
+        bits, stop_state = flags.bits(problems), before.stop_state
+        if spec.stop_evaluator is not None and stop_state is not None:
+            stop_state, problems = spec.stop_evaluator.look(
+                stop_state, state, feedback, traced_env, world, _stop_key(run_key)
             )
-            bits |= findings.bits(problems)
-        carry = before._replace(state=None, findings=bits, watch=None), place
-        if schedule.update_every == 1 and watch is None:  # a last look has no decision
+            bits |= flags.bits(problems)
+        carry = before._replace(state=None, flags=bits, stop_state=None), place
+        if schedule.update_every == 1 and stop_state is None:  # a last look has no decision
             run, place = decide(state, now + 1, carry)
         else:
-            end = jnp.minimum(now + schedule.update_every, game.horizon)
+            end = jnp.minimum(now + schedule.update_every, spec.horizon)
             run, place = policy._decision_loop(
                 now + 1, end + 1, lambda t, c: decide(state, t, c), carry
             )
-        troubled = before.troubled + (run.findings != 0)
+        unhealthy_updates = before.unhealthy_updates + (run.flags != 0)
         return run._replace(
-            state=state, findings=before.findings | run.findings, troubled=troubled, watch=watch
+            state=state,
+            flags=before.flags | run.flags,
+            unhealthy_updates=unhealthy_updates,
+            stop_state=stop_state,
         ), place
 
-    place = (game.recorded <= first * schedule.update_every).sum()
+    place = (spec.recorded <= first * schedule.update_every).sum()
     played: Run = jax.lax.fori_loop(first, last, play, (run, place))[0]
     return played

@@ -12,28 +12,28 @@ from ppl_bandits.checking.report import gross_misfit
 from ppl_bandits.checking.seen import Seen
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.policies.learner import Learner
-from ppl_bandits.simulation.loop import Game, Run
+from ppl_bandits.simulation.loop import Run, SimulationSpec
 from ppl_bandits.simulation.pending import Pending
 from ppl_bandits.simulation.spot_checks import on_host
 
 _CHECKED_RUNS = 3
 
 
-class Ending:
+class LastRewards:
     """Collects the rows that the last updates learn, from the ring that they wait in.
 
     The runs pause before each of those updates, so the compiled loop does no more work.
     """
 
-    def __init__(self, game: Game, runs: Sequence[int], seed: int) -> None:
-        self._policy, self._seed = game.policy, seed
-        self._every, results = game.schedule.update_every, game.arena.respond.graph.result
-        self._batches, rows = -(-int(game.horizon) // self._every), len(results[1].weight)
+    def __init__(self, spec: SimulationSpec, runs: Sequence[int], seed: int) -> None:
+        self._policy, self._seed = spec.policy, seed
+        self._every, results = spec.schedule.update_every, spec.traced_env.respond.graph.result
+        self._batches, rows = -(-int(spec.horizon) // self._every), len(results[1].weight)
         checkable = (
-            isinstance(game.policy, Learner)
-            and game.policy.substitute is None
-            and game.arena.renew.graph.result[1] is None  # a replaced arm's rows are forgotten
-            and int(game.horizon) * rows >= ENOUGH
+            isinstance(spec.policy, Learner)
+            and spec.policy.transform is None
+            and spec.traced_env.renew.graph.result[1] is None  # a replaced arm's rows are forgotten
+            and int(spec.horizon) * rows >= ENOUGH
         )
         self._runs = [run for run in runs if checkable and run < _CHECKED_RUNS]
         self._first = max(self._batches + CHUNK // -(self._every * rows), 1)

@@ -11,6 +11,7 @@ from jax import Array
 from ppl_bandits.modeling.graph import Traced
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
+from ppl_bandits.numerics.types import Key
 from ppl_bandits.policies.base import Feedback
 from ppl_bandits.rounds import Batch
 
@@ -50,7 +51,7 @@ class Schedule(eqx.Module):
         never = jnp.full(self.slots, -self.slots)
         return Pending(batch._replace(weight=jnp.zeros(shape)), never, never)
 
-    def put(self, pending: Pending, batch: Batch, step: Array, run_key: Array) -> Pending:
+    def put(self, pending: Pending, batch: Batch, step: Array, run_key: Key) -> Pending:
         """Store the rows of decision number `step`."""
         delay = self.longest if self.draw is None else _delay(self.draw, run_key, step)
         entry = Pending(batch, step, step + jnp.clip(delay, 0, 2**53).astype(int))
@@ -76,11 +77,11 @@ class Schedule(eqx.Module):
         return Feedback(batch, jnp.repeat(pending.decided, pending.batch.weight.shape[1]), now)
 
 
-def _delay(draw: Traced, run_key: Array, step: Array) -> Array:
+def _delay(draw: Traced, run_key: Key, step: Array) -> Array:
     return jnp.ceil(draw(random.fold_in(random.fold_in(run_key, -1), step)))
 
 
-def random_schedule(delay: Any, update_every: int, horizon: int, run_keys: Array) -> Schedule:
+def random_schedule(delay: Any, update_every: int, horizon: int, run_keys: Key) -> Schedule:
     """Size the ring by the very delays that the runs will draw, so that none is cut short."""
     if not isinstance(delay, dist.Distribution) or delay.shape():
         raise ValueError(
@@ -98,7 +99,7 @@ def random_schedule(delay: Any, update_every: int, horizon: int, run_keys: Array
 
 
 @jax.jit
-def _extremes(draw: Traced, run_keys: Array, horizon: Array) -> tuple[Array, Array]:
+def _extremes(draw: Traced, run_keys: Key, horizon: Array) -> tuple[Array, Array]:
     def look(step: Array, extremes: tuple[Array, Array]) -> tuple[Array, Array]:
         delays = jax.vmap(lambda key: _delay(draw, key, step))(run_keys)
         in_time = jnp.where(step + delays < horizon, delays, 0)

@@ -15,13 +15,13 @@ import numpy as np
 
 from ppl_bandits.modeling.content import digest
 from ppl_bandits.numerics.precision import in_float64
-from ppl_bandits.progress import bar
 from ppl_bandits.simulation.compiling import runs_at_once
 from ppl_bandits.simulation.identity import Outline, fingerprint
 from ppl_bandits.simulation.result import Result, joined, renamed
-from ppl_bandits.simulation.sweep import Match, Sweep
+from ppl_bandits.simulation.sweep import PolicyJob, Sweep
+from ppl_bandits.system.progress import bar
 
-Piece = tuple[Match, list[int]]
+Piece = tuple[PolicyJob, list[int]]
 
 
 def check_executor(executor: object) -> None:
@@ -60,17 +60,17 @@ def play_in_pieces(
     progress: bool,
 ) -> Result:
     """Play the runs that the folder lacks, `size` to a piece, and join them to those it has."""
-    matches, pieces = sweep.prepare(range(runs)), []
+    jobs, pieces = sweep.prepare(range(runs)), []
     found: dict[str, list[Result]] = {}
-    stems = {match.name: _stem(sweep, match) for match in matches if folder}
-    for match in matches:
-        runs_at_once(match.game, match.task)  # refuses here what no worker could hold
-        missing, found[match.name] = np.arange(runs), []
-        for path in sorted(folder.glob(f"{stems[match.name]}-*.nc")) if folder else ():
-            kept = renamed(Result.load(path), match.name, missing.tolist())
-            found[match.name].append(kept)
+    stems = {job.name: _stem(sweep, job) for job in jobs if folder}
+    for job in jobs:
+        runs_at_once(job.spec, job.task)  # refuses here what no worker could hold
+        missing, found[job.name] = np.arange(runs), []
+        for path in sorted(folder.glob(f"{stems[job.name]}-*.nc")) if folder else ():
+            kept = renamed(Result.load(path), job.name, missing.tolist())
+            found[job.name].append(kept)
             missing = np.setdiff1d(missing, kept.regret["run"])
-        pieces += [(match, missing[i : i + size].tolist()) for i in range(0, len(missing), size)]
+        pieces += [(job, missing[i : i + size].tolist()) for i in range(0, len(missing), size)]
     if folder:
         folder.mkdir(parents=True, exist_ok=True)
 
@@ -80,26 +80,30 @@ def play_in_pieces(
         else ((p, sweep.play([p[0]], p[1], workers, progress)[0]) for p in pieces)
     )
     with contextlib.closing(played):
-        for (match, numbers), result in bar("pieces", len(pieces), progress, played):
+        for (job, numbers), result in bar("pieces", len(pieces), progress, played):
             if folder:
-                result.save(folder / f"{stems[match.name]}-{numbers[0]}-{numbers[-1]}.nc")
-            found[match.name].append(result)
+                result.save(folder / f"{stems[job.name]}-{numbers[0]}-{numbers[-1]}.nc")
+            found[job.name].append(result)
     return joined([joined(parts, "run") for parts in found.values()], "policy")
 
 
-def _stem(sweep: Sweep, match: Match) -> str:
+def _stem(sweep: Sweep, job: PolicyJob) -> str:
     """Name a policy's files by all that decides their contents, so that none is ever stale."""
-    program = fingerprint(match)
+    program = fingerprint(job)
     if program is None:
         warnings.warn(
-            f"The runs of {match.name!r} are saved, but cannot be resumed: they go through a "
+            f"The runs of {job.name!r} are saved, but cannot be resumed: they go through a "
             "callback or a custom_vmap rule, and a change to it would not be seen. Write it with "
             "jax.numpy to resume them.",
             stacklevel=2,
         )
         program = uuid.uuid4().hex
-    inspector = match.inspector
-    compared = (sweep.stops, sweep.inspected, inspector.reference.name) if inspector else None
+    evaluator = job.evaluator
+    compared = (
+        (sweep.checkpoint_steps, sweep.checkpoint_runs, evaluator.reference.name)
+        if evaluator
+        else None
+    )
     return digest([repr((program, sweep.seed, compared))])[:20]
 
 
@@ -111,10 +115,10 @@ def _remotely(
             name: cloudpickle.dumps(
                 (
                     dataclasses.replace(sweep, policies={name: sweep.policies[name]}),
-                    Outline.of(match),
+                    Outline.of(job),
                 )
             )
-            for name, match in {match.name: match for match, _ in pieces}.items()
+            for name, job in {job.name: job for job, _ in pieces}.items()
         }
     except (pickle.PicklingError, TypeError) as error:
         raise ValueError(
@@ -134,11 +138,11 @@ def _remotely(
 def _work(packed: bytes, runs: list[int], workers: int) -> Result:
     sent: tuple[Sweep, Outline] = pickle.loads(packed)
     sweep, expected = sent
-    matches = sweep.prepare(runs)
-    if not expected.matches(Outline.of(matches[0])):
+    jobs = sweep.prepare(runs)
+    if not expected.matches(Outline.of(jobs[0])):
         raise ValueError(
-            f"A worker would play {matches[0].name!r} differently. Workers import modules afresh, "
+            f"A worker would play {jobs[0].name!r} differently. Workers import modules afresh, "
             "so they miss a global that was set since: bind it with functools.partial. Otherwise "
             "restart them with the same code and library versions as here."
         )
-    return sweep.play(matches, runs, workers, progress=False)[0]
+    return sweep.play(jobs, runs, workers, progress=False)[0]

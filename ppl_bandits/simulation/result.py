@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xarray as xr
-from numpy.typing import NDArray
 from scipy.special import stdtrit
 
 from ppl_bandits.checking.report import ModelWarning
+from ppl_bandits.numerics.types import HostArray
 from ppl_bandits.rounds import InferenceWarning
 from ppl_bandits.simulation import netcdf
 
 
-def mean_interval(samples: NDArray[Any], level: float = 0.95) -> tuple[Any, Any, Any]:
+def mean_interval(samples: HostArray, level: float = 0.95) -> tuple[Any, Any, Any]:
     """Return the mean over the first axis and its Student t interval (NaN for one sample)."""
     count, mean = len(samples), samples.mean(0)
     if count < 2:

@@ -6,16 +6,15 @@ import time
 from typing import Any, NamedTuple
 
 import numpy as np
-from jax import Array
-from numpy.typing import NDArray
 
-from ppl_bandits import progress
 from ppl_bandits.numerics.precision import in_float64
-from ppl_bandits.numerics.threads import thread_pool
-from ppl_bandits.simulation.checkpoints import Inspector, Reading, SpotChecker
+from ppl_bandits.numerics.types import HostArray, Key
+from ppl_bandits.simulation.checkpoints import CheckpointEvaluator, CheckpointResult, SpotChecker
 from ppl_bandits.simulation.compiling import Compiled
-from ppl_bandits.simulation.misfit import Ending
+from ppl_bandits.simulation.misfit import LastRewards
 from ppl_bandits.simulation.spot_checks import on_host
+from ppl_bandits.system import progress
+from ppl_bandits.system.threads import thread_pool
 
 _CHUNK_SECONDS = 0.25  # how often a worker reports progress and can be interrupted
 
@@ -23,21 +22,21 @@ _CHUNK_SECONDS = 0.25  # how often a worker reports progress and can be interrup
 class Outcome(NamedTuple):
     """What the runs of one policy produced."""
 
-    record: NDArray[Any]
-    troubled: NDArray[Any]
+    record: HostArray
+    unhealthy_updates: HostArray
     problems: list[list[str]]
     """By run."""
     seconds: float
-    readings: list[list[Reading]]
+    checkpoint_results: list[list[CheckpointResult]]
     """By run and checkpoint."""
-    verdicts: list[NDArray[Any]]
-    """The fields of each run's `Verdict`, if there is a stopping rule."""
+    verdicts: list[HostArray]
+    """The fields of each run's `StopRecord`, if there is a stopping rule."""
 
 
 class Checkpoints(NamedTuple):
-    """The steps at which `inspector` reads each of the first runs."""
+    """The steps at which `evaluator` reads each of the first runs."""
 
-    inspector: Inspector | SpotChecker
+    evaluator: CheckpointEvaluator | SpotChecker
     steps: list[list[int]]
     update_every: int
 
@@ -55,11 +54,11 @@ def next_length(length: int, began: float) -> int:
 
 def play(
     compiled: Compiled,
-    run_keys: Array,
+    run_keys: Key,
     batches: int,
     title: str | None,
     checkpoints: Checkpoints | None,
-    ending: Ending,
+    last_rewards: LastRewards,
     last_look: bool,
 ) -> Outcome:
     """Play every run to its end. A `title` asks for a progress bar on long work.
@@ -78,23 +77,23 @@ def play(
     bar = progress.bar(title, runs * batches, shown)
 
     @in_float64
-    def play_group(first: int) -> list[NDArray[Any]]:
+    def play_group(first: int) -> list[HostArray]:
         real, keys = min(compiled.size, runs - first), groups[first]
         run, done, length = compiled.start(keys), 0, 1
         own = checkpoints.steps[first : first + real] if checkpoints else []
         due = sorted(set().union(*own))
         while done < batches and not stop.is_set():
             end = -(-due[0] // checkpoints.update_every) if checkpoints and due else batches
-            end = min(end, ending.next_pause(first, done))
+            end = min(end, last_rewards.next_pause(first, done))
             clock, length = time.perf_counter(), min(length, end - done)
             run = compiled.advance(run, keys, np.int64(done), np.int64(done + length))
-            bits = int(np.bitwise_or.reduce(np.array(run.findings)))
-            for finding in compiled.findings.decode(bits):
-                if isinstance(finding, str):
+            bits = int(np.bitwise_or.reduce(np.array(run.flags)))
+            for flag in compiled.flags.decode(bits):
+                if isinstance(flag, str):
                     stop.set()
-                    raise ValueError(finding)
+                    raise ValueError(flag)
             done += length
-            ending.note(run, first, real, done)
+            last_rewards.note(run, first, real, done)
             with counting:
                 bar.update(real * length)
             length = next_length(length, clock)
@@ -102,30 +101,34 @@ def play(
                 step = due.pop(0)
                 for place in (place for place, steps in enumerate(own) if step in steps):
                     paused[first + place, step] = on_host(run, place)
-        kept = [np.array(x)[:real] for x in (run.record, run.troubled, run.findings)]
-        if run.watch and last_look and not stop.is_set():
+        kept = [np.array(x)[:real] for x in (run.record, run.unhealthy_updates, run.flags)]
+        if run.stop_state and last_look and not stop.is_set():
             run = compiled.advance(run, keys, np.int64(done), np.int64(done + 1))
-        return kept + [np.array(x)[:real] for x in (run.watch.verdict if run.watch else ())]
+        return kept + [
+            np.array(x)[:real] for x in (run.stop_state.verdict if run.stop_state else ())
+        ]
 
     with bar, thread_pool(workers) as threads:
         try:
             each_group = zip(*threads.map(play_group, groups), strict=True)
-            records, troubled, bits, *verdicts = map(np.concatenate, each_group)
+            records, unhealthy_updates, bits, *verdicts = map(np.concatenate, each_group)
         finally:
             stop.set()
-    found: list[Any] = [compiled.findings.decode(run) for run in bits.tolist()]
+    found: list[Any] = [compiled.flags.decode(run) for run in bits.tolist()]
     problems = [[problem.message for problem in run] for run in found]
-    seconds, readings = time.perf_counter() - began, []
+    seconds, checkpoint_results = time.perf_counter() - began, []
     if checkpoints:
         # Reading them only now keeps their cost out of the policy's time.
-        read, steps = checkpoints.inspector.read, checkpoints.steps
+        read, steps = checkpoints.evaluator.read, checkpoints.steps
 
         @in_float64
-        def read_run(number: int) -> list[Reading]:
+        def read_run(number: int) -> list[CheckpointResult]:
             key = on_host(run_keys, number)
             return [read(paused[number, step], step, key) for step in steps[number]]
 
         with thread_pool(workers) as threads:
             each = threads.map(read_run, range(len(steps)))
-            readings = list(progress.bar(f"{title}: checkpoints", len(steps), shown, each))
-    return Outcome(records, troubled, problems, seconds, readings, verdicts)
+            checkpoint_results = list(
+                progress.bar(f"{title}: checkpoints", len(steps), shown, each)
+            )
+    return Outcome(records, unhealthy_updates, problems, seconds, checkpoint_results, verdicts)

@@ -9,7 +9,6 @@ from typing import Any
 
 from ppl_bandits.envs.base import Environment
 from ppl_bandits.inference.base import Inference
-from ppl_bandits.numerics.arguments import check_integer, check_seed
 from ppl_bandits.numerics.precision import in_float64
 from ppl_bandits.policies.base import Policy, named_policies
 from ppl_bandits.policies.learner import ModelPolicy
@@ -19,6 +18,7 @@ from ppl_bandits.simulation.result import Result, doubts, joined
 from ppl_bandits.simulation.runner import available_cores
 from ppl_bandits.simulation.stopping import check_stop
 from ppl_bandits.simulation.sweep import Sweep
+from ppl_bandits.system.arguments import check_integer, check_seed
 
 _MAX_RUNS = 10**6  # over all policies; each keeps 4 kB
 

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, TypeVar
 import equinox as eqx
 import jax
 import numpy as np
-from jax import Array
 
 from ppl_bandits.fitting.fitted import Fitted
 from ppl_bandits.fitting.health import why_unchecked
@@ -15,8 +14,9 @@ from ppl_bandits.inference.lazy.base import Refitting
 from ppl_bandits.inference.nuts.engine import WarmNUTS
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.sharing import unknown_code
+from ppl_bandits.numerics.types import Key
 from ppl_bandits.policies.base import Policy, Task
-from ppl_bandits.policies.learner import Belief, Learner
+from ppl_bandits.policies.learner import Learner, LearnerState
 
 _T = TypeVar("_T")
 FIRST_STEP, _RATIO, _MOST = 50, 4, 3
@@ -70,13 +70,13 @@ def on_host(runs: _T, index: Any) -> _T:
     return found
 
 
-def _rows(learner: Learner, belief: Belief) -> Any:
-    return belief.history.rows() if belief.history else learner.inference._rows(belief.posterior)
+def _rows(learner: Learner, state: LearnerState) -> Any:
+    return state.history.rows() if state.history else learner.inference._rows(state.posterior)
 
 
-def spot_check(learner: Learner, belief: Belief, key: Array) -> list[str]:
+def spot_check(learner: Learner, state: LearnerState, key: Key) -> list[str]:
     """Return what the costly checks find in one posterior, unless its update failed anyway."""
-    if belief.failed:
+    if state.failed:
         return []
-    arguments = learner.model, learner.inference, belief.posterior, _rows(learner, belief)
+    arguments = learner.model, learner.inference, state.posterior, _rows(learner, state)
     return Fitted(*arguments, [], key, sequential=True, brief=True).health.problems

@@ -13,15 +13,16 @@ from jax import Array
 from ppl_bandits.inputs.columns import conform, count_rows, encode, has_many_rows, one_row
 from ppl_bandits.inputs.containers import listed
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.arguments import check_integer
 from ppl_bandits.numerics.batching import rarely, run_by_run, select, take
+from ppl_bandits.numerics.types import Key
 from ppl_bandits.policies.base import Feedback, Task
-from ppl_bandits.policies.learner import Belief, Learner
+from ppl_bandits.policies.learner import Learner, LearnerState
 from ppl_bandits.policies.population import Population, Prior, posterior_values
 from ppl_bandits.policies.stopping import PRIOR_DRAWS, Leader, StoppingRule, Sums, trimmed
 from ppl_bandits.rounds import Candidates, Problems, Rows
 from ppl_bandits.sets.region import Region
-from ppl_bandits.simulation.arena import Arena
+from ppl_bandits.simulation.traced_env import TracedEnvironment
+from ppl_bandits.system.arguments import check_integer
 
 _LIMITS, _INPUTS = ("expected_loss", "prob_best", "error"), ("context", "eligible")
 _OCCASIONS = 128  # rounds of a world, over which its arms' values are averaged
@@ -30,7 +31,7 @@ _MAX_ROWS = 2**16
 _FIRST_DRAWS, _MORE_DRAWS, _ALL_DRAWS, _SLACK = 32, 256, 10_000, 3.5
 
 
-class Verdict(NamedTuple):
+class StopRecord(NamedTuple):
     """What a rule first said in one run."""
 
     step: Array
@@ -39,16 +40,16 @@ class Verdict(NamedTuple):
     wrong: Array
 
 
-class Watch(NamedTuple):
-    """The state of a `Judge` in one run."""
+class StopState(NamedTuple):
+    """The state of a `StopEvaluator` in one run."""
 
-    verdict: Verdict
+    verdict: StopRecord
     prior: Array | None
-    onlooker: Belief | None
+    observer: LearnerState | None
     """The posterior of a policy that has none of its own."""
 
 
-class Judge(eqx.Module):
+class StopEvaluator(eqx.Module):
     """A stopping rule, with the learner whose posterior it reads."""
 
     rule: StoppingRule
@@ -58,44 +59,49 @@ class Judge(eqx.Module):
     """Any contexts that take the place of the world's."""
     allowed: Any
     occasions: int = eqx.field(static=True)
-    looks_on: bool = eqx.field(static=True)
+    observes: bool = eqx.field(static=True)
     """Whether the learner only watches another policy play."""
 
     @classmethod
     def of(
-        cls, stop: Mapping[str, Any], learner: Learner, looks_on: bool, arena: Arena, task: Task
-    ) -> "Judge":
+        cls,
+        stop: Mapping[str, Any],
+        learner: Learner,
+        observes: bool,
+        traced_env: TracedEnvironment,
+        task: Task,
+    ) -> "StopEvaluator":
         """Check a user's rule against a world and a learner."""
         rule = StoppingRule.of(*map(stop.get, _LIMITS))
         rule.check(learner)
-        graph, offer = arena.offer.graph, arena.offer.graph.result[1]
+        graph, offer = traced_env.offer.graph, traced_env.offer.graph.result[1]
         if not isinstance(offer, Candidates) or isinstance(offer, Region):
             raise ValueError("stop needs a list of arms to name one of, which this world lacks.")
-        if arena.renew.graph.result[1] is not None:
+        if traced_env.renew.graph.result[1] is not None:
             raise ValueError("stop needs arms that stay, but this world replaces them.")
         varies = graph.depends(graph.outputs[1], graph.inputs[1:])
         context, occasions = _contexts(stop.get("context"), task), _OCCASIONS if varies else 1
         occasions = occasions if context is None else count_rows(context=context)
-        if occasions * arena.num_arms > _MAX_ROWS:
+        if occasions * traced_env.num_arms > _MAX_ROWS:
             raise ValueError(
-                f"stop would compare {arena.num_arms:,} arms on {occasions:,} occasions at each "
-                f"update, past the limit of {_MAX_ROWS:,} pairs. Use fewer arms or contexts."
+                f"stop would compare {traced_env.num_arms:,} arms on {occasions:,} occasions "
+                f"at each update, past the limit of {_MAX_ROWS:,} pairs. Use fewer of either."
             )
         prior = None if rule.error is None else Prior.of(learner.model, learner.plan(task).example)
-        allowed = _allowed(stop.get("eligible"), arena.num_arms)
+        allowed = _allowed(stop.get("eligible"), traced_env.num_arms)
         return cls(
-            jax.tree.map(np.array, rule), learner, prior, context, allowed, occasions, looks_on
+            jax.tree.map(np.array, rule), learner, prior, context, allowed, occasions, observes
         )
 
-    def _population(self, arena: Arena, world: Any, key: Array) -> Population:
+    def _population(self, traced_env: TracedEnvironment, world: Any, key: Key) -> Population:
         """Return every arm's row in some rounds of the world, which are the same at each look."""
 
         def occasion(number: Array) -> tuple[Rows, Array]:
-            offer = arena.offer(world, number + 1, random.fold_in(key, number))[1]
-            offered = (offer.arm == jnp.arange(arena.num_arms)[:, None]) & offer.eligible
+            offer = traced_env.offer(world, number + 1, random.fold_in(key, number))[1]
+            offered = (offer.arm == jnp.arange(traced_env.num_arms)[:, None]) & offer.eligible
             rows = take(offer.rows, offered.argmax(-1))
             if self.context is not None:
-                own = take(self.context, jnp.full(arena.num_arms, number))
+                own = take(self.context, jnp.full(traced_env.num_arms, number))
                 rows = rows._replace(context=own)
             return rows, offered.any(-1) & self.allowed
 
@@ -103,42 +109,48 @@ class Judge(eqx.Module):
         flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), rows)
         return Population(flat, counted / counted.sum(0).clip(1))
 
-    def start(self, arena: Arena, task: Task, world: Any, key: Array) -> Watch:
+    def start(self, traced_env: TracedEnvironment, task: Task, world: Any, key: Key) -> StopState:
         """Return the state before a run's first update."""
         key_rounds, key_prior, key_init = random.split(key, 3)
         prior, learner = None, self.learner
         if self.prior is not None:
-            population = self._population(arena, world, key_rounds)
+            population = self._population(traced_env, world, key_rounds)
             prior = trimmed(
                 self.prior.values(learner.model, None, population, key_prior, PRIOR_DRAWS)
             )
-        verdict = Verdict(jnp.array(-1), jnp.array(jnp.nan), jnp.array(False))
-        return Watch(verdict, prior, learner.init(task, key_init) if self.looks_on else None)
+        verdict = StopRecord(jnp.array(-1), jnp.array(jnp.nan), jnp.array(False))
+        return StopState(verdict, prior, learner.init(task, key_init) if self.observes else None)
 
     def look(
-        self, watch: Watch, state: Any, feedback: Feedback, arena: Arena, world: Any, key: Array
-    ) -> tuple[Watch, Problems]:
+        self,
+        stop_state: StopState,
+        state: Any,
+        feedback: Feedback,
+        traced_env: TracedEnvironment,
+        world: Any,
+        key: Key,
+    ) -> tuple[StopState, Problems]:
         """Try the rule after an update, given the policy's `state`."""
         key_rounds, key_now = random.split(key, 3)[0], random.fold_in(key, -1 - feedback.now)
         problems: Problems = {}
-        if watch.onlooker is not None:
-            state, problems = self.learner.update(watch.onlooker, feedback, key_now)
-            watch = watch._replace(onlooker=state)
-        open_ = (watch.verdict.step < 0) & ~state.failed & (feedback.now > 0)
+        if stop_state.observer is not None:
+            state, problems = self.learner.update(stop_state.observer, feedback, key_now)
+            stop_state = stop_state._replace(observer=state)
+        open_ = (stop_state.verdict.step < 0) & ~state.failed & (feedback.now > 0)
 
-        def verdict() -> Verdict:
-            population = self._population(arena, world, key_rounds)
-            met, arm = self._named(state.posterior, population, watch.prior, open_, key_now)
-            truth = population.average(arena.value(world, population.rows))
+        def verdict() -> StopRecord:
+            population = self._population(traced_env, world, key_rounds)
+            met, arm = self._named(state.posterior, population, stop_state.prior, open_, key_now)
+            truth = population.average(traced_env.value(world, population.rows))
             others = population.eligible & (jnp.arange(len(truth)) != arm)
             behind = jnp.where(others, truth, -jnp.inf).max() - truth[arm]
             wrong = behind >= -1e-12 * jnp.abs(truth[arm])
-            return select(met, Verdict(feedback.now, behind.clip(0), wrong), watch.verdict)
+            return select(met, StopRecord(feedback.now, behind.clip(0), wrong), stop_state.verdict)
 
-        return watch._replace(verdict=rarely(open_, verdict, watch.verdict)), problems
+        return stop_state._replace(verdict=rarely(open_, verdict, stop_state.verdict)), problems
 
     def _named(
-        self, posterior: Any, population: Population, prior: Array | None, wanted: Array, key: Array
+        self, posterior: Any, population: Population, prior: Array | None, wanted: Array, key: Key
     ) -> tuple[Array, Array]:
         """Tell whether the rule is met, and return the arm of least expected loss."""
         values, eligible = (
@@ -155,7 +167,7 @@ class Judge(eqx.Module):
         met = near & (sums.draws >= _ALL_DRAWS) & self.rule.met(leader, sums, eligible, prior).any()
         return met, jnp.where(eligible, sums.loss[0], jnp.inf).argmin()
 
-    def _values(self, posterior: Any, population: Population, key: Array, count: int) -> Array:
+    def _values(self, posterior: Any, population: Population, key: Key, count: int) -> Array:
         model, inference = self.learner.model, self.learner.inference
         return posterior_values(model, inference, posterior, population, key, count)
 
@@ -167,7 +179,7 @@ class Judge(eqx.Module):
         leader: Leader,
         first: Sums,
         near: Array,
-        key: Array,
+        key: Key,
     ) -> Sums:
         """Add draws until there are as many as an agent takes, or the rule is out of reach."""
         eligible = population.eligible

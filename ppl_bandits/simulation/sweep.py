@@ -13,28 +13,29 @@ from ppl_bandits.envs.base import Environment
 from ppl_bandits.inference.base import Inference
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.precision import in_float64
-from ppl_bandits.numerics.threads import thread_pool
+from ppl_bandits.numerics.types import Integers, Key
 from ppl_bandits.policies.base import Policy, Task
 from ppl_bandits.policies.learner import Learner
-from ppl_bandits.simulation.arena import Arena
-from ppl_bandits.simulation.checkpoints import Inspector, SpotChecker, as_dataset
-from ppl_bandits.simulation.compiling import Compiled, check_world, compile_game, runs_at_once
-from ppl_bandits.simulation.loop import RECORDS, Game
-from ppl_bandits.simulation.misfit import Ending
+from ppl_bandits.simulation.checkpoints import CheckpointEvaluator, SpotChecker, as_dataset
+from ppl_bandits.simulation.compiling import Compiled, check_world, compile_spec, runs_at_once
+from ppl_bandits.simulation.loop import RECORDS, SimulationSpec
+from ppl_bandits.simulation.misfit import LastRewards
 from ppl_bandits.simulation.pending import Schedule, random_schedule
 from ppl_bandits.simulation.result import Result
 from ppl_bandits.simulation.runner import Checkpoints, Outcome, play
 from ppl_bandits.simulation.spot_checks import Spots, plan_spots, recording
-from ppl_bandits.simulation.stopping import Judge
+from ppl_bandits.simulation.stopping import StopEvaluator
+from ppl_bandits.simulation.traced_env import TracedEnvironment
+from ppl_bandits.system.threads import thread_pool
 
 
-class Match(NamedTuple):
+class PolicyJob(NamedTuple):
     """One policy, traced and checked against the environment."""
 
     name: str
-    game: Game
+    spec: SimulationSpec
     task: Task
-    inspector: Inspector | None
+    evaluator: CheckpointEvaluator | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,86 +48,102 @@ class Sweep:
     update_every: int
     seed: int
     delay: Any
-    stops: list[int]
-    inspected: int
+    checkpoint_steps: list[int]
+    checkpoint_runs: int
     reference: Inference | None
     stop: dict[str, Any] | None = None
-    onlooker: Policy | None = None
+    observer: Policy | None = None
     """The policy by whose model the rule judges those that have none."""
 
     def keys(self, runs: Sequence[int]) -> Array:
         """Return the key of each run."""
-        keys: Array = random.keys_at(random.key_from_seed(self.seed), np.asarray(runs))
+        keys: Key = random.keys_at(random.key_from_seed(self.seed), np.asarray(runs))
         return keys
 
-    def prepare(self, runs: Sequence[int]) -> list[Match]:
+    def prepare(self, runs: Sequence[int]) -> list[PolicyJob]:
         """Check everything, for any of these runs."""
         horizon, every = self.horizon, self.update_every
         fixed = isinstance(self.delay, int)
         schedule = Schedule(every, min(self.delay, horizon) if fixed else 0, None)
-        arena = Arena(self.env)
-        check_world(arena)
-        rows = horizon * len(arena.respond.graph.result[1].weight)
+        traced_env = TracedEnvironment(self.env)
+        check_world(traced_env)
+        rows = horizon * len(traced_env.respond.graph.result[1].weight)
         # A capacity rounded up to a power of two lets nearby horizons share compiled code.
         capacity, levels = 2 ** (rows - 1).bit_length(), self.env._level_counts()
-        task = Task(arena.examples(), arena.num_arms, capacity, every, _level_counts=levels)
+        task = Task(
+            traced_env.examples(), traced_env.num_arms, capacity, every, _level_counts=levels
+        )
         steps = recorded_steps(horizon, every)
         recorded = np.pad(steps, (0, RECORDS - len(steps)), constant_values=horizon + 1)
-        matches = []
+        jobs = []
         for name, policy in self.policies.items():
-            ready, inspector = recording(policy.prepare(task), task), None
-            if self.stops and isinstance(ready, Learner):
-                inspector = Inspector(arena, ready, task, self.reference)
+            ready, evaluator = recording(policy.prepare(task), task), None
+            if self.checkpoint_steps and isinstance(ready, Learner):
+                evaluator = CheckpointEvaluator(traced_env, ready, task, self.reference)
                 ready = dataclasses.replace(ready, records=True)
-            judge = None if self.stop is None else self._judge(self.stop, ready, arena, task)
-            game = Game(arena, ready, schedule, np.asarray(horizon), recorded, judge)
-            matches.append(Match(name, game, task, inspector))
+            stop_evaluator = (
+                None
+                if self.stop is None
+                else self._stop_evaluator(self.stop, ready, traced_env, task)
+            )
+            spec = SimulationSpec(
+                traced_env, ready, schedule, np.asarray(horizon), recorded, stop_evaluator
+            )
+            jobs.append(PolicyJob(name, spec, task, evaluator))
         if fixed:
-            return matches
-        for match in matches:  # before the search for the longest delay, which follows the horizon
-            runs_at_once(match.game, match.task)
+            return jobs
+        for job in jobs:  # before the search for the longest delay, which follows the horizon
+            runs_at_once(job.spec, job.task)
         schedule = random_schedule(self.delay, every, horizon, self.keys(runs))
-        return [m._replace(game=dataclasses.replace(m.game, schedule=schedule)) for m in matches]
+        return [m._replace(spec=dataclasses.replace(m.spec, schedule=schedule)) for m in jobs]
 
-    def _judge(self, stop: dict[str, Any], policy: Policy, arena: Arena, task: Task) -> Judge:
+    def _stop_evaluator(
+        self, stop: dict[str, Any], policy: Policy, traced_env: TracedEnvironment, task: Task
+    ) -> StopEvaluator:
         learner = (
-            policy if isinstance(policy, Learner) else self.onlooker and self.onlooker.prepare(task)
+            policy if isinstance(policy, Learner) else self.observer and self.observer.prepare(task)
         )
         if not isinstance(learner, Learner):
             raise ValueError(
                 "A stopping rule needs a policy with a model, such as pb.Thompson(model). Add one "
                 "to the policies, and its model will judge the others too."
             )
-        return Judge.of(stop, learner, learner is not policy, arena, task)
+        return StopEvaluator.of(stop, learner, learner is not policy, traced_env, task)
 
     def play(
-        self, matches: list[Match], runs: Sequence[int], workers: int, progress: bool
+        self, jobs: list[PolicyJob], runs: Sequence[int], workers: int, progress: bool
     ) -> list[Result]:
         """Compile the policies side by side, and play them one after another."""
         keys, batches, results = self.keys(runs), -(-self.horizon // self.update_every), []
         with thread_pool(workers) as threads:
-            compile_one = in_float64(lambda m: compile_game(m.game, m.task, keys, workers))
-            programs = list(threads.map(compile_one, matches))
-        inspected = int(np.searchsorted(runs, self.inspected))
-        for (name, game, task, inspector), program in zip(matches, programs, strict=True):
+            compile_one = in_float64(lambda m: compile_spec(m.spec, m.task, keys, workers))
+            programs = list(threads.map(compile_one, jobs))
+        checkpoint_runs = int(np.searchsorted(runs, self.checkpoint_runs))
+        for (name, spec, task, evaluator), program in zip(jobs, programs, strict=True):
             watched, spots = None, Spots([], [])
-            if inspector and inspected:
-                watched = Checkpoints(inspector, [self.stops] * inspected, self.update_every)
-            elif not inspector and isinstance(game.policy, Learner):
-                spots = plan_spots(game.policy, task, self.horizon)
+            if evaluator and checkpoint_runs:
+                watched = Checkpoints(
+                    evaluator, [self.checkpoint_steps] * checkpoint_runs, self.update_every
+                )
+            elif not evaluator and isinstance(spec.policy, Learner):
+                spots = plan_spots(spec.policy, task, self.horizon)
                 if steps := [[spots.steps[run]] for run in runs if run < len(spots.steps)]:
-                    watched = Checkpoints(SpotChecker(game.policy), steps, self.update_every)
-            ending = Ending(game, runs, self.seed)
+                    watched = Checkpoints(SpotChecker(spec.policy), steps, self.update_every)
+            last_rewards = LastRewards(spec, runs, self.seed)
             title, last_look = name if progress else None, self.horizon % self.update_every == 0
-            outcome = play(program, keys, batches, title, watched, ending, last_look)
-            off = {i for i, run in enumerate(outcome.readings) if any(x.problems for x in run)}
+            outcome = play(program, keys, batches, title, watched, last_rewards, last_look)
+            off = {
+                i
+                for i, run in enumerate(outcome.checkpoint_results)
+                if any(x.problems for x in run)
+            }
             misfit = [
-                [] if doubted or i in off else ending.problems(i)
+                [] if doubted or i in off else last_rewards.problems(i)
                 for i, doubted in enumerate(outcome.problems)
             ]
             fidelity = None
-            if inspector and inspected:
-                fidelity = as_dataset(name, runs, outcome.readings, self.stops)
+            if evaluator and checkpoint_runs:
+                fidelity = as_dataset(name, runs, outcome.checkpoint_results, self.checkpoint_steps)
             data = self._dataset(name, runs, outcome, program, misfit, spots.unchecked)
             results.append(Result(data, fidelity))
         return results
@@ -141,7 +158,10 @@ class Sweep:
         unchecked: list[str],
     ) -> xr.Dataset:
         steps = recorded_steps(self.horizon, self.update_every)
-        doubts = [[p for reading in run for p in reading.problems] for run in outcome.readings]
+        doubts = [
+            [p for checkpoint in run for p in checkpoint.problems]
+            for run in outcome.checkpoint_results
+        ]
         messages = sorted(
             {p for run in (*outcome.problems, *doubts, *misfit, unchecked) for p in run}
         )
@@ -155,7 +175,7 @@ class Sweep:
         variables = {
             "regret": (("step",), outcome.record[:, : len(steps), 0]),
             "reward": (("step",), outcome.record[:, : len(steps), 1]),
-            "unhealthy": ((), outcome.troubled / -(-self.horizon // self.update_every)),
+            "unhealthy": ((), outcome.unhealthy_updates / -(-self.horizon // self.update_every)),
             "seconds": ((), np.full(len(runs), outcome.seconds / len(runs))),
             "compile_seconds": ((), np.full(len(runs), program.seconds / len(runs))),
             "reported": (("problem",), counts(outcome.problems)),
@@ -178,7 +198,7 @@ class Sweep:
         )
 
 
-def recorded_steps(horizon: int, update_every: int) -> NDArray[np.int64]:
+def recorded_steps(horizon: int, update_every: int) -> Integers:
     """Return 100 even steps, and a logarithmic grid of round numbers, up to the horizon.
 
     Where there are 10 to 120 batches, the even steps are their ends.

@@ -24,6 +24,7 @@ from ppl_bandits.numerics.batching import add_at
 from ppl_bandits.numerics.gamma import beta_at, dirichlet_at, gamma_at, log_gamma_at
 from ppl_bandits.numerics.roots import beta_quantile, gamma_quantile
 from ppl_bandits.numerics.special import log_rising
+from ppl_bandits.numerics.types import Key
 from ppl_bandits.rounds import Batch, Problems, Rows, Score
 
 _ARGUMENTS: dict[type, tuple[str, str]] = {
@@ -44,32 +45,32 @@ class ExactCounts(Inference):
         """What results call this method."""
         return "Conjugate"
 
-    def init(self, model: Model, plan: Plan, key: Array) -> State:
+    def init(self, model: Model, plan: Plan, key: Key) -> State:
         """Return empty counts."""
         return no_counts(model)
 
     def update(
-        self, model: Model, state: State, batch: Batch, fade: Array | None, key: Array
+        self, model: Model, state: State, batch: Batch, fade: Array | None, key: Key
     ) -> tuple[State, Problems]:
         """Add each row's counts to the element that it observed."""
         return added(model, state, batch, fade)
 
-    def sample(self, model: Model, state: State, key: Array) -> Latents:
+    def sample(self, model: Model, state: State, key: Key) -> Latents:
         """Return one posterior draw."""
         return draw(model, parameters(model, state), key)
 
     def grown(
-        self, model: Model, plan: Plan, old: Model, state: State, key: Array
+        self, model: Model, plan: Plan, old: Model, state: State, key: Key
     ) -> tuple[State, Problems]:
         """Keep the old counts, and start the new elements at 0."""
         return carried_over(model, old, state), {}
 
-    def forget(self, model: Model, plan: Plan, state: State, arms: Array, key: Array) -> State:
+    def forget(self, model: Model, plan: Plan, state: State, arms: Array, key: Key) -> State:
         """Clear the arms' counts."""
         kept = ~owned_by(model, arms, model.shapes)
         return kept * state[0], kept * state[1]
 
-    def examine(self, model: Model, state: State, key: Array, count: int) -> Draws:
+    def examine(self, model: Model, state: State, key: Key, count: int) -> Draws:
         """Return draws made on the log scale, where a tiny parameter does not round to 0."""
         a, b, offset, is_ratio = _unconstrained(model, state)
         index = jnp.arange(2 * count * model.dim).reshape(2, 1, count, -1)
@@ -84,21 +85,21 @@ class ExactCounts(Inference):
         variance = polygamma(1, a) + is_ratio * polygamma(1, b)
         return offset + digamma(a) - is_ratio * digamma(b), jnp.diag(jnp.sqrt(variance))
 
-    def scorer(self, model: Model, state: State, key: Array, scale: Array | None) -> Score:
+    def scorer(self, model: Model, state: State, key: Key, scale: Array | None) -> Score:
         """Draw once, with the parameters divided by `scale**2`."""
-        cut, family = structure(model).cut, _only_family(model)
+        active, family = structure(model).active, _only_family(model)
         first, second = (x if scale is None else x / scale**2 for x in parameters(model, state))
 
         def score(rows: Rows) -> Array:
-            if family is None or not cut.saves_work(len(rows.arm)):
+            if family is None or not active.saves_work(len(rows.arm)):
                 return model.value(draw(model, (first, second), key), rows)
-            index = jax.vmap(cut.positions)(rows)
+            index = jax.vmap(active.positions)(rows)
             touched = _draw_at(family, key, index, first[index], second[index])
-            return jax.vmap(lambda x, row: model.row_value(cut.given(x), row))(touched, rows)
+            return jax.vmap(lambda x, row: model.row_value(active.given(x), row))(touched, rows)
 
         return score
 
-    def mean_value(self, model: Model, state: State, rows: Rows, key: Array) -> Array:
+    def mean_value(self, model: Model, state: State, rows: Rows, key: Key) -> Array:
         """Return the posterior mean of each row's value, exactly where the value is affine."""
         if not model.labels[model.outputs.value].affine:
             return super().mean_value(model, state, rows, key)
@@ -113,7 +114,7 @@ class ExactCounts(Inference):
         return model.value(means, rows)
 
     def value_quantile(
-        self, model: Model, state: State, rows: Rows, level: Array, key: Array
+        self, model: Model, state: State, rows: Rows, level: Array, key: Key
     ) -> Array:
         """Return the posterior quantile of each row's value, exactly where it is a latent."""
         family = _only_family(model)
@@ -212,14 +213,14 @@ def _numbered(model: Model) -> Latents:
     return unpack(jnp.arange(size, dtype=float), model.shapes)
 
 
-def _draw_at(family: type, key: Array, index: Array, a: Array, b: Array) -> Array:
+def _draw_at(family: type, key: Key, index: Array, a: Array, b: Array) -> Array:
     key = random.fold_in(key, list(_ARGUMENTS).index(family))
     if family is dist.Beta:
         return beta_at(key, index, a, b)
     return gamma_at(key, index, a) / b if family is dist.Gamma else dirichlet_at(key, index, a)
 
 
-def draw(model: Model, posterior: State, key: Array) -> Latents:
+def draw(model: Model, posterior: State, key: Key) -> Latents:
     """Draw every latent, given its `parameters`."""
     first, second = (unpack(x, model.shapes) for x in posterior)
     return {

@@ -23,12 +23,13 @@ from ppl_bandits.modeling.conjugacy import Regression
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.modeling.ownership import owned_by
 from ppl_bandits.modeling.program import unpack
-from ppl_bandits.modeling.sites import Terms
+from ppl_bandits.modeling.sites import SiteArrays
 from ppl_bandits.modeling.structure import structure
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import all_finite, max_over_runs
 from ppl_bandits.numerics.gamma import gamma_at
 from ppl_bandits.numerics.square_root import absorb_row, absorb_rows, compress, imprecise
+from ppl_bandits.numerics.types import Key
 from ppl_bandits.rounds import Batch, Problem, Problems, Rows
 
 _MANY_ROWS = 32  # from here on, one factorisation beats a rank-one update for each row
@@ -83,7 +84,7 @@ def design_of(model: Model, batch: Batch) -> _Design:
             parts = model.on_row(wanted, blocks.given(block) | noise, row.rows, row.reward)
             return jnp.concatenate([part.ravel() for part in parts])
 
-        def weights(site: Terms) -> Array:
+        def weights(site: SiteArrays) -> Array:
             own, shape = model.on_row(site.weight, {}, *row[:2]), model.graph.shapes[site.residual]
             return jnp.broadcast_to(1.0 if own is None else own.T, shape[::-1]).T.ravel()
 
@@ -179,18 +180,18 @@ class _Regression(Inference):
         """What results call this method."""
         return "Conjugate"
 
-    def init(self, model: Model, plan: Plan, key: Array) -> State:
+    def init(self, model: Model, plan: Plan, key: Key) -> State:
         """Return the prior."""
         return _init(model, plan)
 
     def update(
-        self, model: Model, state: State, batch: Batch, fade: Array | None, key: Array
+        self, model: Model, state: State, batch: Batch, fade: Array | None, key: Key
     ) -> tuple[State, Problems]:
         """Condition each row's block on it."""
         return _update(model, state, batch, fade) if model.observed else (state, {})
 
     def grown(
-        self, model: Model, plan: Plan, old: Model, state: State, key: Array
+        self, model: Model, plan: Plan, old: Model, state: State, key: Key
     ) -> tuple[State, Problems]:
         """Swap the old prior for the new, and move each block's sums along with its weights."""
         fresh, before = _init(model, plan), state.gaussian.blocks
@@ -211,7 +212,7 @@ class _Regression(Inference):
         )
         return State(gaussian, next(sums), next(sums), memory), {OVERFLOW: ~good}
 
-    def forget(self, model: Model, plan: Plan, state: State, arms: Array, key: Array) -> State:
+    def forget(self, model: Model, plan: Plan, state: State, arms: Array, key: Key) -> State:
         """Draw the arms' weights afresh from the prior, and clear the sums of their own noise."""
         (_, blocks, noise), prior = proof(model), _init(model, plan).gaussian
         gaussian = growth.renewed(state.gaussian, prior, owned_by(model, arms, blocks.shapes))
@@ -237,7 +238,7 @@ class LinearGaussian(_Regression, GaussianInference):
 class NormalInverseGamma(_Regression):
     """The exact posterior of Gaussian weights and a variance that scales their prior."""
 
-    def sample(self, model: Model, state: State, key: Array) -> Latents:
+    def sample(self, model: Model, state: State, key: Key) -> Latents:
         """Draw the variance, then the weights given it."""
         blocks, noise = proof(model)[1:]
         assert noise is not None
@@ -248,7 +249,7 @@ class NormalInverseGamma(_Regression):
         drawn = precision if model.forms[noise].family is dist.Gamma else 1 / precision
         return unpack(weights, blocks.shapes) | {noise: drawn.reshape(model.shapes[noise])}
 
-    def mean_value(self, model: Model, state: State, rows: Rows, key: Array) -> Array:
+    def mean_value(self, model: Model, state: State, rows: Rows, key: Key) -> Array:
         """Return the posterior mean of each row's value, exactly where it is affine in weights."""
         blocks, noise = proof(model)[1:]
         label = model.labels[model.outputs.value]

@@ -13,6 +13,7 @@ from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.structure import structure
 from ppl_bandits.numerics import lbfgs, newton, random
 from ppl_bandits.numerics.batching import all_finite, rarely, select, take
+from ppl_bandits.numerics.types import Key
 from ppl_bandits.rounds import Batch
 
 _PROBES = 16
@@ -80,7 +81,7 @@ def shares(model: Model, bend: Array, weight: Array, held: Array, count: Array) 
 
 
 def anchored(
-    model: Model, history: History, held: Array, point: Array, root: Array, key: Array
+    model: Model, history: History, held: Array, point: Array, root: Array, key: Key
 ) -> tuple[Anchor, Store]:
     """Read all the rows at a new anchor."""
     signs = jnp.sign(random.normal(key, (_PROBES, *root.shape[:2])))

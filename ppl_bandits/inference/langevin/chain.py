@@ -16,6 +16,7 @@ from ppl_bandits.inference.langevin.rows import Store
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import all_finite, select
+from ppl_bandits.numerics.types import Key
 
 PATH = 2.0
 """The standard deviations of travel after which draws of a Gaussian are nearly independent."""
@@ -42,7 +43,7 @@ class Chain(NamedTuple):
     """The summed size of the steps between two draws, unless `max_steps` cuts that short."""
 
     @classmethod
-    def at_anchor(cls, shape: tuple[int, ...], key: Array, path: Array | float = PATH) -> "Chain":
+    def at_anchor(cls, shape: tuple[int, ...], key: Key, path: Array | float = PATH) -> "Chain":
         """Return an untuned chain."""
         zeros = jnp.zeros(shape)
         half = jnp.array(0.5)
@@ -95,7 +96,7 @@ class _Walk(NamedTuple):
     totals: Totals
 
 
-def _step(sampler: Sampler, walk: _Walk, gain: Array, key: Array) -> _Walk:
+def _step(sampler: Sampler, walk: _Walk, gain: Array, key: Key) -> _Walk:
     model, anchor, (chain, z, before, totals) = sampler.model, sampler.anchor, walk
     key_rows, key_momentum = random.split(key)
     batch, size = sampler.store.minibatch(sampler.batch_size, key_rows), chain.step_size
@@ -150,7 +151,7 @@ def run_chain(
     count: Array,
     burn_in: Array | int,
     tuning: Array | int,
-    key: Array,
+    key: Key,
 ) -> Run:
     """Drop `burn_in` draws, and make the first `count` of `room`.
 

@@ -27,6 +27,7 @@ from ppl_bandits.inference.pool import effective_size, systematic
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import all_finite, in_batches, rarely, select, take
+from ppl_bandits.numerics.types import Key
 from ppl_bandits.rounds import Batch, Problems
 
 _GROWTH = 0.5  # the change in the rows that calls for a refit
@@ -87,7 +88,7 @@ class WarmLangevin(LazyInference):
         """What results call this method."""
         return "Langevin"
 
-    def init(self, model: Model, plan: Plan, key: Array) -> State:
+    def init(self, model: Model, plan: Plan, key: Key) -> State:
         """Return a state that waits for its first refit."""
         anchor, draws = unread(model), self.num_chains * self.num_samples
         return State(
@@ -101,20 +102,20 @@ class WarmLangevin(LazyInference):
             Schedule.first(PROBLEMS),
         )
 
-    def _drawn(self, state: State, key: Array, count: int) -> Array:
+    def _drawn(self, state: State, key: Key, count: int) -> Array:
         cumulative = jnp.cumsum(jax.nn.softmax(state.log_weight))
         return state.pool[systematic(cumulative, key, count)]
 
-    def sample(self, model: Model, state: State, key: Array) -> Latents:
+    def sample(self, model: Model, state: State, key: Key) -> Latents:
         """Return one member of the pool, by weight."""
         return model.constrain(self._drawn(state, key, 1)[0])
 
-    def sample_many(self, model: Model, state: State, key: Array, count: int) -> Latents:
+    def sample_many(self, model: Model, state: State, key: Key, count: int) -> Latents:
         """Return members by systematic resampling, which repeats as few as it can."""
         return jax.vmap(model.constrain)(self._drawn(state, key, count))
 
     def absorb(
-        self, model: Model, state: State, batch: Batch, fade: Array | None, key: Array
+        self, model: Model, state: State, batch: Batch, fade: Array | None, key: Key
     ) -> tuple[State, Problems]:
         """Keep the rows, and follow them with the pool unless they call for a refit."""
         schedule = state.schedule.advanced(batch, fade, _GROWTH, PROBLEMS)
@@ -164,9 +165,7 @@ class WarmLangevin(LazyInference):
         )
         return self._renewed(model, state, wanted, burn_in, key), schedule.report(PROBLEMS)
 
-    def _renewed(
-        self, model: Model, state: State, count: Array, burn_in: Array, key: Array
-    ) -> State:
+    def _renewed(self, model: Model, state: State, count: Array, burn_in: Array, key: Key) -> State:
         """Continue the chain, and put `count` draws in the place of the oldest."""
         sampler = Sampler(model, state.store, state.anchor, self.batch_size, self.max_steps)
         size = len(state.pool)
@@ -189,7 +188,7 @@ class WarmLangevin(LazyInference):
         oldest = (state.oldest + count) % size
         return state._replace(pool=pool, log_weight=log_weight, oldest=oldest, chain=chain)
 
-    def refit_if_due(self, model: Model, state: State, key: Array) -> tuple[State, Problems]:
+    def refit_if_due(self, model: Model, state: State, key: Key) -> tuple[State, Problems]:
         """Fit all the rows, or skip the work."""
         # A loop that runs at most once leaves the rows in place, where a branch would copy them.
         state = jax.lax.while_loop(
@@ -197,12 +196,12 @@ class WarmLangevin(LazyInference):
         )
         return state, state.schedule.report(PROBLEMS)
 
-    def _refit(self, model: Model, state: State, key: Array) -> State:
+    def _refit(self, model: Model, state: State, key: Key) -> State:
         history = state.store.settled(self.forgets)
         held = history.chunks.weight.sum()
         warm = (state.strain.step_size > 0) & ~state.schedule.found[PROBLEMS.index(STUCK)]
 
-        def one_chain(key: Array) -> tuple[Anchor, Store, Run, Array]:
+        def one_chain(key: Key) -> tuple[Anchor, Store, Run, Array]:
             key_start, key_run = random.split(key)
             centre, spread = model.typical()
             start = centre + jnp.minimum(spread, 1.0) * random.normal(key_start, centre.shape)
@@ -225,7 +224,7 @@ class WarmLangevin(LazyInference):
         )
 
     def _sampled(
-        self, model: Model, history: History, held: Array, point: Array, root: Array, key: Array
+        self, model: Model, history: History, held: Array, point: Array, root: Array, key: Key
     ) -> tuple[Anchor, Store, Run, Array]:
         """Move the anchor and the root to fit short runs until they settle, then make the draws.
 
@@ -278,14 +277,14 @@ class WarmLangevin(LazyInference):
         return rows._replace(weight=state.store.unit * rows.weight)
 
     def carried(
-        self, model: Model, plan: Plan, old: Model, state: State, key: Array
+        self, model: Model, plan: Plan, old: Model, state: State, key: Key
     ) -> tuple[State, Problems]:
         """Start afresh from the old rows."""
         rows = self._rows(state)
         fresh = self.init(model, dataclasses.replace(plan, capacity=len(rows.weight)), key)
         return fresh._replace(store=fresh.store.extend(rows, rows.weight, None)), {}
 
-    def forget(self, model: Model, plan: Plan, state: State, arms: Array, key: Array) -> State:
+    def forget(self, model: Model, plan: Plan, state: State, arms: Array, key: Key) -> State:
         """Drop the arms' rows, and call for a refit."""
         return state._replace(
             store=state.store._replace(history=state.store.history.without(arms)),

@@ -9,6 +9,7 @@ from jax import Array
 from ppl_bandits.inference.history import History
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
+from ppl_bandits.numerics.types import Key
 from ppl_bandits.rounds import Batch
 
 _FADED = 1e-15  # the weight below which a discounted row is dropped
@@ -74,7 +75,7 @@ class Store(NamedTuple):
         real = jnp.arange(len(kept)).reshape(index.shape) < kept.sum()
         return History(take(rows, index)._replace(weight=weight[index] * real), kept.sum())
 
-    def minibatch(self, size: int, key: Array) -> Batch:
+    def minibatch(self, size: int, key: Key) -> Batch:
         """Return rows whose weighted sums are unbiased for all the rows, or all if they fit.
 
         One row comes from each of `size` equal parts of the total share, so a row whose share

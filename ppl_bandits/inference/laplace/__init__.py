@@ -9,7 +9,7 @@ from ppl_bandits.inference.laplace.sparse import SparseLaplace
 from ppl_bandits.inference.plan import Plan
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.structure import structure
-from ppl_bandits.numerics.arguments import check_choice, integer_field, number_field
+from ppl_bandits.system.arguments import check_choice, integer_field, number_field
 
 
 class Laplace(Selector):
@@ -61,7 +61,7 @@ class Laplace(Selector):
 
 def late_indexing(model: Model) -> str:
     """Return why each row would cost as much as all the weights, or "" if it would not."""
-    size = structure(model).cut.indexed_late
+    size = structure(model).active.indexed_late
     if size <= MAX_BLOCK:
         return ""
     return (

@@ -27,6 +27,7 @@ from ppl_bandits.numerics import newton, random
 from ppl_bandits.numerics.batching import all_finite, select, take
 from ppl_bandits.numerics.roots import increasing_root
 from ppl_bandits.numerics.square_root import imprecise, shrink_root
+from ppl_bandits.numerics.types import Key
 from ppl_bandits.rounds import Batch, Problem, Problems
 
 _T = TypeVar("_T")
@@ -60,7 +61,7 @@ class DenseLaplace(GaussianInference):
         """What results call this method."""
         return "Laplace"
 
-    def init(self, model: Model, plan: Plan, key: Array) -> State:
+    def init(self, model: Model, plan: Plan, key: Key) -> State:
         """Return the prior if it is Gaussian, and else a rough stand-in for it."""
         proved = structure(model)
         exact = proved.glm and not self.diagonal
@@ -74,7 +75,7 @@ class DenseLaplace(GaussianInference):
         )
 
     def update(
-        self, model: Model, state: State, batch: Batch, fade: Array | None, key: Array
+        self, model: Model, state: State, batch: Batch, fade: Array | None, key: Key
     ) -> tuple[State, Problems]:
         """Move to the new mode, or keep the previous fit and report why not."""
         proved, old = structure(model), state.gaussian
@@ -101,7 +102,7 @@ class DenseLaplace(GaussianInference):
         log_likelihood: Callable[[Array], Array | float],
         rows: tuple[Model, History | None],
         batch: Batch,
-        key: Array,
+        key: Key,
     ) -> tuple[State, Problems]:
         """Find the mode under a `log_likelihood`, and that of `rows` under their own model.
 
@@ -160,7 +161,7 @@ class DenseLaplace(GaussianInference):
         return State(select(good, new, old), None, informed, doubt), report
 
     def grown(
-        self, model: Model, plan: Plan, old: Model, state: State, key: Array
+        self, model: Model, plan: Plan, old: Model, state: State, key: Key
     ) -> tuple[State, Problems]:
         """Refit, or online swap the old prior for the new."""
         if not self.online:
@@ -172,7 +173,7 @@ class DenseLaplace(GaussianInference):
             new = BlockGaussian(new.mean, _diagonal_root(new.root), new.blocks)
         return state._replace(gaussian=new), {problems.UNCONVERGED: ~good}
 
-    def forget(self, model: Model, plan: Plan, state: State, arms: Array, key: Array) -> Any:
+    def forget(self, model: Model, plan: Plan, state: State, arms: Array, key: Key) -> Any:
         """Refit, or online draw the arms' latents afresh from the prior's own Gaussian."""
         if not self.online:
             return super().forget(model, plan, state, arms, key)

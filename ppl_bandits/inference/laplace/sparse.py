@@ -22,6 +22,7 @@ from ppl_bandits.modeling.ownership import owned_by
 from ppl_bandits.modeling.structure import structure
 from ppl_bandits.numerics.batching import all_finite
 from ppl_bandits.numerics.roots import increasing_root
+from ppl_bandits.numerics.types import Key
 from ppl_bandits.rounds import Batch, Problems
 
 
@@ -42,26 +43,26 @@ class SparseLaplace(GaussianInference):
         """What results call this method."""
         return "Laplace"
 
-    def init(self, model: Model, plan: Plan, key: Array) -> State:
+    def init(self, model: Model, plan: Plan, key: Key) -> State:
         """Return the prior, whose typical centre and spread are its exact mean and sd."""
         return State(FactorGaussian.diagonal(*model.typical()))
 
     def update(
-        self, model: Model, state: State, batch: Batch, fade: Array | None, key: Array
+        self, model: Model, state: State, batch: Batch, fade: Array | None, key: Key
     ) -> tuple[State, Problems]:
         """Move the touched weights to the mode, and add the curvature there to their precision."""
-        mean, sd, cut = state.gaussian.mean, state.gaussian.sd, structure(model).cut
+        mean, sd, active = state.gaussian.mean, state.gaussian.sd, structure(model).active
         if fade is not None:
             prior_mean, prior_sd = model.typical()
             kept, fresh = fade / sd**2, (1 - fade) / prior_sd**2
             mean, sd = (kept * mean + fresh * prior_mean) / (kept + fresh), (kept + fresh) ** -0.5
-        index = jax.vmap(cut.positions)(batch.rows, batch.reward)
+        index = jax.vmap(active.positions)(batch.rows, batch.reward)
         touched, slot = jnp.arange(model.dim), index
         if index.size < model.dim:
             touched, slot = jnp.unique(
                 index, return_inverse=True, size=index.size, fill_value=model.dim
             )
-        predictor, x = jax.vmap(functools.partial(linear_predictor, model, cut.given))(
+        predictor, x = jax.vmap(functools.partial(linear_predictor, model, active.given))(
             mean[index], batch
         )
         design = _Design(slot.reshape(index.shape), x * sd[index], touched.size)
@@ -73,14 +74,14 @@ class SparseLaplace(GaussianInference):
         return State(FactorGaussian.diagonal(mean, sd)), {problems.NO_STEP: ~good}
 
     def grown(
-        self, model: Model, plan: Plan, old: Model, state: State, key: Array
+        self, model: Model, plan: Plan, old: Model, state: State, key: Key
     ) -> tuple[State, Problems]:
         """Keep the old weights, and start the new ones at their prior."""
         (mean, sd), kept = model.typical(), carried(old.shapes, model.shapes)
         mean, sd = mean.at[kept].set(state.gaussian.mean), sd.at[kept].set(state.gaussian.sd)
         return State(FactorGaussian.diagonal(mean, sd)), {}
 
-    def forget(self, model: Model, plan: Plan, state: State, arms: Array, key: Array) -> State:
+    def forget(self, model: Model, plan: Plan, state: State, arms: Array, key: Key) -> State:
         """Return the arms' weights to their prior."""
         (mean, sd), own = model.typical(), owned_by(model, arms, model.shapes)
         return State(

@@ -17,6 +17,7 @@ from ppl_bandits.inference.plan import Plan
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import rarely
+from ppl_bandits.numerics.types import Key
 from ppl_bandits.rounds import Batch, Problem, Problems
 
 _RETRY = 0.05  # the growth after which a failed refit is tried again
@@ -95,36 +96,36 @@ class LazyInference(Inference):
 
     @abc.abstractmethod
     def absorb(
-        self, model: Model, state: Any, batch: Batch, fade: Array | None, key: Array
+        self, model: Model, state: Any, batch: Batch, fade: Array | None, key: Key
     ) -> tuple[Any, Problems]:
         """Follow `batch` cheaply, and note whether a refit is due."""
 
     @abc.abstractmethod
-    def refit_if_due(self, model: Model, state: Any, key: Array) -> tuple[Any, Problems]:
+    def refit_if_due(self, model: Model, state: Any, key: Key) -> tuple[Any, Problems]:
         """Fit all that has been absorbed, or skip the work."""
 
     @abc.abstractmethod
     def carried(
-        self, model: Model, plan: Plan, old: Model, state: Any, key: Array
+        self, model: Model, plan: Plan, old: Model, state: Any, key: Key
     ) -> tuple[Any, Problems]:
         """Do the work of `grown`, up to the refit."""
 
     def update(
-        self, model: Model, state: Any, batch: Batch, fade: Array | None, key: Array
+        self, model: Model, state: Any, batch: Batch, fade: Array | None, key: Key
     ) -> tuple[Any, Problems]:
         """Absorb `batch`, and refit if that is due."""
         key_absorb, key_refit = random.split(key)
         return self._finished(model, *self.absorb(model, state, batch, fade, key_absorb), key_refit)
 
     def grown(
-        self, model: Model, plan: Plan, old: Model, state: Any, key: Array
+        self, model: Model, plan: Plan, old: Model, state: Any, key: Key
     ) -> tuple[Any, Problems]:
         """Carry what is kept of the rows over to more arms, and refit."""
         key_carry, key_refit = random.split(key)
         return self._finished(model, *self.carried(model, plan, old, state, key_carry), key_refit)
 
     def _finished(
-        self, model: Model, state: Any, report: Problems, key: Array
+        self, model: Model, state: Any, report: Problems, key: Key
     ) -> tuple[Any, Problems]:
         if self.defers or not _schedules(state):
             return state, report
@@ -139,10 +140,10 @@ class Refitting(LazyInference):
     """All that a refit can report."""
 
     @abc.abstractmethod
-    def refit(self, model: Model, state: Any, key: Array) -> tuple[Any, Problems]:
+    def refit(self, model: Model, state: Any, key: Key) -> tuple[Any, Problems]:
         """Fit the evidence. The caller sees to the schedule."""
 
-    def refit_if_due(self, model: Model, state: Any, key: Array) -> tuple[Any, Problems]:
+    def refit_if_due(self, model: Model, state: Any, key: Key) -> tuple[Any, Problems]:
         """Fit all that has been absorbed, or skip the work."""
 
         def refit() -> Any:
@@ -156,7 +157,7 @@ class Refitting(LazyInference):
         return new._replace(evidence=state.evidence), new.schedule.report(self.problems)
 
     def carried(
-        self, model: Model, plan: Plan, old: Model, state: Any, key: Array
+        self, model: Model, plan: Plan, old: Model, state: Any, key: Key
     ) -> tuple[Any, Problems]:
         """Start afresh from the old evidence."""
         fresh = self.init(model, plan, key)
@@ -165,7 +166,7 @@ class Refitting(LazyInference):
             evidence=evidence, schedule=fresh.schedule._replace(held=state.schedule.held)
         ), {}
 
-    def forget(self, model: Model, plan: Plan, state: Any, arms: Array, key: Array) -> Any:
+    def forget(self, model: Model, plan: Plan, state: Any, arms: Array, key: Key) -> Any:
         """Drop the arms' rows, and call for a refit."""
         schedule = state.schedule._replace(due=jnp.array(True), fitted=jnp.zeros(()))
         return state._replace(evidence=state.evidence.without(model, arms), schedule=schedule)

@@ -17,6 +17,7 @@ from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import rarely
 from ppl_bandits.numerics.newton import transform
 from ppl_bandits.numerics.square_root import inverse_root
+from ppl_bandits.numerics.types import Key
 
 _ONE_AT_A_TIME = 2**12  # numbers in a draw's matrices; above it, many draws are made in turn
 
@@ -77,7 +78,7 @@ class Collapsed:
         root = inverse_root(-bend)
         return transform(root, transform(root.mT, at_zero)), root
 
-    def completed(self, z: Array, key: Array) -> Latents:
+    def completed(self, z: Array, key: Key) -> Latents:
         """Return all the latents, with fresh draws of those that are known exactly given `z`."""
         sampled, _, counted, gaussian, *_ = self._reduction
         key_untouched, key_counts, key_weights = random.split(key, 3)
@@ -96,7 +97,7 @@ class Collapsed:
             latents |= counts.draw(counted, posterior, key_counts)
         return latents
 
-    def _untouched(self, latents: Latents, key: Array) -> Latents:
+    def _untouched(self, latents: Latents, key: Key) -> Latents:
         """Draw from the prior for each arm with no rows, whose tails no pool would hold."""
         model, axes, played = self._model, self._reduction.untouched, self._evidence.played
         if played is None:

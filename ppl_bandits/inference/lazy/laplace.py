@@ -23,6 +23,7 @@ from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.modeling.structure import LOG_CONCAVE
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import in_batches, rarely, select, take
+from ppl_bandits.numerics.types import Key
 from ppl_bandits.rounds import Batch, Problem, Problems, Rows, Score
 
 UNCORRECTED = Problem(
@@ -69,7 +70,7 @@ class LazyLaplace(Refitting, GaussianInference):
     def _online(self) -> dense.DenseLaplace:
         return dataclasses.replace(self.laplace, online=True)
 
-    def init(self, model: Model, plan: Plan, key: Array) -> State:
+    def init(self, model: Model, plan: Plan, key: Key) -> State:
         """Return the prior."""
         prior = self._online.init(model, plan, key).gaussian
         latest, schedule = jax.tree.map(jnp.asarray, plan.example), Schedule.first(self.problems)
@@ -77,7 +78,7 @@ class LazyLaplace(Refitting, GaussianInference):
         return State(prior, prior.mean, latest, Evidence.empty(model, plan), schedule, shape)
 
     def absorb(
-        self, model: Model, state: State, batch: Batch, fade: Array | None, key: Array
+        self, model: Model, state: State, batch: Batch, fade: Array | None, key: Key
     ) -> tuple[State, Problems]:
         """Add to the evidence, and take an online step."""
         evidence, report = state.evidence.added(model, batch, fade)
@@ -100,7 +101,7 @@ class LazyLaplace(Refitting, GaussianInference):
         new_state = State(gaussian, state.mode, latest, evidence, schedule, state.shape)
         return new_state, report | schedule.report(self.problems)
 
-    def refit(self, model: Model, state: State, key: Array) -> tuple[State, Problems]:
+    def refit(self, model: Model, state: State, key: Key) -> tuple[State, Problems]:
         """Find the mode of all the evidence, and correct the Gaussian there for skew."""
         collapsed = Collapsed(model, state.evidence)
         rows = model.reduction.sampled, state.evidence.history
@@ -113,16 +114,16 @@ class LazyLaplace(Refitting, GaussianInference):
         new = state._replace(gaussian=gaussian, mode=gaussian.mean, shape=shape)
         return new, report | {UNCORRECTED: failed}
 
-    def sample(self, model: Model, state: State, key: Array) -> Latents:
+    def sample(self, model: Model, state: State, key: Key) -> Latents:
         """Return one posterior draw."""
         return model.constrain(state.shape.draw(state.gaussian, key))
 
-    def examine(self, model: Model, state: State, key: Array, count: int) -> Draws:
+    def examine(self, model: Model, state: State, key: Key, count: int) -> Draws:
         """Return draws, which have no formula for their density."""
         draw = functools.partial(state.shape.draw, state.gaussian)
         return Draws(in_batches(draw, random.key_array(key, count), state.gaussian.root.size)[None])
 
-    def scorer(self, model: Model, state: State, key: Array, scale: Array | None) -> Score:
+    def scorer(self, model: Model, state: State, key: Key, scale: Array | None) -> Score:
         """Draw once, from the Gaussian alone unless some block is skewed."""
         plain = super().scorer(model, state, key, scale)
 
@@ -132,12 +133,12 @@ class LazyLaplace(Refitting, GaussianInference):
 
         return lambda rows: jax.lax.cond(state.shape.used.any(), skewed, plain, rows)
 
-    def mean_value(self, model: Model, state: State, rows: Rows, key: Array) -> Array:
+    def mean_value(self, model: Model, state: State, rows: Rows, key: Key) -> Array:
         """Return the posterior mean of each row's value, by draws where it is skewed."""
         return self._either("mean_value", model, state, rows, key)
 
     def value_quantile(
-        self, model: Model, state: State, rows: Rows, level: Array, key: Array
+        self, model: Model, state: State, rows: Rows, level: Array, key: Key
     ) -> Array:
         """Return the posterior quantile of each row's value, by draws where it is skewed."""
         return self._either("value_quantile", model, state, rows, level, key)

@@ -23,6 +23,7 @@ from ppl_bandits.inference.pool import effective_size, systematic
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import in_batches, select
+from ppl_bandits.numerics.types import Key
 from ppl_bandits.rounds import Batch, Problem, Problems
 
 _CHUNK = 16  # draws that are weighed together; the first chunk scouts for the rest
@@ -120,7 +121,7 @@ class LazyNUTS(Refitting):
         """What results call this method."""
         return "NUTS"
 
-    def init(self, model: Model, plan: Plan, key: Array) -> State:
+    def init(self, model: Model, plan: Plan, key: Key) -> State:
         """Return untuned chains, and no evidence."""
         nuts, sampled = self.nuts, model.reduction.sampled
         pool, stats = chains.no_draws(nuts.num_chains, nuts.num_samples, sampled.dim)
@@ -143,7 +144,7 @@ class LazyNUTS(Refitting):
         )
 
     def absorb(
-        self, model: Model, state: State, batch: Batch, fade: Array | None, key: Array
+        self, model: Model, state: State, batch: Batch, fade: Array | None, key: Key
     ) -> tuple[State, Problems]:
         """Add to the evidence, and weigh the draws by it."""
         evidence, report = state.evidence.added(model, batch, fade)
@@ -181,7 +182,7 @@ class LazyNUTS(Refitting):
             model.reduction.sampled, density, nuts.target_accept, nuts.max_tree_depth
         )
 
-    def refit(self, model: Model, state: State, key: Array) -> tuple[State, Problems]:
+    def refit(self, model: Model, state: State, key: Key) -> tuple[State, Problems]:
         """Replace the draws. Tune first if the rows have doubled, or the posterior has jumped."""
         nuts, schedule, weights = self.nuts, state.schedule, state.weights
         # Chains that got stuck have a tuning that fits nothing, so they start over.
@@ -231,17 +232,17 @@ class LazyNUTS(Refitting):
         )
         return state._replace(pool=pool, weights=_normalised(weights))
 
-    def sample(self, model: Model, state: State, key: Array) -> Latents:
+    def sample(self, model: Model, state: State, key: Key) -> Latents:
         """Pick a draw by its weight, and complete it afresh."""
         key_pick, key_rest = random.split(key)
         return Collapsed(model, state.evidence).completed(_picked(state, key_pick, 1)[0], key_rest)
 
-    def sample_many(self, model: Model, state: State, key: Array, count: int) -> Latents:
+    def sample_many(self, model: Model, state: State, key: Key, count: int) -> Latents:
         """Pick draws so as to repeat as few as can be, and complete each afresh."""
         key_pick, key_rest = random.split(key)
         return _completed(model, state, _picked(state, key_pick, count), key_rest)
 
-    def examine(self, model: Model, state: State, key: Array, count: int) -> Draws:
+    def examine(self, model: Model, state: State, key: Key, count: int) -> Draws:
         """Return a fit's chains. A bandit's chains run on, as tuned."""
         key_chains, key_rest = random.split(key)
         z, stats = state.pool, state.stats
@@ -308,7 +309,7 @@ def _normalised(weights: Weights) -> Weights:
     return weights._replace(cumulative=jnp.cumsum(weight), share=share)
 
 
-def _picked(state: State, key: Array, count: int) -> Array:
+def _picked(state: State, key: Key, count: int) -> Array:
     pool = state.pool.reshape(-1, state.pool.shape[-1])
     equal = jnp.arange(1.0, len(pool) + 1)
     return pool[
@@ -316,6 +317,6 @@ def _picked(state: State, key: Array, count: int) -> Array:
     ]
 
 
-def _completed(model: Model, state: State, z: Array, key: Array) -> Latents:
+def _completed(model: Model, state: State, z: Array, key: Key) -> Latents:
     collapsed, keys = Collapsed(model, state.evidence), random.key_array(key, len(z))
     return in_batches(lambda x: collapsed.completed(*x), (z, keys), _size(model))

@@ -19,6 +19,7 @@ from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import all_finite, in_batches, rarely, select
 from ppl_bandits.numerics.hamiltonian import walk
 from ppl_bandits.numerics.newton import transform
+from ppl_bandits.numerics.types import Key
 
 _MAX_SKEW, _MAX_STRETCH, _MAX_SHIFT = 0.08, 0.2, 0.4
 _REACH = 1.5  # in sd, along each latent's own direction
@@ -45,7 +46,7 @@ class Shape(NamedTuple):
         count = int(np.clip(numbers // (blocks * size), fewest, most))
         return cls(jnp.zeros((count, blocks, size)), jnp.zeros(blocks, bool))
 
-    def draw(self, gaussian: BlockGaussian, key: Array, scale: Array | float = 1.0) -> Array:
+    def draw(self, gaussian: BlockGaussian, key: Key, scale: Array | float = 1.0) -> Array:
         """Return one vector. Each block picks its own member of the pool."""
         noise, (count, blocks, size) = random.normal(key, gaussian.mean.shape), self.pool.shape
         index = (random.uniform(random.fold_in(key, 1), (blocks,)) * count).astype(int)
@@ -57,7 +58,7 @@ class Shape(NamedTuple):
 
 
 def corrected(
-    log_posterior: Callable[[Array], Array], mode: BlockGaussian, shape: Shape, key: Array
+    log_posterior: Callable[[Array], Array], mode: BlockGaussian, shape: Shape, key: Key
 ) -> tuple[BlockGaussian, Shape, Array]:
     """Return a Gaussian at the posterior's mean, its shape, and whether sampling that failed."""
     count, size = mode.mean.shape

@@ -7,7 +7,7 @@ from ppl_bandits.inference.nuts.engine import WarmNUTS
 from ppl_bandits.inference.plan import Plan
 from ppl_bandits.inference.pool import check_pool_size, needed_effective_size
 from ppl_bandits.modeling.model import Model
-from ppl_bandits.numerics.arguments import check_choice, integer_field, number_field
+from ppl_bandits.system.arguments import check_choice, integer_field, number_field
 
 MAX_DENSE = 64
 

@@ -12,6 +12,7 @@ from numpyro.infer import hmc_util
 from ppl_bandits.inference.nuts.gibbs import Lattice
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import all_finite, rarely, select
+from ppl_bandits.numerics.types import Key
 
 _MIN_WINDOW = 10
 _UNKNOWN = 1e300  # an energy that any finite one beats
@@ -69,7 +70,7 @@ class _Here(NamedTuple):
 
 
 def _transition(
-    sampler: Sampler, chain: Chain, here: _Here, key: Array
+    sampler: Sampler, chain: Chain, here: _Here, key: Key
 ) -> tuple[Array, Array, _Here, Stats]:
     """Return the next position, the whitened move, what is known there, and the statistics.
 
@@ -114,7 +115,7 @@ def _transition(
     return position, tree.z_proposal, there, stats
 
 
-def _standing(sampler: Sampler, chain: Chain, key: Array) -> tuple[Array, Array, _Here, Stats]:
+def _standing(sampler: Sampler, chain: Chain, key: Key) -> tuple[Array, Array, _Here, Stats]:
     """Do the work of `_transition` where every latent is discrete, so that nothing moves."""
     density, nothing, zero = sampler.log_density(chain.position), jnp.zeros(0), jnp.array(0)
     valid = jnp.isfinite(density)
@@ -178,7 +179,7 @@ def run_chain(
     warmup: Array,
     burn_in: Array | int,
     draws: Any,
-    key: Array,
+    key: Key,
     count: Array | None = None,
 ) -> tuple[Chain, Any]:
     """Tune for `warmup` transitions, which may be none, drop `burn_in`, and overwrite `draws`.

@@ -12,6 +12,7 @@ from ppl_bandits.inference.nuts.gibbs import Lattice
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import all_finite, take
+from ppl_bandits.numerics.types import Key
 from ppl_bandits.rounds import Problem, Problems
 
 STUCK = Problem(
@@ -58,20 +59,20 @@ def sampler_for(
     """Return a sampler whose lost chains restart around the centre of the model's prior."""
     centre, spread = model.typical()
 
-    def restart(key: Array) -> Array:
+    def restart(key: Key) -> Array:
         return centre + 3 * spread * random.normal(key, centre.shape)
 
     return Sampler(log_density, restart, target_accept, max_tree_depth, Lattice.of(model))
 
 
-def first_chains(model: Model, count: int, dense: bool, key: Array) -> Chain:
+def first_chains(model: Model, count: int, dense: bool, key: Key) -> Chain:
     """Return untuned chains, spread around the centre of the prior."""
     centre, spread = model.typical()
     lattice = Lattice.of(model)
     spread = jnp.where(jnp.isnan(lattice.low), jnp.minimum(spread, 1.0), spread)
     root = spread[lattice.continuous]
 
-    def start(key: Array) -> Chain:
+    def start(key: Key) -> Chain:
         position = centre + spread * random.normal(key, centre.shape)
         return Chain(position, jnp.diag(root) if dense and root.size else root, jnp.array(0.1))
 
@@ -91,7 +92,7 @@ def run_chains(
     shape: tuple[int, ...],
     warmup: Array | int,
     tune: Array,
-    key: Array,
+    key: Key,
     count: Array | None = None,
     burn_in: Array | int = BURN_IN,
 ) -> Run:
@@ -118,7 +119,7 @@ def run_chains(
     return run._replace(chains=run.chains._replace(step_size=run.chains.step_size * drift))
 
 
-def run_on(sampler: Sampler, chains: Chain, key: Array, count: int) -> tuple[Array, Stats]:
+def run_on(sampler: Sampler, chains: Chain, key: Key, count: int) -> tuple[Array, Stats]:
     """Return `count` more draws over at least four chains, as they are tuned."""
     number = max(len(chains.position), _EXAMINED_CHAINS)
     room = take(no_draws(1, count // number, chains.position.shape[-1]), 0)

@@ -21,6 +21,7 @@ from ppl_bandits.inference.nuts.chains import (
 from ppl_bandits.inference.plan import Plan
 from ppl_bandits.inference.pool import PoolInference
 from ppl_bandits.modeling.model import Model
+from ppl_bandits.numerics.types import Key
 from ppl_bandits.rounds import Batch, Problems
 
 
@@ -56,7 +57,7 @@ class WarmNUTS(PoolInference):
         """What results call this method."""
         return "NUTS"
 
-    def init(self, model: Model, plan: Plan, key: Array) -> State:
+    def init(self, model: Model, plan: Plan, key: Key) -> State:
         """Return untuned chains."""
         return State(
             first_chains(model, self.num_chains, self.dense, key),
@@ -71,7 +72,7 @@ class WarmNUTS(PoolInference):
         density = functools.partial(history.log_posterior, model)
         return sampler_for(model, density, self.target_accept, self.max_tree_depth)
 
-    def examine(self, model: Model, state: State, key: Array, count: int) -> Draws:
+    def examine(self, model: Model, state: State, key: Key, count: int) -> Draws:
         """Return a fit's chains. A bandit's pool is small, so its chains run on, as tuned."""
         draws = state.pool, state.stats
         if self.sequential:
@@ -79,7 +80,7 @@ class WarmNUTS(PoolInference):
         return Draws(draws[0], None, draws[1]._asdict())
 
     def update(
-        self, model: Model, state: State, batch: Batch, fade: Array | None, key: Array
+        self, model: Model, state: State, batch: Batch, fade: Array | None, key: Key
     ) -> tuple[State, Problems]:
         """Continue the chains on all the rows, tuning them first if that is due."""
         history = state.history.extend(batch, fade)

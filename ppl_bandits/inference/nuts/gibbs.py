@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from numpy.typing import NDArray
 
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.numerics import random
+from ppl_bandits.numerics.types import Floats, Integers, Key
 
 _WHOLE, _WINDOW = 512, 32  # a longer range is tried through a window of so many values
 _MAX_DOUBLINGS = 10
@@ -21,8 +21,8 @@ _MAX_DOUBLINGS = 10
 class Lattice(NamedTuple):
     """The bounds of each coordinate of `z` that is discrete, and NaN for the others."""
 
-    low: NDArray[np.float64]
-    high: NDArray[np.float64]
+    low: Floats
+    high: Floats
 
     @classmethod
     def of(cls, model: Model) -> "Lattice":
@@ -32,12 +32,12 @@ class Lattice(NamedTuple):
         return cls(*np.repeat(bounds, sizes, 0).T)
 
     @property
-    def continuous(self) -> slice | NDArray[np.int64]:
+    def continuous(self) -> slice | Integers:
         """The coordinates that NUTS moves."""
         smooth = np.isnan(self.low)
         return slice(None) if smooth.all() else np.flatnonzero(smooth)
 
-    def swept(self, log_density: Callable[[Array], Array], z: Array, key: Array) -> Array:
+    def swept(self, log_density: Callable[[Array], Array], z: Array, key: Key) -> Array:
         """Draw each discrete coordinate in turn, given all the others."""
         sizes = self.high - self.low + 1
         widths = np.where(sizes > _WHOLE, _WINDOW, sizes)
@@ -49,7 +49,7 @@ class Lattice(NamedTuple):
 
 
 def _redrawn(
-    log_density: Callable[[Array], Array], width: int, key: Array, z: Array, coordinate: Any
+    log_density: Callable[[Array], Array], width: int, key: Key, z: Array, coordinate: Any
 ) -> tuple[Array, None]:
     """Draw one coordinate from among all its values, or from an evenly spaced window of them.
 

@@ -21,7 +21,8 @@ from ppl_bandits.modeling.program import pack, unpack
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import rarely, select, take
 from ppl_bandits.numerics.lbfgs import descend
-from ppl_bandits.rounds import Batch, Findings, Problem, Problems, Rows, Score
+from ppl_bandits.numerics.types import Key
+from ppl_bandits.rounds import Batch, CheckFlags, Problem, Problems, Rows, Score
 
 NO_EVIDENCE = Problem(
     "The evidence is not finite, so the model's parameters were not fitted. Check their initial "
@@ -65,13 +66,13 @@ class WithParameters(LazyInference):
         """What results call this method."""
         return self.method.name
 
-    def init(self, model: Model, plan: Plan, key: Array) -> State:
+    def init(self, model: Model, plan: Plan, key: Key) -> State:
         """Return the parameters' initial values, and the method's first state."""
         given, schedule = self.method.init(model, plan, key), Schedule.first(_PROBLEMS)
         return State(History.empty(plan), no_hashes(), model.first_params(), given, schedule)
 
     def absorb(
-        self, model: Model, state: State, batch: Batch, fade: Array | None, key: Array
+        self, model: Model, state: State, batch: Batch, fade: Array | None, key: Key
     ) -> tuple[State, Problems]:
         """Keep the rows, and in a bandit have the method learn them."""
         history, hashes = merged(state.history, state.hashes, batch, fade)
@@ -86,10 +87,10 @@ class WithParameters(LazyInference):
             _PROBLEMS
         )
 
-    def refit_if_due(self, model: Model, state: State, key: Array) -> tuple[State, Problems]:
+    def refit_if_due(self, model: Model, state: State, key: Key) -> tuple[State, Problems]:
         """If it is due, move the parameters and relearn the rows. Then let the method refit."""
         key_search, key_init, key_update, key_refit = random.split(key, 4)
-        findings, rows = Findings(), state.history.rows()
+        flags, rows = CheckFlags(), state.history.rows()
         example = take(rows, slice(1))._replace(weight=jnp.zeros(1))
         plan = Plan(example, len(rows.weight), self.draws, self.sequential, self.forgets)
 
@@ -99,19 +100,19 @@ class WithParameters(LazyInference):
                 fresh = self.method.init(model, plan, key_init)
                 fade = jnp.ones(()) if plan.forgets else None
                 given, found = self.method.update(model, fresh, rows, fade, key_update)
-            return params, given, state.schedule.refitted(report, _PROBLEMS), findings.bits(found)
+            return params, given, state.schedule.refitted(report, _PROBLEMS), flags.bits(found)
 
         params, given, schedule, bits = rarely(
             state.schedule.due, refit, (*state[2:], jnp.zeros((), int))
         )
-        report = schedule.report(_PROBLEMS) | findings.flags(bits)
+        report = schedule.report(_PROBLEMS) | flags.flags(bits)
         if isinstance(self.method, LazyInference):
             with model.at(params):
                 given, found = self.method.refit_if_due(model, given, key_refit)
             report = joined(report, found)
         return State(*state[:2], params, given, schedule), report
 
-    def _search(self, model: Model, state: State, key: Array) -> tuple[Array, Problems]:
+    def _search(self, model: Model, state: State, key: Key) -> tuple[Array, Problems]:
         """Maximise the evidence by L-BFGS, together with any guides.
 
         On a bandit's first rows the maximum is at an edge, such as a noise of 0, where it would
@@ -151,7 +152,7 @@ class WithParameters(LazyInference):
         return select(failed, state.params, end[0][0]), report
 
     def carried(
-        self, model: Model, plan: Plan, old: Model, state: State, key: Array
+        self, model: Model, plan: Plan, old: Model, state: State, key: Key
     ) -> tuple[State, Problems]:
         """Keep the rows, and each parameter as the first corner of the new one."""
         fresh = self.init(
@@ -165,7 +166,7 @@ class WithParameters(LazyInference):
         schedule = fresh.schedule._replace(held=state.schedule.held)
         return State(*state[:2], pack(params, model.param_shapes), fresh.given, schedule), {}
 
-    def forget(self, model: Model, plan: Plan, state: State, arms: Array, key: Array) -> State:
+    def forget(self, model: Model, plan: Plan, state: State, arms: Array, key: Key) -> State:
         """Drop the arms' rows, and call for a refit."""
         schedule = state.schedule._replace(due=jnp.array(True))
         return state._replace(history=state.history.without(arms), schedule=schedule)
@@ -180,15 +181,15 @@ class WithParameters(LazyInference):
         with model.at(state.params):
             return getattr(self.method, job)(model, state.given, *arguments)
 
-    def sample(self, model: Model, state: State, key: Array) -> Latents:
+    def sample(self, model: Model, state: State, key: Key) -> Latents:
         """Return one draw, given the parameters."""
         return dict(self._at("sample", model, state, key))
 
-    def sample_many(self, model: Model, state: State, key: Array, count: int) -> Latents:
+    def sample_many(self, model: Model, state: State, key: Key, count: int) -> Latents:
         """Return `count` draws, given the parameters."""
         return dict(self._at("sample_many", model, state, key, count))
 
-    def examine(self, model: Model, state: State, key: Array, count: int) -> Draws:
+    def examine(self, model: Model, state: State, key: Key, count: int) -> Draws:
         """Return the method's draws for diagnostics."""
         return Draws(*self._at("examine", model, state, key, count))
 
@@ -197,7 +198,7 @@ class WithParameters(LazyInference):
         found: tuple[Array, Array] | None = self._at("moments", model, state)
         return found
 
-    def scorer(self, model: Model, state: State, key: Array, scale: Array | None) -> Score:
+    def scorer(self, model: Model, state: State, key: Key, scale: Array | None) -> Score:
         """Draw once, and return the function that values any rows under that draw."""
         drawn: Score = self._at("scorer", model, state, key, scale)
 
@@ -207,12 +208,12 @@ class WithParameters(LazyInference):
 
         return score
 
-    def mean_value(self, model: Model, state: State, rows: Rows, key: Array) -> Array:
+    def mean_value(self, model: Model, state: State, rows: Rows, key: Key) -> Array:
         """Return the posterior mean of each row's value."""
         return jnp.asarray(self._at("mean_value", model, state, rows, key))
 
     def value_quantile(
-        self, model: Model, state: State, rows: Rows, level: Array, key: Array
+        self, model: Model, state: State, rows: Rows, level: Array, key: Key
     ) -> Array:
         """Return the posterior quantile of each row's value."""
         return jnp.asarray(self._at("value_quantile", model, state, rows, level, key))

@@ -20,6 +20,7 @@ from ppl_bandits.modeling.structure import structure
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.newton import transform
 from ppl_bandits.numerics.square_root import inverse_root
+from ppl_bandits.numerics.types import Key
 from ppl_bandits.rounds import Batch
 
 _FULL_RANK, _FEWEST_PAIRS = 64, 16
@@ -60,7 +61,7 @@ def unfittable(model: Model) -> str:
     )
 
 
-def first_guides(model: Model, key: Array) -> Guides:
+def first_guides(model: Model, key: Key) -> Guides:
     """Return narrow guides at the centre of the prior."""
 
     def first(part: Model) -> svi.Guide:

@@ -6,7 +6,7 @@ from ppl_bandits.inference.pool import check_pool_size, needed_effective_size
 from ppl_bandits.inference.smc.engine import TemperedSMC
 from ppl_bandits.modeling.generation import prior_sampler
 from ppl_bandits.modeling.model import Model
-from ppl_bandits.numerics.arguments import integer_field
+from ppl_bandits.system.arguments import integer_field
 
 
 class SMC(Selector):

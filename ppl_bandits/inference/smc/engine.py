@@ -16,6 +16,7 @@ from ppl_bandits.modeling.graph import Traced
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import in_batches, rarely
+from ppl_bandits.numerics.types import Key
 from ppl_bandits.rounds import Batch, Problem, Problems
 
 LOST = Problem(
@@ -112,7 +113,7 @@ class TemperedSMC(Inference):
         """What results call this method."""
         return "SMC"
 
-    def init(self, model: Model, plan: Plan, key: Array) -> State:
+    def init(self, model: Model, plan: Plan, key: Key) -> State:
         """Return draws from the prior."""
         pool = jax.vmap(lambda key: model.unconstrain(self.prior(key, plan.example)))(
             random.key_array(key, self.num_particles)
@@ -124,16 +125,16 @@ class TemperedSMC(Inference):
             pool, log_weight, cumulative, zeros, jnp.full((), 0.6), history, jnp.array(True)
         )
 
-    def sample(self, model: Model, state: State, key: Array) -> Latents:
+    def sample(self, model: Model, state: State, key: Key) -> Latents:
         """Return one particle, by weight."""
         return model.constrain(state.pool[systematic(state.cumulative, key, 1)[0]])
 
-    def sample_many(self, model: Model, state: State, key: Array, count: int) -> Latents:
+    def sample_many(self, model: Model, state: State, key: Key, count: int) -> Latents:
         """Return particles by systematic resampling, which repeats as few as it can."""
         return jax.vmap(model.constrain)(state.pool[systematic(state.cumulative, key, count)])
 
     def update(
-        self, model: Model, state: State, batch: Batch, fade: Array | None, key: Array
+        self, model: Model, state: State, batch: Batch, fade: Array | None, key: Key
     ) -> tuple[State, Problems]:
         """Carry the particles from the old weights of the rows to the new ones."""
         old, history = state.history, state.history.extend(batch, fade)
@@ -143,7 +144,7 @@ class TemperedSMC(Inference):
         def on_history(pool: Array) -> Array:
             return jax.vmap(lambda z: old.log_likelihood(model, z))(pool)
 
-        def rejuvenate(stage: _Stage, taken: Array, key: Array) -> _Stage:
+        def rejuvenate(stage: _Stage, taken: Array, key: Key) -> _Stage:
             weight = (1 - taken) * kept * old.chunks.weight + taken * history.chunks.weight
             between = history._replace(chunks=history.chunks._replace(weight=weight))
 

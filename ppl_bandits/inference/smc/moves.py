@@ -10,6 +10,7 @@ from jax.scipy.linalg import solve_triangular
 
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.square_root import compress
+from ppl_bandits.numerics.types import Key
 
 _PATH = 1.5  # in standard deviations: about the quarter turn that decorrelates a Gaussian
 _MAX_LEAPFROGS = 16
@@ -51,7 +52,7 @@ def _root(z: Array) -> Array:
 
 
 def move(
-    log_density: Callable[[Array], Array], z: Array, step_size: Array, max_moves: int, key: Array
+    log_density: Callable[[Array], Array], z: Array, step_size: Array, max_moves: int, key: Key
 ) -> Moved:
     """Move each particle by steps that leave `log_density` invariant."""
     root = _root(z)

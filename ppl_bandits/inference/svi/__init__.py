@@ -12,7 +12,7 @@ from ppl_bandits.inference.svi.autoguide import AutoguideSVI, check_autoguide, t
 from ppl_bandits.inference.svi.gaussian import GaussianSVI
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.structure import structure
-from ppl_bandits.numerics.arguments import integer_field, number_field
+from ppl_bandits.system.arguments import integer_field, number_field
 
 
 class SVI(Selector):

@@ -25,6 +25,7 @@ from ppl_bandits.modeling.isolation import isolated
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import all_finite, select
+from ppl_bandits.numerics.types import Key
 from ppl_bandits.rounds import Batch, Problems
 
 _CHECK_DRAWS = 256
@@ -61,13 +62,13 @@ class Guide(eqx.Module):
     standardised: Traced
     """Gives a draw and its log density from the parameters and a key."""
 
-    def draw(self, model: Model, params: dict[str, Any], key: Array) -> tuple[Array, Array]:
+    def draw(self, model: Model, params: dict[str, Any], key: Key) -> tuple[Array, Array]:
         """Return an unconstrained vector and its log density, up to a constant."""
         (centre, spread), (u, log_q) = model.typical(), self.standardised(params, key)
         return centre + spread * u, log_q
 
     def draws(
-        self, model: Model, params: dict[str, Any], key: Array, count: int
+        self, model: Model, params: dict[str, Any], key: Key, count: int
     ) -> tuple[Array, Array]:
         """Return `count` results of `draw`."""
         return jax.vmap(lambda key: self.draw(model, params, key))(random.key_array(key, count))
@@ -80,7 +81,7 @@ def trace_guide(make: Callable[..., Any], dim: int) -> Guide:
     def stand_in() -> None:
         numpyro.sample("u", dist.Normal().expand((dim,)).to_event(1))
 
-    def build(key: Array) -> tuple[Any, dict[str, tuple[Any, Any]]]:
+    def build(key: Key) -> tuple[Any, dict[str, tuple[Any, Any]]]:
         """Return a new guide, since they keep hidden state, and its transforms and parameters."""
         guide = make(stand_in)
         sites = handlers.trace(handlers.seed(guide, key)).get_trace()
@@ -90,10 +91,10 @@ def trace_guide(make: Callable[..., Any], dim: int) -> Guide:
             if s["type"] == "param"
         }
 
-    def start(key: Array) -> dict[str, Any]:
+    def start(key: Key) -> dict[str, Any]:
         return {name: transform.inv(x) for name, (transform, x) in build(key)[1].items()}
 
-    def standardised(params: dict[str, Any], key: Array) -> tuple[Array, Array]:
+    def standardised(params: dict[str, Any], key: Key) -> tuple[Array, Array]:
         guide, found = build(random.key_from_seed(0))
         values = {name: found[name][0](value) for name, value in params.items()}
         log_q, sites = log_density(handlers.seed(guide, key), (), {}, values)
@@ -117,21 +118,21 @@ class AutoguideSVI(Inference):
         """What results call this method."""
         return "SVI"
 
-    def init(self, model: Model, plan: Plan, key: Array) -> State:
+    def init(self, model: Model, plan: Plan, key: Key) -> State:
         """Return the guide's own starting parameters."""
         return State(self.guide.start(key), History.empty(plan))
 
-    def sample(self, model: Model, state: State, key: Array) -> Latents:
+    def sample(self, model: Model, state: State, key: Key) -> Latents:
         """Return one draw from the guide."""
         return model.constrain(self.guide.draw(model, state.params, key)[0])
 
-    def examine(self, model: Model, state: State, key: Array, count: int) -> Draws:
+    def examine(self, model: Model, state: State, key: Key, count: int) -> Draws:
         """Return draws with their log density."""
         z, log_density = self.guide.draws(model, state.params, key, count)
         return Draws(z[None], log_density[None])
 
     def update(
-        self, model: Model, state: State, batch: Batch, fade: Array | None, key: Array
+        self, model: Model, state: State, batch: Batch, fade: Array | None, key: Key
     ) -> tuple[State, Problems]:
         """Train on all the rows, from the previous parameters."""
         history = state.history.extend(batch, fade)
@@ -139,11 +140,11 @@ class AutoguideSVI(Inference):
         rate = optax.exponential_decay(self.learning_rate, self.window, _FINAL_RATE)
         optimiser = optax.adam(rate, b2=0.99)
 
-        def loss(params: Any, key: Array) -> Array:
+        def loss(params: Any, key: Key) -> Array:
             z, log_q = self.guide.draws(model, params, key, self.num_particles)
             return (log_q - jax.vmap(log_posterior)(z)).mean()
 
-        def step(carry: Any, key: Array) -> tuple[Any, None]:
+        def step(carry: Any, key: Key) -> tuple[Any, None]:
             params, moments = carry
             change, moments = optimiser.update(jax.grad(loss)(params, key), moments)
             moved = optax.apply_updates(params, change), moments

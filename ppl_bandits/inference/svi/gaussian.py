@@ -18,6 +18,7 @@ from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import select
 from ppl_bandits.numerics.lbfgs import descend
 from ppl_bandits.numerics.newton import transform
+from ppl_bandits.numerics.types import Key
 from ppl_bandits.rounds import Batch, Problems
 
 _ROUND = 50  # ELBO gradients between two re-whitenings
@@ -47,7 +48,7 @@ class GaussianSVI(GaussianInference):
         """What results call this method."""
         return "SVI"
 
-    def init(self, model: Model, plan: Plan, key: Array) -> State:
+    def init(self, model: Model, plan: Plan, key: Key) -> State:
         """Return a narrow guide, which the first update widens to the prior."""
         key_factor, key_noise = random.split(key)
         guide = first_guide(model, self.rank, key_factor)
@@ -60,7 +61,7 @@ class GaussianSVI(GaussianInference):
         return State(guide, noise, History.empty(plan))
 
     def update(
-        self, model: Model, state: State, batch: Batch, fade: Array | None, key: Array
+        self, model: Model, state: State, batch: Batch, fade: Array | None, key: Key
     ) -> tuple[State, Problems]:
         """Maximise the ELBO on all the rows, from the previous guide."""
         history = state.history.extend(batch, fade)
@@ -96,7 +97,7 @@ class GaussianSVI(GaussianInference):
         return State(guide, state.noise, history), {problems.UNCONVERGED: ~converged}
 
 
-def first_guide(model: Model, rank: int | None, key: Array) -> Guide:
+def first_guide(model: Model, rank: int | None, key: Key) -> Guide:
     """Return a narrow guide at the centre of the prior; with no `rank`, full in each block."""
     centre, spread = model.typical()
     sd = 0.1 * jnp.minimum(spread, 1.0)
@@ -106,7 +107,7 @@ def first_guide(model: Model, rank: int | None, key: Array) -> Guide:
     return FactorGaussian(centre, sd, 0.3 * sd[:, None] * random.normal(key, (model.dim, rank)))
 
 
-def matched_noise(key: Array, pairs: int, size: int) -> Array:
+def matched_noise(key: Key, pairs: int, size: int) -> Array:
     """Draw antithetic normals with exactly unit variances, and no correlation if there is room.
 
     The ELBO of a Gaussian target is then exact.

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from tqdm import std, tqdm
 
-from ppl_bandits.numerics.arguments import check_choice
+from ppl_bandits.system.arguments import check_choice
 
 _QUIET_SECONDS = 3.0  # work shorter than this shows no progress bar
 _TICK_SECONDS = 0.5

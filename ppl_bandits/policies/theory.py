@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from scipy.special import rel_entr
 
-from ppl_bandits.numerics.arguments import check_integer, check_number
+from ppl_bandits.system.arguments import check_integer, check_number
 
 _TIE = 1e-7  # at a smaller gap, rounding swamps the divergence
 

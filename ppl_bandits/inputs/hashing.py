@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from ppl_bandits.inputs.labels import aligned
-from ppl_bandits.numerics.arguments import check_integer
+from ppl_bandits.numerics.types import Integers
+from ppl_bandits.system.arguments import check_integer
 
 
 def hash_features(
     table: Any,
     terms: Sequence[str | Sequence[str]],
     num_weights: int = 2**24,
-) -> NDArray[np.int64]:
+) -> Integers:
     """Turn categorical columns into indices `[rows, terms]`, for `w[features].sum(-1)`.
 
     An index is the 64-bit BLAKE2b hash of the term's column names and values as text, modulo

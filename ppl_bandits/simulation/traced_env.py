@@ -12,17 +12,17 @@ from ppl_bandits.envs.base import Environment, check_environment
 from ppl_bandits.modeling.bounds import stays_in_bounds
 from ppl_bandits.modeling.graph import Traced
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.arguments import check_integer
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.numerics.precision import widened
 from ppl_bandits.policies.model_free import Uniform
 from ppl_bandits.rounds import Batch, Choice, Offer, Rows
+from ppl_bandits.system.arguments import check_integer
 
 _EXAMPLE_ROUNDS = 256
 _EXAMPLE_NUMBERS = 2**22  # fewer rounds are played where a world or an offer is large
 
 
-class Arena(eqx.Module):
+class TracedEnvironment(eqx.Module):
     """The pure functions of an environment, with its arrays as data."""
 
     init: Traced
@@ -72,7 +72,7 @@ class Arena(eqx.Module):
         """Return the true value of each row."""
         return jnp.asarray(jax.vmap(lambda row: self.values(world, take(row, None))[0])(rows))
 
-    def objections(
+    def input_errors(
         self, world: Any, offer: Offer, choice: Choice, batch: Batch
     ) -> dict[str, Array]:
         """Check one round: each error message maps to whether it applies."""
@@ -108,16 +108,16 @@ class Arena(eqx.Module):
 
 
 @eqx.filter_jit
-def _play_once(arena: Arena, count: int) -> tuple[Batch, list[str], list[Array]]:
+def _play_once(traced_env: TracedEnvironment, count: int) -> tuple[Batch, list[str], list[Array]]:
     messages: list[str] = []
 
     def play(number: Array) -> tuple[Batch, list[Array]]:
         key = random.fold_in(random.key_from_seed(0), -number)
         key_world, key_offer, key_choice, key_reward = random.split(key, 4)
-        world, offer = arena.offer(arena.init(key_world), jnp.array(1), key_offer)
+        world, offer = traced_env.offer(traced_env.init(key_world), jnp.array(1), key_offer)
         choice = Uniform().choose(None, offer, jnp.array(1), key_choice)
-        batch = arena.respond(world, offer, choice, key_reward)[1]
-        found = arena.objections(world, offer, choice, batch)
+        batch = traced_env.respond(world, offer, choice, key_reward)[1]
+        found = traced_env.input_errors(world, offer, choice, batch)
         messages.extend(found)
         return batch, list(found.values())
 

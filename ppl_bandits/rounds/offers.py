@@ -1,7 +1,6 @@
-"""What passes between environments, policies and inference methods in one round."""
+"""What a round lets a policy choose from, and what it chose."""
 
 import abc
-from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -11,33 +10,8 @@ from jax import Array
 
 from ppl_bandits.numerics.argmax import fair_top
 from ppl_bandits.numerics.batching import take
-
-
-class Rows(NamedTuple):
-    """A model's inputs. One row is one arm on one occasion; every array starts `[rows]`."""
-
-    arm: Any
-    context: Any = None
-    features: Any = None
-
-
-class Batch(NamedTuple):
-    """Rows with their rewards and weights `[rows]`.
-
-    A row counts as many times as its weight, which is a user's own, times what forgetting has
-    left of it. A weight of 0 marks padding, which always holds a copy of a valid row.
-    """
-
-    rows: Rows
-    reward: Any
-    weight: Any
-
-
-LevelCounts = tuple[tuple[Any, int], ...]
-"""Each unordered text column of the rows, with the number of its levels."""
-
-Score = Callable[[Rows], Array]
-"""Gives a number `[rows]` to any rows with the round's context, all under one posterior draw."""
+from ppl_bandits.numerics.types import Key
+from ppl_bandits.rounds.rows import Rows, Score
 
 
 class Choice(NamedTuple):
@@ -66,7 +40,7 @@ class Offer(eqx.Module):
         """Whether a decision is possible at all."""
 
     @abc.abstractmethod
-    def maximise(self, score: Score, key: Array, explore: Array | bool = False) -> Choice:
+    def maximise(self, score: Score, key: Key, explore: Array | bool = False) -> Choice:
         """Make the best decision under `score`, or a uniformly random one if `explore`."""
 
     @abc.abstractmethod
@@ -140,7 +114,7 @@ class Candidates(Offer):
         """Whether enough candidates are eligible."""
         return self.eligible.sum() >= self.pick
 
-    def maximise(self, score: Score, key: Array, explore: Array | bool = False) -> Choice:
+    def maximise(self, score: Score, key: Key, explore: Array | bool = False) -> Choice:
         """Pick the best eligible candidates, breaking ties at random."""
         rows = self.rows
         scores = score(rows)
@@ -157,58 +131,3 @@ class Candidates(Offer):
 
 def _arrays(tree: Any) -> Any:
     return jax.tree.map(jnp.asarray, tree, is_leaf=lambda x: isinstance(x, list | tuple))
-
-
-class Problem(NamedTuple):
-    """A cause for doubt, as a sentence with its remedy.
-
-    `failed` marks a fit that cannot be trusted to explore. After one, a policy plays a share
-    of its decisions at random.
-    """
-
-    message: str
-    failed: bool = False
-
-
-class LastingProblem(Problem):
-    """A problem that later updates do not mend, so an agent's health keeps reporting it."""
-
-
-Problems = dict[Problem, Array]
-"""For each problem that was checked, a boolean that is true if it occurred."""
-
-
-BLIND = Problem(
-    "The model or a set's worth gave a value of NaN, or the model an infinite one, so some "
-    "decisions were made at random. Check for a reward with no mean (a StudentT needs df above 1), "
-    "a division by zero, an overflow, the logarithm or root of a negative number, an input past "
-    "hilbert_gp's boundary, or an index out of range in the worth.",
-    failed=True,
-)
-
-
-class Findings:
-    """Gives a bit to each error message and `Problem` that is met while tracing."""
-
-    def __init__(self) -> None:
-        self.known: list[str | Problem] = []
-
-    def bits(self, flags: Mapping[Any, Array]) -> Array:
-        """Pack flags into one integer."""
-        self.known += [finding for finding in flags if finding not in self.known]
-        bits = jnp.zeros((), int)
-        for finding, flag in flags.items():
-            bits |= jnp.asarray(flag).astype(int) << self.known.index(finding)
-        return bits
-
-    def flags(self, bits: Array) -> dict[Any, Array]:
-        """Undo `bits` under a trace."""
-        return {finding: bits >> place & 1 == 1 for place, finding in enumerate(self.known)}
-
-    def decode(self, bits: Any) -> list[str | Problem]:
-        """Undo `bits`."""
-        return [finding for place, finding in enumerate(self.known) if int(bits) >> place & 1]
-
-
-class InferenceWarning(UserWarning):
-    """A posterior may be wrong. The message names the cause and the remedy."""

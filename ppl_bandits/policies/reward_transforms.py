@@ -12,11 +12,12 @@ from jax import Array
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import select, take
-from ppl_bandits.predictors import Predictor
+from ppl_bandits.numerics.types import Key
+from ppl_bandits.policies.predictors import Predictor
 from ppl_bandits.rounds import Batch
 
 
-class Substitute(eqx.Module):
+class RewardTransform(eqx.Module):
     """Turns each reward, a single number, into what the model observes."""
 
     def check(self, model: Model) -> None:
@@ -27,22 +28,22 @@ class Substitute(eqx.Module):
         return None
 
     @abc.abstractmethod
-    def apply(self, state: Any, batch: Batch, key: Array) -> tuple[Any, Batch]:
+    def apply(self, state: Any, batch: Batch, key: Key) -> tuple[Any, Batch]:
         """Return the next state, and the batch to learn from."""
 
     def like(self, batch: Batch) -> Batch:
         """Return a batch that `apply` could give, to check against the model."""
         return batch
 
-    def objections(self, batch: Batch) -> dict[str, Array]:
+    def input_errors(self, batch: Batch) -> dict[str, Array]:
         """Check the real rewards."""
         return {}
 
 
-class BernoulliTrial(Substitute):
+class BernoulliTrial(RewardTransform):
     """A coin that shows 1 with a reward's probability (Agrawal and Goyal, 2012)."""
 
-    def apply(self, state: None, batch: Batch, key: Array) -> tuple[None, Batch]:
+    def apply(self, state: None, batch: Batch, key: Key) -> tuple[None, Batch]:
         """Flip a coin for each row."""
         heads = random.uniform(key, batch.weight.shape) < batch.reward
         return None, batch._replace(reward=heads.astype(batch.reward.dtype))
@@ -51,13 +52,13 @@ class BernoulliTrial(Substitute):
         """Return each coin's likelier side."""
         return batch._replace(reward=(batch.reward > 0.5).astype(batch.reward.dtype))
 
-    def objections(self, batch: Batch) -> dict[str, Array]:
+    def input_errors(self, batch: Batch) -> dict[str, Array]:
         """Object to a reward that is no probability."""
         outside = (batch.weight > 0) & ((batch.reward < 0) | (batch.reward > 1))
         return {"A Bernoulli trial needs rewards in [0, 1]. Rescale them.": outside.any()}
 
 
-class Forecast(Substitute):
+class Forecast(RewardTransform):
     """An online predictor's forecast of a reward, made before it sees that reward."""
 
     predictor: Predictor
@@ -75,7 +76,7 @@ class Forecast(Substitute):
         """Return the predictor's first state."""
         return jax.tree.map(jnp.asarray, self.predictor.init(take(example.rows, 0)))
 
-    def apply(self, state: Any, batch: Batch, key: Array) -> tuple[Any, Batch]:
+    def apply(self, state: Any, batch: Batch, key: Key) -> tuple[Any, Batch]:
         """Forecast and then learn each row in turn."""
 
         def one(state: Any, row: Batch) -> tuple[Any, Array]:

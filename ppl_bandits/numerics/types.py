@@ -1,0 +1,29 @@
+"""Names for the kinds of array that pass between the layers."""
+
+from collections.abc import Callable
+from typing import Any, NewType
+
+import numpy as np
+from jax import Array
+from numpy.typing import NDArray
+
+Key = NewType("Key", Array)
+"""A random key, or an array of them. The functions of `numerics.random` make them."""
+
+Floats = NDArray[np.float64]
+Integers = NDArray[np.int64]
+Booleans = NDArray[np.bool_]
+HostArray = NDArray[Any]
+"""A NumPy array whose type depends on the user's data."""
+
+Numbers = Array | HostArray
+"""An array that is on the host outside compiled code, and traced inside it."""
+
+Name = str | int | float
+"""What a user calls an arm, a column, a level or a decision."""
+
+Columns = Numbers | dict[Any, Numbers]
+"""A context, features or a reward: one array `[rows, ...]`, or a table of them by name."""
+
+ModelFunction = Callable[..., object]
+"""A user's NumPyro function."""

@@ -1,0 +1,28 @@
+"""What passes between environments, policies and inference methods in one round."""
+
+from ppl_bandits.rounds.offers import Candidates, Choice, Offer
+from ppl_bandits.rounds.problems import (
+    BLIND,
+    CheckFlags,
+    InferenceWarning,
+    LastingProblem,
+    Problem,
+    Problems,
+)
+from ppl_bandits.rounds.rows import Batch, LevelCounts, Rows, Score
+
+__all__ = [
+    "BLIND",
+    "Batch",
+    "Candidates",
+    "CheckFlags",
+    "Choice",
+    "InferenceWarning",
+    "LastingProblem",
+    "LevelCounts",
+    "Offer",
+    "Problem",
+    "Problems",
+    "Rows",
+    "Score",
+]

@@ -1,0 +1,62 @@
+"""Causes for doubt, and how they leave compiled code."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+
+class Problem(NamedTuple):
+    """A cause for doubt, as a sentence with its remedy.
+
+    `failed` marks a fit that cannot be trusted to explore. After one, a policy plays a share
+    of its decisions at random.
+    """
+
+    message: str
+    failed: bool = False
+
+
+class LastingProblem(Problem):
+    """A problem that later updates do not mend, so an agent's health keeps reporting it."""
+
+
+Problems = dict[Problem, Array]
+"""For each problem that was checked, a boolean that is true if it occurred."""
+
+
+BLIND = Problem(
+    "The model or a set's worth gave a value of NaN, or the model an infinite one, so some "
+    "decisions were made at random. Check for a reward with no mean (a StudentT needs df above 1), "
+    "a division by zero, an overflow, the logarithm or root of a negative number, an input past "
+    "hilbert_gp's boundary, or an index out of range in the worth.",
+    failed=True,
+)
+
+
+class CheckFlags:
+    """Gives a bit to each error message and `Problem` that is met while tracing."""
+
+    def __init__(self) -> None:
+        self.known: list[str | Problem] = []
+
+    def bits(self, flags: Mapping[Any, Array]) -> Array:
+        """Pack flags into one integer."""
+        self.known += [finding for finding in flags if finding not in self.known]
+        bits = jnp.zeros((), int)
+        for finding, flag in flags.items():
+            bits |= jnp.asarray(flag).astype(int) << self.known.index(finding)
+        return bits
+
+    def flags(self, bits: Array) -> dict[Any, Array]:
+        """Undo `bits` under a trace."""
+        return {finding: bits >> place & 1 == 1 for place, finding in enumerate(self.known)}
+
+    def decode(self, bits: Any) -> list[str | Problem]:
+        """Undo `bits`."""
+        return [finding for place, finding in enumerate(self.known) if int(bits) >> place & 1]
+
+
+class InferenceWarning(UserWarning):
+    """A posterior may be wrong. The message names the cause and the remedy."""
