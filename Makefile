@@ -2,16 +2,19 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test matrix lint benchmark clean
+.PHONY: demo test docs matrix lint benchmark clean
 
 demo: $(VENV)/.has-examples
-	$(BIN)/python examples/demo.py
+	$(BIN)/python -m examples.demo
 
 test: $(VENV)/.has-dev
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
+docs: $(VENV)/.has-dev
+	$(BIN)/mkdocs build
+
 matrix: $(VENV)/.has-dev
-	$(BIN)/python tests/matrix.py $(ARGS)
+	$(BIN)/python tests/support/matrix.py $(ARGS)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
@@ -23,7 +26,7 @@ benchmark: $(VENV)/.has-benchmarks
 	$(BIN)/python benchmarks/speed.py $(ARGS)
 
 clean:
-	rm -rf .venv .venv-* .jax_cache output
+	rm -rf .venv .venv-* .jax_cache output site
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -1,37 +1,52 @@
-"""The code in the README and the docs runs, page by page."""
+"""The code in the README and the manual runs, and prints what the pages show."""
 
-import pathlib
 import re
 
+import pages
 import pytest
 
 import ppl_bandits as pb
 
-ROOT = pathlib.Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+def named(page):
+    return page.name
 
 
-def blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
-
-
-@pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
-def test_the_code_runs(page, tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("page", list(filter(pages.blocks, pages.ALL)), ids=named)
+def test_the_code_prints_what_the_page_shows(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec(compile("\n".join(blocks(page)), str(page), "exec"), {"__name__": "__main__"})
-    assert capsys.readouterr().out
+    for block, printed in pages.run(page):
+        assert pages.agree(block["output"] or "", printed), f"{block[0]}\nprinted\n{printed}"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\(([^)#:]+)[)#]", page.read_text("utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+@pytest.mark.parametrize(
+    ("printed", "same"),
+    [("a  0.13\n7", True), ("a 0.14 7", False), ("b 0.12 7", False), ("a 0.12 8", False), ("", False)],
+)
+def test_outputs_may_differ_only_in_spaces_and_in_a_last_decimal(printed, same):
+    assert pages.agree("a 0.12 7", printed) is same
+
+
+def test_the_readmes_links_lead_somewhere():
+    targets = re.findall(r"\]\(([^)#:]+)[)#]", pages.ALL[0].read_text("utf-8"))
+    assert targets
+    assert [target for target in targets if not (pages.ROOT / target).exists()] == []
 
 
 def test_the_reference_has_every_public_name():
-    text = (ROOT / "docs" / "reference.md").read_text("utf-8")
+    text = (pages.ROOT / "docs" / "reference.md").read_text("utf-8")
+    entries = "".join(page.read_text("utf-8") for page in pages.ALL if page.parent.name == "api")
     modules = pb.envs, pb.extend, pb.models, pb.plots, pb.predictors, pb.sets
     names = [f"pb.{name}" for name in pb.__all__] + [n for m in modules for n in m.__all__]
     for kind in (pb.Agent, pb.Calibration, pb.Log, pb.Posterior, pb.Replay, pb.Result):
         names += [name for name in dir(kind) if not name.startswith("_")]
     assert [name for name in names if f"`{name}`" not in text] == []
+    paths = {f"{module.__name__}.{name}" for module in (pb, *modules) for name in module.__all__}
+    assert set(re.findall(r"::: (\S+)", entries)) == paths - {module.__name__ for module in modules}
+
+
+def test_the_gallery_has_every_example():
+    text = (pages.ROOT / "docs" / "gallery.md").read_text("utf-8")
+    scripts = [x for x in (pages.ROOT / "examples").rglob("*.py") if "__main__" in x.read_text("utf-8")]
+    assert len(scripts) > 20
+    assert [x.stem for x in scripts if f".{x.stem}`" not in text] == []

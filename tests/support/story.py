@@ -1,6 +1,6 @@
 """One agent's life under each method, for the tests of saving and their fixtures.
 
-`python tests/story.py FOLDER` writes a saved agent for each method, and a database.
+`python tests/support/story.py FOLDER` writes a saved agent for each method, and a database.
 """
 
 import pathlib

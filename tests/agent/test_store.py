@@ -35,7 +35,7 @@ from ppl_bandits.agent.store import queries
 COINS, ARMS = serving.POLICY, list(serving.RATES)
 HOPEFUL = pb.Thompson(functools.partial(pb.models.bernoulli, alpha=5.0), floor=0.3)
 LINEAR = pb.Thompson(pb.models.linear_per_arm)
-FIXTURES = pathlib.Path(__file__).parent / "fixtures"
+FIXTURES = pathlib.Path(__file__).parents[1] / "fixtures"
 
 
 @pytest.fixture(scope="session")

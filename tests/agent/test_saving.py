@@ -19,14 +19,14 @@ from ppl_bandits import files
 from ppl_bandits.agent import saved_keys
 from ppl_bandits.policies.model_free import Tally
 
-HERE = pathlib.Path(__file__).parent
+TESTS = pathlib.Path(__file__).parents[1]
 CONTEXT = {"device": "desk", "size": 1.0}
 
 
 def python(code, *arguments):
     return subprocess.run(
         [sys.executable, "-c", code, *map(str, arguments)],
-        cwd=HERE,
+        cwd=TESTS / "support",
         capture_output=True,
         check=False,
     )
@@ -45,7 +45,7 @@ def test_saves_and_copies_change_nothing_and_old_files_open(name, tmp_path):
         pd.testing.assert_frame_equal(twin.log().to_frame(), unbroken.log().to_frame())
 
     # The file of format 1 must hold what its own log teaches, and go on from there.
-    old = pb.Agent.load(HERE / "fixtures" / "format-1" / f"{name}.agent", story.POLICIES[name])
+    old = pb.Agent.load(TESTS / "fixtures" / "format-1" / f"{name}.agent", story.POLICIES[name])
     old.update()
     rows = old.log().to_frame()
     assert len(rows) == 47
@@ -207,7 +207,7 @@ def test_the_saved_keys_do_not_follow_a_rename(monkeypatch):
 
 @pytest.mark.parametrize("version", [1, 2])
 def test_each_format_keeps_its_coding_of_text(version, tmp_path):
-    agent = pb.Agent.load(HERE / "fixtures" / f"format-{version}" / "text.agent", story.ON_TEXT)
+    agent = pb.Agent.load(TESTS / "fixtures" / f"format-{version}" / "text.agent", story.ON_TEXT)
     agent.add_arm("new")
     agent.save(tmp_path / "again")
     rows = agent.log().to_frame().query("arm == 'a'")
@@ -235,7 +235,7 @@ def test_a_copy_keeps_the_model_as_it_was_read():
 
 
 def test_a_format_1_agent_whose_first_index_was_negative_opens():
-    path = HERE / "fixtures" / "format-1" / "negative.agent"
+    path = TESTS / "fixtures" / "format-1" / "negative.agent"
     agent = pb.Agent.load(path, story.POLICIES["counts"])  # it learnt one click at device -1
     assert agent.summary({"device": 1})["mean"]["a"] == pytest.approx(2 / 3, abs=0.01)
 

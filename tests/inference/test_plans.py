@@ -18,7 +18,7 @@ from scipy import special, stats
 
 import ppl_bandits as pb
 
-FIXTURES = pathlib.Path(__file__).parent / "fixtures"
+FIXTURES = pathlib.Path(__file__).parents[1] / "fixtures"
 ARMS = 8
 
 

@@ -23,7 +23,7 @@ import ppl_bandits as pb
 
 COINS = pb.envs.Bernoulli([0.5, 0.4, 0.3])
 THOMPSON = pb.Thompson(pb.models.bernoulli)
-FIXTURE = pathlib.Path(__file__).parent / "fixtures" / "result-1.nc"
+FIXTURE = pathlib.Path(__file__).parents[1] / "fixtures" / "result-1.nc"
 
 
 @pytest.mark.filterwarnings("default::DeprecationWarning", "default::ResourceWarning")

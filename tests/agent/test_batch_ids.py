@@ -40,7 +40,7 @@ def test_the_same_batch_counts_once_in_every_copy(agent, tmp_path):
 
 
 def test_an_agent_of_format_1_takes_ids_and_totals():
-    path = pathlib.Path(__file__).parent / "fixtures" / "format-1" / "counts.agent"
+    path = pathlib.Path(__file__).parents[1] / "fixtures" / "format-1" / "counts.agent"
     old, visit = pb.Agent.load(path, story.POLICIES["counts"]), {"device": "desk", "size": 1.0}
     before = old.summary(visit)["count"]["red"]
     for _ in range(2):
