@@ -80,6 +80,7 @@ def test_hashes_are_the_documented_ones():
 
 
 def test_the_lower_bound_matches_the_reference():
+    # The constant is from benchmarks/regret_references.py.
     assert pb.lai_robbins([0.5] + [0.48] * 99, math.e) == pytest.approx(2474.34, abs=0.01)
 
 
@@ -87,8 +88,9 @@ def test_the_lower_bound_matches_the_reference():
 def test_changing_items_match_the_reference():
     policies = {"ts": pb.Thompson(pb.models.bernoulli), "ucb": pb.UCB()}
     result = pb.simulate(pb.envs.ChangingItems(), policies, 10**6, 6, 316)
-    assert matches_reference(final(result, "ts"), 22773.3, 227.1, 1015.6)
-    assert matches_reference(final(result, "ucb"), 84836.5, 805.9, 3604.0)
+    # The mean, its standard error and one run's sd are from benchmarks/regret_references.py.
+    assert matches_reference(final(result, "ts"), 22709.0, 125.2, 792.1)
+    assert matches_reference(final(result, "ucb"), 83988.4, 482.2, 3049.7)
 
 
 class Successor(pb.Environment):

@@ -106,13 +106,15 @@ def test_a_table_as_people_save_it(text, tmp_path):
 
 def test_figure_1(tmp_path):
     regret = run("chapelle_li_figure1", tmp_path, "--quick")["at 10,000", "mean"]
-    assert abs(regret["K = 10, gap 0.1", "Thompson"] - 174.7) < 4 * np.hypot(8, 56.4 / 20**0.5)
-    assert abs(regret["K = 10, gap 0.1", "UCB"] - 380.6) < 4 * np.hypot(6.2, 44.1 / 20**0.5)
+    # The mean, its standard error and one run's sd are from benchmarks/regret_references.py.
+    assert abs(regret["K = 10, gap 0.1", "Thompson"] - 167.3) < 4 * np.hypot(2.5, 50.2 / 20**0.5)
+    assert abs(regret["K = 10, gap 0.1", "UCB"] - 376.2) < 4 * np.hypot(2.3, 45.7 / 20**0.5)
 
 
 def test_figures_2_and_3(tmp_path):
     regret = run("chapelle_li_figures2_3", tmp_path, "--quick")["mean"]
-    assert abs(regret["optimistic"] - 158.0) < 4 * np.hypot(1.8, 28.7 / 20**0.5)
+    # The mean, its standard error and one run's sd are from benchmarks/regret_references.py.
+    assert abs(regret["optimistic"] - 150.8) < 4 * np.hypot(1.6, 32.2 / 20**0.5)
 
 
 @pytest.mark.slow

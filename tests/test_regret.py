@@ -16,8 +16,9 @@ pytestmark = pytest.mark.slow
 def test_bernoulli_regret_matches_the_reference():
     policies = {"ts": pb.Thompson(pb.models.bernoulli), "ucb": pb.UCB()}
     result = pb.simulate(pb.envs.Bernoulli([0.5] + [0.4] * 9), policies, 100_000, 30, 100)
-    assert matches_reference(final(result, "ts"), 250.7, 6.9, 48.6)
-    assert matches_reference(final(result, "ucb"), 598.2, 8.4, 59.5)
+    # The mean, its standard error and one run's sd are from benchmarks/regret_references.py.
+    assert matches_reference(final(result, "ts"), 254.5, 6.2, 88.3)
+    assert matches_reference(final(result, "ucb"), 585.2, 5.0, 70.2)
 
 
 def test_linear_regret_matches_the_reference():
@@ -29,10 +30,11 @@ def test_linear_regret_matches_the_reference():
     }
     env = pb.envs.LinearGaussian(num_arms=100, dim=10, noise=0.5, shared=True)
     result = pb.simulate(env, policies, 10_000, 20)
-    assert matches_reference(final(result, "ts"), 147.5, 4.5, 20.3)
-    assert matches_reference(final(result, "doubled"), 279.4, 4.5, 20.1)
-    assert not matches_reference(final(result, "doubled"), 147.5, 4.5, 20.3)
-    assert matches_reference(final(result, "linucb"), 84.4, 5.1, 22.6)
+    # The mean, its standard error and one run's sd are from benchmarks/regret_references.py.
+    assert matches_reference(final(result, "ts"), 146.3, 2.2, 16.7)
+    assert matches_reference(final(result, "doubled"), 286.2, 2.1, 16.0)
+    assert not matches_reference(final(result, "doubled"), 146.3, 2.2, 16.7)
+    assert matches_reference(final(result, "linucb"), 89.0, 2.6, 19.8)
 
 
 def greedy_is_clearly_worse(env, model, regrets, horizon, update_every):
