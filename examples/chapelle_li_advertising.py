@@ -22,6 +22,7 @@ WORLDS = {
     "click-rich": -2.5,
     "click-poor": -4.8,
 }  # base log odds; the second has a tenth of the clicks
+FIGURE_4 = ("Thompson 0.5", "LinUCB 2", "greedy")
 ALGORITHM_3 = pb.Laplace(covariance="diagonal", online=True)
 
 
@@ -71,6 +72,7 @@ def main(arguments: list[str] | None = None) -> pd.DataFrame:
     """Print the share of possible clicks that each policy loses, and plot it by the hour."""
     parser = running.parser(__doc__)
     parser.add_argument("--runs", type=int, default=20)
+    parser.add_argument("--figure-only", action="store_true", help="play only Figure 4's policies")
     options = parser.parse_args(arguments)
     hours, runs = (10, 2) if options.quick else (96, options.runs)
     figure, axes = plt.subplots(1, 2, figsize=(12, 4.2), layout="constrained")
@@ -82,21 +84,18 @@ def main(arguments: list[str] | None = None) -> pd.DataFrame:
         policies = contenders(functools.partial(clicks, base=base))
         if options.quick:
             policies = {label: policies[label] for label in ("Thompson 0.5", "random")}
+        elif options.figure_only:
+            policies = {label: policies[label] for label in FIGURE_4}
         result = pb.simulate(env, policies, hours * PER_HOUR, runs, update_every=PER_HOUR)
         ends = PER_HOUR * np.arange(1, hours + 1)
         regret, best = result.regret.sel(step=ends), (result.regret + result.reward).sel(step=ends)
         lost[name] = 100 * regret.isel(step=-1) / best.isel(step=-1)
-        for label in {"Thompson 0.5", "LinUCB 2", "greedy"} & policies.keys():
+        for label in [label for label in FIGURE_4 if label in policies]:
             hourly = [np.diff(x.sel(policy=label), prepend=0).sum(0) for x in (regret, best)]
-            ax.plot(
-                ends / PER_HOUR,
-                100 * hourly[0] / hourly[1],
-                label=label,
-                color=f"C{list(policies).index(label) % 7}",
-            )
-        ax.set(title=name, xlabel="Hour", ylabel="CTR regret, %", ylim=(0, None))
+            ax.plot(ends / PER_HOUR, 100 * hourly[0] / hourly[1], label=label)
+        ax.set(title=name, xlabel="Hour", ylabel="CTR regret in that hour, %", ylim=(0, None))
         ax.legend(frameon=False)
-        if name == "click-rich":
+        if name == "click-rich" and not options.figure_only:
             plain = pb.Thompson(functools.partial(clicks, base=base), ALGORITHM_3)
             held = pd.DataFrame(
                 [coverage(env, plain, hours, seed) for seed in range(1 if options.quick else 5)],
