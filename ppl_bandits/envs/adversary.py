@@ -24,13 +24,28 @@ class World(NamedTuple):
     root: Array
 
 
-class Adversary(Environment):
+class Adversary(Environment[World]):
     """Offers the two arms that past choices and rewards are most misleading about.
 
     The weights and the arms' fixed `features` are uniform on the unit sphere, and rewards have
     Gaussian noise of sd `noise`. The adversary fits ridge regression to all that the policy has
     played. Of the pairs that this fit puts in the wrong order, it offers the one with the largest
     true gap, or a random pair if there is none. It never sees the policy's next draw.
+
+    Parameters
+    ----------
+    num_arms
+        The number of arms in the pool from which each pair is taken, from 2 to 1,000.
+    dim
+        The number of features, up to 4,096.
+    noise
+        The standard deviation of a reward.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> pb.envs.Adversary(num_arms=20, dim=5).noise
+    0.5
     """
 
     num_arms: int = integer_field("num_arms", 10, 2, 1000)
@@ -53,8 +68,7 @@ class Adversary(Environment):
 
     def value(self, world: World, rows: Rows) -> Array:
         """Return each row's predictor."""
-        value: Array = (rows.features * world.weights).sum(-1)
-        return value
+        return (jnp.asarray(rows.features) * world.weights).sum(-1)
 
     def reward(self, world: World, rows: Rows, key: Key) -> Array:
         """Add noise to each row's value."""
@@ -63,6 +77,6 @@ class Adversary(Environment):
     def respond(self, world: World, offer: Offer, choice: Choice, key: Key) -> tuple[World, Batch]:
         """Pay the reward, and learn from it as a ridge regression would."""
         batch, estimate, root = super().respond(world, offer, choice, key)[1], *world[2:]
-        for x, y in zip(batch.rows.features, batch.reward, strict=True):
+        for x, y in zip(jnp.asarray(batch.rows.features), jnp.asarray(batch.reward), strict=True):
             estimate, root, _ = absorb_row(estimate, root, x, y)
         return world._replace(estimate=estimate, root=root), batch

@@ -1,7 +1,7 @@
 """A synthetic world of display advertising."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from ppl_bandits.envs.base import Environment
 from ppl_bandits.envs.bernoulli import coin_flips
 from ppl_bandits.inputs.hashing import hash_features
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.types import Key
+from ppl_bandits.numerics.types import Key, Numbers
 from ppl_bandits.rounds import Candidates, Offer, Rows
 from ppl_bandits.system.arguments import check_integer, check_number
 
@@ -36,7 +36,7 @@ class World(NamedTuple):
     context: Array
 
 
-class Advertising(Environment):
+class Advertising(Environment[World]):
     """Ads in campaigns of advertisers, shown to user segments on publishers' pages.
 
     An arm is an ad. Its `features` are nine hashed indices: a bias; the segment, publisher,
@@ -56,12 +56,18 @@ class Advertising(Environment):
         A click's log odds are `base_logit` plus nine weights from N(0, `weight_sd`^2).
     num_weights
         The size of the hashed space.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> pb.envs.Advertising(advertisers=2, campaigns=2, ads=3, segments=2, publishers=1).num_arms
+    12
     """
 
     num_arms: int
-    features: Any
-    identities: Any
-    campaign: Any
+    features: Numbers
+    identities: Numbers
+    campaign: Numbers
     targeting: float
     base_logit: float
     weight_sd: float

@@ -1,22 +1,33 @@
 """The interface that every environment implements."""
 
 import abc
-from typing import Any
+from typing import Any, Generic, cast
 
 import equinox as eqx
 import jax.numpy as jnp
 from jax import Array
+from typing_extensions import TypeVar
 
-from ppl_bandits.numerics.types import Key
+from ppl_bandits.numerics.types import Columns, Key
 from ppl_bandits.rounds import Batch, Candidates, Choice, LevelCounts, Offer, Rows
 
+WorldT = TypeVar("WorldT", default=Any)
+"""The hidden state of an environment."""
 
-class Environment(eqx.Module):
+
+class Environment(eqx.Module, Generic[WorldT]):
     """A world to play in: an immutable description with pure functions over its state.
 
     A subclass gives `num_arms`, `value` and `reward`, and overrides the rest as needed. The
     methods are traced by JAX in float64. `world` is a pytree of arrays of fixed shapes, which
     policies never see.
+
+    For a type checker, name the type of `world` in the base class, as in `pb.Environment[MyWorld]`.
+
+    Attributes
+    ----------
+    num_arms
+        The number of arms, which a subclass declares as a field.
 
     Examples
     --------
@@ -35,33 +46,123 @@ class Environment(eqx.Module):
         """Return the unordered text columns among the contexts and features."""
         return ()
 
-    def init(self, key: Key) -> Any:
-        """Draw the hidden state of one run's world."""
-        return None
+    def init(self, key: Key) -> WorldT:
+        """Draw the hidden state of one run's world.
 
-    def offer(self, world: Any, step: Array, key: Key) -> tuple[Any, Offer]:
-        """Start round `step` (from 1): return the world and what can be chosen."""
+        Parameters
+        ----------
+        key
+            A JAX random key.
+
+        Returns
+        -------
+        WorldT
+            A pytree of arrays of fixed shapes. By default it is None.
+        """
+        return cast(WorldT, None)  # a world that has a state overrides this
+
+    def offer(self, world: WorldT, step: Array, key: Key) -> tuple[WorldT, Offer]:
+        """Start a round, and say what can be chosen in it.
+
+        Parameters
+        ----------
+        world
+            The hidden state of this run's world.
+        step
+            The number of the round, counted from 1.
+        key
+            A JAX random key.
+
+        Returns
+        -------
+        world : WorldT
+            The hidden state for the rest of the round.
+        offer : Offer
+            What can be chosen. By default it is every arm, with no context or features.
+        """
         return world, Candidates(jnp.arange(self.num_arms))
 
     @abc.abstractmethod
-    def value(self, world: Any, rows: Rows) -> Array:
-        """Return the true expected reward `[rows]` of rows in the current round."""
+    def value(self, world: WorldT, rows: Rows) -> Array:
+        """Return the true expected reward of rows in the current round.
+
+        Parameters
+        ----------
+        world
+            The hidden state of this run's world.
+        rows
+            The rows to value, which need not have been played.
+
+        Returns
+        -------
+        jax.Array
+            One number for each row.
+        """
 
     @abc.abstractmethod
-    def reward(self, world: Any, rows: Rows, key: Key) -> Any:
-        """Draw rewards for the rows played: an array `[rows]`, or a dict of them."""
+    def reward(self, world: WorldT, rows: Rows, key: Key) -> Columns:
+        """Draw rewards for the rows played.
 
-    def renew(self, world: Any, key: Key) -> tuple[Any, Array | None]:
-        """Before each update: return the world, and booleans `[num_arms]` for replaced arms.
+        Parameters
+        ----------
+        world
+            The hidden state of this run's world.
+        rows
+            The rows played.
+        key
+            A JAX random key.
 
-        Their pending rewards are dropped, and policies forget them. None means never.
+        Returns
+        -------
+        jax.Array or dict
+            An array `[rows]`, or a dict of them.
+        """
+
+    def renew(self, world: WorldT, key: Key) -> tuple[WorldT, Array | None]:
+        """Replace any arms that are due. This runs before each update.
+
+        Parameters
+        ----------
+        world
+            The hidden state of this run's world.
+        key
+            A JAX random key.
+
+        Returns
+        -------
+        world : WorldT
+            The new hidden state.
+        replaced : jax.Array or None
+            Booleans `[num_arms]` for the replaced arms. Their pending rewards are dropped, and
+            policies forget them. None, the default, means that no arm is ever replaced.
         """
         return world, None
 
-    def respond(self, world: Any, offer: Offer, choice: Choice, key: Key) -> tuple[Any, Batch]:
+    def respond(
+        self, world: WorldT, offer: Offer, choice: Choice, key: Key
+    ) -> tuple[WorldT, Batch]:
         """End the round: return the world and what the policy will get to see.
 
         Override it for a world that reacts to choices, or reveals more or less than was played.
+
+        Parameters
+        ----------
+        world
+            The hidden state of this run's world.
+        offer
+            What could be chosen in this round.
+        choice
+            What the policy chose.
+        key
+            A JAX random key.
+
+        Returns
+        -------
+        world : WorldT
+            The new hidden state.
+        batch : Batch
+            What the policy will learn from. By default it is the rows played, with their
+            rewards.
         """
         reward = self.reward(world, choice.rows, key)
         return world, Batch(choice.rows, reward, jnp.ones(len(choice.rows.arm)))

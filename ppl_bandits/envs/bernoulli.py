@@ -1,15 +1,15 @@
 """Arms with fixed chances of success."""
 
-from typing import Any
-
+import jax.numpy as jnp
 import numpy as np
+import numpy.typing as npt
 from jax import Array
 
 from ppl_bandits.envs.base import Environment
 from ppl_bandits.inputs.arrays import as_array
 from ppl_bandits.inputs.labels import in_numbered_order
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.types import Key
+from ppl_bandits.numerics.types import Key, Numbers
 from ppl_bandits.rounds import Rows
 
 
@@ -18,13 +18,25 @@ def coin_flips(key: Key, chance: Array) -> Array:
     return (random.uniform(key, chance.shape) < chance).astype(int)
 
 
-class Bernoulli(Environment):
-    """Arm k pays 1 with probability `rates[k]`, and else 0."""
+class Bernoulli(Environment[None]):
+    """Arm k pays 1 with probability `rates[k]`, and else 0.
 
-    rates: Any
+    Parameters
+    ----------
+    rates
+        The probability of success of each arm, from 0 to 1.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> pb.envs.Bernoulli([0.04, 0.05, 0.07]).num_arms
+    3
+    """
+
+    rates: Numbers
     num_arms: int
 
-    def __init__(self, rates: Any) -> None:
+    def __init__(self, rates: npt.ArrayLike) -> None:
         self.rates = as_array("rates", in_numbered_order("rates", rates)).astype(float)
         if (
             self.rates.ndim != 1
@@ -38,8 +50,7 @@ class Bernoulli(Environment):
 
     def value(self, world: None, rows: Rows) -> Array:
         """Return each row's rate."""
-        value: Array = self.rates[rows.arm]
-        return value
+        return jnp.asarray(self.rates[rows.arm])
 
     def reward(self, world: None, rows: Rows, key: Key) -> Array:
         """Flip a coin for each row."""

@@ -22,12 +22,25 @@ class World(NamedTuple):
     retired: Array
 
 
-class ChangingItems(Environment):
+class ChangingItems(Environment[World]):
     """Items with click rates from Beta(4, 4), as in Chapelle and Li's Table 1.
 
     At each step, with probability `retire_probability`, one item chosen at random retires. Its
     successor takes the slot at the next update. The old item's undelivered rewards are dropped,
     and policies restart the slot from their prior.
+
+    Parameters
+    ----------
+    num_arms
+        The number of items on offer at any time.
+    retire_probability
+        The chance, at each step, that one of the items retires.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> pb.envs.ChangingItems(retire_probability=0.01).num_arms
+    10
     """
 
     num_arms: int = integer_field("num_arms", 10)

@@ -1,27 +1,26 @@
 """Labelled data played as a bandit."""
 
-from typing import Any
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpy.typing as npt
 import pandas as pd
 from jax import Array
 
 from ppl_bandits.envs.base import Environment
 from ppl_bandits.inputs.arrays import as_array
 from ppl_bandits.inputs.columns import Categories, encode, level_counts
-from ppl_bandits.inputs.containers import Table, unwrapped
+from ppl_bandits.inputs.containers import Data, Table, unwrapped
 from ppl_bandits.inputs.labels import aligned
 from ppl_bandits.inputs.names import Places, normal_form
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.numerics.types import Key
+from ppl_bandits.numerics.types import Columns, HostArray, Key, Name, Numbers
 from ppl_bandits.rounds import Candidates, LevelCounts, Offer, Rows
 
 
-class Classification(Environment):
+class Classification(Environment[Array]):
     """Each round draws a row with replacement, and the policy guesses its label.
 
     Parameters
@@ -34,16 +33,22 @@ class Classification(Environment):
     payoff
         `payoff[i, k]` is the reward for playing arm k when the label is arm i's. A DataFrame is
         matched by its index and columns. By default the right label pays 1 and others 0.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> pb.envs.Classification([[0.1], [0.9], [0.4]], ["ham", "spam", "ham"]).arms
+    ('ham', 'spam')
     """
 
-    x: Any
-    codes: Any
-    payoff: Any
-    arms: tuple[Any, ...] = eqx.field(static=True)
+    x: Columns
+    codes: Numbers
+    payoff: Numbers | None
+    arms: tuple[Name, ...] = eqx.field(static=True)
     num_arms: int
     _levels: LevelCounts = eqx.field(static=True)
 
-    def __init__(self, x: Any, labels: Any, payoff: Any = None) -> None:
+    def __init__(self, x: Data, labels: npt.ArrayLike, payoff: Data | None = None) -> None:
         x, labels = aligned(x=x, labels=labels).values()
         categories: Categories = {}
         self.x = encode("context", x, categories)
@@ -83,7 +88,7 @@ class Classification(Environment):
         return self.value(world, rows)
 
 
-def _payoff(payoff: Any, arms: list[Any]) -> Any:
+def _payoff(payoff: object, arms: list[Name]) -> HostArray:
     payoff = unwrapped("payoff", payoff)
     table, named = as_array("payoff", payoff), True
     if table.shape == (len(arms), len(arms)) and isinstance(payoff, Table | pd.DataFrame):

@@ -3,13 +3,13 @@
 import contextlib
 import pickle
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import cloudpickle
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpy.typing as npt
 import numpyro.distributions as dist
 from jax import Array
 
@@ -25,13 +25,13 @@ from ppl_bandits.modeling.model import Latents
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.numerics.precision import in_float64, widened
-from ppl_bandits.numerics.types import Key, ModelFunction
+from ppl_bandits.numerics.types import Columns, HostArray, Key, ModelFunction
 from ppl_bandits.rounds import Candidates, LevelCounts, Offer, Rows
 from ppl_bandits.sets.convex import ConvexSet
 from ppl_bandits.sets.region import Region, check_set
 
 
-class FromModel(Environment):
+class FromModel(Environment[Latents]):
     """Rewards and values come from a reward model, at latents that stay fixed for a run.
 
     Parameters
@@ -68,9 +68,9 @@ class FromModel(Environment):
         self,
         model: ModelFunction,
         num_arms: int,
-        truth: Mapping[str, Any] | None = None,
-        context: Any = None,
-        features: Any = None,
+        truth: Mapping[str, npt.ArrayLike] | None = None,
+        context: object = None,
+        features: object = None,
     ) -> None:
         self.num_arms = count = check_num_arms(num_arms)
         points = None
@@ -104,7 +104,7 @@ class FromModel(Environment):
         with contextlib.suppress(pickle.PicklingError, TypeError):
             self.arguments = cloudpickle.dumps((model, num_arms, truth, context, features))
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         if not self.arguments:
             raise pickle.PicklingError("an argument of FromModel cannot be pickled")
         return _rebuilt, (type(self), self.arguments)
@@ -127,7 +127,7 @@ class FromModel(Environment):
             raise ValueError(self.generator.model.unscorable)
         return self.generator.model.value(world, rows)
 
-    def reward(self, world: Latents, rows: Rows, key: Key) -> Any:
+    def reward(self, world: Latents, rows: Rows, key: Key) -> Columns:
         """Draw from the model's observed sites."""
         return self.generator.rewards(world, rows, key)
 
@@ -136,12 +136,12 @@ def _rebuilt(kind: type[FromModel], arguments: bytes) -> FromModel:
     return kind(*pickle.loads(arguments))
 
 
-def _true_value(name: str, value: Any) -> Any:
+def _true_value(name: str, value: object) -> HostArray:
     value = in_numbered_order(name, value)
     return as_array(name, value) if np.iterable(value) else as_array(name, [value])[0]
 
 
-def _source(name: str, given: Any, categories: Categories) -> Callable[[Array], Any]:
+def _source(name: str, given: object, categories: Categories) -> Callable[[Key], object]:
     """Return a function of a key that gives one round's context or features."""
     if isinstance(given, dist.Distribution):
         return given.sample
@@ -149,7 +149,7 @@ def _source(name: str, given: Any, categories: Categories) -> Callable[[Array], 
         parts = {column: _source(name, part, categories) for column, part in given.items()}
         return lambda key: {c: f(random.fold_in(key, i)) for i, (c, f) in enumerate(parts.items())}
     if callable(given):
-        draw: Callable[[Array], Any] = isolated(given)
+        draw: Callable[[Key], object] = isolated(given)
         return draw
     given = in_numbered_order(name, given) if name == "features" else aligned(context=given)[name]
     table = jax.tree.map(np.array, encode(name, given, categories))

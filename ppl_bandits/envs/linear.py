@@ -13,7 +13,7 @@ from ppl_bandits.envs.bernoulli import coin_flips
 from ppl_bandits.inputs.arrays import as_array
 from ppl_bandits.inputs.labels import in_numbered_order
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.types import Key
+from ppl_bandits.numerics.types import Key, Numbers
 from ppl_bandits.rounds import Candidates, Offer, Rows
 from ppl_bandits.sets.convex import ConvexSet
 from ppl_bandits.sets.region import Region, check_set
@@ -23,12 +23,12 @@ from ppl_bandits.system.arguments import check_choice, integer_field, number_fie
 class World(NamedTuple):
     """The true weights, and the arms' features if they are fixed."""
 
-    weights: Array
-    features: Array | ConvexSet | None
+    weights: Numbers
+    features: Numbers | ConvexSet | None
 
 
 def _optional_array(name: str) -> Any:
-    def convert(data: Any) -> Any:
+    def convert(data: object) -> object:
         kept = data is None or (name == "features" and isinstance(data, ConvexSet))
         return data if kept else as_array(name, in_numbered_order(name, data)).astype(float)
 
@@ -40,15 +40,15 @@ def unit(x: Array) -> Array:
     return x * jax.lax.rsqrt((x**2).sum(-1, keepdims=True))
 
 
-class _Linear(Environment):
+class _Linear(Environment[World]):
     num_arms: int = integer_field("num_arms", 10)
     dim: int = integer_field("dim", 10)
     _: dataclasses.KW_ONLY
     shared: bool = eqx.field(static=True)
     fixed_arms: bool = eqx.field(default=False, static=True)
     correlation: float = number_field("correlation", 0.0, 1.0)
-    weights: Any = _optional_array("weights")
-    features: Any = _optional_array("features")
+    weights: Numbers | None = _optional_array("weights")
+    features: Numbers | ConvexSet | None = _optional_array("features")
 
     def __check_init__(self) -> None:
         check_choice("shared", self.shared, (False, True))
@@ -99,7 +99,9 @@ class _Linear(Environment):
 
     def _predictor(self, world: World, rows: Rows) -> Array:
         terms: Array = (
-            rows.features * world.weights if self.shared else rows.context * world.weights[rows.arm]
+            jnp.asarray(rows.features) * world.weights
+            if self.shared
+            else jnp.asarray(rows.context) * world.weights[rows.arm]
         )
         return terms.sum(-1)
 
@@ -129,6 +131,12 @@ class LinearGaussian(_Linear):
         from `pb.sets`, any point of which can be played, as arm 0.
     bounded
         Make the noise uniform, with the same standard deviation.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> pb.envs.LinearGaussian(num_arms=20, dim=5, shared=True).noise
+    0.5
     """
 
     num_arms: int = integer_field("num_arms", 100)
@@ -157,7 +165,30 @@ class LinearGaussian(_Linear):
 class Logistic(_Linear):
     """Rewards are 0 or 1, with a linear predictor as their log odds.
 
-    It takes the parameters of `LinearGaussian`, apart from `noise` and `bounded`.
+    Parameters
+    ----------
+    num_arms, dim
+        The number of arms, and the length of a weight vector.
+    shared
+        Required. If true, one weight vector serves all arms, and the model gets `features`; the
+        weights and each round's fresh features are uniform on the unit sphere. If false, each arm
+        has weights from N(0, I / dim), and the model gets a `context` from N(0, I).
+    fixed_arms
+        With `shared`, draw the features once for each run.
+    correlation
+        The correlation between any two coordinates of a context, or of features before they are
+        scaled to unit length.
+    weights
+        The true weights, `[dim]` or `[num_arms, dim]`, in place of drawn ones.
+    features
+        With `shared`, the arms' features `[num_arms, dim]`, in place of drawn ones. Or a set from
+        `pb.sets`, any point of which can be played, as arm 0.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> pb.envs.Logistic(num_arms=4, shared=False).dim
+    20
     """
 
     dim: int = integer_field("dim", 20)

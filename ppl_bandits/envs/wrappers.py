@@ -1,26 +1,25 @@
 """Worlds that change what is chosen, or what is seen, in another world."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpy.typing as npt
 from jax import Array
 
-from ppl_bandits.envs.base import Environment, check_environment
+from ppl_bandits.envs.base import Environment, WorldT, check_environment
 from ppl_bandits.inputs.arrays import as_array
 from ppl_bandits.inputs.labels import check_unlabelled
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.numerics.types import Key
+from ppl_bandits.numerics.types import Columns, Key, Numbers
 from ppl_bandits.rounds import Batch, Candidates, Choice, LevelCounts, Offer, Rows
 from ppl_bandits.sets.region import Region
 from ppl_bandits.sets.slates import Slate, Worth, trace_worth
 from ppl_bandits.system.arguments import check_integer
 
 
-class _Wrapper(Environment):
-    env: Environment
+class _Wrapper(Environment[WorldT]):
+    env: Environment[WorldT]
 
     @property  # type: ignore[misc]
     def num_arms(self) -> int:  # type: ignore[override]
@@ -30,11 +29,11 @@ class _Wrapper(Environment):
     def _level_counts(self) -> LevelCounts:
         return self.env._level_counts()
 
-    def init(self, key: Key) -> Any:
+    def init(self, key: Key) -> WorldT:
         """Draw the inner world."""
         return self.env.init(key)
 
-    def offer(self, world: Any, step: Array, key: Key) -> tuple[Any, Offer]:
+    def offer(self, world: WorldT, step: Array, key: Key) -> tuple[WorldT, Offer]:
         """Pass on the inner world's offer, which must be a list of candidates."""
         world, offer = self.env.offer(world, step, key)
         if not isinstance(offer, Candidates) or isinstance(offer, Region):
@@ -43,24 +42,26 @@ class _Wrapper(Environment):
             )
         return world, offer
 
-    def value(self, world: Any, rows: Rows) -> Array:
+    def value(self, world: WorldT, rows: Rows) -> Array:
         """Return the inner world's values."""
         return self.env.value(world, rows)
 
-    def reward(self, world: Any, rows: Rows, key: Key) -> Any:
+    def reward(self, world: WorldT, rows: Rows, key: Key) -> Columns:
         """Draw the inner world's rewards."""
         return self.env.reward(world, rows, key)
 
-    def renew(self, world: Any, key: Key) -> tuple[Any, Array | None]:
+    def renew(self, world: WorldT, key: Key) -> tuple[WorldT, Array | None]:
         """Let the inner world replace its arms."""
         return self.env.renew(world, key)
 
-    def respond(self, world: Any, offer: Offer, choice: Choice, key: Key) -> tuple[Any, Batch]:
+    def respond(
+        self, world: WorldT, offer: Offer, choice: Choice, key: Key
+    ) -> tuple[WorldT, Batch]:
         """Let the inner world end the round."""
         return self.env.respond(world, offer, choice, key)
 
 
-class Slates(_Wrapper):
+class Slates(_Wrapper[WorldT]):
     """Each decision plays `size` of the candidates of `env`, and sees a reward for each.
 
     Parameters
@@ -74,16 +75,22 @@ class Slates(_Wrapper):
         `worth(values, rows)` of a set's values and rows, such as `sets.Coverage`, for up to 64
         members. A policy builds its set greedily under one draw. Regret is against the best
         set, or against the greedy set under the true values where there are over 1,000 sets.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> pb.envs.Slates(pb.envs.Bernoulli([0.1, 0.2, 0.3, 0.4]), size=2).num_arms
+    4
     """
 
     size: int
     worth: Worth | None
 
-    def __init__(self, env: Environment, size: int, worth: Worth | None = None) -> None:
+    def __init__(self, env: Environment[WorldT], size: int, worth: Worth | None = None) -> None:
         self.env, self.worth = check_environment(env), worth
         self.size = check_integer("size", size, 1, env.num_arms)
 
-    def offer(self, world: Any, step: Array, key: Key) -> tuple[Any, Offer]:
+    def offer(self, world: WorldT, step: Array, key: Key) -> tuple[WorldT, Offer]:
         """Offer the sets of the inner world's candidates."""
         world, one = super().offer(world, step, key)
         assert isinstance(one, Candidates)
@@ -92,16 +99,30 @@ class Slates(_Wrapper):
         return world, Slate(one, trace_worth(self.worth, one.rows, self.size, self.num_arms))
 
 
-class SideObservations(_Wrapper):
+class SideObservations(_Wrapper[WorldT]):
     """Playing an arm of `env` also reveals a reward of each eligible neighbour.
 
-    `graph[i, j]` is true if playing arm i reveals arm j. Only the arms played count for regret.
+    Only the arms played count for regret.
+
+    Parameters
+    ----------
+    env
+        A world that offers a list of candidates.
+    graph
+        Booleans `[num_arms, num_arms]`. `graph[i, j]` is true if playing arm i reveals arm j.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> chain = [[0, 1, 0], [1, 0, 1], [0, 1, 0]]
+    >>> pb.envs.SideObservations(pb.envs.Bernoulli([0.1, 0.2, 0.3]), chain).num_arms
+    3
     """
 
-    graph: Any
+    graph: Numbers
     most_neighbours: int
 
-    def __init__(self, env: Environment, graph: Any) -> None:
+    def __init__(self, env: Environment[WorldT], graph: npt.ArrayLike) -> None:
         check_unlabelled("graph", graph)
         self.env, edges, count = check_environment(env), as_array("graph", graph), env.num_arms
         if edges.shape != (count, count):
@@ -114,7 +135,9 @@ class SideObservations(_Wrapper):
         self.graph = edges.astype(bool) & ~np.eye(count, dtype=bool)
         self.most_neighbours = int(self.graph.sum(1).max())
 
-    def respond(self, world: Any, offer: Offer, choice: Choice, key: Key) -> tuple[Any, Batch]:
+    def respond(
+        self, world: WorldT, offer: Offer, choice: Choice, key: Key
+    ) -> tuple[WorldT, Batch]:
         """Add a row for each neighbour to what the inner world shows."""
         assert isinstance(offer, Candidates)
         after, shown = self.env.respond(world, offer, choice, key)

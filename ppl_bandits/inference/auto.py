@@ -27,6 +27,11 @@ class Auto(Selector):
 
     Past 1,000 latents in one block, Laplace is diagonal and online, provided that the priors
     are independent Normals.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> policy = pb.Thompson(pb.models.logistic, pb.Auto())  # the default method
     """
 
     def prepare(self, model: Model, plan: Plan) -> Inference:

@@ -2,13 +2,14 @@
 
 import abc
 import dataclasses
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, Generic, NamedTuple, NoReturn
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import ndtri
+from typing_extensions import TypeVar
 
 from ppl_bandits.inference.history import History, histories
 from ppl_bandits.inference.nesting import check_nested
@@ -31,23 +32,62 @@ OVERFLOW = LastingProblem(
 
 
 class Draws(NamedTuple):
-    """Unconstrained draws `[chains, draws, dim]`, with what is needed to judge them.
+    """Posterior draws, with what is needed to judge them.
 
-    `log_density` `[chains, draws]` is the method's own, up to a constant, if it has one. `stats`
-    holds a Markov chain's statistics under ArviZ's names, and is None for independent draws.
+    Attributes
+    ----------
+    z
+        The draws in unconstrained space, as `[chains, draws, dim]`.
+    log_density
+        The method's own log density of each draw `[chains, draws]`, up to a constant, or None if it
+        has none.
+    stats
+        A Markov chain's statistics under ArviZ's names, or None for independent draws.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> import numpy as np
+    >>> pb.extend.Draws(np.zeros((4, 100, 2))).z.shape
+    (4, 100, 2)
     """
 
-    z: Any
-    log_density: Any = None
-    stats: dict[str, Any] | None = None
+    z: Array
+    log_density: Array | None = None
+    stats: dict[str, Array] | None = None
 
 
-class Inference(eqx.Module):
+StateT = TypeVar("StateT", default=Any)
+"""The state of an inference method."""
+
+
+class Inference(eqx.Module, Generic[StateT]):
     """An inference method: an immutable description with pure functions over its state.
 
     A subclass implements `init`, `update` and `sample`. The rest have general defaults, which
     a method overrides where it can do better. All but `prepare` run under `jit` and `vmap`,
     in float64.
+
+    For a type checker, name the type of the state in the base class, as in `pb.Inference[MyState]`.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> import jax, jax.numpy as jnp
+    >>> class Grid(pb.Inference):
+    ...     "For a model with a single latent."
+    ...     def points(self):
+    ...         return jnp.linspace(-6, 6, 601)[:, None]
+    ...     def init(self, model, plan, key):
+    ...         return jnp.zeros(601)
+    ...     def update(self, model, state, batch, fade, key):
+    ...         new = jax.vmap(model.log_likelihood, (0, None))(self.points(), batch)
+    ...         return (state if fade is None else fade * state) + new, {}
+    ...     def sample(self, model, state, key):
+    ...         log_posterior = state + jax.vmap(model.log_prior)(self.points())
+    ...         return model.constrain(self.points()[jax.random.categorical(key, log_posterior)])
+    >>> Grid().name
+    'Grid'
     """
 
     @property
@@ -61,42 +101,174 @@ class Inference(eqx.Module):
         return self.name == "Conjugate" and in_library(type(self))
 
     def prepare(self, model: Model, plan: Plan) -> "Inference":
-        """Return the method to run on `model`, or raise `ValueError` to refuse it."""
+        """Return the method to run on `model`, or raise `ValueError` to refuse it.
+
+        Parameters
+        ----------
+        model
+            The reward model.
+        plan
+            How the posterior will be used, so that the state can be sized.
+
+        Returns
+        -------
+        Inference
+            The method that does the work. By default it is this one.
+        """
         return self
 
     @abc.abstractmethod
-    def init(self, model: Model, plan: Plan, key: Key) -> Any:
-        """Return the state before any update, a pytree of arrays."""
+    def init(self, model: Model, plan: Plan, key: Key) -> StateT:
+        """Return the state before any update.
 
-    @abc.abstractmethod
-    def update(
-        self, model: Model, state: Any, batch: Batch, fade: Array | None, key: Key
-    ) -> tuple[Any, Problems]:
-        """Learn from `batch`, after multiplying the weight of all earlier rows by `fade`.
+        Parameters
+        ----------
+        model
+            The reward model.
+        plan
+            How the posterior will be used, so that the state can be sized.
+        key
+            A JAX random key.
 
-        An update always comes before the first draw, though its batch may be all padding.
+        Returns
+        -------
+        StateT
+            A pytree of arrays of fixed shapes.
         """
 
     @abc.abstractmethod
-    def sample(self, model: Model, state: Any, key: Key) -> Latents:
-        """Return one posterior draw."""
+    def update(
+        self, model: Model, state: StateT, batch: Batch, fade: Array | None, key: Key
+    ) -> tuple[StateT, Problems]:
+        """Learn from `batch`, after multiplying the weight of all earlier rows by `fade`.
 
-    def sample_many(self, model: Model, state: Any, key: Key, count: int) -> Latents:
-        """Return `count` draws, stacked along a first axis."""
+        An update always comes before the first draw, though its batch may be all padding.
+
+        Parameters
+        ----------
+        model
+            The reward model.
+        state
+            The state that `init` or the last update returned.
+        batch
+            The new rows, with their rewards and weights. Those of weight 0 are padding.
+        fade
+            The factor by which all earlier rows lose weight, or None if nothing is forgotten.
+        key
+            A JAX random key.
+
+        Returns
+        -------
+        state : StateT
+            The new state.
+        problems : dict
+            For each `Problem` that was checked, a boolean that is true if it occurred.
+        """
+
+    @abc.abstractmethod
+    def sample(self, model: Model, state: StateT, key: Key) -> Latents:
+        """Return one posterior draw.
+
+        Parameters
+        ----------
+        model
+            The reward model.
+        state
+            The state that the last update returned.
+        key
+            A JAX random key.
+
+        Returns
+        -------
+        dict
+            The value of each latent, by name, as the model samples it.
+        """
+
+    def sample_many(self, model: Model, state: StateT, key: Key, count: int) -> Latents:
+        """Return `count` draws, stacked along a first axis.
+
+        Parameters
+        ----------
+        model
+            The reward model.
+        state
+            The state that the last update returned.
+        key
+            A JAX random key.
+        count
+            The number of draws.
+
+        Returns
+        -------
+        dict
+            An array `[count, ...]` for each latent, by name.
+        """
         return jax.vmap(lambda k: self.sample(model, state, k))(random.key_array(key, count))
 
-    def examine(self, model: Model, state: Any, key: Key, count: int) -> Draws:
-        """Return about `count` draws for diagnostics, which may be more than the state holds."""
+    def examine(self, model: Model, state: StateT, key: Key, count: int) -> Draws:
+        """Return about `count` draws for diagnostics, which may be more than the state holds.
+
+        Parameters
+        ----------
+        model
+            The reward model.
+        state
+            The state that the last update returned.
+        key
+            A JAX random key.
+        count
+            The number of draws.
+
+        Returns
+        -------
+        Draws
+            Unconstrained draws, with any density or chain statistics that the method has.
+        """
         return Draws(jax.vmap(model.unconstrain)(self.sample_many(model, state, key, count))[None])
 
-    def moments(self, model: Model, state: Any) -> tuple[Array, Array] | None:
-        """Return the unconstrained mean and a `root` of the covariance, if they have a formula."""
+    def moments(self, model: Model, state: StateT) -> tuple[Array, Array] | None:
+        """Return the unconstrained mean and a `root` of the covariance, if they have a formula.
+
+        Parameters
+        ----------
+        model
+            The reward model.
+        state
+            The state that the last update returned.
+
+        Returns
+        -------
+        tuple of jax.Array or None
+            The mean `[dim]`, and a matrix `root` such that the covariance is `root @ root.T`. The
+            default is None, which says that there is no formula.
+        """
         return None
 
     def grown(
-        self, model: Model, plan: Plan, old: Model, state: Any, key: Key
-    ) -> tuple[Any, Problems]:
-        """Carry a state of `old` over to `model`, the same function with more arms."""
+        self, model: Model, plan: Plan, old: Model, state: StateT, key: Key
+    ) -> tuple[StateT, Problems]:
+        """Carry a state of `old` over to `model`, the same function with more arms.
+
+        Parameters
+        ----------
+        model
+            The reward model.
+        plan
+            How the posterior will be used, so that the state can be sized.
+        old
+            The model that `state` was learnt under.
+        state
+            The state that the last update returned.
+        key
+            A JAX random key.
+
+        Returns
+        -------
+        state : StateT
+            The new state.
+        problems : dict
+            For each `Problem` that was checked, a boolean that is true if it occurred.
+        """
         for history in histories(state):
             rows, (key_init, key_update) = history.rows(), random.split(key)
             fresh = self.init(model, dataclasses.replace(plan, capacity=len(rows.weight)), key_init)
@@ -105,40 +277,74 @@ class Inference(eqx.Module):
             )
         raise ValueError(f"{self.name} cannot take a new arm. Give it a method `grown`.")
 
-    def _check_growth(self, model: Model, old: Model, state: Any, example: Batch) -> None:
+    def _check_growth(self, model: Model, old: Model, state: StateT, example: Batch) -> None:
         """Raise unless what has been learnt under `old` means the same under `model`."""
         if not histories(state):
             check_nested(old, model, example)
 
-    def _params(self, state: Any) -> Array | None:
+    def _params(self, state: StateT) -> Array | None:
         """Return the fitted parameters, which `model.at` needs beside the draws."""
         return None
 
-    def _rows(self, state: Any) -> Batch | None:
+    def _rows(self, state: StateT) -> Batch | None:
         """Return the rows that a state keeps, under their present weights, if it keeps any."""
         return next((history.rows() for history in histories(state)), None)
 
-    def _pieces(self, model: Model, state: Any) -> list[tuple[Model, "Inference", Any]]:
+    def _pieces(self, model: Model, state: StateT) -> list[tuple[Model, "Inference", Any]]:
         """Return the independent approximations within a state, whose health is judged apart."""
         return [(model, self, state)]
 
-    def forget(self, model: Model, plan: Plan, state: Any, arms: Array, key: Key) -> Any:
-        """Return the latents of the arms marked `[num_arms]` to their prior, before an update."""
+    def forget(self, model: Model, plan: Plan, state: StateT, arms: Array, key: Key) -> StateT:
+        """Return the latents of replaced arms to their prior, before an update.
+
+        Parameters
+        ----------
+        model
+            The reward model.
+        plan
+            How the posterior will be used, so that the state can be sized.
+        state
+            The state that the last update returned.
+        arms
+            Booleans `[num_arms]`, which are true for the arms that were replaced.
+        key
+            A JAX random key.
+
+        Returns
+        -------
+        StateT
+            The state without what was learnt of those arms.
+        """
         if not histories(state):
             raise ValueError(
                 f"{self.name} cannot restart a replaced arm. Give it a method `forget`."
             )
-        return jax.tree.map(
+        kept: StateT = jax.tree.map(
             lambda old, new: old.without(arms) if isinstance(old, History) else new,
             state,
             self.init(model, plan, key),
             is_leaf=lambda part: isinstance(part, History),
         )
+        return kept
 
-    def scorer(self, model: Model, state: Any, key: Key, scale: Array | None) -> Score:
+    def scorer(self, model: Model, state: StateT, key: Key, scale: Array | None) -> Score:
         """Draw once, and return the function that values any rows under that draw.
 
-        `scale`, unless None, widens the posterior by about that factor in standard deviation.
+        Parameters
+        ----------
+        model
+            The reward model.
+        state
+            The state that the last update returned.
+        key
+            A JAX random key.
+        scale
+            A factor that widens the posterior by about that much in standard deviation, or None.
+
+        Returns
+        -------
+        callable
+            A function from `Rows` to their values `[rows]`.
         """
         key_draw, key_mean = random.split(key)
         latents = self.sample(model, state, key_draw)
@@ -152,19 +358,57 @@ class Inference(eqx.Module):
 
         return score
 
-    def mean_value(self, model: Model, state: Any, rows: Rows, key: Key) -> Array:
-        """Return the posterior mean of each row's value."""
+    def mean_value(self, model: Model, state: StateT, rows: Rows, key: Key) -> Array:
+        """Return the posterior mean of each row's value.
+
+        Parameters
+        ----------
+        model
+            The reward model.
+        state
+            The state that the last update returned.
+        rows
+            The rows to value.
+        key
+            A JAX random key.
+
+        Returns
+        -------
+        jax.Array
+            One number for each row.
+        """
         return self._values(model, state, rows, key).mean(0)
 
-    def value_quantile(self, model: Model, state: Any, rows: Rows, level: Array, key: Key) -> Array:
-        """Return the posterior quantile of each row's value, at a `level` of 1/2 or more."""
+    def value_quantile(
+        self, model: Model, state: StateT, rows: Rows, level: Array, key: Key
+    ) -> Array:
+        """Return a posterior quantile of each row's value.
+
+        Parameters
+        ----------
+        model
+            The reward model.
+        state
+            The state that the last update returned.
+        rows
+            The rows to value.
+        level
+            The level of the quantile, which is 1/2 or more.
+        key
+            A JAX random key.
+
+        Returns
+        -------
+        jax.Array
+            One number for each row.
+        """
         values = self._values(model, state, rows, key)
         # Past what the draws resolve, the tail is continued as a Gaussian's would be.
         resolved = jnp.minimum(level, 1 - 8 / SUMMARY_DRAWS)
         beyond: Array = values.std(0) * (ndtri(level) - ndtri(resolved))
         return jnp.quantile(values, resolved, axis=0) + beyond
 
-    def _values(self, model: Model, state: Any, rows: Rows, key: Key) -> Array:
+    def _values(self, model: Model, state: StateT, rows: Rows, key: Key) -> Array:
         draws = self.sample_many(model, state, key, SUMMARY_DRAWS)
         return jax.vmap(model.value, (0, None))(draws, rows)
 
@@ -172,7 +416,7 @@ class Inference(eqx.Module):
 class Selector(Inference):
     """A method that only picks, in `prepare`, the one that does the work."""
 
-    def init(self, *args: Any, **named: Any) -> NoReturn:
+    def init(self, *args: object, **named: object) -> NoReturn:
         """Refuse to run: call `prepare`, and use the method that it returns."""
         raise TypeError(f"Call {self.name}.prepare(model, plan), and use the method it returns.")
 

@@ -17,11 +17,11 @@ from ppl_bandits.numerics import random
 from ppl_bandits.numerics.types import Key
 from ppl_bandits.rounds import Batch, Problems
 
-State = tuple[Any, ...]
+State = tuple[object, ...]
 """The state of each part's method."""
 
 
-class Composed(LazyInference):
+class Composed(LazyInference[State]):
     """The `methods` of a model's `parts`, in order."""
 
     methods: tuple[Inference, ...]
@@ -39,7 +39,7 @@ class Composed(LazyInference):
 
     def _each(
         self, model: Model, state: State, key: Key
-    ) -> Iterator[tuple[Inference, Model, Any, Array]]:
+    ) -> Iterator[tuple[Inference, Model, object, Key]]:
         return zip(self.methods, model.parts, state, random.split(key, len(state)), strict=True)
 
     def init(self, model: Model, plan: Plan, key: Key) -> State:
@@ -127,7 +127,7 @@ class Composed(LazyInference):
         return [piece for method, part, own in each for piece in method._pieces(part, own)]
 
 
-def _gathered(results: Sequence[tuple[Any, Problems]]) -> tuple[State, Problems]:
+def _gathered(results: Sequence[tuple[object, Problems]]) -> tuple[State, Problems]:
     return tuple(state for state, _ in results), joined(*(report for _, report in results))
 
 

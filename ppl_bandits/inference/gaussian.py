@@ -4,7 +4,7 @@ import abc
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import equinox as eqx
 import jax
@@ -12,16 +12,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.scipy.special import ndtri
+from typing_extensions import TypeVar
 
 from ppl_bandits.inference.base import Draws, Inference
 from ppl_bandits.modeling.blocks import Blocks
+from ppl_bandits.modeling.graph import Known
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.modeling.program import pack, unpack
 from ppl_bandits.modeling.structure import structure
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.newton import transform
 from ppl_bandits.numerics.square_root import compress
-from ppl_bandits.numerics.types import Key
+from ppl_bandits.numerics.types import Key, Numbers
 from ppl_bandits.rounds import LastingProblem, Rows, Score
 
 MAX_BLOCK = 4096
@@ -76,7 +78,7 @@ class Gaussian(eqx.Module):
 
 
 def _linearise(
-    model: Model, variable: int, row: Rows, given: Callable[[Array], Any], at: Array
+    model: Model, variable: int, row: Rows, given: Callable[[Array], Known], at: Array
 ) -> tuple[Array, Array]:
     value, gradient = jax.value_and_grad(lambda x: model.on_row(variable, given(x), row).sum())(at)
     return value, gradient
@@ -89,7 +91,7 @@ class BlockGaussian(Gaussian):
     root: Array
     blocks: Blocks = eqx.field(static=True)
 
-    def block(self, index: Array | int) -> tuple[Array, Array]:
+    def block(self, index: Numbers | int) -> tuple[Array, Array]:
         """Return one block's mean and root."""
         return self.mean[index], self.root[index]
 
@@ -97,7 +99,7 @@ class BlockGaussian(Gaussian):
         """Return each coordinate's mean and sd."""
         return self.blocks.join(self.mean), self.blocks.join(jnp.linalg.norm(self.root, axis=-1))
 
-    def with_block(self, index: Array | int, mean: Array, root: Array) -> "BlockGaussian":
+    def with_block(self, index: Numbers | int, mean: Array, root: Array) -> "BlockGaussian":
         """Replace one block."""
         if self.blocks.count == 1:
             return BlockGaussian(mean[None], root[None], self.blocks)
@@ -152,7 +154,7 @@ class BlockGaussian(Gaussian):
         index = self.blocks.of(row)
         mean, root = self.block(index)
 
-        def constrained(block: Array) -> Any:
+        def constrained(block: Array) -> Known:
             return model.given(model.constrain(self.blocks.join(self.mean.at[index].set(block))))
 
         given = self.blocks.given if model.real else constrained
@@ -176,7 +178,7 @@ class FactorGaussian(Gaussian):
         """Return each coordinate's mean and sd."""
         return self.mean, jnp.sqrt(self.sd**2 + (self.factor**2).sum(-1))
 
-    def _draw_at(self, key: Key, index: Any, scale: Array | float) -> Array:
+    def _draw_at(self, key: Key, index: Array | slice, scale: Array | float) -> Array:
         size, rank = self.factor.shape
         own = random.normal_at(key, jnp.arange(size) if isinstance(index, slice) else index)
         deviation = self.sd[index] * own
@@ -210,7 +212,7 @@ class FactorGaussian(Gaussian):
     def moments(self, model: Model, variable: int, row: Rows) -> tuple[Array, Array]:
         """Return the mean and sd of one number in the graph, linearised at the mean."""
         active = structure(model).active
-        index: Any = slice(None)
+        index: Array | slice = slice(None)
         if model.real and active.saves_work(1):
             index = active.positions(row)
             value, gradient = _linearise(model, variable, row, active.given, self.mean[index])
@@ -246,29 +248,37 @@ def gaussian_prior(model: Model, blocks: Blocks, others: Latents) -> BlockGaussi
     return BlockGaussian(-transform(root, residual(zero)), root, blocks)
 
 
-class GaussianInference(Inference):
+class _HoldsGaussian(Protocol):
+    """A state with a Gaussian posterior."""
+
+    @property
+    def gaussian(self) -> Gaussian: ...
+
+
+GaussianT = TypeVar("GaussianT", bound=_HoldsGaussian, default=Any)
+
+
+class GaussianInference(Inference[GaussianT]):
     """A method whose state holds a `Gaussian` in the field `gaussian`."""
 
-    def sample(self, model: Model, state: Any, key: Key) -> Latents:
+    def sample(self, model: Model, state: GaussianT, key: Key) -> Latents:
         """Return one posterior draw."""
         return model.constrain(state.gaussian.draw(key))
 
-    def examine(self, model: Model, state: Any, key: Key, count: int) -> Draws:
+    def examine(self, model: Model, state: GaussianT, key: Key, count: int) -> Draws:
         """Return draws with their log density."""
         (mean, root), noise = state.gaussian.dense(), random.normal(key, (1, count, model.dim))
         return Draws(mean + noise @ root.T, -(noise**2).sum(-1) / 2)
 
-    def moments(self, model: Model, state: Any) -> tuple[Array, Array]:
+    def moments(self, model: Model, state: GaussianT) -> tuple[Array, Array]:
         """Return the Gaussian's own moments."""
-        mean, root = state.gaussian.dense()
-        return mean, root
+        return state.gaussian.dense()
 
-    def scorer(self, model: Model, state: Any, key: Key, scale: Array | None) -> Score:
+    def scorer(self, model: Model, state: GaussianT, key: Key, scale: Array | None) -> Score:
         """Draw once, with the standard deviations multiplied by `scale`."""
-        score: Score = state.gaussian.scorer(model, key, 1.0 if scale is None else scale)
-        return score
+        return state.gaussian.scorer(model, key, 1.0 if scale is None else scale)
 
-    def predictor(self, model: Model, state: Any, rows: Rows) -> tuple[Array, Array]:
+    def predictor(self, model: Model, state: GaussianT, rows: Rows) -> tuple[Array, Array]:
         """Return the mean and sd of each row's linear predictor.
 
         Where none is proved, these are the moments of the value, linearised at the mean.
@@ -280,7 +290,7 @@ class GaussianInference(Inference):
             mean = jax.vmap(model.finite_or_nan)(mean, rows)
         return mean, sd
 
-    def mean_value(self, model: Model, state: Any, rows: Rows, key: Key) -> Array:
+    def mean_value(self, model: Model, state: GaussianT, rows: Rows, key: Key) -> Array:
         """Return the posterior mean of each row's value, by quadrature where that applies."""
         variable = structure(model).value_predictor
         if variable is None:
@@ -293,7 +303,9 @@ class GaussianInference(Inference):
         nodes, weights = np.polynomial.hermite_e.hermegauss(32)
         return jnp.average(jax.nn.sigmoid(mean[:, None] + sd[:, None] * nodes), 1, weights)
 
-    def value_quantile(self, model: Model, state: Any, rows: Rows, level: Array, key: Key) -> Array:
+    def value_quantile(
+        self, model: Model, state: GaussianT, rows: Rows, level: Array, key: Key
+    ) -> Array:
         """Return the posterior quantile of each row's value, exactly where that is possible."""
         variable = structure(model).value_predictor
         if variable is None:

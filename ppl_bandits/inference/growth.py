@@ -1,7 +1,6 @@
 """Carries a posterior that keeps no rows over to more arms, or to replaced ones."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +17,8 @@ from ppl_bandits.numerics.types import HostArray, Integers
 
 def sources(old: Blocks, new: Blocks) -> Integers:
     """Return, for each cell of the new blocks, its cell among the old ones laid flat, or -1."""
-    numbers: Any = np.arange(old.count * old.size)
-    source: Any = np.full(new.count * new.size, -1)
+    numbers: Integers = np.arange(old.count * old.size)
+    source: Integers = np.full(new.count * new.size, -1)
     source[carried(old.shapes, new.shapes)] = old.join(numbers)
     return np.asarray(new.split(source))
 

@@ -22,6 +22,22 @@ class History(NamedTuple):
     Sums visit only the chunks in use, so their cost follows the rows seen and one compilation
     serves the whole run. Keep one in a method's state: an agent then enlarges it as it fills,
     saves it, and relearns it when an arm is added.
+
+    Attributes
+    ----------
+    chunks
+        The buffer, as a `Batch` whose arrays start `[chunks, chunk_size]`.
+    used
+        The number of rows in use. The rest are padding.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> class Refits(pb.Inference):  # it still needs `sample`
+    ...     def init(self, model, plan, key):
+    ...         return pb.extend.History.empty(plan)
+    ...     def update(self, model, state, batch, fade, key):
+    ...         return state.extend(batch, fade), {}
     """
 
     chunks: Batch
@@ -29,7 +45,18 @@ class History(NamedTuple):
 
     @classmethod
     def empty(cls, plan: Plan) -> "History":
-        """Return a buffer of padding with room for `plan.capacity` rows."""
+        """Return a buffer of padding with room for `plan.capacity` rows.
+
+        Parameters
+        ----------
+        plan
+            The plan that `Inference.init` was given.
+
+        Returns
+        -------
+        History
+            A history with no rows in use.
+        """
         size = min(plan.capacity, 32 if plan.capacity <= 1024 else 128) if plan.sequential else 0
         size = size or min(plan.capacity, 1024)
         shape = (-(-plan.capacity // size), size)
@@ -37,7 +64,20 @@ class History(NamedTuple):
         return cls(chunks, jnp.zeros((), int))
 
     def extend(self, batch: Batch, fade: Array | None) -> "History":
-        """Fade the old rows and append the real ones of `batch`."""
+        """Fade the old rows and append the real ones of `batch`.
+
+        Parameters
+        ----------
+        batch
+            The new rows, with their rewards and weights. Those of weight 0 are padding.
+        fade
+            The factor by which all earlier rows lose weight, or None if nothing is forgotten.
+
+        Returns
+        -------
+        History
+            A new history. This one is left as it is.
+        """
         real = batch.weight > 0
         return self.placed(batch, fade, self.used + jnp.cumsum(real) - 1, self.used + real.sum())
 
@@ -49,7 +89,9 @@ class History(NamedTuple):
             lambda old, new: old.at[place].set(new, mode="drop"), columns, list(batch[:2])
         )
         weight = (
-            (weight if fade is None else fade * weight).at[place].add(batch.weight, mode="drop")
+            jnp.asarray(weight if fade is None else fade * weight)
+            .at[place]
+            .add(batch.weight, mode="drop")
         )
         return History(Batch(rows, reward, weight), used)
 
@@ -71,7 +113,13 @@ class History(NamedTuple):
         return self._replace(chunks=self.chunks._replace(weight=weight))
 
     def rows(self) -> Batch:
-        """Return the whole buffer as one batch."""
+        """Return the whole buffer as one batch.
+
+        Returns
+        -------
+        Batch
+            Every row under its present weight, and padding of weight 0.
+        """
         batch: Batch = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), self.chunks)
         return batch
 
@@ -107,7 +155,20 @@ class History(NamedTuple):
         return total
 
     def log_posterior(self, model: Model, z: Array) -> Array:
-        """Return the unnormalised log posterior density. It can be differentiated once."""
+        """Return the unnormalised log posterior density. It can be differentiated once.
+
+        Parameters
+        ----------
+        model
+            The reward model.
+        z
+            The latents as one unconstrained vector `[dim]`.
+
+        Returns
+        -------
+        jax.Array
+            The log prior plus the weighted log likelihood of the rows in use.
+        """
         return model.log_prior(z) + self.differentiable_total(model.log_likelihood, z)
 
 

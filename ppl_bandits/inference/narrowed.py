@@ -25,29 +25,29 @@ class Narrowed(Selector):
         """What results call this method."""
         return self.method.name
 
-    def sample(self, model: Model, state: Any, key: Key) -> Latents:  # type: ignore[override]
+    def sample(self, model: Model, state: object, key: Key) -> Latents:  # type: ignore[override]
         """Return one posterior draw."""
         return first_corner(self.method.sample(self.wide, state, key), model.shapes)
 
-    def sample_many(self, model: Model, state: Any, key: Key, count: int) -> Latents:
+    def sample_many(self, model: Model, state: object, key: Key, count: int) -> Latents:
         """Return `count` draws, stacked along a first axis."""
         draws = self.method.sample_many(self.wide, state, key, count)
         return jax.vmap(lambda draw: first_corner(draw, model.shapes))(draws)
 
-    def examine(self, model: Model, state: Any, key: Key, count: int) -> Draws:
+    def examine(self, model: Model, state: object, key: Key, count: int) -> Draws:
         """Return the method's draws, whose density would be that of the spare arms too."""
         z, _, stats = self.method.examine(self.wide, state, key, count)
         return Draws(z[..., carried(model.free_shapes, self.wide.free_shapes)], None, stats)
 
-    def moments(self, model: Model, state: Any) -> tuple[Array, Array] | None:
+    def moments(self, model: Model, state: object) -> tuple[Array, Array] | None:
         """Return the unconstrained mean and a `root` of the covariance, if they have a formula."""
         if (found := self.method.moments(self.wide, state)) is None:
             return None
         kept = carried(model.free_shapes, self.wide.free_shapes)
         return found[0][kept], compress(found[1][kept].T).T
 
-    def _rows(self, state: Any) -> Batch | None:
+    def _rows(self, state: object) -> Batch | None:
         return self.method._rows(state)
 
-    def _pieces(self, model: Model, state: Any) -> list[tuple[Model, Inference, Any]]:
+    def _pieces(self, model: Model, state: object) -> list[tuple[Model, Inference, Any]]:
         return self.method._pieces(self.wide, state)

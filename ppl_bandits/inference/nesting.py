@@ -1,7 +1,5 @@
 """How a model's latents lie among those of the same function with more arms."""
 
-from typing import Any
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -51,7 +49,7 @@ def _agree(old: Model, new: Model, example: Batch) -> Array:
     return jax.vmap(both)(jnp.arange(old.num_arms or 1)).all()
 
 
-def first_corner(arrays: dict[str, Any], shapes: Shapes) -> dict[str, Any]:
+def first_corner(arrays: dict[str, Array], shapes: Shapes) -> dict[str, Array]:
     """Return the part of each array that a model with fewer arms has."""
     return {name: arrays[name][tuple(map(slice, shape))] for name, shape in shapes.items()}
 

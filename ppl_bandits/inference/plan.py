@@ -20,6 +20,14 @@ class Plan(eqx.Module):
         False for one fit on all the data, true for a stream of updates.
     forgets
         Whether `update` will be given a `fade`.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> import numpy as np
+    >>> example = pb.extend.Batch(pb.extend.Rows(np.array([0])), np.zeros(1), np.zeros(1))
+    >>> pb.extend.Plan(example, capacity=1000, draws=1, sequential=True).forgets
+    False
     """
 
     example: Batch

@@ -1,10 +1,11 @@
 """Posteriors that are represented by a pool of draws."""
 
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from typing_extensions import TypeVar
 
 from ppl_bandits.inference.base import Inference
 from ppl_bandits.inference.plan import Plan
@@ -41,15 +42,25 @@ def systematic(cumulative: Array, key: Key, count: int) -> Array:
     return jnp.searchsorted(cumulative, points, side="right")
 
 
-class PoolInference(Inference):
+class _HoldsPool(Protocol):
+    """A state with a pool of draws."""
+
+    @property
+    def pool(self) -> Array: ...
+
+
+_Pooled = TypeVar("_Pooled", bound=_HoldsPool, default=Any)
+
+
+class PoolInference(Inference[_Pooled]):
     """A method whose state holds equally weighted unconstrained draws in the field `pool`."""
 
-    def sample(self, model: Model, state: Any, key: Key) -> Latents:
+    def sample(self, model: Model, state: _Pooled, key: Key) -> Latents:
         """Return one member of the pool at random."""
         pool = state.pool.reshape(-1, model.dim)
         return model.constrain(pool[random.integer(key, len(pool))])
 
-    def sample_many(self, model: Model, state: Any, key: Key, count: int) -> Latents:
+    def sample_many(self, model: Model, state: _Pooled, key: Key, count: int) -> Latents:
         """Return members spaced evenly through the pool, repeating none until all are used."""
         pool = state.pool.reshape(-1, model.dim)
         index = random.integer(key, len(pool)) + jnp.arange(count) * len(pool) // count

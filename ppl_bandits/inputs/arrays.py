@@ -2,8 +2,7 @@
 
 import decimal
 import numbers
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pandas as pd
@@ -15,7 +14,7 @@ _EXACT = 2**53  # up to here, a float64 holds every whole number
 _WIDE = {"b": bool, "f": np.float64, "i": np.int64, "u": np.int64}
 
 
-def as_array(name: str, data: Any) -> HostArray:
+def as_array(name: str, data: object) -> HostArray:
     """Return `data` as finite booleans, int64 or float64, with a leading axis."""
     data = unwrapped(name, data)
     if isinstance(data, Table | pd.DataFrame):
@@ -89,7 +88,7 @@ def _from_objects(name: str, objects: HostArray) -> HostArray:
     return np.array(cells, None if whole else float).reshape(objects.shape)
 
 
-def _number(name: str, cell: Any) -> int | float:
+def _number(name: str, cell: object) -> int | float:
     if isinstance(cell, bool | np.bool_):
         return bool(cell)
     if isinstance(cell, numbers.Integral) and not isinstance(cell, np.timedelta64):
@@ -103,7 +102,7 @@ def _number(name: str, cell: Any) -> int | float:
     raise _not_numbers(name, [cell])
 
 
-def _not_numbers(name: str, first: Any) -> ValueError:
+def _not_numbers(name: str, first: Iterable[object]) -> ValueError:
     held = ", ".join(repr(str(x)) for x in first)
     return ValueError(
         f"{name} must hold numbers, but holds {held} and the like. Turn it into numbers, such as "
@@ -111,7 +110,7 @@ def _not_numbers(name: str, first: Any) -> ValueError:
     )
 
 
-def _too_long(name: str, number: Any) -> ValueError:
+def _too_long(name: str, number: object) -> ValueError:
     return ValueError(
         f"{name} holds {number}, which would be rounded here. If it is an id, declare the "
         "column's levels in categories=. If it is an amount, subtract an offset or pass floats."

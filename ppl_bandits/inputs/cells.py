@@ -3,17 +3,18 @@
 import decimal as decimals
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
+import numpy.typing as npt
 import pandas as pd
 
 from ppl_bandits.inputs.arrays import as_array
 from ppl_bandits.inputs.columns import warn_of_amounts
 from ppl_bandits.inputs.names import Places, normal_form, plain_name
 from ppl_bandits.inputs.times import TimeError, is_date, read_dates
-from ppl_bandits.numerics.types import HostArray
+from ppl_bandits.numerics.types import HostArray, Name
 
 _TRUTH = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 _MISSING = ("", "nan", "na", "n/a", "#n/a", "null", "none")
@@ -31,7 +32,7 @@ _WITH_UNIT = re.compile(
 _NO_VALUE = re.compile(r"nan|null|#(n/a|.*[!?])")
 
 
-def refuse(column: pd.Series, bad: Any, fault: str) -> NoReturn:
+def refuse(column: pd.Series, bad: npt.ArrayLike, fault: str) -> NoReturn:
     """Raise about the first row of `column` that is `bad`."""
     place = int(np.argmax(bad))
     cell = column.iloc[place : place + 1].tolist()[0]
@@ -47,12 +48,12 @@ def distinct(column: pd.Series) -> tuple[HostArray, list[Any]]:
     return codes, cells.tolist()
 
 
-def _tidy(cell: Any) -> str:
+def _tidy(cell: object) -> str:
     text = _GROUPING.sub("", str(cell).strip().lower().replace("\u2212", "-"))
     return _TRUTH.get(text, text)
 
 
-def _number(cell: Any, decimal: str) -> int | float:
+def _number(cell: object, decimal: str) -> int | float:
     """Return a cell's number, as an int if it is written as a whole one; else NaN."""
     if isinstance(cell, int | float):
         return cell
@@ -187,12 +188,12 @@ def check_can_be_levels(column: pd.Series) -> None:
             )
 
 
-def names(cells: list[Any], decimal: str | None) -> list[Any]:
+def names(cells: Sequence[object], decimal: str | None) -> list[Name]:
     """Return cells as names, with text trimmed.
 
     In a file of text, which has a `decimal` mark, they are numbers if all plainly are.
     """
-    trimmed = [normal_form(cell.strip()) if isinstance(cell, str) else cell for cell in cells]
+    trimmed: Sequence[object] = [normal_form(x.strip()) if isinstance(x, str) else x for x in cells]
     plain = re.compile(rf"(0|-?[1-9]\d{{0,300}}|-0(?!$))(\{decimal or '.'}\d+)?")
     if decimal and all(isinstance(cell, str) and plain.fullmatch(cell) for cell in trimmed):
         read = [_number(cell, decimal) for cell in trimmed]
@@ -206,8 +207,8 @@ def names(cells: list[Any], decimal: str | None) -> list[Any]:
 
 
 def labels(
-    column: pd.Series, decimal: str | None, levels: list[Any] | None
-) -> tuple[HostArray, list[Any]]:
+    column: pd.Series, decimal: str | None, levels: Sequence[Name] | None
+) -> tuple[HostArray, list[Name]]:
     """Return each row's code and its label. Declared `levels` match in any letter case."""
     codes, cells = distinct(column)
     declared = Places.of(levels or ())
@@ -216,7 +217,7 @@ def labels(
     if (blank := blank & np.less(exact, 0)).any():
         refuse(column, blank[codes], "it must not be empty. Fill it in or drop the row.")
     found = names(cells, decimal)
-    spelling: dict[Any, Any] = {_folded(level): level for level in levels or ()}
+    spelling: dict[str, Name] = {_folded(level): level for level in levels or ()}
     for code, (label, place) in enumerate(zip(found, declared.find(found), strict=True)):
         folded = _folded(label)
         if levels is not None and max(exact[code], place) >= 0:
@@ -235,11 +236,11 @@ def labels(
     return codes, found
 
 
-def _folded(name: Any) -> str:
+def _folded(name: object) -> str:
     return str(normal_form(name)).casefold()
 
 
-def survive_as_text(arms: list[Any]) -> bool:
+def survive_as_text(arms: Sequence[Name]) -> bool:
     """Tell whether `labels` reads any selection of these names back from a file as they are."""
     folded = set(map(_folded, arms))
     return (

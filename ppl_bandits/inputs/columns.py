@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -27,18 +27,18 @@ from ppl_bandits.inputs.names import (
     plain_name,
     plain_names,
 )
-from ppl_bandits.numerics.types import HostArray
+from ppl_bandits.numerics.types import Columns, HostArray, Name, Numbers
 
 
-class Levels(list[Any]):
+class Levels(list[Name]):
     """The levels of a column, in the order of their codes. `ordered` ones are a ranking."""
 
-    def __init__(self, levels: Iterable[Any] = (), ordered: bool = False) -> None:
+    def __init__(self, levels: Iterable[Name] = (), ordered: bool = False) -> None:
         super().__init__(levels)
         self.ordered = ordered
 
     @classmethod
-    def of(cls, column: Any, levels: Any) -> "Levels":
+    def of(cls, column: Hashable, levels: object) -> "Levels":
         """Check a list of levels, or those of a pandas categorical type."""
         names = levels.categories if isinstance(levels, pd.CategoricalDtype) else levels
         ordered = bool(getattr(levels, "ordered", False))
@@ -50,17 +50,17 @@ class Levels(list[Any]):
         return Places.of(self)
 
 
-Categories = dict[Any, Levels]
+Categories = dict[Hashable, Levels]
 
 
-def check_categories(categories: Any) -> Categories:
+def check_categories(categories: object) -> Categories:
     """Return a copy of a user's declared levels."""
     if not isinstance(categories, Mapping | None):
         raise ValueError(f"categories must map columns to their levels, but got {categories!r}.")
     return {column: Levels.of(column, levels) for column, levels in (categories or {}).items()}
 
 
-def check_declared(categories: Categories, **inputs: Any) -> None:
+def check_declared(categories: Categories, **inputs: object) -> None:
     """Object to levels that were declared for no column of `inputs`, where that may mislead.
 
     Levels may be meant for a column that this model does not take, so only a slip is refused.
@@ -84,7 +84,7 @@ def check_declared(categories: Categories, **inputs: Any) -> None:
             )
 
 
-def warn_of_amounts(column: Any, held: str) -> None:
+def warn_of_amounts(column: Hashable, held: str) -> None:
     """Say that a column whose type suggests levels is read as numbers."""
     warnings.warn(
         f"The column {column!r} holds {held}, which are read as amounts. If they are names, "
@@ -93,23 +93,23 @@ def warn_of_amounts(column: Any, held: str) -> None:
     )
 
 
-def check_numeric_levels(column: Any, dtype: Any) -> None:
+def check_numeric_levels(column: Hashable, dtype: object) -> None:
     """Warn of a categorical type that goes unused. Two levels are an indicator either way."""
     if isinstance(dtype, pd.CategoricalDtype) and not dtype.ordered and len(dtype.categories) > 2:
         warn_of_amounts(column, "numbers as unordered categories")
 
 
-def level_counts(categories: Categories) -> tuple[tuple[Any, int], ...]:
+def level_counts(categories: Categories) -> tuple[tuple[Hashable, int], ...]:
     """Return each unordered column with the number of its levels."""
     return tuple((name, len(levels)) for name, levels in categories.items() if not levels.ordered)
 
 
-def _is_plain(data: Any) -> bool:
+def _is_plain(data: object) -> bool:
     """Tell whether `data` is an array of numbers, which has nothing to unwrap and no names."""
     return type(data) is np.ndarray and data.dtype.kind in "biuf"
 
 
-def encode(name: str, data: Any, categories: Categories | None) -> Any:
+def encode(name: str, data: object, categories: Categories | None) -> Any:
     """Return an array `[rows, ...]` or a dict of them, with text as codes.
 
     The levels of a categorical column that is met for the first time are added to `categories`.
@@ -129,7 +129,7 @@ def encode(name: str, data: Any, categories: Categories | None) -> Any:
     }
 
 
-def as_columns(name: str, data: Any) -> Any:
+def as_columns(name: str, data: object) -> Any:
     """Unwrap `data`, and turn a list of rows that name their columns into a table."""
     data = unwrapped(name, data)
     if isinstance(data, pd.DataFrame) and not data.columns.is_unique:
@@ -149,7 +149,7 @@ def as_columns(name: str, data: Any) -> Any:
     return Table({key: [row[key] for row in rows] for key in rows[0]})
 
 
-def _named(name: str, row: Any) -> Any:
+def _named(name: str, row: object) -> Any:
     """Return a Series as a dict, or as a vector if its labels are that vector's positions."""
     if not isinstance(row, pd.Series):
         return row
@@ -159,7 +159,7 @@ def _named(name: str, row: Any) -> Any:
     return in_numbered_order(name, row).to_numpy() if vector else row.to_dict()
 
 
-def _column(label: str, key: Any, column: Any, categories: Categories | None) -> HostArray:
+def _column(label: str, key: Hashable, column: object, categories: Categories | None) -> HostArray:
     known, dtype = {} if categories is None else categories, getattr(column, "dtype", None)
     textual = isinstance(dtype, pd.CategoricalDtype) and dtype.categories.dtype.kind not in "biuf"
     if key not in known and textual:
@@ -190,14 +190,14 @@ def _column(label: str, key: Any, column: Any, categories: Categories | None) ->
     return found.reshape(values.shape)
 
 
-def _holds_text(column: Any) -> bool:
+def _holds_text(column: object) -> bool:
     return np.iterable(column) and any(isinstance(x, str) or _holds_text(x) for x in column)
 
 
-def decode(name: str, arrays: Any, categories: Categories) -> Any:
+def decode(name: str, arrays: Columns | None, categories: Categories) -> Any:
     """Undo `encode`."""
 
-    def labels(key: Any, codes: HostArray) -> HostArray:
+    def labels(key: Hashable, codes: Numbers) -> Numbers:
         return np.array(categories[key], object)[codes.astype(int)] if key in categories else codes
 
     if isinstance(arrays, dict):
@@ -205,7 +205,7 @@ def decode(name: str, arrays: Any, categories: Categories) -> Any:
     return None if arrays is None else labels(name, arrays)
 
 
-def one_row(name: str, data: Any, example: Any = None) -> Any:
+def one_row(name: str, data: Any, example: object = None) -> Any:
     """Give the inputs of a single occasion a first axis of one row, to match any `example`."""
     if _is_plain(data):
         return data[None]
@@ -225,7 +225,7 @@ def one_row(name: str, data: Any, example: Any = None) -> Any:
     return None if data is None else [data]
 
 
-def has_many_rows(data: Any, example: Any, lead: int = 0) -> bool:
+def has_many_rows(data: object, example: object, lead: int = 0) -> bool:
     """Tell whether inputs are those of several occasions, and not of one with `lead` axes.
 
     A table says so itself. Any other input is judged by an `example` `[1, ...]`, if there is one.
@@ -279,7 +279,7 @@ def conform(name: str, arrays: Any, example: Any, lead: int = 1) -> Any:
     return cast if np.array_equal(cast, arrays) else arrays
 
 
-def _form(arrays: Any, lead: int) -> str:
+def _form(arrays: Columns | None, lead: int) -> str:
     if isinstance(arrays, dict):
         return f"a table with the columns {list(arrays)}"
     if arrays is None:
@@ -287,7 +287,7 @@ def _form(arrays: Any, lead: int) -> str:
     return f"an array of shape {arrays.shape[lead:]}" if arrays.shape[lead:] else "a number"
 
 
-def count_rows(**given: Any) -> int:
+def count_rows(**given: object) -> int:
     """Return the length that all the encoded inputs share; 0 if there are none."""
     lengths = {
         name + jax.tree_util.keystr(path): len(leaf)
@@ -299,7 +299,7 @@ def count_rows(**given: Any) -> int:
     return next(iter(lengths.values()), 0)
 
 
-def split_names(table: Table | pd.DataFrame, column: Any = "arm") -> tuple[Any, Any]:
+def split_names(table: Table | pd.DataFrame, column: Hashable = "arm") -> tuple[Any, Any]:
     """Split a table with a row for each arm into the arms' names and the other columns.
 
     A table without an index of its own gives the names in `column`, if it has that.
@@ -331,7 +331,9 @@ def _arms_as_given(arms: Any) -> Any:
     return arms
 
 
-def read_arms(arms: Any, categories: Categories) -> tuple[list[Any], Any]:
+def read_arms(
+    arms: object, categories: Categories
+) -> tuple[list[Name], dict[Hashable, HostArray] | None]:
     """Return the names in a list or a table of arms, and the table's encoded features."""
     arms, features = arms if isinstance(arms, range) else _arms_as_given(arms), None
     if isinstance(arms, Table | pd.DataFrame):

@@ -2,14 +2,17 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sized
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence, Sized
+from typing import Any, Protocol
 
 import narwhals.stable.v2 as nw
 import numpy as np
+import numpy.typing as npt
 import pandas as pd
 import xarray as xr
 from scipy import sparse
+
+from ppl_bandits.numerics.types import HostArray
 
 MAX_LISTED = 2**25
 """The most arms, ids or levels in one list."""
@@ -17,7 +20,19 @@ _MAX_DENSE = 2**27  # numbers in a sparse matrix once it is filled in
 _PLAIN = frozenset({type(None), bool, int, float, str, pd.Series, pd.DataFrame})
 
 
-class Table(dict[Any, Any]):
+class Frame(Protocol):
+    """A table of any library, such as pandas, Polars or Arrow."""
+
+    @property
+    def columns(self) -> object:
+        """The columns, or their names."""
+
+
+Data = npt.ArrayLike | Frame | Mapping[Any, object] | Sequence[object]
+"""Rows as a user holds them: an array, a table, a dict of columns or a list."""
+
+
+class Table(dict[Hashable, Any]):
     """The columns of a table whose rows have no labels, as in Polars and Arrow."""
 
 
@@ -69,7 +84,7 @@ def listed(name: str, items: Any, limit: int | None = MAX_LISTED) -> list[Any]:
     return list(items.tolist() if hasattr(items, "tolist") and not dates else items)
 
 
-def _from_numpy(name: str, array: Any) -> Any:
+def _from_numpy(name: str, array: Any) -> Table | HostArray:
     if array.dtype.names:
         return Table({key: unwrapped(f"{name}[{key!r}]", array[key]) for key in array.dtype.names})
     if np.ma.is_masked(array):
@@ -81,17 +96,18 @@ def _from_numpy(name: str, array: Any) -> Any:
     return np.asarray(array)
 
 
-def _from_sparse(name: str, matrix: Any) -> Any:
+def _from_sparse(name: str, matrix: Any) -> HostArray:
     if math.prod(matrix.shape) > _MAX_DENSE:
         raise ValueError(
             f"{name} is a sparse matrix of shape {matrix.shape}, past the limit of {_MAX_DENSE:,} "
             "numbers when dense. Pass the column indices of each row's non-zeros instead, padded "
             "with -1, to a model such as pb.models.hashed_logistic."
         )
-    return matrix.toarray()
+    dense: HostArray = matrix.toarray()
+    return dense
 
 
-def _from_frame_library(name: str, data: Any) -> Any:
+def _from_frame_library(name: str, data: Any) -> object:
     if arrow := nw.dependencies.get_pyarrow():  # Narwhals knows only Arrow's chunked forms
         if isinstance(data, arrow.Scalar):
             return data.as_py()
@@ -124,7 +140,7 @@ def _has_pandas_labels(table: Any) -> bool:
     )
 
 
-def _column(column: Any) -> Any:
+def _column(column: Any) -> object:
     dtype, polars = column.dtype, column.implementation.is_polars()
     if dtype in (nw.Categorical, nw.Enum):
         # A Polars Categorical has no list of its own, and an Enum's order is no ranking.

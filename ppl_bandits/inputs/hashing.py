@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ppl_bandits.inputs.containers import Data
 from ppl_bandits.inputs.labels import aligned
 from ppl_bandits.numerics.types import Integers
 from ppl_bandits.system.arguments import check_integer
 
 
 def hash_features(
-    table: Any,
+    table: Data,
     terms: Sequence[str | Sequence[str]],
     num_weights: int = 2**24,
 ) -> Integers:
@@ -33,6 +34,11 @@ def hash_features(
         Each is a column, a tuple of columns for their conjunction, or `()` for a bias.
     num_weights
         The indices run from 0 to `num_weights - 1`.
+
+    Returns
+    -------
+    numpy.ndarray
+        Integer indices `[rows, terms]`.
 
     Examples
     --------
@@ -68,7 +74,7 @@ def hash_features(
     return np.stack(indices, -1)
 
 
-def _frame(table: Any) -> pd.DataFrame:
+def _frame(table: object) -> pd.DataFrame:
     table = aligned(table=table)["table"]
     if not isinstance(table, Mapping):
         return pd.DataFrame(table)
@@ -78,7 +84,7 @@ def _frame(table: Any) -> pd.DataFrame:
     return pd.DataFrame(dict(table), dtype=object)
 
 
-def _text(value: Any) -> str | None:
+def _text(value: object) -> str | None:
     if pd.isna(value):
         return None
     if isinstance(value, bool | np.bool_ | float | np.floating):
@@ -86,5 +92,5 @@ def _text(value: Any) -> str | None:
     return str(value)
 
 
-def _hash(key: Any) -> int:
+def _hash(key: object) -> int:
     return int.from_bytes(hashlib.blake2b(json.dumps(key).encode(), digest_size=8).digest(), "big")

@@ -5,7 +5,7 @@ Only the labels 0, 1, 2, ... in that order can be mere positions. Beside the sam
 order, pairing by label and by position are both plausible and disagree, so that is refused.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 
 from ppl_bandits.inputs.containers import Table, unwrapped
 from ppl_bandits.inputs.names import Places
+
+_Labelled = pd.Series | pd.DataFrame
 
 BY_POSITION = "To pair them by position, pass .to_numpy(), or a table's .to_dict('list')."
 
@@ -41,7 +43,7 @@ def _either_way(default: str, other: str) -> ValueError:
     )
 
 
-def follows(name: str, labels: pd.Index, keys: list[Any], what: str) -> bool:
+def follows(name: str, labels: pd.Index, keys: Sequence[Hashable], what: str) -> bool:
     """Tell whether `labels` are only the positions of an entry for each of `keys`."""
     if len(labels) != len(keys) or not is_default(labels):
         return False
@@ -63,21 +65,21 @@ def check_unlabelled(name: str, data: object) -> None:
         )
 
 
-def _parts(name: str, data: Any) -> Iterator[tuple[str, Any]]:
+def _parts(name: str, data: object) -> Iterator[tuple[str, object]]:
     if isinstance(data, Mapping):
         yield from ((f"{name}[{key!r}]", part) for key, part in data.items())
     elif data is not None:
         yield name, data
 
 
-def _each_part(function: Any, data: Any) -> Any:
+def _each_part(function: Callable[[Any], _Labelled], data: object) -> Any:
     """Apply `function` to a pandas object, or to those among the columns of a dict."""
     if isinstance(data, dict):
         return type(data)({key: _each_part(function, part) for key, part in data.items()})
     return function(data) if isinstance(data, pd.Series | pd.DataFrame) else data
 
 
-def labels_of(data: Any) -> pd.Index | None:
+def labels_of(data: object) -> pd.Index | None:
     """Return the row labels of an input that is `aligned`, if it has any."""
     parts = (part for _, part in _parts("", data) if isinstance(part, pd.Series | pd.DataFrame))
     return next((part.index for part in parts), None)
@@ -111,7 +113,7 @@ def matching(name: str, labels: pd.Index, other: str, wanted: pd.Index) -> NDArr
     return order
 
 
-def aligned(**given: Any) -> dict[str, Any]:
+def aligned(**given: object) -> dict[str, Any]:
     """Unwrap inputs that describe the same rows, and order them as the first with labels."""
     given = {name: unwrapped(name, data) for name, data in given.items()}
     parts = dict(part for name, data in given.items() for part in _parts(name, data))
@@ -141,7 +143,7 @@ def unequal_lengths(lengths: dict[str, int]) -> ValueError:
     return ValueError(f"Every input needs the same length, one entry a row, but {counts}.")
 
 
-def could_be(labels: pd.Index, names: list[Any]) -> bool:
+def could_be(labels: pd.Index, names: Sequence[Hashable]) -> bool:
     """Tell whether labels are of a kind to be such names: any text, or numbers among numbers."""
     if any(isinstance(label, str) for label in labels):
         return True
@@ -149,7 +151,9 @@ def could_be(labels: pd.Index, names: list[Any]) -> bool:
     return numeric and not all(isinstance(name, str) for name in names)
 
 
-def in_order_of(name: str, data: Any, keys: list[Any], what: str, fix: str = BY_POSITION) -> Any:
+def in_order_of(
+    name: str, data: object, keys: Sequence[Hashable], what: str, fix: str = BY_POSITION
+) -> Any:
     """Return the rows of labelled `data` in the order of `keys`, which are `what`."""
     labels = labels_of(data)
     assert labels is not None
@@ -164,7 +168,7 @@ def in_order_of(name: str, data: Any, keys: list[Any], what: str, fix: str = BY_
     return _each_part(lambda part: part.iloc[order], data)
 
 
-def check_not_by_arm(arm: Any, others: dict[str, Any]) -> None:
+def check_not_by_arm(arm: Any, others: Mapping[str, object]) -> None:
     """Raise for an input that is indexed by arm, beside arms that it is paired with by position."""
     rows = labels_of(arm)
     for name, data in others.items():
@@ -182,16 +186,16 @@ def check_not_by_arm(arm: Any, others: dict[str, Any]) -> None:
             )
 
 
-def in_numbered_order(name: str, data: Any) -> Any:
+def in_numbered_order(name: str, data: object) -> Any:
     """Order an input with a row for each numbered arm by its labels, if they are those numbers."""
 
-    def ordered(part: Any) -> Any:
+    def ordered(part: _Labelled) -> _Labelled:
         order = reordering(part.index, pd.RangeIndex(len(part)))
         return part if order is None else part.iloc[order]
 
     return _each_part(ordered, aligned(**{name: data})[name])
 
 
-def _some(names: Any) -> str:
+def _some(names: pd.Index | Sequence[Hashable]) -> str:
     shown = [repr(x.item() if isinstance(x, np.generic) else x) for x in names[:5]]
     return f"[{', '.join(shown + ['...'] * (len(names) > 5))}]"

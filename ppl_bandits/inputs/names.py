@@ -4,15 +4,17 @@ import contextlib
 import functools
 import re
 import unicodedata
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Hashable, Iterable, Sequence
+from typing import TypeVar
 
 import numpy as np
 import pandas as pd
 
 from ppl_bandits.inputs.containers import MAX_LISTED, listed
+from ppl_bandits.numerics.types import Name
 from ppl_bandits.system.arguments import check_integer
 
+_T = TypeVar("_T")
 _NOT_TEXT = re.compile("[\0\r\x1f\ud800-\udfff]")
 
 
@@ -21,12 +23,12 @@ def check_num_arms(num_arms: object) -> int:
     return check_integer("num_arms", num_arms, 1, MAX_LISTED)
 
 
-def normal_form(name: Any) -> Any:
+def normal_form(name: _T) -> _T | str:
     """Return text in Unicode's composed form, in which equal letters compare equal."""
     return unicodedata.normalize("NFC", name) if isinstance(name, str) else name
 
 
-def plain_name(name: Any, what: str) -> Any:
+def plain_name(name: object, what: str) -> Name:
     """Return a name as a plain string or number, which any file format can hold."""
     if isinstance(name, np.generic) and name.dtype.kind not in "mM":
         name = name.item()
@@ -35,14 +37,14 @@ def plain_name(name: Any, what: str) -> Any:
     return name
 
 
-def plain_names(names: Any, what: str) -> list[Any]:
+def plain_names(names: object, what: str) -> list[Name]:
     """Return a list of distinct plain names."""
     plain = [plain_name(name, f"Each of {what}") for name in listed(what, names)]
     check_distinct(plain, what)
     return plain
 
 
-def check_distinct(names: list[Any], what: str) -> None:
+def check_distinct(names: Iterable[Hashable], what: str) -> None:
     """Raise if a name is listed twice, in any Unicode normal form."""
     seen = set()
     for name in map(normal_form, names):
@@ -51,7 +53,7 @@ def check_distinct(names: list[Any], what: str) -> None:
         seen.add(name)
 
 
-def check_writable(names: Iterable[Any]) -> None:
+def check_writable(names: Iterable[object]) -> None:
     """Raise for an arm's name that a CSV file cannot hold."""
     for name in names:
         if isinstance(name, str) and _NOT_TEXT.search(name):
@@ -60,12 +62,12 @@ def check_writable(names: Iterable[Any]) -> None:
             )
 
 
-def loose(name: Any) -> str:
+def loose(name: object) -> str:
     """Return a column's name without its letter case, spaces, underscores and dashes."""
     return re.sub(r"[\s_-]+", "", normal_form(str(name))).casefold()
 
 
-def check_columns(name: str, columns: Iterable[Any]) -> None:
+def check_columns(name: str, columns: Iterable[object]) -> None:
     """Raise for columns that have no order, which JAX needs."""
     kinds = {isinstance(column, str): column for column in columns}
     if len(kinds) > 1:
@@ -75,23 +77,23 @@ def check_columns(name: str, columns: Iterable[Any]) -> None:
         )
 
 
-def sorted_names(names: Any) -> list[Any]:
+def sorted_names(names: Iterable[Name]) -> list[Name]:
     """Sort names, with any numbers before any text."""
     return sorted(names, key=lambda name: (isinstance(name, str), name))
 
 
-def as_index(names: list[Any], name: str | None = None) -> pd.Index:
+def as_index(names: Sequence[Hashable], name: str | None = None) -> pd.Index:
     """Return names as an index. pandas would round a long whole number beside a fraction."""
-    kind: Any = object if len(set(map(type, names))) > 1 else None
+    kind: type[object] | None = object if len(set(map(type, names))) > 1 else None
     index: pd.Index = pd.Index(names, dtype=kind, name=name)
     return index
 
 
-class Places(dict[Any, int]):
+class Places(dict[object, int]):
     """The place of each name. Text is found in any Unicode normal form."""
 
     @classmethod
-    def of(cls, names: Iterable[Any]) -> "Places":
+    def of(cls, names: Iterable[object]) -> "Places":
         """Give names their positions; a repeated one keeps its last."""
         return cls((name, place) for place, name in enumerate(names))
 
@@ -99,12 +101,12 @@ class Places(dict[Any, int]):
     def _composed(self) -> dict[str, int]:
         return {normal_form(name): at for name, at in self.items() if isinstance(name, str)}
 
-    def __missing__(self, name: Any) -> int:
+    def __missing__(self, name: object) -> int:
         if isinstance(name, str) and normal_form(name) in self._composed:
             return self._composed[normal_form(name)]
         raise KeyError(name)
 
-    def find(self, names: Iterable[Any]) -> list[int]:
+    def find(self, names: Iterable[object]) -> list[int]:
         """Return each name's place, or -1."""
         places = []
         for name in names:
@@ -114,7 +116,7 @@ class Places(dict[Any, int]):
                 places.append(-1)
         return places
 
-    def find_written(self, names: list[Any]) -> list[int]:
+    def find_written(self, names: Sequence[Hashable]) -> list[int]:
         """Do as `find` for distinct names, where a file may have turned "1" into 1 or 1 into "1".
 
         Such a match is made only where it is the single one possible.
@@ -123,8 +125,8 @@ class Places(dict[Any, int]):
         if -1 not in places:
             return places
         taken = set(places)
-        free: dict[Any, list[int]] = {}
-        lost: dict[Any, list[int]] = {}
+        free: dict[tuple[bool, Name], list[int]] = {}
+        lost: dict[tuple[bool, Name], list[int]] = {}
         for name, place in self.items():
             if place not in taken:
                 free.setdefault((isinstance(name, str), as_written(name)), []).append(place)
@@ -137,7 +139,7 @@ class Places(dict[Any, int]):
         return places
 
 
-def as_written(name: Any) -> Any:
+def as_written(name: object) -> Name:
     """Return what is left of a name in a file that keeps no types: a number, or trimmed text."""
     text = normal_form(str(name)).strip()
     for kind in (int, float):

@@ -1,6 +1,6 @@
 """Reads `weight` and `trials`, which say how many occasions each row stands for."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from ppl_bandits.inputs.arrays import as_array, as_floats
 from ppl_bandits.inputs.columns import count_rows
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.numerics.types import Floats, HostArray, Integers
+from ppl_bandits.numerics.types import Columns, Floats, HostArray, Integers
 
 COUNTING = ("weight", "trials")
 MAX_REPEATED = 2**20
@@ -20,7 +20,7 @@ class Occasions(NamedTuple):
 
     row: Integers
     """Each row's number in the user's data."""
-    reward: Any
+    reward: Columns
     """With `trials`, the totals, as floats."""
     weight: Floats
     trials: Floats | None
@@ -31,11 +31,12 @@ class Occasions(NamedTuple):
         return self.weight if self.trials is None else self.weight * self.trials
 
     @property
-    def mean_reward(self) -> Any:
+    def mean_reward(self) -> Columns:
         """The reward for each occasion, on average."""
         if (trials := self.trials) is None:
             return self.reward
-        return jax.tree.map(lambda total: (total.T / trials).T, self.reward)
+        mean: Columns = jax.tree.map(lambda total: (total.T / trials).T, self.reward)
+        return mean
 
     def counted(self) -> "Occasions":
         """Leave out the rows that stand for no occasion."""
@@ -46,7 +47,7 @@ class Occasions(NamedTuple):
         return "" if self.trials is None else f" (the total of {self.trials[place]:,.0f} trials)"
 
 
-def read_occasions(weight: Any, trials: Any, reward: Any, **inputs: Any) -> Occasions:
+def read_occasions(weight: object, trials: object, reward: Columns, **inputs: object) -> Occasions:
     """Check `aligned` weights and trials, each a number or a column, against encoded rows."""
     given = {"weight": weight, "trials": trials}
     arrays = {name: _numbers(name, x) for name, x in given.items() if x is not None}
@@ -63,7 +64,7 @@ def read_occasions(weight: Any, trials: Any, reward: Any, **inputs: Any) -> Occa
     return occasions
 
 
-def _numbers(name: str, given: Any) -> Floats:
+def _numbers(name: str, given: object) -> Floats:
     column = np.iterable(given) and not isinstance(given, str)
     array = as_floats(name, as_array(name, given if column else [given]))
     if array.ndim != 1:

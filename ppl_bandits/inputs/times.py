@@ -52,7 +52,7 @@ class TimeError(ValueError):
         self.place = place
 
 
-def read_dates(cells: Sequence[Any], dayfirst: bool | None, remedy: str) -> list[float]:
+def read_dates(cells: Sequence[object], dayfirst: bool | None, remedy: str) -> list[float]:
     """Return dates, typed or in any spelling, as seconds since 1970. One with no zone is in UTC.
 
     Raises `TimeError` rather than guess. `remedy` says how to settle the order of day and month.
@@ -84,7 +84,7 @@ def _since_1970(moment: dt.datetime) -> float:
     return (zoned - _EPOCH).total_seconds()
 
 
-def _typed(cell: Any) -> float | None:
+def _typed(cell: object) -> float | None:
     """Read a date object or ISO 8601, which leave no doubt."""
     if isinstance(cell, str) and _ISO.fullmatch(cell.strip()):
         with contextlib.suppress(ValueError):
@@ -94,7 +94,7 @@ def _typed(cell: Any) -> float | None:
     return None
 
 
-def _split(cell: Any) -> tuple[str, float]:
+def _split(cell: object) -> tuple[str, float]:
     """Return the text of the date, and the seconds from its start in UTC; NaN if there are none."""
     text = cell.strip() if isinstance(cell, str) else ""
     text = _CLOCK_WITHOUT_COLONS.sub(lambda m: f"{m[1]}{m[2]}:{m[3]}:{m[4] or '00'}", text)
@@ -176,7 +176,7 @@ def _year_may_lead(match: re.Match[str]) -> bool:
     return len(first) == len(last) == 2 and 1 <= int(last) <= 31
 
 
-def is_date(cell: Any) -> bool:
+def is_date(cell: object) -> bool:
     """Tell whether a cell is a date with a day, in whatever order and zone."""
     if not isinstance(cell, str):
         return isinstance(cell, dt.date | np.datetime64)
@@ -191,11 +191,11 @@ def is_date(cell: Any) -> bool:
     return not math.isnan(_date(date, False))
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: object) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, np.timedelta64)
 
 
-def seconds(time: Any) -> tuple[float, bool]:
+def seconds(time: object) -> tuple[float, bool]:
     """Return one time as a number, and whether it was a date."""
     time = unwrapped("time", time)
     if isinstance(time, dt.timedelta | np.timedelta64):

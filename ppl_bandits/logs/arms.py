@@ -4,7 +4,7 @@ import ast
 import contextlib
 import json
 import re
-from typing import Any
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 import pandas as pd
@@ -12,12 +12,16 @@ import pandas as pd
 from ppl_bandits.inputs import cells
 from ppl_bandits.inputs.names import Places, as_written, normal_form, plain_name, sorted_names
 from ppl_bandits.logs.log import Offers, exact_column
-from ppl_bandits.numerics.types import HostArray, Integers
+from ppl_bandits.numerics.types import HostArray, Integers, Name
 
 
 def read_arms_and_offers(
-    table: pd.DataFrame, arm: Any, eligible: Any, declared: list[Any] | None, decimal: str | None
-) -> tuple[list[Any], Integers, Offers]:
+    table: pd.DataFrame,
+    arm: Hashable,
+    eligible: Hashable | None,
+    declared: list[Name] | None,
+    decimal: str | None,
+) -> tuple[list[Name], Integers, Offers]:
     """Return the sorted names, each row's arm among them, and each row's offer.
 
     `decimal` is the mark of a file of text, and None for a table that keeps its types.
@@ -32,7 +36,7 @@ def read_arms_and_offers(
             cells.refuse(table[arm], last, "it looks like a row of totals. Delete it.")
     known = [*played, *(declared or ())]
     pool = np.zeros(len(table), int)
-    pools: list[list[Any]] = []
+    pools: list[list[Name]] = []
     if eligible is not None:
         pool, pools = _pools(table[eligible], known, decimal or ".", exact)
     arms = sorted_names({*known, *(name for names in pools for name in names)})
@@ -44,7 +48,7 @@ def read_arms_and_offers(
     return arms, chosen, offers
 
 
-def _exact_names(shown: pd.Series, exact: pd.Series) -> tuple[HostArray, list[Any]]:
+def _exact_names(shown: pd.Series, exact: pd.Series) -> tuple[HostArray, list[Name]]:
     """Read the names that `Log.to_frame` spells out, and check that they were not edited apart."""
     (codes, texts), (shown_codes, seen) = cells.distinct(exact), cells.distinct(shown)
     fault = f"it does not spell the row's {shown.name!r}. Correct it, or drop this column."
@@ -66,8 +70,8 @@ def _exact_names(shown: pd.Series, exact: pd.Series) -> tuple[HostArray, list[An
 
 
 def _pools(
-    column: pd.Series, known: list[Any], mark: str, exact: bool
-) -> tuple[HostArray, list[list[Any]]]:
+    column: pd.Series, known: list[Name], mark: str, exact: bool
+) -> tuple[HostArray, list[list[Name]]]:
     """Return each row's pool, and the distinct pools as lists of names."""
     hashable = column.map(lambda c: tuple(c) if isinstance(c, list | set | np.ndarray) else c)
     pool, distinct = pd.factorize(hashable, use_na_sentinel=False)
@@ -94,7 +98,7 @@ class _Infinity(ast.NodeTransformer):
         return ast.Constant(np.inf) if node.id == "inf" else node
 
 
-def _parts(cell: Any, spelling: dict[str, Any]) -> list[Any]:
+def _parts(cell: object, spelling: dict[str, Name]) -> Sequence[object]:
     if not isinstance(cell, str):
         return list(cell) if isinstance(cell, tuple) else [cell]
     text = cell.strip()

@@ -2,11 +2,14 @@
 
 import dataclasses
 import json
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+import numpy.typing as npt
 import pandas as pd
+from numpy.typing import NDArray
 
 from ppl_bandits.inputs.cells import survive_as_text
 from ppl_bandits.inputs.columns import Categories, decode
@@ -14,7 +17,7 @@ from ppl_bandits.inputs.containers import unwrapped
 from ppl_bandits.inputs.labels import BY_POSITION, is_default, matching, reordering
 from ppl_bandits.inputs.names import as_index
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.numerics.types import Booleans, Floats, Integers
+from ppl_bandits.numerics.types import Booleans, Columns, Floats, Integers, Name, Numbers
 from ppl_bandits.rounds import Batch, Rows
 
 
@@ -27,19 +30,24 @@ class Offers:
     arm: Integers
     eligible: Booleans
     """Both `[pools, candidates]`. Padding repeats a pool's first arm."""
-    features: Any = None
+    features: Columns | None = None
     """`[pools, candidates, ...]`, if every candidate's are known."""
 
     @classmethod
-    def of(cls, pool: Any, pools: list[Any], features: list[Any] | None = None) -> "Offers":
+    def of(
+        cls,
+        pool: npt.ArrayLike,
+        pools: Sequence[Sequence[int] | Integers],
+        features: Sequence[Columns | None] | None = None,
+    ) -> "Offers":
         """Pad lists of arms, and of their features."""
         sizes = np.array([len(arms) for arms in pools])
         eligible = np.arange(sizes.max()) < sizes[:, None]
         index = (sizes.cumsum() - sizes)[:, None] + np.arange(sizes.max()) * eligible
-        joined = features and jax.tree.map(lambda *parts: np.concatenate(parts), *features)
+        joined = jax.tree.map(lambda *parts: np.concatenate(parts), *features) if features else None
         return cls(np.asarray(pool), np.concatenate(pools)[index], eligible, take(joined, index))
 
-    def with_features(self, by_arm: Any) -> "Offers":
+    def with_features(self, by_arm: Columns | None) -> "Offers":
         """Give every candidate its arm's fixed features."""
         return dataclasses.replace(self, features=take(by_arm, self.arm))
 
@@ -67,9 +75,18 @@ class Log:
         The arms' names, sorted. Every per-arm array that goes with the log is in this order.
     categories
         The levels of each text column, in the order of the codes that a model gets.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> log = pb.read_log({"arm": ["b", "a", "b"], "reward": [1, 0, 0]})
+    >>> log
+    <Log of 3 rows and 2 arms>
+    >>> log.arms
+    ['a', 'b']
     """
 
-    arms: list[Any]
+    arms: list[Name]
     categories: Categories
     _batch: Batch
     _offers: Offers
@@ -78,7 +95,7 @@ class Log:
     _dated: bool
     _labels: pd.Index | None = None
     """What the rows were called where they came from."""
-    _extra: dict[str, Any] = dataclasses.field(default_factory=dict)
+    _extra: dict[str, object] = dataclasses.field(default_factory=dict)
     _order_lost: bool = False
     """Whether the input columns are sorted by name, for want of the order that they came in."""
 
@@ -95,9 +112,23 @@ class Log:
         that has the name of another gets the prefix `context_` or `features_`. Several rewards
         have a column each. If a CSV file would blur the arms' names, as it would "1" or "a" and
         "A", the column `arm_as_json` spells them out for `read_log`.
+
+        Returns
+        -------
+        pandas.DataFrame
+            The columns `arm` and `reward`, and where they apply `propensity`, `time`, `eligible`
+            and the inputs.
+
+        Examples
+        --------
+        >>> import ppl_bandits as pb
+        >>> pb.read_log({"arm": ["b", "a"], "reward": [1, 0]}).to_frame()
+          arm  reward
+        0   b     1.0
+        1   a     0.0
         """
         rows, offers, names = self._batch.rows, self._offers, np.array(self.arms, object)
-        columns = self._extra | {"arm": as_index(self.arms).take(rows.arm)}
+        columns = self._extra | {"arm": as_index(self.arms).take(np.asarray(rows.arm))}
         if not survive_as_text(self.arms):
             spelled = np.array([json.dumps([name]) for name in self.arms], object)
             columns[exact_column("arm")] = spelled[rows.arm].tolist()
@@ -127,14 +158,14 @@ class Log:
         return pd.DataFrame(columns)
 
 
-def exact_column(arm: Any) -> str:
+def exact_column(arm: Hashable) -> str:
     """Name the column that spells out the names in the column `arm`."""
     return f"{arm}_as_json"
 
 
 def scored_reward(log: Log) -> Floats:
     """Return the one number a row by which policies are judged."""
-    reward: Any = log._batch.reward
+    reward: Columns = log._batch.reward
     if isinstance(reward, dict) and len(reward) > 1 and "reward" not in reward:
         raise ValueError(
             f"The log has the rewards {list(reward)}, but a policy is judged by one number. Pass "
@@ -155,7 +186,7 @@ def check_log(log: object) -> None:
         raise ValueError("The log has no rows. An agent logs a decision once it has its reward.")
 
 
-def row_order(name: str, rows: pd.Index, log: Log) -> Any:
+def row_order(name: str, rows: pd.Index, log: Log) -> slice | NDArray[np.intp]:
     """Match row labels to those of the log's table, or else to its positions."""
     wanted = pd.RangeIndex(len(log)) if log._labels is None else log._labels
     if (log._labels is None or is_default(rows)) and reordering(rows, wanted) is None:
@@ -170,16 +201,19 @@ def row_order(name: str, rows: pd.Index, log: Log) -> Any:
     return slice(None) if order is None else order
 
 
-def in_log_order(log: Log, **given: Any) -> dict[str, Any]:
+def in_log_order(log: Log, **given: object) -> dict[str, Any]:
     """Unwrap columns that describe a log's rows, and put those with labels in its order."""
 
-    def ordered(name: str, column: Any) -> Any:
-        labelled = isinstance(column, pd.Series) and len(column) == len(log)
-        return column.iloc[row_order(name, column.index, log)] if labelled else column
+    def ordered(name: str, column: object) -> object:
+        if isinstance(column, pd.Series) and len(column) == len(log):
+            return column.iloc[row_order(name, column.index, log)]
+        return column
 
     return {name: ordered(name, unwrapped(name, column)) for name, column in given.items()}
 
 
-def unit_rows(arm: Any, context: Any, features: Any, reward: Any) -> Batch:
+def unit_rows(
+    arm: Numbers, context: Columns | None, features: Columns | None, reward: Columns
+) -> Batch:
     """Return a batch in which every row has weight 1."""
     return Batch(Rows(arm, context, features), reward, np.ones(len(arm)))

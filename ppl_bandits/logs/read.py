@@ -1,7 +1,8 @@
 """The public entry point for reading a log."""
 
 import numbers
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,19 +19,19 @@ from ppl_bandits.inputs.columns import (
     check_numeric_levels,
     split_names,
 )
-from ppl_bandits.inputs.containers import Table, unwrapped
+from ppl_bandits.inputs.containers import Data, Table, unwrapped
 from ppl_bandits.inputs.labels import aligned, is_default
 from ppl_bandits.inputs.names import Places, check_columns, plain_names, sorted_names
 from ppl_bandits.logs.arms import read_arms_and_offers
 from ppl_bandits.logs.log import Log, exact_column, unit_rows
 from ppl_bandits.logs.tables import read_columns
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.numerics.types import Floats, HostArray
+from ppl_bandits.numerics.types import Floats, HostArray, Name, Numbers
 from ppl_bandits.system.arguments import check_choice, check_number
 
 
 def read_log(
-    path_or_frame: Any,
+    path_or_frame: str | os.PathLike[str] | Data,
     arm: str = "arm",
     reward: str | Sequence[str] = "reward",
     propensity: str | float | None = None,
@@ -38,8 +39,8 @@ def read_log(
     *,
     time: str | None = None,
     eligible: str | None = None,
-    features: Any = None,
-    categories: Mapping[str, Sequence[Any]] | None = None,
+    features: Data | Sequence[str] | None = None,
+    categories: Mapping[str, Sequence[Name]] | None = None,
     decimal: str | None = None,
     dayfirst: bool | None = None,
     encoding: str = "utf-8-sig",
@@ -69,6 +70,11 @@ def read_log(
     encoding
         The text encoding of a CSV file.
 
+    Returns
+    -------
+    Log
+        The decisions, ready for `evaluate`, `compare_policies` and `replay`.
+
     Examples
     --------
     >>> import pandas as pd, ppl_bandits as pb
@@ -92,7 +98,9 @@ def read_log(
         raise ValueError("reward must name at least one column.")
     constant = _constant_propensity(propensity, source)
     amounts = [*([] if constant else [propensity]), *rewards, *contexts, *described]
-    wanted = [name for name in dict.fromkeys([arm, *amounts, time, eligible]) if name is not None]
+    wanted: list[Hashable] = [
+        name for name in dict.fromkeys([arm, *amounts, time, eligible]) if name is not None
+    ]
     frame = pd.DataFrame(source) if isinstance(source, dict) else source
     table, separator = read_columns(frame, wanted, exact_column(arm), encoding)
     if table.empty:
@@ -112,7 +120,9 @@ def read_log(
     else:
         own = _inputs(table[described], mark, as_text, levels)
         fixed = _fixed_features(own, chosen, len(arms))
-    earned = {name: _floats(column, mark) for name, column in table[rewards].items()}
+    earned: dict[Hashable, Numbers] = {
+        name: _floats(column, mark) for name, column in table[rewards].items()
+    }
     occasions = _inputs(table[contexts], mark, as_text, levels)
     rows = unit_rows(chosen, occasions, own, earned if several else earned[reward])
     chances = np.full(len(table), constant) if constant else None
@@ -128,7 +138,7 @@ def read_log(
     return Log(arms, levels, rows, offers.with_features(fixed), chances, clock, dated, labels)
 
 
-def _listed(columns: Any, what: str) -> list[Any]:
+def _listed(columns: object, what: str) -> list[Name]:
     if isinstance(columns, str):
         return [columns]
     names = plain_names(() if columns is None else columns, what)
@@ -136,10 +146,11 @@ def _listed(columns: Any, what: str) -> list[Any]:
     return names
 
 
-def _constant_propensity(propensity: Any, source: Any) -> float | None:
+def _constant_propensity(propensity: object, source: object) -> float | None:
     """Return the propensity of every row, unless it names a column, as a whole number may."""
-    named = isinstance(source, pd.DataFrame) and isinstance(propensity, numbers.Integral)
-    if not isinstance(propensity, numbers.Real) or (named and propensity in source.columns):
+    columns = source.columns if isinstance(source, pd.DataFrame) else ()
+    named = isinstance(propensity, numbers.Integral) and propensity in columns
+    if named or not isinstance(propensity, numbers.Real):
         return None
     return check_number("propensity", propensity, 0, 1, above=True)
 
@@ -148,7 +159,7 @@ def _floats(column: pd.Series, mark: str) -> Floats:
     return as_floats(f"Column {column.name!r}", cells.numbers(column, mark))
 
 
-def _arms_rows(features: Table | pd.DataFrame, arm: Any, arms: list[Any]) -> pd.DataFrame:
+def _arms_rows(features: Table | pd.DataFrame, arm: Hashable, arms: list[Name]) -> pd.DataFrame:
     """Return the row of each of `arms`."""
     names, table = split_names(features, arm if arm in features else "arm")
     frame = pd.DataFrame(table)
@@ -165,9 +176,9 @@ def _arms_rows(features: Table | pd.DataFrame, arm: Any, arms: list[Any]) -> pd.
 
 def _inputs(
     table: pd.DataFrame, mark: str, as_text: str | None, levels: Categories
-) -> dict[Any, Any] | None:
+) -> dict[Hashable, Numbers] | None:
     """Read columns as numbers or codes, and add the levels that were not declared."""
-    arrays: dict[Any, Any] = {}
+    arrays: dict[Hashable, Numbers] = {}
     for name, column in table.items():
         if name not in levels:
             if cells.is_numeric(column) and not cells.are_identifiers(column, mark):
@@ -185,7 +196,9 @@ def _inputs(
     return arrays or None
 
 
-def _fixed_features(own: dict[Any, Any] | None, chosen: HostArray, num_arms: int) -> Any:
+def _fixed_features(
+    own: dict[Hashable, Numbers] | None, chosen: HostArray, num_arms: int
+) -> dict[Hashable, Numbers] | None:
     """Return each arm's features, if every arm was played and always with the same ones."""
     played, first = np.unique(chosen, return_index=True)
     if own is None or len(played) < num_arms:

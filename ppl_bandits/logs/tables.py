@@ -7,7 +7,7 @@ import os
 import re
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import pandas as pd
@@ -28,7 +28,7 @@ _DAMAGE = (
 )
 
 
-def _places(header: Sequence[Any], wanted: list[Any]) -> list[int]:
+def _places(header: Sequence[Hashable], wanted: list[Hashable]) -> list[int]:
     """Match names exactly if possible, and else whatever their case, spaces and dashes."""
     places = []
     for name in wanted:
@@ -44,12 +44,14 @@ def _places(header: Sequence[Any], wanted: list[Any]) -> list[int]:
     return places
 
 
-def _present(header: Sequence[Any], wanted: list[Any], optional: Any) -> list[Any]:
+def _present(
+    header: Sequence[Hashable], wanted: list[Hashable], optional: Hashable
+) -> list[Hashable]:
     return [*wanted, optional] if optional not in wanted and optional in header else wanted
 
 
 def read_columns(
-    source: Any, wanted: list[Any], optional: Any, encoding: str
+    source: object, wanted: list[Hashable], optional: Hashable, encoding: str
 ) -> tuple[pd.DataFrame, str | None]:
     """Return the wanted columns, indexed by what errors call each row, and a file's separator.
 
@@ -79,7 +81,7 @@ def read_columns(
 
 
 def _read_text(
-    path: str, wanted: list[Any], optional: Any, encoding: str
+    path: str, wanted: list[Hashable], optional: Hashable, encoding: str
 ) -> tuple[pd.DataFrame, str]:
     as_text: dict[str, Any] = {
         "header": None,

@@ -1,10 +1,11 @@
 """Pads a batch for compiled code, and checks its rows against a model."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import numpy as np
+from jax import Array
 
 from ppl_bandits.inputs.occasions import Occasions
 from ppl_bandits.modeling.contract import check_reward_keys
@@ -23,7 +24,9 @@ def padded(batch: Batch) -> Batch:
 
 
 @functools.lru_cache(maxsize=64)
-def _checker(model: Model) -> Any:
+def _checker(
+    model: Model,
+) -> Callable[[Batch], tuple[Array, dict[str, Array], Array, dict[str, Array]]]:
     return jax.jit(
         lambda b: (
             model.in_bounds(b.rows, b.reward),
@@ -48,9 +51,11 @@ def check_batch(model: Model, batch: Batch, origin: str, behind: Occasions | Non
     environment's, may serve several models, and so may hold rewards that this one does not read.
     `behind` holds the user's row behind each of the batch, for the messages.
     """
-    given = behind or Occasions(np.arange(len(batch.weight)), batch.reward, batch.weight, None)
+    given = behind or Occasions(
+        np.arange(len(batch.weight)), batch.reward, np.asarray(batch.weight), None
+    )
 
-    def where(row: Any) -> str:
+    def where(row: int | np.integer) -> str:
         return origin or f"in row {given.row[row]}"
 
     if not origin:

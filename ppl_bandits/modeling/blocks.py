@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +10,10 @@ import numpy as np
 from jax import Array
 
 from ppl_bandits.modeling.bounds import lookup_nodes
+from ppl_bandits.modeling.graph import Variables
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.program import pack, unpack
-from ppl_bandits.numerics.types import HostArray, Integers
+from ppl_bandits.numerics.types import AnyArray, Columns, HostArray, Integers, Numbers
 from ppl_bandits.rounds import Rows
 
 _MAX_REPEATS = 8  # how often a row may read each of its latents; bounds the proof's memory
@@ -25,14 +26,14 @@ class ActiveLatents:
     positions that the row's inputs decide. Work on them does not grow with the model.
     """
 
-    def __init__(self, model: Model, wanted: Any, sites: list[str]) -> None:
+    def __init__(self, model: Model, wanted: Variables, sites: list[str]) -> None:
         self._model = model
         self.shapes = {name: model.shapes[name] for name in sites}
         self.total = sum(map(math.prod, self.shapes.values()))
         labels = model.labels
         copies = {v for v, label in enumerate(labels) if label.copy and label.sites <= set(sites)}
         crossing = sorted(model.graph.needed(wanted, copies)[1] & copies)
-        self._parts: dict[Any, tuple[int, ...]] = {v: model.graph.shapes[v] for v in crossing}
+        self._parts: dict[int, tuple[int, ...]] = {v: model.graph.shapes[v] for v in crossing}
         self.size = sum(map(math.prod, self._parts.values()))
         self.indexed_late = max(
             (
@@ -53,13 +54,13 @@ class ActiveLatents:
         """Tell whether scoring so many rows through the cut touches less than everything."""
         return self._by_inputs and rows * self.size < self.total
 
-    def positions(self, row: Rows, reward: Any = None) -> Array:
+    def positions(self, row: Rows, reward: Columns | None = None) -> Array:
         """Return the positions `[size]` that a row touches, among the packed latents."""
         numbered = self._model.given(unpack(jnp.arange(self.total, dtype=float), self.shapes))
         found = self._model.on_row({v: v for v in self._parts}, numbered, row, reward)
         return pack(found, self._parts).astype(int)
 
-    def given(self, touched: Array) -> dict[Any, Array]:
+    def given(self, touched: Array) -> dict[int, Array]:
         """Name the touched values `[size]` by their variables in the graph."""
         return unpack(touched, self._parts)
 
@@ -81,27 +82,27 @@ class Blocks:
     columns: Integers | None = None
     """For each number that crosses the cut, its place in the arm's block."""
 
-    def split(self, vector: Array) -> Array:
+    def split(self, vector: AnyArray) -> AnyArray:
         """Arrange a packed vector as `[count, size]`."""
         return vector.reshape(self.count, self.size) if self.table is None else vector[self.table]
 
-    def join(self, blocks: Array) -> Array:
+    def join(self, blocks: AnyArray) -> AnyArray:
         """Undo `split`."""
         flat = blocks.ravel()
         return flat if self.table is None else flat[np.argsort(self.table.ravel())]
 
-    def of(self, row: Rows) -> Array | int:
+    def of(self, row: Rows) -> Numbers | int:
         """Return the block that a row belongs to."""
         return 0 if self.active is None else row.arm
 
-    def given(self, block: Array) -> dict[Any, Array]:
+    def given(self, block: Array) -> dict[int, Array]:
         """Name a block's constrained values `[size]` by the variables that its rows read."""
         if self.active is None:
             return self.model.given(unpack(block, self.shapes))
         return self.active.given(block if self.columns is None else block[self.columns])
 
 
-def for_each_arm(model: Model, function: Any) -> HostArray:
+def for_each_arm(model: Model, function: Callable[[Rows], Array]) -> HostArray:
     """Evaluate, for every arm, a function of a row that is known to read only `arm`."""
     arms = np.arange(model.num_arms or 1)
     return np.asarray(jax.jit(jax.vmap(lambda arm: function(Rows(arm))))(arms))
@@ -112,7 +113,7 @@ def single_block(model: Model, shapes: dict[str, tuple[int, ...]]) -> Blocks:
     return Blocks(model, shapes, 1, sum(map(math.prod, shapes.values())))
 
 
-def arm_blocks(model: Model, wanted: Any, sites: list[str]) -> Blocks | None:
+def arm_blocks(model: Model, wanted: Variables, sites: list[str]) -> Blocks | None:
     """Prove that each arm's rows touch their own share of `sites` and nothing else.
 
     The caller has shown that the priors of `sites` do not depend on each other.

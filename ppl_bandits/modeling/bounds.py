@@ -1,19 +1,18 @@
 """Finds the indices in a graph, which JAX would clamp in silence were they out of range."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl_bandits.modeling.graph import Graph, Node, Traced, assign
+from ppl_bandits.modeling.graph import Graph, Node, Traced, Variables, assign
+from ppl_bandits.numerics.types import Integers
 
-Lookup = tuple[int, Any]
+Lookup = tuple[int, Integers]
 """An index variable, and the largest value that it may take."""
 
 
-def lookups(graph: Graph, wanted: Any) -> list[Lookup]:
+def lookups(graph: Graph, wanted: Variables) -> list[Lookup]:
     """Return the lookups on the way to the variables `wanted`."""
     found: list[Lookup] = []
     for node in lookup_nodes(graph, wanted):
@@ -28,7 +27,7 @@ def lookups(graph: Graph, wanted: Any) -> list[Lookup]:
     return found
 
 
-def lookup_nodes(graph: Graph, wanted: Any) -> list[Node]:
+def lookup_nodes(graph: Graph, wanted: Variables) -> list[Node]:
     """Return the operations that index an array on the way to the variables `wanted`."""
     return [n for n in graph.needed(wanted)[0] if n.primitive.name in ("gather", "dynamic_slice")]
 
@@ -41,7 +40,7 @@ def inside(found: list[Lookup], indices: list[Array]) -> Array:
     return good
 
 
-def stays_in_bounds(function: Traced, *args: Any) -> Array:
+def stays_in_bounds(function: Traced, *args: object) -> Array:
     """Tell whether a traced function indexes within bounds on these arguments."""
     graph = function.graph
     found, known = lookups(graph, graph.outputs), function.arrays | assign(graph.inputs, args)

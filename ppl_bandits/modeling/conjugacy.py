@@ -1,7 +1,7 @@
 """Proofs that a model's posterior has a closed form."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import numpyro.distributions as dist
@@ -11,6 +11,7 @@ from ppl_bandits.modeling.labels import label_graph
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.program import unpack
 from ppl_bandits.modeling.taint import keeps_arms_apart
+from ppl_bandits.numerics.types import Integers
 
 # Likelihood: the argument that must be a latent, that latent's prior, and the pair's name.
 PAIRS: dict[type, tuple[str, type, str]] = {
@@ -242,7 +243,7 @@ def _one_for_each_arm(model: Model, noise: str, blocks: Blocks, scales: dict[str
     if math.prod(shape) != blocks.count:
         return False
     arms = np.arange(blocks.count)
-    of_blocks: Any = np.repeat(arms, blocks.size)
+    of_blocks: Integers = np.repeat(arms, blocks.size)
     owners = unpack(blocks.join(of_blocks), blocks.shapes)
     of_priors = {model.outputs.sites[name].residual: owners[name] for name in blocks.shapes}
     of_rewards = [scales[name] for name in model.observed]

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import numpy.typing as npt
 from jax.extend import core
 
 from ppl_bandits.numerics.random import is_key
@@ -19,18 +20,18 @@ from ppl_bandits.numerics.types import HostArray
 _DERIVATIVES = 2  # the highest order that any method takes
 _MAX_SYMBOLIC = 4  # arguments of a rule that may differ for each subset of them
 # JAX reuses the jaxprs of its own functions in every trace, and they are most of a model's.
-_known: "weakref.WeakKeyDictionary[Any, dict[int, Content]]" = weakref.WeakKeyDictionary()
+_known: "weakref.WeakKeyDictionary[core.Jaxpr, dict[int, Content]]" = weakref.WeakKeyDictionary()
 _text = functools.lru_cache(maxsize=4096)(str)
 
 
-def plain(array: Any) -> HostArray:
+def plain(array: object) -> HostArray:
     """Return an array, or the data of a random key, in NumPy."""
     if isinstance(array, jax.Array) and is_key(array):
         array = jax.random.key_data(array)
     return np.asarray(array)
 
 
-def digest(arrays: Iterable[Any]) -> str:
+def digest(arrays: Iterable[object]) -> str:
     """Hash the contents of arrays."""
     hasher = hashlib.sha256()
     for array in arrays:
@@ -38,7 +39,7 @@ def digest(arrays: Iterable[Any]) -> str:
     return hasher.hexdigest()
 
 
-def equations(jaxpr: Any) -> Iterator[Any]:
+def equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
     """Yield every equation, those inside loops and calls too."""
     for eqn in jaxpr.eqns:
         yield eqn
@@ -46,16 +47,17 @@ def equations(jaxpr: Any) -> Iterator[Any]:
             yield from equations(inner)
 
 
-def callback_results(jaxpr: Any) -> Iterator[Any]:
+def callback_results(jaxpr: core.Jaxpr) -> Iterator[object]:
     """Yield what each pure callback gives on fixed arguments.
 
     Equal results prove nothing, but they show most changes to a global that a callback reads.
     """
     for eqn in equations(jaxpr):
         for whole in (0, 1) if eqn.primitive.name == "pure_callback" else ():
+            avals: list[Any] = [atom.aval for atom in eqn.invars]
             arguments = [
                 (np.linspace(0.25, 0.75, x.size) + whole).astype(x.dtype).reshape(x.shape)
-                for x in (atom.aval for atom in eqn.invars)
+                for x in avals
             ]
             results = []
             with contextlib.suppress(Exception), np.errstate(all="ignore"):  # outside its domain
@@ -80,7 +82,7 @@ class Content:
         or a rule that could not be traced. An equal digest then proves nothing.
     """
 
-    def __init__(self, jaxpr: Any, order: int = _DERIVATIVES) -> None:
+    def __init__(self, jaxpr: core.Jaxpr, order: int = _DERIVATIVES) -> None:
         self.complete = self._lasting = True
         self.primitives: set[core.Primitive] = set()
         self.digest = digest(["\n".join(self._lines(jaxpr, order)).encode()])
@@ -89,7 +91,7 @@ class Content:
         self.complete = False
         return "?"
 
-    def _jaxpr(self, jaxpr: Any, order: int) -> str:
+    def _jaxpr(self, jaxpr: core.Jaxpr, order: int) -> str:
         inner = _known.get(jaxpr, {}).get(order) or Content(jaxpr, order)
         if inner._lasting:
             _known.setdefault(jaxpr, {})[order] = inner
@@ -98,14 +100,14 @@ class Content:
         self.primitives |= inner.primitives
         return inner.digest
 
-    def _array(self, array: Any) -> str:
+    def _array(self, array: npt.ArrayLike) -> str:
         self._lasting &= not np.ndim(array)  # its owner may change it in place
         return digest([array])
 
-    def _lines(self, jaxpr: Any, order: int) -> Iterator[str]:
-        numbers: dict[Any, int] = {}
+    def _lines(self, jaxpr: core.Jaxpr, order: int) -> Iterator[str]:
+        numbers: dict[core.Var, int] = {}
 
-        def atoms(found: Iterable[Any]) -> str:
+        def atoms(found: Iterable[core.Var | core.Literal]) -> str:
             return " ".join(
                 f"{_text(x.aval)}={self._array(x.val)}"
                 if isinstance(x, core.Literal)
@@ -120,7 +122,7 @@ class Content:
             yield f"{eqn.primitive.name} {params} {atoms(eqn.invars)} > {atoms(eqn.outvars)}"
         yield atoms(jaxpr.outvars)
 
-    def _params(self, eqn: Any, order: int) -> dict[str, Any]:
+    def _params(self, eqn: core.JaxprEqn, order: int) -> dict[str, object]:
         """Return an equation's parameters, with what is known of a function in its place."""
         name, params = eqn.primitive.name, dict(eqn.params)
         if name in ("jit", "reduce"):  # the rest is a name, a placement, or the jaxpr's source
@@ -131,7 +133,7 @@ class Content:
             params["rule"] = params["rule"].__qualname__
         return params
 
-    def _derivative(self, eqn: Any, order: int) -> str:
+    def _derivative(self, eqn: core.JaxprEqn, order: int) -> str:
         count = len(eqn.invars) - eqn.params["num_consts"]
         symbolic = eqn.params["symbolic_zeros"]
         if symbolic and count > _MAX_SYMBOLIC:
@@ -146,7 +148,8 @@ class Content:
     def _value(self, value: Any, order: int) -> str:
         if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
             constants = self._value(list(getattr(value, "consts", ())), order)
-            return self._jaxpr(getattr(value, "jaxpr", value), order) + constants
+            inner: Any = getattr(value, "jaxpr", value)
+            return self._jaxpr(inner, order) + constants
         if isinstance(value, dict):
             value = sorted(value.items())
         if isinstance(value, tuple | list):

@@ -1,10 +1,11 @@
 """Refuses a traced model that breaks the contract."""
 
 import functools
-from typing import Any
+from collections.abc import Mapping
 
 import jax
 import numpy as np
+from jax import Array
 
 from ppl_bandits.modeling.discovery import Latent, joint_over_rows
 from ppl_bandits.modeling.graph import assign
@@ -13,6 +14,7 @@ from ppl_bandits.modeling.program import VALUE
 from ppl_bandits.modeling.signature import ContractError
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
+from ppl_bandits.numerics.types import Columns, HostArray, Numbers
 from ppl_bandits.rounds import Rows
 
 
@@ -53,13 +55,13 @@ def check_reward_keys(model: Model) -> None:
             )
 
 
-def check_rows(model: Model, rows: Rows, reward: Any, count: int) -> None:
+def check_rows(model: Model, rows: Rows, reward: Columns, count: int) -> None:
     """Refuse a model that couples `count` of these rows, or has no density at all."""
     probe = _probe((rows, reward), count)
     _check_numbers(model, probe, _varied(probe))
 
 
-def _probe(data: tuple[Rows, Any], count: int) -> tuple[Rows, Any]:
+def _probe(data: tuple[Rows, Columns], count: int) -> tuple[Rows, Columns]:
     """Pick rows that differ as much as the data allows."""
     leaves = [x.reshape(len(x), -1).sum(1) for x in jax.tree.leaves(data) if x.size]
     extremes = [int(pick(x)) for x in leaves for pick in (np.argmin, np.argmax)]
@@ -67,10 +69,10 @@ def _probe(data: tuple[Rows, Any], count: int) -> tuple[Rows, Any]:
     return take(data, np.resize(list(dict.fromkeys(extremes + spread)), count))
 
 
-def _varied(probe: tuple[Rows, Any]) -> tuple[Rows, Any]:
+def _varied(probe: tuple[Rows, Columns]) -> tuple[Rows, Columns]:
     """Change every other row a little, in case the rows at hand are all alike."""
 
-    def vary(x: Any) -> Any:
+    def vary(x: HostArray) -> HostArray:
         changed = x.copy()
         if x.dtype.kind == "f":
             changed[::2] = np.where(x[::2] == 0, 0.01, 0.99 * x[::2])
@@ -78,12 +80,14 @@ def _varied(probe: tuple[Rows, Any]) -> tuple[Rows, Any]:
             changed[::2] = np.abs(x[::2].astype(int) - 1)
         return changed
 
-    varied: tuple[Rows, Any] = jax.tree.map(vary, probe)
+    varied: tuple[Rows, Columns] = jax.tree.map(vary, probe)
     return varied
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _both_ways(model: Model, rows: Rows, reward: Any, shift: float = 0.0) -> Any:
+def _both_ways(
+    model: Model, rows: Rows, reward: Columns, shift: float = 0.0
+) -> tuple[dict[str, Array], dict[str, Array], Array | None]:
     """Evaluate each site's log density, and the value, on all rows at once and one by one.
 
     The latents lie about `shift` of the prior's spreads from its centre.
@@ -101,7 +105,9 @@ def _both_ways(model: Model, rows: Rows, reward: Any, shift: float = 0.0) -> Any
     several, single = ({name: pair[side] for name, pair in probed.items()} for side in (0, 1))
     together = model.graph.run(several, known | assign(model.inputs.probe, (rows, reward, own)))
 
-    def alone(row: Rows, reward: Any, own: dict[str, Any]) -> Any:
+    def alone(
+        row: Rows, reward: Columns, own: Mapping[str, Numbers]
+    ) -> tuple[dict[str, Array], Array | None]:
         given = known | assign(model.inputs.per_row, own)
         found = model.on_row(single, given, row, reward)
         return found, model.on_row(None if model.unscorable else outputs.value, known, row)
@@ -115,13 +121,14 @@ def _both_ways(model: Model, rows: Rows, reward: Any, shift: float = 0.0) -> Any
     return together, apart | {name: x.ravel() for name, x in each.items() if name == VALUE}, values
 
 
-def _some_values(latent: Latent, count: int) -> Any:
+def _some_values(latent: Latent, count: int) -> HostArray:
     """Return unconstrained values that differ from row to row."""
     rng, shape = np.random.default_rng(0), (count, *latent.free_shape)
     if latent.bounds is None:
         return 0.5 * rng.normal(size=shape)
     low, high = np.nan_to_num(latent.bounds, posinf=1, neginf=0)
-    return low + rng.integers(0, max(high - low, 0) + 1, shape).astype(float)
+    values: HostArray = low + rng.integers(0, max(high - low, 0) + 1, shape).astype(float)
+    return values
 
 
 def _coupling(model: Model, name: str) -> ContractError:
@@ -146,7 +153,7 @@ def _coupling(model: Model, name: str) -> ContractError:
     )
 
 
-def _check_numbers(model: Model, *probes: tuple[Rows, Any]) -> None:
+def _check_numbers(model: Model, *probes: tuple[Rows, Columns]) -> None:
     results = [jax.device_get(_both_ways(model, *probe)) for probe in probes]
     _, densities, values = results[0]
     for name in model.shapes:

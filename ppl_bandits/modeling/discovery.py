@@ -1,17 +1,21 @@
 """Finds a model's latents and parameters by tracing it at two numbers of rows."""
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, NamedTuple, SupportsFloat
 
 import jax
 import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
 from numpyro.distributions import constraints
+from numpyro.distributions.constraints import Constraint
 from numpyro.distributions.transforms import biject_to
 
 from ppl_bandits.modeling import sites
 from ppl_bandits.modeling.graph import Graph, assign, trace
 from ppl_bandits.modeling.signature import Caller, ContractError, Message, param_transform
-from ppl_bandits.numerics.types import Floats
+from ppl_bandits.numerics.types import Columns, Floats, Numbers
 from ppl_bandits.rounds import Rows
 
 MAX_DISCRETE = 1024
@@ -32,7 +36,7 @@ class Latent(NamedTuple):
 class Parameter(NamedTuple):
     """A `numpyro.param` site, which may hold a whole pytree."""
 
-    structure: Any
+    structure: jax.tree_util.PyTreeDef
     first: list[Floats]
     """The unconstrained starting value of each leaf."""
 
@@ -45,7 +49,7 @@ class Unknowns(NamedTuple):
     """Their shapes are those for one row."""
     params: dict[str, Parameter]
 
-    def param_trees(self, leaves: dict[str, Any]) -> dict[str, Any]:
+    def param_trees(self, leaves: Mapping[str, Iterable[Numbers]]) -> dict[str, object]:
         """Put each parameter's leaves back into its pytree."""
         return {n: jax.tree.unflatten(x.structure, leaves[n]) for n, x in self.params.items()}
 
@@ -64,29 +68,29 @@ class Survey(NamedTuple):
 
     sites: dict[str, Seen]
     params: dict[str, list[tuple[int, ...]]]
-    asked: list[Any]
+    asked: list[Hashable]
     """The keys that it looked for in a dict of rewards."""
 
 
-class Watched(dict[Any, Any]):
+class Watched(dict[Hashable, object]):
     """A dict of rewards that notes the keys that a model looks for."""
 
-    def __init__(self, rewards: dict[Any, Any], asked: list[Any]) -> None:
+    def __init__(self, rewards: Mapping[Hashable, object], asked: list[Hashable]) -> None:
         super().__init__(rewards)
         self._asked = asked
 
     def __bool__(self) -> bool:
         return True
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> object:
         self._asked.append(key)
         return super().__getitem__(key)
 
-    def __contains__(self, key: Any) -> bool:
+    def __contains__(self, key: object) -> bool:
         self._asked.append(key)
         return super().__contains__(key)
 
-    def get(self, key: Any, default: Any = None) -> Any:
+    def get(self, key: object, default: object = None) -> object:
         """Return a reward, if it is there."""
         self._asked.append(key)
         return super().get(key, default)
@@ -97,35 +101,35 @@ jax.tree_util.register_pytree_node(
 )
 
 
-def shaped(tree: Any, count: int) -> Any:
+def shaped(tree: object, count: int) -> Any:
     """Return the shapes and types of `tree`, had it `count` rows."""
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct((count, *x.shape[1:]), x.dtype), tree)
 
 
-def _bounds(support: Any) -> tuple[float, float]:
+def _bounds(support: Constraint[Array]) -> tuple[float, float]:
     while isinstance(support, constraints.independent):
         support = support.base_constraint
     if type(support) is type(constraints.boolean):
         return 0.0, 1.0
 
-    def bound(name: str, otherwise: float, widest: Any) -> float:
+    def bound(name: str, otherwise: float, widest: Callable[[ArrayLike], SupportsFloat]) -> float:
         given = getattr(support, name, otherwise)
         return otherwise if isinstance(given, jax.core.Tracer) else float(widest(given))
 
     return bound("lower_bound", -np.inf, np.min), bound("upper_bound", np.inf, np.max)
 
 
-def _stand_in(site: Message) -> Any:
+def _stand_in(site: Message) -> Array:
     return sites.as_observed(site) if site["is_observed"] else sites.placeholder(site)
 
 
 def survey(
-    caller: Caller, rows: Rows, reward: Any, count: int, asked: list[Any] | None = None
+    caller: Caller, rows: Rows, reward: object, count: int, asked: list[Hashable] | None = None
 ) -> Survey:
     """Run a model on `count` rows. `asked` is filled even if the model fails."""
     found = Survey({}, {}, [] if asked is None else asked)
 
-    def run(rows: Rows, reward: Any) -> None:
+    def run(rows: Rows, reward: object) -> None:
         reward = Watched(reward, found.asked) if isinstance(reward, dict) else reward
         for name, site in caller(rows, reward, _stand_in).items():
             if site["type"] == "param" and site.get("_control_flow_done"):
@@ -148,7 +152,7 @@ def survey(
     return found
 
 
-def find_unknowns(caller: Caller, rows: Rows, reward: Any, count: int) -> Unknowns:
+def find_unknowns(caller: Caller, rows: Rows, reward: Columns, count: int) -> Unknowns:
     """Return the latents in order and the parameters, refusing those that cannot be carried."""
     many, one = (survey(caller, rows, reward, n) for n in (count, 1))
     if one.sites.keys() != many.sites.keys():
@@ -220,8 +224,8 @@ def _row_axis(one: tuple[int, ...], many: tuple[int, ...], count: int) -> int | 
     return next((a for a in axes if many == (*one[:a], count, *one[a + 1 :])), None)
 
 
-def _parameters(caller: Caller, rows: Rows, reward: Any) -> dict[str, Parameter]:
-    def starts(rows: Rows, reward: Any) -> dict[str, Any]:
+def _parameters(caller: Caller, rows: Rows, reward: object) -> dict[str, Parameter]:
+    def starts(rows: Rows, reward: object) -> dict[str, object]:
         return {
             name: jax.tree.map(param_transform(site).inv, site["value"])
             for name, site in caller(rows, reward, _stand_in).items()

@@ -1,8 +1,7 @@
 """Runs a model forwards: latents from its prior, and rewards given them."""
 
 import math
-from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from collections.abc import Collection, Mapping
 
 import equinox as eqx
 import jax
@@ -19,7 +18,7 @@ from ppl_bandits.modeling.signature import Caller, Message
 from ppl_bandits.modeling.sites import terms_shape, typed
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.precision import widened
-from ppl_bandits.numerics.types import Key
+from ppl_bandits.numerics.types import Columns, Key, ModelFunction, Numbers
 from ppl_bandits.rounds import Batch, LevelCounts, Rows
 
 RESHAPING = ("convert_element_type", "reshape", "squeeze", "broadcast_in_dim", "copy")
@@ -35,10 +34,10 @@ class Generator(eqx.Module):
 
     def __init__(
         self,
-        function: Callable[..., Any],
+        function: ModelFunction,
         rows: Rows,
         num_arms: int | None,
-        fixed: dict[str, Any],
+        fixed: Mapping[str, Numbers],
         source: str,
         level_counts: LevelCounts,
     ) -> None:
@@ -53,9 +52,10 @@ class Generator(eqx.Module):
             sites = _forwards(caller, given, widened(first), stand_in, key)
             return {name: jnp.asarray(sites[name]["value"], float) for name in model.shapes}
 
-        def reward(latents: Latents, row: Rows, key: Key) -> Any:
+        def reward(latents: Latents, row: Rows, key: Key) -> Columns:
             drawn = drawn_rewards(model, caller, latents, row, key, stand_in)
-            return jax.tree.map(lambda name: drawn[name][0], names)
+            found: Columns = jax.tree.map(lambda name: drawn[name][0], names)
+            return found
 
         key = random.key_from_seed(0)
         with caller.reporting(rows, None):
@@ -76,11 +76,12 @@ class Generator(eqx.Module):
                     "Give a value that the model could have drawn."
                 )
 
-    def rewards(self, latents: Latents, rows: Rows, key: Key) -> Any:
+    def rewards(self, latents: Latents, rows: Rows, key: Key) -> Columns:
         """Draw a reward for each row."""
         keys = random.key_array(key, len(rows.arm))
         each = jax.tree.map(lambda x: x[:, None], rows)
-        return jax.vmap(lambda row, key: self._reward(latents, row, key))(each, keys)
+        drawn: Columns = jax.vmap(lambda row, key: self._reward(latents, row, key))(each, keys)
+        return drawn
 
 
 def prior_sampler(model: Model, example: Batch) -> Traced:
@@ -98,10 +99,10 @@ def _forwards(
     caller: Caller,
     given: Latents,
     row: Rows,
-    reward: Any,
+    reward: Columns | None,
     key: Key,
     redrawn: Collection[str] = (),
-    params: Mapping[str, Any] | None = None,
+    params: Mapping[str, object] | None = None,
 ) -> dict[str, Message]:
     """Run the model, and draw every latent that is not `given` and the observed sites `redrawn`."""
 
@@ -122,8 +123,8 @@ def drawn_rewards(
     latents: Latents,
     row: Rows,
     key: Key,
-    stand_in: Any,
-    params: Mapping[str, Any] | None = None,
+    stand_in: Columns | None,
+    params: Mapping[str, object] | None = None,
 ) -> dict[str, Array]:
     """Draw each observed site but a factor, for one row with a first axis of 1.
 
@@ -146,7 +147,7 @@ def drawn_rewards(
     return drawn
 
 
-def _as_row(value: Any, observed: tuple[int, ...]) -> Array:
+def _as_row(value: Array, observed: tuple[int, ...]) -> Array:
     array: Array = widened(value)
     array = array.reshape(observed) if array.size == math.prod(observed) else array
     return array if array.shape[:1] == (1,) else array.squeeze()[None]
@@ -165,7 +166,7 @@ def observers_of(model: Model) -> dict[int, str]:
     return found
 
 
-def _drawn_sites(model: Model, source: str) -> Any:
+def _drawn_sites(model: Model, source: str) -> object:
     """Return the reward's form with a site's name for each array, or refuse to draw it."""
     form, observers = model.inputs.reward, observers_of(model)
     if not isinstance(form, dict) and len(model.observed) != 1:
@@ -191,7 +192,7 @@ def _drawn_sites(model: Model, source: str) -> Any:
     return jax.tree.map(observers.get, form)
 
 
-def _check_fixed(model: Model, fixed: dict[str, Any]) -> None:
+def _check_fixed(model: Model, fixed: Mapping[str, Numbers]) -> None:
     for name, value in fixed.items():
         if name not in model.shapes:
             raise ValueError(

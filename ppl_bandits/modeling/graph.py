@@ -12,12 +12,13 @@ import contextvars
 import itertools
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import numpy as np
+from jax import Array
 from jax.extend import core
 from jax.interpreters.partial_eval import dce_jaxpr
 
@@ -25,11 +26,18 @@ from ppl_bandits.modeling.content import Content, callback_results, digest
 from ppl_bandits.modeling.pickling import check_unchanged
 from ppl_bandits.numerics.random import is_key
 from ppl_bandits.numerics.special import log_beta
+from ppl_bandits.numerics.types import Numbers
 
 CONTROL_FLOW = ("scan", "cond")
 TRACING = threading.RLock()
 """Held while user code is traced: NumPyro's handlers share one stack among all threads."""
-_BOUND = contextvars.ContextVar[dict[int, Mapping[int, Any]]]("bound")
+_BOUND = contextvars.ContextVar[dict[int, Mapping[int, Numbers]]]("bound")
+
+Variables = int | Iterable[object] | None
+"""A variable of a graph, or any pytree of them."""
+
+Known = dict[int, Array]
+"""The values of some variables."""
 
 
 class Node(NamedTuple):
@@ -40,7 +48,7 @@ class Node(NamedTuple):
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
 
-    def apply(self, *values: Any) -> Any:
+    def apply(self, *values: Numbers) -> Any:
         """Run the primitive."""
         return self.primitive.bind(*values, **self.primitive.get_bind_params(self.params))
 
@@ -52,15 +60,17 @@ class Graph:
     An `open_ended` graph may close over tracers. It runs only under the trace that made it.
     """
 
-    def __init__(self, function: Callable[..., Any], *args: Any, open_ended: bool = False) -> None:
+    def __init__(
+        self, function: Callable[..., object], *args: object, open_ended: bool = False
+    ) -> None:
         self.nodes: list[Node] = []
         self.shapes: list[tuple[int, ...]] = []
         self.dtypes: list[Any] = []
-        self.constants: dict[int, Any] = {}
-        self.defaults: dict[int, Any] = {}
+        self.constants: dict[int, Numbers] = {}
+        self.defaults: dict[int, Numbers] = {}
         """The values of inputs that a run may leave out."""
-        self._closed_over: dict[int, Any] = {}
-        self._known: dict[Any, tuple[int, ...]] = {}
+        self._closed_over: dict[int, Numbers] = {}
+        self._known: dict[Hashable, tuple[int, ...]] = {}
         self._open_ended, self._source = open_ended, (function, args)
         traced, self.result = (_trace_once if open_ended else trace)(function, *args)
         inputs = [self._variable(var) for var in traced.jaxpr.invars]
@@ -68,7 +78,7 @@ class Graph:
         outputs = self._inline(traced, inputs)
         self.outputs: Any = jax.tree.unflatten(jax.tree.structure(self.result), outputs)
         self._own_constants = list(self.constants.values())
-        self._form: Any = object()  # what is not wholly known equals only itself
+        self._form: Hashable = object()  # what is not wholly known equals only itself
         if not open_ended:
             with TRACING:
                 content = Content(traced.jaxpr)
@@ -79,7 +89,7 @@ class Graph:
                 self._form = (content.digest, frozenset(content.primitives), structure, scalars)
 
     @property
-    def arrays(self) -> dict[int, Any]:
+    def arrays(self) -> dict[int, Numbers]:
         """The constants that are not single numbers."""
         return {v: x for v, x in self.constants.items() if np.ndim(x) > 0}
 
@@ -90,10 +100,10 @@ class Graph:
     def __hash__(self) -> int:
         return hash(self._form)
 
-    def __deepcopy__(self, memo: Any) -> "Graph":
+    def __deepcopy__(self, memo: object) -> "Graph":
         return self
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _traced_again, (*self._source, self.fingerprint())
 
     def fingerprint(self) -> str:
@@ -103,7 +113,7 @@ class Graph:
             [text, *self._own_constants, *self.defaults.values(), *callback_results(self._jaxpr)]
         )
 
-    def extend(self, function: Callable[[dict[int, Any]], Any], variables: Iterable[int]) -> Any:
+    def extend(self, function: Callable[[Known], object], variables: Iterable[int]) -> Any:
         """Append a function of some variables' values, and return the variables of its result.
 
         The graph keeps its identity, so the function must follow from the graph alone.
@@ -113,7 +123,7 @@ class Graph:
         return jax.tree.unflatten(jax.tree.structure(result), self._inline(traced, list(like)))
 
     @contextlib.contextmanager
-    def binding(self, values: Mapping[int, Any]) -> Iterator[None]:
+    def binding(self, values: Mapping[int, Numbers]) -> Iterator[None]:
         """Have every run within the block take `values` in place of the `defaults`."""
         token = _BOUND.set({**_BOUND.get({}), id(self): values})
         try:
@@ -121,7 +131,7 @@ class Graph:
         finally:
             _BOUND.reset(token)
 
-    def _variable(self, atom: Any) -> int:
+    def _variable(self, atom: core.Var | core.Literal) -> int:
         self.shapes.append(getattr(atom.aval, "shape", ()))
         self.dtypes.append(getattr(atom.aval, "dtype", None))
         return len(self.shapes) - 1
@@ -139,13 +149,15 @@ class Graph:
             self.constants[self._known[key][0]] = value
         return self._known[key][0]
 
-    def _inline(self, closed: Any, arguments: list[int], whole: bool = False) -> list[int]:
+    def _inline(
+        self, closed: core.ClosedJaxpr, arguments: list[int], whole: bool = False
+    ) -> list[int]:
         jaxpr = closed.jaxpr
         names = dict(zip(jaxpr.invars, arguments, strict=True))
         for var, value in zip(jaxpr.constvars, closed.consts, strict=True):
             names[var] = self._constant(var, value)
 
-        def read(atom: Any) -> int:
+        def read(atom: core.Var | core.Literal) -> int:
             return self._constant(atom, atom.val) if isinstance(atom, core.Literal) else names[atom]
 
         for eqn in jaxpr.eqns:
@@ -161,11 +173,14 @@ class Graph:
             names.update(zip(eqn.outvars, outputs, strict=True))
         return [read(atom) for atom in jaxpr.outvars]
 
-    def _by_dependence(self, eqn: Any, inputs: list[int]) -> tuple[int, ...]:
+    def _by_dependence(self, eqn: core.JaxprEqn, inputs: list[int]) -> tuple[int, ...]:
         """Split a loop or a branch, so that no result seems to read more than it does."""
         bind = Node(eqn.primitive, eqn.params, (), ()).apply
         jaxpr = jax.make_jaxpr(bind)(*(atom.aval for atom in eqn.invars)).jaxpr
-        places, groups = range(len(eqn.outvars)), collections.defaultdict[Any, list[int]](list)
+        places, groups = (
+            range(len(eqn.outvars)),
+            collections.defaultdict[tuple[bool, ...], list[int]](list),
+        )
         for place in places:
             groups[tuple(dce_jaxpr(jaxpr, [p == place for p in places])[1])].append(place)
         found: dict[int, int] = {}
@@ -176,7 +191,7 @@ class Graph:
             found |= zip(group, outputs, strict=True)
         return tuple(found[place] for place in places)
 
-    def _node(self, eqn: Any, inputs: tuple[int, ...]) -> tuple[int, ...]:
+    def _node(self, eqn: core.JaxprEqn, inputs: tuple[int, ...]) -> tuple[int, ...]:
         opaque = any(map(callable, eqn.params.values())) or any(core.jaxprs_in_params(eqn.params))
         key = object() if opaque else (eqn.primitive, inputs, repr(eqn.params))
         if key not in self._known:
@@ -190,7 +205,7 @@ class Graph:
         known = value is not None and not isinstance(value, jax.Array) and not np.ndim(value)
         return float(np.asarray(value)) if known else None
 
-    def needed(self, wanted: Any, known: Iterable[int] = ()) -> tuple[list[Node], set[int]]:
+    def needed(self, wanted: Variables, known: Iterable[int] = ()) -> tuple[list[Node], set[int]]:
         """Return the nodes and the variables that lead from `known` to the pytree `wanted`."""
         known, variables, nodes = set(known), set(jax.tree.leaves(wanted)), []
         for node in reversed(self.nodes):
@@ -199,11 +214,11 @@ class Graph:
                 variables.update(node.inputs)
         return nodes[::-1], variables
 
-    def depends(self, wanted: Any, on: Any) -> bool:
+    def depends(self, wanted: Variables, on: Variables) -> bool:
         """Tell whether any variable in `wanted` is computed from any in `on`."""
         return not self.needed(wanted)[1].isdisjoint(jax.tree.leaves(on))
 
-    def reached(self, starts: Any, stops: Iterable[int] = ()) -> set[int]:
+    def reached(self, starts: Variables, stops: Iterable[int] = ()) -> set[int]:
         """Return the variables that are computed from `starts`, but not through `stops` alone."""
         stops = set(stops)
         found = set(jax.tree.leaves(starts)) - stops
@@ -212,7 +227,7 @@ class Graph:
                 found.update(set(node.outputs) - stops)
         return found
 
-    def run(self, wanted: Any, known: Mapping[int, Any]) -> Any:
+    def run(self, wanted: Variables, known: Mapping[int, Numbers]) -> Any:
         """Compute the pytree of variables `wanted` from the values of any `known` ones."""
         bound = _BOUND.get({}).get(id(self), self.defaults)
         values = {**self.constants, **self._closed_over, **self.defaults, **bound, **known}
@@ -227,25 +242,27 @@ class Graph:
         return jax.tree.map(lambda variable: jax.numpy.asarray(values[variable]), wanted)
 
 
-def _body(call: Any) -> Any:
+def _body(call: core.JaxprEqn) -> core.ClosedJaxpr:
     """Return the jaxpr of a jitted call, with a short one in place of JAX's `betaln`.
 
     From JAX 0.12 that has 800 operations, and its second derivative takes 10 s to compile.
     """
-    body = call.params["jaxpr"]
+    body: core.ClosedJaxpr = call.params["jaxpr"]
     source = str(body.jaxpr.debug_info.func_src_info).replace(os.sep, "/")
     if call.params["name"] == "_betaln" and "/jax/_src/" in source and len(call.invars) == 2:
         return jax.make_jaxpr(log_beta)(*(atom.aval for atom in call.invars))
     return body
 
 
-def _traced_again(function: Callable[..., Any], args: tuple[Any, ...], fingerprint: str) -> Graph:
+def _traced_again(
+    function: Callable[..., object], args: tuple[object, ...], fingerprint: str
+) -> Graph:
     graph = Graph(function, *args)
     check_unchanged(graph.fingerprint() == fingerprint)
     return graph
 
 
-def assign(variables: Any, values: Any) -> dict[int, Any]:
+def assign(variables: object, values: object) -> Known:
     """Pair a pytree of variables with a pytree of values of the same structure."""
     leaves = jax.tree.leaves(variables)
     structure: Any = jax.tree.structure(variables)
@@ -256,26 +273,26 @@ class Traced(eqx.Module):
     """A traced function whose array constants are passed as data, not compiled in."""
 
     graph: Graph = eqx.field(static=True)
-    arrays: dict[int, Any]
+    arrays: dict[int, Numbers]
 
-    def __init__(self, function: Callable[..., Any], *args: Any) -> None:
+    def __init__(self, function: Callable[..., object], *args: object) -> None:
         self.graph = Graph(function, *args)
         self.arrays = self.graph.arrays
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: object) -> Any:
         """Run the function on arguments of the shapes that it was traced with."""
         return self.graph.run(self.graph.outputs, self.arrays | assign(self.graph.inputs, args))
 
 
-def _trace_once(function: Callable[..., Any], *args: Any) -> tuple[Any, Any]:
-    def fresh(*inputs: Any) -> Any:  # so that JAX neither reuses nor keeps this trace
+def _trace_once(function: Callable[..., object], *args: object) -> tuple[core.ClosedJaxpr, Any]:
+    def fresh(*inputs: object) -> object:  # so that JAX neither reuses nor keeps this trace
         return function(*inputs)
 
-    traced: tuple[Any, Any] = jax.make_jaxpr(fresh, return_shape=True)(*args)
+    traced: tuple[core.ClosedJaxpr, Any] = jax.make_jaxpr(fresh, return_shape=True)(*args)
     return traced
 
 
-def trace(function: Callable[..., Any], *args: Any) -> tuple[Any, Any]:
+def trace(function: Callable[..., object], *args: object) -> tuple[core.ClosedJaxpr, Any]:
     """Return the jaxpr of user code and the shapes of its result."""
     with TRACING, _explained():
         traced = _trace_once(function, *args)

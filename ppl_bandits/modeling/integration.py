@@ -18,6 +18,7 @@ from jax import Array
 from jax.scipy.special import gammaln, logsumexp
 
 from ppl_bandits.modeling.conjugacy import PAIRS
+from ppl_bandits.modeling.graph import Known, Variables
 from ppl_bandits.modeling.labels import Label, label_graph
 from ppl_bandits.modeling.program import Program, RowLatent, pack, unpack
 from ppl_bandits.modeling.signature import ContractError
@@ -35,7 +36,6 @@ PER_ROW = "a latent for each row"
 _JUMPS = ("gt", "ge", "lt", "le", "sign", "floor", "ceil", "round")
 _ACROSS_A_JUMP = {1: 50, 2: 4}  # by dimension, how many times finer a value's rule then is
 _T = TypeVar("_T")
-Known = dict[int, Any]
 _PAIRS = {family: pair[:2] for family, pair in PAIRS.items()} | {
     dist.MultinomialProbs: ("probs", dist.Dirichlet)
 }
@@ -75,12 +75,12 @@ def integrated(program: Program) -> tuple[Program, dict[str, str]]:
     ), ways
 
 
-def _share(count: int, known: Known) -> Any:
+def _share(count: int, known: Known) -> Array | float:
     """Give each of the sites that are integrated together an equal share of their density."""
     return sum(known.values()) / count
 
 
-def _ancestors(program: Program, latents: dict[str, RowLatent], wanted: Any) -> list[str]:
+def _ancestors(program: Program, latents: dict[str, RowLatent], wanted: Variables) -> list[str]:
     """Return the row's latents that `wanted` reads, and those that their priors read."""
     graph, inputs = program.graph, program.graph.inputs[0].per_row
     found: list[str] = []
@@ -191,7 +191,7 @@ class _Integral:
 
         return self._appended(mean, (value, self._priors, means))
 
-    def _appended(self, function: Callable[[Known], Array], wanted: Any) -> int:
+    def _appended(self, function: Callable[[Known], Array], wanted: Variables) -> int:
         """Append a function of all that `wanted` needs beside the latents."""
         wanted = wanted, self._typical
         nodes = [n for n in self._graph.needed(wanted)[0] if self.reaches(n.outputs[0])]
@@ -261,10 +261,12 @@ class _Integral:
             )
         return log_weights, jax.vmap(lambda free: function(self._at(known, free)))(nodes)
 
-    def _formula(self, readers: dict[str, SiteArrays]) -> Callable[[Any, Known], Array] | None:
+    def _formula(
+        self, readers: dict[str, SiteArrays]
+    ) -> Callable[[Callable[[Known], Array], Known], Array] | None:
         """Return the closed form that is proved for the continuous latents, if any."""
         labels, own = self._labels, [self._latents[name].terms for name in self._shapes]
-        beside = [self._latents[name].log_density for name in self.discrete]
+        beside: list[int | None] = [self._latents[name].log_density for name in self.discrete]
         beside += [
             v for site in readers.values() for v in (site.value, site.weight, site.supported)
         ]

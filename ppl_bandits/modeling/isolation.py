@@ -13,6 +13,7 @@ import functools
 import sys
 import sysconfig
 import types
+from collections.abc import Hashable
 from typing import Any, TypeVar
 
 import jax
@@ -21,6 +22,7 @@ from numpyro.primitives import Messenger
 
 from ppl_bandits.modeling.tables import INDEXABLE_NUMPY, indexable, overlaid
 from ppl_bandits.numerics.sharing import LIBRARIES, in_library
+from ppl_bandits.numerics.types import HostArray
 
 _T = TypeVar("_T")
 _DATA_LIBRARIES = frozenset({"scipy", "pandas"})
@@ -41,15 +43,16 @@ def isolated(function: _T) -> _T:
     return result
 
 
-def snapshot(function: Any) -> Any:
+def snapshot(function: _T) -> _T:
     """Return a copy of `function` that later changes to its globals and closure do not reach.
 
     It still reads the current attributes of modules and classes.
     """
-    return _Copier(frozen=True).copy(_as_method(function), 0)
+    result: _T = _Copier(frozen=True).copy(_as_method(function), 0)
+    return result
 
 
-def _as_method(function: Any) -> Any:
+def _as_method(function: object) -> object:
     """Return a user's callable object as a bound method, whose globals are within reach."""
     call = type(function).__call__
     wraps = isinstance(function, functools.partial | Messenger) or any(
@@ -59,11 +62,11 @@ def _as_method(function: Any) -> Any:
     return types.MethodType(call, function) if own and not wraps else function
 
 
-def _package(item: Any) -> str:
+def _package(item: object) -> str:
     return str(getattr(item, "__module__", "")).partition(".")[0]
 
 
-def _is_library(item: Any) -> bool:
+def _is_library(item: object) -> bool:
     return in_library(item) or _package(item) in _DATA_LIBRARIES
 
 
@@ -72,7 +75,7 @@ def _global_names(code: types.CodeType) -> set[str]:
     return set(code.co_names).union(*nested)
 
 
-def _slots(item: Any) -> list[str]:
+def _slots(item: object) -> list[str]:
     return [
         name
         for kind in type(item).__mro__
@@ -82,7 +85,7 @@ def _slots(item: Any) -> list[str]:
     ]
 
 
-def _holds_settings(item: Any) -> bool:
+def _holds_settings(item: object) -> bool:
     """Tell whether an object is one of a user's, and not a resource or a singleton."""
     kind = type(item)
     if _is_library(kind) or _package(kind) in sys.stdlib_module_names:
@@ -108,7 +111,7 @@ class _Copier:
                 self.with_arrays.add(id(item))
         return self.copies.get(id(item), (item, item))[1]
 
-    def _copy(self, item: Any, depth: int) -> Any:
+    def _copy(self, item: Any, depth: int) -> object:
         if isinstance(item, np.ndarray):
             return self._array(item)
         if type(item) in (list, tuple) or (isinstance(item, tuple) and hasattr(item, "_make")):
@@ -136,7 +139,7 @@ class _Copier:
             return item if _is_library(item) else self._unjitted(item, depth)
         return self._object(item, depth)
 
-    def _array(self, item: Any) -> Any:
+    def _array(self, item: HostArray) -> object:
         self.arrays_met += 1
         if self.frozen:
             return item.copy("K") if item.nbytes <= _MAX_FROZEN_BYTES else item.view()
@@ -144,7 +147,7 @@ class _Copier:
         # An object's own code may depend on the types of its arrays.
         return indexable(item.astype(wide) if wide and not self.objects_entered else item.view())
 
-    def _sequence(self, item: Any, depth: int) -> Any:
+    def _sequence(self, item: Any, depth: int) -> object:
         if len(item) > _MAX_ITEMS:
             return copy.copy(item) if self.frozen else item
         parts = [self.copy(part, depth) for part in item]
@@ -152,7 +155,7 @@ class _Copier:
             return item
         return getattr(item, "_make", type(item))(parts)
 
-    def _dict(self, item: Any, depth: int) -> Any:
+    def _dict(self, item: dict[Hashable, object], depth: int) -> dict[Hashable, object]:
         if len(item) > _MAX_ITEMS:
             return item.copy() if self.frozen else item
         result = item.copy()
@@ -160,7 +163,7 @@ class _Copier:
         unchanged = all(map(_same, result.values(), item.values()))
         return item if unchanged and not self.frozen else result
 
-    def _filled(self, blank: Any, item: Any, depth: int) -> Any:
+    def _filled(self, blank: _T, item: object, depth: int) -> _T:
         """Give `blank` copies of the attributes of `item`, which it stands for from here on."""
         self.copies[id(item)] = item, blank
         for name, part in list(getattr(item, "__dict__", {}).items()):
@@ -169,7 +172,7 @@ class _Copier:
             object.__setattr__(blank, name, self.copy(getattr(item, name), depth))
         return blank
 
-    def _object(self, item: Any, depth: int) -> Any:
+    def _object(self, item: object, depth: int) -> object:
         kind, own = type(item), _holds_settings(item)
         wrapper = callable(item) and in_library(kind) and not isinstance(item, type)
         if not (own or wrapper) or not (getattr(item, "__dict__", None) or _slots(item)):
@@ -184,7 +187,7 @@ class _Copier:
         self.objects_entered -= 1
         return blank if self.arrays_met > before or (own and self.frozen) else item
 
-    def _unjitted(self, item: Any, depth: int) -> Any:
+    def _unjitted(self, item: Any, depth: int) -> object:
         """Return what a jitted function wraps, since its own cache would hold the arrays."""
         inner = self.copy(item.__wrapped__, depth)
         result = functools.update_wrapper(functools.partial(inner), inner, updated=())
@@ -212,7 +215,7 @@ class _Copier:
                 scope[name] = self._global(scope[name], names, depth)
         return result
 
-    def _global(self, item: Any, names: set[str], depth: int) -> Any:
+    def _global(self, item: object, names: set[str], depth: int) -> object:
         """Copy a global. Of a user's module, copy the arrays that are among `names`."""
         if self.frozen or not isinstance(item, types.ModuleType):
             return self.copy(item, depth)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,9 @@ import numpy as np
 from jax import Array
 
 from ppl_bandits.modeling.bounds import lookup_nodes, lookups
+from ppl_bandits.modeling.graph import Known, Variables
 from ppl_bandits.modeling.model import Model
+from ppl_bandits.numerics.types import Numbers
 from ppl_bandits.rounds import Batch
 
 _T = TypeVar("_T")
@@ -29,7 +31,7 @@ class Keys(NamedTuple):
 
     def by_arm(self, model: Model) -> bool:
         """Tell whether the arm is part of the key, in which case it comes first."""
-        return self.variables[:1] == (model.inputs.row.arm,)
+        return self.variables[:1] == (model.inputs.arm,)
 
     def varying(self, model: Model) -> set[int]:
         """Return the variables that can differ between two rows with one key."""
@@ -43,11 +45,11 @@ class Keys(NamedTuple):
             number = number * size + digit.reshape(())
         return number
 
-    def each(self, model: Model, function: Callable[[dict[int, Any]], _T], numbers: Any) -> _T:
+    def each(self, model: Model, function: Callable[[Known], _T], numbers: Numbers) -> _T:
         """Map over the keys with these `numbers`; `function` gets the values of the variables."""
         graph = model.graph
 
-        def one(number: Array) -> _T:
+        def one(number: Numbers) -> _T:
             known = {}
             for variable, size in zip(self.variables[::-1], self.sizes[::-1], strict=True):
                 digit = jax.lax.rem(number, np.int64(size)) if len(self.sizes) > 1 else number
@@ -58,12 +60,12 @@ class Keys(NamedTuple):
         return jax.vmap(one)(numbers)
 
 
-def find_keys(model: Model, wanted: Any) -> Keys:
+def find_keys(model: Model, wanted: Variables) -> Keys:
     """Return the arm, and each other single index into latents, on the way to `wanted`."""
-    graph, row = model.graph, model.inputs.row
-    of_arm = graph.reached(row.arm) if model.num_arms else set()
+    graph, row, arm = model.graph, model.inputs.row, model.inputs.arm
+    of_arm = graph.reached(arm) if model.num_arms else set()
     of_row = graph.reached((row, model.inputs.reward))
-    found = {row.arm: model.num_arms} if model.num_arms and graph.depends(wanted, row.arm) else {}
+    found = {arm: model.num_arms} if model.num_arms and graph.depends(wanted, arm) else {}
     into_latents = {
         variable
         for node in lookup_nodes(graph, wanted)

@@ -6,8 +6,7 @@ a fact that is stated holds for every input.
 
 import dataclasses
 import math
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
 from jax.extend import core
@@ -86,7 +85,7 @@ def _scans_affinely(graph: Graph, node: Node, inputs: list[Label]) -> bool:
     jaxpr = node.params["jaxpr"]
     body = Graph(core.jaxpr_as_fun(jaxpr), *jaxpr.in_avals, open_ended=True)
 
-    def unstacked(inner: Any, outer: tuple[int, ...]) -> int:
+    def unstacked(inner: Iterable[int], outer: tuple[int, ...]) -> int:
         return sum(body.shapes[a] == graph.shapes[b] for a, b in zip(inner, outer, strict=True))
 
     # The carry comes last of the inputs that have no axis of steps, and first of the results.

@@ -39,7 +39,7 @@ class Mean(NamedTuple):
     """It is a Monte Carlo estimate, whose noise depends on the shape of the batch."""
 
 
-def expectation(fn: Any) -> Mean:
+def expectation(fn: dist.Distribution) -> Mean:
     """Return a distribution's mean: by formula, enumeration, quadrature or else Monte Carlo."""
     base = unwrapped(fn)
     value, drawn = _from_parts(base) or _by_formula(base) or _numerically(base)
@@ -89,7 +89,7 @@ def _numerically(fn: Any) -> Mean:
     return Mean(_by_drawing(fn), drawn=True)
 
 
-def _has_plain_density(fn: Any) -> bool:
+def _has_plain_density(fn: dist.Distribution) -> bool:
     """Tell whether a family is known to have one peak or slope, and no point masses."""
     modules = (dist.continuous.__name__, dist.truncated.__name__)
     return type(fn).__module__ in modules and not fn.event_dim

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,12 +13,17 @@ import numpyro.distributions as dist
 from jax import Array
 
 from ppl_bandits.modeling.bounds import inside, lookups
-from ppl_bandits.modeling.graph import assign
+from ppl_bandits.modeling.graph import Variables, assign
 from ppl_bandits.modeling.labels import Label, label_graph
 from ppl_bandits.modeling.negative_indices import counts_from_end
 from ppl_bandits.modeling.program import Inputs, Outputs, Program, pack, unpack
+from ppl_bandits.numerics.types import Columns, Numbers
 from ppl_bandits.rounds import Batch, Rows
 
+if TYPE_CHECKING:
+    from ppl_bandits.modeling.structure import Structure
+
+_T = TypeVar("_T")
 Latents = dict[str, Array]
 
 _KEEP_INFINITY = ("add", "sub", "broadcast_in_dim", "reshape", "squeeze", "convert_element_type")
@@ -30,12 +35,20 @@ class Model:
     `latents` are dicts of constrained arrays, as the function samples them. `z` is the same
     point as one unconstrained vector `[dim]`. The methods are pure and can be traced.
 
+    The library builds it, and hands it to the methods of an `Inference`.
+
     Attributes
     ----------
     dim
         The length of `z`.
     shapes
         Each latent's shape, in the order of sampling.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> def log_posterior(model: pb.extend.Model, z, batch):
+    ...     return model.log_prior(z) + model.log_likelihood(z, batch)
     """
 
     def __init__(
@@ -68,7 +81,7 @@ class Model:
         read = graph.needed((self.outputs.sites, self.outputs.value))[1]
         self.param_shapes = {v: graph.shapes[v] for v in graph.defaults if v in read}
         """The graph's variable of each parameter array that the model reads, with its shape."""
-        self.proved: Any = None  # filled by `structure`
+        self.proved: Structure | None = None  # filled by `structure`
         self.parts: tuple[Model, ...] = ()  # these two are filled by `decompose`
         self.reduction: Any = None
         self.caller: Any = None  # the function that this was read from
@@ -86,7 +99,7 @@ class Model:
         Whatever else their densities read has to be given.
         """
 
-        def own(by_site: dict[str, Any]) -> dict[str, Any]:
+        def own(by_site: dict[str, _T]) -> dict[str, _T]:
             return {name: x for name, x in by_site.items() if name in sites}
 
         part, outputs = object.__new__(Model), self.outputs
@@ -141,17 +154,45 @@ class Model:
         return labels[0].sites | labels[1].sites
 
     def constrain(self, z: Array) -> Latents:
-        """Map an unconstrained vector to the latents."""
+        """Map an unconstrained vector to the latents.
+
+        Parameters
+        ----------
+        z
+            The latents as one unconstrained vector `[dim]`.
+
+        Returns
+        -------
+        dict
+            The value of each latent, by name, as the function samples it.
+        """
         latents: Latents = self.graph.run(self.outputs.constrained, self._free(z))
         return latents
 
     def unconstrain(self, latents: Latents) -> Array:
-        """Map the latents to an unconstrained vector."""
+        """Map the latents to an unconstrained vector.
+
+        Parameters
+        ----------
+        latents
+            The value of each latent, by name, as the function samples it.
+
+        Returns
+        -------
+        jax.Array
+            The vector `z`, of length `dim`.
+        """
         free = self.graph.run(self.outputs.unconstrained, self.given(latents))
         return pack(free, self.free_shapes)
 
     def typical(self) -> tuple[Array, Array]:
-        """Return a rough centre and spread of the prior over `z`, to start a search from."""
+        """Return a rough centre and spread of the prior over `z`, to start a search from.
+
+        Returns
+        -------
+        tuple of jax.Array
+            The centre and the spread, each `[dim]`.
+        """
         found = self.graph.run(self.outputs.typical, {})
         centre, spread = (
             pack({n: x[i] for n, x in found.items()}, self.free_shapes) for i in (0, 1)
@@ -159,7 +200,18 @@ class Model:
         return centre, spread
 
     def log_prior(self, z: Array) -> Array:
-        """Return the log prior density of `z`, the Jacobian of the constraints included."""
+        """Return the log prior density of `z`, the Jacobian of the constraints included.
+
+        Parameters
+        ----------
+        z
+            The latents as one unconstrained vector `[dim]`.
+
+        Returns
+        -------
+        jax.Array
+            One number.
+        """
         latents, jacobians = self.graph.run(
             (self.outputs.constrained, self.outputs.log_jacobian), self._free(z)
         )
@@ -175,13 +227,39 @@ class Model:
         return total
 
     def log_likelihood(self, z: Array, batch: Batch) -> Array:
-        """Return the weighted sum of the rows' log likelihoods."""
+        """Return the weighted sum of the rows' log likelihoods.
+
+        Parameters
+        ----------
+        z
+            The latents as one unconstrained vector `[dim]`.
+        batch
+            The rows, with their rewards and weights. Those of weight 0 add nothing.
+
+        Returns
+        -------
+        jax.Array
+            One number.
+        """
         given = self.given(self.constrain(z))
         each = jax.vmap(self.row_log_likelihood, (None, 0, 0))(given, batch.rows, batch.reward)
         return jnp.where(batch.weight > 0, batch.weight * each, 0.0).sum()
 
     def value(self, latents: Latents, rows: Rows) -> Array:
-        """Return each row's expected reward `[rows]`."""
+        """Return each row's expected reward.
+
+        Parameters
+        ----------
+        latents
+            The value of each latent, by name, as the function samples it.
+        rows
+            The rows to value.
+
+        Returns
+        -------
+        jax.Array
+            One number for each row.
+        """
         return jax.vmap(self.row_value, (None, 0))(self.given(latents), rows)
 
     def given(self, latents: Latents) -> dict[int, Array]:
@@ -195,7 +273,13 @@ class Model:
         )
         return {n: x.astype(int) if n in self.discrete else x for n, x in latents.items()} | found
 
-    def on_row(self, wanted: Any, known: Mapping[int, Any], row: Rows, reward: Any = None) -> Any:
+    def on_row(
+        self,
+        wanted: Variables,
+        known: Mapping[int, Numbers],
+        row: Rows,
+        reward: Columns | None = None,
+    ) -> Any:
         """Compute graph variables for one row, which has no leading axis."""
         row, reward = jax.tree.map(lambda x: x[None], (row, reward))
         values = dict(known)
@@ -207,11 +291,14 @@ class Model:
                 values |= assign(variables, given)
         return self.graph.run(wanted, values)
 
-    def cast(self, reward: Any) -> Any:
+    def cast(self, reward: Columns) -> Columns:
         """Return a reward in the types that the model was read with."""
-        return jax.tree.map(lambda v, x: x.astype(self.graph.dtypes[v]), self.inputs.reward, reward)
+        typed: Columns = jax.tree.map(
+            lambda v, x: x.astype(self.graph.dtypes[v]), self.inputs.reward, reward
+        )
+        return typed
 
-    def lossless(self, reward: Any) -> dict[str, Array]:
+    def lossless(self, reward: Columns) -> dict[str, Array]:
         """Tell which rows fit a reward that the model takes as a flag or an index, by message."""
         found = {}
         paths = jax.tree.leaves_with_path(self.inputs.reward)
@@ -223,7 +310,7 @@ class Model:
                 found[message] = (given.astype(kind) == given).reshape(len(given), -1).all(-1)
         return found
 
-    def row_value(self, known: Mapping[int, Any], row: Rows) -> Array:
+    def row_value(self, known: Mapping[int, Numbers], row: Rows) -> Array:
         """Return one row's expected reward from any variables that determine it."""
         return self.finite_or_nan(self.on_row(self.outputs.value, known, row)[0], row)
 
@@ -258,19 +345,19 @@ class Model:
             infinite[node.outputs[0]] = parts.any()
         return infinite[self.outputs.value]
 
-    def row_log_likelihood(self, known: Mapping[int, Any], row: Rows, reward: Any) -> Array:
+    def row_log_likelihood(self, known: Mapping[int, Numbers], row: Rows, reward: Columns) -> Array:
         """Return one row's log likelihood from any variables that determine it."""
         wanted = [self.outputs.sites[name].log_prob for name in self.observed]
         return jnp.stack([x.sum() for x in self.on_row(wanted, known, row, reward)]).sum()
 
-    def supported(self, rows: Rows, reward: Any) -> dict[str, Array]:
+    def supported(self, rows: Rows, reward: Columns) -> dict[str, Array]:
         """Tell, for each observed site, which rows' rewards lie in its support."""
         checks = {name: self.outputs.sites[name].supported for name in self.observed}
         fixed = {name: v for name, v in checks.items() if not self.labels[v].sites}
         found: dict[str, Array] = jax.vmap(lambda *row: self.on_row(fixed, {}, *row))(rows, reward)
         return found
 
-    def scaled_positively(self, rows: Rows, reward: Any) -> Array:
+    def scaled_positively(self, rows: Rows, reward: Columns) -> Array:
         """Tell which rows give every known scale a positive value; a shortcut would square it.
 
         A constant times a power of a Gamma or InverseGamma latent has a known sign too.
@@ -300,7 +387,7 @@ class Model:
 
         return jax.vmap(check)(rows, reward)
 
-    def in_bounds(self, rows: Rows, reward: Any = None) -> Array:
+    def in_bounds(self, rows: Rows, reward: Columns | None = None) -> Array:
         """Tell which rows index every array within its bounds; JAX would clamp in silence.
 
         A negative number in `context` or `features` is out of bounds unless the model masks out
@@ -314,7 +401,7 @@ class Model:
         variables = [variable for variable, _ in found]
         inputs = self.inputs.row.context, self.inputs.row.features
 
-        def check(row: Rows, reward: Any) -> Array:
+        def check(row: Rows, reward: Columns | None) -> Array:
             def evaluate(variable: int) -> Array | None:
                 return (
                     None if self.labels[variable].sites else self.on_row(variable, {}, row, reward)

@@ -8,13 +8,12 @@ variables that no latent reaches are ever computed.
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ppl_bandits.modeling.graph import Graph, Node
+from ppl_bandits.modeling.graph import Graph, Node, Variables
 from ppl_bandits.modeling.labels import MOVES
 
 Marks = dict[int, Array]
@@ -29,7 +28,9 @@ _LOOKUPS = ("gather", "dynamic_slice", "dynamic_update_slice", "scatter", "scatt
 _MIXING = ("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp", "sort", "scan", "while")
 
 
-def counts_from_end(graph: Graph, wanted: Any, inputs: Any, evaluate: Evaluate) -> Array:
+def counts_from_end(
+    graph: Graph, wanted: Variables, inputs: Variables, evaluate: Evaluate
+) -> Array:
     """Tell whether `wanted` depends on a lookup by a negative number copied from `inputs`.
 
     An index that the model computes does not count, nor does a lookup that it masks out.

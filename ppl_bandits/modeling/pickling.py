@@ -15,14 +15,14 @@ from ppl_bandits.numerics.precision import in_float64
 
 
 @in_float64
-def dumps(item: Any, gap: Callable[[Any], int | None] = lambda part: None) -> bytes:
+def dumps(item: object, gap: Callable[[object], int | None] = lambda part: None) -> bytes:
     """Pickle lambdas and closures too, and leave out each part to which `gap` gives a number."""
 
     class Pickler(cloudpickle.Pickler):
-        def persistent_id(self, part: Any) -> int | None:
+        def persistent_id(self, part: object) -> int | None:
             return gap(part)
 
-        def reducer_override(self, part: Any) -> Any:
+        def reducer_override(self, part: object) -> Any:
             if type(part) is jax.custom_vjp:  # whose __new__ needs an argument
                 return object.__new__, (jax.custom_vjp,), vars(part)
             return super().reducer_override(part)  # type: ignore[no-untyped-call]
@@ -39,11 +39,11 @@ def dumps(item: Any, gap: Callable[[Any], int | None] = lambda part: None) -> by
 
 
 @in_float64
-def loads(pickled: bytes, fillings: Sequence[Any] = ()) -> Any:
+def loads(pickled: bytes, fillings: Sequence[object] = ()) -> Any:
     """Undo `dumps`, with `fillings` in the gaps. JAX's arrays keep their 64 bits."""
 
     class Unpickler(pickle.Unpickler):
-        def persistent_load(self, gap: int) -> Any:
+        def persistent_load(self, gap: int) -> object:
             return fillings[gap]
 
     return Unpickler(io.BytesIO(pickled)).load()

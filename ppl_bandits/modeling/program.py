@@ -2,76 +2,84 @@
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from ppl_bandits.modeling import sites
 from ppl_bandits.modeling.discovery import Latent, Unknowns, joint_over_rows, shaped
 from ppl_bandits.modeling.graph import Graph
 from ppl_bandits.modeling.means import Mean, expectation
 from ppl_bandits.modeling.signature import Caller, ContractError, Message
-from ppl_bandits.modeling.sites import Plates, SiteArrays, SiteInfo
+from ppl_bandits.modeling.sites import Plates, SiteArrays, SiteInfo, Slot
+from ppl_bandits.numerics.types import AnyArray, Columns
 from ppl_bandits.rounds import Rows
 
+_Label = TypeVar("_Label", bound=Hashable)
 Records = dict[str, Message]
 
 VALUE = "the value"
 
 
-class Inputs(NamedTuple):
+class Inputs(NamedTuple, Generic[Slot]):
     """The graph's inputs. Each output needs only some of them."""
 
-    latents: dict[str, Any]
+    latents: dict[str, Slot]
     """A discrete one comes as a float."""
-    free: dict[str, Any]
+    free: dict[str, Slot]
     """The latents in unconstrained space."""
     row: Rows
     reward: Any
-    unseen: Any
+    unseen: Slot
     """Flows into every observed site while scoring, to reveal a value that depends on one."""
-    per_row: dict[str, Any]
+    per_row: dict[str, Slot]
     """The row's own latents, unconstrained."""
-    params: dict[str, list[Any]]
+    params: dict[str, list[Slot]]
     """The leaves of each parameter, unconstrained."""
-    probe: tuple[Rows, Any, dict[str, Any]]
+    probe: tuple[Rows, Any, dict[str, Slot]]
     """Several rows at once, with their own latents, to compare with the same rows one by one."""
 
+    @property
+    def arm(self) -> Slot:
+        """The row's arm. `Rows` is typed for arrays, though here it may hold variables."""
+        return cast(Slot, self.row.arm)
 
-class RowLatent(NamedTuple):
+
+class RowLatent(NamedTuple, Generic[Slot]):
     """The arrays of a row's own latent, or their variables in a graph."""
 
-    terms: SiteArrays
-    log_density: Any
+    terms: SiteArrays[Slot]
+    log_density: Slot
     """That of its unconstrained value."""
-    typical: tuple[Any, Any]
+    typical: tuple[Slot, Slot]
     mean: Any
     """Only while scoring, and for a continuous one."""
 
 
-class Outputs(NamedTuple):
+class Outputs(NamedTuple, Generic[Slot]):
     """The graph's outputs."""
 
-    sites: dict[str, SiteArrays]
+    sites: dict[str, SiteArrays[Slot]]
     value: Any
-    constrained: dict[str, Any]
-    log_jacobian: dict[str, Any]
-    unconstrained: dict[str, Any]
-    typical: dict[str, tuple[Any, Any]]
-    deterministic: dict[str, Any]
+    constrained: dict[str, Slot]
+    log_jacobian: dict[str, Slot]
+    unconstrained: dict[str, Slot]
+    typical: dict[str, tuple[Slot, Slot]]
+    deterministic: dict[str, Slot]
     """Those sites that do not grow with the rows."""
-    params: dict[str, list[Any]]
-    probe: dict[str, tuple[Any, Any]]
+    params: dict[str, list[Slot]]
+    probe: dict[str, tuple[Slot, Slot]]
     """Each site's log density, and under `VALUE` the value, for several rows and for one.
 
     A Monte Carlo mean is left out, since it draws other numbers for several rows than for one.
     """
-    per_row: tuple[dict[str, RowLatent], dict[str, RowLatent]]
+    per_row: tuple[dict[str, RowLatent[Slot]], dict[str, RowLatent[Slot]]]
     """As met with a reward, and while scoring."""
-    finer: dict[str, tuple[Any, Any]]
+    finer: dict[str, tuple[Slot, Slot]]
     """Each log density that takes quadrature, by the usual rule and by one with more nodes."""
 
 
@@ -89,7 +97,7 @@ class Program(NamedTuple):
 
 
 def trace_program(
-    caller: Caller, unknowns: Unknowns, rows: Rows, reward: Any, probe_size: int
+    caller: Caller, unknowns: Unknowns, rows: Rows, reward: Columns, probe_size: int
 ) -> Program:
     """Trace the model's passes. `rows` and `reward` give shapes and types only."""
 
@@ -125,7 +133,7 @@ class _Passes:
         self.plates: dict[str, Plates] = {}
         self.unscorable = ""
 
-    def run(self, inputs: Inputs) -> Outputs:
+    def run(self, inputs: Inputs[Array]) -> Outputs[Array]:
         rows, reward, own = inputs.probe
         records, terms = self.observe(inputs, inputs.row, inputs.reward, inputs.per_row)
         self.forms = {name: sites.describe(records[name]) for name in terms}
@@ -165,16 +173,16 @@ class _Passes:
 
     def call(
         self,
-        inputs: Inputs,
+        inputs: Inputs[Array],
         rows: Rows,
-        reward: Any,
+        reward: object,
         own: dict[str, Array],
         shared: Callable[[Message], Array],
-        other: Callable[[Message], Any] = sites.as_observed,
+        other: Callable[[Message], Array] = sites.as_observed,
     ) -> Records:
         """Run the model. `shared` gives the value of a shared latent, and `other` of a reward."""
 
-        def supply(site: Message) -> Any:
+        def supply(site: Message) -> Array:
             name = site["name"]
             if name in own:
                 free = _side_by_side(own[name], self.unknowns.per_row[name])
@@ -185,9 +193,9 @@ class _Passes:
         return self.caller(rows, reward, supply, params=params)
 
     def observe(
-        self, inputs: Inputs, rows: Rows, reward: Any, own: dict[str, Array]
-    ) -> tuple[Records, dict[str, SiteArrays]]:
-        given = {}
+        self, inputs: Inputs[Array], rows: Rows, reward: object, own: dict[str, Array]
+    ) -> tuple[Records, dict[str, SiteArrays[Array]]]:
+        given: dict[str, ArrayLike] = {}
 
         def observed(site: Message) -> Array:
             given[site["name"]] = site["value"]
@@ -197,13 +205,15 @@ class _Passes:
         latents = self.unknowns.shared | self.unknowns.per_row
         switched = any(latent.bounds is not None for latent in latents.values())
         return records, {
-            name: sites.terms(site, given.get(name, site["value"]), switched)
+            name: sites.terms(site, given[name] if name in given else site["value"], switched)
             for name, site in records.items()
             if site["type"] == "sample"
         }
 
     @staticmethod
-    def row_latents(inputs: Inputs, records: Records, scoring: bool) -> dict[str, RowLatent]:
+    def row_latents(
+        inputs: Inputs[Array], records: Records, scoring: bool
+    ) -> dict[str, RowLatent[Array]]:
         found = {}
         for name in (name for name in records if name in inputs.per_row):
             if records[name]["scale"] is not None:
@@ -212,7 +222,7 @@ class _Passes:
                     "distribution to integrate over. Drop the scale, and pass weight= instead."
                 )
             # A mask says that the latent plays no part, so its prior has to integrate to 1.
-            site = records[name] | {"fn": sites.unmasked(records[name]["fn"])}
+            site: Message = records[name] | {"fn": sites.unmasked(records[name]["fn"])}
             terms = sites.terms(site, site["value"])
             jacobian = sites.transform(site).log_abs_det_jacobian(inputs.per_row[name], terms.value)
             averaged = scoring and not site["fn"].support.is_discrete
@@ -236,7 +246,9 @@ class _Passes:
                 "distribution and its reward the same shape, [rows]."
             )
 
-    def score(self, inputs: Inputs, rows: Rows, own: dict[str, Array]) -> tuple[Records, Mean]:
+    def score(
+        self, inputs: Inputs[Array], rows: Rows, own: dict[str, Array]
+    ) -> tuple[Records, Mean]:
         records, count = self.without_reward(inputs, rows, own), len(rows.arm)
         reward = records.get("reward_observed", records.get("reward", {}))  # as obs_mask names it
         if records.get("value", {}).get("type") == "deterministic":
@@ -256,10 +268,10 @@ class _Passes:
             )
         return records, Mean(jnp.broadcast_to(value, (count,)), drawn)
 
-    def without_reward(self, inputs: Inputs, rows: Rows, own: dict[str, Array]) -> Records:
+    def without_reward(self, inputs: Inputs[Array], rows: Rows, own: dict[str, Array]) -> Records:
         """Run the model with None for each reward, or failing that with marked stand-ins."""
 
-        def other(site: Message) -> Any:
+        def other(site: Message) -> Array:
             if site["is_observed"]:
                 return sites.as_observed(site)
             return sites.placeholder(site) + inputs.unseen
@@ -274,7 +286,7 @@ class _Passes:
         except Exception:
             return run(jax.tree.map(marked, inputs.reward), shared=_by_name(inputs.latents))
 
-    def constrain(self, inputs: Inputs) -> tuple[dict[str, Array], dict[str, Array]]:
+    def constrain(self, inputs: Inputs[Array]) -> tuple[dict[str, Array], dict[str, Array]]:
         latents, jacobians = {}, {}
 
         def constrained(site: Message) -> Array:
@@ -288,7 +300,7 @@ class _Passes:
         self.call(inputs, inputs.row, inputs.reward, inputs.per_row, constrained)
         return latents, jacobians
 
-    def typical(self, inputs: Inputs) -> dict[str, tuple[Array, Array]]:
+    def typical(self, inputs: Inputs[Array]) -> dict[str, tuple[Array, Array]]:
         found = {}
 
         def centre(site: Message) -> Array:
@@ -310,12 +322,12 @@ def _side_by_side(free: Array, latent: Latent) -> Array:
     return jnp.moveaxis(free.squeeze(latent.row_axis + 1), 0, latent.row_axis)
 
 
-def pack(arrays: dict[Any, Array], shapes: dict[Any, tuple[int, ...]]) -> Array:
+def pack(arrays: Mapping[_Label, ArrayLike], shapes: Mapping[_Label, tuple[int, ...]]) -> Array:
     """Join named arrays into one vector, in the order of `shapes`."""
     return jnp.concatenate([jnp.broadcast_to(arrays[n], s).ravel() for n, s in shapes.items()])
 
 
-def unpack(vector: Any, shapes: dict[Any, tuple[int, ...]]) -> dict[Any, Any]:
+def unpack(vector: AnyArray, shapes: Mapping[_Label, tuple[int, ...]]) -> dict[_Label, AnyArray]:
     """Undo `pack` along the last axis."""
     arrays, start = {}, 0
     for name, shape in shapes.items():

@@ -1,8 +1,8 @@
 """Reads a user's function into a `Model`."""
 
 import copy
-from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from collections.abc import Hashable
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -21,7 +21,7 @@ from ppl_bandits.modeling.rewards import find_reward, workable
 from ppl_bandits.modeling.signature import Caller, ContractError
 from ppl_bandits.numerics.precision import in_float64
 from ppl_bandits.numerics.sharing import shared, unknown_code
-from ppl_bandits.numerics.types import ModelFunction
+from ppl_bandits.numerics.types import Columns, ModelFunction
 from ppl_bandits.rounds import Batch, LevelCounts, Rows
 
 
@@ -30,7 +30,7 @@ class _Recipe(NamedTuple):
 
     function: ModelFunction
     rows: Rows
-    reward: Any
+    reward: Columns
     num_arms: int | None
     level_counts: LevelCounts
 
@@ -57,18 +57,18 @@ class _SharedModel(Model):
         vars(twin).update(vars(self))
         return twin
 
-    def __deepcopy__(self, memo: Any) -> "_SharedModel":
+    def __deepcopy__(self, memo: object) -> "_SharedModel":
         return self
 
     @in_float64
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _read_again, (pickling.dumps(self.recipe), self.graph.fingerprint(), self.unscorable)
 
 
 def read_model(
-    function: Any,
+    function: ModelFunction,
     rows: Rows,
-    reward: Any,
+    reward: Columns | None,
     num_arms: int | None,
     source: str,
     level_counts: LevelCounts = (),
@@ -81,7 +81,9 @@ def read_model(
     """
     caller = Caller(function, rows, num_arms, source, level_counts)
     rows = Rows(
-        *(x if name in (*caller.inputs, "arm") else None for name, x in rows._asdict().items())
+        rows.arm,
+        rows.context if "context" in caller.inputs else None,
+        rows.features if "features" in caller.inputs else None,
     )
     if {"arm", "num_arms"}.isdisjoint(caller.inputs):
         num_arms = None  # so that a new arm compiles nothing anew
@@ -137,7 +139,7 @@ def _own_model(common: _SharedModel, caller: Caller, recipe: _Recipe, unscorable
     return model
 
 
-def as_read(model: Model) -> tuple[Caller, Rows, Any]:
+def as_read(model: Model) -> tuple[Caller, Rows, Columns]:
     """Return a model's function as it was when it was read, with a blank row and reward."""
     assert isinstance(model, _SharedModel)
     function, rows, reward, num_arms, level_counts = model.recipe
@@ -154,7 +156,7 @@ def for_inputs(model: Model, rows: Rows) -> Model:
     return read_model(function, rows, reward, num_arms, "the call", level_counts)
 
 
-def function_of(model: Model) -> Callable[..., Any]:
+def function_of(model: Model) -> ModelFunction:
     """Return a model's function as it was when it was read."""
     assert isinstance(model, _SharedModel)
     return model.recipe.function
@@ -166,7 +168,7 @@ def read_like(model: Model, function: ModelFunction, example: Batch) -> Model:
     return read_model(function, *example[:2], model.num_arms, "the call", model.recipe.level_counts)
 
 
-def for_methods(model: Model, methods: Any) -> Model:
+def for_methods(model: Model, methods: object) -> Model:
     """Return the model to run prepared `methods` on.
 
     All their compiled code is looked up by the model, so its identity has to cover theirs.
@@ -177,7 +179,7 @@ def for_methods(model: Model, methods: Any) -> Model:
     return own
 
 
-def probe_size(data: Any, num_arms: int | None) -> int:
+def probe_size(data: object, num_arms: int | None) -> int:
     """Return a number of rows that no other axis has, so that nothing broadcasts by accident."""
     sizes = {num_arms, *(size for x in jax.tree.leaves(data) for size in x.shape[1:])}
     return next(n for n in range(13, 1000, 2) if n not in sizes)

@@ -1,22 +1,22 @@
 """Works out the form in which a model takes its reward."""
 
 import itertools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Hashable, Iterator
 
 import jax
 import numpy as np
 
 from ppl_bandits.modeling.discovery import survey
 from ppl_bandits.modeling.signature import Caller, ContractError
+from ppl_bandits.numerics.types import Columns, Numbers
 from ppl_bandits.rounds import Rows
 
 _MAX_TRIES = 24
 
-Shapes = dict[Any, tuple[int, ...]]
+Shapes = dict[Hashable, tuple[int, ...]]
 
 
-def workable(caller: Caller, rows: Rows, reward: Any, count: int) -> Any:
+def workable(caller: Caller, rows: Rows, reward: Columns, count: int) -> Columns:
     """Return the reward in types that the model runs on: a flag or an index may come as floats."""
     errors = []
     for attempt in itertools.islice(_retyped(reward), _MAX_TRIES):
@@ -29,7 +29,7 @@ def workable(caller: Caller, rows: Rows, reward: Any, count: int) -> Any:
     raise errors[0]
 
 
-def _retyped(reward: Any) -> Iterator[Any]:
+def _retyped(reward: Columns) -> Iterator[Columns]:
     """Yield the reward, and then with ever more of its arrays as booleans or integers."""
     leaves, structure = jax.tree.flatten(reward)
     for number in range(len(leaves) + 1):
@@ -39,21 +39,21 @@ def _retyped(reward: Any) -> Iterator[Any]:
                 yield jax.tree.unflatten(structure, [cast.get(*x) for x in enumerate(leaves)])
 
 
-def find_reward(caller: Caller, rows: Rows, count: int) -> Any:
+def find_reward(caller: Caller, rows: Rows, count: int) -> Columns:
     """Work out the form of the reward before any has arrived, and return it filled with ones."""
     errors: list[ContractError] = []
     growing = _growing(caller, rows, count, errors)
 
-    def ones(name: Any) -> Any:
+    def ones(name: Hashable) -> Numbers:
         return np.ones((len(rows.arm), *growing.get(name, ())))
 
     last = "reward" if "reward" in growing else next(reversed(growing), None)
     for name in dict.fromkeys([last, None]) if growing.get(last) else [None]:
         if _observes(caller, rows, ones(name), count, errors, []):
             return ones(name)
-    keys: list[Any] = []
+    keys: list[Hashable] = []
     for _ in range(_MAX_TRIES):
-        asked: list[Any] = []
+        asked: list[Hashable] = []
         form = {key: ones(key) for key in keys}
         works = _observes(caller, rows, form, count, errors, asked)
         # A key that the model can do without is left out, unless it names a site.
@@ -75,7 +75,7 @@ def find_reward(caller: Caller, rows: Rows, count: int) -> Any:
 
 def _growing(caller: Caller, rows: Rows, count: int, errors: list[ContractError]) -> Shapes:
     """Return a row's shape for each site that could take a reward, as run without one."""
-    asked: list[Any] = []
+    asked: list[Hashable] = []
     for _ in range(_MAX_TRIES):
         blank = dict.fromkeys(asked) if errors else None
         try:
@@ -95,7 +95,12 @@ def _growing(caller: Caller, rows: Rows, count: int, errors: list[ContractError]
 
 
 def _observes(
-    caller: Caller, rows: Rows, form: Any, count: int, errors: list[ContractError], asked: list[Any]
+    caller: Caller,
+    rows: Rows,
+    form: Columns,
+    count: int,
+    errors: list[ContractError],
+    asked: list[Hashable],
 ) -> bool:
     """Tell whether the model runs on this form in some types, and has a site that is observed."""
     for number, attempt in enumerate(itertools.islice(_retyped(form), _MAX_TRIES)):

@@ -6,7 +6,6 @@ factor of each product may depend on the row's key, but on nothing else of the r
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +16,8 @@ from ppl_bandits.modeling.conjugacy import NoProofError
 from ppl_bandits.modeling.graph import Node
 from ppl_bandits.modeling.keys import Keys
 from ppl_bandits.modeling.model import Model
-from ppl_bandits.numerics.types import Key
+from ppl_bandits.numerics.types import Columns, Integers
+from ppl_bandits.rounds import Rows
 
 _MAX_NUMBERS = 2**20  # in the factors of one variable
 _REARRANGING = "reshape squeeze broadcast_in_dim transpose slice rev copy concatenate stack".split()
@@ -104,7 +104,7 @@ class Separation:
             return math.prod(each) * math.prod(shape[axis] for axis in summed)
         return 0
 
-    def _equal_products(self) -> Any:
+    def _equal_products(self) -> Integers:
         """Give products one number where their factors from the row are the same expression.
 
         Each such factor is a product of leaves, so unrelated numbers as leaves tell them apart.
@@ -124,13 +124,13 @@ class Separation:
         _, first, equal = np.unique(np.asarray(found), True, True, axis=1)
         return np.argsort(np.argsort(first))[equal.ravel()]
 
-    def of_row(self, row: Any, reward: Any) -> Array:
+    def of_row(self, row: Rows, reward: Columns) -> Array:
         """Return the factors that one row gives."""
         wanted = {v: v for v in self._leaves if v in self._varying}
         values = self._model.on_row(wanted, {}, row, reward)
         return self._walk(True, _reader(values))[:, np.unique(self._equal, True)[1]]
 
-    def of_key(self, known: Mapping[int, Any]) -> Key:
+    def of_key(self, known: Mapping[int, Array]) -> Array:
         """Return the factors that the latents and a key give."""
         values = self._model.graph.run(
             {v: v for v in self._leaves if v not in self._varying}, known

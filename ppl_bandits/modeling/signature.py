@@ -10,13 +10,15 @@ from typing import Any
 
 import equinox as eqx
 import jax
+from jax import Array
 from numpyro import handlers
 from numpyro.distributions import biject_to, constraints
+from numpyro.distributions.transforms import Transform
 from numpyro.primitives import Messenger
 
 from ppl_bandits.inputs.names import check_num_arms
 from ppl_bandits.modeling.isolation import isolated
-from ppl_bandits.numerics.types import ModelFunction
+from ppl_bandits.numerics.types import Key, ModelFunction
 from ppl_bandits.rounds import LevelCounts, Rows
 from ppl_bandits.system.threads import WARNING_FILTERS
 
@@ -30,7 +32,7 @@ class ContractError(ValueError):
     """A function is not a reward model that can be read."""
 
 
-def parameters(function: Any) -> dict[str, inspect.Parameter]:
+def parameters(function: object) -> dict[str, inspect.Parameter]:
     """Return the model arguments that `function` is to be given; refuse any that it cannot be."""
     while isinstance(function, Messenger):
         function = function.fn
@@ -62,7 +64,7 @@ def parameters(function: Any) -> dict[str, inspect.Parameter]:
     return named
 
 
-def check_not_its_own(function: Any, given: dict[str, Any]) -> None:
+def check_not_its_own(function: object, given: Mapping[str, object]) -> None:
     """Refuse an option that could be meant for a model's own argument of the same name."""
     for name in (name for name, value in given.items() if value is not None):
         while isinstance(function, Messenger):
@@ -86,7 +88,7 @@ def _as_python_partial(function: Any) -> Any:
     return functools.partial(_as_python_partial(inner), *function.args, **function.keywords)
 
 
-def _has_own_categories(function: Any, default: Any) -> bool:
+def _has_own_categories(function: object, default: object) -> bool:
     """Tell whether a model's author has settled `categories`, by a default or by binding it."""
     if isinstance(function, functools.partial) and "categories" in function.keywords:
         return True
@@ -104,9 +106,10 @@ def _users_line() -> traceback.FrameSummary:
     return traceback.FrameSummary(frame.f_code.co_filename, number, "", lookup_line=False)
 
 
-def param_transform(site: Message) -> Any:
+def param_transform(site: Message) -> Transform[Array]:
     """Return the map from unconstrained space to a parameter."""
-    return biject_to(site["kwargs"].get("constraint", constraints.real))
+    transform: Transform[Array] = biject_to(site["kwargs"].get("constraint", constraints.real))
+    return transform
 
 
 @contextlib.contextmanager
@@ -127,8 +130,8 @@ class _Supplied(Messenger):
     def __init__(
         self,
         function: ModelFunction,
-        supply: Callable[[Message], Any],
-        params: Mapping[str, Any],
+        supply: Callable[[Message], Array | None],
+        params: Mapping[str, object],
         lines: dict[str, traceback.FrameSummary],
     ) -> None:
         super().__init__(function)
@@ -145,10 +148,10 @@ class _Supplied(Messenger):
         elif msg["type"] == "sample" and (value := self._value(msg)) is not None:
             msg["value"] = value
 
-    def _inside(self, site: Message) -> Any:
+    def _inside(self, site: Message) -> Array | None:
         return self._value(site) if site["type"] == "sample" and not site["is_observed"] else None
 
-    def _value(self, site: Message) -> Any:
+    def _value(self, site: Message) -> Array | None:
         if site["name"] not in self._lines:
             self._lines[site["name"]] = _users_line()
         return self._supply(site)
@@ -159,7 +162,7 @@ class Caller:
 
     def __init__(
         self,
-        function: Any,
+        function: ModelFunction,
         rows: Rows,
         num_arms: int | None,
         source: str,
@@ -178,7 +181,7 @@ class Caller:
                     f"Supply {name}, or use a model that does not take it."
                 )
         self.inputs = tuple(name for name in given if name in named and given[name] is not None)
-        self._function: Callable[..., Any] = isolated(function)
+        self._function: ModelFunction = isolated(function)
         taken = {name: given[name] for name in ("context", "features") if name in self.inputs}
         columns = {c for name, x in taken.items() for c in (x if isinstance(x, dict) else [name])}
         categories = {column: count for column, count in level_counts if column in columns}
@@ -192,10 +195,10 @@ class Caller:
     def __call__(
         self,
         rows: Rows,
-        reward: Any,
-        supply: Callable[[Message], Any],
-        key: Any = None,
-        params: Mapping[str, Any] | None = None,
+        reward: object,
+        supply: Callable[[Message], Array | None],
+        key: Key | None = None,
+        params: Mapping[str, object] | None = None,
     ) -> dict[str, Message]:
         """Run the model; `supply(site)` gives a sample site its value, or None to leave it.
 
@@ -210,7 +213,7 @@ class Caller:
             return dict(handlers.trace(seeded).get_trace(reward=reward, **arguments))
 
     @contextlib.contextmanager
-    def reporting(self, rows: Rows, reward: Any) -> Iterator[None]:
+    def reporting(self, rows: Rows, reward: object) -> Iterator[None]:
         """Report any failure of the model together with the shapes of its inputs."""
         try:
             yield

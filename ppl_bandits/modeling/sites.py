@@ -3,15 +3,18 @@
 import contextlib
 import copy
 import math
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 from jax.scipy.linalg import solve_triangular
+from jax.typing import ArrayLike
 from numpyro.distributions import constraints
+from numpyro.distributions.constraints import Constraint
 from numpyro.distributions.transforms import IdentityTransform, biject_to
+from typing_extensions import TypeVar
 
 from ppl_bandits.modeling.signature import Message
 
@@ -47,19 +50,23 @@ class SiteInfo(NamedTuple):
     discrete: bool
 
 
-class SiteArrays(NamedTuple):
+Slot = TypeVar("Slot", default=int)
+"""An array while a model is traced, and afterwards the variable that holds it in the graph."""
+
+
+class SiteArrays(NamedTuple, Generic[Slot]):
     """A site's arrays, or their variables in a graph."""
 
-    value: Any
-    log_prob: Any
-    supported: Any
-    params: dict[str, Any]
+    value: Slot
+    log_prob: Slot
+    supported: Slot
+    params: dict[str, Slot]
     """The distribution's arguments, broadcast to the site's shape where they are elementwise."""
     residual: Any
     """For a Gaussian family, the value standardised to independent N(0, 1)."""
-    log_det: tuple[Any, ...]
+    log_det: tuple[Slot, ...]
     """The terms that a Gaussian family's transforms add to the density of that residual."""
-    weight: Any
+    weight: Slot | None
     """The product of any masks and scale, for each element or event; else None."""
 
 
@@ -67,7 +74,7 @@ def _layers(fn: Any) -> list[Any]:
     return [fn, *_layers(fn.base_dist)] if type(fn) in _WRAPPERS else [fn]
 
 
-def unwrapped(fn: Any) -> Any:
+def unwrapped(fn: dist.Distribution) -> Any:
     """Return the distribution inside any wrappers that only expand, regroup or mask it."""
     return _layers(fn)[-1]
 
@@ -110,7 +117,7 @@ def terms_shape(site: Message) -> tuple[int, ...]:
     return shape[: len(shape) - site["fn"].event_dim]
 
 
-def typed(site: Message, value: Any) -> Array:
+def typed(site: Message, value: ArrayLike) -> Array:
     """Return a value in the type that the site's distribution works with."""
     return jnp.asarray(value).astype(int if site["fn"].support.is_discrete else float)
 
@@ -162,7 +169,7 @@ def describe(site: Message) -> SiteInfo:
     )
 
 
-def _support_text(support: Any) -> str:
+def _support_text(support: Constraint[Array]) -> str:
     if type(support) is type(constraints.boolean):
         return "0 or 1"
     text = "a whole number" if support.is_discrete else "a finite number"
@@ -178,7 +185,7 @@ def _support_text(support: Any) -> str:
     return text
 
 
-def terms(site: Message, given: Any, switched: bool = False) -> SiteArrays:
+def terms(site: Message, given: ArrayLike, switched: bool = False) -> SiteArrays[Array]:
     """Return the arrays of a sample site. `given` is its value before any cast to integers.
 
     It is `switched` if the model has a discrete latent, which may set a rate to exactly 0.
@@ -192,7 +199,7 @@ def terms(site: Message, given: Any, switched: bool = False) -> SiteArrays:
     shape = jnp.broadcast_shapes(value.shape, site["fn"].shape())
     factors = []
 
-    def weigh(factor: Any, layer: Any) -> Array:
+    def weigh(factor: ArrayLike, layer: dist.Distribution) -> Array:
         ones = (1,) * (layer.event_dim - base.event_dim)
         factors.append(jnp.reshape(jnp.asarray(factor), jnp.shape(factor) + ones))
         return factors[-1]
@@ -226,7 +233,7 @@ def _broadcast(array: Array, shape: tuple[int, ...]) -> Array:
     return jnp.broadcast_to(array, shape) if fits else array
 
 
-def _off_the_kink(fn: Any, switched: bool) -> Any:
+def _off_the_kink(fn: dist.Distribution, switched: bool) -> dist.Distribution:
     """Move logits and Poisson rates of exactly 0, where NumPyro's gradient is wrong or NaN."""
     fn = copy.copy(fn)
     for name, part in list(vars(fn).items()):

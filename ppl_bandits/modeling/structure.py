@@ -53,8 +53,7 @@ def structure(model: Model) -> Structure:
     with TRACING:
         if model.proved is None:
             model.proved = _prove(model)
-    proved: Structure = model.proved
-    return proved
+    return model.proved
 
 
 def _prove(model: Model) -> Structure:

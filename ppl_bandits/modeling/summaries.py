@@ -2,7 +2,7 @@
 
 import abc
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
 from jax.scipy.special import gammaln
+from jax.typing import ArrayLike
 from numpyro.distributions.util import clamp_probs
 
 from ppl_bandits.modeling.conjugacy import NoProofError, family_name, plainly_weighted
@@ -18,7 +19,6 @@ from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.modeling.separation import Separation
 from ppl_bandits.numerics.special import log_beta
 from ppl_bandits.numerics.square_root import compress_by_key
-from ppl_bandits.numerics.types import Key
 from ppl_bandits.rounds import Batch
 
 MAX_KEYS, _MAX_FOR_AN_ARM = 2**15, 512
@@ -44,8 +44,8 @@ class _Family(NamedTuple):
     """
 
     learnt: tuple[str, ...]
-    statistics: Callable[[Array, Params], list[Any]]
-    natural: Callable[[Params], list[Any]]
+    statistics: Callable[[Array, Params], Sequence[ArrayLike]]
+    natural: Callable[[Params], Sequence[ArrayLike]]
 
 
 def _log_chances(params: Params) -> list[Array]:
@@ -171,15 +171,15 @@ class Summary(abc.ABC):
         return Table(*(x.reshape(-1, *x.shape[len(self.keys.sizes) :]) for x in table))
 
     @abc.abstractmethod
-    def _statistics(self, row: Batch, weight: Any) -> tuple[Array, Array]: ...
+    def _statistics(self, row: Batch, weight: Array | float) -> tuple[Array, Array]: ...
 
     @abc.abstractmethod
     def _summed(
-        self, sums: Array, fade: Array | None, key: Key, weight: Array, statistics: Array
+        self, sums: Array, fade: Array | None, key: Array, weight: Array, statistics: Array
     ) -> Array: ...
 
     @abc.abstractmethod
-    def _factors(self, known: Mapping[int, Any]) -> Any: ...
+    def _factors(self, known: Mapping[int, Array]) -> Any: ...
 
     @abc.abstractmethod
     def _log_likelihood(self, weight: Array, sums: Array, factors: Any) -> Array: ...
@@ -209,11 +209,11 @@ class Sums(Summary):
         shape = jax.eval_shape(lambda x: self._laid_out(self._family.natural(x)), ones).shape
         super().__init__(model, site, keys, shape)
 
-    def _laid_out(self, columns: list[Any]) -> Array:
+    def _laid_out(self, columns: Sequence[ArrayLike]) -> Array:
         whole = [jnp.broadcast_to(jnp.asarray(x, float), self._shape_of_param) for x in columns]
         return jnp.stack(whole, -1).reshape(math.prod(self._events), -1)
 
-    def _statistics(self, row: Batch, weight: Any) -> tuple[Array, Array]:
+    def _statistics(self, row: Batch, weight: Array | float) -> tuple[Array, Array]:
         y, known = self.model.on_row((self._terms.value, self._known), {}, row.rows, row.reward)
         if self._rate is not None:
             known["rate"] = _unless_negative(self._rate.of_row(*row[:2])).reshape(
@@ -225,11 +225,11 @@ class Sums(Summary):
         return jnp.broadcast_to(weight, self._events).ravel(), statistics
 
     def _summed(
-        self, sums: Array, fade: Array | None, key: Key, weight: Array, statistics: Array
+        self, sums: Array, fade: Array | None, key: Array, weight: Array, statistics: Array
     ) -> Array:
         return (sums if fade is None else fade * sums).at[key].add(weight[..., None] * statistics)
 
-    def _factors(self, known: Mapping[int, Any]) -> Array:
+    def _factors(self, known: Mapping[int, Array]) -> Array:
         params = self.model.graph.run(self._learnt, known)
         if self._rate is not None:
             params["rate"] = _unless_negative(self._rate.of_key(known)).reshape(
@@ -253,19 +253,19 @@ class Gram(Summary):
             raise NoProofError(f"the mean of {site!r} has over {MAX_RANK} terms", site)
         super().__init__(model, site, keys, (math.prod(self._events), self.rank, self.rank))
 
-    def _statistics(self, row: Batch, weight: Any) -> tuple[Array, Array]:
+    def _statistics(self, row: Batch, weight: Array | float) -> tuple[Array, Array]:
         factors = jnp.where(
             self._scale.of_row(*row[:2]) > 0, self._residual.of_row(*row[:2]), jnp.nan
         )
         return jnp.broadcast_to(weight, self._events).ravel(), factors
 
     def _summed(
-        self, sums: Array, fade: Array | None, key: Key, weight: Array, statistics: Array
+        self, sums: Array, fade: Array | None, key: Array, weight: Array, statistics: Array
     ) -> Array:
         rows = jnp.sqrt(weight)[..., None] * statistics
         return compress_by_key(sums if fade is None else jnp.sqrt(fade) * sums, key, rows)
 
-    def _factors(self, known: Mapping[int, Any]) -> tuple[Array, Array]:
+    def _factors(self, known: Mapping[int, Array]) -> tuple[Array, Array]:
         return self._residual.of_key(known), _unless_negative(self._scale.of_key(known))[:, 0]
 
     def _log_likelihood(self, weight: Array, sums: Array, factors: tuple[Array, Array]) -> Array:

@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ppl_bandits.numerics.types import HostArray
+
 _MAKERS = "array asarray arange linspace logspace geomspace eye zeros ones full stack concatenate"
 
 
@@ -20,7 +22,9 @@ class _Table(np.ndarray[Any, Any]):
             return jnp.asarray(np.asarray(self))[index]
         return super().__getitem__(index)
 
-    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+    def __array_wrap__(
+        self, array: HostArray, context: Any = None, return_scalar: bool = False
+    ) -> Any:
         """Give a sum as a number, as a plain array does."""
         return array.view(_Table) if array.ndim else np.asarray(array)[()]
 
@@ -32,25 +36,26 @@ class _Table(np.ndarray[Any, Any]):
         return table.take(indices, *args, **named)
 
 
-def _is_traced(index: Any) -> bool:
+def _is_traced(index: object) -> bool:
     parts = index if isinstance(index, tuple) else (index,)
     return any(isinstance(part, jax.core.Tracer) for part in parts)
 
 
-def indexable(item: Any) -> Any:
+def indexable(item: object) -> Any:
     """Return a view of a plain array of numbers as a table, and anything else as it is."""
-    plain = type(item) is np.ndarray and item.ndim and item.dtype.kind in "biuf"
-    return item.view(_Table) if plain else item
+    if type(item) is np.ndarray and item.ndim and item.dtype.kind in "biuf":
+        return item.view(_Table)
+    return item
 
 
-def overlaid(module: types.ModuleType, attributes: Mapping[str, Any]) -> types.ModuleType:
+def overlaid(module: types.ModuleType, attributes: Mapping[str, object]) -> types.ModuleType:
     """Return a module that has these attributes, and otherwise those of `module`."""
     twin = types.ModuleType(module.__name__)
     vars(twin).update(attributes, __getattr__=functools.partial(getattr, module))
     return twin
 
 
-def _making_tables(make: Callable[..., Any]) -> Callable[..., Any]:
+def _making_tables(make: Callable[..., object]) -> Callable[..., object]:
     return functools.wraps(make)(lambda *args, **named: indexable(make(*args, **named)))
 
 

@@ -7,18 +7,17 @@ counts as reading all of its operands.
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl_bandits.modeling.graph import Node
+from ppl_bandits.modeling.graph import Known, Node
 from ppl_bandits.modeling.keys import find_keys
 from ppl_bandits.modeling.labels import MOVES
 from ppl_bandits.modeling.model import Model
-from ppl_bandits.numerics.types import HostArray
+from ppl_bandits.numerics.types import HostArray, Numbers
 
 _ARITHMETIC = frozenset(
     "add add_any sub neg mul div dot_general reduce_sum cumsum convert_element_type exp log log1p "
@@ -31,7 +30,7 @@ _MAX_NUMBERS = 2**24  # evaluated in one proof
 def keeps_arms_apart(
     model: Model,
     owners: Mapping[str, HostArray],
-    of_priors: Mapping[int, Any],
+    of_priors: Mapping[int, Numbers],
     of_rows: Sequence[int],
 ) -> bool:
     """Prove that no arm reads another's elements of some latents, whose `owners` are given.
@@ -56,7 +55,7 @@ def keeps_arms_apart(
     def leaks(test: Array) -> Array:
         """Taint the arms that have one value of one bit. Any two arms differ in some bit."""
 
-        def marked(arm: Any) -> Array:
+        def marked(arm: Numbers) -> Array:
             return (jnp.asarray(arm) >> test // 2) & 1 == test % 2
 
         latents = {name: jnp.ones(shape) for name, shape in model.shapes.items()}
@@ -66,7 +65,7 @@ def keeps_arms_apart(
         found = graph.run({v: v for v in of_priors}, known)
         each = [(jnp.isnan(found[v]) & ~marked(owner)).any() for v, owner in of_priors.items()]
 
-        def spoilt(key: dict[int, Any]) -> Array:
+        def spoilt(key: Known) -> Array:
             return jnp.array([jnp.isnan(x).any() for x in graph.run(list(read), known | key)]).any()
 
         numbers = np.arange(keys.total)

@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+from jax import Array
+from jax.typing import ArrayLike
 
 from ppl_bandits.modeling.generation import RESHAPING
 from ppl_bandits.modeling.graph import Graph, Node
@@ -17,6 +19,7 @@ from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.reading import as_read
 from ppl_bandits.modeling.signature import Message
 from ppl_bandits.modeling.sites import placeholder, typed, unwrapped
+from ppl_bandits.numerics.types import Columns
 from ppl_bandits.rounds import Rows
 
 # Each family whose total is sufficient, with the arguments that must then be known.
@@ -44,10 +47,10 @@ _FAMILIES: dict[type, tuple[str, ...]] = {
 class _Site(NamedTuple):
     """An observed site's arrays, or their variables in a graph."""
 
-    log_prob: Any
-    value: Any
-    arguments: list[Any]
-    known: dict[str, Any]
+    log_prob: ArrayLike
+    value: ArrayLike
+    arguments: list[ArrayLike]
+    known: dict[str, object]
     """What neither a latent nor a reward may reach, by its name in a message."""
 
 
@@ -110,10 +113,10 @@ def _trace(model: Model) -> tuple[Graph, dict[str, tuple[type, bool]]]:
     caller, rows, reward = as_read(model)
     bases = {}
 
-    def run(latents: dict[str, Any], rows: Rows, reward: Any) -> dict[str, _Site]:
+    def run(latents: dict[str, Any], rows: Rows, reward: Columns) -> dict[str, _Site]:
         given = {}
 
-        def supply(site: Message) -> Any:
+        def supply(site: Message) -> Array:
             given[site["name"]] = site["value"]
             value = latents.get(site["name"], site["value"])
             return placeholder(site) if value is None else typed(site, value)
@@ -132,7 +135,7 @@ def _trace(model: Model) -> tuple[Graph, dict[str, tuple[type, bool]]]:
         return Graph(run, latents, rows, reward), bases
 
 
-def _site(site: Message, given: Any) -> _Site:
+def _site(site: Message, given: ArrayLike) -> _Site:
     layer, base, masks = site["fn"], unwrapped(site["fn"]), []
     while layer is not base:
         masks += [layer._mask] if isinstance(layer, dist.MaskedDistribution) else []

@@ -1,6 +1,5 @@
 """Turns a user's rows, with their weights and trials, into a batch of the same likelihood."""
 
-
 import jax
 import numpy as np
 

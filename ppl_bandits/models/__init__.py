@@ -1,9 +1,15 @@
 """Ready-made reward models.
 
 They are plain NumPyro functions and get no special treatment, so they also serve as templates.
-Set a prior or a noise level with `functools.partial`::
+Set a prior or a noise level with `functools.partial`, as in
+`partial(pb.models.bernoulli, alpha=2.0, beta=50.0)`.
 
-    model = functools.partial(pb.models.bernoulli, alpha=2.0, beta=50.0)
+The library calls a model with the inputs that it names, so you never pass these yourself:
+
+- `arm` holds the number of each row's arm, from 0 to `num_arms - 1`.
+- `context` describes each row's occasion, and `features` describes its arm. Each is an array
+  `[rows, ...]`, or a dict of columns.
+- `reward` holds each row's reward, and is None while arms are being scored.
 
 The regressions have a weight for the `intercept`, if asked for, and then for each of a table's
 columns in the order of their names. An unordered text column of three or more levels has one for

@@ -17,7 +17,21 @@ def bernoulli(
     alpha: ArrayLike = 1.0,
     beta: ArrayLike = 1.0,
 ) -> None:
-    """Rewards of 0 or 1, with `rate[arm] ~ Beta(alpha, beta)`."""
+    """Rewards of 0 or 1, with `rate[arm] ~ Beta(alpha, beta)`.
+
+    Parameters
+    ----------
+    arm, num_arms, reward
+        The inputs that the library passes in, as described in `pb.models`.
+    alpha, beta
+        The prior counts of successes and of failures. Each is one number, or one for each arm.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> from functools import partial
+    >>> model = partial(pb.models.bernoulli, alpha=2.0, beta=50.0)
+    """
     with numpyro.plate("arm", num_arms):
         rate = jnp.asarray(numpyro.sample("rate", dist.Beta(alpha, beta)))
     numpyro.sample("reward", dist.Bernoulli(rate[arm]), obs=reward)
@@ -32,7 +46,24 @@ def gaussian(
     prior_mean: ArrayLike = 0.0,
     prior_sd: ArrayLike = 1.0,
 ) -> None:
-    """Real rewards of known sd `noise`, with `mean[arm] ~ Normal(prior_mean, prior_sd)`."""
+    """Real rewards of known sd `noise`, with `mean[arm] ~ Normal(prior_mean, prior_sd)`.
+
+    Parameters
+    ----------
+    arm, num_arms, reward
+        The inputs that the library passes in, as described in `pb.models`.
+    noise
+        The known standard deviation of a reward.
+    prior_mean, prior_sd
+        The mean and standard deviation of the prior on an arm's mean. Each is one number, or one
+        for each arm.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> from functools import partial
+    >>> model = partial(pb.models.gaussian, noise=5.0, prior_mean=20.0, prior_sd=10.0)
+    """
     with numpyro.plate("arm", num_arms):
         mean = jnp.asarray(numpyro.sample("mean", dist.Normal(prior_mean, prior_sd)))
     numpyro.sample("reward", dist.Normal(mean[arm], noise), obs=reward)
@@ -46,7 +77,22 @@ def poisson(
     prior_shape: ArrayLike = 1.0,
     prior_rate: ArrayLike = 1.0,
 ) -> None:
-    """Rewards that are counts, with `rate[arm] ~ Gamma(prior_shape, prior_rate)`."""
+    """Rewards that are counts, with `rate[arm] ~ Gamma(prior_shape, prior_rate)`.
+
+    Parameters
+    ----------
+    arm, num_arms, reward
+        The inputs that the library passes in, as described in `pb.models`.
+    prior_shape, prior_rate
+        The Gamma prior on an arm's rate, whose mean is `prior_shape / prior_rate`. Each is one
+        number, or one for each arm.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> from functools import partial
+    >>> model = partial(pb.models.poisson, prior_shape=3.0, prior_rate=1.0)
+    """
     with numpyro.plate("arm", num_arms):
         rate = jnp.asarray(numpyro.sample("rate", dist.Gamma(prior_shape, prior_rate)))
     numpyro.sample("reward", dist.Poisson(rate[arm]), obs=reward)
@@ -61,7 +107,28 @@ def linear(
     intercept: bool = False,
     categories: Categories = None,
 ) -> None:
-    """Rewards `Normal(features @ weights, noise)`, with one weight vector for all arms."""
+    """Rewards `Normal(features @ weights, noise)`, with one weight vector for all arms.
+
+    Parameters
+    ----------
+    features, reward
+        The inputs that the library passes in, as described in `pb.models`.
+    noise
+        The known standard deviation of a reward.
+    prior_sd
+        The standard deviation of the Normal prior on each weight, whose mean is 0. It is one
+        number, or one for each column, the intercept included.
+    intercept
+        Whether to add a weight for a constant term, which comes first.
+    categories
+        The number of levels of each unordered text column. The library passes it in.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> from functools import partial
+    >>> model = partial(pb.models.linear, noise=0.5, intercept=True)
+    """
     predictor = _shared(features, prior_sd, categories, intercept)
     numpyro.sample("reward", dist.Normal(predictor, noise), obs=reward)
 
@@ -77,7 +144,28 @@ def linear_per_arm(
     intercept: bool = False,
     categories: Categories = None,
 ) -> None:
-    """Rewards `Normal(context @ weights[arm], noise)`, with a weight vector for each arm."""
+    """Rewards `Normal(context @ weights[arm], noise)`, with a weight vector for each arm.
+
+    Parameters
+    ----------
+    arm, context, num_arms, reward
+        The inputs that the library passes in, as described in `pb.models`.
+    noise
+        The known standard deviation of a reward.
+    prior_sd
+        The standard deviation of the Normal prior on each weight, whose mean is 0. It is one
+        number, or one for each column, the intercept included.
+    intercept
+        Whether to add a weight for a constant term, which comes first.
+    categories
+        The number of levels of each unordered text column. The library passes it in.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> from functools import partial
+    >>> model = partial(pb.models.linear_per_arm, noise=0.5, intercept=True)
+    """
     predictor = _per_arm(arm, context, num_arms, prior_sd, categories, intercept)
     numpyro.sample("reward", dist.Normal(predictor, noise), obs=reward)
 
@@ -90,7 +178,26 @@ def logistic(
     intercept: bool = False,
     categories: Categories = None,
 ) -> None:
-    """Rewards of 0 or 1 with log odds `features @ weights`, one weight vector for all arms."""
+    """Rewards of 0 or 1 with log odds `features @ weights`, one weight vector for all arms.
+
+    Parameters
+    ----------
+    features, reward
+        The inputs that the library passes in, as described in `pb.models`.
+    prior_sd
+        The standard deviation of the Normal prior on each weight, whose mean is 0. It is one
+        number, or one for each column, the intercept included.
+    intercept
+        Whether to add a weight for a constant term, which comes first.
+    categories
+        The number of levels of each unordered text column. The library passes it in.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> from functools import partial
+    >>> model = partial(pb.models.logistic, prior_sd=2.0, intercept=True)
+    """
     predictor = _shared(features, prior_sd, categories, intercept)
     numpyro.sample("reward", dist.Bernoulli(logits=predictor), obs=reward)
 
@@ -105,7 +212,26 @@ def logistic_per_arm(
     intercept: bool = False,
     categories: Categories = None,
 ) -> None:
-    """Rewards of 0 or 1 with log odds `context @ weights[arm]`, a weight vector for each arm."""
+    """Rewards of 0 or 1 with log odds `context @ weights[arm]`, a weight vector for each arm.
+
+    Parameters
+    ----------
+    arm, context, num_arms, reward
+        The inputs that the library passes in, as described in `pb.models`.
+    prior_sd
+        The standard deviation of the Normal prior on each weight, whose mean is 0. It is one
+        number, or one for each column, the intercept included.
+    intercept
+        Whether to add a weight for a constant term, which comes first.
+    categories
+        The number of levels of each unordered text column. The library passes it in.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> from functools import partial
+    >>> model = partial(pb.models.logistic_per_arm, prior_sd=2.0, intercept=True)
+    """
     predictor = _per_arm(arm, context, num_arms, prior_sd, categories, intercept)
     numpyro.sample("reward", dist.Bernoulli(logits=predictor), obs=reward)
 
@@ -121,6 +247,23 @@ def hashed_logistic(
     """Rewards of 0 or 1 with log odds `offset + weights[features].sum(-1)`, for hashed indices.
 
     Pad a row that has fewer indices with -1, which adds nothing.
+
+    Parameters
+    ----------
+    features, reward
+        The inputs that the library passes in, as described in `pb.models`.
+    num_weights
+        The number of weights. Use the same number in `pb.hash_features`, which makes the indices.
+    prior_sd
+        The standard deviation of the Normal prior on each weight, whose mean is 0.
+    offset
+        A fixed term in the log odds, such as the log odds of the usual click rate.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> from functools import partial
+    >>> model = partial(pb.models.hashed_logistic, num_weights=2**18, offset=-4.0)
     """
     weights = jnp.asarray(
         numpyro.sample("weights", dist.Normal(0.0, prior_sd).expand((num_weights,)))

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+import numpy.typing as npt
 import numpyro
 import numpyro.distributions as dist
 from jax import Array
@@ -27,14 +28,29 @@ def gaussian_process(
     num_arms: int,
     reward: Array | None = None,
     *,
-    kernel: Any,
+    kernel: npt.ArrayLike,
     noise: ArrayLike = 1.0,
     prior_mean: ArrayLike = 0.0,
 ) -> None:
     """Rewards `Normal(mean[arm], noise)`, where `mean` has the prior covariance `kernel`.
 
-    `kernel` is a matrix `[num_arms, num_arms]`, in the order of the arms, such as scikit-learn's
-    `RBF()(positions)`.
+    Parameters
+    ----------
+    arm, num_arms, reward
+        The inputs that the library passes in, as described in `pb.models`.
+    kernel
+        A matrix `[num_arms, num_arms]`, in the order of the arms, such as scikit-learn's
+        `RBF()(positions)`.
+    noise
+        The known standard deviation of a reward.
+    prior_mean
+        The prior mean of the arms' means: one number, or one for each arm.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> from functools import partial
+    >>> model = partial(pb.models.gaussian_process, kernel=[[1.0, 0.8], [0.8, 1.0]])
     """
     check_unlabelled("kernel", kernel)
     if isinstance(noise, dist.Distribution):
@@ -72,11 +88,34 @@ def hilbert_gp(
 ) -> None:
     """Rewards `Normal(f(features), noise)`, where f is a squared-exponential Gaussian process.
 
-    It is approximated by `basis` sine waves along each column, up to 4,096 products in all. They
-    vanish at plus and minus `boundary`, so keep the inputs about two lengths inside it; past it
-    the value is NaN. `basis` should be at least 2 * boundary / length. `noise`, `amplitude` (the
-    sd of f) and `length` are numbers, which makes the posterior exact, or priors. Each level of an
-    unordered text column with three or more has a function of its own.
+    The process is approximated by sine waves along each column. The posterior is exact if `noise`,
+    `amplitude` and `length` are all numbers. Each level of an unordered text column with three or
+    more levels has a function of its own.
+
+    Parameters
+    ----------
+    features, reward
+        The inputs that the library passes in, as described in `pb.models`.
+    noise
+        The standard deviation of a reward, as a number or a NumPyro prior.
+    amplitude
+        The prior standard deviation of f, as a number or a NumPyro prior.
+    length
+        The distance over which f changes, as a number or a NumPyro prior.
+    boundary
+        The waves vanish at plus and minus this number, so keep the inputs about two lengths inside
+        it. Past it, the value is NaN.
+    basis
+        The number of sine waves along each column, which should be at least
+        `2 * boundary / length`. There may be up to 4,096 products of waves in all.
+    categories
+        The number of levels of each unordered text column. The library passes it in.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> from functools import partial
+    >>> model = partial(pb.models.hilbert_gp, length=0.3, basis=16)
     """
     waves = _waves(blocks("features", features, categories), amplitude, length, boundary, basis)
     weights = numpyro.sample("weights", dist.Normal().expand(waves.shape[1:]).to_event(1))
@@ -96,7 +135,33 @@ def hilbert_gp_per_arm(
     basis: int = 12,
     categories: Categories = None,
 ) -> None:
-    """Rewards `Normal(f[arm](context), noise)`, with a function as in `hilbert_gp` for each arm."""
+    """Rewards `Normal(f[arm](context), noise)`, with an f as in `hilbert_gp` for each arm.
+
+    Parameters
+    ----------
+    arm, context, num_arms, reward
+        The inputs that the library passes in, as described in `pb.models`.
+    noise
+        The standard deviation of a reward, as a number or a NumPyro prior.
+    amplitude
+        The prior standard deviation of f, as a number or a NumPyro prior.
+    length
+        The distance over which f changes, as a number or a NumPyro prior.
+    boundary
+        The waves vanish at plus and minus this number, so keep the inputs about two lengths inside
+        it. Past it, the value is NaN.
+    basis
+        The number of sine waves along each column, which should be at least
+        `2 * boundary / length`. There may be up to 4,096 products of waves in all.
+    categories
+        The number of levels of each unordered text column. The library passes it in.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> from functools import partial
+    >>> model = partial(pb.models.hilbert_gp_per_arm, length=0.3, basis=16)
+    """
     waves = _waves(blocks("context", context, categories), amplitude, length, boundary, basis)
     with numpyro.plate("arm", num_arms):
         prior = dist.Normal().expand(waves.shape[1:]).to_event(1)

@@ -26,6 +26,21 @@ def hierarchical_bernoulli(
 
     `mean ~ Normal(prior_mean, prior_sd)`, `spread ~ HalfNormal(spread_scale)`, and each `offset`
     is a standard normal.
+
+    Parameters
+    ----------
+    arm, num_arms, reward
+        The inputs that the library passes in, as described in `pb.models`.
+    prior_mean, prior_sd
+        The mean and standard deviation of the prior on the log odds that the arms share.
+    spread_scale
+        The scale of the prior on how far the arms' log odds differ.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> from functools import partial
+    >>> model = partial(pb.models.hierarchical_bernoulli, prior_mean=-3.0, spread_scale=0.5)
     """
     mean = _sample("mean", dist.Normal(prior_mean, prior_sd))
     spread = _sample("spread", dist.HalfNormal(spread_scale))
@@ -48,6 +63,26 @@ def hierarchical_logistic(
     """Rewards of 0 or 1 with log odds `context @ (mean + spread * offset[arm])`.
 
     Each column of the context has the priors of `hierarchical_bernoulli`.
+
+    Parameters
+    ----------
+    arm, context, num_arms, reward
+        The inputs that the library passes in, as described in `pb.models`.
+    prior_sd
+        The standard deviation of the prior on each shared weight in `mean`, which is centred on 0.
+        It is one number, or one for each column, the intercept included.
+    spread_scale
+        The scale of the prior on how far the arms' weights differ, in the same form.
+    intercept
+        Whether to add a weight for a constant term, which comes first.
+    categories
+        The number of levels of each unordered text column. The library passes it in.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> from functools import partial
+    >>> model = partial(pb.models.hierarchical_logistic, spread_scale=0.5, intercept=True)
     """
     layout = "context", context, categories, intercept
     x = design_matrix(*layout)
@@ -76,6 +111,27 @@ def horseshoe(
     that is `overall * local` while that is small, and tends to `slab` as it grows.
     `overall ~ HalfCauchy(global_scale)`, and each `local ~ HalfCauchy(1)`. An `intercept` is not
     shrunk: its weight is its `unit`, which comes first, times `slab`.
+
+    Parameters
+    ----------
+    features, reward
+        The inputs that the library passes in, as described in `pb.models`.
+    noise
+        The known standard deviation of a reward.
+    global_scale
+        The scale of the prior on `overall`. Lower it if you expect fewer weights to matter.
+    slab
+        The prior standard deviation of a weight that escapes shrinkage.
+    intercept
+        Whether to add a weight for a constant term, which comes first.
+    categories
+        The number of levels of each unordered text column. The library passes it in.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> from functools import partial
+    >>> model = partial(pb.models.horseshoe, global_scale=0.01)
     """
     layout = "features", features, categories, intercept
     x, slab = design_matrix(*layout), for_each_weight(slab, *layout)

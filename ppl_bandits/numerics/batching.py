@@ -1,17 +1,20 @@
 """Control flow that stays cheap when a simulation maps it over many runs."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from ppl_bandits.numerics.types import Index, Numbers
+
 _T = TypeVar("_T")
+_Item = TypeVar("_Item")
 _NUMBERS_AT_ONCE = 2**21
 
 
-def max_over_runs(x: Array) -> Array:
+def max_over_runs(x: Numbers) -> Array:
     """Return the largest element of `x`, taken over every enclosing `vmap` too.
 
     The result is not batched, so a loop bounded by it keeps a plain counter and a branch on
@@ -61,7 +64,7 @@ def run_by_run(function: Callable[..., _T]) -> Callable[..., _T]:
     each = jax.custom_batching.custom_vmap(function)
 
     @each.def_vmap
-    def _(size: int, batched: list[Any], *arguments: Any) -> tuple[_T, Any]:
+    def _(size: int, batched: list[object], *arguments: object) -> tuple[_T, object]:
         def of_run(run: Array) -> _T:
             return function(*jax.tree.map(lambda b, x: x[run] if b else x, batched, [*arguments]))
 
@@ -71,7 +74,7 @@ def run_by_run(function: Callable[..., _T]) -> Callable[..., _T]:
     return each
 
 
-def mapped(function: Callable[..., _T], *arguments: Any) -> _T:
+def mapped(function: Callable[..., _T], *arguments: object) -> _T:
     """Map `function` over the first axis; a single item skips `vmap`, and so keeps its branches."""
     if len(jax.tree.leaves(arguments)[0]) > 1:
         return jax.vmap(function)(*arguments)
@@ -79,7 +82,7 @@ def mapped(function: Callable[..., _T], *arguments: Any) -> _T:
     return result
 
 
-def in_batches(function: Callable[[Any], _T], items: Any, size: int) -> _T:
+def in_batches(function: Callable[[_Item], _T], items: _Item, size: int) -> _T:
     """Map `function` over the first axis, a bounded number of `size`-number items at a time."""
     at_once = max(1, _NUMBERS_AT_ONCE // size)
     if len(jax.tree.leaves(items)[0]) <= at_once:
@@ -88,13 +91,13 @@ def in_batches(function: Callable[[Any], _T], items: Any, size: int) -> _T:
     return result
 
 
-def select(condition: Array, on_true: _T, on_false: _T) -> _T:
+def select(condition: Numbers, on_true: _T, on_false: _T) -> _T:
     """Pick between two pytrees of the same shapes by a scalar."""
     picked: _T = jax.tree.map(lambda a, b: jnp.where(condition, a, b), on_true, on_false)
     return picked
 
 
-def rarely(condition: Array, compute: Callable[[], _T], otherwise: _T) -> _T:
+def rarely(condition: Numbers, compute: Callable[[], _T], otherwise: _T) -> _T:
     """Return `compute()` where `condition` holds, and skip the work when no run needs it."""
     result: _T = jax.lax.cond(
         max_over_runs(condition),
@@ -104,23 +107,23 @@ def rarely(condition: Array, compute: Callable[[], _T], otherwise: _T) -> _T:
     return result
 
 
-def take(tree: _T, index: Any) -> _T:
+def take(tree: _T, index: Index) -> _T:
     """Index the first axis of every array in a pytree."""
     taken: _T = jax.tree.map(lambda leaf: leaf[index], tree)
     return taken
 
 
-def size_of(tree: Any) -> int:
+def size_of(tree: object) -> int:
     """Return how many numbers a pytree holds."""
     return sum(jnp.size(leaf) for leaf in jax.tree.leaves(tree))
 
 
-def all_finite(tree: Any) -> Array:
+def all_finite(tree: object) -> Array:
     """Tell whether no array in a pytree holds NaN or an infinity."""
     return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
 
 
-def add_at(target: Array, index: Array, amount: Array) -> Array:
+def add_at(target: Array, index: Numbers, amount: Numbers) -> Array:
     """Add `amount` to the vector `target` at `index`; repeated positions accumulate."""
     index, amount = index.ravel(), amount.ravel()
     if index.size == 1 and target.size <= 128:  # a comparison fuses; a scatter does not

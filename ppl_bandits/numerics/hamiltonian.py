@@ -1,7 +1,6 @@
 """A plain Hamiltonian chain, for a density that is already about white. It compiles quickly."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +14,8 @@ PATH = 1.8  # in standard deviations: just over the quarter turn that decorrelat
 MAX_LEAPFROGS, MAX_STEP = 16, 0.9
 ACCEPTANCE = 0.8
 
+_Point = tuple[Array, Array, Array]  # a position, with its log density and gradient
+
 
 def walk(
     log_density: Callable[[Array], Array], start: Array, burn_in: int, moves: int, key: Key
@@ -22,7 +23,9 @@ def walk(
     """Return the positions `[moves, dim]` after a burn-in that tunes, and their acceptance."""
     at = jax.value_and_grad(log_density)
 
-    def move(carry: Any, number: Array) -> tuple[Any, tuple[Array, Array]]:
+    def move(
+        carry: tuple[_Point, Array], number: Array
+    ) -> tuple[tuple[_Point, Array], tuple[Array, Array]]:
         here, step_size = carry
         key_momentum, key_size, key_accept = random.split(random.fold_in(key, number), 3)
         momentum = random.normal(key_momentum, start.shape)
@@ -30,7 +33,7 @@ def walk(
         # 0, and only finds the density, so that the model is compiled once.
         size = step_size * (number > 0) * (0.2 + 1.2 * random.uniform(key_size) ** 0.5)
 
-        def leapfrog(_: Array, point: Any) -> Any:
+        def leapfrog(_: Array, point: tuple[_Point, Array]) -> tuple[_Point, Array]:
             (u, _, gradient), momentum = point
             half = momentum + size / 2 * gradient
             density, gradient = at(u + size * half)

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
+from jax import Array
 from jax.extend import core
 
 _P = ParamSpec("_P")
@@ -38,7 +39,7 @@ def never_blocking(function: Callable[_P, _R]) -> Callable[_P, _R]:
     return wrapper
 
 
-def _rewritten(item: Any) -> Any:
+def _rewritten(item: object) -> object:
     """Rewrite a jaxpr, or those in an equation's parameter. What has no large batch is kept."""
     if isinstance(item, core.Jaxpr):
         old, new = item.eqns, [_equation(eqn) for eqn in item.eqns]
@@ -52,18 +53,18 @@ def _rewritten(item: Any) -> Any:
     return item
 
 
-def _equation(eqn: Any) -> Any:
+def _equation(eqn: core.JaxprEqn) -> core.JaxprEqn:
     if eqn.primitive.name not in _COSTS:
         params = {name: _rewritten(value) for name, value in eqn.params.items()}
         unchanged = all(map(_same, params.values(), eqn.params.values()))
         return eqn if unchanged else eqn.replace(params=params)
-    avals = [atom.aval for atom in eqn.invars]
+    avals: list[Any] = [atom.aval for atom in eqn.invars]
     batch, side = avals[0].shape[:-2], min(avals[0].shape[-2:])
     cost = _COSTS[eqn.primitive.name] * side * max(math.prod(x.shape[len(batch) :]) for x in avals)
     if math.prod(batch) <= (at_once := max(1, _SHARED_OUT // max(cost, 1))):
         return eqn
 
-    def in_pieces(*operands: Any) -> Any:
+    def in_pieces(*operands: Array) -> object:
         flat = [x.reshape(-1, *x.shape[len(batch) :]) for x in operands]
         found = jax.lax.map(
             lambda x: eqn.primitive.bind(*x, **eqn.params), flat, batch_size=at_once
@@ -71,7 +72,8 @@ def _equation(eqn: Any) -> Any:
         return jax.tree.map(lambda x: x.reshape(*batch, *x.shape[1:]), found)
 
     (call,) = jax.make_jaxpr(jax.jit(in_pieces))(*avals).eqns
-    return call.replace(invars=eqn.invars, outvars=eqn.outvars)
+    replaced: core.JaxprEqn = call.replace(invars=eqn.invars, outvars=eqn.outvars)
+    return replaced
 
 
 def _same(a: object, b: object) -> bool:

@@ -1,7 +1,7 @@
 """Limited-memory BFGS with backtracking, on one call site of the objective."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,7 @@ class _Search(NamedTuple):
     best: Descent
     direction: Array
     length: Array
-    memory: Any
+    memory: optax.OptState
 
 
 def descend(

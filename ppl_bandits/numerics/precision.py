@@ -2,10 +2,12 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
 
 from ppl_bandits.system import forking
 
@@ -32,7 +34,7 @@ def in_float64(function: Callable[_P, _R]) -> Callable[_P, _R]:
 def widened(tree: _R) -> _R:
     """Make every float in a pytree a float64, and every integer an int64."""
 
-    def widen(leaf: Any) -> Any:
+    def widen(leaf: ArrayLike) -> Array:
         array = jnp.asarray(leaf)
         for kind, wide in ((jnp.floating, float), (jnp.signedinteger, int)):
             if jnp.issubdtype(array.dtype, kind):

@@ -35,7 +35,7 @@ def is_key(x: Any) -> bool:
 
 def key_from_seed(seed: int) -> Key:
     """Make a key that does not depend on the user's default generator."""
-    return jax.random.key(np.uint64(seed), impl="threefry2x32")
+    return Key(jax.random.key(np.uint64(seed), impl="threefry2x32"))
 
 
 def _word(key: Key) -> Array:
@@ -68,8 +68,7 @@ def scramble(z: Array, attempt: ArrayLike = 0) -> Array:
 def fold_in(key: Key, number: ArrayLike) -> Key:
     """Derive an independent key from a key and an integer."""
     word = scramble(_counter(_word(key) ^ _KEY_STREAM, number))
-    derived: Array = jax.random.wrap_key_data(_as_data(word), impl="threefry2x32")
-    return derived
+    return Key(jax.random.wrap_key_data(_as_data(word), impl="threefry2x32"))
 
 
 def split(key: Key, count: int = 2) -> list[Key]:
@@ -157,5 +156,4 @@ _QUICK = define_prng_impl(
 
 def quick_key(key: Key) -> Key:
     """Return a key with which `jax.random` uses this module's hash, for other libraries' loops."""
-    quick: Array = jax.random.wrap_key_data(jax.random.key_data(key), impl=_QUICK)
-    return quick
+    return Key(jax.random.wrap_key_data(jax.random.key_data(key), impl=_QUICK))

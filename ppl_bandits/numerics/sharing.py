@@ -28,12 +28,12 @@ _lock = threading.Lock()
 _gauge = Gauge(0.75)
 
 
-def in_library(item: Any) -> bool:
+def in_library(item: object) -> bool:
     """Tell whether a class or function was defined by us, or by a library that we build on."""
     return str(getattr(item, "__module__", "")).partition(".")[0] in LIBRARIES
 
 
-def known_by_name(function: Any) -> bool:
+def known_by_name(function: object) -> bool:
     """Tell whether a callable is a library's own, and so closes over nothing of a user's."""
     if not in_library(function):
         return False
@@ -41,7 +41,7 @@ def known_by_name(function: Any) -> bool:
     return getattr(module, getattr(function, "__name__", ""), None) is function
 
 
-def unknown_code(item: Any) -> Iterator[Any]:
+def unknown_code(item: object) -> Iterator[object]:
     """Yield the parts of a pytree, static fields included, that could run a user's code."""
     if isinstance(item, dict):
         item = list(item.values())
@@ -56,18 +56,18 @@ def unknown_code(item: Any) -> Iterator[Any]:
         yield item
 
 
-def _key(tree: Any) -> Hashable | None:
+def _key(tree: object) -> Hashable | None:
     """Return all of a pytree but the contents of its arrays, or None if that may not be all."""
     if list(unknown_code(tree)):
         return None
     leaves, structure = jax.tree.flatten(tree)
-    parts: list[Any] = [
+    parts: list[object] = [
         (x.shape, x.dtype) if isinstance(x, _ARRAYS) else (type(x), x) for x in leaves
     ]
     return structure, tuple(parts)
 
 
-def shared(make: Callable[[], _T], *inputs: Any) -> _T:
+def shared(make: Callable[[], _T], *inputs: object) -> _T:
     """Return `make()`, or what it gave for equal `inputs`, which are all that it depends on.
 
     Arrays count by their shapes and types alone. Several threads may make things at once.
@@ -87,7 +87,7 @@ def shared(make: Callable[[], _T], *inputs: Any) -> _T:
     return entry
 
 
-def compiled(function: Callable[..., _T], code: Any) -> Callable[..., _T]:
+def compiled(function: Callable[..., _T], code: object) -> Callable[..., _T]:
     """Compile `function`, which is to run the methods of the modules in `code`."""
     return shared(lambda: eqx.filter_jit(functools.partial(function)), compiled, function, code)
 

@@ -10,7 +10,6 @@ from jax import Array
 from jax.scipy.linalg import solve_triangular
 
 from ppl_bandits.numerics.batching import rarely
-from ppl_bandits.numerics.types import Key
 
 _TINY = 4
 _ROUNDING = 2.0**-53
@@ -82,7 +81,7 @@ def compress(rows: Array) -> Array:
     return factor
 
 
-def compress_by_key(roots: Array, key: Key, rows: Array) -> Key:
+def compress_by_key(roots: Array, key: Array, rows: Array) -> Array:
     """Add `rows` `[count, ..., size]` to the Gram matrices whose `roots` their `key` picks."""
 
     def merged(root: Array, new: Array) -> Array:

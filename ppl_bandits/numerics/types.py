@@ -1,7 +1,7 @@
 """Names for the kinds of array that pass between the layers."""
 
 from collections.abc import Callable
-from typing import Any, NewType
+from typing import Any, NewType, TypeVar
 
 import numpy as np
 from jax import Array
@@ -18,6 +18,12 @@ HostArray = NDArray[Any]
 
 Numbers = Array | HostArray
 """An array that is on the host outside compiled code, and traced inside it."""
+
+AnyArray = TypeVar("AnyArray", Array, HostArray)
+"""For a function that gives back the kind of array that it was given."""
+
+Index = Numbers | int | np.integer | slice | tuple[object, ...] | None
+"""What NumPy and JAX accept between square brackets."""
 
 Name = str | int | float
 """What a user calls an arm, a column, a level or a decision."""

@@ -1,33 +1,56 @@
 """What a round lets a policy choose from, and what it chose."""
 
 import abc
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy.typing as npt
 from jax import Array
 
 from ppl_bandits.numerics.argmax import fair_top
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.numerics.types import Key
+from ppl_bandits.numerics.types import Columns, Key
 from ppl_bandits.rounds.rows import Rows, Score
 
 
 class Choice(NamedTuple):
-    """A decision: the rows played, best first.
+    """A decision, as `Offer.maximise` returns it.
 
-    `position` holds their places among the candidates. `blind` is true when a score was NaN,
-    so that the choice was made at random.
+    Attributes
+    ----------
+    rows
+        The rows played, best first.
+    position
+        The place of each of those rows among the candidates.
+    blind
+        True if a score was NaN, so that the choice was made at random.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> import numpy as np
+    >>> pb.extend.Choice(pb.extend.Rows(np.array([7])), position=np.array([0])).blind
+    False
     """
 
     rows: Rows
     position: Array
-    blind: Any = False
+    blind: Array | bool = False
 
 
 class Offer(eqx.Module):
-    """What a round lets a policy choose from, together with the way to maximise over it."""
+    """What a round lets a policy choose from, together with the way to maximise over it.
+
+    `Candidates` is the usual kind. A new kind gives `rows`, `playable`, `maximise` and `worth`.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> def choose_lowest_arm(offer: pb.extend.Offer, key):
+    ...     return offer.maximise(lambda rows: -1.0 * rows.arm, key)
+    """
 
     @property
     @abc.abstractmethod
@@ -41,11 +64,39 @@ class Offer(eqx.Module):
 
     @abc.abstractmethod
     def maximise(self, score: Score, key: Key, explore: Array | bool = False) -> Choice:
-        """Make the best decision under `score`, or a uniformly random one if `explore`."""
+        """Make the best decision under `score`, or a uniformly random one if `explore`.
+
+        Parameters
+        ----------
+        score
+            A function that gives a number `[rows]` to any `Rows` with the round's context.
+        key
+            A JAX random key, for breaking ties and for exploring.
+        explore
+            Whether to ignore the scores and decide at random.
+
+        Returns
+        -------
+        Choice
+            The rows to play.
+        """
 
     @abc.abstractmethod
     def worth(self, value: Score, choice: Choice) -> tuple[Array, Array]:
-        """Return the worth of `choice` under the true `value`, and that of the best decision."""
+        """Return the worth of `choice` under the true `value`, and that of the best decision.
+
+        Parameters
+        ----------
+        value
+            A function that gives the true expected reward `[rows]` of any `Rows`.
+        choice
+            The decision that was made.
+
+        Returns
+        -------
+        tuple of jax.Array
+            Two numbers, whose difference is the regret of the round.
+        """
 
 
 class Candidates(Offer):
@@ -64,20 +115,28 @@ class Candidates(Offer):
         it is scored, so it must hold valid inputs.
     pick
         How many candidates a decision plays. Their values add up.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> import numpy as np
+    >>> offer = pb.extend.Candidates(np.array([4, 7, 9]), eligible=np.array([True, False, True]))
+    >>> offer.arm.tolist()
+    [4, 7, 9]
     """
 
     arm: Array
-    context: Any
-    features: Any
+    context: Columns | None
+    features: Columns | None
     eligible: Array
     pick: int = eqx.field(static=True)
 
     def __init__(
         self,
-        arm: Any,
-        context: Any = None,
-        features: Any = None,
-        eligible: Any = None,
+        arm: npt.ArrayLike,
+        context: object = None,
+        features: object = None,
+        eligible: npt.ArrayLike | None = None,
         pick: int = 1,
     ) -> None:
         self.arm = jnp.asarray(arm)
@@ -129,5 +188,8 @@ class Candidates(Offer):
         return values[choice.position].sum(), best
 
 
-def _arrays(tree: Any) -> Any:
-    return jax.tree.map(jnp.asarray, tree, is_leaf=lambda x: isinstance(x, list | tuple))
+def _arrays(tree: object) -> Columns | None:
+    arrays: Columns | None = jax.tree.map(
+        jnp.asarray, tree, is_leaf=lambda x: isinstance(x, list | tuple)
+    )
+    return arrays

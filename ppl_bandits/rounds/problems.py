@@ -1,17 +1,28 @@
 """Causes for doubt, and how they leave compiled code."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsInt, TypeVar
 
 import jax.numpy as jnp
 from jax import Array
 
 
 class Problem(NamedTuple):
-    """A cause for doubt, as a sentence with its remedy.
+    """A cause for doubt that a policy or an inference method can report from an update.
 
-    `failed` marks a fit that cannot be trusted to explore. After one, a policy plays a share
-    of its decisions at random.
+    Attributes
+    ----------
+    message
+        A sentence that names the cause and its remedy.
+    failed
+        Whether the fit cannot be trusted to explore. After such a fit, a policy plays a share of
+        its decisions at random.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> pb.extend.Problem("The grid is too coarse. Add more points.").failed
+    False
     """
 
     message: str
@@ -35,13 +46,16 @@ BLIND = Problem(
 )
 
 
+_Finding = TypeVar("_Finding", bound=str | Problem)
+
+
 class CheckFlags:
     """Gives a bit to each error message and `Problem` that is met while tracing."""
 
     def __init__(self) -> None:
         self.known: list[str | Problem] = []
 
-    def bits(self, flags: Mapping[Any, Array]) -> Array:
+    def bits(self, flags: Mapping[_Finding, Array | bool]) -> Array:
         """Pack flags into one integer."""
         self.known += [finding for finding in flags if finding not in self.known]
         bits = jnp.zeros((), int)
@@ -53,10 +67,18 @@ class CheckFlags:
         """Undo `bits` under a trace."""
         return {finding: bits >> place & 1 == 1 for place, finding in enumerate(self.known)}
 
-    def decode(self, bits: Any) -> list[str | Problem]:
+    def decode(self, bits: SupportsInt) -> list[str | Problem]:
         """Undo `bits`."""
         return [finding for place, finding in enumerate(self.known) if int(bits) >> place & 1]
 
 
 class InferenceWarning(UserWarning):
-    """A posterior may be wrong. The message names the cause and the remedy."""
+    """A posterior may be wrong. The message names the cause and the remedy.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> import warnings
+    >>> with warnings.catch_warnings():
+    ...     warnings.simplefilter("error", pb.InferenceWarning)  # raise in place of warning
+    """

@@ -1,7 +1,7 @@
 """A model's inputs, and the rows that a policy learns from."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
 from jax import Array
 
@@ -9,7 +9,25 @@ from ppl_bandits.numerics.types import Columns, Numbers
 
 
 class Rows(NamedTuple):
-    """A model's inputs. One row is one arm on one occasion; every array starts `[rows]`."""
+    """A model's inputs. One row is one arm on one occasion.
+
+    Attributes
+    ----------
+    arm
+        The number of each row's arm, as integers `[rows]`.
+    context
+        What is known of each row's occasion: an array `[rows, ...]`, a dict of them, or None.
+    features
+        What is known of each row's arm, in the same form.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> import numpy as np
+    >>> rows = pb.extend.Rows(np.array([0, 2]), context={"age": np.array([31.0, 58.0])})
+    >>> rows.arm
+    array([0, 2])
+    """
 
     arm: Numbers
     context: Columns | None = None
@@ -17,10 +35,26 @@ class Rows(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """Rows with their rewards and weights `[rows]`.
+    """Rows with their rewards and weights.
 
-    A row counts as many times as its weight, which is a user's own, times what forgetting has
-    left of it. A weight of 0 marks padding, which always holds a copy of a valid row.
+    Attributes
+    ----------
+    rows
+        The model's inputs.
+    reward
+        An array `[rows, ...]`, or a dict of them.
+    weight
+        How many times each row counts, as `[rows]`. It is the user's own weight, times what
+        forgetting has left of it. A weight of 0 marks padding, which always holds a copy of a valid
+        row.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> import numpy as np
+    >>> rows = pb.extend.Rows(np.array([0, 2]))
+    >>> pb.extend.Batch(rows, reward=np.array([1.0, 0.0]), weight=np.ones(2)).reward
+    array([1., 0.])
     """
 
     rows: Rows
@@ -28,7 +62,7 @@ class Batch(NamedTuple):
     weight: Numbers
 
 
-LevelCounts = tuple[tuple[Any, int], ...]
+LevelCounts = tuple[tuple[Hashable, int], ...]
 """Each unordered text column of the rows, with the number of its levels."""
 
 Score = Callable[[Rows], Array]

@@ -1,38 +1,77 @@
 """Convex sets on which a linear function has its maximum in closed form."""
 
 import abc
-from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
+import numpy.typing as npt
 from jax import Array
 
 from ppl_bandits.inputs.arrays import as_array
 from ppl_bandits.inputs.labels import check_unlabelled
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.types import Floats, Key
+from ppl_bandits.numerics.types import Floats, Key, Numbers
 from ppl_bandits.system.arguments import check_integer, check_number
 
 
 class ConvexSet(eqx.Module):
-    """A bounded set of feature vectors. `center` is a point `[dim]` inside it.
+    """A bounded set of feature vectors, any of which can be played.
 
-    Fields become arrays, so declare a size as `dim: int = equinox.field(static=True)`.
+    A subclass gives `center`, `furthest` and `sample`. Its fields become arrays, so declare a size
+    as `dim: int = equinox.field(static=True)`.
+
+    Attributes
+    ----------
+    center
+        A point `[dim]` inside the set.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> import jax, jax.numpy as jnp
+    >>> class Cube(pb.extend.ConvexSet):
+    ...     center: jax.Array
+    ...     def furthest(self, direction):
+    ...         return self.center + jnp.sign(direction)
+    ...     def sample(self, key):
+    ...         return self.center + jax.random.uniform(key, self.center.shape, float, -1, 1)
     """
 
-    center: eqx.AbstractVar[Any]
+    center: eqx.AbstractVar[Numbers]
 
     @abc.abstractmethod
     def furthest(self, direction: Array) -> Array:
-        """Return a point that maximises `direction @ point`. The largest entry is 1 in size."""
+        """Return a point that maximises `direction @ point`.
+
+        Parameters
+        ----------
+        direction
+            A vector `[dim]`, scaled so that its largest entry is 1 in size.
+
+        Returns
+        -------
+        jax.Array
+            A point `[dim]` of the set.
+        """
 
     @abc.abstractmethod
     def sample(self, key: Key) -> Array:
-        """Return a uniformly random point."""
+        """Return a uniformly random point.
+
+        Parameters
+        ----------
+        key
+            A JAX random key.
+
+        Returns
+        -------
+        jax.Array
+            A point `[dim]` of the set.
+        """
 
 
-def finite(name: str, data: Any, ndim: int) -> Floats:
+def finite(name: str, data: object, ndim: int) -> Floats:
     """Return a copy of `data` as a finite vector or matrix."""
     check_unlabelled(name, data)
     array = np.array(as_array(name, data), float)
@@ -50,12 +89,28 @@ def _in_unit_ball(key: Key, dim: int) -> Array:
 
 
 class Ball(ConvexSet):
-    """The vectors of length `dim` within `radius` of `center`, which is the origin by default."""
+    """The vectors that lie within `radius` of `center`.
 
-    center: Any
-    radius: Any
+    Parameters
+    ----------
+    dim
+        The number of entries in a vector.
+    radius
+        The greatest distance from the centre.
+    center
+        A vector `[dim]`, which is the origin by default.
 
-    def __init__(self, dim: int, radius: float = 1.0, center: Any = None) -> None:
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> pb.sets.Ball(3, radius=2.0).center
+    array([0., 0., 0.])
+    """
+
+    center: Numbers
+    radius: Numbers
+
+    def __init__(self, dim: int, radius: float = 1.0, center: npt.ArrayLike | None = None) -> None:
         dim = check_integer("dim", dim)
         self.radius = np.asarray(check_number("radius", radius, above=True))
         self.center = np.zeros(dim) if center is None else finite("center", center, 1)
@@ -69,20 +124,31 @@ class Ball(ConvexSet):
 
     def sample(self, key: Key) -> Array:
         """Return a uniformly random point."""
-        point: Array = self.center + self.radius * _in_unit_ball(key, len(self.center))
-        return point
+        return jnp.asarray(self.center + self.radius * _in_unit_ball(key, len(self.center)))
 
 
 class Ellipsoid(ConvexSet):
     """The vectors x with `(x - center) @ inv(shape) @ (x - center) <= 1`.
 
-    `shape` is positive definite, like a covariance: its eigenvalues are the squared semi-axes.
+    Parameters
+    ----------
+    center
+        A vector `[dim]`.
+    shape
+        A positive definite matrix `[dim, dim]`, like a covariance. Its eigenvalues are the squared
+        semi-axes.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> pb.sets.Ellipsoid([1, 0], [[4, 0], [0, 1]]).center
+    array([1., 0.])
     """
 
-    center: Any
-    root: Any
+    center: Numbers
+    root: Numbers
 
-    def __init__(self, center: Any, shape: Any) -> None:
+    def __init__(self, center: npt.ArrayLike, shape: npt.ArrayLike) -> None:
         self.center, matrix = finite("center", center, 1), finite("shape", shape, 2)
         dim = len(self.center)
         if matrix.shape != (dim, dim) or not np.allclose(matrix, matrix.T, atol=0):
@@ -103,17 +169,29 @@ class Ellipsoid(ConvexSet):
 
     def sample(self, key: Key) -> Array:
         """Return a uniformly random point."""
-        point: Array = self.center + self.root @ _in_unit_ball(key, len(self.center))
-        return point
+        return jnp.asarray(self.center + self.root @ _in_unit_ball(key, len(self.center)))
 
 
 class Box(ConvexSet):
-    """The vectors from `low` to `high`. Equal bounds fix an entry, as for an intercept."""
+    """The vectors whose entries each lie between two bounds.
 
-    low: Any
-    high: Any
+    Parameters
+    ----------
+    low, high
+        The finite bounds, with an entry for each feature. Equal bounds fix an entry, as for an
+        intercept.
 
-    def __init__(self, low: Any, high: Any) -> None:
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> pb.sets.Box([1, 0], [1, 10]).center
+    array([1., 5.])
+    """
+
+    low: Numbers
+    high: Numbers
+
+    def __init__(self, low: npt.ArrayLike, high: npt.ArrayLike) -> None:
         if np.ndim(low) == np.ndim(high) == 0:
             raise ValueError("low and high need an entry for each feature, as in Box([0], [1]).")
         if np.isinf(np.hstack([low, high]).astype(float)).any():
@@ -127,7 +205,7 @@ class Box(ConvexSet):
             raise ValueError(f"The box is empty: low is above high at entry {crossed.argmax()}.")
 
     @property  # type: ignore[misc]
-    def center(self) -> Any:
+    def center(self) -> Numbers:  # type: ignore[override]
         """The midpoint."""
         return (self.low + self.high) / 2
 
@@ -137,5 +215,4 @@ class Box(ConvexSet):
 
     def sample(self, key: Key) -> Array:
         """Return a uniformly random point."""
-        point: Array = self.low + (self.high - self.low) * random.uniform(key, self.low.shape)
-        return point
+        return jnp.asarray(self.low + (self.high - self.low) * random.uniform(key, self.low.shape))

@@ -1,14 +1,13 @@
 """A bounded polytope, maximised by the simplex method inside compiled code."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpy.typing as npt
 from jax import Array
 
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.types import HostArray, Integers, Key
+from ppl_bandits.numerics.types import HostArray, Integers, Key, Numbers
 from ppl_bandits.sets.convex import ConvexSet, finite
 
 _TOLERANCE = 1e-10
@@ -22,21 +21,35 @@ class Polytope(ConvexSet):
     No bound is implied, not even x >= 0. A random point, as `Uniform` or a floor plays, comes
     from a hit-and-run walk and is only roughly uniform.
 
+    Parameters
+    ----------
+    a, b
+        The inequalities, as a matrix `[constraints, dim]` and a vector `[constraints]`. Together
+        with any equalities, they must bound the set in every direction.
+    a_equal, b_equal
+        Any equalities, in the same form.
+
     Examples
     --------
     >>> import numpy as np, ppl_bandits as pb
     >>> shares = pb.sets.Polytope(-np.eye(3), np.zeros(3), [[1, 1, 1]], [1])
     """
 
-    center: Any
-    axes: Any
+    center: Numbers
+    axes: Numbers
     """The points are `center + axes @ z` with `normals @ z <= room`."""
-    normals: Any
-    room: Any
-    corner: Any
+    normals: Numbers
+    room: Numbers
+    corner: Numbers
     """The constraints that meet at one vertex, where each search starts."""
 
-    def __init__(self, a: Any, b: Any, a_equal: Any = None, b_equal: Any = None) -> None:
+    def __init__(
+        self,
+        a: npt.ArrayLike,
+        b: npt.ArrayLike,
+        a_equal: npt.ArrayLike | None = None,
+        b_equal: npt.ArrayLike | None = None,
+    ) -> None:
         a, b = _constraints("a", a, "b", b)
         origin, axes = _solutions(a_equal, b_equal, a.shape[1])
         normals, room = a @ axes, b - a @ origin
@@ -104,7 +117,7 @@ class Polytope(ConvexSet):
         return point
 
 
-def _constraints(left: str, a: Any, right: str, b: Any) -> tuple[HostArray, HostArray]:
+def _constraints(left: str, a: object, right: str, b: object) -> tuple[HostArray, HostArray]:
     a, b = finite(left, a, 2), finite(right, b, 1)
     if len(a) != len(b):
         raise ValueError(
@@ -113,7 +126,7 @@ def _constraints(left: str, a: Any, right: str, b: Any) -> tuple[HostArray, Host
     return a, b
 
 
-def _solutions(a: Any, b: Any, dim: int) -> tuple[HostArray, HostArray]:
+def _solutions(a: object, b: object, dim: int) -> tuple[HostArray, HostArray]:
     """Return one solution of the equalities, and the directions that keep them."""
     from scipy.linalg import null_space
 

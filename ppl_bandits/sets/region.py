@@ -1,16 +1,17 @@
 """An offer whose features may be any point of a convex set."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy.typing as npt
 from jax import Array
 
 from ppl_bandits.modeling.monotone import uphill
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import rarely
-from ppl_bandits.numerics.types import Key
+from ppl_bandits.numerics.types import Key, Numbers
 from ppl_bandits.rounds import Candidates, Choice, Rows, Score
 from ppl_bandits.sets.convex import ConvexSet
 
@@ -28,16 +29,37 @@ _VALUE = _NO_PROOF.format("the environment's value", "Write it so")
 
 
 class Region(Candidates):
-    """Arms that can each be played with any point of the convex set `points` as their features.
+    """Arms that can each be played with any point of a convex set as their features.
 
-    The other parameters are as for `Candidates`; by default there is one arm. `maximise` and
-    `worth` are exact, and refuse a function that is not proved to rise with an affine form.
+    `maximise` and `worth` are exact, and refuse a function that is not proved to rise with an
+    affine form.
+
+    Parameters
+    ----------
+    points
+        The convex set, such as `pb.sets.Ball(3)`.
+    arm
+        The arms on offer, as integers. By default there is only arm 0.
+    context
+        An array or a dict of arrays for the occasion, with no leading axis of arms.
+    eligible
+        A boolean for each arm on offer. All are true by default.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> def offer(self, world, step, key):  # a method of an environment
+    ...     return world, pb.extend.Region(pb.sets.Ball(3))
     """
 
     points: ConvexSet
 
     def __init__(
-        self, points: ConvexSet, arm: Any = (0,), context: Any = None, eligible: Any = None
+        self,
+        points: ConvexSet,
+        arm: Sequence[int] | Numbers = (0,),
+        context: object = None,
+        eligible: npt.ArrayLike | None = None,
     ) -> None:
         check_set(points)
         self.points = jax.tree.map(jnp.asarray, points)

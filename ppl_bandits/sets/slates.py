@@ -3,13 +3,14 @@
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpy.typing as npt
 from jax import Array
+from jax.typing import ArrayLike
 
 from ppl_bandits.modeling.bounds import stays_in_bounds
 from ppl_bandits.modeling.discovery import shaped
@@ -18,12 +19,12 @@ from ppl_bandits.modeling.isolation import isolated
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.argmax import fair_top
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.numerics.types import Key
+from ppl_bandits.numerics.types import Key, Numbers
 from ppl_bandits.rounds import Candidates, Choice, Rows, Score
 from ppl_bandits.sets.convex import finite
 from ppl_bandits.system.arguments import check_integer
 
-Worth = Callable[[Array, Rows], Any]
+Worth = Callable[[Array, Rows], ArrayLike]
 """The worth of a set, given its members' values and rows."""
 
 MAX_SIZE = 64
@@ -42,12 +43,19 @@ class Coverage(eqx.Module):
         Probabilities `[num_arms, topics]`.
     weights
         Each topic's weight; 1 by default.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> worth = pb.sets.Coverage([[1, 0], [1, 0], [0, 1]], weights=[2, 1])
+    >>> worth.weights
+    array([2., 1.])
     """
 
-    covers: Any
-    weights: Any
+    covers: Numbers
+    weights: Numbers
 
-    def __init__(self, covers: Any, weights: Any = None) -> None:
+    def __init__(self, covers: npt.ArrayLike, weights: npt.ArrayLike | None = None) -> None:
         self.covers = finite("covers", covers, 2)
         topics = self.covers.shape[1]
         self.weights = np.ones(topics) if weights is None else finite("weights", weights, 1)

@@ -3,6 +3,7 @@
 import sys
 import threading
 import time
+from collections.abc import Iterable
 from typing import Any, Self
 
 from tqdm import std, tqdm
@@ -35,7 +36,13 @@ class _Bar(tqdm):  # type: ignore[type-arg]
         return fields
 
 
-def bar(title: str | None, total: int, shown: bool, items: Any = None, even: bool = True) -> Any:
+def bar(
+    title: str | None,
+    total: int,
+    shown: bool,
+    items: Iterable[object] | None = None,
+    even: bool = True,
+) -> Any:
     """Return a tqdm bar. If its steps take an `even` time, it shows how much is left."""
     return _Bar(
         items,

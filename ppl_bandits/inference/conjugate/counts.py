@@ -2,13 +2,13 @@
 
 import functools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
 from jax.scipy.special import digamma, polygamma
+from jax.typing import ArrayLike
 
 from ppl_bandits.inference.base import OVERFLOW, Draws, Inference
 from ppl_bandits.inference.nesting import carried
@@ -37,7 +37,7 @@ State = tuple[Array, Array]
 """What the data has added to the two parameters of each element of the packed latents."""
 
 
-class ExactCounts(Inference):
+class ExactCounts(Inference[State]):
     """The exact posterior of a model whose rewards each take one element of a latent."""
 
     @property
@@ -190,7 +190,7 @@ def _prior(model: Model, others: Latents) -> State:
 def _unconstrained(model: Model, state: State) -> tuple[Array, ...]:
     """Write each coordinate as `offset + log Gamma(a) - is_ratio * log Gamma(b)`."""
     first, second = (unpack(x, model.shapes) for x in parameters(model, state))
-    parts: dict[str, tuple[Any, ...]] = {}
+    parts: dict[str, tuple[ArrayLike, ...]] = {}
     for name, a in first.items():
         if model.forms[name].family is dist.Dirichlet:  # NumPyro's stick-breaking
             rest = jnp.cumsum(a[..., :0:-1], -1)[..., ::-1]
@@ -250,8 +250,8 @@ def _counts(model: Model, name: str, row: Batch) -> tuple[Array, Array, Array]:
         exposure = model.on_row(site.params[argument], ones, *row[:2])
         index = jnp.rint(jnp.nan_to_num(index / exposure))
     index = index.astype(int)
-    first: Any = y
-    second: Any = 1
+    first: ArrayLike = y
+    second: ArrayLike = 1
     if family is dist.CategoricalProbs:
         y = jnp.broadcast_to(y, index.shape[:-1])
         index, first = jnp.take_along_axis(index, y[..., None], -1)[..., 0], 1

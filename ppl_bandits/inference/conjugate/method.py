@@ -18,6 +18,11 @@ class Conjugate(Selector):
     It covers Beta-Bernoulli, Beta-Binomial, Gamma-Poisson, Gamma-Exponential,
     Dirichlet-Categorical, linear-Gaussian and normal-inverse-gamma models, and any that splits
     into such parts. It refuses the rest; `explain` gives the reason.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> policy = pb.Thompson(pb.models.bernoulli, pb.Conjugate())
     """
 
     def prepare(self, model: Model, plan: Plan) -> Inference:

@@ -174,7 +174,7 @@ def _refit_faded(state: State, design: _Design, fade: Array) -> State:
     return State(BlockGaussian(mean, root, prior.blocks), observations, error, (prior, rows))
 
 
-class _Regression(Inference):
+class _Regression(Inference[State]):
     @property
     def name(self) -> str:
         """What results call this method."""
@@ -231,7 +231,7 @@ class _Regression(Inference):
         return State(gaussian, *sums, memory)
 
 
-class LinearGaussian(_Regression, GaussianInference):
+class LinearGaussian(_Regression, GaussianInference[State]):
     """The exact posterior of Gaussian weights under known noise."""
 
 

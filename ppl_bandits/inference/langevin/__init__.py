@@ -31,6 +31,11 @@ class Langevin(Selector):
     max_steps
         The most steps between two draws. Fewer are taken while they are long. The default is 8 in
         a bandit and 32 in `fit`.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> policy = pb.Thompson(pb.models.logistic, pb.Langevin(batch_size=256))
     """
 
     batch_size: int | None = integer_field("batch_size", None, high=2**24)

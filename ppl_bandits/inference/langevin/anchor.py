@@ -1,7 +1,8 @@
 """What is learnt from all the rows: an anchor, a preconditioner, and each row's leverage."""
 
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.structure import structure
 from ppl_bandits.numerics import lbfgs, newton, random
 from ppl_bandits.numerics.batching import all_finite, rarely, select, take
-from ppl_bandits.numerics.types import Key
+from ppl_bandits.numerics.types import Key, Numbers
 from ppl_bandits.rounds import Batch
 
 _PROBES = 16
@@ -71,7 +72,7 @@ def leverage(model: Model, anchor: Anchor, batch: Batch) -> Array:
     return jnp.where(batch.weight > 0, jnp.fmin(batch.weight * bend, _MAX_LEVERAGE), 0.0)
 
 
-def shares(model: Model, bend: Array, weight: Array, held: Array, count: Array) -> Array:
+def shares(model: Model, bend: Array, weight: Numbers, held: Array, count: Array) -> Array:
     """Return rows' shares of the minibatches, among `count` rows of total weight `held`.
 
     A row that bends nothing at the probes may do so elsewhere, so none has a share of 0.
@@ -122,10 +123,10 @@ def located(model: Model, history: History, point: Array, root: Array) -> tuple[
     """
     shape = root.shape[:2]
 
-    def climb(carry: Any) -> Any:
+    def climb(carry: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
         number, point, root, _ = carry
 
-        def expansion(log_density: Any) -> newton.Expansion:
+        def expansion(log_density: Callable[[Array], Array]) -> newton.Expansion:
             blocks = structure(model).blocks
             return newton.expand(lambda x: -log_density(blocks.join(x)), blocks.split(point), root)
 

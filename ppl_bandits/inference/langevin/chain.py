@@ -5,7 +5,7 @@ the minibatch's density. The test removes the error of the leapfrog, so the only
 the change of minibatch. Its size is measured at every step, and bounded by the step size.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -159,7 +159,9 @@ def run_chain(
     """
     first = no_run(chain, room)
 
-    def draw(number: Array, carry: Any) -> Any:
+    def draw(
+        number: Array, carry: tuple[_Walk, tuple[Array, Array]]
+    ) -> tuple[_Walk, tuple[Array, Array]]:
         walk, draws = carry
         walk = walk._replace(totals=select(number == tuning, first.totals, walk.totals))
         steps = jnp.minimum(jnp.ceil(chain.path / walk.chain.step_size), sampler.max_steps).astype(

@@ -73,7 +73,7 @@ class _Stage(NamedTuple):
     result: tuple[Anchor, Store, Run, Array]
 
 
-class WarmLangevin(LazyInference):
+class WarmLangevin(LazyInference[State]):
     """Langevin with every setting resolved."""
 
     batch_size: int = eqx.field(static=True)

@@ -9,7 +9,7 @@ from jax import Array
 from ppl_bandits.inference.history import History
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.numerics.types import Key
+from ppl_bandits.numerics.types import Key, Numbers
 from ppl_bandits.rounds import Batch
 
 _FADED = 1e-15  # the weight below which a discounted row is dropped
@@ -43,18 +43,18 @@ class Store(NamedTuple):
         """Return the total share of the first `count` rows."""
         return jnp.where(count > 0, self.shares.chunks.weight.ravel()[count - 1], 0.0)
 
-    def extend(self, batch: Batch, share: Array, fade: Array | None) -> "Store":
+    def extend(self, batch: Batch, share: Numbers, fade: Array | None) -> "Store":
         """Fade the old rows, and append the real ones of `batch` with their shares."""
         unit = self.unit if fade is None else jnp.maximum(self.unit * fade, _LEAST_UNIT)
         real = batch.weight > 0
         history = self.history.extend(batch._replace(weight=batch.weight / unit), None)
-        sums, used = self.shares.chunks.weight, self.history.used
+        sums, used = jnp.asarray(self.shares.chunks.weight), self.history.used
         running = self.total + jnp.cumsum(jnp.where(real, share, 0.0))
         place = jnp.where(real, used + jnp.cumsum(real) - 1, sums.size)
         sums = sums.at[jnp.divmod(place, sums.shape[1])].set(running, mode="drop")
         return Store(history, _column(sums, history.used), running[-1], unit)
 
-    def with_shares(self, share: Array) -> "Store":
+    def with_shares(self, share: Numbers) -> "Store":
         """Give the rows new shares, in an array shaped like their weights."""
         sums = jnp.cumsum(share.ravel()).reshape(share.shape)
         return self._replace(shares=_column(sums, self.history.used), total=sums[-1, -1])

@@ -27,6 +27,11 @@ class Laplace(Selector):
         The most Newton steps in one update.
     tolerance
         The search ends when its step is shorter than this many posterior standard deviations.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> policy = pb.Thompson(pb.models.logistic, pb.Laplace(covariance="diagonal", online=True))
     """
 
     covariance: str = eqx.field(default="full", static=True)

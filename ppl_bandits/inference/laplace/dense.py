@@ -1,7 +1,7 @@
 """Laplace with a full Hessian for each block, for any differentiable model."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
@@ -48,7 +48,7 @@ class State(NamedTuple):
     """Online, the weight that is left on the latest fit that was far from Gaussian."""
 
 
-class DenseLaplace(GaussianInference):
+class DenseLaplace(GaussianInference[State]):
     """Newton's method in coordinates whitened by the previous fit."""
 
     diagonal: bool = eqx.field(static=True)
@@ -173,7 +173,7 @@ class DenseLaplace(GaussianInference):
             new = BlockGaussian(new.mean, _diagonal_root(new.root), new.blocks)
         return state._replace(gaussian=new), {problems.UNCONVERGED: ~good}
 
-    def forget(self, model: Model, plan: Plan, state: State, arms: Array, key: Key) -> Any:
+    def forget(self, model: Model, plan: Plan, state: State, arms: Array, key: Key) -> State:
         """Refit, or online draw the arms' latents afresh from the prior's own Gaussian."""
         if not self.online:
             return super().forget(model, plan, state, arms, key)

@@ -1,19 +1,19 @@
 """A generalised linear model, seen through the one number that each row's likelihood reads."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from ppl_bandits.modeling.graph import Known
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.structure import structure
 from ppl_bandits.rounds import Batch
 
 
 def linear_predictor(
-    model: Model, given: Callable[[Array], Any], weights: Array, row: Batch
+    model: Model, given: Callable[[Array], Known], weights: Array, row: Batch
 ) -> tuple[Array, Array]:
     """Return a row's predictor at `weights`, and its slope in them."""
     variable = structure(model).predictor

@@ -32,7 +32,7 @@ class State(NamedTuple):
     gaussian: FactorGaussian
 
 
-class SparseLaplace(GaussianInference):
+class SparseLaplace(GaussianInference[State]):
     """Newton's method with conjugate gradients, over the weights that a batch touches."""
 
     max_steps: int = eqx.field(static=True)

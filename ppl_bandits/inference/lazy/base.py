@@ -2,17 +2,18 @@
 
 import abc
 import dataclasses
-from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
+from typing_extensions import TypeVar
 
-from ppl_bandits.inference.base import Inference
+from ppl_bandits.inference.base import Inference, StateT
 from ppl_bandits.inference.history import histories
-from ppl_bandits.inference.lazy.evidence import check_carried
+from ppl_bandits.inference.lazy.evidence import Evidence, check_carried
 from ppl_bandits.inference.plan import Plan
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.numerics import random
@@ -85,7 +86,7 @@ def joined(*reports: Problems) -> Problems:
     return found
 
 
-class LazyInference(Inference):
+class LazyInference(Inference[StateT]):
     """A method whose state holds a `Schedule`.
 
     One that `defers` leaves each refit to its caller, who then compiles it only once for all
@@ -96,57 +97,75 @@ class LazyInference(Inference):
 
     @abc.abstractmethod
     def absorb(
-        self, model: Model, state: Any, batch: Batch, fade: Array | None, key: Key
-    ) -> tuple[Any, Problems]:
+        self, model: Model, state: StateT, batch: Batch, fade: Array | None, key: Key
+    ) -> tuple[StateT, Problems]:
         """Follow `batch` cheaply, and note whether a refit is due."""
 
     @abc.abstractmethod
-    def refit_if_due(self, model: Model, state: Any, key: Key) -> tuple[Any, Problems]:
+    def refit_if_due(self, model: Model, state: StateT, key: Key) -> tuple[StateT, Problems]:
         """Fit all that has been absorbed, or skip the work."""
 
     @abc.abstractmethod
     def carried(
-        self, model: Model, plan: Plan, old: Model, state: Any, key: Key
-    ) -> tuple[Any, Problems]:
+        self, model: Model, plan: Plan, old: Model, state: StateT, key: Key
+    ) -> tuple[StateT, Problems]:
         """Do the work of `grown`, up to the refit."""
 
     def update(
-        self, model: Model, state: Any, batch: Batch, fade: Array | None, key: Key
-    ) -> tuple[Any, Problems]:
+        self, model: Model, state: StateT, batch: Batch, fade: Array | None, key: Key
+    ) -> tuple[StateT, Problems]:
         """Absorb `batch`, and refit if that is due."""
         key_absorb, key_refit = random.split(key)
         return self._finished(model, *self.absorb(model, state, batch, fade, key_absorb), key_refit)
 
     def grown(
-        self, model: Model, plan: Plan, old: Model, state: Any, key: Key
-    ) -> tuple[Any, Problems]:
+        self, model: Model, plan: Plan, old: Model, state: StateT, key: Key
+    ) -> tuple[StateT, Problems]:
         """Carry what is kept of the rows over to more arms, and refit."""
         key_carry, key_refit = random.split(key)
         return self._finished(model, *self.carried(model, plan, old, state, key_carry), key_refit)
 
     def _finished(
-        self, model: Model, state: Any, report: Problems, key: Key
-    ) -> tuple[Any, Problems]:
+        self, model: Model, state: StateT, report: Problems, key: Key
+    ) -> tuple[StateT, Problems]:
         if self.defers or not _schedules(state):
             return state, report
         state, more = self.refit_if_due(model, state, key)
         return state, joined(report, more)
 
 
-class Refitting(LazyInference):
+class _HoldsEvidence(Protocol):
+    """A named tuple with the evidence and its schedule."""
+
+    @property
+    def evidence(self) -> Evidence: ...
+
+    @property
+    def schedule(self) -> Schedule: ...
+
+    @property
+    def _replace(self) -> Callable[..., Self]: ...
+
+
+_Scheduled = TypeVar("_Scheduled", bound=_HoldsEvidence, default=Any)
+
+
+class Refitting(LazyInference[_Scheduled]):
     """A lazy method for one reduced part. Its state has the fields `evidence` and `schedule`."""
 
     problems: ClassVar[tuple[Problem, ...]]
     """All that a refit can report."""
 
     @abc.abstractmethod
-    def refit(self, model: Model, state: Any, key: Key) -> tuple[Any, Problems]:
+    def refit(self, model: Model, state: _Scheduled, key: Key) -> tuple[_Scheduled, Problems]:
         """Fit the evidence. The caller sees to the schedule."""
 
-    def refit_if_due(self, model: Model, state: Any, key: Key) -> tuple[Any, Problems]:
+    def refit_if_due(
+        self, model: Model, state: _Scheduled, key: Key
+    ) -> tuple[_Scheduled, Problems]:
         """Fit all that has been absorbed, or skip the work."""
 
-        def refit() -> Any:
+        def refit() -> _Scheduled:
             new, report = self.refit(model, state, key)
             return new._replace(
                 evidence=None, schedule=state.schedule.refitted(report, self.problems)
@@ -157,8 +176,8 @@ class Refitting(LazyInference):
         return new._replace(evidence=state.evidence), new.schedule.report(self.problems)
 
     def carried(
-        self, model: Model, plan: Plan, old: Model, state: Any, key: Key
-    ) -> tuple[Any, Problems]:
+        self, model: Model, plan: Plan, old: Model, state: _Scheduled, key: Key
+    ) -> tuple[_Scheduled, Problems]:
         """Start afresh from the old evidence."""
         fresh = self.init(model, plan, key)
         evidence = state.evidence.carried(old, model, fresh.evidence)
@@ -166,16 +185,18 @@ class Refitting(LazyInference):
             evidence=evidence, schedule=fresh.schedule._replace(held=state.schedule.held)
         ), {}
 
-    def forget(self, model: Model, plan: Plan, state: Any, arms: Array, key: Key) -> Any:
+    def forget(
+        self, model: Model, plan: Plan, state: _Scheduled, arms: Array, key: Key
+    ) -> _Scheduled:
         """Drop the arms' rows, and call for a refit."""
         schedule = state.schedule._replace(due=jnp.array(True), fitted=jnp.zeros(()))
         return state._replace(evidence=state.evidence.without(model, arms), schedule=schedule)
 
-    def _check_growth(self, model: Model, old: Model, state: Any, example: Batch) -> None:
+    def _check_growth(self, model: Model, old: Model, state: _Scheduled, example: Batch) -> None:
         check_carried(old, model, example)
 
 
-def deferring(inference: Inference) -> Inference:
+def deferring(inference: Inference[StateT]) -> Inference[StateT]:
     """Return a method that leaves its refits to the caller, if it can."""
     if isinstance(inference, LazyInference):
         return dataclasses.replace(inference, defers=True)

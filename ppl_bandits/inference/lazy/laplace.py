@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -52,7 +52,7 @@ class State(NamedTuple):
     shape: Shape
 
 
-class LazyLaplace(Refitting, GaussianInference):
+class LazyLaplace(Refitting[State], GaussianInference[State]):
     """The settings of `laplace`, applied to a part's evidence."""
 
     laplace: dense.DenseLaplace
@@ -143,7 +143,7 @@ class LazyLaplace(Refitting, GaussianInference):
         """Return the posterior quantile of each row's value, by draws where it is skewed."""
         return self._either("value_quantile", model, state, rows, level, key)
 
-    def _either(self, job: str, model: Model, state: State, *arguments: Any) -> Array:
+    def _either(self, job: str, model: Model, state: State, *arguments: object) -> Array:
         ways = (
             functools.partial(getattr(kind, job), self, model, state, *arguments)
             for kind in (Inference, GaussianInference)

@@ -79,7 +79,7 @@ class State(NamedTuple):
     """Both as in plain NUTS."""
 
 
-class LazyNUTS(Refitting):
+class LazyNUTS(Refitting[State]):
     """The settings of `nuts`, applied to the latents that are not collapsed."""
 
     nuts: WarmNUTS

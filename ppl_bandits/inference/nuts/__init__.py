@@ -34,6 +34,11 @@ class NUTS(Selector):
         A transition takes at most `2 ** max_tree_depth` gradients.
     dense_mass
         Whether the metric learns correlations. By default it does for up to 64 latents.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> policy = pb.Thompson(pb.models.logistic, pb.NUTS(target_accept_prob=0.95))
     """
 
     num_warmup: int | None = integer_field("num_warmup", None, low=0)

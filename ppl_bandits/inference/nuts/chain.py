@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -47,7 +47,7 @@ class Sampler(NamedTuple):
     """A target and the settings to sample it with."""
 
     log_density: Callable[[Array], Array]
-    restart: Callable[[Array], Array]
+    restart: Callable[[Key], Array]
     """Draws a new position, for a chain that stands where the density is zero."""
     target_accept: Array | float
     max_tree_depth: int
@@ -167,6 +167,10 @@ class _Window(NamedTuple):
         return (root * scale) @ jnp.where(all_finite(turn), turn, jnp.eye(len(root)))
 
 
+_Average = tuple[Array, ...]  # the state of NumPyro's dual averaging
+_Carry = tuple[Array, _Here, Chain, _Average, _Window, tuple[Array, Stats]]
+
+
 def _ends_window(step: Array, warmup: Array) -> Array:
     """Windows double in length, and the last quarter of warm-up tunes the step size alone."""
     ends = (3 * warmup // 4) >> jnp.arange(12)
@@ -178,10 +182,10 @@ def run_chain(
     chain: Chain,
     warmup: Array,
     burn_in: Array | int,
-    draws: Any,
+    draws: tuple[Array, Stats],
     key: Key,
     count: Array | None = None,
-) -> tuple[Chain, Any]:
+) -> tuple[Chain, tuple[Array, Stats]]:
     """Tune for `warmup` transitions, which may be none, drop `burn_in`, and overwrite `draws`.
 
     `draws` is a pair of positions and `Stats`, each with a first axis of the draws to keep.
@@ -190,7 +194,7 @@ def run_chain(
     thinning = 1 if count is None else jnp.maximum(count // len(draws[0]), 1)
     start_average, update_average = hmc_util.dual_averaging()
 
-    def step(carry: Any) -> Any:
+    def step(carry: _Carry) -> _Carry:
         number, here, chain, average, window, draws = carry
         position, move, there, stats = _transition(
             sampler, chain, here, random.fold_in(key, number)
@@ -209,7 +213,7 @@ def run_chain(
         tuned = jnp.exp(jnp.where(number + 1 == warmup, average[1], average[0])).clip(1e-12, 1e6)
         chain = Chain(position, chain.root, jnp.where(tuning, tuned, chain.step_size))
 
-        def new_metric() -> Any:
+        def new_metric() -> tuple[Chain, _Average, _Window]:
             size = jnp.where(window.here.any(), _WHITENED_STEP, chain.step_size)
             fitted = Chain(position, window.whitening(chain.root), size)
             return fitted, start_average(jnp.log(size)), _Window.empty(chain.root)

@@ -1,7 +1,7 @@
 """Several chains that are carried from one posterior to the next, and what can go wrong."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -130,8 +130,24 @@ def run_on(sampler: Sampler, chains: Chain, key: Key, count: int) -> tuple[Array
     return draws
 
 
+class Settings(Protocol):
+    """What a run is judged against."""
+
+    @property
+    def max_tree_depth(self) -> int:
+        """The depth at which a transition is cut short."""
+
+    @property
+    def sequential(self) -> bool:
+        """Whether the chains serve a bandit."""
+
+    @property
+    def needed_size(self) -> float:
+        """The effective number of draws that is needed."""
+
+
 def judged(
-    run: Run, count: Array | int, recent: Array, stickiness: Array, method: Any
+    run: Run, count: Array | int, recent: Array, stickiness: Array, method: Settings
 ) -> tuple[Array, Array, Problems]:
     """Add a run of `count` draws a chain to the fading counts of `State`, and list the problems."""
     stats, made = run.stats, count * len(run.pool)

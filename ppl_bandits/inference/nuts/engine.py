@@ -40,7 +40,7 @@ class State(NamedTuple):
     """Each coordinate's lag-one correlation, summed over the same fading transitions."""
 
 
-class WarmNUTS(PoolInference):
+class WarmNUTS(PoolInference[State]):
     """NUTS with every setting resolved."""
 
     num_warmup: int = eqx.field(static=True)

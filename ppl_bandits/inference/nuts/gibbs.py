@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -49,7 +49,11 @@ class Lattice(NamedTuple):
 
 
 def _redrawn(
-    log_density: Callable[[Array], Array], width: int, key: Key, z: Array, coordinate: Any
+    log_density: Callable[[Array], Array],
+    width: int,
+    key: Key,
+    z: Array,
+    coordinate: tuple[Array, Array, Array],
 ) -> tuple[Array, None]:
     """Draw one coordinate from among all its values, or from an evenly spaced window of them.
 

@@ -13,7 +13,7 @@ from ppl_bandits.inference.base import Draws, Inference
 from ppl_bandits.inference.history import History
 from ppl_bandits.inference.lazy.base import LazyInference, Schedule, joined
 from ppl_bandits.inference.lazy.evidence import merged, no_hashes
-from ppl_bandits.inference.parameters.objective import first_guides, log_evidence
+from ppl_bandits.inference.parameters.objective import Guides, first_guides, log_evidence
 from ppl_bandits.inference.plan import Plan
 from ppl_bandits.inference.svi import gaussian as svi
 from ppl_bandits.modeling.model import Latents, Model
@@ -41,6 +41,8 @@ _SETTLED = 0.01  # a gain in log evidence for each parameter: that of moving by 
 _NETWORK = 100  # parameters; with more, a bandit refits more often, by a single round
 _ANCHORED_ROWS = 50  # for each parameter; past that, the pull towards the start fades
 
+_Search = tuple[tuple[Array, Guides], Array, Array, Array]  # point, loss, last gain and round
+
 
 class State(NamedTuple):
     """The rows, the unconstrained parameters, and the method's own state under them."""
@@ -48,11 +50,11 @@ class State(NamedTuple):
     history: History
     hashes: Array
     params: Array
-    given: Any
+    given: object
     schedule: Schedule
 
 
-class WithParameters(LazyInference):
+class WithParameters(LazyInference[State]):
     """A prepared `method`, which sees the parameters as constants."""
 
     method: Inference
@@ -94,7 +96,7 @@ class WithParameters(LazyInference):
         example = take(rows, slice(1))._replace(weight=jnp.zeros(1))
         plan = Plan(example, len(rows.weight), self.draws, self.sequential, self.forgets)
 
-        def refit() -> tuple[Array, Any, Schedule, Array]:
+        def refit() -> tuple[Array, object, Schedule, Array]:
             params, report = self._search(model, state, key_search)
             with model.at(params):
                 fresh = self.method.init(model, plan, key_init)
@@ -126,10 +128,10 @@ class WithParameters(LazyInference):
             guides = first_guides(model, key)
         flat, unravel = ravel_pytree((state.params, [g and svi.no_change(g) for g in guides]))
 
-        def round_(carry: tuple[Any, Array, Array, Array]) -> tuple[Any, Array, Array, Array]:
+        def round_(carry: _Search) -> _Search:
             (params, guides), before, _, number = carry
 
-            def moved(change: Array) -> tuple[Array, Any]:
+            def moved(change: Array) -> tuple[Array, Guides]:
                 shift, changes = unravel(change)
                 each = zip(guides, changes, strict=True)
                 return params + shift, [g and svi.changed(g, x) for g, x in each]
@@ -142,7 +144,7 @@ class WithParameters(LazyInference):
             found = descend(loss, flat.size, jnp.array(_STEPS), 1e-4)
             return moved(found.point), found.value, before - found.value, number + 1
 
-        def rising(carry: tuple[Any, Array, Array, Array]) -> Array:
+        def rising(carry: _Search) -> Array:
             return (held > 0) & (carry[2] > _SETTLED * count)
 
         start = (state.params, guides), jnp.array(jnp.inf), jnp.array(jnp.inf), jnp.array(0)
@@ -177,7 +179,7 @@ class WithParameters(LazyInference):
     def _pieces(self, model: Model, state: State) -> list[tuple[Model, Inference, Any]]:
         return self.method._pieces(model, state.given)
 
-    def _at(self, job: str, model: Model, state: State, *arguments: Any) -> Any:
+    def _at(self, job: str, model: Model, state: State, *arguments: object) -> Any:
         with model.at(state.params):
             return getattr(self.method, job)(model, state.given, *arguments)
 

@@ -1,7 +1,7 @@
 """The log evidence as a function of the parameters: exact where a part is, and else its ELBO."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,7 @@ from ppl_bandits.numerics.square_root import inverse_root
 from ppl_bandits.numerics.types import Key
 from ppl_bandits.rounds import Batch
 
+_Sums = TypeVar("_Sums")
 _FULL_RANK, _FEWEST_PAIRS = 64, 16
 
 Guides = list[svi.Guide | None]
@@ -100,19 +101,19 @@ def _elbo(model: Model, history: History, params: Array, guide: svi.Guide) -> Ar
 
 
 def _through_sums(
-    summarise: Callable[[Model, Batch], Any],
-    finish: Callable[[Model, Any], Array],
+    summarise: Callable[[Model, Batch], _Sums],
+    finish: Callable[[Model, _Sums], Array],
     model: Model,
     history: History,
     params: Array,
 ) -> Array:
     """Return `finish` of the rows' summed statistics, with a second pass for its gradient."""
 
-    def statistics(params: Array, rows: Batch) -> Any:
+    def statistics(params: Array, rows: Batch) -> _Sums:
         with model.at(params):
             return summarise(model, rows)
 
-    def finished(params: Array, sums: Any) -> Array:
+    def finished(params: Array, sums: _Sums) -> Array:
         with model.at(params):
             return finish(model, sums)
 

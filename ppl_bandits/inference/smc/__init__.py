@@ -24,6 +24,11 @@ class SMC(Selector):
     max_moves
         The most moves after one resampling. They end sooner once the particles have forgotten
         where they started.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> policy = pb.Thompson(pb.models.logistic, pb.SMC(num_particles=1000))
     """
 
     num_particles: int | None = integer_field("num_particles", None, low=8)

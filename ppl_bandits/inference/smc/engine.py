@@ -99,7 +99,7 @@ def _factors(model: Model, z: Array) -> Array:
     return total
 
 
-class TemperedSMC(Inference):
+class TemperedSMC(Inference[State]):
     """SMC with every setting resolved."""
 
     prior: Traced

@@ -1,9 +1,9 @@
 """Variational inference."""
 
 from collections.abc import Callable
-from typing import Any
 
 import equinox as eqx
+from numpyro.infer.autoguide import AutoGuide
 
 from ppl_bandits.inference.base import Inference, Selector, check_continuous
 from ppl_bandits.inference.gaussian import check_size
@@ -36,9 +36,14 @@ class SVI(Selector):
         The rank of a "lowrank" guide; by default the square root of the number of latents.
     learning_rate
         Adam's first step size, for an autoguide.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> policy = pb.Thompson(pb.models.logistic, pb.SVI(guide="lowrank", rank=5))
     """
 
-    guide: str | Callable[..., Any] = eqx.field(default="fullrank", static=True)
+    guide: str | Callable[..., AutoGuide] = eqx.field(default="fullrank", static=True)
     num_steps: int = integer_field("num_steps", 5000)
     num_particles: int | None = integer_field("num_particles", None)
     rank: int | None = integer_field("rank", None)

@@ -28,6 +28,7 @@ from ppl_bandits.numerics.batching import all_finite, select
 from ppl_bandits.numerics.types import Key
 from ppl_bandits.rounds import Batch, Problems
 
+_Params = dict[str, Array]
 _CHECK_DRAWS = 256
 _FINAL_RATE = 0.01  # the share of the learning rate left at the end of a window
 
@@ -50,7 +51,7 @@ def check_autoguide(guide: object) -> None:
 class State(NamedTuple):
     """The guide's unconstrained parameters, and the rows."""
 
-    params: dict[str, Any]
+    params: _Params
     history: History
 
 
@@ -62,26 +63,24 @@ class Guide(eqx.Module):
     standardised: Traced
     """Gives a draw and its log density from the parameters and a key."""
 
-    def draw(self, model: Model, params: dict[str, Any], key: Key) -> tuple[Array, Array]:
+    def draw(self, model: Model, params: _Params, key: Key) -> tuple[Array, Array]:
         """Return an unconstrained vector and its log density, up to a constant."""
         (centre, spread), (u, log_q) = model.typical(), self.standardised(params, key)
         return centre + spread * u, log_q
 
-    def draws(
-        self, model: Model, params: dict[str, Any], key: Key, count: int
-    ) -> tuple[Array, Array]:
+    def draws(self, model: Model, params: _Params, key: Key, count: int) -> tuple[Array, Array]:
         """Return `count` results of `draw`."""
         return jax.vmap(lambda key: self.draw(model, params, key))(random.key_array(key, count))
 
 
-def trace_guide(make: Callable[..., Any], dim: int) -> Guide:
+def trace_guide(make: Callable[..., autoguide.AutoGuide], dim: int) -> Guide:
     """Trace an autoguide, which is then known by what it computes, whatever globals it read."""
     make, first_key = isolated(make), random.key_from_seed(0)
 
     def stand_in() -> None:
         numpyro.sample("u", dist.Normal().expand((dim,)).to_event(1))
 
-    def build(key: Key) -> tuple[Any, dict[str, tuple[Any, Any]]]:
+    def build(key: Key) -> tuple[autoguide.AutoGuide, dict[str, tuple[Any, Array]]]:
         """Return a new guide, since they keep hidden state, and its transforms and parameters."""
         guide = make(stand_in)
         sites = handlers.trace(handlers.seed(guide, key)).get_trace()
@@ -91,10 +90,10 @@ def trace_guide(make: Callable[..., Any], dim: int) -> Guide:
             if s["type"] == "param"
         }
 
-    def start(key: Key) -> dict[str, Any]:
+    def start(key: Key) -> _Params:
         return {name: transform.inv(x) for name, (transform, x) in build(key)[1].items()}
 
-    def standardised(params: dict[str, Any], key: Key) -> tuple[Array, Array]:
+    def standardised(params: _Params, key: Key) -> tuple[Array, Array]:
         guide, found = build(random.key_from_seed(0))
         values = {name: found[name][0](value) for name, value in params.items()}
         log_q, sites = log_density(handlers.seed(guide, key), (), {}, values)
@@ -104,7 +103,7 @@ def trace_guide(make: Callable[..., Any], dim: int) -> Guide:
     return Guide(traced, Traced(standardised, traced.graph.result, first_key))
 
 
-class AutoguideSVI(Inference):
+class AutoguideSVI(Inference[State]):
     """Adam in windows of decaying step size, until the guide is stationary."""
 
     guide: Guide
@@ -140,17 +139,19 @@ class AutoguideSVI(Inference):
         rate = optax.exponential_decay(self.learning_rate, self.window, _FINAL_RATE)
         optimiser = optax.adam(rate, b2=0.99)
 
-        def loss(params: Any, key: Key) -> Array:
+        def loss(params: _Params, key: Key) -> Array:
             z, log_q = self.guide.draws(model, params, key, self.num_particles)
             return (log_q - jax.vmap(log_posterior)(z)).mean()
 
-        def step(carry: Any, key: Key) -> tuple[Any, None]:
+        def step(
+            carry: tuple[_Params, optax.OptState], key: Key
+        ) -> tuple[tuple[_Params, optax.OptState], None]:
             params, moments = carry
             change, moments = optimiser.update(jax.grad(loss)(params, key), moments)
-            moved = optax.apply_updates(params, change), moments
+            moved: tuple[Any, optax.OptState] = optax.apply_updates(params, change), moments
             return select(all_finite(moved), moved, carry), None
 
-        def window(carry: tuple[Any, Array, Array]) -> tuple[Any, Array, Array]:
+        def window(carry: tuple[_Params, Array, Array]) -> tuple[_Params, Array, Array]:
             params, steps, _ = carry
             key_train, key_check = random.split(random.fold_in(key, steps))
             keys = random.key_array(key_train, self.window)

@@ -1,6 +1,7 @@
 """Gaussian guides, fitted on a fixed set of draws."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -34,7 +35,7 @@ class State(NamedTuple):
     history: History
 
 
-class GaussianSVI(GaussianInference):
+class GaussianSVI(GaussianInference[State]):
     """L-BFGS on the ELBO, in coordinates whitened by the guide itself."""
 
     rank: int | None = eqx.field(static=True)
@@ -119,12 +120,12 @@ def matched_noise(key: Key, pairs: int, size: int) -> Array:
     return jnp.concatenate([noise, -noise])
 
 
-def no_change(guide: Guide) -> Any:
+def no_change(guide: Guide) -> list[Array]:
     """Return the change that leaves a guide as it is."""
     return [jnp.zeros_like(leaf) for leaf in jax.tree.leaves(guide)]
 
 
-def changed(guide: Guide, change: Any) -> Guide:
+def changed(guide: Guide, change: Sequence[Array]) -> Guide:
     """Move a guide by `change`, which is measured in its own standard deviations."""
     if isinstance(guide, BlockGaussian):
         shift, shape = change
