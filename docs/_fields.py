@@ -25,4 +25,6 @@ class Fields(griffe.Extension):
                 kind = griffe.ParameterKind(own.kind.description)
                 parameters.append(griffe.Parameter(name, kind=kind, default=default))
                 cls.members.pop(name, None)
-        cls.set_member("__init__", griffe.Function("__init__", parameters=griffe.Parameters(*parameters)))
+        cls.set_member(
+            "__init__", griffe.Function("__init__", parameters=griffe.Parameters(*parameters))
+        )

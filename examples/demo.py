@@ -5,10 +5,10 @@ Each arm is a newsletter layout, and the reward is how many links a reader opens
 
 import numpyro
 import numpyro.distributions as dist
-import running
 from jax import Array
 
 import ppl_bandits as pb
+from examples import running
 
 
 def links_opened(arm: Array, num_arms: int, reward: Array | None = None) -> None:

@@ -21,7 +21,13 @@ def test_the_code_prints_what_the_page_shows(page, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("printed", "same"),
-    [("a  0.13\n7", True), ("a 0.14 7", False), ("b 0.12 7", False), ("a 0.12 8", False), ("", False)],
+    [
+        ("a  0.13\n7", True),
+        ("a 0.14 7", False),
+        ("b 0.12 7", False),
+        ("a 0.12 8", False),
+        ("", False),
+    ],
 )
 def test_outputs_may_differ_only_in_spaces_and_in_a_last_decimal(printed, same):
     assert pages.agree("a 0.12 7", printed) is same
@@ -47,6 +53,8 @@ def test_the_reference_has_every_public_name():
 
 def test_the_gallery_has_every_example():
     text = (pages.ROOT / "docs" / "gallery.md").read_text("utf-8")
-    scripts = [x for x in (pages.ROOT / "examples").rglob("*.py") if "__main__" in x.read_text("utf-8")]
+    scripts = [
+        x for x in (pages.ROOT / "examples").rglob("*.py") if "__main__" in x.read_text("utf-8")
+    ]
     assert len(scripts) > 20
     assert [x.stem for x in scripts if f".{x.stem}`" not in text] == []

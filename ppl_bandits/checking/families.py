@@ -4,7 +4,6 @@ JAX takes seconds to compile its samplers of counts, and a hundred times as long
 are also the families that `trials=` accepts, and a total stays within its family.
 """
 
-
 import numpy as np
 import numpyro.distributions as dist
 

@@ -22,8 +22,9 @@ LINEAR = functools.partial(pb.models.linear, noise=0.5, prior_sd=0.5)
 def test_the_theorys_scale_and_oful_match_the_reference():
     policies = {"g_t": pb.Thompson(LINEAR, scale=pb.theory_scale(10)), "OFUL": pb.OFUL(LINEAR)}
     result = pb.simulate(pb.envs.LinearGaussian(100, 10, 0.5, shared=True), policies, 1000, 20)
-    assert matches_reference(final(result, "g_t"), 612.0, 3.2, 14.4)
-    assert matches_reference(final(result, "OFUL"), 64.4, 2.0, 9.1)
+    # The mean, its standard error and one run's sd are from benchmarks/regret_references.py.
+    assert matches_reference(final(result, "g_t"), 616.6, 1.5, 12.0)
+    assert matches_reference(final(result, "OFUL"), 67.6, 1.6, 12.4)
 
 
 def test_oful_refuses_other_models():

@@ -9,8 +9,8 @@ import numpyro
 import numpyro.distributions as dist
 import posteriordb
 import pytest
+from samples import CLICKS, X, Y, centred
 from scipy import special, stats
-from test_approximate import CLICKS, X, Y, centred
 
 import ppl_bandits as pb
 

@@ -1,15 +1,19 @@
 import importlib
+import pathlib
 
-import labelled_csv
 import numpy as np
 import pandas as pd
 import pytest
-import running
 from checks import final, matches_reference, paired_z
+
+from examples import running
+from examples.logs import labelled_csv
 
 
 def run(name, folder, *arguments):
-    return importlib.import_module(name).main(["--output", str(folder), *arguments])
+    (script,) = pathlib.Path(running.__file__).parent.rglob(f"{name}.py")
+    module = ".".join(script.with_suffix("").parts[script.parts.index("examples", -3) :])
+    return importlib.import_module(module).main(["--output", str(folder), *arguments])
 
 
 def test_demo(tmp_path, capsys):
@@ -84,7 +88,8 @@ def test_mushroom_regret_matches_the_reference(real_data, tmp_path):
     result = run(
         "labelled_csv", tmp_path, str(real_data / "mushroom.csv.gz"), "--label", "Edibility"
     )
-    assert matches_reference(final(result, "Thompson"), 93.2, 0.8, 6.1)
+    # The mean, its standard error and one run's sd are from benchmarks/regret_references.py.
+    assert matches_reference(final(result, "Thompson"), 92.5, 0.7, 5.6)
 
 
 @pytest.mark.parametrize(

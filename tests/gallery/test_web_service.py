@@ -11,7 +11,7 @@ import pytest
 
 import ppl_bandits as pb
 
-SCRIPT = pathlib.Path(__file__).parent.parent / "examples" / "web_service.py"
+SCRIPT = pathlib.Path(__file__).parents[2] / "examples" / "serving" / "web_service.py"
 
 
 @pytest.fixture

@@ -9,14 +9,10 @@ import numpyro.distributions as dist
 import pytest
 from checks import is_gaussian, ridge
 from numpyro.infer import autoguide
+from samples import CLICKS, X, Y, centred
 from scipy import optimize, special, stats
 
 import ppl_bandits as pb
-
-RNG = np.random.default_rng(1)
-X = RNG.normal(size=(60, 3)) @ np.array([[1, 0.6, 0], [0, 1, 0.5], [0, 0, 1]])
-Y = X @ [1.0, -1.0, 0.3] + RNG.normal(size=60)
-CLICKS = (Y > 0).astype(int)
 
 
 @pytest.mark.parametrize("method", [pb.Laplace(), pb.Laplace(online=True), pb.SVI()], ids=repr)
@@ -70,13 +66,6 @@ def test_samplers_match_quadrature_on_a_bounded_latent_with_a_factor(method):
     mean = np.average(grid, weights=density)
     variance = np.average((grid - mean) ** 2, weights=density)
     assert is_gaussian(posterior.sample(800)["rate"][:, None], [mean], [[variance]])
-
-
-def centred(arm, num_arms, reward=None):
-    spread = numpyro.sample("spread", dist.HalfNormal(1.0))
-    with numpyro.plate("arm", num_arms):
-        mean = numpyro.sample("mean", dist.Normal(0.0, spread))
-    numpyro.sample("reward", dist.Normal(mean[arm], 1.0), obs=reward)
 
 
 def test_a_failed_fit_warns_and_keeps_exploring():

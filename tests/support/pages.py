@@ -13,7 +13,9 @@ import tempfile
 
 ROOT = pathlib.Path(__file__).parents[2]
 ALL = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-_BLOCK = re.compile(r"^```python\n(?P<code>.*?)^```\n(\n```text\n(?P<output>.*?)^```\n)?", re.S | re.M)
+_BLOCK = re.compile(
+    r"^```python\n(?P<code>.*?)^```\n(\n```text\n(?P<output>.*?)^```\n)?", re.S | re.M
+)
 _DECIMAL = re.compile(r"-?\d+\.(\d+)")
 
 
