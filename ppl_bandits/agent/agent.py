@@ -2,18 +2,20 @@
 
 import copy
 import functools
+import itertools
 import os
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 
 import numpy as np
+import numpyro.distributions as dist
 import pandas as pd
 
 from ppl_bandits.agent import chooser, opening, past, reports, savefile, summaries
 from ppl_bandits.agent import rewards as rewards_given
 from ppl_bandits.agent.binding import with_arm
-from ppl_bandits.agent.clock import Stamps
+from ppl_bandits.agent.clock import Span, Stamps, Time
 from ppl_bandits.agent.decisions import Decision, Point, Slate
 from ppl_bandits.agent.layout import ARM_AND_PROPENSITY
 from ppl_bandits.agent.requests import Request, aligned_requests, read_population, read_request
@@ -22,12 +24,14 @@ from ppl_bandits.agent.snapshot import Snapshot
 from ppl_bandits.agent.store.base import StoreError, SwitchedError
 from ppl_bandits.agent.worker import Worker
 from ppl_bandits.checking.report import ModelCheck
+from ppl_bandits.fitting.data import DataLike, NameLike
 from ppl_bandits.fitting.health import Health
 from ppl_bandits.fitting.posterior import Posterior
 from ppl_bandits.inputs.containers import listed
 from ppl_bandits.inputs.names import as_index, plain_names
 from ppl_bandits.logs.log import Log
 from ppl_bandits.numerics.precision import in_float64
+from ppl_bandits.numerics.types import Name
 from ppl_bandits.policies.base import Policy, check_policy
 from ppl_bandits.policies.learner import ModelPolicy
 from ppl_bandits.policies.stopping import StoppingRule
@@ -37,6 +41,9 @@ from ppl_bandits.sets.region import check_set
 from ppl_bandits.sets.slates import Worth, trace_worth
 from ppl_bandits.system import forking
 from ppl_bandits.system.arguments import check_choice, check_integer
+
+if TYPE_CHECKING:
+    from ppl_bandits.agent.store.base import Location
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -112,37 +119,51 @@ class Agent:
     >>> agent.observe(decision.id, 1)
     >>> int(agent.summary()["count"].sum())
     1
+
+    The closed decisions make a log, until they are pruned:
+
+    >>> agent.update()
+    >>> len(agent.log())
+    1
+    >>> agent.prune(keep=0)
+    1
+
+    Arms may come and go, and the policy may change:
+
+    >>> agent.add_arm("blue")  # doctest: +SKIP
+    >>> agent.remove_arm("red")
+    >>> agent.switch(pb.TopTwo(pb.models.bernoulli), drop_missing=True)  # doctest: +SKIP
+    >>> agent.close()
     """
 
     @in_float64
     def __init__(
         self,
         policy: Policy,
-        arms: Any,
+        arms: DataLike,
         seed: int = 0,
         propensities: bool | int = True,
         *,
-        categories: Mapping[str, Sequence[Any]] | None = None,
-        window: Any = None,
-        default_reward: Any = 0,
+        categories: Mapping[str, Iterable[NameLike]] | None = None,
+        window: Span | None = None,
+        default_reward: DataLike = 0,
         refit_every: int = 1,
         keep_log: bool = True,
         max_pending: int = 1_000_000,
         max_remembered: int = 100_000,
-        store: Any = None,
+        store: "Location | None" = None,
         name: str | None = None,
         learning: str = "inline",
         sticky: bool = False,
         holdout: Mapping[Any, float] | None = None,
-        delay: Any = None,
-        half_life: Any = None,
+        delay: DataLike | dist.Distribution | None = None,
+        half_life: Span | None = None,
     ) -> None:
         check_policy(policy)
         limits = max_pending, max_remembered
         options = seed, propensities, refit_every, window, default_reward, keep_log, *limits
-        settings = Settings(
-            *options, sticky, learning, read_holdout(holdout), delay, half_life
-        ).checked()
+        given = *options, sticky, learning, read_holdout(holdout), delay, half_life
+        settings = Settings._make(given).checked()
         self._start(opening.opened(policy, arms, categories, settings, store, name))
 
     def _start(self, worker: Worker) -> None:
@@ -151,9 +172,10 @@ class Agent:
         weakref.finalize(self, worker.abandon)
 
     @property
-    def arms(self) -> list[Any]:
+    def arms(self) -> list[Name]:
         """The names of the arms that can be chosen, in the order of their arrival."""
-        return self._asked(lambda worker: list(worker.store.snapshot.setup.arms.slot_of))
+        table = self._asked(lambda worker: worker.store.snapshot.setup.arms)
+        return list(itertools.compress(table.names, table.active))
 
     @property
     def dropped(self) -> int:
@@ -167,12 +189,12 @@ class Agent:
     @_call("serving")
     def choose(
         self,
-        context: Any = None,
-        features: Any = None,
-        eligible: Any = None,
+        context: DataLike | None = None,
+        features: DataLike | None = None,
+        eligible: DataLike | None = None,
         *,
-        id: Any = None,
-        time: Any = None,
+        id: NameLike | None = None,
+        time: Time | None = None,
     ) -> Decision:
         """Choose one arm.
 
@@ -189,6 +211,11 @@ class Agent:
             A string or number of your own; by default an integer.
         time
             A number or a date, for the window and the log.
+
+        Returns
+        -------
+        Decision
+            The decision's `id`, the name of its `arm`, and its `propensity`.
         """
         worker = self._worker
         request = read_request(worker, context, features, eligible)
@@ -201,18 +228,37 @@ class Agent:
     def choose_slate(
         self,
         size: int,
-        context: Any = None,
-        features: Any = None,
-        eligible: Any = None,
+        context: DataLike | None = None,
+        features: DataLike | None = None,
+        eligible: DataLike | None = None,
         *,
-        id: Any = None,
-        time: Any = None,
+        id: NameLike | None = None,
+        time: Time | None = None,
         worth: Worth | None = None,
     ) -> Slate:
         """Choose the best `size` arms under one draw.
 
-        `worth` is as for `envs.Slates`, and sees arms as numbers in the order of their arrival.
-        The other arguments are as for `choose`.
+        Parameters
+        ----------
+        size
+            How many arms to choose.
+        context, features, eligible, id, time
+            As for `choose`.
+        worth
+            What a set of arms is worth, as for `envs.Slates`. It sees arms as numbers, in the order
+            of their arrival.
+
+        Returns
+        -------
+        Slate
+            The decision's `id`, the names of its `arms`, best first, and their `propensities`.
+
+        Examples
+        --------
+        >>> import ppl_bandits as pb
+        >>> agent = pb.Agent(pb.Thompson(pb.models.bernoulli), arms=["red", "green"])
+        >>> slate = agent.choose_slate(2)  # doctest: +SKIP
+        >>> agent.observe(slate.id, [1, 0])  # doctest: +SKIP
         """
         worker, size, space = self._worker, check_integer("size", size), None
         request = read_request(worker, context, features, eligible)
@@ -228,15 +274,32 @@ class Agent:
     def choose_point(
         self,
         points: ConvexSet,
-        context: Any = None,
-        eligible: Any = None,
+        context: DataLike | None = None,
+        eligible: DataLike | None = None,
         *,
-        id: Any = None,
-        time: Any = None,
+        id: NameLike | None = None,
+        time: Time | None = None,
     ) -> Point:
-        """Choose an arm, and its `features` from a set of `pb.sets`, under one draw.
+        """Choose an arm, and its `features` from a convex set, under one draw.
 
-        The decision has no propensity. The other arguments are as for `choose`.
+        Parameters
+        ----------
+        points
+            A set from `pb.sets`, of which any point may be played.
+        context, eligible, id, time
+            As for `choose`.
+
+        Returns
+        -------
+        Point
+            The decision's `id`, the name of its `arm`, and its `features`. It has no propensity.
+
+        Examples
+        --------
+        >>> import ppl_bandits as pb
+        >>> agent = pb.Agent(pb.Thompson(pb.models.linear), arms=["mix"])
+        >>> agent.choose_point(pb.sets.Ball(3)).features.shape  # doctest: +SKIP
+        (3,)
         """
         check_set(points)
         worker = self._worker
@@ -251,19 +314,43 @@ class Agent:
     @_call("serving")
     def choose_many(
         self,
-        context: Any = None,
-        features: Any = None,
-        eligible: Any = None,
+        context: DataLike | None = None,
+        features: DataLike | None = None,
+        eligible: DataLike | None = None,
         *,
         count: int | None = None,
-        ids: Iterable[Any] | None = None,
-        time: Any = None,
+        ids: Iterable[NameLike] | None = None,
+        time: Time | None = None,
     ) -> pd.DataFrame:
-        """Make a decision for each request, each under its own draw; return id, arm, propensity.
+        """Make a decision for each of many requests, each under its own draw.
 
-        `context` and array `features` have a first axis of requests. `eligible` is one list, or
-        one for each request. Where nothing else shows their number, give `count`. The result has
-        the index of any pandas input with an entry for each request.
+        Parameters
+        ----------
+        context
+            The contexts, with a first axis of requests.
+        features
+            An array with a first axis of requests, or one table for all, as for `choose`.
+        eligible
+            One list of arms for all the requests, or one for each.
+        count
+            The number of requests. Give it where nothing else shows their number.
+        ids
+            An id of your own for each request. By default they are integers.
+        time
+            One time for all the requests, as for `choose`.
+
+        Returns
+        -------
+        DataFrame
+            The columns `id`, `arm` and `propensity`. It has the index of any pandas input with an
+            entry for each request.
+
+        Examples
+        --------
+        >>> import ppl_bandits as pb
+        >>> agent = pb.Agent(pb.Thompson(pb.models.bernoulli), arms=["red", "green"])
+        >>> decisions = agent.choose_many(count=3)  # doctest: +SKIP
+        >>> agent.observe_many(decisions["id"], [1, 0, 0])  # doctest: +SKIP
         """
         context, features, eligible, ids, index = aligned_requests(context, features, eligible, ids)
         worker, given = self._worker, None if ids is None else listed("ids", ids, None)
@@ -278,7 +365,9 @@ class Agent:
         return reports.decisions(request.snapshot, records, given is None, index)
 
     @_call("serving")
-    def observe(self, id: Any, reward: Any, *, time: Any = None, add: bool = False) -> None:
+    def observe(
+        self, id: NameLike, reward: DataLike, *, time: Time | None = None, add: bool = False
+    ) -> None:
         """Take a decision's reward.
 
         The same reward twice counts once, and a different one is an error.
@@ -303,11 +392,25 @@ class Agent:
 
     @_call("serving")
     def observe_many(
-        self, ids: Iterable[Any], rewards: Any, *, time: Any = None, add: bool = False
+        self,
+        ids: Iterable[NameLike],
+        rewards: DataLike,
+        *,
+        time: Time | DataLike | None = None,
+        add: bool = False,
     ) -> None:
         """Take one reward for each id, in a single update.
 
-        `time` is one for all, or one for each. The rest is as for `observe`.
+        Parameters
+        ----------
+        ids
+            The ids of the decisions.
+        rewards
+            A reward for each id.
+        time
+            When the rewards happened: one time for all, or one for each.
+        add
+            As for `observe`.
         """
         worker, each = self._worker, listed("ids", ids, None)
         add, records = rewards_given.check_adding(worker, add), worker.find(each)
@@ -317,14 +420,14 @@ class Agent:
     @_call("reporting")
     def learn(
         self,
-        arm: Any,
-        reward: Any = None,
-        context: Any = None,
-        features: Any = None,
+        arm: DataLike | Log,
+        reward: DataLike | None = None,
+        context: DataLike | None = None,
+        features: DataLike | None = None,
         *,
-        weight: Any = None,
-        trials: Any = None,
-        id: Any = None,
+        weight: DataLike | None = None,
+        trials: DataLike | None = None,
+        id: NameLike | None = None,
     ) -> None:
         """Learn from past rows, which do not enter the agent's own log.
 
@@ -340,16 +443,27 @@ class Agent:
         id
             A string or number that names the batch. The same rows under it again count once, and
             different ones are an error.
+
+        Examples
+        --------
+        >>> import ppl_bandits as pb
+        >>> agent = pb.Agent(pb.Thompson(pb.models.bernoulli), arms=["red", "green"])
+        >>> agent.learn(["red", "green"], [90, 10], trials=100)  # doctest: +SKIP
         """
-        inputs = {"context": context, "features": features}
+        inputs: dict[str, object] = {"context": context, "features": features}
         past.learn(self._worker, arm, reward, inputs, {"weight": weight, "trials": trials}, id)
 
     @_call("learning")
-    def update(self, time: Any = None) -> None:
+    def update(self, time: Time | None = None) -> None:
         """Learn all that has arrived, from any process, and take the newest snapshot.
 
-        Windows that have ended by `time` close first, however far ahead it lies. A failure of
-        learning in the background is raised here.
+        A failure of learning in the background is raised here.
+
+        Parameters
+        ----------
+        time
+            The present time. Windows that have ended by then close first, however far ahead it
+            lies.
         """
         worker = self._worker
         when = None if time is None else worker.store.clock.read(time)
@@ -360,14 +474,28 @@ class Agent:
         worker.updater.learn(1, fully=True)
 
     @_call("learning")
-    def add_arm(self, name: Any, features: Any = None) -> None:
-        """Add an arm that starts from the prior, given what the others have taught."""
+    def add_arm(self, name: NameLike, features: DataLike | None = None) -> None:
+        """Add an arm that starts from the prior, given what the others have taught.
+
+        Parameters
+        ----------
+        name
+            A string or number that names none of the present arms.
+        features
+            The new arm's row of features, if `arms` was a table of fixed features.
+        """
         worker, old = self._worker, self._worker.store.snapshot
         worker.revise(old, with_arm(old, worker.settings, name, features))
 
     @_call("learning")
-    def remove_arm(self, name: Any) -> None:
-        """Stop choosing an arm. Its pending rewards are still accepted."""
+    def remove_arm(self, name: NameLike) -> None:
+        """Stop choosing an arm. Its pending rewards are still accepted.
+
+        Parameters
+        ----------
+        name
+            The name of the arm. The last arm cannot be removed.
+        """
         old = self._worker.store.snapshot
         setup = old.setup._replace(arms=old.setup.arms.removed(name))
         self._worker.revise(old, old._replace(setup=setup))
@@ -376,9 +504,15 @@ class Agent:
     def switch(self, policy: Policy, *, drop_missing: bool = False) -> None:
         """Relearn all the rows under another policy. Pending decisions stay open.
 
-        The agent has the rows if it keeps a log and has not been pruned. If some are missing it
-        refuses, unless `drop_missing` is true. Where another process has already switched the
-        experiment to this policy, the agent just follows.
+        The agent has the rows if it keeps a log and has not been pruned. Where another process has
+        already switched the experiment to this policy, the agent just follows.
+
+        Parameters
+        ----------
+        policy
+            The policy to use from now on.
+        drop_missing
+            Whether to go ahead if some rows are missing. Otherwise the agent refuses.
         """
         check_policy(policy)
         check_choice("drop_missing", drop_missing, (False, True))
@@ -391,12 +525,23 @@ class Agent:
                 worker.forget_warnings()
 
     @_call("learning")
-    def prune(self, *, keep: int | None = None, before: Any = None) -> int:
-        """Drop old decisions that have been learnt, and return their number.
+    def prune(self, *, keep: int | None = None, before: Time | None = None) -> int:
+        """Drop old decisions that have been learnt.
 
-        The last `keep` stay, and so does any that was not made `before` that time. The posterior
-        and the counts do not change, but the log and `switch` lose those rows, and their ids
-        become unknown.
+        The posterior and the counts do not change, but the log and `switch` lose those rows, and
+        their ids become unknown. Give `keep`, `before` or both.
+
+        Parameters
+        ----------
+        keep
+            How many of the last decisions stay.
+        before
+            A time. Any decision that was not made before it stays.
+
+        Returns
+        -------
+        int
+            The number of decisions that were dropped.
         """
         if keep is None and before is None:
             raise ValueError("Say which decisions to drop, with keep= or before=.")
@@ -406,11 +551,29 @@ class Agent:
 
     @_call("reporting")
     def probabilities(
-        self, context: Any = None, features: Any = None, eligible: Any = None
+        self,
+        context: DataLike | None = None,
+        features: DataLike | None = None,
+        eligible: DataLike | None = None,
     ) -> pd.Series | pd.DataFrame:
         """Return each arm's chance of being chosen now, from up to 10,000 draws.
 
-        For a `context` of many rows, the result is a DataFrame of rows by arms.
+        Parameters
+        ----------
+        context, features, eligible
+            As for `choose`, or with many rows as for `choose_many`.
+
+        Returns
+        -------
+        Series or DataFrame
+            The chances by arm. For a `context` of many rows, it is a DataFrame of rows by arms.
+
+        Examples
+        --------
+        >>> import ppl_bandits as pb
+        >>> agent = pb.Agent(pb.Thompson(pb.models.bernoulli), arms=["red", "green"])
+        >>> agent.probabilities().round(1).tolist()  # doctest: +SKIP
+        [0.5, 0.5]
         """
         request, labels = self._population(context, features, eligible)
         chances = summaries.probabilities(self._worker, request)
@@ -419,18 +582,20 @@ class Agent:
             return pd.Series(chances[0], arms, name="probability")
         return pd.DataFrame(chances, labels, arms)
 
-    def _population(self, *inputs: Any) -> tuple[Request, pd.Index | None]:
+    def _population(
+        self, context: object, features: object, eligible: object
+    ) -> tuple[Request, pd.Index | None]:
         self._worker.updater.settle()
-        return read_population(self._worker, *inputs)
+        return read_population(self._worker, context, features, eligible)
 
     @_call("reporting")
     def summary(
         self,
-        context: Any = None,
-        features: Any = None,
-        eligible: Any = None,
+        context: DataLike | None = None,
+        features: DataLike | None = None,
+        eligible: DataLike | None = None,
         *,
-        baseline: Any = None,
+        baseline: NameLike | None = None,
         metric: str | None = None,
     ) -> pd.DataFrame:
         """Return a row for each arm.
@@ -463,9 +628,9 @@ class Agent:
         prob_best: float | None = None,
         *,
         error: float | None = None,
-        context: Any = None,
-        features: Any = None,
-        eligible: Any = None,
+        context: DataLike | None = None,
+        features: DataLike | None = None,
+        eligible: DataLike | None = None,
     ) -> bool:
         """Tell whether one arm meets all the limits given. An unhealthy posterior never says so.
 
@@ -483,6 +648,18 @@ class Agent:
             however often it asks.
         context, features, eligible
             As for `summary`.
+
+        Returns
+        -------
+        bool
+            True if the experiment can stop.
+
+        Examples
+        --------
+        >>> import ppl_bandits as pb
+        >>> agent = pb.Agent(pb.Thompson(pb.models.bernoulli), arms=["red", "green"])
+        >>> agent.should_stop(error=0.05)  # doctest: +SKIP
+        False
         """
         rule = StoppingRule.of(expected_loss, prob_best, error)
         request = self._population(context, features, eligible)[0]
@@ -526,21 +703,54 @@ class Agent:
         """Tell whether the model fits the rewards, as `Posterior.check` does, from running scores.
 
         It needs no log, and allows for being asked again and again.
+
+        Returns
+        -------
+        ModelCheck
+            The verdict, a sentence for each kind of misfit, and the figures behind them.
+
+        Examples
+        --------
+        >>> import ppl_bandits as pb
+        >>> agent = pb.Agent(pb.Thompson(pb.models.bernoulli), arms=["red", "green"])
+        >>> agent.check().ok  # doctest: +SKIP
+        True
         """
         return reports.check(self._worker)
 
     @_call("reporting")
     def log(self, reward: str | None = None) -> Log:
-        """Return the closed decisions, for `evaluate` and `replay`; a slate has a row a position.
+        """Return the closed decisions, for `evaluate` and `replay`.
 
-        If the model has several rewards, `reward` names the one to report. By default it is the
-        one called "reward", or else all of them.
+        Parameters
+        ----------
+        reward
+            The name of the reward to report, if the model has several. By default it is the one
+            called "reward", or else all of them.
+
+        Returns
+        -------
+        Log
+            A row for each closed decision. A slate has a row for each of its positions.
         """
         return reports.log(self._worker, reward)
 
     @_call("learning")
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the agent to one file, which is replaced whole or not at all."""
+        """Write the agent to one file, which is replaced whole or not at all.
+
+        Parameters
+        ----------
+        path
+            The file to write.
+
+        Examples
+        --------
+        >>> import ppl_bandits as pb
+        >>> agent = pb.Agent(pb.Thompson(pb.models.bernoulli), arms=["red", "green"])
+        >>> agent.save("agent.zip")  # doctest: +SKIP
+        >>> agent = pb.Agent.load("agent.zip", pb.Thompson(pb.models.bernoulli))  # doctest: +SKIP
+        """
         savefile.write(path, self._worker)
 
     @classmethod
@@ -551,17 +761,37 @@ class Agent:
         policy: Policy,
         seed: int | None = None,
         *,
-        store: Any = None,
+        store: "Location | None" = None,
         name: str | None = None,
         learning: str | None = None,
         saved_prior: bool = False,
     ) -> "Agent":
-        """Read a saved agent. The file holds no code, so give the policy that it was made with.
+        """Read a saved agent.
 
-        It goes on with the same choices, or with others for a new `seed`. Its default ids are new,
-        so that it refuses the reward of a decision that was made after the save. With `store`, it
-        becomes the new experiment `name` there. If its model came from `Posterior.as_prior`, then
-        `saved_prior` takes the learnt prior from the file, and the plain model will do.
+        Its default ids are new, so that it refuses the reward of a decision that was made after the
+        save.
+
+        Parameters
+        ----------
+        path
+            A file that `save` wrote.
+        policy
+            The policy that the agent was made with, since the file holds no code.
+        seed
+            A new seed, which leads to other choices. By default the agent goes on with the same
+            ones.
+        store, name
+            As for `Agent`. With a store, the agent becomes the new experiment `name` there.
+        learning
+            As for `Agent`. By default it is as it was saved.
+        saved_prior
+            Whether to take the learnt prior from the file, if the model came from
+            `Posterior.as_prior`. The plain model will then do in `policy`.
+
+        Returns
+        -------
+        Agent
+            The agent as it was saved.
         """
         check_policy(policy)
         check_choice("saved_prior", saved_prior, (False, True))
@@ -581,21 +811,21 @@ class Agent:
         self.close()
 
     @_call("learning")
-    def __getstate__(self) -> tuple[bytes, dict[str, Any]]:
+    def __getstate__(self) -> tuple[bytes, dict[str, object]]:
         return opening.pickled(self._worker), self._added()
 
-    def _added(self) -> dict[str, Any]:
+    def _added(self) -> dict[str, object]:
         """Return the attributes that a user or a subclass has set."""
         return {name: x for name, x in vars(self).items() if name not in _PRIVATE}
 
-    def __setstate__(self, state: tuple[bytes, dict[str, Any]]) -> None:
+    def __setstate__(self, state: tuple[bytes, dict[str, object]]) -> None:
         # An error here would hang a pool of forked processes, so their first call raises it.
         if not forking.is_forked():
             self._start(in_float64(opening.unpickled)(state[0]))
         vars(self).update(state[1])
 
     @_call("learning")
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Agent":
+    def __deepcopy__(self, memo: dict[int, object]) -> "Agent":
         twin = type(self).__new__(type(self))
         twin._start(opening.copied(self._worker))
         vars(twin).update(copy.deepcopy(self._added(), memo))

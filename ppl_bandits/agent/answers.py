@@ -1,6 +1,6 @@
 """Decides what each reported reward does to its decision, by the time at which it happened."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,6 +8,7 @@ from ppl_bandits.agent.layout import as_numbers
 from ppl_bandits.agent.records import Record
 from ppl_bandits.agent.settings import Settings
 from ppl_bandits.agent.store.base import Counters
+from ppl_bandits.numerics.types import Name
 
 
 class Answers(NamedTuple):
@@ -29,8 +30,8 @@ def answers(
 ) -> Answers:
     """Apply each reward to its decision, or raise if one contradicts an earlier one."""
     window, counted, missed = settings.window, Counters(), False
-    old: dict[Any, Record] = {}
-    new: dict[Any, Record] = {}
+    old: dict[Name, Record] = {}
+    new: dict[Name, Record] = {}
     for given, reward, stamp in zip(records, rewards, stamps, strict=True):
         record = new.get(given.id, given)
         if record.reward is not None and not add:

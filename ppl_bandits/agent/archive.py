@@ -5,17 +5,19 @@ import json
 import os
 import zipfile
 import zlib
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
+from ppl_bandits.numerics.types import HostArray
 from ppl_bandits.system.files import replacing
 
+FilePath = str | os.PathLike[str]
 FORMAT, VERSION = "ppl_bandits.Agent", 2
 _DOCUMENT = "agent.json"
 
 
-def as_pairs(inputs: Any) -> Any:
+def as_pairs(inputs: object) -> object:
     """Write a table as pairs, since JSON would turn a column's name into text."""
     return list(inputs.items()) if isinstance(inputs, dict) else inputs
 
@@ -25,24 +27,24 @@ def as_table(pairs: Any) -> Any:
     return dict(pairs) if isinstance(pairs, list) else pairs
 
 
-def require(holds: Any, fault: str) -> None:
+def require(holds: object, fault: str) -> None:
     """Raise unless something holds of what was saved."""
     if not holds:
         raise ValueError(fault)
 
 
-def _split(content: Any) -> tuple[str, list[Any]]:
+def _split(content: object) -> tuple[str, list[HostArray]]:
     """Return JSON, and the arrays that it names."""
-    arrays: list[Any] = []
+    arrays: list[HostArray] = []
 
-    def refer(array: Any) -> dict[str, str]:
+    def refer(array: object) -> dict[str, str]:
         arrays.append(np.asarray(array))
         return {"$array": f"{len(arrays) - 1}.npy"}
 
     return json.dumps(content, default=refer), arrays
 
 
-def dumps(content: Any) -> bytes:
+def dumps(content: object) -> bytes:
     """Return plain values and arrays for a database: a line of JSON, and then each `.npy` file."""
     (document, arrays), file = _split(content), io.BytesIO()
     file.write(f"{document}\n".encode())
@@ -59,11 +61,11 @@ def loads(data: bytes) -> Any:
     )
 
 
-def _array(file: Any) -> Any:
+def _array(file: IO[bytes]) -> HostArray:
     return np.lib.format.read_array(file, allow_pickle=False, max_header_size=2**24)
 
 
-def write(path: str | os.PathLike[str], content: dict[str, Any]) -> None:
+def write(path: FilePath, content: dict[str, object]) -> None:
     """Write plain values and arrays. The file at `path` is replaced whole or not at all."""
     document, arrays = _split({"format": FORMAT, "version": VERSION} | content)
     with (
@@ -76,7 +78,7 @@ def write(path: str | os.PathLike[str], content: dict[str, Any]) -> None:
                 np.save(member, array, allow_pickle=False)
 
 
-def read(path: str | os.PathLike[str]) -> dict[str, Any]:
+def read(path: FilePath) -> dict[str, Any]:
     """Undo `write`, and refuse a damaged file or a newer format."""
     with open(path, "rb") as file:
         try:
@@ -121,7 +123,7 @@ def damaged(path: object, error: Exception) -> ValueError:
     )
 
 
-def _resolve(archive: zipfile.ZipFile, entry: dict[str, Any]) -> Any:
+def _resolve(archive: zipfile.ZipFile, entry: dict[str, str]) -> object:
     if entry.keys() != {"$array"}:
         return entry
     with archive.open(entry["$array"]) as member:

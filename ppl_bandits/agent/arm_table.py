@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import pandas as pd
 
+from ppl_bandits.fitting.data import is_listed
 from ppl_bandits.inputs.arrays import joined_rows
 from ppl_bandits.inputs.columns import (
     Categories,
@@ -23,7 +25,7 @@ from ppl_bandits.inputs.containers import Table, unwrapped
 from ppl_bandits.inputs.labels import BY_POSITION, aligned, are_positions, follows, labels_of
 from ppl_bandits.inputs.names import Places, as_index, check_writable, plain_name, plain_names
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.numerics.types import Booleans, HostArray, Integers
+from ppl_bandits.numerics.types import Booleans, Columns, HostArray, Integers, Name
 
 
 class CandidateBatch(NamedTuple):
@@ -31,16 +33,16 @@ class CandidateBatch(NamedTuple):
 
     arm: Integers
     eligible: Booleans
-    features: Any
+    features: Columns | None
 
 
 @dataclasses.dataclass(frozen=True)
 class ArmTable:
     """Arms by slot. A slot is never reused, so a late reward never reaches a stranger."""
 
-    names: list[Any]
+    names: list[Name]
     active: list[bool]
-    features: Any
+    features: Columns | None
     capacity: int = 0
     """If not 0, the model has places for so many arms, and requests are padded to few lengths."""
 
@@ -50,7 +52,7 @@ class ArmTable:
         return self.capacity or len(self.names)
 
     @classmethod
-    def of(cls, arms: Any, categories: Categories) -> "ArmTable":
+    def of(cls, arms: object, categories: Categories) -> "ArmTable":
         """Read a list of names, or a table of features indexed by name."""
         names, features = read_arms(arms, categories)
         check_writable(names)
@@ -66,7 +68,7 @@ class ArmTable:
         """The last slot of each name that there has been."""
         return Places.of(self.names)
 
-    def slots(self, names: Any, *, retired: bool = False) -> Integers:
+    def slots(self, names: Iterable[object], *, retired: bool = False) -> Integers:
         """Look names up among the active arms, or among all that there have been."""
         known = self.latest_slot_of if retired else self.slot_of
         slots = known.find(names)
@@ -76,11 +78,11 @@ class ArmTable:
             raise ValueError(f"The arm {name!r} {fault}. The arms are {list(known)[:20]}.")
         return np.array(slots, np.int64)
 
-    def has_any(self, labels: Any) -> bool:
+    def has_any(self, labels: Iterable[object]) -> bool:
         """Tell whether any of the labels is, or was, the name of an arm."""
         return max(self.latest_slot_of.find(labels), default=-1) >= 0
 
-    def added(self, name: Any, features: Any, categories: Categories) -> "ArmTable":
+    def added(self, name: object, features: object, categories: Categories) -> "ArmTable":
         """Return the table with one more slot."""
         name = plain_name(name, "An arm's name")
         check_writable([name])
@@ -94,7 +96,7 @@ class ArmTable:
         names = [*self.names, name if earlier < 0 else self.names[earlier]]
         return ArmTable(names, [*self.active, True], joined, self.capacity)
 
-    def removed(self, name: Any) -> "ArmTable":
+    def removed(self, name: object) -> "ArmTable":
         """Return the table with one slot retired."""
         (gone,) = self.slots([name])
         if len(self.slot_of) == 1:
@@ -116,7 +118,7 @@ class ArmTable:
         return as_index(self.names)
 
     def candidates(
-        self, eligible: Any, features: Any, categories: Categories, *, many: bool
+        self, eligible: object, features: object, categories: Categories, *, many: bool
     ) -> CandidateBatch:
         """Lay out the candidates of one request, or of `many`."""
         eligible = None if eligible is None else unwrapped("eligible", eligible)
@@ -155,8 +157,8 @@ class ArmTable:
         return candidates._replace(features=jax.tree.map(lambda x: x.take(place, 1), given))
 
     def _arms_named_by(
-        self, features: Any, eligible: Any, candidates: CandidateBatch
-    ) -> tuple[Any, Any]:
+        self, features: object, eligible: Any, candidates: CandidateBatch
+    ) -> tuple[object, object]:
         """Return the arm of each row of features, or None if they follow `eligible`; and them."""
         if isinstance(features, Table):
             return split_names(features)
@@ -176,11 +178,12 @@ class ArmTable:
             rows = follows("features", labels, offered, "eligible arms")
         return None if rows else labels, features
 
-    def _some(self, eligible: Any, many: bool) -> CandidateBatch:
+    def _some(self, eligible: object, many: bool) -> CandidateBatch:
         eligible = sorted(eligible, key=str) if isinstance(eligible, set | frozenset) else eligible
-        listed = pd.api.types.is_list_like
-        nested = many and listed(eligible) and any(map(listed, eligible))
-        pools = [self._eligible(names) for names in (eligible if nested else [eligible])]
+        each: Iterable[object] = [eligible]
+        if many and is_listed(eligible) and any(map(pd.api.types.is_list_like, eligible)):
+            each = eligible
+        pools = [self._eligible(names) for names in each]
         sizes = np.array([len(pool) for pool in pools])
         if not sizes.all():
             raise ValueError("There is no eligible arm. List at least one, or leave eligible out.")
@@ -195,12 +198,12 @@ class ArmTable:
         arm = np.concatenate(pools)[(sizes.cumsum() - sizes)[:, None] + np.arange(width) * real]
         return CandidateBatch(arm, real, take(self.features, arm))
 
-    def _eligible(self, names: Any) -> Integers:
+    def _eligible(self, names: object) -> Integers:
         if isinstance(names, np.ndarray) and names.ndim == 1 and names.dtype.kind in "iu":
             slots = self._numbered(names)
             if slots is not None:
                 return slots
-        first = next(iter(names), None) if pd.api.types.is_list_like(names) else None
+        first = next(iter(names), None) if is_listed(names) else None
         if isinstance(first, bool | np.bool_) and bool not in map(type, self.names):
             raise ValueError("eligible must list the names of arms, not true or false for each.")
         return self.slots(plain_names(names, "eligible"))
@@ -217,10 +220,10 @@ class ArmTable:
         return np.asarray(self.everything.arm[0, places]) if good else None
 
     def _by_name(
-        self, names: Any, features: Any, candidates: CandidateBatch, categories: Categories
-    ) -> Any:
+        self, names: object, features: object, candidates: CandidateBatch, categories: Categories
+    ) -> Columns | None:
         slots = self.slots(plain_names(names, "the index of features"), retired=True)
-        table = encode("features", features, categories)
+        table: Columns | None = encode("features", features, categories)
         row_of = np.full(len(self.names), -1)
         row_of[slots] = range(count_rows(arms=slots, features=table))
         if (absent := row_of[candidates.arm] < 0).any():

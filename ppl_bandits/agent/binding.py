@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import itertools
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -26,8 +25,8 @@ from ppl_bandits.modeling.signature import Caller, parameters
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import all_finite, take
 from ppl_bandits.numerics.sharing import compiled
-from ppl_bandits.numerics.types import Key
-from ppl_bandits.policies.base import Policy, Task
+from ppl_bandits.numerics.types import Columns, Key, Numbers
+from ppl_bandits.policies.base import Policy, StateT, Task
 from ppl_bandits.policies.learner import Learner, ModelPolicy
 from ppl_bandits.policies.model_free import UCB
 from ppl_bandits.policies.reward_transforms import Forecast
@@ -43,7 +42,8 @@ def prepared(setup: Setup, settings: Settings, row: Rows) -> tuple[Policy, Task]
     """Prepare the policy for inputs like `row`, which has a first axis of one."""
     policy, num_arms = setup.policy, setup.arms.places
     levels = () if setup.ordinal_text else level_counts(setup.categories)
-    row, reward = jax.tree.map(np.array, row), np.zeros(1)
+    row = jax.tree.map(np.array, row)
+    reward: Columns = np.zeros(1)
     if isinstance(policy, ModelPolicy):
         for name in {"context", "features"} - parameters(policy.model).keys():
             if getattr(row, name) is not None:
@@ -78,13 +78,13 @@ def prepared(setup: Setup, settings: Settings, row: Rows) -> tuple[Policy, Task]
     return policy, task
 
 
-def _possible_reward(model: Model, row: Rows, form: Any) -> Any:
+def _possible_reward(model: Model, row: Rows, form: Columns) -> Columns:
     """Find a reward that the model could produce, to pad with until a real one arrives."""
     leaves, structure = jax.tree.flatten(form)
     for numbers in itertools.islice(
         itertools.product((1, 0.5, 0, -1, 1e3), repeat=len(leaves)), 500
     ):
-        reward = jax.tree.unflatten(
+        reward: Columns = jax.tree.unflatten(
             structure, [x * n for x, n in zip(leaves, numbers, strict=True)]
         )
         if _is_possible(model, Batch(row, reward, np.ones(1))):
@@ -100,7 +100,7 @@ def _is_possible(model: Model, batch: Batch) -> Array:
     return finite & jnp.array([x.all() for x in checks.values()]).all()
 
 
-def _first_state(policy: Policy, task: Task, key: Key) -> Any:
+def _first_state(policy: Policy[StateT], task: Task, key: Key) -> StateT:
     return policy.init(task, key)
 
 
@@ -164,7 +164,7 @@ def check_default(program: Program, settings: Settings) -> None:
             raise ValueError(f"default_reward is {settings.default_reward}. {message}")
 
 
-def with_columns(snapshot: Snapshot, **inputs: Any) -> Snapshot:
+def with_columns(snapshot: Snapshot, **inputs: object) -> Snapshot:
     """Keep the order of the first tables' columns for the log, since JAX sorts them."""
     if snapshot.program is not None:
         return snapshot
@@ -206,10 +206,14 @@ def fitted_to(
     return _carried(snapshot, settings, *prepared(snapshot.setup, settings, first)), rows
 
 
-def _same_types(arrays: Any, example: Any) -> bool:
+def _same_types(arrays: Columns | None, example: Columns | None) -> bool:
     if isinstance(arrays, dict):
+        assert isinstance(example, dict)
         return all(x.dtype == example[name].dtype for name, x in arrays.items())
-    return arrays is None or bool(arrays.dtype == example.dtype)
+    if arrays is None or example is None:
+        return True
+    assert not isinstance(example, dict)
+    return bool(arrays.dtype == example.dtype)
 
 
 def _carried(snapshot: Snapshot, settings: Settings, policy: Policy, task: Task) -> Snapshot:
@@ -220,7 +224,7 @@ def _carried(snapshot: Snapshot, settings: Settings, policy: Policy, task: Task)
     return new.with_problems([p for p, flag in problems.items() if flag]).refitted(settings.seed)
 
 
-def with_arm(snapshot: Snapshot, settings: Settings, name: Any, features: Any) -> Snapshot:
+def with_arm(snapshot: Snapshot, settings: Settings, name: object, features: object) -> Snapshot:
     """Return the snapshot with one more arm."""
     old, categories = snapshot.setup.arms, dict(snapshot.setup.categories)
     arms = old.added(name, features, categories)
@@ -231,7 +235,7 @@ def with_arm(snapshot: Snapshot, settings: Settings, name: Any, features: Any) -
         return snapshot
     known, slot = snapshot.program.example.rows, len(old.names)
 
-    def row_of(arm: Any) -> Rows:
+    def row_of(arm: Numbers) -> Rows:
         own = known.features if arms.features is None else take(arms.features, arm)
         return Rows(arm, known.context, conform("features", own, known.features))
 

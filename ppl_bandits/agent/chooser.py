@@ -3,23 +3,23 @@
 import functools
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
-from numpy.typing import NDArray
+from jax import Array
 
 from ppl_bandits.agent.arm_table import CandidateBatch
 from ppl_bandits.agent.clock import STRAY
-from ppl_bandits.agent.compiled import ActionSpace, Sizes, placed
-from ppl_bandits.agent.layout import WORD, as_words, split_rows
+from ppl_bandits.agent.compiled import ActionSpace, Holdout, Sizes, placed
+from ppl_bandits.agent.layout import WORD, Words, as_words, split_rows
 from ppl_bandits.agent.records import Offered, Record
 from ppl_bandits.agent.requests import Request
 from ppl_bandits.agent.snapshot import Snapshot
 from ppl_bandits.agent.store.base import OutdatedError
 from ppl_bandits.agent.worker import Worker, unused_id
 from ppl_bandits.inputs.names import plain_name
-from ppl_bandits.numerics.types import Floats, HostArray, Integers
+from ppl_bandits.numerics.types import Floats, HostArray, Integers, Name
 from ppl_bandits.rounds import Problem
 from ppl_bandits.sets.convex import ConvexSet
 
@@ -31,7 +31,7 @@ class _Packed(NamedTuple):
     """Requests as compiled code takes them. One first row may serve them all."""
 
     candidates: CandidateBatch
-    context: NDArray[np.uint64] | None
+    context: Words | None
     size: int
 
     def taken(self, index: Integers) -> "_Packed":
@@ -47,7 +47,7 @@ class _Packed(NamedTuple):
             return self
         return self.taken(np.minimum(np.arange(-(-count // step) * step), count - 1))
 
-    def words(self, counters: bytes) -> NDArray[np.uint64]:
+    def words(self, counters: bytes) -> Words:
         """Return the counters, followed by the contexts."""
         return as_words(counters, b"" if self.context is None else self.context.tobytes())
 
@@ -95,7 +95,7 @@ def _problems(snapshot: Snapshot, bits: HostArray) -> list[Problem]:
     return [flag for flag in found if isinstance(flag, Problem)]
 
 
-def _holdout(worker: Worker, snapshot: Snapshot) -> Any:
+def _holdout(worker: Worker, snapshot: Snapshot) -> Holdout:
     if worker.settings.holdout is None:
         return None
     names, shares = zip(*worker.settings.holdout, strict=True)
@@ -115,7 +115,7 @@ def distinct(request: Request) -> tuple[Request, Integers, Integers]:
     return request._replace(candidates=candidates, context=context, size=len(first)), kind, counts
 
 
-def _kinds(arrays: Any, count: int) -> Integers:
+def _kinds(arrays: object, count: int) -> Integers:
     """Give equal requests the same number. One first row may serve them all."""
     own = [x.reshape(len(x), -1) for x in jax.tree.leaves(arrays) if len(x) > 1]
     keys = split_rows(np.hstack([x.astype(np.uint64) for x in own])) if own else [b""] * count
@@ -177,7 +177,7 @@ def _rows(
     packed = packed.padded(16 if copies == 1 else 2)
     sizes, words = Sizes(packed.size, pick, draws, copies), packed.words(counters)
 
-    def run(snapshot: Snapshot) -> Any:
+    def run(snapshot: Snapshot) -> Array:
         program = snapshot.bound
         decide = program.kernels.decider(sizes, space)
         return decide(
@@ -200,11 +200,11 @@ def _rows(
     return rows, _problems(snapshot, found[:, -1]) if doubtful else []
 
 
-def _earlier(worker: Worker, ids: list[Any], pick: int) -> dict[Any, Record | None]:
+def _earlier(worker: Worker, ids: list[Name], pick: int) -> dict[Name, Record | None]:
     """Return any decision that each id already has, or raise unless the agent is sticky."""
     found = dict(zip(ids, worker.store.find(ids), strict=True))
     if not worker.settings.sticky and (len(found) < len(ids) or any(found.values())):
-        seen: set[Any] = set()
+        seen: set[Name] = set()
         for id in ids:
             if id in seen or found[id]:
                 raise ValueError(
@@ -241,8 +241,8 @@ def decide(
     worker: Worker,
     request: Request,
     pick: int,
-    given_ids: list[Any] | None,
-    time: Any,
+    given_ids: Sequence[object] | None,
+    time: object,
     space: ActionSpace = None,
 ) -> list[Record]:
     """Return a decision of `pick` arms for each request. The new ones are opened in the store."""
@@ -259,7 +259,7 @@ def decide(
     if pick > 1 and pick > (eligible := request.candidates.eligible.sum(-1).min()):
         raise ValueError(f"A slate of {pick} needs as many eligible arms, but got {eligible}.")
     packed, offers = _packed(worker, request)
-    ids: Sequence[Any] = range(worker.next_id, worker.next_id + request.size)
+    ids: Sequence[Name] = range(worker.next_id, worker.next_id + request.size)
     if given_ids is not None:
         given_ids = [plain_name(id, "An id") for id in given_ids]
         earlier = _earlier(worker, given_ids, pick)
@@ -291,7 +291,7 @@ def decide(
         offers = [Offered(row[:WORD], row[-WORD * layout.features.width :]) for row in rows]
     stamp, kinds = when and when[0], layout.kinds
     steps = itertools.count(store.counters.decisions + 1)
-    records: list[Any] = [
+    records: list[Record] = [
         _new_record((id, step, stamp, pick, row, kinds, offered, False, None, False))
         for id, step, row, offered in zip(ids, steps, rows, itertools.cycle(offers), strict=False)
     ]

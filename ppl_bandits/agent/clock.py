@@ -1,6 +1,10 @@
 """Follows the times that callers give, and keeps a stray one from closing every window."""
 
-from typing import Any, NamedTuple
+import datetime as dt
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
 
 from ppl_bandits.inputs import times
 
@@ -10,6 +14,11 @@ STRAY = (
     "it, and so does update(time=)."
 )
 _HALF_A_YEAR = 183 * 86_400
+
+Span = float | np.number | str | dt.timedelta | np.timedelta64
+"""A length of time: a number on the caller's clock, or a span such as "2h"."""
+Time = Span | dt.date | np.datetime64
+"""A moment: a number on the caller's clock, the span since its start, or a date."""
 
 
 class Stamps(NamedTuple):
@@ -26,7 +35,7 @@ class Clock(NamedTuple):
     dated: bool | None = None
     leap: float | None = None
 
-    def read(self, time: Any) -> tuple[float, bool]:
+    def read(self, time: object) -> tuple[float, bool]:
         """Return a caller's time as a number, and whether it is a date."""
         number, dated = times.seconds(time)
         if self.dated is not None and self.dated != dated:
@@ -36,7 +45,7 @@ class Clock(NamedTuple):
             )
         return number, dated
 
-    def read_each(self, given: list[Any]) -> Stamps:
+    def read_each(self, given: Sequence[object]) -> Stamps:
         """Read a column of times together, so that dates are spelt in one order."""
         if given and all(isinstance(x, str) for x in given):
             try:

@@ -4,17 +4,18 @@ import copy
 import functools
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.tree_util import PyTreeDef
 from jaxlib import xla_client
 
 from ppl_bandits.agent.arm_table import CandidateBatch
-from ppl_bandits.agent.layout import Layout
+from ppl_bandits.agent.layout import Layout, Words
 from ppl_bandits.agent.tallies import tally
 from ppl_bandits.inference.history import histories
 from ppl_bandits.inference.lazy.base import refit_due
@@ -23,10 +24,10 @@ from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import in_batches, mapped, size_of, take
 from ppl_bandits.numerics.lapack import never_blocking
 from ppl_bandits.numerics.sharing import shared
-from ppl_bandits.numerics.types import Key
+from ppl_bandits.numerics.types import Columns, Key, Numbers
 from ppl_bandits.policies.base import Feedback, Policy
 from ppl_bandits.policies.learner import Learner
-from ppl_bandits.rounds import BLIND, Batch, Candidates, CheckFlags
+from ppl_bandits.rounds import BLIND, Batch, Candidates, CheckFlags, Problem
 from ppl_bandits.sets.convex import ConvexSet
 from ppl_bandits.sets.region import Region
 from ppl_bandits.sets.slates import Slate
@@ -34,6 +35,9 @@ from ppl_bandits.sets.slates import Slate
 ActionSpace = ConvexSet | tuple[Traced, ...] | None
 """What a decision maximises over, if not a sum of values: a convex set, or a set's worth."""
 
+Leaves = Sequence[Numbers]
+"""A policy's state as plain arrays, in the order of `to_leaves`."""
+_T = TypeVar("_T")
 COUNTERS = struct.Struct("3Q")
 """The seed, the decisions made and the updates made, which fix every random number."""
 UPDATE = struct.Struct("3Qd")
@@ -44,7 +48,7 @@ _DECISIONS, _UPDATES, _QUERIES, _REFITS = range(4)
 _INELIGIBLE = "The policy chose an arm that is not eligible. Have it choose by offer.maximise."
 
 
-Holdout = tuple[Array, Array] | None
+Holdout = tuple[Numbers, Numbers] | None
 """The slots of the arms for which traffic is reserved, and their shares."""
 
 _LIKELIHOOD_DRAWS = 32
@@ -62,7 +66,7 @@ class Sizes(NamedTuple):
 
 
 @functools.cache
-def _device() -> Any:
+def _device() -> xla_client.Device | None:
     """Return a CPU that runs a call on the caller's thread, or JAX's accelerator if it has one.
 
     JAX's own CPU hands each call to another thread, which can cost more than a decision.
@@ -73,37 +77,38 @@ def _device() -> Any:
     return client.devices()[0]
 
 
-def placed(tree: Any) -> Any:
+def placed(tree: _T) -> _T:
     """Put arrays where the kernels run."""
-    return jax.device_put(jax.tree.map(np.array, tree), _device())
+    moved: _T = jax.device_put(jax.tree.map(np.array, tree), _device())
+    return moved
 
 
-def to_leaves(state: Any) -> list[Array]:
+def to_leaves(state: object) -> list[Array]:
     """Flatten a state into plain arrays, which cross into compiled code fastest."""
     leaves = jax.tree.leaves(state)
     return [jax.random.key_data(x) if _is_key(x) else jnp.asarray(x) for x in leaves]
 
 
-def _is_key(x: Any) -> bool:
+def _is_key(x: object) -> bool:
     return hasattr(x, "dtype") and random.is_key(x)
 
 
-def _strong(state: Any) -> list[Array]:
+def _strong(state: object) -> list[Array]:
     """Return leaves whose types are those of the arrays that they replace, so none recompiles."""
     return [x.astype(x.dtype) for x in to_leaves(state)]
 
 
-def updates_quickly(policy: Policy, state: Any) -> bool:
+def updates_quickly(policy: Policy, state: object) -> bool:
     """Tell whether an update takes about the same short time however many rows have been learnt."""
     return (isinstance(policy, Learner) and policy.defers) or not histories(state)
 
 
-def deferred(policy: Policy, state: Any) -> Array | bool:
+def deferred(policy: Policy, state: object) -> Array | bool:
     """Tell whether a policy has left a refit for the agent to run."""
     return isinstance(policy, Learner) and policy.defers and refit_due(state)
 
 
-def kernels_for(policy: Policy, example: Batch, state: Any) -> tuple["Kernels", list[Any]]:
+def kernels_for(policy: Policy, example: Batch, state: object) -> tuple["Kernels", list[Array]]:
     """Return the kernels that all equal policies share, and this one's arrays to pass to them."""
     arrays, static = eqx.partition(policy, eqx.is_array)
     numbers, structure = jax.tree.flatten(arrays)
@@ -111,7 +116,7 @@ def kernels_for(policy: Policy, example: Batch, state: Any) -> tuple["Kernels", 
     large = sum(map(np.size, leaves)) > _DONATED_ABOVE and updates_quickly(policy, state)
     form = jax.tree.structure(state), tuple(map(_is_key, leaves)), large
 
-    def whole(numbers: list[Any]) -> Policy:
+    def whole(numbers: list[Array]) -> Policy:
         combined: Policy = eqx.combine(jax.tree.unflatten(structure, numbers), static)
         return combined
 
@@ -128,9 +133,9 @@ class Kernels:
 
     def __init__(
         self,
-        policy: Callable[[list[Any]], Policy],
+        policy: Callable[[list[Array]], Policy],
         layout: Layout,
-        structure: Any,
+        structure: PyTreeDef,
         keys: tuple[bool, ...],
         large: bool,
     ) -> None:
@@ -138,7 +143,7 @@ class Kernels:
         self.layout, self.large, self.flags = layout, large, CheckFlags()
         self._identity = object()
         self._reads_step: list[bool] = []
-        self.deciders: dict[Any, Callable[..., Array]] = {}
+        self.deciders: dict[tuple[Sizes, PyTreeDef | None], Callable[..., Array]] = {}
         """One agent's compiled decisions, for each size and kind of `ActionSpace` so far."""
         self.chances = jax.jit(self._chances, static_argnums=(0, 1, 2))
         self.chance_of_rewards = jax.jit(never_blocking(self._chance_of_rewards))
@@ -159,18 +164,20 @@ class Kernels:
             )
         return self.deciders[kind]
 
-    def state(self, leaves: Sequence[Any]) -> Any:
+    def state(self, leaves: Leaves) -> Any:
         """Undo `to_leaves`."""
-        wrap = functools.partial(jax.random.wrap_key_data, impl="threefry2x32")
+        wrap: Callable[..., Array] = functools.partial(
+            jax.random.wrap_key_data, impl="threefry2x32"
+        )
         typed = [wrap(x) if key else x for x, key in zip(leaves, self._keys, strict=True)]
         return jax.tree.unflatten(self._structure, typed)
 
     def reads_step(
-        self, numbers: list[Any], leaves: Sequence[Any], words: Any, candidates: CandidateBatch
+        self, numbers: list[Array], leaves: Leaves, words: Words, candidates: CandidateBatch
     ) -> bool:
         """Tell whether a decision depends on its step, so that equal requests differ."""
 
-        def exploit(step: Array, leaves: Sequence[Any], words: Array, candidates: Any) -> Array:
+        def exploit(step: Array, leaves: Leaves, words: Array, candidates: CandidateBatch) -> Array:
             offer = self._offer(words, candidates, jnp.zeros((), int), 1)
             key = _key(words, _DECISIONS, words[1])
             return self._policy(numbers).exploit(self.state(leaves), offer, step, key).position
@@ -181,7 +188,7 @@ class Kernels:
             self._reads_step.append(any(v is traced.invars[0] for v in read))
         return self._reads_step[0]
 
-    def _check(self, numbers: list[Any], words: Array) -> Array:
+    def _check(self, numbers: list[Array], words: Array) -> Array:
         """Return the bits of each row's errors, for the words of a `PackedBatch`."""
         policy = self._policy(numbers)
 
@@ -191,7 +198,7 @@ class Kernels:
         return jax.vmap(bits)(self.layout.unpacked(words)[0])
 
     def _learn(
-        self, numbers: list[Any], leaves: Sequence[Any], words: Array
+        self, numbers: list[Array], leaves: Leaves, words: Array
     ) -> tuple[list[Array], Array]:
         """Return the next state, the bits of its errors and problems, and if a refit is due."""
         batch, decided = self.layout.unpacked(words[4:])
@@ -205,7 +212,7 @@ class Kernels:
         return _strong(state), jnp.stack(found)
 
     def _refit(
-        self, numbers: list[Any], leaves: Sequence[Any], words: Array
+        self, numbers: list[Array], leaves: Leaves, words: Array
     ) -> tuple[list[Array], Array]:
         """Return the state after a deferred refit, and the bits of the problems."""
         policy = self._policy(numbers)
@@ -214,7 +221,7 @@ class Kernels:
         return _strong(state), self.flags.bits(problems)
 
     def _chance_of_rewards(
-        self, numbers: list[Any], leaves: Sequence[Any], words: Array
+        self, numbers: list[Array], leaves: Leaves, words: Array
     ) -> tuple[Array, Array]:
         """Return the posterior mean of each row's likelihood, and whether that is a probability."""
         policy, batch = self._policy(numbers), self.layout.unpacked(words[3:])[0]
@@ -253,8 +260,8 @@ class Kernels:
     def _decide(
         self,
         sizes: Sizes,
-        numbers: list[Any],
-        leaves: Sequence[Any],
+        numbers: list[Array],
+        leaves: Leaves,
         words: Array,
         candidates: CandidateBatch,
         space: ActionSpace,
@@ -278,10 +285,13 @@ class Kernels:
                 offer = Slate(offer, space)
             errors = self.flags.bits(policy.input_errors(offer))
 
-            def recorded(features: Any, position: Array, propensity: Array) -> Array:
+            def recorded(features: Columns | None, position: Array, propensity: Array) -> Array:
                 rows = take(offer.rows, position)
                 own = self.layout.row.pack((rows.arm, propensity, rows.context, features))
-                unfit = {_INELIGIBLE: ~offer.eligible[position].all(), BLIND: blind}
+                unfit: dict[str | Problem, Array] = {
+                    _INELIGIBLE: ~offer.eligible[position].all(),
+                    BLIND: jnp.asarray(blind),
+                }
                 bits = errors | self.flags.bits(unfit)
                 return jnp.append(own.ravel(), bits.astype(jnp.uint64))
 
@@ -317,8 +327,8 @@ class Kernels:
         draws: int,
         requests: int,
         common: bool,
-        numbers: list[Any],
-        leaves: Sequence[Any],
+        numbers: list[Array],
+        leaves: Leaves,
         words: Array,
         candidates: CandidateBatch,
         holdout: Holdout,

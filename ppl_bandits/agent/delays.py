@@ -1,7 +1,6 @@
 """Reads how long rewards take to come, and tells what share has come by a given age."""
 
 import numbers
-from typing import Any
 
 import numpy as np
 import numpyro.distributions as dist
@@ -17,7 +16,7 @@ _DRAWN = 100_000
 _OTHER_UNIT = 1000  # plain numbers that are all so many times shorter than a span are not seconds
 
 
-def read_delays(delay: Any, window: Any) -> list[float] | None:
+def read_delays(delay: object, window: object) -> list[float] | None:
     """Return quantiles of the delays that fall inside the window, in order."""
     if delay is None:
         return None

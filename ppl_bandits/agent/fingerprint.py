@@ -1,6 +1,6 @@
 """Recognises a model by what it computes, so that a rename or a JAX upgrade changes nothing."""
 
-from typing import Any
+from typing import TypeVar
 
 import equinox as eqx
 import jax
@@ -9,23 +9,26 @@ import numpy as np
 from jax import Array
 
 from ppl_bandits.modeling.model import Model
+from ppl_bandits.numerics.types import HostArray
 from ppl_bandits.rounds import Batch
 
+_T = TypeVar("_T")
 _ROWS = 64
 
 
-def varied(row: Any, count: int) -> Any:
+def varied(row: _T, count: int) -> _T:
     """Return `count` copies of a row's arrays that differ in every number."""
     rng = np.random.default_rng(0)
 
-    def spread(x: Any) -> Any:
-        rows = np.repeat(x, count, 0)
+    def spread(x: HostArray) -> HostArray:
+        rows: HostArray = np.repeat(x, count, 0)
         noise = rng.random(rows.shape)
         if x.dtype == float:
-            return rows + (1 + np.abs(rows)) * noise / 2
+            return np.asarray(rows + (1 + np.abs(rows)) * noise / 2)
         return np.where(noise < 0.5, np.abs(rows.astype(int) - 1), rows).astype(x.dtype)
 
-    return jax.tree.map(spread, row)
+    copies: _T = jax.tree.map(spread, row)
+    return copies
 
 
 def probes(example: Batch, num_arms: int) -> Batch:
@@ -68,13 +71,15 @@ def log_densities(model: Model, batch: Batch) -> Array:
     return found
 
 
-def sites(model: Model) -> dict[str, Any]:
+def sites(model: Model) -> dict[str, object]:
     """Return the latents' names and shapes, in order, and the observed sites' names."""
     latents = [[name, list(shape)] for name, shape in model.shapes.items()]
     return {"latents": latents, "observed": sorted(model.observed)}
 
 
-def check_same(model: Model, saved_sites: dict[str, Any], batch: Batch, saved: Any) -> None:
+def check_same(
+    model: Model, saved_sites: dict[str, object], batch: Batch, saved: HostArray
+) -> None:
     """Raise unless `model` is the one that was saved."""
     if sites(model) != saved_sites:
         fault = f"its sites were {saved_sites}, and are now {sites(model)}"

@@ -1,7 +1,6 @@
 """Puts a log's inputs in the columns and the codes that an agent knows."""
 
 import warnings
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,6 +10,7 @@ from ppl_bandits.inputs.arrays import side_by_side
 from ppl_bandits.inputs.columns import Categories, Levels, decode, encode
 from ppl_bandits.logs.log import Log
 from ppl_bandits.modeling.signature import parameters
+from ppl_bandits.numerics.types import Columns, HostArray, Name
 from ppl_bandits.policies.learner import ModelPolicy
 
 
@@ -26,8 +26,8 @@ def takes_from_log(snapshot: Snapshot, name: str) -> bool:
 
 
 def log_inputs(
-    snapshot: Snapshot, log: Log, features: Any, categories: Categories
-) -> tuple[Any, Any]:
+    snapshot: Snapshot, log: Log, features: Columns | None, categories: Categories
+) -> tuple[Columns | None, Columns | None]:
     """Return the log's context, and `features` from it, as far as the agent needs them.
 
     Levels that the agent has not met are added to `categories`.
@@ -41,8 +41,11 @@ def log_inputs(
     return context, features
 
 
-def _recoded(snapshot: Snapshot, log: Log, name: str, inputs: Any, categories: Categories) -> Any:
-    wanted: Any = snapshot.program and getattr(snapshot.program.example.rows, name)
+def _recoded(
+    snapshot: Snapshot, log: Log, name: str, inputs: Columns | None, categories: Categories
+) -> Columns | None:
+    program = snapshot.program
+    wanted: Columns | None = getattr(program.example.rows, name) if program else None
     values = decode(name, inputs, log.categories)
     if not isinstance(values, dict):
         return None if values is None else _column(log, name, name, values, categories)
@@ -68,7 +71,9 @@ def _recoded(snapshot: Snapshot, log: Log, name: str, inputs: Any, categories: C
     }
 
 
-def _column(log: Log, name: str, column: Any, values: Any, categories: Categories) -> Any:
+def _column(
+    log: Log, name: str, column: Name, values: HostArray, categories: Categories
+) -> HostArray:
     if column not in categories and column in log.categories:
         categories[column] = Levels.of(column, log.categories[column])
     if column in categories:
@@ -79,4 +84,5 @@ def _column(log: Log, name: str, column: Any, values: Any, categories: Categorie
             x if place < 0 else levels[place] for x, place in zip(written, places, strict=True)
         ]
         values = np.array(names, object)[codes].reshape(values.shape)
-    return encode(name, {column: values}, categories)[column]
+    encoded: HostArray = encode(name, {column: values}, categories)[column]
+    return encoded

@@ -15,9 +15,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ppl_bandits.inputs.arrays import as_floats
-from ppl_bandits.numerics.types import Floats, HostArray
+from ppl_bandits.numerics.types import Floats, HostArray, Numbers
 from ppl_bandits.rounds import Batch, Rows
 
+Words = NDArray[np.uint64]
 WORD = 8
 ARM_AND_PROPENSITY = struct.Struct("qd")
 """The first two words of a row."""
@@ -29,7 +30,7 @@ _ONE = struct.pack("d", 1.0)
 class Packing:
     """Puts side by side the arrays of pytrees like `example`, which has a first axis of one."""
 
-    def __init__(self, example: Any) -> None:
+    def __init__(self, example: object) -> None:
         leaves, self._structure = jax.tree.flatten(example)
         self.kinds = "".join(x.dtype.kind for x in leaves)
         """For each array, whether it holds booleans, integers or floats: "b", "i" or "f"."""
@@ -37,7 +38,7 @@ class Packing:
         self._ends = [0, *itertools.accumulate(map(math.prod, self.shapes))]
         self.width = self._ends[-1]
 
-    def pack(self, tree: Any, lead: int = 1) -> Any:
+    def pack(self, tree: object, lead: int = 1) -> Any:
         """Return words `[..., width]`, keeping `lead` axes; None if there are no arrays."""
         leaves = jax.tree.leaves(tree)
         if not leaves:
@@ -49,7 +50,7 @@ class Packing:
         join = jnp.concatenate if isinstance(parts[0], jax.Array) else np.concatenate
         return parts[0] if len(parts) == 1 else join(parts, -1)
 
-    def unpack(self, words: Any, kinds: str | None = None) -> Any:
+    def unpack(self, words: Numbers, kinds: str | None = None) -> Any:
         """Undo `pack`, in NumPy or under a trace. Words of earlier `kinds` are widened."""
         leaves = []
         spans = itertools.pairwise(self._ends)
@@ -58,7 +59,7 @@ class Packing:
         ):
             x = words[..., start:stop].view(_WIDE[was]).reshape((*words.shape[:-1], *shape))
             if kind == "f" and was == "i":
-                x = as_floats("A column that meets its first fraction", x)
+                x = as_floats("A column that meets its first fraction", np.asarray(x))
             leaves.append(x.astype(bool if kind == "b" else _WIDE[kind]))
         return jax.tree.unflatten(self._structure, leaves)
 
@@ -116,7 +117,7 @@ class Layout:
         self.reward = Packing(jax.tree.map(lambda x: x.astype(float), example.reward))
         self.kinds = self.row.kinds
 
-    def words(self, rows: bytes) -> NDArray[np.uint64]:
+    def words(self, rows: bytes) -> Words:
         """Return rows as an array `[rows, words]`."""
         return np.frombuffer(rows, np.uint64).reshape(-1, self.row.width)
 
@@ -133,7 +134,7 @@ class Layout:
         parts = rows, self.reward.pack(batch.reward), batch.weight * 1.0, np.full(count, step)
         return PackedBatch(*(x.tobytes() for x in parts))
 
-    def unpacked(self, words: Any) -> tuple[Batch, Any]:
+    def unpacked(self, words: Numbers) -> tuple[Batch, Any]:
         """Return the batch and the steps that a `PackedBatch` holds, given its words in order."""
         widths = self.row.width, self.reward.width, 1, 1
         count = len(words) // sum(widths)
@@ -145,7 +146,7 @@ class Layout:
         return batch, step.view(np.int64)
 
 
-def as_words(*parts: bytes) -> NDArray[np.uint64]:
+def as_words(*parts: bytes) -> Words:
     """Join bytes into one array."""
     return np.frombuffer(b"".join(parts), np.uint64)
 

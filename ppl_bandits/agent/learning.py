@@ -129,7 +129,7 @@ def _aged(
     if np.isnan(now):
         now = float(np.fmax.reduce(made, initial=np.nan))
     made = np.where(np.isnan(made), np.fmin.reduce(made, initial=now), made)
-    batch = batch.weighted(settings.fading(np.nan_to_num(now - made)))
+    batch = batch.weighted(np.asarray(settings.fading(np.nan_to_num(now - made))))
     faded = 1.0 if snapshot.time is None else float(settings.fading(now - snapshot.time))
     held = faded * snapshot.held + float(np.frombuffer(batch.weights).sum())
     if not batch.size:
@@ -155,7 +155,7 @@ def _with_past_totals(snapshot: Snapshot, past: PastRows) -> Snapshot:
         seen = Seen.of_occasions(rows, occasions, past.step, monitor.occasions)
         monitor.add(seen, float(occasions.counts.sum()))
         monitor.totals |= bool((seen.trials != 1).any())
-    counts = tallied(snapshot.totals.counts, rows.arm, occasions.counts)
+    counts = tallied(snapshot.totals.counts, np.asarray(rows.arm), occasions.counts)
     return snapshot._replace(totals=snapshot.totals._replace(counts=counts, monitor=monitor))
 
 
@@ -174,7 +174,7 @@ def watched(snapshot: Snapshot) -> Snapshot:
     if any(problem.failed for problem in snapshot.problems):  # the model is not to blame
         after = dataclasses.replace(before, waiting=(), singles=(), held=0)
         return snapshot._replace(totals=totals._replace(monitor=after))
-    state, misfit = snapshot.state.posterior, totals.misfit
+    state, misfit = snapshot.posterior, totals.misfit
     source = Source(learner.model, learner.inference, state, snapshot.discount, snapshot.now)
     after = copy.copy(before).with_scores(source)
     grown = [(m.scored**_LOOKS_PER_DOUBLING).bit_length() for m in (before, after)]

@@ -5,6 +5,7 @@ import dataclasses
 from typing import Any
 
 from ppl_bandits.agent import saved_snapshot, savefile
+from ppl_bandits.agent.archive import FilePath
 from ppl_bandits.agent.arm_table import ArmTable
 from ppl_bandits.agent.binding import fitted_to, with_columns
 from ppl_bandits.agent.clock import Clock
@@ -27,7 +28,7 @@ _LONGEST_NAME = 200
 _COPY = "The copy of an agent"
 
 
-def _new(policy: Policy, arms: Any, categories: Any, settings: Settings) -> Experiment:
+def _new(policy: Policy, arms: object, categories: object, settings: Settings) -> Experiment:
     levels = check_categories(categories)
     table = ArmTable.of(arms, levels)
     table.slots([arm for arm, _ in settings.holdout or ()])
@@ -42,7 +43,7 @@ def _new(policy: Policy, arms: Any, categories: Any, settings: Settings) -> Expe
     return Experiment(settings, snapshot, Counters(), Clock(), Contents([], [], [], [], []))
 
 
-def _name(store: Any, name: Any) -> str:
+def _name(store: object, name: object) -> str:
     if name is None:
         return "default"
     if store is None:
@@ -55,7 +56,12 @@ def _name(store: Any, name: Any) -> str:
 
 
 def opened(
-    policy: Policy, arms: Any, categories: Any, settings: Settings, store: Any, name: Any
+    policy: Policy,
+    arms: object,
+    categories: object,
+    settings: Settings,
+    store: object,
+    name: object,
 ) -> Worker:
     """Create an experiment, or join the one that a store has."""
     name = _name(store, name)
@@ -79,15 +85,24 @@ def opened(
 
 
 def loaded(
-    path: Any, policy: Policy, seed: Any, store: Any, name: Any, learning: Any, saved_prior: bool
+    path: FilePath,
+    policy: Policy,
+    seed: object,
+    store: object,
+    name: object,
+    learning: str | None,
+    saved_prior: bool,
 ) -> Worker:
     """Read a saved agent, into memory or into a new experiment of a store."""
     name, saved = _name(store, name), savefile.read(path)
     seed = None if seed is None else check_seed(seed)
     policy = savefile.with_saved_prior(policy, saved, path) if saved_prior else policy
     experiment = savefile.restored(saved, policy, None, path)
-    options = {k: x for k, x in {"seed": seed, "learning": learning}.items() if x is not None}
-    experiment = experiment._replace(settings=experiment.settings._replace(**options).checked())
+    settings = experiment.settings._replace(
+        seed=experiment.settings.seed if seed is None else seed,
+        learning=experiment.settings.learning if learning is None else learning,
+    )
+    experiment = experiment._replace(settings=settings.checked())
     if store is None:
         return _resumed(Worker(experiment.settings, MemoryStore(*experiment), unused_id()), saved)
     from ppl_bandits.agent.store.database import Database  # these load SQLAlchemy
@@ -112,18 +127,20 @@ def _resumed(worker: Worker, saved: dict[str, Any]) -> Worker:
     return worker
 
 
-def _described(worker: Worker) -> tuple[Any, ...]:
+def _described(worker: Worker) -> tuple[Policy, saved_snapshot.Prepared | None, object, int | None]:
     """Return the policy, and the arguments from which `_rebuilt` makes a copy of a worker."""
     store = worker.store
     if (address := store.address) is not None:
         return store.snapshot.setup.policy, None, (worker.settings, *address), None
     content, snapshot = savefile.content_of(worker), store.snapshot
     # The policy goes as it was read, so that later changes to its globals do not reach the copy.
-    prepared = snapshot.program and (snapshot.program.policy, snapshot.program.task)
+    prepared = (snapshot.program.policy, snapshot.program.task) if snapshot.program else None
     return snapshot.setup.policy, prepared, content, worker.next_id
 
 
-def _rebuilt(policy: Policy, prepared: Any, content: Any, next_id: int | None) -> Worker:
+def _rebuilt(
+    policy: Policy, prepared: saved_snapshot.Prepared | None, content: Any, next_id: int | None
+) -> Worker:
     if next_id is None:
         settings, store, name = content
         return opened(policy, [], None, settings, store, name)

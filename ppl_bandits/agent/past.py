@@ -1,7 +1,6 @@
 """Reads rows from the past for an agent to learn, each named batch once."""
 
 import hashlib
-from typing import Any
 
 import jax
 import numpy as np
@@ -21,13 +20,18 @@ from ppl_bandits.inputs.occasions import Occasions, read_occasions
 from ppl_bandits.logs.log import Log, check_log, in_log_order
 from ppl_bandits.modeling.signature import check_not_its_own
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.numerics.types import Floats
+from ppl_bandits.numerics.types import Floats, Name
 from ppl_bandits.policies.learner import ModelPolicy
 from ppl_bandits.rounds import Rows
 
 
 def learn(
-    worker: Worker, arm: Any, reward: Any, inputs: dict[str, Any], counting: dict[str, Any], id: Any
+    worker: Worker,
+    arm: object,
+    reward: object,
+    inputs: dict[str, object],
+    counting: dict[str, object],
+    id: object,
 ) -> None:
     """Take rows or a log, as if they had been decided just now, or at the log's times.
 
@@ -70,7 +74,7 @@ def learn(
     worker.updater.prompt()
 
 
-def _times(worker: Worker, given: Any, count: int) -> Floats | None:
+def _times(worker: Worker, given: object, count: int) -> Floats | None:
     """Return the times from which rows fade: a log's own, or else the present."""
     store = worker.store
     if worker.settings.half_life is None:
@@ -86,7 +90,11 @@ def _times(worker: Worker, given: Any, count: int) -> Floats | None:
 
 
 def _from_arguments(
-    arms: ArmTable, arm: Any, reward: Any, others: dict[str, Any], categories: Categories
+    arms: ArmTable,
+    arm: object,
+    reward: object,
+    others: dict[str, object],
+    categories: Categories,
 ) -> tuple[Rows, Occasions]:
     if isinstance(arm, str) or not hasattr(arm, "__len__"):
         raise ValueError(f"arm must list the arm of each row, or be a log, but got {arm!r}.")
@@ -104,7 +112,7 @@ def _from_arguments(
 
 
 def _from_log(
-    snapshot: Snapshot, log: Log, counting: dict[str, Any], categories: Categories
+    snapshot: Snapshot, log: Log, counting: dict[str, object], categories: Categories
 ) -> tuple[Rows, Occasions]:
     """Return a log's rows, with the inputs that the policy takes."""
     check_log(log)
@@ -119,7 +127,7 @@ def _from_log(
     return Rows(slots, *log_inputs(snapshot, log, rows.features, categories)), occasions
 
 
-def _digest(names: list[Any], rows: Rows, occasions: Occasions) -> str:
+def _digest(names: list[Name], rows: Rows, occasions: Occasions) -> str:
     """Hash what rows say, whatever their order and their types. Saved agents hold the result."""
     count = len(rows.arm)
     first = {name: slot for slot, name in reversed(list(enumerate(names)))}  # an arm may return

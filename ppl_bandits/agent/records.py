@@ -9,7 +9,7 @@ import numpy as np
 
 from ppl_bandits.agent.layout import WORD, Layout, PackedBatch
 from ppl_bandits.inputs.occasions import Occasions
-from ppl_bandits.numerics.types import Floats, Integers
+from ppl_bandits.numerics.types import Floats, Integers, Name
 from ppl_bandits.rounds import Rows
 
 
@@ -23,7 +23,7 @@ class Offered(NamedTuple):
 class Record(NamedTuple):
     """One decision."""
 
-    id: Any
+    id: Name
     step: int
     """How many decisions had been made, with this one."""
     time: float | None
@@ -57,7 +57,7 @@ by_step = operator.attrgetter("step")
 class PastRows(NamedTuple):
     """The rows of one call of `learn`, as the user gave them."""
 
-    id: Any
+    id: Name | None
     digest: str
     """With an id, a hash of the rows."""
     step: int

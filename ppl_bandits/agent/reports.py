@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-from typing import Any
 
 import jax
 import numpy as np
@@ -22,8 +21,9 @@ from ppl_bandits.inputs.names import sorted_names
 from ppl_bandits.logs.log import Log, Offers, unit_rows
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
+from ppl_bandits.numerics.types import Columns, Integers
 from ppl_bandits.policies.learner import Learner, ModelPolicy
-from ppl_bandits.rounds import Problem
+from ppl_bandits.rounds import Problem, Rows
 
 _TRANSFORMED = "bernoulli_trial and predictor show the model something other than the rewards"
 _DECISION_COLUMNS = pd.Index(["id", "arm", "propensity"])
@@ -31,7 +31,7 @@ _DECISION_COLUMNS = pd.Index(["id", "arm", "propensity"])
 
 def posterior(worker: Worker, snapshot: Snapshot, problems: list[Problem]) -> Posterior:
     """Return the posterior, with any spare places for arms; later updates leave it as it is."""
-    learner, state = snapshot.bound.learner("A posterior"), snapshot.serving.state.posterior
+    learner, state = snapshot.bound.learner("A posterior"), snapshot.serving.posterior
     rows, setup = learner.inference._rows(state), snapshot.setup
     key = random.fold_in(random.key_from_seed(worker.settings.seed), -1)
     fitted = Fitted(learner.model, learner.inference, state, rows, problems, key, True)
@@ -74,29 +74,33 @@ def decisions(
 ) -> pd.DataFrame:
     """Return single decisions as a table. `numbered` ones have ids that count up by one."""
     words = snapshot.bound.layout.words(b"".join([record[4] for record in records]))
-    ids = np.arange(len(records)) + records[0].id if numbered else [r.id for r in records]
+    ids = np.arange(len(records)) + int(records[0].id) if numbered else [r.id for r in records]
     arms = snapshot.setup.arms.by_slot.take(words[:, 0].view(np.int64))
     table = pd.DataFrame({0: ids, 1: arms, 2: words[:, 1].view(float).copy()}, index, copy=False)
     table.columns = _DECISION_COLUMNS.view()  # building text labels costs more than the rest
     return table
 
 
-def _offered_features(offered: Offered, kinds: str, layout: Layout) -> Any:
+def _offered_features(offered: Offered, kinds: str, layout: Layout) -> Columns:
     words = as_words(offered.features).reshape(-1, layout.features.width)
-    return layout.features.unpack(words, kinds[-len(layout.features.kinds) :])
+    features: Columns = layout.features.unpack(words, kinds[-len(layout.features.kinds) :])
+    return features
 
 
-def _offers(snapshot: Snapshot, records: list[Record], code: Any) -> Offers:
+def _offers(snapshot: Snapshot, records: list[Record], code: Integers) -> Offers:
     """Return what was on offer to each row, with arms by their `code` in the log."""
-    pools: dict[Any, int] = {}
-    pool = np.array([pools.setdefault((r.offered, r.kinds), len(pools)) for r in records])
+    pools: dict[tuple[Offered, str], int] = {}
+    pool = []
+    for record in records:
+        assert record.offered is not None
+        pool.append(pools.setdefault((record.offered, record.kinds), len(pools)))
     slots = [np.frombuffer(offered.arms, np.int64) for offered, _ in pools]
     fixed, layout, features = snapshot.setup.arms.features, snapshot.bound.layout, None
     if fixed is not None:
         features = [take(fixed, own) for own in slots]
     elif layout.features.width:
         features = [_offered_features(offered, kinds, layout) for offered, kinds in pools]
-    return Offers.of(pool[owners(records)], [code[own] for own in slots], features)
+    return Offers.of(np.array(pool)[owners(records)], [code[own] for own in slots], features)
 
 
 def log(worker: Worker, site: str | None) -> Log:
@@ -123,13 +127,16 @@ def log(worker: Worker, site: str | None) -> Log:
         raise ValueError("A log has one number as each reward, but this model has several.")
     number = {name: place for place, name in enumerate(arms)}
     code = np.array([number[name] for name in setup.arms.names])
-    extra: dict[str, Any] = {"id": [records[place].id for place in owner.tolist()]}
+    extra: dict[str, object] = {"id": [records[place].id for place in owner.tolist()]}
     if len(owner) > len(records):
         extra["position"] = np.arange(len(owner)) - owner.searchsorted(owner)
     tables = {name: x for name, x in inputs._asdict().items() if isinstance(x, dict)}
     for name, table in tables.items():
         first = {column: table[column] for column in setup.columns.get(name, ()) if column in table}
-        inputs = inputs._replace(**{name: first | table})
+        tables[name] = first | table
+    inputs = Rows(
+        inputs.arm, tables.get("context", inputs.context), tables.get("features", inputs.features)
+    )
     propensity = layout.words(packed.rows)[:, 1].view(float).copy()
     time = times_of(records)
     return Log(

@@ -13,7 +13,10 @@ from ppl_bandits.agent.worker import Worker
 from ppl_bandits.inputs.columns import as_columns, count_rows, encode, has_many_rows, one_row
 from ppl_bandits.inputs.containers import Table, unwrapped
 from ppl_bandits.inputs.labels import aligned, labels_of
+from ppl_bandits.numerics.types import Columns
 from ppl_bandits.rounds import Rows
+
+_NO_INPUTS = Rows(np.zeros(1, int))
 
 
 class Request(NamedTuple):
@@ -23,15 +26,15 @@ class Request(NamedTuple):
     snapshot: Snapshot
     """The same, unless these inputs are the first or have wider types."""
     candidates: CandidateBatch
-    context: Any
+    context: Columns | None
     size: int
 
 
 def read_request(
     worker: Worker,
-    context: Any,
-    features: Any,
-    eligible: Any,
+    context: object,
+    features: object,
+    eligible: object,
     many: bool = False,
     count: int | None = None,
 ) -> Request:
@@ -57,11 +60,11 @@ def read_request(
 
 
 def read_population(
-    worker: Worker, context: Any, features: Any, eligible: Any
+    worker: Worker, context: object, features: object, eligible: object
 ) -> tuple[Request, pd.Index | None]:
     """Check the inputs of one occasion or of many. The labels of many come second."""
     program = worker.store.snapshot.program
-    known = program.example.rows if program else Rows(None)
+    known = program.example.rows if program else _NO_INPUTS
     if not (has_many_rows(context, known.context) or has_many_rows(features, known.features, 1)):
         return read_request(worker, context, features, eligible), None
     *inputs, _, labels = aligned_requests(context, features, eligible, None)
@@ -69,7 +72,7 @@ def read_population(
     return request, pd.RangeIndex(request.size) if labels is None else labels
 
 
-def aligned_requests(context: Any, features: Any, eligible: Any, ids: Any) -> list[Any]:
+def aligned_requests(context: object, features: object, eligible: object, ids: object) -> list[Any]:
     """Put in one order those of the inputs to `choose_many` that have an entry a request.
 
     The requests' labels, or None, come last.
@@ -89,7 +92,7 @@ def aligned_requests(context: Any, features: Any, eligible: Any, ids: Any) -> li
 
 
 def _count_requests(
-    candidates: CandidateBatch, context: Any, features: Any, count: int | None
+    candidates: CandidateBatch, context: object, features: object, count: int | None
 ) -> int:
     lengths = {len(x) for x in jax.tree.leaves(candidates) if len(x) != 1}
     lengths |= set() if context is None else {count_rows(context=context)}

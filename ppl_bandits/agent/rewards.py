@@ -7,13 +7,13 @@ from typing import Any
 import jax
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from ppl_bandits.agent.clock import Stamps
-from ppl_bandits.agent.layout import split_rows
+from ppl_bandits.agent.layout import Words, split_rows
 from ppl_bandits.agent.records import Record
 from ppl_bandits.agent.snapshot import Program
 from ppl_bandits.agent.worker import Worker
+from ppl_bandits.fitting.data import NameLike
 from ppl_bandits.inputs.columns import as_columns, conform, count_rows, encode, one_row
 from ppl_bandits.inputs.containers import listed, unwrapped
 from ppl_bandits.inputs.labels import (
@@ -27,6 +27,7 @@ from ppl_bandits.inputs.labels import (
     labels_of,
     reordering,
 )
+from ppl_bandits.numerics.types import Columns
 from ppl_bandits.system.arguments import check_choice
 
 _ONE_REWARD = (
@@ -48,7 +49,7 @@ def check_adding(worker: Worker, add: object) -> bool:
     return bool(add)
 
 
-def _packed(program: Program, rewards: Any, add: bool) -> NDArray[np.uint64]:
+def _packed(program: Program, rewards: Columns, add: bool) -> Words:
     """Return encoded rewards as words `[rows, numbers]`, in which equal numbers are equal.
 
     The parts that an addition leaves out are NaN.
@@ -58,11 +59,11 @@ def _packed(program: Program, rewards: Any, add: bool) -> NDArray[np.uint64]:
         count = count_rows(rewards=rewards)
         rewards = {n: np.full((count, *x.shape[1:]), np.nan) for n, x in form.items()} | rewards
     rows = conform("reward", rewards, form)
-    words: NDArray[np.uint64] = program.layout.reward.pack(jax.tree.map(lambda x: x + 0.0, rows))
+    words: Words = program.layout.reward.pack(jax.tree.map(lambda x: x + 0.0, rows))
     return words
 
 
-def _tidied(program: Program | None, name: str, rewards: Any) -> tuple[Any, bool]:
+def _tidied(program: Program | None, name: str, rewards: object) -> tuple[object, bool]:
     """Unwrap rewards, and tell whether they were a dict whose keys can only be labels."""
     rewards = as_columns(name, rewards)
     if type(rewards) is dict and program and not isinstance(program.example.reward, dict):
@@ -99,7 +100,9 @@ def of_one(worker: Worker, record: Record, reward: Any, add: bool) -> bytes:
     return words.tobytes()
 
 
-def _by_arm(worker: Worker, record: Record, reward: Any, labels: pd.Index, keyed: bool) -> Any:
+def _by_arm(
+    worker: Worker, record: Record, reward: object, labels: pd.Index, keyed: bool
+) -> object:
     """Put a decision's labelled rewards in the order of its arms."""
     arms, id = worker.store.snapshot.setup.arms, record.id
     # One label that names no arm and no other decision, as in row[["click"]], can mislead nobody.
@@ -124,7 +127,9 @@ def _by_arm(worker: Worker, record: Record, reward: Any, labels: pd.Index, keyed
     return in_order_of("reward", reward, played, f"the arms of the decision {id!r}", fix)
 
 
-def _by_id(given: Any, ids: list[Any], rewards: Any, keyed: bool, name: str = "rewards") -> Any:
+def _by_id(
+    given: object, ids: list[NameLike], rewards: object, keyed: bool, name: str = "rewards"
+) -> object:
     """Put a labelled column in the order of the ids, by the rows of one table or by the ids."""
     if keyed:
         return in_order_of(name, rewards, ids, "the ids", _ONE_REWARD)
@@ -153,7 +158,12 @@ def _by_id(given: Any, ids: list[Any], rewards: Any, keyed: bool, name: str = "r
 
 
 def of_many(
-    worker: Worker, given: Any, ids: list[Any], records: list[Record], rewards: Any, add: bool
+    worker: Worker,
+    given: object,
+    ids: list[NameLike],
+    records: list[Record],
+    rewards: object,
+    add: bool,
 ) -> list[bytes]:
     """Read one reward for each of many single decisions, whose `ids` were `given` so."""
     program = worker.store.snapshot.program
@@ -167,7 +177,9 @@ def of_many(
     return split_rows(_packed(program, rewards, add)) if program and ids else []
 
 
-def times_of_many(worker: Worker, given: Any, ids: list[Any], time: Any) -> Stamps | None:
+def times_of_many(
+    worker: Worker, given: object, ids: list[NameLike], time: object
+) -> Stamps | None:
     """Read one time for all the `ids`, or one for each."""
     time, clock = unwrapped("time", time), worker.store.clock
     if time is None:

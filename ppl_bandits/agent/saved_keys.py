@@ -6,7 +6,6 @@ migrate the older ones in `migrations`.
 """
 
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 
@@ -75,12 +74,12 @@ STATES: dict[type, tuple[str, ...]] = {
 }
 
 
-def state_keys(state: Any) -> list[str]:
+def state_keys(state: object) -> list[str]:
     """Return the key of each array of a state, in order. A user's own parts name themselves."""
     return [".".join(path) for path in _paths(state)]
 
 
-def _paths(node: Any) -> Iterator[tuple[str, ...]]:
+def _paths(node: object) -> Iterator[tuple[str, ...]]:
     parts = jax.tree.leaves_with_path(node, is_leaf=lambda part: part is not node)
     if len(parts) == 1 and parts[0][1] is node:
         yield ()

@@ -13,24 +13,25 @@ from ppl_bandits.agent.snapshot import Snapshot
 from ppl_bandits.agent.store.base import Contents
 from ppl_bandits.inputs.names import plain_name
 from ppl_bandits.inputs.occasions import Occasions
+from ppl_bandits.numerics.types import HostArray, Name
 from ppl_bandits.rounds import Rows
 
 
-def _ragged_out(parts: Sequence[bytes]) -> dict[str, Any]:
+def _ragged_out(parts: Sequence[bytes]) -> dict[str, HostArray]:
     return {"sizes": np.array([len(x) // WORD for x in parts], int), "words": as_words(*parts)}
 
 
-def _ragged_in(saved: dict[str, Any]) -> list[bytes]:
+def _ragged_in(saved: dict[str, HostArray]) -> list[bytes]:
     whole, ends = saved["words"].tobytes(), (WORD * saved["sizes"].cumsum()).tolist()
     return [whole[start:stop] for start, stop in itertools.pairwise([0, *ends])]
 
 
-def past_data_out(past: PastRows) -> list[Any] | None:
+def past_data_out(past: PastRows) -> list[object] | None:
     """Return the arms, contexts, features, row numbers, rewards, weights, trials and times."""
     return past.data and [as_pairs(part) for part in (*past.data[0], *past.data[1], past.time)]
 
 
-def past_in(id: Any, digest: str, step: int, saved: list[Any] | None) -> PastRows:
+def past_in(id: Name | None, digest: str, step: int, saved: list[Any] | None) -> PastRows:
     """Return past rows, given what `past_data_out` made of them."""
     if saved is None:
         return PastRows(id, digest, step, None)
@@ -38,7 +39,7 @@ def past_in(id: Any, digest: str, step: int, saved: list[Any] | None) -> PastRow
     return PastRows(id, digest, step, (Rows(*parts[:3]), Occasions(*parts[3:])), time)
 
 
-def contents_out(contents: Contents) -> dict[str, Any]:
+def contents_out(contents: Contents) -> dict[str, object]:
     """Return all of a store but its snapshot, with an array for each field of a decision."""
     records = [*contents.forgotten, *contents.learnt, *contents.unlearnt]
     offers = {

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Sequence
 from typing import Any
 
 import equinox as eqx
@@ -13,7 +12,7 @@ import numpy as np
 from ppl_bandits.agent import binding, fingerprint, saved_keys, saved_summaries
 from ppl_bandits.agent.archive import as_pairs, as_table, require
 from ppl_bandits.agent.arm_table import ArmTable
-from ppl_bandits.agent.compiled import kernels_for, to_leaves
+from ppl_bandits.agent.compiled import Leaves, kernels_for, to_leaves
 from ppl_bandits.agent.layout import PackedBatch
 from ppl_bandits.agent.migrations import can_relearn, relearnt
 from ppl_bandits.agent.settings import Settings
@@ -23,6 +22,7 @@ from ppl_bandits.checking.monitor import Monitor
 from ppl_bandits.inputs.columns import Levels, count_rows
 from ppl_bandits.inputs.names import plain_name
 from ppl_bandits.numerics import random
+from ppl_bandits.numerics.types import HostArray
 from ppl_bandits.policies.base import Policy, Task
 from ppl_bandits.policies.learner import Learner
 from ppl_bandits.rounds import Batch, Problem, Rows
@@ -38,7 +38,7 @@ def first(setup: Setup, settings: Settings) -> Snapshot:
     return Snapshot(setup, Totals(counts, Monitor(settings.seed, live=True)))
 
 
-def setup_out(setup: Setup) -> dict[str, Any]:
+def setup_out(setup: Setup) -> dict[str, object]:
     """Return the arms and the columns."""
     arms = setup.arms
     return {
@@ -55,7 +55,7 @@ def setup_out(setup: Setup) -> dict[str, Any]:
     }
 
 
-def _check_names(names: list[Any], what: str) -> None:
+def _check_names(names: list[object], what: str) -> None:
     """Names are compared as saved, since format 1 kept two normal forms of one apart."""
     distinct = {plain_name(name, what) for name in names}
     require(len(distinct) == len(names), f"{what} must be distinct, but one is listed twice")
@@ -80,7 +80,7 @@ def setup_in(saved: dict[str, Any], policy: Policy) -> Setup:
     return Setup(policy, arms, categories, columns, bool(saved["ordinal_text"]))
 
 
-def totals_out(totals: Totals) -> dict[str, Any]:
+def totals_out(totals: Totals) -> dict[str, object]:
     """Return the counts, the running scores of the model's check, and what has been found."""
     check = saving.content_of(totals.monitor)
     return {
@@ -101,7 +101,7 @@ def totals_in(saved: dict[str, Any], snapshot: Snapshot, settings: Settings) -> 
     return Totals(counts, monitor, tuple(saved["lasting"]), saved["misfit"])
 
 
-def progress_out(snapshot: Snapshot) -> dict[str, Any]:
+def progress_out(snapshot: Snapshot) -> dict[str, object]:
     """Return what changes with each update, apart from the state."""
     recent = [part.hex() for part in PackedBatch.joined(snapshot.recent)]
     own = {name: getattr(snapshot, name) for name in ("updates", "now", "problems", "due", *_TIMED)}
@@ -109,7 +109,7 @@ def progress_out(snapshot: Snapshot) -> dict[str, Any]:
     return own | {"room": None if snapshot.room == np.inf else snapshot.room, "recent": recent}
 
 
-def with_progress(snapshot: Snapshot, saved: dict[str, Any], ahead: Sequence[Any]) -> Snapshot:
+def with_progress(snapshot: Snapshot, saved: dict[str, Any], ahead: Leaves) -> Snapshot:
     """Undo `progress_out`, given the arrays of any provisional state.
 
     What a file of format 1 lacks is left as the snapshot has it.
@@ -128,11 +128,11 @@ def with_progress(snapshot: Snapshot, saved: dict[str, Any], ahead: Sequence[Any
     return snapshot._replace(due=saved.get("due", snapshot.due)).with_problems(problems)
 
 
-def _batch_out(batch: Batch) -> list[Any]:
+def _batch_out(batch: Batch) -> list[object]:
     return [as_pairs(part) for part in (*batch.rows, batch.reward)]
 
 
-def _batch_in(parts: list[Any]) -> Batch:
+def _batch_in(parts: list[object]) -> Batch:
     *inputs, reward = map(as_table, parts)
     return Batch(Rows(*inputs), reward, np.ones(len(inputs[0])))
 
@@ -141,9 +141,9 @@ def _method(policy: Policy) -> str:
     return policy.inference.name if isinstance(policy, Learner) else type(policy).__name__
 
 
-def program_out(program: Program) -> dict[str, Any]:
+def program_out(program: Program) -> dict[str, object]:
     """Return what a policy and its model are recognised by."""
-    content: dict[str, Any] = {
+    content: dict[str, object] = {
         "method": _method(program.policy),
         "example": _batch_out(program.example),
         "places": program.task.num_arms,
@@ -160,7 +160,7 @@ def program_out(program: Program) -> dict[str, Any]:
     return content
 
 
-def summaries_out(program: Program) -> list[Any] | None:
+def summaries_out(program: Program) -> list[object] | None:
     """Return probe rows with their statistics, if the model has summaries."""
     if not isinstance(program.policy, Learner):
         return None
@@ -169,7 +169,7 @@ def summaries_out(program: Program) -> list[Any] | None:
     return rows and [_batch_out(rows), saved_summaries.statistics(model, rows)]
 
 
-def state_out(snapshot: Snapshot) -> dict[str, Any]:
+def state_out(snapshot: Snapshot) -> dict[str, HostArray]:
     """Return the arrays of the policy's state, by name."""
     state = jax.eval_shape(snapshot.bound.kernels.state, snapshot.leaves)
     return dict(zip(saved_keys.state_keys(state), map(np.asarray, snapshot.leaves), strict=True))
@@ -190,8 +190,8 @@ def _prepared(setup: Setup, settings: Settings, example: Rows) -> Prepared:
 
 
 def of_state(
-    snapshot: Snapshot, settings: Settings, saved: dict[str, Any], state: dict[str, Any]
-) -> Sequence[Any]:
+    snapshot: Snapshot, settings: Settings, saved: dict[str, Any], state: dict[str, HostArray]
+) -> Leaves:
     """Return the arrays of another saved state of the policy that a snapshot has."""
     prepared = snapshot.bound.policy, snapshot.bound.task
     return with_policy(snapshot, settings, saved | {"state": state}, prepared).leaves

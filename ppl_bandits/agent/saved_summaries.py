@@ -4,11 +4,10 @@ The columns of a summary follow the way a model is written, and the way JAX trac
 holds the statistics of some probe rows too, from which the old columns are turned into the new.
 """
 
-from typing import Any
-
 import equinox as eqx
 import jax
 import numpy as np
+from jax import Array
 
 from ppl_bandits.agent import fingerprint
 from ppl_bandits.modeling.model import Model
@@ -33,13 +32,13 @@ def probes(model: Model, example: Batch, num_arms: int) -> Batch | None:
 
 
 @eqx.filter_jit
-def statistics(model: Model, rows: Batch) -> dict[str, Any]:
+def statistics(model: Model, rows: Batch) -> dict[str, list[Array]]:
     """Return each row's key and statistics, for each summarised site."""
     return {site: list(jax.vmap(x.of_row)(rows))[::2] for site, x in _summaries(model).items()}
 
 
 def translated(
-    model: Model, rows: Batch, saved: dict[str, Any], state: dict[str, HostArray]
+    model: Model, rows: Batch, saved: dict[str, list[HostArray]], state: dict[str, HostArray]
 ) -> dict[str, HostArray]:
     """Return a saved state with its summaries in the columns of `model`."""
     found, state = jax.device_get(statistics(model, rows)), dict(state)
@@ -71,7 +70,7 @@ def _change_of_columns(old: HostArray, new: HostArray, site: str) -> HostArray:
     return found
 
 
-def _require(holds: Any, site: str) -> None:
+def _require(holds: object, site: str) -> None:
     if not holds:
         raise ValueError(
             f"The agent was saved with a model that summarises the rows of {site!r} in another "

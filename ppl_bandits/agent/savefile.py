@@ -3,14 +3,16 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ppl_bandits.agent import archive, saved_keys, saved_records, saved_snapshot
+from ppl_bandits.agent.archive import FilePath
 from ppl_bandits.agent.binding import check_default
 from ppl_bandits.agent.clock import Clock
+from ppl_bandits.agent.compiled import Leaves
 from ppl_bandits.agent.migrations import migrated
 from ppl_bandits.agent.settings import Settings
 from ppl_bandits.agent.snapshot import Snapshot
@@ -34,7 +36,7 @@ class Experiment(NamedTuple):
     contents: Contents
 
 
-def content_of(worker: Worker) -> dict[str, Any]:
+def content_of(worker: Worker) -> dict[str, object]:
     """Return everything that an agent knows, as plain values and arrays."""
     store = worker.store
     snapshot, contents = store.contents()
@@ -61,7 +63,7 @@ def content_of(worker: Worker) -> dict[str, Any]:
     }
 
 
-def write(path: Any, worker: Worker) -> None:
+def write(path: FilePath, worker: Worker) -> None:
     """Save an agent, but never over the database that it lives in."""
     url = worker.store.address and worker.store.address[0]
     own = url.database if url and url.get_backend_name() == "sqlite" else None
@@ -83,7 +85,7 @@ def _as_damage(path: object, *also: type[Exception]) -> Iterator[None]:
         raise archive.damaged(path, error) from error
 
 
-def read(path: Any) -> dict[str, Any]:
+def read(path: FilePath) -> dict[str, Any]:
     """Return a file's content, in the current format."""
     saved = archive.read(path)
     with _as_damage(path, ValueError):
@@ -118,7 +120,7 @@ def restored(
         snapshot = saved_snapshot.first(saved_snapshot.setup_in(saved, policy), settings)
         contents = saved_records.contents_in(saved)
     with _as_damage(path):
-        ahead: Sequence[Any] = ()
+        ahead: Leaves = ()
         if saved["policy"] is not None:
             snapshot = saved_snapshot.with_policy(snapshot, settings, saved["policy"], prepared)
             if state := saved["policy"].get("provisional"):

@@ -11,6 +11,7 @@ from ppl_bandits.agent.delays import read_delays
 from ppl_bandits.inputs import times
 from ppl_bandits.inputs.arrays import as_array
 from ppl_bandits.inputs.names import plain_name
+from ppl_bandits.numerics.types import Floats
 from ppl_bandits.system.arguments import check_choice, check_integer, check_number, check_seed
 
 _PROPENSITY_DRAWS = 1000
@@ -28,7 +29,7 @@ class Settings(NamedTuple):
     draws: int = _PROPENSITY_DRAWS
     refit_every: int = 1
     window: float | None = None
-    default_reward: Any = 0
+    default_reward: object = 0
     keep_log: bool = True
     max_pending: int = 1_000_000
     max_remembered: int = 100_000
@@ -45,7 +46,7 @@ class Settings(NamedTuple):
         """The length of time that matters to the agent, if any does."""
         return self.window or self.half_life
 
-    def fading(self, age: Any) -> Any:
+    def fading(self, age: float | Floats) -> float | Floats:
         """Return the share of its weight that a row keeps at this age."""
         return 1.0 if self.half_life is None else 0.5 ** (np.maximum(age, 0) / self.half_life)
 
@@ -86,7 +87,7 @@ class Settings(NamedTuple):
         return joined._replace(sticky=self.sticky or joined.sticky)
 
 
-def read_holdout(holdout: Any) -> list[list[Any]] | None:
+def read_holdout(holdout: object) -> list[list[Any]] | None:
     """Return the arms and shares of a user's dict or Series as pairs."""
     if not isinstance(holdout, Mapping | pd.Series | None):
         raise ValueError(
@@ -96,7 +97,7 @@ def read_holdout(holdout: Any) -> list[list[Any]] | None:
 
 
 def _shares(pairs: list[list[Any]] | None) -> list[list[Any]] | None:
-    shares = [
+    shares: list[list[Any]] = [
         [plain_name(arm, "An arm's name"), check_number(f"holdout[{arm!r}]", share, 0, 1)]
         for arm, share in pairs or ()
     ]
@@ -105,7 +106,7 @@ def _shares(pairs: list[list[Any]] | None) -> list[list[Any]] | None:
     return sorted(shares, key=repr) or None
 
 
-def _plain_reward(reward: Any) -> Any:
+def _plain_reward(reward: object) -> object:
     if isinstance(reward, Mapping):
         return {site: _plain_reward(value) for site, value in reward.items()}
     return as_array("default_reward", [reward])[0].tolist()

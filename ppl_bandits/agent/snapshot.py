@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax import Array
 
 from ppl_bandits.agent.arm_table import ArmTable
 from ppl_bandits.agent.compiled import (
     COUNTERS,
     UPDATE,
     Kernels,
+    Leaves,
     deferred,
     kernels_for,
     placed,
@@ -24,9 +26,9 @@ from ppl_bandits.checking.monitor import Monitor
 from ppl_bandits.inference.history import History, histories
 from ppl_bandits.inputs.columns import Categories
 from ppl_bandits.inputs.occasions import tallied
-from ppl_bandits.numerics.types import HostArray
+from ppl_bandits.numerics.types import HostArray, Name
 from ppl_bandits.policies.base import Policy, Task
-from ppl_bandits.policies.learner import Learner
+from ppl_bandits.policies.learner import InferenceState, Learner, LearnerState
 from ppl_bandits.rounds import Batch, LastingProblem, Problem
 
 _SLACK = 64
@@ -38,7 +40,7 @@ class Setup(NamedTuple):
     policy: Policy
     arms: ArmTable
     categories: Categories
-    columns: Mapping[str, list[Any]] = {}
+    columns: Mapping[str, list[Name]] = {}
     """The order in which the columns of the context and the features first came."""
     ordinal_text: bool = False
     """Whether the model gets no level counts, as in an agent first saved in format 1."""
@@ -56,7 +58,7 @@ class Program:
     """One valid row, which fixes the form of all others."""
     layout: Layout
     kernels: Kernels
-    numbers: list[Any]
+    numbers: list[Array]
     quick: bool
     """Whether its updates take a short time, however many rows it has learnt."""
     notes: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -120,7 +122,7 @@ class Progress(NamedTuple):
 class Provisional(NamedTuple):
     """A state that has also learnt the decisions that were open, each as far as its age allowed."""
 
-    leaves: Sequence[Any]
+    leaves: Leaves
     problems: tuple[Problem, ...]
     progress: Progress
 
@@ -132,7 +134,7 @@ class Snapshot(NamedTuple):
     totals: Totals
     program: Program | None = None
     """None until the shapes of the model's inputs are known."""
-    leaves: Sequence[Any] = ()
+    leaves: Leaves = ()
     room: float = np.inf
     """How many more rows the state's history can take."""
     due: bool = False
@@ -176,7 +178,13 @@ class Snapshot(NamedTuple):
         """A copy of the policy's state, as it knows it."""
         return self.bound.kernels.state(jax.device_put([np.array(x) for x in self.leaves]))
 
-    def with_state(self, policy: Policy, task: Task, state: Any) -> "Snapshot":
+    @property
+    def posterior(self) -> InferenceState:
+        """A copy of the inference method's state, for a policy that has a model."""
+        state: LearnerState = self.state
+        return state.posterior
+
+    def with_state(self, policy: Policy, task: Task, state: object) -> "Snapshot":
         """Return the snapshot with a prepared policy and its state."""
         kernels, numbers = kernels_for(policy, task.examples, state)
         quick = updates_quickly(policy, state)
@@ -233,7 +241,7 @@ class Snapshot(NamedTuple):
         )
         return self.with_state(self.bound.policy, self.bound.task, state)
 
-    def with_problems(self, found: Any) -> "Snapshot":
+    def with_problems(self, found: Sequence[Any]) -> "Snapshot":
         """Return the snapshot with more problems."""
         lasting = [problem.message for problem in found if isinstance(problem, LastingProblem)]
         totals = self.totals
@@ -258,5 +266,5 @@ class Snapshot(NamedTuple):
         monitor = copy.copy(self.totals.monitor)
         if self.bound.checked:
             monitor.add_decisions(batch, steps)
-        counts = tallied(self.totals.counts, batch.rows.arm, batch.weight)
+        counts = tallied(self.totals.counts, np.asarray(batch.rows.arm), np.asarray(batch.weight))
         return self._replace(totals=self.totals._replace(counts=counts, monitor=monitor), recent=())

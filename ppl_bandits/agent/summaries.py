@@ -1,7 +1,5 @@
 """What an agent believes of its arms' values, and whether that settles the experiment."""
 
-from typing import Any
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -85,14 +83,19 @@ class _AllRows(Candidates):
 
 @eqx.filter_jit
 def _input_errors(learner: Learner, rows: Rows) -> dict[str, Array]:
-    return learner.input_errors(_AllRows(*rows, jnp.ones(len(rows.arm), bool), 1))
+    return learner.input_errors(
+        _AllRows(
+            jnp.asarray(rows.arm), rows.context, rows.features, jnp.ones(len(rows.arm), bool), 1
+        )
+    )
 
 
 _values = eqx.filter_jit(posterior_values)
 
 
 def _key(worker: Worker) -> Key:
-    return random.fold_in(random.key_from_seed(worker.settings.seed), -2)
+    key: Key = random.fold_in(random.key_from_seed(worker.settings.seed), -2)
+    return key
 
 
 def _drawn(
@@ -101,7 +104,7 @@ def _drawn(
     """Return posterior draws `[draws, candidates]` of the average values."""
     snapshot, (occasions, width) = request.snapshot, population.weight.shape
     count = min(_draws(occasions * width), max(_KEPT_NUMBERS // width, _FEWEST_OF_MANY_ARMS))
-    arguments = snapshot.serving.state.posterior, population, _key(worker), count, measure
+    arguments = snapshot.serving.posterior, population, _key(worker), count, measure
     learner = snapshot.bound.learner("A summary")
     values: Array = _values(learner.model, learner.inference, *arguments)
     return values
@@ -117,7 +120,7 @@ def _measure(request: Request, metric: object) -> Model | None:
     return found
 
 
-def summary(worker: Worker, request: Request, baseline: Any, metric: object) -> pd.DataFrame:
+def summary(worker: Worker, request: Request, baseline: object, metric: object) -> pd.DataFrame:
     """Return a row for each eligible arm."""
     snapshot, slots, measure = request.snapshot, _slots(request), _measure(request, metric)
     base = None if baseline is None else _place_of(baseline, request, slots)
@@ -126,7 +129,7 @@ def summary(worker: Worker, request: Request, baseline: Any, metric: object) -> 
         [unlearnt[slot, stage] for slot in slots.tolist()] for stage in (False, True)
     )
     counts = snapshot.totalled().totals.counts[slots] + closed
-    columns: dict[str, Any] = {"count": counts, "pending": np.array(pending, np.int64)}
+    columns: dict[str, object] = {"count": counts, "pending": np.array(pending, np.int64)}
     values = np.full((1, len(slots)), np.nan)
     if isinstance(learner := snapshot.bound.policy, Learner):
         population = _population(learner, request)
@@ -149,7 +152,7 @@ def _interval(draws: Floats) -> tuple[Floats, ...]:
     return draws.mean(0), *np.quantile(draws, [0.025, 0.975], axis=0)
 
 
-def _place_of(baseline: Any, request: Request, slots: Integers) -> int:
+def _place_of(baseline: object, request: Request, slots: Integers) -> int:
     request.snapshot.bound.learner("A lift")
     (slot,) = request.snapshot.setup.arms.slots([baseline])
     if slot not in slots:
@@ -164,7 +167,7 @@ def is_settled(worker: Worker, request: Request, rule: StoppingRule) -> bool:
     rule.check(learner)
     population, prior = _population(learner, request), None
     if rule.error is not None:
-        params = learner.inference._params(snapshot.serving.state.posterior)
+        params = learner.inference._params(snapshot.serving.posterior)
         sampler = Prior.of(learner.model, learner.plan(snapshot.bound.task).example)
         prior = _prior_values(sampler, learner.model, params, population, _key(worker))
     values, dropped = _drawn(worker, request, population), snapshot.setup.arms.active.count(False)
@@ -179,6 +182,8 @@ def _prior_values(
 
 
 @jax.jit
-def _met(rule: StoppingRule, values: Array, eligible: Array, *rest: Any) -> Array:
+def _met(
+    rule: StoppingRule, values: Array, eligible: Array, prior: Array | None, dropped: int
+) -> Array:
     leader = Leader.of(values, eligible)
-    return rule.met(leader, leader.sums(values, eligible), eligible, *rest).any()
+    return rule.met(leader, leader.sums(values, eligible), eligible, prior, dropped).any()

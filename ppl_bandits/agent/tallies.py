@@ -11,7 +11,7 @@ from jax import Array
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import in_batches, max_over_runs, size_of, take
 from ppl_bandits.numerics.types import Key
-from ppl_bandits.policies.base import Policy
+from ppl_bandits.policies.base import Policy, StateT
 from ppl_bandits.policies.learner import Learner
 from ppl_bandits.rounds import Candidates
 
@@ -22,7 +22,13 @@ _MARGIN = 2  # a shortlist is this many times as long as the test found it had t
 
 
 def tally(
-    policy: Policy, state: Any, offer: Candidates, step: Array, key: Key, draws: int, played: int
+    policy: Policy,
+    state: Any,
+    offer: Candidates,
+    step: Array,
+    key: Key,
+    draws: int,
+    played: int,
 ) -> tuple[Array, Array]:
     """Return the positions `[draws, pick]` of many decisions, and whether any was blind.
 
@@ -59,7 +65,7 @@ def tally(
 
 
 def _decisions(
-    policy: Policy, state: Any, offer: Candidates, step: Array, keys: Key
+    policy: Policy[StateT], state: StateT, offer: Candidates, step: Array, keys: Key
 ) -> tuple[Array, Array]:
     positions, blind = in_batches(
         lambda key: policy.exploit(state, offer, step, key)[1:], keys, size_of(offer.rows)

@@ -57,7 +57,7 @@ def unused_id() -> int:
     return 10**12 + secrets.randbelow(10**15 - 2 * 10**12)
 
 
-def _kept(argument: Any) -> Any:
+def _kept(argument: object) -> object:
     """Return an argument that can be read twice."""
     return listed("An iterator", argument) if isinstance(argument, Iterator) else argument
 
@@ -85,7 +85,7 @@ class Worker:
         self._next_look = _FEWEST_ANSWERS
 
     def call(
-        self, lock: str, work: Callable[..., _R], args: Sequence[Any], named: dict[str, Any]
+        self, lock: str, work: Callable[..., _R], args: Sequence[object], named: dict[str, object]
     ) -> _R:
         """Do the work of a public method under a lock, again if another process got there first.
 
@@ -102,7 +102,11 @@ class Worker:
             return result
 
     def _attempt(
-        self, work: Callable[..., _R], args: Sequence[Any], named: dict[str, Any], newest: bool
+        self,
+        work: Callable[..., _R],
+        args: Sequence[object],
+        named: dict[str, object],
+        newest: bool,
     ) -> _R:
         if self.closed:
             raise ValueError("The agent has been closed. Create or load a new one.")
@@ -112,7 +116,9 @@ class Worker:
             self.updater.prompt()
         return work(*args, **named)
 
-    def _again(self, work: Callable[..., _R], args: Sequence[Any], named: dict[str, Any]) -> _R:
+    def _again(
+        self, work: Callable[..., _R], args: Sequence[object], named: dict[str, object]
+    ) -> _R:
         for _ in range(_PATIENT_TRIES):
             with contextlib.suppress(OutdatedError):
                 return self._attempt(work, args, named, False)
@@ -143,7 +149,7 @@ class Worker:
         if self.store.shared or self.settings.delay:
             self.updater.remind()
 
-    def find(self, ids: Sequence[Any]) -> list[Record]:
+    def find(self, ids: Sequence[object]) -> list[Record]:
         """Return the decisions that ids name, or raise."""
         named = [x for x in ids if isinstance(x, str | int | float | np.generic)]
         records: list[Any] = self.store.find(named)

@@ -4,7 +4,6 @@ JAX takes seconds to compile its samplers of counts, and a hundred times as long
 are also the families that `trials=` accepts, and a total stays within its family.
 """
 
-
 import numpy as np
 import numpyro.distributions as dist
 
@@ -26,7 +25,7 @@ _LARGEST_COUNT = 1e18
 
 def from_moments(family: type, moments: HostArray, count: int, rng: np.random.Generator) -> Floats:
     """Draw `[rows, count]` from means and variances `[rows, 2]`; NaN where they are not finite."""
-    finite, size = np.isfinite(moments).all(1)[:, None], (len(moments), count)
+    finite, size = np.isfinite(moments).all(1, keepdims=True), (len(moments), count)
     mean, variance = np.where(finite, moments, 1.0).T[..., None]
     ratio = variance / np.maximum(np.abs(mean), 1e-200)
     drawn: HostArray

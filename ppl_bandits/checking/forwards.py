@@ -1,7 +1,7 @@
 """Traces a model forwards, from its latents to draws for one row."""
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
 import equinox as eqx
@@ -15,19 +15,25 @@ from ppl_bandits.modeling.reading import as_read
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.numerics.sharing import shared
-from ppl_bandits.numerics.types import Key
+from ppl_bandits.numerics.types import Columns, Key, Numbers
 from ppl_bandits.rounds import Rows
 
 ROW, REWARD = 2, 3
 """Their places among the inputs of a graph."""
+Params = Mapping[str, object]
+"""The value of each `numpyro.param` site, which may be a pytree."""
 
 
-def forward_graph(model: Model, draw: Callable[[Latents, Any, Rows, Any, Array], Any]) -> Graph:
+def forward_graph(
+    model: Model, draw: Callable[[Latents, Params, Rows, Columns, Key], object]
+) -> Graph:
     """Trace `draw(latents, params, row, reward, key)`, for a row with a first axis of 1."""
     _, row, reward = as_read(model)
 
-    def of_leaves(latents: Latents, leaves: Any, *rest: Any) -> Any:
-        return draw(latents, model.unknowns.param_trees(leaves), *rest)
+    def of_leaves(
+        latents: Latents, leaves: dict[str, list[Array]], row: Rows, reward: Columns, key: Key
+    ) -> object:
+        return draw(latents, model.unknowns.param_trees(leaves), row, reward, key)
 
     latents = {name: jax.ShapeDtypeStruct(x, float) for name, x in model.shapes.items()}
     leaves = {name: param.first for name, param in model.unknowns.params.items()}
@@ -39,7 +45,7 @@ class Forwards(eqx.Module):
 
     model: Model = eqx.field(static=True)
     graph: Graph = eqx.field(static=True)
-    arrays: dict[int, Any]
+    arrays: dict[int, Numbers]
 
     @classmethod
     def of(cls, model: Model) -> Self:
@@ -50,7 +56,14 @@ class Forwards(eqx.Module):
     @abc.abstractmethod
     def _traced(cls, model: Model) -> Self: ...
 
-    def run(self, wanted: Any, latents: Latents, row: Rows, reward: Any, key: Key) -> Any:
+    def run(
+        self,
+        wanted: int | Iterable[object] | None,
+        latents: Latents,
+        row: Rows,
+        reward: Columns | None,
+        key: Key,
+    ) -> Any:
         """Compute variables for a row with no leading axis, at the parameters the model is `at`.
 
         The reward may be None if none of them reads it.

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import numpy as np
+from jax import Array
 
 from ppl_bandits.checking.replicates import CHUNK, Replicator
 from ppl_bandits.checking.seen import Seen, joined
@@ -21,7 +22,8 @@ from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.numerics.lapack import never_blocking
-from ppl_bandits.numerics.types import HostArray
+from ppl_bandits.numerics.types import HostArray, Integers, Name
+from ppl_bandits.policies.learner import InferenceState
 from ppl_bandits.rounds import Batch, Rows
 
 ENOUGH = 200
@@ -39,13 +41,15 @@ class Source(NamedTuple):
 
     model: Model
     inference: Inference
-    state: Any
+    state: InferenceState
     discount: float = 1.0
     now: int = 0
 
 
 @never_blocking
-def _latents(model: Model, inference: Inference, state: Any, seed: Any) -> tuple[Any, Latents]:
+def _latents(
+    model: Model, inference: Inference, state: InferenceState, seed: Integers
+) -> tuple[Array | None, Latents]:
     # One draw would do. Several average out its noise, which leaves a check on the safe side.
     count = _DRAWS if model.dim <= _MANY_LATENTS else 1
     key = random.fold_in(random.key_from_seed(0), seed[0])
@@ -88,7 +92,7 @@ class Monitor:
     """Whether any row has stood for several trials."""
     period: float = FIRST_PERIOD
     """The occasions in each period of time."""
-    columns: list[tuple[str, Any]] = dataclasses.field(default_factory=list)
+    columns: list[tuple[str, Name]] = dataclasses.field(default_factory=list)
     edges: HostArray | None = None
     tallies: dict[str, Tally] = dataclasses.field(default_factory=dict)
     singles: tuple[tuple[Batch, HostArray], ...] = ()

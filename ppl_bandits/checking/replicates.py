@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Iterable
 from typing import Any, NamedTuple, Self
 
 import equinox as eqx
@@ -12,7 +13,7 @@ import numpyro.distributions as dist
 from jax import Array
 
 from ppl_bandits.checking.families import BY_MOMENTS, from_moments
-from ppl_bandits.checking.forwards import REWARD, ROW, Forwards, forward_graph
+from ppl_bandits.checking.forwards import REWARD, ROW, Forwards, Params, forward_graph
 from ppl_bandits.checking.seen import Seen, joined
 from ppl_bandits.modeling import sites
 from ppl_bandits.modeling.graph import Graph
@@ -23,7 +24,7 @@ from ppl_bandits.modeling.signature import Message
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.numerics.lapack import never_blocking
-from ppl_bandits.numerics.types import Floats, Integers, Key
+from ppl_bandits.numerics.types import Columns, Floats, Integers, Key, Numbers
 from ppl_bandits.rounds import Rows
 
 POOL = 64
@@ -66,7 +67,9 @@ class Replicator(Forwards):
             if model.forms[name].family in BY_MOMENTS and model.forms[name].altered != PER_ROW
         ]
 
-        def draw(latents: Latents, params: Any, row: Rows, reward: Any, key: Key) -> Any:
+        def draw(
+            latents: Latents, params: Params, row: Rows, reward: Columns, key: Key
+        ) -> dict[str, _Site]:
             def supply(site: Message) -> Array | None:
                 value = latents.get(site["name"], site["value"])
                 return None if value is None else sites.typed(site, value)
@@ -90,7 +93,9 @@ class Replicator(Forwards):
     ) -> dict[str, Pool]:
         """Return each site's pools. Rows take the draws in turn; a vector shows one element."""
         (row, reward), dtypes = self.graph.inputs[ROW : REWARD + 1], self.graph.dtypes
-        rows = Rows(*(None if like is None else x for like, x in zip(row, seen.rows, strict=True)))
+        rows = Rows._make(
+            None if like is None else x for like, x in zip(row, seen.rows, strict=True)
+        )
         data = jax.tree.map(lambda x, v: x.astype(dtypes[v]), (rows, seen.reward), (row, reward))
         count, parts = len(seen.weight), []
         for first in range(0, count, CHUNK):
@@ -113,7 +118,7 @@ def _site(site: Message, key: Key, by_moments: bool) -> _Site:
     weight = sites.terms(site, site["value"]).weight
     active = True if weight is None else (weight > 0)[(..., *[None] * base.event_dim)]
 
-    def flat(x: Any) -> Array:
+    def flat(x: Numbers | bool) -> Array:
         return jnp.broadcast_to(x, shape + site["fn"].event_shape).ravel()
 
     found = _Site(flat(site["value"]).astype(float), flat(active))
@@ -130,7 +135,7 @@ def _reasons(model: Model, graph: Graph) -> dict[str, str]:
     traced: dict[str, _Site] = graph.outputs
     rewards = jax.tree.leaves(graph.inputs[REWARD])
 
-    def read(wanted: Any) -> set[int]:
+    def read(wanted: int | Iterable[object] | None) -> set[int]:
         return graph.needed(wanted)[1].intersection(rewards)
 
     plain = set[int]().union(*(read(s.value) for s in traced.values() if not read(s.active)))
@@ -165,11 +170,16 @@ def _reasons(model: Model, graph: Graph) -> dict[str, str]:
 
 @jax.jit
 @never_blocking
-def _drawn(replicator: Replicator, latents: Latents, *inputs: Any) -> dict[str, _Site]:
-    params, data, seed = inputs
+def _drawn(
+    replicator: Replicator,
+    latents: Latents,
+    params: Array | None,
+    data: tuple[Rows, Columns],
+    seed: Integers,
+) -> dict[str, _Site]:
 
-    def one(site: _Site, draw: Latents, data: tuple[Rows, Any], key: Key) -> _Site:
-        def run(wanted: Any, key: Key) -> Any:
+    def one(site: _Site, draw: Latents, data: tuple[Rows, Columns], key: Key) -> _Site:
+        def run(wanted: int | Iterable[object] | None, key: Key) -> Any:
             with replicator.model.at(params):
                 return replicator.run(wanted, draw, *data, key)
 

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -15,6 +15,7 @@ from ppl_bandits.checking.replicates import Replicator
 from ppl_bandits.checking.scores import COUNT, OBSERVED, PREDICTED
 from ppl_bandits.inputs.columns import Categories
 from ppl_bandits.modeling.model import Model
+from ppl_bandits.numerics.types import Name
 
 _RISK, _LIVE_RISK = 0.025, 0.05
 """Bounds on the chance of accusing a right model: in one look, and in a whole run."""
@@ -30,7 +31,14 @@ _COLUMNS = "site check where rows quantity observed predicted z p_value ok".spli
 
 
 class ModelWarning(UserWarning):
-    """A model is grossly wrong about its rewards. The message says how, and what to try."""
+    """A model is grossly wrong about its rewards. The message says how, and what to try.
+
+    Examples
+    --------
+    >>> import warnings, ppl_bandits as pb
+    >>> with warnings.catch_warnings():
+    ...     warnings.simplefilter("error", pb.ModelWarning)  # a gross misfit raises in this block
+    """
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -46,6 +54,14 @@ class ModelCheck:
         `observed` and `predicted`, `z`, a `p_value` that allows for all the checks, and `ok`.
     unchecked
         Why each observed site that was not checked could not be.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> reward = [0, 0, 9, 0, 7, 0] * 20
+    >>> check = pb.fit(pb.models.poisson, arm=[0] * 120, reward=reward, num_arms=1).check()
+    >>> check.ok, check.unchecked
+    (False, {})
     """
 
     problems: list[str]
@@ -69,10 +85,10 @@ class ModelCheck:
 class Names(NamedTuple):
     """What a user calls the arms and the levels of text columns."""
 
-    arms: list[Any] | None
+    arms: list[Name] | None
     categories: Categories
 
-    def arm(self, number: int) -> Any:
+    def arm(self, number: int) -> Name:
         """Return an arm's name."""
         return self.arms[number] if self.arms and number < len(self.arms) else number
 
@@ -121,7 +137,7 @@ def _judged(
 def report(monitor: Monitor, model: Model | None, names: Names, reason: str = "") -> ModelCheck:
     """Judge the scored rows. `reason` says why none could be scored, if that is known."""
     problems, every, unchecked = [], {}, {}
-    rows: list[tuple[Any, ...]] = []
+    rows: list[tuple[object, ...]] = []
     for site, found, chances, failed in _judged(monitor, model) if model else ():
         assert model is not None
         every[site], details = found, {}

@@ -14,7 +14,7 @@ _NUMBERS = ("arrived", "scored", "occasions", "totals", "period")
 _TALLY = ("whole", "by_arm", "by_column", "by_time", "ranks", "recent")
 
 
-def content_of(monitor: Monitor) -> dict[str, Any]:
+def content_of(monitor: Monitor) -> dict[str, object]:
     """Return all that a live monitor knows."""
     monitor.gather()
     return {name: getattr(monitor, name) for name in _NUMBERS} | {

@@ -1,14 +1,14 @@
 """Rewards as they were seen, and which of them a check reads."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
 from ppl_bandits.inputs.occasions import Occasions
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.numerics.types import HostArray, Integers
+from ppl_bandits.numerics.types import Columns, HostArray, Integers
 from ppl_bandits.rounds import Batch, Rows
 
 _T = TypeVar("_T")
@@ -20,7 +20,7 @@ class Seen(NamedTuple):
     """Rows as a user or a world gave them. Every array starts `[rows]`."""
 
     rows: Rows
-    reward: Any
+    reward: Columns
     """The total over the row's `trials`."""
     weight: HostArray
     trials: HostArray
@@ -33,7 +33,14 @@ class Seen(NamedTuple):
     def of_batch(cls, batch: Batch, step: HostArray, first: float) -> "Seen":
         """Return the rows of decisions, which follow `first` occasions."""
         count = len(step)
-        return cls(*batch, np.ones(count), first + np.arange(count), step)
+        return cls(
+            batch.rows,
+            batch.reward,
+            np.asarray(batch.weight),
+            np.ones(count),
+            first + np.arange(count),
+            step,
+        )
 
     @classmethod
     def of_occasions(
@@ -67,7 +74,7 @@ def _some(count: int, most: int) -> Integers:
     return np.sort(np.random.default_rng(count).choice(count, most, replace=False))
 
 
-def _flat(tree: Any) -> HostArray:
+def _flat(tree: object) -> HostArray:
     return np.hstack([x.reshape(len(x), -1) for x in jax.tree.leaves(tree)])
 
 

@@ -1,6 +1,6 @@
 """Sums of scores by arm, by the range of each input and by time, in memory that stays flat."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from ppl_bandits.checking.replicates import POOL, Pool
 from ppl_bandits.checking.scores import SCORES, SUMS, score
 from ppl_bandits.checking.seen import Seen
-from ppl_bandits.numerics.types import Floats, HostArray
+from ppl_bandits.numerics.types import Floats, HostArray, Name
 from ppl_bandits.rounds import Rows
 
 ARMS, GROUPS = 4096, 12
@@ -49,7 +49,7 @@ class Tally(NamedTuple):
         row, values = pool
         if not len(row):
             return self
-        weight, trials, arm = seen.weight[row], seen.trials[row], seen.rows.arm[row]
+        weight, trials, arm = seen.weight[row], seen.trials[row], np.asarray(seen.rows.arm)[row]
         terms, (first, last) = score(values, weight, trials, slack)
         group, pair = np.minimum(arm, GROUPS), terms[:, :2]
         column = (np.arange(bins.shape[1]) * BINS + bins[row]) * (GROUPS + 1) + group[:, None]
@@ -80,9 +80,9 @@ def _added(sums: HostArray, cells: HostArray, terms: HostArray) -> HostArray:
     return np.asarray(sums + more.reshape(sums.shape))
 
 
-def columns_of(rows: Rows) -> dict[tuple[str, Any], HostArray]:
+def columns_of(rows: Rows) -> dict[tuple[str, Name], HostArray]:
     """Return the first columns of the inputs, each under its name and its key in `categories`."""
-    found: dict[tuple[str, Any], HostArray] = {}
+    found: dict[tuple[str, Name], HostArray] = {}
     for kind in ("context", "features"):
         for path, array in jax.tree.leaves_with_path(getattr(rows, kind)):
             name, key = kind + jax.tree_util.keystr(path), path[0].key if path else kind

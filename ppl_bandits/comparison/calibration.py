@@ -1,7 +1,6 @@
 """Simulation-based calibration (Talts and others, 2018)."""
 
 import dataclasses
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -52,6 +51,13 @@ class Calibration:
         intervals held the truth, and the `p_value` of a test that the ranks are uniform.
     unhealthy
         The share of fits whose quick checks found a problem.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> check = pb.calibrate(pb.models.gaussian, arm=[0, 0, 1], num_arms=2)  # doctest: +SKIP
+    >>> check.table.columns.tolist()  # doctest: +SKIP
+    ['coverage_50', 'coverage_80', 'coverage_95', 'p_value']
     """
 
     ranks: pd.DataFrame
@@ -76,7 +82,7 @@ def calibrate(
     seed: int = 0,
     *,
     progress: bool = True,
-    **data: Any,
+    **data: object,
 ) -> Calibration:
     """Check that a method's intervals hold the truth as often as they claim.
 
@@ -99,6 +105,11 @@ def calibrate(
     **data
         The rows, as for `fit`. Any `reward` is replaced. Each occasion that `weight` and `trials`
         stand for gets a reward of its own, so they must be whole numbers.
+
+    Returns
+    -------
+    Calibration
+        The ranks, the coverage of the intervals, and the verdict `ok`.
 
     Examples
     --------
@@ -131,7 +142,7 @@ def calibrate(
     return Calibration(pd.DataFrame(ranks, columns=names), table, float(unhealthy_updates.mean()))
 
 
-def _read(model: ModelFunction, data: dict[str, Any], key: Key) -> tuple[Generator, Batch]:
+def _read(model: ModelFunction, data: dict[str, object], key: Key) -> tuple[Generator, Batch]:
     """Return what draws data from the model, and one such data set."""
     given, (rows, _, weight), *_ = read_data(model, data, complete=False)
     if not weight.any() or (
@@ -140,7 +151,7 @@ def _read(model: ModelFunction, data: dict[str, Any], key: Key) -> tuple[Generat
         raise ValueError(
             "calibrate needs rows to draw rewards for. Pass arm=, context= or features=."
         )
-    rows = take(rows, repetitions(weight, "calibrate draws a reward for each occasion"))
+    rows = take(rows, repetitions(np.asarray(weight), "calibrate draws a reward for each occasion"))
     weight = np.ones(len(rows.arm))
     generator = Generator(model, rows, given.num_arms, {}, "calibrate", given.caller.level_counts)
     read = generator.model
@@ -157,7 +168,7 @@ def _read(model: ModelFunction, data: dict[str, Any], key: Key) -> tuple[Generat
         )
     if not jax.jit(read.in_bounds)(rows).all():
         raise ValueError("An index is out of range for an array in the model. Check the rows.")
-    example = jax.device_get(_simulated(generator, Batch(rows, None, weight), key)[1])
+    example = jax.device_get(_simulated(generator, Batch(rows, {}, weight), key)[1])
     return generator, example
 
 

@@ -1,6 +1,6 @@
 """What is measured of one posterior, and the distance between two."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -15,7 +15,8 @@ from ppl_bandits.inference.nuts import NUTS
 from ppl_bandits.modeling.decomposition import inexact
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.types import HostArray, Key
+from ppl_bandits.numerics.types import HostArray, Key, Numbers
+from ppl_bandits.policies.learner import InferenceState
 from ppl_bandits.rounds import Candidates
 
 OCCASIONS = 32
@@ -33,7 +34,7 @@ class Summary(NamedTuple):
     """Whether the mean and the root come from the draws, and so are noisy."""
     choices: HostArray | None
     """The chance of choosing each candidate `[occasions, candidates]`."""
-    params: Any = None
+    params: Array | None = None
     """The fitted parameters that the draws were made at."""
 
 
@@ -53,7 +54,7 @@ def choose_reference(model: Model, reference: Inference | None) -> Inference:
 def summarise(fitted: Fitted, offers: Candidates | None, key: Key | None = None) -> Summary:
     """Measure a posterior. With a `key`, take fresh draws and measure by them alone."""
     model = fitted.model
-    z = (fitted.draws if key is None else fitted.examine(key)).z.reshape(-1, model.dim)
+    z = np.asarray((fitted.draws if key is None else fitted.examine(key)).z).reshape(-1, model.dim)
     moments = (
         jax.device_get(_moments(model, fitted.inference, fitted.state)) if key is None else None
     )
@@ -70,8 +71,8 @@ def noise_floor(
 
     A reference that is a pool gives its two halves, if it has too few draws for more.
     """
-    model, z = reference.model, reference.draws.z.reshape(-1, reference.model.dim)
-    other = reference.examine(random.fold_in(key, -1)).z.reshape(z.shape)
+    model, z = reference.model, np.asarray(reference.draws.z).reshape(-1, reference.model.dim)
+    other = np.asarray(reference.examine(random.fold_in(key, -1)).z).reshape(z.shape)
     if np.array_equal(np.sort(z, 0), np.sort(other, 0)):
         z, other = z[: len(z) // 2], z[len(z) // 2 :][: len(z) // 2]
 
@@ -91,12 +92,14 @@ def _sample_moments(z: HostArray) -> tuple[HostArray, HostArray]:
 
 
 @eqx.filter_jit
-def _moments(model: Model, inference: Inference, state: Any) -> tuple[Array, Array] | None:
+def _moments(
+    model: Model, inference: Inference, state: InferenceState
+) -> tuple[Array, Array] | None:
     return inference.moments(model, state)
 
 
 @eqx.filter_jit
-def _choices(model: Model, params: Array | None, z: Any, offers: Candidates) -> Array:
+def _choices(model: Model, params: Array | None, z: Numbers, offers: Candidates) -> Array:
     def chances(offer: Candidates) -> Array:
         def winners(z: Array) -> Array:
             values = jnp.where(

@@ -3,7 +3,6 @@
 import dataclasses
 import warnings
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +16,7 @@ from ppl_bandits.comparison.distance import (
     distance,
     summarise,
 )
-from ppl_bandits.fitting.data import read_data
+from ppl_bandits.fitting.data import DataLike, read_data
 from ppl_bandits.fitting.drift import CLOSE_FACTOR, CLOSE_MEAN
 from ppl_bandits.fitting.fit import fit_batch, plan_for
 from ppl_bandits.fitting.fitted import Fitted
@@ -31,8 +30,8 @@ from ppl_bandits.modeling.reading import for_methods
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.numerics.precision import in_float64
-from ppl_bandits.numerics.types import ModelFunction
-from ppl_bandits.rounds import Batch, Candidates, InferenceWarning, Rows
+from ppl_bandits.numerics.types import Columns, HostArray, Key, ModelFunction
+from ppl_bandits.rounds import Batch, Candidates, InferenceWarning
 from ppl_bandits.system.arguments import check_seed
 from ppl_bandits.system.progress import Progress
 
@@ -47,21 +46,29 @@ class Comparison:
     Attributes
     ----------
     table
-        A row for each method, and the noise floor in the row "reference".
+        A row for each method, and the noise floor in the row "reference". The columns are:
 
-        ============  ======================================================================
-        mean_error    the largest error of a mean, in reference standard deviations
-        sd_ratio_min  the smallest and largest ratio of standard deviations, the method's
-        sd_ratio_max  over the reference's, in any direction
-        choice_tv     the total variation between the two chances of choosing each arm
-        pareto_k      for Laplace and SVI; 0 where the importance weights are all equal
-        seconds       the time of the fit, without compilation and checks
-        healthy       whether the method's own checks found no problem
-        close         mean_error <= 0.25, both ratios from 0.8 to 1.25 and choice_tv <= 0.1,
-                      each widened by the noise floor where draws were used to measure it
-        ============  ======================================================================
+        - `mean_error`: the largest error of a mean, in reference standard deviations.
+        - `sd_ratio_min`, `sd_ratio_max`: the smallest and largest ratio of the method's standard
+          deviation to the reference's, in any direction.
+        - `choice_tv`: the total variation between the two chances of choosing each arm.
+        - `pareto_k`: given for Laplace and SVI. It is 0 where the importance weights are all equal.
+        - `seconds`: the time of the fit, without compilation and checks.
+        - `healthy`: whether the method's own checks found no problem.
+        - `close`: whether `mean_error` is at most 0.25, both ratios are from 0.8 to 1.25 and
+          `choice_tv` is at most 0.1. Each limit is widened by the noise floor where draws were used
+          to measure it.
     problems
         For each row, the sentences behind `healthy`.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> data = {"arm": [0, 0, 1], "reward": [0.3, 1.1, 0.5], "num_arms": 2}
+    >>> methods = {"laplace": pb.Laplace()}
+    >>> report = pb.compare_posteriors(pb.models.gaussian, methods, **data)  # doctest: +SKIP
+    >>> report.problems  # doctest: +SKIP
+    {'laplace': [], 'reference': []}
     """
 
     table: pd.DataFrame
@@ -81,9 +88,9 @@ def compare_posteriors(
     reference: Inference | None = None,
     seed: int = 0,
     *,
-    candidates: Any = None,
+    candidates: DataLike | None = None,
     progress: bool = True,
-    **data: Any,
+    **data: object,
 ) -> Comparison:
     """Fit a model by several methods, and measure how far each posterior is from a reference.
 
@@ -106,6 +113,11 @@ def compare_posteriors(
         Whether work longer than a few seconds shows a progress bar.
     **data
         As for `fit`.
+
+    Returns
+    -------
+    Comparison
+        A `table` with a row for each method, and each method's `problems`.
 
     Warns
     -----
@@ -132,13 +144,13 @@ def compare_posteriors(
     # After reading, each method is compiled, fitted and checked, and the reference twice.
     with Progress("compare_posteriors", 1 + 3 * (len(methods) + 2), progress) as bar:
         read, batch, _, categories, *_ = read_data(model, data)
-        candidates = encode("features", in_numbered_order("candidates", candidates), categories)
-        offers, batch = _offers(read, batch, candidates), padded(batch)
+        features = encode("features", in_numbered_order("candidates", candidates), categories)
+        offers, batch = _offers(read, batch, features), padded(batch)
         everything = {**methods, REFERENCE: choose_reference(read, reference)}
         prepared = {name: prepare(x, read, plan_for(batch)) for name, x in everything.items()}
         read = for_methods(read, prepared)
 
-        def fit(name: str, key: Any) -> Fitted:
+        def fit(name: str, key: Key) -> Fitted:
             return fit_batch(read, prepared[name], batch, key, lambda x: bar.begin(f"{x} {name}"))
 
         truth = fit(REFERENCE, key_reference)
@@ -150,7 +162,7 @@ def compare_posteriors(
             bar.begin(f"checking {name}")
             summaries[name] = summarise(fitted, offers, key_floor if name == REFERENCE else None)
             problems[name] = list(fitted.health.problems)
-    rows: dict[str, dict[str, Any]] = {name: distance(s, exact) for name, s in summaries.items()}
+    rows: dict[str, dict[str, float]] = {name: distance(s, exact) for name, s in summaries.items()}
     floor, problems[REFERENCE] = dict(rows[REFERENCE]), doubts
     if not (
         floor["mean_error"] < 0.5 and floor["sd_ratio_min"] > 0.45 and floor["sd_ratio_max"] < 1.6
@@ -183,7 +195,7 @@ def _close(row: dict[str, float], noise: dict[str, float]) -> bool:
     )
 
 
-def _offers(model: Model, batch: Batch, features: Any) -> Candidates | None:
+def _offers(model: Model, batch: Batch, features: Columns | None) -> Candidates | None:
     """Offer every arm at contexts spread through the data, if the arms are known."""
     rows = batch.rows
     count = model.num_arms or (int(rows.arm.max()) + 1 if "arm" in model.caller.inputs else 0)
@@ -201,19 +213,14 @@ def _offers(model: Model, batch: Batch, features: Any) -> Candidates | None:
         return None
     occasions = 1 if rows.context is None else min(OCCASIONS, len(rows.arm))
     index = np.linspace(0, len(rows.arm) - 1, occasions).astype(int)
-    offers = jax.vmap(
-        lambda i: Candidates(jnp.arange(count), take(_on_device(rows), i).context, features)
-    )(index)
+    contexts = jax.tree.map(jnp.asarray, rows.context)
+    offers = jax.vmap(lambda i: Candidates(jnp.arange(count), take(contexts, i), features))(index)
     if not jax.jit(jax.vmap(lambda offer: model.in_bounds(offer.rows)))(offers).all():
         raise ValueError("A candidate is out of range for an array in the model. Leave it out.")
     return offers
 
 
-def _on_device(rows: Rows) -> Rows:
-    return Rows(None, jax.tree.map(jnp.asarray, rows.context))
-
-
-def _like(candidates: Any, features: Any) -> Any:
+def _like(candidates: HostArray, features: HostArray) -> HostArray:
     cast = candidates.astype(features.dtype)
     if not np.array_equal(cast, candidates):
         raise ValueError(

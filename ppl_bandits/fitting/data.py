@@ -1,13 +1,15 @@
 """Reads a model together with the keyword data of `fit` and its relatives."""
 
 import contextlib
+import decimal
 import inspect
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple, TypeGuard
 
 import jax
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from ppl_bandits.inputs.arrays import as_array
 from ppl_bandits.inputs.columns import (
@@ -40,10 +42,20 @@ from ppl_bandits.modeling.signature import (
 from ppl_bandits.modeling.totals import prove_totals
 from ppl_bandits.modeling.weighting import weighted
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.numerics.types import HostArray, Integers
+from ppl_bandits.numerics.types import Columns, HostArray, Integers, ModelFunction, Name
 from ppl_bandits.rounds import Batch, LevelCounts, Rows
 
 _ANY_MODEL = ("arm", "num_arms", "arms", "categories", "log", *COUNTING)
+
+DataLike = ArrayLike | Iterable[object] | decimal.Decimal
+"""A user's data: a number, a list, an array, a dict, or a pandas, Polars or Arrow object."""
+NameLike = Name | np.generic
+"""A name or an id as a user holds it, which may be a NumPy scalar."""
+
+
+def is_listed(given: object) -> TypeGuard[Iterable[object]]:
+    """Tell whether a user gave several things, and not a single number or text."""
+    return pd.api.types.is_list_like(given)
 
 
 class Data(NamedTuple):
@@ -51,10 +63,10 @@ class Data(NamedTuple):
 
     model: Model
     batch: Batch
-    arms: list[Any] | None
+    arms: list[Name] | None
     """The arms' names, if the call gave them."""
     categories: Categories
-    fixed: Any
+    fixed: Columns | None
     """The features that `arms` gave them, if any."""
     given: tuple[Rows, Occasions]
     """The rows before their trials were spread out."""
@@ -62,15 +74,19 @@ class Data(NamedTuple):
 
 class _Encoded(NamedTuple):
     arrays: dict[str, Any]
-    counting: dict[str, Any]
+    counting: dict[str, object]
     """The weight and the trials, in the order of the arrays."""
-    arms: list[Any] | None
+    arms: list[Name] | None
     categories: Categories
-    fixed: Any = None
+    fixed: Columns | None = None
 
 
 def read_data(
-    function: Any, data: dict[str, Any], *, complete: bool = True, shapes_only: bool = False
+    function: ModelFunction,
+    data: Mapping[str, object],
+    *,
+    complete: bool = True,
+    shapes_only: bool = False,
 ) -> Data:
     """Read and check a model and its data.
 
@@ -97,7 +113,7 @@ def read_data(
     for name in ("arm", "reward", "num_arms") if complete else ("num_arms",):
         if name in named and present[name] is None:
             raise ValueError(f"The model needs {name!r}, which the call lacks. Pass {name}=...")
-    occasions = read_occasions(**counting, **given)
+    occasions = read_occasions(counting["weight"], counting["trials"], **given)
     count = len(occasions.row)
     given["arm"] = np.zeros(count, int) if given["arm"] is None else _arms(given["arm"], num_arms)
     occasions = occasions.counted()
@@ -128,7 +144,11 @@ def read_data(
 
 
 def read_new_rows(
-    model: Model, given: dict[str, Any], arms: list[Any] | None, known: Categories, fixed: Any
+    model: Model,
+    given: Mapping[str, object],
+    arms: list[Name] | None,
+    known: Categories,
+    fixed: Columns | None,
 ) -> tuple[Model, Rows]:
     """Read inputs as those of a fit were read, and return them with the model that takes them."""
     caller, like, _ = as_read(model)
@@ -161,7 +181,11 @@ def read_new_rows(
 
 
 def _read_model(
-    function: Any, rows: Rows, reward: Any, num_arms: int | None, levels: LevelCounts
+    function: ModelFunction,
+    rows: Rows,
+    reward: Columns | None,
+    num_arms: int | None,
+    levels: LevelCounts,
 ) -> Model:
     """Read a model, and name the cause if it fails because it takes one reward and got a dict."""
     try:
@@ -172,7 +196,7 @@ def _read_model(
             with contextlib.suppress(ContractError):
                 caller = Caller(function, rows, num_arms, "the call", levels)
                 form = find_reward(caller, rows, probe_size(rows, num_arms))
-        if isinstance(form, dict) or form is reward:
+        if not isinstance(reward, dict) or isinstance(form, dict):
             raise
         raise ContractError(
             f"The model takes one reward, but got a dict of {list(reward)}. Pass that column by "
@@ -180,9 +204,10 @@ def _read_model(
         ) from error
 
 
-def _from_log(data: dict[str, Any], named: Mapping[str, Any]) -> _Encoded:
-    log: Log = data["log"]
+def _from_log(data: Mapping[str, object], named: Mapping[str, inspect.Parameter]) -> _Encoded:
+    log = data["log"]
     check_log(log)
+    assert isinstance(log, Log)
     if others := sorted(data.keys() - {"log", "num_arms", *COUNTING}):
         raise ValueError(f"log takes the place of all the data, so leave {others[0]} out.")
     rows, reward, _ = log._batch
@@ -193,7 +218,9 @@ def _from_log(data: dict[str, Any], named: Mapping[str, Any]) -> _Encoded:
     )
 
 
-def _from_keywords(data: dict[str, Any], named: Mapping[str, Any], decision: bool) -> _Encoded:
+def _from_keywords(
+    data: Mapping[str, object], named: Mapping[str, inspect.Parameter], decision: bool
+) -> _Encoded:
     categories = check_categories(data.get("categories"))
     arms, fixed = read_arms(data["arms"], categories) if "arms" in data else (None, None)
     if fixed is not None and "features" in data:
@@ -223,20 +250,22 @@ def _from_keywords(data: dict[str, Any], named: Mapping[str, Any], decision: boo
     return _Encoded(arrays, counting, arms, categories, fixed)
 
 
-def _is_one_occasion(context: Any, like_an_agent: bool) -> bool:
+def _is_one_occasion(context: object, like_an_agent: bool) -> bool:
     """Tell a single context from rows of them. A vector is one only beside an agent's `arms`."""
     if isinstance(context, Table | pd.DataFrame | None):
         return False
     if isinstance(context, Mapping):
         return not all(map(pd.api.types.is_list_like, context.values()))
-    if not pd.api.types.is_list_like(context):
+    if not is_listed(context):
         return True
     if isinstance(context, pd.Series) and any(isinstance(x, str) for x in context.index):
         return True
     return like_an_agent and not any(map(pd.api.types.is_list_like, context))
 
 
-def _num_arms(given: Any, arms: list[Any] | None, named: Mapping[str, Any]) -> int | None:
+def _num_arms(
+    given: object, arms: list[Name] | None, named: Mapping[str, inspect.Parameter]
+) -> int | None:
     if given is None and arms is not None:
         return len(arms)
     if given is None and "num_arms" in named:
@@ -244,7 +273,7 @@ def _num_arms(given: Any, arms: list[Any] | None, named: Mapping[str, Any]) -> i
     return None if given is None or given is inspect.Parameter.empty else check_num_arms(given)
 
 
-def _arm_numbers(arm: Any, arms: list[Any] | None) -> HostArray:
+def _arm_numbers(arm: Any, arms: list[Name] | None) -> HostArray:
     if arms is not None:
         names = listed("arm", arm, None)
         places = Places.of(arms).find(names)

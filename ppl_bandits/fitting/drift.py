@@ -5,7 +5,7 @@ ones drift towards the truth (Wang, Kasprzak and Huggins, 2023). That needs only
 model's gradient. Stein's identities would pass a variational optimum, which satisfies them.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import ndtri
@@ -115,8 +115,9 @@ def _changes(before: HostArray, after: HostArray) -> tuple[HostArray, HostArray]
     mean, variance = after.mean((0, 1)), after.var((0, 1)).clip(1e-300)
     squares, own = (after - mean) ** 2 / variance, (before - before.mean(0)) ** 2 / before.var(0)
 
-    def error(walked: HostArray, drawn: HostArray) -> Any:
-        return np.sqrt(walked.mean(0).var(0) / walked.shape[1] + drawn.var(0) / len(drawn))
+    def error(walked: HostArray, drawn: HostArray) -> HostArray:
+        square: HostArray = walked.mean(0).var(0) / walked.shape[1] + drawn.var(0) / len(drawn)
+        return np.sqrt(square)
 
     shift = np.stack([np.abs(mean - before.mean(0)), error(after, before)]) / variance**0.5
     return shift, np.stack([np.abs(np.log(variance / before.var(0))), error(squares, own)]) / 2

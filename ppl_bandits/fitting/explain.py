@@ -1,7 +1,6 @@
 """Tells a user what was proved about their model."""
 
 import dataclasses
-from typing import Any
 
 import jax
 
@@ -13,7 +12,7 @@ from ppl_bandits.modeling.rewards import find_reward
 from ppl_bandits.modeling.signature import ContractError
 from ppl_bandits.modeling.structure import structure
 from ppl_bandits.numerics.precision import in_float64
-from ppl_bandits.numerics.types import ModelFunction
+from ppl_bandits.numerics.types import Columns, ModelFunction
 from ppl_bandits.rounds import Rows
 
 
@@ -40,12 +39,23 @@ class Explanation:
 
 
 @in_float64
-def explain(model: ModelFunction, **data: Any) -> Explanation:
+def explain(model: ModelFunction, **data: object) -> Explanation:
     """Say what can be proved about a model's structure, and what `Auto` does with it.
 
-    `data` is as for `fit`, but only its shapes matter, and `arm` and `reward` may be left out.
-    It may also be what an `Agent` takes: `arms`, `categories`, and one decision's `context` and
-    `features`.
+    Parameters
+    ----------
+    model
+        A NumPyro reward model.
+    **data
+        As for `fit`, but only the shapes matter, and `arm` and `reward` may be left out. It may
+        also be what an `Agent` takes: `arms`, `categories`, and one decision's `context` and
+        `features`.
+
+    Returns
+    -------
+    Explanation
+        Print it for the details. Its `exact` says whether the posterior has a closed form, and its
+        `family` names the conjugate family, or is None.
 
     Examples
     --------
@@ -62,10 +72,10 @@ def explain(model: ModelFunction, **data: Any) -> Explanation:
     return Explanation(" and ".join(families) if all(proofs) else None, plan_text(read, unplayable))
 
 
-def _unlike_an_agents(model: Model, rows: Rows, reward: Any) -> str:
+def _unlike_an_agents(model: Model, rows: Rows, reward: Columns) -> str:
     """Return why an agent, which reads a model before it has a reward, could not take this one."""
 
-    def form(reward: Any) -> Any:
+    def form(reward: Columns) -> object:
         return jax.tree.map(lambda x: str(["rows", *x.shape[1:]]).replace("'", ""), reward)
 
     try:

@@ -1,6 +1,7 @@
 """Lays a posterior out in the container of whichever ArviZ is installed."""
 
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ import xarray as xr
 
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.numerics.batching import take
+from ppl_bandits.numerics.types import Columns, HostArray, Name, Numbers
 from ppl_bandits.rounds import Batch
 from ppl_bandits.system.threads import WARNING_FILTERS
 
@@ -34,11 +36,11 @@ def latent_dims(model: Model, name: str) -> list[str]:
 
 def to_arviz(
     model: Model,
-    latents: dict[str, Any],
-    stats: dict[str, Any] | None,
+    latents: dict[str, HostArray],
+    stats: Mapping[str, Numbers] | None,
     batch: Batch | None,
-    arms: list[Any] | None,
-    by_row: dict[str, Any],
+    arms: list[Name] | None,
+    by_row: Mapping[str, Columns],
 ) -> Any:
     """Build the container from latents and statistics `[chains, draws, ...]`.
 
@@ -72,7 +74,7 @@ def to_arviz(
     return xr.DataTree.from_dict(groups)
 
 
-def _table(columns: dict[str, Any], lead: tuple[str, ...] = ()) -> xr.Dataset:
+def _table(columns: Mapping[str, Columns | None], lead: tuple[str, ...] = ()) -> xr.Dataset:
     named = {
         "_".join(str(part.key) for part in path).replace("/", "_"): x
         for path, x in jax.tree.leaves_with_path(columns)

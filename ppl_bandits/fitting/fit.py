@@ -3,7 +3,6 @@
 import time
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -27,6 +26,7 @@ from ppl_bandits.numerics.batching import take
 from ppl_bandits.numerics.lapack import never_blocking
 from ppl_bandits.numerics.precision import in_float64
 from ppl_bandits.numerics.types import Key, ModelFunction
+from ppl_bandits.policies.learner import InferenceState
 from ppl_bandits.rounds import Batch, InferenceWarning, Problems
 from ppl_bandits.system.arguments import check_seed
 from ppl_bandits.system.progress import Progress
@@ -42,7 +42,7 @@ def plan_for(batch: Batch) -> Plan:
 @never_blocking
 def from_scratch(
     model: Model, inference: Inference, plan: Plan, batch: Batch, key: Key
-) -> tuple[Any, Problems]:
+) -> tuple[InferenceState, Problems]:
     """Return the state after one update from the prior, and that update's problems."""
     key_init, key_update = random.split(key)
     return inference.update(model, inference.init(model, plan, key_init), batch, None, key_update)
@@ -95,7 +95,7 @@ def fit(
     seed: int = 0,
     *,
     progress: bool = True,
-    **data: Any,
+    **data: object,
 ) -> Posterior:
     """Fit a reward model to data.
 
@@ -116,6 +116,11 @@ def fit(
         `Log` in place of all those. `weight` says how many times a row counts. With `trials`, a
         row stands for so many occasions and its reward is their total, which must be sufficient
         for the model. Each is one number, or one for each row.
+
+    Returns
+    -------
+    Posterior
+        The posterior, with its draws, predictions and checks.
 
     Warns
     -----

@@ -7,6 +7,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -29,7 +30,8 @@ from ppl_bandits.modeling.reading import for_methods
 from ppl_bandits.numerics.lapack import never_blocking
 from ppl_bandits.numerics.precision import in_float64
 from ppl_bandits.numerics.sharing import unknown_code
-from ppl_bandits.numerics.types import HostArray, Key
+from ppl_bandits.numerics.types import HostArray, Key, Numbers
+from ppl_bandits.policies.learner import InferenceState
 from ppl_bandits.rounds import Batch, Problem
 
 EXAMINED_DRAWS = 4000
@@ -43,7 +45,7 @@ class Fitted:
 
     model: Model
     inference: Inference
-    state: Any
+    state: InferenceState
     batch: Batch | None
     found: list[Problem]
     """What the last update reported."""
@@ -114,24 +116,25 @@ class Fitted:
         draw = sampled(self.model, self.inference, self.state, self.key, 1)
         return [np.asarray(x) for x in jax.tree.leaves(draw)]
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Fitted":
+    def __deepcopy__(self, memo: dict[int, object]) -> "Fitted":
         twin = dataclasses.replace(self)  # its fields never change
         vars(twin).update(copy.deepcopy(self._worked_out(), memo))
         return twin
 
     @in_float64
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         sent = fields, self._worked_out(), self.trial
         sites = [list(part.forms) for part in (self.model, *self.model.parts)]
 
-        def gap(part: Any) -> int | None:
-            own = isinstance(part, Model) and part.num_arms == self.model.num_arms
-            return sites.index(list(part.forms)) if own else None
+        def gap(part: object) -> int | None:
+            if isinstance(part, Model) and part.num_arms == self.model.num_arms:
+                return sites.index(list(part.forms))
+            return None
 
         return _unpickled, (self.model, pickling.dumps(sent, gap))
 
-    def _worked_out(self) -> dict[str, Any]:
+    def _worked_out(self) -> dict[str, object]:
         return {name: vars(self)[name] for name in vars(self).keys() & {"health", "trial"}}
 
 
@@ -148,7 +151,7 @@ def _unpickled(model: Model, pickled: bytes) -> Fitted:
 @eqx.filter_jit
 @never_blocking
 def _examine(
-    model: Model, params: Array | None, inference: Inference, state: Any, key: Key
+    model: Model, params: Array | None, inference: Inference, state: InferenceState, key: Key
 ) -> Draws:
     with model.at(params):
         return inference.examine(model, state, key, EXAMINED_DRAWS)
@@ -156,7 +159,7 @@ def _examine(
 
 @eqx.filter_jit
 def _few_draws(
-    model: Model, params: Array | None, inference: Inference, state: Any, key: Key
+    model: Model, params: Array | None, inference: Inference, state: InferenceState, key: Key
 ) -> Draws:
     """Return draws of a model that is too large to `examine`."""
     count = MANY_WALKERS if model.dim <= 4 * MAX_EXAMINED else FEW_WALKERS
@@ -166,13 +169,15 @@ def _few_draws(
 
 @eqx.filter_jit
 @never_blocking
-def sampled(model: Model, inference: Inference, state: Any, key: Key, count: int) -> Latents:
+def sampled(
+    model: Model, inference: Inference, state: InferenceState, key: Key, count: int
+) -> Latents:
     """Return `count` draws of the latents."""
     return inference.sample_many(model, state, key, count)
 
 
 @eqx.filter_jit
-def constrained(model: Model, params: Array | None, z: Any) -> Latents:
+def constrained(model: Model, params: Array | None, z: Numbers) -> Latents:
     """Map unconstrained draws `[draws, dim]` to the latents."""
     with model.at(params):
-        return jax.vmap(model.constrain)(z)
+        return jax.vmap(model.constrain)(jnp.asarray(z))

@@ -1,8 +1,7 @@
 """The checks on a posterior that are too costly for every update. ArviZ supplies the statistics."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import equinox as eqx
 import jax
@@ -15,7 +14,7 @@ from ppl_bandits.fitting.walkers import Target
 from ppl_bandits.inference.base import Draws
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.numerics.types import HostArray, Key
+from ppl_bandits.numerics.types import HostArray, Key, Numbers
 from ppl_bandits.rounds import Batch, Problem, Rows
 from ppl_bandits.system.threads import WARNING_FILTERS
 
@@ -91,7 +90,7 @@ def assess(found: list[Problem], checks: list[Check], unchecked: list[str]) -> H
 def check_chains(draws: Draws, *, strict: bool) -> Check:
     """Judge chains. A bandit's are examined many times over, so its limits are not `strict`."""
     assert draws.stats is not None
-    statistics = _chain_statistics(draws.z, draws.stats)
+    statistics = _chain_statistics(np.asarray(draws.z), draws.stats)
     ess = np.min([statistics["ess_bulk"], statistics["ess_tail"]])
     return statistics, {
         DISAGREE: not statistics["r_hat"] <= (1.01 if strict else 1.05),
@@ -116,7 +115,7 @@ def check_draws(target: Target, draws: Draws, key: Key, *, brief: bool, diagonal
     """Judge independent draws by moving some of them. A `brief` check gives no Pareto k."""
     rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
     order = rng.permutation(draws.z[..., 0].size)
-    z = draws.z.reshape(len(order), -1)[order]
+    z = np.asarray(draws.z).reshape(len(order), -1)[order]
     found = drift(target, z, rng, brief=brief)
     statistics = {"mean_error": found.mean_error, "sd_factor": found.sd_factor}
     if draws.log_density is not None and not brief:
@@ -189,7 +188,7 @@ def _refined(model: Model, params: Array | None, latents: Latents, batch: Batch)
     return jnp.std(jnp.stack([values, linear]), 1)
 
 
-def _chain_statistics(z: HostArray, stats: dict[str, Any]) -> dict[str, float]:
+def _chain_statistics(z: HostArray, stats: Mapping[str, Numbers]) -> dict[str, float]:
     from arviz_stats.base import array_stats
 
     chains = np.moveaxis(z, -1, 0)

@@ -72,7 +72,8 @@ def _plan(whole: Model, part: Model) -> Iterator[str]:
         each = "one latent" if blocks.size == 1 else f"{blocks.size:,} latents"
         yield f"The {blocks.count:,} arms are independent, with {each} each."
     elif proved.active.saves_work(1):
-        yield f"A row touches at most {proved.active.size:,} of the {proved.active.total:,} latents."
+        active = proved.active
+        yield f"A row touches at most {active.size:,} of the {active.total:,} latents."
     if part.reduction is not None and not online:
         yield from _reduced(whole, part, part.reduction, sampling=method.name == "NUTS")
     options = "covariance='diagonal', online=True" if online else ""

@@ -1,7 +1,5 @@
 """Each row's log likelihood and replicates under each draw, for ArviZ."""
 
-from typing import Any
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -16,7 +14,7 @@ from ppl_bandits.modeling.generation import observers_of
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.numerics.batching import in_batches, take
 from ppl_bandits.numerics.lapack import never_blocking
-from ppl_bandits.numerics.types import HostArray, Key
+from ppl_bandits.numerics.types import Columns, HostArray, Key
 from ppl_bandits.rounds import Batch
 
 _BERNOULLI = (dist.BernoulliProbs, dist.BernoulliLogits)
@@ -50,7 +48,7 @@ def rows_of(model: Model, batch: Batch | None, totals: bool, draws: int) -> Batc
     return real._replace(weight=np.ones(len(real.weight)))
 
 
-def log_likelihood(model: Model, params: Array | None, latents: Latents, batch: Any) -> HostArray:
+def log_likelihood(model: Model, params: Array | None, latents: Latents, batch: Batch) -> HostArray:
     """Return `[draws, rows]`: the sum over a row's sites, times its weight."""
     found = np.asarray(_log_likelihood(model, params, latents, padded(batch)))
     weighted: HostArray = found[:, : len(batch.weight)] * batch.weight
@@ -68,7 +66,9 @@ def _log_likelihood(model: Model, params: Array | None, latents: Latents, batch:
         return in_batches(one, latents, size)
 
 
-def replicated(model: Model, params: Array | None, latents: Latents, batch: Any, key: Key) -> Any:
+def replicated(
+    model: Model, params: Array | None, latents: Latents, batch: Batch, key: Key
+) -> Columns:
     """Return draws `[draws, rows, ...]` of those parts of the reward that a site observes as is.
 
     Where a mask hides a part, it is a placeholder in the data, and so it is in the draws.
@@ -92,7 +92,7 @@ def replicated(model: Model, params: Array | None, latents: Latents, batch: Any,
             draws = flat.reshape(draws.shape)
         return draws
 
-    found = jax.tree.map(part, model.inputs.reward, batch.reward)
+    found: Columns = jax.tree.map(part, model.inputs.reward, batch.reward)
     if not jax.tree.leaves(found):
         cause = next(iter(unchecked.values()), "no site observes the reward as it is")
         raise ValueError(

@@ -2,7 +2,6 @@
 
 import math
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -13,7 +12,7 @@ from jax import Array
 from ppl_bandits.checking.monitor import Monitor, Source
 from ppl_bandits.checking.report import ModelCheck, Names, report
 from ppl_bandits.fitting import export, pointwise
-from ppl_bandits.fitting.data import read_new_rows
+from ppl_bandits.fitting.data import DataLike, read_new_rows
 from ppl_bandits.fitting.fitted import EXAMINED_DRAWS, Fitted, constrained, sampled
 from ppl_bandits.fitting.health import (
     Health,
@@ -30,7 +29,7 @@ from ppl_bandits.modeling.reading import function_of
 from ppl_bandits.modeling.signature import parameters
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.precision import in_float64
-from ppl_bandits.numerics.types import Floats, HostArray, ModelFunction
+from ppl_bandits.numerics.types import Columns, Floats, HostArray, ModelFunction, Name
 from ppl_bandits.rounds import InferenceWarning
 from ppl_bandits.system.arguments import check_choice, check_integer, check_seed
 
@@ -53,15 +52,25 @@ def _params(model: Model, params: Array | None) -> dict[str, list[Array]]:
 
 
 class Posterior:
-    """A fitted posterior, as returned by `fit`. It can be pickled and copied."""
+    """A fitted posterior. It can be pickled and copied.
+
+    Get one from `fit` or `Agent.posterior`. The constructor is not public.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> posterior = pb.fit(pb.models.bernoulli, arm=[0, 0, 1], reward=[1, 1, 0], num_arms=2)
+    >>> posterior.method, posterior.health.ok
+    ('Conjugate', True)
+    """
 
     @in_float64
     def __init__(
         self,
         fitted: Fitted,
-        arms: list[Any] | None = None,
+        arms: list[Name] | None = None,
         categories: Categories | None = None,
-        features: Any = None,
+        features: Columns | None = None,
         monitor: Monitor | None = None,
         discounting: tuple[float, int] = (1.0, 0),
     ) -> None:
@@ -87,6 +96,11 @@ class Posterior:
 
         It looks for wrong noise, skew, tails and zeros, for an arm or a range of an input that the
         model misses, and for drift along the rows. `health` judges the inference instead.
+
+        Returns
+        -------
+        ModelCheck
+            The verdict, a sentence for each kind of misfit, and the figures behind them.
 
         Examples
         --------
@@ -120,6 +134,25 @@ class Posterior:
         Deterministic sites that do not grow with the rows come too. A latent that each row has of
         its own does not, since it is integrated out. NUTS and SMC draw from their pool, and
         repeat as few of its members as they can.
+
+        Parameters
+        ----------
+        num_samples
+            How many draws to take.
+        seed
+            A non-negative integer.
+
+        Returns
+        -------
+        dict
+            An array `[num_samples, ...]` for each site, by name.
+
+        Examples
+        --------
+        >>> import ppl_bandits as pb
+        >>> posterior = pb.fit(pb.models.bernoulli, arm=[0, 0, 1], reward=[1, 1, 0], num_arms=2)
+        >>> posterior.sample(1000, seed=1)["rate"].shape
+        (1000, 2)
         """
         return self._with_deterministic(self._latents(num_samples, seed))
 
@@ -156,15 +189,28 @@ class Posterior:
         num_samples: int = 1000,
         seed: int = 0,
         *,
-        arm: Any = None,
-        context: Any = None,
-        features: Any = None,
+        arm: DataLike | None = None,
+        context: DataLike | None = None,
+        features: DataLike | None = None,
     ) -> dict[str, HostArray]:
-        """Return draws `[num_samples, rows]` of new rows' "value", and of each observed site.
+        """Draw the value and the rewards of new rows.
 
-        The inputs are given as they were to `fit` or the agent. Draw number i uses the latents of
-        draw number i of `sample` with the same arguments. A site is drawn as if no mask or
-        censoring hid it, and a `factor` has no draws.
+        Draw number i uses the latents of draw number i of `sample` with the same arguments. A site
+        is drawn as if no mask or censoring hid it, and a `factor` has no draws.
+
+        Parameters
+        ----------
+        num_samples
+            How many draws to take.
+        seed
+            A non-negative integer.
+        arm, context, features
+            The inputs of the new rows, given as they were to `fit` or the agent.
+
+        Returns
+        -------
+        dict
+            Draws `[num_samples, rows]` under "value", and under the name of each observed site.
 
         Examples
         --------
@@ -186,6 +232,20 @@ class Posterior:
 
         They are exact for a Gaussian posterior over unconstrained latents, and else come from
         4,000 draws.
+
+        Returns
+        -------
+        mean : dict
+            The mean of each latent, by name.
+        sd : dict
+            The standard deviation of each latent, by name.
+
+        Examples
+        --------
+        >>> import ppl_bandits as pb
+        >>> mean, sd = pb.fit(pb.models.linear, features=[[1.0]] * 50, reward=[2.0] * 50).moments()
+        >>> mean["weights"].round(1).tolist()
+        [2.0]
         """
         fitted = self._fitted
         (model, inference, state), *others = fitted.inference._pieces(fitted.model, fitted.state)
@@ -199,7 +259,7 @@ class Posterior:
         return {n: x.mean(0) for n, x in draws.items()}, {n: x.std(0) for n, x in draws.items()}
 
     @in_float64
-    def as_prior(self, model: ModelFunction | None = None) -> Callable[..., Any]:
+    def as_prior(self, model: ModelFunction | None = None) -> ModelFunction:
         """Return a model whose latents outside the "arm" plate start from this posterior.
 
         New arms then start from what the old ones taught about their population, with the
@@ -233,16 +293,32 @@ class Posterior:
 
     @in_float64
     def to_arviz(self, *, log_likelihood: bool = False, predictive: bool = False) -> Any:
-        """Return an `InferenceData` under ArviZ 0.23, and a `DataTree` under ArviZ 1.
+        """Return the draws and the data in ArviZ's container.
 
-        Axes are named by their plates. NUTS gives its chains and `sample_stats`. Other methods
-        give 4,000 draws, laid out as four chains. The rewards are in `observed_data` and the
-        inputs in `constant_data`.
+        Axes are named by their plates. NUTS gives its chains and `sample_stats`. Other methods give
+        4,000 draws, laid out as four chains. The rewards are in `observed_data` and the inputs in
+        `constant_data`. With either option, rows are repeated by their weights, if all the weights
+        are whole numbers.
 
-        `log_likelihood` adds each row's, for ArviZ's `loo` and `compare`, and `predictive` adds
-        `posterior_predictive`. With either, rows are repeated by their weights, if all are whole.
+        Parameters
+        ----------
+        log_likelihood
+            Whether to add each row's log likelihood, for ArviZ's `loo` and `compare`.
+        predictive
+            Whether to add the group `posterior_predictive`.
+
+        Returns
+        -------
+        InferenceData or DataTree
+            An `InferenceData` under ArviZ 0.23, and a `DataTree` under ArviZ 1.
+
+        Examples
+        --------
+        >>> import ppl_bandits as pb
+        >>> posterior = pb.fit(pb.models.bernoulli, arm=[0, 0, 1], reward=[1, 1, 0], num_arms=2)
+        >>> draws = posterior.to_arviz(log_likelihood=True)  # doctest: +SKIP
         """
-        fitted, batch, by_row = self._fitted, self._fitted.batch, {}
+        fitted, batch = self._fitted, self._fitted.batch
         check_choice("log_likelihood", log_likelihood, (False, True))
         check_choice("predictive", predictive, (False, True))
         if log_likelihood or predictive:
@@ -257,11 +333,13 @@ class Posterior:
             name: x.reshape(chains, -1, *x.shape[1:])
             for name, x in self._with_deterministic({n: latents[n] for n in model.shapes}).items()
         }
-        arguments = model, fitted.params, {n: latents[n] for n in model.shapes}, batch
-        if log_likelihood:
-            by_row["log_likelihood"] = pointwise.log_likelihood(*arguments)
-        if predictive:
-            by_row["posterior_predictive"] = pointwise.replicated(*arguments, fitted.key)
+        by_row: dict[str, Columns] = {}
+        if batch is not None:
+            arguments = model, fitted.params, {n: latents[n] for n in model.shapes}, batch
+            if log_likelihood:
+                by_row["log_likelihood"] = pointwise.log_likelihood(*arguments)
+            if predictive:
+                by_row["posterior_predictive"] = pointwise.replicated(*arguments, fitted.key)
         return export.to_arviz(model, draws, stats, batch, self._arms, by_row)
 
     def __repr__(self) -> str:

@@ -1,6 +1,7 @@
 """Draws values and rewards for new rows from a posterior."""
 
-from typing import Any, Self
+from collections.abc import Mapping
+from typing import Self
 
 import equinox as eqx
 import jax
@@ -8,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl_bandits.checking.forwards import REWARD, Forwards, forward_graph
+from ppl_bandits.checking.forwards import REWARD, Forwards, Params, forward_graph
 from ppl_bandits.modeling.batches import OUT_OF_RANGE, padded
 from ppl_bandits.modeling.generation import drawn_rewards
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.modeling.reading import as_read
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import in_batches
-from ppl_bandits.numerics.types import HostArray, Key
+from ppl_bandits.numerics.types import Columns, HostArray, Key
 from ppl_bandits.rounds import Batch, Rows
 
 MAX_PREDICTED = 2**28
@@ -30,7 +31,9 @@ class Predictive(Forwards):
     def _traced(cls, model: Model) -> Self:
         caller, row, _ = as_read(model)
 
-        def draw(latents: Latents, params: Any, row: Rows, reward: Any, key: Key) -> Any:
+        def draw(
+            latents: Latents, params: Params, row: Rows, reward: Columns, key: Key
+        ) -> Mapping[str, Array]:
             return drawn_rewards(model, caller, latents, row, key, reward, params)
 
         with caller.reporting(row, None):
@@ -54,7 +57,7 @@ def predicted(
             f"{count:,} draws for {length:,} rows are past the limit of {MAX_PREDICTED:,} numbers. "
             "Take fewer draws, or predict the rows in parts."
         )
-    rows = padded(Batch(rows, None, np.ones(length))).rows
+    rows = padded(Batch(rows, {}, np.ones(length))).rows
     if not model.unscorable and not (inside := np.asarray(_in_bounds(model, rows))).all():
         raise ValueError(f"An index in row {inside.argmin()} {OUT_OF_RANGE}")
     found = jax.device_get(drawn_for_rows(Predictive.of(model), params, latents, rows, key))
@@ -80,7 +83,7 @@ def drawn_for_rows(
     """Draw each site, and the value, for every pair of a draw and a row."""
     model, count = predictive.model, len(next(iter(latents.values())))
 
-    def one(draw: tuple[Latents, Array]) -> dict[str, Array]:
+    def one(draw: tuple[Latents, Key]) -> dict[str, Array]:
         keys = random.key_array(draw[1], len(rows.arm))
         sites = jax.vmap(predictive, (None, 0, 0))(draw[0], rows, keys)
         return sites | ({} if model.unscorable else {"value": model.value(draw[0], rows)})

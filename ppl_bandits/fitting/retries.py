@@ -12,7 +12,7 @@ from ppl_bandits.inference.auto import MAX_FULL_LAPLACE
 from ppl_bandits.inference.base import Inference
 from ppl_bandits.inference.composed import Composed
 from ppl_bandits.inference.lazy.laplace import UNCORRECTED, LazyLaplace
-from ppl_bandits.inference.lazy.nuts import Effort, LazyNUTS
+from ppl_bandits.inference.lazy.nuts import Effort, LazyNUTS, State
 from ppl_bandits.inference.nuts import chains
 from ppl_bandits.inference.parameters.method import WithParameters
 from ppl_bandits.inference.plan import Plan
@@ -47,7 +47,7 @@ def retried(fitted: Fitted, plan: Plan) -> Inference | None:
     return None if found is fitted.inference else found
 
 
-def _more_effort(fitted: Fitted, method: LazyNUTS, state: Any) -> LazyNUTS:
+def _more_effort(fitted: Fitted, method: LazyNUTS, state: State) -> LazyNUTS:
     """Shorten steps that diverge, and lengthen chains that mix slowly but do mix."""
     assert method.effort is not None
     health, before = fitted.health, tuple(x.item() for x in method.effort)
@@ -55,6 +55,7 @@ def _more_effort(fitted: Fitted, method: LazyNUTS, state: Any) -> LazyNUTS:
     if chains.DIVERGENT.message in health.problems and target < _MOST_CAREFUL:
         target = 1 - (1 - target) * _CAREFUL
     if {DISAGREE.message, FEW_EFFECTIVE.message}.intersection(health.problems):
+        assert state.stats is not None
         each = np.min([health.statistics["ess_bulk"], health.statistics["ess_tail"]]) / thinning
         most = min(
             _MAX_THINNING, int(_MAX_GRADIENTS / max(np.asarray(state.stats.n_steps).mean(), 1))

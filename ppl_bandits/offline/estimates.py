@@ -8,13 +8,20 @@ import numpy as np
 import pandas as pd
 from scipy.special import stdtrit
 
+from ppl_bandits.fitting.data import NameLike
 from ppl_bandits.inference.auto import Auto
 from ppl_bandits.inference.base import Inference, check_inference
 from ppl_bandits.inputs.names import as_index
 from ppl_bandits.logs.log import Log, check_log, scored_reward
 from ppl_bandits.numerics.precision import in_float64
 from ppl_bandits.numerics.types import Floats, HostArray
-from ppl_bandits.offline.per_arm import predicted_rewards, prediction_stages, target_chances
+from ppl_bandits.offline.per_arm import (
+    Predictions,
+    Target,
+    predicted_rewards,
+    prediction_stages,
+    target_chances,
+)
 from ppl_bandits.rounds import InferenceWarning
 from ppl_bandits.system.arguments import check_seed
 from ppl_bandits.system.progress import Progress
@@ -22,9 +29,9 @@ from ppl_bandits.system.progress import Progress
 
 @in_float64
 def evaluate(
-    target: Any,
+    target: Target,
     log: Log,
-    predictions: Any = None,
+    predictions: Predictions | None = None,
     seed: int = 0,
     *,
     inference: Inference = Auto(),
@@ -82,10 +89,10 @@ def evaluate(
 
 @in_float64
 def compare_policies(
-    targets: Mapping[Any, Any],
+    targets: Mapping[Any, Target],
     log: Log,
-    baseline: Any = None,
-    predictions: Any = None,
+    baseline: NameLike | None = None,
+    predictions: Predictions | None = None,
     seed: int = 0,
     *,
     inference: Inference = Auto(),
@@ -153,9 +160,9 @@ class _Estimate(NamedTuple):
 
 
 def _estimates(
-    targets: Mapping[Any, Any],
+    targets: Mapping[Any, Target],
     log: Log,
-    predictions: Any,
+    predictions: Predictions | None,
     seed: int,
     inference: Inference,
     progress: bool,
@@ -184,7 +191,7 @@ def _estimates(
                     raise
                 raise ValueError(f"For the target {name!r}: {error}") from error
         expected, doubts = predicted_rewards(predictions, log, seed, inference, bar.begin)
-    place, found = log._offers.places(arm), []
+    place, found = log._offers.places(np.asarray(arm)), []
 
     def of_logged(table: HostArray) -> HostArray:
         return np.asarray(table[np.arange(len(arm)) % len(table), place])

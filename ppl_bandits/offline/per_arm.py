@@ -17,7 +17,7 @@ from ppl_bandits.agent.binding import fitted_to
 from ppl_bandits.agent.from_log import log_inputs, takes_from_log
 from ppl_bandits.agent.requests import Request
 from ppl_bandits.agent.worker import Worker
-from ppl_bandits.fitting.data import read_data
+from ppl_bandits.fitting.data import DataLike, read_data
 from ppl_bandits.fitting.fit import fit_batch, plan_for
 from ppl_bandits.inference.base import Inference
 from ppl_bandits.inference.parameters import prepare
@@ -33,13 +33,18 @@ from ppl_bandits.modeling.reading import for_methods
 from ppl_bandits.modeling.signature import parameters
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import in_batches, take
-from ppl_bandits.numerics.types import HostArray, Key
+from ppl_bandits.numerics.types import Columns, HostArray, Key, ModelFunction, Numbers
 from ppl_bandits.policies.base import Policy
-from ppl_bandits.policies.learner import ModelPolicy
+from ppl_bandits.policies.learner import InferenceState, ModelPolicy
 from ppl_bandits.rounds import Candidates, Rows
 
 _FOLDS = 3
 _TARGET_DRAWS = 2_000_000  # over all occasions; the noise of a small tally averages out
+
+Target = Agent | DataLike
+"""A fixed policy: an agent, the name of an arm, or probabilities."""
+Predictions = ModelFunction | DataLike
+"""Expected rewards, or a model to fit for them."""
 
 
 def _by_arm(name: str, given: Any, log: Log, fill: float) -> HostArray:
@@ -86,7 +91,7 @@ def _by_candidate(table: HostArray, offers: Offers) -> HostArray:
     return np.asarray(np.take_along_axis(table, offers.arm[pool], -1) * offers.eligible[pool])
 
 
-def target_chances(target: Any, log: Log) -> HostArray:
+def target_chances(target: Target, log: Log) -> HostArray:
     """Return the target's chance of choosing each candidate."""
     if isinstance(target, Policy):
         raise ValueError(
@@ -163,13 +168,17 @@ def _agent_chances(worker: Worker, log: Log) -> HostArray:
     return chances[offers.pool] if several and not per_row else chances
 
 
-def prediction_stages(predictions: Any) -> int:
+def prediction_stages(predictions: Predictions | None) -> int:
     """Return how many stages `predicted_rewards` will begin."""
     return 1 + _FOLDS if callable(predictions) else 0
 
 
 def predicted_rewards(
-    predictions: Any, log: Log, seed: int, inference: Inference, begin: Callable[[str], None]
+    predictions: Predictions | None,
+    log: Log,
+    seed: int,
+    inference: Inference,
+    begin: Callable[[str], None],
 ) -> tuple[HostArray | None, list[str]]:
     """Return each candidate's expected reward, if there are predictions, and any doubts."""
     if predictions is None:
@@ -213,9 +222,15 @@ def predicted_rewards(
 
 @eqx.filter_jit
 def _means(
-    model: Model, method: Inference, state: Any, pools: Any, pool: Any, context: Any, key: Key
+    model: Model,
+    method: Inference,
+    state: InferenceState,
+    pools: tuple[Numbers, Columns | None],
+    pool: Numbers,
+    context: Columns | None,
+    key: Key,
 ) -> Array:
-    def mean(occasion: Any) -> Array:
+    def mean(occasion: tuple[Numbers, Columns | None]) -> Array:
         arm, features = take(pools, occasion[0])
         return method.mean_value(model, state, Candidates(arm, occasion[1], features).rows, key)
 

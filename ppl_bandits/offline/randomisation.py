@@ -1,12 +1,10 @@
 """Checks that a log is random enough to replay, and evens it out where it is not uniform."""
 
-from typing import Any
-
 import numpy as np
 from scipy.special import chdtrc
 
 from ppl_bandits.logs.log import Log
-from ppl_bandits.numerics.types import Floats
+from ppl_bandits.numerics.types import Floats, Integers
 
 _PARTS = 4
 _FALSE_ALARM = 1e-6
@@ -47,7 +45,7 @@ def _looks_uniform(log: Log) -> bool:
     offers, arm, count = log._offers, log._batch.rows.arm, len(log.arms)
     share = offers.eligible / offers.eligible.sum(-1, keepdims=True)
 
-    def p_value(part: Any) -> float:
+    def p_value(part: slice | Integers) -> float:
         uses = np.bincount(offers.pool[part], minlength=len(share))
         expected = np.bincount(offers.arm.ravel(), (uses[:, None] * share).ravel(), count)
         enough = expected >= 5
@@ -56,5 +54,5 @@ def _looks_uniform(log: Log) -> bool:
             float(chdtrc(enough.sum(), (gaps**2 / expected[enough]).sum())) if enough.any() else 1.0
         )
 
-    parts = np.array_split(np.arange(len(log)), _PARTS)
-    return min(map(p_value, [slice(None), *parts])) > _FALSE_ALARM
+    parts: list[slice | Integers] = [slice(None), *np.array_split(np.arange(len(log)), _PARTS)]
+    return min(map(p_value, parts)) > _FALSE_ALARM

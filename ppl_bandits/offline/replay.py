@@ -7,13 +7,13 @@ import numbers
 import time
 import warnings
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import numpy as np
 import pandas as pd
 from jax import Array
 
+from ppl_bandits.agent.clock import Span
 from ppl_bandits.inputs import times
 from ppl_bandits.inputs.columns import level_counts
 from ppl_bandits.logs.log import Log, check_log, scored_reward
@@ -62,6 +62,13 @@ class Replay:
     curve
         For each policy, at up to 100 places in the log: the `events` so far, their mean `reward`
         and its standard `error`, averaged over the runs.
+
+    Examples
+    --------
+    >>> import pandas as pd, ppl_bandits as pb
+    >>> log = pb.read_log(pd.DataFrame({"arm": ["a", "b"] * 200, "reward": [1, 0] * 200}))
+    >>> pb.replay(pb.UCB(), log).summary().columns.tolist()  # doctest: +SKIP
+    ['mean', 'low', 'high', 'relative', 'events', 'unhealthy']
     """
 
     runs: pd.DataFrame
@@ -73,9 +80,13 @@ class Replay:
     def summary(self) -> pd.DataFrame:
         """Return a row for each policy.
 
-        `mean` is the reward per matched event, `low` and `high` its 95% interval, and `relative`
-        its ratio to a uniformly random policy's. `events` is the horizon that the log afforded.
-        Runs share one log, so the interval is never narrower than a single run's.
+        Returns
+        -------
+        DataFrame
+            `mean` is the reward per matched event, `low` and `high` its 95% interval, and
+            `relative` its ratio to a uniformly random policy's. `events` is the horizon that the
+            log afforded, and `unhealthy` the share of updates that had a problem. Runs share one
+            log, so the interval is never narrower than a single run's.
         """
         runs = self.runs.groupby("policy", sort=False)
         mean, between = runs["reward"].mean(), runs["reward"].sem().fillna(0)
@@ -93,7 +104,7 @@ class Replay:
 def replay(
     policy: Policy | Mapping[str, Policy],
     log: Log,
-    update_every: Any = 1,
+    update_every: Span = 1,
     runs: int = 1,
     seed: int = 0,
 ) -> Replay:
@@ -117,6 +128,23 @@ def replay(
         Passes over the same log, with different random numbers.
     seed
         A non-negative integer.
+
+    Returns
+    -------
+    Replay
+        Each policy's reward per matched event, by run and along the log.
+
+    Warns
+    -----
+    InferenceWarning
+        Once for each problem of a policy's inference, and if under 100 rows matched.
+
+    Examples
+    --------
+    >>> import pandas as pd, ppl_bandits as pb
+    >>> log = pb.read_log(pd.DataFrame({"arm": ["a", "b"] * 200, "reward": [1, 0] * 200}))
+    >>> bool(pb.replay(pb.UCB(), log).summary().loc["UCB", "mean"] > 0.9)
+    True
     """
     named, runs = named_policies(policy), check_integer("runs", runs)
     check_runs(runs, len(named))
@@ -147,7 +175,7 @@ def _order(log: Log) -> HostArray:
     return np.arange(len(log)) if log._time is None else np.argsort(log._time, kind="stable")
 
 
-def _replay_data(log: Log, update_every: Any) -> ReplayData:
+def _replay_data(log: Log, update_every: Span) -> ReplayData:
     order, offers = _order(log), log._offers
     if isinstance(update_every, numbers.Real) and not isinstance(update_every, np.timedelta64):
         inner = np.arange(0, len(log), check_integer("update_every", update_every))
@@ -198,8 +226,10 @@ def _prepare(
     return prepared, dataclasses.replace(task, examples=take(data.rows, slice(1))), data
 
 
-def _advance(flags: CheckFlags, fixed: tuple[Policy, ReplayData], *arguments: Any) -> ReplayState:
-    return replay_loop.advance(flags, *fixed, *arguments)
+def _advance(
+    flags: CheckFlags, fixed: tuple[Policy, ReplayData], now: ReplayState, key: Key, *span: Array
+) -> ReplayState:
+    return replay_loop.advance(flags, *fixed, now, key, *span)
 
 
 def _means(events: HostArray, sums: HostArray) -> pd.DataFrame:
@@ -210,7 +240,7 @@ def _means(events: HostArray, sums: HostArray) -> pd.DataFrame:
 
 
 def _play(
-    policy: Policy, task: Task, data: ReplayData, keys: list[Array], spot_steps: list[int]
+    policy: Policy, task: Task, data: ReplayData, keys: list[Key], spot_steps: list[int]
 ) -> tuple[pd.DataFrame, pd.DataFrame, list[str]]:
     start = functools.partial(compiled(replay_loop.start, policy), policy, task)
     advance, flags = executable(

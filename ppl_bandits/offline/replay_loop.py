@@ -1,6 +1,6 @@
 """One pass of a policy over a log, as pure functions."""
 
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple
 
 import equinox as eqx
 import jax
@@ -9,8 +9,8 @@ from jax import Array
 
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.numerics.types import Key
-from ppl_bandits.policies.base import Feedback, Policy, Task
+from ppl_bandits.numerics.types import Columns, Key, Numbers
+from ppl_bandits.policies.base import Feedback, Policy, StateT, Task
 from ppl_bandits.rounds import BLIND, Batch, Candidates, CheckFlags
 
 POINTS = 100
@@ -20,24 +20,24 @@ class ReplayData(eqx.Module):
     """A log in time order, cut into the stretches between two updates."""
 
     rows: Batch
-    score: Any
+    score: Numbers
     """The number that each row earns."""
-    pool: Any
-    pools: tuple[Any, Any, Any]
+    pool: Numbers
+    pools: tuple[Numbers, Columns | None, Numbers]
     """The arms, features and eligibility of each pool's candidates."""
-    keep: Any
+    keep: Numbers
     """The chance of keeping each row, which evens out the logging policy."""
-    edges: Any
+    edges: Numbers
     longest: int = eqx.field(static=True)
     """The most rows in a stretch."""
     at_once: int = eqx.field(static=True)
     """The most matches that one update takes; any more get further updates."""
 
 
-class ReplayState(NamedTuple):
+class ReplayState(NamedTuple, Generic[StateT]):
     """The state of a pass between two stretches."""
 
-    state: Any
+    state: StateT
     events: Array
     sums: Array
     """Of the matched rewards, and of their squares."""

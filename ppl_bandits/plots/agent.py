@@ -16,7 +16,23 @@ _MAX_ARMS = 25
 def arms(agent: Agent, **inputs: Any) -> "Figure":
     """Plot each arm's value with its 95% interval, and its chance of being the best.
 
-    `inputs` are as for `Agent.summary`. At most the 25 arms of least expected loss are shown.
+    Parameters
+    ----------
+    agent
+        An agent whose policy has a model. At most its 25 arms of least expected loss are shown.
+    **inputs
+        As for `Agent.summary`.
+
+    Returns
+    -------
+    Figure
+        The matplotlib figure that holds the plot.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> agent = pb.Agent(pb.Thompson(pb.models.bernoulli), arms=["red", "green"])
+    >>> figure = pb.plots.arms(agent)
     """
     check_type(agent, Agent, "pb.Agent")
     table = agent.summary(**inputs).dropna().nsmallest(_MAX_ARMS, "expected_loss")

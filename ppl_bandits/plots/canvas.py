@@ -1,9 +1,12 @@
 """What all plots share."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, cast
 
 if TYPE_CHECKING:
+    from matplotlib.artist import Artist
     from matplotlib.axes import Axes
+    from matplotlib.container import Container
     from matplotlib.figure import Figure
 
 
@@ -44,8 +47,11 @@ def style(number: int) -> dict[str, Any]:
     return {"color": f"C{number % 10}", "linestyle": ("-", "--", ":", "-.")[number // 10 % 4]}
 
 
-def legend(ax: "Axes | Figure", handles: dict[str, Any], **options: Any) -> None:
+def legend(
+    ax: "Axes | Figure", handles: "Mapping[str, Artist | Container]", **options: Any
+) -> None:
     """Add a legend that shows users' names as typed, with no mathtext and none left out."""
-    box = ax.legend(list(handles.values()), ["name"] * len(handles), frameon=False, **options)
+    artists = cast("list[Artist]", list(handles.values()))  # a legend takes containers too
+    box = ax.legend(artists, ["name"] * len(handles), frameon=False, **options)
     for text, name in zip(box.get_texts(), handles, strict=True):
         text.set(text=str(name), **AS_TYPED)

@@ -11,6 +11,7 @@ from ppl_bandits.numerics.types import HostArray
 from ppl_bandits.plots.canvas import AS_TYPED, check_type, legend, panels
 
 if TYPE_CHECKING:
+    from matplotlib.artist import Artist
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
@@ -23,6 +24,23 @@ def predictive(report: ModelCheck) -> "Figure":
     The panels show their distribution, their ranks among replicates, and their mean by arm, by the
     worst input and over time. The outer bars hold all that lies beyond them. A U in the ranks means
     too little noise, a hump too much, and a slope a bias or a skew.
+
+    Parameters
+    ----------
+    report
+        The result of `posterior.check()` or `agent.check()`.
+
+    Returns
+    -------
+    Figure
+        The matplotlib figure that holds the plot.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> reward = [0, 0, 9, 0, 7, 0] * 20
+    >>> posterior = pb.fit(pb.models.poisson, arm=[0] * 120, reward=reward, num_arms=1)
+    >>> figure = pb.plots.predictive(posterior.check())
     """
     check_type(report, ModelCheck, "posterior.check() or agent.check()")
     if not report._findings:
@@ -75,7 +93,7 @@ def predictive(report: ModelCheck) -> "Figure":
     return figure
 
 
-def _distribution(ax: "Axes", recent: HostArray) -> dict[str, Any]:
+def _distribution(ax: "Axes", recent: HostArray) -> "dict[str, Artist]":
     values, weight = recent[:, :2], recent[:, 2] / recent[:, 2].sum()
     low, high = np.quantile(values, [0.002, 0.995], method="nearest")
     edges = np.linspace(low, high if high > low else low + 1, 31)
@@ -93,7 +111,7 @@ def _distribution(ax: "Axes", recent: HostArray) -> dict[str, Any]:
     }
 
 
-def _ranks(ax: "Axes", ranks: HostArray) -> Any:
+def _ranks(ax: "Axes", ranks: HostArray) -> "Artist":
     from scipy.stats import binom
 
     count = max(round(ranks.sum()), 1)

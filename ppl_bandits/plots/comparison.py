@@ -1,7 +1,7 @@
 """Plots of a comparison of posteriors."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from ppl_bandits.numerics.types import HostArray
 from ppl_bandits.plots.canvas import AS_TYPED, canvas, check_type, legend, panels, style
 
 if TYPE_CHECKING:
+    from matplotlib.artist import Artist
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
@@ -41,9 +42,9 @@ def _density(draws: HostArray) -> tuple[list[HostArray], HostArray]:
     return [(e[1:] + e[:-1]) / 2 for e in edges], gaussian_filter(density, 1 + draws.shape[1])
 
 
-def _overlay(ax: "Axes", truth: HostArray, methods: dict[str, HostArray]) -> dict[str, Any]:
+def _overlay(ax: "Axes", truth: HostArray, methods: dict[str, HostArray]) -> "dict[str, Artist]":
     (grid,), density = _density(truth[:, None])
-    handles: dict[str, Any] = {REFERENCE: ax.fill_between(grid, density, color=_GREY)}
+    handles: dict[str, Artist] = {REFERENCE: ax.fill_between(grid, density, color=_GREY)}
     for number, (name, draws) in enumerate(methods.items()):
         (grid,), density = _density(draws[:, None])
         (handles[name],) = ax.plot(grid, density, **style(number))
@@ -55,8 +56,26 @@ def _overlay(ax: "Axes", truth: HostArray, methods: dict[str, HostArray]) -> dic
 def marginals(report: Comparison, latents: Sequence[str] | None = None) -> "Figure":
     """Overlay the methods' marginal densities on the reference's.
 
-    `latents` names sites or elements, such as "weights" or "weights[2]". Of those, or of all,
-    the nine that differ most from the reference are shown.
+    Parameters
+    ----------
+    report
+        The result of `pb.compare_posteriors`.
+    latents
+        The names of sites or elements, such as `"weights"` or `"weights[2]"`. Of those, or by
+        default of all, the nine that differ most from the reference are shown.
+
+    Returns
+    -------
+    Figure
+        The matplotlib figure that holds the plot.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> data = {"arm": [0, 0, 1], "reward": [0.3, 1.1, 0.5], "num_arms": 2}
+    >>> methods = {"laplace": pb.Laplace()}
+    >>> report = pb.compare_posteriors(pb.models.gaussian, methods, **data)  # doctest: +SKIP
+    >>> figure = pb.plots.marginals(report)  # doctest: +SKIP
     """
     _summaries(report)
     model, draws = report._model, {}
@@ -86,6 +105,24 @@ def contours(report: Comparison) -> "Figure":
 
     The axes are the directions in which the method is narrowest and widest, in reference
     standard deviations. The contours hold 50% and 90% of the mass.
+
+    Parameters
+    ----------
+    report
+        The result of `pb.compare_posteriors`, for a model with two or more latents.
+
+    Returns
+    -------
+    Figure
+        The matplotlib figure that holds the plot.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> data = {"arm": [0, 0, 1], "reward": [0.3, 1.1, 0.5], "num_arms": 2}
+    >>> methods = {"laplace": pb.Laplace()}
+    >>> report = pb.compare_posteriors(pb.models.gaussian, methods, **data)  # doctest: +SKIP
+    >>> figure = pb.plots.contours(report)  # doctest: +SKIP
     """
     truth, methods = _summaries(report)
     if len(truth.mean) < 2:
@@ -115,7 +152,28 @@ def contours(report: Comparison) -> "Figure":
 
 
 def choices(report: Comparison, *, ax: "Axes | None" = None) -> "Figure":
-    """Plot each arm's chance of being chosen, averaged over contexts; at most the likeliest 20."""
+    """Plot each arm's chance of being chosen, averaged over contexts.
+
+    Parameters
+    ----------
+    report
+        The result of `pb.compare_posteriors`. At most its 20 likeliest arms are shown.
+    ax
+        Axes to draw on. By default the plot makes new ones.
+
+    Returns
+    -------
+    Figure
+        The matplotlib figure that holds the plot.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> data = {"arm": [0, 0, 1], "reward": [0.3, 1.1, 0.5], "num_arms": 2}
+    >>> methods = {"laplace": pb.Laplace()}
+    >>> report = pb.compare_posteriors(pb.models.gaussian, methods, **data)  # doctest: +SKIP
+    >>> figure = pb.plots.choices(report)  # doctest: +SKIP
+    """
     truth, methods = _summaries(report)
     if truth.choices is None:
         raise ValueError(

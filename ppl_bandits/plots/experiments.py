@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from ppl_bandits.agent.agent import Agent
+from ppl_bandits.fitting.data import NameLike
 from ppl_bandits.offline.replay import Replay
 from ppl_bandits.plots.canvas import AS_TYPED, canvas, check_type, legend, panels, style
 
@@ -17,7 +18,7 @@ _MAX_ARMS = 25
 _FEWEST_EVENTS = 20
 
 
-def lift(agent: Agent, baseline: Any, **inputs: Any) -> "Figure":
+def lift(agent: Agent, baseline: NameLike, **inputs: Any) -> "Figure":
     """Plot each arm's lift over a baseline with its 95% interval, and its chance of beating it.
 
     Parameters
@@ -30,6 +31,7 @@ def lift(agent: Agent, baseline: Any, **inputs: Any) -> "Figure":
     Returns
     -------
     Figure
+        The matplotlib figure that holds the plot.
 
     Examples
     --------
@@ -71,6 +73,7 @@ def policies(table: pd.DataFrame) -> "Figure":
     Returns
     -------
     Figure
+        The matplotlib figure that holds the plot.
 
     Examples
     --------
@@ -115,6 +118,7 @@ def learning_curve(replay: Replay, *, ax: "Axes | None" = None) -> "Figure":
     Returns
     -------
     Figure
+        The matplotlib figure that holds the plot.
 
     Examples
     --------

@@ -19,6 +19,22 @@ def calibration(check: Calibration) -> "Figure":
 
     Grey shows where 99% of exact results fall. A U means a posterior that is too narrow, a hump
     one that is too wide, and a slope one that is biased.
+
+    Parameters
+    ----------
+    check
+        The result of `pb.calibrate`.
+
+    Returns
+    -------
+    Figure
+        The matplotlib figure that holds the plot.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> check = pb.calibrate(pb.models.gaussian, arm=[0, 0, 1], num_arms=2)  # doctest: +SKIP
+    >>> figure = pb.plots.calibration(check)  # doctest: +SKIP
     """
     from scipy.stats import binom
 

@@ -1,9 +1,10 @@
 """Plots of a simulation's result."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from ppl_bandits.plots.canvas import canvas, check_type, legend, panels, style
 from ppl_bandits.policies.theory import lai_robbins as lower_bound
@@ -15,12 +16,38 @@ if TYPE_CHECKING:
 
 
 def regret(
-    result: Result, *, log_x: bool = False, lai_robbins: Any = None, ax: "Axes | None" = None
+    result: Result,
+    *,
+    log_x: bool = False,
+    lai_robbins: ArrayLike | None = None,
+    ax: "Axes | None" = None,
 ) -> "Figure":
     """Plot each policy's mean cumulative regret, with a 95% interval for that mean.
 
-    With `log_x`, logarithmic regret shows as a straight line. `lai_robbins` takes a Bernoulli
-    bandit's rates, and adds the asymptotic lower bound for them.
+    Parameters
+    ----------
+    result
+        The result of `pb.simulate`.
+    log_x
+        Whether the decisions are on a logarithmic axis, where logarithmic regret shows as a
+        straight line.
+    lai_robbins
+        The rates of a Bernoulli bandit. The asymptotic lower bound for them is then drawn too.
+    ax
+        Axes to draw on. By default the plot makes new ones.
+
+    Returns
+    -------
+    Figure
+        The matplotlib figure that holds the plot.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> env = pb.envs.Bernoulli([0.5, 0.4, 0.4])
+    >>> policies = {"ts": pb.Thompson(pb.models.bernoulli)}
+    >>> result = pb.simulate(env, policies, horizon=500, runs=10)  # doctest: +SKIP
+    >>> figure = pb.plots.regret(result, log_x=True)  # doctest: +SKIP
     """
     check_type(result, Result, "pb.simulate")
     figure, ax = canvas(ax)
@@ -45,7 +72,28 @@ def regret(
 
 
 def final_regret(result: Result, *, ax: "Axes | None" = None) -> "Figure":
-    """Plot the share of runs whose final regret reached each level, on a scale that shows tails."""
+    """Plot the share of runs whose final regret reached each level, on a scale that shows tails.
+
+    Parameters
+    ----------
+    result
+        The result of `pb.simulate`.
+    ax
+        Axes to draw on. By default the plot makes new ones.
+
+    Returns
+    -------
+    Figure
+        The matplotlib figure that holds the plot.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> env = pb.envs.Bernoulli([0.5, 0.4, 0.4])
+    >>> policies = {"ts": pb.Thompson(pb.models.bernoulli)}
+    >>> result = pb.simulate(env, policies, horizon=500, runs=10)  # doctest: +SKIP
+    >>> figure = pb.plots.final_regret(result)  # doctest: +SKIP
+    """
     check_type(result, Result, "pb.simulate")
     figure, ax = canvas(ax)
     lines, runs = {}, result.regret.sizes["run"]
@@ -60,7 +108,28 @@ def final_regret(result: Result, *, ax: "Axes | None" = None) -> "Figure":
 
 
 def regret_against_compute(result: Result, *, ax: "Axes | None" = None) -> "Figure":
-    """Plot mean final regret, with its 95% interval, against the time that a decision took."""
+    """Plot mean final regret, with its 95% interval, against the time that a decision took.
+
+    Parameters
+    ----------
+    result
+        The result of `pb.simulate`.
+    ax
+        Axes to draw on. By default the plot makes new ones.
+
+    Returns
+    -------
+    Figure
+        The matplotlib figure that holds the plot.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> env = pb.envs.Bernoulli([0.5, 0.4, 0.4])
+    >>> policies = {"ts": pb.Thompson(pb.models.bernoulli)}
+    >>> result = pb.simulate(env, policies, horizon=500, runs=10)  # doctest: +SKIP
+    >>> figure = pb.plots.regret_against_compute(result)  # doctest: +SKIP
+    """
     check_type(result, Result, "pb.simulate")
     figure, ax = canvas(ax)
     decisions = result.regret.sizes["run"] * int(result.regret["step"][-1])
@@ -86,6 +155,24 @@ def fidelity(result: Result) -> "Figure":
 
     Lines are medians over runs, and bands span the middle half of them. Dotted lines are the
     noise floors. Checkpoints whose reference was not healthy are left out.
+
+    Parameters
+    ----------
+    result
+        The result of `pb.simulate` with `checkpoints`.
+
+    Returns
+    -------
+    Figure
+        The matplotlib figure that holds the plot.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> env = pb.envs.Bernoulli([0.5, 0.4, 0.4])
+    >>> policies = {"ts": pb.Thompson(pb.models.bernoulli)}
+    >>> result = pb.simulate(env, policies, 500, runs=10, checkpoints=3)  # doctest: +SKIP
+    >>> figure = pb.plots.fidelity(result)  # doctest: +SKIP
     """
     check_type(result, Result, "pb.simulate")
     data, policies = (

@@ -1,7 +1,6 @@
 """Policies that use a model's posterior without sampling from it."""
 
 import dataclasses
-from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -11,10 +10,10 @@ from jax import Array
 from ppl_bandits.inference.auto import Auto
 from ppl_bandits.inference.base import SUMMARY_DRAWS, Inference
 from ppl_bandits.inference.conjugate.method import Conjugate
-from ppl_bandits.inference.conjugate.regression import LinearGaussian
+from ppl_bandits.inference.conjugate.regression import LinearGaussian, State
 from ppl_bandits.inference.gaussian import GaussianInference
 from ppl_bandits.numerics.random import key_from_seed
-from ppl_bandits.numerics.types import Key, ModelFunction
+from ppl_bandits.numerics.types import Key, ModelFunction, Numbers
 from ppl_bandits.policies.base import Policy, Task
 from ppl_bandits.policies.learner import Learner, LearnerState, ModelPolicy, Rule
 from ppl_bandits.rounds import Rows, Score
@@ -22,7 +21,20 @@ from ppl_bandits.system.arguments import number_field
 
 
 class Greedy(ModelPolicy):
-    """Play the arm whose value has the highest posterior mean."""
+    """Play the arm whose value has the highest posterior mean.
+
+    Parameters
+    ----------
+    model
+        A NumPyro reward model.
+    inference
+        How to get the posterior.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> policy = pb.Greedy(pb.models.bernoulli)
+    """
 
     model: ModelFunction = eqx.field(static=True)
     inference: Inference = eqx.field(default_factory=Auto)
@@ -33,7 +45,22 @@ class Greedy(ModelPolicy):
 
 
 class EpsilonGreedy(ModelPolicy):
-    """Play a uniformly random eligible arm with probability `epsilon`, and else greedily."""
+    """Play a uniformly random eligible arm with probability `epsilon`, and else greedily.
+
+    Parameters
+    ----------
+    model
+        A NumPyro reward model.
+    epsilon
+        The share of decisions that are made at random, from 0 to 1.
+    inference
+        How to get the posterior.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> policy = pb.EpsilonGreedy(pb.models.bernoulli, epsilon=0.1)
+    """
 
     model: ModelFunction = eqx.field(static=True)
     epsilon: float = number_field("epsilon", 0.01, 1.0)
@@ -50,6 +77,20 @@ class LinUCB(ModelPolicy):
     For a logistic model that is the logit. Where the value is not proved to rise with an affine
     term, the value itself is linearised at the posterior mean. The posterior must be Gaussian:
     an exact linear-Gaussian one, `Laplace`, or `SVI` with a named guide.
+
+    Parameters
+    ----------
+    model
+        A NumPyro reward model with no `numpyro.param`.
+    alpha
+        How many posterior standard deviations are added to the mean.
+    inference
+        How to get the posterior, which must be Gaussian.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> policy = pb.LinUCB(pb.models.linear, alpha=2.0)
     """
 
     model: ModelFunction = eqx.field(static=True)
@@ -71,10 +112,23 @@ class LinUCB(ModelPolicy):
 class OFUL(ModelPolicy):
     """Optimism over a confidence ellipsoid (Abbasi-Yadkori, Pál and Szepesvári, 2011).
 
-    It is `LinUCB` on an exact linear-Gaussian posterior, at a width that holds for the whole run
-    with probability 1 - `delta`. `norm` bounds the distance of the true weights from their prior
-    mean. With noise R and prior N(0, R^2 I), the bonus is
-    (R sqrt(ln det B + 2 ln(1 / delta)) + norm) * sqrt(x' inv(B) x), where B = I + sum(x x').
+    It is `LinUCB` on an exact linear-Gaussian posterior, at a width that holds for the whole run.
+    With noise R and prior `N(0, R^2 I)`, the bonus is `(R sqrt(ln det B + 2 ln(1 / delta)) + norm)
+    * sqrt(x' inv(B) x)`, where `B = I + sum(x x')`.
+
+    Parameters
+    ----------
+    model
+        A linear model with known noise, such as `pb.models.linear`.
+    delta
+        The width holds with probability 1 - `delta`.
+    norm
+        A bound on the distance of the true weights from their prior mean.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> policy = pb.OFUL(pb.models.linear, delta=0.01)
     """
 
     model: ModelFunction = eqx.field(static=True)
@@ -94,8 +148,9 @@ class OFUL(ModelPolicy):
             raise ValueError(
                 "OFUL needs a linear model with known noise, such as pb.models.linear."
             )
-        prior = eqx.filter_jit(learner.init)(task, key_from_seed(0)).posterior.gaussian
-        spreads = np.linalg.svd(prior.root, compute_uv=False)
+        prior: object = eqx.filter_jit(learner.init)(task, key_from_seed(0)).posterior
+        assert isinstance(prior, State)
+        spreads = np.linalg.svd(prior.gaussian.root, compute_uv=False)
         start = 2 * (np.log(spreads).sum() - np.log(self.delta))
         rule = _Ellipsoid(np.asarray(start), np.asarray(self.norm / spreads.min()))
         return dataclasses.replace(learner, rule=rule)
@@ -105,6 +160,18 @@ class BayesUCB(ModelPolicy):
     """Play the arm with the highest posterior quantile of its value.
 
     The level at step t is 1 - 1/t, and at least 1/2 (Kaufmann, Cappé and Garivier, 2012).
+
+    Parameters
+    ----------
+    model
+        A NumPyro reward model.
+    inference
+        How to get the posterior.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> policy = pb.BayesUCB(pb.models.bernoulli)
     """
 
     model: ModelFunction = eqx.field(static=True)
@@ -132,7 +199,7 @@ class _Mean(Rule):
 
 
 class _Bound(Rule):
-    alpha: Any
+    alpha: Numbers
 
     def score(
         self, learner: Learner, state: LearnerState, step: Array, key: Key, eligible: Array | None
@@ -147,14 +214,16 @@ class _Bound(Rule):
 
 
 class _Ellipsoid(Rule):
-    start: Any
+    start: Numbers
     """The prior's log determinant, plus 2 ln(1 / delta)."""
-    bias: Any
+    bias: Numbers
 
     def score(
         self, learner: Learner, state: LearnerState, step: Array, key: Key, eligible: Array | None
     ) -> Score:
-        now = 2 * jnp.linalg.slogdet(state.posterior.gaussian.root)[1].sum()
+        posterior: object = state.posterior
+        assert isinstance(posterior, State)
+        now = 2 * jnp.linalg.slogdet(posterior.gaussian.root)[1].sum()
         width = jnp.sqrt(jnp.maximum(self.start - now, 0)) + self.bias
         return _Bound(width).score(learner, state, step, key, eligible)
 

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NewType
 
 import equinox as eqx
 import jax
@@ -26,26 +26,29 @@ from ppl_bandits.modeling.signature import parameters
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import rarely, take
 from ppl_bandits.numerics.loops import hoisting_loop
-from ppl_bandits.numerics.types import Key
+from ppl_bandits.numerics.types import Key, ModelFunction
 from ppl_bandits.policies.base import Feedback, Policy, Task
 from ppl_bandits.policies.reward_transforms import RewardTransform
-from ppl_bandits.rounds import Batch, Candidates, Choice, Offer, Problem, Problems, Score
+from ppl_bandits.rounds import Batch, Candidates, Choice, Offer, Problem, Problems, Rows, Score
 
 EXPLORE_AFTER_FAILURE = 0.5
 """The share of decisions played at random while the latest fit has failed."""
+
+InferenceState = NewType("InferenceState", object)
+"""The state of an inference method, which the layers above only hand back to that method."""
 
 
 class LearnerState(NamedTuple):
     """The state of a `Learner`."""
 
-    posterior: Any
+    posterior: InferenceState
     failed: Array
     updated_at: Array
     key: Key
     """Fixed for the run, so that a Monte Carlo mean does not explore by its own noise."""
     history: History | None
     """Every row with its current weight, if the learner `records`."""
-    transform: Any
+    transform: object
 
 
 class Rule(eqx.Module):
@@ -68,7 +71,7 @@ class Rule(eqx.Module):
         """Return the function to maximise in decision number `step`."""
 
 
-class Learner(Policy):
+class Learner(Policy[LearnerState]):
     """A policy that maximises a `Rule` over an inference method's posterior."""
 
     model: Model = eqx.field(static=True)
@@ -193,7 +196,7 @@ class Learner(Policy):
         """Object to an index out of range, and to a reward that the model cannot produce."""
         if isinstance(data, Offer):
             return {_OUT_OF_RANGE: ~self.model.in_bounds(data.rows).all()}
-        real = data.weight > 0
+        real = jnp.asarray(data.weight) > 0
         found = {}
         if self.transform is not None:
             found, data = self.transform.input_errors(data), self.transform.like(data)
@@ -229,14 +232,16 @@ def _kinds(inference: Inference) -> list[type]:
 
 
 @eqx.filter_jit
-def _grown(inference: Inference, *arguments: Any) -> tuple[Any, Problems]:
-    return inference.grown(*arguments)
+def _grown(
+    inference: Inference, model: Model, plan: Plan, old: Model, state: InferenceState, key: Key
+) -> tuple[InferenceState, Problems]:
+    return inference.grown(model, plan, old, state, key)
 
 
 def _used(model: Model, batch: Batch) -> Batch:
     """Drop the inputs that the model does not take, so that no history stores them."""
-    rows = type(batch.rows)(
-        *(None if v is None else x for v, x in zip(model.inputs.row, batch.rows, strict=True))
+    rows = Rows._make(
+        (None if v is None else x for v, x in zip(model.inputs.row, batch.rows, strict=True))
     )
     return batch._replace(rows=rows)
 
@@ -255,17 +260,17 @@ def _plan(model: Model, task: Task, draws: int, forgets: bool) -> Plan:
     return Plan(example, task.capacity, draws, sequential=True, forgets=forgets)
 
 
-class ModelPolicy(Policy):
+class ModelPolicy(Policy[None]):
     """A user's description of a model-based policy; `prepare` turns it into a `Learner`."""
 
-    model: eqx.AbstractVar[Callable[..., Any]]
+    model: eqx.AbstractVar[ModelFunction]
     inference: eqx.AbstractVar[Inference]
 
     def __check_init__(self) -> None:
         parameters(self.model)
         check_inference(self.inference)
 
-    def choose(self, state: Any, offer: Offer, step: Array, key: Key) -> Choice:
+    def choose(self, state: None, offer: Offer, step: Array, key: Key) -> Choice:
         """Refuse to run: call `prepare`, and use the policy that it returns."""
         raise TypeError(f"Call {type(self).__name__}.prepare(task), and use the policy it returns.")
 

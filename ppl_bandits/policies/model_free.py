@@ -9,11 +9,18 @@ from jax import Array
 from ppl_bandits.numerics.batching import add_at
 from ppl_bandits.numerics.types import Key
 from ppl_bandits.policies.base import Feedback, Policy, Task
+from ppl_bandits.policies.reward_transforms import any_outside_unit_interval, single_reward
 from ppl_bandits.rounds import Batch, Choice, Offer, Problems
 
 
-class Uniform(Policy):
-    """Play a uniformly random eligible arm."""
+class Uniform(Policy[None]):
+    """Play a uniformly random eligible arm.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> policies = {"ts": pb.Thompson(pb.models.bernoulli), "random": pb.Uniform()}
+    """
 
     def choose(self, state: None, offer: Offer, step: Array, key: Key) -> Choice:
         """Choose at random."""
@@ -40,11 +47,16 @@ def ucb_index(total: Array, plays: Array, age: Array) -> Array:
     return jnp.where(plays > 0, mean + jnp.sqrt(mean * bonus) + bonus, jnp.inf)
 
 
-class UCB(Policy):
+class UCB(Policy[Tally]):
     """The upper confidence bound of Chapelle and Li (2011), for rewards in [0, 1].
 
     An arm with total reward k in m plays scores k/m + sqrt((k/m) ln t / m) + ln t / m, where t
     is the arm's age in decisions. The choice holds from one update to the next, ties included.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> policies = {"ts": pb.Thompson(pb.models.bernoulli), "ucb": pb.UCB()}
     """
 
     def prepare(self, task: Task) -> Policy:
@@ -69,7 +81,8 @@ class UCB(Policy):
 
     def update(self, state: Tally, feedback: Feedback, key: Key) -> tuple[Tally, Problems]:
         """Count the rewards, and fix the clock and the tie-break until the next update."""
-        rows, reward, weight = feedback.batch
+        arm, weight = jnp.asarray(feedback.batch.rows.arm), jnp.asarray(feedback.batch.weight)
+        reward = single_reward(feedback.batch)
         total, plays, born = state[:3]
         if (replaced := feedback.replaced) is not None:
             total, plays, born = (
@@ -77,12 +90,12 @@ class UCB(Policy):
                 plays * ~replaced,
                 jnp.where(replaced, feedback.now, born),
             )
-        total, plays = add_at(total, rows.arm, weight * reward), add_at(plays, rows.arm, weight)
+        total, plays = add_at(total, arm, weight * reward), add_at(plays, arm, weight)
         return Tally(total, plays, born, feedback.now, key), {}
 
     def grown(self, task: Task, old: Policy, state: Tally, key: Key) -> tuple[Tally, Problems]:
         """Add arms whose age starts now."""
-        wider: Tally = super().grown(task, old, state, key)[0]
+        wider = super().grown(task, old, state, key)[0]
         return self._with_newborn(wider, len(state.born)), {}
 
     def _with_newborn(self, state: Tally, first: int) -> Tally:
@@ -103,6 +116,5 @@ class UCB(Policy):
         """Object to a reward outside [0, 1]."""
         if isinstance(data, Offer):
             return {}
-        outside = (data.weight > 0) & ((data.reward < 0) | (data.reward > 1))
         message = "UCB needs rewards in [0, 1]. Rescale them, or use BayesUCB with a model."
-        return {message: outside.any()}
+        return {message: any_outside_unit_interval(data)}

@@ -14,6 +14,7 @@ from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import in_batches, size_of
 from ppl_bandits.numerics.sharing import shared
 from ppl_bandits.numerics.types import Key
+from ppl_bandits.policies.learner import InferenceState
 from ppl_bandits.rounds import Batch, Rows
 
 
@@ -37,7 +38,7 @@ class Population(NamedTuple):
 def posterior_values(
     model: Model,
     inference: Inference,
-    state: object,
+    state: InferenceState,
     population: Population,
     key: Key,
     count: int,
@@ -64,7 +65,7 @@ def posterior_values(
 class Prior(eqx.Module):
     """Draws a model's latents from their priors."""
 
-    sampler: Callable[[Array, Batch], Latents]
+    sampler: Callable[[Key, Batch], Latents]
     example: Batch
 
     @classmethod

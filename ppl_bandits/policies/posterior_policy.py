@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import equinox as eqx
 import jax
@@ -52,7 +52,20 @@ class Values:
         self.eligible, self.step = eligible, step
 
     def draw(self, key: Key, scale: Array | None = None) -> Array:
-        """Return the values `[candidates]` under one fresh draw, widened by any `scale`."""
+        """Return the candidates' values under one fresh posterior draw.
+
+        Parameters
+        ----------
+        key
+            A JAX random key.
+        scale
+            A factor by which to widen the posterior's standard deviation, as for `Thompson`.
+
+        Returns
+        -------
+        Array
+            The values `[candidates]`.
+        """
         model, inference = self._learner.model, self._learner.inference
         return inference.scorer(model, self._state.posterior, key, scale)(self._rows)
 
@@ -119,6 +132,18 @@ class PosteriorPolicy(ModelPolicy):
         """Return a number for each candidate. The eligible one with the highest is played.
 
         It runs under `jit`, so write it with `jax.numpy`, and take all its randomness from `key`.
+
+        Parameters
+        ----------
+        values
+            The values of this round's candidates under the posterior.
+        key
+            A JAX random key.
+
+        Returns
+        -------
+        Array
+            The scores `[candidates]`.
         """
 
     def prepare(self, task: Task) -> Policy:
@@ -138,7 +163,7 @@ class Scored(Rule):
     count: int = eqx.field(static=True)
 
     @classmethod
-    def of(cls, policy: PosteriorPolicy, count: int, **changes: Any) -> "Scored":
+    def of(cls, policy: PosteriorPolicy, count: int, **changes: object) -> "Scored":
         """Keep only the policy's own options, so that equal models share compiled code."""
         bare = object.__new__(type(policy))
         vars(bare).update(vars(policy), model=None, inference=None, **changes)

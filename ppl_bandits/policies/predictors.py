@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from typing import Any
+from typing import Generic
 
 import equinox as eqx
 import jax
@@ -11,40 +11,94 @@ from jax import Array
 
 from ppl_bandits.models.design import design_matrix
 from ppl_bandits.numerics.square_root import absorb_row
+from ppl_bandits.policies.base import StateT
 from ppl_bandits.rounds import LevelCounts, Rows
 from ppl_bandits.system.arguments import integer_field, number_field
 
 
-class Predictor(eqx.Module):
+class Predictor(eqx.Module, Generic[StateT]):
     """An online regressor: an immutable description with pure functions over its state.
 
     A `row` has `arm`, `context` and `features`, with no leading axis. The methods are traced by
     JAX in float64, which clamps an index out of range: size any state by all the arms to come.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> class RunningMean(pb.predictors.Predictor):
+    ...     def init(self, row):
+    ...         return 0.0
+    ...
+    ...     def predict(self, state, row):
+    ...         return state
+    ...
+    ...     def update(self, state, row, reward):
+    ...         return 0.9 * state + 0.1 * reward
+    >>> policy = pb.Thompson(pb.models.linear, predictor=RunningMean())
     """
 
     @abc.abstractmethod
-    def init(self, row: Rows) -> Any:
-        """Return the state before any reward, a pytree of arrays; `row` gives the shapes."""
+    def init(self, row: Rows) -> StateT:
+        """Return the state before any reward.
+
+        Parameters
+        ----------
+        row
+            An example row, which gives the shapes of the inputs.
+
+        Returns
+        -------
+        state
+            A pytree of arrays, whose shapes and types all later states keep.
+        """
 
     @abc.abstractmethod
-    def predict(self, state: Any, row: Rows) -> Array:
-        """Forecast the row's reward."""
+    def predict(self, state: StateT, row: Rows) -> Array:
+        """Forecast the row's reward.
+
+        Parameters
+        ----------
+        state
+            What the predictor has learnt.
+        row
+            One row of `arm`, `context` and `features`, with no leading axis.
+
+        Returns
+        -------
+        Array
+            One number.
+        """
 
     @abc.abstractmethod
-    def update(self, state: Any, row: Rows, reward: Array) -> Any:
-        """Return the state after seeing the row's reward."""
+    def update(self, state: StateT, row: Rows, reward: Array) -> StateT:
+        """Return the state after seeing the row's reward.
 
-    def _for_levels(self, level_counts: LevelCounts) -> "Predictor":
+        Parameters
+        ----------
+        state
+            What the predictor has learnt so far.
+        row
+            One row of `arm`, `context` and `features`, with no leading axis.
+        reward
+            The row's reward, which is one number.
+
+        Returns
+        -------
+        state
+            The next state.
+        """
+
+    def _for_levels(self, level_counts: LevelCounts) -> "Predictor[StateT]":
         """Return the predictor to run on rows with these unordered columns."""
         return self
 
 
-class _OnFeatures(Predictor):
+class _OnFeatures(Predictor[StateT]):
     """A regressor on `features`, laid out as for the ready-made regressions."""
 
     _level_counts: LevelCounts = eqx.field(default=(), static=True, kw_only=True, repr=False)
 
-    def _for_levels(self, level_counts: LevelCounts) -> Predictor:
+    def _for_levels(self, level_counts: LevelCounts) -> Predictor[StateT]:
         return dataclasses.replace(self, _level_counts=level_counts) if level_counts else self
 
     def _vector(self, row: Rows) -> Array:
@@ -54,8 +108,19 @@ class _OnFeatures(Predictor):
         return design_matrix("features", features, dict(self._level_counts))[0].astype(float)
 
 
-class Ridge(_OnFeatures):
-    """Least squares on `features`, plus `penalty` times the squared length of the weights."""
+class Ridge(_OnFeatures[tuple[Array, Array]]):
+    """Least squares on `features`, with a penalty on large weights.
+
+    Parameters
+    ----------
+    penalty
+        The squared length of the weights is multiplied by this and added to the squared errors.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> policy = pb.Thompson(pb.models.linear, predictor=pb.predictors.Ridge(penalty=2.0))
+    """
 
     penalty: float = number_field("penalty", 1.0, above=True)
 
@@ -73,7 +138,7 @@ class Ridge(_OnFeatures):
         return absorb_row(*state, self._vector(row), reward)[:2]
 
 
-class Lasso(_OnFeatures):
+class Lasso(_OnFeatures[tuple[Array, Array, Array]]):
     """Least squares on `features`, with an L1 penalty that keeps most weights at 0.
 
     Parameters
@@ -85,6 +150,11 @@ class Lasso(_OnFeatures):
         As for `Ridge`; it steadies the first forecasts.
     steps
         After each reward, so many times, the weight that most needs it moves to its best value.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> policy = pb.Thompson(pb.models.linear, predictor=pb.predictors.Lasso(noise=0.5))
     """
 
     noise: float = number_field("noise", 1.0)

@@ -1,11 +1,12 @@
 """Rules that say when an experiment has found its best arm. docs/experiments.md has the method."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import log_ndtr
 
+from ppl_bandits.numerics.types import Numbers
 from ppl_bandits.policies.learner import Learner
 from ppl_bandits.policies.reward_transforms import Forecast
 from ppl_bandits.system.arguments import check_number
@@ -60,9 +61,9 @@ def trimmed(prior: Array) -> Array:
 class StoppingRule(NamedTuple):
     """The limits that one arm has to meet. An `error` of None sets none."""
 
-    expected_loss: Any
-    prob_best: Any
-    error: Any
+    expected_loss: float | Numbers
+    prob_best: float | Numbers
+    error: float | Numbers | None
 
     @classmethod
     def of(

@@ -2,24 +2,36 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.typing import ArrayLike
 from scipy.special import rel_entr
 
+from ppl_bandits.numerics.types import Floats
 from ppl_bandits.system.arguments import check_integer, check_number
 
 _TIE = 1e-7  # at a smaller gap, rounding swamps the divergence
 
 
-def lai_robbins(rates: Any, horizon: Any) -> Any:
+def lai_robbins(rates: ArrayLike, horizon: ArrayLike) -> np.float64 | Floats:
     """Return Lai and Robbins's (1985) lower bound on the regret of a Bernoulli bandit.
 
-    It is ln(horizon) * sum((best - p) / KL(p, best)) over the rates p more than 1e-7 below the
-    best. The bound is asymptotic, so compare slopes in ln(horizon), not levels. `horizon` may be
-    an array.
+    It is `ln(horizon) * sum((best - p) / KL(p, best))` over the rates p more than 1e-7 below the
+    best. The bound is asymptotic, so compare slopes in ln(horizon), not levels.
+
+    Parameters
+    ----------
+    rates
+        Each arm's probability of a reward.
+    horizon
+        The number of decisions, or an array of such numbers.
+
+    Returns
+    -------
+    float or ndarray
+        The bound at each horizon.
 
     Examples
     --------
@@ -39,7 +51,8 @@ def lai_robbins(rates: Any, horizon: Any) -> Any:
         raise ValueError(f"horizon must be at least 1, but got {horizon!r}.")
     best, worse = p.max(), p[p < p.max() - _TIE]
     divergence = rel_entr(worse, best) + rel_entr(1 - worse, 1 - best)
-    return np.log(steps) * ((best - worse) / divergence).sum()
+    bound: np.float64 | Floats = np.log(steps) * ((best - worse) / divergence).sum()
+    return bound
 
 
 def theory_scale(dim: int, delta: float = 0.05) -> Callable[[Array], Array]:
@@ -47,6 +60,23 @@ def theory_scale(dim: int, delta: float = 0.05) -> Callable[[Array], Array]:
 
     Use it with a linear model whose prior sd equals its noise. It explores far more than the
     plain posterior does.
+
+    Parameters
+    ----------
+    dim
+        The number of weights in the linear model.
+    delta
+        The regret bound holds with probability 1 - `delta`.
+
+    Returns
+    -------
+    callable
+        A function of the step, to pass to `Thompson` as `scale`.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> policy = pb.Thompson(pb.models.linear, scale=pb.theory_scale(dim=5))
     """
     return _TheoryScale(check_integer("dim", dim), check_number("delta", delta, 0, 1, above=True))
 

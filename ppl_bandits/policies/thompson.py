@@ -1,7 +1,6 @@
 """Thompson sampling."""
 
 from collections.abc import Callable
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -13,7 +12,7 @@ from ppl_bandits.inference.auto import Auto
 from ppl_bandits.inference.base import SUMMARY_DRAWS, Inference
 from ppl_bandits.modeling.graph import Traced
 from ppl_bandits.modeling.isolation import isolated
-from ppl_bandits.numerics.types import Key, ModelFunction
+from ppl_bandits.numerics.types import HostArray, Key, ModelFunction
 from ppl_bandits.policies.base import Policy, Task
 from ppl_bandits.policies.learner import ModelPolicy
 from ppl_bandits.policies.posterior_policy import PosteriorPolicy, Scored, Values
@@ -21,8 +20,11 @@ from ppl_bandits.policies.predictors import Predictor
 from ppl_bandits.policies.reward_transforms import BernoulliTrial, Forecast, RewardTransform
 from ppl_bandits.system.arguments import check_choice, check_number, number_field
 
+Schedule = Callable[[Array], Array | float]
+"""Gives the `scale` at each step, from 1."""
 
-def _check_scale(scale: Any) -> Any:
+
+def _check_scale(scale: float | Schedule) -> float | Schedule:
     return scale if callable(scale) else check_number("scale", scale, above=True)
 
 
@@ -31,7 +33,7 @@ class _DrawOptions(ModelPolicy):
 
     model: ModelFunction = eqx.field(static=True)
     inference: Inference = eqx.field(default_factory=Auto)
-    scale: float | Callable[[Array], Any] = eqx.field(default=1.0, converter=_check_scale)
+    scale: float | Schedule = eqx.field(default=1.0, converter=_check_scale)
     optimistic: bool = eqx.field(default=False, static=True)
 
 
@@ -92,7 +94,7 @@ class Thompson(PosteriorPolicy, _DrawOptions):
 
     def prepare(self, task: Task) -> Policy:
         """Read the model and settle the inference method."""
-        scale: Any = None if self.scale == 1 else np.asarray(self.scale)
+        scale: HostArray | Traced | None = None if self.scale == 1 else np.asarray(self.scale)
         if callable(self.scale):
             scale = _schedule(self.scale, task.capacity)
         needs_mean = self.optimistic or scale is not None
@@ -111,14 +113,16 @@ class Thompson(PosteriorPolicy, _DrawOptions):
 
     def score(self, values: Values, key: Key) -> Array:
         """Return the values under one fresh draw."""
-        scale: Any = self.scale(values.step) if callable(self.scale) else self.scale
-        if scale is not None:  # a schedule may touch 0, as sqrt(log(step)) does at first
-            scale = jnp.where(scale < 0, jnp.nan, jnp.maximum(scale, 1e-8))
-        drawn = values.draw(key, scale)
+        scale: Array | float | None = (
+            self.scale(values.step) if callable(self.scale) else self.scale
+        )
+        # A schedule may touch 0, as sqrt(log(step)) does at first.
+        width = None if scale is None else jnp.where(scale < 0, jnp.nan, jnp.maximum(scale, 1e-8))
+        drawn = values.draw(key, width)
         return jnp.maximum(drawn, values.mean) if self.optimistic else drawn
 
 
-def _schedule(function: Callable[[Array], Any], last: int) -> Traced:
+def _schedule(function: Schedule, last: int) -> Traced:
     """Trace a scale schedule, and check it at steps spread over the run."""
     copy = isolated(function)
     schedule = Traced(lambda step: jnp.asarray(copy(step), float), jax.ShapeDtypeStruct((), int))

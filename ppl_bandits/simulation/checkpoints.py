@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -23,13 +23,13 @@ from ppl_bandits.inference.history import History
 from ppl_bandits.inference.parameters import prepare
 from ppl_bandits.modeling.reading import for_methods
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.types import Key
+from ppl_bandits.numerics.types import HostArray, Key
 from ppl_bandits.policies.base import Task
-from ppl_bandits.policies.learner import Learner
+from ppl_bandits.policies.learner import Learner, LearnerState
 from ppl_bandits.rounds import Candidates, Offer
 from ppl_bandits.simulation.loop import Run
 from ppl_bandits.simulation.spot_checks import spot_check
-from ppl_bandits.simulation.traced_env import TracedEnvironment
+from ppl_bandits.simulation.traced_env import TracedEnvironment, World
 from ppl_bandits.system.arguments import check_integer
 
 FLOORS = ("floor_mean_error", "floor_sd_ratio_min", "floor_sd_ratio_max", "floor_choice_tv")
@@ -82,9 +82,11 @@ class CheckpointEvaluator:
         self.reference = prepare(method, learner.model, plan_for(rows))
         self._model = for_methods(learner.model, self.reference)
 
-    def computations(self, reference: Inference, run: Run, key: Key) -> Any:
+    def computations(self, reference: Inference, run: Run[LearnerState], key: Key) -> object:
         """Run, under a trace, all the code of the model and the methods that `read` depends on."""
-        model, batch = self._model, run.state.history.rows()
+        history = run.state.history
+        assert history is not None
+        model, batch = self._model, history.rows()
         first = reference.init(model, plan_for(batch), key)
         state, problems = reference.update(model, first, batch, None, key)
         posteriors = (self._learner.inference, run.state.posterior), (reference, state)
@@ -92,16 +94,16 @@ class CheckpointEvaluator:
             (method.examine(model, own, key, EXAMINED_DRAWS), method.moments(model, own))
             for method, own in posteriors
         ]
-        slope = jax.grad(lambda z: run.state.history.log_posterior(model, z))(model.typical()[0])
+        slope = jax.grad(lambda z: history.log_posterior(model, z))(model.typical()[0])
         return found, list(problems.values()), slope
 
-    def read(self, run: Run, step: int, key: Key) -> CheckpointResult:
+    def read(self, run: Run[LearnerState], step: int, key: Key) -> CheckpointResult:
         """Measure the posterior that made decision number `step`."""
+        assert run.state.history is not None
         model, batch = self._model, run.state.history.rows()
         key_own, key_reference, key_offers = random.split(random.fold_in(key, -1 - step), 3)
-        offers = _offers(self._arena, run.world, np.int64(step), key_offers)
-        if type(offers) is not Candidates:
-            offers = None
+        offered = _offers(self._arena, run.world, np.int64(step), key_offers)
+        offers = offered if type(offered) is Candidates else None
         own = Fitted(model, self._learner.inference, run.state.posterior, batch, [], key_own, True)
         truth = fit_batch(model, self.reference, batch, key_reference)
         found = summarise(own, offers)
@@ -120,7 +122,7 @@ class SpotChecker(NamedTuple):
 
     learner: Learner
 
-    def read(self, run: Run, step: int, key: Key) -> CheckpointResult:
+    def read(self, run: Run[LearnerState], step: int, key: Key) -> CheckpointResult:
         """Check the posterior that made decision number `step`."""
         return CheckpointResult(
             {}, spot_check(self.learner, run.state, random.fold_in(key, -1 - step))
@@ -128,7 +130,7 @@ class SpotChecker(NamedTuple):
 
 
 @eqx.filter_jit
-def _offers(traced_env: TracedEnvironment, world: Any, step: Any, key: Key) -> Any:
+def _offers(traced_env: TracedEnvironment, world: World, step: np.int64, key: Key) -> Offer:
     def offer(key: Key) -> Offer:
         offered: Offer = traced_env.offer(world, step, key)[1]
         return offered
@@ -144,7 +146,7 @@ def as_dataset(
 ) -> xr.Dataset:
     """Lay out a policy's readings of the first of `runs`, given by run and checkpoint."""
 
-    def measure(name: str) -> tuple[tuple[str, ...], Any]:
+    def measure(name: str) -> tuple[tuple[str, ...], HostArray]:
         values = [[checkpoint.measures[name] for checkpoint in run] for run in checkpoint_results]
         return ("policy", "run", "step"), np.array([values])
 

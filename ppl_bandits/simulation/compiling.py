@@ -4,7 +4,7 @@ import functools
 import math
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
@@ -24,6 +24,7 @@ from ppl_bandits.rounds import CheckFlags
 from ppl_bandits.simulation import loop
 from ppl_bandits.simulation.traced_env import TracedEnvironment
 
+_R = TypeVar("_R")
 _MAX_GROUP = 256
 _GROUP_BYTES = 2**28
 _MAX_BYTES = 2**33  # of all the runs in play
@@ -35,17 +36,17 @@ class Compiled(NamedTuple):
 
     size: int
     workers: int
-    start: Callable[[Array], loop.Run]
-    advance: Callable[[loop.Run, Array, Any, Any], loop.Run]
+    start: Callable[[Key], loop.Run]
+    advance: Callable[[loop.Run, Key, np.int64, np.int64], loop.Run]
     flags: CheckFlags
     seconds: float
 
 
-def _bytes(tree: Any) -> int:
+def _bytes(tree: object) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
-def _check_room(needed: int, parts: dict[str, Any]) -> None:
+def _check_room(needed: int, parts: dict[str, object]) -> None:
     if needed > _MAX_BYTES:
         largest = max(parts, key=lambda part: _bytes(parts[part]))
         raise ValueError(
@@ -108,19 +109,19 @@ def _advance(
 
 
 def executable(
-    function: Callable[..., Any],
-    fixed: Any,
-    *arguments: Any,
+    function: Callable[..., _R],
+    fixed: object,
+    *arguments: object,
     donate: bool = False,
-    modules: Any = None,
-) -> tuple[Any, CheckFlags]:
+    modules: object = None,
+) -> tuple[Callable[..., _R], CheckFlags]:
     """Compile `function(findings, fixed, *arguments)`, and bind the first two.
 
     `modules` holds any others whose methods the function runs.
     """
     arrays, static = eqx.partition(fixed, lambda x: isinstance(x, np.ndarray | Array))
 
-    def make() -> tuple[Any, CheckFlags]:
+    def make() -> tuple[jax.stages.Compiled, CheckFlags]:
         flags = CheckFlags()
         with TRACING:
             lowered = jax.jit(

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -20,7 +19,7 @@ from ppl_bandits.simulation import loop
 from ppl_bandits.simulation.sweep import PolicyJob
 
 
-def _program(job: PolicyJob) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+def _program(job: PolicyJob) -> tuple[Callable[..., object], tuple[object, ...]]:
     """Return one run and its checkpoints as a function, and its arguments."""
     spec, schedule = job.spec, job.spec.schedule
     if schedule.draw is not None:  # the ring's length depends on the runs, and changes no result
@@ -30,7 +29,7 @@ def _program(job: PolicyJob) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         (spec, job.task, evaluator and evaluator.reference), eqx.is_array
     )
 
-    def run(arrays: Any, key: Key, *span: Array) -> Any:
+    def run(arrays: object, key: Key, *span: Array) -> object:
         spec, task, reference = eqx.combine(arrays, static)
         played = loop.advance(CheckFlags(), spec, loop.start(spec, task, key), key, *span)
         return (played, evaluator.computations(reference, played, key)) if evaluator else played
@@ -52,7 +51,7 @@ def fingerprint(job: PolicyJob) -> str | None:
     return digest([text.encode(), *jax.tree.leaves(arguments[0])])
 
 
-def _calls_python(eqn: Any) -> bool:
+def _calls_python(eqn: core.JaxprEqn) -> bool:
     """Tell whether a result comes from a callback, or from a rule for several runs at once."""
     if eqn.primitive.name == "custom_vmap_call":
         return not in_library(eqn.params["rule"])
@@ -86,12 +85,12 @@ class Outline:
         )
 
 
-def _operation(eqn: Any) -> str:
+def _operation(eqn: core.JaxprEqn) -> str:
     """Name an operation with its whole-number parameters, such as a power or an axis."""
     return f"{eqn.primitive.name}{[x for x in jax.tree.leaves(eqn.params) if type(x) is int]}"
 
 
-def _constants(params: dict[str, Any]) -> Iterator[Any]:
+def _constants(params: dict[str, object]) -> Iterator[object]:
     for value in params.values():
         for item in value if isinstance(value, tuple) else (value,):
             yield from getattr(item, "consts", ())
@@ -101,7 +100,7 @@ def _constants(params: dict[str, Any]) -> Iterator[Any]:
             yield from _constants(eqn.params)
 
 
-def _summary(array: Any) -> tuple[float, float]:
+def _summary(array: object) -> tuple[float, float]:
     """Sum the positive and the negative entries, under weights that tell their order."""
     x = np.nan_to_num(plain(array).astype(float).ravel(), posinf=1e100, neginf=-1e100)
     x = x.clip(-1e100, 1e100) * (2 + np.sin(np.arange(len(x))))

@@ -1,6 +1,6 @@
 """One run of one policy, as pure functions that the runner maps over runs."""
 
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple
 
 import equinox as eqx
 import jax
@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.types import Key
-from ppl_bandits.policies.base import Policy, Task
+from ppl_bandits.numerics.types import Key, Numbers
+from ppl_bandits.policies.base import Policy, StateT, Task
 from ppl_bandits.rounds import BLIND, CheckFlags
 from ppl_bandits.simulation.pending import Pending, Schedule
 from ppl_bandits.simulation.stopping import StopEvaluator, StopState
-from ppl_bandits.simulation.traced_env import TracedEnvironment
+from ppl_bandits.simulation.traced_env import TracedEnvironment, World
 
 RECORDS = 256
 """Regret is recorded at fewer steps than this, so memory does not grow with the horizon."""
@@ -25,17 +25,17 @@ class SimulationSpec(eqx.Module):
     traced_env: TracedEnvironment
     policy: Policy
     schedule: Schedule
-    horizon: Any
-    recorded: Any
+    horizon: Numbers
+    recorded: Numbers
     """The steps at which to record regret, padded with larger numbers to `RECORDS`."""
     stop_evaluator: StopEvaluator | None
 
 
-class Run(NamedTuple):
+class Run(NamedTuple, Generic[StateT]):
     """The state of one run between updates."""
 
-    world: Any
-    state: Any
+    world: World
+    state: StateT
     pending: Pending
     totals: Array
     """Cumulative regret and expected reward."""
@@ -78,7 +78,7 @@ def advance(
     traced_env, policy, schedule = spec.traced_env, spec.policy, spec.schedule
     key_decisions, key_updates, key_renewals = random.split(run_key, 5)[2:]
 
-    def decide(state: Any, step: Array, carry: tuple[Run, Array]) -> tuple[Run, Array]:
+    def decide(state: object, step: Array, carry: tuple[Run, Array]) -> tuple[Run, Array]:
         run, place = carry
         key_offer, key_choice, key_reward = random.split(random.fold_in(key_decisions, step), 3)
         world, offer = traced_env.offer(run.world, step, key_offer)

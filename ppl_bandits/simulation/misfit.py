@@ -1,7 +1,6 @@
 """Checks a policy's model against the last rewards of a few runs, for gross misfit."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -11,7 +10,7 @@ from ppl_bandits.checking.replicates import CHUNK
 from ppl_bandits.checking.report import gross_misfit
 from ppl_bandits.checking.seen import Seen
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.policies.learner import Learner
+from ppl_bandits.policies.learner import InferenceState, Learner, LearnerState
 from ppl_bandits.simulation.loop import Run, SimulationSpec
 from ppl_bandits.simulation.pending import Pending
 from ppl_bandits.simulation.spot_checks import on_host
@@ -38,13 +37,13 @@ class LastRewards:
         self._runs = [run for run in runs if checkable and run < _CHECKED_RUNS]
         self._first = max(self._batches + CHUNK // -(self._every * rows), 1)
         self._rings: dict[int, list[Pending]] = {}
-        self._ends: dict[int, tuple[Pending, Any]] = {}
+        self._ends: dict[int, tuple[Pending, InferenceState]] = {}
 
     def next_pause(self, first: int, done: int) -> int:
         """Return after how many batches the group that starts with run `first` has to pause."""
         return max(self._first, done + 1) if first < len(self._runs) else self._batches
 
-    def note(self, group: Run, first: int, real: int, done: int) -> None:
+    def note(self, group: Run[LearnerState], first: int, real: int, done: int) -> None:
         """Keep what is needed of a group of runs that has paused."""
         count = min(real, len(self._runs) - first)
         if count < 1 or done < self._first:

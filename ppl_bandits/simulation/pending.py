@@ -1,6 +1,6 @@
 """Rewards on their way from a decision to the policy."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -14,6 +14,9 @@ from ppl_bandits.numerics.batching import take
 from ppl_bandits.numerics.types import Key
 from ppl_bandits.policies.base import Feedback
 from ppl_bandits.rounds import Batch
+
+Delay = int | dist.Distribution
+"""How many further decisions are made before a reward arrives."""
 
 
 class Pending(NamedTuple):
@@ -81,7 +84,7 @@ def _delay(draw: Traced, run_key: Key, step: Array) -> Array:
     return jnp.ceil(draw(random.fold_in(random.fold_in(run_key, -1), step)))
 
 
-def random_schedule(delay: Any, update_every: int, horizon: int, run_keys: Key) -> Schedule:
+def random_schedule(delay: object, update_every: int, horizon: int, run_keys: Key) -> Schedule:
     """Size the ring by the very delays that the runs will draw, so that none is cut short."""
     if not isinstance(delay, dist.Distribution) or delay.shape():
         raise ValueError(

@@ -3,7 +3,6 @@
 import dataclasses
 import os
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,7 +15,9 @@ from ppl_bandits.rounds import InferenceWarning
 from ppl_bandits.simulation import netcdf
 
 
-def mean_interval(samples: HostArray, level: float = 0.95) -> tuple[Any, Any, Any]:
+def mean_interval(
+    samples: HostArray, level: float = 0.95
+) -> tuple[HostArray, HostArray, HostArray]:
     """Return the mean over the first axis and its Student t interval (NaN for one sample)."""
     count, mean = len(samples), samples.mean(0)
     if count < 2:
@@ -27,7 +28,24 @@ def mean_interval(samples: HostArray, level: float = 0.95) -> tuple[Any, Any, An
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Result:
-    """The outcome of `simulate`."""
+    """The outcome of `simulate`. Print it for a summary.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> env = pb.envs.Bernoulli([0.5, 0.4, 0.4])
+    >>> policies = {"ts": pb.Thompson(pb.models.bernoulli)}
+    >>> result = pb.simulate(env, policies, horizon=500, runs=10)
+    >>> result.summary().index.tolist()
+    ['ts']
+    >>> result.problems
+    {'ts': []}
+
+    A result can be kept in a file:
+
+    >>> result.save("regret.nc")  # doctest: +SKIP
+    >>> result = pb.Result.load("regret.nc")  # doctest: +SKIP
+    """
 
     _data: xr.Dataset
     """As docs/scale.md describes for the saved file."""
@@ -95,15 +113,18 @@ class Result:
     def summary(self) -> pd.DataFrame:
         """Return a row for each policy, about the regret at the last step.
 
-        ============================  ==========================================================
-        mean, low, high               the mean over runs and its 95% interval
-        median, q95                   the median and the 95th percentile over runs
-        difference, difference_low,   the mean of this policy's regret less the first policy's,
-        difference_high               run for run, and its 95% interval
-        unhealthy                     the share of updates whose inference had a problem
-        seconds, compile_seconds      wall time of the runs, and of compiling before them; with an
-                                      executor, summed over its workers
-        ============================  ==========================================================
+        Returns
+        -------
+        DataFrame
+            The columns are:
+
+            - `mean`, `low`, `high`: the mean over runs and its 95% interval.
+            - `median`, `q95`: the median and the 95th percentile over runs.
+            - `difference`, `difference_low`, `difference_high`: the mean of this policy's regret
+              less the first policy's, run for run, and its 95% interval.
+            - `unhealthy`: the share of updates whose inference had a problem.
+            - `seconds`, `compile_seconds`: the wall time of the runs, and of compiling before them.
+              With an executor, they are summed over its workers.
         """
         final, data = self.regret.values[..., -1].T, self._data
         columns = dict(zip(("mean", "low", "high"), mean_interval(final), strict=True))
@@ -115,12 +136,29 @@ class Result:
         return pd.DataFrame(columns, index=data.indexes["policy"])
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a NetCDF-4 file, which `xarray.open_dataset` reads too."""
+        """Write a NetCDF-4 file, which `xarray.open_dataset` reads too.
+
+        Parameters
+        ----------
+        path
+            The file to write.
+        """
         netcdf.write(path, self._data, self._fidelity)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Result":
-        """Read a file that `save` wrote."""
+        """Read a file that `save` wrote.
+
+        Parameters
+        ----------
+        path
+            The file to read.
+
+        Returns
+        -------
+        Result
+            The result as it was saved.
+        """
         return cls(*netcdf.read(path))
 
     def __repr__(self) -> str:

@@ -3,14 +3,16 @@
 import os
 import threading
 import time
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ppl_bandits.numerics.precision import in_float64
 from ppl_bandits.numerics.types import HostArray, Key
+from ppl_bandits.rounds import Problem
 from ppl_bandits.simulation.checkpoints import CheckpointEvaluator, CheckpointResult, SpotChecker
 from ppl_bandits.simulation.compiling import Compiled
+from ppl_bandits.simulation.loop import Run
 from ppl_bandits.simulation.misfit import LastRewards
 from ppl_bandits.simulation.spot_checks import on_host
 from ppl_bandits.system import progress
@@ -72,7 +74,7 @@ def play(
     }
     began = time.perf_counter()
     counting = threading.Lock()
-    paused: dict[tuple[int, int], Any] = {}
+    paused: dict[tuple[int, int], Run] = {}
     shown = title is not None
     bar = progress.bar(title, runs * batches, shown)
 
@@ -114,8 +116,10 @@ def play(
             records, unhealthy_updates, bits, *verdicts = map(np.concatenate, each_group)
         finally:
             stop.set()
-    found: list[Any] = [compiled.flags.decode(run) for run in bits.tolist()]
-    problems = [[problem.message for problem in run] for run in found]
+    found = [compiled.flags.decode(run) for run in bits.tolist()]
+    problems = [
+        [problem.message for problem in run if isinstance(problem, Problem)] for run in found
+    ]
     seconds, checkpoint_results = time.perf_counter() - began, []
     if checkpoints:
         # Reading them only now keeps their cost out of the policy's time.

@@ -5,7 +5,6 @@ import os
 import warnings
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor
-from typing import Any
 
 from ppl_bandits.envs.base import Environment
 from ppl_bandits.inference.base import Inference
@@ -13,6 +12,7 @@ from ppl_bandits.numerics.precision import in_float64
 from ppl_bandits.policies.base import Policy, named_policies
 from ppl_bandits.policies.learner import ModelPolicy
 from ppl_bandits.simulation.checkpoints import checkpoint_steps
+from ppl_bandits.simulation.pending import Delay
 from ppl_bandits.simulation.pieces import check_executor, check_folder, play_in_pieces
 from ppl_bandits.simulation.result import Result, doubts, joined
 from ppl_bandits.simulation.runner import available_cores
@@ -41,8 +41,8 @@ def simulate(
     update_every: int = 1,
     seed: int = 0,
     *,
-    delay: Any = 0,
-    stop: Mapping[str, Any] | None = None,
+    delay: Delay = 0,
+    stop: Mapping[str, object] | None = None,
     checkpoints: int | Iterable[int] | None = None,
     checkpoint_runs: int = 10,
     reference: Inference | None = None,
@@ -97,6 +97,11 @@ def simulate(
         Runs of one policy in a piece. By default an eighth of them, up to 64, for each thread.
     progress
         Whether work longer than a few seconds shows a progress bar.
+
+    Returns
+    -------
+    Result
+        The regret of each policy in each run, with any problems that were found.
 
     Warns
     -----

@@ -1,11 +1,13 @@
 """Checks the posteriors of a few runs at a few steps, unasked and with no reference."""
 
 import dataclasses
-from typing import Any, NamedTuple, TypeVar
+from types import EllipsisType
+from typing import NamedTuple, TypeVar, cast
 
 import equinox as eqx
 import jax
 import numpy as np
+from jax import Array
 
 from ppl_bandits.fitting.fitted import Fitted
 from ppl_bandits.fitting.health import why_unchecked
@@ -14,9 +16,10 @@ from ppl_bandits.inference.lazy.base import Refitting
 from ppl_bandits.inference.nuts.engine import WarmNUTS
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.sharing import unknown_code
-from ppl_bandits.numerics.types import Key
+from ppl_bandits.numerics.types import Integers, Key, Numbers
 from ppl_bandits.policies.base import Policy, Task
 from ppl_bandits.policies.learner import Learner, LearnerState
+from ppl_bandits.rounds import Batch
 
 _T = TypeVar("_T")
 FIRST_STEP, _RATIO, _MOST = 50, 4, 3
@@ -57,20 +60,21 @@ def plan_spots(policy: Policy, task: Task, last: int) -> Spots:
     return Spots([x for x in steps if x >= FIRST_STEP], sorted(set(reasons) - {""}))
 
 
-def on_host(runs: _T, index: Any) -> _T:
+def on_host(runs: _T, index: int | slice | Integers | EllipsisType) -> _T:
     """Copy some of a group of runs with NumPy. JAX would compile a program for each shape."""
 
-    def copied(x: Any) -> Any:
+    def copied(x: Array) -> Numbers:
         if random.is_key(x):
-            data = copied(jax.random.key_data(x))
-            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
+            data = cast(Array, copied(jax.random.key_data(x)))  # JAX takes NumPy's too
+            keys: Array = jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
+            return keys
         return np.array(np.asarray(x)[index])
 
     found: _T = jax.tree.map(copied, runs)
     return found
 
 
-def _rows(learner: Learner, state: LearnerState) -> Any:
+def _rows(learner: Learner, state: LearnerState) -> Batch | None:
     return state.history.rows() if state.history else learner.inference._rows(state.posterior)
 
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -14,14 +14,14 @@ from ppl_bandits.inputs.columns import conform, count_rows, encode, has_many_row
 from ppl_bandits.inputs.containers import listed
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import rarely, run_by_run, select, take
-from ppl_bandits.numerics.types import Key
+from ppl_bandits.numerics.types import Booleans, Columns, Key
 from ppl_bandits.policies.base import Feedback, Task
-from ppl_bandits.policies.learner import Learner, LearnerState
+from ppl_bandits.policies.learner import InferenceState, Learner, LearnerState
 from ppl_bandits.policies.population import Population, Prior, posterior_values
 from ppl_bandits.policies.stopping import PRIOR_DRAWS, Leader, StoppingRule, Sums, trimmed
 from ppl_bandits.rounds import Candidates, Problems, Rows
 from ppl_bandits.sets.region import Region
-from ppl_bandits.simulation.traced_env import TracedEnvironment
+from ppl_bandits.simulation.traced_env import TracedEnvironment, World
 from ppl_bandits.system.arguments import check_integer
 
 _LIMITS, _INPUTS = ("expected_loss", "prob_best", "error"), ("context", "eligible")
@@ -55,9 +55,9 @@ class StopEvaluator(eqx.Module):
     rule: StoppingRule
     learner: Learner
     prior: Prior | None
-    context: Any
+    context: Columns | None
     """Any contexts that take the place of the world's."""
-    allowed: Any
+    allowed: Booleans
     occasions: int = eqx.field(static=True)
     observes: bool = eqx.field(static=True)
     """Whether the learner only watches another policy play."""
@@ -65,7 +65,7 @@ class StopEvaluator(eqx.Module):
     @classmethod
     def of(
         cls,
-        stop: Mapping[str, Any],
+        stop: Mapping[str, object],
         learner: Learner,
         observes: bool,
         traced_env: TracedEnvironment,
@@ -93,7 +93,7 @@ class StopEvaluator(eqx.Module):
             jax.tree.map(np.array, rule), learner, prior, context, allowed, occasions, observes
         )
 
-    def _population(self, traced_env: TracedEnvironment, world: Any, key: Key) -> Population:
+    def _population(self, traced_env: TracedEnvironment, world: World, key: Key) -> Population:
         """Return every arm's row in some rounds of the world, which are the same at each look."""
 
         def occasion(number: Array) -> tuple[Rows, Array]:
@@ -109,7 +109,7 @@ class StopEvaluator(eqx.Module):
         flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), rows)
         return Population(flat, counted / counted.sum(0).clip(1))
 
-    def start(self, traced_env: TracedEnvironment, task: Task, world: Any, key: Key) -> StopState:
+    def start(self, traced_env: TracedEnvironment, task: Task, world: World, key: Key) -> StopState:
         """Return the state before a run's first update."""
         key_rounds, key_prior, key_init = random.split(key, 3)
         prior, learner = None, self.learner
@@ -124,10 +124,10 @@ class StopEvaluator(eqx.Module):
     def look(
         self,
         stop_state: StopState,
-        state: Any,
+        state: LearnerState,
         feedback: Feedback,
         traced_env: TracedEnvironment,
-        world: Any,
+        world: World,
         key: Key,
     ) -> tuple[StopState, Problems]:
         """Try the rule after an update, given the policy's `state`."""
@@ -150,7 +150,12 @@ class StopEvaluator(eqx.Module):
         return stop_state._replace(verdict=rarely(open_, verdict, stop_state.verdict)), problems
 
     def _named(
-        self, posterior: Any, population: Population, prior: Array | None, wanted: Array, key: Key
+        self,
+        posterior: InferenceState,
+        population: Population,
+        prior: Array | None,
+        wanted: Array,
+        key: Key,
     ) -> tuple[Array, Array]:
         """Tell whether the rule is met, and return the arm of least expected loss."""
         values, eligible = (
@@ -167,13 +172,15 @@ class StopEvaluator(eqx.Module):
         met = near & (sums.draws >= _ALL_DRAWS) & self.rule.met(leader, sums, eligible, prior).any()
         return met, jnp.where(eligible, sums.loss[0], jnp.inf).argmin()
 
-    def _values(self, posterior: Any, population: Population, key: Key, count: int) -> Array:
+    def _values(
+        self, posterior: InferenceState, population: Population, key: Key, count: int
+    ) -> Array:
         model, inference = self.learner.model, self.learner.inference
         return posterior_values(model, inference, posterior, population, key, count)
 
     def _closely(
         self,
-        posterior: Any,
+        posterior: InferenceState,
         population: Population,
         prior: Array | None,
         leader: Leader,
@@ -194,7 +201,7 @@ class StopEvaluator(eqx.Module):
         return jax.lax.while_loop(lambda carry: carry[0], more, (near, first))[1]
 
 
-def check_stop(stop: object) -> dict[str, Any] | None:
+def check_stop(stop: object) -> dict[str, object] | None:
     """Return a copy of a user's rule, or raise unless it holds `should_stop`'s arguments."""
     if stop is None:
         return None
@@ -207,15 +214,16 @@ def check_stop(stop: object) -> dict[str, Any] | None:
     return dict(stop)
 
 
-def _contexts(context: Any, task: Task) -> Any:
+def _contexts(context: object, task: Task) -> Columns | None:
     if context is None:
         return None
     known = take(task.examples.rows.context, slice(1))
     rows = context if has_many_rows(context, known) else one_row("context", context, known)
-    return conform("context", encode("context", rows, None), known)
+    contexts: Columns | None = conform("context", encode("context", rows, None), known)
+    return contexts
 
 
-def _allowed(eligible: Any, num_arms: int) -> Any:
+def _allowed(eligible: object, num_arms: int) -> Booleans:
     if eligible is None:
         return np.ones(num_arms, bool)
     arms = [

@@ -2,11 +2,10 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
-from jax import Array
 from numpy.typing import NDArray
 
 from ppl_bandits.envs.base import Environment
@@ -20,7 +19,7 @@ from ppl_bandits.simulation.checkpoints import CheckpointEvaluator, SpotChecker,
 from ppl_bandits.simulation.compiling import Compiled, check_world, compile_spec, runs_at_once
 from ppl_bandits.simulation.loop import RECORDS, SimulationSpec
 from ppl_bandits.simulation.misfit import LastRewards
-from ppl_bandits.simulation.pending import Schedule, random_schedule
+from ppl_bandits.simulation.pending import Delay, Schedule, random_schedule
 from ppl_bandits.simulation.result import Result
 from ppl_bandits.simulation.runner import Checkpoints, Outcome, play
 from ppl_bandits.simulation.spot_checks import Spots, plan_spots, recording
@@ -47,15 +46,15 @@ class Sweep:
     horizon: int
     update_every: int
     seed: int
-    delay: Any
+    delay: Delay
     checkpoint_steps: list[int]
     checkpoint_runs: int
     reference: Inference | None
-    stop: dict[str, Any] | None = None
+    stop: dict[str, object] | None = None
     observer: Policy | None = None
     """The policy by whose model the rule judges those that have none."""
 
-    def keys(self, runs: Sequence[int]) -> Array:
+    def keys(self, runs: Sequence[int]) -> Key:
         """Return the key of each run."""
         keys: Key = random.keys_at(random.key_from_seed(self.seed), np.asarray(runs))
         return keys
@@ -63,8 +62,8 @@ class Sweep:
     def prepare(self, runs: Sequence[int]) -> list[PolicyJob]:
         """Check everything, for any of these runs."""
         horizon, every = self.horizon, self.update_every
-        fixed = isinstance(self.delay, int)
-        schedule = Schedule(every, min(self.delay, horizon) if fixed else 0, None)
+        delay = self.delay
+        schedule = Schedule(every, min(delay, horizon) if isinstance(delay, int) else 0, None)
         traced_env = TracedEnvironment(self.env)
         check_world(traced_env)
         rows = horizon * len(traced_env.respond.graph.result[1].weight)
@@ -90,15 +89,15 @@ class Sweep:
                 traced_env, ready, schedule, np.asarray(horizon), recorded, stop_evaluator
             )
             jobs.append(PolicyJob(name, spec, task, evaluator))
-        if fixed:
+        if isinstance(delay, int):
             return jobs
         for job in jobs:  # before the search for the longest delay, which follows the horizon
             runs_at_once(job.spec, job.task)
-        schedule = random_schedule(self.delay, every, horizon, self.keys(runs))
+        schedule = random_schedule(delay, every, horizon, self.keys(runs))
         return [m._replace(spec=dataclasses.replace(m.spec, schedule=schedule)) for m in jobs]
 
     def _stop_evaluator(
-        self, stop: dict[str, Any], policy: Policy, traced_env: TracedEnvironment, task: Task
+        self, stop: dict[str, object], policy: Policy, traced_env: TracedEnvironment, task: Task
     ) -> StopEvaluator:
         learner = (
             policy if isinstance(policy, Learner) else self.observer and self.observer.prepare(task)

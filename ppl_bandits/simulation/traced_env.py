@@ -1,6 +1,6 @@
 """An environment after it has been traced and checked."""
 
-from typing import Any
+from typing import Any, NewType
 
 import equinox as eqx
 import jax
@@ -20,6 +20,9 @@ from ppl_bandits.system.arguments import check_integer
 
 _EXAMPLE_ROUNDS = 256
 _EXAMPLE_NUMBERS = 2**22  # fewer rounds are played where a world or an offer is large
+
+World = NewType("World", object)
+"""An environment's hidden state, which a simulation only hands back to it."""
 
 
 class TracedEnvironment(eqx.Module):
@@ -48,7 +51,7 @@ class TracedEnvironment(eqx.Module):
             lambda offer: Uniform().choose(None, offer, jnp.array(1), key), offer
         )
 
-        def outcome(world: Any, offer: Offer, choice: Choice) -> Array:
+        def outcome(world: World, offer: Offer, choice: Choice) -> Array:
             def value(rows: Rows) -> Array:
                 values = jnp.asarray(env.value(world, rows), float)
                 _check_rows("value", values, len(rows.arm))
@@ -68,12 +71,12 @@ class TracedEnvironment(eqx.Module):
         batch = _second(self.respond.graph.result, world, "respond", Batch)
         _check_rows("reward", batch.reward, len(batch.weight), flat=False)
 
-    def value(self, world: Any, rows: Rows) -> Array:
+    def value(self, world: World, rows: Rows) -> Array:
         """Return the true value of each row."""
         return jnp.asarray(jax.vmap(lambda row: self.values(world, take(row, None))[0])(rows))
 
     def input_errors(
-        self, world: Any, offer: Offer, choice: Choice, batch: Batch
+        self, world: World, offer: Offer, choice: Choice, batch: Batch
     ) -> dict[str, Array]:
         """Check one round: each error message maps to whether it applies."""
         arms = jnp.concatenate([offer.rows.arm, batch.rows.arm])
@@ -125,7 +128,7 @@ def _play_once(traced_env: TracedEnvironment, count: int) -> tuple[Batch, list[s
     return batch, messages, flags
 
 
-def _second(result: Any, world: Any, method: str, kind: type) -> Any:
+def _second(result: object, world: object, method: str, kind: type) -> Any:
     """Check that a method returned the world unchanged in form, and return what came with it."""
     if not (type(result) is tuple and len(result) == 2 and isinstance(result[1], kind)):
         raise ValueError(f"The environment's {method} must return (world, {kind.__name__}).")
@@ -140,7 +143,7 @@ def _second(result: Any, world: Any, method: str, kind: type) -> Any:
     return result[1]
 
 
-def _check_rows(method: str, result: Any, count: int, *, flat: bool = True) -> None:
+def _check_rows(method: str, result: object, count: int, *, flat: bool = True) -> None:
     shapes = [leaf.shape for leaf in jax.tree.leaves(result)]
     if not shapes or any(s[:1] != (count,) or s[1:] == (1,) or (flat and s[1:]) for s in shapes):
         raise ValueError(

@@ -3,17 +3,37 @@
 import abc
 import collections
 import dataclasses
+import os
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ppl_bandits.agent.clock import Clock
 from ppl_bandits.agent.records import PastRows, Record
 from ppl_bandits.agent.snapshot import Progress, Snapshot
+from ppl_bandits.fitting.data import NameLike
+from ppl_bandits.numerics.types import Name
 from ppl_bandits.policies.base import Policy
+
+if TYPE_CHECKING:
+    from sqlalchemy import URL
+
+    Location = str | os.PathLike[str] | URL
+    """The path of an SQLite file, or a database's URL. SQLAlchemy is loaded only to open one."""
 
 
 class StoreError(OSError):
-    """An agent's database cannot be used just now. Nothing that was acknowledged is lost."""
+    """An agent's database cannot be used just now. Nothing that was acknowledged is lost.
+
+    Examples
+    --------
+    >>> import ppl_bandits as pb
+    >>> agent = pb.Agent(pb.Thompson(pb.models.bernoulli), arms=["red", "green"])
+    >>> decision = agent.choose()
+    >>> try:
+    ...     agent.observe(decision.id, 1)
+    ... except pb.StoreError:
+    ...     print("Send it again later. A reward that is sent twice counts once.")
+    """
 
 
 class OutdatedError(Exception):
@@ -71,7 +91,7 @@ class DecisionStore(abc.ABC):
 
     shared: bool
     """Whether other processes may change it."""
-    address: tuple[Any, str] | None = None
+    address: "tuple[URL, str] | None" = None
     """If so, the `store` and the `name` with which they can join."""
     snapshot: Snapshot
     counters: Counters
@@ -103,7 +123,7 @@ class DecisionStore(abc.ABC):
         """Take the newest snapshot afresh, or raise `ValueError` unless it has this policy."""
 
     @abc.abstractmethod
-    def find(self, ids: Sequence[Any]) -> list[Record | None]:
+    def find(self, ids: Sequence[NameLike]) -> list[Record | None]:
         """Return the decision that each id names, if there is one."""
 
     @abc.abstractmethod
@@ -127,7 +147,7 @@ class DecisionStore(abc.ABC):
         """Take past rows to be learnt, or raise `OutdatedError` if their id is taken."""
 
     @abc.abstractmethod
-    def past_digest(self, id: Any) -> str | None:
+    def past_digest(self, id: Name) -> str | None:
         """Return the hash of the past rows that have this id, if there are any."""
 
     @abc.abstractmethod

@@ -4,17 +4,18 @@ import functools
 import hashlib
 import json
 import zlib
-from typing import Any
 
 import numpy as np
 
 from ppl_bandits.agent import archive, saved_records
 from ppl_bandits.agent.records import Offered, PastRows, Record
+from ppl_bandits.agent.store.database import Row
+from ppl_bandits.fitting.data import NameLike
 
 _LONGEST_KEY = 200  # an index cannot hold text of any length
 
 
-def key_of(id: Any) -> str:
+def key_of(id: NameLike) -> str:
     """Return text that is equal for two ids just when they are, as 1 and 1.0 are."""
     id = id.item() if isinstance(id, np.generic) else id
     whole = isinstance(id, bool) or (isinstance(id, float) and id.is_integer())
@@ -33,7 +34,7 @@ def _expanded(gaps: bytes) -> bytes:
     return np.frombuffer(zlib.decompress(gaps), np.int64).cumsum().tobytes()
 
 
-def of_record(record: Record, window: float | None) -> dict[str, Any]:
+def of_record(record: Record, window: float | None) -> dict[str, object]:
     """Return the cells of a decision."""
     cells = record._asdict()
     offered = cells.pop("offered")
@@ -47,7 +48,7 @@ def of_record(record: Record, window: float | None) -> dict[str, Any]:
     }
 
 
-def to_record(row: Any) -> Record:
+def to_record(row: Row) -> Record:
     """Undo `of_record`. A row without the cells of an offer gives a record without one."""
     gaps = getattr(row, "offered_arms", None)
     offered = gaps and Offered(_expanded(bytes(gaps)), bytes(row.offered_features))
@@ -56,7 +57,7 @@ def to_record(row: Any) -> Record:
     return Record(*made, offered, row.closed, reward, row.late)
 
 
-def of_past(past: PastRows) -> dict[str, Any]:
+def of_past(past: PastRows) -> dict[str, object]:
     """Return the cells of past rows."""
     return {
         "key": None if past.id is None else key_of(past.id),
@@ -67,7 +68,7 @@ def of_past(past: PastRows) -> dict[str, Any]:
     }
 
 
-def to_past(row: Any) -> PastRows:
+def to_past(row: Row) -> PastRows:
     """Undo `of_past`."""
     data = row.data and archive.loads(bytes(row.data))
     past = saved_records.past_in(json.loads(row.id), row.digest, row.step, data)

@@ -5,16 +5,19 @@ import os
 import re
 import sqlite3
 import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 import sqlalchemy as sa
 from sqlalchemy import exc
+from sqlalchemy.engine.interfaces import DBAPIConnection
 
 from ppl_bandits.agent.store import schema
 from ppl_bandits.agent.store.base import OutdatedError, StoreError
 
 _T = TypeVar("_T")
+Row: TypeAlias = "sa.Row[*tuple[Any, ...]]"
+"""A row of a result, whose columns follow its query."""
 _PATIENCE = 10  # seconds to wait for a lock, or for a server
 _DEADLOCK = "40P01"
 _NOT_A_URL = (
@@ -31,7 +34,7 @@ _DEFAULTS = {
 }
 
 
-def _url(location: Any) -> sa.URL:
+def _url(location: object) -> sa.URL:
     if isinstance(location, str) and re.search(r"://|^(sqlite|postgres)[\w+]*:", location):
         try:
             location = sa.make_url(location)
@@ -56,7 +59,7 @@ def _url(location: Any) -> sa.URL:
     return url
 
 
-def _set_up_sqlite(connection: Any, _: Any) -> None:
+def _set_up_sqlite(connection: sqlite3.Connection, _: object) -> None:
     """Let readers go on beside a writer, and have a commit survive the death of its process."""
     ends = time.monotonic() + connection.execute("PRAGMA busy_timeout").fetchone()[0] / 1000
     while True:
@@ -70,7 +73,7 @@ def _set_up_sqlite(connection: Any, _: Any) -> None:
     connection.execute("PRAGMA synchronous=NORMAL")
 
 
-def _set_up_postgresql(connection: Any, _: Any) -> None:
+def _set_up_postgresql(connection: DBAPIConnection, _: object) -> None:
     """Bound each wait for a lock, unless the server or the URL does."""
     connection.cursor().execute(
         f"SELECT set_config('lock_timeout', '{_PATIENCE}s', false) "
@@ -82,7 +85,7 @@ def _set_up_postgresql(connection: Any, _: Any) -> None:
 class Database:
     """A pool of connections to a database that has our tables."""
 
-    def __init__(self, location: Any) -> None:
+    def __init__(self, location: object) -> None:
         self.url = _url(location)
         kind = self.url.get_backend_name()
         defaults = {k: x for k, x in _DEFAULTS[kind].items() if k not in self.url.query}
@@ -126,7 +129,9 @@ class Database:
                 "that was acknowledged is lost, and a reward that is sent twice counts once."
             ) from error
 
-    def read(self, query: Any, values: dict[str, Any] | None = None) -> Sequence[Any]:
+    def read(
+        self, query: sa.Executable, values: Mapping[str, object] | None = None
+    ) -> Sequence[Row]:
         """Return the rows of one query, on a new connection if the server dropped the last."""
         with self._explained():
             try:

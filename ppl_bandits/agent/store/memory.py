@@ -7,13 +7,14 @@ import math
 import pickle
 import threading
 from collections.abc import Sequence
-from typing import Any
 
 from ppl_bandits.agent.clock import Clock
 from ppl_bandits.agent.records import PastRows, Record, by_step
 from ppl_bandits.agent.settings import Settings
 from ppl_bandits.agent.snapshot import Snapshot
 from ppl_bandits.agent.store.base import Contents, Counters, DecisionStore, OutdatedError
+from ppl_bandits.fitting.data import NameLike
+from ppl_bandits.numerics.types import Name
 
 _PACKED_TOGETHER = 1024  # forgotten decisions, which then take a third of the memory
 
@@ -36,11 +37,13 @@ class MemoryStore(DecisionStore):
         for_good = settings.sticky and settings.keep_log
         self._remembered = math.inf if for_good else settings.max_remembered
         self._forgotten, self._packed = list(contents.forgotten), list[bytes]()
-        self._known = {record.id: record for record in (*contents.learnt, *contents.unlearnt)}
+        self._known: dict[NameLike, Record] = {
+            record.id: record for record in (*contents.learnt, *contents.unlearnt)
+        }
         self._learnt = collections.deque(record.id for record in contents.learnt)
         self._ready = {record.id: record.size for record in contents.unlearnt if record.closed}
         self._ready_rows = sum(self._ready.values())
-        self._deadlines: list[tuple[float, int, Any]] = []
+        self._deadlines: list[tuple[float, int, Name]] = []
         """With a window, a heap of the open decisions, and of some that have closed early."""
         self._watch([record for record in contents.unlearnt if not record.closed])
         self._learnt_past, self._past = list(contents.learnt_past), list(contents.unlearnt_past)
@@ -52,13 +55,13 @@ class MemoryStore(DecisionStore):
                 assert record.time is not None
                 heapq.heappush(self._deadlines, (record.time + window, record.step, record.id))
 
-    def find(self, ids: Sequence[Any]) -> list[Record | None]:
+    def find(self, ids: Sequence[NameLike]) -> list[Record | None]:
         """Return the decision that each id names, if there is one."""
         return list(map(self._known.get, ids))
 
     def add(self, records: list[Record]) -> None:
         """Open decisions, or raise `OutdatedError` if an id is taken."""
-        new = {record[0]: record for record in records}
+        new: dict[NameLike, Record] = {record[0]: record for record in records}
         with self._lock:
             if not self._known.keys().isdisjoint(new):
                 raise OutdatedError
@@ -84,7 +87,7 @@ class MemoryStore(DecisionStore):
         self._ready[record.id] = record.size
         self._ready_rows += record.size
 
-    def _open(self, step: int, id: Any) -> Record | None:
+    def _open(self, step: int, id: Name) -> Record | None:
         record = self._known.get(id)
         return record if record and record.step == step and not record.closed else None
 
@@ -118,7 +121,7 @@ class MemoryStore(DecisionStore):
             self._digests[past.id] = past.digest
             (self._past if past.data else self._learnt_past).append(past)
 
-    def past_digest(self, id: Any) -> str | None:
+    def past_digest(self, id: Name) -> str | None:
         """Return the hash of the past rows that have this id, if there are any."""
         return self._digests.get(id)
 

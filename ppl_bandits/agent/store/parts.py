@@ -5,7 +5,6 @@ A state is cut into pages. So a history, which grows at its end, is not sent aga
 
 import itertools
 import math
-from typing import Any
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from ppl_bandits.agent import archive, saved_snapshot
 from ppl_bandits.agent.compiled import placed
 from ppl_bandits.agent.settings import Settings
 from ppl_bandits.agent.snapshot import Snapshot
+from ppl_bandits.numerics.types import HostArray, Numbers
 from ppl_bandits.policies.base import Policy
 
 Parts = dict[str, bytes]
@@ -55,10 +55,10 @@ def _descriptions(snapshot: Snapshot) -> tuple[bytes, bytes, bytes]:
     return found
 
 
-def _states(parts: Parts, count: int) -> list[dict[str, Any]]:
+def _states(parts: Parts, count: int) -> list[dict[str, HostArray]]:
     """Return the state, and with a `count` of 2 the provisional one."""
     pages = itertools.takewhile(bool, (parts.get(f"page {n}", b"") for n in itertools.count()))
-    whole, start, states = b"".join(pages), 0, [dict[str, Any]() for _ in range(count)]
+    whole, start, states = b"".join(pages), 0, [dict[str, HostArray]() for _ in range(count)]
     for state, (name, kind, shape) in itertools.product(states, archive.loads(parts["arrays"])):
         state[name] = np.frombuffer(whole, kind, math.prod(shape), start).reshape(shape)
         start += state[name].nbytes
@@ -78,7 +78,7 @@ def joined(parts: Parts, policy: Policy, settings: Settings, known: Known) -> Sn
         setup = setup._replace(switches=int(parts["switches"]))
     snapshot = saved_snapshot.first(setup, settings)
     program = old.program if old and "policy" in same else None
-    progress, ahead = archive.loads(parts["progress"]), list[Any]()
+    progress, ahead = archive.loads(parts["progress"]), list[Numbers]()
     if "policy" in parts:
         state, *others = _states(parts, 1 + bool(progress["provisional"]))
         if old and program and _descriptions(old)[1:] == (parts["summaries"], parts["arrays"]):

@@ -5,8 +5,8 @@ import dataclasses
 import itertools
 import json
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 import sqlalchemy as sa
 
@@ -23,9 +23,12 @@ from ppl_bandits.agent.store.base import (
     StoreError,
     SwitchedError,
 )
-from ppl_bandits.agent.store.database import Database
+from ppl_bandits.agent.store.database import Database, Row
+from ppl_bandits.fitting.data import NameLike
+from ppl_bandits.numerics.types import Name
 from ppl_bandits.policies.base import Policy
 
+_T = TypeVar("_T")
 _AT_ONCE = 2000  # keys in a query, or rows in an insert
 _PRUNED_EVERY = 1000  # decisions, where there is no log
 
@@ -39,7 +42,7 @@ class _Published(NamedTuple):
     revision: int
 
 
-def _chunks(items: Any) -> Iterator[list[Any]]:
+def _chunks(items: Iterable[_T]) -> Iterator[list[_T]]:
     rest = iter(items)
     return iter(lambda: list(itertools.islice(rest, _AT_ONCE)), [])
 
@@ -92,7 +95,11 @@ class SqlStore(DecisionStore):
             connection.execute(schema.counters.insert(), shards)
             store._count(connection, counters)
             store._write_parts(connection, pieces, {}, 1)
-            stages: Any = {"learnt_in": 0, "key": None}, {"learnt_in": 0}, {"learnt_in": None}
+            stages: tuple[dict[str, int | None], ...] = (
+                {"learnt_in": 0, "key": None},
+                {"learnt_in": 0},
+                {"learnt_in": None},
+            )
             for records, stage in zip(contents[:3], stages, strict=True):
                 for chunk in _chunks(records):
                     rows = [cells.of_record(r, settings.window) | own | stage for r in chunk]
@@ -176,7 +183,7 @@ class SqlStore(DecisionStore):
                 ahead(new.snapshot)
             self._take(new)
 
-    def _head(self) -> Any:
+    def _head(self) -> Row:
         for head in self.database.read(queries.HEAD, self._own):
             return head
         raise StoreError(
@@ -203,7 +210,7 @@ class SqlStore(DecisionStore):
         self.counters = Counters(*map(sum, pairs))
         return more
 
-    def find(self, ids: Sequence[Any]) -> list[Record | None]:
+    def find(self, ids: Sequence[NameLike]) -> list[Record | None]:
         """Return the decision that each id names, if there is one."""
         keys, found = [cells.key_of(id) for id in ids], dict[str, Record]()
         for chunk in _chunks(keys):
@@ -261,7 +268,7 @@ class SqlStore(DecisionStore):
         row = cells.of_past(past) | own
         self.database.write(lambda connection: connection.execute(queries.ADD_PAST, row))
 
-    def past_digest(self, id: Any) -> str | None:
+    def past_digest(self, id: Name) -> str | None:
         """Return the hash of the past rows that have this id, if there are any."""
         rows = self.database.read(queries.DIGEST, self._own | {"own_key": cells.key_of(id)})
         return rows[0].digest if rows else None
@@ -276,7 +283,7 @@ class SqlStore(DecisionStore):
         """Return the closed decisions to learn, if they have `fewest` rows; and the past rows."""
         version, read = self._base(snapshot).version, self.database.read
         (waiting,) = read(queries.WAITING, self._own)
-        rows: list[Sequence[Any]] = [[], []]
+        rows: list[Sequence[Row]] = [[], []]
         if waiting.version == version and (waiting.size or 0) >= fewest:
             rows[0] = read(queries.READY, self._own)
         if waiting.version == version and waiting.past:
@@ -341,7 +348,7 @@ class SqlStore(DecisionStore):
             version = self.database.write(work)
             self._take(_Published(new, pieces, version, version))
 
-    def _as_of(self, query: Any, published: _Published) -> Sequence[Any]:
+    def _as_of(self, query: sa.Executable, published: _Published) -> Sequence[Row]:
         """Read rows whose stage is judged by `published`, which later learning does not change."""
         rows = self.database.read(query, self._own | {"since": published.version})
         if self._head().revision != published.revision:
