@@ -16,8 +16,8 @@ from trials import ENVS, batched, live, numba_loop, numpyro_padded, numpyro_roun
 import ppl_bandits as pb
 
 
-def races() -> Iterator[tuple[str, dict[str, Trial], list[tuple[str, str, float]]]]:
-    """Yield each group's name, its trials, and its rows: our trial, the peer's, the target."""
+def races() -> Iterator[tuple[str, dict[str, Trial], list[tuple[str, str]]]]:
+    """Yield each group's name, its trials, and its rows: our trial and the peer's."""
     bb, policies = players.bayesianbandits, players.POLICIES
     work = "simulate bernoulli"
     trials = {
@@ -25,14 +25,14 @@ def races() -> Iterator[tuple[str, dict[str, Trial], list[tuple[str, str, float]
         "River": live(players.rivers, "bernoulli", 10_000),
         "Numba": numba_loop,
     }
-    yield "simulate", trials, [(work, "River", 40), (work, "Numba", 1)]
-    for model, target in (("linear", 200), ("logistic", 100)):
+    yield "simulate", trials, [(work, "River"), (work, "Numba")]
+    for model in ("linear", "logistic"):
         work = f"simulate {model}"
         trials = {
             work: simulated(ENVS[model], policies[model], 3000),
             "bayesianbandits": live(bb, model, 3000),
         }
-        yield "simulate", trials, [(work, "bayesianbandits", target)]
+        yield "simulate", trials, [(work, "bayesianbandits")]
 
     env, work = pb.envs.Logistic(10, 10, shared=True), "NUTS after every reward"
     trials = {
@@ -40,7 +40,7 @@ def races() -> Iterator[tuple[str, dict[str, Trial], list[tuple[str, str, float]
         "MCMC.run": numpyro_round,
         "MCMC.run, padded": numpyro_padded,
     }
-    yield "nuts", trials, [(work, "MCMC.run", 500), (work, "MCMC.run, padded", 0)]
+    yield "nuts", trials, [(work, "MCMC.run"), (work, "MCMC.run, padded")]
 
     for model in policies:
         work, tallied = f"live {model}", f"live {model}, propensities"
@@ -49,22 +49,22 @@ def races() -> Iterator[tuple[str, dict[str, Trial], list[tuple[str, str, float]
             tallied: live(functools.partial(players.ours, propensities=True), model, 1000),
             "bayesianbandits": live(bb, model, 1000),
         }
-        rows = [(work, "bayesianbandits", 5), (tallied, "bayesianbandits", 2)]
+        rows = [(work, "bayesianbandits"), (tallied, "bayesianbandits")]
         if model == "bernoulli":
             trials["MABWiser"] = live(players.mabwiser, model, 1000)
-            rows.append((work, "MABWiser", 1))
+            rows.append((work, "MABWiser"))
         yield "live", trials, rows
 
     work = "choose_many of 1,000"
     trials = {work: batched(players.ours), "bayesianbandits": batched(bb)}
-    yield "many", trials, [(work, "bayesianbandits", 1)]
+    yield "many", trials, [(work, "bayesianbandits")]
 
     work = "hashed ads, a candidate"
     trials = {
         work: hashed_trials.scoring(hashed_trials.Ours),
         "Vowpal Wabbit": hashed_trials.scoring(hashed_trials.Wabbit),
     }
-    yield "ads", trials, [(work, "Vowpal Wabbit", 10)]
+    yield "ads", trials, [(work, "Vowpal Wabbit")]
 
 
 def _regret(cost: Cost) -> str:
@@ -86,23 +86,22 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
     print(f"Python {platform.python_version()}, JAX {jax.__version__}, {jax.default_backend()}\n")
-    head = "work,peer,our µs,its µs,ratio,target,first call s,our regret,its regret".split(",")
+    head = "work,peer,our µs,its µs,ratio,first call s,our regret,its regret".split(",")
     print("|", " | ".join(head), "|\n" + "| --- " * len(head) + "|")
     for group, trials, rows in races():
         if group not in options.only:
             continue
         costs = dict(zip(trials, measure(list(trials.values()), options.repeats), strict=True))
-        for work, peer, target in rows:
+        for work, peer in rows:
             ours, theirs = costs[work], costs[peer]
             ratio = theirs.seconds / ours.seconds
-            verdict = f"{target or 'none'}" if ratio >= target else f"{target}, missed"
             cells = [
                 work,
                 peer,
                 *map(_microseconds, (ours, theirs)),
                 f"{ratio:.{int(ratio < 20)}f}",
             ]
-            cells += [verdict, f"{ours.first_call:.1f}", *map(_regret, (ours, theirs))]
+            cells += [f"{ours.first_call:.1f}", *map(_regret, (ours, theirs))]
             print("|", " | ".join(cells), "|", flush=True)
 
 

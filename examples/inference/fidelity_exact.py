@@ -15,16 +15,18 @@ BANDITS = {
 }
 
 
-def main(arguments: list[str] | None = None) -> None:
+def main(arguments: list[str] | None = None) -> dict[str, pb.Result]:
     """Race the methods on each bandit."""
     parser = running.parser(__doc__)
     parser.add_argument("--bandit", choices=BANDITS, help="play only this one")
     options = parser.parse_args(arguments)
+    results = {}
     for name in [options.bandit] if options.bandit else BANDITS:
         print(f"\n{name}")
-        racing.race(
+        results[name] = racing.race(
             name, *BANDITS[name], {"exact": pb.Conjugate()} | racing.APPROXIMATIONS, options
         )
+    return results
 
 
 if __name__ == "__main__":

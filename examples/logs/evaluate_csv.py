@@ -73,7 +73,10 @@ def main(arguments: list[str] | None = None) -> pd.DataFrame:
     held_out = pb.read_log(
         recent, propensity="propensity", context="segment", categories={"arm": log.arms}
     )
-    estimates = pb.evaluate(agent, held_out, predictions=clicks)
+    targets = {"trained agent": agent} | {f"always {arm}": arm for arm in log.arms[:3]}
+    comparison = pb.compare_policies(targets, held_out, f"always {log.arms[0]}", clicks)
+    running.save(pb.plots.policies(comparison), options, "evaluate_csv")
+    estimates = comparison.loc["trained agent"]
     print(
         f"{log}\nThe logging policy earned {recent['reward'].mean():.4f}. The trained agent would "
         "earn:"

@@ -2,7 +2,7 @@
 
     python -m examples.papers.chapelle_li_news           # on a synthetic log
     python -m examples.papers.chapelle_li_news log.csv --context age region --eligible pool
-    python -m examples.papers.chapelle_li_news --simulate  # in 20 synthetic worlds, without click noise
+    python -m examples.papers.chapelle_li_news --simulate  # in 20 worlds, without click noise
 
 Each article has its own logistic weights, learnt by online diagonal Laplace (Algorithm 3).
 """

@@ -388,7 +388,7 @@ class Agent:
         add, records = rewards_given.check_adding(worker, add), worker.find([id])
         rewards = [rewards_given.of_one(worker, records[0], reward, add)]
         when = None if time is None else worker.store.clock.read(time)
-        worker.receive(records, rewards, when and Stamps([when[0]], when[1]), add)
+        worker.receive(records, rewards, when and Stamps([when[0]], when[1], each=False), add)
 
     @_call("serving")
     def observe_many(

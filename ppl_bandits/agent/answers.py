@@ -10,6 +10,17 @@ from ppl_bandits.agent.settings import Settings
 from ppl_bandits.agent.store.base import Counters
 from ppl_bandits.numerics.types import Name
 
+_MISSED = (
+    "A reward that happened inside its window was delivered after the window had closed. Without "
+    "a log it cannot be learnt any more, and is counted in agent.dropped. Use keep_log=True, or "
+    "deliver rewards before time moves past their windows."
+)
+_IN_PARTS = (
+    "A reward came in parts, but delay takes an open decision's reward for final once any of it "
+    "has come. Until their windows close, such decisions make the later parts look too rare and "
+    "the first too common. Report each reward whole, or leave delay out."
+)
+
 
 class Answers(NamedTuple):
     """The decisions that some rewards change, before and after, and what they add to the counts."""
@@ -17,8 +28,7 @@ class Answers(NamedTuple):
     old: list[Record]
     new: list[Record]
     counted: Counters
-    missed: bool
-    """Whether a reward that happened inside its window was delivered too late to count."""
+    warnings: list[str]
 
 
 def answers(
@@ -29,30 +39,36 @@ def answers(
     settings: Settings,
 ) -> Answers:
     """Apply each reward to its decision, or raise if one contradicts an earlier one."""
-    window, counted, missed = settings.window, Counters(), False
+    window, counted, warnings = settings.window, Counters(), dict[str, None]()
     old: dict[Name, Record] = {}
     new: dict[Name, Record] = {}
     for given, reward, stamp in zip(records, rewards, stamps, strict=True):
         record = new.get(given.id, given)
-        if record.reward is not None and not add:
-            _check_same(record, reward)
-            continue
-        late = record.closed
+        late, missed = record.closed, False
         if window is not None and stamp is not None and record.time is not None:
             late = record.time + window < stamp
             if given.closed and not (late or (settings.keep_log and record.rows)):
                 late = missed = True
+        if record.reward is not None and not add:
+            _check_same(record, reward)
+            if late or not record.late:
+                continue
+            counted.late -= 1  # the same event has come again, with an earlier time
+        if missed:
+            warnings[_MISSED] = None
         counted.late += late
         counted.on_time += not late
         if late and record.reward is not None:
             continue
         total = _added(record.reward, reward) if record.reward and not record.late else reward
+        if add and settings.delay and (total is not reward or np.isnan(as_numbers(reward)).any()):
+            warnings[_IN_PARTS] = None
         counted.amended += given.closed and not late
         # A late addition leaves the decision open, since earlier ones may be on their way.
         closed = record.closed or window is None or (late and not add)
         counted.pending -= closed and not record.closed
         old[given.id], new[given.id] = given, record.answered(total, late, closed)
-    return Answers(list(old.values()), list(new.values()), counted, missed)
+    return Answers(list(old.values()), list(new.values()), counted, list(warnings))
 
 
 def _check_same(record: Record, reward: bytes) -> None:

@@ -18,6 +18,7 @@ from ppl_bandits.inference.lazy.base import deferring
 from ppl_bandits.inputs.columns import Categories, check_declared, conform, level_counts
 from ppl_bandits.inputs.names import plain_name
 from ppl_bandits.modeling.batches import check_batch
+from ppl_bandits.modeling.learnt_prior import check_inputs
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.reading import probe_size, read_model
 from ppl_bandits.modeling.rewards import find_reward
@@ -51,6 +52,7 @@ def prepared(setup: Setup, settings: Settings, row: Rows) -> tuple[Policy, Task]
                     f"The model does not take {name!r}. Add that argument to it, or leave {name} "
                     "out."
                 )
+        check_inputs(policy.model, row, setup.categories)
         caller = Caller(policy.model, row, num_arms, "the call", levels)
         form = find_reward(caller, row, probe_size(row, num_arms))
         model = read_model(policy.model, row, form, num_arms, "the call", levels)

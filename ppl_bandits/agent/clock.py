@@ -26,6 +26,8 @@ class Stamps(NamedTuple):
 
     times: list[float]
     dated: bool
+    each: bool = True
+    """Whether each reward has its own, or else one serves them all."""
 
 
 class Clock(NamedTuple):

@@ -42,7 +42,8 @@ def read_delays(delay: object, window: object) -> list[float] | None:
     if plain and not isinstance(window, numbers.Real) and 0 < _OTHER_UNIT * inside[-1] < length:
         raise ValueError(
             f"The delays are plain numbers up to {inside[-1]:g}, which would count as seconds "
-            f"beside the window {window!r}. Pass spans, as in pd.to_timedelta(delays, unit='D')."
+            f"beside the window {window!r}. Give them, or their distribution, in seconds, or pass "
+            "spans, as from pd.to_timedelta(delays, unit='D')."
         )
     count = min(len(inside), _KEPT)
     kept: list[float] = inside[

@@ -88,6 +88,6 @@ def check_same(
     else:
         return
     raise ValueError(
-        f"The agent was saved with a different model: {fault}. Load it with its own policy, or "
-        "with saved_prior=True if its model came from as_prior. To change the model, then switch."
+        f"The agent was saved with a different model: {fault}. Give it its own policy, and then "
+        "switch. Agent.load can take a learnt prior from the file, with saved_prior=True."
     )

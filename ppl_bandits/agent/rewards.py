@@ -186,7 +186,7 @@ def times_of_many(
         return None
     if not pd.api.types.is_list_like(time):
         number, dated = clock.read(time)
-        return Stamps([number] * max(len(ids), 1), dated)
+        return Stamps([number], dated, each=False)
     keyed = isinstance(time, Mapping)
     time = pd.Series(time, dtype=object).rename_axis("key") if keyed else time
     each = listed("time", _by_id(given, ids, time, keyed, "time"), None)

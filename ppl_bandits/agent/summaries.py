@@ -8,8 +8,10 @@ import pandas as pd
 from jax import Array
 
 from ppl_bandits.agent import chooser
+from ppl_bandits.agent.binding import model_of_real_arms
 from ppl_bandits.agent.requests import Request
 from ppl_bandits.agent.worker import Worker
+from ppl_bandits.inference.narrowed import Narrowed
 from ppl_bandits.inputs.columns import conform
 from ppl_bandits.inputs.names import as_index
 from ppl_bandits.modeling.metrics import measuring
@@ -106,16 +108,22 @@ def _drawn(
     count = min(_draws(occasions * width), max(_KEPT_NUMBERS // width, _FEWEST_OF_MANY_ARMS))
     arguments = snapshot.serving.posterior, population, _key(worker), count, measure
     learner = snapshot.bound.learner("A summary")
-    values: Array = _values(learner.model, learner.inference, *arguments)
+    model, inference = learner.model, learner.inference
+    if measure is not None and measure.num_arms != model.num_arms:
+        model, inference = measure, Narrowed(inference, model)
+    values: Array = _values(model, inference, *arguments)
     return values
 
 
 def _measure(request: Request, metric: object) -> Model | None:
     if metric is None:
         return None
-    program = request.snapshot.bound
-    if (name := f"metric {metric!r}") not in program.notes:
-        program.notes[name] = measuring(program.learner("A metric").model, metric, program.example)
+    program, count = request.snapshot.bound, len(request.snapshot.setup.arms.names)
+    if (name := f"metric {metric!r} of {count} arms") not in program.notes:
+        model = program.learner("A metric").model
+        if model.num_arms not in (None, count):  # spare places are harmless only to the value
+            model = model_of_real_arms(request.snapshot)
+        program.notes[name] = measuring(model, metric, program.example)
     found: Model = program.notes[name]
     return found
 

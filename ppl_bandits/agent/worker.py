@@ -37,11 +37,6 @@ _LATE = (
     "Over a tenth of rewards arrived after their window had closed, so the default reward was "
     "learnt in their place. Lengthen the window."
 )
-_MISSED = (
-    "A reward that happened inside its window was delivered after the window had closed. Without "
-    "a log it cannot be learnt any more, and is counted in agent.dropped. Use keep_log=True, or "
-    "deliver rewards before time moves past their windows."
-)
 _ONLY_SUCCESSES = (
     "Most decisions have had no reward, and nearly all the rewards that came are alike. If only "
     "conversions are reported, every rate is learnt far too high. Observe the zeros too, or set "
@@ -179,16 +174,16 @@ class Worker:
         """Take a reward for each decision, unless one of them is wrong."""
         store, settings, clock = self.store, self.settings, self.store.clock
         stamps: list[float | None] = [None] * len(records)
-        if when is not None and settings.window is not None:
-            stamps = [
-                clock.at(x, when.dated, settings.span).now for x in when.times[: len(records)]
-            ]
-        old, new, counted, missed = answers(records, rewards, stamps, add, settings)
+        if when is not None and when.each:
+            stamps = list(when.times)
+        elif when is not None and settings.window is not None:  # it may be a stray clock's
+            stamps = [clock.at(when.times[0], when.dated, settings.span).now] * len(records)
+        old, new, counted, doubts = answers(records, rewards, stamps, add, settings)
         if checked := [record for record in new if record.rows]:
             self.updater.check(checked)
         if new or counted.late:
             store.answer(old, new, counted)
-        self._noticed += [_MISSED] * missed
+        self._noticed += doubts
         if when is not None and when.times:  # an event in the past does not turn the clock back
             latest = max(when.times)
             self.pass_time(latest if clock.now is None else max(latest, clock.now), when.dated)

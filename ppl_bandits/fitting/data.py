@@ -29,6 +29,7 @@ from ppl_bandits.inputs.names import Places, check_num_arms
 from ppl_bandits.inputs.occasions import COUNTING, Occasions, read_occasions
 from ppl_bandits.logs.log import Log, check_log, in_log_order
 from ppl_bandits.modeling.batches import check_batch
+from ppl_bandits.modeling.learnt_prior import check_inputs
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.reading import as_read, for_inputs, probe_size, read_model
 from ppl_bandits.modeling.rewards import find_reward
@@ -132,6 +133,7 @@ def read_data(
                 "rows. Pass shape [rows], for example with reward.ravel()."
             )
     rows = Rows(**given)
+    check_inputs(function, rows, categories)
     model = _read_model(function, rows, reward, num_arms, level_counts(categories))
     if occasions.trials is not None:
         prove_totals(model)  # even with no rows

@@ -22,10 +22,10 @@ from ppl_bandits.fitting.priors import learnt_groups
 from ppl_bandits.inference.gaussian import GaussianInference
 from ppl_bandits.inference.nesting import first_corner
 from ppl_bandits.inputs.columns import Categories
-from ppl_bandits.modeling.learnt_prior import Learnt, LearntPrior
+from ppl_bandits.modeling.learnt_prior import Learnt, LearntPrior, columns_of
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.modeling.program import unpack
-from ppl_bandits.modeling.reading import function_of
+from ppl_bandits.modeling.reading import as_read, function_of
 from ppl_bandits.modeling.signature import parameters
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.precision import in_float64
@@ -283,10 +283,13 @@ class Posterior:
         >>> pb.explain(old.as_prior(), features=[[1.0]]).exact
         True
         """
-        function = function_of(self._fitted.model) if model is None else model
-        parameters(function)
-        params = {name: jax.tree.leaves(x) for name, x in self.params.items()}
-        prior = LearntPrior(function, Learnt(learnt_groups(self._fitted), params))
+        old, rows = function_of(self._fitted.model), as_read(self._fitted.model)[1]
+        parameters(old if model is None else model)
+        params = old.learnt.params if isinstance(old, LearntPrior) else {}
+        params = params | {name: jax.tree.leaves(x) for name, x in self.params.items()}
+        levels = [(column, list(own)) for column, own in self._categories.items()]
+        learnt = Learnt(learnt_groups(self._fitted), params, columns_of(rows), levels)
+        prior = LearntPrior(old if model is None else model, learnt)
         for message in self.health.problems:
             warnings.warn(f"In the fit behind the prior: {message}", InferenceWarning, stacklevel=3)
         return prior

@@ -15,6 +15,7 @@ from ppl_bandits.inference.nesting import first_corner
 from ppl_bandits.modeling.conjugacy import NOISE_POWERS, Counts, Regression
 from ppl_bandits.modeling.learnt_prior import GAUSSIAN, WARPED, LearntGroup, LearntSite
 from ppl_bandits.modeling.model import Model
+from ppl_bandits.modeling.ownership import arm_latents
 from ppl_bandits.modeling.program import unpack
 from ppl_bandits.modeling.structure import structure
 from ppl_bandits.numerics import random
@@ -37,6 +38,14 @@ def learnt_groups(fitted: Fitted) -> list[LearntGroup]:
         raise ValueError(
             "Every latent of the model belongs to an arm, so new arms have nothing to inherit. "
             "Fit a model whose arms share a population, such as pb.models.hierarchical_bernoulli."
+        )
+    if own := sorted(arm_latents(model).intersection(shared)):
+        warnings.warn(
+            f"The latents {own} belong to single arms, but are outside the plate 'arm', so each "
+            "new arm starts from the old one in its place. If the arms are new, sample them inside "
+            'numpyro.plate("arm", num_arms).',
+            InferenceWarning,
+            stacklevel=4,
         )
     _, inference, state = fitted.inference._pieces(model, fitted.state)[0]
     diagonal = isinstance(getattr(state, "gaussian", None), FactorGaussian)

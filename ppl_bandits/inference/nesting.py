@@ -10,7 +10,7 @@ from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.program import unpack
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.numerics.types import Integers
+from ppl_bandits.numerics.types import AnyArray, Integers
 from ppl_bandits.rounds import Batch
 
 Shapes = dict[str, tuple[int, ...]]
@@ -49,7 +49,7 @@ def _agree(old: Model, new: Model, example: Batch) -> Array:
     return jax.vmap(both)(jnp.arange(old.num_arms or 1)).all()
 
 
-def first_corner(arrays: dict[str, Array], shapes: Shapes) -> dict[str, Array]:
+def first_corner(arrays: dict[str, AnyArray], shapes: Shapes) -> dict[str, AnyArray]:
     """Return the part of each array that a model with fewer arms has."""
     return {name: arrays[name][tuple(map(slice, shape))] for name, shape in shapes.items()}
 

@@ -331,11 +331,10 @@ def _arms_as_given(arms: Any) -> Any:
     return arms
 
 
-def read_arms(
-    arms: object, categories: Categories
-) -> tuple[list[Name], dict[Hashable, HostArray] | None]:
+def read_arms(arms: object, categories: Categories) -> tuple[list[Name], Columns | None]:
     """Return the names in a list or a table of arms, and the table's encoded features."""
-    arms, features = arms if isinstance(arms, range) else _arms_as_given(arms), None
+    arms = arms if isinstance(arms, range) else _arms_as_given(arms)
+    features: Columns | None = None
     if isinstance(arms, Table | pd.DataFrame):
         arms, table = split_names(arms)
         columns = encode("features", table, categories)

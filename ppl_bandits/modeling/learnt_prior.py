@@ -4,6 +4,7 @@ What was learnt is plain arrays, so that a saved agent can hold it. `fitting/pri
 """
 
 import math
+import warnings
 from typing import Any, NamedTuple
 
 import jax
@@ -16,9 +17,11 @@ from numpyro import handlers
 from numpyro.distributions import constraints, transforms
 from numpyro.primitives import Messenger
 
+from ppl_bandits.inputs.columns import Categories
 from ppl_bandits.modeling import pickling, sites
 from ppl_bandits.modeling.signature import ContractError, Message
-from ppl_bandits.numerics.types import Floats, Integers, ModelFunction
+from ppl_bandits.numerics.types import Floats, Integers, ModelFunction, Name
+from ppl_bandits.rounds import InferenceWarning, Rows
 
 FAMILIES = {
     kind.__name__: kind
@@ -59,12 +62,15 @@ class Learnt(NamedTuple):
     groups: list[LearntGroup]
     params: dict[str, list[Floats]]
     """The arrays of each fitted `numpyro.param`, which become constants."""
+    columns: list[Name]
+    levels: list[tuple[Name, list[Name]]]
+    """The columns of the inputs that it was learnt from, and the levels of those with text."""
 
     @classmethod
     def from_lists(cls, saved: list[Any]) -> "Learnt":
         """Rebuild one that has been through JSON."""
         groups = [LearntGroup([LearntSite(*x) for x in own], *rest) for own, *rest in saved[0]]
-        return cls(groups, dict(saved[1]))
+        return cls(groups, dict(saved[1]), *saved[2:])
 
 
 class Warp(transforms.Transform[Any]):
@@ -148,6 +154,35 @@ class LearntPrior(Messenger):
     def __repr__(self) -> str:
         names = ", ".join(site.name for group in self.learnt.groups for site in group.sites)
         return f"<{getattr(self.fn, '__name__', 'A model')} with a learnt prior for {names}>"
+
+
+def columns_of(rows: Rows) -> list[Name]:
+    """Return the names of the columns of the context and the features."""
+    return [name for table in rows[1:] if isinstance(table, dict) for name in sorted(table)]
+
+
+def check_inputs(function: object, rows: Rows, categories: Categories) -> None:
+    """Object to inputs under which the weights of a learnt prior would mean something else."""
+    if not isinstance(function, LearntPrior):
+        return
+    learnt, now = function.learnt, columns_of(rows)
+    changed = [(learnt.columns, now)] if learnt.columns and now else []
+    for column, levels in learnt.levels:
+        given = categories.get(column, levels)
+        if given != levels and set(given) == set(levels):
+            raise ValueError(
+                f"The prior was learnt with the levels of {column!r} in another order, so their "
+                f"weights would be swapped. Pass categories={{{column!r}: {levels}}}."
+            )
+        changed.append((levels, given))
+    for old, new in changed:
+        if old != new[: len(old)]:
+            warnings.warn(
+                f"The prior was learnt from {old[:20]}, but the inputs now have {new[:20]}. Learnt "
+                "weights go by position, so check that each still means the same.",
+                InferenceWarning,
+                stacklevel=2,
+            )
 
 
 def _unpickled(function: bytes, learnt: Learnt) -> LearntPrior:

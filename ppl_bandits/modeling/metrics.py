@@ -9,6 +9,7 @@ from numpyro.primitives import Messenger
 
 from ppl_bandits.modeling.means import expectation
 from ppl_bandits.modeling.model import Model
+from ppl_bandits.modeling.ownership import arm_latents
 from ppl_bandits.modeling.reading import function_of, read_like
 from ppl_bandits.modeling.signature import ContractError, Message
 from ppl_bandits.numerics.types import ModelFunction
@@ -21,7 +22,10 @@ class _Measured(Messenger):
     """A model whose value is a site's value, or its mean if it is observed."""
 
     def __init__(self, function: ModelFunction, metric: str, model: Model) -> None:
-        self._metric, self._by_arm = metric, metric in model.shapes | model.deterministic
+        variables = model.inputs.latents | model.deterministic
+        self._metric, self._shared = metric, metric in variables
+        read = model.labels[variables[metric]].sites if self._shared else frozenset()
+        self._by_arm = not read.isdisjoint(arm_latents(model))
         self._latents = list(model.shapes)
         super().__init__(function)
 
@@ -44,7 +48,7 @@ class _Measured(Messenger):
         value = jnp.asarray(expectation(site["fn"]).value if observed else site["value"])
         if self._by_arm and value.shape == (arguments.get("num_arms"),) and "arm" in arguments:
             value = value[arguments["arm"]]
-        elif value.ndim > 1 - self._by_arm:
+        elif value.ndim > 1 - self._shared:
             raise ContractError(
                 f"The site {self._metric!r} has shape {value.shape}, but a metric is one number "
                 "for each row or arm. Add a numpyro.deterministic site that is."

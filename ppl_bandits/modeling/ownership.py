@@ -60,6 +60,13 @@ def in_plate_of(model: Model, arms: Array, shapes: dict[str, tuple[int, ...]]) -
     return pack(parts, shapes)
 
 
+def arm_latents(model: Model) -> set[str]:
+    """Return the latents that are in the plate "arm", or that rows are proved to read by arm."""
+    plated = {name for name in model.shapes if "arm" in dict(model.forms[name].plates)}
+    read = set().union(*map(model.reads, model.observed))
+    return plated.union(own_axes(model, sorted(read - plated)))
+
+
 def owners_along(shape: tuple[int, ...], axis: int) -> Integers:
     """Return, for each element of an array, its place along the axis of arms."""
     return np.broadcast_to(np.indices(shape, sparse=True)[axis], shape)

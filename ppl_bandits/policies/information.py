@@ -59,7 +59,8 @@ class IDS(PosteriorPolicy):
         pair = fair_top(key_ties, -jnp.nan_to_num(ratio).ravel(), possible)[0]
         first, second = jnp.divmod(pair, len(kept))
         chosen = jnp.where(random.uniform(key_coin) < share[first, second], first, second)
-        return promoted(mean, kept[chosen])
+        # A fresh draw orders the other places of a slate.
+        return promoted(values.draw(random.fold_in(key, -1)), kept[chosen])
 
 
 def _explained(centred: Array, best: Array) -> Array:

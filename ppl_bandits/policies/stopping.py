@@ -13,6 +13,7 @@ from ppl_bandits.system.arguments import check_number
 
 PRIOR_DRAWS = 1024
 _TRIMMED = 0.005  # of the prior's draws at each end, so that a prior with no variance has a spread
+_ENOUGH_NEAR = 20  # draws, to estimate a density from
 
 
 class Sums(NamedTuple):
@@ -27,9 +28,10 @@ class Sums(NamedTuple):
 
 
 class Leader(NamedTuple):
-    """The arm of the highest mean in a first sample, and its mean lead over each arm there."""
+    """The arm of the highest mean in a first sample, its mean there, and its lead over each arm."""
 
     arm: Array
+    level: Array
     centre: Array
 
     @classmethod
@@ -37,7 +39,7 @@ class Leader(NamedTuple):
         """Find the leader of draws `[draws, arms]`."""
         mean = values.mean(0)
         arm = jnp.where(eligible, mean, -jnp.inf).argmax()
-        return cls(arm, mean[arm] - mean)
+        return cls(arm, mean[arm], mean[arm] - mean)
 
     def sums(self, values: Array, eligible: Array) -> Sums:
         """Sum draws `[draws, arms]`."""
@@ -134,8 +136,12 @@ def _log_evidence(leader: Leader, sums: Sums, prior: Array, margin: Array) -> Ar
     z += margin * jnp.sqrt(1 + z**2 / 2)
     z = jnp.where(margin > 0, z, _as_gaussian(z, -skew, kurtosis - 3))
     lead = prior[:, leader.arm, None] - prior
-    before = lead.mean(0) / lead.std(0)
-    narrowing = jnp.maximum(jnp.log(lead.std(0)) - jnp.log(variance) / 2, 0)
+    before = jnp.nan_to_num(lead.mean(0) / lead.std(0))
+    # A prior on a log scale has far more density at a tie than its standard deviation suggests.
+    near = (jnp.abs(lead) < jnp.abs(leader.level)).sum(0)
+    of_density = jnp.abs(leader.level) * len(lead) / near * (2 / jnp.pi) ** 0.5
+    spread = jnp.fmin(lead.std(0), jnp.where(near >= _ENOUGH_NEAR, of_density, jnp.inf))
+    narrowing = jnp.maximum(jnp.log(spread) - jnp.log(variance) / 2, 0)
     return (z * jnp.abs(z) - before**2) / 2 + log_ndtr(z) - log_ndtr(before) - narrowing
 
 

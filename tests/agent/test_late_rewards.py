@@ -206,3 +206,20 @@ def test_a_stray_time_does_not_wipe_the_posterior():
 def test_bad_input_is_refused(options, call, message):
     with pytest.raises(ValueError, match=message):
         call(pb.Agent(THOMPSON, ["a"], **options))
+
+
+@pytest.mark.parametrize("times", [[3, 8, 10**6], [8, 3, 10**6]])
+@pytest.mark.filterwarnings("ignore:A time was so far ahead")
+def test_an_event_is_judged_by_its_earliest_time_however_far_off(times):
+    agent = pb.Agent(THOMPSON, ["a"], window=7)
+    agent.choose_many(ids=["x", "y"], time=0)
+    agent.observe_many(["x", "x", "y"], [1, 1, 1], time=times)
+    agent.update(time=9)
+    assert (agent.log().to_frame()["reward"].tolist(), agent.dropped) == ([1, 0], 1)
+
+
+def test_a_reward_in_parts_under_a_delay_warns():
+    agent = pb.Agent(pb.Thompson(pb.models.gaussian), ["a"], window=100, delay=DELAYS)
+    agent.observe(agent.choose(id="x", time=0).id, 1, add=True)
+    with pytest.warns(pb.InferenceWarning, match="came in parts"):
+        agent.observe("x", 1, add=True)

@@ -92,6 +92,8 @@ def mail(arm, num_arms, reward=None):
         click = numpyro.sample("click", dist.Beta(1, 1))
         leave = numpyro.sample("leave", dist.Beta(1, 1))
         numpyro.deterministic("kept", 1 - leave)
+    numpyro.deterministic("edge", click - click.mean())
+    numpyro.deterministic("pair", jnp.arange(2.0))
     numpyro.sample("clicked", dist.Bernoulli(click[arm]), obs=reward["clicked"])
     numpyro.sample("unsubscribe", dist.Bernoulli(leave[arm]), obs=reward["unsubscribe"])
     numpyro.deterministic("value", click[arm] - 5 * leave[arm])
@@ -108,10 +110,16 @@ def test_a_metric_takes_the_place_of_the_value():
     for metric, message in (
         ("left", "no site 'left'.*unsubscribe"),
         ("both", "one number"),
+        ("pair", "one number"),
         (1, "name"),
     ):
         with pytest.raises(ValueError, match=message):
             agent.summary(metric=metric)
+    agent.add_arm("c")  # which makes spare places that the metric must not see
+    means = np.array([0.31, 0.51, 0.5])
+    assert agent.summary(metric="edge")["mean"].values == pytest.approx(
+        means - means.mean(), abs=0.01
+    )
 
 
 @pytest.mark.parametrize(

@@ -113,3 +113,30 @@ def test_conjugate_parts_stay_exact_and_another_model_takes_what_it_shares():
 def test_arms_that_share_nothing_hand_nothing_on():
     with pytest.raises(ValueError, match="nothing to inherit"):
         pb.fit(pb.models.bernoulli, arm=[0, 0, 1], reward=[1, 1, 0], num_arms=2).as_prior()
+
+
+def test_a_parameter_is_handed_on_twice():
+    def shifted(arm, num_arms, reward=None):
+        level = numpyro.sample("level", dist.Normal(0, 0.1)) + numpyro.param("shift", 0.0)
+        numpyro.sample("reward", dist.Normal(level + 0 * arm, 1), obs=reward)
+
+    model, data = shifted, {"arm": [0, 0], "reward": [6.0, 8.0], "num_arms": 1}
+    for _ in range(2):
+        model = pb.fit(model, **data).as_prior()
+    drawn = Predictive(model, num_samples=400)(jax.random.key(0), arm=jnp.zeros(1), num_arms=1)
+    assert drawn["reward"].mean() == pytest.approx(7, abs=0.2)
+
+
+def test_weights_are_not_handed_to_other_levels_columns_or_arms_in_silence():
+    def tabled(arm, context, num_arms, reward=None):
+        weight = numpyro.sample("weight", dist.Normal().expand([num_arms, 2]))
+        numpyro.sample("reward", dist.Normal(weight[arm, *context.values()], 1), obs=reward)
+
+    data = {"arm": [0], "context": {"device": ["phone"]}, "reward": [5.0], "num_arms": 3}
+    old = pb.fit(tabled, categories={"device": ["phone", "desk"]}, **data)
+    with pytest.warns(pb.InferenceWarning, match="belong to single arms"):
+        prior = old.as_prior()
+    with pytest.raises(ValueError, match="another order"):
+        pb.fit(prior, categories={"device": ["desk", "phone"]}, **data)
+    with pytest.warns(pb.InferenceWarning, match="go by position"):
+        pb.Agent(pb.Thompson(prior), range(3)).choose({"tier": 0})

@@ -48,9 +48,11 @@ def test_neural_linear_beats_linear_on_digits(tmp_path):
     assert final(result, "neural-linear").mean() < 0.75 * final(result, "linear").mean()
 
 
-def test_fidelity_in_the_loop(tmp_path, capsys):
-    run("fidelity_exact", tmp_path, "--quick", "--bandit", "linear")
-    assert "sd_ratio_min" in capsys.readouterr().out
+def test_fidelity_in_the_loop(tmp_path):
+    found = run("fidelity_exact", tmp_path, "--quick", "--bandit", "linear")["linear"].fidelity
+    assert set(found["policy"].values) == {"exact", "Laplace"}  # which is exact here too
+    assert found["mean_error"].max() < 0.01
+    assert 0.99 < found["sd_ratio_min"].min() <= found["sd_ratio_max"].max() < 1.01
 
 
 @pytest.mark.parametrize("name", ["fidelity_logistic", "fidelity_hierarchy"])

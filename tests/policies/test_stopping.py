@@ -6,6 +6,8 @@ import types
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pytest
 from checks import final, paired_z
 from scipy import integrate, optimize, stats
@@ -138,7 +140,9 @@ def test_ids_plays_the_mixture_of_least_ratio(float64):
     regret = sample.max(1).mean() - sample.mean(0)
     given = np.array([sample[best == arm].mean(0) for arm in np.unique(best)])
     information = np.bincount(best)[np.unique(best)] @ (given - sample.mean(0)) ** 2 / 4000
-    values = types.SimpleNamespace(sample=jnp.array(sample), eligible=jnp.ones(4, bool))
+    values = types.SimpleNamespace(
+        sample=jnp.array(sample), eligible=jnp.ones(4, bool), draw=lambda key: jnp.zeros(4)
+    )
     keys = jax.random.split(jax.random.key(0), 20_000)
     scores = jax.jit(jax.vmap(lambda key: pb.IDS(MODEL).score(values, key)))(keys)
     played = np.bincount(scores.argmax(1), minlength=4) / len(keys)
@@ -185,3 +189,15 @@ def test_a_score_of_the_wrong_shape_is_refused():
 
     with pytest.raises(ValueError, match="one number for each of the 2 candidates"):
         pb.Agent(Wrong(MODEL), ["a", "b"]).choose()
+
+
+def test_a_wide_prior_on_a_log_scale_costs_little_power():
+    def spend(arm, num_arms, reward=None):
+        size = numpyro.sample("size", dist.Normal(0, 100).expand([num_arms]))
+        numpyro.sample("reward", dist.LogNormal(size[arm], 1), obs=reward)
+
+    agent = pb.Agent(pb.Thompson(spend), ["a", "b"])
+    agent.learn(["a", "b"], np.exp([0.1, 0]), weight=800)  # 2 standard errors apart
+    assert not agent.should_stop(error=0.05)
+    agent.learn(["a", "b"], np.exp([0.1, 0]), weight=4200)  # and now 5
+    assert agent.should_stop(error=0.05)

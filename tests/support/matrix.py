@@ -1,6 +1,6 @@
 """Every inference method on every ready-made model, through every entry point.
 
-`python tests/support/matrix.py` runs all the cells, and test_matrix.py a set that covers every pair. In
+This script runs all the cells, and test_matrix.py a set that covers every pair. In
 each cell the library starts with empty caches, and must learn that the middle arm of three is best.
 """
 
