@@ -5,6 +5,7 @@ What was learnt is plain arrays, so that a saved agent can hold it. `fitting/pri
 
 import math
 import warnings
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import jax
@@ -63,7 +64,7 @@ class Learnt(NamedTuple):
     params: dict[str, list[Floats]]
     """The arrays of each fitted `numpyro.param`, which become constants."""
     columns: list[Name]
-    levels: list[tuple[Name, list[Name]]]
+    levels: list[tuple[Hashable, list[Name]]]
     """The columns of the inputs that it was learnt from, and the levels of those with text."""
 
     @classmethod
