@@ -78,7 +78,7 @@ def _is_large(floats: HostArray) -> bool:
 
 
 def _from_objects(name: str, objects: HostArray) -> HostArray:
-    cells = [_number(name, cell) for cell in objects.flat]
+    cells = [x if type(x) in (int, float) else _number(name, x) for x in objects.flat]
     whole = all(isinstance(cell, int) for cell in cells)
     for cell in cells:
         if isinstance(cell, int) and abs(cell) > _EXACT:

@@ -25,6 +25,8 @@ _NUMBER = {
     for mark, group in (".,", ",.")
 }
 _WHOLE = re.compile(r"([+-]?\d{1,300})(\.0*)?")
+_PLAIN_FRACTION = re.compile(r"-?[0-9]+\.0*[1-9][0-9]*")  # most cells, which need no tidying
+_MAY_BE_PADDED = re.compile(r"[\s+\u2212-]*0[\s'\u2019]?\d")
 _ZERO_PADDED = re.compile(r"[+-]?0\d+")
 _WITH_UNIT = re.compile(
     r"[-+]?(([$€£¥]|usd|eur|gbp) ?[\d.,]+|[\d.,]+( ?[$€£¥]| [^\d ]+| ?[ckm][gms]))"
@@ -59,6 +61,8 @@ def _number(cell: object, decimal: str) -> int | float:
         return cell
     if isinstance(cell, decimals.Decimal):
         cell, decimal = format(cell, "f"), "."
+    if decimal == "." and isinstance(cell, str) and _PLAIN_FRACTION.fullmatch(cell):
+        return float(cell)
     text = _tidy(cell)
     digits = text.removesuffix("%").rstrip()
     if not _NUMBER[decimal].fullmatch(digits) or not any(
@@ -124,13 +128,16 @@ def are_identifiers(column: pd.Series, decimal: str) -> bool:
     if _typed(column) and column.dtype.kind != "u":
         return False
     cells = distinct(column)[1]
+    whole = all(isinstance(_number(cell, decimal), int) for cell in cells)
+    if not (whole or any(map(_MAY_BE_PADDED.match, map(str, cells)))):
+        return False
     read = [_number(cell, decimal) for cell in cells]
     if any(number != number for number in read):
         return False
     padded = {_tidy(cell) for cell in cells if _ZERO_PADDED.fullmatch(_tidy(cell))}
     plain = {x for x, cell in zip(read, cells, strict=True) if _tidy(cell) not in padded}
     merged = len(plain.union(map(int, padded))) < len(plain) + len(padded)
-    return merged or (all(isinstance(x, int) for x in read) and max(map(abs, read)) >= 2**63)
+    return merged or (whole and max(map(abs, read)) >= 2**63)
 
 
 def check_are_amounts(column: pd.Series, decimal: str, from_text: bool) -> None:

@@ -18,7 +18,7 @@ from ppl_bandits.agent.from_log import log_inputs, takes_from_log
 from ppl_bandits.agent.requests import Request
 from ppl_bandits.agent.worker import Worker
 from ppl_bandits.fitting.data import DataLike, read_data
-from ppl_bandits.fitting.fit import fit_batch, plan_for
+from ppl_bandits.fitting.fit import fit_batch, from_scratch, plan_for
 from ppl_bandits.inference.base import Inference
 from ppl_bandits.inference.parameters import prepare
 from ppl_bandits.inputs.arrays import as_array
@@ -201,16 +201,20 @@ def predicted_rewards(
     problems: dict[str, None] = {}
     for number, key in enumerate(random.split(random.key_from_seed(seed), _FOLDS)):
         begin(f"fold {number + 1} of {_FOLDS}")
-        fitted = fit_batch(
-            model, method, batch._replace(weight=batch.weight * (fold != number)), key, brief=True
-        )
-        problems |= dict.fromkeys(fitted.health.problems)
+        rest = batch._replace(weight=batch.weight * (fold != number))
+        if number == 0:  # the folds are alike, so the costly checks of one speak for them all
+            fitted = fit_batch(model, method, rest, key, brief=True)
+            method, state = fitted.inference, fitted.state
+            problems |= dict.fromkeys(fitted.health.problems)
+        else:
+            state, report = from_scratch(model, method, plan_for(batch), rest, key)
+            problems |= {problem.message: None for problem, flag in report.items() if flag}
         own = np.flatnonzero(fold[: len(log)] == number)
         index = np.resize(own, -(-len(fold) // _FOLDS))  # the same length in every fold
         found = _means(
             model,
-            fitted.inference,
-            fitted.state,
+            method,
+            state,
             pools,
             offers.pool[index],
             take(batch.rows.context, index),
