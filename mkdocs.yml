@@ -13,7 +13,11 @@ validation:
   omitted_files: warn
   unrecognized_links: warn
 
+extra_css: [style.css]
+hooks: [docs/_plugins.py]
+
 markdown_extensions:
+  - md_in_html
   - pymdownx.highlight
   - pymdownx.superfences
   - toc: {permalink: true}
@@ -28,7 +32,7 @@ plugins:
             docstring_style: numpy
             docstring_section_style: list
             docstring_options: {warn_missing_types: false}
-            extensions: [docs/_fields.py]
+            extensions: [docs/_plugins.py]
             filters: ["!^_"]
             members_order: source
             merge_init_into_class: true

@@ -81,12 +81,14 @@ class Agent:
     seed
         A non-negative integer.
     propensities
-        Whether decisions carry their probability, from a tally of 1,000 draws; or how many.
+        Whether decisions carry their probability, which takes 1,000 draws. An integer sets the
+        number of draws.
     categories
         The levels of each text column, in the order of the codes that the model gets.
     window, default_reward
         A decision is learnt when this much time has passed, with the default if no reward came.
-        The window is a number on the caller's clock, or a span such as "2h" (in seconds).
+        The window is a number on the caller's clock, or a span such as "2h". With a span, times
+        are dates, or numbers of seconds.
     refit_every
         How many rewards to gather for each update.
     keep_log

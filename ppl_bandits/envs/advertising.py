@@ -51,7 +51,8 @@ class Advertising(Environment[World]):
     segments, publishers
         Each impression draws one of each. With the ads, they may make up to 2^20 combinations.
     targeting
-        The chance that a campaign is eligible for a segment on a publisher; one always is.
+        The chance that a campaign is eligible for a segment on a publisher. At least one
+        campaign is always eligible.
     base_logit, weight_sd
         A click's log odds are `base_logit` plus nine weights from N(0, `weight_sd`^2).
     num_weights

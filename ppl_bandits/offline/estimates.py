@@ -48,6 +48,7 @@ def evaluate(
     target
         An `Agent`, as it stands now; the name of an arm to play always; or probabilities `[arms]`
         or `[rows, arms]` in the order of `log.arms`. A Series, dict or table is matched by name.
+        A column of text names the arm to play in each row.
         Probabilities `[arms]` are renormalised over each row's eligible arms.
     log
         A log with propensities.

@@ -23,7 +23,7 @@ from ppl_bandits.inference.base import Inference
 from ppl_bandits.inference.parameters import prepare
 from ppl_bandits.inputs.arrays import as_array
 from ppl_bandits.inputs.columns import as_columns
-from ppl_bandits.inputs.containers import Table
+from ppl_bandits.inputs.containers import Table, unwrapped
 from ppl_bandits.inputs.labels import BY_POSITION, aligned, are_positions, labels_of
 from ppl_bandits.inputs.names import Places, check_distinct
 from ppl_bandits.logs.log import Log, Offers, row_order
@@ -103,6 +103,10 @@ def target_chances(target: Target, log: Log) -> HostArray:
         if (place := Places.of(log.arms).find_written([target])[0]) < 0:
             raise ValueError(f"The log has no arm {target!r}. Its arms are {log.arms[:20]}.")
         target = np.arange(len(log.arms)) == place
+    elif isinstance(names := unwrapped("target", target), list | np.ndarray | pd.Series) and (
+        pd.api.types.infer_dtype(names, skipna=False) in ("string", "categorical")
+    ):
+        target = pd.get_dummies(pd.Series(names), dtype=float)  # an arm's name for each row
     table = _by_arm("target", target, log, 0.0)
     if (bad := (table < 0).any(-1) | (np.abs(table.sum(-1) - 1) > 1e-4)).any():
         raise ValueError(

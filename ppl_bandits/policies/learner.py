@@ -200,7 +200,7 @@ class Learner(Policy[LearnerState]):
         found = {}
         if self.transform is not None:
             found, data = self.transform.input_errors(data), self.transform.like(data)
-        found[_OUT_OF_RANGE] = (real & ~self.model.in_bounds(data.rows, data.reward)).any()
+        outside = real & ~self.model.in_bounds(data.rows, data.reward)
         for message, good in self.model.lossless(data.reward).items():
             found[message] = (real & ~good).any()
         for name, good in self.model.supported(data.rows, data.reward).items():
@@ -210,7 +210,8 @@ class Learner(Policy[LearnerState]):
                 f"needs {form.support}. Choose a distribution that can produce it."
             )
             found[message] = (real & ~good).any()
-        return found
+            outside &= good  # a category past the last is an index too, but this says more
+        return found | {_OUT_OF_RANGE: outside.any()}
 
 
 _NOT_FORGOTTEN = Problem(

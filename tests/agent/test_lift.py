@@ -208,3 +208,18 @@ def test_a_replay_has_a_learning_curve():
     assert (
         pb.plots.learning_curve(found).axes[0].lines[0].get_ydata()[-1] == curve["reward"].iloc[-1]
     )
+
+
+def test_no_row_is_predicted_from_its_own_reward():
+    rows = pd.DataFrame({"arm": range(300), "reward": np.arange(300) % 2 * 10.0})
+    with pytest.warns(pb.InferenceWarning, match="Overlap"):
+        table = pb.evaluate(1, pb.read_log(rows, propensity=1 / 300), pb.models.gaussian)
+    assert table.value["dm"] == pytest.approx(5 * 2 / 3, abs=0.5)  # the prior's 0 in its own fold
+
+
+def test_a_target_may_name_an_arm_for_each_row():
+    log, mood = logged(np.random.default_rng(0))
+    rule = np.where(mood > 0, "bold", "control")
+    wanted = pb.evaluate((rule[:, None] == np.array(log.arms)) * 1.0, log)
+    for same in (rule, rule.tolist(), pd.Series(rule, dtype="category"), pl.Series(rule)):
+        pd.testing.assert_frame_equal(pb.evaluate(same, log), wanted)

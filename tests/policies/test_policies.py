@@ -145,3 +145,37 @@ def test_an_ineligible_arm_is_never_played(policy):
 def test_bad_options_are_refused(make):
     with pytest.raises(ValueError, match=r"must be.*but got"):
         make()
+
+
+@pytest.mark.parametrize("batches", [1, 4])
+def test_a_discount_fades_wins_and_losses_alike_whenever_they_are_learnt(batches):
+    arm, reward, weight = (
+        [0, 0, 0, 0, 1, 1, 0, 1],
+        [0, 0, 0, 1, 0, 1, 1, 0],
+        0.7 ** np.arange(8)[::-1],
+    )
+    counts = np.bincount(2 * np.array(arm) + reward, weight).reshape(2, 2) + 1
+    chance = beats(*(stats.beta(wins, losses) for losses, wins in counts))
+    policy = pb.Thompson(BERNOULLI, discount=0.7)
+    assert share_of_first(policy, arm, reward, batches=batches) == near(chance)
+
+
+def test_a_failed_fit_makes_half_the_decisions_at_random_and_never_says_stop():
+    def exposed(arm, context, num_arms, reward=None):
+        rate = numpyro.sample("rate", dist.Gamma(1, 1).expand([num_arms]))
+        numpyro.deterministic("value", rate[arm])
+        numpyro.sample("reward", dist.Poisson(rate[arm] * context), obs=reward)
+
+    agent = pb.Agent(pb.Thompson(exposed), ["a", "b"])
+    agent.learn(["a", "b"], [900, 1], [10.0, 10.0])
+    assert agent.should_stop(context=1.0)
+    with pytest.warns(pb.InferenceWarning, match="negative weight or exposure"):
+        agent.learn(["a"], [1], [-1.0])
+    assert agent.probabilities(1.0).tolist() == pytest.approx([0.75, 0.25])
+    assert not agent.should_stop(context=1.0)
+
+
+def test_the_best_arm_for_regret_is_an_eligible_one():
+    offer = Candidates(jnp.arange(3), eligible=[True, True, False])
+    choice = offer.maximise(lambda rows: -1.0 * rows.arm, jax.random.key(0))
+    assert offer.worth(lambda rows: 1.0 * rows.arm, choice) == (0, 1)

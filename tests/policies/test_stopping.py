@@ -201,3 +201,13 @@ def test_a_wide_prior_on_a_log_scale_costs_little_power():
     assert not agent.should_stop(error=0.05)
     agent.learn(["a", "b"], np.exp([0.1, 0]), weight=4200)  # and now 5
     assert agent.should_stop(error=0.05)
+
+
+def test_the_error_is_shared_among_all_the_arms_there_have_been():
+    agent = pb.Agent(pb.Thompson(pb.models.gaussian), range(40))
+    agent.learn(range(40), [400 * 0.27, 0.0] + [-400.0] * 38, trials=400)  # z = 3.8 over the next
+    assert agent.should_stop(error=0.05, eligible=[0, 1])  # which needs 3.5, and all 40 need 4.2
+    assert not agent.should_stop(error=0.05)
+    for arm in range(2, 40):
+        agent.remove_arm(arm)
+    assert not agent.should_stop(error=0.05)

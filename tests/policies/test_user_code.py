@@ -1,5 +1,7 @@
 """A user's own policies, methods, predictors, sets and offers."""
 
+import importlib
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -164,3 +166,15 @@ def test_labels_that_would_be_ignored_are_refused():
     ):
         with pytest.raises(ValueError, match="read by position"):
             make()
+
+
+def test_released_names_still_work():
+    class Picky(pb.UCB):
+        def objections(self, data):
+            return super().objections(data) | {"Nothing will do.": True}
+
+    with pytest.raises(ValueError, match="Nothing will do"):
+        pb.Agent(Picky(), ["a"]).choose()
+    moved = {"files": "replacing", "hashing": "hash_features", "theory": "lai_robbins"}
+    for module, name in (moved | {"rounds": "Rows", "predictors": "Ridge"}).items():
+        assert callable(getattr(importlib.import_module(f"ppl_bandits.{module}"), name))

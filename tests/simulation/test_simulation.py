@@ -193,3 +193,8 @@ class Column(Fixed):
 def test_bad_simulations_are_refused(env, policy, options, message):
     with pytest.raises(ValueError, match=message):
         pb.simulate(env, policy, **{"horizon": 50, "runs": 2} | options)
+
+
+def test_a_fractional_delay_is_rounded_up():
+    seen = rewards_seen(delay=dist.Uniform(2.1, 2.9))[0]
+    np.testing.assert_array_equal(seen, np.maximum(np.arange(23) - 3, 0))

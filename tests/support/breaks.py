@@ -64,7 +64,7 @@ BREAKS = {
         "rounds/offers.py",
         "best = values.max() if",
         "best = value(self.rows).max() if",
-        "simulation/test_simulation.py",
+        "policies/test_policies.py",
     ),
     "random delays round down": (
         "simulation/pending.py",
@@ -106,19 +106,19 @@ BREAKS = {
         "agent/agent.py",
         "rule) and self.health.ok",
         "rule)",
-        "agent/test_agent.py",
+        "policies/test_policies.py",
     ),
     "the error is not shared out": (
         "policies/stopping.py",
         "(eligible.sum() + dropped) / self.error",
         "1 / self.error",
-        "policies/test_stopping.py -k mixture",
+        "policies/test_stopping.py -k shared_among",
     ),
     "removed arms are not counted": (
         "policies/stopping.py",
         "eligible.sum() + dropped",
         "eligible.sum()",
-        "policies/test_stopping.py -k mixture",
+        "policies/test_stopping.py -k shared_among",
     ),
     "doubly robust drops its weights": (
         "offline/estimates.py",
@@ -130,7 +130,7 @@ BREAKS = {
         "offline/per_arm.py",
         "(fold != number)",
         "(fold >= 0)",
-        "offline/test_offline.py",
+        "agent/test_lift.py -k own_reward",
     ),
 }
 
