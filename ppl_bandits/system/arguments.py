@@ -1,5 +1,6 @@
 """Checks on the scalar arguments of public functions."""
 
+import dataclasses
 import math
 import numbers
 from typing import Any
@@ -66,4 +67,7 @@ def number_field(
     def convert(value: object) -> float:
         return check_number(name, value, 0.0, high, above=above)
 
-    return eqx.field(default=default, converter=convert, static=True, kw_only=kw_only)
+    # An explicit False would undo a KW_ONLY marker above the field.
+    return eqx.field(
+        default=default, converter=convert, static=True, kw_only=kw_only or dataclasses.MISSING
+    )
