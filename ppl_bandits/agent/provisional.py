@@ -38,16 +38,22 @@ def is_stale(snapshot: Snapshot, now: Progress, settings: Settings, at_all: bool
     return events > _CHANGE * before.pending or passed > _AGEING
 
 
-def with_open(
+def padded_size(records: Sequence[Record]) -> int:
+    """Return the rows that these decisions are learnt in: a power of 4, so that few compile."""
+    count = sum(record.size for record in records)
+    return count and max(64, 1 << (((count - 1).bit_length() + 1) // 2 * 2))
+
+
+def of_open(
     snapshot: Snapshot, records: Sequence[Record], now: Progress, settings: Settings
-) -> Snapshot:
-    """Return the snapshot with a provisional state that has learnt these decisions too."""
+) -> Provisional | None:
+    """Return the state of a snapshot, which has room for them, after these decisions too."""
     if not records:
-        return snapshot._replace(provisional=None)
+        return None
     assert settings.delay is not None
     program, default = snapshot.bound, default_reward(snapshot.bound, settings)
     batch, made = batch_of(records, program.layout, default), times_of(records)
-    batch = batch.padded(max(64, 4 ** (((batch.size - 1).bit_length() + 1) // 2)))
+    batch = batch.padded(padded_size(records))
     real, nothing = slice(len(made)), np.frombuffer(default)
     rewards = np.frombuffer(batch.rewards).reshape(batch.size, -1).copy()
     rewards[list(program.input_errors(batch))] = nothing  # these wait for their other parts
@@ -56,7 +62,6 @@ def with_open(
     share = np.where(closed, 1.0, arrived_share(settings.delay, now.time - made))
     kept = settings.fading(now.time - made) * np.ones(len(made))
     chance = _by_arm(program.layout.words(batch.rows)[real, 0].astype(int), came, share)
-    snapshot = snapshot.with_room(batch.size)
     for _ in range(_ROUNDS):
         weight = _weights(came, share, chance)
         ahead = _learnt(snapshot, batch.weighted(weight * kept), now, settings)
@@ -66,7 +71,7 @@ def with_open(
         chance = take(of_model, real)
         if np.abs(_weights(came, share, chance) - weight).sum() <= _SETTLED * weight.sum():
             break
-    return snapshot._replace(provisional=Provisional(ahead.leaves, ahead.problems, now))
+    return Provisional(ahead.leaves, ahead.problems, now)
 
 
 def _weights(came: Booleans, share: Floats, chance: Floats) -> Floats:

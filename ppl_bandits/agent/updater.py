@@ -164,8 +164,26 @@ class Updater:
                 self._publish(old, self._learnt(old, [], []), [], [])
         old = store.snapshot
         if settings.delay is not None and provisional.is_stale(old, now, settings, fully):
-            new = provisional.with_open(old, store.ahead_of(old), now, settings)
-            self._publish(old, new, [], [])
+            self._weigh_open(old, now)
+
+    def _weigh_open(self, old: Snapshot, now: Progress) -> None:
+        """Publish a new provisional state, even if others have learnt closed decisions meanwhile.
+
+        It holds those decisions already. It takes long to make, and would lose every race.
+        """
+        store, records = self._store, self._store.ahead_of(old)
+        if (roomy := old.with_room(provisional.padded_size(records))) is not old:
+            self._publish(old, roomy, [], [])
+            old = store.snapshot
+        ahead, first = provisional.of_open(old, records, now, self._settings), old
+        while True:
+            try:
+                return self._publish(old, old._replace(provisional=ahead), [], [])
+            except OutdatedError:
+                store.refresh(ahead=self._rehearse)
+                old = store.snapshot
+                if old.program is not first.program or old.amended != first.amended:
+                    raise
 
     def _learnt(self, old: Snapshot, records: list[Record], past: list[PastRows]) -> Snapshot:
         tried, self._tried = self._tried, None

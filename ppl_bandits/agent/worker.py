@@ -277,6 +277,6 @@ class Worker:
         try:
             if self.settings.learning == "background":
                 self.updater.raise_failure()
-                self.updater.learn(self.settings.refit_every)
+                self.updater.learn(self.settings.refit_every, fully=True)
         finally:
             self.store.close()

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from scipy import optimize
 
 import ppl_bandits as pb
+from ppl_bandits.agent import provisional
 
 THOMPSON = pb.Thompson(pb.models.bernoulli)
 DELAYS = np.linspace(0, 100, 1000)
@@ -223,3 +224,35 @@ def test_a_reward_in_parts_under_a_delay_warns():
     agent.observe(agent.choose(id="x", time=0).id, 1, add=True)
     with pytest.warns(pb.InferenceWarning, match="came in parts"):
         agent.observe("x", 1, add=True)
+
+
+def test_open_decisions_are_learnt_though_another_worker_always_publishes_first(
+    tmp_path, monkeypatch
+):
+    options = {"window": 100, "delay": DELAYS, "store": tmp_path / "a.db", "learning": "off"}
+    with (
+        pb.Agent(THOMPSON, ["a"], **options) as agent,
+        pb.Agent(THOMPSON, ["a"], **options) as rival,
+    ):
+        agent.observe_many(agent.choose_many(count=1024, time=0)["id"][:41], np.ones(41), time=40)
+        slowly, store = provisional.of_open, rival._worker.store
+
+        def overtaken(*arguments):
+            store.refresh()
+            store.publish(store.snapshot, store.snapshot, [], [])
+            return slowly(*arguments)
+
+        monkeypatch.setattr(provisional, "of_open", overtaken)
+        agent.update()
+        assert means(rival) == pytest.approx(0.1, abs=0.004)
+
+
+def test_a_model_that_keeps_its_rows_makes_room_for_open_decisions(store):
+    policy = pb.Thompson(pb.models.bernoulli, pb.Laplace())
+    with pb.Agent(
+        policy, ["a"], window=100, delay=DELAYS, store=store, propensities=False
+    ) as agent:
+        agent.observe_many(agent.choose_many(count=4096, time=0)["id"][::25], np.ones(164), time=40)
+        assert means(agent) == pytest.approx(0.1, abs=0.004)
+        agent.update(time=101)
+        assert means(agent) == pytest.approx(0.04, abs=0.002)
