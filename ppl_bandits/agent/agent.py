@@ -24,10 +24,9 @@ from ppl_bandits.agent.snapshot import Snapshot
 from ppl_bandits.agent.store.base import StoreError, SwitchedError
 from ppl_bandits.agent.worker import Worker
 from ppl_bandits.checking.report import ModelCheck
-from ppl_bandits.fitting.data import DataLike, NameLike
 from ppl_bandits.fitting.health import Health
 from ppl_bandits.fitting.posterior import Posterior
-from ppl_bandits.inputs.containers import listed
+from ppl_bandits.inputs.containers import DataLike, NameLike, listed
 from ppl_bandits.inputs.names import as_index, plain_names
 from ppl_bandits.logs.log import Log
 from ppl_bandits.numerics.precision import in_float64

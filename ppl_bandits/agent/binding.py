@@ -26,8 +26,8 @@ from ppl_bandits.modeling.signature import Caller, parameters
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import all_finite, take
 from ppl_bandits.numerics.sharing import compiled
-from ppl_bandits.numerics.types import Columns, Key, Numbers
-from ppl_bandits.policies.base import Policy, StateT, Task
+from ppl_bandits.numerics.types import Columns, Key, Numbers, StateT
+from ppl_bandits.policies.base import Policy, Task
 from ppl_bandits.policies.learner import Learner, ModelPolicy
 from ppl_bandits.policies.model_free import UCB
 from ppl_bandits.policies.reward_transforms import Forecast

@@ -13,9 +13,8 @@ from ppl_bandits.agent.layout import Words, split_rows
 from ppl_bandits.agent.records import Record
 from ppl_bandits.agent.snapshot import Program
 from ppl_bandits.agent.worker import Worker
-from ppl_bandits.fitting.data import NameLike
 from ppl_bandits.inputs.columns import as_columns, conform, count_rows, encode, one_row
-from ppl_bandits.inputs.containers import listed, unwrapped
+from ppl_bandits.inputs.containers import NameLike, listed, unwrapped
 from ppl_bandits.inputs.labels import (
     BY_POSITION,
     aligned,

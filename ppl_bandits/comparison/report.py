@@ -16,13 +16,14 @@ from ppl_bandits.comparison.distance import (
     distance,
     summarise,
 )
-from ppl_bandits.fitting.data import DataLike, read_data
+from ppl_bandits.fitting.data import read_data
 from ppl_bandits.fitting.drift import CLOSE_FACTOR, CLOSE_MEAN
 from ppl_bandits.fitting.fit import fit_batch, plan_for
 from ppl_bandits.fitting.fitted import Fitted
 from ppl_bandits.inference.base import Inference, check_inference
 from ppl_bandits.inference.parameters import prepare
 from ppl_bandits.inputs.columns import encode
+from ppl_bandits.inputs.containers import DataLike
 from ppl_bandits.inputs.labels import in_numbered_order
 from ppl_bandits.modeling.batches import padded
 from ppl_bandits.modeling.model import Model

@@ -11,7 +11,7 @@ from jax import Array
 from ppl_bandits.envs.base import Environment
 from ppl_bandits.inputs.arrays import as_array
 from ppl_bandits.inputs.columns import Categories, encode, level_counts
-from ppl_bandits.inputs.containers import Data, Table, unwrapped
+from ppl_bandits.inputs.containers import DataLike, Table, unwrapped
 from ppl_bandits.inputs.labels import aligned
 from ppl_bandits.inputs.names import Places, normal_form
 from ppl_bandits.numerics import random
@@ -48,7 +48,7 @@ class Classification(Environment[Array]):
     num_arms: int
     _levels: LevelCounts = eqx.field(static=True)
 
-    def __init__(self, x: Data, labels: npt.ArrayLike, payoff: Data | None = None) -> None:
+    def __init__(self, x: DataLike, labels: npt.ArrayLike, payoff: DataLike | None = None) -> None:
         x, labels = aligned(x=x, labels=labels).values()
         categories: Categories = {}
         self.x = encode("context", x, categories)

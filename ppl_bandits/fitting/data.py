@@ -1,7 +1,6 @@
 """Reads a model together with the keyword data of `fit` and its relatives."""
 
 import contextlib
-import decimal
 import inspect
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, TypeGuard
@@ -9,7 +8,6 @@ from typing import Any, NamedTuple, TypeGuard
 import jax
 import numpy as np
 import pandas as pd
-from numpy.typing import ArrayLike
 
 from ppl_bandits.inputs.arrays import as_array
 from ppl_bandits.inputs.columns import (
@@ -47,11 +45,6 @@ from ppl_bandits.numerics.types import Columns, HostArray, Integers, ModelFuncti
 from ppl_bandits.rounds import Batch, LevelCounts, Rows
 
 _ANY_MODEL = ("arm", "num_arms", "arms", "categories", "log", *COUNTING)
-
-DataLike = ArrayLike | Iterable[object] | decimal.Decimal
-"""A user's data: a number, a list, an array, a dict, or a pandas, Polars or Arrow object."""
-NameLike = Name | np.generic
-"""A name or an id as a user holds it, which may be a NumPy scalar."""
 
 
 def is_listed(given: object) -> TypeGuard[Iterable[object]]:

@@ -12,7 +12,7 @@ from jax import Array
 from ppl_bandits.checking.monitor import Monitor, Source
 from ppl_bandits.checking.report import ModelCheck, Names, report
 from ppl_bandits.fitting import export, pointwise
-from ppl_bandits.fitting.data import DataLike, read_new_rows
+from ppl_bandits.fitting.data import read_new_rows
 from ppl_bandits.fitting.fitted import EXAMINED_DRAWS, Fitted, constrained, sampled
 from ppl_bandits.fitting.health import (
     Health,
@@ -22,6 +22,7 @@ from ppl_bandits.fitting.priors import learnt_groups
 from ppl_bandits.inference.gaussian import GaussianInference
 from ppl_bandits.inference.nesting import first_corner
 from ppl_bandits.inputs.columns import Categories
+from ppl_bandits.inputs.containers import DataLike
 from ppl_bandits.modeling.learnt_prior import Learnt, LearntPrior, columns_of
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.modeling.program import unpack

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import ndtri
-from typing_extensions import TypeVar
 
 from ppl_bandits.inference.history import History, histories
 from ppl_bandits.inference.nesting import check_nested
@@ -17,7 +16,7 @@ from ppl_bandits.inference.plan import Plan
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.sharing import in_library
-from ppl_bandits.numerics.types import Key
+from ppl_bandits.numerics.types import Key, StateT
 from ppl_bandits.rounds import Batch, LastingProblem, Problems, Rows, Score
 
 SUMMARY_DRAWS = 256
@@ -55,10 +54,6 @@ class Draws(NamedTuple):
     z: Array
     log_density: Array | None = None
     stats: dict[str, Array] | None = None
-
-
-StateT = TypeVar("StateT", default=Any)
-"""The state of an inference method."""
 
 
 class Inference(eqx.Module, Generic[StateT]):

@@ -1,8 +1,9 @@
 """Unwraps other libraries' containers into NumPy, pandas and plain Python."""
 
+import decimal
 import itertools
 import math
-from collections.abc import Hashable, Mapping, Sequence, Sized
+from collections.abc import Hashable, Iterable, Mapping, Sized
 from typing import Any, Protocol
 
 import narwhals.stable.v2 as nw
@@ -12,7 +13,7 @@ import pandas as pd
 import xarray as xr
 from scipy import sparse
 
-from ppl_bandits.numerics.types import HostArray
+from ppl_bandits.numerics.types import HostArray, Name
 
 MAX_LISTED = 2**25
 """The most arms, ids or levels in one list."""
@@ -28,8 +29,10 @@ class Frame(Protocol):
         """The columns, or their names."""
 
 
-Data = npt.ArrayLike | Frame | Mapping[Any, object] | Sequence[object]
-"""Rows as a user holds them: an array, a table, a dict of columns or a list."""
+DataLike = npt.ArrayLike | Frame | Iterable[object] | decimal.Decimal
+"""A user's data: a number, a list, an array, a dict, or a pandas, Polars or Arrow object."""
+NameLike = Name | np.generic
+"""A name or an id as a user holds it, which may be a NumPy scalar."""
 
 
 class Table(dict[Hashable, Any]):

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ppl_bandits.inputs.containers import Data
+from ppl_bandits.inputs.containers import DataLike
 from ppl_bandits.inputs.labels import aligned
 from ppl_bandits.numerics.types import Integers
 from ppl_bandits.system.arguments import check_integer
 
 
 def hash_features(
-    table: Data,
+    table: DataLike,
     terms: Sequence[str | Sequence[str]],
     num_weights: int = 2**24,
 ) -> Integers:

@@ -19,7 +19,7 @@ from ppl_bandits.inputs.columns import (
     check_numeric_levels,
     split_names,
 )
-from ppl_bandits.inputs.containers import Data, Table, unwrapped
+from ppl_bandits.inputs.containers import DataLike, Table, unwrapped
 from ppl_bandits.inputs.labels import aligned, is_default
 from ppl_bandits.inputs.names import Places, check_columns, plain_names, sorted_names
 from ppl_bandits.logs.arms import read_arms_and_offers
@@ -31,7 +31,7 @@ from ppl_bandits.system.arguments import check_choice, check_number
 
 
 def read_log(
-    path_or_frame: str | os.PathLike[str] | Data,
+    path_or_frame: str | os.PathLike[str] | DataLike,
     arm: str = "arm",
     reward: str | Sequence[str] = "reward",
     propensity: str | float | None = None,
@@ -39,7 +39,7 @@ def read_log(
     *,
     time: str | None = None,
     eligible: str | None = None,
-    features: Data | Sequence[str] | None = None,
+    features: DataLike | Sequence[str] | None = None,
     categories: Mapping[str, Sequence[Name]] | None = None,
     decimal: str | None = None,
     dayfirst: bool | None = None,

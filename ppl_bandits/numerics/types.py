@@ -1,11 +1,12 @@
 """Names for the kinds of array that pass between the layers."""
 
 from collections.abc import Callable
-from typing import Any, NewType, TypeVar
+from typing import Any, NewType
 
 import numpy as np
 from jax import Array
 from numpy.typing import NDArray
+from typing_extensions import TypeVar
 
 Key = NewType("Key", Array)
 """A random key, or an array of them. The functions of `numerics.random` make them."""
@@ -30,6 +31,9 @@ Name = str | int | float
 
 Columns = Numbers | dict[Any, Numbers]
 """A context, features or a reward: one array `[rows, ...]`, or a table of them by name."""
+
+StateT = TypeVar("StateT", default=Any)
+"""What a method, a policy or a predictor has learnt: a pytree of arrays of fixed shapes."""
 
 ModelFunction = Callable[..., object]
 """A user's NumPyro function."""

@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 from scipy.special import stdtrit
 
-from ppl_bandits.fitting.data import NameLike
 from ppl_bandits.inference.auto import Auto
 from ppl_bandits.inference.base import Inference, check_inference
+from ppl_bandits.inputs.containers import NameLike
 from ppl_bandits.inputs.names import as_index
 from ppl_bandits.logs.log import Log, check_log, scored_reward
 from ppl_bandits.numerics.precision import in_float64

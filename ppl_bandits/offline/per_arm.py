@@ -17,13 +17,13 @@ from ppl_bandits.agent.binding import fitted_to
 from ppl_bandits.agent.from_log import log_inputs, takes_from_log
 from ppl_bandits.agent.requests import Request
 from ppl_bandits.agent.worker import Worker
-from ppl_bandits.fitting.data import DataLike, read_data
+from ppl_bandits.fitting.data import read_data
 from ppl_bandits.fitting.fit import fit_batch, from_scratch, plan_for
 from ppl_bandits.inference.base import Inference
 from ppl_bandits.inference.parameters import prepare
 from ppl_bandits.inputs.arrays import as_array
 from ppl_bandits.inputs.columns import as_columns
-from ppl_bandits.inputs.containers import Table, unwrapped
+from ppl_bandits.inputs.containers import DataLike, Table, unwrapped
 from ppl_bandits.inputs.labels import BY_POSITION, aligned, are_positions, labels_of
 from ppl_bandits.inputs.names import Places, check_distinct
 from ppl_bandits.logs.log import Log, Offers, row_order

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from ppl_bandits.agent.agent import Agent
-from ppl_bandits.fitting.data import NameLike
+from ppl_bandits.inputs.containers import NameLike
 from ppl_bandits.offline.replay import Replay
 from ppl_bandits.plots.canvas import AS_TYPED, canvas, check_type, legend, panels, style
 

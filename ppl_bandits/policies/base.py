@@ -9,13 +9,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
-from typing_extensions import TypeVar
 
-from ppl_bandits.numerics.types import Key
+from ppl_bandits.numerics.types import Key, StateT
 from ppl_bandits.rounds import Batch, Choice, LevelCounts, Offer, Problems
-
-StateT = TypeVar("StateT", default=Any)
-"""What a policy or a predictor has learnt: a pytree of arrays of fixed shapes."""
 
 
 class Task(eqx.Module):

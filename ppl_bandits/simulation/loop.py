@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.types import Key, Numbers
-from ppl_bandits.policies.base import Policy, StateT, Task
+from ppl_bandits.numerics.types import Key, Numbers, StateT
+from ppl_bandits.policies.base import Policy, Task
 from ppl_bandits.rounds import BLIND, CheckFlags
 from ppl_bandits.simulation.pending import Pending, Schedule
 from ppl_bandits.simulation.stopping import StopEvaluator, StopState

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from ppl_bandits.agent.clock import Clock
 from ppl_bandits.agent.records import PastRows, Record
 from ppl_bandits.agent.snapshot import Progress, Snapshot
-from ppl_bandits.fitting.data import NameLike
+from ppl_bandits.inputs.containers import NameLike
 from ppl_bandits.numerics.types import Name
 from ppl_bandits.policies.base import Policy
 

@@ -10,7 +10,7 @@ import numpy as np
 from ppl_bandits.agent import archive, saved_records
 from ppl_bandits.agent.records import Offered, PastRows, Record
 from ppl_bandits.agent.store.database import Row
-from ppl_bandits.fitting.data import NameLike
+from ppl_bandits.inputs.containers import NameLike
 
 _LONGEST_KEY = 200  # an index cannot hold text of any length
 

@@ -13,7 +13,7 @@ from ppl_bandits.agent.records import PastRows, Record, by_step
 from ppl_bandits.agent.settings import Settings
 from ppl_bandits.agent.snapshot import Snapshot
 from ppl_bandits.agent.store.base import Contents, Counters, DecisionStore, OutdatedError
-from ppl_bandits.fitting.data import NameLike
+from ppl_bandits.inputs.containers import NameLike
 from ppl_bandits.numerics.types import Name
 
 _PACKED_TOGETHER = 1024  # forgotten decisions, which then take a third of the memory

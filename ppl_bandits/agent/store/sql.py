@@ -24,7 +24,7 @@ from ppl_bandits.agent.store.base import (
     SwitchedError,
 )
 from ppl_bandits.agent.store.database import Database, Row
-from ppl_bandits.fitting.data import NameLike
+from ppl_bandits.inputs.containers import NameLike
 from ppl_bandits.numerics.types import Name
 from ppl_bandits.policies.base import Policy
 

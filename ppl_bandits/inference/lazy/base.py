@@ -11,14 +11,14 @@ import jax.numpy as jnp
 from jax import Array
 from typing_extensions import TypeVar
 
-from ppl_bandits.inference.base import Inference, StateT
+from ppl_bandits.inference.base import Inference
 from ppl_bandits.inference.history import histories
 from ppl_bandits.inference.lazy.evidence import Evidence, check_carried
 from ppl_bandits.inference.plan import Plan
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import rarely
-from ppl_bandits.numerics.types import Key
+from ppl_bandits.numerics.types import Key, StateT
 from ppl_bandits.rounds import Batch, Problem, Problems
 
 _RETRY = 0.05  # the growth after which a failed refit is tried again
