@@ -156,7 +156,8 @@ def test_ids_plays_the_mixture_of_least_ratio(float64):
 @pytest.mark.slow
 def test_ids_has_less_regret_than_thompson():
     policies = {"Thompson": THOMPSON, "IDS": pb.IDS(MODEL)}
-    result = pb.simulate(pb.envs.FromModel(MODEL, 10), policies, 1000, 64)
+    # A rare run stays on a wrong arm, so many short runs tell more than a few long ones.
+    result = pb.simulate(pb.envs.FromModel(MODEL, 10), policies, 250, 256)
     assert final(result, "IDS").mean() < 0.85 * final(result, "Thompson").mean()
     assert paired_z(result, "Thompson", "IDS") > 3
 
