@@ -21,6 +21,7 @@ from jax import Array
 from scipy.special import expit
 
 import ppl_bandits as pb
+from ppl_bandits.agent import learning
 from ppl_bandits.offline import replay as replaying
 from ppl_bandits.simulation import checkpoints, misfit, sweep
 
@@ -160,7 +161,7 @@ def correlated(key: Array) -> Array:
 
 
 def costs() -> None:
-    """Print the processor time that the unasked checks take, and that of the work around them."""
+    """Print the processor time that the automatic checks take, and that of the work around them."""
     spent: collections.Counter[str] = collections.Counter()
 
     def timed(owner: Any, name: str, kind: str) -> None:
@@ -180,6 +181,7 @@ def costs() -> None:
         timed(owner, name, "spot")
     for name in ("note", "problems"):
         timed(misfit.LastRewards, name, "model")
+    timed(learning, "watched", "model")
 
     rng, env = np.random.default_rng(0), pb.envs.FromModel(m.logistic, 8, features=correlated)
     table = {"arm": rng.integers(3, size=10_000), "x": rng.normal(size=10_000)}
@@ -187,11 +189,18 @@ def costs() -> None:
     log = pb.read_log(pd.DataFrame(table), propensity=1 / 3, context=["x"])
     simulate = functools.partial(pb.simulate, workers=1, progress=False)
     laplace, exact = pb.Thompson(m.logistic, pb.Laplace()), pb.Thompson(m.bernoulli)
+
+    def serve() -> None:
+        agent = pb.Agent(exact, range(10), propensities=False)
+        for clicked in (rng.random(10_000) < 0.3).tolist():
+            agent.observe(agent.choose().id, clicked)
+
     works: dict[str, Callable[[], Any]] = {
         "Laplace, 20 runs of 1,000": lambda: simulate(env, laplace, 1000, 20, 5),
         "Laplace, 2 runs of 1,000": lambda: simulate(env, laplace, 1000, 2, 5),
         "Laplace, replay of 10,000": lambda: pb.replay(pb.Thompson(ODDS, pb.Laplace()), log, 10),
         "exact, 100 runs of 10,000": lambda: simulate(pb.envs.Bernoulli([0.5, 0.4, 0.3]), exact),
+        "exact, 10,000 live rounds": serve,
     }
     print(f"{'seconds':34}   rest   spot  model")
     for name, work in works.items():
