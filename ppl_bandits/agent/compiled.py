@@ -78,8 +78,8 @@ def _device() -> xla_client.Device | None:
 
 
 def placed(tree: _T) -> _T:
-    """Put arrays where the kernels run."""
-    moved: _T = jax.device_put(jax.tree.map(np.array, tree), _device())
+    """Copy arrays to where the kernels run, one at a time so that few copies are held at once."""
+    moved: _T = jax.tree.map(lambda x: jax.device_put(np.array(x), _device()), tree)
     return moved
 
 
