@@ -1,11 +1,13 @@
 """Reads a user's function into a `Model`."""
 
 import copy
+import functools
 from collections.abc import Hashable
 from typing import NamedTuple
 
 import jax
 import numpy as np
+from numpyro.primitives import _PYRO_STACK
 
 from ppl_bandits.modeling import pickling
 from ppl_bandits.modeling.content import digest
@@ -20,7 +22,7 @@ from ppl_bandits.modeling.program import Program, trace_program
 from ppl_bandits.modeling.rewards import find_reward, workable
 from ppl_bandits.modeling.signature import Caller, ContractError
 from ppl_bandits.numerics.precision import in_float64
-from ppl_bandits.numerics.sharing import shared, unknown_code
+from ppl_bandits.numerics.sharing import known_by_name, shared, unknown_code
 from ppl_bandits.numerics.types import Columns, ModelFunction
 from ppl_bandits.rounds import Batch, LevelCounts, Rows
 
@@ -116,7 +118,32 @@ def _read_again(pickled: bytes, fingerprint: str, unscorable: str) -> Model:
 
 
 def _common_model(caller: Caller, recipe: _Recipe, unknowns: Unknowns) -> _SharedModel:
-    """Trace a function, and return the model that holds the proofs for all that equal it."""
+    """Return the model that holds the proofs for all functions that equal this one."""
+    trace = functools.partial(_traced_model, caller, recipe, unknowns)
+    known = _known_untraced(recipe.function)
+    return trace() if known is None else shared(trace, _common_model, known, recipe[1:])
+
+
+def _known_untraced(function: ModelFunction) -> object:
+    """Return all that a ready-made model reads besides its inputs, or None for any other code.
+
+    NumPyro's handlers around the call could change even a ready-made model.
+    """
+    bound = function if type(function) is functools.partial else None
+    plain, args, named = (bound.func, bound.args, bound.keywords) if bound else (function, (), {})
+    settings = [*args, *(named[name] for name in sorted(named))]
+    if _PYRO_STACK or not known_by_name(plain) or not all(map(_is_numeric, settings)):
+        return None
+    return plain, args, named, digest(settings)
+
+
+def _is_numeric(setting: object) -> bool:
+    if type(setting) is np.ndarray:
+        return setting.dtype.kind in "biuf"
+    return type(setting) in (bool, int, float)
+
+
+def _traced_model(caller: Caller, recipe: _Recipe, unknowns: Unknowns) -> _SharedModel:
     _, rows, reward, num_arms, _ = recipe
     count = probe_size((rows, reward), num_arms)
     program = trace_program(caller, unknowns, rows, reward, count)

@@ -20,6 +20,7 @@ from numpyro.infer import autoguide, init_to_median
 
 import ppl_bandits as pb
 from ppl_bandits.extend import ConvexSet, Rows
+from ppl_bandits.modeling import reading
 from ppl_bandits.modeling.graph import Traced
 from ppl_bandits.modeling.isolation import isolated
 from ppl_bandits.modeling.reading import read_model
@@ -180,6 +181,36 @@ def test_equal_models_with_derivative_rules_compile_nothing_until_cleared(compil
     assert again != first
     assert again.proved is not first.proved
     assert compilations
+
+
+def test_a_ready_made_model_is_traced_again_only_if_something_differs(monkeypatch):
+    traces, trace = [], reading.trace_program
+    monkeypatch.setattr(reading, "trace_program", lambda *x: traces.append(1) or trace(*x))
+    prior_mean = np.array([17.0, 0.0])
+
+    def mean(noise):
+        model = functools.partial(pb.models.gaussian, prior_mean=prior_mean, noise=noise)
+        return pb.fit(model, num_arms=2, **DATA).moments()[0]["mean"][0]
+
+    with numpyro.handlers.scale(scale=2.0):
+        pb.explain(
+            functools.partial(pb.models.gaussian, prior_mean=prior_mean, noise=1.0),
+            num_arms=2,
+            **DATA,
+        )
+    traces.clear()
+    assert [mean(1.0), mean(1.0)] == pytest.approx([(17 + 6) / 4] * 2)
+    assert len(traces) == 1
+    assert mean(0.5) == pytest.approx((17 + 24) / 13)
+    prior_mean[0] = 2.0
+    assert mean(1.0) == pytest.approx(2)
+
+
+def test_the_settings_of_a_ready_made_model_are_known_by_their_names():
+    for names, wanted in [(("alpha", "beta"), 2 / 9), (("beta", "alpha"), 7 / 9)]:
+        settings = dict(zip(names, np.array([[2.0], [7.0]]), strict=True))
+        model = functools.partial(pb.models.bernoulli, **settings)
+        assert pb.fit(model, num_arms=1).moments()[0]["rate"] == pytest.approx([wanted])
 
 
 class Offset(autoguide.AutoNormal):
