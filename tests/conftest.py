@@ -28,6 +28,11 @@ def pytest_configure(config):
     config.addinivalue_line("filterwarnings", f"ignore:{HALF_WRITTEN}")
 
 
+def pytest_collection_modifyitems(items):
+    """Run the slow tests first, or they would reuse code that others compiled unoptimised."""
+    items.sort(key=lambda item: item.get_closest_marker("slow") is None)
+
+
 def pytest_runtest_setup(item):
     """Most tests spend their time compiling, which is quicker without LLVM's optimisations."""
     jax.config.update("jax_disable_most_optimizations", item.get_closest_marker("slow") is None)

@@ -8,11 +8,12 @@ import pytest
 import ppl_bandits as pb
 
 
-def named(page):
-    return page.name
+def case(page):
+    slow = page.name in ("README.md", "tutorial.md")
+    return pytest.param(page, id=page.name, marks=[pytest.mark.slow] * slow)
 
 
-@pytest.mark.parametrize("page", list(filter(pages.blocks, pages.ALL)), ids=named)
+@pytest.mark.parametrize("page", [case(page) for page in pages.ALL if pages.blocks(page)])
 def test_the_code_prints_what_the_page_shows(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for block, printed in pages.run(page):

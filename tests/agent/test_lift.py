@@ -38,6 +38,7 @@ def test_a_lift_matches_quadrature():
     assert axes.lines[1].get_xdata().tolist() == table.lift[["$new$", "bold"]].tolist()
 
 
+@pytest.mark.slow
 def test_lift_intervals_cover_when_the_world_is_drawn_from_the_prior():
     rng, agent, covered = np.random.default_rng(0), pb.Agent(THOMPSON, range(800)), []
     rates = rng.random(800)

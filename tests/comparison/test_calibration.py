@@ -12,7 +12,7 @@ COINS = {"arm": [0, 0, 0, 1, 1], "num_arms": 2}
     [
         (pb.models.bernoulli, pb.Conjugate(), COINS),
         (pb.models.poisson, pb.NUTS(num_chains=1, num_warmup=150, num_samples=600), COINS),
-        (pb.models.bernoulli, pb.SMC(num_particles=1000), COINS),
+        pytest.param(pb.models.bernoulli, pb.SMC(1000), COINS, marks=pytest.mark.slow),
         (pb.models.linear, pb.Laplace(), {"features": X}),
         (pb.models.logistic, pb.SVI(), {"features": X}),
     ],

@@ -10,6 +10,7 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from checks import final, matches_reference
+from compiling import without_default_checks
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import optimize, special, stats
@@ -166,6 +167,7 @@ def test_a_large_model_that_is_not_sparse_is_refused(terms, message):
         pb.fit(model, ALGORITHM_3, features=[[1, 2]], reward=[1])
 
 
+@without_default_checks()
 def test_padding_adds_nothing():
     model = functools.partial(pb.models.hashed_logistic, num_weights=2**13)
     plain, padded = (

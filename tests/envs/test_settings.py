@@ -19,6 +19,7 @@ from ppl_bandits.extend import Rows
 LINEAR = functools.partial(pb.models.linear, noise=0.5, prior_sd=0.5)
 
 
+@pytest.mark.slow
 def test_the_theorys_scale_and_oful_match_the_reference():
     policies = {"g_t": pb.Thompson(LINEAR, scale=pb.theory_scale(10)), "OFUL": pb.OFUL(LINEAR)}
     result = pb.simulate(pb.envs.LinearGaussian(100, 10, 0.5, shared=True), policies, 1000, 20)

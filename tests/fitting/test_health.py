@@ -20,10 +20,14 @@ def quiet_fit(*args, **data):
         return pb.fit(*args, **data)
 
 
+def case(name, *rest):
+    return pytest.param(name, *rest, marks=[pytest.mark.slow] * (name == "mixture"))
+
+
 @pytest.mark.parametrize(
     ("name", "method"),
     [(name, pb.NUTS()) for name in ("schools", "kidiq", "sblrc")]
-    + [(name, pb.Auto()) for name in posteriordb.FILES]
+    + [case(name, pb.Auto()) for name in posteriordb.FILES]
     + [("schools", pb.SMC()), ("sblrc", pb.SMC())],
     ids=lambda x: getattr(x, "name", x),
 )
@@ -36,7 +40,7 @@ def test_samplers_match_posteriordb(real_data, name, method):
     assert factor < 1.15
 
 
-@pytest.mark.parametrize("name", posteriordb.FILES)
+@pytest.mark.parametrize("name", [case(name) for name in posteriordb.FILES])
 def test_approximations_are_near_posteriordb_or_say_so(real_data, name):
     model, data, reference = posteriordb.load(real_data, name)
     for method in (pb.Laplace(), pb.SVI(), pb.SVI("meanfield")):

@@ -68,6 +68,7 @@ def test_a_users_method_is_held_to_the_limits_of_close(shift, factor, ok):
 
 
 @pytest.mark.parametrize(("sd", "ok"), [(0.5**0.5, True), (0.4, False)])
+@pytest.mark.slow
 def test_thousands_of_latents_are_checked(sd, ok):
     data = {"arm": np.arange(1500), "reward": np.ones(1500), "num_arms": 1500}
     assert health(pb.models.gaussian, Given(np.full(1500, 0.5), np.full(1500, sd)), **data).ok == ok

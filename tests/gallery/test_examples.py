@@ -30,6 +30,7 @@ def test_custom_models_learn_under_auto(name, tmp_path):
     assert result.problems["Thompson"] == []
 
 
+@pytest.mark.slow
 def test_latent_classes_are_told_apart(tmp_path):
     table = run("latent_classes", tmp_path, "--quick").summary()
     assert table["count"].idxmax() == "list"
@@ -75,6 +76,7 @@ def test_a_gaussian_model_of_skewed_revenue_is_caught_and_mended(tmp_path):
     assert ranking.index[0] == "log_normal"
 
 
+@pytest.mark.slow
 def test_evaluation_from_a_csv(tmp_path):
     estimates = run("evaluate_csv", tmp_path, "--quick")
     assert estimates.low["dr"] < (0.12 + 0.11) / 2 < estimates.high["dr"]
@@ -118,6 +120,7 @@ def test_figure_1(tmp_path):
     assert abs(regret["K = 10, gap 0.1", "UCB"] - 376.2) < 4 * np.hypot(2.3, 45.7 / 20**0.5)
 
 
+@pytest.mark.slow
 def test_figures_2_and_3(tmp_path):
     regret = run("chapelle_li_figures2_3", tmp_path, "--quick")["mean"]
     # The mean, its standard error and one run's sd are from benchmarks/regret_references.py.
@@ -142,7 +145,7 @@ def test_news(tmp_path):
 @pytest.mark.parametrize(
     ("name", "setting", "winner", "loser"),
     [
-        ("linear", "fixed-arms", "Thompson", "greedy"),
+        pytest.param("linear", "fixed-arms", "Thompson", "greedy", marks=pytest.mark.slow),
         ("decisions", "coverage", "Thompson", "greedy"),
         ("priors", "kernel", "kernel", "independent arms"),
         pytest.param("priors", "hierarchy", "hierarchy", "no pooling", marks=pytest.mark.slow),

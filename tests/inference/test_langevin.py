@@ -83,6 +83,7 @@ def test_unknown_noise_matches_quadrature():
         assert_close(draws[name], mean, (mass * (grid - mean) ** 2).sum() ** 0.5)
 
 
+@pytest.mark.slow
 def test_chains_in_different_modes_are_reported():
     rng, reported = np.random.default_rng(0), []
     x = rng.normal(size=ROWS)

@@ -229,6 +229,7 @@ def test_a_missing_input_is_integrated_out_under_obs_mask():
     np.testing.assert_allclose(found, [seen, stats.norm.logpdf(2, 2 * M, 5**0.5)])
 
 
+@pytest.mark.slow
 def test_a_jump_that_quadrature_cannot_follow_is_reported():
     def body(m, y):
         passed = sample("u", dist.Normal(jnp.log(m))) > 0

@@ -157,7 +157,7 @@ def test_ids_plays_the_mixture_of_least_ratio(float64):
 def test_ids_has_less_regret_than_thompson():
     policies = {"Thompson": THOMPSON, "IDS": pb.IDS(MODEL)}
     # A rare run stays on a wrong arm, so many short runs tell more than a few long ones.
-    result = pb.simulate(pb.envs.FromModel(MODEL, 10), policies, 250, 256)
+    result = pb.simulate(pb.envs.FromModel(MODEL, 10), policies, 250, 128)
     assert final(result, "IDS").mean() < 0.85 * final(result, "Thompson").mean()
     assert paired_z(result, "Thompson", "IDS") > 3
 

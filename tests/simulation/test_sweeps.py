@@ -199,6 +199,7 @@ def test_a_worker_that_would_play_another_model_is_refused(tmp_path, monkeypatch
             pb.simulate(*sweep, executor=pool)
 
 
+@pytest.mark.slow
 def test_more_runs_reuse_the_pieces_of_a_random_delay(tmp_path):
     for runs in (1, 8):
         pb.simulate(

@@ -17,7 +17,11 @@ HALF_WRITTEN = "Error reading persistent compilation cache entry"
 
 def compile_quickly(cache):
     """Set up this process and its children. Call it before JAX computes anything."""
-    flags = ["--xla_cpu_parallel_codegen_split_count=1"]
+    flags = [
+        "--xla_cpu_parallel_codegen_split_count=1",
+        "--xla_backend_optimization_level=1",  # for the slow tests; the others use none
+        "--xla_llvm_disable_expensive_passes=true",
+    ]
     if jax.__version_info__ < (0, 11):  # later versions have only the slower code generator
         flags.append("--xla_cpu_use_fusion_emitters=false")
     os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])

@@ -1,6 +1,7 @@
 """The work of one process among several that serve an experiment until they are killed."""
 
 import json
+import os
 import pathlib
 import time
 
@@ -31,6 +32,7 @@ def serve(store, folder, number, learning):
                 agent = agent or pb.Agent(POLICY, list(RATES), store=store, learning=learning)
                 id, arm, _ = agent.choose()
                 notes.write(json.dumps(["chose", id, arm]) + "\n")
+                os.nice(max(10 - os.nice(0), 0))  # leave the cores to those that still start
                 # Most rewards are for other processes' decisions, and many are sent twice.
                 others = others or list(next(acknowledged(folder)).items())[::7][-20:]
                 for own, played in [others.pop(), (id, arm)][: rng.integers(1, 3)]:
