@@ -207,10 +207,11 @@ def test_a_ready_made_model_is_traced_again_only_if_something_differs(monkeypatc
 
 
 def test_the_settings_of_a_ready_made_model_are_known_by_their_names():
-    for names, wanted in [(("alpha", "beta"), 2 / 9), (("beta", "alpha"), 7 / 9)]:
+    for names, wanted in [(("alpha", "beta"), 0.3), (("beta", "alpha"), 0.8)]:
         settings = dict(zip(names, np.array([[2.0], [7.0]]), strict=True))
         model = functools.partial(pb.models.bernoulli, **settings)
-        assert pb.fit(model, num_arms=1).moments()[0]["rate"] == pytest.approx([wanted])
+        means = pb.fit(model, arm=[0], reward=[1], num_arms=1).moments()[0]
+        assert means["rate"] == pytest.approx([wanted], abs=0.01)  # 4.5 standard errors
 
 
 class Offset(autoguide.AutoNormal):
