@@ -7,8 +7,8 @@ import matplotlib
 import pytest
 from compiling import HALF_WRITTEN, compile_quickly
 
-from ppl_bandits.numerics import sharing
 from ppl_bandits.system import mappings
+from ppl_bandits.tracing import sharing
 
 matplotlib.use("Agg")
 hypothesis.settings.register_profile(

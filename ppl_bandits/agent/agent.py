@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 
 import numpy as np
 import numpyro.distributions as dist
-import pandas as pd
 
 from ppl_bandits.agent import chooser, opening, past, reports, savefile, summaries
 from ppl_bandits.agent import rewards as rewards_given
@@ -40,6 +39,7 @@ from ppl_bandits.sets.region import check_set
 from ppl_bandits.sets.slates import Worth, trace_worth
 from ppl_bandits.system import forking
 from ppl_bandits.system.arguments import check_choice, check_integer
+from ppl_bandits.system.lazy import pd
 
 if TYPE_CHECKING:
     from ppl_bandits.agent.store.base import Location

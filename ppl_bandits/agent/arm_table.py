@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import pandas as pd
 
 from ppl_bandits.fitting.data import is_listed
 from ppl_bandits.inputs.arrays import joined_rows
@@ -21,11 +20,12 @@ from ppl_bandits.inputs.columns import (
     read_arms,
     split_names,
 )
-from ppl_bandits.inputs.containers import Table, unwrapped
+from ppl_bandits.inputs.containers import Table, is_list_like, unwrapped
 from ppl_bandits.inputs.labels import BY_POSITION, aligned, are_positions, follows, labels_of
 from ppl_bandits.inputs.names import Places, as_index, check_writable, plain_name, plain_names
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.numerics.types import Booleans, Columns, HostArray, Integers, Name
+from ppl_bandits.system.lazy import pd
 
 
 class CandidateBatch(NamedTuple):
@@ -181,7 +181,7 @@ class ArmTable:
     def _some(self, eligible: object, many: bool) -> CandidateBatch:
         eligible = sorted(eligible, key=str) if isinstance(eligible, set | frozenset) else eligible
         each: Iterable[object] = [eligible]
-        if many and is_listed(eligible) and any(map(pd.api.types.is_list_like, eligible)):
+        if many and is_listed(eligible) and any(map(is_list_like, eligible)):
             each = eligible
         pools = [self._eligible(names) for names in each]
         sizes = np.array([len(pool) for pool in pools])

@@ -4,11 +4,9 @@ import contextlib
 import dataclasses
 import itertools
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pandas as pd
 from jax import Array
 
 from ppl_bandits.agent.arm_table import ArmTable
@@ -25,7 +23,6 @@ from ppl_bandits.modeling.rewards import find_reward
 from ppl_bandits.modeling.signature import Caller, parameters
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import all_finite, take
-from ppl_bandits.numerics.sharing import compiled
 from ppl_bandits.numerics.types import Columns, Key, Numbers, StateT
 from ppl_bandits.policies.base import Policy, Task
 from ppl_bandits.policies.learner import Learner, ModelPolicy
@@ -33,6 +30,9 @@ from ppl_bandits.policies.model_free import UCB
 from ppl_bandits.policies.reward_transforms import Forecast
 from ppl_bandits.policies.spare_arms import ignores_spare_arms, may_have_spare_arms
 from ppl_bandits.rounds import Batch, Rows
+from ppl_bandits.system.lazy import pd
+from ppl_bandits.tracing import compiling
+from ppl_bandits.tracing.compiling import compiled_quickly
 
 _FIRST_CAPACITY = 2048
 _POOL_SERVES = 250  # decisions; a pool must also carry propensities and summaries
@@ -95,7 +95,7 @@ def _possible_reward(model: Model, row: Rows, form: Columns) -> Columns:
     return form
 
 
-@eqx.filter_jit
+@compiled_quickly
 def _is_possible(model: Model, batch: Batch) -> Array:
     finite = all_finite(jax.value_and_grad(model.log_likelihood)(model.typical()[0], batch))
     checks = model.supported(batch.rows, batch.reward) | model.lossless(batch.reward)
@@ -132,7 +132,8 @@ def started(snapshot: Snapshot, settings: Settings, row: Rows) -> Snapshot:
 
 def at_prior(snapshot: Snapshot, settings: Settings, policy: Policy, task: Task) -> Snapshot:
     """Do the work of `started`, for a policy that has been prepared."""
-    state = compiled(_first_state, policy)(policy, task, random.key_from_seed(settings.seed))
+    arguments = policy, task, random.key_from_seed(settings.seed)
+    state = compiling.program(_first_state, *arguments)(*arguments)
     snapshot = snapshot.with_state(policy, task, state)
     nothing = snapshot.bound.padding
     first = snapshot.updated(nothing, settings.seed, 0, in_place=True)

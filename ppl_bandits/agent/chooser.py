@@ -9,9 +9,10 @@ import jax
 import numpy as np
 from jax import Array
 
+from ppl_bandits.agent import compiled
 from ppl_bandits.agent.arm_table import CandidateBatch
 from ppl_bandits.agent.clock import STRAY
-from ppl_bandits.agent.compiled import ActionSpace, Holdout, Sizes, placed
+from ppl_bandits.agent.compiled import ActionSpace, Holdout, Sizes
 from ppl_bandits.agent.layout import WORD, Words, as_words, split_rows
 from ppl_bandits.agent.records import Offered, Record
 from ppl_bandits.agent.requests import Request
@@ -20,8 +21,9 @@ from ppl_bandits.agent.store.base import OutdatedError
 from ppl_bandits.agent.worker import Worker, unused_id
 from ppl_bandits.inputs.names import plain_name
 from ppl_bandits.numerics.types import Floats, HostArray, Integers, Name
-from ppl_bandits.rounds import Problem
+from ppl_bandits.rounds import CheckFlags, Problem
 from ppl_bandits.sets.convex import ConvexSet
+from ppl_bandits.tracing.devices import placed
 
 _SPARE = 2**15  # decisions that a batch may make for nothing, beyond seven times its own
 _new_record = functools.partial(tuple.__new__, Record)
@@ -86,9 +88,9 @@ def _without_features(arms: bytes) -> Offered:
     return Offered(arms, b"")
 
 
-def _problems(snapshot: Snapshot, bits: HostArray) -> list[Problem]:
+def _problems(flags: CheckFlags, bits: HostArray) -> list[Problem]:
     """Raise any error among the findings, and return the problems."""
-    found = snapshot.bound.kernels.flags.decode(int(np.bitwise_or.reduce(bits)))
+    found = flags.decode(int(np.bitwise_or.reduce(bits)))
     for flag in found:
         if isinstance(flag, str):
             raise ValueError(flag)
@@ -132,17 +134,15 @@ def chances(worker: Worker, request: Request, draws: int, common: bool = False) 
         candidates, program.layout.context.pack(request.context), request.size
     ).padded()
     words = packed.words(worker.counters(snapshot))
-    found, bits = program.kernels.chances(
-        draws,
-        packed.size,
-        common,
-        program.numbers,
+    found, bits, flags = program.kernels.run(
+        compiled.chances,
         snapshot.serving.leaves,
         words,
         packed.candidates,
         _holdout(worker, snapshot),
+        fixed=(draws, packed.size, common),
     )
-    _problems(snapshot, np.asarray(bits))
+    _problems(flags, np.asarray(bits))
     return np.asarray(found)[: request.size]
 
 
@@ -171,25 +171,25 @@ def _rows(
     copies, place = 1, None
     if draws and count > 1:
         groups, most, places = _sharing(packed)
-        inputs = program.numbers, snapshot.leaves, groups.words(counters), groups.candidates
-        if most > 1 and not program.kernels.reads_step(*inputs):
+        inputs = snapshot.leaves, groups.words(counters), groups.candidates
+        if most > 1 and not program.kernels.run(compiled.reads_step, *inputs):
             packed, copies, place, draws = groups, most, places, max(draws, most)
     packed = packed.padded(16 if copies == 1 else 2)
     sizes, words = Sizes(packed.size, pick, draws, copies), packed.words(counters)
 
-    def run(snapshot: Snapshot) -> Array:
-        program = snapshot.bound
-        decide = program.kernels.decider(sizes, space)
-        return decide(
-            program.numbers,
+    def run(snapshot: Snapshot) -> tuple[Array, CheckFlags]:
+        return snapshot.bound.kernels.run(
+            compiled.decide,
             snapshot.serving.leaves,
             words,
             packed.candidates,
             space,
             _holdout(worker, snapshot),
+            fixed=(sizes,),
         )
 
-    found = np.asarray(run(snapshot))
+    decided, flags = run(snapshot)
+    found = np.asarray(decided)
     worker.updater.expect((sizes, packed.candidates.arm.shape), snapshot, run)
     found = found[:count] if place is None else found[place]
     if count == 1:  # NumPy would take longer over one row than the decision did
@@ -197,7 +197,7 @@ def _rows(
         rows, doubtful = [whole[:-WORD]], any(whole[-WORD:])
     else:
         rows, doubtful = split_rows(found[:, :-1]), bool(found[:, -1].any())
-    return rows, _problems(snapshot, found[:, -1]) if doubtful else []
+    return rows, _problems(flags, found[:, -1]) if doubtful else []
 
 
 def _earlier(worker: Worker, ids: list[Name], pick: int) -> dict[Name, Record | None]:

@@ -1,29 +1,29 @@
-"""A prepared policy's work for a live agent, compiled one call at a time."""
+"""A prepared policy's work for a live agent, compiled one call at a time.
 
-import copy
+Each call takes the form and the policy, and most a state and words that start with `COUNTERS`.
+One that returns bits also returns the `CheckFlags` that say what they mean.
+"""
+
+import dataclasses
 import functools
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.tree_util import PyTreeDef
-from jaxlib import xla_client
 
 from ppl_bandits.agent.arm_table import CandidateBatch
-from ppl_bandits.agent.layout import Layout, Words
+from ppl_bandits.agent.layout import Layout
 from ppl_bandits.agent.tallies import tally
 from ppl_bandits.inference.history import histories
 from ppl_bandits.inference.lazy.base import refit_due
 from ppl_bandits.modeling.graph import Traced
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import in_batches, mapped, size_of, take
-from ppl_bandits.numerics.lapack import never_blocking
-from ppl_bandits.numerics.sharing import shared
 from ppl_bandits.numerics.types import Columns, Key, Numbers
 from ppl_bandits.policies.base import Feedback, Policy
 from ppl_bandits.policies.learner import Learner
@@ -37,13 +37,11 @@ ActionSpace = ConvexSet | tuple[Traced, ...] | None
 
 Leaves = Sequence[Numbers]
 """A policy's state as plain arrays, in the order of `to_leaves`."""
-_T = TypeVar("_T")
 COUNTERS = struct.Struct("3Q")
 """The seed, the decisions made and the updates made, which fix every random number."""
 UPDATE = struct.Struct("3Qd")
 """The same, and the share of their weight that the earlier rows keep."""
 
-_DONATED_ABOVE = 2**18  # numbers in a state; a larger one may be updated in place
 _DECISIONS, _UPDATES, _QUERIES, _REFITS = range(4)
 _INELIGIBLE = "The policy chose an arm that is not eligible. Have it choose by offer.maximise."
 
@@ -65,28 +63,14 @@ class Sizes(NamedTuple):
     """How many decisions each tally gives."""
 
 
-@functools.cache
-def _device() -> xla_client.Device | None:
-    """Return a CPU that runs a call on the caller's thread, or JAX's accelerator if it has one.
-
-    JAX's own CPU hands each call to another thread, which can cost more than a decision.
-    """
-    if jax.default_backend() != "cpu":
-        return None
-    client: Any = xla_client.make_cpu_client(asynchronous=False)
-    return client.devices()[0]
-
-
-def placed(tree: _T) -> _T:
-    """Copy arrays to where the kernels run, one at a time so that few copies are held at once."""
-    moved: _T = jax.tree.map(lambda x: jax.device_put(np.array(x), _device()), tree)
-    return moved
-
-
 def to_leaves(state: object) -> list[Array]:
     """Flatten a state into plain arrays, which cross into compiled code fastest."""
     leaves = jax.tree.leaves(state)
-    return [jax.random.key_data(x) if _is_key(x) else jnp.asarray(x) for x in leaves]
+    return [jax.random.key_data(x) if _is_key(x) else _as_array(x) for x in leaves]
+
+
+def _as_array(x: Any) -> Array:
+    return x if isinstance(x, Array) else jnp.asarray(x)
 
 
 def _is_key(x: object) -> bool:
@@ -108,248 +92,224 @@ def deferred(policy: Policy, state: object) -> Array | bool:
     return isinstance(policy, Learner) and policy.defers and refit_due(state)
 
 
-def kernels_for(policy: Policy, example: Batch, state: object) -> tuple["Kernels", list[Array]]:
-    """Return the kernels that all equal policies share, and this one's arrays to pass to them."""
-    arrays, static = eqx.partition(policy, eqx.is_array)
-    numbers, structure = jax.tree.flatten(arrays)
-    leaves = jax.tree.leaves(state)
-    large = sum(map(np.size, leaves)) > _DONATED_ABOVE and updates_quickly(policy, state)
-    form = jax.tree.structure(state), tuple(map(_is_key, leaves)), large
+@dataclasses.dataclass(frozen=True)
+class StateForm:
+    """How a policy's state and an agent's rows are made from plain arrays."""
 
-    def whole(numbers: list[Array]) -> Policy:
-        combined: Policy = eqx.combine(jax.tree.unflatten(structure, numbers), static)
-        return combined
+    layout: Layout
+    structure: PyTreeDef
+    keys: tuple[bool, ...]
+    """Whether each leaf of the state is a random key."""
 
-    def make() -> Kernels:
-        return Kernels(whole, Layout(example), *form)
-
-    kernels = copy.copy(shared(make, Kernels, policy, example, form))
-    kernels.deciders = {}
-    return kernels, [x if _is_key(x) else placed(x) for x in numbers]
-
-
-class Kernels:
-    """Each kernel takes the policy's arrays, and most its state and words that start `COUNTERS`."""
-
-    def __init__(
-        self,
-        policy: Callable[[list[Array]], Policy],
-        layout: Layout,
-        structure: PyTreeDef,
-        keys: tuple[bool, ...],
-        large: bool,
-    ) -> None:
-        self._policy, self._structure, self._keys = policy, structure, keys
-        self.layout, self.large, self.flags = layout, large, CheckFlags()
-        self._identity = object()
-        self._reads_step: list[bool] = []
-        self.deciders: dict[tuple[Sizes, PyTreeDef | None], Callable[..., Array]] = {}
-        """One agent's compiled decisions, for each size and kind of `ActionSpace` so far."""
-        self.chances = jax.jit(self._chances, static_argnums=(0, 1, 2))
-        self.chance_of_rewards = jax.jit(never_blocking(self._chance_of_rewards))
-        self.check = jax.jit(self._check)
-        self.learn = jax.jit(never_blocking(self._learn))
-        self.learn_in_place = jax.jit(never_blocking(self._learn), donate_argnums=1)
-        self.refit = jax.jit(never_blocking(self._refit))
-
-    def decider(self, sizes: Sizes, space: ActionSpace) -> Callable[..., Array]:
-        """Return the compiled `_decide`. `space` may be a set of the user's own."""
-        kind = sizes, None if space is None else jax.tree.structure(space)
-        if kind not in self.deciders:
-            self.deciders[kind] = shared(
-                lambda: jax.jit(functools.partial(self._decide, sizes)),
-                self._identity,
-                tuple(sizes),
-                space,
-            )
-        return self.deciders[kind]
+    @classmethod
+    def of(cls, example: Batch, state: object) -> "StateForm":
+        """Return the form of rows like `example`, and of states like `state`."""
+        leaves, structure = jax.tree.flatten(state)
+        return cls(Layout(example), structure, tuple(map(_is_key, leaves)))
 
     def state(self, leaves: Leaves) -> Any:
         """Undo `to_leaves`."""
         wrap: Callable[..., Array] = functools.partial(
             jax.random.wrap_key_data, impl="threefry2x32"
         )
-        typed = [wrap(x) if key else x for x, key in zip(leaves, self._keys, strict=True)]
-        return jax.tree.unflatten(self._structure, typed)
+        typed = [wrap(x) if key else x for x, key in zip(leaves, self.keys, strict=True)]
+        return jax.tree.unflatten(self.structure, typed)
 
-    def reads_step(
-        self, numbers: list[Array], leaves: Leaves, words: Words, candidates: CandidateBatch
-    ) -> bool:
-        """Tell whether a decision depends on its step, so that equal requests differ."""
 
-        def exploit(step: Array, leaves: Leaves, words: Array, candidates: CandidateBatch) -> Array:
-            offer = self._offer(words, candidates, jnp.zeros((), int), 1)
-            key = _key(words, _DECISIONS, words[1])
-            return self._policy(numbers).exploit(self.state(leaves), offer, step, key).position
+def check(form: StateForm, policy: Policy, words: Array) -> tuple[Array, CheckFlags]:
+    """Return the bits of each row's errors, for the words of a `PackedBatch`."""
+    flags = CheckFlags()
 
-        if not self._reads_step:
-            traced = jax.make_jaxpr(exploit)(np.int64(1), leaves, words, candidates).jaxpr
-            read = [*traced.outvars, *(v for eqn in traced.eqns for v in eqn.invars)]
-            self._reads_step.append(any(v is traced.invars[0] for v in read))
-        return self._reads_step[0]
+    def bits(row: Batch) -> Array:
+        return flags.bits(policy.input_errors(take(row, None)))
 
-    def _check(self, numbers: list[Array], words: Array) -> Array:
-        """Return the bits of each row's errors, for the words of a `PackedBatch`."""
-        policy = self._policy(numbers)
+    return jax.vmap(bits)(form.layout.unpacked(words)[0]), flags
 
-        def bits(row: Batch) -> Array:
-            return self.flags.bits(policy.input_errors(take(row, None)))
 
-        return jax.vmap(bits)(self.layout.unpacked(words)[0])
+def learn(
+    form: StateForm, policy: Policy, leaves: Leaves, words: Array
+) -> tuple[list[Array], Array, CheckFlags]:
+    """Return the next state, the bits of its errors and problems, and if a refit is due."""
+    batch, decided = form.layout.unpacked(words[4:])
+    feedback = Feedback(batch, decided, words[1].astype(int))
+    flags = CheckFlags()
+    key = _key(words, _UPDATES, words[2])
+    fading = isinstance(policy, Learner) and policy.forgets
+    faded = [words[3:4].view(float)[0]] if fading else []
+    state, problems = policy.update(form.state(leaves), feedback, key, *faded)
+    errors = flags.bits(policy.input_errors(batch))
+    found = [errors, flags.bits(problems), deferred(policy, state)]
+    return _strong(state), jnp.array(found), flags
 
-    def _learn(
-        self, numbers: list[Array], leaves: Leaves, words: Array
-    ) -> tuple[list[Array], Array]:
-        """Return the next state, the bits of its errors and problems, and if a refit is due."""
-        batch, decided = self.layout.unpacked(words[4:])
-        feedback, policy = Feedback(batch, decided, words[1].astype(int)), self._policy(numbers)
-        key = _key(words, _UPDATES, words[2])
-        fading = isinstance(policy, Learner) and policy.forgets
-        faded = [words[3:4].view(float)[0]] if fading else []
-        state, problems = policy.update(self.state(leaves), feedback, key, *faded)
-        errors = self.flags.bits(policy.input_errors(batch))
-        found = [errors, self.flags.bits(problems), deferred(policy, state)]
-        return _strong(state), jnp.stack(found)
 
-    def _refit(
-        self, numbers: list[Array], leaves: Leaves, words: Array
-    ) -> tuple[list[Array], Array]:
-        """Return the state after a deferred refit, and the bits of the problems."""
-        policy = self._policy(numbers)
-        assert isinstance(policy, Learner)
-        state, problems = policy.refit(self.state(leaves), _key(words, _REFITS, words[2]))
-        return _strong(state), self.flags.bits(problems)
+def refit(
+    form: StateForm, policy: Policy, leaves: Leaves, words: Array
+) -> tuple[list[Array], Array, CheckFlags]:
+    """Return the state after a deferred refit, and the bits of the problems."""
+    flags = CheckFlags()
+    assert isinstance(policy, Learner)
+    state, problems = policy.refit(form.state(leaves), _key(words, _REFITS, words[2]))
+    return _strong(state), flags.bits(problems), flags
 
-    def _chance_of_rewards(
-        self, numbers: list[Array], leaves: Leaves, words: Array
-    ) -> tuple[Array, Array]:
-        """Return the posterior mean of each row's likelihood, and whether that is a probability."""
-        policy, batch = self._policy(numbers), self.layout.unpacked(words[3:])[0]
-        assert isinstance(policy, Learner)
-        model, state = policy.model, self.state(leaves).posterior
-        wanted = {name: model.outputs.sites[name].log_prob for name in model.observed}
 
-        def of_draw(key: Key) -> tuple[Array, Array]:
-            given = model.given(policy.inference.sample(model, state, key))
-            with model.at(policy.inference._params(state)):
-                each = jax.vmap(functools.partial(model.on_row, wanted, given))(*batch[:2])
-            each = {name: x.reshape(len(x), -1).sum(-1) for name, x in each.items()}
-            masses = [(x == 0).all() | model.forms[name].discrete for name, x in each.items()]
-            return jnp.exp(sum(each.values())), jnp.stack(masses).all()
+def chance_of_rewards(
+    form: StateForm, policy: Policy, leaves: Leaves, words: Array
+) -> tuple[Array, Array]:
+    """Return the posterior mean of each row's likelihood, and whether that is a probability."""
+    batch = form.layout.unpacked(words[3:])[0]
+    assert isinstance(policy, Learner)
+    model, state = policy.model, form.state(leaves).posterior
+    wanted = {name: model.outputs.sites[name].log_prob for name in model.observed}
 
-        keys = random.key_array(_key(words, _QUERIES, words[2]), _LIKELIHOOD_DRAWS)
-        chances, masses = in_batches(of_draw, keys, size_of(batch) + model.dim)
-        return chances.mean(0), masses.all()
+    def of_draw(key: Key) -> tuple[Array, Array]:
+        given = model.given(policy.inference.sample(model, state, key))
+        with model.at(policy.inference._params(state)):
+            each = jax.vmap(functools.partial(model.on_row, wanted, given))(*batch[:2])
+        each = {name: x.reshape(len(x), -1).sum(-1) for name, x in each.items()}
+        masses = [(x == 0).all() | model.forms[name].discrete for name, x in each.items()]
+        return jnp.exp(sum(each.values())), jnp.stack(masses).all()
 
-    def _offer(
-        self, words: Array, candidates: CandidateBatch, request: Array, pick: int
-    ) -> Candidates:
-        """Return one request's offer. The contexts follow the counters in `words`."""
-        width = self.layout.context.width
-        contexts = words[3:].reshape(-1, width) if width else None
-        (arm, eligible, features), context = jax.tree.map(
-            lambda x: x[0 if len(x) == 1 else request], (candidates, contexts)
+    keys = random.key_array(_key(words, _QUERIES, words[2]), _LIKELIHOOD_DRAWS)
+    likelihoods, masses = in_batches(of_draw, keys, size_of(batch) + model.dim)
+    return likelihoods.mean(0), masses.all()
+
+
+def _offer(
+    layout: Layout, words: Array, candidates: CandidateBatch, request: Array, pick: int
+) -> Candidates:
+    """Return one request's offer. The contexts follow the counters in `words`."""
+    width = layout.context.width
+    contexts = words[3:].reshape(-1, width) if width else None
+    (arm, eligible, features), context = jax.tree.map(
+        lambda x: x[0 if len(x) == 1 else request], (candidates, contexts)
+    )
+    context = layout.context.unpack(context)
+    return Candidates(arm, context, layout.features.unpack(features), eligible, pick)
+
+
+def _size(layout: Layout, candidates: CandidateBatch) -> int:
+    """Return about how many numbers it takes to score one request once."""
+    return int(candidates.arm.shape[1] * layout.row.width)
+
+
+def decide(
+    form: StateForm,
+    policy: Policy,
+    sizes: Sizes,
+    leaves: Leaves,
+    words: Array,
+    candidates: CandidateBatch,
+    space: ActionSpace,
+    holdout: Holdout,
+) -> tuple[Array, CheckFlags]:
+    """Return, for each copy of each request, the words of its rows and its findings' bits.
+
+    With a tally, a decision is one of its draws, or a random one, so that the tally is the
+    very probability that was used.
+    """
+    state = form.state(leaves)
+    flags = CheckFlags()
+    requests, pick, draws, copies = sizes
+
+    def of_request(request: Array) -> Array:
+        offer, step = (
+            _offer(form.layout, words, candidates, request, pick),
+            words[1].astype(int) + 1,
         )
-        context = self.layout.context.unpack(context)
-        return Candidates(arm, context, self.layout.features.unpack(features), eligible, pick)
+        step += request
+        key = _key(words, _DECISIONS, step)
+        if isinstance(space, ConvexSet):
+            offer = Region(space, offer.arm, offer.context, offer.eligible)
+        elif space is not None:
+            offer = Slate(offer, space)
+        errors = flags.bits(policy.input_errors(offer))
 
-    def _size(self, candidates: CandidateBatch) -> int:
-        """Return about how many numbers it takes to score one request once."""
-        return int(candidates.arm.shape[1] * self.layout.row.width)
+        def recorded(features: Columns | None, position: Array, propensity: Array) -> Array:
+            rows = take(offer.rows, position)
+            own = form.layout.row.pack((rows.arm, propensity, rows.context, features))
+            unfit: dict[str | Problem, Array] = {
+                _INELIGIBLE: ~offer.eligible[position].all(),
+                BLIND: jnp.asarray(blind),
+            }
+            bits = errors | flags.bits(unfit)
+            return jnp.append(own.ravel(), bits.astype(jnp.uint64))
 
-    def _decide(
-        self,
-        sizes: Sizes,
-        numbers: list[Array],
-        leaves: Leaves,
-        words: Array,
-        candidates: CandidateBatch,
-        space: ActionSpace,
-        holdout: Holdout,
-    ) -> Array:
-        """Return, for each copy of each request, the words of its rows and its findings' bits.
+        reserved, key_holdout = _reserved(offer, holdout), random.fold_in(key, -1)
+        if not draws:
+            rows, position, blind = policy.choose(state, offer, step, key)
+            position = _held_out(position, reserved, key_holdout)
+            played = rows if isinstance(offer, Region) else take(offer.rows, position)
+            return recorded(played.features, position, jnp.full(pick, jnp.nan))[None]
+        key_tally, key_share, key_random = random.split(key, 3)
+        positions, blind = tally(policy, state, offer, step, key_tally, draws, copies)
+        share, places = policy.random_share(state), jnp.arange(pick)
+        wins = jnp.zeros((pick, offer.arm.size)).at[places, positions].add(1.0)
 
-        With a tally, a decision is one of its draws, or a random one, so that the tally is the
-        very probability that was used.
-        """
-        policy, state = self._policy(numbers), self.state(leaves)
-        requests, pick, draws, copies = sizes
+        def one(drawn: Array, chance: Array, key: Key) -> Array:
+            at_random = offer.maximise(lambda rows: jnp.zeros(len(rows.arm)), key, True)
+            position = jnp.where(chance < share, at_random.position, drawn)
+            position = _held_out(position, reserved, random.fold_in(key, -1))
+            tallied = wins[places, position] / draws
+            propensity = (1 - share) * tallied + share / offer.eligible.sum()
+            if reserved is not None:
+                propensity = reserved[position] + (1 - reserved.sum()) * propensity
+            return recorded(take(offer.features, position), position, propensity)
 
-        def decide(request: Array) -> Array:
-            offer, step = self._offer(words, candidates, request, pick), words[1].astype(int) + 1
-            step += request
-            key = _key(words, _DECISIONS, step)
-            if isinstance(space, ConvexSet):
-                offer = Region(space, offer.arm, offer.context, offer.eligible)
-            elif space is not None:
-                offer = Slate(offer, space)
-            errors = self.flags.bits(policy.input_errors(offer))
+        lots = random.uniform(key_share, (copies,))
+        return mapped(one, positions[:copies], lots, random.key_array(key_random, copies))
 
-            def recorded(features: Columns | None, position: Array, propensity: Array) -> Array:
-                rows = take(offer.rows, position)
-                own = self.layout.row.pack((rows.arm, propensity, rows.context, features))
-                unfit: dict[str | Problem, Array] = {
-                    _INELIGIBLE: ~offer.eligible[position].all(),
-                    BLIND: jnp.asarray(blind),
-                }
-                bits = errors | self.flags.bits(unfit)
-                return jnp.append(own.ravel(), bits.astype(jnp.uint64))
+    found = in_batches(
+        of_request, jnp.arange(requests), max(draws, 1) * _size(form.layout, candidates)
+    )
+    return found.reshape(requests * copies, -1), flags
 
-            reserved, key_holdout = _reserved(offer, holdout), random.fold_in(key, -1)
-            if not draws:
-                rows, position, blind = policy.choose(state, offer, step, key)
-                position = _held_out(position, reserved, key_holdout)
-                played = rows if isinstance(offer, Region) else take(offer.rows, position)
-                return recorded(played.features, position, jnp.full(pick, jnp.nan))[None]
-            key_tally, key_share, key_random = random.split(key, 3)
-            positions, blind = tally(policy, state, offer, step, key_tally, draws, copies)
-            share, places = policy.random_share(state), jnp.arange(pick)
-            wins = jnp.zeros((pick, offer.arm.size)).at[places, positions].add(1.0)
 
-            def one(drawn: Array, chance: Array, key: Key) -> Array:
-                at_random = offer.maximise(lambda rows: jnp.zeros(len(rows.arm)), key, True)
-                position = jnp.where(chance < share, at_random.position, drawn)
-                position = _held_out(position, reserved, random.fold_in(key, -1))
-                tallied = wins[places, position] / draws
-                propensity = (1 - share) * tallied + share / offer.eligible.sum()
-                if reserved is not None:
-                    propensity = reserved[position] + (1 - reserved.sum()) * propensity
-                return recorded(take(offer.features, position), position, propensity)
+def chances(
+    form: StateForm,
+    policy: Policy,
+    draws: int,
+    requests: int,
+    common: bool,
+    leaves: Leaves,
+    words: Array,
+    candidates: CandidateBatch,
+    holdout: Holdout,
+) -> tuple[Array, Array, CheckFlags]:
+    """Return each candidate's chance of being chosen, and the bits of each request's errors.
 
-            chances = random.uniform(key_share, (copies,))
-            return mapped(one, positions[:copies], chances, random.key_array(key_random, copies))
+    `common` draws serve all the requests, which is quicker, but their noise does not cancel.
+    """
+    state = form.state(leaves)
+    flags = CheckFlags()
 
-        found = in_batches(decide, jnp.arange(requests), max(draws, 1) * self._size(candidates))
-        return found.reshape(requests * copies, -1)
+    def of_request(request: Array) -> tuple[Array, Array]:
+        offer = _offer(form.layout, words, candidates, request, 1)
+        key = _key(words, _QUERIES, jnp.zeros((), int) if common else request)
+        positions, _ = tally(policy, state, offer, words[1].astype(int) + 1, key, draws, 0)
+        tallied = jnp.bincount(positions[:, 0], length=offer.arm.size) / draws
+        share, even = policy.random_share(state), offer.eligible / offer.eligible.sum()
+        errors = flags.bits(policy.input_errors(offer))
+        chance, reserved = (1 - share) * tallied + share * even, _reserved(offer, holdout)
+        return chance if reserved is None else reserved + (1 - reserved.sum()) * chance, errors
 
-    def _chances(
-        self,
-        draws: int,
-        requests: int,
-        common: bool,
-        numbers: list[Array],
-        leaves: Leaves,
-        words: Array,
-        candidates: CandidateBatch,
-        holdout: Holdout,
-    ) -> tuple[Array, Array]:
-        """Return each candidate's chance of being chosen, and the bits of each request's errors.
+    size = draws * _size(form.layout, candidates)
+    found, errors = in_batches(of_request, jnp.arange(requests), size)
+    return found, errors, flags
 
-        `common` draws serve all the requests, which is quicker, but their noise does not cancel.
-        """
-        policy, state = self._policy(numbers), self.state(leaves)
 
-        def chances(request: Array) -> tuple[Array, Array]:
-            offer = self._offer(words, candidates, request, 1)
-            key = _key(words, _QUERIES, jnp.zeros((), int) if common else request)
-            positions, _ = tally(policy, state, offer, words[1].astype(int) + 1, key, draws, 0)
-            tallied = jnp.bincount(positions[:, 0], length=offer.arm.size) / draws
-            share, even = policy.random_share(state), offer.eligible / offer.eligible.sum()
-            errors = self.flags.bits(policy.input_errors(offer))
-            chance, reserved = (1 - share) * tallied + share * even, _reserved(offer, holdout)
-            return chance if reserved is None else reserved + (1 - reserved.sum()) * chance, errors
+def reads_step(
+    form: StateForm, policy: Policy, leaves: Leaves, words: Array, candidates: CandidateBatch
+) -> bool:
+    """Tell whether a decision depends on its step, so that equal requests differ."""
 
-        return in_batches(chances, jnp.arange(requests), draws * self._size(candidates))
+    def exploit(step: Array) -> Array:
+        offer = _offer(form.layout, words, candidates, jnp.zeros((), int), 1)
+        key = _key(words, _DECISIONS, words[1])
+        return policy.exploit(form.state(leaves), offer, step, key).position
+
+    traced = jax.make_jaxpr(exploit)(np.int64(1)).jaxpr
+    read = [*traced.outvars, *(v for eqn in traced.eqns for v in eqn.invars)]
+    return any(v is traced.invars[0] for v in read)
 
 
 def _reserved(offer: Candidates, holdout: Holdout) -> Array | None:

@@ -4,10 +4,9 @@ import numbers
 
 import numpy as np
 import numpyro.distributions as dist
-import pandas as pd
 
 from ppl_bandits.inputs import times
-from ppl_bandits.inputs.containers import listed, unwrapped
+from ppl_bandits.inputs.containers import is_list_like, listed, unwrapped
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.types import Floats
 
@@ -25,7 +24,7 @@ def read_delays(delay: object, window: object) -> list[float] | None:
     if isinstance(delay, dist.Distribution) and not delay.shape():
         delay = np.asarray(delay.sample(random.key_from_seed(0), (_DRAWN,)), float)
     delay = unwrapped("delay", delay)
-    if not pd.api.types.is_list_like(delay):
+    if not is_list_like(delay):
         raise ValueError(
             "delay must list how long past rewards took to come, such as "
             f"paid_at - shown_at for past purchases, but got {delay!r}."

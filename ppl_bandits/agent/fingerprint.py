@@ -2,7 +2,6 @@
 
 from typing import TypeVar
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +10,7 @@ from jax import Array
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.numerics.types import HostArray
 from ppl_bandits.rounds import Batch
+from ppl_bandits.tracing.compiling import compiled_quickly
 
 _T = TypeVar("_T")
 _ROWS = 64
@@ -46,7 +46,7 @@ def probes(example: Batch, num_arms: int) -> Batch:
     return Batch(rows, reward, np.ones(count))
 
 
-@eqx.filter_jit
+@compiled_quickly
 def log_densities(model: Model, batch: Batch) -> Array:
     """Return the log prior and each row's log likelihood, at three fixed points.
 

@@ -3,7 +3,6 @@
 import warnings
 
 import numpy as np
-import pandas as pd
 
 from ppl_bandits.agent.snapshot import Snapshot
 from ppl_bandits.inputs.arrays import side_by_side
@@ -12,6 +11,7 @@ from ppl_bandits.logs.log import Log
 from ppl_bandits.modeling.signature import parameters
 from ppl_bandits.numerics.types import Columns, HostArray, Name
 from ppl_bandits.policies.learner import ModelPolicy
+from ppl_bandits.system.lazy import pd
 
 
 def takes_from_log(snapshot: Snapshot, name: str) -> bool:

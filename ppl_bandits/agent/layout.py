@@ -38,6 +38,12 @@ class Packing:
         self._ends = [0, *itertools.accumulate(map(math.prod, self.shapes))]
         self.width = self._ends[-1]
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Packing) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash((self.kinds, self.width))
+
     def pack(self, tree: object, lead: int = 1) -> Any:
         """Return words `[..., width]`, keeping `lead` axes; None if there are no arrays."""
         leaves = jax.tree.leaves(tree)
@@ -116,6 +122,12 @@ class Layout:
         self.row = Packing((arm, np.zeros(1), context, features))
         self.reward = Packing(jax.tree.map(lambda x: x.astype(float), example.reward))
         self.kinds = self.row.kinds
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Layout) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash((self.row, self.reward))
 
     def words(self, rows: bytes) -> Words:
         """Return rows as an array `[rows, words]`."""

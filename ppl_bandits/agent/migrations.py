@@ -3,14 +3,13 @@
 import itertools
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from ppl_bandits.agent import saved_records
 from ppl_bandits.agent.archive import as_table, require
-from ppl_bandits.agent.compiled import kernels_for, to_leaves
+from ppl_bandits.agent.compiled import StateForm, to_leaves
 from ppl_bandits.agent.layout import Packing
 from ppl_bandits.agent.records import Offered, Record
 from ppl_bandits.agent.saved_keys import state_keys
@@ -22,6 +21,7 @@ from ppl_bandits.numerics.types import Key
 from ppl_bandits.policies.base import Policy, Task
 from ppl_bandits.policies.learner import Learner, LearnerState, ModelPolicy, has_failed
 from ppl_bandits.rounds import Batch, Problem, Problems
+from ppl_bandits.tracing.compiling import compiled
 
 _ROWS = "posterior.history.chunks."
 _WAITING, _HELD, _READY, _LEARNT = range(4)
@@ -121,11 +121,11 @@ def relearnt(
         x if name.startswith(("posterior.", "failed")) else jnp.asarray(saved[name], x.dtype)
         for name, x in zip(state_keys(state), to_leaves(state), strict=True)
     ]
-    state = kernels_for(learner, task.examples, state)[0].state(leaves)
+    state = StateForm.of(task.examples, state).state(leaves)
     return state, [problem for problem, flag in problems.items() if flag]
 
 
-@eqx.filter_jit
+@compiled
 def _learnt(learner: Learner, task: Task, rows: Batch, key: Key) -> tuple[LearnerState, Problems]:
     state, fade = learner.init(task, key), jnp.ones(()) if learner.forgets else None
     posterior, problems = learner.inference.update(learner.model, state.posterior, rows, fade, key)

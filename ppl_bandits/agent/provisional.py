@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ppl_bandits.agent.binding import default_reward
-from ppl_bandits.agent.compiled import COUNTERS
+from ppl_bandits.agent.compiled import COUNTERS, chance_of_rewards
 from ppl_bandits.agent.delays import arrived_share
 from ppl_bandits.agent.layout import PackedBatch, as_words
 from ppl_bandits.agent.records import Record, batch_of, times_of
@@ -100,5 +100,5 @@ def _of_model(
         return None
     counters = COUNTERS.pack(settings.seed, 0, ahead.updates)
     words = as_words(counters, *batch._replace(rewards=default * batch.size))
-    chance, is_mass = program.kernels.chance_of_rewards(program.numbers, ahead.leaves, words)
+    chance, is_mass = program.kernels.run(chance_of_rewards, ahead.leaves, words)
     return 1 - np.asarray(chance) if is_mass else None

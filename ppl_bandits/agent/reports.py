@@ -2,10 +2,10 @@
 
 import copy
 import dataclasses
+import functools
 
 import jax
 import numpy as np
-import pandas as pd
 
 from ppl_bandits.agent.binding import default_reward, model_of_real_arms
 from ppl_bandits.agent.layout import Layout, as_words
@@ -24,9 +24,9 @@ from ppl_bandits.numerics.batching import take
 from ppl_bandits.numerics.types import Columns, Integers
 from ppl_bandits.policies.learner import Learner, ModelPolicy
 from ppl_bandits.rounds import Problem, Rows
+from ppl_bandits.system.lazy import pd
 
 _TRANSFORMED = "bernoulli_trial and predictor show the model something other than the rewards"
-_DECISION_COLUMNS = pd.Index(["id", "arm", "propensity"])
 
 
 def posterior(worker: Worker, snapshot: Snapshot, problems: list[Problem]) -> Posterior:
@@ -77,7 +77,7 @@ def decisions(
     ids = np.arange(len(records)) + int(records[0].id) if numbered else [r.id for r in records]
     arms = snapshot.setup.arms.by_slot.take(words[:, 0].view(np.int64))
     table = pd.DataFrame({0: ids, 1: arms, 2: words[:, 1].view(float).copy()}, index, copy=False)
-    table.columns = _DECISION_COLUMNS.view()  # building text labels costs more than the rest
+    table.columns = _decision_columns().view()  # building text labels costs more than the rest
     return table
 
 
@@ -151,3 +151,8 @@ def log(worker: Worker, site: str | None) -> Log:
         extra,
         not tables.keys() <= setup.columns.keys(),
     )
+
+
+@functools.cache
+def _decision_columns() -> pd.Index:
+    return pd.Index(["id", "arm", "propensity"])

@@ -4,17 +4,17 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import pandas as pd
 
 from ppl_bandits.agent.arm_table import CandidateBatch
 from ppl_bandits.agent.binding import fitted_to, with_columns
 from ppl_bandits.agent.snapshot import Snapshot
 from ppl_bandits.agent.worker import Worker
 from ppl_bandits.inputs.columns import as_columns, count_rows, encode, has_many_rows, one_row
-from ppl_bandits.inputs.containers import Table, unwrapped
+from ppl_bandits.inputs.containers import Table, is_list_like, unwrapped
 from ppl_bandits.inputs.labels import aligned, labels_of
 from ppl_bandits.numerics.types import Columns
 from ppl_bandits.rounds import Rows
+from ppl_bandits.system.lazy import pd
 
 _NO_INPUTS = Rows(np.zeros(1, int))
 
@@ -82,9 +82,7 @@ def aligned_requests(context: object, features: object, eligible: object, ids: o
     each = dict(given)
     if isinstance(given["features"], Table | pd.DataFrame):
         del each["features"]
-    if not (
-        np.iterable(given["eligible"]) and any(map(pd.api.types.is_list_like, given["eligible"]))
-    ):
+    if not (np.iterable(given["eligible"]) and any(map(is_list_like, given["eligible"]))):
         del each["eligible"]
     each = aligned(**each)
     labels = (index for index in map(labels_of, each.values()) if index is not None)

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import numpy as np
-import pandas as pd
 
 from ppl_bandits.agent.clock import Stamps
 from ppl_bandits.agent.layout import Words, split_rows
@@ -14,7 +13,7 @@ from ppl_bandits.agent.records import Record
 from ppl_bandits.agent.snapshot import Program
 from ppl_bandits.agent.worker import Worker
 from ppl_bandits.inputs.columns import as_columns, conform, count_rows, encode, one_row
-from ppl_bandits.inputs.containers import NameLike, listed, unwrapped
+from ppl_bandits.inputs.containers import NameLike, is_list_like, listed, unwrapped
 from ppl_bandits.inputs.labels import (
     BY_POSITION,
     aligned,
@@ -28,6 +27,7 @@ from ppl_bandits.inputs.labels import (
 )
 from ppl_bandits.numerics.types import Columns
 from ppl_bandits.system.arguments import check_choice
+from ppl_bandits.system.lazy import pd
 
 _ONE_REWARD = (
     "The model takes one reward, so a dict's keys cannot name rewards. Pass that one by itself."
@@ -183,7 +183,7 @@ def times_of_many(
     time, clock = unwrapped("time", time), worker.store.clock
     if time is None:
         return None
-    if not pd.api.types.is_list_like(time):
+    if not is_list_like(time):
         number, dated = clock.read(time)
         return Stamps([number], dated, each=False)
     keyed = isinstance(time, Mapping)

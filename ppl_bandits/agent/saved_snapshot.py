@@ -12,7 +12,7 @@ import numpy as np
 from ppl_bandits.agent import binding, fingerprint, saved_keys, saved_summaries
 from ppl_bandits.agent.archive import as_pairs, as_table, require
 from ppl_bandits.agent.arm_table import ArmTable
-from ppl_bandits.agent.compiled import Leaves, kernels_for, to_leaves
+from ppl_bandits.agent.compiled import Leaves, StateForm, to_leaves
 from ppl_bandits.agent.layout import PackedBatch
 from ppl_bandits.agent.migrations import can_relearn, relearnt
 from ppl_bandits.agent.settings import Settings
@@ -171,7 +171,7 @@ def summaries_out(program: Program) -> list[object] | None:
 
 def state_out(snapshot: Snapshot) -> dict[str, HostArray]:
     """Return the arrays of the policy's state, by name."""
-    state = jax.eval_shape(snapshot.bound.kernels.state, snapshot.leaves)
+    state = jax.eval_shape(snapshot.bound.kernels.form.state, snapshot.leaves)
     return dict(zip(saved_keys.state_keys(state), map(np.asarray, snapshot.leaves), strict=True))
 
 
@@ -234,5 +234,5 @@ def with_policy(
             "discount only if it had one."
         )
     leaves = [np.asarray(state[name], x.dtype) for name, x in wanted.items()]
-    typed = kernels_for(policy, task.examples, template)[0].state(leaves)
+    typed = StateForm.of(task.examples, template).state(leaves)
     return snapshot.with_state(policy, task, typed)

@@ -4,7 +4,6 @@ The columns of a summary follow the way a model is written, and the way JAX trac
 holds the statistics of some probe rows too, from which the old columns are turned into the new.
 """
 
-import equinox as eqx
 import jax
 import numpy as np
 from jax import Array
@@ -14,6 +13,7 @@ from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.summaries import Gram, Summary
 from ppl_bandits.numerics.types import HostArray
 from ppl_bandits.rounds import Batch
+from ppl_bandits.tracing.compiling import compiled_quickly
 
 
 def _summaries(model: Model) -> dict[str, Summary]:
@@ -31,7 +31,7 @@ def probes(model: Model, example: Batch, num_arms: int) -> Batch | None:
     return Batch(rows._replace(arm=np.arange(count) % num_arms), reward, np.ones(count))
 
 
-@eqx.filter_jit
+@compiled_quickly
 def statistics(model: Model, rows: Batch) -> dict[str, list[Array]]:
     """Return each row's key and statistics, for each summarised site."""
     return {site: list(jax.vmap(x.of_row)(rows))[::2] for site, x in _summaries(model).items()}

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from ppl_bandits.agent.delays import read_delays
 from ppl_bandits.inputs import times
@@ -13,6 +12,7 @@ from ppl_bandits.inputs.arrays import as_array
 from ppl_bandits.inputs.names import plain_name
 from ppl_bandits.numerics.types import Floats
 from ppl_bandits.system.arguments import check_choice, check_integer, check_number, check_seed
+from ppl_bandits.system.lazy import pd
 
 _PROPENSITY_DRAWS = 1000
 SHARED = (

@@ -7,20 +7,18 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax import Array
 
+from ppl_bandits.agent import compiled
 from ppl_bandits.agent.arm_table import ArmTable
 from ppl_bandits.agent.compiled import (
     COUNTERS,
     UPDATE,
-    Kernels,
     Leaves,
     deferred,
-    kernels_for,
-    placed,
     to_leaves,
     updates_quickly,
 )
+from ppl_bandits.agent.kernels import Kernels
 from ppl_bandits.agent.layout import Layout, PackedBatch, as_words
 from ppl_bandits.checking.monitor import Monitor
 from ppl_bandits.inference.history import History, histories
@@ -30,6 +28,7 @@ from ppl_bandits.numerics.types import HostArray, Name
 from ppl_bandits.policies.base import Policy, Task
 from ppl_bandits.policies.learner import InferenceState, Learner, LearnerState
 from ppl_bandits.rounds import Batch, LastingProblem, Problem
+from ppl_bandits.tracing.devices import placed
 
 _SLACK = 64
 
@@ -58,7 +57,6 @@ class Program:
     """One valid row, which fixes the form of all others."""
     layout: Layout
     kernels: Kernels
-    numbers: list[Array]
     quick: bool
     """Whether its updates take a short time, however many rows it has learnt."""
     notes: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -79,9 +77,9 @@ class Program:
 
     def input_errors(self, batch: PackedBatch) -> dict[int, str]:
         """Return why the policy cannot learn from each row that it cannot."""
-        bits = np.asarray(self.kernels.check(self.numbers, as_words(*self.pad(batch))))
-        decode = self.kernels.flags.decode
-        return {row: str(decode(bits[row])[0]) for row in bits[: batch.size].nonzero()[0].tolist()}
+        found, flags = self.kernels.run(compiled.check, as_words(*self.pad(batch)))
+        bits = np.asarray(found)[: batch.size]
+        return {row: str(flags.decode(bits[row])[0]) for row in bits.nonzero()[0].tolist()}
 
     def learner(self, purpose: str) -> Learner:
         """Return the policy, if it has a posterior."""
@@ -176,7 +174,7 @@ class Snapshot(NamedTuple):
     @property
     def state(self) -> Any:
         """A copy of the policy's state, as it knows it."""
-        return self.bound.kernels.state(jax.device_put([np.array(x) for x in self.leaves]))
+        return self.bound.kernels.form.state(jax.device_put([np.array(x) for x in self.leaves]))
 
     @property
     def posterior(self) -> InferenceState:
@@ -186,10 +184,10 @@ class Snapshot(NamedTuple):
 
     def with_state(self, policy: Policy, task: Task, state: object) -> "Snapshot":
         """Return the snapshot with a prepared policy and its state."""
-        kernels, numbers = kernels_for(policy, task.examples, state)
+        kernels = Kernels(policy, task.examples, state)
         quick = updates_quickly(policy, state)
         return self._replace(
-            program=Program(policy, task, task.examples, kernels.layout, kernels, numbers, quick),
+            program=Program(policy, task, task.examples, kernels.form.layout, kernels, quick),
             leaves=placed(to_leaves(state)),
             room=min(
                 (h.chunks.weight.size - int(h.used) for h in histories(state)), default=np.inf
@@ -212,16 +210,16 @@ class Snapshot(NamedTuple):
         setup, totals, _, leaves, room, _, _, updates, before = old[:9]
         program, now = old.bound, max(now, before)
         kernels = program.kernels
-        learn = kernels.learn_in_place if in_place and kernels.large else kernels.learn
         words = as_words(UPDATE.pack(seed, now, updates, faded), *program.pad(batch))
-        leaves, bits = learn(program.numbers, leaves, words)
+        in_place = in_place and kernels.large
+        leaves, bits, flags = kernels.run(compiled.learn, leaves, words, in_place=in_place)
         errors, problems, due = np.asarray(bits).tolist()
         if errors:
             return None
         new = Snapshot(
             setup, totals, program, leaves, room - count, bool(due), (), updates + 1, now, *old[9:]
         )
-        return new.with_problems(kernels.flags.decode(problems)) if problems else new
+        return new.with_problems(flags.decode(problems)) if problems else new
 
     def with_recent(self, batch: PackedBatch) -> "Snapshot":
         """Return the snapshot with a note of the decisions' rows that it has just learnt."""
@@ -254,8 +252,8 @@ class Snapshot(NamedTuple):
         if not self.due:
             return self
         program, words = self.bound, as_words(COUNTERS.pack(seed, self.now, self.updates))
-        leaves, bits = program.kernels.refit(program.numbers, self.leaves, words)
-        found = program.kernels.flags.decode(np.asarray(bits))
+        leaves, bits, flags = program.kernels.run(compiled.refit, self.leaves, words)
+        found = flags.decode(np.asarray(bits))
         return self._replace(leaves=leaves, due=False).with_problems(found)
 
     def totalled(self) -> "Snapshot":

@@ -1,16 +1,17 @@
 """What an agent believes of its arms' values, and whether that settles the experiment."""
 
-import equinox as eqx
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pandas as pd
 from jax import Array
 
 from ppl_bandits.agent import chooser
 from ppl_bandits.agent.binding import model_of_real_arms
 from ppl_bandits.agent.requests import Request
 from ppl_bandits.agent.worker import Worker
+from ppl_bandits.inference.base import Inference
 from ppl_bandits.inference.narrowed import Narrowed
 from ppl_bandits.inputs.columns import conform
 from ppl_bandits.inputs.names import as_index
@@ -18,11 +19,13 @@ from ppl_bandits.modeling.metrics import measuring
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.numerics.types import Floats, HostArray, Integers, Key
+from ppl_bandits.numerics.types import Floats, HostArray, Integers, Key, Numbers
 from ppl_bandits.policies.learner import Learner
 from ppl_bandits.policies.population import Population, Prior, posterior_values
 from ppl_bandits.policies.stopping import PRIOR_DRAWS, Leader, StoppingRule, trimmed
 from ppl_bandits.rounds import Candidates, Rows
+from ppl_bandits.system.lazy import pd
+from ppl_bandits.tracing.compiling import compiled
 
 _UNREACHED = (
     "At these inputs every arm has the same value under every draw, so no data can tell them "
@@ -83,7 +86,7 @@ class _AllRows(Candidates):
         return Rows(self.arm, self.context, self.features)
 
 
-@eqx.filter_jit
+@compiled
 def _input_errors(learner: Learner, rows: Rows) -> dict[str, Array]:
     return learner.input_errors(
         _AllRows(
@@ -92,7 +95,9 @@ def _input_errors(learner: Learner, rows: Rows) -> dict[str, Array]:
     )
 
 
-_values = eqx.filter_jit(posterior_values)
+@compiled
+def _values(model: Model, inference: Inference, *arguments: Any) -> Array:
+    return posterior_values(model, inference, *arguments)
 
 
 def _key(worker: Worker) -> Key:
@@ -179,19 +184,20 @@ def is_settled(worker: Worker, request: Request, rule: StoppingRule) -> bool:
         sampler = Prior.of(learner.model, learner.plan(snapshot.bound.task).example)
         prior = _prior_values(sampler, learner.model, params, population, _key(worker))
     values, dropped = _drawn(worker, request, population), snapshot.setup.arms.active.count(False)
-    return bool(_met(rule, values, population.eligible, prior, dropped))
+    limits = jax.tree.map(np.array, rule)
+    return bool(_met(limits, values, population.eligible, prior, np.array(dropped)))
 
 
-@eqx.filter_jit
+@compiled
 def _prior_values(
     prior: Prior, model: Model, params: Array | None, population: Population, key: Key
 ) -> Array:
     return trimmed(prior.values(model, params, population, key, PRIOR_DRAWS))
 
 
-@jax.jit
+@compiled
 def _met(
-    rule: StoppingRule, values: Array, eligible: Array, prior: Array | None, dropped: int
+    rule: StoppingRule, values: Array, eligible: Array, prior: Array | None, dropped: Numbers
 ) -> Array:
     leader = Leader.of(values, eligible)
     return rule.met(leader, leader.sums(values, eligible), eligible, prior, dropped).any()

@@ -14,9 +14,9 @@ from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.modeling.reading import as_read
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.numerics.sharing import shared
 from ppl_bandits.numerics.types import Columns, Key, Numbers
 from ppl_bandits.rounds import Rows
+from ppl_bandits.tracing.sharing import shared
 
 ROW, REWARD = 2, 3
 """Their places among the inputs of a graph."""

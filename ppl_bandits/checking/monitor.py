@@ -7,9 +7,8 @@ scored once, just after it has been learnt, however its arms were chosen, and th
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import equinox as eqx
 import numpy as np
 from jax import Array
 
@@ -21,10 +20,10 @@ from ppl_bandits.inputs.occasions import Occasions
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.numerics.lapack import never_blocking
 from ppl_bandits.numerics.types import HostArray, Integers, Name
 from ppl_bandits.policies.learner import InferenceState
 from ppl_bandits.rounds import Batch, Rows
+from ppl_bandits.tracing.compiling import compiled_quickly
 
 ENOUGH = 200
 """Nothing is scored, or compiled, unasked before there are so many rows."""
@@ -46,7 +45,7 @@ class Source(NamedTuple):
     now: int = 0
 
 
-@never_blocking
+@compiled_quickly
 def _latents(
     model: Model, inference: Inference, state: InferenceState, seed: Integers
 ) -> tuple[Array | None, Latents]:
@@ -56,11 +55,6 @@ def _latents(
     latents = inference.sample_many(model, state, key, count)
     own = {n: latents[n].astype(float).reshape(count, *x) for n, x in model.shapes.items()}
     return inference._params(state), own
-
-
-# It does little work, so optimising it would cost more than it saves.
-_QUICKLY: dict[str, Any] = {"compiler_options": {"xla_backend_optimization_level": 0}}
-_draw = eqx.filter_jit(_latents, **_QUICKLY)
 
 
 def _optimism(source: Source, occasions: float) -> float:
@@ -173,7 +167,7 @@ class Monitor:
             done.period *= 2
             tallies = {name: tally.coarser() for name, tally in tallies.items()}
         rng = np.random.default_rng([self.seed, self.scored])
-        params, latents = _draw(*source[:3], rng.integers(2**62, size=1))
+        params, latents = _latents(*source[:3], rng.integers(2**62, size=1))
         pools = replicator.pools(params, latents, seen, rng)
         slack = _optimism(source, self.occasions) if self.live else 0.0
         done.tallies = {

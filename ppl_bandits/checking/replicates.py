@@ -23,9 +23,9 @@ from ppl_bandits.modeling.reading import as_read
 from ppl_bandits.modeling.signature import Message
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.numerics.lapack import never_blocking
 from ppl_bandits.numerics.types import Columns, Floats, Integers, Key, Numbers
 from ppl_bandits.rounds import Rows
+from ppl_bandits.tracing.compiling import compiled
 
 POOL = 64
 """A reward and its replicates together."""
@@ -168,8 +168,7 @@ def _reasons(model: Model, graph: Graph) -> dict[str, str]:
     return {name: found[name] for name in traced if name in found}
 
 
-@jax.jit
-@never_blocking
+@compiled
 def _drawn(
     replicator: Replicator,
     latents: Latents,

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from ppl_bandits.checking import advice
 from ppl_bandits.checking.evidence import SHARES, Finding, findings, is_gross, may_be_gross
@@ -16,6 +15,7 @@ from ppl_bandits.checking.scores import COUNT, OBSERVED, PREDICTED
 from ppl_bandits.inputs.columns import Categories
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.numerics.types import Name
+from ppl_bandits.system.lazy import pd
 
 _RISK, _LIVE_RISK = 0.025, 0.05
 """Bounds on the chance of accusing a right model: in one look, and in a whole run."""

@@ -2,11 +2,9 @@
 
 import dataclasses
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pandas as pd
 from jax import Array
 from scipy.special import chdtrc
 
@@ -28,7 +26,9 @@ from ppl_bandits.numerics.precision import in_float64
 from ppl_bandits.numerics.types import HostArray, Key, ModelFunction
 from ppl_bandits.rounds import Batch
 from ppl_bandits.system.arguments import check_integer, check_seed
+from ppl_bandits.system.lazy import pd
 from ppl_bandits.system.progress import Progress
+from ppl_bandits.tracing.compiling import compiled, once
 
 DRAWS = 199
 """Posterior draws behind each rank. With 200 possible ranks, the intervals fall between them."""
@@ -166,20 +166,20 @@ def _read(model: ModelFunction, data: dict[str, object], key: Key) -> tuple[Gene
             "The model has a numpyro.param, which has no prior to draw a truth from. Give it one "
             "with numpyro.sample, or make it a constant."
         )
-    if not jax.jit(read.in_bounds)(rows).all():
+    if not np.asarray(once(read.in_bounds, rows)).all():
         raise ValueError("An index is out of range for an array in the model. Check the rows.")
     example = jax.device_get(_simulated(generator, Batch(rows, {}, weight), key)[1])
     return generator, example
 
 
-@eqx.filter_jit
+@compiled
 def _simulated(generator: Generator, design: Batch, key: Key) -> tuple[dict[str, Array], Batch]:
     key_latents, key_rewards = random.split(key)
     truth = generator.latents(key_latents)
     return truth, design._replace(reward=generator.rewards(truth, design.rows, key_rewards))
 
 
-@eqx.filter_jit
+@compiled
 def _rank(
     generator: Generator, model: Model, inference: Inference, plan: Plan, design: Batch, key: Key
 ) -> tuple[Array, Array]:

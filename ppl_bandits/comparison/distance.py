@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,6 +17,7 @@ from ppl_bandits.numerics import random
 from ppl_bandits.numerics.types import HostArray, Key, Numbers
 from ppl_bandits.policies.learner import InferenceState
 from ppl_bandits.rounds import Candidates
+from ppl_bandits.tracing.compiling import compiled
 
 OCCASIONS = 32
 """How many contexts or rounds the chances of choosing each arm are compared at."""
@@ -91,14 +91,14 @@ def _sample_moments(z: HostArray) -> tuple[HostArray, HostArray]:
     return z.mean(0), np.asarray(np.linalg.qr(deviations, mode="r")).T
 
 
-@eqx.filter_jit
+@compiled
 def _moments(
     model: Model, inference: Inference, state: InferenceState
 ) -> tuple[Array, Array] | None:
     return inference.moments(model, state)
 
 
-@eqx.filter_jit
+@compiled
 def _choices(model: Model, params: Array | None, z: Numbers, offers: Candidates) -> Array:
     def chances(offer: Candidates) -> Array:
         def winners(z: Array) -> Array:

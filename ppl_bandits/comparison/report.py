@@ -7,7 +7,6 @@ from collections.abc import Mapping
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pandas as pd
 
 from ppl_bandits.comparison.distance import (
     OCCASIONS,
@@ -34,7 +33,9 @@ from ppl_bandits.numerics.precision import in_float64
 from ppl_bandits.numerics.types import Columns, HostArray, Key, ModelFunction
 from ppl_bandits.rounds import Batch, Candidates, InferenceWarning
 from ppl_bandits.system.arguments import check_seed
+from ppl_bandits.system.lazy import pd
 from ppl_bandits.system.progress import Progress
+from ppl_bandits.tracing.compiling import once
 
 REFERENCE = "reference"
 _NO_NOISE = {"mean_error": 0.0, "sd_ratio_min": 1.0, "sd_ratio_max": 1.0}
@@ -216,7 +217,7 @@ def _offers(model: Model, batch: Batch, features: Columns | None) -> Candidates 
     index = np.linspace(0, len(rows.arm) - 1, occasions).astype(int)
     contexts = jax.tree.map(jnp.asarray, rows.context)
     offers = jax.vmap(lambda i: Candidates(jnp.arange(count), take(contexts, i), features))(index)
-    if not jax.jit(jax.vmap(lambda offer: model.in_bounds(offer.rows)))(offers).all():
+    if not np.all(np.asarray(once(jax.vmap(lambda offer: model.in_bounds(offer.rows)), offers))):
         raise ValueError("A candidate is out of range for an array in the model. Leave it out.")
     return offers
 

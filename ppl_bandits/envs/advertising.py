@@ -6,7 +6,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pandas as pd
 from jax import Array
 
 from ppl_bandits.envs.base import Environment
@@ -16,6 +15,7 @@ from ppl_bandits.numerics import random
 from ppl_bandits.numerics.types import Key, Numbers
 from ppl_bandits.rounds import Candidates, Offer, Rows
 from ppl_bandits.system.arguments import check_integer, check_number
+from ppl_bandits.system.lazy import pd
 
 _COLUMNS = ("segment", "publisher", "advertiser", "campaign", "ad")
 _TERMS = (

@@ -5,7 +5,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
-import pandas as pd
 from jax import Array
 
 from ppl_bandits.envs.base import Environment
@@ -18,6 +17,7 @@ from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.numerics.types import Columns, HostArray, Key, Name, Numbers
 from ppl_bandits.rounds import Candidates, LevelCounts, Offer, Rows
+from ppl_bandits.system.lazy import pd
 
 
 class Classification(Environment[Array]):

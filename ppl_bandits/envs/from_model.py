@@ -29,6 +29,7 @@ from ppl_bandits.numerics.types import Columns, HostArray, Key, ModelFunction
 from ppl_bandits.rounds import Candidates, LevelCounts, Offer, Rows
 from ppl_bandits.sets.convex import ConvexSet
 from ppl_bandits.sets.region import Region, check_set
+from ppl_bandits.tracing.compiling import once
 
 
 class FromModel(Environment[Latents]):
@@ -93,7 +94,7 @@ class FromModel(Environment[Latents]):
 
         key = random.key_from_seed(0)
         self.inputs = inputs = Traced(candidates, key)
-        rounds = jax.jit(jax.vmap(lambda key: inputs(key).rows))(random.key_array(key, 8))
+        rounds = once(jax.vmap(lambda key: inputs(key).rows), random.key_array(key, 8))
         rows = jax.tree.map(lambda x: np.asarray(x).reshape(-1, *x.shape[2:]), rounds)
         fixed = {
             name: _true_value(f"truth[{name!r}]", value) for name, value in (truth or {}).items()

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, TypeGuard
 
 import jax
 import numpy as np
-import pandas as pd
 
 from ppl_bandits.inputs.arrays import as_array
 from ppl_bandits.inputs.columns import (
@@ -21,7 +20,7 @@ from ppl_bandits.inputs.columns import (
     one_row,
     read_arms,
 )
-from ppl_bandits.inputs.containers import Table, listed, unwrapped
+from ppl_bandits.inputs.containers import Table, is_list_like, listed, unwrapped
 from ppl_bandits.inputs.labels import aligned, check_not_by_arm
 from ppl_bandits.inputs.names import Places, check_num_arms
 from ppl_bandits.inputs.occasions import COUNTING, Occasions, read_occasions
@@ -43,13 +42,14 @@ from ppl_bandits.modeling.weighting import weighted
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.numerics.types import Columns, HostArray, Integers, ModelFunction, Name
 from ppl_bandits.rounds import Batch, LevelCounts, Rows
+from ppl_bandits.system.lazy import pd
 
 _ANY_MODEL = ("arm", "num_arms", "arms", "categories", "log", *COUNTING)
 
 
 def is_listed(given: object) -> TypeGuard[Iterable[object]]:
     """Tell whether a user gave several things, and not a single number or text."""
-    return pd.api.types.is_list_like(given)
+    return is_list_like(given)
 
 
 class Data(NamedTuple):
@@ -250,12 +250,12 @@ def _is_one_occasion(context: object, like_an_agent: bool) -> bool:
     if isinstance(context, Table | pd.DataFrame | None):
         return False
     if isinstance(context, Mapping):
-        return not all(map(pd.api.types.is_list_like, context.values()))
+        return not all(map(is_list_like, context.values()))
     if not is_listed(context):
         return True
     if isinstance(context, pd.Series) and any(isinstance(x, str) for x in context.index):
         return True
-    return like_an_agent and not any(map(pd.api.types.is_list_like, context))
+    return like_an_agent and not any(map(is_list_like, context))
 
 
 def _num_arms(
@@ -280,7 +280,7 @@ def _arm_numbers(arm: Any, arms: list[Name] | None) -> HostArray:
     if isinstance(getattr(arm, "dtype", None), pd.CategoricalDtype):
         numbers: HostArray = encode("arm", pd.Categorical(arm, ordered=True), {})
         return numbers
-    if pd.api.types.is_list_like(arm) and isinstance(next(iter(arm), None), str):
+    if is_list_like(arm) and isinstance(next(iter(arm), None), str):
         raise ValueError("arm must hold numbers, but holds text. List the names in arms=[...].")
     return as_array("arm", arm)
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import jax
 import numpy as np
-import xarray as xr
 
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.numerics.types import Columns, HostArray, Name, Numbers
 from ppl_bandits.rounds import Batch
+from ppl_bandits.system.lazy import xr
 from ppl_bandits.system.threads import WARNING_FILTERS
 
 _WEIGHT = (

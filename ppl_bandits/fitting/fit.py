@@ -4,7 +4,6 @@ import time
 import warnings
 from collections.abc import Callable
 
-import equinox as eqx
 import jax
 import numpy as np
 
@@ -23,13 +22,13 @@ from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.reading import for_methods
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.numerics.lapack import never_blocking
 from ppl_bandits.numerics.precision import in_float64
 from ppl_bandits.numerics.types import Key, ModelFunction
 from ppl_bandits.policies.learner import InferenceState
 from ppl_bandits.rounds import Batch, InferenceWarning, Problems
 from ppl_bandits.system.arguments import check_seed
 from ppl_bandits.system.progress import Progress
+from ppl_bandits.tracing.compiling import compiled, remembered
 
 
 def plan_for(batch: Batch) -> Plan:
@@ -38,8 +37,7 @@ def plan_for(batch: Batch) -> Plan:
     return Plan(example, len(batch.weight), draws=1, sequential=False)
 
 
-@eqx.filter_jit
-@never_blocking
+@compiled
 def from_scratch(
     model: Model, inference: Inference, plan: Plan, batch: Batch, key: Key
 ) -> tuple[InferenceState, Problems]:
@@ -74,11 +72,11 @@ def fit_batch(
             batch,
             random.fold_in(key_fit, -attempt) if attempt else key_fit,
         )
-        compiled = from_scratch.lower(*arguments).compile()  # type: ignore[attr-defined]
+        fitting = remembered(from_scratch, *arguments).ready()
         if not attempt:
             begin("fitting")
         began = time.perf_counter()
-        state, problems = jax.block_until_ready(compiled(*arguments))
+        state, problems = jax.block_until_ready(fitting(*arguments))
         seconds += time.perf_counter() - began
         found = [problem for problem, flag in jax.device_get(problems).items() if flag]
         fitted = Fitted(

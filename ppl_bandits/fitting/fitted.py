@@ -5,7 +5,6 @@ import dataclasses
 import functools
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -27,12 +26,12 @@ from ppl_bandits.inference.gaussian import FactorGaussian
 from ppl_bandits.modeling import pickling
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.modeling.reading import for_methods
-from ppl_bandits.numerics.lapack import never_blocking
 from ppl_bandits.numerics.precision import in_float64
-from ppl_bandits.numerics.sharing import unknown_code
 from ppl_bandits.numerics.types import HostArray, Key, Numbers
 from ppl_bandits.policies.learner import InferenceState
 from ppl_bandits.rounds import Batch, Problem
+from ppl_bandits.tracing.compiling import compiled
+from ppl_bandits.tracing.sharing import unknown_code
 
 EXAMINED_DRAWS = 4000
 MAX_EXAMINED = 1000
@@ -148,8 +147,7 @@ def _unpickled(model: Model, pickled: bytes) -> Fitted:
     return fitted
 
 
-@eqx.filter_jit
-@never_blocking
+@compiled
 def _examine(
     model: Model, params: Array | None, inference: Inference, state: InferenceState, key: Key
 ) -> Draws:
@@ -157,7 +155,7 @@ def _examine(
         return inference.examine(model, state, key, EXAMINED_DRAWS)
 
 
-@eqx.filter_jit
+@compiled
 def _few_draws(
     model: Model, params: Array | None, inference: Inference, state: InferenceState, key: Key
 ) -> Draws:
@@ -167,8 +165,7 @@ def _few_draws(
         return Inference.examine(inference, model, state, key, count)
 
 
-@eqx.filter_jit
-@never_blocking
+@compiled
 def sampled(
     model: Model, inference: Inference, state: InferenceState, key: Key, count: int
 ) -> Latents:
@@ -176,7 +173,7 @@ def sampled(
     return inference.sample_many(model, state, key, count)
 
 
-@eqx.filter_jit
+@compiled
 def constrained(model: Model, params: Array | None, z: Numbers) -> Latents:
     """Map unconstrained draws `[draws, dim]` to the latents."""
     with model.at(params):

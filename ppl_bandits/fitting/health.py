@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Callable, Mapping
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,6 +16,7 @@ from ppl_bandits.numerics.batching import take
 from ppl_bandits.numerics.types import HostArray, Key, Numbers
 from ppl_bandits.rounds import Batch, Problem, Rows
 from ppl_bandits.system.threads import WARNING_FILTERS
+from ppl_bandits.tracing.compiling import compiled
 
 DISAGREE = Problem(
     "The NUTS chains disagree: R-hat is too high. Raise num_warmup and num_samples, write any "
@@ -144,7 +144,7 @@ def check_values(
     return {}, {NO_VALUE: bool(np.mean(lacking) > 0.01)}
 
 
-@eqx.filter_jit
+@compiled
 def _any_nan(model: Model, params: Array | None, latents: Latents, rows: Rows) -> Array:
     with model.at(params):
         found: Array = jax.lax.map(lambda draw: jnp.isnan(model.value(draw, rows)).any(), latents)
@@ -166,7 +166,7 @@ def rough_quadrature(
     return [] if (errors < 0.25).all() else [ROUGH]
 
 
-@eqx.filter_jit
+@compiled
 def _refined(model: Model, params: Array | None, latents: Latents, batch: Batch) -> Array:
     """Return the sd of the change over the draws, as evaluated and as its gradient implies.
 

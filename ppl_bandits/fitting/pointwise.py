@@ -1,6 +1,5 @@
 """Each row's log likelihood and replicates under each draw, for ArviZ."""
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,9 +12,9 @@ from ppl_bandits.modeling.batches import padded
 from ppl_bandits.modeling.generation import observers_of
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.numerics.batching import in_batches, take
-from ppl_bandits.numerics.lapack import never_blocking
 from ppl_bandits.numerics.types import Columns, HostArray, Key
 from ppl_bandits.rounds import Batch
+from ppl_bandits.tracing.compiling import compiled
 
 _BERNOULLI = (dist.BernoulliProbs, dist.BernoulliLogits)
 
@@ -55,8 +54,7 @@ def log_likelihood(model: Model, params: Array | None, latents: Latents, batch: 
     return weighted
 
 
-@eqx.filter_jit
-@never_blocking
+@compiled
 def _log_likelihood(model: Model, params: Array | None, latents: Latents, batch: Batch) -> Array:
     def one(draw: Latents) -> Array:
         return jax.vmap(model.row_log_likelihood, (None, 0, 0))(model.given(draw), *batch[:2])

@@ -4,7 +4,6 @@ import math
 import warnings
 from typing import Any
 
-import equinox as eqx
 import jax
 import numpy as np
 from jax import Array
@@ -33,11 +32,12 @@ from ppl_bandits.numerics.precision import in_float64
 from ppl_bandits.numerics.types import Columns, Floats, HostArray, ModelFunction, Name
 from ppl_bandits.rounds import InferenceWarning
 from ppl_bandits.system.arguments import check_choice, check_integer, check_seed
+from ppl_bandits.tracing.compiling import compiled, compiled_quickly
 
 _MAX_SAMPLED, _MAX_DERIVED = 2**29, 2**27
 
 
-@eqx.filter_jit
+@compiled
 def _derived(
     model: Model, params: Array | None, latents: Latents, names: tuple[str, ...]
 ) -> Latents:
@@ -45,7 +45,7 @@ def _derived(
         return jax.vmap(lambda draw: model.derived(draw, names))(latents)
 
 
-@eqx.filter_jit
+@compiled_quickly
 def _params(model: Model, params: Array | None) -> dict[str, list[Array]]:
     with model.at(params):
         found: dict[str, list[Array]] = model.graph.run(model.outputs.params, {})

@@ -18,6 +18,7 @@ from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import in_batches
 from ppl_bandits.numerics.types import Columns, HostArray, Key
 from ppl_bandits.rounds import Batch, Rows
+from ppl_bandits.tracing.compiling import compiled
 
 MAX_PREDICTED = 2**28
 
@@ -71,12 +72,12 @@ def predicted(
     }
 
 
-@eqx.filter_jit
+@compiled
 def _in_bounds(model: Model, rows: Rows) -> Array:
     return model.in_bounds(rows)
 
 
-@eqx.filter_jit
+@compiled
 def drawn_for_rows(
     predictive: Predictive, params: Array | None, latents: Latents, rows: Rows, key: Key
 ) -> dict[str, Array]:

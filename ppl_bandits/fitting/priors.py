@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import numpy as np
 import numpyro.distributions as dist
-from scipy import optimize, stats
 
 from ppl_bandits.fitting.fitted import Fitted, sampled
 from ppl_bandits.inference.gaussian import FactorGaussian, GaussianInference
@@ -21,6 +20,7 @@ from ppl_bandits.modeling.structure import structure
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.types import Floats, HostArray
 from ppl_bandits.rounds import InferenceWarning
+from ppl_bandits.tracing.compiling import once
 
 Draws = dict[str, Floats]
 
@@ -83,7 +83,7 @@ def _unconstrained(fitted: Fitted, draws: Draws, shared: list[str]) -> Draws:
                 "its own. Write it as a function of latents with fixed supports."
             )
     with model.at(fitted.params):
-        z = jax.jit(jax.vmap(model.unconstrain))(draws)
+        z = once(jax.vmap(model.unconstrain), draws)
     # A draw that has rounded onto the edge of its support has no finite logarithm.
     return unpack(np.asarray(z).clip(-1e300, 1e300), model.free_shapes)
 
@@ -137,7 +137,7 @@ def _group(part: Model, names: list[str], draws: Draws, free: Draws, fitted: Fit
 
 def _exact_moments(fitted: Fitted, names: list[str]) -> tuple[HostArray, HostArray]:
     wide, inference, state = fitted.inference._pieces(fitted.model, fitted.state)[0]
-    found = jax.jit(lambda state: inference.moments(wide, state))(state)
+    found = once(lambda state: inference.moments(wide, state), state)
     places = first_corner(unpack(np.arange(wide.dim), wide.shapes), fitted.model.shapes)
     mean, root = (np.asarray(x)[np.concatenate([places[n].ravel() for n in names])] for x in found)
     return mean, root @ root.T
@@ -168,6 +168,8 @@ def _in_family(model: Model, name: str, x: Floats) -> LearntSite:
 
 def _warped(z: Floats) -> tuple[list[Floats], Floats]:
     """Return the `Warp` under which each column is most like a Gaussian, and those Gaussians."""
+    from scipy import optimize, stats  # slow to import
+
     centre, spread = np.median(z, axis=0), z.std(0)
     plain = (z - centre) / spread
 
@@ -183,6 +185,8 @@ def _warped(z: Floats) -> tuple[list[Floats], Floats]:
 
 
 def _check_shape(name: str, gaussian: Floats) -> None:
+    from scipy import stats  # slow to import
+
     share = stats.norm.cdf(np.sort(stats.zscore(gaussian), 0))
     if not np.abs(share.T - np.linspace(0, 1, len(share))).max() < _MISSHAPEN:
         warnings.warn(

@@ -3,7 +3,6 @@
 The loop runs in NumPy. One compiled gradient serves every method and most amounts of data.
 """
 
-import functools
 from typing import NamedTuple
 
 import jax
@@ -16,9 +15,9 @@ from ppl_bandits.inference.lazy.evidence import Evidence
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.numerics.hamiltonian import ACCEPTANCE, MAX_LEAPFROGS, MAX_STEP, PATH
-from ppl_bandits.numerics.lapack import never_blocking
 from ppl_bandits.numerics.types import HostArray
 from ppl_bandits.rounds import Batch
+from ppl_bandits.tracing.compiling import compiled
 
 GROUP = 32
 """Walkers in one compiled call."""
@@ -56,8 +55,7 @@ def _buffer(batch: Batch, dim: int) -> History:
     return History(chunks, np.array(len(real)))  # type: ignore[arg-type]
 
 
-@functools.partial(jax.jit, static_argnums=0)
-@never_blocking
+@compiled
 def _slopes(
     model: Model, params: Array | None, data: History | Evidence, z: Array
 ) -> tuple[Array, Array]:

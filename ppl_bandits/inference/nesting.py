@@ -1,6 +1,5 @@
 """How a model's latents lie among those of the same function with more arms."""
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +11,7 @@ from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.numerics.types import AnyArray, Integers
 from ppl_bandits.rounds import Batch
+from ppl_bandits.tracing.compiling import compiled_quickly
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -33,7 +33,7 @@ def check_nested(old: Model, new: Model, example: Batch) -> None:
         raise ValueError(NOT_NESTED)
 
 
-@eqx.filter_jit
+@compiled_quickly
 def _agree(old: Model, new: Model, example: Batch) -> Array:
     centre, spread = new.typical()
     noise = random.normal(random.key_from_seed(0), centre.shape)

@@ -8,13 +8,14 @@ from typing import Any, NoReturn
 
 import numpy as np
 import numpy.typing as npt
-import pandas as pd
 
 from ppl_bandits.inputs.arrays import as_array
 from ppl_bandits.inputs.columns import warn_of_amounts
+from ppl_bandits.inputs.containers import is_list_like
 from ppl_bandits.inputs.names import Places, normal_form, plain_name
 from ppl_bandits.inputs.times import TimeError, is_date, read_dates
 from ppl_bandits.numerics.types import HostArray, Name
+from ppl_bandits.system.lazy import pd
 
 _TRUTH = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 _MISSING = ("", "nan", "na", "n/a", "#n/a", "null", "none")
@@ -46,7 +47,7 @@ def distinct(column: pd.Series) -> tuple[HostArray, list[Any]]:
     try:
         codes, cells = pd.factorize(column, use_na_sentinel=False)
     except TypeError:
-        refuse(column, column.map(pd.api.types.is_list_like), "give each value its own column.")
+        refuse(column, column.map(is_list_like), "give each value its own column.")
     return codes, cells.tolist()
 
 

@@ -7,11 +7,10 @@ from typing import Any
 
 import jax
 import numpy as np
-import pandas as pd
 from scipy import sparse
 
 from ppl_bandits.inputs.arrays import as_array, as_floats
-from ppl_bandits.inputs.containers import Table, repeated_columns, unwrapped
+from ppl_bandits.inputs.containers import Table, is_list_like, repeated_columns, unwrapped
 from ppl_bandits.inputs.labels import (
     aligned,
     in_numbered_order,
@@ -28,6 +27,7 @@ from ppl_bandits.inputs.names import (
     plain_names,
 )
 from ppl_bandits.numerics.types import Columns, HostArray, Name, Numbers
+from ppl_bandits.system.lazy import pd
 
 
 class Levels(list[Name]):
@@ -312,7 +312,7 @@ def split_names(table: Table | pd.DataFrame, column: Hashable = "arm") -> tuple[
 def _arms_as_given(arms: Any) -> Any:
     """Return a table of arms, or else what lists their names: a dict's keys, a Series' values."""
     arms = as_columns("arms", arms)
-    if type(arms) is dict and arms and all(map(pd.api.types.is_list_like, arms.values())):
+    if type(arms) is dict and arms and all(map(is_list_like, arms.values())):
         if "arm" in arms:
             return Table(aligned(arms=arms)["arms"])
         if not any(isinstance(x, Mapping) for x in arms.values()):

@@ -6,19 +6,17 @@ import math
 from collections.abc import Hashable, Iterable, Mapping, Sized
 from typing import Any, Protocol
 
-import narwhals.stable.v2 as nw
 import numpy as np
 import numpy.typing as npt
-import pandas as pd
-import xarray as xr
 from scipy import sparse
 
 from ppl_bandits.numerics.types import HostArray, Name
+from ppl_bandits.system.lazy import nw, pd, xr
 
 MAX_LISTED = 2**25
 """The most arms, ids or levels in one list."""
 _MAX_DENSE = 2**27  # numbers in a sparse matrix once it is filled in
-_PLAIN = frozenset({type(None), bool, int, float, str, pd.Series, pd.DataFrame})
+_PLAIN = frozenset({type(None), bool, int, float, str})
 
 
 class Frame(Protocol):
@@ -61,7 +59,20 @@ def unwrapped(name: str, data: Any) -> Any:
         return data.to_series()
     if sparse.issparse(data):
         return _from_sparse(name, data)
-    return data if isinstance(data, np.generic) else _from_frame_library(name, data)
+    if isinstance(data, np.generic | pd.Series | pd.DataFrame | pd.Index):
+        return data
+    return _from_frame_library(name, data)
+
+
+def is_list_like(item: object, allow_sets: bool = True) -> bool:
+    """Answer as pandas does, without loading it for the built-in types."""
+    if type(item) in _PLAIN:
+        return False
+    if type(item) in (list, tuple, range, dict):
+        return True
+    if type(item) is np.ndarray:
+        return item.ndim > 0
+    return pd.api.types.is_list_like(item, allow_sets)
 
 
 def listed(name: str, items: Any, limit: int | None = MAX_LISTED) -> list[Any]:
@@ -73,7 +84,7 @@ def listed(name: str, items: Any, limit: int | None = MAX_LISTED) -> list[Any]:
         items = unwrapped(name, items)
     if isinstance(items, Table | pd.DataFrame):
         raise ValueError(f"{name} must be a list, but is a table. Pass one of its columns.")
-    if not pd.api.types.is_list_like(items, allow_sets=False):
+    if not is_list_like(items, allow_sets=False):
         raise ValueError(f"{name} must be a list, in order, but got {items!r}.")
     if limit is None:
         limit = (
@@ -123,8 +134,6 @@ def _from_frame_library(name: str, data: Any) -> object:
                 raise repeated_columns(name)
             if _has_pandas_labels(data):
                 return data.to_pandas(integer_object_nulls=True)
-    if isinstance(data, pd.Series | pd.DataFrame | pd.Index):
-        return data
     frame = nw.from_native(data, allow_series=True, pass_through=True)
     if isinstance(frame, nw.LazyFrame):
         raise ValueError(f"{name} is a lazy table. Pass the result of its .collect().")

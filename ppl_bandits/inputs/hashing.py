@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
-from ppl_bandits.inputs.containers import DataLike
+from ppl_bandits.inputs.containers import DataLike, is_list_like
 from ppl_bandits.inputs.labels import aligned
 from ppl_bandits.numerics.types import Integers
 from ppl_bandits.system.arguments import check_integer
+from ppl_bandits.system.lazy import pd
 
 
 def hash_features(
@@ -52,7 +52,7 @@ def hash_features(
         raise ValueError(f"terms must be a list such as ['ad', ('ad', 'site')], but got {terms!r}.")
     indices = []
     for term in terms:
-        listed: Any = term if pd.api.types.is_list_like(term) else [term]
+        listed: Any = term if is_list_like(term) else [term]
         names = sorted(listed, key=str)
         row_code, texts = np.zeros(len(frame), np.int64), []
         for name in names:
@@ -78,7 +78,7 @@ def _frame(table: object) -> pd.DataFrame:
     table = aligned(table=table)["table"]
     if not isinstance(table, Mapping):
         return pd.DataFrame(table)
-    if not any(map(pd.api.types.is_list_like, table.values())):
+    if not any(map(is_list_like, table.values())):
         return pd.DataFrame([table])
     # As objects, long ids are not rounded to floats by a missing value beside them.
     return pd.DataFrame(dict(table), dtype=object)

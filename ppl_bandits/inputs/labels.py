@@ -9,11 +9,11 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 
 from ppl_bandits.inputs.containers import Table, unwrapped
 from ppl_bandits.inputs.names import Places
+from ppl_bandits.system.lazy import pd
 
 _Labelled = pd.Series | pd.DataFrame
 

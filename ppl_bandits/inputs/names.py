@@ -8,11 +8,11 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import TypeVar
 
 import numpy as np
-import pandas as pd
 
 from ppl_bandits.inputs.containers import MAX_LISTED, listed
 from ppl_bandits.numerics.types import Name
 from ppl_bandits.system.arguments import check_integer
+from ppl_bandits.system.lazy import pd
 
 _T = TypeVar("_T")
 _NOT_TEXT = re.compile("[\0\r\x1f\ud800-\udfff]")

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from dateutil import parser
 
 from ppl_bandits.inputs.containers import unwrapped
+from ppl_bandits.system.lazy import pd
 
 _EPOCH = dt.datetime(1970, 1, 1, tzinfo=dt.UTC)
 _NO_TIME = "it must be a time with its whole date, such as 2024-03-31 14:05:00."

@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import numpy as np
 import numpy.typing as npt
-import pandas as pd
 from numpy.typing import NDArray
 
 from ppl_bandits.inputs.cells import survive_as_text
@@ -19,6 +18,7 @@ from ppl_bandits.inputs.names import as_index
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.numerics.types import Booleans, Columns, Floats, Integers, Name, Numbers
 from ppl_bandits.rounds import Batch, Rows
+from ppl_bandits.system.lazy import pd
 
 
 @dataclasses.dataclass(frozen=True)

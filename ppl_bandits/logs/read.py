@@ -6,7 +6,6 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from ppl_bandits.inputs import cells
 from ppl_bandits.inputs.arrays import as_floats
@@ -19,7 +18,7 @@ from ppl_bandits.inputs.columns import (
     check_numeric_levels,
     split_names,
 )
-from ppl_bandits.inputs.containers import DataLike, Table, unwrapped
+from ppl_bandits.inputs.containers import DataLike, Table, is_list_like, unwrapped
 from ppl_bandits.inputs.labels import aligned, is_default
 from ppl_bandits.inputs.names import Places, check_columns, plain_names, sorted_names
 from ppl_bandits.logs.arms import read_arms_and_offers
@@ -28,6 +27,7 @@ from ppl_bandits.logs.tables import read_columns
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.numerics.types import Floats, HostArray, Name, Numbers
 from ppl_bandits.system.arguments import check_choice, check_number
+from ppl_bandits.system.lazy import pd
 
 
 def read_log(
@@ -92,7 +92,7 @@ def read_log(
         _listed(context, "context"),
         _listed(None if by_arm else features, "features"),
     )
-    several = pd.api.types.is_list_like(reward)
+    several = is_list_like(reward)
     rewards = _listed(reward, "reward") if several else [reward]
     if not rewards:
         raise ValueError("reward must name at least one column.")

@@ -10,9 +10,8 @@ import zlib
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-import pandas as pd
-
 from ppl_bandits.inputs.names import loose
+from ppl_bandits.system.lazy import pd
 
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 50  # lines

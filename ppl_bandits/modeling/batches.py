@@ -1,8 +1,5 @@
 """Pads a batch for compiled code, and checks its rows against a model."""
 
-import functools
-from collections.abc import Callable
-
 import jax
 import numpy as np
 from jax import Array
@@ -12,6 +9,7 @@ from ppl_bandits.modeling.contract import check_reward_keys
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.rounds import Batch
+from ppl_bandits.tracing.compiling import compiled
 
 
 def padded(batch: Batch) -> Batch:
@@ -23,17 +21,13 @@ def padded(batch: Batch) -> Batch:
     return result._replace(weight=np.where(index < count, result.weight, 0.0))
 
 
-@functools.lru_cache(maxsize=64)
-def _checker(
-    model: Model,
-) -> Callable[[Batch], tuple[Array, dict[str, Array], Array, dict[str, Array]]]:
-    return jax.jit(
-        lambda b: (
-            model.in_bounds(b.rows, b.reward),
-            model.supported(b.rows, b.reward),
-            model.scaled_positively(b.rows, b.reward),
-            model.lossless(b.reward),
-        )
+@compiled
+def _checked(model: Model, batch: Batch) -> tuple[Array, dict[str, Array], Array, dict[str, Array]]:
+    return (
+        model.in_bounds(batch.rows, batch.reward),
+        model.supported(batch.rows, batch.reward),
+        model.scaled_positively(batch.rows, batch.reward),
+        model.lossless(batch.reward),
     )
 
 
@@ -61,7 +55,7 @@ def check_batch(model: Model, batch: Batch, origin: str, behind: Occasions | Non
     if not origin:
         check_reward_keys(model)
     batch = padded(batch)
-    inside, supported, positive, lossless = jax.device_get(_checker(model)(batch))
+    inside, supported, positive, lossless = jax.device_get(_checked(model, batch))
     real = batch.weight > 0
     for message, good in lossless.items():
         if (bad := real & ~good).any():

@@ -15,6 +15,7 @@ from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.program import pack, unpack
 from ppl_bandits.numerics.types import AnyArray, Columns, HostArray, Integers, Numbers
 from ppl_bandits.rounds import Rows
+from ppl_bandits.tracing.compiling import once
 
 _MAX_REPEATS = 8  # how often a row may read each of its latents; bounds the proof's memory
 
@@ -105,7 +106,7 @@ class Blocks:
 def for_each_arm(model: Model, function: Callable[[Rows], Array]) -> HostArray:
     """Evaluate, for every arm, a function of a row that is known to read only `arm`."""
     arms = np.arange(model.num_arms or 1)
-    return np.asarray(jax.jit(jax.vmap(lambda arm: function(Rows(arm))))(arms))
+    return np.asarray(once(jax.vmap(lambda arm: function(Rows(arm))), arms))
 
 
 def single_block(model: Model, shapes: dict[str, tuple[int, ...]]) -> Blocks:

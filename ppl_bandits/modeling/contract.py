@@ -1,6 +1,5 @@
 """Refuses a traced model that breaks the contract."""
 
-import functools
 from collections.abc import Mapping
 
 import jax
@@ -16,6 +15,7 @@ from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.numerics.types import Columns, HostArray, Numbers
 from ppl_bandits.rounds import Rows
+from ppl_bandits.tracing.compiling import compiled_quickly
 
 
 def check_dependence(model: Model) -> None:
@@ -84,9 +84,9 @@ def _varied(probe: tuple[Rows, Columns]) -> tuple[Rows, Columns]:
     return varied
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@compiled_quickly
 def _both_ways(
-    model: Model, rows: Rows, reward: Columns, shift: float = 0.0
+    model: Model, rows: Rows, reward: Columns, shift: Numbers
 ) -> tuple[dict[str, Array], dict[str, Array], Array | None]:
     """Evaluate each site's log density, and the value, on all rows at once and one by one.
 
@@ -154,7 +154,7 @@ def _coupling(model: Model, name: str) -> ContractError:
 
 
 def _check_numbers(model: Model, *probes: tuple[Rows, Columns]) -> None:
-    results = [jax.device_get(_both_ways(model, *probe)) for probe in probes]
+    results = [jax.device_get(_both_ways(model, *probe, np.zeros(()))) for probe in probes]
     _, densities, values = results[0]
     for name in model.shapes:
         if np.isnan(densities[name]) or densities[name] == -np.inf:
@@ -169,7 +169,8 @@ def _check_numbers(model: Model, *probes: tuple[Rows, Columns]) -> None:
     if values is None or any(np.isfinite(values).any() for *_, values in results):
         return
     # A mean may exist on only one side of the prior's centre, as a StudentT's does.
-    if not any(np.isfinite(_both_ways(model, *probes[0], x)[2]).any() for x in (-3.0, 3.0)):
+    shifted = (_both_ways(model, *probes[0], np.array(shift))[2] for shift in (-3.0, 3.0))
+    if not any(np.isfinite(values).any() for values in shifted):
         model.unscorable = (
             "The model's expected reward is not finite. Rescale any input that is outside its "
             "domain, such as hilbert_gp's boundary. For a reward with no mean, such as a Cauchy, "

@@ -20,6 +20,7 @@ from ppl_bandits.numerics import random
 from ppl_bandits.numerics.precision import widened
 from ppl_bandits.numerics.types import Columns, Key, ModelFunction, Numbers
 from ppl_bandits.rounds import Batch, LevelCounts, Rows
+from ppl_bandits.tracing.compiling import once
 
 RESHAPING = ("convert_element_type", "reshape", "squeeze", "broadcast_in_dim", "copy")
 
@@ -67,7 +68,7 @@ class Generator(eqx.Module):
     def _check_support(self, names: list[str], key: Key) -> None:
         model = self.model
         wanted = {name: model.outputs.sites[name].supported for name in names}
-        inside = jax.jit(lambda key: model.graph.run(wanted, model.given(self.latents(key))))(key)
+        inside = once(lambda key: model.graph.run(wanted, model.given(self.latents(key))), key)
         for name in names:
             if not inside[name]:
                 raise ValueError(

@@ -22,11 +22,14 @@ from jax import Array
 from jax.extend import core
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from ppl_bandits.modeling.content import Content, callback_results, digest
 from ppl_bandits.modeling.pickling import check_unchanged
+from ppl_bandits.modeling.tables import is_own_copy
 from ppl_bandits.numerics.random import is_key
 from ppl_bandits.numerics.special import log_beta
 from ppl_bandits.numerics.types import Numbers
+from ppl_bandits.tracing.calls import UnknownError
+from ppl_bandits.tracing.content import Content, built_in, callback_results, digest
+from ppl_bandits.tracing.conversions import possibly_narrowed
 
 CONTROL_FLOW = ("scan", "cond")
 TRACING = threading.RLock()
@@ -82,11 +85,11 @@ class Graph:
         if not open_ended:
             with TRACING:
                 content = Content(traced.jaxpr)
-            self._digest, self._jaxpr = content.digest, traced.jaxpr
+            self._content, self._jaxpr = content, traced.jaxpr
             scalars = digest(x for v, x in self.constants.items() if not np.ndim(x))
             structure = jax.tree.structure((args, self.result))
             if content.complete:
-                self._form = (content.digest, frozenset(content.primitives), structure, scalars)
+                self._form = (content.digest, structure, scalars, frozenset(content.primitives))
 
     @property
     def arrays(self) -> dict[int, Numbers]:
@@ -100,6 +103,16 @@ class Graph:
     def __hash__(self) -> int:
         return hash(self._form)
 
+    def _description(self) -> object:
+        """Return what `__eq__` compares, in terms that hold in every process."""
+        if not (isinstance(self._form, tuple) and built_in(self._content.primitives)):
+            raise UnknownError
+        if not self._content.lasting:
+            with TRACING:
+                if Content(self._jaxpr).digest != self._content.digest:
+                    raise UnknownError
+        return self._form[:3]
+
     def __deepcopy__(self, memo: object) -> "Graph":
         return self
 
@@ -108,7 +121,7 @@ class Graph:
 
     def fingerprint(self) -> str:
         """Hash all that can be seen of what the graph computes, alike in every process."""
-        text = f"{self._digest} {jax.tree.flatten(self.outputs)}".encode()
+        text = f"{self._content.digest} {jax.tree.flatten(self.outputs)}".encode()
         return digest(
             [text, *self._own_constants, *self.defaults.values(), *callback_results(self._jaxpr)]
         )
@@ -296,16 +309,24 @@ def trace(function: Callable[..., object], *args: object) -> tuple[core.ClosedJa
     """Return the jaxpr of user code and the shapes of its result."""
     with TRACING, _explained():
         traced = _trace_once(function, *args)
-        if any(
-            isinstance(x, np.ndarray) and x.dtype in (np.float32, np.int32)
-            for x in traced[0].consts
-        ):
-            # An array out of reach of `isolated` may be JAX's float32 memory of a wider one.
-            # Only clearing every cache drops that, so it is the last resort.
+        if _holds_a_memory(traced[0], function, *args):
+            # Only clearing every cache drops it, the user's too, so this is the last resort.
             del traced
             jax.clear_caches()
             traced = _trace_once(function, *args)
         return traced
+
+
+def _holds_a_memory(
+    traced: core.ClosedJaxpr, function: Callable[..., object], *args: object
+) -> bool:
+    """Tell whether an array out of reach of `isolated` came as JAX's 32-bit memory of it."""
+    suspects = [x for x in possibly_narrowed(traced.consts) if not is_own_copy(x)]
+    if not suspects:
+        return False
+    # What the function converts itself is made anew in each trace.
+    again = _trace_once(function, *args)[0].consts
+    return any(x is y for x in suspects for y in again)
 
 
 @contextlib.contextmanager

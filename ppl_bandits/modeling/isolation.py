@@ -20,9 +20,9 @@ import jax
 import numpy as np
 from numpyro.primitives import Messenger
 
-from ppl_bandits.modeling.tables import INDEXABLE_NUMPY, indexable, overlaid
-from ppl_bandits.numerics.sharing import LIBRARIES, in_library
+from ppl_bandits.modeling.tables import INDEXABLE_NUMPY, indexable, overlaid, own_copy
 from ppl_bandits.numerics.types import HostArray
+from ppl_bandits.tracing.sharing import LIBRARIES, in_library
 
 _T = TypeVar("_T")
 _DATA_LIBRARIES = frozenset({"scipy", "pandas"})
@@ -144,8 +144,11 @@ class _Copier:
         if self.frozen:
             return item.copy("K") if item.nbytes <= _MAX_FROZEN_BYTES else item.view()
         wide = {"float32": np.float64, "int32": np.int64}.get(item.dtype.name)
-        # An object's own code may depend on the types of its arrays.
-        return indexable(item.astype(wide) if wide and not self.objects_entered else item.view())
+        if wide is None:
+            return indexable(item.view())
+        if self.objects_entered:  # an object's own code may depend on the types of its arrays
+            return own_copy(item)
+        return indexable(item.astype(wide))
 
     def _sequence(self, item: Any, depth: int) -> object:
         if len(item) > _MAX_ITEMS:

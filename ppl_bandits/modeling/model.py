@@ -88,6 +88,16 @@ class Model:
         self.real = all(self.forms[name].real for name in self.shapes)
         self.proper = all(form.family is not dist.ImproperUniform for form in self.forms.values())
 
+    def _description(self) -> object:
+        """Return all that programs read of the model, by which other processes know them."""
+        graph = self.graph
+        # Their arrays are compiled in. A user's distribution has done its work in the graph.
+        numbers = list(graph.arrays.values()), list(graph.defaults.values())
+        params = [x.structure for x in self.unknowns.params.values()]
+        facts = repr((self.forms, self.plates, self.unknowns[:2], params))
+        # The rest follows from these. A state may hold the blocks of the proofs, so they are named.
+        return graph, numbers, facts, self.unscorable, self.num_arms, self.proved, self.parts
+
     @functools.cached_property
     def labels(self) -> list[Label]:
         """What is proved about each variable of the graph."""

@@ -10,7 +10,6 @@ import numpy as np
 from numpyro.primitives import _PYRO_STACK
 
 from ppl_bandits.modeling import pickling
-from ppl_bandits.modeling.content import digest
 from ppl_bandits.modeling.contract import check_dependence, check_rows
 from ppl_bandits.modeling.decomposition import decompose
 from ppl_bandits.modeling.discovery import Unknowns, find_unknowns
@@ -22,9 +21,10 @@ from ppl_bandits.modeling.program import Program, trace_program
 from ppl_bandits.modeling.rewards import find_reward, workable
 from ppl_bandits.modeling.signature import Caller, ContractError
 from ppl_bandits.numerics.precision import in_float64
-from ppl_bandits.numerics.sharing import known_by_name, shared, unknown_code
 from ppl_bandits.numerics.types import Columns, ModelFunction
 from ppl_bandits.rounds import Batch, LevelCounts, Rows
+from ppl_bandits.tracing.content import digest
+from ppl_bandits.tracing.sharing import known_by_name, shared, unknown_code
 
 
 class _Recipe(NamedTuple):

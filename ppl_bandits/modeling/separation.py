@@ -18,6 +18,7 @@ from ppl_bandits.modeling.keys import Keys
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.numerics.types import Columns, Integers
 from ppl_bandits.rounds import Rows
+from ppl_bandits.tracing.compiling import once
 
 _MAX_NUMBERS = 2**20  # in the factors of one variable
 _REARRANGING = "reshape squeeze broadcast_in_dim transpose slice rev copy concatenate stack".split()
@@ -118,9 +119,10 @@ class Separation:
             for v in self._leaves
             if v in self._varying
         }
-        found = jax.jit(
-            lambda x: self._walk(True, lambda v, case: x[v][0 if case is None else case + 1])
-        )(leaves)
+        found = once(
+            lambda x: self._walk(True, lambda v, case: x[v][0 if case is None else case + 1]),
+            leaves,
+        )
         _, first, equal = np.unique(np.asarray(found), True, True, axis=1)
         return np.argsort(np.argsort(first))[equal.ravel()]
 

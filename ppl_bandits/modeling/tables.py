@@ -48,6 +48,18 @@ def indexable(item: object) -> Any:
     return item
 
 
+def own_copy(item: HostArray) -> Any:
+    """Return a copy of an array, as a table where it can be one."""
+    return indexable(item.view()).copy("K")
+
+
+def is_own_copy(array: Any) -> bool:
+    """Tell whether an array shows the memory of a table, which no code but ours has traced."""
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return isinstance(array, _Table)
+
+
 def overlaid(module: types.ModuleType, attributes: Mapping[str, object]) -> types.ModuleType:
     """Return a module that has these attributes, and otherwise those of `module`."""
     twin = types.ModuleType(module.__name__)

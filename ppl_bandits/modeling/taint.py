@@ -18,6 +18,7 @@ from ppl_bandits.modeling.keys import find_keys
 from ppl_bandits.modeling.labels import MOVES
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.numerics.types import HostArray, Numbers
+from ppl_bandits.tracing.compiling import program
 
 _ARITHMETIC = frozenset(
     "add add_any sub neg mul div dot_general reduce_sum cumsum convert_element_type exp log log1p "
@@ -72,7 +73,7 @@ def keeps_arms_apart(
         of_keys = keys.each(model, spoilt, numbers) & ~marked(numbers * count // keys.total)
         return jnp.array([*each, of_keys.any()]).any()
 
-    return not jax.jit(lambda: jax.lax.map(leaks, jnp.arange(2 * bits)).any())()
+    return not program(lambda: jax.lax.map(leaks, jnp.arange(2 * bits)).any())()
 
 
 def _passes_nan(model: Model, node: Node) -> bool:

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array
 
 from ppl_bandits.numerics.batching import all_finite, select
+from ppl_bandits.system.lazy import optax
 
 
 class Descent(NamedTuple):
@@ -24,7 +24,7 @@ class _Search(NamedTuple):
     best: Descent
     direction: Array
     length: Array
-    memory: optax.OptState
+    memory: "optax.OptState"
 
 
 def descend(

@@ -10,8 +10,8 @@ numbers as drawing all of them, which is what lets a sampler skip untouched weig
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -19,10 +19,12 @@ import numpy as np
 from jax import Array
 from jax.extend.random import define_prng_impl
 from jax.typing import ArrayLike
+from numpy.typing import NDArray
 
 from ppl_bandits.numerics.batching import flattened
 from ppl_bandits.numerics.types import Key
 
+_Words = TypeVar("_Words", Array, NDArray[np.uint64])
 _GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)
 _KEY_STREAM = np.uint64(0xD1B54A32D192ED03)  # keeps derived keys apart from drawn values
 _LOW_WORD = np.uint64(0xFFFFFFFF)
@@ -35,7 +37,13 @@ def is_key(x: Any) -> bool:
 
 def key_from_seed(seed: int) -> Key:
     """Make a key that does not depend on the user's default generator."""
-    return Key(jax.random.key(np.uint64(seed), impl="threefry2x32"))
+    return _on_host(np.array(seed, np.uint64))
+
+
+def _on_host(words: NDArray[np.uint64]) -> Key:
+    """Make keys of their 64-bit words, with no program to compile."""
+    data = np.stack([words >> np.uint64(32), words & _LOW_WORD], -1).astype(np.uint32)
+    return Key(jax.random.wrap_key_data(cast(Array, data), impl="threefry2x32"))
 
 
 def _word(key: Key) -> Array:
@@ -58,15 +66,29 @@ def counters(key: Key, index: ArrayLike) -> Array:
 
 def scramble(z: Array, attempt: ArrayLike = 0) -> Array:
     """Hash counters to 64 random bits. Each `attempt` gives independent ones."""
-    z = z + (jnp.asarray(attempt).astype(jnp.uint64) << 48) * _GOLDEN_GAMMA
+    return _mixed(z + (jnp.asarray(attempt).astype(jnp.uint64) << 48) * _GOLDEN_GAMMA)
+
+
+def _mixed(z: _Words) -> _Words:
     z = (z ^ (z >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     z = (z ^ (z >> 27)) * np.uint64(0x94D049BB133111EB)
     return z ^ (z >> 31)
 
 
-@functools.partial(jax.jit, inline=True)
 def fold_in(key: Key, number: ArrayLike) -> Key:
-    """Derive an independent key from a key and an integer."""
+    """Derive an independent key from a key and an integer, or one for each of several."""
+    if isinstance(key, jax.core.Tracer) or isinstance(number, jax.core.Tracer):
+        derived: Key = _fold_in(key, number)
+        return derived
+    with jax.ensure_compile_time_eval():
+        high, low = np.asarray(jax.random.key_data(key)).astype(np.uint64)
+    with np.errstate(over="ignore"):
+        steps = (np.asarray(number).astype(np.uint64) + np.uint64(1)) * _GOLDEN_GAMMA
+        return _on_host(_mixed(((high << np.uint64(32) | low) ^ _KEY_STREAM) + steps))
+
+
+@functools.partial(jax.jit, inline=True)  # so that it is traced once
+def _fold_in(key: Key, number: ArrayLike) -> Key:
     word = scramble(_counter(_word(key) ^ _KEY_STREAM, number))
     return Key(jax.random.wrap_key_data(_as_data(word), impl="threefry2x32"))
 
@@ -76,15 +98,10 @@ def split(key: Key, count: int = 2) -> list[Key]:
     return [fold_in(key, number) for number in range(count)]
 
 
-@functools.partial(jax.jit, static_argnums=1, inline=True)
 def key_array(key: Key, count: int) -> Key:
     """Derive many independent keys, to map over."""
-    keys: Key = keys_at(key, jnp.arange(count))
-    return keys
-
-
-keys_at = jax.jit(jax.vmap(fold_in, (None, 0)), inline=True)
-"""Derives the keys that `key_array` has at some positions."""
+    traced = isinstance(key, jax.core.Tracer)
+    return fold_in(key, jnp.arange(count) if traced else np.arange(count))
 
 
 def bits_at(key: Key, index: ArrayLike) -> Array:
@@ -142,14 +159,29 @@ def _as_data(word: Array) -> Array:
     return jnp.stack([word >> 32, word & _LOW_WORD], -1).astype(jnp.uint32)
 
 
+# These have names, by which the cache of compiled code knows them.
+def _quick_seed(seed: Array) -> Array:
+    return _as_data(seed.astype(jnp.uint64))
+
+
+def _quick_split(data: Array, shape: Sequence[int | Any]) -> Array:
+    return _as_data(scramble(_words(data, tuple(shape)) ^ _KEY_STREAM))
+
+
+def _quick_bits(data: Array, width: int, shape: Sequence[int | Any]) -> Array:
+    return (_words(data, tuple(shape)) >> (64 - width)).astype(f"uint{width}")
+
+
+def _quick_fold_in(data: Array, number: int) -> Array:
+    return _as_data(scramble(_counter(_word_of(data) ^ _KEY_STREAM, number)))
+
+
 _QUICK = define_prng_impl(
     key_shape=(2,),
-    seed=lambda seed: _as_data(seed.astype(jnp.uint64)),
-    split=lambda data, shape: _as_data(scramble(_words(data, tuple(shape)) ^ _KEY_STREAM)),
-    random_bits=lambda data, width, shape: (_words(data, tuple(shape)) >> (64 - width)).astype(
-        f"uint{width}"
-    ),
-    fold_in=lambda data, number: _as_data(scramble(_counter(_word_of(data) ^ _KEY_STREAM, number))),
+    seed=_quick_seed,
+    split=_quick_split,
+    random_bits=_quick_bits,
+    fold_in=_quick_fold_in,
     name="splitmix64",
 )
 

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 from scipy.special import stdtrit
 
 from ppl_bandits.inference.auto import Auto
@@ -24,6 +23,7 @@ from ppl_bandits.offline.per_arm import (
 )
 from ppl_bandits.rounds import InferenceWarning
 from ppl_bandits.system.arguments import check_seed
+from ppl_bandits.system.lazy import pd
 from ppl_bandits.system.progress import Progress
 
 

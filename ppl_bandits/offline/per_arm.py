@@ -4,10 +4,8 @@ import numbers
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import equinox as eqx
 import jax
 import numpy as np
-import pandas as pd
 from jax import Array
 
 from ppl_bandits.agent import chooser
@@ -37,6 +35,8 @@ from ppl_bandits.numerics.types import Columns, HostArray, Key, ModelFunction, N
 from ppl_bandits.policies.base import Policy
 from ppl_bandits.policies.learner import InferenceState, ModelPolicy
 from ppl_bandits.rounds import Candidates, Rows
+from ppl_bandits.system.lazy import pd
+from ppl_bandits.tracing.compiling import compiled
 
 _FOLDS = 3
 _TARGET_DRAWS = 2_000_000  # over all occasions; the noise of a small tally averages out
@@ -228,7 +228,7 @@ def predicted_rewards(
     return expected, [f"In the fit behind the predictions: {message}" for message in problems]
 
 
-@eqx.filter_jit
+@compiled
 def _means(
     model: Model,
     method: Inference,

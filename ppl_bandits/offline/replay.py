@@ -10,18 +10,17 @@ from collections.abc import Mapping
 
 import jax
 import numpy as np
-import pandas as pd
 from jax import Array
 
 from ppl_bandits.agent.clock import Span
 from ppl_bandits.inputs import times
 from ppl_bandits.inputs.columns import level_counts
 from ppl_bandits.logs.log import Log, check_log, scored_reward
+from ppl_bandits.modeling.graph import TRACING
 from ppl_bandits.modeling.signature import parameters
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.numerics.precision import in_float64
-from ppl_bandits.numerics.sharing import compiled
 from ppl_bandits.numerics.types import HostArray, Key
 from ppl_bandits.offline import replay_loop
 from ppl_bandits.offline.per_arm import check_features
@@ -30,7 +29,6 @@ from ppl_bandits.offline.replay_loop import ReplayData, ReplayState
 from ppl_bandits.policies.base import Policy, Task, named_policies
 from ppl_bandits.policies.learner import Learner, ModelPolicy
 from ppl_bandits.rounds import CheckFlags, InferenceWarning, Problem
-from ppl_bandits.simulation.compiling import executable
 from ppl_bandits.simulation.runner import available_cores, next_length
 from ppl_bandits.simulation.simulate import check_runs
 from ppl_bandits.simulation.spot_checks import (
@@ -41,7 +39,9 @@ from ppl_bandits.simulation.spot_checks import (
     spot_check,
 )
 from ppl_bandits.system.arguments import check_integer, check_seed
+from ppl_bandits.system.lazy import pd
 from ppl_bandits.system.threads import thread_pool
+from ppl_bandits.tracing.compiling import Options, arrays_of, program
 
 _FEW_EVENTS = 100
 
@@ -227,9 +227,10 @@ def _prepare(
 
 
 def _advance(
-    flags: CheckFlags, fixed: tuple[Policy, ReplayData], now: ReplayState, key: Key, *span: Array
-) -> ReplayState:
-    return replay_loop.advance(flags, *fixed, now, key, *span)
+    policy: Policy, data: ReplayData, now: ReplayState, key: Key, *span: Array
+) -> tuple[ReplayState, CheckFlags]:
+    flags = CheckFlags()
+    return replay_loop.advance(flags, policy, data, now, key, *span), flags
 
 
 def _means(events: HostArray, sums: HostArray) -> pd.DataFrame:
@@ -242,10 +243,15 @@ def _means(events: HostArray, sums: HostArray) -> pd.DataFrame:
 def _play(
     policy: Policy, task: Task, data: ReplayData, keys: list[Key], spot_steps: list[int]
 ) -> tuple[pd.DataFrame, pd.DataFrame, list[str]]:
-    start = functools.partial(compiled(replay_loop.start, policy), policy, task)
-    advance, flags = executable(
-        _advance, (policy, data), start(keys[0]), keys[0], np.int64(0), np.int64(0), donate=True
-    )
+    with TRACING:
+        starting = program(replay_loop.start, policy, task, keys[0])
+    start = functools.partial(starting, policy, task)
+    like = start(keys[0]), keys[0], np.int64(0), np.int64(0)
+    with TRACING:
+        advance = program(_advance, policy, data, *like, options=Options(donate=2))
+    del like
+    fixed = jax.device_put(arrays_of((policy, data)))
+    flags = advance.ready().outline()[1]
 
     spots = np.searchsorted(data.edges, spot_steps).tolist()
     doubts: list[list[str]] = [[] for _ in spots]
@@ -257,7 +263,8 @@ def _play(
         while done < total:  # in pieces, so that it can be interrupted
             began = time.perf_counter()
             end = min(done + length, total, *(x for x in pauses if x > done))
-            now = jax.block_until_ready(advance(now, key, np.int64(done), np.int64(end)))
+            span = np.int64(done), np.int64(end)
+            now, _ = jax.block_until_ready(advance.run(*fixed, *arrays_of(now), key, *span))
             done, length = end, next_length(length, began)
             if done in pauses and isinstance(policy, Learner) and now.events >= FIRST_STEP:
                 state = on_host(now.state, ...)

@@ -3,12 +3,12 @@
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pandas as pd
 
 from ppl_bandits.agent.agent import Agent
 from ppl_bandits.inputs.containers import NameLike
 from ppl_bandits.offline.replay import Replay
 from ppl_bandits.plots.canvas import AS_TYPED, canvas, check_type, legend, panels, style
+from ppl_bandits.system.lazy import pd
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -3,12 +3,12 @@
 from typing import TYPE_CHECKING
 
 import numpy as np
-import pandas as pd
 from numpy.typing import ArrayLike
 
 from ppl_bandits.plots.canvas import canvas, check_type, legend, panels, style
 from ppl_bandits.policies.theory import lai_robbins as lower_bound
 from ppl_bandits.simulation.result import Result, mean_interval
+from ppl_bandits.system.lazy import pd
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -18,6 +18,7 @@ from ppl_bandits.policies.base import Policy, Task
 from ppl_bandits.policies.learner import Learner, LearnerState, ModelPolicy, Rule
 from ppl_bandits.rounds import Rows, Score
 from ppl_bandits.system.arguments import number_field
+from ppl_bandits.tracing.compiling import once
 
 
 class Greedy(ModelPolicy):
@@ -148,7 +149,7 @@ class OFUL(ModelPolicy):
             raise ValueError(
                 "OFUL needs a linear model with known noise, such as pb.models.linear."
             )
-        prior: object = eqx.filter_jit(learner.init)(task, key_from_seed(0)).posterior
+        prior: object = once(Learner.init, learner, task, key_from_seed(0)).posterior
         assert isinstance(prior, State)
         spreads = np.linalg.svd(prior.gaussian.root, compute_uv=False)
         start = 2 * (np.log(spreads).sum() - np.log(self.delta))

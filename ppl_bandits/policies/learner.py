@@ -30,6 +30,7 @@ from ppl_bandits.numerics.types import Key, ModelFunction
 from ppl_bandits.policies.base import Feedback, Policy, Task
 from ppl_bandits.policies.reward_transforms import RewardTransform
 from ppl_bandits.rounds import Batch, Candidates, Choice, Offer, Problem, Problems, Rows, Score
+from ppl_bandits.tracing.compiling import compiled
 
 EXPLORE_AFTER_FAILURE = 0.5
 """The share of decisions played at random while the latest fit has failed."""
@@ -232,7 +233,7 @@ def _kinds(inference: Inference) -> list[type]:
     ]
 
 
-@eqx.filter_jit
+@compiled
 def _grown(
     inference: Inference, model: Model, plan: Plan, old: Model, state: InferenceState, key: Key
 ) -> tuple[InferenceState, Problems]:

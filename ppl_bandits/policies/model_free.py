@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -11,6 +10,7 @@ from ppl_bandits.numerics.types import Key
 from ppl_bandits.policies.base import Feedback, Policy, Task
 from ppl_bandits.policies.reward_transforms import any_outside_unit_interval, single_reward
 from ppl_bandits.rounds import Batch, Choice, Offer, Problems
+from ppl_bandits.tracing.compiling import once
 
 
 class Uniform(Policy[None]):
@@ -64,7 +64,7 @@ class UCB(Policy[Tally]):
         reward = task.examples.reward
         if isinstance(reward, dict) or reward.ndim != 1:
             raise ValueError("UCB needs one number as each reward. Use BayesUCB with a model.")
-        for message, applies in jax.jit(self.input_errors)(task.examples).items():
+        for message, applies in once(self.input_errors, task.examples).items():
             if applies:
                 raise ValueError(message)
         return self

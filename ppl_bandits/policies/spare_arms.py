@@ -13,10 +13,11 @@ from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.ownership import own_axes
 from ppl_bandits.modeling.structure import structure
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.sharing import unknown_code
 from ppl_bandits.policies.base import Policy, Task
 from ppl_bandits.policies.learner import Learner
 from ppl_bandits.rounds import Batch
+from ppl_bandits.tracing.compiling import once
+from ppl_bandits.tracing.sharing import unknown_code
 
 
 def may_have_spare_arms(policy: Policy) -> bool:
@@ -44,7 +45,7 @@ def ignores_spare_arms(wide: Policy, narrow: Policy, task: Task) -> bool:
     parts = large.parts if isinstance(wide.inference, Composed) else [large]
     if not all(_unmoved(method, part, grown) for method, part in zip(methods, parts, strict=True)):
         return False
-    return bool(jax.jit(lambda example: _agree(small, large, example))(wide.plan(task).example))
+    return bool(once(_agree, small, large, wide.plan(task).example))
 
 
 def _unmoved(method: Inference, model: Model, grown: set[str]) -> bool:

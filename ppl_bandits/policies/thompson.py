@@ -19,6 +19,7 @@ from ppl_bandits.policies.posterior_policy import PosteriorPolicy, Scored, Value
 from ppl_bandits.policies.predictors import Predictor
 from ppl_bandits.policies.reward_transforms import BernoulliTrial, Forecast, RewardTransform
 from ppl_bandits.system.arguments import check_choice, check_number, number_field
+from ppl_bandits.tracing.compiling import once
 
 Schedule = Callable[[Array], Array | float]
 """Gives the `scale` at each step, from 1."""
@@ -127,7 +128,7 @@ def _schedule(function: Schedule, last: int) -> Traced:
     copy = isolated(function)
     schedule = Traced(lambda step: jnp.asarray(copy(step), float), jax.ShapeDtypeStruct((), int))
     steps = np.unique(np.geomspace(1, max(last // 2, 1), 64).astype(int))
-    scales = np.asarray(jax.jit(jax.vmap(schedule))(steps))
+    scales = np.asarray(once(jax.vmap(schedule), steps))
     for step, scale in zip(steps, scales, strict=True):
         check_number(f"scale({step})", scale.tolist())
     return schedule

@@ -1,5 +1,6 @@
 """Causes for doubt, and how they leave compiled code."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple, SupportsInt, TypeVar
 
@@ -49,11 +50,14 @@ BLIND = Problem(
 _Finding = TypeVar("_Finding", bound=str | Problem)
 
 
+@dataclasses.dataclass
 class CheckFlags:
-    """Gives a bit to each error message and `Problem` that is met while tracing."""
+    """Gives a bit to each error message and `Problem` that is met while tracing.
 
-    def __init__(self) -> None:
-        self.known: list[str | Problem] = []
+    A program returns it beside the bits, since one that is loaded from disk is never traced.
+    """
+
+    known: list[str | Problem] = dataclasses.field(default_factory=list)
 
     def bits(self, flags: Mapping[_Finding, Array | bool]) -> Array:
         """Pack flags into one integer."""

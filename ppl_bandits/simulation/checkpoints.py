@@ -4,10 +4,8 @@ import numbers
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import numpy as np
-import xarray as xr
 
 from ppl_bandits.comparison.distance import (
     OCCASIONS,
@@ -31,6 +29,8 @@ from ppl_bandits.simulation.loop import Run
 from ppl_bandits.simulation.spot_checks import spot_check
 from ppl_bandits.simulation.traced_env import TracedEnvironment, World
 from ppl_bandits.system.arguments import check_integer
+from ppl_bandits.system.lazy import xr
+from ppl_bandits.tracing.compiling import compiled
 
 FLOORS = ("floor_mean_error", "floor_sd_ratio_min", "floor_sd_ratio_max", "floor_choice_tv")
 MEASURES = (
@@ -129,7 +129,7 @@ class SpotChecker(NamedTuple):
         )
 
 
-@eqx.filter_jit
+@compiled
 def _offers(traced_env: TracedEnvironment, world: World, step: np.int64, key: Key) -> Offer:
     def offer(key: Key) -> Offer:
         offered: Offer = traced_env.offer(world, step, key)[1]

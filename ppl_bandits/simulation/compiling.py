@@ -1,10 +1,10 @@
-"""Compiles the loop for a group of runs, and remembers the result."""
+"""Sizes the groups of runs, and compiles the loop for one."""
 
 import functools
 import math
 import time
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -16,15 +16,13 @@ from ppl_bandits.inference.lazy.base import refits
 from ppl_bandits.modeling.graph import TRACING
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import mapped
-from ppl_bandits.numerics.lapack import never_blocking
-from ppl_bandits.numerics.sharing import shared
 from ppl_bandits.numerics.types import Key
 from ppl_bandits.policies.base import Task
 from ppl_bandits.rounds import CheckFlags
 from ppl_bandits.simulation import loop
 from ppl_bandits.simulation.traced_env import TracedEnvironment
+from ppl_bandits.tracing.compiling import Options, arrays_of, program
 
-_R = TypeVar("_R")
 _MAX_GROUP = 256
 _GROUP_BYTES = 2**28
 _MAX_BYTES = 2**33  # of all the runs in play
@@ -92,46 +90,32 @@ def compile_spec(spec: loop.SimulationSpec, task: Task, run_keys: Key, workers: 
     runs, keys = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct((size, *x.shape), x.dtype), (one, run_keys[0])
     )
-    start, _ = executable(_start, (spec, task), keys)
-    span, offer = (np.int64(0), np.int64(0)), spec.traced_env.offer.graph.result[1]
-    advance, flags = executable(_advance, spec, runs, keys, *span, donate=True, modules=offer)
-    return Compiled(size, workers, start, advance, flags, time.perf_counter() - began)
+    span = np.int64(0), np.int64(0)
+    offer = spec.traced_env.offer.graph.result[1]
+    with TRACING:
+        start = program(_start, spec, task, keys)
+        start.begin()
+        advance = program(_advance, spec, runs, keys, *span, options=Options(donate=1), uses=offer)
+    # Compiling holds no lock, so several policies compile side by side.
+    advance.ready()
+    start.ready()
+    fixed, examples = jax.device_put((arrays_of(spec), arrays_of(task)))
+    return Compiled(
+        size=size,
+        workers=workers,
+        start=lambda keys: start.run(*fixed, *examples, keys),
+        advance=lambda *arguments: advance.run(*fixed, *arrays_of(arguments))[0],
+        flags=advance.outline()[1],
+        seconds=time.perf_counter() - began,
+    )
 
 
-def _start(flags: CheckFlags, fixed: tuple[loop.SimulationSpec, Task], keys: Key) -> loop.Run:
-    return mapped(functools.partial(loop.start, *fixed), keys)
+def _start(spec: loop.SimulationSpec, task: Task, keys: Key) -> loop.Run:
+    return mapped(functools.partial(loop.start, spec, task), keys)
 
 
 def _advance(
-    flags: CheckFlags, spec: loop.SimulationSpec, runs: loop.Run, keys: Key, *span: Array
-) -> loop.Run:
-    return mapped(lambda run, key: loop.advance(flags, spec, run, key, *span), runs, keys)
-
-
-def executable(
-    function: Callable[..., _R],
-    fixed: object,
-    *arguments: object,
-    donate: bool = False,
-    modules: object = None,
-) -> tuple[Callable[..., _R], CheckFlags]:
-    """Compile `function(findings, fixed, *arguments)`, and bind the first two.
-
-    `modules` holds any others whose methods the function runs.
-    """
-    arrays, static = eqx.partition(fixed, lambda x: isinstance(x, np.ndarray | Array))
-
-    def make() -> tuple[jax.stages.Compiled, CheckFlags]:
-        flags = CheckFlags()
-        with TRACING:
-            lowered = jax.jit(
-                never_blocking(
-                    lambda arrays, *rest: function(flags, eqx.combine(arrays, static), *rest)
-                ),
-                donate_argnums=(1,) if donate else (),
-            ).lower(arrays, *arguments)
-        # Compiling releases the GIL, so several policies compile side by side.
-        return lowered.compile(), flags
-
-    program, flags = shared(make, executable, function, fixed, arguments, donate, modules)
-    return functools.partial(program, jax.device_put(arrays)), flags
+    spec: loop.SimulationSpec, runs: loop.Run, keys: Key, *span: Array
+) -> tuple[loop.Run, CheckFlags]:
+    flags = CheckFlags()
+    return mapped(lambda run, key: loop.advance(flags, spec, run, key, *span), runs, keys), flags

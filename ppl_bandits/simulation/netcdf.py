@@ -7,9 +7,9 @@ import pathlib
 import tempfile
 
 import numpy as np
-import xarray as xr
 
 from ppl_bandits.system.files import replacing
+from ppl_bandits.system.lazy import xr
 
 FORMAT, VERSION = "ppl_bandits.Result", 1
 _COMPARED = {"policy": "compared_policy", "run": "compared_run", "step": "checkpoint"}

@@ -5,15 +5,17 @@ from typing import NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 
 from ppl_bandits.modeling.graph import Traced
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.numerics.types import Key
+from ppl_bandits.numerics.types import Key, Numbers
 from ppl_bandits.policies.base import Feedback
 from ppl_bandits.rounds import Batch
+from ppl_bandits.tracing.compiling import compiled
 
 Delay = int | dist.Distribution
 """How many further decisions are made before a reward arrives."""
@@ -92,7 +94,7 @@ def random_schedule(delay: object, update_every: int, horizon: int, run_keys: Ke
             f"dist.Poisson(20), but got {delay!r}."
         )
     draw = Traced(lambda key: jnp.asarray(delay.sample(key), float), run_keys[0])
-    shortest, longest = _extremes(draw, run_keys, horizon)
+    shortest, longest = _extremes(draw, run_keys, np.array(horizon))
     if not shortest >= 0:
         raise ValueError(
             f"delay drew {float(shortest):g}, but a reward cannot arrive before its decision. "
@@ -101,8 +103,8 @@ def random_schedule(delay: object, update_every: int, horizon: int, run_keys: Ke
     return Schedule(update_every, min(2 ** int(longest).bit_length(), horizon), draw)
 
 
-@jax.jit
-def _extremes(draw: Traced, run_keys: Key, horizon: Array) -> tuple[Array, Array]:
+@compiled
+def _extremes(draw: Traced, run_keys: Key, horizon: Numbers) -> tuple[Array, Array]:
     def look(step: Array, extremes: tuple[Array, Array]) -> tuple[Array, Array]:
         delays = jax.vmap(lambda key: _delay(draw, key, step))(run_keys)
         in_time = jnp.where(step + delays < horizon, delays, 0)

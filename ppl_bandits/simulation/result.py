@@ -5,14 +5,13 @@ import os
 from collections.abc import Sequence
 
 import numpy as np
-import pandas as pd
-import xarray as xr
 from scipy.special import stdtrit
 
 from ppl_bandits.checking.report import ModelWarning
 from ppl_bandits.numerics.types import HostArray
 from ppl_bandits.rounds import InferenceWarning
 from ppl_bandits.simulation import netcdf
+from ppl_bandits.system.lazy import pd, xr
 
 
 def mean_interval(

@@ -15,11 +15,11 @@ from ppl_bandits.inference.langevin.engine import WarmLangevin
 from ppl_bandits.inference.lazy.base import Refitting
 from ppl_bandits.inference.nuts.engine import WarmNUTS
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.sharing import unknown_code
 from ppl_bandits.numerics.types import Integers, Key, Numbers
 from ppl_bandits.policies.base import Policy, Task
 from ppl_bandits.policies.learner import Learner, LearnerState
 from ppl_bandits.rounds import Batch
+from ppl_bandits.tracing.sharing import unknown_code
 
 _T = TypeVar("_T")
 FIRST_STEP, _RATIO, _MOST = 50, 4, 3

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import xarray as xr
 from numpy.typing import NDArray
 
 from ppl_bandits.envs.base import Environment
@@ -25,6 +24,7 @@ from ppl_bandits.simulation.runner import Checkpoints, Outcome, play
 from ppl_bandits.simulation.spot_checks import Spots, plan_spots, recording
 from ppl_bandits.simulation.stopping import StopEvaluator
 from ppl_bandits.simulation.traced_env import TracedEnvironment
+from ppl_bandits.system.lazy import xr
 from ppl_bandits.system.threads import thread_pool
 
 
@@ -56,7 +56,7 @@ class Sweep:
 
     def keys(self, runs: Sequence[int]) -> Key:
         """Return the key of each run."""
-        keys: Key = random.keys_at(random.key_from_seed(self.seed), np.asarray(runs))
+        keys: Key = random.fold_in(random.key_from_seed(self.seed), np.asarray(runs))
         return keys
 
     def prepare(self, runs: Sequence[int]) -> list[PolicyJob]:

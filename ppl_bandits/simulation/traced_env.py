@@ -17,6 +17,7 @@ from ppl_bandits.numerics.precision import widened
 from ppl_bandits.policies.model_free import Uniform
 from ppl_bandits.rounds import Batch, Choice, Offer, Rows
 from ppl_bandits.system.arguments import check_integer
+from ppl_bandits.tracing.compiling import compiled
 
 _EXAMPLE_ROUNDS = 256
 _EXAMPLE_NUMBERS = 2**22  # fewer rounds are played where a world or an offer is large
@@ -110,7 +111,7 @@ class TracedEnvironment(eqx.Module):
         return take(rows, rows.weight > 0) if rows.weight.any() else rows
 
 
-@eqx.filter_jit
+@compiled
 def _play_once(traced_env: TracedEnvironment, count: int) -> tuple[Batch, list[str], list[Array]]:
     messages: list[str] = []
 

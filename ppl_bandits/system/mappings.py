@@ -32,9 +32,9 @@ class Gauge:
     def __init__(self, share: float) -> None:
         self._share, self._kept, self._looked = share, 0, -math.inf
 
-    def is_high(self) -> bool:
-        """Count the mappings, unless that was done a moment ago."""
-        if time.monotonic() - self._looked < _SECONDS_APART:
+    def is_high(self, now: bool = False) -> bool:
+        """Count the mappings, unless that was done a moment ago and is not asked for `now`."""
+        if not now and time.monotonic() - self._looked < _SECONDS_APART:
             return False
         self._looked = time.monotonic()
         return in_use() - self._kept > self._share * (allowed() - self._kept)

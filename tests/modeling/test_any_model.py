@@ -493,7 +493,7 @@ def test_batches_of_matrices_do_not_hang_two_cores():
 import os
 os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
 import jax, jax.numpy as jnp, numpy as np
-from ppl_bandits.numerics.lapack import never_blocking
+from ppl_bandits.tracing.lapack import never_blocking
 def inverses(stacks):
     return jax.lax.fori_loop(0, 100, lambda _, each: [jnp.linalg.inv(x) for x in each], stacks)
 stacks = [np.eye(48) + np.random.default_rng(n).random((9, 48, 48)) / 99 for n in range(6)]

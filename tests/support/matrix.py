@@ -29,7 +29,7 @@ from numpyro.infer.autoguide import AutoNormal
 
 import ppl_bandits as pb
 from ppl_bandits.envs.bernoulli import coin_flips
-from ppl_bandits.numerics import sharing
+from ppl_bandits.tracing import sharing
 
 ARMS, BEST = np.arange(3), 1
 ENOUGH = 0.6  # of the draws or decisions must go to the best arm, where chance gives a third

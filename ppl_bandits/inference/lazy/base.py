@@ -68,9 +68,12 @@ def _schedules(state: object) -> list[Schedule]:
     return [part for part in parts if isinstance(part, Schedule)]
 
 
-def refit_due(state: object) -> Array:
+def refit_due(state: object) -> Array | bool:
     """Tell whether any part of a state is waiting for a refit."""
-    return jnp.array([schedule.due for schedule in _schedules(state)]).any()
+    flags = [schedule.due for schedule in _schedules(state)]
+    if any(isinstance(flag, jax.core.Tracer) for flag in flags):
+        return jnp.array(flags).any()
+    return any(map(bool, flags))  # which compiles nothing
 
 
 def refits(state: object) -> bool:

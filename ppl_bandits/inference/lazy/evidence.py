@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -20,6 +19,7 @@ from ppl_bandits.modeling.summaries import Table
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import max_over_runs
 from ppl_bandits.rounds import Batch, Problems
+from ppl_bandits.tracing.compiling import compiled_quickly
 
 MERGED_ROWS = 4096
 """A row is merged with an equal one among the first so many that differ."""
@@ -165,7 +165,7 @@ def _layout(reduction: Reduction | None) -> object:
     )
 
 
-@eqx.filter_jit
+@compiled_quickly
 def _same_statistics(old: Model, model: Model, example: Batch) -> Array:
     row = telling_row(example)
 

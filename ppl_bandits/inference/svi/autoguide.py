@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpyro
 import numpyro.distributions as dist
-import optax
 from jax import Array
 from numpyro import handlers
 from numpyro.distributions.transforms import biject_to
@@ -27,6 +26,7 @@ from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import all_finite, select
 from ppl_bandits.numerics.types import Key
 from ppl_bandits.rounds import Batch, Problems
+from ppl_bandits.system.lazy import optax
 
 _Params = dict[str, Array]
 _CHECK_DRAWS = 256

@@ -24,8 +24,8 @@ from ppl_bandits.modeling import reading
 from ppl_bandits.modeling.graph import Traced
 from ppl_bandits.modeling.isolation import isolated
 from ppl_bandits.modeling.reading import read_model
-from ppl_bandits.numerics import sharing
 from ppl_bandits.system import mappings
+from ppl_bandits.tracing import sharing
 
 SETTING = {"value": 1.0}
 DATA = {"arm": [0, 0, 0], "reward": [2.0, 2.0, 2.0]}

@@ -1,4 +1,4 @@
-"""The one cache of what is proved and compiled, and the one key that it is looked up by.
+"""What a process remembers of its proofs and programs, and the key that they are looked up by.
 
 JAX knows a module by its class and fields. That is enough for a library's classes, but a user's
 methods may read globals that have changed since. Such code has no key, and is never shared.
@@ -6,7 +6,6 @@ methods may read globals that have changed since. Such code has no key, and is n
 
 import collections
 import dataclasses
-import functools
 import gc
 import sys
 import threading
@@ -22,10 +21,40 @@ from ppl_bandits.system.mappings import Gauge
 _T = TypeVar("_T")
 LIBRARIES = frozenset("builtins equinox jax jaxlib numpy numpyro ppl_bandits".split())
 _ARRAYS = (np.ndarray, jax.Array, jax.ShapeDtypeStruct)
-_CAPACITY = 256
-_entries: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
-_lock = threading.Lock()
 _gauge = Gauge(0.75)
+
+
+class Memory:
+    """Holds the things that were asked for most recently."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._entries: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
+        self._lock = threading.Lock()
+
+    def get(self, key: Hashable, make: Callable[[], _T]) -> _T:
+        """Return what is held under a key, or make it. Several threads may make things at once."""
+        with self._lock:
+            if key in self._entries:
+                self._entries.move_to_end(key)
+                found: _T = self._entries[key]
+                return found
+        make_room()
+        made = make()
+        with self._lock:
+            first: _T = self._entries.setdefault(key, made)
+            if len(self._entries) > self._capacity:
+                self._entries.popitem(last=False)
+        return first
+
+    def clear(self) -> None:
+        """Forget everything."""
+        with self._lock:
+            self._entries.clear()
+
+
+_PROOFS = Memory(256)
+PROGRAMS = Memory(2048)
 
 
 def in_library(item: object) -> bool:
@@ -70,38 +99,29 @@ def _key(tree: object) -> Hashable | None:
 def shared(make: Callable[[], _T], *inputs: object) -> _T:
     """Return `make()`, or what it gave for equal `inputs`, which are all that it depends on.
 
-    Arrays count by their shapes and types alone. Several threads may make things at once.
+    Arrays count by their shapes and types alone.
     """
-    make_room(_gauge)
     key = _key(inputs)
-    if key is None:
-        return make()
-    with _lock:
-        found = _entries.get(key)
-    made = make() if found is None else found
-    with _lock:
-        entry: _T = _entries.setdefault(key, made)
-        _entries.move_to_end(key)
-        if len(_entries) > _CAPACITY:
-            _entries.popitem(last=False)
-    return entry
-
-
-def compiled(function: Callable[..., _T], code: object) -> Callable[..., _T]:
-    """Compile `function`, which is to run the methods of the modules in `code`."""
-    return shared(lambda: eqx.filter_jit(functools.partial(function)), compiled, function, code)
+    return make() if key is None else _PROOFS.get(key, make)
 
 
 def clear() -> None:
     """Forget everything, so that the next model to be read is proved and compiled anew."""
-    with _lock:
-        _entries.clear()
+    _PROOFS.clear()
+    PROGRAMS.clear()
 
 
-def make_room(gauge: Gauge) -> None:
-    """Drop all compiled code, JAX's too, if the process is running out of memory mappings."""
-    if gauge.is_high():
-        clear()
+def make_room(gauge: Gauge | None = None) -> None:
+    """Drop compiled code if the process is running out of memory mappings.
+
+    JAX's caches hold the user's own functions, so they go only if ours were not enough.
+    """
+    gauge = gauge or _gauge
+    if not gauge.is_high():
+        return
+    clear()
+    gc.collect()
+    if gauge.is_high(now=True):
         jax.clear_caches()
         gc.collect()
-        gauge.reset()
+    gauge.reset()

@@ -5,17 +5,12 @@ that it runs on until they finish. Once every thread blocks so, as when two runs
 cores, the process hangs for good. A batch that is cut into small pieces is never shared out.
 """
 
-import functools
 import math
-from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, cast
 
 import jax
 from jax import Array
 from jax.extend import core
-
-_P = ParamSpec("_P")
-_R = TypeVar("_R")
 
 _SHARED_OUT = 200_000  # floating-point operations in a batch, from which jaxlib does it
 # An upper bound on each routine's operations, in units of elements times the shorter side.
@@ -24,19 +19,9 @@ _COSTS = dict.fromkeys(("cholesky", "lu", "triangular_solve"), 2) | dict.fromkey
 )
 
 
-def never_blocking(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """Cut up the large batches of matrices in a function that is about to be compiled."""
-
-    @functools.wraps(function)
-    def wrapper(*args: _P.args, **named: _P.kwargs) -> _R:
-        if jax.default_backend() != "cpu":
-            return function(*args, **named)
-        traced, shapes = jax.make_jaxpr(lambda: function(*args, **named), return_shape=True)()
-        results = core.jaxpr_as_fun(_rewritten(traced))()
-        found: _R = jax.tree.unflatten(jax.tree.structure(shapes), results)
-        return found
-
-    return wrapper
+def never_blocking(traced: core.ClosedJaxpr) -> core.ClosedJaxpr:
+    """Cut up the large batches of matrices in a program. One that has none is returned itself."""
+    return cast(core.ClosedJaxpr, _rewritten(traced))
 
 
 def _rewritten(item: object) -> object:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import itertools
+import sys
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -14,13 +15,18 @@ import numpy.typing as npt
 from jax.extend import core
 
 from ppl_bandits.numerics.random import is_key
-from ppl_bandits.numerics.sharing import in_library, known_by_name
 from ppl_bandits.numerics.types import HostArray
+from ppl_bandits.tracing import platform
+from ppl_bandits.tracing.sharing import in_library, known_by_name
 
 _DERIVATIVES = 2  # the highest order that any method takes
 _MAX_SYMBOLIC = 4  # arguments of a rule that may differ for each subset of them
 # JAX reuses the jaxprs of its own functions in every trace, and they are most of a model's.
 _known: "weakref.WeakKeyDictionary[core.Jaxpr, dict[int, Content]]" = weakref.WeakKeyDictionary()
+_AS_RUN = -1  # in place of an order: the program will be compiled as it is, under no transformation
+# What a call runs itself. Its other parameters are rules for transformations.
+_CALLED = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+_CALLED |= {"custom_vmap_call": "call"}
 _text = functools.lru_cache(maxsize=4096)(str)
 
 
@@ -65,6 +71,35 @@ def callback_results(jaxpr: core.Jaxpr) -> Iterator[object]:
             yield from results
 
 
+def program_digest(traced: core.ClosedJaxpr) -> str | None:
+    """Hash all that decides what a trace compiles to, or return None if that cannot be known."""
+    content = Content(traced.jaxpr, _AS_RUN)
+    if traced.effects or not (content.complete and built_in(content.primitives)):
+        return None
+    return digest([content.digest.encode(), *traced.consts])
+
+
+def built_in(primitives: set[core.Primitive]) -> bool:
+    """Tell whether these mean the same in every process with the same libraries.
+
+    A user's own primitive, or foreign function, may have changed under the same name.
+    """
+    if any(primitive.name == "ffi_call" for primitive in primitives):
+        return False
+    return primitives <= _library_primitives(len(sys.modules))
+
+
+@functools.lru_cache(maxsize=1)
+def _library_primitives(modules_loaded: int) -> set[core.Primitive]:
+    return {
+        item
+        for name, module in list(sys.modules.items())
+        if name.startswith("jax._src.")
+        for item in list(vars(module).values())
+        if isinstance(item, core.Primitive)
+    }
+
+
 class Content:
     """The operations of a jaxpr, its nested constants and its derivative rules.
 
@@ -80,10 +115,12 @@ class Content:
     complete
         False if some Python is left to run later: a callback, a `custom_vjp` or batching rule,
         or a rule that could not be traced. An equal digest then proves nothing.
+    lasting
+        False if it holds an array, which its owner may change in place.
     """
 
     def __init__(self, jaxpr: core.Jaxpr, order: int = _DERIVATIVES) -> None:
-        self.complete = self._lasting = True
+        self.complete = self.lasting = True
         self.primitives: set[core.Primitive] = set()
         self.digest = digest(["\n".join(self._lines(jaxpr, order)).encode()])
 
@@ -93,15 +130,15 @@ class Content:
 
     def _jaxpr(self, jaxpr: core.Jaxpr, order: int) -> str:
         inner = _known.get(jaxpr, {}).get(order) or Content(jaxpr, order)
-        if inner._lasting:
+        if inner.lasting:
             _known.setdefault(jaxpr, {})[order] = inner
         self.complete &= inner.complete
-        self._lasting &= inner._lasting
+        self.lasting &= inner.lasting
         self.primitives |= inner.primitives
         return inner.digest
 
     def _array(self, array: npt.ArrayLike) -> str:
-        self._lasting &= not np.ndim(array)  # its owner may change it in place
+        self.lasting &= not np.ndim(array)  # its owner may change it in place
         return digest([array])
 
     def _lines(self, jaxpr: core.Jaxpr, order: int) -> Iterator[str]:
@@ -127,6 +164,10 @@ class Content:
         name, params = eqn.primitive.name, dict(eqn.params)
         if name in ("jit", "reduce"):  # the rest is a name, a placement, or the jaxpr's source
             return {key: params.get(key) for key in ("jaxpr", "consts", "dimensions")}
+        if order == _AS_RUN and name in _CALLED:
+            return {"jaxpr": params[_CALLED[name]]}
+        if order == _AS_RUN and name.startswith("random_"):
+            params["context"] = str(eqn.ctx)  # it says how a key becomes bits
         if name == "custom_jvp_call":
             params["jvp_jaxpr_fun"] = self._derivative(eqn, order) if order else None
         if name == "custom_vmap_call" and params["rule"].__module__.startswith("ppl_bandits."):
@@ -159,6 +200,13 @@ class Content:
         if in_library(type(value)) and isinstance(getattr(value, "params", None), dict):
             return type(value).__name__ + self._value(value.params, order)  # a composite primitive
         if callable(value) or hasattr(value, "call_wrapped"):
-            known = known_by_name(value)
-            return f"{value.__module__}.{value.__name__}" if known else self._unknown()
+            return self._function(value, order)
         return repr(value) if in_library(type(value)) else self._unknown()
+
+    def _function(self, function: Any, order: int) -> str:
+        if not known_by_name(function):
+            return self._unknown()
+        name = f"{function.__module__}.{function.__name__}"
+        if order == _AS_RUN and name.startswith("ppl_bandits."):  # lowering will run its code
+            return f"{name} {platform.SOURCE or self._unknown()}"
+        return name

@@ -1,0 +1,63 @@
+"""Libraries that are slow to import, each loaded when it is first used.
+
+Their classes can be named in annotations and in `isinstance` without that: until someone has
+imported a library, nothing can be an instance of its classes.
+"""
+
+import importlib
+import sys
+from typing import TYPE_CHECKING, Any
+
+__all__ = ["nw", "optax", "pd", "xr"]
+
+
+class _StandIn(type):
+    """Takes the place of a class of a library that may not be loaded yet."""
+
+    library: str
+
+    def _real(cls) -> Any:
+        return getattr(importlib.import_module(cls.library), cls.__name__)
+
+    def __instancecheck__(cls, item: object) -> bool:
+        return cls.library in sys.modules and isinstance(item, cls._real())
+
+    def __call__(cls, *args: object, **named: object) -> Any:
+        return cls._real()(*args, **named)
+
+    def __getattr__(cls, name: str) -> Any:
+        if name.startswith("_"):  # `typing` and `dataclasses` probe every annotation for these
+            raise AttributeError(name)
+        return getattr(cls._real(), name)
+
+
+class _Library:
+    """Takes the place of a module. `classes` are those that may be named without loading it."""
+
+    def __init__(self, name: str, classes: str = "") -> None:
+        self._name = name
+        self._stand_ins = {
+            kind: _StandIn(kind, (), {"library": name, "__module__": name})
+            for kind in classes.split()
+        }
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if name in self._stand_ins and self._name not in sys.modules:
+            return self._stand_ins[name]
+        found = getattr(importlib.import_module(self._name), name)
+        setattr(self, name, found)  # from now on it costs no more than a module's attribute
+        return found
+
+
+if TYPE_CHECKING:
+    import narwhals.stable.v2 as nw
+    import optax
+    import pandas as pd
+    import xarray as xr
+else:
+    nw = _Library("narwhals.stable.v2")
+    optax = _Library("optax")
+    pd = _Library("pandas", "Categorical CategoricalDtype DataFrame Index Series")
+    xr = _Library("xarray", "DataArray Dataset DataTree")
