@@ -5,7 +5,7 @@ import hypothesis
 import jax
 import matplotlib
 import pytest
-from compiling import HALF_WRITTEN, compile_quickly
+from compiling import compile_quickly
 
 from ppl_bandits.system import mappings
 from ppl_bandits.tracing import sharing
@@ -24,8 +24,7 @@ jax.monitoring.register_event_duration_secs_listener(
 
 
 def pytest_configure(config):
-    compile_quickly(os.environ.get("JAX_COMPILATION_CACHE_DIR") or config.rootpath / ".jax_cache")
-    config.addinivalue_line("filterwarnings", f"ignore:{HALF_WRITTEN}")
+    compile_quickly(os.environ.get("PPL_BANDITS_CACHE") or config.rootpath / ".compiled")
 
 
 def pytest_collection_modifyitems(items):

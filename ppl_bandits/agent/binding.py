@@ -9,7 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ppl_bandits.agent import compiled
 from ppl_bandits.agent.arm_table import ArmTable
+from ppl_bandits.agent.layout import WORD, as_words
 from ppl_bandits.agent.settings import Settings
 from ppl_bandits.agent.snapshot import Program, Setup, Snapshot
 from ppl_bandits.inference.lazy.base import deferring
@@ -135,12 +137,29 @@ def at_prior(snapshot: Snapshot, settings: Settings, policy: Policy, task: Task)
     arguments = policy, task, random.key_from_seed(settings.seed)
     state = compiling.program(_first_state, *arguments)(*arguments)
     snapshot = snapshot.with_state(policy, task, state)
+    if snapshot.due:
+        _compile_ahead(snapshot, settings)
     nothing = snapshot.bound.padding
     first = snapshot.updated(nothing, settings.seed, 0, in_place=True)
     if first is None:
         raise ValueError(snapshot.bound.input_errors(nothing)[0])
     check_default(first.bound, settings)
     return first._replace(updates=snapshot.updates).refitted(settings.seed)
+
+
+def _compile_ahead(snapshot: Snapshot, settings: Settings) -> None:
+    """Start on all the programs of a first round, so that one compiles while the next is traced."""
+    program, leaves = snapshot.bound, snapshot.leaves
+    kernels, layout = program.kernels, program.layout
+    update = as_words(bytes(compiled.UPDATE.size), *program.pad(program.padding))
+    kernels.program(compiled.learn, leaves, update, in_place=kernels.large).begin()
+    # Only a plain choice among all the arms can be foreseen.
+    if layout.features.width == 0 and settings.holdout is None:
+        request = as_words(bytes(compiled.COUNTERS.size + WORD * layout.context.width))
+        sizes = compiled.Sizes(requests=1, pick=1, draws=settings.draws)
+        offered = snapshot.setup.arms.everything
+        kernels.program(compiled.decide, sizes, leaves, request, offered, None, None).begin()
+    kernels.program(compiled.refit, leaves, as_words(bytes(compiled.COUNTERS.size))).begin()
 
 
 def default_reward(program: Program, settings: Settings) -> bytes:

@@ -17,8 +17,6 @@ _SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 50  # lines
 _CHUNK_ROWS = 100_000
 _DAMAGE = (
-    pd.errors.ParserError,
-    pd.errors.EmptyDataError,
     EOFError,
     gzip.BadGzipFile,
     lzma.LZMAError,
@@ -73,7 +71,7 @@ def read_columns(
                 f"{source} is not text in {encoding}. Save it as CSV in UTF-8, or pass encoding=, "
                 "such as 'cp1252' or 'utf-16'."
             ) from error
-        except _DAMAGE as error:
+        except (*_DAMAGE, pd.errors.ParserError, pd.errors.EmptyDataError) as error:
             raise ValueError(f"{source} is not a whole table: {error}") from error
     wanted = _present(list(table.columns), wanted, optional)
     return table.iloc[:, _places(list(table.columns), wanted)].set_axis(wanted, axis=1), None

@@ -10,7 +10,6 @@ import collections
 import contextlib
 import contextvars
 import itertools
-import os
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -28,7 +27,7 @@ from ppl_bandits.numerics.random import is_key
 from ppl_bandits.numerics.special import log_beta
 from ppl_bandits.numerics.types import Numbers
 from ppl_bandits.tracing.calls import UnknownError
-from ppl_bandits.tracing.content import Content, built_in, callback_results, digest
+from ppl_bandits.tracing.content import Content, built_in, callback_results, digest, is_betaln
 from ppl_bandits.tracing.conversions import possibly_narrowed
 
 CONTROL_FLOW = ("scan", "cond")
@@ -258,12 +257,11 @@ class Graph:
 def _body(call: core.JaxprEqn) -> core.ClosedJaxpr:
     """Return the jaxpr of a jitted call, with a short one in place of JAX's `betaln`.
 
-    From JAX 0.12 that has 800 operations, and its second derivative takes 10 s to compile.
+    The second derivative of that takes 10 s to compile.
     """
-    body: core.ClosedJaxpr = call.params["jaxpr"]
-    source = str(body.jaxpr.debug_info.func_src_info).replace(os.sep, "/")
-    if call.params["name"] == "_betaln" and "/jax/_src/" in source and len(call.invars) == 2:
+    if is_betaln(call):
         return jax.make_jaxpr(log_beta)(*(atom.aval for atom in call.invars))
+    body: core.ClosedJaxpr = call.params["jaxpr"]
     return body
 
 

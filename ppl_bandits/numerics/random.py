@@ -109,6 +109,11 @@ def bits_at(key: Key, index: ArrayLike) -> Array:
     return scramble(counters(key, index))
 
 
+def bits_after(word: Array, index: ArrayLike) -> Array:
+    """Do as `bits_at` with 64 random bits for a key, which takes fewer kernels inside a loop."""
+    return scramble(_counter(word, index))
+
+
 def low_uniform(bits: Array) -> Array:
     """Turn the low 23 bits into a float32 strictly between 0 and 1."""
     return ((bits & np.uint64(2**23 - 1)).astype(jnp.int32).astype(jnp.float32) + 0.5) * 2.0**-23
@@ -141,9 +146,14 @@ def normal(key: Key, shape: tuple[int, ...] = ()) -> Array:
     return normal_at(key, _positions(shape))
 
 
+def as_uniform(bits: Array) -> Array:
+    """Turn the high 53 bits into a uniform on [0, 1)."""
+    return (bits >> 11).astype(jnp.int64) * 2.0**-53
+
+
 def uniform(key: Key, shape: tuple[int, ...] = ()) -> Array:
     """Return an array of 53-bit uniforms on [0, 1)."""
-    return (bits_at(key, _positions(shape)) >> 11).astype(jnp.int64) * 2.0**-53
+    return as_uniform(bits_at(key, _positions(shape)))
 
 
 def integer(key: Key, bound: ArrayLike) -> Array:

@@ -12,6 +12,7 @@ from jax.scipy.linalg import solve_triangular
 from ppl_bandits.numerics.batching import rarely
 
 _TINY = 4
+_SMALL = 32
 _ROUNDING = 2.0**-53
 _TOLERATED = 0.3  # rounding error, in posterior standard deviations
 _STEEP = 1e16  # a variance that falls by more than this factor costs Potter half its digits
@@ -125,3 +126,25 @@ def inverse_root(matrix: Array) -> Array:
         length = matrix[..., place, place, None] - sum(a**2 for a in along)
         columns.append(rest * jax.lax.rsqrt(length))
     return jnp.stack(columns, -1)
+
+
+def quick_inverse_root(matrix: Array) -> Array:
+    """Do as `inverse_root`, where no derivative is needed.
+
+    LAPACK spends longer on a call than on a small matrix. So this reduces the matrix to its
+    Cholesky factor in a loop, and the same row operations make that factor's inverse.
+    """
+    size = matrix.shape[-1]
+    if not _TINY < size <= _SMALL:
+        return inverse_root(matrix)
+    numbers = jnp.arange(size)[:, None]
+
+    def eliminate(place: Array, both: Array) -> Array:
+        row = jax.lax.dynamic_index_in_dim(both, place, -2)
+        row *= jax.lax.rsqrt(jax.lax.dynamic_index_in_dim(row, place, -1))
+        column = row[..., :size].mT  # what is left of the matrix stays symmetric
+        return jnp.where(numbers == place, row, both - jnp.where(numbers > place, column, 0) * row)
+
+    identity = jnp.broadcast_to(jnp.eye(size), matrix.shape)
+    both: Array = jax.lax.fori_loop(0, size, eliminate, jnp.concatenate([matrix, identity], -1))
+    return both[..., size:].mT

@@ -9,7 +9,7 @@ import enum
 import hashlib
 import io
 import pickle
-from typing import Any
+from typing import Any, cast
 
 import equinox as eqx
 import jax
@@ -40,8 +40,8 @@ class Call:
         self._hasher = hashlib.sha256()
         self._objects: list[object] = []
         self._places: dict[int, int] = {}
-        self._markers = jax.tree.leaves(jax.tree.structure(_Blank()).node_data())[1:]
-        for marker in self._markers:
+        _, markers = cast(Any, jax.tree.structure(_Blank()).node_data())
+        for marker in markers:
             self._note(marker)
         self._describe(parts)
         self.key = self._hasher.hexdigest()
@@ -87,7 +87,7 @@ class Call:
 
     def _describe(self, item: Any) -> None:
         kind = type(item)
-        if kind in _PLAIN or isinstance(item, np.dtype):
+        if kind in _PLAIN or item is type(None) or isinstance(item, np.dtype):
             self._write(item)
         elif id(item) in self._places:
             self._write("again", self._places[id(item)])
@@ -110,7 +110,7 @@ class Call:
         elif kind.__module__.startswith("ppl_bandits."):
             self._object(item)
         else:
-            raise UnknownError(kind)
+            raise UnknownError(item)
 
     def _array(self, array: Any) -> None:
         if array.dtype.hasobject:

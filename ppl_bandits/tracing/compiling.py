@@ -235,7 +235,7 @@ def _program(function: Callable[..., _R], signature: _Signature, options: Option
     device = options.device or default_device()
     # Other devices' code has not been tried in the cache.
     kept = device.platform == "cpu" and disk.folder() is not None
-    setting = platform.description(), options.optimise, options.device is None
+    setting = platform.description(), _flags(options), options.device is None
     call = _call(function, signature, options.donate, setting) if kept else None
     if call is not None and (found := _recalled(call, device)) is not None:
         return found
@@ -319,12 +319,22 @@ def _name(function: object) -> str:
     return name if disk.folder() is None else f"{name}_kept"
 
 
+def _flags(options: Options) -> dict[str, Any]:
+    """Return the settings of XLA for one program. They change no other."""
+    flags: dict[str, Any] = {} if options.optimise else {"xla_backend_optimization_level": 0}
+    # An agent sums short axes, where a call into YNNPACK costs more than the sum. A later XLA may
+    # refuse the name of an experimental flag.
+    if options.device is not None and jax.__version_info__ < (0, 13):
+        flags["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+    return flags
+
+
 def _compiler(
     traced: jax.stages.Traced, options: Options, key: str | None
 ) -> Callable[[], jax.stages.Compiled]:
     """Lower a trace, under this thread's settings. Return what compiles it, on any thread."""
     lowered = traced.lower()
-    flags: dict[str, Any] = {} if options.optimise else {"xla_backend_optimization_level": 0}
+    flags = _flags(options)
 
     def compile_and_keep() -> jax.stages.Compiled:
         counts["compiled"] += 1

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import itertools
+import os
 import sys
 import weakref
 from collections.abc import Iterable, Iterator
@@ -51,6 +52,14 @@ def equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
         yield eqn
         for inner in core.jaxprs_in_params(eqn.params):
             yield from equations(inner)
+
+
+def is_betaln(eqn: core.JaxprEqn) -> bool:
+    """Tell whether an equation calls JAX's `betaln`, which has 800 operations from JAX 0.12."""
+    if eqn.primitive.name != "jit" or eqn.params["name"] != "_betaln" or len(eqn.invars) != 2:
+        return False
+    source = str(eqn.params["jaxpr"].jaxpr.debug_info.func_src_info)
+    return "/jax/_src/" in source.replace(os.sep, "/")
 
 
 def callback_results(jaxpr: core.Jaxpr) -> Iterator[object]:
@@ -162,6 +171,8 @@ class Content:
     def _params(self, eqn: core.JaxprEqn, order: int) -> dict[str, object]:
         """Return an equation's parameters, with what is known of a function in its place."""
         name, params = eqn.primitive.name, dict(eqn.params)
+        if order != _AS_RUN and is_betaln(eqn):  # its version says what it computes
+            return {"name": "betaln"}
         if name in ("jit", "reduce"):  # the rest is a name, a placement, or the jaxpr's source
             return {key: params.get(key) for key in ("jaxpr", "consts", "dimensions")}
         if order == _AS_RUN and name in _CALLED:

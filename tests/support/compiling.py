@@ -10,13 +10,10 @@ import jax
 import scipy.linalg  # noqa: F401
 from threadpoolctl import threadpool_limits
 
-# The tests' own processes and threads can write an entry while another reads it. The reader then
-# warns, and compiles for itself.
-HALF_WRITTEN = "Error reading persistent compilation cache entry"
-
 
 def compile_quickly(cache):
     """Set up this process and its children. Call it before JAX computes anything."""
+    os.environ["PPL_BANDITS_CACHE"] = str(cache)
     flags = [
         "--xla_cpu_parallel_codegen_split_count=1",
         "--xla_backend_optimization_level=1",  # for the slow tests; the others use none
@@ -26,8 +23,6 @@ def compile_quickly(cache):
         flags.append("--xla_cpu_use_fusion_emitters=false")
     os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])
     for name, value in {
-        "jax_compilation_cache_dir": str(cache),
-        "jax_persistent_cache_min_compile_time_secs": 0,
         "jax_disable_most_optimizations": True,
         "jax_traceback_in_locations_limit": 0,
     }.items():

@@ -165,13 +165,13 @@ def log_marginal(model: Model, state: State, others: Latents) -> Array:
     first, second, hits, rest = (unpack(x, model.shapes) for x in (*_prior(model, others), *state))
     for name, a in first.items():
         family, b, x, y = model.forms[name].family, second[name], hits[name], rest[name]
-        total += log_rising(a, x).sum()
-        if family is dist.Beta:
-            total += (log_rising(b, y) - log_rising(a + b, x + y)).sum()
+        if family is dist.Beta:  # in one call, so that it is traced and compiled once
+            terms = log_rising(jnp.stack([a, b, a + b]), jnp.stack([x, y, x + y]))
+            total += (terms[0] + terms[1] - terms[2]).sum()
         elif family is dist.Gamma:
-            total -= (a * jnp.log1p(y / b) + x * jnp.log(b + y)).sum()
+            total += (log_rising(a, x) - a * jnp.log1p(y / b) - x * jnp.log(b + y)).sum()
         else:
-            total -= log_rising(a.sum(-1), x.sum(-1)).sum()
+            total += log_rising(a, x).sum() - log_rising(a.sum(-1), x.sum(-1)).sum()
         total += jnp.where((a > 0) & (b > 0), 0.0, jnp.nan).sum()
     return total
 

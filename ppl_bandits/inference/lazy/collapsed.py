@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from ppl_bandits.inference.conjugate import counts
@@ -16,10 +17,26 @@ from ppl_bandits.modeling.program import unpack
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import rarely
 from ppl_bandits.numerics.newton import transform
-from ppl_bandits.numerics.square_root import inverse_root
-from ppl_bandits.numerics.types import Key
+from ppl_bandits.numerics.square_root import quick_inverse_root
+from ppl_bandits.numerics.types import Floats, Key
 
 _ONE_AT_A_TIME = 2**12  # numbers in a draw's matrices; above it, many draws are made in turn
+
+
+def _simplex(size: int) -> Floats:
+    """Return `size + 1` points with a mean of 0 and a covariance of the identity."""
+    corners = np.eye(size + 1, size) - 1 / (size + 1 + np.sqrt(size + 1))
+    corners[-1] = -1 / np.sqrt(size + 1)
+    return np.sqrt(size + 1) * corners
+
+
+@jax.custom_jvp
+def _only_its_slope(x: Array) -> Array:
+    """Return 0, with the derivative of `x`. Where none is taken, `x` is never computed."""
+    return jnp.zeros_like(x)
+
+
+_only_its_slope.defjvp(lambda x, tangent: (jnp.zeros_like(x[0]), tangent[0]))
 
 
 class Collapsed:
@@ -48,13 +65,12 @@ class Collapsed:
         if gaussian is None:
             return total + self._tabled(latents)
         joint = self._joint(gaussian, latents)
-        mean, root = self.conditional(latents)
-        # The joint density is flat at the mean, so the mean's own gradient adds nothing.
-        return (
-            total
-            + joint(jax.lax.stop_gradient(mean))
-            + jnp.log(jnp.diagonal(root, 0, -2, -1)).sum()
-        )
+        mean, root = jax.lax.stop_gradient(self.conditional(jax.lax.stop_gradient(latents)))
+        value = jax.lax.stop_gradient(joint(mean)) + jnp.log(jnp.diagonal(root, 0, -2, -1)).sum()
+        # The marginal's gradient is the mean of the joint's under the conditional. The joint is
+        # quadratic, so a few points give that exactly, and no factorisation is differentiated.
+        points = mean + transform(root, _simplex(gaussian.size)[:, None])
+        return total + value + _only_its_slope(jax.vmap(joint)(points).mean())
 
     def _tabled(self, latents: Latents) -> Array:
         return sum((likelihood(latents) for likelihood in self._likelihoods), jnp.zeros(()))
@@ -75,7 +91,7 @@ class Collapsed:
         at_zero, bend = jax.vmap(
             lambda unit: jax.jvp(slope, (zero,), (zero + unit,)), out_axes=(None, -1)
         )(jnp.eye(blocks.size))
-        root = inverse_root(-bend)
+        root = quick_inverse_root(-bend)
         return transform(root, transform(root.mT, at_zero)), root
 
     def completed(self, z: Array, key: Key) -> Latents:

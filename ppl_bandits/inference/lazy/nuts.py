@@ -306,7 +306,12 @@ def _normalised(weights: Weights) -> Weights:
     alive = jnp.isfinite(log_weight.max())
     share = jnp.where(alive, effective_size(log_weight) / (_CHUNK * weights.chunks), 0.0)
     weight = jnp.where(alive, jnp.exp(log_weight - log_weight.max()), jnp.repeat(used, _CHUNK))
-    return weights._replace(cumulative=jnp.cumsum(weight), share=share)
+    return weights._replace(cumulative=_running_sum(weight), share=share)
+
+
+def _running_sum(x: Array) -> Array:
+    """Do as `jnp.cumsum`, which XLA would make into a dozen kernels."""
+    return jax.lax.scan(lambda total, one: (total + one, total + one), jnp.zeros(()), x)[1]
 
 
 def _picked(state: State, key: Key, count: int) -> Array:

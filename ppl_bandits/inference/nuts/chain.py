@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from numpyro.infer import hmc_util
 
+from ppl_bandits.inference.nuts import tree
 from ppl_bandits.inference.nuts.gibbs import Lattice
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import all_finite, rarely, select
@@ -47,8 +48,8 @@ class Sampler(NamedTuple):
     """A target and the settings to sample it with."""
 
     log_density: Callable[[Array], Array]
-    restart: Callable[[Key], Array]
-    """Draws a new position, for a chain that stands where the density is zero."""
+    restart: Callable[[Array], Array]
+    """Makes a position of standard normals, for a chain that stands where the density is zero."""
     target_accept: Array | float
     max_tree_depth: int
     lattice: Lattice
@@ -70,58 +71,56 @@ class _Here(NamedTuple):
 
 
 def _transition(
-    sampler: Sampler, chain: Chain, here: _Here, key: Key
+    sampler: Sampler, chain: Chain, here: _Here, key: Key, number: Array
 ) -> tuple[Array, Array, _Here, Stats]:
     """Return the next position, the whitened move, what is known there, and the statistics.
 
     Where nothing is known yet, the transition is one step of size 0 that finds it out. The
     model's gradient is then compiled once, in place of twice.
     """
-    key_momentum, key_tree, key_restart = random.split(key, 3)
+    # Each transition has its own stretch of the key's stream. New keys would take more kernels.
+    dim = len(chain.position)
+    first = number * (dim + 1)
+    noise = random.normal_at(key, first + jnp.arange(dim))
     if not len(chain.root):
-        return _standing(sampler, chain, key_restart)
-    _, advance = hmc_util.velocity_verlet(
-        lambda u: -sampler.log_density(_moved(sampler, chain, u)),
-        hmc_util.euclidean_kinetic_energy,
+        return _standing(sampler, chain, noise)
+    path = tree.trajectory(
+        potential=lambda u: -sampler.log_density(_moved(sampler, chain, u)),
+        here=(
+            jnp.where(here.known, here.energy, _UNKNOWN),
+            jnp.where(here.known, here.gradient, 0.0),
+        ),
+        momentum=noise[: len(chain.root)],
+        step_size=jnp.where(here.known, chain.step_size, 0.0),
+        max_steps=jnp.where(here.known, 2**sampler.max_tree_depth - 1, 1),
+        max_depth=sampler.max_tree_depth,
+        word=random.bits_at(key, first + dim),
     )
-    start = hmc_util.IntegratorState(
-        jnp.zeros_like(here.gradient),
-        random.normal(key_momentum, here.gradient.shape),
-        jnp.where(here.known, here.energy, _UNKNOWN),
-        jnp.where(here.known, here.gradient, 0.0),
-    )
-    tree = hmc_util.build_tree(
-        advance,
-        hmc_util.euclidean_kinetic_energy,
-        start,
-        jnp.ones_like(here.gradient),
-        jnp.where(here.known, chain.step_size, 0.0),
-        random.quick_key(key_tree),
-        max_tree_depth=(jnp.where(here.known, sampler.max_tree_depth, 1), sampler.max_tree_depth),
-    )
-    valid = all_finite((tree.z_proposal_pe, tree.z_proposal_grad)) & (tree.z_proposal_pe < _UNKNOWN)
-    moved = _moved(sampler, chain, tree.z_proposal)
+    moved = _moved(sampler, chain, path.move)
+    # A chain that has run off to infinity starts over too.
+    finite = jnp.isfinite(jnp.concatenate([path.gradient, moved])).all()
+    valid = finite & (jnp.abs(path.potential) < _UNKNOWN)
     stats = Stats(
-        tree.diverging,
-        jnp.where(valid, tree.sum_accept_probs / tree.num_proposals, 0.0),
-        tree.num_proposals,
-        tree.depth,
-        tree.z_proposal_energy,
-        -tree.z_proposal_pe,
-        chain.step_size,
+        diverging=path.diverging,
+        acceptance_rate=jnp.where(valid, path.acceptance, 0.0),
+        n_steps=path.steps,
+        tree_depth=tree.doublings(path.steps),
+        energy=path.energy,
+        lp=-path.potential,
+        step_size=chain.step_size,
     )
-    position = jnp.where(valid, moved, sampler.restart(key_restart))
-    there = _Here(valid, tree.z_proposal_pe, jnp.where(valid, tree.z_proposal_grad, 0.0))
-    return position, tree.z_proposal, there, stats
+    position = jnp.where(valid, moved, sampler.restart(noise))
+    there = _Here(valid, path.potential, jnp.where(valid, path.gradient, 0.0))
+    return position, path.move, there, stats
 
 
-def _standing(sampler: Sampler, chain: Chain, key: Key) -> tuple[Array, Array, _Here, Stats]:
+def _standing(sampler: Sampler, chain: Chain, noise: Array) -> tuple[Array, Array, _Here, Stats]:
     """Do the work of `_transition` where every latent is discrete, so that nothing moves."""
     density, nothing, zero = sampler.log_density(chain.position), jnp.zeros(0), jnp.array(0)
     valid = jnp.isfinite(density)
     acceptance = valid * sampler.target_accept
     stats = Stats(jnp.array(False), acceptance, zero, zero, -density, density, chain.step_size)
-    position = jnp.where(valid, chain.position, sampler.restart(key))
+    position = jnp.where(valid, chain.position, sampler.restart(noise))
     return position, nothing, _Here(valid, -density, nothing), stats
 
 
@@ -196,9 +195,7 @@ def run_chain(
 
     def step(carry: _Carry) -> _Carry:
         number, here, chain, average, window, draws = carry
-        position, move, there, stats = _transition(
-            sampler, chain, here, random.fold_in(key, number)
-        )
+        position, move, there, stats = _transition(sampler, chain, here, key, number)
         # Finding out where it stands is no transition, unless that makes the chain restart.
         counts = here.known | ~there.known
         if len(chain.root) < len(position):
@@ -237,6 +234,4 @@ def run_chain(
     tuning = start_average(jnp.log(chain.step_size)), _Window.empty(chain.root)
     first = jnp.zeros((), int), unknown, chain, *tuning, draws
     _, _, chain, _, _, draws = jax.lax.while_loop(lambda carry: carry[0] < end, step, first)
-    # A chain that ran off to infinity starts over.
-    fresh = Chain(sampler.restart(key), chain.root, jnp.ones(()))
-    return select(all_finite(chain.position), chain, fresh), draws
+    return chain, draws

@@ -59,8 +59,8 @@ def sampler_for(
     """Return a sampler whose lost chains restart around the centre of the model's prior."""
     centre, spread = model.typical()
 
-    def restart(key: Key) -> Array:
-        return centre + 3 * spread * random.normal(key, centre.shape)
+    def restart(noise: Array) -> Array:
+        return centre + 3 * spread * noise
 
     return Sampler(log_density, restart, target_accept, max_tree_depth, Lattice.of(model))
 
