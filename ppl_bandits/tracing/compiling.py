@@ -32,7 +32,7 @@ from jaxlib.cpu import _lapack
 from ppl_bandits.tracing import disk, platform, sharing
 from ppl_bandits.tracing.calls import Call, UnknownError
 from ppl_bandits.tracing.content import program_digest
-from ppl_bandits.tracing.devices import default_device
+from ppl_bandits.tracing.devices import default_device, placement
 from ppl_bandits.tracing.lapack import never_blocking
 
 _P = ParamSpec("_P")
@@ -291,7 +291,7 @@ def _trace(
         structures.append(structure)
         return leaves
 
-    place = jax.sharding.SingleDeviceSharding(device)
+    place = placement(device)
     inputs = [
         jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak)
         for x in signature.leaves

@@ -1,7 +1,7 @@
 """The devices that programs run on."""
 
 import threading
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 import numpy as np
@@ -18,6 +18,13 @@ def default_device() -> xla_client.Device:
     if chosen is None or isinstance(chosen, str):
         return jax.local_devices(backend=chosen)[0]
     return chosen
+
+
+def placement(device: xla_client.Device) -> jax.sharding.Sharding:
+    """Say that an array lies whole on one device, in the words of the installed JAX."""
+    newer = hasattr(jax.sharding, "make_single_device_sharding")
+    make = getattr(jax.sharding, "make_single_device_sharding" if newer else "SingleDeviceSharding")
+    return cast(jax.sharding.Sharding, make(device))
 
 
 def live_device() -> xla_client.Device | None:

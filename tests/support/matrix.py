@@ -23,7 +23,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from compiling import HALF_WRITTEN, compile_quickly, without_default_checks
+from compiling import compile_quickly, without_default_checks
 from numpyro import handlers
 from numpyro.infer.autoguide import AutoNormal
 
@@ -251,7 +251,6 @@ def _outcome(cell):
 
 def _start_worker(cache):
     compile_quickly(cache)
-    warnings.filterwarnings("ignore", HALF_WRITTEN)
 
 
 def main(arguments=None):
