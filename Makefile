@@ -1,20 +1,21 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+PYTEST = $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test docs matrix lint benchmark clean
+.PHONY: demo test verify docs lint benchmark clean
 
 demo: $(VENV)/.has-examples
-	$(BIN)/python -m examples.demo
+	@$(BIN)/python -m examples.demo
 
 test: $(VENV)/.has-dev
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+	$(PYTEST) $(ARGS)
+
+verify: $(VENV)/.has-dev
+	$(PYTEST) --verify $(if $(NAME),-k "$(NAME)") $(ARGS)
 
 docs: $(VENV)/.has-dev
 	$(BIN)/mkdocs build
-
-matrix: $(VENV)/.has-dev
-	$(BIN)/python tests/support/matrix.py $(ARGS)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
@@ -26,7 +27,7 @@ benchmark: $(VENV)/.has-benchmarks
 	$(BIN)/python benchmarks/speed.py $(ARGS)
 
 clean:
-	rm -rf .venv .venv-* .jax_cache output site
+	rm -rf .venv .venv-* .compiled output site
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -3,6 +3,9 @@
 Each arm is a newsletter layout, and the reward is how many links a reader opens.
 """
 
+if __name__ == "__main__":  # before the imports, which take some seconds
+    print("Racing four kinds of inference on one model. The first run compiles them.", flush=True)
+
 import numpyro
 import numpyro.distributions as dist
 from jax import Array
@@ -21,7 +24,7 @@ def links_opened(arm: Array, num_arms: int, reward: Array | None = None) -> None
 def main(arguments: list[str] | None = None) -> None:
     """Race the methods, print the table and save the plot."""
     options = running.parser(__doc__).parse_args(arguments)
-    print(pb.explain(links_opened, num_arms=4), "\n\nCompiling and playing...", flush=True)
+    print(pb.explain(links_opened, num_arms=4), "\n\nPlaying...", flush=True)
     methods = {"exact": pb.Conjugate(), "Laplace": pb.Laplace(), "SVI": pb.SVI(), "NUTS": pb.NUTS()}
     result = pb.simulate(
         pb.envs.FromModel(links_opened, num_arms=4, truth={"rate": [1.2, 1.6, 1.8, 2.2]}),

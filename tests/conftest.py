@@ -1,6 +1,7 @@
 import os
 import pathlib
 
+import budget
 import hypothesis
 import jax
 import matplotlib
@@ -17,18 +18,29 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 _gauge = mappings.Gauge(0.5)
-_compilations = []
-jax.monitoring.register_event_duration_secs_listener(
-    lambda event, *_, **__: event.endswith("backend_compile_duration") and _compilations.append(1)
-)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--verify", action="store_true", help="run the long sweeps, and not the rest")
 
 
 def pytest_configure(config):
     compile_quickly(os.environ.get("PPL_BANDITS_CACHE") or config.rootpath / ".compiled")
+    config.pluginmanager.register(budget.Budget(config))
 
 
-def pytest_collection_modifyitems(items):
-    """Run the slow tests first, or they would reuse code that others compiled unoptimised."""
+def is_long(item):
+    """Tell whether a test belongs to `make verify`. Its mark may name cases that do not."""
+    mark = item.get_closest_marker("verify")
+    case = item.callspec.id if hasattr(item, "callspec") else None
+    return mark is not None and case not in mark.kwargs.get("but", ())
+
+
+def pytest_collection_modifyitems(config, items):
+    verifying = config.getoption("verify")
+    config.hook.pytest_deselected(items=[item for item in items if is_long(item) != verifying])
+    items[:] = [item for item in items if is_long(item) == verifying]
+    # The slow tests run first, or they would reuse code that others compiled unoptimised.
     items.sort(key=lambda item: item.get_closest_marker("slow") is None)
 
 
@@ -42,11 +54,21 @@ def pytest_runtest_logfinish():
     sharing.make_room(_gauge)
 
 
+class Compilations:
+    def __init__(self):
+        self.clear()
+
+    def clear(self):
+        self.before = budget.so_far()
+
+    def __len__(self):
+        return budget.so_far() - self.before
+
+
 @pytest.fixture
 def compilations():
-    """Grows by one item for each XLA compilation."""
-    _compilations.clear()
-    return _compilations
+    """Grows by one item for each program that is compiled, or loaded from the cache."""
+    return Compilations()
 
 
 @pytest.fixture

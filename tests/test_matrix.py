@@ -1,4 +1,4 @@
-"""The cells of matrix.py that cover every pair of a method, a model and an entry point."""
+"""The cells of matrix.py: a few that must learn, and for `make verify` all of them."""
 
 import itertools
 import subprocess
@@ -11,21 +11,50 @@ from matrix import ENTRY_POINTS, METHODS, MODELS, REFUSED
 
 import ppl_bandits as pb
 
-CELLS = matrix.covering_cells()
+# Each method meets three entry points or more. Cells that have a model in common share its checks.
+STRICT = {
+    "auto": "hierarchical_bernoulli:fit horseshoe:agent hashed_logistic:simulate logistic:replay",
+    "conjugate": "poisson:fit gaussian_process:agent hilbert_gp:simulate bernoulli:replay "
+    "hilbert_gp_per_arm:fit linear_per_arm:agent linear:simulate gaussian:replay",
+    "laplace": "logistic:fit logistic_per_arm:agent poisson:simulate",
+    "laplace_online": "logistic_per_arm:agent logistic:simulate linear:replay",
+    "diagonal": "logistic:fit bernoulli:simulate gaussian:replay",
+    "diagonal_online": "hashed_logistic:fit hashed_logistic:agent logistic:replay",
+    "fullrank": "logistic:fit gaussian:agent bernoulli:simulate",
+    "meanfield": "bernoulli:agent gaussian:simulate linear:replay",
+    "lowrank": "linear:fit gaussian:simulate logistic:replay",
+    "autoguide": "gaussian:fit gaussian:agent bernoulli:replay",
+    "nuts": "hierarchical_logistic:fit gaussian:agent bernoulli:simulate",
+    "smc": "bernoulli:fit gaussian:agent gaussian:replay",
+    "langevin": "logistic:fit gaussian:simulate linear:replay",
+}
+CELLS = [(method, *cell.split(":")) for method, cells in STRICT.items() for cell in cells.split()]
 
 
-def test_the_cells_cover_every_pair():
+def test_the_strict_cells_have_every_method_model_and_entry_point():
     assert set(MODELS) == set(pb.models.__all__)
-    assert {cell[:2] for cell in CELLS} == set(itertools.product(METHODS, MODELS))
-    working = [cell for cell in CELLS if cell[:2] not in REFUSED]
-    assert {cell[::2] for cell in working} == set(itertools.product(METHODS, ENTRY_POINTS))
-    assert {cell[1:] for cell in working} == set(itertools.product(MODELS, ENTRY_POINTS))
+    for place, axis in enumerate((METHODS, MODELS, ENTRY_POINTS)):
+        assert {cell[place] for cell in CELLS} == set(axis)
+    assert REFUSED.keys().isdisjoint(cell[:2] for cell in CELLS)
 
 
-@pytest.mark.parametrize(("method", "model", "entry_point"), CELLS)
-def test_a_cell(method, model, entry_point):
-    """`fit` and `simulate` each meet every method and model, so `replay` can spare its checks."""
-    matrix.run_cell(method, model, entry_point, checked=entry_point != "replay")
+def on_both_stacks_once(cells):
+    """Mark the first cell of each method."""
+    first = {cell[0]: cell for cell in reversed(cells)}.values()
+    return [pytest.param(*x, marks=[pytest.mark.both_stacks] * (x in first)) for x in cells]
+
+
+@pytest.mark.parametrize(("method", "model", "entry_point"), on_both_stacks_once(CELLS))
+def test_a_cell_learns(method, model, entry_point):
+    matrix.run_cell(method, model, entry_point)
+
+
+@pytest.mark.verify
+@pytest.mark.parametrize(
+    ("method", "model", "entry_point"), list(itertools.product(METHODS, MODELS, ENTRY_POINTS))
+)
+def test_any_cell_learns_or_warns(method, model, entry_point):
+    matrix.run_cell(method, model, entry_point, may_warn=True)
 
 
 class Deaf(pb.Inference):
@@ -43,7 +72,7 @@ class Deaf(pb.Inference):
 
 @pytest.mark.parametrize("entry_point", ENTRY_POINTS)
 def test_a_method_that_learns_nothing_fails_its_cell(entry_point, monkeypatch):
-    monkeypatch.setitem(METHODS, "auto", Deaf())  # under this name, no warning excuses it
+    monkeypatch.setitem(METHODS, "auto", Deaf())
     with pytest.raises(AssertionError, match="share is only"):
         matrix.run_cell("auto", "gaussian", entry_point)
 

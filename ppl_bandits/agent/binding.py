@@ -153,13 +153,13 @@ def _compile_ahead(snapshot: Snapshot, settings: Settings) -> None:
     kernels, layout = program.kernels, program.layout
     update = as_words(bytes(compiled.UPDATE.size), *program.pad(program.padding))
     kernels.program(compiled.learn, leaves, update, in_place=kernels.large).begin()
+    kernels.program(compiled.refit, leaves, as_words(bytes(compiled.COUNTERS.size))).begin()
     # Only a plain choice among all the arms can be foreseen.
     if layout.features.width == 0 and settings.holdout is None:
         request = as_words(bytes(compiled.COUNTERS.size + WORD * layout.context.width))
         sizes = compiled.Sizes(requests=1, pick=1, draws=settings.draws)
         offered = snapshot.setup.arms.everything
         kernels.program(compiled.decide, sizes, leaves, request, offered, None, None).begin()
-    kernels.program(compiled.refit, leaves, as_words(bytes(compiled.COUNTERS.size))).begin()
 
 
 def default_reward(program: Program, settings: Settings) -> bytes:

@@ -328,7 +328,5 @@ def _held_out(position: Array, reserved: Array | None, key: Key) -> Array:
 
 
 def _key(counters: Array, stream: int, number: Array) -> Key:
-    key: Key = functools.reduce(
-        random.fold_in, (counters[0], stream, number), random.key_from_seed(0)
-    )
-    return key
+    of_seed = random.fold_in(random.key_from_seed(0), counters[0])
+    return random.fold_in(random.fold_in(of_seed, stream), number)

@@ -19,7 +19,7 @@ from ppl_bandits.modeling.metrics import measuring
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.numerics.types import Floats, HostArray, Integers, Key, Numbers
+from ppl_bandits.numerics.types import Floats, HostArray, Integers, Key
 from ppl_bandits.policies.learner import Learner
 from ppl_bandits.policies.population import Population, Prior, posterior_values
 from ppl_bandits.policies.stopping import PRIOR_DRAWS, Leader, StoppingRule, trimmed
@@ -197,7 +197,7 @@ def _prior_values(
 
 @compiled
 def _met(
-    rule: StoppingRule, values: Array, eligible: Array, prior: Array | None, dropped: Numbers
+    rule: StoppingRule, values: Array, eligible: Array, prior: Array | None, dropped: Any
 ) -> Array:
     leader = Leader.of(values, eligible)
     return rule.met(leader, leader.sums(values, eligible), eligible, prior, dropped).any()

@@ -65,9 +65,9 @@ def tally(
 
 
 def _decisions(
-    policy: Policy[StateT], state: StateT, offer: Candidates, step: Array, keys: Key
+    policy: Policy[StateT], state: StateT, offer: Candidates, step: Array, keys: Array
 ) -> tuple[Array, Array]:
     positions, blind = in_batches(
-        lambda key: policy.exploit(state, offer, step, key)[1:], keys, size_of(offer.rows)
+        lambda key: policy.exploit(state, offer, step, Key(key))[1:], keys, size_of(offer.rows)
     )
     return positions, jnp.any(blind)

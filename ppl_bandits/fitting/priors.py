@@ -138,6 +138,7 @@ def _group(part: Model, names: list[str], draws: Draws, free: Draws, fitted: Fit
 def _exact_moments(fitted: Fitted, names: list[str]) -> tuple[HostArray, HostArray]:
     wide, inference, state = fitted.inference._pieces(fitted.model, fitted.state)[0]
     found = once(lambda state: inference.moments(wide, state), state)
+    assert found is not None
     places = first_corner(unpack(np.arange(wide.dim), wide.shapes), fitted.model.shapes)
     mean, root = (np.asarray(x)[np.concatenate([places[n].ravel() for n in names])] for x in found)
     return mean, root @ root.T

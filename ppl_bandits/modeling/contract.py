@@ -170,7 +170,7 @@ def _check_numbers(model: Model, *probes: tuple[Rows, Columns]) -> None:
         return
     # A mean may exist on only one side of the prior's centre, as a StudentT's does.
     shifted = (_both_ways(model, *probes[0], np.array(shift))[2] for shift in (-3.0, 3.0))
-    if not any(np.isfinite(values).any() for values in shifted):
+    if not any(np.isfinite(np.asarray(values)).any() for values in shifted):
         model.unscorable = (
             "The model's expected reward is not finite. Rescale any input that is outside its "
             "domain, such as hilbert_gp's boundary. For a reward with no mean, such as a Cauchy, "

@@ -1,5 +1,6 @@
 """Control flow that stays cheap when a simulation maps it over many runs."""
 
+import functools
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -99,11 +100,14 @@ def select(condition: Numbers, on_true: _T, on_false: _T) -> _T:
 
 def rarely(condition: Numbers, compute: Callable[[], _T], otherwise: _T) -> _T:
     """Return `compute()` where `condition` holds, and skip the work when no run needs it."""
-    result: _T = jax.lax.cond(
-        max_over_runs(condition),
-        lambda: select(condition, compute(), otherwise),
-        lambda: otherwise,
-    )
+
+    def for_those_that_need_it() -> _T:
+        # This is `condition`, in a form that XLA sees to be true where there is only one run.
+        # It then drops the selection, which would take a kernel for each array.
+        own = jnp.asarray(condition).astype(jnp.int32)
+        return select(own == max_over_runs(own), compute(), otherwise)
+
+    result: _T = jax.lax.cond(max_over_runs(condition), for_those_that_need_it, lambda: otherwise)
     return result
 
 
@@ -120,7 +124,8 @@ def size_of(tree: object) -> int:
 
 def all_finite(tree: object) -> Array:
     """Tell whether no array in a pytree holds NaN or an infinity."""
-    return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
+    each = [jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]
+    return functools.reduce(jnp.logical_and, each)
 
 
 def add_at(target: Array, index: Numbers, amount: Numbers) -> Array:

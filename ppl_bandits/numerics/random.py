@@ -28,6 +28,7 @@ _Words = TypeVar("_Words", Array, NDArray[np.uint64])
 _GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)
 _KEY_STREAM = np.uint64(0xD1B54A32D192ED03)  # keeps derived keys apart from drawn values
 _LOW_WORD = np.uint64(0xFFFFFFFF)
+_barrier: Callable[[Array], Array] = jax.lax.optimization_barrier
 
 
 def is_key(x: Any) -> bool:
@@ -51,8 +52,8 @@ def _word(key: Key) -> Array:
 
 
 def _word_of(data: Array) -> Array:
-    halves = data.astype(jnp.uint64)
-    return (halves[0] << 32) | halves[1]
+    # Half by half, here and in `_as_data`, so that XLA sees a key's two halves come straight back.
+    return (data[0].astype(jnp.uint64) << 32) | data[1].astype(jnp.uint64)
 
 
 def _counter(word: Array, index: ArrayLike) -> Array:
@@ -61,7 +62,9 @@ def _counter(word: Array, index: ArrayLike) -> Array:
 
 def counters(key: Key, index: ArrayLike) -> Array:
     """Return the number that `bits_at` hashes for each position in `index`."""
-    return _counter(_word(key), index)
+    # Without the barrier, XLA would derive the key anew for each position.
+    word = _barrier(_word(key)) if np.ndim(index) else _word(key)
+    return _counter(word, index)
 
 
 def scramble(z: Array, attempt: ArrayLike = 0) -> Array:
@@ -72,7 +75,7 @@ def scramble(z: Array, attempt: ArrayLike = 0) -> Array:
 def _mixed(z: _Words) -> _Words:
     z = (z ^ (z >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     z = (z ^ (z >> 27)) * np.uint64(0x94D049BB133111EB)
-    return z ^ (z >> 31)
+    return cast(_Words, z ^ (z >> 31))
 
 
 def fold_in(key: Key, number: ArrayLike) -> Key:
@@ -133,8 +136,7 @@ def normal_at(key: Key, index: ArrayLike) -> Array:
 @flattened
 def _normal(counter: Array) -> Array:
     # Without the barriers XLA undoes the flattening, and recomputes a normal for each use.
-    barrier: Callable[[Array], Array] = jax.lax.optimization_barrier
-    return barrier(high_normal(scramble(barrier(counter))))
+    return _barrier(high_normal(scramble(_barrier(counter))))
 
 
 def _positions(shape: tuple[int, ...]) -> Array:
@@ -166,7 +168,7 @@ def _words(data: Array, shape: tuple[int, ...]) -> Array:
 
 
 def _as_data(word: Array) -> Array:
-    return jnp.stack([word >> 32, word & _LOW_WORD], -1).astype(jnp.uint32)
+    return jnp.stack([(word >> 32).astype(jnp.uint32), word.astype(jnp.uint32)], -1)
 
 
 # These have names, by which the cache of compiled code knows them.

@@ -9,7 +9,7 @@ import enum
 import hashlib
 import io
 import pickle
-from typing import Any, cast
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -40,7 +40,8 @@ class Call:
         self._hasher = hashlib.sha256()
         self._objects: list[object] = []
         self._places: dict[int, int] = {}
-        _, markers = cast(Any, jax.tree.structure(_Blank()).node_data())
+        blank: Any = jax.tree.structure(_Blank())
+        _, markers = blank.node_data()
         for marker in markers:
             self._note(marker)
         self._describe(parts)

@@ -58,7 +58,7 @@ class Options(NamedTuple):
 class _Fixed:
     """A result that is no array. It rides in the structure, and comes out as its value."""
 
-    value: object
+    value: Any
 
 
 jax.tree_util.register_pytree_node(_Fixed, lambda x: ((), x), lambda x, _: x.value)
@@ -293,7 +293,7 @@ def _trace(
 
     place = placement(device)
     inputs = [
-        jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak)
+        jax.ShapeDtypeStruct(x.shape, _canonical(x.dtype), weak_type=x.weak)
         for x in signature.leaves
         if type(x) is _Input
     ]
@@ -313,6 +313,11 @@ def _trace(
     return traced, structures[0]
 
 
+def _canonical(dtype: Any) -> Any:
+    """Return the type that JAX gives an array of this type, at the precision in force."""
+    return jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)
+
+
 def _name(function: object) -> str:
     """Name a program. The name is part of JAX's key too, and `_compiler` says why that matters."""
     name = getattr(function, "__name__", "program").strip("_<>")
@@ -322,9 +327,12 @@ def _name(function: object) -> str:
 def _flags(options: Options) -> dict[str, Any]:
     """Return the settings of XLA for one program. They change no other."""
     flags: dict[str, Any] = {} if options.optimise else {"xla_backend_optimization_level": 0}
-    # An agent sums short axes, where a call into YNNPACK costs more than the sum. A later XLA may
-    # refuse the name of an experimental flag.
-    if options.device is not None and jax.__version_info__ < (0, 13):
+    if options.device is None:
+        return flags
+    # An agent's sums are short. Cutting each into a tree adds kernels to compile, and a call into
+    # YNNPACK costs more than the sum.
+    flags["xla_disable_hlo_passes"] = "tree_reduction_rewriter"
+    if jax.__version_info__ < (0, 13):  # a later XLA may refuse the name of an experimental flag
         flags["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
     return flags
 
@@ -333,17 +341,19 @@ def _compiler(
     traced: jax.stages.Traced, options: Options, key: str | None
 ) -> Callable[[], jax.stages.Compiled]:
     """Lower a trace, under this thread's settings. Return what compiles it, on any thread."""
-    lowered = traced.lower()
+    with config.traceback_in_locations_limit(0):  # the lines behind each operation are slow to add
+        lowered = traced.lower()
     flags = _flags(options)
+    compile_it: Callable[[], jax.stages.Compiled] = functools.partial(lowered.compile, flags)
 
     def compile_and_keep() -> jax.stages.Compiled:
         counts["compiled"] += 1
         if key is None:
-            return lowered.compile(flags)
+            return compile_it()
         # Code that came from JAX's own persistent cache serialises without its kernels, and fails
         # when it is run. So that cache is never given a program of this name.
         with config.persistent_cache_min_compile_time_secs(math.inf):
-            code = lowered.compile(flags)
+            code = compile_it()
         with contextlib.suppress(ValueError, NotImplementedError, jax.errors.JaxRuntimeError):
             disk.write(key, pickle.dumps(serialize_executable.serialize(code)))
         return code
@@ -360,9 +370,10 @@ def _existing(key: str, device: xla_client.Device) -> _Executable | None:
         return None
     # Lowering does this otherwise, and without it the first factorisation ends the process.
     _lapack.initialize()
+    machine_code, inputs, outputs = pickle.loads(entry)
     try:
         code = serialize_executable.deserialize_and_load(
-            *pickle.loads(entry), backend=device.client, execution_devices=[device]
+            machine_code, inputs, outputs, backend=device.client, execution_devices=[device]
         )
     except (ValueError, jax.errors.JaxRuntimeError):
         return None

@@ -10,7 +10,7 @@ import platform
 import sys
 
 import jax
-from numpy._core import _multiarray_umath
+from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
 
 _PACKAGE = pathlib.Path(__file__).parents[1]
 _LIBRARIES = ("jax", "jaxlib", "numpy", "scipy", "numpyro", "equinox", "optax", "ppl_bandits")

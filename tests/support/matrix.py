@@ -1,21 +1,14 @@
 """Every inference method on every ready-made model, through every entry point.
 
-This script runs all the cells, and test_matrix.py a set that covers every pair. In
-each cell the library starts with empty caches, and must learn that the middle arm of three is best.
+In each cell the library starts with nothing in memory, and must learn that the middle arm of three
+is best. test_matrix.py runs the cells.
 """
 
-import argparse
 import contextlib
 import functools
 import inspect
-import itertools
-import multiprocessing
-import sys
-import tempfile
-import traceback
 import warnings
 from collections.abc import Mapping
-from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -23,7 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from compiling import compile_quickly, without_default_checks
+from compiling import without_default_checks
 from numpyro import handlers
 from numpyro.infer.autoguide import AutoNormal
 
@@ -204,76 +197,16 @@ def _watched(attempt):
     return share, [str(one.message) for one in caught if one.category is pb.InferenceWarning]
 
 
-def run_cell(method, model, entry_point, checked=True):
-    """Return the cell's outcome in words, or raise if it is wrong.
-
-    Unless it is `checked`, the default checks run only if their warning is needed as an excuse.
-    """
+def run_cell(method, model, entry_point, may_warn=False):
+    """Raise unless the cell learns. With `may_warn`, a named approximation may warn instead."""
     sharing.clear()
     attempt = functools.partial(ENTRY_POINTS[entry_point], World(model), METHODS[method])
     if reason := REFUSED.get((method, model)):
-        with pytest.raises(ValueError, match=reason) as refusal:
+        with pytest.raises(ValueError, match=reason):
             attempt()
-        return f"refused: {refusal.value}"
-    with contextlib.nullcontext() if checked else without_default_checks():
+        return
+    # The default checks cost as much as the rest, and `fit` shows that they run with each method.
+    with contextlib.nullcontext() if may_warn or entry_point == "fit" else without_default_checks():
         share, problems = _watched(attempt)
-    if not (checked or problems or share > ENOUGH):
-        share, problems = _watched(attempt)
-    excused = problems and method not in ("auto", "conjugate")
+    excused = may_warn and problems and method not in ("auto", "conjugate")
     assert share > ENOUGH or excused, f"The best arm's share is only {share:.2f}. {problems}"
-    return " ".join([f"{'learnt' if share > ENOUGH else 'not learnt'} ({share:.2f})", *problems])
-
-
-def covering_cells():
-    """Return one cell for each method and model, which between them hold every other pair too.
-
-    `replay` compiles least, so it takes the pairs that the other entry points can spare.
-    """
-    chosen, extra = {}, []
-    for entry_point in ("fit", "agent", "simulate"):
-        waiting = list(METHODS)
-        for model in MODELS:
-            free = (m for m in (*waiting, *METHODS) if (m, model) not in chosen | REFUSED)
-            method = next(free)
-            chosen[method, model] = entry_point
-            waiting = [other for other in waiting if other != method]
-        extra += [(method, "gaussian", entry_point) for method in waiting]
-    pairs = itertools.product(METHODS, MODELS)
-    return [(*pair, chosen.get(pair, "replay")) for pair in pairs] + extra
-
-
-def _outcome(cell):
-    try:
-        return False, run_cell(*cell)
-    except (Exception, pytest.fail.Exception):
-        return True, f"FAILED\n{traceback.format_exc()}"
-
-
-def _start_worker(cache):
-    compile_quickly(cache)
-
-
-def main(arguments=None):
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--processes", type=int, default=1)
-    axes = {"methods": METHODS, "models": MODELS, "entry-points": ENTRY_POINTS}
-    for name, axis in axes.items():
-        parser.add_argument(f"--{name}", nargs="+", choices=axis, default=list(axis))
-    options = parser.parse_args(arguments)
-    cells = list(itertools.product(options.methods, options.models, options.entry_points))
-    failures = 0
-    with (
-        tempfile.TemporaryDirectory() as cache,
-        ProcessPoolExecutor(
-            options.processes, multiprocessing.get_context("spawn"), _start_worker, (cache,)
-        ) as pool,
-    ):
-        for cell, (failed, outcome) in zip(cells, pool.map(_outcome, cells), strict=True):
-            print(*cell, outcome, flush=True)
-            failures += failed
-    print(f"{failures} of {len(cells)} cells failed.")
-    return int(failures > 0)
-
-
-if __name__ == "__main__":
-    sys.exit(main())

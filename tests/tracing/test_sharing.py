@@ -463,6 +463,41 @@ def test_any_callable_is_read_in_float64_and_still_runs_in_float32(make, monkeyp
     assert jax.jit(functools.partial(own.__wrapped__))() == before
 
 
+class Table:
+    shared = np.array([0.1, 0.2], np.float32)
+
+    def __init__(self):
+        self.locs = np.array([0.1, 0.2], np.float32)
+        self.places = np.array([1, 0], np.int32)
+
+    def __call__(self, arm, reward=None):
+        made_here = jnp.array([0.1, 0.2], jnp.float32)
+        own = jnp.asarray(self.locs)[self.places]
+        located(own + self.locs[::-1] + jnp.asarray(self.shared) + made_here, arm, reward)
+
+
+def test_float32_arrays_in_a_model_leave_the_users_compiled_functions_alone(compilations):
+    model, own = Table(), jax.jit(lambda x: x * Table.shared)
+    own(1.0)
+    assert pb.fit(model, **DATA).moments()[0]["w"] == pytest.approx((1.2 + 6) / 4)
+    compilations.clear()
+    own(1.0)
+    assert not compilations
+
+
+@pytest.mark.parametrize("convert", [jnp.asarray, jnp.array, lambda x: x])
+def test_an_array_out_of_reach_is_read_in_float64_after_a_float32_trace(convert):
+    class Settings:
+        locs = np.array([0.1, 0.2])
+
+    def model(arm, reward=None):
+        located(convert(Settings.locs), arm, reward)
+
+    own = jax.jit(lambda: numpyro.infer.util.log_density(model, (0, 2.0), {}, {"w": 0.0})[0])
+    own()
+    assert pb.fit(model, **DATA).moments()[0]["w"] == pytest.approx((0.3 + 6) / 4, rel=1e-12)
+
+
 def test_a_function_still_writes_to_what_holds_no_array():
     calls, counter, count = [], Holder(0), 0
 

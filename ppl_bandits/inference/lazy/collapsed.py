@@ -18,16 +18,16 @@ from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import rarely
 from ppl_bandits.numerics.newton import transform
 from ppl_bandits.numerics.square_root import quick_inverse_root
-from ppl_bandits.numerics.types import Floats, Key
+from ppl_bandits.numerics.types import Key
 
 _ONE_AT_A_TIME = 2**12  # numbers in a draw's matrices; above it, many draws are made in turn
 
 
-def _simplex(size: int) -> Floats:
+def _simplex(size: int) -> Array:
     """Return `size + 1` points with a mean of 0 and a covariance of the identity."""
     corners = np.eye(size + 1, size) - 1 / (size + 1 + np.sqrt(size + 1))
     corners[-1] = -1 / np.sqrt(size + 1)
-    return np.sqrt(size + 1) * corners
+    return jnp.asarray(np.sqrt(size + 1) * corners)
 
 
 @jax.custom_jvp

@@ -151,7 +151,9 @@ class _Window(NamedTuple):
         For a Gaussian that is its true root, from however few and however correlated draws.
         """
         dense = root.ndim == 2
-        variances = jnp.diagonal(self.squares, 0, 1, 2) if dense else self.squares
+        # Masks fuse with their neighbours, where `jnp.diagonal` and `jnp.diag` are kernels.
+        diagonal = jnp.eye(len(root) if dense else 1, dtype=bool)
+        variances = jnp.where(diagonal, self.squares, 0).sum(-1) if dense else self.squares
         scale = (variances[0] / variances[1]) ** 0.25
         scale = jnp.where(jnp.isfinite(scale) & (scale > 0), scale, 1.0).clip(1e-6, 1e6)
         if not dense:
@@ -159,11 +161,13 @@ class _Window(NamedTuple):
         outer = jnp.outer(scale, scale)
         spread, steepness = self.squares[0] / outer, self.squares[1] * outer
         # A ridge keeps directions that the window has not seen as they are.
-        ridge = jnp.diag(jnp.diag(spread)) * jnp.minimum(1.0, (len(root) / self.size) ** 2)
-        lower = jnp.linalg.cholesky(spread + ridge)
-        values, vectors = jnp.linalg.eigh(lower.T @ (steepness + ridge) @ lower)
+        ridge = jnp.where(diagonal, spread, 0) * jnp.minimum(1.0, (len(root) / self.size) ** 2)
+        lower = jax.lax.linalg.cholesky(spread + ridge, symmetrize_input=False)
+        vectors, values = jax.lax.linalg.eigh(
+            lower.T @ (steepness + ridge) @ lower, symmetrize_input=False
+        )
         turn = lower @ (vectors * values**-0.25)
-        return (root * scale) @ jnp.where(all_finite(turn), turn, jnp.eye(len(root)))
+        return (root * scale) @ jnp.where(all_finite(turn), turn, diagonal)
 
 
 _Average = tuple[Array, ...]  # the state of NumPyro's dual averaging
