@@ -70,6 +70,7 @@ nav:
       - Simulation: simulation.md
       - Large sweeps: scale.md
       - A live agent: agent.md
+      - Compiled code: compiled-code.md
   - Background:
       - Glossary: glossary.md
       - When to pick another library: alternatives.md

@@ -19,6 +19,7 @@ def coins(**options):
     return pb.Agent(THOMPSON, ["a", "b"], **options)
 
 
+@pytest.mark.verify
 def test_propensities_are_the_chances_that_were_used():
     agent = coins()
     agent.learn(["a"], [1])
@@ -164,6 +165,7 @@ def test_columns_match_by_name_and_categories_by_label():
     assert agent.log().to_frame()[["device", "size"]].values.tolist() == [["desk", 0.5]]
 
 
+@pytest.mark.verify
 def test_features_follow_eligible_or_their_index():
     agent = pb.Agent(pb.Greedy(pb.models.linear), ["a", "b", "c"])
     agent.learn(["a"], [5.0], features={"x": [1.0]})

@@ -39,6 +39,7 @@ def test_the_same_batch_counts_once_in_every_copy(agent, tmp_path):
         assert twin.summary(AT)["count"].tolist() == [2, 2]
 
 
+@pytest.mark.both_stacks
 def test_an_agent_of_format_1_takes_ids_and_totals():
     path = pathlib.Path(__file__).parents[1] / "fixtures" / "format-1" / "counts.agent"
     old, visit = pb.Agent.load(path, story.POLICIES["counts"]), {"device": "desk", "size": 1.0}
@@ -78,6 +79,7 @@ def test_other_data_under_a_known_id_is_refused(agent, change):
     pd.testing.assert_frame_equal(agent.summary(AT), before)
 
 
+@pytest.mark.verify
 def test_a_batch_that_warned_has_been_learnt():
     agent = pb.Agent(POLICY, ["a", "b"])
     with pytest.raises(pb.InferenceWarning):

@@ -31,6 +31,7 @@ def pooled(arm, num_arms, reward=None):
     numpyro.sample("reward", dist.Normal(mean[arm]), obs=reward)
 
 
+@pytest.mark.verify
 @pytest.mark.parametrize(
     ("method", "discount"),
     [(pb.Conjugate(), 1), (pb.Conjugate(), 0.9), (pb.Laplace(online=True), 1), (pb.Laplace(), 1)],
@@ -45,6 +46,7 @@ def test_a_new_arm_in_a_hierarchy_starts_from_the_population(method, discount):
     assert is_gaussian(agent.posterior.sample(20_000)["mean"], *expected)
 
 
+@pytest.mark.verify(but=["sparse"])
 @pytest.mark.parametrize(
     "method", [pb.Conjugate(), pb.Laplace("diagonal", online=True)], ids=["exact", "sparse"]
 )
@@ -61,6 +63,7 @@ def test_independent_weights_survive_a_new_arm_on_any_axis(method):
     assert is_gaussian(draws, [1, 0, 2, 0], np.diag([0.5, 1, 0.5, 1]))
 
 
+@pytest.mark.verify
 def test_a_model_that_would_shuffle_its_latents_refuses_a_new_arm():
     def model(arm, num_arms, reward=None):
         rate = numpyro.sample("rate", dist.Beta(1, 1).expand([num_arms]))

@@ -83,6 +83,7 @@ def pool():
         yield executor
 
 
+@pytest.mark.verify(but=["own"])
 @pytest.mark.parametrize("name", METHODS)
 def test_a_posterior_is_copied_here_and_to_another_process(name, pool):
     posterior = pb.fit(centred(lambda: np.array([0.1, 0.2])), METHODS[name], **DATA)
@@ -93,6 +94,8 @@ def test_a_posterior_is_copied_here_and_to_another_process(name, pool):
         np.testing.assert_array_equal(remote["mean"], posterior.sample(5, seed=3)["mean"])
 
 
+@pytest.mark.both_stacks
+@pytest.mark.verify
 @pytest.mark.parametrize("name", ["Conjugate", "SMC"])
 def test_an_agents_posterior_is_copied(name):
     agent = pb.Agent(pb.Thompson(centred(lambda: 0.1), METHODS[name]), ["a", "b"])
@@ -105,6 +108,7 @@ def test_an_agents_posterior_is_copied(name):
     assert copies[1].to_arviz().posterior["arm"].values.tolist() == ["a", "b"]
 
 
+@pytest.mark.verify
 def test_what_changes_after_the_fit_does_not_reach_a_copy(monkeypatch):
     array, cell, settings = np.zeros(2), 0.0, types.SimpleNamespace(loc=0.0)
     model = centred(lambda: array + cell + settings.loc + SETTING["loc"] + LOC)
@@ -146,6 +150,7 @@ class Shifted(AutoNormal):
         return numpyro.sample("u", dist.Normal(loc).to_event(1))
 
 
+@pytest.mark.verify(but=["callback"])
 @pytest.mark.parametrize(
     ("loc", "method"),
     [
@@ -167,6 +172,7 @@ def test_a_copy_that_would_compute_something_else_is_refused(loc, method, monkey
         pickle.loads(sent)
 
 
+@pytest.mark.verify
 @pytest.mark.parametrize("copied", [pickled, copy.deepcopy])
 def test_reports_are_copied(copied):
     model = centred(lambda: 0.1)
@@ -185,6 +191,7 @@ def test_reports_are_copied(copied):
         assert repr(copied(report)) == repr(report)
 
 
+@pytest.mark.verify
 @pytest.mark.parametrize("copied", [pickled, copy.deepcopy])
 def test_policies_and_environments_are_copied(copied):
     sweep = pb.envs.FromModel(pb.models.gaussian, 2), pb.Thompson(pb.models.gaussian), 10, 2

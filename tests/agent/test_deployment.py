@@ -194,6 +194,7 @@ def test_with_learning_off_only_update_learns():
     assert agent.summary()["mean"]["a"] == pytest.approx(3 / 4, abs=0.01)
 
 
+@pytest.mark.both_stacks
 def test_arms_are_added_without_compiling_until_their_places_run_out(compilations, tmp_path):
     agent = pb.Agent(COINS, [0])
     for arm in range(1, 16):
@@ -228,6 +229,7 @@ def in_plate(loc, scale):
     return prior
 
 
+@pytest.mark.verify(but=["scale"])
 @pytest.mark.parametrize(
     "model",
     [
@@ -244,6 +246,7 @@ def test_a_model_that_reads_the_number_of_arms_gets_no_spare_places(model):
     assert agent._worker.store.snapshot.program.task.num_arms == 3
 
 
+@pytest.mark.verify
 def test_equal_requests_share_a_tally_unless_the_step_matters():
     agent = pb.Agent(pb.Thompson(pb.models.linear_per_arm), ARMS)
     agent.learn(["a"], [2.0], [1.0])
@@ -262,6 +265,7 @@ def test_equal_requests_share_a_tally_unless_the_step_matters():
     assert list(pb.Agent(InTurn(), ARMS).choose_many(count=6)["arm"]) == ["b", "a"] * 3
 
 
+@pytest.mark.verify(but=["0"])
 @pytest.mark.parametrize("rivals", [0, 100, 2000])
 def test_propensities_among_many_arms_match_quadrature(rivals):
     """Arm 2047 leads. The rivals are each unlikely to win, and the rest cannot."""

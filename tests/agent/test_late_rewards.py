@@ -27,6 +27,7 @@ def means(agent, **inputs):
     return agent.summary(**inputs)["mean"].values
 
 
+@pytest.mark.verify
 @pytest.mark.parametrize("rate", [0.1, 0.6])
 def test_open_decisions_give_the_maximum_of_the_true_likelihood(rate, store, tmp_path):
     rng, agent = (
@@ -70,6 +71,7 @@ def test_each_context_is_weighed_by_its_own_rate():
     assert [means(agent, context=x)[0] for x in (0, 1)] == pytest.approx([0.1, 0.6], rel=0.03)
 
 
+@pytest.mark.verify
 def test_a_reward_with_a_density_is_weighed_by_its_arm():
     agent = pb.Agent(pb.Thompson(pb.models.gaussian), ["a"], window=100, delay=DELAYS)
     agent.observe_many(
@@ -247,6 +249,7 @@ def test_open_decisions_are_learnt_though_another_worker_always_publishes_first(
         assert means(rival) == pytest.approx(0.1, abs=0.004)
 
 
+@pytest.mark.verify
 def test_a_model_that_keeps_its_rows_makes_room_for_open_decisions(store):
     policy = pb.Thompson(pb.models.bernoulli, pb.Laplace())
     with pb.Agent(

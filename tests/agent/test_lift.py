@@ -38,6 +38,7 @@ def test_a_lift_matches_quadrature():
     assert axes.lines[1].get_xdata().tolist() == table.lift[["$new$", "bold"]].tolist()
 
 
+@pytest.mark.verify
 @pytest.mark.slow
 def test_lift_intervals_cover_when_the_world_is_drawn_from_the_prior():
     rng, agent, covered = np.random.default_rng(0), pb.Agent(THOMPSON, range(800)), []
@@ -101,6 +102,7 @@ def mail(arm, num_arms, reward=None):
     numpyro.deterministic("both", jnp.stack([click[arm], leave[arm]], -1))
 
 
+@pytest.mark.verify
 def test_a_metric_takes_the_place_of_the_value():
     agent = pb.Agent(pb.Thompson(mail), ["a", "b"])
     agent.learn(["a", "b"], {"clicked": [30, 50], "unsubscribe": [2, 9]}, trials=98)

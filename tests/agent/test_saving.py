@@ -19,6 +19,8 @@ from ppl_bandits import files
 from ppl_bandits.agent import saved_keys
 from ppl_bandits.policies.model_free import Tally
 
+pytestmark = pytest.mark.both_stacks
+
 TESTS = pathlib.Path(__file__).parents[1]
 CONTEXT = {"device": "desk", "size": 1.0}
 
@@ -144,6 +146,7 @@ def test_a_renamed_function_and_a_new_floor_load(saved):
     assert agent.summary().loc["a", "mean"] == pytest.approx(0.6, abs=0.01)
 
 
+@pytest.mark.verify
 def test_swapped_columns_are_another_model(tmp_path):
     def reading(*columns):
         return pb.Thompson(
@@ -205,6 +208,7 @@ def test_the_saved_keys_do_not_follow_a_rename(monkeypatch):
     assert saved_keys.state_keys(state) == ["total", "plays.own", "now.0", "key"]
 
 
+@pytest.mark.verify
 @pytest.mark.parametrize("version", [1, 2])
 def test_each_format_keeps_its_coding_of_text(version, tmp_path):
     agent = pb.Agent.load(TESTS / "fixtures" / f"format-{version}" / "text.agent", story.ON_TEXT)

@@ -82,6 +82,7 @@ def counts_of(log):
     return [[((rows["arm"] == arm) & (rows["reward"] == y)).sum() for arm in ARMS] for y in (1, 0)]
 
 
+@pytest.mark.verify
 def test_any_worker_rewards_any_decision_and_follows_the_others(database):
     one = pb.Agent(COINS, ARMS, store=database)
     other = pb.Agent(COINS, ["ignored"], store=database)
@@ -153,6 +154,7 @@ def test_two_workers_that_race_for_a_sticky_id_give_one_decision(database, monke
     assert one.summary()["pending"].sum() == 1
 
 
+@pytest.mark.verify
 def test_a_switch_keeps_all_data_and_pending_decisions(store):
     agent = pb.Agent(COINS, ARMS, store=store)
     agent.learn(["a", "b"], [30, 10], trials=[100, 40], id="march")
@@ -258,6 +260,7 @@ def test_without_a_log_a_database_stays_small(database):
     assert agent.summary()["count"].sum() == 3000
 
 
+@pytest.mark.verify
 def test_a_first_fraction_reaches_the_other_workers(database):
     one, other = (pb.Agent(LINEAR, ["a"], store=database) for _ in range(2))
     ids = one.choose([1, 2]).id, other.choose([0.5, 1]).id
@@ -280,6 +283,7 @@ def test_a_history_is_shared_but_not_sent_again_with_each_row(database):
         assert connection.scalar(sa.text(newest)) < connection.scalar(sa.text(sizes)) / 2
 
 
+@pytest.mark.both_stacks
 def test_a_file_of_format_1_moves_into_a_store_and_out_again(database, tmp_path):
     path, policy = FIXTURES / "format-1" / "counts.agent", story.POLICIES["counts"]
     alone, moved = pb.Agent.load(path, policy), pb.Agent.load(path, policy, store=database)
@@ -294,6 +298,7 @@ def test_a_file_of_format_1_moves_into_a_store_and_out_again(database, tmp_path)
     pd.testing.assert_frame_equal(again.log().to_frame(), alone.log().to_frame())
 
 
+@pytest.mark.both_stacks
 def test_the_first_schema_opens_and_a_newer_one_is_refused(tmp_path):
     shutil.copy(FIXTURES / "schema-1.db", tmp_path / "a.db")
     with pb.Agent(story.POLICIES["counts"], [], store=tmp_path / "a.db", name="story") as agent:
@@ -416,6 +421,7 @@ def test_a_restored_backup_refuses_the_rewards_of_lost_decisions(tmp_path):
         restored.observe(lost, 1)
 
 
+@pytest.mark.verify
 def test_four_workers_lose_nothing_while_one_is_killed_and_the_server_restarts(
     database, tmp_path, request
 ):
@@ -550,6 +556,7 @@ class SameCalls(RuleBasedStateMachine):
                 agent.close()
 
 
+@pytest.mark.verify
 def test_the_stores_agree_on_any_calls(request, monkeypatch):
     kinds = ["sqlite", *["postgresql"] * ("PPL_BANDITS_POSTGRES" in os.environ)]
     monkeypatch.setattr(SameCalls, "stores", [location(kind, request) for kind in kinds])

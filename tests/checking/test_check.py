@@ -202,6 +202,7 @@ def test_a_table_of_frequencies_is_checked_as_its_rows():
     assert "overdispersed" in check(rng.negative_binomial(RATES[arm], 0.5)).problems[0]
 
 
+@pytest.mark.both_stacks
 def test_totals_are_checked_as_totals():
     rng, arm = rows()
     assert fit(pb.models.poisson, arm, rng.poisson(50 * RATES[arm]), trials=50).check().ok
@@ -225,6 +226,7 @@ def hurdle(arm, num_arms, reward=None):
     numpyro.sample("spend", dist.LogNormal(basket[arm], 0.5).mask(bought > 0), obs=reward["spend"])
 
 
+@pytest.mark.verify
 def test_a_masked_site_is_checked_where_it_shows():
     rng, arm = rows()
     bought = rng.integers(2, size=ROWS)
@@ -261,6 +263,7 @@ def own_latent(arm, num_arms, reward=None):
     numpyro.sample("reward", dist.Normal(own, 1.0), obs=reward)
 
 
+@pytest.mark.verify
 def test_parameters_and_a_latent_for_each_row_are_used():
     rng, arm = rows()
     report = fit(own_latent, arm, rng.normal(2.0 * arm, 5**0.5)).check()
@@ -290,6 +293,7 @@ def test_an_agent_finds_a_click_rate_that_triples_and_not_before():
     assert agent.health.ok
 
 
+@pytest.mark.verify
 @pytest.mark.parametrize("discount", [1.0, 0.98])
 def test_a_right_agent_passes_every_look(discount):
     rng, agent = np.random.default_rng(0), agent_for(pb.models.gaussian, discount=discount)
@@ -328,6 +332,7 @@ def test_a_policy_without_a_model_cannot_be_checked():
         pb.Agent(pb.UCB(), [0, 1]).check()
 
 
+@pytest.mark.verify
 def test_simulate_reports_gross_misfit_for_each_policy(tmp_path):
     def loud(arm, num_arms, reward=None):
         pb.models.gaussian(arm, num_arms, reward, noise=6.0)
@@ -342,6 +347,7 @@ def test_simulate_reports_gross_misfit_for_each_policy(tmp_path):
     assert pb.Result.load(tmp_path / "result.nc").problems == result.problems
 
 
+@pytest.mark.both_stacks
 @pytest.mark.filterwarnings("ignore::matplotlib.MatplotlibDeprecationWarning")  # within ArviZ
 def test_arviz_gets_the_exact_leave_one_out_density():
     rng, arm = rows()
@@ -361,6 +367,7 @@ def test_arviz_gets_the_exact_leave_one_out_density():
     assert plot(data, **{"num_pp_samples" if plot.__name__ == "plot_ppc" else "num_samples": 5})
 
 
+@pytest.mark.both_stacks
 def test_exported_rows_are_repeated_by_their_weights():
     posterior = fit(pb.models.poisson, [0, 1], [4, 2], weight=[3, 1])
     assert not hasattr(posterior.to_arviz(), "log_likelihood")

@@ -7,6 +7,7 @@ X = np.random.default_rng(3).normal(size=(12, 2))
 COINS = {"arm": [0, 0, 0, 1, 1], "num_arms": 2}
 
 
+@pytest.mark.verify
 @pytest.mark.parametrize(
     ("model", "method", "data"),
     [
@@ -52,6 +53,7 @@ def test_rows_counted_twice_are_caught():
     assert len(pb.plots.calibration(check).axes) == 4
 
 
+@pytest.mark.verify
 def test_ignoring_the_data_is_caught_by_the_log_likelihood():
     check = pb.calibrate(pb.models.linear, Planted(0.0), features=X)
     assert not check.ok

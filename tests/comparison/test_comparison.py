@@ -27,6 +27,7 @@ def report():
     return pb.compare_posteriors(pb.models.linear, methods, features=X, reward=Y, candidates=ARMS)
 
 
+@pytest.mark.verify
 def test_exact_approximations_are_found_exact(report):
     distances = ["mean_error", "sd_ratio_min", "sd_ratio_max"]
     np.testing.assert_allclose(
@@ -63,6 +64,7 @@ def test_plots_show_names_as_typed(report, plot):
     assert ODD_NAME in [text.get_text() for text in figure.findobj(Text)]
 
 
+@pytest.mark.verify
 def test_laplace_on_a_beta_is_off_by_the_closed_form():
     data = {"arm": [0] * 10, "reward": [0] * 10, "num_arms": 1}
     row = pb.compare_posteriors(pb.models.bernoulli, {"a": pb.Laplace()}, **data).table.loc["a"]
@@ -98,6 +100,7 @@ def test_bad_comparisons_are_refused(change, message):
         )
 
 
+@pytest.mark.verify
 def test_checkpoints_compare_each_policy_on_its_own_history():
     model = pb.models.linear
     policies = {
@@ -122,6 +125,7 @@ def test_checkpoints_compare_each_policy_on_its_own_history():
         plot(result).canvas.draw()
 
 
+@pytest.mark.verify
 def test_exact_dirichlet_moments_match_smc():
     def model(reward=None):
         shares = numpyro.sample("shares", dist.Dirichlet(np.array([0.5, 1, 2, 0.7])))

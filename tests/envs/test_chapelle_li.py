@@ -26,6 +26,7 @@ def hashed(features, reward=None, *, size):
     numpyro.sample("reward", dist.Bernoulli(logits=w[features].sum(-1)), obs=reward)
 
 
+@pytest.mark.verify
 @pytest.mark.parametrize("size", [3, 2**24])
 @pytest.mark.filterwarnings("ignore:Exact moves")  # a diagonal misses the correlation
 def test_the_worked_example(size):
@@ -38,6 +39,7 @@ def test_the_worked_example(size):
     assert np.count_nonzero(mean["w"]) == np.count_nonzero(sd["w"] != 1) == 3
 
 
+@pytest.mark.verify
 @given(st.integers(0, 2**32))
 def test_batches_with_collisions_follow_algorithm_3(seed):
     rng, m, q = np.random.default_rng(seed), np.zeros(6), np.ones(6)
@@ -56,6 +58,7 @@ def test_batches_with_collisions_follow_algorithm_3(seed):
     np.testing.assert_allclose((mean["w"], sd["w"] ** -2), (m, q), atol=1e-3)
 
 
+@pytest.mark.verify
 @pytest.mark.slow
 def test_the_simulator_and_the_agent_take_2_to_the_24_weights():
     model = functools.partial(pb.models.hashed_logistic, prior_sd=0.2, offset=-2.5)
@@ -121,6 +124,7 @@ def logits(arm, num_arms, reward=None):
     numpyro.sample("reward", dist.Bernoulli(logits=w[arm]), obs=reward)
 
 
+@pytest.mark.verify(but=["counts", "refit", "regression"])
 @pytest.mark.parametrize(
     "policy",
     [
@@ -138,6 +142,7 @@ def test_a_replaced_arm_restarts_from_its_prior(policy):
     assert abs(stats.ttest_1samp(final(result, "Thompson"), 50).statistic) < 4
 
 
+@pytest.mark.verify
 def test_an_arm_that_cannot_be_forgotten_is_reported():
     def unplated(arm, num_arms, reward=None):
         mu = numpyro.sample("mu", dist.Normal())

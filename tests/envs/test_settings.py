@@ -19,6 +19,7 @@ from ppl_bandits.extend import Rows
 LINEAR = functools.partial(pb.models.linear, noise=0.5, prior_sd=0.5)
 
 
+@pytest.mark.verify
 @pytest.mark.slow
 def test_the_theorys_scale_and_oful_match_the_reference():
     policies = {"g_t": pb.Thompson(LINEAR, scale=pb.theory_scale(10)), "OFUL": pb.OFUL(LINEAR)}
@@ -58,6 +59,7 @@ def test_a_bernoulli_trial_counts_successes_in_proportion():
         pb.Agent(pb.Thompson(pb.models.bernoulli), ["a"]).learn(["a"], [0.3])
 
 
+@pytest.mark.verify
 def test_side_observations_reveal_the_neighbours_and_nothing_else():
     class Counter(pb.Policy):
         """Plays arm 0 while it has seen exactly the rows that the graph allows."""
@@ -93,6 +95,7 @@ def test_a_kernel_must_be_positive_definite():
         pb.fit(model, arm=[0], reward=[1.0], num_arms=2)
 
 
+@pytest.mark.verify
 def test_the_basis_expansion_is_close_to_the_process():
     rng, grid = np.random.default_rng(0), np.linspace(-1, 1, 9)[:, None]
     x = rng.uniform(-1, 1, (30, 1))
@@ -107,6 +110,7 @@ def test_the_basis_expansion_is_close_to_the_process():
     np.testing.assert_allclose(table["high"] - table["low"], 3.92 * sd, rtol=0.1)
 
 
+@pytest.mark.verify
 @pytest.mark.slow
 def test_hyperparameters_can_be_learnt():
     rng = np.random.default_rng(0)
@@ -144,6 +148,7 @@ def test_the_lasso_matches_scikit_learn(float64):
     np.testing.assert_allclose(state[0], theirs.coef_, atol=1e-6)
 
 
+@pytest.mark.verify
 def test_a_users_own_predictor():
     class Gradient(pb.predictors.Predictor):
         def init(self, row):

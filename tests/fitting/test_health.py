@@ -24,6 +24,7 @@ def case(name, *rest):
     return pytest.param(name, *rest, marks=[pytest.mark.slow] * (name == "mixture"))
 
 
+@pytest.mark.verify
 @pytest.mark.parametrize(
     ("name", "method"),
     [(name, pb.NUTS()) for name in ("schools", "kidiq", "sblrc")]
@@ -40,6 +41,7 @@ def test_samplers_match_posteriordb(real_data, name, method):
     assert factor < 1.15
 
 
+@pytest.mark.verify
 @pytest.mark.parametrize("name", [case(name) for name in posteriordb.FILES])
 def test_approximations_are_near_posteriordb_or_say_so(real_data, name):
     model, data, reference = posteriordb.load(real_data, name)
@@ -68,6 +70,7 @@ def largest_error(posterior, x, reward):
 FUNNEL = {"arm": np.arange(8), "reward": np.linspace(-0.3, 0.3, 8), "num_arms": 8}
 
 
+@pytest.mark.verify
 @pytest.mark.parametrize(
     ("model", "method", "data", "message"),
     [
@@ -86,6 +89,7 @@ def test_bad_fits_warn_once_for_each_cause(model, method, data, message):
     assert all(message in problem for problem in health.problems)
 
 
+@pytest.mark.verify
 @pytest.mark.parametrize(
     "method", [pb.Laplace(), pb.SVI(), pb.NUTS(), pb.SMC()], ids=lambda m: m.name
 )
@@ -106,6 +110,7 @@ def two_modes(reward=None):
     numpyro.sample("reward", dist.Normal(w**2, 0.5), obs=reward)
 
 
+@pytest.mark.verify
 def test_smc_weighs_two_modes_that_nuts_cannot_cross():
     grid, reward = np.linspace(-4, 4, 8001), np.full(20, 4.0)
     density = np.exp(-((grid - 0.2) ** 2) / 2 - 20 * (grid**2 - 4) ** 2 / 0.5)
@@ -122,6 +127,7 @@ def test_smc_refuses_a_prior_that_it_cannot_draw():
         pb.fit(posteriordb.kidiq, pb.SMC(), context=X[:, 0], reward=Y)
 
 
+@pytest.mark.both_stacks
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 def test_arviz_reads_the_posterior():
     import arviz as az
@@ -145,6 +151,7 @@ def test_arviz_reads_the_posterior():
     assert az.plot_trace(chains) is not None
 
 
+@pytest.mark.verify
 def test_smc_with_too_few_particles_for_a_stiff_posterior_says_so():
     rng = np.random.default_rng(0)
     x = 20 + rng.normal(size=(60, 30))
@@ -152,6 +159,7 @@ def test_smc_with_too_few_particles_for_a_stiff_posterior_says_so():
     assert "barely mixed" in posterior.health.problems[0]
 
 
+@pytest.mark.verify
 def test_smc_says_when_its_particles_round_to_the_edge():
     model = functools.partial(pb.models.bernoulli, alpha=0.01, beta=0.01)
     posterior = quiet_fit(model, pb.SMC(), arm=[0], reward=[1], num_arms=2)

@@ -45,6 +45,7 @@ def test_the_prior_is_the_posterior_and_keeps_its_plan(old):
     assert steps[0] == steps[1]
 
 
+@pytest.mark.verify
 @pytest.mark.slow
 def test_a_learnt_prior_has_less_regret_than_a_flat_one(old):
     rates = np.random.default_rng(1).beta(4, 76, 20)

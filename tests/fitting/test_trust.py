@@ -16,6 +16,7 @@ from scipy import special, stats
 import ppl_bandits as pb
 from ppl_bandits.fitting import walkers
 from ppl_bandits.inference.lazy import laplace
+from ppl_bandits.tracing.compiling import arrays_of
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(60, 1)) + 0.3 * RNG.normal(size=(60, 3))
@@ -67,6 +68,7 @@ def test_a_users_method_is_held_to_the_limits_of_close(shift, factor, ok):
     assert found.statistics["mean_error"] == pytest.approx(shift, abs=0.06, rel=0.1)
 
 
+@pytest.mark.verify(but=["0.4-False"])
 @pytest.mark.parametrize(("sd", "ok"), [(0.5**0.5, True), (0.4, False)])
 @pytest.mark.slow
 def test_thousands_of_latents_are_checked(sd, ok):
@@ -74,12 +76,20 @@ def test_thousands_of_latents_are_checked(sd, ok):
     assert health(pb.models.gaussian, Given(np.full(1500, 0.5), np.full(1500, sd)), **data).ok == ok
 
 
-def test_one_compiled_gradient_checks_any_small_data_set():
+def test_one_compiled_gradient_checks_any_small_data_set(monkeypatch):
+    shapes, slopes = [], walkers._slopes
+
+    def watched(*args):
+        shapes.append([x.shape for x in arrays_of(args)])
+        return slopes(*args)
+
+    monkeypatch.setattr(walkers, "_slopes", watched)
     health(pb.models.linear, pb.Laplace(), features=X, reward=Y)
-    before = walkers._slopes._cache_size()
+    before = shapes.copy()
     found = health(pb.models.linear, pb.Laplace(), features=X.repeat(2, 0), reward=Y.repeat(2))
     assert found.statistics["mean_error"] < 0.1  # Laplace is exact here
-    assert walkers._slopes._cache_size() == before
+    assert len(shapes) > len(before)
+    assert all(each in before for each in shapes)
 
 
 def test_what_cannot_be_checked_is_said():
@@ -90,6 +100,7 @@ def test_what_cannot_be_checked_is_said():
     assert "not checked" in repr(agent.posterior)
 
 
+@pytest.mark.verify
 def test_a_variational_optimum_that_is_too_narrow_is_found():
     data = {"arm": np.arange(8), "reward": [1, 9, 2, 7, 3, 3, 8, 1], "trials": 20, "num_arms": 8}
     report = pb.compare_posteriors(pb.models.hierarchical_bernoulli, {"svi": pb.SVI()}, **data)
@@ -108,6 +119,7 @@ def chance_of_first(hits, views):
     return (first * (second.cumsum() - second / 2)).sum()
 
 
+@pytest.mark.verify
 @pytest.mark.parametrize(
     ("hits", "views"),
     [
@@ -158,6 +170,7 @@ def test_auto_runs_on_while_its_chains_mix_slowly():
     assert (posterior.sample(4000)["w"] > 0).mean() == pytest.approx(0.5, abs=4 * 0.5 / 400**0.5)
 
 
+@pytest.mark.verify
 def test_an_agent_follows_rare_clicks_and_moves_back_to_a_gaussian():
     agent = pb.Agent(pb.Thompson(clicks), [0, 1], propensities=False)
     agent.learn([1], [30], trials=[1000])
@@ -175,6 +188,7 @@ def correlated(key):
     return jax.random.normal(first, (4, 1)) + 0.3 * jax.random.normal(second, (4, 3))
 
 
+@pytest.mark.verify
 def test_a_plain_simulation_checks_its_posteriors(tmp_path):
     env = pb.envs.FromModel(pb.models.linear, 4, features=correlated)
     methods = {
@@ -208,6 +222,7 @@ def test_a_replay_checks_its_posteriors():
     assert online.unchecked["online"][0] in repr(online)
 
 
+@pytest.mark.verify
 def test_checkpoints_show_their_noise_floor():
     env = pb.envs.FromModel(pb.models.linear, 4, features=correlated)
     result = pb.simulate(

@@ -22,6 +22,7 @@ def test_demo(tmp_path, capsys):
     assert (tmp_path / "demo.png").stat().st_size > 10_000
 
 
+@pytest.mark.verify
 @pytest.mark.parametrize("name", ["hurdle_revenue", "hierarchical_pricing"])
 def test_custom_models_learn_under_auto(name, tmp_path):
     result = run(name, tmp_path, "--quick")
@@ -30,6 +31,7 @@ def test_custom_models_learn_under_auto(name, tmp_path):
     assert result.problems["Thompson"] == []
 
 
+@pytest.mark.verify
 @pytest.mark.slow
 def test_latent_classes_are_told_apart(tmp_path):
     table = run("latent_classes", tmp_path, "--quick").summary()
@@ -37,12 +39,14 @@ def test_latent_classes_are_told_apart(tmp_path):
     assert table.low["list"] < 0.5 + 0.35 * 3.5 < table.high["list"]
 
 
+@pytest.mark.verify
 def test_censored_waits_beat_random_play(tmp_path):
     means = np.array([9, 7, 12]) * np.exp(np.array([0.4, 1.5, 0.4]) ** 2 / 2)
     regret = final(run("censored_waits", tmp_path, "--quick"), "censored")
     assert regret.mean() < 400 * (means.mean() - means.min()) / 2
 
 
+@pytest.mark.verify
 @pytest.mark.slow
 def test_neural_linear_beats_linear_on_digits(tmp_path):
     result = run("neural_linear", tmp_path, "--quick")
@@ -56,6 +60,7 @@ def test_fidelity_in_the_loop(tmp_path):
     assert 0.99 < found["sd_ratio_min"].min() <= found["sd_ratio_max"].max() < 1.01
 
 
+@pytest.mark.verify
 @pytest.mark.parametrize("name", ["fidelity_logistic", "fidelity_hierarchy"])
 @pytest.mark.slow
 def test_the_method_that_should_fail_fails_and_says_so(name, tmp_path):
@@ -63,12 +68,14 @@ def test_the_method_that_should_fail_fails_and_says_so(name, tmp_path):
     assert table["close"].tolist() == table["healthy"].tolist() == [False, True]
 
 
+@pytest.mark.verify
 def test_the_checkout_experiment_survives_its_restarts(tmp_path):
     table = run("checkout", tmp_path, "--quick").summary()
     assert table["count"].sum() + table["pending"].sum() == 480
     assert table["prob_best"].idxmax() == "wallet first"
 
 
+@pytest.mark.verify
 def test_a_gaussian_model_of_skewed_revenue_is_caught_and_mended(tmp_path):
     reports, ranking = run("skewed_revenue", tmp_path, "--quick")
     assert "skewed" in reports["gaussian"].problems[0]
@@ -76,6 +83,7 @@ def test_a_gaussian_model_of_skewed_revenue_is_caught_and_mended(tmp_path):
     assert ranking.index[0] == "log_normal"
 
 
+@pytest.mark.verify
 @pytest.mark.slow
 def test_evaluation_from_a_csv(tmp_path):
     estimates = run("evaluate_csv", tmp_path, "--quick")
@@ -87,6 +95,7 @@ def test_the_default_labelled_data(tmp_path):
     assert final(result, "greedy").mean() < 0.8 * final(result, "random").mean()
 
 
+@pytest.mark.verify
 @pytest.mark.slow
 def test_mushroom_regret_matches_the_reference(real_data, tmp_path):
     result = run(
@@ -113,6 +122,7 @@ def test_a_table_as_people_save_it(text, tmp_path):
     pd.testing.assert_frame_equal(found, labelled_csv.encode(clean))
 
 
+@pytest.mark.verify
 def test_figure_1(tmp_path):
     regret = run("chapelle_li_figure1", tmp_path, "--quick")["at 10,000", "mean"]
     # The mean, its standard error and one run's sd are from benchmarks/regret_references.py.
@@ -120,6 +130,7 @@ def test_figure_1(tmp_path):
     assert abs(regret["K = 10, gap 0.1", "UCB"] - 376.2) < 4 * np.hypot(2.3, 45.7 / 20**0.5)
 
 
+@pytest.mark.verify
 @pytest.mark.slow
 def test_figures_2_and_3(tmp_path):
     regret = run("chapelle_li_figures2_3", tmp_path, "--quick")["mean"]
@@ -127,21 +138,25 @@ def test_figures_2_and_3(tmp_path):
     assert abs(regret["optimistic"] - 150.8) < 4 * np.hypot(1.6, 32.2 / 20**0.5)
 
 
+@pytest.mark.verify
 @pytest.mark.slow
 def test_table_1(tmp_path):
     assert (run("chapelle_li_table1", tmp_path, "--quick")["percent_off"].abs() < 12).all()
 
 
+@pytest.mark.verify
 def test_advertising(tmp_path):
     lost = run("chapelle_li_advertising", tmp_path, "--quick")["click-rich", "mean"]
     assert lost["Thompson 0.5"] < lost["random"] / 2
 
 
+@pytest.mark.verify
 def test_news(tmp_path):
     table = run("chapelle_li_news", tmp_path, "--quick")
     assert (table["relative"] > 1).all()
 
 
+@pytest.mark.verify
 @pytest.mark.parametrize(
     ("name", "setting", "winner", "loser"),
     [
@@ -156,20 +171,24 @@ def test_agrawals_settings(name, setting, winner, loser, tmp_path):
     assert paired_z(result, loser, winner) > 2
 
 
+@pytest.mark.verify
 def test_pooled_rates_beat_raw_ones(tmp_path):
     errors = run("pooled_clicks", tmp_path, "--quick")
     assert errors["pooled"] < errors["raw"] / 2
 
 
+@pytest.mark.verify
 def test_side_observations_beat_none(tmp_path):
     mean, half = run("agrawal_side_observations", tmp_path, "--quick").loc[6, "difference"]
     assert mean < -2 * half
 
 
+@pytest.mark.verify
 def test_regret_on_the_ball_grows_as_the_root_of_time(tmp_path):
     assert 0.4 < run("agrawal_scaling", tmp_path, "--quick").loc["T", "exponent"] < 0.6
 
 
+@pytest.mark.verify
 def test_news_on_a_users_log_with_raw_numbers_and_text(tmp_path):
     rng, rows = np.random.default_rng(0), 6000
     log = pd.DataFrame({"arm": rng.integers(3, size=rows), "age": rng.integers(18, 80, rows)})
@@ -182,6 +201,7 @@ def test_news_on_a_users_log_with_raw_numbers_and_text(tmp_path):
     assert run("chapelle_li_news", tmp_path, *arguments)["relative"].item() > 2
 
 
+@pytest.mark.verify
 def test_an_experiment_runs_from_plan_to_report(tmp_path, capsys):
     table = run("plan_to_report", tmp_path, "--quick").summary(baseline="control")
     assert "The rule is met" in capsys.readouterr().out

@@ -29,6 +29,7 @@ def test_diagonal_gaussians_keep_the_diagonal_of_the_precision(method):
     assert is_gaussian(draws, mean, np.diag(1 / np.diag(np.linalg.inv(covariance))))
 
 
+@pytest.mark.verify
 @pytest.mark.parametrize(
     "method",
     [pb.NUTS(), pb.SVI("lowrank"), pb.SVI(autoguide.AutoMultivariateNormal)],
@@ -39,6 +40,7 @@ def test_other_methods_are_near_on_a_linear_model(method):
     assert is_gaussian(draws, *ridge(X, Y, 1.0, np.eye(3)))
 
 
+@pytest.mark.verify
 def test_laplace_finds_the_logistic_mode_and_curvature_from_a_logit_of_zero():
     def loss(w):
         return w @ w / 2 - stats.bernoulli.logpmf(CLICKS, special.expit(X @ w)).sum()
@@ -52,6 +54,7 @@ def test_laplace_finds_the_logistic_mode_and_curvature_from_a_logit_of_zero():
     assert is_gaussian(posterior.sample(20_000)["weights"], mode, covariance)
 
 
+@pytest.mark.verify
 @pytest.mark.parametrize("method", [pb.Auto(), pb.SMC()], ids=["auto", "smc"])
 def test_samplers_match_quadrature_on_a_bounded_latent_with_a_factor(method):
     def model(reward=None):

@@ -46,6 +46,7 @@ def test_three_wins_and_a_loss_give_beta_4_2():
     assert not follows(rate[:, 0], stats.beta(3, 1))
 
 
+@pytest.mark.verify
 @given(st.lists(st.tuples(st.integers(0, 1), st.integers(0, 1)), min_size=1, max_size=60))
 def test_any_rows_add_to_priors_that_differ_by_arm(rows):
     arm, reward = np.array(rows).T
@@ -106,6 +107,7 @@ def test_linear_gaussian_with_several_sites_a_correlated_prior_and_a_feature_map
     assert not is_gaussian(draws, mean, 1.2 * covariance)
 
 
+@pytest.mark.verify
 def test_independent_arms_stay_separate_blocks():
     data = {"arm": ARM, "context": X, "reward": Y, "num_arms": 3000}
     assert "3,000 arms are independent" in str(pb.explain(pb.models.linear_per_arm, **data))
@@ -122,6 +124,7 @@ def test_uncentred_collinear_features():
     assert follows(fitted, stats.norm(loading @ q[:40].T @ Y, np.linalg.norm(loading)))
 
 
+@pytest.mark.verify
 @pytest.mark.parametrize("shared", [True, False])
 def test_normal_inverse_gamma(shared):
     def model(arm, context, num_arms, reward=None):
@@ -181,6 +184,7 @@ LOOK_ALIKES = {
 }
 
 
+@pytest.mark.verify
 @pytest.mark.parametrize("name", LOOK_ALIKES)
 def test_look_alikes_get_no_shortcut(name):
     model, reason = LOOK_ALIKES[name]

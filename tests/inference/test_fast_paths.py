@@ -19,6 +19,7 @@ def test_a_second_agent_compiles_nothing(compilations):
     assert not compilations
 
 
+@pytest.mark.verify
 @pytest.mark.parametrize("scale", [1, 3])
 def test_a_draw_for_each_arm_has_the_chances_of_whole_weights(scale):
     rng, context = np.random.default_rng(0), np.array([1.0, -2.0, 0.5])

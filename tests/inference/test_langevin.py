@@ -42,6 +42,7 @@ def regression(kind):
     return x, x @ rng.normal(size=COLUMNS) + rng.normal(size=ROWS) / weight**0.5, weight
 
 
+@pytest.mark.verify(but=["rare features"])
 @pytest.mark.parametrize(
     "kind", ["plain", "collinear and badly scaled", "uneven weights", "rare features"]
 )
@@ -56,6 +57,7 @@ def test_a_regression_is_right_along_its_axes_and_its_principal_directions(kind)
     assert_close((draws - mean) / sd @ directions, 0, variances**0.5)
 
 
+@pytest.mark.verify
 def test_a_density_that_overflows_is_reported_as_stuck():
     x, y, weight = regression("plain")
     with pytest.warns(pb.InferenceWarning, match="Langevin chain stopped moving"):
@@ -69,6 +71,7 @@ def bent(features, reward=None):
     numpyro.sample("reward", dist.Normal(features @ jnp.stack([w, w**2]), noise), obs=reward)
 
 
+@pytest.mark.verify
 def test_unknown_noise_matches_quadrature():
     rng = np.random.default_rng(0)
     x = rng.normal(size=ROWS)
@@ -83,6 +86,7 @@ def test_unknown_noise_matches_quadrature():
         assert_close(draws[name], mean, (mass * (grid - mean) ** 2).sum() ** 0.5)
 
 
+@pytest.mark.verify
 @pytest.mark.slow
 def test_chains_in_different_modes_are_reported():
     rng, reported = np.random.default_rng(0), []
@@ -153,6 +157,7 @@ def test_rows_that_have_faded_away_are_dropped(float64):
     np.testing.assert_allclose(history.rows().weight, [1e-8, 1, 1e12, 1, 0, 0, 0, 0])
 
 
+@pytest.mark.verify
 def test_an_agent_follows_rare_arms_beside_a_long_history():
     agent = pb.Agent(pb.Thompson(pb.models.bernoulli, pb.Langevin()), range(3))
     rng = np.random.default_rng(0)

@@ -17,6 +17,7 @@ from numpyro import sample
 from scipy import special, stats
 
 import ppl_bandits as pb
+from ppl_bandits.agent import compiled
 
 FIXTURES = pathlib.Path(__file__).parents[1] / "fixtures"
 ARMS = 8
@@ -138,6 +139,8 @@ def test_collapsed_counts_follow_quadrature_and_a_new_arm_gets_the_learnt_prior(
     assert len(np.unique(agent.posterior.sample(4000)["rate"][:, -1])) > 3990
 
 
+@pytest.mark.both_stacks
+@pytest.mark.verify
 def test_collapsed_weights_follow_an_outlier_and_a_sudden_change():
     rng, agent = np.random.default_rng(1), new_agent(unknown_noise)
     arm = rng.integers(0, ARMS - 1, 2000)
@@ -157,6 +160,7 @@ def test_collapsed_weights_follow_an_outlier_and_a_sudden_change():
     assert "diverging" in exported.sample_stats
 
 
+@pytest.mark.verify
 def test_equal_rewards_leave_no_posterior_for_the_noise_until_they_differ():
     rng, agent = np.random.default_rng(10), new_agent(unknown_noise)
     with pytest.warns(pb.InferenceWarning):
@@ -169,6 +173,7 @@ def test_equal_rewards_leave_no_posterior_for_the_noise_until_they_differ():
     assert agent.health.ok
 
 
+@pytest.mark.verify
 def test_a_discount_fades_the_summaries():
     rng, agent = np.random.default_rng(2), new_agent(unknown_noise, 3, discount=0.98)
     spreads = iter(np.repeat([2.0, 0.3], 200))
@@ -177,6 +182,7 @@ def test_a_discount_fades_the_summaries():
     assert_close(agent.posterior, unknown_noise_by_quadrature(arm, y, weight, 3))
 
 
+@pytest.mark.verify(but=["0.99"])
 @pytest.mark.parametrize("discount", [1.0, 0.99])
 def test_reweighted_draws_follow_quadrature_and_an_unplayed_arm_keeps_its_whole_prior(discount):
     rng, agent = np.random.default_rng(3), new_agent(heavy_tails, 3, discount=discount)
@@ -191,6 +197,8 @@ def test_reweighted_draws_follow_quadrature_and_an_unplayed_arm_keeps_its_whole_
     assert len(np.unique(unplayed)) == 4000
 
 
+@pytest.mark.both_stacks
+@pytest.mark.verify
 def test_online_steps_stay_with_quadrature_and_equal_rows_merge():
     rng, agent = np.random.default_rng(4), new_agent(slopes, 3)
     arm, x = rng.integers(0, 3, 1500), rng.choice([-1.0, 0.5, 2.0], 1500)
@@ -216,11 +224,22 @@ def test_online_steps_stay_with_quadrature_and_equal_rows_merge():
     assert agent.posterior.to_arviz().constant_data["weight"].sum() == len(arm)
 
 
+def before_each_refit(monkeypatch, agent, act):
+    kernels = agent._worker.store.snapshot.program.kernels
+    run = kernels.run
+
+    def watched(function, *args, **named):
+        if function is compiled.refit:
+            act()
+        return run(function, *args, **named)
+
+    monkeypatch.setattr(kernels, "run", watched)
+
+
 def test_refits_are_rare(monkeypatch):
     rng, agent, refits = np.random.default_rng(5), new_agent(unknown_noise), []
     agent.learn(np.arange(2000) % ARMS, rng.normal(size=2000))
-    kernels = agent._worker.store.snapshot.program.kernels
-    monkeypatch.setattr(kernels, "refit", lambda *x, f=kernels.refit: refits.append(1) or f(*x))
+    before_each_refit(monkeypatch, agent, lambda: refits.append(1))
     play(agent, 1500, lambda arm, _: rng.normal())
     assert 1 <= len(refits) <= 6
 
@@ -229,17 +248,18 @@ def test_a_refit_that_is_interrupted_loses_no_row_and_is_done_later(monkeypatch)
     rng, agent = np.random.default_rng(6), new_agent(unknown_noise)
     arm, y = np.arange(2000) % ARMS, rng.normal(size=2000)
 
-    def interrupt(*_):
+    def interrupt():
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(agent._worker.store.snapshot.program.kernels, "refit", interrupt)
+        before_each_refit(patch, agent, interrupt)
         with pytest.raises(KeyboardInterrupt):
             agent.learn(arm, y)
     assert agent.summary()["count"].sum() == 2000
     assert_close(agent.posterior, unknown_noise_by_quadrature(arm, y, 1.0, ARMS))
 
 
+@pytest.mark.verify
 def test_a_fit_of_many_arms_matches_quadrature():
     rng = np.random.default_rng(7)
     views = rng.integers(0, 60, 40)
@@ -261,6 +281,8 @@ def three_parts(arm, num_arms, reward=None):
     sample("size", dist.Normal(mean[arm], noise), obs=reward["size"])
 
 
+@pytest.mark.both_stacks
+@pytest.mark.verify
 def test_parts_of_three_kinds_are_learnt_copied_and_exported_together():
     rng, agent = np.random.default_rng(8), new_agent(three_parts, 2)
     arm = np.arange(200) % 2
@@ -286,6 +308,7 @@ def test_parts_of_three_kinds_are_learnt_copied_and_exported_together():
         assert np.all(np.abs(exported[name].values - mean) < 0.25 * sd)
 
 
+@pytest.mark.both_stacks
 @pytest.mark.parametrize("name", story.PLANNED)
 @pytest.mark.parametrize("version", ["format-1", "format-2"])
 def test_saved_auto_agents_load_whole_and_save_again(version, name, tmp_path):
@@ -308,6 +331,7 @@ def test_saved_auto_agents_load_whole_and_save_again(version, name, tmp_path):
     assert all(story.play(twin, range(50, 90)) == later for twin in twins)
 
 
+@pytest.mark.verify
 @pytest.mark.parametrize("model", [pooled_rates, unknown_noise])
 def test_collapsed_fits_are_calibrated(model):
     assert pb.calibrate(model, simulations=60, arm=[0, 0, 0, 1, 1, 2], num_arms=4).ok
@@ -351,6 +375,7 @@ class Swapped(pb.Environment):
         return (dist.Bernoulli(mean) if self.coins else dist.Normal(mean, 0.3)).sample(key)
 
 
+@pytest.mark.verify(but=["pooled_rates"])
 @pytest.mark.parametrize("model", [pooled_rates, unknown_noise])
 def test_a_simulation_with_delays_forgets_replaced_arms(model):
     result = pb.simulate(

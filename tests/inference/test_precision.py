@@ -76,6 +76,7 @@ def learner(function, method, size, fade):
     return jax.jit(learn)
 
 
+@pytest.mark.verify(but=["noise, row by row"])
 @pytest.mark.parametrize(
     "how",
     [
@@ -132,6 +133,7 @@ def test_a_row_that_is_left_out_is_a_lasting_problem(float64, method, size):
     assert np.flatnonzero(np.any(flags, 0)).tolist() == [8 // size]
 
 
+@pytest.mark.both_stacks
 @pytest.mark.parametrize("size", [1.0, 1000.0])
 def test_a_model_may_close_over_float32_arrays(size):
     shape = jnp.full(2, size, jnp.float32)

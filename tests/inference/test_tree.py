@@ -46,6 +46,7 @@ def numpyros(z, momentum, seed):
     return path.z_proposal, path.num_proposals, path.sum_accept_probs / path.num_proposals
 
 
+@pytest.mark.both_stacks
 def test_a_transition_keeps_its_target_and_goes_as_far_as_numpyros():
     rng = np.random.default_rng(0)
     starts = np.log(rng.gamma(SHAPES, size=(COUNT, 3)))
@@ -85,6 +86,7 @@ def slopes(arm, context, num_arms, reward=None):
     numpyro.sample("reward", dist.Normal((w[arm] * context).sum(-1), noise), obs=reward)
 
 
+@pytest.mark.both_stacks
 def test_the_collapsed_density_and_its_gradient_are_the_marginals():
     rng = np.random.default_rng(0)
     arm, context, reward = rng.integers(3, size=12), rng.normal(size=(12, 2)), rng.normal(size=12)

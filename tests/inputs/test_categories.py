@@ -28,6 +28,7 @@ TABLE = pd.DataFrame(
 LOG = pb.read_log(TABLE, propensity=0.5, context="city")
 
 
+@pytest.mark.verify
 def test_every_level_gets_its_own_rate():
     agent = pb.Agent(pb.Thompson(pb.models.logistic_per_arm), ["b", "a"])
     agent.learn(LOG)
@@ -90,6 +91,7 @@ def test_a_value_that_no_weight_reaches_is_announced():
         agent.summary({"visitor": "known"})
 
 
+@pytest.mark.verify
 def test_replay_evaluate_and_simulate_see_the_levels():
     best, policy = RATES.max(0).mean(), pb.Thompson(pb.models.linear_per_arm)
     row = pb.replay(policy, LOG).summary().iloc[0]
@@ -140,6 +142,7 @@ def test_a_log_with_several_rewards_stands_in_for_data():
             call()
 
 
+@pytest.mark.verify
 @pytest.mark.parametrize("keep_log", [True, False])
 def test_a_reward_after_its_window_is_checked_like_the_rest(keep_log, tmp_path):
     def sales(arm, context, num_arms, reward=None):
@@ -189,6 +192,7 @@ def test_levels_that_go_unused_are_announced(entry):
     entry(ZONES.astype({"zone": pd.CategoricalDtype(ordered=True)}))
 
 
+@pytest.mark.verify
 def test_a_series_gets_the_levels_of_its_name():
     model, levels = pb.models.linear_per_arm, {"zone": [10, 20, 30]}
     agent = pb.Agent(pb.Thompson(model), ["a"], categories=levels)

@@ -91,6 +91,7 @@ def everything(hold, data):
     return found
 
 
+@pytest.mark.verify
 @pytest.mark.parametrize("seed", range(2))
 def test_every_entry_point_gives_equal_results_for_every_container(seed):
     rng = np.random.default_rng(seed)

@@ -62,6 +62,7 @@ def ranked_agent():
     return agent
 
 
+@pytest.mark.verify
 @pytest.mark.parametrize("kind", [lambda x: pd.Series(x).rename_axis("arm"), dict])
 def test_a_slate_of_numbered_arms_is_rewarded_by_arm(kind):
     agent = ranked_agent()

@@ -84,6 +84,7 @@ NAMES = st.one_of(
 )
 
 
+@pytest.mark.verify
 @settings(max_examples=150)
 @given(st.lists(NAMES, min_size=3, max_size=3), st.booleans())
 @example(["1", "2", "3"], False)
@@ -119,6 +120,7 @@ def test_arms_edited_apart_from_their_spelling_are_refused():
         pb.read_log(agent.log().to_frame().assign(arm="one"))
 
 
+@pytest.mark.verify
 def test_a_file_that_lost_its_types_still_meets_the_agent(tmp_path):
     (tmp_path / "log.csv").write_text("arm,reward,zip\n" + "1,1,007\n2,0,008\n" * 200)
     log = pb.read_log(tmp_path / "log.csv", propensity=0.5, context="zip")

@@ -42,6 +42,7 @@ def observing(family):
     return on_a_latent(lambda z, x, reward: numpyro.sample("reward", family(z, x), obs=reward))
 
 
+@pytest.mark.verify(but=["langevin", "lowrank"])
 @pytest.mark.parametrize("method", METHODS)
 def test_whole_weights_are_repeated_rows_under_every_method(method):
     arm, reward, weight = np.array([0, 0, 1, 1]), np.array([1, 2, -1, 50]), [300, 100, 3, 0]
@@ -78,6 +79,7 @@ SUFFICIENT = {
 }
 
 
+@pytest.mark.verify(but=["multinomial logits", "poisson"])
 @pytest.mark.usefixtures("float64")
 @pytest.mark.parametrize("name", SUFFICIENT)
 def test_totals_have_the_likelihood_of_their_occasions(name):
@@ -105,6 +107,7 @@ def shop(arm, num_arms, reward=None):
     numpyro.sample("wait", dist.Exponential(speed[arm]), obs=reward["wait"])
 
 
+@pytest.mark.verify
 def test_each_of_several_rewards_may_be_a_total():
     agent = pb.Agent(pb.Thompson(shop), ["a"])
     agent.learn(["a"], {"reward": [3], "pages": [47], "wait": [2.5]}, trials=10)
@@ -177,6 +180,7 @@ def test_trials_are_refused_where_the_total_is_not_sufficient(cause):
         pb.fit(INSUFFICIENT[cause], context=[0, 1], reward=[3, 4], trials=2)
 
 
+@pytest.mark.verify
 def test_an_agent_proves_totals_of_the_model_as_it_was_read():
     family = {"now": dist.Laplace}
 
@@ -330,6 +334,7 @@ def test_a_substitute_replaces_the_reward_of_each_occasion(policy, features):
     pd.testing.assert_frame_equal(counted.summary(), repeated.summary())
 
 
+@pytest.mark.verify
 def test_calibrate_draws_a_reward_for_each_occasion():
     run = functools.partial(pb.calibrate, pb.models.gaussian, simulations=20, num_arms=2)
     repeated = run(arm=[0] * 6 + [1] * 2)
@@ -338,6 +343,7 @@ def test_calibrate_draws_a_reward_for_each_occasion():
         run(arm=[0, 1], weight=0.5)
 
 
+@pytest.mark.verify
 def test_explain_and_compare_take_counts():
     for counting in ({"trials": 10}, {"trials": [10, 20], "weight": 0.5}):
         assert pb.explain(pb.models.bernoulli, num_arms=2, **counting).exact
@@ -353,6 +359,7 @@ def test_explain_and_compare_take_counts():
     assert close == [False, True]  # only the second posterior is near a Gaussian
 
 
+@pytest.mark.both_stacks
 def test_arviz_shows_the_weights():
     fit = functools.partial(pb.fit, pb.models.bernoulli, arm=[1], num_arms=2)
     assert "weight" not in fit(reward=[1]).to_arviz()["constant_data"]

@@ -47,6 +47,8 @@ def spike_and_slab(context, reward=None):
     sample("reward", dist.Normal(context @ weights), obs=reward)
 
 
+@pytest.mark.both_stacks
+@pytest.mark.verify(but=["Auto"])
 @pytest.mark.parametrize("method", [pb.Auto(), pb.NUTS(num_samples=2500)], ids=["Auto", "NUTS"])
 def test_inclusion_probabilities_match_enumeration(method):
     cases = np.array(list(itertools.product([0, 1], repeat=3)))
@@ -60,6 +62,7 @@ def test_inclusion_probabilities_match_enumeration(method):
     assert posterior.to_arviz().posterior["weights"].dims == ("chain", "draw", "feature")
 
 
+@pytest.mark.verify
 def test_a_long_range_and_an_unbounded_count_match_enumeration():
     def model(context, reward=None):
         change, rise = (
@@ -100,6 +103,7 @@ def maximum(log_evidence, size):
     return np.exp(found.x)
 
 
+@pytest.mark.verify
 def test_kernel_scales_maximise_the_exact_evidence():
     def kernel(length, xp):
         return xp.exp(-((np.arange(12)[:, None] - np.arange(12)) ** 2) / length**2) + 1e-3 * np.eye(
@@ -170,6 +174,8 @@ def test_a_parameter_of_an_inexact_model_nearly_maximises_the_evidence():
     assert posterior.params["spread"] == pytest.approx(spread, rel=0.02)
 
 
+@pytest.mark.both_stacks
+@pytest.mark.verify
 def test_the_default_reparameterisation_keeps_the_authors_latent():
     @numpyro.handlers.reparam(config={"mean": LocScaleReparam()})
     def model(arm, num_arms, reward=None):
@@ -197,6 +203,7 @@ def test_an_evidence_with_no_finite_value_is_reported():
     assert any("not finite" in problem for problem in problems)
 
 
+@pytest.mark.verify
 def test_a_flax_layer_learns_features():
     linen = pytest.importorskip("flax.linen", exc_type=ImportError)
 
@@ -252,6 +259,8 @@ def branching():
     return cond(scale > 1, wide, narrow, None)
 
 
+@pytest.mark.both_stacks
+@pytest.mark.verify
 @pytest.mark.parametrize(
     ("series", "exact"),
     [
@@ -318,6 +327,7 @@ def censored(likelihood):
     return model
 
 
+@pytest.mark.verify
 @pytest.mark.parametrize("likelihood", [by_distribution, by_factor, by_mask])
 def test_an_agent_learns_censored_times(likelihood):
     time = np.random.default_rng(0).exponential(size=200).clip(max=1)
@@ -337,6 +347,7 @@ def test_a_flag_cannot_be_drawn():
         pb.envs.FromModel(censored(by_factor), 2)
 
 
+@pytest.mark.both_stacks
 @pytest.mark.parametrize(
     "table",
     [
@@ -467,6 +478,7 @@ def truth(arm, context, reward=None):
     sample("reward", dist.Normal(sample("gap", dist.Normal()) * (arm == 1), 0.5), obs=reward)
 
 
+@pytest.mark.verify
 @pytest.mark.parametrize("model", [with_row_latents, with_shared_class, with_network, with_factor])
 def test_each_kind_is_served_saved_and_simulated(model, tmp_path):
     policy, rng = pb.Thompson(model), np.random.default_rng(0)
@@ -487,6 +499,7 @@ def test_each_kind_is_served_saved_and_simulated(model, tmp_path):
     assert final(pb.simulate(world, policy, 100, 2, progress=False), "Thompson").mean() < 40
 
 
+@pytest.mark.both_stacks
 def test_batches_of_matrices_do_not_hang_two_cores():
     """jaxlib's routines wait on the pool that they run on, so as many as it has threads hang it."""
     script = """

@@ -120,6 +120,8 @@ def test_a_changed_closure_is_not_mistaken_for_the_old_one():
     assert follows(pb.fit(model, arm=[0], reward=[1]).sample(5000)["p"][:, 0], stats.beta(10, 1))
 
 
+@pytest.mark.both_stacks
+@pytest.mark.verify(but=["SimpleNamespace"])
 @pytest.mark.parametrize("holder", [dict, types.SimpleNamespace])
 def test_a_closed_over_array_works_under_numpyro_before_and_after(holder):
     held = holder(array=np.array([0.1, 1e9 + 0.5]))
@@ -154,6 +156,7 @@ def test_threads_do_not_disturb_each_other():
             assert follows(draws, stats.beta(1 + wins, 1))
 
 
+@pytest.mark.both_stacks
 def test_importing_has_no_side_effects():
     code = (
         "import sys, jax, ppl_bandits; print(jax.config.jax_enable_x64, len(jax.live_arrays()), "

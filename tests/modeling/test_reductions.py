@@ -190,6 +190,7 @@ def conditional_log_density(reduction, found, latents):
     return total
 
 
+@pytest.mark.verify(but=["gamma", "hurdle", "one-hot"])
 @pytest.mark.parametrize("case", CASES)
 def test_the_reduced_density_times_the_conditional_is_the_joint(case, float64):
     likelihood, kind, collapsed, summarised = CASES[case]
@@ -272,6 +273,7 @@ def own_variances(prior, arm, context, num_arms, reward=None):
     sample("reward", dist.Normal((w[arm] * context).sum(-1), jnp.sqrt(variance[arm])), obs=reward)
 
 
+@pytest.mark.verify
 @pytest.mark.parametrize(
     "prior",
     [
@@ -339,6 +341,7 @@ def test_explain_names_the_plan_and_the_line_in_the_way():
 positive = st.floats(-6, 6).map(lambda power: 10**power)
 
 
+@pytest.mark.verify
 @given(positive, positive)
 def test_ratios_of_gamma_functions_match_scipy(a, b):
     with jax.enable_x64(True):

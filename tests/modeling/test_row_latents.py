@@ -145,6 +145,7 @@ CASES = {
 }
 
 
+@pytest.mark.verify(but=["beta_binomial", "classes", "dirichlet"])
 @pytest.mark.parametrize("body", CASES, ids=lambda body: body.__name__)
 def test_the_likelihood_and_the_value_are_those_of_the_marginal(body):
     reward, way, likelihood, value = CASES[body]
@@ -156,6 +157,7 @@ def test_the_likelihood_and_the_value_are_those_of_the_marginal(body):
     assert found[1] == pytest.approx(value, rel=precision)
 
 
+@pytest.mark.verify
 @pytest.mark.parametrize("body", [gamma_poisson, logit_normal, gaussians, thinned])
 def test_the_gradient_is_that_of_the_marginal(body):
     at = read(body, Y)[1]
@@ -163,6 +165,7 @@ def test_the_gradient_is_that_of_the_marginal(body):
     assert jax.jit(jax.grad(lambda m: at(m)[0].sum()))(M) == pytest.approx(float(slope), rel=1e-4)
 
 
+@pytest.mark.verify
 @pytest.mark.parametrize("prior", [dist.Gamma(2.0, 1.0), dist.LogNormal()])
 def test_a_class_that_rules_a_reward_out_leaves_the_gradient_right(prior):
     def model(arm, reward=None):
@@ -229,6 +232,7 @@ def test_a_missing_input_is_integrated_out_under_obs_mask():
     np.testing.assert_allclose(found, [seen, stats.norm.logpdf(2, 2 * M, 5**0.5)])
 
 
+@pytest.mark.verify
 @pytest.mark.slow
 def test_a_jump_that_quadrature_cannot_follow_is_reported():
     def body(m, y):

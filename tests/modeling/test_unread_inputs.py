@@ -54,12 +54,14 @@ HARMLESS = {
 }
 
 
+@pytest.mark.verify
 @pytest.mark.parametrize("name", FROM_THE_END)
 def test_a_negative_index_is_out_of_range(name):
     with pytest.raises(ValueError, match=r"index in row 1 .*out of range.*negative"):
         pb.explain(looking_up(FROM_THE_END[name]), **DATA)
 
 
+@pytest.mark.verify(but=["two levels"])
 @pytest.mark.parametrize("name", HARMLESS)
 def test_computed_and_masked_indices_keep_their_meaning(name):
     mean, touched = HARMLESS[name]
@@ -97,6 +99,7 @@ def buying(arm, context, num_arms, reward=None):
     numpyro.sample("bought", dist.Bernoulli(rate[arm, context]), obs=reward["bought"])
 
 
+@pytest.mark.verify
 def test_a_negative_index_is_refused_in_play():
     agent = pb.Agent(pb.Thompson(buying), ["a", "b"])
     agent.choose(context=1)

@@ -107,6 +107,7 @@ NO_MEAN = {
 LOCATIONS = np.array([-2.0, 0.0, 1.5])
 
 
+@pytest.mark.verify(but=["censored", "hurdle", "mixture", "root of gamma"])
 @pytest.mark.parametrize("name", MEANS)
 def test_a_mean_and_its_slope_match_scipy(float64, name):
     family, reference = MEANS[name]
@@ -132,6 +133,7 @@ def located(family):
     return model
 
 
+@pytest.mark.verify
 @pytest.mark.parametrize("name", ["sigmoid of normal", "logistic above", "cauchy between"])
 def test_a_reward_with_no_formula_for_its_mean_plays(name):
     family, reference = MEANS[name]
@@ -141,6 +143,7 @@ def test_a_reward_with_no_formula_for_its_mean_plays(name):
     np.testing.assert_allclose(agent.summary()["mean"], expected, 1e-5)
 
 
+@pytest.mark.verify
 def test_a_users_own_family_is_averaged_over_draws():
     agent = pb.Agent(pb.Thompson(located(own(dist.Normal)), pb.Laplace()), range(3))
     np.testing.assert_allclose(agent.summary()["mean"], LOCATIONS, atol=4 / 512**0.5)
@@ -164,6 +167,7 @@ def student_rows(df):
     return arm, arm + stats.t(df).ppf(level)
 
 
+@pytest.mark.verify(but=["1.1-0.05-0.5"])
 @pytest.mark.parametrize(("df", "low", "high"), [(0.5, 0.99, 1), (1.1, 0.05, 0.5), (5, 0, 0)])
 def test_a_fit_says_when_part_of_its_posterior_has_no_mean(df, low, high, recwarn):
     arm, reward = student_rows(df)
@@ -173,6 +177,7 @@ def test_a_fit_says_when_part_of_its_posterior_has_no_mean(df, low, high, recwar
     assert [str(warning.message) for warning in recwarn] == posterior.health.problems
 
 
+@pytest.mark.verify(but=["Greedy"])
 @pytest.mark.parametrize("policy", [pb.Thompson, pb.Greedy, pb.LinUCB])
 def test_an_agent_warns_when_its_values_are_infinite(policy):
     agent = pb.Agent(policy(student, inference=pb.Laplace()), range(2))
@@ -191,6 +196,7 @@ def valued(value):
     return model
 
 
+@pytest.mark.verify
 @pytest.mark.parametrize("sign", [1, -1])
 def test_simulate_and_replay_report_an_infinite_value(sign):
     policy = pb.Thompson(valued(lambda rate, arm: sign * jnp.exp(1000 * rate)))
@@ -202,6 +208,7 @@ def test_simulate_and_replay_report_an_infinite_value(sign):
         pb.replay(policy, log, runs=2)
 
 
+@pytest.mark.verify
 @pytest.mark.parametrize(
     "value",
     [lambda rate, arm: jnp.where(arm == 1, rate, -jnp.inf), lambda rate, arm: rate + jnp.log(arm)],

@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from checks import follows, ridge
 from hypothesis import given
 from hypothesis import strategies as st
@@ -25,6 +26,7 @@ def test_gamma_is_exact_for_every_shape(exponent, seed):
     assert follows(run(_gamma, seed, 10.0**exponent), stats.gamma(10.0**exponent))
 
 
+@pytest.mark.verify
 @given(st.floats(-0.5, 9), st.floats(-0.5, 3), st.integers(0, 2**32))
 def test_beta_is_exact_for_every_shape(first, ratio, seed):
     a = 10.0**first

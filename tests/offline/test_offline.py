@@ -69,6 +69,7 @@ def test_an_agents_own_log_recovers_a_known_value():
         assert (found["value"] - value).abs().max() < 4 * error
 
 
+@pytest.mark.verify
 def test_changing_pools_and_contexts():
     rng = np.random.default_rng(0)
     x, early = rng.normal(size=6000), np.arange(6000) < 3000
@@ -93,6 +94,7 @@ def test_changing_pools_and_contexts():
     assert abs(row["mean"] - best) < row["high"] - row["low"]
 
 
+@pytest.mark.verify
 @pytest.mark.parametrize("chances", [[1 / 3] * 3, [0.2, 0.3, 0.5]], ids=["uniform", "by rejection"])
 @pytest.mark.slow
 def test_replay_agrees_with_simulation(chances):
@@ -109,6 +111,7 @@ def test_replay_agrees_with_simulation(chances):
     assert stats.ttest_ind(table["reward"], simulated, equal_var=False).pvalue > 1e-3
 
 
+@pytest.mark.verify
 def test_updates_by_time_equal_updates_by_rows():
     log = logged(1200, [1 / 3] * 3)
     by_time, by_rows, never = (

@@ -13,6 +13,7 @@ import ppl_bandits as pb
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.verify
 def test_bernoulli_regret_matches_the_reference():
     policies = {"ts": pb.Thompson(pb.models.bernoulli), "ucb": pb.UCB()}
     result = pb.simulate(pb.envs.Bernoulli([0.5] + [0.4] * 9), policies, 100_000, 30, 100)
@@ -21,6 +22,7 @@ def test_bernoulli_regret_matches_the_reference():
     assert matches_reference(final(result, "ucb"), 585.2, 5.0, 70.2)
 
 
+@pytest.mark.verify
 def test_linear_regret_matches_the_reference():
     model = functools.partial(pb.models.linear, noise=0.5, prior_sd=0.5)
     policies = {
@@ -42,6 +44,7 @@ def greedy_is_clearly_worse(env, model, regrets, horizon, update_every):
     return stats.ttest_ind(final(greedy, "greedy"), regrets, equal_var=False).statistic > 4
 
 
+@pytest.mark.verify
 def test_nuts_matches_exact_thompson_on_three_coins():
     model, env = pb.models.bernoulli, pb.envs.Bernoulli([0.7, 0.5, 0.3])
     policies = {"exact": pb.Thompson(model), "nuts": pb.Thompson(model, pb.NUTS())}
@@ -50,6 +53,7 @@ def test_nuts_matches_exact_thompson_on_three_coins():
     assert greedy_is_clearly_worse(env, model, final(result, "nuts"), 500, 2)
 
 
+@pytest.mark.verify
 def test_laplace_and_svi_match_nuts_where_greedy_fails():
     model = pb.models.logistic
     methods = {"nuts": pb.NUTS(), "laplace": pb.Laplace(), "svi": pb.SVI()}
@@ -62,6 +66,7 @@ def test_laplace_and_svi_match_nuts_where_greedy_fails():
     assert abs(paired_z(result, "svi", "nuts")) < 3
 
 
+@pytest.mark.verify
 def test_smc_matches_exact_thompson():
     for env, model in [
         (pb.envs.Bernoulli([0.7, 0.5, 0.3]), pb.models.bernoulli),

@@ -18,6 +18,7 @@ MODEL = pb.models.bernoulli
 THOMPSON, TOP_TWO = pb.Thompson(MODEL), pb.TopTwo(MODEL)
 
 
+@pytest.mark.verify
 @pytest.mark.parametrize("prior_mean", [(0.0, 0.0), (1.0, 0.0)])
 def test_the_error_rule_is_the_one_sided_mixture_test(prior_mean):
     def log_bayes_factor(gap):  # by quadrature, for 400 rewards of sd 1 on each arm
@@ -43,6 +44,7 @@ def test_a_long_tail_towards_a_tie_is_allowed_for():
     assert agent.should_stop(error=0.05)
 
 
+@pytest.mark.verify
 def test_a_prior_alone_settles_nothing():
     sure = functools.partial(MODEL, alpha=np.array([900.0, 100]), beta=np.array([100.0, 900]))
     agent = pb.Agent(pb.Thompson(sure), ["a", "b"])
@@ -55,6 +57,7 @@ def simulated(rates, policies, stop, **options):
     return pb.simulate(env, policies, 20_000, 200, 500, stop=stop, **options)
 
 
+@pytest.mark.verify
 @pytest.mark.slow
 def test_the_error_rate_holds_and_top_two_finds_a_winner_soonest(tmp_path):
     policies = {"Thompson": THOMPSON, "TopTwo": TOP_TWO, "Uniform": pb.Uniform()}
@@ -70,6 +73,7 @@ def test_the_error_rate_holds_and_top_two_finds_a_winner_soonest(tmp_path):
     assert pb.Result.load(tmp_path / "result.nc").stopping.equals(table)
 
 
+@pytest.mark.verify
 @pytest.mark.slow
 def test_a_simulated_rule_agrees_with_a_plain_loop(tmp_path):
     rng, rates, runs = np.random.default_rng(0), np.array([0.5, 0.48]), 4000
@@ -153,6 +157,7 @@ def test_ids_plays_the_mixture_of_least_ratio(float64):
     assert played[2] > 0
 
 
+@pytest.mark.verify
 @pytest.mark.slow
 def test_ids_has_less_regret_than_thompson():
     policies = {"Thompson": THOMPSON, "IDS": pb.IDS(MODEL)}
@@ -169,6 +174,7 @@ class Pessimist(pb.PosteriorPolicy):
         return jnp.quantile(values.sample, self.level, axis=0)
 
 
+@pytest.mark.verify
 def test_a_users_policy_inherits_all_but_the_choice(tmp_path):
     policy = Pessimist(MODEL, floor=0.1)
     agent = pb.Agent(policy, ["steady", "unknown"])
@@ -192,6 +198,7 @@ def test_a_score_of_the_wrong_shape_is_refused():
         pb.Agent(Wrong(MODEL), ["a", "b"]).choose()
 
 
+@pytest.mark.verify
 def test_a_wide_prior_on_a_log_scale_costs_little_power():
     def spend(arm, num_arms, reward=None):
         size = numpyro.sample("size", dist.Normal(0, 100).expand([num_arms]))
@@ -204,6 +211,7 @@ def test_a_wide_prior_on_a_log_scale_costs_little_power():
     assert agent.should_stop(error=0.05)
 
 
+@pytest.mark.verify
 def test_the_error_is_shared_among_all_the_arms_there_have_been():
     agent = pb.Agent(pb.Thompson(pb.models.gaussian), range(40))
     agent.learn(range(40), [400 * 0.27, 0.0] + [-400.0] * 38, trials=400)  # z = 3.8 over the next

@@ -47,6 +47,7 @@ class Constant(pb.predictors.Predictor):
         return state
 
 
+@pytest.mark.verify
 @pytest.mark.parametrize(
     "policy",
     [
@@ -146,6 +147,7 @@ class Paired(pb.Environment):
         return rows.arm
 
 
+@pytest.mark.verify
 def test_an_offer_of_ones_own():
     result = pb.simulate(Paired(), pb.Thompson(pb.models.bernoulli), 200, 8)
     assert 0 < final(result, "Thompson").mean() < 5

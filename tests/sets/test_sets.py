@@ -35,6 +35,7 @@ def _best_point(points, weights):
     return choice.rows.features[0]
 
 
+@pytest.mark.verify
 @given(SEEDS, st.booleans())
 @settings(max_examples=60)
 def test_a_polytope_matches_linprog(seed, degenerate):
@@ -131,6 +132,7 @@ def test_a_score_without_proof_is_refused(policy):
         pb.simulate(env, policy, 10, 2)
 
 
+@pytest.mark.verify
 def test_thompson_on_the_ball_matches_a_plain_loop():
     def plain(rng):
         truth, x, y = np.eye(3)[0], np.zeros((0, 3)), np.zeros(0)
@@ -146,6 +148,7 @@ def test_thompson_on_the_ball_matches_a_plain_loop():
     assert abs(stats.ttest_ind(ours, theirs, equal_var=False).statistic) < 4
 
 
+@pytest.mark.verify
 def test_a_logistic_value_is_learnt_over_a_polytope():
     env = pb.envs.FromModel(pb.models.logistic, 1, {"weights": [-1, 2, 0]}, features=SIMPLEX)
     policy = pb.Thompson(pb.models.logistic, pb.Laplace(online=True))
@@ -199,6 +202,7 @@ def test_top_k_has_the_regret_of_its_closed_form():
     assert paired_z(result, "u", "ts") > 20
 
 
+@pytest.mark.verify
 def test_an_agent_fills_a_slate_by_a_users_worth():
     def best_of_each_kind(values, rows):
         return sum(jnp.where(rows.arm // 2 == kind, values, 0).max() for kind in (0, 1))
@@ -213,6 +217,7 @@ def test_an_agent_fills_a_slate_by_a_users_worth():
         agent.choose_slate(3, eligible=["a", "b"], worth=best_of_each_kind)
 
 
+@pytest.mark.verify
 @pytest.mark.parametrize(
     ("link", "corner"),
     [

@@ -46,6 +46,7 @@ def rewards_seen(runs=1, **options):
     return np.diff(regret, prepend=0)
 
 
+@pytest.mark.verify
 @pytest.mark.parametrize(
     ("update_every", "delay"),
     [(1, 0), (5, 0), (1, 3), (4, 6), (4, dist.Delta(6.0)), (50, 0), (1, 99)],
@@ -74,6 +75,7 @@ def test_runs_are_paired_and_do_not_depend_on_workers_or_company(compilations):
     assert len(set(final(other, "b"))) > 1
 
 
+@pytest.mark.verify
 def test_a_growing_history_compiles_no_more_than_a_short_one(compilations, monkeypatch):
     monkeypatch.setattr("ppl_bandits.simulation.spot_checks._MOST", 0)
     counts = []
@@ -99,6 +101,7 @@ def test_summary_and_plot():
     assert figure.axes[0].lines[1].get_ydata()[-1] == pytest.approx(regrets.mean())
 
 
+@pytest.mark.verify(but=["logistic", "payoff"])
 @pytest.mark.parametrize(
     ("env", "gap"),
     [

@@ -26,6 +26,7 @@ THOMPSON = pb.Thompson(pb.models.bernoulli)
 FIXTURE = pathlib.Path(__file__).parents[1] / "fixtures" / "result-1.nc"
 
 
+@pytest.mark.verify
 @pytest.mark.filterwarnings("default::DeprecationWarning", "default::ResourceWarning")
 def test_a_cluster_gives_the_local_result_though_a_worker_is_killed(tmp_path):
     margins = np.array([1.0, 2.0, 1.5])
@@ -114,6 +115,7 @@ def test_a_result_survives_its_file_and_its_pieces(tmp_path):
     xr.testing.assert_equal(xr.load_dataset(tmp_path / "result.nc")["reward"], result.reward)
 
 
+@pytest.mark.both_stacks
 def test_format_1_opens():
     result = pb.Result.load(FIXTURE)
     assert result.problems == {"α, 1": [], "doubtful": ["Déjà vu."]}  # noqa: RUF001
@@ -122,6 +124,7 @@ def test_format_1_opens():
     assert result.fidelity["mean_error"].shape == (1, 3, 1)
 
 
+@pytest.mark.both_stacks
 def test_a_damaged_or_newer_file_is_refused(tmp_path):
     path, content = tmp_path / "result.nc", FIXTURE.read_bytes()
     number = pb.Result.load(FIXTURE).regret.values[0, 0].tobytes()
@@ -180,6 +183,7 @@ def test_what_cannot_fit_is_refused_at_once(policy, options, message):
         pb.simulate(**{"env": COINS, "policies": policy} | options)
 
 
+@pytest.mark.verify
 def test_a_worker_that_would_play_another_model_is_refused(tmp_path, monkeypatch):
     (tmp_path / "shop.py").write_text(
         "import ppl_bandits as pb\n"
@@ -199,6 +203,7 @@ def test_a_worker_that_would_play_another_model_is_refused(tmp_path, monkeypatch
             pb.simulate(*sweep, executor=pool)
 
 
+@pytest.mark.verify
 @pytest.mark.slow
 def test_more_runs_reuse_the_pieces_of_a_random_delay(tmp_path):
     for runs in (1, 8):

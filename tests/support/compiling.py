@@ -17,6 +17,7 @@ def compile_quickly(cache):
     flags = [
         "--xla_cpu_parallel_codegen_split_count=1",
         "--xla_backend_optimization_level=1",  # for the slow tests; the others use none
+        "--xla_disable_hlo_passes=tree_reduction_rewriter",  # which makes one sum several kernels
         "--xla_llvm_disable_expensive_passes=true",
     ]
     if jax.__version_info__ < (0, 11):  # later versions have only the slower code generator

@@ -42,6 +42,7 @@ def impatient(monkeypatch):
     monkeypatch.setattr(progress, "_Bar", lambda *args, **kw: make(*args, **kw | at_once))
 
 
+@pytest.mark.verify
 @pytest.mark.usefixtures("impatient")
 @pytest.mark.parametrize("shown", CALLS)
 def test_long_work_shows_a_bar_unless_it_is_turned_off(shown, capsys):

@@ -25,6 +25,8 @@ from ppl_bandits.numerics import random
 from ppl_bandits.tracing import compiling, disk, platform, sharing
 from ppl_bandits.tracing.calls import Call, UnknownError
 
+pytestmark = pytest.mark.both_stacks
+
 KEY = "0" * 64
 
 

@@ -27,6 +27,8 @@ from ppl_bandits.modeling.reading import read_model
 from ppl_bandits.system import mappings
 from ppl_bandits.tracing import sharing
 
+pytestmark = pytest.mark.both_stacks
+
 SETTING = {"value": 1.0}
 DATA = {"arm": [0, 0, 0], "reward": [2.0, 2.0, 2.0]}
 
@@ -230,6 +232,7 @@ def test_a_global_that_an_autoguide_reads_is_the_one_at_its_fit(monkeypatch):
         assert posterior.sample(1)["w"] == pytest.approx(value, abs=0.01)
 
 
+@pytest.mark.verify
 @pytest.mark.filterwarnings("ignore::ppl_bandits.InferenceWarning")
 def test_an_equal_autoguide_compiles_nothing(compilations):
     for _ in range(2):
@@ -250,6 +253,7 @@ class Point(pb.Inference):
         return model.constrain(state)
 
 
+@pytest.mark.verify
 def test_calibration_sees_a_changed_global(monkeypatch):
     for value, rank in ((-100.0, 199), (100.0, 0)):
         monkeypatch.setitem(SETTING, "value", value)
@@ -313,6 +317,7 @@ def test_a_sweep_is_resumed_only_under_the_same_reference(tmp_path, monkeypatch)
     assert len(list(tmp_path.iterdir())) == 2
 
 
+@pytest.mark.verify
 def test_a_worker_whose_callback_or_power_differs_is_refused(tmp_path, monkeypatch):
     (tmp_path / "tariff.py").write_text(
         "import jax, numpy as np, ppl_bandits as pb\n"
