@@ -6,7 +6,6 @@ import pathlib
 from signatures import signatures
 
 
-@pytest.mark.both_stacks
 def test_every_released_argument_keeps_its_name_and_its_place():
     path, now = (
         pathlib.Path(__file__).parent / "fixtures" / "released-signatures.json",

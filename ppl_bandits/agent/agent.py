@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 
+import jax
 import numpy as np
 import numpyro.distributions as dist
 
@@ -303,6 +304,7 @@ class Agent:
         (3,)
         """
         check_set(points)
+        points = jax.tree.map(lambda x: np.array(x) if isinstance(x, float) else x, points)
         worker = self._worker
         everything = worker.store.snapshot.setup.arms.slot_of
         count = len(everything if eligible is None else plain_names(eligible, "eligible"))

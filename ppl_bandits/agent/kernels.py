@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -11,8 +11,10 @@ from ppl_bandits.agent.compiled import StateForm, updates_quickly
 from ppl_bandits.numerics.random import is_key
 from ppl_bandits.policies.base import Policy
 from ppl_bandits.rounds import Batch
-from ppl_bandits.tracing.compiling import Options, Program, arrays_of, program
+from ppl_bandits.tracing.boundary import arrays_of
+from ppl_bandits.tracing.compiling import Options, Program, program
 from ppl_bandits.tracing.devices import live_device, placed
+from ppl_bandits.tracing.sharing import Droppable
 
 _R = TypeVar("_R")
 _DONATED_ABOVE = 2**18  # numbers in a state; a larger one may be updated in place
@@ -30,7 +32,7 @@ class Kernels:
         """Whether the state is better updated in place."""
         self._policy = policy
         self._numbers = [x if is_key(x) else placed(x) for x in arrays_of(policy)]
-        self._programs: dict[Hashable, Program[Any]] = {}
+        self._programs = Droppable()
 
     def run(
         self,

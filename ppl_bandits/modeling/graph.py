@@ -79,13 +79,15 @@ class Graph:
         self.inputs: Any = jax.tree.unflatten(jax.tree.structure(args), inputs)
         outputs = self._inline(traced, inputs)
         self.outputs: Any = jax.tree.unflatten(jax.tree.structure(self.result), outputs)
-        self._own_constants = list(self.constants.values())
+        # Equal numbers are merged among the constants, which no longer say where each was used.
+        single = [x for x in traced.consts if not np.ndim(x)]
+        self._own_constants = [*self.constants.values(), *single]
         self._form: Hashable = object()  # what is not wholly known equals only itself
         if not open_ended:
             with TRACING:
                 content = Content(traced.jaxpr)
             self._content, self._jaxpr = content, traced.jaxpr
-            scalars = digest(x for v, x in self.constants.items() if not np.ndim(x))
+            scalars = digest(x for x in self._own_constants if not np.ndim(x))
             structure = jax.tree.structure((args, self.result))
             if content.complete:
                 self._form = (content.digest, structure, scalars, frozenset(content.primitives))

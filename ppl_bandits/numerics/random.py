@@ -11,7 +11,7 @@ numbers as drawing all of them, which is what lets a sampler skip untouched weig
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,6 @@ from numpy.typing import NDArray
 from ppl_bandits.numerics.batching import flattened
 from ppl_bandits.numerics.types import Key
 
-_Words = TypeVar("_Words", Array, NDArray[np.uint64])
 _GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)
 _KEY_STREAM = np.uint64(0xD1B54A32D192ED03)  # keeps derived keys apart from drawn values
 _LOW_WORD = np.uint64(0xFFFFFFFF)
@@ -69,13 +68,15 @@ def counters(key: Key, index: ArrayLike) -> Array:
 
 def scramble(z: Array, attempt: ArrayLike = 0) -> Array:
     """Hash counters to 64 random bits. Each `attempt` gives independent ones."""
-    return _mixed(z + (jnp.asarray(attempt).astype(jnp.uint64) << 48) * _GOLDEN_GAMMA)
+    bits: Array = _mixed(z + (jnp.asarray(attempt).astype(jnp.uint64) << 48) * _GOLDEN_GAMMA)
+    return bits
 
 
-def _mixed(z: _Words) -> _Words:
+def _mixed(z: Any) -> Any:
+    """Apply the finaliser, in JAX or in NumPy."""
     z = (z ^ (z >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     z = (z ^ (z >> 27)) * np.uint64(0x94D049BB133111EB)
-    return cast(_Words, z ^ (z >> 31))
+    return z ^ (z >> 31)
 
 
 def fold_in(key: Key, number: ArrayLike) -> Key:

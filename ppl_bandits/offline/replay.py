@@ -41,7 +41,8 @@ from ppl_bandits.simulation.spot_checks import (
 from ppl_bandits.system.arguments import check_integer, check_seed
 from ppl_bandits.system.lazy import pd
 from ppl_bandits.system.threads import thread_pool
-from ppl_bandits.tracing.compiling import Options, arrays_of, program
+from ppl_bandits.tracing.boundary import arrays_of
+from ppl_bandits.tracing.compiling import Options, program
 
 _FEW_EVENTS = 100
 

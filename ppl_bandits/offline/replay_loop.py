@@ -75,7 +75,7 @@ def start(policy: Policy, task: Task, key: Key) -> ReplayState:
     """Return a pass before its first update."""
     zero = jnp.zeros((), int)
     return ReplayState(
-        policy.init(task, random.fold_in(key, 0)),
+        jax.tree.map(jnp.asarray, policy.init(task, random.fold_in(key, 0))),
         zero,
         jnp.zeros(2),
         zero,

@@ -21,7 +21,8 @@ from ppl_bandits.policies.base import Task
 from ppl_bandits.rounds import CheckFlags
 from ppl_bandits.simulation import loop
 from ppl_bandits.simulation.traced_env import TracedEnvironment
-from ppl_bandits.tracing.compiling import Options, arrays_of, program
+from ppl_bandits.tracing.boundary import arrays_of
+from ppl_bandits.tracing.compiling import Options, program
 
 _MAX_GROUP = 256
 _GROUP_BYTES = 2**28

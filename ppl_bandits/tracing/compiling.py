@@ -10,18 +10,16 @@ three places before XLA is asked for it:
 
 import collections
 import contextlib
-import dataclasses
 import functools
 import hashlib
 import math
 import pickle
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
 import jax
-import numpy as np
 from jax._src import config, core
 from jax.experimental import serialize_executable
 from jax.extend.core import jaxpr_as_fun
@@ -29,7 +27,9 @@ from jax.tree_util import PyTreeDef
 from jaxlib import xla_client
 from jaxlib.cpu import _lapack
 
+from ppl_bandits.numerics.random import is_key
 from ppl_bandits.tracing import disk, platform, sharing
+from ppl_bandits.tracing.boundary import Signature, arrays_of, incoming, outgoing
 from ppl_bandits.tracing.calls import Call, UnknownError
 from ppl_bandits.tracing.content import program_digest
 from ppl_bandits.tracing.devices import default_device, placement
@@ -37,7 +37,6 @@ from ppl_bandits.tracing.lapack import never_blocking
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
-_ARRAYS = (np.ndarray, np.generic, jax.Array, jax.ShapeDtypeStruct)
 
 counts: collections.Counter[str] = collections.Counter()
 """How many programs this process has "traced", "compiled", and "loaded" from disk."""
@@ -52,16 +51,6 @@ class Options(NamedTuple):
     """False suits a program that does so little work that optimising costs more than it saves."""
     device: xla_client.Device | None = None
     """Where it runs, if not on JAX's default device."""
-
-
-@dataclasses.dataclass(frozen=True)
-class _Fixed:
-    """A result that is no array. It rides in the structure, and comes out as its value."""
-
-    value: Any
-
-
-jax.tree_util.register_pytree_node(_Fixed, lambda x: ((), x), lambda x, _: x.value)
 
 
 class _Executable:
@@ -86,7 +75,8 @@ _lock = threading.Lock()
 class Program(Generic[_R]):
     """A function that is compiled for arguments of certain shapes and fixed values."""
 
-    def __init__(self, executable: _Executable, structure: PyTreeDef) -> None:
+    def __init__(self, executable: _Executable, signature: Signature, structure: PyTreeDef) -> None:
+        self._keys = [place for place, x in enumerate(signature.inputs) if is_key(x)]
         self._executable = executable
         self._structure = structure
         self._code: jax.stages.Compiled | None = None
@@ -111,66 +101,22 @@ class Program(Generic[_R]):
         result: _R = self._structure.unflatten([None] * self._structure.num_leaves)
         return result
 
-    def run(self, *arrays: object) -> _R:
+    def run(self, *arrays: Any) -> _R:
         """Run on the arrays of the arguments, in the order in which they are flattened."""
         code = self._code or self.ready()._code
         assert code is not None
-        result: _R = self._structure.unflatten(code(*arrays))
+        if config.disable_jit.value:  # under which JAX refuses to run compiled code
+            with jax.disable_jit(False):
+                return self.run(*arrays)
+        plain = list(arrays)
+        for place in self._keys:
+            plain[place] = jax.random.key_data(plain[place])
+        result: _R = self._structure.unflatten(code(*plain))
         return result
 
     def __call__(self, *args: object) -> _R:
         """Run on arguments like those that it was made for."""
         return self.run(*arrays_of(args))
-
-
-def arrays_of(tree: object) -> list[Any]:
-    """Return the leaves of a pytree that a program takes as inputs."""
-    return [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, _ARRAYS)]
-
-
-class _Input(NamedTuple):
-    """What a program knows of an array."""
-
-    shape: tuple[int, ...]
-    dtype: Any
-    weak: bool
-
-
-class _Signature(NamedTuple):
-    """Arguments without the contents of their arrays."""
-
-    structure: PyTreeDef
-    leaves: tuple[Any, ...]
-
-    @classmethod
-    def of(cls, args: Sequence[object]) -> "_Signature":
-        leaves, structure = jax.tree.flatten(tuple(args))
-        return cls(structure, tuple(map(_without_content, leaves)))
-
-    def filled(self, arrays: Sequence[object]) -> tuple[object, ...]:
-        given = iter(arrays)
-        leaves = [next(given) if type(x) is _Input else x[1] for x in self.leaves]
-        args: tuple[object, ...] = self.structure.unflatten(leaves)
-        return args
-
-    def places_in(self, argument: int | None) -> tuple[int, ...]:
-        """Return where the arrays of one argument lie among all the arrays."""
-        sizes = [part.num_leaves for part in self.structure.children()]
-        owners = np.repeat(np.arange(len(sizes)), sizes)
-        of_arrays = [x for x, leaf in zip(owners, self.leaves, strict=True) if type(leaf) is _Input]
-        return tuple(place for place, owner in enumerate(of_arrays) if owner == argument)
-
-    def described(self) -> object:
-        """Return the same in terms that `Call` knows, which the type of a random key is not."""
-        return self.structure, [
-            x._replace(dtype=str(x.dtype)) if type(x) is _Input else x[1] for x in self.leaves
-        ]
-
-
-def _without_content(leaf: object) -> Hashable:
-    if isinstance(leaf, _ARRAYS):
-        return _Input(leaf.shape, leaf.dtype, getattr(leaf, "weak_type", False))
-    return type(leaf), leaf  # 1, 1.0 and True are equal, but trace differently
 
 
 def compiled(function: Callable[_P, _R]) -> Callable[_P, _R]:
@@ -207,7 +153,7 @@ def remembered(
     function: Callable[..., _R], *args: object, options: Options = _DEFAULTS
 ) -> Program[_R]:
     """Return the program that `compiled` would run on these arguments."""
-    signature = _Signature.of(args)
+    signature = Signature.of(args)
     key = function, signature, options, config.trace_context()
     return sharing.PROGRAMS.get(key, lambda: _program(function, signature, options))
 
@@ -221,7 +167,7 @@ def program(
     `uses` holds any modules besides the arguments whose methods the function runs.
     """
     if list(sharing.unknown_code((function, args, uses))):
-        return _program(function, _Signature.of(args), options)
+        return _program(function, Signature.of(args), options)
     return remembered(function, *args, options=options)
 
 
@@ -230,19 +176,19 @@ def once(function: Callable[..., _R], *args: object) -> _R:
     return program(function, *args, options=Options(optimise=False))(*args)
 
 
-def _program(function: Callable[..., _R], signature: _Signature, options: Options) -> Program[_R]:
+def _program(function: Callable[..., _R], signature: Signature, options: Options) -> Program[_R]:
     sharing.make_room()
     device = options.device or default_device()
     # Other devices' code has not been tried in the cache.
     kept = device.platform == "cpu" and disk.folder() is not None
     setting = platform.description(), _flags(options), options.device is None
     call = _call(function, signature, options.donate, setting) if kept else None
-    if call is not None and (found := _recalled(call, device)) is not None:
+    if call is not None and (found := _recalled(call, signature, device)) is not None:
         return found
     traced, structure = _trace(function, signature, options.donate, device)
     content = program_digest(traced.jaxpr)
     if content is None:
-        return Program(_Executable(_compiler(traced, options, None)), structure)
+        return Program(_Executable(_compiler(traced, options, None)), signature, structure)
     whole = repr((content, signature.places_in(options.donate), str(device), setting))
     key = hashlib.sha256(whole.encode()).hexdigest()
     executable = _existing(key, device)
@@ -252,11 +198,11 @@ def _program(function: Callable[..., _R], signature: _Signature, options: Option
     if call is not None and platform.read_source() == platform.SOURCE:
         with contextlib.suppress(UnknownError):
             disk.write(call.key, pickle.dumps((key, call.dumps(structure))))
-    return Program(executable, structure)
+    return Program(executable, signature, structure)
 
 
 def _call(
-    function: Callable[..., object], signature: _Signature, donate: int | None, setting: object
+    function: Callable[..., object], signature: Signature, donate: int | None, setting: object
 ) -> Call | None:
     if platform.SOURCE is None:
         return None
@@ -266,18 +212,18 @@ def _call(
         return None
 
 
-def _recalled(call: Call, device: xla_client.Device) -> Program[Any] | None:
+def _recalled(call: Call, signature: Signature, device: xla_client.Device) -> Program[Any] | None:
     entry = disk.read(call.key)
     if entry is None:
         return None
     key, structure = pickle.loads(entry)
     executable = _existing(key, device)
-    return None if executable is None else Program(executable, call.loads(structure))
+    return None if executable is None else Program(executable, signature, call.loads(structure))
 
 
 def _trace(
     function: Callable[..., object],
-    signature: _Signature,
+    signature: Signature,
     donate: int | None,
     device: xla_client.Device,
 ) -> tuple[jax.stages.Traced, PyTreeDef]:
@@ -285,18 +231,17 @@ def _trace(
     structures = []
 
     def flat(*arrays: jax.Array) -> list[jax.Array]:
-        result = function(*signature.filled(arrays))
-        result = jax.tree.map(lambda x: x if isinstance(x, _ARRAYS) else _Fixed(x), result)
+        typed = [
+            jax.random.wrap_key_data(x, impl=like.dtype._impl) if is_key(like) else x
+            for x, like in zip(arrays, signature.inputs, strict=True)
+        ]
+        result = jax.tree.map(outgoing, function(*signature.filled(typed)))
         leaves, structure = jax.tree.flatten(result)
         structures.append(structure)
         return leaves
 
     place = placement(device)
-    inputs = [
-        jax.ShapeDtypeStruct(x.shape, _canonical(x.dtype), weak_type=x.weak)
-        for x in signature.leaves
-        if type(x) is _Input
-    ]
+    inputs = list(map(incoming, signature.inputs))
 
     def traced_by_jit(run: Callable[..., object]) -> jax.stages.Traced:
         run.__name__ = _name(function)
@@ -311,11 +256,6 @@ def _trace(
     if safe is not traced.jaxpr:
         traced = traced_by_jit(functools.partial(jaxpr_as_fun(safe)))
     return traced, structures[0]
-
-
-def _canonical(dtype: Any) -> Any:
-    """Return the type that JAX gives an array of this type, at the precision in force."""
-    return jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)
 
 
 def _name(function: object) -> str:
@@ -341,7 +281,8 @@ def _compiler(
     traced: jax.stages.Traced, options: Options, key: str | None
 ) -> Callable[[], jax.stages.Compiled]:
     """Lower a trace, under this thread's settings. Return what compiles it, on any thread."""
-    with config.traceback_in_locations_limit(0):  # the lines behind each operation are slow to add
+    # The lines of source behind each operation are slow to add.
+    with config.traceback_in_locations_limit(0), jax.disable_jit(False):
         lowered = traced.lower()
     flags = _flags(options)
     compile_it: Callable[[], jax.stages.Compiled] = functools.partial(lowered.compile, flags)

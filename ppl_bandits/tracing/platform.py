@@ -18,6 +18,7 @@ _LIBRARIES = ("jax", "jaxlib", "numpy", "scipy", "numpyro", "equinox", "optax", 
 _PROCESSOR_FIELDS = ("vendor_id", "cpu family", "model", "flags", "Features", "CPU ")
 # These say where JAX's own cache lies and what is logged, and change no program.
 _IDLE_SETTINGS = ("compilation_cache", "persistent_cache", "log_compiles", "explain_cache")
+_FIRST_FLAGS = os.environ.get("XLA_FLAGS", "")  # XLA reads them once, and misses a later change
 
 
 def description() -> str:
@@ -27,7 +28,7 @@ def description() -> str:
         for name, value in jax.config.values.items()
         if not any(idle in name for idle in _IDLE_SETTINGS)
     )
-    flags = os.environ.get("XLA_FLAGS", "")
+    flags = _FIRST_FLAGS, os.environ.get("XLA_FLAGS", "")
     return repr((versions(), processor(), settings, flags))
 
 

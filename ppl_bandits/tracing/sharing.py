@@ -9,6 +9,7 @@ import dataclasses
 import gc
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
@@ -53,6 +54,14 @@ class Memory:
             self._entries.clear()
 
 
+class Droppable(dict[Hashable, Any]):
+    """Programs that one object keeps at hand. They go with all the others in `clear`."""
+
+    def __init__(self) -> None:
+        _droppable[id(self)] = self
+
+
+_droppable: "weakref.WeakValueDictionary[int, Droppable]" = weakref.WeakValueDictionary()
 _PROOFS = Memory(256)
 PROGRAMS = Memory(2048)
 
@@ -109,6 +118,9 @@ def clear() -> None:
     """Forget everything, so that the next model to be read is proved and compiled anew."""
     _PROOFS.clear()
     PROGRAMS.clear()
+    for reference in _droppable.valuerefs():
+        if programs := reference():
+            programs.clear()
 
 
 def make_room(gauge: Gauge | None = None) -> None:

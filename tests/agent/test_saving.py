@@ -208,7 +208,6 @@ def test_the_saved_keys_do_not_follow_a_rename(monkeypatch):
     assert saved_keys.state_keys(state) == ["total", "plays.own", "now.0", "key"]
 
 
-@pytest.mark.verify
 @pytest.mark.parametrize("version", [1, 2])
 def test_each_format_keeps_its_coding_of_text(version, tmp_path):
     agent = pb.Agent.load(TESTS / "fixtures" / f"format-{version}" / "text.agent", story.ON_TEXT)

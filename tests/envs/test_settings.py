@@ -40,6 +40,7 @@ def test_bounded_noise_is_uniform_with_the_same_sd(float64):
     assert follows(env.reward(env.init(key), rows, key), stats.uniform(-(12**0.5), 2 * 12**0.5))
 
 
+@pytest.mark.verify
 def test_greedy_stalls_against_the_adversary():
     policies = {"ts": pb.Thompson(LINEAR), "greedy": pb.Greedy(LINEAR)}
     result = pb.simulate(pb.envs.Adversary(), policies, 2000, 40)
@@ -59,7 +60,6 @@ def test_a_bernoulli_trial_counts_successes_in_proportion():
         pb.Agent(pb.Thompson(pb.models.bernoulli), ["a"]).learn(["a"], [0.3])
 
 
-@pytest.mark.verify
 def test_side_observations_reveal_the_neighbours_and_nothing_else():
     class Counter(pb.Policy):
         """Plays arm 0 while it has seen exactly the rows that the graph allows."""

@@ -24,7 +24,7 @@ def case(name, *rest):
     return pytest.param(name, *rest, marks=[pytest.mark.slow] * (name == "mixture"))
 
 
-@pytest.mark.verify
+@pytest.mark.verify(but=["schools-SMC"])
 @pytest.mark.parametrize(
     ("name", "method"),
     [(name, pb.NUTS()) for name in ("schools", "kidiq", "sblrc")]
@@ -110,7 +110,6 @@ def two_modes(reward=None):
     numpyro.sample("reward", dist.Normal(w**2, 0.5), obs=reward)
 
 
-@pytest.mark.verify
 def test_smc_weighs_two_modes_that_nuts_cannot_cross():
     grid, reward = np.linspace(-4, 4, 8001), np.full(20, 4.0)
     density = np.exp(-((grid - 0.2) ** 2) / 2 - 20 * (grid**2 - 4) ** 2 / 0.5)

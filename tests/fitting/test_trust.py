@@ -16,7 +16,7 @@ from scipy import special, stats
 import ppl_bandits as pb
 from ppl_bandits.fitting import walkers
 from ppl_bandits.inference.lazy import laplace
-from ppl_bandits.tracing.compiling import arrays_of
+from ppl_bandits.tracing.boundary import arrays_of
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(60, 1)) + 0.3 * RNG.normal(size=(60, 3))

@@ -53,6 +53,7 @@ def test_neural_linear_beats_linear_on_digits(tmp_path):
     assert final(result, "neural-linear").mean() < 0.75 * final(result, "linear").mean()
 
 
+@pytest.mark.verify
 def test_fidelity_in_the_loop(tmp_path):
     found = run("fidelity_exact", tmp_path, "--quick", "--bandit", "linear")["linear"].fidelity
     assert set(found["policy"].values) == {"exact", "Laplace"}  # which is exact here too
@@ -90,6 +91,7 @@ def test_evaluation_from_a_csv(tmp_path):
     assert estimates.low["dr"] < (0.12 + 0.11) / 2 < estimates.high["dr"]
 
 
+@pytest.mark.verify
 def test_the_default_labelled_data(tmp_path):
     result = run("labelled_csv", tmp_path, "--quick")
     assert final(result, "greedy").mean() < 0.8 * final(result, "random").mean()

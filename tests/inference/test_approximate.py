@@ -29,7 +29,6 @@ def test_diagonal_gaussians_keep_the_diagonal_of_the_precision(method):
     assert is_gaussian(draws, mean, np.diag(1 / np.diag(np.linalg.inv(covariance))))
 
 
-@pytest.mark.verify
 @pytest.mark.parametrize(
     "method",
     [pb.NUTS(), pb.SVI("lowrank"), pb.SVI(autoguide.AutoMultivariateNormal)],

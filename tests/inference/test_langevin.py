@@ -183,6 +183,7 @@ def test_an_agent_follows_rare_arms_beside_a_long_history():
     assert agent._worker.store.snapshot.program.kernels.large  # so no update copies the rows
 
 
+@pytest.mark.verify
 def test_an_agent_with_a_discount_through_its_whole_life(tmp_path):
     policy = pb.Thompson(pb.models.gaussian, pb.Langevin(), discount=0.97)
     agent, rng = pb.Agent(policy, range(2)), np.random.default_rng(0)

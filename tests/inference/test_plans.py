@@ -120,6 +120,7 @@ def state_bytes(agent):
     return sum(x.nbytes for x in agent._worker.store.snapshot.leaves)
 
 
+@pytest.mark.verify
 def test_collapsed_counts_follow_quadrature_and_a_new_arm_gets_the_learnt_prior():
     rng, agent = np.random.default_rng(0), new_agent(pooled_rates)
     rates, size = rng.beta(4, 8, ARMS), state_bytes(agent)
@@ -236,6 +237,7 @@ def before_each_refit(monkeypatch, agent, act):
     monkeypatch.setattr(kernels, "run", watched)
 
 
+@pytest.mark.verify
 def test_refits_are_rare(monkeypatch):
     rng, agent, refits = np.random.default_rng(5), new_agent(unknown_noise), []
     agent.learn(np.arange(2000) % ARMS, rng.normal(size=2000))

@@ -150,3 +150,9 @@ def test_options_and_files_that_do_not_fit(tmp_path):
     for ending in ("gz", "zip", "xz"):
         with pytest.raises(ValueError, match="not a whole table"):
             read(tmp_path, CLEAN, f"log.csv.{ending}")
+
+
+@pytest.mark.parametrize("propensity", [0.0, -0.5, 1.5, 50])
+def test_a_constant_propensity_must_be_a_probability(propensity):
+    with pytest.raises(ValueError, match="above 0 and at most 1"):
+        pb.read_log({"arm": [0, 1], "reward": [1, 0]}, propensity=propensity)

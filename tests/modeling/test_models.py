@@ -1,5 +1,6 @@
 """The contract of a reward model, bad data, and living beside the user's own JAX code."""
 
+import functools
 import subprocess
 import sys
 import types
@@ -17,6 +18,7 @@ from numpyro.infer import MCMC, NUTS
 from scipy import stats
 
 import ppl_bandits as pb
+from ppl_bandits.modeling.reading import read_model
 
 GOOD = {"arm": [0, 1, 1], "reward": [1, 0, 1], "num_arms": 2}
 PRICES = [1.0, 2.0]
@@ -191,3 +193,12 @@ def test_a_world_is_not_drawn_from_a_transformed_reward():
 
     with pytest.raises(ValueError, match="other than the reward itself"):
         pb.envs.FromModel(model, 2)
+
+
+@pytest.mark.usefixtures("float64")
+def test_a_poisson_prior_has_its_shape_and_rate_and_the_jacobian_of_its_logarithm():
+    function = functools.partial(pb.models.poisson, prior_shape=3.0, prior_rate=2.0)
+    model = read_model(function, pb.extend.Rows(np.zeros(1, int)), np.zeros(1), 2, "the test")
+    z = np.array([-1.0, 0.5])
+    wanted = stats.gamma(3, scale=1 / 2).logpdf(np.exp(z)).sum() + z.sum()
+    assert jax.jit(model.log_prior)(z) == pytest.approx(wanted)

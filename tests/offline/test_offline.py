@@ -111,7 +111,6 @@ def test_replay_agrees_with_simulation(chances):
     assert stats.ttest_ind(table["reward"], simulated, equal_var=False).pvalue > 1e-3
 
 
-@pytest.mark.verify
 def test_updates_by_time_equal_updates_by_rows():
     log = logged(1200, [1 / 3] * 3)
     by_time, by_rows, never = (

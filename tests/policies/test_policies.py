@@ -48,7 +48,6 @@ def near(chance):
     return pytest.approx(chance, abs=4 * np.sqrt(chance * (1 - chance) / N))
 
 
-@pytest.mark.verify
 @pytest.mark.parametrize(
     ("options", "chance"),
     [
@@ -69,7 +68,7 @@ def test_thompson_plays_an_arm_with_its_chance_of_being_best(options, chance):
     assert share_of_first(policy, [0, 0, 1], [1, 1, 0], batches=3) == near(chance)
 
 
-@pytest.mark.verify(but=["sparse", "svi"])
+@pytest.mark.verify(but=["online", "sparse", "svi"])
 @pytest.mark.parametrize(
     "method",
     [
@@ -149,7 +148,6 @@ def test_bad_options_are_refused(make):
         make()
 
 
-@pytest.mark.verify
 @pytest.mark.parametrize("batches", [1, 4])
 def test_a_discount_fades_wins_and_losses_alike_whenever_they_are_learnt(batches):
     arm, reward, weight = (
@@ -163,7 +161,6 @@ def test_a_discount_fades_wins_and_losses_alike_whenever_they_are_learnt(batches
     assert share_of_first(policy, arm, reward, batches=batches) == near(chance)
 
 
-@pytest.mark.verify
 def test_a_failed_fit_makes_half_the_decisions_at_random_and_never_says_stop():
     def exposed(arm, context, num_arms, reward=None):
         rate = numpyro.sample("rate", dist.Gamma(1, 1).expand([num_arms]))

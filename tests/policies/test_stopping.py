@@ -99,6 +99,7 @@ def test_a_simulated_rule_agrees_with_a_plain_loop(tmp_path):
     assert stricter.regret.equals(result.regret)
 
 
+@pytest.mark.verify
 def test_a_simulated_rule_averages_over_the_worlds_contexts():
     model = functools.partial(pb.models.linear_per_arm, intercept=True)
     weights = np.array([[0.0, 2.0], [1.0, -2.0]])
@@ -211,7 +212,6 @@ def test_a_wide_prior_on_a_log_scale_costs_little_power():
     assert agent.should_stop(error=0.05)
 
 
-@pytest.mark.verify
 def test_the_error_is_shared_among_all_the_arms_there_have_been():
     agent = pb.Agent(pb.Thompson(pb.models.gaussian), range(40))
     agent.learn(range(40), [400 * 0.27, 0.0] + [-400.0] * 38, trials=400)  # z = 3.8 over the next

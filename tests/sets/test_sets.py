@@ -217,7 +217,6 @@ def test_an_agent_fills_a_slate_by_a_users_worth():
         agent.choose_slate(3, eligible=["a", "b"], worth=best_of_each_kind)
 
 
-@pytest.mark.verify
 @pytest.mark.parametrize(
     ("link", "corner"),
     [

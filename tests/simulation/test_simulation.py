@@ -99,6 +99,9 @@ def test_summary_and_plot():
     figure.canvas.draw()
     assert [text.get_text() for text in figure.axes[0].get_legend().get_texts()] == names
     assert figure.axes[0].lines[1].get_ydata()[-1] == pytest.approx(regrets.mean())
+    band = figure.axes[0].collections[1].get_paths()[0].vertices
+    at_the_end = band[band[:, 0] == 300, 1]
+    assert (at_the_end.min(), at_the_end.max()) == pytest.approx((row.low, row.high))
 
 
 @pytest.mark.verify(but=["logistic", "payoff"])

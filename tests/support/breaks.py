@@ -1,156 +1,459 @@
-"""Breaks the library on purpose, one way at a time, and says whether a test notices.
+"""Breaks the library on purpose, one way at a time, and says whether `make test` notices.
 
-`python tests/support/breaks.py [NAME...]` works on a copy of the checkout.
+`python tests/support/breaks.py [NAME...]` works on copies of the checkout, and fails if a fault
+goes unnoticed. It runs only the test that each fault names, without the cases of `make verify`.
 """
 
+import os
 import pathlib
 import shutil
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 ROOT = pathlib.Path(__file__).parents[2]
-# Each has a file, a piece of it, what takes its place, and the tests that ought to notice.
+
+
+class Fault(NamedTuple):
+    file: str
+    piece: str
+    broken: str
+    """What takes the place of that piece of the file."""
+    test: str
+    """A test that ought to notice."""
+
+
 BREAKS = {
-    "counts ignore failures": (
-        "inference/conjugate/counts.py",
-        'params.get("total_count", 1) - y',
-        'params.get("total_count", 1) + 0 * y',
-        "inference/test_conjugate.py",
-    ),
-    "counts never fade": (
-        "inference/conjugate/counts.py",
-        "(fade * state[0], fade * state[1])",
-        "(fade * state[0], state[1])",
-        "policies/test_policies.py",
-    ),
-    "scale is not squared": (
-        "inference/conjugate/counts.py",
-        "x / scale**2",
-        "x / scale",
-        "policies/test_policies.py",
-    ),
-    "ties go to the last arm": (
-        "numerics/argmax.py",
-        "(lottery << 32) | position",
-        "position",
-        "policies/test_policies.py",
-    ),
-    "the floor is ignored": (
-        "policies/learner.py",
-        "jnp.maximum(self.explore, EXPLORE",
-        "jnp.maximum(0.0, EXPLORE",
-        "policies/test_policies.py",
-    ),
-    "a failed fit does not explore": (
-        "policies/learner.py",
-        "EXPLORE_AFTER_FAILURE * state.failed",
-        "0.0 * state.failed",
-        "policies/test_policies.py",
-    ),
-    "late rows are not discounted": (
-        "policies/learner.py",
-        "batch.weight * self.discount**age",
-        "batch.weight + 0 * age",
-        "policies/test_policies.py",
-    ),
-    "optimism takes the minimum": (
-        "policies/thompson.py",
-        "jnp.maximum(drawn, values.mean)",
-        "jnp.minimum(drawn, values.mean)",
-        "policies/test_policies.py",
-    ),
-    "regret counts ineligible arms": (
-        "rounds/offers.py",
-        "best = values.max() if",
-        "best = value(self.rows).max() if",
-        "policies/test_policies.py",
-    ),
-    "random delays round down": (
-        "simulation/pending.py",
-        "jnp.ceil(draw(",
-        "jnp.floor(draw(",
-        "simulation/test_simulation.py",
-    ),
-    "intervals are too narrow": (
-        "simulation/result.py",
-        "(1 + level) / 2",
-        "level",
-        "simulation/test_simulation.py",
-    ),
-    "propensities forget the floor": (
-        "agent/compiled.py",
-        "propensity = (1 - share) * tallied + share / offer.eligible.sum()",
-        "propensity = tallied",
-        "agent/test_agent.py",
-    ),
-    "a changed reward is accepted": (
-        "agent/answers.py",
-        "if record.reward != reward and",
-        "if False and",
-        "agent/test_agent.py",
-    ),
-    "a window's last moment is late": (
-        "agent/answers.py",
-        "window < stamp",
-        "window <= stamp",
-        "agent/test_late_rewards.py",
-    ),
-    "open decisions ignore their rate": (
-        "agent/provisional.py",
-        "share * (1 - chance) / (1 - chance * share)",
-        "share",
-        "agent/test_late_rewards.py",
-    ),
-    "an unhealthy posterior stops": (
+    "an unhealthy posterior stops": Fault(
         "agent/agent.py",
         "rule) and self.health.ok",
         "rule)",
-        "policies/test_policies.py",
+        "agent/test_saving.py::test_a_row_that_was_left_out_stays_in_the_health",
     ),
-    "the error is not shared out": (
-        "policies/stopping.py",
-        "(eligible.sum() + dropped) / self.error",
-        "1 / self.error",
-        "policies/test_stopping.py -k shared_among",
+    "a changed reward is accepted": Fault(
+        "agent/answers.py",
+        "if record.reward != reward and",
+        "if False and",
+        "agent/test_agent.py::test_a_bad_call_is_refused_and_changes_nothing",
     ),
-    "removed arms are not counted": (
-        "policies/stopping.py",
-        "eligible.sum() + dropped",
-        "eligible.sum()",
-        "policies/test_stopping.py -k shared_among",
+    "a window's last moment is late": Fault(
+        "agent/answers.py",
+        "window < stamp",
+        "window <= stamp",
+        "agent/test_late_rewards.py::test_additions_inside_the_window_count_in_any_order",
     ),
-    "doubly robust drops its weights": (
+    "propensities forget the floor": Fault(
+        "agent/compiled.py",
+        "propensity = (1 - share) * tallied + share / offer.eligible.sum()",
+        "propensity = tallied",
+        "agent/test_agent.py::test_a_slate_is_ranked_and_its_propensities_are_by_position",
+    ),
+    "a holdout is left out of propensities": Fault(
+        "agent/compiled.py",
+        "propensity = reserved[position] + (1 - reserved.sum()) * propensity",
+        "propensity = (1 - reserved.sum()) * propensity",
+        "agent/test_lift.py::test_a_holdout_is_served_and_counted_in_the_propensity",
+    ),
+    "the arms' counts forget past rows": Fault(
+        "agent/learning.py",
+        "np.asarray(rows.arm), occasions.counts)",
+        "np.asarray(rows.arm), occasions.weight)",
+        "inputs/test_occasions.py::test_clicks_and_views_add_to_a_beta",
+    ),
+    "old rows never age": Fault(
+        "agent/learning.py",
+        "float(settings.fading(now - snapshot.time))",
+        "1.0",
+        "agent/test_late_rewards.py::test_rows_fade_by_the_clock",
+    ),
+    "format 1 changes its coding of text": Fault(
+        "agent/migrations.py",
+        '"ordinal_text": True',
+        '"ordinal_text": False',
+        "agent/test_saving.py::test_each_format_keeps_its_coding_of_text",
+    ),
+    "open decisions ignore their rate": Fault(
+        "agent/provisional.py",
+        "share * (1 - chance) / (1 - chance * share)",
+        "share",
+        "agent/test_late_rewards.py::test_each_context_is_weighed_by_its_own_rate",
+    ),
+    "windows close one moment late in memory": Fault(
+        "agent/store/memory.py",
+        "while self._deadlines and self._deadlines[0][0] <= now:",
+        "while self._deadlines and self._deadlines[0][0] + 1 <= now:",
+        "agent/test_store.py::test_a_file_of_format_1_moves_into_a_store_and_out_again",
+    ),
+    "a stale snapshot is published": Fault(
+        "agent/store/sql.py",
+        '{"old": base.version}).rowcount:',
+        '{"old": base.version}).rowcount + 1:',
+        "agent/test_late_rewards.py::test_open_decisions_are_learnt_though_another_worker_always_publishes_first",
+    ),
+    "misfit is never beyond doubt": Fault(
+        "checking/evidence.py",
+        "_BEYOND_DOUBT, _FEWEST = 6.0, 30",
+        "_BEYOND_DOUBT, _FEWEST = 600.0, 30",
+        "checking/test_check.py::test_the_quick_look_for_gross_misfit_excuses_what_the_findings_do",
+    ),
+    "a live agent is never checked": Fault(
+        "checking/monitor.py",
+        "return self.held >= max(block,",
+        "return self.held >= max(10**9 * block,",
+        "checking/test_check.py::test_an_agent_warns_once_and_its_scores_survive_saving",
+    ),
+    "calibration passes everything": Fault(
+        "comparison/calibration.py",
+        "len(self.table) > _FALSE_ALARM",
+        "len(self.table) >= 0",
+        "comparison/test_calibration.py::test_rows_counted_twice_are_caught",
+    ),
+    "choices differ twice as much": Fault(
+        "comparison/distance.py",
+        ".sum(-1).mean() / 2",
+        ".sum(-1).mean()",
+        "comparison/test_comparison.py::test_mean_field_is_too_narrow_and_too_wide_by_the_closed_form",
+    ),
+    "retired items keep their rates": Fault(
+        "envs/changing.py",
+        "jnp.where(world.retired, self._rates(key), world.rates)",
+        "world.rates",
+        "envs/test_chapelle_li.py::test_changing_items_match_the_reference",
+    ),
+    "side observations count padding": Fault(
+        "envs/wrappers.py",
+        "(jnp.arange(width) < seen.sum())",
+        "(jnp.arange(width) < width)",
+        "envs/test_settings.py::test_side_observations_reveal_the_neighbours_and_nothing_else",
+    ),
+    "chains that disagree are healthy": Fault(
+        "fitting/health.py",
+        'DISAGREE: not statistics["r_hat"] <= (1.01 if strict else 1.05)',
+        "DISAGREE: False",
+        "fitting/test_health.py::test_smc_weighs_two_modes_that_nuts_cannot_cross",
+    ),
+    "draws that drift are healthy": Fault(
+        "fitting/health.py",
+        '{remedy}."): found.off}',
+        '{remedy}."): False}',
+        "fitting/test_trust.py::test_thousands_of_latents_are_checked",
+    ),
+    "a learnt Beta prior is too tight": Fault(
+        "fitting/priors.py",
+        "total = mean * (1 - mean) / variance - 1",
+        "total = 2 * mean * (1 - mean) / variance - 1",
+        "fitting/test_learnt_priors.py::test_conjugate_parts_stay_exact_and_another_model_takes_what_it_shares",
+    ),
+    "counts ignore failures": Fault(
+        "inference/conjugate/counts.py",
+        'params.get("total_count", 1) - y',
+        'params.get("total_count", 1) + 0 * y',
+        "inference/test_conjugate.py::test_beta_binomial_with_trials_from_the_context",
+    ),
+    "counts never fade": Fault(
+        "inference/conjugate/counts.py",
+        "(fade * state[0], fade * state[1])",
+        "(fade * state[0], state[1])",
+        "policies/test_policies.py::test_a_discount_fades_wins_and_losses_alike_whenever_they_are_learnt",
+    ),
+    "scale is not squared": Fault(
+        "inference/conjugate/counts.py",
+        "x / scale**2",
+        "x / scale",
+        "policies/test_policies.py::test_thompson_plays_an_arm_with_its_chance_of_being_best",
+    ),
+    "regression ignores weights": Fault(
+        "inference/conjugate/regression.py",
+        "jnp.sqrt(weight) * part.T",
+        "part.T",
+        "inputs/test_occasions.py::test_a_models_own_argument_is_not_taken_for_the_option",
+    ),
+    "Langevin runs too hot": Fault(
+        "inference/langevin/chain.py",
+        "jnp.sqrt(1 - kept**2) * fresh",
+        "1.5 * jnp.sqrt(1 - kept**2) * fresh",
+        "inputs/test_occasions.py::test_whole_weights_are_repeated_rows_under_every_method",
+    ),
+    "Laplace online keeps a faded prior": Fault(
+        "inference/laplace/dense.py",
+        "* (1.0 if fade is None else fade)",
+        "* 1.0",
+        "policies/test_policies.py::test_methods_forget_rows_but_not_the_prior_and_scale_their_sd",
+    ),
+    "the marginal's gradient ignores the spread": Fault(
+        "inference/lazy/collapsed.py",
+        "jnp.asarray(np.sqrt(size + 1) * corners)",
+        "jnp.asarray(0 * corners)",
+        "inference/test_tree.py::test_the_collapsed_density_and_its_gradient_are_the_marginals",
+    ),
+    "draws are not reweighted": Fault(
+        "inference/lazy/nuts.py",
+        "log_weight = weights.summarised + weights.rows - weights.start",
+        "log_weight = 0 * weights.start",
+        "inference/test_plans.py::test_reweighted_draws_follow_quadrature_and_an_unplayed_arm_keeps_its_whole_prior",
+    ),
+    "skew does not move the mean": Fault(
+        "inference/lazy/skew.py",
+        "BlockGaussian(mode.mean + transform(mode.root, mean), root,",
+        "BlockGaussian(mode.mean, root,",
+        "fitting/test_trust.py::test_auto_keeps_the_sharp_edge_of_an_arm_with_no_clicks",
+    ),
+    "NUTS always takes the last point": Fault(
+        "inference/nuts/tree.py",
+        "lots[0] < log_weight - of_candidate",
+        "lots[0] < 0",
+        "inference/test_tree.py::test_a_transition_keeps_its_target_and_goes_as_far_as_numpyros",
+    ),
+    "NUTS keeps a subtree that turned": Fault(
+        "inference/nuts/tree.py",
+        "spoilt = diverging | _any_turned(starts, innermost, closed, latest, midway)",
+        "spoilt = diverging",
+        "inference/test_tree.py::test_a_transition_keeps_its_target_and_goes_as_far_as_numpyros",
+    ),
+    "SMC halves the evidence": Fault(
+        "inference/smc/engine.py",
+        "weight = (1 - taken) * kept * old.chunks.weight + taken * history.chunks.weight",
+        "weight = ((1 - taken) * kept * old.chunks.weight + taken * history.chunks.weight) / 2",
+        "fitting/test_health.py::test_samplers_match_posteriordb",
+    ),
+    "SVI doubles its entropy": Fault(
+        "inference/svi/gaussian.py",
+        "return -entropy - jax.vmap",
+        "return -2 * entropy - jax.vmap",
+        "inference/test_approximate.py::test_other_methods_are_near_on_a_linear_model",
+    ),
+    "hashes differ from the release's": Fault(
+        "inputs/hashing.py",
+        '.digest(), "big")',
+        '.digest(), "little")',
+        "envs/test_chapelle_li.py::test_hashes_are_the_documented_ones",
+    ),
+    "labels are matched by position": Fault(
+        "inputs/labels.py",
+        "lambda x: x.iloc[reordering(x.index, wanted)]",
+        "lambda x: x",
+        "inputs/test_labels.py::test_worlds_follow_labels",
+    ),
+    "trials are not counted": Fault(
+        "inputs/occasions.py",
+        "else self.weight * self.trials",
+        "else self.weight",
+        "inputs/test_occasions.py::test_counts_come_in_any_container",
+    ),
+    "afternoons are mornings": Fault(
+        "inputs/times.py",
+        'hour % 12 + 12 * (half.lower() == "p")',
+        "hour % 12",
+        "inputs/test_times.py::test_what_python_writes_is_read_back",
+    ),
+    "a constant propensity may exceed 1": Fault(
+        "logs/read.py",
+        "propensity, 0, 1, above=True)",
+        "propensity, 0, 100, above=True)",
+        "logs/test_logs.py::test_a_constant_propensity_must_be_a_probability",
+    ),
+    "coupled rows are accepted": Fault(
+        "modeling/contract.py",
+        "1e-5, 1e-9, equal_nan=True",
+        "1e5, 1e9, equal_nan=True",
+        "modeling/test_models.py::test_a_model_that_breaks_the_contract_is_refused",
+    ),
+    "equal numbers in a closure are merged": Fault(
+        "modeling/graph.py",
+        "[*self.constants.values(), *single]",
+        "[*self.constants.values()]",
+        "tracing/test_cache.py::test_equal_numbers_in_a_closure_are_known_by_their_places",
+    ),
+    "the prior lacks its Jacobian": Fault(
+        "modeling/model.py",
+        "return total + self.log_density(",
+        "return 0 * total + self.log_density(",
+        "modeling/test_models.py::test_a_poisson_prior_has_its_shape_and_rate_and_the_jacobian_of_its_logarithm",
+    ),
+    "a model's arrays are not in its key": Fault(
+        "modeling/model.py",
+        "return graph, numbers, facts,",
+        "return graph, facts,",
+        "tracing/test_cache.py::test_a_changed_closure_or_constant_never_gets_an_old_entry",
+    ),
+    "arms that leak are kept apart": Fault(
+        "modeling/taint.py",
+        "return jnp.array([*each, of_keys.any()]).any()",
+        "return jnp.array(False)",
+        "modeling/test_reductions.py::test_arms_are_collapsed_apart_only_where_they_are_independent",
+    ),
+    "totals lose their shares": Fault(
+        "modeling/weighting.py",
+        "behind.weight * share",
+        "behind.weight",
+        "inputs/test_occasions.py::test_arviz_shows_the_weights",
+    ),
+    "a Poisson prior takes a scale": Fault(
+        "models/basic.py",
+        "dist.Gamma(prior_shape, prior_rate)",
+        "dist.Gamma(prior_shape, 1 / prior_rate)",
+        "modeling/test_models.py::test_a_poisson_prior_has_its_shape_and_rate_and_the_jacobian_of_its_logarithm",
+    ),
+    "ties go to the last arm": Fault(
+        "numerics/argmax.py",
+        "(lottery << 32) | position",
+        "position",
+        "policies/test_policies.py::test_greedy_policies",
+    ),
+    "small Gamma shapes are drawn large": Fault(
+        "numerics/gamma.py",
+        "jnp.where(shape < 1, log_uniform / shape, log_factor)",
+        "log_factor",
+        "numerics/test_numerics.py::test_tiny_beta_shapes_keep_their_mean",
+    ),
+    "doubly robust drops its weights": Fault(
         "offline/estimates.py",
         'terms["dm"] + weight * (reward',
         'terms["dm"] + (reward',
-        "offline/test_offline.py",
+        "offline/test_offline.py::test_estimates_equal_those_of_open_bandit_pipeline",
     ),
-    "folds see their own rows": (
+    "folds see their own rows": Fault(
         "offline/per_arm.py",
         "(fold != number)",
         "(fold >= 0)",
-        "agent/test_lift.py -k own_reward",
+        "agent/test_lift.py::test_no_row_is_predicted_from_its_own_reward",
+    ),
+    "replay counts every event": Fault(
+        "offline/replay_loop.py",
+        "sums = now.sums + hit * jnp.stack",
+        "sums = now.sums + jnp.stack",
+        "offline/test_offline.py::test_updates_by_time_equal_updates_by_rows",
+    ),
+    "the regret band is drawn too low": Fault(
+        "plots/simulation.py",
+        "ax.fill_between(steps, low, high,",
+        "ax.fill_between(steps, low, mean,",
+        "simulation/test_simulation.py::test_summary_and_plot",
+    ),
+    "the floor is ignored": Fault(
+        "policies/learner.py",
+        "jnp.maximum(self.explore, EXPLORE",
+        "jnp.maximum(0.0, EXPLORE",
+        "policies/test_policies.py::test_greedy_policies",
+    ),
+    "a failed fit does not explore": Fault(
+        "policies/learner.py",
+        "EXPLORE_AFTER_FAILURE * state.failed",
+        "0.0 * state.failed",
+        "policies/test_policies.py::test_a_failed_fit_makes_half_the_decisions_at_random_and_never_says_stop",
+    ),
+    "late rows are not discounted": Fault(
+        "policies/learner.py",
+        "batch.weight * self.discount**age",
+        "batch.weight + 0 * age",
+        "policies/test_policies.py::test_a_discount_fades_wins_and_losses_alike_whenever_they_are_learnt",
+    ),
+    "the error is not shared out": Fault(
+        "policies/stopping.py",
+        "(eligible.sum() + dropped) / self.error",
+        "1 / self.error",
+        "policies/test_stopping.py::test_the_error_is_shared_among_all_the_arms_there_have_been",
+    ),
+    "removed arms are not counted": Fault(
+        "policies/stopping.py",
+        "eligible.sum() + dropped",
+        "eligible.sum()",
+        "policies/test_stopping.py::test_the_error_is_shared_among_all_the_arms_there_have_been",
+    ),
+    "optimism takes the minimum": Fault(
+        "policies/thompson.py",
+        "jnp.maximum(drawn, values.mean)",
+        "jnp.minimum(drawn, values.mean)",
+        "policies/test_policies.py::test_thompson_plays_an_arm_with_its_chance_of_being_best",
+    ),
+    "regret counts ineligible arms": Fault(
+        "rounds/offers.py",
+        "best = values.max() if",
+        "best = value(self.rows).max() if",
+        "policies/test_policies.py::test_the_best_arm_for_regret_is_an_eligible_one",
+    ),
+    "a box gives its worst corner": Fault(
+        "sets/convex.py",
+        "jnp.where(direction > 0, self.high, self.low)",
+        "jnp.where(direction > 0, self.low, self.high)",
+        "sets/test_sets.py::test_a_saturated_link_does_not_hide_the_best_corner",
+    ),
+    "a slate repeats an arm": Fault(
+        "sets/slates.py",
+        "free.at[best].set(False)",
+        "free",
+        "sets/test_sets.py::test_the_greedy_set_is_near_the_best",
+    ),
+    "random delays round down": Fault(
+        "simulation/pending.py",
+        "jnp.ceil(draw(",
+        "jnp.floor(draw(",
+        "simulation/test_simulation.py::test_a_fractional_delay_is_rounded_up",
+    ),
+    "intervals are too narrow": Fault(
+        "simulation/result.py",
+        "(1 + level) / 2",
+        "level",
+        "simulation/test_simulation.py::test_summary_and_plot",
+    ),
+    "a flag passes for an integer": Fault(
+        "system/arguments.py",
+        "    if isinstance(value, numbers.Real) and not isinstance(value, bool):\n        if isinstance(value, numbers.Integral):",
+        "    if isinstance(value, numbers.Real):\n        if isinstance(value, numbers.Integral):",
+        "system/test_arguments.py::test_anything_else_is_refused_by_name",
+    ),
+    "a trace's constants are not in its key": Fault(
+        "tracing/content.py",
+        "digest([content.digest.encode(), *traced.consts])",
+        "digest([content.digest.encode()])",
+        "tracing/test_cache.py::test_a_closure_is_known_by_its_trace",
+    ),
+    "a damaged entry is used": Fault(
+        "tracing/disk.py",
+        "if checksum != _checksum(key, packed):",
+        "if False:",
+        "tracing/test_cache.py::test_a_damaged_entry_is_a_miss_and_is_mended",
+    ),
+    "a shared folder is trusted": Fault(
+        "tracing/disk.py",
+        "return path if safe else None",
+        "return path",
+        "tracing/test_cache.py::test_what_others_can_write_to_is_not_used",
+    ),
+    "the processor is not in the key": Fault(
+        "tracing/platform.py",
+        "(versions(), processor(), settings",
+        "(versions(), settings",
+        "tracing/test_cache.py::test_another_version_or_processor_never_gets_an_old_entry",
     ),
 }
 
 
-def noticed(copy, file, piece, broken, tests):
-    path = copy / "ppl_bandits" / file
-    text = path.read_text("utf-8")
-    assert text.count(piece) == 1, f"{file} no longer has {piece!r} once"
-    path.write_text(text.replace(piece, broken), "utf-8")
-    command = [sys.executable, "-m", "pytest", "-qx", "--tb=no", *f"tests/{tests}".split()]
-    done = subprocess.run(command, cwd=copy, capture_output=True, text=True, check=False)
-    path.write_text(text, "utf-8")
-    return next((x.split()[1] for x in done.stdout.splitlines() if x.startswith("FAILED")), None)
-
-
-if __name__ == "__main__":
+def is_noticed(name):
+    fault = BREAKS[name]
     with tempfile.TemporaryDirectory() as folder:
         copy = pathlib.Path(folder)
         for part in ("ppl_bandits", "tests", "examples"):
             shutil.copytree(ROOT / part, copy / part)
         shutil.copy(ROOT / "pyproject.toml", copy)
-        for name in sys.argv[1:] or BREAKS:
-            print(f"{name}: {noticed(copy, *BREAKS[name]) or 'NOT NOTICED'}", flush=True)
+        path = copy / "ppl_bandits" / fault.file
+        text = path.read_text("utf-8")
+        assert text.count(fault.piece) == 1, f"{fault.file} no longer has {fault.piece!r} once"
+        path.write_text(text.replace(fault.piece, fault.broken), "utf-8")
+        command = [sys.executable, "-m", "pytest", "-qx", "--tb=no", f"tests/{fault.test}"]
+        env = {"PPL_BANDITS_CACHE": str(ROOT / ".compiled")} | os.environ
+        done = subprocess.run(
+            command, cwd=copy, env=env, capture_output=True, text=True, check=False
+        )
+    noticed = f"FAILED tests/{fault.test}" in done.stdout
+    print(f"{name}: {'noticed' if noticed else 'NOT NOTICED'}", flush=True)
+    return noticed
+
+
+if __name__ == "__main__":
+    with ThreadPoolExecutor(min(os.cpu_count(), 8)) as pool:
+        outcomes = list(pool.map(is_noticed, sys.argv[1:] or BREAKS))
+    print(f"{sum(outcomes)} of {len(outcomes)} faults were noticed.")
+    sys.exit(not all(outcomes))

@@ -77,6 +77,21 @@ def test_a_changed_closure_or_constant_never_gets_an_old_entry(afresh):
     assert mean([1.0, 2.0], 5.0)[0] == pytest.approx(5, rel=1e-12)
 
 
+def test_equal_numbers_in_a_closure_are_known_by_their_places(afresh):
+    def model(*numbers):
+        mean, shift, noise = map(jnp.array, numbers)
+
+        def function(arm, reward=None):
+            w = numpyro.sample("w", dist.Normal(mean))
+            numpyro.sample("reward", dist.Normal(w + shift + 0 * arm, noise), obs=reward)
+
+        return function
+
+    for noise in (3.0, 5.0):
+        found, _ = afresh(functools.partial(posterior_mean, model(3.0, 5.0, noise)))
+        assert found == pytest.approx(3 + (2 - 5 - 3) / (1 + noise**2))
+
+
 def test_a_closure_is_known_by_its_trace(afresh):
     def total(table, power):
         function = functools.partial(compiling.once, lambda x: (x**power * table).sum())
@@ -274,9 +289,12 @@ try:
     agent.learn("a", 1.0, context=[1.0, 2.0, 3.0])
 except ValueError as error:
     played.append(str(error))
+lowered = sum("mlir" in name or "backend_compile" in name for name in events)
+# This insists on JAX's own generator, and fails once a stored copy of it has been loaded.
+jax.jit(lambda key: jax.random.poisson(key, 2.0)).trace(jax.random.key(0))
 print(json.dumps({
     "played": played,
-    "lowered": sum("mlir" in name or "backend_compile" in name for name in events),
+    "lowered": lowered,
     "settings": [name for name, x in settings.items() if jax.config.values[name] != x],
 }))
 """

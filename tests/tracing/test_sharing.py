@@ -534,3 +534,47 @@ def test_mappings_that_cannot_be_freed_do_not_keep_the_gauge_high(monkeypatch):
     assert [gauge.is_high(), gauge.is_high()] == [False, True]
     gauge.reset()
     assert [gauge.is_high(), gauge.is_high()] == [False, True]
+
+
+class Cube(ConvexSet):
+    center: jax.Array
+    radius: float
+
+    def furthest(self, direction):
+        return self.center + self.radius * jnp.sign(direction)
+
+    def sample(self, key):
+        return self.furthest(jax.random.normal(key, self.center.shape))
+
+
+def test_a_sets_plain_numbers_are_inputs_of_one_program(compilations):
+    agent = pb.Agent(pb.Thompson(pb.models.linear), ["only"])
+    for radius in (2.0, 3.0):
+        compilations.clear()
+        assert abs(agent.choose_point(Cube(np.zeros(1), radius)).features[0]) == radius
+    assert not compilations
+
+
+class Second(pb.Policy):
+    def init(self, task, key):
+        return 1.0
+
+    def choose(self, state, offer, step, key):
+        return offer.maximise(lambda rows: state * rows.arm, key)
+
+
+def test_a_state_may_be_a_plain_number_and_jit_may_be_disabled():
+    arm = np.arange(400) % 2
+    log = pb.read_log({"arm": arm, "reward": arm}, propensity=0.5)
+    assert pb.replay(Second(), log).runs["reward"].item() == 1
+    with jax.disable_jit():
+        assert pb.Agent(Second(), ["a", "b"]).choose().arm == "b"
+
+
+def test_a_live_agents_programs_are_dropped_with_the_rest(compilations):
+    agent = pb.Agent(Second(), ["a", "b", "c"])
+    agent.choose()
+    sharing.clear()
+    compilations.clear()
+    assert agent.choose().arm == "c"
+    assert compilations
