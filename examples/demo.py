@@ -27,10 +27,11 @@ def main(arguments: list[str] | None = None) -> None:
     print(pb.explain(links_opened, num_arms=4), "\n\nPlaying...", flush=True)
     methods = {"exact": pb.Conjugate(), "Laplace": pb.Laplace(), "SVI": pb.SVI(), "NUTS": pb.NUTS()}
     result = pb.simulate(
-        pb.envs.FromModel(links_opened, num_arms=4, truth={"rate": [1.2, 1.6, 1.8, 2.2]}),
+        pb.envs.FromModel(links_opened, num_arms=4, truth={"rate": [1.0, 1.4, 1.8, 2.6]}),
         {name: pb.Thompson(links_opened, method) for name, method in methods.items()},
-        horizon=100 if options.quick else 1000,
-        runs=4 if options.quick else 40,
+        horizon=100 if options.quick else 300,
+        runs=4 if options.quick else 20,
+        update_every=10,
     )
     columns = ["mean", "low", "high", "q95", "unhealthy", "seconds", "compile_seconds"]
     print("\nRegret at the last step:", result.summary()[columns].round(2).to_string(), sep="\n")

@@ -7,7 +7,7 @@ import matplotlib.pyplot as plt
 import pandas as pd
 import xarray as xr
 from matplotlib.figure import Figure
-from scipy.stats import t
+from scipy.special import stdtrit
 
 import ppl_bandits as pb
 
@@ -52,6 +52,6 @@ def intervals(columns: dict[str, xr.DataArray]) -> pd.DataFrame:
         by_run = values.to_pandas().T
         table[name, "mean"], table[name, "±"] = (
             by_run.mean(),
-            by_run.sem() * t.ppf(0.975, len(by_run) - 1),
+            by_run.sem() * stdtrit(len(by_run) - 1, 0.975),
         )
     return pd.DataFrame(table)
