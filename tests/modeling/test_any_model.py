@@ -506,10 +506,10 @@ def test_batches_of_matrices_do_not_hang_two_cores():
 import os
 os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
 import jax, jax.numpy as jnp, numpy as np
-from ppl_bandits.tracing.lapack import never_blocking
+from ppl_bandits.tracing.compiling import program
 def inverses(stacks):
     return jax.lax.fori_loop(0, 100, lambda _, each: [jnp.linalg.inv(x) for x in each], stacks)
 stacks = [np.eye(48) + np.random.default_rng(n).random((9, 48, 48)) / 99 for n in range(6)]
-np.testing.assert_allclose(jax.jit(never_blocking(inverses))(stacks), stacks, atol=1e-3)
+np.testing.assert_allclose(program(inverses, stacks)(stacks), stacks, atol=1e-3)
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=200)
