@@ -24,7 +24,7 @@ lint: $(VENV)/.has-dev
 	$(BIN)/lint-imports
 
 benchmark: $(VENV)/.has-benchmarks
-	$(BIN)/python benchmarks/speed.py $(ARGS)
+	PPL_BANDITS_CACHE=off $(BIN)/python benchmarks/speed.py $(ARGS)
 
 clean:
 	rm -rf .venv .venv-* .compiled output site

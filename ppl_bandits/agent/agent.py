@@ -8,7 +8,6 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 
-import jax
 import numpy as np
 import numpyro.distributions as dist
 
@@ -36,7 +35,7 @@ from ppl_bandits.policies.learner import ModelPolicy
 from ppl_bandits.policies.stopping import StoppingRule
 from ppl_bandits.rounds import Problem
 from ppl_bandits.sets.convex import ConvexSet
-from ppl_bandits.sets.region import check_set
+from ppl_bandits.sets.region import as_arrays
 from ppl_bandits.sets.slates import Worth, trace_worth
 from ppl_bandits.system import forking
 from ppl_bandits.system.arguments import check_choice, check_integer
@@ -303,8 +302,7 @@ class Agent:
         >>> agent.choose_point(pb.sets.Ball(3)).features.shape  # doctest: +SKIP
         (3,)
         """
-        check_set(points)
-        points = jax.tree.map(lambda x: np.array(x) if isinstance(x, float) else x, points)
+        points = as_arrays(points)
         worker = self._worker
         everything = worker.store.snapshot.setup.arms.slot_of
         count = len(everything if eligible is None else plain_names(eligible, "eligible"))

@@ -9,6 +9,7 @@ import numpy as np
 
 from ppl_bandits.agent.compiled import StateForm, updates_quickly
 from ppl_bandits.numerics.random import is_key
+from ppl_bandits.numerics.types import Numbers
 from ppl_bandits.policies.base import Policy
 from ppl_bandits.rounds import Batch
 from ppl_bandits.tracing.boundary import arrays_of
@@ -42,18 +43,33 @@ class Kernels:
         in_place: bool = False,
     ) -> _R:
         """Return `function(form, policy, *fixed, *inputs)`. The inputs hold only arrays."""
+        found, arrays = self._program(function, inputs, fixed, in_place)
+        return found.run(*self._numbers, *arrays)
+
+    def begin(
+        self,
+        function: Callable[..., object],
+        *inputs: object,
+        fixed: tuple[Hashable, ...] = (),
+        in_place: bool = False,
+    ) -> None:
+        """Start to compile, on another thread, what `run` will need for such a call."""
+        self._program(function, inputs, fixed, in_place)[0].begin()
+
+    def _program(
+        self,
+        function: Callable[..., _R],
+        inputs: tuple[object, ...],
+        fixed: tuple[Hashable, ...],
+        in_place: bool,
+    ) -> tuple[Program[_R], list[Numbers]]:
+        """Return the program for a call, and the arrays of its inputs."""
         arrays, structure = jax.tree_util.tree_flatten(inputs)
         # The policy is left out of the key, since looking through it would show in a round's time.
         key = function, fixed, in_place, structure, *map(_shape_and_type, arrays)
         found: Program[_R] | None = self._programs.get(key)
         if found is None:
-            found = self.program(function, *fixed, *inputs, in_place=in_place)
+            options = Options(donate=_STATE if in_place else None, device=live_device())
+            found = program(function, self.form, self._policy, *fixed, *inputs, options=options)
             self._programs[key] = found
-        return found.run(*self._numbers, *arrays)
-
-    def program(
-        self, function: Callable[..., _R], *arguments: object, in_place: bool = False
-    ) -> Program[_R]:
-        """Trace the same call, or find its program."""
-        options = Options(donate=_STATE if in_place else None, device=live_device())
-        return program(function, self.form, self._policy, *arguments, options=options)
+        return found, arrays

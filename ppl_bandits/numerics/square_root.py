@@ -137,14 +137,17 @@ def quick_inverse_root(matrix: Array) -> Array:
     size = matrix.shape[-1]
     if not _TINY < size <= _SMALL:
         return inverse_root(matrix)
-    numbers = jnp.arange(size)[:, None]
+    columns = jnp.arange(size)
+    rows = columns[:, None]
 
+    # One square holds both: the inverse grows in the columns that the matrix has left empty.
     def eliminate(place: Array, both: Array) -> Array:
         row = jax.lax.dynamic_index_in_dim(both, place, -2)
-        row *= jax.lax.rsqrt(jax.lax.dynamic_index_in_dim(row, place, -1))
-        column = row[..., :size].mT  # what is left of the matrix stays symmetric
-        return jnp.where(numbers == place, row, both - jnp.where(numbers > place, column, 0) * row)
+        scale = jax.lax.rsqrt(jax.lax.dynamic_index_in_dim(row, place, -1))
+        # With `where`, XLA would fuse the row into the next step, and copy the square for it.
+        row = jax.lax.dynamic_update_index_in_dim(scale * row, scale, place, -1)
+        column = row.mT  # what is left of the matrix stays symmetric
+        reduced = jnp.where(columns == place, 0.0, both) - column * row
+        return jnp.where(rows == place, row, jnp.where(rows > place, reduced, both))
 
-    identity = jnp.broadcast_to(jnp.eye(size), matrix.shape)
-    both: Array = jax.lax.fori_loop(0, size, eliminate, jnp.concatenate([matrix, identity], -1))
-    return both[..., size:].mT
+    return jnp.tril(jax.lax.fori_loop(0, size, eliminate, matrix)).mT

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import numpy.typing as npt
 from jax import Array
 
@@ -98,6 +99,13 @@ class Region(Candidates):
 
 def _scaled(directions: Array) -> Array:
     return directions / jnp.abs(directions).max(-1, keepdims=True)
+
+
+def as_arrays(points: ConvexSet) -> ConvexSet:
+    """Return a checked set whose floats are arrays, so that a program takes them as inputs."""
+    check_set(points)
+    plain: ConvexSet = jax.tree.map(lambda x: np.array(x) if isinstance(x, float) else x, points)
+    return plain
 
 
 def check_set(points: object) -> None:

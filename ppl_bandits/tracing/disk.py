@@ -98,6 +98,7 @@ def write(key: str, content: bytes) -> None:
     if len(packed) > MAX_BYTES // 8:  # it would push out too many others
         return
     name = f"{key}{_SUFFIX}"
+    # Unlike a user's own file, an entry must be private whatever the umask, and needs no sync.
     with contextlib.suppress(OSError):
         descriptor, draft = tempfile.mkstemp(".partial", f"{name}.", place)
         try:

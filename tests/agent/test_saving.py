@@ -51,6 +51,8 @@ def test_saves_and_copies_change_nothing_and_old_files_open(name, tmp_path):
     old.update()
     rows = old.log().to_frame()
     assert len(rows) == 47
+    if name != "ucb":  # which has no summary
+        assert old.summary(CONTEXT)["count"].to_dict() == rows["arm"].value_counts().to_dict()
     if name in ("laplace", "online", "sparse", "svi"):
         own = rows[(rows["arm"] == "red") & (rows["device"] == "desk")]
         mean = own["size"] @ own["reward"] / (1 + own["size"] @ own["size"])

@@ -74,6 +74,12 @@ BREAKS = {
         '"ordinal_text": False',
         "agent/test_saving.py::test_each_format_keeps_its_coding_of_text",
     ),
+    "format 1 counts its unlearnt rewards twice": Fault(
+        "agent/migrations.py",
+        "== _READY], 1)",
+        "== _READY], 0)",
+        "agent/test_saving.py::test_saves_and_copies_change_nothing_and_old_files_open",
+    ),
     "open decisions ignore their rate": Fault(
         "agent/provisional.py",
         "share * (1 - chance) / (1 - chance * share)",
