@@ -152,14 +152,15 @@ def _compile_ahead(snapshot: Snapshot, settings: Settings) -> None:
     program, leaves = snapshot.bound, snapshot.leaves
     kernels, layout = program.kernels, program.layout
     update = as_words(bytes(compiled.UPDATE.size), *program.pad(program.padding))
-    kernels.begin(compiled.learn, leaves, update, in_place=kernels.large)
-    kernels.begin(compiled.refit, leaves, as_words(bytes(compiled.COUNTERS.size)))
+    kernels.program(compiled.learn, leaves, update, in_place=kernels.large).begin()
+    kernels.program(compiled.refit, leaves, as_words(bytes(compiled.COUNTERS.size))).begin()
     # Only a plain choice among all the arms can be foreseen.
     if layout.features.width == 0 and settings.holdout is None:
         request = as_words(bytes(compiled.COUNTERS.size + WORD * layout.context.width))
         sizes = compiled.Sizes(requests=1, pick=1, draws=settings.draws)
         offered = snapshot.setup.arms.everything
-        kernels.begin(compiled.decide, leaves, request, offered, None, None, fixed=(sizes,))
+        inputs = request, offered, None, None
+        kernels.program(compiled.decide, leaves, *inputs, fixed=(sizes,)).begin()
 
 
 def default_reward(program: Program, settings: Settings) -> bytes:

@@ -171,26 +171,22 @@ def _rows(
     copies, place = 1, None
     if draws and count > 1:
         groups, most, places = _sharing(packed)
-        inputs = snapshot.leaves, groups.words(counters), groups.candidates
-        if most > 1 and not program.kernels.run(compiled.reads_step, *inputs):
+        grouped = snapshot.leaves, groups.words(counters), groups.candidates
+        if most > 1 and not program.kernels.run(compiled.reads_step, *grouped):
             packed, copies, place, draws = groups, most, places, max(draws, most)
     packed = packed.padded(16 if copies == 1 else 2)
     sizes, words = Sizes(packed.size, pick, draws, copies), packed.words(counters)
 
+    inputs = words, packed.candidates, space
+
     def run(snapshot: Snapshot) -> tuple[Array, CheckFlags]:
-        return snapshot.bound.kernels.run(
-            compiled.decide,
-            snapshot.serving.leaves,
-            words,
-            packed.candidates,
-            space,
-            _holdout(worker, snapshot),
-            fixed=(sizes,),
-        )
+        leaves, holdout = snapshot.serving.leaves, _holdout(worker, snapshot)
+        return snapshot.bound.kernels.run(compiled.decide, leaves, *inputs, holdout, fixed=(sizes,))
 
     decided, flags = run(snapshot)
     found = np.asarray(decided)
-    worker.updater.expect((sizes, packed.candidates.arm.shape), snapshot, run)
+    if worker.settings.learning == "background":
+        worker.updater.expect((sizes, packed.candidates.arm.shape), snapshot, run)
     found = found[:count] if place is None else found[place]
     if count == 1:  # NumPy would take longer over one row than the decision did
         whole = found.tobytes()

@@ -1,6 +1,6 @@
 """A prepared policy's work for a live agent, compiled one call at a time.
 
-Each call takes the form and the policy, and most a state and words that start with `COUNTERS`.
+Each call takes the form, the policy and a state, and most take words that start with `COUNTERS`.
 One that returns bits also returns the `CheckFlags` that say what they mean.
 """
 
@@ -116,7 +116,9 @@ class StateForm:
         return jax.tree.unflatten(self.structure, typed)
 
 
-def check(form: StateForm, policy: Policy, words: Array) -> tuple[Array, CheckFlags]:
+def check(
+    form: StateForm, policy: Policy, no_state: Leaves, words: Array
+) -> tuple[Array, CheckFlags]:
     """Return the bits of each row's errors, for the words of a `PackedBatch`."""
     flags = CheckFlags()
 

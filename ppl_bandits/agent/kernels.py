@@ -7,9 +7,8 @@ from typing import TypeVar
 import jax
 import numpy as np
 
-from ppl_bandits.agent.compiled import StateForm, updates_quickly
+from ppl_bandits.agent.compiled import Leaves, StateForm, updates_quickly
 from ppl_bandits.numerics.random import is_key
-from ppl_bandits.numerics.types import Numbers
 from ppl_bandits.policies.base import Policy
 from ppl_bandits.rounds import Batch
 from ppl_bandits.tracing.boundary import arrays_of
@@ -20,6 +19,7 @@ from ppl_bandits.tracing.sharing import Droppable
 _R = TypeVar("_R")
 _DONATED_ABOVE = 2**18  # numbers in a state; a larger one may be updated in place
 _STATE = 2  # the place of the state among the arguments of `learn`
+_flatten = jax.tree_util.default_registry.flatten
 _shape_and_type = operator.attrgetter("shape", "dtype")
 
 
@@ -38,38 +38,35 @@ class Kernels:
     def run(
         self,
         function: Callable[..., _R],
+        leaves: Leaves,
         *inputs: object,
         fixed: tuple[Hashable, ...] = (),
         in_place: bool = False,
     ) -> _R:
-        """Return `function(form, policy, *fixed, *inputs)`. The inputs hold only arrays."""
-        found, arrays = self._program(function, inputs, fixed, in_place)
-        return found.run(*self._numbers, *arrays)
+        """Return `function(form, policy, *fixed, leaves, *inputs)`. The inputs hold only arrays."""
+        # Looking through the policy or the state would show in a round's time.
+        arrays, structure = _flatten(inputs)
+        key = function, fixed, in_place, structure, *map(_shape_and_type, arrays)
+        found: Program[_R] | None = self._programs.get(key)
+        if found is not None:
+            try:
+                return found.run(*self._numbers, *leaves, *arrays)
+            except TypeError:  # a user's state has changed its types, as from int to float
+                pass
+        found = self.program(function, leaves, *inputs, fixed=fixed, in_place=in_place)
+        return found.run(*self._numbers, *leaves, *arrays)
 
-    def begin(
+    def program(
         self,
-        function: Callable[..., object],
+        function: Callable[..., _R],
+        leaves: Leaves,
         *inputs: object,
         fixed: tuple[Hashable, ...] = (),
         in_place: bool = False,
-    ) -> None:
-        """Start to compile, on another thread, what `run` will need for such a call."""
-        self._program(function, inputs, fixed, in_place)[0].begin()
-
-    def _program(
-        self,
-        function: Callable[..., _R],
-        inputs: tuple[object, ...],
-        fixed: tuple[Hashable, ...],
-        in_place: bool,
-    ) -> tuple[Program[_R], list[Numbers]]:
-        """Return the program for a call, and the arrays of its inputs."""
-        arrays, structure = jax.tree_util.tree_flatten(inputs)
-        # The policy is left out of the key, since looking through it would show in a round's time.
-        key = function, fixed, in_place, structure, *map(_shape_and_type, arrays)
-        found: Program[_R] | None = self._programs.get(key)
-        if found is None:
-            options = Options(donate=_STATE if in_place else None, device=live_device())
-            found = program(function, self.form, self._policy, *fixed, *inputs, options=options)
-            self._programs[key] = found
-        return found, arrays
+    ) -> Program[_R]:
+        """Trace the same call or find its program, and keep that for `run`."""
+        options = Options(donate=_STATE if in_place else None, device=live_device())
+        found = program(function, self.form, self._policy, *fixed, leaves, *inputs, options=options)
+        arrays, structure = _flatten(inputs)
+        self._programs[function, fixed, in_place, structure, *map(_shape_and_type, arrays)] = found
+        return found

@@ -77,7 +77,7 @@ class Program:
 
     def input_errors(self, batch: PackedBatch) -> dict[int, str]:
         """Return why the policy cannot learn from each row that it cannot."""
-        found, flags = self.kernels.run(compiled.check, as_words(*self.pad(batch)))
+        found, flags = self.kernels.run(compiled.check, (), as_words(*self.pad(batch)))
         bits = np.asarray(found)[: batch.size]
         return {row: str(flags.decode(bits[row])[0]) for row in bits.nonzero()[0].tolist()}
 

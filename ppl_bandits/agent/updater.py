@@ -209,8 +209,7 @@ class Updater:
 
     def expect(self, kind: object, snapshot: Snapshot, call: Callable[[Snapshot], object]) -> None:
         """Note a compiled call that choosers make, for the thread to compile ahead of them."""
-        if self._background:
-            self._expected[kind] = snapshot.bound.task, call
+        self._expected[kind] = snapshot.bound.task, call
 
     def _rehearse(self, snapshot: Snapshot) -> None:
         """Make those calls on a snapshot whose history has outgrown its arrays."""

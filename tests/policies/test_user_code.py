@@ -47,6 +47,28 @@ class Constant(pb.predictors.Predictor):
         return state
 
 
+class Earnings(pb.Policy):
+    """Plays arm 1 once it has earned over 1. Its state starts whole, and becomes a float."""
+
+    def init(self, task, key):
+        return jnp.array(0)
+
+    def choose(self, state, offer, step, key):
+        return offer.maximise(lambda rows: 1.0 * (rows.arm == (state > 1)), key)
+
+    def update(self, state, feedback, key):
+        return state + (feedback.batch.weight * feedback.batch.reward).sum(), {}
+
+
+def test_a_live_state_may_change_its_type():
+    agent, arms = pb.Agent(Earnings(), range(2), propensities=False), []
+    for _ in range(4):
+        decision = agent.choose()
+        agent.observe(decision.id, 0.4)
+        arms.append(decision.arm)
+    assert arms == [0, 0, 0, 1]
+
+
 @pytest.mark.verify
 @pytest.mark.parametrize(
     "policy",
