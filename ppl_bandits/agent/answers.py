@@ -39,7 +39,8 @@ def answers(
     settings: Settings,
 ) -> Answers:
     """Apply each reward to its decision, or raise if one contradicts an earlier one."""
-    window, counted, warnings = settings.window, Counters(), dict[str, None]()
+    window, counted = settings.window, Counters()
+    warnings: dict[str, None] = {}
     old: dict[Name, Record] = {}
     new: dict[Name, Record] = {}
     for given, reward, stamp in zip(records, rewards, stamps, strict=True):

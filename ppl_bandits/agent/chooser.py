@@ -162,6 +162,13 @@ def _sharing(packed: _Packed) -> tuple[_Packed, int, Integers]:
     return packed.taken(order[first]), copies, place
 
 
+def _decided(
+    worker: Worker, sizes: Sizes, inputs: tuple[object, ...], snapshot: Snapshot
+) -> tuple[Array, CheckFlags]:
+    leaves, holdout = snapshot.serving.leaves, _holdout(worker, snapshot)
+    return snapshot.bound.kernels.run(compiled.decide, leaves, *inputs, holdout, fixed=(sizes,))
+
+
 def _rows(
     worker: Worker, snapshot: Snapshot, packed: _Packed, pick: int, space: ActionSpace
 ) -> tuple[list[bytes], list[Problem]]:
@@ -175,18 +182,13 @@ def _rows(
         if most > 1 and not program.kernels.run(compiled.reads_step, *grouped):
             packed, copies, place, draws = groups, most, places, max(draws, most)
     packed = packed.padded(16 if copies == 1 else 2)
-    sizes, words = Sizes(packed.size, pick, draws, copies), packed.words(counters)
-
-    inputs = words, packed.candidates, space
-
-    def run(snapshot: Snapshot) -> tuple[Array, CheckFlags]:
-        leaves, holdout = snapshot.serving.leaves, _holdout(worker, snapshot)
-        return snapshot.bound.kernels.run(compiled.decide, leaves, *inputs, holdout, fixed=(sizes,))
-
-    decided, flags = run(snapshot)
+    sizes = Sizes(packed.size, pick, draws, copies)
+    inputs = packed.words(counters), packed.candidates, space
+    decided, flags = _decided(worker, sizes, inputs, snapshot)
     found = np.asarray(decided)
     if worker.settings.learning == "background":
-        worker.updater.expect((sizes, packed.candidates.arm.shape), snapshot, run)
+        again = functools.partial(_decided, worker, sizes, inputs)
+        worker.updater.expect((sizes, packed.candidates.arm.shape), snapshot, again)
     found = found[:count] if place is None else found[place]
     if count == 1:  # NumPy would take longer over one row than the decision did
         whole = found.tobytes()
