@@ -110,7 +110,8 @@ def key_array(key: Key, count: int) -> Key:
 
 def bits_at(key: Key, index: ArrayLike) -> Array:
     """Return 64 random bits for each position in `index`."""
-    return scramble(counters(key, index))
+    # Hashing is all that is done with these, and the barrier in `counters` would cost more.
+    return bits_after(_word(key), index)
 
 
 def bits_after(word: Array, index: ArrayLike) -> Array:

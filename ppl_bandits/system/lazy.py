@@ -14,13 +14,13 @@ __all__ = ["nw", "optax", "pd", "xr"]
 class _StandIn(type):
     """Takes the place of a class of a library that may not be loaded yet."""
 
-    library: str
+    _library: "_Library"
 
     def _real(cls) -> Any:
-        return getattr(importlib.import_module(cls.library), cls.__name__)
+        return cls._library._load(cls.__name__)
 
     def __instancecheck__(cls, item: object) -> bool:
-        return cls.library in sys.modules and isinstance(item, cls._real())
+        return cls.__module__ in sys.modules and isinstance(item, cls._real())
 
     def __call__(cls, *args: object, **named: object) -> Any:
         return cls._real()(*args, **named)
@@ -36,16 +36,16 @@ class _Library:
 
     def __init__(self, name: str, classes: str = "") -> None:
         self._name = name
-        self._stand_ins = {
-            kind: _StandIn(kind, (), {"library": name, "__module__": name})
-            for kind in classes.split()
-        }
+        if name not in sys.modules:
+            for kind in classes.split():
+                setattr(self, kind, _StandIn(kind, (), {"_library": self, "__module__": name}))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        if name in self._stand_ins and self._name not in sys.modules:
-            return self._stand_ins[name]
+        return self._load(name)
+
+    def _load(self, name: str) -> Any:
         found = getattr(importlib.import_module(self._name), name)
         setattr(self, name, found)  # from now on it costs no more than a module's attribute
         return found
