@@ -17,7 +17,7 @@ from ppl_bandits.numerics.batching import take
 from ppl_bandits.numerics.hamiltonian import ACCEPTANCE, MAX_LEAPFROGS, MAX_STEP, PATH
 from ppl_bandits.numerics.types import HostArray
 from ppl_bandits.rounds import Batch
-from ppl_bandits.tracing.compiling import compiled
+from ppl_bandits.tracing.compiling import remembered
 
 GROUP = 32
 """Walkers in one compiled call."""
@@ -36,7 +36,10 @@ class Target:
     def at(self, z: HostArray) -> tuple[HostArray, HostArray]:
         """Return the log density and its gradient at each of `[count, dim]`."""
         filled = np.resize(z, (-(-len(z) // GROUP), GROUP, z.shape[1]))
-        found = [_slopes(self.model, self._params, self._data, group) for group in filled]
+        known = self.model, self._params, self._data
+        slopes = remembered(_slopes, *known, filled[0])
+        # Every group starts before any is waited for, so they run side by side.
+        found = [slopes(*known, group) for group in filled]
         density, gradient = (np.concatenate(x)[: len(z)] for x in zip(*found, strict=True))
         return density, gradient
 
@@ -55,7 +58,6 @@ def _buffer(batch: Batch, dim: int) -> History:
     return History(chunks, np.array(len(real)))  # type: ignore[arg-type]
 
 
-@compiled
 def _slopes(
     model: Model, params: Array | None, data: History | Evidence, z: Array
 ) -> tuple[Array, Array]:

@@ -76,7 +76,7 @@ class Program(Generic[_R]):
     """A function that is compiled for arguments of certain shapes and fixed values."""
 
     def __init__(self, executable: _Executable, signature: Signature, structure: PyTreeDef) -> None:
-        self._has_keys = any(map(is_key, signature.inputs))
+        self._keys = {place for place, x in enumerate(signature.inputs) if is_key(x)}
         self._executable = executable
         self._structure = structure
         self._code: jax.stages.Compiled | None = None
@@ -108,8 +108,8 @@ class Program(Generic[_R]):
         if config.disable_jit.value:  # under which JAX refuses to run compiled code
             with jax.disable_jit(False):
                 return self.run(*arrays)
-        if self._has_keys:
-            arrays = tuple(jax.random.key_data(x) if is_key(x) else x for x in arrays)
+        if keys := self._keys:
+            arrays = tuple(jax.random.key_data(x) if i in keys else x for i, x in enumerate(arrays))
         result: _R = self._structure.unflatten(code(*arrays))
         return result
 

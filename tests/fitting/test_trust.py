@@ -77,13 +77,13 @@ def test_thousands_of_latents_are_checked(sd, ok):
 
 
 def test_one_compiled_gradient_checks_any_small_data_set(monkeypatch):
-    shapes, slopes = [], walkers._slopes
+    shapes, remembered = [], walkers.remembered
 
-    def watched(*args):
+    def watched(function, *args):
         shapes.append([x.shape for x in arrays_of(args)])
-        return slopes(*args)
+        return remembered(function, *args)
 
-    monkeypatch.setattr(walkers, "_slopes", watched)
+    monkeypatch.setattr(walkers, "remembered", watched)
     health(pb.models.linear, pb.Laplace(), features=X, reward=Y)
     before = shapes.copy()
     found = health(pb.models.linear, pb.Laplace(), features=X.repeat(2, 0), reward=Y.repeat(2))
