@@ -3,15 +3,19 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 PYTEST = $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
+# Most installed modules are never imported, so each is compiled to bytecode at its first import.
+INSTALL = $(BIN)/python -m pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test verify docs lint benchmark clean
 
 demo: $(VENV)/.has-examples
 	@$(BIN)/python -m examples.demo
 
-test: $(VENV)/.has-dev
+test: $(VENV)/.has-test
 	$(PYTEST) $(ARGS)
 
-verify: $(VENV)/.has-dev
+verify: $(VENV)/.has-test
 	$(PYTEST) --verify $(if $(NAME),-k "$(NAME)") $(ARGS)
 
 docs: $(VENV)/.has-dev
@@ -34,6 +38,6 @@ $(BIN)/pip:
 
 # One test needs Flax's layers, but not the fifty packages behind its checkpoints.
 $(VENV)/.has-%: pyproject.toml | $(BIN)/pip
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
-	$(if $(filter dev,$*),$(BIN)/python -m pip install --quiet --no-deps flax msgpack treescope)
+	$(INSTALL) --editable ".[$*]"
+	$(if $(filter test,$*),$(INSTALL) --no-deps flax msgpack treescope)
 	touch $@

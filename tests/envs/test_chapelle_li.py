@@ -4,6 +4,7 @@ import functools
 import hashlib
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -88,6 +89,25 @@ def test_the_lower_bound_matches_the_reference():
     assert pb.lai_robbins([0.5] + [0.48] * 99, math.e) == pytest.approx(2474.34, abs=0.01)
 
 
+def test_an_item_retires_at_the_stated_rate_and_its_successor_is_a_new_draw(float64):
+    env = pb.envs.ChangingItems(num_arms=4, retire_probability=0.3)
+
+    def one_step(keys):
+        before = env.init(keys[0])
+        marked, _ = env.offer(before, 1, keys[1])
+        after, replaced = env.renew(marked, keys[2])
+        return before.rates, after.rates, replaced
+
+    keys = jax.random.split(jax.random.key(0), (4000, 3))
+    before, after, replaced = jax.device_get(jax.jit(jax.vmap(one_step))(keys))
+    assert np.array_equal(after != before, replaced)
+    assert replaced.sum(1).max() == 1
+    assert stats.binomtest(replaced.sum(), len(keys), 0.3).pvalue > 0.001
+    assert stats.chisquare(replaced.sum(0)).pvalue > 0.001
+    assert stats.kstest(after[replaced], stats.beta(4, 4).cdf).pvalue > 0.001
+
+
+@pytest.mark.verify
 @pytest.mark.slow
 def test_changing_items_match_the_reference():
     policies = {"ts": pb.Thompson(pb.models.bernoulli), "ucb": pb.UCB()}

@@ -126,7 +126,7 @@ BREAKS = {
         "envs/changing.py",
         "jnp.where(world.retired, self._rates(key), world.rates)",
         "world.rates",
-        "envs/test_chapelle_li.py::test_changing_items_match_the_reference",
+        "envs/test_chapelle_li.py::test_an_item_retires_at_the_stated_rate_and_its_successor_is_a_new_draw",
     ),
     "side observations count padding": Fault(
         "envs/wrappers.py",
