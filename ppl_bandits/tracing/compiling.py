@@ -109,7 +109,8 @@ class Program(Generic[_R]):
             with jax.disable_jit(False):
                 return self.run(*arrays)
         if keys := self._keys:
-            arrays = tuple(jax.random.key_data(x) if i in keys else x for i, x in enumerate(arrays))
+            # `jax.random.key_data` gives the same array, but takes as long as a small program.
+            arrays = tuple(x._base_array if i in keys else x for i, x in enumerate(arrays))
         result: _R = self._structure.unflatten(code(*arrays))
         return result
 
