@@ -140,6 +140,7 @@ def _compiled(function: Callable[_P, _R], options: Options) -> Callable[_P, _R]:
             return function(*args, **named)
         assert not named
         found = remembered(wrapper, *args, options=options)
+        # Waiting raises a program's failure in this call, and not where its result is first read.
         result: _R = jax.block_until_ready(found(*args))
         return result
 
