@@ -137,6 +137,7 @@ def test_auto_is_right_on_rare_clicks(hits, views):
 
 def test_auto_keeps_the_sharp_edge_of_an_arm_with_no_clicks():
     posterior = pb.fit(clicks, arm=[0, 1], reward=[0, 3], trials=[10**6, 1000], num_arms=2)
+    assert posterior.method == "Laplace"  # a move to NUTS would hide a wrong correction
     mass = special.softmax(10**6 * special.log_expit(-GRID) + stats.norm.logpdf(GRID, 0, 5))
     levels = np.array([0.01, 0.1, 0.5, 0.9, 0.99])
     edges = np.interp(levels, mass.cumsum(), GRID)
