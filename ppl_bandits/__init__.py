@@ -5,7 +5,6 @@ and `sets`. Every other module is private.
 """
 
 from ppl_bandits import (
-    _moved,  # noqa: F401
     envs,
     extend,
     models,

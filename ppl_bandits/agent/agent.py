@@ -23,13 +23,11 @@ from ppl_bandits.agent.snapshot import Snapshot
 from ppl_bandits.agent.store.base import StoreError, SwitchedError
 from ppl_bandits.agent.worker import Worker
 from ppl_bandits.checking.report import ModelCheck
-from ppl_bandits.fitting.health import Health
 from ppl_bandits.fitting.posterior import Posterior
+from ppl_bandits.health.checks import Health
 from ppl_bandits.inputs.containers import DataLike, NameLike, listed
 from ppl_bandits.inputs.names import as_index, plain_names
 from ppl_bandits.logs.log import Log
-from ppl_bandits.numerics.precision import in_float64
-from ppl_bandits.numerics.types import Name
 from ppl_bandits.policies.base import Policy, check_policy
 from ppl_bandits.policies.learner import ModelPolicy
 from ppl_bandits.policies.stopping import StoppingRule
@@ -40,6 +38,8 @@ from ppl_bandits.sets.slates import Worth, trace_worth
 from ppl_bandits.system import forking
 from ppl_bandits.system.arguments import check_choice, check_integer
 from ppl_bandits.system.lazy import pd
+from ppl_bandits.tracing.precision import in_float64
+from ppl_bandits.types import Name
 
 if TYPE_CHECKING:
     from ppl_bandits.agent.store.base import Location

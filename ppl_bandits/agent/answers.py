@@ -8,7 +8,7 @@ from ppl_bandits.agent.layout import as_numbers
 from ppl_bandits.agent.records import Record
 from ppl_bandits.agent.settings import Settings
 from ppl_bandits.agent.store.base import Counters
-from ppl_bandits.numerics.types import Name
+from ppl_bandits.types import Name
 
 _MISSED = (
     "A reward that happened inside its window was delivered after the window had closed. Without "

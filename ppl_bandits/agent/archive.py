@@ -9,8 +9,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from ppl_bandits.numerics.types import HostArray
 from ppl_bandits.system.files import replacing
+from ppl_bandits.types import HostArray
 
 FilePath = str | os.PathLike[str]
 FORMAT, VERSION = "ppl_bandits.Agent", 2

@@ -24,8 +24,8 @@ from ppl_bandits.inputs.containers import Table, is_list_like, unwrapped
 from ppl_bandits.inputs.labels import BY_POSITION, aligned, are_positions, follows, labels_of
 from ppl_bandits.inputs.names import Places, as_index, check_writable, plain_name, plain_names
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.numerics.types import Booleans, Columns, HostArray, Integers, Name
 from ppl_bandits.system.lazy import pd
+from ppl_bandits.types import Booleans, Columns, HostArray, Integers, Name
 
 
 class CandidateBatch(NamedTuple):

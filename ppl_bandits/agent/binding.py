@@ -17,15 +17,14 @@ from ppl_bandits.agent.snapshot import Program, Setup, Snapshot
 from ppl_bandits.inference.lazy.base import deferring
 from ppl_bandits.inputs.columns import Categories, check_declared, conform, level_counts
 from ppl_bandits.inputs.names import plain_name
-from ppl_bandits.modeling.batches import check_batch
-from ppl_bandits.modeling.learnt_prior import check_inputs
+from ppl_bandits.modeling.derived.learnt_prior import check_inputs
+from ppl_bandits.modeling.guards.batches import check_batch
 from ppl_bandits.modeling.model import Model
-from ppl_bandits.modeling.reading import probe_size, read_model
-from ppl_bandits.modeling.rewards import find_reward
-from ppl_bandits.modeling.signature import Caller, parameters
+from ppl_bandits.modeling.read import probe_size, read_model
+from ppl_bandits.modeling.reading.rewards import find_reward
+from ppl_bandits.modeling.reading.signature import Caller, parameters
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import all_finite, take
-from ppl_bandits.numerics.types import Columns, Key, Numbers, StateT
 from ppl_bandits.policies.base import Policy, Task
 from ppl_bandits.policies.learner import Learner, ModelPolicy
 from ppl_bandits.policies.model_free import UCB
@@ -35,6 +34,7 @@ from ppl_bandits.rounds import Batch, Rows
 from ppl_bandits.system.lazy import pd
 from ppl_bandits.tracing import compiling
 from ppl_bandits.tracing.compiling import compiled_quickly
+from ppl_bandits.types import Columns, Key, Numbers, StateT
 
 _FIRST_CAPACITY = 2048
 _POOL_SERVES = 250  # decisions; a pool must also carry propensities and summaries

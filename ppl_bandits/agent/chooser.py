@@ -20,10 +20,10 @@ from ppl_bandits.agent.snapshot import Snapshot
 from ppl_bandits.agent.store.base import OutdatedError
 from ppl_bandits.agent.worker import Worker, unused_id
 from ppl_bandits.inputs.names import plain_name
-from ppl_bandits.numerics.types import Floats, HostArray, Integers, Name
 from ppl_bandits.rounds import CheckFlags, Problem
 from ppl_bandits.sets.convex import ConvexSet
 from ppl_bandits.tracing.devices import placed
+from ppl_bandits.types import Floats, HostArray, Integers, Name
 
 _SPARE = 2**15  # decisions that a batch may make for nothing, beyond seven times its own
 _new_record = functools.partial(tuple.__new__, Record)

@@ -21,16 +21,17 @@ from ppl_bandits.agent.layout import Layout
 from ppl_bandits.agent.tallies import tally
 from ppl_bandits.inference.history import histories
 from ppl_bandits.inference.lazy.base import refit_due
-from ppl_bandits.modeling.graph import Traced
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import in_batches, mapped, size_of, take
-from ppl_bandits.numerics.types import Columns, Key, Numbers
 from ppl_bandits.policies.base import Feedback, Policy
 from ppl_bandits.policies.learner import Learner
 from ppl_bandits.rounds import BLIND, Batch, Candidates, CheckFlags, Problem
 from ppl_bandits.sets.convex import ConvexSet
 from ppl_bandits.sets.region import Region
 from ppl_bandits.sets.slates import Slate
+from ppl_bandits.tracing.arrays import is_key
+from ppl_bandits.tracing.graph import Traced
+from ppl_bandits.types import Columns, Key, Numbers
 
 ActionSpace = ConvexSet | tuple[Traced, ...] | None
 """What a decision maximises over, if not a sum of values: a convex set, or a set's worth."""
@@ -74,7 +75,7 @@ def _as_array(x: Any) -> Array:
 
 
 def _is_key(x: object) -> bool:
-    return hasattr(x, "dtype") and random.is_key(x)
+    return hasattr(x, "dtype") and is_key(x)
 
 
 def _strong(state: object) -> list[Array]:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ppl_bandits.numerics.types import Floats, Name
+from ppl_bandits.types import Floats, Name
 
 
 class Decision(NamedTuple):

@@ -8,7 +8,7 @@ import numpyro.distributions as dist
 from ppl_bandits.inputs import times
 from ppl_bandits.inputs.containers import is_list_like, listed, unwrapped
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.types import Floats
+from ppl_bandits.types import Floats
 
 _KEPT = 1000  # quantiles of the delays
 _DRAWN = 100_000

@@ -8,9 +8,9 @@ import numpy as np
 from jax import Array
 
 from ppl_bandits.modeling.model import Model
-from ppl_bandits.numerics.types import HostArray
 from ppl_bandits.rounds import Batch
 from ppl_bandits.tracing.compiling import compiled_quickly
+from ppl_bandits.types import HostArray
 
 _T = TypeVar("_T")
 _ROWS = 64

@@ -8,10 +8,10 @@ from ppl_bandits.agent.snapshot import Snapshot
 from ppl_bandits.inputs.arrays import side_by_side
 from ppl_bandits.inputs.columns import Categories, Levels, decode, encode
 from ppl_bandits.logs.log import Log
-from ppl_bandits.modeling.signature import parameters
-from ppl_bandits.numerics.types import Columns, HostArray, Name
+from ppl_bandits.modeling.reading.signature import parameters
 from ppl_bandits.policies.learner import ModelPolicy
 from ppl_bandits.system.lazy import pd
+from ppl_bandits.types import Columns, HostArray, Name
 
 
 def takes_from_log(snapshot: Snapshot, name: str) -> bool:

@@ -8,9 +8,9 @@ import jax
 import numpy as np
 
 from ppl_bandits.agent.compiled import Leaves, StateForm, updates_quickly
-from ppl_bandits.numerics.random import is_key
 from ppl_bandits.policies.base import Policy
 from ppl_bandits.rounds import Batch
+from ppl_bandits.tracing.arrays import is_key
 from ppl_bandits.tracing.boundary import arrays_of
 from ppl_bandits.tracing.compiling import Options, Program, program
 from ppl_bandits.tracing.devices import live_device, placed

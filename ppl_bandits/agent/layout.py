@@ -15,8 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ppl_bandits.inputs.arrays import as_floats
-from ppl_bandits.numerics.types import Floats, HostArray, Numbers
 from ppl_bandits.rounds import Batch, Rows
+from ppl_bandits.types import Floats, HostArray, Numbers
 
 Words = NDArray[np.uint64]
 WORD = 8

@@ -17,14 +17,14 @@ from ppl_bandits.checking.report import gross_misfit
 from ppl_bandits.checking.seen import Seen
 from ppl_bandits.inputs.columns import conform
 from ppl_bandits.inputs.occasions import Occasions, repetitions, tallied
-from ppl_bandits.modeling.totals import insufficient
-from ppl_bandits.modeling.weighting import weighted
+from ppl_bandits.modeling.derived.weighting import weighted
+from ppl_bandits.modeling.proofs.totals import insufficient
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.numerics.types import Floats
 from ppl_bandits.policies.base import Policy
 from ppl_bandits.policies.learner import Learner
 from ppl_bandits.policies.model_free import UCB, Uniform
 from ppl_bandits.rounds import Batch, LastingProblem, Rows
+from ppl_bandits.types import Floats
 
 _ONE_BY_ONE = "bernoulli_trial and predictor replace the reward of each occasion"
 _LOOKS_PER_DOUBLING = 3

@@ -16,13 +16,13 @@ from ppl_bandits.agent.store.base import Contents, Counters, OutdatedError
 from ppl_bandits.agent.store.memory import MemoryStore
 from ppl_bandits.agent.worker import Worker, unused_id
 from ppl_bandits.inputs.columns import check_categories
-from ppl_bandits.modeling import pickling
-from ppl_bandits.modeling.reading import for_methods
-from ppl_bandits.modeling.signature import parameters
+from ppl_bandits.modeling.read import for_methods
+from ppl_bandits.modeling.reading.signature import parameters
 from ppl_bandits.policies.base import Policy
 from ppl_bandits.policies.learner import Learner, ModelPolicy
 from ppl_bandits.rounds import Rows
 from ppl_bandits.system.arguments import check_seed
+from ppl_bandits.tracing import pickling
 
 _LONGEST_NAME = 200
 _COPY = "The copy of an agent"

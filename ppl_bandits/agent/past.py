@@ -18,11 +18,11 @@ from ppl_bandits.inputs.labels import aligned, check_not_by_arm
 from ppl_bandits.inputs.names import plain_name
 from ppl_bandits.inputs.occasions import Occasions, read_occasions
 from ppl_bandits.logs.log import Log, check_log, in_log_order
-from ppl_bandits.modeling.signature import check_not_its_own
+from ppl_bandits.modeling.reading.signature import check_not_its_own
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.numerics.types import Floats, Name
 from ppl_bandits.policies.learner import ModelPolicy
 from ppl_bandits.rounds import Rows
+from ppl_bandits.types import Floats, Name
 
 
 def learn(

@@ -18,7 +18,7 @@ from ppl_bandits.agent.records import Record, batch_of, times_of
 from ppl_bandits.agent.settings import Settings
 from ppl_bandits.agent.snapshot import Progress, Provisional, Snapshot
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.numerics.types import Booleans, Floats, Integers
+from ppl_bandits.types import Booleans, Floats, Integers
 
 _CHANGE = 0.05  # of the open decisions, which have to be new or answered before a refresh
 _AGEING = 0.01  # or else this share of the window has to have passed

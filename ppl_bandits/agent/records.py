@@ -9,8 +9,8 @@ import numpy as np
 
 from ppl_bandits.agent.layout import WORD, Layout, PackedBatch
 from ppl_bandits.inputs.occasions import Occasions
-from ppl_bandits.numerics.types import Floats, Integers, Name
 from ppl_bandits.rounds import Rows
+from ppl_bandits.types import Floats, Integers, Name
 
 
 class Offered(NamedTuple):

@@ -21,10 +21,10 @@ from ppl_bandits.inputs.names import sorted_names
 from ppl_bandits.logs.log import Log, Offers, unit_rows
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.numerics.types import Columns, Integers
 from ppl_bandits.policies.learner import Learner, ModelPolicy
 from ppl_bandits.rounds import Problem, Rows
 from ppl_bandits.system.lazy import pd
+from ppl_bandits.types import Columns, Integers
 
 _TRANSFORMED = "bernoulli_trial and predictor show the model something other than the rewards"
 

@@ -12,9 +12,9 @@ from ppl_bandits.agent.worker import Worker
 from ppl_bandits.inputs.columns import as_columns, count_rows, encode, has_many_rows, one_row
 from ppl_bandits.inputs.containers import Table, is_list_like, unwrapped
 from ppl_bandits.inputs.labels import aligned, labels_of
-from ppl_bandits.numerics.types import Columns
 from ppl_bandits.rounds import Rows
 from ppl_bandits.system.lazy import pd
+from ppl_bandits.types import Columns
 
 _NO_INPUTS = Rows(np.zeros(1, int))
 

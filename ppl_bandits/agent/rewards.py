@@ -25,9 +25,9 @@ from ppl_bandits.inputs.labels import (
     labels_of,
     reordering,
 )
-from ppl_bandits.numerics.types import Columns
 from ppl_bandits.system.arguments import check_choice
 from ppl_bandits.system.lazy import pd
+from ppl_bandits.types import Columns
 
 _ONE_REWARD = (
     "The model takes one reward, so a dict's keys cannot name rewards. Pass that one by itself."

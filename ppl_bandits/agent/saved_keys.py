@@ -27,7 +27,7 @@ from ppl_bandits.inference.nuts import engine as nuts
 from ppl_bandits.inference.parameters import method as parameters
 from ppl_bandits.inference.smc import engine as smc
 from ppl_bandits.inference.svi import autoguide, gaussian
-from ppl_bandits.modeling.summaries import Table
+from ppl_bandits.modeling.proofs.summaries import Table
 from ppl_bandits.policies.learner import LearnerState
 from ppl_bandits.policies.model_free import Tally
 from ppl_bandits.rounds import Batch, Rows

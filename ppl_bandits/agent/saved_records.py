@@ -13,8 +13,8 @@ from ppl_bandits.agent.snapshot import Snapshot
 from ppl_bandits.agent.store.base import Contents
 from ppl_bandits.inputs.names import plain_name
 from ppl_bandits.inputs.occasions import Occasions
-from ppl_bandits.numerics.types import HostArray, Name
 from ppl_bandits.rounds import Rows
+from ppl_bandits.types import HostArray, Name
 
 
 def _ragged_out(parts: Sequence[bytes]) -> dict[str, HostArray]:

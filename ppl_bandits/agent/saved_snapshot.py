@@ -22,11 +22,11 @@ from ppl_bandits.checking.monitor import Monitor
 from ppl_bandits.inputs.columns import Levels, count_rows
 from ppl_bandits.inputs.names import plain_name
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.types import HostArray
 from ppl_bandits.policies.base import Policy, Task
 from ppl_bandits.policies.learner import Learner
 from ppl_bandits.rounds import Batch, Problem, Rows
 from ppl_bandits.system.arguments import check_integer
+from ppl_bandits.types import HostArray
 
 Prepared = tuple[Policy, Task]
 _TIMED = ("time", "held", "amended", "lost")

@@ -10,10 +10,10 @@ from jax import Array
 
 from ppl_bandits.agent import fingerprint
 from ppl_bandits.modeling.model import Model
-from ppl_bandits.modeling.summaries import Gram, Summary
-from ppl_bandits.numerics.types import HostArray
+from ppl_bandits.modeling.proofs.summaries import Gram, Summary
 from ppl_bandits.rounds import Batch
 from ppl_bandits.tracing.compiling import compiled_quickly
+from ppl_bandits.types import HostArray
 
 
 def _summaries(model: Model) -> dict[str, Summary]:

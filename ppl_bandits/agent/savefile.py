@@ -18,7 +18,7 @@ from ppl_bandits.agent.settings import Settings
 from ppl_bandits.agent.snapshot import Snapshot
 from ppl_bandits.agent.store.base import Contents, Counters
 from ppl_bandits.agent.worker import Worker
-from ppl_bandits.modeling.learnt_prior import Learnt, LearntPrior
+from ppl_bandits.modeling.derived.learnt_prior import Learnt, LearntPrior
 from ppl_bandits.policies.base import Policy
 from ppl_bandits.policies.learner import ModelPolicy
 from ppl_bandits.system.arguments import check_choice, check_integer

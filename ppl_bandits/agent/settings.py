@@ -10,9 +10,9 @@ from ppl_bandits.agent.delays import read_delays
 from ppl_bandits.inputs import times
 from ppl_bandits.inputs.arrays import as_array
 from ppl_bandits.inputs.names import plain_name
-from ppl_bandits.numerics.types import Floats
 from ppl_bandits.system.arguments import check_choice, check_integer, check_number, check_seed
 from ppl_bandits.system.lazy import pd
+from ppl_bandits.types import Floats
 
 _PROPENSITY_DRAWS = 1000
 SHARED = (

@@ -24,11 +24,11 @@ from ppl_bandits.checking.monitor import Monitor
 from ppl_bandits.inference.history import History, histories
 from ppl_bandits.inputs.columns import Categories
 from ppl_bandits.inputs.occasions import tallied
-from ppl_bandits.numerics.types import HostArray, Name
 from ppl_bandits.policies.base import Policy, Task
 from ppl_bandits.policies.learner import InferenceState, Learner, LearnerState
 from ppl_bandits.rounds import Batch, LastingProblem, Problem
 from ppl_bandits.tracing.devices import placed
+from ppl_bandits.types import HostArray, Name
 
 _SLACK = 64
 

@@ -15,17 +15,17 @@ from ppl_bandits.inference.base import Inference
 from ppl_bandits.inference.narrowed import Narrowed
 from ppl_bandits.inputs.columns import conform
 from ppl_bandits.inputs.names import as_index
-from ppl_bandits.modeling.metrics import measuring
+from ppl_bandits.modeling.derived.metrics import measuring
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.numerics.types import Floats, HostArray, Integers, Key
 from ppl_bandits.policies.learner import Learner
 from ppl_bandits.policies.population import Population, Prior, posterior_values
 from ppl_bandits.policies.stopping import PRIOR_DRAWS, Leader, StoppingRule, trimmed
 from ppl_bandits.rounds import Candidates, Rows
 from ppl_bandits.system.lazy import pd
 from ppl_bandits.tracing.compiling import compiled
+from ppl_bandits.types import Floats, HostArray, Integers, Key
 
 _UNREACHED = (
     "At these inputs every arm has the same value under every draw, so no data can tell them "

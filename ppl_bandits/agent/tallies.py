@@ -10,10 +10,10 @@ from jax import Array
 
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import in_batches, max_over_runs, size_of, take
-from ppl_bandits.numerics.types import Key, StateT
 from ppl_bandits.policies.base import Policy
 from ppl_bandits.policies.learner import Learner
 from ppl_bandits.rounds import Candidates
+from ppl_bandits.types import Key, StateT
 
 _MANY = 1024  # candidates, from which it pays to find those that can win
 _SHORTEST = 128

@@ -5,7 +5,7 @@ from scipy.special import ndtr, ndtri
 from ppl_bandits.checking.evidence import Finding
 from ppl_bandits.checking.replicates import POOL
 from ppl_bandits.checking.scores import COUNT, OBSERVED, OUTER, PREDICTED
-from ppl_bandits.modeling.sites import SiteInfo
+from ppl_bandits.modeling.reading.sites import SiteInfo
 
 _NOISE = (
     "Give the noise a prior in place of a fixed value, or raise it. If only a few rewards are "

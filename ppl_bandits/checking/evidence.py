@@ -9,7 +9,7 @@ from scipy.special import log_ndtr, xlog1py
 from ppl_bandits.checking import scores
 from ppl_bandits.checking.scores import COUNT, LEVEL, SCORE, SLACK, SPREAD, SQUARE, THIRD, VARIANCE
 from ppl_bandits.checking.tallies import GROUPS, Tally
-from ppl_bandits.numerics.types import HostArray
+from ppl_bandits.types import HostArray
 
 SHAPES = ("level", "spread", "skew", "tails", "outliers", "zeros")
 SHARES = dict(zip(SHAPES, (0.03, 0.06, 0.03, 0.04, 0.03, 0.04), strict=True)) | {

@@ -7,7 +7,7 @@ are also the families that `trials=` accepts, and a total stays within its famil
 import numpy as np
 import numpyro.distributions as dist
 
-from ppl_bandits.numerics.types import Floats, HostArray
+from ppl_bandits.types import Floats, HostArray
 
 _GAUSSIAN = (dist.Normal, dist.MultivariateNormal)
 _GAMMA = (dist.Gamma, dist.Exponential)

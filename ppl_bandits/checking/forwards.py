@@ -8,15 +8,15 @@ import equinox as eqx
 import jax
 from jax import Array
 
-from ppl_bandits.modeling.discovery import shaped
-from ppl_bandits.modeling.graph import Graph, assign
 from ppl_bandits.modeling.model import Latents, Model
-from ppl_bandits.modeling.reading import as_read
+from ppl_bandits.modeling.read import as_read
+from ppl_bandits.modeling.reading.discovery import shaped
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.numerics.types import Columns, Key, Numbers
 from ppl_bandits.rounds import Rows
+from ppl_bandits.tracing.graph import Graph, assign
 from ppl_bandits.tracing.sharing import shared
+from ppl_bandits.types import Columns, Key, Numbers
 
 ROW, REWARD = 2, 3
 """Their places among the inputs of a graph."""

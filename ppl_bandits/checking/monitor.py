@@ -20,10 +20,10 @@ from ppl_bandits.inputs.occasions import Occasions
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.numerics.types import HostArray, Integers, Name
 from ppl_bandits.policies.learner import InferenceState
 from ppl_bandits.rounds import Batch, Rows
 from ppl_bandits.tracing.compiling import compiled_quickly
+from ppl_bandits.types import HostArray, Integers, Name
 
 ENOUGH = 200
 """Nothing is scored, or compiled, unasked before there are so many rows."""

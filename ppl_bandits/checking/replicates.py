@@ -15,17 +15,17 @@ from jax import Array
 from ppl_bandits.checking.families import BY_MOMENTS, from_moments
 from ppl_bandits.checking.forwards import REWARD, ROW, Forwards, Params, forward_graph
 from ppl_bandits.checking.seen import Seen, joined
-from ppl_bandits.modeling import sites
-from ppl_bandits.modeling.graph import Graph
-from ppl_bandits.modeling.integration import PER_ROW
 from ppl_bandits.modeling.model import Latents, Model
-from ppl_bandits.modeling.reading import as_read
-from ppl_bandits.modeling.signature import Message
+from ppl_bandits.modeling.read import as_read
+from ppl_bandits.modeling.reading import sites
+from ppl_bandits.modeling.reading.integration import PER_ROW
+from ppl_bandits.modeling.reading.signature import Message
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.numerics.types import Columns, Floats, Integers, Key, Numbers
 from ppl_bandits.rounds import Rows
 from ppl_bandits.tracing.compiling import compiled
+from ppl_bandits.tracing.graph import Graph
+from ppl_bandits.types import Columns, Floats, Integers, Key, Numbers
 
 POOL = 64
 """A reward and its replicates together."""

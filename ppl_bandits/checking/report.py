@@ -14,8 +14,8 @@ from ppl_bandits.checking.replicates import Replicator
 from ppl_bandits.checking.scores import COUNT, OBSERVED, PREDICTED
 from ppl_bandits.inputs.columns import Categories
 from ppl_bandits.modeling.model import Model
-from ppl_bandits.numerics.types import Name
 from ppl_bandits.system.lazy import pd
+from ppl_bandits.types import Name
 
 _RISK, _LIVE_RISK = 0.025, 0.05
 """Bounds on the chance of accusing a right model: in one look, and in a whole run."""

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.special import ndtri
 
 from ppl_bandits.checking.replicates import POOL
-from ppl_bandits.numerics.types import Floats, HostArray
+from ppl_bandits.types import Floats, HostArray
 
 SCORES = LEVEL, SPREAD, SKEW, TAILS, OUTLIERS, ZEROS = range(6)
 SUMS = COUNT, SCORE, VARIANCE, THIRD, SQUARE, SLACK, OBSERVED, PREDICTED, SCATTER = range(9)

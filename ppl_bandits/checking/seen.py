@@ -8,8 +8,8 @@ import numpy as np
 
 from ppl_bandits.inputs.occasions import Occasions
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.numerics.types import Columns, HostArray, Integers
 from ppl_bandits.rounds import Batch, Rows
+from ppl_bandits.types import Columns, HostArray, Integers
 
 _T = TypeVar("_T")
 MAX_ROWS = 8192

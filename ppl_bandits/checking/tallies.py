@@ -8,8 +8,8 @@ import numpy as np
 from ppl_bandits.checking.replicates import POOL, Pool
 from ppl_bandits.checking.scores import SCORES, SUMS, score
 from ppl_bandits.checking.seen import Seen
-from ppl_bandits.numerics.types import Floats, HostArray, Name
 from ppl_bandits.rounds import Rows
+from ppl_bandits.types import Floats, HostArray, Name
 
 ARMS, GROUPS = 4096, 12
 """The first so many arms are tallied, and the first so many within each range of an input."""

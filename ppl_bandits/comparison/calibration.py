@@ -15,20 +15,20 @@ from ppl_bandits.inference.base import Inference, check_inference
 from ppl_bandits.inference.parameters import prepare
 from ppl_bandits.inference.plan import Plan
 from ppl_bandits.inputs.occasions import repetitions
-from ppl_bandits.modeling.generation import Generator
-from ppl_bandits.modeling.integration import PER_ROW
+from ppl_bandits.modeling.derived.generation import Generator
 from ppl_bandits.modeling.model import Model, element_names
-from ppl_bandits.modeling.program import pack
-from ppl_bandits.modeling.reading import for_methods
+from ppl_bandits.modeling.read import for_methods
+from ppl_bandits.modeling.reading.integration import PER_ROW
+from ppl_bandits.modeling.reading.program import pack
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.numerics.precision import in_float64
-from ppl_bandits.numerics.types import HostArray, Key, ModelFunction
 from ppl_bandits.rounds import Batch
 from ppl_bandits.system.arguments import check_integer, check_seed
 from ppl_bandits.system.lazy import pd
 from ppl_bandits.system.progress import Progress
 from ppl_bandits.tracing.compiling import compiled, once
+from ppl_bandits.tracing.precision import in_float64
+from ppl_bandits.types import HostArray, Key, ModelFunction
 
 DRAWS = 199
 """Posterior draws behind each rank. With 200 possible ranks, the intervals fall between them."""

@@ -11,13 +11,13 @@ from ppl_bandits.fitting.fitted import MAX_EXAMINED, Fitted
 from ppl_bandits.inference.base import Inference, check_inference
 from ppl_bandits.inference.conjugate.method import Conjugate
 from ppl_bandits.inference.nuts import NUTS
-from ppl_bandits.modeling.decomposition import inexact
 from ppl_bandits.modeling.model import Model
+from ppl_bandits.modeling.proofs.decomposition import inexact
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.types import HostArray, Key, Numbers
 from ppl_bandits.policies.learner import InferenceState
 from ppl_bandits.rounds import Candidates
 from ppl_bandits.tracing.compiling import compiled
+from ppl_bandits.types import HostArray, Key, Numbers
 
 OCCASIONS = 32
 """How many contexts or rounds the chances of choosing each arm are compared at."""

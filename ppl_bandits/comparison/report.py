@@ -16,26 +16,26 @@ from ppl_bandits.comparison.distance import (
     summarise,
 )
 from ppl_bandits.fitting.data import read_data
-from ppl_bandits.fitting.drift import CLOSE_FACTOR, CLOSE_MEAN
 from ppl_bandits.fitting.fit import fit_batch, plan_for
 from ppl_bandits.fitting.fitted import Fitted
+from ppl_bandits.health.drift import CLOSE_FACTOR, CLOSE_MEAN
 from ppl_bandits.inference.base import Inference, check_inference
 from ppl_bandits.inference.parameters import prepare
 from ppl_bandits.inputs.columns import encode
 from ppl_bandits.inputs.containers import DataLike
 from ppl_bandits.inputs.labels import in_numbered_order
-from ppl_bandits.modeling.batches import padded
+from ppl_bandits.modeling.guards.batches import padded
 from ppl_bandits.modeling.model import Model
-from ppl_bandits.modeling.reading import for_methods
+from ppl_bandits.modeling.read import for_methods
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.numerics.precision import in_float64
-from ppl_bandits.numerics.types import Columns, HostArray, Key, ModelFunction
 from ppl_bandits.rounds import Batch, Candidates, InferenceWarning
 from ppl_bandits.system.arguments import check_seed
 from ppl_bandits.system.lazy import pd
 from ppl_bandits.system.progress import Progress
 from ppl_bandits.tracing.compiling import once
+from ppl_bandits.tracing.precision import in_float64
+from ppl_bandits.types import Columns, HostArray, Key, ModelFunction
 
 REFERENCE = "reference"
 _NO_NOISE = {"mean_error": 0.0, "sd_ratio_min": 1.0, "sd_ratio_max": 1.0}

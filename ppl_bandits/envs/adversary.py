@@ -10,9 +10,9 @@ from ppl_bandits.envs.linear import unit
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.argmax import fair_top
 from ppl_bandits.numerics.square_root import absorb_row
-from ppl_bandits.numerics.types import Key
 from ppl_bandits.rounds import Batch, Candidates, Choice, Offer, Rows
 from ppl_bandits.system.arguments import integer_field, number_field
+from ppl_bandits.types import Key
 
 
 class World(NamedTuple):

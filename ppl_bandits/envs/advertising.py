@@ -12,10 +12,10 @@ from ppl_bandits.envs.base import Environment
 from ppl_bandits.envs.bernoulli import coin_flips
 from ppl_bandits.inputs.hashing import hash_features
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.types import Key, Numbers
 from ppl_bandits.rounds import Candidates, Offer, Rows
 from ppl_bandits.system.arguments import check_integer, check_number
 from ppl_bandits.system.lazy import pd
+from ppl_bandits.types import Key, Numbers
 
 _COLUMNS = ("segment", "publisher", "advertiser", "campaign", "ad")
 _TERMS = (

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 from typing_extensions import TypeVar
 
-from ppl_bandits.numerics.types import Columns, Key
 from ppl_bandits.rounds import Batch, Candidates, Choice, LevelCounts, Offer, Rows
+from ppl_bandits.types import Columns, Key
 
 WorldT = TypeVar("WorldT", default=Any)
 """The hidden state of an environment."""

@@ -9,8 +9,8 @@ from ppl_bandits.envs.base import Environment
 from ppl_bandits.inputs.arrays import as_array
 from ppl_bandits.inputs.labels import in_numbered_order
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.types import Key, Numbers
 from ppl_bandits.rounds import Rows
+from ppl_bandits.types import Key, Numbers
 
 
 def coin_flips(key: Key, chance: Array) -> Array:

@@ -10,9 +10,9 @@ from ppl_bandits.envs.bernoulli import coin_flips
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import rarely
 from ppl_bandits.numerics.gamma import beta_at
-from ppl_bandits.numerics.types import Key
 from ppl_bandits.rounds import Candidates, Offer, Rows
 from ppl_bandits.system.arguments import integer_field, number_field
+from ppl_bandits.types import Key
 
 
 class World(NamedTuple):

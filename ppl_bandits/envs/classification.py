@@ -15,9 +15,9 @@ from ppl_bandits.inputs.labels import aligned
 from ppl_bandits.inputs.names import Places, normal_form
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.numerics.types import Columns, HostArray, Key, Name, Numbers
 from ppl_bandits.rounds import Candidates, LevelCounts, Offer, Rows
 from ppl_bandits.system.lazy import pd
+from ppl_bandits.types import Columns, HostArray, Key, Name, Numbers
 
 
 class Classification(Environment[Array]):

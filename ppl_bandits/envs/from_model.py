@@ -18,18 +18,18 @@ from ppl_bandits.inputs.arrays import as_array
 from ppl_bandits.inputs.columns import Categories, encode, level_counts
 from ppl_bandits.inputs.labels import aligned, in_numbered_order
 from ppl_bandits.inputs.names import check_num_arms
-from ppl_bandits.modeling.generation import Generator
-from ppl_bandits.modeling.graph import Traced
-from ppl_bandits.modeling.isolation import isolated
+from ppl_bandits.modeling.derived.generation import Generator
 from ppl_bandits.modeling.model import Latents
+from ppl_bandits.modeling.reading.isolation import isolated
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.numerics.precision import in_float64, widened
-from ppl_bandits.numerics.types import Columns, HostArray, Key, ModelFunction
 from ppl_bandits.rounds import Candidates, LevelCounts, Offer, Rows
 from ppl_bandits.sets.convex import ConvexSet
 from ppl_bandits.sets.region import Region, check_set
 from ppl_bandits.tracing.compiling import once
+from ppl_bandits.tracing.graph import Traced
+from ppl_bandits.tracing.precision import in_float64, widened
+from ppl_bandits.types import Columns, HostArray, Key, ModelFunction
 
 
 class FromModel(Environment[Latents]):

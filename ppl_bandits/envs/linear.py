@@ -13,11 +13,11 @@ from ppl_bandits.envs.bernoulli import coin_flips
 from ppl_bandits.inputs.arrays import as_array
 from ppl_bandits.inputs.labels import in_numbered_order
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.types import Key, Numbers
 from ppl_bandits.rounds import Candidates, Offer, Rows
 from ppl_bandits.sets.convex import ConvexSet
 from ppl_bandits.sets.region import Region, check_set
 from ppl_bandits.system.arguments import check_choice, integer_field, number_field
+from ppl_bandits.types import Key, Numbers
 
 
 class World(NamedTuple):

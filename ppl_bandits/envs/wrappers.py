@@ -11,11 +11,11 @@ from ppl_bandits.inputs.arrays import as_array
 from ppl_bandits.inputs.labels import check_unlabelled
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.numerics.types import Columns, Key, Numbers
 from ppl_bandits.rounds import Batch, Candidates, Choice, LevelCounts, Offer, Rows
 from ppl_bandits.sets.region import Region
 from ppl_bandits.sets.slates import Slate, Worth, trace_worth
 from ppl_bandits.system.arguments import check_integer
+from ppl_bandits.types import Columns, Key, Numbers
 
 
 class _Wrapper(Environment[WorldT]):

@@ -25,24 +25,24 @@ from ppl_bandits.inputs.labels import aligned, check_not_by_arm
 from ppl_bandits.inputs.names import Places, check_num_arms
 from ppl_bandits.inputs.occasions import COUNTING, Occasions, read_occasions
 from ppl_bandits.logs.log import Log, check_log, in_log_order
-from ppl_bandits.modeling.batches import check_batch
-from ppl_bandits.modeling.learnt_prior import check_inputs
+from ppl_bandits.modeling.derived.learnt_prior import check_inputs
+from ppl_bandits.modeling.derived.weighting import weighted
+from ppl_bandits.modeling.guards.batches import check_batch
 from ppl_bandits.modeling.model import Model
-from ppl_bandits.modeling.reading import as_read, for_inputs, probe_size, read_model
-from ppl_bandits.modeling.rewards import find_reward
-from ppl_bandits.modeling.signature import (
+from ppl_bandits.modeling.proofs.totals import prove_totals
+from ppl_bandits.modeling.read import as_read, for_inputs, probe_size, read_model
+from ppl_bandits.modeling.reading.rewards import find_reward
+from ppl_bandits.modeling.reading.signature import (
     ARGUMENTS,
     Caller,
     ContractError,
     check_not_its_own,
     parameters,
 )
-from ppl_bandits.modeling.totals import prove_totals
-from ppl_bandits.modeling.weighting import weighted
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.numerics.types import Columns, HostArray, Integers, ModelFunction, Name
 from ppl_bandits.rounds import Batch, LevelCounts, Rows
 from ppl_bandits.system.lazy import pd
+from ppl_bandits.types import Columns, HostArray, Integers, ModelFunction, Name
 
 _ANY_MODEL = ("arm", "num_arms", "arms", "categories", "log", *COUNTING)
 

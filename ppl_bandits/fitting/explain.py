@@ -7,13 +7,13 @@ import jax
 from ppl_bandits.fitting.data import read_data
 from ppl_bandits.fitting.plan_text import plan_text
 from ppl_bandits.modeling.model import Model
-from ppl_bandits.modeling.reading import probe_size
-from ppl_bandits.modeling.rewards import find_reward
-from ppl_bandits.modeling.signature import ContractError
-from ppl_bandits.modeling.structure import structure
-from ppl_bandits.numerics.precision import in_float64
-from ppl_bandits.numerics.types import Columns, ModelFunction
+from ppl_bandits.modeling.proofs.structure import structure
+from ppl_bandits.modeling.read import probe_size
+from ppl_bandits.modeling.reading.rewards import find_reward
+from ppl_bandits.modeling.reading.signature import ContractError
 from ppl_bandits.rounds import Rows
+from ppl_bandits.tracing.precision import in_float64
+from ppl_bandits.types import Columns, ModelFunction
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

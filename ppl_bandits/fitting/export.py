@@ -9,10 +9,10 @@ import numpy as np
 
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.numerics.types import Columns, HostArray, Name, Numbers
 from ppl_bandits.rounds import Batch
 from ppl_bandits.system.lazy import xr
 from ppl_bandits.system.threads import WARNING_FILTERS
+from ppl_bandits.types import Columns, HostArray, Name, Numbers
 
 _WEIGHT = (
     "How many times the row counts. A total over trials appears as evenly spread rewards that add "

@@ -10,8 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl_bandits.fitting.drift import FEW_WALKERS, MANY_WALKERS
-from ppl_bandits.fitting.health import (
+from ppl_bandits.health.checks import (
     Health,
     assess,
     check_chains,
@@ -20,18 +19,19 @@ from ppl_bandits.fitting.health import (
     rough_quadrature,
     why_unchecked,
 )
-from ppl_bandits.fitting.walkers import Target
+from ppl_bandits.health.drift import FEW_WALKERS, MANY_WALKERS
+from ppl_bandits.health.walkers import Target
 from ppl_bandits.inference.base import Draws, Inference
 from ppl_bandits.inference.gaussian import FactorGaussian
-from ppl_bandits.modeling import pickling
 from ppl_bandits.modeling.model import Latents, Model
-from ppl_bandits.modeling.reading import for_methods
-from ppl_bandits.numerics.precision import in_float64
-from ppl_bandits.numerics.types import HostArray, Key, Numbers
+from ppl_bandits.modeling.read import for_methods
 from ppl_bandits.policies.learner import InferenceState
 from ppl_bandits.rounds import Batch, Problem
+from ppl_bandits.tracing import pickling
 from ppl_bandits.tracing.compiling import compiled
+from ppl_bandits.tracing.precision import in_float64
 from ppl_bandits.tracing.sharing import unknown_code
+from ppl_bandits.types import HostArray, Key, Numbers
 
 EXAMINED_DRAWS = 4000
 MAX_EXAMINED = 1000

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator
 from ppl_bandits.inference.auto import recommend
 from ppl_bandits.inference.laplace import Laplace, late_indexing
 from ppl_bandits.inference.parameters.objective import has_exact_evidence, unfittable
-from ppl_bandits.modeling.conjugacy import Obstacle, Regression
-from ppl_bandits.modeling.decomposition import Reduction
 from ppl_bandits.modeling.model import Model
-from ppl_bandits.modeling.structure import structure
-from ppl_bandits.modeling.summaries import Gram
+from ppl_bandits.modeling.proofs.conjugacy import Obstacle, Regression
+from ppl_bandits.modeling.proofs.decomposition import Reduction
+from ppl_bandits.modeling.proofs.structure import structure
+from ppl_bandits.modeling.proofs.summaries import Gram
 
 
 def plan_text(model: Model, unplayable: str) -> str:

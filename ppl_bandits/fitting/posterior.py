@@ -13,26 +13,26 @@ from ppl_bandits.checking.report import ModelCheck, Names, report
 from ppl_bandits.fitting import export, pointwise
 from ppl_bandits.fitting.data import read_new_rows
 from ppl_bandits.fitting.fitted import EXAMINED_DRAWS, Fitted, constrained, sampled
-from ppl_bandits.fitting.health import (
-    Health,
-)
 from ppl_bandits.fitting.prediction import predicted
 from ppl_bandits.fitting.priors import learnt_groups
+from ppl_bandits.health.checks import (
+    Health,
+)
 from ppl_bandits.inference.gaussian import GaussianInference
 from ppl_bandits.inference.nesting import first_corner
 from ppl_bandits.inputs.columns import Categories
 from ppl_bandits.inputs.containers import DataLike
-from ppl_bandits.modeling.learnt_prior import Learnt, LearntPrior, columns_of
+from ppl_bandits.modeling.derived.learnt_prior import Learnt, LearntPrior, columns_of
 from ppl_bandits.modeling.model import Latents, Model
-from ppl_bandits.modeling.program import unpack
-from ppl_bandits.modeling.reading import as_read, function_of
-from ppl_bandits.modeling.signature import parameters
+from ppl_bandits.modeling.read import as_read, function_of
+from ppl_bandits.modeling.reading.program import unpack
+from ppl_bandits.modeling.reading.signature import parameters
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.precision import in_float64
-from ppl_bandits.numerics.types import Columns, Floats, HostArray, ModelFunction, Name
 from ppl_bandits.rounds import InferenceWarning
 from ppl_bandits.system.arguments import check_choice, check_integer, check_seed
 from ppl_bandits.tracing.compiling import compiled, compiled_quickly
+from ppl_bandits.tracing.precision import in_float64
+from ppl_bandits.types import Columns, Floats, HostArray, ModelFunction, Name
 
 _MAX_SAMPLED, _MAX_DERIVED = 2**29, 2**27
 

@@ -11,16 +11,16 @@ import numpyro.distributions as dist
 from ppl_bandits.fitting.fitted import Fitted, sampled
 from ppl_bandits.inference.gaussian import FactorGaussian, GaussianInference
 from ppl_bandits.inference.nesting import first_corner
-from ppl_bandits.modeling.conjugacy import NOISE_POWERS, Counts, Regression
-from ppl_bandits.modeling.learnt_prior import GAUSSIAN, WARPED, LearntGroup, LearntSite
+from ppl_bandits.modeling.derived.learnt_prior import GAUSSIAN, WARPED, LearntGroup, LearntSite
 from ppl_bandits.modeling.model import Model
-from ppl_bandits.modeling.ownership import arm_latents
-from ppl_bandits.modeling.program import unpack
-from ppl_bandits.modeling.structure import structure
+from ppl_bandits.modeling.proofs.conjugacy import NOISE_POWERS, Counts, Regression
+from ppl_bandits.modeling.proofs.ownership import arm_latents
+from ppl_bandits.modeling.proofs.structure import structure
+from ppl_bandits.modeling.reading.program import unpack
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.types import Floats, HostArray
 from ppl_bandits.rounds import InferenceWarning
 from ppl_bandits.tracing.compiling import once
+from ppl_bandits.types import Floats, HostArray
 
 Draws = dict[str, Floats]
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ppl_bandits.fitting.fitted import Fitted
-from ppl_bandits.fitting.health import DISAGREE, FEW_EFFECTIVE, OFF
+from ppl_bandits.health.checks import DISAGREE, FEW_EFFECTIVE, OFF
 from ppl_bandits.inference.auto import MAX_FULL_LAPLACE
 from ppl_bandits.inference.base import Inference
 from ppl_bandits.inference.composed import Composed

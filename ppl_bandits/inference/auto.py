@@ -10,9 +10,9 @@ from ppl_bandits.inference.lazy.laplace import LazyLaplace
 from ppl_bandits.inference.lazy.nuts import LazyNUTS
 from ppl_bandits.inference.nuts import NUTS
 from ppl_bandits.inference.plan import Plan
-from ppl_bandits.modeling.conjugacy import Regression
 from ppl_bandits.modeling.model import Model
-from ppl_bandits.modeling.structure import structure
+from ppl_bandits.modeling.proofs.conjugacy import Regression
+from ppl_bandits.modeling.proofs.structure import structure
 
 MAX_FULL_LAPLACE = 1000
 

@@ -15,9 +15,9 @@ from ppl_bandits.inference.nesting import check_nested
 from ppl_bandits.inference.plan import Plan
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.types import Key, StateT
 from ppl_bandits.rounds import Batch, LastingProblem, Problems, Rows, Score
 from ppl_bandits.tracing.sharing import in_library
+from ppl_bandits.types import Key, StateT
 
 SUMMARY_DRAWS = 256
 """Draws behind a posterior mean or quantile that has no formula."""

@@ -12,10 +12,10 @@ from ppl_bandits.inference.lazy.base import LazyInference, deferring, joined
 from ppl_bandits.inference.nesting import OTHER_PLAN
 from ppl_bandits.inference.plan import Plan
 from ppl_bandits.modeling.model import Latents, Model
-from ppl_bandits.modeling.program import unpack
+from ppl_bandits.modeling.reading.program import unpack
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.types import Key
 from ppl_bandits.rounds import Batch, Problems
+from ppl_bandits.types import Key
 
 State = tuple[object, ...]
 """The state of each part's method."""

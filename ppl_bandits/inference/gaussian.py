@@ -15,16 +15,16 @@ from jax.scipy.special import ndtri
 from typing_extensions import TypeVar
 
 from ppl_bandits.inference.base import Draws, Inference
-from ppl_bandits.modeling.blocks import Blocks
-from ppl_bandits.modeling.graph import Known
 from ppl_bandits.modeling.model import Latents, Model
-from ppl_bandits.modeling.program import pack, unpack
-from ppl_bandits.modeling.structure import structure
+from ppl_bandits.modeling.proofs.blocks import Blocks
+from ppl_bandits.modeling.proofs.structure import structure
+from ppl_bandits.modeling.reading.program import pack, unpack
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.newton import transform
 from ppl_bandits.numerics.square_root import compress
-from ppl_bandits.numerics.types import Key, Numbers
 from ppl_bandits.rounds import LastingProblem, Rows, Score
+from ppl_bandits.tracing.graph import Known
+from ppl_bandits.types import Key, Numbers
 
 MAX_BLOCK = 4096
 MAX_COVARIANCE = 2**27

@@ -9,10 +9,10 @@ from jax import Array
 
 from ppl_bandits.inference.gaussian import BlockGaussian
 from ppl_bandits.inference.nesting import carried
-from ppl_bandits.modeling.blocks import Blocks
+from ppl_bandits.modeling.proofs.blocks import Blocks
 from ppl_bandits.numerics import newton
 from ppl_bandits.numerics.square_root import compress
-from ppl_bandits.numerics.types import HostArray, Integers
+from ppl_bandits.types import HostArray, Integers
 
 
 def sources(old: Blocks, new: Blocks) -> Integers:

@@ -10,8 +10,8 @@ from ppl_bandits.inference.base import Draws, Inference, Selector
 from ppl_bandits.inference.nesting import carried, first_corner
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.numerics.square_root import compress
-from ppl_bandits.numerics.types import Key
 from ppl_bandits.rounds import Batch
+from ppl_bandits.types import Key
 
 
 class Narrowed(Selector):

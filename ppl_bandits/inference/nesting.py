@@ -6,12 +6,12 @@ import numpy as np
 from jax import Array
 
 from ppl_bandits.modeling.model import Model
-from ppl_bandits.modeling.program import unpack
+from ppl_bandits.modeling.reading.program import unpack
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.numerics.types import AnyArray, Integers
 from ppl_bandits.rounds import Batch
 from ppl_bandits.tracing.compiling import compiled_quickly
+from ppl_bandits.types import AnyArray, Integers
 
 Shapes = dict[str, tuple[int, ...]]
 

@@ -11,7 +11,7 @@ from ppl_bandits.inference.base import Inference
 from ppl_bandits.inference.plan import Plan
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.types import Key
+from ppl_bandits.types import Key
 
 MAX_POOL_NUMBERS = 2**28
 

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from ppl_bandits.inputs.containers import Table, unwrapped
-from ppl_bandits.numerics.types import Floats, HostArray
 from ppl_bandits.system.lazy import pd
+from ppl_bandits.types import Floats, HostArray
 
 _EXACT = 2**53  # up to here, a float64 holds every whole number
 _WIDE = {"b": bool, "f": np.float64, "i": np.int64, "u": np.int64}

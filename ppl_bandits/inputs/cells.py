@@ -14,8 +14,8 @@ from ppl_bandits.inputs.columns import warn_of_amounts
 from ppl_bandits.inputs.containers import is_list_like
 from ppl_bandits.inputs.names import Places, normal_form, plain_name
 from ppl_bandits.inputs.times import TimeError, is_date, read_dates
-from ppl_bandits.numerics.types import HostArray, Name
 from ppl_bandits.system.lazy import pd
+from ppl_bandits.types import HostArray, Name
 
 _TRUTH = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 _MISSING = ("", "nan", "na", "n/a", "#n/a", "null", "none")

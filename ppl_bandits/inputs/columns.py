@@ -26,8 +26,8 @@ from ppl_bandits.inputs.names import (
     plain_name,
     plain_names,
 )
-from ppl_bandits.numerics.types import Columns, HostArray, Name, Numbers
 from ppl_bandits.system.lazy import pd
+from ppl_bandits.types import Columns, HostArray, Name, Numbers
 
 
 class Levels(list[Name]):

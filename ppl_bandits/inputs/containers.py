@@ -10,8 +10,8 @@ import numpy as np
 import numpy.typing as npt
 from scipy import sparse
 
-from ppl_bandits.numerics.types import HostArray, Name
 from ppl_bandits.system.lazy import nw, pd, xr
+from ppl_bandits.types import HostArray, Name
 
 MAX_LISTED = 2**25
 """The most arms, ids or levels in one list."""

@@ -9,9 +9,9 @@ import numpy as np
 
 from ppl_bandits.inputs.containers import DataLike, is_list_like
 from ppl_bandits.inputs.labels import aligned
-from ppl_bandits.numerics.types import Integers
 from ppl_bandits.system.arguments import check_integer
 from ppl_bandits.system.lazy import pd
+from ppl_bandits.types import Integers
 
 
 def hash_features(

@@ -10,9 +10,9 @@ from typing import TypeVar
 import numpy as np
 
 from ppl_bandits.inputs.containers import MAX_LISTED, listed
-from ppl_bandits.numerics.types import Name
 from ppl_bandits.system.arguments import check_integer
 from ppl_bandits.system.lazy import pd
+from ppl_bandits.types import Name
 
 _T = TypeVar("_T")
 _NOT_TEXT = re.compile("[\0\r\x1f\ud800-\udfff]")

@@ -8,7 +8,7 @@ import numpy as np
 from ppl_bandits.inputs.arrays import as_array, as_floats
 from ppl_bandits.inputs.columns import count_rows
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.numerics.types import Columns, Floats, HostArray, Integers
+from ppl_bandits.types import Columns, Floats, HostArray, Integers
 
 COUNTING = ("weight", "trials")
 MAX_REPEATED = 2**20

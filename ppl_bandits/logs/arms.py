@@ -11,8 +11,8 @@ import numpy as np
 from ppl_bandits.inputs import cells
 from ppl_bandits.inputs.names import Places, as_written, normal_form, plain_name, sorted_names
 from ppl_bandits.logs.log import Offers, exact_column
-from ppl_bandits.numerics.types import HostArray, Integers, Name
 from ppl_bandits.system.lazy import pd
+from ppl_bandits.types import HostArray, Integers, Name
 
 
 def read_arms_and_offers(

@@ -16,9 +16,9 @@ from ppl_bandits.inputs.containers import unwrapped
 from ppl_bandits.inputs.labels import BY_POSITION, is_default, matching, reordering
 from ppl_bandits.inputs.names import as_index
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.numerics.types import Booleans, Columns, Floats, Integers, Name, Numbers
 from ppl_bandits.rounds import Batch, Rows
 from ppl_bandits.system.lazy import pd
+from ppl_bandits.types import Booleans, Columns, Floats, Integers, Name, Numbers
 
 
 @dataclasses.dataclass(frozen=True)

@@ -25,9 +25,9 @@ from ppl_bandits.logs.arms import read_arms_and_offers
 from ppl_bandits.logs.log import Log, exact_column, unit_rows
 from ppl_bandits.logs.tables import read_columns
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.numerics.types import Floats, HostArray, Name, Numbers
 from ppl_bandits.system.arguments import check_choice, check_number
 from ppl_bandits.system.lazy import pd
+from ppl_bandits.types import Floats, HostArray, Name, Numbers
 
 
 def read_log(

@@ -12,16 +12,16 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 
-from ppl_bandits.modeling.bounds import inside, lookups
-from ppl_bandits.modeling.graph import Variables, assign
-from ppl_bandits.modeling.labels import Label, label_graph
-from ppl_bandits.modeling.negative_indices import counts_from_end
-from ppl_bandits.modeling.program import Inputs, Outputs, Program, pack, unpack
-from ppl_bandits.numerics.types import Columns, Numbers
+from ppl_bandits.modeling.guards.bounds import inside, lookups
+from ppl_bandits.modeling.guards.negative_indices import counts_from_end
+from ppl_bandits.modeling.proofs.labels import Label, label_graph
+from ppl_bandits.modeling.reading.program import Inputs, Outputs, Program, pack, unpack
 from ppl_bandits.rounds import Batch, Rows
+from ppl_bandits.tracing.graph import Variables, assign
+from ppl_bandits.types import Columns, Numbers
 
 if TYPE_CHECKING:
-    from ppl_bandits.modeling.structure import Structure
+    from ppl_bandits.modeling.proofs.structure import Structure
 
 _T = TypeVar("_T")
 Latents = dict[str, Array]

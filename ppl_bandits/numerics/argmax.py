@@ -5,7 +5,7 @@ import numpy as np
 from jax import Array
 
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.types import Key
+from ppl_bandits.types import Key
 
 
 def fair_top(key: Key, score: Array, eligible: Array, count: int = 1) -> Array:

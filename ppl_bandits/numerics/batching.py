@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ppl_bandits.numerics.types import Index, Numbers
+from ppl_bandits.types import Index, Numbers
 
 _T = TypeVar("_T")
 _Item = TypeVar("_Item")

@@ -8,7 +8,7 @@ from jax import Array
 
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import flattened, max_over_runs
-from ppl_bandits.numerics.types import Key
+from ppl_bandits.types import Key
 
 
 def _log_acceptance(y: Array) -> Array:

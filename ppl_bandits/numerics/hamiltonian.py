@@ -8,7 +8,7 @@ from jax import Array
 
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import select
-from ppl_bandits.numerics.types import Key
+from ppl_bandits.types import Key
 
 PATH = 1.8  # in standard deviations: just over the quarter turn that decorrelates a Gaussian
 MAX_LEAPFROGS, MAX_STEP = 16, 0.9

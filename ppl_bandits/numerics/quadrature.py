@@ -12,7 +12,7 @@ from scipy.special import logsumexp
 
 from ppl_bandits.numerics.batching import all_finite
 from ppl_bandits.numerics.square_root import inverse_root
-from ppl_bandits.numerics.types import Floats
+from ppl_bandits.types import Floats
 
 # By dimension: the nodes along each axis, and the last one before it is stretched.
 _RULES = {1: (41, 7.0), 2: (25, 6.0), 3: (15, 4.9)}

@@ -17,22 +17,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.random import define_prng_impl
 from jax.typing import ArrayLike
 from numpy.typing import NDArray
 
 from ppl_bandits.numerics.batching import flattened
-from ppl_bandits.numerics.types import Key
+from ppl_bandits.tracing.arrays import define_prng_impl, is_traced
+from ppl_bandits.types import Key
 
 _GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)
 _KEY_STREAM = np.uint64(0xD1B54A32D192ED03)  # keeps derived keys apart from drawn values
 _LOW_WORD = np.uint64(0xFFFFFFFF)
 _barrier: Callable[[Array], Array] = jax.lax.optimization_barrier
-
-
-def is_key(x: Any) -> bool:
-    """Tell whether an array, or a description of one, holds random keys."""
-    return bool(jnp.issubdtype(x.dtype, jax.dtypes.prng_key))
 
 
 def key_from_seed(seed: int) -> Key:
@@ -81,7 +76,7 @@ def _mixed(z: Any) -> Any:
 
 def fold_in(key: Key, number: ArrayLike) -> Key:
     """Derive an independent key from a key and an integer, or one for each of several."""
-    if isinstance(key, jax.core.Tracer) or isinstance(number, jax.core.Tracer):
+    if is_traced(key) or is_traced(number):
         derived: Key = _fold_in(key, number)
         return derived
     with jax.ensure_compile_time_eval():
@@ -104,7 +99,7 @@ def split(key: Key, count: int = 2) -> list[Key]:
 
 def key_array(key: Key, count: int) -> Key:
     """Derive many independent keys, to map over."""
-    traced = isinstance(key, jax.core.Tracer)
+    traced = is_traced(key)
     return fold_in(key, jnp.arange(count) if traced else np.arange(count))
 
 

@@ -12,8 +12,6 @@ from ppl_bandits.inference.base import Inference, check_inference
 from ppl_bandits.inputs.containers import NameLike
 from ppl_bandits.inputs.names import as_index
 from ppl_bandits.logs.log import Log, check_log, scored_reward
-from ppl_bandits.numerics.precision import in_float64
-from ppl_bandits.numerics.types import Floats, HostArray
 from ppl_bandits.offline.per_arm import (
     Predictions,
     Target,
@@ -25,6 +23,8 @@ from ppl_bandits.rounds import InferenceWarning
 from ppl_bandits.system.arguments import check_seed
 from ppl_bandits.system.lazy import pd
 from ppl_bandits.system.progress import Progress
+from ppl_bandits.tracing.precision import in_float64
+from ppl_bandits.types import Floats, HostArray
 
 
 @in_float64

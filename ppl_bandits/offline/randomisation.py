@@ -4,7 +4,7 @@ import numpy as np
 from scipy.special import chdtrc
 
 from ppl_bandits.logs.log import Log
-from ppl_bandits.numerics.types import Floats, Integers
+from ppl_bandits.types import Floats, Integers
 
 _PARTS = 4
 _FALSE_ALARM = 1e-6

@@ -16,12 +16,9 @@ from ppl_bandits.agent.clock import Span
 from ppl_bandits.inputs import times
 from ppl_bandits.inputs.columns import level_counts
 from ppl_bandits.logs.log import Log, check_log, scored_reward
-from ppl_bandits.modeling.graph import TRACING
-from ppl_bandits.modeling.signature import parameters
+from ppl_bandits.modeling.reading.signature import parameters
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.numerics.precision import in_float64
-from ppl_bandits.numerics.types import HostArray, Key
 from ppl_bandits.offline import replay_loop
 from ppl_bandits.offline.per_arm import check_features
 from ppl_bandits.offline.randomisation import keep_chances
@@ -43,6 +40,9 @@ from ppl_bandits.system.lazy import pd
 from ppl_bandits.system.threads import thread_pool
 from ppl_bandits.tracing.boundary import arrays_of
 from ppl_bandits.tracing.compiling import Options, program
+from ppl_bandits.tracing.graph import TRACING
+from ppl_bandits.tracing.precision import in_float64
+from ppl_bandits.types import HostArray, Key
 
 _FEW_EVENTS = 100
 

@@ -9,9 +9,9 @@ from jax import Array
 
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.numerics.types import Columns, Key, Numbers, StateT
 from ppl_bandits.policies.base import Feedback, Policy, Task
 from ppl_bandits.rounds import BLIND, Batch, Candidates, CheckFlags
+from ppl_bandits.types import Columns, Key, Numbers, StateT
 
 POINTS = 100
 

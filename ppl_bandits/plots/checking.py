@@ -7,8 +7,8 @@ import numpy as np
 from ppl_bandits.checking.report import ModelCheck
 from ppl_bandits.checking.scores import COUNT, LEVEL, OBSERVED, PREDICTED, SCATTER
 from ppl_bandits.checking.tallies import RANKS
-from ppl_bandits.numerics.types import HostArray
 from ppl_bandits.plots.canvas import AS_TYPED, check_type, legend, panels
+from ppl_bandits.types import HostArray
 
 if TYPE_CHECKING:
     from matplotlib.artist import Artist

@@ -9,9 +9,9 @@ from ppl_bandits.comparison.distance import Summary, relative_root
 from ppl_bandits.comparison.report import REFERENCE, Comparison
 from ppl_bandits.fitting.fitted import constrained
 from ppl_bandits.modeling.model import element_names
-from ppl_bandits.numerics.precision import in_float64
-from ppl_bandits.numerics.types import HostArray
 from ppl_bandits.plots.canvas import AS_TYPED, canvas, check_type, legend, panels, style
+from ppl_bandits.tracing.precision import in_float64
+from ppl_bandits.types import HostArray
 
 if TYPE_CHECKING:
     from matplotlib.artist import Artist

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ppl_bandits.numerics.types import Key, StateT
 from ppl_bandits.rounds import Batch, Choice, LevelCounts, Offer, Problems
+from ppl_bandits.types import Key, StateT
 
 
 class Task(eqx.Module):

@@ -13,12 +13,12 @@ from ppl_bandits.inference.conjugate.method import Conjugate
 from ppl_bandits.inference.conjugate.regression import LinearGaussian, State
 from ppl_bandits.inference.gaussian import GaussianInference
 from ppl_bandits.numerics.random import key_from_seed
-from ppl_bandits.numerics.types import Key, ModelFunction, Numbers
 from ppl_bandits.policies.base import Policy, Task
 from ppl_bandits.policies.learner import Learner, LearnerState, ModelPolicy, Rule
 from ppl_bandits.rounds import Rows, Score
 from ppl_bandits.system.arguments import number_field
 from ppl_bandits.tracing.compiling import once
+from ppl_bandits.types import Key, ModelFunction, Numbers
 
 
 class Greedy(ModelPolicy):

@@ -8,8 +8,8 @@ from jax import Array
 
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.argmax import fair_top, promoted
-from ppl_bandits.numerics.types import Key
 from ppl_bandits.policies.posterior_policy import PosteriorPolicy, Values
+from ppl_bandits.types import Key
 
 _PAIRED = 32  # candidates, among which the best mixture of two is sought
 _TINY = 1e-150

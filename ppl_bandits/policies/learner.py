@@ -18,19 +18,19 @@ from ppl_bandits.inference.lazy.base import LazyInference
 from ppl_bandits.inference.nesting import OTHER_PLAN
 from ppl_bandits.inference.parameters import prepare
 from ppl_bandits.inference.plan import Plan
-from ppl_bandits.modeling.batches import OUT_OF_RANGE, check_batch
+from ppl_bandits.modeling.guards.batches import OUT_OF_RANGE, check_batch
 from ppl_bandits.modeling.model import Model
-from ppl_bandits.modeling.ownership import has_own_latents, has_unclaimed_latents
-from ppl_bandits.modeling.reading import for_methods, read_model
-from ppl_bandits.modeling.signature import parameters
+from ppl_bandits.modeling.proofs.ownership import has_own_latents, has_unclaimed_latents
+from ppl_bandits.modeling.read import for_methods, read_model
+from ppl_bandits.modeling.reading.signature import parameters
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import rarely, take
-from ppl_bandits.numerics.loops import hoisting_loop
-from ppl_bandits.numerics.types import Key, ModelFunction
 from ppl_bandits.policies.base import Feedback, Policy, Task
 from ppl_bandits.policies.reward_transforms import RewardTransform
 from ppl_bandits.rounds import Batch, Candidates, Choice, Offer, Problem, Problems, Rows, Score
 from ppl_bandits.tracing.compiling import compiled
+from ppl_bandits.tracing.loops import hoisting_loop
+from ppl_bandits.types import Key, ModelFunction
 
 EXPLORE_AFTER_FAILURE = 0.5
 """The share of decisions played at random while the latest fit has failed."""

@@ -6,11 +6,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from ppl_bandits.numerics.batching import add_at
-from ppl_bandits.numerics.types import Key
 from ppl_bandits.policies.base import Feedback, Policy, Task
 from ppl_bandits.policies.reward_transforms import any_outside_unit_interval, single_reward
 from ppl_bandits.rounds import Batch, Choice, Offer, Problems
 from ppl_bandits.tracing.compiling import once
+from ppl_bandits.types import Key
 
 
 class Uniform(Policy[None]):

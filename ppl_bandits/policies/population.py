@@ -8,14 +8,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from ppl_bandits.inference.base import Inference
-from ppl_bandits.modeling.generation import prior_sampler
+from ppl_bandits.modeling.derived.generation import prior_sampler
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import in_batches, size_of
-from ppl_bandits.numerics.types import Key
 from ppl_bandits.policies.learner import InferenceState
 from ppl_bandits.rounds import Batch, Rows
 from ppl_bandits.tracing.sharing import shared
+from ppl_bandits.types import Key
 
 
 class Population(NamedTuple):

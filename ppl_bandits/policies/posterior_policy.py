@@ -13,11 +13,11 @@ from ppl_bandits.inference.auto import Auto
 from ppl_bandits.inference.base import Inference
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import in_batches, size_of
-from ppl_bandits.numerics.types import Key, ModelFunction
 from ppl_bandits.policies.base import Policy, Task
 from ppl_bandits.policies.learner import Learner, LearnerState, ModelPolicy, Rule
 from ppl_bandits.rounds import Rows, Score
 from ppl_bandits.system.arguments import check_integer, number_field
+from ppl_bandits.types import Key, ModelFunction
 
 _MAX_KEPT = 2**17  # numbers in the draws of whole latents that decisions share
 _MAX_DRAWS = 2**16

@@ -11,9 +11,9 @@ from jax import Array
 
 from ppl_bandits.models.design import design_matrix
 from ppl_bandits.numerics.square_root import absorb_row
-from ppl_bandits.numerics.types import StateT
 from ppl_bandits.rounds import LevelCounts, Rows
 from ppl_bandits.system.arguments import integer_field, number_field
+from ppl_bandits.types import StateT
 
 
 class Predictor(eqx.Module, Generic[StateT]):

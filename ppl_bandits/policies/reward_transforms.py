@@ -12,9 +12,9 @@ from jax import Array
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import select, take
-from ppl_bandits.numerics.types import Key, Numbers, StateT
 from ppl_bandits.policies.predictors import Predictor
 from ppl_bandits.rounds import Batch
+from ppl_bandits.types import Key, Numbers, StateT
 
 
 def single_reward(batch: Batch) -> Numbers:

@@ -10,8 +10,8 @@ from ppl_bandits.inference.composed import Composed
 from ppl_bandits.inference.lazy.nuts import LazyNUTS
 from ppl_bandits.inference.nesting import first_corner, telling_row
 from ppl_bandits.modeling.model import Model
-from ppl_bandits.modeling.ownership import own_axes
-from ppl_bandits.modeling.structure import structure
+from ppl_bandits.modeling.proofs.ownership import own_axes
+from ppl_bandits.modeling.proofs.structure import structure
 from ppl_bandits.numerics import random
 from ppl_bandits.policies.base import Policy, Task
 from ppl_bandits.policies.learner import Learner

@@ -6,10 +6,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import log_ndtr
 
-from ppl_bandits.numerics.types import Numbers
 from ppl_bandits.policies.learner import Learner
 from ppl_bandits.policies.reward_transforms import Forecast
 from ppl_bandits.system.arguments import check_number
+from ppl_bandits.types import Numbers
 
 PRIOR_DRAWS = 1024
 _TRIMMED = 0.005  # of the prior's draws at each end, so that a prior with no variance has a spread

@@ -9,8 +9,8 @@ from jax import Array
 from numpy.typing import ArrayLike
 from scipy.special import rel_entr
 
-from ppl_bandits.numerics.types import Floats
 from ppl_bandits.system.arguments import check_integer, check_number
+from ppl_bandits.types import Floats
 
 _TIE = 1e-7  # at a smaller gap, rounding swamps the divergence
 

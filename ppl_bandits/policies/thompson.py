@@ -10,9 +10,7 @@ from jax import Array
 
 from ppl_bandits.inference.auto import Auto
 from ppl_bandits.inference.base import SUMMARY_DRAWS, Inference
-from ppl_bandits.modeling.graph import Traced
-from ppl_bandits.modeling.isolation import isolated
-from ppl_bandits.numerics.types import HostArray, Key, ModelFunction
+from ppl_bandits.modeling.reading.isolation import isolated
 from ppl_bandits.policies.base import Policy, Task
 from ppl_bandits.policies.learner import ModelPolicy
 from ppl_bandits.policies.posterior_policy import PosteriorPolicy, Scored, Values
@@ -20,6 +18,8 @@ from ppl_bandits.policies.predictors import Predictor
 from ppl_bandits.policies.reward_transforms import BernoulliTrial, Forecast, RewardTransform
 from ppl_bandits.system.arguments import check_choice, check_number, number_field
 from ppl_bandits.tracing.compiling import once
+from ppl_bandits.tracing.graph import Traced
+from ppl_bandits.types import HostArray, Key, ModelFunction
 
 Schedule = Callable[[Array], Array | float]
 """Gives the `scale` at each step, from 1."""

@@ -7,10 +7,10 @@ from jax import Array
 
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.argmax import by_weight, fair_top, promoted
-from ppl_bandits.numerics.types import Key
 from ppl_bandits.policies.base import Task
 from ppl_bandits.policies.posterior_policy import PosteriorPolicy, Values
 from ppl_bandits.system.arguments import number_field
+from ppl_bandits.types import Key
 
 _MANY = 200
 

@@ -11,8 +11,8 @@ from jax import Array
 
 from ppl_bandits.numerics.argmax import fair_top
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.numerics.types import Columns, Key
 from ppl_bandits.rounds.rows import Rows, Score
+from ppl_bandits.types import Columns, Key
 
 
 class Choice(NamedTuple):

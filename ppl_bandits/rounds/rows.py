@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from jax import Array
 
-from ppl_bandits.numerics.types import Columns, Numbers
+from ppl_bandits.types import Columns, Numbers
 
 
 class Rows(NamedTuple):

@@ -11,8 +11,8 @@ from jax import Array
 from ppl_bandits.inputs.arrays import as_array
 from ppl_bandits.inputs.labels import check_unlabelled
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.types import Floats, Key, Numbers
 from ppl_bandits.system.arguments import check_integer, check_number
+from ppl_bandits.types import Floats, Key, Numbers
 
 
 class ConvexSet(eqx.Module):

@@ -7,8 +7,8 @@ import numpy.typing as npt
 from jax import Array
 
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.types import HostArray, Integers, Key, Numbers
 from ppl_bandits.sets.convex import ConvexSet, finite
+from ppl_bandits.types import HostArray, Integers, Key, Numbers
 
 _TOLERANCE = 1e-10
 _WALK = 30  # hit-and-run steps for each dimension

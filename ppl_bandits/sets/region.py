@@ -9,12 +9,12 @@ import numpy as np
 import numpy.typing as npt
 from jax import Array
 
-from ppl_bandits.modeling.monotone import uphill
+from ppl_bandits.modeling.proofs.monotone import uphill
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import rarely
-from ppl_bandits.numerics.types import Key, Numbers
 from ppl_bandits.rounds import Candidates, Choice, Rows, Score
 from ppl_bandits.sets.convex import ConvexSet
+from ppl_bandits.types import Key, Numbers
 
 _NO_PROOF = (
     "Over a convex set, {} must be proved to rise with an affine form in `features`, as "

@@ -19,9 +19,8 @@ from ppl_bandits.fitting.fitted import EXAMINED_DRAWS, Fitted
 from ppl_bandits.inference.base import Inference
 from ppl_bandits.inference.history import History
 from ppl_bandits.inference.parameters import prepare
-from ppl_bandits.modeling.reading import for_methods
+from ppl_bandits.modeling.read import for_methods
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.types import HostArray, Key
 from ppl_bandits.policies.base import Task
 from ppl_bandits.policies.learner import Learner, LearnerState
 from ppl_bandits.rounds import Candidates, Offer
@@ -31,6 +30,7 @@ from ppl_bandits.simulation.traced_env import TracedEnvironment, World
 from ppl_bandits.system.arguments import check_integer
 from ppl_bandits.system.lazy import xr
 from ppl_bandits.tracing.compiling import compiled
+from ppl_bandits.types import HostArray, Key
 
 FLOORS = ("floor_mean_error", "floor_sd_ratio_min", "floor_sd_ratio_max", "floor_choice_tv")
 MEASURES = (

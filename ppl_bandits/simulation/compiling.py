@@ -13,16 +13,16 @@ from jax import Array
 
 from ppl_bandits.inference.history import histories
 from ppl_bandits.inference.lazy.base import refits
-from ppl_bandits.modeling.graph import TRACING
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import mapped
-from ppl_bandits.numerics.types import Key
 from ppl_bandits.policies.base import Task
 from ppl_bandits.rounds import CheckFlags
 from ppl_bandits.simulation import loop
 from ppl_bandits.simulation.traced_env import TracedEnvironment
 from ppl_bandits.tracing.boundary import arrays_of
 from ppl_bandits.tracing.compiling import Options, program
+from ppl_bandits.tracing.graph import TRACING
+from ppl_bandits.types import Key
 
 _MAX_GROUP = 256
 _GROUP_BYTES = 2**28

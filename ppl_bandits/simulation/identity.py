@@ -9,14 +9,14 @@ import numpy as np
 from jax import Array
 from jax.extend import core
 
-from ppl_bandits.modeling.graph import TRACING
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.types import Floats, Key
 from ppl_bandits.rounds import CheckFlags
 from ppl_bandits.simulation import loop
 from ppl_bandits.simulation.sweep import PolicyJob
 from ppl_bandits.tracing.content import callback_results, digest, equations, plain
+from ppl_bandits.tracing.graph import TRACING
 from ppl_bandits.tracing.sharing import in_library
+from ppl_bandits.types import Floats, Key
 
 
 def _program(job: PolicyJob) -> tuple[Callable[..., object], tuple[object, ...]]:

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.types import Key, Numbers, StateT
 from ppl_bandits.policies.base import Policy, Task
 from ppl_bandits.rounds import BLIND, CheckFlags
 from ppl_bandits.simulation.pending import Pending, Schedule
 from ppl_bandits.simulation.stopping import StopEvaluator, StopState
 from ppl_bandits.simulation.traced_env import TracedEnvironment, World
+from ppl_bandits.types import Key, Numbers, StateT
 
 RECORDS = 256
 """Regret is recorded at fewer steps than this, so memory does not grow with the horizon."""

@@ -9,13 +9,13 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 
-from ppl_bandits.modeling.graph import Traced
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.numerics.types import Key, Numbers
 from ppl_bandits.policies.base import Feedback
 from ppl_bandits.rounds import Batch
 from ppl_bandits.tracing.compiling import compiled
+from ppl_bandits.tracing.graph import Traced
+from ppl_bandits.types import Key, Numbers
 
 Delay = int | dist.Distribution
 """How many further decisions are made before a reward arrives."""

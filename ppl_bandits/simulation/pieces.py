@@ -13,13 +13,13 @@ from concurrent.futures import Executor, as_completed
 import cloudpickle
 import numpy as np
 
-from ppl_bandits.numerics.precision import in_float64
 from ppl_bandits.simulation.compiling import runs_at_once
 from ppl_bandits.simulation.identity import Outline, fingerprint
 from ppl_bandits.simulation.result import Result, joined, renamed
 from ppl_bandits.simulation.sweep import PolicyJob, Sweep
 from ppl_bandits.system.progress import bar
 from ppl_bandits.tracing.content import digest
+from ppl_bandits.tracing.precision import in_float64
 
 Piece = tuple[PolicyJob, list[int]]
 

@@ -8,10 +8,10 @@ import numpy as np
 from scipy.special import stdtrit
 
 from ppl_bandits.checking.report import ModelWarning
-from ppl_bandits.numerics.types import HostArray
 from ppl_bandits.rounds import InferenceWarning
 from ppl_bandits.simulation import netcdf
 from ppl_bandits.system.lazy import pd, xr
+from ppl_bandits.types import HostArray
 
 
 def mean_interval(

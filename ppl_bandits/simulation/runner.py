@@ -7,8 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppl_bandits.numerics.precision import in_float64
-from ppl_bandits.numerics.types import HostArray, Key
 from ppl_bandits.rounds import Problem
 from ppl_bandits.simulation.checkpoints import CheckpointEvaluator, CheckpointResult, SpotChecker
 from ppl_bandits.simulation.compiling import Compiled
@@ -17,6 +15,8 @@ from ppl_bandits.simulation.misfit import LastRewards
 from ppl_bandits.simulation.spot_checks import on_host
 from ppl_bandits.system import progress
 from ppl_bandits.system.threads import thread_pool
+from ppl_bandits.tracing.precision import in_float64
+from ppl_bandits.types import HostArray, Key
 
 _CHUNK_SECONDS = 0.25  # how often a worker reports progress and can be interrupted
 

@@ -8,7 +8,6 @@ from concurrent.futures import Executor
 
 from ppl_bandits.envs.base import Environment
 from ppl_bandits.inference.base import Inference
-from ppl_bandits.numerics.precision import in_float64
 from ppl_bandits.policies.base import Policy, named_policies
 from ppl_bandits.policies.learner import ModelPolicy
 from ppl_bandits.simulation.checkpoints import checkpoint_steps
@@ -19,6 +18,7 @@ from ppl_bandits.simulation.runner import available_cores
 from ppl_bandits.simulation.stopping import check_stop
 from ppl_bandits.simulation.sweep import Sweep
 from ppl_bandits.system.arguments import check_integer, check_seed
+from ppl_bandits.tracing.precision import in_float64
 
 _MAX_RUNS = 10**6  # over all policies; each keeps 4 kB
 

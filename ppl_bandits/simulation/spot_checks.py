@@ -10,16 +10,17 @@ import numpy as np
 from jax import Array
 
 from ppl_bandits.fitting.fitted import Fitted
-from ppl_bandits.fitting.health import why_unchecked
+from ppl_bandits.health.checks import why_unchecked
 from ppl_bandits.inference.langevin.engine import WarmLangevin
 from ppl_bandits.inference.lazy.base import Refitting
 from ppl_bandits.inference.nuts.engine import WarmNUTS
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.types import Integers, Key, Numbers
 from ppl_bandits.policies.base import Policy, Task
 from ppl_bandits.policies.learner import Learner, LearnerState
 from ppl_bandits.rounds import Batch
+from ppl_bandits.tracing.arrays import is_key
 from ppl_bandits.tracing.sharing import unknown_code
+from ppl_bandits.types import Integers, Key, Numbers
 
 _T = TypeVar("_T")
 FIRST_STEP, _RATIO, _MOST = 50, 4, 3
@@ -64,7 +65,7 @@ def on_host(runs: _T, index: int | slice | Integers | EllipsisType) -> _T:
     """Copy some of a group of runs with NumPy. JAX would compile a program for each shape."""
 
     def copied(x: Array) -> Numbers:
-        if random.is_key(x):
+        if is_key(x):
             data = cast(Array, copied(jax.random.key_data(x)))  # JAX takes NumPy's too
             keys: Array = jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
             return keys

@@ -14,7 +14,6 @@ from ppl_bandits.inputs.columns import conform, count_rows, encode, has_many_row
 from ppl_bandits.inputs.containers import listed
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import rarely, run_by_run, select, take
-from ppl_bandits.numerics.types import Booleans, Columns, Key
 from ppl_bandits.policies.base import Feedback, Task
 from ppl_bandits.policies.learner import InferenceState, Learner, LearnerState
 from ppl_bandits.policies.population import Population, Prior, posterior_values
@@ -23,6 +22,7 @@ from ppl_bandits.rounds import Candidates, Problems, Rows
 from ppl_bandits.sets.region import Region
 from ppl_bandits.simulation.traced_env import TracedEnvironment, World
 from ppl_bandits.system.arguments import check_integer
+from ppl_bandits.types import Booleans, Columns, Key
 
 _LIMITS, _INPUTS = ("expected_loss", "prob_best", "error"), ("context", "eligible")
 _OCCASIONS = 128  # rounds of a world, over which its arms' values are averaged

@@ -10,8 +10,6 @@ from numpy.typing import NDArray
 from ppl_bandits.envs.base import Environment
 from ppl_bandits.inference.base import Inference
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.precision import in_float64
-from ppl_bandits.numerics.types import Integers, Key
 from ppl_bandits.policies.base import Policy, Task
 from ppl_bandits.policies.learner import Learner
 from ppl_bandits.simulation.checkpoints import CheckpointEvaluator, SpotChecker, as_dataset
@@ -26,6 +24,8 @@ from ppl_bandits.simulation.stopping import StopEvaluator
 from ppl_bandits.simulation.traced_env import TracedEnvironment
 from ppl_bandits.system.lazy import xr
 from ppl_bandits.system.threads import thread_pool
+from ppl_bandits.tracing.precision import in_float64
+from ppl_bandits.types import Integers, Key
 
 
 class PolicyJob(NamedTuple):

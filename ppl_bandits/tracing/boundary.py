@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from ppl_bandits.numerics.random import is_key
+from ppl_bandits.tracing.arrays import is_key
 
 _ARRAYS = (np.ndarray, np.generic, jax.Array, jax.ShapeDtypeStruct)
 

@@ -27,8 +27,8 @@ from jax.tree_util import PyTreeDef
 from jaxlib import xla_client
 from jaxlib.cpu import _lapack
 
-from ppl_bandits.numerics.random import is_key
 from ppl_bandits.tracing import disk, platform, sharing
+from ppl_bandits.tracing.arrays import is_key
 from ppl_bandits.tracing.boundary import Signature, arrays_of, incoming, outgoing
 from ppl_bandits.tracing.calls import Call, UnknownError
 from ppl_bandits.tracing.content import program_digest

@@ -15,10 +15,10 @@ import numpy as np
 import numpy.typing as npt
 from jax.extend import core
 
-from ppl_bandits.numerics.random import is_key
-from ppl_bandits.numerics.types import HostArray
 from ppl_bandits.tracing import platform
+from ppl_bandits.tracing.arrays import is_key
 from ppl_bandits.tracing.sharing import in_library, known_by_name
+from ppl_bandits.types import HostArray
 
 _DERIVATIVES = 2  # the highest order that any method takes
 _MAX_SYMBOLIC = 4  # arguments of a rule that may differ for each subset of them

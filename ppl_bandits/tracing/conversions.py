@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import numpy as np
 from jax._src.dtypes import canonicalize_value
 
-from ppl_bandits.numerics.types import HostArray
+from ppl_bandits.types import HostArray
 
 
 def possibly_narrowed(constants: Iterable[object]) -> list[HostArray]:

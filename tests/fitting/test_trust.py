@@ -14,7 +14,7 @@ from checks import ridge
 from scipy import special, stats
 
 import ppl_bandits as pb
-from ppl_bandits.fitting import walkers
+from ppl_bandits.health import walkers
 from ppl_bandits.inference.lazy import laplace
 from ppl_bandits.tracing.boundary import arrays_of
 

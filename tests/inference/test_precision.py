@@ -14,7 +14,7 @@ import pytest
 import ppl_bandits as pb
 from ppl_bandits.fitting.fit import plan_for
 from ppl_bandits.inference.gaussian import IMPRECISE
-from ppl_bandits.modeling.reading import read_model
+from ppl_bandits.modeling.read import read_model
 from ppl_bandits.rounds import Batch, LastingProblem, Rows
 
 ROWS = 128

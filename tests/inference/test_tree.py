@@ -15,7 +15,7 @@ from ppl_bandits.inference.lazy.collapsed import Collapsed
 from ppl_bandits.inference.lazy.evidence import Evidence
 from ppl_bandits.inference.nuts import tree
 from ppl_bandits.inference.plan import Plan
-from ppl_bandits.modeling.reading import read_model
+from ppl_bandits.modeling.read import read_model
 from ppl_bandits.numerics.square_root import quick_inverse_root
 from ppl_bandits.rounds import Batch, Rows
 

@@ -18,7 +18,7 @@ from numpyro.infer import MCMC, NUTS
 from scipy import stats
 
 import ppl_bandits as pb
-from ppl_bandits.modeling.reading import read_model
+from ppl_bandits.modeling.read import read_model
 
 GOOD = {"arm": [0, 1, 1], "reward": [1, 0, 1], "num_arms": 2}
 PRICES = [1.0, 2.0]

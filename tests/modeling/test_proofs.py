@@ -13,7 +13,7 @@ from scipy import stats
 
 import ppl_bandits as pb
 from ppl_bandits.inference.conjugate import counts, regression
-from ppl_bandits.modeling.program import unpack
+from ppl_bandits.modeling.reading.program import unpack
 
 ARMS, ROWS = 3, 12
 LOWER = np.array([[1.0, 0, 0], [0.5, 0.8, 0], [-0.3, 0.2, 1.5]])

@@ -21,10 +21,10 @@ from ppl_bandits.fitting.fit import plan_for
 from ppl_bandits.inference.conjugate import counts
 from ppl_bandits.inference.lazy.collapsed import Collapsed
 from ppl_bandits.inference.lazy.evidence import Evidence
-from ppl_bandits.modeling.program import unpack
+from ppl_bandits.modeling.reading.program import unpack
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.numerics.special import log_beta, log_rising
 from ppl_bandits.numerics.square_root import compress_by_key, inverse_root
+from ppl_bandits.tracing.special import log_beta, log_rising
 
 ARMS, ROWS = 3, 40
 PLACES = jnp.arange(3)[:, None] - jnp.arange(3)

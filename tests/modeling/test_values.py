@@ -11,7 +11,7 @@ from numpyro.distributions import transforms as tf
 from scipy import special, stats
 
 import ppl_bandits as pb
-from ppl_bandits.modeling.means import expectation
+from ppl_bandits.modeling.reading.means import expectation
 
 
 def through(base, *transforms):

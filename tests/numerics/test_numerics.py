@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from ppl_bandits.numerics import argmax, gamma, random, roots, square_root
-from ppl_bandits.numerics.precision import in_float64
+from ppl_bandits.tracing.precision import in_float64
 
 N = 50_000
 _beta = jax.jit(lambda key, a, b: gamma.beta_at(key, jnp.arange(N), jnp.full(N, a), jnp.full(N, b)))

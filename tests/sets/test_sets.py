@@ -17,8 +17,8 @@ from scipy import optimize, stats
 
 import ppl_bandits as pb
 from ppl_bandits.extend import Candidates, Region
-from ppl_bandits.numerics.precision import in_float64
 from ppl_bandits.sets.slates import Slate, trace_worth
+from ppl_bandits.tracing.precision import in_float64
 
 SEEDS = st.integers(0, 2**32)
 SIMPLEX = pb.sets.Polytope(-np.eye(3), np.zeros(3), [[1, 1, 1]], [1])

@@ -135,13 +135,13 @@ BREAKS = {
         "envs/test_settings.py::test_side_observations_reveal_the_neighbours_and_nothing_else",
     ),
     "chains that disagree are healthy": Fault(
-        "fitting/health.py",
+        "health/checks.py",
         'DISAGREE: not statistics["r_hat"] <= (1.01 if strict else 1.05)',
         "DISAGREE: False",
         "fitting/test_health.py::test_smc_weighs_two_modes_that_nuts_cannot_cross",
     ),
     "draws that drift are healthy": Fault(
-        "fitting/health.py",
+        "health/checks.py",
         '{remedy}."): found.off}',
         '{remedy}."): False}',
         "fitting/test_trust.py::test_thousands_of_latents_are_checked",
@@ -261,13 +261,13 @@ BREAKS = {
         "logs/test_logs.py::test_a_constant_propensity_must_be_a_probability",
     ),
     "coupled rows are accepted": Fault(
-        "modeling/contract.py",
+        "modeling/guards/contract.py",
         "1e-5, 1e-9, equal_nan=True",
         "1e5, 1e9, equal_nan=True",
         "modeling/test_models.py::test_a_model_that_breaks_the_contract_is_refused",
     ),
     "equal numbers in a closure are merged": Fault(
-        "modeling/graph.py",
+        "tracing/graph.py",
         "[*self.constants.values(), *single]",
         "[*self.constants.values()]",
         "tracing/test_cache.py::test_equal_numbers_in_a_closure_are_known_by_their_places",
@@ -285,13 +285,13 @@ BREAKS = {
         "tracing/test_cache.py::test_a_changed_closure_or_constant_never_gets_an_old_entry",
     ),
     "arms that leak are kept apart": Fault(
-        "modeling/taint.py",
+        "modeling/proofs/taint.py",
         "return jnp.array([*each, of_keys.any()]).any()",
         "return jnp.array(False)",
         "modeling/test_reductions.py::test_arms_are_collapsed_apart_only_where_they_are_independent",
     ),
     "totals lose their shares": Fault(
-        "modeling/weighting.py",
+        "modeling/derived/weighting.py",
         "behind.weight * share",
         "behind.weight",
         "inputs/test_occasions.py::test_arviz_shows_the_weights",

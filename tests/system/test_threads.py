@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from arviz_stats.base import array_stats
 
-from ppl_bandits.fitting import health
+from ppl_bandits.health import checks as health
 from ppl_bandits.system.threads import thread_pool
 
 

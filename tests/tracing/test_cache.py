@@ -351,7 +351,7 @@ def test_nothing_compiles_outside_the_one_module():
         for path in root.rglob("*.py")
         if any(word in path.read_text("utf-8") for word in ("jax.jit", "filter_jit"))
     }
-    only_names_it = {"modeling/isolation.py", "tracing/lapack.py"}
+    only_names_it = {"modeling/reading/isolation.py", "tracing/lapack.py"}
     assert users - only_names_it == {
         "tracing/compiling.py",
         "numerics/random.py",

@@ -20,12 +20,12 @@ from numpyro.infer import autoguide, init_to_median
 
 import ppl_bandits as pb
 from ppl_bandits.extend import ConvexSet, Rows
-from ppl_bandits.modeling import reading
-from ppl_bandits.modeling.graph import Traced
-from ppl_bandits.modeling.isolation import isolated
-from ppl_bandits.modeling.reading import read_model
+from ppl_bandits.modeling import read as reading
+from ppl_bandits.modeling.read import read_model
+from ppl_bandits.modeling.reading.isolation import isolated
 from ppl_bandits.system import mappings
 from ppl_bandits.tracing import sharing
+from ppl_bandits.tracing.graph import Traced
 
 pytestmark = pytest.mark.both_stacks
 

@@ -11,8 +11,8 @@ from ppl_bandits.agent.clock import Clock
 from ppl_bandits.agent.records import PastRows, Record
 from ppl_bandits.agent.snapshot import Progress, Snapshot
 from ppl_bandits.inputs.containers import NameLike
-from ppl_bandits.numerics.types import Name
 from ppl_bandits.policies.base import Policy
+from ppl_bandits.types import Name
 
 if TYPE_CHECKING:
     from sqlalchemy import URL

@@ -14,7 +14,7 @@ from ppl_bandits.agent.settings import Settings
 from ppl_bandits.agent.snapshot import Snapshot
 from ppl_bandits.agent.store.base import Contents, Counters, DecisionStore, OutdatedError
 from ppl_bandits.inputs.containers import NameLike
-from ppl_bandits.numerics.types import Name
+from ppl_bandits.types import Name
 
 _PACKED_TOGETHER = 1024  # forgotten decisions, which then take a third of the memory
 

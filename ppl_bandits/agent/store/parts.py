@@ -11,9 +11,9 @@ import numpy as np
 from ppl_bandits.agent import archive, saved_snapshot
 from ppl_bandits.agent.settings import Settings
 from ppl_bandits.agent.snapshot import Snapshot
-from ppl_bandits.numerics.types import HostArray, Numbers
 from ppl_bandits.policies.base import Policy
 from ppl_bandits.tracing.devices import placed
+from ppl_bandits.types import HostArray, Numbers
 
 Parts = dict[str, bytes]
 Known = tuple[Snapshot, Parts] | None

@@ -25,8 +25,8 @@ from ppl_bandits.agent.store.base import (
 )
 from ppl_bandits.agent.store.database import Database, Row
 from ppl_bandits.inputs.containers import NameLike
-from ppl_bandits.numerics.types import Name
 from ppl_bandits.policies.base import Policy
+from ppl_bandits.types import Name
 
 _T = TypeVar("_T")
 _AT_ONCE = 2000  # keys in a query, or rows in an insert

@@ -13,19 +13,19 @@ from jax.typing import ArrayLike
 from ppl_bandits.inference.base import OVERFLOW, Draws, Inference
 from ppl_bandits.inference.nesting import carried
 from ppl_bandits.inference.plan import Plan
-from ppl_bandits.modeling.conjugacy import PAIRS
 from ppl_bandits.modeling.model import Latents, Model
-from ppl_bandits.modeling.ownership import owned_by
-from ppl_bandits.modeling.program import pack, unpack
-from ppl_bandits.modeling.structure import structure
-from ppl_bandits.modeling.summaries import exposed
+from ppl_bandits.modeling.proofs.conjugacy import PAIRS
+from ppl_bandits.modeling.proofs.ownership import owned_by
+from ppl_bandits.modeling.proofs.structure import structure
+from ppl_bandits.modeling.proofs.summaries import exposed
+from ppl_bandits.modeling.reading.program import pack, unpack
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import add_at
 from ppl_bandits.numerics.gamma import beta_at, dirichlet_at, gamma_at, log_gamma_at
 from ppl_bandits.numerics.roots import beta_quantile, gamma_quantile
-from ppl_bandits.numerics.special import log_rising
-from ppl_bandits.numerics.types import Key
 from ppl_bandits.rounds import Batch, Problems, Rows, Score
+from ppl_bandits.tracing.special import log_rising
+from ppl_bandits.types import Key
 
 _ARGUMENTS: dict[type, tuple[str, str]] = {
     dist.Beta: ("concentration1", "concentration0"),

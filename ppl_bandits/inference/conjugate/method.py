@@ -6,10 +6,10 @@ from ppl_bandits.inference.conjugate.counts import ExactCounts
 from ppl_bandits.inference.conjugate.regression import LinearGaussian, NormalInverseGamma
 from ppl_bandits.inference.gaussian import check_size
 from ppl_bandits.inference.plan import Plan
-from ppl_bandits.modeling.conjugacy import Regression
-from ppl_bandits.modeling.decomposition import inexact
 from ppl_bandits.modeling.model import Model
-from ppl_bandits.modeling.structure import structure
+from ppl_bandits.modeling.proofs.conjugacy import Regression
+from ppl_bandits.modeling.proofs.decomposition import inexact
+from ppl_bandits.modeling.proofs.structure import structure
 
 
 class Conjugate(Selector):

@@ -19,18 +19,18 @@ from ppl_bandits.inference.gaussian import (
     gaussian_prior,
 )
 from ppl_bandits.inference.plan import Plan
-from ppl_bandits.modeling.conjugacy import Regression
 from ppl_bandits.modeling.model import Latents, Model
-from ppl_bandits.modeling.ownership import owned_by
-from ppl_bandits.modeling.program import unpack
-from ppl_bandits.modeling.sites import SiteArrays
-from ppl_bandits.modeling.structure import structure
+from ppl_bandits.modeling.proofs.conjugacy import Regression
+from ppl_bandits.modeling.proofs.ownership import owned_by
+from ppl_bandits.modeling.proofs.structure import structure
+from ppl_bandits.modeling.reading.program import unpack
+from ppl_bandits.modeling.reading.sites import SiteArrays
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import all_finite, max_over_runs
 from ppl_bandits.numerics.gamma import gamma_at
 from ppl_bandits.numerics.square_root import absorb_row, absorb_rows, compress, imprecise
-from ppl_bandits.numerics.types import Key
 from ppl_bandits.rounds import Batch, Problem, Problems, Rows
+from ppl_bandits.types import Key
 
 _MANY_ROWS = 32  # from here on, one factorisation beats a rank-one update for each row
 

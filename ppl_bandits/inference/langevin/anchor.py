@@ -11,11 +11,11 @@ from jax import Array
 from ppl_bandits.inference.history import History
 from ppl_bandits.inference.langevin.rows import Store
 from ppl_bandits.modeling.model import Model
-from ppl_bandits.modeling.structure import structure
+from ppl_bandits.modeling.proofs.structure import structure
 from ppl_bandits.numerics import lbfgs, newton, random
 from ppl_bandits.numerics.batching import all_finite, rarely, select, take
-from ppl_bandits.numerics.types import Key, Numbers
 from ppl_bandits.rounds import Batch
+from ppl_bandits.types import Key, Numbers
 
 _PROBES = 16
 _MAX_LEVERAGE = 4.0

@@ -16,7 +16,7 @@ from ppl_bandits.inference.langevin.rows import Store
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import all_finite, select
-from ppl_bandits.numerics.types import Key
+from ppl_bandits.types import Key
 
 PATH = 2.0
 """The standard deviations of travel after which draws of a Gaussian are nearly independent."""

@@ -27,8 +27,8 @@ from ppl_bandits.inference.pool import effective_size, systematic
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import all_finite, in_batches, rarely, select, take
-from ppl_bandits.numerics.types import Key
 from ppl_bandits.rounds import Batch, Problems
+from ppl_bandits.types import Key
 
 _GROWTH = 0.5  # the change in the rows that calls for a refit
 _PATIENCE = 0.25  # the growth in rows before a doubtful fit is tried again early

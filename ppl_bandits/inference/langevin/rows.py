@@ -9,8 +9,8 @@ from jax import Array
 from ppl_bandits.inference.history import History
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.numerics.types import Key, Numbers
 from ppl_bandits.rounds import Batch
+from ppl_bandits.types import Key, Numbers
 
 _FADED = 1e-15  # the weight below which a discounted row is dropped
 _LEAST_UNIT = 1e-100

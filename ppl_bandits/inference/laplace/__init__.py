@@ -8,7 +8,7 @@ from ppl_bandits.inference.laplace.dense import DenseLaplace
 from ppl_bandits.inference.laplace.sparse import SparseLaplace
 from ppl_bandits.inference.plan import Plan
 from ppl_bandits.modeling.model import Model
-from ppl_bandits.modeling.structure import structure
+from ppl_bandits.modeling.proofs.structure import structure
 from ppl_bandits.system.arguments import check_choice, integer_field, number_field
 
 

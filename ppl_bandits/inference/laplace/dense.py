@@ -21,14 +21,14 @@ from ppl_bandits.inference.laplace import problems
 from ppl_bandits.inference.laplace.predictor import linear_predictor, loss_derivatives
 from ppl_bandits.inference.plan import Plan
 from ppl_bandits.modeling.model import Model
-from ppl_bandits.modeling.ownership import owned_by
-from ppl_bandits.modeling.structure import structure
+from ppl_bandits.modeling.proofs.ownership import owned_by
+from ppl_bandits.modeling.proofs.structure import structure
 from ppl_bandits.numerics import newton, random
 from ppl_bandits.numerics.batching import all_finite, select, take
 from ppl_bandits.numerics.roots import increasing_root
 from ppl_bandits.numerics.square_root import imprecise, shrink_root
-from ppl_bandits.numerics.types import Key
 from ppl_bandits.rounds import Batch, Problem, Problems
+from ppl_bandits.types import Key
 
 _T = TypeVar("_T")
 _PROBES = 8

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ppl_bandits.modeling.graph import Known
 from ppl_bandits.modeling.model import Model
-from ppl_bandits.modeling.structure import structure
+from ppl_bandits.modeling.proofs.structure import structure
 from ppl_bandits.rounds import Batch
+from ppl_bandits.tracing.graph import Known
 
 
 def linear_predictor(

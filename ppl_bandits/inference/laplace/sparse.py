@@ -18,12 +18,12 @@ from ppl_bandits.inference.laplace.predictor import linear_predictor, loss_deriv
 from ppl_bandits.inference.nesting import carried
 from ppl_bandits.inference.plan import Plan
 from ppl_bandits.modeling.model import Model
-from ppl_bandits.modeling.ownership import owned_by
-from ppl_bandits.modeling.structure import structure
+from ppl_bandits.modeling.proofs.ownership import owned_by
+from ppl_bandits.modeling.proofs.structure import structure
 from ppl_bandits.numerics.batching import all_finite
 from ppl_bandits.numerics.roots import increasing_root
-from ppl_bandits.numerics.types import Key
 from ppl_bandits.rounds import Batch, Problems
+from ppl_bandits.types import Key
 
 
 class State(NamedTuple):

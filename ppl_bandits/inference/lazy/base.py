@@ -18,8 +18,9 @@ from ppl_bandits.inference.plan import Plan
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import rarely
-from ppl_bandits.numerics.types import Key, StateT
 from ppl_bandits.rounds import Batch, Problem, Problems
+from ppl_bandits.tracing.arrays import is_traced
+from ppl_bandits.types import Key, StateT
 
 _RETRY = 0.05  # the growth after which a failed refit is tried again
 
@@ -71,7 +72,7 @@ def _schedules(state: object) -> list[Schedule]:
 def refit_due(state: object) -> Array | bool:
     """Tell whether any part of a state is waiting for a refit."""
     flags = [schedule.due for schedule in _schedules(state)]
-    if any(isinstance(flag, jax.core.Tracer) for flag in flags):
+    if any(is_traced(flag) for flag in flags):
         return jnp.array(flags).any()
     return any(map(bool, flags))  # which compiles nothing
 

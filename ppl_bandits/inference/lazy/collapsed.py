@@ -9,16 +9,16 @@ from jax import Array
 
 from ppl_bandits.inference.conjugate import counts
 from ppl_bandits.inference.lazy.evidence import Evidence
-from ppl_bandits.modeling.blocks import Blocks
-from ppl_bandits.modeling.decomposition import Reduction
 from ppl_bandits.modeling.model import Latents, Model
-from ppl_bandits.modeling.ownership import owners_along
-from ppl_bandits.modeling.program import unpack
+from ppl_bandits.modeling.proofs.blocks import Blocks
+from ppl_bandits.modeling.proofs.decomposition import Reduction
+from ppl_bandits.modeling.proofs.ownership import owners_along
+from ppl_bandits.modeling.reading.program import unpack
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import rarely
 from ppl_bandits.numerics.newton import transform
 from ppl_bandits.numerics.square_root import quick_inverse_root
-from ppl_bandits.numerics.types import Key
+from ppl_bandits.types import Key
 
 _ONE_AT_A_TIME = 2**12  # numbers in a draw's matrices; above it, many draws are made in turn
 

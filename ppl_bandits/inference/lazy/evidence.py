@@ -12,10 +12,10 @@ from ppl_bandits.inference.conjugate import counts
 from ppl_bandits.inference.history import History
 from ppl_bandits.inference.nesting import NOT_NESTED, OTHER_PLAN, check_nested, telling_row
 from ppl_bandits.inference.plan import Plan
-from ppl_bandits.modeling.decomposition import Reduction
 from ppl_bandits.modeling.model import Model
-from ppl_bandits.modeling.ownership import in_plate_of
-from ppl_bandits.modeling.summaries import Table
+from ppl_bandits.modeling.proofs.decomposition import Reduction
+from ppl_bandits.modeling.proofs.ownership import in_plate_of
+from ppl_bandits.modeling.proofs.summaries import Table
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import max_over_runs
 from ppl_bandits.rounds import Batch, Problems

@@ -20,11 +20,11 @@ from ppl_bandits.inference.lazy.evidence import Evidence
 from ppl_bandits.inference.lazy.skew import Shape, corrected
 from ppl_bandits.inference.plan import Plan
 from ppl_bandits.modeling.model import Latents, Model
-from ppl_bandits.modeling.structure import LOG_CONCAVE
+from ppl_bandits.modeling.proofs.structure import LOG_CONCAVE
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import in_batches, rarely, select, take
-from ppl_bandits.numerics.types import Key
 from ppl_bandits.rounds import Batch, Problem, Problems, Rows, Score
+from ppl_bandits.types import Key
 
 UNCORRECTED = Problem(
     "The posterior is too skewed for Laplace, and the draws that should correct it did not move. "

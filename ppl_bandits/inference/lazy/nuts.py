@@ -23,8 +23,8 @@ from ppl_bandits.inference.pool import effective_size, systematic
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import in_batches, select
-from ppl_bandits.numerics.types import Key
 from ppl_bandits.rounds import Batch, Problem, Problems
+from ppl_bandits.types import Key
 
 _CHUNK = 16  # draws that are weighed together; the first chunk scouts for the rest
 _MAX_POOL, _POOL_NUMBERS = 1024, 2**22

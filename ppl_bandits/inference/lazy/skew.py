@@ -19,7 +19,7 @@ from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import all_finite, in_batches, rarely, select
 from ppl_bandits.numerics.hamiltonian import walk
 from ppl_bandits.numerics.newton import transform
-from ppl_bandits.numerics.types import Key
+from ppl_bandits.types import Key
 
 _MAX_SKEW, _MAX_STRETCH, _MAX_SHIFT = 0.08, 0.2, 0.4
 _REACH = 1.5  # in sd, along each latent's own direction

@@ -13,7 +13,7 @@ from ppl_bandits.inference.nuts import tree
 from ppl_bandits.inference.nuts.gibbs import Lattice
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import all_finite, rarely, select
-from ppl_bandits.numerics.types import Key
+from ppl_bandits.types import Key
 
 _MIN_WINDOW = 10
 _UNKNOWN = 1e300  # an energy that any finite one beats

@@ -12,8 +12,8 @@ from ppl_bandits.inference.nuts.gibbs import Lattice
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import all_finite, take
-from ppl_bandits.numerics.types import Key
 from ppl_bandits.rounds import Problem, Problems
+from ppl_bandits.types import Key
 
 STUCK = Problem(
     "A NUTS chain stopped moving. Check that the model's density and gradient are finite on "

@@ -21,8 +21,8 @@ from ppl_bandits.inference.nuts.chains import (
 from ppl_bandits.inference.plan import Plan
 from ppl_bandits.inference.pool import PoolInference
 from ppl_bandits.modeling.model import Model
-from ppl_bandits.numerics.types import Key
 from ppl_bandits.rounds import Batch, Problems
+from ppl_bandits.types import Key
 
 
 class State(NamedTuple):

@@ -12,7 +12,7 @@ from jax import Array
 
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.types import Floats, Integers, Key
+from ppl_bandits.types import Floats, Integers, Key
 
 _WHOLE, _WINDOW = 512, 32  # a longer range is tried through a window of so many values
 _MAX_DOUBLINGS = 10

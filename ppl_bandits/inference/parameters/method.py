@@ -17,12 +17,12 @@ from ppl_bandits.inference.parameters.objective import Guides, first_guides, log
 from ppl_bandits.inference.plan import Plan
 from ppl_bandits.inference.svi import gaussian as svi
 from ppl_bandits.modeling.model import Latents, Model
-from ppl_bandits.modeling.program import pack, unpack
+from ppl_bandits.modeling.reading.program import pack, unpack
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import rarely, select, take
 from ppl_bandits.numerics.lbfgs import descend
-from ppl_bandits.numerics.types import Key
 from ppl_bandits.rounds import Batch, CheckFlags, Problem, Problems, Rows, Score
+from ppl_bandits.types import Key
 
 NO_EVIDENCE = Problem(
     "The evidence is not finite, so the model's parameters were not fitted. Check their initial "

@@ -13,15 +13,15 @@ from ppl_bandits.inference.conjugate import counts, regression
 from ppl_bandits.inference.gaussian import fits_in_memory, gaussian_prior
 from ppl_bandits.inference.history import History
 from ppl_bandits.inference.svi import gaussian as svi
-from ppl_bandits.modeling.conjugacy import Regression
 from ppl_bandits.modeling.model import Model
-from ppl_bandits.modeling.program import unpack
-from ppl_bandits.modeling.structure import structure
+from ppl_bandits.modeling.proofs.conjugacy import Regression
+from ppl_bandits.modeling.proofs.structure import structure
+from ppl_bandits.modeling.reading.program import unpack
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.newton import transform
 from ppl_bandits.numerics.square_root import inverse_root
-from ppl_bandits.numerics.types import Key
 from ppl_bandits.rounds import Batch
+from ppl_bandits.types import Key
 
 _Sums = TypeVar("_Sums")
 _FULL_RANK, _FEWEST_PAIRS = 64, 16

@@ -12,12 +12,12 @@ from ppl_bandits.inference.history import History
 from ppl_bandits.inference.plan import Plan
 from ppl_bandits.inference.pool import effective_size, systematic
 from ppl_bandits.inference.smc.moves import move
-from ppl_bandits.modeling.graph import Traced
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import in_batches, rarely
-from ppl_bandits.numerics.types import Key
 from ppl_bandits.rounds import Batch, Problem, Problems
+from ppl_bandits.tracing.graph import Traced
+from ppl_bandits.types import Key
 
 LOST = Problem(
     "SMC could not take in the new rows: no particle explains them, or they lie too far from the "

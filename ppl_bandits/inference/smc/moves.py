@@ -10,7 +10,7 @@ from jax.scipy.linalg import solve_triangular
 
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.square_root import compress
-from ppl_bandits.numerics.types import Key
+from ppl_bandits.types import Key
 
 _PATH = 1.5  # in standard deviations: about the quarter turn that decorrelates a Gaussian
 _MAX_LEAPFROGS = 16

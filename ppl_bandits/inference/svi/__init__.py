@@ -11,7 +11,7 @@ from ppl_bandits.inference.plan import Plan
 from ppl_bandits.inference.svi.autoguide import AutoguideSVI, check_autoguide, trace_guide
 from ppl_bandits.inference.svi.gaussian import GaussianSVI
 from ppl_bandits.modeling.model import Model
-from ppl_bandits.modeling.structure import structure
+from ppl_bandits.modeling.proofs.structure import structure
 from ppl_bandits.system.arguments import integer_field, number_field
 
 

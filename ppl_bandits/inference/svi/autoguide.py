@@ -19,14 +19,14 @@ from ppl_bandits.inference.base import Draws, Inference
 from ppl_bandits.inference.history import History
 from ppl_bandits.inference.plan import Plan
 from ppl_bandits.inference.svi import problems
-from ppl_bandits.modeling.graph import Traced
-from ppl_bandits.modeling.isolation import isolated
 from ppl_bandits.modeling.model import Latents, Model
+from ppl_bandits.modeling.reading.isolation import isolated
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import all_finite, select
-from ppl_bandits.numerics.types import Key
 from ppl_bandits.rounds import Batch, Problems
 from ppl_bandits.system.lazy import optax
+from ppl_bandits.tracing.graph import Traced
+from ppl_bandits.types import Key
 
 _Params = dict[str, Array]
 _CHECK_DRAWS = 256

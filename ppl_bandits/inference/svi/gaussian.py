@@ -14,13 +14,13 @@ from ppl_bandits.inference.history import History
 from ppl_bandits.inference.plan import Plan
 from ppl_bandits.inference.svi import problems
 from ppl_bandits.modeling.model import Model
-from ppl_bandits.modeling.structure import structure
+from ppl_bandits.modeling.proofs.structure import structure
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import select
 from ppl_bandits.numerics.lbfgs import descend
 from ppl_bandits.numerics.newton import transform
-from ppl_bandits.numerics.types import Key
 from ppl_bandits.rounds import Batch, Problems
+from ppl_bandits.types import Key
 
 _ROUND = 50  # ELBO gradients between two re-whitenings
 _MAX_PAIRS = 256

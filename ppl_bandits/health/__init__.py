@@ -1,0 +1,1 @@
+"""The one route from a method's diagnostics to a verdict."""

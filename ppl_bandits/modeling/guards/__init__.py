@@ -1,0 +1,1 @@
+"""Refuses bad models and bad inputs."""

@@ -1,0 +1,82 @@
+"""Pads a batch for compiled code, and checks its rows against a model."""
+
+import jax
+import numpy as np
+from jax import Array
+
+from ppl_bandits.inputs.occasions import Occasions
+from ppl_bandits.modeling.guards.contract import check_reward_keys
+from ppl_bandits.modeling.model import Model
+from ppl_bandits.numerics.batching import take
+from ppl_bandits.rounds import Batch
+from ppl_bandits.tracing.compiling import compiled
+
+
+def padded(batch: Batch) -> Batch:
+    """Pad a batch to a round length, so that similar amounts of data share compiled code."""
+    count = len(batch.weight)
+    step = max(64, 2 ** (count.bit_length() - 2))
+    index = np.arange(-(-count // step) * step)
+    result = take(batch, np.where(index < count, index, 0))
+    return result._replace(weight=np.where(index < count, result.weight, 0.0))
+
+
+@compiled
+def _checked(model: Model, batch: Batch) -> tuple[Array, dict[str, Array], Array, dict[str, Array]]:
+    return (
+        model.in_bounds(batch.rows, batch.reward),
+        model.supported(batch.rows, batch.reward),
+        model.scaled_positively(batch.rows, batch.reward),
+        model.lossless(batch.reward),
+    )
+
+
+OUT_OF_RANGE = (
+    "is out of range for an array in the model. Size the model's arrays by num_arms, and by the "
+    "largest index in context or features. A negative one is allowed only as padding that the "
+    "model masks out, as in jnp.where(features >= 0, w[features], 0)."
+)
+
+
+def check_batch(model: Model, batch: Batch, origin: str, behind: Occasions | None = None) -> None:
+    """Raise if a row indexes out of bounds or has a reward that the model cannot produce.
+
+    `origin` is empty for data that a user gave to this one model. Other rows, such as an
+    environment's, may serve several models, and so may hold rewards that this one does not read.
+    `behind` holds the user's row behind each of the batch, for the messages.
+    """
+    given = behind or Occasions(
+        np.arange(len(batch.weight)), batch.reward, np.asarray(batch.weight), None
+    )
+
+    def where(row: int | np.integer) -> str:
+        return origin or f"in row {given.row[row]}"
+
+    if not origin:
+        check_reward_keys(model)
+    batch = padded(batch)
+    inside, supported, positive, lossless = jax.device_get(_checked(model, batch))
+    real = batch.weight > 0
+    for message, good in lossless.items():
+        if (bad := real & ~good).any():
+            raise ValueError(f"A reward {where(bad.argmax())} does not fit. {message}")
+    for name, good in supported.items():
+        if (bad := real & ~good).any():
+            row = int(bad.argmax())
+            form = model.forms[name]
+            held = jax.tree.map(lambda x: x.tolist(), take(given.reward, row))
+            each = "" if given.trials is None else " in each trial"
+            raise ValueError(
+                f"The reward {held}{given.of_trials(row)} {where(row)} is outside the support of "
+                f"the site {name!r}: {form.family.__name__} needs {form.support}{each}. Correct "
+                "the reward, or choose a distribution that can produce it."
+            )
+    if (bad := real & ~positive).any():
+        raise ValueError(
+            f"The scale of a reward {where(bad.argmax())} is not positive. Correct the input that "
+            "sets it."
+        )
+    if (bad := real & ~inside).any():
+        row = int(bad.argmax())
+        arm = f" (arm {batch.rows.arm[row]})" if model.num_arms else ""
+        raise ValueError(f"An index {where(row)}{arm} {OUT_OF_RANGE}")

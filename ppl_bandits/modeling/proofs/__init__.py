@@ -1,0 +1,1 @@
+"""Facts about a model's sites, each proved from its graph."""

@@ -1,0 +1,116 @@
+"""Splits a model into parts that share no latent, and reduces each part that is not exact."""
+
+from typing import NamedTuple
+
+import numpyro.distributions as dist
+
+from ppl_bandits.modeling.model import Model
+from ppl_bandits.modeling.proofs import collapse
+from ppl_bandits.modeling.proofs.blocks import Blocks
+from ppl_bandits.modeling.proofs.conjugacy import NoProofError, Obstacle
+from ppl_bandits.modeling.proofs.ownership import own_axes
+from ppl_bandits.modeling.proofs.structure import structure
+from ppl_bandits.modeling.proofs.summaries import Gram, Summary, summarise
+from ppl_bandits.tracing.graph import TRACING
+
+# Priors that are drawn element by element, from the arguments that the graph holds.
+_REDRAWN = (
+    *(dist.Normal, dist.LogNormal, dist.HalfNormal, dist.StudentT, dist.Laplace, dist.Logistic),
+    *(dist.Cauchy, dist.HalfCauchy, dist.Beta, dist.Gamma, dist.InverseGamma, dist.Uniform),
+)
+
+
+class Reduction(NamedTuple):
+    """What is left to sample of a part, and what its rows come down to."""
+
+    sampled: Model
+    """The latents that are not collapsed, with the observed sites whose rows have to be kept."""
+    summaries: dict[str, Summary]
+    counted: Model | None
+    """The collapsed Beta, Gamma and Dirichlet latents, with the sites that add to their counts."""
+    gaussian: Blocks | None
+    """The collapsed Gaussian latents."""
+    untouched: dict[str, int]
+    """Sampled latents that keep their prior for an arm with no rows, with their axis of arms."""
+    unsummarised: dict[str, Obstacle]
+    """Why each site's rows have to be kept."""
+    uncollapsed: dict[str, Obstacle]
+    """Why each latent with a promising prior is sampled."""
+
+
+def decompose(model: Model) -> None:
+    """Finish every proof about a model, and fill in its `parts` or its `reduction`."""
+    with TRACING:
+        if structure(model).conjugate is None and not model.parts and model.reduction is None:
+            # One linear predictor is all of a likelihood, and is best scored as a whole.
+            parts = _split(model) if structure(model).predictor is None else ()
+            for part in parts or (model,):
+                if structure(part).conjugate is None:
+                    part.reduction = _reduce(part)
+            model.parts = parts
+
+
+def inexact(model: Model) -> Obstacle | None:
+    """Return what keeps a model, or the first of its parts, from having an exact posterior."""
+    return next(filter(None, (structure(part).obstacle for part in model.parts or (model,))), None)
+
+
+def _split(model: Model) -> tuple[Model, ...]:
+    """Return the independent parts, or none for a model that is all one.
+
+    Those that have to be sampled stay together, so that one sampler is compiled.
+    """
+    groups: list[set[str]] = []
+    for site in model.forms:
+        if own := model.reads(site) | {site} & model.shapes.keys():
+            linked = [group for group in groups if group & own]
+            groups = [g for g in groups if g not in linked] + [{site}.union(own, *linked)]
+    if groups == [set(model.forms)]:
+        return ()
+    parts, rest = [], set[str]()
+    # The order of the latents is checked when an agent is loaded, so the parts follow it.
+    for group in sorted(groups, key=lambda sites: [name not in sites for name in model.shapes]):
+        proved = structure(part := model.restricted(group))
+        if proved.conjugate is None and not proved.glm:
+            rest |= group
+        else:
+            parts.append(part)
+    if rest == set(model.forms):
+        return ()
+    return (*parts, model.restricted(rest)) if rest else tuple(parts)
+
+
+def _reduce(model: Model) -> Reduction:
+    unsummarised: dict[str, Obstacle] = {}
+    uncollapsed: dict[str, Obstacle] = {}
+    glm, summaries = structure(model).glm, {}
+    counted = collapse.counted_sites(model, uncollapsed)
+    if model.shapes.keys() <= set(counted):
+        counted = []
+    for site in (name for name in model.observed if name not in counted):
+        try:
+            summaries[site] = summarise(model, site)
+        except NoProofError as error:
+            unsummarised[site] = error.obstacle
+    grams = [site for site, summary in summaries.items() if isinstance(summary, Gram)]
+    gaussian = None if glm else collapse.gaussian_blocks(model, grams, uncollapsed)
+    if gaussian and model.shapes.keys() <= {*counted, *gaussian.shapes}:
+        gaussian = None
+    gone = {*counted, *summaries, *(gaussian.shapes if gaussian else ())}
+    sampled = model.restricted(model.forms.keys() - gone)
+    leaves = [
+        name
+        for name in sampled.shapes
+        if model.forms[name].family in _REDRAWN
+        and not model.forms[name].altered
+        and set(collapse.readers(model, [name])) <= set(model.observed)
+    ]
+    return Reduction(
+        sampled,
+        summaries,
+        model.restricted(counted) if counted else None,
+        gaussian,
+        {} if glm else own_axes(model, leaves),
+        unsummarised,
+        uncollapsed,
+    )

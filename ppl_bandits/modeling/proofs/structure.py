@@ -1,0 +1,120 @@
+"""Everything that is proved about a model, gathered once."""
+
+import math
+from typing import NamedTuple
+
+import numpyro.distributions as dist
+
+from ppl_bandits.modeling.model import Model
+from ppl_bandits.modeling.proofs import conjugacy
+from ppl_bandits.modeling.proofs.blocks import ActiveLatents, Blocks, arm_blocks, single_block
+from ppl_bandits.modeling.proofs.conjugacy import Counts, NoProofError, Obstacle, Regression
+from ppl_bandits.tracing.graph import TRACING
+
+# Likelihoods that are log-concave in an affine term: its argument, and the link to it.
+LOG_CONCAVE: dict[type, tuple[str, str | None]] = {
+    dist.Normal: ("loc", None),
+    dist.LogNormal: ("loc", None),
+    dist.BernoulliLogits: ("logits", None),
+    dist.BinomialLogits: ("logits", None),
+    dist.CategoricalLogits: ("logits", None),
+    dist.MultinomialLogits: ("logits", None),
+    dist.GeometricLogits: ("logits", None),
+    dist.NegativeBinomialLogits: ("logits", None),
+    dist.BernoulliProbs: ("probs", "logistic"),
+    dist.BinomialProbs: ("probs", "logistic"),
+    dist.Poisson: ("rate", "exp"),
+    dist.Exponential: ("rate", "exp"),
+    dist.Gamma: ("rate", "exp"),
+}
+
+
+class Structure(NamedTuple):
+    """What a model's graph proves."""
+
+    conjugate: Counts | Regression | None
+    obstacle: Obstacle | None
+    """Why there is no conjugate shortcut."""
+    glm: bool
+    """The prior is Gaussian and the likelihood log-concave in affine terms."""
+    predictor: int | None
+    """In such a model, the variable of the one affine number that a row's likelihood reads."""
+    independent_normal: bool
+    """Every latent has a fixed Normal prior of its own."""
+    value_predictor: int | None
+    """The variable of an affine term, if the value is an increasing function of it alone."""
+    blocks: Blocks
+    """The blocks of the unconstrained latents."""
+    active: ActiveLatents
+
+
+def structure(model: Model) -> Structure:
+    """Return what can be proved about `model`. The first call must not be under a trace."""
+    with TRACING:
+        if model.proved is None:
+            model.proved = _prove(model)
+    return model.proved
+
+
+def _prove(model: Model) -> Structure:
+    conjugate = obstacle = None
+    try:
+        conjugate = conjugacy.prove_conjugate(model)
+    except NoProofError as error:
+        obstacle = error.obstacle
+    latents, wanted = list(model.shapes), conjugacy.touched_by_rows(model)
+    plain_prior = model.forms.keys() == {*latents, *model.observed} and not any(
+        model.forms[name].altered for name in latents
+    )
+    independent = plain_prior and all(conjugacy.fixed_prior(model, name) for name in latents)
+    gaussian = plain_prior and _jointly_gaussian(model)
+    found = [_log_concave(model, name) for name in model.observed]
+    glm, sources = gaussian and all(concave for concave, _ in found), {x for _, x in found}
+    blocks = None
+    if independent and model.shapes == model.free_shapes:
+        blocks = arm_blocks(model, wanted, latents)
+    return Structure(
+        conjugate,
+        obstacle,
+        glm,
+        sources.pop() if glm and len(sources) == 1 else None,
+        independent and all(model.forms[name].family is dist.Normal for name in latents),
+        _value_predictor(model),
+        blocks or single_block(model, model.free_shapes),
+        ActiveLatents(model, wanted, latents),
+    )
+
+
+def _jointly_gaussian(model: Model) -> bool:
+    try:
+        conjugacy.prove_gaussian(model, list(model.shapes))
+    except NoProofError:
+        return False
+    return True
+
+
+def _log_concave(model: Model, name: str) -> tuple[bool, int | None]:
+    """Tell whether a site is log-concave in the latents, and through which single number."""
+    form, site = model.forms[name], model.outputs.sites[name]
+    if form.family not in LOG_CONCAVE or not conjugacy.plainly_weighted(model, name):
+        return False, None
+    argument, link = LOG_CONCAVE[form.family]
+    others = [site.value, *(v for param, v in site.params.items() if param != argument)]
+    label = model.labels[site.params[argument]]
+    if any(model.labels[v].sites for v in others) or not (
+        label.link == link if link else label.affine
+    ):
+        return False, None
+    source = label.source if link else site.params[argument]
+    if source is None or math.prod(model.graph.shapes[source]) != 1:
+        return True, None
+    reached = model.graph.needed(site.log_prob, [source])[1]
+    return True, source if reached.isdisjoint(model.inputs.latents.values()) else None
+
+
+def _value_predictor(model: Model) -> int | None:
+    if model.unscorable or not model.real:
+        return None
+    value: int = model.outputs.value
+    label = model.labels[value]
+    return value if label.affine and label.sites else label.source

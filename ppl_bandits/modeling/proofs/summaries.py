@@ -1,0 +1,308 @@
+"""Proofs that a site reads its rows only through a table of fixed size, and that table's use."""
+
+import abc
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpyro.distributions as dist
+from jax import Array
+from jax.scipy.special import gammaln
+from jax.typing import ArrayLike
+from numpyro.distributions.util import clamp_probs
+
+from ppl_bandits.modeling.model import Latents, Model
+from ppl_bandits.modeling.proofs.conjugacy import NoProofError, family_name, plainly_weighted
+from ppl_bandits.modeling.proofs.keys import Keys, find_keys
+from ppl_bandits.modeling.proofs.separation import Separation
+from ppl_bandits.numerics.square_root import compress_by_key
+from ppl_bandits.rounds import Batch
+from ppl_bandits.tracing.special import log_beta
+
+MAX_KEYS, _MAX_FOR_AN_ARM = 2**15, 512
+"""The most keys, unless they are just the arms, or the model has half as many latents."""
+MAX_RANK = 512
+MAX_TABLE = 2**24
+
+Params = dict[str, Array]
+
+
+class Table(NamedTuple):
+    """What is kept of a site's rows. Both arrays have the axes of the keys first."""
+
+    weight: Array
+    """The total weight of each element of the site."""
+    sums: Array
+
+
+class _Family(NamedTuple):
+    """A log density of the form `sum(statistics(y, known) * natural(learnt))`, plus a constant.
+
+    A `rate` may be the product of a known factor and a learnt one.
+    """
+
+    learnt: tuple[str, ...]
+    statistics: Callable[[Array, Params], Sequence[ArrayLike]]
+    natural: Callable[[Params], Sequence[ArrayLike]]
+
+
+def _log_chances(params: Params) -> list[Array]:
+    if "logits" in params:
+        return [-jax.nn.softplus(-params["logits"]), -jax.nn.softplus(params["logits"])]
+    chance = clamp_probs(params["probs"])
+    return [jnp.log(chance), jnp.log1p(-chance)]
+
+
+def _log_shares(params: Params) -> list[Array]:
+    if "logits" in params:
+        return [jax.nn.log_softmax(params["logits"])]
+    return [jnp.log(clamp_probs(params["probs"]))]
+
+
+def _log_rate(params: Params) -> list[Array]:
+    return [jnp.log(params["rate"].clip(1e-300)), -params["rate"]]
+
+
+def _of_gamma(params: Params) -> list[Array]:
+    shape, rate = params["concentration"], params["rate"]
+    return [shape, -rate, shape * jnp.log(rate) - gammaln(shape)]
+
+
+def _of_beta(params: Params) -> list[Array]:
+    a, b = params["concentration1"], params["concentration0"]
+    return [a, b, -log_beta(a, b)]
+
+
+def exposed(count: Array, exposure: Array) -> tuple[Array, Array]:
+    """Return a Poisson count with its exposure, or NaN for a count that it rules out."""
+    return jnp.where((exposure > 0) | (count == 0), count, jnp.nan), exposure
+
+
+def _hurdle_statistics(y: Array, known: Params) -> list[Array]:
+    log = jnp.log(jnp.where(y > 0, y, 1.0))
+    return [y == 0, y > 0, log, log**2]
+
+
+def _of_hurdle(params: Params) -> list[Array]:
+    closed, passed = _log_chances({"probs": params["gate"]})
+    loc, precision = params["loc"], params["scale"] ** -2
+    base = (jnp.log(precision) - precision * loc**2) / 2
+    return [closed, passed + base, precision * loc, -precision / 2]
+
+
+_CHANCE = ("probs", "logits")
+_TRIALS = _Family(_CHANCE, lambda y, known: [y, known.get("total_count", 1) - y], _log_chances)
+_WAITS = _Family(_CHANCE, lambda y, known: [1, y], _log_chances)
+_CLASSES = _Family(_CHANCE, lambda y, known: [y], _log_shares)
+_FAMILIES: dict[type, _Family] = {
+    **dict.fromkeys((dist.BernoulliProbs, dist.BernoulliLogits), _TRIALS),
+    **dict.fromkeys((dist.BinomialProbs, dist.BinomialLogits), _TRIALS),
+    **dict.fromkeys((dist.GeometricProbs, dist.GeometricLogits), _WAITS),
+    **dict.fromkeys((dist.CategoricalProbs, dist.CategoricalLogits), _CLASSES),
+    **dict.fromkeys((dist.MultinomialProbs, dist.MultinomialLogits), _CLASSES),
+    dist.Poisson: _Family(("rate",), lambda y, known: list(exposed(y, known["rate"])), _log_rate),
+    dist.Exponential: _Family(("rate",), lambda y, known: [1, y * known["rate"]], _log_rate),
+    dist.Gamma: _Family(
+        ("concentration", "rate"),
+        lambda y, known: [jnp.log(y * known["rate"]), y * known["rate"], 1],
+        _of_gamma,
+    ),
+    dist.Beta: _Family(
+        ("concentration1", "concentration0"),
+        lambda y, known: [jnp.log(y), jnp.log1p(-y), 1],
+        _of_beta,
+    ),
+    dist.HurdleLogNormal: _Family(("gate", "loc", "scale"), _hurdle_statistics, _of_hurdle),
+}
+
+
+class Summary(abc.ABC):
+    """How one site's rows are added to a `Table`, and its likelihood read from that."""
+
+    def __init__(self, model: Model, site: str, keys: Keys, shape: tuple[int, ...]) -> None:
+        self.model, self.site, self.keys, self.shape = model, site, keys, shape
+        self._terms = model.outputs.sites[site]
+        self.numbers = keys.total * math.prod(shape)
+        if self.numbers > MAX_TABLE:
+            raise NoProofError(f"a summary of {site!r} would take {self.numbers:,} numbers", site)
+
+    def empty(self) -> Table:
+        """Return the table of no rows."""
+        sizes = self.keys.sizes
+        return Table(jnp.zeros((*sizes, self.shape[0])), jnp.zeros((*sizes, *self.shape)))
+
+    def of_row(self, row: Batch) -> tuple[Array, Array, Array]:
+        """Return a row's key, and the weight and statistics of each element."""
+        own = self.model.on_row(self._terms.weight, {}, row.rows, row.reward)
+        return self.keys.of(self.model, row), *self._statistics(row, 1.0 if own is None else own)
+
+    def added(self, table: Table, batch: Batch, fade: Array | None) -> tuple[Table, Array]:
+        """Return the table with more rows, and whether one was left out as not finite."""
+        key, weight, statistics = jax.vmap(self.of_row)(batch)
+        weight = jnp.where(batch.weight[:, None] > 0, batch.weight[:, None] * weight, 0.0)
+        usable = jnp.isfinite((statistics**2).sum(-1) + weight) & (weight >= 0)
+        lost, weight = ((weight != 0) & ~usable).any(), jnp.where(usable, weight, 0.0)
+        statistics = jnp.where(weight[..., None] > 0, statistics, 0.0)
+        old = self._flat(table)
+        total = (old.weight if fade is None else fade * old.weight).at[key].add(weight)
+        sums = self._summed(old.sums, fade, key, weight, statistics)
+        return Table(total.reshape(table.weight.shape), sums.reshape(table.sums.shape)), lost
+
+    def likelihood(self, table: Table) -> Callable[[Latents], Array]:
+        """Return the log likelihood of the rows in `table`, up to a constant."""
+        weight, sums = self._flat(table)
+        # Like padding, a key with no rows stands in for one that has some, where all is finite.
+        met = (weight > 0).any(-1)
+        numbers = jnp.where(met, jnp.arange(len(met)), jnp.argmax(met))
+
+        def log_likelihood(latents: Latents) -> Array:
+            held = jax.tree.map(
+                lambda x: jnp.where(met.any(), x, jax.lax.stop_gradient(x)), latents
+            )
+            known = self.model.given(held)
+            factors = self.keys.each(self.model, lambda key: self._factors(known | key), numbers)
+            return jnp.where(weight > 0, self._log_likelihood(weight, sums, factors), 0.0).sum()
+
+        return log_likelihood
+
+    def _flat(self, table: Table) -> Table:
+        return Table(*(x.reshape(-1, *x.shape[len(self.keys.sizes) :]) for x in table))
+
+    @abc.abstractmethod
+    def _statistics(self, row: Batch, weight: Array | float) -> tuple[Array, Array]: ...
+
+    @abc.abstractmethod
+    def _summed(
+        self, sums: Array, fade: Array | None, key: Array, weight: Array, statistics: Array
+    ) -> Array: ...
+
+    @abc.abstractmethod
+    def _factors(self, known: Mapping[int, Array]) -> Any: ...
+
+    @abc.abstractmethod
+    def _log_likelihood(self, weight: Array, sums: Array, factors: Any) -> Array: ...
+
+
+class Sums(Summary):
+    """The sufficient statistics of an exponential family, summed by key."""
+
+    def __init__(self, model: Model, site: str, keys: Keys) -> None:
+        terms, self._family = model.outputs.sites[site], _FAMILIES[model.forms[site].family]
+        self._learnt = {n: v for n, v in terms.params.items() if n in self._family.learnt}
+        self._known = {n: v for n, v in terms.params.items() if n not in self._learnt}
+        varying, self._rate = keys.varying(model), None
+        for name, variable in terms.params.items():
+            if name == "rate":
+                self._rate = _one_product(model, keys, site, name)
+            elif variable in varying if name in self._learnt else model.labels[variable].sites:
+                raise NoProofError(f"{site!r} has its own {name} in each row", site)
+        self._shape_of_param = model.graph.shapes[next(iter(self._learnt.values()))]
+        self._events = (
+            self._shape_of_param[:-1] if self._family is _CLASSES else self._shape_of_param
+        )
+        if len({model.graph.shapes[v] for v in self._learnt.values()}) > 1:
+            raise NoProofError(f"the arguments of {site!r} differ in shape", site)
+        self._learnt.pop("rate", None)
+        ones = {n: jax.ShapeDtypeStruct(self._shape_of_param, float) for n in terms.params}
+        shape = jax.eval_shape(lambda x: self._laid_out(self._family.natural(x)), ones).shape
+        super().__init__(model, site, keys, shape)
+
+    def _laid_out(self, columns: Sequence[ArrayLike]) -> Array:
+        whole = [jnp.broadcast_to(jnp.asarray(x, float), self._shape_of_param) for x in columns]
+        return jnp.stack(whole, -1).reshape(math.prod(self._events), -1)
+
+    def _statistics(self, row: Batch, weight: Array | float) -> tuple[Array, Array]:
+        y, known = self.model.on_row((self._terms.value, self._known), {}, row.rows, row.reward)
+        if self._rate is not None:
+            known["rate"] = _unless_negative(self._rate.of_row(*row[:2])).reshape(
+                self._shape_of_param
+            )
+        if self._family is _CLASSES and not self.model.forms[self.site].event_dim:
+            y = jax.nn.one_hot(y, self._shape_of_param[-1])
+        statistics = self._laid_out(self._family.statistics(y.astype(float), known))
+        return jnp.broadcast_to(weight, self._events).ravel(), statistics
+
+    def _summed(
+        self, sums: Array, fade: Array | None, key: Array, weight: Array, statistics: Array
+    ) -> Array:
+        return (sums if fade is None else fade * sums).at[key].add(weight[..., None] * statistics)
+
+    def _factors(self, known: Mapping[int, Array]) -> Array:
+        params = self.model.graph.run(self._learnt, known)
+        if self._rate is not None:
+            params["rate"] = _unless_negative(self._rate.of_key(known)).reshape(
+                self._shape_of_param
+            )
+        return self._laid_out(self._family.natural(params))
+
+    def _log_likelihood(self, weight: Array, sums: Array, factors: Array) -> Array:
+        return jnp.where(sums != 0, sums * factors, 0.0).sum(-1)
+
+
+class Gram(Summary):
+    """For a Gaussian site, a square root of the Gram matrix of its rows, by key."""
+
+    def __init__(self, model: Model, site: str, keys: Keys) -> None:
+        self._scale = _one_product(model, keys, site, "scale")
+        residual = model.outputs.sites[site].residual
+        self._residual = Separation(model, keys, residual, site)
+        self.rank, self._events = self._residual.rank, model.graph.shapes[residual]
+        if self.rank > MAX_RANK:
+            raise NoProofError(f"the mean of {site!r} has over {MAX_RANK} terms", site)
+        super().__init__(model, site, keys, (math.prod(self._events), self.rank, self.rank))
+
+    def _statistics(self, row: Batch, weight: Array | float) -> tuple[Array, Array]:
+        factors = jnp.where(
+            self._scale.of_row(*row[:2]) > 0, self._residual.of_row(*row[:2]), jnp.nan
+        )
+        return jnp.broadcast_to(weight, self._events).ravel(), factors
+
+    def _summed(
+        self, sums: Array, fade: Array | None, key: Array, weight: Array, statistics: Array
+    ) -> Array:
+        rows = jnp.sqrt(weight)[..., None] * statistics
+        return compress_by_key(sums if fade is None else jnp.sqrt(fade) * sums, key, rows)
+
+    def _factors(self, known: Mapping[int, Array]) -> tuple[Array, Array]:
+        return self._residual.of_key(known), _unless_negative(self._scale.of_key(known))[:, 0]
+
+    def _log_likelihood(self, weight: Array, sums: Array, factors: tuple[Array, Array]) -> Array:
+        factor, scale = factors
+        # A product that fuses is quicker for a few columns, and a library's for many.
+        errors = (
+            (sums * factor[..., None, :]).sum(-1) if self.rank <= 8 else jnp.matvec(sums, factor)
+        )
+        return -(errors**2).sum(-1) / 2 - weight * jnp.log(scale)
+
+
+def _unless_negative(factor: Array) -> Array:
+    """Spoil a negative factor of a rate or a scale, which no check would see once it is summed."""
+    return jnp.where(factor < 0, jnp.nan, factor)
+
+
+def _one_product(model: Model, keys: Keys, site: str, param: str) -> Separation:
+    found = Separation(model, keys, model.outputs.sites[site].params[param], site)
+    if found.rank > 1:
+        raise NoProofError(f"{site!r} has its own {param} in each row", site)
+    return found
+
+
+def summarise(model: Model, site: str) -> Summary:
+    """Return the summary of an observed site, or raise `NoProofError`."""
+    terms, family = model.outputs.sites[site], model.forms[site].family
+    if (altered := model.forms[site].altered) and terms.weight is None:
+        raise NoProofError(f"the site {site!r} has {altered}", site)
+    gaussian = family in (dist.Normal, dist.LogNormal) and terms.residual is not None
+    if not gaussian and family not in _FAMILIES:
+        raise NoProofError(
+            f"no sums are known that stand for {family_name(model, site)} rows", site
+        )
+    if model.labels[terms.value].sites or not plainly_weighted(model, site):
+        raise NoProofError(f"a latent decides what {site!r} observes, or how much it weighs", site)
+    keys = find_keys(model, [terms.params, terms.residual])
+    arms = keys.sizes[0] if keys.by_arm(model) else 1
+    if keys.total > max(min(MAX_KEYS, arms * _MAX_FOR_AN_ARM), arms, 2 * model.dim):
+        raise NoProofError(f"the indices of {site!r} have {keys.total:,} combinations", site)
+    return Gram(model, site, keys) if gaussian else Sums(model, site, keys)

@@ -1,0 +1,149 @@
+"""Proves that a likelihood reads the rewards of several occasions only through their total.
+
+That holds where the log density is `a * reward + b + c(reward)`, with no latent in `c`.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax import Array
+from jax.typing import ArrayLike
+
+from ppl_bandits.modeling.derived.generation import RESHAPING
+from ppl_bandits.modeling.model import Model
+from ppl_bandits.modeling.read import as_read
+from ppl_bandits.modeling.reading.signature import Message
+from ppl_bandits.modeling.reading.sites import placeholder, typed, unwrapped
+from ppl_bandits.rounds import Rows
+from ppl_bandits.tracing.graph import Graph, Node
+from ppl_bandits.types import Columns
+
+# Each family whose total is sufficient, with the arguments that must then be known.
+_FAMILIES: dict[type, tuple[str, ...]] = {
+    dist.BernoulliProbs: (),
+    dist.BernoulliLogits: (),
+    dist.BinomialProbs: ("total_count",),
+    dist.BinomialLogits: ("total_count",),
+    dist.MultinomialProbs: ("total_count",),
+    dist.MultinomialLogits: ("total_count",),
+    dist.Poisson: (),
+    dist.GeometricProbs: (),
+    dist.GeometricLogits: (),
+    dist.GammaPoisson: ("concentration",),
+    dist.NegativeBinomial2: ("concentration",),
+    dist.NegativeBinomialProbs: ("total_count",),
+    dist.NegativeBinomialLogits: ("total_count",),
+    dist.Exponential: (),
+    dist.Gamma: ("concentration",),
+    dist.Normal: ("scale",),
+    dist.MultivariateNormal: ("scale_tril",),
+}
+
+
+class _Site(NamedTuple):
+    """An observed site's arrays, or their variables in a graph."""
+
+    log_prob: ArrayLike
+    value: ArrayLike
+    arguments: list[ArrayLike]
+    known: dict[str, object]
+    """What neither a latent nor a reward may reach, by its name in a message."""
+
+
+def insufficient(cause: str) -> ValueError:
+    """Return the error for `trials` where the total does not tell all."""
+    return ValueError(
+        f"trials= needs the total of a row's rewards to be sufficient, but {cause}. Pass a row "
+        "for each reward instead, with weight= for how often it occurred."
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def prove_totals(model: Model) -> tuple[bool, ...]:
+    """Tell for each array of the reward whether it is discrete; raise unless totals suffice."""
+    for name in model.integrals:
+        raise insufficient(f"each occasion has its own latent {name!r}")
+    graph, bases = _trace(model)
+    latents, _, reward = graph.inputs
+    discrete = dict.fromkeys(jax.tree.leaves(reward), False)
+    for name, site in graph.outputs.items():
+        if not graph.depends(site.log_prob, reward):
+            continue
+        family, whole = bases[name]
+        if family is dist.Unit:
+            raise insufficient(f"the factor {name!r} reads the reward")
+        if family not in _FAMILIES:
+            raise insufficient(
+                f"the site {name!r} is {family.__name__}, for which it is not. It is for "
+                "Bernoulli, Binomial, Multinomial, Poisson, Geometric and Exponential, for Gamma "
+                "and negative binomial of known shape, and for Normal of known scale"
+            )
+        for part, variable in (site.known | {"distribution": site.arguments}).items():
+            if graph.depends(variable, reward):
+                raise insufficient(f"the {part} of the site {name!r} depends on the reward")
+        for part, variable in site.known.items():
+            if reaching := [n for n, v in latents.items() if graph.depends(variable, v)]:
+                raise insufficient(
+                    f"the {part} of the site {name!r} depends on the latent {reaching[0]!r}"
+                )
+        nodes, used = graph.needed(site.value)
+        if not all(_keeps_numbers(node, whole) for node in nodes):
+            raise insufficient(f"the site {name!r} observes something other than the reward itself")
+        for variable in used & discrete.keys():
+            discrete[variable] |= whole
+    return tuple(discrete.values())
+
+
+def _keeps_numbers(node: Node, whole: bool) -> bool:
+    if node.primitive.name != "convert_element_type":
+        return node.primitive.name in RESHAPING
+    kind = np.dtype(node.params["new_dtype"])
+    return kind.itemsize >= 4 and (whole or kind.kind == "f")
+
+
+def _trace(model: Model) -> tuple[Graph, dict[str, tuple[type, bool]]]:
+    """Return the graph of the observed sites, and each one's family and whether it is discrete.
+
+    The model's own graph folds masks and scales into its densities, so it cannot show them.
+    """
+    caller, rows, reward = as_read(model)
+    bases = {}
+
+    def run(latents: dict[str, Any], rows: Rows, reward: Columns) -> dict[str, _Site]:
+        given = {}
+
+        def supply(site: Message) -> Array:
+            given[site["name"]] = site["value"]
+            value = latents.get(site["name"], site["value"])
+            return placeholder(site) if value is None else typed(site, value)
+
+        params = model.unknowns.param_trees(latents)
+        records, found = caller(rows, reward, supply, params=params), {}
+        for name in model.observed:
+            base = unwrapped(records[name]["fn"])
+            bases[name] = type(base), bool(base.support.is_discrete)
+            found[name] = _site(records[name], given[name])
+        return found
+
+    latents: dict[str, Any] = {n: jax.ShapeDtypeStruct(x, float) for n, x in model.shapes.items()}
+    latents |= {name: param.first for name, param in model.unknowns.params.items()}
+    with caller.reporting(rows, reward):
+        return Graph(run, latents, rows, reward), bases
+
+
+def _site(site: Message, given: ArrayLike) -> _Site:
+    layer, base, masks = site["fn"], unwrapped(site["fn"]), []
+    while layer is not base:
+        masks += [layer._mask] if isinstance(layer, dist.MaskedDistribution) else []
+        layer = layer.base_dist
+    scale = 1.0 if site["scale"] is None else site["scale"]
+    known = {name: getattr(base, name) for name in _FAMILIES.get(type(base), ())}
+    known |= {"mask": masks, "handlers.scale": scale}
+    arguments = jax.tree.leaves(base) if type(base) in _FAMILIES else []
+    found = _Site(scale * site["fn"].log_prob(site["value"]), given, arguments, known)
+    arrays: _Site = jax.tree.map(jnp.asarray, found)
+    return arrays

@@ -1,0 +1,212 @@
+"""Reads a user's function into a `Model`."""
+
+import copy
+import functools
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from numpyro.primitives import _PYRO_STACK
+
+from ppl_bandits.modeling.guards.contract import check_dependence, check_rows
+from ppl_bandits.modeling.model import Model
+from ppl_bandits.modeling.proofs.decomposition import decompose
+from ppl_bandits.modeling.reading.discovery import Unknowns, find_unknowns
+from ppl_bandits.modeling.reading.integration import integrated
+from ppl_bandits.modeling.reading.isolation import snapshot
+from ppl_bandits.modeling.reading.program import Program, trace_program
+from ppl_bandits.modeling.reading.rewards import find_reward, workable
+from ppl_bandits.modeling.reading.signature import Caller, ContractError
+from ppl_bandits.rounds import Batch, LevelCounts, Rows
+from ppl_bandits.tracing import pickling
+from ppl_bandits.tracing.content import digest
+from ppl_bandits.tracing.graph import TRACING
+from ppl_bandits.tracing.precision import in_float64
+from ppl_bandits.tracing.sharing import known_by_name, shared, unknown_code
+from ppl_bandits.types import Columns, ModelFunction
+
+
+class _Recipe(NamedTuple):
+    """A function as it was when it was read, and blank inputs of the shapes that it was given."""
+
+    function: ModelFunction
+    rows: Rows
+    reward: Columns
+    num_arms: int | None
+    level_counts: LevelCounts
+
+
+class _SharedModel(Model):
+    """A model that compiled code knows by `identity`, so that each reading can have its own."""
+
+    recipe: _Recipe
+
+    def __init__(self, program: Program, num_arms: int | None) -> None:
+        program, integrals = integrated(program)
+        super().__init__(program, num_arms, integrals)
+        self.identity: Hashable = object()
+        check_dependence(self)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _SharedModel) and self.identity == other.identity
+
+    def __hash__(self) -> int:
+        return hash(self.identity)
+
+    def __copy__(self) -> "_SharedModel":
+        twin = object.__new__(_SharedModel)
+        vars(twin).update(vars(self))
+        return twin
+
+    def __deepcopy__(self, memo: object) -> "_SharedModel":
+        return self
+
+    @in_float64
+    def __reduce__(self) -> tuple[object, ...]:
+        return _read_again, (pickling.dumps(self.recipe), self.graph.fingerprint(), self.unscorable)
+
+
+def read_model(
+    function: ModelFunction,
+    rows: Rows,
+    reward: Columns | None,
+    num_arms: int | None,
+    source: str,
+    level_counts: LevelCounts = (),
+) -> Model:
+    """Read `function` as it behaves on inputs like `rows`, which are NumPy arrays.
+
+    `reward` may be None when none is known yet. `source` names where the inputs come from, for
+    error messages. Functions that compute the same thing give equal models, which share their
+    proofs and compiled code.
+    """
+    caller = Caller(function, rows, num_arms, source, level_counts)
+    rows = Rows(
+        rows.arm,
+        rows.context if "context" in caller.inputs else None,
+        rows.features if "features" in caller.inputs else None,
+    )
+    if {"arm", "num_arms"}.isdisjoint(caller.inputs):
+        num_arms = None  # so that a new arm compiles nothing anew
+    count = probe_size((rows, reward), num_arms)
+    if reward is None:
+        reward = find_reward(caller, rows, count)
+    try:
+        unknowns = find_unknowns(caller, rows, reward, count)
+    except ContractError:
+        reward = workable(caller, rows, reward, count)
+        unknowns = find_unknowns(caller, rows, reward, count)
+    blank = jax.tree.map(lambda x: np.zeros((1, *x.shape[1:]), x.dtype), (rows, reward))
+    recipe = _Recipe(snapshot(function), blank[0], blank[1], num_arms, level_counts)
+    common = _common_model(caller, recipe, unknowns)
+    tried = copy.copy(common)
+    # Coupling shows only on rows that differ, so every call's rows are tried.
+    with TRACING:
+        check_rows(tried, rows, reward, count)
+    return _own_model(common, caller, recipe, tried.unscorable)
+
+
+@in_float64
+def _read_again(pickled: bytes, fingerprint: str, unscorable: str) -> Model:
+    recipe: _Recipe = pickling.loads(pickled)
+    caller = Caller(recipe.function, recipe.rows, recipe.num_arms, "the call", recipe.level_counts)
+    count = probe_size(recipe[1:3], recipe.num_arms)
+    common = _common_model(caller, recipe, find_unknowns(caller, *recipe[1:3], count))
+    pickling.check_unchanged(common.graph.fingerprint() == fingerprint)
+    return _own_model(common, caller, recipe, unscorable)
+
+
+def _common_model(caller: Caller, recipe: _Recipe, unknowns: Unknowns) -> _SharedModel:
+    """Return the model that holds the proofs for all functions that equal this one."""
+    trace = functools.partial(_traced_model, caller, recipe, unknowns)
+    known = _known_untraced(recipe.function)
+    return trace() if known is None else shared(trace, _common_model, known, recipe[1:])
+
+
+def _known_untraced(function: ModelFunction) -> object:
+    """Return all that a ready-made model reads besides its inputs, or None for any other code.
+
+    NumPyro's handlers around the call could change even a ready-made model.
+    """
+    bound = function if type(function) is functools.partial else None
+    plain, args, named = (bound.func, bound.args, bound.keywords) if bound else (function, (), {})
+    settings = [*args, *(named[name] for name in sorted(named))]
+    if _PYRO_STACK or not known_by_name(plain) or not all(map(_is_numeric, settings)):
+        return None
+    return plain, args, named, digest(settings)
+
+
+def _is_numeric(setting: object) -> bool:
+    if type(setting) is np.ndarray:
+        return setting.dtype.kind in "biuf"
+    return type(setting) in (bool, int, float)
+
+
+def _traced_model(caller: Caller, recipe: _Recipe, unknowns: Unknowns) -> _SharedModel:
+    _, rows, reward, num_arms, _ = recipe
+    count = probe_size((rows, reward), num_arms)
+    program = trace_program(caller, unknowns, rows, reward, count)
+    graph = program.graph
+    facts = (
+        program.forms,
+        program.plates,
+        unknowns[:2],
+        [x.structure for x in unknowns.params.values()],
+    )
+    numbers = digest([*graph.arrays.values(), *graph.defaults.values()])
+    inputs = graph, numbers, repr(facts), program.unscorable, num_arms
+    return shared(lambda: _SharedModel(program, num_arms), read_model, *inputs)
+
+
+def _own_model(common: _SharedModel, caller: Caller, recipe: _Recipe, unscorable: str) -> Model:
+    decompose(common)  # proofs compute on the host, so none may be left for a trace to start
+    model = copy.copy(common)
+    model.caller, model.recipe, model.unscorable = caller, recipe, unscorable
+    return model
+
+
+def as_read(model: Model) -> tuple[Caller, Rows, Columns]:
+    """Return a model's function as it was when it was read, with a blank row and reward."""
+    assert isinstance(model, _SharedModel)
+    function, rows, reward, num_arms, level_counts = model.recipe
+    return Caller(function, rows, num_arms, "the call", level_counts), rows, reward
+
+
+def for_inputs(model: Model, rows: Rows) -> Model:
+    """Return the model, read again if a column of whole numbers now holds fractions."""
+    assert isinstance(model, _SharedModel)
+    function, like, reward, num_arms, level_counts = model.recipe
+    if [x.dtype for x in jax.tree.leaves(rows)] == [x.dtype for x in jax.tree.leaves(like)]:
+        return model
+    reward = jax.tree.map(lambda x: np.ones((len(rows.arm), *x.shape[1:]), x.dtype), reward)
+    return read_model(function, rows, reward, num_arms, "the call", level_counts)
+
+
+def function_of(model: Model) -> ModelFunction:
+    """Return a model's function as it was when it was read."""
+    assert isinstance(model, _SharedModel)
+    return model.recipe.function
+
+
+def read_like(model: Model, function: ModelFunction, example: Batch) -> Model:
+    """Read another function, with the arms and the levels that a model has."""
+    assert isinstance(model, _SharedModel)
+    return read_model(function, *example[:2], model.num_arms, "the call", model.recipe.level_counts)
+
+
+def for_methods(model: Model, methods: object) -> Model:
+    """Return the model to run prepared `methods` on.
+
+    All their compiled code is looked up by the model, so its identity has to cover theirs.
+    """
+    assert isinstance(model, _SharedModel)
+    own = copy.copy(model)
+    own.identity = shared(object, for_methods, model, list(unknown_code(methods)))
+    return own
+
+
+def probe_size(data: object, num_arms: int | None) -> int:
+    """Return a number of rows that no other axis has, so that nothing broadcasts by accident."""
+    sizes = {num_arms, *(size for x in jax.tree.leaves(data) for size in x.shape[1:])}
+    return next(n for n in range(13, 1000, 2) if n not in sizes)

@@ -1,0 +1,1 @@
+"""Traces a user's NumPyro function into one graph."""

@@ -1,0 +1,336 @@
+"""Integrates out the latents that each row has of its own.
+
+A discrete one is summed over. A continuous one has a formula where conjugacy is proved, and takes
+quadrature elsewhere. The result is appended to the graph, so nothing later meets such a latent.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax import Array
+from jax.scipy.special import gammaln, logsumexp
+
+from ppl_bandits.modeling.proofs.conjugacy import PAIRS
+from ppl_bandits.modeling.proofs.labels import Label, label_graph
+from ppl_bandits.modeling.reading.program import Program, RowLatent, pack, unpack
+from ppl_bandits.modeling.reading.signature import ContractError
+from ppl_bandits.modeling.reading.sites import SiteArrays
+from ppl_bandits.numerics import quadrature
+from ppl_bandits.numerics.newton import transform
+from ppl_bandits.numerics.square_root import inverse_root
+from ppl_bandits.tracing.graph import Known, Variables
+from ppl_bandits.tracing.special import log_beta
+
+MAX_TERMS = 4096
+"""The most terms in a row's sum: combinations of its discrete latents, times any nodes."""
+MAX_GAUSSIAN = 64
+PER_ROW = "a latent for each row"
+
+_JUMPS = ("gt", "ge", "lt", "le", "sign", "floor", "ceil", "round")
+_ACROSS_A_JUMP = {1: 50, 2: 4}  # by dimension, how many times finer a value's rule then is
+_T = TypeVar("_T")
+_PAIRS = {family: pair[:2] for family, pair in PAIRS.items()} | {
+    dist.MultinomialProbs: ("probs", dist.Dirichlet)
+}
+
+
+def integrated(program: Program) -> tuple[Program, dict[str, str]]:
+    """Return the program without latents for each row, and how each of those went."""
+    graph, outputs = program.graph, program.outputs
+    if not program.unknowns.per_row:
+        return program, {}
+    sites, forms, finer = dict(outputs.sites), dict(program.forms), {}
+    ways: dict[str, str] = {}
+    observed = {n: x for n, x in sites.items() if n not in program.unknowns.shared}
+    for names, readers in _groups(program, observed):
+        integral = _Integral(program, outputs.per_row[0], names)
+        way, log_prob = integral.likelihood(readers, finer=1)
+        ways |= {name: "summed" if name in integral.discrete else way for name in names}
+        if way == "quadrature":
+            finer[next(iter(readers))] = log_prob, integral.likelihood(readers, finer=2)[1]
+        share = graph.extend(functools.partial(_share, len(readers)), [log_prob])
+        for name, site in readers.items():
+            supported = site.supported
+            if integral.reaches(supported):  # the density is 0 wherever that fails
+                supported = graph.extend(lambda known: jnp.array(True), [])
+            sites[name] = SiteArrays(site.value, share, supported, {}, None, (), None)
+            forms[name] = forms[name]._replace(altered=PER_ROW)
+    value, unscorable = outputs.value, program.unscorable
+    if value is not None and (names := _ancestors(program, outputs.per_row[1], value)):
+        try:
+            value = _Integral(program, outputs.per_row[1], names).expectation(value)
+        except ContractError as error:
+            value, unscorable = None, f"{error} Or compute the value from shared latents alone."
+    return program._replace(
+        outputs=outputs._replace(sites=sites, value=value, finer=finer),
+        forms={name: form for name, form in forms.items() if name in sites},
+        unscorable=unscorable,
+    ), ways
+
+
+def _share(count: int, known: Known) -> Array | float:
+    """Give each of the sites that are integrated together an equal share of their density."""
+    return sum(known.values()) / count
+
+
+def _ancestors(program: Program, latents: dict[str, RowLatent], wanted: Variables) -> list[str]:
+    """Return the row's latents that `wanted` reads, and those that their priors read."""
+    graph, inputs = program.graph, program.graph.inputs[0].per_row
+    found: list[str] = []
+    while True:
+        read = graph.needed((wanted, [latents[name].log_density for name in found]))[1]
+        if (more := [name for name in latents if inputs[name] in read]) == found:
+            return found
+        found = more
+
+
+def _groups(
+    program: Program, observed: dict[str, SiteArrays]
+) -> list[tuple[list[str], dict[str, SiteArrays]]]:
+    """Return the latents that have to be integrated together, with the sites that read them."""
+    groups: list[tuple[set[str], set[str]]] = []
+    for name, site in observed.items():
+        if own := set(_ancestors(program, program.outputs.per_row[0], site.log_prob)):
+            linked = [group for group in groups if group[0] & own]
+            merged = own.union(*(g[0] for g in linked)), {name}.union(*(g[1] for g in linked))
+            groups = [group for group in groups if group not in linked] + [merged]
+    return [(sorted(names), {n: observed[n] for n in sorted(sites)}) for names, sites in groups]
+
+
+class _Integral:
+    """Sums and integrals over some of a row's latents."""
+
+    def __init__(self, program: Program, latents: dict[str, RowLatent], names: list[str]) -> None:
+        self._graph, self._forms = program.graph, program.forms
+        self._latents = {name: latents[name] for name in names}
+        self._inputs = {name: program.graph.inputs[0].per_row[name] for name in names}
+        found = {name: program.unknowns.per_row[name] for name in names}
+        self.discrete = {n: x for n, x in found.items() if x.bounds is not None}
+        self._shapes = {n: x.free_shape for n, x in found.items() if x.bounds is None}
+        self._dim = sum(map(math.prod, self._shapes.values()))
+        self._reached = self._graph.reached(self._inputs)
+        self._values = {name: latents[name].terms.value for name in self._shapes}
+        self._priors = [latent.log_density for latent in self._latents.values()]
+        self._typical = {name: latents[name].typical for name in self._shapes}
+
+    @functools.cached_property
+    def _labels(self) -> list[Label]:
+        return label_graph(self._graph, self._values)
+
+    def reaches(self, variable: int) -> bool:
+        """Tell whether a variable depends on any of the latents."""
+        return variable in self._reached
+
+    def likelihood(self, readers: dict[str, SiteArrays], finer: int) -> tuple[str, int]:
+        """Return how the sites' joint log density is found, and its variable."""
+        terms = [*self._priors, *(site.log_prob for site in readers.values())]
+        supported = [site.supported for site in readers.values() if self.reaches(site.supported)]
+        formula = self._formula(readers) if self._dim else None
+
+        def log_joint(known: Known) -> Array:
+            densities, inside = self._graph.run((terms, supported), known)
+            total = sum(density.sum() for density in densities)
+            return jnp.where(jnp.array(inside).all(), total, -jnp.inf)
+
+        def log_integral(known: Known) -> Array:
+            if formula is not None:
+                return formula(log_joint, known)
+            return logsumexp(jnp.add(*self._on_nodes(log_joint, log_joint, known, finer)))
+
+        def marginal(known: Known) -> Array:
+            cases, possible = self._cases(formula is None), jnp.array(True)
+            if self.discrete:  # an impossible case has no gradient, so the likeliest stands in
+                trial = self._each(log_integral, jax.lax.stop_gradient(known), cases)
+                possible = trial > -jnp.inf
+                cases = jnp.where(
+                    possible[:, None], cases, cases[jnp.where(possible, trial, -jnp.inf).argmax()]
+                )
+            found: Array = logsumexp(
+                jnp.where(possible, self._each(log_integral, known, cases), -jnp.inf)
+            )
+            return found
+
+        way = "quadrature" if self._dim and formula is None else "conjugacy"
+        return way, self._appended(marginal, (terms, supported))
+
+    def expectation(self, value: int) -> int:
+        """Return the variable of a value's expectation under the latents' prior."""
+        means = {self._values[name]: self._latents[name].mean for name in self._shapes}
+        chances = [self._latents[name].log_density for name in self.discrete]
+        linear = self._labels[value].affine and not any(
+            self._labels[v].sites for v in (*means.values(), *chances)
+        )
+
+        nodes = self._graph.needed(value)[0]
+        jumps = any(n.primitive.name in _JUMPS and self._labels[n.outputs[0]].sites for n in nodes)
+        finer = _ACROSS_A_JUMP.get(self._dim, 2) if jumps else 1
+
+        def log_prior(known: Known, terms: list[int] = self._priors) -> Array:
+            return sum(self._graph.run(terms, known), jnp.zeros(()))
+
+        def weighed(known: Known) -> tuple[Array, Array]:
+            if linear:
+                at_mean = self._graph.run(value, known | self._graph.run(means, known))
+                return log_prior(known, chances)[None], at_mean[None]
+            log_weights, (density, values) = self._on_nodes(
+                log_prior, lambda x: (log_prior(x), self._graph.run(value, x)), known, finer
+            )
+            return log_weights + density, values
+
+        def mean(known: Known) -> Array:
+            log_weights, values = self._each(weighed, known, self._cases(not linear))
+            weights = jax.nn.softmax(log_weights.ravel())[:, None]
+            return jnp.where(weights > 0, weights * values.reshape(len(weights), 1), 0.0).sum(0)
+
+        return self._appended(mean, (value, self._priors, means))
+
+    def _appended(self, function: Callable[[Known], Array], wanted: Variables) -> int:
+        """Append a function of all that `wanted` needs beside the latents."""
+        wanted = wanted, self._typical
+        nodes = [n for n in self._graph.needed(wanted)[0] if self.reaches(n.outputs[0])]
+        read = {*jax.tree.leaves(wanted), *(v for node in nodes for v in node.inputs)}
+        variable: int = self._graph.extend(
+            function, read - self._reached - set(self._graph.constants)
+        )
+        return variable
+
+    def _each(self, function: Callable[[Known], _T], known: Known, cases: Array) -> _T:
+        shapes = {self._inputs[name]: latent.shape for name, latent in self.discrete.items()}
+        return jax.vmap(lambda case: function(known | unpack(case, shapes)))(cases)
+
+    def _cases(self, on_nodes: bool) -> Array:
+        """Return every combination of the discrete latents."""
+        bounds = [x.bounds for x in self.discrete.values() for _ in range(math.prod(x.shape))]
+        self._check_size([high - low + 1 for low, high in filter(None, bounds)], on_nodes)
+        ranges = (np.arange(low, high + 1) for low, high in filter(None, bounds))
+        return jnp.asarray(np.array(list(itertools.product(*ranges))))
+
+    def _check_size(self, sizes: list[float], on_nodes: bool) -> None:
+        if not np.isfinite(sizes).all():
+            raise ContractError(
+                f"Each row has a count of its own among {list(self.discrete)}, with no fixed "
+                "upper limit, so it cannot be summed out. Give it one, as in a Categorical or a "
+                "Binomial with a constant total_count, or write its marginal distribution."
+            )
+        if on_nodes and self._dim > quadrature.MAX_DIM:
+            raise ContractError(
+                f"Each row has {self._dim} continuous latents of its own in {list(self._shapes)}, "
+                f"past the limit of {quadrature.MAX_DIM} for quadrature. Add them up into fewer, "
+                f"or make them conjugate: up to {MAX_GAUSSIAN} Gaussians under Gaussian rewards, "
+                "or one Beta, Gamma or Dirichlet site under its own likelihood."
+            )
+        terms = math.prod(sizes) * (
+            quadrature.node_count(self._dim) if on_nodes and self._dim else 1
+        )
+        if terms > MAX_TERMS:
+            raise ContractError(
+                f"Summing out {list(self._latents)} would take {terms:,.0f} terms for each row, "
+                f"past the limit of {MAX_TERMS:,}. Give a row fewer latents or classes, or sum "
+                "independent ones apart with dist.MixtureSameFamily."
+            )
+
+    def _at(self, known: Known, free: Array) -> Known:
+        return known | {self._inputs[n]: x for n, x in unpack(free, self._shapes).items()}
+
+    def _start(self, known: Known) -> tuple[Array, Array]:
+        """Return the prior's centre and spread, with any latent that they read at 0."""
+        found = self._graph.run(self._typical, self._at(known, jnp.zeros(self._dim)))
+        centre, spread = (pack({n: x[i] for n, x in found.items()}, self._shapes) for i in (0, 1))
+        return centre, spread
+
+    def _on_nodes(
+        self,
+        log_density: Callable[[Known], Array],
+        function: Callable[[Known], _T],
+        known: Known,
+        finer: int,
+    ) -> tuple[Array, _T]:
+        """Return the log weights of nodes that suit `log_density`, and `function` at each."""
+        nodes, log_weights = jnp.zeros((1, 0)), jnp.zeros(1)
+        if self._dim:
+            fixed = jax.lax.stop_gradient(known)
+            nodes, log_weights = quadrature.adapted_nodes(
+                lambda free: log_density(self._at(fixed, free)), *self._start(fixed), finer
+            )
+        return log_weights, jax.vmap(lambda free: function(self._at(known, free)))(nodes)
+
+    def _formula(
+        self, readers: dict[str, SiteArrays]
+    ) -> Callable[[Callable[[Known], Array], Known], Array] | None:
+        """Return the closed form that is proved for the continuous latents, if any."""
+        labels, own = self._labels, [self._latents[name].terms for name in self._shapes]
+        beside: list[int | None] = [self._latents[name].log_density for name in self.discrete]
+        beside += [
+            v for site in readers.values() for v in (site.value, site.weight, site.supported)
+        ]
+        if any(labels[v].sites for v in jax.tree.leaves(beside)):
+            return None
+        gaussian = all(self._forms[name].real for name in self._shapes) and all(
+            site.residual is not None
+            and labels[site.residual].affine
+            and not any(labels[term].sites for term in site.log_det)
+            for site in (*own, *readers.values())
+        )
+        if gaussian and self._dim <= MAX_GAUSSIAN:
+            return self._gaussian
+        prior = self._forms[next(iter(self._shapes))].family
+        if len(own) > 1 or not all(self._adds_counts(*reader, prior) for reader in readers.items()):
+            return None
+        return self._dirichlet if prior is dist.Dirichlet else functools.partial(self._pair, prior)
+
+    def _adds_counts(self, name: str, site: SiteArrays, prior: type) -> bool:
+        argument, needed = _PAIRS.get(self._forms[name].family, ("", None))
+        if needed is not prior:
+            return False
+        label = self._labels[site.params[argument]]
+        others = [self._labels[v].sites for key, v in site.params.items() if key != argument]
+        exposed = prior is dist.Gamma and label.power == 1 and label.affine
+        return not any(others) and (
+            label.whole if prior is dist.Dirichlet else label.copy or exposed
+        )
+
+    # Each formula reads its posterior's parameters off the derivatives of the joint density.
+
+    def _gaussian(self, log_joint: Callable[[Known], Array], known: Known) -> Array:
+        def at(free: Array) -> Array:
+            return log_joint(self._at(known, free))
+
+        centre = jax.lax.stop_gradient(self._start(known)[0])
+        root = inverse_root(-jax.hessian(at)(centre))
+        mode = centre + transform(root, transform(root.T, jax.grad(at)(centre)))
+        return at(mode) + jnp.sum(jnp.log(jnp.diag(root) * math.sqrt(2 * math.pi)))
+
+    def _pair(self, prior: type, log_joint: Callable[[Known], Array], known: Known) -> Any:
+        at = jnp.zeros(self._dim)
+        if prior is dist.Gamma:
+            at = jax.lax.stop_gradient(self._start(known)[0])
+        expanded = jax.value_and_grad(lambda free: log_joint(self._at(known, free)))
+        (value, slope), (_, bend) = jax.jvp(expanded, (at,), (jnp.ones(self._dim),))
+        if prior is dist.Gamma:
+            shape = slope - bend
+            return value + (gammaln(shape) - shape * jnp.log(-bend) - bend).sum()
+        a, b = slope - 2 * bend, -slope - 2 * bend
+        return value + (log_beta(a, b) + (a + b) * math.log(2)).sum()
+
+    def _dirichlet(self, log_joint: Callable[[Known], Array], known: Known) -> Array:
+        ((name, variable),) = self._values.items()
+        latent, shape = self._latents[name], self._graph.shapes[variable]
+
+        def on_simplex(point: Array) -> Array:
+            at = self._at(known, jnp.zeros(self._dim)) | {variable: point}
+            prior = self._graph.run(latent.terms.log_prob, at).sum()
+            return log_joint(at | {latent.log_density: prior})
+
+        point = jnp.full(shape, 1 / shape[-1])
+        value, slope = jax.value_and_grad(on_simplex)(point)
+        counts = 1 + point * slope
+        normaliser = gammaln(counts).sum() - gammaln(counts.sum(-1)).sum()
+        found: Array = value + normaliser - (point * slope * jnp.log(point)).sum()
+        return found

@@ -1,0 +1,316 @@
+"""Turns NumPyro's record of a site into the terms that inference and proofs need."""
+
+import contextlib
+import copy
+import math
+from typing import Any, Generic, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax import Array
+from jax.scipy.linalg import solve_triangular
+from jax.typing import ArrayLike
+from numpyro.distributions import constraints
+from numpyro.distributions.constraints import Constraint
+from numpyro.distributions.transforms import IdentityTransform, biject_to
+from typing_extensions import TypeVar
+
+from ppl_bandits.modeling.reading.signature import Message
+
+_WRAPPERS = (dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution)
+_AROUND_A_GAUSSIAN = (
+    dist.ExpandedDistribution,
+    dist.Independent,
+    dist.LogNormal,
+    dist.TransformedDistribution,
+)
+NUMERIC = (Array, np.ndarray, np.generic, int, float)
+CORRELATED = (
+    *(dist.MultivariateNormal, dist.LowRankMultivariateNormal, dist.MultivariateStudentT),
+    *(dist.MatrixNormal, dist.GaussianRandomWalk),
+)
+
+Plates = tuple[tuple[str, int], ...]
+"""The name of each plate around a site, with its axis counted from the end."""
+
+
+class SiteInfo(NamedTuple):
+    """What is known of a site without running anything."""
+
+    family: type
+    event_dim: int
+    altered: str
+    """'a mask', 'a scale', 'a factor' or 'a latent for each row', if the site has one."""
+    real: bool
+    support: str
+    plates: Plates
+    written: str
+    """The name of the distribution as its author knows it, which `family` may generalise."""
+    discrete: bool
+
+
+Slot = TypeVar("Slot", default=int)
+"""An array while a model is traced, and afterwards the variable that holds it in the graph."""
+
+
+class SiteArrays(NamedTuple, Generic[Slot]):
+    """A site's arrays, or their variables in a graph."""
+
+    value: Slot
+    log_prob: Slot
+    supported: Slot
+    params: dict[str, Slot]
+    """The distribution's arguments, broadcast to the site's shape where they are elementwise."""
+    residual: Any
+    """For a Gaussian family, the value standardised to independent N(0, 1)."""
+    log_det: tuple[Slot, ...]
+    """The terms that a Gaussian family's transforms add to the density of that residual."""
+    weight: Slot | None
+    """The product of any masks and scale, for each element or event; else None."""
+
+
+def _layers(fn: Any) -> list[Any]:
+    return [fn, *_layers(fn.base_dist)] if type(fn) in _WRAPPERS else [fn]
+
+
+def unwrapped(fn: dist.Distribution) -> Any:
+    """Return the distribution inside any wrappers that only expand, regroup or mask it."""
+    return _layers(fn)[-1]
+
+
+def unmasked(fn: Any) -> Any:
+    """Return a distribution without the masks around it."""
+    if type(fn) is dist.MaskedDistribution:
+        return unmasked(fn.base_dist).expand(fn.batch_shape)
+    if type(fn) in _WRAPPERS:
+        fn = copy.copy(fn)
+        fn.base_dist = unmasked(fn.base_dist)
+    return fn
+
+
+def _in_common_form(site: Message) -> Any:
+    """Return a site's distribution, and write a prior that is a Beta or a Gamma as one."""
+    base = unwrapped(site["fn"])
+    if type(base) is dist.BetaProportion:
+        return dist.Beta(base.concentration1, base.concentration0)
+    if type(base) is dist.Exponential and not site["is_observed"]:
+        return dist.Gamma(1.0, base.rate)
+    return base
+
+
+def site_shape(site: Message) -> tuple[int, ...]:
+    """Return the shape of a draw from the site."""
+    return tuple(site["fn"].shape(site["kwargs"].get("sample_shape", ())))
+
+
+def placeholder(site: Message) -> Array:
+    """Return some value in the site's support, without sampling."""
+    support = site["fn"].support
+    zeros = jnp.zeros(site_shape(site), int if support.is_discrete else float)
+    return jnp.asarray(support.feasible_like(zeros), zeros.dtype)
+
+
+def terms_shape(site: Message) -> tuple[int, ...]:
+    """Return the shape of the site's log density."""
+    shape = jnp.broadcast_shapes(jnp.shape(site["value"]), site["fn"].shape())
+    return shape[: len(shape) - site["fn"].event_dim]
+
+
+def typed(site: Message, value: ArrayLike) -> Array:
+    """Return a value in the type that the site's distribution works with."""
+    return jnp.asarray(value).astype(int if site["fn"].support.is_discrete else float)
+
+
+def as_observed(site: Message) -> Array:
+    """Return an observed value in the type that the site's distribution works with."""
+    return typed(site, site["value"])
+
+
+def transform(site: Message) -> Any:
+    """Return the map from unconstrained space to a latent. A discrete one is its own number."""
+    support = site["fn"].support
+    return IdentityTransform() if support.is_discrete else biject_to(support)
+
+
+def plates_of(site: Message) -> Plates:
+    """Return the plates around a site. A deterministic one shows its events only by its shape."""
+    frames = site.get("cond_indep_stack", ())
+    if site["type"] == "sample":
+        return tuple((frame.name, frame.dim - site["fn"].event_dim) for frame in frames)
+    sizes = dict(enumerate(jnp.shape(site["value"]), -jnp.ndim(site["value"])))
+    for events in range(len(sizes)):
+        if all(sizes.get(frame.dim - events) == frame.size for frame in frames):
+            return tuple((frame.name, frame.dim - events) for frame in frames)
+    return ()
+
+
+def describe(site: Message) -> SiteInfo:
+    """Return the static facts about a sample site."""
+    layers = _layers(site["fn"])
+    base = layers[-1]
+    altered = ""
+    if isinstance(base, dist.Unit):
+        altered = "a factor"
+    elif any(isinstance(layer, dist.MaskedDistribution) for layer in layers):
+        altered = "a mask"
+    elif site["scale"] is not None:
+        altered = "a scale"
+    support = base.support
+    while isinstance(support, constraints.independent):
+        support = support.base_constraint
+    real = type(support) is type(constraints.real)
+    plates = plates_of(site)
+    family, written = type(_in_common_form(site)), type(base).__name__
+    written = written.removesuffix("Probs").removesuffix("Logits")
+    discrete = bool(base.support.is_discrete)
+    return SiteInfo(
+        family, base.event_dim, altered, real, _support_text(support), plates, written, discrete
+    )
+
+
+def _support_text(support: Constraint[Array]) -> str:
+    if type(support) is type(constraints.boolean):
+        return "0 or 1"
+    text = "a whole number" if support.is_discrete else "a finite number"
+    strict = type(support) in (type(constraints.positive), constraints.greater_than)
+    for name, words in (
+        ("lower_bound", "above" if strict else "from"),
+        ("upper_bound", "up to"),
+    ):
+        if isinstance(bound := getattr(support, name, None), int | float):
+            text += f" {words} {bound:g}"
+        elif bound is not None:
+            text += f" {words} the bound that the model sets"
+    return text
+
+
+def terms(site: Message, given: ArrayLike, switched: bool = False) -> SiteArrays[Array]:
+    """Return the arrays of a sample site. `given` is its value before any cast to integers.
+
+    It is `switched` if the model has a discrete latent, which may set a rate to exactly 0.
+    """
+    layers = _layers(site["fn"])
+    base, value = _in_common_form(site), jnp.asarray(site["value"])
+    log_prob = _off_the_kink(site["fn"], switched).log_prob(value)
+    supported = jnp.asarray(layers[-1].support(jnp.asarray(given, float)))
+    if site["fn"].support.is_discrete and not site["is_observed"]:  # it may be tried anywhere
+        log_prob = jnp.where(supported.all(), log_prob, -jnp.inf)
+    shape = jnp.broadcast_shapes(value.shape, site["fn"].shape())
+    factors = []
+
+    def weigh(factor: ArrayLike, layer: dist.Distribution) -> Array:
+        ones = (1,) * (layer.event_dim - base.event_dim)
+        factors.append(jnp.reshape(jnp.asarray(factor), jnp.shape(factor) + ones))
+        return factors[-1]
+
+    if site["scale"] is not None:
+        log_prob = site["scale"] * log_prob
+        weigh(site["scale"], site["fn"])
+    for layer in layers:
+        if isinstance(layer, dist.MaskedDistribution):
+            supported |= ~weigh(layer._mask, layer)
+    weight = None
+    if factors:
+        weight = math.prod(factors, start=jnp.ones(shape[: len(shape) - base.event_dim]))
+    params = {}
+    for name, argument in base.get_args().items():
+        rule = base.arg_constraints[name]
+        if isinstance(argument, NUMERIC) and not constraints.is_dependent(rule):
+            array = jnp.asarray(argument, float)
+            own = array.shape[array.ndim - rule.event_dim :]
+            batch = shape[: len(shape) - base.event_dim]
+            fits = array.ndim - len(own) <= len(batch) and base.event_dim <= 1
+            params[name] = _broadcast(array, batch + own) if fits else array
+    standardised = _standardised(base, jnp.broadcast_to(value, shape))
+    return SiteArrays(
+        value, jnp.asarray(log_prob, float), supported.all(), params, *standardised, weight
+    )
+
+
+def _broadcast(array: Array, shape: tuple[int, ...]) -> Array:
+    fits = all(a in (1, b) for a, b in zip(array.shape[::-1], shape[::-1], strict=False))
+    return jnp.broadcast_to(array, shape) if fits else array
+
+
+def _off_the_kink(fn: dist.Distribution, switched: bool) -> dist.Distribution:
+    """Move logits and Poisson rates of exactly 0, where NumPyro's gradient is wrong or NaN."""
+    fn = copy.copy(fn)
+    for name, part in list(vars(fn).items()):
+        if isinstance(part, dist.Distribution):
+            setattr(fn, name, _off_the_kink(part, switched))
+        elif name.endswith("logits") and isinstance(part, Array):
+            setattr(fn, name, part + 1e-30)
+        elif switched and name == "rate" and type(fn) is dist.Poisson:
+            setattr(fn, name, part + 1e-100)
+    return fn
+
+
+def _whiten(lower: Array, x: Array) -> Array:
+    lower = jnp.broadcast_to(jnp.asarray(lower, float), (*x.shape, x.shape[-1]))
+    return solve_triangular(lower, x[..., None], lower=True)[..., 0]
+
+
+def _standardised(fn: Any, value: Array) -> tuple[Array | None, tuple[Array, ...]]:
+    """Undo a Gaussian family's transforms; return its residual and their log determinants."""
+    shape, log_det = value.shape, []
+    while type(fn) in _AROUND_A_GAUSSIAN:
+        for transform in reversed(getattr(fn, "transforms", ())):
+            value, after = transform.inv(value), value
+            log_det.append(jnp.asarray(transform.log_abs_det_jacobian(value, after, None)))
+        fn = fn.base_dist
+    residual = _residual(fn, value)
+    if residual is None or residual.size != math.prod(shape):
+        return None, ()
+    return residual.reshape(shape), tuple(log_det)
+
+
+def _residual(fn: Any, value: Array) -> Array | None:
+    family = type(fn)
+    result: Array | None = None
+    if family is dist.Normal:
+        result = (value - fn.loc) / fn.scale
+    elif family in (dist.MultivariateNormal, dist.LowRankMultivariateNormal):
+        result = _whiten(copy.copy(fn).scale_tril, value - fn.loc)
+    elif family is dist.GaussianRandomWalk:
+        result = jnp.diff(value, prepend=0.0) / jnp.asarray(fn.scale)[..., None]
+    elif family is dist.MatrixNormal:
+        across = _whiten(fn.scale_tril_column[..., None, :, :], value - fn.loc)
+        result = _whiten(fn.scale_tril_row[..., None, :, :], across.mT).mT
+    return result
+
+
+def _typical_count(site: Message) -> tuple[Array, Array]:
+    base, lowest = unwrapped(site["fn"]), placeholder(site).astype(float)
+    centre, spread = lowest, jnp.asarray(getattr(base.support, "upper_bound", 2) / 2, float)
+    with contextlib.suppress(NotImplementedError):  # a Categorical gives NaN for both
+        known = jnp.isfinite(base.mean + base.variance)
+        centre = jnp.where(known, base.mean, lowest + spread)
+        spread = jnp.where(known, jnp.sqrt(base.variance), spread)
+    return jnp.rint(centre), jnp.broadcast_to(spread.clip(0.5), lowest.shape)
+
+
+def typical(site: Message) -> tuple[Array, Array]:
+    """Return a rough centre and spread of a latent's prior, in unconstrained space."""
+    base, shape = unwrapped(site["fn"]), site_shape(site)
+    if site["fn"].support.is_discrete:
+        return _typical_count(site)
+    transform = biject_to(site["fn"].support)
+    centre, spread = jnp.zeros(()), jnp.ones(())
+    try:
+        if type(base) is dist.LogNormal:
+            centre, spread = base.loc, base.scale
+        else:
+            centre = transform.inv(jnp.broadcast_to(base.mean, shape))
+            if describe(site).real:
+                spread = jnp.sqrt(base.variance)
+    except NotImplementedError:
+        pass
+    free = transform.inverse_shape(shape)
+    centre = jnp.where(
+        jnp.isfinite(centre), centre, getattr(base, "loc", 0.0) * describe(site).real
+    )
+    spread = jnp.where(jnp.isfinite(spread), spread, 1.0)
+    return jnp.broadcast_to(centre, free).astype(float), jnp.broadcast_to(spread, free).astype(
+        float
+    )
