@@ -261,9 +261,12 @@ class Agent:
         >>> slate = agent.choose_slate(2)  # doctest: +SKIP
         >>> agent.observe(slate.id, [1, 0])  # doctest: +SKIP
         """
-        worker, size, space = self._worker, check_integer("size", size), None
+        worker = self._worker
+        size = check_integer("size", size)
+        space = None
         request = read_request(worker, context, features, eligible)
-        program, names = request.snapshot.bound, request.snapshot.setup.arms.names
+        program = request.snapshot.bound
+        names = request.snapshot.setup.arms.names
         if worth is not None:
             space = trace_worth(worth, program.example.rows, size, len(names))
         (record,) = chooser.decide(worker, request, size, None if id is None else [id], time, space)
@@ -308,7 +311,8 @@ class Agent:
         count = len(everything if eligible is None else plain_names(eligible, "eligible"))
         request = read_request(worker, context, np.tile(points.center, (count, 1)), eligible)
         (record,) = chooser.decide(worker, request, 1, None if id is None else [id], time, points)
-        layout, names = request.snapshot.bound.layout, request.snapshot.setup.arms.names
+        layout = request.snapshot.bound.layout
+        names = request.snapshot.setup.arms.names
         slot, _, _, point = layout.row.unpack(layout.words(record.rows), record.kinds)
         return Point(record.id, names[slot[0]], point[0])
 
@@ -354,7 +358,8 @@ class Agent:
         >>> agent.observe_many(decisions["id"], [1, 0, 0])  # doctest: +SKIP
         """
         context, features, eligible, ids, index = aligned_requests(context, features, eligible, ids)
-        worker, given = self._worker, None if ids is None else listed("ids", ids, None)
+        worker = self._worker
+        given = None if ids is None else listed("ids", ids, None)
         if count is not None or given is not None:
             count = check_integer("count", len(given or ()) if count is None else count)
         request = read_request(worker, context, features, eligible, many=True, count=count)
@@ -386,7 +391,8 @@ class Agent:
             Whether to add it to what the decision has so far, key by key. This needs a window.
         """
         worker = self._worker
-        add, records = rewards_given.check_adding(worker, add), worker.find([id])
+        add = rewards_given.check_adding(worker, add)
+        records = worker.find([id])
         rewards = [rewards_given.of_one(worker, records[0], reward, add)]
         when = None if time is None else worker.store.clock.read(time)
         worker.receive(records, rewards, when and Stamps([when[0]], when[1], each=False), add)
@@ -413,8 +419,10 @@ class Agent:
         add
             As for `observe`.
         """
-        worker, each = self._worker, listed("ids", ids, None)
-        add, records = rewards_given.check_adding(worker, add), worker.find(each)
+        worker = self._worker
+        each = listed("ids", ids, None)
+        add = rewards_given.check_adding(worker, add)
+        records = worker.find(each)
         read = rewards_given.of_many(worker, ids, each, records, rewards, add)
         worker.receive(records, read, rewards_given.times_of_many(worker, ids, each, time), add)
 
@@ -485,7 +493,8 @@ class Agent:
         features
             The new arm's row of features, if `arms` was a table of fixed features.
         """
-        worker, old = self._worker, self._worker.store.snapshot
+        worker = self._worker
+        old = self._worker.store.snapshot
         worker.revise(old, with_arm(old, worker.settings, name, features))
 
     @_call("learning")
@@ -679,7 +688,8 @@ class Agent:
         return reports.of_real_arms(self._whole_posterior(snapshot), snapshot)
 
     def _whole_posterior(self, snapshot: Snapshot) -> Posterior:
-        kept, problems = self._posterior, self._worker.problems(snapshot)
+        kept = self._posterior
+        problems = self._worker.problems(snapshot)
         if kept is None or kept[0] is not snapshot or kept[1] != problems:
             kept = snapshot, problems, reports.posterior(self._worker, snapshot, problems)
             self._posterior = kept
@@ -834,6 +844,8 @@ class Agent:
 
     def __repr__(self) -> str:
         store = self._worker.store
-        count, counters = len(store.snapshot.setup.arms.slot_of), store.counters
-        made, pending = counters.decisions, counters.pending
+        count = len(store.snapshot.setup.arms.slot_of)
+        counters = store.counters
+        made = counters.decisions
+        pending = counters.pending
         return f"<Agent with {count:,} arms: {made:,} decisions, {pending:,} pending>"

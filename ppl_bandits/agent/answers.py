@@ -39,13 +39,15 @@ def answers(
     settings: Settings,
 ) -> Answers:
     """Apply each reward to its decision, or raise if one contradicts an earlier one."""
-    window, counted = settings.window, Counters()
+    window = settings.window
+    counted = Counters()
     warnings: dict[str, None] = {}
     old: dict[Name, Record] = {}
     new: dict[Name, Record] = {}
     for given, reward, stamp in zip(records, rewards, stamps, strict=True):
         record = new.get(given.id, given)
-        late, missed = record.closed, False
+        late = record.closed
+        missed = False
         if window is not None and stamp is not None and record.time is not None:
             late = record.time + window < stamp
             if given.closed and not (late or (settings.keep_log and record.rows)):
@@ -68,7 +70,8 @@ def answers(
         # A late addition leaves the decision open, since earlier ones may be on their way.
         closed = record.closed or window is None or (late and not add)
         counted.pending -= closed and not record.closed
-        old[given.id], new[given.id] = given, record.answered(total, late, closed)
+        old[given.id] = given
+        new[given.id] = record.answered(total, late, closed)
     return Answers(list(old.values()), list(new.values()), counted, list(warnings))
 
 

@@ -13,7 +13,8 @@ from ppl_bandits.system.files import replacing
 from ppl_bandits.types import HostArray
 
 FilePath = str | os.PathLike[str]
-FORMAT, VERSION = "ppl_bandits.Agent", 2
+FORMAT = "ppl_bandits.Agent"
+VERSION = 2
 _DOCUMENT = "agent.json"
 
 
@@ -46,7 +47,8 @@ def _split(content: object) -> tuple[str, list[HostArray]]:
 
 def dumps(content: object) -> bytes:
     """Return plain values and arrays for a database: a line of JSON, and then each `.npy` file."""
-    (document, arrays), file = _split(content), io.BytesIO()
+    (document, arrays) = _split(content)
+    file = io.BytesIO()
     file.write(f"{document}\n".encode())
     for array in arrays:
         np.save(file, array, allow_pickle=False)

@@ -142,10 +142,8 @@ class ArmTable:
             )
         given = encode("features", features, categories)
         given = jax.tree.map(lambda x: x[None], given) if for_all else given
-        sizes, shapes = (
-            set(candidates.eligible.sum(-1).tolist()),
-            {x.shape[1:2] for x in jax.tree.leaves(given)},
-        )
+        sizes = set(candidates.eligible.sum(-1).tolist())
+        shapes = {x.shape[1:2] for x in jax.tree.leaves(given)}
         if len(sizes) > 1 or shapes != {tuple(sizes)}:
             lead = "[requests, candidates, ...]" if not for_all else "[candidates, ...]"
             raise ValueError(

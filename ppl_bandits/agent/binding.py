@@ -43,7 +43,8 @@ _FEWEST_PLACES = 16
 
 def prepared(setup: Setup, settings: Settings, row: Rows) -> tuple[Policy, Task]:
     """Prepare the policy for inputs like `row`, which has a first axis of one."""
-    policy, num_arms = setup.policy, setup.arms.places
+    policy = setup.policy
+    num_arms = setup.arms.places
     levels = () if setup.ordinal_text else level_counts(setup.categories)
     row = jax.tree.map(np.array, row)
     reward: Columns = np.zeros(1)
@@ -115,10 +116,12 @@ def _with_capacity(snapshot: Snapshot, capacity: int) -> Snapshot:
 
 def model_of_real_arms(snapshot: Snapshot) -> Model:
     """Return a snapshot's model without its spare places for arms."""
-    program, count = snapshot.bound, len(snapshot.setup.arms.names)
+    program = snapshot.bound
+    count = len(snapshot.setup.arms.names)
     if program.notes.get("real arms", [None])[0] != count:
         assert isinstance(snapshot.setup.policy, ModelPolicy)
-        (row, reward, _), levels = program.example, program.task._level_counts
+        (row, reward, _) = program.example
+        levels = program.task._level_counts
         model = read_model(snapshot.setup.policy.model, row, reward, count, "the call", levels)
         program.notes["real arms"] = count, model
     found: Model = program.notes["real arms"][1]
@@ -149,8 +152,10 @@ def at_prior(snapshot: Snapshot, settings: Settings, policy: Policy, task: Task)
 
 def _compile_ahead(snapshot: Snapshot, settings: Settings) -> None:
     """Start on all the programs of a first round, so that one compiles while the next is traced."""
-    program, leaves = snapshot.bound, snapshot.leaves
-    kernels, layout = program.kernels, program.layout
+    program = snapshot.bound
+    leaves = snapshot.leaves
+    kernels = program.kernels
+    layout = program.layout
     update = as_words(bytes(compiled.UPDATE.size), *program.pad(program.padding))
     kernels.program(compiled.learn, leaves, update, in_place=kernels.large).begin()
     kernels.program(compiled.refit, leaves, as_words(bytes(compiled.COUNTERS.size))).begin()
@@ -165,7 +170,8 @@ def _compile_ahead(snapshot: Snapshot, settings: Settings) -> None:
 
 def default_reward(program: Program, settings: Settings) -> bytes:
     """Return the words of one row's default reward; none if there is no window."""
-    given, form = settings.default_reward, program.example.reward
+    given = settings.default_reward
+    form = program.example.reward
     if settings.window is None:
         return b""
     if "default" in program.notes:
@@ -249,14 +255,16 @@ def _carried(snapshot: Snapshot, settings: Settings, policy: Policy, task: Task)
 
 def with_arm(snapshot: Snapshot, settings: Settings, name: object, features: object) -> Snapshot:
     """Return the snapshot with one more arm."""
-    old, categories = snapshot.setup.arms, dict(snapshot.setup.categories)
+    old = snapshot.setup.arms
+    categories = dict(snapshot.setup.categories)
     arms = old.added(name, features, categories)
     totals = snapshot.totals._replace(counts=np.append(snapshot.totals.counts, 0))
     setup = snapshot.setup._replace(arms=arms, categories=categories)
     snapshot = snapshot._replace(setup=setup, totals=totals)
     if snapshot.program is None:
         return snapshot
-    known, slot = snapshot.program.example.rows, len(old.names)
+    known = snapshot.program.example.rows
+    slot = len(old.names)
 
     def row_of(arm: Numbers) -> Rows:
         own = known.features if arms.features is None else take(arms.features, arm)

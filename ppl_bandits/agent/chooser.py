@@ -56,8 +56,11 @@ class _Packed(NamedTuple):
 
 def _packed(worker: Worker, request: Request) -> tuple[_Packed, list[Offered | None]]:
     """Pack requests, and return for the log what was on offer to each, or to all."""
-    snapshot, candidates = request.snapshot, request.candidates
-    layout, arms, usual = snapshot.bound.layout, snapshot.setup.arms, worker.usual
+    snapshot = request.snapshot
+    candidates = request.candidates
+    layout = snapshot.bound.layout
+    arms = snapshot.setup.arms
+    usual = worker.usual
     context = None if request.context is None else layout.context.pack(request.context)
     if usual and usual[0] is candidates and usual[1] is layout:
         return _Packed(usual[2], context, request.size), usual[3]
@@ -127,7 +130,8 @@ def _kinds(arrays: object, count: int) -> Integers:
 
 def chances(worker: Worker, request: Request, draws: int, common: bool = False) -> Floats:
     """Return each candidate's chance `[requests, candidates]` of being chosen now."""
-    snapshot, (arm, eligible, features) = request.snapshot, request.candidates
+    snapshot = request.snapshot
+    (arm, eligible, features) = request.candidates
     program = snapshot.bound
     candidates = CandidateBatch(arm, eligible, program.layout.features.pack(features, lead=2))
     packed = _Packed(
@@ -152,7 +156,9 @@ def _sharing(packed: _Packed) -> tuple[_Packed, int, Integers]:
     Returns a request for each group, the most in a group, and each request's place in the result.
     """
     kind = _kinds(packed[:2], packed.size)
-    order, counts, copies = kind.argsort(kind="stable"), np.bincount(kind), 1
+    order = kind.argsort(kind="stable")
+    counts = np.bincount(kind)
+    copies = 1
     while copies < counts.max() and 4 * copies * len(counts) <= 8 * packed.size + _SPARE:
         copies *= 4  # so that few sizes compile
     rank = np.arange(packed.size) - (counts.cumsum() - counts).repeat(counts)
@@ -165,7 +171,8 @@ def _sharing(packed: _Packed) -> tuple[_Packed, int, Integers]:
 def _decided(
     worker: Worker, sizes: Sizes, inputs: tuple[object, ...], snapshot: Snapshot
 ) -> tuple[Array, CheckFlags]:
-    leaves, holdout = snapshot.serving.leaves, _holdout(worker, snapshot)
+    leaves = snapshot.serving.leaves
+    holdout = _holdout(worker, snapshot)
     return snapshot.bound.kernels.run(compiled.decide, leaves, *inputs, holdout, fixed=(sizes,))
 
 
@@ -174,13 +181,19 @@ def _rows(
 ) -> tuple[list[bytes], list[Problem]]:
     """Decide each request. Return the words of its rows, and any problems."""
     draws = 0 if isinstance(space, ConvexSet) else worker.settings.draws
-    program, counters, count = snapshot.bound, worker.counters(snapshot), packed.size
-    copies, place = 1, None
+    program = snapshot.bound
+    counters = worker.counters(snapshot)
+    count = packed.size
+    copies = 1
+    place = None
     if draws and count > 1:
         groups, most, places = _sharing(packed)
         grouped = snapshot.leaves, groups.words(counters), groups.candidates
         if most > 1 and not program.kernels.run(compiled.reads_step, *grouped):
-            packed, copies, place, draws = groups, most, places, max(draws, most)
+            packed = groups
+            copies = most
+            place = places
+            draws = max(draws, most)
     packed = packed.padded(16 if copies == 1 else 2)
     sizes = Sizes(packed.size, pick, draws, copies)
     inputs = packed.words(counters), packed.candidates, space
@@ -192,9 +205,11 @@ def _rows(
     found = found[:count] if place is None else found[place]
     if count == 1:  # NumPy would take longer over one row than the decision did
         whole = found.tobytes()
-        rows, doubtful = [whole[:-WORD]], any(whole[-WORD:])
+        rows = [whole[:-WORD]]
+        doubtful = any(whole[-WORD:])
     else:
-        rows, doubtful = split_rows(found[:, :-1]), bool(found[:, -1].any())
+        rows = split_rows(found[:, :-1])
+        doubtful = bool(found[:, -1].any())
     return rows, _problems(flags, found[:, -1]) if doubtful else []
 
 
@@ -220,8 +235,10 @@ def _earlier(worker: Worker, ids: list[Name], pick: int) -> dict[Name, Record | 
 
 
 def _check_room(worker: Worker, count: int, when: tuple[float, bool] | None) -> None:
-    store, settings = worker.store, worker.settings
-    pending, clock = store.counters.pending, store.clock
+    store = worker.store
+    settings = worker.settings
+    pending = store.counters.pending
+    clock = store.clock
     if when is not None and settings.window is not None:
         clock = clock.at(*when, settings.span)
         pending -= 0 if clock.now is None else store.count_ended(clock.now)
@@ -244,7 +261,9 @@ def decide(
     space: ActionSpace = None,
 ) -> list[Record]:
     """Return a decision of `pick` arms for each request. The new ones are opened in the store."""
-    store, settings, snapshot = worker.store, worker.settings, request.snapshot
+    store = worker.store
+    settings = worker.settings
+    snapshot = request.snapshot
     when = None if time is None else store.clock.read(time)
     if time is None and settings.span is not None:
         option = "window" if settings.window else "half_life"
@@ -287,7 +306,8 @@ def decide(
     layout = snapshot.bound.layout
     if isinstance(space, ConvexSet) and settings.keep_log:  # the log knows only the point played
         offers = [Offered(row[:WORD], row[-WORD * layout.features.width :]) for row in rows]
-    stamp, kinds = when and when[0], layout.kinds
+    stamp = when and when[0]
+    kinds = layout.kinds
     steps = itertools.count(store.counters.decisions + 1)
     records: list[Record] = [
         _new_record((id, step, stamp, pick, row, kinds, offered, False, None, False))

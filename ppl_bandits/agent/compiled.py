@@ -161,7 +161,8 @@ def chance_of_rewards(
     """Return the posterior mean of each row's likelihood, and whether that is a probability."""
     batch = form.layout.unpacked(words[3:])[0]
     assert isinstance(policy, Learner)
-    model, state = policy.model, form.state(leaves).posterior
+    model = policy.model
+    state = form.state(leaves).posterior
     wanted = {name: model.outputs.sites[name].log_prob for name in model.observed}
 
     def of_draw(key: Key) -> tuple[Array, Array]:
@@ -215,10 +216,8 @@ def decide(
     requests, pick, draws, copies = sizes
 
     def of_request(request: Array) -> Array:
-        offer, step = (
-            _offer(form.layout, words, candidates, request, pick),
-            words[1].astype(int) + 1,
-        )
+        offer = _offer(form.layout, words, candidates, request, pick)
+        step = words[1].astype(int) + 1
         step += request
         key = _key(words, _DECISIONS, step)
         if isinstance(space, ConvexSet):
@@ -237,7 +236,8 @@ def decide(
             bits = errors | flags.bits(unfit)
             return jnp.append(own.ravel(), bits.astype(jnp.uint64))
 
-        reserved, key_holdout = _reserved(offer, holdout), random.fold_in(key, -1)
+        reserved = _reserved(offer, holdout)
+        key_holdout = random.fold_in(key, -1)
         if not draws:
             rows, position, blind = policy.choose(state, offer, step, key)
             position = _held_out(position, reserved, key_holdout)
@@ -245,7 +245,8 @@ def decide(
             return recorded(played.features, position, jnp.full(pick, jnp.nan))[None]
         key_tally, key_share, key_random = random.split(key, 3)
         positions, blind = tally(policy, state, offer, step, key_tally, draws, copies)
-        share, places = policy.random_share(state), jnp.arange(pick)
+        share = policy.random_share(state)
+        places = jnp.arange(pick)
         wins = jnp.zeros((pick, offer.arm.size)).at[places, positions].add(1.0)
 
         def one(drawn: Array, chance: Array, key: Key) -> Array:
@@ -290,9 +291,11 @@ def chances(
         key = _key(words, _QUERIES, jnp.zeros((), int) if common else request)
         positions, _ = tally(policy, state, offer, words[1].astype(int) + 1, key, draws, 0)
         tallied = jnp.bincount(positions[:, 0], length=offer.arm.size) / draws
-        share, even = policy.random_share(state), offer.eligible / offer.eligible.sum()
+        share = policy.random_share(state)
+        even = offer.eligible / offer.eligible.sum()
         errors = flags.bits(policy.input_errors(offer))
-        chance, reserved = (1 - share) * tallied + share * even, _reserved(offer, holdout)
+        chance = (1 - share) * tallied + share * even
+        reserved = _reserved(offer, holdout)
         return chance if reserved is None else reserved + (1 - reserved.sum()) * chance, errors
 
     size = draws * _size(form.layout, candidates)

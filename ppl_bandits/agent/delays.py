@@ -29,7 +29,8 @@ def read_delays(delay: object, window: object) -> list[float] | None:
             "delay must list how long past rewards took to come, such as "
             f"paid_at - shown_at for past purchases, but got {delay!r}."
         )
-    given, length = listed("delay", delay, None), times.span("window", window)
+    given = listed("delay", delay, None)
+    length = times.span("window", window)
     delays = np.array([times.span("Each delay", x, zero=True) for x in given])
     plain = all(isinstance(x, numbers.Real) and not isinstance(x, np.timedelta64) for x in given)
     inside = np.sort(delays[delays <= length])

@@ -54,14 +54,13 @@ def log_densities(model: Model, batch: Batch) -> Array:
     """
 
     def at(number: Array) -> Array:
-        free, start = {}, 0
+        free = {}
+        start = 0
         for name, shape in sorted(model.free_shapes.items()):
             size = int(np.prod(shape))
             place = start + 1 + jnp.arange(size)
-            free[name], start = (
-                number * ((place * number * 618_034 % 1_000_003) / 1_000_003 - 0.5),
-                start + size,
-            )
+            free[name] = number * ((place * number * 618_034 % 1_000_003) / 1_000_003 - 0.5)
+            start = start + size
         z = jnp.concatenate([free[name] for name in model.free_shapes])
         given = model.given(model.constrain(z))
         each = jax.vmap(model.row_log_likelihood, (None, 0, 0))(given, batch.rows, batch.reward)

@@ -78,7 +78,8 @@ def _column(
         categories[column] = Levels.of(column, log.categories[column])
     if column in categories:
         codes, met = pd.factorize(values.ravel())
-        levels, written = categories[column], met.tolist()
+        levels = categories[column]
+        written = met.tolist()
         places = levels.codes.find_written(written)
         names = [
             x if place < 0 else levels[place] for x, place in zip(written, places, strict=True)

@@ -118,7 +118,8 @@ class Layout:
 
     def __init__(self, example: Batch) -> None:
         arm, context, features = example.rows
-        self.context, self.features = Packing(context), Packing(features)
+        self.context = Packing(context)
+        self.features = Packing(features)
         self.row = Packing((arm, np.zeros(1), context, features))
         self.reward = Packing(jax.tree.map(lambda x: x.astype(float), example.reward))
         self.kinds = self.row.kinds
@@ -141,7 +142,8 @@ class Layout:
 
     def packed(self, batch: Batch, step: int) -> PackedBatch:
         """Pack rows that all count as decided at `step`."""
-        (arm, context, features), count = batch.rows, len(batch.weight)
+        (arm, context, features) = batch.rows
+        count = len(batch.weight)
         rows = self.row.pack((arm, np.zeros(count), context, features))
         parts = rows, self.reward.pack(batch.reward), batch.weight * 1.0, np.full(count, step)
         return PackedBatch(*(x.tobytes() for x in parts))

@@ -95,7 +95,8 @@ def learnt(
     in_place: bool = False,
 ) -> Snapshot:
     """Return the snapshot after one update on past rows and decisions. A refit may be left due."""
-    program, faded = snapshot.bound, 1.0
+    program = snapshot.bound
+    faded = 1.0
     batch = decided = batch_of(records, program.layout, default_reward(program, settings))
     taught = [_of_past(program, rows) for rows in past]
     if past:
@@ -150,7 +151,8 @@ def _without_errors(
 
 
 def _with_past_totals(snapshot: Snapshot, past: PastRows) -> Snapshot:
-    (rows, occasions), monitor = widened(snapshot.bound, past), copy.copy(snapshot.totals.monitor)
+    (rows, occasions) = widened(snapshot.bound, past)
+    monitor = copy.copy(snapshot.totals.monitor)
     if snapshot.bound.checked:
         seen = Seen.of_occasions(rows, occasions, past.step, monitor.occasions)
         monitor.add(seen, float(occasions.counts.sum()))
@@ -174,7 +176,8 @@ def watched(snapshot: Snapshot) -> Snapshot:
     if any(problem.failed for problem in snapshot.problems):  # the model is not to blame
         after = dataclasses.replace(before, waiting=(), singles=(), held=0)
         return snapshot._replace(totals=totals._replace(monitor=after))
-    state, misfit = snapshot.posterior, totals.misfit
+    state = snapshot.posterior
+    misfit = totals.misfit
     source = Source(learner.model, learner.inference, state, snapshot.discount, snapshot.now)
     after = copy.copy(before).with_scores(source)
     grown = [(m.scored**_LOOKS_PER_DOUBLING).bit_length() for m in (before, after)]

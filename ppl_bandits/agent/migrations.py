@@ -32,7 +32,8 @@ def migrated(saved: dict[str, Any]) -> dict[str, Any]:
     """Return the content as the current format would hold it."""
     if saved["version"] > 1:
         return saved
-    counters, rows = saved["counters"], saved["ledger"]["rows"]
+    counters = saved["counters"]
+    rows = saved["ledger"]["rows"]
     counts = saved["arms"]["counts"].copy()
     np.subtract.at(counts, rows["arm"][rows["status"] == _READY], 1)
     problems = saved["policy"]["problems"] if saved["policy"] else []
@@ -65,16 +66,22 @@ def _offers(ledger: dict[str, Any]) -> list[Offered]:
 
 def _contents(ledger: dict[str, Any]) -> Contents:
     """Read format 1's table, which has a row for each arm played, and its remembered rewards."""
-    rows, ids, contents = ledger["rows"], ledger["ids"], Contents([], [], [], [], [])
+    rows = ledger["rows"]
+    ids = ledger["ids"]
+    contents = Contents([], [], [], [], [])
     require(len(rows) == len(ids), "its decisions and their ids differ in number")
     fields = [rows[name] for name in ("arm", "propensity", *rows.dtype.names[9:])]
-    packing, offers = Packing(take(fields, slice(1))), _offers(ledger)
-    words, firsts = packing.pack(fields), np.flatnonzero(rows["position"] == 0)
+    packing = Packing(take(fields, slice(1)))
+    offers = _offers(ledger)
+    words = packing.pack(fields)
+    firsts = np.flatnonzero(rows["position"] == 0)
     settled = {id: reward and np.array(reward, float).tobytes() for id, reward in ledger["settled"]}
-    last, learnt = {ids[first]: first for first in firsts}, {}
+    last = {ids[first]: first for first in firsts}
+    learnt = {}
     heads = rows[firsts][["step", "size", "time", "offer", "status"]].tolist()
     for first, (step, size, time, offer, status) in zip(firsts.tolist(), heads, strict=True):
-        id, span = ids[first], slice(first, first + size)
+        id = ids[first]
+        span = slice(first, first + size)
         counted = None if status == _WAITING else rows["reward"][span].tobytes()
         known = last[id] == first and (status < _LEARNT or id in settled)
         reward = settled.get(id, counted) if known and status >= _READY else counted
@@ -85,7 +92,8 @@ def _contents(ledger: dict[str, Any]) -> Contents:
             learnt[id] = record
         else:
             (contents.unlearnt if known else contents.forgotten).append(record)
-    unlearnt, width = {record.id for record in contents.unlearnt}, rows["reward"].shape[-1]
+    unlearnt = {record.id for record in contents.unlearnt}
+    width = rows["reward"].shape[-1]
     for id, reward in settled.items():  # without a log, these are all that was kept of some
         size = len(reward or b"") // 8 // width
         if id not in unlearnt:
@@ -127,6 +135,7 @@ def relearnt(
 
 @compiled
 def _learnt(learner: Learner, task: Task, rows: Batch, key: Key) -> tuple[LearnerState, Problems]:
-    state, fade = learner.init(task, key), jnp.ones(()) if learner.forgets else None
+    state = learner.init(task, key)
+    fade = jnp.ones(()) if learner.forgets else None
     posterior, problems = learner.inference.update(learner.model, state.posterior, rows, fade, key)
     return state._replace(posterior=posterior, failed=has_failed(problems)), problems

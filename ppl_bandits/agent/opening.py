@@ -94,7 +94,8 @@ def loaded(
     saved_prior: bool,
 ) -> Worker:
     """Read a saved agent, into memory or into a new experiment of a store."""
-    name, saved = _name(store, name), savefile.read(path)
+    name = _name(store, name)
+    saved = savefile.read(path)
     seed = None if seed is None else check_seed(seed)
     policy = savefile.with_saved_prior(policy, saved, path) if saved_prior else policy
     experiment = savefile.restored(saved, policy, None, path)
@@ -123,7 +124,8 @@ def loaded(
 
 
 def _resumed(worker: Worker, saved: dict[str, Any]) -> Worker:
-    worker.warned, worker.doubts = set(saved["warned"]), dict(saved["doubts"])
+    worker.warned = set(saved["warned"])
+    worker.doubts = dict(saved["doubts"])
     return worker
 
 
@@ -132,7 +134,8 @@ def _described(worker: Worker) -> tuple[Policy, saved_snapshot.Prepared | None, 
     store = worker.store
     if (address := store.address) is not None:
         return store.snapshot.setup.policy, None, (worker.settings, *address), None
-    content, snapshot = savefile.content_of(worker), store.snapshot
+    content = savefile.content_of(worker)
+    snapshot = store.snapshot
     # The policy goes as it was read, so that later changes to its globals do not reach the copy.
     prepared = (snapshot.program.policy, snapshot.program.task) if snapshot.program else None
     return snapshot.setup.policy, prepared, content, worker.next_id

@@ -38,8 +38,11 @@ def learn(
     `inputs` holds the context and the features, and `counting` the weight and the trials.
     """
     store = worker.store
-    id, old = None if id is None else plain_name(id, "An id"), store.snapshot
-    policy, arms, categories = old.setup.policy, old.setup.arms, dict(old.setup.categories)
+    id = None if id is None else plain_name(id, "An id")
+    old = store.snapshot
+    policy = old.setup.policy
+    arms = old.setup.arms
+    categories = dict(old.setup.categories)
     if isinstance(policy, ModelPolicy):
         check_not_its_own(policy.model, counting)
     if not isinstance(arm, Log):
@@ -58,7 +61,8 @@ def learn(
                 "cannot be changed; pass any further rows under a new id."
             )
         return
-    data, time = None, _times(worker, arm, len(occasions.row))
+    data = None
+    time = _times(worker, arm, len(occasions.row))
     if len((occasions := occasions.counted()).row):
         rows = take(rows, occasions.row)
         new = with_columns(old, context=rows.context, features=rows.features)
@@ -139,7 +143,8 @@ def _digest(names: list[Name], rows: Rows, occasions: Occasions) -> str:
         "weight": occasions.weight,
         "trials": np.ones(count) if occasions.trials is None else occasions.trials,
     }
-    hasher, columns = hashlib.sha256(), []
+    hasher = hashlib.sha256()
+    columns = []
     for path, array in jax.tree.leaves_with_path(data) if count else ():
         hasher.update(repr(([part.key for part in path], array.shape)).encode())
         numbers = array.reshape(count, -1) * 1  # booleans as integers

@@ -51,13 +51,17 @@ def of_open(
     if not records:
         return None
     assert settings.delay is not None
-    program, default = snapshot.bound, default_reward(snapshot.bound, settings)
-    batch, made = batch_of(records, program.layout, default), times_of(records)
+    program = snapshot.bound
+    default = default_reward(snapshot.bound, settings)
+    batch = batch_of(records, program.layout, default)
+    made = times_of(records)
     batch = batch.padded(padded_size(records))
-    real, nothing = slice(len(made)), np.frombuffer(default)
+    real = slice(len(made))
+    nothing = np.frombuffer(default)
     rewards = np.frombuffer(batch.rewards).reshape(batch.size, -1).copy()
     rewards[list(program.input_errors(batch))] = nothing  # these wait for their other parts
-    batch, came = batch._replace(rewards=rewards.tobytes()), (rewards != nothing).any(-1)[real]
+    batch = batch._replace(rewards=rewards.tobytes())
+    came = (rewards != nothing).any(-1)[real]
     closed = np.repeat([r.closed for r in records], [r.size for r in records])
     share = np.where(closed, 1.0, arrived_share(settings.delay, now.time - made))
     kept = settings.fading(now.time - made) * np.ones(len(made))

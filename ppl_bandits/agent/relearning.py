@@ -81,7 +81,8 @@ def switched(
     if old.program is None:
         return new
     new = binding.started(new, settings, old.program.example.rows)
-    program, kept = new.bound, _Kept.of(old, contents)
+    program = new.bound
+    kept = _Kept.of(old, contents)
     if any(contents):
         _check_same_rewards(old.program, program)
     if not (drop_missing or kept.whole):

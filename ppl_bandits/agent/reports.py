@@ -31,8 +31,10 @@ _TRANSFORMED = "bernoulli_trial and predictor show the model something other tha
 
 def posterior(worker: Worker, snapshot: Snapshot, problems: list[Problem]) -> Posterior:
     """Return the posterior, with any spare places for arms; later updates leave it as it is."""
-    learner, state = snapshot.bound.learner("A posterior"), snapshot.serving.posterior
-    rows, setup = learner.inference._rows(state), snapshot.setup
+    learner = snapshot.bound.learner("A posterior")
+    state = snapshot.serving.posterior
+    rows = learner.inference._rows(state)
+    setup = snapshot.setup
     key = random.fold_in(random.key_from_seed(worker.settings.seed), -1)
     fitted = Fitted(learner.model, learner.inference, state, rows, problems, key, True)
     names = setup.arms.names
@@ -49,7 +51,8 @@ def of_real_arms(whole: Posterior, snapshot: Snapshot) -> Posterior:
     fitted = whole._fitted
     if fitted.model.num_arms in (None, len(snapshot.setup.arms.names)):
         return whole
-    method, narrow = Narrowed(fitted.inference, fitted.model), copy.copy(whole)
+    method = Narrowed(fitted.inference, fitted.model)
+    narrow = copy.copy(whole)
     narrow._fitted = dataclasses.replace(
         fitted, model=model_of_real_arms(snapshot), inference=method
     )
@@ -95,7 +98,9 @@ def _offers(snapshot: Snapshot, records: list[Record], code: Integers) -> Offers
         assert record.offered is not None
         pool.append(pools.setdefault((record.offered, record.kinds), len(pools)))
     slots = [np.frombuffer(offered.arms, np.int64) for offered, _ in pools]
-    fixed, layout, features = snapshot.setup.arms.features, snapshot.bound.layout, None
+    fixed = snapshot.setup.arms.features
+    layout = snapshot.bound.layout
+    features = None
     if fixed is not None:
         features = [take(fixed, own) for own in slots]
     elif layout.features.width:
@@ -108,7 +113,8 @@ def log(worker: Worker, site: str | None) -> Log:
     if not worker.settings.keep_log:
         raise ValueError("This agent keeps no log. Create it with keep_log=True.")
     snapshot, contents = worker.store.contents()
-    setup, records = snapshot.setup, sorted(contents.closed(), key=by_step)
+    setup = snapshot.setup
+    records = sorted(contents.closed(), key=by_step)
     arms = sorted_names(set(setup.arms.names))
     if not records:
         nothing = np.zeros(0, int)
@@ -116,7 +122,8 @@ def log(worker: Worker, site: str | None) -> Log:
         return Log(
             arms, {}, rows, Offers.of(nothing, [np.arange(len(arms))]), np.zeros(0), None, False
         )
-    layout, owner = snapshot.bound.layout, owners(records)
+    layout = snapshot.bound.layout
+    owner = owners(records)
     packed = batch_of(records, layout, default_reward(snapshot.bound, worker.settings))
     inputs, reward, _ = layout.unpacked(as_words(*packed))[0]
     if isinstance(reward, dict) and (site or "reward") in reward:

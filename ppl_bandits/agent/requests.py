@@ -40,7 +40,8 @@ def read_request(
 ) -> Request:
     """Check the inputs of one request, or of `many`."""
     published = snapshot = worker.store.snapshot
-    setup, program = snapshot.setup, snapshot.program
+    setup = snapshot.setup
+    program = snapshot.program
     categories = dict(setup.categories)
     if context is not None:
         if not many:

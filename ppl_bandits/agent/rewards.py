@@ -103,7 +103,8 @@ def _by_arm(
     worker: Worker, record: Record, reward: object, labels: pd.Index, keyed: bool
 ) -> object:
     """Put a decision's labelled rewards in the order of its arms."""
-    arms, id = worker.store.snapshot.setup.arms, record.id
+    arms = worker.store.snapshot.setup.arms
+    id = record.id
     # One label that names no arm and no other decision, as in row[["click"]], can mislead nobody.
     alone = len(labels) == 1 and not (
         isinstance(labels[0], str) and worker.store.find([labels[0]])[0]
@@ -132,7 +133,8 @@ def _by_id(
     """Put a labelled column in the order of the ids, by the rows of one table or by the ids."""
     if keyed:
         return in_order_of(name, rewards, ids, "the ids", _ONE_REWARD)
-    labels, rows = labels_of(rewards), labels_of(given)
+    labels = labels_of(rewards)
+    rows = labels_of(given)
     if labels is None or (rows is not None and rows.is_(labels)):  # columns of one table
         return rewards
     same_rows = rows is not None and reordering(labels, rows) is not None
@@ -180,7 +182,8 @@ def times_of_many(
     worker: Worker, given: object, ids: list[NameLike], time: object
 ) -> Stamps | None:
     """Read one time for all the `ids`, or one for each."""
-    time, clock = unwrapped("time", time), worker.store.clock
+    time = unwrapped("time", time)
+    clock = worker.store.clock
     if time is None:
         return None
     if not is_list_like(time):

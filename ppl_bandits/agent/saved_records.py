@@ -22,7 +22,8 @@ def _ragged_out(parts: Sequence[bytes]) -> dict[str, HostArray]:
 
 
 def _ragged_in(saved: dict[str, HostArray]) -> list[bytes]:
-    whole, ends = saved["words"].tobytes(), (WORD * saved["sizes"].cumsum()).tolist()
+    whole = saved["words"].tobytes()
+    ends = (WORD * saved["sizes"].cumsum()).tolist()
     return [whole[start:stop] for start, stop in itertools.pairwise([0, *ends])]
 
 

@@ -69,7 +69,8 @@ def setup_in(saved: dict[str, Any], policy: Policy) -> Setup:
         categories[column] = Levels(levels, column in saved["ordered"])
     own = saved["arms"]
     names = [plain_name(name, "An arm's name") for name in own["names"]]
-    active, features = own["active"], as_table(own["features"])
+    active = own["active"]
+    features = as_table(own["features"])
     count_rows(arms=np.zeros(len(names)), active=np.array(active), features=features)
     _check_names(list(itertools.compress(names, active)), "The arms")
     require(any(active), "it has no arm to choose")
@@ -93,7 +94,8 @@ def totals_out(totals: Totals) -> dict[str, object]:
 
 def totals_in(saved: dict[str, Any], snapshot: Snapshot, settings: Settings) -> Totals:
     """Undo `totals_out`, for a snapshot that has its policy."""
-    counts, monitor = saved["counts"], snapshot.totals.monitor
+    counts = saved["counts"]
+    monitor = snapshot.totals.monitor
     require(counts.shape == snapshot.totals.counts.shape, "it lacks an arm's count")
     require((np.isfinite(counts) & (counts >= 0)).all(), "an arm's count is negative or infinite")
     if snapshot.program is not None and saved["check"] is not None:

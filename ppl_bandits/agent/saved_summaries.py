@@ -41,9 +41,11 @@ def translated(
     model: Model, rows: Batch, saved: dict[str, list[HostArray]], state: dict[str, HostArray]
 ) -> dict[str, HostArray]:
     """Return a saved state with its summaries in the columns of `model`."""
-    found, state = jax.device_get(statistics(model, rows)), dict(state)
+    found = jax.device_get(statistics(model, rows))
+    state = dict(state)
     for site in found.keys() & saved.keys():
-        (old_key, old), (key, new) = saved[site], found[site]
+        (old_key, old) = saved[site]
+        (key, new) = found[site]
         _require(np.array_equal(old_key, key), site)
         if old.shape == new.shape and np.allclose(old, new, 1e-10, 0, equal_nan=True):
             continue
@@ -60,7 +62,8 @@ def _change_of_columns(old: HostArray, new: HostArray, site: str) -> HostArray:
     old, new = (x.reshape(-1, x.shape[-1]) for x in (old, new))
     _require(len(old) == len(new), site)
     finite = np.isfinite(old).all(-1) & np.isfinite(new).all(-1)
-    old, new = old[finite], new[finite]
+    old = old[finite]
+    new = new[finite]
     sizes = np.linalg.norm(old, axis=0).clip(1e-300)
     change, _, rank, _ = np.linalg.lstsq(old / sizes, new, 1e-9)
     errors = np.linalg.norm(old / sizes @ change - new, axis=0)

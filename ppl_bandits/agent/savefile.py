@@ -41,7 +41,8 @@ def content_of(worker: Worker) -> dict[str, object]:
     store = worker.store
     snapshot, contents = store.contents()
     store.refresh(quickly=True)  # so that the counters cover those decisions
-    counters, program = store.counters, snapshot.program
+    counters = store.counters
+    program = snapshot.program
     model = getattr(snapshot.setup.policy, "model", None)
     counted = counters.decisions, counters.on_time, counters.late, counters.amended, *store.clock
     policy = program and saved_snapshot.program_out(program) | {

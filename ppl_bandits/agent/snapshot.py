@@ -204,11 +204,13 @@ class Snapshot(NamedTuple):
         A refit may be left due. `in_place` lets it use up this snapshot's arrays, if large.
         `faded` is the share of their weight that the earlier rows keep.
         """
-        old, count = self, batch.size
+        old = self
+        count = batch.size
         if count > self.room:
             old = self.with_room(count)
         setup, totals, _, leaves, room, _, _, updates, before = old[:9]
-        program, now = old.bound, max(now, before)
+        program = old.bound
+        now = max(now, before)
         kernels = program.kernels
         words = as_words(UPDATE.pack(seed, now, updates, faded), *program.pad(batch))
         in_place = in_place and kernels.large
@@ -251,7 +253,8 @@ class Snapshot(NamedTuple):
         """Return the snapshot after any refit that is due."""
         if not self.due:
             return self
-        program, words = self.bound, as_words(COUNTERS.pack(seed, self.now, self.updates))
+        program = self.bound
+        words = as_words(COUNTERS.pack(seed, self.now, self.updates))
         leaves, bits, flags = program.kernels.run(compiled.refit, self.leaves, words)
         found = flags.decode(np.asarray(bits))
         return self._replace(leaves=leaves, due=False).with_problems(found)

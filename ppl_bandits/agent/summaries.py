@@ -32,7 +32,9 @@ _UNREACHED = (
     "apart. A regression does that where all its inputs are 0, as at the first of two levels. "
     "Pass it intercept=True."
 )
-_MOST_DRAWS, _FEWEST_DRAWS, _FEWEST_OF_MANY_ARMS = 10_000, 1000, 200
+_MOST_DRAWS = 10_000
+_FEWEST_DRAWS = 1000
+_FEWEST_OF_MANY_ARMS = 200
 _KEPT_NUMBERS, _COMPUTED_NUMBERS = 2**24, 2**27  # past either, fewer draws are taken
 
 
@@ -43,7 +45,8 @@ def _draws(rows: int) -> int:
 def probabilities(worker: Worker, request: Request) -> Floats:
     """Return each active arm's chance `[requests, arms]` of being chosen now."""
     distinct, place, _ = chooser.distinct(request)
-    arms, slots = request.snapshot.setup.arms, distinct.candidates.arm
+    arms = request.snapshot.setup.arms
+    slots = distinct.candidates.arm
     draws = _draws(distinct.size * slots.shape[1]) if distinct.size > 1 else _MOST_DRAWS
     chances = chooser.chances(worker, distinct, draws, common=True)
     by_slot = np.zeros((distinct.size, len(arms.names)))
@@ -63,7 +66,8 @@ def _slots(request: Request) -> Integers:
 def _population(learner: Learner, request: Request) -> Population:
     """Return a row for each candidate on each distinct occasion, or raise if one is wrong."""
     request, _, weight = chooser.distinct(request)
-    (arm, eligible, features), known = request.candidates, request.snapshot.bound.example.rows
+    (arm, eligible, features) = request.candidates
+    known = request.snapshot.bound.example.rows
     shape = request.size, arm.shape[1]
 
     def for_each(x: HostArray) -> HostArray:
@@ -109,11 +113,13 @@ def _drawn(
     worker: Worker, request: Request, population: Population, measure: Model | None = None
 ) -> Array:
     """Return posterior draws `[draws, candidates]` of the average values."""
-    snapshot, (occasions, width) = request.snapshot, population.weight.shape
+    snapshot = request.snapshot
+    (occasions, width) = population.weight.shape
     count = min(_draws(occasions * width), max(_KEPT_NUMBERS // width, _FEWEST_OF_MANY_ARMS))
     arguments = snapshot.serving.posterior, population, _key(worker), count, measure
     learner = snapshot.bound.learner("A summary")
-    model, inference = learner.model, learner.inference
+    model = learner.model
+    inference = learner.inference
     if measure is not None and measure.num_arms != model.num_arms:
         model, inference = measure, Narrowed(inference, model)
     values: Array = _values(model, inference, *arguments)
@@ -123,7 +129,8 @@ def _drawn(
 def _measure(request: Request, metric: object) -> Model | None:
     if metric is None:
         return None
-    program, count = request.snapshot.bound, len(request.snapshot.setup.arms.names)
+    program = request.snapshot.bound
+    count = len(request.snapshot.setup.arms.names)
     if (name := f"metric {metric!r} of {count} arms") not in program.notes:
         model = program.learner("A metric").model
         if model.num_arms not in (None, count):  # spare places are harmless only to the value
@@ -135,7 +142,9 @@ def _measure(request: Request, metric: object) -> Model | None:
 
 def summary(worker: Worker, request: Request, baseline: object, metric: object) -> pd.DataFrame:
     """Return a row for each eligible arm."""
-    snapshot, slots, measure = request.snapshot, _slots(request), _measure(request, metric)
+    snapshot = request.snapshot
+    slots = _slots(request)
+    measure = _measure(request, metric)
     base = None if baseline is None else _place_of(baseline, request, slots)
     unlearnt = worker.store.unlearnt(request.published)
     pending, closed = (
@@ -176,14 +185,17 @@ def _place_of(baseline: object, request: Request, slots: Integers) -> int:
 def is_settled(worker: Worker, request: Request, rule: StoppingRule) -> bool:
     """Tell whether some arm meets a rule."""
     snapshot = request.snapshot
-    learner, _ = snapshot.bound.learner("A stopping rule"), _slots(request)
+    learner = snapshot.bound.learner("A stopping rule")
+    _ = _slots(request)
     rule.check(learner)
-    population, prior = _population(learner, request), None
+    population = _population(learner, request)
+    prior = None
     if rule.error is not None:
         params = learner.inference._params(snapshot.serving.posterior)
         sampler = Prior.of(learner.model, learner.plan(snapshot.bound.task).example)
         prior = _prior_values(sampler, learner.model, params, population, _key(worker))
-    values, dropped = _drawn(worker, request, population), snapshot.setup.arms.active.count(False)
+    values = _drawn(worker, request, population)
+    dropped = snapshot.setup.arms.active.count(False)
     limits = jax.tree.map(np.array, rule)
     return bool(_met(limits, values, population.eligible, prior, np.array(dropped)))
 

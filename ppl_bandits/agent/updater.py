@@ -28,7 +28,9 @@ class Updater:
     """The only maker of snapshots in its process."""
 
     def __init__(self, store: DecisionStore, settings: Settings, lock: threading.RLock) -> None:
-        self._store, self._settings, self.lock = store, settings, lock
+        self._store = store
+        self._settings = settings
+        self.lock = lock
         self._inline = settings.learning == "inline"
         self._background = settings.learning == "background"
         self._in_place = not (store.shared or self._background or settings.delay)
@@ -39,7 +41,8 @@ class Updater:
         self.failure: Exception | None = None
         """What last kept it from learning, where no call could be told."""
         self._expected: dict[object, tuple[Task, Callable[[Snapshot], object]]] = {}
-        self._wanted, self._stopped = threading.Event(), threading.Event()
+        self._wanted = threading.Event()
+        self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="ppl_bandits updater", daemon=True)
         if self._background:
             atexit.register(self.close)  # Python must not end under a thread that computes
@@ -51,7 +54,8 @@ class Updater:
 
         An update checks its rows too. So where the same one is about to be made, it is made now.
         """
-        snapshot, settings = self._store.snapshot, self._settings
+        snapshot = self._store.snapshot
+        settings = self._settings
         program = snapshot.bound
         batch = batch_of(records, program.layout, None)
         at_once = self._inline and not self._timed and settings.refit_every == 1
@@ -61,7 +65,8 @@ class Updater:
                 self._tried = snapshot, records, new.with_recent(batch)
                 return
         if self._timed:  # a part that has not come yet may be the default, or anything possible
-            parts, usual = batch.rewards, default_reward(program, settings)
+            parts = batch.rewards
+            usual = default_reward(program, settings)
             batch = batch._replace(rewards=filled(parts, usual) if usual else parts)
             if batch.rewards != parts:
                 other = batch._replace(rewards=filled(parts, program.padding.rewards))
@@ -79,7 +84,8 @@ class Updater:
                 self.learn(self._settings.refit_every)
                 self.failure = None
             except StoreError as error:  # what had arrived is stored, so the call has not failed
-                self.behind, self.failure = True, error
+                self.behind = True
+                self.failure = error
             except KeyboardInterrupt:
                 self.behind = True
                 raise
@@ -114,7 +120,8 @@ class Updater:
 
     def _learn_closed(self, fewest: int) -> None:
         """If another process publishes first, this goes on until some process has learnt them."""
-        store, owed = self._store, None
+        store = self._store
+        owed = None
         while True:
             try:
                 old = store.snapshot
@@ -138,10 +145,12 @@ class Updater:
 
         Time does not go back, unless a decision has been made at a far earlier one.
         """
-        store, ahead = self._store, snapshot.provisional
+        store = self._store
+        ahead = snapshot.provisional
         if not self._timed:
             return store.progress(math.nan)
-        now, reached = store.now, ahead.progress.time if ahead else snapshot.time
+        now = store.now
+        reached = ahead.progress.time if ahead else snapshot.time
         if now is not None and reached is not None and now < reached:
             made = max(snapshot.now, ahead.progress.decisions if ahead else 0)
             wrong = store.counters.decisions > made and now < reached - (self._settings.span or 0)
@@ -150,8 +159,10 @@ class Updater:
 
     def _follow_the_clock(self, fully: bool) -> None:
         """Learn rewards that changed closed decisions, fade the rows, and weigh the open ones."""
-        store, settings = self._store, self._settings
-        old, now = store.snapshot, self.progress(store.snapshot)
+        store = self._store
+        settings = self._settings
+        old = store.snapshot
+        now = self.progress(store.snapshot)
         changes = now.amended - old.amended
         if changes > 0 and (fully or changes * _RELEARNT_FOR_EACH >= old.totals.counts.sum()):
             old, contents = store.contents()
@@ -171,11 +182,13 @@ class Updater:
 
         It holds those decisions already. It takes long to make, and would lose every race.
         """
-        store, records = self._store, self._store.ahead_of(old)
+        store = self._store
+        records = self._store.ahead_of(old)
         if (roomy := old.with_room(provisional.padded_size(records))) is not old:
             self._publish(old, roomy, [], [])
             old = store.snapshot
-        ahead, first = provisional.of_open(old, records, now, self._settings), old
+        ahead = provisional.of_open(old, records, now, self._settings)
+        first = old
         while True:
             try:
                 return self._publish(old, old._replace(provisional=ahead), [], [])
@@ -186,7 +199,8 @@ class Updater:
                     raise
 
     def _learnt(self, old: Snapshot, records: list[Record], past: list[PastRows]) -> Snapshot:
-        tried, self._tried = self._tried, None
+        tried = self._tried
+        self._tried = None
         if tried is not None and tried[0] is old and tried[1] == records and not past:
             return tried[2]
         now = self.progress(old)
@@ -219,7 +233,8 @@ class Updater:
 
     def raise_failure(self) -> None:
         """Raise what went wrong on the thread, once."""
-        failure, self.failure = self.failure, None
+        failure = self.failure
+        self.failure = None
         if failure is not None and not isinstance(failure, StoreError):
             raise failure
 

@@ -31,7 +31,9 @@ from ppl_bandits.system import forking
 _R = TypeVar("_R")
 _PATIENT_TRIES = 2
 _DOUBT_LASTS = 1000  # decisions after one that was made at random for want of a value
-_FEWEST_ANSWERS, _LATEST_ANSWERS, _ALIKE = 20, 200, 0.9
+_FEWEST_ANSWERS = 20
+_LATEST_ANSWERS = 200
+_ALIKE = 0.9
 _MISFIT = "ModelWarning"
 _LATE = (
     "Over a tenth of rewards arrived after their window had closed, so the default reward was "
@@ -64,10 +66,13 @@ class Worker:
     """
 
     def __init__(self, settings: Settings, store: DecisionStore, next_id: int) -> None:
-        self.settings, self.store, self.next_id = settings, store, next_id
+        self.settings = settings
+        self.store = store
+        self.next_id = next_id
         self.serving = self.reporting = self.learning = threading.RLock()
         if settings.learning == "background":
-            self.reporting, self.learning = threading.RLock(), threading.RLock()
+            self.reporting = threading.RLock()
+            self.learning = threading.RLock()
         self.updater = Updater(store, settings, self.learning)
         self.warned: set[str] = set()
         self.doubts: dict[str, int] = {}
@@ -87,7 +92,8 @@ class Worker:
         Warnings come once it has taken effect.
         """
         if self._races:
-            args, named = list(map(_kept, args)), {name: _kept(x) for name, x in named.items()}
+            args = list(map(_kept, args))
+            named = {name: _kept(x) for name, x in named.items()}
         with getattr(self, lock), jax.enable_x64(True):
             try:
                 result = self._attempt(work, args, named, lock == "learning")
@@ -160,7 +166,9 @@ class Worker:
 
     def pass_time(self, time: float, dated: bool, confirmed: bool = False) -> None:
         """Move the clock, and close the windows that have ended."""
-        store, settings, old = self.store, self.settings, self.store.clock
+        store = self.store
+        settings = self.settings
+        old = self.store.clock
         store.clock = clock = old.at(time, dated, None if confirmed else settings.span)
         ended = settings.window and clock.now is not None and store.close_ended(clock.now)
         if ended or settings.delay or settings.half_life:
@@ -172,7 +180,9 @@ class Worker:
         self, records: list[Record], rewards: list[bytes], when: Stamps | None, add: bool
     ) -> None:
         """Take a reward for each decision, unless one of them is wrong."""
-        store, settings, clock = self.store, self.settings, self.store.clock
+        store = self.store
+        settings = self.settings
+        clock = self.store.clock
         stamps: list[float | None] = [None] * len(records)
         if when is not None and when.each:
             stamps = list(when.times)
@@ -212,9 +222,11 @@ class Worker:
 
     def _report(self) -> None:
         """Warn of whatever has newly gone wrong."""
-        snapshot, counters = self.store.snapshot.serving, self.store.counters
+        snapshot = self.store.snapshot.serving
+        counters = self.store.counters
         if self.doubts or snapshot.problems or snapshot.totals.lasting or self._noticed:
-            noticed, self._noticed = self._noticed, []
+            noticed = self._noticed
+            self._noticed = []
             latest = (problem.message for problem in snapshot.problems)
             self.warn([*self.doubts, *latest, *snapshot.totals.lasting, *noticed])
         if counters.late >= 10 and 10 * counters.late > counters.late + counters.on_time:
@@ -230,11 +242,14 @@ class Worker:
 
     def forget_warnings(self) -> None:
         """Start afresh, for another policy."""
-        self.warned, self.doubts, self.updater.failure = set(), {}, None
+        self.warned = set()
+        self.doubts = {}
+        self.updater.failure = None
 
     def problems(self, snapshot: Snapshot) -> list[Problem]:
         """Return what the last update found, and the earlier doubts that still hold."""
-        snapshot, now = snapshot.serving, self.store.counters.decisions
+        snapshot = snapshot.serving
+        now = self.store.counters.decisions
         others = [*snapshot.totals.lasting, *(m for m, end in self.doubts.items() if now < end)]
         if self._hears_only_of_successes():
             others.append(_ONLY_SUCCESSES)

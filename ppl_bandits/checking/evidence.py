@@ -70,9 +70,11 @@ def findings(tally: Tally, looks: float | None) -> dict[str, Finding]:
     # Rewards of the wrong shape bias every level, and scatter the groups by more than they should.
     misshapen = any(x and x.log_p < np.log(1e-3) for c, x in found.items() if c != "level")
     for kind in (LEVEL, SPREAD):
-        whole, name = tally.whole[kind], SHAPES[kind]
+        whole = tally.whole[kind]
+        name = SHAPES[kind]
         scatter = max(1.0, whole[SQUARE] / (whole[VARIANCE] + 1e-12)) if misshapen else 1.0
-        time, by_column = tally.by_time[..., kind, :], tally.by_column[..., kind, :]
+        time = tally.by_time[..., kind, :]
+        by_column = tally.by_column[..., kind, :]
         over_time = list(_ranges(time, -1, 0.8))
         if looks is not None and kind == LEVEL and not misshapen:
             over_time = [t._replace(weight=t.weight / 4) for t in over_time] + list(_latest(time))
@@ -126,7 +128,8 @@ def _ranges(cells: HostArray, column: int, of_splits: float) -> Iterator[_Tests]
     for arm, weight, used, sums in _slices(cells):
         count = len(used)
         first, end = np.nonzero(np.arange(count + 1) > np.arange(1, count)[:, None])
-        own, split = sums[end] - sums[first + 1], end == count
+        own = sums[end] - sums[first + 1]
+        split = end == count
         share = np.where(split, of_splits / split.sum(), (1 - of_splits) / max((~split).sum(), 1))
         # A split of an input is named by its smaller side.
         smaller = split & (column >= 0) & (2 * own[:, COUNT] > sums[-1, COUNT])
@@ -168,7 +171,8 @@ def _strongest(
         ((1 - apart) ** power * own[:, sum] + (-apart) ** power * rest[:, sum]) / scatter
         for power, sum in ((1, SCORE), (2, VARIANCE), (3, THIRD))
     )
-    lowest, highest = -(1 - apart) * own[:, SLACK] / scatter, apart * rest[:, SLACK] / scatter
+    lowest = -(1 - apart) * own[:, SLACK] / scatter
+    highest = apart * rest[:, SLACK] / scatter
     total = total - total.clip(lowest, highest)
     usable = (variance > 1e-6) & (compared | (check != "level by arm") & (check != "spread by arm"))
     if not usable.any():
@@ -177,13 +181,15 @@ def _strongest(
         x[usable] for x in (own, rest, where, weight, compared, total, variance, third)
     )
     jump = third / variance
-    z, weight = _signed_root(total, variance, jump), weight / weight.sum()
+    z = _signed_root(total, variance, jump)
+    weight = weight / weight.sum()
     if looks is None:
         log_ps = np.log(2 / weight) + log_ndtr(-np.abs(z))
         log_ps[np.abs(total) < _NEGLIGIBLE * variance] = 0
         log_p = log_ps.min()
     else:
-        log_ps, worthwhile = np.zeros(len(z)), np.abs(z) >= min(2.0, np.abs(z).max())
+        log_ps = np.zeros(len(z))
+        worthwhile = np.abs(z) >= min(2.0, np.abs(z).max())
         log_e = _log_e(total[worthwhile], variance[worthwhile], jump[worthwhile])
         log_ps[worthwhile] = -log_e - np.log(weight[worthwhile])
         log_p = -np.logaddexp.reduce(-log_ps[worthwhile]) - np.log(

@@ -25,7 +25,8 @@ _LARGEST_COUNT = 1e18
 
 def from_moments(family: type, moments: HostArray, count: int, rng: np.random.Generator) -> Floats:
     """Draw `[rows, count]` from means and variances `[rows, 2]`; NaN where they are not finite."""
-    finite, size = np.isfinite(moments).all(1, keepdims=True), (len(moments), count)
+    finite = np.isfinite(moments).all(1, keepdims=True)
+    size = (len(moments), count)
     mean, variance = np.where(finite, moments, 1.0).T[..., None]
     ratio = variance / np.maximum(np.abs(mean), 1e-200)
     drawn: HostArray

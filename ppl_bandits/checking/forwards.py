@@ -18,7 +18,8 @@ from ppl_bandits.tracing.graph import Graph, assign
 from ppl_bandits.tracing.sharing import shared
 from ppl_bandits.types import Columns, Key, Numbers
 
-ROW, REWARD = 2, 3
+ROW = 2
+REWARD = 3
 """Their places among the inputs of a graph."""
 Params = Mapping[str, object]
 """The value of each `numpyro.param` site, which may be a pytree."""
@@ -68,7 +69,8 @@ class Forwards(eqx.Module):
 
         The reward may be None if none of them reads it.
         """
-        leaves, known = self.model.graph.run(self.model.inputs.params, {}), dict(self.arrays)
+        leaves = self.model.graph.run(self.model.inputs.params, {})
+        known = dict(self.arrays)
         own = {name: latents[name] for name in self.model.shapes}
         given = own, leaves, *take((row, reward), None), key
         for variables, values in zip(self.graph.inputs, given, strict=True):

@@ -27,11 +27,14 @@ from ppl_bandits.types import HostArray, Integers, Name
 
 ENOUGH = 200
 """Nothing is scored, or compiled, unasked before there are so many rows."""
-SMALLEST_BLOCK, FIRST_PERIOD = 64, 64.0
+SMALLEST_BLOCK = 64
+FIRST_PERIOD = 64.0
 
-_DRAWS, _MANY_LATENTS = 8, 8192
+_DRAWS = 8
+_MANY_LATENTS = 8192
 _UNTHINNED = 4096  # rows; later batches are sampled, so that they stay cheap
-_LEAST_SHARE, _GOLDEN = 1 / 32, (5**0.5 - 1) / 2
+_LEAST_SHARE = 1 / 32
+_GOLDEN = (5**0.5 - 1) / 2
 _FADED = 0.75  # a row that a discount has faded past this is no longer in the posterior
 
 
@@ -99,14 +102,16 @@ class Monitor:
             return cls(seed, live=False)
         seen = Seen.of_occasions(rows, occasions)
         period = np.nanmax([*seen.place, 1e-9]) / 12 * (1 + 1e-9)
-        totals, count = bool((seen.trials != 1).any()), len(seen.weight)
+        totals = bool((seen.trials != 1).any())
+        count = len(seen.weight)
         span = float(occasions.counts.sum())
         return cls(seed, False, (seen,), count, count, 0, span, totals, float(period))
 
     def add(self, seen: Seen, occasions: float) -> None:
         """Take rows that have just been learnt, and that stand for so many occasions."""
         self.gather()
-        first, self.arrived = self.arrived, self.arrived + len(seen.weight)
+        first = self.arrived
+        self.arrived = self.arrived + len(seen.weight)
         if self.arrived > _UNTHINNED:
             # Multiples of the golden ratio pick rows evenly, and in step with no cycle of theirs.
             share = max(_UNTHINNED / self.arrived, _LEAST_SHARE)
@@ -121,11 +126,9 @@ class Monitor:
             self.add(Seen.of_batch(batch, steps, self.occasions), len(steps))
             return
         self.singles += ((batch, steps),)  # any array operation would show in a live round's time
-        self.held, self.arrived, self.occasions = (
-            self.held + 1,
-            self.arrived + 1,
-            self.occasions + 1,
-        )
+        self.held = self.held + 1
+        self.arrived = self.arrived + 1
+        self.occasions = self.occasions + 1
         if len(self.singles) == CHUNK:
             self.gather()
 
@@ -134,7 +137,8 @@ class Monitor:
         if self.singles:
             batch, steps = joined(self.singles)
             seen = Seen.of_batch(batch, steps, self.occasions - len(steps))
-            self.waiting, self.singles = (*self.waiting, seen), ()
+            self.waiting = (*self.waiting, seen)
+            self.singles = ()
 
     def is_due(self, model: Model, discount: float) -> bool:
         """Tell whether enough rows wait to be worth a draw of all the model's latents."""
@@ -155,7 +159,8 @@ class Monitor:
             return done
         columns = columns_of(seen.rows)
         if done.edges is None:
-            done.columns, done.edges = list(columns), edges_of(list(columns.values()))
+            done.columns = list(columns)
+            done.edges = edges_of(list(columns.values()))
         bins = np.zeros((len(seen.weight), len(columns)), int)
         for place, column in enumerate(columns.values()):
             bins[:, place] = np.searchsorted(done.edges[place], column)

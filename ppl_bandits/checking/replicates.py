@@ -92,12 +92,14 @@ class Replicator(Forwards):
         self, params: Array | None, latents: Latents, seen: Seen, rng: np.random.Generator
     ) -> dict[str, Pool]:
         """Return each site's pools. Rows take the draws in turn; a vector shows one element."""
-        (row, reward), dtypes = self.graph.inputs[ROW : REWARD + 1], self.graph.dtypes
+        (row, reward) = self.graph.inputs[ROW : REWARD + 1]
+        dtypes = self.graph.dtypes
         rows = Rows._make(
             None if like is None else x for like, x in zip(row, seen.rows, strict=True)
         )
         data = jax.tree.map(lambda x, v: x.astype(dtypes[v]), (rows, seen.reward), (row, reward))
-        count, parts = len(seen.weight), []
+        count = len(seen.weight)
+        parts = []
         for first in range(0, count, CHUNK):
             chunk = take(data, np.minimum(first + np.arange(CHUNK), count - 1))
             parts.append(_drawn(self, latents, params, chunk, rng.integers(2**62, size=1)))
@@ -114,7 +116,8 @@ class Replicator(Forwards):
 
 
 def _site(site: Message, key: Key, by_moments: bool) -> _Site:
-    shape, base = sites.terms_shape(site), sites.unwrapped(site["fn"])
+    shape = sites.terms_shape(site)
+    base = sites.unwrapped(site["fn"])
     weight = sites.terms(site, site["value"]).weight
     active = True if weight is None else (weight > 0)[(..., *[None] * base.event_dim)]
 

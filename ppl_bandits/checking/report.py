@@ -17,7 +17,8 @@ from ppl_bandits.modeling.model import Model
 from ppl_bandits.system.lazy import pd
 from ppl_bandits.types import Name
 
-_RISK, _LIVE_RISK = 0.025, 0.05
+_RISK = 0.025
+_LIVE_RISK = 0.05
 """Bounds on the chance of accusing a right model: in one look, and in a whole run."""
 _QUANTITIES = {
     "level": "mean",
@@ -96,7 +97,8 @@ class Names(NamedTuple):
         """Describe a run of a column's ranges."""
         assert monitor.edges is not None
         edges = [-np.inf, *monitor.edges[column], np.inf]
-        low, high = edges[first], edges[last + 1]
+        low = edges[first]
+        high = edges[last + 1]
         if levels := self.categories.get(monitor.columns[column][1]):
             inside = [repr(x) for code, x in enumerate(levels) if low < code <= high]
             return " or ".join(inside[:4] + ["others"] * (len(inside) > 4))
@@ -136,13 +138,17 @@ def _judged(
 
 def report(monitor: Monitor, model: Model | None, names: Names, reason: str = "") -> ModelCheck:
     """Judge the scored rows. `reason` says why none could be scored, if that is known."""
-    problems, every, unchecked = [], {}, {}
+    problems = []
+    every = {}
+    unchecked = {}
     rows: list[tuple[object, ...]] = []
     for site, found, chances, failed in _judged(monitor, model) if model else ():
         assert model is not None
-        every[site], details = found, {}
+        every[site] = found
+        details = {}
         for check, finding in found.items():
-            where, quantity = names.where(monitor, finding), _QUANTITIES[check.split()[0]]
+            where = names.where(monitor, finding)
+            quantity = _QUANTITIES[check.split()[0]]
             count = finding.sums[COUNT]
             seen, expected = finding.sums[[OBSERVED, PREDICTED]] / count
             details[check] = (

@@ -28,7 +28,8 @@ def content_of(monitor: Monitor) -> dict[str, object]:
 def restored(saved: dict[str, Any], seed: int, example: Batch) -> Monitor:
     """Undo `content_of`, for an agent whose rows are like `example`."""
     monitor = Monitor(seed, True, **{name: saved[name] for name in _NUMBERS})
-    monitor.columns, monitor.edges = [tuple(x) for x in saved["columns"]], saved["edges"]
+    monitor.columns = [tuple(x) for x in saved["columns"]]
+    monitor.edges = saved["edges"]
     monitor.tallies = {n: Tally(*(x[key] for key in _TALLY)) for n, x in saved["tallies"]}
     if saved["waiting"]:
         form = jax.tree.structure(Seen.of_batch(example, np.zeros(1), 0.0))

@@ -28,7 +28,8 @@ def _by_rank() -> Floats:
     """Return functions of the rank, averaged over each run of ties `[function, first, last]`."""
     rank = np.arange(POOL)
     z = ndtri((rank + 0.5) / POOL)
-    outside, middle = np.abs(rank - 31.5) > POOL / 2 - OUTER, np.abs(rank - 31.5) < POOL / 4
+    outside = np.abs(rank - 31.5) > POOL / 2 - OUTER
+    middle = np.abs(rank - 31.5) < POOL / 4
     functions = [z, z**2 / 2**0.5, z**3 / 6**0.5, z**4 / 24**0.5, outside, z < 0, middle]
     sums = np.pad(np.cumsum(functions, 1), ((0, 0), (1, 0)))
     lengths = np.maximum(rank - rank[:, None] + 1, 1)
@@ -43,12 +44,15 @@ def score(
 
     `slack` is how many standard deviations the predicted level may be too high by.
     """
-    pool, rank, row = np.sort(values), np.arange(POOL), np.arange(len(values))
+    pool = np.sort(values)
+    rank = np.arange(POOL)
+    row = np.arange(len(values))
     starts = np.ones((len(pool), POOL + 1), bool)
     starts[:, 1:-1] = pool[:, 1:] != pool[:, :-1]
     first = np.maximum.accumulate(starts[:, :-1] * rank, 1)
     last = np.minimum.accumulate(np.where(starts[:, 1:], rank, POOL)[:, ::-1], 1)[:, ::-1]
-    ties, own = first * POOL + last, (pool < values[:, :1]).sum(1)
+    ties = first * POOL + last
+    own = (pool < values[:, :1]).sum(1)
     width = pool[:, -7:-6] - pool[:, 6:7]
     far = (np.abs(pool - pool[:, POOL // 2, None]) > _FAR * width) & (width > 0)
     flags = np.stack([far, pool == 0])
@@ -64,8 +68,10 @@ def score(
         scores[higher] -= slope[..., None] * base
 
     squares = scores * scores
-    seen, variance = scores[:, row, own], squares.mean(2)
-    seen, variance = seen * (variance > 1e-9), variance * (variance > 1e-9)
+    seen = scores[:, row, own]
+    variance = squares.mean(2)
+    seen = seen * (variance > 1e-9)
+    variance = variance * (variance > 1e-9)
     third = np.einsum("srp,srp->sr", squares, scores) / POOL
     shares = _by_rank()[4:]
     observed = [values[:, 0] / trials, *shares[:, ties[row, own]], *flags[:, row, own]]

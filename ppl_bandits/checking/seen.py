@@ -47,7 +47,8 @@ class Seen(NamedTuple):
         cls, rows: Rows, occasions: Occasions, step: int = 0, first: float = 0.0
     ) -> "Seen":
         """Copy a user's rows, or a sample of very many. A table of frequencies is spelt out."""
-        count, counts = len(rows.arm), occasions.counts
+        count = len(rows.arm)
+        counts = occasions.counts
         trials = np.ones(count) if occasions.trials is None else occasions.trials
         place = first + counts.cumsum() - counts
         seen = cls(rows, occasions.reward, occasions.weight, trials, place, np.full(count, step))
@@ -94,7 +95,8 @@ def _is_frequency_table(seen: Seen) -> bool:
 def _is_sorted(seen: Seen) -> bool:
     """Tell whether every arm's rewards only rise or only fall, as in data written out by value."""
     order = np.argsort(seen.rows.arm, kind="stable")
-    arm, reward = seen.rows.arm[order], _flat(seen.reward)[order, 0] / seen.trials[order]
+    arm = seen.rows.arm[order]
+    reward = _flat(seen.reward)[order, 0] / seen.trials[order]
     change = np.diff(reward) * (np.diff(arm) == 0)
     mixed = np.intersect1d(arm[1:][change > 0], arm[1:][change < 0])
     return bool(change.any()) and not len(mixed)

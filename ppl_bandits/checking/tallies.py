@@ -11,9 +11,14 @@ from ppl_bandits.checking.seen import Seen
 from ppl_bandits.rounds import Rows
 from ppl_bandits.types import Floats, HostArray, Name
 
-ARMS, GROUPS = 4096, 12
+ARMS = 4096
+GROUPS = 12
 """The first so many arms are tallied, and the first so many within each range of an input."""
-COLUMNS, BINS, PERIODS, RANKS, RECENT = 24, 12, 32, 8, 1024
+COLUMNS = 24
+BINS = 12
+PERIODS = 32
+RANKS = 8
+RECENT = 1024
 
 
 class Tally(NamedTuple):
@@ -49,11 +54,15 @@ class Tally(NamedTuple):
         row, values = pool
         if not len(row):
             return self
-        weight, trials, arm = seen.weight[row], seen.trials[row], np.asarray(seen.rows.arm)[row]
+        weight = seen.weight[row]
+        trials = seen.trials[row]
+        arm = np.asarray(seen.rows.arm)[row]
         terms, (first, last) = score(values, weight, trials, slack)
-        group, pair = np.minimum(arm, GROUPS), terms[:, :2]
+        group = np.minimum(arm, GROUPS)
+        pair = terms[:, :2]
         column = (np.arange(bins.shape[1]) * BINS + bins[row]) * (GROUPS + 1) + group[:, None]
-        timed, known = ~np.isnan(seen.place[row]), arm < ARMS
+        timed = ~np.isnan(seen.place[row])
+        known = arm < ARMS
         time = (seen.place[row][timed] // period).astype(int) * (GROUPS + 1) + group[timed]
         by_arm = np.zeros((max(len(self.by_arm), min(arm.max() + 1, ARMS)), *pair.shape[1:]))
         by_arm[: len(self.by_arm)] = self.by_arm
@@ -85,7 +94,8 @@ def columns_of(rows: Rows) -> dict[tuple[str, Name], HostArray]:
     found: dict[tuple[str, Name], HostArray] = {}
     for kind in ("context", "features"):
         for path, array in jax.tree.leaves_with_path(getattr(rows, kind)):
-            name, key = kind + jax.tree_util.keystr(path), path[0].key if path else kind
+            name = kind + jax.tree_util.keystr(path)
+            key = path[0].key if path else kind
             flat = array.reshape(len(array), -1)
             for place in range(min(flat.shape[1], COLUMNS - len(found))):
                 found[name if array.ndim == 1 else f"{name}[{place}]", key] = flat[:, place]

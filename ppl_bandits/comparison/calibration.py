@@ -118,13 +118,12 @@ def calibrate(
     True
     """
     check_inference(inference)
-    count, key = (
-        check_integer("simulations", simulations, 20, 10**6),
-        random.key_from_seed(check_seed(seed)),
-    )
+    count = check_integer("simulations", simulations, 20, 10**6)
+    key = random.key_from_seed(check_seed(seed))
     with Progress("calibrate", count, progress, even=True) as bar:
         generator, example = _read(model, data, key)
-        read, plan = generator.model, plan_for(example)
+        read = generator.model
+        plan = plan_for(example)
         prepared = prepare(inference, read, plan)
         arguments = generator, for_methods(read, prepared), prepared, plan, example
         bar.begin("compiling", 0)

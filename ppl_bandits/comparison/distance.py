@@ -71,7 +71,8 @@ def noise_floor(
 
     A reference that is a pool gives its two halves, if it has too few draws for more.
     """
-    model, z = reference.model, np.asarray(reference.draws.z).reshape(-1, reference.model.dim)
+    model = reference.model
+    z = np.asarray(reference.draws.z).reshape(-1, reference.model.dim)
     other = np.asarray(reference.examine(random.fold_in(key, -1)).z).reshape(z.shape)
     if np.array_equal(np.sort(z, 0), np.sort(other, 0)):
         z, other = z[: len(z) // 2], z[len(z) // 2 :][: len(z) // 2]

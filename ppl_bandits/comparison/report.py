@@ -147,7 +147,8 @@ def compare_posteriors(
     with Progress("compare_posteriors", 1 + 3 * (len(methods) + 2), progress) as bar:
         read, batch, _, categories, *_ = read_data(model, data)
         features = encode("features", in_numbered_order("candidates", candidates), categories)
-        offers, batch = _offers(read, batch, features), padded(batch)
+        offers = _offers(read, batch, features)
+        batch = padded(batch)
         everything = {**methods, REFERENCE: choose_reference(read, reference)}
         prepared = {name: prepare(x, read, plan_for(batch)) for name, x in everything.items()}
         read = for_methods(read, prepared)
@@ -157,15 +158,19 @@ def compare_posteriors(
 
         truth = fit(REFERENCE, key_reference)
         bar.begin(f"checking {REFERENCE}")
-        exact, doubts = summarise(truth, offers), list(truth.health.problems)
-        fits, summaries, problems = {}, {}, {}
+        exact = summarise(truth, offers)
+        doubts = list(truth.health.problems)
+        fits = {}
+        summaries = {}
+        problems = {}
         for name in prepared:
             fits[name] = fitted = fit(name, key_method)
             bar.begin(f"checking {name}")
             summaries[name] = summarise(fitted, offers, key_floor if name == REFERENCE else None)
             problems[name] = list(fitted.health.problems)
     rows: dict[str, dict[str, float]] = {name: distance(s, exact) for name, s in summaries.items()}
-    floor, problems[REFERENCE] = dict(rows[REFERENCE]), doubts
+    floor = dict(rows[REFERENCE])
+    problems[REFERENCE] = doubts
     if not (
         floor["mean_error"] < 0.5 and floor["sd_ratio_min"] > 0.45 and floor["sd_ratio_max"] < 1.6
     ):

@@ -59,7 +59,8 @@ class Adversary(Environment[World]):
 
     def offer(self, world: World, step: Array, key: Key) -> tuple[World, Offer]:
         """Offer a pair, in the order of their numbers so that position tells nothing."""
-        true, believed = world.features @ world.weights, world.features @ world.estimate
+        true = world.features @ world.weights
+        believed = world.features @ world.estimate
         harm = jnp.where(believed[:, None] <= believed, true[:, None] - true, 0.0).clip(0)
         pair = fair_top(key, harm.ravel(), ~jnp.eye(self.num_arms, dtype=bool).ravel())
         arms = jnp.concatenate(jnp.divmod(pair, self.num_arms))

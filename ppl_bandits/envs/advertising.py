@@ -91,7 +91,8 @@ class Advertising(Environment[World]):
         check_integer("The product of the five counts", math.prod(sizes), 1, _MAX_PAIRS)
         self.targeting = check_number("targeting", targeting, 0, 1, above=True)
         self.base_logit = check_number("base_logit", base_logit, -30, 30)
-        self.weight_sd, self.num_arms = check_number("weight_sd", weight_sd), math.prod(sizes[2:])
+        self.weight_sd = check_number("weight_sd", weight_sd)
+        self.num_arms = math.prod(sizes[2:])
         table = pd.DataFrame(np.indices(sizes).reshape(len(sizes), -1).T, columns=list(_COLUMNS))
         table["campaign"] += table["advertiser"] * sizes[3]
         table["ad"] += table["campaign"] * sizes[4]

@@ -90,12 +90,14 @@ class Classification(Environment[Array]):
 
 def _payoff(payoff: object, arms: list[Name]) -> HostArray:
     payoff = unwrapped("payoff", payoff)
-    table, named = as_array("payoff", payoff), True
+    table = as_array("payoff", payoff)
+    named = True
     if table.shape == (len(arms), len(arms)) and isinstance(payoff, Table | pd.DataFrame):
         # The rows of a table without an index follow its columns.
         axes = payoff.axes if isinstance(payoff, pd.DataFrame) else [payoff, payoff]
         places = [Places.of(axis).find_written(arms) for axis in axes]
-        table, named = table[np.ix_(*places)], np.min(places) >= 0
+        table = table[np.ix_(*places)]
+        named = np.min(places) >= 0
     if table.shape != (len(arms), len(arms)) or not named:
         raise ValueError(
             f"payoff needs a row for each true label and a column for each arm, both {arms}, "

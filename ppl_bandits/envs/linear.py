@@ -80,7 +80,8 @@ class _Linear(Environment[World]):
     def init(self, key: Key) -> World:
         """Draw the weights, and the arms if they are fixed."""
         key_weights, key_features = random.split(key)
-        weights, features = self.weights, self.features
+        weights = self.weights
+        features = self.features
         if weights is None and self.shared:
             weights = unit(random.normal(key_weights, (self.dim,)))
         elif weights is None:

@@ -87,7 +87,8 @@ class Slates(_Wrapper[WorldT]):
     worth: Worth | None
 
     def __init__(self, env: Environment[WorldT], size: int, worth: Worth | None = None) -> None:
-        self.env, self.worth = check_environment(env), worth
+        self.env = check_environment(env)
+        self.worth = worth
         self.size = check_integer("size", size, 1, env.num_arms)
 
     def offer(self, world: WorldT, step: Array, key: Key) -> tuple[WorldT, Offer]:
@@ -124,7 +125,9 @@ class SideObservations(_Wrapper[WorldT]):
 
     def __init__(self, env: Environment[WorldT], graph: npt.ArrayLike) -> None:
         check_unlabelled("graph", graph)
-        self.env, edges, count = check_environment(env), as_array("graph", graph), env.num_arms
+        self.env = check_environment(env)
+        edges = as_array("graph", graph)
+        count = env.num_arms
         if edges.shape != (count, count):
             raise ValueError(
                 f"graph needs a row and a column for each of the {count} arms, but has shape "

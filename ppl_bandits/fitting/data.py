@@ -130,7 +130,8 @@ def read_data(
     model = _read_model(function, rows, reward, num_arms, level_counts(categories))
     if occasions.trials is not None:
         prove_totals(model)  # even with no rows
-    batch, behind = Batch(rows, reward, np.zeros(1)), None
+    batch = Batch(rows, reward, np.zeros(1))
+    behind = None
     if len(occasions.row):
         batch, behind = weighted(model, rows, occasions)
     if reward is not None:
@@ -151,7 +152,8 @@ def read_new_rows(
     given = aligned(**{name: x for name, x in given.items() if x is not None})
     for name in given.keys() - {*taken, "arm"}:
         raise ValueError(f"The model's inputs are {', '.join(taken)}, so leave {name} out.")
-    arm, categories = given.pop("arm", None), dict(known)
+    arm = given.pop("arm", None)
+    categories = dict(known)
     arrays = {name: encode(name, x, categories) for name, x in given.items()}
     for column in categories.keys() - known.keys() - given.keys():
         raise ValueError(f"The column {column!r} holds text, but was fitted as numbers.")
@@ -227,7 +229,8 @@ def _from_keywords(
             given["context"] = one_row("context", given["context"])
     else:
         given = aligned(**given)
-    arm, reward = given.pop("arm"), given.pop("reward")
+    arm = given.pop("arm")
+    reward = given.pop("reward")
     counting = {name: given.pop(name) for name in COUNTING}
     if isinstance(reward, Table | pd.DataFrame) and len(list(reward)) == 1:
         raise ValueError("reward is a table of one column. Pass the column itself, or a dict.")

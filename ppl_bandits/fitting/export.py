@@ -23,9 +23,11 @@ _WEIGHT = (
 def latent_dims(model: Model, name: str) -> list[str]:
     """Name the axes of a latent or a deterministic site by their plates."""
     if name in model.shapes:
-        shape, around = model.shapes[name], model.forms[name].plates
+        shape = model.shapes[name]
+        around = model.forms[name].plates
     else:
-        shape, around = model.graph.shapes[model.deterministic[name]], model.plates[name]
+        shape = model.graph.shapes[model.deterministic[name]]
+        around = model.plates[name]
     plates = {axis + len(shape): plate for plate, axis in around}
     taken = {*model.shapes, *model.deterministic, "chain", "draw"}
     return [

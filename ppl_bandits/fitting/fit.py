@@ -60,7 +60,9 @@ def fit_batch(
     `brief` checks cost less, and find only larger errors.
     """
     begin("compiling")
-    (key_fit, key_examine), plan, seconds = random.split(key), plan_for(batch), 0.0
+    (key_fit, key_examine) = random.split(key)
+    plan = plan_for(batch)
+    seconds = 0.0
     method: Inference | None = prepared
     for attempt in range(ATTEMPTS):
         if method is None:
@@ -142,7 +144,9 @@ def fit(
         prepared = prepare(inference, read, plan_for(batch))
         fitted = fit_batch(for_methods(read, prepared), prepared, batch, key, bar.begin)
         bar.begin("checking")
-        problems, monitor, misfit = fitted.health.problems, Monitor.of(*given, seed), []
+        problems = fitted.health.problems
+        monitor = Monitor.of(*given, seed)
+        misfit = []
         if monitor.held >= ENOUGH and not problems:
             monitor = monitor.with_scores(Source(fitted.model, fitted.inference, fitted.state))
             misfit = gross_misfit(monitor, fitted.model, timed=False)

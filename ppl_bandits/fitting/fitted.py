@@ -78,7 +78,8 @@ class Fitted:
     @functools.cached_property
     def health(self) -> Health:
         """The result of every check that applies."""
-        checks, unchecked = [], []
+        checks = []
+        unchecked = []
         for model, inference, state in self.inference._pieces(self.model, self.state):
             if inference._exact:
                 continue

@@ -59,7 +59,8 @@ def _because(whole: Model, claim: str, obstacle: Obstacle) -> Iterator[str]:
 
 
 def _plan(whole: Model, part: Model) -> Iterator[str]:
-    proved, method = structure(part), recommend(part)
+    proved = structure(part)
+    method = recommend(part)
     online = isinstance(method, Laplace) and method.online
     if proved.obstacle is not None:
         yield from _because(whole, "Not exact", proved.obstacle)
@@ -91,7 +92,8 @@ def _plan(whole: Model, part: Model) -> Iterator[str]:
 
 
 def _reduced(whole: Model, part: Model, reduction: Reduction, sampling: bool) -> Iterator[str]:
-    counted, gaussian = reduction.counted, reduction.gaussian
+    counted = reduction.counted
+    gaussian = reduction.gaussian
     for site in counted.observed if counted else ():
         yield f"Summarised: the rows of {site!r}, as counts."
     for site, summary in reduction.summaries.items():

@@ -71,7 +71,8 @@ def replicated(
 
     Where a mask hides a part, it is a placeholder in the data, and so it is in the draws.
     """
-    observers, unchecked = observers_of(model), dict(Replicator.of(model).unchecked)
+    observers = observers_of(model)
+    unchecked = dict(Replicator.of(model).unchecked)
     sites = drawn_for_rows(Predictive.of(model), params, latents, padded(batch).rows, key)
 
     def part(variable: int, reward: HostArray) -> HostArray | None:

@@ -34,7 +34,8 @@ from ppl_bandits.tracing.compiling import compiled, compiled_quickly
 from ppl_bandits.tracing.precision import in_float64
 from ppl_bandits.types import Columns, Floats, HostArray, ModelFunction, Name
 
-_MAX_SAMPLED, _MAX_DERIVED = 2**29, 2**27
+_MAX_SAMPLED = 2**29
+_MAX_DERIVED = 2**27
 
 
 @compiled
@@ -75,9 +76,12 @@ class Posterior:
         monitor: Monitor | None = None,
         discounting: tuple[float, int] = (1.0, 0),
     ) -> None:
-        self._monitor, self._discounting = monitor or Monitor(0, live=False), discounting
-        self._fitted, self._arms = fitted, arms
-        self._categories, self._features = categories or {}, features
+        self._monitor = monitor or Monitor(0, live=False)
+        self._discounting = discounting
+        self._fitted = fitted
+        self._arms = arms
+        self._categories = categories or {}
+        self._features = features
         _ = fitted.trial  # before any global can change
 
     @property
@@ -110,7 +114,9 @@ class Posterior:
         >>> pb.fit(pb.models.poisson, arm=[0] * 120, reward=reward, num_arms=1).check().ok
         False
         """
-        model, inference, state = self._fitted.model, self._fitted.inference, self._fitted.state
+        model = self._fitted.model
+        inference = self._fitted.inference
+        state = self._fitted.state
         self._monitor = self._monitor.with_scores(
             Source(model, inference, state, *self._discounting)
         )
@@ -158,8 +164,10 @@ class Posterior:
         return self._with_deterministic(self._latents(num_samples, seed))
 
     def _latents(self, num_samples: int, seed: int) -> dict[str, Any]:
-        count, seed = check_integer("num_samples", num_samples), check_seed(seed)
-        fitted, key = self._fitted, random.key_from_seed(seed)
+        count = check_integer("num_samples", num_samples)
+        seed = check_seed(seed)
+        fitted = self._fitted
+        key = random.key_from_seed(seed)
         if count * fitted.model.dim > _MAX_SAMPLED:
             raise ValueError(
                 f"{count:,} draws of {fitted.model.dim:,} latents are past the limit of "
@@ -170,7 +178,8 @@ class Posterior:
         return {name: np.asarray(draws[name])[order] for name in fitted.model.shapes}
 
     def _with_deterministic(self, latents: dict[str, Any]) -> dict[str, HostArray]:
-        model, count = self._fitted.model, len(next(iter(latents.values())))
+        model = self._fitted.model
+        count = len(next(iter(latents.values())))
         sizes = {n: math.prod(model.graph.shapes[v]) for n, v in model.deterministic.items()}
         names = tuple(name for name, size in sizes.items() if count * size <= _MAX_DERIVED)
         if large := [name for name in sizes if name not in names]:
@@ -220,11 +229,13 @@ class Posterior:
         >>> posterior.predict(500, arm=[0, 1, 1])["reward"].shape
         (500, 3)
         """
-        fitted, given = self._fitted, {"arm": arm, "context": context, "features": features}
+        fitted = self._fitted
+        given = {"arm": arm, "context": context, "features": features}
         model, rows = read_new_rows(
             fitted.model, given, self._arms, self._categories, self._features
         )
-        latents, key = self._latents(num_samples, seed), random.key_from_seed(seed)
+        latents = self._latents(num_samples, seed)
+        key = random.key_from_seed(seed)
         return predicted(model, fitted.params, latents, rows, random.fold_in(key, -1))
 
     @in_float64
@@ -284,7 +295,8 @@ class Posterior:
         >>> pb.explain(old.as_prior(), features=[[1.0]]).exact
         True
         """
-        old, rows = function_of(self._fitted.model), as_read(self._fitted.model)[1]
+        old = function_of(self._fitted.model)
+        rows = as_read(self._fitted.model)[1]
         parameters(old if model is None else model)
         params = old.learnt.params if isinstance(old, LearntPrior) else {}
         params = params | {name: jax.tree.leaves(x) for name, x in self.params.items()}
@@ -322,15 +334,19 @@ class Posterior:
         >>> posterior = pb.fit(pb.models.bernoulli, arm=[0, 0, 1], reward=[1, 1, 0], num_arms=2)
         >>> draws = posterior.to_arviz(log_likelihood=True)  # doctest: +SKIP
         """
-        fitted, batch = self._fitted, self._fitted.batch
+        fitted = self._fitted
+        batch = self._fitted.batch
         check_choice("log_likelihood", log_likelihood, (False, True))
         check_choice("predictive", predictive, (False, True))
         if log_likelihood or predictive:
             batch = pointwise.rows_of(fitted.model, batch, self._monitor.totals, EXAMINED_DRAWS)
-        model, chains, stats = fitted.model, 4, None
+        model = fitted.model
+        chains = 4
+        stats = None
         if fitted.chained:
             z, _, stats = fitted.draws
-            latents, chains = constrained(model, fitted.params, z.reshape(-1, model.dim)), len(z)
+            latents = constrained(model, fitted.params, z.reshape(-1, model.dim))
+            chains = len(z)
         else:
             latents = self._latents(EXAMINED_DRAWS, 0)
         draws = {

@@ -52,7 +52,8 @@ def predicted(
     model: Model, params: Array | None, latents: Latents, rows: Rows, key: Key
 ) -> dict[str, HostArray]:
     """Return the value and each observed site `[draws, rows, ...]`, for stacked latents."""
-    count, length = len(next(iter(latents.values()))), len(rows.arm)
+    count = len(next(iter(latents.values())))
+    length = len(rows.arm)
     if count * length > MAX_PREDICTED:
         raise ValueError(
             f"{count:,} draws for {length:,} rows are past the limit of {MAX_PREDICTED:,} numbers. "
@@ -82,7 +83,8 @@ def drawn_for_rows(
     predictive: Predictive, params: Array | None, latents: Latents, rows: Rows, key: Key
 ) -> dict[str, Array]:
     """Draw each site, and the value, for every pair of a draw and a row."""
-    model, count = predictive.model, len(next(iter(latents.values())))
+    model = predictive.model
+    count = len(next(iter(latents.values())))
 
     def one(draw: tuple[Latents, Key]) -> dict[str, Array]:
         keys = random.key_array(draw[1], len(rows.arm))

@@ -24,7 +24,8 @@ from ppl_bandits.types import Floats, HostArray
 
 Draws = dict[str, Floats]
 
-_DRAWS, _NUMBERS = 2**15, 2**25
+_DRAWS = 2**15
+_NUMBERS = 2**25
 _MAX_CORRELATED, _DRAWS_FOR_EACH = 1000, 8  # with more latents, or fewer draws, none are correlated
 _POWERS = (0.2, 1.8)  # past these, a warp's long tail would be longer than any draw suggests
 _MISSHAPEN = 0.1  # the largest gap between a marginal's distribution function and the fitted one
@@ -90,7 +91,8 @@ def _unconstrained(fitted: Fitted, draws: Draws, shared: list[str]) -> Draws:
 
 def _group(part: Model, names: list[str], draws: Draws, free: Draws, fitted: Fitted) -> LearntGroup:
     """Fit a part's shared latents. Those that the plan samples come before those it does not."""
-    proved, reduction = structure(part), part.reduction
+    proved = structure(part)
+    reduction = part.reduction
     counted = [
         *(reduction.counted.shapes if reduction and reduction.counted else ()),
         *part.discrete,
@@ -100,9 +102,11 @@ def _group(part: Model, names: list[str], draws: Draws, free: Draws, fitted: Fit
     if isinstance(proved.conjugate, Counts):
         counted = names
     elif proved.conjugate is not None or proved.glm:
-        counted, gaussian = [noise], names
+        counted = [noise]
+        gaussian = names
     sites = [_in_family(part, name, draws[name]) for name in names if name in counted]
-    columns, rest = [], [name for name in names if name not in counted]
+    columns = []
+    rest = [name for name in names if name not in counted]
     for name in sorted(rest, key=gaussian.__contains__):
         flat = free[name].reshape(len(free[name]), -1)
         if name in gaussian:
@@ -115,7 +119,8 @@ def _group(part: Model, names: list[str], draws: Draws, free: Draws, fitted: Fit
         columns.append(flat)
     if not columns:
         return LearntGroup(sites, np.zeros(0), np.zeros(0), None)
-    joint, scaled = np.hstack(columns), None
+    joint = np.hstack(columns)
+    scaled = None
     mean = joint.mean(0)
     if noise is not None:
         scaled = noise, NOISE_POWERS[part.forms[noise].family]
@@ -157,7 +162,8 @@ def _in_family(model: Model, name: str, x: Floats) -> LearntSite:
         counts = (x[..., None] == np.arange(high + 1)).sum(0) + 1 / (high + 1)
         return _site(model, name, "CategoricalProbs", counts / (len(x) + 1))
     x = 1 / x if family is dist.InverseGamma else x
-    mean, variance = x.mean(0), x.var(0)
+    mean = x.mean(0)
+    variance = x.var(0)
     if family is dist.Dirichlet:
         total = (mean * (1 - mean)).sum(-1) / variance.sum(-1) - 1
         return _site(model, name, "Dirichlet", mean * total[..., None])
@@ -171,7 +177,8 @@ def _warped(z: Floats) -> tuple[list[Floats], Floats]:
     """Return the `Warp` under which each column is most like a Gaussian, and those Gaussians."""
     from scipy import optimize, stats  # slow to import
 
-    centre, spread = np.median(z, axis=0), z.std(0)
+    centre = np.median(z, axis=0)
+    spread = z.std(0)
     plain = (z - centre) / spread
 
     def best_power(column: Floats) -> float:

@@ -50,7 +50,8 @@ def retried(fitted: Fitted, plan: Plan) -> Inference | None:
 def _more_effort(fitted: Fitted, method: LazyNUTS, state: State) -> LazyNUTS:
     """Shorten steps that diverge, and lengthen chains that mix slowly but do mix."""
     assert method.effort is not None
-    health, before = fitted.health, tuple(x.item() for x in method.effort)
+    health = fitted.health
+    before = tuple(x.item() for x in method.effort)
     target, warmup, thinning = before
     if chains.DIVERGENT.message in health.problems and target < _MOST_CAREFUL:
         target = 1 - (1 - target) * _CAREFUL

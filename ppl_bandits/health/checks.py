@@ -41,8 +41,11 @@ NO_VALUE = Problem(
     "numpyro.deterministic('value', ...). Otherwise check for an overflow or a division by zero."
 )
 
-_VALUED_DRAWS, _VALUED_ROWS, _VALUED_NUMBERS = 1000, 64, 2**22
-_REFINED_DRAWS, _REFINED_ROWS = 32, 256
+_VALUED_DRAWS = 1000
+_VALUED_ROWS = 64
+_VALUED_NUMBERS = 2**22
+_REFINED_DRAWS = 32
+_REFINED_ROWS = 256
 _EQUAL_WEIGHTS = 1e-3  # the sd of log weights below which only rounding is left
 
 
@@ -194,7 +197,8 @@ def _chain_statistics(z: HostArray, stats: Mapping[str, Numbers]) -> dict[str, f
     chains = np.moveaxis(z, -1, 0)
     # A discrete latent has no tails to judge, and may rightly take one value in every draw.
     whole = (chains == np.rint(chains)).all((1, 2))
-    smooth, chains = chains[~whole], chains[~whole | (np.ptp(chains, (1, 2)) > 0)]
+    smooth = chains[~whole]
+    chains = chains[~whole | (np.ptp(chains, (1, 2)) > 0)]
     if not len(chains):
         return {"r_hat": 1.0, "ess_bulk": z[..., 0].size, "ess_tail": np.inf, "divergences": 0}
     half = chains.shape[-1] // 2

@@ -13,10 +13,13 @@ from scipy.special import ndtri
 from ppl_bandits.health.walkers import GROUP, Frame, Target, moved
 from ppl_bandits.types import HostArray
 
-CLOSE_MEAN, CLOSE_FACTOR = 0.25, 1.25
+CLOSE_MEAN = 0.25
+CLOSE_FACTOR = 1.25
 """A close posterior has each mean within so many sd, and each sd within this factor."""
-FEW_WALKERS, MANY_WALKERS = 128, 512
-_ROW_WALKERS, _NUMBERS = 2**21, 2**21
+FEW_WALKERS = 128
+MANY_WALKERS = 512
+_ROW_WALKERS = 2**21
+_NUMBERS = 2**21
 MAX_DIM = _NUMBERS * 4 // FEW_WALKERS
 _LAG = 0.85  # the moves may not have covered the whole error, so the limits are met sooner
 _SURE = 0.4  # the share of a limit that an error must exceed beyond its noise
@@ -45,18 +48,23 @@ def drift(target: Target, z: HostArray, rng: np.random.Generator, *, brief: bool
     Their number doubles while the verdict is in doubt. A `brief` check moves fewer, and takes
     as many as a full one only before it accuses.
     """
-    mean, sd, dim = z.mean(0), z.std(0), z.shape[1]
+    mean = z.mean(0)
+    sd = z.std(0)
+    dim = z.shape[1]
     if not (np.isfinite(z).all() and np.ptp(z, 0).all()):
         return Drift(np.inf, np.inf, True)
-    white, frame = (z - mean) / sd, Frame(mean, sd)
+    white = (z - mean) / sd
+    frame = Frame(mean, sd)
     if 4 * dim <= len(z):
         # The ridge keeps a root of draws that lie in a plane, and lets the moves leave it.
         stacked = np.vstack([white / len(z) ** 0.5, 1e-7 * np.eye(dim)])
         upper = np.asarray(np.linalg.qr(stacked, mode="r"))
-        white, frame = np.linalg.solve(upper.T, white.T).T, Frame(mean, upper * sd)
+        white = np.linalg.solve(upper.T, white.T).T
+        frame = Frame(mean, upper * sd)
     # It takes several walkers for each latent to find the one direction that is wrong.
     wanted = GROUP * (-(-dim // 8) if frame.root.ndim == 2 else 1) * (1 if brief else 4)
-    most, done = min(affordable(target), len(z)), 0
+    most = min(affordable(target), len(z))
+    done = 0
     usual = min(FEW_WALKERS, most) if brief else most
     count = min(wanted, usual)
     if (
@@ -70,7 +78,9 @@ def drift(target: Target, z: HostArray, rng: np.random.Generator, *, brief: bool
         points, acceptance = moved(target, frame, white[done:count], rng)
         walks = [np.concatenate([*walks, points], 1)]
         shifts, factors = _errors(frame, white, walks[0])
-        off, close, far = acceptance < 0.2, True, acceptance < 0.2
+        off = acceptance < 0.2
+        close = True
+        far = acceptance < 0.2
         for (error, noise), limit in ((shifts, CLOSE_MEAN), (factors, np.log(CLOSE_FACTOR))):
             allowance = -ndtri(_FALSE_ALARM / 2 / len(error)) * noise
             off |= not (error < np.maximum(_LAG * limit, _SURE * limit + allowance)).all()
@@ -78,7 +88,8 @@ def drift(target: Target, z: HostArray, rng: np.random.Generator, *, brief: bool
             far |= bool((error - np.maximum(_CLEARLY_OFF * noise, allowance) > limit).any())
         if close or far or count >= (most if off else usual):
             return Drift(float(shifts[0].max()), float(np.exp(factors[0].max())), off)
-        done, count = count, min(2 * count, most)
+        done = count
+        count = min(2 * count, most)
 
 
 def _if_gaussian(target: Target, frame: Frame, white: HostArray) -> Drift | None:
@@ -93,7 +104,8 @@ def _if_gaussian(target: Target, frame: Frame, white: HostArray) -> Drift | None
     design = np.column_stack([np.ones(len(white)), white])
     line = np.linalg.lstsq(design, excess, rcond=None)[0]
     curved = ((excess - design @ line) ** 2).sum() / (len(white) - len(line))
-    shift, stretch = float(np.linalg.norm(line[0])), np.linalg.norm(line[1:], 2) / 2
+    shift = float(np.linalg.norm(line[0]))
+    stretch = np.linalg.norm(line[1:], 2) / 2
     slight = shift < _LAG * CLOSE_MEAN and stretch < _STRETCH and curved < _CURVED
     return Drift(shift, float(np.exp(stretch)), False) if slight else None
 
@@ -112,8 +124,10 @@ def _errors(frame: Frame, white: HostArray, points: HostArray) -> tuple[HostArra
 
 def _changes(before: HostArray, after: HostArray) -> tuple[HostArray, HostArray]:
     """Return each column's change of mean in sd and of log sd, each above its standard error."""
-    mean, variance = after.mean((0, 1)), after.var((0, 1)).clip(1e-300)
-    squares, own = (after - mean) ** 2 / variance, (before - before.mean(0)) ** 2 / before.var(0)
+    mean = after.mean((0, 1))
+    variance = after.var((0, 1)).clip(1e-300)
+    squares = (after - mean) ** 2 / variance
+    own = (before - before.mean(0)) ** 2 / before.var(0)
 
     def error(walked: HostArray, drawn: HostArray) -> HostArray:
         square: HostArray = walked.mean(0).var(0) / walked.shape[1] + drawn.var(0) / len(drawn)

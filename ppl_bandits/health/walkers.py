@@ -21,7 +21,8 @@ from ppl_bandits.types import HostArray
 
 GROUP = 32
 """Walkers in one compiled call."""
-_BURN_IN, _MOVES = 8, 12
+_BURN_IN = 8
+_MOVES = 12
 _USUAL_ROWS, _USUAL_NUMBERS = 4096, 2**18  # a buffer that small data sets share
 
 
@@ -29,7 +30,8 @@ class Target:
     """The posterior that a method was to find."""
 
     def __init__(self, model: Model, params: Array | None, data: Batch | Evidence) -> None:
-        self.model, self._params = model, params
+        self.model = model
+        self._params = params
         self._data = jax.device_put(_buffer(data, model.dim) if isinstance(data, Batch) else data)
         self.rows = sum(int(history.used) for history in histories(self._data))
 
@@ -46,7 +48,8 @@ class Target:
 
 def _buffer(batch: Batch, dim: int) -> History:
     batch = jax.device_get(batch)
-    real, width = np.flatnonzero(batch.weight), sum(x[0].size for x in jax.tree.leaves(batch))
+    real = np.flatnonzero(batch.weight)
+    width = sum(x[0].size for x in jax.tree.leaves(batch))
     wanted = max(len(real), min(_USUAL_NUMBERS // width, _USUAL_ROWS), 64)
     capacity = 1 << (wanted - 1).bit_length()
     # Each chunk makes a whole gradient, so many latents call for long chunks.
@@ -96,15 +99,20 @@ def moved(
         density, gradient = target.at(frame.mean + frame.offset(white))
         return density, transposed.offset(gradient)
 
-    (count, dim), here = start.shape, start.copy()
-    step_size, points, chances = MAX_STEP * dim**-0.25, np.empty((_MOVES, count, dim)), []
+    (count, dim) = start.shape
+    here = start.copy()
+    step_size = MAX_STEP * dim**-0.25
+    points = np.empty((_MOVES, count, dim))
+    chances = []
     with np.errstate(all="ignore"):
         density, gradient = at(here)
         for number in range(-_BURN_IN, _MOVES):
             # Sizes vary, so that a walker in a steep region still gets away.
             size = step_size * (0.2 + 1.2 * rng.random((count, 1)) ** 0.5)
             first = rng.standard_normal(start.shape)
-            there, momentum, slope = here, first, gradient
+            there = here
+            momentum = first
+            slope = gradient
             for _ in range(min(int(np.ceil(PATH / step_size)), MAX_LEAPFROGS)):
                 half = momentum + size / 2 * slope
                 there = there + size * half

@@ -265,7 +265,8 @@ class Inference(eqx.Module, Generic[StateT]):
             For each `Problem` that was checked, a boolean that is true if it occurred.
         """
         for history in histories(state):
-            rows, (key_init, key_update) = history.rows(), random.split(key)
+            rows = history.rows()
+            (key_init, key_update) = random.split(key)
             fresh = self.init(model, dataclasses.replace(plan, capacity=len(rows.weight)), key_init)
             return self.update(
                 model, fresh, rows, jnp.ones(()) if plan.forgets else None, key_update

@@ -119,7 +119,8 @@ class BlockGaussian(Gaussian):
 
     def scorer(self, model: Model, key: Key, scale: Array | float) -> Score:
         """Value a round's rows under one draw, of no more numbers than they depend on."""
-        blocks, everything = self.blocks, super().scorer(model, key, scale)
+        blocks = self.blocks
+        everything = super().scorer(model, key, scale)
         variable = structure(model).value_predictor
         # Without features, a round reads each arm's block along one direction only.
         if (
@@ -196,7 +197,8 @@ class FactorGaussian(Gaussian):
 
     def scorer(self, model: Model, key: Key, scale: Array | float) -> Score:
         """Value rows under `draw(key, scale)`, drawing only what they touch if that is little."""
-        active, everything = structure(model).active, super().scorer(model, key, scale)
+        active = structure(model).active
+        everything = super().scorer(model, key, scale)
 
         def value(row: Rows) -> Array:
             return model.row_value(
@@ -267,7 +269,8 @@ class GaussianInference(Inference[GaussianT]):
 
     def examine(self, model: Model, state: GaussianT, key: Key, count: int) -> Draws:
         """Return draws with their log density."""
-        (mean, root), noise = state.gaussian.dense(), random.normal(key, (1, count, model.dim))
+        (mean, root) = state.gaussian.dense()
+        noise = random.normal(key, (1, count, model.dim))
         return Draws(mean + noise @ root.T, -(noise**2).sum(-1) / 2)
 
     def moments(self, model: Model, state: GaussianT) -> tuple[Array, Array]:

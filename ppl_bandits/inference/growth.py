@@ -42,7 +42,8 @@ def widened_gaussian(
     inherits whatever its prior ties it to.
     """
     blocks = guess.blocks
-    source, kept = sources(old.blocks, blocks), carried(old.blocks.shapes, blocks.shapes)
+    source = sources(old.blocks, blocks)
+    kept = carried(old.blocks.shapes, blocks.shapes)
     mean = jnp.where(source < 0, guess.mean, old.mean.ravel()[source])
     spread = jnp.linalg.norm(guess.root, axis=-1) * (source < 0)
     root = moved(old.root, source) + jax.vmap(jnp.diag)(spread)
@@ -54,13 +55,15 @@ def widened_gaussian(
     unit = jnp.broadcast_to(jnp.eye(blocks.size), root.shape)
     found = newton.minimise(lambda u, r: newton.expand(loss, u, r), 0 * mean, unit, 100, 1e-6)
     good = found.converged & found.definite
-    shift, stretch = jnp.where(good, found.point, 0.0), jnp.where(good, found.root, unit)
+    shift = jnp.where(good, found.point, 0.0)
+    stretch = jnp.where(good, found.root, unit)
     return BlockGaussian(mean + newton.transform(root, shift), root @ stretch, blocks), good
 
 
 def renewed(posterior: BlockGaussian, prior: BlockGaussian, marks: Array) -> BlockGaussian:
     """Replace the marked elements by the prior's distribution of them given the others."""
-    own, unit = posterior.blocks.split(marks)[..., None], jnp.eye(posterior.blocks.size)
+    own = posterior.blocks.split(marks)[..., None]
+    unit = jnp.eye(posterior.blocks.size)
     whitening = jnp.linalg.inv(prior.root)
     precision = whitening.mT @ whitening
     among_own = jnp.where(own & own.mT, precision, unit)

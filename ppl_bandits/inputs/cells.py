@@ -61,7 +61,8 @@ def _number(cell: object, decimal: str) -> int | float:
     if isinstance(cell, int | float):
         return cell
     if isinstance(cell, decimals.Decimal):
-        cell, decimal = format(cell, "f"), "."
+        cell = format(cell, "f")
+        decimal = "."
     if decimal == "." and isinstance(cell, str) and _PLAIN_FRACTION.fullmatch(cell):
         return float(cell)
     text = _tidy(cell)
@@ -106,7 +107,8 @@ def _read_numbers(column: pd.Series, decimal: str) -> HostArray:
     else:
         codes, cells = distinct(column)
         read = np.array([_number(cell, decimal) for cell in cells], object)
-        values, finite = read[codes], np.isfinite(read.astype(float))[codes]
+        values = read[codes]
+        finite = np.isfinite(read.astype(float))[codes]
     if not finite.all():
         refuse(
             column,

@@ -160,7 +160,8 @@ def _named(name: str, row: object) -> Any:
 
 
 def _column(label: str, key: Hashable, column: object, categories: Categories | None) -> HostArray:
-    known, dtype = {} if categories is None else categories, getattr(column, "dtype", None)
+    known = {} if categories is None else categories
+    dtype = getattr(column, "dtype", None)
     textual = isinstance(dtype, pd.CategoricalDtype) and dtype.categories.dtype.kind not in "biuf"
     if key not in known and textual:
         known[key] = Levels.of(key, dtype)
@@ -176,7 +177,8 @@ def _column(label: str, key: Hashable, column: object, categories: Categories | 
                     f"declare its levels with categories={{{key!r}: [...]}}."
                 ) from error
             raise
-    values, codes = np.asarray(column, object), known[key].codes
+    values = np.asarray(column, object)
+    codes = known[key].codes
     if not values.ndim:
         raise ValueError(f"{label} must have one entry for each row, but got {column!r}.")
     found = np.array(codes.find(values.flat), np.int64)
@@ -254,7 +256,8 @@ def conform(name: str, arrays: Any, example: Any, lead: int = 1) -> Any:
     """
     if isinstance(example, dict) and isinstance(arrays, dict):
         if arrays.keys() != example.keys():
-            missing, extra = example.keys() - arrays.keys(), arrays.keys() - example.keys()
+            missing = example.keys() - arrays.keys()
+            extra = arrays.keys() - example.keys()
             fault = "lacks the" if missing else "has the unknown"
             raise ValueError(
                 f"{name} {fault} column {min(missing or extra, key=str)!r}. Give exactly the "

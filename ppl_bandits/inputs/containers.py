@@ -153,7 +153,8 @@ def _has_pandas_labels(table: Any) -> bool:
 
 
 def _column(column: Any) -> object:
-    dtype, polars = column.dtype, column.implementation.is_polars()
+    dtype = column.dtype
+    polars = column.implementation.is_polars()
     if dtype in (nw.Categorical, nw.Enum):
         # A Polars Categorical has no list of its own, and an Enum's order is no ranking.
         own = dtype == nw.Enum or not polars

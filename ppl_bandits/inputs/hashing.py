@@ -47,14 +47,16 @@ def hash_features(
     >>> pb.hash_features(ads, [(), "ad", ("ad", "site")]).shape
     (2, 3)
     """
-    size, frame = check_integer("num_weights", num_weights), _frame(table)
+    size = check_integer("num_weights", num_weights)
+    frame = _frame(table)
     if isinstance(terms, str) or not len(terms):
         raise ValueError(f"terms must be a list such as ['ad', ('ad', 'site')], but got {terms!r}.")
     indices = []
     for term in terms:
         listed: Any = term if is_list_like(term) else [term]
         names = sorted(listed, key=str)
-        row_code, texts = np.zeros(len(frame), np.int64), []
+        row_code = np.zeros(len(frame), np.int64)
+        texts = []
         for name in names:
             if list(frame.columns).count(name) != 1:
                 raise ValueError(

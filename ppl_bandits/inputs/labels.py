@@ -101,7 +101,8 @@ def matching(name: str, labels: pd.Index, other: str, wanted: pd.Index) -> NDArr
         return None
     if len(labels) != len(wanted):
         raise unequal_lengths({other: len(wanted), name: len(labels)})
-    order, fresh = reordering(labels, wanted), is_default(labels) or is_default(wanted)
+    order = reordering(labels, wanted)
+    fresh = is_default(labels) or is_default(wanted)
     if order is not None and fresh:
         raise _either_way(name, other) if is_default(labels) else _either_way(other, name)
     if order is None and not (fresh and are_row_numbers(labels) and are_row_numbers(wanted)):
@@ -177,7 +178,8 @@ def check_not_by_arm(arm: Any, others: Mapping[str, object]) -> None:
             continue
         if are_positions(labels) or not labels.is_unique:
             continue
-        names, own = list(arm), set(labels)
+        names = list(arm)
+        own = set(labels)
         textual = all(isinstance(label, str) for label in own)
         if list(labels) != names and (own >= set(names) if textual else own == set(names)):
             raise ValueError(

@@ -103,7 +103,9 @@ def _split(cell: object) -> tuple[str, float]:
     if not (clock := _CLOCK.search(text)):
         return text, 0.0
     hours, minutes, seconds, half, sign, zone_hours, zone_minutes = clock.groups("")
-    hour, minute, second = int(hours), int(minutes), float(seconds.replace(",", ".") or 0)
+    hour = int(hours)
+    minute = int(minutes)
+    second = float(seconds.replace(",", ".") or 0)
     valid = hour <= (12 if half else 23) and minute < 60 and second < 60
     if half:
         hour = hour % 12 + 12 * (half.lower() == "p")

@@ -50,7 +50,8 @@ def read_arms_and_offers(
 
 def _exact_names(shown: pd.Series, exact: pd.Series) -> tuple[HostArray, list[Name]]:
     """Read the names that `Log.to_frame` spells out, and check that they were not edited apart."""
-    (codes, texts), (shown_codes, seen) = cells.distinct(exact), cells.distinct(shown)
+    (codes, texts) = cells.distinct(exact)
+    (shown_codes, seen) = cells.distinct(shown)
     fault = f"it does not spell the row's {shown.name!r}. Correct it, or drop this column."
     names = []
     for code, text in enumerate(texts):
@@ -76,7 +77,9 @@ def _pools(
     hashable = column.map(lambda c: tuple(c) if isinstance(c, list | set | np.ndarray) else c)
     pool, distinct = pd.factorize(hashable, use_na_sentinel=False)
     spelling = {str(normal_form(name)).casefold(): name for name in known}
-    places, pools, textual = Places.of(known), [], all(isinstance(name, str) for name in known)
+    places = Places.of(known)
+    pools = []
+    textual = all(isinstance(name, str) for name in known)
     for code, cell in enumerate(distinct):
         parts = [] if pd.isna(cell) is True else _parts(cell, {} if exact else spelling)
         if not parts:

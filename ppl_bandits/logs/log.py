@@ -55,7 +55,8 @@ class Offers:
         """Return the place of each row's `arm` among its candidates, or -1 if it is not there."""
         stride = max(self.arm.max(), arm.max()) + 1
         keys = (np.arange(len(self.arm))[:, None] * stride + self.arm).ravel()
-        order, wanted = np.argsort(keys, kind="stable"), self.pool * stride + arm
+        order = np.argsort(keys, kind="stable")
+        wanted = self.pool * stride + arm
         found = order[np.searchsorted(keys[order], wanted).clip(max=len(keys) - 1)]
         return np.where(keys[found] == wanted, found % self.arm.shape[1], -1)
 
@@ -127,7 +128,9 @@ class Log:
         0   b     1.0
         1   a     0.0
         """
-        rows, offers, names = self._batch.rows, self._offers, np.array(self.arms, object)
+        rows = self._batch.rows
+        offers = self._offers
+        names = np.array(self.arms, object)
         columns = self._extra | {"arm": as_index(self.arms).take(np.asarray(rows.arm))}
         if not survive_as_text(self.arms):
             spelled = np.array([json.dumps([name]) for name in self.arms], object)

@@ -84,14 +84,13 @@ def read_log(
     """
     check_choice("decimal", decimal, (None, ".", ","))
     check_choice("dayfirst", dayfirst, (None, False, True))
-    levels, source = check_categories(categories), as_columns("The table", path_or_frame)
+    levels = check_categories(categories)
+    source = as_columns("The table", path_or_frame)
     source = aligned(table=source)["table"]
     features = unwrapped("features", features)
     by_arm = isinstance(features, Table | pd.DataFrame)
-    contexts, described = (
-        _listed(context, "context"),
-        _listed(None if by_arm else features, "features"),
-    )
+    contexts = _listed(context, "context")
+    described = _listed(None if by_arm else features, "features")
     several = is_list_like(reward)
     rewards = _listed(reward, "reward") if several else [reward]
     if not rewards:

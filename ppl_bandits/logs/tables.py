@@ -104,7 +104,8 @@ def _read_text(
         splits, key=lambda s: (len(names & set(map(loose, s[2]))), len(s[2]) > 1)
     )
     wanted = _present(header, wanted, optional)
-    places, parts = _places(header, wanted), []
+    places = _places(header, wanted)
+    parts = []
     # Reading the header as a row, with a spare column, exposes any row that is too long.
     with pd.read_csv(
         path,

@@ -59,7 +59,8 @@ class Model:
         self.outputs = program.outputs
         self.forms = program.forms
         self.num_arms = num_arms
-        self.unknowns, self.plates = program.unknowns, program.plates
+        self.unknowns = program.unknowns
+        self.plates = program.plates
         self.integrals = integrals or {}
         """How each latent that a row has of its own is integrated out."""
         self.shapes = {name: site.shape for name, site in self.unknowns.shared.items()}
@@ -112,20 +113,31 @@ class Model:
         def own(by_site: dict[str, _T]) -> dict[str, _T]:
             return {name: x for name, x in by_site.items() if name in sites}
 
-        part, outputs = object.__new__(Model), self.outputs
-        part.graph, part.labels, part.num_arms = self.graph, self.labels, self.num_arms
+        part = object.__new__(Model)
+        outputs = self.outputs
+        part.graph = self.graph
+        part.labels = self.labels
+        part.num_arms = self.num_arms
         part.inputs = self.inputs._replace(free=own(self.inputs.free))
         fields: list[Any] = [own(x) if isinstance(x, dict) else None for x in outputs]
         part.outputs = Outputs(*fields)
-        part.unknowns, part.param_shapes = self.unknowns, self.param_shapes
-        part.integrals, part.deterministic, part.plates = self.integrals, {}, {}
-        part.forms, part.shapes = own(self.forms), own(self.shapes)
+        part.unknowns = self.unknowns
+        part.param_shapes = self.param_shapes
+        part.integrals = self.integrals
+        part.deterministic = {}
+        part.plates = {}
+        part.forms = own(self.forms)
+        part.shapes = own(self.shapes)
         part.free_shapes = own(self.free_shapes)
         part.dim = sum(map(math.prod, part.free_shapes.values()))
         part.observed = [name for name in self.observed if name in sites]
         part.unscorable = "It is only a part of a model."
-        part.proved, part.parts, part.reduction, part.caller = None, (), None, None
-        part.real, part.proper = all(part.forms[name].real for name in part.shapes), self.proper
+        part.proved = None
+        part.parts = ()
+        part.reduction = None
+        part.caller = None
+        part.real = all(part.forms[name].real for name in part.shapes)
+        part.proper = self.proper
         return part
 
     @property
@@ -334,9 +346,11 @@ class Model:
 
     def _set_infinite(self, row: Rows) -> Array:
         """Tell whether the value is infinite whatever the latents, by a choice or in a sum."""
-        reached, steps = {self.outputs.value}, []
+        reached = {self.outputs.value}
+        steps = []
         for node in reversed(self.graph.nodes):
-            name, result = node.primitive.name, node.outputs[:1]
+            name = node.primitive.name
+            result = node.outputs[:1]
             chosen = name == "select_n" and not self.labels[node.inputs[0]].sites
             passes = (chosen or name in _KEEP_INFINITY) and result[0] in reached
             if (

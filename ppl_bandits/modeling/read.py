@@ -162,7 +162,9 @@ def _traced_model(caller: Caller, recipe: _Recipe, unknowns: Unknowns) -> _Share
 def _own_model(common: _SharedModel, caller: Caller, recipe: _Recipe, unscorable: str) -> Model:
     decompose(common)  # proofs compute on the host, so none may be left for a trace to start
     model = copy.copy(common)
-    model.caller, model.recipe, model.unscorable = caller, recipe, unscorable
+    model.caller = caller
+    model.recipe = recipe
+    model.unscorable = unscorable
     return model
 
 

@@ -188,14 +188,16 @@ def _waves(
     """Return the basis `[rows, waves]`, scaled so that its weights are standard normals."""
     numeric = [column for x, levels in inputs if not levels for column in x.T]
     coded = [(column, levels) for x, levels in inputs if levels for column in x.T]
-    basis, boundary = check_integer("basis", basis), check_number("boundary", boundary, above=True)
+    basis = check_integer("basis", basis)
+    boundary = check_number("boundary", boundary, above=True)
     groups = math.prod(levels for _, levels in coded)
     if basis ** len(numeric) * groups > _MAX_BASIS:
         raise ValueError(
             f"{basis} waves along each of {len(numeric)} columns, for {groups} combination(s) of "
             f"levels, make more than {_MAX_BASIS:,} products. Lower basis, or use fewer columns."
         )
-    sd, lengths = _given("amplitude", amplitude), _given("length", length)
+    sd = _given("amplitude", amplitude)
+    lengths = _given("length", length)
     waves = sd * jnp.ones((len(inputs[0][0]), 1))
     if numeric:
         x = jnp.column_stack(numeric).astype(float)

@@ -134,7 +134,8 @@ def horseshoe(
     >>> model = partial(pb.models.horseshoe, global_scale=0.01)
     """
     layout = "features", features, categories, intercept
-    x, slab = design_matrix(*layout), for_each_weight(slab, *layout)
+    x = design_matrix(*layout)
+    slab = for_each_weight(slab, *layout)
     overall = _sample("overall", dist.HalfCauchy(global_scale))
     scale = overall * _sample("local", dist.HalfCauchy(1.0), x.shape[1] - intercept)
     unit = _sample("unit", dist.Normal(), x.shape[1])

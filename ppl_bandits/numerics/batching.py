@@ -130,7 +130,8 @@ def all_finite(tree: object) -> Array:
 
 def add_at(target: Array, index: Numbers, amount: Numbers) -> Array:
     """Add `amount` to the vector `target` at `index`; repeated positions accumulate."""
-    index, amount = index.ravel(), amount.ravel()
+    index = index.ravel()
+    amount = amount.ravel()
     if index.size == 1 and target.size <= 128:  # a comparison fuses; a scatter does not
         return target + jnp.where(jnp.arange(target.size) == index, amount, 0)
     return target.at[index].add(amount)

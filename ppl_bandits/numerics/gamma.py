@@ -41,7 +41,8 @@ def _gamma(key: Key, index: Array, shape: Array, combine: Callable[[Array, Array
     A shape below 1 draws at shape + 1 and takes the factor U ** (1 / shape), as a logarithm so
     that tiny draws keep their ratios. Without one, the factor is a constant that folds away.
     """
-    counter, d = random.counters(key, index), jnp.where(shape < 1, shape + 1, shape) - 1 / 3
+    counter = random.counters(key, index)
+    d = jnp.where(shape < 1, shape + 1, shape) - 1 / 3
     y = _accepted(counter, d.astype(jnp.float32))
 
     def finish(small: bool) -> Array:

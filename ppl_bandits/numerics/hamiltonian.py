@@ -11,7 +11,8 @@ from ppl_bandits.numerics.batching import select
 from ppl_bandits.types import Key
 
 PATH = 1.8  # in standard deviations: just over the quarter turn that decorrelates a Gaussian
-MAX_LEAPFROGS, MAX_STEP = 16, 0.9
+MAX_LEAPFROGS = 16
+MAX_STEP = 0.9
 ACCEPTANCE = 0.8
 
 _Point = tuple[Array, Array, Array]  # a position, with its log density and gradient

@@ -38,7 +38,8 @@ def _rule(dim: int, finer: int) -> tuple[Floats, Floats]:
     end += finer > 1
     t = np.linspace(-end, end, finer * count + (finer > 1))
     points = np.array(list(itertools.product(t, repeat=dim)))
-    nodes, log_weights = 2 * np.sinh(points / 2), np.log(np.cosh(points / 2)).sum(-1)
+    nodes = 2 * np.sinh(points / 2)
+    log_weights = np.log(np.cosh(points / 2)).sum(-1)
     gaussian = logsumexp(log_weights - (nodes**2).sum(-1) / 2) - dim * np.log(2 * np.pi) / 2
     return nodes, log_weights - gaussian
 

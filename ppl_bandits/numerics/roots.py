@@ -26,7 +26,8 @@ def increasing_root(
     def step(carry: tuple[Array, ...]) -> tuple[Array, ...]:
         x, low, high, moved, count = carry
         value, slope = value_and_slope(x)
-        low, high = jnp.where(value <= 0, x, low), jnp.where(value < 0, high, x)
+        low = jnp.where(value <= 0, x, low)
+        high = jnp.where(value < 0, high, x)
         newton = x - value / slope
         good = (newton >= low) & (newton <= high) & (jnp.abs(newton - x) <= 0.5 * moved)
         new = jnp.where(moved > tolerance, jnp.where(good, newton, (low + high) / 2), x)

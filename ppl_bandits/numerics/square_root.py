@@ -32,7 +32,8 @@ def shrink_root(root: Array, projection: Array, precision: Array | float = 1.0) 
 def _shrink_steeply(root: Array, projection: Array, variance: Array) -> Array:
     """Reflect the observed direction into one column, and scale that: nothing then cancels."""
     unit = projection / jnp.linalg.norm(projection)
-    pivot, along = jnp.argmax(jnp.abs(unit)), root @ unit
+    pivot = jnp.argmax(jnp.abs(unit))
+    along = root @ unit
     mirror = (along + jnp.sign(unit[pivot]) * root[:, pivot]) / (1 + jnp.abs(unit[pivot]))
     return (root - jnp.outer(mirror, unit)).at[:, pivot].set(along / jnp.sqrt(variance))
 
@@ -92,11 +93,10 @@ def compress_by_key(roots: Array, key: Array, rows: Array) -> Array:
         return roots.at[key[0]].set(merged(roots[key[0]], rows))
     # In the order of their keys, a window of rows at a time goes into one root. Rows of 0 go last.
     key = jnp.where(rows.reshape(len(key), -1).any(-1), key, len(roots))
-    width, order = min(len(key), max(4 * rows.shape[-1], 32)), jnp.argsort(key)
-    key, order = (
-        jnp.pad(key[order], (0, width), constant_values=len(roots)),
-        jnp.pad(order, (0, width)),
-    )
+    width = min(len(key), max(4 * rows.shape[-1], 32))
+    order = jnp.argsort(key)
+    key = jnp.pad(key[order], (0, width), constant_values=len(roots))
+    order = jnp.pad(order, (0, width))
 
     def step(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         roots, start = carry

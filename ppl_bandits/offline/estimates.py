@@ -182,7 +182,9 @@ def _estimates(
             "inference fits a reward model. Pass one as predictions=, or leave it out."
         )
     with Progress("evaluate", 1 + len(targets) + prediction_stages(predictions), progress) as bar:
-        reward, arm, all_chances = scored_reward(log), log._batch.rows.arm, {}
+        reward = scored_reward(log)
+        arm = log._batch.rows.arm
+        all_chances = {}
         for name, target in targets.items():
             bar.begin("the target's chances")
             try:
@@ -192,7 +194,8 @@ def _estimates(
                     raise
                 raise ValueError(f"For the target {name!r}: {error}") from error
         expected, doubts = predicted_rewards(predictions, log, seed, inference, bar.begin)
-    place, found = log._offers.places(np.asarray(arm)), []
+    place = log._offers.places(np.asarray(arm))
+    found = []
 
     def of_logged(table: HostArray) -> HostArray:
         return np.asarray(table[np.arange(len(arm)) % len(table), place])
@@ -216,13 +219,15 @@ def _estimates(
 
 
 def _interval(terms: HostArray) -> tuple[float, float, float]:
-    count, mean = len(terms), terms.mean()
+    count = len(terms)
+    mean = terms.mean()
     half = stdtrit(count - 1, 0.975) * terms.std(ddof=1) / np.sqrt(count) if count > 1 else np.nan
     return mean, mean - half, mean + half
 
 
 def _doubts(weight: HostArray, reward: HostArray, ess: float) -> list[str]:
-    count, found = len(weight), []
+    count = len(weight)
+    found = []
     if ess < np.clip(0.1 * count, 100, 1000):
         found.append(
             f"Overlap is poor: the weights leave an effective sample size of {ess:.0f} from "

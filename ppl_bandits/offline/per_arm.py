@@ -49,12 +49,11 @@ Predictions = ModelFunction | DataLike
 
 def _by_arm(name: str, given: Any, log: Log, fill: float) -> HostArray:
     """Return `[rows or 1, arms]`, matching by name where there are names."""
-    given, names = aligned(**{name: as_columns(name, given)})[name], None
+    given = aligned(**{name: as_columns(name, given)})[name]
+    names = None
     if isinstance(given, Mapping):
-        names, given = (
-            list(given),
-            given if any(map(np.iterable, given.values())) else list(given.values()),
-        )
+        names = list(given)
+        given = given if any(map(np.iterable, given.values())) else list(given.values())
     elif isinstance(given, pd.Series | pd.DataFrame):
         labels = given.axes[-1]
         # The labels 0, 1, 2, ... are positions only if none of them could be meant as an arm.
@@ -134,7 +133,9 @@ def check_features(offers: Offers) -> None:
 
 def _agent_chances(worker: Worker, log: Log) -> HostArray:
     published = worker.store.snapshot
-    arms, offers, categories = published.setup.arms, log._offers, dict(published.setup.categories)
+    arms = published.setup.arms
+    offers = log._offers
+    categories = dict(published.setup.categories)
     slots = arms.slot_of.find_written(log.arms)
     if strangers := set(arms.slot_of.values()).difference(slots):
         raise ValueError(
@@ -142,7 +143,8 @@ def _agent_chances(worker: Worker, log: Log) -> HostArray:
             "arm from it, or list all the arms in read_log's categories=."
         )
     slot = np.array(slots)[offers.arm]
-    eligible, slot = offers.eligible & (slot >= 0), np.maximum(slot, 0)
+    eligible = offers.eligible & (slot >= 0)
+    slot = np.maximum(slot, 0)
     if (bad := eligible.sum(-1)[offers.pool] == 0).any():
         raise ValueError(
             f"In row {bad.argmax()}, none of the agent's arms was eligible. Leave that row out."
@@ -150,7 +152,8 @@ def _agent_chances(worker: Worker, log: Log) -> HostArray:
     if published.program is not None and not isinstance(published.setup.policy, ModelPolicy):
         # Such a policy ignores the inputs that it logs, so any will do.
         _, context, features = published.program.example.rows
-        snapshot, per_row = published, False
+        snapshot = published
+        per_row = False
         features = take(features, np.zeros((1, slot.shape[1]), int))
     else:
         if takes_from_log(published, "features"):
@@ -161,7 +164,8 @@ def _agent_chances(worker: Worker, log: Log) -> HostArray:
             published, worker.settings, rows, categories, 2
         )
         per_row = context is not None
-    candidates, several = CandidateBatch(slot, eligible, features), len(slot) > 1
+    candidates = CandidateBatch(slot, eligible, features)
+    several = len(slot) > 1
     if per_row and several:
         candidates = take(candidates, offers.pool)
     count = len(log) if per_row else len(slot)
@@ -190,7 +194,8 @@ def predicted_rewards(
     if not callable(predictions):
         return _by_candidate(_by_arm("predictions", predictions, log, np.nan), log._offers), []
     begin("reading the model")
-    takes, offers = parameters(predictions), log._offers
+    takes = parameters(predictions)
+    offers = log._offers
     if "features" in takes:
         check_features(offers)
     model, batch = read_data(predictions, {"log": log})[:2]
@@ -208,7 +213,8 @@ def predicted_rewards(
         rest = batch._replace(weight=batch.weight * (fold != number))
         if number == 0:  # the folds are alike, so the costly checks of one speak for them all
             fitted = fit_batch(model, method, rest, key, brief=True)
-            method, state = fitted.inference, fitted.state
+            method = fitted.inference
+            state = fitted.state
             problems |= dict.fromkeys(fitted.health.problems)
         else:
             state, report = from_scratch(model, method, plan_for(batch), rest, key)

@@ -42,7 +42,9 @@ def keep_chances(log: Log) -> Floats:
 
 def _looks_uniform(log: Log) -> bool:
     """Test the arms' counts, overall and in each quarter, against an even split of each pool."""
-    offers, arm, count = log._offers, log._batch.rows.arm, len(log.arms)
+    offers = log._offers
+    arm = log._batch.rows.arm
+    count = len(log.arms)
     share = offers.eligible / offers.eligible.sum(-1, keepdims=True)
 
     def p_value(part: slice | Integers) -> float:

@@ -90,7 +90,8 @@ class Replay:
             log, so the interval is never narrower than a single run's.
         """
         runs = self.runs.groupby("policy", sort=False)
-        mean, between = runs["reward"].mean(), runs["reward"].sem().fillna(0)
+        mean = runs["reward"].mean()
+        between = runs["reward"].sem().fillna(0)
         half = 1.96 * np.hypot(runs["error"].mean(), between)
         columns = {"mean": mean, "low": mean - half, "high": mean + half}
         columns["relative"] = mean / (self._random_reward or np.nan)
@@ -147,14 +148,18 @@ def replay(
     >>> bool(pb.replay(pb.UCB(), log).summary().loc["UCB", "mean"] > 0.9)
     True
     """
-    named, runs = named_policies(policy), check_integer("runs", runs)
+    named = named_policies(policy)
+    runs = check_integer("runs", runs)
     check_runs(runs, len(named))
     check_log(log)
     keys = list(random.key_array(random.key_from_seed(check_seed(seed)), runs))
     data = _replay_data(log, update_every)
     matches = int(np.ceil(data.longest / log._offers.sizes.mean()))
     prepared = {name: _prepare(one, log, data, matches) for name, one in named.items()}
-    tables, curves, problems, unchecked = {}, {}, {}, {}
+    tables = {}
+    curves = {}
+    problems = {}
+    unchecked = {}
     for name, (one, task, own) in prepared.items():
         steps, unchecked[name] = plan_spots(one, task, len(log))
         tables[name], curves[name], problems[name] = _play(one, task, own, keys, steps)
@@ -177,7 +182,8 @@ def _order(log: Log) -> HostArray:
 
 
 def _replay_data(log: Log, update_every: Span) -> ReplayData:
-    order, offers = _order(log), log._offers
+    order = _order(log)
+    offers = log._offers
     if isinstance(update_every, numbers.Real) and not isinstance(update_every, np.timedelta64):
         inner = np.arange(0, len(log), check_integer("update_every", update_every))
     elif log._time is None:
@@ -193,8 +199,10 @@ def _replay_data(log: Log, update_every: Span) -> ReplayData:
                 f"{update_every!r}. If they are a spreadsheet's day numbers, save them as dates."
             )
     edges = np.concatenate([[0], inner, [len(log)]])
-    longest, keep = int(np.diff(edges).max()), keep_chances(log)[order]
-    pool, sizes = offers.pool[order], offers.sizes[order]
+    longest = int(np.diff(edges).max())
+    keep = keep_chances(log)[order]
+    pool = offers.pool[order]
+    sizes = offers.sizes[order]
     chance = keep * (1 / sizes if log._propensity is None else log._propensity[order])
     expected = longest * chance.mean()
     at_once = min(longest, 1 << int(expected + 6 * np.sqrt(expected) + 4).bit_length())
@@ -221,7 +229,8 @@ def _prepare(
         data = dataclasses.replace(data, rows=rows)
     if isinstance(data.rows.reward, dict) and not isinstance(policy, ModelPolicy):
         data = dataclasses.replace(data, rows=data.rows._replace(reward=data.score))
-    capacity, levels = 2 ** (len(log) - 1).bit_length(), level_counts(log.categories)
+    capacity = 2 ** (len(log) - 1).bit_length()
+    levels = level_counts(log.categories)
     task = Task(data.rows, len(log.arms), capacity, matches, "the log", levels)
     prepared = recording(policy.prepare(task), task)
     return prepared, dataclasses.replace(task, examples=take(data.rows, slice(1))), data
@@ -259,14 +268,18 @@ def _play(
 
     @in_float64
     def one(number: int, key: Key) -> ReplayState:
-        now, done, length, total = start(key), 0, 1, len(data.edges) - 1
+        now = start(key)
+        done = 0
+        length = 1
+        total = len(data.edges) - 1
         pauses = spots[number :: len(keys)]
         while done < total:  # in pieces, so that it can be interrupted
             began = time.perf_counter()
             end = min(done + length, total, *(x for x in pauses if x > done))
             span = np.int64(done), np.int64(end)
             now, _ = jax.block_until_ready(advance.run(*fixed, *arrays_of(now), key, *span))
-            done, length = end, next_length(length, began)
+            done = end
+            length = next_length(length, began)
             if done in pauses and isinstance(policy, Learner) and now.events >= FIRST_STEP:
                 state = on_host(now.state, ...)
                 doubts[number] += spot_check(policy, state, random.fold_in(key, -1 - done))

@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_MAX_SITES, _MAX_ARMS = 4, 12
+_MAX_SITES = 4
+_MAX_ARMS = 12
 
 
 def predictive(report: ModelCheck) -> "Figure":
@@ -45,7 +46,8 @@ def predictive(report: ModelCheck) -> "Figure":
     check_type(report, ModelCheck, "posterior.check() or agent.check()")
     if not report._findings:
         raise ValueError(f"There is nothing to plot. {report!r}")
-    monitor, names = report._monitor, report._names
+    monitor = report._monitor
+    names = report._names
     worst = report.table.groupby("site", sort=False)["p_value"].min().nsmallest(_MAX_SITES)
     sites = [site for site in report._findings if site in worst.index]
     kinds = [
@@ -56,7 +58,8 @@ def predictive(report: ModelCheck) -> "Figure":
     width = 2 + len(kinds)
     figure, axes = panels(width * len(sites), width)
     for number, site in enumerate(sites):
-        tally, (first, second, *others) = monitor.tallies[site], axes[number * width :][:width]
+        tally = monitor.tallies[site]
+        (first, second, *others) = axes[number * width :][:width]
         handles = _distribution(first, tally.recent)
         first.set_xlabel(site, **AS_TYPED)
         handles["99% range if the model is right"] = _ranks(second, tally.ranks)
@@ -65,7 +68,8 @@ def predictive(report: ModelCheck) -> "Figure":
                 ax.set_axis_off()
                 continue
             if check == "level by arm":
-                cells, title = tally.by_arm[:, LEVEL], "Arm"
+                cells = tally.by_arm[:, LEVEL]
+                title = "Arm"
                 used = np.union1d(np.argsort(-cells[:, COUNT])[: _MAX_ARMS - 1], finding.arm)
                 used = used[cells[used, COUNT] > 0]
                 labels = [str(names.arm(arm)) for arm in used]
@@ -94,7 +98,8 @@ def predictive(report: ModelCheck) -> "Figure":
 
 
 def _distribution(ax: "Axes", recent: HostArray) -> "dict[str, Artist]":
-    values, weight = recent[:, :2], recent[:, 2] / recent[:, 2].sum()
+    values = recent[:, :2]
+    weight = recent[:, 2] / recent[:, 2].sum()
     low, high = np.quantile(values, [0.002, 0.995], method="nearest")
     edges = np.linspace(low, high if high > low else low + 1, 31)
     if low < 0 < high:  # with an edge at 0, amounts that are all positive never look negative

@@ -36,7 +36,8 @@ def _density(draws: HostArray) -> tuple[list[HostArray], HostArray]:
     low, high = np.quantile(draws, [0.002, 0.998], axis=0)
     margin = np.maximum((high - low) / 8, 1e-9 * (1 + np.abs(low)))
     if draws.shape[1] == 1 and draws.min() < draws.max():  # a marginal may end at a bound
-        low, high = np.maximum(low, draws.min() + margin), np.minimum(high, draws.max() - margin)
+        low = np.maximum(low, draws.min() + margin)
+        high = np.minimum(high, draws.max() - margin)
     span = np.column_stack([low - margin, high + margin]).tolist()
     density, edges = np.histogramdd(draws, 80, span, density=True)
     return [(e[1:] + e[:-1]) / 2 for e in edges], gaussian_filter(density, 1 + draws.shape[1])
@@ -78,11 +79,13 @@ def marginals(report: Comparison, latents: Sequence[str] | None = None) -> "Figu
     >>> figure = pb.plots.marginals(report)  # doctest: +SKIP
     """
     _summaries(report)
-    model, draws = report._model, {}
+    model = report._model
+    draws = {}
     for name, summary in report._summaries.items():
         sites = constrained(model, summary.params, summary.z)
         draws[name] = np.hstack([np.reshape(sites[n], (len(summary.z), -1)) for n in model.shapes])
-    names, truth = element_names(model.shapes), draws.pop(REFERENCE)
+    names = element_names(model.shapes)
+    truth = draws.pop(REFERENCE)
     asked = {latents} if isinstance(latents, str) else set(latents or model.shapes)
     if unknown := asked - {*names, *model.shapes}:
         raise ValueError(f"There is no latent {min(unknown)!r}. They are {list(model.shapes)}.")
@@ -183,7 +186,8 @@ def choices(report: Comparison, *, ax: "Axes | None" = None) -> "Figure":
     everything = {REFERENCE: truth, **methods}
     chances = np.array([np.mean(np.asarray(s.choices), axis=0) for s in everything.values()])
     arms = np.sort(np.argsort(-chances.max(0))[:_MAX_ARMS])
-    width, bars = 0.8 / len(chances), {}
+    width = 0.8 / len(chances)
+    bars = {}
     for number, name in enumerate(everything):
         colour = style(number - 1)["color"] if number else _GREY
         places = np.arange(len(arms)) - 0.4 + width * (number + 0.5)

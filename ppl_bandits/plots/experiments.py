@@ -87,10 +87,12 @@ def policies(table: pd.DataFrame) -> "Figure":
         raise ValueError("Pass the result of pb.compare_policies, with its index and its columns.")
     targets, estimators = (table.index.unique(level) for level in (0, 1))
     figure, axes = panels(2, height=1 + 0.16 * len(table) + 0.15 * len(targets))
-    columns, marks = (("value", "low", "high"), ("lift", "lift_low", "lift_high")), {}
+    columns = (("value", "low", "high"), ("lift", "lift_low", "lift_high"))
+    marks = {}
     for ax, (middle, low, high) in zip(axes, columns, strict=True):
         for number, estimator in enumerate(estimators):
-            own, color = table.xs(estimator, level=1), style(number)["color"]
+            own = table.xs(estimator, level=1)
+            color = style(number)["color"]
             shift = 0.7 * (number - (len(estimators) - 1) / 2) / len(estimators)
             places = -targets.get_indexer(own.index) - shift
             ax.hlines(places, own[low], own[high], color=color)
@@ -127,7 +129,8 @@ def learning_curve(replay: Replay, *, ax: "Axes | None" = None) -> "Figure":
     >>> figure = pb.plots.learning_curve(pb.replay(pb.UCB(), log))
     """
     check_type(replay, Replay, "pb.replay")
-    (figure, ax), lines = canvas(ax), {}
+    (figure, ax) = canvas(ax)
+    lines = {}
     for number, name in enumerate(replay.curve.index.unique("policy")):
         own = replay.curve.loc[name]
         own = own[own["events"] >= min(_FEWEST_EVENTS, own["events"].max())]

@@ -39,7 +39,8 @@ def calibration(check: Calibration) -> "Figure":
     from scipy.stats import binom
 
     check_type(check, Calibration, "pb.calibrate")
-    names, count = check.table["p_value"].nsmallest(_MAX_PANELS).index, len(check.ranks)
+    names = check.table["p_value"].nsmallest(_MAX_PANELS).index
+    count = len(check.ranks)
     figure, (*axes, last) = panels(len(names) + 1)
     levels = np.linspace(0, 1, 21)
     low, high = binom.interval(0.99, count, levels)

@@ -51,7 +51,8 @@ def regret(
     """
     check_type(result, Result, "pb.simulate")
     figure, ax = canvas(ax)
-    steps, lines = result.regret["step"].values, {}
+    steps = result.regret["step"].values
+    lines = {}
     for number, name in enumerate(result.regret["policy"].values.tolist()):
         mean, low, high = mean_interval(result.regret.values[number])
         (lines[name],) = ax.plot(steps, mean, label=name, **style(number))
@@ -96,7 +97,8 @@ def final_regret(result: Result, *, ax: "Axes | None" = None) -> "Figure":
     """
     check_type(result, Result, "pb.simulate")
     figure, ax = canvas(ax)
-    lines, runs = {}, result.regret.sizes["run"]
+    lines = {}
+    runs = result.regret.sizes["run"]
     for number, name in enumerate(result.regret["policy"].values.tolist()):
         regrets = np.sort(result.regret.values[number, :, -1])
         (lines[name],) = ax.step(regrets, np.arange(runs, 0, -1) / runs, **style(number))
@@ -133,7 +135,8 @@ def regret_against_compute(result: Result, *, ax: "Axes | None" = None) -> "Figu
     check_type(result, Result, "pb.simulate")
     figure, ax = canvas(ax)
     decisions = result.regret.sizes["run"] * int(result.regret["step"][-1])
-    table, marks = result.summary(), {}
+    table = result.summary()
+    marks = {}
     for number, (name, row) in enumerate(table.iterrows()):
         marks[str(name)] = ax.errorbar(
             1e6 * row["seconds"] / decisions,
@@ -175,10 +178,8 @@ def fidelity(result: Result) -> "Figure":
     >>> figure = pb.plots.fidelity(result)  # doctest: +SKIP
     """
     check_type(result, Result, "pb.simulate")
-    data, policies = (
-        result.fidelity.where(result.fidelity["reference_healthy"]),
-        result.regret["policy"].values.tolist(),
-    )
+    data = result.fidelity.where(result.fidelity["reference_healthy"])
+    policies = result.regret["policy"].values.tolist()
     titles = {
         "mean_error": "Largest error of a mean, in sd",
         "choice_tv": "Total variation of the choice",

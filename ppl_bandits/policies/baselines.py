@@ -195,7 +195,8 @@ class _Mean(Rule):
     def score(
         self, learner: Learner, state: LearnerState, step: Array, key: Key, eligible: Array | None
     ) -> Score:
-        inference, model = learner.inference, learner.model
+        inference = learner.inference
+        model = learner.model
         return lambda rows: inference.mean_value(model, state.posterior, rows, state.key)
 
 
@@ -233,5 +234,7 @@ class _Quantile(Rule):
     def score(
         self, learner: Learner, state: LearnerState, step: Array, key: Key, eligible: Array | None
     ) -> Score:
-        inference, model, level = learner.inference, learner.model, 1 - 1 / jnp.maximum(step, 2)
+        inference = learner.inference
+        model = learner.model
+        level = 1 - 1 / jnp.maximum(step, 2)
         return lambda rows: inference.value_quantile(model, state.posterior, rows, level, key)

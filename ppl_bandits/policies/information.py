@@ -40,7 +40,8 @@ class IDS(PosteriorPolicy):
 
     def score(self, values: Values, key: Key) -> Array:
         """Put one of the two arms of the best mixture first."""
-        sample, (key_ties, key_coin) = values.sample.T, random.split(key)
+        sample = values.sample.T
+        (key_ties, key_coin) = random.split(key)
         mean = sample.mean(-1)
         usable = values.eligible & (mean > -jnp.inf)
         ranked = jnp.where(usable[:, None], sample, -jnp.inf)
@@ -74,7 +75,8 @@ def _explained(centred: Array, best: Array) -> Array:
 
 def _mixtures(regret: Array, information: Array) -> tuple[Array, Array]:
     """Return, for each pair of arms, the best share of the first, and the ratio that it gives."""
-    more_regret, more_information = regret[:, None] - regret, information[:, None] - information
+    more_regret = regret[:, None] - regret
+    more_information = information[:, None] - information
     # The ratio is convex in the share, and the pair in its other order covers the other end.
     stationary = regret / more_regret - 2 * information / more_information
     share = jnp.nan_to_num(stationary, posinf=0.0).clip(0, 1)

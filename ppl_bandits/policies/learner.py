@@ -108,7 +108,8 @@ class Learner(Policy[LearnerState]):
 
         `faded` is the share of their weight that the caller's clock has left to the earlier rows.
         """
-        batch, fade = _used(self.model, feedback.batch), None
+        batch = _used(self.model, feedback.batch)
+        fade = None
         own = state.transform
         if self.transform is not None:
             own, batch = self.transform.apply(own, batch, random.fold_in(key, -2))
@@ -200,7 +201,8 @@ class Learner(Policy[LearnerState]):
         real = jnp.asarray(data.weight) > 0
         found = {}
         if self.transform is not None:
-            found, data = self.transform.input_errors(data), self.transform.like(data)
+            found = self.transform.input_errors(data)
+            data = self.transform.like(data)
         outside = real & ~self.model.in_bounds(data.rows, data.reward)
         for message, good in self.model.lossless(data.reward).items():
             found[message] = (real & ~good).any()

@@ -43,7 +43,8 @@ class Tally(NamedTuple):
 
 def ucb_index(total: Array, plays: Array, age: Array) -> Array:
     """Return Chapelle and Li's index, which is infinite for an arm not yet played."""
-    mean, bonus = total / plays, jnp.log(jnp.maximum(age, 1)) / plays
+    mean = total / plays
+    bonus = jnp.log(jnp.maximum(age, 1)) / plays
     return jnp.where(plays > 0, mean + jnp.sqrt(mean * bonus) + bonus, jnp.inf)
 
 
@@ -81,16 +82,16 @@ class UCB(Policy[Tally]):
 
     def update(self, state: Tally, feedback: Feedback, key: Key) -> tuple[Tally, Problems]:
         """Count the rewards, and fix the clock and the tie-break until the next update."""
-        arm, weight = jnp.asarray(feedback.batch.rows.arm), jnp.asarray(feedback.batch.weight)
+        arm = jnp.asarray(feedback.batch.rows.arm)
+        weight = jnp.asarray(feedback.batch.weight)
         reward = single_reward(feedback.batch)
         total, plays, born = state[:3]
         if (replaced := feedback.replaced) is not None:
-            total, plays, born = (
-                total * ~replaced,
-                plays * ~replaced,
-                jnp.where(replaced, feedback.now, born),
-            )
-        total, plays = add_at(total, arm, weight * reward), add_at(plays, arm, weight)
+            total = total * ~replaced
+            plays = plays * ~replaced
+            born = jnp.where(replaced, feedback.now, born)
+        total = add_at(total, arm, weight * reward)
+        plays = add_at(plays, arm, weight)
         return Tally(total, plays, born, feedback.now, key), {}
 
     def grown(self, task: Task, old: Policy, state: Tally, key: Key) -> tuple[Tally, Problems]:

@@ -48,8 +48,12 @@ class Values:
         step: Array,
         count: int,
     ) -> None:
-        self._learner, self._state, self._rows, self._count = learner, state, rows, count
-        self.eligible, self.step = eligible, step
+        self._learner = learner
+        self._state = state
+        self._rows = rows
+        self._count = count
+        self.eligible = eligible
+        self.step = step
 
     def draw(self, key: Key, scale: Array | None = None) -> Array:
         """Return the candidates' values under one fresh posterior draw.
@@ -66,13 +70,15 @@ class Values:
         Array
             The values `[candidates]`.
         """
-        model, inference = self._learner.model, self._learner.inference
+        model = self._learner.model
+        inference = self._learner.inference
         return inference.scorer(model, self._state.posterior, key, scale)(self._rows)
 
     @functools.cached_property
     def mean(self) -> Array:
         """The posterior mean of each value `[candidates]`."""
-        model, state = self._learner.model, self._state
+        model = self._learner.model
+        state = self._state
         return self._learner.inference.mean_value(model, state.posterior, self._rows, state.key)
 
     @functools.cached_property
@@ -81,12 +87,11 @@ class Values:
 
         The decisions between two updates share these draws, which makes them cheap.
         """
-        model, inference, state = (
-            self._learner.model,
-            self._learner.inference,
-            self._state.posterior,
-        )
-        key, count = random.fold_in(self._state.key, -1 - self._state.updated_at), self._count
+        model = self._learner.model
+        inference = self._learner.inference
+        state = self._state.posterior
+        key = random.fold_in(self._state.key, -1 - self._state.updated_at)
+        count = self._count
         if count * model.dim > _MAX_KEPT:  # a scorer draws only the latents that these rows read
             return in_batches(self.draw, random.key_array(key, count), size_of(self._rows))
         latents = inference.sample_many(model, state, key, count)
@@ -149,7 +154,8 @@ class PosteriorPolicy(ModelPolicy):
     def prepare(self, task: Task) -> Policy:
         """Read the model and settle the inference method."""
         count = check_integer("draws", self._sample_size(task), 2, _MAX_DRAWS)
-        rule, draws = Scored.of(self, count), max(task.update_every, count)
+        rule = Scored.of(self, count)
+        draws = max(task.update_every, count)
         return self._learner(task, rule, draws, self.floor, self.discount)
 
     def _sample_size(self, task: Task) -> int:

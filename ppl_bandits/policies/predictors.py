@@ -175,7 +175,8 @@ class Lasso(_OnFeatures[tuple[Array, Array, Array]]):
     ) -> tuple[Array, Array, Array]:
         """Add the row, and descend one coordinate at a time from the last weights."""
         x = self._vector(row)
-        gram, pull = state[1] + jnp.outer(x, x), state[2] + x * (reward - self.predict(state, row))
+        gram = state[1] + jnp.outer(x, x)
+        pull = state[2] + x * (reward - self.predict(state, row))
         squares = jnp.diag(gram)
         threshold = self.noise * jnp.sqrt(2 * jnp.log(len(x)) * squares)
 

@@ -30,7 +30,8 @@ def ignores_spare_arms(wide: Policy, narrow: Policy, task: Task) -> bool:
     """Tell whether `wide`, which is prepared for `task`, treats the arms as `narrow` does."""
     if not (isinstance(wide, Learner) and isinstance(narrow, Learner)):
         return True
-    large, small = wide.model, narrow.model
+    large = wide.model
+    small = narrow.model
     families = [{name: form.family for name, form in m.forms.items()} for m in (large, small)]
     if families[0] != families[1]:
         return False

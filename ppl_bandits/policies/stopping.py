@@ -106,7 +106,8 @@ class StoppingRule(NamedTuple):
 
         `prior` holds `trimmed` prior draws, and `dropped` counts the arms that were removed.
         """
-        count, margin = sums.draws, slack / jnp.sqrt(sums.draws)
+        count = sums.draws
+        margin = slack / jnp.sqrt(sums.draws)
         loss, square = sums.loss / count
         loss -= margin * jnp.sqrt(jnp.maximum(square - loss**2, 0))
         wins = sums.wins / count + margin * jnp.sqrt(self.prob_best * (1 - self.prob_best))

@@ -39,17 +39,16 @@ def lai_robbins(rates: ArrayLike, horizon: ArrayLike) -> np.float64 | Floats:
     >>> round(float(pb.lai_robbins([0.5] + [0.4] * 9, math.e)), 1)
     44.7
     """
-    p, steps = (
-        np.asarray([] if isinstance(rates, Mapping) else rates, float),
-        np.asarray(horizon, float),
-    )
+    p = np.asarray([] if isinstance(rates, Mapping) else rates, float)
+    steps = np.asarray(horizon, float)
     if p.ndim != 1 or not p.size or not ((p >= 0) & (p <= 1)).all():
         raise ValueError(
             f"rates must list a probability from 0 to 1 for each arm, but got {rates!r}."
         )
     if not (steps >= 1).all():
         raise ValueError(f"horizon must be at least 1, but got {horizon!r}.")
-    best, worse = p.max(), p[p < p.max() - _TIE]
+    best = p.max()
+    worse = p[p < p.max() - _TIE]
     divergence = rel_entr(worse, best) + rel_entr(1 - worse, 1 - best)
     bound: np.float64 | Floats = np.log(steps) * ((best - worse) / divergence).sum()
     return bound

@@ -47,7 +47,8 @@ class TopTwo(PosteriorPolicy):
     def score(self, values: Values, key: Key) -> Array:
         """Put the leader or its challenger first."""
         key_draw, key_ties, key_coin, key_rival = random.split(key, 4)
-        drawn, sample = values.draw(key_draw), values.sample
+        drawn = values.draw(key_draw)
+        sample = values.sample
         usable = values.eligible & (sample[0] > -jnp.inf)
         leader = fair_top(key_ties, jnp.nan_to_num(drawn), usable)[0]
         rivals = usable & (jnp.arange(len(drawn)) != leader)

@@ -149,7 +149,8 @@ class Ellipsoid(ConvexSet):
     root: Numbers
 
     def __init__(self, center: npt.ArrayLike, shape: npt.ArrayLike) -> None:
-        self.center, matrix = finite("center", center, 1), finite("shape", shape, 2)
+        self.center = finite("center", center, 1)
+        matrix = finite("shape", shape, 2)
         dim = len(self.center)
         if matrix.shape != (dim, dim) or not np.allclose(matrix, matrix.T, atol=0):
             raise ValueError(f"shape must be a symmetric {dim} by {dim} matrix, to match center.")
@@ -196,7 +197,8 @@ class Box(ConvexSet):
             raise ValueError("low and high need an entry for each feature, as in Box([0], [1]).")
         if np.isinf(np.hstack([low, high]).astype(float)).any():
             raise ValueError("The box is unbounded, so it has no best point. Give finite bounds.")
-        self.low, self.high = finite("low", low, 1), finite("high", high, 1)
+        self.low = finite("low", low, 1)
+        self.high = finite("high", high, 1)
         if self.low.shape != self.high.shape:
             raise ValueError(
                 f"low and high need the same length, but have {len(self.low)} and {len(self.high)}."

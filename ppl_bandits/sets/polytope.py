@@ -52,25 +52,27 @@ class Polytope(ConvexSet):
     ) -> None:
         a, b = _constraints("a", a, "b", b)
         origin, axes = _solutions(a_equal, b_equal, a.shape[1])
-        normals, room = a @ axes, b - a @ origin
+        normals = a @ axes
+        room = b - a @ origin
         lengths = np.linalg.norm(normals, axis=1)
         binding = lengths > _TOLERANCE * np.linalg.norm(a, axis=1)
         if (
             room[~binding] < -_TOLERANCE * (1 + np.abs(b) + np.abs(a) @ np.abs(origin))[~binding]
         ).any():
             raise ValueError(_EMPTY)
-        self.normals, room = (
-            normals[binding] / lengths[binding, None],
-            (room / lengths.clip(1e-300))[binding],
-        )
+        self.normals = normals[binding] / lengths[binding, None]
+        room = (room / lengths.clip(1e-300))[binding]
         middle = _middle(self.normals, room)
-        self.center, self.axes = origin + axes @ middle, axes
+        self.center = origin + axes @ middle
+        self.axes = axes
         self.room = room - self.normals @ middle
         self.corner = _corner(self.normals, self.room)
 
     def furthest(self, direction: Array) -> Array:
         """Walk along edges to the best vertex. A search that does not end gives NaN."""
-        normals, room, goal = self.normals, self.room, direction @ self.axes
+        normals = self.normals
+        room = self.room
+        goal = direction @ self.axes
         count, dim = normals.shape
 
         def pivot(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
@@ -107,7 +109,8 @@ class Polytope(ConvexSet):
             key_chord, key_place = random.split(random.fold_in(key, number))
             chord = random.normal(key_chord, (dim,))
             rates = (self.normals @ chord) / (self.room - self.normals @ z)
-            back, forth = 1 / rates.min(), 1 / rates.max()
+            back = 1 / rates.min()
+            forth = 1 / rates.max()
             moved: Array = z + chord * (back + (forth - back) * random.uniform(key_place))
             return moved
 
@@ -118,7 +121,8 @@ class Polytope(ConvexSet):
 
 
 def _constraints(left: str, a: object, right: str, b: object) -> tuple[HostArray, HostArray]:
-    a, b = finite(left, a, 2), finite(right, b, 1)
+    a = finite(left, a, 2)
+    b = finite(right, b, 1)
     if len(a) != len(b):
         raise ValueError(
             f"{right} needs an entry for each of the {len(a)} rows of {left}, but has {len(b)}."
@@ -135,7 +139,8 @@ def _solutions(a: object, b: object, dim: int) -> tuple[HostArray, HostArray]:
     a, b = _constraints("a_equal", a, "b_equal", b)
     if a.shape[1] != dim:
         raise ValueError(f"a_equal needs {dim} columns, as a has, but has {a.shape[1]}.")
-    origin, axes = np.linalg.lstsq(a, b)[0], null_space(a)
+    origin = np.linalg.lstsq(a, b)[0]
+    axes = null_space(a)
     if not (np.abs(a @ origin - b) <= 1e-9 * np.abs(a).sum(1) * np.abs(origin).max()).all():
         raise ValueError(_EMPTY)
     if not axes.size:
@@ -147,7 +152,8 @@ def _middle(normals: HostArray, room: HostArray) -> HostArray:
     """Return the centre of the largest ball inside; refuse an empty, flat or unbounded set."""
     from scipy.optimize import linprog
 
-    (count, dim), unit = normals.shape, np.abs(room).max(initial=0) or 1.0
+    (count, dim) = normals.shape
+    unit = np.abs(room).max(initial=0) or 1.0
     widest = linprog(
         np.append(np.zeros(dim), -1),
         np.column_stack([normals, np.ones(count)]),
@@ -176,12 +182,15 @@ def _middle(normals: HostArray, room: HostArray) -> HostArray:
 def _corner(normals: HostArray, room: HostArray) -> Integers:
     """Slide from the centre along the constraints met so far, until they fix a vertex."""
     dim = normals.shape[1]
-    z, free, met = np.zeros(dim), np.eye(dim), []
+    z = np.zeros(dim)
+    free = np.eye(dim)
+    met = []
     for _ in range(dim):
         way = free[np.diag(free).argmax()]
         speed = normals @ way
         time = np.where(speed > _TOLERANCE, (room - normals @ z) / speed.clip(_TOLERANCE), np.inf)
         met.append(time.argmin())
-        z, blocked = z + time.min() * way, free @ normals[met[-1]]
+        z = z + time.min() * way
+        blocked = free @ normals[met[-1]]
         free = free - np.outer(blocked, blocked) / (blocked @ blocked)
     return np.array(met, np.int64)

@@ -111,11 +111,14 @@ class Slate(Candidates):
         self.worths = worths
 
     def _of(self, values: Array, members: Array) -> Array:
-        worth, given = self.worths[len(members) - 1], take((values, self.rows), members)
+        worth = self.worths[len(members) - 1]
+        given = take((values, self.rows), members)
         return jnp.where(stays_in_bounds(worth, *given), worth(*given), jnp.nan)
 
     def _greedy(self, values: Array, key: Key, explore: Array | bool) -> tuple[Array, Array]:
-        members, free, blind = jnp.zeros(0, int), self.eligible, jnp.array(False)
+        members = jnp.zeros(0, int)
+        free = self.eligible
+        blind = jnp.array(False)
         for place in range(self.pick):
             larger = jax.vmap(jnp.append, (None, 0))(members, jnp.arange(len(values)))
             worths = jax.vmap(self._of, (None, 0))(values, larger)
@@ -123,7 +126,8 @@ class Slate(Candidates):
             best = fair_top(
                 random.fold_in(key, place), jnp.where(blind | explore, 0.0, worths), free
             )
-            members, free = jnp.append(members, best), free.at[best].set(False)
+            members = jnp.append(members, best)
+            free = free.at[best].set(False)
         return members, blind
 
     def maximise(self, score: Score, key: Key, explore: Array | bool = False) -> Choice:

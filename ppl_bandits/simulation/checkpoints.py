@@ -76,7 +76,8 @@ class CheckpointEvaluator:
         task: Task,
         reference: Inference | None,
     ) -> None:
-        self._arena, self._learner = traced_env, learner
+        self._arena = traced_env
+        self._learner = learner
         rows = jax.device_get(History.empty(learner.plan(task)).rows())
         method = choose_reference(learner.model, reference)
         self.reference = prepare(method, learner.model, plan_for(rows))
@@ -86,7 +87,8 @@ class CheckpointEvaluator:
         """Run, under a trace, all the code of the model and the methods that `read` depends on."""
         history = run.state.history
         assert history is not None
-        model, batch = self._model, history.rows()
+        model = self._model
+        batch = history.rows()
         first = reference.init(model, plan_for(batch), key)
         state, problems = reference.update(model, first, batch, None, key)
         posteriors = (self._learner.inference, run.state.posterior), (reference, state)
@@ -100,7 +102,8 @@ class CheckpointEvaluator:
     def read(self, run: Run[LearnerState], step: int, key: Key) -> CheckpointResult:
         """Measure the posterior that made decision number `step`."""
         assert run.state.history is not None
-        model, batch = self._model, run.state.history.rows()
+        model = self._model
+        batch = run.state.history.rows()
         key_own, key_reference, key_offers = random.split(random.fold_in(key, -1 - step), 3)
         offered = _offers(self._arena, run.world, np.int64(step), key_offers)
         offers = offered if type(offered) is Candidates else None

@@ -86,7 +86,8 @@ def compile_spec(spec: loop.SimulationSpec, task: Task, run_keys: Key, workers: 
     """Compile `spec` for groups of runs that keep every worker busy and fit in memory."""
     began = time.perf_counter()
     one, largest, fitting = runs_at_once(spec, task)
-    largest, workers = max(largest, 1), min(workers, fitting)
+    largest = max(largest, 1)
+    workers = min(workers, fitting)
     size = math.ceil(len(run_keys) / (workers * math.ceil(len(run_keys) / (workers * largest))))
     runs, keys = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct((size, *x.shape), x.dtype), (one, run_keys[0])

@@ -21,7 +21,8 @@ from ppl_bandits.types import Floats, Key
 
 def _program(job: PolicyJob) -> tuple[Callable[..., object], tuple[object, ...]]:
     """Return one run and its checkpoints as a function, and its arguments."""
-    spec, schedule = job.spec, job.spec.schedule
+    spec = job.spec
+    schedule = job.spec.schedule
     if schedule.draw is not None:  # the ring's length depends on the runs, and changes no result
         spec = dataclasses.replace(spec, schedule=dataclasses.replace(schedule, longest=1))
     evaluator = job.evaluator

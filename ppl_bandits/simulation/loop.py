@@ -51,7 +51,8 @@ def start(spec: SimulationSpec, task: Task, run_key: Key) -> Run:
     """Return a run before its first update."""
     key_world, key_policy = random.split(run_key)
     rows = len(spec.traced_env.respond.graph.result[1].weight)
-    world, stop_evaluator = spec.traced_env.init(key_world), spec.stop_evaluator
+    world = spec.traced_env.init(key_world)
+    stop_evaluator = spec.stop_evaluator
     return Run(
         world,
         spec.policy.init(task, key_policy),
@@ -75,7 +76,9 @@ def advance(
     flags: CheckFlags, spec: SimulationSpec, run: Run, run_key: Key, first: Array, last: Array
 ) -> Run:
     """Play the batches from `first` up to `last`. A batch is an update and then its decisions."""
-    traced_env, policy, schedule = spec.traced_env, spec.policy, spec.schedule
+    traced_env = spec.traced_env
+    policy = spec.policy
+    schedule = spec.schedule
     key_decisions, key_updates, key_renewals = random.split(run_key, 5)[2:]
 
     def decide(state: object, step: Array, carry: tuple[Run, Array]) -> tuple[Run, Array]:
@@ -107,7 +110,8 @@ def advance(
         before = before._replace(world=world, pending=before.pending.without(replaced))
         feedback = schedule.arrived(before.pending, now)._replace(replaced=replaced)
         state, problems = policy.update(before.state, feedback, random.fold_in(key_updates, number))
-        bits, stop_state = flags.bits(problems), before.stop_state
+        bits = flags.bits(problems)
+        stop_state = before.stop_state
         if spec.stop_evaluator is not None and stop_state is not None:
             stop_state, problems = spec.stop_evaluator.look(
                 stop_state, state, feedback, traced_env, world, _stop_key(run_key)

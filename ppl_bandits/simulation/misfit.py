@@ -25,9 +25,12 @@ class LastRewards:
     """
 
     def __init__(self, spec: SimulationSpec, runs: Sequence[int], seed: int) -> None:
-        self._policy, self._seed = spec.policy, seed
-        self._every, results = spec.schedule.update_every, spec.traced_env.respond.graph.result
-        self._batches, rows = -(-int(spec.horizon) // self._every), len(results[1].weight)
+        self._policy = spec.policy
+        self._seed = seed
+        self._every = spec.schedule.update_every
+        results = spec.traced_env.respond.graph.result
+        self._batches = -(-int(spec.horizon) // self._every)
+        rows = len(results[1].weight)
         checkable = (
             isinstance(spec.policy, Learner)
             and spec.policy.transform is None
@@ -66,6 +69,7 @@ class LastRewards:
         steps = np.repeat(arrived.decided, arrived.batch.weight.shape[1])
         seen = take(Seen.of_batch(batch, steps, 0.0), np.flatnonzero(batch.weight > 0)[-CHUNK:])
         monitor = Monitor(self._seed + self._runs[place], True, (seen,), len(seen.weight))
-        model, monitor.occasions = learner.model, float(now.max() * ring.batch.weight.shape[-1])
+        model = learner.model
+        monitor.occasions = float(now.max() * ring.batch.weight.shape[-1])
         source = Source(model, learner.inference, state, learner.discount, int(now.max()))
         return gross_misfit(monitor.with_scores(source), model)

@@ -11,7 +11,8 @@ import numpy as np
 from ppl_bandits.system.files import replacing
 from ppl_bandits.system.lazy import xr
 
-FORMAT, VERSION = "ppl_bandits.Result", 1
+FORMAT = "ppl_bandits.Result"
+VERSION = 1
 _COMPARED = {"policy": "compared_policy", "run": "compared_run", "step": "checkpoint"}
 
 

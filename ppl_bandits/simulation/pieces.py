@@ -60,12 +60,14 @@ def play_in_pieces(
     progress: bool,
 ) -> Result:
     """Play the runs that the folder lacks, `size` to a piece, and join them to those it has."""
-    jobs, pieces = sweep.prepare(range(runs)), []
+    jobs = sweep.prepare(range(runs))
+    pieces = []
     found: dict[str, list[Result]] = {}
     stems = {job.name: _stem(sweep, job) for job in jobs if folder}
     for job in jobs:
         runs_at_once(job.spec, job.task)  # refuses here what no worker could hold
-        missing, found[job.name] = np.arange(runs), []
+        missing = np.arange(runs)
+        found[job.name] = []
         for path in sorted(folder.glob(f"{stems[job.name]}-*.nc")) if folder else ():
             kept = renamed(Result.load(path), job.name, missing.tolist())
             found[job.name].append(kept)

@@ -18,7 +18,8 @@ def mean_interval(
     samples: HostArray, level: float = 0.95
 ) -> tuple[HostArray, HostArray, HostArray]:
     """Return the mean over the first axis and its Student t interval (NaN for one sample)."""
-    count, mean = len(samples), samples.mean(0)
+    count = len(samples)
+    mean = samples.mean(0)
     if count < 2:
         return mean, mean * np.nan, mean * np.nan
     half = stdtrit(count - 1, (1 + level) / 2) * samples.std(0, ddof=1) / np.sqrt(count)
@@ -125,7 +126,8 @@ class Result:
             - `seconds`, `compile_seconds`: the wall time of the runs, and of compiling before them.
               With an executor, they are summed over its workers.
         """
-        final, data = self.regret.values[..., -1].T, self._data
+        final = self.regret.values[..., -1].T
+        data = self._data
         columns = dict(zip(("mean", "low", "high"), mean_interval(final), strict=True))
         columns |= {"median": np.median(final, axis=0), "q95": np.quantile(final, 0.95, axis=0)}
         names = ("difference", "difference_low", "difference_high")
@@ -161,7 +163,8 @@ class Result:
         return cls(*netcdf.read(path))
 
     def __repr__(self) -> str:
-        runs, steps = self.regret.sizes["run"], int(self.regret["step"][-1])
+        runs = self.regret.sizes["run"]
+        steps = int(self.regret["step"][-1])
         lines = [
             f"Regret over {runs:,} runs of {steps:,} steps",
             self.summary().round(2).to_string(),

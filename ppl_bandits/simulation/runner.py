@@ -67,7 +67,9 @@ def play(
 
     `last_look` says whether an update falls on the last step, for a stopping rule to be tried at.
     """
-    runs, workers, stop = len(run_keys), compiled.workers, threading.Event()
+    runs = len(run_keys)
+    workers = compiled.workers
+    stop = threading.Event()
     groups = {
         first: on_host(run_keys, np.minimum(first + np.arange(compiled.size), runs - 1))
         for first in range(0, runs, compiled.size)
@@ -80,14 +82,18 @@ def play(
 
     @in_float64
     def play_group(first: int) -> list[HostArray]:
-        real, keys = min(compiled.size, runs - first), groups[first]
-        run, done, length = compiled.start(keys), 0, 1
+        real = min(compiled.size, runs - first)
+        keys = groups[first]
+        run = compiled.start(keys)
+        done = 0
+        length = 1
         own = checkpoints.steps[first : first + real] if checkpoints else []
         due = sorted(set().union(*own))
         while done < batches and not stop.is_set():
             end = -(-due[0] // checkpoints.update_every) if checkpoints and due else batches
             end = min(end, last_rewards.next_pause(first, done))
-            clock, length = time.perf_counter(), min(length, end - done)
+            clock = time.perf_counter()
+            length = min(length, end - done)
             run = compiled.advance(run, keys, np.int64(done), np.int64(done + length))
             bits = int(np.bitwise_or.reduce(np.array(run.flags)))
             for flag in compiled.flags.decode(bits):
@@ -120,10 +126,12 @@ def play(
     problems = [
         [problem.message for problem in run if isinstance(problem, Problem)] for run in found
     ]
-    seconds, checkpoint_results = time.perf_counter() - began, []
+    seconds = time.perf_counter() - began
+    checkpoint_results = []
     if checkpoints:
         # Reading them only now keeps their cost out of the policy's time.
-        read, steps = checkpoints.evaluator.read, checkpoints.steps
+        read = checkpoints.evaluator.read
+        steps = checkpoints.steps
 
         @in_float64
         def read_run(number: int) -> list[CheckpointResult]:

@@ -119,7 +119,8 @@ def simulate(
     ('policy', 'run', 'step')
     """
     named = named_policies(policies)
-    horizon, runs = check_integer("horizon", horizon), check_integer("runs", runs)
+    horizon = check_integer("horizon", horizon)
+    runs = check_integer("runs", runs)
     check_runs(runs, len(named))
     check_executor(executor)
     if workers is None:

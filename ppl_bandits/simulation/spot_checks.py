@@ -23,7 +23,9 @@ from ppl_bandits.tracing.sharing import unknown_code
 from ppl_bandits.types import Integers, Key, Numbers
 
 _T = TypeVar("_T")
-FIRST_STEP, _RATIO, _MOST = 50, 4, 3
+FIRST_STEP = 50
+_RATIO = 4
+_MOST = 3
 _MAX_RECORDED = 2**17
 _CHECK_THEMSELVES = (Refitting, WarmNUTS, WarmLangevin)  # at each refit, from exact moves
 _TOO_SHORT = (

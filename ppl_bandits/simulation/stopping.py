@@ -24,11 +24,15 @@ from ppl_bandits.simulation.traced_env import TracedEnvironment, World
 from ppl_bandits.system.arguments import check_integer
 from ppl_bandits.types import Booleans, Columns, Key
 
-_LIMITS, _INPUTS = ("expected_loss", "prob_best", "error"), ("context", "eligible")
+_LIMITS = ("expected_loss", "prob_best", "error")
+_INPUTS = ("context", "eligible")
 _OCCASIONS = 128  # rounds of a world, over which its arms' values are averaged
 _MAX_ROWS = 2**16
 # A look takes more draws only while the rule is within `_SLACK` standard errors of being met.
-_FIRST_DRAWS, _MORE_DRAWS, _ALL_DRAWS, _SLACK = 32, 256, 10_000, 3.5
+_FIRST_DRAWS = 32
+_MORE_DRAWS = 256
+_ALL_DRAWS = 10_000
+_SLACK = 3.5
 
 
 class StopRecord(NamedTuple):
@@ -74,13 +78,15 @@ class StopEvaluator(eqx.Module):
         """Check a user's rule against a world and a learner."""
         rule = StoppingRule.of(*map(stop.get, _LIMITS))
         rule.check(learner)
-        graph, offer = traced_env.offer.graph, traced_env.offer.graph.result[1]
+        graph = traced_env.offer.graph
+        offer = traced_env.offer.graph.result[1]
         if not isinstance(offer, Candidates) or isinstance(offer, Region):
             raise ValueError("stop needs a list of arms to name one of, which this world lacks.")
         if traced_env.renew.graph.result[1] is not None:
             raise ValueError("stop needs arms that stay, but this world replaces them.")
         varies = graph.depends(graph.outputs[1], graph.inputs[1:])
-        context, occasions = _contexts(stop.get("context"), task), _OCCASIONS if varies else 1
+        context = _contexts(stop.get("context"), task)
+        occasions = _OCCASIONS if varies else 1
         occasions = occasions if context is None else count_rows(context=context)
         if occasions * traced_env.num_arms > _MAX_ROWS:
             raise ValueError(
@@ -112,7 +118,8 @@ class StopEvaluator(eqx.Module):
     def start(self, traced_env: TracedEnvironment, task: Task, world: World, key: Key) -> StopState:
         """Return the state before a run's first update."""
         key_rounds, key_prior, key_init = random.split(key, 3)
-        prior, learner = None, self.learner
+        prior = None
+        learner = self.learner
         if self.prior is not None:
             population = self._population(traced_env, world, key_rounds)
             prior = trimmed(
@@ -131,7 +138,8 @@ class StopEvaluator(eqx.Module):
         key: Key,
     ) -> tuple[StopState, Problems]:
         """Try the rule after an update, given the policy's `state`."""
-        key_rounds, key_now = random.split(key, 3)[0], random.fold_in(key, -1 - feedback.now)
+        key_rounds = random.split(key, 3)[0]
+        key_now = random.fold_in(key, -1 - feedback.now)
         problems: Problems = {}
         if stop_state.observer is not None:
             state, problems = self.learner.update(stop_state.observer, feedback, key_now)
@@ -158,10 +166,8 @@ class StopEvaluator(eqx.Module):
         key: Key,
     ) -> tuple[Array, Array]:
         """Tell whether the rule is met, and return the arm of least expected loss."""
-        values, eligible = (
-            self._values(posterior, population, key, _FIRST_DRAWS),
-            population.eligible,
-        )
+        values = self._values(posterior, population, key, _FIRST_DRAWS)
+        eligible = population.eligible
         leader = Leader.of(values, eligible)
         first = leader.sums(values, eligible)
         near = wanted & self.rule.met(leader, first, eligible, prior, slack=_SLACK).any()
@@ -175,7 +181,8 @@ class StopEvaluator(eqx.Module):
     def _values(
         self, posterior: InferenceState, population: Population, key: Key, count: int
     ) -> Array:
-        model, inference = self.learner.model, self.learner.inference
+        model = self.learner.model
+        inference = self.learner.inference
         return posterior_values(model, inference, posterior, population, key, count)
 
     def _closely(

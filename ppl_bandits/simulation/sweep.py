@@ -61,14 +61,16 @@ class Sweep:
 
     def prepare(self, runs: Sequence[int]) -> list[PolicyJob]:
         """Check everything, for any of these runs."""
-        horizon, every = self.horizon, self.update_every
+        horizon = self.horizon
+        every = self.update_every
         delay = self.delay
         schedule = Schedule(every, min(delay, horizon) if isinstance(delay, int) else 0, None)
         traced_env = TracedEnvironment(self.env)
         check_world(traced_env)
         rows = horizon * len(traced_env.respond.graph.result[1].weight)
         # A capacity rounded up to a power of two lets nearby horizons share compiled code.
-        capacity, levels = 2 ** (rows - 1).bit_length(), self.env._level_counts()
+        capacity = 2 ** (rows - 1).bit_length()
+        levels = self.env._level_counts()
         task = Task(
             traced_env.examples(), traced_env.num_arms, capacity, every, _level_counts=levels
         )
@@ -76,7 +78,8 @@ class Sweep:
         recorded = np.pad(steps, (0, RECORDS - len(steps)), constant_values=horizon + 1)
         jobs = []
         for name, policy in self.policies.items():
-            ready, evaluator = recording(policy.prepare(task), task), None
+            ready = recording(policy.prepare(task), task)
+            evaluator = None
             if self.checkpoint_steps and isinstance(ready, Learner):
                 evaluator = CheckpointEvaluator(traced_env, ready, task, self.reference)
                 ready = dataclasses.replace(ready, records=True)
@@ -113,13 +116,16 @@ class Sweep:
         self, jobs: list[PolicyJob], runs: Sequence[int], workers: int, progress: bool
     ) -> list[Result]:
         """Compile the policies side by side, and play them one after another."""
-        keys, batches, results = self.keys(runs), -(-self.horizon // self.update_every), []
+        keys = self.keys(runs)
+        batches = -(-self.horizon // self.update_every)
+        results = []
         with thread_pool(workers) as threads:
             compile_one = in_float64(lambda m: compile_spec(m.spec, m.task, keys, workers))
             programs = list(threads.map(compile_one, jobs))
         checkpoint_runs = int(np.searchsorted(runs, self.checkpoint_runs))
         for (name, spec, task, evaluator), program in zip(jobs, programs, strict=True):
-            watched, spots = None, Spots([], [])
+            watched = None
+            spots = Spots([], [])
             if evaluator and checkpoint_runs:
                 watched = Checkpoints(
                     evaluator, [self.checkpoint_steps] * checkpoint_runs, self.update_every
@@ -129,7 +135,8 @@ class Sweep:
                 if steps := [[spots.steps[run]] for run in runs if run < len(spots.steps)]:
                     watched = Checkpoints(SpotChecker(spec.policy), steps, self.update_every)
             last_rewards = LastRewards(spec, runs, self.seed)
-            title, last_look = name if progress else None, self.horizon % self.update_every == 0
+            title = name if progress else None
+            last_look = self.horizon % self.update_every == 0
             outcome = play(program, keys, batches, title, watched, last_rewards, last_look)
             off = {
                 i

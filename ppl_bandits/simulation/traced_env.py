@@ -43,7 +43,8 @@ class TracedEnvironment(eqx.Module):
         self.num_arms = check_integer("The environment's num_arms", check_environment(env).num_arms)
         # As JAX arrays, an environment's fields can be indexed by a traced arm.
         env = jax.tree.map(lambda x: widened(np.array(x)) if isinstance(x, np.ndarray) else x, env)
-        key, step = random.key_from_seed(0), jax.ShapeDtypeStruct((), int)
+        key = random.key_from_seed(0)
+        step = jax.ShapeDtypeStruct((), int)
         self.init = Traced(lambda key: widened(env.init(key)), key)
         world = self.init.graph.result
         self.offer = Traced(lambda *args: widened(env.offer(*args)), world, step, key)

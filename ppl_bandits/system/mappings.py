@@ -30,7 +30,9 @@ class Gauge:
     """Tells when a `share` of the mappings that were free at its last `reset` has been taken."""
 
     def __init__(self, share: float) -> None:
-        self._share, self._kept, self._looked = share, 0, -math.inf
+        self._share = share
+        self._kept = 0
+        self._looked = -math.inf
 
     def is_high(self, now: bool = False) -> bool:
         """Count the mappings, unless that was done a moment ago and is not asked for `now`."""

@@ -67,8 +67,10 @@ class Progress:
 
     def __init__(self, title: str, steps: int, shown: bool, even: bool = False) -> None:
         check_choice("progress", shown, (False, True))
-        self._title, self._bar = title, bar(f"{title}: reading", steps, shown, even=even)
-        self._drawing, self._over = threading.Lock(), threading.Event()
+        self._title = title
+        self._bar = bar(f"{title}: reading", steps, shown, even=even)
+        self._drawing = threading.Lock()
+        self._over = threading.Event()
         self._clock = threading.Thread(target=self._tick, daemon=True) if shown else None
 
     def __enter__(self) -> Self:

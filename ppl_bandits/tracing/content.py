@@ -170,7 +170,8 @@ class Content:
 
     def _params(self, eqn: core.JaxprEqn, order: int) -> dict[str, object]:
         """Return an equation's parameters, with what is known of a function in its place."""
-        name, params = eqn.primitive.name, dict(eqn.params)
+        name = eqn.primitive.name
+        params = dict(eqn.params)
         if order != _AS_RUN and is_betaln(eqn):  # its version says what it computes
             return {"name": "betaln"}
         if name in ("jit", "reduce"):  # the rest is a name, a placement, or the jaxpr's source

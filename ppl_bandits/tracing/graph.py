@@ -73,7 +73,8 @@ class Graph:
         """The values of inputs that a run may leave out."""
         self._closed_over: dict[int, Numbers] = {}
         self._known: dict[Hashable, tuple[int, ...]] = {}
-        self._open_ended, self._source = open_ended, (function, args)
+        self._open_ended = open_ended
+        self._source = (function, args)
         traced, self.result = (_trace_once if open_ended else trace)(function, *args)
         inputs = [self._variable(var) for var in traced.jaxpr.invars]
         self.inputs: Any = jax.tree.unflatten(jax.tree.structure(args), inputs)
@@ -86,7 +87,8 @@ class Graph:
         if not open_ended:
             with TRACING:
                 content = Content(traced.jaxpr)
-            self._content, self._jaxpr = content, traced.jaxpr
+            self._content = content
+            self._jaxpr = traced.jaxpr
             scalars = digest(x for x in self._own_constants if not np.ndim(x))
             structure = jax.tree.structure((args, self.result))
             if content.complete:
@@ -191,10 +193,8 @@ class Graph:
         """Split a loop or a branch, so that no result seems to read more than it does."""
         bind = Node(eqn.primitive, eqn.params, (), ()).apply
         jaxpr = jax.make_jaxpr(bind)(*(atom.aval for atom in eqn.invars)).jaxpr
-        places, groups = (
-            range(len(eqn.outvars)),
-            collections.defaultdict[tuple[bool, ...], list[int]](list),
-        )
+        places = range(len(eqn.outvars))
+        groups = collections.defaultdict[tuple[bool, ...], list[int]](list)
         for place in places:
             groups[tuple(dce_jaxpr(jaxpr, [p == place for p in places])[1])].append(place)
         found: dict[int, int] = {}
@@ -221,7 +221,9 @@ class Graph:
 
     def needed(self, wanted: Variables, known: Iterable[int] = ()) -> tuple[list[Node], set[int]]:
         """Return the nodes and the variables that lead from `known` to the pytree `wanted`."""
-        known, variables, nodes = set(known), set(jax.tree.leaves(wanted)), []
+        known = set(known)
+        variables = set(jax.tree.leaves(wanted))
+        nodes = []
         for node in reversed(self.nodes):
             if any(v in variables and v not in known for v in node.outputs):
                 nodes.append(node)

@@ -27,7 +27,8 @@ def never_blocking(traced: core.ClosedJaxpr) -> core.ClosedJaxpr:
 def _rewritten(item: object) -> object:
     """Rewrite a jaxpr, or those in an equation's parameter. What has no large batch is kept."""
     if isinstance(item, core.Jaxpr):
-        old, new = item.eqns, [_equation(eqn) for eqn in item.eqns]
+        old = item.eqns
+        new = [_equation(eqn) for eqn in item.eqns]
         return item if all(map(_same, old, new)) else item.replace(eqns=new)
     if isinstance(item, core.ClosedJaxpr):
         inner = _rewritten(item.jaxpr)
@@ -44,7 +45,8 @@ def _equation(eqn: core.JaxprEqn) -> core.JaxprEqn:
         unchanged = all(map(_same, params.values(), eqn.params.values()))
         return eqn if unchanged else eqn.replace(params=params)
     avals: list[Any] = [atom.aval for atom in eqn.invars]
-    batch, side = avals[0].shape[:-2], min(avals[0].shape[-2:])
+    batch = avals[0].shape[:-2]
+    side = min(avals[0].shape[-2:])
     cost = _COSTS[eqn.primitive.name] * side * max(math.prod(x.shape[len(batch) :]) for x in avals)
     if math.prod(batch) <= (at_once := max(1, _SHARED_OUT // max(cost, 1))):
         return eqn

@@ -13,8 +13,10 @@ _T = TypeVar("_T")
 def hoisting_loop(first: Array, last: Array, body: Callable[[Array, _T], _T], start: _T) -> _T:
     """Do as `jax.lax.fori_loop`, but take out what reads neither the step nor the carry."""
     traced = jax.make_jaxpr(body)(first, start)
-    whole, varying = traced.jaxpr, set(traced.jaxpr.invars)
-    once, each = [], []
+    whole = traced.jaxpr
+    varying = set(traced.jaxpr.invars)
+    once = []
+    each = []
     for eqn in whole.eqns:
         if eqn.effects or any(isinstance(x, core.Var) and x in varying for x in eqn.invars):
             varying.update(eqn.outvars)

@@ -27,7 +27,8 @@ def log_rising(base: Array, count: Array) -> Array:
         ends = x * (x + 7) * unit
         return math.prod((ends + extra * unit for extra in (6, 10, 12)), start=ends)
 
-    low, high = base + _STEPS, base + _STEPS + count
+    low = base + _STEPS
+    high = base + _STEPS + count
     stirling = (base - 0.5) * jnp.log1p(count / low) + count * (jnp.log(high) - 1)
     steps = jnp.log(product(base) / product(base + count))
     return stirling + series(1 / high) - series(1 / low) + steps
@@ -35,7 +36,8 @@ def log_rising(base: Array, count: Array) -> Array:
 
 def _digamma_beyond_log(x: Array) -> Array:
     """Return digamma(x) - log(x + 8), by the same steps and series."""
-    inverse, ends = 1 / (x + _STEPS), x * (x + 7)
+    inverse = 1 / (x + _STEPS)
+    ends = x * (x + 7)
     r = inverse**2
     series = inverse / 2 + r * (1 / 12 - r * (1 / 120 - r * (1 / 252 - r * (1 / 240 - r / 132))))
     return -series - (2 * x + 7) * sum(1 / (ends + extra) for extra in (0, 6, 10, 12))
@@ -58,5 +60,6 @@ log_rising.defjvps(
 
 def log_beta(a: Array, b: Array) -> Array:
     """Return the logarithm of the Beta function, or NaN unless both arguments are positive."""
-    small, large = jnp.where(a <= b, a, b), jnp.where(a <= b, b, a)
+    small = jnp.where(a <= b, a, b)
+    large = jnp.where(a <= b, b, a)
     return jnp.where(small > 0, jax.lax.lgamma(small) - log_rising(large, small), jnp.nan)

@@ -32,11 +32,15 @@ class MemoryStore(DecisionStore):
         clock: Clock,
         contents: Contents,
     ) -> None:
-        self.snapshot, self.counters, self.clock = snapshot, counters, clock
-        self._settings, self._lock = settings, threading.Lock()
+        self.snapshot = snapshot
+        self.counters = counters
+        self.clock = clock
+        self._settings = settings
+        self._lock = threading.Lock()
         for_good = settings.sticky and settings.keep_log
         self._remembered = math.inf if for_good else settings.max_remembered
-        self._forgotten, self._packed = list(contents.forgotten), list[bytes]()
+        self._forgotten = list(contents.forgotten)
+        self._packed = list[bytes]()
         self._known: dict[NameLike, Record] = {
             record.id: record for record in (*contents.learnt, *contents.unlearnt)
         }
@@ -46,7 +50,8 @@ class MemoryStore(DecisionStore):
         self._deadlines: list[tuple[float, int, Name]] = []
         """With a window, a heap of the open decisions, and of some that have closed early."""
         self._watch([record for record in contents.unlearnt if not record.closed])
-        self._learnt_past, self._past = list(contents.learnt_past), list(contents.unlearnt_past)
+        self._learnt_past = list(contents.learnt_past)
+        self._past = list(contents.unlearnt_past)
         self._digests = {past.id: past.digest for past in (*self._learnt_past, *self._past)}
 
     def _watch(self, records: list[Record]) -> None:
@@ -94,7 +99,8 @@ class MemoryStore(DecisionStore):
     def count_ended(self, now: float) -> int:
         """Return how many decisions `close_ended` would close."""
         with self._lock:
-            count, places = 0, [0]
+            count = 0
+            places = [0]
             while places:  # a walk down the heap visits only the entries that have ended
                 place = places.pop()
                 if place < len(self._deadlines) and self._deadlines[place][0] <= now:
@@ -135,7 +141,8 @@ class MemoryStore(DecisionStore):
         self, old: Snapshot, new: Snapshot, records: Sequence[Record], past: Sequence[PastRows]
     ) -> None:
         """Replace `old` by `new`, which has also learnt these; or raise `OutdatedError`."""
-        known, settings = self._known, self._settings
+        known = self._known
+        settings = self._settings
         with self._lock:
             if old is not self.snapshot:
                 raise OutdatedError
@@ -209,7 +216,8 @@ class MemoryStore(DecisionStore):
                 and (before is None or (record.time is not None and record.time < before))
                 for place, record in enumerate(learnt)
             ]
-            self._packed, self._forgotten = [], []
+            self._packed = []
+            self._forgotten = []
             self._learnt.clear()
             for place, (record, dropped) in enumerate(zip(learnt, gone, strict=True)):
                 if place < len(forgotten):

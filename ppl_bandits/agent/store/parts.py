@@ -58,7 +58,9 @@ def _descriptions(snapshot: Snapshot) -> tuple[bytes, bytes, bytes]:
 def _states(parts: Parts, count: int) -> list[dict[str, HostArray]]:
     """Return the state, and with a `count` of 2 the provisional one."""
     pages = itertools.takewhile(bool, (parts.get(f"page {n}", b"") for n in itertools.count()))
-    whole, start, states = b"".join(pages), 0, [dict[str, HostArray]() for _ in range(count)]
+    whole = b"".join(pages)
+    start = 0
+    states = [dict[str, HostArray]() for _ in range(count)]
     for state, (name, kind, shape) in itertools.product(states, archive.loads(parts["arrays"])):
         state[name] = np.frombuffer(whole, kind, math.prod(shape), start).reshape(shape)
         start += state[name].nbytes
@@ -78,7 +80,8 @@ def joined(parts: Parts, policy: Policy, settings: Settings, known: Known) -> Sn
         setup = setup._replace(switches=int(parts["switches"]))
     snapshot = saved_snapshot.first(setup, settings)
     program = old.program if old and "policy" in same else None
-    progress, ahead = archive.loads(parts["progress"]), list[Numbers]()
+    progress = archive.loads(parts["progress"])
+    ahead = list[Numbers]()
     if "policy" in parts:
         state, *others = _states(parts, 1 + bool(progress["provisional"]))
         if old and program and _descriptions(old)[1:] == (parts["summaries"], parts["arrays"]):

@@ -5,10 +5,13 @@ import sqlalchemy as sa
 from ppl_bandits.agent.store.schema import counters, decisions, experiments, parts, past
 
 _given = sa.bindparam
-_D, _E, _P = decisions.c, experiments.c, past.c
+_D = decisions.c
+_E = experiments.c
+_P = past.c
 _COUNTED = ("decisions", "pending", "on_time", "late", "amended")
 _experiment = _E.number == _given("e")
-_decisions, _past = _D.experiment == _given("e"), _P.experiment == _given("e")
+_decisions = _D.experiment == _given("e")
+_past = _P.experiment == _given("e")
 _version = sa.select(_E.version).where(_experiment).scalar_subquery().label("version")
 _revision = sa.select(_E.revision).where(_experiment).scalar_subquery().label("revision")
 _record = _D.id, _D.step, _D.time, _D.size, _D.rows, _D.kinds, _D.closed, _D.reward, _D.late
@@ -68,7 +71,8 @@ UNLEARN = (
     past.update().where(_past, _P.learnt_in > _given("since")).values(learnt_in=None),
 )
 
-ADD, ADD_PAST = decisions.insert().inline(), past.insert().inline()
+ADD = decisions.insert().inline()
+ADD_PAST = past.insert().inline()
 FIND = sa.select(_D.key, *_record, _revision).where(_decisions, _keys)
 ANSWER = decisions.update().where(
     _decisions,

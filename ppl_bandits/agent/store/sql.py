@@ -55,8 +55,12 @@ class SqlStore(DecisionStore):
     def __init__(
         self, database: Database, name: str, number: int, joined: int, settings: Settings
     ) -> None:
-        self.database, self.name, self.settings = database, name, settings
-        self.address, self.counters, self.clock = (database.url, name), Counters(), Clock()
+        self.database = database
+        self.name = name
+        self.settings = settings
+        self.address = (database.url, name)
+        self.counters = Counters()
+        self.clock = Clock()
         self._own = {"e": number}
         self._shard = joined % schema.SHARDS  # so that writers seldom wait on one row of counters
         self._published: _Published
@@ -90,7 +94,8 @@ class SqlStore(DecisionStore):
             insert = schema.experiments.insert().values(name=name, settings=shared, **first)
             number = connection.execute(insert.returning(schema.experiments.c.number)).scalar_one()
             store = cls(database, name, number, 0, settings)
-            store.clock, own = clock, {"experiment": number}
+            store.clock = clock
+            own = {"experiment": number}
             shards = [own | vars(Counters()) | {"shard": n} for n in range(schema.SHARDS)]
             connection.execute(schema.counters.insert(), shards)
             store._count(connection, counters)
@@ -135,7 +140,8 @@ class SqlStore(DecisionStore):
         self.refresh()
 
     def _take(self, published: _Published) -> None:
-        self._published, self.snapshot = published, published.snapshot
+        self._published = published
+        self.snapshot = published.snapshot
 
     def _newest(self, policy: Policy, old: _Published | None) -> _Published:
         """Read the parts that have changed since `old`. One query sees one version of them."""
@@ -143,7 +149,8 @@ class SqlStore(DecisionStore):
         rows = self.database.read(queries.PARTS, self._own | since)
         if old and not rows:  # the database has been restored from a backup
             return self._newest(policy, None)
-        version, revision = rows[0].newest, rows[0].revision
+        version = rows[0].newest
+        revision = rows[0].revision
         pieces = old.parts if old and old.revision == revision else {}
         pieces = pieces | {row.part: bytes(row.content) for row in rows}
         known = (old.snapshot, old.parts) if old else None
@@ -159,7 +166,8 @@ class SqlStore(DecisionStore):
         counted = Counters(*(int(getattr(head, name)) for name in vars(self.counters)))
         # Another thread may have counted a decision since, whose random numbers are used up.
         counted.decisions = max(counted.decisions, self.counters.decisions)
-        self.counters, self._latest_time = counted, head.now
+        self.counters = counted
+        self._latest_time = head.now
         if self.clock.dated is None and head.dated is not None:
             self.clock = Clock(head.now, bool(head.dated), head.leap)
         known = self._published
@@ -212,7 +220,8 @@ class SqlStore(DecisionStore):
 
     def find(self, ids: Sequence[NameLike]) -> list[Record | None]:
         """Return the decision that each id names, if there is one."""
-        keys, found = [cells.key_of(id) for id in ids], dict[str, Record]()
+        keys = [cells.key_of(id) for id in ids]
+        found = dict[str, Record]()
         for chunk in _chunks(keys):
             rows = self.database.read(queries.FIND, self._own | {"keys": chunk})
             found |= {row.key: cells.to_record(row) for row in rows}
@@ -281,7 +290,8 @@ class SqlStore(DecisionStore):
 
     def ready(self, snapshot: Snapshot, fewest: int) -> tuple[list[Record], list[PastRows]]:
         """Return the closed decisions to learn, if they have `fewest` rows; and the past rows."""
-        version, read = self._base(snapshot).version, self.database.read
+        version = self._base(snapshot).version
+        read = self.database.read
         (waiting,) = read(queries.WAITING, self._own)
         rows: list[Sequence[Row]] = [[], []]
         if waiting.version == version and (waiting.size or 0) >= fewest:
@@ -311,7 +321,8 @@ class SqlStore(DecisionStore):
     ) -> None:
         """Replace `old` by `new`, which has also learnt these; or raise `OutdatedError`."""
         base = self._base(old)
-        pieces, version = parts.cut(new, (old, base.parts)), base.version + 1
+        pieces = parts.cut(new, (old, base.parts))
+        version = base.version + 1
         own = self._own | {"learnt_in": version}
 
         def work(connection: sa.Connection) -> None:
@@ -333,7 +344,8 @@ class SqlStore(DecisionStore):
     def revise(self, old: Snapshot, new: Snapshot) -> None:
         """Replace `old` even if others have learnt since, as a slow revision loses every race."""
         base = self._base(old)
-        pieces, since = parts.cut(new, (old, base.parts)), self._own | {"since": base.version}
+        pieces = parts.cut(new, (old, base.parts))
+        since = self._own | {"since": base.version}
 
         def work(connection: sa.Connection) -> int:
             version: int | None = connection.scalar(queries.REVISE, since | {"old": base.revision})
@@ -374,7 +386,8 @@ class SqlStore(DecisionStore):
 
     def contents(self) -> tuple[Snapshot, Contents]:
         """Return the newest snapshot, and everything else as it stands to that."""
-        published, contents = self._published, Contents([], [], [], [], [])
+        published = self._published
+        contents = Contents([], [], [], [], [])
         for row in self._as_of(queries.DECISIONS, published):
             known = contents.forgotten if row.key is None else contents.learnt
             (known if row.learnt else contents.unlearnt).append(cells.to_record(row))

@@ -87,7 +87,8 @@ class ExactCounts(Inference[State]):
 
     def scorer(self, model: Model, state: State, key: Key, scale: Array | None) -> Score:
         """Draw once, with the parameters divided by `scale**2`."""
-        active, family = structure(model).active, _only_family(model)
+        active = structure(model).active
+        family = _only_family(model)
         first, second = (x if scale is None else x / scale**2 for x in parameters(model, state))
 
         def score(rows: Rows) -> Array:
@@ -140,13 +141,15 @@ def added(model: Model, state: State, batch: Batch, fade: Array | None) -> tuple
             usable = (amounts[0] >= 0) & (amounts[1] >= 0) & jnp.isfinite(sum(amounts))
             problems[OVERFLOW] = problems.get(OVERFLOW, False) | ~usable.all()
             amounts = [jnp.where(usable, amount, 0.0) for amount in amounts]
-        first, second = add_at(first, index, amounts[0]), add_at(second, index, amounts[1])
+        first = add_at(first, index, amounts[0])
+        second = add_at(second, index, amounts[1])
     return (first, second), problems
 
 
 def carried_over(model: Model, old: Model, state: State) -> State:
     """Put the counts of `old` among those of `model`, which has more arms."""
-    empty, kept = no_counts(model)[0], carried(old.shapes, model.shapes)
+    empty = no_counts(model)[0]
+    kept = carried(old.shapes, model.shapes)
     return empty.at[kept].set(state[0]), empty.at[kept].set(state[1])
 
 
@@ -164,7 +167,10 @@ def log_marginal(model: Model, state: State, others: Latents) -> Array:
     total = jnp.zeros(())
     first, second, hits, rest = (unpack(x, model.shapes) for x in (*_prior(model, others), *state))
     for name, a in first.items():
-        family, b, x, y = model.forms[name].family, second[name], hits[name], rest[name]
+        family = model.forms[name].family
+        b = second[name]
+        x = hits[name]
+        y = rest[name]
         if family is dist.Beta:  # in one call, so that it is traced and compiled once
             terms = log_rising(jnp.stack([a, b, a + b]), jnp.stack([x, y, x + y]))
             total += (terms[0] + terms[1] - terms[2]).sum()
@@ -240,11 +246,14 @@ def _computes_its_counts(model: Model, name: str) -> bool:
 
 def _counts(model: Model, name: str, row: Batch) -> tuple[Array, Array, Array]:
     """Return the elements that one row observed at a site, and what it adds to each."""
-    site, family = model.outputs.sites[name], model.forms[name].family
-    argument, numbered = PAIRS[family][0], _numbered(model)
+    site = model.outputs.sites[name]
+    family = model.forms[name].family
+    argument = PAIRS[family][0]
+    numbered = _numbered(model)
     wanted = site.params, site.value, site.weight
     params, y, weight = model.on_row(wanted, model.given(numbered), *row[:2])
-    index, exposure = params[argument], jnp.ones(())
+    index = params[argument]
+    exposure = jnp.ones(())
     if not model.labels[site.params[argument]].copy:  # it is an element times a known number
         ones = model.given(jax.tree.map(jnp.ones_like, numbered))
         exposure = model.on_row(site.params[argument], ones, *row[:2])
@@ -254,9 +263,11 @@ def _counts(model: Model, name: str, row: Batch) -> tuple[Array, Array, Array]:
     second: ArrayLike = 1
     if family is dist.CategoricalProbs:
         y = jnp.broadcast_to(y, index.shape[:-1])
-        index, first = jnp.take_along_axis(index, y[..., None], -1)[..., 0], 1
+        index = jnp.take_along_axis(index, y[..., None], -1)[..., 0]
+        first = 1
     elif family is dist.Exponential:
-        first, second = exposed(jnp.ones(()), exposure)[0], y * exposure
+        first = exposed(jnp.ones(()), exposure)[0]
+        second = y * exposure
     elif family is dist.Poisson:
         first, second = exposed(y, exposure)
     else:

@@ -75,7 +75,8 @@ def _log_prior_of_weights(model: Model, weights: Array) -> Array:
 
 def design_of(model: Model, batch: Batch) -> _Design:
     """Return the rows as scalar observations of their blocks."""
-    blocks, noise = proof(model).blocks, model.given(unit_noise(model))
+    blocks = proof(model).blocks
+    noise = model.given(unit_noise(model))
     sites = [model.outputs.sites[name] for name in model.observed]
     wanted = [site.residual for site in sites]
 
@@ -85,12 +86,15 @@ def design_of(model: Model, batch: Batch) -> _Design:
             return jnp.concatenate([part.ravel() for part in parts])
 
         def weights(site: SiteArrays) -> Array:
-            own, shape = model.on_row(site.weight, {}, *row[:2]), model.graph.shapes[site.residual]
+            own = model.on_row(site.weight, {}, *row[:2])
+            shape = model.graph.shapes[site.residual]
             return jnp.broadcast_to(1.0 if own is None else own.T, shape[::-1]).T.ravel()
 
-        zero, weight = jnp.zeros(blocks.size), jnp.concatenate([weights(site) for site in sites])
+        zero = jnp.zeros(blocks.size)
+        weight = jnp.concatenate([weights(site) for site in sites])
         weight = jnp.where(row.weight > 0, row.weight * weight, 0.0)
-        x, y = -jax.jacrev(residual)(zero), residual(zero)
+        x = -jax.jacrev(residual)(zero)
+        y = residual(zero)
         x, y = (jnp.where(weight != 0, jnp.sqrt(weight) * part.T, 0.0).T for part in (x, y))
         return _Design(jnp.full(y.shape, blocks.of(row.rows)), x, y, weight)
 
@@ -106,7 +110,8 @@ def _init(model: Model, plan: Plan) -> State:
 
 
 def _update(model: Model, state: State, batch: Batch, fade: Array | None) -> tuple[State, Problems]:
-    design, blocks = design_of(model, batch), state.gaussian.blocks
+    design = design_of(model, batch)
+    blocks = state.gaussian.blocks
     # A row that is not finite would spoil the posterior for good, so it is left out.
     usable = jnp.isfinite((design.x**2).sum(-1) + design.y**2)
     design = _Design(*(jnp.where(usable, part.T, 0).T for part in design))
@@ -194,7 +199,8 @@ class _Regression(Inference[State]):
         self, model: Model, plan: Plan, old: Model, state: State, key: Key
     ) -> tuple[State, Problems]:
         """Swap the old prior for the new, and move each block's sums along with its weights."""
-        fresh, before = _init(model, plan), state.gaussian.blocks
+        fresh = _init(model, plan)
+        before = state.gaussian.blocks
         priors = (functools.partial(_log_prior_of_weights, m) for m in (old, model))
         gaussian, good = growth.widened_gaussian(state.gaussian, fresh.gaussian, *priors)
         source = growth.sources(before, gaussian.blocks)
@@ -214,9 +220,11 @@ class _Regression(Inference[State]):
 
     def forget(self, model: Model, plan: Plan, state: State, arms: Array, key: Key) -> State:
         """Draw the arms' weights afresh from the prior, and clear the sums of their own noise."""
-        (_, blocks, noise), prior = proof(model), _init(model, plan).gaussian
+        (_, blocks, noise) = proof(model)
+        prior = _init(model, plan).gaussian
         gaussian = growth.renewed(state.gaussian, prior, owned_by(model, arms, blocks.shapes))
-        memory, sums = state.memory, state[1:3]
+        memory = state.memory
+        sums = state[1:3]
         if memory is not None:
             if blocks.count == 1:
                 raise ValueError(

@@ -20,7 +20,8 @@ from ppl_bandits.types import Key, Numbers
 _PROBES = 16
 _MAX_LEVERAGE = 4.0
 _EVEN_SHARE = 0.1  # of a minibatch is drawn by weight, and as much again uniformly
-_MAX_HESSIANS, _MAX_DESCENT = 6, 60
+_MAX_HESSIANS = 6
+_MAX_DESCENT = 60
 
 
 class Anchor(NamedTuple):
@@ -174,7 +175,8 @@ def correction(u: Array, gradient: Array) -> tuple[Array, Array]:
         x = x - x.mean(0)
         return jnp.einsum("nbi,nbj->bij", x, x) / count
 
-    spread, steepness = covariance(u / scale), covariance(gradient * scale)
+    spread = covariance(u / scale)
+    steepness = covariance(gradient * scale)
     ridge = (spread + 1e-12) * jnp.eye(size) * (4 * size / count) ** 2
     lower = jnp.linalg.cholesky(spread + ridge)
     values, vectors = jnp.linalg.eigh(lower.mT @ (steepness + ridge) @ lower)

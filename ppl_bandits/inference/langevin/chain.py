@@ -25,7 +25,8 @@ _HEAT = 0.15  # the share that minibatch noise may add to the variance of any co
 _LONGEST = 1.0
 _DIVERGENT = 100.0  # the energy error of a step that left the posterior
 _LEVEL_DRIFT = 0.03
-_TUNING_GAIN, _GAIN = 0.05, 0.004
+_TUNING_GAIN = 0.05
+_GAIN = 0.004
 
 
 class Chain(NamedTuple):
@@ -97,9 +98,12 @@ class _Walk(NamedTuple):
 
 
 def _step(sampler: Sampler, walk: _Walk, gain: Array, key: Key) -> _Walk:
-    model, anchor, (chain, z, before, totals) = sampler.model, sampler.anchor, walk
+    model = sampler.model
+    anchor = sampler.anchor
+    (chain, z, before, totals) = walk
     key_rows, key_momentum = random.split(key)
-    batch, size = sampler.store.minibatch(sampler.batch_size, key_rows), chain.step_size
+    batch = sampler.store.minibatch(sampler.batch_size, key_rows)
+    size = chain.step_size
     missing = anchor.gradient - jax.grad(model.log_likelihood)(anchor.point, batch)
 
     def log_density(x: Array) -> Array:
@@ -140,7 +144,8 @@ def _step(sampler: Sampler, walk: _Walk, gain: Array, key: Key) -> _Walk:
 
 def no_run(chain: Chain, room: int) -> Run:
     """Return a run that has made none of its draws."""
-    zero, empty = jnp.zeros(()), jnp.zeros((room, *chain.u.shape))
+    zero = jnp.zeros(())
+    empty = jnp.zeros((room, *chain.u.shape))
     return Run(chain, empty, empty, Totals(zero, zero, zero, empty[0]))
 
 
@@ -167,7 +172,8 @@ def run_chain(
         steps = jnp.minimum(jnp.ceil(chain.path / walk.chain.step_size), sampler.max_steps).astype(
             int
         )
-        gain, own = jnp.where(number < tuning, _TUNING_GAIN, _GAIN), random.fold_in(key, number)
+        gain = jnp.where(number < tuning, _TUNING_GAIN, _GAIN)
+        own = random.fold_in(key, number)
         walk = jax.lax.fori_loop(
             0, steps, lambda n, walk: _step(sampler, walk, gain, random.fold_in(own, n)), walk
         )

@@ -32,10 +32,13 @@ from ppl_bandits.types import Key
 
 _GROWTH = 0.5  # the change in the rows that calls for a refit
 _PATIENCE = 0.25  # the growth in rows before a doubtful fit is tried again early
-_TUNING_DRAWS, _TUNING_BURN_IN, _MAX_TUNINGS = 96, 32, 3
+_TUNING_DRAWS = 96
+_TUNING_BURN_IN = 32
+_MAX_TUNINGS = 3
 _SETTLED = 0.4  # the log of a stretch of the preconditioner that needs no further tuning
 _AMPLE = 1.5  # the multiple of the needed effective size at which draws are kept
-_FEWEST_DRAWS, _DOUBTFUL_DRAWS = 2, 8
+_FEWEST_DRAWS = 2
+_DOUBTFUL_DRAWS = 8
 _DRAWS_AT_ONCE = 32
 
 
@@ -90,7 +93,8 @@ class WarmLangevin(LazyInference[State]):
 
     def init(self, model: Model, plan: Plan, key: Key) -> State:
         """Return a state that waits for its first refit."""
-        anchor, draws = unread(model), self.num_chains * self.num_samples
+        anchor = unread(model)
+        draws = self.num_chains * self.num_samples
         return State(
             jnp.broadcast_to(anchor.point, (draws, model.dim)),
             jnp.zeros(draws),
@@ -122,7 +126,8 @@ class WarmLangevin(LazyInference[State]):
         if not self.sequential:
             store = state.store.extend(batch, batch.weight, fade)
             return state._replace(store=store, schedule=schedule._replace(due=jnp.array(True))), {}
-        anchor, strain = state.anchor, state.strain
+        anchor = state.anchor
+        strain = state.strain
         count = state.store.history.used + (batch.weight > 0).sum()
 
         def measured() -> tuple[Array, Array, Array]:
@@ -171,8 +176,10 @@ class WarmLangevin(LazyInference[State]):
         size = len(state.pool)
 
         def renew(number: Array, carry: tuple[Chain, Array]) -> tuple[Chain, Array]:
-            done, own = number * _DRAWS_AT_ONCE, random.fold_in(key, number)
-            made, dropped = jnp.minimum(count - done, _DRAWS_AT_ONCE), burn_in * (number == 0)
+            done = number * _DRAWS_AT_ONCE
+            own = random.fold_in(key, number)
+            made = jnp.minimum(count - done, _DRAWS_AT_ONCE)
+            dropped = burn_in * (number == 0)
             run = run_chain(sampler, carry[0], _DRAWS_AT_ONCE, made, dropped, 0, own)
             order = jnp.arange(_DRAWS_AT_ONCE)
             place = jnp.where(order < made, (state.oldest + done + order) % size, size)
@@ -230,7 +237,8 @@ class WarmLangevin(LazyInference[State]):
 
         Draws that barely mix are made again with more steps between them, up to `max_steps`.
         """
-        room, kept = max(self.num_samples, _TUNING_DRAWS), slice(self.num_samples)
+        room = max(self.num_samples, _TUNING_DRAWS)
+        kept = slice(self.num_samples)
 
         def advance(stage: _Stage) -> _Stage:
             key_probes, key_chain, key_run = random.split(random.fold_in(key, stage.number), 3)
@@ -262,7 +270,8 @@ class WarmLangevin(LazyInference[State]):
                 ),
             )
 
-        no, run = jnp.array(False), no_run(Chain.at_anchor(root.shape[:2], key), self.num_samples)
+        no = jnp.array(False)
+        run = no_run(Chain.at_anchor(root.shape[:2], key), self.num_samples)
         blank = (
             unread(model),
             Store.of(history).without_rows(),

@@ -48,7 +48,8 @@ class Store(NamedTuple):
         unit = self.unit if fade is None else jnp.maximum(self.unit * fade, _LEAST_UNIT)
         real = batch.weight > 0
         history = self.history.extend(batch._replace(weight=batch.weight / unit), None)
-        sums, used = jnp.asarray(self.shares.chunks.weight), self.history.used
+        sums = jnp.asarray(self.shares.chunks.weight)
+        used = self.history.used
         running = self.total + jnp.cumsum(jnp.where(real, share, 0.0))
         place = jnp.where(real, used + jnp.cumsum(real) - 1, sums.size)
         sums = sums.at[jnp.divmod(place, sums.shape[1])].set(running, mode="drop")
@@ -81,9 +82,11 @@ class Store(NamedTuple):
         One row comes from each of `size` equal parts of the total share, so a row whose share
         exceeds two of them is in every minibatch.
         """
-        rows, used = self.history.rows(), self.history.used
+        rows = self.history.rows()
+        used = self.history.used
         size = min(size, len(rows.weight))
-        place, part = jnp.arange(size), self.total / size
+        place = jnp.arange(size)
+        part = self.total / size
         point = (place + random.uniform(key, (size,))) * part
         depth = len(rows.weight).bit_length()
 

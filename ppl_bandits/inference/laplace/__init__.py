@@ -47,7 +47,8 @@ class Laplace(Selector):
         """Return the cheapest implementation that the model's structure allows."""
         check_continuous(model, "Laplace")
         check_curvature(model, "Laplace")
-        proved, diagonal = structure(model), self.covariance == "diagonal"
+        proved = structure(model)
+        diagonal = self.covariance == "diagonal"
         if diagonal and self.online:
             if obstacle := late_indexing(model):
                 raise ValueError(obstacle)

@@ -78,7 +78,8 @@ class DenseLaplace(GaussianInference[State]):
         self, model: Model, state: State, batch: Batch, fade: Array | None, key: Key
     ) -> tuple[State, Problems]:
         """Move to the new mode, or keep the previous fit and report why not."""
-        proved, old = structure(model), state.gaussian
+        proved = structure(model)
+        old = state.gaussian
         rank_one = proved.predictor is not None and len(batch.weight) == 1 and fade is None
         if self.online and rank_one and not self.diagonal:
             gaussian, of_row = _absorb_row(model, old, take(batch, 0), self.tolerance)
@@ -108,7 +109,9 @@ class DenseLaplace(GaussianInference[State]):
 
         The share `kept` of the prior is the last fit. `batch` holds the latest rows.
         """
-        proved, old, (of_history, history) = structure(model), state.gaussian, rows
+        proved = structure(model)
+        old = state.gaussian
+        (of_history, history) = rows
 
         def point(u: Array) -> Array:
             return old.blocks.join(old.mean + newton.transform(old.root, u))
@@ -214,7 +217,8 @@ def _absorb_row(
         return pull + slope, 1 + variance * curvature
 
     slope, curvature = loss_derivatives(model, predictor, row)
-    low, high = jnp.minimum(0, -slope), jnp.maximum(0, -slope)
+    low = jnp.minimum(0, -slope)
+    high = jnp.maximum(0, -slope)
     precision = tolerance * jax.lax.rsqrt(variance) / (1 + variance + variance * curvature)
     pull = increasing_root(stationarity, low, high, -slope / (1 + variance * curvature), precision)
     curvature = loss_derivatives(model, predictor + variance * pull, row)[1]

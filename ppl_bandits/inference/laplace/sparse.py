@@ -51,13 +51,18 @@ class SparseLaplace(GaussianInference[State]):
         self, model: Model, state: State, batch: Batch, fade: Array | None, key: Key
     ) -> tuple[State, Problems]:
         """Move the touched weights to the mode, and add the curvature there to their precision."""
-        mean, sd, active = state.gaussian.mean, state.gaussian.sd, structure(model).active
+        mean = state.gaussian.mean
+        sd = state.gaussian.sd
+        active = structure(model).active
         if fade is not None:
             prior_mean, prior_sd = model.typical()
-            kept, fresh = fade / sd**2, (1 - fade) / prior_sd**2
-            mean, sd = (kept * mean + fresh * prior_mean) / (kept + fresh), (kept + fresh) ** -0.5
+            kept = fade / sd**2
+            fresh = (1 - fade) / prior_sd**2
+            mean = (kept * mean + fresh * prior_mean) / (kept + fresh)
+            sd = (kept + fresh) ** -0.5
         index = jax.vmap(active.positions)(batch.rows, batch.reward)
-        touched, slot = jnp.arange(model.dim), index
+        touched = jnp.arange(model.dim)
+        slot = index
         if index.size < model.dim:
             touched, slot = jnp.unique(
                 index, return_inverse=True, size=index.size, fill_value=model.dim
@@ -67,7 +72,8 @@ class SparseLaplace(GaussianInference[State]):
         )
         design = _Design(slot.reshape(index.shape), x * sd[index], touched.size)
         move, curvature, good = self._mode(model, design, predictor, batch)
-        move, curvature = jnp.where(good, move, 0.0), jnp.where(good, curvature, 1.0)
+        move = jnp.where(good, move, 0.0)
+        curvature = jnp.where(good, curvature, 1.0)
         old_sd = sd.at[touched].get(mode="clip")
         mean = mean.at[touched].add(move * old_sd, mode="drop")
         sd = sd.at[touched].set(old_sd * jax.lax.rsqrt(curvature), mode="drop")
@@ -77,13 +83,16 @@ class SparseLaplace(GaussianInference[State]):
         self, model: Model, plan: Plan, old: Model, state: State, key: Key
     ) -> tuple[State, Problems]:
         """Keep the old weights, and start the new ones at their prior."""
-        (mean, sd), kept = model.typical(), carried(old.shapes, model.shapes)
-        mean, sd = mean.at[kept].set(state.gaussian.mean), sd.at[kept].set(state.gaussian.sd)
+        (mean, sd) = model.typical()
+        kept = carried(old.shapes, model.shapes)
+        mean = mean.at[kept].set(state.gaussian.mean)
+        sd = sd.at[kept].set(state.gaussian.sd)
         return State(FactorGaussian.diagonal(mean, sd)), {}
 
     def forget(self, model: Model, plan: Plan, state: State, arms: Array, key: Key) -> State:
         """Return the arms' weights to their prior."""
-        (mean, sd), own = model.typical(), owned_by(model, arms, model.shapes)
+        (mean, sd) = model.typical()
+        own = owned_by(model, arms, model.shapes)
         return State(
             FactorGaussian.diagonal(
                 jnp.where(own, mean, state.gaussian.mean), jnp.where(own, sd, state.gaussian.sd)

@@ -48,7 +48,8 @@ class Schedule(NamedTuple):
         self, batch: Batch, fade: Array | None, growth: float, problems: Sequence[Problem]
     ) -> "Schedule":
         """Count a batch. A refit is due once the rows have changed by the share `growth`."""
-        new, lost = batch.weight.sum(), 0.0 if fade is None else (1 - fade) * self.held
+        new = batch.weight.sum()
+        lost = 0.0 if fade is None else (1 - fade) * self.held
         failed = (self.found & jnp.array([problem.failed for problem in problems])).any()
         changed = self.changed + new + lost
         due = self.due | (changed > jnp.where(failed, _RETRY, growth) * self.fitted)

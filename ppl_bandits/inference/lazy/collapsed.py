@@ -43,7 +43,8 @@ class Collapsed:
     """A reduced part with its evidence. `z` holds the sampled latents, unconstrained."""
 
     def __init__(self, model: Model, evidence: Evidence) -> None:
-        self._model, self._evidence = model, evidence
+        self._model = model
+        self._evidence = evidence
         self._reduction: Reduction = model.reduction
         self._likelihoods = [
             summary.likelihood(evidence.tables[site])
@@ -52,14 +53,16 @@ class Collapsed:
 
     def log_posterior(self, z: Array) -> Array:
         """Return the log density, up to a constant. It can be differentiated once."""
-        sampled, history = self._reduction.sampled, self._evidence.history
+        sampled = self._reduction.sampled
+        history = self._evidence.history
         rest = sampled.log_prior(z) if history is None else history.log_posterior(sampled, z)
         return rest + self.summarised(z)
 
     def summarised(self, z: Array) -> Array:
         """Return the log likelihood of all but the history, without the collapsed latents."""
         sampled, _, counted, gaussian, *_ = self._reduction
-        latents, total = sampled.constrain(z), jnp.zeros(())
+        latents = sampled.constrain(z)
+        total = jnp.zeros(())
         if counted and self._evidence.counts:
             total += counts.log_marginal(counted, self._evidence.counts, latents)
         if gaussian is None:
@@ -86,7 +89,8 @@ class Collapsed:
         """Return each block's mean and root for the Gaussian latents, given the others."""
         blocks = self._reduction.gaussian
         assert blocks is not None
-        zero, slope = jnp.zeros((blocks.count, blocks.size)), jax.grad(self._joint(blocks, others))
+        zero = jnp.zeros((blocks.count, blocks.size))
+        slope = jax.grad(self._joint(blocks, others))
         # The log density is quadratic. Blocks do not interact, so one tangent serves all of them.
         at_zero, bend = jax.vmap(
             lambda unit: jax.jvp(slope, (zero,), (zero + unit,)), out_axes=(None, -1)
@@ -115,7 +119,9 @@ class Collapsed:
 
     def _untouched(self, latents: Latents, key: Key) -> Latents:
         """Draw from the prior for each arm with no rows, whose tails no pool would hold."""
-        model, axes, played = self._model, self._reduction.untouched, self._evidence.played
+        model = self._model
+        axes = self._reduction.untouched
+        played = self._evidence.played
         if played is None:
             return {}
 

@@ -55,7 +55,8 @@ class Evidence(NamedTuple):
         """Fade the old rows, and take in `batch`."""
         reduction: Reduction = model.reduction
         counted, tables, history, hashes, played = self
-        tables, lost = {}, jnp.array(False)
+        tables = {}
+        lost = jnp.array(False)
         if reduction.counted and counted:
             counted, problems = counts.added(reduction.counted, counted, batch, fade)
             lost |= problems.get(OVERFLOW, False)
@@ -86,7 +87,8 @@ class Evidence(NamedTuple):
 
     def carried(self, old: Model, model: Model, empty: "Evidence") -> "Evidence":
         """Put the evidence of `old` into the `empty` one of `model`, which has more arms."""
-        counted, played = self.counts, empty.played
+        counted = self.counts
+        played = empty.played
         if counted:
             counted = counts.carried_over(model.reduction.counted, old.reduction.counted, counted)
         tables = jax.tree.map(
@@ -126,7 +128,8 @@ def _hashed(batch: Batch) -> Array:
 
 def _places(hashes: Array, used: Array, batch: Batch) -> tuple[Array, Array, Array]:
     """Give each real row the place of an equal one, or the next free one."""
-    new, real = _hashed(batch), jnp.asarray(batch.weight) > 0
+    new = _hashed(batch)
+    real = jnp.asarray(batch.weight) > 0
 
     def place(row: Array | int, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         hashes, used, position = carry
@@ -145,7 +148,8 @@ def _places(hashes: Array, used: Array, batch: Batch) -> tuple[Array, Array, Arr
 
 def check_carried(old: Model, model: Model, example: Batch) -> None:
     """Raise unless the evidence of `old` means the same under `model`, which has more arms."""
-    before, after = old.reduction, model.reduction
+    before = old.reduction
+    after = model.reduction
     if _layout(before) != _layout(after):
         raise ValueError(OTHER_PLAN)
     if before.counted:

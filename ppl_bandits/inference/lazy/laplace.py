@@ -73,7 +73,8 @@ class LazyLaplace(Refitting[State], GaussianInference[State]):
     def init(self, model: Model, plan: Plan, key: Key) -> State:
         """Return the prior."""
         prior = self._online.init(model, plan, key).gaussian
-        latest, schedule = jax.tree.map(jnp.asarray, plan.example), Schedule.first(self.problems)
+        latest = jax.tree.map(jnp.asarray, plan.example)
+        schedule = Schedule.first(self.problems)
         shape = Shape.gaussian(plan, *prior.mean.shape)
         return State(prior, prior.mean, latest, Evidence.empty(model, plan), schedule, shape)
 
@@ -91,7 +92,8 @@ class LazyLaplace(Refitting[State], GaussianInference[State]):
             failed = [flag for problem, flag in found.items() if problem.failed]
             return new.gaussian, bent.any() | jnp.array(failed).any()
 
-        gaussian, due = state.gaussian, jnp.array(True)
+        gaussian = state.gaussian
+        due = jnp.array(True)
         if self.sequential:
             gaussian, due = rarely(~schedule.due, step, (gaussian, due))
         schedule = schedule._replace(due=due)

@@ -27,7 +27,8 @@ from ppl_bandits.rounds import Batch, Problem, Problems
 from ppl_bandits.types import Key
 
 _CHUNK = 16  # draws that are weighed together; the first chunk scouts for the rest
-_MAX_POOL, _POOL_NUMBERS = 1024, 2**22
+_MAX_POOL = 1024
+_POOL_NUMBERS = 2**22
 _SUMMARISES = 250  # draws between updates: an agent's, whose pool also carries its summaries
 _GROWTH = 0.5
 _REFIT_BELOW, _RETUNE_BELOW = 0.6, 0.15  # the effective share of the draws
@@ -98,7 +99,8 @@ class LazyNUTS(Refitting[State]):
     @classmethod
     def of(cls, model: Model, plan: Plan) -> "LazyNUTS":
         """Choose the settings for a reduced part."""
-        sampled, fewest = model.reduction.sampled, 0
+        sampled = model.reduction.sampled
+        fewest = 0
         if plan.sequential:
             fewest = min(max(-(-2 * plan.draws // _CHUNK), 2) * _CHUNK, _MAX_POOL)
             if plan.draws >= _SUMMARISES and sampled.dim <= MAX_DENSE:
@@ -123,7 +125,8 @@ class LazyNUTS(Refitting[State]):
 
     def init(self, model: Model, plan: Plan, key: Key) -> State:
         """Return untuned chains, and no evidence."""
-        nuts, sampled = self.nuts, model.reduction.sampled
+        nuts = self.nuts
+        sampled = model.reduction.sampled
         pool, stats = chains.no_draws(nuts.num_chains, nuts.num_samples, sampled.dim)
         weights = None
         if nuts.sequential:
@@ -150,7 +153,8 @@ class LazyNUTS(Refitting[State]):
         evidence, report = state.evidence.added(model, batch, fade)
         schedule = state.schedule.advanced(batch, fade, _GROWTH, self.problems)
         state = state._replace(evidence=evidence, schedule=schedule)
-        weights, due = None, jnp.array(True)
+        weights = None
+        due = jnp.array(True)
         if state.weights is not None:
             weights = self._reweighted(model, state, state.weights, batch, fade)
             size = _CHUNK * weights.chunks
@@ -165,7 +169,8 @@ class LazyNUTS(Refitting[State]):
     ) -> Weights:
         """Weigh the draws by the evidence that now holds `batch`, unless a refit is due anyway."""
         count, summarised, rows = weights[:3]
-        count, pool = jnp.where(state.schedule.due, 0, count), _in_chunks(state.pool)
+        count = jnp.where(state.schedule.due, 0, count)
+        pool = _in_chunks(state.pool)
         if state.evidence.history is not None:
             of_batch = functools.partial(model.reduction.sampled.log_likelihood, batch=batch)
             rows = rows if fade is None else fade * rows
@@ -177,20 +182,25 @@ class LazyNUTS(Refitting[State]):
         return _normalised(weights._replace(summarised=summarised, rows=rows, idle=idle))
 
     def _sampler(self, model: Model, evidence: Evidence) -> Sampler:
-        density, nuts = Collapsed(model, evidence).log_posterior, self.nuts
+        density = Collapsed(model, evidence).log_posterior
+        nuts = self.nuts
         return chains.sampler_for(
             model.reduction.sampled, density, nuts.target_accept, nuts.max_tree_depth
         )
 
     def refit(self, model: Model, state: State, key: Key) -> tuple[State, Problems]:
         """Replace the draws. Tune first if the rows have doubled, or the posterior has jumped."""
-        nuts, schedule, weights = self.nuts, state.schedule, state.weights
+        nuts = self.nuts
+        schedule = state.schedule
+        weights = state.weights
         # Chains that got stuck have a tuning that fits nothing, so they start over.
         stuck = schedule.found[self.problems.index(chains.STUCK)]
-        sampled, key_fresh = model.reduction.sampled, random.fold_in(key, -1)
+        sampled = model.reduction.sampled
+        key_fresh = random.fold_in(key, -1)
         fresh = chains.first_chains(sampled, nuts.num_chains, nuts.dense, key_fresh)
         start = select(stuck, fresh, state.chains)
-        count, burn_in = jnp.array(nuts.num_samples), jnp.array(chains.BURN_IN)
+        count = jnp.array(nuts.num_samples)
+        burn_in = jnp.array(chains.BURN_IN)
         tune = jnp.array(True)
         if weights is not None:
             wanted = (2 * schedule.changed).clip(self.fewest, nuts.num_samples)
@@ -198,10 +208,13 @@ class LazyNUTS(Refitting[State]):
             burn_in = jnp.maximum(2 * burn_in, count // 16)
             tune = (schedule.held >= 2 * state.tuned_at + 4) | (weights.share < _RETUNE_BELOW)
             tune |= stuck | (schedule.fitted == 0)
-        sampler, warmup, made = self._sampler(model, state.evidence), nuts.num_warmup, count
+        sampler = self._sampler(model, state.evidence)
+        warmup = nuts.num_warmup
+        made = count
         if self.effort is not None:
             sampler = sampler._replace(target_accept=self.effort.target_accept)
-            warmup, made = self.effort.warmup, count * self.effort.thinning
+            warmup = self.effort.warmup
+            made = count * self.effort.thinning
         run = chains.run_chains(sampler, start, state.pool.shape, warmup, tune, key, made, burn_in)
         memory = state.recent * ~stuck, state.stickiness * ~stuck
         recent, stickiness, report = chains.judged(run, count, *memory, nuts)
@@ -219,7 +232,9 @@ class LazyNUTS(Refitting[State]):
         """Give `count` chunks of new draws equal weights, and spread each along the chain."""
         place = jnp.arange(self.nuts.num_samples)
         pool = state.pool[:, place % _CHUNK * count + jnp.minimum(place // _CHUNK, count - 1)]
-        evidence, sampled, chunks = state.evidence, model.reduction.sampled, _in_chunks(pool)
+        evidence = state.evidence
+        sampled = model.reduction.sampled
+        chunks = _in_chunks(pool)
         summarised = rows = jnp.zeros(chunks.shape[:2])
         if evidence.tables or evidence.counts:
             summarised = _weighed(
@@ -245,7 +260,8 @@ class LazyNUTS(Refitting[State]):
     def examine(self, model: Model, state: State, key: Key, count: int) -> Draws:
         """Return a fit's chains. A bandit's chains run on, as tuned."""
         key_chains, key_rest = random.split(key)
-        z, stats = state.pool, state.stats
+        z = state.pool
+        stats = state.stats
         if stats is None:
             z, stats = chains.run_on(
                 self._sampler(model, state.evidence), state.chains, key_chains, count
@@ -323,5 +339,6 @@ def _picked(state: State, key: Key, count: int) -> Array:
 
 
 def _completed(model: Model, state: State, z: Array, key: Key) -> Latents:
-    collapsed, keys = Collapsed(model, state.evidence), random.key_array(key, len(z))
+    collapsed = Collapsed(model, state.evidence)
+    keys = random.key_array(key, len(z))
     return in_batches(lambda x: collapsed.completed(*x), (z, keys), _size(model))

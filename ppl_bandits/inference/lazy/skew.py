@@ -21,7 +21,9 @@ from ppl_bandits.numerics.hamiltonian import walk
 from ppl_bandits.numerics.newton import transform
 from ppl_bandits.types import Key
 
-_MAX_SKEW, _MAX_STRETCH, _MAX_SHIFT = 0.08, 0.2, 0.4
+_MAX_SKEW = 0.08
+_MAX_STRETCH = 0.2
+_MAX_SHIFT = 0.4
 _REACH = 1.5  # in sd, along each latent's own direction
 _BURN_IN = 40
 _GRID = np.sinh(np.linspace(-4.8, 4.8, 129)) / 2  # in sd: dense near the mode, and out to 30
@@ -39,7 +41,9 @@ class Shape(NamedTuple):
     @classmethod
     def gaussian(cls, plan: Plan, blocks: int, size: int) -> "Shape":
         """Return the shape of a posterior that needs no correction."""
-        numbers, fewest, most = 2**22, _FEWEST, 4096
+        numbers = 2**22
+        fewest = _FEWEST
+        most = 4096
         if plan.sequential:  # each update may copy the pool
             numbers = 2**14 if plan.draws >= _SUMMARISES else 0
             fewest = 512 if numbers and blocks * size <= 2**13 else fewest
@@ -48,7 +52,8 @@ class Shape(NamedTuple):
 
     def draw(self, gaussian: BlockGaussian, key: Key, scale: Array | float = 1.0) -> Array:
         """Return one vector. Each block picks its own member of the pool."""
-        noise, (count, blocks, size) = random.normal(key, gaussian.mean.shape), self.pool.shape
+        noise = random.normal(key, gaussian.mean.shape)
+        (count, blocks, size) = self.pool.shape
         index = (random.uniform(random.fold_in(key, 1), (blocks,)) * count).astype(int)
         # Many quantiles leave small gaps, and more noise would blur a sharp edge.
         fresh = _FRESH * (_FEWEST / count if size == 1 else 1) ** 0.5
@@ -90,7 +95,8 @@ def corrected(
 
     def sampled() -> tuple[Array, Array, Array, Array]:
         if size == 1:
-            u, acceptance = _quantiles(slope, *shape.pool.shape[:2]), jnp.ones(())
+            u = _quantiles(slope, *shape.pool.shape[:2])
+            acceptance = jnp.ones(())
         else:
             start = 0.3 * random.normal(random.fold_in(key, -1), (count * size,))
             u, acceptance = walk(log_density, start, _BURN_IN, len(shape.pool), key)
@@ -112,11 +118,13 @@ def _quantiles(slope: Callable[[Array], Array], count: int, blocks: int) -> Arra
 
     The density is that of all of them, so each one's own is found by integrating its gradient.
     """
-    widths, middle = jnp.diff(_GRID)[:, None], len(_GRID) // 2
+    widths = jnp.diff(_GRID)[:, None]
+    middle = len(_GRID) // 2
     slopes = slope(jnp.broadcast_to(_GRID[:, None], (len(_GRID), blocks)))
     rises = widths * (slopes[1:] + slopes[:-1]) / 2
     # Sums run outwards from the mode, since the far ends may overflow.
-    below, above = -jax.lax.cumsum(rises[:middle], reverse=True), jnp.cumsum(rises[middle:], 0)
+    below = -jax.lax.cumsum(rises[:middle], reverse=True)
+    above = jnp.cumsum(rises[middle:], 0)
     density = jnp.nan_to_num(jnp.exp(jnp.concatenate([below, jnp.zeros((1, blocks)), above])))
     mass = jnp.pad(jnp.cumsum(widths * (density[1:] + density[:-1]), 0), ((1, 0), (0, 0)))
     levels = (np.arange(count) + 0.5) / count

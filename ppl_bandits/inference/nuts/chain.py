@@ -116,7 +116,9 @@ def _transition(
 
 def _standing(sampler: Sampler, chain: Chain, noise: Array) -> tuple[Array, Array, _Here, Stats]:
     """Do the work of `_transition` where every latent is discrete, so that nothing moves."""
-    density, nothing, zero = sampler.log_density(chain.position), jnp.zeros(0), jnp.array(0)
+    density = sampler.log_density(chain.position)
+    nothing = jnp.zeros(0)
+    zero = jnp.array(0)
     valid = jnp.isfinite(density)
     acceptance = valid * sampler.target_accept
     stats = Stats(jnp.array(False), acceptance, zero, zero, -density, density, chain.step_size)
@@ -138,7 +140,8 @@ class _Window(NamedTuple):
         return cls(vector, jnp.zeros(()), jnp.stack([vector] * 2), jnp.zeros((2, *root.shape)))
 
     def add(self, move: Array, gradient: Array) -> "_Window":
-        size, here = self.size + 1, self.here + move
+        size = self.size + 1
+        here = self.here + move
         change = jnp.stack([here, gradient]) - self.mean
         square = change**2 if self.squares.ndim == 2 else change[:, :, None] * change[:, None, :]
         return _Window(
@@ -159,7 +162,8 @@ class _Window(NamedTuple):
         if not dense:
             return root * scale
         outer = jnp.outer(scale, scale)
-        spread, steepness = self.squares[0] / outer, self.squares[1] * outer
+        spread = self.squares[0] / outer
+        steepness = self.squares[1] * outer
         # A ridge keeps directions that the window has not seen as they are.
         ridge = jnp.where(diagonal, spread, 0) * jnp.minimum(1.0, (len(root) / self.size) ** 2)
         lower = jax.lax.linalg.cholesky(spread + ridge, symmetrize_input=False)
@@ -203,7 +207,8 @@ def run_chain(
         # Finding out where it stands is no transition, unless that makes the chain restart.
         counts = here.known | ~there.known
         if len(chain.root) < len(position):
-            before, key_sweep = position, random.fold_in(key, -1 - number)
+            before = position
+            key_sweep = random.fold_in(key, -1 - number)
             sweep = functools.partial(sampler.lattice.swept, sampler.log_density, before, key_sweep)
             position = rarely(counts, sweep, before)
             there = there._replace(known=there.known & (position == before).all())

@@ -150,7 +150,8 @@ def judged(
     run: Run, count: Array | int, recent: Array, stickiness: Array, method: Settings
 ) -> tuple[Array, Array, Problems]:
     """Add a run of `count` draws a chain to the fading counts of `State`, and list the problems."""
-    stats, made = run.stats, count * len(run.pool)
+    stats = run.stats
+    made = count * len(run.pool)
     events = (made, stats.diverging.sum(), (stats.tree_depth >= method.max_tree_depth).sum())
     kept = jnp.maximum(0.0, 1 - made / _MEMORY)
     total, divergent, deep = recent = kept * recent + jnp.array(events)

@@ -84,10 +84,8 @@ class WarmNUTS(PoolInference[State]):
     ) -> tuple[State, Problems]:
         """Continue the chains on all the rows, tuning them first if that is due."""
         history = state.history.extend(batch, fade)
-        sampler, until_tuning = (
-            self._sampler(model, history),
-            state.until_tuning - batch.weight.sum(),
-        )
+        sampler = self._sampler(model, history)
+        until_tuning = state.until_tuning - batch.weight.sum()
         run = run_chains(
             sampler, state.chains, state.pool.shape, self.num_warmup, until_tuning <= 0, key
         )

@@ -61,7 +61,8 @@ def _redrawn(
     """
     place, low, high = coordinate
     key_stride, key_offset, key_pick = random.split(random.fold_in(key, place), 3)
-    now, size = jnp.rint(z[place]).clip(low, high), high - low + 1
+    now = jnp.rint(z[place]).clip(low, high)
+    size = high - low + 1
     doublings = jnp.minimum(jnp.ceil(jnp.log2(size / width)), _MAX_DOUBLINGS)
     stride = jnp.rint(2.0 ** jnp.floor(random.uniform(key_stride) ** 2 * (doublings + 1)))
     window = now + stride * (jnp.arange(width) - random.integer(key_offset, width))

@@ -49,7 +49,9 @@ class _Walk(NamedTuple):
     """The log weights behind `picked` and `candidate`, the summed acceptance, and how it ended."""
 
 
-_GOING, _TURNED, _DIVERGED = 0.0, 1.0, 2.0
+_GOING = 0.0
+_TURNED = 1.0
+_DIVERGED = 2.0
 
 
 def doublings(steps: Array) -> Array:

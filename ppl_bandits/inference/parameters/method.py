@@ -35,7 +35,8 @@ UNSETTLED = Problem(
     "them nearer to their scale.",
 )
 _PROBLEMS = (NO_EVIDENCE, UNSETTLED)
-_GROWTH, _NETWORK_GROWTH = 0.25, 0.1
+_GROWTH = 0.25
+_NETWORK_GROWTH = 0.1
 _STEPS, _ROUNDS = 25, 80  # gradients in a round, and the most rounds in a fit
 _SETTLED = 0.01  # a gain in log evidence for each parameter: that of moving by a seventh of an sd
 _NETWORK = 100  # parameters; with more, a bandit refits more often, by a single round
@@ -70,7 +71,8 @@ class WithParameters(LazyInference[State]):
 
     def init(self, model: Model, plan: Plan, key: Key) -> State:
         """Return the parameters' initial values, and the method's first state."""
-        given, schedule = self.method.init(model, plan, key), Schedule.first(_PROBLEMS)
+        given = self.method.init(model, plan, key)
+        schedule = Schedule.first(_PROBLEMS)
         return State(History.empty(plan), no_hashes(), model.first_params(), given, schedule)
 
     def absorb(
@@ -79,7 +81,8 @@ class WithParameters(LazyInference[State]):
         """Keep the rows, and in a bandit have the method learn them."""
         history, hashes = merged(state.history, state.hashes, batch, fade)
         growth = _NETWORK_GROWTH if state.params.size > _NETWORK else _GROWTH
-        schedule, given = state.schedule.advanced(batch, fade, growth, _PROBLEMS), state.given
+        schedule = state.schedule.advanced(batch, fade, growth, _PROBLEMS)
+        given = state.given
         report: Problems = {}
         if self.sequential:
             with model.at(state.params):
@@ -92,7 +95,8 @@ class WithParameters(LazyInference[State]):
     def refit_if_due(self, model: Model, state: State, key: Key) -> tuple[State, Problems]:
         """If it is due, move the parameters and relearn the rows. Then let the method refit."""
         key_search, key_init, key_update, key_refit = random.split(key, 4)
-        flags, rows = CheckFlags(), state.history.rows()
+        flags = CheckFlags()
+        rows = state.history.rows()
         example = take(rows, slice(1))._replace(weight=jnp.zeros(1))
         plan = Plan(example, len(rows.weight), self.draws, self.sequential, self.forgets)
 
@@ -121,7 +125,9 @@ class WithParameters(LazyInference[State]):
         stop exploring. A network would learn its rows by heart. So in both cases a Cauchy prior
         holds the parameters near their start.
         """
-        count, held, first = state.params.size, state.schedule.held, model.first_params()
+        count = state.params.size
+        held = state.schedule.held
+        first = model.first_params()
         anchor = (self.sequential or count > _NETWORK) / (1 + held / (_ANCHORED_ROWS * count))
         rounds = 1 if self.sequential and count > _NETWORK else _ROUNDS
         with model.at(state.params):

@@ -24,7 +24,8 @@ from ppl_bandits.rounds import Batch
 from ppl_bandits.types import Key
 
 _Sums = TypeVar("_Sums")
-_FULL_RANK, _FEWEST_PAIRS = 64, 16
+_FULL_RANK = 64
+_FEWEST_PAIRS = 16
 
 Guides = list[svi.Guide | None]
 """For each part that reads a parameter, the guide behind its ELBO; None if it is exact."""
@@ -134,10 +135,8 @@ def _through_sums(
 
 def _gram(model: Model, rows: Batch) -> tuple[Array, Array, Array]:
     """Return each block's Gram matrix and count, and the rest of the log likelihood."""
-    blocks, (block, x, y, weight) = (
-        regression.proof(model).blocks,
-        regression.design_of(model, rows),
-    )
+    blocks = regression.proof(model).blocks
+    (block, x, y, weight) = regression.design_of(model, rows)
     wide = jnp.column_stack([x, y])
     gram = (wide.T @ wide)[None]
     if blocks.count > 1:
@@ -148,7 +147,8 @@ def _gram(model: Model, rows: Batch) -> tuple[Array, Array, Array]:
 
 
 def _of_regression(model: Model, sums: tuple[Array, Array, Array]) -> Array:
-    (gram, count, rest), (_, blocks, noise) = sums, regression.proof(model)
+    (gram, count, rest) = sums
+    (_, blocks, noise) = regression.proof(model)
     prior = gaussian_prior(model, blocks, regression.unit_noise(model))
     miss = jnp.column_stack([-prior.mean, jnp.ones(blocks.count)])  # gives y - x @ mean
     pull = transform(gram, miss)
@@ -177,11 +177,9 @@ def _of_counts(model: Model, sums: tuple[counts.State, Array]) -> Array:
     (first, second), log_likelihood = sums
     latents = model.constrain(jnp.zeros(model.dim))
     for name, hits in unpack(first, model.shapes).items():
-        x, rest, family = (
-            latents[name],
-            unpack(second, model.shapes)[name],
-            model.forms[name].family,
-        )
+        x = latents[name]
+        rest = unpack(second, model.shapes)[name]
+        family = model.forms[name].family
         other = jnp.log1p(-x) if family is dist.Beta else -x * (family is dist.Gamma)
         log_likelihood -= (hits * jnp.log(x) + rest * other).sum()
     return log_likelihood + counts.log_marginal(model, (first, second), {})

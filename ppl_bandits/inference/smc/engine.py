@@ -119,7 +119,8 @@ class TemperedSMC(Inference[State]):
             random.key_array(key, self.num_particles)
         )
         log_weight = jnp.where(jnp.isfinite(pool).all(-1), 0.0, -jnp.inf)
-        zeros, history = jnp.zeros(len(pool)), History.empty(plan)
+        zeros = jnp.zeros(len(pool))
+        history = History.empty(plan)
         cumulative = _cumulative(log_weight)
         return State(
             pool, log_weight, cumulative, zeros, jnp.full((), 0.6), history, jnp.array(True)
@@ -137,9 +138,11 @@ class TemperedSMC(Inference[State]):
         self, model: Model, state: State, batch: Batch, fade: Array | None, key: Key
     ) -> tuple[State, Problems]:
         """Carry the particles from the old weights of the rows to the new ones."""
-        old, history = state.history, state.history.extend(batch, fade)
+        old = state.history
+        history = state.history.extend(batch, fade)
 
-        kept, faded = jnp.where(state.fresh, 0.0, 1.0), 1.0 if fade is None else fade
+        kept = jnp.where(state.fresh, 0.0, 1.0)
+        faded = 1.0 if fade is None else fade
 
         def on_history(pool: Array) -> Array:
             return jax.vmap(lambda z: old.log_likelihood(model, z))(pool)

@@ -38,7 +38,8 @@ class Moved(NamedTuple):
 
 
 def _correlation(a: Array, b: Array) -> Array:
-    a, b = a - a.mean(0), b - b.mean(0)
+    a = a - a.mean(0)
+    b = b - b.mean(0)
     return jnp.nan_to_num((a * b).sum(0) / jnp.sqrt((a**2).sum(0) * (b**2).sum(0)))
 
 

@@ -65,7 +65,8 @@ class Guide(eqx.Module):
 
     def draw(self, model: Model, params: _Params, key: Key) -> tuple[Array, Array]:
         """Return an unconstrained vector and its log density, up to a constant."""
-        (centre, spread), (u, log_q) = model.typical(), self.standardised(params, key)
+        (centre, spread) = model.typical()
+        (u, log_q) = self.standardised(params, key)
         return centre + spread * u, log_q
 
     def draws(self, model: Model, params: _Params, key: Key, count: int) -> tuple[Array, Array]:
@@ -75,7 +76,8 @@ class Guide(eqx.Module):
 
 def trace_guide(make: Callable[..., autoguide.AutoGuide], dim: int) -> Guide:
     """Trace an autoguide, which is then known by what it computes, whatever globals it read."""
-    make, first_key = isolated(make), random.key_from_seed(0)
+    make = isolated(make)
+    first_key = random.key_from_seed(0)
 
     def stand_in() -> None:
         numpyro.sample("u", dist.Normal().expand((dim,)).to_event(1))

@@ -158,7 +158,8 @@ def draws_and_entropy(guide: Guide, noise: Array) -> tuple[Array, Array]:
         draws = guide.mean + jnp.einsum("bij,mj->mbi", guide.root, noise)
         return jax.vmap(guide.blocks.join)(draws), jnp.log(jnp.diagonal(guide.root, 0, 1, 2)).sum()
     size, rank = guide.factor.shape
-    draws, entropy = guide.mean + guide.sd * noise[:, :size], jnp.log(guide.sd).sum()
+    draws = guide.mean + guide.sd * noise[:, :size]
+    entropy = jnp.log(guide.sd).sum()
     if rank:
         scaled = guide.factor / guide.sd[:, None]
         draws += noise[:, size:] @ guide.factor.T

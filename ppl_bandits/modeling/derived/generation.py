@@ -44,7 +44,8 @@ class Generator(eqx.Module):
     ) -> None:
         self.model = model = read_model(function, rows, None, num_arms, source, level_counts)
         _check_fixed(model, fixed)
-        caller, stand_in = model.caller, as_read(model)[2]
+        caller = model.caller
+        stand_in = as_read(model)[2]
         names = _drawn_sites(model, source)
         first = jax.tree.map(lambda x: np.array(x[:1]), rows)
 
@@ -133,7 +134,9 @@ def drawn_rewards(
     its part of `stand_in`, and the model runs again with the same key.
     """
     names = [n for n in model.observed if model.forms[n].family is not dist.Unit]
-    observers, reward, drawn = observers_of(model), stand_in, {}
+    observers = observers_of(model)
+    reward = stand_in
+    drawn = {}
     for _ in names:
         sites = _forwards(caller, latents, row, reward, key, names, params)
         shapes = {name: model.graph.shapes[model.outputs.sites[name].value] for name in names}
@@ -158,7 +161,8 @@ def observers_of(model: Model) -> dict[int, str]:
     """Return, by its variable, the site that observes each array of the reward as it is."""
     found: dict[int, str] = {}
     for name in (n for n in model.observed if model.forms[n].family is not dist.Unit):
-        value, graph = model.outputs.sites[name].value, model.graph
+        value = model.outputs.sites[name].value
+        graph = model.graph
         nodes, used = graph.needed(value)
         if all(node.primitive.name in RESHAPING for node in nodes):
             for variable in used.intersection(jax.tree.leaves(model.inputs.reward)):
@@ -169,7 +173,8 @@ def observers_of(model: Model) -> dict[int, str]:
 
 def _drawn_sites(model: Model, source: str) -> object:
     """Return the reward's form with a site's name for each array, or refuse to draw it."""
-    form, observers = model.inputs.reward, observers_of(model)
+    form = model.inputs.reward
+    observers = observers_of(model)
     if not isinstance(form, dict) and len(model.observed) != 1:
         raise ValueError(
             f"The model observes {model.observed} from one array, so {source} cannot draw its "

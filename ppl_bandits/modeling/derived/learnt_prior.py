@@ -29,7 +29,8 @@ FAMILIES = {
     kind.__name__: kind
     for kind in (dist.Beta, dist.Gamma, dist.InverseGamma, dist.Dirichlet, dist.CategoricalProbs)
 }
-GAUSSIAN, WARPED = "Gaussian", "warped Gaussian"
+GAUSSIAN = "Gaussian"
+WARPED = "warped Gaussian"
 
 
 class LearntSite(NamedTuple):
@@ -81,7 +82,9 @@ class Warp(transforms.Transform[Any]):
     domain = codomain = constraints.real_vector
 
     def __init__(self, centre: Any, spread: Any, power: Any) -> None:
-        self.centre, self.spread, self.power = centre, spread, power
+        self.centre = centre
+        self.spread = spread
+        self.power = power
 
     def _power(self, x: Any) -> tuple[Array, Array]:
         sign = jnp.where(x >= 0, 1.0, -1.0)
@@ -167,7 +170,8 @@ def check_inputs(function: object, rows: Rows, categories: Categories) -> None:
     """Object to inputs under which the weights of a learnt prior would mean something else."""
     if not isinstance(function, LearntPrior):
         return
-    learnt, now = function.learnt, columns_of(rows)
+    learnt = function.learnt
+    now = columns_of(rows)
     changed = [(learnt.columns, now)] if learnt.columns and now else []
     for column, levels in learnt.levels:
         given = categories.get(column, levels)
@@ -221,7 +225,9 @@ def _is_taken(learnt: LearntSite, site: Message | None) -> bool:
 
 def _sample(group: LearntGroup, own: dict[str, Message], values: dict[str, Any]) -> None:
     """Sample those of a group's latents that the model has, each given the ones before it."""
-    start, known, offsets = 0, list[int](), list[Any]()
+    start = 0
+    known = list[int]()
+    offsets = list[Any]()
     for site in group.sites:
         if site.family in FAMILIES:
             if _is_taken(site, own.get(site.name)):
@@ -231,7 +237,8 @@ def _sample(group: LearntGroup, own: dict[str, Message], values: dict[str, Any])
                 )
             continue
         size = site.arguments[0].size if site.family == WARPED else math.prod(site.shape)
-        index, start = np.arange(start, start + size), start + size
+        index = np.arange(start, start + size)
+        start = start + size
         if not _is_taken(site, own.get(site.name)):
             continue
         mean, root = _conditional(group, index, known, offsets)
@@ -251,22 +258,27 @@ def _conditional(
     group: LearntGroup, index: Integers, known: list[int], offsets: list[Any]
 ) -> tuple[Any, Any]:
     """Return the mean of some coordinates given the `known` ones, and a root of the covariance."""
-    mean, covariance = group.mean[index], group.covariance
+    mean = group.mean[index]
+    covariance = group.covariance
     if covariance.ndim == 1:
         return mean, np.sqrt(covariance[index])
-    own, cross = covariance[index][:, index], covariance[known][:, index]
+    own = covariance[index][:, index]
+    cross = covariance[known][:, index]
     if known:
         slope = np.linalg.solve(covariance[known][:, known], cross).T
-        mean, own = mean + jnp.asarray(slope) @ jnp.concatenate(offsets), own - slope @ cross
+        mean = mean + jnp.asarray(slope) @ jnp.concatenate(offsets)
+        own = own - slope @ cross
     return mean, np.sqrt(own[0]) if len(index) == 1 else np.linalg.cholesky(own)
 
 
 def _steps(learnt: LearntSite, site: Message) -> list[transforms.Transform[Any]]:
     """Return the maps from a latent's Gaussian coordinates to the latent."""
-    size, shape = math.prod(learnt.shape), tuple(learnt.shape)
+    size = math.prod(learnt.shape)
+    shape = tuple(learnt.shape)
     if learnt.family == GAUSSIAN:
         return [transforms.ReshapeTransform(shape, (size,))]
-    bijection, size = sites.transform(site), learnt.arguments[0].size
+    bijection = sites.transform(site)
+    size = learnt.arguments[0].size
     reshape = transforms.ReshapeTransform(bijection.inverse_shape(shape), (size,))
     return [Warp(*learnt.arguments), reshape, bijection]
 

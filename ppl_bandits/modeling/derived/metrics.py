@@ -23,7 +23,8 @@ class _Measured(Messenger):
 
     def __init__(self, function: ModelFunction, metric: str, model: Model) -> None:
         variables = model.inputs.latents | model.deterministic
-        self._metric, self._shared = metric, metric in variables
+        self._metric = metric
+        self._shared = metric in variables
         read = model.labels[variables[metric]].sites if self._shared else frozenset()
         self._by_arm = not read.isdisjoint(arm_latents(model))
         self._latents = list(model.shapes)

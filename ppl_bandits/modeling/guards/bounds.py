@@ -16,7 +16,8 @@ def lookups(graph: Graph, wanted: Variables) -> list[Lookup]:
     """Return the lookups on the way to the variables `wanted`."""
     found: list[Lookup] = []
     for node in lookup_nodes(graph, wanted):
-        name, params = node.primitive.name, node.params
+        name = node.primitive.name
+        params = node.params
         limits = np.subtract(graph.shapes[node.inputs[0]], params["slice_sizes"])
         if name == "dynamic_slice":
             found += zip(node.inputs[1:], limits, strict=True)
@@ -43,5 +44,6 @@ def inside(found: list[Lookup], indices: list[Array]) -> Array:
 def stays_in_bounds(function: Traced, *args: object) -> Array:
     """Tell whether a traced function indexes within bounds on these arguments."""
     graph = function.graph
-    found, known = lookups(graph, graph.outputs), function.arrays | assign(graph.inputs, args)
+    found = lookups(graph, graph.outputs)
+    known = function.arrays | assign(graph.inputs, args)
     return inside(found, graph.run([variable for variable, _ in found], known))

@@ -20,7 +20,9 @@ from ppl_bandits.types import Columns, HostArray, Numbers
 
 def check_dependence(model: Model) -> None:
     """Refuse a model whose priors read the rows, or whose likelihood ignores the reward."""
-    graph, inputs, outputs = model.graph, model.inputs, model.outputs
+    graph = model.graph
+    inputs = model.inputs
+    outputs = model.outputs
     for name in model.shapes:
         site = outputs.sites[name]
         of_rows = inputs.row, inputs.reward, inputs.per_row
@@ -92,7 +94,8 @@ def _both_ways(
 
     The latents lie about `shift` of the prior's spreads from its centre.
     """
-    outputs, (centre, spread) = model.outputs, model.typical()
+    outputs = model.outputs
+    (centre, spread) = model.typical()
     noise = random.normal(random.key_from_seed(0), (model.dim,))
     known = model.given(model.constrain(centre + spread.clip(max=1.0) * (shift + 0.3 * noise)))
     # XLA could fold a float32 constant's terms on one side only, and round them differently there.
@@ -123,7 +126,8 @@ def _both_ways(
 
 def _some_values(latent: Latent, count: int) -> HostArray:
     """Return unconstrained values that differ from row to row."""
-    rng, shape = np.random.default_rng(0), (count, *latent.free_shape)
+    rng = np.random.default_rng(0)
+    shape = (count, *latent.free_shape)
     if latent.bounds is None:
         return 0.5 * rng.normal(size=shape)
     low, high = np.nan_to_num(latent.bounds, posinf=1, neginf=0)

@@ -57,7 +57,8 @@ def counts_from_end(
 def _wraps(graph: Graph, nodes: list[Node]) -> list[int]:
     """Return the results of the `where(i < 0, i + size, i)` that JAX puts before a lookup."""
     made_by = {variable: node for node in nodes for variable in node.outputs}
-    indices, found = set[int](), []
+    indices = set[int]()
+    found = []
     for node in reversed(nodes):
         name = node.primitive.name
         if name in _LOOKUPS:
@@ -79,7 +80,8 @@ def _of(graph: Graph, marks: Marks, variable: int) -> Array:
 
 def _copied(graph: Graph, node: Node, marks: Marks, evaluate: Evaluate) -> Marks:
     """Move the marks as the node moves elements; give none if a latent decides where to."""
-    name, params = node.primitive.name, node.params
+    name = node.primitive.name
+    params = node.params
     if name == "convert_element_type":
         return {node.outputs[0]: marks[node.inputs[0]]}
     data = range(len(node.inputs))[MOVES[name]]
@@ -98,7 +100,9 @@ def _copied(graph: Graph, node: Node, marks: Marks, evaluate: Evaluate) -> Marks
 
 def _spread(graph: Graph, node: Node, marks: Marks, evaluate: Evaluate) -> Marks:
     """Mark the node's outputs wherever a marked element of its inputs can change them."""
-    name, params, shape = node.primitive.name, node.params, graph.shapes[node.outputs[0]]
+    name = node.primitive.name
+    params = node.params
+    shape = graph.shapes[node.outputs[0]]
     marked = [marks[v] for v in node.inputs if v in marks]
     anywhere = jnp.array([x.any() for x in marked]).any()
     elementwise = name not in _MIXING and all(

@@ -119,7 +119,8 @@ def arm_blocks(model: Model, wanted: Variables, sites: list[str]) -> Blocks | No
 
     The caller has shown that the priors of `sites` do not depend on each other.
     """
-    active, count = ActiveLatents(model, wanted, sites), model.num_arms or 1
+    active = ActiveLatents(model, wanted, sites)
+    count = model.num_arms or 1
     if count == 1 or not active.by_arm_alone or active.total % count:
         return None
     if not 0 < active.size <= _MAX_REPEATS * active.total // count:

@@ -105,7 +105,8 @@ def _largest_set(
 
 def _arm_blocks(model: Model, gaussian: list[str], grams: Collection[str]) -> Blocks | None:
     """Return those of the Gaussian latents that fall into one independent block for each arm."""
-    axes, count = own_axes(model, gaussian), model.num_arms or 1
+    axes = own_axes(model, gaussian)
+    count = model.num_arms or 1
     if not axes or not set(readers(model, axes)) <= set(grams):
         return None
     shapes = {name: shape for name, shape in model.shapes.items() if name in axes}

@@ -81,7 +81,8 @@ def family_name(model: Model, site: str) -> str:
 
 def plainly_weighted(model: Model, name: str) -> bool:
     """Tell whether any mask or scale of a site is only a weight, which no latent reaches."""
-    form, site = model.forms[name], model.outputs.sites[name]
+    form = model.forms[name]
+    site = model.outputs.sites[name]
     if site.weight is None or form.altered == "a factor":
         return not form.altered
     shapes = model.graph.shapes
@@ -100,7 +101,8 @@ def prove_gaussian(model: Model, sites: list[str]) -> None:
     weights = {name: model.inputs.latents[name] for name in sites if name in model.shapes}
     labels = label_graph(model.graph, weights)
     for name in sites:
-        site, reason = model.outputs.sites[name], ""
+        site = model.outputs.sites[name]
+        reason = ""
         spreads = (labels[v].sites for param, v in site.params.items() if param != "loc")
         if site.residual is None or (name in weights and not model.forms[name].real):
             reason = f"{name!r} needs a Gaussian prior but has {family_name(model, name)}"
@@ -218,7 +220,8 @@ def _prove_noise(model: Model, noise: str, blocks: Blocks) -> None:
         raise NoProofError(f"the prior of {noise!r} depends on another latent", noise)
     # Where each scale reads one element alone, which is proved last, that element is a scalar.
     labels = label_graph(model.graph, model.inputs.latents, scalars={noise})
-    power, scales = NOISE_POWERS[model.forms[noise].family], {}
+    power = NOISE_POWERS[model.forms[noise].family]
+    scales = {}
     for name in [*blocks.shapes, *model.observed]:
         params = model.outputs.sites[name].params
         plain = model.forms[name].family in (dist.Normal, dist.LogNormal, dist.MultivariateNormal)

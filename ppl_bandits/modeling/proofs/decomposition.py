@@ -67,7 +67,8 @@ def _split(model: Model) -> tuple[Model, ...]:
             groups = [g for g in groups if g not in linked] + [{site}.union(own, *linked)]
     if groups == [set(model.forms)]:
         return ()
-    parts, rest = [], set[str]()
+    parts = []
+    rest = set[str]()
     # The order of the latents is checked when an agent is loaded, so the parts follow it.
     for group in sorted(groups, key=lambda sites: [name not in sites for name in model.shapes]):
         proved = structure(part := model.restricted(group))
@@ -83,7 +84,8 @@ def _split(model: Model) -> tuple[Model, ...]:
 def _reduce(model: Model) -> Reduction:
     unsummarised: dict[str, Obstacle] = {}
     uncollapsed: dict[str, Obstacle] = {}
-    glm, summaries = structure(model).glm, {}
+    glm = structure(model).glm
+    summaries = {}
     counted = collapse.counted_sites(model, uncollapsed)
     if model.shapes.keys() <= set(counted):
         counted = []

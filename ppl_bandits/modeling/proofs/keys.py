@@ -62,7 +62,9 @@ class Keys(NamedTuple):
 
 def find_keys(model: Model, wanted: Variables) -> Keys:
     """Return the arm, and each other single index into latents, on the way to `wanted`."""
-    graph, row, arm = model.graph, model.inputs.row, model.inputs.arm
+    graph = model.graph
+    row = model.inputs.row
+    arm = model.inputs.arm
     of_arm = graph.reached(arm) if model.num_arms else set()
     of_row = graph.reached((row, model.inputs.reward))
     found = {arm: model.num_arms} if model.num_arms and graph.depends(wanted, arm) else {}
@@ -74,7 +76,8 @@ def find_keys(model: Model, wanted: Variables) -> Keys:
     }
     joined = {n.outputs[0]: n.inputs for n in graph.nodes if n.primitive.name == "concatenate"}
     for index, limit in lookups(graph, wanted):
-        digits, limits = joined.get(index, (index,)), np.ravel(limit).tolist()
+        digits = joined.get(index, (index,))
+        limits = np.ravel(limit).tolist()
         if index in into_latents and len(digits) == len(limits):
             for digit, largest in zip(digits, limits, strict=True):
                 single = math.prod(graph.shapes[digit]) == 1 and not model.labels[digit].sites

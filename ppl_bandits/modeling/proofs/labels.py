@@ -89,7 +89,8 @@ def _scans_affinely(graph: Graph, node: Node, inputs: list[Label]) -> bool:
         return sum(body.shapes[a] == graph.shapes[b] for a, b in zip(inner, outer, strict=True))
 
     # The carry comes last of the inputs that have no axis of steps, and first of the results.
-    stop, carried = unstacked(body.inputs, node.inputs), unstacked(body.outputs, node.outputs)
+    stop = unstacked(body.inputs, node.inputs)
+    carried = unstacked(body.outputs, node.outputs)
     carry = body.inputs[stop - carried : stop]
     seeds = {v: Label(x.sites, affine=x.affine) for v, x in zip(body.inputs, inputs, strict=True)}
     while True:
@@ -193,10 +194,12 @@ def _product(name: str, inputs: list[Label], other: Label, scalar: bool) -> Labe
 
 
 def _keeps_last_axis(graph: Graph, node: Node) -> bool:
-    before, after = graph.shapes[node.inputs[0]], graph.shapes[node.outputs[0]]
+    before = graph.shapes[node.inputs[0]]
+    after = graph.shapes[node.outputs[0]]
     if not before or before[-1:] != after[-1:]:
         return False
-    name, params = node.primitive.name, node.params
+    name = node.primitive.name
+    params = node.params
     if name == "broadcast_in_dim":
         return bool(params["broadcast_dimensions"][-1] == len(after) - 1)
     if name == "gather":

@@ -36,7 +36,9 @@ def uphill(score: Score, rows: Rows) -> Array | None:
     graph = Graph(score, take(rows, slice(1)), open_ended=True)
     labels = label_graph(graph, {"features": graph.inputs[0].features})
     made_by = {variable: node for node in graph.nodes for variable in node.outputs}
-    variable, sign, factors = graph.outputs, 1, []
+    variable = graph.outputs
+    sign = 1
+    factors = []
     while not labels[variable].affine:
         node = made_by[variable]
         name = node.primitive.name
@@ -48,7 +50,8 @@ def uphill(score: Score, rows: Rows) -> Array | None:
         varying = [place for place, v in enumerate(node.inputs) if labels[v].sites]
         if len(varying) > 1 or (name, varying[0]) not in _MONOTONE:
             return None
-        variable, sign = node.inputs[varying[0]], sign * _MONOTONE[name, varying[0]]
+        variable = node.inputs[varying[0]]
+        sign = sign * _MONOTONE[name, varying[0]]
         if math.prod(graph.shapes[variable]) != 1:
             return None
         if name in ("mul", "div"):

@@ -25,7 +25,8 @@ def has_unclaimed_latents(model: Model) -> bool:
     """Tell whether `arm` indexes latents that look like the arms' own, but are not known to be."""
     if structure(model).blocks.count > 1:
         return False
-    graph, arm = model.graph, model.inputs.row.arm
+    graph = model.graph
+    arm = model.inputs.row.arm
     for node in lookup_nodes(graph, touched_by_rows(model)):
         sites = model.labels[node.inputs[0]].sites
         if (
@@ -77,11 +78,13 @@ def own_axes(model: Model, latents: Collection[str]) -> dict[str, int]:
 
     That covers the rows, and the priors of those same latents where they are Gaussian.
     """
-    count, sites = model.num_arms or 1, model.outputs.sites
+    count = model.num_arms or 1
+    sites = model.outputs.sites
     rows = [sites[name].log_prob for name in model.observed]
     choices = {}
     for name in latents if count > 1 else ():
-        shape, plate = model.shapes[name], dict(model.forms[name].plates).get("arm")
+        shape = model.shapes[name]
+        plate = dict(model.forms[name].plates).get("arm")
         axes = [a for a in range(len(shape) - model.forms[name].event_dim) if shape[a] == count]
         if axes:
             choices[name] = [plate + len(shape)] if plate and plate + len(shape) in axes else axes

@@ -39,10 +39,15 @@ class Separation:
     """
 
     def __init__(self, model: Model, keys: Keys, variable: int, site: str) -> None:
-        self._model, self._variable = model, variable
-        graph, varying = model.graph, keys.varying(model)
+        self._model = model
+        self._variable = variable
+        graph = model.graph
+        varying = keys.varying(model)
         keyed = graph.reached((model.inputs.latents, keys.variables))
-        self._varying, ranks, steps, causes = varying, dict[int, int](), {}, dict[int, str]()
+        self._varying = varying
+        ranks = dict[int, int]()
+        steps = {}
+        causes = dict[int, str]()
         for node in graph.needed(variable)[0]:
             result = node.outputs[0]
             latent = bool(model.labels[result].sites)
@@ -56,7 +61,8 @@ class Separation:
             rank = self._rank(node, ranks, keyed)
             broken = next((causes[v] for v in node.inputs if v in causes), None)
             if broken is None and rank and rank * self._size(result) <= _MAX_NUMBERS:
-                ranks[result], steps[result] = rank, node
+                ranks[result] = rank
+                steps[result] = node
             elif latent:
                 causes |= dict.fromkeys(node.outputs, broken or node.primitive.name)
         if variable in causes:
@@ -79,7 +85,8 @@ class Separation:
 
     def _rank(self, node: Node, ranks: dict[int, int], keyed: set[int]) -> int:
         """Return the number of products in a node's result, or 0 if it is no such sum."""
-        name, each = node.primitive.name, [ranks.get(v, 1) for v in node.inputs]
+        name = node.primitive.name
+        each = [ranks.get(v, 1) for v in node.inputs]
         rounds = self._model.graph.dtypes[node.outputs[0]] != np.float64
         if rounds and name in ("div", "convert_element_type"):
             return 0
@@ -98,10 +105,8 @@ class Separation:
         if name == "reduce_sum":
             return each[0] * self._size(node.inputs[0]) // max(self._size(node.outputs[0]), 1)
         if name == "dot_general":
-            shape, summed = (
-                self._model.graph.shapes[node.inputs[0]],
-                node.params["dimension_numbers"][0][0],
-            )
+            shape = self._model.graph.shapes[node.inputs[0]]
+            summed = node.params["dimension_numbers"][0][0]
             return math.prod(each) * math.prod(shape[axis] for axis in summed)
         return 0
 
@@ -110,7 +115,8 @@ class Separation:
 
         Each such factor is a product of leaves, so unrelated numbers as leaves tell them apart.
         """
-        rng, graph = np.random.default_rng(0), self._model.graph
+        rng = np.random.default_rng(0)
+        graph = self._model.graph
         cases = max(
             (len(n.inputs) for n in self._steps if n.primitive.name == "select_n"), default=0
         )
@@ -169,7 +175,9 @@ def _reader(values: dict[int, Array]) -> Callable[[int, int | None], Array]:
 
 def _combined(node: Node, operands: list[Array], shape: tuple[int, ...], of_row: bool) -> Array:
     """Apply a node to one side's factors, which have a last axis of products."""
-    name, first, last = node.primitive.name, operands[0], operands[-1]
+    name = node.primitive.name
+    first = operands[0]
+    last = operands[-1]
     if name in _REARRANGING:
         rank = max(x.shape[-1] for x in operands)
         padded = (jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, rank - x.shape[-1])]) for x in operands)

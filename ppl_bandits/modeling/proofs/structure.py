@@ -62,14 +62,16 @@ def _prove(model: Model) -> Structure:
         conjugate = conjugacy.prove_conjugate(model)
     except NoProofError as error:
         obstacle = error.obstacle
-    latents, wanted = list(model.shapes), conjugacy.touched_by_rows(model)
+    latents = list(model.shapes)
+    wanted = conjugacy.touched_by_rows(model)
     plain_prior = model.forms.keys() == {*latents, *model.observed} and not any(
         model.forms[name].altered for name in latents
     )
     independent = plain_prior and all(conjugacy.fixed_prior(model, name) for name in latents)
     gaussian = plain_prior and _jointly_gaussian(model)
     found = [_log_concave(model, name) for name in model.observed]
-    glm, sources = gaussian and all(concave for concave, _ in found), {x for _, x in found}
+    glm = gaussian and all(concave for concave, _ in found)
+    sources = {x for _, x in found}
     blocks = None
     if independent and model.shapes == model.free_shapes:
         blocks = arm_blocks(model, wanted, latents)
@@ -95,7 +97,8 @@ def _jointly_gaussian(model: Model) -> bool:
 
 def _log_concave(model: Model, name: str) -> tuple[bool, int | None]:
     """Tell whether a site is log-concave in the latents, and through which single number."""
-    form, site = model.forms[name], model.outputs.sites[name]
+    form = model.forms[name]
+    site = model.outputs.sites[name]
     if form.family not in LOG_CONCAVE or not conjugacy.plainly_weighted(model, name):
         return False, None
     argument, link = LOG_CONCAVE[form.family]

@@ -21,7 +21,8 @@ from ppl_bandits.numerics.square_root import compress_by_key
 from ppl_bandits.rounds import Batch
 from ppl_bandits.tracing.special import log_beta
 
-MAX_KEYS, _MAX_FOR_AN_ARM = 2**15, 512
+MAX_KEYS = 2**15
+_MAX_FOR_AN_ARM = 512
 """The most keys, unless they are just the arms, or the model has half as many latents."""
 MAX_RANK = 512
 MAX_TABLE = 2**24
@@ -66,12 +67,14 @@ def _log_rate(params: Params) -> list[Array]:
 
 
 def _of_gamma(params: Params) -> list[Array]:
-    shape, rate = params["concentration"], params["rate"]
+    shape = params["concentration"]
+    rate = params["rate"]
     return [shape, -rate, shape * jnp.log(rate) - gammaln(shape)]
 
 
 def _of_beta(params: Params) -> list[Array]:
-    a, b = params["concentration1"], params["concentration0"]
+    a = params["concentration1"]
+    b = params["concentration0"]
     return [a, b, -log_beta(a, b)]
 
 
@@ -87,7 +90,8 @@ def _hurdle_statistics(y: Array, known: Params) -> list[Array]:
 
 def _of_hurdle(params: Params) -> list[Array]:
     closed, passed = _log_chances({"probs": params["gate"]})
-    loc, precision = params["loc"], params["scale"] ** -2
+    loc = params["loc"]
+    precision = params["scale"] ** -2
     base = (jnp.log(precision) - precision * loc**2) / 2
     return [closed, passed + base, precision * loc, -precision / 2]
 
@@ -122,7 +126,10 @@ class Summary(abc.ABC):
     """How one site's rows are added to a `Table`, and its likelihood read from that."""
 
     def __init__(self, model: Model, site: str, keys: Keys, shape: tuple[int, ...]) -> None:
-        self.model, self.site, self.keys, self.shape = model, site, keys, shape
+        self.model = model
+        self.site = site
+        self.keys = keys
+        self.shape = shape
         self._terms = model.outputs.sites[site]
         self.numbers = keys.total * math.prod(shape)
         if self.numbers > MAX_TABLE:
@@ -143,7 +150,8 @@ class Summary(abc.ABC):
         key, weight, statistics = jax.vmap(self.of_row)(batch)
         weight = jnp.where(batch.weight[:, None] > 0, batch.weight[:, None] * weight, 0.0)
         usable = jnp.isfinite((statistics**2).sum(-1) + weight) & (weight >= 0)
-        lost, weight = ((weight != 0) & ~usable).any(), jnp.where(usable, weight, 0.0)
+        lost = ((weight != 0) & ~usable).any()
+        weight = jnp.where(usable, weight, 0.0)
         statistics = jnp.where(weight[..., None] > 0, statistics, 0.0)
         old = self._flat(table)
         total = (old.weight if fade is None else fade * old.weight).at[key].add(weight)
@@ -189,10 +197,12 @@ class Sums(Summary):
     """The sufficient statistics of an exponential family, summed by key."""
 
     def __init__(self, model: Model, site: str, keys: Keys) -> None:
-        terms, self._family = model.outputs.sites[site], _FAMILIES[model.forms[site].family]
+        terms = model.outputs.sites[site]
+        self._family = _FAMILIES[model.forms[site].family]
         self._learnt = {n: v for n, v in terms.params.items() if n in self._family.learnt}
         self._known = {n: v for n, v in terms.params.items() if n not in self._learnt}
-        varying, self._rate = keys.varying(model), None
+        varying = keys.varying(model)
+        self._rate = None
         for name, variable in terms.params.items():
             if name == "rate":
                 self._rate = _one_product(model, keys, site, name)
@@ -248,7 +258,8 @@ class Gram(Summary):
         self._scale = _one_product(model, keys, site, "scale")
         residual = model.outputs.sites[site].residual
         self._residual = Separation(model, keys, residual, site)
-        self.rank, self._events = self._residual.rank, model.graph.shapes[residual]
+        self.rank = self._residual.rank
+        self._events = model.graph.shapes[residual]
         if self.rank > MAX_RANK:
             raise NoProofError(f"the mean of {site!r} has over {MAX_RANK} terms", site)
         super().__init__(model, site, keys, (math.prod(self._events), self.rank, self.rank))
@@ -291,7 +302,8 @@ def _one_product(model: Model, keys: Keys, site: str, param: str) -> Separation:
 
 def summarise(model: Model, site: str) -> Summary:
     """Return the summary of an observed site, or raise `NoProofError`."""
-    terms, family = model.outputs.sites[site], model.forms[site].family
+    terms = model.outputs.sites[site]
+    family = model.forms[site].family
     if (altered := model.forms[site].altered) and terms.weight is None:
         raise NoProofError(f"the site {site!r} has {altered}", site)
     gaussian = family in (dist.Normal, dist.LogNormal) and terms.residual is not None

@@ -39,10 +39,12 @@ def keeps_arms_apart(
     `of_priors` maps variables that read no row to the owner of each element. The variables
     `of_rows` belong to the row's arm.
     """
-    graph, count = model.graph, model.num_arms or 1
+    graph = model.graph
+    count = model.num_arms or 1
     keys = find_keys(model, of_rows)
     tainted = graph.reached([model.inputs.latents[name] for name in owners])
-    nodes, varying = graph.needed([*of_rows, *of_priors])[0], keys.varying(model)
+    nodes = graph.needed([*of_rows, *of_priors])[0]
+    varying = keys.varying(model)
     swallowing = [n.outputs for n in nodes if n.outputs[0] in tainted and not _passes_nan(model, n)]
     beyond = graph.reached(swallowing) | varying
     # All that a row sees of the latents passes through the last variables that keep their NaNs.

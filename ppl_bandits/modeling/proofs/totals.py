@@ -122,7 +122,8 @@ def _trace(model: Model) -> tuple[Graph, dict[str, tuple[type, bool]]]:
             return placeholder(site) if value is None else typed(site, value)
 
         params = model.unknowns.param_trees(latents)
-        records, found = caller(rows, reward, supply, params=params), {}
+        records = caller(rows, reward, supply, params=params)
+        found = {}
         for name in model.observed:
             base = unwrapped(records[name]["fn"])
             bases[name] = type(base), bool(base.support.is_discrete)
@@ -136,7 +137,9 @@ def _trace(model: Model) -> tuple[Graph, dict[str, tuple[type, bool]]]:
 
 
 def _site(site: Message, given: ArrayLike) -> _Site:
-    layer, base, masks = site["fn"], unwrapped(site["fn"]), []
+    layer = site["fn"]
+    base = unwrapped(site["fn"])
+    masks = []
     while layer is not base:
         masks += [layer._mask] if isinstance(layer, dist.MaskedDistribution) else []
         layer = layer.base_dist

@@ -141,7 +141,8 @@ def survey(
             if site["type"] == "param" and site["value"] is not None:
                 found.params[name] = [np.shape(x) for x in jax.tree.leaves(site["value"])]
             if site["type"] == "sample":
-                shape, support = sites.site_shape(site), site["fn"].support
+                shape = sites.site_shape(site)
+                support = site["fn"].support
                 latent = Latent(shape, shape, _bounds(support) if support.is_discrete else None)
                 if not (site["is_observed"] or support.is_discrete):
                     latent = Latent(shape, tuple(biject_to(support).inverse_shape(shape)))

@@ -43,10 +43,13 @@ _PAIRS = {family: pair[:2] for family, pair in PAIRS.items()} | {
 
 def integrated(program: Program) -> tuple[Program, dict[str, str]]:
     """Return the program without latents for each row, and how each of those went."""
-    graph, outputs = program.graph, program.outputs
+    graph = program.graph
+    outputs = program.outputs
     if not program.unknowns.per_row:
         return program, {}
-    sites, forms, finer = dict(outputs.sites), dict(program.forms), {}
+    sites = dict(outputs.sites)
+    forms = dict(program.forms)
+    finer = {}
     ways: dict[str, str] = {}
     observed = {n: x for n, x in sites.items() if n not in program.unknowns.shared}
     for names, readers in _groups(program, observed):
@@ -62,12 +65,14 @@ def integrated(program: Program) -> tuple[Program, dict[str, str]]:
                 supported = graph.extend(lambda known: jnp.array(True), [])
             sites[name] = SiteArrays(site.value, share, supported, {}, None, (), None)
             forms[name] = forms[name]._replace(altered=PER_ROW)
-    value, unscorable = outputs.value, program.unscorable
+    value = outputs.value
+    unscorable = program.unscorable
     if value is not None and (names := _ancestors(program, outputs.per_row[1], value)):
         try:
             value = _Integral(program, outputs.per_row[1], names).expectation(value)
         except ContractError as error:
-            value, unscorable = None, f"{error} Or compute the value from shared latents alone."
+            value = None
+            unscorable = f"{error} Or compute the value from shared latents alone."
     return program._replace(
         outputs=outputs._replace(sites=sites, value=value, finer=finer),
         forms={name: form for name, form in forms.items() if name in sites},
@@ -82,7 +87,8 @@ def _share(count: int, known: Known) -> Array | float:
 
 def _ancestors(program: Program, latents: dict[str, RowLatent], wanted: Variables) -> list[str]:
     """Return the row's latents that `wanted` reads, and those that their priors read."""
-    graph, inputs = program.graph, program.graph.inputs[0].per_row
+    graph = program.graph
+    inputs = program.graph.inputs[0].per_row
     found: list[str] = []
     while True:
         read = graph.needed((wanted, [latents[name].log_density for name in found]))[1]
@@ -108,7 +114,8 @@ class _Integral:
     """Sums and integrals over some of a row's latents."""
 
     def __init__(self, program: Program, latents: dict[str, RowLatent], names: list[str]) -> None:
-        self._graph, self._forms = program.graph, program.forms
+        self._graph = program.graph
+        self._forms = program.forms
         self._latents = {name: latents[name] for name in names}
         self._inputs = {name: program.graph.inputs[0].per_row[name] for name in names}
         found = {name: program.unknowns.per_row[name] for name in names}
@@ -145,7 +152,8 @@ class _Integral:
             return logsumexp(jnp.add(*self._on_nodes(log_joint, log_joint, known, finer)))
 
         def marginal(known: Known) -> Array:
-            cases, possible = self._cases(formula is None), jnp.array(True)
+            cases = self._cases(formula is None)
+            possible = jnp.array(True)
             if self.discrete:  # an impossible case has no gradient, so the likeliest stands in
                 trial = self._each(log_integral, jax.lax.stop_gradient(known), cases)
                 possible = trial > -jnp.inf
@@ -253,7 +261,8 @@ class _Integral:
         finer: int,
     ) -> tuple[Array, _T]:
         """Return the log weights of nodes that suit `log_density`, and `function` at each."""
-        nodes, log_weights = jnp.zeros((1, 0)), jnp.zeros(1)
+        nodes = jnp.zeros((1, 0))
+        log_weights = jnp.zeros(1)
         if self._dim:
             fixed = jax.lax.stop_gradient(known)
             nodes, log_weights = quadrature.adapted_nodes(
@@ -265,7 +274,8 @@ class _Integral:
         self, readers: dict[str, SiteArrays]
     ) -> Callable[[Callable[[Known], Array], Known], Array] | None:
         """Return the closed form that is proved for the continuous latents, if any."""
-        labels, own = self._labels, [self._latents[name].terms for name in self._shapes]
+        labels = self._labels
+        own = [self._latents[name].terms for name in self._shapes]
         beside: list[int | None] = [self._latents[name].log_density for name in self.discrete]
         beside += [
             v for site in readers.values() for v in (site.value, site.weight, site.supported)
@@ -316,12 +326,14 @@ class _Integral:
         if prior is dist.Gamma:
             shape = slope - bend
             return value + (gammaln(shape) - shape * jnp.log(-bend) - bend).sum()
-        a, b = slope - 2 * bend, -slope - 2 * bend
+        a = slope - 2 * bend
+        b = -slope - 2 * bend
         return value + (log_beta(a, b) + (a + b) * math.log(2)).sum()
 
     def _dirichlet(self, log_joint: Callable[[Known], Array], known: Known) -> Array:
         ((name, variable),) = self._values.items()
-        latent, shape = self._latents[name], self._graph.shapes[variable]
+        latent = self._latents[name]
+        shape = self._graph.shapes[variable]
 
         def on_simplex(point: Array) -> Array:
             at = self._at(known, jnp.zeros(self._dim)) | {variable: point}

@@ -176,7 +176,8 @@ class _Copier:
         return blank
 
     def _object(self, item: object, depth: int) -> object:
-        kind, own = type(item), _holds_settings(item)
+        kind = type(item)
+        own = _holds_settings(item)
         wrapper = callable(item) and in_library(kind) and not isinstance(item, type)
         if not (own or wrapper) or not (getattr(item, "__dict__", None) or _slots(item)):
             return item

@@ -58,7 +58,8 @@ def _from_parts(fn: Any) -> Mean | None:
             value, drawn = expectation(fn.component_distribution)
         else:
             values, draws = zip(*map(expectation, fn.component_distributions), strict=True)
-            value, drawn = jnp.stack(jnp.broadcast_arrays(*values), -1), any(draws)
+            value = jnp.stack(jnp.broadcast_arrays(*values), -1)
+            drawn = any(draws)
         return Mean((fn.mixing_distribution.probs * value).sum(-1), drawn)
     if type(fn) is dist.TransformedDistribution and all(
         AffineTransform in (type(step), type(step.inv)) for step in fn.transforms
@@ -100,10 +101,12 @@ def _extent(fn: Any) -> tuple[Array, Array, Array, Array]:
     low = getattr(fn.support, "lower_bound", -jnp.inf)
     high = getattr(fn.support, "upper_bound", jnp.inf)
     whole = fn.base_dist if type(fn) in _TRUNCATED else fn
-    centre, spread = getattr(whole, "loc", 0.0), getattr(whole, "scale", 1.0)
+    centre = getattr(whole, "loc", 0.0)
+    spread = getattr(whole, "scale", 1.0)
     if whole.support is not dist.constraints.real:
         with contextlib.suppress(NotImplementedError):
-            mean, variance = whole.mean, whole.variance
+            mean = whole.mean
+            variance = whole.variance
             centre = jnp.where(jnp.isfinite(mean), mean, centre)
             spread = jnp.where(jnp.isfinite(variance), jnp.sqrt(variance), spread)
     return jnp.asarray(low), jnp.asarray(high), jnp.clip(centre, low, high), jnp.asarray(spread)
@@ -115,7 +118,8 @@ def _by_quadrature(fn: Any, transform: Callable[[Array], Array], ndim: int) -> A
     u = np.linspace(*_GRID).reshape(-1, *[1] * ndim)
     sides = []
     for sign, bound in ((-1, low), (1, high)):
-        bounded, empty = jnp.isfinite(bound), bound == centre
+        bounded = jnp.isfinite(bound)
+        empty = bound == centre
         end = jnp.where(bounded & ~empty, bound, centre + sign * spread)
         length = sign * (end - centre)
         log_step = jnp.log(jnp.minimum(spread, length)) + np.sinh(u)
@@ -128,7 +132,8 @@ def _by_quadrature(fn: Any, transform: Callable[[Array], Array], ndim: int) -> A
         log_width = log_step + np.log(np.cosh(u)) + 2 * bounded * left
         sides += [x, jnp.where(empty, -jnp.inf, log_width)]
     parts = jnp.broadcast_arrays(*sides)
-    x, log_width = jnp.concatenate(parts[::2]), jnp.concatenate(parts[1::2])
+    x = jnp.concatenate(parts[::2])
+    log_width = jnp.concatenate(parts[1::2])
     # A truncation's own normaliser underflows in a far tail, and the weights need none.
     log_density = (fn.base_dist if type(fn) in _TRUNCATED else fn).log_prob
     log_weight = jax.lax.stop_gradient(log_density(x) + log_width)

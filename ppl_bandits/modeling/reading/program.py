@@ -104,7 +104,8 @@ def trace_program(
     def floats(shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(shape, float)
 
-    passes, (shared, per_row, params) = _Passes(caller, unknowns), unknowns
+    passes = _Passes(caller, unknowns)
+    (shared, per_row, params) = unknowns
     inputs = Inputs(
         {name: floats(site.shape) for name, site in shared.items()},
         {name: floats(site.free_shape) for name, site in shared.items()},
@@ -128,7 +129,8 @@ def trace_program(
 
 class _Passes:
     def __init__(self, caller: Caller, unknowns: Unknowns) -> None:
-        self.caller, self.unknowns = caller, unknowns
+        self.caller = caller
+        self.unknowns = unknowns
         self.forms: dict[str, SiteInfo] = {}
         self.plates: dict[str, Plates] = {}
         self.unscorable = ""
@@ -141,7 +143,8 @@ class _Passes:
         for name in probe:
             self.check_shape(name, records[name], probe_records[name], len(rows.arm))
         probed = {name: (site.log_prob.sum(), terms[name].log_prob) for name, site in probe.items()}
-        value, scored = None, {}
+        value = None
+        scored = {}
         try:
             together = self.score(inputs, rows, own)[1]
             scoring, (value, _) = self.score(inputs, inputs.row, inputs.per_row)
@@ -149,7 +152,8 @@ class _Passes:
             if not together.drawn:
                 probed[VALUE] = together.value, value
         except ContractError as error:
-            value, self.unscorable = None, str(error)
+            value = None
+            self.unscorable = str(error)
         deterministic = {
             name: jnp.asarray(site["value"])
             for name, site in records.items()
@@ -249,10 +253,12 @@ class _Passes:
     def score(
         self, inputs: Inputs[Array], rows: Rows, own: dict[str, Array]
     ) -> tuple[Records, Mean]:
-        records, count = self.without_reward(inputs, rows, own), len(rows.arm)
+        records = self.without_reward(inputs, rows, own)
+        count = len(rows.arm)
         reward = records.get("reward_observed", records.get("reward", {}))  # as obs_mask names it
         if records.get("value", {}).get("type") == "deterministic":
-            value, drawn = records["value"]["value"], False
+            value = records["value"]["value"]
+            drawn = False
         elif reward.get("type") == "sample" and sites.describe(reward).altered != "a factor":
             value, drawn = expectation(reward["fn"])
         else:
@@ -287,11 +293,14 @@ class _Passes:
             return run(jax.tree.map(marked, inputs.reward), shared=_by_name(inputs.latents))
 
     def constrain(self, inputs: Inputs[Array]) -> tuple[dict[str, Array], dict[str, Array]]:
-        latents, jacobians = {}, {}
+        latents = {}
+        jacobians = {}
 
         def constrained(site: Message) -> Array:
-            name, transform = site["name"], sites.transform(site)
-            free, bounds = inputs.free[name], self.unknowns.shared[name].bounds
+            name = site["name"]
+            transform = sites.transform(site)
+            free = inputs.free[name]
+            bounds = self.unknowns.shared[name].bounds
             value = transform(free) if bounds is None else jnp.rint(free).clip(*bounds)
             latents[name] = jnp.asarray(value, float)
             jacobians[name] = jnp.sum(transform.log_abs_det_jacobian(free, latents[name]))
@@ -329,7 +338,8 @@ def pack(arrays: Mapping[_Label, ArrayLike], shapes: Mapping[_Label, tuple[int, 
 
 def unpack(vector: AnyArray, shapes: Mapping[_Label, tuple[int, ...]]) -> dict[_Label, AnyArray]:
     """Undo `pack` along the last axis."""
-    arrays, start = {}, 0
+    arrays = {}
+    start = 0
     for name, shape in shapes.items():
         stop = start + math.prod(shape)
         arrays[name] = vector[..., start:stop].reshape(vector.shape[:-1] + shape)

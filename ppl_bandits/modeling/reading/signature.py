@@ -135,7 +135,10 @@ class _Supplied(Messenger):
         lines: dict[str, traceback.FrameSummary],
     ) -> None:
         super().__init__(function)
-        self._supply, self._params, self._lines, self._keys = supply, params, lines, 0
+        self._supply = supply
+        self._params = params
+        self._lines = lines
+        self._keys = 0
 
     def process_message(self, msg: Message) -> None:
         if msg["type"] == "control_flow":

@@ -161,7 +161,8 @@ def describe(site: Message) -> SiteInfo:
         support = support.base_constraint
     real = type(support) is type(constraints.real)
     plates = plates_of(site)
-    family, written = type(_in_common_form(site)), type(base).__name__
+    family = type(_in_common_form(site))
+    written = type(base).__name__
     written = written.removesuffix("Probs").removesuffix("Logits")
     discrete = bool(base.support.is_discrete)
     return SiteInfo(
@@ -191,7 +192,8 @@ def terms(site: Message, given: ArrayLike, switched: bool = False) -> SiteArrays
     It is `switched` if the model has a discrete latent, which may set a rate to exactly 0.
     """
     layers = _layers(site["fn"])
-    base, value = _in_common_form(site), jnp.asarray(site["value"])
+    base = _in_common_form(site)
+    value = jnp.asarray(site["value"])
     log_prob = _off_the_kink(site["fn"], switched).log_prob(value)
     supported = jnp.asarray(layers[-1].support(jnp.asarray(given, float)))
     if site["fn"].support.is_discrete and not site["is_observed"]:  # it may be tried anywhere
@@ -253,7 +255,8 @@ def _whiten(lower: Array, x: Array) -> Array:
 
 def _standardised(fn: Any, value: Array) -> tuple[Array | None, tuple[Array, ...]]:
     """Undo a Gaussian family's transforms; return its residual and their log determinants."""
-    shape, log_det = value.shape, []
+    shape = value.shape
+    log_det = []
     while type(fn) in _AROUND_A_GAUSSIAN:
         for transform in reversed(getattr(fn, "transforms", ())):
             value, after = transform.inv(value), value
@@ -281,8 +284,10 @@ def _residual(fn: Any, value: Array) -> Array | None:
 
 
 def _typical_count(site: Message) -> tuple[Array, Array]:
-    base, lowest = unwrapped(site["fn"]), placeholder(site).astype(float)
-    centre, spread = lowest, jnp.asarray(getattr(base.support, "upper_bound", 2) / 2, float)
+    base = unwrapped(site["fn"])
+    lowest = placeholder(site).astype(float)
+    centre = lowest
+    spread = jnp.asarray(getattr(base.support, "upper_bound", 2) / 2, float)
     with contextlib.suppress(NotImplementedError):  # a Categorical gives NaN for both
         known = jnp.isfinite(base.mean + base.variance)
         centre = jnp.where(known, base.mean, lowest + spread)
@@ -292,14 +297,17 @@ def _typical_count(site: Message) -> tuple[Array, Array]:
 
 def typical(site: Message) -> tuple[Array, Array]:
     """Return a rough centre and spread of a latent's prior, in unconstrained space."""
-    base, shape = unwrapped(site["fn"]), site_shape(site)
+    base = unwrapped(site["fn"])
+    shape = site_shape(site)
     if site["fn"].support.is_discrete:
         return _typical_count(site)
     transform = biject_to(site["fn"].support)
-    centre, spread = jnp.zeros(()), jnp.ones(())
+    centre = jnp.zeros(())
+    spread = jnp.ones(())
     try:
         if type(base) is dist.LogNormal:
-            centre, spread = base.loc, base.scale
+            centre = base.loc
+            spread = base.scale
         else:
             centre = transform.inv(jnp.broadcast_to(base.mean, shape))
             if describe(site).real:
