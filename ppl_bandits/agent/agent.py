@@ -24,7 +24,7 @@ from ppl_bandits.agent.store.base import StoreError, SwitchedError
 from ppl_bandits.agent.worker import Worker
 from ppl_bandits.checking.report import ModelCheck
 from ppl_bandits.fitting.posterior import Posterior
-from ppl_bandits.health.checks import Health
+from ppl_bandits.health.verdict import Health, verdict
 from ppl_bandits.inputs.containers import DataLike, NameLike, listed
 from ppl_bandits.inputs.names import as_index, plain_names
 from ppl_bandits.logs.log import Log
@@ -701,13 +701,13 @@ class Agent:
         try:
             return self._asked(self._health)
         except (StoreError, SwitchedError) as error:
-            return Health([str(error)])
+            return verdict([Problem(str(error), code="store.unreachable")])
 
     def _health(self, worker: Worker) -> Health:
         snapshot = worker.store.snapshot
         if snapshot.program is not None and isinstance(snapshot.setup.policy, ModelPolicy):
             return self._whole_posterior(snapshot).health
-        return Health([problem.message for problem in worker.problems(snapshot)])
+        return verdict(worker.problems(snapshot))
 
     @_call("reporting")
     def check(self) -> ModelCheck:

@@ -23,15 +23,17 @@ from ppl_bandits.numerics.batching import take
 from ppl_bandits.policies.base import Policy
 from ppl_bandits.policies.learner import Learner
 from ppl_bandits.policies.model_free import UCB, Uniform
-from ppl_bandits.rounds import Batch, LastingProblem, Rows
+from ppl_bandits.rounds import Batch, Problem, Rows
 from ppl_bandits.types import Floats
 
 _ONE_BY_ONE = "bernoulli_trial and predictor replace the reward of each occasion"
 _LOOKS_PER_DOUBLING = 3
-_LEFT_OUT = LastingProblem(
+_LEFT_OUT = Problem(
     "Some rewards were not learnt, since the model cannot produce them. Either a reward that "
     "was reported in parts was not whole when its window closed, or one was accepted just as the "
-    "agent switched its policy. Report every part, and pause the workers during a switch."
+    "agent switched its policy. Report every part, and pause the workers during a switch.",
+    code="rewards.left_out",
+    lasting=True,
 )
 
 

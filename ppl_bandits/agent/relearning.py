@@ -11,12 +11,14 @@ from ppl_bandits.agent.settings import Settings
 from ppl_bandits.agent.snapshot import Program, Progress, Snapshot
 from ppl_bandits.agent.store.base import Contents
 from ppl_bandits.policies.base import Policy
-from ppl_bandits.rounds import LastingProblem
+from ppl_bandits.rounds import Problem
 
-_NOT_AMENDED = LastingProblem(
+_NOT_AMENDED = Problem(
     "Some rewards came inside their windows but were delivered after those had been learnt, and "
     "the agent no longer has all its rows to learn them again. They are counted in agent.dropped. "
-    "Deliver rewards sooner, lengthen the window, or do not prune."
+    "Deliver rewards sooner, lengthen the window, or do not prune.",
+    code="rewards.not_amended",
+    lasting=True,
 )
 
 

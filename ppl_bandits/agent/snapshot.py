@@ -26,7 +26,7 @@ from ppl_bandits.inputs.columns import Categories
 from ppl_bandits.inputs.occasions import tallied
 from ppl_bandits.policies.base import Policy, Task
 from ppl_bandits.policies.learner import InferenceState, Learner, LearnerState
-from ppl_bandits.rounds import Batch, LastingProblem, Problem
+from ppl_bandits.rounds import Batch, Problem
 from ppl_bandits.tracing.devices import placed
 from ppl_bandits.types import HostArray, Name
 
@@ -243,7 +243,7 @@ class Snapshot(NamedTuple):
 
     def with_problems(self, found: Sequence[Any]) -> "Snapshot":
         """Return the snapshot with more problems."""
-        lasting = [problem.message for problem in found if isinstance(problem, LastingProblem)]
+        lasting = [problem.message for problem in found if problem.lasting]
         totals = self.totals
         if not set(lasting) <= set(totals.lasting):
             totals = totals._replace(lasting=tuple(dict.fromkeys([*totals.lasting, *lasting])))

@@ -24,12 +24,12 @@ from ppl_bandits.inference.parameters import prepare
 from ppl_bandits.inputs.columns import encode
 from ppl_bandits.inputs.containers import DataLike
 from ppl_bandits.inputs.labels import in_numbered_order
-from ppl_bandits.modeling.guards.batches import padded
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.read import for_methods
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.rounds import Batch, Candidates, InferenceWarning
+from ppl_bandits.rounds.padding import padded
 from ppl_bandits.system.arguments import check_seed
 from ppl_bandits.system.lazy import pd
 from ppl_bandits.system.progress import Progress

@@ -17,13 +17,13 @@ from ppl_bandits.inference.auto import Auto
 from ppl_bandits.inference.base import Inference, check_inference
 from ppl_bandits.inference.parameters import prepare
 from ppl_bandits.inference.plan import Plan
-from ppl_bandits.modeling.guards.batches import padded
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.read import for_methods
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.policies.learner import InferenceState
 from ppl_bandits.rounds import Batch, InferenceWarning, Problems
+from ppl_bandits.rounds.padding import padded
 from ppl_bandits.system.arguments import check_seed
 from ppl_bandits.system.progress import Progress
 from ppl_bandits.tracing.compiling import compiled, remembered

@@ -11,7 +11,6 @@ import numpy as np
 from jax import Array
 
 from ppl_bandits.health.checks import (
-    Health,
     assess,
     check_chains,
     check_draws,
@@ -20,6 +19,7 @@ from ppl_bandits.health.checks import (
     why_unchecked,
 )
 from ppl_bandits.health.drift import FEW_WALKERS, MANY_WALKERS
+from ppl_bandits.health.verdict import Health
 from ppl_bandits.health.walkers import Target
 from ppl_bandits.inference.base import Draws, Inference
 from ppl_bandits.inference.gaussian import FactorGaussian

@@ -9,10 +9,10 @@ from jax import Array
 from ppl_bandits.checking.replicates import Replicator
 from ppl_bandits.fitting.prediction import MAX_PREDICTED, Predictive, drawn_for_rows
 from ppl_bandits.modeling.derived.generation import observers_of
-from ppl_bandits.modeling.guards.batches import padded
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.numerics.batching import in_batches, take
 from ppl_bandits.rounds import Batch
+from ppl_bandits.rounds.padding import padded
 from ppl_bandits.tracing.compiling import compiled
 from ppl_bandits.types import Columns, HostArray, Key
 

@@ -15,9 +15,7 @@ from ppl_bandits.fitting.data import read_new_rows
 from ppl_bandits.fitting.fitted import EXAMINED_DRAWS, Fitted, constrained, sampled
 from ppl_bandits.fitting.prediction import predicted
 from ppl_bandits.fitting.priors import learnt_groups
-from ppl_bandits.health.checks import (
-    Health,
-)
+from ppl_bandits.health.verdict import Health
 from ppl_bandits.inference.gaussian import GaussianInference
 from ppl_bandits.inference.nesting import first_corner
 from ppl_bandits.inputs.columns import Categories

@@ -11,12 +11,13 @@ from jax import Array
 
 from ppl_bandits.checking.forwards import REWARD, Forwards, Params, forward_graph
 from ppl_bandits.modeling.derived.generation import drawn_rewards
-from ppl_bandits.modeling.guards.batches import OUT_OF_RANGE, padded
+from ppl_bandits.modeling.guards.batches import OUT_OF_RANGE
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.modeling.read import as_read
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import in_batches
 from ppl_bandits.rounds import Batch, Rows
+from ppl_bandits.rounds.padding import padded
 from ppl_bandits.tracing.compiling import compiled
 from ppl_bandits.types import Columns, HostArray, Key
 

@@ -1,6 +1,5 @@
 """The checks on a posterior that are too costly for every update. ArviZ supplies the statistics."""
 
-import dataclasses
 from collections.abc import Callable, Mapping
 
 import jax
@@ -9,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from ppl_bandits.health.drift import CLOSE_FACTOR, CLOSE_MEAN, MAX_DIM, affordable, drift
+from ppl_bandits.health.verdict import Health, verdict
 from ppl_bandits.health.walkers import Target
 from ppl_bandits.inference.base import Draws
 from ppl_bandits.modeling.model import Latents, Model
@@ -20,11 +20,13 @@ from ppl_bandits.types import HostArray, Key, Numbers
 
 DISAGREE = Problem(
     "The NUTS chains disagree: R-hat is too high. Raise num_warmup and num_samples, write any "
-    "hierarchy non-centred, or use SMC() if the posterior has several modes."
+    "hierarchy non-centred, or use SMC() if the posterior has several modes.",
+    code="nuts.disagree",
 )
 FEW_EFFECTIVE = Problem(
     "The NUTS draws have a low effective sample size. Raise num_samples, or write any hierarchy "
-    "non-centred."
+    "non-centred.",
+    code="nuts.few_effective",
 )
 OFF = (
     f"Exact moves carry the draws away, so a mean is off by about {CLOSE_MEAN} standard deviations "
@@ -33,12 +35,14 @@ OFF = (
 ROUGH = Problem(
     "Quadrature over each row's own latent is too coarse for this model: a finer rule could move "
     "the posterior by over a quarter of a standard deviation. That happens where the density has "
-    "a jump or several peaks in that latent. Make it smooth, or write the marginal distribution."
+    "a jump or several peaks in that latent. Make it smooth, or write the marginal distribution.",
+    code="quadrature.rough",
 )
 NO_VALUE = Problem(
     "Under over 1% of the posterior, an arm's value is infinite or NaN, so arms cannot be ranked. "
     "For a reward with no mean, bound the prior (a StudentT needs df above 1) or add "
-    "numpyro.deterministic('value', ...). Otherwise check for an overflow or a division by zero."
+    "numpyro.deterministic('value', ...). Otherwise check for an overflow or a division by zero.",
+    code="value.missing",
 )
 
 _VALUED_DRAWS = 1000
@@ -47,32 +51,6 @@ _VALUED_NUMBERS = 2**22
 _REFINED_DRAWS = 32
 _REFINED_ROWS = 256
 _EQUAL_WEIGHTS = 1e-3  # the sd of log weights below which only rounding is left
-
-
-@dataclasses.dataclass(frozen=True)
-class Health:
-    """Whether a fit can be trusted, by its own checks.
-
-    Attributes
-    ----------
-    problems
-        A sentence for each cause of doubt, with its remedy.
-    statistics
-        The worst `r_hat`, `ess_bulk` and `ess_tail` and the count of `divergences` for NUTS.
-        For other methods, the estimated `mean_error` in sd and `sd_factor`, and `pareto_k` where
-        the method has a density.
-    unchecked
-        A sentence for each check that could not be made. They leave `ok` as it is.
-    """
-
-    problems: list[str]
-    statistics: dict[str, float] = dataclasses.field(default_factory=dict)
-    unchecked: list[str] = dataclasses.field(default_factory=list)
-
-    @property
-    def ok(self) -> bool:
-        """True if no check found a problem."""
-        return not self.problems
 
 
 Check = tuple[dict[str, float], dict[Problem, bool]]
@@ -86,8 +64,7 @@ def assess(found: list[Problem], checks: list[Check], unchecked: list[str]) -> H
         statistics |= {name: max(x, statistics.get(name, x)) for name, x in numbers.items()}
     if not any(problem.failed for problem in found):  # else these only repeat that cause
         found = found + [problem for _, flags in checks for problem, flag in flags.items() if flag]
-    messages = (problem.message for problem in found)
-    return Health(list(dict.fromkeys(messages)), statistics, list(dict.fromkeys(unchecked)))
+    return verdict(found, statistics, unchecked)
 
 
 def check_chains(draws: Draws, *, strict: bool) -> Check:

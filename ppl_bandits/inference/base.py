@@ -15,18 +15,20 @@ from ppl_bandits.inference.nesting import check_nested
 from ppl_bandits.inference.plan import Plan
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.numerics import random
-from ppl_bandits.rounds import Batch, LastingProblem, Problems, Rows, Score
+from ppl_bandits.rounds import Batch, Problem, Problems, Rows, Score
 from ppl_bandits.tracing.sharing import in_library
 from ppl_bandits.types import Key, StateT
 
 SUMMARY_DRAWS = 256
 """Draws behind a posterior mean or quantile that has no formula."""
 
-OVERFLOW = LastingProblem(
+OVERFLOW = Problem(
     "An update met a number that is not finite, or a negative weight or exposure, and did not "
     "learn that row. Check the model for a division by zero or a logarithm of a non-positive "
     "input, and rescale huge features.",
     failed=True,
+    code="update.overflow",
+    lasting=True,
 )
 
 

@@ -22,7 +22,7 @@ from ppl_bandits.modeling.reading.program import pack, unpack
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.newton import transform
 from ppl_bandits.numerics.square_root import compress
-from ppl_bandits.rounds import LastingProblem, Rows, Score
+from ppl_bandits.rounds import Problem, Rows, Score
 from ppl_bandits.tracing.graph import Known
 from ppl_bandits.types import Key, Numbers
 
@@ -30,10 +30,12 @@ MAX_BLOCK = 4096
 MAX_COVARIANCE = 2**27
 """The largest full covariance: so many latents in a block, and so many numbers in all."""
 
-IMPRECISE = LastingProblem(
+IMPRECISE = Problem(
     "Rounding errors have reached the size of the posterior's spread, so it has lost precision. "
     "Centre and scale huge inputs and rewards, such as timestamps, drop repeated columns, and "
-    "learn the rows again."
+    "learn the rows again.",
+    code="gaussian.imprecise",
+    lasting=True,
 )
 
 

@@ -25,7 +25,6 @@ from ppl_bandits.inputs.containers import DataLike, Table, unwrapped
 from ppl_bandits.inputs.labels import BY_POSITION, aligned, are_positions, labels_of
 from ppl_bandits.inputs.names import Places, check_distinct
 from ppl_bandits.logs.log import Log, Offers, row_order
-from ppl_bandits.modeling.guards.batches import padded
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.read import for_methods
 from ppl_bandits.modeling.reading.signature import parameters
@@ -34,6 +33,7 @@ from ppl_bandits.numerics.batching import in_batches, take
 from ppl_bandits.policies.base import Policy
 from ppl_bandits.policies.learner import InferenceState, ModelPolicy
 from ppl_bandits.rounds import Candidates, Rows
+from ppl_bandits.rounds.padding import padded
 from ppl_bandits.system.lazy import pd
 from ppl_bandits.tracing.compiling import compiled
 from ppl_bandits.types import Columns, HostArray, Key, ModelFunction, Numbers

@@ -219,7 +219,8 @@ class Learner(Policy[LearnerState]):
 
 _NOT_FORGOTTEN = Problem(
     "A replaced arm kept what was learnt about the old one, since its latents are not known to be "
-    'its own. Sample them inside numpyro.plate("arm", num_arms).'
+    'its own. Sample them inside numpyro.plate("arm", num_arms).',
+    code="arms.not_forgotten",
 )
 _OUT_OF_RANGE = f"An index {OUT_OF_RANGE}"
 

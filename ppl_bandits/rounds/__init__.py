@@ -5,7 +5,6 @@ from ppl_bandits.rounds.problems import (
     BLIND,
     CheckFlags,
     InferenceWarning,
-    LastingProblem,
     Problem,
     Problems,
 )
@@ -18,7 +17,6 @@ __all__ = [
     "CheckFlags",
     "Choice",
     "InferenceWarning",
-    "LastingProblem",
     "LevelCounts",
     "Offer",
     "Problem",

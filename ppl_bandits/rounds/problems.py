@@ -18,6 +18,10 @@ class Problem(NamedTuple):
     failed
         Whether the fit cannot be trusted to explore. After such a fit, a policy plays a share of
         its decisions at random.
+    code
+        A short name, such as "nuts.divergent", which stays when the sentence is reworded.
+    lasting
+        Whether later updates do not mend it, so that an agent's health keeps reporting it.
 
     Examples
     --------
@@ -28,10 +32,8 @@ class Problem(NamedTuple):
 
     message: str
     failed: bool = False
-
-
-class LastingProblem(Problem):
-    """A problem that later updates do not mend, so an agent's health keeps reporting it."""
+    code: str = "custom"
+    lasting: bool = False
 
 
 Problems = dict[Problem, Array]
@@ -44,6 +46,7 @@ BLIND = Problem(
     "a division by zero, an overflow, the logarithm or root of a negative number, an input past "
     "hilbert_gp's boundary, or an index out of range in the worth.",
     failed=True,
+    code="value.blind",
 )
 
 

@@ -15,7 +15,7 @@ import ppl_bandits as pb
 from ppl_bandits.fitting.fit import plan_for
 from ppl_bandits.inference.gaussian import IMPRECISE
 from ppl_bandits.modeling.read import read_model
-from ppl_bandits.rounds import Batch, LastingProblem, Rows
+from ppl_bandits.rounds import Batch, Rows
 
 ROWS = 128
 RNG = np.random.default_rng(0)
@@ -105,7 +105,7 @@ def test_a_regression_is_right_or_says_that_it_is_not(float64, how):
         elif error > 0.4:
             wrong += 1
             # A discount judges the whole posterior in every update, so its latest report holds.
-            lasting = [p for p in found if isinstance(p, LastingProblem)]
+            lasting = [p for p in found if p.lasting]
             assert problems[IMPRECISE][-1] if how[3] else lasting, name
     assert wrong >= 2
 
@@ -129,7 +129,7 @@ def test_repeated_nanosecond_times_are_reported_by_fit_and_by_an_agent():
 def test_a_row_that_is_left_out_is_a_lasting_problem(float64, method, size):
     x = np.column_stack([ONE, Z, np.where(np.arange(ROWS) == 8, 1e200, T)])
     _, problems = learner(pb.models.linear, method, size, None)(x, NOISE)
-    flags = [flags for problem, flags in problems.items() if isinstance(problem, LastingProblem)]
+    flags = [flags for problem, flags in problems.items() if problem.lasting]
     assert np.flatnonzero(np.any(flags, 0)).tolist() == [8 // size]
 
 

@@ -29,7 +29,7 @@ from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import all_finite, max_over_runs
 from ppl_bandits.numerics.gamma import gamma_at
 from ppl_bandits.numerics.square_root import absorb_row, absorb_rows, compress, imprecise
-from ppl_bandits.rounds import Batch, Problem, Problems, Rows
+from ppl_bandits.rounds import Batch, Problems, Rows
 from ppl_bandits.types import Key
 
 _MANY_ROWS = 32  # from here on, one factorisation beats a rank-one update for each row
@@ -135,7 +135,7 @@ def _update(model: Model, state: State, batch: Batch, fade: Array | None) -> tup
         state, blurred = jax.lax.fori_loop(0, end, absorb, (state, jnp.array(False)))
     finite = all_finite((state.gaussian.mean[design.block], state.squared_error[design.block]))
     # With forgetting, each update starts again from the prior and judges all blocks afresh.
-    lost = IMPRECISE if fade is None else Problem(*IMPRECISE)
+    lost = IMPRECISE if fade is None else IMPRECISE._replace(lasting=False)
     return state, {OVERFLOW: ~(usable.all() & finite), lost: blurred & finite}
 
 

@@ -12,21 +12,25 @@ STUCK = Problem(
     "A Langevin chain stopped moving. Check that the model's density and gradient are finite on "
     "this data, and write any hierarchy non-centred.",
     failed=True,
+    code="langevin.stuck",
 )
 UNMIXED = Problem(
     "Langevin's draws have a low effective sample size, or its chains disagree, so they may cover "
     "only part of the posterior. Raise max_steps, batch_size or num_samples, or use SMC() if the "
     "posterior has several modes. A neural network's weights seldom mix under any settings, so "
     "judge its values with compare_posteriors.",
+    code="langevin.unmixed",
 )
 MISSCALED = Problem(
     "The gradients at Langevin's draws show that they are too wide or too narrow in some "
     "direction. Raise batch_size, which lowers the noise of a step, or write any hierarchy "
     "non-centred.",
+    code="langevin.misscaled",
 )
 DIVERGENT = Problem(
     "Some Langevin steps met far sharper curvature than its preconditioner allows for, so it may "
     "miss part of the posterior. Write any hierarchy non-centred, or use NUTS().",
+    code="langevin.divergent",
 )
 PROBLEMS = STUCK, UNMIXED, MISSCALED, DIVERGENT
 

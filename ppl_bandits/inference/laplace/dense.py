@@ -27,7 +27,7 @@ from ppl_bandits.numerics import newton, random
 from ppl_bandits.numerics.batching import all_finite, select, take
 from ppl_bandits.numerics.roots import increasing_root
 from ppl_bandits.numerics.square_root import imprecise, shrink_root
-from ppl_bandits.rounds import Batch, Problem, Problems
+from ppl_bandits.rounds import Batch, Problems
 from ppl_bandits.types import Key
 
 _T = TypeVar("_T")
@@ -158,7 +158,7 @@ class DenseLaplace(GaussianInference[State]):
         root = _diagonal_root(found.root) if self.diagonal else found.root
         new = BlockGaussian(old.blocks.split(point(found.point)), old.root @ root, old.blocks)
         if proved.predictor is not None:  # a refit is judged afresh each time
-            lost = IMPRECISE if self.online else Problem(*IMPRECISE)
+            lost = IMPRECISE if self.online else IMPRECISE._replace(lasting=False)
             report[lost] = good & _blurred(model, new, take(batch, jnp.argmax(batch.weight)))
         informed = state.informed | (good & (batch.weight > 0).any())
         return State(select(good, new, old), None, informed, doubt), report

@@ -28,7 +28,8 @@ from ppl_bandits.types import Key
 
 UNCORRECTED = Problem(
     "The posterior is too skewed for Laplace, and the draws that should correct it did not move. "
-    "Centre and scale the inputs, narrow a very wide prior, or use NUTS()."
+    "Centre and scale the inputs, narrow a very wide prior, or use NUTS().",
+    code="laplace.uncorrected",
 )
 _GROWTH = 0.25
 _MAX_BEND = 0.15
@@ -58,7 +59,12 @@ class LazyLaplace(Refitting[State], GaussianInference[State]):
     laplace: dense.DenseLaplace
     sequential: bool = eqx.field(static=True)
     problems: ClassVar[tuple[Problem, ...]] = (
-        *(problems.UNCONVERGED, problems.INDEFINITE, Problem(*IMPRECISE), UNCORRECTED),
+        *(
+            problems.UNCONVERGED,
+            problems.INDEFINITE,
+            IMPRECISE._replace(lasting=False),
+            UNCORRECTED,
+        ),
     )
 
     @property

@@ -19,18 +19,22 @@ STUCK = Problem(
     "A NUTS chain stopped moving. Check that the model's density and gradient are finite on "
     "this data, write any hierarchy non-centred, or raise num_warmup.",
     failed=True,
+    code="nuts.stuck",
 )
 DIVERGENT = Problem(
     "NUTS had divergent transitions, so it may miss part of the posterior. Write any hierarchy "
     "non-centred, or raise target_accept_prob.",
+    code="nuts.divergent",
 )
 DEEP = Problem(
     "Most NUTS transitions hit max_tree_depth, so the chain explores slowly. Centre and scale "
     "the inputs, check that every prior is proper, or raise max_tree_depth.",
+    code="nuts.deep",
 )
 SMALL_POOL = Problem(
     "The pool of NUTS draws has a small effective sample size for the decisions that share it. "
     "Raise num_samples, or update more often.",
+    code="nuts.small_pool",
 )
 
 BURN_IN = 4

@@ -28,11 +28,13 @@ NO_EVIDENCE = Problem(
     "The evidence is not finite, so the model's parameters were not fitted. Check their initial "
     "values and constraints, and rescale huge inputs or rewards.",
     failed=True,
+    code="parameters.no_evidence",
 )
 UNSETTLED = Problem(
     "The evidence was still rising when the search for the model's parameters ended, so it may "
     "have no maximum. Give the parameters priors with numpyro.sample, use fewer of them, or start "
     "them nearer to their scale.",
+    code="parameters.unsettled",
 )
 _PROBLEMS = (NO_EVIDENCE, UNSETTLED)
 _GROWTH = 0.25

@@ -23,23 +23,28 @@ LOST = Problem(
     "SMC could not take in the new rows: no particle explains them, or they lie too far from the "
     "prior. Check that the priors cover the data's scale, or use NUTS().",
     failed=True,
+    code="smc.lost",
 )
 STUCK = Problem(
     "Most SMC particles stopped moving, so they are copies of a few. Check that the model's "
     "gradient is finite, write any hierarchy non-centred, or raise max_moves.",
     failed=True,
+    code="smc.stuck",
 )
 UNMIXED = Problem(
     "SMC's moves barely mixed the particles, so they may miss part of the posterior. Centre the "
     "inputs, write any hierarchy non-centred, or raise num_particles and max_moves.",
+    code="smc.unmixed",
 )
 ROUNDED = Problem(
     "The prior puts mass so near the edge of its support that particles round onto the edge and "
     "are lost. Use Conjugate(), or a less extreme prior than, say, Beta(0.01, 0.01).",
+    code="smc.rounded",
 )
 SMALL_POOL = Problem(
     "The SMC particles have a small effective sample size for the decisions that share them. "
     "Raise num_particles.",
+    code="smc.small_pool",
 )
 
 _MAX_STAGES = 500

@@ -6,4 +6,5 @@ UNCONVERGED = Problem(
     "SVI stopped before its ELBO converged. Raise num_steps, centre and scale the inputs, or "
     "use NUTS().",
     failed=True,
+    code="svi.unconverged",
 )

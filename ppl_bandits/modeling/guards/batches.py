@@ -1,4 +1,4 @@
-"""Pads a batch for compiled code, and checks its rows against a model."""
+"""Checks the rows of a batch against a model."""
 
 import jax
 import numpy as np
@@ -9,16 +9,8 @@ from ppl_bandits.modeling.guards.contract import check_reward_keys
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.rounds import Batch
+from ppl_bandits.rounds.padding import padded
 from ppl_bandits.tracing.compiling import compiled
-
-
-def padded(batch: Batch) -> Batch:
-    """Pad a batch to a round length, so that similar amounts of data share compiled code."""
-    count = len(batch.weight)
-    step = max(64, 2 ** (count.bit_length() - 2))
-    index = np.arange(-(-count // step) * step)
-    result = take(batch, np.where(index < count, index, 0))
-    return result._replace(weight=np.where(index < count, result.weight, 0.0))
 
 
 @compiled
