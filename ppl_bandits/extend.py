@@ -2,7 +2,7 @@
 
 from ppl_bandits.inference.base import Draws
 from ppl_bandits.inference.history import History
-from ppl_bandits.inference.plan import Plan
+from ppl_bandits.inference.usage import Plan
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.policies.base import Feedback, Task
 from ppl_bandits.policies.posterior_policy import Values

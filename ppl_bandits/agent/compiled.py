@@ -20,7 +20,7 @@ from ppl_bandits.agent.arm_table import CandidateBatch
 from ppl_bandits.agent.layout import Layout
 from ppl_bandits.agent.tallies import tally
 from ppl_bandits.inference.history import histories
-from ppl_bandits.inference.lazy.base import refit_due
+from ppl_bandits.inference.refits import refit_due
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import in_batches, mapped, size_of, take
 from ppl_bandits.policies.base import Feedback, Policy

@@ -13,8 +13,8 @@ from ppl_bandits.agent.records import Offered, Record, batch_of, by_step, owners
 from ppl_bandits.agent.snapshot import Snapshot
 from ppl_bandits.agent.worker import Worker
 from ppl_bandits.checking.report import ModelCheck, Names, report
-from ppl_bandits.fitting.fitted import Fitted
 from ppl_bandits.fitting.posterior import Posterior
+from ppl_bandits.health.fitted import Fitted
 from ppl_bandits.inference.narrowed import Narrowed
 from ppl_bandits.inputs.columns import check_categories
 from ppl_bandits.inputs.names import sorted_names

@@ -19,12 +19,12 @@ from ppl_bandits.inference.langevin.rows import Store
 from ppl_bandits.inference.laplace import dense, sparse
 from ppl_bandits.inference.lazy import laplace as lazy_laplace
 from ppl_bandits.inference.lazy import nuts as lazy_nuts
-from ppl_bandits.inference.lazy.base import Schedule
 from ppl_bandits.inference.lazy.evidence import Evidence
 from ppl_bandits.inference.lazy.skew import Shape
 from ppl_bandits.inference.nuts import chain
-from ppl_bandits.inference.nuts import engine as nuts
+from ppl_bandits.inference.nuts import plain as nuts
 from ppl_bandits.inference.parameters import method as parameters
+from ppl_bandits.inference.refits import Schedule
 from ppl_bandits.inference.smc import engine as smc
 from ppl_bandits.inference.svi import autoguide, gaussian
 from ppl_bandits.modeling.proofs.summaries import Table

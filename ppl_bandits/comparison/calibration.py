@@ -13,7 +13,7 @@ from ppl_bandits.fitting.fit import from_scratch, plan_for
 from ppl_bandits.inference.auto import Auto
 from ppl_bandits.inference.base import Inference, check_inference
 from ppl_bandits.inference.parameters import prepare
-from ppl_bandits.inference.plan import Plan
+from ppl_bandits.inference.usage import Plan
 from ppl_bandits.inputs.occasions import repetitions
 from ppl_bandits.modeling.derived.generation import Generator
 from ppl_bandits.modeling.model import Model, element_names
@@ -55,8 +55,8 @@ class Calibration:
     Examples
     --------
     >>> import ppl_bandits as pb
-    >>> check = pb.calibrate(pb.models.gaussian, arm=[0, 0, 1], num_arms=2)  # doctest: +SKIP
-    >>> check.table.columns.tolist()  # doctest: +SKIP
+    >>> check = pb.calibrate(pb.models.gaussian, simulations=20, arm=[0, 0, 1], num_arms=2)
+    >>> check.table.columns.tolist()
     ['coverage_50', 'coverage_80', 'coverage_95', 'p_value']
     """
 

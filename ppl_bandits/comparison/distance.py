@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl_bandits.fitting.fitted import MAX_EXAMINED, Fitted
+from ppl_bandits.health.fitted import MAX_EXAMINED, Fitted
 from ppl_bandits.inference.base import Inference, check_inference
 from ppl_bandits.inference.conjugate.method import Conjugate
 from ppl_bandits.inference.nuts import NUTS

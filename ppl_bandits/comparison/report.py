@@ -17,8 +17,9 @@ from ppl_bandits.comparison.distance import (
 )
 from ppl_bandits.fitting.data import read_data
 from ppl_bandits.fitting.fit import fit_batch, plan_for
-from ppl_bandits.fitting.fitted import Fitted
 from ppl_bandits.health.drift import CLOSE_FACTOR, CLOSE_MEAN
+from ppl_bandits.health.fitted import Fitted
+from ppl_bandits.health.verdict import verdict
 from ppl_bandits.inference.base import Inference, check_inference
 from ppl_bandits.inference.parameters import prepare
 from ppl_bandits.inputs.columns import encode
@@ -28,7 +29,7 @@ from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.read import for_methods
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.rounds import Batch, Candidates, InferenceWarning
+from ppl_bandits.rounds import Batch, Candidates, InferenceWarning, Problem
 from ppl_bandits.rounds.padding import padded
 from ppl_bandits.system.arguments import check_seed
 from ppl_bandits.system.lazy import pd
@@ -38,6 +39,11 @@ from ppl_bandits.tracing.precision import in_float64
 from ppl_bandits.types import Columns, HostArray, Key, ModelFunction
 
 REFERENCE = "reference"
+_NOISY = Problem(
+    "Two samples from it differ widely. Pass a reference with more draws, or SMC() if the "
+    "posterior has several modes.",
+    code="reference.noisy",
+)
 _NO_NOISE = {"mean_error": 0.0, "sd_ratio_min": 1.0, "sd_ratio_max": 1.0}
 
 
@@ -68,8 +74,8 @@ class Comparison:
     >>> import ppl_bandits as pb
     >>> data = {"arm": [0, 0, 1], "reward": [0.3, 1.1, 0.5], "num_arms": 2}
     >>> methods = {"laplace": pb.Laplace()}
-    >>> report = pb.compare_posteriors(pb.models.gaussian, methods, **data)  # doctest: +SKIP
-    >>> report.problems  # doctest: +SKIP
+    >>> report = pb.compare_posteriors(pb.models.gaussian, methods, **data)
+    >>> report.problems
     {'laplace': [], 'reference': []}
     """
 
@@ -159,37 +165,34 @@ def compare_posteriors(
         truth = fit(REFERENCE, key_reference)
         bar.begin(f"checking {REFERENCE}")
         exact = summarise(truth, offers)
-        doubts = list(truth.health.problems)
+        doubts = truth.health.found
         fits = {}
         summaries = {}
-        problems = {}
+        healths = {}
         for name in prepared:
             fits[name] = fitted = fit(name, key_method)
             bar.begin(f"checking {name}")
             summaries[name] = summarise(fitted, offers, key_floor if name == REFERENCE else None)
-            problems[name] = list(fitted.health.problems)
+            healths[name] = fitted.health
     rows: dict[str, dict[str, float]] = {name: distance(s, exact) for name, s in summaries.items()}
     floor = dict(rows[REFERENCE])
-    problems[REFERENCE] = doubts
-    if not (
-        floor["mean_error"] < 0.5 and floor["sd_ratio_min"] > 0.45 and floor["sd_ratio_max"] < 1.6
-    ):
-        problems[REFERENCE].append(
-            "Two samples from it differ widely. Pass a reference with more draws, or SMC() if "
-            "the posterior has several modes."
-        )
-    if problems[REFERENCE]:
-        message = f"The reference cannot be trusted. {' '.join(problems[REFERENCE])}"
+    spread_agrees = floor["sd_ratio_min"] > 0.45 and floor["sd_ratio_max"] < 1.6
+    if not (floor["mean_error"] < 0.5 and spread_agrees):
+        doubts = [*doubts, _NOISY]
+    trust = healths[REFERENCE] = verdict(doubts, healths[REFERENCE].statistics)
+    if not trust.ok:
+        message = f"The reference cannot be trusted. {' '.join(trust.problems)}"
         warnings.warn(message, InferenceWarning, stacklevel=3)
     for name, row in rows.items():
         noise = floor if summaries[name].sampled or exact.sampled else floor | _NO_NOISE
         row.update(
-            pareto_k=fits[name].health.statistics.get("pareto_k", np.nan),
+            pareto_k=healths[name].statistics.get("pareto_k", np.nan),
             seconds=fits[name].seconds,
-            healthy=not problems[name],
-            close=not problems[REFERENCE] and _close(row, noise),
+            healthy=healths[name].ok,
+            close=trust.ok and _close(row, noise),
         )
     table = pd.DataFrame(list(rows.values()), pd.Index(list(rows), name="method"))
+    problems = {name: list(health.problems) for name, health in healths.items()}
     return Comparison(table, problems, read, summaries | {REFERENCE: exact})
 
 

@@ -6,8 +6,8 @@ import jax
 
 from ppl_bandits.fitting.data import read_data
 from ppl_bandits.fitting.plan_text import plan_text
+from ppl_bandits.inference.planning import plan_of
 from ppl_bandits.modeling.model import Model
-from ppl_bandits.modeling.proofs.structure import structure
 from ppl_bandits.modeling.read import probe_size
 from ppl_bandits.modeling.reading.rewards import find_reward
 from ppl_bandits.modeling.reading.signature import ContractError
@@ -64,12 +64,10 @@ def explain(model: ModelFunction, **data: object) -> Explanation:
     'Beta-Bernoulli'
     """
     read, batch, *_ = read_data(model, data, complete=False, shapes_only=True)
-    proofs = [structure(part).conjugate for part in read.parts or (read,)]
-    families = dict.fromkeys(proof.family for proof in proofs if proof and proof.family)
     unplayable = read.unplayable
     if batch.reward is not None:
         unplayable = unplayable or _unlike_an_agents(read, batch.rows, batch.reward)
-    return Explanation(" and ".join(families) if all(proofs) else None, plan_text(read, unplayable))
+    return Explanation(plan_of(read).family, plan_text(read, unplayable))
 
 
 def _unlike_an_agents(model: Model, rows: Rows, reward: Columns) -> str:

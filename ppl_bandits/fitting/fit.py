@@ -5,25 +5,24 @@ import warnings
 from collections.abc import Callable
 
 import jax
-import numpy as np
 
 from ppl_bandits.checking.monitor import ENOUGH, Monitor, Source
 from ppl_bandits.checking.report import ModelWarning, gross_misfit
 from ppl_bandits.fitting.data import read_data
-from ppl_bandits.fitting.fitted import Fitted
 from ppl_bandits.fitting.posterior import Posterior
 from ppl_bandits.fitting.retries import ATTEMPTS, retried
+from ppl_bandits.health.fitted import Fitted
+from ppl_bandits.health.verdict import warn
 from ppl_bandits.inference.auto import Auto
 from ppl_bandits.inference.base import Inference, check_inference
 from ppl_bandits.inference.parameters import prepare
-from ppl_bandits.inference.plan import Plan
+from ppl_bandits.inference.usage import Plan
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.read import for_methods
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.batching import take
 from ppl_bandits.policies.learner import InferenceState
-from ppl_bandits.rounds import Batch, InferenceWarning, Problems
-from ppl_bandits.rounds.padding import padded
+from ppl_bandits.rounds import Batch, Problems, occurred
+from ppl_bandits.rounds.padding import example_of, padded
 from ppl_bandits.system.arguments import check_seed
 from ppl_bandits.system.progress import Progress
 from ppl_bandits.tracing.compiling import compiled, remembered
@@ -33,7 +32,7 @@ from ppl_bandits.types import Key, ModelFunction
 
 def plan_for(batch: Batch) -> Plan:
     """Return the plan of a single fit to `batch`."""
-    example = take(batch, slice(1))._replace(weight=np.zeros(1))
+    example = example_of(batch)
     return Plan(example, len(batch.weight), draws=1, sequential=False)
 
 
@@ -63,28 +62,30 @@ def fit_batch(
     (key_fit, key_examine) = random.split(key)
     plan = plan_for(batch)
     seconds = 0.0
-    method: Inference | None = prepared
+    method = prepared
     for attempt in range(ATTEMPTS):
-        if method is None:
-            break
-        arguments = (
-            model,
-            method,
-            plan,
-            batch,
-            random.fold_in(key_fit, -attempt) if attempt else key_fit,
-        )
+        key_attempt = random.fold_in(key_fit, -attempt) if attempt else key_fit
+        arguments = model, method, plan, batch, key_attempt
         fitting = remembered(from_scratch, *arguments).ready()
         if not attempt:
             begin("fitting")
         began = time.perf_counter()
         state, problems = jax.block_until_ready(fitting(*arguments))
         seconds += time.perf_counter() - began
-        found = [problem for problem, flag in jax.device_get(problems).items() if flag]
         fitted = Fitted(
-            model, method, state, batch, found, key_examine, seconds=seconds, brief=brief
+            model,
+            method,
+            state,
+            batch,
+            occurred(problems),
+            key_examine,
+            seconds=seconds,
+            brief=brief,
         )
-        method = retried(fitted, plan)
+        stronger = retried(fitted, plan)
+        if stronger is None:
+            break
+        method = stronger
     return fitted
 
 
@@ -144,14 +145,13 @@ def fit(
         prepared = prepare(inference, read, plan_for(batch))
         fitted = fit_batch(for_methods(read, prepared), prepared, batch, key, bar.begin)
         bar.begin("checking")
-        problems = fitted.health.problems
+        problems = fitted.health.found
         monitor = Monitor.of(*given, seed)
         misfit = []
         if monitor.held >= ENOUGH and not problems:
             monitor = monitor.with_scores(Source(fitted.model, fitted.inference, fitted.state))
             misfit = gross_misfit(monitor, fitted.model, timed=False)
-    for message in problems:
-        warnings.warn(message, InferenceWarning, stacklevel=3)
+    warn(problems, stacklevel=3)
     if misfit:
         message = f"{' '.join(misfit)} See posterior.check() for the figures."
         warnings.warn(message, ModelWarning, stacklevel=3)

@@ -3,26 +3,44 @@
 import pathlib
 from collections.abc import Iterable, Iterator
 
-from ppl_bandits.inference.auto import recommend
-from ppl_bandits.inference.laplace import Laplace, late_indexing
+from ppl_bandits.inference.laplace import late_indexing
 from ppl_bandits.inference.parameters.objective import has_exact_evidence, unfittable
+from ppl_bandits.inference.planning import Method, PartPlan, plan_of
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.proofs.conjugacy import Obstacle, Regression
-from ppl_bandits.modeling.proofs.decomposition import Reduction
 from ppl_bandits.modeling.proofs.structure import structure
 from ppl_bandits.modeling.proofs.summaries import Gram
+
+_REFITS = "and refits when a check fails or the data has grown."
+# For each method, and whether it is reduced.
+_SENTENCES = {
+    (Method.EXACT, False): ["Auto uses Conjugate()."],
+    (Method.LAPLACE, False): ["Auto uses Laplace()."],
+    (Method.ONLINE_LAPLACE, False): ["Auto uses Laplace(covariance='diagonal', online=True)."],
+    (Method.NUTS, False): ["Auto uses NUTS()."],
+    (Method.LAPLACE, True): [
+        "Auto uses Laplace on what is left.",
+        "Each refit corrects it for skew, by exact draws where that is strong.",
+        f"In a bandit it takes online steps, {_REFITS}",
+    ],
+    (Method.NUTS, True): [
+        "Auto uses NUTS on what is left.",
+        f"In a bandit it reweights its draws, {_REFITS}",
+    ],
+}
 
 
 def plan_text(model: Model, unplayable: str) -> str:
     """Return the plan, one sentence or a few to a line."""
     lines = [_sites(model), *_unknowns(model)]
+    steps = plan_of(model).parts
     if model.parts:
         lines.append("It splits into parts that share no latent.")
-        for number, part in enumerate(model.parts, 1):
+        for number, (part, step) in enumerate(zip(model.parts, steps, strict=True), 1):
             lines.append(f"Part {number}. {_sites(part)}")
-            lines += [f"  {line}" for line in _plan(model, part)]
+            lines += [f"  {line}" for line in _plan(model, part, step)]
     else:
-        lines += _plan(model, model)
+        lines += _plan(model, model, steps[0])
     if model.param_shapes and (reason := unfittable(model)):
         lines.append(f"It will be refused. {reason}")
     elif unplayable:
@@ -58,14 +76,12 @@ def _because(whole: Model, claim: str, obstacle: Obstacle) -> Iterator[str]:
         yield f"{place}: {line.line}" if line.line else f"{place}."
 
 
-def _plan(whole: Model, part: Model) -> Iterator[str]:
+def _plan(whole: Model, part: Model, step: PartPlan) -> Iterator[str]:
     proved = structure(part)
-    method = recommend(part)
-    online = isinstance(method, Laplace) and method.online
     if proved.obstacle is not None:
         yield from _because(whole, "Not exact", proved.obstacle)
-    if proved.conjugate is not None:
-        yield f"Exact: proved to be {proved.conjugate.family or 'its own prior'}."
+    if step.family is not None:
+        yield f"Exact: proved to be {step.family or 'its own prior'}."
     elif proved.glm:
         yield "Proved to be a log-concave generalised linear model with a Gaussian prior."
     blocks = proved.conjugate.blocks if isinstance(proved.conjugate, Regression) else proved.blocks
@@ -75,25 +91,19 @@ def _plan(whole: Model, part: Model) -> Iterator[str]:
     elif proved.active.saves_work(1):
         active = proved.active
         yield f"A row touches at most {active.size:,} of the {active.total:,} latents."
-    if part.reduction is not None and not online:
-        yield from _reduced(whole, part, part.reduction, sampling=method.name == "NUTS")
-    options = "covariance='diagonal', online=True" if online else ""
-    reduced = part.reduction is not None and not online
-    yield f"Auto uses {method.name}" + (" on what is left." if reduced else f"({options}).")
-    if reduced and method.name == "Laplace":
-        yield "Each refit corrects it for skew, by exact draws where that is strong."
-    if reduced:
-        between = "reweights its draws" if method.name == "NUTS" else "takes online steps"
-        yield f"In a bandit it {between}, and refits when a check fails or the data has grown."
-    if online and proved.conjugate is not None:
-        yield "The exact posterior's covariance would be too large."
-    if online and (obstacle := late_indexing(part)):
-        yield f"It will be refused. {obstacle}"
+    if step.reduced:
+        yield from _reduced(whole, part, step)
+    yield from _SENTENCES[step.method, step.reduced]
+    if step.method is Method.ONLINE_LAPLACE:
+        if step.family is not None:
+            yield "The exact posterior's covariance would be too large."
+        if obstacle := late_indexing(part):
+            yield f"It will be refused. {obstacle}"
 
 
-def _reduced(whole: Model, part: Model, reduction: Reduction, sampling: bool) -> Iterator[str]:
+def _reduced(whole: Model, part: Model, step: PartPlan) -> Iterator[str]:
+    reduction = part.reduction
     counted = reduction.counted
-    gaussian = reduction.gaussian
     for site in counted.observed if counted else ():
         yield f"Summarised: the rows of {site!r}, as counts."
     for site, summary in reduction.summaries.items():
@@ -104,11 +114,10 @@ def _reduced(whole: Model, part: Model, reduction: Reduction, sampling: bool) ->
         yield f"Summarised: the rows of {site!r}, as {kind}{each}."
     for obstacle in reduction.unsummarised.values():
         yield from _because(whole, "Rows are kept, with equal ones merged", obstacle)
-    if not sampling:
+    if step.method is not Method.NUTS:
         return
-    collapsed = [*(counted.shapes if counted else ()), *(gaussian.shapes if gaussian else ())]
-    if collapsed:
-        yield f"Collapsed, and drawn exactly given the rest: {_named(part, collapsed)}."
+    if step.collapsed:
+        yield f"Collapsed, and drawn exactly given the rest: {_named(part, step.collapsed)}."
     yield f"Sampled: {_named(part, reduction.sampled.shapes)}."
     if discrete := reduction.sampled.discrete:
         yield f"Of those, drawn by Gibbs steps: {_named(part, discrete)}."

@@ -12,10 +12,10 @@ from ppl_bandits.checking.monitor import Monitor, Source
 from ppl_bandits.checking.report import ModelCheck, Names, report
 from ppl_bandits.fitting import export, pointwise
 from ppl_bandits.fitting.data import read_new_rows
-from ppl_bandits.fitting.fitted import EXAMINED_DRAWS, Fitted, constrained, sampled
 from ppl_bandits.fitting.prediction import predicted
 from ppl_bandits.fitting.priors import learnt_groups
-from ppl_bandits.health.verdict import Health
+from ppl_bandits.health.fitted import EXAMINED_DRAWS, Fitted, constrained, sampled
+from ppl_bandits.health.verdict import Health, warn
 from ppl_bandits.inference.gaussian import GaussianInference
 from ppl_bandits.inference.nesting import first_corner
 from ppl_bandits.inputs.columns import Categories
@@ -26,7 +26,6 @@ from ppl_bandits.modeling.read import as_read, function_of
 from ppl_bandits.modeling.reading.program import unpack
 from ppl_bandits.modeling.reading.signature import parameters
 from ppl_bandits.numerics import random
-from ppl_bandits.rounds import InferenceWarning
 from ppl_bandits.system.arguments import check_choice, check_integer, check_seed
 from ppl_bandits.tracing.compiling import compiled, compiled_quickly
 from ppl_bandits.tracing.precision import in_float64
@@ -258,7 +257,7 @@ class Posterior:
         [2.0]
         """
         fitted = self._fitted
-        (model, inference, state), *others = fitted.inference._pieces(fitted.model, fitted.state)
+        (model, inference, state), *others = fitted.pieces
         if isinstance(inference, GaussianInference) and fitted.model.real and not others:
             mean, sd = (
                 first_corner(unpack(np.array(x), model.shapes), fitted.model.shapes)
@@ -301,8 +300,7 @@ class Posterior:
         levels = [(column, list(own)) for column, own in self._categories.items()]
         learnt = Learnt(learnt_groups(self._fitted), params, columns_of(rows), levels)
         prior = LearntPrior(old if model is None else model, learnt)
-        for message in self.health.problems:
-            warnings.warn(f"In the fit behind the prior: {message}", InferenceWarning, stacklevel=3)
+        warn(self.health.found, "In the fit behind the prior: {}", stacklevel=3)
         return prior
 
     @in_float64
@@ -330,7 +328,8 @@ class Posterior:
         --------
         >>> import ppl_bandits as pb
         >>> posterior = pb.fit(pb.models.bernoulli, arm=[0, 0, 1], reward=[1, 1, 0], num_arms=2)
-        >>> draws = posterior.to_arviz(log_likelihood=True)  # doctest: +SKIP
+        >>> posterior.to_arviz().posterior["rate"].shape
+        (4, 1000, 2)
         """
         fitted = self._fitted
         batch = self._fitted.batch

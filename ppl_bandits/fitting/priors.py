@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import numpyro.distributions as dist
 
-from ppl_bandits.fitting.fitted import Fitted, sampled
+from ppl_bandits.health.fitted import Fitted, sampled
 from ppl_bandits.inference.gaussian import FactorGaussian, GaussianInference
 from ppl_bandits.inference.nesting import first_corner
 from ppl_bandits.modeling.derived.learnt_prior import GAUSSIAN, WARPED, LearntGroup, LearntSite
@@ -48,9 +48,11 @@ def learnt_groups(fitted: Fitted) -> list[LearntGroup]:
             InferenceWarning,
             stacklevel=4,
         )
-    _, inference, state = fitted.inference._pieces(model, fitted.state)[0]
-    diagonal = isinstance(getattr(state, "gaussian", None), FactorGaussian)
-    if structure(model).glm and isinstance(inference, GaussianInference) and diagonal:
+    _, inference, state = fitted.pieces[0]
+    diagonal = isinstance(inference, GaussianInference) and isinstance(
+        state.gaussian, FactorGaussian
+    )
+    if diagonal and structure(model).glm:
         return [_independent(model, shared, state.gaussian, fitted)]
     count = int(np.clip(_NUMBERS // model.dim, 256, _DRAWS))
     drawn = sampled(model, fitted.inference, fitted.state, random.key_from_seed(0), count)

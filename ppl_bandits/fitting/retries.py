@@ -6,22 +6,25 @@ from typing import Any
 
 import numpy as np
 
-from ppl_bandits.fitting.fitted import Fitted
 from ppl_bandits.health.checks import DISAGREE, FEW_EFFECTIVE, OFF
-from ppl_bandits.inference.auto import MAX_FULL_LAPLACE
+from ppl_bandits.health.fitted import Fitted
 from ppl_bandits.inference.base import Inference
 from ppl_bandits.inference.composed import Composed
 from ppl_bandits.inference.lazy.laplace import UNCORRECTED, LazyLaplace
-from ppl_bandits.inference.lazy.nuts import Effort, LazyNUTS, State
-from ppl_bandits.inference.nuts import chains
+from ppl_bandits.inference.lazy.nuts import LazyNUTS, State
+from ppl_bandits.inference.nuts.engine import DIVERGENT, Effort
 from ppl_bandits.inference.parameters.method import WithParameters
-from ppl_bandits.inference.plan import Plan
+from ppl_bandits.inference.planning import MAX_FULL_LAPLACE
+from ppl_bandits.inference.usage import Plan
 from ppl_bandits.modeling.model import Model
 
 ATTEMPTS = 4
-_CAREFUL, _MOST_CAREFUL = 0.2, 0.99  # shorter steps are rejected this share as often, up to a limit
-_WANTED_SIZE, _NEEDED_SIZE = 1200, 400  # effective draws; with few more than needed, R-hat is noisy
-_MAX_THINNING, _MAX_GRADIENTS = 16, 1024  # for each draw that is kept
+_CAREFUL = 0.2  # shorter steps are rejected this share as often
+_MOST_CAREFUL = 0.99
+_NEEDED_SIZE = 400  # effective draws
+_WANTED_SIZE = 1200  # with few more than are needed, R-hat is noisy
+_MAX_THINNING = 16
+_MAX_GRADIENTS = 1024  # for each draw that is kept
 
 
 def retried(fitted: Fitted, plan: Plan) -> Inference | None:
@@ -37,10 +40,9 @@ def retried(fitted: Fitted, plan: Plan) -> Inference | None:
             return method if same else dataclasses.replace(method, methods=parts)
         if isinstance(method, LazyNUTS):
             return _more_effort(fitted, method, state)
-        if isinstance(method, LazyLaplace) and model.dim <= MAX_FULL_LAPLACE:
-            problems = fitted.health.problems
-            if any(text.startswith((OFF, UNCORRECTED.message)) for text in problems):
-                return dataclasses.replace(LazyNUTS.of(model, plan), defers=method.defers)
+        small = model.dim <= MAX_FULL_LAPLACE
+        if isinstance(method, LazyLaplace) and small and fitted.health._first(OFF, UNCORRECTED):
+            return dataclasses.replace(LazyNUTS.of(model, plan), defers=method.defers)
         return method
 
     found = mended(fitted.model, fitted.inference, fitted.state)
@@ -50,14 +52,14 @@ def retried(fitted: Fitted, plan: Plan) -> Inference | None:
 def _more_effort(fitted: Fitted, method: LazyNUTS, state: State) -> LazyNUTS:
     """Shorten steps that diverge, and lengthen chains that mix slowly but do mix."""
     assert method.effort is not None
-    health = fitted.health
-    before = tuple(x.item() for x in method.effort)
+    before = tuple(np.asarray(x).item() for x in method.effort)
     target, warmup, thinning = before
-    if chains.DIVERGENT.message in health.problems and target < _MOST_CAREFUL:
+    if fitted.health._first(DIVERGENT) and target < _MOST_CAREFUL:
         target = 1 - (1 - target) * _CAREFUL
-    if {DISAGREE.message, FEW_EFFECTIVE.message}.intersection(health.problems):
+    if slow := fitted.health._first(DISAGREE, FEW_EFFECTIVE):
         assert state.stats is not None
-        each = np.min([health.statistics["ess_bulk"], health.statistics["ess_tail"]]) / thinning
+        figures = dict(slow.figures)
+        each = np.min([figures["ess_bulk"], figures["ess_tail"]]) / thinning
         most = min(
             _MAX_THINNING, int(_MAX_GRADIENTS / max(np.asarray(state.stats.n_steps).mean(), 1))
         )

@@ -1,6 +1,7 @@
 """The checks on a posterior that are too costly for every update. ArviZ supplies the statistics."""
 
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,10 +29,13 @@ FEW_EFFECTIVE = Problem(
     "non-centred.",
     code="nuts.few_effective",
 )
-OFF = (
+OFF = Problem(
     f"Exact moves carry the draws away, so a mean is off by about {CLOSE_MEAN} standard deviations "
-    f"or more, or the spread in some direction by a factor of about {CLOSE_FACTOR} or more."
+    f"or more, or the spread in some direction by a factor of about {CLOSE_FACTOR} or more. "
+    "Use Auto() or NUTS().",
+    code="draws.off",
 )
+_OFF_DIAGONAL = OFF._replace(message=f"{OFF.message[:-1]}, or a full covariance.")
 ROUGH = Problem(
     "Quadrature over each row's own latent is too coarse for this model: a finer rule could move "
     "the posterior by over a quarter of a standard deviation. That happens where the density has "
@@ -53,17 +57,27 @@ _REFINED_ROWS = 256
 _EQUAL_WEIGHTS = 1e-3  # the sd of log weights below which only rounding is left
 
 
-Check = tuple[dict[str, float], dict[Problem, bool]]
-"""Statistics, and whether each problem that was looked for occurred."""
+class Check(NamedTuple):
+    """What a check measured, and the problems that it found."""
+
+    statistics: dict[str, float]
+    found: list[Problem]
+
+    @classmethod
+    def of(cls, statistics: dict[str, float], flags: Mapping[Problem, bool]) -> "Check":
+        """Give the figures to each problem whose flag is set."""
+        figures = tuple(statistics.items())
+        return cls(statistics, [x._replace(figures=figures) for x, flag in flags.items() if flag])
 
 
 def assess(found: list[Problem], checks: list[Check], unchecked: list[str]) -> Health:
     """Add the costly checks to the problems that an update `found`."""
     statistics: dict[str, float] = {}
-    for numbers, _ in checks:  # several parts can each have an error
-        statistics |= {name: max(x, statistics.get(name, x)) for name, x in numbers.items()}
+    for check in checks:  # several parts can each have an error
+        for name, x in check.statistics.items():
+            statistics[name] = max(x, statistics.get(name, x))
     if not any(problem.failed for problem in found):  # else these only repeat that cause
-        found = found + [problem for _, flags in checks for problem, flag in flags.items() if flag]
+        found = found + [problem for check in checks for problem in check.found]
     return verdict(found, statistics, unchecked)
 
 
@@ -72,10 +86,11 @@ def check_chains(draws: Draws, *, strict: bool) -> Check:
     assert draws.stats is not None
     statistics = _chain_statistics(np.asarray(draws.z), draws.stats)
     ess = np.min([statistics["ess_bulk"], statistics["ess_tail"]])
-    return statistics, {
+    flags = {
         DISAGREE: not statistics["r_hat"] <= (1.01 if strict else 1.05),
         FEW_EFFECTIVE: not ess >= (400 if strict else 100),
     }
+    return Check.of(statistics, flags)
 
 
 def why_unchecked(model: Model, *, has_rows: bool) -> str:
@@ -103,8 +118,7 @@ def check_draws(target: Target, draws: Draws, key: Key, *, brief: bool, diagonal
         own = draws.log_density.ravel()[order[:count]]
         with np.errstate(invalid="ignore"):
             statistics["pareto_k"] = _pareto_k(target.at(z[:count])[0] - own)
-    remedy = "Use Auto() or NUTS()" + ", or a full covariance" * diagonal
-    return statistics, {Problem(f"{OFF} {remedy}."): found.off}
+    return Check.of(statistics, {_OFF_DIAGONAL if diagonal else OFF: found.off})
 
 
 def check_values(
@@ -113,15 +127,15 @@ def check_values(
     """See whether over 1% of the draws give no value to some row, of a few that span the arms."""
     real = np.flatnonzero(batch.weight)
     if model.unscorable or not real.size:
-        return {}, {}
+        return Check({}, [])
     label = model.labels[model.outputs.value]
     if label.affine or label.link == "logistic":  # these are finite wherever the latents are
-        return {}, {}
+        return Check({}, [])
     of_each_arm = real[np.unique(np.asarray(batch.rows.arm)[real], return_index=True)[1]]
     index = [x[np.linspace(0, len(x) - 1, _VALUED_ROWS).astype(int)] for x in (real, of_each_arm)]
     latents = draw(int(np.clip(_VALUED_NUMBERS // model.dim, 200, _VALUED_DRAWS)))
     lacking = _any_nan(model, params, latents, take(batch.rows, np.concatenate(index)))
-    return {}, {NO_VALUE: bool(np.mean(lacking) > 0.01)}
+    return Check.of({}, {NO_VALUE: bool(np.mean(lacking) > 0.01)})
 
 
 @compiled
@@ -191,7 +205,7 @@ def _chain_statistics(z: HostArray, stats: Mapping[str, Numbers]) -> dict[str, f
             "r_hat": float(np.max(r_hat)),
             "ess_bulk": float(np.min(array_stats.ess(chains, method="bulk"))),
             "ess_tail": float(np.min(tails)),
-            "divergences": int(stats["diverging"].sum()),
+            "divergences": int(np.sum(stats.get("diverging", 0))),
         }
 
 

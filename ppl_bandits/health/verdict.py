@@ -1,9 +1,10 @@
 """Turns problems into a verdict, and into the sentences that a user reads."""
 
 import dataclasses
+import warnings
 from collections.abc import Iterable, Mapping
 
-from ppl_bandits.rounds import Problem
+from ppl_bandits.rounds import InferenceWarning, Problem
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +35,11 @@ class Health:
         """True if no check found a problem."""
         return not self.found
 
+    def _first(self, *kinds: Problem) -> Problem | None:
+        """Return the first problem that was found with the code of any of these."""
+        codes = {kind.code for kind in kinds}
+        return next((problem for problem in self.found if problem.code in codes), None)
+
 
 def distinct(problems: Iterable[Problem]) -> list[Problem]:
     """Keep the first of the problems that a user would read as the same."""
@@ -56,3 +62,10 @@ def verdict(
         unchecked=list(dict.fromkeys(unchecked)),
         found=problems,
     )
+
+
+def warn(problems: Iterable[Problem], frame: str = "{}", *, stacklevel: int) -> None:
+    """Warn once of each problem, with its sentence in the `frame`. Levels count from the caller."""
+    before, _, after = frame.partition("{}")
+    for problem in distinct(problems):
+        warnings.warn(before + problem.message + after, InferenceWarning, stacklevel=stacklevel + 1)

@@ -13,9 +13,17 @@ from ppl_bandits.inference.history import History, histories
 from ppl_bandits.inference.lazy.collapsed import Collapsed
 from ppl_bandits.inference.lazy.evidence import Evidence
 from ppl_bandits.modeling.model import Model
-from ppl_bandits.numerics.batching import take
-from ppl_bandits.numerics.hamiltonian import ACCEPTANCE, MAX_LEAPFROGS, MAX_STEP, PATH
+from ppl_bandits.numerics.batching import size_of, take
+from ppl_bandits.numerics.hamiltonian import (
+    ACCEPTANCE,
+    MAX_LEAPFROGS,
+    MAX_STEP,
+    PATH,
+    Point,
+    proposal,
+)
 from ppl_bandits.rounds import Batch
+from ppl_bandits.rounds.padding import padded_size
 from ppl_bandits.tracing.compiling import remembered
 from ppl_bandits.types import HostArray
 
@@ -49,16 +57,13 @@ class Target:
 def _buffer(batch: Batch, dim: int) -> History:
     batch = jax.device_get(batch)
     real = np.flatnonzero(batch.weight)
-    width = sum(x[0].size for x in jax.tree.leaves(batch))
-    wanted = max(len(real), min(_USUAL_NUMBERS // width, _USUAL_ROWS), 64)
-    capacity = 1 << (wanted - 1).bit_length()
+    width = size_of(take(batch, 0))
+    usual = min(_USUAL_NUMBERS // width, _USUAL_ROWS)
+    capacity = padded_size(max(len(real), usual), growth=2)
     # Each chunk makes a whole gradient, so many latents call for long chunks.
     size = 1024 if capacity > _USUAL_ROWS or dim > 256 else 64
-    index = np.full(capacity, np.argmax(batch.weight))
-    index[: len(real)] = real
-    chunks = take(batch, index.reshape(-1, min(size, capacity)))
-    chunks.weight.reshape(-1)[len(real) :] = 0
-    return History(chunks, np.array(len(real)))  # type: ignore[arg-type]
+    size = min(size, capacity)
+    return History._holding(batch, real, (capacity // size, size))
 
 
 def _slopes(
@@ -95,37 +100,29 @@ def moved(
     """
     transposed = frame._replace(root=frame.root.T)
 
-    def at(white: HostArray) -> tuple[HostArray, HostArray]:
+    def at(white: HostArray) -> Point[HostArray]:
         density, gradient = target.at(frame.mean + frame.offset(white))
-        return density, transposed.offset(gradient)
+        return Point(white, density, transposed.offset(gradient))
 
-    (count, dim) = start.shape
-    here = start.copy()
+    count, dim = start.shape
     step_size = MAX_STEP * dim**-0.25
     points = np.empty((_MOVES, count, dim))
     chances = []
     with np.errstate(all="ignore"):
-        density, gradient = at(here)
+        here = at(start.copy())
         for number in range(-_BURN_IN, _MOVES):
             # Sizes vary, so that a walker in a steep region still gets away.
             size = step_size * (0.2 + 1.2 * rng.random((count, 1)) ** 0.5)
-            first = rng.standard_normal(start.shape)
-            there = here
-            momentum = first
-            slope = gradient
-            for _ in range(min(int(np.ceil(PATH / step_size)), MAX_LEAPFROGS)):
-                half = momentum + size / 2 * slope
-                there = there + size * half
-                reached, slope = at(there)
-                momentum = half + size / 2 * slope
-            gain = reached - density + (first**2 - momentum**2).sum(1) / 2
+            momentum = rng.standard_normal(start.shape)
+            steps = min(int(np.ceil(PATH / step_size)), MAX_LEAPFROGS)
+            there, gain = proposal(at, here, momentum, size, steps)
             chance = np.nan_to_num(np.exp(np.minimum(gain, 0.0)))
             accepted = rng.random(count) < chance
-            for old, new in ((here, there), (density, reached), (gradient, slope)):
+            for old, new in zip(here, there, strict=True):
                 old[accepted] = new[accepted]
             if number < 0:
                 step_size = min(step_size * np.exp(2 * (chance.mean() - ACCEPTANCE)), MAX_STEP)
             else:
-                points[number] = here
+                points[number] = here.position
                 chances.append(chance.mean())
     return points, float(np.mean(chances))

@@ -1,20 +1,23 @@
-"""Composes the fastest plan that the model's structure justifies."""
+"""Runs a model's plan."""
 
 from ppl_bandits.inference.base import Inference, Selector
 from ppl_bandits.inference.composed import Composed
 from ppl_bandits.inference.conjugate.method import Conjugate
-from ppl_bandits.inference.gaussian import fits_in_memory
 from ppl_bandits.inference.laplace import Laplace
 from ppl_bandits.inference.laplace.dense import DenseLaplace
 from ppl_bandits.inference.lazy.laplace import LazyLaplace
 from ppl_bandits.inference.lazy.nuts import LazyNUTS
 from ppl_bandits.inference.nuts import NUTS
-from ppl_bandits.inference.plan import Plan
+from ppl_bandits.inference.planning import Method, PartPlan, plan_of
+from ppl_bandits.inference.usage import Plan
 from ppl_bandits.modeling.model import Model
-from ppl_bandits.modeling.proofs.conjugacy import Regression
-from ppl_bandits.modeling.proofs.structure import structure
 
-MAX_FULL_LAPLACE = 1000
+_NAMED: dict[Method, Inference] = {
+    Method.EXACT: Conjugate(),
+    Method.LAPLACE: Laplace(),
+    Method.ONLINE_LAPLACE: Laplace(covariance="diagonal", online=True),
+    Method.NUTS: NUTS(),
+}
 
 
 class Auto(Selector):
@@ -36,30 +39,18 @@ class Auto(Selector):
 
     def prepare(self, model: Model, plan: Plan) -> Inference:
         """Return the method that suits the model."""
-        if model.parts:
-            return Composed.of(model, plan, self)
-        named = recommend(model)
-        if model.reduction is None:
-            return named.prepare(model, plan)
-        if isinstance(named, NUTS):
-            return LazyNUTS.of(model, plan)
-        method = named.prepare(model, plan)
-        return LazyLaplace(method, plan.sequential) if isinstance(method, DenseLaplace) else method
+        steps = plan_of(model).parts
+        if not model.parts:
+            return _method_for(steps[0], model, plan)
+        each = zip(steps, model.parts, strict=True)
+        return Composed.of(_method_for(step, part, plan) for step, part in each)
 
 
-def recommend(model: Model) -> Inference:
-    """Return the method that `Auto` builds on, for a model or a part that does not split."""
-    proved = structure(model)
-    too_large = isinstance(proved.conjugate, Regression) and not fits_in_memory(
-        proved.conjugate.blocks
-    )
-    if proved.conjugate is not None and not too_large:
-        return Conjugate()
-    if proved.glm:
-        full = fits_in_memory(proved.blocks)
-        sparse = proved.independent_normal and proved.predictor is not None
-        if sparse and (proved.blocks.size > MAX_FULL_LAPLACE or not full):
-            return Laplace(covariance="diagonal", online=True)
-        if full:
-            return Laplace()
-    return NUTS()
+def _method_for(step: PartPlan, part: Model, plan: Plan) -> Inference:
+    if step.reduced and step.method is Method.NUTS:
+        return LazyNUTS.of(part, plan)
+    method = _NAMED[step.method].prepare(part, plan)
+    if not step.reduced:
+        return method
+    assert isinstance(method, DenseLaplace)
+    return LazyLaplace(method, plan.sequential)

@@ -2,7 +2,8 @@
 
 import abc
 import dataclasses
-from typing import Any, Generic, NamedTuple, NoReturn
+import enum
+from typing import Any, ClassVar, Generic, NamedTuple, NoReturn
 
 import equinox as eqx
 import jax
@@ -12,11 +13,10 @@ from jax.scipy.special import ndtri
 
 from ppl_bandits.inference.history import History, histories
 from ppl_bandits.inference.nesting import check_nested
-from ppl_bandits.inference.plan import Plan
+from ppl_bandits.inference.usage import Plan
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.numerics import random
 from ppl_bandits.rounds import Batch, Problem, Problems, Rows, Score
-from ppl_bandits.tracing.sharing import in_library
 from ppl_bandits.types import Key, StateT
 
 SUMMARY_DRAWS = 256
@@ -58,6 +58,27 @@ class Draws(NamedTuple):
     stats: dict[str, Array] | None = None
 
 
+class Checks(enum.Enum):
+    """Which checks a method's draws call for."""
+
+    NONE = enum.auto()
+    """A closed form."""
+    CHAINS = enum.auto()
+    """Markov chains, which are judged by their mixing. Each refit makes the cheaper checks."""
+    REFITS = enum.auto()
+    """An approximation that checks itself at each refit, so that a simulation need not."""
+    MOVES = enum.auto()
+    """Any other draws, whose error shows only under exact moves."""
+
+
+class Piece(NamedTuple):
+    """An independent approximation within a state, whose health is judged apart."""
+
+    model: Model
+    method: "Inference"
+    state: Any
+
+
 class Inference(eqx.Module, Generic[StateT]):
     """An inference method: an immutable description with pure functions over its state.
 
@@ -87,15 +108,23 @@ class Inference(eqx.Module, Generic[StateT]):
     'Grid'
     """
 
+    _name: ClassVar[str] = ""
+    _checks: ClassVar[Checks] = Checks.MOVES
+
     @property
     def name(self) -> str:
         """What results call this method."""
-        return type(self).__name__
+        return self._name or type(self).__name__
 
     @property
     def _exact(self) -> bool:
-        """Whether it is one of our own closed forms, whose draws need no check."""
-        return self.name == "Conjugate" and in_library(type(self))
+        """Whether it is made of our own closed forms, whose draws need no check."""
+        return self._checks is Checks.NONE
+
+    @property
+    def _diagonal(self) -> bool:
+        """Whether it leaves out correlations that another of its settings would keep."""
+        return False
 
     def prepare(self, model: Model, plan: Plan) -> "Inference":
         """Return the method to run on `model`, or raise `ValueError` to refuse it.
@@ -288,9 +317,9 @@ class Inference(eqx.Module, Generic[StateT]):
         """Return the rows that a state keeps, under their present weights, if it keeps any."""
         return next((history.rows() for history in histories(state)), None)
 
-    def _pieces(self, model: Model, state: StateT) -> list[tuple[Model, "Inference", Any]]:
-        """Return the independent approximations within a state, whose health is judged apart."""
-        return [(model, self, state)]
+    def _pieces(self, model: Model, state: StateT) -> list[Piece]:
+        """Return the independent approximations within a state, each with its own method."""
+        return [Piece(model, self, state)]
 
     def forget(self, model: Model, plan: Plan, state: StateT, arms: Array, key: Key) -> StateT:
         """Return the latents of replaced arms to their prior, before an update.

@@ -1,20 +1,19 @@
 """One method for each independent part of a model."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
 
 import jax.numpy as jnp
 from jax import Array
 from jax.scipy.linalg import block_diag
 
-from ppl_bandits.inference.base import Draws, Inference
-from ppl_bandits.inference.lazy.base import LazyInference, deferring, joined
+from ppl_bandits.inference.base import Draws, Inference, Piece
 from ppl_bandits.inference.nesting import OTHER_PLAN
-from ppl_bandits.inference.plan import Plan
+from ppl_bandits.inference.refits import LazyInference, deferring
+from ppl_bandits.inference.usage import Plan
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.modeling.reading.program import unpack
 from ppl_bandits.numerics import random
-from ppl_bandits.rounds import Batch, Problems
+from ppl_bandits.rounds import Batch, Problems, joined
 from ppl_bandits.types import Key
 
 State = tuple[object, ...]
@@ -27,15 +26,19 @@ class Composed(LazyInference[State]):
     methods: tuple[Inference, ...]
 
     @classmethod
-    def of(cls, model: Model, plan: Plan, method: Inference) -> "Composed":
-        """Prepare `method` for each part."""
-        return cls(tuple(deferring(method.prepare(part, plan)) for part in model.parts))
+    def of(cls, methods: Iterable[Inference]) -> "Composed":
+        """Join the prepared methods of the parts, and take over their refits."""
+        return cls(tuple(map(deferring, methods)))
 
     @property
     def name(self) -> str:
         """What results call this method: by the parts that are not exact, if there are any."""
-        names = sorted({method.name for method in self.methods} - {"Conjugate"})
+        names = sorted({method.name for method in self.methods if not method._exact})
         return " and ".join(names) or "Conjugate"
+
+    @property
+    def _exact(self) -> bool:
+        return all(method._exact for method in self.methods)
 
     def _each(
         self, model: Model, state: State, key: Key
@@ -122,7 +125,7 @@ class Composed(LazyInference[State]):
         means, roots = zip(*found, strict=True)
         return _in_order(model, jnp.concatenate(means)), _in_order(model, block_diag(*roots).T).T
 
-    def _pieces(self, model: Model, state: State) -> list[tuple[Model, Inference, Any]]:
+    def _pieces(self, model: Model, state: State) -> list[Piece]:
         each = zip(self.methods, model.parts, state, strict=True)
         return [piece for method, part, own in each for piece in method._pieces(part, own)]
 

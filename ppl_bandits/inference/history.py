@@ -1,17 +1,20 @@
 """Every row seen so far, for the methods that refit on all of them."""
 
+import math
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl_bandits.inference.plan import Plan
+from ppl_bandits.inference.usage import Plan
 from ppl_bandits.modeling.model import Model
-from ppl_bandits.numerics.batching import max_over_runs, take
+from ppl_bandits.numerics.batching import max_over_runs, parts_of_type, take, unchunked
 from ppl_bandits.rounds import Batch
+from ppl_bandits.rounds.padding import blank, padded, without_arms
+from ppl_bandits.types import Integers
 
 _T = TypeVar("_T")
 
@@ -57,11 +60,19 @@ class History(NamedTuple):
         History
             A history with no rows in use.
         """
-        size = min(plan.capacity, 32 if plan.capacity <= 1024 else 128) if plan.sequential else 0
-        size = size or min(plan.capacity, 1024)
-        shape = (-(-plan.capacity // size), size)
-        chunks = jax.tree.map(lambda x: jnp.broadcast_to(x[0], shape + x.shape[1:]), plan.example)
-        return cls(chunks, jnp.zeros((), int))
+        size = 1024
+        if plan.sequential:
+            size = 32 if plan.capacity <= 1024 else 128
+        size = min(size, plan.capacity)
+        return cls(blank(plan.example, (-(-plan.capacity // size), size)), jnp.zeros((), int))
+
+    @classmethod
+    def _holding(cls, batch: Batch, places: Integers, shape: tuple[int, int]) -> "History":
+        """Return a buffer in NumPy with the rows at these places of a batch."""
+        # Padding copies the first of the rows, and with none of them the batch's own padding.
+        rows = padded(take(batch, places if len(places) else slice(1)), math.prod(shape))
+        chunks = jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), rows)
+        return cls(chunks, cast(Array, np.array(len(places))))
 
     def extend(self, batch: Batch, fade: Array | None) -> "History":
         """Fade the old rows and append the real ones of `batch`.
@@ -102,15 +113,13 @@ class History(NamedTuple):
             return self
         while wanted * size < capacity:
             wanted *= 4
-        old = np.arange(wanted * size).reshape(wanted, size) < int(self.used)
-        index = np.where(old, np.arange(old.size).reshape(old.shape), 0)
-        chunks = take(jax.device_get(self.rows()), index)
-        return History(jax.device_put(chunks._replace(weight=chunks.weight * old)), self.used)
+        rows = jax.device_get(self.rows())
+        roomy = History._holding(rows, np.arange(int(self.used)), (wanted, size))
+        return History(jax.device_put(roomy.chunks), self.used)
 
     def without(self, arms: Array) -> "History":
         """Turn the rows of the arms marked `[num_arms]` into padding."""
-        weight = jnp.where(arms[self.chunks.rows.arm], 0.0, self.chunks.weight)
-        return self._replace(chunks=self.chunks._replace(weight=weight))
+        return self._replace(chunks=without_arms(self.chunks, arms))
 
     def rows(self) -> Batch:
         """Return the whole buffer as one batch.
@@ -120,8 +129,7 @@ class History(NamedTuple):
         Batch
             Every row under its present weight, and padding of weight 0.
         """
-        batch: Batch = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), self.chunks)
-        return batch
+        return unchunked(self.chunks)
 
     def log_likelihood(self, model: Model, z: Array) -> Array:
         """Return the log likelihood of all the rows, with no gradient."""
@@ -174,5 +182,4 @@ class History(NamedTuple):
 
 def histories(state: object) -> list[History]:
     """Return the histories that a state holds."""
-    parts = jax.tree.leaves(state, is_leaf=lambda part: isinstance(part, History))
-    return [part for part in parts if isinstance(part, History)]
+    return parts_of_type(state, History)

@@ -1,12 +1,10 @@
 """Shows the posterior of a model with spare places for arms as that of the arms that there are."""
 
-from typing import Any
-
 import equinox as eqx
 import jax
 from jax import Array
 
-from ppl_bandits.inference.base import Draws, Inference, Selector
+from ppl_bandits.inference.base import Draws, Inference, Piece, Selector
 from ppl_bandits.inference.nesting import carried, first_corner
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.numerics.square_root import compress
@@ -49,5 +47,5 @@ class Narrowed(Selector):
     def _rows(self, state: object) -> Batch | None:
         return self.method._rows(state)
 
-    def _pieces(self, model: Model, state: object) -> list[tuple[Model, Inference, Any]]:
+    def _pieces(self, model: Model, state: object) -> list[Piece]:
         return self.method._pieces(self.wide, state)

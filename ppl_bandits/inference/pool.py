@@ -8,7 +8,7 @@ from jax import Array
 from typing_extensions import TypeVar
 
 from ppl_bandits.inference.base import Inference
-from ppl_bandits.inference.plan import Plan
+from ppl_bandits.inference.usage import Plan
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.numerics import random
 from ppl_bandits.types import Key
@@ -36,6 +36,11 @@ def effective_size(log_weight: Array) -> Array:
     return weight.sum() ** 2 / (weight**2).sum()
 
 
+def running_weight(log_weight: Array) -> Array:
+    """Return the running sum of the normalised weights."""
+    return jnp.cumsum(jax.nn.softmax(log_weight))
+
+
 def systematic(cumulative: Array, key: Key, count: int) -> Array:
     """Pick `count` places by a running sum of weights, repeating as few as can be."""
     points = (random.uniform(key) + jnp.arange(count)) / count * cumulative[-1]
@@ -53,15 +58,26 @@ _Pooled = TypeVar("_Pooled", bound=_HoldsPool, default=Any)
 
 
 class PoolInference(Inference[_Pooled]):
-    """A method whose state holds equally weighted unconstrained draws in the field `pool`."""
+    """A method whose state holds unconstrained draws `[..., dim]` in the field `pool`."""
+
+    def _cumulative(self, state: _Pooled) -> Array | None:
+        """Return the running sum of the draws' weights, or None if they are equal."""
+        return None
+
+    def _picked(self, state: _Pooled, key: Key, count: int) -> Array:
+        """Return members `[count, dim]` by weight, repeating as few as can be."""
+        pool = state.pool.reshape(-1, state.pool.shape[-1])
+        cumulative = self._cumulative(state)
+        if cumulative is not None:
+            return pool[systematic(cumulative, key, count)]
+        # Equal weights need no search.
+        index = random.integer(key, len(pool)) + jnp.arange(count) * len(pool) // count
+        return pool[index % len(pool)]
 
     def sample(self, model: Model, state: _Pooled, key: Key) -> Latents:
-        """Return one member of the pool at random."""
-        pool = state.pool.reshape(-1, model.dim)
-        return model.constrain(pool[random.integer(key, len(pool))])
+        """Return one member of the pool."""
+        return model.constrain(self._picked(state, key, 1)[0])
 
     def sample_many(self, model: Model, state: _Pooled, key: Key, count: int) -> Latents:
-        """Return members spaced evenly through the pool, repeating none until all are used."""
-        pool = state.pool.reshape(-1, model.dim)
-        index = random.integer(key, len(pool)) + jnp.arange(count) * len(pool) // count
-        return jax.vmap(model.constrain)(pool[index % len(pool)])
+        """Return `count` members of the pool."""
+        return jax.vmap(model.constrain)(self._picked(state, key, count))

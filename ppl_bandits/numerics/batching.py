@@ -2,13 +2,16 @@
 
 import functools
 from collections.abc import Callable
-from typing import TypeVar
+from types import EllipsisType
+from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from ppl_bandits.types import Index, Numbers
+from ppl_bandits.tracing.arrays import is_key
+from ppl_bandits.types import Index, Integers, Numbers
 
 _T = TypeVar("_T")
 _Item = TypeVar("_Item")
@@ -115,6 +118,32 @@ def take(tree: _T, index: Index) -> _T:
     """Index the first axis of every array in a pytree."""
     taken: _T = jax.tree.map(lambda leaf: leaf[index], tree)
     return taken
+
+
+def on_host(runs: _T, index: int | slice | Integers | EllipsisType) -> _T:
+    """Copy some of a group of runs with NumPy. JAX would compile a program for each shape."""
+
+    def copied(x: Array) -> Numbers:
+        if is_key(x):
+            data = cast(Array, copied(jax.random.key_data(x)))  # JAX takes NumPy's too
+            keys: Array = jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
+            return keys
+        return np.array(np.asarray(x)[index])
+
+    found: _T = jax.tree.map(copied, runs)
+    return found
+
+
+def unchunked(tree: _T) -> _T:
+    """Join the first two axes of every array in a pytree."""
+    joined: _T = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), tree)
+    return joined
+
+
+def parts_of_type(tree: object, kind: type[_T]) -> list[_T]:
+    """Return the nodes of a pytree that are of a type."""
+    parts = jax.tree.leaves(tree, is_leaf=lambda part: isinstance(part, kind))
+    return [part for part in parts if isinstance(part, kind)]
 
 
 def size_of(tree: object) -> int:

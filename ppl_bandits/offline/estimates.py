@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import stdtrit
 
+from ppl_bandits.health.verdict import verdict
 from ppl_bandits.inference.auto import Auto
 from ppl_bandits.inference.base import Inference, check_inference
 from ppl_bandits.inputs.containers import NameLike
@@ -193,7 +194,8 @@ def _estimates(
                 if name is None:
                     raise
                 raise ValueError(f"For the target {name!r}: {error}") from error
-        expected, doubts = predicted_rewards(predictions, log, seed, inference, bar.begin)
+        expected, problems = predicted_rewards(predictions, log, seed, inference, bar.begin)
+    doubts = [f"In the fit behind the predictions: {x}" for x in verdict(problems).problems]
     place = log._offers.places(np.asarray(arm))
     found = []
 

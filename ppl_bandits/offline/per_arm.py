@@ -32,7 +32,7 @@ from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import in_batches, take
 from ppl_bandits.policies.base import Policy
 from ppl_bandits.policies.learner import InferenceState, ModelPolicy
-from ppl_bandits.rounds import Candidates, Rows
+from ppl_bandits.rounds import Candidates, Problem, Rows, occurred
 from ppl_bandits.rounds.padding import padded
 from ppl_bandits.system.lazy import pd
 from ppl_bandits.tracing.compiling import compiled
@@ -187,7 +187,7 @@ def predicted_rewards(
     seed: int,
     inference: Inference,
     begin: Callable[[str], None],
-) -> tuple[HostArray | None, list[str]]:
+) -> tuple[HostArray | None, list[Problem]]:
     """Return each candidate's expected reward, if there are predictions, and any doubts."""
     if predictions is None:
         return None, []
@@ -207,7 +207,7 @@ def predicted_rewards(
     fold = np.random.default_rng(seed).permutation(len(batch.weight)) % _FOLDS
     pools = offers.arm, offers.features if "features" in takes else None
     expected = np.zeros((len(log), offers.arm.shape[1]))
-    problems: dict[str, None] = {}
+    problems: list[Problem] = []
     for number, key in enumerate(random.split(random.key_from_seed(seed), _FOLDS)):
         begin(f"fold {number + 1} of {_FOLDS}")
         rest = batch._replace(weight=batch.weight * (fold != number))
@@ -215,10 +215,10 @@ def predicted_rewards(
             fitted = fit_batch(model, method, rest, key, brief=True)
             method = fitted.inference
             state = fitted.state
-            problems |= dict.fromkeys(fitted.health.problems)
+            problems += fitted.health.found
         else:
             state, report = from_scratch(model, method, plan_for(batch), rest, key)
-            problems |= {problem.message: None for problem, flag in report.items() if flag}
+            problems += occurred(report)
         own = np.flatnonzero(fold[: len(log)] == number)
         index = np.resize(own, -(-len(fold) // _FOLDS))  # the same length in every fold
         found = _means(
@@ -231,7 +231,7 @@ def predicted_rewards(
             key,
         )
         expected[own] = np.asarray(found)[: len(own)]
-    return expected, [f"In the fit behind the predictions: {message}" for message in problems]
+    return expected, problems
 
 
 @compiled

@@ -5,7 +5,6 @@ import functools
 import itertools
 import numbers
 import time
-import warnings
 from collections.abc import Mapping
 
 import jax
@@ -13,28 +12,24 @@ import numpy as np
 from jax import Array
 
 from ppl_bandits.agent.clock import Span
+from ppl_bandits.health.spot_checks import FIRST_STEP, plan_spots, recording, spot_check
+from ppl_bandits.health.verdict import verdict, warn
 from ppl_bandits.inputs import times
 from ppl_bandits.inputs.columns import level_counts
 from ppl_bandits.logs.log import Log, check_log, scored_reward
 from ppl_bandits.modeling.reading.signature import parameters
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.batching import take
+from ppl_bandits.numerics.batching import on_host, take
 from ppl_bandits.offline import replay_loop
 from ppl_bandits.offline.per_arm import check_features
 from ppl_bandits.offline.randomisation import keep_chances
 from ppl_bandits.offline.replay_loop import ReplayData, ReplayState
 from ppl_bandits.policies.base import Policy, Task, named_policies
 from ppl_bandits.policies.learner import Learner, ModelPolicy
-from ppl_bandits.rounds import CheckFlags, InferenceWarning, Problem
+from ppl_bandits.rounds import CheckFlags, Problem
+from ppl_bandits.rounds.padding import padded_size
 from ppl_bandits.simulation.runner import available_cores, next_length
 from ppl_bandits.simulation.simulate import check_runs
-from ppl_bandits.simulation.spot_checks import (
-    FIRST_STEP,
-    on_host,
-    plan_spots,
-    recording,
-    spot_check,
-)
 from ppl_bandits.system.arguments import check_integer, check_seed
 from ppl_bandits.system.lazy import pd
 from ppl_bandits.system.threads import thread_pool
@@ -68,7 +63,7 @@ class Replay:
     --------
     >>> import pandas as pd, ppl_bandits as pb
     >>> log = pb.read_log(pd.DataFrame({"arm": ["a", "b"] * 200, "reward": [1, 0] * 200}))
-    >>> pb.replay(pb.UCB(), log).summary().columns.tolist()  # doctest: +SKIP
+    >>> pb.replay(pb.UCB(), log).summary().columns.tolist()
     ['mean', 'low', 'high', 'relative', 'events', 'unhealthy']
     """
 
@@ -162,14 +157,15 @@ def replay(
     unchecked = {}
     for name, (one, task, own) in prepared.items():
         steps, unchecked[name] = plan_spots(one, task, len(log))
-        tables[name], curves[name], problems[name] = _play(one, task, own, keys, steps)
+        tables[name], curves[name], found = _play(one, task, own, keys, steps)
         if (events := tables[name]["events"].mean()) < _FEW_EVENTS:
-            problems[name].append(
+            message = (
                 f"Only {events:.0f} of the {len(log):,} rows matched, which is too few to judge "
                 "by. Use a longer log, or one with a higher floor."
             )
-        for message in problems[name]:
-            warnings.warn(f"{message} Affected: {name!r}.", InferenceWarning, stacklevel=3)
+            found.append(Problem(message, code="replay.few_events", figures=(("events", events),)))
+        problems[name] = verdict(found).problems
+        warn(found, f"{{}} Affected: {name!r}.", stacklevel=3)
     baseline = np.average(data.score, weights=data.keep / log._offers.sizes[_order(log)])
     by_run, curve = (
         pd.concat(x, names=["policy", y]) for x, y in ((tables, "run"), (curves, "point"))
@@ -205,7 +201,8 @@ def _replay_data(log: Log, update_every: Span) -> ReplayData:
     sizes = offers.sizes[order]
     chance = keep * (1 / sizes if log._propensity is None else log._propensity[order])
     expected = longest * chance.mean()
-    at_once = min(longest, 1 << int(expected + 6 * np.sqrt(expected) + 4).bit_length())
+    ample = int(expected + 6 * np.sqrt(expected) + 5)
+    at_once = min(longest, padded_size(ample, least=1, growth=2))
     pools = offers.arm, offers.features, offers.eligible
     return ReplayData(
         take(log._batch, order),
@@ -229,7 +226,7 @@ def _prepare(
         data = dataclasses.replace(data, rows=rows)
     if isinstance(data.rows.reward, dict) and not isinstance(policy, ModelPolicy):
         data = dataclasses.replace(data, rows=data.rows._replace(reward=data.score))
-    capacity = 2 ** (len(log) - 1).bit_length()
+    capacity = padded_size(len(log), least=1, growth=2)
     levels = level_counts(log.categories)
     task = Task(data.rows, len(log.arms), capacity, matches, "the log", levels)
     prepared = recording(policy.prepare(task), task)
@@ -252,7 +249,7 @@ def _means(events: HostArray, sums: HostArray) -> pd.DataFrame:
 
 def _play(
     policy: Policy, task: Task, data: ReplayData, keys: list[Key], spot_steps: list[int]
-) -> tuple[pd.DataFrame, pd.DataFrame, list[str]]:
+) -> tuple[pd.DataFrame, pd.DataFrame, list[Problem]]:
     with TRACING:
         starting = program(replay_loop.start, policy, task, keys[0])
     start = functools.partial(starting, policy, task)
@@ -264,7 +261,7 @@ def _play(
     flags = advance.ready().outline()[1]
 
     spots = np.searchsorted(data.edges, spot_steps).tolist()
-    doubts: list[list[str]] = [[] for _ in spots]
+    doubts: list[list[Problem]] = [[] for _ in spots]
 
     @in_float64
     def one(number: int, key: Key) -> ReplayState:
@@ -282,7 +279,7 @@ def _play(
             length = next_length(length, began)
             if done in pauses and isinstance(policy, Learner) and now.events >= FIRST_STEP:
                 state = on_host(now.state, ...)
-                doubts[number] += spot_check(policy, state, random.fold_in(key, -1 - done))
+                doubts[number] += spot_check(policy, state, done, key)
         result: ReplayState = jax.device_get(now._replace(state=None))
         return result
 
@@ -290,11 +287,7 @@ def _play(
         _, events, sums, updates, unhealthy_updates, bits, curves = map(
             np.array, zip(*threads.map(one, range(len(keys)), keys), strict=True)
         )
-    found = flags.decode(int(np.bitwise_or.reduce(bits)))
-    for flag in found:
-        if isinstance(flag, str):
-            raise ValueError(flag)
+    found = flags.problems(bits)
     table = _means(events, sums).assign(unhealthy=unhealthy_updates / updates)
     curve = pd.concat(_means(x[:, 0], x[:, 1:]) for x in curves).groupby(level=0).mean().dropna()
-    reported = [flag.message for flag in found if isinstance(flag, Problem)]
-    return table, curve, list(dict.fromkeys(itertools.chain(reported, *doubts)))
+    return table, curve, [*found, *itertools.chain(*doubts)]

@@ -7,7 +7,7 @@ import numpy as np
 
 from ppl_bandits.comparison.distance import Summary, relative_root
 from ppl_bandits.comparison.report import REFERENCE, Comparison
-from ppl_bandits.fitting.fitted import constrained
+from ppl_bandits.health.fitted import constrained
 from ppl_bandits.modeling.model import element_names
 from ppl_bandits.plots.canvas import AS_TYPED, canvas, check_type, legend, panels, style
 from ppl_bandits.tracing.precision import in_float64

@@ -1,7 +1,6 @@
 """The interface that every policy implements."""
 
 import abc
-import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, Generic, NamedTuple, cast
 
@@ -264,15 +263,6 @@ class Policy(eqx.Module, Generic[StateT]):
             Each error message, with a boolean that is true if it applies.
         """
         return {}
-
-    objections = input_errors  # its released name
-
-    def __init_subclass__(cls, **options: object) -> None:
-        """Let a subclass define `input_errors` under either name."""
-        super().__init_subclass__(**options)
-        for name, other in itertools.permutations(("input_errors", "objections")):
-            if name in vars(cls) and other not in vars(cls):
-                setattr(cls, other, vars(cls)[name])
 
 
 def check_policy(policy: object) -> None:

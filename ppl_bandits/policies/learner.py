@@ -8,26 +8,36 @@ from typing import Any, NamedTuple, NewType
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from ppl_bandits.inference.base import Inference, check_inference
 from ppl_bandits.inference.composed import Composed
 from ppl_bandits.inference.history import History
-from ppl_bandits.inference.lazy.base import LazyInference
 from ppl_bandits.inference.nesting import OTHER_PLAN
 from ppl_bandits.inference.parameters import prepare
-from ppl_bandits.inference.plan import Plan
+from ppl_bandits.inference.refits import LazyInference
+from ppl_bandits.inference.usage import Plan
 from ppl_bandits.modeling.guards.batches import OUT_OF_RANGE, check_batch
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.proofs.ownership import has_own_latents, has_unclaimed_latents
 from ppl_bandits.modeling.read import for_methods, read_model
 from ppl_bandits.modeling.reading.signature import parameters
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.batching import rarely, take
+from ppl_bandits.numerics.batching import rarely
 from ppl_bandits.policies.base import Feedback, Policy, Task
 from ppl_bandits.policies.reward_transforms import RewardTransform
-from ppl_bandits.rounds import Batch, Candidates, Choice, Offer, Problem, Problems, Rows, Score
+from ppl_bandits.rounds import (
+    Batch,
+    Candidates,
+    Choice,
+    Offer,
+    Problem,
+    Problems,
+    Rows,
+    Score,
+    has_failed,
+)
+from ppl_bandits.rounds.padding import example_of
 from ppl_bandits.tracing.compiling import compiled
 from ppl_bandits.tracing.loops import hoisting_loop
 from ppl_bandits.types import Key, ModelFunction
@@ -140,7 +150,7 @@ class Learner(Policy[LearnerState]):
         ), problems
 
     def _forget(self, state: LearnerState, arms: Array, batch: Batch, key: Key) -> LearnerState:
-        example = take(batch, slice(1))._replace(weight=jnp.zeros(1))
+        example = example_of(batch)
         plan = Plan(example, 1, self.draws, sequential=True, forgets=self.forgets)
 
         def forget() -> LearnerState:
@@ -225,11 +235,6 @@ _NOT_FORGOTTEN = Problem(
 _OUT_OF_RANGE = f"An index {OUT_OF_RANGE}"
 
 
-def has_failed(problems: Problems) -> Array:
-    """Tell whether a report holds a failure."""
-    return jnp.array([flag for problem, flag in problems.items() if problem.failed]).any()
-
-
 def _kinds(inference: Inference) -> list[type]:
     return [
         type(m) for m in (inference.methods if isinstance(inference, Composed) else [inference])
@@ -261,7 +266,7 @@ def _transformed(task: Task, transform: RewardTransform | None) -> Task:
 
 
 def _plan(model: Model, task: Task, draws: int, forgets: bool) -> Plan:
-    example = take(_used(model, task.examples), slice(1))._replace(weight=np.zeros(1))
+    example = example_of(_used(model, task.examples))
     return Plan(example, task.capacity, draws, sequential=True, forgets=forgets)
 
 

@@ -8,18 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl_bandits.inference.auto import Auto
-from ppl_bandits.inference.base import SUMMARY_DRAWS, Inference
+from ppl_bandits.inference.base import SUMMARY_DRAWS
 from ppl_bandits.modeling.reading.isolation import isolated
 from ppl_bandits.policies.base import Policy, Task
-from ppl_bandits.policies.learner import ModelPolicy
 from ppl_bandits.policies.posterior_policy import PosteriorPolicy, Scored, Values
 from ppl_bandits.policies.predictors import Predictor
 from ppl_bandits.policies.reward_transforms import BernoulliTrial, Forecast, RewardTransform
-from ppl_bandits.system.arguments import check_choice, check_number, number_field
+from ppl_bandits.system.arguments import check_choice, check_number
 from ppl_bandits.tracing.compiling import once
 from ppl_bandits.tracing.graph import Traced
-from ppl_bandits.types import HostArray, Key, ModelFunction
+from ppl_bandits.types import HostArray, Key
 
 Schedule = Callable[[Array], Array | float]
 """Gives the `scale` at each step, from 1."""
@@ -29,16 +27,7 @@ def _check_scale(scale: float | Schedule) -> float | Schedule:
     return scale if callable(scale) else check_number("scale", scale, above=True)
 
 
-class _DrawOptions(ModelPolicy):
-    """Declares these fields first, since Thompson takes them by position before `floor`."""
-
-    model: ModelFunction = eqx.field(static=True)
-    inference: Inference = eqx.field(default_factory=Auto)
-    scale: float | Schedule = eqx.field(default=1.0, converter=_check_scale)
-    optimistic: bool = eqx.field(default=False, static=True)
-
-
-class Thompson(PosteriorPolicy, _DrawOptions):
+class Thompson(PosteriorPolicy):
     """Play the arm that is best under a fresh posterior draw (Thompson, 1933).
 
     Every decision gets its own draw, shared by all of its arms. Ties are broken at random.
@@ -73,8 +62,8 @@ class Thompson(PosteriorPolicy, _DrawOptions):
     >>> policy = pb.Thompson(pb.models.bernoulli, floor=0.01)
     """
 
-    floor: float = number_field("floor", 0.0, 1.0)
-    discount: float = number_field("discount", 1.0, 1.0, above=True)
+    scale: float | Schedule = eqx.field(default=1.0, converter=_check_scale)
+    optimistic: bool = eqx.field(default=False, static=True)
     bernoulli_trial: bool = eqx.field(default=False, static=True, kw_only=True)
     predictor: Predictor | None = eqx.field(default=None, kw_only=True)
 

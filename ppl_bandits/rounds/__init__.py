@@ -7,6 +7,9 @@ from ppl_bandits.rounds.problems import (
     InferenceWarning,
     Problem,
     Problems,
+    has_failed,
+    joined,
+    occurred,
 )
 from ppl_bandits.rounds.rows import Batch, LevelCounts, Rows, Score
 
@@ -23,4 +26,7 @@ __all__ = [
     "Problems",
     "Rows",
     "Score",
+    "has_failed",
+    "joined",
+    "occurred",
 ]

@@ -2,7 +2,10 @@
 
 from typing import Literal
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.rounds.rows import Batch
@@ -33,3 +36,19 @@ def padded(batch: Batch, size: int | None = None) -> Batch:
     index = np.arange(padded_size(count) if size is None else size)
     result = take(batch, np.where(index < count, index, 0))
     return result._replace(weight=np.where(index < count, result.weight, 0.0))
+
+
+def example_of(batch: Batch) -> Batch:
+    """Return a batch's first row as padding."""
+    return take(batch, slice(1))._replace(weight=np.zeros(1))
+
+
+def blank(example: Batch, shape: tuple[int, ...]) -> Batch:
+    """Return a buffer of padding, whose arrays start with `shape`."""
+    rows: Batch = jax.tree.map(lambda x: jnp.broadcast_to(x[0], shape + x.shape[1:]), example)
+    return rows._replace(weight=jnp.zeros(shape))
+
+
+def without_arms(batch: Batch, arms: Array) -> Batch:
+    """Turn the rows of the arms marked `[num_arms]` into padding."""
+    return batch._replace(weight=jnp.where(arms[batch.rows.arm], 0.0, batch.weight))

@@ -4,8 +4,11 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple, SupportsInt, TypeVar
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from numpy.typing import ArrayLike
 
 
 class Problem(NamedTuple):
@@ -22,6 +25,8 @@ class Problem(NamedTuple):
         A short name, such as "nuts.divergent", which stays when the sentence is reworded.
     lasting
         Whether later updates do not mend it, so that an agent's health keeps reporting it.
+    figures
+        What the check that found it measured, as pairs of a name and a number.
 
     Examples
     --------
@@ -34,6 +39,7 @@ class Problem(NamedTuple):
     failed: bool = False
     code: str = "custom"
     lasting: bool = False
+    figures: tuple[tuple[str, float], ...] = ()
 
 
 Problems = dict[Problem, Array]
@@ -48,6 +54,24 @@ BLIND = Problem(
     failed=True,
     code="value.blind",
 )
+
+
+def joined(*reports: Problems) -> Problems:
+    """Return the problems of several reports as one."""
+    found: Problems = {}
+    for report in reports:
+        found |= {problem: flag | found.get(problem, False) for problem, flag in report.items()}
+    return found
+
+
+def has_failed(problems: Problems) -> Array:
+    """Tell whether a report holds a failure."""
+    return jnp.array([flag for problem, flag in problems.items() if problem.failed]).any()
+
+
+def occurred(problems: Problems) -> list[Problem]:
+    """Return the problems whose flags are set; not under a trace."""
+    return [problem for problem, flag in jax.device_get(problems).items() if flag]
 
 
 _Finding = TypeVar("_Finding", bound=str | Problem)
@@ -77,6 +101,15 @@ class CheckFlags:
     def decode(self, bits: SupportsInt) -> list[str | Problem]:
         """Undo `bits`."""
         return [finding for place, finding in enumerate(self.known) if int(bits) >> place & 1]
+
+    def problems(self, bits: ArrayLike) -> list[Problem]:
+        """Return the problems in any of some integers, or raise the first error among them."""
+        problems = []
+        for finding in self.decode(np.bitwise_or.reduce(bits, axis=None)):
+            if isinstance(finding, str):
+                raise ValueError(finding)
+            problems.append(finding)
+        return problems
 
 
 class InferenceWarning(UserWarning):

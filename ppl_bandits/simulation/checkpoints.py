@@ -15,7 +15,8 @@ from ppl_bandits.comparison.distance import (
     summarise,
 )
 from ppl_bandits.fitting.fit import fit_batch, plan_for
-from ppl_bandits.fitting.fitted import EXAMINED_DRAWS, Fitted
+from ppl_bandits.health.fitted import EXAMINED_DRAWS, Fitted
+from ppl_bandits.health.spot_checks import spot_check
 from ppl_bandits.inference.base import Inference
 from ppl_bandits.inference.history import History
 from ppl_bandits.inference.parameters import prepare
@@ -23,9 +24,8 @@ from ppl_bandits.modeling.read import for_methods
 from ppl_bandits.numerics import random
 from ppl_bandits.policies.base import Task
 from ppl_bandits.policies.learner import Learner, LearnerState
-from ppl_bandits.rounds import Candidates, Offer
+from ppl_bandits.rounds import Candidates, Offer, Problem
 from ppl_bandits.simulation.loop import Run
-from ppl_bandits.simulation.spot_checks import spot_check
 from ppl_bandits.simulation.traced_env import TracedEnvironment, World
 from ppl_bandits.system.arguments import check_integer
 from ppl_bandits.system.lazy import xr
@@ -63,7 +63,7 @@ class CheckpointResult(NamedTuple):
     """What one checkpoint of one run showed."""
 
     measures: dict[str, float]
-    problems: list[str]
+    problems: list[Problem]
 
 
 class CheckpointEvaluator:
@@ -76,7 +76,7 @@ class CheckpointEvaluator:
         task: Task,
         reference: Inference | None,
     ) -> None:
-        self._arena = traced_env
+        self._traced_env = traced_env
         self._learner = learner
         rows = jax.device_get(History.empty(learner.plan(task)).rows())
         method = choose_reference(learner.model, reference)
@@ -105,9 +105,11 @@ class CheckpointEvaluator:
         model = self._model
         batch = run.state.history.rows()
         key_own, key_reference, key_offers = random.split(random.fold_in(key, -1 - step), 3)
-        offered = _offers(self._arena, run.world, np.int64(step), key_offers)
+        offered = _offers(self._traced_env, run.world, np.int64(step), key_offers)
         offers = offered if type(offered) is Candidates else None
-        own = Fitted(model, self._learner.inference, run.state.posterior, batch, [], key_own, True)
+        own = Fitted(
+            model, self._learner.inference, run.state.posterior, batch, [], key_own, sequential=True
+        )
         truth = fit_batch(model, self.reference, batch, key_reference)
         found = summarise(own, offers)
         measures = distance(found, summarise(truth, offers))
@@ -116,20 +118,21 @@ class CheckpointEvaluator:
         measures["pareto_k"] = own.health.statistics.get("pareto_k", np.nan)
         measures["healthy"] = own.health.ok and not run.state.failed
         measures["reference_healthy"] = truth.health.ok
-        doubts = [f"A checkpoint's reference cannot be trusted. {p}" for p in truth.health.problems]
-        return CheckpointResult(measures, own.health.problems + doubts)
+        doubts = [
+            x._replace(message=f"A checkpoint's reference cannot be trusted. {x.message}")
+            for x in truth.health.found
+        ]
+        return CheckpointResult(measures, own.health.found + doubts)
 
 
 class SpotChecker(NamedTuple):
-    """Reads a run in place of an `CheckpointEvaluator`, by the posterior's own checks alone."""
+    """Reads a run in place of a `CheckpointEvaluator`, by the posterior's own checks alone."""
 
     learner: Learner
 
     def read(self, run: Run[LearnerState], step: int, key: Key) -> CheckpointResult:
         """Check the posterior that made decision number `step`."""
-        return CheckpointResult(
-            {}, spot_check(self.learner, run.state, random.fold_in(key, -1 - step))
-        )
+        return CheckpointResult({}, spot_check(self.learner, run.state, step, key))
 
 
 @compiled

@@ -12,10 +12,11 @@ import numpy as np
 from jax import Array
 
 from ppl_bandits.inference.history import histories
-from ppl_bandits.inference.lazy.base import refits
+from ppl_bandits.inference.refits import refits
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import mapped
 from ppl_bandits.policies.base import Task
+from ppl_bandits.policies.learner import LearnerState
 from ppl_bandits.rounds import CheckFlags
 from ppl_bandits.simulation import loop
 from ppl_bandits.simulation.traced_env import TracedEnvironment
@@ -73,12 +74,9 @@ def runs_at_once(spec: loop.SimulationSpec, task: Task) -> tuple[loop.Run, int, 
     _check_room(needed, parts)
     if jax.default_backend() != "cpu":
         return one, _MAX_BYTES // 4 // needed, 1
+    posterior = one.state.posterior if isinstance(one.state, LearnerState) else one.state
     # A refit's loops differ in length from run to run, and all would wait.
-    group = (
-        1
-        if refits(getattr(one.state, "posterior", one.state))
-        else min(_MAX_GROUP, _GROUP_BYTES // needed)
-    )
+    group = 1 if refits(posterior) else min(_MAX_GROUP, _GROUP_BYTES // needed)
     return one, group, _MAX_BYTES // needed
 
 

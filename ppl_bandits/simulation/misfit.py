@@ -9,11 +9,10 @@ from ppl_bandits.checking.monitor import ENOUGH, Monitor, Source
 from ppl_bandits.checking.replicates import CHUNK
 from ppl_bandits.checking.report import gross_misfit
 from ppl_bandits.checking.seen import Seen
-from ppl_bandits.numerics.batching import take
+from ppl_bandits.numerics.batching import on_host, take, unchunked
 from ppl_bandits.policies.learner import InferenceState, Learner, LearnerState
 from ppl_bandits.simulation.loop import Run, SimulationSpec
 from ppl_bandits.simulation.pending import Pending
-from ppl_bandits.simulation.spot_checks import on_host
 
 _CHECKED_RUNS = 3
 
@@ -65,7 +64,7 @@ class LastRewards:
         ring, state = self._ends[place]
         now = np.arange(self._first, self._batches)[:, None] * self._every
         arrived = take(ring, (ring.due <= now) & (ring.due > now - self._every))
-        batch = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), arrived.batch)
+        batch = unchunked(arrived.batch)
         steps = np.repeat(arrived.decided, arrived.batch.weight.shape[1])
         seen = take(Seen.of_batch(batch, steps, 0.0), np.flatnonzero(batch.weight > 0)[-CHUNK:])
         monitor = Monitor(self._seed + self._runs[place], True, (seen,), len(seen.weight))

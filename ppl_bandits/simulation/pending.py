@@ -10,9 +10,10 @@ import numpyro.distributions as dist
 from jax import Array
 
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.batching import take
+from ppl_bandits.numerics.batching import take, unchunked
 from ppl_bandits.policies.base import Feedback
 from ppl_bandits.rounds import Batch
+from ppl_bandits.rounds.padding import blank, padded_size, without_arms
 from ppl_bandits.tracing.compiling import compiled
 from ppl_bandits.tracing.graph import Traced
 from ppl_bandits.types import Key, Numbers
@@ -22,7 +23,10 @@ Delay = int | dist.Distribution
 
 
 class Pending(NamedTuple):
-    """A ring with one slot for each recent decision: its rows, its step and when they arrive."""
+    """A ring with one slot for each recent decision: its rows, its step and when they arrive.
+
+    Unlike a `History`, it is written in place of its oldest rows, and read in the order of arrival.
+    """
 
     batch: Batch
     decided: Array
@@ -32,8 +36,7 @@ class Pending(NamedTuple):
         """Drop the rows of the arms marked `[num_arms]`."""
         if arms is None:
             return self
-        weight = jnp.where(arms[self.batch.rows.arm], 0.0, self.batch.weight)
-        return self._replace(batch=self.batch._replace(weight=weight))
+        return self._replace(batch=without_arms(self.batch, arms))
 
 
 class Schedule(eqx.Module):
@@ -51,10 +54,8 @@ class Schedule(eqx.Module):
 
     def empty(self, example: Batch, rows: int) -> Pending:
         """Return a ring of padding, for `rows` rows a decision."""
-        shape = (self.slots, rows)
-        batch = jax.tree.map(lambda x: jnp.broadcast_to(x[0], shape + x.shape[1:]), example)
         never = jnp.full(self.slots, -self.slots)
-        return Pending(batch._replace(weight=jnp.zeros(shape)), never, never)
+        return Pending(blank(example, (self.slots, rows)), never, never)
 
     def put(self, pending: Pending, batch: Batch, step: Array, run_key: Key) -> Pending:
         """Store the rows of decision number `step`."""
@@ -78,7 +79,7 @@ class Schedule(eqx.Module):
             pending = pending._replace(batch=pending.batch._replace(weight=weight))
         elif self.longest:
             pending = take(pending, (now + jnp.arange(self.update_every)) % self.slots)
-        batch = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), pending.batch)
+        batch = unchunked(pending.batch)
         return Feedback(batch, jnp.repeat(pending.decided, pending.batch.weight.shape[1]), now)
 
 
@@ -100,7 +101,9 @@ def random_schedule(delay: object, update_every: int, horizon: int, run_keys: Ke
             f"delay drew {float(shortest):g}, but a reward cannot arrive before its decision. "
             "Use a distribution on non-negative numbers."
         )
-    return Schedule(update_every, min(2 ** int(longest).bit_length(), horizon), draw)
+    return Schedule(
+        update_every, min(padded_size(int(longest) + 1, least=1, growth=2), horizon), draw
+    )
 
 
 @compiled

@@ -43,8 +43,11 @@ class Result:
 
     A result can be kept in a file:
 
-    >>> result.save("regret.nc")  # doctest: +SKIP
-    >>> result = pb.Result.load("regret.nc")  # doctest: +SKIP
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     result.save(f"{folder}/regret.nc")
+    ...     pb.Result.load(f"{folder}/regret.nc").regret.equals(result.regret)
+    True
     """
 
     _data: xr.Dataset

@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ppl_bandits.health.verdict import distinct
+from ppl_bandits.numerics.batching import on_host
 from ppl_bandits.rounds import Problem
 from ppl_bandits.simulation.checkpoints import CheckpointEvaluator, CheckpointResult, SpotChecker
 from ppl_bandits.simulation.compiling import Compiled
 from ppl_bandits.simulation.loop import Run
 from ppl_bandits.simulation.misfit import LastRewards
-from ppl_bandits.simulation.spot_checks import on_host
 from ppl_bandits.system import progress
 from ppl_bandits.system.threads import thread_pool
 from ppl_bandits.tracing.precision import in_float64
@@ -26,7 +27,7 @@ class Outcome(NamedTuple):
 
     record: HostArray
     unhealthy_updates: HostArray
-    problems: list[list[str]]
+    problems: list[list[Problem]]
     """By run."""
     seconds: float
     checkpoint_results: list[list[CheckpointResult]]
@@ -95,11 +96,11 @@ def play(
             clock = time.perf_counter()
             length = min(length, end - done)
             run = compiled.advance(run, keys, np.int64(done), np.int64(done + length))
-            bits = int(np.bitwise_or.reduce(np.array(run.flags)))
-            for flag in compiled.flags.decode(bits):
-                if isinstance(flag, str):
-                    stop.set()
-                    raise ValueError(flag)
+            try:
+                compiled.flags.problems(np.array(run.flags))
+            except ValueError:  # an input was refused, so the other groups stop too
+                stop.set()
+                raise
             done += length
             last_rewards.note(run, first, real, done)
             with counting:
@@ -122,10 +123,7 @@ def play(
             records, unhealthy_updates, bits, *verdicts = map(np.concatenate, each_group)
         finally:
             stop.set()
-    found = [compiled.flags.decode(run) for run in bits.tolist()]
-    problems = [
-        [problem.message for problem in run if isinstance(problem, Problem)] for run in found
-    ]
+    problems = [distinct(compiled.flags.problems(run)) if run else [] for run in bits.tolist()]
     seconds = time.perf_counter() - began
     checkpoint_results = []
     if checkpoints:

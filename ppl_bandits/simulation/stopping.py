@@ -13,7 +13,7 @@ from jax import Array
 from ppl_bandits.inputs.columns import conform, count_rows, encode, has_many_rows, one_row
 from ppl_bandits.inputs.containers import listed
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.batching import rarely, run_by_run, select, take
+from ppl_bandits.numerics.batching import rarely, run_by_run, select, take, unchunked
 from ppl_bandits.policies.base import Feedback, Task
 from ppl_bandits.policies.learner import InferenceState, Learner, LearnerState
 from ppl_bandits.policies.population import Population, Prior, posterior_values
@@ -112,7 +112,7 @@ class StopEvaluator(eqx.Module):
             return rows, offered.any(-1) & self.allowed
 
         rows, counted = jax.vmap(occasion)(jnp.arange(self.occasions))
-        flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), rows)
+        flat = unchunked(rows)
         return Population(flat, counted / counted.sum(0).clip(1))
 
     def start(self, traced_env: TracedEnvironment, task: Task, world: World, key: Key) -> StopState:

@@ -8,10 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ppl_bandits.envs.base import Environment
+from ppl_bandits.health.spot_checks import Spots, plan_spots, recording
 from ppl_bandits.inference.base import Inference
 from ppl_bandits.numerics import random
 from ppl_bandits.policies.base import Policy, Task
 from ppl_bandits.policies.learner import Learner
+from ppl_bandits.rounds.padding import padded_size
 from ppl_bandits.simulation.checkpoints import CheckpointEvaluator, SpotChecker, as_dataset
 from ppl_bandits.simulation.compiling import Compiled, check_world, compile_spec, runs_at_once
 from ppl_bandits.simulation.loop import RECORDS, SimulationSpec
@@ -19,7 +21,6 @@ from ppl_bandits.simulation.misfit import LastRewards
 from ppl_bandits.simulation.pending import Delay, Schedule, random_schedule
 from ppl_bandits.simulation.result import Result
 from ppl_bandits.simulation.runner import Checkpoints, Outcome, play
-from ppl_bandits.simulation.spot_checks import Spots, plan_spots, recording
 from ppl_bandits.simulation.stopping import StopEvaluator
 from ppl_bandits.simulation.traced_env import TracedEnvironment
 from ppl_bandits.system.lazy import xr
@@ -69,7 +70,7 @@ class Sweep:
         check_world(traced_env)
         rows = horizon * len(traced_env.respond.graph.result[1].weight)
         # A capacity rounded up to a power of two lets nearby horizons share compiled code.
-        capacity = 2 ** (rows - 1).bit_length()
+        capacity = padded_size(rows, least=1, growth=2)
         levels = self.env._level_counts()
         task = Task(
             traced_env.examples(), traced_env.num_arms, capacity, every, _level_counts=levels
@@ -164,13 +165,13 @@ class Sweep:
         unchecked: list[str],
     ) -> xr.Dataset:
         steps = recorded_steps(self.horizon, self.update_every)
+        # A result holds sentences, so this is where problems lose their codes.
+        reported = [[problem.message for problem in run] for run in outcome.problems]
         doubts = [
-            [p for checkpoint in run for p in checkpoint.problems]
+            [problem.message for checkpoint in run for problem in checkpoint.problems]
             for run in outcome.checkpoint_results
         ]
-        messages = sorted(
-            {p for run in (*outcome.problems, *doubts, *misfit, unchecked) for p in run}
-        )
+        messages = sorted({p for run in (*reported, *doubts, *misfit, unchecked) for p in run})
 
         def counts(found: list[list[str]]) -> NDArray[np.int32]:
             table = np.zeros((len(runs), len(messages)), np.int32)
@@ -184,7 +185,7 @@ class Sweep:
             "unhealthy": ((), outcome.unhealthy_updates / -(-self.horizon // self.update_every)),
             "seconds": ((), np.full(len(runs), outcome.seconds / len(runs))),
             "compile_seconds": ((), np.full(len(runs), program.seconds / len(runs))),
-            "reported": (("problem",), counts(outcome.problems)),
+            "reported": (("problem",), counts(reported)),
             "doubted": (("problem",), counts(doubts)),
             "misfit": (("problem",), counts(misfit)),
             "unchecked": (("problem",), counts([unchecked] * len(runs))),

@@ -11,7 +11,7 @@ from jax import Array
 from ppl_bandits.envs.base import Environment, check_environment
 from ppl_bandits.modeling.guards.bounds import stays_in_bounds
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.batching import take
+from ppl_bandits.numerics.batching import take, unchunked
 from ppl_bandits.policies.model_free import Uniform
 from ppl_bandits.rounds import Batch, Choice, Offer, Rows
 from ppl_bandits.system.arguments import check_integer
@@ -108,7 +108,7 @@ class TracedEnvironment(eqx.Module):
         for message, applies in zip(messages, flags, strict=True):
             if applies.any():
                 raise ValueError(message)
-        rows: Batch = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), batch)
+        rows: Batch = unchunked(batch)
         return take(rows, rows.weight > 0) if rows.weight.any() else rows
 
 

@@ -17,7 +17,7 @@ from ppl_bandits.inference.history import History
 from ppl_bandits.inference.langevin import checks
 from ppl_bandits.inference.langevin.chain import Run, Totals
 from ppl_bandits.inference.langevin.rows import Store
-from ppl_bandits.inference.plan import Plan
+from ppl_bandits.inference.usage import Plan
 from ppl_bandits.rounds import Batch, Rows
 
 pytestmark = pytest.mark.filterwarnings("error::ppl_bandits.InferenceWarning")

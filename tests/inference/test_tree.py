@@ -14,8 +14,9 @@ from scipy import stats
 from ppl_bandits.inference.lazy.collapsed import Collapsed
 from ppl_bandits.inference.lazy.evidence import Evidence
 from ppl_bandits.inference.nuts import tree
-from ppl_bandits.inference.plan import Plan
+from ppl_bandits.inference.usage import Plan
 from ppl_bandits.modeling.read import read_model
+from ppl_bandits.numerics.hamiltonian import evaluator
 from ppl_bandits.numerics.square_root import quick_inverse_root
 from ppl_bandits.rounds import Batch, Rows
 
@@ -29,12 +30,13 @@ def potential(z):
 
 
 def ours(z, momentum, seed):
-    here = jax.value_and_grad(potential)(z)
+    def log_density(u):
+        return -potential(z + u)
+
+    here = evaluator(log_density)(jnp.zeros(3))
     word = jax.random.bits(jax.random.key(seed), (), jnp.uint64)
-    path = tree.trajectory(
-        lambda u: potential(z + u), here, momentum, 0.3, 2**DEPTH - 1, DEPTH, word
-    )
-    return z + path.move, path.steps, path.acceptance
+    path = tree.trajectory(log_density, here, momentum, 0.3, 2**DEPTH - 1, DEPTH, word)
+    return z + path.picked.position, path.steps, path.acceptance
 
 
 def numpyros(z, momentum, seed):

@@ -1,7 +1,5 @@
 """A user's own policies, methods, predictors, sets and offers."""
 
-import importlib
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -192,13 +190,10 @@ def test_labels_that_would_be_ignored_are_refused():
             make()
 
 
-def test_released_names_still_work():
+def test_a_policy_can_refuse_its_inputs():
     class Picky(pb.UCB):
-        def objections(self, data):
-            return super().objections(data) | {"Nothing will do.": True}
+        def input_errors(self, data):
+            return super().input_errors(data) | {"Nothing will do.": True}
 
     with pytest.raises(ValueError, match="Nothing will do"):
         pb.Agent(Picky(), ["a"]).choose()
-    moved = {"files": "replacing", "hashing": "hash_features", "theory": "lai_robbins"}
-    for module, name in (moved | {"rounds": "Rows", "predictors": "Ridge"}).items():
-        assert callable(getattr(importlib.import_module(f"ppl_bandits.{module}"), name))

@@ -77,7 +77,7 @@ def test_runs_are_paired_and_do_not_depend_on_workers_or_company(compilations):
 
 @pytest.mark.verify
 def test_a_growing_history_compiles_no_more_than_a_short_one(compilations, monkeypatch):
-    monkeypatch.setattr("ppl_bandits.simulation.spot_checks._MOST", 0)
+    monkeypatch.setattr("ppl_bandits.health.spot_checks._MOST", 0)
     counts = []
     for horizon in (8, 16, 512):
         compilations.clear()

@@ -142,8 +142,8 @@ BREAKS = {
     ),
     "draws that drift are healthy": Fault(
         "health/checks.py",
-        '{remedy}."): found.off}',
-        '{remedy}."): False}',
+        "else OFF: found.off}",
+        "else OFF: False}",
         "fitting/test_trust.py::test_thousands_of_latents_are_checked",
     ),
     "a learnt Beta prior is too tight": Fault(

@@ -38,8 +38,8 @@ def compile_quickly(cache):
 def without_default_checks():
     """Leave out the spot checks, the exact moves of a posterior's draws, and the test of misfit."""
     with (
-        mock.patch("ppl_bandits.simulation.spot_checks._MOST", 0),
-        mock.patch("ppl_bandits.fitting.fitted.why_unchecked", return_value="Switched off."),
+        mock.patch("ppl_bandits.health.spot_checks._MOST", 0),
+        mock.patch("ppl_bandits.health.fitted.why_unchecked", return_value="Switched off."),
         mock.patch("ppl_bandits.fitting.fit.ENOUGH", math.inf),
         mock.patch("ppl_bandits.simulation.misfit.ENOUGH", math.inf),
     ):

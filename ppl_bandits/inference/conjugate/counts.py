@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +11,9 @@ from jax import Array
 from jax.scipy.special import digamma, polygamma
 from jax.typing import ArrayLike
 
-from ppl_bandits.inference.base import OVERFLOW, Draws, Inference
+from ppl_bandits.inference.base import OVERFLOW, Checks, Draws, Inference
 from ppl_bandits.inference.nesting import carried
-from ppl_bandits.inference.plan import Plan
+from ppl_bandits.inference.usage import Plan
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.modeling.proofs.conjugacy import PAIRS
 from ppl_bandits.modeling.proofs.ownership import owned_by
@@ -40,10 +41,8 @@ State = tuple[Array, Array]
 class ExactCounts(Inference[State]):
     """The exact posterior of a model whose rewards each take one element of a latent."""
 
-    @property
-    def name(self) -> str:
-        """What results call this method."""
-        return "Conjugate"
+    _name: ClassVar[str] = "Conjugate"
+    _checks: ClassVar[Checks] = Checks.NONE
 
     def init(self, model: Model, plan: Plan, key: Key) -> State:
         """Return empty counts."""

@@ -5,7 +5,7 @@ from ppl_bandits.inference.composed import Composed
 from ppl_bandits.inference.conjugate.counts import ExactCounts
 from ppl_bandits.inference.conjugate.regression import LinearGaussian, NormalInverseGamma
 from ppl_bandits.inference.gaussian import check_size
-from ppl_bandits.inference.plan import Plan
+from ppl_bandits.inference.usage import Plan
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.proofs.conjugacy import Regression
 from ppl_bandits.modeling.proofs.decomposition import inexact
@@ -33,7 +33,7 @@ class Conjugate(Selector):
                 "Use Auto(), Laplace() or NUTS()."
             )
         if model.parts:
-            return Composed.of(model, plan, self)
+            return Composed.of(self.prepare(part, plan) for part in model.parts)
         proved = structure(model).conjugate
         if not isinstance(proved, Regression):
             return ExactCounts()

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +11,14 @@ import numpyro.distributions as dist
 from jax import Array
 
 from ppl_bandits.inference import growth
-from ppl_bandits.inference.base import OVERFLOW, Inference
+from ppl_bandits.inference.base import OVERFLOW, Checks, Inference
 from ppl_bandits.inference.gaussian import (
     IMPRECISE,
     BlockGaussian,
     GaussianInference,
     gaussian_prior,
 )
-from ppl_bandits.inference.plan import Plan
+from ppl_bandits.inference.usage import Plan
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.modeling.proofs.conjugacy import Regression
 from ppl_bandits.modeling.proofs.ownership import owned_by
@@ -180,10 +180,8 @@ def _refit_faded(state: State, design: _Design, fade: Array) -> State:
 
 
 class _Regression(Inference[State]):
-    @property
-    def name(self) -> str:
-        """What results call this method."""
-        return "Conjugate"
+    _name: ClassVar[str] = "Conjugate"
+    _checks: ClassVar[Checks] = Checks.NONE
 
     def init(self, model: Model, plan: Plan, key: Key) -> State:
         """Return the prior."""

@@ -2,8 +2,8 @@
 
 from ppl_bandits.inference.base import Inference, Selector, check_continuous, check_curvature
 from ppl_bandits.inference.langevin.engine import WarmLangevin
-from ppl_bandits.inference.plan import Plan
 from ppl_bandits.inference.pool import check_pool_size
+from ppl_bandits.inference.usage import Plan
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.proofs.structure import structure
 from ppl_bandits.system.arguments import integer_field

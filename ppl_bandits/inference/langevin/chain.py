@@ -16,6 +16,7 @@ from ppl_bandits.inference.langevin.rows import Store
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import all_finite, select
+from ppl_bandits.numerics.hamiltonian import Point, leapfrog
 from ppl_bandits.types import Key
 
 PATH = 2.0
@@ -109,26 +110,28 @@ def _step(sampler: Sampler, walk: _Walk, gain: Array, key: Key) -> _Walk:
     def log_density(x: Array) -> Array:
         return model.log_prior(x) + model.log_likelihood(x, batch) + jnp.dot(missing, x - z)
 
-    def at(x: Array) -> tuple[Array, Array]:
+    def at(u: Array, x: Array) -> Point[Array]:
         value, gradient = jax.value_and_grad(log_density)(x)
-        return value, whitened(model, anchor.root, gradient)
+        return Point(u, value, whitened(model, anchor.root, gradient))
 
     kept = jnp.exp(-size)
     fresh = random.normal(key_momentum, chain.u.shape)
     momentum = kept * chain.momentum + jnp.sqrt(1 - kept**2) * fresh
-    value, gradient = at(z)
-    half = momentum + size / 2 * gradient
-    u = chain.u + size * half
-    new_z = sampler.position(u)
-    new_value, new_gradient = at(new_z)
-    final = half + size / 2 * new_gradient
-    error = value - new_value + (final**2 - momentum**2).sum() / 2
+    _, value, gradient = at(chain.u, z)
+    there, final = leapfrog(lambda u: at(u, sampler.position(u)), chain.u, gradient, momentum, size)
+    error = value - there.log_density + (final**2 - momentum**2).sum() / 2
     error = jnp.where(jnp.isfinite(error), error, jnp.inf)
     level = (chain.level + _LEVEL_DRIFT + 1) % 2 - 1
     accepted = jnp.log(jnp.abs(level)) < -error
     u, z, momentum, level, last = select(
         accepted,
-        (u, new_z, final, level * jnp.exp(error), new_gradient),
+        (
+            there.position,
+            sampler.position(there.position),
+            final,
+            level * jnp.exp(error),
+            there.gradient,
+        ),
         (chain.u, z, -momentum, level, gradient),
     )
     # Two minibatches have now been read at one point, and their gap shows the noise.

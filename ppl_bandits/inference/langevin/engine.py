@@ -1,13 +1,14 @@
 """Langevin's two steps: a few more draws for each batch, and a rare refit on all the rows."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from ppl_bandits.inference.base import Checks
 from ppl_bandits.inference.history import History
 from ppl_bandits.inference.langevin.anchor import (
     Anchor,
@@ -21,10 +22,10 @@ from ppl_bandits.inference.langevin.anchor import (
 from ppl_bandits.inference.langevin.chain import PATH, Chain, Run, Sampler, no_run, run_chain
 from ppl_bandits.inference.langevin.checks import PROBLEMS, STUCK, judged, mixing
 from ppl_bandits.inference.langevin.rows import Store
-from ppl_bandits.inference.lazy.base import LazyInference, Schedule
-from ppl_bandits.inference.plan import Plan
-from ppl_bandits.inference.pool import effective_size, systematic
-from ppl_bandits.modeling.model import Latents, Model
+from ppl_bandits.inference.pool import PoolInference, effective_size, running_weight
+from ppl_bandits.inference.refits import LazyInference, Schedule
+from ppl_bandits.inference.usage import Plan
+from ppl_bandits.modeling.model import Model
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import all_finite, in_batches, rarely, select, take
 from ppl_bandits.rounds import Batch, Problems
@@ -76,7 +77,7 @@ class _Stage(NamedTuple):
     result: tuple[Anchor, Store, Run, Array]
 
 
-class WarmLangevin(LazyInference[State]):
+class WarmLangevin(LazyInference[State], PoolInference[State]):
     """Langevin with every setting resolved."""
 
     batch_size: int = eqx.field(static=True)
@@ -85,11 +86,8 @@ class WarmLangevin(LazyInference[State]):
     max_steps: int = eqx.field(static=True)
     sequential: bool = eqx.field(static=True)
     forgets: bool = eqx.field(static=True)
-
-    @property
-    def name(self) -> str:
-        """What results call this method."""
-        return "Langevin"
+    _name: ClassVar[str] = "Langevin"
+    _checks: ClassVar[Checks] = Checks.REFITS
 
     def init(self, model: Model, plan: Plan, key: Key) -> State:
         """Return a state that waits for its first refit."""
@@ -106,17 +104,8 @@ class WarmLangevin(LazyInference[State]):
             Schedule.first(PROBLEMS),
         )
 
-    def _drawn(self, state: State, key: Key, count: int) -> Array:
-        cumulative = jnp.cumsum(jax.nn.softmax(state.log_weight))
-        return state.pool[systematic(cumulative, key, count)]
-
-    def sample(self, model: Model, state: State, key: Key) -> Latents:
-        """Return one member of the pool, by weight."""
-        return model.constrain(self._drawn(state, key, 1)[0])
-
-    def sample_many(self, model: Model, state: State, key: Key, count: int) -> Latents:
-        """Return members by systematic resampling, which repeats as few as it can."""
-        return jax.vmap(model.constrain)(self._drawn(state, key, count))
+    def _cumulative(self, state: State) -> Array:
+        return running_weight(state.log_weight)
 
     def absorb(
         self, model: Model, state: State, batch: Batch, fade: Array | None, key: Key

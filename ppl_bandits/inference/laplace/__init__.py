@@ -6,7 +6,7 @@ from ppl_bandits.inference.base import Inference, Selector, check_continuous, ch
 from ppl_bandits.inference.gaussian import MAX_BLOCK, check_size, fits_in_memory
 from ppl_bandits.inference.laplace.dense import DenseLaplace
 from ppl_bandits.inference.laplace.sparse import SparseLaplace
-from ppl_bandits.inference.plan import Plan
+from ppl_bandits.inference.usage import Plan
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.proofs.structure import structure
 from ppl_bandits.system.arguments import check_choice, integer_field, number_field

@@ -1,7 +1,7 @@
 """Laplace with a full Hessian for each block, for any differentiable model."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import ClassVar, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
@@ -19,7 +19,7 @@ from ppl_bandits.inference.growth import renewed, widened_gaussian
 from ppl_bandits.inference.history import History
 from ppl_bandits.inference.laplace import problems
 from ppl_bandits.inference.laplace.predictor import linear_predictor, loss_derivatives
-from ppl_bandits.inference.plan import Plan
+from ppl_bandits.inference.usage import Plan
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.proofs.ownership import owned_by
 from ppl_bandits.modeling.proofs.structure import structure
@@ -55,11 +55,11 @@ class DenseLaplace(GaussianInference[State]):
     online: bool = eqx.field(static=True)
     max_steps: int = eqx.field(static=True)
     tolerance: float = eqx.field(static=True)
+    _name: ClassVar[str] = "Laplace"
 
     @property
-    def name(self) -> str:
-        """What results call this method."""
-        return "Laplace"
+    def _diagonal(self) -> bool:
+        return self.diagonal
 
     def init(self, model: Model, plan: Plan, key: Key) -> State:
         """Return the prior if it is Gaussian, and else a rough stand-in for it."""

@@ -4,7 +4,7 @@ For logistic regression this is Algorithm 3 of Chapelle and Li (2011).
 """
 
 import functools
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -16,7 +16,7 @@ from ppl_bandits.inference.gaussian import FactorGaussian, GaussianInference, me
 from ppl_bandits.inference.laplace import problems
 from ppl_bandits.inference.laplace.predictor import linear_predictor, loss_derivatives
 from ppl_bandits.inference.nesting import carried
-from ppl_bandits.inference.plan import Plan
+from ppl_bandits.inference.usage import Plan
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.proofs.ownership import owned_by
 from ppl_bandits.modeling.proofs.structure import structure
@@ -37,11 +37,11 @@ class SparseLaplace(GaussianInference[State]):
 
     max_steps: int = eqx.field(static=True)
     tolerance: float = eqx.field(static=True)
+    _name: ClassVar[str] = "Laplace"
 
     @property
-    def name(self) -> str:
-        """What results call this method."""
-        return "Laplace"
+    def _diagonal(self) -> bool:
+        return True
 
     def init(self, model: Model, plan: Plan, key: Key) -> State:
         """Return the prior, whose typical centre and spread are its exact mean and sd."""

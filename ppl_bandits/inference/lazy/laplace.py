@@ -11,14 +11,15 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import logit
 
-from ppl_bandits.inference.base import Draws, Inference
+from ppl_bandits.inference.base import Checks, Draws, Inference
 from ppl_bandits.inference.gaussian import IMPRECISE, BlockGaussian, GaussianInference
 from ppl_bandits.inference.laplace import dense, problems
-from ppl_bandits.inference.lazy.base import Refitting, Schedule
+from ppl_bandits.inference.lazy.base import Refitting
 from ppl_bandits.inference.lazy.collapsed import Collapsed
 from ppl_bandits.inference.lazy.evidence import Evidence
 from ppl_bandits.inference.lazy.skew import Shape, corrected
-from ppl_bandits.inference.plan import Plan
+from ppl_bandits.inference.refits import Schedule
+from ppl_bandits.inference.usage import Plan
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.modeling.proofs.structure import LOG_CONCAVE
 from ppl_bandits.numerics import random
@@ -59,18 +60,13 @@ class LazyLaplace(Refitting[State], GaussianInference[State]):
     laplace: dense.DenseLaplace
     sequential: bool = eqx.field(static=True)
     problems: ClassVar[tuple[Problem, ...]] = (
-        *(
-            problems.UNCONVERGED,
-            problems.INDEFINITE,
-            IMPRECISE._replace(lasting=False),
-            UNCORRECTED,
-        ),
+        problems.UNCONVERGED,
+        problems.INDEFINITE,
+        IMPRECISE._replace(lasting=False),
+        UNCORRECTED,
     )
-
-    @property
-    def name(self) -> str:
-        """What results call this method."""
-        return "Laplace"
+    _name: ClassVar[str] = "Laplace"
+    _checks: ClassVar[Checks] = Checks.REFITS
 
     @property
     def _online(self) -> dense.DenseLaplace:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -11,15 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl_bandits.inference.base import Draws, Inference
-from ppl_bandits.inference.lazy.base import Refitting, Schedule
+from ppl_bandits.inference.base import Checks, Draws, Piece
+from ppl_bandits.inference.lazy.base import Refitting
 from ppl_bandits.inference.lazy.collapsed import Collapsed
 from ppl_bandits.inference.lazy.evidence import Evidence
-from ppl_bandits.inference.nuts import MAX_DENSE, NUTS, chains
+from ppl_bandits.inference.nuts import MAX_DENSE, NUTS
 from ppl_bandits.inference.nuts.chain import Chain, Sampler, Stats
-from ppl_bandits.inference.nuts.engine import WarmNUTS
-from ppl_bandits.inference.plan import Plan
-from ppl_bandits.inference.pool import effective_size, systematic
+from ppl_bandits.inference.nuts.engine import BURN_IN, PROBLEMS, STUCK, Effort, Engine, run_on
+from ppl_bandits.inference.pool import PoolInference, effective_size
+from ppl_bandits.inference.refits import Schedule
+from ppl_bandits.inference.usage import Plan
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import in_batches, select
@@ -54,13 +55,11 @@ class Weights(NamedTuple):
     idle: Array
     """How many draws were used after updates that brought no row."""
 
-
-class Effort(NamedTuple):
-    """How hard a single fit tries. These are arrays, so that another attempt compiles nothing."""
-
-    target_accept: Any
-    warmup: Any
-    thinning: Any
+    @classmethod
+    def starting(cls, chunks: Array, summarised: Array, rows: Array) -> "Weights":
+        """Return the weights of new draws with these log likelihoods, yet to be normalised."""
+        start = summarised + rows
+        return cls(chunks, summarised, rows, start, start.ravel(), jnp.ones(()), jnp.zeros(()))
 
 
 class State(NamedTuple):
@@ -80,10 +79,10 @@ class State(NamedTuple):
     """Both as in plain NUTS."""
 
 
-class LazyNUTS(Refitting[State]):
-    """The settings of `nuts`, applied to the latents that are not collapsed."""
+class LazyNUTS(Refitting[State], PoolInference[State]):
+    """The engine, run on the latents that are not collapsed."""
 
-    nuts: WarmNUTS
+    engine: Engine
     fewest: int = eqx.field(static=True)
     """The smallest pool. A refit makes two draws for each row since the last, if that is more."""
     draws: int = eqx.field(static=True)
@@ -92,9 +91,9 @@ class LazyNUTS(Refitting[State]):
     effort: Effort | None = None
     completes: bool = eqx.field(static=True, default=True)
     """Whether `examine` adds the collapsed latents."""
-    problems: ClassVar[tuple[Problem, ...]] = (
-        *(chains.STUCK, chains.DIVERGENT, chains.DEEP, chains.SMALL_POOL),
-    )
+    problems: ClassVar[tuple[Problem, ...]] = PROBLEMS
+    _name: ClassVar[str] = "NUTS"
+    _checks: ClassVar[Checks] = Checks.CHAINS
 
     @classmethod
     def of(cls, model: Model, plan: Plan) -> "LazyNUTS":
@@ -113,37 +112,33 @@ class LazyNUTS(Refitting[State]):
             settings = NUTS(num_warmup=300)
         else:
             settings = NUTS(num_warmup=200, num_samples=500, target_accept_prob=0.8)
-        nuts = settings.prepare(sampled, plan)
-        assert isinstance(nuts, WarmNUTS)
-        effort = Effort(*map(np.array, (nuts.target_accept, nuts.num_warmup, 1)))
-        return cls(nuts, fewest, plan.draws, plan.forgets, None if plan.sequential else effort)
-
-    @property
-    def name(self) -> str:
-        """What results call this method."""
-        return "NUTS"
+        engine = settings._engine(sampled, plan)
+        effort = None
+        if not plan.sequential:
+            effort = Effort(
+                np.array(engine.target_accept), np.array(engine.num_warmup), np.array(1)
+            )
+        return cls(engine, fewest=fewest, draws=plan.draws, forgets=plan.forgets, effort=effort)
 
     def init(self, model: Model, plan: Plan, key: Key) -> State:
         """Return untuned chains, and no evidence."""
-        nuts = self.nuts
+        engine = self.engine
         sampled = model.reduction.sampled
-        pool, stats = chains.no_draws(nuts.num_chains, nuts.num_samples, sampled.dim)
+        pool, stats = engine.no_draws(sampled.dim)
         weights = None
-        if nuts.sequential:
-            zeros = jnp.zeros((nuts.num_samples // _CHUNK, _CHUNK))
-            weights = Weights(
-                jnp.zeros((), int), zeros, zeros, zeros, zeros.ravel(), jnp.ones(()), jnp.zeros(())
-            )
+        if engine.sequential:
+            zeros = jnp.zeros((engine.num_samples // _CHUNK, _CHUNK))
+            weights = Weights.starting(jnp.zeros((), int), zeros, zeros)
         return State(
-            chains.first_chains(sampled, nuts.num_chains, nuts.dense, key),
-            pool,
-            None if nuts.sequential else stats,
-            weights,
-            Evidence.empty(model, plan),
-            Schedule.first(self.problems),
-            jnp.full((), -jnp.inf),
-            jnp.zeros(3),
-            jnp.zeros(sampled.dim),
+            chains=engine.first_chains(sampled, key),
+            pool=pool,
+            stats=None if engine.sequential else stats,
+            weights=weights,
+            evidence=Evidence.empty(model, plan),
+            schedule=Schedule.first(self.problems),
+            tuned_at=jnp.full((), -jnp.inf),
+            recent=jnp.zeros(3),
+            stickiness=jnp.zeros(sampled.dim),
         )
 
     def absorb(
@@ -182,42 +177,35 @@ class LazyNUTS(Refitting[State]):
         return _normalised(weights._replace(summarised=summarised, rows=rows, idle=idle))
 
     def _sampler(self, model: Model, evidence: Evidence) -> Sampler:
-        density = Collapsed(model, evidence).log_posterior
-        nuts = self.nuts
-        return chains.sampler_for(
-            model.reduction.sampled, density, nuts.target_accept, nuts.max_tree_depth
+        return self.engine.sampler(
+            model.reduction.sampled, Collapsed(model, evidence).log_posterior
         )
 
     def refit(self, model: Model, state: State, key: Key) -> tuple[State, Problems]:
         """Replace the draws. Tune first if the rows have doubled, or the posterior has jumped."""
-        nuts = self.nuts
+        engine = self.engine
         schedule = state.schedule
         weights = state.weights
         # Chains that got stuck have a tuning that fits nothing, so they start over.
-        stuck = schedule.found[self.problems.index(chains.STUCK)]
-        sampled = model.reduction.sampled
-        key_fresh = random.fold_in(key, -1)
-        fresh = chains.first_chains(sampled, nuts.num_chains, nuts.dense, key_fresh)
-        start = select(stuck, fresh, state.chains)
-        count = jnp.array(nuts.num_samples)
-        burn_in = jnp.array(chains.BURN_IN)
+        stuck = schedule.found[self.problems.index(STUCK)]
+        fresh = engine.first_chains(model.reduction.sampled, random.fold_in(key, -1))
+        count = jnp.array(engine.num_samples)
+        burn_in = jnp.array(BURN_IN)
         tune = jnp.array(True)
         if weights is not None:
-            wanted = (2 * schedule.changed).clip(self.fewest, nuts.num_samples)
+            wanted = (2 * schedule.changed).clip(self.fewest, engine.num_samples)
             count = _CHUNK * jnp.ceil(wanted / _CHUNK).astype(int)
             burn_in = jnp.maximum(2 * burn_in, count // 16)
             tune = (schedule.held >= 2 * state.tuned_at + 4) | (weights.share < _RETUNE_BELOW)
             tune |= stuck | (schedule.fitted == 0)
         sampler = self._sampler(model, state.evidence)
-        warmup = nuts.num_warmup
-        made = count
-        if self.effort is not None:
-            sampler = sampler._replace(target_accept=self.effort.target_accept)
-            warmup = self.effort.warmup
-            made = count * self.effort.thinning
-        run = chains.run_chains(sampler, start, state.pool.shape, warmup, tune, key, made, burn_in)
-        memory = state.recent * ~stuck, state.stickiness * ~stuck
-        recent, stickiness, report = chains.judged(run, count, *memory, nuts)
+        start = select(stuck, fresh, state.chains)
+        run = engine.run(
+            sampler, start, key, tune=tune, count=count, burn_in=burn_in, effort=self.effort
+        )
+        recent, stickiness, report = engine.judged(
+            run, count, state.recent * ~stuck, state.stickiness * ~stuck
+        )
         state = state._replace(
             chains=run.chains,
             pool=run.pool,
@@ -226,11 +214,13 @@ class LazyNUTS(Refitting[State]):
             recent=recent,
             stickiness=stickiness,
         )
-        return state if weights is None else self._restarted(model, state, count // _CHUNK), report
+        if weights is not None:
+            state = self._restarted(model, state, count // _CHUNK)
+        return state, report
 
     def _restarted(self, model: Model, state: State, count: Array) -> State:
         """Give `count` chunks of new draws equal weights, and spread each along the chain."""
-        place = jnp.arange(self.nuts.num_samples)
+        place = jnp.arange(self.engine.num_samples)
         pool = state.pool[:, place % _CHUNK * count + jnp.minimum(place // _CHUNK, count - 1)]
         evidence = state.evidence
         sampled = model.reduction.sampled
@@ -242,20 +232,25 @@ class LazyNUTS(Refitting[State]):
             )
         if (history := evidence.history) is not None and self.forgets:
             rows = _weighed(lambda z: history.log_likelihood(sampled, z), chunks, count, 1)
-        weights = Weights(
-            count, summarised, rows, summarised + rows, place, jnp.ones(()), jnp.zeros(())
-        )
+        weights = Weights.starting(count, summarised, rows)
         return state._replace(pool=pool, weights=_normalised(weights))
+
+    def _cumulative(self, state: State) -> Array:
+        if state.weights is None:
+            return jnp.arange(1.0, self.engine.num_chains * self.engine.num_samples + 1)
+        return state.weights.cumulative
 
     def sample(self, model: Model, state: State, key: Key) -> Latents:
         """Pick a draw by its weight, and complete it afresh."""
         key_pick, key_rest = random.split(key)
-        return Collapsed(model, state.evidence).completed(_picked(state, key_pick, 1)[0], key_rest)
+        return Collapsed(model, state.evidence).completed(
+            self._picked(state, key_pick, 1)[0], key_rest
+        )
 
     def sample_many(self, model: Model, state: State, key: Key, count: int) -> Latents:
         """Pick draws so as to repeat as few as can be, and complete each afresh."""
         key_pick, key_rest = random.split(key)
-        return _completed(model, state, _picked(state, key_pick, count), key_rest)
+        return _completed(model, state, self._picked(state, key_pick, count), key_rest)
 
     def examine(self, model: Model, state: State, key: Key, count: int) -> Draws:
         """Return a fit's chains. A bandit's chains run on, as tuned."""
@@ -263,9 +258,7 @@ class LazyNUTS(Refitting[State]):
         z = state.pool
         stats = state.stats
         if stats is None:
-            z, stats = chains.run_on(
-                self._sampler(model, state.evidence), state.chains, key_chains, count
-            )
+            z, stats = run_on(self._sampler(model, state.evidence), state.chains, key_chains, count)
         if self.completes and z.shape[-1] < model.dim:
             latents = _completed(model, state, z.reshape(-1, z.shape[-1]), key_rest)
             # A draw that has rounded onto the edge of its support has no finite logarithm.
@@ -273,9 +266,10 @@ class LazyNUTS(Refitting[State]):
             z = jnp.where(jnp.isinf(z), jnp.sign(z) * 745, z)
         return Draws(z, None, stats._asdict())
 
-    def _pieces(self, model: Model, state: State) -> list[tuple[Model, Inference, Any]]:
-        whole = model.reduction.sampled.dim == model.dim
-        return [(model, self if whole else dataclasses.replace(self, completes=False), state)]
+    def _pieces(self, model: Model, state: State) -> list[Piece]:
+        if model.reduction.sampled.dim == model.dim:
+            return [Piece(model, self, state)]
+        return [Piece(model, dataclasses.replace(self, completes=False), state)]
 
 
 def _size(model: Model) -> int:
@@ -328,14 +322,6 @@ def _normalised(weights: Weights) -> Weights:
 def _running_sum(x: Array) -> Array:
     """Do as `jnp.cumsum`, which XLA would make into a dozen kernels."""
     return jax.lax.scan(lambda total, one: (total + one, total + one), jnp.zeros(()), x)[1]
-
-
-def _picked(state: State, key: Key, count: int) -> Array:
-    pool = state.pool.reshape(-1, state.pool.shape[-1])
-    equal = jnp.arange(1.0, len(pool) + 1)
-    return pool[
-        systematic(equal if state.weights is None else state.weights.cumulative, key, count)
-    ]
 
 
 def _completed(model: Model, state: State, z: Array, key: Key) -> Latents:

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 
 from ppl_bandits.inference.gaussian import BlockGaussian
-from ppl_bandits.inference.plan import Plan
+from ppl_bandits.inference.usage import Plan
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import all_finite, in_batches, rarely, select
 from ppl_bandits.numerics.hamiltonian import walk

@@ -3,9 +3,10 @@
 import equinox as eqx
 
 from ppl_bandits.inference.base import Inference, Selector
-from ppl_bandits.inference.nuts.engine import WarmNUTS
-from ppl_bandits.inference.plan import Plan
+from ppl_bandits.inference.nuts.engine import Engine
+from ppl_bandits.inference.nuts.plain import WarmNUTS
 from ppl_bandits.inference.pool import check_pool_size, needed_effective_size
+from ppl_bandits.inference.usage import Plan
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.system.arguments import check_choice, integer_field, number_field
 
@@ -53,6 +54,9 @@ class NUTS(Selector):
 
     def prepare(self, model: Model, plan: Plan) -> Inference:
         """Fill in the defaults that depend on the model and on its use."""
+        return WarmNUTS(self._engine(model, plan))
+
+    def _engine(self, model: Model, plan: Plan) -> Engine:
         chains = self.num_chains or (1 if plan.sequential else 4)
         pool = min(max(2 * plan.draws, 4), 1000)
         samples = self.num_samples or (-(-pool // chains) if plan.sequential else 1000)
@@ -60,13 +64,13 @@ class NUTS(Selector):
         vectors = chains * (samples + dense * 3 * model.dim)
         check_pool_size("NUTS", vectors, model.dim, "Lower num_samples, leave dense_mass off")
         warmup = 150 if plan.sequential else 1000
-        return WarmNUTS(
-            warmup if self.num_warmup is None else self.num_warmup,
-            samples,
-            chains,
-            self.target_accept_prob,
-            self.max_tree_depth,
-            dense,
-            plan.sequential,
-            needed_effective_size(plan),
+        return Engine(
+            num_warmup=warmup if self.num_warmup is None else self.num_warmup,
+            num_samples=samples,
+            num_chains=chains,
+            target_accept=self.target_accept_prob,
+            max_tree_depth=self.max_tree_depth,
+            dense=dense,
+            sequential=plan.sequential,
+            needed_size=needed_effective_size(plan),
         )

@@ -13,10 +13,11 @@ from ppl_bandits.inference.nuts import tree
 from ppl_bandits.inference.nuts.gibbs import Lattice
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import all_finite, rarely, select
-from ppl_bandits.types import Key
+from ppl_bandits.numerics.hamiltonian import Point
+from ppl_bandits.types import Key, Numbers
 
 _MIN_WINDOW = 10
-_UNKNOWN = 1e300  # an energy that any finite one beats
+_UNKNOWN = -1e300  # a log density that any finite one beats
 _WHITENED_STEP = 0.5  # a fair step size once the metric fits
 
 
@@ -44,13 +45,17 @@ class Stats(NamedTuple):
     step_size: Array
 
 
+Kept = tuple[Array, Stats]
+"""The positions of draws, and their statistics."""
+
+
 class Sampler(NamedTuple):
     """A target and the settings to sample it with."""
 
     log_density: Callable[[Array], Array]
     restart: Callable[[Array], Array]
     """Makes a position of standard normals, for a chain that stands where the density is zero."""
-    target_accept: Array | float
+    target_accept: Numbers | float
     max_tree_depth: int
     lattice: Lattice
 
@@ -63,10 +68,10 @@ def _moved(sampler: Sampler, chain: Chain, u: Array) -> Array:
 
 
 class _Here(NamedTuple):
-    """The potential energy and its whitened gradient at a chain's position, if they are `known`."""
+    """The log density and its whitened gradient at a chain's position, if they are `known`."""
 
     known: Array
-    energy: Array
+    log_density: Array
     gradient: Array
 
 
@@ -85,10 +90,11 @@ def _transition(
     if not len(chain.root):
         return _standing(sampler, chain, noise)
     path = tree.trajectory(
-        potential=lambda u: -sampler.log_density(_moved(sampler, chain, u)),
-        here=(
-            jnp.where(here.known, here.energy, _UNKNOWN),
-            jnp.where(here.known, here.gradient, 0.0),
+        log_density=lambda u: sampler.log_density(_moved(sampler, chain, u)),
+        here=Point(
+            position=jnp.zeros(len(chain.root)),
+            log_density=jnp.where(here.known, here.log_density, _UNKNOWN),
+            gradient=jnp.where(here.known, here.gradient, 0.0),
         ),
         momentum=noise[: len(chain.root)],
         step_size=jnp.where(here.known, chain.step_size, 0.0),
@@ -96,22 +102,23 @@ def _transition(
         max_depth=sampler.max_tree_depth,
         word=random.bits_at(key, first + dim),
     )
-    moved = _moved(sampler, chain, path.move)
+    move, log_density, gradient = path.picked
+    moved = _moved(sampler, chain, move)
     # A chain that has run off to infinity starts over too.
-    finite = jnp.isfinite(jnp.concatenate([path.gradient, moved])).all()
-    valid = finite & (jnp.abs(path.potential) < _UNKNOWN)
+    finite = jnp.isfinite(jnp.concatenate([gradient, moved])).all()
+    valid = finite & (jnp.abs(log_density) < -_UNKNOWN)
     stats = Stats(
         diverging=path.diverging,
         acceptance_rate=jnp.where(valid, path.acceptance, 0.0),
         n_steps=path.steps,
         tree_depth=tree.doublings(path.steps),
         energy=path.energy,
-        lp=-path.potential,
+        lp=log_density,
         step_size=chain.step_size,
     )
     position = jnp.where(valid, moved, sampler.restart(noise))
-    there = _Here(valid, path.potential, jnp.where(valid, path.gradient, 0.0))
-    return position, path.move, there, stats
+    there = _Here(valid, log_density, jnp.where(valid, gradient, 0.0))
+    return position, move, there, stats
 
 
 def _standing(sampler: Sampler, chain: Chain, noise: Array) -> tuple[Array, Array, _Here, Stats]:
@@ -123,7 +130,7 @@ def _standing(sampler: Sampler, chain: Chain, noise: Array) -> tuple[Array, Arra
     acceptance = valid * sampler.target_accept
     stats = Stats(jnp.array(False), acceptance, zero, zero, -density, density, chain.step_size)
     position = jnp.where(valid, chain.position, sampler.restart(noise))
-    return position, nothing, _Here(valid, -density, nothing), stats
+    return position, nothing, _Here(valid, density, nothing), stats
 
 
 class _Window(NamedTuple):
@@ -175,7 +182,7 @@ class _Window(NamedTuple):
 
 
 _Average = tuple[Array, ...]  # the state of NumPyro's dual averaging
-_Carry = tuple[Array, _Here, Chain, _Average, _Window, tuple[Array, Stats]]
+_Carry = tuple[Array, _Here, Chain, _Average, _Window, Kept]
 
 
 def _ends_window(step: Array, warmup: Array) -> Array:
@@ -189,10 +196,10 @@ def run_chain(
     chain: Chain,
     warmup: Array,
     burn_in: Array | int,
-    draws: tuple[Array, Stats],
+    draws: Kept,
     key: Key,
     count: Array | None = None,
-) -> tuple[Chain, tuple[Array, Stats]]:
+) -> tuple[Chain, Kept]:
     """Tune for `warmup` transitions, which may be none, drop `burn_in`, and overwrite `draws`.
 
     `draws` is a pair of positions and `Stats`, each with a first axis of the draws to keep.

@@ -1,47 +1,78 @@
-"""NUTS that is carried from one update to the next."""
+"""The one NUTS engine: chains that are carried from one posterior to the next, and their checks.
 
-import functools
+Plain NUTS runs it at every update on all the rows, and `Auto` when a refit is due.
+"""
+
+from collections.abc import Callable
 from typing import NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ppl_bandits.inference.base import Draws
-from ppl_bandits.inference.history import History
-from ppl_bandits.inference.nuts.chain import Chain, Sampler, Stats
-from ppl_bandits.inference.nuts.chains import (
-    first_chains,
-    judged,
-    no_draws,
-    run_chains,
-    run_on,
-    sampler_for,
-)
-from ppl_bandits.inference.plan import Plan
-from ppl_bandits.inference.pool import PoolInference
+from ppl_bandits.inference.nuts.chain import Chain, Kept, Sampler, Stats, run_chain
+from ppl_bandits.inference.nuts.gibbs import Lattice
 from ppl_bandits.modeling.model import Model
-from ppl_bandits.rounds import Batch, Problems
-from ppl_bandits.types import Key
+from ppl_bandits.numerics import random
+from ppl_bandits.numerics.batching import all_finite, take
+from ppl_bandits.rounds import Problem, Problems
+from ppl_bandits.types import Key, Numbers
+
+STUCK = Problem(
+    "A NUTS chain stopped moving. Check that the model's density and gradient are finite on "
+    "this data, write any hierarchy non-centred, or raise num_warmup.",
+    failed=True,
+    code="nuts.stuck",
+)
+DIVERGENT = Problem(
+    "NUTS had divergent transitions, so it may miss part of the posterior. Write any hierarchy "
+    "non-centred, or raise target_accept_prob.",
+    code="nuts.divergent",
+)
+DEEP = Problem(
+    "Most NUTS transitions hit max_tree_depth, so the chain explores slowly. Centre and scale "
+    "the inputs, check that every prior is proper, or raise max_tree_depth.",
+    code="nuts.deep",
+)
+SMALL_POOL = Problem(
+    "The pool of NUTS draws has a small effective sample size for the decisions that share it. "
+    "Raise num_samples, or update more often.",
+    code="nuts.small_pool",
+)
+
+PROBLEMS = STUCK, DIVERGENT, DEEP, SMALL_POOL
+
+BURN_IN = 4
+"""Transitions dropped while a tuned chain catches up with the new rows."""
+_ALLOWED_DIVERGENT = 0.001
+_MEMORY = 500  # transitions over which rare events are counted in a bandit
+_RETUNE_BELOW = 0.5  # acceptance, as a share of the target
+_STUCK_BELOW = 0.1
+_STEP_GAIN = 0.25
+_EXAMINED_CHAINS = 4
 
 
-class State(NamedTuple):
-    """The chains, their latest draws `[chains, samples, ...]`, and the rows."""
+class Effort(NamedTuple):
+    """How hard a run tries. Given as arrays, another attempt compiles nothing."""
+
+    target_accept: Numbers | float
+    warmup: Numbers | int
+    thinning: Numbers | int = 1
+
+
+class Run(NamedTuple):
+    """The chains after a run, and their draws `[chains, samples, ...]`."""
 
     chains: Chain
     pool: Array
     stats: Stats
-    history: History
-    until_tuning: Array
-    """The weight of new rows that will call for the next tuning."""
-    recent: Array
-    """Fading counts of transitions: all, divergent, and at the depth limit."""
-    stickiness: Array
-    """Each coordinate's lag-one correlation, summed over the same fading transitions."""
+    tuned: Array
+    acceptance: Array
 
 
-class WarmNUTS(PoolInference[State]):
-    """NUTS with every setting resolved."""
+class Engine(eqx.Module):
+    """The settings of NUTS, all resolved, for any log density over a model's latents."""
 
     num_warmup: int = eqx.field(static=True)
     num_samples: int = eqx.field(static=True)
@@ -51,47 +82,122 @@ class WarmNUTS(PoolInference[State]):
     dense: bool = eqx.field(static=True)
     sequential: bool = eqx.field(static=True)
     needed_size: float = eqx.field(static=True)
+    """The effective number of draws that the decisions between two updates need."""
 
-    @property
-    def name(self) -> str:
-        """What results call this method."""
-        return "NUTS"
+    def first_chains(self, model: Model, key: Key) -> Chain:
+        """Return untuned chains, spread around the centre of the prior."""
+        centre, spread = model.typical()
+        lattice = Lattice.of(model)
+        spread = jnp.where(jnp.isnan(lattice.low), jnp.minimum(spread, 1.0), spread)
+        root = spread[lattice.continuous]
+        if self.dense and root.size:
+            root = jnp.diag(root)
 
-    def init(self, model: Model, plan: Plan, key: Key) -> State:
-        """Return untuned chains."""
-        return State(
-            first_chains(model, self.num_chains, self.dense, key),
-            *no_draws(self.num_chains, self.num_samples, model.dim),
-            History.empty(plan),
-            jnp.zeros(()),
-            jnp.zeros(3),
-            jnp.zeros(model.dim),
+        def start(key: Key) -> Chain:
+            return Chain(centre + spread * random.normal(key, centre.shape), root, jnp.array(0.1))
+
+        return jax.vmap(start)(random.key_array(key, self.num_chains))
+
+    def no_draws(self, dim: int) -> tuple[Array, Stats]:
+        """Return room for a pool of draws and their statistics."""
+        return _room((self.num_chains, self.num_samples), dim)
+
+    def sampler(self, model: Model, log_density: Callable[[Array], Array]) -> Sampler:
+        """Return a sampler whose lost chains restart around the centre of the model's prior."""
+        centre, spread = model.typical()
+        return Sampler(
+            log_density=log_density,
+            restart=lambda noise: centre + 3 * spread * noise,
+            target_accept=self.target_accept,
+            max_tree_depth=self.max_tree_depth,
+            lattice=Lattice.of(model),
         )
 
-    def _sampler(self, model: Model, history: History) -> Sampler:
-        density = functools.partial(history.log_posterior, model)
-        return sampler_for(model, density, self.target_accept, self.max_tree_depth)
+    def run(
+        self,
+        sampler: Sampler,
+        chains: Chain,
+        key: Key,
+        *,
+        tune: Array,
+        count: Array | None = None,
+        burn_in: Array | int = BURN_IN,
+        effort: Effort | None = None,
+    ) -> Run:
+        """Fill the pool, or its first `count` draws. Tune first if asked to, or if need be."""
+        effort = effort or Effort(self.target_accept, self.num_warmup)
+        sampler = sampler._replace(target_accept=effort.target_accept)
+        kept = self.num_samples if count is None else count
+        transitions = None if count is None else count * effort.thinning
 
-    def examine(self, model: Model, state: State, key: Key, count: int) -> Draws:
-        """Return a fit's chains. A bandit's pool is small, so its chains run on, as tuned."""
-        draws = state.pool, state.stats
-        if self.sequential:
-            draws = run_on(self._sampler(model, state.history), state.chains, key, count)
-        return Draws(draws[0], None, draws[1]._asdict())
+        def attempt(carry: tuple[Run, Array]) -> tuple[Run, Array]:
+            (chains, pool, stats, tune, _), _ = carry
 
-    def update(
-        self, model: Model, state: State, batch: Batch, fade: Array | None, key: Key
-    ) -> tuple[State, Problems]:
-        """Continue the chains on all the rows, tuning them first if that is due."""
-        history = state.history.extend(batch, fade)
-        sampler = self._sampler(model, history)
-        until_tuning = state.until_tuning - batch.weight.sum()
-        run = run_chains(
-            sampler, state.chains, state.pool.shape, self.num_warmup, until_tuning <= 0, key
-        )
-        seen = history.total(lambda chunk: chunk.weight.sum(), jnp.zeros(()))
-        until_tuning = jnp.where(run.tuned, jnp.maximum(seen, 4.0), until_tuning)
-        recent, stickiness, report = judged(
-            run, self.num_samples, state.recent, state.stickiness, self
-        )
-        return State(*run[:3], history, until_tuning, recent, stickiness), report
+            def one(own: tuple[Chain, Kept, Key]) -> tuple[Chain, Kept]:
+                chain, draws, key_chain = own
+                warmup = tune * effort.warmup
+                return run_chain(sampler, chain, warmup, burn_in, draws, key_chain, transitions)
+
+            keys = random.key_array(random.fold_in(key, tune), self.num_chains)
+            # On a CPU, chains side by side only wait for each other's trees, and compile slowly.
+            at_once = None if jax.default_backend() == "cpu" else self.num_chains
+            chains, draws = jax.lax.map(one, (chains, (pool, stats), keys), batch_size=at_once)
+            pool, stats = draws
+            acceptance = stats.acceptance_rate.sum(1) / kept
+            again = (acceptance.min() < _RETUNE_BELOW * sampler.target_accept) & ~tune
+            return Run(chains, pool, stats, tune | again, acceptance), again
+
+        pool, stats = self.no_draws(chains.position.shape[-1])
+        first = Run(chains, pool, stats, tuned=tune, acceptance=jnp.zeros(self.num_chains))
+        run: Run = jax.lax.while_loop(lambda carry: carry[1], attempt, (first, jnp.array(True)))[0]
+        # Between tunings, the step size follows the posterior as it slowly narrows.
+        drift = jnp.exp(_STEP_GAIN * (run.acceptance - sampler.target_accept))
+        return run._replace(chains=run.chains._replace(step_size=run.chains.step_size * drift))
+
+    def judged(
+        self, run: Run, count: Array | int, recent: Array, stickiness: Array
+    ) -> tuple[Array, Array, Problems]:
+        """Add a run of `count` draws a chain to a state's fading counts, and list the problems."""
+        made = count * self.num_chains
+        too_deep = run.stats.tree_depth >= self.max_tree_depth
+        kept = jnp.maximum(0.0, 1 - made / _MEMORY)
+        recent = kept * recent + jnp.array([made, run.stats.diverging.sum(), too_deep.sum()])
+        total, divergent, deep = recent
+        # One small pool gives too noisy a correlation, so it is averaged over recent ones.
+        stickiness = kept * stickiness + made * _lag_one_correlation(run.pool, count)
+        worst = stickiness.max() / jnp.maximum(total, _MEMORY / 5)
+        # A long run meets the odd divergence in any model, so a bandit allows more than a fit.
+        allowed = 3 + 0.02 * total if self.sequential else _ALLOWED_DIVERGENT * total
+        report = {
+            STUCK: (run.acceptance.min() < _STUCK_BELOW) | ~all_finite(run.pool),
+            DIVERGENT: divergent > allowed,
+            DEEP: deep > total / 2,
+            SMALL_POOL: made * (1 - worst) / (1 + worst) < self.needed_size,
+        }
+        return recent, stickiness, report
+
+
+def run_on(sampler: Sampler, chains: Chain, key: Key, count: int) -> Kept:
+    """Return `count` more draws over at least four chains, as they are tuned."""
+    number = max(len(chains.position), _EXAMINED_CHAINS)
+    room = _room((count // number,), chains.position.shape[-1])
+
+    def one(own: tuple[Chain, Key]) -> Kept:
+        chain, key_chain = own
+        return run_chain(sampler, chain, jnp.array(0), BURN_IN, room, key_chain)[1]
+
+    starts = take(chains, jnp.arange(number) % len(chains.position))
+    draws: Kept = jax.lax.map(one, (starts, random.key_array(key, number)))
+    return draws
+
+
+def _room(shape: tuple[int, ...], dim: int) -> Kept:
+    kinds = (bool, float, int, int, float, float, float)
+    return jnp.zeros((*shape, dim)), Stats(*(jnp.zeros(shape, kind) for kind in kinds))
+
+
+def _lag_one_correlation(pool: Array, count: Array | int) -> Array:
+    made = (jnp.arange(pool.shape[1]) < count)[:, None]
+    centred = jnp.where(made, pool - pool.mean((0, 1), where=made), 0.0)
+    correlation = (centred[:, 1:] * centred[:, :-1]).sum((0, 1)) / (centred**2).sum((0, 1))
+    return jnp.nan_to_num(correlation)

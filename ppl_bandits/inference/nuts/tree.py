@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ppl_bandits.numerics import random
+from ppl_bandits.numerics.hamiltonian import Point, evaluator, leapfrog
 
 _DIVERGES_ABOVE = 1000.0  # the growth in energy at which a trajectory is given up
 
@@ -20,9 +21,8 @@ _DIVERGES_ABOVE = 1000.0  # the growth in energy at which a trajectory is given 
 class Trajectory(NamedTuple):
     """The point that was picked, and how the way there went."""
 
-    move: Array
-    potential: Array
-    gradient: Array
+    picked: Point[Array]
+    """Its position is the move from the start."""
     energy: Array
     """The potential and the kinetic energy together."""
     steps: Array
@@ -38,7 +38,7 @@ class _Walk(NamedTuple):
     """The end that the next step starts from."""
     back: Array
     picked: Array
-    """Among the finished doublings: its position, gradient, potential and energy in a row."""
+    """Among the finished doublings: its position, gradient, log density and energy in a row."""
     candidate: Array
     """The same, within the doubling that is under way."""
     momenta: Array
@@ -60,21 +60,21 @@ def doublings(steps: Array) -> Array:
 
 
 def trajectory(
-    potential: Callable[[Array], Array],
-    here: tuple[Array, Array],
+    log_density: Callable[[Array], Array],
+    here: Point[Array],
     momentum: Array,
     step_size: Array,
     max_steps: Array,
     max_depth: int,
     word: Array,
 ) -> Trajectory:
-    """Double a path from 0 until it turns back, and pick a point on it by its density.
+    """Double a path from `here` until it turns back, and pick a point on it by its density.
 
-    `here` is the potential and its gradient at 0. `max_steps` is one less than a power of two, and
-    below `2 ** max_depth`. `word` holds 64 random bits.
+    `max_steps` is one less than a power of two, and below `2 ** max_depth`. `word` holds 64 random
+    bits.
     """
     dim = len(momentum)
-    first_energy = here[0] + (momentum**2).sum() / 2
+    first_energy = (momentum**2).sum() / 2 - here.log_density
 
     def forwards(doubling: Array) -> Array:
         return (word >> doubling.astype(jnp.uint64)) & 1 == 1
@@ -85,11 +85,9 @@ def trajectory(
         leaf = steps - (1 << doubling)
         completes = leaf + 1 == 1 << doubling
         size = jnp.where(forwards(doubling), step_size, -step_size)
-        half = walk.front[1] - size / 2 * walk.front[2]
-        position = walk.front[0] + size * half
-        value, gradient = jax.value_and_grad(potential)(position)
-        latest = half - size / 2 * gradient
-        energy = value + (latest**2).sum() / 2
+        position, before, gradient = walk.front
+        there, latest = leapfrog(evaluator(log_density), position, gradient, before, size)
+        energy = (latest**2).sum() / 2 - there.log_density
         log_weight = jnp.where(jnp.isnan(energy), -jnp.inf, first_energy - energy)
 
         midway = walk.momenta + latest / 2
@@ -107,8 +105,8 @@ def trajectory(
         of_picked, of_candidate, acceptance, _ = walk.scalars
         of_candidate = jnp.logaddexp(jnp.where(leaf == 0, -jnp.inf, of_candidate), log_weight)
         lots = jnp.log(random.as_uniform(random.bits_after(word, 2 * steps + jnp.arange(2))))
-        point = jnp.concatenate([position, gradient, jnp.stack([value, energy])])
-        candidate = jnp.where(lots[0] < log_weight - of_candidate, point, walk.candidate)
+        replaces = lots[0] < log_weight - of_candidate
+        candidate = jnp.where(replaces, _packed(there, energy), walk.candidate)
         # A whole doubling is favoured over the older half, which sends the chain further.
         moves = completes & ~spoilt & (lots[1] < of_candidate - of_picked)
         scalars = [
@@ -117,7 +115,7 @@ def trajectory(
             acceptance + jnp.exp(jnp.minimum(log_weight, 0.0)),
             jnp.where(diverging, _DIVERGED, jnp.where(spoilt | turned, _TURNED, _GOING)),
         ]
-        end = jnp.stack([position, latest, gradient])
+        end = jnp.stack([there.position, latest, there.gradient])
         swaps = completes & (forwards(doubling) != forwards(doubling + 1))
         return _Walk(
             steps=steps,
@@ -133,20 +131,22 @@ def trajectory(
     def going(walk: _Walk) -> Array:
         return (walk.scalars[-1] == _GOING) & (walk.steps < max_steps)
 
-    end = jnp.stack([jnp.zeros(dim), momentum, here[1]])
-    point = jnp.concatenate([jnp.zeros(dim), here[1], jnp.stack([here[0], first_energy])])
+    end = jnp.stack([here.position, momentum, here.gradient])
+    point = _packed(here, first_energy)
     no_starts = jnp.zeros((max_depth + 1, 2, dim))
     first = _Walk(jnp.zeros((), int), end, end, point, point, momentum, no_starts, jnp.zeros(4))
     walk = jax.lax.while_loop(going, step, first)
     return Trajectory(
-        move=walk.picked[:dim],
-        potential=walk.picked[-2],
-        gradient=walk.picked[dim:-2],
+        picked=Point(walk.picked[:dim], walk.picked[-2], walk.picked[dim:-2]),
         energy=walk.picked[-1],
         steps=walk.steps,
         acceptance=walk.scalars[2] / walk.steps,
         diverging=walk.scalars[-1] == _DIVERGED,
     )
+
+
+def _packed(point: Point[Array], energy: Array) -> Array:
+    return jnp.concatenate([point.position, point.gradient, jnp.stack([point.log_density, energy])])
 
 
 def _turned(first: Array, last: Array, span: Array) -> Array:

@@ -1,10 +1,10 @@
 """Fits a model's `numpyro.param` sites by maximising the evidence, around any method."""
 
 from ppl_bandits.inference.base import Inference
-from ppl_bandits.inference.lazy.base import deferring
 from ppl_bandits.inference.parameters.method import WithParameters
 from ppl_bandits.inference.parameters.objective import unfittable
-from ppl_bandits.inference.plan import Plan
+from ppl_bandits.inference.refits import deferring
+from ppl_bandits.inference.usage import Plan
 from ppl_bandits.modeling.model import Model
 
 

@@ -9,19 +9,20 @@ import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from ppl_bandits.inference.base import Draws, Inference
+from ppl_bandits.inference.base import Draws, Inference, Piece
 from ppl_bandits.inference.history import History
-from ppl_bandits.inference.lazy.base import LazyInference, Schedule, joined
-from ppl_bandits.inference.lazy.evidence import merged, no_hashes
+from ppl_bandits.inference.merging import merged, no_hashes
 from ppl_bandits.inference.parameters.objective import Guides, first_guides, log_evidence
-from ppl_bandits.inference.plan import Plan
+from ppl_bandits.inference.refits import LazyInference, Schedule
 from ppl_bandits.inference.svi import gaussian as svi
+from ppl_bandits.inference.usage import Plan
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.modeling.reading.program import pack, unpack
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.batching import rarely, select, take
+from ppl_bandits.numerics.batching import rarely, select
 from ppl_bandits.numerics.lbfgs import descend
-from ppl_bandits.rounds import Batch, CheckFlags, Problem, Problems, Rows, Score
+from ppl_bandits.rounds import Batch, CheckFlags, Problem, Problems, Rows, Score, joined
+from ppl_bandits.rounds.padding import example_of
 from ppl_bandits.types import Key
 
 NO_EVIDENCE = Problem(
@@ -99,7 +100,7 @@ class WithParameters(LazyInference[State]):
         key_search, key_init, key_update, key_refit = random.split(key, 4)
         flags = CheckFlags()
         rows = state.history.rows()
-        example = take(rows, slice(1))._replace(weight=jnp.zeros(1))
+        example = example_of(rows)
         plan = Plan(example, len(rows.weight), self.draws, self.sequential, self.forgets)
 
         def refit() -> tuple[Array, object, Schedule, Array]:
@@ -184,7 +185,7 @@ class WithParameters(LazyInference[State]):
     def _params(self, state: State) -> Array:
         return state.params
 
-    def _pieces(self, model: Model, state: State) -> list[tuple[Model, Inference, Any]]:
+    def _pieces(self, model: Model, state: State) -> list[Piece]:
         return self.method._pieces(model, state.given)
 
     def _at(self, job: str, model: Model, state: State, *arguments: object) -> Any:

@@ -1,9 +1,9 @@
 """Sequential Monte Carlo."""
 
 from ppl_bandits.inference.base import Inference, Selector, check_continuous
-from ppl_bandits.inference.plan import Plan
 from ppl_bandits.inference.pool import check_pool_size, needed_effective_size
 from ppl_bandits.inference.smc.engine import TemperedSMC
+from ppl_bandits.inference.usage import Plan
 from ppl_bandits.modeling.derived.generation import prior_sampler
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.system.arguments import integer_field

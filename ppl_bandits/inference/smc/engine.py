@@ -1,18 +1,17 @@
 """Reweighting, tempering and resampling."""
 
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ppl_bandits.inference.base import Inference
 from ppl_bandits.inference.history import History
-from ppl_bandits.inference.plan import Plan
-from ppl_bandits.inference.pool import effective_size, systematic
+from ppl_bandits.inference.pool import PoolInference, effective_size, running_weight, systematic
 from ppl_bandits.inference.smc.moves import move
-from ppl_bandits.modeling.model import Latents, Model
+from ppl_bandits.inference.usage import Plan
+from ppl_bandits.modeling.model import Model
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import in_batches, rarely
 from ppl_bandits.rounds import Batch, Problem, Problems
@@ -74,10 +73,6 @@ class _Stage(NamedTuple):
     memory: Array
 
 
-def _cumulative(log_weight: Array) -> Array:
-    return jnp.cumsum(jax.nn.softmax(log_weight))
-
-
 def _share_to_take(log_weight: Array, gain: Array, left: Array) -> Array:
     """Return the largest share of `gain`, up to `left`, that keeps half the particles effective."""
 
@@ -98,13 +93,10 @@ def _share_to_take(log_weight: Array, gain: Array, left: Array) -> Array:
 def _factors(model: Model, z: Array) -> Array:
     """Return the terms of the log prior that belong to no latent's own distribution."""
     own = (*model.shapes, *model.observed)
-    wanted = [site.log_prob for name, site in model.outputs.sites.items() if name not in own]
-    terms = model.graph.run(wanted, model.given(model.constrain(z)))
-    total: Array = sum((term.sum() for term in terms), jnp.zeros(()))
-    return total
+    return model.log_density([name for name in model.forms if name not in own], model.constrain(z))
 
 
-class TemperedSMC(Inference[State]):
+class TemperedSMC(PoolInference[State]):
     """SMC with every setting resolved."""
 
     prior: Traced
@@ -112,11 +104,7 @@ class TemperedSMC(Inference[State]):
     max_moves: int = eqx.field(static=True)
     sequential: bool = eqx.field(static=True)
     needed_size: float = eqx.field(static=True)
-
-    @property
-    def name(self) -> str:
-        """What results call this method."""
-        return "SMC"
+    _name: ClassVar[str] = "SMC"
 
     def init(self, model: Model, plan: Plan, key: Key) -> State:
         """Return draws from the prior."""
@@ -126,18 +114,13 @@ class TemperedSMC(Inference[State]):
         log_weight = jnp.where(jnp.isfinite(pool).all(-1), 0.0, -jnp.inf)
         zeros = jnp.zeros(len(pool))
         history = History.empty(plan)
-        cumulative = _cumulative(log_weight)
+        cumulative = running_weight(log_weight)
         return State(
             pool, log_weight, cumulative, zeros, jnp.full((), 0.6), history, jnp.array(True)
         )
 
-    def sample(self, model: Model, state: State, key: Key) -> Latents:
-        """Return one particle, by weight."""
-        return model.constrain(state.pool[systematic(state.cumulative, key, 1)[0]])
-
-    def sample_many(self, model: Model, state: State, key: Key, count: int) -> Latents:
-        """Return particles by systematic resampling, which repeats as few as it can."""
-        return jax.vmap(model.constrain)(state.pool[systematic(state.cumulative, key, count)])
+    def _cumulative(self, state: State) -> Array:
+        return state.cumulative
 
     def update(
         self, model: Model, state: State, batch: Batch, fade: Array | None, key: Key
@@ -161,7 +144,7 @@ class TemperedSMC(Inference[State]):
                 return between.log_posterior(model, z) - missing
 
             key_resample, key_move = random.split(key)
-            survivors = systematic(_cumulative(stage.log_weight), key_resample, len(stage.pool))
+            survivors = systematic(running_weight(stage.log_weight), key_resample, len(stage.pool))
             moved = move(
                 log_density, stage.pool[survivors], stage.step_size, self.max_moves, key_move
             )
@@ -225,5 +208,5 @@ class TemperedSMC(Inference[State]):
             UNMIXED: (last.unmoved <= 0.5) & (last.memory > 0.9),
             SMALL_POOL: effective_size(last.log_weight) < self.needed_size,
         }
-        weights = last.log_weight, _cumulative(last.log_weight)
+        weights = last.log_weight, running_weight(last.log_weight)
         return State(last.pool, *weights, past, last.step_size, history, jnp.array(False)), report

@@ -9,6 +9,7 @@ from jax import Array
 from jax.scipy.linalg import solve_triangular
 
 from ppl_bandits.numerics import random
+from ppl_bandits.numerics.hamiltonian import Point, evaluator, proposal
 from ppl_bandits.numerics.square_root import compress
 from ppl_bandits.types import Key
 
@@ -16,14 +17,6 @@ _PATH = 1.5  # in standard deviations: about the quarter turn that decorrelates 
 _MAX_LEAPFROGS = 16
 _ACCEPTANCE = 0.75
 _FORGOTTEN = 0.3  # the correlation with the start at which moves end
-
-
-class Population(NamedTuple):
-    """Particles `[count, dim]`, with the target's log density and gradient at each."""
-
-    z: Array
-    log_density: Array
-    gradient: Array
 
 
 class Moved(NamedTuple):
@@ -58,27 +51,21 @@ def move(
     """Move each particle by steps that leave `log_density` invariant."""
     root = _root(z)
 
-    def at(z: Array) -> Population:
-        return Population(z, *jax.vmap(jax.value_and_grad(log_density))(z))
-
     def times(x: Array, matrix: Array) -> Array:
         return x @ matrix if matrix.ndim == 2 else x * matrix
 
-    def once(carry: tuple[Population, Array, Array]) -> tuple[Population, Array, Array]:
+    def at(z: Array) -> Point[Array]:
+        points = jax.vmap(evaluator(log_density))(z)
+        return points._replace(gradient=times(points.gradient, root.T))
+
+    def once(carry: tuple[Point[Array], Array, Array]) -> tuple[Point[Array], Array, Array]:
         here, step_size, number = carry
         key_momentum, key_size, key_accept = random.split(random.fold_in(key, number), 3)
         momentum = random.normal(key_momentum, z.shape)
         # Sizes vary by particle, so that those in a narrow region still move.
         size = step_size * (0.3 + random.uniform(key_size, (len(z), 1)))
-
-        def leapfrog(_: Array, point: tuple[Population, Array]) -> tuple[Population, Array]:
-            half = point[1] + size / 2 * times(point[0].gradient, root.T)
-            there = at(point[0].z + size * times(half, root))
-            return there, half + size / 2 * times(there.gradient, root.T)
-
         steps = jnp.minimum(jnp.ceil(_PATH / (0.8 * step_size)), _MAX_LEAPFROGS).astype(int)
-        there, final = jax.lax.fori_loop(0, steps, leapfrog, (here, momentum))
-        gain = there.log_density - here.log_density + (momentum**2 - final**2).sum(-1) / 2
+        there, gain = proposal(at, here, momentum, size, steps, lambda move: times(move, root))
         accepted = jnp.log(random.uniform(key_accept, gain.shape)) < gain
         here = jax.tree.map(lambda new, old: jnp.where(accepted, new.T, old.T).T, there, here)
         step_size *= jnp.exp(2 * (accepted.mean(dtype=float) - _ACCEPTANCE))
@@ -86,18 +73,22 @@ def move(
 
     start = at(z)
 
-    def unfinished(carry: tuple[Population, Array, Array]) -> Array:
+    def unfinished(carry: tuple[Point[Array], Array, Array]) -> Array:
         here, _, number = carry
-        memory = jnp.abs(_correlation(z, here.z)).max()
+        memory = jnp.abs(_correlation(z, here.position)).max()
         return (number == 0) | ((number < max_moves) & (memory > _FORGOTTEN))
 
     end, step_size, _ = jax.lax.while_loop(unfinished, once, (start, step_size, jnp.array(0)))
-    unmoved = (end.z == z).all(-1).mean(dtype=float)
-    jump = (end.z - z) / root if root.ndim == 1 else solve_triangular(root, (end.z - z).T, "T").T
+    unmoved = (end.position == z).all(-1).mean(dtype=float)
+    jump = (
+        (end.position - z) / root
+        if root.ndim == 1
+        else solve_triangular(root, (end.position - z).T, "T").T
+    )
     stuck_directions = z.shape[1] - (jump**2).sum(-1).mean() / 2
     # The few directions that separate modes never mix, and need not.
     memory = jnp.maximum(
         _correlation(start.log_density, end.log_density),
         stuck_directions / max(0.9 * z.shape[1], 3),
     )
-    return Moved(end.z, step_size, unmoved, memory)
+    return Moved(end.position, step_size, unmoved, memory)

@@ -7,9 +7,9 @@ from numpyro.infer.autoguide import AutoGuide
 
 from ppl_bandits.inference.base import Inference, Selector, check_continuous
 from ppl_bandits.inference.gaussian import check_size
-from ppl_bandits.inference.plan import Plan
 from ppl_bandits.inference.svi.autoguide import AutoguideSVI, check_autoguide, trace_guide
 from ppl_bandits.inference.svi.gaussian import GaussianSVI
+from ppl_bandits.inference.usage import Plan
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.proofs.structure import structure
 from ppl_bandits.system.arguments import integer_field, number_field

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -17,8 +17,8 @@ from numpyro.infer.util import log_density
 
 from ppl_bandits.inference.base import Draws, Inference
 from ppl_bandits.inference.history import History
-from ppl_bandits.inference.plan import Plan
 from ppl_bandits.inference.svi import problems
+from ppl_bandits.inference.usage import Plan
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.modeling.reading.isolation import isolated
 from ppl_bandits.numerics import random
@@ -113,11 +113,7 @@ class AutoguideSVI(Inference[State]):
     window: int = eqx.field(static=True)
     num_particles: int = eqx.field(static=True)
     learning_rate: float = eqx.field(static=True)
-
-    @property
-    def name(self) -> str:
-        """What results call this method."""
-        return "SVI"
+    _name: ClassVar[str] = "SVI"
 
     def init(self, model: Model, plan: Plan, key: Key) -> State:
         """Return the guide's own starting parameters."""

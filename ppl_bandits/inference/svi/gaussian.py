@@ -1,7 +1,7 @@
 """Gaussian guides, fitted on a fixed set of draws."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -11,8 +11,8 @@ from jax.flatten_util import ravel_pytree
 
 from ppl_bandits.inference.gaussian import BlockGaussian, FactorGaussian, GaussianInference
 from ppl_bandits.inference.history import History
-from ppl_bandits.inference.plan import Plan
 from ppl_bandits.inference.svi import problems
+from ppl_bandits.inference.usage import Plan
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.proofs.structure import structure
 from ppl_bandits.numerics import random
@@ -43,11 +43,11 @@ class GaussianSVI(GaussianInference[State]):
     num_steps: int = eqx.field(static=True)
     num_particles: int = eqx.field(static=True)
     tolerance: float = eqx.field(static=True)
+    _name: ClassVar[str] = "SVI"
 
     @property
-    def name(self) -> str:
-        """What results call this method."""
-        return "SVI"
+    def _diagonal(self) -> bool:
+        return self.rank is not None
 
     def init(self, model: Model, plan: Plan, key: Key) -> State:
         """Return a narrow guide, which the first update widens to the prior."""

@@ -1,9 +1,8 @@
-"""An inference method's state, and what is worked out from it on demand."""
+"""An inference method's state, and the one route from it to its health."""
 
 import copy
 import dataclasses
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from ppl_bandits.health.checks import (
+    Check,
     assess,
     check_chains,
     check_draws,
@@ -21,8 +21,8 @@ from ppl_bandits.health.checks import (
 from ppl_bandits.health.drift import FEW_WALKERS, MANY_WALKERS
 from ppl_bandits.health.verdict import Health
 from ppl_bandits.health.walkers import Target
-from ppl_bandits.inference.base import Draws, Inference
-from ppl_bandits.inference.gaussian import FactorGaussian
+from ppl_bandits.inference.base import Checks, Draws, Inference, Piece
+from ppl_bandits.inference.lazy.base import Refitting
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.modeling.read import for_methods
 from ppl_bandits.policies.learner import InferenceState
@@ -72,41 +72,48 @@ class Fitted:
     @property
     def chained(self) -> bool:
         """Whether any of the draws come from Markov chains."""
-        pieces = self.inference._pieces(self.model, self.state)
-        return any(hasattr(state, "stats") for *_, state in pieces)
+        if any(piece.method._checks is Checks.CHAINS for piece in self.pieces):
+            return True
+        # Only its draws can tell that a user's own method makes chains.
+        own = bool(list(unknown_code(self.inference))) and self.model.dim <= MAX_EXAMINED
+        return own and self.draws.stats is not None
+
+    @property
+    def pieces(self) -> list[Piece]:
+        """The independent approximations within the state."""
+        return self.inference._pieces(self.model, self.state)
 
     @functools.cached_property
     def health(self) -> Health:
         """The result of every check that applies."""
-        checks = []
-        unchecked = []
-        for model, inference, state in self.inference._pieces(self.model, self.state):
-            if inference._exact:
-                continue
-            data: Any = getattr(state, "evidence", self.batch)
-            reason = why_unchecked(model, has_rows=data is not None)
-            if reason and not hasattr(state, "stats"):
-                unchecked.append(reason)
-                continue
-            if model.dim > MAX_EXAMINED and not hasattr(state, "stats"):
-                draws = jax.device_get(_few_draws(model, self.params, inference, state, self.key))
-            elif inference is self.inference:
-                draws = self.draws
-            else:
-                draws = jax.device_get(_examine(model, self.params, inference, state, self.key))
-            if draws.stats is not None:
-                checks.append(check_chains(draws, strict=not self.sequential))
-                continue
-            target = Target(model, self.params, data)
-            diagonal = isinstance(getattr(state, "gaussian", None), FactorGaussian)
-            diagonal |= getattr(inference, "diagonal", False)
-            checks.append(check_draws(target, draws, self.key, brief=self.brief, diagonal=diagonal))
+        results = [self._checked(piece) for piece in self.pieces if not piece.method._exact]
+        checks = [result for result in results if isinstance(result, Check)]
+        unchecked = [result for result in results if isinstance(result, str)]
         found = self.found
         if checks and self.batch is not None:
             draw = functools.partial(sampled, self.model, self.inference, self.state, self.key)
             checks.append(check_values(self.model, self.params, draw, self.batch))
             found = rough_quadrature(self.model, self.params, draw, self.batch) + found
         return assess(found, checks, unchecked)
+
+    def _checked(self, piece: Piece) -> Check | str:
+        """Check one approximation, or return why that cannot be done."""
+        model, method, state = piece
+        chained = method._checks is Checks.CHAINS
+        data = state.evidence if isinstance(method, Refitting) else self.batch
+        if not chained and (reason := why_unchecked(model, has_rows=data is not None)):
+            return reason
+        if not chained and model.dim > MAX_EXAMINED:
+            draws = jax.device_get(_few_draws(model, self.params, method, state, self.key))
+        elif method is self.inference:
+            draws = self.draws
+        else:
+            draws = jax.device_get(_examine(model, self.params, method, state, self.key))
+        if draws.stats is not None:
+            return check_chains(draws, strict=not self.sequential)
+        assert data is not None
+        target = Target(model, self.params, data)
+        return check_draws(target, draws, self.key, brief=self.brief, diagonal=method._diagonal)
 
     @functools.cached_property
     def trial(self) -> list[HostArray]:

@@ -1,0 +1,104 @@
+"""The plan for a model: which method each part gets, decided once from what is proved.
+
+`Auto` runs it, `explain` prints it, and a saved agent names it. The `Plan` that a method's
+`prepare` is given is another thing: how the posterior will be used.
+"""
+
+import enum
+from typing import NamedTuple
+
+from ppl_bandits.inference.gaussian import fits_in_memory
+from ppl_bandits.modeling.model import Model
+from ppl_bandits.modeling.proofs.conjugacy import Regression
+from ppl_bandits.modeling.proofs.structure import Structure, structure
+from ppl_bandits.tracing.sharing import shared
+
+MAX_FULL_LAPLACE = 1000
+
+
+class Method(enum.Enum):
+    """A way to a part's posterior. Saved agents hold the values."""
+
+    EXACT = "exact"
+    LAPLACE = "laplace"
+    ONLINE_LAPLACE = "online-laplace"
+    NUTS = "nuts"
+
+
+class PartPlan(NamedTuple):
+    """What is done with one independent part of a model."""
+
+    method: Method
+    family: str | None
+    """The conjugate family, if one is proved: "" for latents that keep their prior."""
+    reduced: bool = False
+    """Whether the method works on summaries of the rows, and refits only when that is due."""
+    summarised: tuple[str, ...] = ()
+    """The observed sites whose rows are not kept."""
+    collapsed: tuple[str, ...] = ()
+    """The latents that are drawn exactly, given those that are sampled."""
+
+    @property
+    def name(self) -> str:
+        """All that decides what the part's state holds."""
+        words = [self.method.value]
+        if self.reduced:
+            words.append(f"summarising {list(self.summarised)}, collapsing {list(self.collapsed)}")
+        return ", ".join(words)
+
+
+class ModelPlan(NamedTuple):
+    """The plan of each of a model's `parts`, or of the whole if it does not split."""
+
+    parts: tuple[PartPlan, ...]
+
+    @property
+    def family(self) -> str | None:
+        """The conjugate families of the parts, or None unless all have one."""
+        families = [part.family for part in self.parts]
+        if None in families:
+            return None
+        return " and ".join(dict.fromkeys(filter(None, families)))
+
+    @property
+    def name(self) -> str:
+        """What a saved agent calls it."""
+        return "; ".join(part.name for part in self.parts)
+
+
+def plan_of(model: Model) -> ModelPlan:
+    """Return a model's plan."""
+    return shared(lambda: ModelPlan(tuple(map(_planned, model.parts or (model,)))), plan_of, model)
+
+
+def _planned(part: Model) -> PartPlan:
+    proved = structure(part)
+    method = _fastest(proved)
+    family = None if proved.conjugate is None else proved.conjugate.family
+    reduction = part.reduction
+    if reduction is None or method is Method.ONLINE_LAPLACE:
+        return PartPlan(method, family)
+    summarised = list(reduction.summaries)
+    collapsed: list[str] = []
+    if reduction.counted:
+        summarised += reduction.counted.observed
+        collapsed += reduction.counted.shapes
+    if reduction.gaussian:
+        collapsed += reduction.gaussian.shapes
+    return PartPlan(
+        method, family, reduced=True, summarised=tuple(summarised), collapsed=tuple(collapsed)
+    )
+
+
+def _fastest(proved: Structure) -> Method:
+    conjugate = proved.conjugate
+    too_large = isinstance(conjugate, Regression) and not fits_in_memory(conjugate.blocks)
+    if conjugate is not None and not too_large:
+        return Method.EXACT
+    if not proved.glm:
+        return Method.NUTS
+    full = fits_in_memory(proved.blocks)
+    sparse = proved.independent_normal and proved.predictor is not None
+    if sparse and (proved.blocks.size > MAX_FULL_LAPLACE or not full):
+        return Method.ONLINE_LAPLACE
+    return Method.LAPLACE if full else Method.NUTS
