@@ -54,10 +54,11 @@ def choose_reference(model: Model, reference: Inference | None) -> Inference:
 def summarise(fitted: Fitted, offers: Candidates | None, key: Key | None = None) -> Summary:
     """Measure a posterior. With a `key`, take fresh draws and measure by them alone."""
     model = fitted.model
-    z = np.asarray((fitted.draws if key is None else fitted.examine(key)).z).reshape(-1, model.dim)
-    moments = (
-        jax.device_get(_moments(model, fitted.inference, fitted.state)) if key is None else None
-    )
+    draws = fitted.draws if key is None else fitted.examine(key)
+    z = np.asarray(draws.z).reshape(-1, model.dim)
+    moments = None
+    if key is None:
+        moments = jax.device_get(_moments(model, fitted.inference, fitted.state))
     with np.errstate(all="ignore"):
         mean, root = moments or _sample_moments(z)
     choices = None if offers is None else np.asarray(_choices(model, fitted.params, z, offers))
@@ -75,7 +76,9 @@ def noise_floor(
     z = np.asarray(reference.draws.z).reshape(-1, reference.model.dim)
     other = np.asarray(reference.examine(random.fold_in(key, -1)).z).reshape(z.shape)
     if np.array_equal(np.sort(z, 0), np.sort(other, 0)):
-        z, other = z[: len(z) // 2], z[len(z) // 2 :][: len(z) // 2]
+        half = len(z) // 2
+        other = z[half : 2 * half]
+        z = z[:half]
 
     def measured(draws: HostArray) -> Summary:
         few = draws[np.linspace(0, len(draws) - 1, np.clip(count, 2, len(draws))).astype(int)]

@@ -59,7 +59,7 @@ def fit_batch(
     `brief` checks cost less, and find only larger errors.
     """
     begin("compiling")
-    (key_fit, key_examine) = random.split(key)
+    key_fit, key_examine = random.split(key)
     plan = plan_for(batch)
     seconds = 0.0
     method = prepared
@@ -140,13 +140,13 @@ def fit(
     check_inference(inference)
     key = random.key_from_seed(check_seed(seed))
     with Progress("fit", 4, progress) as bar:
-        read, batch, arms, categories, fixed, given = read_data(model, data)
-        batch = padded(batch)
-        prepared = prepare(inference, read, plan_for(batch))
-        fitted = fit_batch(for_methods(read, prepared), prepared, batch, key, bar.begin)
+        read = read_data(model, data)
+        batch = padded(read.batch)
+        prepared = prepare(inference, read.model, plan_for(batch))
+        fitted = fit_batch(for_methods(read.model, prepared), prepared, batch, key, bar.begin)
         bar.begin("checking")
         problems = fitted.health.found
-        monitor = Monitor.of(*given, seed)
+        monitor = Monitor.of(*read.given, seed)
         misfit = []
         if monitor.held >= ENOUGH and not problems:
             monitor = monitor.with_scores(Source(fitted.model, fitted.inference, fitted.state))
@@ -155,4 +155,4 @@ def fit(
     if misfit:
         message = f"{' '.join(misfit)} See posterior.check() for the figures."
         warnings.warn(message, ModelWarning, stacklevel=3)
-    return Posterior(fitted, arms, categories, fixed, monitor)
+    return Posterior(fitted, read.arms, read.categories, read.fixed, monitor)

@@ -57,7 +57,9 @@ def log_likelihood(model: Model, params: Array | None, latents: Latents, batch: 
 @compiled
 def _log_likelihood(model: Model, params: Array | None, latents: Latents, batch: Batch) -> Array:
     def one(draw: Latents) -> Array:
-        return jax.vmap(model.row_log_likelihood, (None, 0, 0))(model.given(draw), *batch[:2])
+        return jax.vmap(model.row_log_likelihood, (None, 0, 0))(
+            model.given(draw), batch.rows, batch.reward
+        )
 
     size = (256 if model.integrals else 16) * sum(jnp.size(x) for x in jax.tree.leaves(batch))
     with model.at(params):
@@ -80,10 +82,11 @@ def replicated(
         if name is None or name not in sites or name in unchecked:
             return None
         draws = np.array(sites[name][:, : len(reward)]).reshape(-1, *reward.shape)
-        if (weight := model.outputs.sites[name].weight) is not None and not model.labels[
-            weight
-        ].sites:
-            shown = jax.vmap(lambda *row: model.on_row(weight, {}, *row))(*batch[:2]) > 0
+        weight = model.outputs.sites[name].weight
+        if weight is not None and not model.labels[weight].sites:
+            shown = (
+                jax.vmap(lambda *row: model.on_row(weight, {}, *row))(batch.rows, batch.reward) > 0
+            )
             shown = np.asarray(shown).reshape(len(reward), -1)
             flat = np.where(
                 shown, draws.reshape(*draws.shape[:2], -1), reward.reshape(len(reward), -1)

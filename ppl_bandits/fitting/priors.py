@@ -26,7 +26,8 @@ Draws = dict[str, Floats]
 
 _DRAWS = 2**15
 _NUMBERS = 2**25
-_MAX_CORRELATED, _DRAWS_FOR_EACH = 1000, 8  # with more latents, or fewer draws, none are correlated
+_MAX_CORRELATED = 1000  # with more latents, none are correlated
+_DRAWS_FOR_EACH = 8  # nor with fewer draws for each than this
 _POWERS = (0.2, 1.8)  # past these, a warp's long tail would be longer than any draw suggests
 _MISSHAPEN = 0.1  # the largest gap between a marginal's distribution function and the fitted one
 

@@ -24,8 +24,11 @@ MAX_DIM = _NUMBERS * 4 // FEW_WALKERS
 _LAG = 0.85  # the moves may not have covered the whole error, so the limits are met sooner
 _SURE = 0.4  # the share of a limit that an error must exceed beyond its noise
 _FALSE_ALARM = 0.1
-_STRETCH, _CURVED = 0.12, 0.15  # a change of log sd, and the mean square of what is not linear
-_CLEARLY_CLOSE, _CLEARLY_OFF = 1.5, 3.0  # standard errors, at which no more walkers are moved
+_STRETCH = 0.12  # a change of log sd
+_CURVED = 0.15  # the mean square of what is not linear
+# Standard errors, at which no more walkers are moved.
+_CLEARLY_CLOSE = 1.5
+_CLEARLY_OFF = 3.0
 
 
 class Drift(NamedTuple):

@@ -31,7 +31,9 @@ GROUP = 32
 """Walkers in one compiled call."""
 _BURN_IN = 8
 _MOVES = 12
-_USUAL_ROWS, _USUAL_NUMBERS = 4096, 2**18  # a buffer that small data sets share
+# The size of a buffer that small data sets share.
+_USUAL_ROWS = 4096
+_USUAL_NUMBERS = 2**18
 
 
 class Target:

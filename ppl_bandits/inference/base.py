@@ -297,7 +297,7 @@ class Inference(eqx.Module, Generic[StateT]):
         """
         for history in histories(state):
             rows = history.rows()
-            (key_init, key_update) = random.split(key)
+            key_init, key_update = random.split(key)
             fresh = self.init(model, dataclasses.replace(plan, capacity=len(rows.weight)), key_init)
             return self.update(
                 model, fresh, rows, jnp.ones(()) if plan.forgets else None, key_update

@@ -64,12 +64,13 @@ class Composed(LazyInference[State]):
 
     def refit_if_due(self, model: Model, state: State, key: Key) -> tuple[State, Problems]:
         """Refit the parts that are due."""
-        return _gathered(
-            [
-                m.refit_if_due(part, own, k) if isinstance(m, LazyInference) else (own, {})
-                for m, part, own, k in self._each(model, state, key)
-            ]
-        )
+        results = []
+        for method, part, own, key_part in self._each(model, state, key):
+            if isinstance(method, LazyInference):
+                results.append(method.refit_if_due(part, own, key_part))
+            else:
+                results.append((own, {}))
+        return _gathered(results)
 
     def carried(
         self, model: Model, plan: Plan, old: Model, state: State, key: Key

@@ -271,7 +271,7 @@ class GaussianInference(Inference[GaussianT]):
 
     def examine(self, model: Model, state: GaussianT, key: Key, count: int) -> Draws:
         """Return draws with their log density."""
-        (mean, root) = state.gaussian.dense()
+        mean, root = state.gaussian.dense()
         noise = random.normal(key, (1, count, model.dim))
         return Draws(mean + noise @ root.T, -(noise**2).sum(-1) / 2)
 

@@ -37,7 +37,7 @@ from ppl_bandits.tracing.boundary import arrays_of
 from ppl_bandits.tracing.compiling import Options, program
 from ppl_bandits.tracing.graph import TRACING
 from ppl_bandits.tracing.precision import in_float64
-from ppl_bandits.types import HostArray, Key
+from ppl_bandits.types import HostArray, Key, Numbers
 
 _FEW_EVENTS = 100
 
@@ -167,9 +167,8 @@ def replay(
         problems[name] = verdict(found).problems
         warn(found, f"{{}} Affected: {name!r}.", stacklevel=3)
     baseline = np.average(data.score, weights=data.keep / log._offers.sizes[_order(log)])
-    by_run, curve = (
-        pd.concat(x, names=["policy", y]) for x, y in ((tables, "run"), (curves, "point"))
-    )
+    by_run = pd.concat(tables, names=["policy", "run"])
+    curve = pd.concat(curves, names=["policy", "point"])
     return Replay(by_run, problems, unchecked, float(baseline), curve)
 
 
@@ -205,14 +204,14 @@ def _replay_data(log: Log, update_every: Span) -> ReplayData:
     at_once = min(longest, padded_size(ample, least=1, growth=2))
     pools = offers.arm, offers.features, offers.eligible
     return ReplayData(
-        take(log._batch, order),
-        scored_reward(log)[order],
-        pool,
-        pools,
-        keep,
-        edges,
-        longest,
-        at_once,
+        rows=take(log._batch, order),
+        score=scored_reward(log)[order],
+        pool=pool,
+        pools=pools,
+        keep=keep,
+        edges=edges,
+        longest=longest,
+        at_once=at_once,
     )
 
 
@@ -240,7 +239,7 @@ def _advance(
     return replay_loop.advance(flags, policy, data, now, key, *span), flags
 
 
-def _means(events: HostArray, sums: HostArray) -> pd.DataFrame:
+def _means(events: Numbers, sums: Numbers) -> pd.DataFrame:
     with np.errstate(all="ignore"):
         mean, square = sums.T / events
         error = np.sqrt(np.maximum(square - mean**2, 0) / (events - 1))
@@ -284,10 +283,12 @@ def _play(
         return result
 
     with thread_pool(available_cores()) as threads:
-        _, events, sums, updates, unhealthy_updates, bits, curves = map(
-            np.array, zip(*threads.map(one, range(len(keys)), keys), strict=True)
-        )
-    found = flags.problems(bits)
-    table = _means(events, sums).assign(unhealthy=unhealthy_updates / updates)
-    curve = pd.concat(_means(x[:, 0], x[:, 1:]) for x in curves).groupby(level=0).mean().dropna()
+        passes = list(threads.map(one, range(len(keys)), keys))
+    ends: ReplayState = jax.tree.map(lambda *x: np.stack(x), *passes)
+    found = flags.problems(ends.flags)
+    table = _means(ends.events, ends.sums).assign(
+        unhealthy=np.divide(ends.unhealthy_updates, ends.updates)
+    )
+    curves = [_means(points[:, 0], points[:, 1:]) for points in ends.curve]
+    curve = pd.concat(curves).groupby(level=0).mean().dropna()
     return table, curve, [*found, *itertools.chain(*doubts)]

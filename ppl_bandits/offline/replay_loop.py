@@ -75,13 +75,13 @@ def start(policy: Policy, task: Task, key: Key) -> ReplayState:
     """Return a pass before its first update."""
     zero = jnp.zeros((), int)
     return ReplayState(
-        jax.tree.map(jnp.asarray, policy.init(task, random.fold_in(key, 0))),
-        zero,
-        jnp.zeros(2),
-        zero,
-        zero,
-        zero,
-        jnp.zeros((POINTS, 3)),
+        state=jax.tree.map(jnp.asarray, policy.init(task, random.fold_in(key, 0))),
+        events=zero,
+        sums=jnp.zeros(2),
+        updates=zero,
+        unhealthy_updates=zero,
+        flags=zero,
+        curve=jnp.zeros((POINTS, 3)),
     )
 
 

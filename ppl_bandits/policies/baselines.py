@@ -69,7 +69,7 @@ class EpsilonGreedy(ModelPolicy):
 
     def prepare(self, task: Task) -> Policy:
         """Read the model and settle the inference method."""
-        return self._learner(task, _Mean(), SUMMARY_DRAWS // 4, self.epsilon)
+        return self._learner(task, _Mean(), SUMMARY_DRAWS // 4, explore=self.epsilon)
 
 
 class LinUCB(ModelPolicy):

@@ -41,7 +41,7 @@ class IDS(PosteriorPolicy):
     def score(self, values: Values, key: Key) -> Array:
         """Put one of the two arms of the best mixture first."""
         sample = values.sample.T
-        (key_ties, key_coin) = random.split(key)
+        key_ties, key_coin = random.split(key)
         mean = sample.mean(-1)
         usable = values.eligible & (mean > -jnp.inf)
         ranked = jnp.where(usable[:, None], sample, -jnp.inf)

@@ -108,7 +108,12 @@ class Learner(Policy[LearnerState]):
         posterior = self.inference.init(self.model, plan, key_inference)
         own = None if self.transform is None else self.transform.init(plan.example)
         return LearnerState(
-            posterior, jnp.array(False), jnp.zeros((), int), key_fixed, history, own
+            posterior=posterior,
+            failed=jnp.array(False),
+            updated_at=jnp.zeros((), int),
+            key=key_fixed,
+            history=history,
+            transform=own,
         )
 
     def update(
@@ -145,9 +150,8 @@ class Learner(Policy[LearnerState]):
         """Do the work that an update has deferred."""
         assert isinstance(self.inference, LazyInference)
         posterior, problems = self.inference.refit_if_due(self.model, state.posterior, key)
-        return state._replace(
-            posterior=posterior, failed=state.failed | has_failed(problems)
-        ), problems
+        failed = state.failed | has_failed(problems)
+        return state._replace(posterior=posterior, failed=failed), problems
 
     def _forget(self, state: LearnerState, arms: Array, batch: Batch, key: Key) -> LearnerState:
         example = example_of(batch)
@@ -304,4 +308,13 @@ class ModelPolicy(Policy[None]):
         forgets = discount < 1 or task._fades
         inference = prepare(self.inference, model, _plan(model, task, draws, forgets))
         model = for_methods(model, (inference, rule, transform))
-        return Learner(model, inference, rule, draws, explore, discount, transform, False, forgets)
+        return Learner(
+            model=model,
+            inference=inference,
+            rule=rule,
+            draws=draws,
+            explore=explore,
+            discount=discount,
+            transform=transform,
+            forgets=forgets,
+        )

@@ -156,7 +156,7 @@ class PosteriorPolicy(ModelPolicy):
         count = check_integer("draws", self._sample_size(task), 2, _MAX_DRAWS)
         rule = Scored.of(self, count)
         draws = max(task.update_every, count)
-        return self._learner(task, rule, draws, self.floor, self.discount)
+        return self._learner(task, rule, draws, explore=self.floor, discount=self.discount)
 
     def _sample_size(self, task: Task) -> int:
         return self.draws

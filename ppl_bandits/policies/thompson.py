@@ -99,7 +99,14 @@ class Thompson(PosteriorPolicy):
             transform = Forecast(self.predictor._for_levels(task._level_counts))
         count = 0 if type(self).score is Thompson.score else self.draws
         rule = Scored.of(self, count, scale=scale, predictor=None, floor=0.0, discount=1.0)
-        return self._learner(task, rule, max(draws, count), self.floor, self.discount, transform)
+        return self._learner(
+            task,
+            rule,
+            max(draws, count),
+            explore=self.floor,
+            discount=self.discount,
+            transform=transform,
+        )
 
     def score(self, values: Values, key: Key) -> Array:
         """Return the values under one fresh draw."""

@@ -63,7 +63,7 @@ def check_world(traced_env: TracedEnvironment) -> None:
 def runs_at_once(spec: loop.SimulationSpec, task: Task) -> tuple[loop.Run, int, int]:
     """Return the shapes of a run, how many suit one group, and how many fit in memory."""
     one = eqx.filter_eval_shape(loop.start, spec, task, random.key_from_seed(0))
-    needed = _bytes((one, spec.traced_env.offer.graph.result[1]))
+    needed = _bytes((one, spec.traced_env.offer_shapes))
     parts = {
         "history. Shorten the horizon, drop checkpoints, or use an exact or online method": (
             histories(one.state)
@@ -91,7 +91,7 @@ def compile_spec(spec: loop.SimulationSpec, task: Task, run_keys: Key, workers: 
         lambda x: jax.ShapeDtypeStruct((size, *x.shape), x.dtype), (one, run_keys[0])
     )
     span = np.int64(0), np.int64(0)
-    offer = spec.traced_env.offer.graph.result[1]
+    offer = spec.traced_env.offer_shapes
     with TRACING:
         start = program(_start, spec, task, keys)
         start.begin()

@@ -50,20 +50,20 @@ class Run(NamedTuple, Generic[StateT]):
 def start(spec: SimulationSpec, task: Task, run_key: Key) -> Run:
     """Return a run before its first update."""
     key_world, key_policy = random.split(run_key)
-    rows = len(spec.traced_env.respond.graph.result[1].weight)
+    rows = spec.traced_env.rows_per_decision
     world = spec.traced_env.init(key_world)
-    stop_evaluator = spec.stop_evaluator
+    stop_state = None
+    if spec.stop_evaluator is not None:
+        stop_state = spec.stop_evaluator.start(spec.traced_env, task, world, _stop_key(run_key))
     return Run(
-        world,
-        spec.policy.init(task, key_policy),
-        spec.schedule.empty(task.examples, rows),
-        jnp.zeros(2),
-        jnp.zeros((RECORDS, 2)),
-        jnp.zeros((), int),
-        jnp.zeros((), int),
-        None
-        if stop_evaluator is None
-        else stop_evaluator.start(spec.traced_env, task, world, _stop_key(run_key)),
+        world=world,
+        state=spec.policy.init(task, key_policy),
+        pending=spec.schedule.empty(task.examples, rows),
+        totals=jnp.zeros(2),
+        record=jnp.zeros((RECORDS, 2)),
+        flags=jnp.zeros((), int),
+        unhealthy_updates=jnp.zeros((), int),
+        stop_state=stop_state,
     )
 
 
@@ -89,11 +89,9 @@ def advance(
         totals = run.totals + traced_env.outcome(world, offer, choice)
         after, batch = traced_env.respond(world, offer, choice, key_reward)
         bits = flags.bits({BLIND: choice.blind})
-        for errors in (
-            traced_env.input_errors(world, offer, choice, batch),
-            *map(policy.input_errors, (offer, batch)),
-        ):
-            bits |= flags.bits(errors)
+        bits |= flags.bits(traced_env.input_errors(world, offer, choice, batch))
+        bits |= flags.bits(policy.input_errors(offer))
+        bits |= flags.bits(policy.input_errors(batch))
         run = run._replace(
             world=after,
             pending=schedule.put(run.pending, batch, step, run_key),

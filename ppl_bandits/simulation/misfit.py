@@ -27,13 +27,12 @@ class LastRewards:
         self._policy = spec.policy
         self._seed = seed
         self._every = spec.schedule.update_every
-        results = spec.traced_env.respond.graph.result
         self._batches = -(-int(spec.horizon) // self._every)
-        rows = len(results[1].weight)
+        rows = spec.traced_env.rows_per_decision
         checkable = (
             isinstance(spec.policy, Learner)
             and spec.policy.transform is None
-            and spec.traced_env.renew.graph.result[1] is None  # a replaced arm's rows are forgotten
+            and not spec.traced_env.replaces_arms  # a replaced arm's rows are forgotten
             and int(spec.horizon) * rows >= ENOUGH
         )
         self._runs = [run for run in runs if checkable and run < _CHECKED_RUNS]

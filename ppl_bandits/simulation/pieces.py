@@ -21,7 +21,7 @@ from ppl_bandits.system.progress import bar
 from ppl_bandits.tracing.content import digest
 from ppl_bandits.tracing.precision import in_float64
 
-Piece = tuple[PolicyJob, list[int]]
+_Piece = tuple[PolicyJob, list[int]]
 
 
 def check_executor(executor: object) -> None:
@@ -76,11 +76,10 @@ def play_in_pieces(
     if folder:
         folder.mkdir(parents=True, exist_ok=True)
 
-    played = (
-        _remotely(sweep, pieces, workers, executor)
-        if executor
-        else ((p, sweep.play([p[0]], p[1], workers, progress)[0]) for p in pieces)
-    )
+    if executor:
+        played = _remotely(sweep, pieces, workers, executor)
+    else:
+        played = (((job, own), sweep.play([job], own, workers, progress)[0]) for job, own in pieces)
     with contextlib.closing(played):
         for (job, numbers), result in bar("pieces", len(pieces), progress, played):
             if folder:
@@ -100,18 +99,15 @@ def _stem(sweep: Sweep, job: PolicyJob) -> str:
             stacklevel=2,
         )
         program = uuid.uuid4().hex
-    evaluator = job.evaluator
-    compared = (
-        (sweep.checkpoint_steps, sweep.checkpoint_runs, evaluator.reference.name)
-        if evaluator
-        else None
-    )
+    compared = None
+    if job.evaluator:
+        compared = sweep.checkpoint_steps, sweep.checkpoint_runs, job.evaluator.reference.name
     return digest([repr((program, sweep.seed, compared))])[:20]
 
 
 def _remotely(
-    sweep: Sweep, pieces: list[Piece], workers: int, executor: Executor
-) -> Generator[tuple[Piece, Result]]:
+    sweep: Sweep, pieces: list[_Piece], workers: int, executor: Executor
+) -> Generator[tuple[_Piece, Result]]:
     try:
         packed = {
             name: cloudpickle.dumps(

@@ -113,9 +113,9 @@ def play(
         kept = [np.array(x)[:real] for x in (run.record, run.unhealthy_updates, run.flags)]
         if run.stop_state and last_look and not stop.is_set():
             run = compiled.advance(run, keys, np.int64(done), np.int64(done + 1))
-        return kept + [
-            np.array(x)[:real] for x in (run.stop_state.verdict if run.stop_state else ())
-        ]
+        if run.stop_state:
+            kept += [np.array(x)[:real] for x in run.stop_state.verdict]
+        return kept
 
     with bar, thread_pool(workers) as threads:
         try:

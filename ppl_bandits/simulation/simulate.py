@@ -126,18 +126,19 @@ def simulate(
     if workers is None:
         workers = 1 if executor else available_cores()
     workers = check_integer("workers", workers)
+    modelled = [policy for policy in named.values() if isinstance(policy, ModelPolicy)]
     sweep = Sweep(
-        env,
-        named,
-        horizon,
-        min(check_integer("update_every", update_every), horizon),
-        check_seed(seed),
-        check_integer("delay", delay, 0) if isinstance(delay, numbers.Number) else delay,
-        checkpoint_steps(checkpoints, horizon),
-        check_integer("checkpoint_runs", checkpoint_runs),
-        reference,
-        check_stop(stop),
-        next((p for p in named.values() if isinstance(p, ModelPolicy) and stop is not None), None),
+        env=env,
+        policies=named,
+        horizon=horizon,
+        update_every=min(check_integer("update_every", update_every), horizon),
+        seed=check_seed(seed),
+        delay=check_integer("delay", delay, 0) if isinstance(delay, numbers.Number) else delay,
+        checkpoint_steps=checkpoint_steps(checkpoints, horizon),
+        checkpoint_runs=check_integer("checkpoint_runs", checkpoint_runs),
+        reference=reference,
+        stop=check_stop(stop),
+        observer=modelled[0] if modelled and stop is not None else None,
     )
     if executor is None and folder is None and piece_runs is None:
         played = sweep.play(sweep.prepare(range(runs)), range(runs), workers, progress)

@@ -79,10 +79,10 @@ class StopEvaluator(eqx.Module):
         rule = StoppingRule.of(*map(stop.get, _LIMITS))
         rule.check(learner)
         graph = traced_env.offer.graph
-        offer = traced_env.offer.graph.result[1]
+        offer = traced_env.offer_shapes
         if not isinstance(offer, Candidates) or isinstance(offer, Region):
             raise ValueError("stop needs a list of arms to name one of, which this world lacks.")
-        if traced_env.renew.graph.result[1] is not None:
+        if traced_env.replaces_arms:
             raise ValueError("stop needs arms that stay, but this world replaces them.")
         varies = graph.depends(graph.outputs[1], graph.inputs[1:])
         context = _contexts(stop.get("context"), task)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ppl_bandits.envs.base import Environment
-from ppl_bandits.health.spot_checks import Spots, plan_spots, recording
+from ppl_bandits.health.spot_checks import plan_spots, recording
 from ppl_bandits.inference.base import Inference
 from ppl_bandits.numerics import random
 from ppl_bandits.policies.base import Policy, Task
@@ -68,7 +68,7 @@ class Sweep:
         schedule = Schedule(every, min(delay, horizon) if isinstance(delay, int) else 0, None)
         traced_env = TracedEnvironment(self.env)
         check_world(traced_env)
-        rows = horizon * len(traced_env.respond.graph.result[1].weight)
+        rows = horizon * traced_env.rows_per_decision
         # A capacity rounded up to a power of two lets nearby horizons share compiled code.
         capacity = padded_size(rows, least=1, growth=2)
         levels = self.env._level_counts()
@@ -84,11 +84,9 @@ class Sweep:
             if self.checkpoint_steps and isinstance(ready, Learner):
                 evaluator = CheckpointEvaluator(traced_env, ready, task, self.reference)
                 ready = dataclasses.replace(ready, records=True)
-            stop_evaluator = (
-                None
-                if self.stop is None
-                else self._stop_evaluator(self.stop, ready, traced_env, task)
-            )
+            stop_evaluator = None
+            if self.stop is not None:
+                stop_evaluator = self._stop_evaluator(self.stop, ready, traced_env, task)
             spec = SimulationSpec(
                 traced_env, ready, schedule, np.asarray(horizon), recorded, stop_evaluator
             )
@@ -103,9 +101,9 @@ class Sweep:
     def _stop_evaluator(
         self, stop: dict[str, object], policy: Policy, traced_env: TracedEnvironment, task: Task
     ) -> StopEvaluator:
-        learner = (
-            policy if isinstance(policy, Learner) else self.observer and self.observer.prepare(task)
-        )
+        learner = policy
+        if not isinstance(policy, Learner) and self.observer is not None:
+            learner = self.observer.prepare(task)
         if not isinstance(learner, Learner):
             raise ValueError(
                 "A stopping rule needs a policy with a model, such as pb.Thompson(model). Add one "
@@ -118,42 +116,53 @@ class Sweep:
     ) -> list[Result]:
         """Compile the policies side by side, and play them one after another."""
         keys = self.keys(runs)
-        batches = -(-self.horizon // self.update_every)
-        results = []
         with thread_pool(workers) as threads:
-            compile_one = in_float64(lambda m: compile_spec(m.spec, m.task, keys, workers))
+            compile_one = in_float64(lambda job: compile_spec(job.spec, job.task, keys, workers))
             programs = list(threads.map(compile_one, jobs))
-        checkpoint_runs = int(np.searchsorted(runs, self.checkpoint_runs))
-        for (name, spec, task, evaluator), program in zip(jobs, programs, strict=True):
-            watched = None
-            spots = Spots([], [])
-            if evaluator and checkpoint_runs:
-                watched = Checkpoints(
-                    evaluator, [self.checkpoint_steps] * checkpoint_runs, self.update_every
-                )
-            elif not evaluator and isinstance(spec.policy, Learner):
-                spots = plan_spots(spec.policy, task, self.horizon)
-                if steps := [[spots.steps[run]] for run in runs if run < len(spots.steps)]:
-                    watched = Checkpoints(SpotChecker(spec.policy), steps, self.update_every)
-            last_rewards = LastRewards(spec, runs, self.seed)
-            title = name if progress else None
-            last_look = self.horizon % self.update_every == 0
-            outcome = play(program, keys, batches, title, watched, last_rewards, last_look)
-            off = {
-                i
-                for i, run in enumerate(outcome.checkpoint_results)
-                if any(x.problems for x in run)
-            }
-            misfit = [
-                [] if doubted or i in off else last_rewards.problems(i)
-                for i, doubted in enumerate(outcome.problems)
-            ]
-            fidelity = None
-            if evaluator and checkpoint_runs:
-                fidelity = as_dataset(name, runs, outcome.checkpoint_results, self.checkpoint_steps)
-            data = self._dataset(name, runs, outcome, program, misfit, spots.unchecked)
-            results.append(Result(data, fidelity))
-        return results
+        each = zip(jobs, programs, strict=True)
+        return [self._result(job, program, runs, progress) for job, program in each]
+
+    def _watching(
+        self, job: PolicyJob, runs: Sequence[int]
+    ) -> tuple[Checkpoints | None, list[str]]:
+        """Return where a policy's posteriors are checked, and why any cannot be."""
+        if job.evaluator is not None:
+            count = int(np.searchsorted(runs, self.checkpoint_runs))
+            steps = [self.checkpoint_steps] * count
+            return Checkpoints(job.evaluator, steps, self.update_every) if steps else None, []
+        policy = job.spec.policy
+        if not isinstance(policy, Learner):
+            return None, []
+        spots = plan_spots(policy, job.task, self.horizon)
+        steps = [[spots.steps[run]] for run in runs if run < len(spots.steps)]
+        watched = Checkpoints(SpotChecker(policy), steps, self.update_every) if steps else None
+        return watched, spots.unchecked
+
+    def _result(
+        self, job: PolicyJob, program: Compiled, runs: Sequence[int], progress: bool
+    ) -> Result:
+        """Play one policy's runs, and check them."""
+        watched, unchecked = self._watching(job, runs)
+        last_rewards = LastRewards(job.spec, runs, self.seed)
+        outcome = play(
+            program,
+            self.keys(runs),
+            batches=-(-self.horizon // self.update_every),
+            title=job.name if progress else None,
+            checkpoints=watched,
+            last_rewards=last_rewards,
+            last_look=self.horizon % self.update_every == 0,
+        )
+        # The model is not to blame for a misfit where the inference is in doubt.
+        doubted = {place for place, found in enumerate(outcome.problems) if found}
+        for place, readings in enumerate(outcome.checkpoint_results):
+            if any(reading.problems for reading in readings):
+                doubted.add(place)
+        misfit = [[] if i in doubted else last_rewards.problems(i) for i in range(len(runs))]
+        fidelity = None
+        if job.evaluator and watched:
+            fidelity = as_dataset(job.name, runs, outcome.checkpoint_results, self.checkpoint_steps)
+        return Result(self._dataset(job.name, runs, outcome, program, misfit, unchecked), fidelity)
 
     def _dataset(
         self,

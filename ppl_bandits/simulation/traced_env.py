@@ -22,6 +22,23 @@ from ppl_bandits.tracing.precision import widened
 _EXAMPLE_ROUNDS = 256
 _EXAMPLE_NUMBERS = 2**22  # fewer rounds are played where a world or an offer is large
 
+_NO_ELIGIBLE = (
+    "The environment offered no eligible arm, or fewer than a decision picks. Keep enough "
+    "candidates eligible in every round."
+)
+_OUT_OF_RANGE = (
+    "The environment's value indexed an array out of range. Size its arrays by num_arms, and by "
+    "the largest index in context or features."
+)
+_BAD_REWARD = (
+    "The environment gave a reward that is NaN or infinite. Make its reward method return finite "
+    "numbers."
+)
+_BAD_REGRET = (
+    "A round's regret is not finite. The environment's value must be finite, and a policy must "
+    "play eligible candidates only."
+)
+
 World = NewType("World", object)
 """An environment's hidden state, which a simulation only hands back to it."""
 
@@ -73,6 +90,22 @@ class TracedEnvironment(eqx.Module):
         batch = _second(self.respond.graph.result, world, "respond", Batch)
         _check_rows("reward", batch.reward, len(batch.weight), flat=False)
 
+    @property
+    def offer_shapes(self) -> Offer:
+        """A round's offer, with shapes in place of its arrays."""
+        offer: Offer = self.offer.graph.result[1]
+        return offer
+
+    @property
+    def rows_per_decision(self) -> int:
+        """How many rows a decision reveals, padding included."""
+        return len(self.respond.graph.result[1].weight)
+
+    @property
+    def replaces_arms(self) -> bool:
+        """Whether the world can put new arms in the places of old ones."""
+        return self.renew.graph.result[1] is not None
+
     def value(self, world: World, rows: Rows) -> Array:
         """Return the true value of each row."""
         return jnp.asarray(jax.vmap(lambda row: self.values(world, take(row, None))[0])(rows))
@@ -83,21 +116,17 @@ class TracedEnvironment(eqx.Module):
         """Check one round: each error message maps to whether it applies."""
         arms = jnp.concatenate([offer.rows.arm, batch.rows.arm])
         rewards = jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves(batch.reward)])
-        return {
-            "The environment offered no eligible arm, or fewer than a decision picks. Keep "
-            "enough candidates eligible in every round.": jnp.logical_not(offer.playable),
+        regret, _ = self.outcome(world, offer, choice)
+        unknown_arm = (
             f"The environment used an arm out of range. With num_arms={self.num_arms}, number "
-            f"them from 0 to {self.num_arms - 1}.": ((arms < 0) | (arms >= self.num_arms)).any(),
-            "The environment's value indexed an array out of range. Size its arrays by num_arms, "
-            "and by the largest index in context or features.": ~stays_in_bounds(
-                self.outcome, world, offer, choice
-            ),
-            "The environment gave a reward that is NaN or infinite. Make its reward method "
-            "return finite numbers.": ~rewards.all(),
-            "A round's regret is not finite. The environment's value must be finite, and a "
-            "policy must play eligible candidates only.": ~jnp.isfinite(
-                self.outcome(world, offer, choice)[0]
-            ),
+            f"them from 0 to {self.num_arms - 1}."
+        )
+        return {
+            _NO_ELIGIBLE: jnp.logical_not(offer.playable),
+            unknown_arm: ((arms < 0) | (arms >= self.num_arms)).any(),
+            _OUT_OF_RANGE: ~stays_in_bounds(self.outcome, world, offer, choice),
+            _BAD_REWARD: ~rewards.all(),
+            _BAD_REGRET: ~jnp.isfinite(regret),
         }
 
     def examples(self) -> Batch:

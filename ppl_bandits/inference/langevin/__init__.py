@@ -46,8 +46,9 @@ class Langevin(Selector):
         """Fill in the defaults that depend on the model and on its use."""
         check_continuous(model, "Langevin")
         check_curvature(model, "Langevin")
-        chains, samples, steps = (1, 512, 8) if plan.sequential else (4, 1000, 32)
-        samples = self.num_samples or samples
+        chains = 1 if plan.sequential else 4
+        samples = self.num_samples or (512 if plan.sequential else 1000)
+        steps = 8 if plan.sequential else 32
         check_pool_size("Langevin", 2 * chains * samples, model.dim, "Lower num_samples")
         if (coupled := structure(model).blocks.size) > MAX_COUPLED:
             raise ValueError(
@@ -55,10 +56,10 @@ class Langevin(Selector):
                 f"limit of {MAX_COUPLED:,}. Use a smaller model, or SVI(guide='meanfield')."
             )
         return WarmLangevin(
-            self.batch_size or min(max(model.dim, 128), 1024),
-            samples,
-            chains,
-            self.max_steps or steps,
-            plan.sequential,
-            plan.forgets,
+            batch_size=self.batch_size or min(max(model.dim, 128), 1024),
+            num_samples=samples,
+            num_chains=chains,
+            max_steps=self.max_steps or steps,
+            sequential=plan.sequential,
+            forgets=plan.forgets,
         )

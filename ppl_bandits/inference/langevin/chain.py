@@ -49,7 +49,14 @@ class Chain(NamedTuple):
         """Return an untuned chain."""
         zeros = jnp.zeros(shape)
         half = jnp.array(0.5)
-        return cls(zeros, random.normal(key, shape), half, half, zeros, jnp.asarray(path))
+        return cls(
+            u=zeros,
+            momentum=random.normal(key, shape),
+            level=half,
+            stable=half,
+            noise=zeros,
+            path=jnp.asarray(path),
+        )
 
     @property
     def step_size(self) -> Array:
@@ -101,7 +108,7 @@ class _Walk(NamedTuple):
 def _step(sampler: Sampler, walk: _Walk, gain: Array, key: Key) -> _Walk:
     model = sampler.model
     anchor = sampler.anchor
-    (chain, z, before, totals) = walk
+    chain, z, before, totals = walk
     key_rows, key_momentum = random.split(key)
     batch = sampler.store.minibatch(sampler.batch_size, key_rows)
     size = chain.step_size
@@ -140,7 +147,9 @@ def _step(sampler: Sampler, walk: _Walk, gain: Array, key: Key) -> _Walk:
     chance = jnp.exp(jnp.minimum(-error, 0.0))
     stable = jnp.minimum(chain.stable, 2 * size) * jnp.exp(4 * gain * (chance - _ACCEPTANCE))
     noise = chain.noise + gain * (gap - chain.noise)
-    made = Totals(jnp.ones(()), chance, error > _DIVERGENT, size * gap / 2)
+    made = Totals(
+        steps=jnp.ones(()), accepted=chance, divergent=error > _DIVERGENT, heat=size * gap / 2
+    )
     chain = Chain(u, momentum, level, stable.clip(1e-12, _LONGEST), noise, chain.path)
     return _Walk(chain, z, last, jax.tree.map(jnp.add, totals, made))
 
@@ -172,9 +181,8 @@ def run_chain(
     ) -> tuple[_Walk, tuple[Array, Array]]:
         walk, draws = carry
         walk = walk._replace(totals=select(number == tuning, first.totals, walk.totals))
-        steps = jnp.minimum(jnp.ceil(chain.path / walk.chain.step_size), sampler.max_steps).astype(
-            int
-        )
+        wanted = jnp.ceil(chain.path / walk.chain.step_size)
+        steps = jnp.minimum(wanted, sampler.max_steps).astype(int)
         gain = jnp.where(number < tuning, _TUNING_GAIN, _GAIN)
         own = random.fold_in(key, number)
         walk = jax.lax.fori_loop(
@@ -184,5 +192,7 @@ def run_chain(
         return walk, (draws[0].at[place].set(walk.chain.u), draws[1].at[place].set(walk.gradient))
 
     walk = _Walk(chain, sampler.position(chain.u), first.gradient[0], first.totals)
-    walk, (u, gradient) = jax.lax.fori_loop(0, burn_in + count, draw, (walk, first[1:3]))
+    walk, (u, gradient) = jax.lax.fori_loop(
+        0, burn_in + count, draw, (walk, (first.u, first.gradient))
+    )
     return Run(walk.chain, u, gradient, walk.totals)

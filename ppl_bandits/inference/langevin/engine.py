@@ -94,14 +94,14 @@ class WarmLangevin(LazyInference[State], PoolInference[State]):
         anchor = unread(model)
         draws = self.num_chains * self.num_samples
         return State(
-            jnp.broadcast_to(anchor.point, (draws, model.dim)),
-            jnp.zeros(draws),
-            jnp.zeros((), int),
-            Chain.at_anchor(anchor.root.shape[:2], key),
-            anchor,
-            Store.of(History.empty(plan)),
-            Strain(jnp.zeros((), int), jnp.zeros(()), jnp.zeros(())),
-            Schedule.first(PROBLEMS),
+            pool=jnp.broadcast_to(anchor.point, (draws, model.dim)),
+            log_weight=jnp.zeros(draws),
+            oldest=jnp.zeros((), int),
+            chain=Chain.at_anchor(anchor.root.shape[:2], key),
+            anchor=anchor,
+            store=Store.of(History.empty(plan)),
+            strain=Strain(jnp.zeros((), int), jnp.zeros(()), jnp.zeros(())),
+            schedule=Schedule.first(PROBLEMS),
         )
 
     def _cumulative(self, state: State) -> Array:
@@ -154,9 +154,8 @@ class WarmLangevin(LazyInference[State], PoolInference[State]):
         # Weights cannot follow fading, so a draw is replaced before a tenth has faded.
         wanted = jnp.ceil(len(gain) * (2 * lost + 10 * (1 - faded)))
         wanted = wanted.clip(_FEWEST_DRAWS, jnp.where(doubtful, _DOUBTFUL_DRAWS, len(gain)))
-        wanted, burn_in = (
-            jnp.where(schedule.due, 0, x).astype(int) for x in (wanted, 1 + 4 * lost)
-        )
+        wanted = jnp.where(schedule.due, 0, wanted).astype(int)
+        burn_in = jnp.where(schedule.due, 0, 1 + 4 * lost).astype(int)
         return self._renewed(model, state, wanted, burn_in, key), schedule.report(PROBLEMS)
 
     def _renewed(self, model: Model, state: State, count: Array, burn_in: Array, key: Key) -> State:
@@ -201,22 +200,22 @@ class WarmLangevin(LazyInference[State], PoolInference[State]):
             key_start, key_run = random.split(key)
             centre, spread = model.typical()
             start = centre + jnp.minimum(spread, 1.0) * random.normal(key_start, centre.shape)
-            point, root = select(warm, state.anchor[:2], (start, unread(model).root))
-            return self._sampled(
-                model, history, held, *located(model, history, point, root), key_run
-            )
+            last = state.anchor.point, state.anchor.root
+            point, root = select(warm, last, (start, unread(model).root))
+            point, root = located(model, history, point, root)
+            return self._sampled(model, history, held, point, root, key_run)
 
         anchors, stores, runs, z = jax.lax.map(one_chain, random.key_array(key, self.num_chains))
         anchor, store, chain = take((anchors, stores, runs.chain), 0)
         return State(
-            z.reshape(state.pool.shape),
-            jnp.zeros_like(state.log_weight),
-            jnp.zeros_like(state.oldest),
-            chain,
-            anchor,
-            store._replace(history=history),
-            Strain(history.used, chain.step_size, jnp.zeros(())),
-            state.schedule._replace(held=held).refitted(judged(runs, z), PROBLEMS),
+            pool=z.reshape(state.pool.shape),
+            log_weight=jnp.zeros_like(state.log_weight),
+            oldest=jnp.zeros_like(state.oldest),
+            chain=chain,
+            anchor=anchor,
+            store=store._replace(history=history),
+            strain=Strain(history.used, chain.step_size, jnp.zeros(())),
+            schedule=state.schedule._replace(held=held).refitted(judged(runs, z), PROBLEMS),
         )
 
     def _sampled(
@@ -245,13 +244,13 @@ class WarmLangevin(LazyInference[State], PoolInference[State]):
             u = run.u[:_TUNING_DRAWS]
             factor, stretch = correction(u, run.gradient[:_TUNING_DRAWS])
             return _Stage(
-                stage.number + 1,
-                stage.settled | (stretch < _SETTLED) | (stage.number + 1 == _MAX_TUNINGS),
-                stage.settled & ~again,
-                sampler.position(u.mean(0)),
-                stage.root @ factor,
-                jnp.where(again, 3 * stage.path, stage.path),
-                (
+                number=stage.number + 1,
+                settled=stage.settled | (stretch < _SETTLED) | (stage.number + 1 == _MAX_TUNINGS),
+                done=stage.settled & ~again,
+                point=sampler.position(u.mean(0)),
+                root=stage.root @ factor,
+                path=jnp.where(again, 3 * stage.path, stage.path),
+                result=(
                     anchor,
                     store.without_rows(),
                     run._replace(u=run.u[kept], gradient=run.gradient[kept]),

@@ -111,7 +111,7 @@ class DenseLaplace(GaussianInference[State]):
         """
         proved = structure(model)
         old = state.gaussian
-        (of_history, history) = rows
+        of_history, history = rows
 
         def point(u: Array) -> Array:
             return old.blocks.join(old.mean + newton.transform(old.root, u))

@@ -83,7 +83,7 @@ class SparseLaplace(GaussianInference[State]):
         self, model: Model, plan: Plan, old: Model, state: State, key: Key
     ) -> tuple[State, Problems]:
         """Keep the old weights, and start the new ones at their prior."""
-        (mean, sd) = model.typical()
+        mean, sd = model.typical()
         kept = carried(old.shapes, model.shapes)
         mean = mean.at[kept].set(state.gaussian.mean)
         sd = sd.at[kept].set(state.gaussian.sd)
@@ -91,7 +91,7 @@ class SparseLaplace(GaussianInference[State]):
 
     def forget(self, model: Model, plan: Plan, state: State, arms: Array, key: Key) -> State:
         """Return the arms' weights to their prior."""
-        (mean, sd) = model.typical()
+        mean, sd = model.typical()
         own = owned_by(model, arms, model.shapes)
         return State(
             FactorGaussian.diagonal(

@@ -60,8 +60,9 @@ class Collapsed:
 
     def summarised(self, z: Array) -> Array:
         """Return the log likelihood of all but the history, without the collapsed latents."""
-        sampled, _, counted, gaussian, *_ = self._reduction
-        latents = sampled.constrain(z)
+        counted = self._reduction.counted
+        gaussian = self._reduction.gaussian
+        latents = self._reduction.sampled.constrain(z)
         total = jnp.zeros(())
         if counted and self._evidence.counts:
             total += counts.log_marginal(counted, self._evidence.counts, latents)
@@ -100,15 +101,15 @@ class Collapsed:
 
     def completed(self, z: Array, key: Key) -> Latents:
         """Return all the latents, with fresh draws of those that are known exactly given `z`."""
-        sampled, _, counted, gaussian, *_ = self._reduction
+        counted = self._reduction.counted
+        gaussian = self._reduction.gaussian
         key_untouched, key_counts, key_weights = random.split(key, 3)
-        latents = sampled.constrain(z)
+        latents = self._reduction.sampled.constrain(z)
         latents |= self._untouched(latents, key_untouched)
         if gaussian:
-            large = gaussian.count * gaussian.size**2 > _ONE_AT_A_TIME
-            solve = (
-                jax.custom_batching.sequential_vmap(self.conditional) if large else self.conditional
-            )
+            solve = self.conditional
+            if gaussian.count * gaussian.size**2 > _ONE_AT_A_TIME:
+                solve = jax.custom_batching.sequential_vmap(solve)
             mean, root = solve(latents)
             weights = mean + transform(root, random.normal(key_weights, mean.shape))
             latents |= unpack(gaussian.join(weights), gaussian.shapes)

@@ -72,11 +72,10 @@ class Evidence(NamedTuple):
         if reduction.counted and counted:
             kept = ~in_plate_of(reduction.counted, arms, reduction.counted.shapes)
             counted = kept * counted[0], kept * counted[1]
-        tables = {
+        tables = tables | {
             site: Table(*((x.T * ~arms).T for x in table))
-            if reduction.summaries[site].keys.by_arm(model)
-            else table
             for site, table in tables.items()
+            if reduction.summaries[site].keys.by_arm(model)
         }
         played = None if played is None else played & ~arms
         return Evidence(counted, tables, history and history.without(arms), hashes, played)

@@ -139,25 +139,34 @@ class LazyLaplace(Refitting[State], GaussianInference[State]):
 
     def mean_value(self, model: Model, state: State, rows: Rows, key: Key) -> Array:
         """Return the posterior mean of each row's value, by draws where it is skewed."""
-        return self._either("mean_value", model, state, rows, key)
+        by_draws = functools.partial(Inference.mean_value, self)
+        return _either(by_draws, super().mean_value, model, state, rows, key)
 
     def value_quantile(
         self, model: Model, state: State, rows: Rows, level: Array, key: Key
     ) -> Array:
         """Return the posterior quantile of each row's value, by draws where it is skewed."""
-        return self._either("value_quantile", model, state, rows, level, key)
+        by_draws = functools.partial(Inference.value_quantile, self)
+        return _either(by_draws, super().value_quantile, model, state, rows, level, key)
 
-    def _either(self, job: str, model: Model, state: State, *arguments: object) -> Array:
-        ways = (
-            functools.partial(getattr(kind, job), self, model, state, *arguments)
-            for kind in (Inference, GaussianInference)
-        )
-        found: Array = jax.lax.cond(state.shape.used.any(), *ways)
-        return found
+
+def _either(
+    skewed: Callable[..., Array],
+    plain: Callable[..., Array],
+    model: Model,
+    state: State,
+    *rest: object,
+) -> Array:
+    found: Array = jax.lax.cond(
+        state.shape.used.any(),
+        lambda: skewed(model, state, *rest),
+        lambda: plain(model, state, *rest),
+    )
+    return found
 
 
 def _dense(state: State) -> dense.State:
-    return dense.State(state.gaussian, None, jnp.array(True), jnp.zeros(()))
+    return dense.State(state.gaussian, history=None, informed=jnp.array(True), doubt=jnp.zeros(()))
 
 
 def _bend(model: Model, gaussian: BlockGaussian, mode: Array, row: Batch) -> Array:

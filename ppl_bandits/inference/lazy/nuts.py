@@ -32,7 +32,8 @@ _MAX_POOL = 1024
 _POOL_NUMBERS = 2**22
 _SUMMARISES = 250  # draws between updates: an agent's, whose pool also carries its summaries
 _GROWTH = 0.5
-_REFIT_BELOW, _RETUNE_BELOW = 0.6, 0.15  # the effective share of the draws
+_REFIT_BELOW = 0.6  # the effective share of the draws
+_RETUNE_BELOW = 0.15
 _DRIFT = 0.1  # an sd of the change in log weight, which bounds the move of any mean, in its own sd
 _USES = 4  # rows for each draw, after which a pool that is cheap to replace is replaced
 _FEW = 10  # sampled latents, which a short warm-up can tune for
@@ -163,8 +164,9 @@ class LazyNUTS(Refitting[State], PoolInference[State]):
         self, model: Model, state: State, weights: Weights, batch: Batch, fade: Array | None
     ) -> Weights:
         """Weigh the draws by the evidence that now holds `batch`, unless a refit is due anyway."""
-        count, summarised, rows = weights[:3]
-        count = jnp.where(state.schedule.due, 0, count)
+        summarised = weights.summarised
+        rows = weights.rows
+        count = jnp.where(state.schedule.due, 0, weights.chunks)
         pool = _in_chunks(state.pool)
         if state.evidence.history is not None:
             of_batch = functools.partial(model.reduction.sampled.log_likelihood, batch=batch)

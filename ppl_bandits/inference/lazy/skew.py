@@ -53,7 +53,7 @@ class Shape(NamedTuple):
     def draw(self, gaussian: BlockGaussian, key: Key, scale: Array | float = 1.0) -> Array:
         """Return one vector. Each block picks its own member of the pool."""
         noise = random.normal(key, gaussian.mean.shape)
-        (count, blocks, size) = self.pool.shape
+        count, blocks, size = self.pool.shape
         index = (random.uniform(random.fold_in(key, 1), (blocks,)) * count).astype(int)
         # Many quantiles leave small gaps, and more noise would blur a sharp edge.
         fresh = _FRESH * (_FEWEST / count if size == 1 else 1) ** 0.5

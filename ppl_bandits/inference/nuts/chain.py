@@ -182,7 +182,18 @@ class _Window(NamedTuple):
 
 
 _Average = tuple[Array, ...]  # the state of NumPyro's dual averaging
-_Carry = tuple[Array, _Here, Chain, _Average, _Window, Kept]
+
+
+class _Progress(NamedTuple):
+    """A run so far."""
+
+    number: Array
+    """Of the transitions made."""
+    here: _Here
+    chain: Chain
+    average: _Average
+    window: _Window
+    draws: Kept
 
 
 def _ends_window(step: Array, warmup: Array) -> Array:
@@ -208,7 +219,7 @@ def run_chain(
     thinning = 1 if count is None else jnp.maximum(count // len(draws[0]), 1)
     start_average, update_average = hmc_util.dual_averaging()
 
-    def step(carry: _Carry) -> _Carry:
+    def step(carry: _Progress) -> _Progress:
         number, here, chain, average, window, draws = carry
         position, move, there, stats = _transition(sampler, chain, here, key, number)
         # Finding out where it stands is no transition, unless that makes the chain restart.
@@ -220,10 +231,11 @@ def run_chain(
             position = rarely(counts, sweep, before)
             there = there._replace(known=there.known & (position == before).all())
         tuning = counts & (number < warmup)
-        average = select(
-            tuning, update_average(sampler.target_accept - stats.acceptance_rate, average), average
-        )
-        tuned = jnp.exp(jnp.where(number + 1 == warmup, average[1], average[0])).clip(1e-12, 1e6)
+        shortfall = sampler.target_accept - stats.acceptance_rate
+        average = select(tuning, update_average(shortfall, average), average)
+        # Tuning follows the latest log step size, and ends on the average of them all.
+        latest, averaged, *_ = average
+        tuned = jnp.exp(jnp.where(number + 1 == warmup, averaged, latest)).clip(1e-12, 1e6)
         chain = Chain(position, chain.root, jnp.where(tuning, tuned, chain.step_size))
 
         def new_metric() -> tuple[Chain, _Average, _Window]:
@@ -236,7 +248,7 @@ def run_chain(
         chain, average, window = rarely(ends, new_metric, (chain, average, window))
         place = jnp.maximum(number - warmup - burn_in, 0) // thinning
         draws = jax.tree.map(lambda all_, one: all_.at[place].set(one), draws, (position, stats))
-        return (
+        return _Progress(
             number + counts,
             there._replace(known=there.known & ~ends),
             chain,
@@ -247,7 +259,7 @@ def run_chain(
 
     end = warmup + burn_in + (len(draws[0]) if count is None else count)
     unknown = _Here(jnp.array(False), jnp.zeros(()), jnp.zeros(len(chain.root)))
-    tuning = start_average(jnp.log(chain.step_size)), _Window.empty(chain.root)
-    first = jnp.zeros((), int), unknown, chain, *tuning, draws
-    _, _, chain, _, _, draws = jax.lax.while_loop(lambda carry: carry[0] < end, step, first)
-    return chain, draws
+    average = start_average(jnp.log(chain.step_size))
+    first = _Progress(jnp.zeros((), int), unknown, chain, average, _Window.empty(chain.root), draws)
+    last = jax.lax.while_loop(lambda progress: progress.number < end, step, first)
+    return last.chain, last.draws

@@ -14,7 +14,8 @@ from ppl_bandits.modeling.model import Model
 from ppl_bandits.numerics import random
 from ppl_bandits.types import Floats, Integers, Key
 
-_WHOLE, _WINDOW = 512, 32  # a longer range is tried through a window of so many values
+_WHOLE = 512  # the most values that are all tried
+_WINDOW = 32  # a longer range is tried through a window of so many
 _MAX_DOUBLINGS = 10
 
 

@@ -40,12 +40,21 @@ UNSETTLED = Problem(
 _PROBLEMS = (NO_EVIDENCE, UNSETTLED)
 _GROWTH = 0.25
 _NETWORK_GROWTH = 0.1
-_STEPS, _ROUNDS = 25, 80  # gradients in a round, and the most rounds in a fit
+_STEPS = 25  # gradients in a round
+_ROUNDS = 80  # the most in a fit
 _SETTLED = 0.01  # a gain in log evidence for each parameter: that of moving by a seventh of an sd
 _NETWORK = 100  # parameters; with more, a bandit refits more often, by a single round
 _ANCHORED_ROWS = 50  # for each parameter; past that, the pull towards the start fades
 
-_Search = tuple[tuple[Array, Guides], Array, Array, Array]  # point, loss, last gain and round
+
+class _Search(NamedTuple):
+    """The search for the parameters, after some rounds."""
+
+    params: Array
+    guides: Guides
+    loss: Array
+    gain: Array
+    rounds: Array
 
 
 class State(NamedTuple):
@@ -91,9 +100,8 @@ class WithParameters(LazyInference[State]):
             with model.at(state.params):
                 given, report = self.method.update(model, given, batch, fade, key)
         report = {problem: flag & ~schedule.due for problem, flag in report.items()}
-        return State(history, hashes, state.params, given, schedule), report | schedule.report(
-            _PROBLEMS
-        )
+        report |= schedule.report(_PROBLEMS)
+        return State(history, hashes, state.params, given, schedule), report
 
     def refit_if_due(self, model: Model, state: State, key: Key) -> tuple[State, Problems]:
         """If it is due, move the parameters and relearn the rows. Then let the method refit."""
@@ -111,15 +119,14 @@ class WithParameters(LazyInference[State]):
                 given, found = self.method.update(model, fresh, rows, fade, key_update)
             return params, given, state.schedule.refitted(report, _PROBLEMS), flags.bits(found)
 
-        params, given, schedule, bits = rarely(
-            state.schedule.due, refit, (*state[2:], jnp.zeros((), int))
-        )
+        unchanged = state.params, state.given, state.schedule, jnp.zeros((), int)
+        params, given, schedule, bits = rarely(state.schedule.due, refit, unchanged)
         report = schedule.report(_PROBLEMS) | flags.flags(bits)
         if isinstance(self.method, LazyInference):
             with model.at(params):
                 given, found = self.method.refit_if_due(model, given, key_refit)
             report = joined(report, found)
-        return State(*state[:2], params, given, schedule), report
+        return state._replace(params=params, given=given, schedule=schedule), report
 
     def _search(self, model: Model, state: State, key: Key) -> tuple[Array, Problems]:
         """Maximise the evidence by L-BFGS, together with any guides.
@@ -138,7 +145,7 @@ class WithParameters(LazyInference[State]):
         flat, unravel = ravel_pytree((state.params, [g and svi.no_change(g) for g in guides]))
 
         def round_(carry: _Search) -> _Search:
-            (params, guides), before, _, number = carry
+            params, guides, before, _, number = carry
 
             def moved(change: Array) -> tuple[Array, Guides]:
                 shift, changes = unravel(change)
@@ -151,16 +158,16 @@ class WithParameters(LazyInference[State]):
                 return pull - log_evidence(model, state.history, *point)
 
             found = descend(loss, flat.size, jnp.array(_STEPS), 1e-4)
-            return moved(found.point), found.value, before - found.value, number + 1
+            return _Search(*moved(found.point), found.value, before - found.value, number + 1)
 
         def rising(carry: _Search) -> Array:
-            return (held > 0) & (carry[2] > _SETTLED * count)
+            return (held > 0) & (carry.gain > _SETTLED * count)
 
-        start = (state.params, guides), jnp.array(jnp.inf), jnp.array(jnp.inf), jnp.array(0)
-        end = jax.lax.while_loop(lambda c: rising(c) & (c[3] < rounds), round_, start)
-        failed = (held > 0) & ~jnp.isfinite(end[1])
+        start = _Search(state.params, guides, jnp.array(jnp.inf), jnp.array(jnp.inf), jnp.array(0))
+        end = jax.lax.while_loop(lambda now: rising(now) & (now.rounds < rounds), round_, start)
+        failed = (held > 0) & ~jnp.isfinite(end.loss)
         report = {NO_EVIDENCE: failed, UNSETTLED: rising(end) & (rounds > 1)}
-        return select(failed, state.params, end[0][0]), report
+        return select(failed, state.params, end.params), report
 
     def carried(
         self, model: Model, plan: Plan, old: Model, state: State, key: Key
@@ -175,7 +182,8 @@ class WithParameters(LazyInference[State]):
             for variable, x in zip(list(params), known, strict=True):
                 params[variable] = params[variable].at[tuple(map(slice, x.shape))].set(x)
         schedule = fresh.schedule._replace(held=state.schedule.held)
-        return State(*state[:2], pack(params, model.param_shapes), fresh.given, schedule), {}
+        packed = pack(params, model.param_shapes)
+        return state._replace(params=packed, given=fresh.given, schedule=schedule), {}
 
     def forget(self, model: Model, plan: Plan, state: State, arms: Array, key: Key) -> State:
         """Drop the arms' rows, and call for a refit."""

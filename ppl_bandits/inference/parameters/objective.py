@@ -136,7 +136,7 @@ def _through_sums(
 def _gram(model: Model, rows: Batch) -> tuple[Array, Array, Array]:
     """Return each block's Gram matrix and count, and the rest of the log likelihood."""
     blocks = regression.proof(model).blocks
-    (block, x, y, weight) = regression.design_of(model, rows)
+    block, x, y, weight = regression.design_of(model, rows)
     wide = jnp.column_stack([x, y])
     gram = (wide.T @ wide)[None]
     if blocks.count > 1:
@@ -147,8 +147,8 @@ def _gram(model: Model, rows: Batch) -> tuple[Array, Array, Array]:
 
 
 def _of_regression(model: Model, sums: tuple[Array, Array, Array]) -> Array:
-    (gram, count, rest) = sums
-    (_, blocks, noise) = regression.proof(model)
+    gram, count, rest = sums
+    _, blocks, noise = regression.proof(model)
     prior = gaussian_prior(model, blocks, regression.unit_noise(model))
     miss = jnp.column_stack([-prior.mean, jnp.ones(blocks.count)])  # gives y - x @ mean
     pull = transform(gram, miss)

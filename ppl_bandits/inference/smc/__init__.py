@@ -48,9 +48,9 @@ class SMC(Selector):
         count = self.num_particles or max(500 if plan.sequential else 4000, 20 * model.dim)
         check_pool_size("SMC", count, model.dim, "Lower num_particles")
         return TemperedSMC(
-            prior_sampler(model, plan.example),
-            count,
-            self.max_moves,
-            plan.sequential,
-            max(needed_effective_size(plan), 25),
+            prior=prior_sampler(model, plan.example),
+            num_particles=count,
+            max_moves=self.max_moves,
+            sequential=plan.sequential,
+            needed_size=max(needed_effective_size(plan), 25),
         )

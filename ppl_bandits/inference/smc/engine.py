@@ -73,6 +73,15 @@ class _Stage(NamedTuple):
     memory: Array
 
 
+class _Tempering(NamedTuple):
+    stage: _Stage
+    of_batch: Array
+    """Each particle's log likelihood of the new rows."""
+    taken: Array
+    """The share of them that the particles have taken in."""
+    number: Array
+
+
 def _share_to_take(log_weight: Array, gain: Array, left: Array) -> Array:
     """Return the largest share of `gain`, up to `left`, that keeps half the particles effective."""
 
@@ -108,15 +117,17 @@ class TemperedSMC(PoolInference[State]):
 
     def init(self, model: Model, plan: Plan, key: Key) -> State:
         """Return draws from the prior."""
-        pool = jax.vmap(lambda key: model.unconstrain(self.prior(key, plan.example)))(
-            random.key_array(key, self.num_particles)
-        )
+        keys = random.key_array(key, self.num_particles)
+        pool = jax.vmap(lambda key: model.unconstrain(self.prior(key, plan.example)))(keys)
         log_weight = jnp.where(jnp.isfinite(pool).all(-1), 0.0, -jnp.inf)
-        zeros = jnp.zeros(len(pool))
-        history = History.empty(plan)
-        cumulative = running_weight(log_weight)
         return State(
-            pool, log_weight, cumulative, zeros, jnp.full((), 0.6), history, jnp.array(True)
+            pool=pool,
+            log_weight=log_weight,
+            cumulative=running_weight(log_weight),
+            past=jnp.zeros(len(pool)),
+            step_size=jnp.full((), 0.6),
+            history=History.empty(plan),
+            fresh=jnp.array(True),
         )
 
     def _cumulative(self, state: State) -> Array:
@@ -149,16 +160,17 @@ class TemperedSMC(PoolInference[State]):
                 log_density, stage.pool[survivors], stage.step_size, self.max_moves, key_move
             )
             past = on_history(moved.z)
-            worst = (
-                jnp.maximum(stage.unmoved, moved.unmoved),
-                jnp.maximum(stage.memory, moved.memory),
+            return _Stage(
+                pool=moved.z,
+                log_weight=jnp.zeros_like(past),
+                past=past,
+                step_size=moved.step_size,
+                unmoved=jnp.maximum(stage.unmoved, moved.unmoved),
+                memory=jnp.maximum(stage.memory, moved.memory),
             )
-            return _Stage(moved.z, jnp.zeros_like(past), past, moved.step_size, *worst)
 
-        def advance(
-            carry: tuple[_Stage, Array, Array, Array],
-        ) -> tuple[_Stage, Array, Array, Array]:
-            stage, _, taken, number = carry
+        def advance(tempering: _Tempering) -> _Tempering:
+            stage, _, taken, number = tempering
             new, factors = in_batches(
                 lambda z: (model.log_likelihood(z, batch), _factors(model, z)),
                 stage.pool,
@@ -179,20 +191,16 @@ class TemperedSMC(PoolInference[State]):
             stage = rarely(
                 due, lambda: rejuvenate(stage, taken, random.fold_in(key, number)), stage
             )
-            return (
-                stage,
-                new,
-                jnp.where(alive, taken, 0.0),
-                jnp.where(alive, number + 1, _MAX_STAGES),
-            )
+            taken = jnp.where(alive, taken, 0.0)
+            return _Tempering(stage, new, taken, jnp.where(alive, number + 1, _MAX_STAGES))
 
         zero = jnp.zeros(())
         past = rarely(state.fresh, lambda: on_history(state.pool), state.past)
         first = _Stage(state.pool, state.log_weight, past, state.step_size, zero, zero)
         last, new, taken, _ = jax.lax.while_loop(
-            lambda carry: (carry[2] < 1) & (carry[3] < _MAX_STAGES),
+            lambda tempering: (tempering.taken < 1) & (tempering.number < _MAX_STAGES),
             advance,
-            (first, state.past, zero, jnp.array(0)),
+            _Tempering(first, state.past, zero, jnp.array(0)),
         )
         past = faded * last.past + new
 
@@ -208,5 +216,13 @@ class TemperedSMC(PoolInference[State]):
             UNMIXED: (last.unmoved <= 0.5) & (last.memory > 0.9),
             SMALL_POOL: effective_size(last.log_weight) < self.needed_size,
         }
-        weights = last.log_weight, running_weight(last.log_weight)
-        return State(last.pool, *weights, past, last.step_size, history, jnp.array(False)), report
+        updated = State(
+            pool=last.pool,
+            log_weight=last.log_weight,
+            cumulative=running_weight(last.log_weight),
+            past=past,
+            step_size=last.step_size,
+            history=history,
+            fresh=jnp.array(False),
+        )
+        return updated, report

@@ -66,7 +66,14 @@ class SVI(Selector):
         rank = None
         if self.guide == "fullrank":
             check_size(structure(model).blocks, "A full-rank guide")
+        elif self.guide == "lowrank":
+            rank = min(self.rank or round(model.dim**0.5), model.dim)
         else:
-            rank = min(self.rank or round(model.dim**0.5), model.dim) * (self.guide == "lowrank")
+            rank = 0
         particles = self.num_particles or (16 if plan.sequential else 256)
-        return GaussianSVI(rank, self.num_steps, particles, 1e-2 if plan.sequential else 1e-4)
+        return GaussianSVI(
+            rank=rank,
+            num_steps=self.num_steps,
+            num_particles=particles,
+            tolerance=1e-2 if plan.sequential else 1e-4,
+        )

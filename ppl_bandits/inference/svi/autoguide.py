@@ -65,8 +65,8 @@ class Guide(eqx.Module):
 
     def draw(self, model: Model, params: _Params, key: Key) -> tuple[Array, Array]:
         """Return an unconstrained vector and its log density, up to a constant."""
-        (centre, spread) = model.typical()
-        (u, log_q) = self.standardised(params, key)
+        centre, spread = model.typical()
+        u, log_q = self.standardised(params, key)
         return centre + spread * u, log_q
 
     def draws(self, model: Model, params: _Params, key: Key, count: int) -> tuple[Array, Array]:
