@@ -9,17 +9,24 @@ import uuid
 import warnings
 from collections.abc import Generator
 from concurrent.futures import Executor, as_completed
+from typing import Any
 
 import cloudpickle
+import equinox as eqx
 import numpy as np
+from jax import Array
 
+from ppl_bandits.numerics import random
+from ppl_bandits.rounds import CheckFlags
+from ppl_bandits.simulation import loop
 from ppl_bandits.simulation.compiling import runs_at_once
-from ppl_bandits.simulation.identity import Outline, fingerprint
 from ppl_bandits.simulation.result import Result, joined, renamed
 from ppl_bandits.simulation.sweep import PolicyJob, Sweep
 from ppl_bandits.system.progress import bar
 from ppl_bandits.tracing.content import digest
 from ppl_bandits.tracing.precision import in_float64
+from ppl_bandits.tracing.sameness import Outline, fingerprint
+from ppl_bandits.types import Key
 
 _Piece = tuple[PolicyJob, list[int]]
 
@@ -88,9 +95,28 @@ def play_in_pieces(
     return joined([joined(parts, "run") for parts in found.values()], "policy")
 
 
+def _as_function(job: PolicyJob) -> tuple[Any, ...]:
+    """Return one run and its checkpoints as a function, and then its arguments."""
+    spec = job.spec
+    schedule = job.spec.schedule
+    if schedule.draw is not None:  # the ring's length depends on the runs, and changes no result
+        spec = dataclasses.replace(spec, schedule=dataclasses.replace(schedule, longest=1))
+    evaluator = job.evaluator
+    arrays, static = eqx.partition(
+        (spec, job.task, evaluator and evaluator.reference), eqx.is_array
+    )
+
+    def run(arrays: object, key: Key, *span: Array) -> object:
+        spec, task, reference = eqx.combine(arrays, static)
+        played = loop.advance(CheckFlags(), spec, loop.start(spec, task, key), key, *span)
+        return (played, evaluator.computations(reference, played, key)) if evaluator else played
+
+    return run, arrays, random.key_from_seed(0), 0, 0
+
+
 def _stem(sweep: Sweep, job: PolicyJob) -> str:
     """Name a policy's files by all that decides their contents, so that none is ever stale."""
-    program = fingerprint(job)
+    program = fingerprint(*_as_function(job))
     if program is None:
         warnings.warn(
             f"The runs of {job.name!r} are saved, but cannot be resumed: they go through a "
@@ -109,15 +135,10 @@ def _remotely(
     sweep: Sweep, pieces: list[_Piece], workers: int, executor: Executor
 ) -> Generator[tuple[_Piece, Result]]:
     try:
-        packed = {
-            name: cloudpickle.dumps(
-                (
-                    dataclasses.replace(sweep, policies={name: sweep.policies[name]}),
-                    Outline.of(job),
-                )
-            )
-            for name, job in {job.name: job for job, _ in pieces}.items()
-        }
+        packed = {}
+        for name, job in {job.name: job for job, _ in pieces}.items():
+            alone = dataclasses.replace(sweep, policies={name: sweep.policies[name]})
+            packed[name] = cloudpickle.dumps((alone, Outline.of(*_as_function(job))))
     except (pickle.PicklingError, TypeError) as error:
         raise ValueError(
             f"The environment or a policy cannot be sent to the workers: {error}. Keep locks, "
@@ -137,7 +158,7 @@ def _work(packed: bytes, runs: list[int], workers: int) -> Result:
     sent: tuple[Sweep, Outline] = pickle.loads(packed)
     sweep, expected = sent
     jobs = sweep.prepare(runs)
-    if not expected.matches(Outline.of(jobs[0])):
+    if not expected.matches(Outline.of(*_as_function(jobs[0]))):
         raise ValueError(
             f"A worker would play {jobs[0].name!r} differently. Workers import modules afresh, "
             "so they miss a global that was set since: bind it with functools.partial. Otherwise "

@@ -15,13 +15,12 @@ from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
-import numpy as np
 
 from ppl_bandits.system.mappings import Gauge
+from ppl_bandits.tracing.boundary import Signature
 
 _T = TypeVar("_T")
 LIBRARIES = frozenset("builtins equinox jax jaxlib numpy numpyro ppl_bandits".split())
-_ARRAYS = (np.ndarray, jax.Array, jax.ShapeDtypeStruct)
 _gauge = Gauge(0.75)
 
 
@@ -94,24 +93,14 @@ def unknown_code(item: object) -> Iterator[object]:
         yield item
 
 
-def _key(tree: object) -> Hashable | None:
-    """Return all of a pytree but the contents of its arrays, or None if that may not be all."""
-    if list(unknown_code(tree)):
-        return None
-    leaves, structure = jax.tree.flatten(tree)
-    parts: list[object] = [
-        (x.shape, x.dtype) if isinstance(x, _ARRAYS) else (type(x), x) for x in leaves
-    ]
-    return structure, tuple(parts)
-
-
 def shared(make: Callable[[], _T], *inputs: object) -> _T:
     """Return `make()`, or what it gave for equal `inputs`, which are all that it depends on.
 
     Arrays count by their shapes and types alone.
     """
-    key = _key(inputs)
-    return make() if key is None else _PROOFS.get(key, make)
+    if list(unknown_code(inputs)):
+        return make()
+    return _PROOFS.get(Signature.of(inputs), make)
 
 
 def clear() -> None:

@@ -355,5 +355,4 @@ def test_nothing_compiles_outside_the_one_module():
     assert users - only_names_it == {
         "tracing/compiling.py",
         "numerics/random.py",
-        "simulation/identity.py",
     }
