@@ -344,7 +344,7 @@ def test_the_import_loads_no_slow_library_and_writes_nothing(folder):
 
 
 def test_nothing_compiles_outside_the_one_module():
-    """The other two hold a jit that is inlined, and one that is only lowered to be hashed."""
+    """The other one holds a jit that is inlined."""
     root = pathlib.Path(pb.__file__).parent
     users = {
         path.relative_to(root).as_posix()
