@@ -7,14 +7,11 @@ import pytest
 
 import ppl_bandits as pb
 
-LONG = ("comparison", "data", "experiments", "simulation", "text-columns", "tutorial")
-"""The pages that `make verify` runs in place of `make test`. CI runs them too."""
-
 
 def case(page):
     slow = page.name in ("README.md", "tutorial.md")
     marks = [pytest.mark.slow] * slow + [pytest.mark.both_stacks] * (page.name == "README.md")
-    marks += [pytest.mark.verify] * (page.stem in LONG)
+    marks += [pytest.mark.verify] * (page.stem in pages.LONG)
     return pytest.param(page, id=page.name, marks=marks)
 
 

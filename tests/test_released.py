@@ -1,16 +1,82 @@
-"""Programs that were written against a release keep working."""
+"""The programs that the release documented still run without a warning, and print the same.
 
-import json
-import pathlib
+Their outputs are rounded to what does not depend on the draws of a seed, which may change.
+"""
 
-from signatures import signatures
+import doctest
+import re
+
+import pages
+import pytest
+
+PROGRAMS = pages.ROOT / "tests" / "fixtures" / "released-programs"
+PAGES = sorted((PROGRAMS / "pages").rglob("*.txt"))
+_SECTION = re.compile(r"^# (\S+)\n(.*?)(?:\n\n|\Z)", re.S | re.M)
+DOCSTRINGS = dict(_SECTION.findall((PROGRAMS / "docstrings.txt").read_text("utf-8")))
 
 
-def test_every_released_argument_keeps_its_name_and_its_place():
-    path, now = (
-        pathlib.Path(__file__).parent / "fixtures" / "released-signatures.json",
-        signatures(),
-    )
-    for name, (placed, named) in json.loads(path.read_text("utf-8")).items():
-        assert now[name][0][: len(placed)] == placed, name
-        assert set(named) <= {*now[name][0], *now[name][1]}, name
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def check_page(page):
+    for block, printed in pages.run(page):
+        if block["output"] is not None:
+            assert pages.agree(block["output"], printed), f"{block[0]}\nprinted\n{printed}"
+
+
+def check_examples(name, text):
+    """Run a docstring's examples, even those that the release's own tests skipped."""
+    text = text.replace("# doctest: +SKIP", "")
+    examples = doctest.DocTestParser().get_doctest(text, {"__name__": "__main__"}, name, None, 0)
+    assert examples.examples
+    report = []
+    outcome = doctest.DocTestRunner(verbose=False).run(examples, out=report.append)
+    assert not outcome.failed, "".join(report)
+
+
+def is_in_the_manual(page):
+    """Tell whether today's page has the same code and outputs, which test_docs.py then runs."""
+    today = pages.ROOT / page.relative_to(PROGRAMS / "pages").with_suffix(".md")
+    if not today.exists():
+        return False
+    return [block[0] for block in pages.blocks(page)] == [block[0] for block in pages.blocks(today)]
+
+
+QUICK = [page for page in PAGES if page.stem not in pages.LONG and not is_in_the_manual(page)]
+
+
+@pytest.mark.parametrize("page", QUICK, ids=lambda page: page.stem)
+def test_a_released_page_that_has_changed_since_still_runs(page):
+    check_page(page)
+
+
+@pytest.mark.verify
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_every_released_page_still_runs(page):
+    check_page(page)
+
+
+@pytest.mark.verify
+@pytest.mark.parametrize("name", DOCSTRINGS)
+def test_every_released_docstring_still_runs(name):
+    check_examples(name, DOCSTRINGS[name])
+
+
+@pytest.mark.parametrize(
+    ("code", "fault"),
+    [
+        ("import ppl_bandits as pb; pb.envs.Bernoulli(chances=[0.5])", TypeError),
+        ("import warnings; warnings.warn('This will go.', FutureWarning)", FutureWarning),
+        ("print(2)", AssertionError),
+    ],
+    ids=["an error", "a warning", "another output"],
+)
+def test_a_broken_program_is_noticed(code, fault, tmp_path):
+    page = tmp_path / "page.txt"
+    page.write_text(f"```python\n{code}\nprint(1)\n```\n\n```text\n1\n```\n", "utf-8")
+    with pytest.raises(fault):
+        check_page(page)
+    with pytest.raises(AssertionError):
+        check_examples("broken", f">>> {code}\n")
