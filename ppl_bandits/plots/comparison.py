@@ -75,8 +75,8 @@ def marginals(report: Comparison, latents: Sequence[str] | None = None) -> "Figu
     >>> import ppl_bandits as pb
     >>> data = {"arm": [0, 0, 1], "reward": [0.3, 1.1, 0.5], "num_arms": 2}
     >>> methods = {"laplace": pb.Laplace()}
-    >>> report = pb.compare_posteriors(pb.models.gaussian, methods, **data)  # doctest: +SKIP
-    >>> figure = pb.plots.marginals(report)  # doctest: +SKIP
+    >>> report = pb.compare_posteriors(pb.models.gaussian, methods, **data)
+    >>> figure = pb.plots.marginals(report)
     """
     _summaries(report)
     model = report._model
@@ -124,8 +124,8 @@ def contours(report: Comparison) -> "Figure":
     >>> import ppl_bandits as pb
     >>> data = {"arm": [0, 0, 1], "reward": [0.3, 1.1, 0.5], "num_arms": 2}
     >>> methods = {"laplace": pb.Laplace()}
-    >>> report = pb.compare_posteriors(pb.models.gaussian, methods, **data)  # doctest: +SKIP
-    >>> figure = pb.plots.contours(report)  # doctest: +SKIP
+    >>> report = pb.compare_posteriors(pb.models.gaussian, methods, **data)
+    >>> figure = pb.plots.contours(report)
     """
     truth, methods = _summaries(report)
     if len(truth.mean) < 2:
@@ -174,8 +174,8 @@ def choices(report: Comparison, *, ax: "Axes | None" = None) -> "Figure":
     >>> import ppl_bandits as pb
     >>> data = {"arm": [0, 0, 1], "reward": [0.3, 1.1, 0.5], "num_arms": 2}
     >>> methods = {"laplace": pb.Laplace()}
-    >>> report = pb.compare_posteriors(pb.models.gaussian, methods, **data)  # doctest: +SKIP
-    >>> figure = pb.plots.choices(report)  # doctest: +SKIP
+    >>> report = pb.compare_posteriors(pb.models.gaussian, methods, **data)
+    >>> figure = pb.plots.choices(report)
     """
     truth, methods = _summaries(report)
     if truth.choices is None:

@@ -33,8 +33,8 @@ def calibration(check: Calibration) -> "Figure":
     Examples
     --------
     >>> import ppl_bandits as pb
-    >>> check = pb.calibrate(pb.models.gaussian, arm=[0, 0, 1], num_arms=2)  # doctest: +SKIP
-    >>> figure = pb.plots.calibration(check)  # doctest: +SKIP
+    >>> check = pb.calibrate(pb.models.gaussian, arm=[0, 0, 1], num_arms=2)
+    >>> figure = pb.plots.calibration(check)
     """
     from scipy.stats import binom
 

@@ -46,8 +46,8 @@ def regret(
     >>> import ppl_bandits as pb
     >>> env = pb.envs.Bernoulli([0.5, 0.4, 0.4])
     >>> policies = {"ts": pb.Thompson(pb.models.bernoulli)}
-    >>> result = pb.simulate(env, policies, horizon=500, runs=10)  # doctest: +SKIP
-    >>> figure = pb.plots.regret(result, log_x=True)  # doctest: +SKIP
+    >>> result = pb.simulate(env, policies, horizon=500, runs=10)
+    >>> figure = pb.plots.regret(result, log_x=True)
     """
     check_type(result, Result, "pb.simulate")
     figure, ax = canvas(ax)
@@ -92,8 +92,8 @@ def final_regret(result: Result, *, ax: "Axes | None" = None) -> "Figure":
     >>> import ppl_bandits as pb
     >>> env = pb.envs.Bernoulli([0.5, 0.4, 0.4])
     >>> policies = {"ts": pb.Thompson(pb.models.bernoulli)}
-    >>> result = pb.simulate(env, policies, horizon=500, runs=10)  # doctest: +SKIP
-    >>> figure = pb.plots.final_regret(result)  # doctest: +SKIP
+    >>> result = pb.simulate(env, policies, horizon=500, runs=10)
+    >>> figure = pb.plots.final_regret(result)
     """
     check_type(result, Result, "pb.simulate")
     figure, ax = canvas(ax)
@@ -129,8 +129,8 @@ def regret_against_compute(result: Result, *, ax: "Axes | None" = None) -> "Figu
     >>> import ppl_bandits as pb
     >>> env = pb.envs.Bernoulli([0.5, 0.4, 0.4])
     >>> policies = {"ts": pb.Thompson(pb.models.bernoulli)}
-    >>> result = pb.simulate(env, policies, horizon=500, runs=10)  # doctest: +SKIP
-    >>> figure = pb.plots.regret_against_compute(result)  # doctest: +SKIP
+    >>> result = pb.simulate(env, policies, horizon=500, runs=10)
+    >>> figure = pb.plots.regret_against_compute(result)
     """
     check_type(result, Result, "pb.simulate")
     figure, ax = canvas(ax)
@@ -174,8 +174,8 @@ def fidelity(result: Result) -> "Figure":
     >>> import ppl_bandits as pb
     >>> env = pb.envs.Bernoulli([0.5, 0.4, 0.4])
     >>> policies = {"ts": pb.Thompson(pb.models.bernoulli)}
-    >>> result = pb.simulate(env, policies, 500, runs=10, checkpoints=3)  # doctest: +SKIP
-    >>> figure = pb.plots.fidelity(result)  # doctest: +SKIP
+    >>> result = pb.simulate(env, policies, 500, runs=10, checkpoints=[500], checkpoint_runs=1)
+    >>> figure = pb.plots.fidelity(result)
     """
     check_type(result, Result, "pb.simulate")
     data = result.fidelity.where(result.fidelity["reference_healthy"])
