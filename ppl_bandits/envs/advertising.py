@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl_bandits.envs.base import Environment
-from ppl_bandits.envs.bernoulli import coin_flips
+from ppl_bandits.envs.bernoulli import Clicks
 from ppl_bandits.inputs.hashing import hash_features
 from ppl_bandits.numerics import random
 from ppl_bandits.rounds import Candidates, Offer, Rows
@@ -36,7 +35,7 @@ class World(NamedTuple):
     context: Array
 
 
-class Advertising(Environment[World]):
+class Advertising(Clicks[World]):
     """Ads in campaigns of advertisers, shown to user segments on publishers' pages.
 
     An arm is an ad. Its `features` are nine hashed indices: a bias; the segment, publisher,
@@ -122,7 +121,3 @@ class Advertising(Environment[World]):
     def value(self, world: World, rows: Rows) -> Array:
         """Return each ad's click rate on the current impression."""
         return world.rates[world.context][rows.arm]
-
-    def reward(self, world: World, rows: Rows, key: Key) -> Array:
-        """Flip a coin for each row."""
-        return coin_flips(key, self.value(world, rows))

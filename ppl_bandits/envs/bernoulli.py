@@ -5,7 +5,7 @@ import numpy as np
 import numpy.typing as npt
 from jax import Array
 
-from ppl_bandits.envs.base import Environment
+from ppl_bandits.envs.base import Environment, WorldT
 from ppl_bandits.inputs.arrays import as_array
 from ppl_bandits.inputs.labels import in_numbered_order
 from ppl_bandits.numerics import random
@@ -18,7 +18,15 @@ def coin_flips(key: Key, chance: Array) -> Array:
     return (random.uniform(key, chance.shape) < chance).astype(int)
 
 
-class Bernoulli(Environment[None]):
+class Clicks(Environment[WorldT]):
+    """A world whose rewards are 0 or 1, with a row's value as its chance of a 1."""
+
+    def reward(self, world: WorldT, rows: Rows, key: Key) -> Array:
+        """Flip a coin for each row."""
+        return coin_flips(key, self.value(world, rows))
+
+
+class Bernoulli(Clicks[None]):
     """Arm k pays 1 with probability `rates[k]`, and else 0.
 
     Parameters
@@ -51,7 +59,3 @@ class Bernoulli(Environment[None]):
     def value(self, world: None, rows: Rows) -> Array:
         """Return each row's rate."""
         return jnp.asarray(self.rates[rows.arm])
-
-    def reward(self, world: None, rows: Rows, key: Key) -> Array:
-        """Flip a coin for each row."""
-        return coin_flips(key, self.value(world, rows))

@@ -5,8 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from ppl_bandits.envs.base import Environment
-from ppl_bandits.envs.bernoulli import coin_flips
+from ppl_bandits.envs.bernoulli import Clicks
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import rarely
 from ppl_bandits.numerics.gamma import beta_at
@@ -22,7 +21,7 @@ class World(NamedTuple):
     retired: Array
 
 
-class ChangingItems(Environment[World]):
+class ChangingItems(Clicks[World]):
     """Items with click rates from Beta(4, 4), as in Chapelle and Li's Table 1.
 
     At each step, with probability `retire_probability`, one item chosen at random retires. Its
@@ -73,7 +72,3 @@ class ChangingItems(Environment[World]):
     def value(self, world: World, rows: Rows) -> Array:
         """Return each row's rate."""
         return world.rates[rows.arm]
-
-    def reward(self, world: World, rows: Rows, key: Key) -> Array:
-        """Flip a coin for each row."""
-        return coin_flips(key, self.value(world, rows))

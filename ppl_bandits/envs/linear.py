@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ppl_bandits.envs.base import Environment
-from ppl_bandits.envs.bernoulli import coin_flips
+from ppl_bandits.envs.bernoulli import Clicks
 from ppl_bandits.inputs.arrays import as_array
 from ppl_bandits.inputs.labels import in_numbered_order
 from ppl_bandits.numerics import random
@@ -98,7 +98,8 @@ class _Linear(Environment[World]):
         context, features = (None, inputs) if self.shared else (inputs, None)
         return world, Candidates(jnp.arange(self.num_arms), context, features)
 
-    def _predictor(self, world: World, rows: Rows) -> Array:
+    def value(self, world: World, rows: Rows) -> Array:
+        """Return each row's linear predictor."""
         terms: Array = (
             jnp.asarray(rows.features) * world.weights
             if self.shared
@@ -147,10 +148,6 @@ class LinearGaussian(_Linear):
     def __check_init__(self) -> None:
         check_choice("bounded", self.bounded, (False, True))
 
-    def value(self, world: World, rows: Rows) -> Array:
-        """Return each row's predictor."""
-        return self._predictor(world, rows)
-
     def reward(self, world: World, rows: Rows, key: Key) -> Array:
         """Add noise to each row's value."""
         shape = rows.arm.shape
@@ -163,7 +160,7 @@ class LinearGaussian(_Linear):
         return result
 
 
-class Logistic(_Linear):
+class Logistic(_Linear, Clicks[World]):
     """Rewards are 0 or 1, with a linear predictor as their log odds.
 
     Parameters
@@ -196,8 +193,4 @@ class Logistic(_Linear):
 
     def value(self, world: World, rows: Rows) -> Array:
         """Return each row's chance of success."""
-        return jax.nn.sigmoid(self._predictor(world, rows))
-
-    def reward(self, world: World, rows: Rows, key: Key) -> Array:
-        """Flip a coin for each row."""
-        return coin_flips(key, self.value(world, rows))
+        return jax.nn.sigmoid(super().value(world, rows))

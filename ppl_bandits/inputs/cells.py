@@ -12,7 +12,7 @@ import numpy.typing as npt
 from ppl_bandits.inputs.arrays import as_array
 from ppl_bandits.inputs.columns import warn_of_amounts
 from ppl_bandits.inputs.containers import is_list_like
-from ppl_bandits.inputs.names import Places, normal_form, plain_name
+from ppl_bandits.inputs.names import Places, folded, normal_form, plain_name
 from ppl_bandits.inputs.times import TimeError, is_date, read_dates
 from ppl_bandits.system.lazy import pd
 from ppl_bandits.types import HostArray, Name
@@ -227,36 +227,32 @@ def labels(
     if (blank := blank & np.less(exact, 0)).any():
         refuse(column, blank[codes], "it must not be empty. Fill it in or drop the row.")
     found = names(cells, decimal)
-    spelling: dict[str, Name] = {_folded(level): level for level in levels or ()}
+    spelling: dict[str, Name] = {folded(level): level for level in levels or ()}
     for code, (label, place) in enumerate(zip(found, declared.find(found), strict=True)):
-        folded = _folded(label)
+        plain = folded(label)
         if levels is not None and max(exact[code], place) >= 0:
             found[code] = levels[exact[code] if exact[code] >= 0 else place]
             continue
-        if levels is None and _NO_VALUE.fullmatch(folded):
+        if levels is None and _NO_VALUE.fullmatch(plain):
             fault = "it looks like a missing value. Fill it in, or list the true names"
-        elif levels is None and spelling.setdefault(folded, label) != label:
-            fault = f"it differs from {spelling[folded]!r} only in spelling. List the true names"
-        elif folded not in spelling:
+        elif levels is None and spelling.setdefault(plain, label) != label:
+            fault = f"it differs from {spelling[plain]!r} only in spelling. List the true names"
+        elif plain not in spelling:
             fault = "it is not among the declared levels. Correct it, or add it"
         else:
-            found[code] = spelling[folded]
+            found[code] = spelling[plain]
             continue
         refuse(column, codes == code, f"{fault} in categories={{{column.name!r}: [...]}}.")
     return codes, found
 
 
-def _folded(name: object) -> str:
-    return str(normal_form(name)).casefold()
-
-
 def survive_as_text(arms: Sequence[Name]) -> bool:
     """Tell whether `labels` reads any selection of these names back from a file as they are."""
-    folded = set(map(_folded, arms))
+    texts = set(map(folded, arms))
     return (
         len({isinstance(name, str) for name in arms}) == 1
-        and len(folded) == len(arms)
-        and not any(text in ("", "total") or _NO_VALUE.fullmatch(text) for text in folded)
+        and len(texts) == len(arms)
+        and not any(text in ("", "total") or _NO_VALUE.fullmatch(text) for text in texts)
         and all(names([str(name)], ".") == [name] for name in arms)
     )
 

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sized
 from typing import Any
 
 import jax
@@ -207,6 +207,13 @@ def decode(name: str, arrays: Columns | None, categories: Categories) -> Any:
     return None if arrays is None else labels(name, arrays)
 
 
+def _height(table: Table | Sized) -> int:
+    """Return the number of rows in a table or a matrix."""
+    if isinstance(table, Table):
+        return len(next(iter(table.values()), ()))
+    return len(table)
+
+
 def one_row(name: str, data: Any, example: object = None) -> Any:
     """Give the inputs of a single occasion a first axis of one row, to match any `example`."""
     if _is_plain(data):
@@ -214,7 +221,7 @@ def one_row(name: str, data: Any, example: object = None) -> Any:
     matrix_row = sparse.issparse(data) and getattr(data, "ndim", 0) == 2
     data = unwrapped(name, data)
     if matrix_row or isinstance(data, Table | pd.DataFrame):
-        count = len(next(iter(data.values()), ()) if isinstance(data, Table) else data)
+        count = _height(data)
         if count != 1:
             raise ValueError(f"{name} must be one row here, but has {count}.")
         return data
@@ -235,10 +242,7 @@ def has_many_rows(data: object, example: object, lead: int = 0) -> bool:
     matrix = sparse.issparse(data)
     data = as_columns("context", data)
     if matrix or isinstance(data, Table | pd.DataFrame):
-        return (
-            not lead
-            and len(next(iter(data.values()), ()) if isinstance(data, Table) else data) != 1
-        )
+        return not lead and _height(data) != 1
     if isinstance(data, Mapping) and isinstance(example, dict):
         return any(has_many_rows(x, example.get(key), lead) for key, x in data.items())
     if data is None or not isinstance(example, np.ndarray):

@@ -62,6 +62,11 @@ def check_writable(names: Iterable[object]) -> None:
             )
 
 
+def folded(name: object) -> str:
+    """Return a name as text without its letter case."""
+    return str(normal_form(name)).casefold()
+
+
 def loose(name: object) -> str:
     """Return a column's name without its letter case, spaces, underscores and dashes."""
     return re.sub(r"[\s_-]+", "", normal_form(str(name))).casefold()

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from ppl_bandits.inputs import cells
-from ppl_bandits.inputs.names import Places, as_written, normal_form, plain_name, sorted_names
+from ppl_bandits.inputs.names import Places, as_written, folded, plain_name, sorted_names
 from ppl_bandits.logs.log import Offers, exact_column
 from ppl_bandits.system.lazy import pd
 from ppl_bandits.types import HostArray, Integers, Name
@@ -32,7 +32,7 @@ def read_arms_and_offers(
     else:
         codes, played = cells.labels(table[arm], decimal, declared)
         last = codes == codes[-1]
-        if declared is None and str(played[codes[-1]]).casefold() == "total" and last.sum() == 1:
+        if declared is None and folded(played[codes[-1]]) == "total" and last.sum() == 1:
             cells.refuse(table[arm], last, "it looks like a row of totals. Delete it.")
     known = [*played, *(declared or ())]
     pool = np.zeros(len(table), int)
@@ -76,7 +76,7 @@ def _pools(
     """Return each row's pool, and the distinct pools as lists of names."""
     hashable = column.map(lambda c: tuple(c) if isinstance(c, list | set | np.ndarray) else c)
     pool, distinct = pd.factorize(hashable, use_na_sentinel=False)
-    spelling = {str(normal_form(name)).casefold(): name for name in known}
+    spelling = {folded(name): name for name in known}
     places = Places.of(known)
     pools = []
     textual = all(isinstance(name, str) for name in known)
@@ -87,7 +87,7 @@ def _pools(
         if not exact:
             parts = cells.names(parts, None if textual else mark)
             parts = [
-                known[place] if place >= 0 else spelling.get(str(name).casefold(), name)
+                known[place] if place >= 0 else spelling.get(folded(name), name)
                 for name, place in zip(parts, places.find(parts), strict=True)
             ]
         pools.append(sorted_names({plain_name(name, "An eligible arm") for name in parts}))
@@ -105,7 +105,7 @@ def _parts(cell: object, spelling: dict[str, Name]) -> Sequence[object]:
     if not isinstance(cell, str):
         return list(cell) if isinstance(cell, tuple) else [cell]
     text = cell.strip()
-    if normal_form(text).casefold() in spelling:
+    if folded(text) in spelling:
         return [text]
     if text.startswith(("[", "(", "{")):
         with contextlib.suppress(ValueError, SyntaxError, TypeError):

@@ -3,6 +3,11 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, cast
 
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ppl_bandits.system.lazy import pd
+
 if TYPE_CHECKING:
     from matplotlib.artist import Artist
     from matplotlib.axes import Axes
@@ -32,6 +37,8 @@ def panels(count: int, columns: int = 3, height: float = 2.6) -> tuple["Figure",
     return figure, [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
 
 
+MAX_ARMS = 25
+"""The most arms that are given to `arm_intervals`."""
 AS_TYPED: dict[str, Any] = {"parse_math": False, "usetex": False}
 """Options that keep a user's text from being read as mathtext."""
 
@@ -45,6 +52,34 @@ def check_type(given: object, kind: type, maker: str) -> None:
 def style(number: int) -> dict[str, Any]:
     """Return the colour of series `number`, and a dash that tells it apart once colours repeat."""
     return {"color": f"C{number % 10}", "linestyle": ("-", "--", ":", "-.")[number // 10 % 4]}
+
+
+def banded_line(
+    ax: "Axes", x: ArrayLike, y: ArrayLike, low: ArrayLike, high: ArrayLike, **look: Any
+) -> "Artist":
+    """Draw a line over a band of its colour, and return the line."""
+    (line,) = ax.plot(x, y, **look)
+    ax.fill_between(x, low, high, color=look["color"], alpha=0.2, linewidth=0)
+    return line
+
+
+def arm_intervals(
+    table: pd.DataFrame, *, middle: str, low: str, high: str, chance: str, mark_zero: bool = False
+) -> tuple["Figure", "Axes", "Axes"]:
+    """Draw some columns of an agent's summary: an interval for each arm, and a chance beside it."""
+    figure, (intervals, chances) = panels(2, height=1 + 0.28 * len(table))
+    places = -np.arange(len(table))
+    if mark_zero:
+        intervals.axvline(0, color="0.6", linewidth=0.8)
+    intervals.hlines(places, table[low], table[high])
+    intervals.plot(table[middle], places, "o")
+    names = [f"{arm} (n = {count:,})" for arm, count in table["count"].items()]
+    intervals.set_yticks(places, names, **AS_TYPED)
+    chances.barh(places, table[chance], height=0.6)
+    chances.set(xlim=(0, 1), yticks=[])
+    for ax in (intervals, chances):
+        ax.set_ylim(0.4 - len(table), 0.6)
+    return figure, intervals, chances
 
 
 def legend(

@@ -7,14 +7,23 @@ import numpy as np
 from ppl_bandits.agent.agent import Agent
 from ppl_bandits.inputs.containers import NameLike
 from ppl_bandits.offline.replay import Replay
-from ppl_bandits.plots.canvas import AS_TYPED, canvas, check_type, legend, panels, style
+from ppl_bandits.plots.canvas import (
+    AS_TYPED,
+    MAX_ARMS,
+    arm_intervals,
+    banded_line,
+    canvas,
+    check_type,
+    legend,
+    panels,
+    style,
+)
 from ppl_bandits.system.lazy import pd
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_MAX_ARMS = 25
 _FEWEST_EVENTS = 20
 
 
@@ -43,22 +52,14 @@ def lift(agent: Agent, baseline: NameLike, **inputs: Any) -> "Figure":
     if baseline is None:
         raise ValueError("baseline must name the arm to compare the others with.")
     table = agent.summary(baseline=baseline, **inputs)
-    table = table[table.index != baseline].nlargest(_MAX_ARMS, "lift")
-    figure, (lifts, chances) = panels(2, height=1 + 0.28 * len(table))
-    places = -np.arange(len(table))
-    lifts.axvline(0, color="0.6", linewidth=0.8)
-    lifts.hlines(places, table["lift_low"], table["lift_high"])
-    lifts.plot(table["lift"], places, "o")
-    lifts.set_yticks(
-        places, [f"{arm} (n = {n:,})" for arm, n in table["count"].items()], **AS_TYPED
+    table = table[table.index != baseline].nlargest(MAX_ARMS, "lift")
+    figure, lifts, chances = arm_intervals(
+        table, middle="lift", low="lift_low", high="lift_high", chance="prob_beats", mark_zero=True
     )
     lifts.set_xlabel(f"Lift in {inputs.get('metric') or 'value'}, with 95% interval", **AS_TYPED)
     lifts.locator_params("x", nbins=5)
-    chances.barh(places, table["prob_beats"], 0.6)
-    chances.set(xlabel="Chance that the lift is above 0", xlim=(0, 1), yticks=[])
+    chances.set_xlabel("Chance that the lift is above 0")
     figure.suptitle(f"Compared with {baseline}", **AS_TYPED)
-    for ax in (lifts, chances):
-        ax.set_ylim(0.4 - len(table), 0.6)
     return figure
 
 
@@ -134,9 +135,11 @@ def learning_curve(replay: Replay, *, ax: "Axes | None" = None) -> "Figure":
     for number, name in enumerate(replay.curve.index.unique("policy")):
         own = replay.curve.loc[name]
         own = own[own["events"] >= min(_FEWEST_EVENTS, own["events"].max())]
-        (lines[name],) = ax.plot(own["events"], own["reward"], **style(number))
-        band = own["reward"] - 1.96 * own["error"], own["reward"] + 1.96 * own["error"]
-        ax.fill_between(own["events"], *band, color=style(number)["color"], alpha=0.2, linewidth=0)
+        mean = own["reward"]
+        half = 1.96 * own["error"]
+        lines[name] = banded_line(
+            ax, own["events"], mean, mean - half, mean + half, **style(number)
+        )
     random = ax.axhline(replay._random_reward, color="0.4", linestyle="--", linewidth=1)
     ax.set(xlabel="Matched events", ylabel="Mean reward so far, with 95% interval")
     ax.margins(x=0)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ppl_bandits.plots.canvas import canvas, check_type, legend, panels, style
+from ppl_bandits.plots.canvas import banded_line, canvas, check_type, legend, panels, style
 from ppl_bandits.policies.theory import lai_robbins as lower_bound
 from ppl_bandits.simulation.result import Result, mean_interval
 from ppl_bandits.system.lazy import pd
@@ -55,8 +55,7 @@ def regret(
     lines = {}
     for number, name in enumerate(result.regret["policy"].values.tolist()):
         mean, low, high = mean_interval(result.regret.values[number])
-        (lines[name],) = ax.plot(steps, mean, label=name, **style(number))
-        ax.fill_between(steps, low, high, color=style(number)["color"], alpha=0.2, linewidth=0)
+        lines[name] = banded_line(ax, steps, mean, low, high, label=name, **style(number))
     if lai_robbins is not None:
         (lines["Lai-Robbins bound"],) = ax.plot(steps, lower_bound(lai_robbins, steps), "k--")
     runs = result.regret.sizes["run"]
@@ -190,15 +189,15 @@ def fidelity(result: Result) -> "Figure":
     lines = {}
     for ax, (measure, title) in zip(axes, titles.items(), strict=True):
         ax.axhline(float("ratio" in measure), color="0.6", linewidth=0.8)
-        for name, values in zip(data["policy"].values.tolist(), data[measure].values, strict=True):
+        floor = data.get(f"floor_{measure}")  # older files have none
+        for number, name in enumerate(data["policy"].values.tolist()):
             look = style(policies.index(name))
-            low, median, high = pd.DataFrame(values).quantile([0.25, 0.5, 0.75]).to_numpy()
-            (lines[name],) = ax.plot(data["step"], median, marker=".", **look)
-            ax.fill_between(data["step"], low, high, color=look["color"], alpha=0.2, linewidth=0)
-        if (floor := data.get(f"floor_{measure}")) is not None:  # older files have none
-            for name, values in zip(data["policy"].values.tolist(), floor.values, strict=True):
-                color = style(policies.index(name))["color"]
-                ax.plot(data["step"], pd.DataFrame(values).median(), ":", color=color, linewidth=1)
+            runs = pd.DataFrame(data[measure].values[number])
+            low, median, high = runs.quantile([0.25, 0.5, 0.75]).to_numpy()
+            lines[name] = banded_line(ax, data["step"], median, low, high, marker=".", **look)
+            if floor is not None:
+                noise = pd.DataFrame(floor.values[number]).median()
+                ax.plot(data["step"], noise, ":", color=look["color"], linewidth=1)
         ax.set(xscale="log", xlabel="Decisions", title=title)
     if "floor_mean_error" in data:
         lines.setdefault("noise floor", axes[0].plot([], [], ":", color="0.3", linewidth=1)[0])
