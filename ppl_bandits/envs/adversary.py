@@ -48,24 +48,30 @@ class Adversary(Environment[World]):
     0.5
     """
 
-    num_arms: int = integer_field("num_arms", 10, 2, 1000)
-    dim: int = integer_field("dim", 10, 1, 4096)
+    num_arms: int = integer_field("num_arms", 10, low=2, high=1000)
+    dim: int = integer_field("dim", 10, high=4096)
     noise: float = number_field("noise", 0.5)
 
     def init(self, key: Key) -> World:
         """Draw the weights and the pool."""
         drawn = unit(random.normal(key, (self.num_arms + 1, self.dim)))
-        return World(drawn[0], drawn[1:], jnp.zeros(self.dim), jnp.eye(self.dim))
+        return World(
+            weights=drawn[0],
+            features=drawn[1:],
+            estimate=jnp.zeros(self.dim),
+            root=jnp.eye(self.dim),
+        )
 
     def offer(self, world: World, step: Array, key: Key) -> tuple[World, Offer]:
         """Offer a pair, in the order of their numbers so that position tells nothing."""
         true = world.features @ world.weights
         believed = world.features @ world.estimate
+        # How much better arm i truly is than arm j, where the fit does not believe so.
         harm = jnp.where(believed[:, None] <= believed, true[:, None] - true, 0.0).clip(0)
         pair = fair_top(key, harm.ravel(), ~jnp.eye(self.num_arms, dtype=bool).ravel())
         arms = jnp.concatenate(jnp.divmod(pair, self.num_arms))
         arms = jnp.stack([arms.min(), arms.max()])
-        return world, Candidates(arms, None, world.features[arms])
+        return world, Candidates(arms, features=world.features[arms])
 
     def value(self, world: World, rows: Rows) -> Array:
         """Return each row's predictor."""
@@ -77,7 +83,9 @@ class Adversary(Environment[World]):
 
     def respond(self, world: World, offer: Offer, choice: Choice, key: Key) -> tuple[World, Batch]:
         """Pay the reward, and learn from it as a ridge regression would."""
-        batch, estimate, root = super().respond(world, offer, choice, key)[1], *world[2:]
+        _, batch = super().respond(world, offer, choice, key)
+        estimate = world.estimate
+        root = world.root
         for x, y in zip(jnp.asarray(batch.rows.features), jnp.asarray(batch.reward), strict=True):
             estimate, root, _ = absorb_row(estimate, root, x, y)
         return world._replace(estimate=estimate, root=root), batch

@@ -91,10 +91,12 @@ class Advertising(Clicks[World]):
         self.targeting = check_number("targeting", targeting, 0, 1, above=True)
         self.base_logit = check_number("base_logit", base_logit, -30, 30)
         self.weight_sd = check_number("weight_sd", weight_sd)
-        self.num_arms = math.prod(sizes[2:])
+        _, _, advertisers, campaigns, ads = sizes
+        self.num_arms = advertisers * campaigns * ads
         table = pd.DataFrame(np.indices(sizes).reshape(len(sizes), -1).T, columns=list(_COLUMNS))
-        table["campaign"] += table["advertiser"] * sizes[3]
-        table["ad"] += table["campaign"] * sizes[4]
+        # Number the campaigns and the ads across all advertisers.
+        table["campaign"] += table["advertiser"] * campaigns
+        table["ad"] += table["campaign"] * ads
         shape = (-1, self.num_arms, len(_TERMS))
         self.features = hash_features(table, _TERMS, num_weights).reshape(shape)
         self.identities = hash_features(table, _TERMS, 2**47).reshape(shape)
@@ -103,18 +105,19 @@ class Advertising(Clicks[World]):
     def init(self, key: Key) -> World:
         """Draw the weights and the targeting."""
         key_weights, key_targeting = random.split(key)
-        logits = self.base_logit + self.weight_sd * random.normal_at(
-            key_weights, self.identities
-        ).sum(-1)
+        weights = random.normal_at(key_weights, self.identities)
+        logits = self.base_logit + self.weight_sd * weights.sum(-1)
         lots = random.uniform(key_targeting, logits.shape)[:, self.campaign]
         eligible = (lots < self.targeting) | (lots == lots.min(-1, keepdims=True))
-        return World(jax.nn.sigmoid(logits), eligible, jnp.zeros((), int))
+        return World(rates=jax.nn.sigmoid(logits), eligible=eligible, context=jnp.zeros((), int))
 
     def offer(self, world: World, step: Array, key: Key) -> tuple[World, Offer]:
         """Draw an impression, and offer the ads that target it."""
         context = random.integer(key, len(self.features))
         offer = Candidates(
-            jnp.arange(self.num_arms), None, self.features[context], world.eligible[context]
+            jnp.arange(self.num_arms),
+            features=self.features[context],
+            eligible=world.eligible[context],
         )
         return world._replace(context=context), offer
 

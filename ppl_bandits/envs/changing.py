@@ -43,7 +43,7 @@ class ChangingItems(Clicks[World]):
     """
 
     num_arms: int = integer_field("num_arms", 10)
-    retire_probability: float = number_field("retire_probability", 1e-3, 1.0)
+    retire_probability: float = number_field("retire_probability", 1e-3, high=1.0)
 
     def _rates(self, key: Key) -> Array:
         shape = jnp.full(self.num_arms, 4.0)

@@ -59,7 +59,8 @@ class Classification(Environment[Array]):
                 f"x and labels need the same length, one label for each row, but x has "
                 f"{sorted(lengths)} rows and labels has shape {np.shape(labels)}."
             )
-        self.codes, arms = pd.factorize(np.asarray(pd.Series(labels).map(normal_form)), sort=True)
+        composed = np.asarray(pd.Series(labels).map(normal_form))
+        self.codes, arms = pd.factorize(composed, sort=True)
         if (self.codes < 0).any():
             raise ValueError(f"The label in row {self.codes.argmin()} is missing. Drop that row.")
         self.arms = tuple(np.asarray(arms).tolist())

@@ -73,7 +73,8 @@ class FromModel(Environment[Latents]):
         context: object = None,
         features: object = None,
     ) -> None:
-        self.num_arms = count = check_num_arms(num_arms)
+        count = check_num_arms(num_arms)
+        self.num_arms = count
         points = None
         if isinstance(features, ConvexSet):
             check_set(features)
@@ -93,7 +94,9 @@ class FromModel(Environment[Latents]):
             return widened(offered)
 
         key = random.key_from_seed(0)
-        self.inputs = inputs = Traced(candidates, key)
+        inputs = Traced(candidates, key)
+        self.inputs = inputs
+        # The model is read on the rows of a few rounds.
         rounds = once(jax.vmap(lambda key: inputs(key).rows), random.key_array(key, 8))
         rows = jax.tree.map(lambda x: np.asarray(x).reshape(-1, *x.shape[2:]), rounds)
         fixed = {
@@ -139,7 +142,10 @@ def _rebuilt(kind: type[FromModel], arguments: bytes) -> FromModel:
 
 def _true_value(name: str, value: object) -> HostArray:
     value = in_numbered_order(name, value)
-    return as_array(name, value) if np.iterable(value) else as_array(name, [value])[0]
+    if np.iterable(value):
+        return as_array(name, value)
+    number: HostArray = as_array(name, [value])[0]
+    return number
 
 
 def _source(name: str, given: object, categories: Categories) -> Callable[[Key], object]:
@@ -148,11 +154,21 @@ def _source(name: str, given: object, categories: Categories) -> Callable[[Key],
         return given.sample
     if isinstance(given, Mapping) and given and all(map(callable, given.values())):
         parts = {column: _source(name, part, categories) for column, part in given.items()}
-        return lambda key: {c: f(random.fold_in(key, i)) for i, (c, f) in enumerate(parts.items())}
+
+        def draw_columns(key: Key) -> dict[object, object]:
+            columns = {}
+            for number, (column, draw) in enumerate(parts.items()):
+                columns[column] = draw(random.fold_in(key, number))
+            return columns
+
+        return draw_columns
     if callable(given):
         draw: Callable[[Key], object] = isolated(given)
         return draw
-    given = in_numbered_order(name, given) if name == "features" else aligned(context=given)[name]
+    if name == "features":
+        given = in_numbered_order(name, given)
+    else:
+        given = aligned(context=given)["context"]
     table = jax.tree.map(np.array, encode(name, given, categories))
     lengths = {len(column) for column in jax.tree.leaves(table)}
     if table is None or name == "features":
@@ -161,4 +177,5 @@ def _source(name: str, given: object, categories: Categories) -> Callable[[Key],
         raise ValueError(
             f"context needs one or more rows of equal length, but has {sorted(lengths)}."
         )
-    return lambda key: take(jax.tree.map(jnp.asarray, table), random.integer(key, min(lengths)))
+    (count,) = lengths
+    return lambda key: take(jax.tree.map(jnp.asarray, table), random.integer(key, count))

@@ -29,8 +29,9 @@ class World(NamedTuple):
 
 def _optional_array(name: str) -> Any:
     def convert(data: object) -> object:
-        kept = data is None or (name == "features" and isinstance(data, ConvexSet))
-        return data if kept else as_array(name, in_numbered_order(name, data)).astype(float)
+        if data is None or (name == "features" and isinstance(data, ConvexSet)):
+            return data
+        return as_array(name, in_numbered_order(name, data)).astype(float)
 
     return eqx.field(default=None, converter=convert)
 
@@ -46,7 +47,7 @@ class _Linear(Environment[World]):
     _: dataclasses.KW_ONLY
     shared: bool = eqx.field(static=True)
     fixed_arms: bool = eqx.field(default=False, static=True)
-    correlation: float = number_field("correlation", 0.0, 1.0)
+    correlation: float = number_field("correlation", 0.0, high=1.0)
     weights: Numbers | None = _optional_array("weights")
     features: Numbers | ConvexSet | None = _optional_array("features")
 
@@ -56,16 +57,19 @@ class _Linear(Environment[World]):
         if not self.shared and (self.fixed_arms or self.features is not None):
             raise ValueError("Arms have features to fix only with shared=True.")
         per_arm = (self.num_arms, self.dim)
-        for name, shape in (("weights", per_arm[self.shared :]), ("features", per_arm)):
-            given = getattr(self, name)
-            if isinstance(given, ConvexSet):
-                check_set(given)
-                given, shape = given.center, (self.dim,)  # noqa: PLW2901
-            if given is not None and given.shape != shape:
-                raise ValueError(
-                    f"With num_arms={self.num_arms}, dim={self.dim} and shared={self.shared}, "
-                    f"{name} must have shape {shape}, but has {given.shape}."
-                )
+        self._check_shape("weights", self.weights, (self.dim,) if self.shared else per_arm)
+        if isinstance(self.features, ConvexSet):
+            check_set(self.features)
+            self._check_shape("features", self.features.center, (self.dim,))
+        else:
+            self._check_shape("features", self.features, per_arm)
+
+    def _check_shape(self, name: str, given: Numbers | None, shape: tuple[int, ...]) -> None:
+        if given is not None and given.shape != shape:
+            raise ValueError(
+                f"With num_arms={self.num_arms}, dim={self.dim} and shared={self.shared}, "
+                f"{name} must have shape {shape}, but has {given.shape}."
+            )
 
     def _inputs(self, key: Key) -> Array:
         """Draw a round's features `[num_arms, dim]`, or its context `[dim]`."""
@@ -95,16 +99,18 @@ class _Linear(Environment[World]):
         if isinstance(world.features, ConvexSet):
             return world, Region(world.features)
         inputs = self._inputs(key) if world.features is None else world.features
-        context, features = (None, inputs) if self.shared else (inputs, None)
-        return world, Candidates(jnp.arange(self.num_arms), context, features)
+        arms = jnp.arange(self.num_arms)
+        if self.shared:
+            return world, Candidates(arms, features=inputs)
+        return world, Candidates(arms, context=inputs)
 
     def value(self, world: World, rows: Rows) -> Array:
         """Return each row's linear predictor."""
-        terms: Array = (
-            jnp.asarray(rows.features) * world.weights
-            if self.shared
-            else jnp.asarray(rows.context) * world.weights[rows.arm]
-        )
+        terms: Array
+        if self.shared:
+            terms = jnp.asarray(rows.features) * world.weights
+        else:
+            terms = jnp.asarray(rows.context) * world.weights[rows.arm]
         return terms.sum(-1)
 
 
@@ -151,11 +157,11 @@ class LinearGaussian(_Linear):
     def reward(self, world: World, rows: Rows, key: Key) -> Array:
         """Add noise to each row's value."""
         shape = rows.arm.shape
-        noise = (
-            12**0.5 * (random.uniform(key, shape) - 0.5)
-            if self.bounded
-            else random.normal(key, shape)
-        )
+        noise: Array
+        if self.bounded:
+            noise = 12**0.5 * (random.uniform(key, shape) - 0.5)  # with a variance of 1
+        else:
+            noise = random.normal(key, shape)
         result: Array = self.value(world, rows) + self.noise * noise
         return result
 

@@ -96,7 +96,9 @@ class Slates(_Wrapper[WorldT]):
         world, one = super().offer(world, step, key)
         assert isinstance(one, Candidates)
         if self.worth is None:
-            return world, Candidates(one.arm, one.context, one.features, one.eligible, self.size)
+            return world, Candidates(
+                one.arm, one.context, one.features, one.eligible, pick=self.size
+            )
         return world, Slate(one, trace_worth(self.worth, one.rows, self.size, self.num_arms))
 
 
@@ -149,7 +151,9 @@ class SideObservations(_Wrapper[WorldT]):
             return after, shown
         seen = self.graph[choice.rows.arm[:, None], offer.arm].any(0) & offer.eligible
         seen = seen.at[choice.position].set(False)
-        rows = take(offer.rows, jnp.nonzero(seen, size=width, fill_value=choice.position[0])[0])
+        # Padding repeats a row that was played, with weight 0.
+        (neighbours,) = jnp.nonzero(seen, size=width, fill_value=choice.position[0])
+        rows = take(offer.rows, neighbours)
         rewards = self.env.reward(world, rows, random.fold_in(key, -1))
         side = Batch(rows, rewards, (jnp.arange(width) < seen.sum()).astype(float))
         return after, jax.tree.map(lambda *parts: jnp.concatenate(parts), shown, side)

@@ -22,14 +22,16 @@ def as_array(name: str, data: object) -> HostArray:
     try:
         array = np.asarray(data)
         if array.dtype == object and array.size and np.ndim(array.flat[0]):  # a column of lists
-            array = np.asarray(data := array.tolist())
+            data = array.tolist()
+            array = np.asarray(data)
     except ValueError as error:
         raise ValueError(f"The rows of {name} differ in length. Pad them to one shape.") from error
     if array.ndim == 0:
         raise ValueError(f"{name} must have one entry for each row, but got {data!r}. Pass a list.")
     kind = array.dtype.kind
     # NumPy rounds long whole numbers that it finds in a list beside fractions.
-    if kind == "O" or (kind == "f" and isinstance(data, list | tuple) and _is_large(array)):
+    may_be_rounded = kind == "f" and isinstance(data, list | tuple) and _is_large(array)
+    if kind == "O" or may_be_rounded:
         array = _from_objects(name, np.asarray(data, object))
     elif kind == "u" and array.size and array.max() >= 2**63:
         raise _too_long(name, array.max())
@@ -69,8 +71,9 @@ def joined_rows(name: str, parts: Sequence[HostArray]) -> HostArray:
 
 
 def _of_one_type(name: str, arrays: Sequence[HostArray]) -> list[HostArray]:
-    mixed = any(array.dtype == float for array in arrays)
-    return [as_floats(name, array) if mixed else array for array in arrays]
+    if any(array.dtype == float for array in arrays):
+        return [as_floats(name, array) for array in arrays]
+    return list(arrays)
 
 
 def _is_large(floats: HostArray) -> bool:
@@ -81,10 +84,12 @@ def _from_objects(name: str, objects: HostArray) -> HostArray:
     cells = [x if type(x) in (int, float) else _number(name, x) for x in objects.flat]
     whole = all(isinstance(cell, int) for cell in cells)
     for cell in cells:
-        if isinstance(cell, int) and abs(cell) > _EXACT:
-            fits = -(2**63) <= cell < 2**63 if whole else abs(cell) < 1e308 and float(cell) == cell
-            if not fits:
-                raise _too_long(name, cell)
+        if not isinstance(cell, int) or abs(cell) <= _EXACT:
+            continue
+        if whole and not -(2**63) <= cell < 2**63:
+            raise _too_long(name, cell)
+        if not whole and not (abs(cell) < 1e308 and float(cell) == cell):
+            raise _too_long(name, cell)
     return np.array(cells, None if whole else float).reshape(objects.shape)
 
 

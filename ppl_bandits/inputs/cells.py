@@ -67,14 +67,23 @@ def _number(cell: object, decimal: str) -> int | float:
         return float(cell)
     text = _tidy(cell)
     digits = text.removesuffix("%").rstrip()
-    if not _NUMBER[decimal].fullmatch(digits) or not any(
-        map(str.isdigit, digits.partition("e")[0])
-    ):
+    if not _NUMBER[decimal].fullmatch(digits):
         return np.nan
-    plain = digits.replace("," if decimal == "." else ".", "").replace(",", ".")
-    if digits == text and (whole := _WHOLE.fullmatch(plain)):
+    mantissa = digits.partition("e")[0]
+    if not any(map(str.isdigit, mantissa)):
+        return np.nan
+    grouping = "," if decimal == "." else "."
+    plain = digits.replace(grouping, "").replace(",", ".")
+    if digits != text:  # a percentage
+        return float(plain) / 100
+    if whole := _WHOLE.fullmatch(plain):
         return int(whole[1])
-    return float(plain) / (100 if digits != text else 1)
+    return float(plain)
+
+
+def _is_number(cell: object, decimal: str) -> bool:
+    number = _number(cell, decimal)
+    return number == number  # only NaN differs from itself, and a huge int fits no float
 
 
 def _typed(column: pd.Series) -> bool:
@@ -85,9 +94,13 @@ def decimal_mark(columns: Iterable[pd.Series], separator: str | None) -> str:
     """Tell from the numbers in `columns` which decimal mark they use, or refuse to guess."""
     unsure = None
     for column in columns:
-        codes, cells = ((), []) if _typed(column) else distinct(column)
+        if _typed(column):
+            continue
+        codes, cells = distinct(column)
         for code, cell in enumerate(cells):
-            text = _tidy(cell).removesuffix("%").rstrip() if isinstance(cell, str) else ""
+            if not isinstance(cell, str):
+                continue
+            text = _tidy(cell).removesuffix("%").rstrip()
             marks = [mark for mark in ".," if _NUMBER[mark].fullmatch(text)]
             if len(marks) == 1:
                 return marks[0]
@@ -95,7 +108,8 @@ def decimal_mark(columns: Iterable[pd.Series], separator: str | None) -> str:
             if unsure is None and _EITHER.fullmatch(text) and ("," in text or separator == ";"):
                 unsure = column, np.equal(codes, code)
     if unsure:
-        refuse(*unsure, "that can be read in two ways. Pass decimal='.' or decimal=','.")
+        column, rows = unsure
+        refuse(column, rows, "that can be read in two ways. Pass decimal='.' or decimal=','.")
     return "."
 
 
@@ -130,7 +144,7 @@ def are_identifiers(column: pd.Series, decimal: str) -> bool:
     """Tell whether numbers must be names: too long for an integer, or like 007 beside 7."""
     if _typed(column) and column.dtype.kind != "u":
         return False
-    cells = distinct(column)[1]
+    _, cells = distinct(column)
     whole = all(isinstance(_number(cell, decimal), int) for cell in cells)
     if not (whole or any(map(_MAY_BE_PADDED.match, map(str, cells)))):
         return False
@@ -154,18 +168,22 @@ def check_are_amounts(column: pd.Series, decimal: str, from_text: bool) -> None:
     fraction = re.compile(rf"\d+\{decimal}\d+")
     spelling: dict[float, str] = {}
     for code, cell in enumerate(cells):
-        if isinstance(cell, str) and fraction.fullmatch(text := cell.strip()):
-            other = spelling.setdefault(_number(text, decimal), text)
-            if other == text:
-                continue
-            fault = (
-                f"as a number it equals {other!r}. If they are names, declare categories="
-                f"{{{column.name!r}: [...]}}. If not, write them alike or pass them as numbers."
-            )
-            if not from_text:
-                refuse(column, codes == code, fault)
-            warnings.warn(f"Column {column.name!r} holds {text!r}: {fault}", stacklevel=2)
-            return
+        if not isinstance(cell, str):
+            continue
+        text = cell.strip()
+        if not fraction.fullmatch(text):
+            continue
+        other = spelling.setdefault(_number(text, decimal), text)
+        if other == text:
+            continue
+        fault = (
+            f"as a number it equals {other!r}. If they are names, declare categories="
+            f"{{{column.name!r}: [...]}}. If not, write them alike or pass them as numbers."
+        )
+        if not from_text:
+            refuse(column, codes == code, fault)
+        warnings.warn(f"Column {column.name!r} holds {text!r}: {fault}", stacklevel=2)
+        return
     if not from_text and len(cells) > 2 and all(isinstance(x, str) and x.isdigit() for x in cells):
         warn_of_amounts(column.name, "digits as text")
 
@@ -174,20 +192,24 @@ def is_numeric(column: pd.Series) -> bool:
     """Tell whether most of a column's first cells are numbers, so that any others are faults."""
     if isinstance(column.dtype, pd.CategoricalDtype):
         return column.dtype.categories.dtype.kind in "biuf"
+    if _typed(column):
+        return True
     cells = [cell for cell in column.iloc[:1000].tolist() if _tidy(cell) not in _MISSING]
-    numeric = [x for x in cells if any(_number(x, mark) == _number(x, mark) for mark in ".,")]
-    mostly = len(numeric) >= len(cells) / 2 or len(set(numeric)) > len({*map(str, cells)}) / 2
-    return _typed(column) or mostly
+    numeric = [cell for cell in cells if _is_number(cell, ".") or _is_number(cell, ",")]
+    most_rows = len(numeric) >= len(cells) / 2
+    most_values = len(set(numeric)) > len(set(map(str, cells))) / 2
+    return most_rows or most_values
 
 
 def check_can_be_levels(column: pd.Series) -> None:
     """Refuse amounts such as $9.99 or 5 kg, and times, which would each become a level."""
     codes, cells = distinct(column)
     first = cells[:1000]
-    for fault, marks in {
+    marks_by_fault: dict[str, Iterable[object]] = {
         "a number with a unit. Remove the units": [_WITH_UNIT.fullmatch(_tidy(x)) for x in first],
         "a time. Pass it as time=, derive a number from it such as the hour": map(is_date, first),
-    }.items():
+    }
+    for fault, marks in marks_by_fault.items():
         found = [code for code, mark in enumerate(marks) if mark]
         if len(found) > len(first) / 2:
             refuse(
@@ -209,7 +231,8 @@ def names(cells: Sequence[object], decimal: str | None) -> list[Name]:
         read = [_number(cell, decimal) for cell in trimmed]
         fractions = {t: x for t, x in zip(trimmed, read, strict=True) if isinstance(x, float)}
         # Versions such as 1.1 and 1.10 are different names.
-        trimmed = read if len(set(fractions.values())) == len(fractions) else trimmed
+        if len(set(fractions.values())) == len(fractions):
+            trimmed = read
     return [
         int(x) if isinstance(x, float) and x.is_integer() else plain_name(x, "A label")
         for x in trimmed
@@ -224,14 +247,17 @@ def labels(
     declared = Places.of(levels or ())
     exact = declared.find(cells)
     blank = np.array([pd.isna(cell) or not str(cell).strip() for cell in cells], bool)
-    if (blank := blank & np.less(exact, 0)).any():
+    blank &= np.less(exact, 0)  # a blank level may have been declared
+    if blank.any():
         refuse(column, blank[codes], "it must not be empty. Fill it in or drop the row.")
     found = names(cells, decimal)
     spelling: dict[str, Name] = {folded(level): level for level in levels or ()}
     for code, (label, place) in enumerate(zip(found, declared.find(found), strict=True)):
         plain = folded(label)
-        if levels is not None and max(exact[code], place) >= 0:
-            found[code] = levels[exact[code] if exact[code] >= 0 else place]
+        # The cell as it stands comes first, and then the name that was read from it.
+        level = exact[code] if exact[code] >= 0 else place
+        if levels is not None and level >= 0:
+            found[code] = levels[level]
             continue
         if levels is None and _NO_VALUE.fullmatch(plain):
             fault = "it looks like a missing value. Fill it in, or list the true names"
@@ -277,8 +303,8 @@ def times(column: pd.Series, decimal: str, dayfirst: bool | None) -> tuple[HostA
                 refuse(column, merged, fault)
         return clock, dated
     codes, cells = distinct(column)
+    remedy = "Pass dayfirst=True or False, or write it as 2024-03-31."
     try:
-        remedy = "Pass dayfirst=True or False, or write it as 2024-03-31."
         return np.array(read_dates(cells, dayfirst, remedy))[codes], True
     except TimeError as error:
         refuse(column, codes == error.place, str(error))

@@ -65,18 +65,24 @@ def check_declared(categories: Categories, **inputs: object) -> None:
 
     Levels may be meant for a column that this model does not take, so only a slip is refused.
     """
-    present = (x if isinstance(x, dict) else [n] for n, x in inputs.items() if x is not None)
-    columns = [column for names in present for column in names]
+    columns: list[Hashable] = []
+    for name, arrays in inputs.items():
+        if isinstance(arrays, dict):
+            columns.extend(arrays)
+        elif arrays is not None:
+            columns.append(name)
     undeclared = {loose(column): column for column in columns if column not in categories}
     # By identity, since `encode` lends a Series the levels of its name.
     used = {id(categories[column]) for column in columns if column in categories}
-    for key in (key for key, levels in categories.items() if undeclared and id(levels) not in used):
+    for key, levels in categories.items():
+        if not undeclared or id(levels) in used:
+            continue
         if loose(key) in undeclared:
             raise ValueError(
                 f"categories declares {key!r}, but the column is called "
                 f"{undeclared[loose(key)]!r}. Spell them alike."
             )
-        if not any(isinstance(as_written(level), str) for level in categories[key]):
+        if not any(isinstance(as_written(level), str) for level in levels):
             warnings.warn(
                 f"categories declares {key!r}, which is none of the columns {columns[:20]}. If "
                 "it means one of them, correct it: numbers are otherwise read as amounts.",
@@ -120,8 +126,10 @@ def encode(name: str, data: object, categories: Categories | None) -> Any:
     data = as_columns(name, data)
     if isinstance(data, pd.Series) and categories and data.name in categories:
         categories.setdefault(name, categories[data.name])  # later values come without the name
+    if data is None:
+        return None
     if not isinstance(data, Mapping | pd.DataFrame):
-        return None if data is None else _column(name, name, data, categories)
+        return _column(name, name, data, categories)
     check_columns(name, data)
     return {
         plain_name(key, "A column's name"): _column(f"{name}[{key!r}]", key, column, categories)
@@ -135,7 +143,10 @@ def as_columns(name: str, data: object) -> Any:
     if isinstance(data, pd.DataFrame) and not data.columns.is_unique:
         raise repeated_columns(name)
     records = isinstance(data, list | tuple) or getattr(data, "dtype", None) == np.dtype(object)
-    if not (records and np.iterable(data) and isinstance(next(iter(data), 0), Mapping | pd.Series)):
+    if not (records and np.iterable(data)):
+        return data
+    first = next(iter(data), None)
+    if not isinstance(first, Mapping | pd.Series):
         return data
     rows = [_named(name, row) for row in data]
     if not isinstance(rows[0], Mapping):
@@ -155,8 +166,9 @@ def _named(name: str, row: object) -> Any:
         return row
     if not row.index.is_unique:
         raise repeated_columns(name)
-    vector = reordering(row.index, pd.RangeIndex(len(row))) is not None
-    return in_numbered_order(name, row).to_numpy() if vector else row.to_dict()
+    if reordering(row.index, pd.RangeIndex(len(row))) is None:
+        return row.to_dict()
+    return in_numbered_order(name, row).to_numpy()
 
 
 def _column(label: str, key: Hashable, column: object, categories: Categories | None) -> HostArray:
@@ -177,17 +189,20 @@ def _column(label: str, key: Hashable, column: object, categories: Categories | 
                     f"declare its levels with categories={{{key!r}: [...]}}."
                 ) from error
             raise
+    return _codes(label, column, known[key])
+
+
+def _codes(label: str, column: object, levels: Levels) -> HostArray:
     values = np.asarray(column, object)
-    codes = known[key].codes
     if not values.ndim:
         raise ValueError(f"{label} must have one entry for each row, but got {column!r}.")
-    found = np.array(codes.find(values.flat), np.int64)
+    found = np.array(levels.codes.find(values.flat), np.int64)
     if found.size and found.min() < 0:
         cell = values.flat[found.argmin()]
-        missing = pd.isna(cell) is True
+        held = "NaN" if pd.isna(cell) is True else repr(cell)
         raise ValueError(
-            f"{label} holds {'NaN' if missing else repr(cell)}, which is not among its declared "
-            f"categories {known[key][:20]}. Map it to one of them."
+            f"{label} holds {held}, which is not among its declared "
+            f"categories {levels[:20]}. Map it to one of them."
         )
     return found.reshape(values.shape)
 
@@ -200,7 +215,10 @@ def decode(name: str, arrays: Columns | None, categories: Categories) -> Any:
     """Undo `encode`."""
 
     def labels(key: Hashable, codes: Numbers) -> Numbers:
-        return np.array(categories[key], object)[codes.astype(int)] if key in categories else codes
+        if key not in categories:
+            return codes
+        names: HostArray = np.array(categories[key], object)[codes.astype(int)]
+        return names
 
     if isinstance(arrays, dict):
         return {key: labels(key, column) for key, column in arrays.items()}
@@ -247,10 +265,8 @@ def has_many_rows(data: object, example: object, lead: int = 0) -> bool:
         return any(has_many_rows(x, example.get(key), lead) for key, x in data.items())
     if data is None or not isinstance(example, np.ndarray):
         return False
-    return bool(
-        (data if isinstance(data, np.ndarray) else np.asarray(data, object)).ndim
-        == example.ndim + lead
-    )
+    array = data if isinstance(data, np.ndarray) else np.asarray(data, object)
+    return bool(array.ndim == example.ndim + lead)
 
 
 def conform(name: str, arrays: Any, example: Any, lead: int = 1) -> Any:
@@ -272,11 +288,10 @@ def conform(name: str, arrays: Any, example: Any, lead: int = 1) -> Any:
         return None
     both = isinstance(arrays, np.ndarray) and isinstance(example, np.ndarray)
     if not both or arrays.shape[lead:] != example.shape[1:]:
-        single = isinstance(arrays, dict) and getattr(example, "ndim", 0) == 1
-        raise ValueError(
-            f"Each row of {name} must be {_form(example, 1)}, but got {_form(arrays, lead)}."
-            + " Pass one column by itself." * single
-        )
+        message = f"Each row of {name} must be {_form(example, 1)}, but got {_form(arrays, lead)}."
+        if isinstance(arrays, dict) and getattr(example, "ndim", 0) == 1:
+            message += " Pass one column by itself."
+        raise ValueError(message)
     if arrays.dtype == example.dtype:
         return arrays
     if example.dtype == float:
@@ -340,14 +355,17 @@ def _arms_as_given(arms: Any) -> Any:
 
 def read_arms(arms: object, categories: Categories) -> tuple[list[Name], Columns | None]:
     """Return the names in a list or a table of arms, and the table's encoded features."""
-    arms = arms if isinstance(arms, range) else _arms_as_given(arms)
+    if not isinstance(arms, range):
+        arms = _arms_as_given(arms)
     features: Columns | None = None
     if isinstance(arms, Table | pd.DataFrame):
         arms, table = split_names(arms)
         columns = encode("features", table, categories)
         features = {name: np.array(x) for name, x in columns.items()} or None
-        count_rows(arms=None if arms is None else np.empty(len(arms)), features=features)
-        arms = range(count_rows(features=features)) if arms is None else arms
+        if arms is None:
+            arms = range(count_rows(features=features))
+        else:
+            count_rows(arms=np.empty(len(arms)), features=features)  # refuses unequal lengths
     names = plain_names(arms, "arms")
     if not names:
         raise ValueError("arms must name at least one arm.")

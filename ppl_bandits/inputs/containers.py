@@ -87,22 +87,25 @@ def listed(name: str, items: Any, limit: int | None = MAX_LISTED) -> list[Any]:
     if not is_list_like(items, allow_sets=False):
         raise ValueError(f"{name} must be a list, in order, but got {items!r}.")
     if limit is None:
-        limit = (
-            len(items) if isinstance(items, Sized) and not isinstance(items, range) else MAX_LISTED
-        )
+        in_memory = isinstance(items, Sized) and not isinstance(items, range)
+        limit = len(items) if in_memory else MAX_LISTED
     if not isinstance(items, Sized):
         items = list(itertools.islice(items, limit + 1))
-    if len(items[: limit + 1] if isinstance(items, range) else items) > limit:
+    elif isinstance(items, range):
+        items = items[: limit + 1]  # a whole range may be too long even for `len`
+    if len(items) > limit:
         raise ValueError(f"{name} has more entries than the limit of {limit:,}. Pass fewer.")
     dates = isinstance(items, np.ndarray) and items.dtype.kind in "mM"  # tolist makes them numbers
-    return list(items.tolist() if hasattr(items, "tolist") and not dates else items)
+    if hasattr(items, "tolist") and not dates:
+        return list(items.tolist())
+    return list(items)
 
 
-def _from_numpy(name: str, array: Any) -> Table | HostArray:
+def _from_numpy(name: str, array: HostArray) -> Table | HostArray:
     if array.dtype.names:
         return Table({key: unwrapped(f"{name}[{key!r}]", array[key]) for key in array.dtype.names})
     if np.ma.is_masked(array):
-        row = np.argwhere(np.atleast_1d(array.mask))[0, 0]
+        row = np.argwhere(np.atleast_1d(np.ma.getmask(array)))[0, 0]
         raise ValueError(
             f"{name} has a masked entry at position {row}, which holds no value. Drop that row or "
             "fill the value in."
@@ -144,12 +147,13 @@ def _from_frame_library(name: str, data: Any) -> object:
 
 def _has_pandas_labels(table: Any) -> bool:
     """Tell whether an Arrow table was made from a DataFrame whose index is not just positions."""
-    return any(
-        index in table.column_names
-        if isinstance(index, str)
-        else (index["start"], index["step"]) != (0, 1)
-        for index in (table.schema.pandas_metadata or {}).get("index_columns", ())
-    )
+    for index in (table.schema.pandas_metadata or {}).get("index_columns", ()):
+        if isinstance(index, str):  # the name of a column; anything else describes a range
+            if index in table.column_names:
+                return True
+        elif index["start"] != 0 or index["step"] != 1:
+            return True
+    return False
 
 
 def _column(column: Any) -> object:

@@ -53,27 +53,33 @@ def hash_features(
         raise ValueError(f"terms must be a list such as ['ad', ('ad', 'site')], but got {terms!r}.")
     indices = []
     for term in terms:
-        listed: Any = term if is_list_like(term) else [term]
-        names = sorted(listed, key=str)
-        row_code = np.zeros(len(frame), np.int64)
-        texts = []
-        for name in names:
-            if list(frame.columns).count(name) != 1:
-                raise ValueError(
-                    f"The table needs one column {name!r}, but has {list(frame.columns)}."
-                )
-            try:
-                codes, values = pd.factorize(frame[name], use_na_sentinel=False)
-            except TypeError as error:
-                raise ValueError(
-                    f"The column {name!r} holds lists or arrays. Give each cell one number or text."
-                ) from error
-            texts.append((str(name), codes, [_text(value) for value in values.tolist()]))
-            row_code = pd.factorize(row_code * len(values) + codes)[0]
-        first = np.unique(row_code, return_index=True)[1]
-        keys = ([[name, text[codes[row]]] for name, codes, text in texts] for row in first)
-        indices.append(np.array([_hash(key) % size for key in keys], np.int64)[row_code])
+        names: Any = term if is_list_like(term) else [term]
+        indices.append(_indices(frame, sorted(names, key=str), size))
     return np.stack(indices, -1)
+
+
+def _indices(frame: pd.DataFrame, names: list[str], size: int) -> Integers:
+    """Return each row's index for a conjunction of columns, hashing each distinct row once."""
+    row_code = np.zeros(len(frame), np.int64)
+    columns = []
+    for name in names:
+        if list(frame.columns).count(name) != 1:
+            raise ValueError(f"The table needs one column {name!r}, but has {list(frame.columns)}.")
+        try:
+            codes, values = pd.factorize(frame[name], use_na_sentinel=False)
+        except TypeError as error:
+            raise ValueError(
+                f"The column {name!r} holds lists or arrays. Give each cell one number or text."
+            ) from error
+        texts = [_text(value) for value in values.tolist()]
+        columns.append((str(name), codes, texts))
+        row_code, _ = pd.factorize(row_code * len(values) + codes)
+    _, first_rows = np.unique(row_code, return_index=True)
+    distinct = []
+    for row in first_rows:
+        key = [[name, texts[codes[row]]] for name, codes, texts in columns]
+        distinct.append(_hash(key) % size)
+    return np.array(distinct, np.int64)[row_code]
 
 
 def _frame(table: object) -> pd.DataFrame:

@@ -55,10 +55,10 @@ def follows(name: str, labels: pd.Index, keys: Sequence[Hashable], what: str) ->
 def check_unlabelled(name: str, data: object) -> None:
     """Raise if `data` has labels, which would be ignored since it is read by position."""
     data = unwrapped(name, data)
-    if isinstance(data, Table) or (
-        isinstance(data, pd.Series | pd.DataFrame)
-        and any(list(axis) != list(range(len(axis))) for axis in data.axes)
-    ):
+    labelled = isinstance(data, Table)
+    if isinstance(data, pd.Series | pd.DataFrame):
+        labelled = any(list(axis) != list(range(len(axis))) for axis in data.axes)
+    if labelled:
         raise ValueError(
             f"{name} is read by position, so its labels would be ignored. Put it in the order of "
             "the arms or features, and pass its .to_numpy()."
@@ -81,8 +81,10 @@ def _each_part(function: Callable[[Any], _Labelled], data: object) -> Any:
 
 def labels_of(data: object) -> pd.Index | None:
     """Return the row labels of an input that is `aligned`, if it has any."""
-    parts = (part for _, part in _parts("", data) if isinstance(part, pd.Series | pd.DataFrame))
-    return next((part.index for part in parts), None)
+    for _, part in _parts("", data):
+        if isinstance(part, pd.Series | pd.DataFrame):
+            return part.index
+    return None
 
 
 def reordering(labels: pd.Index, wanted: pd.Index) -> NDArray[np.intp] | None:
@@ -104,7 +106,9 @@ def matching(name: str, labels: pd.Index, other: str, wanted: pd.Index) -> NDArr
     order = reordering(labels, wanted)
     fresh = is_default(labels) or is_default(wanted)
     if order is not None and fresh:
-        raise _either_way(name, other) if is_default(labels) else _either_way(other, name)
+        if is_default(labels):
+            raise _either_way(name, other)
+        raise _either_way(other, name)
     if order is None and not (fresh and are_row_numbers(labels) and are_row_numbers(wanted)):
         raise ValueError(
             f"The rows of {other} and {name} have different labels, {_some(wanted)} and "
@@ -127,7 +131,8 @@ def aligned(**given: object) -> dict[str, Any]:
     if not moved:
         return given
     for name, part in parts.items():
-        if is_default(labels[name]) if name in labels else np.iterable(part):
+        by_position = is_default(labels[name]) if name in labels else np.iterable(part)
+        if by_position:
             raise ValueError(
                 f"The rows of {first} and {moved[0]} are labelled in different orders, and {name} "
                 "has no labels to tell which it follows. Put them in one order."
@@ -181,7 +186,9 @@ def check_not_by_arm(arm: Any, others: Mapping[str, object]) -> None:
         names = list(arm)
         own = set(labels)
         textual = all(isinstance(label, str) for label in own)
-        if list(labels) != names and (own >= set(names) if textual else own == set(names)):
+        # Numbers may be mere row numbers, so they must be exactly the arms.
+        by_arm = own >= set(names) if textual else own == set(names)
+        if by_arm and list(labels) != names:
             raise ValueError(
                 f"{name} is labelled by arm, in another order than arm lists them. Pass "
                 f"{name}.loc[arm]. {BY_POSITION}"
@@ -200,4 +207,6 @@ def in_numbered_order(name: str, data: object) -> Any:
 
 def _some(names: pd.Index | Sequence[Hashable]) -> str:
     shown = [repr(x.item() if isinstance(x, np.generic) else x) for x in names[:5]]
-    return f"[{', '.join(shown + ['...'] * (len(names) > 5))}]"
+    if len(names) > 5:
+        shown.append("...")
+    return f"[{', '.join(shown)}]"

@@ -130,6 +130,7 @@ class Places(dict[object, int]):
         if -1 not in places:
             return places
         taken = set(places)
+        # Text is paired only with a number, so each key also says which its place holds.
         free: dict[tuple[bool, Name], list[int]] = {}
         lost: dict[tuple[bool, Name], list[int]] = {}
         for name, place in self.items():

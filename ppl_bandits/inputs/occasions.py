@@ -52,12 +52,13 @@ def read_occasions(weight: object, trials: object, reward: Columns, **inputs: ob
     given = {"weight": weight, "trials": trials}
     arrays = {name: _numbers(name, x) for name, x in given.items() if x is not None}
     columns = {name: x for name, x in arrays.items() if x.ndim}
-    count = count_rows(**dict(sorted({"reward": reward, **inputs}.items())), **columns)
+    encoded = dict(sorted({"reward": reward, **inputs}.items()))
+    count = count_rows(**encoded, **columns)
     weight = np.full(count, arrays.get("weight", 1.0))
     if trials is not None:
         trials = np.full(count, arrays["trials"])
         reward = jax.tree.map(lambda total: _totals(total, trials), reward)
-    occasions = Occasions(np.arange(count), reward, weight, trials)
+    occasions = Occasions(row=np.arange(count), reward=reward, weight=weight, trials=trials)
     with np.errstate(over="ignore"):
         if np.isinf(occasions.counts.sum()):
             raise ValueError("The weights add up to more than a float can hold. Scale them down.")
@@ -72,17 +73,24 @@ def _numbers(name: str, given: object) -> Floats:
             f"{name} must be one number, or one for each row, but has shape {array.shape}. Pass "
             "a single column."
         )
-    whole = name == "trials"
-    if (bad := (array < 0) | (whole & (array % 1 != 0))).any():
+    bad = array < 0
+    if name == "trials":
+        bad |= array % 1 != 0
+        rule = "a whole number that is not negative"
+        fix = "Correct it, or pass a fraction as weight="
+    else:
+        rule = "0 or more"
+        fix = "Use 0 to leave a row out"
+    if bad.any():
         where = f"row {bad.argmax()} holds" if column else "is"
-        rule = "a whole number that is not negative" if whole else "0 or more"
-        fix = "Correct it, or pass a fraction as weight=" if whole else "Use 0 to leave a row out"
         raise ValueError(f"{name} must be {rule}, but {where} {array[bad.argmax()]}. {fix}.")
     return array if column else array.reshape(())
 
 
 def _totals(reward: HostArray, trials: HostArray) -> Floats:
-    if (bad := (trials == 0) & reward.any(tuple(range(1, reward.ndim)))).any():
+    nonzero = reward.any(axis=tuple(range(1, reward.ndim)))
+    bad = (trials == 0) & nonzero
+    if bad.any():
         row = bad.argmax()
         raise ValueError(
             f"The reward {reward[row].tolist()} in row {row} is the total of 0 trials, so it must "

@@ -37,8 +37,11 @@ _ISO = re.compile(
 _FIGURES = re.compile(r"\d{1,4}([./-]) ?\d{1,2}\1 ?\d{1,4}")
 _NO_CLOCK = re.compile(r"\d\.\d\d?(?!\d)|\s\d{1,2},\d\d?$")
 _BARE_OFFSET = re.compile(r"[^:]*[-+\u2212]\d\d?:\d\d|[^:]*(\+|\s-)\d{2,4}")
-_NAMED_MONTH = re.compile(r"(?i)(?<!\d)(\d\d?)([-/])[a-z]{3,9}\2(\d\d)(?!\d)")
-_NUMBERED = re.compile(r"(?<![\d./-])(\d{1,2})([./-]) ?(\d{1,2})\2 ?(\d{4}|\d\d)(?![\d/-]|\.\d)")
+_NAMED_MONTH = re.compile(r"(?i)(?<!\d)(?P<first>\d\d?)([-/])[a-z]{3,9}\2(?P<last>\d\d)(?!\d)")
+_NUMBERED = re.compile(
+    r"(?<![\d./-])(?P<first>\d{1,2})(?P<mark>[./-]) ?(?P<second>\d{1,2})(?P=mark) ?"
+    r"(?P<last>\d{4}|\d\d)(?![\d/-]|\.\d)"
+)
 _YEAR_FIRST = re.compile(r"(?<!\d)\d{4}[./-] ?\d{1,2}[./-] ?\d|(?<!\d)\d{8}(?!\d)")
 _ZONE_LEFT = re.compile(r"(?i)(GMT|UTC?|[ap]m)\s*[-+\u2212]\s*\d")
 _DEFAULTS = dt.datetime(2000, 1, 1), dt.datetime(2004, 3, 1)
@@ -57,15 +60,25 @@ def read_dates(cells: Sequence[object], dayfirst: bool | None, remedy: str) -> l
 
     Raises `TimeError` rather than guess. `remedy` says how to settle the order of day and month.
     """
-    found: list[Any] = [_typed(cell) for cell in cells]
-    written = {place: _split(cells[place]) for place, x in enumerate(found) if x is None}
-    dates = {date: place for place, (date, _) in reversed(written.items())}
+    found = []
+    written: dict[int, tuple[str, float]] = {}
+    dates: dict[str, int] = {}  # the first place of each text
+    for place, cell in enumerate(cells):
+        moment = _typed(cell)
+        if moment is None:
+            date, clock = _split(cell)
+            written[place] = date, clock
+            dates.setdefault(date, place)
+            moment = math.nan
+        found.append(moment)
+    if not written:
+        return found
     if not dayfirst:
         _check_year_is_last(dates, remedy)
-    order = _day_comes_first(dict(reversed(dates.items())), dayfirst, remedy) if dates else False
+    dayfirst = _day_comes_first(dates, dayfirst, remedy)
     for place, (date, clock) in written.items():
-        found[place] = _date(date, order) + clock
-        if _NO_CLOCK.search(_FIGURES.sub("", date, 1)):
+        found[place] = _date(date, dayfirst) + clock
+        if _NO_CLOCK.search(_FIGURES.sub("", date, count=1)):
             raise TimeError(place, "its time of day is not clear. Write it as 14:05.")
         if math.isnan(found[place]):
             raise TimeError(place, _ZONE if _names_a_zone(date) else _NO_TIME)
@@ -109,10 +122,13 @@ def _split(cell: object) -> tuple[str, float]:
     valid = hour <= (12 if half else 23) and minute < 60 and second < 60
     if half:
         hour = hour % 12 + 12 * (half.lower() == "p")
-    ahead = (60 * int(zone_hours or 0) + int(zone_minutes or 0)) * (1 if sign == "+" else -1)
+    ahead = 60 * int(zone_hours or 0) + int(zone_minutes or 0)  # minutes, of UTC
+    if sign != "+":
+        ahead = -ahead
     date = f"{text[: clock.start()]} {text[clock.end() :]}".strip(" ,-")
-    since = 60 * (60 * hour + minute - ahead) + second
-    return date, since if valid and abs(ahead) < 24 * 60 else math.nan
+    if not valid or abs(ahead) >= 24 * 60:
+        return date, math.nan
+    return date, 60 * (60 * hour + minute - ahead) + second
 
 
 @functools.lru_cache(maxsize=4096)
@@ -122,6 +138,7 @@ def _date(text: str, dayfirst: bool) -> float:
         return math.nan
     order = dayfirst and not _YEAR_FIRST.search(text)
     try:
+        # A year or month that the text lacks comes from the default, so the two then differ.
         one, other = (
             parser.parse(text, default=default, dayfirst=order, tzinfos=_only_utc)
             for default in _DEFAULTS
@@ -140,16 +157,17 @@ def _only_utc(name: str | None, offset: int | None) -> dt.tzinfo:
 def _day_comes_first(dates: dict[str, int], dayfirst: bool | None, remedy: str) -> bool:
     """Settle the order of dates in figures. `dates` gives the first place of each text."""
     matches = {place: m for date, place in dates.items() if (m := _NUMBERED.search(date))}
-    day_first = [place for place, m in matches.items() if int(m[1]) > 12]
-    month_first = [place for place, m in matches.items() if int(m[3]) > 12]
+    day_first = [place for place, m in matches.items() if int(m["first"]) > 12]
+    month_first = [place for place, m in matches.items() if int(m["second"]) > 12]
     if dayfirst is not None:
-        if wrong := month_first if dayfirst else day_first:
+        wrong = month_first if dayfirst else day_first
+        if wrong:
             raise TimeError(
                 min(wrong), f"that is no date with dayfirst={dayfirst}. Correct one of them."
             )
         return dayfirst
     # With points, as in 13.03.24, the day comes first wherever they are used.
-    loose = {place: m for place, m in matches.items() if m[2] != "."}
+    loose = {place: m for place, m in matches.items() if m["mark"] != "."}
     if loose and not month_first and all(_year_may_lead(m) for m in loose.values()):
         raise TimeError(min(loose), f"the year could be first or last. {remedy}")
     if day_first and month_first:
@@ -158,7 +176,8 @@ def _day_comes_first(dates: dict[str, int], dayfirst: bool | None, remedy: str) 
         )
     if day_first or month_first:
         return bool(day_first)
-    if unsure := [place for place, m in loose.items() if int(m[1]) != int(m[3])]:
+    unsure = [place for place, m in loose.items() if int(m["first"]) != int(m["second"])]
+    if unsure:
         raise TimeError(min(unsure), f"the day and month could be either way. {remedy}")
     return bool(matches)
 
@@ -166,15 +185,19 @@ def _day_comes_first(dates: dict[str, int], dayfirst: bool | None, remedy: str) 
 def _check_year_is_last(dates: dict[str, int], remedy: str) -> None:
     """Refuse dates like 24-Mar-13, unless they show that the day leads, as by varying more."""
     matches = {place: m for date, place in dates.items() if (m := _NAMED_MONTH.search(date))}
-    first, last = ({m[part] for m in matches.values()} for part in (1, 3))
-    unsure = [place for place, m in matches.items() if m[1] != m[3] and int(m[1]) <= 31]
+    first = {m["first"] for m in matches.values()}
+    last = {m["last"] for m in matches.values()}
+    unsure = [
+        place for place, m in matches.items() if m["first"] != m["last"] and int(m["first"]) <= 31
+    ]
     if unsure and len(first) <= len(last) and all(map(_year_may_lead, matches.values())):
         remedy = remedy.replace(" or False", "")  # the month cannot lead
         raise TimeError(min(unsure), f"the year could be first or last. {remedy}")
 
 
 def _year_may_lead(match: re.Match[str]) -> bool:
-    first, *_, last = match.groups()
+    first = match["first"]
+    last = match["last"]
     return len(first) == len(last) == 2 and 1 <= int(last) <= 31
 
 
@@ -182,7 +205,7 @@ def is_date(cell: object) -> bool:
     """Tell whether a cell is a date with a day, in whatever order and zone."""
     if not isinstance(cell, str):
         return isinstance(cell, dt.date | np.datetime64)
-    date = _split(cell)[0]
+    date, _ = _split(cell)
     figures = len(re.findall(r"\d+", date)) + bool(re.search("[A-Za-z]{3}", date))
     if figures < 3:
         return False
@@ -204,9 +227,12 @@ def seconds(time: object) -> tuple[float, bool]:
         time = pd.Timedelta(time).total_seconds()
     if _is_number(time) and math.isfinite(time):
         return float(time), False
-    moment = dt.datetime.now(dt.UTC) if isinstance(time, str) and time in ("now", "today") else time
+    moment = time
+    if isinstance(time, str) and time in ("now", "today"):
+        moment = dt.datetime.now(dt.UTC)
     try:
-        return read_dates([moment], None, "Write it as 2024-03-31, or pass a datetime.")[0], True
+        (since,) = read_dates([moment], None, "Write it as 2024-03-31, or pass a datetime.")
+        return since, True
     except TimeError as error:
         raise ValueError(f"time must be a number or a date, but got {time!r}: {error}") from None
 

@@ -14,6 +14,8 @@ from ppl_bandits.logs.log import Offers, exact_column
 from ppl_bandits.system.lazy import pd
 from ppl_bandits.types import HostArray, Integers, Name
 
+_SPACE_OUTSIDE_QUOTES = r"\s+(?=(?:[^']*'[^']*')*[^']*$)"
+
 
 def read_arms_and_offers(
     table: pd.DataFrame,
@@ -43,15 +45,16 @@ def read_arms_and_offers(
     places = Places.of(arms)
     chosen = np.array(places.find(played))[codes]
     offers = Offers.of(pool, [places.find(names) for names in pools or [arms]])
-    if not (allowed := offers.places(chosen) >= 0).all():
+    allowed = offers.places(chosen) >= 0
+    if not allowed.all():
         cells.refuse(table[arm], ~allowed, f"that arm is not listed in the row's {eligible!r}.")
     return arms, chosen, offers
 
 
 def _exact_names(shown: pd.Series, exact: pd.Series) -> tuple[HostArray, list[Name]]:
     """Read the names that `Log.to_frame` spells out, and check that they were not edited apart."""
-    (codes, texts) = cells.distinct(exact)
-    (shown_codes, seen) = cells.distinct(shown)
+    codes, texts = cells.distinct(exact)
+    shown_codes, seen = cells.distinct(shown)
     fault = f"it does not spell the row's {shown.name!r}. Correct it, or drop this column."
     names = []
     for code, text in enumerate(texts):
@@ -61,13 +64,16 @@ def _exact_names(shown: pd.Series, exact: pd.Series) -> tuple[HostArray, list[Na
         except (TypeError, ValueError):
             cells.refuse(exact, codes == code, fault)
     for code, other in np.unique(np.stack([codes, shown_codes], 1), axis=0).tolist():
-        name, cell = (
-            as_written(re.sub(r"\s", "", str(x)).replace(",", ".").casefold())
-            for x in (names[code], seen[other])
-        )
+        name = _blurred(names[code])
+        cell = _blurred(seen[other])
         if name != cell and not pd.isna(seen[other]):
             cells.refuse(exact, (codes == code) & (shown_codes == other), fault)
     return codes, names
+
+
+def _blurred(name: object) -> Name:
+    """Return what is sure to be left of a name after any spreadsheet has saved it."""
+    return as_written(re.sub(r"\s", "", str(name)).replace(",", ".").casefold())
 
 
 def _pools(
@@ -76,12 +82,12 @@ def _pools(
     """Return each row's pool, and the distinct pools as lists of names."""
     hashable = column.map(lambda c: tuple(c) if isinstance(c, list | set | np.ndarray) else c)
     pool, distinct = pd.factorize(hashable, use_na_sentinel=False)
-    spelling = {folded(name): name for name in known}
+    spelling = {} if exact else {folded(name): name for name in known}
     places = Places.of(known)
     pools = []
     textual = all(isinstance(name, str) for name in known)
     for code, cell in enumerate(distinct):
-        parts = [] if pd.isna(cell) is True else _parts(cell, {} if exact else spelling)
+        parts = [] if pd.isna(cell) is True else _parts(cell, spelling)
         if not parts:
             cells.refuse(column, pool == code, "it must list at least one eligible arm.")
         if not exact:
@@ -113,5 +119,5 @@ def _parts(cell: object, spelling: dict[str, Name]) -> Sequence[object]:
             if "," in text or repr(items) == text:  # Python would join NumPy's ['a' 'b']
                 return items
         text = text[1:-1]
-    separator = next((re.escape(s) for s in "|;," if s in text), r"\s+(?=(?:[^']*'[^']*')*[^']*$)")
+    separator = next((re.escape(mark) for mark in "|;," if mark in text), _SPACE_OUTSIDE_QUOTES)
     return [part.strip().strip("'\"") for part in re.split(separator, text) if part.strip()]

@@ -43,9 +43,17 @@ class Offers:
         """Pad lists of arms, and of their features."""
         sizes = np.array([len(arms) for arms in pools])
         eligible = np.arange(sizes.max()) < sizes[:, None]
-        index = (sizes.cumsum() - sizes)[:, None] + np.arange(sizes.max()) * eligible
-        joined = jax.tree.map(lambda *parts: np.concatenate(parts), *features) if features else None
-        return cls(np.asarray(pool), np.concatenate(pools)[index], eligible, take(joined, index))
+        starts = sizes.cumsum() - sizes
+        index = starts[:, None] + np.arange(sizes.max()) * eligible
+        joined = None
+        if features:
+            joined = jax.tree.map(lambda *parts: np.concatenate(parts), *features)
+        return cls(
+            pool=np.asarray(pool),
+            arm=np.concatenate(pools)[index],
+            eligible=eligible,
+            features=take(joined, index),
+        )
 
     def with_features(self, by_arm: Columns | None) -> "Offers":
         """Give every candidate its arm's fixed features."""
@@ -53,6 +61,7 @@ class Offers:
 
     def places(self, arm: Integers) -> Integers:
         """Return the place of each row's `arm` among its candidates, or -1 if it is not there."""
+        # One number stands for each pair of a pool and an arm, so that one search finds all.
         stride = max(self.arm.max(), arm.max()) + 1
         keys = (np.arange(len(self.arm))[:, None] * stride + self.arm).ravel()
         order = np.argsort(keys, kind="stable")
@@ -139,26 +148,32 @@ class Log:
             columns["reward"] = self._batch.reward
         if self._propensity is not None:
             columns["propensity"] = self._propensity
-        if self._time is not None:
-            time = self._time
-            columns["time"] = (
-                pd.to_datetime(time, unit="s", utc=True).round("us") if self._dated else time
-            )
+        if self._time is not None and self._dated:
+            columns["time"] = pd.to_datetime(self._time, unit="s", utc=True).round("us")
+        elif self._time is not None:
+            columns["time"] = self._time
         if (offers.sizes < len(names)).any():
             pools = [names[a[e]].tolist() for a, e in zip(offers.arm, offers.eligible, strict=True)]
             columns["eligible"] = [pools[pool] for pool in offers.pool]
-        several = self._batch.reward if isinstance(self._batch.reward, dict) else None
-        parts = {n: decode(n, getattr(rows, n), self.categories) for n in ("context", "features")}
-        for name, inputs in ({"reward": several} | parts).items():
-            for key, x in inputs.items() if isinstance(inputs, dict) else [(name, inputs)]:
-                label = f"{name}_{key}" if key in columns else key
-                if x is not None and x.ndim == 1:
-                    columns[label] = x
-                elif x is not None:
-                    columns |= {
-                        f"{label}_{i}": part for i, part in enumerate(x.reshape(len(x), -1).T)
-                    }
+        if isinstance(self._batch.reward, dict):
+            _add_columns(columns, "reward", self._batch.reward)
+        _add_columns(columns, "context", decode("context", rows.context, self.categories))
+        _add_columns(columns, "features", decode("features", rows.features, self.categories))
         return pd.DataFrame(columns)
+
+
+def _add_columns(columns: dict[str, object], name: str, arrays: Columns | None) -> None:
+    """Add a column for each number in a row of `arrays`."""
+    if arrays is None:
+        return
+    named = arrays if isinstance(arrays, dict) else {name: arrays}
+    for key, array in named.items():
+        label = f"{name}_{key}" if key in columns else key
+        if array.ndim == 1:
+            columns[label] = array
+            continue
+        for place, part in enumerate(array.reshape(len(array), -1).T):
+            columns[f"{label}_{place}"] = part
 
 
 def exact_column(arm: Hashable) -> str:

@@ -96,7 +96,8 @@ def read_log(
     if not rewards:
         raise ValueError("reward must name at least one column.")
     constant = _constant_propensity(propensity, source)
-    amounts = [*([] if constant else [propensity]), *rewards, *contexts, *described]
+    propensity_column: Any = None if constant else propensity
+    amounts = [propensity_column, *rewards, *contexts, *described]
     wanted: list[Hashable] = [
         name for name in dict.fromkeys([arm, *amounts, time, eligible]) if name is not None
     ]
@@ -115,7 +116,9 @@ def read_log(
 
     if by_arm:
         fixed = _inputs(_arms_rows(features, arm, arms), mark, None, levels)
-        own = fixed and {name: x[chosen] for name, x in fixed.items()}  # in the user's order
+        own = None
+        if fixed is not None:
+            own = {name: x[chosen] for name, x in fixed.items()}  # in the user's order
     else:
         own = _inputs(table[described], mark, as_text, levels)
         fixed = _fixed_features(own, chosen, len(arms))
@@ -124,17 +127,26 @@ def read_log(
     }
     occasions = _inputs(table[contexts], mark, as_text, levels)
     rows = unit_rows(chosen, occasions, own, earned if several else earned[reward])
-    chances = np.full(len(table), constant) if constant else None
-    if propensity is not None and not constant:
-        name: Any = propensity
-        column = table[name]
-        chances = _floats(column, mark)
-        if (bad := (chances <= 0) | (chances > 1)).any():
-            cells.refuse(column, bad, "a propensity must be above 0 and at most 1.")
-    clock, dated = (None, False) if time is None else cells.times(table[time], mark, dayfirst)
+    chances = None
+    if constant:
+        chances = np.full(len(table), constant)
+    elif propensity_column is not None:
+        chances = _propensities(table[propensity_column], mark)
+    clock = None
+    dated = False
+    if time is not None:
+        clock, dated = cells.times(table[time], mark, dayfirst)
     unlabelled = separator or (is_default(table.index) and not isinstance(source, pd.DataFrame))
-    labels = None if unlabelled else table.index
-    return Log(arms, levels, rows, offers.with_features(fixed), chances, clock, dated, labels)
+    return Log(
+        arms=arms,
+        categories=levels,
+        _batch=rows,
+        _offers=offers.with_features(fixed),
+        _propensity=chances,
+        _time=clock,
+        _dated=dated,
+        _labels=None if unlabelled else table.index,
+    )
 
 
 def _listed(columns: object, what: str) -> list[Name]:
@@ -152,6 +164,14 @@ def _constant_propensity(propensity: object, source: object) -> float | None:
     if named or not isinstance(propensity, numbers.Real):
         return None
     return check_number("propensity", propensity, 0, 1, above=True)
+
+
+def _propensities(column: pd.Series, mark: str) -> Floats:
+    chances = _floats(column, mark)
+    bad = (chances <= 0) | (chances > 1)
+    if bad.any():
+        cells.refuse(column, bad, "a propensity must be above 0 and at most 1.")
+    return chances
 
 
 def _floats(column: pd.Series, mark: str) -> Floats:
@@ -183,7 +203,7 @@ def _inputs(
             if cells.is_numeric(column) and not cells.are_identifiers(column, mark):
                 arrays[name] = cells.numbers(column, mark)
                 check_numeric_levels(name, column.dtype)
-                cells.check_are_amounts(column, mark, as_text is not None)
+                cells.check_are_amounts(column, mark, from_text=as_text is not None)
                 continue
             if isinstance(column.dtype, pd.CategoricalDtype):
                 levels[name] = Levels.of(name, column.dtype)
@@ -202,4 +222,5 @@ def _fixed_features(
     played, first = np.unique(chosen, return_index=True)
     if own is None or len(played) < num_arms:
         return None
-    return take(own, first) if all((x[first][chosen] == x).all() for x in own.values()) else None
+    constant = all((x[first][chosen] == x).all() for x in own.values())
+    return take(own, first) if constant else None

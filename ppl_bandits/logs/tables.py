@@ -8,7 +8,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ppl_bandits.inputs.names import loose
 from ppl_bandits.system.lazy import pd
@@ -30,7 +30,8 @@ def _places(header: Sequence[Hashable], wanted: list[Hashable]) -> list[int]:
     places = []
     for name in wanted:
         found = [i for i, cell in enumerate(header) if cell == name]
-        found = found or [i for i, cell in enumerate(header) if loose(cell) == loose(name)]
+        if not found:
+            found = [i for i, cell in enumerate(header) if loose(cell) == loose(name)]
         if len(found) != 1:
             fault = "no column" if not found else f"{len(found)} columns"
             raise ValueError(
@@ -44,7 +45,9 @@ def _places(header: Sequence[Hashable], wanted: list[Hashable]) -> list[int]:
 def _present(
     header: Sequence[Hashable], wanted: list[Hashable], optional: Hashable
 ) -> list[Hashable]:
-    return [*wanted, optional] if optional not in wanted and optional in header else wanted
+    if optional in header and optional not in wanted:
+        return [*wanted, optional]
+    return wanted
 
 
 def read_columns(
@@ -77,6 +80,29 @@ def read_columns(
     return table.iloc[:, _places(list(table.columns), wanted)].set_axis(wanted, axis=1), None
 
 
+class _Header(NamedTuple):
+    line: int
+    separator: str
+    cells: list[str]
+
+
+def _find_header(lines: list[str], wanted: list[Hashable]) -> _Header:
+    """Return the first line, split in any way, that holds the most of the wanted names."""
+    candidates = []
+    for separator in _SEPARATORS:
+        rows = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+        candidates += [_Header(line, separator, cells) for line, cells in enumerate(rows)]
+    if not candidates:
+        raise pd.errors.EmptyDataError("it is empty.")
+    names = set(map(loose, wanted))
+
+    def merit(header: _Header) -> tuple[int, bool]:
+        found = names.intersection(map(loose, header.cells))
+        return len(found), len(header.cells) > 1
+
+    return max(sorted(candidates), key=merit)
+
+
 def _read_text(
     path: str, wanted: list[Hashable], optional: Hashable, encoding: str
 ) -> tuple[pd.DataFrame, str]:
@@ -90,19 +116,7 @@ def _read_text(
     lines = pd.read_csv(
         path, sep="\x1f", names=[0], quoting=csv.QUOTE_NONE, nrows=_HEADER_WITHIN, **as_text
     )[0]
-    names = set(map(loose, wanted))
-    splits = sorted(
-        (number, separator, cells)
-        for separator in _SEPARATORS
-        for number, cells in enumerate(
-            csv.reader(lines, delimiter=separator, skipinitialspace=True)
-        )
-    )
-    if not splits:
-        raise pd.errors.EmptyDataError("it is empty.")
-    skipped, separator, header = max(
-        splits, key=lambda s: (len(names & set(map(loose, s[2]))), len(s[2]) > 1)
-    )
+    skipped, separator, header = _find_header(lines.tolist(), wanted)
     wanted = _present(header, wanted, optional)
     places = _places(header, wanted)
     parts = []
@@ -118,7 +132,8 @@ def _read_text(
     ) as chunks:
         for chunk in chunks:
             chunk.index += skipped + 1
-            if (surplus := chunk[len(header)].str.strip() != "").any():
+            surplus = chunk[len(header)].str.strip() != ""
+            if surplus.any():
                 raise ValueError(
                     f"Row {surplus.idxmax()} has more cells than the header. Put quotes around "
                     f"any value that holds {separator!r}."
@@ -138,7 +153,8 @@ def _check_quotes(chunk: pd.DataFrame, separator: str) -> None:
     for _, column in chunk.items():
         if "\n" in "".join(column.tolist()):
             broken = column[column.str.contains("\n")]
-            if (long := broken.str.count(re.escape(separator)) >= chunk.shape[1] - 2).any():
+            long = broken.str.count(re.escape(separator)) >= chunk.shape[1] - 2
+            if long.any():
                 raise ValueError(
                     f"Row {long.idxmax()} has a quoted cell that runs on over what look like "
                     "other rows. Remove the stray quote, or if it is meant, pass a DataFrame."

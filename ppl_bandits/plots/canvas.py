@@ -1,5 +1,6 @@
 """What all plots share."""
 
+import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, cast
 
@@ -20,7 +21,7 @@ def canvas(ax: "Axes | None") -> tuple["Figure", "Axes"]:
     if ax is None:
         import matplotlib.pyplot as plt
 
-        ax = plt.subplots(figsize=(7, 4.2), layout="constrained")[1]
+        _, ax = plt.subplots(figsize=(7, 4.2), layout="constrained")
     figure = ax.get_figure(root=True)
     assert figure is not None
     return figure, ax
@@ -31,7 +32,7 @@ def panels(count: int, columns: int = 3, height: float = 2.6) -> tuple["Figure",
     import matplotlib.pyplot as plt
 
     columns = min(columns, count)
-    rows = -(-count // columns)
+    rows = math.ceil(count / columns)
     size = max(3.4 * columns, 5.5), height * rows + 0.8
     figure = plt.figure(figsize=size, layout="constrained")
     return figure, [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
@@ -51,7 +52,9 @@ def check_type(given: object, kind: type, maker: str) -> None:
 
 def style(number: int) -> dict[str, Any]:
     """Return the colour of series `number`, and a dash that tells it apart once colours repeat."""
-    return {"color": f"C{number % 10}", "linestyle": ("-", "--", ":", "-.")[number // 10 % 4]}
+    dashes = ("-", "--", ":", "-.")
+    lap, colour = divmod(number, 10)
+    return {"color": f"C{colour}", "linestyle": dashes[lap % len(dashes)]}
 
 
 def banded_line(

@@ -1,6 +1,6 @@
 """The plot of a check of the model."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -47,7 +47,6 @@ def predictive(report: ModelCheck) -> "Figure":
     if not report._findings:
         raise ValueError(f"There is nothing to plot. {report!r}")
     monitor = report._monitor
-    names = report._names
     worst = report.table.groupby("site", sort=False)["p_value"].min().nsmallest(_MAX_SITES)
     sites = [site for site in report._findings if site in worst.index]
     kinds = [
@@ -59,42 +58,60 @@ def predictive(report: ModelCheck) -> "Figure":
     figure, axes = panels(width * len(sites), width)
     for number, site in enumerate(sites):
         tally = monitor.tallies[site]
-        (first, second, *others) = axes[number * width :][:width]
+        first, second, *others = axes[number * width : (number + 1) * width]
         handles = _distribution(first, tally.recent)
         first.set_xlabel(site, **AS_TYPED)
         handles["99% range if the model is right"] = _ranks(second, tally.ranks)
         for ax, check in zip(others, kinds, strict=True):
-            if (finding := report._findings[site].get(check)) is None:
+            if check not in report._findings[site]:
                 ax.set_axis_off()
-                continue
-            if check == "level by arm":
-                cells = tally.by_arm[:, LEVEL]
-                title = "Arm"
-                used = np.union1d(np.argsort(-cells[:, COUNT])[: _MAX_ARMS - 1], finding.arm)
-                used = used[cells[used, COUNT] > 0]
-                labels = [str(names.arm(arm)) for arm in used]
+            elif check == "level by arm":
+                _means_by_arm(ax, report, site, check)
             else:
-                by_input = check == "level by input"
-                grid = tally.by_column[finding.column] if by_input else tally.by_time
-                alone = finding.arm >= 0 and finding.log_p < np.log(0.01)
-                cells = grid[:, finding.arm, LEVEL] if alone else grid[:, :, LEVEL].sum(1)
-                used = np.flatnonzero(cells[:, COUNT])
-                title = monitor.columns[finding.column][0] if by_input else "Occasion"
-                title += f", arm {names.arm(finding.arm)}" * bool(alone)
-                labels = [
-                    names.range(monitor, finding.column, b, b).split(" and ")[-1]
-                    for b in (used.tolist() if by_input else ())
-                ]
-            places = np.arange(len(used)) if labels else (used + 0.5) * monitor.period
-            _means(ax, places, cells[used], joined=check != "level by arm")
-            if labels:
-                slant: dict[str, Any] = (
-                    {"rotation": 35, "ha": "right"} if sum(map(len, labels)) > 28 else {}
-                )
-                ax.set_xticks(places, [x[:20] for x in labels], **slant, **AS_TYPED)
-            ax.set_xlabel(title, **AS_TYPED)
+                _means_by_range(ax, report, site, check)
     legend(figure, handles, loc="outside upper center", ncols=3)
     return figure
+
+
+def _means_by_arm(ax: "Axes", report: ModelCheck, site: str, check: str) -> None:
+    """Draw the most played arms, and the one that the model misses most."""
+    cells = report._monitor.tallies[site].by_arm[:, LEVEL]
+    most_played = np.argsort(-cells[:, COUNT])[: _MAX_ARMS - 1]
+    used = np.union1d(most_played, report._findings[site][check].arm)
+    used = used[cells[used, COUNT] > 0]
+    _means(ax, np.arange(len(used)), cells[used], joined=False)
+    _label_places(ax, [str(report._names.arm(arm)) for arm in used])
+    ax.set_xlabel("Arm", **AS_TYPED)
+
+
+def _means_by_range(ax: "Axes", report: ModelCheck, site: str, check: str) -> None:
+    """Draw the ranges of the worst input, or of time, for one arm if it stands out."""
+    monitor = report._monitor
+    tally = monitor.tallies[site]
+    finding = report._findings[site][check]
+    by_input = check == "level by input"
+    grid = tally.by_column[finding.column] if by_input else tally.by_time
+    title = monitor.columns[finding.column][0] if by_input else "Occasion"
+    if finding.arm >= 0 and finding.log_p < np.log(0.01):
+        cells = grid[:, finding.arm, LEVEL]
+        title += f", arm {report._names.arm(finding.arm)}"
+    else:
+        cells = grid[:, :, LEVEL].sum(1)
+    used = np.flatnonzero(cells[:, COUNT])
+    if by_input:
+        _means(ax, np.arange(len(used)), cells[used], joined=True)
+        ranges = [report._names.range(monitor, finding.column, b, b) for b in used.tolist()]
+        _label_places(ax, [text.split(" and ")[-1] for text in ranges])
+    else:
+        _means(ax, (used + 0.5) * monitor.period, cells[used], joined=True)
+    ax.set_xlabel(title, **AS_TYPED)
+
+
+def _label_places(ax: "Axes", labels: list[str]) -> None:
+    options = dict(AS_TYPED)
+    if sum(map(len, labels)) > 28:
+        options.update(rotation=35, ha="right")
+    ax.set_xticks(np.arange(len(labels)), [label[:20] for label in labels], **options)
 
 
 def _distribution(ax: "Axes", recent: HostArray) -> "dict[str, Artist]":
@@ -120,14 +137,16 @@ def _ranks(ax: "Axes", ranks: HostArray) -> "Artist":
     from scipy.stats import binom
 
     count = max(round(ranks.sum()), 1)
-    band = ax.axhspan(*np.array(binom.interval(0.99, count, 1 / RANKS)) / count, color="0.85")
+    low, high = binom.interval(0.99, count, 1 / RANKS)
+    band = ax.axhspan(float(low) / count, float(high) / count, color="0.85")
     ax.stairs(ranks / ranks.sum(), np.linspace(0, 1, RANKS + 1), baseline=None, linewidth=1.8)
     ax.set(xlabel="Rank among replicates", ylabel="Share", xlim=(0, 1), ylim=(0, None))
     return band
 
 
 def _means(ax: "Axes", places: HostArray, cells: HostArray, joined: bool) -> None:
-    seen, expected = (cells[:, sums] / cells[:, COUNT] for sums in (OBSERVED, PREDICTED))
+    seen = cells[:, OBSERVED] / cells[:, COUNT]
+    expected = cells[:, PREDICTED] / cells[:, COUNT]
     half = 2.58 * np.sqrt(cells[:, SCATTER]) / cells[:, COUNT]
     if joined:
         ax.fill_between(places, expected - half, expected + half, color="0.85")

@@ -39,7 +39,7 @@ def _density(draws: HostArray) -> tuple[list[HostArray], HostArray]:
         low = np.maximum(low, draws.min() + margin)
         high = np.minimum(high, draws.max() - margin)
     span = np.column_stack([low - margin, high + margin]).tolist()
-    density, edges = np.histogramdd(draws, 80, span, density=True)
+    density, edges = np.histogramdd(draws, bins=80, range=span, density=True)
     return [(e[1:] + e[:-1]) / 2 for e in edges], gaussian_filter(density, 1 + draws.shape[1])
 
 
@@ -94,7 +94,8 @@ def marginals(report: Comparison, latents: Sequence[str] | None = None) -> "Figu
     ends = np.quantile(truth, [0.1, 0.9], axis=0)
     gaps = [np.abs(np.quantile(x, [0.1, 0.9], axis=0) - ends).max(0) for x in draws.values()]
     gap = np.max(gaps, axis=0) / np.maximum(ends[1] - ends[0], 1e-300)
-    shown = sorted(sorted(wanted, key=lambda i: -gap[i])[:_MAX_PANELS])
+    worst_first = sorted(wanted, key=lambda i: -gap[i])
+    shown = sorted(worst_first[:_MAX_PANELS])
     figure, axes = panels(len(shown), height=2.2)
     for ax, i in zip(axes, shown, strict=True):
         handles = _overlay(ax, truth[:, i], {name: x[:, i] for name, x in draws.items()})
@@ -137,9 +138,8 @@ def contours(report: Comparison) -> "Figure":
         for drawn in (truth, summary):
             grid, density = _density((drawn.z - truth.mean) @ plane)
             ordered = np.sort(density, axis=None)
-            levels = ordered[
-                np.searchsorted(ordered.cumsum(), ordered.sum() * np.array([0.1, 0.5]))
-            ]
+            outside = ordered.sum() * np.array([0.1, 0.5])  # the mass beyond each contour
+            levels = ordered[np.searchsorted(ordered.cumsum(), outside)]
             if drawn is truth:
                 ax.contourf(*grid, density.T, [*levels, np.inf], colors=["0.88", _GREY])
             else:

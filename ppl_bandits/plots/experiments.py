@@ -86,13 +86,14 @@ def policies(table: pd.DataFrame) -> "Figure":
     check_type(table, pd.DataFrame, "pb.compare_policies")
     if table.index.names != ["target", "estimator"] or "lift" not in table:
         raise ValueError("Pass the result of pb.compare_policies, with its index and its columns.")
-    targets, estimators = (table.index.unique(level) for level in (0, 1))
+    targets = table.index.unique("target")
+    estimators = table.index.unique("estimator")
     figure, axes = panels(2, height=1 + 0.16 * len(table) + 0.15 * len(targets))
     columns = (("value", "low", "high"), ("lift", "lift_low", "lift_high"))
     marks = {}
     for ax, (middle, low, high) in zip(axes, columns, strict=True):
         for number, estimator in enumerate(estimators):
-            own = table.xs(estimator, level=1)
+            own = table.xs(estimator, level="estimator")
             color = style(number)["color"]
             shift = 0.7 * (number - (len(estimators) - 1) / 2) / len(estimators)
             places = -targets.get_indexer(own.index) - shift
@@ -130,7 +131,7 @@ def learning_curve(replay: Replay, *, ax: "Axes | None" = None) -> "Figure":
     >>> figure = pb.plots.learning_curve(pb.replay(pb.UCB(), log))
     """
     check_type(replay, Replay, "pb.replay")
-    (figure, ax) = canvas(ax)
+    figure, ax = canvas(ax)
     lines = {}
     for number, name in enumerate(replay.curve.index.unique("policy")):
         own = replay.curve.loc[name]

@@ -1,5 +1,7 @@
 """A bounded polytope, maximised by the simplex method inside compiled code."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +15,12 @@ from ppl_bandits.types import HostArray, Integers, Key, Numbers
 _TOLERANCE = 1e-10
 _WALK = 30  # hit-and-run steps for each dimension
 _EMPTY = "The polytope is empty: no point meets all of its constraints. Check their signs."
+
+
+class _Search(NamedTuple):
+    corner: Array
+    unfinished: Array
+    steps: Array
 
 
 class Polytope(ConvexSet):
@@ -56,9 +64,9 @@ class Polytope(ConvexSet):
         room = b - a @ origin
         lengths = np.linalg.norm(normals, axis=1)
         binding = lengths > _TOLERANCE * np.linalg.norm(a, axis=1)
-        if (
-            room[~binding] < -_TOLERANCE * (1 + np.abs(b) + np.abs(a) @ np.abs(origin))[~binding]
-        ).any():
+        # The others are constant where the equalities hold, so they are met everywhere or nowhere.
+        rounding = _TOLERANCE * (1 + np.abs(b) + np.abs(a) @ np.abs(origin))
+        if (room < -rounding)[~binding].any():
             raise ValueError(_EMPTY)
         self.normals = normals[binding] / lengths[binding, None]
         room = (room / lengths.clip(1e-300))[binding]
@@ -75,31 +83,33 @@ class Polytope(ConvexSet):
         goal = direction @ self.axes
         count, dim = normals.shape
 
-        def pivot(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            corner, _, steps = carry
+        def pivot(search: _Search) -> _Search:
+            corner = search.corner
             inverse = jnp.linalg.inv(normals[corner])
             prices = goal @ inverse
             loose = prices < -_TOLERANCE
             # The lowest price is usually quickest, but only the lowest number never cycles.
-            leaving = jnp.where(steps < 4 * dim, prices, jnp.where(loose, corner, count)).argmin()
+            leaving = jnp.where(
+                search.steps < 4 * dim, prices, jnp.where(loose, corner, count)
+            ).argmin()
             edge = -inverse[:, leaving]
             speed = normals @ (edge / jnp.linalg.norm(edge))
             slack = room - normals @ (inverse @ room[corner])
             slack = jnp.where(slack < 1e-2 * _TOLERANCE * room, 0.0, slack)
             entering = jnp.where(speed > _TOLERANCE, slack / speed, jnp.inf).argmin()
-            return (
-                jnp.where(loose.any(), corner.at[leaving].set(entering), corner),
-                loose.any(),
-                steps + 1,
+            return _Search(
+                corner=jnp.where(loose.any(), corner.at[leaving].set(entering), corner),
+                unfinished=loose.any(),
+                steps=search.steps + 1,
             )
 
-        corner, unfinished, _ = jax.lax.while_loop(
-            lambda carry: carry[1] & (carry[2] < 100 * count),
-            pivot,
-            (jnp.asarray(self.corner), jnp.array(True), jnp.array(0)),
-        )
-        vertex = self.center + self.axes @ jnp.linalg.solve(normals[corner], room[corner])
-        return jnp.where(unfinished, jnp.nan, vertex)
+        def goes_on(search: _Search) -> Array:
+            return search.unfinished & (search.steps < 100 * count)
+
+        start = _Search(jnp.asarray(self.corner), unfinished=jnp.array(True), steps=jnp.array(0))
+        end = jax.lax.while_loop(goes_on, pivot, start)
+        vertex = self.center + self.axes @ jnp.linalg.solve(normals[end.corner], room[end.corner])
+        return jnp.where(end.unfinished, jnp.nan, vertex)
 
     def sample(self, key: Key) -> Array:
         """Move from the centre, again and again, to a random point on a random chord."""
@@ -114,9 +124,8 @@ class Polytope(ConvexSet):
             moved: Array = z + chord * (back + (forth - back) * random.uniform(key_place))
             return moved
 
-        point: Array = self.center + self.axes @ jax.lax.fori_loop(
-            0, _WALK * dim, move, jnp.zeros(dim)
-        )
+        z = jax.lax.fori_loop(0, _WALK * dim, move, jnp.zeros(dim))
+        point: Array = self.center + self.axes @ z
         return point
 
 
@@ -152,21 +161,22 @@ def _middle(normals: HostArray, room: HostArray) -> HostArray:
     """Return the centre of the largest ball inside; refuse an empty, flat or unbounded set."""
     from scipy.optimize import linprog
 
-    (count, dim) = normals.shape
+    count, dim = normals.shape
     unit = np.abs(room).max(initial=0) or 1.0
-    widest = linprog(
-        np.append(np.zeros(dim), -1),
-        np.column_stack([normals, np.ones(count)]),
-        room / unit,
+    widest = linprog(  # over the centre and then the radius
+        c=np.append(np.zeros(dim), -1),
+        A_ub=np.column_stack([normals, np.ones(count)]),
+        b_ub=room / unit,
         bounds=(None, None),
     )
     if widest.x is not None and widest.x[-1] < -1e-12:
         raise ValueError(_EMPTY)
     # The set is bounded if the normals span the space and a positive mix of them cancels.
-    spans = count > dim and np.linalg.matrix_rank(normals) == dim
-    if not (
-        spans and linprog(np.zeros(count), None, None, normals.T, np.zeros(dim), (1, None)).success
-    ):
+    bounded = count > dim and np.linalg.matrix_rank(normals) == dim
+    if bounded:
+        mix = linprog(c=np.zeros(count), A_eq=normals.T, b_eq=np.zeros(dim), bounds=(1, None))
+        bounded = mix.success
+    if not bounded:
         raise ValueError(
             "The polytope is unbounded, so it may have no best point. Add constraints that limit "
             "it in every direction; not even x >= 0 is implied."

@@ -64,7 +64,8 @@ class Region(Candidates):
     ) -> None:
         check_set(points)
         self.points = jax.tree.map(jnp.asarray, points)
-        super().__init__(arm, context, jnp.tile(self.points.center, (len(arm), 1)), eligible)
+        centers = jnp.tile(self.points.center, (len(arm), 1))
+        super().__init__(arm, context, features=centers, eligible=eligible)
 
     def _best_points(self, score: Score, key: Key, refusal: str) -> Array:
         """Return each arm's best point."""

@@ -107,21 +107,21 @@ class Slate(Candidates):
     """As from `trace_worth`."""
 
     def __init__(self, offer: Candidates, worths: tuple[Traced, ...]) -> None:
-        super().__init__(offer.arm, offer.context, offer.features, offer.eligible, len(worths))
+        super().__init__(offer.arm, offer.context, offer.features, offer.eligible, pick=len(worths))
         self.worths = worths
 
     def _of(self, values: Array, members: Array) -> Array:
         worth = self.worths[len(members) - 1]
-        given = take((values, self.rows), members)
-        return jnp.where(stays_in_bounds(worth, *given), worth(*given), jnp.nan)
+        values, rows = take((values, self.rows), members)
+        return jnp.where(stays_in_bounds(worth, values, rows), worth(values, rows), jnp.nan)
 
     def _greedy(self, values: Array, key: Key, explore: Array | bool) -> tuple[Array, Array]:
         members = jnp.zeros(0, int)
         free = self.eligible
         blind = jnp.array(False)
         for place in range(self.pick):
-            larger = jax.vmap(jnp.append, (None, 0))(members, jnp.arange(len(values)))
-            worths = jax.vmap(self._of, (None, 0))(values, larger)
+            larger = jax.vmap(jnp.append, in_axes=(None, 0))(members, jnp.arange(len(values)))
+            worths = jax.vmap(self._of, in_axes=(None, 0))(values, larger)
             blind |= (jnp.isnan(worths) & free).any()
             best = fair_top(
                 random.fold_in(key, place), jnp.where(blind | explore, 0.0, worths), free
@@ -143,6 +143,7 @@ class Slate(Candidates):
             return jnp.where(self.eligible[members].all(), self._of(values, members), -jnp.inf)
 
         if math.comb(len(values), self.pick) > _MAX_ENUMERATED:
-            return of(choice.position), of(self._greedy(values, random.key_from_seed(0), False)[0])
+            greedy, _ = self._greedy(values, random.key_from_seed(0), explore=False)
+            return of(choice.position), of(greedy)
         sets = jnp.array(list(itertools.combinations(range(len(values)), self.pick)))
         return of(choice.position), jax.vmap(of)(sets).max()

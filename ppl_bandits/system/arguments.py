@@ -17,7 +17,8 @@ def check_integer(name: str, value: object, low: int = 1, high: int = 2**62) -> 
         elif float(value).is_integer() and low <= float(value) <= high:
             return int(float(value))
     too_large = isinstance(value, numbers.Real) and not value <= high
-    limit = f"of at least {low}" if high >= 2**62 and not too_large else f"from {low} to {high:,}"
+    unbounded = high >= 2**62 and not too_large
+    limit = f"of at least {low}" if unbounded else f"from {low} to {high:,}"
     raise ValueError(f"{name} must be a whole number {limit}, but got {value!r}.")
 
 
@@ -54,7 +55,9 @@ def integer_field(name: str, default: int | None, low: int = 1, high: int = 2**6
     """Declare a module's whole-number option. None is allowed only where it is the default."""
 
     def convert(value: object) -> int | None:
-        return None if value is None and default is None else check_integer(name, value, low, high)
+        if value is None and default is None:
+            return None
+        return check_integer(name, value, low, high)
 
     return eqx.field(default=default, converter=convert, static=True)
 

@@ -50,7 +50,8 @@ def _claimed(draft: str, wait: bool = False) -> Iterator[None]:
         yield
         return
     with open(draft, "r+b") as file:
-        fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        mode = fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB
+        fcntl.flock(file, mode)
         yield
 
 

@@ -20,19 +20,21 @@ class _Bar(tqdm):  # type: ignore[type-arg]
     # tqdm's own lock spans processes, and making it settles multiprocessing's start method.
     _lock = std.TqdmDefaultWriteLock.th_lock  # type: ignore[attr-defined]
     monitor_interval = 0
-    _first: tuple[float, float] | None = None
+    _first_count = 0.0
+    _first_time = 0.0
 
     def update(self, n: float | None = 1) -> bool | None:
-        if n and self._first is None:
-            self._first = n, time.perf_counter()
+        if n and not self._first_count:
+            self._first_count = n
+            self._first_time = time.perf_counter()
         return super().update(n or 0)
 
     @property
     def format_dict(self) -> Any:
         """Judge the time left by the pace since the first step, which had to compile."""
         fields = super().format_dict
-        if self._first and self.n > self._first[0]:
-            fields["rate"] = (self.n - self._first[0]) / (time.perf_counter() - self._first[1])
+        if self._first_count and self.n > self._first_count:
+            fields["rate"] = (self.n - self._first_count) / (time.perf_counter() - self._first_time)
         return fields
 
 
@@ -44,14 +46,15 @@ def bar(
     even: bool = True,
 ) -> Any:
     """Return a tqdm bar. If its steps take an `even` time, it shows how much is left."""
+    on_a_terminal = sys.stderr is not None and sys.stderr.isatty()
     return _Bar(
         items,
-        title,
-        total,
+        desc=title,
+        total=total,
         leave=False,
         disable=not shown,
         delay=_QUIET_SECONDS,
-        mininterval=0.1 if sys.stderr and sys.stderr.isatty() else 2.0,  # a log keeps every redraw
+        mininterval=0.1 if on_a_terminal else 2.0,  # a log keeps every redraw
         miniters=0,
         smoothing=0,
         bar_format=_EVEN if even else _UNEVEN,
