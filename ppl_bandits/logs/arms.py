@@ -8,8 +8,8 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from ppl_bandits.inputs import cells
 from ppl_bandits.inputs.names import Places, as_written, folded, plain_name, sorted_names
+from ppl_bandits.logs import cells, levels
 from ppl_bandits.logs.log import Offers, exact_column
 from ppl_bandits.system.lazy import pd
 from ppl_bandits.types import HostArray, Integers, Name
@@ -32,7 +32,7 @@ def read_arms_and_offers(
     if exact:
         codes, played = _exact_names(table[arm], table[exact_column(arm)])
     else:
-        codes, played = cells.labels(table[arm], decimal, declared)
+        codes, played = levels.labels(table[arm], decimal, declared)
         last = codes == codes[-1]
         if declared is None and folded(played[codes[-1]]) == "total" and last.sum() == 1:
             cells.refuse(table[arm], last, "it looks like a row of totals. Delete it.")
@@ -91,7 +91,7 @@ def _pools(
         if not parts:
             cells.refuse(column, pool == code, "it must list at least one eligible arm.")
         if not exact:
-            parts = cells.names(parts, None if textual else mark)
+            parts = levels.names(parts, None if textual else mark)
             parts = [
                 known[place] if place >= 0 else spelling.get(folded(name), name)
                 for name, place in zip(parts, places.find(parts), strict=True)

@@ -10,11 +10,11 @@ import numpy as np
 import numpy.typing as npt
 from numpy.typing import NDArray
 
-from ppl_bandits.inputs.cells import survive_as_text
 from ppl_bandits.inputs.columns import Categories, decode
 from ppl_bandits.inputs.containers import unwrapped
 from ppl_bandits.inputs.labels import BY_POSITION, is_default, matching, reordering
 from ppl_bandits.inputs.names import as_index
+from ppl_bandits.logs.levels import survive_as_text
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.rounds import Batch, Rows
 from ppl_bandits.system.lazy import pd

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from ppl_bandits.inputs import cells
 from ppl_bandits.inputs.arrays import as_floats
 from ppl_bandits.inputs.columns import (
     Categories,
@@ -21,7 +20,9 @@ from ppl_bandits.inputs.columns import (
 from ppl_bandits.inputs.containers import DataLike, Table, is_list_like, unwrapped
 from ppl_bandits.inputs.labels import aligned, is_default
 from ppl_bandits.inputs.names import Places, check_columns, plain_names, sorted_names
+from ppl_bandits.logs import cells
 from ppl_bandits.logs.arms import read_arms_and_offers
+from ppl_bandits.logs.levels import check_can_be_levels, labels
 from ppl_bandits.logs.log import Log, exact_column, unit_rows
 from ppl_bandits.logs.tables import read_columns
 from ppl_bandits.numerics.batching import take
@@ -208,8 +209,8 @@ def _inputs(
             if isinstance(column.dtype, pd.CategoricalDtype):
                 levels[name] = Levels.of(name, column.dtype)
             else:
-                cells.check_can_be_levels(column)
-        codes, found = cells.labels(column, as_text, levels.get(name))
+                check_can_be_levels(column)
+        codes, found = labels(column, as_text, levels.get(name))
         known = levels.setdefault(name, Levels(sorted_names({*found})))
         arrays[name] = np.array(known.codes.find(found))[codes]
     return arrays or None

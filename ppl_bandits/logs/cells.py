@@ -1,9 +1,9 @@
-"""Reads a column's cells as numbers, labels or times, and names the first that is bad."""
+"""Reads a column's cells as numbers or times, and names the first that is bad."""
 
 import decimal as decimals
 import re
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
 import numpy as np
@@ -12,10 +12,9 @@ import numpy.typing as npt
 from ppl_bandits.inputs.arrays import as_array
 from ppl_bandits.inputs.columns import warn_of_amounts
 from ppl_bandits.inputs.containers import is_list_like
-from ppl_bandits.inputs.names import Places, folded, normal_form, plain_name
-from ppl_bandits.inputs.times import TimeError, is_date, read_dates
+from ppl_bandits.inputs.times import TimeError, read_dates
 from ppl_bandits.system.lazy import pd
-from ppl_bandits.types import HostArray, Name
+from ppl_bandits.types import HostArray
 
 _TRUTH = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 _MISSING = ("", "nan", "na", "n/a", "#n/a", "null", "none")
@@ -29,10 +28,6 @@ _WHOLE = re.compile(r"([+-]?\d{1,300})(\.0*)?")
 _PLAIN_FRACTION = re.compile(r"-?[0-9]+\.0*[1-9][0-9]*")  # most cells, which need no tidying
 _MAY_BE_PADDED = re.compile(r"[\s+\u2212-]*0[\s'\u2019]?\d")
 _ZERO_PADDED = re.compile(r"[+-]?0\d+")
-_WITH_UNIT = re.compile(
-    r"[-+]?(([$€£¥]|usd|eur|gbp) ?[\d.,]+|[\d.,]+( ?[$€£¥]| [^\d ]+| ?[ckm][gms]))"
-)
-_NO_VALUE = re.compile(r"nan|null|#(n/a|.*[!?])")
 
 
 def refuse(column: pd.Series, bad: npt.ArrayLike, fault: str) -> NoReturn:
@@ -51,12 +46,13 @@ def distinct(column: pd.Series) -> tuple[HostArray, list[Any]]:
     return codes, cells.tolist()
 
 
-def _tidy(cell: object) -> str:
+def tidy(cell: object) -> str:
+    """Return a cell in lower case, without spaces between its thousands, and a truth as 1 or 0."""
     text = _GROUPING.sub("", str(cell).strip().lower().replace("\u2212", "-"))
     return _TRUTH.get(text, text)
 
 
-def _number(cell: object, decimal: str) -> int | float:
+def as_number(cell: object, decimal: str) -> int | float:
     """Return a cell's number, as an int if it is written as a whole one; else NaN."""
     if isinstance(cell, int | float):
         return cell
@@ -65,7 +61,7 @@ def _number(cell: object, decimal: str) -> int | float:
         decimal = "."
     if decimal == "." and isinstance(cell, str) and _PLAIN_FRACTION.fullmatch(cell):
         return float(cell)
-    text = _tidy(cell)
+    text = tidy(cell)
     digits = text.removesuffix("%").rstrip()
     if not _NUMBER[decimal].fullmatch(digits):
         return np.nan
@@ -82,7 +78,7 @@ def _number(cell: object, decimal: str) -> int | float:
 
 
 def _is_number(cell: object, decimal: str) -> bool:
-    number = _number(cell, decimal)
+    number = as_number(cell, decimal)
     return number == number  # only NaN differs from itself, and a huge int fits no float
 
 
@@ -100,7 +96,7 @@ def decimal_mark(columns: Iterable[pd.Series], separator: str | None) -> str:
         for code, cell in enumerate(cells):
             if not isinstance(cell, str):
                 continue
-            text = _tidy(cell).removesuffix("%").rstrip()
+            text = tidy(cell).removesuffix("%").rstrip()
             marks = [mark for mark in ".," if _NUMBER[mark].fullmatch(text)]
             if len(marks) == 1:
                 return marks[0]
@@ -120,7 +116,7 @@ def _read_numbers(column: pd.Series, decimal: str) -> HostArray:
         finite = np.isfinite(column.to_numpy(float, na_value=np.nan))
     else:
         codes, cells = distinct(column)
-        read = np.array([_number(cell, decimal) for cell in cells], object)
+        read = np.array([as_number(cell, decimal) for cell in cells], object)
         values = read[codes]
         finite = np.isfinite(read.astype(float))[codes]
     if not finite.all():
@@ -145,14 +141,14 @@ def are_identifiers(column: pd.Series, decimal: str) -> bool:
     if _typed(column) and column.dtype.kind != "u":
         return False
     _, cells = distinct(column)
-    whole = all(isinstance(_number(cell, decimal), int) for cell in cells)
+    whole = all(isinstance(as_number(cell, decimal), int) for cell in cells)
     if not (whole or any(map(_MAY_BE_PADDED.match, map(str, cells)))):
         return False
-    read = [_number(cell, decimal) for cell in cells]
+    read = [as_number(cell, decimal) for cell in cells]
     if any(number != number for number in read):
         return False
-    padded = {_tidy(cell) for cell in cells if _ZERO_PADDED.fullmatch(_tidy(cell))}
-    plain = {x for x, cell in zip(read, cells, strict=True) if _tidy(cell) not in padded}
+    padded = {tidy(cell) for cell in cells if _ZERO_PADDED.fullmatch(tidy(cell))}
+    plain = {x for x, cell in zip(read, cells, strict=True) if tidy(cell) not in padded}
     merged = len(plain.union(map(int, padded))) < len(plain) + len(padded)
     return merged or (whole and max(map(abs, read)) >= 2**63)
 
@@ -173,7 +169,7 @@ def check_are_amounts(column: pd.Series, decimal: str, from_text: bool) -> None:
         text = cell.strip()
         if not fraction.fullmatch(text):
             continue
-        other = spelling.setdefault(_number(text, decimal), text)
+        other = spelling.setdefault(as_number(text, decimal), text)
         if other == text:
             continue
         fault = (
@@ -194,93 +190,11 @@ def is_numeric(column: pd.Series) -> bool:
         return column.dtype.categories.dtype.kind in "biuf"
     if _typed(column):
         return True
-    cells = [cell for cell in column.iloc[:1000].tolist() if _tidy(cell) not in _MISSING]
+    cells = [cell for cell in column.iloc[:1000].tolist() if tidy(cell) not in _MISSING]
     numeric = [cell for cell in cells if _is_number(cell, ".") or _is_number(cell, ",")]
     most_rows = len(numeric) >= len(cells) / 2
     most_values = len(set(numeric)) > len(set(map(str, cells))) / 2
     return most_rows or most_values
-
-
-def check_can_be_levels(column: pd.Series) -> None:
-    """Refuse amounts such as $9.99 or 5 kg, and times, which would each become a level."""
-    codes, cells = distinct(column)
-    first = cells[:1000]
-    marks_by_fault: dict[str, Iterable[object]] = {
-        "a number with a unit. Remove the units": [_WITH_UNIT.fullmatch(_tidy(x)) for x in first],
-        "a time. Pass it as time=, derive a number from it such as the hour": map(is_date, first),
-    }
-    for fault, marks in marks_by_fault.items():
-        found = [code for code, mark in enumerate(marks) if mark]
-        if len(found) > len(first) / 2:
-            refuse(
-                column,
-                codes == found[0],
-                f"it looks like {fault}, or list the levels in "
-                f"categories={{{column.name!r}: [...]}}.",
-            )
-
-
-def names(cells: Sequence[object], decimal: str | None) -> list[Name]:
-    """Return cells as names, with text trimmed.
-
-    In a file of text, which has a `decimal` mark, they are numbers if all plainly are.
-    """
-    trimmed: Sequence[object] = [normal_form(x.strip()) if isinstance(x, str) else x for x in cells]
-    plain = re.compile(rf"(0|-?[1-9]\d{{0,300}}|-0(?!$))(\{decimal or '.'}\d+)?")
-    if decimal and all(isinstance(cell, str) and plain.fullmatch(cell) for cell in trimmed):
-        read = [_number(cell, decimal) for cell in trimmed]
-        fractions = {t: x for t, x in zip(trimmed, read, strict=True) if isinstance(x, float)}
-        # Versions such as 1.1 and 1.10 are different names.
-        if len(set(fractions.values())) == len(fractions):
-            trimmed = read
-    return [
-        int(x) if isinstance(x, float) and x.is_integer() else plain_name(x, "A label")
-        for x in trimmed
-    ]
-
-
-def labels(
-    column: pd.Series, decimal: str | None, levels: Sequence[Name] | None
-) -> tuple[HostArray, list[Name]]:
-    """Return each row's code and its label. Declared `levels` match in any letter case."""
-    codes, cells = distinct(column)
-    declared = Places.of(levels or ())
-    exact = declared.find(cells)
-    blank = np.array([pd.isna(cell) or not str(cell).strip() for cell in cells], bool)
-    blank &= np.less(exact, 0)  # a blank level may have been declared
-    if blank.any():
-        refuse(column, blank[codes], "it must not be empty. Fill it in or drop the row.")
-    found = names(cells, decimal)
-    spelling: dict[str, Name] = {folded(level): level for level in levels or ()}
-    for code, (label, place) in enumerate(zip(found, declared.find(found), strict=True)):
-        plain = folded(label)
-        # The cell as it stands comes first, and then the name that was read from it.
-        level = exact[code] if exact[code] >= 0 else place
-        if levels is not None and level >= 0:
-            found[code] = levels[level]
-            continue
-        if levels is None and _NO_VALUE.fullmatch(plain):
-            fault = "it looks like a missing value. Fill it in, or list the true names"
-        elif levels is None and spelling.setdefault(plain, label) != label:
-            fault = f"it differs from {spelling[plain]!r} only in spelling. List the true names"
-        elif plain not in spelling:
-            fault = "it is not among the declared levels. Correct it, or add it"
-        else:
-            found[code] = spelling[plain]
-            continue
-        refuse(column, codes == code, f"{fault} in categories={{{column.name!r}: [...]}}.")
-    return codes, found
-
-
-def survive_as_text(arms: Sequence[Name]) -> bool:
-    """Tell whether `labels` reads any selection of these names back from a file as they are."""
-    texts = set(map(folded, arms))
-    return (
-        len({isinstance(name, str) for name in arms}) == 1
-        and len(texts) == len(arms)
-        and not any(text in ("", "total") or _NO_VALUE.fullmatch(text) for text in texts)
-        and all(names([str(name)], ".") == [name] for name in arms)
-    )
 
 
 def times(column: pd.Series, decimal: str, dayfirst: bool | None) -> tuple[HostArray, bool]:

@@ -1,0 +1,99 @@
+"""Reads a column's cells as the names of arms or levels, and names the first that is bad."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from ppl_bandits.inputs.names import Places, folded, normal_form, plain_name
+from ppl_bandits.inputs.times import is_date
+from ppl_bandits.logs.cells import as_number, distinct, refuse, tidy
+from ppl_bandits.system.lazy import pd
+from ppl_bandits.types import HostArray, Name
+
+_WITH_UNIT = re.compile(
+    r"[-+]?(([$€£¥]|usd|eur|gbp) ?[\d.,]+|[\d.,]+( ?[$€£¥]| [^\d ]+| ?[ckm][gms]))"
+)
+_NO_VALUE = re.compile(r"nan|null|#(n/a|.*[!?])")
+
+
+def check_can_be_levels(column: pd.Series) -> None:
+    """Refuse amounts such as $9.99 or 5 kg, and times, which would each become a level."""
+    codes, cells = distinct(column)
+    first = cells[:1000]
+    marks_by_fault: dict[str, Iterable[object]] = {
+        "a number with a unit. Remove the units": [_WITH_UNIT.fullmatch(tidy(x)) for x in first],
+        "a time. Pass it as time=, derive a number from it such as the hour": map(is_date, first),
+    }
+    for fault, marks in marks_by_fault.items():
+        found = [code for code, mark in enumerate(marks) if mark]
+        if len(found) > len(first) / 2:
+            refuse(
+                column,
+                codes == found[0],
+                f"it looks like {fault}, or list the levels in "
+                f"categories={{{column.name!r}: [...]}}.",
+            )
+
+
+def names(cells: Sequence[object], decimal: str | None) -> list[Name]:
+    """Return cells as names, with text trimmed.
+
+    In a file of text, which has a `decimal` mark, they are numbers if all plainly are.
+    """
+    trimmed: Sequence[object] = [normal_form(x.strip()) if isinstance(x, str) else x for x in cells]
+    plain = re.compile(rf"(0|-?[1-9]\d{{0,300}}|-0(?!$))(\{decimal or '.'}\d+)?")
+    if decimal and all(isinstance(cell, str) and plain.fullmatch(cell) for cell in trimmed):
+        read = [as_number(cell, decimal) for cell in trimmed]
+        fractions = {t: x for t, x in zip(trimmed, read, strict=True) if isinstance(x, float)}
+        # Versions such as 1.1 and 1.10 are different names.
+        if len(set(fractions.values())) == len(fractions):
+            trimmed = read
+    return [
+        int(x) if isinstance(x, float) and x.is_integer() else plain_name(x, "A label")
+        for x in trimmed
+    ]
+
+
+def labels(
+    column: pd.Series, decimal: str | None, levels: Sequence[Name] | None
+) -> tuple[HostArray, list[Name]]:
+    """Return each row's code and its label. Declared `levels` match in any letter case."""
+    codes, cells = distinct(column)
+    declared = Places.of(levels or ())
+    exact = declared.find(cells)
+    blank = np.array([pd.isna(cell) or not str(cell).strip() for cell in cells], bool)
+    blank &= np.less(exact, 0)  # a blank level may have been declared
+    if blank.any():
+        refuse(column, blank[codes], "it must not be empty. Fill it in or drop the row.")
+    found = names(cells, decimal)
+    spelling: dict[str, Name] = {folded(level): level for level in levels or ()}
+    for code, (label, place) in enumerate(zip(found, declared.find(found), strict=True)):
+        plain = folded(label)
+        # The cell as it stands comes first, and then the name that was read from it.
+        level = exact[code] if exact[code] >= 0 else place
+        if levels is not None and level >= 0:
+            found[code] = levels[level]
+            continue
+        if levels is None and _NO_VALUE.fullmatch(plain):
+            fault = "it looks like a missing value. Fill it in, or list the true names"
+        elif levels is None and spelling.setdefault(plain, label) != label:
+            fault = f"it differs from {spelling[plain]!r} only in spelling. List the true names"
+        elif plain not in spelling:
+            fault = "it is not among the declared levels. Correct it, or add it"
+        else:
+            found[code] = spelling[plain]
+            continue
+        refuse(column, codes == code, f"{fault} in categories={{{column.name!r}: [...]}}.")
+    return codes, found
+
+
+def survive_as_text(arms: Sequence[Name]) -> bool:
+    """Tell whether `labels` reads any selection of these names back from a file as they are."""
+    texts = set(map(folded, arms))
+    return (
+        len({isinstance(name, str) for name in arms}) == 1
+        and len(texts) == len(arms)
+        and not any(text in ("", "total") or _NO_VALUE.fullmatch(text) for text in texts)
+        and all(names([str(name)], ".") == [name] for name in arms)
+    )
