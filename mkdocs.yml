@@ -75,6 +75,7 @@ nav:
       - Glossary: glossary.md
       - When to pick another library: alternatives.md
       - Performance: performance.md
+      - Accuracy: accuracy.md
       - Chapelle and Li, reproduced: chapelle-li.md
       - Linear, set, sparse and kernel bandits: agrawal.md
   - Reference:
