@@ -9,7 +9,7 @@ import ppl_bandits as pb
 
 
 def case(page):
-    slow = page.name in ("README.md", "tutorial.md")
+    slow = page.stem in pages.SLOW
     marks = [pytest.mark.slow] * slow + [pytest.mark.both_stacks] * (page.name == "README.md")
     marks += [pytest.mark.verify] * (page.stem in pages.LONG)
     return pytest.param(page, id=page.name, marks=marks)

@@ -44,16 +44,21 @@ def is_in_the_manual(page):
     return [block[0] for block in pages.blocks(page)] == [block[0] for block in pages.blocks(today)]
 
 
+def case(page):
+    marks = [pytest.mark.slow] if page.stem in pages.SLOW else []
+    return pytest.param(page, id=page.stem, marks=marks)
+
+
 QUICK = [page for page in PAGES if page.stem not in pages.LONG and not is_in_the_manual(page)]
 
 
-@pytest.mark.parametrize("page", QUICK, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [case(page) for page in QUICK])
 def test_a_released_page_that_has_changed_since_still_runs(page):
     check_page(page)
 
 
 @pytest.mark.verify
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [case(page) for page in PAGES])
 def test_every_released_page_still_runs(page):
     check_page(page)
 
