@@ -135,7 +135,7 @@ def many_arms(models: list[str]) -> None:
 
 
 def main() -> None:
-    """Print the figures of docs/deployment.md."""
+    """Print the figures of docs/performance.md."""
     parser = argparse.ArgumentParser(description=__doc__)
     parts = ["databases", "background", "arms"]
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)

@@ -82,11 +82,3 @@ def real_data():
 def float64():
     with jax.enable_x64(True):
         yield
-
-
-@pytest.fixture(autouse=True)
-def _close_figures():
-    yield
-    import matplotlib.pyplot as plt
-
-    plt.close("all")

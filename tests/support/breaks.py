@@ -334,8 +334,8 @@ BREAKS = {
     ),
     "the regret band is drawn too low": Fault(
         "plots/simulation.py",
-        "ax.fill_between(steps, low, high,",
-        "ax.fill_between(steps, low, mean,",
+        "banded_line(ax, steps, mean, low, high,",
+        "banded_line(ax, steps, mean, low, mean,",
         "simulation/test_simulation.py::test_summary_and_plot",
     ),
     "the floor is ignored": Fault(
