@@ -11,15 +11,25 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 import numpy as np
 import numpyro.distributions as dist
 
-from ppl_bandits.agent import chooser, opening, past, reports, savefile, summaries
-from ppl_bandits.agent import rewards as rewards_given
-from ppl_bandits.agent.binding import with_arm
-from ppl_bandits.agent.clock import Span, Stamps, Time
-from ppl_bandits.agent.decisions import Decision, Point, Slate
-from ppl_bandits.agent.layout import ARM_AND_PROPENSITY
-from ppl_bandits.agent.requests import Request, aligned_requests, read_population, read_request
-from ppl_bandits.agent.settings import Settings, read_holdout
-from ppl_bandits.agent.snapshot import Snapshot
+from ppl_bandits.agent import opening
+from ppl_bandits.agent.feedback import past_data as past
+from ppl_bandits.agent.feedback import reading as rewards_given
+from ppl_bandits.agent.reports import posterior as reports
+from ppl_bandits.agent.reports import summary as summaries
+from ppl_bandits.agent.saving import savefile
+from ppl_bandits.agent.serving import chooser
+from ppl_bandits.agent.serving.decisions import Decision, Point, Slate
+from ppl_bandits.agent.serving.requests import (
+    Request,
+    aligned_requests,
+    read_population,
+    read_request,
+)
+from ppl_bandits.agent.state.clock import Span, Stamps, Time
+from ppl_bandits.agent.state.packed_rows import ARM_AND_PROPENSITY
+from ppl_bandits.agent.state.preparing import with_arm
+from ppl_bandits.agent.state.settings import Settings, read_holdout
+from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.agent.store.base import StoreError, SwitchedError
 from ppl_bandits.agent.worker import Worker
 from ppl_bandits.checking.report import ModelCheck

@@ -4,14 +4,14 @@ import copy
 import dataclasses
 from typing import Any
 
-from ppl_bandits.agent import saved_snapshot, savefile
-from ppl_bandits.agent.archive import FilePath
-from ppl_bandits.agent.arm_table import ArmTable
-from ppl_bandits.agent.binding import fitted_to, with_columns
-from ppl_bandits.agent.clock import Clock
-from ppl_bandits.agent.savefile import Experiment
-from ppl_bandits.agent.settings import Settings
-from ppl_bandits.agent.snapshot import Setup
+from ppl_bandits.agent.saving import saved_snapshot, savefile
+from ppl_bandits.agent.saving.archive import FilePath
+from ppl_bandits.agent.saving.savefile import Experiment
+from ppl_bandits.agent.state.arm_table import ArmTable
+from ppl_bandits.agent.state.clock import Clock
+from ppl_bandits.agent.state.preparing import fitted_to, with_columns
+from ppl_bandits.agent.state.settings import Settings
+from ppl_bandits.agent.state.snapshot import Setup
 from ppl_bandits.agent.store.base import Contents, Counters, OutdatedError
 from ppl_bandits.agent.store.memory import MemoryStore
 from ppl_bandits.agent.worker import Worker, unused_id

@@ -11,17 +11,17 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from ppl_bandits.agent import relearning
-from ppl_bandits.agent.answers import answers
-from ppl_bandits.agent.clock import STRAY, Stamps
-from ppl_bandits.agent.compiled import COUNTERS
-from ppl_bandits.agent.layout import as_numbers
-from ppl_bandits.agent.learning import widened
-from ppl_bandits.agent.records import Record, rows_of
-from ppl_bandits.agent.settings import Settings
-from ppl_bandits.agent.snapshot import Snapshot
+from ppl_bandits.agent.feedback.matching import answers
+from ppl_bandits.agent.learning import starting_over as relearning
+from ppl_bandits.agent.learning.next_snapshot import widened
+from ppl_bandits.agent.learning.scheduling import Updater
+from ppl_bandits.agent.state.clock import STRAY, Stamps
+from ppl_bandits.agent.state.compiled.choosing import COUNTERS
+from ppl_bandits.agent.state.packed_rows import as_numbers
+from ppl_bandits.agent.state.records import Record, rows_of
+from ppl_bandits.agent.state.settings import Settings
+from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.agent.store.base import DecisionStore, OutdatedError, StoreError
-from ppl_bandits.agent.updater import Updater
 from ppl_bandits.checking.report import ModelWarning
 from ppl_bandits.inputs.containers import listed
 from ppl_bandits.policies.base import Policy

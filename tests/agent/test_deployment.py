@@ -14,7 +14,7 @@ from checks import follows
 from scipy import integrate, stats
 
 import ppl_bandits as pb
-from ppl_bandits.agent.snapshot import Snapshot
+from ppl_bandits.agent.state.snapshot import Snapshot
 
 COINS, ARMS = pb.Thompson(pb.models.bernoulli), ["a", "b"]
 

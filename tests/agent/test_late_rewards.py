@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from scipy import optimize
 
 import ppl_bandits as pb
-from ppl_bandits.agent import provisional
+from ppl_bandits.agent.learning import open_decisions as provisional
 
 THOMPSON = pb.Thompson(pb.models.bernoulli)
 DELAYS = np.linspace(0, 100, 1000)

@@ -16,7 +16,7 @@ from checks import ridge
 
 import ppl_bandits as pb
 from ppl_bandits import files
-from ppl_bandits.agent import saved_keys
+from ppl_bandits.agent.saving import saved_keys
 from ppl_bandits.policies.model_free import Tally
 
 pytestmark = pytest.mark.both_stacks

@@ -29,7 +29,7 @@ from postgres import Server
 from scipy import stats
 
 import ppl_bandits as pb
-from ppl_bandits.agent import relearning
+from ppl_bandits.agent.learning import starting_over as relearning
 from ppl_bandits.agent.store import queries
 
 COINS, ARMS = serving.POLICY, list(serving.RATES)

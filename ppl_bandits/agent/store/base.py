@@ -7,9 +7,9 @@ import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from ppl_bandits.agent.clock import Clock
-from ppl_bandits.agent.records import PastRows, Record
-from ppl_bandits.agent.snapshot import Progress, Snapshot
+from ppl_bandits.agent.state.clock import Clock
+from ppl_bandits.agent.state.records import PastRows, Record
+from ppl_bandits.agent.state.snapshot import Progress, Snapshot
 from ppl_bandits.inputs.containers import NameLike
 from ppl_bandits.policies.base import Policy
 from ppl_bandits.types import Name

@@ -7,8 +7,8 @@ import zlib
 
 import numpy as np
 
-from ppl_bandits.agent import archive, saved_records
-from ppl_bandits.agent.records import Offered, PastRows, Record
+from ppl_bandits.agent.saving import archive, saved_records
+from ppl_bandits.agent.state.records import Offered, PastRows, Record
 from ppl_bandits.agent.store.database import Row
 from ppl_bandits.inputs.containers import NameLike
 

@@ -8,10 +8,10 @@ import pickle
 import threading
 from collections.abc import Sequence
 
-from ppl_bandits.agent.clock import Clock
-from ppl_bandits.agent.records import PastRows, Record, by_step
-from ppl_bandits.agent.settings import Settings
-from ppl_bandits.agent.snapshot import Snapshot
+from ppl_bandits.agent.state.clock import Clock
+from ppl_bandits.agent.state.records import PastRows, Record, by_step
+from ppl_bandits.agent.state.settings import Settings
+from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.agent.store.base import Contents, Counters, DecisionStore, OutdatedError
 from ppl_bandits.inputs.containers import NameLike
 from ppl_bandits.types import Name

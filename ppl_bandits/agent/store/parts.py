@@ -8,9 +8,9 @@ import math
 
 import numpy as np
 
-from ppl_bandits.agent import archive, saved_snapshot
-from ppl_bandits.agent.settings import Settings
-from ppl_bandits.agent.snapshot import Snapshot
+from ppl_bandits.agent.saving import archive, saved_snapshot
+from ppl_bandits.agent.state.settings import Settings
+from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.policies.base import Policy
 from ppl_bandits.tracing.devices import placed
 from ppl_bandits.types import HostArray, Numbers

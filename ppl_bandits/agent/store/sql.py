@@ -10,10 +10,10 @@ from typing import NamedTuple, TypeVar
 
 import sqlalchemy as sa
 
-from ppl_bandits.agent.clock import Clock
-from ppl_bandits.agent.records import PastRows, Record
-from ppl_bandits.agent.settings import SHARED, Settings
-from ppl_bandits.agent.snapshot import Snapshot
+from ppl_bandits.agent.state.clock import Clock
+from ppl_bandits.agent.state.records import PastRows, Record
+from ppl_bandits.agent.state.settings import SHARED, Settings
+from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.agent.store import cells, parts, queries, schema
 from ppl_bandits.agent.store.base import (
     Contents,

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppl_bandits.agent.layout import as_numbers
-from ppl_bandits.agent.records import Record
-from ppl_bandits.agent.settings import Settings
+from ppl_bandits.agent.state.packed_rows import as_numbers
+from ppl_bandits.agent.state.records import Record
+from ppl_bandits.agent.state.settings import Settings
 from ppl_bandits.agent.store.base import Counters
 from ppl_bandits.types import Name
 

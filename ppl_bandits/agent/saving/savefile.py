@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ppl_bandits.agent import archive, saved_keys, saved_records, saved_snapshot
-from ppl_bandits.agent.archive import FilePath
-from ppl_bandits.agent.binding import check_default
-from ppl_bandits.agent.clock import Clock
-from ppl_bandits.agent.compiled import Leaves
-from ppl_bandits.agent.migrations import migrated
-from ppl_bandits.agent.settings import Settings
-from ppl_bandits.agent.snapshot import Snapshot
+from ppl_bandits.agent.saving import archive, saved_keys, saved_records, saved_snapshot
+from ppl_bandits.agent.saving.archive import FilePath
+from ppl_bandits.agent.saving.migrations import migrated
+from ppl_bandits.agent.state.clock import Clock
+from ppl_bandits.agent.state.compiled.choosing import Leaves
+from ppl_bandits.agent.state.preparing import check_default
+from ppl_bandits.agent.state.settings import Settings
+from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.agent.store.base import Contents, Counters
 from ppl_bandits.agent.worker import Worker
 from ppl_bandits.modeling.derived.learnt_prior import Learnt, LearntPrior

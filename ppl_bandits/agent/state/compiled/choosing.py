@@ -16,9 +16,9 @@ import numpy as np
 from jax import Array
 from jax.tree_util import PyTreeDef
 
-from ppl_bandits.agent.arm_table import CandidateBatch
-from ppl_bandits.agent.layout import Layout
-from ppl_bandits.agent.tallies import tally
+from ppl_bandits.agent.state.arm_table import CandidateBatch
+from ppl_bandits.agent.state.compiled.tallies import tally
+from ppl_bandits.agent.state.packed_rows import Layout
 from ppl_bandits.inference.history import histories
 from ppl_bandits.inference.refits import refit_due
 from ppl_bandits.numerics import random

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl_bandits.agent import compiled
-from ppl_bandits.agent.arm_table import ArmTable
-from ppl_bandits.agent.layout import WORD, as_words
-from ppl_bandits.agent.settings import Settings
-from ppl_bandits.agent.snapshot import Program, Setup, Snapshot
-from ppl_bandits.inference.refits import deferring
+from ppl_bandits.agent.state.arm_table import ArmTable
+from ppl_bandits.agent.state.compiled import choosing as compiled
+from ppl_bandits.agent.state.packed_rows import WORD, as_words
+from ppl_bandits.agent.state.settings import Settings
+from ppl_bandits.agent.state.snapshot import Program, Setup, Snapshot
+from ppl_bandits.inference.lazy.base import deferring
 from ppl_bandits.inputs.columns import Categories, check_declared, conform, level_counts
 from ppl_bandits.inputs.names import plain_name
 from ppl_bandits.modeling.derived.learnt_prior import check_inputs

@@ -5,10 +5,12 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from ppl_bandits.agent import binding, learning, saved_snapshot
-from ppl_bandits.agent.records import PastRows, Record, batch_of, by_step
-from ppl_bandits.agent.settings import Settings
-from ppl_bandits.agent.snapshot import Program, Progress, Snapshot
+from ppl_bandits.agent.learning import next_snapshot as learning
+from ppl_bandits.agent.saving import saved_snapshot
+from ppl_bandits.agent.state import preparing as binding
+from ppl_bandits.agent.state.records import PastRows, Record, batch_of, by_step
+from ppl_bandits.agent.state.settings import Settings
+from ppl_bandits.agent.state.snapshot import Program, Progress, Snapshot
 from ppl_bandits.agent.store.base import Contents
 from ppl_bandits.policies.base import Policy
 from ppl_bandits.rounds import Problem

@@ -7,7 +7,7 @@ from typing import TypeVar
 import jax
 import numpy as np
 
-from ppl_bandits.agent.compiled import Leaves, StateForm, updates_quickly
+from ppl_bandits.agent.state.compiled.choosing import Leaves, StateForm, updates_quickly
 from ppl_bandits.policies.base import Policy
 from ppl_bandits.rounds import Batch
 from ppl_bandits.tracing.arrays import is_key

@@ -10,13 +10,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ppl_bandits.agent.binding import default_reward
-from ppl_bandits.agent.compiled import COUNTERS, chance_of_rewards
-from ppl_bandits.agent.delays import arrived_share
-from ppl_bandits.agent.layout import PackedBatch, as_words
-from ppl_bandits.agent.records import Record, batch_of, times_of
-from ppl_bandits.agent.settings import Settings
-from ppl_bandits.agent.snapshot import Progress, Provisional, Snapshot
+from ppl_bandits.agent.state.compiled.choosing import COUNTERS, chance_of_rewards
+from ppl_bandits.agent.state.delays import arrived_share
+from ppl_bandits.agent.state.packed_rows import PackedBatch, as_words
+from ppl_bandits.agent.state.preparing import default_reward
+from ppl_bandits.agent.state.records import Record, batch_of, times_of
+from ppl_bandits.agent.state.settings import Settings
+from ppl_bandits.agent.state.snapshot import Progress, Provisional, Snapshot
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.types import Booleans, Floats, Integers
 

@@ -4,7 +4,7 @@ import warnings
 
 import numpy as np
 
-from ppl_bandits.agent.snapshot import Snapshot
+from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.inputs.arrays import side_by_side
 from ppl_bandits.inputs.columns import Categories, Levels, decode, encode
 from ppl_bandits.logs.log import Log

@@ -9,14 +9,15 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from ppl_bandits.agent import binding, fingerprint, saved_keys, saved_summaries
-from ppl_bandits.agent.archive import as_pairs, as_table, require
-from ppl_bandits.agent.arm_table import ArmTable
-from ppl_bandits.agent.compiled import Leaves, StateForm, to_leaves
-from ppl_bandits.agent.layout import PackedBatch
-from ppl_bandits.agent.migrations import can_relearn, relearnt
-from ppl_bandits.agent.settings import Settings
-from ppl_bandits.agent.snapshot import Program, Progress, Provisional, Setup, Snapshot, Totals
+from ppl_bandits.agent.saving import fingerprint, saved_keys, saved_summaries
+from ppl_bandits.agent.saving.archive import as_pairs, as_table, require
+from ppl_bandits.agent.saving.migrations import can_relearn, relearnt
+from ppl_bandits.agent.state import preparing as binding
+from ppl_bandits.agent.state.arm_table import ArmTable
+from ppl_bandits.agent.state.compiled.choosing import Leaves, StateForm, to_leaves
+from ppl_bandits.agent.state.packed_rows import PackedBatch
+from ppl_bandits.agent.state.settings import Settings
+from ppl_bandits.agent.state.snapshot import Program, Progress, Provisional, Setup, Snapshot, Totals
 from ppl_bandits.checking import saving
 from ppl_bandits.checking.monitor import Monitor
 from ppl_bandits.inputs.columns import Levels, count_rows

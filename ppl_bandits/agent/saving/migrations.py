@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ppl_bandits.agent import saved_records
-from ppl_bandits.agent.archive import as_table, require
-from ppl_bandits.agent.compiled import StateForm, to_leaves
-from ppl_bandits.agent.layout import Packing
-from ppl_bandits.agent.records import Offered, Record
-from ppl_bandits.agent.saved_keys import state_keys
+from ppl_bandits.agent.saving import saved_records
+from ppl_bandits.agent.saving.archive import as_table, require
+from ppl_bandits.agent.saving.saved_keys import state_keys
+from ppl_bandits.agent.state.compiled.choosing import StateForm, to_leaves
+from ppl_bandits.agent.state.packed_rows import Packing
+from ppl_bandits.agent.state.records import Offered, Record
 from ppl_bandits.agent.store.base import Contents
 from ppl_bandits.inference.auto import Auto
 from ppl_bandits.numerics import random

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ppl_bandits.agent.arm_table import CandidateBatch
-from ppl_bandits.agent.binding import fitted_to, with_columns
-from ppl_bandits.agent.snapshot import Snapshot
+from ppl_bandits.agent.state.arm_table import CandidateBatch
+from ppl_bandits.agent.state.preparing import fitted_to, with_columns
+from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.agent.worker import Worker
 from ppl_bandits.inputs.columns import as_columns, count_rows, encode, has_many_rows, one_row
 from ppl_bandits.inputs.containers import Table, is_list_like, unwrapped

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from ppl_bandits.agent import fingerprint
+from ppl_bandits.agent.saving import fingerprint
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.proofs.summaries import Gram, Summary
 from ppl_bandits.rounds import Batch

@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from ppl_bandits.agent.clock import Stamps
-from ppl_bandits.agent.layout import Words, split_rows
-from ppl_bandits.agent.records import Record
-from ppl_bandits.agent.snapshot import Program
+from ppl_bandits.agent.state.clock import Stamps
+from ppl_bandits.agent.state.packed_rows import Words, split_rows
+from ppl_bandits.agent.state.records import Record
+from ppl_bandits.agent.state.snapshot import Program
 from ppl_bandits.agent.worker import Worker
 from ppl_bandits.inputs.columns import as_columns, conform, count_rows, encode, one_row
 from ppl_bandits.inputs.containers import NameLike, is_list_like, listed, unwrapped

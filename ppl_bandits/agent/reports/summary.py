@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl_bandits.agent import chooser
-from ppl_bandits.agent.binding import model_of_real_arms
-from ppl_bandits.agent.requests import Request
+from ppl_bandits.agent.serving import chooser
+from ppl_bandits.agent.serving.requests import Request
+from ppl_bandits.agent.state.preparing import model_of_real_arms
 from ppl_bandits.agent.worker import Worker
 from ppl_bandits.inference.base import Inference
 from ppl_bandits.inference.narrowed import Narrowed

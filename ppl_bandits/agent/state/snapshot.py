@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ppl_bandits.agent import compiled
-from ppl_bandits.agent.arm_table import ArmTable
-from ppl_bandits.agent.compiled import (
+from ppl_bandits.agent.state.arm_table import ArmTable
+from ppl_bandits.agent.state.compiled import choosing as compiled
+from ppl_bandits.agent.state.compiled.choosing import (
     COUNTERS,
     UPDATE,
     Leaves,
@@ -18,8 +18,8 @@ from ppl_bandits.agent.compiled import (
     to_leaves,
     updates_quickly,
 )
-from ppl_bandits.agent.kernels import Kernels
-from ppl_bandits.agent.layout import Layout, PackedBatch, as_words
+from ppl_bandits.agent.state.packed_rows import Layout, PackedBatch, as_words
+from ppl_bandits.agent.state.program import Kernels
 from ppl_bandits.checking.monitor import Monitor
 from ppl_bandits.inference.history import History, histories
 from ppl_bandits.inputs.columns import Categories

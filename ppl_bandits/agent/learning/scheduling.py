@@ -9,11 +9,13 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from ppl_bandits.agent import learning, provisional, relearning
-from ppl_bandits.agent.binding import default_reward
-from ppl_bandits.agent.records import PastRows, Record, batch_of, filled
-from ppl_bandits.agent.settings import Settings
-from ppl_bandits.agent.snapshot import Progress, Snapshot
+from ppl_bandits.agent.learning import next_snapshot as learning
+from ppl_bandits.agent.learning import open_decisions as provisional
+from ppl_bandits.agent.learning import starting_over as relearning
+from ppl_bandits.agent.state.preparing import default_reward
+from ppl_bandits.agent.state.records import PastRows, Record, batch_of, filled
+from ppl_bandits.agent.state.settings import Settings
+from ppl_bandits.agent.state.snapshot import Progress, Snapshot
 from ppl_bandits.agent.store.base import DecisionStore, OutdatedError, StoreError, SwitchedError
 from ppl_bandits.policies.base import Task
 

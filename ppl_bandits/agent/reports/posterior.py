@@ -7,10 +7,10 @@ import functools
 import jax
 import numpy as np
 
-from ppl_bandits.agent.binding import default_reward, model_of_real_arms
-from ppl_bandits.agent.layout import Layout, as_words
-from ppl_bandits.agent.records import Offered, Record, batch_of, by_step, owners, times_of
-from ppl_bandits.agent.snapshot import Snapshot
+from ppl_bandits.agent.state.packed_rows import Layout, as_words
+from ppl_bandits.agent.state.preparing import default_reward, model_of_real_arms
+from ppl_bandits.agent.state.records import Offered, Record, batch_of, by_step, owners, times_of
+from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.agent.worker import Worker
 from ppl_bandits.checking.report import ModelCheck, Names, report
 from ppl_bandits.fitting.posterior import Posterior

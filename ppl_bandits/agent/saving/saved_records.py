@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ppl_bandits.agent.archive import as_pairs, as_table, require
-from ppl_bandits.agent.layout import WORD, as_words
-from ppl_bandits.agent.records import Offered, PastRows, Record, rows_of
-from ppl_bandits.agent.snapshot import Snapshot
+from ppl_bandits.agent.saving.archive import as_pairs, as_table, require
+from ppl_bandits.agent.state.packed_rows import WORD, as_words
+from ppl_bandits.agent.state.records import Offered, PastRows, Record, rows_of
+from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.agent.store.base import Contents
 from ppl_bandits.inputs.names import plain_name
 from ppl_bandits.inputs.occasions import Occasions

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from ppl_bandits.agent.binding import default_reward
-from ppl_bandits.agent.layout import WORD, PackedBatch, as_numbers
-from ppl_bandits.agent.records import PastRows, Record, batch_of, owners, times_of
-from ppl_bandits.agent.settings import Settings
-from ppl_bandits.agent.snapshot import Program, Progress, Snapshot
+from ppl_bandits.agent.state.packed_rows import WORD, PackedBatch, as_numbers
+from ppl_bandits.agent.state.preparing import default_reward
+from ppl_bandits.agent.state.records import PastRows, Record, batch_of, owners, times_of
+from ppl_bandits.agent.state.settings import Settings
+from ppl_bandits.agent.state.snapshot import Program, Progress, Snapshot
 from ppl_bandits.checking.monitor import SMALLEST_BLOCK, Source
 from ppl_bandits.checking.report import gross_misfit
 from ppl_bandits.checking.seen import Seen

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ppl_bandits.agent.layout import WORD, Layout, PackedBatch
+from ppl_bandits.agent.state.packed_rows import WORD, Layout, PackedBatch
 from ppl_bandits.inputs.occasions import Occasions
 from ppl_bandits.rounds import Rows
 from ppl_bandits.types import Floats, Integers, Name

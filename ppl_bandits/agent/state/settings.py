@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ppl_bandits.agent.delays import read_delays
+from ppl_bandits.agent.state.delays import read_delays
 from ppl_bandits.inputs import times
 from ppl_bandits.inputs.arrays import as_array
 from ppl_bandits.inputs.names import plain_name

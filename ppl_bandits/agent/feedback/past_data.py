@@ -5,12 +5,12 @@ import hashlib
 import jax
 import numpy as np
 
-from ppl_bandits.agent.arm_table import ArmTable
-from ppl_bandits.agent.binding import fitted_to, with_columns
-from ppl_bandits.agent.from_log import log_inputs
-from ppl_bandits.agent.learning import checked_past
-from ppl_bandits.agent.records import PastRows
-from ppl_bandits.agent.snapshot import Snapshot
+from ppl_bandits.agent.feedback.log_inputs import log_inputs
+from ppl_bandits.agent.learning.next_snapshot import checked_past
+from ppl_bandits.agent.state.arm_table import ArmTable
+from ppl_bandits.agent.state.preparing import fitted_to, with_columns
+from ppl_bandits.agent.state.records import PastRows
+from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.agent.worker import Worker
 from ppl_bandits.inputs.columns import Categories, conform, encode
 from ppl_bandits.inputs.containers import listed

@@ -9,14 +9,14 @@ import jax
 import numpy as np
 from jax import Array
 
-from ppl_bandits.agent import compiled
-from ppl_bandits.agent.arm_table import CandidateBatch
-from ppl_bandits.agent.clock import STRAY
-from ppl_bandits.agent.compiled import ActionSpace, Holdout, Sizes
-from ppl_bandits.agent.layout import WORD, Words, as_words, split_rows
-from ppl_bandits.agent.records import Offered, Record
-from ppl_bandits.agent.requests import Request
-from ppl_bandits.agent.snapshot import Snapshot
+from ppl_bandits.agent.serving.requests import Request
+from ppl_bandits.agent.state.arm_table import CandidateBatch
+from ppl_bandits.agent.state.clock import STRAY
+from ppl_bandits.agent.state.compiled import choosing as compiled
+from ppl_bandits.agent.state.compiled.choosing import ActionSpace, Holdout, Sizes
+from ppl_bandits.agent.state.packed_rows import WORD, Words, as_words, split_rows
+from ppl_bandits.agent.state.records import Offered, Record
+from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.agent.store.base import OutdatedError
 from ppl_bandits.agent.worker import Worker, unused_id
 from ppl_bandits.inputs.names import plain_name

@@ -1,0 +1,1 @@
+"""What the store holds becomes the next snapshot."""

@@ -1,0 +1,1 @@
+"""An experiment as plain values and arrays, for files, copies and databases."""
