@@ -8,43 +8,48 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 
-import numpy as np
 import numpyro.distributions as dist
 
 from ppl_bandits.agent import opening
-from ppl_bandits.agent.feedback import past_data as past
-from ppl_bandits.agent.feedback import reading as rewards_given
-from ppl_bandits.agent.reports import posterior as reports
-from ppl_bandits.agent.reports import summary as summaries
-from ppl_bandits.agent.saving import savefile
-from ppl_bandits.agent.serving import chooser
-from ppl_bandits.agent.serving.decisions import Decision, Point, Slate
+from ppl_bandits.agent.feedback import past_data, receiving
+from ppl_bandits.agent.learning import revising
+from ppl_bandits.agent.reports.log import log_of
+from ppl_bandits.agent.reports.posterior import check_model
+from ppl_bandits.agent.reports.stopping import is_settled
+from ppl_bandits.agent.reports.summary import probabilities, summary
+from ppl_bandits.agent.saving import archive, savefile
+from ppl_bandits.agent.serving.decisions import (
+    Decision,
+    Point,
+    Slate,
+    as_decision,
+    as_frame,
+    as_point,
+    as_slate,
+)
 from ppl_bandits.agent.serving.requests import (
     Request,
-    aligned_requests,
+    read_many,
+    read_point_request,
     read_population,
     read_request,
+    read_worth,
 )
-from ppl_bandits.agent.state.clock import Span, Stamps, Time
-from ppl_bandits.agent.state.packed_rows import ARM_AND_PROPENSITY
-from ppl_bandits.agent.state.preparing import with_arm
+from ppl_bandits.agent.state.clock import Span, Time
 from ppl_bandits.agent.state.settings import Settings, read_holdout
-from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.agent.store.base import StoreError, SwitchedError
 from ppl_bandits.agent.worker import Worker
 from ppl_bandits.checking.report import ModelCheck
 from ppl_bandits.fitting.posterior import Posterior
 from ppl_bandits.health.verdict import Health, verdict
-from ppl_bandits.inputs.containers import DataLike, NameLike, listed
-from ppl_bandits.inputs.names import as_index, plain_names
+from ppl_bandits.inputs.containers import DataLike, NameLike
 from ppl_bandits.logs.log import Log
 from ppl_bandits.policies.base import Policy, check_policy
-from ppl_bandits.policies.learner import ModelPolicy
 from ppl_bandits.policies.stopping import StoppingRule
 from ppl_bandits.rounds import Problem
 from ppl_bandits.sets.convex import ConvexSet
 from ppl_bandits.sets.region import as_arrays
-from ppl_bandits.sets.slates import Worth, trace_worth
+from ppl_bandits.sets.slates import Worth
 from ppl_bandits.system import forking
 from ppl_bandits.system.arguments import check_choice, check_integer
 from ppl_bandits.system.lazy import pd
@@ -57,7 +62,6 @@ if TYPE_CHECKING:
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 _Method = Callable[Concatenate["Agent", _P], _R]
-_PRIVATE = ("_worker", "_posterior")
 
 
 def _call(lock: str) -> Callable[[_Method[_P, _R]], _Method[_P, _R]]:
@@ -171,27 +175,39 @@ class Agent:
         half_life: Span | None = None,
     ) -> None:
         check_policy(policy)
-        limits = max_pending, max_remembered
-        options = seed, propensities, refit_every, window, default_reward, keep_log, *limits
-        given = *options, sticky, learning, read_holdout(holdout), delay, half_life
-        settings = Settings._make(given).checked()
+        settings = Settings.checked(
+            seed=seed,
+            draws=propensities,
+            refit_every=refit_every,
+            window=window,
+            default_reward=default_reward,
+            keep_log=keep_log,
+            max_pending=max_pending,
+            max_remembered=max_remembered,
+            sticky=sticky,
+            learning=learning,
+            holdout=read_holdout(holdout),
+            delay=delay,
+            half_life=half_life,
+        )
         self._start(opening.opened(policy, arms, categories, settings, store, name))
 
     def _start(self, worker: Worker) -> None:
         self._worker = worker
-        self._posterior: tuple[Snapshot, list[Problem], Posterior] | None = None
         weakref.finalize(self, worker.abandon)
 
     @property
+    @_call("reporting")
     def arms(self) -> list[Name]:
         """The names of the arms that can be chosen, in the order of their arrival."""
-        table = self._asked(lambda worker: worker.store.snapshot.setup.arms)
+        table = self._worker.store.snapshot.setup.arms
         return list(itertools.compress(table.names, table.active))
 
     @property
+    @_call("reporting")
     def dropped(self) -> int:
         """How many rewards were not learnt because they came, or were delivered, too late."""
-        return self._asked(lambda worker: worker.store.counters.late + worker.store.snapshot.lost)
+        return self._worker.store.counters.late + self._worker.store.snapshot.lost
 
     @_call("reporting")
     def _asked(self, question: Callable[[Worker], _R]) -> _R:
@@ -228,12 +244,9 @@ class Agent:
         Decision
             The decision's `id`, the name of its `arm`, and its `propensity`.
         """
-        worker = self._worker
-        request = read_request(worker, context, features, eligible)
-        (record,) = chooser.decide(worker, request, 1, None if id is None else [id], time)
-        slot, propensity = ARM_AND_PROPENSITY.unpack_from(record.rows)
-        arm = request.snapshot.setup.arms.names[slot]
-        return Decision(record.id, arm, propensity if propensity == propensity else None)
+        request = read_request(self._worker.store, context, features, eligible)
+        (record,) = self._worker.chooser.decide(request, None if id is None else [id], time)
+        return as_decision(record, request.snapshot)
 
     @_call("serving")
     def choose_slate(
@@ -271,18 +284,12 @@ class Agent:
         >>> slate = agent.choose_slate(2)  # doctest: +SKIP
         >>> agent.observe(slate.id, [1, 0])  # doctest: +SKIP
         """
-        worker = self._worker
         size = check_integer("size", size)
-        space = None
-        request = read_request(worker, context, features, eligible)
-        program = request.snapshot.bound
-        names = request.snapshot.setup.arms.names
-        if worth is not None:
-            space = trace_worth(worth, program.example.rows, size, len(names))
-        (record,) = chooser.decide(worker, request, size, None if id is None else [id], time, space)
-        propensities = program.layout.words(record.rows)[:, 1].view(float)
-        known = None if np.isnan(propensities).any() else propensities.tolist()
-        return Slate(record.id, [names[slot] for slot in record.slots()], known)
+        request = read_request(self._worker.store, context, features, eligible)
+        space = read_worth(request, worth, size)
+        ids = None if id is None else [id]
+        (record,) = self._worker.chooser.decide(request, ids, time, pick=size, space=space)
+        return as_slate(record, request.snapshot)
 
     @_call("serving")
     def choose_point(
@@ -316,15 +323,10 @@ class Agent:
         (3,)
         """
         points = as_arrays(points)
-        worker = self._worker
-        everything = worker.store.snapshot.setup.arms.slot_of
-        count = len(everything if eligible is None else plain_names(eligible, "eligible"))
-        request = read_request(worker, context, np.tile(points.center, (count, 1)), eligible)
-        (record,) = chooser.decide(worker, request, 1, None if id is None else [id], time, points)
-        layout = request.snapshot.bound.layout
-        names = request.snapshot.setup.arms.names
-        slot, _, _, point = layout.row.unpack(layout.words(record.rows), record.kinds)
-        return Point(record.id, names[slot[0]], point[0])
+        request = read_point_request(self._worker.store, points, context, eligible)
+        ids = None if id is None else [id]
+        (record,) = self._worker.chooser.decide(request, ids, time, space=points)
+        return as_point(record, request.snapshot)
 
     @_call("serving")
     def choose_many(
@@ -367,18 +369,11 @@ class Agent:
         >>> decisions = agent.choose_many(count=3)  # doctest: +SKIP
         >>> agent.observe_many(decisions["id"], [1, 0, 0])  # doctest: +SKIP
         """
-        context, features, eligible, ids, index = aligned_requests(context, features, eligible, ids)
-        worker = self._worker
-        given = None if ids is None else listed("ids", ids, None)
-        if count is not None or given is not None:
-            count = check_integer("count", len(given or ()) if count is None else count)
-        request = read_request(worker, context, features, eligible, many=True, count=count)
-        if given is not None and len(given) != request.size:
-            raise ValueError(
-                f"Give one id for each of the {request.size} requests, but got {len(given)}."
-            )
-        records = chooser.decide(worker, request, 1, given, time)
-        return reports.decisions(request.snapshot, records, given is None, index)
+        request, ids, labels = read_many(
+            self._worker.store, context, features, eligible, count, ids
+        )
+        records = self._worker.chooser.decide(request, ids, time)
+        return as_frame(records, request.snapshot, labels, numbered=ids is None)
 
     @_call("serving")
     def observe(
@@ -400,12 +395,7 @@ class Agent:
         add
             Whether to add it to what the decision has so far, key by key. This needs a window.
         """
-        worker = self._worker
-        add = rewards_given.check_adding(worker, add)
-        records = worker.find([id])
-        rewards = [rewards_given.of_one(worker, records[0], reward, add)]
-        when = None if time is None else worker.store.clock.read(time)
-        worker.receive(records, rewards, when and Stamps([when[0]], when[1], each=False), add)
+        receiving.observe(self._worker.updater, self._worker.doubts, id, reward, time, add)
 
     @_call("serving")
     def observe_many(
@@ -429,12 +419,7 @@ class Agent:
         add
             As for `observe`.
         """
-        worker = self._worker
-        each = listed("ids", ids, None)
-        add = rewards_given.check_adding(worker, add)
-        records = worker.find(each)
-        read = rewards_given.of_many(worker, ids, each, records, rewards, add)
-        worker.receive(records, read, rewards_given.times_of_many(worker, ids, each, time), add)
+        receiving.observe_many(self._worker.updater, self._worker.doubts, ids, rewards, time, add)
 
     @_call("reporting")
     def learn(
@@ -469,8 +454,14 @@ class Agent:
         >>> agent = pb.Agent(pb.Thompson(pb.models.bernoulli), arms=["red", "green"])
         >>> agent.learn(["red", "green"], [90, 10], trials=100)  # doctest: +SKIP
         """
-        inputs: dict[str, object] = {"context": context, "features": features}
-        past.learn(self._worker, arm, reward, inputs, {"weight": weight, "trials": trials}, id)
+        past_data.learn(
+            self._worker.updater,
+            arm,
+            reward,
+            inputs={"context": context, "features": features},
+            counting={"weight": weight, "trials": trials},
+            id=id,
+        )
 
     @_call("learning")
     def update(self, time: Time | None = None) -> None:
@@ -484,13 +475,7 @@ class Agent:
             The present time. Windows that have ended by then close first, however far ahead it
             lies.
         """
-        worker = self._worker
-        when = None if time is None else worker.store.clock.read(time)
-        worker.updater.raise_failure()
-        if when is not None:
-            worker.pass_time(*when, confirmed=True)
-        worker.store.refresh()
-        worker.updater.learn(1, fully=True)
+        receiving.update(self._worker.updater, self._worker.doubts, time)
 
     @_call("learning")
     def add_arm(self, name: NameLike, features: DataLike | None = None) -> None:
@@ -503,9 +488,7 @@ class Agent:
         features
             The new arm's row of features, if `arms` was a table of fixed features.
         """
-        worker = self._worker
-        old = self._worker.store.snapshot
-        worker.revise(old, with_arm(old, worker.settings, name, features))
+        revising.add_arm(self._worker.updater, name, features)
 
     @_call("learning")
     def remove_arm(self, name: NameLike) -> None:
@@ -516,9 +499,7 @@ class Agent:
         name
             The name of the arm. The last arm cannot be removed.
         """
-        old = self._worker.store.snapshot
-        setup = old.setup._replace(arms=old.setup.arms.removed(name))
-        self._worker.revise(old, old._replace(setup=setup))
+        revising.remove_arm(self._worker.updater, name)
 
     @in_float64
     def switch(self, policy: Policy, *, drop_missing: bool = False) -> None:
@@ -536,13 +517,7 @@ class Agent:
         """
         check_policy(policy)
         check_choice("drop_missing", drop_missing, (False, True))
-        worker = self._worker
-        try:
-            worker.call("learning", worker.switch, (policy, drop_missing), {})
-        except SwitchedError:
-            with worker.learning:
-                worker.store.rejoin(policy)
-                worker.forget_warnings()
+        self._worker.switch(policy, drop_missing)
 
     @_call("learning")
     def prune(self, *, keep: int | None = None, before: Time | None = None) -> int:
@@ -566,7 +541,7 @@ class Agent:
         if keep is None and before is None:
             raise ValueError("Say which decisions to drop, with keep= or before=.")
         store = self._worker.store
-        limit = None if before is None else store.clock.read(before)[0]
+        limit = None if before is None else store.clock.read(before).time
         return store.prune(0 if keep is None else check_integer("keep", keep, 0), limit)
 
     @_call("reporting")
@@ -596,17 +571,13 @@ class Agent:
         [0.5, 0.5]
         """
         request, labels = self._population(context, features, eligible)
-        chances = summaries.probabilities(self._worker, request)
-        arms = as_index(list(request.snapshot.setup.arms.slot_of), "arm")
-        if labels is None:
-            return pd.Series(chances[0], arms, name="probability")
-        return pd.DataFrame(chances, labels, arms)
+        return probabilities(self._worker.store, request, labels)
 
     def _population(
         self, context: object, features: object, eligible: object
     ) -> tuple[Request, pd.Index | None]:
         self._worker.updater.settle()
-        return read_population(self._worker, context, features, eligible)
+        return read_population(self._worker.store, context, features, eligible)
 
     @_call("reporting")
     def summary(
@@ -638,8 +609,8 @@ class Agent:
             committing to it would forgo. A baseline adds `lift`, `lift_low` and `lift_high`, for
             the value less the baseline's, and `prob_beats`, the chance that this is above 0.
         """
-        request = self._population(context, features, eligible)[0]
-        return summaries.summary(self._worker, request, baseline, metric)
+        request, _ = self._population(context, features, eligible)
+        return summary(self._worker.store, self._worker.doubts, request, baseline, metric)
 
     @_call("reporting")
     def should_stop(
@@ -682,42 +653,22 @@ class Agent:
         False
         """
         rule = StoppingRule.of(expected_loss, prob_best, error)
-        request = self._population(context, features, eligible)[0]
-        return summaries.is_settled(self._worker, request, rule) and self.health.ok
+        request, _ = self._population(context, features, eligible)
+        return is_settled(request, rule, self._worker.store.settings.seed) and self.health.ok
 
     @property
     @_call("reporting")
     def posterior(self) -> Posterior:
         """The posterior, as from `fit`. Its arm axis has every arm there has been, in order."""
-        self._worker.updater.settle()
-        snapshot = self._worker.store.snapshot
-        if snapshot.program is None:
-            raise ValueError(
-                "The agent does not know its inputs' shapes yet. Choose or learn once first."
-            )
-        return reports.of_real_arms(self._whole_posterior(snapshot), snapshot)
-
-    def _whole_posterior(self, snapshot: Snapshot) -> Posterior:
-        kept = self._posterior
-        problems = self._worker.problems(snapshot)
-        if kept is None or kept[0] is not snapshot or kept[1] != problems:
-            kept = snapshot, problems, reports.posterior(self._worker, snapshot, problems)
-            self._posterior = kept
-        return kept[2]
+        return self._worker.watch.posterior()
 
     @property
     def health(self) -> Health:
         """Whether the posterior can be trusted, as for any fit, and the store can be used."""
         try:
-            return self._asked(self._health)
+            return self._asked(lambda worker: worker.watch.health())
         except (StoreError, SwitchedError) as error:
             return verdict([Problem(str(error), code="store.unreachable")])
-
-    def _health(self, worker: Worker) -> Health:
-        snapshot = worker.store.snapshot
-        if snapshot.program is not None and isinstance(snapshot.setup.policy, ModelPolicy):
-            return self._whole_posterior(snapshot).health
-        return verdict(worker.problems(snapshot))
 
     @_call("reporting")
     def check(self) -> ModelCheck:
@@ -737,7 +688,7 @@ class Agent:
         >>> agent.check().ok  # doctest: +SKIP
         True
         """
-        return reports.check(self._worker)
+        return check_model(self._worker.store)
 
     @_call("reporting")
     def log(self, reward: str | None = None) -> Log:
@@ -754,7 +705,7 @@ class Agent:
         Log
             A row for each closed decision. A slate has a row for each of its positions.
         """
-        return reports.log(self._worker, reward)
+        return log_of(self._worker.store, reward)
 
     @_call("learning")
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -772,7 +723,10 @@ class Agent:
         >>> agent.save("agent.zip")  # doctest: +SKIP
         >>> agent = pb.Agent.load("agent.zip", pb.Thompson(pb.models.bernoulli))  # doctest: +SKIP
         """
-        savefile.write(path, self._worker)
+        self._worker.store.check_not_at(path)
+        archive.write(
+            path, savefile.content_of(self._worker.store.experiment(), self._worker.doubts)
+        )
 
     @classmethod
     @in_float64
@@ -817,7 +771,17 @@ class Agent:
         check_policy(policy)
         check_choice("saved_prior", saved_prior, (False, True))
         agent = cls.__new__(cls)
-        agent._start(opening.loaded(path, policy, seed, store, name, learning, saved_prior))
+        agent._start(
+            opening.loaded(
+                path,
+                policy,
+                seed=seed,
+                store=store,
+                name=name,
+                learning=learning,
+                saved_prior=saved_prior,
+            )
+        )
         return agent
 
     @in_float64
@@ -837,7 +801,7 @@ class Agent:
 
     def _added(self) -> dict[str, object]:
         """Return the attributes that a user or a subclass has set."""
-        return {name: x for name, x in vars(self).items() if name not in _PRIVATE}
+        return {name: x for name, x in vars(self).items() if name != "_worker"}
 
     def __setstate__(self, state: tuple[bytes, dict[str, object]]) -> None:
         # An error here would hang a pool of forked processes, so their first call raises it.
@@ -855,7 +819,7 @@ class Agent:
     def __repr__(self) -> str:
         store = self._worker.store
         count = len(store.snapshot.setup.arms.slot_of)
-        counters = store.counters
-        made = counters.decisions
-        pending = counters.pending
-        return f"<Agent with {count:,} arms: {made:,} decisions, {pending:,} pending>"
+        made = store.counters.decisions
+        return (
+            f"<Agent with {count:,} arms: {made:,} decisions, {store.counters.pending:,} pending>"
+        )

@@ -2,19 +2,22 @@
 
 import copy
 import dataclasses
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
-from ppl_bandits.agent.saving import saved_snapshot, savefile
-from ppl_bandits.agent.saving.archive import FilePath
-from ppl_bandits.agent.saving.savefile import Experiment
+from ppl_bandits.agent.saving import savefile
+from ppl_bandits.agent.saving.archive import FilePath, Saved
+from ppl_bandits.agent.saving.saved_snapshot import Prepared
+from ppl_bandits.agent.serving.chooser import unused_id
 from ppl_bandits.agent.state.arm_table import ArmTable
 from ppl_bandits.agent.state.clock import Clock
-from ppl_bandits.agent.state.preparing import fitted_to, with_columns
+from ppl_bandits.agent.state.doubts import Doubts
+from ppl_bandits.agent.state.experiment import Contents, Counters, Experiment
+from ppl_bandits.agent.state.growing import fitted_to, with_columns
 from ppl_bandits.agent.state.settings import Settings
-from ppl_bandits.agent.state.snapshot import Setup
-from ppl_bandits.agent.store.base import Contents, Counters, OutdatedError
+from ppl_bandits.agent.state.snapshot import Setup, Snapshot
+from ppl_bandits.agent.store.base import OutdatedError
 from ppl_bandits.agent.store.memory import MemoryStore
-from ppl_bandits.agent.worker import Worker, unused_id
+from ppl_bandits.agent.worker import Worker
 from ppl_bandits.inputs.columns import check_categories
 from ppl_bandits.modeling.read import for_methods
 from ppl_bandits.modeling.reading.signature import parameters
@@ -24,6 +27,9 @@ from ppl_bandits.rounds import Rows
 from ppl_bandits.system.arguments import check_seed
 from ppl_bandits.tracing import pickling
 
+if TYPE_CHECKING:
+    from ppl_bandits.agent.store.base import Location
+
 _LONGEST_NAME = 200
 _COPY = "The copy of an agent"
 
@@ -32,7 +38,7 @@ def _new(policy: Policy, arms: object, categories: object, settings: Settings) -
     levels = check_categories(categories)
     table = ArmTable.of(arms, levels)
     table.slots([arm for arm, _ in settings.holdout or ()])
-    snapshot = saved_snapshot.first(Setup(policy, table, levels), settings)
+    snapshot = Snapshot.first(Setup(policy, table, levels), settings.seed)
     snapshot = with_columns(snapshot, features=table.features)
     known = {"arm", "num_arms", "categories", "reward"} | (
         {"features"} if table.features else set()
@@ -40,7 +46,7 @@ def _new(policy: Policy, arms: object, categories: object, settings: Settings) -
     if isinstance(policy, ModelPolicy) and parameters(policy.model).keys() <= known:
         rows = Rows(table.everything.arm, None, table.everything.features)
         snapshot = fitted_to(snapshot, settings, rows, levels, lead=2)[0]
-    return Experiment(settings, snapshot, Counters(), Clock(), Contents([], [], [], [], []))
+    return Experiment(settings, snapshot, Counters(), Clock(), Contents.empty())
 
 
 def _name(store: object, name: object) -> str:
@@ -66,7 +72,7 @@ def opened(
     """Create an experiment, or join the one that a store has."""
     name = _name(store, name)
     if store is None:
-        return Worker(settings, MemoryStore(*_new(policy, arms, categories, settings)), 1)
+        return Worker(MemoryStore(_new(policy, arms, categories, settings)), 1, Doubts())
     from ppl_bandits.agent.store.database import Database  # these load SQLAlchemy
     from ppl_bandits.agent.store.sql import SqlStore
 
@@ -75,10 +81,10 @@ def opened(
         while not (joined := SqlStore.join(database, name, settings, policy)):
             try:
                 new = _new(policy, arms, categories, settings)
-                return Worker(settings, SqlStore.create(database, name, *new), 1)
+                return Worker(SqlStore.create(database, name, new), 1, Doubts())
             except OutdatedError:
                 continue
-        return Worker(joined.settings, joined, unused_id())
+        return Worker(joined, unused_id(), Doubts())
     except BaseException:
         database.close()
         raise
@@ -87,6 +93,7 @@ def opened(
 def loaded(
     path: FilePath,
     policy: Policy,
+    *,
     seed: object,
     store: object,
     name: object,
@@ -98,20 +105,21 @@ def loaded(
     saved = savefile.read(path)
     seed = None if seed is None else check_seed(seed)
     policy = savefile.with_saved_prior(policy, saved, path) if saved_prior else policy
-    experiment = savefile.restored(saved, policy, None, path)
-    settings = experiment.settings._replace(
-        seed=experiment.settings.seed if seed is None else seed,
-        learning=experiment.settings.learning if learning is None else learning,
-    )
-    experiment = experiment._replace(settings=settings.checked())
+    experiment, doubts = savefile.restored(saved, policy, None, path)
+    options = experiment.settings._asdict()
+    if seed is not None:
+        options["seed"] = seed
+    if learning is not None:
+        options["learning"] = learning
+    experiment = experiment._replace(settings=Settings.checked(**options))
     if store is None:
-        return _resumed(Worker(experiment.settings, MemoryStore(*experiment), unused_id()), saved)
+        return Worker(MemoryStore(experiment), unused_id(), doubts)
     from ppl_bandits.agent.store.database import Database  # these load SQLAlchemy
     from ppl_bandits.agent.store.sql import SqlStore
 
     database = Database(store)
     try:
-        created = SqlStore.create(database, name, *experiment)
+        created = SqlStore.create(database, name, experiment)
     except BaseException as error:
         database.close()
         if isinstance(error, OutdatedError):
@@ -120,41 +128,55 @@ def loaded(
                 "it with pb.Agent(policy, arms, store=, name=), or load under another name."
             ) from None
         raise
-    return _resumed(Worker(experiment.settings, created, unused_id()), saved)
+    return Worker(created, unused_id(), doubts)
 
 
-def _resumed(worker: Worker, saved: dict[str, Any]) -> Worker:
-    worker.warned = set(saved["warned"])
-    worker.doubts = dict(saved["doubts"])
-    return worker
+class _Joining(NamedTuple):
+    """The copy of a worker that has a store, which joins the same experiment."""
+
+    policy: Policy
+    settings: Settings
+    address: "tuple[Location, str]"
 
 
-def _described(worker: Worker) -> tuple[Policy, saved_snapshot.Prepared | None, object, int | None]:
-    """Return the policy, and the arguments from which `_rebuilt` makes a copy of a worker."""
+class _Whole(NamedTuple):
+    """The copy of a worker that lives in memory."""
+
+    policy: Policy
+    prepared: Prepared | None
+    """The policy as it was read, so that later changes to its globals do not reach the copy."""
+    content: Saved
+    next_id: int
+
+
+def _described(worker: Worker) -> _Joining | _Whole:
     store = worker.store
-    if (address := store.address) is not None:
-        return store.snapshot.setup.policy, None, (worker.settings, *address), None
-    content = savefile.content_of(worker)
-    snapshot = store.snapshot
-    # The policy goes as it was read, so that later changes to its globals do not reach the copy.
-    prepared = (snapshot.program.policy, snapshot.program.task) if snapshot.program else None
-    return snapshot.setup.policy, prepared, content, worker.next_id
+    if store.address is not None:
+        return _Joining(store.snapshot.setup.policy, store.settings, store.address)
+    experiment = store.experiment()
+    program = experiment.snapshot.program
+    return _Whole(
+        policy=experiment.snapshot.setup.policy,
+        prepared=(program.policy, program.task) if program else None,
+        content=savefile.content_of(experiment, worker.doubts),
+        next_id=worker.chooser.next_id,
+    )
 
 
-def _rebuilt(
-    policy: Policy, prepared: saved_snapshot.Prepared | None, content: Any, next_id: int | None
-) -> Worker:
-    if next_id is None:
-        settings, store, name = content
-        return opened(policy, [], None, settings, store, name)
-    experiment = savefile.restored(content, policy, prepared, _COPY)
-    return _resumed(Worker(experiment.settings, MemoryStore(*experiment), next_id), content)
+def _rebuilt(described: _Joining | _Whole) -> Worker:
+    if isinstance(described, _Joining):
+        return opened(described.policy, [], None, described.settings, *described.address)
+    policy, prepared, content, next_id = described
+    experiment, doubts = savefile.restored(content, policy, prepared, _COPY)
+    return Worker(MemoryStore(experiment), next_id, doubts)
 
 
 def copied(worker: Worker) -> Worker:
     """Return a copy, which shares the policy, since that never changes."""
-    policy, prepared, content, next_id = _described(worker)
-    return _rebuilt(policy, prepared, copy.deepcopy(content), next_id)
+    described = _described(worker)
+    if isinstance(described, _Whole):
+        described = described._replace(content=copy.deepcopy(described.content))
+    return _rebuilt(described)
 
 
 def pickled(worker: Worker) -> bytes:
@@ -164,8 +186,11 @@ def pickled(worker: Worker) -> bytes:
 
 def unpickled(data: bytes) -> Worker:
     """Undo `pickled`."""
-    policy, prepared, content, next_id = pickling.loads(data)
-    if prepared and isinstance(learner := prepared[0], Learner):
-        model = for_methods(learner.model, (learner.inference, learner.rule, learner.transform))
-        prepared = dataclasses.replace(learner, model=model), prepared[1]
-    return _rebuilt(policy, prepared, content, next_id)
+    described = pickling.loads(data)
+    if isinstance(described, _Whole) and described.prepared:
+        policy, task = described.prepared
+        if isinstance(policy, Learner):
+            model = for_methods(policy.model, (policy.inference, policy.rule, policy.transform))
+            prepared = dataclasses.replace(policy, model=model), task
+            described = described._replace(prepared=prepared)
+    return _rebuilt(described)

@@ -162,7 +162,7 @@ def test_choosing_goes_on_while_the_thread_learns(on_disk, tmp_path, monkeypatch
 def test_a_failure_on_the_thread_reaches_health_and_the_next_update(monkeypatch):
     with pb.Agent(COINS, ["a"], learning="background") as agent:
         with monkeypatch.context() as patch:
-            patch.setattr(Snapshot, "updated", lambda *_: 1 / 0)
+            patch.setattr(Snapshot, "updated", lambda *_, **__: 1 / 0)
             agent.observe(agent.choose().id, 1)
             until(lambda: not agent.health.ok)
         assert "ZeroDivisionError" in agent.health.problems[0]

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from scipy import optimize
 
 import ppl_bandits as pb
-from ppl_bandits.agent.learning import open_decisions as provisional
+from ppl_bandits.agent.learning import open_decisions
 
 THOMPSON = pb.Thompson(pb.models.bernoulli)
 DELAYS = np.linspace(0, 100, 1000)
@@ -237,14 +237,14 @@ def test_open_decisions_are_learnt_though_another_worker_always_publishes_first(
         pb.Agent(THOMPSON, ["a"], **options) as rival,
     ):
         agent.observe_many(agent.choose_many(count=1024, time=0)["id"][:41], np.ones(41), time=40)
-        slowly, store = provisional.of_open, rival._worker.store
+        slowly, store = open_decisions.of_open, rival._worker.store
 
         def overtaken(*arguments):
             store.refresh()
             store.publish(store.snapshot, store.snapshot, [], [])
             return slowly(*arguments)
 
-        monkeypatch.setattr(provisional, "of_open", overtaken)
+        monkeypatch.setattr(open_decisions, "of_open", overtaken)
         agent.update()
         assert means(rival) == pytest.approx(0.1, abs=0.004)
 

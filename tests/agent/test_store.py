@@ -29,7 +29,7 @@ from postgres import Server
 from scipy import stats
 
 import ppl_bandits as pb
-from ppl_bandits.agent.learning import starting_over as relearning
+from ppl_bandits.agent.learning import starting_over
 from ppl_bandits.agent.store import queries
 
 COINS, ARMS = serving.POLICY, list(serving.RATES)
@@ -183,14 +183,14 @@ def test_a_switch_beside_busy_workers_loses_nothing_and_stops_those_left_behind(
 ):
     one, other = (pb.Agent(COINS, ARMS, store=database) for _ in range(2))
     one.observe(one.choose(eligible=["a"]).id, 1)
-    check = relearning._check_same_rewards
+    check = starting_over._check_same_rewards
 
     def meanwhile(*programs):
         other.observe(other.choose(eligible=["b"]).id, 0)
         other.learn(["c"], [1])
         check(*programs)
 
-    monkeypatch.setattr(relearning, "_check_same_rewards", meanwhile)
+    monkeypatch.setattr(starting_over, "_check_same_rewards", meanwhile)
     one.switch(HOPEFUL)
     with pytest.raises(ValueError, match="Pass that policy to switch"):
         other.choose()

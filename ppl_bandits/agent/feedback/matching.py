@@ -4,21 +4,25 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ppl_bandits.agent.state.clock import Stamps
+from ppl_bandits.agent.state.experiment import Counters
 from ppl_bandits.agent.state.packed_rows import as_numbers
 from ppl_bandits.agent.state.records import Record
-from ppl_bandits.agent.state.settings import Settings
-from ppl_bandits.agent.store.base import Counters
+from ppl_bandits.agent.store.base import DecisionStore
+from ppl_bandits.rounds import Problem
 from ppl_bandits.types import Name
 
-_MISSED = (
+_MISSED = Problem(
     "A reward that happened inside its window was delivered after the window had closed. Without "
     "a log it cannot be learnt any more, and is counted in agent.dropped. Use keep_log=True, or "
-    "deliver rewards before time moves past their windows."
+    "deliver rewards before time moves past their windows.",
+    code="rewards.missed",
 )
-_IN_PARTS = (
+_IN_PARTS = Problem(
     "A reward came in parts, but delay takes an open decision's reward for final once any of it "
     "has come. Until their windows close, such decisions make the later parts look too rare and "
-    "the first too common. Report each reward whole, or leave delay out."
+    "the first too common. Report each reward whole, or leave delay out.",
+    code="rewards.in_parts",
 )
 
 
@@ -28,20 +32,26 @@ class Answers(NamedTuple):
     old: list[Record]
     new: list[Record]
     counted: Counters
-    warnings: list[str]
+    problems: list[Problem]
 
 
 def answers(
+    store: DecisionStore,
     records: list[Record],
     rewards: list[bytes],
-    stamps: list[float | None],
+    when: Stamps | None,
     add: bool,
-    settings: Settings,
 ) -> Answers:
     """Apply each reward to its decision, or raise if one contradicts an earlier one."""
+    settings = store.settings
     window = settings.window
+    stamps: list[float | None] = [None] * len(records)
+    if when is not None and when.each:
+        stamps = list(when.times)
+    elif when is not None and window is not None:  # it may be a stray clock's
+        stamps = [store.clock.at(when.times[0], when.dated, window).now] * len(records)
     counted = Counters()
-    warnings: dict[str, None] = {}
+    problems: dict[Problem, None] = {}
     old: dict[Name, Record] = {}
     new: dict[Name, Record] = {}
     for given, reward, stamp in zip(records, rewards, stamps, strict=True):
@@ -58,21 +68,21 @@ def answers(
                 continue
             counted.late -= 1  # the same event has come again, with an earlier time
         if missed:
-            warnings[_MISSED] = None
+            problems[_MISSED] = None
         counted.late += late
         counted.on_time += not late
         if late and record.reward is not None:
             continue
         total = _added(record.reward, reward) if record.reward and not record.late else reward
         if add and settings.delay and (total is not reward or np.isnan(as_numbers(reward)).any()):
-            warnings[_IN_PARTS] = None
+            problems[_IN_PARTS] = None
         counted.amended += given.closed and not late
         # A late addition leaves the decision open, since earlier ones may be on their way.
         closed = record.closed or window is None or (late and not add)
         counted.pending -= closed and not record.closed
         old[given.id] = given
-        new[given.id] = record.answered(total, late, closed)
-    return Answers(list(old.values()), list(new.values()), counted, list(warnings))
+        new[given.id] = record._replace(closed=closed, reward=total, late=late)
+    return Answers(list(old.values()), list(new.values()), counted, list(problems))
 
 
 def _check_same(record: Record, reward: bytes) -> None:

@@ -6,12 +6,14 @@ import jax
 import numpy as np
 
 from ppl_bandits.agent.feedback.log_inputs import log_inputs
-from ppl_bandits.agent.learning.next_snapshot import checked_past
+from ppl_bandits.agent.learning import revising
+from ppl_bandits.agent.learning.past_rows import checked_past
+from ppl_bandits.agent.learning.scheduling import Updater
 from ppl_bandits.agent.state.arm_table import ArmTable
-from ppl_bandits.agent.state.preparing import fitted_to, with_columns
+from ppl_bandits.agent.state.growing import fitted_to, with_columns
 from ppl_bandits.agent.state.records import PastRows
 from ppl_bandits.agent.state.snapshot import Snapshot
-from ppl_bandits.agent.worker import Worker
+from ppl_bandits.agent.store.base import DecisionStore
 from ppl_bandits.inputs.columns import Categories, conform, encode
 from ppl_bandits.inputs.containers import listed
 from ppl_bandits.inputs.labels import aligned, check_not_by_arm
@@ -26,7 +28,7 @@ from ppl_bandits.types import Floats, Name
 
 
 def learn(
-    worker: Worker,
+    updater: Updater,
     arm: object,
     reward: object,
     inputs: dict[str, object],
@@ -37,7 +39,7 @@ def learn(
 
     `inputs` holds the context and the features, and `counting` the weight and the trials.
     """
-    store = worker.store
+    store = updater.store
     id = None if id is None else plain_name(id, "An id")
     old = store.snapshot
     policy = old.setup.policy
@@ -62,26 +64,25 @@ def learn(
             )
         return
     data = None
-    time = _times(worker, arm, len(occasions.row))
+    time = _times(store, arm, len(occasions.row))
     if len((occasions := occasions.counted()).row):
         rows = take(rows, occasions.row)
         new = with_columns(old, context=rows.context, features=rows.features)
         if rows.features is None:
             rows = rows._replace(features=take(arms.features, rows.arm))
-        new, rows = fitted_to(new, worker.settings, rows, categories, lead=1)
+        new, rows = fitted_to(new, store.settings, rows, categories, lead=1)
         reward = conform("reward", occasions.reward, new.bound.example.reward)
         data = rows, jax.tree.map(np.array, occasions._replace(reward=reward))
         checked_past(new.bound, PastRows(id, digest, 0, data))
-        worker.revise(old, new)
+        revising.revise(updater, old, new)
     if data or id is not None:
         store.add_past(PastRows(id, digest, store.counters.decisions, data, time))
-    worker.updater.prompt()
+    updater.prompt()
 
 
-def _times(worker: Worker, given: object, count: int) -> Floats | None:
+def _times(store: DecisionStore, given: object, count: int) -> Floats | None:
     """Return the times from which rows fade: a log's own, or else the present."""
-    store = worker.store
-    if worker.settings.half_life is None:
+    if store.settings.half_life is None:
         return None
     if not isinstance(given, Log) or given._time is None:
         return None if store.now is None else np.full(count, store.now)

@@ -1,17 +1,17 @@
-"""Reads the rewards that a caller gives, and matches them with their decisions."""
+"""Reads the ids, rewards and times that a caller reports."""
 
 import struct
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import cast
 
 import jax
 import numpy as np
 
 from ppl_bandits.agent.state.clock import Stamps
 from ppl_bandits.agent.state.packed_rows import Words, split_rows
+from ppl_bandits.agent.state.program import Program
 from ppl_bandits.agent.state.records import Record
-from ppl_bandits.agent.state.snapshot import Program
-from ppl_bandits.agent.worker import Worker
+from ppl_bandits.agent.store.base import DecisionStore
 from ppl_bandits.inputs.columns import as_columns, conform, count_rows, encode, one_row
 from ppl_bandits.inputs.containers import NameLike, is_list_like, listed, unwrapped
 from ppl_bandits.inputs.labels import (
@@ -33,19 +33,35 @@ _ONE_REWARD = (
     "The model takes one reward, so a dict's keys cannot name rewards. Pass that one by itself."
 )
 _PLAIN = frozenset({int, float, bool, np.int64, np.float64, np.bool_})
+_IDS = (str, int, float, np.generic)
 _FLOAT = struct.Struct("d")
 
 
-def check_adding(worker: Worker, add: object) -> bool:
+def check_adding(store: DecisionStore, add: object) -> bool:
     """Return whether rewards are to be added, or raise if they cannot be."""
-    if add is not False:
-        check_choice("add", add, (False, True))
-    if add and worker.settings.window is None:
+    check_choice("add", add, (False, True))
+    if add and store.settings.window is None:
         raise ValueError(
             "add=True needs a window, inside which a reward may still change. Create the agent "
             "with window=, or report each reward once it is final."
         )
     return bool(add)
+
+
+def decisions(store: DecisionStore, ids: Sequence[object]) -> list[Record]:
+    """Return the decisions that ids name, or raise."""
+    named = [x for x in ids if isinstance(x, _IDS)]
+    found = store.find(named)
+    records = list(filter(None, found))
+    if len(records) < len(ids):
+        known = {id(x) for x, record in zip(named, found, strict=True) if record}
+        kept = f"among the last {store.settings.max_remembered:,} to be closed"
+        raise ValueError(
+            f"The id {next(x for x in ids if id(x) not in known)!r} is unknown. Pass "
+            f"decision.id, of a decision that is pending or {kept}. One that was pruned, or "
+            "made after the save that this agent was loaded from, is not known."
+        )
+    return records
 
 
 def _packed(program: Program, rewards: Columns, add: bool) -> Words:
@@ -70,13 +86,14 @@ def _tidied(program: Program | None, name: str, rewards: object) -> tuple[object
     return aligned(**{name: rewards})[name], False
 
 
-def of_one(worker: Worker, record: Record, reward: Any, add: bool) -> bytes:
+def of_one(store: DecisionStore, record: Record, reward: object, add: bool) -> bytes:
     """Read the reward of one decision, or the rewards of a slate in its order."""
-    program = worker.store.snapshot.bound
+    program = store.snapshot.bound
     form = program.example.reward
-    plain = type(reward) in _PLAIN and abs(reward) < 2**53
-    if plain and record.size == 1 and getattr(form, "ndim", None) == 1:
-        return _FLOAT.pack(reward + 0.0)
+    if type(reward) in _PLAIN and record.size == 1 and getattr(form, "ndim", None) == 1:
+        number = cast(float, reward)
+        if abs(number) < 2**53:  # the usual reward, which needs none of the reading below
+            return _FLOAT.pack(number + 0.0)
     reward, keyed = _tidied(program, "reward", reward)
     if (
         isinstance(form, dict)
@@ -85,7 +102,7 @@ def of_one(worker: Worker, record: Record, reward: Any, add: bool) -> bytes:
     ):
         reward = reward.to_dict()
     if (labels := labels_of(reward)) is not None:
-        reward = _by_arm(worker, record, reward, labels, keyed)
+        reward = _by_arm(store, record, reward, labels, keyed)
     first = next(iter(reward.values()), None) if isinstance(reward, Mapping) else reward
     single = np.ndim(np.asarray(first, object)) < jax.tree.leaves(form)[0].ndim
     words = _packed(
@@ -100,15 +117,13 @@ def of_one(worker: Worker, record: Record, reward: Any, add: bool) -> bytes:
 
 
 def _by_arm(
-    worker: Worker, record: Record, reward: object, labels: pd.Index, keyed: bool
+    store: DecisionStore, record: Record, reward: object, labels: pd.Index, keyed: bool
 ) -> object:
     """Put a decision's labelled rewards in the order of its arms."""
-    arms = worker.store.snapshot.setup.arms
+    arms = store.snapshot.setup.arms
     id = record.id
     # One label that names no arm and no other decision, as in row[["click"]], can mislead nobody.
-    alone = len(labels) == 1 and not (
-        isinstance(labels[0], str) and worker.store.find([labels[0]])[0]
-    )
+    alone = len(labels) == 1 and not (isinstance(labels[0], str) and store.find([labels[0]])[0])
     if not (keyed or arms.has_any(labels)) and (
         alone or are_positions(labels) or list(labels) == [id] or not could_be(labels, arms.names)
     ):
@@ -159,7 +174,7 @@ def _by_id(
 
 
 def of_many(
-    worker: Worker,
+    store: DecisionStore,
     given: object,
     ids: list[NameLike],
     records: list[Record],
@@ -167,7 +182,7 @@ def of_many(
     add: bool,
 ) -> list[bytes]:
     """Read one reward for each of many single decisions, whose `ids` were `given` so."""
-    program = worker.store.snapshot.program
+    program = store.snapshot.program
     for record in records:
         if record.size > 1:
             raise ValueError(f"The decision {record.id!r} is a slate. Pass its rewards to observe.")
@@ -179,16 +194,15 @@ def of_many(
 
 
 def times_of_many(
-    worker: Worker, given: object, ids: list[NameLike], time: object
+    store: DecisionStore, given: object, ids: list[NameLike], time: object
 ) -> Stamps | None:
     """Read one time for all the `ids`, or one for each."""
     time = unwrapped("time", time)
-    clock = worker.store.clock
+    clock = store.clock
     if time is None:
         return None
     if not is_list_like(time):
-        number, dated = clock.read(time)
-        return Stamps([number], dated, each=False)
+        return clock.read_one(time)
     keyed = isinstance(time, Mapping)
     time = pd.Series(time, dtype=object).rename_axis("key") if keyed else time
     each = listed("time", _by_id(given, ids, time, keyed, "time"), None)

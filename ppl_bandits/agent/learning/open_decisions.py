@@ -10,14 +10,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ppl_bandits.agent.state.compiled.choosing import COUNTERS, chance_of_rewards
+from ppl_bandits.agent.state.compiled.form import COUNTERS
+from ppl_bandits.agent.state.compiled.updating import chance_of_rewards
 from ppl_bandits.agent.state.delays import arrived_share
 from ppl_bandits.agent.state.packed_rows import PackedBatch, as_words
-from ppl_bandits.agent.state.preparing import default_reward
 from ppl_bandits.agent.state.records import Record, batch_of, times_of
 from ppl_bandits.agent.state.settings import Settings
 from ppl_bandits.agent.state.snapshot import Progress, Provisional, Snapshot
+from ppl_bandits.agent.state.valid_rewards import default_reward
 from ppl_bandits.numerics.batching import take
+from ppl_bandits.rounds.padding import padded_size
 from ppl_bandits.types import Booleans, Floats, Integers
 
 _CHANGE = 0.05  # of the open decisions, which have to be new or answered before a refresh
@@ -38,10 +40,9 @@ def is_stale(snapshot: Snapshot, now: Progress, settings: Settings, at_all: bool
     return events > _CHANGE * before.pending or passed > _AGEING
 
 
-def padded_size(records: Sequence[Record]) -> int:
+def rows_needed(records: Sequence[Record]) -> int:
     """Return the rows that these decisions are learnt in: a power of 4, so that few compile."""
-    count = sum(record.size for record in records)
-    return count and max(64, 1 << (((count - 1).bit_length() + 1) // 2 * 2))
+    return padded_size(sum(record.size for record in records), growth=4) if records else 0
 
 
 def of_open(
@@ -55,7 +56,7 @@ def of_open(
     default = default_reward(snapshot.bound, settings)
     batch = batch_of(records, program.layout, default)
     made = times_of(records)
-    batch = batch.padded(padded_size(records))
+    batch = batch.padded(rows_needed(records))
     real = slice(len(made))
     nothing = np.frombuffer(default)
     rewards = np.frombuffer(batch.rewards).reshape(batch.size, -1).copy()
@@ -65,7 +66,7 @@ def of_open(
     closed = np.repeat([r.closed for r in records], [r.size for r in records])
     share = np.where(closed, 1.0, arrived_share(settings.delay, now.time - made))
     kept = settings.fading(now.time - made) * np.ones(len(made))
-    chance = _by_arm(program.layout.words(batch.rows)[real, 0].astype(int), came, share)
+    chance = _by_arm(program.layout.slots(batch.rows)[real], came, share)
     for _ in range(_ROUNDS):
         weight = _weights(came, share, chance)
         ahead = _learnt(snapshot, batch.weighted(weight * kept), now, settings)
@@ -89,7 +90,7 @@ def _by_arm(arm: Integers, came: Booleans, share: Floats) -> Floats:
 
 
 def _learnt(snapshot: Snapshot, batch: PackedBatch, now: Progress, settings: Settings) -> Snapshot:
-    faded = 1.0 if snapshot.time is None else float(settings.fading(now.time - snapshot.time))
+    faded = snapshot.share_kept(now.time, settings)
     new = snapshot.updated(batch, settings.seed, now.decisions, faded=faded)
     assert new is not None
     return new.refitted(settings.seed)
@@ -104,5 +105,5 @@ def _of_model(
         return None
     counters = COUNTERS.pack(settings.seed, 0, ahead.updates)
     words = as_words(counters, *batch._replace(rewards=default * batch.size))
-    chance, is_mass = program.kernels.run(chance_of_rewards, ahead.leaves, words)
+    chance, is_mass = program.run(chance_of_rewards, ahead.leaves, words)
     return 1 - np.asarray(chance) if is_mass else None

@@ -5,13 +5,16 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from ppl_bandits.agent.learning import next_snapshot as learning
-from ppl_bandits.agent.saving import saved_snapshot
-from ppl_bandits.agent.state import preparing as binding
+from ppl_bandits.agent.learning import next_snapshot
+from ppl_bandits.agent.learning.model_check import watched
+from ppl_bandits.agent.learning.past_rows import checked_past
+from ppl_bandits.agent.state import preparing
+from ppl_bandits.agent.state.experiment import Contents
+from ppl_bandits.agent.state.program import Program
 from ppl_bandits.agent.state.records import PastRows, Record, batch_of, by_step
 from ppl_bandits.agent.state.settings import Settings
-from ppl_bandits.agent.state.snapshot import Program, Progress, Snapshot
-from ppl_bandits.agent.store.base import Contents
+from ppl_bandits.agent.state.snapshot import Progress, Snapshot
+from ppl_bandits.agent.state.valid_rewards import check_rewards, default_reward
 from ppl_bandits.policies.base import Policy
 from ppl_bandits.rounds import Problem
 
@@ -51,13 +54,13 @@ class _Kept(NamedTuple):
         prior = prior._replace(amended=now.amended)
         if not (self.records or self.past):
             return prior
-        new = learning.learnt(prior, self.records, self.past, now, settings, in_place=True)
-        return learning.watched(new.refitted(settings.seed))
+        new = next_snapshot.learnt(prior, self.records, self.past, now, settings, in_place=True)
+        return watched(new.refitted(settings.seed))
 
 
 def _forgetting(old: Snapshot, policy: Policy, switches: int, settings: Settings) -> Snapshot:
     setup = old.setup._replace(policy=policy, switches=switches)
-    return saved_snapshot.first(setup, settings)._replace(updates=old.updates, lost=old.lost)
+    return Snapshot.first(setup, settings.seed)._replace(updates=old.updates, lost=old.lost)
 
 
 def amended(old: Snapshot, contents: Contents, now: Progress, settings: Settings) -> Snapshot:
@@ -68,7 +71,7 @@ def amended(old: Snapshot, contents: Contents, now: Progress, settings: Settings
         return old._replace(amended=now.amended, lost=lost).with_problems([_NOT_AMENDED])
     new = _forgetting(old, old.setup.policy, old.setup.switches, settings)
     return kept.taught(
-        binding.at_prior(new, settings, old.bound.policy, old.bound.task), now, settings
+        preparing.at_prior(new, settings, old.bound.policy, old.bound.task), now, settings
     )
 
 
@@ -84,7 +87,7 @@ def switched(
     new = _forgetting(old, policy, old.setup.switches + 1, settings)
     if old.program is None:
         return new
-    new = binding.started(new, settings, old.program.example.rows)
+    new = preparing.started(new, settings, old.program.example.rows)
     program = new.bound
     kept = _Kept.of(old, contents)
     if any(contents):
@@ -97,10 +100,10 @@ def switched(
         )
     answered = [r for r in (*kept.records, *contents.unlearnt) if r.reward and not r.late]
     if answered:
-        default = binding.default_reward(program, settings)
-        learning.check_rewards(program, answered, batch_of(answered, program.layout, default))
+        default = default_reward(program, settings)
+        check_rewards(program, answered, batch_of(answered, program.layout, default))
     for rows in (*kept.past, *contents.unlearnt_past):
-        learning.checked_past(program, rows)
+        checked_past(program, rows)
     return kept.taught(new, now, settings)
 
 

@@ -13,8 +13,10 @@ from ppl_bandits.system.files import replacing
 from ppl_bandits.types import HostArray
 
 FilePath = str | os.PathLike[str]
+Saved = dict[str, Any]
+"""Plain values and arrays by key. What has been read may be of any type until it is checked."""
 FORMAT = "ppl_bandits.Agent"
-VERSION = 2
+VERSION = 3
 _DOCUMENT = "agent.json"
 
 
@@ -80,7 +82,7 @@ def write(path: FilePath, content: dict[str, object]) -> None:
                 np.save(member, array, allow_pickle=False)
 
 
-def read(path: FilePath) -> dict[str, Any]:
+def read(path: FilePath) -> Saved:
     """Undo `write`, and refuse a damaged file or a newer format."""
     with open(path, "rb") as file:
         try:
@@ -94,7 +96,7 @@ def read(path: FilePath) -> dict[str, Any]:
                 if head["version"] < 1:
                     raise KeyError("version")
                 if head["version"] <= VERSION:
-                    content: dict[str, Any] = json.loads(
+                    content: Saved = json.loads(
                         document, object_hook=lambda x: _resolve(archive, x)
                     )
                     return content

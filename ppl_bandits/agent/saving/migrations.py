@@ -1,141 +1,75 @@
-"""Brings the content of an older saved agent up to the current format."""
+"""Brings an older saved agent, or an older part of a stored snapshot, up to the current format.
 
-import itertools
-from typing import Any
+Format 2 holds a problem as its sentence, and format 3 with its code, under other keys.
+"""
 
-import jax
-import jax.numpy as jnp
-import numpy as np
+from ppl_bandits.agent.saving.archive import Saved
+from ppl_bandits.agent.saving.format_1 import from_format_1
+from ppl_bandits.agent.saving.saved_problems import doubts_out, problems_out
+from ppl_bandits.agent.state.doubts import MISFIT, ONLY_SUCCESSES, Doubts
+from ppl_bandits.agent.state.snapshot import Snapshot, Totals
+from ppl_bandits.rounds import Problem
 
-from ppl_bandits.agent.saving import saved_records
-from ppl_bandits.agent.saving.archive import as_table, require
-from ppl_bandits.agent.saving.saved_keys import state_keys
-from ppl_bandits.agent.state.compiled.choosing import StateForm, to_leaves
-from ppl_bandits.agent.state.packed_rows import Packing
-from ppl_bandits.agent.state.records import Offered, Record
-from ppl_bandits.agent.store.base import Contents
-from ppl_bandits.inference.auto import Auto
-from ppl_bandits.numerics import random
-from ppl_bandits.numerics.batching import take
-from ppl_bandits.policies.base import Policy, Task
-from ppl_bandits.policies.learner import Learner, LearnerState, ModelPolicy
-from ppl_bandits.rounds import Batch, Problem, Problems, has_failed
-from ppl_bandits.tracing.compiling import compiled
-from ppl_bandits.types import Key
-
-_ROWS = "posterior.history.chunks."
-_WAITING, _HELD, _READY, _LEARNT = range(4)
-"""The status of a row in format 1."""
+_UNKNOWN = "unknown"
+_RECOGNISED = {"ModelWarning": MISFIT, "Most decisions have had no reward,": ONLY_SUCCESSES}
+"""How format 2 begins the warnings whose codes an agent needs."""
 
 
-def migrated(saved: dict[str, Any]) -> dict[str, Any]:
-    """Return the content as the current format would hold it."""
-    if saved["version"] > 1:
+def migrated(saved: Saved) -> Saved:
+    """Return a file's content as the current format would hold it."""
+    version = saved["version"]
+    if version < 2:
+        saved = from_format_1(saved)
+    if version < 3:
+        doubts = Doubts(
+            of_decisions={_problem(sentence): end for sentence, end in saved["doubts"]},
+            warned={_problem(sentence) for sentence in saved["warned"]},
+        )
+        saved = saved | {
+            "doubts": doubts_out(doubts),
+            "totals": migrated_totals(saved["totals"]),
+            "progress": migrated_progress(saved["progress"]),
+        }
+    return saved
+
+
+def _problem(sentence: str, failed: bool = False, *, lasting: bool = False) -> Problem:
+    codes = (code for start, code in _RECOGNISED.items() if sentence.startswith(start))
+    return Problem(sentence, failed=failed, code=next(codes, _UNKNOWN), lasting=lasting)
+
+
+def _found(pairs: list[tuple[str, bool]]) -> list[Saved]:
+    return problems_out(_problem(sentence, failed) for sentence, failed, *_ in pairs)
+
+
+def migrated_totals(saved: Saved) -> Saved:
+    """Return totals of either format in the current one."""
+    if "lasting_found" in saved:
         return saved
-    counters = saved["counters"]
-    rows = saved["ledger"]["rows"]
-    counts = saved["arms"]["counts"].copy()
-    np.subtract.at(counts, rows["arm"][rows["status"] == _READY], 1)
-    problems = saved["policy"]["problems"] if saved["policy"] else []
-    progress = {"updates": counters["updates"], "now": 0, "problems": problems, "recent": [""] * 4}
-    return saved | {
-        "settings": saved["settings"]
-        | {"sticky": False, "learning": "inline"}
-        | dict.fromkeys(["holdout", "delay", "half_life"]),
-        "counters": counters | {"leap": None, "amended": 0},
-        "arms": saved["arms"] | {"capacity": 0},
-        # Its model got text as codes alone, and its weights mean nothing under another coding.
-        "ordinal_text": True,
-        "ordered": [],
-        "columns": {},
-        "doubts": [],
-        "totals": {"counts": counts, "check": None, "lasting": [], "misfit": ""},
-        "progress": progress,
-        **saved_records.contents_out(_contents(saved["ledger"])),
-    }
+    lasting = [_problem(sentence, lasting=True) for sentence in saved["lasting"]]
+    return saved | {"lasting_found": problems_out(lasting)}
 
 
-def _offers(ledger: dict[str, Any]) -> list[Offered]:
-    features = as_table(ledger["offer_features"])
-    words = Packing(take(features, slice(1))).pack(features)
-    return [
-        Offered(ledger["offer_arms"][a:b].tobytes(), b"" if words is None else words[a:b].tobytes())
-        for a, b in itertools.pairwise([0, *ledger["offer_sizes"].cumsum()])
-    ]
+def migrated_progress(saved: Saved) -> Saved:
+    """Return progress of either format in the current one."""
+    if "found" in saved:
+        return saved
+    ahead = None
+    if saved["provisional"]:
+        pairs, progress = saved["provisional"]
+        ahead = {"found": _found(pairs), "progress": progress}
+    return saved | {"found": _found(saved["problems"]), "ahead": ahead}
 
 
-def _contents(ledger: dict[str, Any]) -> Contents:
-    """Read format 1's table, which has a row for each arm played, and its remembered rewards."""
-    rows = ledger["rows"]
-    ids = ledger["ids"]
-    contents = Contents([], [], [], [], [])
-    require(len(rows) == len(ids), "its decisions and their ids differ in number")
-    fields = [rows[name] for name in ("arm", "propensity", *rows.dtype.names[9:])]
-    packing = Packing(take(fields, slice(1)))
-    offers = _offers(ledger)
-    words = packing.pack(fields)
-    firsts = np.flatnonzero(rows["position"] == 0)
-    settled = {id: reward and np.array(reward, float).tobytes() for id, reward in ledger["settled"]}
-    last = {ids[first]: first for first in firsts}
-    learnt = {}
-    heads = rows[firsts][["step", "size", "time", "offer", "status"]].tolist()
-    for first, (step, size, time, offer, status) in zip(firsts.tolist(), heads, strict=True):
-        id = ids[first]
-        span = slice(first, first + size)
-        counted = None if status == _WAITING else rows["reward"][span].tobytes()
-        known = last[id] == first and (status < _LEARNT or id in settled)
-        reward = settled.get(id, counted) if known and status >= _READY else counted
-        made = id, step, time if time == time else None, size, words[span].tobytes(), packing.kinds
-        late = reward is not None and reward != counted
-        record = Record(*made, offers[offer] if offers else None, status >= _READY, reward, late)
-        if known and status == _LEARNT:
-            learnt[id] = record
-        else:
-            (contents.unlearnt if known else contents.forgotten).append(record)
-    unlearnt = {record.id for record in contents.unlearnt}
-    width = rows["reward"].shape[-1]
-    for id, reward in settled.items():  # without a log, these are all that was kept of some
-        size = len(reward or b"") // 8 // width
-        if id not in unlearnt:
-            contents.learnt.append(
-                learnt.get(id) or Record(id, 0, None, size, b"", packing.kinds, None, True, reward)
-            )
-    return contents
+def totals_in_format_2(totals: Totals) -> Saved:
+    """Return the keys of totals that only format 2 has."""
+    return {"lasting": [problem.message for problem in totals.lasting]}
 
 
-def can_relearn(policy: Policy, saved: dict[str, Any]) -> bool:
-    """Tell whether `policy` uses `Auto`, and a saved state is one that `Auto` gave in format 1.
-
-    Those were plain NUTS and Laplace, which keep every row.
-    """
-    automatic = isinstance(policy, ModelPolicy) and isinstance(policy.inference, Auto)
-    automatic &= "places" not in saved  # which only format 1 lacks
-    return (
-        automatic and saved["method"] in ("NUTS", "Laplace") and f"{_ROWS}weight" in saved["state"]
-    )
-
-
-def relearnt(
-    learner: Learner, task: Task, saved: dict[str, Any], seed: int
-) -> tuple[LearnerState, list[Problem]]:
-    """Return a state that has learnt the saved rows at their faded weights, and its problems."""
-    example = learner.plan(task).example
-    leaves, structure = jax.tree.flatten(example)
-    pairs = zip(state_keys(example), leaves, strict=True)
-    rows = [saved[_ROWS + key].reshape(-1, *x.shape[1:]).astype(x.dtype) for key, x in pairs]
-    key = random.key_from_seed(seed)
-    state, problems = _learnt(learner, task, jax.tree.unflatten(structure, rows), key)
-    leaves = [
-        x if name.startswith(("posterior.", "failed")) else jnp.asarray(saved[name], x.dtype)
-        for name, x in zip(state_keys(state), to_leaves(state), strict=True)
-    ]
-    state = StateForm.of(task.examples, state).state(leaves)
-    return state, [problem for problem, flag in problems.items() if flag]
-
-
-@compiled
-def _learnt(learner: Learner, task: Task, rows: Batch, key: Key) -> tuple[LearnerState, Problems]:
-    state = learner.init(task, key)
-    fade = jnp.ones(()) if learner.forgets else None
-    posterior, problems = learner.inference.update(learner.model, state.posterior, rows, fade, key)
-    return state._replace(posterior=posterior, failed=has_failed(problems)), problems
+def progress_in_format_2(snapshot: Snapshot) -> Saved:
+    """Return the keys of progress that only format 2 has."""
+    provisional = None
+    if (ahead := snapshot.provisional) is not None:
+        provisional = [(p.message, p.failed) for p in ahead.problems], ahead.progress
+    problems = [(p.message, p.failed) for p in snapshot.problems]
+    return {"problems": problems, "provisional": provisional}

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from ppl_bandits.agent.saving.archive import as_pairs, as_table, require
+from ppl_bandits.agent.saving.archive import Saved, as_pairs, as_table, require
+from ppl_bandits.agent.state.experiment import Contents
 from ppl_bandits.agent.state.packed_rows import WORD, as_words
 from ppl_bandits.agent.state.records import Offered, PastRows, Record, rows_of
 from ppl_bandits.agent.state.snapshot import Snapshot
-from ppl_bandits.agent.store.base import Contents
 from ppl_bandits.inputs.names import plain_name
 from ppl_bandits.inputs.occasions import Occasions
 from ppl_bandits.rounds import Rows
@@ -42,7 +42,7 @@ def past_in(id: Name | None, digest: str, step: int, saved: list[Any] | None) ->
 
 def contents_out(contents: Contents) -> dict[str, object]:
     """Return all of a store but its snapshot, with an array for each field of a decision."""
-    records = [*contents.forgotten, *contents.learnt, *contents.unlearnt]
+    records = contents.decisions()
     offers = {
         offer: n for n, offer in enumerate(dict.fromkeys(r.offered for r in records if r.offered))
     }
@@ -70,7 +70,7 @@ def contents_out(contents: Contents) -> dict[str, object]:
     return {"decisions": decisions, "past": past}
 
 
-def contents_in(saved: dict[str, Any]) -> Contents:
+def contents_in(saved: Saved) -> Contents:
     """Undo `contents_out`."""
     own = saved["decisions"]
     require(len(own["ids"]) == sum(own["stages"]), "its decisions and their ids differ in number")
@@ -100,7 +100,7 @@ def check_contents(contents: Contents, snapshot: Snapshot, decisions: int) -> No
     """Raise unless saved decisions are ones that the agent could have made."""
     known = [*contents.learnt, *contents.unlearnt]
     require(len({record.id for record in known}) == len(known), "an id is listed twice")
-    records = [record for record in (*contents.forgotten, *known) if record.rows]
+    records = [record for record in contents.decisions() if record.rows]
     require(
         all(record.step <= decisions for record in records), "it has more decisions than it counts"
     )

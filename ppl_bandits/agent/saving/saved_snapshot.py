@@ -3,40 +3,33 @@
 import contextlib
 import dataclasses
 import itertools
-from typing import Any
 
 import equinox as eqx
 import jax
 import numpy as np
 
 from ppl_bandits.agent.saving import fingerprint, saved_keys, saved_summaries
-from ppl_bandits.agent.saving.archive import as_pairs, as_table, require
-from ppl_bandits.agent.saving.migrations import can_relearn, relearnt
-from ppl_bandits.agent.state import preparing as binding
+from ppl_bandits.agent.saving.archive import Saved, as_pairs, as_table, require
+from ppl_bandits.agent.saving.format_1 import can_relearn, relearnt
+from ppl_bandits.agent.saving.saved_problems import problems_in, problems_out
+from ppl_bandits.agent.state import preparing
 from ppl_bandits.agent.state.arm_table import ArmTable
-from ppl_bandits.agent.state.compiled.choosing import Leaves, StateForm, to_leaves
+from ppl_bandits.agent.state.compiled.form import Leaves, StateForm, to_leaves
 from ppl_bandits.agent.state.packed_rows import PackedBatch
+from ppl_bandits.agent.state.program import Program
 from ppl_bandits.agent.state.settings import Settings
-from ppl_bandits.agent.state.snapshot import Program, Progress, Provisional, Setup, Snapshot, Totals
+from ppl_bandits.agent.state.snapshot import Progress, Provisional, Setup, Snapshot, Totals
 from ppl_bandits.checking import saving
-from ppl_bandits.checking.monitor import Monitor
 from ppl_bandits.inputs.columns import Levels, count_rows
 from ppl_bandits.inputs.names import plain_name
 from ppl_bandits.numerics import random
 from ppl_bandits.policies.base import Policy, Task
 from ppl_bandits.policies.learner import Learner
-from ppl_bandits.rounds import Batch, Problem, Rows
+from ppl_bandits.rounds import Batch, Rows
 from ppl_bandits.system.arguments import check_integer
 from ppl_bandits.types import HostArray
 
 Prepared = tuple[Policy, Task]
-_TIMED = ("time", "held", "amended", "lost")
-
-
-def first(setup: Setup, settings: Settings) -> Snapshot:
-    """Return the snapshot of an agent that has not met its inputs."""
-    counts = np.zeros(len(setup.arms.names), np.int64)
-    return Snapshot(setup, Totals(counts, Monitor(settings.seed, live=True)))
 
 
 def setup_out(setup: Setup) -> dict[str, object]:
@@ -62,7 +55,7 @@ def _check_names(names: list[object], what: str) -> None:
     require(len(distinct) == len(names), f"{what} must be distinct, but one is listed twice")
 
 
-def setup_in(saved: dict[str, Any], policy: Policy) -> Setup:
+def setup_in(saved: Saved, policy: Policy) -> Setup:
     """Undo `setup_out`, under the checks that a new agent has to pass."""
     categories = {}
     for column, levels in saved["categories"]:
@@ -88,12 +81,12 @@ def totals_out(totals: Totals) -> dict[str, object]:
     return {
         "counts": totals.counts,
         "check": check,
-        "lasting": totals.lasting,
+        "lasting_found": problems_out(totals.lasting),
         "misfit": totals.misfit,
     }
 
 
-def totals_in(saved: dict[str, Any], snapshot: Snapshot, settings: Settings) -> Totals:
+def totals_in(saved: Saved, snapshot: Snapshot, settings: Settings) -> Totals:
     """Undo `totals_out`, for a snapshot that has its policy."""
     counts = saved["counts"]
     monitor = snapshot.totals.monitor
@@ -101,34 +94,49 @@ def totals_in(saved: dict[str, Any], snapshot: Snapshot, settings: Settings) -> 
     require((np.isfinite(counts) & (counts >= 0)).all(), "an arm's count is negative or infinite")
     if snapshot.program is not None and saved["check"] is not None:
         monitor = saving.restored(saved["check"], settings.seed, snapshot.program.example)
-    return Totals(counts, monitor, tuple(saved["lasting"]), saved["misfit"])
+    return Totals(counts, monitor, problems_in(saved["lasting_found"]), saved["misfit"])
 
 
 def progress_out(snapshot: Snapshot) -> dict[str, object]:
     """Return what changes with each update, apart from the state."""
-    recent = [part.hex() for part in PackedBatch.joined(snapshot.recent)]
-    own = {name: getattr(snapshot, name) for name in ("updates", "now", "problems", "due", *_TIMED)}
-    own["provisional"] = snapshot.provisional and snapshot.provisional[1:]
-    return own | {"room": None if snapshot.room == np.inf else snapshot.room, "recent": recent}
+    ahead = snapshot.provisional
+    return {
+        "updates": snapshot.updates,
+        "now": snapshot.now,
+        "found": problems_out(snapshot.problems),
+        "due": snapshot.due,
+        "time": snapshot.time,
+        "held": snapshot.held,
+        "amended": snapshot.amended,
+        "lost": snapshot.lost,
+        "ahead": ahead and {"found": problems_out(ahead.problems), "progress": ahead.progress},
+        "room": None if snapshot.room == np.inf else snapshot.room,
+        "recent": [part.hex() for part in PackedBatch.joined(snapshot.recent)],
+    }
 
 
-def with_progress(snapshot: Snapshot, saved: dict[str, Any], ahead: Leaves) -> Snapshot:
+def with_progress(snapshot: Snapshot, saved: Saved, ahead: Leaves) -> Snapshot:
     """Undo `progress_out`, given the arrays of any provisional state.
 
-    What a file of format 1 lacks is left as the snapshot has it.
+    Where "due" or "room" is None, the snapshot keeps what its state shows.
     """
-    updates, now = (check_integer("A counter", saved[name], 0) for name in ("updates", "now"))
-    recent = PackedBatch(*map(bytes.fromhex, saved["recent"])).each()
-    snapshot = snapshot._replace(updates=updates, now=now, recent=recent)
-    snapshot = snapshot._replace(**{name: saved[name] for name in _TIMED if name in saved})
+    provisional = None
     if ahead:
-        found, progress = saved["provisional"]
-        provisional = Provisional(ahead, tuple(Problem(*x) for x in found), Progress(*progress))
-        snapshot = snapshot._replace(provisional=provisional)
-    if saved.get("room") is not None:
-        snapshot = snapshot._replace(room=saved["room"])
-    problems = [Problem(*problem) for problem in saved["problems"]]
-    return snapshot._replace(due=saved.get("due", snapshot.due)).with_problems(problems)
+        own = saved["ahead"]
+        provisional = Provisional(ahead, problems_in(own["found"]), Progress(*own["progress"]))
+    snapshot = snapshot._replace(
+        updates=check_integer("A counter", saved["updates"], 0),
+        now=check_integer("A counter", saved["now"], 0),
+        due=snapshot.due if saved["due"] is None else saved["due"],
+        time=saved["time"],
+        held=saved["held"],
+        amended=saved["amended"],
+        lost=saved["lost"],
+        provisional=provisional,
+        room=snapshot.room if saved["room"] is None else saved["room"],
+        recent=PackedBatch(*map(bytes.fromhex, saved["recent"])).each(),
+    )
+    return snapshot.with_problems(problems_in(saved["found"]))
 
 
 def _batch_out(batch: Batch) -> list[object]:
@@ -174,46 +182,51 @@ def summaries_out(program: Program) -> list[object] | None:
 
 def state_out(snapshot: Snapshot) -> dict[str, HostArray]:
     """Return the arrays of the policy's state, by name."""
-    state = jax.eval_shape(snapshot.bound.kernels.form.state, snapshot.leaves)
+    state = jax.eval_shape(snapshot.bound.form.state, snapshot.leaves)
     return dict(zip(saved_keys.state_keys(state), map(np.asarray, snapshot.leaves), strict=True))
 
 
 def _prepared(setup: Setup, settings: Settings, example: Rows) -> Prepared:
     """Prepare the policy for the saved row, which serves only to show the inputs' form."""
     try:
-        return binding.prepared(setup, settings, example)
+        return preparing.prepared(setup, settings, example)
     except ValueError as error:
         if setup.ordinal_text:  # format 1 let an index count from the end
             first = jax.tree.map(lambda x: x.clip(0) if x.dtype.kind == "i" else x, example)
             with contextlib.suppress(ValueError):
-                return binding.prepared(setup, settings, first)
+                return preparing.prepared(setup, settings, first)
         raise ValueError(
             f"The agent was saved with a different model or policy. {error}"
         ) from error
 
 
-def of_state(
-    snapshot: Snapshot, settings: Settings, saved: dict[str, Any], state: dict[str, HostArray]
-) -> Leaves:
-    """Return the arrays of another saved state of the policy that a snapshot has."""
-    prepared = snapshot.bound.policy, snapshot.bound.task
-    return with_policy(snapshot, settings, saved | {"state": state}, prepared).leaves
-
-
 def with_policy(
-    snapshot: Snapshot, settings: Settings, saved: dict[str, Any], prepared: Prepared | None
-) -> Snapshot:
+    snapshot: Snapshot, settings: Settings, saved: Saved, prepared: Prepared | None
+) -> tuple[Snapshot, Leaves]:
     """Return the snapshot with a saved state, or raise unless its policy is the one that was saved.
 
-    `saved` is from `program_out`, with the "state" and any "summaries". The policy is prepared
-    anew unless that has been done.
+    `saved` is from `program_out`, with the "state" and any "summaries" and "provisional" state,
+    whose arrays come second. The policy is prepared anew unless that has been done.
     """
     policy, task = prepared or _prepared(snapshot.setup, settings, _batch_in(saved["example"]).rows)
     if isinstance(policy, Learner) and (model := saved["model"]):
         fingerprint.check_same(
             policy.model, model["sites"], _batch_in(model["probes"]), model["log_densities"]
         )
-    state = saved["state"]
+    new = _with_state(snapshot, policy, task, saved, saved["state"], settings.seed)
+    if not saved.get("provisional"):
+        return new, ()
+    return new, _with_state(new, policy, task, saved, saved["provisional"], settings.seed).leaves
+
+
+def _with_state(
+    snapshot: Snapshot,
+    policy: Policy,
+    task: Task,
+    saved: Saved,
+    state: dict[str, HostArray],
+    seed: int,
+) -> Snapshot:
     if isinstance(policy, Learner) and saved.get("summaries"):
         rows, statistics = saved["summaries"]
         state = saved_summaries.translated(policy.model, _batch_in(rows), statistics, state)
@@ -229,8 +242,8 @@ def with_policy(
     shapes = [{name: x.shape for name, x in arrays.items()} for arrays in (state, wanted)]
     if saved["method"] != _method(policy) or shapes[0] != shapes[1]:
         if isinstance(policy, Learner) and can_relearn(snapshot.setup.policy, saved):
-            state, problems = relearnt(policy, roomy, state, settings.seed)
-            return snapshot.with_state(policy, task, state).with_problems(problems)
+            learnt, problems = relearnt(policy, roomy, state, seed)
+            return snapshot.with_state(policy, task, learnt).with_problems(problems)
         raise ValueError(
             f"The agent was saved with a different policy: its state, from {saved['method']}, "
             "does not fit this one. Load it with the method and options that it had, and with a "

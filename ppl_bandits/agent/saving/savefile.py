@@ -2,22 +2,21 @@
 
 import contextlib
 import dataclasses
-import os
 from collections.abc import Iterator
-from typing import Any, NamedTuple
 
 import numpy as np
 
 from ppl_bandits.agent.saving import archive, saved_keys, saved_records, saved_snapshot
-from ppl_bandits.agent.saving.archive import FilePath
+from ppl_bandits.agent.saving.archive import FilePath, Saved
 from ppl_bandits.agent.saving.migrations import migrated
+from ppl_bandits.agent.saving.saved_problems import doubts_in, doubts_out
 from ppl_bandits.agent.state.clock import Clock
-from ppl_bandits.agent.state.compiled.choosing import Leaves
-from ppl_bandits.agent.state.preparing import check_default
+from ppl_bandits.agent.state.compiled.form import Leaves
+from ppl_bandits.agent.state.doubts import Doubts
+from ppl_bandits.agent.state.experiment import Counters, Experiment
 from ppl_bandits.agent.state.settings import Settings
 from ppl_bandits.agent.state.snapshot import Snapshot
-from ppl_bandits.agent.store.base import Contents, Counters
-from ppl_bandits.agent.worker import Worker
+from ppl_bandits.agent.state.valid_rewards import check_default
 from ppl_bandits.modeling.derived.learnt_prior import Learnt, LearntPrior
 from ppl_bandits.policies.base import Policy
 from ppl_bandits.policies.learner import ModelPolicy
@@ -26,35 +25,22 @@ from ppl_bandits.system.arguments import check_choice, check_integer
 _MALFORMED = (AssertionError, AttributeError, IndexError, KeyError, TypeError)
 
 
-class Experiment(NamedTuple):
-    """All that a new store starts from."""
-
-    settings: Settings
-    snapshot: Snapshot
-    counters: Counters
-    clock: Clock
-    contents: Contents
-
-
-def content_of(worker: Worker) -> dict[str, object]:
+def content_of(experiment: Experiment, doubts: Doubts) -> Saved:
     """Return everything that an agent knows, as plain values and arrays."""
-    store = worker.store
-    snapshot, contents = store.contents()
-    store.refresh(quickly=True)  # so that the counters cover those decisions
-    counters = store.counters
-    program = snapshot.program
+    settings, snapshot, counters, clock, contents = experiment
     model = getattr(snapshot.setup.policy, "model", None)
-    counted = counters.decisions, counters.on_time, counters.late, counters.amended, *store.clock
-    policy = program and saved_snapshot.program_out(program) | {
-        "summaries": saved_snapshot.summaries_out(program),
-        "state": saved_snapshot.state_out(snapshot),
-        "provisional": snapshot.provisional and saved_snapshot.state_out(snapshot.serving),
-    }
+    counted = counters.decisions, counters.on_time, counters.late, counters.amended, *clock
+    policy = None
+    if (program := snapshot.program) is not None:
+        policy = saved_snapshot.program_out(program) | {
+            "summaries": saved_snapshot.summaries_out(program),
+            "state": saved_snapshot.state_out(snapshot),
+            "provisional": snapshot.provisional and saved_snapshot.state_out(snapshot.serving),
+        }
     return {
-        "settings": dict(zip(saved_keys.SETTINGS, worker.settings, strict=True)),
+        "settings": dict(zip(saved_keys.SETTINGS, settings, strict=True)),
         "counters": dict(zip(saved_keys.COUNTERS, counted, strict=True)),
-        "warned": sorted(worker.warned),
-        "doubts": list(worker.doubts.items()),
+        "doubts": doubts_out(doubts),
         **saved_snapshot.setup_out(snapshot.setup),
         "totals": saved_snapshot.totals_out(snapshot.totals),
         "progress": saved_snapshot.progress_out(snapshot),
@@ -62,19 +48,6 @@ def content_of(worker: Worker) -> dict[str, object]:
         "prior": model.learnt if isinstance(model, LearntPrior) else None,
         **saved_records.contents_out(contents),
     }
-
-
-def write(path: FilePath, worker: Worker) -> None:
-    """Save an agent, but never over the database that it lives in."""
-    url = worker.store.address and worker.store.address[0]
-    own = url.database if url and url.get_backend_name() == "sqlite" else None
-    if (
-        own
-        and isinstance(path, str | os.PathLike)
-        and os.path.realpath(path) == os.path.realpath(own)
-    ):
-        raise ValueError(f"{own} is the agent's store, which this would destroy. Save elsewhere.")
-    archive.write(path, content_of(worker))
 
 
 @contextlib.contextmanager
@@ -86,14 +59,14 @@ def _as_damage(path: object, *also: type[Exception]) -> Iterator[None]:
         raise archive.damaged(path, error) from error
 
 
-def read(path: FilePath) -> dict[str, Any]:
+def read(path: FilePath) -> Saved:
     """Return a file's content, in the current format."""
     saved = archive.read(path)
     with _as_damage(path, ValueError):
         return migrated(saved)
 
 
-def with_saved_prior(policy: Policy, saved: dict[str, Any], path: object) -> Policy:
+def with_saved_prior(policy: Policy, saved: Saved, path: object) -> Policy:
     """Return the policy with the learnt prior that a file holds."""
     if not (saved.get("prior") and isinstance(policy, ModelPolicy)):
         raise ValueError(
@@ -106,26 +79,28 @@ def with_saved_prior(policy: Policy, saved: dict[str, Any], path: object) -> Pol
 
 
 def restored(
-    saved: dict[str, Any], policy: Policy, prepared: saved_snapshot.Prepared | None, path: object
-) -> Experiment:
+    saved: Saved, policy: Policy, prepared: saved_snapshot.Prepared | None, path: object
+) -> tuple[Experiment, Doubts]:
     """Undo `content_of`, under the checks that a new agent has to pass.
 
     The policy is prepared anew unless the original's is at hand.
     """
     with _as_damage(path, ValueError):
-        settings = Settings(*(saved["settings"][key] for key in saved_keys.SETTINGS)).checked()
+        options = zip(Settings._fields, saved_keys.SETTINGS, strict=True)
+        settings = Settings.checked(**{name: saved["settings"][key] for name, key in options})
         *counts, now, dated, leap = (saved["counters"][key] for key in saved_keys.COUNTERS)
         check_choice("dated", dated, (None, False, True))
         archive.require(np.isfinite([now or 0, leap or 0]).all(), "its clock is not finite")
         decisions, *answers = (check_integer("A counter", x, 0) for x in counts)
-        snapshot = saved_snapshot.first(saved_snapshot.setup_in(saved, policy), settings)
+        snapshot = Snapshot.first(saved_snapshot.setup_in(saved, policy), settings.seed)
         contents = saved_records.contents_in(saved)
+        doubts = doubts_in(saved["doubts"])
     with _as_damage(path):
         ahead: Leaves = ()
         if saved["policy"] is not None:
-            snapshot = saved_snapshot.with_policy(snapshot, settings, saved["policy"], prepared)
-            if state := saved["policy"].get("provisional"):
-                ahead = saved_snapshot.of_state(snapshot, settings, saved["policy"], state)
+            snapshot, ahead = saved_snapshot.with_policy(
+                snapshot, settings, saved["policy"], prepared
+            )
             check_default(snapshot.bound, settings)
     with _as_damage(path, ValueError):
         totals = saved_snapshot.totals_in(saved["totals"], snapshot, settings)
@@ -134,6 +109,5 @@ def restored(
         )
         saved_records.check_contents(contents, snapshot, decisions)
     counters = Counters(decisions, sum(not r.closed for r in contents.unlearnt), *answers)
-    return Experiment(
-        settings, snapshot.refitted(settings.seed), counters, Clock(now, dated, leap), contents
-    )
+    snapshot = snapshot.refitted(settings.seed)
+    return Experiment(settings, snapshot, counters, Clock(now, dated, leap), contents), doubts

@@ -1,328 +1,185 @@
-"""Takes a snapshot and a request, and makes decisions or gives the chances of them."""
+"""Gives each request a decision with an id, and opens it in the store."""
 
 import functools
 import itertools
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+import secrets
+from collections.abc import Sequence
 
-import jax
 import numpy as np
-from jax import Array
 
+from ppl_bandits.agent.feedback.windows import pass_time
+from ppl_bandits.agent.learning import revising
+from ppl_bandits.agent.learning.scheduling import Updater
+from ppl_bandits.agent.serving.candidates import logged_offers
+from ppl_bandits.agent.serving.drawing import draw_rows
 from ppl_bandits.agent.serving.requests import Request
-from ppl_bandits.agent.state.arm_table import CandidateBatch
-from ppl_bandits.agent.state.clock import STRAY
-from ppl_bandits.agent.state.compiled import choosing as compiled
-from ppl_bandits.agent.state.compiled.choosing import ActionSpace, Holdout, Sizes
-from ppl_bandits.agent.state.packed_rows import WORD, Words, as_words, split_rows
+from ppl_bandits.agent.state.clock import STRAY, Moment
+from ppl_bandits.agent.state.compiled.choosing import ActionSpace
+from ppl_bandits.agent.state.doubts import Doubts
+from ppl_bandits.agent.state.packed_rows import WORD
 from ppl_bandits.agent.state.records import Offered, Record
-from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.agent.store.base import OutdatedError
-from ppl_bandits.agent.worker import Worker, unused_id
 from ppl_bandits.inputs.names import plain_name
-from ppl_bandits.rounds import CheckFlags, Problem
 from ppl_bandits.sets.convex import ConvexSet
-from ppl_bandits.tracing.devices import placed
-from ppl_bandits.types import Floats, HostArray, Integers, Name
+from ppl_bandits.types import Name
 
-_SPARE = 2**15  # decisions that a batch may make for nothing, beyond seven times its own
-_new_record = functools.partial(tuple.__new__, Record)
-
-
-class _Packed(NamedTuple):
-    """Requests as compiled code takes them. One first row may serve them all."""
-
-    candidates: CandidateBatch
-    context: Words | None
-    size: int
-
-    def taken(self, index: Integers) -> "_Packed":
-        """Return some of the requests."""
-        candidates, context = jax.tree.map(lambda x: x if len(x) == 1 else x[index], self[:2])
-        return _Packed(candidates, context, len(index))
-
-    def padded(self, least: int = 16) -> "_Packed":
-        """Round the number of requests up, so that few sizes compile."""
-        count = self.size
-        step = 1 if count == 1 else max(least, 2 ** (count.bit_length() - 2))
-        if count % step == 0:
-            return self
-        return self.taken(np.minimum(np.arange(-(-count // step) * step), count - 1))
-
-    def words(self, counters: bytes) -> Words:
-        """Return the counters, followed by the contexts."""
-        return as_words(counters, b"" if self.context is None else self.context.tobytes())
+_DOUBT_LASTS = 1000  # decisions after one that was made at random for want of a value
+_new_record = functools.partial(tuple.__new__, Record)  # in a batch, much quicker than `Record()`
 
 
-def _packed(worker: Worker, request: Request) -> tuple[_Packed, list[Offered | None]]:
-    """Pack requests, and return for the log what was on offer to each, or to all."""
-    snapshot = request.snapshot
-    candidates = request.candidates
-    layout = snapshot.bound.layout
-    arms = snapshot.setup.arms
-    usual = worker.usual
-    context = None if request.context is None else layout.context.pack(request.context)
-    if usual and usual[0] is candidates and usual[1] is layout:
-        return _Packed(usual[2], context, request.size), usual[3]
-    packed = candidates._replace(features=layout.features.pack(candidates.features, lead=2))
-    offers: list[Offered | None] = [None]
-    if worker.settings.keep_log:
-        offers = list(_offers(packed if arms.features is None else packed._replace(features=None)))
-    if candidates is arms.everything:
-        packed = placed(packed)
-        worker.usual = candidates, layout, packed, offers
-    return _Packed(packed, context, request.size), offers
+def unused_id() -> int:
+    """Return a number from which to count ids that no other life of an agent has given out.
 
-
-def _offers(candidates: CandidateBatch) -> Iterable[Offered]:
-    arm, eligible, features = candidates
-    for request in range(max(len(arm), 1 if features is None else len(features))):
-        real = eligible[request % len(arm)]
-        arms = arm[request % len(arm)][real].tobytes()
-        if features is None:
-            yield _without_features(arms)
-        else:
-            yield Offered(arms, features[request % len(features)][real].tobytes())
-
-
-@functools.lru_cache(maxsize=256)
-def _without_features(arms: bytes) -> Offered:
-    """Let the decisions that had the same arms on offer share one object."""
-    return Offered(arms, b"")
-
-
-def _problems(flags: CheckFlags, bits: HostArray) -> list[Problem]:
-    """Raise any error among the findings, and return the problems."""
-    found = flags.decode(int(np.bitwise_or.reduce(bits)))
-    for flag in found:
-        if isinstance(flag, str):
-            raise ValueError(flag)
-    return [flag for flag in found if isinstance(flag, Problem)]
-
-
-def _holdout(worker: Worker, snapshot: Snapshot) -> Holdout:
-    if worker.settings.holdout is None:
-        return None
-    names, shares = zip(*worker.settings.holdout, strict=True)
-    return np.array(snapshot.setup.arms.slot_of.find(names)), np.array(shares)
-
-
-def distinct(request: Request) -> tuple[Request, Integers, Integers]:
-    """Return the different requests, each request's place among them, and how often each came."""
-    inputs = request.candidates, request.context
-    layout = request.snapshot.bound.layout
-    features = layout.features.pack(request.candidates.features, lead=2)
-    kind = _kinds(
-        (request.candidates[:2], features, layout.context.pack(request.context)), request.size
-    )
-    _, first, counts = np.unique(kind, return_index=True, return_counts=True)
-    candidates, context = jax.tree.map(lambda x: x if len(x) == 1 else x[first], inputs)
-    return request._replace(candidates=candidates, context=context, size=len(first)), kind, counts
-
-
-def _kinds(arrays: object, count: int) -> Integers:
-    """Give equal requests the same number. One first row may serve them all."""
-    own = [x.reshape(len(x), -1) for x in jax.tree.leaves(arrays) if len(x) > 1]
-    keys = split_rows(np.hstack([x.astype(np.uint64) for x in own])) if own else [b""] * count
-    kinds: dict[bytes, int] = {}
-    return np.array([kinds.setdefault(key, len(kinds)) for key in keys])
-
-
-def chances(worker: Worker, request: Request, draws: int, common: bool = False) -> Floats:
-    """Return each candidate's chance `[requests, candidates]` of being chosen now."""
-    snapshot = request.snapshot
-    (arm, eligible, features) = request.candidates
-    program = snapshot.bound
-    candidates = CandidateBatch(arm, eligible, program.layout.features.pack(features, lead=2))
-    packed = _Packed(
-        candidates, program.layout.context.pack(request.context), request.size
-    ).padded()
-    words = packed.words(worker.counters(snapshot))
-    found, bits, flags = program.kernels.run(
-        compiled.chances,
-        snapshot.serving.leaves,
-        words,
-        packed.candidates,
-        _holdout(worker, snapshot),
-        fixed=(draws, packed.size, common),
-    )
-    _problems(flags, np.asarray(bits))
-    return np.asarray(found)[: request.size]
-
-
-def _sharing(packed: _Packed) -> tuple[_Packed, int, Integers]:
-    """Group equal requests. A group that is far larger than the others is cut up.
-
-    Returns a request for each group, the most in a group, and each request's place in the result.
+    It is random, and has at most 15 digits, so that a float or a spreadsheet keeps it.
     """
-    kind = _kinds(packed[:2], packed.size)
-    order = kind.argsort(kind="stable")
-    counts = np.bincount(kind)
-    copies = 1
-    while copies < counts.max() and 4 * copies * len(counts) <= 8 * packed.size + _SPARE:
-        copies *= 4  # so that few sizes compile
-    rank = np.arange(packed.size) - (counts.cumsum() - counts).repeat(counts)
-    first = rank % copies == 0
-    place = np.empty(packed.size, int)
-    place[order] = (first.cumsum() - 1) * copies + rank % copies
-    return packed.taken(order[first]), copies, place
+    return 10**12 + secrets.randbelow(10**15 - 2 * 10**12)
 
 
-def _decided(
-    worker: Worker, sizes: Sizes, inputs: tuple[object, ...], snapshot: Snapshot
-) -> tuple[Array, CheckFlags]:
-    leaves = snapshot.serving.leaves
-    holdout = _holdout(worker, snapshot)
-    return snapshot.bound.kernels.run(compiled.decide, leaves, *inputs, holdout, fixed=(sizes,))
+class Chooser:
+    """Every decision of a process is made here."""
 
+    def __init__(self, updater: Updater, doubts: Doubts, next_id: int) -> None:
+        self._updater = updater
+        self._store = updater.store
+        self._settings = updater.settings
+        self._doubts = doubts
+        self.next_id = next_id
 
-def _rows(
-    worker: Worker, snapshot: Snapshot, packed: _Packed, pick: int, space: ActionSpace
-) -> tuple[list[bytes], list[Problem]]:
-    """Decide each request. Return the words of its rows, and any problems."""
-    draws = 0 if isinstance(space, ConvexSet) else worker.settings.draws
-    program = snapshot.bound
-    counters = worker.counters(snapshot)
-    count = packed.size
-    copies = 1
-    place = None
-    if draws and count > 1:
-        groups, most, places = _sharing(packed)
-        grouped = snapshot.leaves, groups.words(counters), groups.candidates
-        if most > 1 and not program.kernels.run(compiled.reads_step, *grouped):
-            packed = groups
-            copies = most
-            place = places
-            draws = max(draws, most)
-    packed = packed.padded(16 if copies == 1 else 2)
-    sizes = Sizes(packed.size, pick, draws, copies)
-    inputs = packed.words(counters), packed.candidates, space
-    decided, flags = _decided(worker, sizes, inputs, snapshot)
-    found = np.asarray(decided)
-    if worker.settings.learning == "background":
-        again = functools.partial(_decided, worker, sizes, inputs)
-        worker.updater.expect((sizes, packed.candidates.arm.shape), snapshot, again)
-    found = found[:count] if place is None else found[place]
-    if count == 1:  # NumPy would take longer over one row than the decision did
-        whole = found.tobytes()
-        rows = [whole[:-WORD]]
-        doubtful = any(whole[-WORD:])
-    else:
-        rows = split_rows(found[:, :-1])
-        doubtful = bool(found[:, -1].any())
-    return rows, _problems(flags, found[:, -1]) if doubtful else []
-
-
-def _earlier(worker: Worker, ids: list[Name], pick: int) -> dict[Name, Record | None]:
-    """Return any decision that each id already has, or raise unless the agent is sticky."""
-    found = dict(zip(ids, worker.store.find(ids), strict=True))
-    if not worker.settings.sticky and (len(found) < len(ids) or any(found.values())):
-        seen: set[Name] = set()
-        for id in ids:
-            if id in seen or found[id]:
-                raise ValueError(
-                    f"The id {id!r} has been used before. Give each decision its own, or create "
-                    "the agent with sticky=True to get the earlier decision again."
-                )
-            seen.add(id)
-    for id, record in found.items():
-        if record and not (record.size == pick and record.rows):
+    def decide(
+        self,
+        request: Request,
+        ids: Sequence[object] | None,
+        time: object,
+        *,
+        pick: int = 1,
+        space: ActionSpace = None,
+    ) -> list[Record]:
+        """Return a decision of `pick` arms for each request: a new one, unless its id has one."""
+        settings = self._settings
+        when = None if time is None else self._store.clock.read(time)
+        if time is None and (settings.window or settings.half_life):
+            option = "window" if settings.window else "half_life"
+            raise ValueError(f"With a {option}, every decision needs its time. Pass time=.")
+        if settings.holdout and (pick > 1 or space is not None):
             raise ValueError(
-                f"The id {id!r} has a decision of {record.size} arm(s), which cannot be given "
-                f"again as one of {pick}. Use another id."
+                "A holdout reserves decisions of one arm, so it cannot serve a slate or a point. "
+                "Use choose, or hold those visitors out before you call the agent."
             )
-    return found
+        if pick > 1 and pick > (eligible := request.candidates.eligible.sum(-1).min()):
+            raise ValueError(f"A slate of {pick} needs as many eligible arms, but got {eligible}.")
+        if ids is None:
+            return self._open(request, None, when, pick, space)
 
+        given = [plain_name(id, "An id") for id in ids]
+        found = self._earlier(given, pick)
+        new = [id for id in dict.fromkeys(given) if id not in found]
+        if new:
+            if len(new) < request.size:
+                first = {id: place for place, id in reversed(list(enumerate(given)))}
+                request = request.taken(np.array([first[id] for id in new]))
+            records = self._open(request, new, when, pick, space)
+            if len(records) == len(given):
+                return records
+            found |= {record.id: record for record in records}
+        elif when is not None and pass_time(self._store, self._doubts, when):
+            self._updater.prompt()
+        return [found[id] for id in given]
 
-def _check_room(worker: Worker, count: int, when: tuple[float, bool] | None) -> None:
-    store = worker.store
-    settings = worker.settings
-    pending = store.counters.pending
-    clock = store.clock
-    if when is not None and settings.window is not None:
-        clock = clock.at(*when, settings.span)
-        pending -= 0 if clock.now is None else store.count_ended(clock.now)
-    if pending + count > settings.max_pending:
-        if clock.leap is not None:  # so that the next call can confirm it
-            store.clock = store.clock._replace(leap=clock.leap)
-        raise ValueError(
+    def _open(
+        self,
+        request: Request,
+        given_ids: list[Name] | None,
+        when: Moment | None,
+        pick: int,
+        space: ActionSpace,
+    ) -> list[Record]:
+        """Make a new decision for each request, and store it."""
+        store = self._store
+        settings = self._settings
+        updater = self._updater
+        snapshot = request.snapshot
+        if store.counters.pending + request.size > settings.max_pending:
+            self._check_room(request.size, when)
+
+        rows, problems = draw_rows(updater, snapshot, request, pick, space)
+        if snapshot is not request.published:
+            revising.revise(updater, request.published, snapshot)
+        if when is not None:
+            if pass_time(store, self._doubts, when):
+                updater.prompt()
+            newer = store.snapshot
+            # If windows closed and were learnt, the first run only checked the inputs.
+            if newer is not snapshot and settings.learning == "inline":
+                if newer.setup is not snapshot.setup or newer.bound.task is not snapshot.bound.task:
+                    raise OutdatedError
+                rows, problems = draw_rows(updater, newer, request, pick, space)
+
+        layout = snapshot.bound.layout
+        if space is not None and isinstance(space, ConvexSet) and settings.keep_log:
+            point = WORD * layout.features.width  # the log knows only the point played
+            offers: list[Offered | None] = [Offered(row[:WORD], row[-point:]) for row in rows]
+        elif request.usual:
+            offers = request.usual.offered
+        else:
+            offers = logged_offers(request.candidates, snapshot.setup.arms, settings)
+        ids = given_ids or range(self.next_id, self.next_id + request.size)
+        time = None if when is None else when.time
+        kinds = layout.kinds
+        steps = itertools.count(store.counters.decisions + 1)
+        records: list[Record] = [
+            _new_record((id, step, time, pick, row, kinds, offered, False, None, False))
+            for id, step, row, offered in zip(
+                ids, steps, rows, itertools.cycle(offers), strict=False
+            )
+        ]
+        try:
+            store.add(records)
+        except OutdatedError:
+            if given_ids is None:  # a caller's own id, or another process, has one of these numbers
+                self.next_id = unused_id()
+            raise
+        self.next_id += len(records)
+        for problem in problems:
+            self._doubts.of_decisions[problem] = store.counters.decisions + _DOUBT_LASTS
+        return records
+
+    def _earlier(self, ids: list[Name], pick: int) -> dict[Name, Record]:
+        """Return the decisions that some of the ids have, or raise unless the agent is sticky."""
+        found = {id: x for id, x in zip(ids, self._store.find(ids), strict=True) if x}
+        if not self._settings.sticky and (found or len(set(ids)) < len(ids)):
+            seen: set[Name] = set()
+            for id in ids:
+                if id in seen or id in found:
+                    raise ValueError(
+                        f"The id {id!r} has been used before. Give each decision its own, or "
+                        "create the agent with sticky=True to get the earlier decision again."
+                    )
+                seen.add(id)
+        for id, record in found.items():
+            if not (record.size == pick and record.rows):
+                raise ValueError(
+                    f"The id {id!r} has a decision of {record.size} arm(s), which cannot be given "
+                    f"again as one of {pick}. Use another id."
+                )
+        return found
+
+    def _check_room(self, count: int, when: Moment | None) -> None:
+        """Raise unless the windows that have ended leave room for so many more decisions."""
+        store = self._store
+        settings = self._settings
+        pending = store.counters.pending
+        clock = store.clock
+        if when is not None and settings.window is not None:
+            clock = clock.at(when.time, when.dated, settings.span)
+            pending -= 0 if clock.now is None else store.count_ended(clock.now)
+        if pending + count <= settings.max_pending:
+            return
+        message = (
             f"{store.counters.pending:,} decisions are pending and {count:,} more are asked for, "
             f"but the limit is {settings.max_pending:,}. Observe their rewards, set a window so "
-            "that they close, or raise max_pending." + f" {STRAY}" * (clock.leap is not None)
+            "that they close, or raise max_pending."
         )
-
-
-def decide(
-    worker: Worker,
-    request: Request,
-    pick: int,
-    given_ids: Sequence[object] | None,
-    time: object,
-    space: ActionSpace = None,
-) -> list[Record]:
-    """Return a decision of `pick` arms for each request. The new ones are opened in the store."""
-    store = worker.store
-    settings = worker.settings
-    snapshot = request.snapshot
-    when = None if time is None else store.clock.read(time)
-    if time is None and settings.span is not None:
-        option = "window" if settings.window else "half_life"
-        raise ValueError(f"With a {option}, every decision needs its time. Pass time=.")
-    if settings.holdout and (pick > 1 or space is not None):
-        raise ValueError(
-            "A holdout reserves decisions of one arm, so it cannot serve a slate or a point. "
-            "Use choose, or hold those visitors out before you call the agent."
-        )
-    if pick > 1 and pick > (eligible := request.candidates.eligible.sum(-1).min()):
-        raise ValueError(f"A slate of {pick} needs as many eligible arms, but got {eligible}.")
-    packed, offers = _packed(worker, request)
-    ids: Sequence[Name] = range(worker.next_id, worker.next_id + request.size)
-    if given_ids is not None:
-        given_ids = [plain_name(id, "An id") for id in given_ids]
-        earlier = _earlier(worker, given_ids, pick)
-        ids = [id for id, record in earlier.items() if record is None]
-        if not ids:
-            if when is not None:
-                worker.pass_time(*when)
-            return [record for id in given_ids if (record := earlier[id])]
-        if len(ids) < request.size:
-            first = {id: place for place, id in reversed(list(enumerate(given_ids)))}
-            packed = packed.taken(np.array([first[id] for id in ids]))
-            offers = [offers[first[id] % len(offers)] for id in ids]
-    if store.counters.pending + len(ids) > settings.max_pending:
-        _check_room(worker, len(ids), when)
-
-    rows, problems = _rows(worker, snapshot, packed, pick, space)
-    if snapshot is not request.published:
-        worker.revise(request.published, snapshot)
-    if when is not None:
-        worker.pass_time(*when)
-        newer = store.snapshot
-        # If windows closed and were learnt, the first run only checked the inputs.
-        if newer is not snapshot and settings.learning == "inline":
-            if newer.setup is not snapshot.setup or newer.bound.task is not snapshot.bound.task:
-                raise OutdatedError
-            rows, problems = _rows(worker, newer, packed, pick, space)
-    layout = snapshot.bound.layout
-    if isinstance(space, ConvexSet) and settings.keep_log:  # the log knows only the point played
-        offers = [Offered(row[:WORD], row[-WORD * layout.features.width :]) for row in rows]
-    stamp = when and when[0]
-    kinds = layout.kinds
-    steps = itertools.count(store.counters.decisions + 1)
-    records: list[Record] = [
-        _new_record((id, step, stamp, pick, row, kinds, offered, False, None, False))
-        for id, step, row, offered in zip(ids, steps, rows, itertools.cycle(offers), strict=False)
-    ]
-    try:
-        store.add(records)
-    except OutdatedError:
-        if given_ids is None:  # a caller's own id, or another process, has one of these numbers
-            worker.next_id = unused_id()
-        raise
-    worker.next_id += len(records)
-    if problems:
-        worker.doubt(problems)
-    if given_ids is None or len(records) == len(given_ids):
-        return records
-    found = earlier | {record.id: record for record in records}
-    return [record for id in given_ids if (record := found[id])]
+        if clock.leap is not None:
+            store.clock = store.clock._replace(leap=clock.leap)  # for the next call to confirm
+            message += f" {STRAY.message}"
+        raise ValueError(message)

@@ -1,7 +1,15 @@
-"""What an agent's choices return."""
+"""What an agent's choices return, made from their records."""
 
+import functools
+import math
 from typing import NamedTuple
 
+import numpy as np
+
+from ppl_bandits.agent.state.packed_rows import ARM_AND_PROPENSITY
+from ppl_bandits.agent.state.records import Record
+from ppl_bandits.agent.state.snapshot import Snapshot
+from ppl_bandits.system.lazy import pd
 from ppl_bandits.types import Floats, Name
 
 
@@ -57,3 +65,42 @@ class Point(NamedTuple):
     id: Name
     arm: Name
     features: Floats
+
+
+def as_decision(record: Record, snapshot: Snapshot) -> Decision:
+    """Return what `choose` tells of a record."""
+    slot, propensity = ARM_AND_PROPENSITY.unpack_from(record.rows)
+    arm = snapshot.setup.arms.names[slot]
+    return Decision(record.id, arm, None if math.isnan(propensity) else propensity)
+
+
+def as_slate(record: Record, snapshot: Snapshot) -> Slate:
+    """Return what `choose_slate` tells of a record."""
+    arms = [snapshot.setup.arms.names[slot] for slot in record.slots()]
+    propensities = snapshot.bound.layout.propensities(record.rows)
+    return Slate(record.id, arms, None if np.isnan(propensities).any() else propensities.tolist())
+
+
+def as_point(record: Record, snapshot: Snapshot) -> Point:
+    """Return what `choose_point` tells of a record."""
+    layout = snapshot.bound.layout
+    (slot,), _, _, (point,) = layout.row.unpack(layout.words(record.rows), record.kinds)
+    return Point(record.id, snapshot.setup.arms.names[slot], point)
+
+
+def as_frame(
+    records: list[Record], snapshot: Snapshot, index: pd.Index | None, *, numbered: bool
+) -> pd.DataFrame:
+    """Return single decisions as a table. `numbered` ones have ids that count up by one."""
+    layout = snapshot.bound.layout
+    rows = b"".join([record.rows for record in records])
+    ids = np.arange(len(records)) + int(records[0].id) if numbered else [r.id for r in records]
+    arms = snapshot.setup.arms.by_slot.take(layout.slots(rows))
+    table = pd.DataFrame({0: ids, 1: arms, 2: layout.propensities(rows)}, index, copy=False)
+    table.columns = _decision_columns().view()  # building text labels costs more than the rest
+    return table
+
+
+@functools.cache
+def _decision_columns() -> pd.Index:
+    return pd.Index(["id", "arm", "propensity"])

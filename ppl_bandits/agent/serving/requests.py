@@ -1,85 +1,202 @@
 """Reads the contexts, features and eligible arms that a caller gives."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
+from ppl_bandits.agent.serving.candidates import held_out, logged_offers, read_candidates
 from ppl_bandits.agent.state.arm_table import CandidateBatch
-from ppl_bandits.agent.state.preparing import fitted_to, with_columns
+from ppl_bandits.agent.state.compiled.choosing import ActionSpace
+from ppl_bandits.agent.state.compiled.form import Inputs
+from ppl_bandits.agent.state.growing import fitted_to, with_columns
+from ppl_bandits.agent.state.packed_rows import Words, as_words, split_rows
+from ppl_bandits.agent.state.program import AllArms
+from ppl_bandits.agent.state.settings import Settings
 from ppl_bandits.agent.state.snapshot import Snapshot
-from ppl_bandits.agent.worker import Worker
+from ppl_bandits.agent.store.base import DecisionStore
 from ppl_bandits.inputs.columns import as_columns, count_rows, encode, has_many_rows, one_row
-from ppl_bandits.inputs.containers import Table, is_list_like, unwrapped
+from ppl_bandits.inputs.containers import NameLike, Table, is_list_like, listed, unwrapped
 from ppl_bandits.inputs.labels import aligned, labels_of
+from ppl_bandits.inputs.names import plain_names
 from ppl_bandits.rounds import Rows
+from ppl_bandits.rounds.padding import padded_size
+from ppl_bandits.sets.convex import ConvexSet
+from ppl_bandits.sets.slates import Worth, trace_worth
+from ppl_bandits.system.arguments import check_integer
 from ppl_bandits.system.lazy import pd
-from ppl_bandits.types import Columns
+from ppl_bandits.tracing.devices import placed
+from ppl_bandits.types import Booleans, Integers
 
 _NO_INPUTS = Rows(np.zeros(1, int))
 
 
 class Request(NamedTuple):
-    """Checked inputs for `count` decisions. One first row may serve them all."""
+    """Checked inputs for `size` decisions, as words. One first row may serve them all."""
 
     published: Snapshot
     snapshot: Snapshot
     """The same, unless these inputs are the first or have wider types."""
     candidates: CandidateBatch
-    context: Columns | None
+    context: Words | None
     size: int
+    usual: AllArms | None = None
+    """What is kept of these candidates, if they are simply all the arms."""
+
+    @classmethod
+    def of(
+        cls, published: Snapshot, snapshot: Snapshot, rows: Rows, eligible: Booleans, size: int
+    ) -> "Request":
+        """Pack inputs that `snapshot` has been fitted to."""
+        layout = snapshot.bound.layout
+        features = layout.features.pack(rows.features, lead=2)
+        candidates = CandidateBatch(np.asarray(rows.arm), eligible, features)
+        return cls(published, snapshot, candidates, layout.context.pack(rows.context), size)
+
+    @property
+    def on_device(self) -> CandidateBatch:
+        """The candidates, as they cross into compiled code most cheaply."""
+        return self.usual.on_device if self.usual else self.candidates
+
+    def taken(self, index: Integers) -> "Request":
+        """Return some of the requests."""
+        candidates, context = jax.tree.map(
+            lambda x: x if len(x) == 1 else x[index], (self.candidates, self.context)
+        )
+        return self._replace(candidates=candidates, context=context, size=len(index))
+
+    def padded(self, least: int = 16) -> "Request":
+        """Round the number of requests up, so that few sizes compile."""
+        size = 1 if self.size == 1 else padded_size(self.size, least=least)
+        return self if size == self.size else self.taken(np.minimum(np.arange(size), self.size - 1))
+
+    def words(self, counters: bytes) -> Words:
+        """Return the counters, followed by the contexts."""
+        return as_words(counters, b"" if self.context is None else self.context.tobytes())
+
+    def kinds(self) -> Integers:
+        """Give equal requests the same number, counting up in the order of their first coming."""
+        arrays = jax.tree.leaves((self.candidates, self.context))
+        own = [x.reshape(len(x), -1).astype(np.uint64) for x in arrays if len(x) > 1]
+        keys = split_rows(np.hstack(own)) if own else [b""] * self.size
+        kinds: dict[bytes, int] = {}
+        return np.array([kinds.setdefault(key, len(kinds)) for key in keys])
+
+    def unique(self) -> tuple["Request", Integers, Integers]:
+        """Return the different requests, each one's place among them, and how often each came."""
+        kind = self.kinds()
+        _, first, counts = np.unique(kind, return_index=True, return_counts=True)
+        return self.taken(first), kind, counts
 
 
 def read_request(
-    worker: Worker,
+    store: DecisionStore,
     context: object,
     features: object,
     eligible: object,
+    *,
     many: bool = False,
     count: int | None = None,
 ) -> Request:
     """Check the inputs of one request, or of `many`."""
-    published = snapshot = worker.store.snapshot
-    setup = snapshot.setup
+    published = snapshot = store.snapshot
+    arms = snapshot.setup.arms
     program = snapshot.program
-    categories = dict(setup.categories)
+    known = program.example.rows if program else _NO_INPUTS
+    plain = features is None and eligible is None
+    if program and plain and context is None and known.context is None and not many:
+        usual = program.memo.all_arms
+        if usual and usual.unpacked is arms.everything:  # the same request has been checked before
+            return Request(published, snapshot, usual.candidates, None, 1, usual)
+
+    categories = dict(snapshot.setup.categories)
     if context is not None:
         if not many:
-            context = one_row("context", context, program and program.example.rows.context)
+            context = one_row("context", context, known.context)
         context = encode("context", context, categories)
-    candidates = setup.arms.candidates(eligible, features, categories, many=many)
+    candidates = read_candidates(arms, eligible, features, categories, many=many)
     size = _count_requests(candidates, context, features, count) if many else 1
     if program is None:
         snapshot = with_columns(
             snapshot, context=context, features=as_columns("features", features)
         )
     rows = Rows(candidates.arm, context, candidates.features)
-    snapshot, rows = fitted_to(snapshot, worker.settings, rows, categories, lead=2)
-    if features is not None:
-        candidates = candidates._replace(features=rows.features)
-    return Request(published, snapshot, candidates, rows.context, size)
+    snapshot, rows = fitted_to(snapshot, store.settings, rows, categories, lead=2)
+    if not plain:
+        return Request.of(published, snapshot, rows, candidates.eligible, size)
+    usual = _all_arms(snapshot, store.settings)
+    words = snapshot.bound.layout.context.pack(rows.context)
+    return Request(published, snapshot, usual.candidates, words, size, usual)
+
+
+def _all_arms(snapshot: Snapshot, settings: Settings) -> AllArms:
+    """Return the offer of all the arms, which is packed again only when they have changed."""
+    program = snapshot.bound
+    arms = snapshot.setup.arms
+    usual = program.memo.all_arms
+    if usual is None or usual.unpacked is not arms.everything:
+        features = program.layout.features.pack(arms.everything.features, lead=2)
+        candidates = arms.everything._replace(features=features)
+        on_device = placed(candidates)
+        usual = program.memo.all_arms = AllArms(
+            unpacked=arms.everything,
+            candidates=candidates,
+            on_device=on_device,
+            inputs=Inputs.of(on_device, None, held_out(arms, settings)),
+            offered=logged_offers(candidates, arms, settings),
+        )
+    return usual
+
+
+def read_point_request(
+    store: DecisionStore, points: ConvexSet, context: object, eligible: object
+) -> Request:
+    """Check a request whose features are to be chosen. The set's center shows their form."""
+    arms = store.snapshot.setup.arms
+    count = len(arms.slot_of if eligible is None else plain_names(eligible, "eligible"))
+    return read_request(store, context, np.tile(points.center, (count, 1)), eligible)
+
+
+def read_many(
+    store: DecisionStore,
+    context: object,
+    features: object,
+    eligible: object,
+    count: int | None = None,
+    ids: object = None,
+) -> tuple[Request, list[NameLike] | None, pd.Index | None]:
+    """Check the inputs of many requests. Any ids of theirs, and any labels, come after them."""
+    given, labels = _aligned(context=context, features=features, eligible=eligible, ids=ids)
+    each = None if ids is None else listed("ids", given["ids"], None)
+    if count is None and each is not None:
+        count = len(each)
+    if count is not None:
+        count = check_integer("count", count)
+    request = read_request(
+        store, given["context"], given["features"], given["eligible"], many=True, count=count
+    )
+    if each is not None and len(each) != request.size:
+        raise ValueError(
+            f"Give one id for each of the {request.size} requests, but got {len(each)}."
+        )
+    return request, each, labels
 
 
 def read_population(
-    worker: Worker, context: object, features: object, eligible: object
+    store: DecisionStore, context: object, features: object, eligible: object
 ) -> tuple[Request, pd.Index | None]:
     """Check the inputs of one occasion or of many. The labels of many come second."""
-    program = worker.store.snapshot.program
+    program = store.snapshot.program
     known = program.example.rows if program else _NO_INPUTS
     if not (has_many_rows(context, known.context) or has_many_rows(features, known.features, 1)):
-        return read_request(worker, context, features, eligible), None
-    *inputs, _, labels = aligned_requests(context, features, eligible, None)
-    request = read_request(worker, inputs[0], inputs[1], inputs[2], many=True)
+        return read_request(store, context, features, eligible), None
+    request, _, labels = read_many(store, context, features, eligible)
     return request, pd.RangeIndex(request.size) if labels is None else labels
 
 
-def aligned_requests(context: object, features: object, eligible: object, ids: object) -> list[Any]:
-    """Put in one order those of the inputs to `choose_many` that have an entry a request.
-
-    The requests' labels, or None, come last.
-    """
-    given = {"context": context, "features": features, "eligible": eligible, "ids": ids}
-    given = {name: unwrapped(name, x) for name, x in given.items()}
+def _aligned(**inputs: object) -> tuple[dict[str, object], pd.Index | None]:
+    """Put in one order those inputs that have an entry a request. Any labels come second."""
+    given = {name: unwrapped(name, x) for name, x in inputs.items()}
     each = dict(given)
     if isinstance(given["features"], Table | pd.DataFrame):
         del each["features"]
@@ -87,7 +204,7 @@ def aligned_requests(context: object, features: object, eligible: object, ids: o
         del each["eligible"]
     each = aligned(**each)
     labels = (index for index in map(labels_of, each.values()) if index is not None)
-    return [*(given | each).values(), next(labels, None)]
+    return given | each, next(labels, None)
 
 
 def _count_requests(
@@ -104,3 +221,11 @@ def _count_requests(
     if not lengths and (features is None or isinstance(features, Table | pd.DataFrame)):
         raise ValueError("Say how many decisions to make, with count=, ids= or a context for each.")
     return max(lengths, default=1)
+
+
+def read_worth(request: Request, worth: Worth | None, size: int) -> ActionSpace:
+    """Trace what a slate of this size is worth, unless that is the sum of its values."""
+    if worth is None:
+        return None
+    snapshot = request.snapshot
+    return trace_worth(worth, snapshot.bound.example.rows, size, len(snapshot.setup.arms.names))

@@ -7,11 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ppl_bandits.inputs import times
+from ppl_bandits.rounds import Problem
 
-STRAY = (
+STRAY = Problem(
     "A time was so far ahead of the last that it was not trusted to close any window. Check the "
     "callers' clocks and units. If that much time has really passed, the next such time confirms "
-    "it, and so does update(time=)."
+    "it, and so does update(time=).",
+    code="clock.stray",
 )
 _HALF_A_YEAR = 183 * 86_400
 
@@ -19,6 +21,13 @@ Span = float | np.number | str | dt.timedelta | np.timedelta64
 """A length of time: a number on the caller's clock, or a span such as "2h"."""
 Time = Span | dt.date | np.datetime64
 """A moment: a number on the caller's clock, the span since its start, or a date."""
+
+
+class Moment(NamedTuple):
+    """A caller's time as a number, and whether it is a date."""
+
+    time: float
+    dated: bool
 
 
 class Stamps(NamedTuple):
@@ -37,15 +46,20 @@ class Clock(NamedTuple):
     dated: bool | None = None
     leap: float | None = None
 
-    def read(self, time: object) -> tuple[float, bool]:
-        """Return a caller's time as a number, and whether it is a date."""
+    def read(self, time: object) -> Moment:
+        """Read a caller's time, or raise if it is of another clock."""
         number, dated = times.seconds(time)
         if self.dated is not None and self.dated != dated:
             kind = "dates" if self.dated else "numbers"
             raise ValueError(
                 f"This agent's times have been {kind}, but got {time!r}. Keep to one clock."
             )
-        return number, dated
+        return Moment(number, dated)
+
+    def read_one(self, time: object) -> Stamps:
+        """Read a time that serves all of some rewards."""
+        number, dated = self.read(time)
+        return Stamps([number], dated, each=False)
 
     def read_each(self, given: Sequence[object]) -> Stamps:
         """Read a column of times together, so that dates are spelt in one order."""
@@ -58,9 +72,9 @@ class Clock(NamedTuple):
                 raise ValueError(
                     f"time must hold numbers or dates, but holds {given[error.place]!r}: {error}"
                 ) from None
-            return Stamps(dates, self.read("1970-01-01")[1])
-        clock = self._replace(dated=self.read(given[0])[1]) if given else self
-        return Stamps([clock.read(x)[0] for x in given], bool(clock.dated))
+            return Stamps(dates, self.read("1970-01-01").dated)
+        clock = self._replace(dated=self.read(given[0]).dated) if given else self
+        return Stamps([clock.read(x).time for x in given], bool(clock.dated))
 
     def at(self, time: float, dated: bool, window: float | None) -> "Clock":
         """Return the clock after a call at `time`, which may confirm a leap.

@@ -1,7 +1,7 @@
-"""Lays an agent's rows out as 64-bit words.
+"""Rows as 64-bit words: the one encoding in which they pass between an agent's parts.
 
-Records, the database and compiled code all take rows in this form. So a row is converted once, and
-crosses into compiled code as one array however many columns it has.
+Requests, records, files, the database and compiled code all hold rows in this form. So a row is
+converted once, and crosses into compiled code as one array however many columns it has.
 """
 
 import itertools
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from ppl_bandits.inputs.arrays import as_floats
 from ppl_bandits.rounds import Batch, Rows
-from ppl_bandits.types import Floats, HostArray, Numbers
+from ppl_bandits.types import AnyArray, Floats, HostArray, Integers, Numbers
 
 Words = NDArray[np.uint64]
 WORD = 8
@@ -56,13 +56,14 @@ class Packing:
         join = jnp.concatenate if isinstance(parts[0], jax.Array) else np.concatenate
         return parts[0] if len(parts) == 1 else join(parts, -1)
 
-    def unpack(self, words: Numbers, kinds: str | None = None) -> Any:
+    def unpack(self, words: Numbers | None, kinds: str | None = None) -> Any:
         """Undo `pack`, in NumPy or under a trace. Words of earlier `kinds` are widened."""
         leaves = []
         spans = itertools.pairwise(self._ends)
         for kind, was, shape, (start, stop) in zip(
             self.kinds, kinds or self.kinds, self.shapes, spans, strict=True
         ):
+            assert words is not None  # which `pack` gives only for no arrays
             x = words[..., start:stop].view(_WIDE[was]).reshape((*words.shape[:-1], *shape))
             if kind == "f" and was == "i":
                 x = as_floats("A column that meets its first fraction", np.asarray(x))
@@ -134,6 +135,14 @@ class Layout:
         """Return rows as an array `[rows, words]`."""
         return np.frombuffer(rows, np.uint64).reshape(-1, self.row.width)
 
+    def slots(self, rows: bytes) -> Integers:
+        """Return the arm of each row."""
+        return self.words(rows)[:, 0].view(np.int64)
+
+    def propensities(self, rows: bytes) -> Floats:
+        """Return the propensity of each row, or NaN."""
+        return self.words(rows)[:, 1].view(np.float64).copy()
+
     def widened(self, rows: bytes, kinds: str) -> bytes:
         """Bring rows that were written before a column met its first fraction up to date."""
         if kinds == self.kinds:
@@ -148,16 +157,20 @@ class Layout:
         parts = rows, self.reward.pack(batch.reward), batch.weight * 1.0, np.full(count, step)
         return PackedBatch(*(x.tobytes() for x in parts))
 
-    def unpacked(self, words: Numbers) -> tuple[Batch, Any]:
+    def unpacked(self, words: AnyArray) -> tuple[Batch, AnyArray]:
         """Return the batch and the steps that a `PackedBatch` holds, given its words in order."""
-        widths = self.row.width, self.reward.width, 1, 1
-        count = len(words) // sum(widths)
-        ends = itertools.pairwise([0, *itertools.accumulate(count * width for width in widths)])
-        rows, reward, weight, step = (words[start:stop] for start, stop in ends)
-        arm, _, context, features = self.row.unpack(rows.reshape(count, widths[0]))
-        reward = self.reward.unpack(reward.reshape(count, widths[1]))
-        batch = Batch(Rows(arm, context, features), reward, weight.view(np.float64))
-        return batch, step.view(np.int64)
+        count: int = len(words) // (self.row.width + self.reward.width + 2)
+        rewards_at = count * self.row.width
+        weights_at = rewards_at + count * self.reward.width
+        steps_at = weights_at + count
+        rows = words[0:rewards_at]
+        rewards = words[rewards_at:weights_at]
+        weights = words[weights_at:steps_at]
+        steps = words[steps_at : steps_at + count]
+        arm, _, context, features = self.row.unpack(rows.reshape(count, self.row.width))
+        reward = self.reward.unpack(rewards.reshape(count, self.reward.width))
+        batch = Batch(Rows(arm, context, features), reward, weights.view(np.float64))
+        return batch, steps.view(np.int64)
 
 
 def as_words(*parts: bytes) -> Words:

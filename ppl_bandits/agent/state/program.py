@@ -1,72 +1,143 @@
-"""Runs the calls of `compiled` for one policy, with little more cost than the calls' own."""
+"""A policy that is prepared for an agent's inputs, and runs its compiled calls at little cost."""
 
-import operator
+import dataclasses
 from collections.abc import Callable, Hashable
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
-from ppl_bandits.agent.state.compiled.choosing import Leaves, StateForm, updates_quickly
-from ppl_bandits.policies.base import Policy
-from ppl_bandits.rounds import Batch
+from ppl_bandits.agent.state.arm_table import CandidateBatch
+from ppl_bandits.agent.state.compiled import updating
+from ppl_bandits.agent.state.compiled.form import Inputs, Leaves, StateForm
+from ppl_bandits.agent.state.compiled.updating import updates_quickly
+from ppl_bandits.agent.state.packed_rows import WORD, PackedBatch, Words, as_words
+from ppl_bandits.agent.state.records import Offered
+from ppl_bandits.modeling.model import Model
+from ppl_bandits.policies.base import Policy, Task
+from ppl_bandits.policies.learner import Learner
+from ppl_bandits.rounds.padding import padded_size
+from ppl_bandits.tracing import compiling
 from ppl_bandits.tracing.arrays import is_key
 from ppl_bandits.tracing.boundary import arrays_of
-from ppl_bandits.tracing.compiling import Options, Program, program
+from ppl_bandits.tracing.compiling import Options
 from ppl_bandits.tracing.devices import live_device, placed
 from ppl_bandits.tracing.sharing import Droppable
 
 _R = TypeVar("_R")
 _DONATED_ABOVE = 2**18  # numbers in a state; a larger one may be updated in place
 _STATE = 2  # the place of the state among the arguments of `learn`
-_flatten = jax.tree_util.default_registry.flatten
-_shape_and_type = operator.attrgetter("shape", "dtype")
+_NO_INPUTS = Inputs.of()
 
 
-class Kernels:
-    """A policy, with the programs that it has needed so far."""
+class AllArms(NamedTuple):
+    """The usual offer, of every arm with any fixed features, in each form that is needed."""
 
-    def __init__(self, policy: Policy, example: Batch, state: object) -> None:
-        self.form = StateForm.of(example, state)
-        size = sum(map(np.size, jax.tree.leaves(state)))
-        self.large = size > _DONATED_ABOVE and updates_quickly(policy, state)
+    unpacked: CandidateBatch
+    candidates: CandidateBatch
+    on_device: CandidateBatch
+    inputs: Inputs
+    """Those of a plain decision."""
+    offered: list[Offered | None]
+
+
+@dataclasses.dataclass
+class Memo:
+    """What has been worked out from a program, to be used again."""
+
+    all_arms: AllArms | None = None
+    default_reward: bytes | None = None
+    real_arms: tuple[int, Model] | None = None
+    """The latest number of arms, and the model without its spare places."""
+    metrics: dict[tuple[str, int], Model] = dataclasses.field(default_factory=dict)
+    """By the metric and the number of arms."""
+    stored: dict[str, bytes] | None = None
+    """The parts that describe it in a database."""
+
+
+class Program:
+    """A prepared policy, with the compiled calls that it has needed so far."""
+
+    def __init__(self, policy: Policy, task: Task, state: object) -> None:
+        self.policy = policy
+        self.task = task
+        self.example = task.examples
+        """One valid row, which fixes the form of all others."""
+        self.form = StateForm.of(self.example, state)
+        self.layout = self.form.layout
+        self.quick = updates_quickly(policy, state)
+        """Whether its updates take a short time, however many rows it has learnt."""
+        self.large = self.quick and sum(map(np.size, jax.tree.leaves(state))) > _DONATED_ABOVE
         """Whether the state is better updated in place."""
-        self._policy = policy
+        self.memo = Memo()
         self._numbers = [x if is_key(x) else placed(x) for x in arrays_of(policy)]
-        self._programs = Droppable()
+        self._compiled = Droppable()
 
     def run(
         self,
         function: Callable[..., _R],
         leaves: Leaves,
-        *inputs: object,
+        words: Words,
+        inputs: Inputs = _NO_INPUTS,
+        *,
         fixed: tuple[Hashable, ...] = (),
         in_place: bool = False,
     ) -> _R:
-        """Return `function(form, policy, *fixed, leaves, *inputs)`. The inputs hold only arrays."""
+        """Return `function(form, policy, *fixed, leaves, words, *inputs.trees)`."""
         # Looking through the policy or the state would show in a round's time.
-        arrays, structure = _flatten(inputs)
-        key = function, fixed, in_place, structure, *map(_shape_and_type, arrays)
-        found: Program[_R] | None = self._programs.get(key)
+        key = function, fixed, in_place, len(words), inputs.shapes
+        found: compiling.Program[_R] | None = self._compiled.get(key)
         if found is not None:
             try:
-                return found.run(*self._numbers, *leaves, *arrays)
+                return found.run(*self._numbers, *leaves, words, *inputs.arrays)
             except TypeError:  # a user's state has changed its types, as from int to float
                 pass
-        found = self.program(function, leaves, *inputs, fixed=fixed, in_place=in_place)
-        return found.run(*self._numbers, *leaves, *arrays)
+        found = self.traced(function, leaves, words, inputs, fixed=fixed, in_place=in_place)
+        return found.run(*self._numbers, *leaves, words, *inputs.arrays)
 
-    def program(
+    def traced(
         self,
         function: Callable[..., _R],
         leaves: Leaves,
-        *inputs: object,
+        words: Words,
+        inputs: Inputs = _NO_INPUTS,
+        *,
         fixed: tuple[Hashable, ...] = (),
         in_place: bool = False,
-    ) -> Program[_R]:
-        """Trace the same call or find its program, and keep that for `run`."""
+    ) -> compiling.Program[_R]:
+        """Trace the same call or find its code, and keep that for `run`."""
         options = Options(donate=_STATE if in_place else None, device=live_device())
-        found = program(function, self.form, self._policy, *fixed, leaves, *inputs, options=options)
-        arrays, structure = _flatten(inputs)
-        self._programs[function, fixed, in_place, structure, *map(_shape_and_type, arrays)] = found
+        found = compiling.program(
+            function, self.form, self.policy, *fixed, leaves, words, *inputs.trees, options=options
+        )
+        self._compiled[function, fixed, in_place, len(words), inputs.shapes] = found
         return found
+
+    def pad(self, batch: PackedBatch) -> PackedBatch:
+        """Pad a batch to one of a few lengths. Beside a full refit, much padding costs little."""
+        if self.quick and len(batch.weights) == WORD:
+            return batch
+        return batch.padded(padded_size(batch.size, growth="half" if self.quick else 4))
+
+    @property
+    def padding(self) -> PackedBatch:
+        """A batch that teaches nothing."""
+        return self.layout.packed(self.example._replace(weight=np.zeros(1)), 0)
+
+    def input_errors(self, batch: PackedBatch) -> dict[int, str]:
+        """Return why the policy cannot learn from each row that it cannot."""
+        found, flags = self.run(updating.check, (), as_words(*self.pad(batch)))
+        bits = np.asarray(found)[: batch.size]
+        return {row: str(flags.decode(bits[row])[0]) for row in bits.nonzero()[0].tolist()}
+
+    def learner(self, purpose: str) -> Learner:
+        """Return the policy, if it has a posterior."""
+        if not isinstance(self.policy, Learner):
+            raise ValueError(f"{purpose} needs a policy with a model, such as pb.Thompson(model).")
+        return self.policy
+
+    @property
+    def checked(self) -> Learner | None:
+        """The policy, if it has a model of the rewards themselves."""
+        policy = self.policy
+        return policy if isinstance(policy, Learner) and policy.transform is None else None

@@ -3,7 +3,7 @@
 import itertools
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -41,10 +41,6 @@ class Record(NamedTuple):
     late: bool = False
     """Whether that came after its window, so that the default counts in its place."""
 
-    def answered(self, reward: bytes, late: bool, closed: bool) -> "Record":
-        """Return the record with its reward."""
-        return Record._make((*self[:7], closed, reward, late))
-
     def slots(self) -> list[int]:
         """Return the arms that it played."""
         slots: list[int] = np.frombuffer(self.rows, np.int64).reshape(self.size, -1)[:, 0].tolist()
@@ -55,7 +51,11 @@ by_step = operator.attrgetter("step")
 
 
 class PastRows(NamedTuple):
-    """The rows of one call of `learn`, as the user gave them."""
+    """The rows of one call of `learn`, as the user gave them.
+
+    They are not packed as words, since what their weights and trials teach depends on the policy,
+    which a switch may replace.
+    """
 
     id: Name | None
     digest: str
@@ -83,10 +83,15 @@ def batch_of(records: Sequence[Record], layout: Layout, default: bytes | None) -
 
     Any `default` is the reward of a row that had none in time, and fills the parts that one lacks.
     """
-    rewards: list[Any] = [
-        default * r.size if default and (r.reward is None or r.late) else r.reward for r in records
-    ]
-    steps = [r.step for r in records for _ in range(r.size)]
+    rewards = []
+    steps = []
+    for record in records:
+        if default and (record.reward is None or record.late):
+            rewards.append(default * record.size)
+        else:
+            assert record.reward is not None
+            rewards.append(record.reward)
+        steps += [record.step] * record.size
     joined = filled(b"".join(rewards), default) if default else b"".join(rewards)
     return PackedBatch.of_ones(rows_of(records, layout), joined, steps)
 

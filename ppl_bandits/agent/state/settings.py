@@ -22,6 +22,10 @@ SHARED = (
 """The options that belong to an experiment. The others are each process's own."""
 
 
+Shares = list[list[Any]]
+"""Pairs of an arm's name and its share, as JSON gives them back."""
+
+
 class Settings(NamedTuple):
     """An agent's options, as plain values."""
 
@@ -35,8 +39,7 @@ class Settings(NamedTuple):
     max_remembered: int = 100_000
     sticky: bool = False
     learning: str = "inline"
-    holdout: list[list[Any]] | None = None
-    """Pairs of an arm's name and its share."""
+    holdout: Shares | None = None
     delay: list[float] | None = None
     """Quantiles of the delays inside the window."""
     half_life: float | None = None
@@ -50,27 +53,29 @@ class Settings(NamedTuple):
         """Return the share of its weight that a row keeps at this age."""
         return 1.0 if self.half_life is None else 0.5 ** (np.maximum(age, 0) / self.half_life)
 
-    def checked(self) -> "Settings":
-        """Turn options as a user gave them into plain values, or raise."""
-        check_choice("keep_log", self.keep_log, (False, True))
-        check_choice("sticky", self.sticky, (False, True))
-        check_choice("learning", self.learning, ("inline", "background", "off"))
-        switch = isinstance(self.draws, bool | np.bool_)
-        draws = _PROPENSITY_DRAWS * int(self.draws) if switch else self.draws
-        return Settings(
-            check_seed(self.seed),
-            check_integer("propensities", draws, 0, 10**6),
-            check_integer("refit_every", self.refit_every),
-            None if self.window is None else times.span("window", self.window),
-            _plain_reward(self.default_reward),
-            bool(self.keep_log),
-            check_integer("max_pending", self.max_pending),
-            check_integer("max_remembered", self.max_remembered),
-            bool(self.sticky),
-            self.learning,
-            _shares(self.holdout),
-            read_delays(self.delay, self.window),
-            None if self.half_life is None else times.span("half_life", self.half_life),
+    @classmethod
+    def checked(cls, **given: Any) -> "Settings":
+        """Turn options as a user or a file gave them into plain values, or raise."""
+        raw = cls(**given)
+        check_choice("keep_log", raw.keep_log, (False, True))
+        check_choice("sticky", raw.sticky, (False, True))
+        check_choice("learning", raw.learning, ("inline", "background", "off"))
+        switch = isinstance(raw.draws, bool | np.bool_)
+        draws = _PROPENSITY_DRAWS * int(raw.draws) if switch else raw.draws
+        return cls(
+            seed=check_seed(raw.seed),
+            draws=check_integer("propensities", draws, 0, 10**6),
+            refit_every=check_integer("refit_every", raw.refit_every),
+            window=None if raw.window is None else times.span("window", raw.window),
+            default_reward=_plain_reward(raw.default_reward),
+            keep_log=bool(raw.keep_log),
+            max_pending=check_integer("max_pending", raw.max_pending),
+            max_remembered=check_integer("max_remembered", raw.max_remembered),
+            sticky=bool(raw.sticky),
+            learning=raw.learning,
+            holdout=_shares(raw.holdout),
+            delay=read_delays(raw.delay, raw.window),
+            half_life=None if raw.half_life is None else times.span("half_life", raw.half_life),
         )
 
     def joining(self, shared: Mapping[str, Any], number: int) -> "Settings":
@@ -87,7 +92,7 @@ class Settings(NamedTuple):
         return joined._replace(sticky=self.sticky or joined.sticky)
 
 
-def read_holdout(holdout: object) -> list[list[Any]] | None:
+def read_holdout(holdout: object) -> Shares | None:
     """Return the arms and shares of a user's dict or Series as pairs."""
     if not isinstance(holdout, Mapping | pd.Series | None):
         raise ValueError(
@@ -96,8 +101,8 @@ def read_holdout(holdout: object) -> list[list[Any]] | None:
     return None if holdout is None else [list(pair) for pair in holdout.items()]
 
 
-def _shares(pairs: list[list[Any]] | None) -> list[list[Any]] | None:
-    shares: list[list[Any]] = [
+def _shares(pairs: Shares | None) -> Shares | None:
+    shares: Shares = [
         [plain_name(arm, "An arm's name"), check_number(f"holdout[{arm!r}]", share, 0, 1)]
         for arm, share in pairs or ()
     ]

@@ -3,30 +3,26 @@
 import copy
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
 
 from ppl_bandits.agent.state.arm_table import ArmTable
-from ppl_bandits.agent.state.compiled import choosing as compiled
-from ppl_bandits.agent.state.compiled.choosing import (
-    COUNTERS,
-    UPDATE,
-    Leaves,
-    deferred,
-    to_leaves,
-    updates_quickly,
-)
-from ppl_bandits.agent.state.packed_rows import Layout, PackedBatch, as_words
-from ppl_bandits.agent.state.program import Kernels
+from ppl_bandits.agent.state.compiled import updating
+from ppl_bandits.agent.state.compiled.form import COUNTERS, UPDATE, Leaves, to_leaves
+from ppl_bandits.agent.state.compiled.updating import deferred
+from ppl_bandits.agent.state.packed_rows import PackedBatch, as_words
+from ppl_bandits.agent.state.program import Program
+from ppl_bandits.agent.state.settings import Settings
 from ppl_bandits.checking.monitor import Monitor
+from ppl_bandits.health.verdict import distinct
 from ppl_bandits.inference.history import History, histories
 from ppl_bandits.inputs.columns import Categories
 from ppl_bandits.inputs.occasions import tallied
 from ppl_bandits.policies.base import Policy, Task
-from ppl_bandits.policies.learner import InferenceState, Learner, LearnerState
-from ppl_bandits.rounds import Batch, Problem
+from ppl_bandits.policies.learner import InferenceState, LearnerState
+from ppl_bandits.rounds import Problem
 from ppl_bandits.tracing.devices import placed
 from ppl_bandits.types import HostArray, Name
 
@@ -47,60 +43,13 @@ class Setup(NamedTuple):
     """How often the policy has been replaced, by which the other workers of a store can tell."""
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Program:
-    """A policy that is prepared for the shapes of an agent's inputs, and compiled."""
-
-    policy: Policy
-    task: Task
-    example: Batch
-    """One valid row, which fixes the form of all others."""
-    layout: Layout
-    kernels: Kernels
-    quick: bool
-    """Whether its updates take a short time, however many rows it has learnt."""
-    notes: dict[str, Any] = dataclasses.field(default_factory=dict)
-    """Whatever has been worked out from the rest, to be used again."""
-
-    def pad(self, batch: PackedBatch) -> PackedBatch:
-        """Pad a batch to one of a few lengths. Beside a full refit, much padding costs little."""
-        count = batch.size
-        if not self.quick:
-            return batch.padded(max(64, 4 ** (((count - 1).bit_length() + 1) // 2)))
-        step = max(64, 2 ** (count.bit_length() - 2))
-        return batch if count == 1 else batch.padded(-(-count // step) * step)
-
-    @property
-    def padding(self) -> PackedBatch:
-        """A batch that teaches nothing."""
-        return self.layout.packed(self.example._replace(weight=np.zeros(1)), 0)
-
-    def input_errors(self, batch: PackedBatch) -> dict[int, str]:
-        """Return why the policy cannot learn from each row that it cannot."""
-        found, flags = self.kernels.run(compiled.check, (), as_words(*self.pad(batch)))
-        bits = np.asarray(found)[: batch.size]
-        return {row: str(flags.decode(bits[row])[0]) for row in bits.nonzero()[0].tolist()}
-
-    def learner(self, purpose: str) -> Learner:
-        """Return the policy, if it has a posterior."""
-        if not isinstance(self.policy, Learner):
-            raise ValueError(f"{purpose} needs a policy with a model, such as pb.Thompson(model).")
-        return self.policy
-
-    @property
-    def checked(self) -> Learner | None:
-        """The policy, if it has a model of the rewards themselves."""
-        policy = self.policy
-        return policy if isinstance(policy, Learner) and policy.transform is None else None
-
-
 class Totals(NamedTuple):
     """What the rows that have been learnt come to, apart from the posterior."""
 
     counts: HostArray
     """The occasions of each arm."""
     monitor: Monitor
-    lasting: tuple[str, ...] = ()
+    lasting: tuple[Problem, ...] = ()
     """Problems that no later update mends."""
     misfit: str = ""
     """The first gross misfit of the model that was found."""
@@ -149,7 +98,16 @@ class Snapshot(NamedTuple):
     """How many changes to closed decisions it has dealt with, and how many it could not learn."""
     provisional: Provisional | None = None
     recent: tuple[PackedBatch, ...] = ()
-    """The latest decisions' rows, which join the `totals` together, as that is much cheaper."""
+    """The latest decisions' rows, which join the `totals` together, as that is much cheaper.
+
+    It is the agent's one buffer of rows.
+    """
+
+    @classmethod
+    def first(cls, setup: Setup, seed: int) -> "Snapshot":
+        """Return the snapshot of an agent that has not met its inputs."""
+        counts = np.zeros(len(setup.arms.names), np.int64)
+        return cls(setup, Totals(counts, Monitor(seed, live=True)))
 
     @property
     def bound(self) -> Program:
@@ -174,7 +132,7 @@ class Snapshot(NamedTuple):
     @property
     def state(self) -> Any:
         """A copy of the policy's state, as it knows it."""
-        return self.bound.kernels.form.state(jax.device_put([np.array(x) for x in self.leaves]))
+        return self.bound.form.state(jax.device_put([np.array(x) for x in self.leaves]))
 
     @property
     def posterior(self) -> InferenceState:
@@ -182,12 +140,18 @@ class Snapshot(NamedTuple):
         state: LearnerState = self.state
         return state.posterior
 
+    def with_setup(self, **changes: Any) -> "Snapshot":
+        """Return the snapshot with other fields in its `setup`."""
+        return self._replace(setup=self.setup._replace(**changes))
+
+    def with_capacity(self, capacity: int) -> "Snapshot":
+        """Return the snapshot with so many places for arms, or with 0 no spare ones."""
+        return self.with_setup(arms=dataclasses.replace(self.setup.arms, capacity=capacity))
+
     def with_state(self, policy: Policy, task: Task, state: object) -> "Snapshot":
         """Return the snapshot with a prepared policy and its state."""
-        kernels = Kernels(policy, task.examples, state)
-        quick = updates_quickly(policy, state)
         return self._replace(
-            program=Program(policy, task, task.examples, kernels.form.layout, kernels, quick),
+            program=Program(policy, task, state),
             leaves=placed(to_leaves(state)),
             room=min(
                 (h.chunks.weight.size - int(h.used) for h in histories(state)), default=np.inf
@@ -196,36 +160,46 @@ class Snapshot(NamedTuple):
             provisional=None,
         )
 
+    def share_kept(self, time: float, settings: Settings) -> float:
+        """Return the share of their weight that its rows keep by this time."""
+        return 1.0 if self.time is None else float(settings.fading(time - self.time))
+
     def updated(
-        self, batch: PackedBatch, seed: int, now: int, in_place: bool = False, faded: float = 1.0
+        self,
+        batch: PackedBatch,
+        seed: int,
+        now: int,
+        *,
+        in_place: bool = False,
+        faded: float = 1.0,
+        tally: bool = False,
     ) -> "Snapshot | None":
         """Return the snapshot after one update, or None if a row is one that it cannot learn.
 
         A refit may be left due. `in_place` lets it use up this snapshot's arrays, if large.
-        `faded` is the share of their weight that the earlier rows keep.
+        `faded` is the share of their weight that the earlier rows keep. With `tally`, the rows
+        join the `recent` ones.
         """
-        old = self
         count = batch.size
-        if count > self.room:
-            old = self.with_room(count)
-        setup, totals, _, leaves, room, _, _, updates, before = old[:9]
+        old = self if count <= self.room else self.with_room(count)
         program = old.bound
-        now = max(now, before)
-        kernels = program.kernels
-        words = as_words(UPDATE.pack(seed, now, updates, faded), *program.pad(batch))
-        in_place = in_place and kernels.large
-        leaves, bits, flags = kernels.run(compiled.learn, leaves, words, in_place=in_place)
+        now = max(now, old.now)
+        words = as_words(UPDATE.pack(seed, now, old.updates, faded), *program.pad(batch))
+        in_place = in_place and program.large
+        leaves, bits, flags = program.run(updating.learn, old.leaves, words, in_place=in_place)
         errors, problems, due = np.asarray(bits).tolist()
         if errors:
             return None
-        new = Snapshot(
-            setup, totals, program, leaves, room - count, bool(due), (), updates + 1, now, *old[9:]
+        new = old._replace(
+            leaves=leaves,
+            room=old.room - count,
+            due=bool(due),
+            problems=(),
+            updates=old.updates + 1,
+            now=now,
+            recent=(*old.recent, batch) if tally else old.recent,
         )
         return new.with_problems(flags.decode(problems)) if problems else new
-
-    def with_recent(self, batch: PackedBatch) -> "Snapshot":
-        """Return the snapshot with a note of the decisions' rows that it has just learnt."""
-        return Snapshot._make((*self[:-1], (*self.recent, batch)))
 
     def with_room(self, count: int) -> "Snapshot":
         """Return the snapshot with a history that can take so many more rows."""
@@ -241,13 +215,15 @@ class Snapshot(NamedTuple):
         )
         return self.with_state(self.bound.policy, self.bound.task, state)
 
-    def with_problems(self, found: Sequence[Any]) -> "Snapshot":
-        """Return the snapshot with more problems."""
-        lasting = [problem.message for problem in found if problem.lasting]
+    def with_problems(self, found: Sequence[str | Problem]) -> "Snapshot":
+        """Return the snapshot with more problems. An update's flags hold nothing else."""
+        problems = cast(Sequence[Problem], found)
         totals = self.totals
-        if not set(lasting) <= set(totals.lasting):
-            totals = totals._replace(lasting=tuple(dict.fromkeys([*totals.lasting, *lasting])))
-        return self._replace(problems=tuple(dict.fromkeys([*self.problems, *found])), totals=totals)
+        lasting = distinct([*totals.lasting, *(problem for problem in problems if problem.lasting)])
+        if len(lasting) > len(totals.lasting):  # a database rewrites totals that are a new object
+            totals = totals._replace(lasting=tuple(lasting))
+        latest = tuple(dict.fromkeys([*self.problems, *problems]))
+        return self._replace(problems=latest, totals=totals)
 
     def refitted(self, seed: int) -> "Snapshot":
         """Return the snapshot after any refit that is due."""
@@ -255,7 +231,7 @@ class Snapshot(NamedTuple):
             return self
         program = self.bound
         words = as_words(COUNTERS.pack(seed, self.now, self.updates))
-        leaves, bits, flags = program.kernels.run(compiled.refit, self.leaves, words)
+        leaves, bits, flags = program.run(updating.refit, self.leaves, words)
         found = flags.decode(np.asarray(bits))
         return self._replace(leaves=leaves, due=False).with_problems(found)
 

@@ -2,13 +2,14 @@
 
 import abc
 import collections
-import dataclasses
 import os
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from ppl_bandits.agent.state.clock import Clock
+from ppl_bandits.agent.state.experiment import Contents, Counters, Experiment
 from ppl_bandits.agent.state.records import PastRows, Record
+from ppl_bandits.agent.state.settings import Settings
 from ppl_bandits.agent.state.snapshot import Progress, Snapshot
 from ppl_bandits.inputs.containers import NameLike
 from ppl_bandits.policies.base import Policy
@@ -44,44 +45,6 @@ class SwitchedError(ValueError):
     """Another process has given the experiment a policy that this one does not have."""
 
 
-@dataclasses.dataclass
-class Counters:
-    """How much has happened in an experiment."""
-
-    decisions: int = 0
-    pending: int = 0
-    on_time: int = 0
-    late: int = 0
-    amended: int = 0
-    """The rewards that have changed a decision after it had closed."""
-
-    def add(self, more: "Counters") -> None:
-        """Count more."""
-        self.pending += more.pending
-        self.on_time += more.on_time
-        self.late += more.late
-        self.amended += more.amended
-        self.decisions += more.decisions
-
-
-class Contents(NamedTuple):
-    """Everything in a store, by how far a snapshot has come with it."""
-
-    forgotten: list[Record]
-    """Learnt decisions that only the log knows. Their ids may have been used again."""
-    learnt: list[Record]
-    """The other learnt decisions, in the order of their learning."""
-    unlearnt: list[Record]
-    """The decisions that are open, or closed but not yet learnt."""
-    learnt_past: list[PastRows]
-    unlearnt_past: list[PastRows]
-
-    def closed(self) -> list[Record]:
-        """Return the closed decisions whose rows are kept."""
-        everything = (*self.forgotten, *self.learnt, *self.unlearnt)
-        return [record for record in everything if record.closed and record.rows]
-
-
 class DecisionStore(abc.ABC):
     """One experiment. Each method is atomic, and safe from several threads.
 
@@ -89,6 +52,7 @@ class DecisionStore(abc.ABC):
     with the snapshot that has learnt it, which is why every reward counts exactly once.
     """
 
+    settings: Settings
     shared: bool
     """Whether other processes may change it."""
     address: "tuple[URL, str] | None" = None
@@ -109,6 +73,23 @@ class DecisionStore(abc.ABC):
         counted = self.counters
         answers = counted.on_time + counted.late
         return Progress(counted.decisions, counted.pending, answers, counted.amended, time)
+
+    def experiment(self) -> Experiment:
+        """Return all that another store would need to go on from here."""
+        snapshot, contents = self.contents()
+        self.refresh(quickly=True)  # so that the counters cover those decisions
+        return Experiment(self.settings, snapshot, self.counters, self.clock, contents)
+
+    def check_not_at(self, path: object) -> None:
+        """Raise if writing a file there would destroy the store."""
+        if self.address is None or not isinstance(path, str | os.PathLike):
+            return
+        url, _ = self.address
+        own = url.database if url.get_backend_name() == "sqlite" else None
+        if own and os.path.realpath(path) == os.path.realpath(own):
+            raise ValueError(
+                f"{own} is the agent's store, which this would destroy. Save elsewhere."
+            )
 
     def refresh(  # noqa: B027
         self, quickly: bool = False, ahead: Callable[[Snapshot], None] | None = None

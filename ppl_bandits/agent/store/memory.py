@@ -8,11 +8,10 @@ import pickle
 import threading
 from collections.abc import Sequence
 
-from ppl_bandits.agent.state.clock import Clock
+from ppl_bandits.agent.state.experiment import Contents, Counters, Experiment
 from ppl_bandits.agent.state.records import PastRows, Record, by_step
-from ppl_bandits.agent.state.settings import Settings
 from ppl_bandits.agent.state.snapshot import Snapshot
-from ppl_bandits.agent.store.base import Contents, Counters, DecisionStore, OutdatedError
+from ppl_bandits.agent.store.base import DecisionStore, OutdatedError
 from ppl_bandits.inputs.containers import NameLike
 from ppl_bandits.types import Name
 
@@ -24,18 +23,12 @@ class MemoryStore(DecisionStore):
 
     shared = False
 
-    def __init__(
-        self,
-        settings: Settings,
-        snapshot: Snapshot,
-        counters: Counters,
-        clock: Clock,
-        contents: Contents,
-    ) -> None:
-        self.snapshot = snapshot
-        self.counters = counters
-        self.clock = clock
-        self._settings = settings
+    def __init__(self, experiment: Experiment) -> None:
+        self.settings = settings = experiment.settings
+        self.snapshot = experiment.snapshot
+        self.counters = experiment.counters
+        self.clock = experiment.clock
+        contents = experiment.contents
         self._lock = threading.Lock()
         for_good = settings.sticky and settings.keep_log
         self._remembered = math.inf if for_good else settings.max_remembered
@@ -55,7 +48,7 @@ class MemoryStore(DecisionStore):
         self._digests = {past.id: past.digest for past in (*self._learnt_past, *self._past)}
 
     def _watch(self, records: list[Record]) -> None:
-        if (window := self._settings.window) is not None:
+        if (window := self.settings.window) is not None:
             for record in records:
                 assert record.time is not None
                 heapq.heappush(self._deadlines, (record.time + window, record.step, record.id))
@@ -142,7 +135,7 @@ class MemoryStore(DecisionStore):
     ) -> None:
         """Replace `old` by `new`, which has also learnt these; or raise `OutdatedError`."""
         known = self._known
-        settings = self._settings
+        settings = self.settings
         with self._lock:
             if old is not self.snapshot:
                 raise OutdatedError
@@ -163,7 +156,7 @@ class MemoryStore(DecisionStore):
                     )
 
     def _forget(self, record: Record) -> None:
-        if self._settings.keep_log:
+        if self.settings.keep_log:
             self._forgotten.append(record)
             if len(self._forgotten) >= _PACKED_TOGETHER:
                 self._packed.append(pickle.dumps(self._forgotten))

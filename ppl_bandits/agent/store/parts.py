@@ -1,6 +1,9 @@
 """Cuts a snapshot into named parts, so that processes exchange only those that have changed.
 
 A state is cut into pages. So a history, which grows at its end, is not sent again with each row.
+
+Workers that know only format 2 may share a database of this schema, as during an upgrade. So a part
+holds that format's keys too, and one that such a worker has written is migrated as it is read.
 """
 
 import itertools
@@ -8,12 +11,13 @@ import math
 
 import numpy as np
 
-from ppl_bandits.agent.saving import archive, saved_snapshot
+from ppl_bandits.agent.saving import archive, migrations, saved_snapshot
+from ppl_bandits.agent.state.compiled.form import Leaves
 from ppl_bandits.agent.state.settings import Settings
 from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.policies.base import Policy
 from ppl_bandits.tracing.devices import placed
-from ppl_bandits.types import HostArray, Numbers
+from ppl_bandits.types import HostArray
 
 Parts = dict[str, bytes]
 Known = tuple[Snapshot, Parts] | None
@@ -25,14 +29,20 @@ _PAGE = 2**14
 def cut(snapshot: Snapshot, known: Known) -> Parts:
     """Return the parts of a snapshot."""
     old, parts = known or (None, {})
-    new = {"progress": archive.dumps(saved_snapshot.progress_out(snapshot))}
-    new["switches"] = b"%d" % snapshot.setup.switches
-    for name, write in (("setup", saved_snapshot.setup_out), ("totals", saved_snapshot.totals_out)):
-        own = getattr(snapshot, name)
-        new[name] = parts[name] if getattr(old, name, None) is own else archive.dumps(write(own))
+    progress = saved_snapshot.progress_out(snapshot) | migrations.progress_in_format_2(snapshot)
+    new = {"progress": archive.dumps(progress), "switches": b"%d" % snapshot.setup.switches}
+    if old and old.setup is snapshot.setup:
+        new["setup"] = parts["setup"]
+    else:
+        new["setup"] = archive.dumps(saved_snapshot.setup_out(snapshot.setup))
+    if old and old.totals is snapshot.totals:
+        new["totals"] = parts["totals"]
+    else:
+        totals = saved_snapshot.totals_out(snapshot.totals)
+        new["totals"] = archive.dumps(totals | migrations.totals_in_format_2(snapshot.totals))
     if (program := snapshot.program) is None:
         return new
-    new["policy"], new["summaries"], new["arrays"] = _descriptions(snapshot)
+    new |= _descriptions(snapshot)
     if old and old.program and old.program.task is program.task:
         new["policy"] = parts["policy"]  # as first written, since machines round differently
     ahead = snapshot.provisional.leaves if snapshot.provisional else ()
@@ -41,30 +51,32 @@ def cut(snapshot: Snapshot, known: Known) -> Parts:
     return new | {f"page {start // _PAGE}": state[start : start + _PAGE] for start in starts}
 
 
-def _descriptions(snapshot: Snapshot) -> tuple[bytes, bytes, bytes]:
+def _descriptions(snapshot: Snapshot) -> Parts:
     """Describe a snapshot's policy, the columns of its summaries, and its arrays."""
     program = snapshot.bound
-    if "parts" not in program.notes:
+    if program.memo.stored is None:
         arrays = saved_snapshot.state_out(snapshot).items()
-        program.notes["parts"] = (
-            archive.dumps(saved_snapshot.program_out(program)),
-            archive.dumps(saved_snapshot.summaries_out(program)),
-            archive.dumps([(name, x.dtype.str, x.shape) for name, x in arrays]),
-        )
-    found: tuple[bytes, bytes, bytes] = program.notes["parts"]
-    return found
+        program.memo.stored = {
+            "policy": archive.dumps(saved_snapshot.program_out(program)),
+            "summaries": archive.dumps(saved_snapshot.summaries_out(program)),
+            "arrays": archive.dumps([(name, x.dtype.str, x.shape) for name, x in arrays]),
+        }
+    return program.memo.stored
 
 
-def _states(parts: Parts, count: int) -> list[dict[str, HostArray]]:
-    """Return the state, and with a `count` of 2 the provisional one."""
+def _states(parts: Parts, provisional: bool) -> tuple[dict[str, HostArray], dict[str, HostArray]]:
+    """Return the arrays of the state, and those of any provisional one."""
     pages = itertools.takewhile(bool, (parts.get(f"page {n}", b"") for n in itertools.count()))
     whole = b"".join(pages)
+    arrays = archive.loads(parts["arrays"])
+    state: dict[str, HostArray] = {}
+    ahead: dict[str, HostArray] = {}
     start = 0
-    states = [dict[str, HostArray]() for _ in range(count)]
-    for state, (name, kind, shape) in itertools.product(states, archive.loads(parts["arrays"])):
-        state[name] = np.frombuffer(whole, kind, math.prod(shape), start).reshape(shape)
-        start += state[name].nbytes
-    return states
+    for own in (state, ahead) if provisional else (state,):
+        for name, kind, shape in arrays:
+            own[name] = np.frombuffer(whole, kind, math.prod(shape), start).reshape(shape)
+            start += own[name].nbytes
+    return state, ahead
 
 
 def joined(parts: Parts, policy: Policy, settings: Settings, known: Known) -> Snapshot:
@@ -78,25 +90,24 @@ def joined(parts: Parts, policy: Policy, settings: Settings, known: Known) -> Sn
     else:
         setup = saved_snapshot.setup_in(archive.loads(parts["setup"]), policy)
         setup = setup._replace(switches=int(parts["switches"]))
-    snapshot = saved_snapshot.first(setup, settings)
+    snapshot = Snapshot.first(setup, settings.seed)
     program = old.program if old and "policy" in same else None
-    progress = archive.loads(parts["progress"])
-    ahead = list[Numbers]()
+    progress = migrations.migrated_progress(archive.loads(parts["progress"]))
+    ahead: Leaves = ()
     if "policy" in parts:
-        state, *others = _states(parts, 1 + bool(progress["provisional"]))
-        if old and program and _descriptions(old)[1:] == (parts["summaries"], parts["arrays"]):
+        state, provisional = _states(parts, bool(progress["ahead"]))
+        own = _descriptions(old) if old and program else {}
+        if all(own.get(name) == parts[name] for name in ("summaries", "arrays")):
             snapshot = snapshot._replace(program=program, leaves=placed(list(state.values())))
-            ahead = placed([x for other in others for x in other.values()])
+            ahead = placed(list(provisional.values()))
         else:
-            saved = archive.loads(parts["policy"]) | {"state": state}
+            saved = archive.loads(parts["policy"]) | {"state": state, "provisional": provisional}
             saved["summaries"] = archive.loads(parts["summaries"])
             prepared = (program.policy, program.task) if program else None
-            snapshot = saved_snapshot.with_policy(snapshot, settings, saved, prepared)
-            ahead = [
-                x for y in others for x in saved_snapshot.of_state(snapshot, settings, saved, y)
-            ]
+            snapshot, ahead = saved_snapshot.with_policy(snapshot, settings, saved, prepared)
     if old and "totals" in same and old.program is snapshot.program:
         totals = old.totals
     else:
-        totals = saved_snapshot.totals_in(archive.loads(parts["totals"]), snapshot, settings)
+        saved = migrations.migrated_totals(archive.loads(parts["totals"]))
+        totals = saved_snapshot.totals_in(saved, snapshot, settings)
     return saved_snapshot.with_progress(snapshot._replace(totals=totals), progress, ahead)

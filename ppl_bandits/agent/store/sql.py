@@ -11,18 +11,12 @@ from typing import NamedTuple, TypeVar
 import sqlalchemy as sa
 
 from ppl_bandits.agent.state.clock import Clock
+from ppl_bandits.agent.state.experiment import Contents, Counters, Experiment
 from ppl_bandits.agent.state.records import PastRows, Record
 from ppl_bandits.agent.state.settings import SHARED, Settings
 from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.agent.store import cells, parts, queries, schema
-from ppl_bandits.agent.store.base import (
-    Contents,
-    Counters,
-    DecisionStore,
-    OutdatedError,
-    StoreError,
-    SwitchedError,
-)
+from ppl_bandits.agent.store.base import DecisionStore, OutdatedError, StoreError, SwitchedError
 from ppl_bandits.agent.store.database import Database, Row
 from ppl_bandits.inputs.containers import NameLike
 from ppl_bandits.policies.base import Policy
@@ -75,17 +69,9 @@ class SqlStore(DecisionStore):
         return max((x for x in (self.clock.now, self._latest_time) if x is not None), default=None)
 
     @classmethod
-    def create(
-        cls,
-        database: Database,
-        name: str,
-        settings: Settings,
-        snapshot: Snapshot,
-        counters: Counters,
-        clock: Clock,
-        contents: Contents,
-    ) -> "SqlStore":
+    def create(cls, database: Database, name: str, experiment: Experiment) -> "SqlStore":
         """Start an experiment with these contents, or raise `OutdatedError` if it exists."""
+        settings, snapshot, counters, clock, contents = experiment
         pieces = parts.cut(snapshot, None)
         shared = json.dumps({option: getattr(settings, option) for option in SHARED})
 
@@ -100,18 +86,13 @@ class SqlStore(DecisionStore):
             connection.execute(schema.counters.insert(), shards)
             store._count(connection, counters)
             store._write_parts(connection, pieces, {}, 1)
-            stages: tuple[dict[str, int | None], ...] = (
-                {"learnt_in": 0, "key": None},
-                {"learnt_in": 0},
-                {"learnt_in": None},
-            )
-            for records, stage in zip(contents[:3], stages, strict=True):
-                for chunk in _chunks(records):
-                    rows = [cells.of_record(r, settings.window) | own | stage for r in chunk]
-                    connection.execute(queries.ADD, rows)
-            for past, stage in zip(contents[3:], stages[1:], strict=True):
-                for one in past:
-                    connection.execute(queries.ADD_PAST, cells.of_past(one) | own | stage)
+            store._insert(connection, contents.forgotten, learnt_in=0, key=None)
+            store._insert(connection, contents.learnt, learnt_in=0)
+            store._insert(connection, contents.unlearnt)
+            for past in contents.learnt_past:
+                connection.execute(queries.ADD_PAST, store._past_cells(past, learnt=True))
+            for past in contents.unlearnt_past:
+                connection.execute(queries.ADD_PAST, store._past_cells(past, learnt=False))
             return store
 
         store = database.write(work)
@@ -214,8 +195,9 @@ class SqlStore(DecisionStore):
             return more
 
         more = self.database.write(both)
-        pairs = zip(vars(self.counters).values(), vars(more).values(), strict=True)
-        self.counters = Counters(*map(sum, pairs))
+        counters = dataclasses.replace(self.counters)  # other threads see them before or after
+        counters.add(more)
+        self.counters = counters
         return more
 
     def find(self, ids: Sequence[NameLike]) -> list[Record | None]:
@@ -229,14 +211,19 @@ class SqlStore(DecisionStore):
                 raise OutdatedError
         return [found.get(key) for key in keys]
 
+    def _insert(
+        self, connection: sa.Connection, records: list[Record], **stage: int | None
+    ) -> None:
+        own = {"experiment": self._own["e"], **stage}
+        for chunk in _chunks(records):
+            rows = [cells.of_record(record, self.settings.window) | own for record in chunk]
+            connection.execute(queries.ADD, rows)
+
     def add(self, records: list[Record]) -> None:
         """Open decisions, or raise `OutdatedError` if an id is taken."""
-        own = {"experiment": self._own["e"]}
 
         def work(connection: sa.Connection) -> Counters:
-            for chunk in _chunks(records):
-                rows = [cells.of_record(record, self.settings.window) | own for record in chunk]
-                connection.execute(queries.ADD, rows)
+            self._insert(connection, records)
             return Counters(decisions=len(records), pending=len(records))
 
         self._counted(work)
@@ -271,10 +258,13 @@ class SqlStore(DecisionStore):
 
         return -self._counted(work).pending
 
+    def _past_cells(self, past: PastRows, *, learnt: bool) -> dict[str, object]:
+        own = {"experiment": self._own["e"], "learnt_in": 0 if learnt else None}
+        return cells.of_past(past) | own
+
     def add_past(self, past: PastRows) -> None:
         """Take past rows to be learnt, or raise `OutdatedError` if their id is taken."""
-        own = {"experiment": self._own["e"], "learnt_in": None if past.data else 0}
-        row = cells.of_past(past) | own
+        row = self._past_cells(past, learnt=not past.data)
         self.database.write(lambda connection: connection.execute(queries.ADD_PAST, row))
 
     def past_digest(self, id: Name) -> str | None:
@@ -387,7 +377,7 @@ class SqlStore(DecisionStore):
     def contents(self) -> tuple[Snapshot, Contents]:
         """Return the newest snapshot, and everything else as it stands to that."""
         published = self._published
-        contents = Contents([], [], [], [], [])
+        contents = Contents.empty()
         for row in self._as_of(queries.DECISIONS, published):
             known = contents.forgotten if row.key is None else contents.learnt
             (known if row.learnt else contents.unlearnt).append(cells.to_record(row))

@@ -1,56 +1,36 @@
-"""A prepared policy's work for a live agent, compiled one call at a time.
+"""The compiled calls that make decisions, and that give their chances."""
 
-Each call takes the form, the policy and a state, and most take words that start with `COUNTERS`.
-One that returns bits also returns the `CheckFlags` that say what they mean.
-"""
-
-import dataclasses
-import functools
-import struct
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.tree_util import PyTreeDef
 
 from ppl_bandits.agent.state.arm_table import CandidateBatch
+from ppl_bandits.agent.state.compiled.form import DECISIONS, QUERIES, Leaves, StateForm, stream_key
 from ppl_bandits.agent.state.compiled.tallies import tally
 from ppl_bandits.agent.state.packed_rows import Layout
-from ppl_bandits.inference.history import histories
-from ppl_bandits.inference.refits import refit_due
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.batching import in_batches, mapped, size_of, take
-from ppl_bandits.policies.base import Feedback, Policy
-from ppl_bandits.policies.learner import Learner
-from ppl_bandits.rounds import BLIND, Batch, Candidates, CheckFlags, Problem
+from ppl_bandits.numerics.batching import in_batches, mapped, take
+from ppl_bandits.policies.base import Policy
+from ppl_bandits.rounds import BLIND, Candidates, CheckFlags, Problem
 from ppl_bandits.sets.convex import ConvexSet
 from ppl_bandits.sets.region import Region
 from ppl_bandits.sets.slates import Slate
-from ppl_bandits.tracing.arrays import is_key
 from ppl_bandits.tracing.graph import Traced
+from ppl_bandits.tracing.reads import reads_argument
 from ppl_bandits.types import Columns, Key, Numbers
 
 ActionSpace = ConvexSet | tuple[Traced, ...] | None
 """What a decision maximises over, if not a sum of values: a convex set, or a set's worth."""
 
-Leaves = Sequence[Numbers]
-"""A policy's state as plain arrays, in the order of `to_leaves`."""
-COUNTERS = struct.Struct("3Q")
-"""The seed, the decisions made and the updates made, which fix every random number."""
-UPDATE = struct.Struct("3Qd")
-"""The same, and the share of their weight that the earlier rows keep."""
 
-_DECISIONS, _UPDATES, _QUERIES, _REFITS = range(4)
 _INELIGIBLE = "The policy chose an arm that is not eligible. Have it choose by offer.maximise."
 
 
 Holdout = tuple[Numbers, Numbers] | None
 """The slots of the arms for which traffic is reserved, and their shares."""
-
-_LIKELIHOOD_DRAWS = 32
 
 
 class Sizes(NamedTuple):
@@ -62,120 +42,6 @@ class Sizes(NamedTuple):
     """The size of each request's tally, or 0 for no propensities."""
     copies: int = 1
     """How many decisions each tally gives."""
-
-
-def to_leaves(state: object) -> list[Array]:
-    """Flatten a state into plain arrays, which cross into compiled code fastest."""
-    leaves = jax.tree.leaves(state)
-    return [jax.random.key_data(x) if _is_key(x) else _as_array(x) for x in leaves]
-
-
-def _as_array(x: Any) -> Array:
-    return x if isinstance(x, Array) else jnp.asarray(x)
-
-
-def _is_key(x: object) -> bool:
-    return hasattr(x, "dtype") and is_key(x)
-
-
-def _strong(state: object) -> list[Array]:
-    """Return leaves whose types are those of the arrays that they replace, so none recompiles."""
-    return [x.astype(x.dtype) for x in to_leaves(state)]
-
-
-def updates_quickly(policy: Policy, state: object) -> bool:
-    """Tell whether an update takes about the same short time however many rows have been learnt."""
-    return (isinstance(policy, Learner) and policy.defers) or not histories(state)
-
-
-def deferred(policy: Policy, state: object) -> Array | bool:
-    """Tell whether a policy has left a refit for the agent to run."""
-    return isinstance(policy, Learner) and policy.defers and refit_due(state)
-
-
-@dataclasses.dataclass(frozen=True)
-class StateForm:
-    """How a policy's state and an agent's rows are made from plain arrays."""
-
-    layout: Layout
-    structure: PyTreeDef
-    keys: tuple[bool, ...]
-    """Whether each leaf of the state is a random key."""
-
-    @classmethod
-    def of(cls, example: Batch, state: object) -> "StateForm":
-        """Return the form of rows like `example`, and of states like `state`."""
-        leaves, structure = jax.tree.flatten(state)
-        return cls(Layout(example), structure, tuple(map(_is_key, leaves)))
-
-    def state(self, leaves: Leaves) -> Any:
-        """Undo `to_leaves`."""
-        wrap: Callable[..., Array] = functools.partial(
-            jax.random.wrap_key_data, impl="threefry2x32"
-        )
-        typed = [wrap(x) if key else x for x, key in zip(leaves, self.keys, strict=True)]
-        return jax.tree.unflatten(self.structure, typed)
-
-
-def check(
-    form: StateForm, policy: Policy, no_state: Leaves, words: Array
-) -> tuple[Array, CheckFlags]:
-    """Return the bits of each row's errors, for the words of a `PackedBatch`."""
-    flags = CheckFlags()
-
-    def bits(row: Batch) -> Array:
-        return flags.bits(policy.input_errors(take(row, None)))
-
-    return jax.vmap(bits)(form.layout.unpacked(words)[0]), flags
-
-
-def learn(
-    form: StateForm, policy: Policy, leaves: Leaves, words: Array
-) -> tuple[list[Array], Array, CheckFlags]:
-    """Return the next state, the bits of its errors and problems, and if a refit is due."""
-    batch, decided = form.layout.unpacked(words[4:])
-    feedback = Feedback(batch, decided, words[1].astype(int))
-    flags = CheckFlags()
-    key = _key(words, _UPDATES, words[2])
-    fading = isinstance(policy, Learner) and policy.forgets
-    faded = [words[3:4].view(float)[0]] if fading else []
-    state, problems = policy.update(form.state(leaves), feedback, key, *faded)
-    errors = flags.bits(policy.input_errors(batch))
-    found = [errors, flags.bits(problems), deferred(policy, state)]
-    return _strong(state), jnp.array(found), flags
-
-
-def refit(
-    form: StateForm, policy: Policy, leaves: Leaves, words: Array
-) -> tuple[list[Array], Array, CheckFlags]:
-    """Return the state after a deferred refit, and the bits of the problems."""
-    flags = CheckFlags()
-    assert isinstance(policy, Learner)
-    state, problems = policy.refit(form.state(leaves), _key(words, _REFITS, words[2]))
-    return _strong(state), flags.bits(problems), flags
-
-
-def chance_of_rewards(
-    form: StateForm, policy: Policy, leaves: Leaves, words: Array
-) -> tuple[Array, Array]:
-    """Return the posterior mean of each row's likelihood, and whether that is a probability."""
-    batch = form.layout.unpacked(words[3:])[0]
-    assert isinstance(policy, Learner)
-    model = policy.model
-    state = form.state(leaves).posterior
-    wanted = {name: model.outputs.sites[name].log_prob for name in model.observed}
-
-    def of_draw(key: Key) -> tuple[Array, Array]:
-        given = model.given(policy.inference.sample(model, state, key))
-        with model.at(policy.inference._params(state)):
-            each = jax.vmap(functools.partial(model.on_row, wanted, given))(*batch[:2])
-        each = {name: x.reshape(len(x), -1).sum(-1) for name, x in each.items()}
-        masses = [(x == 0).all() | model.forms[name].discrete for name, x in each.items()]
-        return jnp.exp(sum(each.values())), jnp.stack(masses).all()
-
-    keys = random.key_array(_key(words, _QUERIES, words[2]), _LIKELIHOOD_DRAWS)
-    likelihoods, masses = in_batches(of_draw, keys, size_of(batch) + model.dim)
-    return likelihoods.mean(0), masses.all()
 
 
 def _offer(
@@ -219,7 +85,7 @@ def decide(
         offer = _offer(form.layout, words, candidates, request, pick)
         step = words[1].astype(int) + 1
         step += request
-        key = _key(words, _DECISIONS, step)
+        key = stream_key(words, DECISIONS, step)
         if isinstance(space, ConvexSet):
             offer = Region(space, offer.arm, offer.context, offer.eligible)
         elif space is not None:
@@ -288,7 +154,7 @@ def chances(
 
     def of_request(request: Array) -> tuple[Array, Array]:
         offer = _offer(form.layout, words, candidates, request, 1)
-        key = _key(words, _QUERIES, jnp.zeros((), int) if common else request)
+        key = stream_key(words, QUERIES, jnp.zeros((), int) if common else request)
         positions, _ = tally(policy, state, offer, words[1].astype(int) + 1, key, draws, 0)
         tallied = jnp.bincount(positions[:, 0], length=offer.arm.size) / draws
         share = policy.random_share(state)
@@ -310,12 +176,10 @@ def reads_step(
 
     def exploit(step: Array) -> Array:
         offer = _offer(form.layout, words, candidates, jnp.zeros((), int), 1)
-        key = _key(words, _DECISIONS, words[1])
+        key = stream_key(words, DECISIONS, words[1])
         return policy.exploit(form.state(leaves), offer, step, key).position
 
-    traced = jax.make_jaxpr(exploit)(np.int64(1)).jaxpr
-    read = [*traced.outvars, *(v for eqn in traced.eqns for v in eqn.invars)]
-    return any(v is traced.invars[0] for v in read)
+    return reads_argument(exploit, np.int64(1))
 
 
 def _reserved(offer: Candidates, holdout: Holdout) -> Array | None:
@@ -331,8 +195,3 @@ def _held_out(position: Array, reserved: Array | None, key: Key) -> Array:
         return position
     drawn = (reserved.cumsum() <= random.uniform(key)).sum()
     return jnp.where(drawn < len(reserved), drawn, position)
-
-
-def _key(counters: Array, stream: int, number: Array) -> Key:
-    of_seed = random.fold_in(random.key_from_seed(0), counters[0])
-    return random.fold_in(random.fold_in(of_seed, stream), number)

@@ -1,0 +1,78 @@
+"""What the rows that were given to `learn` teach a policy, and add to the totals."""
+
+import copy
+
+import jax
+import numpy as np
+
+from ppl_bandits.agent.state.packed_rows import PackedBatch
+from ppl_bandits.agent.state.program import Program
+from ppl_bandits.agent.state.records import PastRows
+from ppl_bandits.agent.state.snapshot import Snapshot
+from ppl_bandits.checking.seen import Seen
+from ppl_bandits.inputs.columns import conform
+from ppl_bandits.inputs.occasions import Occasions, repetitions, tallied
+from ppl_bandits.modeling.derived.weighting import weighted
+from ppl_bandits.modeling.proofs.totals import insufficient
+from ppl_bandits.numerics.batching import take
+from ppl_bandits.policies.base import Policy
+from ppl_bandits.policies.learner import Learner
+from ppl_bandits.policies.model_free import UCB, Uniform
+from ppl_bandits.rounds import Batch, Rows
+
+_ONE_BY_ONE = "bernoulli_trial and predictor replace the reward of each occasion"
+
+
+def checked_past(program: Program, past: PastRows) -> PackedBatch:
+    """Return what past rows teach, or raise if the policy cannot learn from them."""
+    batch, behind = past_batch(program, past)
+    for place, message in program.input_errors(batch).items():
+        held = np.hstack([x[place] for x in jax.tree.leaves(behind.reward)]).tolist()
+        raise ValueError(
+            f"Row {behind.row[place]} has the reward {held}{behind.of_trials(place)}. {message}"
+        )
+    return batch
+
+
+def widened(program: Program, past: PastRows) -> tuple[Rows, Occasions]:
+    """Return past rows in the types that the agent has now."""
+    assert past.data is not None
+    (arm, context, features), occasions = past.data
+    known = program.example.rows
+    inputs = (
+        conform("context", context, known.context),
+        conform("features", features, known.features),
+    )
+    return Rows(arm, *inputs), occasions
+
+
+def past_batch(program: Program, past: PastRows) -> tuple[PackedBatch, Occasions]:
+    """Return what past rows teach, and the user's row behind each row."""
+    batch, behind = _batch_for(program.policy, *widened(program, past))
+    return program.layout.packed(batch, past.step), behind
+
+
+def _batch_for(policy: Policy, rows: Rows, occasions: Occasions) -> tuple[Batch, Occasions]:
+    """Return what teaches `policy` as the occasions would, and the user's row behind each row."""
+    if isinstance(policy, Learner) and policy.transform is None:
+        return weighted(policy.model, rows, occasions)
+    if isinstance(policy, Learner):
+        if occasions.trials is not None:
+            raise insufficient(_ONE_BY_ONE)
+        rows, occasions = take((rows, occasions), repetitions(occasions.weight, _ONE_BY_ONE))
+        return Batch(rows, occasions.reward, np.ones(len(rows.arm))), occasions
+    if occasions.trials is not None and type(policy) not in (UCB, Uniform):
+        raise insufficient(f"{type(policy).__name__} has no model from which to prove that")
+    return Batch(rows, occasions.mean_reward, occasions.counts), occasions
+
+
+def with_past_totals(snapshot: Snapshot, past: PastRows) -> Snapshot:
+    """Return the snapshot with past rows in its counts and in the model's check."""
+    (rows, occasions) = widened(snapshot.bound, past)
+    monitor = copy.copy(snapshot.totals.monitor)
+    if snapshot.bound.checked:
+        seen = Seen.of_occasions(rows, occasions, past.step, monitor.occasions)
+        monitor.add(seen, float(occasions.counts.sum()))
+        monitor.totals |= bool((seen.trials != 1).any())
+    counts = tallied(snapshot.totals.counts, np.asarray(rows.arm), occasions.counts)
+    return snapshot._replace(totals=snapshot.totals._replace(counts=counts, monitor=monitor))

@@ -1,0 +1,168 @@
+"""Learns what a store holds and publishes the next snapshot, again if another gets there first."""
+
+import math
+import threading
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+from ppl_bandits.agent.learning import next_snapshot, open_decisions, starting_over
+from ppl_bandits.agent.learning.model_check import watched
+from ppl_bandits.agent.state.records import PastRows, Record
+from ppl_bandits.agent.state.snapshot import Progress, Snapshot
+from ppl_bandits.agent.store.base import DecisionStore, OutdatedError
+from ppl_bandits.policies.base import Task
+
+_RELEARNT_FOR_EACH = 1000  # rows, at most, for each reward that changes a closed decision
+_FADES_AFTER, _FADES_FULLY = 0.01, 1e-4  # half-lives without an update
+
+
+class Trial(NamedTuple):
+    """An update that was made to check some decisions' rewards, and need not be made again."""
+
+    old: Snapshot
+    records: list[Record]
+    new: Snapshot
+
+
+class Publisher:
+    """Makes a process's updates, one at a time."""
+
+    def __init__(self, store: DecisionStore) -> None:
+        self._store = store
+        self._settings = settings = store.settings
+        self.lock = threading.RLock()
+        self._background = settings.learning == "background"
+        self._in_place = not (store.shared or self._background or settings.delay)
+        self._timed = settings.span is not None
+        self._expected: dict[Hashable, tuple[Task, Callable[[Snapshot], object]]] = {}
+
+    def learn(self, fewest: int, *, fully: bool = False, trial: Trial | None = None) -> None:
+        """Learn all past rows, and the closed decisions if they have `fewest` rows.
+
+        What follows the clock is brought up to date if it has changed enough, or else `fully`.
+        """
+        with self.lock:
+            self._learn_closed(fewest, trial)
+            while self._timed and self._store.snapshot.program is not None:
+                try:
+                    self._follow_the_clock(fully)
+                    return
+                except OutdatedError:
+                    self.refresh()
+                    if not fully:  # whoever got there first does the same
+                        return
+
+    def _learn_closed(self, fewest: int, trial: Trial | None = None) -> None:
+        """If another process publishes first, this goes on until some process has learnt them."""
+        store = self._store
+        owed = None
+        while True:
+            try:
+                old = store.snapshot
+                if old.due:
+                    self._publish(old, old, [], [])
+                    old = store.snapshot
+                records, past = store.ready(old, fewest)
+                if store.shared:
+                    names = {record.id for record in records} | {(rows.number,) for rows in past}
+                    owed = names if owed is None else owed & names
+                    if not owed:
+                        return
+                if trial and trial.old is old and trial.records == records and not past:
+                    self._publish(old, trial.new, records, past)
+                elif records or past:
+                    self._publish(old, self._learnt(old, records, past), records, past)
+                return
+            except OutdatedError:
+                self.refresh()
+
+    def progress(self, snapshot: Snapshot) -> Progress:
+        """Return how far the experiment has come.
+
+        Time does not go back, unless a decision has been made at a far earlier one.
+        """
+        store = self._store
+        ahead = snapshot.provisional
+        if not self._timed:
+            return store.progress(math.nan)
+        now = store.now
+        reached = ahead.progress.time if ahead else snapshot.time
+        if now is not None and reached is not None and now < reached:
+            made = max(snapshot.now, ahead.progress.decisions if ahead else 0)
+            wrong = store.counters.decisions > made and now < reached - (self._settings.span or 0)
+            now = now if wrong else reached
+        return store.progress(next(x for x in (now, reached, math.nan) if x is not None))
+
+    def _follow_the_clock(self, fully: bool) -> None:
+        """Learn rewards that changed closed decisions, fade the rows, and weigh the open ones."""
+        store = self._store
+        settings = self._settings
+        old = store.snapshot
+        now = self.progress(store.snapshot)
+        changes = now.amended - old.amended
+        if changes > 0 and (fully or changes * _RELEARNT_FOR_EACH >= old.totals.counts.sum()):
+            old, contents = store.contents()
+            store.revise(old, starting_over.amended(old, contents, now, settings))
+            self._learn_closed(settings.refit_every)
+        old = store.snapshot
+        if settings.half_life is not None and not math.isnan(now.time):
+            passed = math.inf if old.time is None else abs(now.time - old.time)
+            if passed > settings.half_life * (_FADES_FULLY if fully else _FADES_AFTER):
+                self._publish(old, self._learnt(old, [], []), [], [])
+        old = store.snapshot
+        if settings.delay is not None and open_decisions.is_stale(old, now, settings, fully):
+            self._weigh_open(old, now)
+
+    def _weigh_open(self, old: Snapshot, now: Progress) -> None:
+        """Publish a new provisional state, even if others have learnt closed decisions meanwhile.
+
+        It holds those decisions already. It takes long to make, and would lose every race.
+        """
+        store = self._store
+        records = self._store.ahead_of(old)
+        if (roomy := old.with_room(open_decisions.rows_needed(records))) is not old:
+            self._publish(old, roomy, [], [])
+            old = store.snapshot
+        ahead = open_decisions.of_open(old, records, now, self._settings)
+        first = old
+        while True:
+            try:
+                return self._publish(old, old._replace(provisional=ahead), [], [])
+            except OutdatedError:
+                self.refresh()
+                old = store.snapshot
+                if old.program is not first.program or old.amended != first.amended:
+                    raise
+
+    def _learnt(self, old: Snapshot, records: list[Record], past: list[PastRows]) -> Snapshot:
+        now = self.progress(old)
+        new = next_snapshot.learnt(old, records, past, now, self._settings, in_place=self._in_place)
+        return new._replace(provisional=None) if past else new
+
+    def _publish(
+        self, old: Snapshot, new: Snapshot, records: list[Record], past: list[PastRows]
+    ) -> None:
+        try:
+            new = new.refitted(self._settings.seed)
+            new = watched(new)
+        except BaseException:
+            if self._in_place:  # `old` may be used up, so the rows are kept and the refit stays due
+                self._store.publish(old, new, records, past)
+            raise
+        if self._background and new.program is not old.program:
+            self._rehearse(new)
+        self._store.publish(old, new, records, past)
+
+    def refresh(self) -> None:
+        """Take the newest snapshot, once the calls that choosers make are compiled for it."""
+        self._store.refresh(ahead=self._rehearse)
+
+    def expect(self, kind: Hashable, task: Task, call: Callable[[Snapshot], object]) -> None:
+        """Note a compiled call that choosers make, for the thread to compile ahead of them."""
+        self._expected[kind] = task, call
+
+    def _rehearse(self, snapshot: Snapshot) -> None:
+        """Make those calls on a snapshot whose history has outgrown its arrays."""
+        for task, call in list(self._expected.values()):
+            if task is snapshot.bound.task:
+                call(snapshot)

@@ -1,0 +1,48 @@
+"""Publishes a snapshot with other arms, other inputs or another policy."""
+
+from ppl_bandits.agent.learning import starting_over
+from ppl_bandits.agent.learning.past_rows import widened
+from ppl_bandits.agent.learning.scheduling import Updater
+from ppl_bandits.agent.state.growing import with_arm
+from ppl_bandits.agent.state.records import rows_of
+from ppl_bandits.agent.state.snapshot import Snapshot
+from ppl_bandits.policies.base import Policy
+
+
+def revise(updater: Updater, old: Snapshot, new: Snapshot) -> None:
+    """Publish `new` in place of `old`, unless it is `old` itself."""
+    if new is old:
+        return
+    store = updater.store
+    with updater.publisher.lock:
+        if old.program and old.program.layout.kinds != new.bound.layout.kinds:
+            # This refuses a first fraction in a column whose long whole numbers it would round.
+            _, kept = store.contents()
+            rows_of([record for record in kept.decisions() if record.rows], new.bound.layout)
+            for past in kept.learnt_past + kept.unlearnt_past:
+                if past.data:
+                    widened(new.bound, past)
+        store.revise(old, new)
+    # What others had learnt meanwhile is to be learnt again, and so are the open decisions.
+    if store.shared or store.settings.delay:
+        updater.remind()
+
+
+def add_arm(updater: Updater, name: object, features: object) -> None:
+    """Publish a snapshot with one more arm."""
+    old = updater.store.snapshot
+    revise(updater, old, with_arm(old, updater.settings, name, features))
+
+
+def remove_arm(updater: Updater, name: object) -> None:
+    """Publish a snapshot in which an arm is retired."""
+    old = updater.store.snapshot
+    revise(updater, old, old.with_setup(arms=old.setup.arms.removed(name)))
+
+
+def switch(updater: Updater, policy: Policy, drop_missing: bool) -> None:
+    """Publish a snapshot that has learnt, under `policy`, the rows that the present one has."""
+    now = updater.publisher.progress(updater.store.snapshot)
+    old, contents = updater.store.contents()
+    new = starting_over.switched(old, contents, now, updater.settings, policy, drop_missing)
+    revise(updater, old, new)

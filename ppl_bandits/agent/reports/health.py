@@ -1,0 +1,140 @@
+"""Gathers an agent's problems, and turns them into its health and its warnings."""
+
+import collections
+import contextlib
+import warnings
+
+from ppl_bandits.agent.learning.scheduling import Updater
+from ppl_bandits.agent.reports.posterior import of_real_arms, whole_posterior
+from ppl_bandits.agent.state.doubts import MISFIT, ONLY_SUCCESSES, Doubts
+from ppl_bandits.agent.state.packed_rows import as_numbers
+from ppl_bandits.agent.state.snapshot import Snapshot
+from ppl_bandits.agent.store.base import StoreError
+from ppl_bandits.checking.report import ModelWarning
+from ppl_bandits.fitting.posterior import Posterior
+from ppl_bandits.health.verdict import Health, distinct, verdict
+from ppl_bandits.policies.learner import ModelPolicy
+from ppl_bandits.rounds import InferenceWarning, Problem
+
+_FEWEST_ANSWERS = 20
+_LATEST_ANSWERS = 200
+_ALIKE = 0.9
+_LATE = Problem(
+    "Over a tenth of rewards arrived after their window had closed, so the default reward was "
+    "learnt in their place. Lengthen the window.",
+    code="rewards.late",
+)
+_ONLY_SUCCESSES = Problem(
+    "Most decisions have had no reward, and nearly all the rewards that came are alike. If only "
+    "conversions are reported, every rate is learnt far too high. Observe the zeros too, or set "
+    "window= so that a decision without a reward counts as 0.",
+    code=ONLY_SUCCESSES,
+)
+
+
+class HealthWatch:
+    """The one place where an agent's problems meet, whichever stage found them."""
+
+    def __init__(self, updater: Updater, doubts: Doubts) -> None:
+        self._updater = updater
+        self._store = updater.store
+        self._doubts = doubts
+        self._next_look = _FEWEST_ANSWERS
+        self._last: tuple[Snapshot, list[Problem], Posterior] | None = None
+
+    def health(self) -> Health:
+        """Return the verdict on the problems, with the checks of a fit if there is a posterior."""
+        snapshot = self._store.snapshot
+        if snapshot.program is not None and isinstance(snapshot.setup.policy, ModelPolicy):
+            return self._whole_posterior(snapshot).health
+        return verdict(self._problems(snapshot))
+
+    def posterior(self) -> Posterior:
+        """Return the posterior, which carries the problems."""
+        self._updater.settle()
+        snapshot = self._store.snapshot
+        if snapshot.program is None:
+            raise ValueError(
+                "The agent does not know its inputs' shapes yet. Choose or learn once first."
+            )
+        return of_real_arms(self._whole_posterior(snapshot), snapshot)
+
+    def _whole_posterior(self, snapshot: Snapshot) -> Posterior:
+        """Keep the last one, since its checks are costly."""
+        problems = self._problems(snapshot)
+        last_snapshot, last_problems, posterior = self._last or (None, None, None)
+        if posterior is None or last_snapshot is not snapshot or last_problems != problems:
+            posterior = whole_posterior(self._store, snapshot, problems)
+            self._last = snapshot, problems, posterior
+        return posterior
+
+    def _problems(self, snapshot: Snapshot) -> list[Problem]:
+        """Return what the last update found, and the earlier doubts that still hold."""
+        snapshot = snapshot.serving
+        now = self._store.counters.decisions
+        others = list(snapshot.totals.lasting)
+        others += [problem for problem, end in self._doubts.of_decisions.items() if now < end]
+        if self._hears_only_of_successes():
+            others.append(_ONLY_SUCCESSES)
+        if (failure := self._updater.failure) is not None:
+            message = (
+                f"Learning has failed, so choices may come from an old posterior: {failure!r}. The "
+                "rewards are kept. Call update() for the whole error."
+            )
+            others.append(Problem(message, code="learning.failed"))
+        # None of these is a failure of the present fit, which would spare it its costly checks.
+        others = [problem._replace(failed=False) for problem in others]
+        return distinct([*snapshot.problems, *others])
+
+    def warn_of_news(self) -> None:
+        """Warn of whatever has newly gone wrong."""
+        doubts = self._doubts
+        snapshot = self._store.snapshot.serving
+        totals = snapshot.totals
+        counters = self._store.counters
+        if doubts.of_decisions or snapshot.problems or totals.lasting or doubts.noticed:
+            noticed = doubts.noticed
+            doubts.noticed = []
+            self._warn([*doubts.of_decisions, *snapshot.problems, *totals.lasting, *noticed])
+        if counters.late >= 10 and 10 * counters.late > counters.late + counters.on_time:
+            self._warn([_LATE])
+        if counters.pending > counters.on_time >= self._next_look:
+            self._next_look = counters.on_time * 5 // 4
+            with contextlib.suppress(StoreError):  # the call has taken effect all the same
+                self._warn([_ONLY_SUCCESSES] if self._hears_only_of_successes() else [])
+        if totals.misfit and not doubts.has_warned(MISFIT):
+            message = f"{totals.misfit} See agent.check() for the figures."
+            self._warn([Problem(message, code=MISFIT)], ModelWarning)
+
+    def _warn(self, problems: list[Problem], category: type[Warning] = InferenceWarning) -> None:
+        """Warn once in an agent's life for each cause."""
+        warned = self._doubts.warned
+        for problem in problems:
+            if problem not in warned:
+                # An older file knows a problem only by its sentence.
+                is_news = problem in distinct([*warned, problem])
+                warned.add(problem)
+                if is_news:
+                    warnings.warn(problem.message, category, stacklevel=5)
+
+    def forget(self) -> None:
+        """Start afresh, for another policy."""
+        self._doubts.warned = set()
+        self._doubts.of_decisions = {}
+        self._updater.failure = None
+
+    def _hears_only_of_successes(self) -> bool:
+        """Tell whether the latest rewards skip most decisions, and nearly all have one value."""
+        counters = self._store.counters
+        if self._store.settings.window is not None or counters.pending <= counters.on_time:
+            return False
+        latest = [record for record in self._store.latest(_LATEST_ANSWERS) if record.reward]
+        steps = [record.step for record in latest]
+        if len(latest) < _FEWEST_ANSWERS:  # the rows that showed it may have been pruned
+            return self._doubts.has_warned(ONLY_SUCCESSES)
+        if max(steps) - min(steps) < 2 * len(latest):
+            return False
+        values = collections.Counter(
+            x for record in latest for x in enumerate(as_numbers(record.reward or b"")) if x[1]
+        )
+        return max(values.values(), default=0) >= _ALIKE * len(latest)

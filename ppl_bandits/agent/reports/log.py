@@ -1,0 +1,92 @@
+"""Turns an agent's closed decisions into a `Log`."""
+
+import jax
+import numpy as np
+
+from ppl_bandits.agent.state.packed_rows import Layout, as_words
+from ppl_bandits.agent.state.records import Offered, Record, batch_of, by_step, owners, times_of
+from ppl_bandits.agent.state.snapshot import Snapshot
+from ppl_bandits.agent.state.valid_rewards import default_reward
+from ppl_bandits.agent.store.base import DecisionStore
+from ppl_bandits.inputs.columns import check_categories
+from ppl_bandits.inputs.names import sorted_names
+from ppl_bandits.logs.log import Log, Offers, unit_rows
+from ppl_bandits.numerics.batching import take
+from ppl_bandits.rounds import Rows
+from ppl_bandits.types import Columns, Integers
+
+
+def log_of(store: DecisionStore, site: str | None) -> Log:
+    """Return the closed decisions, in the order in which they were made."""
+    if not store.settings.keep_log:
+        raise ValueError("This agent keeps no log. Create it with keep_log=True.")
+    snapshot, contents = store.contents()
+    setup = snapshot.setup
+    records = sorted((r for r in contents.decisions() if r.closed and r.rows), key=by_step)
+    arms = sorted_names(set(setup.arms.names))
+    if not records:
+        nothing = np.zeros(0, int)
+        rows = unit_rows(nothing, None, None, np.zeros(0))
+        return Log(
+            arms, {}, rows, Offers.of(nothing, [np.arange(len(arms))]), np.zeros(0), None, False
+        )
+    layout = snapshot.bound.layout
+    owner = owners(records)
+    packed = batch_of(records, layout, default_reward(snapshot.bound, store.settings))
+    inputs, reward, _ = layout.unpacked(as_words(*packed))[0]
+    if isinstance(reward, dict) and (site or "reward") in reward:
+        reward = reward[site or "reward"]
+    elif isinstance(reward, dict) and site is not None:
+        raise ValueError(f"The model has no reward {site!r}. Pass reward= one of {list(reward)}.")
+    if any(x.ndim > 1 for x in jax.tree.leaves(reward)):
+        raise ValueError("A log has one number as each reward, but this model has several.")
+    number = {name: place for place, name in enumerate(arms)}
+    code = np.array([number[name] for name in setup.arms.names])
+    extra: dict[str, object] = {"id": [records[place].id for place in owner.tolist()]}
+    if len(owner) > len(records):
+        extra["position"] = np.arange(len(owner)) - owner.searchsorted(owner)
+    tables = {name: x for name, x in inputs._asdict().items() if isinstance(x, dict)}
+    for name, table in tables.items():
+        first = {column: table[column] for column in setup.columns.get(name, ()) if column in table}
+        tables[name] = first | table
+    inputs = Rows(
+        inputs.arm, tables.get("context", inputs.context), tables.get("features", inputs.features)
+    )
+    propensity = layout.propensities(packed.rows)
+    time = times_of(records)
+    return Log(
+        arms,
+        check_categories(setup.categories),
+        unit_rows(code[inputs.arm], inputs.context, inputs.features, reward),
+        _offers(snapshot, records, code),
+        None if np.isnan(propensity).any() else propensity,
+        None if np.isnan(time).any() else time,
+        bool(store.clock.dated),
+        None,
+        extra,
+        not tables.keys() <= setup.columns.keys(),
+    )
+
+
+def _offers(snapshot: Snapshot, records: list[Record], code: Integers) -> Offers:
+    """Return what was on offer to each row, with arms by their `code` in the log."""
+    pools: dict[tuple[Offered, str], int] = {}
+    pool = []
+    for record in records:
+        assert record.offered is not None
+        pool.append(pools.setdefault((record.offered, record.kinds), len(pools)))
+    slots = [np.frombuffer(offered.arms, np.int64) for offered, _ in pools]
+    fixed = snapshot.setup.arms.features
+    layout = snapshot.bound.layout
+    features = None
+    if fixed is not None:
+        features = [take(fixed, own) for own in slots]
+    elif layout.features.width:
+        features = [_offered_features(offered, kinds, layout) for offered, kinds in pools]
+    return Offers.of(np.array(pool)[owners(records)], [code[own] for own in slots], features)
+
+
+def _offered_features(offered: Offered, kinds: str, layout: Layout) -> Columns:
+    words = as_words(offered.features).reshape(-1, layout.features.width)
+    features: Columns = layout.features.unpack(words, kinds[-len(layout.features.kinds) :])
+    return features

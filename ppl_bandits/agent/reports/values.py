@@ -1,0 +1,111 @@
+"""Draws the values of the arms, averaged over the occasions of a request."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ppl_bandits.agent.serving.requests import Request
+from ppl_bandits.agent.state.snapshot import Snapshot
+from ppl_bandits.inference.base import Inference
+from ppl_bandits.inference.narrowed import Narrowed
+from ppl_bandits.modeling.model import Model
+from ppl_bandits.numerics import random
+from ppl_bandits.numerics.batching import take
+from ppl_bandits.policies.learner import InferenceState, Learner
+from ppl_bandits.policies.population import Population, posterior_values
+from ppl_bandits.rounds import Candidates, Rows
+from ppl_bandits.tracing.compiling import compiled
+from ppl_bandits.types import HostArray, Integers, Key
+
+MOST_DRAWS = 10_000
+_FEWEST_DRAWS = 1000
+_FEWEST_OF_MANY_ARMS = 200
+_KEPT_NUMBERS, _COMPUTED_NUMBERS = 2**24, 2**27  # past either, fewer draws are taken
+
+
+def draws_for(rows: int) -> int:
+    """Return how many draws can be afforded for so many rows."""
+    return int(np.clip(_COMPUTED_NUMBERS // rows, _FEWEST_DRAWS, MOST_DRAWS))
+
+
+def report_key(seed: int) -> Key:
+    """Return the key of every summary, which draws nothing from the stream of the decisions."""
+    key: Key = random.fold_in(random.key_from_seed(seed), -2)
+    return key
+
+
+def compared_slots(request: Request) -> Integers:
+    """Return the eligible arms, or raise unless they are the same on all occasions."""
+    arm, eligible, _ = request.candidates
+    if (arm != arm[0]).any() or (eligible != eligible[0]).any():
+        raise ValueError(
+            "Arms are compared over the same rows, so eligible must be one list for them all."
+        )
+    return np.asarray(arm[0, eligible[0]])
+
+
+def population_of(learner: Learner, request: Request) -> Population:
+    """Return a row for each candidate on each distinct occasion, or raise if one is wrong."""
+    request, _, weight = request.unique()
+    (arm, eligible, features) = request.candidates
+    layout = request.snapshot.bound.layout
+    shape = request.size, arm.shape[1]
+
+    def for_each(x: HostArray) -> HostArray:
+        return np.broadcast_to(x, shape + x.shape[2:]).reshape(-1, *x.shape[2:])
+
+    assert not isinstance(features, dict)  # a request holds them as words
+    features = layout.features.unpack(features)
+    context = take(layout.context.unpack(request.context), (slice(None), None))
+    rows: Rows = jax.tree.map(for_each, Rows(arm[:1], context, features))
+    for message, applies in _input_errors(learner, rows).items():
+        if applies:
+            raise ValueError(message)
+    return Population(rows, weight[:, None] / weight.sum() * eligible[0])
+
+
+class _AllRows(Candidates):
+    """Candidates that each have their own context."""
+
+    @property
+    def rows(self) -> Rows:
+        return Rows(self.arm, self.context, self.features)
+
+
+@compiled
+def _input_errors(learner: Learner, rows: Rows) -> dict[str, Array]:
+    return learner.input_errors(
+        _AllRows(
+            jnp.asarray(rows.arm), rows.context, rows.features, jnp.ones(len(rows.arm), bool), 1
+        )
+    )
+
+
+def drawn_values(
+    snapshot: Snapshot, population: Population, seed: int, measure: Model | None = None
+) -> Array:
+    """Return posterior draws `[draws, candidates]` of the average values, or of a `measure`."""
+    occasions, width = population.weight.shape
+    count = min(draws_for(occasions * width), max(_KEPT_NUMBERS // width, _FEWEST_OF_MANY_ARMS))
+    learner = snapshot.bound.learner("A summary")
+    model = learner.model
+    inference = learner.inference
+    if measure is not None and measure.num_arms != model.num_arms:
+        inference = Narrowed(inference, model)
+        model = measure
+    state = snapshot.serving.posterior
+    return _values(model, inference, state, population, report_key(seed), count, measure)
+
+
+@compiled
+def _values(
+    model: Model,
+    inference: Inference,
+    state: InferenceState,
+    population: Population,
+    key: Key,
+    count: int,
+    measure: Model | None,
+) -> Array:
+    return posterior_values(model, inference, state, population, key, count, measure)

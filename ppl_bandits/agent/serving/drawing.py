@@ -1,0 +1,112 @@
+"""Runs a policy on requests: to draw the rows that they play, or to find their chances."""
+
+import numpy as np
+
+from ppl_bandits.agent.learning.scheduling import Updater
+from ppl_bandits.agent.serving.candidates import held_out
+from ppl_bandits.agent.serving.requests import Request
+from ppl_bandits.agent.state.compiled import choosing
+from ppl_bandits.agent.state.compiled.choosing import ActionSpace, Sizes
+from ppl_bandits.agent.state.compiled.form import COUNTERS, Inputs
+from ppl_bandits.agent.state.packed_rows import WORD, split_rows
+from ppl_bandits.agent.state.snapshot import Snapshot
+from ppl_bandits.agent.store.base import DecisionStore
+from ppl_bandits.rounds import CheckFlags, Problem
+from ppl_bandits.sets.convex import ConvexSet
+from ppl_bandits.types import Floats, HostArray, Integers
+
+_SPARE = 2**15  # decisions that a batch may make for nothing, beyond seven times its own
+
+
+def draw_rows(
+    updater: Updater, snapshot: Snapshot, request: Request, pick: int, space: ActionSpace
+) -> tuple[list[bytes], list[Problem]]:
+    """Decide each request. Return the words of its rows, and any problems."""
+    settings = updater.settings
+    program = snapshot.bound
+    draws = 0 if space is not None and isinstance(space, ConvexSet) else settings.draws
+    counters = COUNTERS.pack(settings.seed, updater.store.counters.decisions, snapshot.updates)
+    count = request.size
+    copies = 1
+    place: Integers | slice = slice(count)
+    if count > 1:
+        if draws:
+            groups, most, places = _grouped(request)
+            if most > 1 and not _reads_step(snapshot, groups, counters):
+                request = groups
+                copies = most
+                place = places
+                draws = max(draws, most)
+        request = request.padded(16 if copies == 1 else 2)
+    if request.usual and space is None:
+        inputs = request.usual.inputs
+    else:
+        inputs = Inputs.of(request.on_device, space, held_out(snapshot.setup.arms, settings))
+    sizes = Sizes(request.size, pick, draws, copies)
+    words = request.words(counters)
+    leaves = snapshot.serving.leaves
+    decided, flags = program.run(choosing.decide, leaves, words, inputs, fixed=(sizes,))
+    if settings.learning == "background":
+        updater.publisher.expect(
+            (sizes, request.candidates.arm.shape),
+            program.task,
+            lambda x: x.bound.run(choosing.decide, x.serving.leaves, words, inputs, fixed=(sizes,)),
+        )
+    # The last word of each decision holds the bits of what was found.
+    found = np.asarray(decided)[place]
+    if count == 1:  # NumPy would take longer over one row than the decision did
+        whole = found.tobytes()
+        rows = [whole[:-WORD]]
+        doubtful = any(whole[-WORD:])
+    else:
+        rows = split_rows(found[:, :-1])
+        doubtful = bool(found[:, -1].any())
+    return rows, _problems(flags, found[:, -1]) if doubtful else []
+
+
+def chances(store: DecisionStore, request: Request, draws: int, common: bool = False) -> Floats:
+    """Return each candidate's chance `[requests, candidates]` of being chosen now."""
+    snapshot = request.snapshot
+    padded = request.padded()
+    counters = COUNTERS.pack(store.settings.seed, store.counters.decisions, snapshot.updates)
+    found, bits, flags = snapshot.bound.run(
+        choosing.chances,
+        snapshot.serving.leaves,
+        padded.words(counters),
+        Inputs.of(padded.on_device, held_out(snapshot.setup.arms, store.settings)),
+        fixed=(draws, padded.size, common),
+    )
+    _problems(flags, np.asarray(bits))
+    return np.asarray(found)[: request.size]
+
+
+def _grouped(request: Request) -> tuple[Request, int, Integers]:
+    """Group equal requests. A group that is far larger than the others is cut up.
+
+    Returns a request for each group, the most in a group, and each request's place in the result.
+    """
+    kind = request.kinds()
+    order = kind.argsort(kind="stable")
+    counts = np.bincount(kind)
+    copies = 1
+    while copies < counts.max() and 4 * copies * len(counts) <= 8 * request.size + _SPARE:
+        copies *= 4  # so that few sizes compile
+    rank = np.arange(request.size) - (counts.cumsum() - counts).repeat(counts)
+    first = rank % copies == 0
+    place = np.empty(request.size, int)
+    place[order] = (first.cumsum() - 1) * copies + rank % copies
+    return request.taken(order[first]), copies, place
+
+
+def _reads_step(snapshot: Snapshot, request: Request, counters: bytes) -> bool:
+    inputs = Inputs.of(request.on_device)
+    return snapshot.bound.run(choosing.reads_step, snapshot.leaves, request.words(counters), inputs)
+
+
+def _problems(flags: CheckFlags, bits: HostArray) -> list[Problem]:
+    """Raise any error among the findings, and return the problems."""
+    found = flags.decode(int(np.bitwise_or.reduce(bits)))
+    for flag in found:
+        if isinstance(flag, str):
+            raise ValueError(flag)
+    return [flag for flag in found if isinstance(flag, Problem)]

@@ -1,0 +1,103 @@
+"""The compiled calls that check rows and learn from them."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ppl_bandits.agent.state.compiled.form import (
+    QUERIES,
+    REFITS,
+    UPDATES,
+    Leaves,
+    StateForm,
+    stream_key,
+    to_leaves,
+)
+from ppl_bandits.inference.history import histories
+from ppl_bandits.inference.lazy.base import refit_due
+from ppl_bandits.numerics import random
+from ppl_bandits.numerics.batching import in_batches, size_of, take
+from ppl_bandits.policies.base import Feedback, Policy
+from ppl_bandits.policies.learner import Learner
+from ppl_bandits.rounds import Batch, CheckFlags
+from ppl_bandits.types import Key
+
+_LIKELIHOOD_DRAWS = 32
+
+
+def _strong(state: object) -> list[Array]:
+    """Return leaves whose types are those of the arrays that they replace, so none recompiles."""
+    return [x.astype(x.dtype) for x in to_leaves(state)]
+
+
+def updates_quickly(policy: Policy, state: object) -> bool:
+    """Tell whether an update takes about the same short time however many rows have been learnt."""
+    return (isinstance(policy, Learner) and policy.defers) or not histories(state)
+
+
+def deferred(policy: Policy, state: object) -> Array | bool:
+    """Tell whether a policy has left a refit for the agent to run."""
+    return isinstance(policy, Learner) and policy.defers and refit_due(state)
+
+
+def check(
+    form: StateForm, policy: Policy, no_state: Leaves, words: Array
+) -> tuple[Array, CheckFlags]:
+    """Return the bits of each row's errors, for the words of a `PackedBatch`."""
+    flags = CheckFlags()
+
+    def bits(row: Batch) -> Array:
+        return flags.bits(policy.input_errors(take(row, None)))
+
+    return jax.vmap(bits)(form.layout.unpacked(words)[0]), flags
+
+
+def learn(
+    form: StateForm, policy: Policy, leaves: Leaves, words: Array
+) -> tuple[list[Array], Array, CheckFlags]:
+    """Return the next state, the bits of its errors and problems, and if a refit is due."""
+    batch, decided = form.layout.unpacked(words[4:])
+    feedback = Feedback(batch, decided, words[1].astype(int))
+    flags = CheckFlags()
+    key = stream_key(words, UPDATES, words[2])
+    fading = isinstance(policy, Learner) and policy.forgets
+    faded = [words[3:4].view(float)[0]] if fading else []
+    state, problems = policy.update(form.state(leaves), feedback, key, *faded)
+    errors = flags.bits(policy.input_errors(batch))
+    found = [errors, flags.bits(problems), deferred(policy, state)]
+    return _strong(state), jnp.array(found), flags
+
+
+def refit(
+    form: StateForm, policy: Policy, leaves: Leaves, words: Array
+) -> tuple[list[Array], Array, CheckFlags]:
+    """Return the state after a deferred refit, and the bits of the problems."""
+    flags = CheckFlags()
+    assert isinstance(policy, Learner)
+    state, problems = policy.refit(form.state(leaves), stream_key(words, REFITS, words[2]))
+    return _strong(state), flags.bits(problems), flags
+
+
+def chance_of_rewards(
+    form: StateForm, policy: Policy, leaves: Leaves, words: Array
+) -> tuple[Array, Array]:
+    """Return the posterior mean of each row's likelihood, and whether that is a probability."""
+    batch = form.layout.unpacked(words[3:])[0]
+    assert isinstance(policy, Learner)
+    model = policy.model
+    state = form.state(leaves).posterior
+    wanted = {name: model.outputs.sites[name].log_prob for name in model.observed}
+
+    def of_draw(key: Key) -> tuple[Array, Array]:
+        given = model.given(policy.inference.sample(model, state, key))
+        with model.at(policy.inference._params(state)):
+            each = jax.vmap(functools.partial(model.on_row, wanted, given))(*batch[:2])
+        each = {name: x.reshape(len(x), -1).sum(-1) for name, x in each.items()}
+        masses = [(x == 0).all() | model.forms[name].discrete for name, x in each.items()]
+        return jnp.exp(sum(each.values())), jnp.stack(masses).all()
+
+    keys = random.key_array(stream_key(words, QUERIES, words[2]), _LIKELIHOOD_DRAWS)
+    likelihoods, masses = in_batches(of_draw, keys, size_of(batch) + model.dim)
+    return likelihoods.mean(0), masses.all()
