@@ -15,7 +15,6 @@ from ppl_bandits.agent.state.experiment import Contents, Counters, Experiment
 from ppl_bandits.agent.state.growing import fitted_to, with_columns
 from ppl_bandits.agent.state.settings import Settings
 from ppl_bandits.agent.state.snapshot import Setup, Snapshot
-from ppl_bandits.agent.store.base import OutdatedError
 from ppl_bandits.agent.store.memory import MemoryStore
 from ppl_bandits.agent.worker import Worker
 from ppl_bandits.inputs.columns import check_categories
@@ -73,21 +72,14 @@ def opened(
     name = _name(store, name)
     if store is None:
         return Worker(MemoryStore(_new(policy, arms, categories, settings)), 1, Doubts())
-    from ppl_bandits.agent.store.database import Database  # these load SQLAlchemy
-    from ppl_bandits.agent.store.sql import SqlStore
+    from ppl_bandits.agent.store import sql  # which loads SQLAlchemy
 
-    database = Database(store)
-    try:
-        while not (joined := SqlStore.join(database, name, settings, policy)):
-            try:
-                new = _new(policy, arms, categories, settings)
-                return Worker(SqlStore.create(database, name, new), 1, Doubts())
-            except OutdatedError:
-                continue
+    with sql.connected(store) as database:
+        while not (joined := sql.SqlStore.join(database, name, settings, policy)):
+            new = _new(policy, arms, categories, settings)
+            if created := sql.SqlStore.create(database, name, new):
+                return Worker(created, 1, Doubts())
         return Worker(joined, unused_id(), Doubts())
-    except BaseException:
-        database.close()
-        raise
 
 
 def loaded(
@@ -114,21 +106,15 @@ def loaded(
     experiment = experiment._replace(settings=Settings.checked(**options))
     if store is None:
         return Worker(MemoryStore(experiment), unused_id(), doubts)
-    from ppl_bandits.agent.store.database import Database  # these load SQLAlchemy
-    from ppl_bandits.agent.store.sql import SqlStore
+    from ppl_bandits.agent.store import sql  # which loads SQLAlchemy
 
-    database = Database(store)
-    try:
-        created = SqlStore.create(database, name, experiment)
-    except BaseException as error:
-        database.close()
-        if isinstance(error, OutdatedError):
-            raise ValueError(
-                f"The store already has an experiment {name!r}, which a load would overwrite. Join "
-                "it with pb.Agent(policy, arms, store=, name=), or load under another name."
-            ) from None
-        raise
-    return Worker(created, unused_id(), doubts)
+    with sql.connected(store) as database:
+        if created := sql.SqlStore.create(database, name, experiment):
+            return Worker(created, unused_id(), doubts)
+        raise ValueError(
+            f"The store already has an experiment {name!r}, which a load would overwrite. Join it "
+            "with pb.Agent(policy, arms, store=, name=), or load under another name."
+        )
 
 
 class _Joining(NamedTuple):

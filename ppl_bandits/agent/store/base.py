@@ -144,12 +144,12 @@ class DecisionStore(abc.ABC):
     ) -> None:
         """Replace `old` by `new`, which has also learnt these; or raise `OutdatedError`."""
 
-    @abc.abstractmethod
     def revise(self, old: Snapshot, new: Snapshot) -> None:
         """Replace `old` by one with other arms, inputs or policy; or raise `OutdatedError`.
 
         What others have only learnt since `old` may be undone, to be learnt again.
         """
+        self.publish(old, new, (), ())
 
     @abc.abstractmethod
     def unlearnt(self, snapshot: Snapshot) -> collections.Counter[tuple[int, bool]]:

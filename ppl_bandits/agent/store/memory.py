@@ -162,10 +162,6 @@ class MemoryStore(DecisionStore):
                 self._packed.append(pickle.dumps(self._forgotten))
                 self._forgotten = []
 
-    def revise(self, old: Snapshot, new: Snapshot) -> None:
-        """Replace `old`, or raise `OutdatedError`."""
-        self.publish(old, new, (), ())
-
     def _unlearnt(self) -> list[Record]:
         return [r for id, r in self._known.items() if not r.closed or id in self._ready]
 

@@ -2,13 +2,12 @@
 
 import sqlalchemy as sa
 
-from ppl_bandits.agent.store.schema import counters, decisions, experiments, parts, past
+from ppl_bandits.agent.store.schema import COUNTED, counters, decisions, experiments, parts, past
 
 _given = sa.bindparam
 _D = decisions.c
 _E = experiments.c
 _P = past.c
-_COUNTED = ("decisions", "pending", "on_time", "late", "amended")
 _experiment = _E.number == _given("e")
 _decisions = _D.experiment == _given("e")
 _past = _P.experiment == _given("e")
@@ -31,7 +30,7 @@ HEAD = (
     sa.select(
         _E.version,
         _E.revision,
-        *(sa.func.sum(counters.c[name]).label(name) for name in _COUNTED),
+        *(sa.func.sum(counters.c[name]).label(name) for name in COUNTED),
         *(sa.func.max(counters.c[name]).label(name) for name in ("now", "dated", "leap")),
     )
     .where(_experiment, counters.c.experiment == _E.number)
@@ -40,7 +39,7 @@ HEAD = (
 COUNT = (
     counters.update()
     .where(counters.c.experiment == _given("e"), counters.c.shard == _given("own_shard"))
-    .values({name: counters.c[name] + _given(f"more_{name}") for name in _COUNTED})
+    .values({name: counters.c[name] + _given(f"more_{name}") for name in COUNTED})
     .values(
         now=_given("at"),
         leap=_given("ahead"),
@@ -95,19 +94,12 @@ READY_PAST = sa.select(past, _version).where(*_ready_past).order_by(_P.number)
 MARK = decisions.update().where(_decisions, _keys)
 MARK_PAST = past.update().where(_past, _P.number.in_(_given("numbers", expanding=True)))
 
+_ahead = _D.learnt_in.is_(None), _D.learnt_in > _given("since")  # apart, each uses the index
 _unlearnt = sa.union_all(
-    *(
-        sa.select(_D.slots, _D.closed).where(_decisions, stage)
-        for stage in (_D.learnt_in.is_(None), _D.learnt_in > _given("since"))
-    )
+    *(sa.select(_D.slots, _D.closed).where(_decisions, stage) for stage in _ahead)
 ).subquery()
 UNLEARNT = sa.select(*_unlearnt.c, sa.func.count()).group_by(*_unlearnt.c)
-AHEAD = sa.union_all(
-    *(
-        sa.select(*_record).where(_decisions, stage)
-        for stage in (_D.learnt_in.is_(None), _D.learnt_in > _given("since"))
-    )
-).order_by("step")
+AHEAD = sa.union_all(*(sa.select(*_record).where(_decisions, x) for x in _ahead)).order_by("step")
 LATEST = (
     sa.select(*_record)
     .where(_decisions, _D.learnt_in.is_not(None))

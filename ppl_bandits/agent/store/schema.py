@@ -7,6 +7,7 @@ import sqlalchemy as sa
 
 VERSION = 1
 SHARDS = 16
+COUNTED = ("decisions", "pending", "on_time", "late", "amended")
 _CREATING = 0x70706C5F62616E64  # the key of PostgreSQL's lock while the tables are created
 
 _metadata = sa.MetaData()
@@ -31,10 +32,7 @@ counters = sa.Table(
     _metadata,
     sa.Column("experiment", sa.Integer, primary_key=True),
     sa.Column("shard", sa.Integer, primary_key=True),
-    *(
-        sa.Column(name, sa.BigInteger, nullable=False)
-        for name in ("decisions", "pending", "on_time", "late", "amended")
-    ),
+    *(sa.Column(name, sa.BigInteger, nullable=False) for name in COUNTED),
     sa.Column("now", sa.Double),
     sa.Column("dated", sa.Integer),
     sa.Column("leap", sa.Double),

@@ -1,6 +1,7 @@
 """A store in a database, which any number of processes share."""
 
 import collections
+import contextlib
 import dataclasses
 import itertools
 import json
@@ -41,6 +42,17 @@ def _chunks(items: Iterable[_T]) -> Iterator[list[_T]]:
     return iter(lambda: list(itertools.islice(rest, _AT_ONCE)), [])
 
 
+@contextlib.contextmanager
+def connected(location: object) -> Iterator[Database]:
+    """Open a database for a store to keep, and close it again only if that fails."""
+    database = Database(location)
+    try:
+        yield database
+    except BaseException:
+        database.close()
+        raise
+
+
 class SqlStore(DecisionStore):
     """One process's view of an experiment. `create` or `join` makes it."""
 
@@ -69,8 +81,8 @@ class SqlStore(DecisionStore):
         return max((x for x in (self.clock.now, self._latest_time) if x is not None), default=None)
 
     @classmethod
-    def create(cls, database: Database, name: str, experiment: Experiment) -> "SqlStore":
-        """Start an experiment with these contents, or raise `OutdatedError` if it exists."""
+    def create(cls, database: Database, name: str, experiment: Experiment) -> "SqlStore | None":
+        """Start an experiment with these contents, or return None if it exists."""
         settings, snapshot, counters, clock, contents = experiment
         pieces = parts.cut(snapshot, None)
         shared = json.dumps({option: getattr(settings, option) for option in SHARED})
@@ -95,7 +107,10 @@ class SqlStore(DecisionStore):
                 connection.execute(queries.ADD_PAST, store._past_cells(past, learnt=False))
             return store
 
-        store = database.write(work)
+        try:
+            store = database.write(work)
+        except OutdatedError:
+            return None
         store.counters = dataclasses.replace(counters)
         store._take(_Published(snapshot, pieces, 1, 1))
         return store
