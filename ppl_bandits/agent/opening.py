@@ -39,12 +39,13 @@ def _new(policy: Policy, arms: object, categories: object, settings: Settings) -
     table.slots([arm for arm, _ in settings.holdout or ()])
     snapshot = Snapshot.first(Setup(policy, table, levels), settings.seed)
     snapshot = with_columns(snapshot, features=table.features)
-    known = {"arm", "num_arms", "categories", "reward"} | (
-        {"features"} if table.features else set()
-    )
+    # A model that needs nothing from a request is read at once, so that its faults show here.
+    known = {"arm", "num_arms", "categories", "reward"}
+    if table.features:
+        known.add("features")
     if isinstance(policy, ModelPolicy) and parameters(policy.model).keys() <= known:
         rows = Rows(table.everything.arm, None, table.everything.features)
-        snapshot = fitted_to(snapshot, settings, rows, levels, lead=2)[0]
+        snapshot, _ = fitted_to(snapshot, settings, rows, levels, lead=2)
     return Experiment(settings, snapshot, Counters(), Clock(), Contents.empty())
 
 

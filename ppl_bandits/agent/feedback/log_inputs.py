@@ -20,9 +20,8 @@ def takes_from_log(snapshot: Snapshot, name: str) -> bool:
         return False
     if snapshot.program is not None:
         return getattr(snapshot.program.example.rows, name) is not None
-    return isinstance(snapshot.setup.policy, ModelPolicy) and name in parameters(
-        snapshot.setup.policy.model
-    )
+    policy = snapshot.setup.policy
+    return isinstance(policy, ModelPolicy) and name in parameters(policy.model)
 
 
 def log_inputs(

@@ -65,7 +65,8 @@ def learn(
         return
     data = None
     time = _times(store, arm, len(occasions.row))
-    if len((occasions := occasions.counted()).row):
+    occasions = occasions.counted()
+    if len(occasions.row):
         rows = take(rows, occasions.row)
         new = with_columns(old, context=rows.context, features=rows.features)
         if rows.features is None:

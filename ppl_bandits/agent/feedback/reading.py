@@ -105,9 +105,9 @@ def of_one(store: DecisionStore, record: Record, reward: object, add: bool) -> b
         reward = _by_arm(store, record, reward, labels, keyed)
     first = next(iter(reward.values()), None) if isinstance(reward, Mapping) else reward
     single = np.ndim(np.asarray(first, object)) < jax.tree.leaves(form)[0].ndim
-    words = _packed(
-        program, encode("reward", one_row("reward", reward) if single else reward, None), add
-    )
+    if single:
+        reward = one_row("reward", reward)
+    words = _packed(program, encode("reward", reward, None), add)
     if record.size not in (0, len(words)):
         raise ValueError(
             f"The decision {record.id!r} played {record.size} arm(s), but got {len(words)} "
@@ -186,11 +186,12 @@ def of_many(
     for record in records:
         if record.size > 1:
             raise ValueError(f"The decision {record.id!r} is a slate. Pass its rewards to observe.")
-    rewards = encode("reward", _by_id(given, ids, *_tidied(program, "rewards", rewards)), None)
-    count = count_rows(rewards=rewards)
+    rewards, keyed = _tidied(program, "rewards", rewards)
+    encoded = encode("reward", _by_id(given, ids, rewards, keyed), None)
+    count = count_rows(rewards=encoded)
     if count != len(ids):
         raise ValueError(f"Give one reward for each id, but got {count} for {len(ids)}.")
-    return split_rows(_packed(program, rewards, add)) if program and ids else []
+    return split_rows(_packed(program, encoded, add)) if program and ids else []
 
 
 def times_of_many(

@@ -17,19 +17,23 @@ def watched(snapshot: Snapshot) -> Snapshot:
         snapshot = snapshot.totalled()
     totals = snapshot.totals
     before = totals.monitor
-    learner = (
-        snapshot.bound.checked if before.held >= SMALLEST_BLOCK and not snapshot.recent else None
-    )
+    if snapshot.recent or before.held < SMALLEST_BLOCK:
+        return snapshot
+    learner = snapshot.bound.checked
     if not (learner and before.is_due(learner.model, snapshot.discount)):
         return snapshot
     if any(problem.failed for problem in snapshot.problems):  # the model is not to blame
         after = dataclasses.replace(before, waiting=(), singles=(), held=0)
         return snapshot._replace(totals=totals._replace(monitor=after))
     state = snapshot.posterior
-    misfit = totals.misfit
     source = Source(learner.model, learner.inference, state, snapshot.discount, snapshot.now)
     after = copy.copy(before).with_scores(source)
-    grown = [(m.scored**_LOOKS_PER_DOUBLING).bit_length() for m in (before, after)]
-    if grown[0] < grown[1] and not misfit:
+    misfit = totals.misfit
+    if _looks(before.scored) < _looks(after.scored) and not misfit:
         misfit = " ".join(gross_misfit(after, learner.model))
     return snapshot._replace(totals=totals._replace(monitor=after, misfit=misfit))
+
+
+def _looks(scored: int) -> int:
+    """Return how many looks for gross misfit are due by the time so many rows are scored."""
+    return int(scored**_LOOKS_PER_DOUBLING).bit_length()

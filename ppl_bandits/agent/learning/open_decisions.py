@@ -24,7 +24,8 @@ from ppl_bandits.types import Booleans, Floats, Integers
 
 _CHANGE = 0.05  # of the open decisions, which have to be new or answered before a refresh
 _AGEING = 0.01  # or else this share of the window has to have passed
-_ROUNDS, _SETTLED = 8, 0.01  # the most refinements, and the change in the weights that ends them
+_ROUNDS = 8  # the most refinements
+_SETTLED = 0.01  # the change in the weights that ends them
 
 
 def is_stale(snapshot: Snapshot, now: Progress, settings: Settings, at_all: bool) -> bool:

@@ -68,7 +68,7 @@ def _batch_for(policy: Policy, rows: Rows, occasions: Occasions) -> tuple[Batch,
 
 def with_past_totals(snapshot: Snapshot, past: PastRows) -> Snapshot:
     """Return the snapshot with past rows in its counts and in the model's check."""
-    (rows, occasions) = widened(snapshot.bound, past)
+    rows, occasions = widened(snapshot.bound, past)
     monitor = copy.copy(snapshot.totals.monitor)
     if snapshot.bound.checked:
         seen = Seen.of_occasions(rows, occasions, past.step, monitor.occasions)

@@ -13,7 +13,8 @@ from ppl_bandits.agent.store.base import DecisionStore, OutdatedError
 from ppl_bandits.policies.base import Task
 
 _RELEARNT_FOR_EACH = 1000  # rows, at most, for each reward that changes a closed decision
-_FADES_AFTER, _FADES_FULLY = 0.01, 1e-4  # half-lives without an update
+_FADES_AFTER = 0.01  # half-lives without an update
+_FADES_FULLY = 1e-4  # the same before a report
 
 
 class Trial(NamedTuple):
@@ -87,11 +88,14 @@ class Publisher:
             return store.progress(math.nan)
         now = store.now
         reached = ahead.progress.time if ahead else snapshot.time
-        if now is not None and reached is not None and now < reached:
+        if now is None:
+            return store.progress(math.nan if reached is None else reached)
+        if reached is not None and now < reached:
             made = max(snapshot.now, ahead.progress.decisions if ahead else 0)
-            wrong = store.counters.decisions > made and now < reached - (self._settings.span or 0)
-            now = now if wrong else reached
-        return store.progress(next(x for x in (now, reached, math.nan) if x is not None))
+            far_earlier = now < reached - (self._settings.span or 0)
+            if not (far_earlier and store.counters.decisions > made):
+                now = reached
+        return store.progress(now)
 
     def _follow_the_clock(self, fully: bool) -> None:
         """Learn rewards that changed closed decisions, fade the rows, and weigh the open ones."""

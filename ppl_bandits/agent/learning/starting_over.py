@@ -42,12 +42,13 @@ class _Kept(NamedTuple):
         if not all(record.rows for record in records):  # the rest are those that got no reward
             records = []
         past = [rows for rows in contents.learnt_past if rows.data]
-        held = sum(r.size for r in records) + sum(p.data[1].counts.sum() for p in past if p.data)
+        given = filter(None, (rows.data for rows in past))
+        held = sum(r.size for r in records) + sum(occasions.counts.sum() for _, occasions in given)
         return cls(records, past, float(held), float(snapshot.totalled().totals.counts.sum()))
 
     @property
     def whole(self) -> bool:
-        return bool(np.isclose(self.held, self.learnt, 1e-9, 0))
+        return bool(np.isclose(self.held, self.learnt, rtol=1e-9, atol=0))
 
     def taught(self, prior: Snapshot, now: Progress, settings: Settings) -> Snapshot:
         """Return a snapshot at its prior after it has learnt the rows."""
@@ -70,9 +71,8 @@ def amended(old: Snapshot, contents: Contents, now: Progress, settings: Settings
         lost = old.lost + now.amended - old.amended
         return old._replace(amended=now.amended, lost=lost).with_problems([_NOT_AMENDED])
     new = _forgetting(old, old.setup.policy, old.setup.switches, settings)
-    return kept.taught(
-        preparing.at_prior(new, settings, old.bound.policy, old.bound.task), now, settings
-    )
+    prior = preparing.at_prior(new, settings, old.bound.policy, old.bound.task)
+    return kept.taught(prior, now, settings)
 
 
 def switched(

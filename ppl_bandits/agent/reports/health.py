@@ -135,6 +135,9 @@ class HealthWatch:
         if max(steps) - min(steps) < 2 * len(latest):
             return False
         values = collections.Counter(
-            x for record in latest for x in enumerate(as_numbers(record.reward or b"")) if x[1]
+            (part, value)
+            for record in latest
+            for part, value in enumerate(as_numbers(record.reward or b""))
+            if value
         )
         return max(values.values(), default=0) >= _ALIKE * len(latest)

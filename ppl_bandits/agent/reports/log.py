@@ -33,7 +33,8 @@ def log_of(store: DecisionStore, site: str | None) -> Log:
     layout = snapshot.bound.layout
     owner = owners(records)
     packed = batch_of(records, layout, default_reward(snapshot.bound, store.settings))
-    inputs, reward, _ = layout.unpacked(as_words(*packed))[0]
+    batch, _ = layout.unpacked(as_words(*packed))
+    inputs, reward, _ = batch
     if isinstance(reward, dict) and (site or "reward") in reward:
         reward = reward[site or "reward"]
     elif isinstance(reward, dict) and site is not None:

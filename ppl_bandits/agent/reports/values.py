@@ -21,7 +21,9 @@ from ppl_bandits.types import HostArray, Integers, Key
 MOST_DRAWS = 10_000
 _FEWEST_DRAWS = 1000
 _FEWEST_OF_MANY_ARMS = 200
-_KEPT_NUMBERS, _COMPUTED_NUMBERS = 2**24, 2**27  # past either, fewer draws are taken
+# Past either of these, fewer draws are taken.
+_KEPT_NUMBERS = 2**24
+_COMPUTED_NUMBERS = 2**27
 
 
 def draws_for(rows: int) -> int:
@@ -48,7 +50,7 @@ def compared_slots(request: Request) -> Integers:
 def population_of(learner: Learner, request: Request) -> Population:
     """Return a row for each candidate on each distinct occasion, or raise if one is wrong."""
     request, _, weight = request.unique()
-    (arm, eligible, features) = request.candidates
+    arm, eligible, features = request.candidates
     layout = request.snapshot.bound.layout
     shape = request.size, arm.shape[1]
 
@@ -75,11 +77,8 @@ class _AllRows(Candidates):
 
 @compiled
 def _input_errors(learner: Learner, rows: Rows) -> dict[str, Array]:
-    return learner.input_errors(
-        _AllRows(
-            jnp.asarray(rows.arm), rows.context, rows.features, jnp.ones(len(rows.arm), bool), 1
-        )
-    )
+    eligible = jnp.ones(len(rows.arm), bool)
+    return learner.input_errors(_AllRows(rows.arm, rows.context, rows.features, eligible))
 
 
 def drawn_values(

@@ -49,7 +49,7 @@ def _split(content: object) -> tuple[str, list[HostArray]]:
 
 def dumps(content: object) -> bytes:
     """Return plain values and arrays for a database: a line of JSON, and then each `.npy` file."""
-    (document, arrays) = _split(content)
+    document, arrays = _split(content)
     file = io.BytesIO()
     file.write(f"{document}\n".encode())
     for array in arrays:

@@ -1,6 +1,7 @@
 """Reads a saved agent of format 1, which kept its decisions in one table."""
 
 import itertools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -90,9 +91,18 @@ def _contents(ledger: Saved) -> Contents:
         counted = None if status == _WAITING else rows["reward"][span].tobytes()
         known = last[id] == first and (status < _LEARNT or id in settled)
         reward = settled.get(id, counted) if known and status >= _READY else counted
-        made = id, step, time if time == time else None, size, words[span].tobytes(), packing.kinds
-        late = reward is not None and reward != counted
-        record = Record(*made, offers[offer] if offers else None, status >= _READY, reward, late)
+        record = Record(
+            id=id,
+            step=step,
+            time=None if math.isnan(time) else time,
+            size=size,
+            rows=words[span].tobytes(),
+            kinds=packing.kinds,
+            offered=offers[offer] if offers else None,
+            closed=status >= _READY,
+            reward=reward,
+            late=reward is not None and reward != counted,
+        )
         if known and status == _LEARNT:
             learnt[id] = record
         else:

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -29,15 +28,18 @@ def _ragged_in(saved: dict[str, HostArray]) -> list[bytes]:
 
 def past_data_out(past: PastRows) -> list[object] | None:
     """Return the arms, contexts, features, row numbers, rewards, weights, trials and times."""
-    return past.data and [as_pairs(part) for part in (*past.data[0], *past.data[1], past.time)]
+    if past.data is None:
+        return None
+    rows, occasions = past.data
+    return [as_pairs(part) for part in (*rows, *occasions, past.time)]
 
 
-def past_in(id: Name | None, digest: str, step: int, saved: list[Any] | None) -> PastRows:
+def past_in(id: Name | None, digest: str, step: int, saved: list[object] | None) -> PastRows:
     """Return past rows, given what `past_data_out` made of them."""
     if saved is None:
         return PastRows(id, digest, step, None)
-    *parts, time = map(as_table, saved)
-    return PastRows(id, digest, step, (Rows(*parts[:3]), Occasions(*parts[3:])), time)
+    arm, context, features, *occasions, time = map(as_table, saved)
+    return PastRows(id, digest, step, (Rows(arm, context, features), Occasions(*occasions)), time)
 
 
 def contents_out(contents: Contents) -> dict[str, object]:
@@ -48,7 +50,7 @@ def contents_out(contents: Contents) -> dict[str, object]:
     }
     kinds = list(dict.fromkeys(record.kinds for record in records))
     decisions = {
-        "stages": [len(stage) for stage in contents[:3]],
+        "stages": [len(contents.forgotten), len(contents.learnt), len(contents.unlearnt)],
         "ids": [record.id for record in records],
         "step": np.array([record.step for record in records], int),
         "time": np.array([record.time for record in records], float),
@@ -65,7 +67,7 @@ def contents_out(contents: Contents) -> dict[str, object]:
     }
     past = [
         [[rows.id, rows.digest, rows.step, past_data_out(rows)] for rows in stage]
-        for stage in contents[3:]
+        for stage in (contents.learnt_past, contents.unlearnt_past)
     ]
     return {"decisions": decisions, "past": past}
 
@@ -91,9 +93,9 @@ def contents_in(saved: Saved) -> Contents:
         own["late"].tolist(),
     )
     records = map(Record._make, zip(*columns, strict=True))
-    decisions = [list(itertools.islice(records, count)) for count in own["stages"]]
-    past = [[past_in(*rows) for rows in stage] for stage in saved["past"]]
-    return Contents(*decisions, *past)  # type: ignore[arg-type]
+    forgotten, learnt, unlearnt = (list(itertools.islice(records, n)) for n in own["stages"])
+    learnt_past, unlearnt_past = ([past_in(*rows) for rows in stage] for stage in saved["past"])
+    return Contents(forgotten, learnt, unlearnt, learnt_past, unlearnt_past)
 
 
 def check_contents(contents: Contents, snapshot: Snapshot, decisions: int) -> None:

@@ -27,7 +27,7 @@ def probes(model: Model, example: Batch, num_arms: int) -> Batch | None:
     if not columns:
         return None
     count = 2 * max(columns) + 16
-    rows, reward = fingerprint.varied(example[:2], count)
+    rows, reward = fingerprint.varied((example.rows, example.reward), count)
     return Batch(rows._replace(arm=np.arange(count) % num_arms), reward, np.ones(count))
 
 
@@ -44,8 +44,8 @@ def translated(
     found = jax.device_get(statistics(model, rows))
     state = dict(state)
     for site in found.keys() & saved.keys():
-        (old_key, old) = saved[site]
-        (key, new) = found[site]
+        old_key, old = saved[site]
+        key, new = found[site]
         _require(np.array_equal(old_key, key), site)
         if old.shape == new.shape and np.allclose(old, new, 1e-10, 0, equal_nan=True):
             continue

@@ -91,7 +91,7 @@ def restored(
         *counts, now, dated, leap = (saved["counters"][key] for key in saved_keys.COUNTERS)
         check_choice("dated", dated, (None, False, True))
         archive.require(np.isfinite([now or 0, leap or 0]).all(), "its clock is not finite")
-        decisions, *answers = (check_integer("A counter", x, 0) for x in counts)
+        decisions, on_time, late, amended = (check_integer("A counter", x, 0) for x in counts)
         snapshot = Snapshot.first(saved_snapshot.setup_in(saved, policy), settings.seed)
         contents = saved_records.contents_in(saved)
         doubts = doubts_in(saved["doubts"])
@@ -108,6 +108,7 @@ def restored(
             snapshot._replace(totals=totals), saved["progress"], ahead
         )
         saved_records.check_contents(contents, snapshot, decisions)
-    counters = Counters(decisions, sum(not r.closed for r in contents.unlearnt), *answers)
+    pending = sum(not record.closed for record in contents.unlearnt)
+    counters = Counters(decisions, pending, on_time, late, amended)
     snapshot = snapshot.refitted(settings.seed)
     return Experiment(settings, snapshot, counters, Clock(now, dated, leap), contents), doubts

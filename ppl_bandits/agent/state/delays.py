@@ -46,9 +46,8 @@ def read_delays(delay: object, window: object) -> list[float] | None:
             "spans, as from pd.to_timedelta(delays, unit='D')."
         )
     count = min(len(inside), _KEPT)
-    kept: list[float] = inside[
-        ((np.arange(count) + 0.5) * len(inside) / count).astype(int)
-    ].tolist()
+    middles = ((np.arange(count) + 0.5) * len(inside) / count).astype(int)
+    kept: list[float] = inside[middles].tolist()
     return kept
 
 

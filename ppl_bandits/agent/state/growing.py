@@ -54,9 +54,8 @@ def fitted_to(
     else:
         check_declared(categories, context=context, features=features)
         snapshot = snapshot.with_setup(categories=categories)
-    first = Rows(
-        arm.ravel()[:1], take(context, slice(1)), take(features, (slice(1), *(0,) * (lead - 1)))
-    )
+    first_candidate = (slice(1),) + (0,) * (lead - 1)
+    first = Rows(arm.ravel()[:1], take(context, slice(1)), take(features, first_candidate))
     if program is None:
         return started(snapshot, settings, first), rows
     # A column of whole numbers has met its first fraction.

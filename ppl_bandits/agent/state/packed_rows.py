@@ -151,7 +151,7 @@ class Layout:
 
     def packed(self, batch: Batch, step: int) -> PackedBatch:
         """Pack rows that all count as decided at `step`."""
-        (arm, context, features) = batch.rows
+        arm, context, features = batch.rows
         count = len(batch.weight)
         rows = self.row.pack((arm, np.zeros(count), context, features))
         parts = rows, self.reward.pack(batch.reward), batch.weight * 1.0, np.full(count, step)

@@ -16,8 +16,15 @@ from ppl_bandits.types import Floats
 
 _PROPENSITY_DRAWS = 1000
 SHARED = (
-    *("refit_every", "window", "default_reward", "keep_log", "max_remembered"),
-    *("sticky", "holdout", "delay", "half_life"),
+    "refit_every",
+    "window",
+    "default_reward",
+    "keep_log",
+    "max_remembered",
+    "sticky",
+    "holdout",
+    "delay",
+    "half_life",
 )
 """The options that belong to an experiment. The others are each process's own."""
 

@@ -50,11 +50,21 @@ def of_record(record: Record, window: float | None) -> dict[str, object]:
 
 def to_record(row: Row) -> Record:
     """Undo `of_record`. A row without the cells of an offer gives a record without one."""
-    gaps = getattr(row, "offered_arms", None)
-    offered = gaps and Offered(_expanded(bytes(gaps)), bytes(row.offered_features))
-    reward = None if row.reward is None else bytes(row.reward)
-    made = json.loads(row.id), row.step, row.time, row.size, bytes(row.rows), row.kinds
-    return Record(*made, offered, row.closed, reward, row.late)
+    offered = None
+    if gaps := getattr(row, "offered_arms", None):
+        offered = Offered(_expanded(bytes(gaps)), bytes(row.offered_features))
+    return Record(
+        id=json.loads(row.id),
+        step=row.step,
+        time=row.time,
+        size=row.size,
+        rows=bytes(row.rows),
+        kinds=row.kinds,
+        offered=offered,
+        closed=row.closed,
+        reward=None if row.reward is None else bytes(row.reward),
+        late=row.late,
+    )
 
 
 def of_past(past: PastRows) -> dict[str, object]:

@@ -59,7 +59,7 @@ class MemoryStore(DecisionStore):
 
     def add(self, records: list[Record]) -> None:
         """Open decisions, or raise `OutdatedError` if an id is taken."""
-        new: dict[NameLike, Record] = {record[0]: record for record in records}
+        new: dict[NameLike, Record] = {record.id: record for record in records}
         with self._lock:
             if not self._known.keys().isdisjoint(new):
                 raise OutdatedError
@@ -97,7 +97,8 @@ class MemoryStore(DecisionStore):
             while places:  # a walk down the heap visits only the entries that have ended
                 place = places.pop()
                 if place < len(self._deadlines) and self._deadlines[place][0] <= now:
-                    count += self._open(*self._deadlines[place][1:]) is not None
+                    _, step, id = self._deadlines[place]
+                    count += self._open(step, id) is not None
                     places += (2 * place + 1, 2 * place + 2)
             return count
 
@@ -106,7 +107,8 @@ class MemoryStore(DecisionStore):
         with self._lock:
             before = self.counters.pending
             while self._deadlines and self._deadlines[0][0] <= now:
-                if record := self._open(*heapq.heappop(self._deadlines)[1:]):
+                _, step, id = heapq.heappop(self._deadlines)
+                if record := self._open(step, id):
                     self._known[record.id] = record._replace(closed=True)
                     self._close(record)
                     self.counters.pending -= 1
@@ -145,15 +147,15 @@ class MemoryStore(DecisionStore):
                 self._ready_rows -= self._ready.pop(id)
                 self._learnt.append(id)
                 if not (settings.keep_log or settings.sticky or record.reward is None):
-                    known[id] = Record._make((*record[:4], b"", *record[5:]))
+                    known[id] = record._replace(rows=b"")
             while len(self._learnt) > self._remembered:
                 self._forget(known.pop(self._learnt.popleft()))
             for rows in past:
                 del self._past[0]
-                if settings.keep_log or rows.id is not None:
-                    self._learnt_past.append(
-                        rows if settings.keep_log else rows._replace(data=None)
-                    )
+                if settings.keep_log:
+                    self._learnt_past.append(rows)
+                elif rows.id is not None:  # so that the batch is still recognised
+                    self._learnt_past.append(rows._replace(data=None))
 
     def _forget(self, record: Record) -> None:
         if self.settings.keep_log:
@@ -192,8 +194,13 @@ class MemoryStore(DecisionStore):
         """Return the newest snapshot, and everything else as it stands to that."""
         with self._lock:
             learnt = [self._known[id] for id in self._learnt]
-            decisions = self._all_forgotten(), learnt, self._unlearnt()
-            return self.snapshot, Contents(*decisions, self._learnt_past[:], self._past[:])
+            return self.snapshot, Contents(
+                forgotten=self._all_forgotten(),
+                learnt=learnt,
+                unlearnt=self._unlearnt(),
+                learnt_past=self._learnt_past[:],
+                unlearnt_past=self._past[:],
+            )
 
     def prune(self, keep: int, before: float | None) -> int:
         """Drop the learnt decisions, but for the last `keep` and any not made `before`."""

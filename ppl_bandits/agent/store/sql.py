@@ -71,7 +71,8 @@ class SqlStore(DecisionStore):
         self._shard = joined % schema.SHARDS  # so that writers seldom wait on one row of counters
         self._published: _Published
         self._adopting = threading.Lock()
-        self._refused: tuple[int, SwitchedError] | None = None
+        self._refused: dict[int, str] = {}
+        """The last revision that has another policy, with the error that it gave."""
         self._pruned_at = 0
         self._latest_time: float | None = None
 
@@ -132,7 +133,7 @@ class SqlStore(DecisionStore):
         """Take the newest snapshot afresh, or raise `ValueError` unless it has this policy."""
         with self._adopting:
             self._take(self._newest(policy, None))
-            self._refused = None
+            self._refused = {}
         self.refresh()
 
     def _take(self, published: _Published) -> None:
@@ -169,20 +170,20 @@ class SqlStore(DecisionStore):
         known = self._published
         if head.revision == known.revision and (quickly or head.version == known.version):
             return
-        if self._refused and self._refused[0] == head.revision:
-            raise SwitchedError(*self._refused[1].args)
+        if refusal := self._refused.get(head.revision):
+            raise SwitchedError(refusal)
         with self._adopting:
             if (old := self._published) is not known and old.version >= head.version:
                 return
             try:
                 new = self._newest(old.snapshot.setup.policy, old)
             except ValueError as error:
-                refusal = SwitchedError(
+                refusal = (
                     f"Another process has given the experiment {self.name!r} a different policy. "
                     f"Pass that policy to switch(), or to a new agent. {error}"
                 )
-                self._refused = head.revision, refusal
-                raise refusal from error
+                self._refused = {head.revision: refusal}
+                raise SwitchedError(refusal) from error
             if ahead and new.snapshot.program is not old.snapshot.program:
                 ahead(new.snapshot)
             self._take(new)
@@ -298,14 +299,13 @@ class SqlStore(DecisionStore):
         version = self._base(snapshot).version
         read = self.database.read
         (waiting,) = read(queries.WAITING, self._own)
-        rows: list[Sequence[Row]] = [[], []]
-        if waiting.version == version and (waiting.size or 0) >= fewest:
-            rows[0] = read(queries.READY, self._own)
-        if waiting.version == version and waiting.past:
-            rows[1] = read(queries.READY_PAST, self._own)
-        if waiting.version != version or any(x[0].version != version for x in rows if x):
+        if waiting.version != version:
             raise OutdatedError
-        return list(map(cells.to_record, rows[0])), list(map(cells.to_past, rows[1]))
+        decisions = read(queries.READY, self._own) if (waiting.size or 0) >= fewest else []
+        past = read(queries.READY_PAST, self._own) if waiting.past else []
+        if any(rows[0].version != version for rows in (decisions, past) if rows):
+            raise OutdatedError
+        return list(map(cells.to_record, decisions)), list(map(cells.to_past, past))
 
     def _write_parts(
         self, connection: sa.Connection, new: parts.Parts, old: parts.Parts, version: int
@@ -395,11 +395,11 @@ class SqlStore(DecisionStore):
         contents = Contents.empty()
         for row in self._as_of(queries.DECISIONS, published):
             known = contents.forgotten if row.key is None else contents.learnt
-            (known if row.learnt else contents.unlearnt).append(cells.to_record(row))
+            stage = known if row.learnt else contents.unlearnt
+            stage.append(cells.to_record(row))
         for row in self._as_of(queries.PAST, published):
-            (contents.learnt_past if row.learnt else contents.unlearnt_past).append(
-                cells.to_past(row)
-            )
+            stage_of_past = contents.learnt_past if row.learnt else contents.unlearnt_past
+            stage_of_past.append(cells.to_past(row))
         return published.snapshot, contents
 
     def prune(self, keep: int, before: float | None) -> int:

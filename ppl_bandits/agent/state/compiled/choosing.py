@@ -83,8 +83,7 @@ def decide(
 
     def of_request(request: Array) -> Array:
         offer = _offer(form.layout, words, candidates, request, pick)
-        step = words[1].astype(int) + 1
-        step += request
+        step = words[1].astype(int) + 1 + request  # the counters hold the decisions made so far
         key = stream_key(words, DECISIONS, step)
         if isinstance(space, ConvexSet):
             offer = Region(space, offer.arm, offer.context, offer.eligible)
@@ -186,7 +185,8 @@ def _reserved(offer: Candidates, holdout: Holdout) -> Array | None:
     """Return the share that is reserved for each candidate that is on offer."""
     if holdout is None:
         return None
-    return ((offer.arm[:, None] == holdout[0]) * holdout[1]).sum(-1) * offer.eligible
+    slots, shares = holdout
+    return ((offer.arm[:, None] == slots) * shares).sum(-1) * offer.eligible
 
 
 def _held_out(position: Array, reserved: Array | None, key: Key) -> Array:

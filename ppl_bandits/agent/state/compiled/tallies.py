@@ -17,7 +17,8 @@ from ppl_bandits.types import Key, StateT
 
 _MANY = 1024  # candidates, from which it pays to find those that can win
 _SHORTEST = 128
-_RANKING, _TESTING = 12, 24  # the draws of all candidates that rank them, and that test the ranks
+_RANKING = 12  # draws of all the candidates, which rank them
+_TESTING = 24  # and those which test the ranks
 _MARGIN = 2  # a shortlist is this many times as long as the test found it had to be
 
 
@@ -37,8 +38,8 @@ def tally(
     """
     keys = random.key_array(key, draws)
     many = type(offer) is Candidates and offer.arm.size >= _MANY and offer.pick <= _SHORTEST
-    many = many and played <= _TESTING < draws // 4
-    if not (many and isinstance(policy, Learner) and not policy.rule.compares):
+    pays = played <= _TESTING < draws // 4
+    if not (many and pays and isinstance(policy, Learner) and not policy.rule.compares):
         return _decisions(policy, state, offer, step, keys)
     tested, blind = _decisions(policy, state, offer, step, keys[:_TESTING])
     scores = in_batches(
@@ -67,7 +68,9 @@ def tally(
 def _decisions(
     policy: Policy[StateT], state: StateT, offer: Candidates, step: Array, keys: Array
 ) -> tuple[Array, Array]:
-    positions, blind = in_batches(
-        lambda key: policy.exploit(state, offer, step, Key(key))[1:], keys, size_of(offer.rows)
-    )
+    def decision(key: Array) -> tuple[Array, Array | bool]:
+        choice = policy.exploit(state, offer, step, Key(key))
+        return choice.position, choice.blind
+
+    positions, blind = in_batches(decision, keys, size_of(offer.rows))
     return positions, jnp.any(blind)

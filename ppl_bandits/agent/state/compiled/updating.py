@@ -51,13 +51,15 @@ def check(
     def bits(row: Batch) -> Array:
         return flags.bits(policy.input_errors(take(row, None)))
 
-    return jax.vmap(bits)(form.layout.unpacked(words)[0]), flags
+    batch, _ = form.layout.unpacked(words)
+    return jax.vmap(bits)(batch), flags
 
 
 def learn(
     form: StateForm, policy: Policy, leaves: Leaves, words: Array
 ) -> tuple[list[Array], Array, CheckFlags]:
     """Return the next state, the bits of its errors and problems, and if a refit is due."""
+    # The words start with those of `UPDATE`: the seed, the decisions, the updates and the fading.
     batch, decided = form.layout.unpacked(words[4:])
     feedback = Feedback(batch, decided, words[1].astype(int))
     flags = CheckFlags()
@@ -84,7 +86,7 @@ def chance_of_rewards(
     form: StateForm, policy: Policy, leaves: Leaves, words: Array
 ) -> tuple[Array, Array]:
     """Return the posterior mean of each row's likelihood, and whether that is a probability."""
-    batch = form.layout.unpacked(words[3:])[0]
+    batch, _ = form.layout.unpacked(words[3:])
     assert isinstance(policy, Learner)
     model = policy.model
     state = form.state(leaves).posterior
@@ -93,7 +95,9 @@ def chance_of_rewards(
     def of_draw(key: Key) -> tuple[Array, Array]:
         given = model.given(policy.inference.sample(model, state, key))
         with model.at(policy.inference._params(state)):
-            each = jax.vmap(functools.partial(model.on_row, wanted, given))(*batch[:2])
+            each = jax.vmap(functools.partial(model.on_row, wanted, given))(
+                batch.rows, batch.reward
+            )
         each = {name: x.reshape(len(x), -1).sum(-1) for name, x in each.items()}
         masses = [(x == 0).all() | model.forms[name].discrete for name, x in each.items()]
         return jnp.exp(sum(each.values())), jnp.stack(masses).all()
