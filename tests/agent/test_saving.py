@@ -1,9 +1,11 @@
 import collections
+import contextlib
 import copy
 import functools
 import json
 import pathlib
 import pickle
+import sqlite3
 import subprocess
 import sys
 import zipfile
@@ -15,9 +17,9 @@ import story
 from checks import ridge
 
 import ppl_bandits as pb
-from ppl_bandits import files
-from ppl_bandits.agent.saving import saved_keys
+from ppl_bandits.agent.saving import archive, saved_keys
 from ppl_bandits.policies.model_free import Tally
+from ppl_bandits.system import files
 
 pytestmark = pytest.mark.both_stacks
 
@@ -267,3 +269,59 @@ def test_a_decision_made_at_random_stays_in_the_health_for_a_while():
     assert "made at random" in agent.health.problems[0]
     agent.choose_many(np.zeros(1000))
     assert agent.health.ok
+
+
+COINS = pb.Thompson(pb.models.bernoulli)
+
+
+def codes(agent):
+    return [problem.code for problem in agent.health.found]
+
+
+@pytest.mark.parametrize(("version", "code"), [(2, "unknown"), (3, "rewards.not_amended")])
+def test_a_saved_problem_is_neither_lost_nor_doubled(version, code, tmp_path):
+    """Each file closed the decisions 1 to 3, pruned the first, and got a reward for the second."""
+    agent = pb.Agent.load(TESTS / "fixtures" / f"format-{version}" / "doubts.agent", COINS)
+    assert codes(agent) == [code]
+    agent.observe(3, 1, time=5)  # the same problem again, which must bring no second warning
+    agent.update(time=30)
+    agent.observe(agent.choose(time=30).id, 1)
+    agent.update(time=50)
+    agent.save(tmp_path / "again")
+    for one in (agent, pb.Agent.load(tmp_path / "again", COINS)):
+        assert (codes(one), one.dropped) == ([code], 2)
+
+
+@pytest.mark.filterwarnings("ignore:Some rewards came inside their windows")
+def test_a_store_can_be_shared_with_workers_of_format_2(tmp_path):
+    store = tmp_path / "a.db"
+    pb.Agent.load(TESTS / "fixtures" / "format-3" / "doubts.agent", COINS, store=store).close()
+    with pb.Agent(COINS, [], store=store) as agent:
+        assert codes(agent) == ["rewards.not_amended"]
+        (sentence,) = agent.health.problems
+
+    parts = {}
+    with contextlib.closing(sqlite3.connect(store)) as database, database:
+        for name, newer in (("totals", ["lasting_found"]), ("progress", ["found", "ahead"])):
+            query = "SELECT content FROM ppl_bandits_snapshots WHERE part = ?"
+            part = archive.loads(database.execute(query, [name]).fetchone()[0])
+            parts[name] = {key: x for key, x in part.items() if key not in newer}
+            change = "UPDATE ppl_bandits_snapshots SET content = ? WHERE part = ?"
+            database.execute(change, [archive.dumps(parts[name]), name])
+    assert parts["totals"]["lasting"] == [sentence]
+    assert parts["progress"]["problems"] == [[sentence, False]]
+    with pb.Agent(COINS, [], store=store) as agent:
+        assert (codes(agent), agent.health.problems) == (["unknown"], [sentence])
+
+
+def test_the_warnings_that_an_agent_must_recognise_get_their_codes_from_format_2(tmp_path):
+    path = tmp_path / "agent"
+    path.write_bytes((TESTS / "fixtures" / "format-2" / "doubts.agent").read_bytes())
+    warned = ["ModelWarning", "Most decisions have had no reward, and nearly all..."]
+    doubts = [["Some decisions were made at random.", 1000]]
+    edited(path, lambda saved: saved.update(warned=saved["warned"] + warned, doubts=doubts))
+    agent = pb.Agent.load(path, COINS)
+    assert agent._worker.doubts.has_warned("model.misfit")
+    assert agent._worker.doubts.has_warned("rewards.only_successes")
+    with pytest.warns(pb.InferenceWarning, match="made at random"):
+        assert codes(agent) == ["unknown", "unknown"]
