@@ -145,9 +145,9 @@ class Agent:
 
     Arms may come and go, and the policy may change:
 
-    >>> agent.add_arm("blue")  # doctest: +SKIP
+    >>> agent.add_arm("blue")
     >>> agent.remove_arm("red")
-    >>> agent.switch(pb.TopTwo(pb.models.bernoulli), drop_missing=True)  # doctest: +SKIP
+    >>> agent.switch(pb.Uniform(), drop_missing=True)
     >>> agent.close()
     """
 
@@ -281,8 +281,8 @@ class Agent:
         --------
         >>> import ppl_bandits as pb
         >>> agent = pb.Agent(pb.Thompson(pb.models.bernoulli), arms=["red", "green"])
-        >>> slate = agent.choose_slate(2)  # doctest: +SKIP
-        >>> agent.observe(slate.id, [1, 0])  # doctest: +SKIP
+        >>> slate = agent.choose_slate(2)
+        >>> agent.observe(slate.id, [1, 0])
         """
         size = check_integer("size", size)
         request = read_request(self._worker.store, context, features, eligible)
@@ -319,8 +319,8 @@ class Agent:
         --------
         >>> import ppl_bandits as pb
         >>> agent = pb.Agent(pb.Thompson(pb.models.linear), arms=["mix"])
-        >>> agent.choose_point(pb.sets.Ball(3)).features.shape  # doctest: +SKIP
-        (3,)
+        >>> agent.choose_point(pb.sets.Box([-1, 0], [1, 2])).features.shape
+        (2,)
         """
         points = as_arrays(points)
         request = read_point_request(self._worker.store, points, context, eligible)
@@ -366,8 +366,8 @@ class Agent:
         --------
         >>> import ppl_bandits as pb
         >>> agent = pb.Agent(pb.Thompson(pb.models.bernoulli), arms=["red", "green"])
-        >>> decisions = agent.choose_many(count=3)  # doctest: +SKIP
-        >>> agent.observe_many(decisions["id"], [1, 0, 0])  # doctest: +SKIP
+        >>> decisions = agent.choose_many(count=3)
+        >>> agent.observe_many(decisions["id"], [1, 0, 0])
         """
         request, ids, labels = read_many(
             self._worker.store, context, features, eligible, count, ids
@@ -452,7 +452,7 @@ class Agent:
         --------
         >>> import ppl_bandits as pb
         >>> agent = pb.Agent(pb.Thompson(pb.models.bernoulli), arms=["red", "green"])
-        >>> agent.learn(["red", "green"], [90, 10], trials=100)  # doctest: +SKIP
+        >>> agent.learn(["red", "green"], [90, 10], trials=100)
         """
         past_data.learn(
             self._worker.updater,
@@ -567,7 +567,7 @@ class Agent:
         --------
         >>> import ppl_bandits as pb
         >>> agent = pb.Agent(pb.Thompson(pb.models.bernoulli), arms=["red", "green"])
-        >>> agent.probabilities().round(1).tolist()  # doctest: +SKIP
+        >>> agent.probabilities().round(1).tolist()
         [0.5, 0.5]
         """
         request, labels = self._population(context, features, eligible)
@@ -649,7 +649,7 @@ class Agent:
         --------
         >>> import ppl_bandits as pb
         >>> agent = pb.Agent(pb.Thompson(pb.models.bernoulli), arms=["red", "green"])
-        >>> agent.should_stop(error=0.05)  # doctest: +SKIP
+        >>> agent.should_stop(error=0.05)
         False
         """
         rule = StoppingRule.of(expected_loss, prob_best, error)
@@ -685,7 +685,7 @@ class Agent:
         --------
         >>> import ppl_bandits as pb
         >>> agent = pb.Agent(pb.Thompson(pb.models.bernoulli), arms=["red", "green"])
-        >>> agent.check().ok  # doctest: +SKIP
+        >>> agent.check().ok
         True
         """
         return check_model(self._worker.store)
@@ -718,10 +718,12 @@ class Agent:
 
         Examples
         --------
+        >>> import tempfile
         >>> import ppl_bandits as pb
         >>> agent = pb.Agent(pb.Thompson(pb.models.bernoulli), arms=["red", "green"])
-        >>> agent.save("agent.zip")  # doctest: +SKIP
-        >>> agent = pb.Agent.load("agent.zip", pb.Thompson(pb.models.bernoulli))  # doctest: +SKIP
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     agent.save(f"{folder}/agent.zip")
+        ...     agent = pb.Agent.load(f"{folder}/agent.zip", pb.Thompson(pb.models.bernoulli))
         """
         self._worker.store.check_not_at(path)
         archive.write(

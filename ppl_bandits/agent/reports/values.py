@@ -78,7 +78,8 @@ class _AllRows(Candidates):
 @compiled
 def _input_errors(learner: Learner, rows: Rows) -> dict[str, Array]:
     eligible = jnp.ones(len(rows.arm), bool)
-    return learner.input_errors(_AllRows(rows.arm, rows.context, rows.features, eligible))
+    offer = _AllRows(jnp.asarray(rows.arm), rows.context, rows.features, eligible, pick=1)
+    return learner.input_errors(offer)
 
 
 def drawn_values(

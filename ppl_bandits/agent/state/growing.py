@@ -1,6 +1,7 @@
 """Fits a snapshot to its first inputs, and carries it over when they widen or an arm is added."""
 
 import contextlib
+from typing import cast
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from ppl_bandits.inputs.names import plain_name
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.policies.base import Policy, Task
-from ppl_bandits.policies.model_free import UCB
+from ppl_bandits.policies.model_free import UCB, Tally
 from ppl_bandits.policies.spare_arms import ignores_spare_arms, may_have_spare_arms
 from ppl_bandits.rounds import Rows
 from ppl_bandits.system.lazy import pd
@@ -101,7 +102,7 @@ def with_arm(snapshot: Snapshot, settings: Settings, name: object, features: obj
         snapshot = _grown(snapshot, settings, row, arms)
     program = snapshot.bound
     if isinstance(program.policy, UCB):
-        state = program.policy._with_newborn(snapshot.state, slot)
+        state = program.policy._with_newborn(cast(Tally, snapshot.state), slot)
         snapshot = snapshot.with_state(program.policy, program.task, state)
     newest = program.layout.packed(program.example._replace(rows=row_of(np.array([slot]))), 0)
     for message in program.input_errors(newest).values():

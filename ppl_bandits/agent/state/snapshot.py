@@ -130,15 +130,14 @@ class Snapshot(NamedTuple):
         return self.bound.learner("A discount").discount * by_clock
 
     @property
-    def state(self) -> Any:
+    def state(self) -> object:
         """A copy of the policy's state, as it knows it."""
         return self.bound.form.state(jax.device_put([np.array(x) for x in self.leaves]))
 
     @property
     def posterior(self) -> InferenceState:
         """A copy of the inference method's state, for a policy that has a model."""
-        state: LearnerState = self.state
-        return state.posterior
+        return cast(LearnerState, self.state).posterior
 
     def with_setup(self, **changes: Any) -> "Snapshot":
         """Return the snapshot with other fields in its `setup`."""
