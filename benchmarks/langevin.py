@@ -75,7 +75,7 @@ def cost(name: str, policy: pb.Policy, truth: Callable[[Any], Any], rows: int, r
     print(
         f"{name}, {rounds:,} rounds from {rows:,} rows: mean {1e3 * seconds.mean():.2f} ms, median "
         f"{1e3 * np.median(seconds):.2f} ms, longest {1e3 * seconds.max():.0f} ms, "
-        f"{'warns' if agent._worker.warned else 'no warning'}",
+        f"{'warns' if agent._worker.doubts.warned else 'no warning'}",
         flush=True,
     )
     return seconds.mean()

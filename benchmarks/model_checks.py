@@ -21,7 +21,7 @@ from jax import Array
 from scipy.special import expit
 
 import ppl_bandits as pb
-from ppl_bandits.agent import learning
+from ppl_bandits.agent.learning import publishing
 from ppl_bandits.offline import replay as replaying
 from ppl_bandits.simulation import checkpoints, misfit, sweep
 
@@ -181,7 +181,7 @@ def costs() -> None:
         timed(owner, name, "spot")
     for name in ("note", "problems"):
         timed(misfit.LastRewards, name, "model")
-    timed(learning, "watched", "model")
+    timed(publishing, "watched", "model")
 
     rng, env = np.random.default_rng(0), pb.envs.FromModel(m.logistic, 8, features=correlated)
     table = {"arm": rng.integers(3, size=10_000), "x": rng.normal(size=10_000)}

@@ -8,13 +8,13 @@ import jax
 import numpy as np
 from jax import Array
 
-from ppl_bandits.agent import chooser
 from ppl_bandits.agent.agent import Agent
-from ppl_bandits.agent.arm_table import CandidateBatch
-from ppl_bandits.agent.binding import fitted_to
-from ppl_bandits.agent.from_log import log_inputs, takes_from_log
-from ppl_bandits.agent.requests import Request
-from ppl_bandits.agent.worker import Worker
+from ppl_bandits.agent.feedback.log_inputs import log_inputs, takes_from_log
+from ppl_bandits.agent.serving import drawing
+from ppl_bandits.agent.serving.requests import Request
+from ppl_bandits.agent.state.arm_table import CandidateBatch
+from ppl_bandits.agent.state.growing import fitted_to
+from ppl_bandits.agent.store.base import DecisionStore
 from ppl_bandits.fitting.data import read_data
 from ppl_bandits.fitting.fit import fit_batch, from_scratch, plan_for
 from ppl_bandits.inference.base import Inference
@@ -97,7 +97,7 @@ def target_chances(target: Target, log: Log) -> HostArray:
             "target must be an Agent, an arm or probabilities. Use pb.replay for one that learns."
         )
     if isinstance(target, Agent):
-        return target._asked(lambda worker: _agent_chances(worker, log))
+        return target._asked(lambda worker: _agent_chances(worker.store, log))
     if isinstance(target, str | numbers.Number | np.generic):
         if (place := Places.of(log.arms).find_written([target])[0]) < 0:
             raise ValueError(f"The log has no arm {target!r}. Its arms are {log.arms[:20]}.")
@@ -131,8 +131,8 @@ def check_features(offers: Offers) -> None:
         )
 
 
-def _agent_chances(worker: Worker, log: Log) -> HostArray:
-    published = worker.store.snapshot
+def _agent_chances(store: DecisionStore, log: Log) -> HostArray:
+    published = store.snapshot
     arms = published.setup.arms
     offers = log._offers
     categories = dict(published.setup.categories)
@@ -160,9 +160,7 @@ def _agent_chances(worker: Worker, log: Log) -> HostArray:
             check_features(offers)
         context, features = log_inputs(published, log, offers.features, categories)
         rows = Rows(slot, context, take(arms.features, slot) if features is None else features)
-        snapshot, (_, context, features) = fitted_to(
-            published, worker.settings, rows, categories, 2
-        )
+        snapshot, (_, context, features) = fitted_to(published, store.settings, rows, categories, 2)
         per_row = context is not None
     candidates = CandidateBatch(slot, eligible, features)
     several = len(slot) > 1
@@ -170,9 +168,9 @@ def _agent_chances(worker: Worker, log: Log) -> HostArray:
         candidates = take(candidates, offers.pool)
     count = len(log) if per_row else len(slot)
     draws = int(np.clip(_TARGET_DRAWS // count, 16, 100_000))
-    chances = chooser.chances(
-        worker, Request(published, snapshot, candidates, context, count), draws
-    )
+    rows = Rows(candidates.arm, context, candidates.features)
+    request = Request.of(published, snapshot, rows, candidates.eligible, count)
+    chances = drawing.chances(store, request, draws)
     return chances[offers.pool] if several and not per_row else chances
 
 

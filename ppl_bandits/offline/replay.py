@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from ppl_bandits.agent.clock import Span
+from ppl_bandits.agent.state.clock import Span
 from ppl_bandits.health.spot_checks import FIRST_STEP, plan_spots, recording, spot_check
 from ppl_bandits.health.verdict import verdict, warn
 from ppl_bandits.inputs import times

@@ -180,7 +180,7 @@ def test_an_agent_follows_rare_arms_beside_a_long_history():
         if step % 20 == 0:
             check()
     assert 1 < len(refits) < 8  # the rare arm's rows call for some, though the history barely grows
-    assert agent._worker.store.snapshot.program.kernels.large  # so no update copies the rows
+    assert agent._worker.store.snapshot.program.large  # so no update copies the rows
 
 
 @pytest.mark.verify

@@ -17,7 +17,7 @@ from numpyro import sample
 from scipy import special, stats
 
 import ppl_bandits as pb
-from ppl_bandits.agent import compiled
+from ppl_bandits.agent.state.compiled import updating
 
 FIXTURES = pathlib.Path(__file__).parents[1] / "fixtures"
 ARMS = 8
@@ -226,15 +226,15 @@ def test_online_steps_stay_with_quadrature_and_equal_rows_merge():
 
 
 def before_each_refit(monkeypatch, agent, act):
-    kernels = agent._worker.store.snapshot.program.kernels
-    run = kernels.run
+    program = agent._worker.store.snapshot.program
+    run = program.run
 
     def watched(function, *args, **named):
-        if function is compiled.refit:
+        if function is updating.refit:
             act()
         return run(function, *args, **named)
 
-    monkeypatch.setattr(kernels, "run", watched)
+    monkeypatch.setattr(program, "run", watched)
 
 
 @pytest.mark.verify

@@ -17,8 +17,9 @@ from ppl_bandits.inference.auto import Auto
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.policies.base import Policy, Task
-from ppl_bandits.policies.learner import Learner, LearnerState, ModelPolicy, has_failed
+from ppl_bandits.policies.learner import Learner, LearnerState, ModelPolicy
 from ppl_bandits.rounds import Batch, Problem, Problems
+from ppl_bandits.rounds.problems import has_failed
 from ppl_bandits.tracing.compiling import compiled
 from ppl_bandits.types import Key
 

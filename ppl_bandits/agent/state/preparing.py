@@ -14,7 +14,7 @@ from ppl_bandits.agent.state.packed_rows import WORD, as_words
 from ppl_bandits.agent.state.settings import Settings
 from ppl_bandits.agent.state.snapshot import Setup, Snapshot
 from ppl_bandits.agent.state.valid_rewards import check_default
-from ppl_bandits.inference.lazy.base import deferring
+from ppl_bandits.inference.refits import deferring
 from ppl_bandits.inputs.columns import level_counts
 from ppl_bandits.modeling.derived.learnt_prior import check_inputs
 from ppl_bandits.modeling.guards.batches import check_batch

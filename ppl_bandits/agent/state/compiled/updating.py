@@ -16,7 +16,7 @@ from ppl_bandits.agent.state.compiled.form import (
     to_leaves,
 )
 from ppl_bandits.inference.history import histories
-from ppl_bandits.inference.lazy.base import refit_due
+from ppl_bandits.inference.refits import refit_due
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import in_batches, size_of, take
 from ppl_bandits.policies.base import Feedback, Policy
