@@ -293,7 +293,7 @@ def test_a_saved_problem_is_neither_lost_nor_doubled(version, code, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:Some rewards came inside their windows")
-def test_a_store_can_be_shared_with_workers_of_format_2(tmp_path):
+def test_a_stores_problems_open_with_or_without_their_codes(tmp_path):
     store = tmp_path / "a.db"
     pb.Agent.load(TESTS / "fixtures" / "format-3" / "doubts.agent", COINS, store=store).close()
     with pb.Agent(COINS, [], store=store) as agent:
@@ -302,10 +302,10 @@ def test_a_store_can_be_shared_with_workers_of_format_2(tmp_path):
 
     parts = {}
     with contextlib.closing(sqlite3.connect(store)) as database, database:
-        for name, newer in (("totals", ["lasting_found"]), ("progress", ["found", "ahead"])):
+        for name in ("totals", "progress"):
             query = "SELECT content FROM ppl_bandits_snapshots WHERE part = ?"
             part = archive.loads(database.execute(query, [name]).fetchone()[0])
-            parts[name] = {key: x for key, x in part.items() if key not in newer}
+            parts[name] = {key: x for key, x in part.items() if key != "codes"}
             change = "UPDATE ppl_bandits_snapshots SET content = ? WHERE part = ?"
             database.execute(change, [archive.dumps(parts[name]), name])
     assert parts["totals"]["lasting"] == [sentence]

@@ -111,7 +111,7 @@ class HealthWatch:
         warned = self._doubts.warned
         for problem in problems:
             if problem not in warned:
-                # An older file knows a problem only by its sentence.
+                # A saved file knows a problem only by its sentence.
                 is_news = problem in distinct([*warned, problem])
                 warned.add(problem)
                 if is_news:

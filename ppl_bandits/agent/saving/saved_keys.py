@@ -2,7 +2,7 @@
 
 They are written out here so that renaming a class or a field changes no file. Each tuple names
 the fields of a class in order. To add, drop or move a field, raise the format's version, and
-migrate the older ones in `migrations`.
+migrate the older ones as `format_1` does.
 """
 
 from collections.abc import Iterator

@@ -1,38 +1,39 @@
-"""Problems, as the plain values that are saved."""
+"""Problems, as they are saved: by their sentences, beside a table of each sentence's code."""
 
 from collections.abc import Iterable
 
 from ppl_bandits.agent.saving.archive import Saved
-from ppl_bandits.agent.state.doubts import Doubts
+from ppl_bandits.agent.state.doubts import MISFIT, ONLY_SUCCESSES, Doubts
 from ppl_bandits.rounds import Problem
 
-
-def problems_out(problems: Iterable[Problem]) -> list[Saved]:
-    """Return each problem's code, sentence and flags."""
-    return [
-        {"code": p.code, "message": p.message, "failed": p.failed, "lasting": p.lasting}
-        for p in problems
-    ]
+_RECOGNISED = {"ModelWarning": MISFIT, "Most decisions have had no reward,": ONLY_SUCCESSES}
+"""How formats 1 and 2, which have no codes, begin the warnings that an agent must recognise."""
 
 
-def problems_in(saved: list[Saved]) -> tuple[Problem, ...]:
-    """Undo `problems_out`."""
-    return tuple(
-        Problem(p["message"], failed=p["failed"], code=p["code"], lasting=p["lasting"])
-        for p in saved
-    )
+def codes_out(*groups: Iterable[Problem]) -> dict[str, str]:
+    """Return the table for these problems."""
+    return {problem.message: problem.code for group in groups for problem in sorted(group)}
+
+
+def problem_in(saved: Saved, sentence: str, failed: bool = False) -> Problem:
+    """Return a problem of the part of a file that holds its table under "codes"."""
+    recognised = (code for start, code in _RECOGNISED.items() if sentence.startswith(start))
+    code = saved.get("codes", {}).get(sentence) or next(recognised, "unknown")
+    return Problem(sentence, failed=failed, code=code)
 
 
 def doubts_out(doubts: Doubts) -> Saved:
     """Return the warnings that were given, and the problems of recent decisions."""
     return {
-        "warned": problems_out(sorted(doubts.warned)),
-        "of_decisions": problems_out(doubts.of_decisions),
-        "ends": list(doubts.of_decisions.values()),
+        "warned": sorted({problem.message for problem in doubts.warned}),
+        "doubts": [(problem.message, end) for problem, end in doubts.of_decisions.items()],
+        "codes": codes_out(doubts.warned, doubts.of_decisions),
     }
 
 
 def doubts_in(saved: Saved) -> Doubts:
     """Undo `doubts_out`."""
-    of_decisions = zip(problems_in(saved["of_decisions"]), saved["ends"], strict=True)
-    return Doubts(of_decisions=dict(of_decisions), warned=set(problems_in(saved["warned"])))
+    return Doubts(
+        of_decisions={problem_in(saved, sentence): end for sentence, end in saved["doubts"]},
+        warned={problem_in(saved, sentence) for sentence in saved["warned"]},
+    )

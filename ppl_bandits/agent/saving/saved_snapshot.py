@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+from collections.abc import Iterable
 
 import equinox as eqx
 import jax
@@ -11,7 +12,7 @@ import numpy as np
 from ppl_bandits.agent.saving import fingerprint, saved_keys, saved_summaries
 from ppl_bandits.agent.saving.archive import Saved, as_pairs, as_table, require
 from ppl_bandits.agent.saving.format_1 import can_relearn, relearnt
-from ppl_bandits.agent.saving.saved_problems import problems_in, problems_out
+from ppl_bandits.agent.saving.saved_problems import codes_out, problem_in
 from ppl_bandits.agent.state import preparing
 from ppl_bandits.agent.state.arm_table import ArmTable
 from ppl_bandits.agent.state.compiled.form import Leaves, StateForm, to_leaves
@@ -25,7 +26,7 @@ from ppl_bandits.inputs.names import plain_name
 from ppl_bandits.numerics import random
 from ppl_bandits.policies.base import Policy, Task
 from ppl_bandits.policies.learner import Learner
-from ppl_bandits.rounds import Batch, Rows
+from ppl_bandits.rounds import Batch, Problem, Rows
 from ppl_bandits.system.arguments import check_integer
 from ppl_bandits.types import HostArray
 
@@ -81,7 +82,8 @@ def totals_out(totals: Totals) -> dict[str, object]:
     return {
         "counts": totals.counts,
         "check": check,
-        "lasting_found": problems_out(totals.lasting),
+        "lasting": [problem.message for problem in totals.lasting],
+        "codes": codes_out(totals.lasting),
         "misfit": totals.misfit,
     }
 
@@ -94,7 +96,8 @@ def totals_in(saved: Saved, snapshot: Snapshot, settings: Settings) -> Totals:
     require((np.isfinite(counts) & (counts >= 0)).all(), "an arm's count is negative or infinite")
     if snapshot.program is not None and saved["check"] is not None:
         monitor = saving.restored(saved["check"], settings.seed, snapshot.program.example)
-    return Totals(counts, monitor, problems_in(saved["lasting_found"]), saved["misfit"])
+    lasting = tuple(problem_in(saved, x)._replace(lasting=True) for x in saved["lasting"])
+    return Totals(counts, monitor, lasting, saved["misfit"])
 
 
 def progress_out(snapshot: Snapshot) -> dict[str, object]:
@@ -103,16 +106,21 @@ def progress_out(snapshot: Snapshot) -> dict[str, object]:
     return {
         "updates": snapshot.updates,
         "now": snapshot.now,
-        "found": problems_out(snapshot.problems),
+        "problems": _pairs(snapshot.problems),
+        "codes": codes_out(snapshot.problems, ahead.problems if ahead else ()),
         "due": snapshot.due,
         "time": snapshot.time,
         "held": snapshot.held,
         "amended": snapshot.amended,
         "lost": snapshot.lost,
-        "ahead": ahead and {"found": problems_out(ahead.problems), "progress": ahead.progress},
+        "provisional": ahead and (_pairs(ahead.problems), ahead.progress),
         "room": None if snapshot.room == np.inf else snapshot.room,
         "recent": [part.hex() for part in PackedBatch.joined(snapshot.recent)],
     }
+
+
+def _pairs(problems: Iterable[Problem]) -> list[tuple[str, bool]]:
+    return [(problem.message, problem.failed) for problem in problems]
 
 
 def with_progress(snapshot: Snapshot, saved: Saved, ahead: Leaves) -> Snapshot:
@@ -122,8 +130,9 @@ def with_progress(snapshot: Snapshot, saved: Saved, ahead: Leaves) -> Snapshot:
     """
     provisional = None
     if ahead:
-        own = saved["ahead"]
-        provisional = Provisional(ahead, problems_in(own["found"]), Progress(*own["progress"]))
+        pairs, progress = saved["provisional"]
+        problems = tuple(problem_in(saved, *pair) for pair in pairs)
+        provisional = Provisional(ahead, problems, Progress(*progress))
     snapshot = snapshot._replace(
         updates=check_integer("A counter", saved["updates"], 0),
         now=check_integer("A counter", saved["now"], 0),
@@ -136,7 +145,7 @@ def with_progress(snapshot: Snapshot, saved: Saved, ahead: Leaves) -> Snapshot:
         room=snapshot.room if saved["room"] is None else saved["room"],
         recent=PackedBatch(*map(bytes.fromhex, saved["recent"])).each(),
     )
-    return snapshot.with_problems(problems_in(saved["found"]))
+    return snapshot.with_problems([problem_in(saved, *pair) for pair in saved["problems"]])
 
 
 def _batch_out(batch: Batch) -> list[object]:

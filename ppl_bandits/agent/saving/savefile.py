@@ -8,7 +8,7 @@ import numpy as np
 
 from ppl_bandits.agent.saving import archive, saved_keys, saved_records, saved_snapshot
 from ppl_bandits.agent.saving.archive import FilePath, Saved
-from ppl_bandits.agent.saving.migrations import migrated
+from ppl_bandits.agent.saving.format_1 import from_format_1
 from ppl_bandits.agent.saving.saved_problems import doubts_in, doubts_out
 from ppl_bandits.agent.state.clock import Clock
 from ppl_bandits.agent.state.compiled.form import Leaves
@@ -40,7 +40,7 @@ def content_of(experiment: Experiment, doubts: Doubts) -> Saved:
     return {
         "settings": dict(zip(saved_keys.SETTINGS, settings, strict=True)),
         "counters": dict(zip(saved_keys.COUNTERS, counted, strict=True)),
-        "doubts": doubts_out(doubts),
+        **doubts_out(doubts),
         **saved_snapshot.setup_out(snapshot.setup),
         "totals": saved_snapshot.totals_out(snapshot.totals),
         "progress": saved_snapshot.progress_out(snapshot),
@@ -63,7 +63,8 @@ def read(path: FilePath) -> Saved:
     """Return a file's content, in the current format."""
     saved = archive.read(path)
     with _as_damage(path, ValueError):
-        return migrated(saved)
+        # Format 3 only adds keys to format 2, and their readers do without them.
+        return from_format_1(saved) if saved["version"] < 2 else saved
 
 
 def with_saved_prior(policy: Policy, saved: Saved, path: object) -> Policy:
@@ -94,7 +95,7 @@ def restored(
         decisions, on_time, late, amended = (check_integer("A counter", x, 0) for x in counts)
         snapshot = Snapshot.first(saved_snapshot.setup_in(saved, policy), settings.seed)
         contents = saved_records.contents_in(saved)
-        doubts = doubts_in(saved["doubts"])
+        doubts = doubts_in(saved)
     with _as_damage(path):
         ahead: Leaves = ()
         if saved["policy"] is not None:

@@ -1,9 +1,6 @@
 """Cuts a snapshot into named parts, so that processes exchange only those that have changed.
 
 A state is cut into pages. So a history, which grows at its end, is not sent again with each row.
-
-Workers that know only format 2 may share a database of this schema, as during an upgrade. So a part
-holds that format's keys too, and one that such a worker has written is migrated as it is read.
 """
 
 import itertools
@@ -11,7 +8,7 @@ import math
 
 import numpy as np
 
-from ppl_bandits.agent.saving import archive, migrations, saved_snapshot
+from ppl_bandits.agent.saving import archive, saved_snapshot
 from ppl_bandits.agent.state.compiled.form import Leaves
 from ppl_bandits.agent.state.settings import Settings
 from ppl_bandits.agent.state.snapshot import Snapshot
@@ -29,7 +26,7 @@ _PAGE = 2**14
 def cut(snapshot: Snapshot, known: Known) -> Parts:
     """Return the parts of a snapshot."""
     old, parts = known or (None, {})
-    progress = saved_snapshot.progress_out(snapshot) | migrations.progress_in_format_2(snapshot)
+    progress = saved_snapshot.progress_out(snapshot)
     new = {"progress": archive.dumps(progress), "switches": b"%d" % snapshot.setup.switches}
     if old and old.setup is snapshot.setup:
         new["setup"] = parts["setup"]
@@ -38,8 +35,7 @@ def cut(snapshot: Snapshot, known: Known) -> Parts:
     if old and old.totals is snapshot.totals:
         new["totals"] = parts["totals"]
     else:
-        totals = saved_snapshot.totals_out(snapshot.totals)
-        new["totals"] = archive.dumps(totals | migrations.totals_in_format_2(snapshot.totals))
+        new["totals"] = archive.dumps(saved_snapshot.totals_out(snapshot.totals))
     if (program := snapshot.program) is None:
         return new
     new |= _descriptions(snapshot)
@@ -92,10 +88,10 @@ def joined(parts: Parts, policy: Policy, settings: Settings, known: Known) -> Sn
         setup = setup._replace(switches=int(parts["switches"]))
     snapshot = Snapshot.first(setup, settings.seed)
     program = old.program if old and "policy" in same else None
-    progress = migrations.migrated_progress(archive.loads(parts["progress"]))
+    progress = archive.loads(parts["progress"])
     ahead: Leaves = ()
     if "policy" in parts:
-        state, provisional = _states(parts, bool(progress["ahead"]))
+        state, provisional = _states(parts, bool(progress["provisional"]))
         own = _descriptions(old) if old and program else {}
         if all(own.get(name) == parts[name] for name in ("summaries", "arrays")):
             snapshot = snapshot._replace(program=program, leaves=placed(list(state.values())))
@@ -108,6 +104,5 @@ def joined(parts: Parts, policy: Policy, settings: Settings, known: Known) -> Sn
     if old and "totals" in same and old.program is snapshot.program:
         totals = old.totals
     else:
-        saved = migrations.migrated_totals(archive.loads(parts["totals"]))
-        totals = saved_snapshot.totals_in(saved, snapshot, settings)
+        totals = saved_snapshot.totals_in(archive.loads(parts["totals"]), snapshot, settings)
     return saved_snapshot.with_progress(snapshot._replace(totals=totals), progress, ahead)
