@@ -70,11 +70,6 @@ ADVICE = {
 """For each diagnosis, what the rewards do and the remedy."""
 
 
-def is_discrete(form: SiteInfo) -> bool:
-    """Tell whether a site's rewards are whole numbers."""
-    return form.support.startswith(("0 or 1", "a whole number"))
-
-
 def is_rounding(finding: Finding, form: SiteInfo) -> bool:
     """Tell whether a finding is of the few zeros that rounding a continuous reward gives."""
     excess = (finding.sums[OBSERVED] - finding.sums[PREDICTED]) / finding.sums[COUNT]
@@ -85,7 +80,7 @@ def _has_extremes(found: dict[str, Finding], form: SiteInfo) -> bool:
     """Tell whether more rewards lie far out than would under a scale that suits the middle ones."""
     if "outliers" in found and found["outliers"].z > 2:
         return True
-    if is_discrete(form) or "tails" not in found:
+    if form.discrete or "tails" not in found:
         return False
     count = found["spread"].sums[COUNT]
     middle, outside = (found[check].sums[OBSERVED] / count for check in ("tails", "spread"))
@@ -104,7 +99,7 @@ def diagnoses(found: dict[str, Finding], failed: set[str], form: SiteInfo) -> di
     if high("zeros"):
         causes["zeros"] = found["zeros"]
     if high("spread"):
-        causes["overdispersed" if is_discrete(form) else "wide"] = found["spread"]
+        causes["overdispersed" if form.discrete else "wide"] = found["spread"]
     elif high("outliers"):
         causes["heavy"] = found["outliers"]
     elif "spread" in failed:  # a scale that is fitted to a few extremes is too wide for the rest
@@ -112,7 +107,7 @@ def diagnoses(found: dict[str, Finding], failed: set[str], form: SiteInfo) -> di
     elif "tails" in failed and not causes:
         causes["heavy" if high("tails") else "light"] = found["tails"]
     causes = dict(sorted(causes.items(), key=lambda cause: -cause[1].z))
-    if "skew" in failed and not (is_discrete(form) and causes):
+    if "skew" in failed and not (form.discrete and causes):
         causes = {"skew": found["skew"]} | causes
     if causes.keys() & {"skew", "zeros"}:
         causes.pop("narrow", None)

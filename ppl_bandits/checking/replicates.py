@@ -9,17 +9,16 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro.distributions as dist
 from jax import Array
 
-from ppl_bandits.checking.families import BY_MOMENTS, from_moments
 from ppl_bandits.checking.forwards import REWARD, ROW, Forwards, Params, forward_graph
 from ppl_bandits.checking.seen import Seen, joined
+from ppl_bandits.families.samplers import from_moments
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.modeling.read import as_read
 from ppl_bandits.modeling.reading import sites
-from ppl_bandits.modeling.reading.integration import PER_ROW
 from ppl_bandits.modeling.reading.signature import Message
+from ppl_bandits.modeling.reading.sites import Altered
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.rounds import Rows
@@ -64,18 +63,16 @@ class Replicator(Forwards):
         simple = [
             name
             for name in model.observed
-            if model.forms[name].family in BY_MOMENTS and model.forms[name].altered != PER_ROW
+            if model.forms[name].facts.totals and model.forms[name].altered != Altered.PER_ROW
         ]
 
         def draw(
             latents: Latents, params: Params, row: Rows, reward: Columns, key: Key
         ) -> dict[str, _Site]:
-            def supply(site: Message) -> Array | None:
-                value = latents.get(site["name"], site["value"])
-                return None if value is None else sites.typed(site, value)
-
             key_own, *keys = random.split(key, 1 + len(model.observed))
-            records = caller(row, reward, supply, key_own, params)
+            records = caller(
+                row, reward, functools.partial(sites.supplied, latents), key_own, params
+            )
             pairs = zip(model.observed, keys, strict=True)
             return {name: _site(records[name], key, name in simple) for name, key in pairs}
 
@@ -107,8 +104,10 @@ class Replicator(Forwards):
         for name, site in take(joined(parts), slice(count)).items():
             drawn = site.drawn
             if site.moments is not None:
-                family = self.model.forms[name].family
-                drawn = from_moments(family, site.moments * seen.trials[:, None], POOL - 1, rng)
+                totals = self.model.forms[name].facts.totals
+                assert totals is not None
+                moments = site.moments * seen.trials[:, None]
+                drawn = from_moments(totals.sampler, moments, POOL - 1, rng)
             values = np.column_stack([site.value, drawn])
             shown = np.flatnonzero(site.active & ~np.isnan(values).any(1))
             found[name] = Pool(shown, values[shown].clip(-1e100, 1e100))
@@ -145,15 +144,15 @@ def _reasons(model: Model, graph: Graph) -> dict[str, str]:
     found = {}
     for name, site in traced.items():
         form = model.forms[name]
-        if form.family is dist.Unit:
+        if form.is_factor:
             found[name] = "a factor has no distribution to draw from"
-        elif "Censored" in form.family.__name__:
+        elif "Censored" in form.family.__name__:  # by name, to cover a user's own classes
             found[name] = "its rewards are censored"
         elif site.drawn is None and site.moments is None:
             found[name] = f"{form.written} cannot be drawn from"
         elif read(site.value) & (read((site.drawn, site.moments)) | read(site.active) - plain):
             found[name] = "its distribution or its mask depends on its own reward"
-        elif form.altered == PER_ROW and read((site.active, site.drawn)):
+        elif form.altered == Altered.PER_ROW and read((site.active, site.drawn)):
             found[name] = "it depends both on another reward and on a latent of the row's own"
 
     def observes(name: str) -> set[int]:

@@ -182,7 +182,7 @@ def gross_misfit(monitor: Monitor, model: Model, timed: bool = True) -> list[str
     for site, found, _, failed in _judged(monitor, model):
         form = model.forms[site]
         counted = {check for check in failed if timed or "time" not in check}
-        gross = {check for check in counted if is_gross(found[check], advice.is_discrete(form))}
+        gross = {check for check in counted if is_gross(found[check], form.discrete)}
         for diagnosis in list(advice.diagnoses(found, gross, form))[:1]:
             problems.append(advice.sentence(site, diagnosis))
     return problems

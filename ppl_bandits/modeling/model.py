@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro.distributions as dist
 from jax import Array
 
 from ppl_bandits.modeling.guards.bounds import inside, lookups
@@ -87,7 +86,7 @@ class Model:
         self.reduction: Any = None
         self.caller: Any = None  # the function that this was read from
         self.real = all(self.forms[name].real for name in self.shapes)
-        self.proper = all(form.family is not dist.ImproperUniform for form in self.forms.values())
+        self.proper = not any(form.improper for form in self.forms.values())
 
     def _description(self) -> object:
         """Return all that programs read of the model, by which other processes know them."""
@@ -396,7 +395,7 @@ class Model:
         ones = {
             name: jnp.ones(shape)
             for name, shape in self.shapes.items()
-            if self.forms[name].family in (dist.Gamma, dist.InverseGamma)
+            if self.forms[name].facts.noise_power
         }
         known = [
             (variable, weight)

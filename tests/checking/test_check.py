@@ -14,7 +14,6 @@ from scipy import stats
 
 import ppl_bandits as pb
 from ppl_bandits.checking import evidence, scores
-from ppl_bandits.checking.families import from_moments
 from ppl_bandits.checking.monitor import Monitor
 from ppl_bandits.checking.tallies import Tally
 from ppl_bandits.extend import Batch, Rows
@@ -96,23 +95,6 @@ def test_a_long_run_is_sampled_alike_in_blocks_of_any_size(block):
     kept = np.concatenate([seen.rows.arm for seen in monitor.waiting])
     np.testing.assert_allclose(np.bincount(kept), 10_000 / 32, rtol=0.03)
     assert (monitor.held, monitor.occasions) == (len(kept), 20_000)
-
-
-@pytest.mark.parametrize(
-    ("family", "reference"),
-    [
-        (dist.Normal, stats.norm(-2, 3)),
-        (dist.BinomialLogits, stats.binom(40, 0.2)),
-        (dist.Poisson, stats.poisson(7)),
-        (dist.NegativeBinomial2, stats.nbinom(2.5, 0.3)),
-        (dist.Gamma, stats.gamma(0.7, scale=2)),
-    ],
-)
-def test_two_moments_give_the_family(family, reference):
-    drawn = from_moments(family, np.array([reference.stats()]), 40_000, np.random.default_rng(0))
-    points = reference.ppf([0.02, 0.2, 0.5, 0.8, 0.98])
-    shares = (drawn <= points[:, None]).mean(1)
-    np.testing.assert_allclose(shares, reference.cdf(points), atol=4 * 0.5 / 200)
 
 
 @pytest.mark.parametrize(

@@ -1,38 +1,26 @@
 """Beta, Gamma and Dirichlet posteriors, which only add up counts."""
 
 import functools
-import math
-from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
-import numpyro.distributions as dist
 from jax import Array
 from jax.scipy.special import digamma, polygamma
-from jax.typing import ArrayLike
 
-from ppl_bandits.inference.base import OVERFLOW, Checks, Draws, Inference
+from ppl_bandits.families.priors import CountPrior, ScalarPrior
+from ppl_bandits.families.record import Pair
+from ppl_bandits.families.statistics import exposed
+from ppl_bandits.inference.base import OVERFLOW, Draws, Inference
 from ppl_bandits.inference.nesting import carried
 from ppl_bandits.inference.usage import Plan
 from ppl_bandits.modeling.model import Latents, Model
-from ppl_bandits.modeling.proofs.conjugacy import PAIRS
 from ppl_bandits.modeling.proofs.ownership import owned_by
 from ppl_bandits.modeling.proofs.structure import structure
-from ppl_bandits.modeling.proofs.summaries import exposed
-from ppl_bandits.modeling.reading.program import pack, unpack
-from ppl_bandits.numerics import random
+from ppl_bandits.modeling.reading.program import pack, packed_size, unpack
 from ppl_bandits.numerics.batching import add_at
-from ppl_bandits.numerics.gamma import beta_at, dirichlet_at, gamma_at, log_gamma_at
-from ppl_bandits.numerics.roots import beta_quantile, gamma_quantile
+from ppl_bandits.numerics.gamma import log_gamma_at
 from ppl_bandits.rounds import Batch, Problems, Rows, Score
-from ppl_bandits.tracing.special import log_rising
 from ppl_bandits.types import Key
-
-_ARGUMENTS: dict[type, tuple[str, str]] = {
-    dist.Beta: ("concentration1", "concentration0"),
-    dist.Gamma: ("concentration", "rate"),
-    dist.Dirichlet: ("concentration", "concentration"),  # the second is never read
-}
 
 State = tuple[Array, Array]
 """What the data has added to the two parameters of each element of the packed latents."""
@@ -87,14 +75,14 @@ class ExactCounts(Inference[State]):
     def scorer(self, model: Model, state: State, key: Key, scale: Array | None) -> Score:
         """Draw once, with the parameters divided by `scale**2`."""
         active = structure(model).active
-        family = _only_family(model)
+        prior = _only_prior(model)
         first, second = (x if scale is None else x / scale**2 for x in parameters(model, state))
 
         def score(rows: Rows) -> Array:
-            if family is None or not active.saves_work(len(rows.arm)):
+            if prior is None or not active.saves_work(len(rows.arm)):
                 return model.value(draw(model, (first, second), key), rows)
             index = jax.vmap(active.positions)(rows)
-            touched = _draw_at(family, key, index, first[index], second[index])
+            touched = prior.draw_at(key, index, first[index], second[index])
             return jax.vmap(lambda x, row: model.row_value(active.given(x), row))(touched, rows)
 
         return score
@@ -104,29 +92,30 @@ class ExactCounts(Inference[State]):
         if not model.labels[model.outputs.value].affine:
             return super().mean_value(model, state, rows, key)
         first, second = (unpack(x, model.shapes) for x in parameters(model, state))
-        means = {}
-        for name, a in first.items():
-            family = model.forms[name].family
-            if family is dist.Dirichlet:
-                means[name] = a / a.sum(-1, keepdims=True)
-            else:
-                means[name] = a / (a + second[name] if family is dist.Beta else second[name])
+        means = {n: prior_of(model, n).mean(first[n], second[n]) for n in model.shapes}
         return model.value(means, rows)
 
     def value_quantile(
         self, model: Model, state: State, rows: Rows, level: Array, key: Key
     ) -> Array:
         """Return the posterior quantile of each row's value, exactly where it is a latent."""
-        family = _only_family(model)
-        if family is None or not model.labels[model.outputs.value].copy:
+        prior = _only_prior(model)
+        if prior is None or not model.labels[model.outputs.value].copy:
             return super().value_quantile(model, state, rows, level, key)
         a, b = (model.value(unpack(x, model.shapes), rows) for x in parameters(model, state))
-        return beta_quantile(a, b, level) if family is dist.Beta else gamma_quantile(a, level) / b
+        return prior.quantile(a, b, level)
+
+
+def prior_of(model: Model, latent: str) -> CountPrior:
+    """Return the formulas for a latent that is proved to have such a prior."""
+    prior = model.forms[latent].facts.counts
+    assert prior is not None
+    return prior
 
 
 def no_counts(model: Model) -> State:
     """Return the state of no rows."""
-    size = sum(map(math.prod, model.shapes.values()))
+    size = packed_size(model.shapes)
     return jnp.zeros(size), jnp.zeros(size)
 
 
@@ -135,8 +124,12 @@ def added(model: Model, state: State, batch: Batch, fade: Array | None) -> tuple
     first, second = state if fade is None else (fade * state[0], fade * state[1])
     problems: Problems = {}
     for name in model.observed:
-        index, *amounts = jax.vmap(functools.partial(_counts, model, name))(batch)
-        if _computes_its_counts(model, name):
+        site = model.outputs.sites[name]
+        pair = model.forms[name].facts.counted
+        assert pair is not None
+        index, *amounts = jax.vmap(functools.partial(_counts, model, name, pair))(batch)
+        # No check of the rewards covers a weight or an exposure that the model computes.
+        if site.weight is not None or not model.labels[site.params[pair.argument]].copy:
             usable = (amounts[0] >= 0) & (amounts[1] >= 0) & jnp.isfinite(sum(amounts))
             problems[OVERFLOW] = problems.get(OVERFLOW, False) | ~usable.all()
             amounts = [jnp.where(usable, amount, 0.0) for amount in amounts]
@@ -166,17 +159,8 @@ def log_marginal(model: Model, state: State, others: Latents) -> Array:
     total = jnp.zeros(())
     first, second, hits, rest = (unpack(x, model.shapes) for x in (*_prior(model, others), *state))
     for name, a in first.items():
-        family = model.forms[name].family
         b = second[name]
-        x = hits[name]
-        y = rest[name]
-        if family is dist.Beta:  # in one call, so that it is traced and compiled once
-            terms = log_rising(jnp.stack([a, b, a + b]), jnp.stack([x, y, x + y]))
-            total += (terms[0] + terms[1] - terms[2]).sum()
-        elif family is dist.Gamma:
-            total += (log_rising(a, x) - a * jnp.log1p(y / b) - x * jnp.log(b + y)).sum()
-        else:
-            total += log_rising(a, x).sum() - log_rising(a.sum(-1), x.sum(-1)).sum()
+        total += prior_of(model, name).log_marginal(a, b, hits[name], rest[name])
         total += jnp.where((a > 0) & (b > 0), 0.0, jnp.nan).sum()
     return total
 
@@ -184,7 +168,7 @@ def log_marginal(model: Model, state: State, others: Latents) -> Array:
 def _prior(model: Model, others: Latents) -> State:
     def prior(which: int) -> Array:
         wanted = {
-            name: model.outputs.sites[name].params[_ARGUMENTS[model.forms[name].family][which]]
+            name: model.outputs.sites[name].params[prior_of(model, name).arguments[which]]
             for name in model.shapes
         }
         return pack(model.graph.run(wanted, model.given(others)), model.shapes)
@@ -193,84 +177,53 @@ def _prior(model: Model, others: Latents) -> State:
 
 
 def _unconstrained(model: Model, state: State) -> tuple[Array, ...]:
-    """Write each coordinate as `offset + log Gamma(a) - is_ratio * log Gamma(b)`."""
+    """Return each field of the latents' `LogGammas`, packed."""
     first, second = (unpack(x, model.shapes) for x in parameters(model, state))
-    parts: dict[str, tuple[ArrayLike, ...]] = {}
-    for name, a in first.items():
-        if model.forms[name].family is dist.Dirichlet:  # NumPyro's stick-breaking
-            rest = jnp.cumsum(a[..., :0:-1], -1)[..., ::-1]
-            parts[name] = a[..., :-1], rest, jnp.log(jnp.arange(a.shape[-1] - 1, 0, -1)), 1.0
-        elif model.forms[name].family is dist.Beta:
-            parts[name] = a, second[name], 0.0, 1.0
-        else:
-            parts[name] = a, 1.0, -jnp.log(second[name]), 0.0
+    parts = {n: prior_of(model, n).unconstrained(first[n], second[n]) for n in model.shapes}
     return tuple(pack({n: x[i] for n, x in parts.items()}, model.free_shapes) for i in range(4))
 
 
-def _only_family(model: Model) -> type | None:
-    """Return Beta or Gamma if every latent has that prior."""
-    families = {model.forms[name].family for name in model.shapes}
-    return families.pop() if len(families) == 1 and dist.Dirichlet not in families else None
+def _only_prior(model: Model) -> ScalarPrior | None:
+    """Return the prior of every latent, if they have one and its elements are independent."""
+    prior, *others = {prior_of(model, name) for name in model.shapes}
+    return prior if isinstance(prior, ScalarPrior) and not others else None
 
 
 def _numbered(model: Model) -> Latents:
-    size = sum(map(math.prod, model.shapes.values()))
+    size = packed_size(model.shapes)
     return unpack(jnp.arange(size, dtype=float), model.shapes)
-
-
-def _draw_at(family: type, key: Key, index: Array, a: Array, b: Array) -> Array:
-    key = random.fold_in(key, list(_ARGUMENTS).index(family))
-    if family is dist.Beta:
-        return beta_at(key, index, a, b)
-    return gamma_at(key, index, a) / b if family is dist.Gamma else dirichlet_at(key, index, a)
 
 
 def draw(model: Model, posterior: State, key: Key) -> Latents:
     """Draw every latent, given its `parameters`."""
     first, second = (unpack(x, model.shapes) for x in posterior)
     return {
-        name: _draw_at(model.forms[name].family, key, index.astype(int), first[name], second[name])
+        name: prior_of(model, name).draw_at(key, index.astype(int), first[name], second[name])
         for name, index in _numbered(model).items()
     }
 
 
-def _computes_its_counts(model: Model, name: str) -> bool:
-    """Tell whether a site has a weight or an exposure, which no check of the rewards covers."""
-    site = model.outputs.sites[name]
-    return (
-        site.weight is not None
-        or not model.labels[site.params[PAIRS[model.forms[name].family][0]]].copy
-    )
-
-
-def _counts(model: Model, name: str, row: Batch) -> tuple[Array, Array, Array]:
+def _counts(model: Model, name: str, pair: Pair, row: Batch) -> tuple[Array, Array, Array]:
     """Return the elements that one row observed at a site, and what it adds to each."""
+    assert pair.adds is not None
     site = model.outputs.sites[name]
-    family = model.forms[name].family
-    argument = PAIRS[family][0]
+    argument = pair.argument
     numbered = _numbered(model)
     wanted = site.params, site.value, site.weight
     params, y, weight = model.on_row(wanted, model.given(numbered), *row[:2])
     index = params[argument]
-    exposure = jnp.ones(())
-    if not model.labels[site.params[argument]].copy:  # it is an element times a known number
+    if model.labels[site.params[argument]].copy:
+        first, second = pair.adds(y, params | {argument: jnp.ones(())})
+    else:  # it is an element times a known number
         ones = model.given(jax.tree.map(jnp.ones_like, numbered))
         exposure = model.on_row(site.params[argument], ones, *row[:2])
         index = jnp.rint(jnp.nan_to_num(index / exposure))
+        first, second = pair.adds(y, params | {argument: exposure})
+        first = exposed(first, exposure)  # no event can occur at a rate of 0
     index = index.astype(int)
-    first: ArrayLike = y
-    second: ArrayLike = 1
-    if family is dist.CategoricalProbs:
+    if model.forms[name].facts.categorical:  # the reward says which element it adds to
         y = jnp.broadcast_to(y, index.shape[:-1])
         index = jnp.take_along_axis(index, y[..., None], -1)[..., 0]
-        first = 1
-    elif family is dist.Exponential:
-        first = exposed(jnp.ones(()), exposure)[0]
-        second = y * exposure
-    elif family is dist.Poisson:
-        first, second = exposed(y, exposure)
-    else:
-        second = params.get("total_count", 1) - y
     weight = row.weight * (1.0 if weight is None else weight) * jnp.ones(index.shape)
     first, second = (jnp.where(weight != 0, weight * x, 0.0) for x in (first, second))
     return index, first, second

@@ -15,9 +15,9 @@ from ppl_bandits.modeling.proofs.structure import structure
 class Conjugate(Selector):
     """The exact posterior, at a cost per update that does not grow with history.
 
-    It covers Beta-Bernoulli, Beta-Binomial, Gamma-Poisson, Gamma-Exponential,
-    Dirichlet-Categorical, linear-Gaussian and normal-inverse-gamma models, and any that splits
-    into such parts. It refuses the rest; `explain` gives the reason.
+    It covers Beta, Gamma and Dirichlet priors with their own likelihoods, such as Beta-Bernoulli
+    and Gamma-Poisson, linear-Gaussian and normal-inverse-gamma models, and any that splits into
+    such parts. It refuses the rest; `explain` gives the reason.
 
     Examples
     --------

@@ -7,7 +7,6 @@ from typing import ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro.distributions as dist
 from jax import Array
 
 from ppl_bandits.inference import growth
@@ -252,7 +251,8 @@ class NormalInverseGamma(_Regression):
         shape, rate = noise_posterior(model, state)
         precision = gamma_at(key_noise, jnp.arange(shape.size), shape) / rate
         weights = state.gaussian.draw(key_weights, jax.lax.rsqrt(precision)[:, None])
-        drawn = precision if model.forms[noise].family is dist.Gamma else 1 / precision
+        is_variance = model.forms[noise].facts.noise_power == 0.5
+        drawn = 1 / precision if is_variance else precision
         return unpack(weights, blocks.shapes) | {noise: drawn.reshape(model.shapes[noise])}
 
     def mean_value(self, model: Model, state: State, rows: Rows, key: Key) -> Array:

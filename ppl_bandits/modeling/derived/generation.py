@@ -7,14 +7,13 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro.distributions as dist
 from jax import Array
 
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.modeling.read import as_read, read_model
 from ppl_bandits.modeling.reading.discovery import shaped
 from ppl_bandits.modeling.reading.signature import Caller, Message
-from ppl_bandits.modeling.reading.sites import terms_shape, typed
+from ppl_bandits.modeling.reading.sites import supplied, terms_shape
 from ppl_bandits.numerics import random
 from ppl_bandits.rounds import Batch, LevelCounts, Rows
 from ppl_bandits.tracing.compiling import once
@@ -113,8 +112,7 @@ def _forwards(
             if math.prod(shape := terms_shape(site)) > math.prod(site["fn"].batch_shape):
                 site["fn"] = site["fn"].expand(shape)
             site.update(value=None, is_observed=False)
-        value = given.get(site["name"], site["value"])
-        return None if value is None else typed(site, value)
+        return supplied(given, site)
 
     return caller(row, reward, supply, key, params)
 
@@ -133,7 +131,7 @@ def drawn_rewards(
     A site may read an earlier reward in place of the site that observes it. So each draw replaces
     its part of `stand_in`, and the model runs again with the same key.
     """
-    names = [n for n in model.observed if model.forms[n].family is not dist.Unit]
+    names = [n for n in model.observed if not model.forms[n].is_factor]
     observers = observers_of(model)
     reward = stand_in
     drawn = {}
@@ -160,7 +158,7 @@ def _as_row(value: Array, observed: tuple[int, ...]) -> Array:
 def observers_of(model: Model) -> dict[int, str]:
     """Return, by its variable, the site that observes each array of the reward as it is."""
     found: dict[int, str] = {}
-    for name in (n for n in model.observed if model.forms[n].family is not dist.Unit):
+    for name in (n for n in model.observed if not model.forms[n].is_factor):
         value = model.outputs.sites[name].value
         graph = model.graph
         nodes, used = graph.needed(value)
@@ -209,7 +207,7 @@ def _check_fixed(model: Model, fixed: Mapping[str, Numbers]) -> None:
                 f"truth[{name!r}] must have shape {model.shapes[name]}, but has {np.shape(value)}."
             )
     for name, form in model.forms.items():
-        if name in model.shapes.keys() - fixed.keys() and form.family.__name__ == "ImproperUniform":
+        if name in model.shapes.keys() - fixed.keys() and form.improper:
             raise ValueError(
                 f"The prior of {name!r} is improper and cannot be drawn from. Fix its value."
             )

@@ -18,6 +18,7 @@ from numpyro import handlers
 from numpyro.distributions import constraints, transforms
 from numpyro.primitives import Messenger
 
+from ppl_bandits.families.table import FAMILIES
 from ppl_bandits.inputs.columns import Categories
 from ppl_bandits.modeling.reading import sites
 from ppl_bandits.modeling.reading.signature import ContractError, Message
@@ -25,10 +26,7 @@ from ppl_bandits.rounds import InferenceWarning, Rows
 from ppl_bandits.tracing import pickling
 from ppl_bandits.types import Floats, Integers, ModelFunction, Name
 
-FAMILIES = {
-    kind.__name__: kind
-    for kind in (dist.Beta, dist.Gamma, dist.InverseGamma, dist.Dirichlet, dist.CategoricalProbs)
-}
+_BY_NAME = {family.__name__: family for family in FAMILIES}
 GAUSSIAN = "Gaussian"
 WARPED = "warped Gaussian"
 
@@ -212,7 +210,7 @@ def _is_taken(learnt: LearntSite, site: Message | None) -> bool:
     if site is None or site["type"] != "sample" or site["is_observed"]:
         return False
     form = sites.describe(site)
-    if "arm" in dict(form.plates):
+    if form.arm_axis:
         return False
     _check_shape(learnt.name, tuple(learnt.shape), sites.site_shape(site))
     if form.support != learnt.support:
@@ -229,9 +227,9 @@ def _sample(group: LearntGroup, own: dict[str, Message], values: dict[str, Any])
     known = list[int]()
     offsets = list[Any]()
     for site in group.sites:
-        if site.family in FAMILIES:
+        if site.family in _BY_NAME:
             if _is_taken(site, own.get(site.name)):
-                prior = FAMILIES[site.family](*site.arguments)
+                prior = _BY_NAME[site.family](*site.arguments)
                 values[site.name] = numpyro.sample(
                     site.name, prior.to_event(len(prior.batch_shape))
                 )

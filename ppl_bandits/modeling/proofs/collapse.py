@@ -26,8 +26,7 @@ def readers(model: Model, latents: Collection[str]) -> list[str]:
 
 def counted_sites(model: Model, obstacles: dict[str, Obstacle]) -> list[str]:
     """Return the latents to which rows only add counts, and the sites of those rows."""
-    priors = {prior for _, prior, _ in conjugacy.PAIRS.values()}
-    latents = {n for n in model.shapes if model.forms[n].family in priors and readers(model, [n])}
+    latents = {n for n in model.shapes if model.forms[n].facts.counts and readers(model, [n])}
     while True:
         before = len(latents)
         for latent in sorted(latents):
@@ -38,10 +37,7 @@ def counted_sites(model: Model, obstacles: dict[str, Obstacle]) -> list[str]:
                     conjugacy.prove_pair(model, site)
             except NoProofError as error:
                 latents.remove(latent)
-                if (
-                    error.obstacle.site in model.observed
-                    and model.forms[site].family in conjugacy.PAIRS
-                ):
+                if error.obstacle.site in model.observed and model.forms[site].facts.counted:
                     obstacles[latent] = error.obstacle
         if len(latents) == before:
             return [*latents, *readers(model, latents)]

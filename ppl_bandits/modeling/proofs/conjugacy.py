@@ -4,25 +4,14 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-import numpyro.distributions as dist
 
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.proofs.blocks import Blocks, arm_blocks, single_block
 from ppl_bandits.modeling.proofs.labels import label_graph
 from ppl_bandits.modeling.proofs.taint import keeps_arms_apart
 from ppl_bandits.modeling.reading.program import unpack
+from ppl_bandits.modeling.reading.sites import Altered
 from ppl_bandits.types import Integers
-
-# Likelihood: the argument that must be a latent, that latent's prior, and the pair's name.
-PAIRS: dict[type, tuple[str, type, str]] = {
-    dist.BernoulliProbs: ("probs", dist.Beta, "Beta-Bernoulli"),
-    dist.BinomialProbs: ("probs", dist.Beta, "Beta-Binomial"),
-    dist.Poisson: ("rate", dist.Gamma, "Gamma-Poisson"),
-    dist.Exponential: ("rate", dist.Gamma, "Gamma-Exponential"),
-    dist.CategoricalProbs: ("probs", dist.Dirichlet, "Dirichlet-Categorical"),
-}
-# Prior of a noise latent: the power of it that is a standard deviation.
-NOISE_POWERS: dict[type, float] = {dist.InverseGamma: 0.5, dist.Gamma: -0.5}
 
 
 class Obstacle(NamedTuple):
@@ -74,16 +63,11 @@ def prove_conjugate(model: Model) -> Counts | Regression:
     return _prove_counts(model)
 
 
-def family_name(model: Model, site: str) -> str:
-    """Name a site's distribution as a user wrote it."""
-    return model.forms[site].written
-
-
 def plainly_weighted(model: Model, name: str) -> bool:
     """Tell whether any mask or scale of a site is only a weight, which no latent reaches."""
     form = model.forms[name]
     site = model.outputs.sites[name]
-    if site.weight is None or form.altered == "a factor":
+    if site.weight is None or form.altered == Altered.FACTOR:
         return not form.altered
     shapes = model.graph.shapes
     events = len(shapes[site.weight])
@@ -105,7 +89,7 @@ def prove_gaussian(model: Model, sites: list[str]) -> None:
         reason = ""
         spreads = (labels[v].sites for param, v in site.params.items() if param != "loc")
         if site.residual is None or (name in weights and not model.forms[name].real):
-            reason = f"{name!r} needs a Gaussian prior but has {family_name(model, name)}"
+            reason = f"{name!r} needs a Gaussian prior but has {model.forms[name].written}"
         elif not labels[site.residual].affine and (spread := frozenset[str]().union(*spreads)):
             reason = f"the scale of {name!r} depends on the latent {min(spread)!r}"
         elif not labels[site.residual].affine:
@@ -132,34 +116,36 @@ def touched_by_rows(model: Model) -> list[int]:
 
 def prove_pair(model: Model, name: str) -> str:
     """Prove that an observed site only adds counts to the latents it reads; name the pair."""
-    if model.forms[name].family not in PAIRS:
+    pair = model.forms[name].facts.counted
+    if pair is None:
         raise NoProofError(
             f"no conjugate prior is known here for {name!r} ~ "
             + model.forms[name].family.__name__.removesuffix("Probs"),
             name,
         )
-    argument, prior, family = PAIRS[model.forms[name].family]
+    argument = pair.argument
+    prior = pair.prior
     site = model.outputs.sites[name]
     if argument not in site.params:
         raise NoProofError(f"the site {name!r} has {model.forms[name].altered}", name)
     labels = {key: model.labels[v] for key, v in site.params.items()}
     label = labels.pop(argument)
-    exposed = prior is dist.Gamma and label.power == 1 and label.affine
-    if not (label.copy or exposed) or (prior is dist.Dirichlet and not label.whole):
+    if not label.is_conjugate(prior):
         how = f"it passes through {label.cause!r}" if label.cause else "it is not"
-        if prior is dist.Gamma and label.affine:
+        if prior.takes_exposure and label.affine:
             how = "it is not, nor one latent times a known number"
         raise NoProofError(f"the {argument} of {name!r} must be a latent itself, but {how}", name)
     others = [*labels.values(), model.labels[site.value]]
     if any(other.sites for other in others) or not plainly_weighted(model, name):
         raise NoProofError(f"only the {argument} of {name!r} may depend on a latent", name)
     for latent in sorted(label.sites):
-        if model.forms[latent].family is not prior or model.forms[latent].altered:
+        if model.forms[latent].family is not prior.family or model.forms[latent].altered:
             raise NoProofError(
-                f"{latent!r} needs a {prior.__name__} prior but has {family_name(model, latent)}",
+                f"{latent!r} needs a {prior.family.__name__} prior "
+                f"but has {model.forms[latent].written}",
                 latent,
             )
-    return family
+    return pair.name
 
 
 def _prove_counts(model: Model) -> Counts:
@@ -168,26 +154,26 @@ def _prove_counts(model: Model) -> Counts:
         if not fixed_prior(model, name):
             raise NoProofError(f"the prior of {name!r} depends on another latent", name)
     for name in model.shapes:
-        if model.forms[name].family not in (dist.Beta, dist.Gamma, dist.Dirichlet):
+        if model.forms[name].facts.counts is None:
             raise NoProofError(
-                f"{name!r} has a {family_name(model, name)} prior and no reward", name
+                f"{name!r} has a {model.forms[name].written} prior and no reward", name
             )
     return Counts(" and ".join(dict.fromkeys(families)))
 
 
 def _prove_regression(model: Model) -> Regression:
-    noise = next((n for n in model.shapes if model.forms[n].family in NOISE_POWERS), None)
+    noise = next((n for n in model.shapes if model.forms[n].facts.noise_power), None)
     weights = [name for name in model.shapes if name != noise]
     for name in weights:
         if not model.forms[name].real and _sets_a_scale(model, name):
             if model.forms[name].event_dim == 2:
                 raise NoProofError(
                     f"a covariance is learnt through the matrix {name!r} ~ "
-                    f"{family_name(model, name)}, and only a known one is conjugate here",
+                    f"{model.forms[name].written}, and only a known one is conjugate here",
                     name,
                 )
             raise NoProofError(
-                f"the unknown scale {name!r} has a {family_name(model, name)} prior; the only "
+                f"the unknown scale {name!r} has a {model.forms[name].written} prior; the only "
                 "conjugate one is an InverseGamma variance that scales the weights' prior too",
                 name,
             )
@@ -220,18 +206,18 @@ def _prove_noise(model: Model, noise: str, blocks: Blocks) -> None:
         raise NoProofError(f"the prior of {noise!r} depends on another latent", noise)
     # Where each scale reads one element alone, which is proved last, that element is a scalar.
     labels = label_graph(model.graph, model.inputs.latents, scalars={noise})
-    power = NOISE_POWERS[model.forms[noise].family]
+    power = model.forms[noise].facts.noise_power
     scales = {}
     for name in [*blocks.shapes, *model.observed]:
         params = model.outputs.sites[name].params
-        plain = model.forms[name].family in (dist.Normal, dist.LogNormal, dist.MultivariateNormal)
-        if not plain or noise in labels[params["loc"]].sites:
+        scale = model.forms[name].facts.scale
+        if scale is None or noise in labels[params["loc"]].sites:
             raise NoProofError(
                 f"{noise!r} may only set the scale of a Normal, unlike in {name!r}", name
             )
-        scales[name] = params.get("scale", params.get("scale_tril", -1))
+        scales[name] = params[scale]
         if labels[scales[name]].sites != {noise} or labels[scales[name]].power != power:
-            form = f"sqrt({noise})" if power > 0 else f"1 / sqrt({noise})"
+            form = f"sqrt({noise})" if power == 0.5 else f"1 / sqrt({noise})"
             raise NoProofError(f"the scale of {name!r} must be a constant times {form}", name)
     if math.prod(model.shapes[noise]) > 1 and not _one_for_each_arm(model, noise, blocks, scales):
         raise NoProofError(

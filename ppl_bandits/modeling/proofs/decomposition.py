@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-import numpyro.distributions as dist
-
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.proofs import collapse
 from ppl_bandits.modeling.proofs.blocks import Blocks
@@ -12,12 +10,6 @@ from ppl_bandits.modeling.proofs.ownership import own_axes
 from ppl_bandits.modeling.proofs.structure import structure
 from ppl_bandits.modeling.proofs.summaries import Gram, Summary, summarise
 from ppl_bandits.tracing.graph import TRACING
-
-# Priors that are drawn element by element, from the arguments that the graph holds.
-_REDRAWN = (
-    *(dist.Normal, dist.LogNormal, dist.HalfNormal, dist.StudentT, dist.Laplace, dist.Logistic),
-    *(dist.Cauchy, dist.HalfCauchy, dist.Beta, dist.Gamma, dist.InverseGamma, dist.Uniform),
-)
 
 
 class Reduction(NamedTuple):
@@ -103,7 +95,7 @@ def _reduce(model: Model) -> Reduction:
     leaves = [
         name
         for name in sampled.shapes
-        if model.forms[name].family in _REDRAWN
+        if model.forms[name].facts.redrawn
         and not model.forms[name].altered
         and set(collapse.readers(model, [name])) <= set(model.observed)
     ]

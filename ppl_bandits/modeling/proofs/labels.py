@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterable, Mapping
 import numpy as np
 from jax.extend import core
 
+from ppl_bandits.families.priors import CountPrior, ScalarPrior
 from ppl_bandits.tracing.graph import Graph, Node
 
 # Primitives that only rearrange elements, with the inputs that hold those elements.
@@ -51,6 +52,12 @@ class Label:
     """The variable of that affine term, where it is a single number and there is no factor."""
     cause: str = ""
     """The primitive at which it stopped being a copy, or later stopped being affine."""
+
+    def is_conjugate(self, prior: CountPrior) -> bool:
+        """Tell whether a likelihood that takes this as its argument keeps a prior's family."""
+        if not isinstance(prior, ScalarPrior):
+            return self.whole
+        return self.copy or (prior.takes_exposure and self.power == 1 and self.affine)
 
 
 def label_graph(

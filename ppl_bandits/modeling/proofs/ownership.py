@@ -17,7 +17,7 @@ from ppl_bandits.types import Integers
 
 def has_own_latents(model: Model) -> bool:
     """Tell whether any latent is in a plate named "arm", or proved to be one arm's."""
-    plated = any("arm" in dict(model.forms[name].plates) for name in model.shapes)
+    plated = any(model.forms[name].arm_axis for name in model.shapes)
     return plated or structure(model).blocks.count > 1
 
 
@@ -32,7 +32,7 @@ def has_unclaimed_latents(model: Model) -> bool:
         if (
             graph.depends(node.inputs[1:], arm)
             and any(model.num_arms in model.shapes[name] for name in sites)
-            and not any("arm" in dict(model.forms[name].plates) for name in sites)
+            and not any(model.forms[name].arm_axis for name in sites)
         ):
             return True
     return False
@@ -51,7 +51,7 @@ def in_plate_of(model: Model, arms: Array, shapes: dict[str, tuple[int, ...]]) -
     """Do the work of `owned_by`, going by the plate named "arm" alone."""
     parts = {}
     for name, shape in shapes.items():
-        axis = dict(model.forms[name].plates).get("arm")
+        axis = model.forms[name].arm_axis
         if axis is None:
             parts[name] = jnp.array(False)
         else:
@@ -63,7 +63,7 @@ def in_plate_of(model: Model, arms: Array, shapes: dict[str, tuple[int, ...]]) -
 
 def arm_latents(model: Model) -> set[str]:
     """Return the latents that are in the plate "arm", or that rows are proved to read by arm."""
-    plated = {name for name in model.shapes if "arm" in dict(model.forms[name].plates)}
+    plated = {name for name in model.shapes if model.forms[name].arm_axis}
     read = set().union(*map(model.reads, model.observed))
     return plated.union(own_axes(model, sorted(read - plated)))
 
@@ -84,7 +84,7 @@ def own_axes(model: Model, latents: Collection[str]) -> dict[str, int]:
     choices = {}
     for name in latents if count > 1 else ():
         shape = model.shapes[name]
-        plate = dict(model.forms[name].plates).get("arm")
+        plate = model.forms[name].arm_axis
         axes = [a for a in range(len(shape) - model.forms[name].event_dim) if shape[a] == count]
         if axes:
             choices[name] = [plate + len(shape)] if plate and plate + len(shape) in axes else axes

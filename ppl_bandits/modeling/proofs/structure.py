@@ -11,23 +11,6 @@ from ppl_bandits.modeling.proofs.blocks import ActiveLatents, Blocks, arm_blocks
 from ppl_bandits.modeling.proofs.conjugacy import Counts, NoProofError, Obstacle, Regression
 from ppl_bandits.tracing.graph import TRACING
 
-# Likelihoods that are log-concave in an affine term: its argument, and the link to it.
-LOG_CONCAVE: dict[type, tuple[str, str | None]] = {
-    dist.Normal: ("loc", None),
-    dist.LogNormal: ("loc", None),
-    dist.BernoulliLogits: ("logits", None),
-    dist.BinomialLogits: ("logits", None),
-    dist.CategoricalLogits: ("logits", None),
-    dist.MultinomialLogits: ("logits", None),
-    dist.GeometricLogits: ("logits", None),
-    dist.NegativeBinomialLogits: ("logits", None),
-    dist.BernoulliProbs: ("probs", "logistic"),
-    dist.BinomialProbs: ("probs", "logistic"),
-    dist.Poisson: ("rate", "exp"),
-    dist.Exponential: ("rate", "exp"),
-    dist.Gamma: ("rate", "exp"),
-}
-
 
 class Structure(NamedTuple):
     """What a model's graph proves."""
@@ -97,11 +80,11 @@ def _jointly_gaussian(model: Model) -> bool:
 
 def _log_concave(model: Model, name: str) -> tuple[bool, int | None]:
     """Tell whether a site is log-concave in the latents, and through which single number."""
-    form = model.forms[name]
+    concave = model.forms[name].facts.concave
     site = model.outputs.sites[name]
-    if form.family not in LOG_CONCAVE or not conjugacy.plainly_weighted(model, name):
+    if concave is None or not conjugacy.plainly_weighted(model, name):
         return False, None
-    argument, link = LOG_CONCAVE[form.family]
+    argument, link = concave
     others = [site.value, *(v for param, v in site.params.items() if param != argument)]
     label = model.labels[site.params[argument]]
     if any(model.labels[v].sites for v in others) or not (

@@ -7,27 +7,22 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpyro.distributions as dist
 from jax import Array
-from jax.scipy.special import gammaln
 from jax.typing import ArrayLike
-from numpyro.distributions.util import clamp_probs
 
+from ppl_bandits.families.statistics import Statistics
 from ppl_bandits.modeling.model import Latents, Model
-from ppl_bandits.modeling.proofs.conjugacy import NoProofError, family_name, plainly_weighted
+from ppl_bandits.modeling.proofs.conjugacy import NoProofError, plainly_weighted
 from ppl_bandits.modeling.proofs.keys import Keys, find_keys
 from ppl_bandits.modeling.proofs.separation import Separation
 from ppl_bandits.numerics.square_root import compress_by_key
 from ppl_bandits.rounds import Batch
-from ppl_bandits.tracing.special import log_beta
 
 MAX_KEYS = 2**15
 _MAX_FOR_AN_ARM = 512
 """The most keys, unless they are just the arms, or the model has half as many latents."""
 MAX_RANK = 512
 MAX_TABLE = 2**24
-
-Params = dict[str, Array]
 
 
 class Table(NamedTuple):
@@ -36,90 +31,6 @@ class Table(NamedTuple):
     weight: Array
     """The total weight of each element of the site."""
     sums: Array
-
-
-class _Family(NamedTuple):
-    """A log density of the form `sum(statistics(y, known) * natural(learnt))`, plus a constant.
-
-    A `rate` may be the product of a known factor and a learnt one.
-    """
-
-    learnt: tuple[str, ...]
-    statistics: Callable[[Array, Params], Sequence[ArrayLike]]
-    natural: Callable[[Params], Sequence[ArrayLike]]
-
-
-def _log_chances(params: Params) -> list[Array]:
-    if "logits" in params:
-        return [-jax.nn.softplus(-params["logits"]), -jax.nn.softplus(params["logits"])]
-    chance = clamp_probs(params["probs"])
-    return [jnp.log(chance), jnp.log1p(-chance)]
-
-
-def _log_shares(params: Params) -> list[Array]:
-    if "logits" in params:
-        return [jax.nn.log_softmax(params["logits"])]
-    return [jnp.log(clamp_probs(params["probs"]))]
-
-
-def _log_rate(params: Params) -> list[Array]:
-    return [jnp.log(params["rate"].clip(1e-300)), -params["rate"]]
-
-
-def _of_gamma(params: Params) -> list[Array]:
-    shape = params["concentration"]
-    rate = params["rate"]
-    return [shape, -rate, shape * jnp.log(rate) - gammaln(shape)]
-
-
-def _of_beta(params: Params) -> list[Array]:
-    a = params["concentration1"]
-    b = params["concentration0"]
-    return [a, b, -log_beta(a, b)]
-
-
-def exposed(count: Array, exposure: Array) -> tuple[Array, Array]:
-    """Return a Poisson count with its exposure, or NaN for a count that it rules out."""
-    return jnp.where((exposure > 0) | (count == 0), count, jnp.nan), exposure
-
-
-def _hurdle_statistics(y: Array, known: Params) -> list[Array]:
-    log = jnp.log(jnp.where(y > 0, y, 1.0))
-    return [y == 0, y > 0, log, log**2]
-
-
-def _of_hurdle(params: Params) -> list[Array]:
-    closed, passed = _log_chances({"probs": params["gate"]})
-    loc = params["loc"]
-    precision = params["scale"] ** -2
-    base = (jnp.log(precision) - precision * loc**2) / 2
-    return [closed, passed + base, precision * loc, -precision / 2]
-
-
-_CHANCE = ("probs", "logits")
-_TRIALS = _Family(_CHANCE, lambda y, known: [y, known.get("total_count", 1) - y], _log_chances)
-_WAITS = _Family(_CHANCE, lambda y, known: [1, y], _log_chances)
-_CLASSES = _Family(_CHANCE, lambda y, known: [y], _log_shares)
-_FAMILIES: dict[type, _Family] = {
-    **dict.fromkeys((dist.BernoulliProbs, dist.BernoulliLogits), _TRIALS),
-    **dict.fromkeys((dist.BinomialProbs, dist.BinomialLogits), _TRIALS),
-    **dict.fromkeys((dist.GeometricProbs, dist.GeometricLogits), _WAITS),
-    **dict.fromkeys((dist.CategoricalProbs, dist.CategoricalLogits), _CLASSES),
-    **dict.fromkeys((dist.MultinomialProbs, dist.MultinomialLogits), _CLASSES),
-    dist.Poisson: _Family(("rate",), lambda y, known: list(exposed(y, known["rate"])), _log_rate),
-    dist.Exponential: _Family(("rate",), lambda y, known: [1, y * known["rate"]], _log_rate),
-    dist.Gamma: _Family(
-        ("concentration", "rate"),
-        lambda y, known: [jnp.log(y * known["rate"]), y * known["rate"], 1],
-        _of_gamma,
-    ),
-    dist.Beta: _Family(
-        ("concentration1", "concentration0"),
-        lambda y, known: [jnp.log(y), jnp.log1p(-y), 1],
-        _of_beta,
-    ),
-    dist.HurdleLogNormal: _Family(("gate", "loc", "scale"), _hurdle_statistics, _of_hurdle),
-}
 
 
 class Summary(abc.ABC):
@@ -196,9 +107,9 @@ class Summary(abc.ABC):
 class Sums(Summary):
     """The sufficient statistics of an exponential family, summed by key."""
 
-    def __init__(self, model: Model, site: str, keys: Keys) -> None:
+    def __init__(self, model: Model, site: str, keys: Keys, family: Statistics) -> None:
         terms = model.outputs.sites[site]
-        self._family = _FAMILIES[model.forms[site].family]
+        self._family = family
         self._learnt = {n: v for n, v in terms.params.items() if n in self._family.learnt}
         self._known = {n: v for n, v in terms.params.items() if n not in self._learnt}
         varying = keys.varying(model)
@@ -209,9 +120,7 @@ class Sums(Summary):
             elif variable in varying if name in self._learnt else model.labels[variable].sites:
                 raise NoProofError(f"{site!r} has its own {name} in each row", site)
         self._shape_of_param = model.graph.shapes[next(iter(self._learnt.values()))]
-        self._events = (
-            self._shape_of_param[:-1] if self._family is _CLASSES else self._shape_of_param
-        )
+        self._events = self._shape_of_param[:-1] if self._family.by_class else self._shape_of_param
         if len({model.graph.shapes[v] for v in self._learnt.values()}) > 1:
             raise NoProofError(f"the arguments of {site!r} differ in shape", site)
         self._learnt.pop("rate", None)
@@ -229,9 +138,9 @@ class Sums(Summary):
             known["rate"] = _unless_negative(self._rate.of_row(*row[:2])).reshape(
                 self._shape_of_param
             )
-        if self._family is _CLASSES and not self.model.forms[self.site].event_dim:
+        if self._family.by_class and not self.model.forms[self.site].event_dim:
             y = jax.nn.one_hot(y, self._shape_of_param[-1])
-        statistics = self._laid_out(self._family.statistics(y.astype(float), known))
+        statistics = self._laid_out(self._family.of_row(y.astype(float), known))
         return jnp.broadcast_to(weight, self._events).ravel(), statistics
 
     def _summed(
@@ -303,13 +212,13 @@ def _one_product(model: Model, keys: Keys, site: str, param: str) -> Separation:
 def summarise(model: Model, site: str) -> Summary:
     """Return the summary of an observed site, or raise `NoProofError`."""
     terms = model.outputs.sites[site]
-    family = model.forms[site].family
+    facts = model.forms[site].facts
     if (altered := model.forms[site].altered) and terms.weight is None:
         raise NoProofError(f"the site {site!r} has {altered}", site)
-    gaussian = family in (dist.Normal, dist.LogNormal) and terms.residual is not None
-    if not gaussian and family not in _FAMILIES:
+    gaussian = facts.gram and terms.residual is not None
+    if not gaussian and facts.statistics is None:
         raise NoProofError(
-            f"no sums are known that stand for {family_name(model, site)} rows", site
+            f"no sums are known that stand for {model.forms[site].written} rows", site
         )
     if model.labels[terms.value].sites or not plainly_weighted(model, site):
         raise NoProofError(f"a latent decides what {site!r} observes, or how much it weighs", site)
@@ -317,4 +226,6 @@ def summarise(model: Model, site: str) -> Summary:
     arms = keys.sizes[0] if keys.by_arm(model) else 1
     if keys.total > max(min(MAX_KEYS, arms * _MAX_FOR_AN_ARM), arms, 2 * model.dim):
         raise NoProofError(f"the indices of {site!r} have {keys.total:,} combinations", site)
-    return Gram(model, site, keys) if gaussian else Sums(model, site, keys)
+    if facts.statistics is None:
+        return Gram(model, site, keys)
+    return Sums(model, site, keys, facts.statistics)

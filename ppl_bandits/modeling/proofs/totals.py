@@ -13,35 +13,15 @@ import numpyro.distributions as dist
 from jax import Array
 from jax.typing import ArrayLike
 
+from ppl_bandits.families.table import facts_of
 from ppl_bandits.modeling.derived.generation import RESHAPING
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.read import as_read
 from ppl_bandits.modeling.reading.signature import Message
-from ppl_bandits.modeling.reading.sites import placeholder, typed, unwrapped
+from ppl_bandits.modeling.reading.sites import placeholder, supplied, unwrapped
 from ppl_bandits.rounds import Rows
 from ppl_bandits.tracing.graph import Graph, Node
 from ppl_bandits.types import Columns
-
-# Each family whose total is sufficient, with the arguments that must then be known.
-_FAMILIES: dict[type, tuple[str, ...]] = {
-    dist.BernoulliProbs: (),
-    dist.BernoulliLogits: (),
-    dist.BinomialProbs: ("total_count",),
-    dist.BinomialLogits: ("total_count",),
-    dist.MultinomialProbs: ("total_count",),
-    dist.MultinomialLogits: ("total_count",),
-    dist.Poisson: (),
-    dist.GeometricProbs: (),
-    dist.GeometricLogits: (),
-    dist.GammaPoisson: ("concentration",),
-    dist.NegativeBinomial2: ("concentration",),
-    dist.NegativeBinomialProbs: ("total_count",),
-    dist.NegativeBinomialLogits: ("total_count",),
-    dist.Exponential: (),
-    dist.Gamma: ("concentration",),
-    dist.Normal: ("scale",),
-    dist.MultivariateNormal: ("scale_tril",),
-}
 
 
 class _Site(NamedTuple):
@@ -76,7 +56,7 @@ def prove_totals(model: Model) -> tuple[bool, ...]:
         family, whole = bases[name]
         if family is dist.Unit:
             raise insufficient(f"the factor {name!r} reads the reward")
-        if family not in _FAMILIES:
+        if facts_of(family).totals is None:
             raise insufficient(
                 f"the site {name!r} is {family.__name__}, for which it is not. It is for "
                 "Bernoulli, Binomial, Multinomial, Poisson, Geometric and Exponential, for Gamma "
@@ -118,8 +98,8 @@ def _trace(model: Model) -> tuple[Graph, dict[str, tuple[type, bool]]]:
 
         def supply(site: Message) -> Array:
             given[site["name"]] = site["value"]
-            value = latents.get(site["name"], site["value"])
-            return placeholder(site) if value is None else typed(site, value)
+            value = supplied(latents, site)
+            return placeholder(site) if value is None else value
 
         params = model.unknowns.param_trees(latents)
         records = caller(rows, reward, supply, params=params)
@@ -144,9 +124,10 @@ def _site(site: Message, given: ArrayLike) -> _Site:
         masks += [layer._mask] if isinstance(layer, dist.MaskedDistribution) else []
         layer = layer.base_dist
     scale = 1.0 if site["scale"] is None else site["scale"]
-    known = {name: getattr(base, name) for name in _FAMILIES.get(type(base), ())}
+    totals = facts_of(type(base)).totals
+    known = {name: getattr(base, name) for name in totals.known} if totals else {}
     known |= {"mask": masks, "handlers.scale": scale}
-    arguments = jax.tree.leaves(base) if type(base) in _FAMILIES else []
+    arguments = jax.tree.leaves(base) if totals else []
     found = _Site(scale * site["fn"].log_prob(site["value"]), given, arguments, known)
     arrays: _Site = jax.tree.map(jnp.asarray, found)
     return arrays

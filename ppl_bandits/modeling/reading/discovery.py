@@ -1,21 +1,18 @@
 """Finds a model's latents and parameters by tracing it at two numbers of rows."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Any, NamedTuple, SupportsFloat
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
-from numpyro.distributions import constraints
-from numpyro.distributions.constraints import Constraint
 from numpyro.distributions.transforms import biject_to
 
+from ppl_bandits.families import supports
 from ppl_bandits.modeling.reading import sites
 from ppl_bandits.modeling.reading.signature import Caller, ContractError, Message, param_transform
 from ppl_bandits.rounds import Rows
-from ppl_bandits.tracing.arrays import is_traced
 from ppl_bandits.tracing.graph import Graph, assign, trace
 from ppl_bandits.types import Columns, Floats, Numbers
 
@@ -107,19 +104,6 @@ def shaped(tree: object, count: int) -> Any:
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct((count, *x.shape[1:]), x.dtype), tree)
 
 
-def _bounds(support: Constraint[Array]) -> tuple[float, float]:
-    while isinstance(support, constraints.independent):
-        support = support.base_constraint
-    if type(support) is type(constraints.boolean):
-        return 0.0, 1.0
-
-    def bound(name: str, otherwise: float, widest: Callable[[ArrayLike], SupportsFloat]) -> float:
-        given = getattr(support, name, otherwise)
-        return otherwise if is_traced(given) else float(widest(given))
-
-    return bound("lower_bound", -np.inf, np.min), bound("upper_bound", np.inf, np.max)
-
-
 def _stand_in(site: Message) -> Array:
     return sites.as_observed(site) if site["is_observed"] else sites.placeholder(site)
 
@@ -143,7 +127,9 @@ def survey(
             if site["type"] == "sample":
                 shape = sites.site_shape(site)
                 support = site["fn"].support
-                latent = Latent(shape, shape, _bounds(support) if support.is_discrete else None)
+                latent = Latent(
+                    shape, shape, supports.bounds(support) if support.is_discrete else None
+                )
                 if not (site["is_observed"] or support.is_discrete):
                     latent = Latent(shape, tuple(biject_to(support).inverse_shape(shape)))
                 event = tuple(sites.unwrapped(site["fn"]).event_shape)

@@ -8,37 +8,31 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro.distributions as dist
 from jax import Array
 from jax.scipy.special import gammaln, logsumexp
 
-from ppl_bandits.modeling.proofs.conjugacy import PAIRS
+from ppl_bandits.families.priors import CountPrior, ScalarPrior
 from ppl_bandits.modeling.proofs.labels import Label, label_graph
 from ppl_bandits.modeling.reading.program import Program, RowLatent, pack, unpack
 from ppl_bandits.modeling.reading.signature import ContractError
-from ppl_bandits.modeling.reading.sites import SiteArrays
+from ppl_bandits.modeling.reading.sites import Altered, SiteArrays
 from ppl_bandits.numerics import quadrature
 from ppl_bandits.numerics.newton import transform
 from ppl_bandits.numerics.square_root import inverse_root
 from ppl_bandits.tracing.graph import Known, Variables
-from ppl_bandits.tracing.special import log_beta
 
 MAX_TERMS = 4096
 """The most terms in a row's sum: combinations of its discrete latents, times any nodes."""
 MAX_GAUSSIAN = 64
-PER_ROW = "a latent for each row"
 
 _JUMPS = ("gt", "ge", "lt", "le", "sign", "floor", "ceil", "round")
 _ACROSS_A_JUMP = {1: 50, 2: 4}  # by dimension, how many times finer a value's rule then is
 _T = TypeVar("_T")
-_PAIRS = {family: pair[:2] for family, pair in PAIRS.items()} | {
-    dist.MultinomialProbs: ("probs", dist.Dirichlet)
-}
 
 
 def integrated(program: Program) -> tuple[Program, dict[str, str]]:
@@ -64,7 +58,7 @@ def integrated(program: Program) -> tuple[Program, dict[str, str]]:
             if integral.reaches(supported):  # the density is 0 wherever that fails
                 supported = graph.extend(lambda known: jnp.array(True), [])
             sites[name] = SiteArrays(site.value, share, supported, {}, None, (), None)
-            forms[name] = forms[name]._replace(altered=PER_ROW)
+            forms[name] = forms[name]._replace(altered=Altered.PER_ROW)
     value = outputs.value
     unscorable = program.unscorable
     if value is not None and (names := _ancestors(program, outputs.per_row[1], value)):
@@ -290,21 +284,22 @@ class _Integral:
         )
         if gaussian and self._dim <= MAX_GAUSSIAN:
             return self._gaussian
-        prior = self._forms[next(iter(self._shapes))].family
-        if len(own) > 1 or not all(self._adds_counts(*reader, prior) for reader in readers.items()):
+        prior = self._forms[next(iter(self._shapes))].facts.counts
+        if prior is None or len(own) > 1:
             return None
-        return self._dirichlet if prior is dist.Dirichlet else functools.partial(self._pair, prior)
+        if not all(self._adds_counts(name, site, prior) for name, site in readers.items()):
+            return None
+        if isinstance(prior, ScalarPrior):
+            return functools.partial(self._pair, prior)
+        return self._dirichlet
 
-    def _adds_counts(self, name: str, site: SiteArrays, prior: type) -> bool:
-        argument, needed = _PAIRS.get(self._forms[name].family, ("", None))
-        if needed is not prior:
+    def _adds_counts(self, name: str, site: SiteArrays, prior: CountPrior) -> bool:
+        pair = self._forms[name].facts.pair
+        if pair is None or pair.prior is not prior:
             return False
-        label = self._labels[site.params[argument]]
-        others = [self._labels[v].sites for key, v in site.params.items() if key != argument]
-        exposed = prior is dist.Gamma and label.power == 1 and label.affine
-        return not any(others) and (
-            label.whole if prior is dist.Dirichlet else label.copy or exposed
-        )
+        labels = {key: self._labels[v] for key, v in site.params.items()}
+        label = labels.pop(pair.argument)
+        return label.is_conjugate(prior) and not any(other.sites for other in labels.values())
 
     # Each formula reads its posterior's parameters off the derivatives of the joint density.
 
@@ -317,18 +312,13 @@ class _Integral:
         mode = centre + transform(root, transform(root.T, jax.grad(at)(centre)))
         return at(mode) + jnp.sum(jnp.log(jnp.diag(root) * math.sqrt(2 * math.pi)))
 
-    def _pair(self, prior: type, log_joint: Callable[[Known], Array], known: Known) -> Any:
+    def _pair(self, prior: ScalarPrior, log_joint: Callable[[Known], Array], known: Known) -> Array:
         at = jnp.zeros(self._dim)
-        if prior is dist.Gamma:
+        if prior.takes_exposure:
             at = jax.lax.stop_gradient(self._start(known)[0])
         expanded = jax.value_and_grad(lambda free: log_joint(self._at(known, free)))
         (value, slope), (_, bend) = jax.jvp(expanded, (at,), (jnp.ones(self._dim),))
-        if prior is dist.Gamma:
-            shape = slope - bend
-            return value + (gammaln(shape) - shape * jnp.log(-bend) - bend).sum()
-        a = slope - 2 * bend
-        b = -slope - 2 * bend
-        return value + (log_beta(a, b) + (a + b) * math.log(2)).sum()
+        return jnp.asarray(value) + prior.log_integral(slope, bend)
 
     def _dirichlet(self, log_joint: Callable[[Known], Array], known: Known) -> Array:
         ((name, variable),) = self._values.items()

@@ -9,22 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
-from numpyro.distributions.transforms import AffineTransform, ComposeTransform
+from numpyro.distributions.transforms import ComposeTransform
 
+from ppl_bandits.families.table import facts_of
 from ppl_bandits.modeling.reading.signature import ContractError
 from ppl_bandits.modeling.reading.sites import unwrapped
 
-_TRUNCATED = (
-    dist.LeftTruncatedDistribution,
-    dist.RightTruncatedDistribution,
-    dist.TwoSidedTruncatedDistribution,
-)
-_CENSORED = (
-    dist.LeftCensoredDistribution,
-    dist.RightCensoredDistribution,
-    dist.IntervalCensoredDistribution,
-)
-_MIXTURES = (dist.MixtureSameFamily, dist.MixtureGeneral)
 _DRAWS = 512
 # A double exponential rule: the nodes lie exp(sinh(u)) spreads from the centre, 1e-10 to 1e130.
 _GRID = (-3.8, 6.4, 128)
@@ -46,33 +36,23 @@ def expectation(fn: dist.Distribution) -> Mean:
     return Mean(jnp.broadcast_to(value, fn.shape()), drawn)
 
 
-def _from_parts(fn: Any) -> Mean | None:
+def _from_parts(fn: dist.Distribution) -> Mean | None:
     """Return the mean of a distribution that is linear in the means of its parts."""
-    if type(fn) in _CENSORED:  # censoring hides a reward, and does not change it
-        return expectation(fn.base_dist)
-    if type(fn) in (dist.HurdleProbs, dist.HurdleLogits) and not fn.support.is_discrete:
-        value, drawn = expectation(fn.base_dist)
-        return Mean((1 - fn.gate) * value, drawn)
-    if type(fn) in _MIXTURES and not fn.event_dim:
-        if type(fn) is dist.MixtureSameFamily:
-            value, drawn = expectation(fn.component_distribution)
-        else:
-            values, draws = zip(*map(expectation, fn.component_distributions), strict=True)
-            value = jnp.stack(jnp.broadcast_arrays(*values), -1)
-            drawn = any(draws)
-        return Mean((fn.mixing_distribution.probs * value).sum(-1), drawn)
-    if type(fn) is dist.TransformedDistribution and all(
-        AffineTransform in (type(step), type(step.inv)) for step in fn.transforms
-    ):
-        value, drawn = expectation(fn.base_dist)
-        return Mean(jnp.asarray(ComposeTransform(fn.transforms)(value)), drawn)
-    return None
+    rule = facts_of(type(fn)).mean
+    parts: list[Mean] = []
+
+    def mean_of(part: dist.Distribution) -> Array:
+        parts.append(expectation(part))
+        return parts[-1].value
+
+    value = rule(fn, mean_of) if rule else None
+    return None if value is None else Mean(value, any(part.drawn for part in parts))
 
 
 def _by_formula(fn: Any) -> Mean | None:
     # These formulas give NaN, though a category is a number here and a truncation has ends.
-    categorical = isinstance(fn, dist.CategoricalProbs | dist.CategoricalLogits)
-    if not (categorical or (type(fn) in _TRUNCATED and type(fn.base_dist) is dist.Cauchy)):
+    facts = facts_of(type(fn))
+    if not (facts.categorical or (facts.truncated and type(fn.base_dist) is dist.Cauchy)):
         with contextlib.suppress(NotImplementedError):
             return Mean(fn.mean)
     return None
@@ -96,11 +76,15 @@ def _has_plain_density(fn: dist.Distribution) -> bool:
     return type(fn).__module__ in modules and not fn.event_dim
 
 
+def _untruncated(fn: Any) -> Any:
+    return fn.base_dist if facts_of(type(fn)).truncated else fn
+
+
 def _extent(fn: Any) -> tuple[Array, Array, Array, Array]:
     """Return the ends of the support, a point in the bulk of the density, and its width."""
     low = getattr(fn.support, "lower_bound", -jnp.inf)
     high = getattr(fn.support, "upper_bound", jnp.inf)
-    whole = fn.base_dist if type(fn) in _TRUNCATED else fn
+    whole = _untruncated(fn)
     centre = getattr(whole, "loc", 0.0)
     spread = getattr(whole, "scale", 1.0)
     if whole.support is not dist.constraints.real:
@@ -135,7 +119,7 @@ def _by_quadrature(fn: Any, transform: Callable[[Array], Array], ndim: int) -> A
     x = jnp.concatenate(parts[::2])
     log_width = jnp.concatenate(parts[1::2])
     # A truncation's own normaliser underflows in a far tail, and the weights need none.
-    log_density = (fn.base_dist if type(fn) in _TRUNCATED else fn).log_prob
+    log_density = _untruncated(fn).log_prob
     log_weight = jax.lax.stop_gradient(log_density(x) + log_width)
     log_weight = jnp.where(jnp.isfinite(log_weight), log_weight, -jnp.inf)
     log_weight -= log_weight.max(0)

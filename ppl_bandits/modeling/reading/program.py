@@ -10,11 +10,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from ppl_bandits.families.table import facts_of
 from ppl_bandits.modeling.reading import sites
 from ppl_bandits.modeling.reading.discovery import Latent, Unknowns, joint_over_rows, shaped
 from ppl_bandits.modeling.reading.means import Mean, expectation
 from ppl_bandits.modeling.reading.signature import Caller, ContractError, Message
-from ppl_bandits.modeling.reading.sites import Plates, SiteArrays, SiteInfo, Slot
+from ppl_bandits.modeling.reading.sites import Altered, Plates, SiteArrays, SiteInfo, Slot
 from ppl_bandits.rounds import Rows
 from ppl_bandits.tracing.graph import Graph
 from ppl_bandits.types import AnyArray, Columns
@@ -238,9 +239,8 @@ class _Passes:
     @staticmethod
     def check_shape(name: str, one: Message, many: Message, count: int) -> None:
         events = [sites.unwrapped(site["fn"]).event_shape for site in (one, many)]
-        if math.prod(events[0]) != math.prod(events[1]) and isinstance(
-            sites.unwrapped(one["fn"]), sites.CORRELATED
-        ):
+        correlated = facts_of(type(sites.unwrapped(one["fn"]))).correlated
+        if correlated and math.prod(events[0]) != math.prod(events[1]):
             raise joint_over_rows(name)
         few, more = (sites.terms_shape(site) for site in (one, many))
         if math.prod(more) not in (math.prod(few), count * math.prod(few)):
@@ -259,7 +259,7 @@ class _Passes:
         if records.get("value", {}).get("type") == "deterministic":
             value = records["value"]["value"]
             drawn = False
-        elif reward.get("type") == "sample" and sites.describe(reward).altered != "a factor":
+        elif reward.get("type") == "sample" and sites.describe(reward).altered != Altered.FACTOR:
             value, drawn = expectation(reward["fn"])
         else:
             raise ContractError(
@@ -329,6 +329,11 @@ def _side_by_side(free: Array, latent: Latent) -> Array:
     if free.shape == latent.free_shape:
         return free
     return jnp.moveaxis(free.squeeze(latent.row_axis + 1), 0, latent.row_axis)
+
+
+def packed_size(shapes: Mapping[_Label, tuple[int, ...]]) -> int:
+    """Return the length of the vector that holds arrays of these shapes."""
+    return sum(map(math.prod, shapes.values()))
 
 
 def pack(arrays: Mapping[_Label, ArrayLike], shapes: Mapping[_Label, tuple[int, ...]]) -> Array:

@@ -2,37 +2,39 @@
 
 import contextlib
 import copy
+import enum
 import math
+from collections.abc import Mapping
 from typing import Any, Generic, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
-from jax.scipy.linalg import solve_triangular
 from jax.typing import ArrayLike
 from numpyro.distributions import constraints
-from numpyro.distributions.constraints import Constraint
 from numpyro.distributions.transforms import IdentityTransform, biject_to
 from typing_extensions import TypeVar
 
+from ppl_bandits.families import supports
+from ppl_bandits.families.record import Family
+from ppl_bandits.families.table import facts_of
 from ppl_bandits.modeling.reading.signature import Message
 
-_WRAPPERS = (dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution)
-_AROUND_A_GAUSSIAN = (
-    dist.ExpandedDistribution,
-    dist.Independent,
-    dist.LogNormal,
-    dist.TransformedDistribution,
-)
 NUMERIC = (Array, np.ndarray, np.generic, int, float)
-CORRELATED = (
-    *(dist.MultivariateNormal, dist.LowRankMultivariateNormal, dist.MultivariateStudentT),
-    *(dist.MatrixNormal, dist.GaussianRandomWalk),
-)
 
 Plates = tuple[tuple[str, int], ...]
 """The name of each plate around a site, with its axis counted from the end."""
+
+
+class Altered(enum.StrEnum):
+    """What makes a site's density differ from its distribution's, in the words of a message."""
+
+    NO = ""
+    MASK = "a mask"
+    SCALE = "a scale"
+    FACTOR = "a factor"
+    PER_ROW = "a latent for each row"
 
 
 class SiteInfo(NamedTuple):
@@ -40,14 +42,34 @@ class SiteInfo(NamedTuple):
 
     family: type
     event_dim: int
-    altered: str
-    """'a mask', 'a scale', 'a factor' or 'a latent for each row', if the site has one."""
+    altered: Altered
     real: bool
     support: str
+    """In the words of a message. A saved learnt prior holds them too."""
     plates: Plates
     written: str
     """The name of the distribution as its author knows it, which `family` may generalise."""
     discrete: bool
+
+    @property
+    def facts(self) -> Family:
+        """What is known of the family."""
+        return facts_of(self.family)
+
+    @property
+    def is_factor(self) -> bool:
+        """Whether the site is a `numpyro.factor`, which has no distribution to draw from."""
+        return self.family is dist.Unit
+
+    @property
+    def improper(self) -> bool:
+        """Whether the site has an improper prior."""
+        return self.family is dist.ImproperUniform
+
+    @property
+    def arm_axis(self) -> int | None:
+        """The axis of the plate named "arm", counted from the end, if the site is in one."""
+        return dict(self.plates).get("arm")
 
 
 Slot = TypeVar("Slot", default=int)
@@ -71,7 +93,7 @@ class SiteArrays(NamedTuple, Generic[Slot]):
 
 
 def _layers(fn: Any) -> list[Any]:
-    return [fn, *_layers(fn.base_dist)] if type(fn) in _WRAPPERS else [fn]
+    return [fn, *_layers(fn.base_dist)] if facts_of(type(fn)).wraps else [fn]
 
 
 def unwrapped(fn: dist.Distribution) -> Any:
@@ -83,7 +105,7 @@ def unmasked(fn: Any) -> Any:
     """Return a distribution without the masks around it."""
     if type(fn) is dist.MaskedDistribution:
         return unmasked(fn.base_dist).expand(fn.batch_shape)
-    if type(fn) in _WRAPPERS:
+    if facts_of(type(fn)).wraps:
         fn = copy.copy(fn)
         fn.base_dist = unmasked(fn.base_dist)
     return fn
@@ -92,11 +114,9 @@ def unmasked(fn: Any) -> Any:
 def _in_common_form(site: Message) -> Any:
     """Return a site's distribution, and write a prior that is a Beta or a Gamma as one."""
     base = unwrapped(site["fn"])
-    if type(base) is dist.BetaProportion:
-        return dist.Beta(base.concentration1, base.concentration0)
-    if type(base) is dist.Exponential and not site["is_observed"]:
-        return dist.Gamma(1.0, base.rate)
-    return base
+    facts = facts_of(type(base))
+    rewrite = facts.as_likelihood if site["is_observed"] else facts.as_prior
+    return rewrite(base) if rewrite else base
 
 
 def site_shape(site: Message) -> tuple[int, ...]:
@@ -120,6 +140,12 @@ def terms_shape(site: Message) -> tuple[int, ...]:
 def typed(site: Message, value: ArrayLike) -> Array:
     """Return a value in the type that the site's distribution works with."""
     return jnp.asarray(value).astype(int if site["fn"].support.is_discrete else float)
+
+
+def supplied(latents: Mapping[str, ArrayLike], site: Message) -> Array | None:
+    """Return a site's value among `latents`, or else what it observes; None if it has neither."""
+    value = latents.get(site["name"], site["value"])
+    return None if value is None else typed(site, value)
 
 
 def as_observed(site: Message) -> Array:
@@ -149,41 +175,24 @@ def describe(site: Message) -> SiteInfo:
     """Return the static facts about a sample site."""
     layers = _layers(site["fn"])
     base = layers[-1]
-    altered = ""
+    altered = Altered.NO
     if isinstance(base, dist.Unit):
-        altered = "a factor"
+        altered = Altered.FACTOR
     elif any(isinstance(layer, dist.MaskedDistribution) for layer in layers):
-        altered = "a mask"
+        altered = Altered.MASK
     elif site["scale"] is not None:
-        altered = "a scale"
-    support = base.support
-    while isinstance(support, constraints.independent):
-        support = support.base_constraint
-    real = type(support) is type(constraints.real)
-    plates = plates_of(site)
-    family = type(_in_common_form(site))
-    written = type(base).__name__
-    written = written.removesuffix("Probs").removesuffix("Logits")
-    discrete = bool(base.support.is_discrete)
+        altered = Altered.SCALE
+    support = supports.of_element(base.support)
     return SiteInfo(
-        family, base.event_dim, altered, real, _support_text(support), plates, written, discrete
+        family=type(_in_common_form(site)),
+        event_dim=base.event_dim,
+        altered=altered,
+        real=type(support) is type(constraints.real),
+        support=supports.in_words(support),
+        plates=plates_of(site),
+        written=type(base).__name__.removesuffix("Probs").removesuffix("Logits"),
+        discrete=bool(support.is_discrete),
     )
-
-
-def _support_text(support: Constraint[Array]) -> str:
-    if type(support) is type(constraints.boolean):
-        return "0 or 1"
-    text = "a whole number" if support.is_discrete else "a finite number"
-    strict = type(support) in (type(constraints.positive), constraints.greater_than)
-    for name, words in (
-        ("lower_bound", "above" if strict else "from"),
-        ("upper_bound", "up to"),
-    ):
-        if isinstance(bound := getattr(support, name, None), int | float):
-            text += f" {words} {bound:g}"
-        elif bound is not None:
-            text += f" {words} the bound that the model sets"
-    return text
 
 
 def terms(site: Message, given: ArrayLike, switched: bool = False) -> SiteArrays[Array]:
@@ -248,39 +257,20 @@ def _off_the_kink(fn: dist.Distribution, switched: bool) -> dist.Distribution:
     return fn
 
 
-def _whiten(lower: Array, x: Array) -> Array:
-    lower = jnp.broadcast_to(jnp.asarray(lower, float), (*x.shape, x.shape[-1]))
-    return solve_triangular(lower, x[..., None], lower=True)[..., 0]
-
-
 def _standardised(fn: Any, value: Array) -> tuple[Array | None, tuple[Array, ...]]:
     """Undo a Gaussian family's transforms; return its residual and their log determinants."""
     shape = value.shape
     log_det = []
-    while type(fn) in _AROUND_A_GAUSSIAN:
+    while facts_of(type(fn)).transforms:
         for transform in reversed(getattr(fn, "transforms", ())):
             value, after = transform.inv(value), value
             log_det.append(jnp.asarray(transform.log_abs_det_jacobian(value, after, None)))
         fn = fn.base_dist
-    residual = _residual(fn, value)
+    standardise = facts_of(type(fn)).residual
+    residual = standardise(fn, value) if standardise else None
     if residual is None or residual.size != math.prod(shape):
         return None, ()
     return residual.reshape(shape), tuple(log_det)
-
-
-def _residual(fn: Any, value: Array) -> Array | None:
-    family = type(fn)
-    result: Array | None = None
-    if family is dist.Normal:
-        result = (value - fn.loc) / fn.scale
-    elif family in (dist.MultivariateNormal, dist.LowRankMultivariateNormal):
-        result = _whiten(copy.copy(fn).scale_tril, value - fn.loc)
-    elif family is dist.GaussianRandomWalk:
-        result = jnp.diff(value, prepend=0.0) / jnp.asarray(fn.scale)[..., None]
-    elif family is dist.MatrixNormal:
-        across = _whiten(fn.scale_tril_column[..., None, :, :], value - fn.loc)
-        result = _whiten(fn.scale_tril_row[..., None, :, :], across.mT).mT
-    return result
 
 
 def _typical_count(site: Message) -> tuple[Array, Array]:
