@@ -11,12 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl_bandits.modeling.guards.bounds import inside, lookups
 from ppl_bandits.modeling.guards.negative_indices import counts_from_end
 from ppl_bandits.modeling.proofs.labels import Label, label_graph
 from ppl_bandits.modeling.reading.program import Inputs, Outputs, Program, pack, unpack
 from ppl_bandits.rounds import Batch, Rows
-from ppl_bandits.tracing.graph import Variables, assign
+from ppl_bandits.tracing.graph import Known, Node, Variables, assign, carry
+from ppl_bandits.tracing.primitives.queries import inside, lookups
+from ppl_bandits.tracing.primitives.rules import (
+    Choice,
+)
+from ppl_bandits.tracing.primitives.table import rule_of
 from ppl_bandits.types import Columns, Numbers
 
 if TYPE_CHECKING:
@@ -24,8 +28,6 @@ if TYPE_CHECKING:
 
 _T = TypeVar("_T")
 Latents = dict[str, Array]
-
-_KEEP_INFINITY = ("add", "sub", "broadcast_in_dim", "reshape", "squeeze", "convert_element_type")
 
 
 class Model:
@@ -167,6 +169,12 @@ class Model:
             "The model has an improper prior, from which no arm can be drawn before data "
             "arrives. Replace ImproperUniform by a wide proper prior."
         )
+
+    @property
+    def has_curvature(self) -> bool:
+        """Whether JAX can take the second derivatives of the density in the latents."""
+        nodes = self.graph.needed([site.log_prob for site in self.outputs.sites.values()])[0]
+        return all(rule_of(n).has_curvature or not self.labels[n.outputs[0]].sites for n in nodes)
 
     def reads(self, site: str) -> frozenset[str]:
         """Return the latents that a site's density or support depends on."""
@@ -345,28 +353,26 @@ class Model:
 
     def _set_infinite(self, row: Rows) -> Array:
         """Tell whether the value is infinite whatever the latents, by a choice or in a sum."""
-        reached = {self.outputs.value}
-        steps = []
-        for node in reversed(self.graph.nodes):
-            name = node.primitive.name
-            result = node.outputs[:1]
-            chosen = name == "select_n" and not self.labels[node.inputs[0]].sites
-            passes = (chosen or name in _KEEP_INFINITY) and result[0] in reached
-            if (
-                passes
-                and self.labels[result[0]].sites
-                and self.graph.shapes[result[0]] in ((), (1,))
-            ):
-                reached.update(node.inputs)
-                steps.append(node)
-        fixed = self.on_row({v: v for v in reached if not self.labels[v].sites}, {}, row)
-        infinite = {v: jnp.isinf(fixed.get(v, 0.0)).any() for v in reached}
-        for node in reversed(steps):
+        labels = self.labels
+
+        def passes(node: Node) -> bool:
+            rule = rule_of(node)
+            result = node.outputs[0]
+            chosen = isinstance(rule, Choice) and not labels[node.inputs[0]].sites
+            single = self.graph.shapes[result] in ((), (1,))
+            return (chosen or rule.keeps_infinity) and single and bool(labels[result].sites)
+
+        steps, reached = self.graph.needed(self.outputs.value, through=passes)
+        fixed = self.on_row({v: v for v in reached if not labels[v].sites}, {}, row)
+
+        def step(node: Node, infinite: Mapping[int, Array]) -> Known:
             parts = jnp.stack([infinite[v] for v in node.inputs])
-            if node.primitive.name == "select_n":
+            if isinstance(rule_of(node), Choice):
                 parts = jax.lax.select_n(fixed[node.inputs[0]].reshape(()), *parts[1:])
-            infinite[node.outputs[0]] = parts.any()
-        return infinite[self.outputs.value]
+            return {node.outputs[0]: parts.any()}
+
+        infinite = {v: jnp.isinf(fixed.get(v, 0.0)).any() for v in reached}
+        return carry(infinite, steps, step)[self.outputs.value]
 
     def row_log_likelihood(self, known: Mapping[int, Numbers], row: Rows, reward: Columns) -> Array:
         """Return one row's log likelihood from any variables that determine it."""

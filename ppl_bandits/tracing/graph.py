@@ -10,9 +10,10 @@ import collections
 import contextlib
 import contextvars
 import itertools
+import math
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
@@ -34,6 +35,7 @@ CONTROL_FLOW = ("scan", "cond")
 TRACING = threading.RLock()
 """Held while user code is traced: NumPyro's handlers share one stack among all threads."""
 _BOUND = contextvars.ContextVar[dict[int, Mapping[int, Numbers]]]("bound")
+_Fact = TypeVar("_Fact")
 
 Variables = int | Iterable[object] | None
 """A variable of a graph, or any pytree of them."""
@@ -49,6 +51,17 @@ class Node(NamedTuple):
     params: dict[str, Any]
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
+
+    @property
+    def name(self) -> str:
+        """The primitive's name, for a message. `rule_of` tells what it does."""
+        return str(self.primitive.name)
+
+    def results(self, *values: Numbers) -> Known:
+        """Run the primitive, and return the value of each output."""
+        result = self.apply(*values)
+        results = result if self.primitive.multiple_results else [result]
+        return dict(zip(self.outputs, results, strict=True))
 
     def apply(self, *values: Numbers) -> Any:
         """Run the primitive."""
@@ -66,6 +79,7 @@ class Graph:
         self, function: Callable[..., object], *args: object, open_ended: bool = False
     ) -> None:
         self.nodes: list[Node] = []
+        self.made_by: dict[int, Node] = {}
         self.shapes: list[tuple[int, ...]] = []
         self.dtypes: list[Any] = []
         self.constants: dict[int, Numbers] = {}
@@ -211,6 +225,7 @@ class Graph:
         if key not in self._known:
             self._known[key] = tuple(self._variable(var) for var in eqn.outvars)
             self.nodes.append(Node(eqn.primitive, eqn.params, inputs, self._known[key]))
+            self.made_by |= dict.fromkeys(self._known[key], self.nodes[-1])
         return self._known[key]
 
     def literal(self, variable: int) -> float | None:
@@ -219,13 +234,27 @@ class Graph:
         known = value is not None and not isinstance(value, jax.Array) and not np.ndim(value)
         return float(np.asarray(value)) if known else None
 
-    def needed(self, wanted: Variables, known: Iterable[int] = ()) -> tuple[list[Node], set[int]]:
-        """Return the nodes and the variables that lead from `known` to the pytree `wanted`."""
+    def size(self, variable: int) -> int:
+        """Return the number of elements in a variable."""
+        return math.prod(self.shapes[variable])
+
+    def needed(
+        self,
+        wanted: Variables,
+        known: Iterable[int] = (),
+        *,
+        through: Callable[[Node], object] | None = None,
+    ) -> tuple[list[Node], set[int]]:
+        """Return the nodes and the variables that lead from `known` to the pytree `wanted`.
+
+        This is the walk backwards. It stops at any node that `through` rejects.
+        """
         known = set(known)
         variables = set(jax.tree.leaves(wanted))
         nodes = []
         for node in reversed(self.nodes):
-            if any(v in variables and v not in known for v in node.outputs):
+            is_read = any(v in variables and v not in known for v in node.outputs)
+            if is_read and (through is None or through(node)):
                 nodes.append(node)
                 variables.update(node.inputs)
         return nodes[::-1], variables
@@ -251,11 +280,26 @@ class Graph:
             operands = [values[v] for v in node.inputs]
             if node.primitive.name.startswith("custom_"):  # its rule may index them by a tracer
                 operands = [jax.numpy.asarray(x) for x in operands]
-            result = node.apply(*operands)
-            results = result if node.primitive.multiple_results else [result]
-            for variable, value in zip(node.outputs, results, strict=True):
+            for variable, value in node.results(*operands).items():
                 values.setdefault(variable, value)
         return jax.tree.map(lambda variable: jax.numpy.asarray(values[variable]), wanted)
+
+
+def carry(
+    facts: Mapping[int, _Fact],
+    nodes: Iterable[Node],
+    step: Callable[[Node, Mapping[int, _Fact]], Mapping[int, _Fact]],
+) -> dict[int, _Fact]:
+    """Return some facts about variables, with all that follows from them.
+
+    This is the walk forwards. `step` is given each node that reads a variable with a fact, and the
+    facts so far. It returns those about the node's outputs.
+    """
+    found = dict(facts)
+    for node in nodes:
+        if not found.keys().isdisjoint(node.inputs):
+            found |= step(node, found)
+    return found
 
 
 def _body(call: core.JaxprEqn) -> core.ClosedJaxpr:

@@ -19,9 +19,8 @@ from ppl_bandits.rounds import Batch, LevelCounts, Rows
 from ppl_bandits.tracing.compiling import once
 from ppl_bandits.tracing.graph import Traced
 from ppl_bandits.tracing.precision import widened
+from ppl_bandits.tracing.primitives.table import rule_of
 from ppl_bandits.types import Columns, Key, ModelFunction, Numbers
-
-RESHAPING = ("convert_element_type", "reshape", "squeeze", "broadcast_in_dim", "copy")
 
 
 class Generator(eqx.Module):
@@ -162,9 +161,9 @@ def observers_of(model: Model) -> dict[int, str]:
         value = model.outputs.sites[name].value
         graph = model.graph
         nodes, used = graph.needed(value)
-        if all(node.primitive.name in RESHAPING for node in nodes):
+        if all(rule_of(node).reshapes for node in nodes):
             for variable in used.intersection(jax.tree.leaves(model.inputs.reward)):
-                if math.prod(graph.shapes[variable]) == math.prod(graph.shapes[value]):
+                if graph.size(variable) == graph.size(value):
                     found.setdefault(variable, name)
     return found
 

@@ -15,6 +15,7 @@ from ppl_bandits.numerics.batching import take
 from ppl_bandits.rounds import Rows
 from ppl_bandits.tracing.compiling import compiled_quickly
 from ppl_bandits.tracing.graph import assign
+from ppl_bandits.tracing.primitives.table import rule_of
 from ppl_bandits.types import Columns, HostArray, Numbers
 
 
@@ -139,14 +140,14 @@ def _coupling(model: Model, name: str) -> ContractError:
     """Name the likely cause from the operations that span the rows."""
     nodes = model.graph.needed(model.outputs.probe[name][0])[0]
     of_rows = model.graph.reached(model.inputs.probe)
-    used = {node.primitive.name for node in nodes if node.outputs[0] in of_rows}
+    rules = [rule_of(node) for node in nodes if node.outputs[0] in of_rows]
     fix = "replace any statistic over them, such as x.mean(0) or len(x), by a constant"
-    if used & {"scan", "cumsum", "cumprod", "while"}:
+    if any(rule.carries for rule in rules):
         fix = (
             "no state may pass from one to the next. Sample the series as a latent over a fixed "
             "number of days and index it, as in level[context['day']]"
         )
-    elif used & {"cholesky", "lu", "triangular_solve"}:
+    elif any(rule.factorises for rule in rules):
         return joint_over_rows(name)
     else:
         fix += ", and pass anything that a row needs of an earlier one in its context"

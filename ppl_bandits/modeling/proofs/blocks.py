@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl_bandits.modeling.guards.bounds import lookup_nodes
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.reading.program import pack, unpack
 from ppl_bandits.rounds import Rows
 from ppl_bandits.tracing.compiling import once
 from ppl_bandits.tracing.graph import Variables
+from ppl_bandits.tracing.primitives.queries import lookup_nodes
 from ppl_bandits.types import AnyArray, Columns, HostArray, Integers, Numbers
 
 _MAX_REPEATS = 8  # how often a row may read each of its latents; bounds the proof's memory
@@ -38,7 +38,7 @@ class ActiveLatents:
         self.size = sum(map(math.prod, self._parts.values()))
         self.indexed_late = max(
             (
-                math.prod(model.graph.shapes[node.inputs[0]])
+                model.graph.size(node.inputs[0])
                 for node in lookup_nodes(model.graph, wanted)
                 if labels[node.inputs[0]].sites and not labels[node.outputs[0]].copy
             ),

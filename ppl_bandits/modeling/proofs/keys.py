@@ -9,10 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl_bandits.modeling.guards.bounds import lookup_nodes, lookups
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.rounds import Batch
-from ppl_bandits.tracing.graph import Known, Variables
+from ppl_bandits.tracing.graph import Graph, Known, Variables
+from ppl_bandits.tracing.primitives.queries import lookup_nodes, lookups
+from ppl_bandits.tracing.primitives.rules import (
+    Move,
+)
+from ppl_bandits.tracing.primitives.table import rule_of
 from ppl_bandits.types import Numbers
 
 _T = TypeVar("_T")
@@ -74,13 +78,20 @@ def find_keys(model: Model, wanted: Variables) -> Keys:
         if model.labels[node.inputs[0]].sites
         for variable in node.inputs[1:]
     }
-    joined = {n.outputs[0]: n.inputs for n in graph.nodes if n.primitive.name == "concatenate"}
     for index, limit in lookups(graph, wanted):
-        digits = joined.get(index, (index,))
+        digits = _digits(graph, index)
         limits = np.ravel(limit).tolist()
         if index in into_latents and len(digits) == len(limits):
             for digit, largest in zip(digits, limits, strict=True):
-                single = math.prod(graph.shapes[digit]) == 1 and not model.labels[digit].sites
+                single = graph.size(digit) == 1 and not model.labels[digit].sites
                 if single and digit in of_row and digit not in of_arm:
                     found[digit] = min(largest + 1, found.get(digit, largest + 1))
     return Keys(tuple(found), tuple(found.values()))
+
+
+def _digits(graph: Graph, index: int) -> tuple[int, ...]:
+    """Return the parts of an index, which JAX lays end to end where it runs over several axes."""
+    node = graph.made_by.get(index)
+    if node and isinstance(rule := rule_of(node), Move) and rule.joins:
+        return node.inputs
+    return (index,)

@@ -6,30 +6,21 @@ a fact that is stated holds for every input.
 
 import dataclasses
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
-from jax.extend import core
 
 from ppl_bandits.families.priors import CountPrior, ScalarPrior
-from ppl_bandits.tracing.graph import Graph, Node
-
-# Primitives that only rearrange elements, with the inputs that hold those elements.
-MOVES = dict.fromkeys(
-    "reshape squeeze broadcast_in_dim transpose slice rev copy tile split unstack "
-    "concatenate stack pad".split(),
-    slice(None),
-) | {
-    "gather": slice(1),
-    "dynamic_slice": slice(1),
-    "dynamic_update_slice": slice(2),
-    "select_n": slice(1, None),
-}
-_SUMS = dict.fromkeys("add add_any sub neg reduce_sum cumsum".split(), slice(None)) | {
-    "scatter-add": slice(0, 3, 2)
-}
-_EXPONENTS = {"sqrt": 0.5, "rsqrt": -0.5, "square": 2.0}
-_LINKS = ("logistic", "exp")
+from ppl_bandits.tracing.graph import Graph, Node, carry
+from ppl_bandits.tracing.primitives.rules import (
+    Cast,
+    Loop,
+    Move,
+    Power,
+    Product,
+    Sum,
+)
+from ppl_bandits.tracing.primitives.table import rule_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,41 +62,35 @@ def label_graph(
         variable: Label(frozenset({name}), copy=True, whole=True, power=1.0)
         for name, variable in latents.items()
     }
-    single = {*scalars, *(name for name, v in latents.items() if math.prod(graph.shapes[v]) == 1)}
-    return _propagated(graph, seeds, single)
+    single = {name for name, variable in latents.items() if graph.size(variable) == 1}
+    return _propagated(graph, seeds, single.union(scalars))
 
 
 def _propagated(graph: Graph, seeds: Mapping[int, Label], scalars: set[str]) -> list[Label]:
-    labels = [seeds.get(variable, Label()) for variable in range(len(graph.shapes))]
-    for variable, value in graph.constants.items():
-        if isinstance(value, np.ndarray) and not value.ndim and value == 0:
-            labels[variable] = Label(zero=True)
-    for node in graph.nodes:
-        label = _label(graph, node, [labels[v] for v in node.inputs], scalars)
-        for variable in node.outputs:
-            labels[variable] = seeds.get(variable, label)
-    return labels
+    constant = Label()
+
+    def step(node: Node, labels: Mapping[int, Label]) -> dict[int, Label]:
+        label = _label(graph, node, [labels.get(v, constant) for v in node.inputs], scalars)
+        return {variable: seeds.get(variable, label) for variable in node.outputs}
+
+    zeros = {
+        variable: Label(zero=True)
+        for variable, value in graph.constants.items()
+        if isinstance(value, np.ndarray) and not value.ndim and value == 0
+    }
+    found = carry({**seeds, **zeros}, graph.nodes, step)
+    return [found.get(variable, constant) for variable in range(len(graph.shapes))]
 
 
-def _scans_affinely(graph: Graph, node: Node, inputs: list[Label]) -> bool:
+def _loops_affinely(body: Graph, carried: list[int], inputs: list[Label]) -> bool:
     """Tell whether every step of a loop is affine in the latents, as an autoregression's is."""
-    jaxpr = node.params["jaxpr"]
-    body = Graph(core.jaxpr_as_fun(jaxpr), *jaxpr.in_avals, open_ended=True)
-
-    def unstacked(inner: Iterable[int], outer: tuple[int, ...]) -> int:
-        return sum(body.shapes[a] == graph.shapes[b] for a, b in zip(inner, outer, strict=True))
-
-    # The carry comes last of the inputs that have no axis of steps, and first of the results.
-    stop = unstacked(body.inputs, node.inputs)
-    carried = unstacked(body.outputs, node.outputs)
-    carry = body.inputs[stop - carried : stop]
     seeds = {v: Label(x.sites, affine=x.affine) for v, x in zip(body.inputs, inputs, strict=True)}
     while True:
         labels = _propagated(body, seeds, set())
         results = [labels[v] for v in body.outputs]
         grown = {
             v: Label(seeds[v].sites | result.sites)
-            for v, result in zip(carry, results, strict=False)
+            for v, result in zip(carried, results, strict=False)
             if not result.sites <= seeds[v].sites
         }
         if not (affine := all(x.affine for x in (*inputs, *results))) or not grown:
@@ -114,46 +99,37 @@ def _scans_affinely(graph: Graph, node: Node, inputs: list[Label]) -> bool:
 
 
 def _label(graph: Graph, node: Node, inputs: list[Label], scalars: set[str]) -> Label:
-    name = node.primitive.name
+    rule = rule_of(node)
     sites = frozenset[str]().union(*(label.sites for label in inputs))
-    if not sites:
-        kept = name in ("broadcast_in_dim", "convert_element_type") and inputs[0].zero
-        return Label(zero=kept)
-    lost = next((label.cause for label in inputs if not label.affine), name)
-    other = Label(sites, affine=False, cause=lost)
-    scalar = len(sites) == 1 and sites <= scalars
     first = inputs[0]
+    if not sites:
+        return Label(zero=rule.keeps_literal and first.zero)
+    lost = next((label.cause for label in inputs if not label.affine), node.name)
+    other = Label(sites, affine=False, cause=lost)
+    if any(label.sites for label in rule.controls(inputs)):
+        return other  # a latent decides which elements are taken, or their power
+    operands = rule.operands(inputs)
+    scalar = len(sites) == 1 and sites <= scalars
 
-    if name == "convert_element_type":
-        return first if node.params["new_dtype"] == np.float64 else other
-    if name in MOVES or name in _SUMS:
-        data = (MOVES | _SUMS)[name]
-        operands = inputs[data]
-        if sum(bool(x.sites) for x in operands) < sum(bool(x.sites) for x in inputs):
-            return other  # a latent decides which elements are taken
-        if name in MOVES:
-            return _moved(graph, node, operands, other)
-        return _linear(operands, other, _common_power(operands, sites) if scalar else None)
-    if name in ("mul", "div", "dot_general", "triangular_solve"):
-        return _product(name, inputs, other, scalar and not node.params.get("unit_diagonal"))
-    if name == "scan" and _scans_affinely(graph, node, inputs):
-        return Label(sites, cause=name)
-    if name in _LINKS and first.affine:
-        single = math.prod(graph.shapes[node.inputs[0]]) == 1
-        return dataclasses.replace(other, link=name, source=node.inputs[0] if single else None)
-    exponent = 0.5 if name == "cholesky" and scalar else _exponent(graph, node)
-    if exponent is not None and first.power is not None:
-        return dataclasses.replace(other, power=first.power * exponent)
+    match rule:
+        case Cast() if graph.dtypes[node.outputs[0]] == np.float64:
+            return first
+        case Move():
+            return _moved(graph, node, rule, operands, other)
+        case Sum():
+            return _linear(operands, other, _common_power(operands, sites) if scalar else None)
+        case Product():
+            return _product(rule, operands, other, scalar and rule.is_homogeneous(node))
+        case Loop() if _loops_affinely(*rule.body(graph, node), inputs):
+            return Label(sites, cause=node.name)
+        case Power() if rule.exponent and (rule.elementwise or scalar):
+            exponent = rule.exponent(graph, node)
+            if exponent is not None and first.power is not None:
+                return dataclasses.replace(other, power=first.power * exponent)
+    if rule.link and first.affine:
+        source = node.inputs[0] if graph.size(node.inputs[0]) == 1 else None
+        return dataclasses.replace(other, link=rule.link, source=source)
     return other
-
-
-def _exponent(graph: Graph, node: Node) -> float | None:
-    name = node.primitive.name
-    if name == "integer_pow":
-        return float(node.params["y"])
-    if name == "pow" and node.inputs[1] in graph.constants.keys() - graph.arrays.keys():
-        return float(graph.constants[node.inputs[1]])
-    return _EXPONENTS.get(name)
 
 
 def _common_power(operands: list[Label], sites: frozenset[str]) -> float | None:
@@ -168,52 +144,41 @@ def _linear(operands: list[Label], other: Label, power: float | None) -> Label:
     return Label(other.sites, power=power, cause=cause)
 
 
-def _moved(graph: Graph, node: Node, operands: list[Label], other: Label) -> Label:
+def _moved(graph: Graph, node: Node, rule: Move, operands: list[Label], other: Label) -> Label:
     label = _linear(operands, other, _common_power(operands, other.sites))
     first = operands[0]
-    filled = node.params.get("fill_value")
+    filled = rule.fill(node)
     if filled is not None and not math.isnan(filled):  # an index out of range gives a constant
         return dataclasses.replace(label, power=None, cause=other.cause)
     if all(operand.copy for operand in operands):
-        whole = len(operands) == 1 and first.whole and _keeps_last_axis(graph, node)
+        whole = len(operands) == 1 and first.whole and _keeps_last_axis(graph, node, rule)
         return dataclasses.replace(label, copy=True, whole=whole, cause="")
     if len(operands) == 1 and first.link:
         return dataclasses.replace(label, link=first.link, source=first.source)
     return label
 
 
-def _product(name: str, inputs: list[Label], other: Label, scalar: bool) -> Label:
-    left, right = inputs[::-1] if name == "triangular_solve" else inputs
-    sign = -1 if name in ("div", "triangular_solve") else 1
+def _product(rule: Product, inputs: list[Label], other: Label, scalar: bool) -> Label:
+    left, right = inputs[::-1] if rule.divisor == 0 else inputs
+    sign = 1 if rule.divisor is None else -1
     left_power, right_power = (x.power if x.sites else 0.0 for x in (left, right))
     one_sided = not (left.sites and right.sites)
     power = None
     # Elementwise, a constant factor keeps each element tied to one element of the latent.
-    keeps_power = scalar or (one_sided and name in ("mul", "div"))
+    keeps_power = scalar or (one_sided and rule.elementwise)
     if keeps_power and left_power is not None and right_power is not None:
         power = left_power + sign * right_power
     if not one_sided or (right.sites and sign < 0):
         return dataclasses.replace(other, power=power)
     label = _linear([left, right], other, power)
-    if name in ("mul", "div") and "exp" in (left.link, right.link):
+    if rule.elementwise and "exp" in (left.link, right.link):
         return dataclasses.replace(label, link="exp")
     return label
 
 
-def _keeps_last_axis(graph: Graph, node: Node) -> bool:
+def _keeps_last_axis(graph: Graph, node: Node, rule: Move) -> bool:
     before = graph.shapes[node.inputs[0]]
     after = graph.shapes[node.outputs[0]]
-    if not before or before[-1:] != after[-1:]:
+    if not before or before[-1:] != after[-1:] or rule.keeps_last_axis is None:
         return False
-    name = node.primitive.name
-    params = node.params
-    if name == "broadcast_in_dim":
-        return bool(params["broadcast_dimensions"][-1] == len(after) - 1)
-    if name == "gather":
-        offsets = params["dimension_numbers"].offset_dims
-        return bool(params["slice_sizes"][-1] == before[-1] and offsets[-1:] == (len(after) - 1,))
-    if name == "rev":
-        return len(before) - 1 not in params["dimensions"]
-    if name == "reshape":
-        return params["dimensions"] is None
-    return name in ("squeeze", "slice", "dynamic_slice", "copy")
+    return rule.keeps_last_axis(node, before, after)

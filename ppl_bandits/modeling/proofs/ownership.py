@@ -6,12 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl_bandits.modeling.guards.bounds import lookup_nodes
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.proofs.conjugacy import touched_by_rows
 from ppl_bandits.modeling.proofs.structure import structure
 from ppl_bandits.modeling.proofs.taint import keeps_arms_apart
 from ppl_bandits.modeling.reading.program import pack, unpack
+from ppl_bandits.tracing.primitives.queries import lookup_nodes
 from ppl_bandits.types import Integers
 
 

@@ -17,19 +17,20 @@ from ppl_bandits.modeling.proofs.conjugacy import NoProofError
 from ppl_bandits.modeling.proofs.keys import Keys
 from ppl_bandits.rounds import Rows
 from ppl_bandits.tracing.compiling import once
-from ppl_bandits.tracing.graph import Node
+from ppl_bandits.tracing.graph import Known, Node, carry
+from ppl_bandits.tracing.primitives.rules import (
+    Cast,
+    Choice,
+    Contraction,
+    Move,
+    Power,
+    Product,
+    Sum,
+)
+from ppl_bandits.tracing.primitives.table import rule_of
 from ppl_bandits.types import Columns, Integers
 
 _MAX_NUMBERS = 2**20  # in the factors of one variable
-_REARRANGING = "reshape squeeze broadcast_in_dim transpose slice rev copy concatenate stack".split()
-_POWERS = (
-    "sqrt",
-    "rsqrt",
-    "square",
-    "integer_pow",
-    "pow",
-    "abs",
-)  # of one product, factor by factor
 
 
 class Separation:
@@ -46,7 +47,6 @@ class Separation:
         keyed = graph.reached((model.inputs.latents, keys.variables))
         self._varying = varying
         ranks = dict[int, int]()
-        steps = {}
         causes = dict[int, str]()
         for node in graph.needed(variable)[0]:
             result = node.outputs[0]
@@ -55,59 +55,53 @@ class Separation:
             if (
                 result not in varying
                 or result not in keyed
-                or not (latent or self._size(result) > 1)
+                or not (latent or graph.size(result) > 1)
             ):
                 continue
-            rank = self._rank(node, ranks, keyed)
+            rank = self._rank(node, ranks)
             broken = next((causes[v] for v in node.inputs if v in causes), None)
-            if broken is None and rank and rank * self._size(result) <= _MAX_NUMBERS:
+            if broken is None and rank and rank * graph.size(result) <= _MAX_NUMBERS:
                 ranks[result] = rank
-                steps[result] = node
             elif latent:
-                causes |= dict.fromkeys(node.outputs, broken or node.primitive.name)
+                causes |= dict.fromkeys(node.outputs, broken or node.name)
         if variable in causes:
             raise NoProofError(
                 f"inputs and latents pass through {causes[variable]!r} together in {site!r}",
                 site,
             )
-        self._steps: list[Node] = []
-        needed = {variable}
-        for result, node in reversed(steps.items()):
-            if result in needed:
-                self._steps.insert(0, node)
-                needed.update(node.inputs)
-        self._leaves = sorted(needed - steps.keys())
+        self._steps, needed = graph.needed(variable, through=lambda node: node.outputs[0] in ranks)
+        self._leaves = sorted(needed - ranks.keys())
         self._equal = self._equal_products() if self._steps else np.zeros(1, int)
         self.rank = int(self._equal.max()) + 1
 
-    def _size(self, variable: int) -> int:
-        return math.prod(self._model.graph.shapes[variable])
-
-    def _rank(self, node: Node, ranks: dict[int, int], keyed: set[int]) -> int:
+    def _rank(self, node: Node, ranks: dict[int, int]) -> int:
         """Return the number of products in a node's result, or 0 if it is no such sum."""
-        name = node.primitive.name
-        each = [ranks.get(v, 1) for v in node.inputs]
-        rounds = self._model.graph.dtypes[node.outputs[0]] != np.float64
-        if rounds and name in ("div", "convert_element_type"):
+        graph = self._model.graph
+        rule = rule_of(node)
+        if not rule.separable:
             return 0
-        if name in _REARRANGING or name in ("neg", "convert_element_type"):
-            return max(each)
-        if name in ("add", "add_any", "sub"):
-            return sum(each)
-        if name == "select_n":
-            mixed = node.inputs[0] in self._varying and self._model.labels[node.inputs[0]].sites
-            return 0 if mixed else sum(each[1:])
-        if name == "mul" or (name == "div" and each[1] == 1):
-            return math.prod(each)
-        if name in _POWERS:
-            written = name != "pow" or self._model.graph.literal(node.inputs[1]) is not None
-            return int(written and each[0] == 1 and not rounds)
-        if name == "reduce_sum":
-            return each[0] * self._size(node.inputs[0]) // max(self._size(node.outputs[0]), 1)
-        if name == "dot_general":
-            shape = self._model.graph.shapes[node.inputs[0]]
-            summed = node.params["dimension_numbers"][0][0]
-            return math.prod(each) * math.prod(shape[axis] for axis in summed)
+        each = [ranks.get(v, 1) for v in rule.operands(node.inputs)]
+        first = node.inputs[0]
+        rounds = graph.dtypes[node.outputs[0]] != np.float64
+        match rule:
+            case Choice():
+                mixed = first in self._varying and self._model.labels[first].sites
+                return 0 if mixed else sum(each)
+            case Move():
+                return max(each)
+            case Cast() if not rounds:
+                return each[0]
+            case Sum() if rule.reduces:
+                return each[0] * graph.size(first) // max(graph.size(node.outputs[0]), 1)
+            case Sum():
+                return sum(each)
+            case Contraction():
+                (summed, _), _ = rule.paired_axes(node)
+                return math.prod(each) * math.prod(graph.shapes[first][axis] for axis in summed)
+            case Product() if rule.divisor is None or (each[rule.divisor] == 1 and not rounds):
+                return math.prod(each)
+            case Power() if each == [1] and not rounds:
+                return int(all(graph.literal(v) is not None for v in rule.controls(node.inputs)))
         return 0
 
     def _equal_products(self) -> Integers:
@@ -118,7 +112,7 @@ class Separation:
         rng = np.random.default_rng(0)
         graph = self._model.graph
         cases = max(
-            (len(n.inputs) for n in self._steps if n.primitive.name == "select_n"), default=0
+            (len(n.inputs) for n in self._steps if isinstance(rule_of(n), Choice)), default=0
         )
         leaves = {
             v: rng.uniform(1, 2, (cases + 1, *graph.shapes[v]))
@@ -149,22 +143,24 @@ class Separation:
         return jax.ops.segment_sum(factors.T, self._equal, self.rank).T
 
     def _walk(self, of_row: bool, read: Callable[[int, int | None], Array]) -> Array:
-        shapes = self._model.graph.shapes
+        graph = self._model.graph
 
         def leaf(variable: int, case: int | None = None) -> Array:
             own = (variable in self._varying) == of_row
-            return (read(variable, case) if own else jnp.ones(shapes[variable]))[..., None]
+            return (read(variable, case) if own else jnp.ones(graph.shapes[variable]))[..., None]
 
-        found: dict[int, Array] = {}
-        for node in self._steps:
-            operands = [found[v] if v in found else leaf(v) for v in node.inputs]
-            if node.primitive.name == "pow":
-                operands[1] = jnp.array([self._model.graph.literal(node.inputs[1])])
-            if node.primitive.name == "select_n":
-                cases = ((leaf(node.inputs[0], n), x) for n, x in enumerate(operands[1:]))
+        def step(node: Node, found: Mapping[int, Array]) -> Known:
+            rule = rule_of(node)
+            operands = [found[v] for v in rule.operands(node.inputs)]
+            if isinstance(rule, Choice):
+                cases = ((leaf(node.inputs[0], n), x) for n, x in enumerate(operands))
                 operands = [jnp.where(taken != 0, taken * x, 0.0) for taken, x in cases]
-            found[node.outputs[0]] = _combined(node, operands, shapes[node.outputs[0]], of_row)
-        result = found[self._variable] if self._steps else leaf(self._variable)
+            else:  # an exponent, which both sides take
+                operands += [jnp.array([graph.literal(v)]) for v in rule.controls(node.inputs)]
+            result = node.outputs[0]
+            return {result: _combined(node, operands, graph.shapes[result], of_row)}
+
+        result = carry({v: leaf(v) for v in self._leaves}, self._steps, step)[self._variable]
         return result.reshape(-1, result.shape[-1])
 
 
@@ -175,31 +171,31 @@ def _reader(values: dict[int, Array]) -> Callable[[int, int | None], Array]:
 
 def _combined(node: Node, operands: list[Array], shape: tuple[int, ...], of_row: bool) -> Array:
     """Apply a node to one side's factors, which have a last axis of products."""
-    name = node.primitive.name
+    rule = rule_of(node)
     first = operands[0]
     last = operands[-1]
-    if name in _REARRANGING:
+    if isinstance(rule, Move) and not isinstance(rule, Choice):
         rank = max(x.shape[-1] for x in operands)
         padded = (jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, rank - x.shape[-1])]) for x in operands)
         moved: Array = jax.vmap(node.apply, -1, -1)(*padded)
         return moved
-    if name == "reduce_sum":
-        axes = node.params["axes"]
+    if rule.reduces:
+        axes = rule.axes(node)
         return jnp.moveaxis(first, axes, range(-1 - len(axes), -1)).reshape(*shape, -1)
-    if name == "dot_general":
-        (left, right), (left_batch, right_batch) = node.params["dimension_numbers"]
+    if isinstance(rule, Contraction):
+        (left, right), (left_batch, right_batch) = rule.paired_axes(node)
         kept = ((), ()), ((*left_batch, *left), (*right_batch, *right))
         every = jax.lax.dot_general(first, last, kept)
         axes = *range(len(left_batch), len(left_batch) + len(left)), first.ndim - 1
         return jnp.moveaxis(every, axes, range(-1 - len(axes), -1)).reshape(*shape, -1)
-    if name in ("neg", "sub") and not of_row:
-        operands = [*operands[:-1], -last]
+    if isinstance(rule, Sum) and not of_row:  # one side takes the signs
+        operands = [-x if rule.slope(place) < 0 else x for place, x in enumerate(operands)]
     operands = [jnp.broadcast_to(x, (*shape, x.shape[-1])) for x in operands]
-    if name in _POWERS:
+    if isinstance(rule, Power):
         powered: Array = node.apply(*operands)
         return powered
-    if name == "div":
-        return operands[0] / operands[1]
-    if name == "mul":
+    if isinstance(rule, Product) and rule.divisor is not None:
+        return operands[1 - rule.divisor] / operands[rule.divisor]
+    if isinstance(rule, Product):
         return (operands[0][..., None] * operands[1][..., None, :]).reshape(*shape, -1)
     return jnp.concatenate(operands, -1)

@@ -1,6 +1,5 @@
 """Everything that is proved about a model, gathered once."""
 
-import math
 from typing import NamedTuple
 
 import numpyro.distributions as dist
@@ -92,7 +91,7 @@ def _log_concave(model: Model, name: str) -> tuple[bool, int | None]:
     ):
         return False, None
     source = label.source if link else site.params[argument]
-    if source is None or math.prod(model.graph.shapes[source]) != 1:
+    if source is None or model.graph.size(source) != 1:
         return True, None
     reached = model.graph.needed(site.log_prob, [source])[1]
     return True, source if reached.isdisjoint(model.inputs.latents.values()) else None

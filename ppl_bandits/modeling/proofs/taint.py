@@ -5,7 +5,6 @@ NaN and a result is not, no value of theirs can reach it. An operation that coul
 counts as reading all of its operands.
 """
 
-import math
 from collections.abc import Mapping, Sequence
 
 import jax
@@ -15,16 +14,14 @@ from jax import Array
 
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.proofs.keys import find_keys
-from ppl_bandits.modeling.proofs.labels import MOVES
 from ppl_bandits.tracing.compiling import program
 from ppl_bandits.tracing.graph import Known, Node
+from ppl_bandits.tracing.primitives.rules import (
+    Move,
+)
+from ppl_bandits.tracing.primitives.table import rule_of
 from ppl_bandits.types import HostArray, Numbers
 
-_ARITHMETIC = frozenset(
-    "add add_any sub neg mul div dot_general reduce_sum cumsum convert_element_type exp log log1p "
-    "expm1 logistic tanh sqrt rsqrt square integer_pow abs sin cos cholesky "
-    "triangular_solve".split()
-)
 _MAX_NUMBERS = 2**24  # evaluated in one proof
 
 
@@ -50,7 +47,7 @@ def keeps_arms_apart(
     # All that a row sees of the latents passes through the last variables that keep their NaNs.
     crossing = {v for n in graph.needed(of_rows)[0] if n.outputs[0] in beyond for v in n.inputs}
     read = (crossing | set(of_rows)) & tainted - beyond
-    size = keys.total * max(1, sum(math.prod(graph.shapes[v]) for v in read))
+    size = keys.total * max(1, sum(graph.size(v) for v in read))
     if size > _MAX_NUMBERS or beyond & of_priors.keys() or (read and not keys.by_arm(model)):
         return False
     bits = max(count - 1, 1).bit_length()
@@ -79,10 +76,10 @@ def keeps_arms_apart(
 
 
 def _passes_nan(model: Model, node: Node) -> bool:
-    name = node.primitive.name
-    if name == "pow":
-        return bool(model.graph.literal(node.inputs[1]))
-    if name in MOVES:
-        choosing = set(node.inputs) - set(node.inputs[MOVES[name]])
-        return not any(model.labels[v].sites for v in choosing)
-    return name in _ARITHMETIC and model.graph.dtypes[node.outputs[0]] == np.float64
+    rule = rule_of(node)
+    controls = rule.controls(node.inputs)
+    if isinstance(rule, Move):
+        return not any(model.labels[v].sites for v in controls)
+    # An exponent that is not written in the code may be 0, which swallows a NaN.
+    written = all(model.graph.literal(v) for v in controls)
+    return rule.spreads_nan and written and model.graph.dtypes[node.outputs[0]] == np.float64

@@ -14,13 +14,16 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from ppl_bandits.families.table import facts_of
-from ppl_bandits.modeling.derived.generation import RESHAPING
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.read import as_read
 from ppl_bandits.modeling.reading.signature import Message
 from ppl_bandits.modeling.reading.sites import placeholder, supplied, unwrapped
 from ppl_bandits.rounds import Rows
 from ppl_bandits.tracing.graph import Graph, Node
+from ppl_bandits.tracing.primitives.rules import (
+    Cast,
+)
+from ppl_bandits.tracing.primitives.table import rule_of
 from ppl_bandits.types import Columns
 
 
@@ -71,17 +74,18 @@ def prove_totals(model: Model) -> tuple[bool, ...]:
                     f"the {part} of the site {name!r} depends on the latent {reaching[0]!r}"
                 )
         nodes, used = graph.needed(site.value)
-        if not all(_keeps_numbers(node, whole) for node in nodes):
+        if not all(_keeps_numbers(graph, node, whole) for node in nodes):
             raise insufficient(f"the site {name!r} observes something other than the reward itself")
         for variable in used & discrete.keys():
             discrete[variable] |= whole
     return tuple(discrete.values())
 
 
-def _keeps_numbers(node: Node, whole: bool) -> bool:
-    if node.primitive.name != "convert_element_type":
-        return node.primitive.name in RESHAPING
-    kind = np.dtype(node.params["new_dtype"])
+def _keeps_numbers(graph: Graph, node: Node, whole: bool) -> bool:
+    rule = rule_of(node)
+    if not isinstance(rule, Cast):
+        return rule.reshapes
+    kind = np.dtype(graph.dtypes[node.outputs[0]])
     return kind.itemsize >= 4 and (whole or kind.kind == "f")
 
 

@@ -25,12 +25,12 @@ from ppl_bandits.numerics import quadrature
 from ppl_bandits.numerics.newton import transform
 from ppl_bandits.numerics.square_root import inverse_root
 from ppl_bandits.tracing.graph import Known, Variables
+from ppl_bandits.tracing.primitives.table import rule_of
 
 MAX_TERMS = 4096
 """The most terms in a row's sum: combinations of its discrete latents, times any nodes."""
 MAX_GAUSSIAN = 64
 
-_JUMPS = ("gt", "ge", "lt", "le", "sign", "floor", "ceil", "round")
 _ACROSS_A_JUMP = {1: 50, 2: 4}  # by dimension, how many times finer a value's rule then is
 _T = TypeVar("_T")
 
@@ -171,7 +171,7 @@ class _Integral:
         )
 
         nodes = self._graph.needed(value)[0]
-        jumps = any(n.primitive.name in _JUMPS and self._labels[n.outputs[0]].sites for n in nodes)
+        jumps = any(rule_of(n).jumps and self._labels[n.outputs[0]].sites for n in nodes)
         finer = _ACROSS_A_JUMP.get(self._dim, 2) if jumps else 1
 
         def log_prior(known: Known, terms: list[int] = self._priors) -> Array:

@@ -1,0 +1,1 @@
+"""What each of JAX's primitives does, in the terms that proofs use."""
