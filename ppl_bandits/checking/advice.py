@@ -4,7 +4,7 @@ from scipy.special import ndtr, ndtri
 
 from ppl_bandits.checking.evidence import Finding
 from ppl_bandits.checking.replicates import POOL
-from ppl_bandits.checking.scores import COUNT, OBSERVED, OUTER, PREDICTED
+from ppl_bandits.checking.scores import COUNT, LEVEL, OBSERVED, OUTER, PREDICTED, ZEROS
 from ppl_bandits.modeling.reading.sites import SiteInfo
 
 _NOISE = (
@@ -73,7 +73,7 @@ ADVICE = {
 def is_rounding(finding: Finding, form: SiteInfo) -> bool:
     """Tell whether a finding is of the few zeros that rounding a continuous reward gives."""
     excess = (finding.sums[OBSERVED] - finding.sums[PREDICTED]) / finding.sums[COUNT]
-    return finding.check == "zeros" and form.real and excess < 0.1
+    return finding.check.score == ZEROS and form.real and excess < 0.1
 
 
 def _has_extremes(found: dict[str, Finding], form: SiteInfo) -> bool:
@@ -113,8 +113,8 @@ def diagnoses(found: dict[str, Finding], failed: set[str], form: SiteInfo) -> di
         causes.pop("narrow", None)
     if "zeros" in failed and not causes:
         causes["few zeros"] = found["zeros"]
-    groups = {check: found[check] for check in found if check in failed and " " in check}
-    levels = {check: x for check, x in groups.items() if check.startswith("level")}
+    groups = {name: x for name, x in found.items() if name in failed and x.check.by}
+    levels = {name: x for name, x in groups.items() if x.check.score == LEVEL}
     levels = dict(sorted(levels.items(), key=lambda cause: -abs(cause[1].z)))
     shape = max((abs(x.z) for name, x in causes.items() if name in ("skew", "zeros")), default=0)
     if any(abs(x.z) > shape for x in levels.values()):  # a missed mean looks like noise

@@ -7,20 +7,10 @@ import numpy as np
 from scipy.special import log_ndtr, xlog1py
 
 from ppl_bandits.checking import scores
+from ppl_bandits.checking.checks import CHECKS, By, Check
 from ppl_bandits.checking.scores import COUNT, LEVEL, SCORE, SLACK, SPREAD, SQUARE, THIRD, VARIANCE
 from ppl_bandits.checking.tallies import GROUPS, Tally
 from ppl_bandits.types import HostArray
-
-SHAPES = ("level", "spread", "skew", "tails", "outliers", "zeros")
-SHARES = dict(zip(SHAPES, (0.03, 0.06, 0.03, 0.04, 0.03, 0.04), strict=True)) | {
-    "level by arm": 0.1,
-    "spread by arm": 0.03,
-    "level by input": 0.1,
-    "spread by input": 0.02,
-    "level over time": 0.5,
-    "spread over time": 0.02,
-}
-"""Each check's share of the chance of accusing a right model."""
 
 _BETS = np.outer([-1, 1], np.geomspace(0.1, 3.2, 11)).ravel()
 _STAKES = np.tile([1, 1, 2, 4, 6, 6, 3, 2, 1, 1, 1], 2) / 56
@@ -31,7 +21,7 @@ _NEGLIGIBLE = 0.05  # a mean score, over its variance, that no number of rows ma
 class Finding(NamedTuple):
     """The rows in which one check found most."""
 
-    check: str
+    check: Check
     log_p: float
     """Allows for every group that the check tried, and for repeated looks."""
     z: float
@@ -63,29 +53,35 @@ def findings(tally: Tally, looks: float | None) -> dict[str, Finding]:
     `looks` is None for a single look. Otherwise it is the weight of the present set of periods
     among all those that a long run goes through.
     """
-    found = {}
-    for check, sums in zip(SHAPES, tally.whole, strict=True):
-        every = _Tests(sums[None], 0 * sums[None], np.full((1, 4), -1), np.ones(1))
-        found[check] = _strongest(check, [every], looks, 1.0)
+    found: dict[str, Finding] = {}
+    for check in (check for check in CHECKS if check.by is None):
+        sums = tally.whole[check.score][None]
+        every = _Tests(own=sums, rest=0 * sums, where=np.full((1, 4), -1), weight=np.ones(1))
+        if finding := _strongest(check, [every], looks, scatter=1.0):
+            found[check.name] = finding
     # Rewards of the wrong shape bias every level, and scatter the groups by more than they should.
-    misshapen = any(x and x.log_p < np.log(1e-3) for c, x in found.items() if c != "level")
-    for kind in (LEVEL, SPREAD):
-        whole = tally.whole[kind]
-        name = SHAPES[kind]
+    misshapen = any(x.log_p < np.log(1e-3) for x in found.values() if x.check.score != LEVEL)
+    for check in (check for check in CHECKS if check.by):
+        whole = tally.whole[check.score]
         scatter = max(1.0, whole[SQUARE] / (whole[VARIANCE] + 1e-12)) if misshapen else 1.0
-        time = tally.by_time[..., kind, :]
-        by_column = tally.by_column[..., kind, :]
-        over_time = list(_ranges(time, -1, 0.8))
-        if looks is not None and kind == LEVEL and not misshapen:
-            over_time = [t._replace(weight=t.weight / 4) for t in over_time] + list(_latest(time))
-        columns = [(c, cells) for c, cells in enumerate(by_column) if cells.any()]
-        for check, tests in (
-            (f"{name} by arm", [_arms(tally.by_arm[:, kind])]),
-            (f"{name} by input", [t for c, cells in columns for t in _ranges(cells, c, 0.5)]),
-            (f"{name} over time", over_time),
-        ):
-            found[check] = _strongest(check, tests, looks, scatter)
-    return {check: x for check in SHARES if (x := found.get(check))}
+        lags = looks is not None and check.score == LEVEL and not misshapen
+        if finding := _strongest(check, _groups(tally, check, lags), looks, scatter):
+            found[check.name] = finding
+    return found
+
+
+def _groups(tally: Tally, check: Check, lags: bool) -> list[_Tests]:
+    """Return the groups that a check compares. With `lags`, also the rows since each period."""
+    if check.by is By.ARM:
+        return [_arms(tally.by_arm[:, check.score])]
+    if check.by is By.INPUT:
+        columns = enumerate(tally.by_column[..., check.score, :])
+        return [t for c, cells in columns if cells.any() for t in _ranges(cells, c, of_splits=0.5)]
+    cells = tally.by_time[..., check.score, :]
+    ranges = list(_ranges(cells, column=-1, of_splits=0.8))
+    if lags:
+        return [t._replace(weight=t.weight / 4) for t in ranges] + list(_latest(cells))
+    return ranges
 
 
 def may_be_gross(tally: Tally) -> bool:
@@ -102,7 +98,7 @@ def may_be_gross(tally: Tally) -> bool:
         groups += [ends, runs, ends[:, -1:] - runs]
     count, total, variance, slack = np.concatenate([x.reshape(-1, 4) for x in groups]).T
     total = total - total.clip(-slack, 0)
-    enough = (count >= _FEWEST) | (np.arange(len(count)) < len(SHAPES))
+    enough = (count >= _FEWEST) | (np.arange(len(count)) < len(tally.whole))
     # Where two groups differ beyond doubt, one of them has half of the squared deviate.
     return bool((enough & (total**2 > 0.45 * _BEYOND_DOUBT**2 * variance + 1e-9)).any())
 
@@ -160,7 +156,7 @@ def _latest(cells: HostArray) -> Iterator[_Tests]:
 
 
 def _strongest(
-    check: str, parts: list[_Tests], looks: float | None, scatter: float
+    check: Check, parts: list[_Tests], looks: float | None, scatter: float
 ) -> Finding | None:
     if not parts:
         return None
@@ -174,7 +170,7 @@ def _strongest(
     lowest = -(1 - apart) * own[:, SLACK] / scatter
     highest = apart * rest[:, SLACK] / scatter
     total = total - total.clip(lowest, highest)
-    usable = (variance > 1e-6) & (compared | (check != "level by arm") & (check != "spread by arm"))
+    usable = (variance > 1e-6) & (compared | (check.by is not By.ARM))
     if not usable.any():
         return None
     own, rest, where, weight, compared, total, variance, third = (
@@ -193,9 +189,9 @@ def _strongest(
         log_e = _log_e(total[worthwhile], variance[worthwhile], jump[worthwhile])
         log_ps[worthwhile] = -log_e - np.log(weight[worthwhile])
         log_p = -np.logaddexp.reduce(-log_ps[worthwhile]) - np.log(
-            looks if "time" in check else 1.0
+            looks if check.by is By.TIME else 1.0
         )
-    if check.endswith("arm") and len(z) > 4:  # many arms may each be missed by a little
+    if check.by is By.ARM and len(z) > 4:  # many arms may each be missed by a little
         log_p = min(log_p, -_log_e(total, variance, jump).sum()) + np.log(2)
     best = np.lexsort((-np.abs(z), np.minimum(log_ps, 0)))[0]
     # A group that is compared with the others has half of the difference in their means.
@@ -246,8 +242,9 @@ def is_gross(finding: Finding, discrete: bool) -> bool:
     """Tell whether a misfit is both beyond doubt and large enough to derail a bandit."""
     count = finding.sums[COUNT]
     observed, predicted = finding.sums[[scores.OBSERVED, scores.PREDICTED]] / count
-    if finding.check == "spread":
+    check = finding.check
+    if check.score == SPREAD and check.by is None:
         return bool(finding.z > _BEYOND_DOUBT and observed > 0.45)
-    if finding.check == "zeros":
+    if check.score == scores.ZEROS:
         return bool(discrete and finding.z > _BEYOND_DOUBT and observed - predicted > 0.25)
-    return finding.check.startswith("level") and finding.largest > 0.5
+    return check.score == LEVEL and finding.largest > 0.5

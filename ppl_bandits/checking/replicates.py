@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable
 from typing import Any, NamedTuple, Self
 
 import equinox as eqx
@@ -11,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl_bandits.checking.forwards import REWARD, ROW, Forwards, Params, forward_graph
 from ppl_bandits.checking.seen import Seen, joined
 from ppl_bandits.families.samplers import from_moments
+from ppl_bandits.modeling.derived.forwards import ForwardInputs, Forwards, Params, forward_graph
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.modeling.read import as_read
 from ppl_bandits.modeling.reading import sites
@@ -21,9 +20,10 @@ from ppl_bandits.modeling.reading.signature import Message
 from ppl_bandits.modeling.reading.sites import Altered
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.rounds import Rows
+from ppl_bandits.rounds import Batch, Rows
+from ppl_bandits.rounds.padding import padded
 from ppl_bandits.tracing.compiling import compiled
-from ppl_bandits.tracing.graph import Graph
+from ppl_bandits.tracing.graph import Graph, Variables
 from ppl_bandits.types import Columns, Floats, Integers, Key, Numbers
 
 POOL = 64
@@ -89,17 +89,22 @@ class Replicator(Forwards):
         self, params: Array | None, latents: Latents, seen: Seen, rng: np.random.Generator
     ) -> dict[str, Pool]:
         """Return each site's pools. Rows take the draws in turn; a vector shows one element."""
-        (row, reward) = self.graph.inputs[ROW : REWARD + 1]
-        dtypes = self.graph.dtypes
+        inputs = ForwardInputs(*self.graph.inputs)
         rows = Rows._make(
-            None if like is None else x for like, x in zip(row, seen.rows, strict=True)
+            None if like is None else x for like, x in zip(inputs.row, seen.rows, strict=True)
         )
-        data = jax.tree.map(lambda x, v: x.astype(dtypes[v]), (rows, seen.reward), (row, reward))
+        rows, reward = jax.tree.map(
+            lambda x, v: x.astype(self.graph.dtypes[v]),
+            (rows, seen.reward),
+            (inputs.row, inputs.reward),
+        )
+        batch = Batch(rows, reward, seen.weight)
         count = len(seen.weight)
         parts = []
         for first in range(0, count, CHUNK):
-            chunk = take(data, np.minimum(first + np.arange(CHUNK), count - 1))
-            parts.append(_drawn(self, latents, params, chunk, rng.integers(2**62, size=1)))
+            chunk = padded(take(batch, slice(first, first + CHUNK)), CHUNK)
+            seed = rng.integers(2**62, size=1)
+            parts.append(_drawn(self, latents, params, (chunk.rows, chunk.reward), seed))
         found = {}
         for name, site in take(joined(parts), slice(count)).items():
             drawn = site.drawn
@@ -135,9 +140,10 @@ def _site(site: Message, key: Key, by_moments: bool) -> _Site:
 def _reasons(model: Model, graph: Graph) -> dict[str, str]:
     """Return why each site that cannot be checked cannot be."""
     traced: dict[str, _Site] = graph.outputs
-    rewards = jax.tree.leaves(graph.inputs[REWARD])
+    inputs = ForwardInputs(*graph.inputs)
+    rewards = jax.tree.leaves(inputs.reward)
 
-    def read(wanted: int | Iterable[object] | None) -> set[int]:
+    def read(wanted: Variables) -> set[int]:
         return graph.needed(wanted)[1].intersection(rewards)
 
     plain = set[int]().union(*(read(s.value) for s in traced.values() if not read(s.active)))
@@ -163,7 +169,7 @@ def _reasons(model: Model, graph: Graph) -> dict[str, str]:
     # Such a term may censor or truncate another site, whose rewards are then a biased selection.
     for other in list(found):
         for name in traced.keys() - found.keys():
-            masked = graph.depends(traced[name].active, graph.inputs[ROW : REWARD + 1])
+            masked = graph.depends(traced[name].active, (inputs.row, inputs.reward))
             related = masked or observes(other) <= observes(name)
             if related and model.reads(name) & model.reads(other):
                 found[name] = f"the term {other!r} may censor or truncate its rewards"
@@ -180,7 +186,7 @@ def _drawn(
 ) -> dict[str, _Site]:
 
     def one(site: _Site, draw: Latents, data: tuple[Rows, Columns], key: Key) -> _Site:
-        def run(wanted: int | Iterable[object] | None, key: Key) -> Any:
+        def run(wanted: Variables, key: Key) -> Any:
             with replicator.model.at(params):
                 return replicator.run(wanted, draw, *data, key)
 

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppl_bandits.checking import advice
-from ppl_bandits.checking.evidence import SHARES, Finding, findings, is_gross, may_be_gross
+from ppl_bandits.checking import advice, scores
+from ppl_bandits.checking.checks import By
+from ppl_bandits.checking.evidence import Finding, findings, is_gross, may_be_gross
 from ppl_bandits.checking.monitor import Monitor
 from ppl_bandits.checking.replicates import Replicator
 from ppl_bandits.checking.scores import COUNT, OBSERVED, PREDICTED
@@ -21,12 +22,12 @@ _RISK = 0.025
 _LIVE_RISK = 0.05
 """Bounds on the chance of accusing a right model: in one look, and in a whole run."""
 _QUANTITIES = {
-    "level": "mean",
-    "spread": "share outside the central range",
-    "skew": "share below the median",
-    "tails": "share in the central half",
-    "outliers": "share of outliers",
-    "zeros": "share of zeros",
+    scores.LEVEL: "mean",
+    scores.SPREAD: "share outside the central range",
+    scores.SKEW: "share below the median",
+    scores.TAILS: "share in the central half",
+    scores.OUTLIERS: "share of outliers",
+    scores.ZEROS: "share of zeros",
 }
 _COLUMNS = "site check where rows quantity observed predicted z p_value ok".split()
 
@@ -124,8 +125,8 @@ def _judged(
     looks = monitor.looks
     for site, tally in monitor.tallies.items():
         found = findings(tally, looks)
-        scale = len(monitor.tallies) * sum(SHARES[check] for check in found)
-        chances = {c: min(1.0, math.exp(x.log_p) * scale / SHARES[c]) for c, x in found.items()}
+        scale = len(monitor.tallies) * sum(x.check.share for x in found.values())
+        chances = {c: min(1.0, math.exp(x.log_p) * scale / x.check.share) for c, x in found.items()}
         failed = {
             check
             for check, chance in chances.items()
@@ -148,7 +149,7 @@ def report(monitor: Monitor, model: Model | None, names: Names, reason: str = ""
         details = {}
         for check, finding in found.items():
             where = names.where(monitor, finding)
-            quantity = _QUANTITIES[check.split()[0]]
+            quantity = _QUANTITIES[finding.check.score]
             count = finding.sums[COUNT]
             seen, expected = finding.sums[[OBSERVED, PREDICTED]] / count
             details[check] = (
@@ -160,7 +161,7 @@ def report(monitor: Monitor, model: Model | None, names: Names, reason: str = ""
             numbers = seen, expected, finding.z, chances[check], check not in failed
             rows.append((site, check, where, round(count), quantity, *numbers))
         for diagnosis, finding in advice.diagnoses(found, failed, model.forms[site]).items():
-            problems.append(advice.sentence(site, diagnosis, details[finding.check]))
+            problems.append(advice.sentence(site, diagnosis, details[finding.check.name]))
     if model is not None:
         reasons = dict(Replicator.of(model).unchecked)
         for site in (site for site in model.observed if site not in every):
@@ -181,7 +182,7 @@ def gross_misfit(monitor: Monitor, model: Model, timed: bool = True) -> list[str
     problems = []
     for site, found, _, failed in _judged(monitor, model):
         form = model.forms[site]
-        counted = {check for check in failed if timed or "time" not in check}
+        counted = {check for check in failed if timed or found[check].check.by is not By.TIME}
         gross = {check for check in counted if is_gross(found[check], form.discrete)}
         for diagnosis in list(advice.diagnoses(found, gross, form))[:1]:
             problems.append(advice.sentence(site, diagnosis))

@@ -2,29 +2,24 @@
 
 import contextlib
 import functools
-import math
 from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl_bandits.modeling.guards.negative_indices import counts_from_end
-from ppl_bandits.modeling.proofs.labels import Label, label_graph
-from ppl_bandits.modeling.reading.program import Inputs, Outputs, Program, pack, unpack
+from ppl_bandits.modeling.labels import Label, label_graph
+from ppl_bandits.modeling.reading.program import Inputs, Outputs, Program, pack, packed_size, unpack
+from ppl_bandits.modeling.reading.signature import Caller
 from ppl_bandits.rounds import Batch, Rows
 from ppl_bandits.tracing.graph import Known, Node, Variables, assign, carry
-from ppl_bandits.tracing.primitives.queries import inside, lookups
 from ppl_bandits.tracing.primitives.rules import (
     Choice,
 )
 from ppl_bandits.tracing.primitives.table import rule_of
 from ppl_bandits.types import Columns, Numbers
-
-if TYPE_CHECKING:
-    from ppl_bandits.modeling.proofs.structure import Structure
 
 _T = TypeVar("_T")
 Latents = dict[str, Array]
@@ -52,6 +47,9 @@ class Model:
     ...     return model.log_prior(z) + model.log_likelihood(z, batch)
     """
 
+    caller: Caller
+    """The function that it was read from."""
+
     def __init__(
         self, program: Program, num_arms: int | None, integrals: dict[str, str] | None = None
     ) -> None:
@@ -66,7 +64,7 @@ class Model:
         """How each latent that a row has of its own is integrated out."""
         self.shapes = {name: site.shape for name, site in self.unknowns.shared.items()}
         self.free_shapes = {name: site.free_shape for name, site in self.unknowns.shared.items()}
-        self.dim = sum(map(math.prod, self.free_shapes.values()))
+        self.dim = packed_size(self.free_shapes)
         self.unscorable = program.unscorable
         data = (self.inputs.row, self.inputs.reward)
         # A term that no row reaches, such as a constant `factor`, counts once, with the prior.
@@ -83,10 +81,12 @@ class Model:
         read = graph.needed((self.outputs.sites, self.outputs.value))[1]
         self.param_shapes = {v: graph.shapes[v] for v in graph.defaults if v in read}
         """The graph's variable of each parameter array that the model reads, with its shape."""
-        self.proved: Structure | None = None  # filled by `structure`
-        self.parts: tuple[Model, ...] = ()  # these two are filled by `decompose`
-        self.reduction: Any = None
-        self.caller: Any = None  # the function that this was read from
+        # The proofs hold models, so their types lie above this one. `structure` and `reduction_of`
+        # return these two under those types.
+        self.proved: object = None
+        self.reduction: object = None
+        self.parts: tuple[Model, ...] = ()
+        """Its independent parts, which `decompose` fills in."""
         self.real = all(self.forms[name].real for name in self.shapes)
         self.proper = not any(form.improper for form in self.forms.values())
 
@@ -115,30 +115,22 @@ class Model:
             return {name: x for name, x in by_site.items() if name in sites}
 
         part = object.__new__(Model)
-        outputs = self.outputs
-        part.graph = self.graph
-        part.labels = self.labels
-        part.num_arms = self.num_arms
+        vars(part).update(vars(self), labels=self.labels)
         part.inputs = self.inputs._replace(free=own(self.inputs.free))
-        fields: list[Any] = [own(x) if isinstance(x, dict) else None for x in outputs]
+        fields: list[Any] = [own(x) if isinstance(x, dict) else None for x in self.outputs]
         part.outputs = Outputs(*fields)
-        part.unknowns = self.unknowns
-        part.param_shapes = self.param_shapes
-        part.integrals = self.integrals
         part.deterministic = {}
         part.plates = {}
         part.forms = own(self.forms)
         part.shapes = own(self.shapes)
         part.free_shapes = own(self.free_shapes)
-        part.dim = sum(map(math.prod, part.free_shapes.values()))
+        part.dim = packed_size(part.free_shapes)
         part.observed = [name for name in self.observed if name in sites]
         part.unscorable = "It is only a part of a model."
         part.proved = None
         part.parts = ()
         part.reduction = None
-        part.caller = None
         part.real = all(part.forms[name].real for name in part.shapes)
-        part.proper = self.proper
         return part
 
     @property
@@ -327,18 +319,6 @@ class Model:
         )
         return typed
 
-    def lossless(self, reward: Columns) -> dict[str, Array]:
-        """Tell which rows fit a reward that the model takes as a flag or an index, by message."""
-        found = {}
-        paths = jax.tree.leaves_with_path(self.inputs.reward)
-        for (path, variable), given in zip(paths, jax.tree.leaves(reward), strict=True):
-            kind = self.graph.dtypes[variable]
-            if kind not in (given.dtype, np.float64):
-                use = "a flag, so it must be 0 or 1" if kind.kind == "b" else "a whole number"
-                message = f"The model uses reward{jax.tree_util.keystr(path)} as {use}. Correct it."
-                found[message] = (given.astype(kind) == given).reshape(len(given), -1).all(-1)
-        return found
-
     def row_value(self, known: Mapping[int, Numbers], row: Rows) -> Array:
         """Return one row's expected reward from any variables that determine it."""
         return self.finite_or_nan(self.on_row(self.outputs.value, known, row)[0], row)
@@ -378,68 +358,6 @@ class Model:
         """Return one row's log likelihood from any variables that determine it."""
         wanted = [self.outputs.sites[name].log_prob for name in self.observed]
         return jnp.stack([x.sum() for x in self.on_row(wanted, known, row, reward)]).sum()
-
-    def supported(self, rows: Rows, reward: Columns) -> dict[str, Array]:
-        """Tell, for each observed site, which rows' rewards lie in its support."""
-        checks = {name: self.outputs.sites[name].supported for name in self.observed}
-        fixed = {name: v for name, v in checks.items() if not self.labels[v].sites}
-        found: dict[str, Array] = jax.vmap(lambda *row: self.on_row(fixed, {}, *row))(rows, reward)
-        return found
-
-    def scaled_positively(self, rows: Rows, reward: Columns) -> Array:
-        """Tell which rows give every known scale a positive value; a shortcut would square it.
-
-        A constant times a power of a Gamma or InverseGamma latent has a known sign too.
-        """
-        sites = [self.outputs.sites[name] for name in self.observed]
-        scales = [
-            (site.params["scale"], site.weight)
-            for site in sites
-            if "scale" in site.params
-            and (site.weight is None or not self.labels[site.weight].sites)
-        ]
-        ones = {
-            name: jnp.ones(shape)
-            for name, shape in self.shapes.items()
-            if self.forms[name].facts.noise_power
-        }
-        known = [
-            (variable, weight)
-            for variable, weight in scales
-            if not (label := self.labels[variable]).sites
-            or (label.power is not None and label.sites <= ones.keys())
-        ]
-
-        def check(*row: Any) -> Array:
-            found = self.on_row(known, self.given(ones), *row)
-            return jnp.array([((x > 0) | (w is not None and w == 0)).all() for x, w in found]).all()
-
-        return jax.vmap(check)(rows, reward)
-
-    def in_bounds(self, rows: Rows, reward: Columns | None = None) -> Array:
-        """Tell which rows index every array within its bounds; JAX would clamp in silence.
-
-        A negative number in `context` or `features` is out of bounds unless the model masks out
-        what it looks up. Without a reward, this checks the indices used for scoring.
-        """
-        scoring = reward is None
-        wanted = (
-            self.outputs.value if scoring else [s.log_prob for s in self.outputs.sites.values()]
-        )
-        found = [x for x in lookups(self.graph, wanted) if not self.labels[x[0]].sites]
-        variables = [variable for variable, _ in found]
-        inputs = self.inputs.row.context, self.inputs.row.features
-
-        def check(row: Rows, reward: Columns | None) -> Array:
-            def evaluate(variable: int) -> Array | None:
-                return (
-                    None if self.labels[variable].sites else self.on_row(variable, {}, row, reward)
-                )
-
-            wrapped = counts_from_end(self.graph, wanted, inputs, evaluate)
-            return inside(found, self.on_row(variables, {}, row, reward)) & ~wrapped
-
-        return jax.vmap(check)(rows, reward)
 
     def _free(self, z: Array) -> dict[int, Array]:
         return assign(self.inputs.free, unpack(z, self.free_shapes))

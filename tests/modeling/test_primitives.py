@@ -12,7 +12,7 @@ import pytest
 
 import ppl_bandits as pb
 from ppl_bandits.modeling.guards.negative_indices import counts_from_end
-from ppl_bandits.modeling.proofs.labels import label_graph
+from ppl_bandits.modeling.labels import label_graph
 from ppl_bandits.modeling.proofs.monotone import uphill
 from ppl_bandits.rounds import Rows
 from ppl_bandits.tracing.graph import Graph, assign

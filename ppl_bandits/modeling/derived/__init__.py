@@ -1,1 +1,1 @@
-"""Models that are made from models."""
+"""What is made by running a model's function again: other models, draws, and rows for totals."""

@@ -1,7 +1,8 @@
 """Runs a model forwards: latents from its prior, and rewards given them."""
 
+import functools
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 import equinox as eqx
 import jax
@@ -49,8 +50,7 @@ class Generator(eqx.Module):
 
         def latents(key: Key) -> Latents:
             given = {name: jnp.asarray(value, float) for name, value in fixed.items()}
-            sites = _forwards(caller, given, widened(first), stand_in, key)
-            return {name: jnp.asarray(sites[name]["value"], float) for name in model.shapes}
+            return _drawn_latents(model, given, widened(first), stand_in, key)
 
         def reward(latents: Latents, row: Rows, key: Key) -> Columns:
             drawn = drawn_rewards(model, caller, latents, row, key, stand_in)
@@ -88,32 +88,15 @@ def prior_sampler(model: Model, example: Batch) -> Traced:
     """Return a function of a key and `example` that draws the latents from their priors."""
 
     def draw(key: Key, row: Batch) -> Latents:
-        sites = _forwards(model.caller, {}, row.rows, model.cast(row.reward), key)
-        return {name: jnp.asarray(sites[name]["value"], float) for name in model.shapes}
+        return _drawn_latents(model, {}, row.rows, model.cast(row.reward), key)
 
     with model.caller.reporting(example.rows, example.reward):
         return Traced(draw, random.key_from_seed(0), example)
 
 
-def _forwards(
-    caller: Caller,
-    given: Latents,
-    row: Rows,
-    reward: Columns | None,
-    key: Key,
-    redrawn: Collection[str] = (),
-    params: Mapping[str, object] | None = None,
-) -> dict[str, Message]:
-    """Run the model, and draw every latent that is not `given` and the observed sites `redrawn`."""
-
-    def supply(site: Message) -> Array | None:
-        if site["name"] in redrawn:
-            if math.prod(shape := terms_shape(site)) > math.prod(site["fn"].batch_shape):
-                site["fn"] = site["fn"].expand(shape)
-            site.update(value=None, is_observed=False)
-        return supplied(given, site)
-
-    return caller(row, reward, supply, key, params)
+def _drawn_latents(model: Model, given: Latents, row: Rows, reward: Columns, key: Key) -> Latents:
+    sites = model.caller(row, reward, functools.partial(supplied, given), key)
+    return {name: jnp.asarray(sites[name]["value"], float) for name in model.shapes}
 
 
 def drawn_rewards(
@@ -134,9 +117,17 @@ def drawn_rewards(
     observers = observers_of(model)
     reward = stand_in
     drawn = {}
+    shapes = {name: model.graph.shapes[model.outputs.sites[name].value] for name in names}
+
+    def supply(site: Message) -> Array | None:
+        if site["name"] in names:
+            if math.prod(shape := terms_shape(site)) > math.prod(site["fn"].batch_shape):
+                site["fn"] = site["fn"].expand(shape)
+            site.update(value=None, is_observed=False)
+        return supplied(latents, site)
+
     for _ in names:
-        sites = _forwards(caller, latents, row, reward, key, names, params)
-        shapes = {name: model.graph.shapes[model.outputs.sites[name].value] for name in names}
+        sites = caller(row, reward, supply, key, params)
         drawn = {name: _as_row(sites[name]["value"], shapes[name]) for name in names}
         reward = jax.tree.map(
             lambda v, old, drawn=drawn: (

@@ -4,8 +4,8 @@ import jax
 import numpy as np
 
 from ppl_bandits.inputs.occasions import Occasions
+from ppl_bandits.modeling.derived.totals import prove_totals
 from ppl_bandits.modeling.model import Model
-from ppl_bandits.modeling.proofs.totals import prove_totals
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.rounds import Batch, Rows
 from ppl_bandits.types import HostArray

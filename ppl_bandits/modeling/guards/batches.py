@@ -6,6 +6,7 @@ from jax import Array
 
 from ppl_bandits.inputs.occasions import Occasions
 from ppl_bandits.modeling.guards.contract import check_reward_keys
+from ppl_bandits.modeling.guards.rows import in_bounds, lossless, scaled_positively, supported
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.rounds import Batch
@@ -16,10 +17,10 @@ from ppl_bandits.tracing.compiling import compiled
 @compiled
 def _checked(model: Model, batch: Batch) -> tuple[Array, dict[str, Array], Array, dict[str, Array]]:
     return (
-        model.in_bounds(batch.rows, batch.reward),
-        model.supported(batch.rows, batch.reward),
-        model.scaled_positively(batch.rows, batch.reward),
-        model.lossless(batch.reward),
+        in_bounds(model, batch.rows, batch.reward),
+        supported(model, batch.rows, batch.reward),
+        scaled_positively(model, batch.rows, batch.reward),
+        lossless(model, batch.reward),
     )
 
 
@@ -47,12 +48,12 @@ def check_batch(model: Model, batch: Batch, origin: str, behind: Occasions | Non
     if not origin:
         check_reward_keys(model)
     batch = padded(batch)
-    inside, supported, positive, lossless = jax.device_get(_checked(model, batch))
+    inside, in_support, positive, fitting = jax.device_get(_checked(model, batch))
     real = batch.weight > 0
-    for message, good in lossless.items():
+    for message, good in fitting.items():
         if (bad := real & ~good).any():
             raise ValueError(f"A reward {where(bad.argmax())} does not fit. {message}")
-    for name, good in supported.items():
+    for name, good in in_support.items():
         if (bad := real & ~good).any():
             row = int(bad.argmax())
             form = model.forms[name]

@@ -1,7 +1,6 @@
 """Finds which latents a row touches, and splits the latents into independent blocks."""
 
 import dataclasses
-import math
 from collections.abc import Callable
 
 import jax
@@ -10,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from ppl_bandits.modeling.model import Model
-from ppl_bandits.modeling.reading.program import pack, unpack
+from ppl_bandits.modeling.reading.program import pack, packed_size, unpack
 from ppl_bandits.rounds import Rows
 from ppl_bandits.tracing.compiling import once
 from ppl_bandits.tracing.graph import Variables
@@ -30,12 +29,12 @@ class ActiveLatents:
     def __init__(self, model: Model, wanted: Variables, sites: list[str]) -> None:
         self._model = model
         self.shapes = {name: model.shapes[name] for name in sites}
-        self.total = sum(map(math.prod, self.shapes.values()))
+        self.total = packed_size(self.shapes)
         labels = model.labels
         copies = {v for v, label in enumerate(labels) if label.copy and label.sites <= set(sites)}
         crossing = sorted(model.graph.needed(wanted, copies)[1] & copies)
         self._parts: dict[int, tuple[int, ...]] = {v: model.graph.shapes[v] for v in crossing}
-        self.size = sum(map(math.prod, self._parts.values()))
+        self.size = packed_size(self._parts)
         self.indexed_late = max(
             (
                 model.graph.size(node.inputs[0])
@@ -111,7 +110,7 @@ def for_each_arm(model: Model, function: Callable[[Rows], Array]) -> HostArray:
 
 def single_block(model: Model, shapes: dict[str, tuple[int, ...]]) -> Blocks:
     """Put all the latents of `shapes` in one block."""
-    return Blocks(model, shapes, 1, sum(map(math.prod, shapes.values())))
+    return Blocks(model, shapes, 1, packed_size(shapes))
 
 
 def arm_blocks(model: Model, wanted: Variables, sites: list[str]) -> Blocks | None:

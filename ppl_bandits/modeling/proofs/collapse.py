@@ -11,6 +11,7 @@ from ppl_bandits.modeling.proofs import conjugacy
 from ppl_bandits.modeling.proofs.blocks import Blocks, single_block
 from ppl_bandits.modeling.proofs.conjugacy import NoProofError, Obstacle
 from ppl_bandits.modeling.proofs.ownership import own_axes, owners_along
+from ppl_bandits.modeling.reading.program import packed_size
 
 MAX_COLLAPSED = 256
 """The most Gaussian latents that are collapsed together: in all, or for each arm."""
@@ -106,7 +107,7 @@ def _arm_blocks(model: Model, gaussian: list[str], grams: Collection[str]) -> Bl
     if not axes or not set(readers(model, axes)) <= set(grams):
         return None
     shapes = {name: shape for name, shape in model.shapes.items() if name in axes}
-    total = sum(map(math.prod, shapes.values()))
+    total = packed_size(shapes)
     if total // count > MAX_COLLAPSED or total**2 // count > _MAX_NUMBERS:
         return None
     owner = np.concatenate([owners_along(shapes[name], axes[name]).ravel() for name in shapes])

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ppl_bandits.modeling.labels import label_graph
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.proofs.blocks import Blocks, arm_blocks, single_block
-from ppl_bandits.modeling.proofs.labels import label_graph
 from ppl_bandits.modeling.proofs.taint import keeps_arms_apart
 from ppl_bandits.modeling.reading.program import unpack
 from ppl_bandits.modeling.reading.sites import Altered

@@ -9,6 +9,7 @@ from ppl_bandits.modeling.proofs.conjugacy import NoProofError, Obstacle
 from ppl_bandits.modeling.proofs.ownership import own_axes
 from ppl_bandits.modeling.proofs.structure import structure
 from ppl_bandits.modeling.proofs.summaries import Gram, Summary, summarise
+from ppl_bandits.modeling.reading.sites import linked
 from ppl_bandits.tracing.graph import TRACING
 
 
@@ -42,6 +43,12 @@ def decompose(model: Model) -> None:
             model.parts = parts
 
 
+def reduction_of(model: Model) -> Reduction:
+    """Return the reduction of a model, or of a part, that neither splits nor is exact."""
+    assert isinstance(model.reduction, Reduction)
+    return model.reduction
+
+
 def inexact(model: Model) -> Obstacle | None:
     """Return what keeps a model, or the first of its parts, from having an exact posterior."""
     return next(filter(None, (structure(part).obstacle for part in model.parts or (model,))), None)
@@ -52,11 +59,8 @@ def _split(model: Model) -> tuple[Model, ...]:
 
     Those that have to be sampled stay together, so that one sampler is compiled.
     """
-    groups: list[set[str]] = []
-    for site in model.forms:
-        if own := model.reads(site) | {site} & model.shapes.keys():
-            linked = [group for group in groups if group & own]
-            groups = [g for g in groups if g not in linked] + [{site}.union(own, *linked)]
+    latents = {site: model.reads(site) | ({site} & model.shapes.keys()) for site in model.forms}
+    groups = linked(latents)
     if groups == [set(model.forms)]:
         return ()
     parts = []

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ppl_bandits.modeling.proofs.labels import label_graph
+from ppl_bandits.modeling.labels import label_graph
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.rounds import Rows, Score
 from ppl_bandits.tracing.graph import Graph, assign

@@ -33,9 +33,9 @@ class Structure(NamedTuple):
 def structure(model: Model) -> Structure:
     """Return what can be proved about `model`. The first call must not be under a trace."""
     with TRACING:
-        if model.proved is None:
+        if not isinstance(model.proved, Structure):
             model.proved = _prove(model)
-    return model.proved
+        return model.proved
 
 
 def _prove(model: Model) -> Structure:

@@ -17,10 +17,10 @@ from jax import Array
 from jax.scipy.special import gammaln, logsumexp
 
 from ppl_bandits.families.priors import CountPrior, ScalarPrior
-from ppl_bandits.modeling.proofs.labels import Label, label_graph
-from ppl_bandits.modeling.reading.program import Program, RowLatent, pack, unpack
+from ppl_bandits.modeling.labels import Label, label_graph
+from ppl_bandits.modeling.reading.program import Program, RowLatent, pack, packed_size, unpack
 from ppl_bandits.modeling.reading.signature import ContractError
-from ppl_bandits.modeling.reading.sites import Altered, SiteArrays
+from ppl_bandits.modeling.reading.sites import Altered, SiteArrays, linked
 from ppl_bandits.numerics import quadrature
 from ppl_bandits.numerics.newton import transform
 from ppl_bandits.numerics.square_root import inverse_root
@@ -45,8 +45,14 @@ def integrated(program: Program) -> tuple[Program, dict[str, str]]:
     forms = dict(program.forms)
     finer = {}
     ways: dict[str, str] = {}
-    observed = {n: x for n, x in sites.items() if n not in program.unknowns.shared}
-    for names, readers in _groups(program, observed):
+    read = {
+        name: _ancestors(program, outputs.per_row[0], site.log_prob)
+        for name, site in sites.items()
+        if name not in program.unknowns.shared
+    }
+    for group in linked(read):
+        names = sorted(group - read.keys())
+        readers = {name: sites[name] for name in sorted(group & read.keys())}
         integral = _Integral(program, outputs.per_row[0], names)
         way, log_prob = integral.likelihood(readers, finer=1)
         ways |= {name: "summed" if name in integral.discrete else way for name in names}
@@ -91,19 +97,6 @@ def _ancestors(program: Program, latents: dict[str, RowLatent], wanted: Variable
         found = more
 
 
-def _groups(
-    program: Program, observed: dict[str, SiteArrays]
-) -> list[tuple[list[str], dict[str, SiteArrays]]]:
-    """Return the latents that have to be integrated together, with the sites that read them."""
-    groups: list[tuple[set[str], set[str]]] = []
-    for name, site in observed.items():
-        if own := set(_ancestors(program, program.outputs.per_row[0], site.log_prob)):
-            linked = [group for group in groups if group[0] & own]
-            merged = own.union(*(g[0] for g in linked)), {name}.union(*(g[1] for g in linked))
-            groups = [group for group in groups if group not in linked] + [merged]
-    return [(sorted(names), {n: observed[n] for n in sorted(sites)}) for names, sites in groups]
-
-
 class _Integral:
     """Sums and integrals over some of a row's latents."""
 
@@ -115,7 +108,7 @@ class _Integral:
         found = {name: program.unknowns.per_row[name] for name in names}
         self.discrete = {n: x for n, x in found.items() if x.bounds is not None}
         self._shapes = {n: x.free_shape for n, x in found.items() if x.bounds is None}
-        self._dim = sum(map(math.prod, self._shapes.values()))
+        self._dim = packed_size(self._shapes)
         self._reached = self._graph.reached(self._inputs)
         self._values = {name: latents[name].terms.value for name in self._shapes}
         self._priors = [latent.log_density for latent in self._latents.values()]

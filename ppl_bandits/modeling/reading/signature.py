@@ -34,14 +34,12 @@ class ContractError(ValueError):
 
 def parameters(function: object) -> dict[str, inspect.Parameter]:
     """Return the model arguments that `function` is to be given; refuse any that it cannot be."""
-    while isinstance(function, Messenger):
-        function = function.fn
+    function = _unwrapped(function)
     if not callable(function):
         raise ContractError(
             f"A model must be a NumPyro function, but got {function!r}. Pass the function "
             "itself, without calling it."
         )
-    function = _as_python_partial(function)
     found = inspect.signature(function).parameters
     for name, parameter in found.items():
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
@@ -67,15 +65,20 @@ def parameters(function: object) -> dict[str, inspect.Parameter]:
 def check_not_its_own(function: object, given: Mapping[str, object]) -> None:
     """Refuse an option that could be meant for a model's own argument of the same name."""
     for name in (name for name, value in given.items() if value is not None):
-        while isinstance(function, Messenger):
-            function = function.fn
-        function = _as_python_partial(function)
-        bound = function.keywords if isinstance(function, functools.partial) else {}
-        if name in inspect.signature(function).parameters and name not in bound:
+        plain = _unwrapped(function)
+        bound = plain.keywords if isinstance(plain, functools.partial) else {}
+        if name in inspect.signature(plain).parameters and name not in bound:
             raise ContractError(
                 f"{name}= says how many occasions a row stands for, and would not reach the "
                 f"model's own argument {name!r}. Bind that with functools.partial, or rename it."
             )
+
+
+def _unwrapped(function: object) -> Any:
+    """Return the function inside any handlers, in a form that shows its signature."""
+    while isinstance(function, Messenger):
+        function = function.fn
+    return _as_python_partial(function)
 
 
 def _as_python_partial(function: Any) -> Any:

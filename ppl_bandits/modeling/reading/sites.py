@@ -4,7 +4,7 @@ import contextlib
 import copy
 import enum
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Generic, NamedTuple
 
 import jax.numpy as jnp
@@ -169,6 +169,17 @@ def plates_of(site: Message) -> Plates:
         if all(sizes.get(frame.dim - events) == frame.size for frame in frames):
             return tuple((frame.name, frame.dim - events) for frame in frames)
     return ()
+
+
+def linked(latents: Mapping[str, Collection[str]]) -> list[set[str]]:
+    """Group the sites that share any of their `latents`, with those. Skip a site with none."""
+    groups: list[set[str]] = []
+    for site, own in latents.items():
+        if own:
+            joined = [group for group in groups if not group.isdisjoint(own)]
+            groups = [group for group in groups if group not in joined]
+            groups.append({site}.union(own, *joined))
+    return groups
 
 
 def describe(site: Message) -> SiteInfo:

@@ -4,7 +4,7 @@ That holds where the log density is `a * reward + b + c(reward)`, with no latent
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from ppl_bandits.families.table import facts_of
-from ppl_bandits.modeling.model import Model
+from ppl_bandits.modeling.derived.forwards import ForwardInputs, Params, forward_graph
+from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.modeling.read import as_read
 from ppl_bandits.modeling.reading.signature import Message
 from ppl_bandits.modeling.reading.sites import placeholder, supplied, unwrapped
@@ -24,7 +25,7 @@ from ppl_bandits.tracing.primitives.rules import (
     Cast,
 )
 from ppl_bandits.tracing.primitives.table import rule_of
-from ppl_bandits.types import Columns
+from ppl_bandits.types import Columns, Key
 
 
 class _Site(NamedTuple):
@@ -51,7 +52,9 @@ def prove_totals(model: Model) -> tuple[bool, ...]:
     for name in model.integrals:
         raise insufficient(f"each occasion has its own latent {name!r}")
     graph, bases = _trace(model)
-    latents, _, reward = graph.inputs
+    inputs = ForwardInputs(*graph.inputs)
+    reward = inputs.reward
+    latents = sorted((inputs.latents | inputs.params).items())
     discrete = dict.fromkeys(jax.tree.leaves(reward), False)
     for name, site in graph.outputs.items():
         if not graph.depends(site.log_prob, reward):
@@ -69,7 +72,7 @@ def prove_totals(model: Model) -> tuple[bool, ...]:
             if graph.depends(variable, reward):
                 raise insufficient(f"the {part} of the site {name!r} depends on the reward")
         for part, variable in site.known.items():
-            if reaching := [n for n, v in latents.items() if graph.depends(variable, v)]:
+            if reaching := [n for n, v in latents if graph.depends(variable, v)]:
                 raise insufficient(
                     f"the {part} of the site {name!r} depends on the latent {reaching[0]!r}"
                 )
@@ -97,7 +100,9 @@ def _trace(model: Model) -> tuple[Graph, dict[str, tuple[type, bool]]]:
     caller, rows, reward = as_read(model)
     bases = {}
 
-    def run(latents: dict[str, Any], rows: Rows, reward: Columns) -> dict[str, _Site]:
+    def run(
+        latents: Latents, params: Params, rows: Rows, reward: Columns, key: Key
+    ) -> dict[str, _Site]:
         given = {}
 
         def supply(site: Message) -> Array:
@@ -105,7 +110,6 @@ def _trace(model: Model) -> tuple[Graph, dict[str, tuple[type, bool]]]:
             value = supplied(latents, site)
             return placeholder(site) if value is None else value
 
-        params = model.unknowns.param_trees(latents)
         records = caller(rows, reward, supply, params=params)
         found = {}
         for name in model.observed:
@@ -114,10 +118,8 @@ def _trace(model: Model) -> tuple[Graph, dict[str, tuple[type, bool]]]:
             found[name] = _site(records[name], given[name])
         return found
 
-    latents: dict[str, Any] = {n: jax.ShapeDtypeStruct(x, float) for n, x in model.shapes.items()}
-    latents |= {name: param.first for name, param in model.unknowns.params.items()}
     with caller.reporting(rows, reward):
-        return Graph(run, latents, rows, reward), bases
+        return forward_graph(model, run), bases
 
 
 def _site(site: Message, given: ArrayLike) -> _Site:

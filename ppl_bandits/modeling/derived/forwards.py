@@ -1,8 +1,8 @@
 """Traces a model forwards, from its latents to draws for one row."""
 
 import abc
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Self
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -14,15 +14,23 @@ from ppl_bandits.modeling.reading.discovery import shaped
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.rounds import Rows
-from ppl_bandits.tracing.graph import Graph, assign
+from ppl_bandits.tracing.graph import Graph, Variables, assign
 from ppl_bandits.tracing.sharing import shared
 from ppl_bandits.types import Columns, Key, Numbers
 
-ROW = 2
-REWARD = 3
-"""Their places among the inputs of a graph."""
 Params = Mapping[str, object]
 """The value of each `numpyro.param` site, which may be a pytree."""
+
+
+class ForwardInputs(NamedTuple):
+    """The inputs of a `forward_graph`: arrays while it is traced, and afterwards variables."""
+
+    latents: dict[str, Any]
+    params: dict[str, list[Any]]
+    """The leaves of each parameter."""
+    row: Rows
+    reward: Any
+    key: Any
 
 
 def forward_graph(
@@ -59,7 +67,7 @@ class Forwards(eqx.Module):
 
     def run(
         self,
-        wanted: int | Iterable[object] | None,
+        wanted: Variables,
         latents: Latents,
         row: Rows,
         reward: Columns | None,

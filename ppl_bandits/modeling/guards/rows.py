@@ -1,0 +1,87 @@
+"""Tells, under a trace, which rows a model can take."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ppl_bandits.modeling.guards.negative_indices import counts_from_end
+from ppl_bandits.modeling.model import Model
+from ppl_bandits.rounds import Rows
+from ppl_bandits.tracing.primitives.queries import inside, lookups
+from ppl_bandits.types import Columns
+
+
+def lossless(model: Model, reward: Columns) -> dict[str, Array]:
+    """Tell which rows fit a reward that the model takes as a flag or an index, by message."""
+    found = {}
+    paths = jax.tree.leaves_with_path(model.inputs.reward)
+    for (path, variable), given in zip(paths, jax.tree.leaves(reward), strict=True):
+        kind = model.graph.dtypes[variable]
+        if kind not in (given.dtype, np.float64):
+            use = "a flag, so it must be 0 or 1" if kind.kind == "b" else "a whole number"
+            message = f"The model uses reward{jax.tree_util.keystr(path)} as {use}. Correct it."
+            found[message] = (given.astype(kind) == given).reshape(len(given), -1).all(-1)
+    return found
+
+
+def supported(model: Model, rows: Rows, reward: Columns) -> dict[str, Array]:
+    """Tell, for each observed site, which rows' rewards lie in its support."""
+    checks = {name: model.outputs.sites[name].supported for name in model.observed}
+    fixed = {name: v for name, v in checks.items() if not model.labels[v].sites}
+    found: dict[str, Array] = jax.vmap(lambda *row: model.on_row(fixed, {}, *row))(rows, reward)
+    return found
+
+
+def scaled_positively(model: Model, rows: Rows, reward: Columns) -> Array:
+    """Tell which rows give every known scale a positive value; a shortcut would square it.
+
+    A constant times a power of a Gamma or InverseGamma latent has a known sign too.
+    """
+    sites = [model.outputs.sites[name] for name in model.observed]
+    scales = [
+        (site.params["scale"], site.weight)
+        for site in sites
+        if "scale" in site.params and (site.weight is None or not model.labels[site.weight].sites)
+    ]
+    ones = {
+        name: jnp.ones(shape)
+        for name, shape in model.shapes.items()
+        if model.forms[name].facts.noise_power
+    }
+    known = [
+        (variable, weight)
+        for variable, weight in scales
+        if not (label := model.labels[variable]).sites
+        or (label.power is not None and label.sites <= ones.keys())
+    ]
+
+    def check(*row: Any) -> Array:
+        found = model.on_row(known, model.given(ones), *row)
+        return jnp.array([((x > 0) | (w is not None and w == 0)).all() for x, w in found]).all()
+
+    return jax.vmap(check)(rows, reward)
+
+
+def in_bounds(model: Model, rows: Rows, reward: Columns | None = None) -> Array:
+    """Tell which rows index every array within its bounds; JAX would clamp in silence.
+
+    A negative number in `context` or `features` is out of bounds unless the model masks out
+    what it looks up. Without a reward, this checks the indices used for scoring.
+    """
+    scoring = reward is None
+    wanted = model.outputs.value if scoring else [s.log_prob for s in model.outputs.sites.values()]
+    found = [x for x in lookups(model.graph, wanted) if not model.labels[x[0]].sites]
+    variables = [variable for variable, _ in found]
+    inputs = model.inputs.row.context, model.inputs.row.features
+
+    def check(row: Rows, reward: Columns | None) -> Array:
+        def evaluate(variable: int) -> Array | None:
+            return None if model.labels[variable].sites else model.on_row(variable, {}, row, reward)
+
+        wrapped = counts_from_end(model.graph, wanted, inputs, evaluate)
+        return inside(found, model.on_row(variables, {}, row, reward)) & ~wrapped
+
+    return jax.vmap(check)(rows, reward)
