@@ -59,6 +59,7 @@ FAMILIES: dict[type, Family] = {
         totals=Totals(samplers.poisson),
     ),
     dist.GeometricProbs: Family(
+        pair=Pair("Beta-Geometric", "probs", BETA, adds=statistics.FAILURES.of_row),
         statistics=statistics.FAILURES,
         totals=Totals(samplers.negative_binomial),
     ),

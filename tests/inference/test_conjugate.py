@@ -80,6 +80,38 @@ def test_gamma_poisson_and_gamma_exponential():
     assert follows(rate[:, 1], stats.gamma(4, scale=1 / 11.5))
 
 
+WAITS = per_arm(lambda: dist.Beta(2.0, 3.0), dist.Geometric)
+
+
+def test_beta_geometric_adds_one_and_the_failures():
+    data = {"arm": [0, 0, 1], "reward": [4, 0, 7], "num_arms": 2}
+    chance = exact(WAITS, "Beta-Geometric", **data)["theta"]
+    assert follows(chance[:, 0], stats.beta(2 + 2, 3 + 4))
+    assert follows(chance[:, 1], stats.beta(2 + 1, 3 + 7))
+    assert not follows(chance[:, 0], stats.beta(2 + 4, 3 + 2))
+    weighted = exact(WAITS, "Beta-Geometric", **data, weight=[0.5, 3, 1])["theta"]
+    assert follows(weighted[:, 0], stats.beta(2 + 3.5, 3 + 2))
+    totals = exact(WAITS, "Beta-Geometric", **data, trials=[3, 2, 1])["theta"]
+    assert follows(totals[:, 0], stats.beta(2 + 5, 3 + 4))
+
+
+def test_a_geometric_of_a_flipped_chance_gets_no_shortcut():
+    found = pb.explain(beta(lambda p: dist.Geometric(1 - p)), num_arms=2)
+    assert not found.exact
+    assert "passes through 'sub'" in str(found)
+
+
+@pytest.mark.verify
+def test_a_beta_geometric_agent_saves_and_loads(tmp_path):
+    policy = pb.Thompson(WAITS)
+    agent = pb.Agent(policy, arms=[0, 1])
+    agent.learn(arm=[0, 0, 1], reward=[4, 0, 7])
+    agent.save(tmp_path / "waits.agent")
+    loaded = pb.Agent.load(tmp_path / "waits.agent", policy)
+    assert follows(loaded.posterior.sample(N)["theta"][:, 1], stats.beta(2 + 1, 3 + 7))
+    assert [loaded.choose().arm for _ in range(9)] == [agent.choose().arm for _ in range(9)]
+
+
 def test_dirichlet_categorical():
     model = per_arm(lambda: dist.Dirichlet(jnp.array([0.5, 1, 2])), dist.Categorical)
     data = {"arm": [0, 0, 0, 1], "reward": [2, 2, 1, 0], "num_arms": 2}

@@ -98,7 +98,8 @@ CASES = {
         *("size", "", True),
     ),
     "share": (lambda a, x, g: dist.Beta(scale("k"), scale("r", 3)[a]), "share", "", True),
-    "geometric": (lambda a, x, g: dist.Geometric(rates()[a]), "count", "", True),
+    "geometric": (lambda a, x, g: dist.Geometric(rates()[a]), "count", "rate", True),
+    "shrunk geometric": (lambda a, x, g: dist.Geometric(0.9 * rates()[a]), "count", "", True),
     "softmax": (
         lambda a, x, g: dist.Categorical(logits=scale("s") * weights("w", 3, 4)[a]),
         *("coin", "", True),
