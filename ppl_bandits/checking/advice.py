@@ -129,4 +129,6 @@ def diagnoses(found: dict[str, Finding], failed: set[str], form: SiteInfo) -> di
 def sentence(site: str, diagnosis: str, detail: str = "") -> str:
     """Return a problem with its remedy."""
     fault, remedy = ADVICE[diagnosis]
-    return f"The rewards of the site {site!r} {fault}{detail and f' ({detail})'}. {remedy}"
+    if detail:
+        fault += f" ({detail})"
+    return f"The rewards of the site {site!r} {fault}. {remedy}"

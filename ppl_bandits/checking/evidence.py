@@ -14,7 +14,8 @@ from ppl_bandits.types import HostArray
 
 _BETS = np.outer([-1, 1], np.geomspace(0.1, 3.2, 11)).ravel()
 _STAKES = np.tile([1, 1, 2, 4, 6, 6, 3, 2, 1, 1, 1], 2) / 56
-_BEYOND_DOUBT, _FEWEST = 6.0, 30  # standard errors, and rows
+_BEYOND_DOUBT = 6.0  # standard errors
+_FEWEST = 30  # rows
 _NEGLIGIBLE = 0.05  # a mean score, over its variance, that no number of rows makes a problem
 
 
@@ -112,8 +113,10 @@ def _arms(cells: HostArray) -> _Tests:
 def _slices(cells: HostArray) -> Iterator[tuple[int, float, HostArray, HostArray]]:
     """Yield all arms together and then each alone, with a weight, its ranges in use and sums."""
     arms = np.flatnonzero(cells[..., VARIANCE].sum(0) > 0)
-    apart = [(int(arm), 0.3 / len(arms), cells[:, arm]) for arm in arms if arm < GROUPS]
-    for arm, weight, own in [(-1, 0.7, cells.sum(1)), *(apart if len(arms) > 1 else [])]:
+    slices = [(-1, 0.7, cells.sum(1))]
+    if len(arms) > 1:
+        slices += [(int(arm), 0.3 / len(arms), cells[:, arm]) for arm in arms if arm < GROUPS]
+    for arm, weight, own in slices:
         used = np.flatnonzero(own[:, VARIANCE] > 0)
         if len(used) > 1:
             yield arm, weight, used, np.concatenate([0 * own[:1], own[used].cumsum(0)])
@@ -129,7 +132,8 @@ def _ranges(cells: HostArray, column: int, of_splits: float) -> Iterator[_Tests]
         share = np.where(split, of_splits / split.sum(), (1 - of_splits) / max((~split).sum(), 1))
         # A split of an input is named by its smaller side.
         smaller = split & (column >= 0) & (2 * own[:, COUNT] > sums[-1, COUNT])
-        first, end = np.where(smaller, 0, first + 1), np.where(smaller, first + 1, end)
+        end = np.where(smaller, first + 1, end)
+        first = np.where(smaller, 0, first + 1)
         own = sums[end] - sums[first]
         where = np.column_stack([0 * end + arm, 0 * end + column, used[first], used[end - 1]])
         yield _Tests(own, sums[-1] - own, where, weight * share)
@@ -188,27 +192,31 @@ def _strongest(
         worthwhile = np.abs(z) >= min(2.0, np.abs(z).max())
         log_e = _log_e(total[worthwhile], variance[worthwhile], jump[worthwhile])
         log_ps[worthwhile] = -log_e - np.log(weight[worthwhile])
-        log_p = -np.logaddexp.reduce(-log_ps[worthwhile]) - np.log(
-            looks if check.by is By.TIME else 1.0
-        )
+        log_p = -np.logaddexp.reduce(-log_ps[worthwhile])
+        if check.by is By.TIME:
+            log_p -= np.log(looks)
     if check.by is By.ARM and len(z) > 4:  # many arms may each be missed by a little
         log_p = min(log_p, -_log_e(total, variance, jump).sum()) + np.log(2)
     best = np.lexsort((-np.abs(z), np.minimum(log_ps, 0)))[0]
     # A group that is compared with the others has half of the difference in their means.
     others = np.maximum(rest[:, COUNT], 1e-9)
-    gap = (
-        total
-        * scatter
-        * np.where(compared, (1 / own[:, COUNT] + 1 / others) / 2, 1 / own[:, COUNT])
-    )
-    sure = (
-        (np.abs(z) > _BEYOND_DOUBT)
-        & (own[:, COUNT] >= _FEWEST)
-        & (~compared | (rest[:, COUNT] >= _FEWEST))
-    )
+    per_row = np.where(compared, (1 / own[:, COUNT] + 1 / others) / 2, 1 / own[:, COUNT])
+    gap = total * scatter * per_row
+    enough = (own[:, COUNT] >= _FEWEST) & (~compared | (rest[:, COUNT] >= _FEWEST))
+    sure = enough & (np.abs(z) > _BEYOND_DOUBT)
     largest = (np.abs(gap[sure]) * (1 - 2 / np.abs(z[sure]))).max(initial=0)
+    arm, column, first, last = where[best].tolist()
     return Finding(
-        check, min(log_p, 0.0), z[best], own[best], rest[best], largest, *where[best].tolist()
+        check=check,
+        log_p=min(log_p, 0.0),
+        z=z[best],
+        sums=own[best],
+        rest=rest[best],
+        largest=largest,
+        arm=arm,
+        column=column,
+        first=first,
+        last=last,
     )
 
 

@@ -101,23 +101,30 @@ class Monitor:
         if occasions.reward is None or not len(occasions.row):
             return cls(seed, live=False)
         seen = Seen.of_occasions(rows, occasions)
-        period = np.nanmax([*seen.place, 1e-9]) / 12 * (1 + 1e-9)
-        totals = bool((seen.trials != 1).any())
-        count = len(seen.weight)
-        span = float(occasions.counts.sum())
-        return cls(seed, False, (seen,), count, count, 0, span, totals, float(period))
+        period = np.nanmax([*seen.place, 1e-9]) / 12 * (1 + 1e-9)  # twelve periods hold every row
+        return cls(
+            seed,
+            live=False,
+            waiting=(seen,),
+            held=len(seen.weight),
+            arrived=len(seen.weight),
+            occasions=float(occasions.counts.sum()),
+            totals=bool((seen.trials != 1).any()),
+            period=float(period),
+        )
 
     def add(self, seen: Seen, occasions: float) -> None:
         """Take rows that have just been learnt, and that stand for so many occasions."""
         self.gather()
         first = self.arrived
-        self.arrived = self.arrived + len(seen.weight)
+        self.arrived += len(seen.weight)
         if self.arrived > _UNTHINNED:
             # Multiples of the golden ratio pick rows evenly, and in step with no cycle of theirs.
             share = max(_UNTHINNED / self.arrived, _LEAST_SHARE)
             seen = take(seen, np.flatnonzero(np.arange(first, self.arrived) * _GOLDEN % 1 < share))
         if len(seen.weight):
-            self.waiting, self.held = (*self.waiting, seen), self.held + len(seen.weight)
+            self.waiting += (seen,)
+            self.held += len(seen.weight)
         self.occasions += occasions
 
     def add_decisions(self, batch: Batch, steps: HostArray) -> None:
@@ -126,9 +133,9 @@ class Monitor:
             self.add(Seen.of_batch(batch, steps, self.occasions), len(steps))
             return
         self.singles += ((batch, steps),)  # any array operation would show in a live round's time
-        self.held = self.held + 1
-        self.arrived = self.arrived + 1
-        self.occasions = self.occasions + 1
+        self.held += 1
+        self.arrived += 1
+        self.occasions += 1
         if len(self.singles) == CHUNK:
             self.gather()
 
@@ -137,13 +144,14 @@ class Monitor:
         if self.singles:
             batch, steps = joined(self.singles)
             seen = Seen.of_batch(batch, steps, self.occasions - len(steps))
-            self.waiting = (*self.waiting, seen)
+            self.waiting += (seen,)
             self.singles = ()
 
     def is_due(self, model: Model, discount: float) -> bool:
         """Tell whether enough rows wait to be worth a draw of all the model's latents."""
         # A posterior follows a block that is a large share of its rows, and hides a change.
-        block = min(max(min(self.scored, 4 / (1.0 + 1e-12 - discount)) // 24, SMALLEST_BLOCK), 512)
+        remembered = min(self.scored, 4 / (1.0 + 1e-12 - discount))
+        block = min(max(remembered // 24, SMALLEST_BLOCK), 512)
         return self.held >= max(block, model.dim // 512, ENOUGH - self.scored)
 
     def with_scores(self, source: Source) -> "Monitor":
@@ -172,7 +180,8 @@ class Monitor:
             done.period *= 2
             tallies = {name: tally.coarser() for name, tally in tallies.items()}
         rng = np.random.default_rng([self.seed, self.scored])
-        params, latents = _latents(*source[:3], rng.integers(2**62, size=1))
+        seed = rng.integers(2**62, size=1)
+        params, latents = _latents(source.model, source.inference, source.state, seed)
         pools = replicator.pools(params, latents, seen, rng)
         slack = _optimism(source, self.occasions) if self.live else 0.0
         done.tallies = {

@@ -59,7 +59,7 @@ class Replicator(Forwards):
 
     @classmethod
     def _traced(cls, model: Model) -> Self:
-        caller = as_read(model)[0]
+        caller, _, _ = as_read(model)
         simple = [
             name
             for name in model.observed
@@ -156,7 +156,7 @@ def _reasons(model: Model, graph: Graph) -> dict[str, str]:
             found[name] = "its rewards are censored"
         elif site.drawn is None and site.moments is None:
             found[name] = f"{form.written} cannot be drawn from"
-        elif read(site.value) & (read((site.drawn, site.moments)) | read(site.active) - plain):
+        elif read(site.value) & (read((site.drawn, site.moments)) | (read(site.active) - plain)):
             found[name] = "its distribution or its mask depends on its own reward"
         elif form.altered == Altered.PER_ROW and read((site.active, site.drawn)):
             found[name] = "it depends both on another reward and on a latent of the row's own"

@@ -102,14 +102,18 @@ class Names(NamedTuple):
         high = edges[last + 1]
         if levels := self.categories.get(monitor.columns[column][1]):
             inside = [repr(x) for code, x in enumerate(levels) if low < code <= high]
-            return " or ".join(inside[:4] + ["others"] * (len(inside) > 4))
+            if len(inside) > 4:
+                inside[4:] = ["others"]
+            return " or ".join(inside)
         ends = (("above", low), ("up to", high))
         return " and ".join(f"{words} {x:.3g}" for words, x in ends if np.isfinite(x))
 
     def where(self, monitor: Monitor, finding: Finding) -> str:
         """Describe the rows of a finding."""
-        *_, arm, column, first, last = finding
-        parts = [] if arm < 0 else [f"arm {self.arm(arm)!r}"]
+        column = finding.column
+        first = finding.first
+        last = finding.last
+        parts = [] if finding.arm < 0 else [f"arm {self.arm(finding.arm)!r}"]
         if column >= 0:
             parts.append(f"{monitor.columns[column][0]} {self.range(monitor, column, first, last)}")
         elif first >= 0:
@@ -143,8 +147,9 @@ def report(monitor: Monitor, model: Model | None, names: Names, reason: str = ""
     every = {}
     unchecked = {}
     rows: list[tuple[object, ...]] = []
-    for site, found, chances, failed in _judged(monitor, model) if model else ():
-        assert model is not None
+    if model is None:
+        return ModelCheck([], pd.DataFrame(rows, columns=_COLUMNS), {}, monitor, names, {})
+    for site, found, chances, failed in _judged(monitor, model):
         every[site] = found
         details = {}
         for check, finding in found.items():
@@ -162,11 +167,10 @@ def report(monitor: Monitor, model: Model | None, names: Names, reason: str = ""
             rows.append((site, check, where, round(count), quantity, *numbers))
         for diagnosis, finding in advice.diagnoses(found, failed, model.forms[site]).items():
             problems.append(advice.sentence(site, diagnosis, details[finding.check.name]))
-    if model is not None:
-        reasons = dict(Replicator.of(model).unchecked)
-        for site in (site for site in model.observed if site not in every):
-            unchecked[site] = reason or reasons.get(site, "it has shown too few rewards")
-            rows.append((site, "not checked", unchecked[site], 0, "", *[np.nan] * 4, True))
+    reasons = dict(Replicator.of(model).unchecked)
+    for site in (site for site in model.observed if site not in every):
+        unchecked[site] = reason or reasons.get(site, "it has shown too few rewards")
+        rows.append((site, "not checked", unchecked[site], 0, "", *[np.nan] * 4, True))
     return ModelCheck(
         problems, pd.DataFrame(rows, columns=_COLUMNS), unchecked, monitor, names, every
     )
@@ -184,6 +188,6 @@ def gross_misfit(monitor: Monitor, model: Model, timed: bool = True) -> list[str
         form = model.forms[site]
         counted = {check for check in failed if timed or found[check].check.by is not By.TIME}
         gross = {check for check in counted if is_gross(found[check], form.discrete)}
-        for diagnosis in list(advice.diagnoses(found, gross, form))[:1]:
-            problems.append(advice.sentence(site, diagnosis))
+        if main := next(iter(advice.diagnoses(found, gross, form)), None):
+            problems.append(advice.sentence(site, main))
     return problems

@@ -27,7 +27,7 @@ def content_of(monitor: Monitor) -> dict[str, object]:
 
 def restored(saved: dict[str, Any], seed: int, example: Batch) -> Monitor:
     """Undo `content_of`, for an agent whose rows are like `example`."""
-    monitor = Monitor(seed, True, **{name: saved[name] for name in _NUMBERS})
+    monitor = Monitor(seed, live=True, **{name: saved[name] for name in _NUMBERS})
     monitor.columns = [tuple(x) for x in saved["columns"]]
     monitor.edges = saved["edges"]
     monitor.tallies = {n: Tally(*(x[key] for key in _TALLY)) for n, x in saved["tallies"]}

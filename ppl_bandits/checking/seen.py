@@ -34,12 +34,12 @@ class Seen(NamedTuple):
         """Return the rows of decisions, which follow `first` occasions."""
         count = len(step)
         return cls(
-            batch.rows,
-            batch.reward,
-            np.asarray(batch.weight),
-            np.ones(count),
-            first + np.arange(count),
-            step,
+            rows=batch.rows,
+            reward=batch.reward,
+            weight=np.asarray(batch.weight),
+            trials=np.ones(count),
+            place=first + np.arange(count),
+            step=step,
         )
 
     @classmethod
@@ -88,8 +88,9 @@ def _is_frequency_table(seen: Seen) -> bool:
     counts = 1 < weight.max() < 2**40 and len(weight) <= MAX_ROWS and not (weight % 1).any()
     if not counts or (seen.trials != 1).any() or (_flat(seen.reward) % 1).any():
         return False
-    inputs, whole = (len(np.unique(_flat(x), axis=0)) for x in (seen.rows, seen[:2]))
-    return whole == len(weight) >= 1.5 * inputs
+    distinct_inputs = len(np.unique(_flat(seen.rows), axis=0))
+    distinct_rows = len(np.unique(_flat((seen.rows, seen.reward)), axis=0))
+    return distinct_rows == len(weight) and distinct_rows >= 1.5 * distinct_inputs
 
 
 def _is_sorted(seen: Seen) -> bool:

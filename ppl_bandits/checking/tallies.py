@@ -1,5 +1,6 @@
 """Sums of scores by arm, by the range of each input and by time, in memory that stays flat."""
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -40,9 +41,15 @@ class Tally(NamedTuple):
     @classmethod
     def empty(cls, columns: int) -> "Tally":
         """Return the tally of no rows."""
-        cell = GROUPS + 1, 2, len(SUMS)
-        shapes = (len(SCORES), cell[2]), (0, *cell[1:]), (columns, BINS, *cell), (PERIODS, *cell)
-        return cls(*map(np.zeros, (*shapes, (RANKS,), (0, 3))))
+        cell = (GROUPS + 1, 2, len(SUMS))
+        return cls(
+            whole=np.zeros((len(SCORES), len(SUMS))),
+            by_arm=np.zeros((0, 2, len(SUMS))),
+            by_column=np.zeros((columns, BINS, *cell)),
+            by_time=np.zeros((PERIODS, *cell)),
+            ranks=np.zeros(RANKS),
+            recent=np.zeros((0, 3)),
+        )
 
     def coarser(self) -> "Tally":
         """Merge each pair of periods."""
@@ -69,14 +76,14 @@ class Tally(NamedTuple):
         ends = np.arange(RANKS + 1) * (POOL // RANKS)
         below = ((ends - first[:, None]) / (last + 1 - first)[:, None]).clip(0, 1)
         shown = np.column_stack([values[:, :2] / trials[:, None], weight])
-        shown = shown[:: -(-len(shown) // RECENT)]
+        shown = shown[:: math.ceil(len(shown) / RECENT)]
         return Tally(
-            self.whole + terms.sum(0),
-            _added(by_arm, arm[known, None], pair[known]),
-            _added(self.by_column, column, pair),
-            _added(self.by_time, time[:, None], pair[timed]),
-            self.ranks + terms[:, 0, 0] @ np.diff(below),
-            np.concatenate([self.recent, shown])[-RECENT:],
+            whole=self.whole + terms.sum(0),
+            by_arm=_added(by_arm, arm[known, None], pair[known]),
+            by_column=_added(self.by_column, column, pair),
+            by_time=_added(self.by_time, time[:, None], pair[timed]),
+            ranks=self.ranks + terms[:, 0, 0] @ np.diff(below),
+            recent=np.concatenate([self.recent, shown])[-RECENT:],
         )
 
 

@@ -11,7 +11,15 @@ import numpy as np
 from jax import Array
 
 from ppl_bandits.modeling.labels import Label, label_graph
-from ppl_bandits.modeling.reading.program import Inputs, Outputs, Program, pack, packed_size, unpack
+from ppl_bandits.modeling.reading.program import (
+    Inputs,
+    Outputs,
+    Program,
+    pack,
+    pack_typical,
+    packed_size,
+    unpack,
+)
 from ppl_bandits.modeling.reading.signature import Caller
 from ppl_bandits.rounds import Batch, Rows
 from ppl_bandits.tracing.graph import Known, Node, Variables, assign, carry
@@ -171,8 +179,7 @@ class Model:
     def reads(self, site: str) -> frozenset[str]:
         """Return the latents that a site's density or support depends on."""
         terms = self.outputs.sites[site]
-        labels: list[Label] = [self.labels[v] for v in (terms.log_prob, terms.supported)]
-        return labels[0].sites | labels[1].sites
+        return self.labels[terms.log_prob].sites | self.labels[terms.supported].sites
 
     def constrain(self, z: Array) -> Latents:
         """Map an unconstrained vector to the latents.
@@ -214,11 +221,7 @@ class Model:
         tuple of jax.Array
             The centre and the spread, each `[dim]`.
         """
-        found = self.graph.run(self.outputs.typical, {})
-        centre, spread = (
-            pack({n: x[i] for n, x in found.items()}, self.free_shapes) for i in (0, 1)
-        )
-        return centre, spread
+        return pack_typical(self.graph.run(self.outputs.typical, {}), self.free_shapes)
 
     def log_prior(self, z: Array) -> Array:
         """Return the log prior density of `z`, the Jacobian of the constraints included.
@@ -242,10 +245,8 @@ class Model:
     def log_density(self, sites: Collection[str], latents: Latents) -> Array:
         """Return the summed log density of sites that read no row."""
         wanted = [self.outputs.sites[name].log_prob for name in sorted(sites)]
-        total: Array = sum(
-            (x.sum() for x in self.graph.run(wanted, self.given(latents))), jnp.zeros(())
-        )
-        return total
+        densities: list[Array] = self.graph.run(wanted, self.given(latents))
+        return sum((density.sum() for density in densities), jnp.zeros(()))
 
     def log_likelihood(self, z: Array, batch: Batch) -> Array:
         """Return the weighted sum of the rows' log likelihoods.
@@ -304,10 +305,10 @@ class Model:
         """Compute graph variables for one row, which has no leading axis."""
         row, reward = jax.tree.map(lambda x: x[None], (row, reward))
         values = dict(known)
-        reward = reward if reward is None else self.cast(reward)
-        for variables, given in zip(
-            (*self.inputs.row, self.inputs.reward), (*row, reward), strict=True
-        ):
+        if reward is not None:
+            reward = self.cast(reward)
+        inputs = [*self.inputs.row, self.inputs.reward]
+        for variables, given in zip(inputs, [*row, reward], strict=True):
             if variables is not None and given is not None:
                 values |= assign(variables, given)
         return self.graph.run(wanted, values)

@@ -97,8 +97,10 @@ def read_model(
     except ContractError:
         reward = workable(caller, rows, reward, count)
         unknowns = find_unknowns(caller, rows, reward, count)
-    blank = jax.tree.map(lambda x: np.zeros((1, *x.shape[1:]), x.dtype), (rows, reward))
-    recipe = _Recipe(snapshot(function), blank[0], blank[1], num_arms, level_counts)
+    blank_rows, blank_reward = jax.tree.map(
+        lambda x: np.zeros((1, *x.shape[1:]), x.dtype), (rows, reward)
+    )
+    recipe = _Recipe(snapshot(function), blank_rows, blank_reward, num_arms, level_counts)
     common = _common_model(caller, recipe, unknowns)
     tried = copy.copy(common)
     # Coupling shows only on rows that differ, so every call's rows are tried.
@@ -111,8 +113,9 @@ def read_model(
 def _read_again(pickled: bytes, fingerprint: str, unscorable: str) -> Model:
     recipe: _Recipe = pickling.loads(pickled)
     caller = Caller(recipe.function, recipe.rows, recipe.num_arms, "the call", recipe.level_counts)
-    count = probe_size(recipe[1:3], recipe.num_arms)
-    common = _common_model(caller, recipe, find_unknowns(caller, *recipe[1:3], count))
+    count = probe_size((recipe.rows, recipe.reward), recipe.num_arms)
+    unknowns = find_unknowns(caller, recipe.rows, recipe.reward, count)
+    common = _common_model(caller, recipe, unknowns)
     pickling.check_unchanged(common.graph.fingerprint() == fingerprint)
     return _own_model(common, caller, recipe, unscorable)
 
@@ -129,8 +132,13 @@ def _known_untraced(function: ModelFunction) -> object:
 
     NumPyro's handlers around the call could change even a ready-made model.
     """
-    bound = function if type(function) is functools.partial else None
-    plain, args, named = (bound.func, bound.args, bound.keywords) if bound else (function, (), {})
+    plain = function
+    args: tuple[object, ...] = ()
+    named: dict[str, object] = {}
+    if type(function) is functools.partial:
+        plain = function.func
+        args = function.args
+        named = function.keywords
     settings = [*args, *(named[name] for name in sorted(named))]
     if _PYRO_STACK or not known_by_name(plain) or not all(map(_is_numeric, settings)):
         return None
@@ -194,7 +202,14 @@ def function_of(model: Model) -> ModelFunction:
 def read_like(model: Model, function: ModelFunction, example: Batch) -> Model:
     """Read another function, with the arms and the levels that a model has."""
     assert isinstance(model, _SharedModel)
-    return read_model(function, *example[:2], model.num_arms, "the call", model.recipe.level_counts)
+    return read_model(
+        function,
+        example.rows,
+        example.reward,
+        model.num_arms,
+        "the call",
+        model.recipe.level_counts,
+    )
 
 
 def for_methods(model: Model, methods: object) -> Model:

@@ -273,9 +273,8 @@ def hashed_logistic(
 
 
 def _shared(features: Array, prior_sd: ArrayLike, categories: Categories, intercept: bool) -> Array:
-    layout = "features", features, categories, intercept
-    x = design_matrix(*layout)
-    sd = for_each_weight(prior_sd, *layout)
+    x = design_matrix("features", features, categories, intercept)
+    sd = for_each_weight(prior_sd, "features", features, categories, intercept)
     prior = dist.Normal(0.0, sd).expand((x.shape[1],)).to_event(1)
     return x @ jnp.asarray(numpyro.sample("weights", prior))
 
@@ -288,9 +287,8 @@ def _per_arm(
     categories: Categories,
     intercept: bool,
 ) -> Array:
-    layout = "context", context, categories, intercept
-    x = design_matrix(*layout)
-    sd = for_each_weight(prior_sd, *layout)
+    x = design_matrix("context", context, categories, intercept)
+    sd = for_each_weight(prior_sd, "context", context, categories, intercept)
     prior = dist.Normal(0.0, sd).expand((num_arms, x.shape[1])).to_event(1)
     with numpyro.plate("arm", num_arms):
         weights = jnp.asarray(numpyro.sample("weights", prior))

@@ -48,16 +48,18 @@ def design_matrix(
     """Return `[rows, weights]`: any intercept, and then the `blocks`."""
     check_choice("intercept", intercept, (False, True))
     parts = [one_hot(x, levels) if levels else x for x, levels in blocks(name, inputs, categories)]
-    return jnp.column_stack([jnp.ones(len(parts[0]))] * intercept + parts)
+    if intercept:
+        parts.insert(0, jnp.ones(len(parts[0])))
+    return jnp.column_stack(parts)
 
 
 def for_each_weight(
     option: ArrayLike, name: str, inputs: Inputs, categories: Categories, intercept: bool
 ) -> ArrayLike:
     """Repeat an option that has a number for each column over that column's levels."""
-    widths = [1] * intercept + [
-        levels or 1 for x, levels in blocks(name, inputs, categories) for _ in range(x.shape[1])
-    ]
+    widths = [1] if intercept else []
+    for columns, levels in blocks(name, inputs, categories):
+        widths += [levels or 1] * columns.shape[1]
     if np.shape(option)[-1:] != (len(widths),) or max(widths) == 1:
         return option
     return jnp.repeat(jnp.asarray(option), np.array(widths), -1)

@@ -84,9 +84,9 @@ def hierarchical_logistic(
     >>> from functools import partial
     >>> model = partial(pb.models.hierarchical_logistic, spread_scale=0.5, intercept=True)
     """
-    layout = "context", context, categories, intercept
-    x = design_matrix(*layout)
-    prior_sd, spread_scale = (for_each_weight(sd, *layout) for sd in (prior_sd, spread_scale))
+    x = design_matrix("context", context, categories, intercept)
+    prior_sd = for_each_weight(prior_sd, "context", context, categories, intercept)
+    spread_scale = for_each_weight(spread_scale, "context", context, categories, intercept)
     mean = _sample("mean", dist.Normal(0.0, prior_sd), x.shape[1])
     spread = _sample("spread", dist.HalfNormal(spread_scale), x.shape[1])
     with numpyro.plate("arm", num_arms):
@@ -133,9 +133,8 @@ def horseshoe(
     >>> from functools import partial
     >>> model = partial(pb.models.horseshoe, global_scale=0.01)
     """
-    layout = "features", features, categories, intercept
-    x = design_matrix(*layout)
-    slab = for_each_weight(slab, *layout)
+    x = design_matrix("features", features, categories, intercept)
+    slab = for_each_weight(slab, "features", features, categories, intercept)
     overall = _sample("overall", dist.HalfCauchy(global_scale))
     scale = overall * _sample("local", dist.HalfCauchy(1.0), x.shape[1] - intercept)
     unit = _sample("unit", dist.Normal(), x.shape[1])

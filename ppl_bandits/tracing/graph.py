@@ -89,7 +89,8 @@ class Graph:
         self._known: dict[Hashable, tuple[int, ...]] = {}
         self._open_ended = open_ended
         self._source = (function, args)
-        traced, self.result = (_trace_once if open_ended else trace)(function, *args)
+        tracer = _trace_once if open_ended else trace
+        traced, self.result = tracer(function, *args)
         inputs = [self._variable(var) for var in traced.jaxpr.invars]
         self.inputs: Any = jax.tree.unflatten(jax.tree.structure(args), inputs)
         outputs = self._inline(traced, inputs)
@@ -210,7 +211,8 @@ class Graph:
         places = range(len(eqn.outvars))
         groups = collections.defaultdict[tuple[bool, ...], list[int]](list)
         for place in places:
-            groups[tuple(dce_jaxpr(jaxpr, [p == place for p in places])[1])].append(place)
+            _, read = dce_jaxpr(jaxpr, [p == place for p in places])
+            groups[tuple(read)].append(place)
         found: dict[int, int] = {}
         for group in groups.values():
             part, used = dce_jaxpr(jaxpr, [place in group for place in places])
@@ -231,8 +233,9 @@ class Graph:
     def literal(self, variable: int) -> float | None:
         """Return the value of a variable that is one number written in the code."""
         value = self.constants.get(variable, self._closed_over.get(variable))
-        known = value is not None and not isinstance(value, jax.Array) and not np.ndim(value)
-        return float(np.asarray(value)) if known else None
+        if value is None or isinstance(value, jax.Array) or np.ndim(value):
+            return None
+        return float(np.asarray(value))
 
     def size(self, variable: int) -> int:
         """Return the number of elements in a variable."""

@@ -127,14 +127,15 @@ def added(model: Model, state: State, batch: Batch, fade: Array | None) -> tuple
         site = model.outputs.sites[name]
         pair = model.forms[name].facts.counted
         assert pair is not None
-        index, *amounts = jax.vmap(functools.partial(_counts, model, name, pair))(batch)
+        index, to_first, to_second = jax.vmap(functools.partial(_counts, model, name, pair))(batch)
         # No check of the rewards covers a weight or an exposure that the model computes.
         if site.weight is not None or not model.labels[site.params[pair.argument]].copy:
-            usable = (amounts[0] >= 0) & (amounts[1] >= 0) & jnp.isfinite(sum(amounts))
+            usable = (to_first >= 0) & (to_second >= 0) & jnp.isfinite(to_first + to_second)
             problems[OVERFLOW] = problems.get(OVERFLOW, False) | ~usable.all()
-            amounts = [jnp.where(usable, amount, 0.0) for amount in amounts]
-        first = add_at(first, index, amounts[0])
-        second = add_at(second, index, amounts[1])
+            to_first = jnp.where(usable, to_first, 0.0)
+            to_second = jnp.where(usable, to_second, 0.0)
+        first = add_at(first, index, to_first)
+        second = add_at(second, index, to_second)
     return (first, second), problems
 
 
@@ -157,10 +158,11 @@ def parameters(model: Model, state: State, others: Latents | None = None) -> Sta
 def log_marginal(model: Model, state: State, others: Latents) -> Array:
     """Return the log likelihood of the counts with the latents integrated out, up to a constant."""
     total = jnp.zeros(())
-    first, second, hits, rest = (unpack(x, model.shapes) for x in (*_prior(model, others), *state))
+    first, second = (unpack(x, model.shapes) for x in _prior(model, others))
+    to_first, to_second = (unpack(x, model.shapes) for x in state)
     for name, a in first.items():
         b = second[name]
-        total += prior_of(model, name).log_marginal(a, b, hits[name], rest[name])
+        total += prior_of(model, name).log_marginal(a, b, to_first[name], to_second[name])
         total += jnp.where((a > 0) & (b > 0), 0.0, jnp.nan).sum()
     return total
 
@@ -210,13 +212,13 @@ def _counts(model: Model, name: str, pair: Pair, row: Batch) -> tuple[Array, Arr
     argument = pair.argument
     numbered = _numbered(model)
     wanted = site.params, site.value, site.weight
-    params, y, weight = model.on_row(wanted, model.given(numbered), *row[:2])
+    params, y, weight = model.on_row(wanted, model.given(numbered), row.rows, row.reward)
     index = params[argument]
     if model.labels[site.params[argument]].copy:
         first, second = pair.adds(y, params | {argument: jnp.ones(())})
     else:  # it is an element times a known number
         ones = model.given(jax.tree.map(jnp.ones_like, numbered))
-        exposure = model.on_row(site.params[argument], ones, *row[:2])
+        exposure = model.on_row(site.params[argument], ones, row.rows, row.reward)
         index = jnp.rint(jnp.nan_to_num(index / exposure))
         first, second = pair.adds(y, params | {argument: exposure})
         first = exposed(first, exposure)  # no event can occur at a rate of 0

@@ -85,7 +85,7 @@ def design_of(model: Model, batch: Batch) -> _Design:
             return jnp.concatenate([part.ravel() for part in parts])
 
         def weights(site: SiteArrays) -> Array:
-            own = model.on_row(site.weight, {}, *row[:2])
+            own = model.on_row(site.weight, {}, row.rows, row.reward)
             shape = model.graph.shapes[site.residual]
             return jnp.broadcast_to(1.0 if own is None else own.T, shape[::-1]).T.ravel()
 
@@ -124,7 +124,10 @@ def _update(model: Model, state: State, batch: Batch, fade: Array | None) -> tup
         mean, root, error = absorb_rows(*state.gaussian.block(0), design.x, design.y)
         gaussian = state.gaussian.with_block(0, mean, root)
         state = State(
-            gaussian, state.observations + design.weight.sum(), state.squared_error + error, None
+            gaussian=gaussian,
+            observations=state.observations + design.weight.sum(),
+            squared_error=state.squared_error + error,
+            memory=None,
         )
         blurred = _blurred(model, state, 0, design.x)
     elif len(design.y) == 1:
@@ -158,10 +161,10 @@ def _absorb(
     block = design.block[row] if state.gaussian.blocks.count > 1 else 0
     mean, root, error = absorb_row(*state.gaussian.block(block), design.x[row], design.y[row])
     after = State(
-        state.gaussian.with_block(block, mean, root),
-        state.observations.at[block].add(design.weight[row]),
-        state.squared_error.at[block].add(error),
-        None,
+        gaussian=state.gaussian.with_block(block, mean, root),
+        observations=state.observations.at[block].add(design.weight[row]),
+        squared_error=state.squared_error.at[block].add(error),
+        memory=None,
     )
     return after, blurred | _blurred(model, state, block, design.x[row][None], error)
 
@@ -210,18 +213,16 @@ class _Regression(Inference[State]):
             rewards = np.where(block < 0, -1, (block + 1) * (before.size + 1) - 1)
             columns = np.where(source < 0, -1, source + source // before.size)
             memory = memory[0], growth.moved(state.memory[1], np.hstack([columns, rewards]))
-        sums = (
-            fresh.observations.at[home].add(x) for x in (state.observations, state.squared_error)
-        )
-        return State(gaussian, next(sums), next(sums), memory), {OVERFLOW: ~good}
+        observations = fresh.observations.at[home].add(state.observations)
+        squared_error = fresh.squared_error.at[home].add(state.squared_error)
+        return State(gaussian, observations, squared_error, memory), {OVERFLOW: ~good}
 
     def forget(self, model: Model, plan: Plan, state: State, arms: Array, key: Key) -> State:
         """Draw the arms' weights afresh from the prior, and clear the sums of their own noise."""
-        (_, blocks, noise) = proof(model)
+        _, blocks, noise = proof(model)
         prior = _init(model, plan).gaussian
         gaussian = growth.renewed(state.gaussian, prior, owned_by(model, arms, blocks.shapes))
         memory = state.memory
-        sums = state[1:3]
         if memory is not None:
             if blocks.count == 1:
                 raise ValueError(
@@ -229,11 +230,13 @@ class _Regression(Inference[State]):
                     "independent. Use Laplace()."
                 )
             memory = memory[0], memory[1] * ~arms[:, None, None]
-        if blocks.count > 1 and (
-            memory is not None or (noise and math.prod(model.shapes[noise]) > 1)
-        ):
-            sums = sums[0] * ~arms, sums[1] * ~arms
-        return State(gaussian, *sums, memory)
+        state = state._replace(gaussian=gaussian, memory=memory)
+        own_noise = noise is not None and math.prod(model.shapes[noise]) > 1
+        if blocks.count == 1 or (memory is None and not own_noise):
+            return state
+        return state._replace(
+            observations=state.observations * ~arms, squared_error=state.squared_error * ~arms
+        )
 
 
 class LinearGaussian(_Regression, GaussianInference[State]):
@@ -245,7 +248,7 @@ class NormalInverseGamma(_Regression):
 
     def sample(self, model: Model, state: State, key: Key) -> Latents:
         """Draw the variance, then the weights given it."""
-        blocks, noise = proof(model)[1:]
+        _, blocks, noise = proof(model)
         assert noise is not None
         key_noise, key_weights = random.split(key)
         shape, rate = noise_posterior(model, state)
@@ -257,7 +260,7 @@ class NormalInverseGamma(_Regression):
 
     def mean_value(self, model: Model, state: State, rows: Rows, key: Key) -> Array:
         """Return the posterior mean of each row's value, exactly where it is affine in weights."""
-        blocks, noise = proof(model)[1:]
+        _, blocks, noise = proof(model)
         label = model.labels[model.outputs.value]
         if not label.affine or noise in label.sites:
             return super().mean_value(model, state, rows, key)
@@ -266,11 +269,12 @@ class NormalInverseGamma(_Regression):
 
 def noise_posterior(model: Model, state: State) -> tuple[Array, Array]:
     """Return the Gamma shape and rate of each noise precision."""
-    params = model.outputs.sites[proof(model).noise or ""].params
-    shape, rate = (
-        x.ravel() for x in model.graph.run((params["concentration"], params["rate"]), {})
-    )
-    learnt = (
-        x.reshape(shape.size, -1).sum(-1) / 2 for x in (state.observations, state.squared_error)
-    )
-    return shape + next(learnt), rate + next(learnt)
+    noise = proof(model).noise
+    assert noise is not None
+    params = model.outputs.sites[noise].params
+    shape, rate = model.graph.run((params["concentration"], params["rate"]), {})
+
+    def updated(prior: Array, by_block: Array) -> Array:
+        return prior.ravel() + by_block.reshape(prior.size, -1).sum(-1) / 2
+
+    return updated(shape, state.observations), updated(rate, state.squared_error)

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, Generic, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -11,6 +11,7 @@ from jax import Array
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.modeling.read import as_read
 from ppl_bandits.modeling.reading.discovery import shaped
+from ppl_bandits.modeling.reading.sites import Slot
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.rounds import Rows
@@ -22,15 +23,15 @@ Params = Mapping[str, object]
 """The value of each `numpyro.param` site, which may be a pytree."""
 
 
-class ForwardInputs(NamedTuple):
-    """The inputs of a `forward_graph`: arrays while it is traced, and afterwards variables."""
+class ForwardInputs(NamedTuple, Generic[Slot]):
+    """The inputs of a `forward_graph`, in order."""
 
-    latents: dict[str, Any]
-    params: dict[str, list[Any]]
+    latents: dict[str, Slot]
+    params: dict[str, list[Slot]]
     """The leaves of each parameter."""
     row: Rows
     reward: Any
-    key: Any
+    key: Slot
 
 
 def forward_graph(
@@ -80,7 +81,9 @@ class Forwards(eqx.Module):
         leaves = self.model.graph.run(self.model.inputs.params, {})
         known = dict(self.arrays)
         own = {name: latents[name] for name in self.model.shapes}
-        given = own, leaves, *take((row, reward), None), key
+        row, reward = take((row, reward), None)
+        given = ForwardInputs(latents=own, params=leaves, row=row, reward=reward, key=key)
         for variables, values in zip(self.graph.inputs, given, strict=True):
-            known |= {} if values is None else assign(variables, values)
+            if values is not None:
+                known |= assign(variables, values)
         return self.graph.run(wanted, known)

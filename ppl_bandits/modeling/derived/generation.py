@@ -41,10 +41,11 @@ class Generator(eqx.Module):
         source: str,
         level_counts: LevelCounts,
     ) -> None:
-        self.model = model = read_model(function, rows, None, num_arms, source, level_counts)
+        model = read_model(function, rows, None, num_arms, source, level_counts)
+        self.model = model
         _check_fixed(model, fixed)
         caller = model.caller
-        stand_in = as_read(model)[2]
+        _, _, stand_in = as_read(model)
         names = _drawn_sites(model, source)
         first = jax.tree.map(lambda x: np.array(x[:1]), rows)
 
@@ -126,16 +127,15 @@ def drawn_rewards(
             site.update(value=None, is_observed=False)
         return supplied(latents, site)
 
+    def replaced(drawn: dict[str, Array], variable: int, old: Array) -> Array:
+        if variable not in observers:
+            return old
+        return drawn[observers[variable]].reshape(old.shape).astype(old.dtype)
+
     for _ in names:
         sites = caller(row, reward, supply, key, params)
         drawn = {name: _as_row(sites[name]["value"], shapes[name]) for name in names}
-        reward = jax.tree.map(
-            lambda v, old, drawn=drawn: (
-                drawn[observers[v]].reshape(old.shape).astype(old.dtype) if v in observers else old
-            ),
-            model.inputs.reward,
-            stand_in,
-        )
+        reward = jax.tree.map(functools.partial(replaced, drawn), model.inputs.reward, stand_in)
     return drawn
 
 

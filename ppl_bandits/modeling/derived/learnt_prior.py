@@ -6,7 +6,7 @@ What was learnt is plain arrays, so that a saved agent can hold it. `fitting/pri
 import math
 import warnings
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsIndex
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,7 @@ from ppl_bandits.modeling.reading import sites
 from ppl_bandits.modeling.reading.signature import ContractError, Message
 from ppl_bandits.rounds import InferenceWarning, Rows
 from ppl_bandits.tracing import pickling
-from ppl_bandits.types import Floats, Integers, ModelFunction, Name
+from ppl_bandits.types import Floats, HostArray, Integers, ModelFunction, Name, Numbers
 
 _BY_NAME = {family.__name__: family for family in FAMILIES}
 GAUSSIAN = "Gaussian"
@@ -70,40 +70,44 @@ class Learnt(NamedTuple):
     @classmethod
     def from_lists(cls, saved: list[Any]) -> "Learnt":
         """Rebuild one that has been through JSON."""
-        groups = [LearntGroup([LearntSite(*x) for x in own], *rest) for own, *rest in saved[0]]
-        return cls(groups, dict(saved[1]), *saved[2:])
+        saved_groups, params, columns, levels = saved
+        groups = [
+            LearntGroup([LearntSite(*site) for site in own], mean, covariance, noise)
+            for own, mean, covariance, noise in saved_groups
+        ]
+        return cls(groups, dict(params), columns, levels)
 
 
-class Warp(transforms.Transform[Any]):
+class Warp(transforms.Transform[Array]):
     """Maps Gaussian coordinates to skewed ones, by the inverse of Yeo and Johnson's transform."""
 
     domain = codomain = constraints.real_vector
 
-    def __init__(self, centre: Any, spread: Any, power: Any) -> None:
+    def __init__(self, centre: Numbers, spread: Numbers, power: Numbers) -> None:
         self.centre = centre
         self.spread = spread
         self.power = power
 
-    def _power(self, x: Any) -> tuple[Array, Array]:
+    def _power(self, x: Array) -> tuple[Array, Array]:
         sign = jnp.where(x >= 0, 1.0, -1.0)
         return sign, 1 + sign * (self.power - 1)
 
-    def __call__(self, x: Any) -> Any:
+    def __call__(self, x: Array) -> Any:
         """Return the skewed coordinates."""
         sign, power = self._power(x)
         return self.centre + self.spread * sign * jnp.expm1(jnp.log1p(sign * power * x) / power)
 
-    def _inverse(self, y: Any) -> Any:
+    def _inverse(self, y: Array) -> Array:
         plain = (y - self.centre) / self.spread
         sign, power = self._power(plain)
         return sign * jnp.expm1(power * jnp.log1p(sign * plain)) / power
 
-    def log_abs_det_jacobian(self, x: Any, y: Any, intermediates: Any = None) -> Any:
+    def log_abs_det_jacobian(self, x: Array, y: Array, intermediates: object = None) -> Array:
         """Return the logarithm of the slope."""
         sign, power = self._power(x)
         return (jnp.log(self.spread) + (1 / power - 1) * jnp.log1p(sign * power * x)).sum(-1)
 
-    def tree_flatten(self) -> Any:
+    def tree_flatten(self) -> tuple[tuple[Numbers, ...], tuple[object, ...]]:
         """Return the arrays, as NumPyro's transforms do."""
         return (self.centre, self.spread, self.power), (("centre", "spread", "power"), {})
 
@@ -124,7 +128,7 @@ class LearntPrior(Messenger):
         super().__init__(function.fn if isinstance(function, LearntPrior) else function)
         self.learnt = learnt
 
-    def __call__(self, *args: Any, **named: Any) -> Any:
+    def __call__(self, *args: object, **named: object) -> object:
         """Run the model."""
         assert self.fn is not None
         with handlers.block():  # a first run, which nothing sees, shows the model's sites
@@ -147,7 +151,7 @@ class LearntPrior(Messenger):
         with handlers.block(hide=list(values)), handlers.substitute(data=values):
             return self.fn(*args, **named)
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
         return _unpickled, (pickling.dumps(self.fn), self.learnt)
 
     def __copy__(self) -> "LearntPrior":
@@ -161,7 +165,12 @@ class LearntPrior(Messenger):
 
 def columns_of(rows: Rows) -> list[Name]:
     """Return the names of the columns of the context and the features."""
-    return [name for table in rows[1:] if isinstance(table, dict) for name in sorted(table)]
+    return [
+        name
+        for table in (rows.context, rows.features)
+        if isinstance(table, dict)
+        for name in sorted(table)
+    ]
 
 
 def check_inputs(function: object, rows: Rows, categories: Categories) -> None:
@@ -197,7 +206,7 @@ def _stand_in(site: Message) -> Array | None:
     return sites.placeholder(site) if site["type"] == "sample" and not site["is_observed"] else None
 
 
-def _check_shape(name: str, learnt: Any, now: Any) -> None:
+def _check_shape(name: str, learnt: object, now: object) -> None:
     if learnt != now:
         raise ContractError(
             f"{name!r} was learnt with shape {learnt}, but now has {now}. Give the model the same "
@@ -225,7 +234,7 @@ def _sample(group: LearntGroup, own: dict[str, Message], values: dict[str, Any])
     """Sample those of a group's latents that the model has, each given the ones before it."""
     start = 0
     known = list[int]()
-    offsets = list[Any]()
+    offsets = list[Numbers]()
     for site in group.sites:
         if site.family in _BY_NAME:
             if _is_taken(site, own.get(site.name)):
@@ -241,22 +250,24 @@ def _sample(group: LearntGroup, own: dict[str, Message], values: dict[str, Any])
             continue
         mean, root = _conditional(group, index, known, offsets)
         if group.noise is not None:
-            if group.noise[0] not in values:
+            noise, power = group.noise
+            if noise not in values:
                 raise ContractError(
-                    f"{site.name!r} was learnt in units of {group.noise[0]!r}. Add that latent."
+                    f"{site.name!r} was learnt in units of {noise!r}. Add that latent."
                 )
-            root = root * values[group.noise[0]].reshape(()) ** group.noise[1]
+            root = root * values[noise].reshape(()) ** power
         steps = _steps(site, own[site.name])
-        values[site.name] = value = numpyro.sample(site.name, _prior(site, mean, root, steps))
+        value = jnp.asarray(numpyro.sample(site.name, _prior(site, mean, root, steps)))
+        values[site.name] = value
         known += index.tolist()
         offsets.append(transforms.ComposeTransform(steps).inv(value) - group.mean[index])
 
 
 def _conditional(
-    group: LearntGroup, index: Integers, known: list[int], offsets: list[Any]
-) -> tuple[Any, Any]:
+    group: LearntGroup, index: Integers, known: list[int], offsets: list[Numbers]
+) -> tuple[Numbers, HostArray]:
     """Return the mean of some coordinates given the `known` ones, and a root of the covariance."""
-    mean = group.mean[index]
+    mean: Numbers = group.mean[index]
     covariance = group.covariance
     if covariance.ndim == 1:
         return mean, np.sqrt(covariance[index])
@@ -281,15 +292,17 @@ def _steps(learnt: LearntSite, site: Message) -> list[transforms.Transform[Any]]
     return [Warp(*learnt.arguments), reshape, bijection]
 
 
-def _prior(site: LearntSite, mean: Any, root: Any, steps: list[transforms.Transform[Any]]) -> Any:
+def _prior(
+    site: LearntSite, mean: Any, root: Any, steps: list[transforms.Transform[Any]]
+) -> dist.Distribution:
     shape = tuple(site.shape)
     if site.family == GAUSSIAN and root.ndim == 1:  # in the forms that proofs know
         return dist.Normal(mean.reshape(shape), root.reshape(shape)).to_event(len(shape))
-    base = (
-        dist.Normal(mean, root).to_event(1)
-        if root.ndim == 1
-        else dist.MultivariateNormal(mean, scale_tril=root)
-    )
+    base: dist.Distribution
+    if root.ndim == 1:
+        base = dist.Normal(mean, root).to_event(1)
+    else:
+        base = dist.MultivariateNormal(mean, scale_tril=root)
     if site.family == WARPED:
         return Warped(base, steps)
     return base if len(shape) == 1 else dist.TransformedDistribution(base, steps)

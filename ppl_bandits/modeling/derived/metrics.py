@@ -49,7 +49,7 @@ class _Measured(Messenger):
         value = jnp.asarray(expectation(site["fn"]).value if observed else site["value"])
         if self._by_arm and value.shape == (arguments.get("num_arms"),) and "arm" in arguments:
             value = value[arguments["arm"]]
-        elif value.ndim > 1 - self._shared:
+        elif value.ndim > (0 if self._shared else 1):  # only a row's own site has an axis of rows
             raise ContractError(
                 f"The site {self._metric!r} has shape {value.shape}, but a metric is one number "
                 "for each row or arm. Add a numpyro.deterministic site that is."

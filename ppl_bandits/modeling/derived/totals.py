@@ -127,7 +127,8 @@ def _site(site: Message, given: ArrayLike) -> _Site:
     base = unwrapped(site["fn"])
     masks = []
     while layer is not base:
-        masks += [layer._mask] if isinstance(layer, dist.MaskedDistribution) else []
+        if isinstance(layer, dist.MaskedDistribution):
+            masks.append(layer._mask)
         layer = layer.base_dist
     scale = 1.0 if site["scale"] is None else site["scale"]
     totals = facts_of(type(base)).totals

@@ -1,5 +1,7 @@
 """Checks the rows of a batch against a model."""
 
+from typing import NamedTuple
+
 import jax
 import numpy as np
 from jax import Array
@@ -14,13 +16,22 @@ from ppl_bandits.rounds.padding import padded
 from ppl_bandits.tracing.compiling import compiled
 
 
+class _Verdicts(NamedTuple):
+    """Which rows pass each guard."""
+
+    in_bounds: Array
+    supported: dict[str, Array]
+    scaled_positively: Array
+    lossless: dict[str, Array]
+
+
 @compiled
-def _checked(model: Model, batch: Batch) -> tuple[Array, dict[str, Array], Array, dict[str, Array]]:
-    return (
-        in_bounds(model, batch.rows, batch.reward),
-        supported(model, batch.rows, batch.reward),
-        scaled_positively(model, batch.rows, batch.reward),
-        lossless(model, batch.reward),
+def _checked(model: Model, batch: Batch) -> _Verdicts:
+    return _Verdicts(
+        in_bounds=in_bounds(model, batch.rows, batch.reward),
+        supported=supported(model, batch.rows, batch.reward),
+        scaled_positively=scaled_positively(model, batch.rows, batch.reward),
+        lossless=lossless(model, batch.reward),
     )
 
 
@@ -48,12 +59,12 @@ def check_batch(model: Model, batch: Batch, origin: str, behind: Occasions | Non
     if not origin:
         check_reward_keys(model)
     batch = padded(batch)
-    inside, in_support, positive, fitting = jax.device_get(_checked(model, batch))
+    passed = jax.device_get(_checked(model, batch))
     real = batch.weight > 0
-    for message, good in fitting.items():
+    for message, good in passed.lossless.items():
         if (bad := real & ~good).any():
             raise ValueError(f"A reward {where(bad.argmax())} does not fit. {message}")
-    for name, good in in_support.items():
+    for name, good in passed.supported.items():
         if (bad := real & ~good).any():
             row = int(bad.argmax())
             form = model.forms[name]
@@ -64,12 +75,12 @@ def check_batch(model: Model, batch: Batch, origin: str, behind: Occasions | Non
                 f"the site {name!r}: {form.family.__name__} needs {form.support}{each}. Correct "
                 "the reward, or choose a distribution that can produce it."
             )
-    if (bad := real & ~positive).any():
+    if (bad := real & ~passed.scaled_positively).any():
         raise ValueError(
             f"The scale of a reward {where(bad.argmax())} is not positive. Correct the input that "
             "sets it."
         )
-    if (bad := real & ~inside).any():
+    if (bad := real & ~passed.in_bounds).any():
         row = int(bad.argmax())
         arm = f" (arm {batch.rows.arm[row]})" if model.num_arms else ""
         raise ValueError(f"An index {where(row)}{arm} {OUT_OF_RANGE}")

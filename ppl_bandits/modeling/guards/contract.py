@@ -96,9 +96,10 @@ def _both_ways(
     The latents lie about `shift` of the prior's spreads from its centre.
     """
     outputs = model.outputs
-    (centre, spread) = model.typical()
+    centre, spread = model.typical()
     noise = random.normal(random.key_from_seed(0), (model.dim,))
-    known = model.given(model.constrain(centre + spread.clip(max=1.0) * (shift + 0.3 * noise)))
+    z = centre + spread.clip(max=1.0) * (shift + 0.3 * noise)
+    known = model.given(model.constrain(z))
     # XLA could fold a float32 constant's terms on one side only, and round them differently there.
     narrow = {v: x for v, x in model.graph.constants.items() if x.dtype == np.float32}
     known |= jax.lax.optimization_barrier(narrow)
@@ -106,7 +107,8 @@ def _both_ways(
         name: _some_values(latent, len(rows.arm)) for name, latent in model.unknowns.per_row.items()
     }
     probed = {n: x for n, x in outputs.probe.items() if n != VALUE or not model.unscorable}
-    several, single = ({name: pair[side] for name, pair in probed.items()} for side in (0, 1))
+    several = {name: variable for name, (variable, _) in probed.items()}
+    single = {name: variable for name, (_, variable) in probed.items()}
     together = model.graph.run(several, known | assign(model.inputs.probe, (rows, reward, own)))
 
     def alone(
@@ -141,7 +143,6 @@ def _coupling(model: Model, name: str) -> ContractError:
     nodes = model.graph.needed(model.outputs.probe[name][0])[0]
     of_rows = model.graph.reached(model.inputs.probe)
     rules = [rule_of(node) for node in nodes if node.outputs[0] in of_rows]
-    fix = "replace any statistic over them, such as x.mean(0) or len(x), by a constant"
     if any(rule.carries for rule in rules):
         fix = (
             "no state may pass from one to the next. Sample the series as a latent over a fixed "
@@ -150,7 +151,10 @@ def _coupling(model: Model, name: str) -> ContractError:
     elif any(rule.factorises for rule in rules):
         return joint_over_rows(name)
     else:
-        fix += ", and pass anything that a row needs of an earlier one in its context"
+        fix = (
+            "replace any statistic over them, such as x.mean(0) or len(x), by a constant, and pass "
+            "anything that a row needs of an earlier one in its context"
+        )
     return ContractError(
         f"The model couples its rows: {name if name == VALUE else repr(name)} differs when they "
         f"are evaluated together and one by one. Rows must be independent given the latents, so "

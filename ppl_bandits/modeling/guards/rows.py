@@ -1,6 +1,6 @@
 """Tells, under a trace, which rows a model can take."""
 
-from typing import Any
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -31,7 +31,7 @@ def supported(model: Model, rows: Rows, reward: Columns) -> dict[str, Array]:
     """Tell, for each observed site, which rows' rewards lie in its support."""
     checks = {name: model.outputs.sites[name].supported for name in model.observed}
     fixed = {name: v for name, v in checks.items() if not model.labels[v].sites}
-    found: dict[str, Array] = jax.vmap(lambda *row: model.on_row(fixed, {}, *row))(rows, reward)
+    found: dict[str, Array] = jax.vmap(functools.partial(model.on_row, fixed, {}))(rows, reward)
     return found
 
 
@@ -58,9 +58,12 @@ def scaled_positively(model: Model, rows: Rows, reward: Columns) -> Array:
         or (label.power is not None and label.sites <= ones.keys())
     ]
 
-    def check(*row: Any) -> Array:
-        found = model.on_row(known, model.given(ones), *row)
-        return jnp.array([((x > 0) | (w is not None and w == 0)).all() for x, w in found]).all()
+    def check(row: Rows, reward: Columns) -> Array:
+        good = []
+        for scale, weight in model.on_row(known, model.given(ones), row, reward):
+            masked = weight is not None and weight == 0
+            good.append(((scale > 0) | masked).all())
+        return jnp.array(good).all()
 
     return jax.vmap(check)(rows, reward)
 
@@ -71,10 +74,11 @@ def in_bounds(model: Model, rows: Rows, reward: Columns | None = None) -> Array:
     A negative number in `context` or `features` is out of bounds unless the model masks out
     what it looks up. Without a reward, this checks the indices used for scoring.
     """
-    scoring = reward is None
-    wanted = model.outputs.value if scoring else [s.log_prob for s in model.outputs.sites.values()]
-    found = [x for x in lookups(model.graph, wanted) if not model.labels[x[0]].sites]
-    variables = [variable for variable, _ in found]
+    wanted = model.outputs.value
+    if reward is not None:
+        wanted = [site.log_prob for site in model.outputs.sites.values()]
+    found = [x for x in lookups(model.graph, wanted) if not model.labels[x.variable].sites]
+    variables = [lookup.variable for lookup in found]
     inputs = model.inputs.row.context, model.inputs.row.features
 
     def check(row: Rows, reward: Columns | None) -> Array:

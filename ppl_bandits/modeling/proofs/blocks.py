@@ -35,14 +35,12 @@ class ActiveLatents:
         crossing = sorted(model.graph.needed(wanted, copies)[1] & copies)
         self._parts: dict[int, tuple[int, ...]] = {v: model.graph.shapes[v] for v in crossing}
         self.size = packed_size(self._parts)
-        self.indexed_late = max(
-            (
-                model.graph.size(node.inputs[0])
-                for node in lookup_nodes(model.graph, wanted)
-                if labels[node.inputs[0]].sites and not labels[node.outputs[0]].copy
-            ),
-            default=0,
-        )
+        late = [
+            model.graph.size(node.inputs[0])
+            for node in lookup_nodes(model.graph, wanted)
+            if labels[node.inputs[0]].sites and not labels[node.outputs[0]].copy
+        ]
+        self.indexed_late = max(late, default=0)
         """The size of the largest array that is indexed beyond the cut, and so crosses it whole."""
         row = model.inputs.row
         self._by_inputs = not model.graph.depends(crossing, model.inputs.reward)
@@ -110,7 +108,7 @@ def for_each_arm(model: Model, function: Callable[[Rows], Array]) -> HostArray:
 
 def single_block(model: Model, shapes: dict[str, tuple[int, ...]]) -> Blocks:
     """Put all the latents of `shapes` in one block."""
-    return Blocks(model, shapes, 1, packed_size(shapes))
+    return Blocks(model, shapes, count=1, size=packed_size(shapes))
 
 
 def arm_blocks(model: Model, wanted: Variables, sites: list[str]) -> Blocks | None:
@@ -139,9 +137,14 @@ def arm_blocks(model: Model, wanted: Variables, sites: list[str]) -> Blocks | No
     return Blocks(
         model,
         active.shapes,
-        count,
-        table.shape[1],
-        None if np.array_equal(table.ravel(), np.arange(active.total)) else table,
-        active,
-        None if np.array_equal(columns, np.arange(columns.size)) else columns,
+        count=count,
+        size=table.shape[1],
+        table=unless_in_order(table),
+        active=active,
+        columns=unless_in_order(columns),
     )
+
+
+def unless_in_order(positions: Integers) -> Integers | None:
+    """Return positions, or None if they simply count up, so that no lookup has to be compiled."""
+    return None if np.array_equal(positions.ravel(), np.arange(positions.size)) else positions

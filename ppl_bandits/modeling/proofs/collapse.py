@@ -8,7 +8,7 @@ import numpy as np
 
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.proofs import conjugacy
-from ppl_bandits.modeling.proofs.blocks import Blocks, single_block
+from ppl_bandits.modeling.proofs.blocks import Blocks, single_block, unless_in_order
 from ppl_bandits.modeling.proofs.conjugacy import NoProofError, Obstacle
 from ppl_bandits.modeling.proofs.ownership import own_axes, owners_along
 from ppl_bandits.modeling.reading.program import packed_size
@@ -60,7 +60,8 @@ def gaussian_blocks(
         and model.outputs.sites[name].residual is not None
     ]
     candidates = sorted(candidates, key=lambda name: math.prod(model.shapes[name]))[::-1]
-    if not grams or not (every := _largest_set(model, candidates, grams, obstacles)):
+    every = _largest_set(model, candidates, grams, obstacles) if grams else []
+    if not every:
         return None
     shared = single_block(model, {n: shape for n, shape in model.shapes.items() if n in every})
     own = _arm_blocks(model, every, grams)
@@ -112,5 +113,4 @@ def _arm_blocks(model: Model, gaussian: list[str], grams: Collection[str]) -> Bl
         return None
     owner = np.concatenate([owners_along(shapes[name], axes[name]).ravel() for name in shapes])
     table = np.argsort(owner, kind="stable").reshape(count, -1)
-    in_order = np.array_equal(table.ravel(), np.arange(total))
-    return Blocks(model, shapes, count, total // count, None if in_order else table)
+    return Blocks(model, shapes, count=count, size=total // count, table=unless_in_order(table))

@@ -51,7 +51,10 @@ def reduction_of(model: Model) -> Reduction:
 
 def inexact(model: Model) -> Obstacle | None:
     """Return what keeps a model, or the first of its parts, from having an exact posterior."""
-    return next(filter(None, (structure(part).obstacle for part in model.parts or (model,))), None)
+    for part in model.parts or (model,):
+        if obstacle := structure(part).obstacle:
+            return obstacle
+    return None
 
 
 def _split(model: Model) -> tuple[Model, ...]:
@@ -67,7 +70,8 @@ def _split(model: Model) -> tuple[Model, ...]:
     rest = set[str]()
     # The order of the latents is checked when an agent is loaded, so the parts follow it.
     for group in sorted(groups, key=lambda sites: [name not in sites for name in model.shapes]):
-        proved = structure(part := model.restricted(group))
+        part = model.restricted(group)
+        proved = structure(part)
         if proved.conjugate is None and not proved.glm:
             rest |= group
         else:
@@ -94,7 +98,9 @@ def _reduce(model: Model) -> Reduction:
     gaussian = None if glm else collapse.gaussian_blocks(model, grams, uncollapsed)
     if gaussian and model.shapes.keys() <= {*counted, *gaussian.shapes}:
         gaussian = None
-    gone = {*counted, *summaries, *(gaussian.shapes if gaussian else ())}
+    gone = {*counted, *summaries}
+    if gaussian:
+        gone.update(gaussian.shapes)
     sampled = model.restricted(model.forms.keys() - gone)
     leaves = [
         name
@@ -104,11 +110,11 @@ def _reduce(model: Model) -> Reduction:
         and set(collapse.readers(model, [name])) <= set(model.observed)
     ]
     return Reduction(
-        sampled,
-        summaries,
-        model.restricted(counted) if counted else None,
-        gaussian,
-        {} if glm else own_axes(model, leaves),
-        unsummarised,
-        uncollapsed,
+        sampled=sampled,
+        summaries=summaries,
+        counted=model.restricted(counted) if counted else None,
+        gaussian=gaussian,
+        untouched={} if glm else own_axes(model, leaves),
+        unsummarised=unsummarised,
+        uncollapsed=uncollapsed,
     )

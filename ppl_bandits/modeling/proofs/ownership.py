@@ -81,22 +81,31 @@ def own_axes(model: Model, latents: Collection[str]) -> dict[str, int]:
     count = model.num_arms or 1
     sites = model.outputs.sites
     rows = [sites[name].log_prob for name in model.observed]
+    if count == 1:
+        return {}
     choices = {}
-    for name in latents if count > 1 else ():
+    for name in latents:
         shape = model.shapes[name]
-        plate = model.forms[name].arm_axis
-        axes = [a for a in range(len(shape) - model.forms[name].event_dim) if shape[a] == count]
-        if axes:
-            choices[name] = [plate + len(shape)] if plate and plate + len(shape) in axes else axes
+        form = model.forms[name]
+        axes = [a for a in range(len(shape) - form.event_dim) if shape[a] == count]
+        if form.arm_axis and form.arm_axis + len(shape) in axes:
+            choices[name] = [form.arm_axis + len(shape)]
+        elif axes:
+            choices[name] = axes
 
     def apart(axes: dict[str, int]) -> bool:
         owners = {name: owners_along(model.shapes[name], axis) for name, axis in axes.items()}
         priors = {sites[n].residual: x for n, x in owners.items() if sites[n].residual is not None}
         return keeps_arms_apart(model, owners, priors, rows)
 
-    if not choices or apart(likely := {name: axes[0] for name, axes in choices.items()}):
-        return likely if choices else {}
+    # One proof usually settles them all. Failing that, they join one at a time.
+    likely = {name: axes[0] for name, axes in choices.items()}
+    if not likely or apart(likely):
+        return likely
     found: dict[str, int] = {}
     for name, axes in choices.items():
-        found = next((more for axis in axes if apart(more := found | {name: axis})), found)
+        for axis in axes:
+            if apart(found | {name: axis}):
+                found[name] = axis
+                break
     return found

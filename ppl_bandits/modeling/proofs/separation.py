@@ -52,11 +52,8 @@ class Separation:
             result = node.outputs[0]
             latent = bool(model.labels[result].sites)
             # An array that the arm shapes is taken apart too, so that a new arm adds no product.
-            if (
-                result not in varying
-                or result not in keyed
-                or not (latent or graph.size(result) > 1)
-            ):
+            mixed = result in varying and result in keyed
+            if not (mixed and (latent or graph.size(result) > 1)):
                 continue
             rank = self._rank(node, ranks)
             broken = next((causes[v] for v in node.inputs if v in causes), None)
@@ -120,29 +117,34 @@ class Separation:
             if v in self._varying
         }
         found = once(
-            lambda x: self._walk(True, lambda v, case: x[v][0 if case is None else case + 1]),
+            lambda x: self._walk(
+                lambda v, case: x[v][0 if case is None else case + 1], of_row=True
+            ),
             leaves,
         )
-        _, first, equal = np.unique(np.asarray(found), True, True, axis=1)
+        _, first, equal = np.unique(
+            np.asarray(found), return_index=True, return_inverse=True, axis=1
+        )
         return np.argsort(np.argsort(first))[equal.ravel()]
 
     def of_row(self, row: Rows, reward: Columns) -> Array:
         """Return the factors that one row gives."""
         wanted = {v: v for v in self._leaves if v in self._varying}
         values = self._model.on_row(wanted, {}, row, reward)
-        return self._walk(True, _reader(values))[:, np.unique(self._equal, True)[1]]
+        _, distinct = np.unique(self._equal, return_index=True)
+        return self._walk(_reader(values), of_row=True)[:, distinct]
 
     def of_key(self, known: Mapping[int, Array]) -> Array:
         """Return the factors that the latents and a key give."""
         values = self._model.graph.run(
             {v: v for v in self._leaves if v not in self._varying}, known
         )
-        factors = self._walk(False, _reader(values))
+        factors = self._walk(_reader(values), of_row=False)
         if self.rank == len(self._equal):
             return factors
         return jax.ops.segment_sum(factors.T, self._equal, self.rank).T
 
-    def _walk(self, of_row: bool, read: Callable[[int, int | None], Array]) -> Array:
+    def _walk(self, read: Callable[[int, int | None], Array], *, of_row: bool) -> Array:
         graph = self._model.graph
 
         def leaf(variable: int, case: int | None = None) -> Array:
@@ -165,7 +167,7 @@ class Separation:
 
 
 def _reader(values: dict[int, Array]) -> Callable[[int, int | None], Array]:
-    """Read a leaf's value, or as 0 or 1 whether it picks a case of a `select_n`."""
+    """Read a leaf's value, or as 0 or 1 whether it picks a case of a `Choice`."""
     return lambda v, case: (values[v] if case is None else values[v] == case).astype(float)
 
 

@@ -39,7 +39,8 @@ def structure(model: Model) -> Structure:
 
 
 def _prove(model: Model) -> Structure:
-    conjugate = obstacle = None
+    conjugate = None
+    obstacle = None
     try:
         conjugate = conjugacy.prove_conjugate(model)
     except NoProofError as error:
@@ -57,15 +58,16 @@ def _prove(model: Model) -> Structure:
     blocks = None
     if independent and model.shapes == model.free_shapes:
         blocks = arm_blocks(model, wanted, latents)
+    all_normal = all(model.forms[name].family is dist.Normal for name in latents)
     return Structure(
-        conjugate,
-        obstacle,
-        glm,
-        sources.pop() if glm and len(sources) == 1 else None,
-        independent and all(model.forms[name].family is dist.Normal for name in latents),
-        _value_predictor(model),
-        blocks or single_block(model, model.free_shapes),
-        ActiveLatents(model, wanted, latents),
+        conjugate=conjugate,
+        obstacle=obstacle,
+        glm=glm,
+        predictor=sources.pop() if glm and len(sources) == 1 else None,
+        independent_normal=independent and all_normal,
+        value_predictor=_value_predictor(model),
+        blocks=blocks or single_block(model, model.free_shapes),
+        active=ActiveLatents(model, wanted, latents),
     )
 
 
@@ -86,9 +88,8 @@ def _log_concave(model: Model, name: str) -> tuple[bool, int | None]:
     argument, link = concave
     others = [site.value, *(v for param, v in site.params.items() if param != argument)]
     label = model.labels[site.params[argument]]
-    if any(model.labels[v].sites for v in others) or not (
-        label.link == link if link else label.affine
-    ):
+    linked = label.link == link if link else label.affine
+    if not linked or any(model.labels[v].sites for v in others):
         return False, None
     source = label.source if link else site.params[argument]
     if source is None or model.graph.size(source) != 1:

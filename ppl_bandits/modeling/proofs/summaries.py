@@ -3,12 +3,13 @@
 import abc
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
+from typing_extensions import TypeVar
 
 from ppl_bandits.families.statistics import Statistics
 from ppl_bandits.modeling.model import Latents, Model
@@ -24,6 +25,9 @@ _MAX_FOR_AN_ARM = 512
 MAX_RANK = 512
 MAX_TABLE = 2**24
 
+_Factors = TypeVar("_Factors", default=Any)
+"""What the latents give for each key."""
+
 
 class Table(NamedTuple):
     """What is kept of a site's rows. Both arrays have the axes of the keys first."""
@@ -33,7 +37,7 @@ class Table(NamedTuple):
     sums: Array
 
 
-class Summary(abc.ABC):
+class Summary(abc.ABC, Generic[_Factors]):
     """How one site's rows are added to a `Table`, and its likelihood read from that."""
 
     def __init__(self, model: Model, site: str, keys: Keys, shape: tuple[int, ...]) -> None:
@@ -54,7 +58,9 @@ class Summary(abc.ABC):
     def of_row(self, row: Batch) -> tuple[Array, Array, Array]:
         """Return a row's key, and the weight and statistics of each element."""
         own = self.model.on_row(self._terms.weight, {}, row.rows, row.reward)
-        return self.keys.of(self.model, row), *self._statistics(row, 1.0 if own is None else own)
+        key = self.keys.of(self.model, row)
+        weight, statistics = self._statistics(row, 1.0 if own is None else own)
+        return key, weight, statistics
 
     def added(self, table: Table, batch: Batch, fade: Array | None) -> tuple[Table, Array]:
         """Return the table with more rows, and whether one was left out as not finite."""
@@ -98,13 +104,13 @@ class Summary(abc.ABC):
     ) -> Array: ...
 
     @abc.abstractmethod
-    def _factors(self, known: Mapping[int, Array]) -> Any: ...
+    def _factors(self, known: Mapping[int, Array]) -> _Factors: ...
 
     @abc.abstractmethod
-    def _log_likelihood(self, weight: Array, sums: Array, factors: Any) -> Array: ...
+    def _log_likelihood(self, weight: Array, sums: Array, factors: _Factors) -> Array: ...
 
 
-class Sums(Summary):
+class Sums(Summary[Array]):
     """The sufficient statistics of an exponential family, summed by key."""
 
     def __init__(self, model: Model, site: str, keys: Keys, family: Statistics) -> None:
@@ -117,7 +123,10 @@ class Sums(Summary):
         for name, variable in terms.params.items():
             if name == "rate":
                 self._rate = _one_product(model, keys, site, name)
-            elif variable in varying if name in self._learnt else model.labels[variable].sites:
+                continue
+            # A learnt argument must be the same within a key, and a known one free of latents.
+            unfit = variable in varying if name in self._learnt else model.labels[variable].sites
+            if unfit:
                 raise NoProofError(f"{site!r} has its own {name} in each row", site)
         self._shape_of_param = model.graph.shapes[next(iter(self._learnt.values()))]
         self._events = self._shape_of_param[:-1] if self._family.by_class else self._shape_of_param
@@ -135,9 +144,8 @@ class Sums(Summary):
     def _statistics(self, row: Batch, weight: Array | float) -> tuple[Array, Array]:
         y, known = self.model.on_row((self._terms.value, self._known), {}, row.rows, row.reward)
         if self._rate is not None:
-            known["rate"] = _unless_negative(self._rate.of_row(*row[:2])).reshape(
-                self._shape_of_param
-            )
+            exposure = _unless_negative(self._rate.of_row(row.rows, row.reward))
+            known["rate"] = exposure.reshape(self._shape_of_param)
         if self._family.by_class and not self.model.forms[self.site].event_dim:
             y = jax.nn.one_hot(y, self._shape_of_param[-1])
         statistics = self._laid_out(self._family.of_row(y.astype(float), known))
@@ -151,16 +159,15 @@ class Sums(Summary):
     def _factors(self, known: Mapping[int, Array]) -> Array:
         params = self.model.graph.run(self._learnt, known)
         if self._rate is not None:
-            params["rate"] = _unless_negative(self._rate.of_key(known)).reshape(
-                self._shape_of_param
-            )
+            rate = _unless_negative(self._rate.of_key(known))
+            params["rate"] = rate.reshape(self._shape_of_param)
         return self._laid_out(self._family.natural(params))
 
     def _log_likelihood(self, weight: Array, sums: Array, factors: Array) -> Array:
         return jnp.where(sums != 0, sums * factors, 0.0).sum(-1)
 
 
-class Gram(Summary):
+class Gram(Summary[tuple[Array, Array]]):
     """For a Gaussian site, a square root of the Gram matrix of its rows, by key."""
 
     def __init__(self, model: Model, site: str, keys: Keys) -> None:
@@ -174,9 +181,8 @@ class Gram(Summary):
         super().__init__(model, site, keys, (math.prod(self._events), self.rank, self.rank))
 
     def _statistics(self, row: Batch, weight: Array | float) -> tuple[Array, Array]:
-        factors = jnp.where(
-            self._scale.of_row(*row[:2]) > 0, self._residual.of_row(*row[:2]), jnp.nan
-        )
+        positive = self._scale.of_row(row.rows, row.reward) > 0
+        factors = jnp.where(positive, self._residual.of_row(row.rows, row.reward), jnp.nan)
         return jnp.broadcast_to(weight, self._events).ravel(), factors
 
     def _summed(
@@ -191,9 +197,10 @@ class Gram(Summary):
     def _log_likelihood(self, weight: Array, sums: Array, factors: tuple[Array, Array]) -> Array:
         factor, scale = factors
         # A product that fuses is quicker for a few columns, and a library's for many.
-        errors = (
-            (sums * factor[..., None, :]).sum(-1) if self.rank <= 8 else jnp.matvec(sums, factor)
-        )
+        if self.rank <= 8:
+            errors = (sums * factor[..., None, :]).sum(-1)
+        else:
+            errors = jnp.matvec(sums, factor)
         return -(errors**2).sum(-1) / 2 - weight * jnp.log(scale)
 
 

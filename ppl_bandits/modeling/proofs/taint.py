@@ -46,7 +46,7 @@ def keeps_arms_apart(
     beyond = graph.reached(swallowing) | varying
     # All that a row sees of the latents passes through the last variables that keep their NaNs.
     crossing = {v for n in graph.needed(of_rows)[0] if n.outputs[0] in beyond for v in n.inputs}
-    read = (crossing | set(of_rows)) & tainted - beyond
+    read = (crossing | set(of_rows)) & (tainted - beyond)
     size = keys.total * max(1, sum(graph.size(v) for v in read))
     if size > _MAX_NUMBERS or beyond & of_priors.keys() or (read and not keys.by_arm(model)):
         return False
@@ -56,7 +56,8 @@ def keeps_arms_apart(
         """Taint the arms that have one value of one bit. Any two arms differ in some bit."""
 
         def marked(arm: Numbers) -> Array:
-            return (jnp.asarray(arm) >> test // 2) & 1 == test % 2
+            bit = (jnp.asarray(arm) >> (test // 2)) & 1
+            return bit == test % 2
 
         latents = {name: jnp.ones(shape) for name, shape in model.shapes.items()}
         latents |= model.constrain(model.typical()[0])

@@ -18,7 +18,13 @@ from jax.scipy.special import gammaln, logsumexp
 
 from ppl_bandits.families.priors import CountPrior, ScalarPrior
 from ppl_bandits.modeling.labels import Label, label_graph
-from ppl_bandits.modeling.reading.program import Program, RowLatent, pack, packed_size, unpack
+from ppl_bandits.modeling.reading.program import (
+    Program,
+    RowLatent,
+    pack_typical,
+    packed_size,
+    unpack,
+)
 from ppl_bandits.modeling.reading.signature import ContractError
 from ppl_bandits.modeling.reading.sites import Altered, SiteArrays, linked
 from ppl_bandits.numerics import quadrature
@@ -41,43 +47,54 @@ def integrated(program: Program) -> tuple[Program, dict[str, str]]:
     outputs = program.outputs
     if not program.unknowns.per_row:
         return program, {}
+    with_reward, scoring = outputs.per_row
     sites = dict(outputs.sites)
     forms = dict(program.forms)
     finer = {}
     ways: dict[str, str] = {}
     read = {
-        name: _ancestors(program, outputs.per_row[0], site.log_prob)
+        name: _ancestors(program, with_reward, site.log_prob)
         for name, site in sites.items()
         if name not in program.unknowns.shared
     }
     for group in linked(read):
         names = sorted(group - read.keys())
         readers = {name: sites[name] for name in sorted(group & read.keys())}
-        integral = _Integral(program, outputs.per_row[0], names)
+        integral = _Integral(program, with_reward, names)
         way, log_prob = integral.likelihood(readers, finer=1)
         ways |= {name: "summed" if name in integral.discrete else way for name in names}
         if way == "quadrature":
-            finer[next(iter(readers))] = log_prob, integral.likelihood(readers, finer=2)[1]
+            _, on_more_nodes = integral.likelihood(readers, finer=2)
+            finer[next(iter(readers))] = (log_prob, on_more_nodes)
         share = graph.extend(functools.partial(_share, len(readers)), [log_prob])
         for name, site in readers.items():
             supported = site.supported
             if integral.reaches(supported):  # the density is 0 wherever that fails
                 supported = graph.extend(lambda known: jnp.array(True), [])
-            sites[name] = SiteArrays(site.value, share, supported, {}, None, (), None)
+            sites[name] = SiteArrays(
+                value=site.value,
+                log_prob=share,
+                supported=supported,
+                params={},
+                residual=None,
+                log_det=(),
+                weight=None,
+            )
             forms[name] = forms[name]._replace(altered=Altered.PER_ROW)
     value = outputs.value
     unscorable = program.unscorable
-    if value is not None and (names := _ancestors(program, outputs.per_row[1], value)):
+    if value is not None and (names := _ancestors(program, scoring, value)):
         try:
-            value = _Integral(program, outputs.per_row[1], names).expectation(value)
+            value = _Integral(program, scoring, names).expectation(value)
         except ContractError as error:
             value = None
             unscorable = f"{error} Or compute the value from shared latents alone."
-    return program._replace(
+    program = program._replace(
         outputs=outputs._replace(sites=sites, value=value, finer=finer),
         forms={name: form for name, form in forms.items() if name in sites},
         unscorable=unscorable,
-    ), ways
+    )
+    return program, ways
 
 
 def _share(count: int, known: Known) -> Array | float:
@@ -136,20 +153,19 @@ class _Integral:
         def log_integral(known: Known) -> Array:
             if formula is not None:
                 return formula(log_joint, known)
-            return logsumexp(jnp.add(*self._on_nodes(log_joint, log_joint, known, finer)))
+            log_weights, densities = self._on_nodes(log_joint, log_joint, known, finer)
+            return logsumexp(log_weights + densities)
 
         def marginal(known: Known) -> Array:
-            cases = self._cases(formula is None)
+            cases = self._cases(on_nodes=formula is None)
             possible = jnp.array(True)
             if self.discrete:  # an impossible case has no gradient, so the likeliest stands in
                 trial = self._each(log_integral, jax.lax.stop_gradient(known), cases)
                 possible = trial > -jnp.inf
-                cases = jnp.where(
-                    possible[:, None], cases, cases[jnp.where(possible, trial, -jnp.inf).argmax()]
-                )
-            found: Array = logsumexp(
-                jnp.where(possible, self._each(log_integral, known, cases), -jnp.inf)
-            )
+                likeliest = cases[jnp.where(possible, trial, -jnp.inf).argmax()]
+                cases = jnp.where(possible[:, None], cases, likeliest)
+            each = self._each(log_integral, known, cases)
+            found: Array = logsumexp(jnp.where(possible, each, -jnp.inf))
             return found
 
         way = "quadrature" if self._dim and formula is None else "conjugacy"
@@ -160,7 +176,7 @@ class _Integral:
         means = {self._values[name]: self._latents[name].mean for name in self._shapes}
         chances = [self._latents[name].log_density for name in self.discrete]
         linear = self._labels[value].affine and not any(
-            self._labels[v].sites for v in (*means.values(), *chances)
+            self._labels[v].sites for v in jax.tree.leaves((means, chances))
         )
 
         nodes = self._graph.needed(value)[0]
@@ -180,7 +196,7 @@ class _Integral:
             return log_weights + density, values
 
         def mean(known: Known) -> Array:
-            log_weights, values = self._each(weighed, known, self._cases(not linear))
+            log_weights, values = self._each(weighed, known, self._cases(on_nodes=not linear))
             weights = jax.nn.softmax(log_weights.ravel())[:, None]
             return jnp.where(weights > 0, weights * values.reshape(len(weights), 1), 0.0).sum(0)
 
@@ -221,9 +237,9 @@ class _Integral:
                 f"or make them conjugate: up to {MAX_GAUSSIAN} Gaussians under Gaussian rewards, "
                 "or one Beta, Gamma or Dirichlet site under its own likelihood."
             )
-        terms = math.prod(sizes) * (
-            quadrature.node_count(self._dim) if on_nodes and self._dim else 1
-        )
+        terms = math.prod(sizes)
+        if on_nodes and self._dim:
+            terms *= quadrature.node_count(self._dim)
         if terms > MAX_TERMS:
             raise ContractError(
                 f"Summing out {list(self._latents)} would take {terms:,.0f} terms for each row, "
@@ -237,8 +253,7 @@ class _Integral:
     def _start(self, known: Known) -> tuple[Array, Array]:
         """Return the prior's centre and spread, with any latent that they read at 0."""
         found = self._graph.run(self._typical, self._at(known, jnp.zeros(self._dim)))
-        centre, spread = (pack({n: x[i] for n, x in found.items()}, self._shapes) for i in (0, 1))
-        return centre, spread
+        return pack_typical(found, self._shapes)
 
     def _on_nodes(
         self,

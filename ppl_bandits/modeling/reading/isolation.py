@@ -96,20 +96,23 @@ def _holds_settings(item: object) -> bool:
 class _Copier:
     def __init__(self, frozen: bool) -> None:
         self.frozen = frozen
-        self.copies: dict[int, tuple[Any, Any]] = {}
+        self.copies: dict[int, tuple[object, Any]] = {}
         """Each original, which keeps its id from being reused, and its copy."""
         self.with_arrays: set[int] = set()
-        self.arrays_met = self.objects_entered = 0
+        self.arrays_met = 0
+        self.objects_entered = 0
 
     def copy(self, item: Any, depth: int) -> Any:
         if id(item) in self.with_arrays:
             self.arrays_met += 1
         if id(item) not in self.copies and depth <= _MAX_DEPTH:
-            before, self.copies[id(item)] = self.arrays_met, (item, item)  # a cycle gets `item`
+            before = self.arrays_met
+            self.copies[id(item)] = (item, item)  # a cycle gets `item`
             self.copies[id(item)] = item, self._copy(item, depth + 1)
             if self.arrays_met > before:
                 self.with_arrays.add(id(item))
-        return self.copies.get(id(item), (item, item))[1]
+        _, copied = self.copies.get(id(item), (item, item))
+        return copied
 
     def _copy(self, item: Any, depth: int) -> object:
         if isinstance(item, np.ndarray):

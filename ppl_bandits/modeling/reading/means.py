@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
-from numpyro.distributions.transforms import ComposeTransform
 
 from ppl_bandits.families.table import facts_of
 from ppl_bandits.modeling.reading.signature import ContractError
@@ -59,9 +58,17 @@ def _by_formula(fn: Any) -> Mean | None:
 
 
 def _numerically(fn: Any) -> Mean:
-    transformed = type(fn).sample is dist.TransformedDistribution.sample
-    base = unwrapped(fn.base_dist) if transformed else fn
-    transform: Any = ComposeTransform(fn.transforms) if transformed else lambda x: x
+    base = fn
+    steps = []
+    if type(fn).sample is dist.TransformedDistribution.sample:
+        base = unwrapped(fn.base_dist)
+        steps = fn.transforms
+
+    def transform(x: Array) -> Array:
+        for step in steps:
+            x = step(x)
+        return x
+
     if base.has_enumerate_support and not fn.event_dim:
         outcomes = base.enumerate_support(expand=False).reshape(-1, *[1] * len(fn.shape()))
         return Mean((transform(outcomes) * jnp.exp(base.log_prob(outcomes))).sum(0))

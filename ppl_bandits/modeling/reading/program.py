@@ -57,7 +57,7 @@ class RowLatent(NamedTuple, Generic[Slot]):
     log_density: Slot
     """That of its unconstrained value."""
     typical: tuple[Slot, Slot]
-    mean: Any
+    mean: Slot | None
     """Only while scoring, and for a continuous one."""
 
 
@@ -66,6 +66,7 @@ class Outputs(NamedTuple, Generic[Slot]):
 
     sites: dict[str, SiteArrays[Slot]]
     value: Any
+    """A `Slot`, which is None only for a model that is unscorable."""
     constrained: dict[str, Slot]
     log_jacobian: dict[str, Slot]
     unconstrained: dict[str, Slot]
@@ -106,16 +107,18 @@ def trace_program(
         return jax.ShapeDtypeStruct(shape, float)
 
     passes = _Passes(caller, unknowns)
-    (shared, per_row, params) = unknowns
+    shared = unknowns.shared
+    per_row = unknowns.per_row
+    params = unknowns.params
     inputs = Inputs(
-        {name: floats(site.shape) for name, site in shared.items()},
-        {name: floats(site.free_shape) for name, site in shared.items()},
-        shaped(rows, 1),
-        shaped(reward, 1),
-        jax.ShapeDtypeStruct((), int),
-        {name: floats(site.free_shape) for name, site in per_row.items()},
-        {name: [floats(x.shape) for x in param.first] for name, param in params.items()},
-        (
+        latents={name: floats(site.shape) for name, site in shared.items()},
+        free={name: floats(site.free_shape) for name, site in shared.items()},
+        row=shaped(rows, 1),
+        reward=shaped(reward, 1),
+        unseen=jax.ShapeDtypeStruct((), int),
+        per_row={name: floats(site.free_shape) for name, site in per_row.items()},
+        params={name: [floats(x.shape) for x in param.first] for name, param in params.items()},
+        probe=(
             shaped(rows, probe_size),
             shaped(reward, probe_size),
             {name: floats((probe_size, *site.free_shape)) for name, site in per_row.items()},
@@ -147,7 +150,7 @@ class _Passes:
         value = None
         scored = {}
         try:
-            together = self.score(inputs, rows, own)[1]
+            _, together = self.score(inputs, rows, own)
             scoring, (value, _) = self.score(inputs, inputs.row, inputs.per_row)
             scored = self.row_latents(inputs, scoring, scoring=True)
             if not together.drawn:
@@ -163,17 +166,21 @@ class _Passes:
             and jnp.shape(site["value"]) == jnp.shape(probe_records[name]["value"])
         }
         self.plates = {name: sites.plates_of(records[name]) for name in deterministic}
+        constrained, log_jacobian = self.constrain(inputs)
         return Outputs(
-            {name: site for name, site in terms.items() if name not in inputs.per_row},
-            value,
-            *self.constrain(inputs),
-            {n: sites.transform(records[n]).inv(x) for n, x in inputs.latents.items()},
-            self.typical(inputs),
-            deterministic,
-            {name: jax.tree.leaves(records[name]["value"]) for name in inputs.params},
-            probed,
-            (self.row_latents(inputs, records, scoring=False), scored),
-            {},
+            sites={name: site for name, site in terms.items() if name not in inputs.per_row},
+            value=value,
+            constrained=constrained,
+            log_jacobian=log_jacobian,
+            unconstrained={
+                n: sites.transform(records[n]).inv(x) for n, x in inputs.latents.items()
+            },
+            typical=self.typical(inputs),
+            deterministic=deterministic,
+            params={name: jax.tree.leaves(records[name]["value"]) for name in inputs.params},
+            probe=probed,
+            per_row=(self.row_latents(inputs, records, scoring=False), scored),
+            finer={},
         )
 
     def call(
@@ -313,7 +320,8 @@ class _Passes:
         found = {}
 
         def centre(site: Message) -> Array:
-            found[site["name"]] = free, _ = sites.typical(site)
+            free, spread = sites.typical(site)
+            found[site["name"]] = (free, spread)
             return jnp.asarray(sites.transform(site)(free), float)
 
         self.call(inputs, inputs.row, inputs.reward, inputs.per_row, centre)
@@ -339,6 +347,15 @@ def packed_size(shapes: Mapping[_Label, tuple[int, ...]]) -> int:
 def pack(arrays: Mapping[_Label, ArrayLike], shapes: Mapping[_Label, tuple[int, ...]]) -> Array:
     """Join named arrays into one vector, in the order of `shapes`."""
     return jnp.concatenate([jnp.broadcast_to(arrays[n], s).ravel() for n, s in shapes.items()])
+
+
+def pack_typical(
+    typical: Mapping[str, tuple[Array, Array]], shapes: Mapping[str, tuple[int, ...]]
+) -> tuple[Array, Array]:
+    """Join each latent's centre and spread into one vector of centres and one of spreads."""
+    centres = {name: centre for name, (centre, _) in typical.items()}
+    spreads = {name: spread for name, (_, spread) in typical.items()}
+    return pack(centres, shapes), pack(spreads, shapes)
 
 
 def unpack(vector: AnyArray, shapes: Mapping[_Label, tuple[int, ...]]) -> dict[_Label, AnyArray]:

@@ -36,7 +36,8 @@ def _retyped(reward: Columns) -> Iterator[Columns]:
         for places in itertools.combinations(range(len(leaves)), number):
             for kinds in itertools.product((bool, int), repeat=number):
                 cast = {i: leaves[i].astype(kind) for i, kind in zip(places, kinds, strict=True)}
-                yield jax.tree.unflatten(structure, [cast.get(*x) for x in enumerate(leaves)])
+                retyped = [cast.get(place, leaf) for place, leaf in enumerate(leaves)]
+                yield jax.tree.unflatten(structure, retyped)
 
 
 def find_reward(caller: Caller, rows: Rows, count: int) -> Columns:
@@ -48,7 +49,9 @@ def find_reward(caller: Caller, rows: Rows, count: int) -> Columns:
         return np.ones((len(rows.arm), *growing.get(name, ())))
 
     last = "reward" if "reward" in growing else next(reversed(growing), None)
-    for name in dict.fromkeys([last, None]) if growing.get(last) else [None]:
+    # First as one array: in the shape of the likeliest site, and then as one number a row.
+    likely = [last, None] if growing.get(last) else [None]
+    for name in likely:
         if _observes(caller, rows, ones(name), count, errors, []):
             return ones(name)
     keys: list[Hashable] = []
@@ -83,11 +86,12 @@ def _growing(caller: Caller, rows: Rows, count: int, errors: list[ContractError]
         except ContractError as error:
             if blank is not None and blank.keys() == set(asked):
                 break
-            errors[:] = errors or [error]
+            if not errors:
+                errors.append(error)
         else:
             grows = {n: n in one and x.latent.shape != one[n].latent.shape for n, x in many.items()}
             return {
-                name: site.latent.shape[grows[name] :]
+                name: site.latent.shape[1:] if grows[name] else site.latent.shape
                 for name, site in many.items()
                 if not site.observed and (grows[name] or name == "reward" or name in asked)
             }
@@ -107,7 +111,8 @@ def _observes(
         try:
             sites = survey(caller, rows, attempt, count, asked).sites
         except ContractError as error:
-            errors += [error] * (not number)
+            if number == 0:  # the later attempts only try other types
+                errors.append(error)
             if isinstance(error.__cause__, KeyError):
                 break
         else:

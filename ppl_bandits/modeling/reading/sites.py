@@ -235,19 +235,31 @@ def terms(site: Message, given: ArrayLike, switched: bool = False) -> SiteArrays
     weight = None
     if factors:
         weight = math.prod(factors, start=jnp.ones(shape[: len(shape) - base.event_dim]))
+    params = _arguments(base, shape)
+    residual, log_det = _standardised(base, jnp.broadcast_to(value, shape))
+    return SiteArrays(
+        value=value,
+        log_prob=jnp.asarray(log_prob, float),
+        supported=supported.all(),
+        params=params,
+        residual=residual,
+        log_det=log_det,
+        weight=weight,
+    )
+
+
+def _arguments(fn: dist.Distribution, shape: tuple[int, ...]) -> dict[str, Array]:
+    """Return a distribution's numeric arguments, broadcast to a site's shape where they fit."""
+    batch = shape[: len(shape) - fn.event_dim]
     params = {}
-    for name, argument in base.get_args().items():
-        rule = base.arg_constraints[name]
+    for name, argument in fn.get_args().items():
+        rule = fn.arg_constraints[name]
         if isinstance(argument, NUMERIC) and not constraints.is_dependent(rule):
             array = jnp.asarray(argument, float)
             own = array.shape[array.ndim - rule.event_dim :]
-            batch = shape[: len(shape) - base.event_dim]
-            fits = array.ndim - len(own) <= len(batch) and base.event_dim <= 1
+            fits = array.ndim - len(own) <= len(batch) and fn.event_dim <= 1
             params[name] = _broadcast(array, batch + own) if fits else array
-    standardised = _standardised(base, jnp.broadcast_to(value, shape))
-    return SiteArrays(
-        value, jnp.asarray(log_prob, float), supported.all(), params, *standardised, weight
-    )
+    return params
 
 
 def _broadcast(array: Array, shape: tuple[int, ...]) -> Array:
@@ -274,7 +286,8 @@ def _standardised(fn: Any, value: Array) -> tuple[Array | None, tuple[Array, ...
     log_det = []
     while facts_of(type(fn)).transforms:
         for transform in reversed(getattr(fn, "transforms", ())):
-            value, after = transform.inv(value), value
+            after = value
+            value = transform.inv(after)
             log_det.append(jnp.asarray(transform.log_abs_det_jacobian(value, after, None)))
         fn = fn.base_dist
     standardise = facts_of(type(fn)).residual
@@ -305,21 +318,19 @@ def typical(site: Message) -> tuple[Array, Array]:
     transform = biject_to(site["fn"].support)
     centre = jnp.zeros(())
     spread = jnp.ones(())
-    try:
+    real = describe(site).real
+    with contextlib.suppress(NotImplementedError):
         if type(base) is dist.LogNormal:
             centre = base.loc
             spread = base.scale
         else:
             centre = transform.inv(jnp.broadcast_to(base.mean, shape))
-            if describe(site).real:
+            if real:
                 spread = jnp.sqrt(base.variance)
-    except NotImplementedError:
-        pass
-    free = transform.inverse_shape(shape)
-    centre = jnp.where(
-        jnp.isfinite(centre), centre, getattr(base, "loc", 0.0) * describe(site).real
-    )
+    # A family with no mean, such as a Cauchy, may still have a location.
+    centre = jnp.where(jnp.isfinite(centre), centre, getattr(base, "loc", 0.0) * real)
     spread = jnp.where(jnp.isfinite(spread), spread, 1.0)
-    return jnp.broadcast_to(centre, free).astype(float), jnp.broadcast_to(spread, free).astype(
-        float
-    )
+    free = transform.inverse_shape(shape)
+    centre = jnp.broadcast_to(centre, free).astype(float)
+    spread = jnp.broadcast_to(spread, free).astype(float)
+    return centre, spread
