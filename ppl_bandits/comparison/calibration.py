@@ -16,10 +16,11 @@ from ppl_bandits.inference.parameters import prepare
 from ppl_bandits.inference.usage import Plan
 from ppl_bandits.inputs.occasions import repetitions
 from ppl_bandits.modeling.derived.generation import Generator
+from ppl_bandits.modeling.guards.rows import in_bounds
 from ppl_bandits.modeling.model import Model, element_names
 from ppl_bandits.modeling.read import for_methods
-from ppl_bandits.modeling.reading.integration import PER_ROW
 from ppl_bandits.modeling.reading.program import pack
+from ppl_bandits.modeling.reading.sites import Altered
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.rounds import Batch
@@ -155,7 +156,10 @@ def _read(model: ModelFunction, data: dict[str, object], key: Key) -> tuple[Gene
     generator = Generator(model, rows, given.num_arms, {}, "calibrate", given.caller.level_counts)
     read = generator.model
     for name, form in read.forms.items():
-        if form.altered not in ("", PER_ROW) or name not in (*read.shapes, *read.observed):
+        if form.altered not in (Altered.NO, Altered.PER_ROW) or name not in (
+            *read.shapes,
+            *read.observed,
+        ):
             raise ValueError(
                 f"The site {name!r} has {form.altered or 'fixed data'}, so data cannot be drawn "
                 "from the model as it is fitted. Use compare_posteriors."
@@ -165,7 +169,7 @@ def _read(model: ModelFunction, data: dict[str, object], key: Key) -> tuple[Gene
             "The model has a numpyro.param, which has no prior to draw a truth from. Give it one "
             "with numpyro.sample, or make it a constant."
         )
-    if not np.asarray(once(read.in_bounds, rows)).all():
+    if not np.asarray(once(lambda rows: in_bounds(read, rows), rows)).all():
         raise ValueError("An index is out of range for an array in the model. Check the rows.")
     example = jax.device_get(_simulated(generator, Batch(rows, {}, weight), key)[1])
     return generator, example

@@ -25,6 +25,7 @@ from ppl_bandits.inference.parameters import prepare
 from ppl_bandits.inputs.columns import encode
 from ppl_bandits.inputs.containers import DataLike
 from ppl_bandits.inputs.labels import in_numbered_order
+from ppl_bandits.modeling.guards.rows import in_bounds
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.read import for_methods
 from ppl_bandits.numerics import random
@@ -225,7 +226,7 @@ def _offers(model: Model, batch: Batch, features: Columns | None) -> Candidates 
     index = np.linspace(0, len(rows.arm) - 1, occasions).astype(int)
     contexts = jax.tree.map(jnp.asarray, rows.context)
     offers = jax.vmap(lambda i: Candidates(jnp.arange(count), take(contexts, i), features))(index)
-    if not np.all(np.asarray(once(jax.vmap(lambda offer: model.in_bounds(offer.rows)), offers))):
+    if not np.all(np.asarray(once(jax.vmap(lambda offer: in_bounds(model, offer.rows)), offers))):
         raise ValueError("A candidate is out of range for an array in the model. Leave it out.")
     return offers
 

@@ -26,10 +26,10 @@ from ppl_bandits.inputs.names import Places, check_num_arms
 from ppl_bandits.inputs.occasions import COUNTING, Occasions, read_occasions
 from ppl_bandits.logs.log import Log, check_log, in_log_order
 from ppl_bandits.modeling.derived.learnt_prior import check_inputs
+from ppl_bandits.modeling.derived.totals import prove_totals
 from ppl_bandits.modeling.derived.weighting import weighted
 from ppl_bandits.modeling.guards.batches import check_batch
 from ppl_bandits.modeling.model import Model
-from ppl_bandits.modeling.proofs.totals import prove_totals
 from ppl_bandits.modeling.read import as_read, for_inputs, probe_size, read_model
 from ppl_bandits.modeling.reading.rewards import find_reward
 from ppl_bandits.modeling.reading.signature import (

@@ -8,6 +8,7 @@ from ppl_bandits.inference.parameters.objective import has_exact_evidence, unfit
 from ppl_bandits.inference.planning import Method, PartPlan, plan_of
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.proofs.conjugacy import Obstacle, Regression
+from ppl_bandits.modeling.proofs.decomposition import reduction_of
 from ppl_bandits.modeling.proofs.structure import structure
 from ppl_bandits.modeling.proofs.summaries import Gram
 
@@ -71,7 +72,7 @@ def _sites(model: Model) -> str:
 
 def _because(whole: Model, claim: str, obstacle: Obstacle) -> Iterator[str]:
     yield f"{claim}: {obstacle.reason}."
-    if line := whole.caller.lines.get(obstacle.site):
+    if obstacle.site and (line := whole.caller.lines.get(obstacle.site)):
         place = f"  See line {line.lineno} of {pathlib.Path(line.filename).name}"
         yield f"{place}: {line.line}" if line.line else f"{place}."
 
@@ -102,7 +103,7 @@ def _plan(whole: Model, part: Model, step: PartPlan) -> Iterator[str]:
 
 
 def _reduced(whole: Model, part: Model, step: PartPlan) -> Iterator[str]:
-    reduction = part.reduction
+    reduction = reduction_of(part)
     counted = reduction.counted
     for site in counted.observed if counted else ():
         yield f"Summarised: the rows of {site!r}, as counts."

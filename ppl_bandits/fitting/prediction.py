@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl_bandits.checking.forwards import REWARD, Forwards, Params, forward_graph
+from ppl_bandits.modeling.derived.forwards import ForwardInputs, Forwards, Params, forward_graph
 from ppl_bandits.modeling.derived.generation import drawn_rewards
 from ppl_bandits.modeling.guards.batches import OUT_OF_RANGE
+from ppl_bandits.modeling.guards.rows import in_bounds
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.modeling.read import as_read
 from ppl_bandits.numerics import random
@@ -40,7 +41,7 @@ class Predictive(Forwards):
 
         with caller.reporting(row, None):
             graph = forward_graph(model, draw)
-        reward = graph.inputs[REWARD]
+        reward = ForwardInputs(*graph.inputs).reward
         sites = tuple((n, v) for n, v in graph.outputs.items() if not graph.depends(v, reward))
         return cls(model, graph, graph.arrays, sites)
 
@@ -76,7 +77,7 @@ def predicted(
 
 @compiled
 def _in_bounds(model: Model, rows: Rows) -> Array:
-    return model.in_bounds(rows)
+    return in_bounds(model, rows)
 
 
 @compiled

@@ -6,14 +6,14 @@ from typing import Any
 
 import jax
 import numpy as np
-import numpyro.distributions as dist
 
 from ppl_bandits.health.fitted import Fitted, sampled
 from ppl_bandits.inference.gaussian import FactorGaussian, GaussianInference
 from ppl_bandits.inference.nesting import first_corner
 from ppl_bandits.modeling.derived.learnt_prior import GAUSSIAN, WARPED, LearntGroup, LearntSite
 from ppl_bandits.modeling.model import Model
-from ppl_bandits.modeling.proofs.conjugacy import NOISE_POWERS, Counts, Regression
+from ppl_bandits.modeling.proofs.conjugacy import Counts, Regression
+from ppl_bandits.modeling.proofs.decomposition import reduction_of
 from ppl_bandits.modeling.proofs.ownership import arm_latents
 from ppl_bandits.modeling.proofs.structure import structure
 from ppl_bandits.modeling.reading.program import unpack
@@ -95,7 +95,7 @@ def _unconstrained(fitted: Fitted, draws: Draws, shared: list[str]) -> Draws:
 def _group(part: Model, names: list[str], draws: Draws, free: Draws, fitted: Fitted) -> LearntGroup:
     """Fit a part's shared latents. Those that the plan samples come before those it does not."""
     proved = structure(part)
-    reduction = part.reduction
+    reduction = reduction_of(part) if part.reduction else None
     counted = [
         *(reduction.counted.shapes if reduction and reduction.counted else ()),
         *part.discrete,
@@ -126,7 +126,9 @@ def _group(part: Model, names: list[str], draws: Draws, free: Draws, fitted: Fit
     scaled = None
     mean = joint.mean(0)
     if noise is not None:
-        scaled = noise, NOISE_POWERS[part.forms[noise].family]
+        power = part.forms[noise].facts.noise_power
+        assert power is not None
+        scaled = noise, power
         joint = (joint - mean) / draws[noise].reshape(len(joint), -1) ** scaled[1]
     elif part is fitted.model and part.real and proved.conjugate is not None:
         mean, covariance = _exact_moments(fitted, rest)
@@ -154,7 +156,6 @@ def _exact_moments(fitted: Fitted, names: list[str]) -> tuple[HostArray, HostArr
 
 def _in_family(model: Model, name: str, x: Floats) -> LearntSite:
     """Match the moments of a conjugate latent, or count the values of a discrete one."""
-    family = model.forms[name].family
     if name in model.discrete:
         low, high = model.discrete[name]
         if low != 0 or not math.isfinite(high):
@@ -164,16 +165,9 @@ def _in_family(model: Model, name: str, x: Floats) -> LearntSite:
             )
         counts = (x[..., None] == np.arange(high + 1)).sum(0) + 1 / (high + 1)
         return _site(model, name, "CategoricalProbs", counts / (len(x) + 1))
-    x = 1 / x if family is dist.InverseGamma else x
-    mean = x.mean(0)
-    variance = x.var(0)
-    if family is dist.Dirichlet:
-        total = (mean * (1 - mean)).sum(-1) / variance.sum(-1) - 1
-        return _site(model, name, "Dirichlet", mean * total[..., None])
-    if family is dist.Beta:
-        total = mean * (1 - mean) / variance - 1
-        return _site(model, name, "Beta", mean * total, (1 - mean) * total)
-    return _site(model, name, family.__name__, mean**2 / variance, mean / variance)
+    form = model.forms[name]
+    assert form.facts.matched is not None
+    return _site(model, name, form.family.__name__, *form.facts.matched(x))
 
 
 def _warped(z: Floats) -> tuple[list[Floats], Floats]:

@@ -461,11 +461,7 @@ def check_continuous(model: Model, method: str) -> None:
 
 def check_curvature(model: Model, method: str) -> None:
     """Refuse a model without second derivatives, for a method that needs them."""
-    nodes = model.graph.needed([site.log_prob for site in model.outputs.sites.values()])[0]
-    if any(
-        n.primitive.name.startswith("custom_vjp") and model.labels[n.outputs[0]].sites
-        for n in nodes
-    ):
+    if not model.has_curvature:
         raise ValueError(
             f"{method} needs second derivatives, which a custom_vjp function such as odeint does "
             "not give. Use Auto(), NUTS() or SVI()."

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ppl_bandits.inference.gaussian import fits_in_memory
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.proofs.conjugacy import Regression
+from ppl_bandits.modeling.proofs.decomposition import reduction_of
 from ppl_bandits.modeling.proofs.structure import Structure, structure
 from ppl_bandits.tracing.sharing import shared
 
@@ -75,9 +76,9 @@ def _planned(part: Model) -> PartPlan:
     proved = structure(part)
     method = _fastest(proved)
     family = None if proved.conjugate is None else proved.conjugate.family
-    reduction = part.reduction
-    if reduction is None or method is Method.ONLINE_LAPLACE:
+    if part.reduction is None or method is Method.ONLINE_LAPLACE:
         return PartPlan(method, family)
+    reduction = reduction_of(part)
     summarised = list(reduction.summaries)
     collapsed: list[str] = []
     if reduction.counted:

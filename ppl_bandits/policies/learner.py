@@ -18,6 +18,7 @@ from ppl_bandits.inference.parameters import prepare
 from ppl_bandits.inference.refits import LazyInference
 from ppl_bandits.inference.usage import Plan
 from ppl_bandits.modeling.guards.batches import OUT_OF_RANGE, check_batch
+from ppl_bandits.modeling.guards.rows import in_bounds, lossless, supported
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.proofs.ownership import has_own_latents, has_unclaimed_latents
 from ppl_bandits.modeling.read import for_methods, read_model
@@ -211,16 +212,16 @@ class Learner(Policy[LearnerState]):
     def input_errors(self, data: Offer | Batch) -> dict[str, Array]:
         """Object to an index out of range, and to a reward that the model cannot produce."""
         if isinstance(data, Offer):
-            return {_OUT_OF_RANGE: ~self.model.in_bounds(data.rows).all()}
+            return {_OUT_OF_RANGE: ~in_bounds(self.model, data.rows).all()}
         real = jnp.asarray(data.weight) > 0
         found = {}
         if self.transform is not None:
             found = self.transform.input_errors(data)
             data = self.transform.like(data)
-        outside = real & ~self.model.in_bounds(data.rows, data.reward)
-        for message, good in self.model.lossless(data.reward).items():
+        outside = real & ~in_bounds(self.model, data.rows, data.reward)
+        for message, good in lossless(self.model, data.reward).items():
             found[message] = (real & ~good).any()
-        for name, good in self.model.supported(data.rows, data.reward).items():
+        for name, good in supported(self.model, data.rows, data.reward).items():
             form = self.model.forms[name]
             message = (
                 f"A reward is outside the support of the site {name!r}: {form.family.__name__} "

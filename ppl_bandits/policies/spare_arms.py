@@ -10,6 +10,7 @@ from ppl_bandits.inference.composed import Composed
 from ppl_bandits.inference.lazy.nuts import LazyNUTS
 from ppl_bandits.inference.nesting import first_corner, telling_row
 from ppl_bandits.modeling.model import Model
+from ppl_bandits.modeling.proofs.decomposition import reduction_of
 from ppl_bandits.modeling.proofs.ownership import own_axes
 from ppl_bandits.modeling.proofs.structure import structure
 from ppl_bandits.numerics import random
@@ -59,7 +60,7 @@ def _unmoved(method: Inference, model: Model, grown: set[str]) -> bool:
         return True
     if not isinstance(method, LazyNUTS):
         return False
-    sampled = model.reduction.sampled.shapes.keys() - model.reduction.untouched.keys()
+    sampled = reduction_of(model).sampled.shapes.keys() - reduction_of(model).untouched.keys()
     return tied.isdisjoint(sampled)
 
 

@@ -12,7 +12,6 @@ import numpy.typing as npt
 from jax import Array
 from jax.typing import ArrayLike
 
-from ppl_bandits.modeling.guards.bounds import stays_in_bounds
 from ppl_bandits.modeling.reading.discovery import shaped
 from ppl_bandits.modeling.reading.isolation import isolated
 from ppl_bandits.numerics import random
@@ -22,6 +21,7 @@ from ppl_bandits.rounds import Candidates, Choice, Rows, Score
 from ppl_bandits.sets.convex import finite
 from ppl_bandits.system.arguments import check_integer
 from ppl_bandits.tracing.graph import Traced
+from ppl_bandits.tracing.primitives.queries import stays_in_bounds
 from ppl_bandits.types import Key, Numbers
 
 Worth = Callable[[Array, Rows], ArrayLike]

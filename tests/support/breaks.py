@@ -100,8 +100,8 @@ BREAKS = {
     ),
     "misfit is never beyond doubt": Fault(
         "checking/evidence.py",
-        "_BEYOND_DOUBT, _FEWEST = 6.0, 30",
-        "_BEYOND_DOUBT, _FEWEST = 600.0, 30",
+        "_BEYOND_DOUBT = 6.0",
+        "_BEYOND_DOUBT = 600.0",
         "checking/test_check.py::test_the_quick_look_for_gross_misfit_excuses_what_the_findings_do",
     ),
     "a live agent is never checked": Fault(
@@ -146,17 +146,29 @@ BREAKS = {
         "else OFF: False}",
         "fitting/test_trust.py::test_thousands_of_latents_are_checked",
     ),
-    "a learnt Beta prior is too tight": Fault(
+    "a learnt Gaussian prior is too wide": Fault(
         "fitting/priors.py",
-        "total = mean * (1 - mean) / variance - 1",
-        "total = 2 * mean * (1 - mean) / variance - 1",
+        "return mean, root @ root.T",
+        "return mean, 2 * root @ root.T",
+        "fitting/test_learnt_priors.py::test_two_exact_fits_in_turn_equal_one_and_an_agent_keeps_the_prior",
+    ),
+    "a learnt Beta prior is too tight": Fault(
+        "families/priors.py",
+        "total = mean * (1 - mean) / draws.var(0) - 1",
+        "total = 2 * mean * (1 - mean) / draws.var(0) - 1",
         "fitting/test_learnt_priors.py::test_conjugate_parts_stay_exact_and_another_model_takes_what_it_shares",
     ),
     "counts ignore failures": Fault(
-        "inference/conjugate/counts.py",
-        'params.get("total_count", 1) - y',
-        'params.get("total_count", 1) + 0 * y',
+        "families/statistics.py",
+        'known.get("total_count", 1) - y',
+        'known.get("total_count", 1) + 0 * y',
         "inference/test_conjugate.py::test_beta_binomial_with_trials_from_the_context",
+    ),
+    "a subclass gets its parent's shortcuts": Fault(
+        "families/table.py",
+        "return Family(categorical=parent.categorical, correlated=parent.correlated)",
+        "return parent",
+        "families/test_table.py::test_a_subclass_inherits_no_shortcut",
     ),
     "counts never fade": Fault(
         "inference/conjugate/counts.py",
@@ -271,6 +283,12 @@ BREAKS = {
         "[*self.constants.values(), *single]",
         "[*self.constants.values()]",
         "tracing/test_cache.py::test_equal_numbers_in_a_closure_are_known_by_their_places",
+    ),
+    "a scattered amount counts as an index": Fault(
+        "tracing/primitives/table.py",
+        '"scatter-add": Sum(data=(0, 2),',
+        '"scatter-add": Sum(data=(0,),',
+        "modeling/test_primitives.py::test_a_negative_amount_that_is_written_at_an_index_is_no_index",
     ),
     "the prior lacks its Jacobian": Fault(
         "modeling/model.py",

@@ -12,8 +12,8 @@ from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.checking.seen import Seen
 from ppl_bandits.inputs.columns import conform
 from ppl_bandits.inputs.occasions import Occasions, repetitions, tallied
+from ppl_bandits.modeling.derived.totals import insufficient
 from ppl_bandits.modeling.derived.weighting import weighted
-from ppl_bandits.modeling.proofs.totals import insufficient
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.policies.base import Policy
 from ppl_bandits.policies.learner import Learner

@@ -10,6 +10,7 @@ from jax import Array
 
 from ppl_bandits.agent.saving import fingerprint
 from ppl_bandits.modeling.model import Model
+from ppl_bandits.modeling.proofs.decomposition import reduction_of
 from ppl_bandits.modeling.proofs.summaries import Gram, Summary
 from ppl_bandits.rounds import Batch
 from ppl_bandits.tracing.compiling import compiled_quickly
@@ -17,8 +18,8 @@ from ppl_bandits.types import HostArray
 
 
 def _summaries(model: Model) -> dict[str, Summary]:
-    reductions = (part.reduction for part in model.parts or (model,))
-    return {site: x for found in reductions if found for site, x in found.summaries.items()}
+    reductions = (reduction_of(part) for part in model.parts or (model,) if part.reduction)
+    return {site: x for found in reductions for site, x in found.summaries.items()}
 
 
 def probes(model: Model, example: Batch, num_arms: int) -> Batch | None:

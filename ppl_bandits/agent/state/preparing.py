@@ -18,6 +18,7 @@ from ppl_bandits.inference.refits import deferring
 from ppl_bandits.inputs.columns import level_counts
 from ppl_bandits.modeling.derived.learnt_prior import check_inputs
 from ppl_bandits.modeling.guards.batches import check_batch
+from ppl_bandits.modeling.guards.rows import lossless, supported
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.read import probe_size, read_model
 from ppl_bandits.modeling.reading.rewards import find_reward
@@ -96,7 +97,7 @@ def _possible_reward(model: Model, row: Rows, form: Columns) -> Columns:
 @compiled_quickly
 def _is_possible(model: Model, batch: Batch) -> Array:
     finite = all_finite(jax.value_and_grad(model.log_likelihood)(model.typical()[0], batch))
-    checks = model.supported(batch.rows, batch.reward) | model.lossless(batch.reward)
+    checks = supported(model, batch.rows, batch.reward) | lossless(model, batch.reward)
     return finite & jnp.array([x.all() for x in checks.values()]).all()
 
 

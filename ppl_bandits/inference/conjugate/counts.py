@@ -1,6 +1,7 @@
 """Beta, Gamma and Dirichlet posteriors, which only add up counts."""
 
 import functools
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ from jax.scipy.special import digamma, polygamma
 from ppl_bandits.families.priors import CountPrior, ScalarPrior
 from ppl_bandits.families.record import Pair
 from ppl_bandits.families.statistics import exposed
-from ppl_bandits.inference.base import OVERFLOW, Draws, Inference
+from ppl_bandits.inference.base import OVERFLOW, Checks, Draws, Inference
 from ppl_bandits.inference.nesting import carried
 from ppl_bandits.inference.usage import Plan
 from ppl_bandits.modeling.model import Latents, Model

@@ -11,7 +11,7 @@ from ppl_bandits.inference.conjugate import counts
 from ppl_bandits.inference.lazy.evidence import Evidence
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.modeling.proofs.blocks import Blocks
-from ppl_bandits.modeling.proofs.decomposition import Reduction
+from ppl_bandits.modeling.proofs.decomposition import reduction_of
 from ppl_bandits.modeling.proofs.ownership import owners_along
 from ppl_bandits.modeling.reading.program import unpack
 from ppl_bandits.numerics import random
@@ -45,7 +45,7 @@ class Collapsed:
     def __init__(self, model: Model, evidence: Evidence) -> None:
         self._model = model
         self._evidence = evidence
-        self._reduction: Reduction = model.reduction
+        self._reduction = reduction_of(model)
         self._likelihoods = [
             summary.likelihood(evidence.tables[site])
             for site, summary in self._reduction.summaries.items()

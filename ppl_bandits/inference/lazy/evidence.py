@@ -14,7 +14,7 @@ from ppl_bandits.inference.merging import merged, no_hashes
 from ppl_bandits.inference.nesting import NOT_NESTED, OTHER_PLAN, check_nested, telling_row
 from ppl_bandits.inference.usage import Plan
 from ppl_bandits.modeling.model import Model
-from ppl_bandits.modeling.proofs.decomposition import Reduction
+from ppl_bandits.modeling.proofs.decomposition import Reduction, reduction_of
 from ppl_bandits.modeling.proofs.ownership import in_plate_of
 from ppl_bandits.modeling.proofs.summaries import Table
 from ppl_bandits.rounds import Batch, Problems
@@ -37,7 +37,7 @@ class Evidence(NamedTuple):
     @classmethod
     def empty(cls, model: Model, plan: Plan) -> "Evidence":
         """Return the evidence of no rows."""
-        reduction: Reduction = model.reduction
+        reduction = reduction_of(model)
         keeps_rows = bool(reduction.sampled.observed)
         return cls(
             counts.no_counts(reduction.counted) if reduction.counted else None,
@@ -49,7 +49,7 @@ class Evidence(NamedTuple):
 
     def added(self, model: Model, batch: Batch, fade: Array | None) -> tuple["Evidence", Problems]:
         """Fade the old rows, and take in `batch`."""
-        reduction: Reduction = model.reduction
+        reduction = reduction_of(model)
         counted, tables, history, hashes, played = self
         tables = {}
         lost = jnp.array(False)
@@ -67,7 +67,7 @@ class Evidence(NamedTuple):
 
     def without(self, model: Model, arms: Array) -> "Evidence":
         """Drop the rows of the arms marked `[num_arms]`, as far as they can be told apart."""
-        reduction: Reduction = model.reduction
+        reduction = reduction_of(model)
         counted, tables, history, hashes, played = self
         if reduction.counted and counted:
             kept = ~in_plate_of(reduction.counted, arms, reduction.counted.shapes)
@@ -85,7 +85,10 @@ class Evidence(NamedTuple):
         counted = self.counts
         played = empty.played
         if counted:
-            counted = counts.carried_over(model.reduction.counted, old.reduction.counted, counted)
+            before, after = (reduction_of(m).counted for m in (old, model))
+            assert before is not None
+            assert after is not None
+            counted = counts.carried_over(after, before, counted)
         tables = jax.tree.map(
             lambda new, known: new.at[tuple(map(slice, known.shape))].set(known),
             empty.tables,
@@ -98,11 +101,11 @@ class Evidence(NamedTuple):
 
 def check_carried(old: Model, model: Model, example: Batch) -> None:
     """Raise unless the evidence of `old` means the same under `model`, which has more arms."""
-    before = old.reduction
-    after = model.reduction
+    before = reduction_of(old)
+    after = reduction_of(model)
     if _layout(before) != _layout(after):
         raise ValueError(OTHER_PLAN)
-    if before.counted:
+    if before.counted and after.counted:
         check_nested(before.counted, after.counted, example)
     for site, summary in before.summaries.items():
         if not np.less_equal(summary.keys.sizes, after.summaries[site].keys.sizes).all():
@@ -128,7 +131,7 @@ def _same_statistics(old: Model, model: Model, example: Batch) -> Array:
         found = [
             [
                 (m.on_row(x.keys.variables, {}, *own[:2]), x.of_row(own)[1:])
-                for x in m.reduction.summaries.values()
+                for x in reduction_of(m).summaries.values()
             ]
             for m in (old, model)
         ]

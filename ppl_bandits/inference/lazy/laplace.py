@@ -21,7 +21,7 @@ from ppl_bandits.inference.lazy.skew import Shape, corrected
 from ppl_bandits.inference.refits import Schedule
 from ppl_bandits.inference.usage import Plan
 from ppl_bandits.modeling.model import Latents, Model
-from ppl_bandits.modeling.proofs.structure import LOG_CONCAVE
+from ppl_bandits.modeling.proofs.decomposition import reduction_of
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import in_batches, rarely, select, take
 from ppl_bandits.rounds import Batch, Problem, Problems, Rows, Score
@@ -108,7 +108,7 @@ class LazyLaplace(Refitting[State], GaussianInference[State]):
     def refit(self, model: Model, state: State, key: Key) -> tuple[State, Problems]:
         """Find the mode of all the evidence, and correct the Gaussian there for skew."""
         collapsed = Collapsed(model, state.evidence)
-        rows = model.reduction.sampled, state.evidence.history
+        rows = reduction_of(model).sampled, state.evidence.history
         found, report = self.laplace.search(
             model, _dense(state), jnp.zeros(()), collapsed.summarised, rows, state.latest, key
         )
@@ -182,7 +182,9 @@ def _bend(model: Model, gaussian: BlockGaussian, mode: Array, row: Batch) -> Arr
     def predictors(weights: Array) -> Array:
         found = []
         for name in model.observed:
-            argument, link = LOG_CONCAVE[model.forms[name].family]
+            concave = model.forms[name].facts.concave
+            assert concave is not None
+            argument, link = concave
             variable = model.outputs.sites[name].params[argument]
             value = model.on_row(variable, blocks.given(weights), row.rows, row.reward)
             found.append(_INVERSE_LINKS[link](value).ravel())

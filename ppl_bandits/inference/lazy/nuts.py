@@ -22,6 +22,7 @@ from ppl_bandits.inference.pool import PoolInference, effective_size
 from ppl_bandits.inference.refits import Schedule
 from ppl_bandits.inference.usage import Plan
 from ppl_bandits.modeling.model import Latents, Model
+from ppl_bandits.modeling.proofs.decomposition import reduction_of
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import in_batches, select
 from ppl_bandits.rounds import Batch, Problem, Problems
@@ -99,7 +100,7 @@ class LazyNUTS(Refitting[State], PoolInference[State]):
     @classmethod
     def of(cls, model: Model, plan: Plan) -> "LazyNUTS":
         """Choose the settings for a reduced part."""
-        sampled = model.reduction.sampled
+        sampled = reduction_of(model).sampled
         fewest = 0
         if plan.sequential:
             fewest = min(max(-(-2 * plan.draws // _CHUNK), 2) * _CHUNK, _MAX_POOL)
@@ -124,7 +125,7 @@ class LazyNUTS(Refitting[State], PoolInference[State]):
     def init(self, model: Model, plan: Plan, key: Key) -> State:
         """Return untuned chains, and no evidence."""
         engine = self.engine
-        sampled = model.reduction.sampled
+        sampled = reduction_of(model).sampled
         pool, stats = engine.no_draws(sampled.dim)
         weights = None
         if engine.sequential:
@@ -169,7 +170,7 @@ class LazyNUTS(Refitting[State], PoolInference[State]):
         count = jnp.where(state.schedule.due, 0, weights.chunks)
         pool = _in_chunks(state.pool)
         if state.evidence.history is not None:
-            of_batch = functools.partial(model.reduction.sampled.log_likelihood, batch=batch)
+            of_batch = functools.partial(reduction_of(model).sampled.log_likelihood, batch=batch)
             rows = rows if fade is None else fade * rows
             rows += _weighed(of_batch, pool, count, len(batch.weight))
         if state.evidence.tables or state.evidence.counts:
@@ -180,7 +181,7 @@ class LazyNUTS(Refitting[State], PoolInference[State]):
 
     def _sampler(self, model: Model, evidence: Evidence) -> Sampler:
         return self.engine.sampler(
-            model.reduction.sampled, Collapsed(model, evidence).log_posterior
+            reduction_of(model).sampled, Collapsed(model, evidence).log_posterior
         )
 
     def refit(self, model: Model, state: State, key: Key) -> tuple[State, Problems]:
@@ -190,7 +191,7 @@ class LazyNUTS(Refitting[State], PoolInference[State]):
         weights = state.weights
         # Chains that got stuck have a tuning that fits nothing, so they start over.
         stuck = schedule.found[self.problems.index(STUCK)]
-        fresh = engine.first_chains(model.reduction.sampled, random.fold_in(key, -1))
+        fresh = engine.first_chains(reduction_of(model).sampled, random.fold_in(key, -1))
         count = jnp.array(engine.num_samples)
         burn_in = jnp.array(BURN_IN)
         tune = jnp.array(True)
@@ -225,7 +226,7 @@ class LazyNUTS(Refitting[State], PoolInference[State]):
         place = jnp.arange(self.engine.num_samples)
         pool = state.pool[:, place % _CHUNK * count + jnp.minimum(place // _CHUNK, count - 1)]
         evidence = state.evidence
-        sampled = model.reduction.sampled
+        sampled = reduction_of(model).sampled
         chunks = _in_chunks(pool)
         summarised = rows = jnp.zeros(chunks.shape[:2])
         if evidence.tables or evidence.counts:
@@ -269,14 +270,14 @@ class LazyNUTS(Refitting[State], PoolInference[State]):
         return Draws(z, None, stats._asdict())
 
     def _pieces(self, model: Model, state: State) -> list[Piece]:
-        if model.reduction.sampled.dim == model.dim:
+        if reduction_of(model).sampled.dim == model.dim:
             return [Piece(model, self, state)]
         return [Piece(model, dataclasses.replace(self, completes=False), state)]
 
 
 def _size(model: Model) -> int:
     """Return about how many numbers it takes to weigh or to complete one draw."""
-    reduction = model.reduction
+    reduction = reduction_of(model)
     tangents = reduction.gaussian.size if reduction.gaussian else 1
     cells = sum(x.numbers // x.shape[-1] for x in reduction.summaries.values())
     return int(8 * tangents * (model.dim + cells))

@@ -5,7 +5,6 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpyro.distributions as dist
 from jax import Array
 from jax.scipy.special import gammaln
 
@@ -177,9 +176,6 @@ def _of_counts(model: Model, sums: tuple[counts.State, Array]) -> Array:
     (first, second), log_likelihood = sums
     latents = model.constrain(jnp.zeros(model.dim))
     for name, hits in unpack(first, model.shapes).items():
-        x = latents[name]
         rest = unpack(second, model.shapes)[name]
-        family = model.forms[name].family
-        other = jnp.log1p(-x) if family is dist.Beta else -x * (family is dist.Gamma)
-        log_likelihood -= (hits * jnp.log(x) + rest * other).sum()
+        log_likelihood -= counts.prior_of(model, name).log_kernel(latents[name], hits, rest)
     return log_likelihood + counts.log_marginal(model, (first, second), {})

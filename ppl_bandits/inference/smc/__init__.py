@@ -39,7 +39,7 @@ class SMC(Selector):
         check_continuous(model, "SMC")
         for name in model.shapes:
             form = model.forms[name]
-            if form.altered or form.family.__name__ == "ImproperUniform":
+            if form.altered or form.improper:
                 fault = f"has {form.altered}" if form.altered else "is improper"
                 raise ValueError(
                     f"SMC starts from draws of the prior, but the prior of {name!r} {fault}. "
