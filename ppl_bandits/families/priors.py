@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.gamma import beta_at, dirichlet_at, gamma_at
 from ppl_bandits.numerics.roots import beta_quantile, gamma_quantile
-from ppl_bandits.tracing.special import log_beta, log_rising
+from ppl_bandits.tracing.rewrites.special import log_beta, log_rising
 from ppl_bandits.types import Floats, Key
 
 

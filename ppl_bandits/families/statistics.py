@@ -10,7 +10,7 @@ from jax.scipy.special import gammaln
 from jax.typing import ArrayLike
 from numpyro.distributions.util import clamp_probs
 
-from ppl_bandits.tracing.special import log_beta
+from ppl_bandits.tracing.rewrites.special import log_beta
 
 Params = dict[str, Array]
 OfRow = Callable[[Array, Params], Sequence[ArrayLike]]

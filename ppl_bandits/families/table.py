@@ -152,6 +152,10 @@ FAMILIES: dict[type, Family] = {
 }
 
 
+PAIRS = frozenset(family.pair.name for family in FAMILIES.values() if family.pair)
+"""The names of the conjugate pairs. Saved agents hold them, so they cannot change."""
+
+
 def facts_of(family: type) -> Family:
     """Return the record of exactly this class, since a subclass may have another density."""
     if family in FAMILIES:

@@ -17,10 +17,10 @@ from ppl_bandits.fitting.priors import learnt_groups
 from ppl_bandits.health.fitted import EXAMINED_DRAWS, Fitted, constrained, sampled
 from ppl_bandits.health.verdict import Health, warn
 from ppl_bandits.inference.gaussian import GaussianInference
-from ppl_bandits.inference.nesting import first_corner
 from ppl_bandits.inputs.columns import Categories
 from ppl_bandits.inputs.containers import DataLike
 from ppl_bandits.modeling.derived.learnt_prior import Learnt, LearntPrior, columns_of
+from ppl_bandits.modeling.derived.sameness import first_corner
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.modeling.read import as_read, function_of
 from ppl_bandits.modeling.reading.program import unpack

@@ -9,8 +9,8 @@ import numpy as np
 
 from ppl_bandits.health.fitted import Fitted, sampled
 from ppl_bandits.inference.gaussian import FactorGaussian, GaussianInference
-from ppl_bandits.inference.nesting import first_corner
 from ppl_bandits.modeling.derived.learnt_prior import GAUSSIAN, WARPED, LearntGroup, LearntSite
+from ppl_bandits.modeling.derived.sameness import first_corner
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.proofs.conjugacy import Counts, Regression
 from ppl_bandits.modeling.proofs.decomposition import reduction_of

@@ -5,7 +5,8 @@ import jax
 from jax import Array
 
 from ppl_bandits.inference.base import Draws, Inference, Piece, Selector
-from ppl_bandits.inference.nesting import carried, first_corner
+from ppl_bandits.inference.nesting import carried
+from ppl_bandits.modeling.derived.sameness import first_corner
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.numerics.square_root import compress
 from ppl_bandits.rounds import Batch

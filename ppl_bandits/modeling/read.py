@@ -21,9 +21,9 @@ from ppl_bandits.modeling.reading.signature import Caller, ContractError
 from ppl_bandits.rounds import Batch, LevelCounts, Rows
 from ppl_bandits.tracing import pickling
 from ppl_bandits.tracing.content import digest
-from ppl_bandits.tracing.graph import TRACING
 from ppl_bandits.tracing.precision import in_float64
 from ppl_bandits.tracing.sharing import known_by_name, shared, unknown_code
+from ppl_bandits.tracing.user_code import TRACING
 from ppl_bandits.types import Columns, ModelFunction
 
 
@@ -35,6 +35,11 @@ class _Recipe(NamedTuple):
     reward: Columns
     num_arms: int | None
     level_counts: LevelCounts
+    withheld: tuple[str, ...]
+
+    def caller(self) -> Caller:
+        """Return what runs the function."""
+        return Caller(self.function, self.rows, self.num_arms, "the call", self.level_counts)
 
 
 class _SharedModel(Model):
@@ -74,12 +79,13 @@ def read_model(
     num_arms: int | None,
     source: str,
     level_counts: LevelCounts = (),
+    withheld: tuple[str, ...] = (),
 ) -> Model:
     """Read `function` as it behaves on inputs like `rows`, which are NumPy arrays.
 
     `reward` may be None when none is known yet. `source` names where the inputs come from, for
     error messages. Functions that compute the same thing give equal models, which share their
-    proofs and compiled code.
+    proofs and compiled code. The proofs do without the conjugate pairs that are `withheld`.
     """
     caller = Caller(function, rows, num_arms, source, level_counts)
     rows = Rows(
@@ -100,7 +106,7 @@ def read_model(
     blank_rows, blank_reward = jax.tree.map(
         lambda x: np.zeros((1, *x.shape[1:]), x.dtype), (rows, reward)
     )
-    recipe = _Recipe(snapshot(function), blank_rows, blank_reward, num_arms, level_counts)
+    recipe = _Recipe(snapshot(function), blank_rows, blank_reward, num_arms, level_counts, withheld)
     common = _common_model(caller, recipe, unknowns)
     tried = copy.copy(common)
     # Coupling shows only on rows that differ, so every call's rows are tried.
@@ -112,7 +118,7 @@ def read_model(
 @in_float64
 def _read_again(pickled: bytes, fingerprint: str, unscorable: str) -> Model:
     recipe: _Recipe = pickling.loads(pickled)
-    caller = Caller(recipe.function, recipe.rows, recipe.num_arms, "the call", recipe.level_counts)
+    caller = recipe.caller()
     count = probe_size((recipe.rows, recipe.reward), recipe.num_arms)
     unknowns = find_unknowns(caller, recipe.rows, recipe.reward, count)
     common = _common_model(caller, recipe, unknowns)
@@ -152,9 +158,11 @@ def _is_numeric(setting: object) -> bool:
 
 
 def _traced_model(caller: Caller, recipe: _Recipe, unknowns: Unknowns) -> _SharedModel:
-    _, rows, reward, num_arms, _ = recipe
-    count = probe_size((rows, reward), num_arms)
-    program = trace_program(caller, unknowns, rows, reward, count)
+    num_arms = recipe.num_arms
+    count = probe_size((recipe.rows, recipe.reward), num_arms)
+    program = trace_program(caller, unknowns, recipe.rows, recipe.reward, count)
+    forms = {name: form.without(recipe.withheld) for name, form in program.forms.items()}
+    program = program._replace(forms=forms)
     graph = program.graph
     facts = (
         program.forms,
@@ -176,39 +184,45 @@ def _own_model(common: _SharedModel, caller: Caller, recipe: _Recipe, unscorable
     return model
 
 
+def _recipe_of(model: Model) -> _Recipe:
+    assert isinstance(model, _SharedModel)
+    return model.recipe
+
+
 def as_read(model: Model) -> tuple[Caller, Rows, Columns]:
     """Return a model's function as it was when it was read, with a blank row and reward."""
-    assert isinstance(model, _SharedModel)
-    function, rows, reward, num_arms, level_counts = model.recipe
-    return Caller(function, rows, num_arms, "the call", level_counts), rows, reward
+    recipe = _recipe_of(model)
+    return recipe.caller(), recipe.rows, recipe.reward
 
 
 def for_inputs(model: Model, rows: Rows) -> Model:
     """Return the model, read again if a column of whole numbers now holds fractions."""
-    assert isinstance(model, _SharedModel)
-    function, like, reward, num_arms, level_counts = model.recipe
-    if [x.dtype for x in jax.tree.leaves(rows)] == [x.dtype for x in jax.tree.leaves(like)]:
+    recipe = _recipe_of(model)
+    if [x.dtype for x in jax.tree.leaves(rows)] == [x.dtype for x in jax.tree.leaves(recipe.rows)]:
         return model
-    reward = jax.tree.map(lambda x: np.ones((len(rows.arm), *x.shape[1:]), x.dtype), reward)
-    return read_model(function, rows, reward, num_arms, "the call", level_counts)
+    count = len(rows.arm)
+    reward = jax.tree.map(lambda x: np.ones((count, *x.shape[1:]), x.dtype), recipe.reward)
+    return read_like(model, recipe.function, Batch(rows, reward, np.ones(count)))
 
 
 def function_of(model: Model) -> ModelFunction:
     """Return a model's function as it was when it was read."""
-    assert isinstance(model, _SharedModel)
-    return model.recipe.function
+    return _recipe_of(model).function
 
 
-def read_like(model: Model, function: ModelFunction, example: Batch) -> Model:
-    """Read another function, with the arms and the levels that a model has."""
-    assert isinstance(model, _SharedModel)
+def read_like(
+    model: Model, function: ModelFunction, example: Batch, num_arms: int | None = None
+) -> Model:
+    """Read a function as a model was read, by default with as many arms."""
+    recipe = _recipe_of(model)
     return read_model(
         function,
         example.rows,
         example.reward,
-        model.num_arms,
-        "the call",
-        model.recipe.level_counts,
+        num_arms or recipe.num_arms,
+        source="the call",
+        level_counts=recipe.level_counts,
+        withheld=recipe.withheld,
     )
 
 

@@ -35,8 +35,8 @@ from ppl_bandits.system.lazy import pd
 from ppl_bandits.system.threads import thread_pool
 from ppl_bandits.tracing.boundary import arrays_of
 from ppl_bandits.tracing.compiling import Options, program
-from ppl_bandits.tracing.graph import TRACING
 from ppl_bandits.tracing.precision import in_float64
+from ppl_bandits.tracing.user_code import TRACING
 from ppl_bandits.types import HostArray, Key, Numbers
 
 _FEW_EVENTS = 100

@@ -46,6 +46,8 @@ class Task(eqx.Module):
     _level_counts: LevelCounts = eqx.field(static=True, default=())
     _fades: bool = eqx.field(static=True, default=False)
     """Whether rows lose weight by a clock that the caller keeps."""
+    _withheld: tuple[str, ...] = eqx.field(static=True, default=())
+    """The conjugate pairs that a saved agent's plan was made without."""
 
 
 class Feedback(NamedTuple):

@@ -40,7 +40,7 @@ from ppl_bandits.rounds import (
 )
 from ppl_bandits.rounds.padding import example_of
 from ppl_bandits.tracing.compiling import compiled
-from ppl_bandits.tracing.loops import hoisting_loop
+from ppl_bandits.tracing.rewrites.loops import hoisting_loop
 from ppl_bandits.types import Key, ModelFunction
 
 EXPLORE_AFTER_FAILURE = 0.5
@@ -300,7 +300,9 @@ class ModelPolicy(Policy[None]):
     ) -> Learner:
         task = _transformed(task, transform)
         rows, reward, _ = task.examples
-        model = read_model(self.model, rows, reward, task.num_arms, task.source, task._level_counts)
+        model = read_model(
+            self.model, rows, reward, task.num_arms, task.source, task._level_counts, task._withheld
+        )
         if model.unplayable:
             raise ValueError(model.unplayable)
         check_batch(model, _used(model, task.examples), f"from {task.source}")

@@ -1,23 +1,15 @@
 """Tells when a model may have places for more arms than there are, so that it grows seldom."""
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-from jax import Array
-
 from ppl_bandits.inference.base import Inference
 from ppl_bandits.inference.composed import Composed
 from ppl_bandits.inference.lazy.nuts import LazyNUTS
-from ppl_bandits.inference.nesting import first_corner, telling_row
+from ppl_bandits.modeling.derived.sameness import agree_on_first_arms
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.proofs.decomposition import reduction_of
 from ppl_bandits.modeling.proofs.ownership import own_axes
 from ppl_bandits.modeling.proofs.structure import structure
-from ppl_bandits.numerics import random
 from ppl_bandits.policies.base import Policy, Task
 from ppl_bandits.policies.learner import Learner
-from ppl_bandits.rounds import Batch
-from ppl_bandits.tracing.compiling import once
 from ppl_bandits.tracing.sharing import unknown_code
 
 
@@ -47,7 +39,7 @@ def ignores_spare_arms(wide: Policy, narrow: Policy, task: Task) -> bool:
     parts = large.parts if isinstance(wide.inference, Composed) else [large]
     if not all(_unmoved(method, part, grown) for method, part in zip(methods, parts, strict=True)):
         return False
-    return bool(once(_agree, small, large, wide.plan(task).example))
+    return bool(agree_on_first_arms(small, large, wide.plan(task).example, True))
 
 
 def _unmoved(method: Inference, model: Model, grown: set[str]) -> bool:
@@ -62,28 +54,3 @@ def _unmoved(method: Inference, model: Model, grown: set[str]) -> bool:
         return False
     sampled = reduction_of(model).sampled.shapes.keys() - reduction_of(model).untouched.keys()
     return tied.isdisjoint(sampled)
-
-
-def _agree(small: Model, large: Model, example: Batch) -> Array:
-    """Tell whether the number of arms enters no prior, likelihood or value of the first arms."""
-    centre, spread = large.typical()
-    noise = random.normal(random.key_from_seed(0), centre.shape)
-    latents = large.constrain(centre + 0.3 * spread.clip(max=1.0) * noise)
-    given = small.given(first_corner(latents, small.shapes)), large.given(latents)
-    rows, reward, _ = telling_row(example)
-
-    def seen(model: Model, known: dict[int, Array]) -> list[Array]:
-        def of_arm(arm: Array) -> tuple[Array, Array]:
-            row = rows._replace(arm=arm)
-            return model.row_log_likelihood(known, row, reward), model.row_value(known, row)
-
-        others = [site.params for n, site in model.outputs.sites.items() if n not in model.observed]
-        priors = jax.tree.leaves(model.graph.run(others, known))
-        return [*jax.vmap(of_arm)(jnp.arange(small.num_arms or 1)), *priors]
-
-    pairs = zip(seen(small, given[0]), seen(large, given[1]), strict=True)
-    same = [
-        jnp.isclose(a, b[tuple(map(slice, np.shape(a)))], 1e-9, 0, equal_nan=True).all()
-        for a, b in ((jnp.asarray(a), jnp.asarray(b)) for a, b in pairs)
-    ]
-    return jnp.array(same).all()

@@ -22,7 +22,7 @@ from ppl_bandits.simulation import loop
 from ppl_bandits.simulation.traced_env import TracedEnvironment
 from ppl_bandits.tracing.boundary import arrays_of
 from ppl_bandits.tracing.compiling import Options, program
-from ppl_bandits.tracing.graph import TRACING
+from ppl_bandits.tracing.user_code import TRACING
 from ppl_bandits.types import Key
 
 _MAX_GROUP = 256

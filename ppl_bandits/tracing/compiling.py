@@ -27,13 +27,14 @@ from jax.tree_util import PyTreeDef
 from jaxlib import xla_client
 from jaxlib.cpu import _lapack
 
-from ppl_bandits.tracing import disk, platform, sharing
+from ppl_bandits.tracing import sharing
 from ppl_bandits.tracing.arrays import is_key
 from ppl_bandits.tracing.boundary import Signature, arrays_of, incoming, outgoing
-from ppl_bandits.tracing.calls import Call, UnknownError
+from ppl_bandits.tracing.cache import disk, platform
+from ppl_bandits.tracing.cache.calls import Call, UnknownError
 from ppl_bandits.tracing.content import digest_as_run
 from ppl_bandits.tracing.devices import default_device, placement
-from ppl_bandits.tracing.lapack import never_blocking
+from ppl_bandits.tracing.rewrites.lapack import never_blocking
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")

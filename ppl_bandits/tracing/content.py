@@ -15,8 +15,8 @@ import numpy as np
 import numpy.typing as npt
 from jax.extend import core
 
-from ppl_bandits.tracing import platform
 from ppl_bandits.tracing.arrays import is_key
+from ppl_bandits.tracing.cache import platform
 from ppl_bandits.tracing.sharing import in_library, known_by_name
 from ppl_bandits.types import HostArray
 

@@ -11,7 +11,6 @@ import contextlib
 import contextvars
 import itertools
 import math
-import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
@@ -23,17 +22,14 @@ from jax.extend import core
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from ppl_bandits.tracing.arrays import is_key
-from ppl_bandits.tracing.calls import UnknownError
+from ppl_bandits.tracing.cache.calls import UnknownError
 from ppl_bandits.tracing.content import Content, built_in, callback_results, digest, is_betaln
-from ppl_bandits.tracing.conversions import possibly_narrowed
 from ppl_bandits.tracing.pickling import check_unchanged
-from ppl_bandits.tracing.special import log_beta
-from ppl_bandits.tracing.tables import is_own_copy
+from ppl_bandits.tracing.rewrites.special import log_beta
+from ppl_bandits.tracing.user_code import TRACING, trace, trace_once
 from ppl_bandits.types import Numbers
 
 CONTROL_FLOW = ("scan", "cond")
-TRACING = threading.RLock()
-"""Held while user code is traced: NumPyro's handlers share one stack among all threads."""
 _BOUND = contextvars.ContextVar[dict[int, Mapping[int, Numbers]]]("bound")
 _Fact = TypeVar("_Fact")
 
@@ -89,7 +85,7 @@ class Graph:
         self._known: dict[Hashable, tuple[int, ...]] = {}
         self._open_ended = open_ended
         self._source = (function, args)
-        tracer = _trace_once if open_ended else trace
+        tracer = trace_once if open_ended else trace
         traced, self.result = tracer(function, *args)
         inputs = [self._variable(var) for var in traced.jaxpr.invars]
         self.inputs: Any = jax.tree.unflatten(jax.tree.structure(args), inputs)
@@ -150,7 +146,7 @@ class Graph:
         The graph keeps its identity, so the function must follow from the graph alone.
         """
         like = {v: jax.ShapeDtypeStruct(self.shapes[v], self.dtypes[v]) for v in sorted(variables)}
-        traced, result = _trace_once(function, like)
+        traced, result = trace_once(function, like)
         return jax.tree.unflatten(jax.tree.structure(result), self._inline(traced, list(like)))
 
     @contextlib.contextmanager
@@ -344,57 +340,3 @@ class Traced(eqx.Module):
     def __call__(self, *args: object) -> Any:
         """Run the function on arguments of the shapes that it was traced with."""
         return self.graph.run(self.graph.outputs, self.arrays | assign(self.graph.inputs, args))
-
-
-def _trace_once(function: Callable[..., object], *args: object) -> tuple[core.ClosedJaxpr, Any]:
-    def fresh(*inputs: object) -> object:  # so that JAX neither reuses nor keeps this trace
-        return function(*inputs)
-
-    traced: tuple[core.ClosedJaxpr, Any] = jax.make_jaxpr(fresh, return_shape=True)(*args)
-    return traced
-
-
-def trace(function: Callable[..., object], *args: object) -> tuple[core.ClosedJaxpr, Any]:
-    """Return the jaxpr of user code and the shapes of its result."""
-    with TRACING, _explained():
-        traced = _trace_once(function, *args)
-        if _holds_a_memory(traced[0], function, *args):
-            # Only clearing every cache drops it, the user's too, so this is the last resort.
-            del traced
-            jax.clear_caches()
-            traced = _trace_once(function, *args)
-        return traced
-
-
-def _holds_a_memory(
-    traced: core.ClosedJaxpr, function: Callable[..., object], *args: object
-) -> bool:
-    """Tell whether an array out of reach of `isolated` came as JAX's 32-bit memory of it."""
-    suspects = [x for x in possibly_narrowed(traced.consts) if not is_own_copy(x)]
-    if not suspects:
-        return False
-    # What the function converts itself is made anew in each trace.
-    again = _trace_once(function, *args)[0].consts
-    return any(x is y for x in suspects for y in again)
-
-
-@contextlib.contextmanager
-def _explained() -> Iterator[None]:
-    """Turn JAX's errors about code that cannot be traced into advice."""
-    try:
-        yield
-    except jax.errors.ConcretizationTypeError as error:
-        raise ValueError(
-            "Python needed the actual number of a traced value, as in `if x > 0`, int(x), "
-            "math.log(x) or a size computed from data. Use jnp.where and jax.numpy, and take "
-            "sizes from num_arms or from shapes."
-        ) from error
-    except TypeError as e:
-        traced = jax.errors.TracerArrayConversionError, jax.errors.TracerIntegerConversionError
-        if not isinstance(e, traced) and "converted to a scalar index" not in str(e):
-            raise
-        raise ValueError(
-            "A list, a pandas object, an array taken from one or a NumPy function met a traced "
-            "value, as in prices[arm] or np.log(context). Write jnp.asarray(prices)[arm], and use "
-            "jax.numpy in place of numpy on inputs and latents."
-        ) from e

@@ -7,7 +7,7 @@ a sweep. Two questions cannot be put to it:
 - On other hardware, numbers that were worked out before the trace round differently. An `Outline`
   allows for that.
 - Another version of JAX traces the same model differently, and a model with more arms is another
-  program. `modeling/sameness.py` compares what those compute.
+  program. `modeling/derived/sameness.py` compares what those compute.
 """
 
 import dataclasses
@@ -18,8 +18,8 @@ import numpy as np
 from jax.extend import core
 
 from ppl_bandits.tracing.content import callback_results, digest, digest_as_run, equations, plain
-from ppl_bandits.tracing.graph import trace
 from ppl_bandits.tracing.sharing import in_library
+from ppl_bandits.tracing.user_code import trace
 from ppl_bandits.types import Floats
 
 

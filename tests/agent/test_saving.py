@@ -10,7 +10,10 @@ import subprocess
 import sys
 import zipfile
 
+import jax.numpy as jnp
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pandas as pd
 import pytest
 import story
@@ -325,3 +328,35 @@ def test_the_warnings_that_an_agent_must_recognise_get_their_codes_from_format_2
     assert agent._worker.doubts.has_warned("rewards.only_successes")
     with pytest.warns(pb.InferenceWarning, match="made at random"):
         assert codes(agent) == ["unknown", "unknown"]
+
+
+@pytest.mark.verify(but=["waits"])
+@pytest.mark.parametrize("name", story.UNPAIRED)
+def test_an_agent_keeps_its_plan_when_a_pair_is_added(name, tmp_path):
+    policy = story.UNPAIRED[name]
+    old = pb.Agent.load(TESTS / "fixtures" / "format-2" / f"{name}.agent", policy)
+    old.save(tmp_path / "again")
+    agent = pb.Agent.load(tmp_path / "again", policy)
+    assert agent.posterior.method == "NUTS"
+    assert agent.choose() == old.choose()
+    sampled = agent.posterior.moments()
+
+    agent.switch(policy)  # which learns the rows again under today's plan
+    means, sds = agent.posterior.moments()
+    for latent, mean in means.items():
+        # A pool holds 1,024 correlated draws.
+        assert (np.abs(sampled[0][latent] - mean) < 0.25 * sds[latent]).all()
+    if name == "waits":
+        assert agent.posterior.method == "Conjugate"
+        assert means["chance"] == pytest.approx([22 / 34, 22 / 104], abs=0.005)
+
+
+def test_a_file_names_its_plan(tmp_path):
+    def hidden(arm, num_arms, reward=None):
+        with numpyro.plate("arm", num_arms):
+            chance = numpyro.sample("chance", dist.Beta(2, 2))
+        numpyro.sample("reward", dist.Geometric(jnp.abs(chance[arm])), obs=reward)
+
+    story.taught_waits("waits").save(tmp_path / "agent")
+    with pytest.raises(ValueError, match=r"saved under the plan \(exact\).* gets \(nuts, "):
+        pb.Agent.load(tmp_path / "agent", pb.Thompson(hidden))

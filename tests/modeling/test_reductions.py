@@ -24,7 +24,7 @@ from ppl_bandits.inference.lazy.evidence import Evidence
 from ppl_bandits.modeling.reading.program import unpack
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.numerics.square_root import compress_by_key, inverse_root
-from ppl_bandits.tracing.special import log_beta, log_rising
+from ppl_bandits.tracing.rewrites.special import log_beta, log_rising
 
 ARMS, ROWS = 3, 40
 PLACES = jnp.arange(3)[:, None] - jnp.arange(3)

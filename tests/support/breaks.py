@@ -435,19 +435,19 @@ BREAKS = {
         "tracing/test_cache.py::test_a_closure_is_known_by_its_trace",
     ),
     "a damaged entry is used": Fault(
-        "tracing/disk.py",
+        "tracing/cache/disk.py",
         "if checksum != _checksum(key, packed):",
         "if False:",
         "tracing/test_cache.py::test_a_damaged_entry_is_a_miss_and_is_mended",
     ),
     "a shared folder is trusted": Fault(
-        "tracing/disk.py",
+        "tracing/cache/disk.py",
         "return path if safe else None",
         "return path",
         "tracing/test_cache.py::test_what_others_can_write_to_is_not_used",
     ),
     "the processor is not in the key": Fault(
-        "tracing/platform.py",
+        "tracing/cache/platform.py",
         "(versions(), processor(), settings",
         "(versions(), settings",
         "tracing/test_cache.py::test_another_version_or_processor_never_gets_an_old_entry",

@@ -105,6 +105,38 @@ def taught_on_text():
     return agent
 
 
+def waits(arm, num_arms, reward=None):
+    with numpyro.plate("arm", num_arms):
+        chance = numpyro.sample("chance", dist.Beta(2, 2))
+    numpyro.sample("reward", dist.Geometric(chance[arm]), obs=reward)
+
+
+def pooled_waits(arm, num_arms, reward=None):
+    ease = numpyro.sample("ease", dist.LogNormal(1, 0.3))
+    with numpyro.plate("arm", num_arms):
+        chance = numpyro.sample("chance", dist.Beta(2 + ease, 2))
+    numpyro.sample("reward", dist.Geometric(chance[arm]), obs=reward)
+
+
+def own_waits(arm, num_arms, reward=None):
+    with numpyro.plate("arm", num_arms):
+        patience = numpyro.sample("patience", dist.LogNormal(0, 1))
+    with numpyro.plate("rows", len(arm)):
+        chance = numpyro.sample("chance", dist.Beta(3.0, patience[arm]))
+        numpyro.sample("reward", dist.Geometric(chance), obs=reward)
+
+
+# Format 2 was written without the pair Beta-Geometric, so these had other plans.
+UNPAIRED = {model.__name__: pb.Thompson(model) for model in (waits, pooled_waits, own_waits)}
+WAITS = {"arm": ["a"] * 20 + ["b"] * 20, "reward": [0, 1] * 10 + [2, 6] * 10}
+
+
+def taught_waits(name):
+    agent = pb.Agent(UNPAIRED[name], ["a", "b"], propensities=False)
+    agent.learn(**WAITS)
+    return agent
+
+
 def write_database(path):
     with born("counts", store=path, name="story") as agent:
         agent.learn(["red"], [3], {"device": ["desk"], "size": [1.0]}, trials=10, id="past")
@@ -114,6 +146,8 @@ def write_database(path):
 if __name__ == "__main__":
     write_database(pathlib.Path(sys.argv[1]) / "schema.db")
     taught_on_text().save(pathlib.Path(sys.argv[1]) / "text.agent")
+    for name in UNPAIRED:
+        taught_waits(name).save(pathlib.Path(sys.argv[1]) / f"{name}.agent")
     for name in POLICIES | PLANNED:
         agent = born(name)
         play(agent, range(50))

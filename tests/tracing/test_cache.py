@@ -22,8 +22,9 @@ from jax.interpreters import mlir
 
 import ppl_bandits as pb
 from ppl_bandits.numerics import random
-from ppl_bandits.tracing import compiling, disk, platform, sharing
-from ppl_bandits.tracing.calls import Call, UnknownError
+from ppl_bandits.tracing import compiling, sharing
+from ppl_bandits.tracing.cache import disk, platform
+from ppl_bandits.tracing.cache.calls import Call, UnknownError
 
 pytestmark = pytest.mark.both_stacks
 
@@ -351,8 +352,12 @@ def test_nothing_compiles_outside_the_one_module():
         for path in root.rglob("*.py")
         if any(word in path.read_text("utf-8") for word in ("jax.jit", "filter_jit"))
     }
-    only_names_it = {"modeling/reading/isolation.py", "tracing/lapack.py"}
+    only_names_it = {"modeling/reading/isolation.py", "tracing/rewrites/lapack.py"}
     assert users - only_names_it == {
         "tracing/compiling.py",
         "numerics/random.py",
     }
+
+
+def test_a_calls_key_covers_the_source_of_the_whole_package():
+    assert pathlib.Path(pb.__file__).parent == platform._PACKAGE

@@ -13,7 +13,7 @@ from ppl_bandits.agent.state.experiment import Contents
 from ppl_bandits.agent.state.program import Program
 from ppl_bandits.agent.state.records import PastRows, Record, batch_of, by_step
 from ppl_bandits.agent.state.settings import Settings
-from ppl_bandits.agent.state.snapshot import Progress, Snapshot
+from ppl_bandits.agent.state.snapshot import Progress, Setup, Snapshot
 from ppl_bandits.agent.state.valid_rewards import check_rewards, default_reward
 from ppl_bandits.policies.base import Policy
 from ppl_bandits.rounds import Problem
@@ -59,8 +59,7 @@ class _Kept(NamedTuple):
         return watched(new.refitted(settings.seed))
 
 
-def _forgetting(old: Snapshot, policy: Policy, switches: int, settings: Settings) -> Snapshot:
-    setup = old.setup._replace(policy=policy, switches=switches)
+def _forgetting(old: Snapshot, setup: Setup, settings: Settings) -> Snapshot:
     return Snapshot.first(setup, settings.seed)._replace(updates=old.updates, lost=old.lost)
 
 
@@ -70,7 +69,7 @@ def amended(old: Snapshot, contents: Contents, now: Progress, settings: Settings
     if not kept.whole:
         lost = old.lost + now.amended - old.amended
         return old._replace(amended=now.amended, lost=lost).with_problems([_NOT_AMENDED])
-    new = _forgetting(old, old.setup.policy, old.setup.switches, settings)
+    new = _forgetting(old, old.setup, settings)
     prior = preparing.at_prior(new, settings, old.bound.policy, old.bound.task)
     return kept.taught(prior, now, settings)
 
@@ -84,7 +83,8 @@ def switched(
     drop_missing: bool,
 ) -> Snapshot:
     """Return a snapshot that has learnt, under `policy`, the rows that `old` has."""
-    new = _forgetting(old, policy, old.setup.switches + 1, settings)
+    setup = old.setup._replace(policy=policy, switches=old.setup.switches + 1, withheld=())
+    new = _forgetting(old, setup, settings)
     if old.program is None:
         return new
     new = preparing.started(new, settings, old.program.example.rows)

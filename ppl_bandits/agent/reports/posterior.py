@@ -10,7 +10,7 @@ from ppl_bandits.fitting.posterior import Posterior
 from ppl_bandits.health.fitted import Fitted
 from ppl_bandits.inference.narrowed import Narrowed
 from ppl_bandits.modeling.model import Model
-from ppl_bandits.modeling.read import read_model
+from ppl_bandits.modeling.read import read_like
 from ppl_bandits.numerics import random
 from ppl_bandits.policies.learner import Learner, ModelPolicy
 from ppl_bandits.rounds import Problem
@@ -54,10 +54,10 @@ def model_of_real_arms(snapshot: Snapshot) -> Model:
     count = len(snapshot.setup.arms.names)
     known_count, model = program.memo.real_arms or (None, None)
     if model is None or known_count != count:
-        assert isinstance(snapshot.setup.policy, ModelPolicy)
-        row, reward, _ = program.example
-        levels = program.task._level_counts
-        model = read_model(snapshot.setup.policy.model, row, reward, count, "the call", levels)
+        policy = snapshot.setup.policy
+        assert isinstance(policy, ModelPolicy)
+        assert isinstance(program.policy, Learner)
+        model = read_like(program.policy.model, policy.model, program.example, count)
         program.memo.real_arms = count, model
     return model
 

@@ -119,16 +119,19 @@ def _contents(ledger: Saved) -> Contents:
     return contents
 
 
+def is_automatic(policy: Policy) -> bool:
+    """Tell whether a policy leaves its inference to `Auto`."""
+    return isinstance(policy, ModelPolicy) and isinstance(policy.inference, Auto)
+
+
 def can_relearn(policy: Policy, saved: Saved) -> bool:
     """Tell whether `policy` uses `Auto`, and a saved state is one that `Auto` gave in format 1.
 
     Those were plain NUTS and Laplace, which keep every row.
     """
-    automatic = isinstance(policy, ModelPolicy) and isinstance(policy.inference, Auto)
-    automatic &= "places" not in saved  # which only format 1 lacks
-    return (
-        automatic and saved["method"] in ("NUTS", "Laplace") and f"{_ROWS}weight" in saved["state"]
-    )
+    is_format_1 = "places" not in saved
+    keeps_rows = saved["method"] in ("NUTS", "Laplace") and f"{_ROWS}weight" in saved["state"]
+    return is_automatic(policy) and is_format_1 and keeps_rows
 
 
 def relearnt(

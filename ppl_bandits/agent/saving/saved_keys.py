@@ -37,6 +37,15 @@ SETTINGS = tuple(
     "learning holdout delay half_life".split()
 )
 COUNTERS = ("decisions", "on_time", "late", "amended", "now", "dated", "leap")
+PAIRS_OF_FORMAT_2 = (
+    "Beta-Bernoulli",
+    "Beta-Binomial",
+    "Dirichlet-Categorical",
+    "Dirichlet-Multinomial",
+    "Gamma-Exponential",
+    "Gamma-Poisson",
+)
+"""The conjugate pairs behind the plan of a file that lists none."""
 HISTORY_WEIGHT = "history.chunks.weight"
 
 STATES: dict[type, tuple[str, ...]] = {

@@ -9,9 +9,9 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from ppl_bandits.agent.saving import fingerprint, saved_keys, saved_summaries
+from ppl_bandits.agent.saving import saved_keys, saved_summaries
 from ppl_bandits.agent.saving.archive import Saved, as_pairs, as_table, require
-from ppl_bandits.agent.saving.format_1 import can_relearn, relearnt
+from ppl_bandits.agent.saving.format_1 import can_relearn, is_automatic, relearnt
 from ppl_bandits.agent.saving.saved_problems import codes_out, problem_in
 from ppl_bandits.agent.state import preparing
 from ppl_bandits.agent.state.arm_table import ArmTable
@@ -21,8 +21,11 @@ from ppl_bandits.agent.state.program import Program
 from ppl_bandits.agent.state.settings import Settings
 from ppl_bandits.agent.state.snapshot import Progress, Provisional, Setup, Snapshot, Totals
 from ppl_bandits.checking import saving
+from ppl_bandits.families.table import PAIRS
+from ppl_bandits.inference.planning import plan_of
 from ppl_bandits.inputs.columns import Levels, count_rows
 from ppl_bandits.inputs.names import plain_name
+from ppl_bandits.modeling.derived import sameness
 from ppl_bandits.numerics import random
 from ppl_bandits.policies.base import Policy, Task
 from ppl_bandits.policies.learner import Learner
@@ -47,6 +50,7 @@ def setup_out(setup: Setup) -> dict[str, object]:
         "ordered": [column for column, levels in setup.categories.items() if levels.ordered],
         "ordinal_text": setup.ordinal_text,
         "columns": setup.columns,
+        "pairs": sorted(PAIRS.difference(setup.withheld)),
     }
 
 
@@ -73,7 +77,9 @@ def setup_in(saved: Saved, policy: Policy) -> Setup:
     arms = ArmTable(names, active, features, check_integer("capacity", own["capacity"], 0))
     require(arms.places >= len(names), "it has more arms than places")
     columns = {name: list(order) for name, order in saved["columns"].items()}
-    return Setup(policy, arms, categories, columns, bool(saved["ordinal_text"]))
+    withheld = tuple(sorted(PAIRS.difference(saved.get("pairs", saved_keys.PAIRS_OF_FORMAT_2))))
+    ordinal_text = bool(saved["ordinal_text"])
+    return Setup(policy, arms, categories, columns, ordinal_text=ordinal_text, withheld=withheld)
 
 
 def totals_out(totals: Totals) -> dict[str, object]:
@@ -171,11 +177,12 @@ def program_out(program: Program) -> dict[str, object]:
     }
     if isinstance(program.policy, Learner):
         model = program.policy.model
-        probes = fingerprint.probes(program.example, program.task.num_arms)
+        probes = sameness.probes(program.example, program.task.num_arms)
+        content["plan"] = plan_of(model).name
         content["model"] = {
-            "sites": fingerprint.sites(model),
+            "sites": sameness.sites(model),
             "probes": _batch_out(probes),
-            "log_densities": fingerprint.log_densities(model, probes),
+            "log_densities": sameness.log_densities(model, probes),
         }
     return content
 
@@ -219,7 +226,7 @@ def with_policy(
     """
     policy, task = prepared or _prepared(snapshot.setup, settings, _batch_in(saved["example"]).rows)
     if isinstance(policy, Learner) and (model := saved["model"]):
-        fingerprint.check_same(
+        sameness.check_same(
             policy.model, model["sites"], _batch_in(model["probes"]), model["log_densities"]
         )
     new = _with_state(snapshot, policy, task, saved, saved["state"], settings.seed)
@@ -253,6 +260,7 @@ def _with_state(
         if isinstance(policy, Learner) and can_relearn(snapshot.setup.policy, saved):
             learnt, problems = relearnt(policy, roomy, state, seed)
             return snapshot.with_state(policy, task, learnt).with_problems(problems)
+        _check_plan(snapshot.setup.policy, policy, saved)
         raise ValueError(
             f"The agent was saved with a different policy: its state, from {saved['method']}, "
             "does not fit this one. Load it with the method and options that it had, and with a "
@@ -261,3 +269,15 @@ def _with_state(
     leaves = [np.asarray(state[name], x.dtype) for name, x in wanted.items()]
     typed = StateForm.of(task.examples, template).state(leaves)
     return snapshot.with_state(policy, task, typed)
+
+
+def _check_plan(described: Policy, prepared: Policy, saved: Saved) -> None:
+    """Name the cause, if a state does not fit since an equal model is now proved otherwise."""
+    if not (isinstance(prepared, Learner) and is_automatic(described) and "plan" in saved):
+        return
+    plan = plan_of(prepared.model).name
+    if plan != saved["plan"]:
+        raise ValueError(
+            f"The agent was saved under the plan ({saved['plan']}), but the model as it is now "
+            f"written gets ({plan}). Load it with the model as it was written, and then switch."
+        )

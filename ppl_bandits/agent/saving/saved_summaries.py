@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from ppl_bandits.agent.saving import fingerprint
+from ppl_bandits.modeling.derived import sameness
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.proofs.decomposition import reduction_of
 from ppl_bandits.modeling.proofs.summaries import Gram, Summary
@@ -28,7 +28,7 @@ def probes(model: Model, example: Batch, num_arms: int) -> Batch | None:
     if not columns:
         return None
     count = 2 * max(columns) + 16
-    rows, reward = fingerprint.varied((example.rows, example.reward), count)
+    rows, reward = sameness.varied((example.rows, example.reward), count)
     return Batch(rows._replace(arm=np.arange(count) % num_arms), reward, np.ones(count))
 
 

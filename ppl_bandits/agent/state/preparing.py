@@ -54,18 +54,19 @@ def prepared(setup: Setup, settings: Settings, row: Rows) -> tuple[Policy, Task]
         check_inputs(policy.model, row, setup.categories)
         caller = Caller(policy.model, row, num_arms, "the call", levels)
         form = find_reward(caller, row, probe_size(row, num_arms))
-        model = read_model(policy.model, row, form, num_arms, "the call", levels)
+        model = read_model(policy.model, row, form, num_arms, "the call", levels, setup.withheld)
         reward = _possible_reward(model, row, form)
     serves = max(settings.refit_every, _POOL_SERVES)
     example = Batch(row, reward, np.ones(1))
     task = Task(
         example,
         num_arms,
-        _FIRST_CAPACITY,
-        serves,
-        "the call",
-        levels,
-        settings.half_life is not None,
+        capacity=_FIRST_CAPACITY,
+        update_every=serves,
+        source="the call",
+        _level_counts=levels,
+        _fades=settings.half_life is not None,
+        _withheld=setup.withheld,
     )
     policy = policy.prepare(task)
     if isinstance(policy, Learner):

@@ -41,6 +41,9 @@ class Setup(NamedTuple):
     """Whether the model gets no level counts, as in an agent first saved in format 1."""
     switches: int = 0
     """How often the policy has been replaced, by which the other workers of a store can tell."""
+    withheld: tuple[str, ...] = ()
+    """The conjugate pairs that were unknown when it was saved. With them, the plan could change,
+    and the state would no longer fit it."""
 
 
 class Totals(NamedTuple):

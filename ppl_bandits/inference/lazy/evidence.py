@@ -11,8 +11,9 @@ from ppl_bandits.inference.base import OVERFLOW
 from ppl_bandits.inference.conjugate import counts
 from ppl_bandits.inference.history import History
 from ppl_bandits.inference.merging import merged, no_hashes
-from ppl_bandits.inference.nesting import NOT_NESTED, OTHER_PLAN, check_nested, telling_row
+from ppl_bandits.inference.nesting import NOT_NESTED, OTHER_PLAN, check_nested
 from ppl_bandits.inference.usage import Plan
+from ppl_bandits.modeling.derived.sameness import telling_row
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.proofs.decomposition import Reduction, reduction_of
 from ppl_bandits.modeling.proofs.ownership import in_plate_of

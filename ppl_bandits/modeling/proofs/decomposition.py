@@ -10,7 +10,7 @@ from ppl_bandits.modeling.proofs.ownership import own_axes
 from ppl_bandits.modeling.proofs.structure import structure
 from ppl_bandits.modeling.proofs.summaries import Gram, Summary, summarise
 from ppl_bandits.modeling.reading.sites import linked
-from ppl_bandits.tracing.graph import TRACING
+from ppl_bandits.tracing.user_code import TRACING
 
 
 class Reduction(NamedTuple):

@@ -8,7 +8,7 @@ from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.proofs import conjugacy
 from ppl_bandits.modeling.proofs.blocks import ActiveLatents, Blocks, arm_blocks, single_block
 from ppl_bandits.modeling.proofs.conjugacy import Counts, NoProofError, Obstacle, Regression
-from ppl_bandits.tracing.graph import TRACING
+from ppl_bandits.tracing.user_code import TRACING
 
 
 class Structure(NamedTuple):

@@ -13,7 +13,8 @@ from ppl_bandits.families import supports
 from ppl_bandits.modeling.reading import sites
 from ppl_bandits.modeling.reading.signature import Caller, ContractError, Message, param_transform
 from ppl_bandits.rounds import Rows
-from ppl_bandits.tracing.graph import Graph, assign, trace
+from ppl_bandits.tracing.graph import Graph, assign
+from ppl_bandits.tracing.user_code import trace
 from ppl_bandits.types import Columns, Floats, Numbers
 
 MAX_DISCRETE = 1024

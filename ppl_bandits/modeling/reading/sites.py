@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import enum
 import math
 from collections.abc import Collection, Mapping
@@ -50,11 +51,19 @@ class SiteInfo(NamedTuple):
     written: str
     """The name of the distribution as its author knows it, which `family` may generalise."""
     discrete: bool
+    paired: bool = True
+    """False if proofs are to make no use of the family's conjugate pair."""
 
     @property
     def facts(self) -> Family:
         """What is known of the family."""
-        return facts_of(self.family)
+        facts = facts_of(self.family)
+        return facts if self.paired else dataclasses.replace(facts, pair=None)
+
+    def without(self, pairs: Collection[str]) -> "SiteInfo":
+        """Return the site as proofs see it if they know none of these pairs."""
+        pair = self.facts.pair
+        return self._replace(paired=False) if pair and pair.name in pairs else self
 
     @property
     def is_factor(self) -> bool:

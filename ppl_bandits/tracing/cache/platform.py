@@ -12,7 +12,7 @@ import sys
 import jax
 from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
 
-_PACKAGE = pathlib.Path(__file__).parents[1]
+_PACKAGE = pathlib.Path(__file__).parents[2]
 _LIBRARIES = ("jax", "jaxlib", "numpy", "scipy", "numpyro", "equinox", "optax", "ppl_bandits")
 # The other lines of /proc/cpuinfo, such as the clock rate, change while a machine runs.
 _PROCESSOR_FIELDS = ("vendor_id", "cpu family", "model", "flags", "Features", "CPU ")

@@ -1,5 +1,10 @@
-"""Recognises a model by what it computes, so that a rename or a JAX upgrade changes nothing."""
+"""Compares models by what they compute on probe rows, where their traces must differ.
 
+That is so after a rename or an upgrade of JAX, and with more arms. Everywhere else, the traces
+themselves are compared, by `tracing/sameness.py`.
+"""
+
+from collections.abc import Mapping
 from typing import TypeVar
 
 import jax
@@ -8,9 +13,11 @@ import numpy as np
 from jax import Array
 
 from ppl_bandits.modeling.model import Model
+from ppl_bandits.numerics import random
+from ppl_bandits.numerics.batching import take
 from ppl_bandits.rounds import Batch
 from ppl_bandits.tracing.compiling import compiled_quickly
-from ppl_bandits.types import HostArray
+from ppl_bandits.types import AnyArray, HostArray
 
 _T = TypeVar("_T")
 _ROWS = 64
@@ -90,3 +97,50 @@ def check_same(
         f"The agent was saved with a different model: {fault}. Give it its own policy, and then "
         "switch. Agent.load can take a learnt prior from the file, with saved_prior=True."
     )
+
+
+def first_corner(
+    arrays: dict[str, AnyArray], shapes: Mapping[str, tuple[int, ...]]
+) -> dict[str, AnyArray]:
+    """Return the part of each array that a model with fewer arms has."""
+    return {name: arrays[name][tuple(map(slice, shape))] for name, shape in shapes.items()}
+
+
+def telling_row(example: Batch) -> Batch:
+    """Return the example's row with 1 for each 0, which would hide what it multiplies."""
+    rows: Batch = jax.tree.map(lambda x: jnp.where(x == 0, 1, x).astype(x.dtype), example)
+    return take(rows, 0)
+
+
+@compiled_quickly
+def agree_on_first_arms(small: Model, large: Model, example: Batch, wholly: bool) -> Array:
+    """Tell whether more arms leave the likelihood of the first ones as it is.
+
+    `wholly` asks the same of their values and priors, and allows less for rounding.
+    """
+    centre, spread = large.typical()
+    noise = random.normal(random.key_from_seed(0), centre.shape)
+    latents = large.constrain(centre + 0.3 * spread.clip(max=1.0) * noise)
+    rows, reward, _ = telling_row(example)
+    arms = jnp.arange(small.num_arms or 1)
+
+    def seen(model: Model) -> list[Array]:
+        known = model.given(first_corner(latents, model.shapes))
+
+        def of_arm(arm: Array) -> list[Array]:
+            row = rows._replace(arm=arm)
+            likelihood = model.row_log_likelihood(known, row, reward)
+            return [likelihood, model.row_value(known, row)] if wholly else [likelihood]
+
+        found = jax.vmap(of_arm)(arms)
+        if wholly:
+            priors = [x.params for n, x in model.outputs.sites.items() if n not in model.observed]
+            found += jax.tree.leaves(model.graph.run(priors, known))
+        return found
+
+    tolerances = (1e-9, 0.0) if wholly else (1e-5, 1e-8)
+    same = [
+        jnp.isclose(few, many[tuple(map(slice, few.shape))], *tolerances, equal_nan=True).all()
+        for few, many in zip(seen(small), seen(large), strict=True)
+    ]
+    return jnp.array(same).all()

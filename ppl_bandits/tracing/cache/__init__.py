@@ -1,0 +1,1 @@
+"""Keeps compiled code between processes: its keys, and its folder."""
