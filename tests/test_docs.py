@@ -61,3 +61,14 @@ def test_the_gallery_has_every_example():
     ]
     assert len(scripts) > 20
     assert [x.stem for x in scripts if f".{x.stem}`" not in text] == []
+
+
+def test_the_architecture_names_files_that_exist():
+    text = (pages.ROOT / "docs" / "architecture.md").read_text("utf-8")
+    package = pages.ROOT / "ppl_bandits"
+    named = set(re.findall(r"\w+(?:/\w+)+\.py", text))
+    assert len(named) > 100
+    # The drawings leave out the agent's folder.
+    assert [
+        x for x in named if not ((package / x).exists() or (package / "agent" / x).exists())
+    ] == []

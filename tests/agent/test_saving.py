@@ -338,7 +338,7 @@ def test_an_agent_keeps_its_plan_when_a_pair_is_added(name, tmp_path):
     old.save(tmp_path / "again")
     agent = pb.Agent.load(tmp_path / "again", policy)
     assert agent.posterior.method == "NUTS"
-    assert agent.choose() == old.choose()
+    assert list(agent.choose_many(count=20)["arm"]) == list(old.choose_many(count=20)["arm"])
     sampled = agent.posterior.moments()
 
     agent.switch(policy)  # which learns the rows again under today's plan

@@ -61,7 +61,7 @@ def test_each_of_the_librarys_problems_has_a_code_of_its_own():
         for node in ast.parse(path.read_text("utf-8")).body:
             if isinstance(node, ast.Assign) and ast.unparse(node.value).startswith("Problem("):
                 options = {option.arg: option.value for option in node.value.keywords}
-                codes.append(options["code"].value)
+                codes.append(ast.unparse(options["code"]))
     assert len(codes) > 30
     assert len(set(codes)) == len(codes)
 

@@ -28,7 +28,8 @@ _MALFORMED = (AssertionError, AttributeError, IndexError, KeyError, TypeError)
 def content_of(experiment: Experiment, doubts: Doubts) -> Saved:
     """Return everything that an agent knows, as plain values and arrays."""
     settings, snapshot, counters, clock, contents = experiment
-    model = getattr(snapshot.setup.policy, "model", None)
+    described = snapshot.setup.policy
+    model = described.model if isinstance(described, ModelPolicy) else None
     counted = counters.decisions, counters.on_time, counters.late, counters.amended, *clock
     policy = None
     if (program := snapshot.program) is not None:
