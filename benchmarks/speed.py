@@ -52,7 +52,7 @@ def races() -> Iterator[tuple[str, dict[str, Trial], list[tuple[str, str]]]]:
         rows = [(work, "bayesianbandits"), (tallied, "bayesianbandits")]
         if model == "bernoulli":
             trials["MABWiser"] = live(players.mabwiser, model, 1000)
-            rows.append((work, "MABWiser"))
+            rows += [(work, "MABWiser"), (tallied, "MABWiser")]
         yield "live", trials, rows
 
     work = "choose_many of 1,000"

@@ -2,13 +2,13 @@
 
 import math
 import warnings
-from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ppl_bandits.health.fitted import Fitted, sampled
-from ppl_bandits.inference.gaussian import FactorGaussian, GaussianInference
+from ppl_bandits.inference.gaussian import FactorGaussian, Gaussian, GaussianInference
 from ppl_bandits.modeling.derived.learnt_prior import GAUSSIAN, WARPED, LearntGroup, LearntSite
 from ppl_bandits.modeling.derived.sameness import first_corner
 from ppl_bandits.modeling.model import Model
@@ -63,14 +63,14 @@ def learnt_groups(fitted: Fitted) -> list[LearntGroup]:
     return [_group(part, names, draws, free, fitted) for part, names in parts if names]
 
 
-def _site(model: Model, name: str, family: str, *arguments: Any) -> LearntSite:
+def _site(model: Model, name: str, family: str, *arguments: ArrayLike) -> LearntSite:
     arrays = [np.asarray(x, float) for x in arguments]
     return LearntSite(name, list(model.shapes[name]), model.forms[name].support, family, arrays)
 
 
-def _independent(model: Model, names: list[str], gaussian: Any, fitted: Fitted) -> LearntGroup:
+def _independent(model: Model, names: list[str], gaussian: Gaussian, fitted: Fitted) -> LearntGroup:
     """Copy a diagonal Gaussian, which may be far too large to draw from."""
-    wide = fitted.inference._pieces(model, fitted.state)[0][0]
+    wide = fitted.pieces[0].model
     mean, sd = (
         first_corner(unpack(np.array(x), wide.shapes), model.shapes) for x in gaussian.marginals()
     )
