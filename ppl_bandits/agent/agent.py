@@ -667,7 +667,9 @@ class Agent:
         """Whether the posterior can be trusted, as for any fit, and the store can be used."""
         try:
             return self._asked(lambda worker: worker.watch.health())
-        except (StoreError, SwitchedError) as error:
+        except SwitchedError as error:
+            return verdict([Problem(str(error), code="store.switched")])
+        except StoreError as error:
             return verdict([Problem(str(error), code="store.unreachable")])
 
     @_call("reporting")

@@ -75,7 +75,8 @@ def assess(found: list[Problem], checks: list[Check], unchecked: list[str]) -> H
     statistics: dict[str, float] = {}
     for check in checks:  # several parts can each have an error
         for name, x in check.statistics.items():
-            statistics[name] = max(x, statistics.get(name, x))
+            worst = min if name in ("ess_bulk", "ess_tail") else max
+            statistics[name] = worst(x, statistics.get(name, x))
     if not any(problem.failed for problem in found):  # else these only repeat that cause
         found = found + [problem for check in checks for problem in check.found]
     return verdict(found, statistics, unchecked)

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -30,7 +31,7 @@ from ppl_bandits.rounds import Batch, Problem
 from ppl_bandits.tracing import pickling
 from ppl_bandits.tracing.compiling import compiled
 from ppl_bandits.tracing.precision import in_float64
-from ppl_bandits.tracing.sharing import unknown_code
+from ppl_bandits.tracing.sharing import in_library, unknown_code
 from ppl_bandits.types import HostArray, Key, Numbers
 
 EXAMINED_DRAWS = 4000
@@ -72,11 +73,7 @@ class Fitted:
     @property
     def chained(self) -> bool:
         """Whether any of the draws come from Markov chains."""
-        if any(piece.method._checks is Checks.CHAINS for piece in self.pieces):
-            return True
-        # Only its draws can tell that a user's own method makes chains.
-        own = bool(list(unknown_code(self.inference))) and self.model.dim <= MAX_EXAMINED
-        return own and self.draws.stats is not None
+        return any(self._makes_chains(piece) for piece in self.pieces)
 
     @property
     def pieces(self) -> list[Piece]:
@@ -96,10 +93,18 @@ class Fitted:
             found = rough_quadrature(self.model, self.params, draw, self.batch) + found
         return assess(found, checks, unchecked)
 
+    def _makes_chains(self, piece: Piece) -> bool:
+        model, method, state = piece
+        if in_library(type(method).examine):
+            return method._checks is Checks.CHAINS
+        # A user's own method says so by giving its draws statistics.
+        draws: Draws = eqx.filter_eval_shape(_examine, model, self.params, method, state, self.key)
+        return draws.stats is not None
+
     def _checked(self, piece: Piece) -> Check | str:
         """Check one approximation, or return why that cannot be done."""
         model, method, state = piece
-        chained = method._checks is Checks.CHAINS
+        chained = self._makes_chains(piece)
         data = state.evidence if isinstance(method, Refitting) else self.batch
         if not chained and (reason := why_unchecked(model, has_rows=data is not None)):
             return reason

@@ -32,7 +32,7 @@ from ppl_bandits.tracing.arrays import is_key
 from ppl_bandits.tracing.boundary import Signature, arrays_of, incoming, outgoing
 from ppl_bandits.tracing.cache import disk, platform
 from ppl_bandits.tracing.cache.calls import Call, UnknownError
-from ppl_bandits.tracing.content import digest_as_run
+from ppl_bandits.tracing.content import program_digest
 from ppl_bandits.tracing.devices import default_device, placement
 from ppl_bandits.tracing.rewrites.lapack import never_blocking
 
@@ -188,8 +188,7 @@ def _program(function: Callable[..., _R], signature: Signature, options: Options
     if call is not None and (found := _recalled(call, signature, device)) is not None:
         return found
     traced, structure = _trace(function, signature, options.donate, device)
-    # A program with effects holds Python of its own, so it cannot stand in for another.
-    content = None if traced.jaxpr.effects else digest_as_run(traced.jaxpr)
+    content = program_digest(traced.jaxpr)
     if content is None:
         return Program(_Executable(_compiler(traced, options, None)), signature, structure)
     whole = repr((content, signature.places_in(options.donate), str(device), setting))

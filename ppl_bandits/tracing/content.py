@@ -80,10 +80,10 @@ def callback_results(jaxpr: core.Jaxpr) -> Iterator[object]:
             yield from results
 
 
-def digest_as_run(traced: core.ClosedJaxpr) -> str | None:
-    """Hash all that decides a trace's results, or return None if that cannot be known."""
+def program_digest(traced: core.ClosedJaxpr) -> str | None:
+    """Hash all that decides what a trace compiles to, or return None if that cannot be known."""
     content = Content(traced.jaxpr, _AS_RUN)
-    if not (content.complete and built_in(content.primitives)):
+    if traced.effects or not (content.complete and built_in(content.primitives)):
         return None
     return digest([content.digest.encode(), *traced.consts])
 
@@ -178,8 +178,6 @@ class Content:
             return {key: params.get(key) for key in ("jaxpr", "consts", "dimensions")}
         if order == _AS_RUN and name in _CALLED:
             return {"jaxpr": params[_CALLED[name]]}
-        if order == _AS_RUN and not eqn.outvars:  # such as a print, which decides no result
-            return {}
         if order == _AS_RUN and name.startswith("random_"):
             params["context"] = str(eqn.ctx)  # it says how a key becomes bits
         if name == "custom_jvp_call":

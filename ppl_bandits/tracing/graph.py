@@ -218,6 +218,12 @@ class Graph:
         return tuple(found[place] for place in places)
 
     def _node(self, eqn: core.JaxprEqn, inputs: tuple[int, ...]) -> tuple[int, ...]:
+        # A write has no result that anything reads, so a graph would leave it out.
+        if any(isinstance(var.aval, jax.ref.AbstractRef) for var in eqn.outvars):
+            raise ValueError(
+                "The function makes a jax.new_ref, whose writes cannot be followed. Use an array "
+                "and x.at[index].set(value)."
+            )
         opaque = any(map(callable, eqn.params.values())) or any(core.jaxprs_in_params(eqn.params))
         key = object() if opaque else (eqn.primitive, inputs, repr(eqn.params))
         if key not in self._known:

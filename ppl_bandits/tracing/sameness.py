@@ -1,9 +1,11 @@
 """The answer to "is this the same program?", for each place where it is asked.
 
 Two programs are the same if their traces have the same `Content` and numbers. That one digest
-recognises a `Graph`, a program in the cache, a pickled model, and by `fingerprint` the pieces of
-a sweep. Two questions cannot be put to it:
+recognises a `Graph`, a program in the cache and a pickled model. Three questions cannot be put
+to it:
 
+- `Content` gives up on another library's primitive, which costs the cache only a compilation. A
+  sweep would play all its pieces again, so its `fingerprint` hashes what the trace is lowered to.
 - On other hardware, numbers that were worked out before the trace round differently. An `Outline`
   allows for that.
 - Another version of JAX traces the same model differently, and a model with more arms is another
@@ -17,9 +19,9 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from ppl_bandits.tracing.content import callback_results, digest, digest_as_run, equations, plain
+from ppl_bandits.tracing.content import callback_results, digest, equations, plain
 from ppl_bandits.tracing.sharing import in_library
-from ppl_bandits.tracing.user_code import trace
+from ppl_bandits.tracing.user_code import TRACING, trace
 from ppl_bandits.types import Floats
 
 
@@ -28,16 +30,19 @@ def fingerprint(function: Callable[..., object], *args: object) -> str | None:
 
     There is no hash if a result comes from a user's Python, which could change unseen.
     """
-    traced, _ = trace(function, *args)
-    content = digest_as_run(traced)
-    if content is None or any(map(_has_own_batching, equations(traced.jaxpr))):
-        return None
-    return digest([f"{content} {jax.__version__}".encode(), *jax.tree.leaves(args)])
+    with TRACING:
+        traced = jax.jit(function).trace(*args)
+        if any(map(_calls_python, equations(traced.jaxpr))):
+            return None
+        text = traced.lower().as_text()
+    return digest([text.encode(), *jax.tree.leaves(args)])
 
 
-def _has_own_batching(eqn: core.JaxprEqn) -> bool:
-    """Tell whether a user's rule would replace an operation under `vmap`."""
-    return eqn.primitive.name == "custom_vmap_call" and not in_library(eqn.params["rule"])
+def _calls_python(eqn: core.JaxprEqn) -> bool:
+    """Tell whether a result comes from a callback, or from a rule for several runs at once."""
+    if eqn.primitive.name == "custom_vmap_call":
+        return not in_library(eqn.params["rule"])
+    return "callback" in eqn.params and bool(eqn.outvars)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -204,6 +204,7 @@ def test_a_switch_that_keeps_the_model_stops_the_other_workers_too(learning, tmp
     with pb.Agent(COINS, ARMS, store=tmp_path / "a.db", learning=learning) as other:
         one.switch(floored)
         assert "Pass that policy to switch" in other.health.problems[0]
+        assert other.health.found[0].code == "store.switched"
         other.switch(floored)
         assert other.health.ok
         assert other.choose().propensity == one.choose().propensity == pytest.approx(1 / 3)

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import ppl_bandits as pb
+from ppl_bandits.health.checks import Check, assess
 from ppl_bandits.inference import auto, planning
 
 DATA = {"features": [1.0], "reward": [2.0]}
@@ -84,3 +85,23 @@ def test_auto_runs_the_plan_that_explain_prints(monkeypatch):
 class Refusing(pb.Laplace):
     def prepare(self, model, plan):
         raise ValueError("The planned method was asked.")
+
+
+class Stuck(Ridge):
+    """Four chains that never meet. It keeps no rows, so only they can show that."""
+
+    def examine(self, model, state, key, count):
+        z = jax.random.normal(key, (4, 100, 1)) + 10 * jnp.arange(4.0)[:, None, None]
+        return pb.extend.Draws(z, stats={"diverging": jnp.zeros((4, 100), bool)})
+
+
+def test_a_users_chains_are_judged_in_an_agent():
+    agent = pb.Agent(pb.Thompson(pb.models.linear, Stuck(np.array(1.0))), ["a"], propensities=False)
+    agent.learn(["a"], [2.0], features=[[1.0]])
+    assert agent.health.found[0].code == "nuts.disagree"
+    assert agent.health.statistics["r_hat"] > 2
+
+
+def test_the_statistics_are_the_worst_of_the_parts():
+    parts = [Check({"r_hat": 1.0, "ess_bulk": 900}, []), Check({"r_hat": 1.2, "ess_bulk": 30}, [])]
+    assert assess([], parts, []).statistics == {"r_hat": 1.2, "ess_bulk": 30}

@@ -345,7 +345,7 @@ def test_the_import_loads_no_slow_library_and_writes_nothing(folder):
 
 
 def test_nothing_compiles_outside_the_one_module():
-    """The other one holds a jit that is inlined."""
+    """The other two hold a jit that is inlined, and one that is only lowered to be hashed."""
     root = pathlib.Path(pb.__file__).parent
     users = {
         path.relative_to(root).as_posix()
@@ -356,6 +356,7 @@ def test_nothing_compiles_outside_the_one_module():
     assert users - only_names_it == {
         "tracing/compiling.py",
         "numerics/random.py",
+        "tracing/sameness.py",
     }
 
 

@@ -11,9 +11,9 @@ from ppl_bandits.agent.state.compiled.form import COUNTERS, Inputs
 from ppl_bandits.agent.state.packed_rows import WORD, split_rows
 from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.agent.store.base import DecisionStore
-from ppl_bandits.rounds import CheckFlags, Problem
+from ppl_bandits.rounds import Problem
 from ppl_bandits.sets.convex import ConvexSet
-from ppl_bandits.types import Floats, HostArray, Integers
+from ppl_bandits.types import Floats, Integers
 
 _SPARE = 2**15  # decisions that a batch may make for nothing, beyond seven times its own
 
@@ -61,7 +61,7 @@ def draw_rows(
     else:
         rows = split_rows(found[:, :-1])
         doubtful = bool(found[:, -1].any())
-    return rows, _problems(flags, found[:, -1]) if doubtful else []
+    return rows, flags.problems(found[:, -1]) if doubtful else []
 
 
 def chances(store: DecisionStore, request: Request, draws: int, common: bool = False) -> Floats:
@@ -76,7 +76,7 @@ def chances(store: DecisionStore, request: Request, draws: int, common: bool = F
         Inputs.of(padded.on_device, held_out(snapshot.setup.arms, store.settings)),
         fixed=(draws, padded.size, common),
     )
-    _problems(flags, np.asarray(bits))
+    flags.problems(np.asarray(bits))  # which raises any error
     return np.asarray(found)[: request.size]
 
 
@@ -101,12 +101,3 @@ def _grouped(request: Request) -> tuple[Request, int, Integers]:
 def _reads_step(snapshot: Snapshot, request: Request, counters: bytes) -> bool:
     inputs = Inputs.of(request.on_device)
     return snapshot.bound.run(choosing.reads_step, snapshot.leaves, request.words(counters), inputs)
-
-
-def _problems(flags: CheckFlags, bits: HostArray) -> list[Problem]:
-    """Raise any error among the findings, and return the problems."""
-    found = flags.decode(int(np.bitwise_or.reduce(bits)))
-    for flag in found:
-        if isinstance(flag, str):
-            raise ValueError(flag)
-    return [flag for flag in found if isinstance(flag, Problem)]
