@@ -106,7 +106,7 @@ def test_a_regression_is_right_or_says_that_it_is_not(float64, how):
             wrong += 1
             # A discount judges the whole posterior in every update, so its latest report holds.
             lasting = [p for p in found if p.lasting]
-            assert problems[IMPRECISE][-1] if how[3] else lasting, name
+            assert problems[IMPRECISE._replace(lasting=False)][-1] if how[3] else lasting, name
     assert wrong >= 2
 
 
