@@ -81,7 +81,7 @@ def answers(
         closed = record.closed or window is None or (late and not add)
         counted.pending -= closed and not record.closed
         old[given.id] = given
-        new[given.id] = record._replace(closed=closed, reward=total, late=late)
+        new[given.id] = record.answered(total, late, closed)
     return Answers(list(old.values()), list(new.values()), counted, list(problems))
 
 

@@ -41,6 +41,10 @@ class Record(NamedTuple):
     late: bool = False
     """Whether that came after its window, so that the default counts in its place."""
 
+    def answered(self, reward: bytes, late: bool, closed: bool) -> "Record":
+        """Return the record with its reward. `_replace` would slow a batch by a twentieth."""
+        return tuple.__new__(Record, (*self[:-3], closed, reward, late))
+
     def slots(self) -> list[int]:
         """Return the arms that it played."""
         slots: list[int] = np.frombuffer(self.rows, np.int64).reshape(self.size, -1)[:, 0].tolist()
