@@ -14,6 +14,7 @@ from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import in_batches, size_of
 from ppl_bandits.policies.learner import InferenceState
 from ppl_bandits.rounds import Batch, Rows
+from ppl_bandits.tracing.compiling import compiled
 from ppl_bandits.tracing.sharing import shared
 from ppl_bandits.types import Key
 
@@ -35,6 +36,7 @@ class Population(NamedTuple):
         return jnp.where(self.weight > 0, self.weight * values.reshape(self.weight.shape), 0).sum(0)
 
 
+@compiled
 def posterior_values(
     model: Model,
     inference: Inference,

@@ -7,12 +7,11 @@ from jax import Array
 
 from ppl_bandits.agent.serving.requests import Request
 from ppl_bandits.agent.state.snapshot import Snapshot
-from ppl_bandits.inference.base import Inference
 from ppl_bandits.inference.narrowed import Narrowed
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.policies.learner import InferenceState, Learner
+from ppl_bandits.policies.learner import Learner
 from ppl_bandits.policies.population import Population, posterior_values
 from ppl_bandits.rounds import Candidates, Rows
 from ppl_bandits.tracing.compiling import compiled
@@ -95,17 +94,4 @@ def drawn_values(
         inference = Narrowed(inference, model)
         model = measure
     state = snapshot.serving.posterior
-    return _values(model, inference, state, population, report_key(seed), count, measure)
-
-
-@compiled
-def _values(
-    model: Model,
-    inference: Inference,
-    state: InferenceState,
-    population: Population,
-    key: Key,
-    count: int,
-    measure: Model | None,
-) -> Array:
-    return posterior_values(model, inference, state, population, key, count, measure)
+    return posterior_values(model, inference, state, population, report_key(seed), count, measure)

@@ -18,7 +18,7 @@ from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.policies.base import Policy, Task
 from ppl_bandits.policies.learner import Learner, LearnerState, ModelPolicy
-from ppl_bandits.rounds import Batch, Problem, Problems
+from ppl_bandits.rounds import Batch, Problem, Problems, occurred
 from ppl_bandits.rounds.problems import has_failed
 from ppl_bandits.tracing.compiling import compiled
 from ppl_bandits.types import Key
@@ -149,7 +149,7 @@ def relearnt(
         for name, x in zip(saved_keys.state_keys(state), to_leaves(state), strict=True)
     ]
     state = StateForm.of(task.examples, state).state(leaves)
-    return state, [problem for problem, flag in problems.items() if flag]
+    return state, occurred(problems)
 
 
 @compiled

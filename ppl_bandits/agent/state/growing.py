@@ -16,7 +16,7 @@ from ppl_bandits.numerics.batching import take
 from ppl_bandits.policies.base import Policy, Task
 from ppl_bandits.policies.model_free import UCB, Tally
 from ppl_bandits.policies.spare_arms import ignores_spare_arms, may_have_spare_arms
-from ppl_bandits.rounds import Rows
+from ppl_bandits.rounds import Rows, occurred
 from ppl_bandits.system.lazy import pd
 from ppl_bandits.types import Columns, Numbers
 
@@ -78,7 +78,7 @@ def _carried(snapshot: Snapshot, settings: Settings, policy: Policy, task: Task)
     key = random.fold_in(random.key_from_seed(settings.seed), snapshot.updates + 1)
     state, problems = policy.grown(task, snapshot.bound.policy, snapshot.state, key)
     new = snapshot.totalled()._replace(problems=()).with_state(policy, task, state)
-    return new.with_problems([p for p, flag in problems.items() if flag]).refitted(settings.seed)
+    return new.with_problems(occurred(problems)).refitted(settings.seed)
 
 
 def with_arm(snapshot: Snapshot, settings: Settings, name: object, features: object) -> Snapshot:

@@ -16,7 +16,7 @@ from ppl_bandits.agent.state.records import Offered
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.policies.base import Policy, Task
 from ppl_bandits.policies.learner import Learner
-from ppl_bandits.rounds.padding import padded_size
+from ppl_bandits.rounds.padding import example_of, padded_size
 from ppl_bandits.tracing import compiling
 from ppl_bandits.tracing.arrays import is_key
 from ppl_bandits.tracing.boundary import arrays_of
@@ -122,7 +122,7 @@ class Program:
     @property
     def padding(self) -> PackedBatch:
         """A batch that teaches nothing."""
-        return self.layout.packed(self.example._replace(weight=np.zeros(1)), 0)
+        return self.layout.packed(example_of(self.example), 0)
 
     def input_errors(self, batch: PackedBatch) -> dict[int, str]:
         """Return why the policy cannot learn from each row that it cannot."""

@@ -36,9 +36,8 @@ def uphill(score: Score, rows: Rows) -> Array | None:
     while not labels[variable].affine:
         node = graph.made_by[variable]
         rule = rule_of(node)
-        if isinstance(
-            rule, Choice
-        ):  # a choice of NaN ranks nothing, and is reported where it is met
+        # A choice of NaN ranks nothing, and is reported where it is met.
+        if isinstance(rule, Choice):
             kept = [v for v in rule.operands(node.inputs) if not _is_nan(graph, v)]
             if len(kept) == 1:
                 variable = kept[0]
