@@ -108,6 +108,12 @@ class Log:
     _extra: dict[str, object] = dataclasses.field(default_factory=dict)
     _order_lost: bool = False
     """Whether the input columns are sorted by name, for want of the order that they came in."""
+    _trials: Floats | None = None
+    """How many occasions each row stands for, if its reward is their total."""
+    _position: Integers | None = None
+    """Each row's position in its slate, from 0."""
+    _chances: Floats | None = None
+    """`[rows, candidates]`, as in `_offers`: the chance with which each could have been played."""
 
     def __len__(self) -> int:
         return len(self._batch.weight)
