@@ -13,6 +13,7 @@ import numpyro.distributions as dist
 from ppl_bandits.agent import opening
 from ppl_bandits.agent.feedback import past_data, receiving
 from ppl_bandits.agent.learning import revising
+from ppl_bandits.agent.reports.history import history_of
 from ppl_bandits.agent.reports.log import log_of
 from ppl_bandits.agent.reports.posterior import check_model
 from ppl_bandits.agent.reports.stopping import is_settled
@@ -92,7 +93,8 @@ class Agent:
         Names, or a table of fixed features, with the names as its index or, if it has none, in a
         column "arm".
     seed
-        A non-negative integer.
+        A non-negative integer, which is mixed with any `name`. By default the agent gets a random
+        stream of its own, so that two experiments never assign their visitors alike.
     propensities
         Whether decisions carry their probability, which takes 1,000 draws. An integer sets the
         number of draws.
@@ -156,7 +158,7 @@ class Agent:
         self,
         policy: Policy,
         arms: DataLike,
-        seed: int = 0,
+        seed: int | None = None,
         propensities: bool | int = True,
         *,
         categories: Mapping[str, Iterable[NameLike]] | None = None,
@@ -393,7 +395,8 @@ class Agent:
         time
             When the reward happened. It counts if that is inside the decision's window.
         add
-            Whether to add it to what the decision has so far, key by key. This needs a window.
+            Whether to add it to what the decision has so far, key by key. This needs a window,
+            and no `delay`.
         """
         receiving.observe(self._worker.updater, self._worker.doubts, id, reward, time, add)
 
@@ -432,6 +435,7 @@ class Agent:
         weight: DataLike | None = None,
         trials: DataLike | None = None,
         id: NameLike | None = None,
+        time: Time | DataLike | None = None,
     ) -> None:
         """Learn from past rows, which do not enter the agent's own log.
 
@@ -447,6 +451,9 @@ class Agent:
         id
             A string or number that names the batch. The same rows under it again count once, and
             different ones are an error.
+        time
+            When the rows were played: one time for all, or one for each. Arms are compared within
+            periods of time. Without times, each call is one period.
 
         Examples
         --------
@@ -461,6 +468,7 @@ class Agent:
             inputs={"context": context, "features": features},
             counting={"weight": weight, "trials": trials},
             id=id,
+            time=time,
         )
 
     @_call("learning")
@@ -607,7 +615,8 @@ class Agent:
             its open decisions. `mean`, `low` and `high` are its value with a 95% interval.
             `prob_best` is its chance of being the best, and `expected_loss` the value that
             committing to it would forgo. A baseline adds `lift`, `lift_low` and `lift_high`, for
-            the value less the baseline's, and `prob_beats`, the chance that this is above 0.
+            the value less the baseline's, and `prob_beats`, the chance that this is above 0. The
+            lift compares like with like, so it holds when all the arms' rewards move together.
         """
         request, _ = self._population(context, features, eligible)
         return summary(self._worker.store, self._worker.doubts, request, baseline, metric)
@@ -623,20 +632,21 @@ class Agent:
         features: DataLike | None = None,
         eligible: DataLike | None = None,
     ) -> bool:
-        """Tell whether one arm meets all the limits given. An unhealthy posterior never says so.
+        """Tell whether one arm meets all the limits given. With none, the limit is `error=0.05`.
 
-        The arm to keep is the one of least `expected_loss` in `summary`.
+        The arm to keep is the one of least `expected_loss` in `summary`. An arm that has had no
+        reward never meets a limit, and an unhealthy posterior never says so.
 
         Parameters
         ----------
         expected_loss
             The most value that committing to the arm may be expected to forgo.
         prob_best
-            The least chance of being the best. It is 0.95 if no limit is given. This is no error
-            rate: asked again and again, it often names one of several equal arms.
+            The least chance of being the best. This is no error rate: asked again and again, it
+            often names one of several equal arms.
         error
             The most often that an experiment may name an arm that is not strictly the best,
-            however often it asks.
+            however often it asks, and whatever drift the arms share.
         context, features, eligible
             As for `summary`.
 
@@ -649,12 +659,35 @@ class Agent:
         --------
         >>> import ppl_bandits as pb
         >>> agent = pb.Agent(pb.Thompson(pb.models.bernoulli), arms=["red", "green"])
-        >>> agent.should_stop(error=0.05)
+        >>> agent.should_stop()
         False
         """
         rule = StoppingRule.of(expected_loss, prob_best, error)
         request, _ = self._population(context, features, eligible)
-        return is_settled(request, rule, self._worker.store.settings.seed) and self.health.ok
+        return is_settled(self._worker.store, self._worker.doubts, request, rule) and self.health.ok
+
+    @_call("reporting")
+    def history(self) -> pd.DataFrame:
+        """Return the split and the rewards over time. It needs no log.
+
+        Returns
+        -------
+        DataFrame
+            A row for each `period` and `arm` that was played in it, with its `decisions`, their
+            `share` of the period's, and the `mean_reward` of those that are closed. Several rewards
+            have a column each. A period is named by its start: a time, or for an agent that has had
+            no times, the number of occasions before it. There are at most 100.
+
+        Examples
+        --------
+        >>> import ppl_bandits as pb
+        >>> agent = pb.Agent(pb.Thompson(pb.models.bernoulli), arms=["red", "green"])
+        >>> agent.learn(["red", "green"], [30, 20], trials=[300, 100], time=1)
+        >>> agent.history().loc[1, "green"].to_dict()
+        {'decisions': 100.0, 'share': 0.25, 'mean_reward': 0.2}
+        """
+        self._worker.updater.settle()
+        return history_of(self._worker.store)
 
     @property
     @_call("reporting")
@@ -758,7 +791,7 @@ class Agent:
             The policy that the agent was made with, since the file holds no code.
         seed
             A new seed, which leads to other choices. By default the agent goes on with the same
-            ones.
+            ones, unless it gets a `name`.
         store, name
             As for `Agent`. With a store, the agent becomes the new experiment `name` there.
         learning

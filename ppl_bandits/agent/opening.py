@@ -13,7 +13,7 @@ from ppl_bandits.agent.state.clock import Clock
 from ppl_bandits.agent.state.doubts import Doubts
 from ppl_bandits.agent.state.experiment import Contents, Counters, Experiment
 from ppl_bandits.agent.state.growing import fitted_to, with_columns
-from ppl_bandits.agent.state.settings import Settings
+from ppl_bandits.agent.state.settings import DEFAULT_NAME, Settings, stream_of
 from ppl_bandits.agent.state.snapshot import Setup, Snapshot
 from ppl_bandits.agent.store.memory import MemoryStore
 from ppl_bandits.agent.worker import Worker
@@ -37,7 +37,7 @@ def _new(policy: Policy, arms: object, categories: object, settings: Settings) -
     levels = check_categories(categories)
     table = ArmTable.of(arms, levels)
     table.slots([arm for arm, _ in settings.holdout or ()])
-    snapshot = Snapshot.first(Setup(policy, table, levels), settings.seed)
+    snapshot = Snapshot.first(Setup(policy, table, levels), settings)
     snapshot = with_columns(snapshot, features=table.features)
     # A model that needs nothing from a request is read at once, so that its faults show here.
     known = {"arm", "num_arms", "categories", "reward"}
@@ -51,7 +51,7 @@ def _new(policy: Policy, arms: object, categories: object, settings: Settings) -
 
 def _name(store: object, name: object) -> str:
     if name is None:
-        return "default"
+        return DEFAULT_NAME
     if store is None:
         raise ValueError("name picks an experiment in a store. Pass store= too, or leave name out.")
     if not (isinstance(name, str) and 0 < len(name) <= _LONGEST_NAME and name.isprintable()):
@@ -71,6 +71,7 @@ def opened(
 ) -> Worker:
     """Create an experiment, or join the one that a store has."""
     name = _name(store, name)
+    settings = settings._replace(seed=stream_of(settings.seed, name))
     if store is None:
         return Worker(MemoryStore(_new(policy, arms, categories, settings)), 1, Doubts())
     from ppl_bandits.agent.store import sql  # which loads SQLAlchemy
@@ -100,8 +101,7 @@ def loaded(
     policy = savefile.with_saved_prior(policy, saved, path) if saved_prior else policy
     experiment, doubts = savefile.restored(saved, policy, None, path)
     options = experiment.settings._asdict()
-    if seed is not None:
-        options["seed"] = seed
+    options["seed"] = stream_of(options["seed"] if seed is None else seed, name)
     if learning is not None:
         options["learning"] = learning
     experiment = experiment._replace(settings=Settings.checked(**options))

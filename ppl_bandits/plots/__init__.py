@@ -1,6 +1,6 @@
 """Results in, matplotlib figures out. matplotlib is imported on the first call."""
 
-from ppl_bandits.plots.agent import arms
+from ppl_bandits.plots.agent import arms, history
 from ppl_bandits.plots.checking import predictive
 from ppl_bandits.plots.comparison import choices, contours, marginals
 from ppl_bandits.plots.experiments import learning_curve, lift, policies
@@ -14,6 +14,7 @@ __all__ = [
     "contours",
     "fidelity",
     "final_regret",
+    "history",
     "learning_curve",
     "lift",
     "marginals",

@@ -10,6 +10,7 @@ from jax import Array
 from ppl_bandits.numerics import random
 from ppl_bandits.policies.base import Policy, Task
 from ppl_bandits.rounds import BLIND, CheckFlags
+from ppl_bandits.simulation.like_for_like import Kept
 from ppl_bandits.simulation.pending import Pending, Schedule
 from ppl_bandits.simulation.stopping import StopEvaluator, StopState
 from ppl_bandits.simulation.traced_env import TracedEnvironment, World
@@ -45,6 +46,7 @@ class Run(NamedTuple, Generic[StateT]):
     unhealthy_updates: Array
     """How many updates had a finding."""
     stop_state: StopState | None
+    evidence: Kept | None
 
 
 def start(spec: SimulationSpec, task: Task, run_key: Key) -> Run:
@@ -52,9 +54,11 @@ def start(spec: SimulationSpec, task: Task, run_key: Key) -> Run:
     key_world, key_policy = random.split(run_key)
     rows = spec.traced_env.rows_per_decision
     world = spec.traced_env.init(key_world)
-    stop_state = None
+    stop_state = evidence = None
     if spec.stop_evaluator is not None:
-        stop_state = spec.stop_evaluator.start(spec.traced_env, task, world, _stop_key(run_key))
+        if (keeper := spec.stop_evaluator.keeper) is not None:
+            evidence = keeper.start(spec.schedule, task.examples)
+        stop_state = spec.stop_evaluator.start(task, _stop_key(run_key))
     return Run(
         world=world,
         state=spec.policy.init(task, key_policy),
@@ -64,6 +68,7 @@ def start(spec: SimulationSpec, task: Task, run_key: Key) -> Run:
         flags=jnp.zeros((), int),
         unhealthy_updates=jnp.zeros((), int),
         stop_state=stop_state,
+        evidence=evidence,
     )
 
 
@@ -79,6 +84,7 @@ def advance(
     traced_env = spec.traced_env
     policy = spec.policy
     schedule = spec.schedule
+    keeper = None if spec.stop_evaluator is None else spec.stop_evaluator.keeper
     key_decisions, key_updates, key_renewals = random.split(run_key, 5)[2:]
 
     def decide(state: object, step: Array, carry: tuple[Run, Array]) -> tuple[Run, Array]:
@@ -92,7 +98,15 @@ def advance(
         bits |= flags.bits(traced_env.input_errors(world, offer, choice, batch))
         bits |= flags.bits(policy.input_errors(offer))
         bits |= flags.bits(policy.input_errors(batch))
+        evidence = run.evidence
+        if keeper is not None and evidence is not None:
+            key_tally = random.fold_in(key_choice, -3)
+            rows = keeper.rows(policy, state, schedule, (offer, choice, batch), step, key_tally)
+            evidence = evidence._replace(
+                pending=schedule.put(evidence.pending, rows, step, run_key)
+            )
         run = run._replace(
+            evidence=evidence,
             world=after,
             pending=schedule.put(run.pending, batch, step, run_key),
             totals=totals,
@@ -110,9 +124,11 @@ def advance(
         state, problems = policy.update(before.state, feedback, random.fold_in(key_updates, number))
         bits = flags.bits(problems)
         stop_state = before.stop_state
+        if keeper is not None and before.evidence is not None:
+            before = before._replace(evidence=keeper.with_arrived(before.evidence, schedule, now))
         if spec.stop_evaluator is not None and stop_state is not None:
             stop_state, problems = spec.stop_evaluator.look(
-                stop_state, state, feedback, traced_env, world, _stop_key(run_key)
+                stop_state, before.evidence, state, feedback, traced_env, world, _stop_key(run_key)
             )
             bits |= flags.bits(problems)
         carry = before._replace(state=None, flags=bits, stop_state=None), place
@@ -123,6 +139,8 @@ def advance(
             run, place = policy._decision_loop(
                 now + 1, end + 1, lambda t, c: decide(state, t, c), carry
             )
+        if keeper is not None and run.evidence is not None:
+            run = run._replace(evidence=keeper.after_batch(run.evidence, now))
         unhealthy_updates = before.unhealthy_updates + (run.flags != 0)
         return run._replace(
             state=state,

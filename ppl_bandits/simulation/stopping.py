@@ -10,16 +10,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ppl_bandits.evidence.moments import MOST_PARTS
+from ppl_bandits.evidence.outcomes import Outcome, predicted
+from ppl_bandits.evidence.sequential import beats
 from ppl_bandits.inputs.columns import conform, count_rows, encode, has_many_rows, one_row
 from ppl_bandits.inputs.containers import listed
+from ppl_bandits.modeling.derived.reward_moments import RewardMoments, binary_parts
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import rarely, run_by_run, select, take, unchunked
 from ppl_bandits.policies.base import Feedback, Task
 from ppl_bandits.policies.learner import InferenceState, Learner, LearnerState
-from ppl_bandits.policies.population import Population, Prior, posterior_values
-from ppl_bandits.policies.stopping import PRIOR_DRAWS, Leader, StoppingRule, Sums, trimmed
+from ppl_bandits.policies.population import Population, posterior_values
+from ppl_bandits.policies.stopping import StoppingRule, Sums
 from ppl_bandits.rounds import Candidates, Problems, Rows
 from ppl_bandits.sets.region import Region
+from ppl_bandits.simulation.like_for_like import MOST_ARMS, Keeper, Kept, leader_of
 from ppl_bandits.simulation.traced_env import TracedEnvironment, World
 from ppl_bandits.system.arguments import check_integer
 from ppl_bandits.types import Booleans, Columns, Key
@@ -48,7 +53,8 @@ class StopState(NamedTuple):
     """The state of a `StopEvaluator` in one run."""
 
     verdict: StopRecord
-    prior: Array | None
+    shown: Array
+    """Whether each arm has had a reward."""
     observer: LearnerState | None
     """The posterior of a policy that has none of its own."""
 
@@ -58,7 +64,9 @@ class StopEvaluator(eqx.Module):
 
     rule: StoppingRule
     learner: Learner
-    prior: Prior | None
+    keeper: Keeper | None
+    known: RewardMoments | None
+    """Both only for a rule with an `error`."""
     context: Columns | None
     """Any contexts that take the place of the world's."""
     allowed: Booleans
@@ -77,7 +85,6 @@ class StopEvaluator(eqx.Module):
     ) -> "StopEvaluator":
         """Check a user's rule against a world and a learner."""
         rule = StoppingRule.of(*map(stop.get, _LIMITS))
-        rule.check(learner)
         graph = traced_env.offer.graph
         offer = traced_env.offer_shapes
         if not isinstance(offer, Candidates) or isinstance(offer, Region):
@@ -93,10 +100,25 @@ class StopEvaluator(eqx.Module):
                 f"stop would compare {traced_env.num_arms:,} arms on {occasions:,} occasions "
                 f"at each update, past the limit of {_MAX_ROWS:,} pairs. Use fewer of either."
             )
-        prior = None if rule.error is None else Prior.of(learner.model, learner.plan(task).example)
-        allowed = _allowed(stop.get("eligible"), traced_env.num_arms)
+        keeper = known = None
+        if rule.error is not None:
+            if traced_env.num_arms > MOST_ARMS:
+                raise ValueError(
+                    f"stop's error keeps sums for each pair of arms, and {traced_env.num_arms:,} "
+                    f"arms are past its limit of {MOST_ARMS}. Use fewer, or another limit."
+                )
+            shared = not varies and offer.context is None
+            keeper = Keeper(traced_env.num_arms, offer.pick, shared)
+            known = RewardMoments.of(learner.model)
         return cls(
-            jax.tree.map(np.array, rule), learner, prior, context, allowed, occasions, observes
+            rule=jax.tree.map(np.array, rule),
+            learner=learner,
+            keeper=keeper,
+            known=known,
+            context=context,
+            allowed=_allowed(stop.get("eligible"), traced_env.num_arms),
+            occasions=occasions,
+            observes=observes,
         )
 
     def _population(self, traced_env: TracedEnvironment, world: World, key: Key) -> Population:
@@ -115,22 +137,19 @@ class StopEvaluator(eqx.Module):
         flat = unchunked(rows)
         return Population(flat, counted / counted.sum(0).clip(1))
 
-    def start(self, traced_env: TracedEnvironment, task: Task, world: World, key: Key) -> StopState:
+    def start(self, task: Task, key: Key) -> StopState:
         """Return the state before a run's first update."""
-        key_rounds, key_prior, key_init = random.split(key, 3)
-        prior = None
-        learner = self.learner
-        if self.prior is not None:
-            population = self._population(traced_env, world, key_rounds)
-            prior = trimmed(
-                self.prior.values(learner.model, None, population, key_prior, PRIOR_DRAWS)
-            )
-        verdict = StopRecord(jnp.array(-1), jnp.array(jnp.nan), jnp.array(False))
-        return StopState(verdict, prior, learner.init(task, key_init) if self.observes else None)
+        key_init = random.split(key, 3)[2]
+        return StopState(
+            verdict=StopRecord(jnp.array(-1), jnp.array(jnp.nan), jnp.array(False)),
+            shown=jnp.zeros(task.num_arms, bool),
+            observer=self.learner.init(task, key_init) if self.observes else None,
+        )
 
     def look(
         self,
         stop_state: StopState,
+        evidence: Kept | None,
         state: LearnerState,
         feedback: Feedback,
         traced_env: TracedEnvironment,
@@ -144,39 +163,86 @@ class StopEvaluator(eqx.Module):
         if stop_state.observer is not None:
             state, problems = self.learner.update(stop_state.observer, feedback, key_now)
             stop_state = stop_state._replace(observer=state)
+        shown = stop_state.shown.at[feedback.batch.rows.arm].max(feedback.batch.weight > 0)
+        stop_state = stop_state._replace(shown=shown)
         open_ = (stop_state.verdict.step < 0) & ~state.failed & (feedback.now > 0)
 
         def verdict() -> StopRecord:
             population = self._population(traced_env, world, key_rounds)
-            met, arm = self._named(state.posterior, population, stop_state.prior, open_, key_now)
+            met = open_
+            arm = None
+            if evidence is not None:
+                proved, arm = self._proved(evidence, state.posterior, population, met, key_now)
+                met &= proved
+            if self.rule.reads_posterior:
+                met, arm = self._named(state.posterior, population, arm, met, key_now)
             truth = population.average(traced_env.value(world, population.rows))
             others = population.eligible & (jnp.arange(len(truth)) != arm)
             behind = jnp.where(others, truth, -jnp.inf).max() - truth[arm]
             wrong = behind >= -1e-12 * jnp.abs(truth[arm])
-            return select(met, StopRecord(feedback.now, behind.clip(0), wrong), stop_state.verdict)
+            record = StopRecord(feedback.now, behind.clip(0), wrong)
+            return select(met & shown[arm], record, stop_state.verdict)
 
         return stop_state._replace(verdict=rarely(open_, verdict, stop_state.verdict)), problems
+
+    def _proved(
+        self,
+        evidence: Kept,
+        posterior: InferenceState,
+        population: Population,
+        wanted: Array,
+        key: Key,
+    ) -> tuple[Array, Array]:
+        """Tell whether an arm beats all the others like for like, and return that arm."""
+        assert self.known is not None
+        assert self.keeper is not None
+        assert self.rule.error is not None
+        model = self.learner.model
+        eligible = jnp.asarray(population.eligible)
+        draws = predicted(self.known, self.learner.inference, posterior, population, key, model)
+        binary = binary_parts(model)[:MOST_PARTS]
+        outcomes = Outcome.fitted(draws, jnp.nan_to_num(evidence.origin), binary)
+        possible = eligible & (draws.value > -jnp.inf).any(0)
+        by_rewards = (outcomes.exact | ~possible).all() & self.keeper.shared
+        arm = jnp.where(
+            by_rewards,
+            leader_of(evidence.sums, outcomes, possible),
+            jnp.where(possible, draws.value.mean(0), -jnp.inf).argmax(),
+        )
+        settled = ~possible | (jnp.arange(len(possible)) == arm)
+        level = self.rule.error / eligible.sum()
+
+        def is_proved(by_model: Array) -> Array:
+            sides = evidence.sums[arm], evidence.sums[:, arm]
+            return jnp.all(settled | beats(*sides, outcomes, arm, level, by_model))
+
+        def also_by_model() -> Array:
+            values = self._values(posterior, population, random.fold_in(key, -1), _MORE_DRAWS)
+            lead = values[:, arm, None] - values
+            return is_proved(jnp.nan_to_num(lead.mean(0) / lead.std(0)))
+
+        proved = is_proved(jnp.full(len(possible), jnp.inf))
+        return rarely(wanted & proved & ~by_rewards, also_by_model, proved), arm
 
     def _named(
         self,
         posterior: InferenceState,
         population: Population,
-        prior: Array | None,
+        arm: Array | None,
         wanted: Array,
         key: Key,
     ) -> tuple[Array, Array]:
-        """Tell whether the rule is met, and return the arm of least expected loss."""
-        values = self._values(posterior, population, key, _FIRST_DRAWS)
-        eligible = population.eligible
-        leader = Leader.of(values, eligible)
-        first = leader.sums(values, eligible)
-        near = wanted & self.rule.met(leader, first, eligible, prior, slack=_SLACK).any()
+        """Tell whether an arm meets the other limits: by default, that of least expected loss."""
+        eligible = jnp.asarray(population.eligible)
+        first = Sums.of(self._values(posterior, population, key, _FIRST_DRAWS), eligible)
+        near = wanted & (eligible & self.rule.is_near(first, _SLACK)).any()
         arrays, static = eqx.partition(self, eqx.is_array)
         closely = run_by_run(lambda own, *rest: eqx.combine(own, static)._closely(*rest))
-        arguments = arrays, posterior, population, prior, leader, first, near, key
+        arguments = arrays, posterior, population, first, near, key
         sums = rarely(near, functools.partial(closely, *arguments), first)
-        met = near & (sums.draws >= _ALL_DRAWS) & self.rule.met(leader, sums, eligible, prior).any()
-        return met, jnp.where(eligible, sums.loss[0], jnp.inf).argmin()
+        if arm is None:
+            arm = jnp.where(eligible, sums.loss[0], jnp.inf).argmin()
+        return near & (sums.draws >= _ALL_DRAWS) & self.rule.is_near(sums, 0.0)[arm], arm
 
     def _values(
         self, posterior: InferenceState, population: Population, key: Key, count: int
@@ -186,23 +252,16 @@ class StopEvaluator(eqx.Module):
         return posterior_values(model, inference, posterior, population, key, count)
 
     def _closely(
-        self,
-        posterior: InferenceState,
-        population: Population,
-        prior: Array | None,
-        leader: Leader,
-        first: Sums,
-        near: Array,
-        key: Key,
+        self, posterior: InferenceState, population: Population, first: Sums, near: Array, key: Key
     ) -> Sums:
         """Add draws until there are as many as an agent takes, or the rule is out of reach."""
-        eligible = population.eligible
+        eligible = jnp.asarray(population.eligible)
 
         def more(carry: tuple[Array, Sums]) -> tuple[Array, Sums]:
             own = random.fold_in(key, -carry[1].draws.astype(int))
             values = self._values(posterior, population, own, _MORE_DRAWS)
-            sums = jax.tree.map(jnp.add, carry[1], leader.sums(values, eligible))
-            near = self.rule.met(leader, sums, eligible, prior, slack=_SLACK).any()
+            sums = jax.tree.map(jnp.add, carry[1], Sums.of(values, eligible))
+            near = (eligible & self.rule.is_near(sums, _SLACK)).any()
             return near & (sums.draws < _ALL_DRAWS), sums
 
         return jax.lax.while_loop(lambda carry: carry[0], more, (near, first))[1]

@@ -18,12 +18,6 @@ _MISSED = Problem(
     "deliver rewards before time moves past their windows.",
     code="rewards.missed",
 )
-_IN_PARTS = Problem(
-    "A reward came in parts, but delay takes an open decision's reward for final once any of it "
-    "has come. Until their windows close, such decisions make the later parts look too rare and "
-    "the first too common. Report each reward whole, or leave delay out.",
-    code="rewards.in_parts",
-)
 
 
 class Answers(NamedTuple):
@@ -74,8 +68,6 @@ def answers(
         if late and record.reward is not None:
             continue
         total = _added(record.reward, reward) if record.reward and not record.late else reward
-        if add and settings.delay and (total is not reward or np.isnan(as_numbers(reward)).any()):
-            problems[_IN_PARTS] = None
         counted.amended += given.closed and not late
         # A late addition leaves the decision open, since earlier ones may be on their way.
         closed = record.closed or window is None or (late and not add)

@@ -5,15 +5,15 @@ import hashlib
 import jax
 import numpy as np
 
+from ppl_bandits.agent.feedback import past_logging
 from ppl_bandits.agent.feedback.log_inputs import log_inputs
 from ppl_bandits.agent.learning import revising
 from ppl_bandits.agent.learning.past_rows import checked_past
 from ppl_bandits.agent.learning.scheduling import Updater
 from ppl_bandits.agent.state.arm_table import ArmTable
 from ppl_bandits.agent.state.growing import fitted_to, with_columns
-from ppl_bandits.agent.state.records import PastRows
+from ppl_bandits.agent.state.records import Logging, PastRows
 from ppl_bandits.agent.state.snapshot import Snapshot
-from ppl_bandits.agent.store.base import DecisionStore
 from ppl_bandits.inputs.columns import Categories, conform, encode
 from ppl_bandits.inputs.containers import listed
 from ppl_bandits.inputs.labels import aligned, check_not_by_arm
@@ -24,7 +24,7 @@ from ppl_bandits.modeling.reading.signature import check_not_its_own
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.policies.learner import ModelPolicy
 from ppl_bandits.rounds import Rows
-from ppl_bandits.types import Floats, Name
+from ppl_bandits.types import Name
 
 
 def learn(
@@ -34,8 +34,9 @@ def learn(
     inputs: dict[str, object],
     counting: dict[str, object],
     id: object,
+    time: object,
 ) -> None:
-    """Take rows or a log, as if they had been decided just now, or at the log's times.
+    """Take rows or a log, as if they had been decided at their times, or else just now.
 
     `inputs` holds the context and the features, and `counting` the weight and the trials.
     """
@@ -48,13 +49,19 @@ def learn(
     if isinstance(policy, ModelPolicy):
         check_not_its_own(policy.model, counting)
     if not isinstance(arm, Log):
-        rows, occasions = _from_arguments(arms, arm, reward, inputs | counting, categories)
+        given = inputs | counting | {"time": time}
+        rows, occasions, time = _from_arguments(arms, arm, reward, given, categories)
+        logging = Logging()
     elif all(x is None for x in (reward, *inputs.values())):
         rows, occasions = _from_log(old, arm, counting, categories)
+        logging = past_logging.of_log(arm, arms)
+        time = in_log_order(arm, time=time)["time"]
     else:
         raise ValueError(
-            "A log takes the place of all the data, so pass it alone, or with weight, trials or id."
+            "A log takes the place of all the data, so pass it alone, or with weight, trials, time "
+            "or id."
         )
+    logging = past_logging.with_times(logging, store.clock, time, len(occasions.row))
     digest = "" if id is None else _digest(arms.names, rows, occasions)
     if id is not None and (known := store.past_digest(id)) is not None:
         if known != digest:
@@ -64,7 +71,7 @@ def learn(
             )
         return
     data = None
-    time = _times(store, arm, len(occasions.row))
+    times = past_logging.on_clock(logging, store, len(occasions.row))
     occasions = occasions.counted()
     if len(occasions.row):
         rows = take(rows, occasions.row)
@@ -77,22 +84,8 @@ def learn(
         checked_past(new.bound, PastRows(id, digest, 0, data))
         revising.revise(updater, old, new)
     if data or id is not None:
-        store.add_past(PastRows(id, digest, store.counters.decisions, data, time))
+        store.add_past(PastRows(id, digest, store.counters.decisions, data, times, logging))
     updater.prompt()
-
-
-def _times(store: DecisionStore, given: object, count: int) -> Floats | None:
-    """Return the times from which rows fade: a log's own, or else the present."""
-    if store.settings.half_life is None:
-        return None
-    if not isinstance(given, Log) or given._time is None:
-        return None if store.now is None else np.full(count, store.now)
-    if store.clock.dated not in (None, given._dated):
-        raise ValueError(
-            "Of the log's times and the agent's, one are dates and the other numbers, so the "
-            "half-life cannot age the rows. Keep to one clock, or read the log without time=."
-        )
-    return given._time
 
 
 def _from_arguments(
@@ -101,7 +94,8 @@ def _from_arguments(
     reward: object,
     others: dict[str, object],
     categories: Categories,
-) -> tuple[Rows, Occasions]:
+) -> tuple[Rows, Occasions, object]:
+    """Return the rows, and any times in their order."""
     if isinstance(arm, str) or not hasattr(arm, "__len__"):
         raise ValueError(f"arm must list the arm of each row, or be a log, but got {arm!r}.")
     if reward is None:
@@ -114,7 +108,8 @@ def _from_arguments(
     check_not_by_arm(arm, given)
     rows = Rows(slots, *(encode(name, given[name], categories) for name in ("context", "features")))
     reward = encode("reward", given["reward"], None)
-    return rows, read_occasions(given["weight"], given["trials"], reward, **rows._asdict())
+    occasions = read_occasions(given["weight"], given["trials"], reward, **rows._asdict())
+    return rows, occasions, given["time"]
 
 
 def _from_log(
@@ -129,7 +124,12 @@ def _from_log(
             f"The log plays {log.arms[rows.arm[slots.argmin()]]!r}, which the agent lacks. Add "
             "that arm, or leave its rows out."
         )
-    occasions = read_occasions(**in_log_order(log, **counting), reward=reward)
+    counting = in_log_order(log, **counting)
+    if log._trials is not None and counting["trials"] is not None:
+        raise ValueError("The log has its own trials, from read_log. Leave trials out.")
+    if log._trials is not None:
+        counting["trials"] = log._trials
+    occasions = read_occasions(**counting, reward=reward)
     return Rows(slots, *log_inputs(snapshot, log, rows.features, categories)), occasions
 
 

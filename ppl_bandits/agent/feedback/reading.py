@@ -45,6 +45,11 @@ def check_adding(store: DecisionStore, add: object) -> bool:
             "add=True needs a window, inside which a reward may still change. Create the agent "
             "with window=, or report each reward once it is final."
         )
+    if add and store.settings.delay is not None:
+        raise ValueError(
+            "add=True cannot be used with delay, which takes an open decision's reward for final "
+            "once it has come. Report each reward whole, or create the agent without delay."
+        )
     return bool(add)
 
 

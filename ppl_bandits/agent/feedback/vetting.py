@@ -22,7 +22,7 @@ def vet(updater: Updater, records: list[Record]) -> Trial | None:
     program = snapshot.bound
     batch = batch_of(records, program.layout, None)
     if updater.at_once and program.quick and not program.large:
-        new = snapshot.updated(batch, settings.seed, store.counters.decisions, tally=True)
+        new = snapshot.updated(batch, settings.seed, store.counters.decisions, of=records)
         if new is not None:
             return Trial(snapshot, records, new)
     if settings.span is not None:

@@ -50,7 +50,11 @@ def learnt(
         new = _without_errors(snapshot, batch, settings.seed, now.decisions, faded)
     for rows in past:
         new = with_past_totals(new.totalled(), rows)
-    return new._replace(recent=(*new.recent, decided)) if decided.weights else new
+    if not records:
+        return new
+    return new._replace(
+        recent=(*new.recent, decided), recent_records=(*new.recent_records, *records)
+    )
 
 
 def _aged(

@@ -1,14 +1,16 @@
 """Learns, for the time being, from the decisions whose windows are still open.
 
 Suppose that a decision has the chance p of a reward other than the default, and that the share F
-of such rewards have come by its age. If one has come, it counts once. If not, the default counts
-F (1 - p) / (1 - p F) times. That gives the score of the true likelihood, 1 - p F, so the estimate
-is right whatever the ages. Since p is not known, it is estimated and the weights are refined.
+of such rewards have come by its age. Its likelihood is p F if one has come, and 1 - p F if not. Let
+λ be (1 - p) / (1 - p F). A reward that has come counts λ times, and takes λ (1 - F) defaults away.
+A decision without one counts as λ F defaults. That gives both the score of the true likelihood and
+its information. Since p is not known, it is estimated and the weights are refined.
 """
 
 from collections.abc import Sequence
 
 import numpy as np
+from scipy.special import logit
 
 from ppl_bandits.agent.state.compiled.form import COUNTERS
 from ppl_bandits.agent.state.compiled.updating import chance_of_rewards
@@ -18,6 +20,7 @@ from ppl_bandits.agent.state.records import Record, batch_of, times_of
 from ppl_bandits.agent.state.settings import Settings
 from ppl_bandits.agent.state.snapshot import Progress, Provisional, Snapshot
 from ppl_bandits.agent.state.valid_rewards import default_reward
+from ppl_bandits.evidence.plays import distinct_pairs
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.rounds.padding import padded_size
 from ppl_bandits.types import Booleans, Floats, Integers
@@ -67,22 +70,32 @@ def of_open(
     closed = np.repeat([r.closed for r in records], [r.size for r in records])
     share = np.where(closed, 1.0, arrived_share(settings.delay, now.time - made))
     kept = settings.fading(now.time - made) * np.ones(len(made))
-    chance = _by_arm(program.layout.slots(batch.rows)[real], came, share)
+    arm = program.layout.slots(batch.rows)[real]
+    chance = _by_arm(arm, came, share)
     for _ in range(_ROUNDS):
-        weight = _weights(came, share, chance)
+        weight = _weights(arm, came, share, chance)
         ahead = _learnt(snapshot, batch.weighted(weight * kept), now, settings)
         of_model = _of_model(ahead, batch, default, settings)
         if of_model is None:
             break
         chance = take(of_model, real)
-        if np.abs(_weights(came, share, chance) - weight).sum() <= _SETTLED * weight.sum():
+        if np.abs(_weights(arm, came, share, chance) - weight).sum() <= _SETTLED * weight.sum():
             break
     return Provisional(ahead.leaves, ahead.problems, now)
 
 
-def _weights(came: Booleans, share: Floats, chance: Floats) -> Floats:
-    chance = np.nan_to_num(chance).clip(0, 1 - 1e-9)
-    return np.where(came, 1.0, share * (1 - chance) / (1 - chance * share))
+def _weights(arm: Integers, came: Booleans, share: Floats, chance: Floats) -> Floats:
+    chance = np.nan_to_num(chance).clip(1e-9, 1 - 1e-9)
+    counted = (1 - chance) / (1 - chance * share)
+    defaults = counted * share * ~came
+    # No row can have a negative weight. So rows of the same arm and a like chance give up those
+    # defaults, each in proportion to what it would be expected to.
+    band = np.round(logit(chance)).astype(np.int64)
+    _, alike = distinct_pairs(arm, band - band.min())
+    expected = defaults * chance * (1 - share) / (1 - chance * share)
+    taken = np.bincount(alike, counted * (1 - share) * came)
+    ratio = taken / np.maximum(np.bincount(alike, expected), 1e-100)
+    return np.where(came, counted, np.maximum(defaults - expected * ratio[alike], 0))
 
 
 def _by_arm(arm: Integers, came: Booleans, share: Floats) -> Floats:

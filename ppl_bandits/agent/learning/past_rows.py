@@ -5,13 +5,16 @@ import copy
 import jax
 import numpy as np
 
+from ppl_bandits.agent.state import played
 from ppl_bandits.agent.state.packed_rows import PackedBatch
 from ppl_bandits.agent.state.program import Program
 from ppl_bandits.agent.state.records import PastRows
 from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.checking.seen import Seen
+from ppl_bandits.evidence.evidence import Evidence, Waiting
 from ppl_bandits.inputs.columns import conform
 from ppl_bandits.inputs.occasions import Occasions, repetitions, tallied
+from ppl_bandits.modeling.derived.reward_moments import binary_parts
 from ppl_bandits.modeling.derived.totals import insufficient
 from ppl_bandits.modeling.derived.weighting import weighted
 from ppl_bandits.numerics.batching import take
@@ -67,7 +70,7 @@ def _batch_for(policy: Policy, rows: Rows, occasions: Occasions) -> tuple[Batch,
 
 
 def with_past_totals(snapshot: Snapshot, past: PastRows) -> Snapshot:
-    """Return the snapshot with past rows in its counts and in the model's check."""
+    """Return the snapshot with past rows in its counts, its evidence and the model's check."""
     rows, occasions = widened(snapshot.bound, past)
     monitor = copy.copy(snapshot.totals.monitor)
     if snapshot.bound.checked:
@@ -75,4 +78,31 @@ def with_past_totals(snapshot: Snapshot, past: PastRows) -> Snapshot:
         monitor.add(seen, float(occasions.counts.sum()))
         monitor.totals |= bool((seen.trials != 1).any())
     counts = tallied(snapshot.totals.counts, np.asarray(rows.arm), occasions.counts)
-    return snapshot._replace(totals=snapshot.totals._replace(counts=counts, monitor=monitor))
+    evidence = snapshot.totals.evidence
+    if evidence is not None:
+        evidence = with_past(snapshot, evidence, past)
+    totals = snapshot.totals._replace(counts=counts, monitor=monitor, evidence=evidence)
+    return snapshot._replace(totals=totals)
+
+
+def with_past(snapshot: Snapshot, evidence: Evidence, past: PastRows) -> Evidence:
+    """Return a snapshot's evidence with past rows."""
+    rows, occasions = widened(snapshot.bound, past)
+    learner = snapshot.bound.checked
+    plays = played.of_past(
+        np.asarray(rows.arm),
+        occasions,
+        past.logging,
+        past.time,
+        step=past.step,
+        batch=evidence.batches,
+        binary=binary_parts(learner.model) if learner else np.zeros(1, bool),
+    )
+    place = np.full(len(plays.arm), past.step + evidence.given)
+    inputs = played.varying_inputs(rows, snapshot.setup.arms.features is not None)
+    evidence = evidence._replace(
+        given=evidence.given + float(plays.weight.sum()),
+        batches=evidence.batches + 1,
+        dated=evidence.dated or (past.time is not None and past.logging.dated),
+    )
+    return evidence.with_rows(Waiting(plays, place, inputs), snapshot.setting)

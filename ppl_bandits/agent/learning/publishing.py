@@ -77,6 +77,17 @@ class Publisher:
             except OutdatedError:
                 self.refresh()
 
+    def rebuild_evidence(self) -> None:
+        """Give the experiment its evidence, if an earlier release wrote its totals."""
+        store = self._store
+        while store.snapshot.totals.evidence is None:
+            with self.lock:
+                try:
+                    old, contents = store.contents()
+                    store.revise(old, starting_over.with_evidence(old, contents, self._settings))
+                except OutdatedError:
+                    self.refresh()
+
     def progress(self, snapshot: Snapshot) -> Progress:
         """Return how far the experiment has come.
 

@@ -21,6 +21,7 @@ class Updater:
         self.store = store
         self.settings = settings = store.settings
         self.publisher = Publisher(store)
+        self.publisher.rebuild_evidence()
         self._inline = settings.learning == "inline"
         self._background = settings.learning == "background"
         self.at_once = self._inline and settings.span is None and settings.refit_every == 1
@@ -60,6 +61,7 @@ class Updater:
 
     def settle(self) -> None:
         """Before a report, have an agent that learns inline allow for all that it has been told."""
+        self.publisher.rebuild_evidence()
         if self._inline and self.settings.span is not None:
             self.publisher.learn(self.settings.refit_every, fully=True)
 

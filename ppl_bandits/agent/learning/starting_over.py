@@ -7,7 +7,7 @@ import numpy as np
 
 from ppl_bandits.agent.learning import next_snapshot
 from ppl_bandits.agent.learning.model_check import watched
-from ppl_bandits.agent.learning.past_rows import checked_past
+from ppl_bandits.agent.learning.past_rows import checked_past, with_past
 from ppl_bandits.agent.state import preparing
 from ppl_bandits.agent.state.experiment import Contents
 from ppl_bandits.agent.state.program import Program
@@ -15,6 +15,7 @@ from ppl_bandits.agent.state.records import PastRows, Record, batch_of, by_step
 from ppl_bandits.agent.state.settings import Settings
 from ppl_bandits.agent.state.snapshot import Progress, Setup, Snapshot
 from ppl_bandits.agent.state.valid_rewards import check_rewards, default_reward
+from ppl_bandits.evidence.evidence import Evidence
 from ppl_bandits.policies.base import Policy
 from ppl_bandits.rounds import Problem
 
@@ -60,7 +61,7 @@ class _Kept(NamedTuple):
 
 
 def _forgetting(old: Snapshot, setup: Setup, settings: Settings) -> Snapshot:
-    return Snapshot.first(setup, settings.seed)._replace(updates=old.updates, lost=old.lost)
+    return Snapshot.first(setup, settings)._replace(updates=old.updates, lost=old.lost)
 
 
 def amended(old: Snapshot, contents: Contents, now: Progress, settings: Settings) -> Snapshot:
@@ -72,6 +73,19 @@ def amended(old: Snapshot, contents: Contents, now: Progress, settings: Settings
     new = _forgetting(old, old.setup, settings)
     prior = preparing.at_prior(new, settings, old.bound.policy, old.bound.task)
     return kept.taught(prior, now, settings)
+
+
+def with_evidence(old: Snapshot, contents: Contents, settings: Settings) -> Snapshot:
+    """Return what an earlier release stored, with the evidence of the rows that are still kept."""
+    new = old.totalled()
+    kept = _Kept.of(new, contents)
+    evidence = Evidence(missed=0.0 if kept.whole else kept.learnt - kept.held)
+    for past in kept.past:
+        evidence = with_past(new, evidence, past)
+    if kept.records:
+        packed = batch_of(kept.records, new.bound.layout, default_reward(new.bound, settings))
+        evidence = new.with_decisions(evidence, kept.records, packed)
+    return new._replace(totals=new.totals._replace(evidence=evidence))
 
 
 def switched(

@@ -3,17 +3,20 @@
 import jax
 import numpy as np
 
+from ppl_bandits.agent.state.compiled.choosing import MOST_LISTED
 from ppl_bandits.agent.state.packed_rows import Layout, as_words
+from ppl_bandits.agent.state.played import tallies_of
 from ppl_bandits.agent.state.records import Offered, Record, batch_of, by_step, owners, times_of
 from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.agent.state.valid_rewards import default_reward
 from ppl_bandits.agent.store.base import DecisionStore
+from ppl_bandits.evidence.plays import Chances, distinct_tallies
 from ppl_bandits.inputs.columns import check_categories
 from ppl_bandits.inputs.names import sorted_names
 from ppl_bandits.logs.log import Log, Offers, unit_rows
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.rounds import Rows
-from ppl_bandits.types import Columns, Integers
+from ppl_bandits.types import Columns, Floats, Integers
 
 
 def log_of(store: DecisionStore, site: str | None) -> Log:
@@ -44,8 +47,9 @@ def log_of(store: DecisionStore, site: str | None) -> Log:
     number = {name: place for place, name in enumerate(arms)}
     code = np.array([number[name] for name in setup.arms.names])
     extra: dict[str, object] = {"id": [records[place].id for place in owner.tolist()]}
-    if len(owner) > len(records):
-        extra["position"] = np.arange(len(owner)) - owner.searchsorted(owner)
+    if store.settings.holdout:
+        extra["holdout"] = np.array([record.held_out for record in records])[owner]
+    position = np.arange(len(owner)) - owner.searchsorted(owner)
     tables = {name: x for name, x in inputs._asdict().items() if isinstance(x, dict)}
     for name, table in tables.items():
         first = {column: table[column] for column in setup.columns.get(name, ()) if column in table}
@@ -55,18 +59,41 @@ def log_of(store: DecisionStore, site: str | None) -> Log:
     )
     propensity = layout.propensities(packed.rows)
     time = times_of(records)
+    offers = _offers(snapshot, records, code)
     return Log(
         arms,
         check_categories(setup.categories),
         unit_rows(code[inputs.arm], inputs.context, inputs.features, reward),
-        _offers(snapshot, records, code),
+        offers,
         None if np.isnan(propensity).any() else propensity,
         None if np.isnan(time).any() else time,
         bool(store.clock.dated),
         None,
         extra,
         not tables.keys() <= setup.columns.keys(),
+        _position=position if position.any() else None,
+        _chances=_chances(records, offers, code, layout.slots(packed.rows), propensity),
     )
+
+
+def _chances(
+    records: list[Record], offers: Offers, code: Integers, played: Integers, propensity: Floats
+) -> Floats | None:
+    """Return the chance of each candidate of each row, if every row's tally lists them all."""
+    each = tallies_of(records)
+    if offers.arm.shape[1] > MOST_LISTED or not each.astype(bool).all():
+        return None
+    tallies, tally = distinct_tallies(each)
+    listed = Chances.of(tallies)
+    own = listed.chance[listed.place(tally, played)]
+    if not np.allclose(own, propensity, rtol=1e-5, atol=0):  # as where a tally is a few decisions
+        return None
+    listed = listed._replace(arm=code[listed.arm])
+    listed = take(listed, np.lexsort((listed.arm, listed.tally)))
+    arm = offers.arm[offers.pool]
+    place = listed.place(tally[:, None], arm).clip(max=len(listed.arm) - 1)
+    found = (listed.tally[place] == tally[:, None]) & (listed.arm[place] == arm)
+    return np.asarray(listed.chance[place] * found * offers.eligible[offers.pool])
 
 
 def _offers(snapshot: Snapshot, records: list[Record], code: Integers) -> Offers:

@@ -1,49 +1,53 @@
-"""Tells whether an agent's posterior settles the experiment."""
+"""Tells whether an agent's experiment is settled."""
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from ppl_bandits.agent.reports.values import compared_slots, drawn_values, population_of, report_key
+from ppl_bandits.agent.reports.comparing import Judge
+from ppl_bandits.agent.reports.summary import standings
 from ppl_bandits.agent.serving.requests import Request
-from ppl_bandits.modeling.model import Model
-from ppl_bandits.policies.population import Population, Prior
-from ppl_bandits.policies.stopping import PRIOR_DRAWS, Leader, StoppingRule, trimmed
-from ppl_bandits.tracing.compiling import compiled
-from ppl_bandits.types import Key, Numbers
+from ppl_bandits.agent.state.doubts import Doubts
+from ppl_bandits.agent.store.base import DecisionStore
+from ppl_bandits.evidence.sequential import beats
+from ppl_bandits.evidence.unanswered import outlooks
+from ppl_bandits.policies.stopping import StoppingRule
 
 
-def is_settled(request: Request, rule: StoppingRule, seed: int) -> bool:
-    """Tell whether some arm meets a rule."""
-    snapshot = request.snapshot
-    learner = snapshot.bound.learner("A stopping rule")
-    compared_slots(request)
-    rule.check(learner)
-    population = population_of(learner, request)
-    prior = None
+def is_settled(store: DecisionStore, doubts: Doubts, request: Request, rule: StoppingRule) -> bool:
+    """Tell whether the arm of least expected loss meets a rule."""
+    request.snapshot.bound.learner("A stopping rule")
+    judge = Judge(store, doubts, request)
     if rule.error is not None:
-        params = learner.inference._params(snapshot.serving.posterior)
-        sampler = Prior.of(learner.model, learner.plan(snapshot.bound.task).example)
-        prior = _prior_values(sampler, learner.model, params, population, report_key(seed))
-    values = drawn_values(snapshot, population, seed)
-    dropped = snapshot.setup.arms.active.count(False)
-    limits = jax.tree.map(np.array, rule)
-    return bool(_met(limits, values, population.eligible, prior, np.array(dropped)))
+        judge.note_missing_rows()
+    if not judge.counts.any():
+        return False
+    chance, loss = standings(judge.ranked_values)
+    leader = int(loss.argmin())
+    if not (judge.counts[leader] and rule.allows(loss, chance)[leader]):
+        return False
+    if rule.error is None:
+        return True
+    # An arm that was removed for doing badly was among those that might have been named.
+    arms = len(judge.slots) + request.snapshot.setup.arms.active.count(False)
+    return _is_proved(judge, leader, float(rule.error) / arms)
 
 
-@compiled
-def _prior_values(
-    prior: Prior, model: Model, params: Array | None, population: Population, key: Key
-) -> Array:
-    return trimmed(prior.values(model, params, population, key, PRIOR_DRAWS))
-
-
-@compiled
-def _met(
-    rule: StoppingRule, values: Array, eligible: Array, prior: Array | None, dropped: Numbers
-) -> Array:
-    leader = Leader.of(values, eligible)
-    return rule.met(
-        leader, leader.sums(values, eligible), eligible, prior, jnp.asarray(dropped)
-    ).any()
+def _is_proved(judge: Judge, leader: int, level: float) -> bool:
+    """Tell whether the leader beats each other arm, like for like, at this level."""
+    if (sums := judge.sums) is None:
+        return False
+    slots = judge.slots
+    outcomes = judge.comparison.outcomes
+    by_model = np.full(len(slots), np.inf)
+    if sums.sample is not None or not outcomes.exact.all():
+        lifts = judge.lifts(leader)
+        with np.errstate(invalid="ignore", divide="ignore"):
+            by_model = np.nan_to_num(-lifts.mean(0) / lifts.std(0))
+    # An arm that the model rules out is behind by an infinite amount.
+    settled = (slots == slots[leader]) | (judge.values == -np.inf).all(0)
+    slopes = outcomes.line[leader, 1:]
+    for pairs in outlooks(sums.pairs, sums, judge.unanswered, slots[[leader]], slopes):
+        own = pairs.side(slots[leader], slots)
+        rival = pairs.side(slots, slots[leader])
+        if not (settled | beats(own, rival, outcomes, leader, level, by_model)).all():
+            return False
+    return True

@@ -2,13 +2,12 @@
 
 import numpy as np
 
+from ppl_bandits.agent.reports.comparing import Judge
 from ppl_bandits.agent.reports.posterior import model_of_real_arms
 from ppl_bandits.agent.reports.values import (
     MOST_DRAWS,
     compared_slots,
-    drawn_values,
     draws_for,
-    population_of,
 )
 from ppl_bandits.agent.serving import drawing
 from ppl_bandits.agent.serving.requests import Request
@@ -35,7 +34,8 @@ def summary(
     store: DecisionStore, doubts: Doubts, request: Request, baseline: object, metric: object
 ) -> pd.DataFrame:
     """Return a row for each eligible arm."""
-    snapshot = request.snapshot
+    snapshot = request.snapshot.totalled()
+    request = request._replace(snapshot=snapshot)
     slots = compared_slots(request)
     measure = None if metric is None else _measure(snapshot, metric)
     base = None if baseline is None else _place_of(baseline, request, slots)
@@ -43,25 +43,29 @@ def summary(
     pending, closed = (
         [unlearnt[slot, stage] for slot in slots.tolist()] for stage in (False, True)
     )
-    counts = snapshot.totalled().totals.counts[slots] + closed
+    counts = snapshot.totals.counts[slots] + closed
     columns: dict[str, object] = {"count": counts, "pending": np.array(pending, np.int64)}
-    values = np.full((1, len(slots)), np.nan)
-    if isinstance(learner := snapshot.bound.policy, Learner):
-        population = population_of(learner, request)
-        drawn = drawn_values(snapshot, population, store.settings.seed, measure)
-        values = np.asarray(drawn)[:, population.eligible]
+    values = ranked = np.full((1, len(slots)), np.nan)
+    if isinstance(snapshot.bound.policy, Learner):
+        judge = Judge(store, doubts, request, measure)
+        values = judge.values
+        ranked = judge.ranked_values
         if len(slots) > 1 and (values == values[0, 0]).all():
             doubts.noticed.append(_UNREACHED)
-    loss = values.max(-1, keepdims=True) - values
-    best = np.where(np.isnan(loss), np.nan, loss == 0)
     columns |= dict(zip(("mean", "low", "high"), _interval(values), strict=True))
-    columns["prob_best"] = (best / best.sum(-1, keepdims=True)).mean(0)
-    columns["expected_loss"] = loss.mean(0)
+    columns["prob_best"], columns["expected_loss"] = standings(ranked)
     if base is not None:
-        lift = values - values[:, [base]]
+        lift = judge.lifts(base)
         columns |= dict(zip(("lift", "lift_low", "lift_high"), _interval(lift), strict=True))
         columns["prob_beats"] = np.where(np.isnan(lift), np.nan, lift > 0).mean(0)
     return pd.DataFrame(columns, as_index([snapshot.setup.arms.names[x] for x in slots], "arm"))
+
+
+def standings(values: Floats) -> tuple[Floats, Floats]:
+    """Return each arm's chance of being the best and its expected loss, from draws of values."""
+    loss = values.max(-1, keepdims=True) - values
+    best = np.where(np.isnan(loss), np.nan, loss == 0)
+    return (best / best.sum(-1, keepdims=True)).mean(0), loss.mean(0)
 
 
 def _measure(snapshot: Snapshot, metric: object) -> Model:

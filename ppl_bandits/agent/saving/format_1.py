@@ -114,7 +114,8 @@ def _contents(ledger: Saved) -> Contents:
         size = len(reward or b"") // 8 // width
         if id not in unlearnt:
             contents.learnt.append(
-                learnt.get(id) or Record(id, 0, None, size, b"", packing.kinds, None, True, reward)
+                learnt.get(id)
+                or Record(id, 0, None, size, b"", packing.kinds, None, closed=True, reward=reward)
             )
     return contents
 

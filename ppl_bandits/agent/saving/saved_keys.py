@@ -37,6 +37,11 @@ SETTINGS = tuple(
     "learning holdout delay half_life".split()
 )
 COUNTERS = ("decisions", "on_time", "late", "amended", "now", "dated", "leap")
+PLAYS = tuple(
+    "arm weight reward spread hidden step time in_slate tally group moment inverse".split()
+)
+SUMS = ("origin", "powers", "pairs", "faded", "step", "time", "timed", "untimed", "sample")
+LOGGING = ("time", "dated", "group", "propensity", "tally", "in_slates")
 PAIRS_OF_FORMAT_2 = (
     "Beta-Bernoulli",
     "Beta-Binomial",

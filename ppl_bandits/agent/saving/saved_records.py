@@ -2,18 +2,23 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from ppl_bandits.agent.saving import saved_keys
 from ppl_bandits.agent.saving.archive import Saved, as_pairs, as_table, require
+from ppl_bandits.agent.saving.saved_evidence import tallies_in, tallies_out
 from ppl_bandits.agent.state.experiment import Contents
 from ppl_bandits.agent.state.packed_rows import WORD, as_words
-from ppl_bandits.agent.state.records import Offered, PastRows, Record, rows_of
+from ppl_bandits.agent.state.records import Logging, Offered, PastRows, Record, rows_of
 from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.inputs.names import plain_name
 from ppl_bandits.inputs.occasions import Occasions
 from ppl_bandits.rounds import Rows
 from ppl_bandits.types import HostArray, Name
+
+_OF_FORMAT_2 = 8  # the parts of past rows that it has
 
 
 def _ragged_out(parts: Sequence[bytes]) -> dict[str, HostArray]:
@@ -27,19 +32,27 @@ def _ragged_in(saved: dict[str, HostArray]) -> list[bytes]:
 
 
 def past_data_out(past: PastRows) -> list[object] | None:
-    """Return the arms, contexts, features, row numbers, rewards, weights, trials and times."""
+    """Return the arms, contexts, features, row numbers, rewards, weights, trials and times.
+
+    What is known of their logging comes last.
+    """
     if past.data is None:
         return None
     rows, occasions = past.data
-    return [as_pairs(part) for part in (*rows, *occasions, past.time)]
+    logging = dict(zip(saved_keys.LOGGING, past.logging, strict=True))
+    return [*(as_pairs(part) for part in (*rows, *occasions, past.time)), logging]
 
 
-def past_in(id: Name | None, digest: str, step: int, saved: list[object] | None) -> PastRows:
+def past_in(id: Name | None, digest: str, step: int, saved: list[Any] | None) -> PastRows:
     """Return past rows, given what `past_data_out` made of them."""
     if saved is None:
         return PastRows(id, digest, step, None)
-    arm, context, features, *occasions, time = map(as_table, saved)
-    return PastRows(id, digest, step, (Rows(arm, context, features), Occasions(*occasions)), time)
+    arm, context, features, *occasions, time = map(as_table, saved[:_OF_FORMAT_2])
+    logging = Logging(time)
+    for known in saved[_OF_FORMAT_2:]:
+        logging = Logging._make(known[key] for key in saved_keys.LOGGING)
+    data = Rows(arm, context, features), Occasions(*occasions)
+    return PastRows(id, digest, step, data, time, logging)
 
 
 def contents_out(contents: Contents) -> dict[str, object]:
@@ -61,6 +74,8 @@ def contents_out(contents: Contents) -> dict[str, object]:
         "offer": np.array([offers[r.offered] if r.offered else -1 for r in records], int),
         "offered_arms": _ragged_out([offer.arms for offer in offers]),
         "offered_features": _ragged_out([offer.features for offer in offers]),
+        "tally": tallies_out([record.tally for record in records]),
+        "held_out": np.array([record.held_out for record in records], bool),
         "closed": np.array([record.closed for record in records], bool),
         "reward": _ragged_out([record.reward or b"" for record in records]),
         "late": np.array([record.late for record in records], bool),
@@ -80,6 +95,11 @@ def contents_in(saved: Saved) -> Contents:
         *map(Offered, _ragged_in(own["offered_arms"]), _ragged_in(own["offered_features"])),
         None,
     ]
+    tallies = [b""] * len(own["ids"])
+    held_out = [False] * len(own["ids"])
+    if "tally" in own:
+        tallies = tallies_in(own["tally"], len(saved["arms"]["names"]))
+        held_out = own["held_out"].tolist()
     columns = (
         [plain_name(id, "An id") for id in own["ids"]],
         own["step"].tolist(),
@@ -88,6 +108,8 @@ def contents_in(saved: Saved) -> Contents:
         _ragged_in(own["rows"]),
         [own["kinds"][kind] for kind in own["kind"].tolist()],
         [offers[offer] for offer in own["offer"].tolist()],
+        tallies,
+        held_out,
         own["closed"].tolist(),
         [reward or None for reward in _ragged_in(own["reward"])],
         own["late"].tolist(),

@@ -9,7 +9,7 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from ppl_bandits.agent.saving import saved_keys, saved_summaries
+from ppl_bandits.agent.saving import saved_evidence, saved_keys, saved_summaries
 from ppl_bandits.agent.saving.archive import Saved, as_pairs, as_table, require
 from ppl_bandits.agent.saving.format_1 import can_relearn, is_automatic, relearnt
 from ppl_bandits.agent.saving.saved_problems import codes_out, problem_in
@@ -18,9 +18,11 @@ from ppl_bandits.agent.state.arm_table import ArmTable
 from ppl_bandits.agent.state.compiled.form import Leaves, StateForm, to_leaves
 from ppl_bandits.agent.state.packed_rows import PackedBatch
 from ppl_bandits.agent.state.program import Program
+from ppl_bandits.agent.state.records import Record
 from ppl_bandits.agent.state.settings import Settings
 from ppl_bandits.agent.state.snapshot import Progress, Provisional, Setup, Snapshot, Totals
 from ppl_bandits.checking import saving
+from ppl_bandits.evidence.evidence import Sums
 from ppl_bandits.families.table import PAIRS
 from ppl_bandits.inference.planning import plan_of
 from ppl_bandits.inputs.columns import Levels, count_rows
@@ -91,10 +93,11 @@ def totals_out(totals: Totals) -> dict[str, object]:
         "lasting": [problem.message for problem in totals.lasting],
         "codes": codes_out(totals.lasting),
         "misfit": totals.misfit,
+        "evidence": saved_evidence.evidence_out(totals.evidence),
     }
 
 
-def totals_in(saved: Saved, snapshot: Snapshot, settings: Settings) -> Totals:
+def totals_in(saved: Saved, sums: Sums | None, snapshot: Snapshot, settings: Settings) -> Totals:
     """Undo `totals_out`, for a snapshot that has its policy."""
     counts = saved["counts"]
     monitor = snapshot.totals.monitor
@@ -103,7 +106,8 @@ def totals_in(saved: Saved, snapshot: Snapshot, settings: Settings) -> Totals:
     if snapshot.program is not None and saved["check"] is not None:
         monitor = saving.restored(saved["check"], settings.seed, snapshot.program.example)
     lasting = tuple(problem_in(saved, x)._replace(lasting=True) for x in saved["lasting"])
-    return Totals(counts, monitor, lasting, saved["misfit"])
+    evidence = saved_evidence.evidence_in(saved.get("evidence"), sums, len(counts))
+    return Totals(counts, monitor, evidence, lasting, saved["misfit"])
 
 
 def progress_out(snapshot: Snapshot) -> dict[str, object]:
@@ -122,6 +126,7 @@ def progress_out(snapshot: Snapshot) -> dict[str, object]:
         "provisional": ahead and (_pairs(ahead.problems), ahead.progress),
         "room": None if snapshot.room == np.inf else snapshot.room,
         "recent": [part.hex() for part in PackedBatch.joined(snapshot.recent)],
+        "recent_records": [(r.time, r.size, r.tally.hex()) for r in snapshot.recent_records],
     }
 
 
@@ -139,6 +144,8 @@ def with_progress(snapshot: Snapshot, saved: Saved, ahead: Leaves) -> Snapshot:
         pairs, progress = saved["provisional"]
         problems = tuple(problem_in(saved, *pair) for pair in pairs)
         provisional = Provisional(ahead, problems, Progress(*progress))
+    recent = PackedBatch(*map(bytes.fromhex, saved["recent"])).each()
+    described = saved.get("recent_records", [(None, 1, "")] * len(recent))
     snapshot = snapshot._replace(
         updates=check_integer("A counter", saved["updates"], 0),
         now=check_integer("A counter", saved["now"], 0),
@@ -149,7 +156,11 @@ def with_progress(snapshot: Snapshot, saved: Saved, ahead: Leaves) -> Snapshot:
         lost=saved["lost"],
         provisional=provisional,
         room=snapshot.room if saved["room"] is None else saved["room"],
-        recent=PackedBatch(*map(bytes.fromhex, saved["recent"])).each(),
+        recent=recent,
+        recent_records=tuple(
+            Record(0, 0, time, size, b"", "", None, bytes.fromhex(tally))
+            for time, size, tally in described
+        ),
     )
     return snapshot.with_problems([problem_in(saved, *pair) for pair in saved["problems"]])
 

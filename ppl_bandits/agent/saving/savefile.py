@@ -6,7 +6,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ppl_bandits.agent.saving import archive, saved_keys, saved_records, saved_snapshot
+from ppl_bandits.agent.saving import (
+    archive,
+    saved_evidence,
+    saved_keys,
+    saved_records,
+    saved_snapshot,
+)
 from ppl_bandits.agent.saving.archive import FilePath, Saved
 from ppl_bandits.agent.saving.format_1 import from_format_1
 from ppl_bandits.agent.saving.saved_problems import doubts_in, doubts_out
@@ -44,6 +50,7 @@ def content_of(experiment: Experiment, doubts: Doubts) -> Saved:
         **doubts_out(doubts),
         **saved_snapshot.setup_out(snapshot.setup),
         "totals": saved_snapshot.totals_out(snapshot.totals),
+        "sums": saved_evidence.sums_out(snapshot.totals.evidence),
         "progress": saved_snapshot.progress_out(snapshot),
         "policy": policy,
         "prior": model.learnt if isinstance(model, LearntPrior) else None,
@@ -94,7 +101,7 @@ def restored(
         check_choice("dated", dated, (None, False, True))
         archive.require(np.isfinite([now or 0, leap or 0]).all(), "its clock is not finite")
         decisions, on_time, late, amended = (check_integer("A counter", x, 0) for x in counts)
-        snapshot = Snapshot.first(saved_snapshot.setup_in(saved, policy), settings.seed)
+        snapshot = Snapshot.first(saved_snapshot.setup_in(saved, policy), settings)
         contents = saved_records.contents_in(saved)
         doubts = doubts_in(saved)
     with _as_damage(path):
@@ -105,7 +112,8 @@ def restored(
             )
             check_default(snapshot.bound, settings)
     with _as_damage(path, ValueError):
-        totals = saved_snapshot.totals_in(saved["totals"], snapshot, settings)
+        sums = saved_evidence.sums_in(saved.get("sums"), len(snapshot.setup.arms.names))
+        totals = saved_snapshot.totals_in(saved["totals"], sums, snapshot, settings)
         snapshot = saved_snapshot.with_progress(
             snapshot._replace(totals=totals), saved["progress"], ahead
         )

@@ -12,6 +12,7 @@ from ppl_bandits.agent.learning import revising
 from ppl_bandits.agent.learning.scheduling import Updater
 from ppl_bandits.agent.serving.candidates import logged_offers
 from ppl_bandits.agent.serving.drawing import draw_rows
+from ppl_bandits.agent.serving.neighbours import Neighbours
 from ppl_bandits.agent.serving.requests import Request
 from ppl_bandits.agent.state.clock import STRAY, Moment
 from ppl_bandits.agent.state.compiled.choosing import ActionSpace
@@ -43,6 +44,7 @@ class Chooser:
         self._store = updater.store
         self._settings = updater.settings
         self._doubts = doubts
+        self._neighbours = Neighbours()
         self.next_id = next_id
 
     def decide(
@@ -101,7 +103,7 @@ class Chooser:
         if store.counters.pending + request.size > settings.max_pending:
             self._check_room(request.size, when)
 
-        rows, problems = draw_rows(updater, snapshot, request, pick, space)
+        drawn = draw_rows(updater, snapshot, request, pick, space)
         if snapshot is not request.published:
             revising.revise(updater, request.published, snapshot)
         if when is not None:
@@ -112,8 +114,10 @@ class Chooser:
             if newer is not snapshot and settings.learning == "inline":
                 if newer.setup is not snapshot.setup or newer.bound.task is not snapshot.bound.task:
                     raise OutdatedError
-                rows, problems = draw_rows(updater, newer, request, pick, space)
+                drawn = draw_rows(updater, newer, request, pick, space)
 
+        rows = drawn.rows
+        tallies = drawn.tallies or self._neighbours.tallies(request, rows, pick)
         layout = snapshot.bound.layout
         if space is not None and isinstance(space, ConvexSet) and settings.keep_log:
             point = WORD * layout.features.width  # the log knows only the point played
@@ -127,9 +131,11 @@ class Chooser:
         kinds = layout.kinds
         steps = itertools.count(store.counters.decisions + 1)
         records: list[Record] = [
-            _new_record((id, step, time, pick, row, kinds, offered, False, None, False))
-            for id, step, row, offered in zip(
-                ids, steps, rows, itertools.cycle(offers), strict=False
+            _new_record(
+                (id, step, time, pick, row, kinds, offered, tally, held, False, None, False)
+            )
+            for id, step, row, offered, tally, held in zip(
+                ids, steps, rows, itertools.cycle(offers), tallies, drawn.held_out, strict=False
             )
         ]
         try:
@@ -139,7 +145,7 @@ class Chooser:
                 self.next_id = unused_id()
             raise
         self.next_id += len(records)
-        for problem in problems:
+        for problem in drawn.problems:
             self._doubts.of_decisions[problem] = store.counters.decisions + _DOUBT_LASTS
         return records
 

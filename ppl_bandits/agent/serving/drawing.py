@@ -1,5 +1,7 @@
 """Runs a policy on requests: to draw the rows that they play, or to find their chances."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from ppl_bandits.agent.learning.scheduling import Updater
@@ -18,10 +20,19 @@ from ppl_bandits.types import Floats, Integers
 _SPARE = 2**15  # decisions that a batch may make for nothing, beyond seven times its own
 
 
+class Drawn(NamedTuple):
+    """For each request, the words of its rows, its tallies and whether the holdout made it."""
+
+    rows: list[bytes]
+    tallies: list[bytes] | None
+    held_out: list[bool]
+    problems: list[Problem]
+
+
 def draw_rows(
     updater: Updater, snapshot: Snapshot, request: Request, pick: int, space: ActionSpace
-) -> tuple[list[bytes], list[Problem]]:
-    """Decide each request. Return the words of its rows, and any problems."""
+) -> Drawn:
+    """Decide each request."""
     settings = updater.settings
     program = snapshot.bound
     draws = 0 if space is not None and isinstance(space, ConvexSet) else settings.draws
@@ -52,16 +63,25 @@ def draw_rows(
             program.task,
             lambda x: x.bound.run(choosing.decide, x.serving.leaves, words, inputs, fixed=(sizes,)),
         )
-    # The last word of each decision holds the bits of what was found.
     found = np.asarray(decided)[place]
+    width = pick * program.layout.row.width
+    tallies = None
     if count == 1:  # NumPy would take longer over one row than the decision did
         whole = found.tobytes()
-        rows = [whole[:-WORD]]
+        rows = [whole[: WORD * width]]
+        if draws:
+            tallies = [whole[WORD * width : -2 * WORD]]
+        held = [whole[-2 * WORD] != 0]
         doubtful = any(whole[-WORD:])
     else:
-        rows = split_rows(found[:, :-1])
+        rows = split_rows(found[:, :width])
+        if draws:
+            each = split_rows(found[:, width:-2])
+            shared: dict[bytes, bytes] = {}  # so that equal requests keep one tally in memory
+            tallies = list(map(shared.setdefault, each, each))
+        held = found[:, -2].astype(bool).tolist()
         doubtful = bool(found[:, -1].any())
-    return rows, flags.problems(found[:, -1]) if doubtful else []
+    return Drawn(rows, tallies, held, flags.problems(found[:, -1]) if doubtful else [])
 
 
 def chances(store: DecisionStore, request: Request, draws: int, common: bool = False) -> Floats:

@@ -10,7 +10,7 @@ import numpy as np
 from ppl_bandits.agent.state.packed_rows import WORD, Layout, PackedBatch
 from ppl_bandits.inputs.occasions import Occasions
 from ppl_bandits.rounds import Rows
-from ppl_bandits.types import Floats, Integers, Name
+from ppl_bandits.types import Floats, HostArray, Integers, Name
 
 
 class Offered(NamedTuple):
@@ -34,6 +34,10 @@ class Record(NamedTuple):
     kinds: str
     """Those of the `Layout` that wrote the rows."""
     offered: Offered | None
+    tally: bytes = b""
+    """The chances that the arms had, as in `evidence.plays`, for each position in turn."""
+    held_out: bool = False
+    """Whether the holdout made it, in place of the policy."""
     closed: bool = False
     """Whether it is settled what will be learnt from it."""
     reward: bytes | None = None
@@ -54,6 +58,19 @@ class Record(NamedTuple):
 by_step = operator.attrgetter("step")
 
 
+class Logging(NamedTuple):
+    """What is known of how past rows came to be played. Each array follows the user's rows."""
+
+    time: Floats | None = None
+    dated: bool = False
+    group: Integers | None = None
+    """Rows are compared only if they had the same position and the same eligible arms."""
+    propensity: Floats | None = None
+    tally: HostArray | None = None
+    """`[rows, entries]`, as words."""
+    in_slates: bool = False
+
+
 class PastRows(NamedTuple):
     """The rows of one call of `learn`, as the user gave them.
 
@@ -69,7 +86,8 @@ class PastRows(NamedTuple):
     data: tuple[Rows, Occasions] | None
     """None if there are no rows, or they were not kept."""
     time: Floats | None = None
-    """The time of each of the user's rows, where a half-life needs it and it is known."""
+    """The time of each of the user's rows on the agent's clock, where that is known."""
+    logging: Logging = Logging()
     number: int = 0
     """Its place in a database."""
 

@@ -1,6 +1,8 @@
 """An agent's options, checked alike for a new agent and a loaded one."""
 
+import hashlib
 import reprlib
+import secrets
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -14,6 +16,7 @@ from ppl_bandits.system.arguments import check_choice, check_integer, check_numb
 from ppl_bandits.system.lazy import pd
 from ppl_bandits.types import Floats
 
+DEFAULT_NAME = "default"
 _PROPENSITY_DRAWS = 1000
 SHARED = (
     "refit_every",
@@ -70,7 +73,7 @@ class Settings(NamedTuple):
         switch = isinstance(raw.draws, bool | np.bool_)
         draws = _PROPENSITY_DRAWS * int(raw.draws) if switch else raw.draws
         return cls(
-            seed=check_seed(raw.seed),
+            seed=new_seed() if raw.seed is None else check_seed(raw.seed),
             draws=check_integer("propensities", draws, 0, 10**6),
             refit_every=check_integer("refit_every", raw.refit_every),
             window=None if raw.window is None else times.span("window", raw.window),
@@ -97,6 +100,19 @@ class Settings(NamedTuple):
         stream = np.random.SeedSequence(self.seed, spawn_key=(number,)).generate_state(1, np.uint64)
         joined = self._replace(seed=int(stream[0] >> 1), **shared)
         return joined._replace(sticky=self.sticky or joined.sticky)
+
+
+def new_seed() -> int:
+    """Return a seed that no other experiment has."""
+    return secrets.randbits(63)
+
+
+def stream_of(seed: int, name: str) -> int:
+    """Mix a seed with an experiment's name, so that two experiments never assign alike."""
+    if name == DEFAULT_NAME:
+        return seed
+    digest = hashlib.sha256(f"{seed} {name}".encode()).digest()
+    return int.from_bytes(digest[:8], "little") >> 1
 
 
 def read_holdout(holdout: object) -> Shares | None:

@@ -2,26 +2,31 @@
 
 import copy
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
 
+from ppl_bandits.agent.state import played
 from ppl_bandits.agent.state.arm_table import ArmTable
 from ppl_bandits.agent.state.compiled import updating
 from ppl_bandits.agent.state.compiled.form import COUNTERS, UPDATE, Leaves, to_leaves
 from ppl_bandits.agent.state.compiled.updating import deferred
 from ppl_bandits.agent.state.packed_rows import PackedBatch, as_words
 from ppl_bandits.agent.state.program import Program
+from ppl_bandits.agent.state.records import Record
 from ppl_bandits.agent.state.settings import Settings
 from ppl_bandits.checking.monitor import Monitor
+from ppl_bandits.evidence.evidence import Evidence, Setting, Waiting
+from ppl_bandits.evidence.outcomes import flat_rewards
 from ppl_bandits.health.verdict import distinct
 from ppl_bandits.inference.history import History, histories
 from ppl_bandits.inputs.columns import Categories
 from ppl_bandits.inputs.occasions import tallied
 from ppl_bandits.policies.base import Policy, Task
-from ppl_bandits.policies.learner import InferenceState, LearnerState
+from ppl_bandits.policies.learner import InferenceState, Learner, LearnerState
 from ppl_bandits.rounds import Problem
 from ppl_bandits.tracing.devices import placed
 from ppl_bandits.types import HostArray, Name
@@ -52,6 +57,8 @@ class Totals(NamedTuple):
     counts: HostArray
     """The occasions of each arm."""
     monitor: Monitor
+    evidence: Evidence | None
+    """None in what an earlier release stored, until it has been rebuilt."""
     lasting: tuple[Problem, ...] = ()
     """Problems that no later update mends."""
     misfit: str = ""
@@ -82,6 +89,9 @@ class Snapshot(NamedTuple):
 
     setup: Setup
     totals: Totals
+    half_life: float | None
+    held_out: tuple[Name, ...]
+    """The two settings that the evidence depends on."""
     program: Program | None = None
     """None until the shapes of the model's inputs are known."""
     leaves: Leaves = ()
@@ -105,12 +115,16 @@ class Snapshot(NamedTuple):
 
     It is the agent's one buffer of rows.
     """
+    recent_records: tuple[Record, ...] = ()
+    """Those decisions, for their times, sizes and tallies."""
 
     @classmethod
-    def first(cls, setup: Setup, seed: int) -> "Snapshot":
+    def first(cls, setup: Setup, settings: Settings) -> "Snapshot":
         """Return the snapshot of an agent that has not met its inputs."""
         counts = np.zeros(len(setup.arms.names), np.int64)
-        return cls(setup, Totals(counts, Monitor(seed, live=True)))
+        totals = Totals(counts, Monitor(settings.seed, live=True), Evidence())
+        held_out = tuple(arm for arm, _ in settings.holdout or ())
+        return cls(setup, totals, settings.half_life, held_out)
 
     @property
     def bound(self) -> Program:
@@ -174,13 +188,13 @@ class Snapshot(NamedTuple):
         *,
         in_place: bool = False,
         faded: float = 1.0,
-        tally: bool = False,
+        of: Sequence[Record] = (),
     ) -> "Snapshot | None":
         """Return the snapshot after one update, or None if a row is one that it cannot learn.
 
         A refit may be left due. `in_place` lets it use up this snapshot's arrays, if large.
-        `faded` is the share of their weight that the earlier rows keep. With `tally`, the rows
-        join the `recent` ones.
+        `faded` is the share of their weight that the earlier rows keep. Given the decisions that
+        they are `of`, the rows join the `recent` ones.
         """
         count = batch.size
         old = self if count <= self.room else self.with_room(count)
@@ -199,7 +213,8 @@ class Snapshot(NamedTuple):
             problems=(),
             updates=old.updates + 1,
             now=now,
-            recent=(*old.recent, batch) if tally else old.recent,
+            recent=(*old.recent, batch) if of else old.recent,
+            recent_records=(*old.recent_records, *of),
         )
         return new.with_problems(flags.decode(problems)) if problems else new
 
@@ -241,9 +256,39 @@ class Snapshot(NamedTuple):
         """Return the snapshot with its `recent` rows in its totals."""
         if not self.recent:
             return self
-        batch, steps = self.bound.layout.unpacked(as_words(*PackedBatch.joined(self.recent)))
+        packed = PackedBatch.joined(self.recent)
+        batch, steps = self.bound.layout.unpacked(as_words(*packed))
         monitor = copy.copy(self.totals.monitor)
         if self.bound.checked:
             monitor.add_decisions(batch, steps)
         counts = tallied(self.totals.counts, np.asarray(batch.rows.arm), np.asarray(batch.weight))
-        return self._replace(totals=self.totals._replace(counts=counts, monitor=monitor), recent=())
+        evidence = self.totals.evidence
+        if evidence is not None:
+            evidence = self.with_decisions(evidence, self.recent_records, packed)
+        totals = self.totals._replace(counts=counts, monitor=monitor, evidence=evidence)
+        return self._replace(totals=totals, recent=(), recent_records=())
+
+    def with_decisions(
+        self, evidence: Evidence, records: Sequence[Record], packed: PackedBatch
+    ) -> Evidence:
+        """Return the evidence with decisions whose rows are `packed`."""
+        layout = self.bound.layout
+        batch, steps = layout.unpacked(as_words(*packed))
+        plays = played.of_decisions(records, packed.rows, steps, flat_rewards(batch.reward), layout)
+        inputs = played.varying_inputs(batch.rows, self.setup.arms.features is not None)
+        place = plays.step - 1 + evidence.given
+        return evidence.with_rows(Waiting(plays, place, inputs), self.setting)
+
+    @property
+    def setting(self) -> Setting:
+        """What the evidence has to know of the agent."""
+        arms = self.setup.arms
+        policy = self.bound.policy
+        return Setting(
+            num_arms=len(arms.names),
+            favoured=np.append(arms.slots(self.held_out, retired=True), 0),
+            step=self.now,
+            time=np.nan if self.time is None else self.time,
+            by_step=-math.log(policy.discount) if isinstance(policy, Learner) else 0.0,
+            by_time=0.0 if self.half_life is None else math.log(2) / self.half_life,
+        )

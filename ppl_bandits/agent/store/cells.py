@@ -61,6 +61,8 @@ def to_record(row: Row) -> Record:
         rows=bytes(row.rows),
         kinds=row.kinds,
         offered=offered,
+        tally=bytes(row.tally or b""),
+        held_out=bool(row.held_out),
         closed=row.closed,
         reward=None if row.reward is None else bytes(row.reward),
         late=row.late,

@@ -178,8 +178,11 @@ class MemoryStore(DecisionStore):
     def ahead_of(self, snapshot: Snapshot) -> list[Record]:
         """Return the decisions that `snapshot` has not learnt, in order."""
         with self._lock:
-            still_open = (self._open(step, id) for _, step, id in self._deadlines)
-            records = [*filter(None, still_open), *map(self._known.__getitem__, self._ready)]
+            if self.settings.window is None:
+                records = self._unlearnt() if self.counters.pending or self._ready else []
+            else:
+                still_open = (self._open(step, id) for _, step, id in self._deadlines)
+                records = [*filter(None, still_open), *map(self._known.__getitem__, self._ready)]
         return sorted(records, key=by_step)
 
     def latest(self, count: int) -> list[Record]:

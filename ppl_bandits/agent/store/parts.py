@@ -8,10 +8,11 @@ import math
 
 import numpy as np
 
-from ppl_bandits.agent.saving import archive, saved_snapshot
+from ppl_bandits.agent.saving import archive, saved_evidence, saved_snapshot
 from ppl_bandits.agent.state.compiled.form import Leaves
 from ppl_bandits.agent.state.settings import Settings
 from ppl_bandits.agent.state.snapshot import Snapshot
+from ppl_bandits.evidence.evidence import Sums
 from ppl_bandits.policies.base import Policy
 from ppl_bandits.tracing.devices import placed
 from ppl_bandits.types import HostArray
@@ -36,6 +37,10 @@ def cut(snapshot: Snapshot, known: Known) -> Parts:
         new["totals"] = parts["totals"]
     else:
         new["totals"] = archive.dumps(saved_snapshot.totals_out(snapshot.totals))
+    if old and "sums" in parts and _sums(old) is _sums(snapshot):
+        new["sums"] = parts["sums"]
+    else:
+        new["sums"] = archive.dumps(saved_evidence.sums_out(snapshot.totals.evidence))
     if (program := snapshot.program) is None:
         return new
     new |= _descriptions(snapshot)
@@ -45,6 +50,11 @@ def cut(snapshot: Snapshot, known: Known) -> Parts:
     state = b"".join(np.asarray(x).tobytes() for x in (*snapshot.leaves, *ahead))
     starts = range(0, len(state), _PAGE)
     return new | {f"page {start // _PAGE}": state[start : start + _PAGE] for start in starts}
+
+
+def _sums(snapshot: Snapshot) -> Sums | None:
+    evidence = snapshot.totals.evidence
+    return None if evidence is None else evidence.sums
 
 
 def _descriptions(snapshot: Snapshot) -> Parts:
@@ -80,13 +90,17 @@ def joined(parts: Parts, policy: Policy, settings: Settings, known: Known) -> Sn
     old, before = known or (None, {})
     if old and before["switches"] != parts["switches"]:
         raise ValueError("Until then, this worker neither chooses nor learns.")
-    same = {name for name in ("setup", "totals", "policy") if before.get(name) == parts.get(name)}
+    same = {
+        name
+        for name in ("setup", "totals", "sums", "policy")
+        if before.get(name) == parts.get(name)
+    }
     if old and "setup" in same:
         setup = old.setup
     else:
         setup = saved_snapshot.setup_in(archive.loads(parts["setup"]), policy)
         setup = setup._replace(switches=int(parts["switches"]))
-    snapshot = Snapshot.first(setup, settings.seed)
+    snapshot = Snapshot.first(setup, settings)
     program = old.program if old and "policy" in same else None
     progress = archive.loads(parts["progress"])
     ahead: Leaves = ()
@@ -101,8 +115,11 @@ def joined(parts: Parts, policy: Policy, settings: Settings, known: Known) -> Sn
             saved["summaries"] = archive.loads(parts["summaries"])
             prepared = (program.policy, program.task) if program else None
             snapshot, ahead = saved_snapshot.with_policy(snapshot, settings, saved, prepared)
-    if old and "totals" in same and old.program is snapshot.program:
+    if old and {"totals", "sums"} <= same and old.program is snapshot.program:
         totals = old.totals
     else:
-        totals = saved_snapshot.totals_in(archive.loads(parts["totals"]), snapshot, settings)
+        sums = _sums(old) if old and "sums" in same else None
+        if sums is None and "sums" in parts:
+            sums = saved_evidence.sums_in(archive.loads(parts["sums"]), len(setup.arms.names))
+        totals = saved_snapshot.totals_in(archive.loads(parts["totals"]), sums, snapshot, settings)
     return saved_snapshot.with_progress(snapshot._replace(totals=totals), progress, ahead)

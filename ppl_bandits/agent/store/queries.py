@@ -13,7 +13,9 @@ _decisions = _D.experiment == _given("e")
 _past = _P.experiment == _given("e")
 _version = sa.select(_E.version).where(_experiment).scalar_subquery().label("version")
 _revision = sa.select(_E.revision).where(_experiment).scalar_subquery().label("revision")
-_record = _D.id, _D.step, _D.time, _D.size, _D.rows, _D.kinds, _D.closed, _D.reward, _D.late
+_record = _D[
+    "id", "step", "time", "size", "rows", "kinds", "tally", "held_out", "closed", "reward", "late"
+]
 _keys = _D.key.in_(_given("keys", expanding=True))
 _ready = _decisions, _D.learnt_in.is_(None), _D.closed == sa.true()
 _ended = _decisions, _D.learnt_in.is_(None), _D.closed == sa.false(), _D.deadline <= _given("at")

@@ -5,10 +5,10 @@ To change a table or what a column holds, raise `VERSION`, and migrate the older
 
 import sqlalchemy as sa
 
-VERSION = 1
+VERSION = 2
 SHARDS = 16
 COUNTED = ("decisions", "pending", "on_time", "late", "amended")
-_CREATING = 0x70706C5F62616E64  # the key of PostgreSQL's lock while the tables are created
+_CREATING = 0x70706C5F62616E64  # the key of PostgreSQL's lock while the tables change
 
 _metadata = sa.MetaData()
 _Number = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
@@ -65,6 +65,8 @@ decisions = sa.Table(
     sa.Column("rows", sa.LargeBinary, nullable=False),
     sa.Column("offered_arms", sa.LargeBinary),
     sa.Column("offered_features", sa.LargeBinary),
+    sa.Column("tally", sa.LargeBinary),
+    sa.Column("held_out", sa.Boolean),
     sa.UniqueConstraint("key", "experiment"),
     sa.Index("ppl_bandits_decisions_by_stage", "experiment", "learnt_in", "closed", "deadline"),
 )
@@ -85,17 +87,31 @@ past = sa.Table(
 
 
 def ensure(connection: sa.Connection) -> None:
-    """Create the tables unless they are there, and refuse those of a newer release."""
-    if not sa.inspect(connection).has_table(schema.name):
+    """Create the tables or migrate them, unless that is done; refuse those of a newer release."""
+    version = _version(connection)
+    if version is None or version < VERSION:
         if connection.dialect.name == "sqlite":
             connection.exec_driver_sql("BEGIN IMMEDIATE")
         else:
             connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_CREATING)))
+        version = _version(connection)  # another process may have held the lock
+    if version is None:
         _metadata.create_all(connection)
-        if connection.scalar(sa.select(schema.c.version)) is None:
-            connection.execute(schema.insert().values(version=VERSION))
-    if (version := connection.scalar(sa.select(schema.c.version))) != VERSION:
+        connection.execute(schema.insert().values(version=VERSION))
+    elif version == 1:
+        for column in (decisions.c.tally, decisions.c.held_out):
+            added = sa.schema.CreateColumn(column).compile(connection)
+            connection.exec_driver_sql(f"ALTER TABLE {decisions.name} ADD COLUMN {added}")
+        connection.execute(schema.update().values(version=VERSION))
+    elif version != VERSION:
         raise ValueError(
             f"The store has schema version {version}, and this release knows up to {VERSION}. "
             "Upgrade ppl_bandits to use it."
         )
+
+
+def _version(connection: sa.Connection) -> int | None:
+    if not sa.inspect(connection).has_table(schema.name):
+        return None
+    version: int | None = connection.scalar(sa.select(schema.c.version))
+    return version

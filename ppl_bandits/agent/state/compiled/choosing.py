@@ -28,6 +28,8 @@ ActionSpace = ConvexSet | tuple[Traced, ...] | None
 
 _INELIGIBLE = "The policy chose an arm that is not eligible. Have it choose by offer.maximise."
 
+MOST_LISTED = 64
+"""The most candidates whose chances a decision keeps."""
 
 Holdout = tuple[Numbers, Numbers] | None
 """The slots of the arms for which traffic is reserved, and their shares."""
@@ -72,8 +74,9 @@ def decide(
     space: ActionSpace,
     holdout: Holdout,
 ) -> tuple[Array, CheckFlags]:
-    """Return, for each copy of each request, the words of its rows and its findings' bits.
+    """Return the words of each copy of each request.
 
+    They are its rows, the tally of each row, whether the holdout made it, and its findings' bits.
     With a tally, a decision is one of its draws, or a random one, so that the tally is the
     very probability that was used.
     """
@@ -91,41 +94,53 @@ def decide(
             offer = Slate(offer, space)
         errors = flags.bits(policy.input_errors(offer))
 
-        def recorded(features: Columns | None, position: Array, propensity: Array) -> Array:
+        def recorded(
+            features: Columns | None, position: Array, propensity: Array, more: Array, held: Array
+        ) -> Array:
             rows = take(offer.rows, position)
             own = form.layout.row.pack((rows.arm, propensity, rows.context, features))
             unfit: dict[str | Problem, Array] = {
                 _INELIGIBLE: ~offer.eligible[position].all(),
                 BLIND: jnp.asarray(blind),
             }
-            bits = errors | flags.bits(unfit)
-            return jnp.append(own.ravel(), bits.astype(jnp.uint64))
+            last = jnp.array([held, errors | flags.bits(unfit)], jnp.uint64)
+            return jnp.concatenate([own.ravel(), more.ravel(), last])
 
         reserved = _reserved(offer, holdout)
-        key_holdout = random.fold_in(key, -1)
         if not draws:
             rows, position, blind = policy.choose(state, offer, step, key)
-            position = _held_out(position, reserved, key_holdout)
+            position, held = _held_out(position, reserved, random.fold_in(key, -1))
             played = rows if isinstance(offer, Region) else take(offer.rows, position)
-            return recorded(played.features, position, jnp.full(pick, jnp.nan))[None]
+            nothing = jnp.zeros(0, jnp.uint64)
+            return recorded(played.features, position, jnp.full(pick, jnp.nan), nothing, held)[None]
         key_tally, key_share, key_random = random.split(key, 3)
         positions, blind = tally(policy, state, offer, step, key_tally, draws, copies)
         share = policy.random_share(state)
         places = jnp.arange(pick)
         wins = jnp.zeros((pick, offer.arm.size)).at[places, positions].add(1.0)
+        chance = (1 - share) * (wins / draws) + share * offer.eligible / offer.eligible.sum()
+        if reserved is not None:
+            chance = reserved + (1 - reserved.sum()) * chance
 
-        def one(drawn: Array, chance: Array, key: Key) -> Array:
+        def mixed(drawn: Array, lot: Array, key: Key) -> tuple[Array, Array]:
             at_random = offer.maximise(lambda rows: jnp.zeros(len(rows.arm)), key, True)
-            position = jnp.where(chance < share, at_random.position, drawn)
-            position = _held_out(position, reserved, random.fold_in(key, -1))
-            tallied = wins[places, position] / draws
-            propensity = (1 - share) * tallied + share / offer.eligible.sum()
-            if reserved is not None:
-                propensity = reserved[position] + (1 - reserved.sum()) * propensity
-            return recorded(take(offer.features, position), position, propensity)
+            position = jnp.where(lot < share, at_random.position, drawn)
+            return _held_out(position, reserved, random.fold_in(key, -1))
 
         lots = random.uniform(key_share, (copies,))
-        return mapped(one, positions[:copies], lots, random.key_array(key_random, copies))
+        chosen, held = mapped(mixed, positions[:copies], lots, random.key_array(key_random, copies))
+        if offer.arm.size <= MOST_LISTED:
+            whole = _entries(offer.arm, chance)
+            tallies = jnp.broadcast_to(whole, (copies, *whole.shape))
+        else:
+            alike = _made_alike(chosen, positions, offer, share, reserved, random.fold_in(key, -2))
+            tallies = _entries(offer.arm[alike], jnp.ones(()))
+
+        def one(position: Array, tallies: Array, held: Array) -> Array:
+            features = take(offer.features, position)
+            return recorded(features, position, chance[places, position], tallies, held)
+
+        return mapped(one, chosen, tallies, held)
 
     found = in_batches(
         of_request, jnp.arange(requests), max(draws, 1) * _size(form.layout, candidates)
@@ -189,9 +204,43 @@ def _reserved(offer: Candidates, holdout: Holdout) -> Array | None:
     return ((offer.arm[:, None] == slots) * shares).sum(-1) * offer.eligible
 
 
-def _held_out(position: Array, reserved: Array | None, key: Key) -> Array:
-    """Replace a policy's choice, in the reserved shares of decisions."""
+def _held_out(position: Array, reserved: Array | None, key: Key) -> tuple[Array, Array]:
+    """Replace a policy's choice in the reserved shares of decisions, and tell whether it was."""
     if reserved is None:
-        return position
+        return position, jnp.array(False)
     drawn = (reserved.cumsum() <= random.uniform(key)).sum()
-    return jnp.where(drawn < len(reserved), drawn, position)
+    held = drawn < len(reserved)
+    return jnp.where(held, drawn, position), held
+
+
+def _entries(arm: Array, chance: Array) -> Array:
+    """Return the entries of a tally as words."""
+    bits = jax.lax.bitcast_convert_type(chance.astype(jnp.float32), jnp.uint32)
+    return bits.astype(jnp.uint64) << 32 | arm.astype(jnp.uint64)
+
+
+def _made_alike(
+    chosen: Array,
+    drawn: Array,
+    offer: Candidates,
+    share: Array | float,
+    reserved: Array | None,
+    key: Key,
+) -> Array:
+    """Return for each decision the positions `[pick, alike]` of a few made alike, itself included.
+
+    Any of them could have been the one that was played, so they serve as a short tally.
+    """
+    copies, pick = chosen.shape
+    count = min(MOST_LISTED, 1 << (len(drawn).bit_length() - 1))  # which divides more copies
+    if copies < count:
+        of_share, of_arm, of_holdout = random.uniform(key, (3, count - copies, pick))
+        eligible = offer.eligible.cumsum()
+        at_random = jnp.searchsorted(eligible, of_arm * eligible[-1], "right")
+        others = jnp.where(of_share < share, at_random, drawn[copies:count])
+        if reserved is not None:
+            held = jnp.searchsorted(reserved.cumsum(), of_holdout, "right")
+            others = jnp.where(held < len(reserved), held, others)
+        chosen = jnp.concatenate([chosen, others])
+    blocks = chosen.reshape(-1, count, pick).swapaxes(1, 2)
+    return blocks[jnp.arange(copies) // count]

@@ -1,0 +1,63 @@
+"""Tallies for decisions that have none: the decisions that were made around them."""
+
+import struct
+
+import numpy as np
+
+from ppl_bandits.agent.serving.requests import Request
+from ppl_bandits.agent.state.packed_rows import WORD, as_words, split_rows
+from ppl_bandits.evidence.plays import ENTRY
+
+_ALIKE = 16  # decisions in a tally
+_MOST_POOLS = 1024
+_ONCE = struct.pack("<f", 1.0)
+_SLOT = ENTRY["arm"].itemsize
+
+
+class Neighbours:
+    """A process's latest decisions, for each set of eligible arms and each position of a slate."""
+
+    def __init__(self) -> None:
+        self._latest: dict[tuple[int, int], bytes] = {}
+
+    def tallies(self, request: Request, rows: list[bytes], pick: int) -> list[bytes]:
+        """Return the tallies of new decisions, given the words of their rows."""
+        if request.usual and len(rows) == 1 and pick == 1:
+            return [self._with(rows[0], (0, 0))]
+        pools = [0]
+        if not request.usual:
+            arm, eligible, _ = request.candidates
+            pools = list(map(hash, split_rows(np.sort(np.where(eligible, arm, -1), -1))))
+        if pick > 1:
+            (row,) = rows
+            starts = range(0, len(row), len(row) // pick)
+            return [
+                b"".join(self._of_slate(row[at:], (pools[0], pick << 32 | at)) for at in starts)
+            ]
+        if len(pools) > 1:
+            return [self._with(row, (pool, 0)) for row, pool in zip(rows, pools, strict=True)]
+
+        # In a batch, each run of decisions is the tally of them all.
+        whole = len(rows) - len(rows) % _ALIKE
+        tallies = []
+        if whole:
+            entries = np.ones(whole, ENTRY)
+            entries["arm"] = as_words(*rows[:whole])[:: len(rows[0]) // WORD]
+            runs = split_rows(entries.reshape(-1, _ALIKE))
+            tallies = [run for run in runs for _ in range(_ALIKE)]
+            self._latest[pools[0], 0] = runs[-1]
+        return tallies + [self._with(row, (pools[0], 0)) for row in rows[whole:]]
+
+    def _with(self, row: bytes, kind: tuple[int, int]) -> bytes:
+        """Note the arm with which a row starts, and return the latest entries of its kind."""
+        earlier = self._latest.get(kind)
+        if earlier is None:
+            earlier = b""
+            if len(self._latest) >= _MOST_POOLS:
+                self._latest.clear()
+        latest = self._latest[kind] = earlier[(1 - _ALIKE) * WORD :] + row[:_SLOT] + _ONCE
+        return latest
+
+    def _of_slate(self, row: bytes, kind: tuple[int, int]) -> bytes:
+        """Do the same, but fill the tally up, since those of a slate have one length."""
+        return self._with(row, kind).ljust(_ALIKE * WORD, b"\0")

@@ -1,0 +1,110 @@
+"""Turns decisions and past rows into the rows that the evidence takes."""
+
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from ppl_bandits.agent.state.packed_rows import Layout, split_rows
+from ppl_bandits.agent.state.records import Logging, Record, owners, times_of
+from ppl_bandits.evidence.moments import MOST_PARTS
+from ppl_bandits.evidence.outcomes import flat_rewards
+from ppl_bandits.evidence.plays import Plays, Tallies, as_objects
+from ppl_bandits.inputs.occasions import Occasions
+from ppl_bandits.rounds import Rows
+from ppl_bandits.types import Booleans, Floats, HostArray, Integers
+
+_BATCH = 32  # bits of a group below the number of its call of `learn`
+
+
+def tallies_of(records: Sequence[Record]) -> Tallies:
+    """Return the tally of each of the decisions' rows."""
+    if all(record.size == 1 for record in records):
+        return as_objects([record.tally for record in records])
+    each = []
+    for record in records:
+        length = len(record.tally) // record.size
+        each += [record.tally[length * n : length * (n + 1)] for n in range(record.size)]
+    return as_objects(each)
+
+
+def of_decisions(
+    records: Sequence[Record], rows: bytes, steps: HostArray, reward: Floats, layout: Layout
+) -> Plays:
+    """Return the plays of decisions, given their joined `rows` and each row's step and reward."""
+    count = len(reward)
+    owner = owners(records)
+    position = np.arange(count) - owner.searchsorted(owner)
+    tally = tallies_of(records)
+    group = position
+    inverse = np.ones(count)
+    if not (tallied := tally.astype(bool)).all():  # an earlier release made some of them
+        pools: dict[bytes | None, int] = {}
+        pool = [pools.setdefault(r.offered and r.offered.arms, len(pools)) for r in records]
+        group = position + np.array(pool)[owner] * (position.max() + 1)
+        inverse = np.where(tallied, 1.0, np.nan_to_num(1 / layout.propensities(rows), nan=1.0))
+    return Plays(
+        arm=layout.slots(rows).copy(),
+        weight=np.ones(count),
+        reward=reward,
+        spread=np.zeros_like(reward),
+        hidden=np.zeros(count),
+        step=steps.astype(float),
+        time=times_of(records),
+        in_slate=np.bincount(owner)[owner] > 1,
+        tally=tally,
+        group=group,
+        moment=steps.astype(float),
+        inverse=inverse,
+    )
+
+
+def of_past(
+    arm: Integers,
+    occasions: Occasions,
+    logging: Logging,
+    time: Floats | None,
+    *,
+    step: int,
+    batch: int,
+    binary: Booleans,
+) -> Plays:
+    """Return the plays of call number `batch` of `learn`. Its rows fade from `time`."""
+    count = len(arm)
+    row = occasions.row
+    reward = flat_rewards(occasions.mean_reward)
+    trials = np.ones(count) if occasions.trials is None else occasions.trials
+    group = np.zeros(count, np.int64) if logging.group is None else logging.group[row]
+    # Only rows that have times, and nothing else to set them apart, join those of other calls.
+    if logging.time is None or logging.group is not None:
+        group = group + ((batch + 1) << _BATCH)
+    else:
+        group = group - 1
+    tally = as_objects([b""]).repeat(count)
+    inverse = np.ones(count)
+    if logging.tally is not None:
+        tally = as_objects(split_rows(logging.tally[row]))
+    elif logging.propensity is not None:
+        inverse = 1 / logging.propensity[row]
+    return Plays(
+        arm=np.asarray(arm, np.int64),
+        weight=occasions.counts,
+        reward=reward,
+        spread=np.where(binary[:MOST_PARTS], reward * (1 - reward), 0.0),
+        hidden=1 - 1 / trials,
+        step=np.full(count, float(step)),
+        time=np.full(count, np.nan) if time is None else time[row],
+        in_slate=np.full(count, logging.in_slates),
+        tally=tally,
+        group=group,
+        moment=np.zeros(count) if logging.time is None else logging.time[row],
+        inverse=inverse,
+    )
+
+
+def varying_inputs(rows: Rows, fixed_features: bool) -> list[HostArray]:
+    """Return the arrays of the inputs that are not simply an arm's own."""
+    leaves: list[HostArray] = jax.tree.leaves(
+        (rows.context, None if fixed_features else rows.features)
+    )
+    return leaves

@@ -1,0 +1,50 @@
+"""What the decisions without a reward may yet do to a comparison.
+
+Whether a reward has come may depend on what it is, as when clicks come at once and zeros a day
+later. So a comparison has to hold with those decisions left out, with all of them low, and with all
+of them high.
+"""
+
+import numpy as np
+
+from ppl_bandits.evidence import moments
+from ppl_bandits.evidence.evidence import Sums
+from ppl_bandits.evidence.moments import divided
+from ppl_bandits.evidence.pairs import Pairs
+from ppl_bandits.evidence.plays import Plays
+from ppl_bandits.types import Floats, Integers
+
+
+def central_moments(sums: Sums) -> tuple[Floats, Floats, Floats, Floats]:
+    """Return each part's mean from the origin, and its second, third and fourth moments."""
+    _, first, second, third, fourth = divided(sums.powers, sums.powers[0])
+    return (
+        first,
+        np.maximum(second - first**2, 0),
+        third - 3 * first * second + 2 * first**3,
+        fourth - 4 * first * third + 6 * first**2 * second - 3 * first**4,
+    )
+
+
+def outlooks(
+    pairs: Pairs, sums: Sums, unanswered: Plays | None, arms: Integers, slopes: Floats
+) -> list[Pairs]:
+    """Return the pairs as they are, and under each outlook for the pairs of these `arms`.
+
+    `slopes` tell which parts of a reward are good.
+    """
+    if unanswered is None:
+        return [pairs]
+    # Low and high are the two values that match three moments. For clicks they are 0 and 1.
+    mean, variance, third, _ = central_moments(sums)
+    middle = divided(third, 2 * variance)
+    half = np.sqrt(variance + middle**2) * np.where(slopes < 0, -1, 1)
+    blank = unanswered._replace(reward=np.zeros_like(unanswered.reward))
+    keys, weights = Pairs.of(blank.resolved(), 0 * mean, arms)
+    # Past 128 arms, a pair that was not kept must not come back on these decisions alone.
+    played = keys >> 32
+    rival = keys & 0xFFFFFFFF
+    kept = (pairs.side(played, rival) + pairs.side(rival, played))[:, 0, 0] > 0
+    kept &= played != rival
+    ends = moments.terms_of(mean + middle + np.stack([-half, half]))
+    return [pairs, *(pairs.plus(Pairs(keys[kept], weights[kept, :, :1] * x)) for x in ends)]
