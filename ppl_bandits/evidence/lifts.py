@@ -24,6 +24,7 @@ from ppl_bandits.types import Booleans, Floats, Integers
 _Z = float(ndtri(0.975))
 _BY_CHANCE = 0.01  # that a look finds some gap where the model is right
 _EFFICIENT = 2.0  # a posterior may be this much more precise than a mean, with no help from a prior
+_FOR_LUCK = 0.15  # of the variance. Without it, 95% intervals cover as little as 94%
 _DETOUR = 2.0  # a comparison goes by way of a third arm if that divides its variance by this
 _MET = 0.05  # but not if the weight of their side is this share of the rarer arm's occasions
 
@@ -178,6 +179,8 @@ class Comparison(NamedTuple):
         gap, variance = self.gaps(base)
         shift = follows * gap * self.signed
         extra = follows**2 * (variance + gap**2 * (not self.signed))
+        # A split that follows the rewards collects less evidence just after a run of luck.
+        extra += np.minimum(2 * extra, _FOR_LUCK * (posterior + extra))
         extra += of_data * posterior * divided(real - believed, believed)
 
         # One interval covers those of all the outlooks.

@@ -6,12 +6,15 @@ array `[..., KINDS, terms]`. Its terms are the products of two entries of (1, re
 weight of the rewards whose spread a total has hidden. It all works on the host and under a trace.
 """
 
+import functools
 import math
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+
+from ppl_bandits.types import Integers
 
 KINDS = 3
 WEIGHTED, OBSERVED, EXPECTED = range(KINDS)
@@ -40,6 +43,12 @@ def num_parts(terms: int) -> int:
     return math.isqrt(2 * (terms - 1)) - 1
 
 
+@functools.cache
+def _products(size: int) -> tuple[Integers, Integers]:
+    """Return the two entries that each term multiplies."""
+    return np.triu_indices(size)
+
+
 def terms_of(reward: Either, spread: Either = 0.0, hidden: Either = 0.0) -> Either:
     """Return the terms of rewards `[rows, parts]`.
 
@@ -50,7 +59,7 @@ def terms_of(reward: Either, spread: Either = 0.0, hidden: Either = 0.0) -> Eith
     one = xp.ones((len(reward), 1))
     entries = xp.concatenate([one, reward], -1)
     spreads = xp.concatenate([0 * one, spread + 0 * reward], -1)
-    first, second = np.triu_indices(entries.shape[-1])
+    first, second = _products(entries.shape[-1])
     products = entries[:, first] * entries[:, second] + (first == second) * spreads[:, first]
     return xp.concatenate([products, (hidden * one[:, 0])[:, None]], -1)
 
@@ -78,7 +87,7 @@ def squares(sums: Either, line: Either, centre: Either, noise: Either) -> Either
     xp = namespace(sums)
     size = line.shape[-1]
     centred = line - centre[..., None] * (np.arange(size) == 0)
-    first, second = np.triu_indices(size)
+    first, second = _products(size)
     products = centred[..., first] * centred[..., second] * np.where(first == second, 1, 2)
     seen = xp.maximum((sums[..., :-1] * products).sum(-1), 0)
     return seen + sums[..., -1] * xp.where(sums[..., -1] > 0, noise, 0)

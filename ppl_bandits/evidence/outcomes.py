@@ -77,6 +77,8 @@ class Outcome(NamedTuple):
     """Whether the value is the line's mean under every draw."""
     nearly: Either
     """Whether the line is at least a good tangent."""
+    excluded: Either
+    """Whether the model rules the arm out, by a value of minus infinity."""
     rounding: Either
     """A difference in value that is too small to mean anything."""
 
@@ -99,6 +101,7 @@ class Outcome(NamedTuple):
             binary=xp.broadcast_to(binary, known.shape),
             exact=usable & (left <= _EXACT * whole),
             nearly=usable & (left <= _NEARLY * whole),
+            excluded=(draws.value == -np.inf).all(0),
             rounding=_ROUNDING * (xp.abs(centre[:, -1]) + xp.sqrt(whole)),
         )
 
@@ -113,6 +116,7 @@ class Outcome(NamedTuple):
             binary=np.broadcast_to(binary, (num_arms, parts)),
             exact=no,
             nearly=no,
+            excluded=no,
             rounding=np.zeros(num_arms),
         )
 

@@ -17,8 +17,8 @@ from ppl_bandits.evidence.outcomes import Outcome
 
 # The prior on λ is a mixture, so that the test suits large effects and small ones. A width w is
 # keenest at an information of about 8 w, which is 32 w decisions at an even split.
-_WIDTHS = np.array([2.0, 20.0, 200.0, 2e3, 5e4])
-_SHARES = np.array([0.1, 0.2, 0.45, 0.15, 0.1])
+_WIDTHS = np.array([3.0, 25.0, 130.0, 1500.0, 3e4])
+_SHARES = np.array([0.05, 0.1, 0.7, 0.1, 0.05])
 
 
 class Lead(NamedTuple):
@@ -60,29 +60,36 @@ def lead_of(own: Either, rival: Either, of_own: Outcome, of_rival: Outcome) -> L
     # Chance in the split moves the martingale too, which is no sign that the arm is ahead.
     excess = xp.minimum(martingale, information * (means[0] - means[1]))
     excess -= information * (of_own.rounding + of_rival.rounding)
-    return Lead(divided(excess, xp.sqrt(xp.maximum(observed, expected))), information)
+    # The observed variance alone is the right one where the arms share only their mean.
+    variance = xp.maximum(observed, (observed + 2 * expected) / 3)
+    return Lead(divided(excess, xp.sqrt(variance)), information)
 
 
 def beats(
-    own: Either, rival: Either, outcomes: Outcome, leader: Either, level: Either, by_model: Either
+    own: Either,
+    rival: Either,
+    of_own: Outcome,
+    of_rival: Outcome,
+    level: Either,
+    by_model: Either = np.inf,
 ) -> Either:
-    """Tell for each arm whether the `leader` is proved better, given both sides of their pairs.
+    """Tell whether an arm is proved better than its rivals, with the arguments of `lead_of`.
 
-    `by_model` is the leader's lead in posterior standard deviations, or infinite where the rewards
-    alone can settle it.
+    `by_model` is its lead in posterior standard deviations, which has to pass too where the rewards
+    alone cannot settle it.
     """
-    of_leader = outcomes.of(leader)
-    lead = lead_of(own, rival, of_leader, outcomes)
-    # Where the value is no line of the rewards, these can only show that the arms differ.
-    parts = outcomes.line.shape[-1] - 1
-    differ = False
-    for part in range(parts):
-        alone = outcomes.of_part(part)
-        for apart in (
-            lead_of(own, rival, alone.of(leader), alone),
-            lead_of(rival, own, alone, alone.of(leader)),
-        ):
-            differ |= apart.passes(level / (2 * parts))
-    exact = of_leader.exact & outcomes.exact
-    by_rewards = moments.namespace(own).where(exact, lead.passes(level), differ)
-    return by_rewards & Lead(by_model, lead.information).passes(level)
+    xp = moments.namespace(own)
+    lead = lead_of(own, rival, of_own, of_rival)
+    exact = of_own.exact & of_rival.exact
+    by_rewards = lead.passes(level)
+    if xp is not np or not exact.all():
+        # Where the value is no line of the rewards, these can only show that the arms differ.
+        parts = of_own.line.shape[-1] - 1
+        differ = False
+        for part in range(parts):
+            first = of_own.of_part(part)
+            second = of_rival.of_part(part)
+            for apart in (lead_of(own, rival, first, second), lead_of(rival, own, second, first)):
+                differ |= apart.passes(level / (2 * parts))
+        by_rewards = xp.where(exact, by_rewards, differ)
+    return by_rewards & Lead(xp.asarray(by_model), lead.information).passes(level)

@@ -202,7 +202,7 @@ class StopEvaluator(eqx.Module):
         draws = predicted(self.known, self.learner.inference, posterior, population, key, model)
         binary = binary_parts(model)[:MOST_PARTS]
         outcomes = Outcome.fitted(draws, jnp.nan_to_num(evidence.origin), binary)
-        possible = eligible & (draws.value > -jnp.inf).any(0)
+        possible = eligible & ~outcomes.excluded
         by_rewards = (outcomes.exact | ~possible).all() & self.keeper.shared
         arm = jnp.where(
             by_rewards,
@@ -214,7 +214,7 @@ class StopEvaluator(eqx.Module):
 
         def is_proved(by_model: Array) -> Array:
             sides = evidence.sums[arm], evidence.sums[:, arm]
-            return jnp.all(settled | beats(*sides, outcomes, arm, level, by_model))
+            return jnp.all(settled | beats(*sides, outcomes.of(arm), outcomes, level, by_model))
 
         def also_by_model() -> Array:
             values = self._values(posterior, population, random.fold_in(key, -1), _MORE_DRAWS)

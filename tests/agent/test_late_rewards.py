@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import optimize
+from scipy import optimize, special
 
 import ppl_bandits as pb
 from ppl_bandits.agent.learning import open_decisions
@@ -200,7 +200,6 @@ def test_a_stray_time_does_not_wipe_the_posterior():
         ({"window": "7D", "delay": [0.5, 3]}, None, "count as seconds"),
         ({"half_life": 0}, None, "half_life"),
         ({"half_life": 5}, lambda agent: agent.choose(), "needs its time"),
-        ({"half_life": 5}, lambda agent: agent.should_stop(error=0.05), "forgets"),
         ({"half_life": 5}, lambda agent: agent.switch(pb.UCB()), "policy with a model"),
         ({}, lambda agent: agent.observe(agent.choose().id, 1, add=True), "needs a window"),
         ({}, lambda agent: agent.observe_many([agent.choose().id], [1], time=[1, 2]), "2 for 1"),
@@ -221,11 +220,34 @@ def test_an_event_is_judged_by_its_earliest_time_however_far_off(times):
     assert (agent.log().to_frame()["reward"].tolist(), agent.dropped) == ([1, 0], 1)
 
 
-def test_a_reward_in_parts_under_a_delay_warns():
+def test_a_reward_in_parts_under_a_delay_is_refused():
     agent = pb.Agent(pb.Thompson(pb.models.gaussian), ["a"], window=100, delay=DELAYS)
-    agent.observe(agent.choose(id="x", time=0).id, 1, add=True)
-    with pytest.warns(pb.InferenceWarning, match="came in parts"):
+    agent.choose(id="x", time=0)
+    with pytest.raises(ValueError, match="add=True cannot be used with delay"):
         agent.observe("x", 1, add=True)
+    agent.update(time=101)
+    assert agent.log().to_frame()["reward"].tolist() == [0]
+
+
+@pytest.mark.parametrize("closed", [0, 1024])
+def test_open_decisions_carry_their_true_information(closed):
+    rng = np.random.default_rng(0)
+    agent = pb.Agent(THOMPSON, ["a"], window=100, delay=DELAYS)
+    agent.learn(["a"], [round(0.8 * closed)], trials=closed)
+    ids = np.concatenate([agent.choose_many(count=1024, time=t)["id"] for t in (0, 20, 40, 50)])
+    share = (60 - np.repeat([0, 20, 40, 50], 1024)) / 100
+    came = rng.random(4096) < 0.85 * share
+    agent.observe_many(ids[came], np.ones(came.sum()), time=60)
+
+    grid = np.linspace(0.6, 0.999, 800)
+    log_density = (came.sum() + 0.8 * closed) * np.log(grid) + 0.2 * closed * np.log1p(-grid)
+    log_density += np.log1p(-grid[:, None] * share[~came]).sum(-1)
+    density = special.softmax(log_density)
+    mean = density @ grid
+    sd = np.sqrt(density @ (grid - mean) ** 2)
+    row = agent.summary().loc["a"]
+    assert row["mean"] == pytest.approx(mean, abs=0.15 * sd)
+    assert (row["high"] - row["low"]) / 3.92 == pytest.approx(sd, rel=0.07)
 
 
 def test_open_decisions_are_learnt_though_another_worker_always_publishes_first(

@@ -313,8 +313,8 @@ def test_the_first_schema_opens_and_a_newer_one_is_refused(tmp_path):
         )
         assert len(story.play(agent, range(50, 55))) == 5
     with connected(f"sqlite:///{tmp_path}/a.db") as connection:
-        connection.execute(sa.text("UPDATE ppl_bandits_schema SET version = 2"))
-    with pytest.raises(ValueError, match=r"schema version 2.*Upgrade"):
+        connection.execute(sa.text("UPDATE ppl_bandits_schema SET version = 3"))
+    with pytest.raises(ValueError, match=r"schema version 3.*Upgrade"):
         pb.Agent(COINS, ARMS, store=tmp_path / "a.db")
 
 

@@ -169,11 +169,11 @@ def test_a_failed_fit_makes_half_the_decisions_at_random_and_never_says_stop():
 
     agent = pb.Agent(pb.Thompson(exposed), ["a", "b"])
     agent.learn(["a", "b"], [900, 1], [10.0, 10.0])
-    assert agent.should_stop(context=1.0)
+    assert agent.should_stop(prob_best=0.95, context=1.0)
     with pytest.warns(pb.InferenceWarning, match="negative weight or exposure"):
         agent.learn(["a"], [1], [-1.0])
     assert agent.probabilities(1.0).tolist() == pytest.approx([0.75, 0.25])
-    assert not agent.should_stop(context=1.0)
+    assert not agent.should_stop(prob_best=0.95, context=1.0)
 
 
 def test_the_best_arm_for_regret_is_an_eligible_one():

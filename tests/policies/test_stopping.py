@@ -2,6 +2,7 @@
 
 import functools
 import types
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from checks import final, paired_z
 from scipy import integrate, optimize, stats
 
 import ppl_bandits as pb
+from ppl_bandits.evidence.sequential import _SHARES, _WIDTHS
 
 MODEL = pb.models.bernoulli
 THOMPSON, TOP_TWO = pb.Thompson(MODEL), pb.TopTwo(MODEL)
@@ -20,19 +22,24 @@ THOMPSON, TOP_TWO = pb.Thompson(MODEL), pb.TopTwo(MODEL)
 
 @pytest.mark.verify
 @pytest.mark.parametrize("prior_mean", [(0.0, 0.0), (1.0, 0.0)])
-def test_the_error_rule_is_the_one_sided_mixture_test(prior_mean):
-    def log_bayes_factor(gap):  # by quadrature, for 400 rewards of sd 1 on each arm
-        prior, seen = stats.norm(prior_mean[0], 2**0.5), stats.norm(gap, (2 / 400) ** 0.5)
-        mixed = integrate.quad(lambda x: prior.pdf(x) * seen.pdf(x), 0, 1)[0] / prior.sf(0)
-        return np.log(mixed / seen.pdf(0))
+def test_the_error_rule_is_the_one_sided_mixture_test_whatever_the_prior(prior_mean):
+    def evidence(gap):  # by quadrature, for 400 rewards of sd 1 on each arm
+        variance = 1 + gap**2 / 4  # of a reward, if the arms are equal
 
-    edge = optimize.brentq(lambda gap: log_bayes_factor(gap) - np.log(2 / 0.05), 0.1, 0.5)
+        def growth(bet, width):
+            prior = stats.halfnorm(scale=(width * variance) ** -0.5)
+            return prior.pdf(bet) * np.exp(200 * (bet * gap - bet**2 * variance / 2))
+
+        each = [integrate.quad(growth, 0, 2, (x,), points=[0.01, 0.1])[0] for x in _WIDTHS]
+        return _SHARES @ each
+
+    edge = optimize.brentq(lambda gap: evidence(gap) - 2 / 0.05, 0.1, 0.5)
     model = functools.partial(pb.models.gaussian, prior_mean=np.array(prior_mean))
-    for share in (0.96, 1.06):
+    for share in (0.99, 1.01):
         agent = pb.Agent(pb.Thompson(model), ["a", "b"])
         agent.learn(["a", "b"], [400 * share * edge, 0.0], trials=400)
-        assert agent.should_stop(error=0.05) is (share > 1)
-        assert agent.should_stop()
+        assert agent.should_stop() is (share > 1)
+        assert agent.should_stop(prob_best=0.95)
     assert not agent.should_stop(error=0.001)
 
 
@@ -40,16 +47,19 @@ def test_a_long_tail_towards_a_tie_is_allowed_for():
     agent = pb.Agent(THOMPSON, ["a", "b"])
     agent.learn(["a", "b"], [1500, 0], trials=[100_000, 400])  # five sd apart, but 1 in 400 by luck
     assert not agent.should_stop(error=0.05)
-    agent.learn(["b"], [0], trials=600)
+    agent.learn(["a", "b"], [1500, 0], trials=[100_000, 600])
     assert agent.should_stop(error=0.05)
 
 
-@pytest.mark.verify
 def test_a_prior_alone_settles_nothing():
-    sure = functools.partial(MODEL, alpha=np.array([900.0, 100]), beta=np.array([100.0, 900]))
-    agent = pb.Agent(pb.Thompson(sure), ["a", "b"])
-    assert agent.should_stop()
-    assert not agent.should_stop(error=0.05)
+    agent = pb.Agent(THOMPSON, ["a", "b"])
+    assert not agent.should_stop(expected_loss=1)
+    agent.learn(["b"], [0], trials=10_000)
+    assert agent.summary()["prob_best"]["a"] > 0.99
+    for rule in ({}, {"prob_best": 0.95}, {"expected_loss": 0.01}):
+        assert not agent.should_stop(**rule)
+    agent.learn(["a"], [1])
+    assert agent.should_stop(prob_best=0.95)
 
 
 def simulated(rates, policies, stop, **options):
@@ -118,12 +128,65 @@ def test_a_simulated_rule_averages_over_the_worlds_contexts():
         (THOMPSON, {"error": 0}, "above 0"),
         (THOMPSON, {"eligible": [2]}, "from 0 to 1"),
         (pb.Uniform(), {"error": 0.05}, "needs a policy with a model"),
-        (pb.Thompson(MODEL, discount=0.9), {"error": 0.05}, "forgets"),
     ],
 )
 def test_a_bad_rule_is_refused(policy, stop, message):
     with pytest.raises(ValueError, match=message):
         pb.simulate(pb.envs.Bernoulli([0.5, 0.48]), policy, stop=stop)
+
+
+def priced(arm, num_arms, reward=None):
+    rate = numpyro.sample("rate", dist.Beta(1, 1).expand([num_arms]))
+    numpyro.deterministic("value", jnp.array([1.0, 4.0])[arm] * rate[arm])
+    numpyro.sample("reward", dist.Bernoulli(rate[arm]), obs=reward)
+
+
+class Season(pb.Environment):
+    """Two arms whose rate rises from 0.1 to 0.6."""
+
+    gain: float = 0.0
+    num_arms: int = 2
+
+    def init(self, key):
+        return jnp.zeros(())
+
+    def offer(self, world, step, key):
+        return 0.1 + step / 4000, pb.extend.Candidates(jnp.arange(2))
+
+    def value(self, world, rows):
+        return world + self.gain * rows.arm
+
+    def reward(self, world, rows, key):
+        return jax.random.bernoulli(key, self.value(world, rows)) * 1.0
+
+
+@pytest.mark.verify(but=["each step, with delays"])
+@pytest.mark.parametrize(
+    "options",
+    [{"update_every": 100}, {"update_every": 1, "delay": 30}],
+    ids=["batches", "each step, with delays"],
+)
+def test_a_simulated_rule_holds_in_a_season(options):
+    def stopping(gain):
+        policy = pb.TopTwo(MODEL, beta=0.8)
+        return pb.simulate(Season(gain), policy, 2000, 64, stop={}, **options).stopping.iloc[0]
+
+    with warnings.catch_warnings(action="ignore", category=pb.ModelWarning):
+        assert stopping(0.0).stopped <= 0.1
+        found = stopping(0.2)
+    assert found.stopped > 0.9
+    assert found.wrong == 0
+
+
+@pytest.mark.verify
+def test_a_simulated_rule_compares_values_and_not_rewards():
+    def stopping(rates):
+        env = pb.envs.FromModel(priced, 2, truth={"rate": np.array(rates)})
+        return pb.simulate(env, pb.TopTwo(priced), 4000, 100, 100, stop={}).stopping.iloc[0]
+
+    assert stopping([0.4, 0.1]).stopped <= 0.08
+    found = stopping([0.4, 0.2])
+    assert (found.stopped, found.wrong) == (1, 0)
 
 
 def test_top_two_plays_the_published_mixture():
@@ -206,10 +269,10 @@ def test_a_wide_prior_on_a_log_scale_costs_little_power():
         numpyro.sample("reward", dist.LogNormal(size[arm], 1), obs=reward)
 
     agent = pb.Agent(pb.Thompson(spend), ["a", "b"])
-    agent.learn(["a", "b"], np.exp([0.1, 0]), weight=800)  # 2 standard errors apart
-    assert not agent.should_stop(error=0.05)
-    agent.learn(["a", "b"], np.exp([0.1, 0]), weight=4200)  # and now 5
-    assert agent.should_stop(error=0.05)
+    for count, stops in ((800, False), (8000, True)):  # 1.5 standard errors apart, and then 5
+        amounts = stats.lognorm(1).ppf((np.arange(count) + 0.5) / count)
+        agent.learn(np.repeat(["a", "b"], count), np.append(np.exp(0.1) * amounts, amounts))
+        assert agent.should_stop() is stops
 
 
 def test_the_error_is_shared_among_all_the_arms_there_have_been():

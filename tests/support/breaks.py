@@ -28,8 +28,8 @@ class Fault(NamedTuple):
 BREAKS = {
     "an unhealthy posterior stops": Fault(
         "agent/agent.py",
-        "settings.seed) and self.health.ok",
-        "settings.seed)",
+        "rule) and self.health.ok",
+        "rule)",
         "agent/test_saving.py::test_a_row_that_was_left_out_stays_in_the_health",
     ),
     "a changed reward is accepted": Fault(
@@ -46,14 +46,14 @@ BREAKS = {
     ),
     "propensities forget the floor": Fault(
         "agent/state/compiled/choosing.py",
-        "propensity = (1 - share) * tallied + share / offer.eligible.sum()",
-        "propensity = tallied",
+        "(1 - share) * (wins / draws) + share * offer.eligible / offer.eligible.sum()",
+        "wins / draws",
         "agent/test_agent.py::test_a_slate_is_ranked_and_its_propensities_are_by_position",
     ),
     "a holdout is left out of propensities": Fault(
         "agent/state/compiled/choosing.py",
-        "propensity = reserved[position] + (1 - reserved.sum()) * propensity",
-        "propensity = (1 - reserved.sum()) * propensity",
+        "chance = reserved + (1 - reserved.sum()) * chance",
+        "chance = (1 - reserved.sum()) * chance",
         "agent/test_lift.py::test_a_holdout_is_served_and_counted_in_the_propensity",
     ),
     "the arms' counts forget past rows": Fault(
@@ -82,9 +82,9 @@ BREAKS = {
     ),
     "open decisions ignore their rate": Fault(
         "agent/learning/open_decisions.py",
-        "share * (1 - chance) / (1 - chance * share)",
-        "share",
-        "agent/test_late_rewards.py::test_each_context_is_weighed_by_its_own_rate",
+        "counted = (1 - chance) / (1 - chance * share)",
+        "counted = 1 + 0 * chance",
+        "agent/test_late_rewards.py::test_open_decisions_carry_their_true_information",
     ),
     "windows close one moment late in memory": Fault(
         "agent/store/memory.py",
@@ -375,16 +375,40 @@ BREAKS = {
         "policies/test_policies.py::test_a_discount_fades_wins_and_losses_alike_whenever_they_are_learnt",
     ),
     "the error is not shared out": Fault(
-        "policies/stopping.py",
-        "(eligible.sum() + dropped) / self.error",
-        "1 / self.error",
+        "agent/reports/stopping.py",
+        "float(rule.error) / arms",
+        "float(rule.error)",
         "policies/test_stopping.py::test_the_error_is_shared_among_all_the_arms_there_have_been",
     ),
     "removed arms are not counted": Fault(
-        "policies/stopping.py",
-        "eligible.sum() + dropped",
-        "eligible.sum()",
+        "agent/reports/stopping.py",
+        " + request.snapshot.setup.arms.active.count(False)",
+        "",
         "policies/test_stopping.py::test_the_error_is_shared_among_all_the_arms_there_have_been",
+    ),
+    "rows are compared whatever the rival's chance": Fault(
+        "evidence/moments.py",
+        "share = rival / (own + rival)",
+        "share = 0.5 + 0 * rival",
+        "evidence/test_sums.py::test_totals_give_the_mantel_haenszel_difference",
+    ),
+    "a lift is not shifted": Fault(
+        "evidence/lifts.py",
+        "shift = follows * gap * self.signed",
+        "shift = 0 * gap",
+        "agent/test_like_for_like.py::test_a_season_makes_no_winner_and_hides_none",
+    ),
+    "unanswered decisions are ignored": Fault(
+        "evidence/unanswered.py",
+        "if unanswered is None:",
+        "if True:",
+        "agent/test_like_for_like.py::test_unanswered_decisions_count_against_a_winner",
+    ),
+    "a name leaves the seed as it is": Fault(
+        "agent/state/settings.py",
+        "if name == DEFAULT_NAME:",
+        "if True:",
+        "agent/test_like_for_like.py::test_two_experiments_never_assign_alike",
     ),
     "optimism takes the minimum": Fault(
         "policies/thompson.py",

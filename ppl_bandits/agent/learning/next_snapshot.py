@@ -44,7 +44,9 @@ def learnt(
             for rows, (part, behind) in zip(past, taught, strict=True)
         ]
         made = np.concatenate([*times, times_of(records)])
-        snapshot, batch, faded = _aged(snapshot, batch, made, now.time, settings)
+        # Past rows do not move the clock, but later ones have to outweigh the earlier.
+        present = float(np.fmax.reduce(np.concatenate([*times, [now.time]])))
+        snapshot, batch, faded = _aged(snapshot, batch, made, present, settings)
     new = snapshot.updated(batch, settings.seed, now.decisions, in_place=in_place, faded=faded)
     if new is None:
         new = _without_errors(snapshot, batch, settings.seed, now.decisions, faded)

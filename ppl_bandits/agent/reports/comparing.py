@@ -120,14 +120,19 @@ class Judge:
         return Comparison(self.sums, pairs, self.slots, outcomes, None, None)
 
     @functools.cached_property
-    def comparison(self) -> Comparison:
-        """The evidence in the units of the values, for an agent that has learnt some rows."""
+    def outcomes(self) -> Outcome:
+        """What each arm's rewards are worth, for an agent that has learnt some."""
         assert self.sums is not None
         draws = take(self._predicted(self._population), (slice(None), self._population.eligible))
         binary = binary_parts(self._learner.model)[:MOST_PARTS]
         with np.errstate(invalid="ignore", over="ignore"):
-            outcomes = Outcome.fitted(draws, self.sums.origin, binary)
-        comparison = self._compared(outcomes).with_stand_ins(self._settled_values)
+            return Outcome.fitted(draws, self.sums.origin, binary)
+
+    @functools.cached_property
+    def comparison(self) -> Comparison:
+        """The evidence in those units."""
+        assert self.sums is not None
+        comparison = self._compared(self.outcomes).with_stand_ins(self._settled_values)
         if self.sums.sample is None:
             return comparison
         return comparison._replace(explained=self._explained(self.sums.sample, comparison))

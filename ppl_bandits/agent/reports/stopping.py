@@ -20,34 +20,49 @@ def is_settled(store: DecisionStore, doubts: Doubts, request: Request, rule: Sto
         judge.note_missing_rows()
     if not judge.counts.any():
         return False
+    level = None
+    if rule.error is not None:
+        # An arm that was removed for doing badly was among those that might have been named.
+        arms = len(judge.slots) + request.snapshot.setup.arms.active.count(False)
+        level = float(rule.error) / arms
+        if not _may_be_proved(judge, level):
+            return False
     chance, loss = standings(judge.ranked_values)
     leader = int(loss.argmin())
     if not (judge.counts[leader] and rule.allows(loss, chance)[leader]):
         return False
-    if rule.error is None:
-        return True
-    # An arm that was removed for doing badly was among those that might have been named.
-    arms = len(judge.slots) + request.snapshot.setup.arms.active.count(False)
-    return _is_proved(judge, leader, float(rule.error) / arms)
+    return level is None or _is_proved(judge, leader, level)
+
+
+def _may_be_proved(judge: Judge, level: float) -> bool:
+    """Tell whether the most played arm beats all or is beaten, which takes few posterior draws."""
+    if judge.sums is None:
+        return False
+    outcomes = judge.outcomes
+    most = int(np.where(outcomes.excluded, -1, judge.counts).argmax())
+    own = judge.sums.pairs.side(judge.slots[most], judge.slots)
+    rival = judge.sums.pairs.side(judge.slots, judge.slots[most])
+    behind = beats(own, rival, outcomes.of(most), outcomes, level) | outcomes.excluded
+    behind[most] = True
+    return bool(behind.all() or beats(rival, own, outcomes, outcomes.of(most), level).any())
 
 
 def _is_proved(judge: Judge, leader: int, level: float) -> bool:
     """Tell whether the leader beats each other arm, like for like, at this level."""
-    if (sums := judge.sums) is None:
-        return False
+    sums = judge.sums
+    assert sums is not None
     slots = judge.slots
-    outcomes = judge.comparison.outcomes
+    outcomes = judge.outcomes
     by_model = np.full(len(slots), np.inf)
-    if sums.sample is not None or not outcomes.exact.all():
+    if sums.sample is not None or not (outcomes.exact | outcomes.excluded).all():
         lifts = judge.lifts(leader)
         with np.errstate(invalid="ignore", divide="ignore"):
             by_model = np.nan_to_num(-lifts.mean(0) / lifts.std(0))
-    # An arm that the model rules out is behind by an infinite amount.
-    settled = (slots == slots[leader]) | (judge.values == -np.inf).all(0)
+    settled = (slots == slots[leader]) | outcomes.excluded
     slopes = outcomes.line[leader, 1:]
     for pairs in outlooks(sums.pairs, sums, judge.unanswered, slots[[leader]], slopes):
         own = pairs.side(slots[leader], slots)
         rival = pairs.side(slots, slots[leader])
-        if not (settled | beats(own, rival, outcomes, leader, level, by_model)).all():
+        if not (settled | beats(own, rival, outcomes.of(leader), outcomes, level, by_model)).all():
             return False
     return True
