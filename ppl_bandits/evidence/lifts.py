@@ -83,14 +83,19 @@ class Comparison(NamedTuple):
         return (count * own + borrowed * common) / (count + borrowed), common
 
     def gaps(self, base: int) -> Gaps:
-        """Compare each arm with `base`, directly or by way of the arm that was played most."""
+        """Compare each arm with `base`: directly, or by way of the arm that met them most."""
         direct = self._direct(base)
-        reference = self.reference
-        if base == reference:
+        met = self._met(base)
+        if met.all() or (hub := self.pairs.hub(self.slots)) in (None, self.slots[base]):
             return direct
-        gap, variance = self._direct(reference)
+        count = len(self.slots)
+        wider = self
+        if hub not in self.slots:  # its own outcome all but cancels, so any will do
+            outcomes = self.outcomes.of(np.append(np.arange(count), base))
+            wider = self._replace(slots=np.append(self.slots, hub), outcomes=outcomes)
+        gap, variance = (x[:, :count] for x in wider._direct(int((wider.slots == hub).argmax())))
         detour = Gaps(gap - gap[:, [base]], variance + variance[:, [base]])
-        better = (_DETOUR * detour.variance[0] < direct.variance[0]) & ~self._met(base)
+        better = (_DETOUR * detour.variance[0] < direct.variance[0]) & ~met
         return Gaps._make(np.where(better, x, y) for x, y in zip(detour, direct, strict=True))
 
     def _met(self, base: int) -> Booleans:

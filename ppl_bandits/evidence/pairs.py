@@ -82,6 +82,15 @@ class Pairs(NamedTuple):
         place = np.searchsorted(self.keys, wanted).clip(max=len(self.keys) - 1)
         return np.asarray(self.sums[place] * (self.keys[place] == wanted)[..., None, None])
 
+    def hub(self, arms: Integers) -> int | None:
+        """Return the arm that has met these most, if any has."""
+        played = self.keys >> 32
+        rival = self.keys & 0xFFFFFFFF
+        meets = np.isin(rival, arms) & (played != rival)
+        if not meets.any():
+            return None
+        return int(np.bincount(played[meets], np.sqrt(self.sums[meets, WEIGHTED, 0])).argmax())
+
     def anchors(self, num_arms: int, first: Integers) -> Integers:
         """Return the arms whose pairs are worth keeping: `first`, the best, and the most played."""
         arms = np.arange(num_arms)

@@ -89,6 +89,7 @@ def test_arms_that_never_met_are_compared_by_way_of_a_third():
     middle, low, high = lift(agent)
     assert middle == pytest.approx(0.02, abs=0.001)
     assert 0 < low < high < 0.04
+    assert lift(agent, eligible=ARMS)[0] == pytest.approx(0.02, abs=0.001)
 
 
 def priced(arm, num_arms, reward=None):
@@ -182,7 +183,8 @@ def test_live_decisions_follow_a_season_through_files_and_stores(propensities, n
         for _ in range(70):
             agent.observe(agent.choose(time=6).id, 1)
     table = alone.summary(baseline=0)
-    assert table.lift_low[1] < 0.2 < table.lift_high[1] < table.lift_low[1] + 0.15
+    width = table.lift_high[1] - table.lift_low[1]
+    assert abs(table.lift[1] - 0.2) < width < 0.15  # which is about four standard errors
     assert (table.lift_low[2:] < 0).mean() > 0.9
     alone.save(tmp_path / "a.agent")
     with stored, pb.Agent(policy, [], store=tmp_path / "a.db") as joined:

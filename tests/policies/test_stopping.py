@@ -116,7 +116,7 @@ def test_a_simulated_rule_averages_over_the_worlds_contexts():
     env = pb.envs.FromModel(
         model, 2, context=lambda key: jax.random.normal(key, (1,)), truth={"weights": weights}
     )
-    found = pb.simulate(env, pb.Thompson(model), 400, 2, 100, stop={"error": 0.05}).stopping.iloc[0]
+    found = pb.simulate(env, pb.TopTwo(model), 1000, 2, 100, stop={"error": 0.05}).stopping.iloc[0]
     assert (found.stopped, found.wrong) == (1, 0)
 
 
