@@ -4,16 +4,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppl_bandits.evidence.moments import WEIGHTED
-from ppl_bandits.evidence.pairs import Pairs
+from ppl_bandits.evidence.pairs import Pairs, anchors_of
 from ppl_bandits.evidence.plays import Plays
 from ppl_bandits.evidence.sample import Sample, sampled
 from ppl_bandits.evidence.timeline import Timeline
 from ppl_bandits.types import Floats, HostArray, Integers
 
-_FEWEST_WAITING = 512
+_FEWEST_WAITING = 2048
 _MOST_WAITING = 2**16  # numbers in their inputs
 _SIDES_FOR_EACH_ROW = 32  # the most that a fold may rewrite, so that many arms cost little
+_MOST_PIECES = 40
 _AT_ONCE = 2**14  # rows
 
 
@@ -85,20 +85,20 @@ class Sums(NamedTuple):
 
     def with_history(self, plays: Plays, place: Floats, num_arms: int) -> "Sums":
         """Count rows in the timelines. Those without a time stand at their `place`."""
-        timed = np.flatnonzero(~np.isnan(plays.time))
-        untimed = np.flatnonzero(np.isnan(plays.time))
-        return self._replace(
-            timed=self.timed.with_rows(plays.time[timed], plays.taken(timed), num_arms),
-            untimed=self.untimed.with_rows(place[untimed], plays.taken(untimed), num_arms),
-        )
+        untimed = np.isnan(plays.time)
+        if untimed.all():
+            return self._replace(untimed=self.untimed.with_rows(place, plays, num_arms))
+        if not untimed.any():
+            return self._replace(timed=self.timed.with_rows(plays.time, plays, num_arms))
+        some = self.with_history(plays.taken(untimed), place[untimed], num_arms)
+        return some.with_history(plays.taken(~untimed), place[~untimed], num_arms)
 
     def with_rows(self, waiting: "Waiting", setting: Setting) -> "Sums":
         """Add rows."""
         plays = waiting.plays.resolved()
         origin = self.origin
-        arms = np.arange(setting.num_arms)
-        pooled = self.pairs.plus(Pairs.pooled(plays, origin))
-        anchors = pooled.anchors(setting.num_arms, setting.favoured)
+        counts, totals = self.pairs.totals(plays, origin, setting.num_arms)
+        anchors = anchors_of(counts, totals, setting.favoured)
 
         pairs = _added(self.pairs, plays, origin, anchors)
         faded = None
@@ -107,7 +107,6 @@ class Sums(NamedTuple):
             faded = _added(self.present(setting), plays._replace(weight=weight), origin, anchors)
         sample = self.sample
         if waiting.inputs:
-            counts = pooled.side(arms, arms)[:, WEIGHTED, 0]
             sample = sampled(sample, plays, waiting.inputs, counts, int(counts.sum()))
         return self.with_history(plays, waiting.place, setting.num_arms)._replace(
             powers=self.powers + _powers(plays, origin),
@@ -121,9 +120,8 @@ class Sums(NamedTuple):
 
 def _added(pairs: Pairs, plays: Plays, origin: Floats, anchors: Integers) -> Pairs:
     """Add rows a bounded number at a time, since each takes memory for all its rivals."""
-    count = len(plays.arm)
-    for start in range(0, count, _AT_ONCE):
-        some = plays.taken(np.arange(start, min(start + _AT_ONCE, count)))
+    for start in range(0, len(plays.arm), _AT_ONCE):
+        some = plays.taken(slice(start, start + _AT_ONCE))
         pairs = pairs.plus(Pairs.of(some, origin, anchors))
     return pairs.among(anchors)
 
@@ -173,7 +171,10 @@ class Evidence(NamedTuple):
 
     def with_rows(self, rows: Waiting, setting: Setting) -> "Evidence":
         """Take rows, and fold those that wait if there are enough."""
-        new = self._replace(waiting=(*self.waiting, rows))
+        parts = *self.waiting, rows
+        new = self._replace(
+            waiting=parts if len(parts) < _MOST_PIECES else (Waiting.joined(parts),)
+        )
         sides = 0 if self.sums is None else len(self.sums.pairs.keys)
         held = sum(len(part.place) for part in new.waiting)
         width = sum(x[0].size for x in rows.inputs)

@@ -56,12 +56,14 @@ def terms_of(reward: Either, spread: Either = 0.0, hidden: Either = 0.0) -> Eith
     of it that is not known.
     """
     xp = namespace(reward)
-    one = xp.ones((len(reward), 1))
-    entries = xp.concatenate([one, reward], -1)
-    spreads = xp.concatenate([0 * one, spread + 0 * reward], -1)
-    first, second = _products(entries.shape[-1])
-    products = entries[:, first] * entries[:, second] + (first == second) * spreads[:, first]
-    return xp.concatenate([products, (hidden * one[:, 0])[:, None]], -1)
+    one = xp.ones(len(reward))
+    entries = [one, *reward.T]
+    spreads = [0.0, *xp.broadcast_to(spread, reward.shape).T]
+    products = [
+        entries[first] * entries[second] + (spreads[first] if first == second else 0.0)
+        for first, second in zip(*_products(len(entries)), strict=True)
+    ]
+    return xp.stack([*products, hidden * one]).T
 
 
 def kinds_of(own: Either, rival: Either, ratio: Either, dependence: Either) -> Either:

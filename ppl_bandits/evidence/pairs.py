@@ -35,33 +35,44 @@ class Pairs(NamedTuple):
         tallies, tally = distinct_tallies(plays.tally)
         (tally, arm), cell = distinct_pairs(tally, plays.arm)
         terms = moments.terms_of(plays.reward - origin, plays.spread, plays.hidden)
-        dependence = np.where(plays.in_slate, OF_A_SLATE, 1.0)
-        once = plays.weight * plays.inverse
-        twice = once * plays.inverse * dependence
-        of_cells = summed(cell, np.stack([once, twice, twice], -1)[..., None] * terms[:, None])
+        plain = once = twice = summed(cell, terms, plays.weight)
+        if plays.in_slate.any() or (plays.inverse != 1).any():
+            weight = plays.weight * plays.inverse
+            once = summed(cell, terms, weight)
+            twice = summed(cell, terms, weight * plays.inverse * OF_A_SLATE**plays.in_slate)
 
         met = Rivalries.of(tallies, tally, arm, anchors)
         weights = moments.kinds_of(met.own_chance, met.rival_chance, 1.0, 1.0)
-        keys = arm[met.cell] << 32 | met.rival
-        sides = cls._merged(keys, weights[..., None] * of_cells[met.cell])
-        return sides.plus(cls.pooled(plays, origin))
+        sides = weights[..., None] * np.stack([once, twice, twice], 1)[met.cell]
+        return cls._merged(
+            np.concatenate([arm[met.cell], arm]),
+            np.concatenate([met.rival, arm]),
+            np.concatenate([sides, plain[:, None].repeat(KINDS, 1)]),
+        )
 
     @classmethod
-    def pooled(cls, plays: Plays, origin: Floats) -> "Pairs":
-        """Return only the sides (a, a)."""
-        terms = moments.terms_of(plays.reward - origin, plays.spread, plays.hidden)
-        keys, sums = cls._merged(plays.arm << 32 | plays.arm, plays.weight[:, None] * terms)
-        return cls(keys, sums[:, None].repeat(KINDS, 1))
+    def _merged(cls, played: Integers, rival: Integers, sums: Floats) -> "Pairs":
+        (played, rival), place = distinct_pairs(played, rival)
+        flat = sums.reshape(len(sums), KINDS * sums.shape[-1])
+        return cls(played << 32 | rival, summed(place, flat).reshape(-1, *sums.shape[1:]))
 
-    @classmethod
-    def _merged(cls, keys: Integers, sums: Floats) -> "Pairs":
-        keys, place = np.unique(keys, return_inverse=True)
-        return cls(keys, summed(place, sums))
+    @property
+    def arms(self) -> tuple[Integers, Integers]:
+        """The arm that was played in each side, and its rival."""
+        return self.keys >> 32, self.keys & 0xFFFFFFFF
 
     def plus(self, other: "Pairs") -> "Pairs":
         """Add two sets of sums."""
-        keys = np.concatenate([self.keys, other.keys])
-        return self._merged(keys, np.concatenate([self.sums, other.sums]))
+        place = np.searchsorted(self.keys, other.keys)
+        known = place < len(self.keys)
+        known[known] = self.keys[place[known]] == other.keys[known]
+        sums = self.sums.copy()
+        sums[place[known]] += other.sums[known]
+        if known.all():
+            return self._replace(sums=sums)
+        place = place[~known]
+        keys = np.insert(self.keys, place, other.keys[~known])
+        return Pairs(keys, np.insert(sums, place, other.sums[~known], 0))
 
     def scaled(self, factor: float) -> "Pairs":
         """Let every row count for this share of its occasions."""
@@ -69,8 +80,7 @@ class Pairs(NamedTuple):
 
     def among(self, anchors: Integers) -> "Pairs":
         """Drop the pairs that have no anchor."""
-        played = self.keys >> 32
-        rival = self.keys & 0xFFFFFFFF
+        played, rival = self.arms
         kept = (played == rival) | np.isin(played, anchors) | np.isin(rival, anchors)
         return self if kept.all() else Pairs(self.keys[kept], self.sums[kept])
 
@@ -84,34 +94,33 @@ class Pairs(NamedTuple):
 
     def hub(self, arms: Integers) -> int | None:
         """Return the arm that has met these most, if any has."""
-        played = self.keys >> 32
-        rival = self.keys & 0xFFFFFFFF
+        played, rival = self.arms
         meets = np.isin(rival, arms) & (played != rival)
         if not meets.any():
             return None
         return int(np.bincount(played[meets], np.sqrt(self.sums[meets, WEIGHTED, 0])).argmax())
 
-    def anchors(self, num_arms: int, first: Integers) -> Integers:
-        """Return the arms whose pairs are worth keeping: `first`, the best, and the most played."""
+    def totals(self, plays: Plays, origin: Floats, num_arms: int) -> tuple[Floats, Floats]:
+        """Return each arm's occasions and the sum of its first reward, with some more rows."""
         arms = np.arange(num_arms)
-        count = max(_MOST_PAIRS // num_arms, _FEWEST_ANCHORS)
-        if num_arms <= count:
-            return arms
-        pooled = self.side(arms, arms)[:, WEIGHTED]
-        occasions = pooled[:, 0]
-        line = np.eye(1 + moments.num_parts(pooled.shape[-1]))[1]
-        overall = moments.mean(pooled.sum(0), line)
-        ahead = divided(moments.total(pooled, line) - overall * occasions, np.sqrt(occasions))
-        ranked = [
-            *first[: count // 2],
-            ahead.argmax(),
-            *np.argsort(-occasions, kind="stable")[:count],
-        ]
-        return np.array(list(dict.fromkeys(ranked))[:count])
+        occasions, total = self.side(arms, arms)[:, WEIGHTED, :2].T
+        reward = plays.reward[:, 0] - origin[0]
+        return (
+            occasions + np.bincount(plays.arm, plays.weight, num_arms),
+            total + np.bincount(plays.arm, plays.weight * reward, num_arms),
+        )
 
 
-def summed(place: Integers, rows: Floats) -> Floats:
-    """Add up the rows that have the same place. The places count from 0, with none left out."""
-    width = int(np.prod(rows.shape[1:]))
-    flat = (place[:, None] * width + np.arange(width)).ravel()
-    return np.bincount(flat, rows.ravel()).astype(float).reshape(-1, *rows.shape[1:])
+def anchors_of(occasions: Floats, total: Floats, first: Integers) -> Integers:
+    """Return the arms whose pairs are worth keeping: `first`, the best, and the most played."""
+    count = max(_MOST_PAIRS // len(occasions), _FEWEST_ANCHORS)
+    if len(occasions) <= count:
+        return np.arange(len(occasions))
+    ahead = divided(total - occasions * total.sum() / occasions.sum(), np.sqrt(occasions))
+    ranked = [*first[: count // 2], ahead.argmax(), *np.argsort(-occasions, kind="stable")[:count]]
+    return np.array(list(dict.fromkeys(ranked))[:count])
+
+
+def summed(place: Integers, rows: Floats, weight: Floats | float = 1.0) -> Floats:
+    """Add up the rows of a matrix that have the same place, which counts from 0."""
+    return np.stack([np.bincount(place, weight * column) for column in rows.T], -1, dtype=float)

@@ -53,15 +53,16 @@ class Plays(NamedTuple):
             else cls._make(map(np.concatenate, zip(*parts, strict=True)))
         )
 
-    def taken(self, index: HostArray) -> "Plays":
+    def taken(self, index: HostArray | slice) -> "Plays":
         """Return some of the rows."""
         return Plays._make(x[index] for x in self)
 
     def resolved(self) -> "Plays":
         """Give each row without a tally the shares of its period."""
-        lacking = np.flatnonzero(~self.tally.astype(bool))
-        if not len(lacking):
+        tallied = self.tally.astype(bool)
+        if tallied.all():
             return self
+        lacking = np.flatnonzero(~tallied) if tallied.any() else slice(None)
         own = self.taken(lacking)
         period = _periods(own)
         pairs, cell = distinct_pairs(period, own.arm)
@@ -94,13 +95,22 @@ def distinct_tallies(tallies: Tallies) -> tuple[list[bytes], Integers]:
     """Return the different tallies, and each row's place among them."""
     each = tallies.tolist()
     places = dict(zip(dict.fromkeys(each), itertools.count()))
+    if len(places) == 1:
+        return list(places), np.zeros(len(each), np.int64)
     return list(places), np.fromiter(map(places.__getitem__, each), np.int64, len(each))
 
 
 def distinct_pairs(first: Integers, second: Integers) -> tuple[tuple[Integers, Integers], Integers]:
     """Return the different pairs of small numbers in order, and each row's place among them."""
-    keys, place = np.unique(first.astype(np.int64) << 32 | second, return_inverse=True)
-    return (keys >> 32, keys & 0xFFFFFFFF), place
+    stride = second.max(initial=0) + 1
+    codes = first * stride + second
+    if codes.max(initial=0) > 8 * len(codes):
+        found, place = np.unique(codes, return_inverse=True)
+    else:  # counting is far quicker than sorting
+        present = np.bincount(codes) > 0
+        found = np.flatnonzero(present)
+        place = (present.cumsum() - 1)[codes]
+    return np.divmod(found, stride), place
 
 
 def _periods(plays: Plays) -> Integers:
@@ -109,11 +119,11 @@ def _periods(plays: Plays) -> Integers:
     A moment at which several arms were played is a period. Other moments join their neighbours
     until there are enough occasions to compare, unless one has as many by itself.
     """
-    ranks = [np.unique(x, return_inverse=True)[1] for x in (plays.group, plays.moment)]
+    ranks = [np.unique(x).searchsorted(x) for x in (plays.group, plays.moment)]
     (group, _), moment = distinct_pairs(*ranks)
     (of_cell, _), _ = distinct_pairs(moment, plays.arm)
     occasions = np.bincount(moment, plays.weight)
-    length = max(_SHORTEST_PERIOD, _FOR_EACH_ARM * len(np.unique(plays.arm)))
+    length = max(_SHORTEST_PERIOD, _FOR_EACH_ARM * int(np.count_nonzero(np.bincount(plays.arm))))
     alone = (np.bincount(of_cell) > 1) | (occasions >= length)
     before = np.cumsum(occasions * ~alone) - occasions * ~alone
     before -= before[np.searchsorted(group, group)]
@@ -135,7 +145,7 @@ class Chances(NamedTuple):
         sizes = np.fromiter(map(len, tallies), np.int64, len(tallies)) // ENTRY.itemsize
         possible = entries["chance"] > 0
         tally = np.arange(len(tallies)).repeat(sizes)[possible]
-        (tally, arm), place = distinct_pairs(tally, entries["arm"][possible])
+        (tally, arm), place = distinct_pairs(tally, entries["arm"][possible].astype(np.int64))
         return cls(tally, arm, np.bincount(place, entries["chance"][possible]).astype(float))
 
     def place(self, tally: Integers, arm: Integers) -> Integers:

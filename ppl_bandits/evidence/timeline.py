@@ -37,18 +37,18 @@ class Timeline(NamedTuple):
 
     def with_rows(self, when: Floats, plays: Plays, num_arms: int) -> "Timeline":
         """Count rows at these times. A reward that is NaN has not come."""
-        if not len(when):
-            return self
-        came = ~np.isnan(plays.reward[:, 0])
-        each = np.column_stack([np.ones(len(when)), came, np.where(came[:, None], plays.reward, 0)])
-        start = np.concatenate([self.start, when])
         most = np.clip(_MOST_CELLS // num_arms, _FEWEST_PERIODS, _MOST_PERIODS)
+        start = np.concatenate([self.start, when])
         starts = np.unique(start)
         for length in _LENGTHS[_LENGTHS.searchsorted(self.length) :]:
-            starts = np.unique(starts // length * length)
+            starts = np.unique(np.floor(starts / length)) * length
             if len(starts) <= most:
                 break
         period = np.searchsorted(starts, start, "right") - 1
         (period, arm), cell = distinct_pairs(period, np.concatenate([self.arm, plays.arm]))
-        sums = summed(cell, np.concatenate([self.sums, plays.weight[:, None] * each]))
+        came = ~np.isnan(plays.reward[:, 0])
+        new = plays.weight * np.vstack(
+            [np.ones(len(when)), came, np.where(came, plays.reward.T, 0)]
+        )
+        sums = summed(cell, np.hstack([self.sums.T, new]).T)
         return Timeline(float(length), starts[period], arm, sums)

@@ -40,10 +40,9 @@ def outlooks(
     middle = divided(third, 2 * variance)
     half = np.sqrt(variance + middle**2) * np.where(slopes < 0, -1, 1)
     blank = unanswered._replace(reward=np.zeros_like(unanswered.reward))
-    keys, weights = Pairs.of(blank.resolved(), 0 * mean, arms)
+    keys, weights = open_pairs = Pairs.of(blank.resolved(), 0 * mean, arms)
     # Past 128 arms, a pair that was not kept must not come back on these decisions alone.
-    played = keys >> 32
-    rival = keys & 0xFFFFFFFF
+    played, rival = open_pairs.arms
     kept = (pairs.side(played, rival) + pairs.side(rival, played))[:, 0, 0] > 0
     kept &= played != rival
     ends = moments.terms_of(mean + middle + np.stack([-half, half]))

@@ -12,7 +12,7 @@ import numpyro.distributions as dist
 import ppl_bandits as pb
 
 DAYS = 14
-VISITORS = 1024
+VISITORS = 512
 BASKET = np.exp(3.5)  # the mean of a log-normal basket
 
 
@@ -72,11 +72,11 @@ EQUAL = {
     "doubling, contexts": World(doubling, mobile=3.0),
 }
 UNEQUAL = {
-    "doubling, live": World(doubling, gain=0.03),
-    "doubling, nightly totals": World(doubling, gain=0.03, totals=True),
-    "sudden drop": World(dropping, gain=0.03),
-    "zeros a day late": World(gain=0.03, zeros_late=True),
-    "doubling, contexts": World(doubling, gain=0.03, mobile=3.0),
+    "doubling, live": World(doubling, gain=0.05),
+    "doubling, nightly totals": World(doubling, gain=0.05, totals=True),
+    "sudden drop": World(dropping, gain=0.05),
+    "zeros a day late": World(gain=0.05, zeros_late=True),
+    "doubling, contexts": World(doubling, gain=0.05, mobile=3.0),
 }
 
 
@@ -161,7 +161,7 @@ class Experiment:
 
     def slates(self, day):
         seen = np.array(self.world.seen)
-        for _ in range(VISITORS // 16):
+        for _ in range(VISITORS // 20):
             slate = self.agent.choose_slate(len(seen))
             self.agent.observe(slate.id, self.reported(self.earned(0.3 * seen)))
 

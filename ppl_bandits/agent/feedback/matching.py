@@ -39,6 +39,11 @@ def answers(
     """Apply each reward to its decision, or raise if one contradicts an earlier one."""
     settings = store.settings
     window = settings.window
+    if window is None and _are_all_new(records):  # the usual case, which needs none of the rest
+        closed_now = [x.answered(y, False, True) for x, y in zip(records, rewards, strict=True)]
+        return Answers(
+            records, closed_now, Counters(pending=-len(records), on_time=len(records)), []
+        )
     stamps: list[float | None] = [None] * len(records)
     if when is not None and when.each:
         stamps = list(when.times)
@@ -75,6 +80,11 @@ def answers(
         old[given.id] = given
         new[given.id] = record.answered(total, late, closed)
     return Answers(list(old.values()), list(new.values()), counted, list(problems))
+
+
+def _are_all_new(records: list[Record]) -> bool:
+    """Tell whether the decisions are all open, and none is listed twice."""
+    return len({record.id for record in records if not record.closed}) == len(records)
 
 
 def _check_same(record: Record, reward: bytes) -> None:

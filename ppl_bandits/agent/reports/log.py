@@ -80,7 +80,7 @@ def _chances(
     records: list[Record], offers: Offers, code: Integers, played: Integers, propensity: Floats
 ) -> Floats | None:
     """Return the chance of each candidate of each row, if every row's tally lists them all."""
-    each = tallies_of(records)
+    each = tallies_of(records, len(played))
     if offers.arm.shape[1] > MOST_LISTED or not each.astype(bool).all():
         return None
     tallies, tally = distinct_tallies(each)

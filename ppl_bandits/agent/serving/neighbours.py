@@ -6,7 +6,7 @@ import numpy as np
 
 from ppl_bandits.agent.serving.requests import Request
 from ppl_bandits.agent.state.packed_rows import WORD, as_words, split_rows
-from ppl_bandits.evidence.plays import ENTRY
+from ppl_bandits.evidence.plays import ENTRY, as_objects
 
 _ALIKE = 16  # decisions in a tally
 _MOST_POOLS = 1024
@@ -44,7 +44,7 @@ class Neighbours:
             entries = np.ones(whole, ENTRY)
             entries["arm"] = as_words(*rows[:whole])[:: len(rows[0]) // WORD]
             runs = split_rows(entries.reshape(-1, _ALIKE))
-            tallies = [run for run in runs for _ in range(_ALIKE)]
+            tallies = as_objects(runs).repeat(_ALIKE).tolist()
             self._latest[pools[0], 0] = runs[-1]
         return tallies + [self._with(row, (pools[0], 0)) for row in rows[whole:]]
 

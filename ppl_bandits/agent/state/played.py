@@ -1,12 +1,13 @@
 """Turns decisions and past rows into the rows that the evidence takes."""
 
+import math
 from collections.abc import Sequence
 
 import jax
 import numpy as np
 
 from ppl_bandits.agent.state.packed_rows import Layout, split_rows
-from ppl_bandits.agent.state.records import Logging, Record, owners, times_of
+from ppl_bandits.agent.state.records import Logging, Record, owners
 from ppl_bandits.evidence.moments import MOST_PARTS
 from ppl_bandits.evidence.outcomes import flat_rewards
 from ppl_bandits.evidence.plays import Plays, Tallies, as_objects
@@ -17,9 +18,9 @@ from ppl_bandits.types import Booleans, Floats, HostArray, Integers
 _BATCH = 32  # bits of a group below the number of its call of `learn`
 
 
-def tallies_of(records: Sequence[Record]) -> Tallies:
-    """Return the tally of each of the decisions' rows."""
-    if all(record.size == 1 for record in records):
+def tallies_of(records: Sequence[Record], count: int) -> Tallies:
+    """Return the tally of each of the decisions' rows, of which there are `count`."""
+    if count == len(records):
         return as_objects([record.tally for record in records])
     each = []
     for record in records:
@@ -33,9 +34,12 @@ def of_decisions(
 ) -> Plays:
     """Return the plays of decisions, given their joined `rows` and each row's step and reward."""
     count = len(reward)
-    owner = owners(records)
-    position = np.arange(count) - owner.searchsorted(owner)
-    tally = tallies_of(records)
+    owner = np.arange(count)
+    position = np.zeros(count, np.int64)
+    if count > len(records):
+        owner = owners(records)
+        position = np.arange(count) - owner.searchsorted(owner)
+    tally = tallies_of(records, count)
     group = position
     inverse = np.ones(count)
     if not (tallied := tally.astype(bool)).all():  # an earlier release made some of them
@@ -50,7 +54,7 @@ def of_decisions(
         spread=np.zeros_like(reward),
         hidden=np.zeros(count),
         step=steps.astype(float),
-        time=times_of(records),
+        time=np.array([math.nan if r.time is None else r.time for r in records])[owner],
         in_slate=np.bincount(owner)[owner] > 1,
         tally=tally,
         group=group,

@@ -105,17 +105,16 @@ def batch_of(records: Sequence[Record], layout: Layout, default: bytes | None) -
 
     Any `default` is the reward of a row that had none in time, and fills the parts that one lacks.
     """
-    rewards = []
-    steps = []
-    for record in records:
-        if default and (record.reward is None or record.late):
-            rewards.append(default * record.size)
-        else:
-            assert record.reward is not None
-            rewards.append(record.reward)
-        steps += [record.step] * record.size
+    if default:
+        rewards = [default * r.size if r.reward is None or r.late else r.reward for r in records]
+    else:
+        rewards = [record.reward or b"" for record in records]
+    steps = [record.step for record in records]
+    rows = rows_of(records, layout)
+    if len(rows) > WORD * layout.row.width * len(records):  # some are slates
+        steps = [record.step for record in records for _ in range(record.size)]
     joined = filled(b"".join(rewards), default) if default else b"".join(rewards)
-    return PackedBatch.of_ones(rows_of(records, layout), joined, steps)
+    return PackedBatch.of_ones(rows, joined, steps)
 
 
 def filled(rewards: bytes, default: bytes) -> bytes:
