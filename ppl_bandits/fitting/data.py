@@ -210,6 +210,10 @@ def _from_log(data: Mapping[str, object], named: Mapping[str, inspect.Parameter]
     rows, reward, _ = log._batch
     arrays = {n: x if n in (*named, "arm") else None for n, x in rows._asdict().items()}
     counting = in_log_order(log, **{name: data.get(name) for name in COUNTING})
+    if log._trials is not None:
+        if counting["trials"] is not None:
+            raise ValueError("The log has its own trials, from read_log, so leave trials out.")
+        counting["trials"] = log._trials
     return _Encoded(
         arrays | {"reward": reward}, counting, log.arms, check_categories(log.categories)
     )

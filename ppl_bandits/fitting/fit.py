@@ -116,7 +116,7 @@ def fit(
         `categories` and `arms` are as for `Agent`; with `arms`, `arm` holds names. Or `log`, a
         `Log` in place of all those. `weight` says how many times a row counts. With `trials`, a
         row stands for so many occasions and its reward is their total, which must be sufficient
-        for the model. Each is one number, or one for each row.
+        for the model. Each is one number, or one for each row. A log brings any trials of its own.
 
     Returns
     -------

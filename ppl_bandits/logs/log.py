@@ -121,7 +121,7 @@ class Log:
     def __repr__(self) -> str:
         return f"<Log of {len(self):,} rows and {len(self.arms):,} arms>"
 
-    def to_frame(self) -> pd.DataFrame:
+    def to_frame(self, *, chances: bool = False) -> pd.DataFrame:
         """Return a row for each decision: arm, reward, and what else is known of it.
 
         An array input becomes the columns `context_0`, `context_1` and so on. An input column
@@ -129,11 +129,17 @@ class Log:
         have a column each. If a CSV file would blur the arms' names, as it would "1" or "a" and
         "A", the column `arm_as_json` spells them out for `read_log`.
 
+        Parameters
+        ----------
+        chances
+            Whether to add the column `chances`, for `read_log(chances="chances")`. It holds as
+            JSON the chance of every arm that the row could have played.
+
         Returns
         -------
         pandas.DataFrame
-            The columns `arm` and `reward`, and where they apply `propensity`, `time`, `eligible`
-            and the inputs.
+            The columns `arm` and `reward`, and where they apply `trials`, `position`,
+            `propensity`, `time`, `eligible` and the inputs.
 
         Examples
         --------
@@ -146,14 +152,24 @@ class Log:
         rows = self._batch.rows
         offers = self._offers
         names = np.array(self.arms, object)
-        columns = self._extra | {"arm": as_index(self.arms).take(np.asarray(rows.arm))}
+        columns = dict(self._extra)
+        if "holdout" in columns and self._has_input("holdout"):
+            # Nothing reads the agent's flag back, so the user's column keeps its name.
+            columns["decision_holdout"] = columns.pop("holdout")
+        if self._position is not None:
+            columns["position"] = self._position
+        columns["arm"] = as_index(self.arms).take(np.asarray(rows.arm))
         if not survive_as_text(self.arms):
             spelled = np.array([json.dumps([name]) for name in self.arms], object)
             columns[exact_column("arm")] = spelled[rows.arm].tolist()
         if not isinstance(self._batch.reward, dict):
             columns["reward"] = self._batch.reward
+        if self._trials is not None:
+            columns["trials"] = self._trials.astype(np.int64)
         if self._propensity is not None:
             columns["propensity"] = self._propensity
+        if chances:
+            columns["chances"] = self._written_chances()
         if self._time is not None and self._dated:
             columns["time"] = pd.to_datetime(self._time, unit="s", utc=True).round("us")
         elif self._time is not None:
@@ -166,6 +182,23 @@ class Log:
         _add_columns(columns, "context", decode("context", rows.context, self.categories))
         _add_columns(columns, "features", decode("features", rows.features, self.categories))
         return pd.DataFrame(columns)
+
+    def _has_input(self, name: str) -> bool:
+        _, context, features = self._batch.rows
+        return any(isinstance(inputs, dict) and name in inputs for inputs in (context, features))
+
+    def _written_chances(self) -> list[str]:
+        if self._chances is None:
+            raise ValueError(
+                "The log does not know the chances of the arms that were not played. An agent "
+                "keeps them if it has propensities and at most 64 candidates. Leave chances out."
+            )
+        names = [str(name) for name in self.arms]
+        offered = self._offers.arm[self._offers.pool].tolist()
+        return [
+            json.dumps({names[arm]: x for arm, x in zip(arms, row, strict=True) if x})
+            for arms, row in zip(offered, self._chances.tolist(), strict=True)
+        ]
 
 
 def _add_columns(columns: dict[str, object], name: str, arrays: Columns | None) -> None:
@@ -208,6 +241,20 @@ def check_log(log: object) -> None:
         )
     if not len(log):
         raise ValueError("The log has no rows. An agent logs a decision once it has its reward.")
+
+
+def of_single_occasions(log: Log, purpose: str) -> Log:
+    """Return a log without its trials, or raise unless each row is one occasion."""
+    if log._trials is None:
+        return log
+    if (several := log._trials != 1).any():
+        raise ValueError(
+            f"{purpose} needs a row for each occasion, but the log has totals, such as one of "
+            f"{log._trials[several.argmax()]:,.0f} trials. A total shows neither how its rewards "
+            "varied, nor whether the arm was drawn anew for each. Read the rows behind the totals, "
+            "or compare the arms with pb.fit(model, log=log)."
+        )
+    return dataclasses.replace(log, _trials=None)
 
 
 def row_order(name: str, rows: pd.Index, log: Log) -> slice | NDArray[np.intp]:

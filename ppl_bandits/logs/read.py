@@ -22,13 +22,14 @@ from ppl_bandits.inputs.labels import aligned, is_default
 from ppl_bandits.inputs.names import Places, check_columns, plain_names, sorted_names
 from ppl_bandits.logs import cells
 from ppl_bandits.logs.arms import read_arms_and_offers
+from ppl_bandits.logs.chances import read_chances
 from ppl_bandits.logs.levels import check_can_be_levels, labels
 from ppl_bandits.logs.log import Log, exact_column, unit_rows
 from ppl_bandits.logs.tables import read_columns
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.system.arguments import check_choice, check_number
 from ppl_bandits.system.lazy import pd
-from ppl_bandits.types import Floats, HostArray, Name, Numbers
+from ppl_bandits.types import Floats, HostArray, Integers, Name, Numbers
 
 
 def read_log(
@@ -40,6 +41,9 @@ def read_log(
     *,
     time: str | None = None,
     eligible: str | None = None,
+    chances: str | None = None,
+    trials: str | None = None,
+    position: str | None = None,
     features: DataLike | Sequence[str] | None = None,
     categories: Mapping[str, Sequence[Name]] | None = None,
     decimal: str | None = None,
@@ -61,6 +65,15 @@ def read_log(
     eligible
         A column that lists each row's eligible arms, as lists or as text such as "a|b|c". By
         default every arm in the log was eligible throughout.
+    chances
+        A column with the chance of every arm that the row could have played, as a dict or as JSON
+        such as `{"a": 0.9, "b": 0.1}`. It tells `evaluate` exactly what the log cannot know.
+    trials
+        A column of counts, such as views. A row then stands for so many occasions, and its reward
+        is their total.
+    position
+        A column with each row's position in its slate. It counts from 0 if it holds a 0, and else
+        from 1.
     features
         A table with a row for each arm, or columns that describe the logged arm. Other policies
         can be scored on such columns only if each arm's values never change.
@@ -98,10 +111,10 @@ def read_log(
         raise ValueError("reward must name at least one column.")
     constant = _constant_propensity(propensity, source)
     propensity_column: Any = None if constant else propensity
-    amounts = [propensity_column, *rewards, *contexts, *described]
-    wanted: list[Hashable] = [
-        name for name in dict.fromkeys([arm, *amounts, time, eligible]) if name is not None
-    ]
+    _check_are_names(source, chances=chances, trials=trials, position=position)
+    amounts = [propensity_column, *rewards, *contexts, *described, trials, position]
+    named = dict.fromkeys([arm, *amounts, time, eligible, chances])
+    wanted: list[Hashable] = [name for name in named if name is not None]
     frame = pd.DataFrame(source) if isinstance(source, dict) else source
     table, separator = read_columns(frame, wanted, exact_column(arm), encoding)
     if table.empty:
@@ -128,11 +141,14 @@ def read_log(
     }
     occasions = _inputs(table[contexts], mark, as_text, levels)
     rows = unit_rows(chosen, occasions, own, earned if several else earned[reward])
-    chances = None
+    propensities = None
     if constant:
-        chances = np.full(len(table), constant)
+        propensities = np.full(len(table), constant)
     elif propensity_column is not None:
-        chances = _propensities(table[propensity_column], mark)
+        propensities = _propensities(table[propensity_column], mark)
+    all_chances = None
+    if chances is not None:
+        all_chances, propensities = read_chances(table[chances], arms, chosen, offers, propensities)
     clock = None
     dated = False
     if time is not None:
@@ -143,11 +159,26 @@ def read_log(
         categories=levels,
         _batch=rows,
         _offers=offers.with_features(fixed),
-        _propensity=chances,
+        _propensity=propensities,
         _time=clock,
         _dated=dated,
         _labels=None if unlabelled else table.index,
+        _trials=None if trials is None else _trials(table[trials], mark, earned),
+        _position=None if position is None else _positions(table[position], mark),
+        _chances=all_chances,
     )
+
+
+def _check_are_names(source: object, **options: object) -> None:
+    columns = source.columns if isinstance(source, pd.DataFrame) else ()
+    for option, name in options.items():
+        if name is None or isinstance(name, str):
+            continue
+        if not (isinstance(name, numbers.Integral) and name in columns):
+            raise ValueError(
+                f"{option} must be the name of a column, but is of type {type(name).__name__}. "
+                "Put the values in the table, and pass their column's name."
+            )
 
 
 def _listed(columns: object, what: str) -> list[Name]:
@@ -173,6 +204,28 @@ def _propensities(column: pd.Series, mark: str) -> Floats:
     if bad.any():
         cells.refuse(column, bad, "a propensity must be above 0 and at most 1.")
     return chances
+
+
+def _whole_numbers(column: pd.Series, mark: str, what: str) -> Floats:
+    values = _floats(column, mark)
+    bad = (values < 0) | (values % 1 != 0) | (values >= 2**53)
+    if bad.any():
+        cells.refuse(column, bad, f"{what} must be a whole number, 0 or more. Correct it.")
+    return values
+
+
+def _trials(column: pd.Series, mark: str, earned: dict[Hashable, Numbers]) -> Floats:
+    trials = _whole_numbers(column, mark, "a count of trials")
+    for name, total in earned.items():
+        bad = (trials == 0) & (total != 0)
+        if bad.any():
+            cells.refuse(column, bad, f"with no trials, {name!r} must be 0. Correct one of them.")
+    return trials
+
+
+def _positions(column: pd.Series, mark: str) -> Integers:
+    positions = _whole_numbers(column, mark, "a position").astype(np.int64)
+    return positions - 1 if positions.all() else positions
 
 
 def _floats(column: pd.Series, mark: str) -> Floats:
