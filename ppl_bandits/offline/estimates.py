@@ -4,15 +4,14 @@ import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
-from scipy.special import stdtrit
-
 from ppl_bandits.health.verdict import verdict
 from ppl_bandits.inference.auto import Auto
 from ppl_bandits.inference.base import Inference, check_inference
 from ppl_bandits.inputs.containers import NameLike
 from ppl_bandits.inputs.names import as_index
-from ppl_bandits.logs.log import Log, check_log, scored_reward
+from ppl_bandits.logs.log import Log, check_log, of_single_occasions, scored_reward
+from ppl_bandits.offline.doubts import doubts_of_lift, doubts_of_value, effective_size, weights_of
+from ppl_bandits.offline.estimators import Estimate, Estimators
 from ppl_bandits.offline.per_arm import (
     Predictions,
     Target,
@@ -25,7 +24,6 @@ from ppl_bandits.system.arguments import check_seed
 from ppl_bandits.system.lazy import pd
 from ppl_bandits.system.progress import Progress
 from ppl_bandits.tracing.precision import in_float64
-from ppl_bandits.types import Floats, HostArray
 
 
 @in_float64
@@ -44,15 +42,20 @@ def evaluate(
     reward: `ips` is mean(w r), `snips` is sum(w r) / sum(w), `dm` is the mean of q under the
     target, and `dr` is `dm` + mean(w (r - q)) (Dudík, Langford and Li, 2011).
 
+    Where the target plays arms that the log could not have, the estimates take those to earn what
+    the same arms did elsewhere, or for `dr` their predictions. The intervals then allow for any
+    rate there, and are NaN for rewards other than 0 and 1.
+
     Parameters
     ----------
     target
         An `Agent`, as it stands now; the name of an arm to play always; or probabilities `[arms]`
         or `[rows, arms]` in the order of `log.arms`. A Series, dict or table is matched by name.
-        A column of text names the arm to play in each row.
+        A column of text names the arm to play in each row. An agent that has learnt rows of the
+        log is refused.
         Probabilities `[arms]` are renormalised over each row's eligible arms.
     log
-        A log with propensities.
+        A log with propensities, and a row for each occasion.
     predictions
         Expected rewards of the same shapes, or a reward model, which is cross-fitted in three
         folds and whose value must be the expected reward.
@@ -68,7 +71,7 @@ def evaluate(
     DataFrame
         The rows `ips` and `snips`, and given predictions `dm` and `dr`. The columns are `value`,
         its 95% interval `low` and `high`, and the weights' effective sample size `ess`. The
-        interval of `dm` leaves out any error in the predictions.
+        interval of `dm` is NaN, since the error of the predictions is not known.
 
     Warns
     -----
@@ -83,10 +86,12 @@ def evaluate(
     >>> float(pb.evaluate([0.75, 0.25], pb.read_log(table, propensity="p")).value["ips"])
     0.75
     """
-    (estimate,), doubts = _estimates({None: target}, log, predictions, seed, inference, progress)
-    for message in doubts:
+    estimators, found, doubts = _estimates(
+        {None: target}, log, predictions, seed, inference, progress
+    )
+    for message in doubts + doubts_of_value(found[None], estimators):
         warnings.warn(message, InferenceWarning, stacklevel=3)
-    return estimate.table()
+    return _table(found[None], estimators)
 
 
 @in_float64
@@ -136,29 +141,40 @@ def compare_policies(
     names = list(targets)
     if baseline is not None and baseline not in names:
         raise ValueError(f"baseline must be one of the targets {names}, but got {baseline!r}.")
-    found, doubts = _estimates(targets, log, predictions, seed, inference, progress)
+    estimators, found, doubts = _estimates(targets, log, predictions, seed, inference, progress)
+    base = found[names[0] if baseline is None else baseline]
+    tables = []
+    for name, estimate in found.items():
+        lift = estimators.lift(estimate, base)
+        own = doubts_of_value(estimate, estimators)
+        own += doubts_of_lift(lift, estimators, estimate, base)
+        doubts += [f"{message} Affected: {name!r}." for message in own]
+        tables.append(_table(estimate, estimators, lift))
     for message in doubts:
         warnings.warn(message, InferenceWarning, stacklevel=3)
-    base = found[0 if baseline is None else names.index(baseline)]
-    table = pd.concat([estimate.table(base) for estimate in found])
-    labels = as_index(names).repeat(len(base.terms)), table.index
+    table = pd.concat(tables)
+    labels = as_index(names).repeat(len(base.figures)), table.index
     return table.set_axis(pd.MultiIndex.from_arrays(labels, names=["target", "estimator"]))
 
 
-class _Estimate(NamedTuple):
-    """For each estimator, a number for each row of the log, whose mean is the estimate."""
+class _Found(NamedTuple):
+    """Each target's estimate, and any doubts of the predictions behind them."""
 
-    terms: dict[str, Floats]
-    ess: float
+    estimators: Estimators
+    estimates: dict[Any, Estimate]
+    doubts: list[str]
 
-    def table(self, baseline: "_Estimate | None" = None) -> pd.DataFrame:
-        rows = [
-            (*_interval(x), self.ess, *(_interval(x - baseline.terms[name]) if baseline else ()))
-            for name, x in self.terms.items()
-        ]
-        columns = ["value", "low", "high", "ess", "lift", "lift_low", "lift_high"]
-        index = pd.Index(list(self.terms), name="estimator")
-        return pd.DataFrame(rows, index, columns[: len(rows[0])])
+
+def _table(
+    estimate: Estimate, estimators: Estimators, lift: Estimate | None = None
+) -> pd.DataFrame:
+    ess = effective_size(weights_of(estimate, estimators))
+    rows = [[*figures, ess] for figures in estimate.figures.values()]
+    columns = ["value", "low", "high", "ess"]
+    if lift is not None:
+        rows = [[*row, *more] for row, more in zip(rows, lift.figures.values(), strict=True)]
+        columns += ["lift", "lift_low", "lift_high"]
+    return pd.DataFrame(rows, pd.Index(list(estimate.figures), name="estimator"), columns)
 
 
 def _estimates(
@@ -168,9 +184,10 @@ def _estimates(
     seed: int,
     inference: Inference,
     progress: bool,
-) -> tuple[list[_Estimate], list[str]]:
-    """Return each target's estimate, and any doubts. A single target has the name None."""
+) -> _Found:
+    """Estimate each target's value. A single target has the name None."""
     check_log(log)
+    log = of_single_occasions(log, "An off-policy estimate")
     check_inference(inference)
     seed = check_seed(seed)
     if log._propensity is None:
@@ -182,9 +199,8 @@ def _estimates(
         raise ValueError(
             "inference fits a reward model. Pass one as predictions=, or leave it out."
         )
+    scored_reward(log)  # so that a log with no such reward is refused before any fit
     with Progress("evaluate", 1 + len(targets) + prediction_stages(predictions), progress) as bar:
-        reward = scored_reward(log)
-        arm = log._batch.rows.arm
         all_chances = {}
         for name, target in targets.items():
             bar.begin("the target's chances")
@@ -196,57 +212,6 @@ def _estimates(
                 raise ValueError(f"For the target {name!r}: {error}") from error
         expected, problems = predicted_rewards(predictions, log, seed, inference, bar.begin)
     doubts = [f"In the fit behind the predictions: {x}" for x in verdict(problems).problems]
-    place = log._offers.places(np.asarray(arm))
-    found = []
-
-    def of_logged(table: HostArray) -> HostArray:
-        return np.asarray(table[np.arange(len(arm)) % len(table), place])
-
-    for name, chances in all_chances.items():
-        weight = of_logged(chances) / log._propensity
-        with np.errstate(invalid="ignore"):
-            snips = weight @ reward / weight.sum()
-            terms = {
-                "ips": weight * reward,
-                "snips": snips + weight * (reward - snips) / weight.mean(),
-            }
-            ess = float(np.nan_to_num(weight.sum() ** 2 / (weight @ weight)))
-        if expected is not None:
-            terms["dm"] = np.broadcast_to(np.einsum("...c,...c", chances, expected), len(log))
-            terms["dr"] = terms["dm"] + weight * (reward - of_logged(expected))
-        whose = "" if name is None else f" Affected: {name!r}."
-        doubts += [message + whose for message in _doubts(weight, reward, ess)]
-        found.append(_Estimate(terms, ess))
-    return found, doubts
-
-
-def _interval(terms: HostArray) -> tuple[float, float, float]:
-    count = len(terms)
-    mean = terms.mean()
-    half = stdtrit(count - 1, 0.975) * terms.std(ddof=1) / np.sqrt(count) if count > 1 else np.nan
-    return mean, mean - half, mean + half
-
-
-def _doubts(weight: HostArray, reward: HostArray, ess: float) -> list[str]:
-    count = len(weight)
-    found = []
-    if ess < np.clip(0.1 * count, 100, 1000):
-        found.append(
-            f"Overlap is poor: the weights leave an effective sample size of {ess:.0f} from "
-            f"{count:,} rows, so the estimates and their intervals are unreliable. Log more rows, "
-            "or log with a higher floor."
-        )
-    elif (rewarded := np.count_nonzero(weight * reward)) < 10:
-        found.append(
-            f"Only {rewarded} of the rows that the target could play have a reward other than 0, "
-            "so the intervals are too narrow. Log more rows."
-        )
-    # The weights have mean 1 if the logging policy could play whatever the target does.
-    if abs(weight.mean() - 1) > max(0.02, 4 * weight.std() / np.sqrt(count)):
-        found.append(
-            "Overlap is poor or the propensities are wrong: the weights average "
-            f"{weight.mean():.2f}, "
-            "not 1, so the estimates are biased. Check the propensities and the eligible arms, "
-            "and log with a floor above 0."
-        )
-    return found
+    estimators = Estimators(log, expected)
+    estimates = {name: estimators.value(chances) for name, chances in all_chances.items()}
+    return _Found(estimators, estimates, doubts)

@@ -10,10 +10,11 @@ _PARTS = 4
 _FALSE_ALARM = 1e-6
 
 
-def keep_chances(log: Log) -> Floats:
+def keep_chances(log: Log, order: Integers) -> Floats:
     """Return the chance of keeping each row such that every eligible arm is equally likely.
 
-    Raises `ValueError` if the log is not uniform and its propensities cannot correct that.
+    Raises `ValueError` if the log is not uniform, when played in this `order`, and its propensities
+    cannot correct that.
     """
     uniform = 1 / log._offers.sizes
     if (uniform == 1).all():
@@ -23,11 +24,11 @@ def keep_chances(log: Log) -> Floats:
         )
     chance = uniform if log._propensity is None else log._propensity
     if np.allclose(chance, uniform, rtol=0.02, atol=0):
-        if not _looks_uniform(log):
+        if not _looks_uniform(log, order):
             raise ValueError(
                 "The log is not uniformly randomised: some arms were played far more often than "
-                "others. Pass read_log the true propensity= column, or eligible= if arms came and "
-                "went."
+                "others, overall or for a time. Pass read_log the true propensity= column, or "
+                "eligible= if arms came and went."
             )
     else:
         ratio = uniform / chance  # its mean is 1 if every eligible arm could be played
@@ -40,7 +41,7 @@ def keep_chances(log: Log) -> Floats:
     return np.asarray(chance.min() / chance)
 
 
-def _looks_uniform(log: Log) -> bool:
+def _looks_uniform(log: Log, order: Integers) -> bool:
     """Test the arms' counts, overall and in each quarter, against an even split of each pool."""
     offers = log._offers
     arm = log._batch.rows.arm
@@ -56,5 +57,5 @@ def _looks_uniform(log: Log) -> bool:
             float(chdtrc(enough.sum(), (gaps**2 / expected[enough]).sum())) if enough.any() else 1.0
         )
 
-    parts: list[slice | Integers] = [slice(None), *np.array_split(np.arange(len(log)), _PARTS)]
+    parts: list[slice | Integers] = [slice(None), *np.array_split(order, _PARTS)]
     return min(map(p_value, parts)) > _FALSE_ALARM

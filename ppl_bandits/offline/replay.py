@@ -16,11 +16,12 @@ from ppl_bandits.health.spot_checks import FIRST_STEP, plan_spots, recording, sp
 from ppl_bandits.health.verdict import verdict, warn
 from ppl_bandits.inputs import times
 from ppl_bandits.inputs.columns import level_counts
-from ppl_bandits.logs.log import Log, check_log, scored_reward
+from ppl_bandits.logs.log import Log, check_log, of_single_occasions, scored_reward
 from ppl_bandits.modeling.reading.signature import parameters
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import on_host, take
 from ppl_bandits.offline import replay_loop
+from ppl_bandits.offline.intervals import Moments, Scale, lower_limit, upper_limit
 from ppl_bandits.offline.per_arm import check_features
 from ppl_bandits.offline.randomisation import keep_chances
 from ppl_bandits.offline.replay_loop import ReplayData, ReplayState
@@ -49,15 +50,15 @@ class Replay:
     Attributes
     ----------
     runs
-        A row for each policy and run: the matched `events`, their mean `reward` and its standard
-        `error`, and the share of updates that were `unhealthy`.
+        A row for each policy and run: the matched `events`, their mean `reward` with its standard
+        `error` and 95% interval `low` and `high`, and the share of updates that were `unhealthy`.
     problems
         For each policy, the problems that its inference reported.
     unchecked
         For each policy, why its posterior could not be checked, if so.
     curve
         For each policy, at up to 100 places in the log: the `events` so far, their mean `reward`
-        and its standard `error`, averaged over the runs.
+        with its `error`, `low` and `high`, averaged over the runs.
 
     Examples
     --------
@@ -86,9 +87,10 @@ class Replay:
         """
         runs = self.runs.groupby("policy", sort=False)
         mean = runs["reward"].mean()
-        between = runs["reward"].sem().fillna(0)
-        half = 1.96 * np.hypot(runs["error"].mean(), between)
-        columns = {"mean": mean, "low": mean - half, "high": mean + half}
+        between = 1.96 * runs["reward"].sem().fillna(0)
+        below = np.hypot(mean - runs["low"].mean(), between)
+        above = np.hypot(runs["high"].mean() - mean, between)
+        columns = {"mean": mean, "low": mean - below, "high": mean + above}
         columns["relative"] = mean / (self._random_reward or np.nan)
         return pd.DataFrame(columns).join(runs[["events", "unhealthy"]].mean())
 
@@ -117,7 +119,7 @@ def replay(
     policy
         A policy, or several by name.
     log
-        As from `read_log` or `Agent.log`.
+        As from `read_log` or `Agent.log`, with a row for each occasion.
     update_every
         Logged rows between updates, or a span of the log's time such as "10min". Times that are
         plain numbers count as seconds.
@@ -147,6 +149,7 @@ def replay(
     runs = check_integer("runs", runs)
     check_runs(runs, len(named))
     check_log(log)
+    log = of_single_occasions(log, "A replay")
     keys = list(random.key_array(random.key_from_seed(check_seed(seed)), runs))
     data = _replay_data(log, update_every)
     matches = int(np.ceil(data.longest / log._offers.sizes.mean()))
@@ -195,7 +198,7 @@ def _replay_data(log: Log, update_every: Span) -> ReplayData:
             )
     edges = np.concatenate([[0], inner, [len(log)]])
     longest = int(np.diff(edges).max())
-    keep = keep_chances(log)[order]
+    keep = keep_chances(log, order)[order]
     pool = offers.pool[order]
     sizes = offers.sizes[order]
     chance = keep * (1 / sizes if log._propensity is None else log._propensity[order])
@@ -239,11 +242,17 @@ def _advance(
     return replay_loop.advance(flags, policy, data, now, key, *span), flags
 
 
-def _means(events: Numbers, sums: Numbers) -> pd.DataFrame:
+def _means(events: Numbers, sums: Numbers, scale: Scale) -> pd.DataFrame:
     with np.errstate(all="ignore"):
-        mean, square = sums.T / events
-        error = np.sqrt(np.maximum(square - mean**2, 0) / (events - 1))
-    return pd.DataFrame({"events": events, "reward": mean, "error": error})
+        sample = Moments.of_powers(np.asarray(events), np.asarray(sums))
+        error = np.sqrt(sample.squares / events / (events - 1))
+        low = lower_limit(sample, scale.least, scale.is_rate)
+        high = upper_limit(sample, scale.most, scale.is_rate)
+    if scale.is_rate:
+        low = low.clip(0, 1)
+        high = high.clip(0, 1)
+    columns = {"events": events, "reward": sample.mean, "error": error, "low": low, "high": high}
+    return pd.DataFrame(columns)
 
 
 def _play(
@@ -286,9 +295,10 @@ def _play(
         passes = list(threads.map(one, range(len(keys)), keys))
     ends: ReplayState = jax.tree.map(lambda *x: np.stack(x), *passes)
     found = flags.problems(ends.flags)
-    table = _means(ends.events, ends.sums).assign(
+    scale = Scale.of(np.asarray(data.score))
+    table = _means(ends.events, ends.sums, scale).assign(
         unhealthy=np.divide(ends.unhealthy_updates, ends.updates)
     )
-    curves = [_means(points[:, 0], points[:, 1:]) for points in ends.curve]
+    curves = [_means(points[:, 0], points[:, 1:], scale) for points in ends.curve]
     curve = pd.concat(curves).groupby(level=0).mean().dropna()
     return table, curve, [*found, *itertools.chain(*doubts)]

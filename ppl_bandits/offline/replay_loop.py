@@ -40,7 +40,7 @@ class ReplayState(NamedTuple, Generic[StateT]):
     state: StateT
     events: Array
     sums: Array
-    """Of the matched rewards, and of their squares."""
+    """Of the matched rewards, and of their squares and cubes."""
     updates: Array
     unhealthy_updates: Array
     flags: Array
@@ -77,11 +77,11 @@ def start(policy: Policy, task: Task, key: Key) -> ReplayState:
     return ReplayState(
         state=jax.tree.map(jnp.asarray, policy.init(task, random.fold_in(key, 0))),
         events=zero,
-        sums=jnp.zeros(2),
+        sums=jnp.zeros(3),
         updates=zero,
         unhealthy_updates=zero,
         flags=zero,
-        curve=jnp.zeros((POINTS, 3)),
+        curve=jnp.zeros((POINTS, 4)),
     )
 
 
@@ -110,7 +110,8 @@ def advance(
             )
             bits = flags.bits({BLIND: choice.blind}) | flags.bits(policy.input_errors(offer))
             matches = matches.at[now.events - before.events].set(row)
-            sums = now.sums + hit * jnp.stack([data.score[row], data.score[row] ** 2])
+            score = data.score[row]
+            sums = now.sums + hit * jnp.stack([score, score**2, score**3])
             point = row * POINTS // len(data.score)
             curve = jax.lax.dynamic_update_index_in_dim(
                 now.curve, jnp.append(now.events + hit, sums), point, 0

@@ -66,6 +66,8 @@ def lift(agent: Agent, baseline: NameLike, **inputs: Any) -> "Figure":
 def policies(table: pd.DataFrame) -> "Figure":
     """Plot each target's estimated value, and its lift over any baseline, with 95% intervals.
 
+    An estimate that has no interval is a hollow dot.
+
     Parameters
     ----------
     table
@@ -90,7 +92,7 @@ def policies(table: pd.DataFrame) -> "Figure":
     estimators = table.index.unique("estimator")
     figure, axes = panels(2, height=1 + 0.16 * len(table) + 0.15 * len(targets))
     columns = (("value", "low", "high"), ("lift", "lift_low", "lift_high"))
-    marks = {}
+    marks: dict[str, Any] = {}
     for ax, (middle, low, high) in zip(axes, columns, strict=True):
         for number, estimator in enumerate(estimators):
             own = table.xs(estimator, level="estimator")
@@ -98,11 +100,17 @@ def policies(table: pd.DataFrame) -> "Figure":
             shift = 0.7 * (number - (len(estimators) - 1) / 2) / len(estimators)
             places = -targets.get_indexer(own.index) - shift
             ax.hlines(places, own[low], own[high], color=color)
-            (marks[estimator],) = ax.plot(own[middle], places, "o", color=color, markersize=4)
+            dot = {"color": color, "markersize": 4}
+            # A full dot with no line would look like a certain value.
+            bare = own[low].isna().to_numpy()
+            (full,) = ax.plot(own[middle][~bare], places[~bare], "o", **dot)
+            (hollow,) = ax.plot(own[middle][bare], places[bare], "o", fillstyle="none", **dot)
+            marks.setdefault(estimator, hollow if bare.all() else full)
         ax.set(ylim=(0.5 - len(targets), 0.5), yticks=[])
         ax.locator_params("x", nbins=5)
     axes[0].set_yticks(-np.arange(len(targets)), list(map(str, targets)), **AS_TYPED)
-    axes[0].set_xlabel("Mean reward, with 95% interval")
+    note = "\n(a hollow dot has none)" if table[["low", "lift_low"]].isna().any(axis=None) else ""
+    axes[0].set_xlabel(f"Mean reward, with 95% interval{note}")
     axes[1].axvline(0, color="0.6", linewidth=0.8)
     axes[1].set_xlabel("Lift over the baseline, paired")
     legend(figure, marks, loc="outside lower center", ncols=len(marks))
@@ -136,10 +144,8 @@ def learning_curve(replay: Replay, *, ax: "Axes | None" = None) -> "Figure":
     for number, name in enumerate(replay.curve.index.unique("policy")):
         own = replay.curve.loc[name]
         own = own[own["events"] >= min(_FEWEST_EVENTS, own["events"].max())]
-        mean = own["reward"]
-        half = 1.96 * own["error"]
         lines[name] = banded_line(
-            ax, own["events"], mean, mean - half, mean + half, **style(number)
+            ax, own["events"], own["reward"], own["low"], own["high"], **style(number)
         )
     random = ax.axhline(replay._random_reward, color="0.4", linestyle="--", linewidth=1)
     ax.set(xlabel="Matched events", ylabel="Mean reward so far, with 95% interval")

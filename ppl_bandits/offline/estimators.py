@@ -1,0 +1,171 @@
+"""The four estimators of a target's value and of its lift, with their intervals."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ppl_bandits.logs.log import Log, scored_reward
+from ppl_bandits.offline.intervals import Moments, Scale, lower_limit, typical_extreme, upper_limit
+from ppl_bandits.offline.support import MATERIAL, Logger, Support, Supports
+from ppl_bandits.types import Floats, HostArray
+
+
+class Figures(NamedTuple):
+    """An estimate with its 95% interval."""
+
+    value: float
+    low: float = np.nan
+    high: float = np.nan
+
+    @classmethod
+    def around(cls, value: float, low: float, high: float) -> "Figures":
+        """Widen an interval as far as it takes to hold the estimate."""
+        if np.isnan(low):
+            return cls(value)
+        return cls(value, np.fmin(low, value), np.fmax(high, value))
+
+
+class Estimate(NamedTuple):
+    """What a log says of one target, or of the difference of two."""
+
+    chances: HostArray
+    supports: Supports
+    figures: dict[str, Figures]
+
+
+class _Terms(NamedTuple):
+    """For each row, `base + slope * reward`. Their mean is what a seen part earns."""
+
+    base: Floats
+    slope: Floats
+
+    def at(self, reward: Floats | float) -> Floats:
+        return self.base + self.slope * reward
+
+
+class Estimators:
+    """Judges targets on one log, given any expected rewards `[rows or 1, candidates]`."""
+
+    def __init__(self, log: Log, expected: HostArray | None) -> None:
+        self.logger = Logger.of(log)
+        self.reward = scored_reward(log)
+        self.scale = Scale.of(self.reward)
+        self._log = log
+        self._expected = expected
+        self._names = ["ips", "snips"] if expected is None else ["ips", "snips", "dm", "dr"]
+
+    def value(self, chances: HostArray) -> Estimate:
+        """Estimate what a target would have earned."""
+        supports = Supports.of(chances, self.logger)
+        support = supports.suspected
+        figures = {}
+        for name in self._names:
+            value = self._value(name, chances, supports.proved)
+            if name == "dm" or self.is_unbounded(supports):
+                figures[name] = Figures(value)
+                continue
+            limits = self._limits(name, self._terms(name, chances, support), support)
+            if self.scale.is_rate:
+                limits = limits.clip(0, 1)
+            figures[name] = Figures.around(value, *limits)
+        return Estimate(chances, supports, figures)
+
+    def lift(self, target: Estimate, baseline: Estimate) -> Estimate:
+        """Estimate how much more one target would have earned than another."""
+        chances = target.chances - baseline.chances
+        supports = Supports.of(chances, self.logger, target.supports, baseline.supports)
+        support = supports.suspected
+        lacking = any(x.suspected.lacking for x in (supports, target.supports, baseline.supports))
+        figures = {}
+        for name in self._names:
+            lift = target.figures[name].value - baseline.figures[name].value
+            if name == "dm" or self.is_unbounded(supports):
+                figures[name] = Figures(lift)
+                continue
+            if name == "snips" and not lacking:
+                own = self._normalised(target.supports.suspected)
+                other = self._normalised(baseline.supports.suspected)
+                terms = _Terms(own.base - other.base, own.slope - other.slope)
+            else:  # weights of both signs cannot be normalised
+                terms = self._terms("ips" if name == "snips" else name, chances, support)
+            limits = self._limits(name, terms, support)
+            if self.scale.is_rate:
+                limits = limits.clip(-1, 1)
+            figures[name] = Figures.around(lift, *limits)
+        return Estimate(chances, supports, figures)
+
+    def is_unbounded(self, supports: Supports) -> bool:
+        """Tell whether a material part of a target is unseen, and could earn any amount."""
+        return supports.proved.share > MATERIAL and not self.scale.is_rate
+
+    def _value(self, name: str, chances: HostArray, support: Support) -> float:
+        if name == "dm":
+            return float(self._direct(chances).mean())
+        if name != "dr" and not support.weight.any():
+            return np.nan
+        value = self._terms(name, chances, support).at(self.reward).mean()
+        if support.unseen.any():
+            guess = self._expected if name == "dr" else self._arm_means(support.weight)
+            assert guess is not None
+            value += support.earned(guess, self.logger).mean()
+        return float(value)
+
+    def _direct(self, chances: HostArray) -> Floats:
+        assert self._expected is not None
+        return np.asarray(np.einsum("...c,...c", chances, self._expected))
+
+    def _terms(self, name: str, chances: HostArray, support: Support) -> _Terms:
+        weight = support.weight
+        if name == "snips" and weight.any():
+            return self._normalised(support)
+        if name != "dr":
+            return _Terms(np.zeros(len(weight)), weight)
+        assert self._expected is not None
+        predicted = self._direct(chances) - support.earned(self._expected, self.logger)
+        return _Terms(predicted - weight * self.logger.played(self._expected), weight)
+
+    def _normalised(self, support: Support) -> _Terms:
+        """Linearise the ratio sum(w r) / sum(w), for the share of each row that is seen."""
+        weight = support.weight
+        seen = 1 - support.masses()[0]
+        ratio = weight @ self.reward / weight.sum()
+        slope = weight * seen.mean() / weight.mean()
+        return _Terms(ratio * (seen - slope), slope)
+
+    def _arm_means(self, weight: Floats) -> HostArray:
+        """Return what each candidate's arm earned where the target met it, or else all arms did."""
+        arm = self._log._batch.rows.arm
+        offers = self._log._offers
+        count = len(self._log.arms)
+        met = np.bincount(arm, weight, count)
+        means = np.full(count, weight @ self.reward / weight.sum())
+        np.divide(np.bincount(arm, weight * self.reward, count), met, out=means, where=met > 0)
+        table = means[offers.arm]
+        return np.asarray(table if len(table) == 1 else table[offers.pool])
+
+    def _limits(self, name: str, terms: _Terms, support: Support) -> Floats:
+        """Give the unseen part its worst rewards for one limit, and its best for the other."""
+        least, most, is_rate = self.scale
+        if len(self.reward) < 2 and not is_rate:
+            return np.full(2, np.nan)
+        positive, negative = support.masses()
+        worst = positive * least - negative * most
+        best = positive * most - negative * least
+        seen = terms.at(self.reward)
+        ends = [terms.at(reward) for reward in self._extreme_rewards(name)]
+
+        sample = Moments.of(seen + worst)
+        extreme = -typical_extreme(-float(sample.mean), -(np.minimum(*ends) + worst))
+        low = lower_limit(sample, extreme, is_rate)
+        sample = Moments.of(seen + best)
+        extreme = typical_extreme(float(sample.mean), np.maximum(*ends) + best)
+        return np.array([low, upper_limit(sample, extreme, is_rate)])
+
+    def _extreme_rewards(self, name: str) -> tuple[Floats | float, Floats | float]:
+        """Return the least and the most that each row could well have earned."""
+        if name != "dr" or self.scale.is_rate or np.ptp(self.reward) == 0:
+            return self.scale.least, self.scale.most
+        assert self._expected is not None
+        predicted = self.logger.played(self._expected)
+        residual = self.reward - predicted
+        return predicted + residual.min(), predicted + residual.max()

@@ -1,0 +1,128 @@
+"""Confidence limits for a mean, which hold where the sample is skewed or shows no spread.
+
+Each limit comes from the Bayesian bootstrap of the sample with one more row, as extreme as a row
+can be in that direction. For a rate that is Clopper and Pearson's interval. An amount may be larger
+than any that was seen, so there the limit is at least as far out as Hall's (1992).
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import gammaincinv, stdtrit
+
+from ppl_bandits.types import Floats, HostArray
+
+TAIL = 0.025
+_LEAST_SKEW = 1e-4  # both formulas divide by the skew, and are at their limits by here
+
+Number = float | HostArray
+
+
+class Scale(NamedTuple):
+    """What a log shows of the values that a reward can take."""
+
+    least: float
+    most: float
+    is_rate: bool
+    """Whether every reward is 0 or 1, so that the range is taken as certain."""
+
+    @classmethod
+    def of(cls, reward: HostArray) -> "Scale":
+        """Return the range of some rewards. One that never varies is taken to reach 0."""
+        if ((reward == 0) | (reward == 1)).all():
+            return cls(0.0, 1.0, is_rate=True)
+        least = float(reward.min())
+        most = float(reward.max())
+        if least == most:
+            return cls(min(least, 0.0), max(most, 0.0), is_rate=False)
+        return cls(least, most, is_rate=False)
+
+
+class Moments(NamedTuple):
+    """A sample's size and mean, and the sums of its squared and cubed deviations; or many such."""
+
+    size: Number
+    mean: Number
+    squares: Number
+    cubes: Number
+
+    @classmethod
+    def of(cls, sample: Floats) -> "Moments":
+        """Return the moments of one sample."""
+        mean = sample.mean()
+        deviation = sample - mean
+        square = deviation * deviation
+        return cls(len(sample), mean, square.sum(), square @ deviation)
+
+    @classmethod
+    def of_powers(cls, size: HostArray, sums: HostArray) -> "Moments":
+        """Return the moments of samples, from sums `[samples, 3]` of their first three powers."""
+        first, second, third = sums.T
+        mean = first / size
+        squares = np.maximum(second - mean * first, 0)
+        cubes = third - 3 * mean * second + 2 * mean**2 * first
+        possible = squares**1.5  # rounding can leave more
+        return cls(size, mean, squares, np.clip(cubes, -possible, possible))
+
+    def mirrored(self) -> "Moments":
+        """Return the moments of the sample with its signs changed."""
+        return Moments(self.size, -self.mean, self.squares, -self.cubes)
+
+    def joined(self, row: Number) -> "Moments":
+        """Return the moments with one more row."""
+        size = self.size + 1
+        shift = (row - self.mean) / size
+        squares = self.squares + shift**2 * size * self.size
+        cubes = self.cubes + shift**3 * size * self.size * (size - 2) - 3 * shift * self.squares
+        return Moments(size, self.mean + shift, squares, cubes)
+
+    @property
+    def skew(self) -> HostArray:
+        """The skewness of the sample's mean, which is kept off 0."""
+        cube = np.asarray(self.squares) ** 1.5
+        skew = self.cubes / np.where(cube > 0, cube, 1)
+        return np.asarray(np.copysign(np.maximum(np.abs(skew), _LEAST_SKEW), skew))
+
+
+def upper_limit(sample: Moments, extreme: Number, is_rate: bool, tail: float = TAIL) -> HostArray:
+    """Return what the true mean exceeds with a chance of `tail`, if a row may reach `extreme`."""
+    sample = sample.joined(extreme)
+    limit = _bootstrap_limit(sample, tail)
+    if is_rate:
+        return limit
+    return np.asarray(np.maximum(limit, _hall_limit(sample, tail)))
+
+
+def lower_limit(sample: Moments, extreme: Number, is_rate: bool) -> HostArray:
+    """Return the other end of a 95% interval."""
+    return 0.0 - upper_limit(sample.mirrored(), -extreme, is_rate)
+
+
+def typical_extreme(mean: float, highest: Floats) -> float:
+    """Return how high one more row could be, given the `highest` that each row could have been.
+
+    Rows count by how far they reach. The very highest would make the interval needlessly wide
+    wherever a few propensities are tiny.
+    """
+    reach = np.maximum(highest - mean, 0)
+    total = reach.sum()
+    return float(mean + reach @ reach / total) if total else mean
+
+
+def _bootstrap_limit(sample: Moments, tail: float) -> HostArray:
+    """Match a Gamma distribution to three moments of the mean under Dirichlet weights."""
+    size = sample.size
+    deviation = np.sqrt(sample.squares / (size * (size + 1)))
+    skew = 2 * sample.skew * np.sqrt(size * (size + 1)) / (size + 2)
+    shape = 4 / skew**2
+    quantile = gammaincinv(shape, np.where(skew > 0, 1 - tail, tail))
+    return np.asarray(sample.mean + deviation * (quantile - shape) * skew / 2)
+
+
+def _hall_limit(sample: Moments, tail: float) -> HostArray:
+    """Invert the cubic that removes the skew of Student's statistic."""
+    size = sample.size
+    error = np.sqrt(sample.squares / (size * (size - 1)))
+    skew = sample.skew
+    statistic = 3 / skew * (np.cbrt(1 + skew * (stdtrit(size - 1, tail) - skew / 6)) - 1)
+    return np.asarray(sample.mean - statistic * error)
