@@ -13,6 +13,8 @@ PROGRAMS = pages.ROOT / "tests" / "fixtures" / "released-programs"
 PAGES = sorted((PROGRAMS / "pages").rglob("*.txt"))
 _SECTION = re.compile(r"^# (\S+)\n(.*?)(?:\n\n|\Z)", re.S | re.M)
 DOCSTRINGS = dict(_SECTION.findall((PROGRAMS / "docstrings.txt").read_text("utf-8")))
+CORRECTED = {"dm          0.27  0.27  0.27": "dm 0.27 NaN NaN"}
+"""Outputs that misled, with what is printed in their place. The changelog lists each."""
 
 
 @pytest.fixture(autouse=True)
@@ -23,7 +25,10 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 def check_page(page):
     for block, printed in pages.run(page):
         if block["output"] is not None:
-            assert pages.agree(block["output"], printed), f"{block[0]}\nprinted\n{printed}"
+            wanted = block["output"]
+            for old, new in CORRECTED.items():
+                wanted = wanted.replace(old, new)
+            assert pages.agree(wanted, printed), f"{block[0]}\nprinted\n{printed}"
 
 
 def check_examples(name, text):

@@ -68,7 +68,7 @@ def main(arguments: list[str] | None = None) -> pd.DataFrame:
         numpyro.sample("reward", dist.Bernoulli(rate[context["segment"], arm]), obs=reward)
 
     past, recent = table.iloc[: len(log) // 2], table.iloc[len(log) // 2 :]
-    agent = pb.Agent(pb.Thompson(clicks), log.arms)
+    agent = pb.Agent(pb.Thompson(clicks), log.arms, seed=0)
     agent.learn(past["arm"], past["reward"], past[["segment"]])
     held_out = pb.read_log(
         recent, propensity="propensity", context="segment", categories={"arm": log.arms}

@@ -48,9 +48,9 @@ def doubts_of_value(estimate: Estimate, estimators: Estimators) -> list[str]:
         )
     if weight.mean() - 1 > max(0.02, 4 * weight.std() / np.sqrt(count)):
         found.append(
-            f"The propensities or the target are wrong: the weights average {weight.mean():.2f}, "
-            "not 1, so the estimates are biased. Check the propensities and the eligible arms, "
-            "and that the target was not made from the arms that were played."
+            "Overlap is poor or the propensities are wrong: the weights average "
+            f"{weight.mean():.2f}, not 1, so the estimates are biased. Check the propensities and "
+            "the eligible arms, and that the target was not made from the arms that were played."
         )
     return found
 

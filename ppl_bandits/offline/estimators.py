@@ -9,6 +9,8 @@ from ppl_bandits.offline.intervals import Moments, Scale, lower_limit, typical_e
 from ppl_bandits.offline.support import MATERIAL, Logger, Support, Supports
 from ppl_bandits.types import Floats, HostArray
 
+_LEANING_ROWS = 20  # the effective rows at which an arm's weighted and plain means count alike
+
 
 class Figures(NamedTuple):
     """An estimate with its 95% interval."""
@@ -133,13 +135,22 @@ class Estimators:
         return _Terms(ratio * (seen - slope), slope)
 
     def _arm_means(self, weight: Floats) -> HostArray:
-        """Return what each candidate's arm earned where the target met it, or else all arms did."""
+        """Guess each candidate's reward from what its arm earned under the weights.
+
+        An arm that lacks support has few rows, with very unequal weights. So the guess leans on the
+        arm's plain mean, and that in turn on the mean of all the rows.
+        """
         arm = self._log._batch.rows.arm
         offers = self._log._offers
-        count = len(self._log.arms)
-        met = np.bincount(arm, weight, count)
-        means = np.full(count, weight @ self.reward / weight.sum())
-        np.divide(np.bincount(arm, weight * self.reward, count), met, out=means, where=met > 0)
+
+        def total(column: Floats | None) -> Floats:
+            return np.asarray(np.bincount(arm, column, len(self._log.arms)), float)
+
+        plain = (total(self.reward) + self.reward.mean()) / (total(None) + 1)
+        met = total(weight)
+        typical = np.divide(total(weight**2), met, out=np.ones(len(met)), where=met > 0)
+        lean = _LEANING_ROWS * typical
+        means = (total(weight * self.reward) + lean * plain) / (met + lean)
         table = means[offers.arm]
         return np.asarray(table if len(table) == 1 else table[offers.pool])
 

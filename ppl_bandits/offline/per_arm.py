@@ -30,6 +30,7 @@ from ppl_bandits.modeling.read import for_methods
 from ppl_bandits.modeling.reading.signature import parameters
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import in_batches, take
+from ppl_bandits.offline.learnt_rows import check_not_learnt
 from ppl_bandits.policies.base import Policy
 from ppl_bandits.policies.learner import InferenceState, ModelPolicy
 from ppl_bandits.rounds import Candidates, Problem, Rows, occurred
@@ -162,6 +163,7 @@ def _agent_chances(store: DecisionStore, log: Log) -> HostArray:
         rows = Rows(slot, context, take(arms.features, slot) if features is None else features)
         snapshot, (_, context, features) = fitted_to(published, store.settings, rows, categories, 2)
         per_row = context is not None
+    check_not_learnt(store, log, context if per_row else None)
     candidates = CandidateBatch(slot, eligible, features)
     several = len(slot) > 1
     if per_row and several:

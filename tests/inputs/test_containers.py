@@ -81,7 +81,8 @@ def everything(hold, data):
     chances = np.eye(3)[np.arange(ROWS) % 3]
     target = hold.table({str(arm): chances[:, i].tolist() for i, arm in enumerate(ARMS)})
     found["log"] = log.to_frame().to_dict()
-    found["evaluate"] = [pb.evaluate(x, log).to_numpy() for x in (target, agent)]
+    unlearnt = pb.read_log(source, "arm", "x", 1 / 3, list(context), categories=LEVELS)
+    found["evaluate"] = [pb.evaluate(x, unlearnt).to_numpy() for x in (target, agent)]
     found["replay"] = pb.replay(pb.Thompson(MODEL), log).runs.to_numpy()
     found["hash"] = pb.hash_features(source, ["device", ("arm", "age")])
 

@@ -56,14 +56,15 @@ def test_intervals_cover():
 
 @pytest.mark.slow
 def test_an_agents_own_log_recovers_a_known_value():
-    agent, rng = (
-        pb.Agent(pb.Thompson(pb.models.bernoulli, floor=0.3), [2, 0, 1]),
-        np.random.default_rng(0),
-    )
+    policy = pb.Thompson(pb.models.bernoulli, floor=0.3)
+    agent = pb.Agent(policy, [2, 0, 1], seed=0)
+    rng = np.random.default_rng(0)
     for _ in range(40):
         made = agent.choose_many(count=128)
         agent.observe_many(made["id"], rng.random(128) < RATES[made["arm"]])
-    for target, value in [({1: 0.5, 2: 0.5}, 0.35), (agent, 0.7 * 0.7 + 0.3 * RATES.mean())]:
+    other = pb.Agent(policy, [2, 0, 1], seed=1)
+    other.learn([0, 1, 2], [700, 500, 200], trials=1000)
+    for target, value in [({1: 0.5, 2: 0.5}, 0.35), (other, 0.7 * 0.7 + 0.3 * RATES.mean())]:
         found = pb.evaluate(target, agent.log(), pb.models.bernoulli)
         error = (found["high"] - found["value"])["ips"] / 1.96
         assert (found["value"] - value).abs().max() < 4 * error
@@ -85,8 +86,9 @@ def test_changing_pools_and_contexts():
         }
     )
     log = pb.read_log(table, propensity="p", context="x", eligible="pool")
-    agent = pb.Agent(pb.Greedy(pb.models.linear_per_arm), [0, 1, 2])
-    agent.learn(arm, table["reward"], table[["x"]])
+    agent = pb.Agent(pb.Greedy(pb.models.linear_per_arm), [0, 1, 2], seed=0)
+    past = pd.DataFrame({"arm": rng.integers(3, size=6000), "x": rng.normal(size=6000)})
+    agent.learn(past["arm"], past["x"] * (past["arm"] - 1), past[["x"]])
     best = 0.75 * (2 / np.pi) ** 0.5  # half of E|x| while arm 2 is away, and then all of it
     found = pb.evaluate(agent, log, pb.models.linear_per_arm)
     assert (found["value"] - best).abs().max() < 2 * (found["high"] - found["value"])["ips"]
@@ -152,8 +154,36 @@ def test_an_arm_that_the_logger_never_plays_warns():
         pb.evaluate([0.25, 0.25, 0.5], log)
 
 
+def test_an_agents_log_without_a_floor_does_not_hide_what_it_dropped():
+    agent = pb.Agent(THOMPSON, [2, 0, 1], seed=0)
+    rng = np.random.default_rng(0)
+    for _ in range(20):
+        made = agent.choose_many(count=128)
+        agent.observe_many(made["id"], rng.random(128) < RATES[made["arm"]])
+    rows = agent.log().to_frame()
+    with pytest.warns(pb.InferenceWarning, match="next to no chance"):
+        found = pb.evaluate(2, agent.log())
+    own = rows["reward"][rows["arm"] == 2]
+    assert (found["value"] - 0.2).abs().max() < 4 * (0.2 * 0.8 / len(own)) ** 0.5
+    assert (found["low"] < 0.2).all()
+    assert (found["high"] > 0.8).all()  # the arm may have become the best since it was dropped
+
+
+def test_a_replay_tests_uniformity_in_the_order_of_time():
+    rng = np.random.default_rng(0)
+    arm = rng.integers(2, size=1200)
+    drifting = pd.DataFrame({"arm": arm, "reward": arm, "time": arm + rng.random(1200)})
+    with pytest.raises(ValueError, match="not uniformly"):
+        pb.replay(pb.UCB(), pb.read_log(drifting, time="time"))
+    by_arm = drifting.assign(time=np.arange(1200))
+    in_order = pb.replay(pb.UCB(), pb.read_log(by_arm, time="time")).runs
+    assert pb.replay(pb.UCB(), pb.read_log(by_arm.sort_values("arm"), time="time")).runs.equals(
+        in_order
+    )
+
+
 def test_an_agent_gets_a_logs_columns_in_the_order_given():
-    agent = pb.Agent(pb.Greedy(pb.models.linear), ["1", "2"])
+    agent = pb.Agent(pb.Greedy(pb.models.linear), ["1", "2"], seed=0)
     agent.learn(["1", "2"], [5.0, 0.0], features=np.eye(2))
     table = pd.DataFrame({"arm": [1, 2], "size": [1, 0], "price": [0, 1], "reward": [1, 0]})
     table = pd.concat([table] * 200).assign(p=0.5)

@@ -333,10 +333,34 @@ BREAKS = {
         "numerics/test_numerics.py::test_tiny_beta_shapes_keep_their_mean",
     ),
     "doubly robust drops its weights": Fault(
-        "offline/estimates.py",
-        'terms["dm"] + weight * (reward',
-        'terms["dm"] + (reward',
+        "offline/estimators.py",
+        "predicted - weight * self.logger",
+        "predicted - self.logger",
         "offline/test_offline.py::test_estimates_equal_those_of_open_bandit_pipeline",
+    ),
+    "missing support is never inferred": Fault(
+        "offline/support.py",
+        "ruled_out > MATERIAL or falls_short(_SURE)",
+        "ruled_out > MATERIAL",
+        "offline/test_intervals.py::test_missing_support_is_guessed_and_bounded",
+    ),
+    "an interval sees only the sample's spread": Fault(
+        "offline/intervals.py",
+        "sample.joined(extreme)",
+        "sample.joined(sample.mean)",
+        "offline/test_intervals.py::test_a_rate_has_the_interval_of_clopper_and_pearson",
+    ),
+    "an agent is judged on what it has learnt": Fault(
+        "offline/learnt_rows.py",
+        "if past and _among_past",
+        "if False and _among_past",
+        "offline/test_learnt_rows.py::test_an_agent_is_refused_on_what_it_was_given",
+    ),
+    "replay tests uniformity in the file's order": Fault(
+        "offline/randomisation.py",
+        "np.array_split(order, _PARTS)",
+        "np.array_split(np.sort(order), _PARTS)",
+        "offline/test_offline.py::test_a_replay_tests_uniformity_in_the_order_of_time",
     ),
     "folds see their own rows": Fault(
         "offline/per_arm.py",
