@@ -38,11 +38,13 @@ class Estimate(NamedTuple):
 class _Terms(NamedTuple):
     """For each row, `base + slope * reward`. Their mean is what a seen part earns."""
 
-    base: Floats
+    base: Floats | float
     slope: Floats
 
     def at(self, reward: Floats | float) -> Floats:
-        return self.base + self.slope * reward
+        terms = self.slope * reward
+        terms += self.base
+        return terms
 
 
 class Estimators:
@@ -75,6 +77,12 @@ class Estimators:
     def lift(self, target: Estimate, baseline: Estimate) -> Estimate:
         """Estimate how much more one target would have earned than another."""
         chances = target.chances - baseline.chances
+        if not chances.any():
+            nothing = Support(np.zeros(len(self.reward)), unseen=chances)
+            figures = dict.fromkeys(self._names, Figures(0.0, 0.0, 0.0))
+            if "dm" in figures:
+                figures["dm"] = Figures(0.0)
+            return Estimate(chances, Supports(nothing, nothing), figures)
         supports = Supports.of(chances, self.logger, target.supports, baseline.supports)
         support = supports.suspected
         lacking = any(x.suspected.lacking for x in (supports, target.supports, baseline.supports))
@@ -121,7 +129,7 @@ class Estimators:
         if name == "snips" and weight.any():
             return self._normalised(support)
         if name != "dr":
-            return _Terms(np.zeros(len(weight)), weight)
+            return _Terms(0.0, weight)
         assert self._expected is not None
         predicted = self._direct(chances) - support.earned(self._expected, self.logger)
         return _Terms(predicted - weight * self.logger.played(self._expected), weight)
@@ -160,17 +168,22 @@ class Estimators:
         if len(self.reward) < 2 and not is_rate:
             return np.full(2, np.nan)
         positive, negative = support.masses()
-        worst = positive * least - negative * most
-        best = positive * most - negative * least
         seen = terms.at(self.reward)
         ends = [terms.at(reward) for reward in self._extreme_rewards(name)]
-
-        sample = Moments.of(seen + worst)
-        extreme = -typical_extreme(-float(sample.mean), -(np.minimum(*ends) + worst))
-        low = lower_limit(sample, extreme, is_rate)
-        sample = Moments.of(seen + best)
-        extreme = typical_extreme(float(sample.mean), np.maximum(*ends) + best)
-        return np.array([low, upper_limit(sample, extreme, is_rate)])
+        lowest = np.minimum(*ends)
+        highest = np.maximum(*ends)
+        if positive.any() or negative.any():
+            worst = positive * least - negative * most
+            best = positive * most - negative * least
+            below = Moments.of(seen + worst)
+            above = Moments.of(seen + best)
+            lowest += worst
+            highest += best
+        else:
+            below = above = Moments.of(seen)
+        low = lower_limit(below, -typical_extreme(-float(below.mean), -lowest), is_rate)
+        high = upper_limit(above, typical_extreme(float(above.mean), highest), is_rate)
+        return np.array([low, high])
 
     def _extreme_rewards(self, name: str) -> tuple[Floats | float, Floats | float]:
         """Return the least and the most that each row could well have earned."""

@@ -28,13 +28,13 @@ class Scale(NamedTuple):
 
     @classmethod
     def of(cls, reward: HostArray) -> "Scale":
-        """Return the range of some rewards. One that never varies is taken to reach 0."""
+        """Return the range of some rewards. A constant amount may yet vary by its size."""
         if ((reward == 0) | (reward == 1)).all():
             return cls(0.0, 1.0, is_rate=True)
         least = float(reward.min())
         most = float(reward.max())
         if least == most:
-            return cls(min(least, 0.0), max(most, 0.0), is_rate=False)
+            return cls(least - abs(least), most + abs(most), is_rate=False)
         return cls(least, most, is_rate=False)
 
 
@@ -104,7 +104,8 @@ def typical_extreme(mean: float, highest: Floats) -> float:
     Rows count by how far they reach. The very highest would make the interval needlessly wide
     wherever a few propensities are tiny.
     """
-    reach = np.maximum(highest - mean, 0)
+    reach = highest - mean
+    reach.clip(min=0, out=reach)
     total = reach.sum()
     return float(mean + reach @ reach / total) if total else mean
 

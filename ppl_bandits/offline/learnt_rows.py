@@ -14,7 +14,7 @@ from ppl_bandits.agent.store.base import DecisionStore
 from ppl_bandits.checking.seen import joined
 from ppl_bandits.inputs.names import Places
 from ppl_bandits.logs.log import Log, scored_reward
-from ppl_bandits.offline.repeats import Sample, begins_with, hashed, have_rows_in_common
+from ppl_bandits.offline.repeats import Sample, hashed, have_rows_in_common, is_part_of
 from ppl_bandits.policies.model_free import Uniform
 from ppl_bandits.rounds import Rows
 from ppl_bandits.types import Columns, Floats
@@ -67,8 +67,7 @@ def _among_decisions(
         details.append((_time_of_day(times_of(records)), _time_of_day(log._time)))
     rows = _as_in_log(snapshot, batch.rows, log, like)
     for learnt in _samples(rows, batch.reward, np.ones(len(propensity))):
-        # However short it is, no other log has the same propensities too.
-        if begins_with(learnt.told_apart_by(propensity), logged.told_apart_by(log._propensity)):
+        if is_part_of(learnt, logged, propensity, log._propensity):
             return True
         if have_rows_in_common(learnt, logged, details):
             return True

@@ -19,7 +19,7 @@ Hashes = NDArray[np.uint64]
 _FALSE_ALARM = 1e-6
 _FALSE_ALARM_IF_EQUAL = 1e-2  # for sets that also have the same uneven count of each kind of row
 _PATTERNED = 0.2  # the share of its surprise, at most, that is left in a table written by rule
-_FEWEST_DISAGREEMENTS = 14
+_FEWEST_SIGNS = 14  # so many coincidences all come about less than once in 10,000
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -46,9 +46,23 @@ def hashed(*columns: object) -> Hashes:
     return _mixed(np.einsum("rc,c->r", numbers.view(np.uint32), factors))
 
 
-def begins_with(learnt: Sample, logged: Sample) -> bool:
-    """Tell whether the logged rows are the first of those that were learnt."""
-    return np.array_equal(_tokens(learnt)[: len(logged.arm)], _tokens(logged))
+def is_part_of(learnt: Sample, logged: Sample, own: Floats, other: Floats) -> bool:
+    """Tell from the propensities of each whether all the logged rows are among those learnt."""
+    held = _tokens(learnt.told_apart_by(own))
+    wanted = _tokens(logged.told_apart_by(other))
+    if np.array_equal(held[: len(wanted)], wanted):
+        return True
+    codes, distinct = pd.factorize(np.concatenate([held, wanted]))
+    spare = np.bincount(codes, np.repeat([1, -1], [len(held), len(wanted)]), len(distinct))
+    if spare.min() < 0:
+        return False
+    # A long log may hold every step of a tally. Then it is no sign that another's are among them.
+    steps = np.unique(2 * learnt.arm + own)
+    gaps = np.diff(steps)
+    isolated = steps[:-1][gaps > 1.5 * gaps.min(initial=1)]
+    return bool(
+        np.isin(isolated.round(7), (2 * logged.arm + other).round(7)).sum() >= _FEWEST_SIGNS
+    )
 
 
 def have_rows_in_common(
@@ -117,7 +131,7 @@ def _same_rare_kinds(learnt: Sample, logged: Sample) -> bool:
     rewards = hashed(logged.reward[other])
     disagreements = (hashed(learnt.reward[own]) != rewards).sum()
     if_shuffled = (1 - _counts(rewards) / len(rewards)).sum()
-    return bool(if_shuffled >= _FEWEST_DISAGREEMENTS and disagreements <= 0.05 * if_shuffled)
+    return bool(if_shuffled >= _FEWEST_SIGNS and disagreements <= 0.05 * if_shuffled)
 
 
 def _surprise(sample: Sample) -> tuple[Floats, Floats]:

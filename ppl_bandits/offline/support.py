@@ -43,14 +43,16 @@ class Logger(NamedTuple):
 
     def played(self, table: HostArray) -> Floats:
         """Return each row's entry for the arm that it played."""
-        return np.asarray(table[np.arange(len(self.place)) % len(table), self.place])
+        if len(table) == 1:
+            return np.asarray(table[0].take(self.place))
+        return np.asarray(table[np.arange(len(table)), self.place])
 
 
 def _fixed_chances(log: Log, place: Integers, propensity: Floats) -> HostArray | None:
     """Return the chances of a logger that gave each arm of a pool the same one in every row."""
     offers = log._offers
     table = offers.eligible / offers.eligible.sum(-1, keepdims=True)
-    if not np.allclose(propensity, table[offers.pool, place], rtol=10 * _ROUNDING, atol=0):
+    if np.abs(propensity * offers.sizes - 1).max() > 10 * _ROUNDING:  # it was not uniform
         table = np.zeros(offers.arm.shape)
         table[offers.pool, place] = propensity
         total = table.sum(-1)[offers.pool]
@@ -66,10 +68,10 @@ class Support(NamedTuple):
     weight: Floats
     unseen: HostArray
     """`[rows or 1, candidates]`."""
-    returned: Floats
+    returned: Floats | float = 0.0
     """What comes off `unseen` at each row's arm. Where the logger's chances are not known, the
     unseen part is estimated as the whole target, less the weights."""
-    share: float
+    share: float = 0.0
     """The size of the unseen part, as a share of the choices."""
     lacking: bool = False
     """Whether enough is missing that the weights have been capped."""
@@ -84,7 +86,9 @@ class Support(NamedTuple):
     def earned(self, expected: HostArray, logger: Logger) -> Floats:
         """Return what each row's unseen part earns, if the candidates have these rewards."""
         whole = np.einsum("...c,...c", self.unseen, expected)
-        return np.asarray(whole - self.returned * logger.played(expected))
+        if self.inferred:
+            whole = whole - self.returned * logger.played(expected)
+        return np.asarray(whole)
 
 
 class Supports(NamedTuple):
@@ -100,7 +104,7 @@ class Supports(NamedTuple):
         total = np.abs(target).sum(-1)
         plain = _known_support(target, weight, logger)
         # On average, the weights and the part that is known to be unseen make up the target.
-        excess = np.abs(weight) + np.abs(plain.unseen).sum(-1) - total
+        excess = np.abs(weight) - (total - np.abs(plain.unseen).sum(-1))
         sample = Moments.of(excess)
         extreme = typical_extreme(float(sample.mean), excess)
 
@@ -123,21 +127,23 @@ class Supports(NamedTuple):
 
 
 def _known_support(target: HostArray, weight: Floats, logger: Logger) -> Support:
-    nothing = np.zeros(len(weight))
+    whole = Support(weight, unseen=np.zeros((1, target.shape[1])))
     if logger.chances is None or logger.chances.all():
-        return Support(weight, np.zeros((1, target.shape[1])), nothing, 0.0)
+        return whole
     unseen = target * (logger.chances == 0)
+    if not unseen.any():
+        return whole
     if _size(unseen) <= MATERIAL:
-        return Support(weight, unseen, nothing, _size(unseen))
+        return Support(weight, unseen, share=_size(unseen))
     unseen = np.sign(target) * np.maximum(np.abs(target) - logger.cap * logger.chances, 0)
     capped = weight.clip(-logger.cap, logger.cap)
-    return Support(capped, unseen, nothing, _size(unseen), lacking=True)
+    return Support(capped, unseen, share=_size(unseen), lacking=True)
 
 
 def _inferred_support(target: HostArray, weight: Floats, logger: Logger, least: float) -> Support:
     capped = weight.clip(-logger.cap, logger.cap)
     share = max(_size(target) - float(np.abs(capped).mean()), least)
-    return Support(capped, target, capped, share, lacking=True, inferred=True)
+    return Support(capped, target, returned=capped, share=share, lacking=True, inferred=True)
 
 
 def _size(table: HostArray) -> float:

@@ -23,8 +23,8 @@ PARTS = {
 
 def play(agent, rng, batches):
     for _ in range(batches):
-        made = agent.choose_many(count=128)
-        agent.observe_many(made["id"], rng.random(128) < RATES[made["arm"]])
+        made = agent.choose_many(count=32)
+        agent.observe_many(made["id"], rng.random(32) < RATES[made["arm"]])
 
 
 def table(rng, rows, arms=3, rate=0.3, context=None, amounts=False):
@@ -60,14 +60,17 @@ ALIKE = {
 def test_an_agent_is_refused_on_its_own_log_but_a_copy_from_before_is_not(tmp_path):
     rng = np.random.default_rng(0)
     agent = pb.Agent(THOMPSON, [2, 0, 1], seed=0)
-    play(agent, rng, 4)
+    play(agent, rng, 16)
     earlier = copy.deepcopy(agent)
-    play(agent, rng, 4)
+    play(agent, rng, 16)
     with pytest.raises(ValueError, match=r"target 'agent'.*from its own decisions.*deepcopy"):
         pb.compare_policies({"first": 0, "agent": agent}, agent.log())
     agent.log().to_frame().to_csv(tmp_path / "log.csv")
     with pytest.raises(ValueError, match="from its own decisions"):
         pb.evaluate(agent, pb.read_log(tmp_path / "log.csv", propensity="propensity"))
+    part = agent.log().to_frame().sample(frac=0.3, random_state=0)
+    with pytest.raises(ValueError, match="from its own decisions"):
+        pb.evaluate(agent, pb.read_log(part, propensity="propensity"))
     later = pb.read_log(agent.log().to_frame()[512:], propensity="propensity")
     with pytest.raises(ValueError, match="from its own decisions"):
         pb.evaluate(agent, later)
@@ -77,7 +80,7 @@ def test_an_agent_is_refused_on_its_own_log_but_a_copy_from_before_is_not(tmp_pa
     ).all()
 
     twin = pb.Agent(THOMPSON, [2, 0, 1], seed=0)
-    play(twin, rng, 8)
+    play(twin, rng, 32)
     assert pb.evaluate(twin, agent.log())["value"].notna().all()
 
 
@@ -123,7 +126,7 @@ def test_contexts_are_recognised_through_a_file_and_a_store(tmp_path):
 
 def test_a_policy_that_learns_nothing_may_be_judged_on_its_own_log():
     agent = pb.Agent(pb.Uniform(), range(3), seed=0)
-    play(agent, np.random.default_rng(0), 2)
+    play(agent, np.random.default_rng(0), 8)
     mean = agent.log().to_frame()["reward"].mean()
     assert pb.evaluate(agent, agent.log())["value"]["snips"] == pytest.approx(mean, abs=0.01)
 
