@@ -4,8 +4,9 @@
     python benchmarks/off_policy.py revenue --runs 1000  # those whose name holds a word
 
 A case is a world with a known value for a target and a baseline. `given` is the share of runs that
-had an interval, and the coverages count only those. `error` is the bias of `ips`, and `width` the
-median width of its interval over Student's.
+had an interval, and the coverages count only those. `error` is the bias of `ips`. `plain error` and
+`Student` are the bias and the coverage of the textbook mean(w r). `width` is the median ratio of
+the two intervals' widths, and `wide` the share of runs in which that is over 2.
 """
 
 import argparse
@@ -133,9 +134,14 @@ SEGMENTS = [[0.5, 0.5, 0.0], [0.2, 0.3, 0.5]]
 SEGMENT_RATES = [[0.2, 0.3, 0.9], [0.2, 0.3, 0.1]]
 SMALL_GAP = [[0.6, 0.4, 0.0]] + [[0.2, 0.3, 0.5]] * 9
 SMALL_GAP_RATES = [[0.2, 0.3, 0.9]] + [[0.2, 0.3, 0.3]] * 9
+HIDDEN_GAP = SMALL_GAP[:1] + SMALL_GAP[-1:] * 29
+HIDDEN_GAP_RATES = [[0.05, 0.05, 0.9]] + [[0.05, 0.05, 0.05]] * 29
 
 CASES = {
     "rates near 0.3": Case(fixed([0.7, 0.3], [0.3, 0.35], 2000), SECOND, FIRST),
+    "segments with full support": Case(
+        fixed([[0.6, 0.3, 0.1], [0.2, 0.3, 0.5]], [0.02, 0.03, 0.04], 5000), BEST, THIRDS
+    ),
     "normal amounts": Case(fixed([0.7, 0.3], [5.0, 5.2], 2000, normal), SECOND, FIRST),
     "normal amounts, 30 rows": Case(fixed(EVEN, [5.0, 5.2], 30, normal), SECOND, FIRST),
     "rates near 1": Case(fixed(EVEN, [0.98, 0.995], 600), SECOND, FIRST),
@@ -173,6 +179,9 @@ for known, route in ((True, "chances known"), (False, "chances inferred")):
         f"a tenth lacks an arm, {route}": Case(
             fixed(SMALL_GAP, SMALL_GAP_RATES, 2000, known=known), BEST, [1, 0, 0]
         ),
+        f"a thirtieth lacks an arm that excels there, {route}": Case(
+            fixed(HIDDEN_GAP, HIDDEN_GAP_RATES, 2000, known=known), BEST, [1, 0, 0]
+        ),
     }
 
 
@@ -198,6 +207,7 @@ def measure(case: Case, runs: int) -> dict[str, float]:
         half = 1.96 * terms.sem()
         ips = own.loc["ips"]
         figures = {"given": ips[["low"]].notna().mean(), "error": ips["value"] - value}
+        figures["plain error"] = terms.mean() - value
         figures["Student"] = abs(terms.mean() - value) <= half
         figures |= zip(own.index, covers(own["low"], own["high"], value), strict=True)
         lifts = covers(own["lift_low"], own["lift_high"], lift)
@@ -205,7 +215,10 @@ def measure(case: Case, runs: int) -> dict[str, float]:
         figures["width"] = (ips["high"] - ips["low"]) / (2 * half) if half else np.nan
         found.append(figures)
     table = pd.DataFrame(found, dtype=float)
-    return dict(table.mean()) | {"width": table["width"].median()}
+    return dict(table.mean()) | {
+        "width": table["width"].median(),
+        "wide": (table["width"] > 2).mean(),
+    }
 
 
 def measure_replay(case: Case, runs: int) -> dict[str, float]:
@@ -226,7 +239,7 @@ def main() -> None:
     """Print a row for each case."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("word", nargs="?", default="")
-    parser.add_argument("--runs", type=int, default=300)
+    parser.add_argument("--runs", type=int, default=500)
     options = parser.parse_args()
     warnings.simplefilter("ignore", pb.InferenceWarning)
     rows = {}

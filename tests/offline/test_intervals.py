@@ -21,8 +21,12 @@ QUICK = [
     "rates with mostly no spread",
     "a segment lacks an arm, chances inferred",
 ]
-# The first gets no interval, and the second is the limit that the manual states.
-NOT_COVERED = ["amounts, an arm never played", "revenue, all rows, log sd 2.0"]
+# The first gets no interval, and the others are the limits that the manual states.
+NOT_COVERED = [
+    "amounts, an arm never played",
+    "revenue, all rows, log sd 2.0",
+    "a thirtieth lacks an arm that excels there, chances inferred",
+]
 quietly = pytest.mark.filterwarnings("ignore::ppl_bandits.InferenceWarning")
 
 
