@@ -483,7 +483,7 @@ def is_noticed(name):
     fault = BREAKS[name]
     with tempfile.TemporaryDirectory() as folder:
         copy = pathlib.Path(folder)
-        for part in ("ppl_bandits", "tests", "examples"):
+        for part in ("ppl_bandits", "tests", "examples", "benchmarks"):
             shutil.copytree(ROOT / part, copy / part)
         shutil.copy(ROOT / "pyproject.toml", copy)
         path = copy / "ppl_bandits" / fault.file
