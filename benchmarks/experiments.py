@@ -24,7 +24,7 @@ def stopping() -> None:
         result = pb.simulate(env, policies, horizon, 1000, every, stop=stop, progress=False)
         print(title, result.stopping.round(4).to_string(), sep="\n", flush=True)
 
-    for stop in ({}, {"error": 0.05}):
+    for stop in ({"prob_best": 0.95}, {"error": 0.05}):
         show(f"Daily for two weeks, {stop}", [0.015] * 2, POLICIES, stop, 14_000, 1000)
     for count in (2, 3, 10):
         show(f"{count} equal arms", [0.1] * count, POLICIES, {"error": 0.05})
@@ -112,7 +112,7 @@ def speed() -> None:
     rng = np.random.default_rng(0)
     rows = pd.DataFrame(rng.normal(size=(64_000, 8)), columns=list("abcdefgh"))
     arm, bought = rng.integers(3, size=64_000), rng.random(64_000) < 0.02 + 0.01 * (rows.a > 0)
-    agent = pb.Agent(pb.Thompson(pb.models.logistic_per_arm), range(3))
+    agent = pb.Agent(pb.Thompson(pb.models.logistic_per_arm), range(3), seed=0)
     agent.learn(arm, bought, rows.assign(one=1.0))
     table = rows.assign(arm=arm, reward=bought * rng.lognormal(4, 1, 64_000))[:32_000]
     log = pb.read_log(table, propensity=1 / 3, context=list(rows))

@@ -47,7 +47,7 @@ def curved(x: Any) -> Any:
 
 def taught(policy: pb.Policy, truth: Callable[[Any], Any], rows: int) -> pb.Agent:
     """Return an agent that has learnt so many rows at once."""
-    rng, agent = np.random.default_rng(0), pb.Agent(policy, range(ARMS))
+    rng, agent = np.random.default_rng(0), pb.Agent(policy, range(ARMS), seed=0)
     x = rng.normal(size=(rows, COLUMNS))
     agent.learn(np.zeros(rows, int), truth(x) + NOISE * rng.normal(size=rows), features=x)
     return agent
@@ -86,7 +86,7 @@ def fidelity(rows: int) -> None:
     rng = np.random.default_rng(2)
     x, new = rng.normal(size=(rows, COLUMNS)), rng.normal(size=(200, COLUMNS))
     y = curved(x) + NOISE * rng.normal(size=rows)
-    agent = pb.Agent(pb.Thompson(network, pb.Langevin()), range(ARMS))
+    agent = pb.Agent(pb.Thompson(network, pb.Langevin()), range(ARMS), seed=0)
     for part in np.array_split(np.arange(rows), rows // 4):
         agent.learn(np.zeros(len(part), int), y[part], features=x[part])
     reference = pb.fit(network, pb.NUTS(300, 300, 2), features=x, reward=y, progress=False)

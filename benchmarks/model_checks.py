@@ -191,7 +191,7 @@ def costs() -> None:
     laplace, exact = pb.Thompson(m.logistic, pb.Laplace()), pb.Thompson(m.bernoulli)
 
     def serve() -> None:
-        agent = pb.Agent(exact, range(10), propensities=False)
+        agent = pb.Agent(exact, range(10), seed=0, propensities=False)
         for clicked in (rng.random(10_000) < 0.3).tolist():
             agent.observe(agent.choose().id, clicked)
 

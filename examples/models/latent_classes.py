@@ -31,7 +31,7 @@ def main(arguments: list[str] | None = None) -> pb.Agent:
     """Serve visitors, and plot what is known of each page's share of buyers."""
     options, rng = running.parser(__doc__).parse_args(arguments), np.random.default_rng(0)
     print(pb.explain(baskets, num_arms=len(PAGES)))
-    agent = pb.Agent(pb.Thompson(baskets), PAGES, propensities=False)
+    agent = pb.Agent(pb.Thompson(baskets), PAGES, seed=0, propensities=False)
     for _ in range(600 if options.quick else 3000):
         decision = agent.choose()
         buyer = rng.binomial(1, SHARES[PAGES.index(decision.arm)])

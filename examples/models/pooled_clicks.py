@@ -32,7 +32,7 @@ def main(arguments: list[str] | None = None) -> dict[str, float]:
     print(pb.explain(clicks, num_arms=HEADLINES))
     truth, views = rng.beta(4, 96, HEADLINES), np.geomspace(5, 2000, HEADLINES).astype(int)
     clicked = rng.binomial(views, truth)
-    agent = pb.Agent(pb.Thompson(clicks), range(HEADLINES), propensities=False)
+    agent = pb.Agent(pb.Thompson(clicks), range(HEADLINES), seed=0, propensities=False)
     agent.learn(range(HEADLINES), clicked, trials=views, id="history")
     rates = {"raw": clicked / views, "pooled": agent.summary()["mean"].to_numpy()}
     errors = {name: float(np.sqrt(np.mean((x - truth) ** 2))) for name, x in rates.items()}

@@ -20,7 +20,7 @@ def main(arguments: list[str] | None = None) -> pb.Agent:
     options.output.mkdir(parents=True, exist_ok=True)
     path, rng = options.output / "checkout.agent", np.random.default_rng(0)
     # A visitor who has not paid within six hours counts as revenue 0.
-    pb.Agent(POLICY, CHECKOUTS, window="6h", default_reward=0, refit_every=50).save(path)
+    pb.Agent(POLICY, CHECKOUTS, seed=0, window="6h", default_reward=0, refit_every=50).save(path)
     payments: list[
         tuple[pd.Timestamp, int, float]
     ] = []  # the shop's side, which the agent never sees

@@ -209,3 +209,12 @@ def test_an_experiment_runs_from_plan_to_report(tmp_path, capsys):
     assert "The rule is met" in capsys.readouterr().out
     assert 0 < table.lift_low["discount"] < 0.04 < table.lift_high["discount"]
     assert table["pending"].sum() > 0
+
+
+@pytest.mark.verify
+def test_a_season_misleads_the_totals_but_not_the_agent(tmp_path):
+    agent = run("season", tmp_path)
+    table = agent.summary(baseline="autumn")
+    assert table.low["winter"] > table.high["autumn"]
+    assert abs(table.lift["winter"]) < 0.01
+    assert not agent.should_stop()
