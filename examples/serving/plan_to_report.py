@@ -28,7 +28,9 @@ def serve(rng: np.random.Generator) -> pb.Agent:
     def waits(count: int) -> pd.TimedeltaIndex:
         return pd.to_timedelta(rng.uniform(0, 1, count) ** 2 * 7, unit="D")
 
-    agent = pb.Agent(POLICY, list(RATES), seed=0, window="7D", delay=waits(2000), holdout={"control": 0.1})
+    agent = pb.Agent(
+        POLICY, list(RATES), seed=0, window="7D", delay=waits(2000), holdout={"control": 0.1}
+    )
     purchases = []
     for day in pd.date_range("2026-03-02", periods=DAYS):
         night = day + pd.Timedelta("1D")

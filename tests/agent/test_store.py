@@ -13,6 +13,7 @@ import shutil
 import sqlite3
 import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import numpyro
@@ -31,6 +32,7 @@ from scipy import stats
 import ppl_bandits as pb
 from ppl_bandits.agent.learning import starting_over
 from ppl_bandits.agent.store import queries
+from ppl_bandits.agent.store.database import Database
 
 COINS, ARMS = serving.POLICY, list(serving.RATES)
 HOPEFUL = pb.Thompson(functools.partial(pb.models.bernoulli, alpha=5.0), floor=0.3)
@@ -297,6 +299,21 @@ def test_a_file_of_format_1_moves_into_a_store_and_out_again(database, tmp_path)
     again = pb.Agent.load(tmp_path / "agent", policy)
     assert story.play(again, range(60, 70)) == story.play(alone, range(60, 70))
     pd.testing.assert_frame_equal(again.log().to_frame(), alone.log().to_frame())
+
+
+def test_workers_that_start_together_migrate_the_tables_once(database):
+    with pb.Agent(COINS, ARMS, store=database) as agent:
+        waiting = agent.choose()
+    with connected(database) as connection:
+        for column in ("tally", "held_out"):
+            connection.execute(sa.text(f"ALTER TABLE ppl_bandits_decisions DROP COLUMN {column}"))
+        connection.execute(sa.text("UPDATE ppl_bandits_schema SET version = 1"))
+    with ThreadPoolExecutor(4) as threads:
+        for opened in threads.map(Database, [database] * 4):
+            opened.close()
+    with pb.Agent(COINS, ARMS, store=database) as agent:
+        agent.observe_many([waiting.id, agent.choose().id], [1, 1])
+        assert agent.history()["decisions"].sum() == len(agent.log()) == 2
 
 
 @pytest.mark.both_stacks
