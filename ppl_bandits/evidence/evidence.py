@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ppl_bandits.evidence.pairs import Pairs, anchors_of
-from ppl_bandits.evidence.plays import Plays
+from ppl_bandits.evidence.plays import SHARED, Plays
 from ppl_bandits.evidence.sample import Sample, sampled
 from ppl_bandits.evidence.timeline import Timeline
 from ppl_bandits.types import Floats, HostArray, Integers
@@ -13,6 +13,7 @@ from ppl_bandits.types import Floats, HostArray, Integers
 _FEWEST_WAITING = 2048
 _MOST_WAITING = 2**16  # numbers in their inputs
 _SIDES_FOR_EACH_ROW = 32  # the most that a fold may rewrite, so that many arms cost little
+_LONGER = 32
 _MOST_PIECES = 40
 _AT_ONCE = 2**14  # rows
 
@@ -76,6 +77,11 @@ class Sums(NamedTuple):
             untimed=timeline,
             sample=None,
         )
+
+    @property
+    def timeline(self) -> Timeline:
+        """The timeline that goes by the clock, if any row had a time."""
+        return self.timed if len(self.timed.arm) else self.untimed
 
     def present(self, setting: Setting) -> Pairs:
         """Return the pairs with the rows weighed as the posterior weighs them now."""
@@ -164,22 +170,29 @@ class Evidence(NamedTuple):
     """The occasions that `learn` has brought."""
     batches: int = 0
     """The calls that brought them."""
-    dated: bool = False
-    """Whether their times were dates."""
+    dated: bool | None = None
+    """Whether their times were dates, if they had any."""
     missed: float = 0.0
     """The occasions that an earlier release had learnt, and that were no longer in the log."""
 
     def with_rows(self, rows: Waiting, setting: Setting) -> "Evidence":
         """Take rows, and fold those that wait if there are enough."""
-        parts = *self.waiting, rows
-        new = self._replace(
-            waiting=parts if len(parts) < _MOST_PIECES else (Waiting.joined(parts),)
-        )
+        new = self
+        last = rows.plays
+        # The next call may bring the other arms of the same time, so these rows have to wait.
+        may_go_on = (last.group == SHARED).all() and (last.moment == last.moment[0]).all()
+        if may_go_on and self._is_full(1) and self.waiting[-1].plays.moment[-1] != last.moment[0]:
+            new = self.folded(setting)
+        parts = *new.waiting, rows
+        new = new._replace(waiting=parts if len(parts) < _MOST_PIECES else (Waiting.joined(parts),))
+        return new.folded(setting) if new._is_full(_LONGER if may_go_on else 1) else new
+
+    def _is_full(self, factor: int) -> bool:
+        held = sum(len(part.place) for part in self.waiting) / factor
         sides = 0 if self.sums is None else len(self.sums.pairs.keys)
-        held = sum(len(part.place) for part in new.waiting)
-        width = sum(x[0].size for x in rows.inputs)
+        width = sum(x[0].size for part in self.waiting[:1] for x in part.inputs)
         enough = max(_FEWEST_WAITING, sides / _SIDES_FOR_EACH_ROW)
-        return new.folded(setting) if held >= enough or held * width >= _MOST_WAITING else new
+        return held >= enough or held * width >= _MOST_WAITING
 
     def folded(self, setting: Setting) -> "Evidence":
         """Return the evidence with all its rows in its sums."""

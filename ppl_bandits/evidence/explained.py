@@ -8,10 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ppl_bandits.evidence.evidence import Sums
 from ppl_bandits.evidence.moments import divided
 from ppl_bandits.evidence.outcomes import Outcome, Predicted
 from ppl_bandits.evidence.plays import Plays, Rivalries, distinct_tallies
+from ppl_bandits.evidence.sample import Sample
 from ppl_bandits.types import Floats, HostArray, Integers
+
+_PERIODS = 16
+_RICHEST = 3.0
 
 
 class Explained(NamedTuple):
@@ -25,38 +30,77 @@ class Explained(NamedTuple):
     """The share of the outcome's variance that the predictions leave."""
     noise: Floats
     """Each compared arm's variance under the model, on its own rows."""
+    swing: float
+    swing_left: float
+    """The standard deviation over time of the outcome's level, and at most of the residual's."""
+    asked: Floats
+    shared: Floats
+    """Draws `[draws, arms]` of the values: for the population that was asked about, and for the
+    occasions on which each arm had rivals."""
 
     @classmethod
     def of(
         cls,
-        plays: Plays,
-        chance: Floats,
-        rows: Predicted,
+        sums: Sums,
+        sample: Sample,
+        draws: Predicted,
         outcomes: Outcome,
         place: Integers,
-        origin: Floats,
+        asked: Floats,
     ) -> "Explained":
-        """Join rows with their posterior means. Each row's arm has a `place` in `outcomes`."""
+        """Join sampled rows with draws for them. Each row's arm has a `place` in `outcomes`."""
+        plays = sample.plays
+        rows = Predicted._make(x.mean(0) for x in draws)
         own = outcomes.of(place)
         slopes = own.line[:, 1:]
-        of_means = own.line[:, 0] + np.where(slopes != 0, slopes * (rows.mean - origin), 0).sum(-1)
-        prediction = np.nan_to_num(
-            np.where(np.isnan(of_means), rows.value, of_means), posinf=0, neginf=0
-        )
-        outcome = own.line[:, 0] + (slopes * (plays.reward - origin)).sum(-1)
+        known = np.where(slopes != 0, slopes * (rows.mean - sums.origin), 0)
+        of_means = own.line[:, 0] + known.sum(-1)
+        prediction = np.where(np.isnan(of_means), rows.value, of_means)
+        prediction = np.nan_to_num(prediction, posinf=0, neginf=0)
+        outcome = own.line[:, 0] + (slopes * (plays.reward - sums.origin)).sum(-1)
         noise = own._replace(variance=rows.variance)
         inside = (slopes**2 * plays.spread).sum(-1) + plays.hidden * np.nan_to_num(noise.hidden)
-        weight = plays.weight / chance
+        weight = plays.weight / sample.chance
+        count = len(outcomes.line)
 
-        def by_arm(x: Floats) -> Floats:
-            sums = (np.bincount(place, y, len(outcomes.line)) for y in (weight * x, weight))
-            return np.asarray(divided(*sums))
-
+        residual = outcome - prediction
         left, whole = (
-            weight @ ((x - by_arm(x)[place]) ** 2 + inside) for x in (outcome - prediction, outcome)
+            np.average((x - by_arm(x, place, weight, count)[place]) ** 2 + inside, weights=weight)
+            for x in (residual, outcome)
         )
-        share = float(left / whole) if whole > 0 else 1.0
-        return cls(plays._replace(weight=weight), chance, prediction, share, by_arm(noise.noise))
+        contested = weight * sample.chance_of_others
+        return cls(
+            plays=plays._replace(weight=weight),
+            chance=sample.chance,
+            prediction=prediction,
+            left=float(left / whole) if whole > 0 else 1.0,
+            noise=by_arm(noise.noise, place, weight, count),
+            swing=sums.timeline.swing(np.average(slopes, 0, weight), whole),
+            swing_left=_most_swing(residual, weight, plays),
+            asked=asked,
+            shared=np.stack([by_arm(x, place, contested, count) for x in draws.value]),
+        )
+
+    def season(self, moved: Floats) -> Floats:
+        """Return the size of any season, given the share of it that a moving split would hide.
+
+        The outcome's level also rises as the policy improves, and the residual's does not. A season
+        that multiplies the rewards is larger for a population that earns more.
+        """
+        with np.errstate(invalid="ignore", over="ignore"):
+            asked, shared = (np.abs(np.median(x, 0)) for x in (self.asked, self.shared))
+            richer = np.nan_to_num(divided(asked, shared)).clip(1, _RICHEST)
+        return np.asarray(
+            richer * np.minimum(self.swing, self.swing_left / np.maximum(1 - moved, 1e-6))
+        )
+
+    def reach(self, base: int) -> Floats:
+        """Return the share of each lift's error that the shared occasions do not speak for."""
+        with np.errstate(invalid="ignore", over="ignore"):
+            asked, apart = (
+                (x - x[:, [base]]).var(0) for x in (self.asked, self.asked - self.shared)
+            )
+            return np.asarray(np.nan_to_num(divided(apart, asked), nan=1.0).clip(max=1) ** 0.5)
 
     def gaps(self, slots: Integers, base: int) -> tuple[Floats, Floats]:
         """Return the predictions' gap for each arm against `base`, and the sample's error in it."""
@@ -90,3 +134,16 @@ class Explained(NamedTuple):
             own = np.maximum(own + divided(of_arms[arm], count[arm] ** 2), 0)
             error += np.where(whole > 0, own, spread[arm])
         return gap, error
+
+
+def by_arm(x: Floats, place: Integers, weight: Floats, count: int) -> Floats:
+    """Return the mean of each of `count` arms, given each row's `place` among them."""
+    return np.asarray(divided(*(np.bincount(place, y, count) for y in (weight * x, weight))))
+
+
+def _most_swing(residual: Floats, weight: Floats, plays: Plays) -> float:
+    """Return about the most by which the residuals' level may vary over time."""
+    order = np.lexsort((plays.moment, plays.group, plays.step, plays.time))
+    runs = [run for run in np.array_split(order, _PERIODS) if len(run)]
+    levels = [np.average(residual[run], weights=weight[run]) for run in runs]
+    return 1.5 * float(np.std(levels))

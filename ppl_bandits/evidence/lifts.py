@@ -25,6 +25,9 @@ _Z = float(ndtri(0.975))
 _BY_CHANCE = 0.01  # that a look finds some gap where the model is right
 _EFFICIENT = 2.0  # a posterior may be this much more precise than a mean, with no help from a prior
 _FOR_LUCK = 0.15  # of the variance. Without it, 95% intervals cover as little as 94%
+_REFUTES = 4.0  # standard errors between a posterior lift and the evidence
+_AGREES = 0.25  # of a value, by which the mean of a reward that stands in for it may differ
+_BY_CONTEXT = 1.5  # a bias can reach two standard deviations of the season, or more in one context
 _DETOUR = 2.0  # a comparison goes by way of a third arm if that divides its variance by this
 _MET = 0.05  # but not if the weight of their side is this share of the rarer arm's occasions
 
@@ -47,7 +50,7 @@ class Comparison(NamedTuple):
     explained: Explained | None
     """What the contexts account for, where there are any."""
     signed: bool = True
-    """If not, a gap says only how far off a lift may be."""
+    """Whether the outcomes stand for the values. If not, gaps only say how far off those are."""
 
     @property
     def pooled(self) -> Floats:
@@ -58,6 +61,14 @@ class Comparison(NamedTuple):
     def reference(self) -> int:
         """The arm that was played most."""
         return int(self.pooled[:, 0].argmax())
+
+    @property
+    def parts(self) -> list["Comparison"]:
+        """The evidence on each number of the reward alone."""
+        return [
+            self._replace(outcomes=self.outcomes.of_part(part), explained=None, signed=True)
+            for part in range(len(self.sums.origin))
+        ]
 
     def _variance(self, sums: Floats, outcomes: Outcome) -> Floats:
         """Return the variance of the outcome around its own mean, but for what contexts explain."""
@@ -140,53 +151,47 @@ class Comparison(NamedTuple):
 
     def contradicts_pooling(self, *, at_all: bool = False) -> bool:
         """Tell whether some gap is larger than chance would make it, or else is there `at_all`."""
+        if not self.signed:
+            return any(part.contradicts_pooling(at_all=at_all) for part in self.parts)
         gap, variance = self._replace(unanswered=None).gaps(self.reference)
         limit = 0 if at_all else ndtri(1 - _BY_CHANCE / (2 * max(len(self.slots) - 1, 1)))
         slight = 1e-6 * np.abs(moments.mean(self.pooled, self.outcomes.line)).max()
         return bool((np.abs(gap) > limit * np.sqrt(variance) + slight).any())
 
-    def with_stand_ins(self, values: Floats) -> "Comparison":
+    def with_stand_ins(self, levels: Floats) -> "Comparison":
         """Give an outcome to the arms whose value is no line of the rewards' means.
 
-        If the values are a multiple of some part of the reward, in their level and in their doubt,
-        then that is the outcome. Otherwise only the size of a gap can be carried over to them.
+        `levels` are the values on the arms' own rows. If they are about the means of some part of
+        the reward, then that part is the outcome.
         """
         outcomes = self.outcomes
-        count = self.pooled[:, 0] * np.isfinite(values).all(0)
+        count = self.pooled[:, 0] * np.isfinite(levels)
         if outcomes.nearly[count > 0].all():
             return self
-        low, middle, high = np.quantile(np.where(count > 0, values, 0), [0.16, 0.5, 0.84], axis=0)
-        found = []
-        for part, origin in enumerate(self.sums.origin):
-            alone = outcomes.of_part(part)
-            level = count @ (origin + moments.mean(self.pooled, alone.line))
-            of_level = count @ middle / level if level else 0.0
-            noise = count @ self._variance(self.pooled, alone)
-            of_doubt = np.sqrt(divided(((count * (high - low) / 2) ** 2).sum(), noise))
-            agrees = abs(of_level - 1) < 0.2 or of_doubt / 2 < abs(of_level) < 2 * of_doubt
-            slope = of_level if agrees else of_doubt
-            line = slope * alone.line
-            line[:, 0] = slope * origin
-            found.append((not agrees, abs(of_level - 1), part, line))
-        disagrees, *_, line = min(found)
-        nearly = outcomes.nearly[:, None] & (not disagrees)
-        outcomes = outcomes._replace(line=np.where(nearly, outcomes.line, line))
-        return self._replace(outcomes=outcomes, signed=not disagrees)
+        modelled = count @ np.where(count > 0, levels, 0)
+        seen = count @ (
+            self.sums.origin
+            + divided(self.pooled, self.pooled[:, :1])[:, 1 : 1 + len(self.sums.origin)]
+        )
+        part = int(np.abs(seen - modelled).argmin())
+        if abs(seen[part] - modelled) > _AGREES * abs(modelled):
+            return self._replace(signed=False)
+        line = outcomes.of_part(part).line
+        line[:, 0] = self.sums.origin[part]
+        line = np.where(outcomes.nearly[:, None], outcomes.line, line)
+        return self._replace(outcomes=outcomes._replace(line=line))
 
     def corrected(self, values: Floats, base: int, seed: int) -> Floats:
         """Return draws of each arm's lift over `base`, given posterior draws of the values."""
         with np.errstate(invalid="ignore", over="ignore"):
             lifts = values - values[:, [base]]
             posterior = np.nan_to_num(lifts.var(0), posinf=0)
-        believed, real = self._pooled_variances(base)
-        of_data = np.minimum(np.where(believed > 0, divided(posterior, believed), 1), 1)
-        follows = np.minimum(_EFFICIENT * of_data, 1)
-        gap, variance = self.gaps(base)
-        shift = follows * gap * self.signed
-        extra = follows**2 * (variance + gap**2 * (not self.signed))
-        # A split that follows the rewards collects less evidence just after a run of luck.
-        extra += np.minimum(2 * extra, _FOR_LUCK * (posterior + extra))
-        extra += of_data * posterior * divided(real - believed, believed)
+            middle = np.nan_to_num(lifts.mean(0), posinf=0, neginf=0)
+        if self.signed:
+            shift, extra = self._correction(base, middle, posterior)
+        else:
+            extra = _EFFICIENT * posterior * sum(part._in_errors(base) for part in self.parts)
+            shift = np.zeros_like(extra)
 
         # One interval covers those of all the outlooks.
         reach = _Z * np.sqrt(posterior + extra)
@@ -197,6 +202,48 @@ class Comparison(NamedTuple):
         noise = np.random.default_rng(seed).standard_normal((len(lifts), len(widened)))
         lifts[:, widened] += np.sqrt(extra[widened]) * (noise - noise.mean(0))
         return np.asarray(lifts + (low + high) / 2)
+
+    def _correction(self, base: int, middle: Floats, posterior: Floats) -> tuple[Floats, Floats]:
+        """Return what to add to lifts of this mean and variance, and to their variance."""
+        believed, real = self._pooled_variances(base)
+        of_data = np.minimum(np.where(believed > 0, divided(posterior, believed), 1), 1)
+        follows = np.minimum(_EFFICIENT * of_data, 1)
+        gap, variance = self.gaps(base)
+        shift = follows * gap
+        extra = follows**2 * _with_luck(variance, real)
+        extra += of_data * posterior * divided(real - believed, believed)
+        contradicted = self.contradicts_pooling()
+        moved = divided(variance[0], variance[0] + real)
+        if self.explained is not None:
+            # A season biases each context in its own way, and the gap is only their average.
+            bias = _BY_CONTEXT * self.explained.season(moved)
+            extra += bias**2 * moved * self.explained.reach(base)
+            return shift, extra + contradicted * ((1 - follows) * gap) ** 2
+
+        # A prior or a pooling that the evidence refutes gives way to the evidence.
+        count = self.pooled[:, 0]
+        level = moments.mean(self.pooled, self.outcomes.line)
+        alone = level - level[base] + gap - middle
+        noise = np.maximum(*self.variances())
+        error = divided(noise, count) + divided(noise[base], count[base])
+        error = error + _with_luck(variance, error)
+        apart = np.abs(divided(alone[0] - shift[0], np.sqrt(error[0])))
+        # What a pooling borrows from other arms has the bias of their times, which no gap shows.
+        within = self.sums.timeline.within_arms()
+        usual = np.average(noise, weights=count + 1e-300)
+        seasonal = contradicted or within.swing(self.outcomes.line[base, 1:], usual, _REFUTES) > 0
+        borrowed = seasonal * (1 - follows) * np.minimum(4 * moved, 1)
+        refuted = np.maximum(np.clip(apart - _REFUTES, 0, 1), borrowed)
+        refuted *= (count > 0) & (count[base] > 0) & self.outcomes.exact & self.outcomes.exact[base]
+        extra += refuted * np.maximum(error - posterior - extra, 0)
+        extra += refuted * (1 - refuted) * (alone - shift) ** 2
+        return shift + refuted * (alone - shift), extra
+
+    def _in_errors(self, base: int) -> Floats:
+        """Return the square of each gap and its variance, in units of the pooled variance."""
+        gap, variance = self.gaps(base)
+        pooled = divided(np.maximum(*self.variances()), self.pooled[:, 0])
+        return np.asarray(divided(gap**2 + variance, pooled + pooled[base]))
 
     def _pooled_variances(self, base: int) -> tuple[Floats, Floats]:
         """Return the variance of each pooled lift as the model has it, and as it is.
@@ -220,3 +267,8 @@ class Comparison(NamedTuple):
         believed = divided(modelled, count)
         real = believed * excess
         return believed + believed[base], real + real[base]
+
+
+def _with_luck(variance: Floats, pooled: Floats) -> Floats:
+    """Widen a gap's variance, since a bandit looks less at an arm after its bad luck."""
+    return variance + np.minimum(2 * variance, _FOR_LUCK * (pooled + variance))

@@ -19,7 +19,7 @@ from ppl_bandits.types import Integers
 KINDS = 3
 WEIGHTED, OBSERVED, EXPECTED = range(KINDS)
 """The sums under w; under w², as the variance turned out; and under w (1 - w), as it was due."""
-MOST_PARTS = 8
+MOST_PARTS = 12
 """Of a reward with more numbers, only the first are kept."""
 OF_A_SLATE = 2.0
 """Two arms of one slate vary together, which at most doubles the variance of their difference."""

@@ -4,6 +4,7 @@ For most models that is the reward itself. For a value of price * rate it is pri
 line is found by regressing posterior draws of the value on those of the rewards' means.
 """
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -14,7 +15,12 @@ from jax import Array
 from ppl_bandits.evidence import moments
 from ppl_bandits.evidence.moments import MOST_PARTS, Either, divided
 from ppl_bandits.inference.base import Inference
-from ppl_bandits.modeling.derived.reward_moments import RewardMoments
+from ppl_bandits.modeling.derived.reward_moments import (
+    Classes,
+    RewardMoments,
+    binary_parts,
+    classes_of,
+)
 from ppl_bandits.modeling.derived.sameness import first_corner
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.numerics import random
@@ -22,7 +28,7 @@ from ppl_bandits.numerics.batching import in_batches, size_of
 from ppl_bandits.policies.learner import InferenceState
 from ppl_bandits.policies.population import Population
 from ppl_bandits.tracing.compiling import compiled
-from ppl_bandits.types import Key
+from ppl_bandits.types import Columns, Key
 
 DRAWS = 32
 _EXACT = 1e-10  # of the value's variance, which rounding may leave unexplained
@@ -93,14 +99,19 @@ class Outcome(NamedTuple):
         )
         centre = columns.mean(0)
         slopes, left, whole = _regression(columns - centre)
+        # Draws tell nothing of an arm that the model pins, but its rewards count like the others'.
+        moving = (columns.std(0) > _ROUNDING * xp.abs(centre)).any(-1)[:, None]
+        usual = xp.where(moving.any(), divided((slopes * moving).sum(0), moving.sum()), known[0])
+        slopes = xp.where(moving, slopes, usual)
+        left *= moving[:, 0]
         at_origin = centre[:, -1] - (slopes * (centre[:, :-1] - origin)).sum(-1)
         usable = finite & known.any(-1)
         return cls(
             line=xp.concatenate([at_origin[:, None], slopes], -1),
             variance=draws.variance.mean(0),
-            binary=xp.broadcast_to(binary, known.shape),
+            binary=xp.broadcast_to(xp.asarray(binary), known.shape),
             exact=usable & (left <= _EXACT * whole),
-            nearly=usable & (left <= _NEARLY * whole),
+            nearly=usable & (left <= xp.where(known.all(-1), _NEARLY, _EXACT) * whole),
             excluded=(draws.value == -np.inf).all(0),
             rounding=_ROUNDING * (xp.abs(centre[:, -1]) + xp.sqrt(whole)),
         )
@@ -165,9 +176,25 @@ def _regression(columns: Either) -> tuple[Either, Either, Either]:
     return -recipes[:, -1, :-1], (columns[..., -1] ** 2).mean(0), variances[:, -1]
 
 
-def flat_rewards(reward: object) -> Either:
-    """Return the numbers `[rows, parts]` that are kept of rewards of any form."""
-    leaves = jax.tree.leaves(reward)
-    xp = jnp if any(isinstance(x, Array) for x in leaves) else np
-    columns = [x.reshape(len(x), int(np.prod(x.shape[1:]))).astype(float) for x in leaves]
-    return xp.concatenate(columns, -1)[:, :MOST_PARTS]
+class Parts(NamedTuple):
+    """The numbers that are kept of a reward: its own, and then an indicator for each class."""
+
+    classes: Classes
+    binary: tuple[bool, ...]
+    """Whether each is 0 or 1."""
+
+    @classmethod
+    def of(cls, example: Columns, model: Model | None) -> "Parts":
+        """Return the parts of rewards like the one row of `example`; not under a trace."""
+        if model is None:
+            return cls((), (False,) * min(size_of(example), MOST_PARTS))
+        classes = classes_of(model)
+        return cls(classes, tuple(binary_parts(model, classes)[:MOST_PARTS].tolist()))
+
+    def flat(self, reward: object) -> Either:
+        """Return those numbers `[rows, parts]`."""
+        leaves = jax.tree.leaves(reward)
+        xp = jnp if any(isinstance(x, Array) for x in leaves) else np
+        numbers = xp.concatenate([x.reshape(len(x), math.prod(x.shape[1:])) for x in leaves], -1)
+        indicators = [numbers[:, [place]] == code for place, code in self.classes[:MOST_PARTS]]
+        return xp.concatenate([numbers, *indicators], -1)[:, :MOST_PARTS].astype(float)

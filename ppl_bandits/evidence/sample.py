@@ -32,6 +32,18 @@ class Sample(NamedTuple):
         """Each row's chance of having been kept."""
         return np.minimum(self.threshold * self.size, 1)
 
+    @property
+    def chance_of_others(self) -> Floats:
+        """The chance that each row had of playing another arm."""
+        return _chance_of_others(self.plays)
+
+    def taken(self, index: HostArray) -> "Sample":
+        """Return some of the rows."""
+        inputs = [x[index] for x in self.inputs]
+        return Sample(
+            self.plays.taken(index), inputs, self.size[index], self.lot[index], self.threshold
+        )
+
 
 def sampled(
     old: Sample | None, plays: Plays, inputs: list[HostArray], counts: Floats, seed: int
@@ -53,8 +65,7 @@ def sampled(
     most = int(np.clip(_MOST_NUMBERS // max(width, 1), _FEWEST_ROWS, _MOST_ROWS))
     if len(size) > most:
         threshold = float(np.partition(lot / size, most)[most])
-    kept = np.flatnonzero(lot / size < threshold)
-    return Sample(plays.taken(kept), [x[kept] for x in inputs], size[kept], lot[kept], threshold)
+    return Sample(plays, inputs, size, lot, threshold).taken(np.flatnonzero(lot / size < threshold))
 
 
 def _chance_of_others(plays: Plays) -> Floats:

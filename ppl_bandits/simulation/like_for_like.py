@@ -9,7 +9,7 @@ from jax import Array
 
 from ppl_bandits.evidence import moments
 from ppl_bandits.evidence.moments import KINDS, OF_A_SLATE, WEIGHTED
-from ppl_bandits.evidence.outcomes import Outcome, flat_rewards
+from ppl_bandits.evidence.outcomes import Outcome, Parts
 from ppl_bandits.numerics import random
 from ppl_bandits.policies.base import Policy
 from ppl_bandits.rounds import Batch, Candidates, Choice, Rows
@@ -37,12 +37,13 @@ class Keeper(eqx.Module):
 
     num_arms: int = eqx.field(static=True)
     pick: int = eqx.field(static=True)
+    parts: Parts = eqx.field(static=True)
     shared: bool = eqx.field(static=True)
     """Whether every round has the same offer, so that the decisions of a batch tally each other."""
 
     def start(self, schedule: Schedule, example: Batch) -> Kept:
         """Return the evidence of no rows."""
-        reward = jnp.asarray(flat_rewards(example.reward))[:1]
+        reward = jnp.asarray(self.parts.flat(example.reward))[:1]
         row = Batch(Rows(jnp.zeros(1, int), jnp.zeros((1, self.num_arms))), reward, jnp.zeros(1))
         shape = self.num_arms, self.num_arms, KINDS, moments.num_terms(reward.shape[1])
         return Kept(jnp.zeros(shape), reward[0] * jnp.nan, schedule.empty(row, self.pick))
@@ -70,7 +71,7 @@ class Keeper(eqx.Module):
         own = (arm[:, None] == batch.rows.arm) * jnp.asarray(batch.weight)
         weight = own.sum(-1)
         reward = moments.divided(
-            (own[..., None] * flat_rewards(batch.reward)).sum(1), weight[:, None]
+            (own[..., None] * self.parts.flat(batch.reward)).sum(1), weight[:, None]
         )
         return Batch(Rows(arm, tally), reward, jnp.minimum(weight, 1))
 

@@ -10,12 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl_bandits.evidence.moments import MOST_PARTS
-from ppl_bandits.evidence.outcomes import Outcome, predicted
+from ppl_bandits.evidence.outcomes import Outcome, Parts, predicted
 from ppl_bandits.evidence.sequential import beats
 from ppl_bandits.inputs.columns import conform, count_rows, encode, has_many_rows, one_row
 from ppl_bandits.inputs.containers import listed
-from ppl_bandits.modeling.derived.reward_moments import RewardMoments, binary_parts
+from ppl_bandits.modeling.derived.reward_moments import RewardMoments
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import rarely, run_by_run, select, take, unchunked
 from ppl_bandits.policies.base import Feedback, Task
@@ -108,7 +107,8 @@ class StopEvaluator(eqx.Module):
                     f"arms are past its limit of {MOST_ARMS}. Use fewer, or another limit."
                 )
             shared = not varies and offer.context is None
-            keeper = Keeper(traced_env.num_arms, offer.pick, shared)
+            parts = Parts.of(take(task.examples.reward, slice(1)), learner.model)
+            keeper = Keeper(traced_env.num_arms, offer.pick, parts, shared)
             known = RewardMoments.of(learner.model)
         return cls(
             rule=jax.tree.map(np.array, rule),
@@ -200,7 +200,7 @@ class StopEvaluator(eqx.Module):
         model = self.learner.model
         eligible = jnp.asarray(population.eligible)
         draws = predicted(self.known, self.learner.inference, posterior, population, key, model)
-        binary = binary_parts(model)[:MOST_PARTS]
+        binary = self.keeper.parts.binary
         outcomes = Outcome.fitted(draws, jnp.nan_to_num(evidence.origin), binary)
         possible = eligible & ~outcomes.excluded
         by_rewards = (outcomes.exact | ~possible).all() & self.keeper.shared

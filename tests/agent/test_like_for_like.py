@@ -77,7 +77,8 @@ def test_arms_that_never_met_have_no_known_lift():
     agent = pb.Agent(THOMPSON, ARMS)
     agent.learn(["old"], [500], trials=10_000)
     agent.learn(["new"], [1000], trials=10_000)
-    _, low, high = lift(agent)
+    with pytest.warns(pb.InferenceWarning, match="No two arms were ever played"):
+        _, low, high = lift(agent)
     assert low < -0.1 < 0.1 < high
     assert not agent.should_stop()
 
@@ -90,6 +91,82 @@ def test_arms_that_never_met_are_compared_by_way_of_a_third():
     assert middle == pytest.approx(0.02, abs=0.001)
     assert 0 < low < high < 0.04
     assert lift(agent, eligible=ARMS)[0] == pytest.approx(0.02, abs=0.001)
+
+
+def test_large_calls_of_one_time_share_its_period():
+    agent = pb.Agent(THOMPSON, ARMS)
+    for day in range(2):
+        for arm, every in zip(ARMS, (20, 10), strict=True):
+            agent.learn([arm] * 3072, np.arange(3072) % every == 0, time=day)
+    assert agent.should_stop()
+    with pytest.raises(ValueError, match="Keep to one clock"):
+        agent.learn(ARMS, [0, 0], time="2026-03-01")
+
+
+@pytest.mark.verify
+@pytest.mark.parametrize("clicks", [500, 1000])
+def test_an_arm_that_the_model_pins_is_judged_by_its_rewards(clicks):
+    agent = pb.Agent(pb.Thompson(pb.models.logistic), pd.DataFrame({"new": [0.0, 1.0]}, ARMS))
+    agent.learn(ARMS, [500, clicks], trials=10_000)
+    _, low, high = lift(agent)
+    assert low < (clicks - 500) / 10_000 < high < low + 0.02
+    assert not agent.should_stop()
+
+
+@pytest.mark.verify
+def test_arms_that_share_a_weight_share_no_season():
+    arms = pd.DataFrame({"one": 1.0, "new": np.arange(20) % 2 * 1.0}).rename_axis("arm")
+    agent = pb.Agent(pb.Thompson(pb.models.logistic), arms)
+    for views, rate in zip(VIEWS // 10, (0.05, 0.1), strict=True):
+        agent.learn(range(20), np.tile(views * rate, 10).round(), trials=np.tile(views, 10))
+    row = agent.summary(baseline=0).loc[1]
+    assert row.lift_low < 0 < row.lift_high
+
+
+def graded(arm, num_arms, reward=None):
+    chances = numpyro.sample("chances", dist.Dirichlet(jnp.ones(3)).expand([num_arms]))
+    numpyro.deterministic("value", chances[arm] @ jnp.array([0.0, 10.0, 1.0]))
+    numpyro.sample("reward", dist.Categorical(chances[arm]), obs=reward)
+
+
+def test_a_class_is_worth_what_the_model_says_and_not_its_code():
+    agent = pb.Agent(pb.Thompson(graded), ARMS)
+    arm = np.repeat(ARMS, 3)
+    for views, shares in zip(VIEWS, ([0.8, 0.1, 0.1], [0.5, 0.4, 0.1]), strict=True):
+        agent.learn(arm, [0, 1, 2] * 2, weight=np.outer(views, shares).ravel())
+    assert lift(agent)[0] == pytest.approx(0, abs=0.02)
+    assert not agent.should_stop()
+    agent.learn(arm, [0, 1, 2] * 2, weight=[4000, 0, 1000, 3000, 2000, 0])  # equal mean codes
+    assert agent.should_stop()
+    assert list(agent.history()) == ["decisions", "share", "mean_reward"]
+
+
+@pytest.mark.verify
+def test_a_masked_metric_is_not_moved_by_a_season_in_its_mask():
+    rng = np.random.default_rng(0)
+    agent = pb.Agent(pb.Thompson(worlds.hurdle), ARMS)
+    for views, rate in zip(VIEWS, (0.1, 0.2), strict=True):
+        spend = (rng.random(10_000) < rate) * rng.lognormal(3, 1, 10_000)
+        agent.learn(np.repeat(ARMS, views), {"bought": spend > 0, "spend": spend})
+    middle, low, high = lift(agent, metric="spend")
+    assert abs(middle) < 4 < min(-low, high)
+    middle, low, high = lift(agent)
+    assert abs(middle) < high - low < 3  # the pooled lift is 2.6
+
+
+@pytest.mark.verify
+def test_a_season_that_biases_contexts_both_ways_widens_their_lifts():
+    agent = pb.Agent(pb.Thompson(worlds.clicks_by_device), ARMS)
+    for views, factor in zip(VIEWS, (1, 2), strict=True):
+        for device, trials, rate in ((0, views, 0.1), (1, views[::-1], 0.1)):
+            agent.learn(
+                ARMS, trials * rate * factor, [device] * 2, trials=trials, time=factor + device / 9
+            )
+    for device in (0, 1):
+        _, low, high = lift(agent, context=device)
+        assert low < 0 < high
+    middle, low, high = lift(agent, context=np.array([0, 1]))
+    assert abs(middle) < high - low < 0.06
 
 
 def priced(arm, num_arms, reward=None):

@@ -14,7 +14,6 @@ from ppl_bandits.checking.seen import Seen
 from ppl_bandits.evidence.evidence import Evidence, Waiting
 from ppl_bandits.inputs.columns import conform
 from ppl_bandits.inputs.occasions import Occasions, repetitions, tallied
-from ppl_bandits.modeling.derived.reward_moments import binary_parts
 from ppl_bandits.modeling.derived.totals import insufficient
 from ppl_bandits.modeling.derived.weighting import weighted
 from ppl_bandits.numerics.batching import take
@@ -88,7 +87,6 @@ def with_past_totals(snapshot: Snapshot, past: PastRows) -> Snapshot:
 def with_past(snapshot: Snapshot, evidence: Evidence, past: PastRows) -> Evidence:
     """Return a snapshot's evidence with past rows."""
     rows, occasions = widened(snapshot.bound, past)
-    learner = snapshot.bound.checked
     plays = played.of_past(
         np.asarray(rows.arm),
         occasions,
@@ -96,13 +94,15 @@ def with_past(snapshot: Snapshot, evidence: Evidence, past: PastRows) -> Evidenc
         past.time,
         step=past.step,
         batch=evidence.batches,
-        binary=binary_parts(learner.model) if learner else np.zeros(1, bool),
+        parts=snapshot.bound.parts,
     )
     place = np.full(len(plays.arm), past.step + evidence.given)
     inputs = played.varying_inputs(rows, snapshot.setup.arms.features is not None)
     evidence = evidence._replace(
         given=evidence.given + float(plays.weight.sum()),
         batches=evidence.batches + 1,
-        dated=evidence.dated or (past.time is not None and past.logging.dated),
+        dated=evidence.dated
+        if past.time is None or past.logging.time is None
+        else past.logging.dated,
     )
     return evidence.with_rows(Waiting(plays, place, inputs), snapshot.setting)

@@ -12,26 +12,35 @@ from ppl_bandits.agent.state.doubts import Doubts
 from ppl_bandits.agent.state.records import Record, rows_of
 from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.agent.store.base import DecisionStore
-from ppl_bandits.evidence.explained import Explained
+from ppl_bandits.evidence.explained import Explained, by_arm
 from ppl_bandits.evidence.lifts import Comparison
-from ppl_bandits.evidence.moments import MOST_PARTS
 from ppl_bandits.evidence.outcomes import Outcome, Predicted, predicted
 from ppl_bandits.evidence.plays import Plays
 from ppl_bandits.evidence.sample import Sample
-from ppl_bandits.modeling.derived.reward_moments import RewardMoments, binary_parts
+from ppl_bandits.modeling.derived.reward_moments import RewardMoments
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.policies.population import Population
 from ppl_bandits.rounds import Problem, Rows
 from ppl_bandits.rounds.padding import padded_size
-from ppl_bandits.types import Floats
+from ppl_bandits.types import Floats, Integers
+
+_VISITORS = 32
+_MOST_ROWS = 4096
+_ENOUGH_TO_MEET = 100  # occasions of each of two arms
+_NEVER_MET = Problem(
+    "No two arms were ever played in the same period, so a difference between them may be one "
+    "between their times. No arm can win, and lifts are very wide. Pass the arms of one period to "
+    "one call of learn, or give them the same time=.",
+    code="evidence.never_met",
+)
 
 
 def unanswered_plays(snapshot: Snapshot, records: list[Record]) -> Plays:
     """Return the plays of decisions that a snapshot has not learnt, with NaN for each reward."""
     layout = snapshot.bound.layout
     steps = np.repeat([r.step for r in records], [r.size for r in records])
-    reward = np.full((len(steps), min(layout.reward.width, MOST_PARTS)), np.nan)
+    reward = np.full((len(steps), len(snapshot.bound.parts.binary)), np.nan)
     return played.of_decisions(records, rows_of(records, layout), steps, reward, layout)
 
 
@@ -84,7 +93,7 @@ class Judge:
 
     def lifts(self, base: int) -> Floats:
         """Return draws of each arm's lift over the one at this place."""
-        self.note_missing_rows()
+        self.note_doubts()
         values = self._settled_values
         if self.sums is None:
             with np.errstate(invalid="ignore"):
@@ -92,8 +101,13 @@ class Judge:
         comparison = self.comparison._replace(unanswered=self.unanswered)
         return comparison.corrected(values, base, self._seed)
 
-    def note_missing_rows(self) -> None:
-        """Warn if the evidence began later than the posterior."""
+    def note_doubts(self) -> None:
+        """Warn if the evidence began later than the posterior, or can compare nothing."""
+        if self.sums is not None and self._evidence.given:
+            arm, rival = self.sums.pairs.arms
+            enough = self.sums.pairs.sums[:, 0, 0] >= _ENOUGH_TO_MEET
+            if (arm == rival).all() and enough.sum() > 1:
+                self._doubts.noticed.append(_NEVER_MET)
         if missed := self._evidence.missed:
             message = (
                 f"The like-for-like evidence starts afresh, without {missed:,.0f} occasions that "
@@ -107,12 +121,9 @@ class Judge:
         """Look for a gap in the rewards themselves, which compiles nothing."""
         if self.sums is None or len(self.slots) < 2:
             return False
-        blank = Outcome.blank(len(self.slots), binary_parts(self._learner.model)[:MOST_PARTS])
-        contextual = self.sums.sample is not None
-        return any(
-            self._compared(blank.of_part(part)).contradicts_pooling(at_all=contextual)
-            for part in range(len(self.sums.origin))
-        )
+        blank = Outcome.blank(len(self.slots), self._snapshot.bound.parts.binary)
+        unmodelled = self._compared(blank)._replace(signed=False)
+        return unmodelled.contradicts_pooling(at_all=self.sums.sample is not None)
 
     def _compared(self, outcomes: Outcome) -> Comparison:
         assert self.sums is not None
@@ -120,22 +131,68 @@ class Judge:
         return Comparison(self.sums, pairs, self.slots, outcomes, None, None)
 
     @functools.cached_property
+    def _asked(self) -> Predicted:
+        return self._of_arms(self._population)
+
+    def _of_arms(self, population: Population) -> Predicted:
+        return take(self._predicted(population), (slice(None), population.eligible))
+
+    @functools.cached_property
     def outcomes(self) -> Outcome:
         """What each arm's rewards are worth, for an agent that has learnt some."""
         assert self.sums is not None
-        draws = take(self._predicted(self._population), (slice(None), self._population.eligible))
-        binary = binary_parts(self._learner.model)[:MOST_PARTS]
+        if self.sums.sample is None or self._population.rows.context is None:
+            draws = self._asked
+        else:
+            draws = self._of_arms(self._visitors(self.sums.sample))
         with np.errstate(invalid="ignore", over="ignore"):
-            return Outcome.fitted(draws, self.sums.origin, binary)
+            found = Outcome.fitted(draws, self.sums.origin, self._snapshot.bound.parts.binary)
+        return found._replace(excluded=(self._asked.value == -np.inf).all(0))
+
+    def _visitors(self, sample: Sample) -> Population:
+        """Return the arms in some contexts that were met, where a reward has its usual worth."""
+        width = self._population.weight.shape[1]
+        count = int(np.clip(_MOST_ROWS // width, 1, _VISITORS))
+        met = self._rows(
+            sample, np.linspace(0, len(sample.lot) - 1, count).astype(int).repeat(width)
+        )
+        rows = take(self._population.rows, np.tile(np.arange(width), count))
+        weight = np.tile(self._population.eligible / count, (count, 1))
+        return Population(rows._replace(context=met.context), weight)
+
+    def _rows(self, sample: Sample, index: Integers) -> Rows:
+        arm = sample.plays.arm[index]
+        _, context, features = self._snapshot.bound.example.rows
+        fixed = self._snapshot.setup.arms.features
+        examples, structure = jax.tree.flatten((context, features))
+        arrays = [x[index] for x in sample.inputs] + jax.tree.leaves(take(fixed, arm))
+        typed = [x.astype(like.dtype) for x, like in zip(arrays, examples, strict=True)]
+        return Rows(arm, *jax.tree.unflatten(structure, typed))
 
     @functools.cached_property
     def comparison(self) -> Comparison:
         """The evidence in those units."""
-        assert self.sums is not None
-        comparison = self._compared(self.outcomes).with_stand_ins(self._settled_values)
-        if self.sums.sample is None:
-            return comparison
-        return comparison._replace(explained=self._explained(self.sums.sample, comparison))
+        sums = self.sums
+        assert sums is not None
+        comparison = self._compared(self.outcomes)
+        place_of = np.full(len(self._snapshot.setup.arms.names), -1)
+        place_of[self.slots] = range(len(self.slots))
+        if sums.sample is None or place_of[sums.sample.plays.arm].max() < 0:
+            return comparison.with_stand_ins(np.median(self._asked.value, 0))
+
+        # The model is asked about the sampled rows of the compared arms.
+        sample = sums.sample.taken(place_of[sums.sample.plays.arm] >= 0)
+        place = place_of[sample.plays.arm]
+        index = np.resize(np.arange(len(place)), padded_size(len(place), least=256, growth=4))
+        draws = self._predicted(Population(self._rows(sample, index), np.ones((1, len(index)))))
+        draws = take(draws, (slice(None), slice(len(place))))
+        weight = sample.plays.weight / sample.chance
+        with np.errstate(invalid="ignore", over="ignore"):
+            levels = by_arm(np.median(draws.value, 0), place, weight, len(self.slots))
+            comparison = comparison.with_stand_ins(levels)
+            outcomes = comparison.outcomes
+            explained = Explained.of(sums, sample, draws, outcomes, place, self._asked.value)
+        return comparison._replace(explained=explained)
 
     def _predicted(self, population: Population) -> Predicted:
         model = self._learner.model
@@ -148,34 +205,6 @@ class Judge:
             self._measure or model,
         )
         return Predicted._make(map(np.asarray, found))
-
-    def _explained(self, sample: Sample, comparison: Comparison) -> Explained | None:
-        """Ask the model about the sampled rows of the compared arms."""
-        place_of = np.full(len(self._snapshot.setup.arms.names), -1)
-        place_of[self.slots] = range(len(self.slots))
-        own = np.flatnonzero(place_of[sample.plays.arm] >= 0)
-        if not len(own):
-            return None
-        index = np.resize(own, padded_size(len(own), least=256, growth=4))
-        arm = sample.plays.arm[index]
-        _, context, features = self._snapshot.bound.example.rows
-        fixed = self._snapshot.setup.arms.features
-        examples, structure = jax.tree.flatten((context, features))
-        arrays = [x[index] for x in sample.inputs] + jax.tree.leaves(take(fixed, arm))
-        typed = [x.astype(like.dtype) for x, like in zip(arrays, examples, strict=True)]
-        rows = Rows(arm, *jax.tree.unflatten(structure, typed))
-        draws = self._predicted(Population(rows, np.ones((1, len(arm)))))
-        plays = sample.plays.taken(own)
-        with np.errstate(invalid="ignore", over="ignore"):
-            means = Predicted._make(x.mean(0)[: len(own)] for x in draws)
-            return Explained.of(
-                plays,
-                sample.chance[own],
-                means,
-                comparison.outcomes,
-                place_of[plays.arm],
-                comparison.sums.origin,
-            )
 
     @functools.cached_property
     def unanswered(self) -> Plays | None:

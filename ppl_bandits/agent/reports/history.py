@@ -4,6 +4,7 @@ import jax
 import numpy as np
 
 from ppl_bandits.agent.reports.comparing import unanswered_plays
+from ppl_bandits.agent.state.packed_rows import as_words
 from ppl_bandits.agent.state.records import batch_of
 from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.agent.state.valid_rewards import default_reward
@@ -18,7 +19,7 @@ def history_of(store: DecisionStore) -> pd.DataFrame:
     """Return a row for each period and each arm that was played in it."""
     snapshot = store.snapshot
     names = ["mean_reward"] if snapshot.program is None else _reward_columns(snapshot)
-    sums = Sums.empty(np.zeros(len(names)))
+    sums = Sums.empty(np.zeros(1 if snapshot.program is None else len(snapshot.bound.parts.binary)))
     dated = bool(store.clock.dated)
     if snapshot.program is not None:
         sums, given_dates = _with_unlearnt(store, snapshot, sums)
@@ -65,11 +66,12 @@ def _with_unlearnt(store: DecisionStore, snapshot: Snapshot, empty: Sums) -> tup
         if some := [record for record in records if record.closed == closed]:
             plays = unanswered_plays(snapshot, some)
             if closed:
-                rewards = np.frombuffer(batch_of(some, program.layout, default).rewards)
-                plays = plays._replace(reward=rewards.reshape(len(plays.arm), -1)[:, :MOST_PARTS])
+                packed = batch_of(some, program.layout, default)
+                batch, _ = program.layout.unpacked(as_words(*packed))
+                plays = plays._replace(reward=program.parts.flat(batch.reward))
             place = plays.step - 1 + evidence.given
             sums = sums.with_history(plays, place, len(snapshot.setup.arms.names))
-    return sums, evidence.dated
+    return sums, bool(evidence.dated)
 
 
 def _reward_columns(snapshot: Snapshot) -> list[str]:

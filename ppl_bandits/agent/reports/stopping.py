@@ -17,7 +17,7 @@ def is_settled(store: DecisionStore, doubts: Doubts, request: Request, rule: Sto
     request.snapshot.bound.learner("A stopping rule")
     judge = Judge(store, doubts, request)
     if rule.error is not None:
-        judge.note_missing_rows()
+        judge.note_doubts()
     if not judge.counts.any():
         return False
     level = None

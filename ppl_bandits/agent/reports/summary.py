@@ -83,7 +83,10 @@ def _measure(snapshot: Snapshot, metric: object) -> Model:
 
 
 def _interval(draws: Floats) -> tuple[Floats, ...]:
-    return draws.mean(0), *np.quantile(draws, [0.025, 0.975], axis=0)
+    with np.errstate(invalid="ignore"):
+        mean = draws.mean(0)
+        ends = np.quantile(draws, [0.025, 0.975], axis=0)
+    return mean, *np.where(np.isinf(mean), mean, ends)  # as for an arm that the model rules out
 
 
 def _place_of(baseline: object, request: Request, slots: Integers) -> int:

@@ -8,13 +8,13 @@ import numpy as np
 
 from ppl_bandits.agent.state.packed_rows import Layout, split_rows
 from ppl_bandits.agent.state.records import Logging, Record, owners
-from ppl_bandits.evidence.moments import MOST_PARTS
-from ppl_bandits.evidence.outcomes import flat_rewards
-from ppl_bandits.evidence.plays import Plays, Tallies, as_objects
+from ppl_bandits.evidence.outcomes import Parts
+from ppl_bandits.evidence.plays import SHARED, Plays, Tallies, as_objects
 from ppl_bandits.inputs.occasions import Occasions
 from ppl_bandits.rounds import Rows
-from ppl_bandits.types import Booleans, Floats, HostArray, Integers
+from ppl_bandits.types import Floats, HostArray, Integers
 
+_MINUTE = 60
 _BATCH = 32  # bits of a group below the number of its call of `learn`
 
 
@@ -71,19 +71,22 @@ def of_past(
     *,
     step: int,
     batch: int,
-    binary: Booleans,
+    parts: Parts,
 ) -> Plays:
     """Return the plays of call number `batch` of `learn`. Its rows fade from `time`."""
     count = len(arm)
     row = occasions.row
-    reward = flat_rewards(occasions.mean_reward)
+    reward = parts.flat(occasions.mean_reward)
     trials = np.ones(count) if occasions.trials is None else occasions.trials
     group = np.zeros(count, np.int64) if logging.group is None else logging.group[row]
     # Only rows that have times, and nothing else to set them apart, join those of other calls.
     if logging.time is None or logging.group is not None:
         group = group + ((batch + 1) << _BATCH)
     else:
-        group = group - 1
+        group = group + SHARED
+    moment = np.zeros(count) if logging.time is None else logging.time[row]
+    if logging.dated and occasions.trials is not None:  # a job may stamp each total as it goes
+        moment = moment // _MINUTE
     tally = as_objects([b""]).repeat(count)
     inverse = np.ones(count)
     if logging.tally is not None:
@@ -94,14 +97,14 @@ def of_past(
         arm=np.asarray(arm, np.int64),
         weight=occasions.counts,
         reward=reward,
-        spread=np.where(binary[:MOST_PARTS], reward * (1 - reward), 0.0),
+        spread=np.where(parts.binary, reward * (1 - reward), 0.0),
         hidden=1 - 1 / trials,
         step=np.full(count, float(step)),
         time=np.full(count, np.nan) if time is None else time[row],
         in_slate=np.full(count, logging.in_slates),
         tally=tally,
         group=group,
-        moment=np.zeros(count) if logging.time is None else logging.time[row],
+        moment=moment,
         inverse=inverse,
     )
 

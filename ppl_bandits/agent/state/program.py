@@ -13,6 +13,7 @@ from ppl_bandits.agent.state.compiled.form import Inputs, Leaves, StateForm
 from ppl_bandits.agent.state.compiled.updating import updates_quickly
 from ppl_bandits.agent.state.packed_rows import WORD, PackedBatch, Words, as_words
 from ppl_bandits.agent.state.records import Offered
+from ppl_bandits.evidence.outcomes import Parts
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.policies.base import Policy, Task
 from ppl_bandits.policies.learner import Learner
@@ -51,6 +52,7 @@ class Memo:
     """The latest number of arms, and the model without its spare places."""
     metrics: dict[tuple[str, int], Model] = dataclasses.field(default_factory=dict)
     """By the metric and the number of arms."""
+    parts: Parts | None = None
     stored: dict[str, bytes] | None = None
     """The parts that describe it in a database."""
 
@@ -129,6 +131,14 @@ class Program:
         found, flags = self.run(updating.check, (), as_words(*self.pad(batch)))
         bits = np.asarray(found)[: batch.size]
         return {row: str(flags.decode(bits[row])[0]) for row in bits.nonzero()[0].tolist()}
+
+    @property
+    def parts(self) -> Parts:
+        """The numbers that the evidence keeps of a reward."""
+        if self.memo.parts is None:
+            learner = self.checked
+            self.memo.parts = Parts.of(self.example.reward, learner.model if learner else None)
+        return self.memo.parts
 
     def learner(self, purpose: str) -> Learner:
         """Return the policy, if it has a posterior."""

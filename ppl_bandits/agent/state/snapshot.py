@@ -20,7 +20,6 @@ from ppl_bandits.agent.state.records import Record
 from ppl_bandits.agent.state.settings import Settings
 from ppl_bandits.checking.monitor import Monitor
 from ppl_bandits.evidence.evidence import Evidence, Setting, Waiting
-from ppl_bandits.evidence.outcomes import flat_rewards
 from ppl_bandits.health.verdict import distinct
 from ppl_bandits.inference.history import History, histories
 from ppl_bandits.inputs.columns import Categories
@@ -274,7 +273,9 @@ class Snapshot(NamedTuple):
         """Return the evidence with decisions whose rows are `packed`."""
         layout = self.bound.layout
         batch, steps = layout.unpacked(as_words(*packed))
-        plays = played.of_decisions(records, packed.rows, steps, flat_rewards(batch.reward), layout)
+        plays = played.of_decisions(
+            records, packed.rows, steps, self.bound.parts.flat(batch.reward), layout
+        )
         inputs = played.varying_inputs(batch.rows, self.setup.arms.features is not None)
         place = plays.step - 1 + evidence.given
         return evidence.with_rows(Waiting(plays, place, inputs), self.setting)

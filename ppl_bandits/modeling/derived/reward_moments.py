@@ -11,6 +11,7 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 
+from ppl_bandits.families.table import facts_of
 from ppl_bandits.modeling.derived.forwards import ForwardInputs, Forwards, Params, forward_graph
 from ppl_bandits.modeling.derived.generation import observers_of
 from ppl_bandits.modeling.model import Latents, Model
@@ -22,12 +23,15 @@ from ppl_bandits.numerics import random
 from ppl_bandits.rounds import Rows
 from ppl_bandits.types import Booleans, Columns, Key
 
+Classes = tuple[tuple[int, int], ...]
+"""Pairs of a place among the reward's numbers, and a code that it may hold."""
+
 
 class RewardMoments(Forwards):
     """Knows the moments of each array of the reward that a site observes as it is, on every row."""
 
-    wanted: tuple[tuple[int, int] | None, ...] = eqx.field(static=True)
-    """For each array, the variables of its mean and its variance."""
+    wanted: tuple[tuple[int, int, int] | None, ...] = eqx.field(static=True)
+    """For each array, the variables of its mean, its variance and the chances of any classes."""
 
     @classmethod
     def _traced(cls, model: Model) -> Self:
@@ -36,7 +40,7 @@ class RewardMoments(Forwards):
 
         def run(
             latents: Latents, params: Params, row: Rows, reward: Columns, key: Key
-        ) -> dict[str, tuple[Array, Array]]:
+        ) -> dict[str, tuple[Array, Array, Array]]:
             records = caller(row, reward, functools.partial(sites.supplied, latents), key, params)
             return {name: _moments(records[name]["fn"]) for name in names if name}
 
@@ -50,22 +54,45 @@ class RewardMoments(Forwards):
         return cls(model, graph, graph.arrays, tuple(map(found.get, names)))
 
     def of_row(self, latents: Latents, row: Rows) -> tuple[Array, Array]:
-        """Return the means and the variances `[numbers]` for one row, with NaN where unknown."""
-        pairs = []
+        """Return one row's means and variances, with NaN where unknown.
+
+        They are those of the reward's numbers, and then of its `classes_of`.
+        """
+        numbers = []
+        classes = []
         for variables, size in zip(self.wanted, _sizes(self.model), strict=True):
-            pair = jnp.nan, jnp.nan
-            if variables is not None:
-                pair = self.run(variables, latents, row, None, random.key_from_seed(0))
-            pairs.append(jnp.stack([jnp.broadcast_to(x, size) for x in pair]))
-        mean, variance = jnp.concatenate(pairs, -1)
+            if variables is None:
+                numbers.append(jnp.full((2, size), jnp.nan))
+                continue
+            *pair, chance = self.run(variables, latents, row, None, random.key_from_seed(0))
+            numbers.append(jnp.stack([jnp.broadcast_to(x, size) for x in pair]))
+            classes.append(jnp.stack([chance, chance * (1 - chance)]))
+        mean, variance = jnp.concatenate(numbers + classes, -1)
         return mean, variance
 
 
-def binary_parts(model: Model) -> Booleans:
-    """Tell for each number of the reward whether the model allows only 0 and 1."""
+def classes_of(model: Model) -> Classes:
+    """Return each class but the first of the rewards that are categories; not under a trace.
+
+    A value may be any table of them, and so is a line of their indicators.
+    """
+    if not any(name and model.forms[name].facts.categorical for name in _observers(model)):
+        return ()
+    known = RewardMoments.of(model)
+    starts = np.cumsum([0, *_sizes(model)]).tolist()
+    return tuple(
+        (start, 1 + code)
+        for start, variables in zip(starts, known.wanted, strict=False)
+        if variables is not None
+        for code in range(known.graph.size(variables[2]))
+    )
+
+
+def binary_parts(model: Model, classes: Classes) -> Booleans:
+    """Tell for each number of the reward, and each class, whether the model allows only 0 and 1."""
     coins = dist.BernoulliProbs, dist.BernoulliLogits
     binary = [bool(name) and model.forms[name].family in coins for name in _observers(model)]
-    return np.repeat(binary, _sizes(model))
+    return np.append(np.repeat(binary, _sizes(model)), np.ones(len(classes), bool))
 
 
 def _sizes(model: Model) -> list[int]:
@@ -85,9 +112,13 @@ def _observers(model: Model) -> list[str]:
     return [whole.get(variable, "") for variable in jax.tree.leaves(model.inputs.reward)]
 
 
-def _moments(fn: dist.Distribution) -> tuple[Array, Array]:
+def _moments(fn: dist.Distribution) -> tuple[Array, Array, Array]:
     mean = jnp.asarray(expectation(fn).value, float)
     variance = jnp.full_like(mean, jnp.nan)
     with contextlib.suppress(NotImplementedError):
         variance = jnp.broadcast_to(fn.variance, mean.shape).astype(float)
-    return mean.ravel(), variance.ravel()
+    base = sites.unwrapped(fn)
+    chances = jnp.zeros(0)
+    if facts_of(type(base)).categorical and mean.size == 1:
+        chances = jnp.ravel(base.probs)[1:].astype(float)
+    return mean.ravel(), variance.ravel(), chances
