@@ -418,8 +418,8 @@ BREAKS = {
     ),
     "a lift is not shifted": Fault(
         "evidence/lifts.py",
-        "shift = follows * gap * self.signed",
-        "shift = 0 * gap",
+        "return np.asarray(lifts + (low + high) / 2)",
+        "return np.asarray(lifts)",
         "agent/test_like_for_like.py::test_a_season_makes_no_winner_and_hides_none",
     ),
     "unanswered decisions are ignored": Fault(
