@@ -49,7 +49,7 @@ class Sums(NamedTuple):
     origin: Floats
     """The first reward. Measured from there, large rewards keep their digits."""
     powers: Floats
-    """`[5, parts]`: the sums of the rewards' powers, from the 0th, which show their shape."""
+    """`[6, parts]`: the rewards' shape, as the sums of their first five powers and their zeros."""
     pairs: Pairs
     faded: Pairs | None
     """For an agent that forgets, the same with the rows weighed as its posterior weighs them."""
@@ -68,7 +68,7 @@ class Sums(NamedTuple):
         timeline = Timeline.empty(parts)
         return cls(
             origin=origin,
-            powers=np.zeros((5, parts)),
+            powers=np.zeros((6, parts)),
             pairs=Pairs.empty(parts),
             faded=None,
             step=0.0,
@@ -138,7 +138,14 @@ def _powers(plays: Plays, origin: Floats) -> Floats:
     reward = plays.reward - origin
     square = reward * reward
     with np.errstate(over="ignore", invalid="ignore"):
-        each = np.ones_like(reward), reward, square, square * reward, square * square
+        each = (
+            np.ones_like(reward),
+            reward,
+            square,
+            square * reward,
+            square * square,
+            plays.reward == 0,
+        )
         return np.stack([np.einsum("r,rp->p", weight, x) for x in each])
 
 
