@@ -107,11 +107,11 @@ class Explained(NamedTuple):
         plays = self.plays
         size = max(slots.max(), plays.arm.max()) + 1
         count = np.bincount(plays.arm, plays.weight, size)
-        level = divided(np.bincount(plays.arm, plays.weight * self.prediction, size), count)
+        level = by_arm(self.prediction, plays.arm, plays.weight, size)
         apart = self.prediction - level[plays.arm]
         doubt = (1 - self.chance) * (plays.weight * apart) ** 2
         of_arms = np.bincount(plays.arm, doubt, size)
-        spread = divided(np.bincount(plays.arm, plays.weight * apart**2, size), count)
+        spread = by_arm(apart**2, plays.arm, plays.weight, size)
 
         tallies, tally = distinct_tallies(plays.tally)
         met = Rivalries.of(tallies, tally, plays.arm, slots[[base]])

@@ -24,7 +24,6 @@ from ppl_bandits.modeling.reading.signature import check_not_its_own
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.policies.learner import ModelPolicy
 from ppl_bandits.rounds import Rows
-from ppl_bandits.types import Name
 
 
 def learn(
@@ -65,7 +64,7 @@ def learn(
     if clock.dated is None and old.totals.evidence is not None:
         clock = clock._replace(dated=old.totals.evidence.dated)
     logging = past_logging.with_times(logging, clock, time, len(occasions.row))
-    digest = "" if id is None else _digest(arms.names, rows, occasions)
+    digest = "" if id is None else _digest(arms, rows, occasions)
     if id is not None and (known := store.past_digest(id)) is not None:
         if known != digest:
             raise ValueError(
@@ -136,12 +135,11 @@ def _from_log(
     return Rows(slots, *log_inputs(snapshot, log, rows.features, categories)), occasions
 
 
-def _digest(names: list[Name], rows: Rows, occasions: Occasions) -> str:
+def _digest(arms: ArmTable, rows: Rows, occasions: Occasions) -> str:
     """Hash what rows say, whatever their order and their types. Saved agents hold the result."""
     count = len(rows.arm)
-    first = {name: slot for slot, name in reversed(list(enumerate(names)))}  # an arm may return
     data = {
-        "arm": np.array([first[name] for name in names])[rows.arm],
+        "arm": arms.first_slots[rows.arm],
         "context": rows.context,
         "features": rows.features,
         "reward": occasions.reward,

@@ -34,9 +34,7 @@ def history_of(store: DecisionStore) -> pd.DataFrame:
         period = pd.to_datetime(period, unit="s", utc=True).round("us")
     elif not (start % 1).any():
         period = period.astype(np.int64)
-    # An arm that was removed and added again has two slots, but one name.
-    first_slot = {name: slot for slot, name in reversed([*enumerate(snapshot.setup.arms.names)])}
-    slot = np.array([first_slot[name] for name in snapshot.setup.arms.names])
+    slot = snapshot.setup.arms.first_slots
     keys = [period, slot[np.concatenate([timed.arm, untimed.arm])]]
     cells = (
         pd.DataFrame(np.concatenate([timed.sums, untimed.sums])).groupby(keys, dropna=False).sum()

@@ -1,14 +1,17 @@
 """The container of a saved agent: a zip of one JSON document and NumPy arrays, with no pickle."""
 
 import io
+import itertools
 import json
 import os
 import zipfile
 import zlib
+from collections.abc import Sequence
 from typing import IO, Any
 
 import numpy as np
 
+from ppl_bandits.agent.state.packed_rows import WORD, as_words
 from ppl_bandits.system.files import replacing
 from ppl_bandits.types import HostArray
 
@@ -28,6 +31,18 @@ def as_pairs(inputs: object) -> object:
 def as_table(pairs: Any) -> Any:
     """Undo `as_pairs`."""
     return dict(pairs) if isinstance(pairs, list) else pairs
+
+
+def ragged_out(parts: Sequence[bytes]) -> dict[str, HostArray]:
+    """Write runs of words as one array, with their sizes."""
+    return {"sizes": np.array([len(x) // WORD for x in parts], int), "words": as_words(*parts)}
+
+
+def ragged_in(saved: dict[str, HostArray]) -> list[bytes]:
+    """Undo `ragged_out`."""
+    whole = saved["words"].tobytes()
+    ends = (WORD * saved["sizes"].cumsum()).tolist()
+    return [whole[start:stop] for start, stop in itertools.pairwise([0, *ends])]
 
 
 def require(holds: object, fault: str) -> None:

@@ -1,12 +1,11 @@
 """The evidence, as the plain values and arrays that files and databases hold."""
 
-import itertools
 from collections.abc import Sequence
 
 import numpy as np
 
 from ppl_bandits.agent.saving import saved_keys
-from ppl_bandits.agent.saving.archive import Saved, require
+from ppl_bandits.agent.saving.archive import Saved, ragged_in, ragged_out, require
 from ppl_bandits.evidence.evidence import Evidence, Sums, Waiting
 from ppl_bandits.evidence.pairs import Pairs
 from ppl_bandits.evidence.plays import ENTRY, Plays, as_objects, distinct_tallies
@@ -17,18 +16,15 @@ from ppl_bandits.evidence.timeline import Timeline
 def tallies_out(tallies: Sequence[bytes]) -> Saved:
     """Return the different tallies as words, and each row's place among them."""
     distinct, place = distinct_tallies(as_objects(tallies))
-    sizes = np.array([len(tally) for tally in distinct], np.int64)
-    return {"place": place, "sizes": sizes, "words": np.frombuffer(b"".join(distinct), np.uint64)}
+    return {"place": place, **ragged_out(distinct)}
 
 
 def tallies_in(saved: Saved, num_arms: int) -> list[bytes]:
     """Undo `tallies_out`."""
-    whole = saved["words"].tobytes()
-    entries = np.frombuffer(whole, ENTRY)
+    entries = np.frombuffer(saved["words"].tobytes(), ENTRY)
     known = (entries["arm"] >= 0) & (entries["arm"] < num_arms)
     require(known.all() and (entries["chance"] >= 0).all(), "a tally is impossible")
-    ends = saved["sizes"].cumsum().tolist()
-    distinct = [whole[start:stop] for start, stop in itertools.pairwise([0, *ends])]
+    distinct = ragged_in(saved)
     return [distinct[place] for place in saved["place"].tolist()]
 
 

@@ -1,34 +1,30 @@
 """Decisions and past rows, as the plain values and arrays that are saved."""
 
 import itertools
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from ppl_bandits.agent.saving import saved_keys
-from ppl_bandits.agent.saving.archive import Saved, as_pairs, as_table, require
+from ppl_bandits.agent.saving.archive import (
+    Saved,
+    as_pairs,
+    as_table,
+    ragged_in,
+    ragged_out,
+    require,
+)
 from ppl_bandits.agent.saving.saved_evidence import tallies_in, tallies_out
 from ppl_bandits.agent.state.experiment import Contents
-from ppl_bandits.agent.state.packed_rows import WORD, as_words
+from ppl_bandits.agent.state.packed_rows import as_words
 from ppl_bandits.agent.state.records import Logging, Offered, PastRows, Record, rows_of
 from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.inputs.names import plain_name
 from ppl_bandits.inputs.occasions import Occasions
 from ppl_bandits.rounds import Rows
-from ppl_bandits.types import HostArray, Name
+from ppl_bandits.types import Name
 
 _OF_FORMAT_2 = 8  # the parts of past rows that it has
-
-
-def _ragged_out(parts: Sequence[bytes]) -> dict[str, HostArray]:
-    return {"sizes": np.array([len(x) // WORD for x in parts], int), "words": as_words(*parts)}
-
-
-def _ragged_in(saved: dict[str, HostArray]) -> list[bytes]:
-    whole = saved["words"].tobytes()
-    ends = (WORD * saved["sizes"].cumsum()).tolist()
-    return [whole[start:stop] for start, stop in itertools.pairwise([0, *ends])]
 
 
 def past_data_out(past: PastRows) -> list[object] | None:
@@ -68,16 +64,16 @@ def contents_out(contents: Contents) -> dict[str, object]:
         "step": np.array([record.step for record in records], int),
         "time": np.array([record.time for record in records], float),
         "size": np.array([record.size for record in records], int),
-        "rows": _ragged_out([record.rows for record in records]),
+        "rows": ragged_out([record.rows for record in records]),
         "kinds": kinds,
         "kind": np.array([kinds.index(record.kinds) for record in records], int),
         "offer": np.array([offers[r.offered] if r.offered else -1 for r in records], int),
-        "offered_arms": _ragged_out([offer.arms for offer in offers]),
-        "offered_features": _ragged_out([offer.features for offer in offers]),
+        "offered_arms": ragged_out([offer.arms for offer in offers]),
+        "offered_features": ragged_out([offer.features for offer in offers]),
         "tally": tallies_out([record.tally for record in records]),
         "held_out": np.array([record.held_out for record in records], bool),
         "closed": np.array([record.closed for record in records], bool),
-        "reward": _ragged_out([record.reward or b"" for record in records]),
+        "reward": ragged_out([record.reward or b"" for record in records]),
         "late": np.array([record.late for record in records], bool),
     }
     past = [
@@ -92,7 +88,7 @@ def contents_in(saved: Saved) -> Contents:
     own = saved["decisions"]
     require(len(own["ids"]) == sum(own["stages"]), "its decisions and their ids differ in number")
     offers = [
-        *map(Offered, _ragged_in(own["offered_arms"]), _ragged_in(own["offered_features"])),
+        *map(Offered, ragged_in(own["offered_arms"]), ragged_in(own["offered_features"])),
         None,
     ]
     tallies = [b""] * len(own["ids"])
@@ -105,13 +101,13 @@ def contents_in(saved: Saved) -> Contents:
         own["step"].tolist(),
         [time if time == time else None for time in own["time"].tolist()],
         own["size"].tolist(),
-        _ragged_in(own["rows"]),
+        ragged_in(own["rows"]),
         [own["kinds"][kind] for kind in own["kind"].tolist()],
         [offers[offer] for offer in own["offer"].tolist()],
         tallies,
         held_out,
         own["closed"].tolist(),
-        [reward or None for reward in _ragged_in(own["reward"])],
+        [reward or None for reward in ragged_in(own["reward"])],
         own["late"].tolist(),
     )
     records = map(Record._make, zip(*columns, strict=True))

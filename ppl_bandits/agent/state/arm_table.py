@@ -65,6 +65,12 @@ class ArmTable:
         """The last slot of each name that there has been."""
         return Places.of(self.names)
 
+    @functools.cached_property
+    def first_slots(self) -> Integers:
+        """For each slot, the first with its name, since an arm that was removed may return."""
+        first = {name: slot for slot, name in reversed(list(enumerate(self.names)))}
+        return np.array([first[name] for name in self.names])
+
     def slots(self, names: Iterable[object], *, retired: bool = False) -> Integers:
         """Look names up among the active arms, or among all that there have been."""
         known = self.latest_slot_of if retired else self.slot_of
