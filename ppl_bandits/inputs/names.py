@@ -113,13 +113,17 @@ class Places(dict[object, int]):
 
     def find(self, names: Iterable[object]) -> list[int]:
         """Return each name's place, or -1."""
-        places = []
-        for name in names:
-            try:
-                places.append(self[name])
-            except (KeyError, TypeError):
-                places.append(-1)
-        return places
+        names = list(names)
+        try:
+            return list(map(self.__getitem__, names))
+        except (KeyError, TypeError):
+            return list(map(self._place, names))
+
+    def _place(self, name: object) -> int:
+        try:
+            return self[name]
+        except (KeyError, TypeError):
+            return -1
 
     def find_written(self, names: Sequence[Hashable]) -> list[int]:
         """Do as `find` for distinct names, where a file may have turned "1" into 1 or 1 into "1".

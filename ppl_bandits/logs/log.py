@@ -64,8 +64,12 @@ class Offers:
         # One number stands for each pair of a pool and an arm, so that one search finds all.
         stride = max(self.arm.max(), arm.max()) + 1
         keys = (np.arange(len(self.arm))[:, None] * stride + self.arm).ravel()
-        order = np.argsort(keys, kind="stable")
         wanted = self.pool * stride + arm
+        if len(self.arm) * stride <= len(arm):  # a table of them all is small, and quicker
+            table = np.full(len(self.arm) * stride, -1)
+            table[keys[self.eligible.ravel()]] = self.eligible.nonzero()[1]
+            return np.asarray(table.take(wanted))
+        order = np.argsort(keys, kind="stable")
         found = order[np.searchsorted(keys[order], wanted).clip(max=len(keys) - 1)]
         return np.where(keys[found] == wanted, found % self.arm.shape[1], -1)
 

@@ -1,5 +1,7 @@
 """Turns an agent's closed decisions into a `Log`."""
 
+import operator
+
 import jax
 import numpy as np
 
@@ -10,7 +12,7 @@ from ppl_bandits.agent.state.records import Offered, Record, batch_of, by_step, 
 from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.agent.state.valid_rewards import default_reward
 from ppl_bandits.agent.store.base import DecisionStore
-from ppl_bandits.evidence.plays import Chances, distinct_tallies
+from ppl_bandits.evidence.plays import Chances, distinct_pairs, distinct_tallies
 from ppl_bandits.inputs.columns import check_categories
 from ppl_bandits.inputs.names import sorted_names
 from ppl_bandits.logs.log import Log, Offers, unit_rows
@@ -59,7 +61,7 @@ def log_of(store: DecisionStore, site: str | None) -> Log:
     )
     propensity = layout.propensities(packed.rows)
     time = times_of(records)
-    offers = _offers(snapshot, records, code)
+    offers = _offers(snapshot, records, owner, code)
     return Log(
         arms,
         check_categories(setup.categories),
@@ -90,19 +92,19 @@ def _chances(
         return None
     listed = listed._replace(arm=code[listed.arm])
     listed = take(listed, np.lexsort((listed.arm, listed.tally)))
-    arm = offers.arm[offers.pool]
+    (tally, pool), kind = distinct_pairs(tally, offers.pool)
+    arm = offers.arm[pool]
     place = listed.place(tally[:, None], arm).clip(max=len(listed.arm) - 1)
     found = (listed.tally[place] == tally[:, None]) & (listed.arm[place] == arm)
-    return np.asarray(listed.chance[place] * found * offers.eligible[offers.pool])
+    chances = listed.chance[place] * found * offers.eligible[pool]
+    return np.asarray(chances.take(kind, axis=0))
 
 
-def _offers(snapshot: Snapshot, records: list[Record], code: Integers) -> Offers:
+def _offers(snapshot: Snapshot, records: list[Record], owner: Integers, code: Integers) -> Offers:
     """Return what was on offer to each row, with arms by their `code` in the log."""
-    pools: dict[tuple[Offered, str], int] = {}
-    pool = []
-    for record in records:
-        assert record.offered is not None
-        pool.append(pools.setdefault((record.offered, record.kinds), len(pools)))
+    each = list(map(operator.attrgetter("offered", "kinds"), records))
+    pools = {key: number for number, key in enumerate(dict.fromkeys(each))}
+    pool = np.fromiter(map(pools.__getitem__, each), np.int64, len(each))
     slots = [np.frombuffer(offered.arms, np.int64) for offered, _ in pools]
     fixed = snapshot.setup.arms.features
     layout = snapshot.bound.layout
@@ -111,7 +113,7 @@ def _offers(snapshot: Snapshot, records: list[Record], code: Integers) -> Offers
         features = [take(fixed, own) for own in slots]
     elif layout.features.width:
         features = [_offered_features(offered, kinds, layout) for offered, kinds in pools]
-    return Offers.of(np.array(pool)[owners(records)], [code[own] for own in slots], features)
+    return Offers.of(pool[owner], [code[own] for own in slots], features)
 
 
 def _offered_features(offered: Offered, kinds: str, layout: Layout) -> Columns:

@@ -35,7 +35,8 @@ def as_table(pairs: Any) -> Any:
 
 def ragged_out(parts: Sequence[bytes]) -> dict[str, HostArray]:
     """Write runs of words as one array, with their sizes."""
-    return {"sizes": np.array([len(x) // WORD for x in parts], int), "words": as_words(*parts)}
+    sizes = np.fromiter(map(len, parts), int, len(parts)) // WORD
+    return {"sizes": sizes, "words": as_words(b"".join(parts))}
 
 
 def ragged_in(saved: dict[str, HostArray]) -> list[bytes]:
