@@ -60,6 +60,7 @@ class Sums(NamedTuple):
     untimed: Timeline
     """Rows without a time stand by the number of occasions before them."""
     sample: Sample | None
+    """Its rows are weighed as those of `faded` are."""
 
     @classmethod
     def empty(cls, origin: Floats) -> "Sums":
@@ -108,12 +109,14 @@ class Sums(NamedTuple):
 
         pairs = _added(self.pairs, plays, origin, anchors)
         faded = None
-        if setting.forgets:
-            weight = plays.weight * setting.kept(plays.step, plays.time)
-            faded = _added(self.present(setting), plays._replace(weight=weight), origin, anchors)
+        weighed = plays
         sample = self.sample
+        if setting.forgets:
+            weighed = plays._replace(weight=plays.weight * setting.kept(plays.step, plays.time))
+            faded = _added(self.present(setting), weighed, origin, anchors)
+            sample = sample and sample.faded(float(setting.kept(self.step, self.time)))
         if waiting.inputs:
-            sample = sampled(sample, plays, waiting.inputs, counts, int(counts.sum()))
+            sample = sampled(sample, weighed, waiting.inputs, counts, int(counts.sum()))
         return self.with_history(plays, waiting.place, setting.num_arms)._replace(
             powers=self.powers + _powers(plays, origin),
             pairs=pairs,

@@ -102,6 +102,22 @@ class Explained(NamedTuple):
             )
             return np.asarray(np.nan_to_num(divided(apart, asked), nan=1.0).clip(max=1) ** 0.5)
 
+    def levels(self, slots: Integers) -> tuple[Floats, Floats]:
+        """Return the mean prediction for each arm's rows, and the sample's error in it.
+
+        The error is NaN for an arm that has no row in the sample.
+        """
+        plays = self.plays
+        size = max(slots.max(), plays.arm.max()) + 1
+        count = np.bincount(plays.arm, plays.weight, size)
+        level = by_arm(self.prediction, plays.arm, plays.weight, size)
+        # A few sampled rows show little of their arm's spread, so the spread of all stands in.
+        middle = np.average(self.prediction, weights=plays.weight)
+        spread = np.average((self.prediction - middle) ** 2, weights=plays.weight)
+        share = divided(plays.weight, count[plays.arm])
+        error = spread * np.bincount(plays.arm, (1 - self.chance) * share**2, size)
+        return level[slots], np.where(count > 0, error, np.nan)[slots]
+
     def gaps(self, slots: Integers, base: int) -> tuple[Floats, Floats]:
         """Return the predictions' gap for each arm against `base`, and the sample's error in it."""
         plays = self.plays

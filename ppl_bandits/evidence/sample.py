@@ -1,7 +1,8 @@
 """A bounded sample of rows with their inputs, on which a contextual model can be asked later.
 
 It is a priority sample (Duffield, Lund and Thorup, 2007), which favours the rows that weigh most in
-comparisons: those of rare arms, and those on which another arm had a good chance.
+comparisons: those of rare arms, those on which another arm had a good chance, and for an agent that
+forgets, the recent ones.
 """
 
 from typing import NamedTuple
@@ -15,6 +16,7 @@ _MOST_ROWS = 4096
 _FEWEST_ROWS = 256
 _MOST_NUMBERS = 2**16
 _CERTAIN = 0.05  # the size of a row on which no other arm had a chance
+_FAINTEST = 1e-60  # of a row's weight, so that its square and its chance stay numbers
 
 
 class Sample(NamedTuple):
@@ -37,6 +39,15 @@ class Sample(NamedTuple):
         """The chance that each row had of playing another arm."""
         return _chance_of_others(self.plays)
 
+    def faded(self, kept: float) -> "Sample":
+        """Let every row keep this share of its weight, and the chance that it had."""
+        weight = np.maximum(kept * self.plays.weight, _FAINTEST)
+        return self._replace(
+            plays=self.plays._replace(weight=weight),
+            size=np.maximum(kept * self.size, _FAINTEST**2),
+            threshold=self.threshold / max(kept, _FAINTEST),
+        )
+
     def taken(self, index: HostArray) -> "Sample":
         """Return some of the rows."""
         inputs = [x[index] for x in self.inputs]
@@ -49,6 +60,7 @@ def sampled(
     old: Sample | None, plays: Plays, inputs: list[HostArray], counts: Floats, seed: int
 ) -> Sample:
     """Offer more resolved rows to a sample. `counts` are each arm's occasions so far."""
+    plays = plays._replace(weight=np.maximum(plays.weight, _FAINTEST))
     size = plays.weight * (_CERTAIN + _chance_of_others(plays)) / np.sqrt(counts[plays.arm])
     lot = np.random.default_rng(seed).random(len(size))
     threshold = np.inf

@@ -243,6 +243,42 @@ def test_a_lift_forgets_as_the_posterior_does():
     assert not agent.should_stop()  # the arm that was proved better no longer leads
 
 
+@pytest.mark.parametrize("later", [30, 1e6])
+def test_a_contextual_lift_forgets_the_split_with_the_rewards(later):
+    """Each arm is the better on one device. An even split gives way to one that follows that."""
+    rng = np.random.default_rng(0)
+    rates = np.array([[0.15, 0.05], [0.45, 0.55]])
+    agent = pb.Agent(pb.Thompson(worlds.clicks_by_device), ARMS, half_life=1)
+    agent.learn(["old"], [0], [0], time=0)
+    for time, keenness in ((0, 0.5), (later, 0.9)):
+        device = rng.integers(2, size=40_000)
+        suits = rng.random(40_000) < keenness
+        new = np.where(suits, device, 1 - device)
+        rows = pd.DataFrame({"arm": np.take(ARMS, new), "device": device, "time": time})
+        rows["chance"] = np.where(suits, keenness, 1 - keenness)
+        rows["reward"] = rng.random(40_000) < rates[device, new]
+        agent.learn(pb.read_log(rows, context=["device"], propensity="chance", time="time"))
+    _, low, high = lift(agent, context=np.array([0, 1]))
+    assert -0.04 < low < 0 < high < 0.04
+
+
+def stubborn(arm, context, num_arms, reward=None):
+    prior = dist.Beta(jnp.array([2000.0, 4000.0]), 16_000.0)
+    rate = numpyro.sample("rate", prior.expand([2, num_arms]))
+    numpyro.sample("reward", dist.Bernoulli(rate[context, arm]), obs=reward)
+
+
+@pytest.mark.verify
+def test_a_contextual_prior_that_the_rewards_refute_gives_way():
+    agent = pb.Agent(pb.Thompson(stubborn), ARMS)
+    for device, clicks in enumerate((250, 500)):
+        agent.learn(ARMS, [clicks] * 2, [device] * 2, trials=2500)
+    both = np.array([0, 1])
+    assert np.diff(agent.summary(both)["mean"]) > 0.07
+    half = 1.96 * np.sqrt((0.1 * 0.9 + 0.2 * 0.8) / 5000)
+    assert lift(agent, context=both) == pytest.approx([0, -half, half], abs=0.002)
+
+
 @pytest.mark.verify(but=["True-3"])
 @pytest.mark.parametrize(("propensities", "num_arms"), [(True, 3), (False, 3), (True, 200)])
 def test_live_decisions_follow_a_season_through_files_and_stores(propensities, num_arms, tmp_path):

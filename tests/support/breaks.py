@@ -418,9 +418,15 @@ BREAKS = {
     ),
     "a lift is not shifted": Fault(
         "evidence/lifts.py",
-        "return np.asarray(lifts + (low + high) / 2)",
-        "return np.asarray(lifts)",
+        "lifts += (low + high) / 2 - posterior.mean",
+        "pass",
         "agent/test_like_for_like.py::test_a_season_makes_no_winner_and_hides_none",
+    ),
+    "the sample of contexts does not forget": Fault(
+        "evidence/evidence.py",
+        "sample = sample and sample.faded(float(setting.kept(self.step, self.time)))",
+        "pass",
+        "agent/test_like_for_like.py::test_a_contextual_lift_forgets_the_split_with_the_rewards",
     ),
     "unanswered decisions are ignored": Fault(
         "evidence/unanswered.py",

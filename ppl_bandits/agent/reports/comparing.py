@@ -1,5 +1,6 @@
 """Sets an agent's posterior beside its like-for-like evidence."""
 
+import dataclasses
 import functools
 
 import jax
@@ -13,7 +14,8 @@ from ppl_bandits.agent.state.records import Record, rows_of
 from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.agent.store.base import DecisionStore
 from ppl_bandits.evidence.explained import Explained, by_arm
-from ppl_bandits.evidence.lifts import Comparison
+from ppl_bandits.evidence.gaps import Comparison
+from ppl_bandits.evidence.lifts import corrected
 from ppl_bandits.evidence.outcomes import Outcome, Predicted, predicted
 from ppl_bandits.evidence.plays import Plays
 from ppl_bandits.evidence.sample import Sample
@@ -83,13 +85,13 @@ class Judge:
     @functools.cached_property
     def ranked_values(self) -> Floats:
         """The draws that rank the arms: the posterior's, unless the evidence contradicts it."""
-        if not (self._may_contradict() and self.comparison.contradicts_pooling()):
+        if not (self._may_contradict() and self.comparison.contradicts_pooling):
             return self.values
         reference = self.comparison.reference
         level = self._settled_values[:, [reference]]
         if not np.isfinite(level).all():
             return self.values
-        return level + self.comparison.corrected(self._settled_values, reference, self._seed)
+        return level + corrected(self.comparison, self._settled_values, reference, self._seed)
 
     def lifts(self, base: int) -> Floats:
         """Return draws of each arm's lift over the one at this place."""
@@ -98,8 +100,10 @@ class Judge:
         if self.sums is None:
             with np.errstate(invalid="ignore"):
                 return values - values[:, [base]]
-        comparison = self.comparison._replace(unanswered=self.unanswered)
-        return comparison.corrected(values, base, self._seed)
+        comparison = self.comparison
+        if self.unanswered is not None:
+            comparison = dataclasses.replace(comparison, unanswered=self.unanswered)
+        return corrected(comparison, values, base, self._seed)
 
     def note_doubts(self) -> None:
         """Warn if the evidence began later than the posterior, or can compare nothing."""
@@ -122,13 +126,15 @@ class Judge:
         if self.sums is None or len(self.slots) < 2:
             return False
         blank = Outcome.blank(len(self.slots), self._snapshot.bound.parts.binary)
-        unmodelled = self._compared(blank)._replace(signed=False)
-        return unmodelled.contradicts_pooling(at_all=self.sums.sample is not None)
+        unmodelled = self._compared(blank, signed=False)
+        if self.sums.sample is None:
+            return unmodelled.contradicts_pooling
+        return unmodelled.has_gap(0)  # how large it should be depends on what the contexts explain
 
-    def _compared(self, outcomes: Outcome) -> Comparison:
+    def _compared(self, outcomes: Outcome, *, signed: bool = True) -> Comparison:
         assert self.sums is not None
         pairs = self.sums.present(self._snapshot.setting)
-        return Comparison(self.sums, pairs, self.slots, outcomes, None, None)
+        return Comparison(self.sums, pairs, self.slots, outcomes, signed=signed)
 
     @functools.cached_property
     def _asked(self) -> Predicted:
@@ -192,7 +198,7 @@ class Judge:
             comparison = comparison.with_stand_ins(levels)
             outcomes = comparison.outcomes
             explained = Explained.of(sums, sample, draws, outcomes, place, self._asked.value)
-        return comparison._replace(explained=explained)
+        return dataclasses.replace(comparison, explained=explained)
 
     def _predicted(self, population: Population) -> Predicted:
         model = self._learner.model
