@@ -1,16 +1,26 @@
 """What the tests share with the examples in the library's docstrings."""
 
+import itertools
 import sys
 
 import pytest
 
+from ppl_bandits.agent.state import settings
 
-@pytest.fixture(autouse=True, scope="session")
-def _repeatable_default_seed():
-    """Give every agent without a seed the same one, so that no test depends on luck."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("ppl_bandits.agent.state.settings.new_seed", lambda: 0)
-        yield
+
+def _restart_seeds():
+    """Number the default seeds, so that each agent has its own stream and no test needs luck."""
+    settings.new_seed = itertools.count().__next__
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    _restart_seeds()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_call():
+    _restart_seeds()  # a shared fixture takes seeds only in the first test that uses it
 
 
 @pytest.fixture(autouse=True)

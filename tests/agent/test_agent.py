@@ -38,7 +38,7 @@ def test_propensities_are_the_chances_that_were_used():
 
 
 def test_a_batch_makes_the_choices_of_single_calls():
-    one, many = coins(propensities=False), coins(propensities=False)
+    one, many = (coins(propensities=False, seed=0) for _ in range(2))
     made = many.choose_many(count=16)[["id", "arm"]]
     assert [one.choose()[:2] for _ in range(16)] == list(made.itertuples(index=False))
 

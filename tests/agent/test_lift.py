@@ -23,7 +23,8 @@ def clicked(clicks=(100, 125, 90), views=1000, **options):
 
 
 def test_a_lift_matches_quadrature():
-    table = clicked().summary(baseline="control")
+    agent = clicked()
+    table = agent.summary(baseline="control")
     control, new = stats.beta(101, 901), stats.beta(126, 876)
 
     def below(lift):
@@ -34,7 +35,7 @@ def test_a_lift_matches_quadrature():
     assert [below(row.lift_low), below(row.lift_high)] == pytest.approx([0.025, 0.975], abs=0.007)
     assert row.prob_beats == pytest.approx(1 - below(0), abs=0.008)
     assert table.loc["control", ["lift", "lift_low", "lift_high", "prob_beats"]].tolist() == [0] * 4
-    axes = pb.plots.lift(clicked(), "control").axes[0]
+    axes = pb.plots.lift(agent, "control").axes[0]
     assert axes.lines[1].get_xdata().tolist() == table.lift[["$new$", "bold"]].tolist()
 
 

@@ -22,7 +22,7 @@ FIXTURES = pathlib.Path(__file__).parents[1] / "fixtures"
 THOMPSON = pb.Thompson(pb.models.bernoulli)
 ARMS = ["old", "new"]
 LIFT = ["lift", "lift_low", "lift_high"]
-NEW_SEED = settings.new_seed  # before the fixture replaces it
+NEW_SEED = settings.new_seed  # before conftest.py replaces it
 VIEWS = np.array([[9000, 1000], [1000, 9000]])
 
 
@@ -150,8 +150,29 @@ def test_a_masked_metric_is_not_moved_by_a_season_in_its_mask():
         agent.learn(np.repeat(ARMS, views), {"bought": spend > 0, "spend": spend})
     middle, low, high = lift(agent, metric="spend")
     assert abs(middle) < 4 < min(-low, high)
-    middle, low, high = lift(agent)
-    assert abs(middle) < high - low < 3  # the pooled lift is 2.6
+    _, low, high = lift(agent)
+    assert -2.6 < low < 0 < high < 2.6  # which is the pooled lift
+
+
+def shared_hurdle(arm, reward=None):
+    rate = numpyro.sample("rate", dist.Beta(1, 1).expand([2]))[arm % 2]
+    size = numpyro.sample("size", dist.Normal(3, 1).expand([2]))[arm % 2]
+    numpyro.deterministic("value", rate * jnp.exp(size + 0.125))
+    bought = numpyro.sample("bought", dist.Bernoulli(rate), obs=reward["bought"])
+    with numpyro.handlers.mask(mask=bought == 1):
+        numpyro.sample("spend", dist.LogNormal(size, 0.5), obs=reward["spend"])
+
+
+@pytest.mark.verify
+def test_a_pooled_value_that_no_reward_shows_is_widened_by_a_season():
+    rng = np.random.default_rng(0)
+    agent = pb.Agent(pb.Thompson(shared_hurdle), range(20))
+    for views, rate in zip(VIEWS // 2, (0.1, 0.2), strict=True):
+        arm = np.arange(20).repeat(np.tile(views, 10))
+        spend = (rng.random(len(arm)) < rate) * rng.lognormal(3, 0.5, len(arm))
+        agent.learn(arm, {"bought": spend > 0, "spend": spend})
+    row = agent.summary(baseline=0).loc[1]
+    assert row.lift_low < 0 < row.lift_high
 
 
 @pytest.mark.verify

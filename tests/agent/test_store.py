@@ -31,6 +31,7 @@ from scipy import stats
 
 import ppl_bandits as pb
 from ppl_bandits.agent.learning import starting_over
+from ppl_bandits.agent.state.settings import stream_of
 from ppl_bandits.agent.store import queries
 from ppl_bandits.agent.store.database import Database
 
@@ -508,7 +509,8 @@ class SameCalls(RuleBasedStateMachine):
     )
     def start(self, **options):
         self.now, self.window, name = 0, options["window"], str(next(self.names))
-        places = [{}, *({"store": store, "name": name} for store in self.stores)]
+        places = [{"seed": stream_of(0, name)}]  # an agent in memory has no name to mix in
+        places += [{"store": store, "name": name, "seed": 0} for store in self.stores]
         self.agents = [pb.Agent(COINS, ARMS, **options, **place) for place in places]
         self.pruned, self.past = False, {}
 
