@@ -9,18 +9,20 @@ from ppl_bandits.agent.state import settings
 
 
 def _restart_seeds():
-    """Number the default seeds, so that each agent has its own stream and no test needs luck."""
+    """Count the default seeds, so that each agent has its own stream and no test needs luck."""
     settings.new_seed = itertools.count().__next__
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup():
+    """Restart the seeds for the fixtures."""
     _restart_seeds()
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_call():
-    _restart_seeds()  # a shared fixture takes seeds only in the first test that uses it
+    """Restart them again, since a shared fixture takes seeds only in the first test that asks."""
+    _restart_seeds()
 
 
 @pytest.fixture(autouse=True)
