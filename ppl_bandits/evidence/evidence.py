@@ -189,9 +189,11 @@ class Evidence(NamedTuple):
         """Take rows, and fold those that wait if there are enough."""
         new = self
         last = rows.plays
-        # The next call may bring the other arms of the same time, so these rows have to wait.
-        may_go_on = (last.group == SHARED).all() and (last.moment == last.moment[0]).all()
-        if may_go_on and self._is_full(1) and self.waiting[-1].plays.moment[-1] != last.moment[0]:
+        # The next call may bring the other arms of the same times, so these rows have to wait.
+        timed = (last.group == SHARED).all()
+        one_time = timed and (last.moment == last.moment[0]).all()
+        may_go_on = one_time or (timed and (last.arm == last.arm[0]).all())
+        if one_time and self._is_full(1) and self.waiting[-1].plays.moment[-1] != last.moment[0]:
             new = self.folded(setting)
         parts = *new.waiting, rows
         new = new._replace(waiting=parts if len(parts) < _MOST_PIECES else (Waiting.joined(parts),))

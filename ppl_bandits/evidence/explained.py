@@ -50,15 +50,15 @@ class Explained(NamedTuple):
     ) -> "Explained":
         """Join sampled rows with draws for them. Each row's arm has a `place` in `outcomes`."""
         plays = sample.plays
-        rows = Predicted._make(x.mean(0) for x in draws)
         own = outcomes.of(place)
         slopes = own.line[:, 1:]
-        known = np.where(slopes != 0, slopes * (rows.mean - sums.origin), 0)
+        known = np.where(slopes != 0, slopes * (draws.mean - sums.origin), 0)
         of_means = own.line[:, 0] + known.sum(-1)
-        prediction = np.where(np.isnan(of_means), rows.value, of_means)
-        prediction = np.nan_to_num(prediction, posinf=0, neginf=0)
+        of_means = np.where(np.isnan(of_means), draws.value, of_means)
+        prediction = np.nan_to_num(of_means.mean(0), posinf=0, neginf=0)
+        in_asked_units = np.where(own.nearly, of_means, draws.value)
         outcome = own.line[:, 0] + (slopes * (plays.reward - sums.origin)).sum(-1)
-        noise = own._replace(variance=rows.variance)
+        noise = own._replace(variance=draws.variance.mean(0))
         inside = (slopes**2 * plays.spread).sum(-1) + plays.hidden * np.nan_to_num(noise.hidden)
         weight = plays.weight / sample.chance
         count = len(outcomes.line)
@@ -78,7 +78,7 @@ class Explained(NamedTuple):
             swing=sums.timeline.swing(np.average(slopes, 0, weight), whole),
             swing_left=_most_swing(residual, weight, plays),
             asked=asked,
-            shared=np.stack([by_arm(x, place, contested, count) for x in draws.value]),
+            shared=np.stack([by_arm(x, place, contested, count) for x in in_asked_units]),
         )
 
     def season(self, moved: Floats) -> Floats:

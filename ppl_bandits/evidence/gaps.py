@@ -24,6 +24,7 @@ from ppl_bandits.types import Booleans, Floats, Integers
 
 _BY_CHANCE = 0.01  # that a look finds some gap where the model is right
 _AGREES = 0.25  # of a value, by which the mean of a reward that stands in for it may differ
+_FINEST = 0.01  # of a lift's variance: a gap known better than this has no more say for it
 _DETOUR = 2.0  # a comparison goes by way of a third arm if that divides its variance by this
 _MET = 0.05  # but not if the weight of their side is this share of the rarer arm's occasions
 
@@ -124,6 +125,31 @@ class Comparison:
         better = (_DETOUR * detour.variance[0] < direct.variance[0]) & ~met
         return Gaps._make(np.where(better, x, y) for x, y in zip(detour, direct, strict=True))
 
+    def shrunk(self, gaps: Gaps, among: Booleans) -> Gaps:
+        """Pull the noisy gaps `among` these toward their mean, as far as they all look alike.
+
+        Their true spread is estimated as by DerSimonian and Laird (1986), plus a standard error.
+        """
+        if not among.any():
+            return gaps
+        (gap,), (variance,) = gaps
+        noise = variance * (1 + divided(gap**2, self.noise))
+        noise += _FINEST * self.of_lifts(self.noise, self.reference)
+        weight = np.where(among, divided(np.ones(len(gap)), noise), 0)
+        others = np.count_nonzero(weight) - 1
+        if others < 2:  # shrinking gains nothing among fewer than three (Stein, 1956)
+            return gaps
+        excess = weight @ (gap - np.average(gap, weights=weight)) ** 2 - others
+        scale = weight.sum() - weight @ weight / weight.sum()
+        spread = float(divided(max(excess + np.sqrt(2 * others), 0), scale))
+
+        weight /= 1 + spread * weight
+        centre = np.average(gap, weights=weight)
+        stands_out = np.abs(gap - centre) * np.sqrt(weight) - self.by_chance() + 1
+        kept = np.where(weight > 0, np.maximum(spread * weight, stands_out.clip(0, 1)), 1)
+        left = np.where(weight > 0, kept * noise + (1 - kept) ** 2 / weight.sum(), variance)
+        return Gaps((centre + kept * (gap - centre))[None], left[None])
+
     def _met(self, base: int) -> Booleans:
         """Tell which arms met `base` on a good share of the occasions of the rarer of the two."""
         count = self.count
@@ -165,7 +191,20 @@ class Comparison:
     @functools.cached_property
     def contradicts_pooling(self) -> bool:
         """Whether some gap is larger than chance would make it."""
-        return self.has_gap(ndtri(1 - _BY_CHANCE / (2 * max(len(self.slots) - 1, 1))))
+        return self.has_gap(self.by_chance())
+
+    def by_chance(self, level: float = _BY_CHANCE) -> float:
+        """Return the standard errors that some arm's lift is off by with a chance of `level`."""
+        return float(ndtri(1 - level / (2 * max(len(self.slots) - 1, 1))))
+
+    def errors(self, difference: Floats, variance: Floats) -> Floats:
+        """Return the size of each arm's `difference` in standard errors.
+
+        The rewards' spread is taken around what was expected of them. Otherwise one click in one
+        play, at a rate of 1%, would stand out by ten.
+        """
+        spread = 1 + divided(difference**2, self.noise)
+        return np.asarray(divided(np.abs(difference), np.sqrt(variance * spread)))
 
     def has_gap(self, errors: float) -> bool:
         """Tell whether some gap among the answered rows is over so many standard errors."""
@@ -174,8 +213,8 @@ class Comparison:
         if self.unanswered is not None:
             return dataclasses.replace(self, unanswered=None).has_gap(errors)
         gap, variance = self.gaps(self.reference)
-        slight = 1e-6 * np.abs(self.level).max()
-        return bool((np.abs(gap) > errors * np.sqrt(variance) + slight).any())
+        real = np.abs(gap) > 1e-6 * np.abs(self.level).max()
+        return bool((real & ((self.errors(gap, variance) > errors) | (variance == 0))).any())
 
     def with_stand_ins(self, levels: Floats) -> "Comparison":
         """Give an outcome to the arms whose value is no line of the rewards' means.

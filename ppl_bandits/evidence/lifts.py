@@ -16,7 +16,8 @@ from ppl_bandits.types import Booleans, Floats
 _Z = float(ndtri(0.975))
 _EFFICIENT = 2.0  # a posterior may be this much more precise than a mean, with no help from a prior
 _FOR_LUCK = 0.15  # of the variance. Without it, 95% intervals cover as little as 94%
-_REFUTES = 4.0  # standard errors between a posterior lift and the evidence
+_REFUTES = 0.003  # the chance that a look begins to doubt a prior or a pooling that is right
+_CLEAR_SEASON = 4.0  # standard errors
 _BY_CONTEXT = 1.5  # a bias can reach two standard deviations of the season, or more in one context
 
 
@@ -26,20 +27,76 @@ class _Lift(NamedTuple):
     mean: Floats
     variance: Floats
 
+    @classmethod
+    def of(cls, lifts: Floats) -> "_Lift":
+        """Sum up draws. An arm that the model rules out gets zeros."""
+        with np.errstate(invalid="ignore", over="ignore"):
+            mean = np.nan_to_num(lifts.mean(0), posinf=0, neginf=0)
+            return cls(mean, np.nan_to_num(lifts.var(0), posinf=0))
+
+
+class _Correction(NamedTuple):
+    """A corrected lift, and how far the rewards refute the model: from 0 to 1."""
+
+    lift: _Lift
+    refuted: float = 0.0
+
+
+def lifts_of(values: Floats, base: int) -> Floats:
+    """Return draws of each arm's value less that of `base`."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        return np.asarray(values - values[:, [base]])
+
 
 def corrected(comparison: Comparison, values: Floats, base: int, seed: int) -> Floats:
     """Return draws of each arm's lift over `base`, given posterior draws of the values."""
-    with np.errstate(invalid="ignore", over="ignore"):
-        lifts = values - values[:, [base]]
-        posterior = _Lift(
-            np.nan_to_num(lifts.mean(0), posinf=0, neginf=0), np.nan_to_num(lifts.var(0), posinf=0)
-        )
-    if comparison.signed:
-        wanted = _like_for_like(comparison, base, posterior)
-    else:
-        wanted = _widened(comparison, base, posterior)
+    lifts = lifts_of(values, base)
+    posterior = _Lift.of(lifts)
+    wanted, _ = _correction(comparison, base, posterior, shrink=False)
+    return _moved(lifts, posterior, wanted, seed)
 
-    # One interval covers those of all the outlooks.
+
+def ranking(comparison: Comparison, values: Floats, seed: int) -> Floats | None:
+    """Return corrected draws by which to rank the arms, or None if the posterior's will do.
+
+    The corrections are shrunk, or else the luckiest of many rarely played arms would come first.
+    """
+    base = comparison.reference
+    if not np.isfinite(values[:, base]).all():
+        return None
+    lifts = lifts_of(values, base)
+    posterior = _Lift.of(lifts)
+    wanted, refuted = _correction(comparison, base, posterior, shrink=True)
+    if not (refuted or comparison.contradicts_pooling):
+        return None
+    return np.asarray(values[:, [base]] + _moved(lifts, posterior, wanted, seed))
+
+
+def follows_a_reward(comparison: Comparison, values: Floats) -> bool:
+    """Tell whether posterior lifts agree with those of some number of the reward."""
+    base = comparison.reference
+    with np.errstate(invalid="ignore", over="ignore"):
+        middle = np.nan_to_num(values.mean(0), posinf=0, neginf=0)
+    for part in comparison.parts:
+        apart = (part.level - middle) - (part.level - middle)[base]
+        errors = part.errors(apart * (part.count > 0), part.of_lifts(part.noise, base))
+        if errors.max() <= part.by_chance(_REFUTES):
+            return True
+    return False
+
+
+def disagree(comparison: Comparison, fewer: Floats, more: Floats) -> bool:
+    """Tell whether draws of values differ by more than the further rows behind `more` explain."""
+    base = comparison.reference
+    first = _Lift.of(lifts_of(fewer, base))
+    second = _Lift.of(lifts_of(more, base))
+    variance = np.maximum(first.variance - second.variance, 0.1 * first.variance)
+    errors = divided(np.abs(first.mean - second.mean), np.sqrt(variance))
+    return bool((errors * (comparison.count > 0) > comparison.by_chance()).any())
+
+
+def _moved(lifts: Floats, posterior: _Lift, wanted: _Lift, seed: int) -> Floats:
+    """Shift and widen draws in place, so that one interval covers those of all the outlooks."""
     reach = _Z * np.sqrt(wanted.variance)
     low = (wanted.mean - reach).min(0)
     high = (wanted.mean + reach).max(0)
@@ -51,21 +108,15 @@ def corrected(comparison: Comparison, values: Floats, base: int, seed: int) -> F
     return np.asarray(lifts)
 
 
-def _widened(comparison: Comparison, base: int, posterior: _Lift) -> _Lift:
-    """Allow for the gaps of all of a reward's parts, where none of them stands for the value."""
-    errors = np.zeros(())
-    for part in comparison.parts:
-        gap, variance = part.gaps(base)
-        errors = errors + divided(gap**2 + variance, part.of_lifts(part.noise, base))
-    return posterior._replace(variance=posterior.variance * (1 + _EFFICIENT * errors))
-
-
-def _like_for_like(comparison: Comparison, base: int, posterior: _Lift) -> _Lift:
+def _correction(comparison: Comparison, base: int, posterior: _Lift, shrink: bool) -> _Correction:
     """Move a lift by its gap, as far as the posterior follows the arms' own rewards."""
+    if not comparison.signed:
+        return _Correction(_widened(comparison, base, posterior))
     believed, real = _pooled_variances(comparison, base)
     of_data = np.minimum(np.where(believed > 0, divided(posterior.variance, believed), 1), 1)
     follows = np.minimum(_EFFICIENT * of_data, 1)
-    gaps = comparison.gaps(base)
+    shrunk = shrink & (comparison.count > 0) & (np.arange(len(follows)) != base)
+    gaps = comparison.shrunk(comparison.gaps(base), shrunk)
     variance = posterior.variance + follows**2 * _with_luck(gaps.variance, real)
     variance += of_data * posterior.variance * divided(real - believed, believed)
     lift = _Lift(posterior.mean + follows * gaps.gap, variance)
@@ -76,16 +127,25 @@ def _like_for_like(comparison: Comparison, base: int, posterior: _Lift) -> _Lift
     if borrowed.any():
         borrowed *= _is_seasonal(comparison, base)
     alone = _alone(comparison, base, posterior, gaps)
-    lift = _giving_way(lift, alone, borrowed)
+    lift, refuted = _giving_way(comparison, lift, alone, borrowed, shrunk)
     # Where the rewards cannot replace the model, the part of the gap that it ignores is a doubt.
     ignored = np.isnan(alone.variance) * (borrowed > 0) * (1 - follows) * gaps.gap
-    lift = lift._replace(variance=lift.variance + ignored**2)
-    if (explained := comparison.explained) is None:
-        return lift
+    variance = lift.variance + ignored**2
 
-    # A season biases each context in its own way, and the gap is only their average.
-    bias = _BY_CONTEXT * explained.season(moved)
-    return lift._replace(variance=lift.variance + bias**2 * moved * explained.reach(base))
+    if (explained := comparison.explained) is not None:
+        # A season biases each context in its own way, and the gap is only their average.
+        bias = _BY_CONTEXT * explained.season(moved)
+        variance += bias**2 * moved * explained.reach(base)
+    return _Correction(_Lift(lift.mean, variance), refuted)
+
+
+def _widened(comparison: Comparison, base: int, posterior: _Lift) -> _Lift:
+    """Allow for the gaps of all of a reward's parts, where none of them stands for the value."""
+    errors = np.zeros(())
+    for part in comparison.parts:
+        gap, variance = part.gaps(base)
+        errors = errors + divided(gap**2 + variance, part.of_lifts(part.noise, base))
+    return posterior._replace(variance=posterior.variance * (1 + _EFFICIENT * errors))
 
 
 def _alone(comparison: Comparison, base: int, posterior: _Lift, gaps: Gaps) -> _Lift:
@@ -95,7 +155,8 @@ def _alone(comparison: Comparison, base: int, posterior: _Lift, gaps: Gaps) -> _
     """
     pooled = comparison.level - comparison.level[base]
     known = (comparison.count > 0) & comparison.outcomes.exact
-    variance = np.where(known & known[base], comparison.of_lifts(comparison.noise, base), np.nan)
+    known &= known[base] & (np.arange(len(known)) != base)
+    variance = np.where(known, comparison.of_lifts(comparison.noise, base), np.nan)
     if comparison.explained is not None:
         expected, error = comparison.explained.levels(comparison.slots)
         pooled += posterior.mean - (expected - expected[base])
@@ -103,13 +164,18 @@ def _alone(comparison: Comparison, base: int, posterior: _Lift, gaps: Gaps) -> _
     return _Lift(pooled + gaps.gap, variance + _with_luck(gaps.variance, variance))
 
 
-def _giving_way(lift: _Lift, alone: _Lift, least: Floats) -> _Lift:
-    """Mix a lift with the rewards' own: by the share `least`, and wholly if they refute it."""
-    apart = alone.mean - lift.mean
-    errors = np.abs(divided(apart[0], np.sqrt(alone.variance[0])))
-    share = np.maximum(np.clip(errors - _REFUTES, 0, 1), least) * np.isfinite(alone.variance[0])
-    variance = lift.variance + share * np.fmax(alone.variance - lift.variance, 0)
-    return _Lift(lift.mean + share * apart, variance + share * (1 - share) * apart**2)
+def _giving_way(
+    comparison: Comparison, lift: _Lift, alone: _Lift, least: Floats, shrunk: Booleans
+) -> _Correction:
+    """Mix lifts with the rewards' own: by the share `least`, and wholly if they refute any one."""
+    known = np.isfinite(alone.variance[0])
+    apart = Gaps(alone.mean - lift.mean, np.fmax(alone.variance - lift.variance, 0))
+    errors = comparison.errors(apart.gap[0], np.where(known, alone.variance[0], 0))
+    refuted = float(np.clip(errors.max() - comparison.by_chance(_REFUTES), 0, 1))
+    share = np.maximum(refuted, least) * known
+    gap, extra = comparison.shrunk(apart, shrunk & known)
+    variance = lift.variance + share * extra + share * (1 - share) * gap**2
+    return _Correction(_Lift(lift.mean + share * gap, variance), refuted)
 
 
 def _is_seasonal(comparison: Comparison, base: int) -> bool:
@@ -120,7 +186,7 @@ def _is_seasonal(comparison: Comparison, base: int) -> bool:
     if comparison.explained is not None:  # the timeline holds what the contexts explain too
         noise = divided(noise, np.asarray(comparison.explained.left))
     slopes = comparison.outcomes.line[base, 1:]
-    return comparison.sums.timeline.within_arms().swing(slopes, noise, _REFUTES) > 0
+    return comparison.sums.timeline.within_arms().swing(slopes, noise, _CLEAR_SEASON) > 0
 
 
 def _pooled_variances(comparison: Comparison, base: int) -> tuple[Floats, Floats]:

@@ -10,7 +10,7 @@ from ppl_bandits.evidence.plays import Plays, Rivalries, distinct_pairs, distinc
 from ppl_bandits.types import Floats, HostArray, Integers
 
 _MOST_PAIRS = 128 * 128
-_FEWEST_ANCHORS = 4
+_FEWEST_ANCHORS = 5
 
 
 class Pairs(NamedTuple):
@@ -112,12 +112,13 @@ class Pairs(NamedTuple):
 
 
 def anchors_of(occasions: Floats, total: Floats, first: Integers) -> Integers:
-    """Return the arms whose pairs are worth keeping: `first`, the best, and the most played."""
+    """Return the arms whose pairs are worth keeping: `first`, the extremes, and the most played."""
     count = max(_MOST_PAIRS // len(occasions), _FEWEST_ANCHORS)
     if len(occasions) <= count:
         return np.arange(len(occasions))
     ahead = divided(total - occasions * total.sum() / occasions.sum(), np.sqrt(occasions))
-    ranked = [*first[: count // 2], ahead.argmax(), *np.argsort(-occasions, kind="stable")[:count]]
+    extremes = ahead.argmax(), ahead.argmin()  # a reward may be a loss, such as churn
+    ranked = [*first[: count // 2], *extremes, *np.argsort(-occasions, kind="stable")[:count]]
     return np.array(list(dict.fromkeys(ranked))[:count])
 
 

@@ -118,6 +118,8 @@ class Log:
     """Each row's position in its slate, from 0."""
     _chances: Floats | None = None
     """`[rows, candidates]`, as in `_offers`: the chance with which each could have been played."""
+    _unanswered: float = 0.0
+    """The share of the decisions that are left out, since they await a reward with no window."""
 
     def __len__(self) -> int:
         return len(self._batch.weight)

@@ -10,7 +10,13 @@ from ppl_bandits.inference.base import Inference, check_inference
 from ppl_bandits.inputs.containers import NameLike
 from ppl_bandits.inputs.names import as_index
 from ppl_bandits.logs.log import Log, check_log, of_single_occasions, scored_reward
-from ppl_bandits.offline.doubts import doubts_of_lift, doubts_of_value, effective_size, weights_of
+from ppl_bandits.offline.doubts import (
+    doubts_of_lift,
+    doubts_of_log,
+    doubts_of_value,
+    effective_size,
+    weights_of,
+)
 from ppl_bandits.offline.estimators import Estimate, Estimators
 from ppl_bandits.offline.per_arm import (
     Predictions,
@@ -158,7 +164,7 @@ def compare_policies(
 
 
 class _Found(NamedTuple):
-    """Each target's estimate, and any doubts of the predictions behind them."""
+    """Each target's estimate, and any doubts that concern them all."""
 
     estimators: Estimators
     estimates: dict[Any, Estimate]
@@ -213,5 +219,6 @@ def _estimates(
         expected, problems = predicted_rewards(predictions, log, seed, inference, bar.begin)
     doubts = [f"In the fit behind the predictions: {x}" for x in verdict(problems).problems]
     estimators = Estimators(log, expected)
+    doubts += doubts_of_log(estimators)
     estimates = {name: estimators.value(chances) for name, chances in all_chances.items()}
     return _Found(estimators, estimates, doubts)

@@ -1,5 +1,6 @@
 """The four estimators of a target's value and of its lift, with their intervals."""
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -54,6 +55,7 @@ class Estimators:
         self.logger = Logger.of(log)
         self.reward = scored_reward(log)
         self.scale = Scale.of(self.reward)
+        self.unanswered = log._unanswered
         self._log = log
         self._expected = expected
         self._names = ["ips", "snips"] if expected is None else ["ips", "snips", "dm", "dr"]
@@ -69,6 +71,7 @@ class Estimators:
                 figures[name] = Figures(value)
                 continue
             limits = self._limits(name, self._terms(name, chances, support), support)
+            limits = self._with_unanswered(limits, self._low_and_high)
             if self.scale.is_rate:
                 limits = limits.clip(0, 1)
             figures[name] = Figures.around(value, *limits)
@@ -99,10 +102,26 @@ class Estimators:
             else:  # weights of both signs cannot be normalised
                 terms = self._terms("ips" if name == "snips" else name, chances, support)
             limits = self._limits(name, terms, support)
+            limits = self._with_unanswered(limits, self._low_and_high - self._low_and_high[::-1])
             if self.scale.is_rate:
                 limits = limits.clip(-1, 1)
             figures[name] = Figures.around(lift, *limits)
         return Estimate(chances, supports, figures)
+
+    def _with_unanswered(self, limits: Floats, ends: Floats) -> Floats:
+        """Allow for the decisions that the log lacks to come out at either of two `ends`."""
+        share = self.unanswered
+        widened = (1 - share) * limits + share * ends
+        return np.array([np.minimum(limits, widened)[0], np.maximum(limits, widened)[1]])
+
+    @functools.cached_property
+    def _low_and_high(self) -> Floats:
+        """What a reward that has not come may be: the mean of the low ones, or of the high ones."""
+        least, most, is_rate = self.scale
+        if is_rate or not self.unanswered or np.ptp(self.reward) == 0:
+            return np.array([least, most])
+        high = self.reward > self.reward.mean()
+        return np.array([self.reward[~high].mean(), self.reward[high].mean()])
 
     def is_unbounded(self, supports: Supports) -> bool:
         """Tell whether a material part of a target is unseen, and could earn any amount."""

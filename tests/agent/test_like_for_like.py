@@ -77,7 +77,7 @@ def test_arms_that_never_met_have_no_known_lift():
     agent = pb.Agent(THOMPSON, ARMS)
     agent.learn(["old"], [500], trials=10_000)
     agent.learn(["new"], [1000], trials=10_000)
-    with pytest.warns(pb.InferenceWarning, match="No two arms were ever played"):
+    with pytest.warns(pb.InferenceWarning, match="never played in the same period"):
         _, low, high = lift(agent)
     assert low < -0.1 < 0.1 < high
     assert not agent.should_stop()
@@ -110,7 +110,8 @@ def test_an_arm_that_the_model_pins_is_judged_by_its_rewards(clicks):
     agent.learn(ARMS, [500, clicks], trials=10_000)
     _, low, high = lift(agent)
     assert low < (clicks - 500) / 10_000 < high < low + 0.02
-    assert not agent.should_stop()
+    assert agent.should_stop() is (clicks > 500)
+    assert agent.summary()["prob_best"]["new"] == pytest.approx(clicks / 1000, abs=0.03)
 
 
 @pytest.mark.verify
@@ -121,6 +122,94 @@ def test_arms_that_share_a_weight_share_no_season():
         agent.learn(range(20), np.tile(views * rate, 10).round(), trials=np.tile(views, 10))
     row = agent.summary(baseline=0).loc[1]
     assert row.lift_low < 0 < row.lift_high
+
+
+@pytest.mark.verify
+def test_a_model_that_the_rewards_refute_does_not_choose_the_arm():
+    """The rate is no logistic function of the price, and the split is even."""
+    rates = np.array([0.1, 0.2, 0.1, 0.15])
+    prices = pd.DataFrame({"one": 1.0, "price": [-1.5, -0.5, 0.5, 1.5]}).rename_axis("arm")
+    agent = pb.Agent(pb.Thompson(pb.models.logistic), prices)
+    agent.learn(range(4), 10_000 * rates, trials=10_000)
+    table = agent.summary(baseline=0)
+    assert table["mean"].idxmax() == 3
+    assert table["expected_loss"].idxmin() == 1
+    assert table["lift"].tolist() == pytest.approx(rates - rates[0], abs=1e-9)
+    assert table.loc[0, LIFT].tolist() == [0, 0, 0]
+    assert agent.should_stop()
+
+
+@pytest.mark.verify
+@pytest.mark.parametrize("rate", [0.01, 0.1])
+def test_no_lucky_rare_arm_is_kept_in_a_season(rate):
+    """All 300 arms are tried at first. Then the best takes the traffic, and the rates rise."""
+    rng = np.random.default_rng(0)
+    agent = pb.Agent(pb.Thompson(pb.models.bernoulli), range(300))
+    best = np.arange(300) == 7
+    for season, others, own in ((1, 20 / rate, 20 / rate), (1.5, 100, 100), (2, 1, 100_000)):
+        views = np.where(best, own, others).astype(int)
+        agent.learn(range(300), rng.binomial(views, rate * (season + 2 * best)), trials=views)
+    table = agent.summary()
+    assert table["expected_loss"].idxmin() == 7
+    assert table["prob_best"][7] > 0.9
+
+
+@pytest.mark.verify
+def test_a_winner_among_many_may_have_the_lowest_rewards():
+    def churn(arm, num_arms, reward=None):
+        rate = numpyro.sample("rate", dist.Beta(1, 1).expand([num_arms]))
+        numpyro.deterministic("value", -rate[arm])
+        numpyro.sample("reward", dist.Bernoulli(rate[arm]), obs=reward)
+
+    agent = pb.Agent(pb.Thompson(churn), range(300))
+    agent.learn(range(300), np.where(np.arange(300) == 200, 500, 2000), trials=10_000)
+    assert agent.should_stop()
+
+
+@pytest.mark.verify
+def test_a_lift_is_in_the_units_of_the_context_that_is_asked_about():
+    def sale(arm, context, num_arms, reward=None):
+        rate = numpyro.sample("rate", dist.Beta(1, 1).expand([num_arms]))
+        numpyro.deterministic("value", rate[arm] * context["basket"])
+        numpyro.sample("reward", dist.Bernoulli(rate[arm]), obs=reward)
+
+    agent = pb.Agent(pb.Thompson(sale), ARMS)
+    for views, rate in zip(VIEWS, (0.05, 0.1), strict=True):
+        agent.learn(
+            ARMS, np.round(views * [rate, rate + 0.02]), {"basket": [20.0] * 2}, trials=views
+        )
+    plain = lift(seasons(pb.Agent(THOMPSON, ARMS), 0.02))
+    for basket in (1.0, 500.0):
+        assert lift(agent, context={"basket": basket}) / basket == pytest.approx(plain, abs=0.002)
+
+
+def test_the_arm_to_keep_does_not_rest_on_one_delay():
+    """The new arm sells more, but only just before the window closes."""
+    policy = pb.Thompson(pb.models.bernoulli, floor=1.0)
+    agent = pb.Agent(policy, ARMS, window=5, delay=[0.5, 4.5])
+    rng = np.random.default_rng(0)
+    for day, count in ((0, 1), (6, 4)):
+        made = pd.concat([agent.choose_many(count=4096, time=day) for _ in range(count)])
+        new = (made["arm"] == "new").to_numpy()
+        paid = day + 0.5 + 4 * new
+        told = (rng.random(len(new)) < 0.1 + 0.06 * new) & (paid < 7)
+        agent.observe_many(made["id"][told], np.ones(told.sum()), time=paid[told])
+    agent.update(time=7)
+    table = agent.summary()
+    assert table["mean"].idxmax() == "old"
+    assert table["expected_loss"].idxmin() == "new"
+    assert agent.should_stop()
+
+
+def test_each_arm_may_bring_its_times_in_a_call_of_its_own():
+    agent = pb.Agent(THOMPSON, [*ARMS, "late"])
+    for arm, clicks in zip(agent.arms, (5, 5, 6), strict=True):
+        agent.learn([arm] * 3072, np.full(3072, clicks), trials=100, time=np.arange(3072))
+    assert agent.should_stop()
+    agent.add_arm("apart")
+    agent.learn(["apart"], [500], trials=10_000, time=5000)
+    with pytest.warns(pb.InferenceWarning, match="never played in the same period"):
+        assert not agent.should_stop()
 
 
 def graded(arm, num_arms, reward=None):
@@ -231,6 +320,21 @@ def test_unanswered_decisions_count_against_a_winner():
     assert not agent.should_stop()
     agent.observe_many(made["id"][~told], np.zeros((~told).sum()))
     assert agent.should_stop()
+
+
+def test_unanswered_decisions_count_in_an_estimate_from_the_log():
+    """The first day's rewards are all in, and of the second day's only the clicks."""
+    agent = pb.Agent(pb.Thompson(pb.models.bernoulli, floor=1.0), ARMS)
+    made = agent.choose_many(count=4096)
+    clicked = np.random.default_rng(0).random(4096) < 0.2
+    told = clicked | (np.arange(4096) < 2048)
+    agent.observe_many(made["id"][told], clicked[told])
+    with pytest.warns(pb.InferenceWarning, match="lacks 40% of the agent's decisions"):
+        table = pb.evaluate("new", agent.log())
+    assert ((table.low < 0.2) & (table.value > 0.3)).all()
+    agent.observe_many(made["id"][~told], clicked[~told])
+    table = pb.evaluate("new", agent.log())
+    assert ((table.low < 0.2) & (table.high > 0.2) & (table.high - table.low < 0.05)).all()
 
 
 def test_a_contextual_split_is_not_taken_for_a_lift():

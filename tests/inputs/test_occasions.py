@@ -321,7 +321,7 @@ def test_a_users_policy_gets_weights_and_no_totals():
 )
 def test_a_substitute_replaces_the_reward_of_each_occasion(policy, features):
     arms = NAMES if features is None else pd.DataFrame(features, NAMES)
-    counted, repeated = pb.Agent(policy, arms), pb.Agent(policy, arms)
+    counted, repeated = (pb.Agent(policy, arms, seed=0) for _ in range(2))
     counted.learn(NAMES, [0.3, 0.6], weight=[40, 20])
     repeated.learn(["a"] * 40 + ["b"] * 20, [0.3] * 40 + [0.6] * 20)
     for counting, message in (

@@ -428,6 +428,12 @@ BREAKS = {
         "pass",
         "agent/test_like_for_like.py::test_a_contextual_lift_forgets_the_split_with_the_rewards",
     ),
+    "open decisions outvote the closed ones": Fault(
+        "agent/reports/comparing.py",
+        "if settled is not self.values and disagree(unmodelled, settled, self.values):",
+        "if False:",
+        "agent/test_like_for_like.py::test_the_arm_to_keep_does_not_rest_on_one_delay",
+    ),
     "unanswered decisions are ignored": Fault(
         "evidence/unanswered.py",
         "if unanswered is None:",

@@ -15,7 +15,7 @@ from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.agent.store.base import DecisionStore
 from ppl_bandits.evidence.explained import Explained, by_arm
 from ppl_bandits.evidence.gaps import Comparison
-from ppl_bandits.evidence.lifts import corrected
+from ppl_bandits.evidence.lifts import corrected, disagree, follows_a_reward, lifts_of, ranking
 from ppl_bandits.evidence.outcomes import Outcome, Predicted, predicted
 from ppl_bandits.evidence.plays import Plays
 from ppl_bandits.evidence.sample import Sample
@@ -31,9 +31,9 @@ _VISITORS = 32
 _MOST_ROWS = 4096
 _ENOUGH_TO_MEET = 100  # occasions of each of two arms
 _NEVER_MET = Problem(
-    "No two arms were ever played in the same period, so a difference between them may be one "
-    "between their times. No arm can win, and lifts are very wide. Pass the arms of one period to "
-    "one call of learn, or give them the same time=.",
+    "An arm was never played in the same period as another, so a difference between them may be "
+    "one between their times. No arm can win, and its lift is very wide. Pass the arms of one "
+    "period to one call of learn, or give them the same time=.",
     code="evidence.never_met",
 )
 
@@ -85,21 +85,28 @@ class Judge:
     @functools.cached_property
     def ranked_values(self) -> Floats:
         """The draws that rank the arms: the posterior's, unless the evidence contradicts it."""
-        if not (self._may_contradict() and self.comparison.contradicts_pooling):
+        if self.sums is None or len(self.slots) < 2:
             return self.values
-        reference = self.comparison.reference
-        level = self._settled_values[:, [reference]]
-        if not np.isfinite(level).all():
-            return self.values
-        return level + corrected(self.comparison, self._settled_values, reference, self._seed)
+        settled = self._settled_values
+        # The rewards alone compile nothing, and mostly show that there is nothing to correct.
+        blank = Outcome.blank(len(self.slots), self._snapshot.bound.parts.binary)
+        unmodelled = self._compared(blank, signed=False)
+        # With contexts, how large a gap should be depends on what they explain.
+        errors = unmodelled.by_chance() if self.sums.sample is None else 0
+        if unmodelled.has_gap(errors) or not follows_a_reward(unmodelled, settled):
+            ranked = ranking(self.comparison, settled, self._seed)
+            if ranked is not None:
+                return ranked
+        if settled is not self.values and disagree(unmodelled, settled, self.values):
+            return settled
+        return self.values
 
     def lifts(self, base: int) -> Floats:
         """Return draws of each arm's lift over the one at this place."""
         self.note_doubts()
         values = self._settled_values
         if self.sums is None:
-            with np.errstate(invalid="ignore"):
-                return values - values[:, [base]]
+            return lifts_of(values, base)
         comparison = self.comparison
         if self.unanswered is not None:
             comparison = dataclasses.replace(comparison, unanswered=self.unanswered)
@@ -109,8 +116,9 @@ class Judge:
         """Warn if the evidence began later than the posterior, or can compare nothing."""
         if self.sums is not None and self._evidence.given:
             arm, rival = self.sums.pairs.arms
-            enough = self.sums.pairs.sums[:, 0, 0] >= _ENOUGH_TO_MEET
-            if (arm == rival).all() and enough.sum() > 1:
+            met = np.append(arm[arm != rival], rival[arm != rival])
+            enough = self.slots[self.counts >= _ENOUGH_TO_MEET]
+            if len(enough) > 1 and not np.isin(enough, met).all():
                 self._doubts.noticed.append(_NEVER_MET)
         if missed := self._evidence.missed:
             message = (
@@ -120,16 +128,6 @@ class Judge:
                 "switch(policy, drop_missing=True)."
             )
             self._doubts.noticed.append(Problem(message, code="evidence.afresh"))
-
-    def _may_contradict(self) -> bool:
-        """Look for a gap in the rewards themselves, which compiles nothing."""
-        if self.sums is None or len(self.slots) < 2:
-            return False
-        blank = Outcome.blank(len(self.slots), self._snapshot.bound.parts.binary)
-        unmodelled = self._compared(blank, signed=False)
-        if self.sums.sample is None:
-            return unmodelled.contradicts_pooling
-        return unmodelled.has_gap(0)  # how large it should be depends on what the contexts explain
 
     def _compared(self, outcomes: Outcome, *, signed: bool = True) -> Comparison:
         assert self.sums is not None
@@ -145,12 +143,19 @@ class Judge:
 
     @functools.cached_property
     def outcomes(self) -> Outcome:
-        """What each arm's rewards are worth, for an agent that has learnt some."""
+        """What each arm's rewards are worth on its usual visitors, once it has learnt some."""
         assert self.sums is not None
         if self.sums.sample is None or self._population.rows.context is None:
-            draws = self._asked
-        else:
-            draws = self._of_arms(self._visitors(self.sums.sample))
+            return self._asked_outcomes
+        return self._fitted(self._of_arms(self._visitors(self.sums.sample)))
+
+    @functools.cached_property
+    def _asked_outcomes(self) -> Outcome:
+        """The same for the population that was asked about, where a sale may be worth more."""
+        return self._fitted(self._asked)
+
+    def _fitted(self, draws: Predicted) -> Outcome:
+        assert self.sums is not None
         with np.errstate(invalid="ignore", over="ignore"):
             found = Outcome.fitted(draws, self.sums.origin, self._snapshot.bound.parts.binary)
         return found._replace(excluded=(self._asked.value == -np.inf).all(0))
@@ -177,10 +182,12 @@ class Judge:
 
     @functools.cached_property
     def comparison(self) -> Comparison:
-        """The evidence in those units."""
+        """The evidence, in the units of the values that were asked for."""
         sums = self.sums
         assert sums is not None
-        comparison = self._compared(self.outcomes)
+        asked = self._asked_outcomes
+        usable = (asked.nearly | asked.excluded).all()
+        comparison = self._compared(asked if usable else self.outcomes)
         place_of = np.full(len(self._snapshot.setup.arms.names), -1)
         place_of[self.slots] = range(len(self.slots))
         if sums.sample is None or place_of[sums.sample.plays.arm].max() < 0:

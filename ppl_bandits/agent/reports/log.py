@@ -61,6 +61,9 @@ def log_of(store: DecisionStore, site: str | None) -> Log:
     )
     propensity = layout.propensities(packed.rows)
     time = times_of(records)
+    waiting = 0
+    if store.settings.window is None:  # with one, time alone says which decisions are open
+        waiting = sum(record.size for record in contents.unlearnt if not record.closed)
     offers = _offers(snapshot, records, owner, code)
     return Log(
         arms,
@@ -75,6 +78,7 @@ def log_of(store: DecisionStore, site: str | None) -> Log:
         not tables.keys() <= setup.columns.keys(),
         _position=position if position.any() else None,
         _chances=_chances(records, offers, code, layout.slots(packed.rows), propensity),
+        _unanswered=waiting / (waiting + len(owner)),
     )
 
 
