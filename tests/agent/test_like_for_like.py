@@ -140,18 +140,19 @@ def test_a_model_that_the_rewards_refute_does_not_choose_the_arm():
 
 
 @pytest.mark.verify
-@pytest.mark.parametrize("rate", [0.01, 0.1])
-def test_no_lucky_rare_arm_is_kept_in_a_season(rate):
-    """All 300 arms are tried at first. Then the best takes the traffic, and the rates rise."""
-    rng = np.random.default_rng(0)
-    agent = pb.Agent(pb.Thompson(pb.models.bernoulli), range(300))
-    best = np.arange(300) == 7
-    for season, others, own in ((1, 20 / rate, 20 / rate), (1.5, 100, 100), (2, 1, 100_000)):
-        views = np.where(best, own, others).astype(int)
-        agent.learn(range(300), rng.binomial(views, rate * (season + 2 * best)), trials=views)
-    table = agent.summary()
-    assert table["expected_loss"].idxmin() == 7
-    assert table["prob_best"][7] > 0.9
+@pytest.mark.slow
+def test_no_lucky_rare_arm_is_kept_in_a_season():
+    kept = []
+    for seed in range(3):
+        rng = np.random.default_rng(seed)
+        agent = pb.Agent(pb.TopTwo(pb.models.bernoulli), range(120), seed)
+        for day in range(15):
+            made = agent.choose_many(count=3072, time=day)
+            rate = 0.1 + 0.2 * day / 14 + 0.2 * (made["arm"] == 7)
+            agent.observe_many(made["id"], rng.random(3072) < rate)
+            if day >= 5:
+                kept.append(agent.summary()["expected_loss"].idxmin())
+    assert kept == [7] * 30
 
 
 @pytest.mark.verify
