@@ -34,6 +34,8 @@ class Gaps(NamedTuple):
 
     gap: Floats
     variance: Floats
+    shared: Floats
+    """The part of the variance that comes from that other arm, and so moves all the gaps alike."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,8 +122,10 @@ class Comparison:
         if hub not in self.slots:  # its own outcome all but cancels, so any will do
             outcomes = self.outcomes.of(np.append(np.arange(count), base))
             wider = dataclasses.replace(self, slots=np.append(self.slots, hub), outcomes=outcomes)
-        gap, variance = (x[:, :count] for x in wider._direct(int((wider.slots == hub).argmax())))
-        detour = Gaps(gap - gap[:, [base]], variance + variance[:, [base]])
+        of_hub = wider._direct(int((wider.slots == hub).argmax()))
+        gap, variance, shared = (x[:, :count] for x in of_hub)
+        of_base = variance[:, [base]]
+        detour = Gaps(gap - gap[:, [base]], variance + of_base, shared + of_base)
         better = (_DETOUR * detour.variance[0] < direct.variance[0]) & ~met
         return Gaps._make(np.where(better, x, y) for x, y in zip(detour, direct, strict=True))
 
@@ -132,23 +136,26 @@ class Comparison:
         """
         if not among.any():
             return gaps
-        (gap,), (variance,) = gaps
-        noise = variance * (1 + divided(gap**2, self.noise))
-        noise += _FINEST * self.of_lifts(self.noise, self.reference)
-        weight = np.where(among, divided(np.ones(len(gap)), noise), 0)
-        others = np.count_nonzero(weight) - 1
+        (gap,), (variance,), (shared,) = gaps
+        noise = variance - shared + _FINEST * self.of_lifts(self.noise, self.reference)
+        among = among & (noise > 0)
+        others = among.sum() - 1
         if others < 2:  # shrinking gains nothing among fewer than three (Stein, 1956)
             return gaps
+        noise = noise * (1 + divided((gap - np.median(gap[among])) ** 2, self.noise))  # as `errors`
+        weight = divided(1.0 * among, noise)
         excess = weight @ (gap - np.average(gap, weights=weight)) ** 2 - others
         scale = weight.sum() - weight @ weight / weight.sum()
         spread = float(divided(max(excess + np.sqrt(2 * others), 0), scale))
 
         weight /= 1 + spread * weight
         centre = np.average(gap, weights=weight)
+        of_centre = 1 / weight.sum() + np.average(shared, weights=weight)
         stands_out = np.abs(gap - centre) * np.sqrt(weight) - self.by_chance() + 1
-        kept = np.where(weight > 0, np.maximum(spread * weight, stands_out.clip(0, 1)), 1)
-        left = np.where(weight > 0, kept * noise + (1 - kept) ** 2 / weight.sum(), variance)
-        return Gaps((centre + kept * (gap - centre))[None], left[None])
+        kept = np.where(among, np.maximum(spread * weight, stands_out.clip(0, 1)), 1)
+        alike = kept * shared + (1 - kept) * of_centre
+        left = np.where(among, kept * noise + alike, variance)
+        return Gaps._make(x[None] for x in (centre + kept * (gap - centre), left, alike))
 
     def _met(self, base: int) -> Booleans:
         """Tell which arms met `base` on a good share of the occasions of the rarer of the two."""
@@ -165,7 +172,7 @@ class Comparison:
         found = []
         for pairs in outlooks(self.pairs, self.sums, self.unanswered, slots[[base]], slopes):
             gap = np.zeros(len(slots))
-            variance = np.zeros(len(slots))
+            of_sides = []
             met = np.ones(len(slots), bool)
             for sign, arm, side in (
                 (1, np.arange(len(slots)), pairs.side(slots, slots[base])),
@@ -176,17 +183,18 @@ class Comparison:
                 gap += sign * (moments.mean(side[:, WEIGHTED], own.line) - self.level[arm])
                 noise = np.maximum(usual[arm], self._variance(side[:, OBSERVED], own))
                 share = np.minimum(divided(side[:, OBSERVED, 0], weight**2), 1)
-                variance += np.maximum(noise * share - divided(usual[arm], count[arm]), 0)
+                of_sides.append(np.maximum(noise * share - divided(usual[arm], count[arm]), 0))
                 met &= weight > 0
+            variance = sum(of_sides)
             if self.explained is not None:
                 expected, error = self.explained.gaps(slots, base)
                 gap -= expected
                 variance += error
             # Arms that never met are compared as if on one occasion.
-            found.append([np.where(met, gap, 0), np.where(met, variance, usual + usual[base])])
+            variance = np.where(met, variance, usual + usual[base])
+            found.append([np.where(met, gap, 0), variance, met * of_sides[1]])
         compared = (count > 0) & (count[base] > 0) & (np.arange(len(slots)) != base)
-        gap, variance = np.stack(found, 1) * compared
-        return Gaps(gap, variance)
+        return Gaps._make(np.stack(found, 1) * compared)
 
     @functools.cached_property
     def contradicts_pooling(self) -> bool:
@@ -212,7 +220,7 @@ class Comparison:
             return any(part.has_gap(errors) for part in self.parts)
         if self.unanswered is not None:
             return dataclasses.replace(self, unanswered=None).has_gap(errors)
-        gap, variance = self.gaps(self.reference)
+        gap, variance, _ = self.gaps(self.reference)
         real = np.abs(gap) > 1e-6 * np.abs(self.level).max()
         return bool((real & ((self.errors(gap, variance) > errors) | (variance == 0))).any())
 

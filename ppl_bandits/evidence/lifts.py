@@ -17,6 +17,7 @@ _Z = float(ndtri(0.975))
 _EFFICIENT = 2.0  # a posterior may be this much more precise than a mean, with no help from a prior
 _FOR_LUCK = 0.15  # of the variance. Without it, 95% intervals cover as little as 94%
 _REFUTES = 0.003  # the chance that a look begins to doubt a prior or a pooling that is right
+_OF_A_PRIOR = 0.05, 0.15  # its shares of the precision at which it starts and ends giving way
 _CLEAR_SEASON = 4.0  # standard errors
 _BY_CONTEXT = 1.5  # a bias can reach two standard deviations of the season, or more in one context
 
@@ -36,10 +37,13 @@ class _Lift(NamedTuple):
 
 
 class _Correction(NamedTuple):
-    """A corrected lift, and how far the rewards refute the model: from 0 to 1."""
+    """A corrected lift."""
 
     lift: _Lift
     refuted: float = 0.0
+    """How far the rewards refute the model, from 0 to 1."""
+    shared: Floats | float = 0.0
+    """The share of each arm's added variance that all the arms have in common."""
 
 
 def lifts_of(values: Floats, base: int) -> Floats:
@@ -52,8 +56,7 @@ def corrected(comparison: Comparison, values: Floats, base: int, seed: int) -> F
     """Return draws of each arm's lift over `base`, given posterior draws of the values."""
     lifts = lifts_of(values, base)
     posterior = _Lift.of(lifts)
-    wanted, _ = _correction(comparison, base, posterior, shrink=False)
-    return _moved(lifts, posterior, wanted, seed)
+    return _moved(lifts, posterior, _correction(comparison, base, posterior, shrink=False), seed)
 
 
 def ranking(comparison: Comparison, values: Floats, seed: int) -> Floats | None:
@@ -66,10 +69,10 @@ def ranking(comparison: Comparison, values: Floats, seed: int) -> Floats | None:
         return None
     lifts = lifts_of(values, base)
     posterior = _Lift.of(lifts)
-    wanted, refuted = _correction(comparison, base, posterior, shrink=True)
-    if not (refuted or comparison.contradicts_pooling):
+    correction = _correction(comparison, base, posterior, shrink=True)
+    if not (correction.refuted or comparison.contradicts_pooling):
         return None
-    return np.asarray(values[:, [base]] + _moved(lifts, posterior, wanted, seed))
+    return np.asarray(values[:, [base]] + _moved(lifts, posterior, correction, seed))
 
 
 def follows_a_reward(comparison: Comparison, values: Floats) -> bool:
@@ -95,14 +98,19 @@ def disagree(comparison: Comparison, fewer: Floats, more: Floats) -> bool:
     return bool((errors * (comparison.count > 0) > comparison.by_chance()).any())
 
 
-def _moved(lifts: Floats, posterior: _Lift, wanted: _Lift, seed: int) -> Floats:
+def _moved(lifts: Floats, posterior: _Lift, correction: _Correction, seed: int) -> Floats:
     """Shift and widen draws in place, so that one interval covers those of all the outlooks."""
+    wanted = correction.lift
     reach = _Z * np.sqrt(wanted.variance)
     low = (wanted.mean - reach).min(0)
     high = (wanted.mean + reach).max(0)
     extra = ((high - low) / (2 * _Z)) ** 2 - posterior.variance
     widened = np.flatnonzero(extra > 1e-6 * posterior.variance)
-    noise = np.random.default_rng(seed).standard_normal((len(lifts), len(widened)))
+    rng = np.random.default_rng(seed)
+    noise = rng.standard_normal((len(lifts), len(widened)))
+    if (shared := np.broadcast_to(correction.shared, extra.shape)[widened]).any():
+        noise *= np.sqrt(1 - shared)
+        noise += np.sqrt(shared) * rng.standard_normal((len(lifts), 1))
     lifts[:, widened] += np.sqrt(extra[widened]) * (noise - noise.mean(0))
     lifts += (low + high) / 2 - posterior.mean
     return np.asarray(lifts)
@@ -115,19 +123,23 @@ def _correction(comparison: Comparison, base: int, posterior: _Lift, shrink: boo
     believed, real = _pooled_variances(comparison, base)
     of_data = np.minimum(np.where(believed > 0, divided(posterior.variance, believed), 1), 1)
     follows = np.minimum(_EFFICIENT * of_data, 1)
+    gaps = comparison.gaps(base)
+    shifted = posterior.mean + follows * gaps.gap[0]
+    refuted = _refuted(comparison, shifted, _alone(comparison, base, posterior, gaps))
     shrunk = shrink & (comparison.count > 0) & (np.arange(len(follows)) != base)
-    gaps = comparison.shrunk(comparison.gaps(base), shrunk)
+    gaps = comparison.shrunk(gaps, shrunk)
     variance = posterior.variance + follows**2 * _with_luck(gaps.variance, real)
     variance += of_data * posterior.variance * divided(real - believed, believed)
     lift = _Lift(posterior.mean + follows * gaps.gap, variance)
 
-    # What a pooling borrows from other arms has the bias of their times, which no gap shows.
+    # What a pooling borrows from other arms has the bias of their times, which no gap shows. Nor is
+    # it known how much of a gap a prior has already taken away.
     moved = divided(gaps.variance[0], gaps.variance[0] + real)
-    borrowed = (1 - follows) * np.minimum(4 * moved, 1)
+    borrowed = np.interp(1 - of_data, _OF_A_PRIOR, (0, 1)) * np.minimum(4 * moved, 1)
     if borrowed.any():
         borrowed *= _is_seasonal(comparison, base)
     alone = _alone(comparison, base, posterior, gaps)
-    lift, refuted = _giving_way(comparison, lift, alone, borrowed, shrunk)
+    lift = _giving_way(comparison, lift, alone, np.maximum(refuted, borrowed), shrunk)
     # Where the rewards cannot replace the model, the part of the gap that it ignores is a doubt.
     ignored = np.isnan(alone.variance) * (borrowed > 0) * (1 - follows) * gaps.gap
     variance = lift.variance + ignored**2
@@ -136,14 +148,16 @@ def _correction(comparison: Comparison, base: int, posterior: _Lift, shrink: boo
         # A season biases each context in its own way, and the gap is only their average.
         bias = _BY_CONTEXT * explained.season(moved)
         variance += bias**2 * moved * explained.reach(base)
-    return _Correction(_Lift(lift.mean, variance), refuted)
+    # Only a ranking looks at several lifts together.
+    shared = shrink * np.minimum(divided(gaps.shared[0], gaps.variance[0]), 1)
+    return _Correction(_Lift(lift.mean, variance), refuted, shared)
 
 
 def _widened(comparison: Comparison, base: int, posterior: _Lift) -> _Lift:
     """Allow for the gaps of all of a reward's parts, where none of them stands for the value."""
     errors = np.zeros(())
     for part in comparison.parts:
-        gap, variance = part.gaps(base)
+        gap, variance, _ = part.gaps(base)
         errors = errors + divided(gap**2 + variance, part.of_lifts(part.noise, base))
     return posterior._replace(variance=posterior.variance * (1 + _EFFICIENT * errors))
 
@@ -164,18 +178,23 @@ def _alone(comparison: Comparison, base: int, posterior: _Lift, gaps: Gaps) -> _
     return _Lift(pooled + gaps.gap, variance + _with_luck(gaps.variance, variance))
 
 
+def _refuted(comparison: Comparison, mean: Floats, alone: _Lift) -> float:
+    """Return how far the rewards' own lifts refute any of these means, from 0 to 1."""
+    errors = comparison.errors(alone.mean[0] - mean, np.nan_to_num(alone.variance[0]))
+    return float(np.clip(errors.max() - comparison.by_chance(_REFUTES), 0, 1))
+
+
 def _giving_way(
-    comparison: Comparison, lift: _Lift, alone: _Lift, least: Floats, shrunk: Booleans
-) -> _Correction:
-    """Mix lifts with the rewards' own: by the share `least`, and wholly if they refute any one."""
+    comparison: Comparison, lift: _Lift, alone: _Lift, share: Floats, shrunk: Booleans
+) -> _Lift:
+    """Mix lifts with a `share` of the rewards' own, where those are known."""
     known = np.isfinite(alone.variance[0])
-    apart = Gaps(alone.mean - lift.mean, np.fmax(alone.variance - lift.variance, 0))
-    errors = comparison.errors(apart.gap[0], np.where(known, alone.variance[0], 0))
-    refuted = float(np.clip(errors.max() - comparison.by_chance(_REFUTES), 0, 1))
-    share = np.maximum(refuted, least) * known
-    gap, extra = comparison.shrunk(apart, shrunk & known)
+    share = share * known
+    extra = np.fmax(alone.variance - lift.variance, 0)
+    apart = Gaps(alone.mean - lift.mean, extra, shared=0 * extra)
+    gap, extra, _ = comparison.shrunk(apart, shrunk & known)
     variance = lift.variance + share * extra + share * (1 - share) * gap**2
-    return _Correction(_Lift(lift.mean + share * gap, variance), refuted)
+    return _Lift(lift.mean + share * gap, variance)
 
 
 def _is_seasonal(comparison: Comparison, base: int) -> bool:

@@ -53,6 +53,14 @@ def test_a_season_makes_no_winner_and_hides_none(gain):
         assert table["expected_loss"].idxmin() == "old"
 
 
+@pytest.mark.verify
+@pytest.mark.parametrize("strength", [300, 1000, 3000, 10_000, 100_000])
+def test_a_season_leaves_no_lift_under_a_prior_of_any_strength(strength):
+    model = functools.partial(pb.models.bernoulli, alpha=0.075 * strength, beta=0.925 * strength)
+    middle, low, high = lift(seasons(pb.Agent(pb.Thompson(model), ARMS)))
+    assert abs(middle) < 0.1 * (high - low) < 0.004
+
+
 def test_times_make_the_same_periods_in_one_call_or_in_several():
     wanted = lift(seasons(pb.Agent(THOMPSON, ARMS)))
     rows = pd.DataFrame({"arm": ARMS * 2, "views": VIEWS.ravel(), "reward": [450, 50, 100, 900]})
