@@ -25,6 +25,7 @@ from ppl_bandits.types import Booleans, Floats, Integers
 _BY_CHANCE = 0.01  # that a look finds some gap where the model is right
 _AGREES = 0.25  # of a value, by which the mean of a reward that stands in for it may differ
 _FINEST = 0.01  # of a lift's variance: a gap known better than this has no more say for it
+_ROUNDING = 1e-6  # of the range of the arms' means
 _DETOUR = 2.0  # a comparison goes by way of a third arm if that divides its variance by this
 _MET = 0.05  # but not if the weight of their side is this share of the rarer arm's occasions
 
@@ -103,8 +104,9 @@ class Comparison:
 
     @property
     def noise(self) -> Floats:
-        """The larger of those two."""
-        return np.asarray(np.maximum(*self.variances))
+        """The larger of those two. For constant rewards, a floor stands in for their rounding."""
+        least = _ROUNDING * np.ptp(np.where(self.count > 0, self.level, self.level[self.reference]))
+        return np.asarray(np.maximum(*self.variances).clip(min=least**2))
 
     def of_lifts(self, variance: Floats, base: int) -> Floats:
         """Return the variance of each arm's mean less that of `base`, given that of one row."""

@@ -126,3 +126,18 @@ def test_the_line_of_a_value_is_found_and_a_curve_is_not_taken_for_one():
     assert found.line[[0, 2]] == pytest.approx(np.array([[3, 1, -5], [7, 0, 0]]))
     assert found.exact.tolist() == [True, False, True]
     assert found.nearly.all()
+
+
+@pytest.mark.parametrize("rate", [0.0, 0.5, 3.0, 1e4])
+def test_the_sample_of_contexts_stands_for_the_rows_as_they_have_faded(rate):
+    rng = np.random.default_rng(0)
+    evidence = Evidence()
+    for day in range(8):
+        setting = Setting(2, np.zeros(1, int), 0, day, 0, by_time=rate)
+        plays = plays_of(rng.integers(2, size=10_000), rng.random(10_000), moment=day)
+        rows = Waiting(plays, plays.step, [plays.time])
+        evidence = evidence.with_rows(rows, setting).folded(setting)
+    sample = evidence.sums.sample
+    found = np.bincount(sample.inputs[0].astype(int), sample.plays.weight / sample.chance, 8)
+    wanted = 10_000 * np.exp(-rate * np.arange(7, -1, -1))
+    assert found == pytest.approx(wanted, abs=0.03 * wanted.sum())

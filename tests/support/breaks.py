@@ -426,7 +426,7 @@ BREAKS = {
         "evidence/evidence.py",
         "sample = sample and sample.faded(float(setting.kept(self.step, self.time)))",
         "pass",
-        "agent/test_like_for_like.py::test_a_contextual_lift_forgets_the_split_with_the_rewards",
+        "evidence/test_sums.py::test_the_sample_of_contexts_stands_for_the_rows_as_they_have_faded",
     ),
     "open decisions outvote the closed ones": Fault(
         "agent/reports/comparing.py",
