@@ -70,6 +70,10 @@ class Family:
     """It is drawn element by element, from nothing but its arguments."""
     matched: Callable[[Floats], list[Floats]] | None = None
     """Gives the arguments that match the moments of draws, for a learnt prior."""
+    log_concave: bool = False
+    """Its density, times the Jacobian of its support, is log-concave in its value and any `loc`."""
+    placement: Callable[[dict[str, Array]], tuple[Array, Array]] | None = None
+    """Gives the location and the scale of each unconstrained element, from the arguments."""
 
     # As a Gaussian.
     residual: Callable[[Any, Array], Array] | None = None

@@ -2,7 +2,7 @@
 
 import numpyro.distributions as dist
 
-from ppl_bandits.families import gaussians, means, priors, samplers, statistics
+from ppl_bandits.families import gaussians, means, placements, priors, samplers, statistics
 from ppl_bandits.families.priors import BETA, DIRICHLET, GAMMA
 from ppl_bandits.families.record import Concave, Family, Pair, Totals
 
@@ -94,15 +94,20 @@ FAMILIES: dict[type, Family] = {
         noise_power=-0.5,
         redrawn=True,
         matched=priors.matched_gamma,
+        log_concave=True,
     ),
     dist.InverseGamma: Family(
         noise_power=0.5, redrawn=True, matched=lambda draws: priors.matched_gamma(1 / draws)
     ),
     dist.Beta: Family(
-        statistics=statistics.SHARES, counts=BETA, redrawn=True, matched=priors.matched_beta
+        statistics=statistics.SHARES,
+        counts=BETA,
+        redrawn=True,
+        matched=priors.matched_beta,
+        log_concave=True,
     ),
     dist.BetaProportion: Family(as_prior=_as_beta, as_likelihood=_as_beta),
-    dist.Dirichlet: Family(counts=DIRICHLET, matched=priors.matched_dirichlet),
+    dist.Dirichlet: Family(counts=DIRICHLET, matched=priors.matched_dirichlet, log_concave=True),
     dist.HurdleLogNormal: Family(statistics=statistics.HURDLE),
     # Gaussians.
     dist.Normal: Family(
@@ -112,27 +117,36 @@ FAMILIES: dict[type, Family] = {
         residual=gaussians.of_normal,
         scale="scale",
         gram=True,
+        log_concave=True,
+        placement=placements.of_element,
     ),
     dist.LogNormal: Family(
-        concave=Concave("loc"), redrawn=True, transforms=True, scale="scale", gram=True
+        concave=Concave("loc"),
+        redrawn=True,
+        transforms=True,
+        scale="scale",
+        gram=True,
+        placement=placements.of_element,
     ),
     dist.MultivariateNormal: Family(
         totals=Totals(samplers.normal, known=("scale_tril",)),
         residual=gaussians.of_vector,
         scale="scale_tril",
         correlated=True,
+        log_concave=True,
+        placement=placements.of_vector,
     ),
     dist.LowRankMultivariateNormal: Family(residual=gaussians.of_vector, correlated=True),
     dist.MatrixNormal: Family(residual=gaussians.of_matrix, correlated=True),
-    dist.GaussianRandomWalk: Family(residual=gaussians.of_walk, correlated=True),
+    dist.GaussianRandomWalk: Family(residual=gaussians.of_walk, correlated=True, log_concave=True),
     # Other priors.
-    dist.Cauchy: Family(redrawn=True),
+    dist.Cauchy: Family(redrawn=True, placement=placements.of_element),
     dist.HalfCauchy: Family(redrawn=True),
-    dist.HalfNormal: Family(redrawn=True),
-    dist.Laplace: Family(redrawn=True),
-    dist.Logistic: Family(redrawn=True),
-    dist.StudentT: Family(redrawn=True),
-    dist.Uniform: Family(redrawn=True),
+    dist.HalfNormal: Family(redrawn=True, log_concave=True),
+    dist.Laplace: Family(redrawn=True, log_concave=True, placement=placements.of_element),
+    dist.Logistic: Family(redrawn=True, log_concave=True, placement=placements.of_element),
+    dist.StudentT: Family(redrawn=True, placement=placements.of_element),
+    dist.Uniform: Family(redrawn=True, log_concave=True),
     dist.MultivariateStudentT: Family(correlated=True),
     # Distributions that are made of others.
     dist.ExpandedDistribution: Family(wraps=True, transforms=True),

@@ -48,7 +48,7 @@ class Auto(Selector):
 
 def _method_for(step: PartPlan, part: Model, plan: Plan) -> Inference:
     if step.reduced and step.method is Method.NUTS:
-        return LazyNUTS.of(part, plan)
+        return LazyNUTS.of(part, plan, searched=step.searched)
     method = _NAMED[step.method].prepare(part, plan)
     if not step.reduced:
         return method

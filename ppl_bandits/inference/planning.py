@@ -11,10 +11,13 @@ from ppl_bandits.inference.gaussian import fits_in_memory
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.proofs.conjugacy import Regression
 from ppl_bandits.modeling.proofs.decomposition import reduction_of
+from ppl_bandits.modeling.proofs.geometry import Modes
 from ppl_bandits.modeling.proofs.structure import Structure, structure
 from ppl_bandits.tracing.sharing import shared
 
 MAX_FULL_LAPLACE = 1000
+MAX_SEARCHED = 32
+"""The most sampled latents among which modes are looked for."""
 
 
 class Method(enum.Enum):
@@ -38,6 +41,10 @@ class PartPlan(NamedTuple):
     """The observed sites whose rows are not kept."""
     collapsed: tuple[str, ...] = ()
     """The latents that are drawn exactly, given those that are sampled."""
+    searched: bool = False
+    """Whether its modes are looked for."""
+    too_large: bool = False
+    """Whether they would be, with fewer sampled latents."""
 
     @property
     def name(self) -> str:
@@ -45,6 +52,8 @@ class PartPlan(NamedTuple):
         words = [self.method.value]
         if self.reduced:
             words.append(f"summarising {list(self.summarised)}, collapsing {list(self.collapsed)}")
+        if self.searched:
+            words.append("searching")
         return ", ".join(words)
 
 
@@ -86,8 +95,16 @@ def _planned(part: Model) -> PartPlan:
         collapsed += reduction.counted.shapes
     if reduction.gaussian:
         collapsed += reduction.gaussian.shapes
+    unknown = reduction.modes is Modes.UNKNOWN
+    small = reduction.sampled.dim <= MAX_SEARCHED
     return PartPlan(
-        method, family, reduced=True, summarised=tuple(summarised), collapsed=tuple(collapsed)
+        method,
+        family,
+        reduced=True,
+        summarised=tuple(summarised),
+        collapsed=tuple(collapsed),
+        searched=unknown and small,
+        too_large=unknown and not small,
     )
 
 

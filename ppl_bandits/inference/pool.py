@@ -11,6 +11,7 @@ from ppl_bandits.inference.base import Inference
 from ppl_bandits.inference.usage import Plan
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.numerics import random
+from ppl_bandits.numerics.batching import rarely
 from ppl_bandits.types import Key
 
 MAX_POOL_NUMBERS = 2**28
@@ -34,6 +35,23 @@ def effective_size(log_weight: Array) -> Array:
     """Return the number of equally weighted draws that weighted ones are worth."""
     weight = jnp.exp(log_weight - log_weight.max())
     return weight.sum() ** 2 / (weight**2).sum()
+
+
+def share_to_take(log_weight: Array, gain: Array, left: Array, wanted: Array | float) -> Array:
+    """Return the largest share of `gain`, up to `left`, that keeps the `wanted` effective size."""
+
+    def too_much(halvings: Array | float) -> Array:
+        return ~(effective_size(log_weight + left * 0.5**halvings * gain) >= wanted)
+
+    def bisect(number: Array, halvings: Array) -> Array:
+        trial = halvings - 64 * 0.5**number
+        return jnp.where(too_much(trial), halvings, trial)
+
+    halvings = rarely(
+        too_much(0.0), lambda: jax.lax.fori_loop(0, 14, bisect, jnp.array(128.0)), jnp.zeros(())
+    )
+    share: Array = left * 0.5**halvings
+    return share
 
 
 def running_weight(log_weight: Array) -> Array:

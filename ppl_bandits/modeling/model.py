@@ -242,6 +242,11 @@ class Model:
         total = jnp.stack([jacobians[name] for name in self.shapes]).sum()
         return total + self.log_density([n for n in self.forms if n not in self.observed], latents)
 
+    def log_prior_of(self, name: str, z: Array) -> Array:
+        """Return one latent's term of `log_prior`."""
+        jacobian: Array = self.graph.run(self.outputs.log_jacobian[name], self._free(z))
+        return jacobian + self.log_density([name], self.constrain(z))
+
     def log_density(self, sites: Collection[str], latents: Latents) -> Array:
         """Return the summed log density of sites that read no row."""
         wanted = [self.outputs.sites[name].log_prob for name in sorted(sites)]

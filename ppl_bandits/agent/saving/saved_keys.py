@@ -20,11 +20,13 @@ from ppl_bandits.inference.laplace import dense, sparse
 from ppl_bandits.inference.lazy import laplace as lazy_laplace
 from ppl_bandits.inference.lazy import nuts as lazy_nuts
 from ppl_bandits.inference.lazy.evidence import Evidence
+from ppl_bandits.inference.lazy.searching import Swarm
 from ppl_bandits.inference.lazy.skew import Shape
 from ppl_bandits.inference.nuts import chain
 from ppl_bandits.inference.nuts import plain as nuts
 from ppl_bandits.inference.parameters import method as parameters
 from ppl_bandits.inference.refits import Schedule
+from ppl_bandits.inference.search.scouts import Scouts
 from ppl_bandits.inference.smc import engine as smc
 from ppl_bandits.inference.svi import autoguide, gaussian
 from ppl_bandits.modeling.proofs.summaries import Table
@@ -72,9 +74,11 @@ STATES: dict[type, tuple[str, ...]] = {
     lazy_laplace.State: ("gaussian", "mode", "latest", "evidence", "schedule", "shape"),
     Shape: ("pool", "used"),
     lazy_nuts.State: tuple(
-        "chains pool stats weights evidence schedule tuned_at recent stickiness".split()
+        "chains pool stats weights evidence schedule tuned_at recent stickiness swarm".split()
     ),
     lazy_nuts.Weights: ("chunks", "summarised", "rows", "start", "cumulative", "share", "idle"),
+    Swarm: ("points", "scouts", "patience"),
+    Scouts: ("points", "prior", "rows", "alarm"),
     Evidence: ("counts", "tables", "history", "hashes", "played"),
     Table: ("weight", "sums"),
     Schedule: ("due", "fitted", "held", "changed", "found"),

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any, ClassVar, Protocol, Self
+from typing import Any, Protocol, Self
 
 import jax.numpy as jnp
 from jax import Array
@@ -36,8 +36,10 @@ _Scheduled = TypeVar("_Scheduled", bound=_HoldsEvidence, default=Any)
 class Refitting(LazyInference[_Scheduled]):
     """A lazy method for one reduced part. Its state has the fields `evidence` and `schedule`."""
 
-    problems: ClassVar[tuple[Problem, ...]]
-    """All that a refit can report."""
+    @property
+    @abc.abstractmethod
+    def problems(self) -> tuple[Problem, ...]:
+        """All that a refit can report."""
 
     @abc.abstractmethod
     def refit(self, model: Model, state: _Scheduled, key: Key) -> tuple[_Scheduled, Problems]:

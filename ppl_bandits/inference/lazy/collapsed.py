@@ -39,6 +39,14 @@ def _only_its_slope(x: Array) -> Array:
 _only_its_slope.defjvp(lambda x, tangent: (jnp.zeros_like(x[0]), tangent[0]))
 
 
+def size_of_a_draw(model: Model) -> int:
+    """Return about how many numbers it takes to weigh or to complete one draw."""
+    reduction = reduction_of(model)
+    tangents = reduction.gaussian.size if reduction.gaussian else 1
+    cells = sum(x.numbers // x.shape[-1] for x in reduction.summaries.values())
+    return int(8 * tangents * (model.dim + cells))
+
+
 class Collapsed:
     """A reduced part with its evidence. `z` holds the sampled latents, unconstrained."""
 
@@ -57,6 +65,17 @@ class Collapsed:
         history = self._evidence.history
         rest = sampled.log_prior(z) if history is None else history.log_posterior(sampled, z)
         return rest + self.summarised(z)
+
+    def terms(self, z: Array) -> tuple[Array, Array, Array]:
+        """Return the log prior, and the log likelihoods of the history and of the summaries."""
+        sampled = self._reduction.sampled
+        history = self._evidence.history
+        rows = jnp.zeros(()) if history is None else history.log_likelihood(sampled, z)
+        return sampled.log_prior(z), rows, self.summarised(z)
+
+    def height(self, z: Array) -> Array:
+        """Return `log_posterior` without the work for its gradient."""
+        return sum(self.terms(z), jnp.zeros(()))
 
     def summarised(self, z: Array) -> Array:
         """Return the log likelihood of all but the history, without the collapsed latents."""

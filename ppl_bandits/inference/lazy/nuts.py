@@ -13,11 +13,13 @@ from jax import Array
 
 from ppl_bandits.inference.base import Checks, Draws, Piece
 from ppl_bandits.inference.lazy.base import Refitting
-from ppl_bandits.inference.lazy.collapsed import Collapsed
+from ppl_bandits.inference.lazy.collapsed import Collapsed, size_of_a_draw
 from ppl_bandits.inference.lazy.evidence import Evidence
+from ppl_bandits.inference.lazy.passes import Order, Start, continued, refitted
+from ppl_bandits.inference.lazy.searching import KNOWN, UNREACHED, Search, Swarm, unreached, watched
 from ppl_bandits.inference.nuts import MAX_DENSE, NUTS
-from ppl_bandits.inference.nuts.chain import Chain, Sampler, Stats
-from ppl_bandits.inference.nuts.engine import BURN_IN, PROBLEMS, STUCK, Effort, Engine, run_on
+from ppl_bandits.inference.nuts.chain import Chain, Stats
+from ppl_bandits.inference.nuts.engine import BURN_IN, PROBLEMS, STUCK, Effort, Engine
 from ppl_bandits.inference.pool import PoolInference, effective_size
 from ppl_bandits.inference.refits import Schedule
 from ppl_bandits.inference.usage import Plan
@@ -79,6 +81,7 @@ class State(NamedTuple):
     recent: Array
     stickiness: Array
     """Both as in plain NUTS."""
+    swarm: Swarm | None
 
 
 class LazyNUTS(Refitting[State], PoolInference[State]):
@@ -93,12 +96,17 @@ class LazyNUTS(Refitting[State], PoolInference[State]):
     effort: Effort | None = None
     completes: bool = eqx.field(static=True, default=True)
     """Whether `examine` adds the collapsed latents."""
-    problems: ClassVar[tuple[Problem, ...]] = PROBLEMS
+    search: Search | None = None
     _name: ClassVar[str] = "NUTS"
     _checks: ClassVar[Checks] = Checks.CHAINS
 
+    @property
+    def problems(self) -> tuple[Problem, ...]:
+        """All that a refit can report."""
+        return PROBLEMS if self.search is None else (*PROBLEMS, UNREACHED)
+
     @classmethod
-    def of(cls, model: Model, plan: Plan) -> "LazyNUTS":
+    def of(cls, model: Model, plan: Plan, *, searched: bool = False) -> "LazyNUTS":
         """Choose the settings for a reduced part."""
         sampled = reduction_of(model).sampled
         fewest = 0
@@ -120,7 +128,15 @@ class LazyNUTS(Refitting[State], PoolInference[State]):
             effort = Effort(
                 np.array(engine.target_accept), np.array(engine.num_warmup), np.array(1)
             )
-        return cls(engine, fewest=fewest, draws=plan.draws, forgets=plan.forgets, effort=effort)
+        search = Search.of(sampled, plan) if searched else None
+        return cls(
+            engine,
+            fewest=fewest,
+            draws=plan.draws,
+            forgets=plan.forgets,
+            effort=effort,
+            search=search,
+        )
 
     def init(self, model: Model, plan: Plan, key: Key) -> State:
         """Return untuned chains, and no evidence."""
@@ -141,6 +157,7 @@ class LazyNUTS(Refitting[State], PoolInference[State]):
             tuned_at=jnp.full((), -jnp.inf),
             recent=jnp.zeros(3),
             stickiness=jnp.zeros(sampled.dim),
+            swarm=None if self.search is None else self.search.first(sampled),
         )
 
     def absorb(
@@ -149,7 +166,12 @@ class LazyNUTS(Refitting[State], PoolInference[State]):
         """Add to the evidence, and weigh the draws by it."""
         evidence, report = state.evidence.added(model, batch, fade)
         schedule = state.schedule.advanced(batch, fade, _GROWTH, self.problems)
-        state = state._replace(evidence=evidence, schedule=schedule)
+        swarm = state.swarm
+        if swarm is not None:
+            changed = schedule.changed - state.schedule.changed
+            swarm = watched(model, evidence, swarm, batch, fade, changed)
+            schedule = schedule._replace(due=schedule.due | (swarm.patience < 0))
+        state = state._replace(evidence=evidence, schedule=schedule, swarm=swarm)
         weights = None
         due = jnp.array(True)
         if state.weights is not None:
@@ -175,14 +197,16 @@ class LazyNUTS(Refitting[State], PoolInference[State]):
             rows += _weighed(of_batch, pool, count, len(batch.weight))
         if state.evidence.tables or state.evidence.counts:
             weigh = Collapsed(model, state.evidence).summarised
-            summarised = _scouted(weigh, pool, count, summarised, _size(model))
+            summarised = _scouted(weigh, pool, count, summarised, size_of_a_draw(model))
         idle = weights.idle + jnp.where(batch.weight.any(), 0, self.draws)
         return _normalised(weights._replace(summarised=summarised, rows=rows, idle=idle))
 
-    def _sampler(self, model: Model, evidence: Evidence) -> Sampler:
-        return self.engine.sampler(
-            reduction_of(model).sampled, Collapsed(model, evidence).log_posterior
-        )
+    def _start(self, state: State, key: Key) -> Start:
+        """Return where the last refit ended."""
+        known = jnp.full((KNOWN, state.pool.shape[-1]), jnp.nan)
+        if state.swarm is not None and state.weights is not None:
+            known = jnp.where(state.weights.chunks > 0, self._picked(state, key, KNOWN), known)
+        return Start(state.chains, state.swarm, known)
 
     def refit(self, model: Model, state: State, key: Key) -> tuple[State, Problems]:
         """Replace the draws. Tune first if the rows have doubled, or the posterior has jumped."""
@@ -201,15 +225,18 @@ class LazyNUTS(Refitting[State], PoolInference[State]):
             burn_in = jnp.maximum(2 * burn_in, count // 16)
             tune = (schedule.held >= 2 * state.tuned_at + 4) | (weights.share < _RETUNE_BELOW)
             tune |= stuck | (schedule.fitted == 0)
-        sampler = self._sampler(model, state.evidence)
-        start = select(stuck, fresh, state.chains)
-        run = engine.run(
-            sampler, start, key, tune=tune, count=count, burn_in=burn_in, effort=self.effort
-        )
+        start = self._start(state, random.fold_in(key, -3))
+        start = start._replace(chains=select(stuck, fresh, state.chains))
+        effort = self.effort or Effort(engine.target_accept, engine.num_warmup)
+        order = Order(tune=tune, count=count, burn_in=burn_in, effort=effort)
+        run, swarm = refitted(engine, model, state.evidence, start, order, schedule.held, key)
         recent, stickiness, report = engine.judged(
             run, count, state.recent * ~stuck, state.stickiness * ~stuck
         )
+        if swarm is not None:
+            report |= {UNREACHED: unreached(swarm, run.pool, count)}
         state = state._replace(
+            swarm=swarm,
             chains=run.chains,
             pool=run.pool,
             stats=run.stats if weights is None else None,
@@ -231,12 +258,18 @@ class LazyNUTS(Refitting[State], PoolInference[State]):
         summarised = rows = jnp.zeros(chunks.shape[:2])
         if evidence.tables or evidence.counts:
             summarised = _weighed(
-                Collapsed(model, evidence).summarised, chunks, count, _size(model)
+                Collapsed(model, evidence).summarised, chunks, count, size_of_a_draw(model)
             )
         if (history := evidence.history) is not None and self.forgets:
             rows = _weighed(lambda z: history.log_likelihood(sampled, z), chunks, count, 1)
         weights = Weights.starting(count, summarised, rows)
         return state._replace(pool=pool, weights=_normalised(weights))
+
+    def forget(self, model: Model, plan: Plan, state: State, arms: Array, key: Key) -> State:
+        """Drop the arms' rows, and call for a refit and any search."""
+        if state.swarm is not None:
+            state = state._replace(swarm=state.swarm._replace(patience=jnp.full((), -1.0)))
+        return super().forget(model, plan, state, arms, key)
 
     def _cumulative(self, state: State) -> Array:
         if state.weights is None:
@@ -261,7 +294,8 @@ class LazyNUTS(Refitting[State], PoolInference[State]):
         z = state.pool
         stats = state.stats
         if stats is None:
-            z, stats = run_on(self._sampler(model, state.evidence), state.chains, key_chains, count)
+            start = self._start(state, random.fold_in(key, -3))
+            z, stats = continued(self.engine, model, state.evidence, start, count, key_chains)
         if self.completes and z.shape[-1] < model.dim:
             latents = _completed(model, state, z.reshape(-1, z.shape[-1]), key_rest)
             # A draw that has rounded onto the edge of its support has no finite logarithm.
@@ -273,14 +307,6 @@ class LazyNUTS(Refitting[State], PoolInference[State]):
         if reduction_of(model).sampled.dim == model.dim:
             return [Piece(model, self, state)]
         return [Piece(model, dataclasses.replace(self, completes=False), state)]
-
-
-def _size(model: Model) -> int:
-    """Return about how many numbers it takes to weigh or to complete one draw."""
-    reduction = reduction_of(model)
-    tangents = reduction.gaussian.size if reduction.gaussian else 1
-    cells = sum(x.numbers // x.shape[-1] for x in reduction.summaries.values())
-    return int(8 * tangents * (model.dim + cells))
 
 
 def _in_chunks(pool: Array) -> Array:
@@ -330,4 +356,4 @@ def _running_sum(x: Array) -> Array:
 def _completed(model: Model, state: State, z: Array, key: Key) -> Latents:
     collapsed = Collapsed(model, state.evidence)
     keys = random.key_array(key, len(z))
-    return in_batches(lambda x: collapsed.completed(*x), (z, keys), _size(model))
+    return in_batches(lambda x: collapsed.completed(*x), (z, keys), size_of_a_draw(model))

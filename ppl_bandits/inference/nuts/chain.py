@@ -48,6 +48,9 @@ class Stats(NamedTuple):
 Kept = tuple[Array, Stats]
 """The positions of draws, and their statistics."""
 
+Jump = Callable[[Array, Array, Key], Array]
+"""A further move that keeps the target, from a position and its log density."""
+
 
 class Sampler(NamedTuple):
     """A target and the settings to sample it with."""
@@ -58,6 +61,7 @@ class Sampler(NamedTuple):
     target_accept: Numbers | float
     max_tree_depth: int
     lattice: Lattice
+    jump: Jump | None = None
 
 
 def _moved(sampler: Sampler, chain: Chain, u: Array) -> Array:
@@ -224,9 +228,19 @@ def run_chain(
         position, move, there, stats = _transition(sampler, chain, here, key, number)
         # Finding out where it stands is no transition, unless that makes the chain restart.
         counts = here.known | ~there.known
+        key_sweep = random.fold_in(key, -1 - number)
+        slope = there.gradient
+        unjumped = position  # which the statistics describe
+        if sampler.jump is not None:
+            # Only changes within a transition tell the metric about the shape of a mode.
+            window = window._replace(here=jnp.zeros_like(move))
+            slope = there.gradient - here.gradient
+            key_jump = random.fold_in(key_sweep, -1)
+            jump = functools.partial(sampler.jump, unjumped, there.log_density, key_jump)
+            position = rarely(here.known & there.known, jump, unjumped)
+            there = there._replace(known=there.known & (position == unjumped).all())
         if len(chain.root) < len(position):
             before = position
-            key_sweep = random.fold_in(key, -1 - number)
             sweep = functools.partial(sampler.lattice.swept, sampler.log_density, before, key_sweep)
             position = rarely(counts, sweep, before)
             there = there._replace(known=there.known & (position == before).all())
@@ -243,11 +257,12 @@ def run_chain(
             fitted = Chain(position, window.whitening(chain.root), size)
             return fitted, start_average(jnp.log(size)), _Window.empty(chain.root)
 
-        window = rarely(tuning, lambda: window.add(move, there.gradient), window)
+        window = rarely(tuning, lambda: window.add(move, slope), window)
         ends = counts & _ends_window(number, warmup)
         chain, average, window = rarely(ends, new_metric, (chain, average, window))
         place = jnp.maximum(number - warmup - burn_in, 0) // thinning
-        draws = jax.tree.map(lambda all_, one: all_.at[place].set(one), draws, (position, stats))
+        drawn = position if sampler.jump is None else unjumped
+        draws = jax.tree.map(lambda all_, one: all_.at[place].set(one), draws, (drawn, stats))
         return _Progress(
             number + counts,
             there._replace(known=there.known & ~ends),

@@ -50,7 +50,7 @@ _MEMORY = 500  # transitions over which rare events are counted in a bandit
 _RETUNE_BELOW = 0.5  # acceptance, as a share of the target
 _STUCK_BELOW = 0.1
 _STEP_GAIN = 0.25
-_EXAMINED_CHAINS = 4
+EXAMINED_CHAINS = 4
 
 
 class Effort(NamedTuple):
@@ -102,9 +102,19 @@ class Engine(eqx.Module):
         """Return room for a pool of draws and their statistics."""
         return _room((self.num_chains, self.num_samples), dim)
 
-    def sampler(self, model: Model, log_density: Callable[[Array], Array]) -> Sampler:
-        """Return a sampler whose lost chains restart around the centre of the model's prior."""
-        centre, spread = model.typical()
+    def no_run(self, chains: Chain, tuned: Array) -> Run:
+        """Return a run with room for its draws."""
+        pool, stats = self.no_draws(chains.position.shape[-1])
+        return Run(chains, pool, stats, tuned=tuned, acceptance=jnp.zeros(self.num_chains))
+
+    def sampler(
+        self,
+        model: Model,
+        log_density: Callable[[Array], Array],
+        typical: tuple[Array, Array] | None = None,
+    ) -> Sampler:
+        """Return a sampler whose lost chains restart around what is `typical` of the prior."""
+        centre, spread = typical or model.typical()
         return Sampler(
             log_density=log_density,
             restart=lambda noise: centre + 3 * spread * noise,
@@ -147,8 +157,7 @@ class Engine(eqx.Module):
             again = (acceptance.min() < _RETUNE_BELOW * sampler.target_accept) & ~tune
             return Run(chains, pool, stats, tune | again, acceptance), again
 
-        pool, stats = self.no_draws(chains.position.shape[-1])
-        first = Run(chains, pool, stats, tuned=tune, acceptance=jnp.zeros(self.num_chains))
+        first = self.no_run(chains, tune)
         run: Run = jax.lax.while_loop(lambda carry: carry[1], attempt, (first, jnp.array(True)))[0]
         # Between tunings, the step size follows the posterior as it slowly narrows.
         drift = jnp.exp(_STEP_GAIN * (run.acceptance - sampler.target_accept))
@@ -179,7 +188,7 @@ class Engine(eqx.Module):
 
 def run_on(sampler: Sampler, chains: Chain, key: Key, count: int) -> Kept:
     """Return `count` more draws over at least four chains, as they are tuned."""
-    number = max(len(chains.position), _EXAMINED_CHAINS)
+    number = max(len(chains.position), EXAMINED_CHAINS)
     room = _room((count // number,), chains.position.shape[-1])
 
     def one(own: tuple[Chain, Key]) -> Kept:

@@ -8,7 +8,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from ppl_bandits.inference.history import History
-from ppl_bandits.inference.pool import PoolInference, effective_size, running_weight, systematic
+from ppl_bandits.inference.pool import (
+    PoolInference,
+    effective_size,
+    running_weight,
+    share_to_take,
+    systematic,
+)
 from ppl_bandits.inference.smc.moves import move
 from ppl_bandits.inference.usage import Plan
 from ppl_bandits.modeling.model import Model
@@ -80,23 +86,6 @@ class _Tempering(NamedTuple):
     taken: Array
     """The share of them that the particles have taken in."""
     number: Array
-
-
-def _share_to_take(log_weight: Array, gain: Array, left: Array) -> Array:
-    """Return the largest share of `gain`, up to `left`, that keeps half the particles effective."""
-
-    def too_much(halvings: Array | float) -> Array:
-        return ~(effective_size(log_weight + left * 0.5**halvings * gain) >= len(gain) / 2)
-
-    def bisect(number: Array, halvings: Array) -> Array:
-        trial = halvings - 64 * 0.5**number
-        return jnp.where(too_much(trial), halvings, trial)
-
-    halvings = rarely(
-        too_much(0.0), lambda: jax.lax.fori_loop(0, 14, bisect, jnp.array(128.0)), jnp.zeros(())
-    )
-    share: Array = left * 0.5**halvings
-    return share
 
 
 def _factors(model: Model, z: Array) -> Array:
@@ -179,7 +168,7 @@ class TemperedSMC(PoolInference[State]):
             gain = new + jnp.where(state.fresh, factors, 0.0)
             gain += (faded - kept) * stage.past
             gain = jnp.where(jnp.isfinite(gain), gain, -jnp.inf)
-            share = _share_to_take(stage.log_weight, gain, 1 - taken)
+            share = share_to_take(stage.log_weight, gain, 1 - taken, wanted=len(gain) / 2)
             log_weight = stage.log_weight + share * gain
             alive = jnp.isfinite(log_weight.max())
             stage = stage._replace(

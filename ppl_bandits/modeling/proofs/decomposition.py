@@ -6,6 +6,7 @@ from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.proofs import collapse
 from ppl_bandits.modeling.proofs.blocks import Blocks
 from ppl_bandits.modeling.proofs.conjugacy import NoProofError, Obstacle
+from ppl_bandits.modeling.proofs.geometry import Modes, centred_latents, modes_of
 from ppl_bandits.modeling.proofs.ownership import own_axes
 from ppl_bandits.modeling.proofs.structure import structure
 from ppl_bandits.modeling.proofs.summaries import Gram, Summary, summarise
@@ -25,6 +26,11 @@ class Reduction(NamedTuple):
     """The collapsed Gaussian latents."""
     untouched: dict[str, int]
     """Sampled latents that keep their prior for an arm with no rows, with their axis of arms."""
+    modes: Modes
+    centred: tuple[str, ...]
+    """Sampled latents whose prior's scale depends on other latents, in the order of sampling."""
+    owned: dict[str, int]
+    """Where the modes are unknown, the axis of arms of each sampled latent that has one."""
     unsummarised: dict[str, Obstacle]
     """Why each site's rows have to be kept."""
     uncollapsed: dict[str, Obstacle]
@@ -109,12 +115,16 @@ def _reduce(model: Model) -> Reduction:
         and not model.forms[name].altered
         and set(collapse.readers(model, [name])) <= set(model.observed)
     ]
+    modes = modes_of(model, sampled)
     return Reduction(
         sampled=sampled,
         summaries=summaries,
         counted=model.restricted(counted) if counted else None,
         gaussian=gaussian,
         untouched={} if glm else own_axes(model, leaves),
+        modes=modes,
+        centred=centred_latents(sampled),
+        owned=own_axes(model, sampled.shapes) if modes is Modes.UNKNOWN else {},
         unsummarised=unsummarised,
         uncollapsed=uncollapsed,
     )

@@ -52,7 +52,7 @@ def _prove(model: Model) -> Structure:
     )
     independent = plain_prior and all(conjugacy.fixed_prior(model, name) for name in latents)
     gaussian = plain_prior and _jointly_gaussian(model)
-    found = [_log_concave(model, name) for name in model.observed]
+    found = [log_concave_link(model, name) for name in model.observed]
     glm = gaussian and all(concave for concave, _ in found)
     sources = {x for _, x in found}
     blocks = None
@@ -79,7 +79,7 @@ def _jointly_gaussian(model: Model) -> bool:
     return True
 
 
-def _log_concave(model: Model, name: str) -> tuple[bool, int | None]:
+def log_concave_link(model: Model, name: str) -> tuple[bool, int | None]:
     """Tell whether a site is log-concave in the latents, and through which single number."""
     concave = model.forms[name].facts.concave
     site = model.outputs.sites[name]

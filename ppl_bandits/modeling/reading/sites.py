@@ -51,6 +51,8 @@ class SiteInfo(NamedTuple):
     written: str
     """The name of the distribution as its author knows it, which `family` may generalise."""
     discrete: bool
+    signed: bool
+    """Whether its elements are free to take either sign."""
     paired: bool = True
     """False if proofs are to make no use of the family's conjugate pair."""
 
@@ -212,6 +214,7 @@ def describe(site: Message) -> SiteInfo:
         plates=plates_of(site),
         written=type(base).__name__.removesuffix("Probs").removesuffix("Logits"),
         discrete=bool(support.is_discrete),
+        signed=support.event_dim == 0 and supports.bounds(support)[0] < 0,
     )
 
 
@@ -263,6 +266,8 @@ def _arguments(fn: dist.Distribution, shape: tuple[int, ...]) -> dict[str, Array
     params = {}
     for name, argument in fn.get_args().items():
         rule = fn.arg_constraints[name]
+        if constraints.is_dependent(rule) and not fn.event_dim:
+            rule = constraints.real  # as a Uniform's bounds, which only depend on each other
         if isinstance(argument, NUMERIC) and not constraints.is_dependent(rule):
             array = jnp.asarray(argument, float)
             own = array.shape[array.ndim - rule.event_dim :]

@@ -49,6 +49,8 @@ class Rule:
     """The inverse link of a generalised linear model that it computes."""
     jumps: bool = False
     """It is a step function."""
+    folds: bool = False
+    """It gives the same result for inputs that lie apart, even if they have the same sign."""
     is_less: bool = False
     """It tells whether its first operand is below its second."""
     indexes: bool = False

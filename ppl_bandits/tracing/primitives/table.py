@@ -154,7 +154,8 @@ RULES: dict[str, Rule] = {
     **_each("expm1 log log1p tanh", Rule(slopes=(1,), spreads_nan=True)),
     **_each("exp2 erf atan asinh sinh", Rule(slopes=(1,))),
     "erfc": Rule(slopes=(-1,)),
-    **_each("sin cos", Rule(spreads_nan=True)),
+    **_each("sin cos", Rule(spreads_nan=True, folds=True)),
+    **_each("tan rem", Rule(folds=True)),
     "lt": Rule(jumps=True, is_less=True),
     **_each("gt ge le sign floor ceil round", Rule(jumps=True)),
     # Other functions along an axis, or of a matrix.

@@ -1,0 +1,1 @@
+"""Finds the modes of a small posterior, so that chains can jump between them."""

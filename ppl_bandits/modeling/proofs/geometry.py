@@ -1,0 +1,93 @@
+"""Proofs about the shape of a posterior that has to be sampled: its modes and its funnels."""
+
+import enum
+from collections.abc import Mapping
+
+from ppl_bandits.modeling.model import Model
+from ppl_bandits.modeling.proofs import conjugacy
+from ppl_bandits.modeling.proofs.structure import log_concave_link, structure
+from ppl_bandits.tracing.graph import Node, carry
+from ppl_bandits.tracing.primitives.rules import Power, Product
+from ppl_bandits.tracing.primitives.table import rule_of
+
+
+class Modes(enum.Enum):
+    """What is known of a part's modes."""
+
+    ONE = enum.auto()
+    """It is proved to be log-concave."""
+    HIERARCHY = enum.auto()
+    """It is collapsed, and only the locations and scales of the collapsed latents are left."""
+    UNKNOWN = enum.auto()
+
+
+def modes_of(part: Model, sampled: Model) -> Modes:
+    """Return what is known of the modes of a part, of which `sampled` is not collapsed."""
+    if structure(part).glm or all(_log_concave(part, name) for name in part.forms):
+        return Modes.ONE
+    collapsed = sampled.dim < part.dim and not sampled.observed
+    if collapsed and not sampled.discrete and not _folds(part):
+        return Modes.HIERARCHY
+    return Modes.UNKNOWN
+
+
+def _log_concave(model: Model, name: str) -> bool:
+    """Tell whether a site's density is log-concave in the latents, as they are sampled."""
+    facts = model.forms[name].facts
+    site = model.outputs.sites[name]
+    observed = name not in model.shapes
+    if observed and log_concave_link(model, name)[0]:
+        return True
+    if observed and model.labels[site.value].sites:
+        return False
+    if observed and facts.counted:  # its density is a product of powers and exponentials
+        free = facts.counted.argument
+    elif facts.log_concave:
+        free = "loc"
+    else:
+        return False
+    labels = {argument: model.labels[variable] for argument, variable in site.params.items()}
+    fixed = not any(label.sites for argument, label in labels.items() if argument != free)
+    affine = all(label.affine for label in labels.values())
+    return fixed and affine and conjugacy.plainly_weighted(model, name)
+
+
+def _folds(model: Model) -> bool:
+    """Tell whether latents that lie apart may give the distributions the same arguments.
+
+    That takes a periodic function or a step, a power of something that can change sign, or a
+    product of two such things.
+    """
+    arguments = [(site.params, site.weight) for site in model.outputs.sites.values()]
+    nodes = [n for n in model.graph.needed(arguments)[0] if model.labels[n.outputs[0]].sites]
+
+    def step(node: Node, signed: Mapping[int, bool]) -> dict[int, bool]:
+        rule = rule_of(node)
+        inherited = any(signed.get(variable, False) for variable in node.inputs)
+        subtracts = rule.slope(1) < 0
+        return dict.fromkeys(node.outputs, (inherited or subtracts) and not rule.link)
+
+    seeds = {model.inputs.latents[name]: model.forms[name].signed for name in model.shapes}
+    signed = carry(seeds, nodes, step)
+    for node in nodes:
+        rule = rule_of(node)
+        count = sum(signed.get(variable, False) for variable in node.inputs)
+        power = isinstance(rule, Power) and rule.elementwise and not rule.slope(0)
+        if rule.folds or rule.jumps or (power and count):
+            return True
+        if isinstance(rule, Product) and count > 1:
+            return True
+    return any(form.is_factor for form in model.forms.values())
+
+
+def centred_latents(sampled: Model) -> tuple[str, ...]:
+    """Return the latents whose prior has a location, and a scale that other latents set."""
+    found = []
+    for name in sampled.shapes:
+        form = sampled.forms[name]
+        if form.facts.placement is None or form.altered:
+            continue
+        scale = sampled.outputs.sites[name].params.get(form.facts.scale or "scale")
+        if scale is not None and sampled.labels[scale].sites:
+            found.append(name)
+    return tuple(found)
