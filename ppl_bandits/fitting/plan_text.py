@@ -5,10 +5,11 @@ from collections.abc import Iterable, Iterator
 
 from ppl_bandits.inference.laplace import late_indexing
 from ppl_bandits.inference.parameters.objective import has_exact_evidence, unfittable
-from ppl_bandits.inference.planning import Method, PartPlan, plan_of
+from ppl_bandits.inference.planning import MAX_SEARCHED, Method, PartPlan, plan_of
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.proofs.conjugacy import Obstacle, Regression
 from ppl_bandits.modeling.proofs.decomposition import reduction_of
+from ppl_bandits.modeling.proofs.geometry import Modes
 from ppl_bandits.modeling.proofs.structure import structure
 from ppl_bandits.modeling.proofs.summaries import Gram
 
@@ -122,5 +123,13 @@ def _reduced(whole: Model, part: Model, step: PartPlan) -> Iterator[str]:
     yield f"Sampled: {_named(part, reduction.sampled.shapes)}."
     if discrete := reduction.sampled.discrete:
         yield f"Of those, drawn by Gibbs steps: {_named(part, discrete)}."
+    if reduction.centred:
+        yield f"Non-centred, as far as their data is weak: {_named(part, reduction.centred)}."
+    if step.searched:
+        yield "Searched: tempered SMC finds any other modes, and NUTS jumps between them."
+    elif step.too_large:
+        yield f"Not searched for other modes: over {MAX_SEARCHED} latents are sampled."
+    elif reduction.modes is Modes.ONE:
+        yield "Proved to have one mode."
     for latent, obstacle in reduction.uncollapsed.items():
         yield from _because(whole, f"{latent!r} is not collapsed", obstacle)

@@ -12,17 +12,21 @@ from ppl_bandits.inference.base import Inference
 from ppl_bandits.inference.composed import Composed
 from ppl_bandits.inference.lazy.laplace import UNCORRECTED, LazyLaplace
 from ppl_bandits.inference.lazy.nuts import LazyNUTS, State
-from ppl_bandits.inference.nuts.engine import DIVERGENT, Effort
+from ppl_bandits.inference.lazy.searching import UNREACHED, Search
+from ppl_bandits.inference.nuts.engine import DIVERGENT, STUCK, Effort, more_careful
 from ppl_bandits.inference.parameters.method import WithParameters
-from ppl_bandits.inference.planning import MAX_FULL_LAPLACE
+from ppl_bandits.inference.planning import MAX_FULL_LAPLACE, MAX_SEARCHED
 from ppl_bandits.inference.usage import Plan
 from ppl_bandits.modeling.model import Model
+from ppl_bandits.modeling.proofs.decomposition import reduction_of
+from ppl_bandits.modeling.proofs.geometry import Modes
 
 ATTEMPTS = 4
-_CAREFUL = 0.2  # shorter steps are rejected this share as often
 _MOST_CAREFUL = 0.99
 _NEEDED_SIZE = 400  # effective draws
 _WANTED_SIZE = 1200  # with few more than are needed, R-hat is noisy
+_APART = 1.05  # an R-hat
+_MORE_PARTICLES = 4
 _MAX_THINNING = 16
 _MAX_GRADIENTS = 1024  # for each draw that is kept
 
@@ -39,7 +43,7 @@ def retried(fitted: Fitted, plan: Plan) -> Inference | None:
             same = all(new is old for new, old in zip(parts, method.methods, strict=True))
             return method if same else dataclasses.replace(method, methods=parts)
         if isinstance(method, LazyNUTS):
-            return _more_effort(fitted, method, state)
+            return _wider_search(fitted, model, plan, _more_effort(fitted, method, state))
         small = model.dim <= MAX_FULL_LAPLACE
         if isinstance(method, LazyLaplace) and small and fitted.health._first(OFF, UNCORRECTED):
             return dataclasses.replace(LazyNUTS.of(model, plan), defers=method.defers)
@@ -49,13 +53,28 @@ def retried(fitted: Fitted, plan: Plan) -> Inference | None:
     return None if found is fitted.inference else found
 
 
+def _wider_search(fitted: Fitted, model: Model, plan: Plan, method: LazyNUTS) -> LazyNUTS:
+    """Where chains lie far apart, search a hierarchy after all, or search with more particles."""
+    reduction = reduction_of(model)
+    if reduction.modes is Modes.ONE or reduction.sampled.dim > MAX_SEARCHED:
+        return method
+    disagree = fitted.health._first(DISAGREE)
+    apart = disagree is not None and not dict(disagree.figures)["r_hat"] < _APART
+    if not (apart or fitted.health._first(UNREACHED, STUCK)):
+        return method
+    search = Search.of(reduction.sampled, plan)
+    if method.search is not None:
+        search = Search(_MORE_PARTICLES * search.particles, search.sequential)
+    return method if search == method.search else dataclasses.replace(method, search=search)
+
+
 def _more_effort(fitted: Fitted, method: LazyNUTS, state: State) -> LazyNUTS:
     """Shorten steps that diverge, and lengthen chains that mix slowly but do mix."""
     assert method.effort is not None
     before = tuple(np.asarray(x).item() for x in method.effort)
     target, warmup, thinning = before
     if fitted.health._first(DIVERGENT) and target < _MOST_CAREFUL:
-        target = 1 - (1 - target) * _CAREFUL
+        target = more_careful(target)
     if slow := fitted.health._first(DISAGREE, FEW_EFFECTIVE):
         assert state.stats is not None
         figures = dict(slow.figures)

@@ -86,6 +86,7 @@ class Fitted:
         results = [self._checked(piece) for piece in self.pieces if not piece.method._exact]
         checks = [result for result in results if isinstance(result, Check)]
         unchecked = [result for result in results if isinstance(result, str)]
+        unchecked += [note for model, method, _ in self.pieces for note in method._unchecked(model)]
         found = self.found
         if checks and self.batch is not None:
             draw = functools.partial(sampled, self.model, self.inference, self.state, self.key)

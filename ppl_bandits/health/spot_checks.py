@@ -45,11 +45,13 @@ def plan_spots(policy: Policy, task: Task, last: int) -> Spots:
         return Spots([], [])
     state = eqx.filter_eval_shape(policy.init, task, random.key_from_seed(0))
     has_rows = eqx.filter_eval_shape(_rows, policy, state) is not None
+    pieces = policy.inference._pieces(policy.model, state.posterior)
     reasons = {
         why_unchecked(piece.model, has_rows=has_rows)
-        for piece in policy.inference._pieces(policy.model, state.posterior)
+        for piece in pieces
         if piece.method._checks is Checks.MOVES
     }
+    reasons.update(note for model, method, _ in pieces for note in method._unchecked(model))
     checkable = "" in reasons
     reasons.discard("")
     if checkable and last < FIRST_STEP:

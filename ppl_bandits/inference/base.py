@@ -126,6 +126,10 @@ class Inference(eqx.Module, Generic[StateT]):
         """Whether it leaves out correlations that another of its settings would keep."""
         return False
 
+    def _unchecked(self, model: Model) -> list[str]:
+        """Return a sentence for each thing that it would check in a smaller model."""
+        return []
+
     def prepare(self, model: Model, plan: Plan) -> "Inference":
         """Return the method to run on `model`, or raise `ValueError` to refuse it.
 

@@ -258,7 +258,10 @@ FREQUENCIES = np.array([13.0, 4.0, 17.0])
 CASES = {
     "wave": Case(wave, 1, regression(lambda a, x: np.sin(13 * x), 0.3, 0, 6), wave_truth),
     "waves": Case(
-        waves, 3, regression(lambda a, x: np.sin(FREQUENCIES[a] * x), 0.3, 0, 6, arms=3), waves_truth
+        waves,
+        3,
+        regression(lambda a, x: np.sin(FREQUENCIES[a] * x), 0.3, 0, 6, arms=3),
+        waves_truth,
     ),
     "phase": Case(phase, 1, regression(lambda a, x: np.sin(9 * x + 1), 0.5, 0, 3), phase_truth),
     "change": Case(robust(10)[0], 2, change(30, 60), robust(10)[1]),
@@ -326,7 +329,8 @@ if __name__ == "__main__":
             print(
                 f"{name:13} {use.__name__}: {np.sum(np.less(gaps, CLOSE))} of {len(gaps)} match, "
                 f"{sum(map(bool, given))} warn, {silent} are wrong in silence; gaps: median "
-                f"{np.median(gaps):.3f}, worst {max(gaps):.3f}; {time.process_time() - began:.0f} s",
+                f"{np.median(gaps):.3f}, worst {max(gaps):.3f};",
+                f"{time.process_time() - began:.0f} s",
                 *{message[:50] for told in given for message in told},
                 flush=True,
             )

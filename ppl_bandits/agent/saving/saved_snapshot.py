@@ -13,6 +13,7 @@ from ppl_bandits.agent.saving import saved_evidence, saved_keys, saved_summaries
 from ppl_bandits.agent.saving.archive import Saved, as_pairs, as_table, require
 from ppl_bandits.agent.saving.format_1 import can_relearn, is_automatic, relearnt
 from ppl_bandits.agent.saving.saved_problems import codes_out, problem_in
+from ppl_bandits.agent.saving.unsearched import with_swarms
 from ppl_bandits.agent.state import preparing
 from ppl_bandits.agent.state.arm_table import ArmTable
 from ppl_bandits.agent.state.compiled.form import Leaves, StateForm, to_leaves
@@ -266,6 +267,7 @@ def _with_state(
     wanted = dict(
         zip(saved_keys.state_keys(template), jax.eval_shape(to_leaves, template), strict=True)
     )
+    state = with_swarms(state, wanted)
     shapes = [{name: x.shape for name, x in arrays.items()} for arrays in (state, wanted)]
     if saved["method"] != _method(policy) or shapes[0] != shapes[1]:
         if isinstance(policy, Learner) and can_relearn(snapshot.setup.policy, saved):

@@ -15,16 +15,28 @@ from ppl_bandits.inference.base import Checks, Draws, Piece
 from ppl_bandits.inference.lazy.base import Refitting
 from ppl_bandits.inference.lazy.collapsed import Collapsed, size_of_a_draw
 from ppl_bandits.inference.lazy.evidence import Evidence
-from ppl_bandits.inference.lazy.passes import Order, Start, continued, refitted
+from ppl_bandits.inference.lazy.passes import Start, continued, refitted
 from ppl_bandits.inference.lazy.searching import KNOWN, UNREACHED, Search, Swarm, unreached, watched
 from ppl_bandits.inference.nuts import MAX_DENSE, NUTS
 from ppl_bandits.inference.nuts.chain import Chain, Stats
-from ppl_bandits.inference.nuts.engine import BURN_IN, PROBLEMS, STUCK, Effort, Engine
+from ppl_bandits.inference.nuts.engine import (
+    BURN_IN,
+    DIVERGENT,
+    PROBLEMS,
+    SMALL_POOL,
+    STUCK,
+    Effort,
+    Engine,
+    Order,
+    Record,
+)
+from ppl_bandits.inference.planning import MAX_SEARCHED
 from ppl_bandits.inference.pool import PoolInference, effective_size
 from ppl_bandits.inference.refits import Schedule
 from ppl_bandits.inference.usage import Plan
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.modeling.proofs.decomposition import reduction_of
+from ppl_bandits.modeling.proofs.geometry import Modes
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import in_batches, select
 from ppl_bandits.rounds import Batch, Problem, Problems
@@ -80,7 +92,7 @@ class State(NamedTuple):
     """The weight of the rows at the last tuning."""
     recent: Array
     stickiness: Array
-    """Both as in plain NUTS."""
+    """Both as in a `Record`."""
     swarm: Swarm | None
 
 
@@ -206,7 +218,7 @@ class LazyNUTS(Refitting[State], PoolInference[State]):
         known = jnp.full((KNOWN, state.pool.shape[-1]), jnp.nan)
         if state.swarm is not None and state.weights is not None:
             known = jnp.where(state.weights.chunks > 0, self._picked(state, key, KNOWN), known)
-        return Start(state.chains, state.swarm, known)
+        return Start(state.chains, Record(state.recent, state.stickiness), state.swarm, known)
 
     def refit(self, model: Model, state: State, key: Key) -> tuple[State, Problems]:
         """Replace the draws. Tune first if the rows have doubled, or the posterior has jumped."""
@@ -219,20 +231,25 @@ class LazyNUTS(Refitting[State], PoolInference[State]):
         count = jnp.array(engine.num_samples)
         burn_in = jnp.array(BURN_IN)
         tune = jnp.array(True)
+        mends = None  # a fit is judged more strictly, and tried again by its caller
         if weights is not None:
             wanted = (2 * schedule.changed).clip(self.fewest, engine.num_samples)
             count = _CHUNK * jnp.ceil(wanted / _CHUNK).astype(int)
             burn_in = jnp.maximum(2 * burn_in, count // 16)
             tune = (schedule.held >= 2 * state.tuned_at + 4) | (weights.share < _RETUNE_BELOW)
             tune |= stuck | (schedule.fitted == 0)
+            # What could not be mended last time is tried again only at the next tuning.
+            lasting = [schedule.found[PROBLEMS.index(x)] for x in (DIVERGENT, SMALL_POOL)]
+            mends = tune | ~(lasting[0] | lasting[1])
         start = self._start(state, random.fold_in(key, -3))
-        start = start._replace(chains=select(stuck, fresh, state.chains))
-        effort = self.effort or Effort(engine.target_accept, engine.num_warmup)
-        order = Order(tune=tune, count=count, burn_in=burn_in, effort=effort)
-        run, swarm = refitted(engine, model, state.evidence, start, order, schedule.held, key)
-        recent, stickiness, report = engine.judged(
-            run, count, state.recent * ~stuck, state.stickiness * ~stuck
+        start = start._replace(
+            chains=select(stuck, fresh, state.chains),
+            record=Record(state.recent * ~stuck, state.stickiness * ~stuck),
         )
+        effort = self.effort or engine.effort
+        order = Order(tune=tune, draws=count, effort=effort, burn_in=burn_in, mends=mends)
+        run, swarm = refitted(engine, model, state.evidence, start, order, schedule.held, key)
+        report = run.report
         if swarm is not None:
             report |= {UNREACHED: unreached(swarm, run.pool, count)}
         state = state._replace(
@@ -241,8 +258,8 @@ class LazyNUTS(Refitting[State], PoolInference[State]):
             pool=run.pool,
             stats=run.stats if weights is None else None,
             tuned_at=jnp.where(run.tuned, schedule.held, state.tuned_at),
-            recent=recent,
-            stickiness=stickiness,
+            recent=run.record.recent,
+            stickiness=run.record.stickiness,
         )
         if weights is not None:
             state = self._restarted(model, state, count // _CHUNK)
@@ -302,6 +319,16 @@ class LazyNUTS(Refitting[State], PoolInference[State]):
             z = jax.vmap(model.unconstrain)(latents).reshape(*z.shape[:2], -1)
             z = jnp.where(jnp.isinf(z), jnp.sign(z) * 745, z)
         return Draws(z, None, stats._asdict())
+
+    def _unchecked(self, model: Model) -> list[str]:
+        reduction = reduction_of(model)
+        if self.search is not None or reduction.modes is not Modes.UNKNOWN:
+            return []
+        return [
+            f"Other modes were not looked for, since {reduction.sampled.dim:,} latents are sampled "
+            f"and a search covers at most {MAX_SEARCHED}. If the model may have several, fit a "
+            "smaller version of it."
+        ]
 
     def _pieces(self, model: Model, state: State) -> list[Piece]:
         if reduction_of(model).sampled.dim == model.dim:

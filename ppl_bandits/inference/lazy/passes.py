@@ -12,7 +12,7 @@ from ppl_bandits.inference.lazy.evidence import Evidence
 from ppl_bandits.inference.lazy.frame import Frame
 from ppl_bandits.inference.lazy.searching import Searcher, Swarm
 from ppl_bandits.inference.nuts.chain import Chain, Kept, Sampler
-from ppl_bandits.inference.nuts.engine import EXAMINED_CHAINS, Effort, Engine, Run, run_on
+from ppl_bandits.inference.nuts.engine import EXAMINED_CHAINS, Engine, Order, Record, Run, run_on
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.proofs.decomposition import reduction_of
 from ppl_bandits.numerics import random
@@ -23,19 +23,11 @@ _PILOT_WARMUP = 60
 _PILOT_DRAWS = 4
 
 
-class Order(NamedTuple):
-    """What a refit asks of its chains. See `Engine.run`."""
-
-    tune: Array
-    count: Array
-    burn_in: Array
-    effort: Effort
-
-
 class Start(NamedTuple):
     """Where a refit starts from, in unconstrained latents."""
 
     chains: Chain
+    record: Record
     swarm: Swarm | None
     known: Array
     """Some draws of the last pool, or NaN."""
@@ -88,7 +80,7 @@ def refitted(
 
     def one_pass(start: Start, order: Order, key: Key) -> tuple[Run, Swarm | None]:
         frame, sampler, chains, swarm = _ready(engine, model, evidence, start, held, key)
-        run = engine.run(sampler, chains, key, **order._asdict())
+        run = engine.run(sampler, chains, start.record, order, key)
         chains = run.chains._replace(position=frame.latents(run.chains.position))
         return run._replace(chains=chains, pool=frame.latents(run.pool)), swarm
 
@@ -106,14 +98,18 @@ def _piloted(
 ) -> tuple[Run, Swarm | None]:
     """Before a tuning, make a short run that finds a point for the frame to be fitted at."""
     brief = order.effort._replace(warmup=_PILOT_WARMUP, thinning=1)
-    pilot = order._replace(count=jnp.array(_PILOT_DRAWS), effort=brief)
+    pilot = order._replace(draws=jnp.array(_PILOT_DRAWS), effort=brief)
+    if order.mends is not None:
+        pilot = pilot._replace(mends=jnp.array(False))
 
     def step(number: Array, last: tuple[Run, Swarm | None]) -> tuple[Run, Swarm | None]:
         run, swarm = last
         own = select(number == 0, pilot, order)
-        return one_pass(Start(run.chains, swarm, start.known), own, random.fold_in(key, number))
+        return one_pass(
+            start._replace(chains=run.chains, swarm=swarm), own, random.fold_in(key, number)
+        )
 
-    first = engine.no_run(start.chains, order.tune), start.swarm
+    first = engine.no_run(start.chains, order.tune, start.record), start.swarm
     found: tuple[Run, Swarm | None] = jax.lax.fori_loop(jnp.where(order.tune, 0, 1), 2, step, first)
     return found
 
@@ -125,7 +121,7 @@ def continued(
     if start.swarm is not None:
         swarm = Swarm(start.swarm.points, scouts=None, patience=jnp.zeros(()))
         chains = jax.tree.map(lambda x: x.repeat(EXAMINED_CHAINS, 0), start.chains)
-        start = Start(chains, swarm, start.known)
+        start = start._replace(chains=chains, swarm=swarm)
     frame, sampler, chains, _ = _ready(engine, model, evidence, start, jnp.zeros(()), key)
     u, stats = run_on(sampler, chains, key, count)
     return frame.latents(u), stats

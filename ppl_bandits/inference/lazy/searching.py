@@ -1,6 +1,5 @@
 """The search of a reduced part: when it is made, and what the chains are given of it."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -67,10 +66,6 @@ class Search(eqx.Module):
         if plan.sequential:
             particles = 1024 if plan.draws >= _MANY_DRAWS else 256
         return cls(particles, plan.sequential)
-
-    def stronger(self) -> "Search":
-        """Return the search to try when this one was not enough."""
-        return dataclasses.replace(self, particles=4 * self.particles)
 
     def first(self, sampled: Model) -> Swarm:
         """Return the state before any search."""

@@ -213,14 +213,14 @@ def run_chain(
     burn_in: Array | int,
     draws: Kept,
     key: Key,
-    count: Array | None = None,
+    count: Array | int,
+    thinning: Numbers | int = 1,
 ) -> tuple[Chain, Kept]:
     """Tune for `warmup` transitions, which may be none, drop `burn_in`, and overwrite `draws`.
 
     `draws` is a pair of positions and `Stats`, each with a first axis of the draws to keep.
-    With a `count`, only the first so many are made. A multiple of their number thins the chain.
+    The first `count` of them are made, each after `thinning` transitions.
     """
-    thinning = 1 if count is None else jnp.maximum(count // len(draws[0]), 1)
     start_average, update_average = hmc_util.dual_averaging()
 
     def step(carry: _Progress) -> _Progress:
@@ -272,7 +272,7 @@ def run_chain(
             draws,
         )
 
-    end = warmup + burn_in + (len(draws[0]) if count is None else count)
+    end = warmup + burn_in + count * thinning
     unknown = _Here(jnp.array(False), jnp.zeros(()), jnp.zeros(len(chain.root)))
     average = start_average(jnp.log(chain.step_size))
     first = _Progress(jnp.zeros((), int), unknown, chain, average, _Window.empty(chain.root), draws)

@@ -4,7 +4,7 @@ Plain NUTS runs it at every update on all the rows, and `Auto` when a refit is d
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -50,6 +50,9 @@ _MEMORY = 500  # transitions over which rare events are counted in a bandit
 _RETUNE_BELOW = 0.5  # acceptance, as a share of the target
 _STUCK_BELOW = 0.1
 _STEP_GAIN = 0.25
+_MENDINGS = 2
+_CAREFUL = 0.2  # shorter steps are rejected this share as often
+_THINNER = 4
 EXAMINED_CHAINS = 4
 
 
@@ -61,6 +64,27 @@ class Effort(NamedTuple):
     thinning: Numbers | int = 1
 
 
+class Record(NamedTuple):
+    """What recent runs have shown."""
+
+    recent: Array
+    """Fading counts of transitions: all, divergent, and at the depth limit."""
+    stickiness: Array
+    """Each coordinate's lag-one correlation, summed over the same fading transitions."""
+
+
+class Order(NamedTuple):
+    """What is asked of a run."""
+
+    tune: Array
+    draws: Array | int
+    """How many each chain is to make."""
+    effort: Effort
+    burn_in: Array | int = BURN_IN
+    mends: Array | None = None
+    """Whether to try harder, and again, where transitions diverge or mix slowly."""
+
+
 class Run(NamedTuple):
     """The chains after a run, and their draws `[chains, samples, ...]`."""
 
@@ -68,7 +92,21 @@ class Run(NamedTuple):
     pool: Array
     stats: Stats
     tuned: Array
-    acceptance: Array
+    record: Record
+    found: Array
+    """Whether each of the `PROBLEMS` occurred."""
+
+    @property
+    def report(self) -> Problems:
+        """The problems, as an update returns them."""
+        return dict(zip(PROBLEMS, self.found, strict=True))
+
+
+class _Attempt(NamedTuple):
+    run: Run
+    effort: Effort
+    number: Array
+    again: Array
 
 
 class Engine(eqx.Module):
@@ -102,10 +140,15 @@ class Engine(eqx.Module):
         """Return room for a pool of draws and their statistics."""
         return _room((self.num_chains, self.num_samples), dim)
 
-    def no_run(self, chains: Chain, tuned: Array) -> Run:
+    def no_run(self, chains: Chain, tuned: Array, record: Record) -> Run:
         """Return a run with room for its draws."""
         pool, stats = self.no_draws(chains.position.shape[-1])
-        return Run(chains, pool, stats, tuned=tuned, acceptance=jnp.zeros(self.num_chains))
+        return Run(chains, pool, stats, tuned, record, found=jnp.zeros(len(PROBLEMS), bool))
+
+    @property
+    def effort(self) -> Effort:
+        """The effort that its settings ask for."""
+        return Effort(self.target_accept, self.num_warmup)
 
     def sampler(
         self,
@@ -123,67 +166,89 @@ class Engine(eqx.Module):
             lattice=Lattice.of(model),
         )
 
-    def run(
-        self,
-        sampler: Sampler,
-        chains: Chain,
-        key: Key,
-        *,
-        tune: Array,
-        count: Array | None = None,
-        burn_in: Array | int = BURN_IN,
-        effort: Effort | None = None,
-    ) -> Run:
-        """Fill the pool, or its first `count` draws. Tune first if asked to, or if need be."""
-        effort = effort or Effort(self.target_accept, self.num_warmup)
-        sampler = sampler._replace(target_accept=effort.target_accept)
-        kept = self.num_samples if count is None else count
-        transitions = None if count is None else count * effort.thinning
+    def run(self, sampler: Sampler, chains: Chain, record: Record, order: Order, key: Key) -> Run:
+        """Make the pool's first draws, and judge them. Tune first if asked to, or if need be."""
 
-        def attempt(carry: tuple[Run, Array]) -> tuple[Run, Array]:
-            (chains, pool, stats, tune, _), _ = carry
+        def attempt(last: _Attempt) -> _Attempt:
+            run = last.run
+            effort = order.effort if order.mends is None else last.effort
+            aimed = sampler._replace(target_accept=effort.target_accept)
 
             def one(own: tuple[Chain, Kept, Key]) -> tuple[Chain, Kept]:
                 chain, draws, key_chain = own
-                warmup = tune * effort.warmup
-                return run_chain(sampler, chain, warmup, burn_in, draws, key_chain, transitions)
+                warmup = run.tuned * effort.warmup
+                return run_chain(
+                    aimed,
+                    chain,
+                    warmup,
+                    order.burn_in,
+                    draws,
+                    key_chain,
+                    order.draws,
+                    effort.thinning,
+                )
 
-            keys = random.key_array(random.fold_in(key, tune), self.num_chains)
+            keys = random.key_array(
+                random.fold_in(key, run.tuned + 2 * last.number), self.num_chains
+            )
             # On a CPU, chains side by side only wait for each other's trees, and compile slowly.
             at_once = None if jax.default_backend() == "cpu" else self.num_chains
-            chains, draws = jax.lax.map(one, (chains, (pool, stats), keys), batch_size=at_once)
-            pool, stats = draws
-            acceptance = stats.acceptance_rate.sum(1) / kept
-            again = (acceptance.min() < _RETUNE_BELOW * sampler.target_accept) & ~tune
-            return Run(chains, pool, stats, tune | again, acceptance), again
+            each = run.chains, (run.pool, run.stats), keys
+            chains, (pool, stats) = jax.lax.map(one, each, batch_size=at_once)
+            acceptance = stats.acceptance_rate.sum(1) / order.draws
+            # Between tunings, the step size follows the posterior as it slowly narrows.
+            drift = jnp.exp(_STEP_GAIN * (acceptance - effort.target_accept))
+            chains = chains._replace(step_size=chains.step_size * drift)
+            new, found = self._judged(pool, stats, acceptance, order.draws, record)
+            again = (acceptance.min() < _RETUNE_BELOW * effort.target_accept) & ~run.tuned
+            number = last.number
+            if order.mends is not None:
+                mends = order.mends & ~again & (number < _MENDINGS)
+                divergent = mends & found[PROBLEMS.index(DIVERGENT)]
+                slow = mends & found[PROBLEMS.index(SMALL_POOL)]
+                effort = Effort(
+                    jnp.where(divergent, more_careful(effort.target_accept), effort.target_accept),
+                    effort.warmup,
+                    jnp.where(slow, _THINNER * effort.thinning, effort.thinning),
+                )
+                number += divergent | slow
+                again |= divergent | slow
+            run = Run(chains, pool, stats, run.tuned | again, new, found)
+            return _Attempt(run, effort, number, again)
 
-        first = self.no_run(chains, tune)
-        run: Run = jax.lax.while_loop(lambda carry: carry[1], attempt, (first, jnp.array(True)))[0]
-        # Between tunings, the step size follows the posterior as it slowly narrows.
-        drift = jnp.exp(_STEP_GAIN * (run.acceptance - sampler.target_accept))
-        return run._replace(chains=run.chains._replace(step_size=run.chains.step_size * drift))
+        first = _Attempt(
+            self.no_run(chains, order.tune, record), order.effort, jnp.array(0), jnp.array(True)
+        )
+        run: Run = jax.lax.while_loop(lambda last: last.again, attempt, first).run
+        return run
 
-    def judged(
-        self, run: Run, count: Array | int, recent: Array, stickiness: Array
-    ) -> tuple[Array, Array, Problems]:
-        """Add a run of `count` draws a chain to a state's fading counts, and list the problems."""
+    def _judged(
+        self, pool: Array, stats: Stats, acceptance: Array, count: Array | int, record: Record
+    ) -> tuple[Record, Array]:
+        """Add a run of `count` draws a chain to the fading counts, and flag the `PROBLEMS`."""
+        recent, stickiness = record
         made = count * self.num_chains
-        too_deep = run.stats.tree_depth >= self.max_tree_depth
+        too_deep = stats.tree_depth >= self.max_tree_depth
         kept = jnp.maximum(0.0, 1 - made / _MEMORY)
-        recent = kept * recent + jnp.array([made, run.stats.diverging.sum(), too_deep.sum()])
+        recent = kept * recent + jnp.array([made, stats.diverging.sum(), too_deep.sum()])
         total, divergent, deep = recent
         # One small pool gives too noisy a correlation, so it is averaged over recent ones.
-        stickiness = kept * stickiness + made * _lag_one_correlation(run.pool, count)
+        stickiness = kept * stickiness + made * _lag_one_correlation(pool, count)
         worst = stickiness.max() / jnp.maximum(total, _MEMORY / 5)
         # A long run meets the odd divergence in any model, so a bandit allows more than a fit.
         allowed = 3 + 0.02 * total if self.sequential else _ALLOWED_DIVERGENT * total
         report = {
-            STUCK: (run.acceptance.min() < _STUCK_BELOW) | ~all_finite(run.pool),
+            STUCK: (acceptance.min() < _STUCK_BELOW) | ~all_finite(pool),
             DIVERGENT: divergent > allowed,
             DEEP: deep > total / 2,
             SMALL_POOL: made * (1 - worst) / (1 + worst) < self.needed_size,
         }
-        return recent, stickiness, report
+        return Record(recent, stickiness), jnp.array([report[problem] for problem in PROBLEMS])
+
+
+def more_careful(target_accept: Any) -> Any:
+    """Return the acceptance to aim for after divergences."""
+    return 1 - (1 - target_accept) * _CAREFUL
 
 
 def run_on(sampler: Sampler, chains: Chain, key: Key, count: int) -> Kept:
@@ -193,7 +258,7 @@ def run_on(sampler: Sampler, chains: Chain, key: Key, count: int) -> Kept:
 
     def one(own: tuple[Chain, Key]) -> Kept:
         chain, key_chain = own
-        return run_chain(sampler, chain, jnp.array(0), BURN_IN, room, key_chain)[1]
+        return run_chain(sampler, chain, jnp.array(0), BURN_IN, room, key_chain, count // number)[1]
 
     starts = take(chains, jnp.arange(number) % len(chains.position))
     draws: Kept = jax.lax.map(one, (starts, random.key_array(key, number)))

@@ -9,7 +9,7 @@ from jax import Array
 from ppl_bandits.inference.base import Checks, Draws
 from ppl_bandits.inference.history import History
 from ppl_bandits.inference.nuts.chain import Chain, Sampler, Stats
-from ppl_bandits.inference.nuts.engine import Engine, run_on
+from ppl_bandits.inference.nuts.engine import Engine, Order, Record, run_on
 from ppl_bandits.inference.pool import PoolInference
 from ppl_bandits.inference.usage import Plan
 from ppl_bandits.modeling.model import Model
@@ -27,9 +27,8 @@ class State(NamedTuple):
     until_tuning: Array
     """The weight of new rows that will call for the next tuning."""
     recent: Array
-    """Fading counts of transitions: all, divergent, and at the depth limit."""
     stickiness: Array
-    """Each coordinate's lag-one correlation, summed over the same fading transitions."""
+    """Both as in a `Record`."""
 
 
 class WarmNUTS(PoolInference[State]):
@@ -69,11 +68,10 @@ class WarmNUTS(PoolInference[State]):
         history = state.history.extend(batch, fade)
         until_tuning = state.until_tuning - batch.weight.sum()
         sampler = self._sampler(model, history)
-        run = self.engine.run(sampler, state.chains, key, tune=until_tuning <= 0)
+        order = Order(until_tuning <= 0, self.engine.num_samples, self.engine.effort)
+        record = Record(state.recent, state.stickiness)
+        run = self.engine.run(sampler, state.chains, record, order, key)
         seen = history.total(lambda chunk: chunk.weight.sum(), jnp.zeros(()))
         until_tuning = jnp.where(run.tuned, jnp.maximum(seen, 4.0), until_tuning)
-        recent, stickiness, report = self.engine.judged(
-            run, self.engine.num_samples, state.recent, state.stickiness
-        )
-        new = State(run.chains, run.pool, run.stats, history, until_tuning, recent, stickiness)
-        return new, report
+        new = State(run.chains, run.pool, run.stats, history, until_tuning, *run.record)
+        return new, run.report

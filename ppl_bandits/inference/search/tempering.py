@@ -137,8 +137,8 @@ def settled(
     start = jnp.where(anew, reference.drawn(random.uniform(key_start, swarm.shape)), swarm)
     covering = jax.eval_shape(mixture.fitted, start, start, 0, key)
     edges = jax.eval_shape(bin_edges, start)
-    blank = jax.tree.map(jnp.zeros_like, (covering, edges))
-    guide = Guide(*blank, space.groups, reference, jnp.array(_EXPLORING))
+    covering, edges = jax.tree.map(jnp.zeros_like, (covering, edges))
+    guide = Guide(covering, edges, space.groups, reference, jnp.array(_EXPLORING))
     first = _Stage(
         found=Found(start, guide, coverage=jnp.zeros(()), passed=start[: count // 8]),
         heights=jnp.full(count, jnp.nan),
