@@ -549,7 +549,7 @@ class Agent:
         if keep is None and before is None:
             raise ValueError("Say which decisions to drop, with keep= or before=.")
         store = self._worker.store
-        limit = None if before is None else store.clock.read(before).time
+        limit = None if before is None else store.clock.read(before, store.settings).time
         return store.prune(0 if keep is None else check_integer("keep", keep, 0), limit)
 
     @_call("reporting")

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, NamedTuple
 from ppl_bandits.agent.saving import savefile
 from ppl_bandits.agent.saving.archive import FilePath, Saved
 from ppl_bandits.agent.saving.saved_snapshot import Prepared
-from ppl_bandits.agent.serving.chooser import unused_id
 from ppl_bandits.agent.state.arm_table import ArmTable
 from ppl_bandits.agent.state.clock import Clock
 from ppl_bandits.agent.state.doubts import Doubts
@@ -73,15 +72,15 @@ def opened(
     name = _name(store, name)
     settings = settings._replace(seed=stream_of(settings.seed, name))
     if store is None:
-        return Worker(MemoryStore(_new(policy, arms, categories, settings)), 1, Doubts())
+        return Worker(MemoryStore(_new(policy, arms, categories, settings)), Doubts())
     from ppl_bandits.agent.store import sql  # which loads SQLAlchemy
 
     with sql.connected(store) as database:
         while not (joined := sql.SqlStore.join(database, name, settings, policy)):
             new = _new(policy, arms, categories, settings)
             if created := sql.SqlStore.create(database, name, new):
-                return Worker(created, 1, Doubts())
-        return Worker(joined, unused_id(), Doubts())
+                return Worker(created, Doubts())
+        return Worker(joined, Doubts())
 
 
 def loaded(
@@ -106,12 +105,12 @@ def loaded(
         options["learning"] = learning
     experiment = experiment._replace(settings=Settings.checked(**options))
     if store is None:
-        return Worker(MemoryStore(experiment), unused_id(), doubts)
+        return Worker(MemoryStore(experiment), doubts)
     from ppl_bandits.agent.store import sql  # which loads SQLAlchemy
 
     with sql.connected(store) as database:
         if created := sql.SqlStore.create(database, name, experiment):
-            return Worker(created, unused_id(), doubts)
+            return Worker(created, doubts)
         raise ValueError(
             f"The store already has an experiment {name!r}, which a load would overwrite. Join it "
             "with pb.Agent(policy, arms, store=, name=), or load under another name."
@@ -133,7 +132,6 @@ class _Whole(NamedTuple):
     prepared: Prepared | None
     """The policy as it was read, so that later changes to its globals do not reach the copy."""
     content: Saved
-    next_id: int
 
 
 def _described(worker: Worker) -> _Joining | _Whole:
@@ -146,16 +144,15 @@ def _described(worker: Worker) -> _Joining | _Whole:
         policy=experiment.snapshot.setup.policy,
         prepared=(program.policy, program.task) if program else None,
         content=savefile.content_of(experiment, worker.doubts),
-        next_id=worker.chooser.next_id,
     )
 
 
 def _rebuilt(described: _Joining | _Whole) -> Worker:
     if isinstance(described, _Joining):
         return opened(described.policy, [], None, described.settings, *described.address)
-    policy, prepared, content, next_id = described
+    policy, prepared, content = described
     experiment, doubts = savefile.restored(content, policy, prepared, _COPY)
-    return Worker(MemoryStore(experiment), next_id, doubts)
+    return Worker(MemoryStore(experiment), doubts)
 
 
 def copied(worker: Worker) -> Worker:

@@ -33,11 +33,11 @@ class Worker:
     Unless it learns in the background, all three locks are one.
     """
 
-    def __init__(self, store: DecisionStore, next_id: int, doubts: Doubts) -> None:
+    def __init__(self, store: DecisionStore, doubts: Doubts) -> None:
         self.store = store
         self.doubts = doubts
         self.updater = Updater(store)
-        self.chooser = Chooser(self.updater, doubts, next_id)
+        self.chooser = Chooser(self.updater, doubts)
         self.watch = HealthWatch(self.updater, doubts)
         self._background = store.settings.learning == "background"
         self.serving = self.reporting = self.learning = self.updater.publisher.lock

@@ -1,17 +1,16 @@
-"""The one reader of times and spans, as numbers on the caller's own clock or as dates."""
+"""The one reader of times, as numbers on the caller's own clock or as dates."""
 
 import contextlib
 import datetime as dt
 import functools
 import math
-import numbers
 import re
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from dateutil import parser
 
+from ppl_bandits.inputs import spans
 from ppl_bandits.inputs.containers import unwrapped
 from ppl_bandits.system.lazy import pd
 
@@ -216,16 +215,12 @@ def is_date(cell: object) -> bool:
     return not math.isnan(_date(date, False))
 
 
-def _is_number(value: object) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, np.timedelta64)
-
-
 def seconds(time: object) -> tuple[float, bool]:
     """Return one time as a number, and whether it was a date."""
     time = unwrapped("time", time)
     if isinstance(time, dt.timedelta | np.timedelta64):
-        time = pd.Timedelta(time).total_seconds()
-    if _is_number(time) and math.isfinite(time):
+        time = spans.of_object(time)
+    if spans.is_plain(time) and math.isfinite(time):
         return float(time), False
     moment = time
     if isinstance(time, str) and time in ("now", "today"):
@@ -235,16 +230,3 @@ def seconds(time: object) -> tuple[float, bool]:
         return since, True
     except TimeError as error:
         raise ValueError(f"time must be a number or a date, but got {time!r}: {error}") from None
-
-
-def span(name: str, length: Any, *, zero: bool = False) -> float:
-    """Return a positive span as a number: as given, or in seconds if it is like "10min"."""
-    try:
-        number = float(length) if _is_number(length) else pd.Timedelta(length).total_seconds()
-        unitless = isinstance(length, str) and not re.search("[a-z:]", length.lower())
-        if (0 < number < math.inf or (zero and number == 0)) and not unitless:
-            return number
-    except (TypeError, ValueError):
-        pass
-    kind = "a number that is not negative" if zero else "a positive number"
-    raise ValueError(f"{name} must be {kind} or a span such as '10min', but got {length!r}.")

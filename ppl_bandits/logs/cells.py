@@ -199,6 +199,8 @@ def is_numeric(column: pd.Series) -> bool:
 
 def times(column: pd.Series, decimal: str, dayfirst: bool | None) -> tuple[HostArray, bool]:
     """Return times as numbers, and whether they were dates; those become seconds, in UTC."""
+    if isinstance(column.dtype, pd.CategoricalDtype):  # times are never levels
+        column = column.astype(object)
     column = column.infer_objects()
     dated = column.dtype.kind == "M"
     if dated:

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import itertools
-import numbers
 import time
 from collections.abc import Mapping
 
@@ -14,7 +13,7 @@ from jax import Array
 from ppl_bandits.agent.state.clock import Span
 from ppl_bandits.health.spot_checks import FIRST_STEP, plan_spots, recording, spot_check
 from ppl_bandits.health.verdict import verdict, warn
-from ppl_bandits.inputs import times
+from ppl_bandits.inputs import spans
 from ppl_bandits.inputs.columns import level_counts
 from ppl_bandits.logs.log import Log, check_log, of_single_occasions, scored_reward
 from ppl_bandits.modeling.reading.signature import parameters
@@ -122,7 +121,7 @@ def replay(
         As from `read_log` or `Agent.log`, with a row for each occasion.
     update_every
         Logged rows between updates, or a span of the log's time such as "10min". Times that are
-        plain numbers count as seconds.
+        plain numbers count as seconds, and are refused if they are plainly in another unit.
     runs
         Passes over the same log, with different random numbers.
     seed
@@ -182,19 +181,22 @@ def _order(log: Log) -> HostArray:
 def _replay_data(log: Log, update_every: Span) -> ReplayData:
     order = _order(log)
     offers = log._offers
-    if isinstance(update_every, numbers.Real) and not isinstance(update_every, np.timedelta64):
+    if spans.is_plain(update_every):
         inner = np.arange(0, len(log), check_integer("update_every", update_every))
     elif log._time is None:
         raise ValueError(
             f"To update every {update_every!r}, the log needs times. Pass time= to read_log."
         )
     else:
-        stretch = (log._time[order] - log._time.min()) // times.span("update_every", update_every)
+        length = spans.span("update_every", update_every)
+        if not log._dated:
+            spans.check_are_seconds(log._time.tolist(), f"update_every={update_every!r}")
+        stretch = (log._time[order] - log._time.min()) // length
         inner = np.unique(stretch, return_index=True)[1]
         if len(inner) == 1 and not log._dated:
             raise ValueError(
                 f"The log's times are plain numbers, which count as seconds, and span less than "
-                f"{update_every!r}. If they are a spreadsheet's day numbers, save them as dates."
+                f"{update_every!r}. If they count days or hours, save them as dates."
             )
     edges = np.concatenate([[0], inner, [len(log)]])
     longest = int(np.diff(edges).max())

@@ -39,8 +39,7 @@ def test_propensities_are_the_chances_that_were_used():
 
 def test_a_batch_makes_the_choices_of_single_calls():
     one, many = (coins(propensities=False, seed=0) for _ in range(2))
-    made = many.choose_many(count=16)[["id", "arm"]]
-    assert [one.choose()[:2] for _ in range(16)] == list(made.itertuples(index=False))
+    assert [one.choose().arm for _ in range(16)] == many.choose_many(count=16)["arm"].tolist()
 
 
 @given(st.permutations(range(8)), st.lists(st.integers(0, 1), min_size=8, max_size=8))

@@ -46,12 +46,12 @@ def rewarded_rounds(agent, times):
 
 
 @pytest.mark.parametrize(
-    "stray", [lambda a: rewarded_rounds(a, [1e9]), lambda a: a.observe(21, 1, time=1e9)]
+    "stray", [lambda a: rewarded_rounds(a, [1e9]), lambda a: a.observe("last", 1, time=1e9)]
 )
 def test_a_stray_time_closes_no_window(stray):
     agent = pb.Agent(COINS, ARMS, window=10)
     rewarded_rounds(agent, range(20))
-    waiting = agent.choose(time=20).id
+    waiting = agent.choose(id="last", time=20).id
     with pytest.warns(pb.InferenceWarning, match="not trusted"):
         stray(agent)
     agent.observe(waiting, 1, time=21)

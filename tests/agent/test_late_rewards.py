@@ -147,6 +147,20 @@ def test_parts_of_a_reward_add_up_key_by_key(store):
         assert agent.posterior.moments()[0]["size"] == pytest.approx((3 + np.log(40)) / 2, abs=0.05)
 
 
+@pytest.mark.parametrize("container", [list, iter, np.array, pd.Series, "by id"])
+def test_additions_with_different_keys_come_in_one_call(container):
+    agent = pb.Agent(pb.Thompson(basket), ["a"], window=10)
+    agent.choose_many(ids=["x", "y", "z"], time=0)
+    agent.observe("y", {"spend": 5}, add=True)
+    parts = {"x": {"spend": 30, "bought": 1}, "y": {"bought": 1}, "z": {"bought": 0}}
+    with pytest.raises(ValueError, match="unknown column"):
+        agent.observe_many(["x", "y"], [{"spend": 1}, {"tip": 1}], add=True)
+    rewards = pd.Series(parts)[::-1] if container == "by id" else container([*parts.values()])
+    agent.observe_many(list(parts), rewards, time=[1, 2, 3], add=True)
+    agent.update(time=20)
+    assert agent.log().to_frame()[["bought", "spend"]].values.tolist() == [[1, 30], [1, 5], [0, 0]]
+
+
 @given(st.lists(st.tuples(st.integers(-5, 5), st.integers(0, 14)), max_size=5))
 def test_additions_inside_the_window_count_in_any_order(events):
     agent = pb.Agent(pb.Thompson(pb.models.gaussian), ["a"], window=10)

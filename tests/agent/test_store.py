@@ -31,6 +31,7 @@ from scipy import stats
 
 import ppl_bandits as pb
 from ppl_bandits.agent.learning import starting_over
+from ppl_bandits.agent.serving import chooser
 from ppl_bandits.agent.state.settings import stream_of
 from ppl_bandits.agent.store import queries
 from ppl_bandits.agent.store.database import Database
@@ -151,7 +152,7 @@ def test_two_workers_that_race_for_a_sticky_id_give_one_decision(database, monke
     one, other = (pb.Agent(COINS, ARMS, store=database, sticky=True) for _ in range(2))
     won, add = [], one._worker.store.add
     monkeypatch.setattr(
-        one._worker.store, "add", lambda x: (won.append(other.choose(id="u")), add(x))
+        one._worker.store, "add", lambda *x: (won.append(other.choose(id="u")), add(*x))
     )
     assert [one.choose(id="u")] == won
     assert one.summary()["pending"].sum() == 1
@@ -531,6 +532,10 @@ class SameCalls(RuleBasedStateMachine):
         self.now += wait % 500
         self.same(lambda agent: agent.choose(id=own, time=self.now + wait // 500 * 500))
 
+    @rule(own=st.sampled_from(["u", "v"]), arm=st.sampled_from(ARMS))
+    def offer_one(self, own, arm):
+        self.same(lambda agent: agent.choose(id=own, eligible=[arm], time=self.now))
+
     @rule()
     def choose_slate(self):
         self.same(lambda agent: agent.choose_slate(2, time=self.now))
@@ -578,6 +583,7 @@ class SameCalls(RuleBasedStateMachine):
 
 @pytest.mark.verify
 def test_the_stores_agree_on_any_calls(request, monkeypatch):
+    monkeypatch.setattr(chooser, "_unused_id", lambda: 1)  # so that the agents' ids agree
     kinds = ["sqlite", *["postgresql"] * ("PPL_BANDITS_POSTGRES" in os.environ)]
     monkeypatch.setattr(SameCalls, "stores", [location(kind, request) for kind in kinds])
     with warnings.catch_warnings():

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppl_bandits.agent.state.clock import Stamps
+from ppl_bandits.agent.state.clock import Stamps, shown, skew
 from ppl_bandits.agent.state.experiment import Counters
 from ppl_bandits.agent.state.packed_rows import as_numbers
-from ppl_bandits.agent.state.records import Record
+from ppl_bandits.agent.state.records import Record, given_id, id_before
 from ppl_bandits.agent.store.base import DecisionStore
 from ppl_bandits.rounds import Problem
 from ppl_bandits.types import Name
@@ -27,6 +27,33 @@ class Answers(NamedTuple):
     new: list[Record]
     counted: Counters
     problems: list[Problem]
+
+
+def in_force(store: DecisionStore, records: list[Record], when: Stamps) -> list[Record]:
+    """Return the decision that each id named when its reward happened, or raise if it had none."""
+    stamps = when.times if when.each else when.times * len(records)
+    return [
+        record
+        if record.time is None or record.time <= stamp
+        else _made_by(store, record, stamp, when.dated)
+        for record, stamp in zip(records, stamps, strict=True)
+    ]
+
+
+def _made_by(store: DecisionStore, record: Record, stamp: float, dated: bool) -> Record:
+    """Go back from a decision that is later than a reward, through those that it replaced."""
+    while record.time is not None and stamp < record.time:
+        (before,) = store.find([id_before(record)])
+        if before is None:
+            if record.time - stamp <= skew(record.time, dated, store.settings):
+                break
+            raise ValueError(
+                f"The decision {given_id(record)!r} was made at {shown(record.time, dated)}, but "
+                f"its reward is dated {shown(stamp, dated)}, so it cannot have led to it. Leave "
+                "that event out, or correct its clock or zone. A date alone means midnight in UTC."
+            )
+        record = before
+    return record
 
 
 def answers(
@@ -49,6 +76,9 @@ def answers(
         stamps = list(when.times)
     elif when is not None and window is not None:  # it may be a stray clock's
         stamps = [store.clock.at(when.times[0], when.dated, window).now] * len(records)
+    elif window is not None and (now := store.now) is not None:
+        # A time that was far ahead, and has been taken back, may have closed them too soon.
+        stamps = [now if now < (x.time or 0) + window else None for x in records]
     counted = Counters()
     problems: dict[Problem, None] = {}
     old: dict[Name, Record] = {}
@@ -91,7 +121,7 @@ def _check_same(record: Record, reward: bytes) -> None:
     known = as_numbers(record.reward or b"")
     if record.reward != reward and known != as_numbers(reward):
         raise ValueError(
-            f"The decision {record.id!r} already has the reward {known}, but got "
+            f"The decision {given_id(record)!r} already has the reward {known}, but got "
             f"{as_numbers(reward)}. A reward cannot be changed; report each once it is final, or "
             "add to it inside a window with add=True."
         )

@@ -60,10 +60,7 @@ def learn(
             "A log takes the place of all the data, so pass it alone, or with weight, trials, time "
             "or id."
         )
-    clock = store.clock
-    if clock.dated is None and old.totals.evidence is not None:
-        clock = clock._replace(dated=old.totals.evidence.dated)
-    logging = past_logging.with_times(logging, clock, time, len(occasions.row))
+    logging = past_logging.with_times(logging, store, time, len(occasions.row))
     digest = "" if id is None else _digest(arms, rows, occasions)
     if id is not None and (known := store.past_digest(id)) is not None:
         if known != digest:

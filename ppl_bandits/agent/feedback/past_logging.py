@@ -3,7 +3,6 @@
 import numpy as np
 
 from ppl_bandits.agent.state.arm_table import ArmTable
-from ppl_bandits.agent.state.clock import Clock
 from ppl_bandits.agent.state.records import Logging
 from ppl_bandits.agent.store.base import DecisionStore
 from ppl_bandits.evidence.plays import ENTRY
@@ -45,18 +44,24 @@ def _tallies(log: Log, arms: ArmTable) -> HostArray | None:
     return entries.view(np.uint64)
 
 
-def with_times(logging: Logging, clock: Clock, time: object, count: int) -> Logging:
+def with_times(logging: Logging, store: DecisionStore, time: object, count: int) -> Logging:
     """Give `count` rows one time, or one each, in place of any that they have."""
+    settings = store.settings
+    clock = store.clock
+    if clock.dated is None and (evidence := store.snapshot.totals.evidence) is not None:
+        clock = clock._replace(dated=evidence.dated)
     time = unwrapped("time", time)
     if time is None:
+        if logging.time is not None and settings.half_life is not None:
+            clock.check_unit(logging.time.tolist(), logging.dated, settings)
         return logging
     if not is_list_like(time):
-        moment = clock.read(time)
+        moment = clock.read(time, settings)
         return logging._replace(time=np.full(count, moment.time), dated=moment.dated)
     each = listed("time", time, None)
     if len(each) != count:
         raise ValueError(f"Give one time, or one for each row, but got {len(each)} for {count}.")
-    stamps = clock.read_each(each)
+    stamps = clock.read_each(each, settings)
     return logging._replace(time=np.array(stamps.times, float), dated=stamps.dated)
 
 
@@ -65,7 +70,7 @@ def on_clock(logging: Logging, store: DecisionStore, count: int) -> Floats | Non
     fades = store.settings.half_life is not None
     if logging.time is None:
         return np.full(count, store.now) if fades and store.now is not None else None
-    if store.clock.dated in (None, logging.dated):
+    if store.reader.dated in (None, logging.dated):
         return logging.time
     if fades:
         raise ValueError(

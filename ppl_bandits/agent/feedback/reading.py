@@ -1,8 +1,8 @@
 """Reads the ids, rewards and times that a caller reports."""
 
 import struct
-from collections.abc import Mapping, Sequence
-from typing import cast
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from ppl_bandits.agent.state.clock import Stamps
 from ppl_bandits.agent.state.packed_rows import Words, split_rows
 from ppl_bandits.agent.state.program import Program
-from ppl_bandits.agent.state.records import Record
+from ppl_bandits.agent.state.records import Record, given_id
 from ppl_bandits.agent.store.base import DecisionStore
 from ppl_bandits.inputs.columns import as_columns, conform, count_rows, encode, one_row
 from ppl_bandits.inputs.containers import NameLike, is_list_like, listed, unwrapped
@@ -64,7 +64,7 @@ def decisions(store: DecisionStore, ids: Sequence[object]) -> list[Record]:
         raise ValueError(
             f"The id {next(x for x in ids if id(x) not in known)!r} is unknown. Pass "
             f"decision.id, of a decision that is pending or {kept}. One that was pruned, or "
-            "made after the save that this agent was loaded from, is not known."
+            "made after the save or the copy that this agent came from, is not known."
         )
     return records
 
@@ -115,7 +115,7 @@ def of_one(store: DecisionStore, record: Record, reward: object, add: bool) -> b
     words = _packed(program, encode("reward", reward, None), add)
     if record.size not in (0, len(words)):
         raise ValueError(
-            f"The decision {record.id!r} played {record.size} arm(s), but got {len(words)} "
+            f"The decision {given_id(record)!r} played {record.size} arm(s), but got {len(words)} "
             "reward(s). Give one for each, in order."
         )
     return words.tobytes()
@@ -126,7 +126,7 @@ def _by_arm(
 ) -> object:
     """Put a decision's labelled rewards in the order of its arms."""
     arms = store.snapshot.setup.arms
-    id = record.id
+    id = given_id(record)
     # One label that names no arm and no other decision, as in row[["click"]], can mislead nobody.
     alone = len(labels) == 1 and not (isinstance(labels[0], str) and store.find([labels[0]])[0])
     if not (keyed or arms.has_any(labels)) and (
@@ -191,12 +191,43 @@ def of_many(
     for record in records:
         if record.size > 1:
             raise ValueError(f"The decision {record.id!r} is a slate. Pass its rewards to observe.")
+    if add and program and isinstance(program.example.reward, dict):
+        rewards = unwrapped("rewards", rewards)
+        if isinstance(rewards, Iterator):
+            rewards = listed("rewards", rewards)
+        if _are_uneven(rewards):
+            each = listed("rewards", _by_id(given, ids, rewards, keyed=False), None)
+            _check_count(len(each), len(ids))
+            return _of_uneven(program, each)
     rewards, keyed = _tidied(program, "rewards", rewards)
     encoded = encode("reward", _by_id(given, ids, rewards, keyed), None)
-    count = count_rows(rewards=encoded)
-    if count != len(ids):
-        raise ValueError(f"Give one reward for each id, but got {count} for {len(ids)}.")
+    _check_count(count_rows(rewards=encoded), len(ids))
     return split_rows(_packed(program, encoded, add)) if program and ids else []
+
+
+def _check_count(rewards: int, ids: int) -> None:
+    if rewards != ids:
+        raise ValueError(f"Give one reward for each id, but got {rewards} for {ids}.")
+
+
+def _are_uneven(rewards: object) -> bool:
+    """Tell whether rewards are rows that name their parts, and not all the same ones."""
+    if not (isinstance(rewards, list | tuple | np.ndarray | pd.Series) and is_list_like(rewards)):
+        return False
+    named = all(isinstance(row, Mapping | pd.Series) for row in rewards)
+    return named and len({frozenset(row.keys()) for row in rewards}) > 1
+
+
+def _of_uneven(program: Program, rows: list[Any]) -> list[bytes]:
+    """Read additions, together where they name the same parts."""
+    alike: dict[frozenset[object], list[int]] = {}
+    for place, row in enumerate(rows):
+        alike.setdefault(frozenset(row.keys()), []).append(place)
+    read: dict[int, bytes] = {}
+    for places in alike.values():
+        table = encode("reward", [dict(rows[place]) for place in places], None)
+        read.update(zip(places, split_rows(_packed(program, table, add=True)), strict=True))
+    return [read[place] for place in range(len(rows))]
 
 
 def times_of_many(
@@ -208,10 +239,10 @@ def times_of_many(
     if time is None:
         return None
     if not is_list_like(time):
-        return clock.read_one(time)
+        return clock.read_one(time, store.settings)
     keyed = isinstance(time, Mapping)
     time = pd.Series(time, dtype=object).rename_axis("key") if keyed else time
     each = listed("time", _by_id(given, ids, time, keyed, "time"), None)
     if len(each) != len(ids):
         raise ValueError(f"Give one time, or one for each id, but got {len(each)} for {len(ids)}.")
-    return clock.read_each(each)
+    return clock.read_each(each, store.settings)

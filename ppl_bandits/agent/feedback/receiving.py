@@ -19,8 +19,11 @@ def observe(
     store = updater.store
     adding = add is not False and reading.check_adding(store, add)
     records = reading.decisions(store, [id])
+    when = None
+    if time is not None:
+        when = store.clock.read_one(time, store.settings)
+        records = matching.in_force(store, records, when)
     rewards = [reading.of_one(store, records[0], reward, adding)]
-    when = None if time is None else store.clock.read_one(time)
     _receive(updater, doubts, records, rewards, when, adding)
 
 
@@ -34,6 +37,8 @@ def observe_many(
     records = reading.decisions(store, each)
     read = reading.of_many(store, ids, each, records, rewards, adding)
     when = reading.times_of_many(store, ids, each, time)
+    if when is not None:
+        records = matching.in_force(store, records, when)
     _receive(updater, doubts, records, read, when, adding)
 
 
@@ -57,10 +62,7 @@ def _receive(
     doubts.noticed += problems
     due = bool(counted.pending or counted.amended or (new and store.settings.delay))
     if when is not None and when.times:
-        latest = max(when.times)
-        if store.clock.now is not None:  # an event in the past does not turn the clock back
-            latest = max(latest, store.clock.now)
-        due |= pass_time(store, doubts, Moment(latest, when.dated))
+        due |= pass_time(updater, doubts, Moment(max(when.times), when.dated), event=True)
 
     if due:
         updater.prompt(trial)
@@ -69,9 +71,9 @@ def _receive(
 def update(updater: Updater, doubts: Doubts, time: object) -> None:
     """Close the windows that have ended by any `time`, and learn all that has arrived."""
     store = updater.store
-    when = None if time is None else store.clock.read(time)
+    when = None if time is None else store.reader.read(time, store.settings)
     updater.raise_failure()
-    if when is not None and pass_time(store, doubts, when, confirmed=True):
+    if when is not None and pass_time(updater, doubts, when, confirmed=True):
         updater.prompt()
     store.refresh()
     updater.publisher.learn(1, fully=True)

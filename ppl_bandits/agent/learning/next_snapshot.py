@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ppl_bandits.agent.learning import present
 from ppl_bandits.agent.learning.past_rows import past_batch, with_past_totals
 from ppl_bandits.agent.state.packed_rows import PackedBatch
 from ppl_bandits.agent.state.records import PastRows, Record, batch_of, times_of
@@ -30,10 +31,15 @@ def learnt(
     settings: Settings,
     *,
     in_place: bool = False,
+    for_good: bool = False,
 ) -> Snapshot:
-    """Return the snapshot after one update on past rows and decisions. A refit may be left due."""
+    """Return the snapshot after one update on past rows and decisions. A refit may be left due.
+
+    `for_good` says that what fades now cannot be learnt again.
+    """
     program = snapshot.bound
     faded = 1.0
+    stray = False
     batch = decided = batch_of(records, program.layout, default_reward(program, settings))
     taught = [past_batch(program, rows) for rows in past]
     if past:
@@ -44,12 +50,16 @@ def learnt(
             for rows, (part, behind) in zip(past, taught, strict=True)
         ]
         made = np.concatenate([*times, times_of(records)])
-        # Past rows do not move the clock, but later ones have to outweigh the earlier.
-        present = float(np.fmax.reduce(np.concatenate([*times, [now.time]])))
-        snapshot, batch, faded = _aged(snapshot, batch, made, present, settings)
+        time = now.time
+        if past:  # these do not move the clock, but later ones have to outweigh the earlier
+            time = _reached(snapshot, records, past, now.time, settings.half_life, for_good)
+            stray = any((each > time).any() for each in times)
+        snapshot, batch, faded = _aged(snapshot, batch, made, time, settings)
     new = snapshot.updated(batch, settings.seed, now.decisions, in_place=in_place, faded=faded)
     if new is None:
         new = _without_errors(snapshot, batch, settings.seed, now.decisions, faded)
+    if stray:
+        new = new.with_problems([present.STRAY_ROW])
     for rows in past:
         new = with_past_totals(new.totalled(), rows)
     if not records:
@@ -57,6 +67,24 @@ def learnt(
     return new._replace(
         recent=(*new.recent, decided), recent_records=(*new.recent_records, *records)
     )
+
+
+def _reached(
+    snapshot: Snapshot,
+    records: Sequence[Record],
+    past: Sequence[PastRows],
+    now: float,
+    half_life: float,
+    for_good: bool,
+) -> float:
+    """Return the time to which past rows bring the present."""
+    times, counts = present.dated_rows(past)
+    # The other rows count against a stray one, but their own times are the clock's to judge.
+    others = float(len(records))
+    if for_good and present.STRAY_ROW not in snapshot.problems:  # a second one confirms it
+        others += float(snapshot.totalled().totals.counts.sum())
+    times = np.append(times, np.nan)
+    return present.latest_trusted(times, np.append(counts, others), now, half_life)
 
 
 def _aged(

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
-from ppl_bandits.agent.learning import next_snapshot, open_decisions, starting_over
+from ppl_bandits.agent.learning import next_snapshot, open_decisions, present, starting_over
 from ppl_bandits.agent.learning.model_check import watched
 from ppl_bandits.agent.state.records import PastRows, Record
 from ppl_bandits.agent.state.snapshot import Progress, Snapshot
@@ -35,6 +35,8 @@ class Publisher:
         self._background = settings.learning == "background"
         self._in_place = not (store.shared or self._background or settings.delay)
         self._timed = settings.span is not None
+        self.told_the_present = False
+        """Whether a decision or `update` has given this process a time that is yet to count."""
         self._expected: dict[Hashable, tuple[Task, Callable[[Snapshot], object]]] = {}
 
     def learn(self, fewest: int, *, fully: bool = False, trial: Trial | None = None) -> None:
@@ -43,10 +45,13 @@ class Publisher:
         What follows the clock is brought up to date if it has changed enough, or else `fully`.
         """
         with self.lock:
+            if self._settings.half_life is not None:
+                self._follow_a_jump(self._settings.half_life)
             self._learn_closed(fewest, trial)
             while self._timed and self._store.snapshot.program is not None:
                 try:
                     self._follow_the_clock(fully)
+                    self.told_the_present = False
                     return
                 except OutdatedError:
                     self.refresh()
@@ -64,6 +69,8 @@ class Publisher:
                     self._publish(old, old, [], [])
                     old = store.snapshot
                 records, past = store.ready(old, fewest)
+                if self._settings.half_life is not None and store.clock.leap is not None:
+                    records = self._not_in_doubt(records, self._settings.half_life)
                 if store.shared:
                     names = {record.id for record in records} | {(rows.number,) for rows in past}
                     owed = names if owed is None else owed & names
@@ -73,6 +80,47 @@ class Publisher:
                     self._publish(old, trial.new, records, past)
                 elif records or past:
                     self._publish(old, self._learnt(old, records, past), records, past)
+                    if past and self._rests_on_a_stray_row(old, past):
+                        self._refade(math.nan if store.now is None else store.now)
+                return
+            except OutdatedError:
+                self.refresh()
+
+    def _not_in_doubt(self, records: list[Record], half_life: float) -> list[Record]:
+        """Leave out decisions at a time that is not confirmed yet, since their weight needs it."""
+        limit = (self._store.now or 0) + half_life
+        return [record for record in records if record.time is None or record.time <= limit]
+
+    def _follow_a_jump(self, half_life: float) -> None:
+        """Weigh the rows anew if time has gone back, or has caught up with rows that were ahead."""
+        old = self._store.snapshot
+        if old.time is None:
+            return
+        now = self.progress(old).time
+        ahead = old.time + half_life
+        if now < old.time - half_life or (now > ahead and present.latest_learnt(old) > ahead):
+            self._refade(now)
+
+    def _rests_on_a_stray_row(self, old: Snapshot, past: list[PastRows]) -> bool:
+        """Tell whether rows are far earlier than a present that only about one row vouches for."""
+        half_life = self._settings.half_life
+        if half_life is None or old.time is None:
+            return False
+        times, counts = present.dated_rows(past)
+        now = self._store.now
+        earlier = old.time - half_life
+        behind = (now is None or now < earlier) and bool((times < earlier).all())
+        return behind and old.held <= 2 * counts.max(initial=1)
+
+    def _refade(self, time: float) -> None:
+        """Learn all the rows again as of a time, if they are still there."""
+        store = self._store
+        while store.keeps_all():
+            try:
+                old, contents = store.contents()
+                new = starting_over.refaded(old, contents, store.progress(time), self._settings)
+                if new is not old:
+                    store.revise(old, new)
                 return
             except OutdatedError:
                 self.refresh()
@@ -91,7 +139,7 @@ class Publisher:
     def progress(self, snapshot: Snapshot) -> Progress:
         """Return how far the experiment has come.
 
-        Time does not go back, unless a decision has been made at a far earlier one.
+        Time does not go back, unless a decision or `update` has given a far earlier one.
         """
         store = self._store
         ahead = snapshot.provisional
@@ -103,8 +151,8 @@ class Publisher:
             return store.progress(math.nan if reached is None else reached)
         if reached is not None and now < reached:
             made = max(snapshot.now, ahead.progress.decisions if ahead else 0)
-            far_earlier = now < reached - (self._settings.span or 0)
-            if not (far_earlier and store.counters.decisions > made):
+            far_earlier = now < reached - (self._settings.half_life or self._settings.span or 0)
+            if not (far_earlier and (self.told_the_present or store.counters.decisions > made)):
                 now = reached
         return store.progress(now)
 
@@ -151,8 +199,15 @@ class Publisher:
 
     def _learnt(self, old: Snapshot, records: list[Record], past: list[PastRows]) -> Snapshot:
         now = self.progress(old)
-        new = next_snapshot.learnt(old, records, past, now, self._settings, in_place=self._in_place)
-        return new._replace(provisional=None) if past else new
+        settings = self._settings
+        for_good = bool(past and settings.half_life and not self._store.keeps_all())
+        new = next_snapshot.learnt(
+            old, records, past, now, settings, in_place=self._in_place, for_good=for_good
+        )
+        if not past:
+            return new
+        self.told_the_present = False  # they may be later than the clock
+        return new._replace(provisional=None)
 
     def _publish(
         self, old: Snapshot, new: Snapshot, records: list[Record], past: list[PastRows]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from ppl_bandits.agent.learning import next_snapshot
+from ppl_bandits.agent.learning import next_snapshot, present
 from ppl_bandits.agent.learning.model_check import watched
 from ppl_bandits.agent.learning.past_rows import checked_past, with_past
 from ppl_bandits.agent.state import preparing
@@ -70,9 +70,25 @@ def amended(old: Snapshot, contents: Contents, now: Progress, settings: Settings
     if not kept.whole:
         lost = old.lost + now.amended - old.amended
         return old._replace(amended=now.amended, lost=lost).with_problems([_NOT_AMENDED])
+    return _again(old, kept, now, settings)
+
+
+def _again(old: Snapshot, kept: _Kept, now: Progress, settings: Settings) -> Snapshot:
     new = _forgetting(old, old.setup, settings)
     prior = preparing.at_prior(new, settings, old.bound.policy, old.bound.task)
     return kept.taught(prior, now, settings)
+
+
+def refaded(old: Snapshot, contents: Contents, now: Progress, settings: Settings) -> Snapshot:
+    """Return a snapshot whose rows have faded to an earlier time, or `old` if they cannot.
+
+    If most rows are later than that time, it is the time that is in doubt, and they stay.
+    """
+    kept = _Kept.of(old, contents)
+    times, counts = present.dated_rows(kept.past, kept.records)
+    if not kept.whole or 2 * counts[times > now.time].sum() > counts.sum():
+        return old
+    return _again(old, kept, now, settings)
 
 
 def with_evidence(old: Snapshot, contents: Contents, settings: Settings) -> Snapshot:

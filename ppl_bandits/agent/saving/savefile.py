@@ -29,6 +29,9 @@ from ppl_bandits.policies.learner import ModelPolicy
 from ppl_bandits.system.arguments import check_choice, check_integer
 
 _MALFORMED = (AssertionError, AttributeError, IndexError, KeyError, TypeError)
+_OPTIONS = dict(
+    zip([name for name in Settings._fields if name != "units"], saved_keys.SETTINGS, strict=True)
+)
 
 
 def content_of(experiment: Experiment, doubts: Doubts) -> Saved:
@@ -45,7 +48,8 @@ def content_of(experiment: Experiment, doubts: Doubts) -> Saved:
             "provisional": snapshot.provisional and saved_snapshot.state_out(snapshot.serving),
         }
     return {
-        "settings": dict(zip(saved_keys.SETTINGS, settings, strict=True)),
+        "settings": {key: getattr(settings, name) for name, key in _OPTIONS.items()},
+        "units": dict(settings.units),
         "counters": dict(zip(saved_keys.COUNTERS, counted, strict=True)),
         **doubts_out(doubts),
         **saved_snapshot.setup_out(snapshot.setup),
@@ -95,8 +99,8 @@ def restored(
     The policy is prepared anew unless the original's is at hand.
     """
     with _as_damage(path, ValueError):
-        options = zip(Settings._fields, saved_keys.SETTINGS, strict=True)
-        settings = Settings.checked(**{name: saved["settings"][key] for name, key in options})
+        options = {name: saved["settings"][key] for name, key in _OPTIONS.items()}
+        settings = Settings.checked(**options, units=saved.get("units", {}))
         *counts, now, dated, leap = (saved["counters"][key] for key in saved_keys.COUNTERS)
         check_choice("dated", dated, (None, False, True))
         archive.require(np.isfinite([now or 0, leap or 0]).all(), "its clock is not finite")

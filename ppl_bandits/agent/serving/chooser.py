@@ -3,13 +3,14 @@
 import functools
 import itertools
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from ppl_bandits.agent.feedback.windows import pass_time
 from ppl_bandits.agent.learning import revising
 from ppl_bandits.agent.learning.scheduling import Updater
+from ppl_bandits.agent.serving import returning
 from ppl_bandits.agent.serving.candidates import logged_offers
 from ppl_bandits.agent.serving.drawing import draw_rows
 from ppl_bandits.agent.serving.neighbours import Neighbours
@@ -18,7 +19,7 @@ from ppl_bandits.agent.state.clock import STRAY, Moment
 from ppl_bandits.agent.state.compiled.choosing import ActionSpace
 from ppl_bandits.agent.state.doubts import Doubts
 from ppl_bandits.agent.state.packed_rows import WORD
-from ppl_bandits.agent.state.records import Offered, Record
+from ppl_bandits.agent.state.records import Offered, Record, id_before
 from ppl_bandits.agent.store.base import OutdatedError
 from ppl_bandits.inputs.names import plain_name
 from ppl_bandits.sets.convex import ConvexSet
@@ -28,24 +29,24 @@ _DOUBT_LASTS = 1000  # decisions after one that was made at random for want of a
 _new_record = functools.partial(tuple.__new__, Record)  # in a batch, much quicker than `Record()`
 
 
-def unused_id() -> int:
-    """Return a number from which to count ids that no other life of an agent has given out.
+def _unused_id() -> int:
+    """Return a number from which to count ids that no caller or other life of an agent has used.
 
-    It is random, and has at most 15 digits, so that a float or a spreadsheet keeps it.
+    It is random whatever the seed, and has 15 digits, so that a float or a spreadsheet keeps it.
     """
-    return 10**12 + secrets.randbelow(10**15 - 2 * 10**12)
+    return 10**14 + secrets.randbelow(9 * 10**14 - 10**12)
 
 
 class Chooser:
     """Every decision of a process is made here."""
 
-    def __init__(self, updater: Updater, doubts: Doubts, next_id: int) -> None:
+    def __init__(self, updater: Updater, doubts: Doubts) -> None:
         self._updater = updater
         self._store = updater.store
         self._settings = updater.settings
         self._doubts = doubts
         self._neighbours = Neighbours()
-        self.next_id = next_id
+        self._next_id = _unused_id()
 
     def decide(
         self,
@@ -56,9 +57,9 @@ class Chooser:
         pick: int = 1,
         space: ActionSpace = None,
     ) -> list[Record]:
-        """Return a decision of `pick` arms for each request: a new one, unless its id has one."""
+        """Return a decision of `pick` arms for each request: a new one, unless one stands."""
         settings = self._settings
-        when = None if time is None else self._store.clock.read(time)
+        when = None if time is None else self._store.reader.read(time, settings)
         if time is None and (settings.window or settings.half_life):
             option = "window" if settings.window else "half_life"
             raise ValueError(f"With a {option}, every decision needs its time. Pass time=.")
@@ -70,20 +71,21 @@ class Chooser:
         if pick > 1 and pick > (eligible := request.candidates.eligible.sum(-1).min()):
             raise ValueError(f"A slate of {pick} needs as many eligible arms, but got {eligible}.")
         if ids is None:
-            return self._open(request, None, when, pick, space)
+            return self._open(request, None, {}, when, pick, space)
 
         given = [plain_name(id, "An id") for id in ids]
-        found = self._earlier(given, pick)
-        new = [id for id in dict.fromkeys(given) if id not in found]
+        found = returning.earlier(self._store, given, pick)
+        stale = returning.outdated(request, given, found) if settings.sticky else {}
+        new = [id for id in dict.fromkeys(given) if id not in found or id in stale]
         if new:
             if len(new) < request.size:
                 first = {id: place for place, id in reversed(list(enumerate(given)))}
                 request = request.taken(np.array([first[id] for id in new]))
-            records = self._open(request, new, when, pick, space)
+            records = self._open(request, new, stale, when, pick, space)
             if len(records) == len(given):
                 return records
             found |= {record.id: record for record in records}
-        elif when is not None and pass_time(self._store, self._doubts, when):
+        elif when is not None and pass_time(self._updater, self._doubts, when):
             self._updater.prompt()
         return [found[id] for id in given]
 
@@ -91,11 +93,12 @@ class Chooser:
         self,
         request: Request,
         given_ids: list[Name] | None,
+        stale: Mapping[Name, Record],
         when: Moment | None,
         pick: int,
         space: ActionSpace,
     ) -> list[Record]:
-        """Make a new decision for each request, and store it."""
+        """Make a new decision for each request, and store it in place of any `stale` one."""
         store = self._store
         settings = self._settings
         updater = self._updater
@@ -107,7 +110,7 @@ class Chooser:
         if snapshot is not request.published:
             revising.revise(updater, request.published, snapshot)
         if when is not None:
-            if pass_time(store, self._doubts, when):
+            if pass_time(updater, self._doubts, when, several=request.size > 1):
                 updater.prompt()
             newer = store.snapshot
             # If windows closed and were learnt, the first run only checked the inputs.
@@ -126,7 +129,7 @@ class Chooser:
             offers = request.usual.offered
         else:
             offers = logged_offers(request.candidates, snapshot.setup.arms, settings)
-        ids = given_ids or range(self.next_id, self.next_id + request.size)
+        ids = given_ids or range(self._next_id, self._next_id + request.size)
         time = None if when is None else when.time
         kinds = layout.kinds
         steps = itertools.count(store.counters.decisions + 1)
@@ -138,36 +141,17 @@ class Chooser:
                 ids, steps, rows, itertools.cycle(offers), tallies, drawn.held_out, strict=False
             )
         ]
+        replaced = [(stale[x.id], id_before(x)) for x in records if x.id in stale] if stale else ()
         try:
-            store.add(records)
+            store.add(records, replaced)
         except OutdatedError:
             if given_ids is None:  # a caller's own id, or another process, has one of these numbers
-                self.next_id = unused_id()
+                self._next_id = _unused_id()
             raise
-        self.next_id += len(records)
+        self._next_id += len(records)
         for problem in drawn.problems:
             self._doubts.of_decisions[problem] = store.counters.decisions + _DOUBT_LASTS
         return records
-
-    def _earlier(self, ids: list[Name], pick: int) -> dict[Name, Record]:
-        """Return the decisions that some of the ids have, or raise unless the agent is sticky."""
-        found = {id: x for id, x in zip(ids, self._store.find(ids), strict=True) if x}
-        if not self._settings.sticky and (found or len(set(ids)) < len(ids)):
-            seen: set[Name] = set()
-            for id in ids:
-                if id in seen or id in found:
-                    raise ValueError(
-                        f"The id {id!r} has been used before. Give each decision its own, or "
-                        "create the agent with sticky=True to get the earlier decision again."
-                    )
-                seen.add(id)
-        for id, record in found.items():
-            if not (record.size == pick and record.rows):
-                raise ValueError(
-                    f"The id {id!r} has a decision of {record.size} arm(s), which cannot be given "
-                    f"again as one of {pick}. Use another id."
-                )
-        return found
 
     def _check_room(self, count: int, when: Moment | None) -> None:
         """Raise unless the windows that have ended leave room for so many more decisions."""

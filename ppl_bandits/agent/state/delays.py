@@ -1,11 +1,9 @@
 """Reads how long rewards take to come, and tells what share has come by a given age."""
 
-import numbers
-
 import numpy as np
 import numpyro.distributions as dist
 
-from ppl_bandits.inputs import times
+from ppl_bandits.inputs import spans
 from ppl_bandits.inputs.containers import is_list_like, listed, unwrapped
 from ppl_bandits.numerics import random
 from ppl_bandits.types import Floats
@@ -13,12 +11,14 @@ from ppl_bandits.types import Floats
 _KEPT = 1000  # quantiles of the delays
 _DRAWN = 100_000
 _OTHER_UNIT = 1000  # plain numbers that are all so many times shorter than a span are not seconds
+_MAY_BE_MINUTES = 50
 
 
-def read_delays(delay: object, window: object) -> list[float] | None:
-    """Return quantiles of the delays that fall inside the window, in order."""
-    if delay is None:
-        return None
+def read_delays(delay: object, window: object) -> tuple[list[float], bool | None]:
+    """Return quantiles of the delays that fall inside the window, in order.
+
+    Whether they have a unit comes second. It is None if they plainly share the window's.
+    """
     if window is None:
         raise ValueError("delay needs a window, after which no more reward is awaited. Set one.")
     if isinstance(delay, dist.Distribution) and not delay.shape():
@@ -30,16 +30,21 @@ def read_delays(delay: object, window: object) -> list[float] | None:
             f"paid_at - shown_at for past purchases, but got {delay!r}."
         )
     given = listed("delay", delay, None)
-    length = times.span("window", window)
-    delays = np.array([times.span("Each delay", x, zero=True) for x in given])
-    plain = all(isinstance(x, numbers.Real) and not isinstance(x, np.timedelta64) for x in given)
+    length = spans.span("window", window)
+    delays = np.array([spans.span("Each delay", x, zero=True) for x in given])
+    plain = all(map(spans.is_plain, given))
     inside = np.sort(delays[delays <= length])
     if not inside.size:
         raise ValueError(
             f"None of the {len(delays):,} delays is within the window of {window!r}. Give both "
             "in the same unit, or lengthen the window."
         )
-    if plain and not isinstance(window, numbers.Real) and 0 < _OTHER_UNIT * inside[-1] < length:
+    if spans.is_plain(window) and not plain and 2 * len(inside) < len(delays):
+        raise ValueError(
+            f"The delays are spans, beside which the window {window!r} would count as seconds and "
+            "leave most of them out. Give the window its unit, as in '7D'."
+        )
+    if plain and not spans.is_plain(window) and 0 < _OTHER_UNIT * inside[-1] < length:
         raise ValueError(
             f"The delays are plain numbers up to {inside[-1]:g}, which would count as seconds "
             f"beside the window {window!r}. Give them, or their distribution, in seconds, or pass "
@@ -48,7 +53,9 @@ def read_delays(delay: object, window: object) -> list[float] | None:
     count = min(len(inside), _KEPT)
     middles = ((np.arange(count) + 0.5) * len(inside) / count).astype(int)
     kept: list[float] = inside[middles].tolist()
-    return kept
+    if not plain:
+        return kept, True
+    return kept, False if 0 < _MAY_BE_MINUTES * inside[-1] < length else None
 
 
 def arrived_share(delays: list[float], age: Floats) -> Floats:

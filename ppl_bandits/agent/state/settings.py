@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ppl_bandits.agent.state.delays import read_delays
-from ppl_bandits.inputs import times
+from ppl_bandits.inputs import spans
 from ppl_bandits.inputs.arrays import as_array
 from ppl_bandits.inputs.names import plain_name
 from ppl_bandits.system.arguments import check_choice, check_integer, check_number, check_seed
@@ -53,6 +53,8 @@ class Settings(NamedTuple):
     delay: list[float] | None = None
     """Quantiles of the delays inside the window."""
     half_life: float | None = None
+    units: Mapping[str, bool] = {}
+    """Whether each length of time was given with a unit. Earlier releases did not note it."""
 
     @property
     def span(self) -> float | None:
@@ -72,11 +74,21 @@ class Settings(NamedTuple):
         check_choice("learning", raw.learning, ("inline", "background", "off"))
         switch = isinstance(raw.draws, bool | np.bool_)
         draws = _PROPENSITY_DRAWS * int(raw.draws) if switch else raw.draws
+        lengths = {"window": raw.window, "half_life": raw.half_life}
+        units = {name: not spans.is_plain(x) for name, x in lengths.items() if x is not None}
+        delay = None
+        if raw.delay is not None:
+            delay, has_unit = read_delays(raw.delay, raw.window)
+            if has_unit is not None:
+                units["delay"] = has_unit
+        half_life = None
+        if raw.half_life is not None:
+            half_life = spans.span("half_life", raw.half_life, long=True)
         return cls(
             seed=new_seed() if raw.seed is None else check_seed(raw.seed),
             draws=check_integer("propensities", draws, 0, 10**6),
             refit_every=check_integer("refit_every", raw.refit_every),
-            window=None if raw.window is None else times.span("window", raw.window),
+            window=None if raw.window is None else spans.span("window", raw.window),
             default_reward=_plain_reward(raw.default_reward),
             keep_log=bool(raw.keep_log),
             max_pending=check_integer("max_pending", raw.max_pending),
@@ -84,8 +96,9 @@ class Settings(NamedTuple):
             sticky=bool(raw.sticky),
             learning=raw.learning,
             holdout=_shares(raw.holdout),
-            delay=read_delays(raw.delay, raw.window),
-            half_life=None if raw.half_life is None else times.span("half_life", raw.half_life),
+            delay=delay,
+            half_life=half_life,
+            units=dict(given.get("units", units)),  # a file holds the lengths as plain numbers
         )
 
     def joining(self, shared: Mapping[str, Any], number: int) -> "Settings":
@@ -98,7 +111,7 @@ class Settings(NamedTuple):
                     f"{reprlib.repr(own)}. Leave {name} out, or start another with name=."
                 )
         stream = np.random.SeedSequence(self.seed, spawn_key=(number,)).generate_state(1, np.uint64)
-        joined = self._replace(seed=int(stream[0] >> 1), **shared)
+        joined = self._replace(seed=int(stream[0] >> 1), units={})._replace(**shared)
         return joined._replace(sticky=self.sticky or joined.sticky)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from ppl_bandits.agent.state.packed_rows import WORD, PackedBatch, as_numbers
 from ppl_bandits.agent.state.program import Program
-from ppl_bandits.agent.state.records import Record, owners
+from ppl_bandits.agent.state.records import Record, given_id, owners
 from ppl_bandits.agent.state.settings import Settings
 from ppl_bandits.inputs.columns import conform
 
@@ -42,5 +42,5 @@ def check_rewards(program: Program, records: Sequence[Record], batch: PackedBatc
     for row, message in program.input_errors(batch).items():
         size = WORD * program.layout.reward.width
         reward = as_numbers(batch.rewards[row * size : (row + 1) * size])
-        id = records[owners(records)[row]].id
+        id = given_id(records[owners(records)[row]])
         raise ValueError(f"The decision {id!r} got the reward {reward}. {message}")

@@ -68,6 +68,22 @@ class DecisionStore(abc.ABC):
         """The latest time that this process or any other has trusted."""
         return self.clock.now
 
+    @property
+    def reader(self) -> Clock:
+        """The clock that reads a caller's time. Rows that fade have shown what kind it must be."""
+        evidence = self.snapshot.totals.evidence
+        if self.clock.dated is None and "half_life" in self.settings.units and evidence:
+            return self.clock._replace(dated=evidence.dated)
+        return self.clock
+
+    def move_clock(self, clock: Clock) -> None:
+        """Take the clock as a caller's time has left it."""
+        self.clock = clock
+
+    def keeps_all(self) -> bool:
+        """Tell whether every decision is still there to be learnt again."""
+        return self.settings.keep_log and self.count_kept() >= self.counters.decisions
+
     def progress(self, time: float) -> Progress:
         """Return how far the experiment has come at this time."""
         counted = self.counters
@@ -108,8 +124,15 @@ class DecisionStore(abc.ABC):
         """Return the decision that each id names, if there is one."""
 
     @abc.abstractmethod
-    def add(self, records: list[Record]) -> None:
-        """Open decisions, or raise `OutdatedError` if an id is taken."""
+    def count_kept(self) -> int:
+        """Return how many decisions it holds, of any stage."""
+
+    @abc.abstractmethod
+    def add(self, records: list[Record], replaced: Sequence[tuple[Record, Name]] = ()) -> None:
+        """Open decisions, or raise `OutdatedError` if an id is taken.
+
+        First each `replaced` decision gives up its id for the one beside it.
+        """
 
     @abc.abstractmethod
     def answer(self, old: list[Record], new: list[Record], counted: Counters) -> None:

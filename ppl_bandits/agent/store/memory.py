@@ -6,7 +6,7 @@ import itertools
 import math
 import pickle
 import threading
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 from ppl_bandits.agent.state.experiment import Contents, Counters, Experiment
 from ppl_bandits.agent.state.records import PastRows, Record, by_step
@@ -38,6 +38,10 @@ class MemoryStore(DecisionStore):
             record.id: record for record in (*contents.learnt, *contents.unlearnt)
         }
         self._learnt = collections.deque(record.id for record in contents.learnt)
+        self._renamed: dict[Name, list[Name]] = {}
+        """The ids that the first entries of an id in `_learnt` have now, which spares a search."""
+        self._ready_renamed = False
+        """Whether a decision that `ready` returned may have another id by now."""
         self._ready = {record.id: record.size for record in contents.unlearnt if record.closed}
         self._ready_rows = sum(self._ready.values())
         self._deadlines: list[tuple[float, int, Name]] = []
@@ -57,16 +61,54 @@ class MemoryStore(DecisionStore):
         """Return the decision that each id names, if there is one."""
         return list(map(self._known.get, ids))
 
-    def add(self, records: list[Record]) -> None:
+    def count_kept(self) -> int:
+        """Return how many decisions it holds, of any stage."""
+        with self._lock:
+            return len(self._known) + len(self._forgotten) + _PACKED_TOGETHER * len(self._packed)
+
+    def add(self, records: list[Record], replaced: Sequence[tuple[Record, Name]] = ()) -> None:
         """Open decisions, or raise `OutdatedError` if an id is taken."""
         new: dict[NameLike, Record] = {record.id: record for record in records}
         with self._lock:
-            if not self._known.keys().isdisjoint(new):
+            if replaced:
+                self._rename(replaced, new.keys())
+            elif not self._known.keys().isdisjoint(new):
                 raise OutdatedError
             self._known |= new
             self._watch(records)
             self.counters.decisions += len(new)
             self.counters.pending += len(new)
+
+    def _rename(self, replaced: Sequence[tuple[Record, Name]], wanted: Set[NameLike]) -> None:
+        """Give decisions other ids, unless that leaves one of the `wanted` ids taken."""
+        known = self._known
+        changed = any(known.get(record.id) is not record for record, _ in replaced)
+        if changed or sum(id in known for id in wanted) > len(replaced):
+            raise OutdatedError
+        for record, id in replaced:
+            del known[record.id]
+            known[id] = renamed = record._replace(id=id)
+            if not record.closed:
+                self._watch([renamed])
+            elif record.id in self._ready:
+                self._ready[id] = self._ready.pop(record.id)
+                self._ready_renamed = True
+            else:
+                self._renamed.setdefault(record.id, []).append(id)
+
+    def _present_id(self, entry: Name) -> Name:
+        """Return the id that an entry of `_learnt` has now. Ask once for each, in their order."""
+        if entry not in self._renamed:
+            return entry
+        id, *later = self._renamed.pop(entry)
+        if later:
+            self._renamed[entry] = later
+        return id
+
+    def _learnt_ids(self) -> collections.deque[Name]:
+        if self._renamed:
+            self._learnt = collections.deque(map(self._present_id, self._learnt))
+        return self._learnt
 
     def answer(self, old: list[Record], new: list[Record], counted: Counters) -> None:
         """Give decisions their rewards, or raise `OutdatedError` if any has changed."""
@@ -129,6 +171,7 @@ class MemoryStore(DecisionStore):
     def ready(self, snapshot: Snapshot, fewest: int) -> tuple[list[Record], list[PastRows]]:
         """Return the closed decisions to learn, if they have `fewest` rows; and the past rows."""
         with self._lock:
+            self._ready_renamed = False
             ids = self._ready if self._ready_rows >= fewest else ()
             return sorted(map(self._known.__getitem__, ids), key=by_step), self._past[:]
 
@@ -139,7 +182,7 @@ class MemoryStore(DecisionStore):
         known = self._known
         settings = self.settings
         with self._lock:
-            if old is not self.snapshot:
+            if old is not self.snapshot or (records and self._ready_renamed):
                 raise OutdatedError
             self.snapshot = new
             for record in records:
@@ -149,7 +192,7 @@ class MemoryStore(DecisionStore):
                 if not (settings.keep_log or settings.sticky or record.reward is None):
                     known[id] = record._replace(rows=b"")
             while len(self._learnt) > self._remembered:
-                self._forget(known.pop(self._learnt.popleft()))
+                self._forget(known.pop(self._present_id(self._learnt.popleft())))
             for rows in past:
                 del self._past[0]
                 if settings.keep_log:
@@ -188,7 +231,8 @@ class MemoryStore(DecisionStore):
     def latest(self, count: int) -> list[Record]:
         """Return the decisions that were learnt last."""
         with self._lock:
-            return [self._known[id] for id in itertools.islice(reversed(self._learnt), count)]
+            ids = itertools.islice(reversed(self._learnt_ids()), count)
+            return [self._known[id] for id in ids]
 
     def _all_forgotten(self) -> list[Record]:
         return [record for part in self._packed for record in pickle.loads(part)] + self._forgotten
@@ -196,7 +240,7 @@ class MemoryStore(DecisionStore):
     def contents(self) -> tuple[Snapshot, Contents]:
         """Return the newest snapshot, and everything else as it stands to that."""
         with self._lock:
-            learnt = [self._known[id] for id in self._learnt]
+            learnt = [self._known[id] for id in self._learnt_ids()]
             return self.snapshot, Contents(
                 forgotten=self._all_forgotten(),
                 learnt=learnt,
@@ -209,7 +253,7 @@ class MemoryStore(DecisionStore):
         """Drop the learnt decisions, but for the last `keep` and any not made `before`."""
         with self._lock:
             forgotten = self._all_forgotten()
-            learnt = [*forgotten, *(self._known[id] for id in self._learnt)]
+            learnt = [*forgotten, *(self._known[id] for id in self._learnt_ids())]
             gone = [
                 place < len(learnt) - keep
                 and (before is None or (record.time is not None and record.time < before))

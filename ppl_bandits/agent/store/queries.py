@@ -48,6 +48,11 @@ COUNT = (
         dated=sa.func.coalesce(counters.c.dated, _given("is_dated", type_=sa.Integer)),
     )
 )
+SET_CLOCK = (
+    counters.update()
+    .where(counters.c.experiment == _given("e"))
+    .values(now=_given("at"), leap=None, dated=_given("is_dated", type_=sa.Integer))
+)
 
 PARTS = sa.select(parts.c.part, parts.c.content, _version.label("newest"), _revision).where(
     parts.c.experiment == _given("e"), parts.c.version > _given("since")
@@ -61,6 +66,14 @@ ADVANCE = (
     .where(_experiment, _E.version == _given("old"))
     .values(version=_E.version + 1)
 )
+LOCK = experiments.update().where(_experiment).values(pruned=_E.pruned)
+OUTDATE = (
+    experiments.update().where(_experiment).values(version=_E.version + 1),
+    parts.update()
+    .where(parts.c.experiment == _given("e"), parts.c.part == "progress")
+    .values(version=_version),
+)
+"""Gives the same snapshot a new version, so that whoever is learning starts again."""
 REVISE = (
     experiments.update()
     .where(_experiment, _E.revision == _given("old"), _E.pruned <= _given("since"))
@@ -78,10 +91,17 @@ FIND = sa.select(_D.key, *_record, _revision).where(_decisions, _keys)
 ANSWER = decisions.update().where(
     _decisions,
     _D.key == _given("own_key"),
+    _D.step == _given("own_step"),
     _D.reward.is_not_distinct_from(_given("was_reward", type_=sa.LargeBinary)),
     _D.late == _given("was_late"),
     _D.closed == _given("was_closed"),
 )
+RENAME = (
+    decisions.update()
+    .where(_decisions, _D.key == _given("own_key"), _D.step == _given("own_step"))
+    .returning(_D.closed, _D.learnt_in)
+)
+COUNT_KEPT = sa.select(sa.func.count()).where(_decisions)
 COUNT_ENDED = sa.select(sa.func.count()).where(*_ended)
 CLOSE_ENDED = decisions.update().where(*_ended).values(closed=True)
 DIGEST = sa.select(_P.digest).where(_past, _P.key == _given("own_key"))
@@ -126,7 +146,7 @@ def prune(
     """Delete learnt decisions, and note the last version that can no longer be undone."""
     own = {"e": experiment}
     # This takes the experiment's lock, so no revision is undoing the rows meanwhile.
-    connection.execute(experiments.update().where(_experiment).values(pruned=_E.pruned), own)
+    connection.execute(LOCK, own)
     old = sa.select(_D.number).where(_decisions, _D.learnt_in.is_not(None))
     gone: list[sa.ColumnElement[bool]] = [
         _D.number.in_(old.order_by(*_last_learnt_first).offset(keep))

@@ -81,12 +81,28 @@ class SqlStore(DecisionStore):
         """The latest time that this process or any other has trusted."""
         return max((x for x in (self.clock.now, self._latest_time) if x is not None), default=None)
 
+    def _is_apart(self, clock: Clock) -> bool:
+        """Tell whether rows would weigh much otherwise by a clock than by the shared one."""
+        settings = self.settings
+        reach = settings.half_life or (settings.window if settings.delay else None)
+        if reach is None or clock.now is None:
+            return False
+        return self._latest_time is None or abs(clock.now - self._latest_time) > reach
+
+    def move_clock(self, clock: Clock) -> None:
+        """Take the clock. After a jump all processes follow it, so none keeps a wrong time."""
+        if self._is_apart(clock):
+            moved = self._own | {"at": clock.now, "is_dated": int(bool(clock.dated))}
+            self.database.write(lambda connection: connection.execute(queries.SET_CLOCK, moved))
+            self._latest_time = clock.now
+        self.clock = clock
+
     @classmethod
     def create(cls, database: Database, name: str, experiment: Experiment) -> "SqlStore | None":
         """Start an experiment with these contents, or return None if it exists."""
         settings, snapshot, counters, clock, contents = experiment
         pieces = parts.cut(snapshot, None)
-        shared = json.dumps({option: getattr(settings, option) for option in SHARED})
+        shared = json.dumps({option: getattr(settings, option) for option in (*SHARED, "units")})
 
         def work(connection: sa.Connection) -> SqlStore:
             first = {"joined": 0, "version": 1, "revision": 1, "pruned": 0}
@@ -165,7 +181,7 @@ class SqlStore(DecisionStore):
         counted.decisions = max(counted.decisions, self.counters.decisions)
         self.counters = counted
         self._latest_time = head.now
-        if self.clock.dated is None and head.dated is not None:
+        if head.dated is not None and (self.clock.dated is None or self._is_apart(self.clock)):
             self.clock = Clock(head.now, bool(head.dated), head.leap)
         known = self._published
         if head.revision == known.revision and (quickly or head.version == known.version):
@@ -235,10 +251,30 @@ class SqlStore(DecisionStore):
             rows = [cells.of_record(record, self.settings.window) | own for record in chunk]
             connection.execute(queries.ADD, rows)
 
-    def add(self, records: list[Record]) -> None:
+    def count_kept(self) -> int:
+        """Return how many decisions it holds, of any stage."""
+        return int(self.database.read(queries.COUNT_KEPT, self._own)[0][0])
+
+    def _rename(self, connection: sa.Connection, replaced: Sequence[tuple[Record, Name]]) -> None:
+        connection.execute(queries.LOCK, self._own)  # so that nothing is published meanwhile
+        being_learnt = False
+        for record, id in replaced:
+            old = {"own_key": cells.key_of(record.id), "own_step": record.step}
+            new = {"key": cells.key_of(id), "id": json.dumps(id)}
+            stage = connection.execute(queries.RENAME, self._own | old | new).one_or_none()
+            if stage is None:
+                raise OutdatedError
+            being_learnt |= stage.closed and stage.learnt_in is None
+        if being_learnt:  # by its old id, which is about to name another decision
+            for statement in queries.OUTDATE:
+                connection.execute(statement, self._own)
+
+    def add(self, records: list[Record], replaced: Sequence[tuple[Record, Name]] = ()) -> None:
         """Open decisions, or raise `OutdatedError` if an id is taken."""
 
         def work(connection: sa.Connection) -> Counters:
+            if replaced:
+                self._rename(connection, replaced)
             self._insert(connection, records)
             return Counters(decisions=len(records), pending=len(records))
 
@@ -250,7 +286,7 @@ class SqlStore(DecisionStore):
             self._own
             | {"was_reward": before.reward, "was_late": before.late, "was_closed": before.closed}
             | {"reward": record.reward, "late": record.late, "closed": record.closed}
-            | {"own_key": cells.key_of(record.id)}
+            | {"own_key": cells.key_of(record.id), "own_step": record.step}
             for before, record in zip(old, new, strict=True)
         ]
 

@@ -1,0 +1,61 @@
+"""Finds the decisions that ids already have, and tells which of them can be given again."""
+
+from ppl_bandits.agent.serving.requests import Request
+from ppl_bandits.agent.state.records import Record
+from ppl_bandits.agent.store.base import DecisionStore
+from ppl_bandits.types import Name
+
+
+def earlier(store: DecisionStore, ids: list[Name], pick: int) -> dict[Name, Record]:
+    """Return the decisions that some of the ids have, or raise unless the agent is sticky."""
+    found = {id: x for id, x in zip(ids, store.find(ids), strict=True) if x}
+    if not store.settings.sticky and (found or len(set(ids)) < len(ids)):
+        seen: set[Name] = set()
+        for id in ids:
+            if id in seen or id in found:
+                raise ValueError(
+                    f"The id {id!r} has been used before. Give each decision its own, or "
+                    "create the agent with sticky=True to get the earlier decision again."
+                )
+            seen.add(id)
+    for id, record in found.items():
+        if not (record.size == pick and record.rows):
+            raise ValueError(
+                f"The id {id!r} has a decision of {record.size} arm(s), which cannot be given "
+                f"again as one of {pick}. Use another id."
+            )
+    return found
+
+
+def outdated(request: Request, ids: list[Name], found: dict[Name, Record]) -> dict[Name, Record]:
+    """Return the earlier decisions that played an arm which their request does not offer."""
+    arms, eligible, _ = request.candidates
+    if len(arms) > 1 and len(set(ids)) < len(ids):
+        _check_repeats_agree(request, ids)
+    if not found:
+        return {}
+    active = request.snapshot.setup.arms.active
+    stale = {}
+    for place, id in enumerate(ids):
+        if (record := found.get(id)) is None:
+            continue
+        if request.usual:  # all the arms, which may be thousands
+            offered = all(active[slot] for slot in record.slots())
+        else:
+            own = place % len(arms)
+            offered = set(record.slots()) <= set(arms[own][eligible[own]].tolist())
+        if not offered:
+            stale[id] = record
+    return stale
+
+
+def _check_repeats_agree(request: Request, ids: list[Name]) -> None:
+    arms, eligible, _ = request.candidates
+    offers: dict[Name, set[int]] = {}
+    for id, slots, real in zip(ids, arms, eligible, strict=True):
+        offer = set(slots[real].tolist())
+        if offers.setdefault(id, offer) != offer:
+            raise ValueError(
+                f"The id {id!r} is listed twice with different eligible arms, so one decision "
+                "cannot serve both. Make those requests in separate calls."
+            )
