@@ -32,10 +32,14 @@ class _StandIn(type):
 
 
 class _Library:
-    """Takes the place of a module. `classes` are those that may be named without loading it."""
+    """Takes the place of a module. `classes` are those that may be named without loading it.
 
-    def __init__(self, name: str, classes: str = "") -> None:
+    The modules that it comes `after` are loaded first, which waits for any thread that is at it.
+    """
+
+    def __init__(self, name: str, classes: str = "", after: str = "") -> None:
         self._name = name
+        self._after = after.split()
         if name not in sys.modules:
             for kind in classes.split():
                 setattr(self, kind, _StandIn(kind, (), {"_library": self, "__module__": name}))
@@ -46,6 +50,8 @@ class _Library:
         return self._load(name)
 
     def _load(self, name: str) -> Any:
+        for module in self._after:
+            importlib.import_module(module)
         found = getattr(importlib.import_module(self._name), name)
         setattr(self, name, found)  # from now on it costs no more than a module's attribute
         return found
@@ -57,7 +63,8 @@ if TYPE_CHECKING:
     import pandas as pd
     import xarray as xr
 else:
-    nw = _Library("narwhals.stable.v2")
+    # Narwhals takes pandas and Arrow from `sys.modules`, where they may be half imported.
+    nw = _Library("narwhals.stable.v2", after="pandas narwhals")
     optax = _Library("optax")
     pd = _Library("pandas", "Categorical CategoricalDtype DataFrame Index Series")
     xr = _Library("xarray", "DataArray Dataset DataTree")

@@ -102,7 +102,7 @@ def built_in(primitives: set[core.Primitive]) -> bool:
 def _library_primitives(modules_loaded: int) -> set[core.Primitive]:
     return {
         item
-        for name, module in list(sys.modules.items())
+        for name, module in sys.modules.copy().items()  # another thread may be importing
         if name.startswith("jax._src.")
         for item in list(vars(module).values())
         if isinstance(item, core.Primitive)

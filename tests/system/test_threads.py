@@ -1,14 +1,19 @@
-"""Work in threads leaves the user's warnings switched on."""
+"""Threads may be the first to use the library, and leave the user's warnings switched on."""
 
+import gc
+import subprocess
+import sys
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pytest
 from arviz_stats.base import array_stats
 
 from ppl_bandits.health import checks as health
 from ppl_bandits.system.threads import thread_pool
+from ppl_bandits.tracing import content
 
 
 def hushed():
@@ -32,3 +37,55 @@ def test_checks_in_a_users_threads_take_turns(monkeypatch):
     chains, before = np.random.default_rng(0).normal(size=(2, 100, 1)), list(warnings.filters)
     overlap(ThreadPoolExecutor, lambda: health._chain_statistics(chains, {"diverging": chains > 9}))
     assert warnings.filters == before
+
+
+FIRST_USES = """
+import threading, time
+from concurrent.futures import ThreadPoolExecutor
+from jaxlib import xla_client
+import ppl_bandits as pb
+
+def slowly(make=xla_client.make_cpu_client, **options):
+    time.sleep(0.2)  # so that every thread finds that there is no client yet
+    return make(**options)
+
+xla_client.make_cpu_client = slowly
+policy = pb.Thompson(pb.models.bernoulli)
+
+def serve():
+    agent = pb.Agent(policy, iter(["a", "b"]))
+    agent.observe(agent.choose().id, 1)
+    assert agent.summary()["count"].sum() == 1
+
+def fit():
+    assert pb.fit(policy.model, arm=[0, 1], reward=[0, 1], num_arms=2).health.ok
+
+def simulate():
+    pb.simulate(pb.envs.Bernoulli([0.5, 0.4]), pb.Uniform(), 10, 2).summary()
+
+jobs = [serve] * 4 + [fit, simulate] * 2
+together = threading.Barrier(len(jobs))
+with ThreadPoolExecutor(len(jobs)) as threads:
+    list(threads.map(lambda job: (together.wait(), job()), jobs))
+"""
+
+
+@pytest.mark.both_stacks
+def test_threads_make_the_first_calls_of_a_process_together():
+    done = subprocess.run([sys.executable, "-c", FIRST_USES], capture_output=True, check=False)
+    assert not done.returncode, done.stderr.decode()
+
+
+@pytest.mark.both_stacks
+def test_a_program_is_described_while_modules_are_imported(monkeypatch):
+    def importing(phase, _):  # a collection lets another thread run, in the midst of a copy
+        monkeypatch.setitem(sys.modules, f"another {len(sys.modules)}", sys)
+
+    threshold = gc.get_threshold()
+    gc.callbacks.append(importing)
+    gc.set_threshold(50)
+    try:
+        assert content._library_primitives.__wrapped__(0)
+    finally:
+        gc.set_threshold(*threshold)
+        gc.callbacks.remove(importing)

@@ -23,9 +23,11 @@ _FIRST_FLAGS = os.environ.get("XLA_FLAGS", "")  # XLA reads them once, and misse
 
 def description() -> str:
     """Describe the versions, the processor, and the settings that hold on this thread."""
+    # `jax.config.values` fails if another thread imports a module that adds a setting.
+    holders = jax.config._value_holders.copy()
     settings = sorted(
-        (name, str(value))
-        for name, value in jax.config.values.items()
+        (name, str(holder.value))
+        for name, holder in holders.items()
         if not any(idle in name for idle in _IDLE_SETTINGS)
     )
     flags = _FIRST_FLAGS, os.environ.get("XLA_FLAGS", "")
