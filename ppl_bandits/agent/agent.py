@@ -83,7 +83,7 @@ class Agent:
     """Serves a policy's decisions, and learns from rewards that arrive late and in any order.
 
     Every call is all or nothing, and safe from several threads. A pickle or a deep copy goes on
-    with the same choices, on its own; with a store, it joins the experiment.
+    with the same choices and new ids, on its own; with a store, it joins the experiment.
 
     Parameters
     ----------
@@ -102,8 +102,8 @@ class Agent:
         The levels of each text column, in the order of the codes that the model gets.
     window, default_reward
         A decision is learnt when this much time has passed, with the default if no reward came.
-        The window is a number on the caller's clock, or a span such as "2h". With a span, times
-        are dates, or numbers of seconds.
+        The window is a span such as "2h", beside which times are dates or numbers of seconds; or a
+        number, beside which they are numbers in the same unit.
     refit_every
         How many rewards to gather for each update.
     keep_log
@@ -118,7 +118,8 @@ class Agent:
         "inline" learns within the call that brings a reward, "background" on a thread of its own,
         and "off" only in `update`.
     sticky
-        Whether choosing with a known id returns its decision again, in place of an error.
+        Whether choosing with a known id returns its decision again, in place of an error. If its
+        arm has been removed or is not eligible, the id gets a new decision.
     holdout
         The share of decisions that is reserved for each of some arms, as in `{"control": 0.1}`.
         The policy makes the rest, and propensities count both.
@@ -126,7 +127,8 @@ class Agent:
         How long past rewards took to come, as numbers or spans. With it, a decision whose window
         is open already counts, for as much as its age justifies.
     half_life
-        The time in which a row loses half its weight: a number, or a span such as "30D".
+        The time in which a row loses half its weight: a span such as "30D", or a number, as for
+        `window`.
 
     Examples
     --------
@@ -237,7 +239,7 @@ class Agent:
         eligible
             The names of the arms that may be chosen; by default all.
         id
-            A string or number of your own; by default an integer.
+            A string or number of your own; by default an integer of 15 digits.
         time
             A number or a date, for the window and the log.
 
@@ -393,7 +395,8 @@ class Agent:
             A number, or a dict for a model with several rewards. For a slate, a list in the order
             of its arms.
         time
-            When the reward happened. It counts if that is inside the decision's window.
+            When the reward happened. It counts if that is inside the decision's window, and is
+            refused if that is before the decision.
         add
             Whether to add it to what the decision has so far, key by key. This needs a window,
             and no `delay`.

@@ -44,15 +44,20 @@ import threading, time
 from concurrent.futures import ThreadPoolExecutor
 from jaxlib import xla_client
 import ppl_bandits as pb
+from ppl_bandits.tracing.devices import live_device
+
+clients = []
 
 def slowly(make=xla_client.make_cpu_client, **options):
     time.sleep(0.2)  # so that every thread finds that there is no client yet
-    return make(**options)
+    clients.append(make(**options))
+    return clients[-1]
 
 xla_client.make_cpu_client = slowly
 policy = pb.Thompson(pb.models.bernoulli)
 
 def serve():
+    live_device()
     agent = pb.Agent(policy, iter(["a", "b"]))
     agent.observe(agent.choose().id, 1)
     assert agent.summary()["count"].sum() == 1
@@ -67,6 +72,7 @@ jobs = [serve] * 4 + [fit, simulate] * 2
 together = threading.Barrier(len(jobs))
 with ThreadPoolExecutor(len(jobs)) as threads:
     list(threads.map(lambda job: (together.wait(), job()), jobs))
+assert len(clients) <= 1  # two could not read each other's arrays
 """
 
 
