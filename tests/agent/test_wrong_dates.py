@@ -24,7 +24,7 @@ def mean(agent):
 
 
 def exact(days, rewards, now):
-    """Return the posterior mean, from a prior worth one row of 0, after rows that halve in a day."""
+    """Return the mean after a prior worth one row of 0, and rows that halve in a day."""
     weights = 0.5 ** np.maximum(now - np.asarray(days, float), 0)
     return pytest.approx(weights @ rewards / (1 + weights.sum()), rel=1e-3)
 

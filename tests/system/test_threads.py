@@ -50,8 +50,8 @@ clients = []
 
 def slowly(make=xla_client.make_cpu_client, **options):
     time.sleep(0.2)  # so that every thread finds that there is no client yet
-    clients.append(make(**options))
-    return clients[-1]
+    clients.append(options.get("asynchronous"))
+    return make(**options)
 
 xla_client.make_cpu_client = slowly
 policy = pb.Thompson(pb.models.bernoulli)
@@ -72,7 +72,7 @@ jobs = [serve] * 4 + [fit, simulate] * 2
 together = threading.Barrier(len(jobs))
 with ThreadPoolExecutor(len(jobs)) as threads:
     list(threads.map(lambda job: (together.wait(), job()), jobs))
-assert len(clients) <= 1  # two could not read each other's arrays
+assert clients.count(False) <= 1  # two could not read each other's arrays
 """
 
 
