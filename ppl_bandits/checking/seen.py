@@ -5,6 +5,7 @@ from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
+from scipy.special import stdtr
 
 from ppl_bandits.inputs.occasions import Occasions
 from ppl_bandits.numerics.batching import take
@@ -14,6 +15,9 @@ from ppl_bandits.types import Columns, HostArray, Integers
 _T = TypeVar("_T")
 MAX_ROWS = 8192
 """The most rows of one data set that are read. More are sampled."""
+_BY_CHANCE = 1e-4
+_PARTS = 8
+_ROUNDING = 1e-9
 
 
 class Seen(NamedTuple):
@@ -52,14 +56,15 @@ class Seen(NamedTuple):
         trials = np.ones(count) if occasions.trials is None else occasions.trials
         place = first + counts.cumsum() - counts
         seen = cls(rows, occasions.reward, occasions.weight, trials, place, np.full(count, step))
-        if _is_frequency_table(seen):
+        some = take(seen, _some(count, MAX_ROWS))
+        by_value = _weights_follow_rewards(some)
+        if _are_counts(seen) and (by_value or _lists_each_reward_once(seen)):
             total = int(seen.weight.sum())
             ends = seen.weight.cumsum()
             seen = take(seen, np.searchsorted(ends, _some(total, MAX_ROWS), "right"))
             ones = np.ones(len(seen.weight))
             return seen._replace(weight=ones, place=ones * np.nan)
-        seen = take(seen, _some(count, MAX_ROWS))
-        return seen._replace(place=seen.place * np.nan) if _is_sorted(seen) else seen
+        return some._replace(place=some.place * np.nan) if by_value or _is_sorted(some) else some
 
 
 def joined(parts: Sequence[_T]) -> _T:
@@ -79,18 +84,53 @@ def _flat(tree: object) -> HostArray:
     return np.hstack([x.reshape(len(x), -1) for x in jax.tree.leaves(tree)])
 
 
-def _is_frequency_table(seen: Seen) -> bool:
-    """Tell whether each weight counts the occasions that gave one whole-number reward.
+def _are_counts(seen: Seen) -> bool:
+    weight = seen.weight
+    return bool(1 < weight.max() < 2**40 and not (weight % 1).any() and (seen.trials == 1).all())
+
+
+def _lists_each_reward_once(seen: Seen) -> bool:
+    """Tell whether whole-number rewards are listed by value, where rows would repeat some.
 
     Other weights may be those of independent rows, which are not worth one observation apiece.
     """
-    weight = seen.weight
-    counts = 1 < weight.max() < 2**40 and len(weight) <= MAX_ROWS and not (weight % 1).any()
-    if not counts or (seen.trials != 1).any() or (_flat(seen.reward) % 1).any():
+    if len(seen.weight) > MAX_ROWS or (_flat(seen.reward) % 1).any():
         return False
     distinct_inputs = len(np.unique(_flat(seen.rows), axis=0))
     distinct_rows = len(np.unique(_flat((seen.rows, seen.reward)), axis=0))
-    return distinct_rows == len(weight) and distinct_rows >= 1.5 * distinct_inputs
+    return distinct_rows == len(seen.weight) and distinct_rows >= 1.5 * distinct_inputs
+
+
+def _weights_follow_rewards(seen: Seen) -> bool:
+    """Tell whether, among rows with equal inputs, the unusual rewards clearly weigh less.
+
+    Frequencies do that, also those of fractions or of each day apart. The weights of independent
+    rows say nothing of their rewards.
+    """
+    weight = seen.weight
+    if weight.min() == weight.max() or (seen.trials != 1).any():
+        return False
+    group = np.unique(_flat(seen.rows), axis=0, return_inverse=True)[1].ravel()
+    freedom = len(weight) - group.max() - 2
+
+    def centred(x: HostArray) -> HostArray:
+        result: HostArray = x - (np.bincount(group, x) / np.bincount(group))[group]
+        return result
+
+    heavy = centred(np.log(weight))
+    if freedom < 1 or np.abs(heavy).max() < _ROUNDING:
+        return False
+    for reward in _flat(seen.reward).T[:_PARTS]:
+        usual = np.bincount(group, weight * reward) / np.bincount(group, weight)
+        distance = np.abs(reward - usual[group])
+        unusual = centred(distance)
+        if np.abs(unusual).max() <= _ROUNDING * distance.max():
+            continue
+        correlation = np.corrcoef(heavy, unusual)[0, 1]
+        t = correlation * np.sqrt(freedom / max(1 - correlation**2, _ROUNDING))
+        if stdtr(freedom, t) < _BY_CHANCE:
+            return True
+    return False
 
 
 def _is_sorted(seen: Seen) -> bool:

@@ -22,7 +22,7 @@ from ppl_bandits.health.fitted import Fitted
 from ppl_bandits.health.verdict import verdict
 from ppl_bandits.inference.base import Inference, check_inference
 from ppl_bandits.inference.parameters import prepare
-from ppl_bandits.inputs.columns import encode
+from ppl_bandits.inputs.columns import Settled, encode
 from ppl_bandits.inputs.containers import DataLike
 from ppl_bandits.inputs.labels import in_numbered_order
 from ppl_bandits.modeling.guards.rows import in_bounds
@@ -153,7 +153,8 @@ def compare_posteriors(
     # After reading, each method is compiled, fitted and checked, and the reference twice.
     with Progress("compare_posteriors", 1 + 3 * (len(methods) + 2), progress) as bar:
         read, batch, _, categories, *_ = read_data(model, data)
-        features = encode("features", in_numbered_order("candidates", candidates), categories)
+        candidates = in_numbered_order("candidates", candidates)
+        features = encode("features", candidates, Settled(categories))
         offers = _offers(read, batch, features)
         batch = padded(batch)
         everything = {**methods, REFERENCE: choose_reference(read, reference)}

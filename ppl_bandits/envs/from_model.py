@@ -1,6 +1,7 @@
 """A world in which a NumPyro model is the truth."""
 
 import contextlib
+import functools
 import pickle
 from collections.abc import Callable, Mapping
 
@@ -75,6 +76,10 @@ class FromModel(Environment[Latents]):
     ) -> None:
         count = check_num_arms(num_arms)
         self.num_arms = count
+        if truth is not None and not hasattr(truth, "items"):
+            raise ValueError(
+                f"truth must be a dict such as {{'rate': [0.1, 0.2]}}, but got {truth!r}."
+            )
         points = None
         if isinstance(features, ConvexSet):
             check_set(features)
@@ -148,6 +153,18 @@ def _true_value(name: str, value: object) -> HostArray:
     return number
 
 
+def _drawn(name: str, draw: Callable[[Key], object], key: Key) -> object:
+    """Call a user's function of a key, and name it if it is no such thing."""
+    wanted = f"{name} must be a function that takes a JAX key and returns numbers"
+    try:
+        drawn = draw(key)
+    except TypeError as error:
+        raise ValueError(f"{wanted}, but it raised TypeError: {error}") from error
+    if any(isinstance(leaf, str) for leaf in jax.tree.leaves(drawn)):
+        raise ValueError(f"{wanted}, but it returned text. Return a level's code.")
+    return drawn
+
+
 def _source(name: str, given: object, categories: Categories) -> Callable[[Key], object]:
     """Return a function of a key that gives one round's context or features."""
     if isinstance(given, dist.Distribution):
@@ -163,8 +180,7 @@ def _source(name: str, given: object, categories: Categories) -> Callable[[Key],
 
         return draw_columns
     if callable(given):
-        draw: Callable[[Key], object] = isolated(given)
-        return draw
+        return functools.partial(_drawn, name, isolated(given))
     if name == "features":
         given = in_numbered_order(name, given)
     else:

@@ -1,8 +1,7 @@
 """Reads a model together with the keyword data of `fit` and its relatives."""
 
-import contextlib
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeGuard
 
 import jax
@@ -11,6 +10,7 @@ import numpy as np
 from ppl_bandits.inputs.arrays import as_array
 from ppl_bandits.inputs.columns import (
     Categories,
+    Settled,
     check_categories,
     check_declared,
     conform,
@@ -24,7 +24,7 @@ from ppl_bandits.inputs.containers import Table, is_list_like, listed, unwrapped
 from ppl_bandits.inputs.labels import aligned, check_not_by_arm
 from ppl_bandits.inputs.names import Places, check_num_arms
 from ppl_bandits.inputs.occasions import COUNTING, Occasions, read_occasions
-from ppl_bandits.logs.log import Log, check_log, in_log_order
+from ppl_bandits.logs.log import Log, as_numbered, check_log, in_log_order
 from ppl_bandits.modeling.derived.learnt_prior import check_inputs
 from ppl_bandits.modeling.derived.totals import prove_totals
 from ppl_bandits.modeling.derived.weighting import weighted
@@ -42,7 +42,7 @@ from ppl_bandits.modeling.reading.signature import (
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.rounds import Batch, LevelCounts, Rows
 from ppl_bandits.system.lazy import pd
-from ppl_bandits.types import Columns, HostArray, Integers, ModelFunction, Name
+from ppl_bandits.types import Columns, HostArray, Integers, ModelFunction, Name, Numbers
 
 _ANY_MODEL = ("arm", "num_arms", "arms", "categories", "log", *COUNTING)
 
@@ -73,6 +73,8 @@ class _Encoded(NamedTuple):
     arms: list[Name] | None
     categories: Categories
     fixed: Columns | None = None
+    parts: dict[Hashable, Numbers] | None = None
+    """All the parts of a log's reward, if one of them is singled out."""
 
 
 def read_data(
@@ -99,10 +101,15 @@ def read_data(
     check_not_its_own(function, counting)
     of_rows = data.keys() & {"arm", "reward"} or any(map(np.iterable, counting.values()))
     decision = shapes_only and not of_rows
-    given, counting, arms, categories, fixed = (
+    given, counting, arms, categories, fixed, parts = (
         _from_log(data, named) if "log" in data else _from_keywords(data, named, decision)
     )
     num_arms = _num_arms(data.get("num_arms"), arms, named)
+    if parts is not None:
+        logged = Rows(given["arm"], given["context"], given["features"])
+        form = _reward_form(function, logged, num_arms, level_counts(categories))
+        if isinstance(form, dict):  # a part called "reward" may be there only to judge policies by
+            given["reward"] = {n: x for n, x in parts.items() if n in form or n != "reward"}
     present = given | {"num_arms": num_arms}
     for name in ("arm", "reward", "num_arms") if complete else ("num_arms",):
         if name in named and present[name] is None:
@@ -153,7 +160,7 @@ def read_new_rows(
     for name in given.keys() - {*taken, "arm"}:
         raise ValueError(f"The model's inputs are {', '.join(taken)}, so leave {name} out.")
     arm = given.pop("arm", None)
-    categories = dict(known)
+    categories = Settled(known)
     arrays = {name: encode(name, x, categories) for name, x in given.items()}
     for column in categories.keys() - known.keys() - given.keys():
         raise ValueError(f"The column {column!r} holds text, but was fitted as numbers.")
@@ -188,35 +195,87 @@ def _read_model(
     try:
         return read_model(function, rows, reward, num_arms, "the call", levels)
     except ContractError as error:
-        form = reward
-        if isinstance(reward, dict):
-            with contextlib.suppress(ContractError):
-                caller = Caller(function, rows, num_arms, "the call", levels)
-                form = find_reward(caller, rows, probe_size(rows, num_arms))
-        if not isinstance(reward, dict) or isinstance(form, dict):
+        form = _reward_form(function, rows, num_arms, levels)
+        if reward is None or form is None or isinstance(reward, dict) == isinstance(form, dict):
             raise
+        if isinstance(form, dict):
+            raise ContractError(
+                f"The model takes a reward in the parts {list(form)}, but got one array. Pass "
+                f"reward as a dict of those, or give read_log reward={list(form)}."
+            ) from error
         raise ContractError(
             f"The model takes one reward, but got a dict of {list(reward)}. Pass that column by "
             "itself, or give read_log one name as reward= in place of a list."
         ) from error
 
 
+def _reward_form(
+    function: ModelFunction, rows: Rows, num_arms: int | None, levels: LevelCounts
+) -> Columns | None:
+    """Return a reward of the form that the model takes, if that can be found."""
+    try:
+        caller = Caller(function, rows, num_arms, "the call", levels)
+        return find_reward(caller, rows, probe_size(rows, num_arms))
+    except ContractError:
+        return None
+
+
 def _from_log(data: Mapping[str, object], named: Mapping[str, inspect.Parameter]) -> _Encoded:
     log = data["log"]
     check_log(log)
     assert isinstance(log, Log)
-    if others := sorted(data.keys() - {"log", "num_arms", *COUNTING}):
+    if others := sorted(data.keys() - {"log", "arms", "num_arms", *COUNTING}):
         raise ValueError(f"log takes the place of all the data, so leave {others[0]} out.")
+    log = as_numbered(log)
     rows, reward, _ = log._batch
+    categories = check_categories(log.categories)
+    arms = log.arms
+    fixed = None
+    if "arms" in data:
+        arms, fixed = read_arms(data["arms"], categories)
+        rows = rows._replace(arm=_renumbered(log, arms))
+    else:
+        _check_numbered_alike(log, data.get("num_arms"))
+    if fixed is not None:
+        if rows.features is not None:
+            raise ValueError("The log has features of its own. Pass arms as a list of names.")
+        rows = rows._replace(features=take(fixed, rows.arm))
     arrays = {n: x if n in (*named, "arm") else None for n, x in rows._asdict().items()}
     counting = in_log_order(log, **{name: data.get(name) for name in COUNTING})
     if log._trials is not None:
         if counting["trials"] is not None:
             raise ValueError("The log has its own trials, from read_log, so leave trials out.")
         counting["trials"] = log._trials
-    return _Encoded(
-        arrays | {"reward": reward}, counting, log.arms, check_categories(log.categories)
-    )
+    parts = log._parts
+    if isinstance(reward, dict) and "reward" in reward and len(reward) > 1:
+        parts = reward
+    return _Encoded(arrays | {"reward": reward}, counting, arms, categories, fixed, parts)
+
+
+def _renumbered(log: Log, arms: list[Name]) -> Integers:
+    """Return the place in `arms` of each row's arm."""
+    names = list(dict.fromkeys(log.arms))
+    place = dict(zip(names, Places.of(arms).find_written(names), strict=True))
+    played = log._batch.rows.arm
+    numbers: Integers = np.array([place[name] for name in log.arms])[played]
+    if numbers.min() < 0:
+        raise ValueError(
+            f"The log plays {log.arms[played[numbers.argmin()]]!r}, which is not among the arms "
+            f"{arms[:20]}. Add it to arms, or leave its rows out."
+        )
+    return numbers
+
+
+def _check_numbered_alike(log: Log, num_arms: object) -> None:
+    """Refuse arms that look like a model's own numbers, if a gap among them would shift those."""
+    if num_arms is None or log._roster is not None or log.arms == list(range(len(log.arms))):
+        return
+    count = check_num_arms(num_arms)
+    if all(type(name) is int and 0 <= name < count for name in log.arms):
+        raise ValueError(
+            f"The log has the arms {log.arms[:20]}, which would be numbered 0, 1, 2, ... If they "
+            f"are the model's own numbers, pass arms=range({count}) in place of num_arms."
+        )
 
 
 def _from_keywords(

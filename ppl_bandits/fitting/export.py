@@ -64,6 +64,10 @@ def to_arviz(
             chains = posterior.sizes["chain"]
             split = jax.tree.map(lambda x, chains=chains: x.reshape(chains, -1, *x.shape[1:]), x)
             groups[name] = _table(split if isinstance(x, dict) else {single: split}, lead)
+        if "log_likelihood" in groups:
+            groups["log_likelihood"] = _for_each_site(
+                groups["log_likelihood"], groups["observed_data"]
+            )
     for name, group in groups.items():
         groups[name] = group.assign_coords({d: np.arange(n) for d, n in group.sizes.items()})
     if arms is not None and posterior.sizes.get("arm") == len(arms):
@@ -74,6 +78,17 @@ def to_arviz(
     if arviz.__version__.startswith("0."):
         return arviz.InferenceData(**groups)  # type: ignore[arg-type, unused-ignore]
     return xr.DataTree.from_dict(groups)
+
+
+def _for_each_site(log_likelihood: xr.Dataset, observed: xr.Dataset) -> xr.Dataset:
+    """Let a row's log likelihood be found under the name of each part of the reward.
+
+    `loo` and `compare` want one variable, while `loo_pit` looks one up for each part. Coordinates
+    serve both, and share the one array.
+    """
+    (whole,) = log_likelihood.data_vars.values()
+    parts = {name: whole.variable for name in observed.data_vars if name != whole.name}
+    return log_likelihood.assign_coords(parts)
 
 
 def _table(columns: Mapping[str, Columns | None], lead: tuple[str, ...] = ()) -> xr.Dataset:

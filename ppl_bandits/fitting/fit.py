@@ -114,7 +114,8 @@ def fit(
         The model's own arguments: `arm`, `context`, `features`, `reward` and `num_arms`, as
         lists, arrays, or pandas, Polars or Arrow objects. With no rows, the result is the prior.
         `categories` and `arms` are as for `Agent`; with `arms`, `arm` holds names. Or `log`, a
-        `Log` in place of all those. `weight` says how many times a row counts. With `trials`, a
+        `Log` in place of all those, whose arms `arms` can put in another order.
+        `weight` says how many times a row counts. With `trials`, a
         row stands for so many occasions and its reward is their total, which must be sufficient
         for the model. Each is one number, or one for each row. A log brings any trials of its own.
 

@@ -14,6 +14,7 @@ from ppl_bandits.fitting import export, pointwise
 from ppl_bandits.fitting.data import read_new_rows
 from ppl_bandits.fitting.prediction import predicted
 from ppl_bandits.fitting.priors import learnt_groups
+from ppl_bandits.fitting.stream import Stream, mark_of
 from ppl_bandits.health.fitted import EXAMINED_DRAWS, Fitted, constrained, sampled
 from ppl_bandits.health.verdict import Health, warn
 from ppl_bandits.inference.gaussian import GaussianInference
@@ -72,7 +73,12 @@ class Posterior:
         features: Columns | None = None,
         monitor: Monitor | None = None,
         discounting: tuple[float, int] = (1.0, 0),
+        stream: Stream | None = None,
+        source: tuple[int, ...] | None = None,
     ) -> None:
+        """`stream` gives the seeds that the user does not, from `source` or else from the fit."""
+        self._stream = stream or Stream()
+        self._source = source
         self._monitor = monitor or Monitor(0, live=False)
         self._discounting = discounting
         self._fitted = fitted
@@ -132,7 +138,7 @@ class Posterior:
         }
 
     @in_float64
-    def sample(self, num_samples: int = 1000, seed: int = 0) -> dict[str, HostArray]:
+    def sample(self, num_samples: int = 1000, seed: int | None = None) -> dict[str, HostArray]:
         """Return draws `[num_samples, ...]` of each latent, in its constrained space.
 
         Deterministic sites that do not grow with the rows come too. A latent that each row has of
@@ -144,7 +150,8 @@ class Posterior:
         num_samples
             How many draws to take.
         seed
-            A non-negative integer.
+            A non-negative integer, to repeat the draws. By default each call gives new ones, from
+            a stream that follows the seed of the fit or the agent.
 
         Returns
         -------
@@ -158,11 +165,17 @@ class Posterior:
         >>> posterior.sample(1000, seed=1)["rate"].shape
         (1000, 2)
         """
-        return self._with_deterministic(self._latents(num_samples, seed))
+        return self._with_deterministic(self._latents(num_samples, self._seed(seed)))
+
+    def _seed(self, given: object) -> int:
+        if given is not None:
+            return check_seed(given)
+        if self._source is None:
+            self._source = self._monitor.seed, *mark_of(self._fitted.batch)
+        return self._stream.next_seed(self._source)
 
     def _latents(self, num_samples: int, seed: int) -> dict[str, Any]:
         count = check_integer("num_samples", num_samples)
-        seed = check_seed(seed)
         fitted = self._fitted
         key = random.key_from_seed(seed)
         if count * fitted.model.dim > _MAX_SAMPLED:
@@ -194,7 +207,7 @@ class Posterior:
     def predict(
         self,
         num_samples: int = 1000,
-        seed: int = 0,
+        seed: int | None = None,
         *,
         arm: DataLike | None = None,
         context: DataLike | None = None,
@@ -202,15 +215,15 @@ class Posterior:
     ) -> dict[str, HostArray]:
         """Draw the value and the rewards of new rows.
 
-        Draw number i uses the latents of draw number i of `sample` with the same arguments. A site
-        is drawn as if no mask or censoring hid it, and a `factor` has no draws.
+        Given a `seed`, draw number i uses the latents of draw number i of `sample` with the same
+        arguments. A site is drawn as if no mask or censoring hid it, and a `factor` has no draws.
 
         Parameters
         ----------
         num_samples
             How many draws to take.
         seed
-            A non-negative integer.
+            As for `sample`.
         arm, context, features
             The inputs of the new rows, given as they were to `fit` or the agent.
 
@@ -227,10 +240,12 @@ class Posterior:
         (500, 3)
         """
         fitted = self._fitted
+        check_integer("num_samples", num_samples)  # first, as rows may have been put in its place
         given = {"arm": arm, "context": context, "features": features}
         model, rows = read_new_rows(
             fitted.model, given, self._arms, self._categories, self._features
         )
+        seed = self._seed(seed)
         latents = self._latents(num_samples, seed)
         key = random.key_from_seed(seed)
         return predicted(model, fitted.params, latents, rows, random.fold_in(key, -1))

@@ -20,7 +20,6 @@ from ppl_bandits.inputs.labels import (
 )
 from ppl_bandits.inputs.names import (
     Places,
-    as_written,
     check_columns,
     loose,
     plain_name,
@@ -60,49 +59,38 @@ def check_categories(categories: object) -> Categories:
     return {column: Levels.of(column, levels) for column, levels in (categories or {}).items()}
 
 
-def check_declared(categories: Categories, **inputs: object) -> None:
-    """Object to levels that were declared for no column of `inputs`, where that may mislead.
+class Settled(dict[Hashable, Levels]):
+    """The levels of inputs that a model has been read for, so that any other column is amounts."""
 
-    Levels may be meant for a column that this model does not take, so only a slip is refused.
-    """
+
+def check_declared(categories: Categories, **inputs: object) -> None:
+    """Refuse levels that were declared for no column of `inputs`."""
     columns: list[Hashable] = []
     for name, arrays in inputs.items():
         if isinstance(arrays, dict):
             columns.extend(arrays)
         elif arrays is not None:
             columns.append(name)
-    undeclared = {loose(column): column for column in columns if column not in categories}
+    alike = {loose(column): column for column in columns}
     # By identity, since `encode` lends a Series the levels of its name.
     used = {id(categories[column]) for column in columns if column in categories}
-    for key, levels in categories.items():
-        if not undeclared or id(levels) in used:
-            continue
-        if loose(key) in undeclared:
+    for key in (key for key, levels in categories.items() if id(levels) not in used):
+        if loose(key) in alike:
             raise ValueError(
                 f"categories declares {key!r}, but the column is called "
-                f"{undeclared[loose(key)]!r}. Spell them alike."
+                f"{alike[loose(key)]!r}. Spell them alike."
             )
-        if not any(isinstance(as_written(level), str) for level in levels):
-            warnings.warn(
-                f"categories declares {key!r}, which is none of the columns {columns[:20]}. If "
-                "it means one of them, correct it: numbers are otherwise read as amounts.",
-                stacklevel=2,
-            )
+        fix = "List the arms in arms=" if key == "arm" else "Correct the name, or leave it out"
+        raise ValueError(
+            f"categories declares {key!r}, which is none of the columns {columns[:20]}. {fix}."
+        )
 
 
-def warn_of_amounts(column: Hashable, held: str) -> None:
-    """Say that a column whose type suggests levels is read as numbers."""
-    warnings.warn(
-        f"The column {column!r} holds {held}, which are read as amounts. If they are names, "
-        f"declare categories={{{column!r}: [...]}}. If not, give the column a numeric type.",
-        stacklevel=2,
-    )
-
-
-def check_numeric_levels(column: Hashable, dtype: object) -> None:
-    """Warn of a categorical type that goes unused. Two levels are an indicator either way."""
-    if isinstance(dtype, pd.CategoricalDtype) and not dtype.ordered and len(dtype.categories) > 2:
-        warn_of_amounts(column, "numbers as unordered categories")
+def is_nominal(dtype: object) -> bool:
+    """Tell whether a column's type says that it holds names. Ranked numbers are amounts."""
+    if not isinstance(dtype, pd.CategoricalDtype):
+        return False
+    return not dtype.ordered or dtype.categories.dtype.kind not in "biuf"
 
 
 def level_counts(categories: Categories) -> tuple[tuple[Hashable, int], ...]:
@@ -122,7 +110,7 @@ def encode(name: str, data: object, categories: Categories | None) -> Any:
     Without `categories`, as for rewards, nothing can declare levels.
     """
     if _is_plain(data) and not categories:
-        return as_array(name, data)
+        return _filled(name, as_array(name, data))
     data = as_columns(name, data)
     if isinstance(data, pd.Series) and categories and data.name in categories:
         categories.setdefault(name, categories[data.name])  # later values come without the name
@@ -135,6 +123,12 @@ def encode(name: str, data: object, categories: Categories | None) -> Any:
         plain_name(key, "A column's name"): _column(f"{name}[{key!r}]", key, column, categories)
         for key, column in data.items()
     }
+
+
+def _filled(name: str, array: HostArray) -> HostArray:
+    if not array.size and len(array):
+        raise ValueError(f"The rows of {name} are empty. Give each a number, or leave {name} out.")
+    return array
 
 
 def as_columns(name: str, data: object) -> Any:
@@ -174,14 +168,22 @@ def _named(name: str, row: object) -> Any:
 def _column(label: str, key: Hashable, column: object, categories: Categories | None) -> HostArray:
     known = {} if categories is None else categories
     dtype = getattr(column, "dtype", None)
-    textual = isinstance(dtype, pd.CategoricalDtype) and dtype.categories.dtype.kind not in "biuf"
-    if key not in known and textual:
-        known[key] = Levels.of(key, dtype)
+    if key not in known and is_nominal(dtype):
+        assert isinstance(dtype, pd.CategoricalDtype)
+        numeric = dtype.categories.dtype.kind in "biuf"
+        settled = isinstance(categories, Settled)
+        if not (numeric and (settled or categories is None)):
+            known[key] = Levels.of(key, dtype)
+        elif settled and len(dtype.categories) > 2:  # two levels are an indicator either way
+            warnings.warn(
+                f"The column {key!r} is categorical, but the model has had it as amounts, and "
+                f"still does. If it holds names, start again with categories={{{key!r}: [...]}}. "
+                "If not, give it a numeric type.",
+                stacklevel=2,
+            )
     if key not in known:
-        if categories is not None and dtype is not None:
-            check_numeric_levels(key, dtype)
         try:
-            return as_array(label, column)
+            return _filled(label, as_array(label, column))
         except ValueError as error:
             if categories is not None and _holds_text(column):
                 raise ValueError(

@@ -23,25 +23,32 @@ def read_arms_and_offers(
     eligible: Hashable | None,
     declared: list[Name] | None,
     decimal: str | None,
+    *,
+    in_order: bool,
 ) -> tuple[list[Name], Integers, Offers]:
-    """Return the sorted names, each row's arm among them, and each row's offer.
+    """Return the names, each row's arm among them, and each row's offer.
 
+    The names are those `declared` if they are `in_order`, and else all that are met, sorted.
     `decimal` is the mark of a file of text, and None for a table that keeps its types.
     """
     exact = exact_column(arm) in table
     if exact:
         codes, played = _exact_names(table[arm], table[exact_column(arm)])
     else:
-        codes, played = levels.labels(table[arm], decimal, declared)
-        last = codes == codes[-1]
-        if declared is None and folded(played[codes[-1]]) == "total" and last.sum() == 1:
-            cells.refuse(table[arm], last, "it looks like a row of totals. Delete it.")
+        option = "arms=[...]" if in_order or declared is None else ""
+        codes, played = levels.labels(table[arm], decimal, declared, option)
     known = [*played, *(declared or ())]
     pool = np.zeros(len(table), int)
     pools: list[list[Name]] = []
     if eligible is not None:
         pool, pools = _pools(table[eligible], known, decimal or ".", exact)
-    arms = sorted_names({*known, *(name for names in pools for name in names)})
+    if declared is not None and in_order:
+        arms = declared
+        _check_listed(table[arm], codes, [[name] for name in played], arms)
+        if eligible is not None:
+            _check_listed(table[eligible], pool, pools, arms)
+    else:
+        arms = sorted_names({*known, *(name for names in pools for name in names)})
     places = Places.of(arms)
     chosen = np.array(places.find(played))[codes]
     offers = Offers.of(pool, [places.find(names) for names in pools or [arms]])
@@ -49,6 +56,17 @@ def read_arms_and_offers(
     if not allowed.all():
         cells.refuse(table[arm], ~allowed, f"that arm is not listed in the row's {eligible!r}.")
     return arms, chosen, offers
+
+
+def _check_listed(
+    column: pd.Series, codes: HostArray, groups: list[list[Name]], arms: list[Name]
+) -> None:
+    """Refuse the first cell that names an arm which is not in `arms`."""
+    places = Places.of(arms)
+    for code, names in enumerate(groups):
+        if -1 in (found := places.find(names)):
+            fault = f"{names[found.index(-1)]!r} is not among the arms {arms[:20]}"
+            cells.refuse(column, codes == code, f"{fault}. Correct it, or add it in arms=[...].")
 
 
 def _exact_names(shown: pd.Series, exact: pd.Series) -> tuple[HostArray, list[Name]]:
@@ -84,6 +102,8 @@ def _pools(
     pool, distinct = pd.factorize(hashable, use_na_sentinel=False)
     spelling = {} if exact else {folded(name): name for name in known}
     places = Places.of(known)
+    first_met = {levels.skeleton(name): name for name in known}
+    met = set(known)
     pools = []
     textual = all(isinstance(name, str) for name in known)
     for code, cell in enumerate(distinct):
@@ -96,6 +116,12 @@ def _pools(
                 known[place] if place >= 0 else spelling.get(folded(name), name)
                 for name, place in zip(parts, places.find(parts), strict=True)
             ]
+            for name in (name for name in parts if name not in met):
+                other = first_met.setdefault(levels.skeleton(name), name)
+                if other != name:
+                    fault = f"{name!r} differs from {other!r} only in spelling. Correct it"
+                    cells.refuse(column, pool == code, f"{fault}, or list both in arms=[...].")
+                met.add(name)
         pools.append(sorted_names({plain_name(name, "An eligible arm") for name in parts}))
     return pool, pools
 

@@ -10,13 +10,13 @@ import numpy as np
 import numpy.typing as npt
 
 from ppl_bandits.inputs.arrays import as_array
-from ppl_bandits.inputs.columns import warn_of_amounts
 from ppl_bandits.inputs.containers import is_list_like
 from ppl_bandits.inputs.times import TimeError, read_dates
 from ppl_bandits.system.lazy import pd
 from ppl_bandits.types import HostArray
 
 _TRUTH = {"true": "1", "yes": "1", "false": "0", "no": "0"}
+_ALSO_NAMES = {"no"}  # Norway, and its language
 _MISSING = ("", "nan", "na", "n/a", "#n/a", "null", "none")
 _GROUPING = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3}(?!\d))")
 _EITHER = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 and 1.234 can be read both ways
@@ -77,12 +77,14 @@ def as_number(cell: object, decimal: str) -> int | float:
     return float(plain)
 
 
-def _is_number(cell: object, decimal: str) -> bool:
+def is_number(cell: object, decimal: str) -> bool:
+    """Tell whether a cell can be read as a number."""
     number = as_number(cell, decimal)
     return number == number  # only NaN differs from itself, and a huge int fits no float
 
 
-def _typed(column: pd.Series) -> bool:
+def is_typed(column: pd.Series) -> bool:
+    """Tell whether a column has a type of numbers."""
     return pd.api.types.is_numeric_dtype(column.dtype)
 
 
@@ -90,7 +92,7 @@ def decimal_mark(columns: Iterable[pd.Series], separator: str | None) -> str:
     """Tell from the numbers in `columns` which decimal mark they use, or refuse to guess."""
     unsure = None
     for column in columns:
-        if _typed(column):
+        if is_typed(column):
             continue
         codes, cells = distinct(column)
         for code, cell in enumerate(cells):
@@ -111,7 +113,7 @@ def decimal_mark(columns: Iterable[pd.Series], separator: str | None) -> str:
 
 def _read_numbers(column: pd.Series, decimal: str) -> HostArray:
     """Return finite numbers, of which whole ones are exact."""
-    if _typed(column):
+    if is_typed(column):
         values = np.asarray(column)
         finite = np.isfinite(column.to_numpy(float, na_value=np.nan))
     else:
@@ -128,6 +130,15 @@ def _read_numbers(column: pd.Series, decimal: str) -> HostArray:
     return values
 
 
+def numbers_or_nan(column: pd.Series, decimal: str) -> HostArray:
+    """Return floats, with NaN for any cell that holds no number."""
+    if is_typed(column):
+        return column.to_numpy(float, na_value=np.nan)
+    codes, cells = distinct(column)
+    read: HostArray = np.array([as_number(cell, decimal) for cell in cells], float)[codes]
+    return read
+
+
 def numbers(column: pd.Series, decimal: str) -> HostArray:
     """Return finite numbers, as integers if all are whole; true and yes are 1."""
     values = as_array(f"Column {column.name!r}", _read_numbers(column, decimal))
@@ -138,7 +149,7 @@ def numbers(column: pd.Series, decimal: str) -> HostArray:
 
 def are_identifiers(column: pd.Series, decimal: str) -> bool:
     """Tell whether numbers must be names: too long for an integer, or like 007 beside 7."""
-    if _typed(column) and column.dtype.kind != "u":
+    if is_typed(column) and column.dtype.kind != "u":
         return False
     _, cells = distinct(column)
     whole = all(isinstance(as_number(cell, decimal), int) for cell in cells)
@@ -158,7 +169,7 @@ def check_are_amounts(column: pd.Series, decimal: str, from_text: bool) -> None:
 
     A file of text has no other way to write a number, so it gets the benefit of the doubt.
     """
-    if _typed(column):
+    if is_typed(column):
         return
     codes, cells = distinct(column)
     fraction = re.compile(rf"\d+\{decimal}\d+")
@@ -180,18 +191,48 @@ def check_are_amounts(column: pd.Series, decimal: str, from_text: bool) -> None:
             refuse(column, codes == code, fault)
         warnings.warn(f"Column {column.name!r} holds {text!r}: {fault}", stacklevel=2)
         return
-    if not from_text and len(cells) > 2 and all(isinstance(x, str) and x.isdigit() for x in cells):
-        warn_of_amounts(column.name, "digits as text")
+
+
+def check_are_not_digits(column: pd.Series) -> None:
+    """Refuse digits that are held as text, as postcodes are. Two values serve either way."""
+    if is_typed(column):
+        return
+    codes, cells = distinct(column)
+    if len(cells) > 2 and all(isinstance(cell, str) and cell.isdigit() for cell in cells):
+        fault = (
+            "digits as text may be names or amounts. Make the column categorical or numeric, or "
+            f"declare categories={{{column.name!r}: [...]}}."
+        )
+        refuse(column, codes >= 0, fault)
+
+
+def _is_truth(cell: object) -> bool:
+    return str(cell).strip().lower() in _TRUTH
+
+
+def _are_words(column: pd.Series) -> bool:
+    """Tell whether a column holds names, of which some may look like truths, as NO beside SE."""
+    _, cells = distinct(column)
+    present = [cell for cell in cells if tidy(cell) not in _MISSING]
+    others = [cell for cell in present if not _is_truth(cell)]
+    if others:
+        numeric = sum(is_number(cell, ".") or is_number(cell, ",") for cell in others)
+        return numeric < len(others) / 2
+    return bool(present) and {str(cell).strip().lower() for cell in present} <= _ALSO_NAMES
 
 
 def is_numeric(column: pd.Series) -> bool:
     """Tell whether most of a column's first cells are numbers, so that any others are faults."""
     if isinstance(column.dtype, pd.CategoricalDtype):
         return column.dtype.categories.dtype.kind in "biuf"
-    if _typed(column):
+    if is_typed(column):
         return True
     cells = [cell for cell in column.iloc[:1000].tolist() if tidy(cell) not in _MISSING]
-    numeric = [cell for cell in cells if _is_number(cell, ".") or _is_number(cell, ",")]
+    if not cells:
+        return not _are_words(column)
+    if any(map(_is_truth, cells)) and _are_words(column):
+        return False
+    numeric = [cell for cell in cells if is_number(cell, ".") or is_number(cell, ",")]
     most_rows = len(numeric) >= len(cells) / 2
     most_values = len(set(numeric)) > len(set(map(str, cells))) / 2
     return most_rows or most_values

@@ -1,6 +1,7 @@
 """Reads a column's cells as the names of arms or levels, and names the first that is bad."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -15,6 +16,24 @@ _WITH_UNIT = re.compile(
     r"[-+]?(([$€£¥]|usd|eur|gbp) ?[\d.,]+|[\d.,]+( ?[$€£¥]| [^\d ]+| ?[ckm][gms]))"
 )
 _NO_VALUE = re.compile(r"nan|null|#(n/a|.*[!?])")
+_AROUND_A_NAME = " '\"`\u2018\u2019\u201c\u201d"
+_AFTER_A_NAME = ".,;:\u3002\u3001"
+_GAP = r"[\s_\u2010-\u2015-]+"
+# 1-1 is not 11, and A- is not A.
+_BETWEEN_WORDS = re.compile(rf"(?<=[^\W\d]){_GAP}(?=\w)|(?<=\w){_GAP}(?=[^\W\d])")
+
+
+def skeleton(name: object) -> str:
+    """Return what two spellings of one name share, as "Control." and "control" do.
+
+    It drops the letters' case and width, what cannot be seen, quotes, a last full stop, and the
+    gaps between words.
+    """
+    text = unicodedata.normalize("NFKC", str(name)).casefold()
+    if not text.isascii():
+        text = "".join(x for x in text if unicodedata.category(x) != "Cf")
+    bare = text.lstrip(_AROUND_A_NAME).rstrip(_AROUND_A_NAME + _AFTER_A_NAME)
+    return _BETWEEN_WORDS.sub("", bare) or text
 
 
 def check_can_be_levels(column: pd.Series) -> None:
@@ -56,9 +75,13 @@ def names(cells: Sequence[object], decimal: str | None) -> list[Name]:
 
 
 def labels(
-    column: pd.Series, decimal: str | None, levels: Sequence[Name] | None
+    column: pd.Series, decimal: str | None, levels: Sequence[Name] | None, option: str = ""
 ) -> tuple[HostArray, list[Name]]:
-    """Return each row's code and its label. Declared `levels` match in any letter case."""
+    """Return each row's code and its label. Declared `levels` match in any letter case.
+
+    `option` is how a user declares them, if not by `categories`.
+    """
+    option = option or f"categories={{{column.name!r}: [...]}}"
     codes, cells = distinct(column)
     declared = Places.of(levels or ())
     exact = declared.find(cells)
@@ -68,6 +91,7 @@ def labels(
         refuse(column, blank[codes], "it must not be empty. Fill it in or drop the row.")
     found = names(cells, decimal)
     spelling: dict[str, Name] = {folded(level): level for level in levels or ()}
+    first_met: dict[str, Name] = {}
     for code, (label, place) in enumerate(zip(found, declared.find(found), strict=True)):
         plain = folded(label)
         # The cell as it stands comes first, and then the name that was read from it.
@@ -77,23 +101,26 @@ def labels(
             continue
         if levels is None and _NO_VALUE.fullmatch(plain):
             fault = "it looks like a missing value. Fill it in, or list the true names"
-        elif levels is None and spelling.setdefault(plain, label) != label:
-            fault = f"it differs from {spelling[plain]!r} only in spelling. List the true names"
+        elif levels is None:
+            other = first_met.setdefault(skeleton(label), label)
+            if other == label:
+                continue
+            fault = f"it differs from {other!r} only in spelling. Correct it, or list both"
         elif plain not in spelling:
-            fault = "it is not among the declared levels. Correct it, or add it"
+            fault = f"it is not among the declared names {list(levels[:20])}. Correct it, or add it"
         else:
             found[code] = spelling[plain]
             continue
-        refuse(column, codes == code, f"{fault} in categories={{{column.name!r}: [...]}}.")
+        refuse(column, codes == code, f"{fault} in {option}.")
     return codes, found
 
 
 def survive_as_text(arms: Sequence[Name]) -> bool:
     """Tell whether `labels` reads any selection of these names back from a file as they are."""
-    texts = set(map(folded, arms))
+    texts = set(map(skeleton, arms))
     return (
         len({isinstance(name, str) for name in arms}) == 1
         and len(texts) == len(arms)
-        and not any(text in ("", "total") or _NO_VALUE.fullmatch(text) for text in texts)
+        and not any(not text or _NO_VALUE.fullmatch(text) for text in map(folded, arms))
         and all(names([str(name)], ".") == [name] for name in arms)
     )

@@ -10,11 +10,14 @@ import numpy as np
 import numpy.typing as npt
 from numpy.typing import NDArray
 
-from ppl_bandits.inputs.columns import Categories, decode
+from ppl_bandits.inputs.columns import Categories, Levels, decode
 from ppl_bandits.inputs.containers import unwrapped
 from ppl_bandits.inputs.labels import BY_POSITION, is_default, matching, reordering
-from ppl_bandits.inputs.names import as_index
+from ppl_bandits.inputs.names import Places, as_index, sorted_names
+from ppl_bandits.logs.cells import is_number
 from ppl_bandits.logs.levels import survive_as_text
+from ppl_bandits.logs.notes import NOTES_COLUMN, Notes
+from ppl_bandits.logs.stray_rows import may_be_taken_for_stray
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.rounds import Batch, Rows
 from ppl_bandits.system.lazy import pd
@@ -86,7 +89,8 @@ class Log:
     Attributes
     ----------
     arms
-        The arms' names, sorted. Every per-arm array that goes with the log is in this order.
+        The arms' names: in the agent's order, in that of `read_log`'s `arms`, or else sorted. Every
+        per-arm array that goes with the log is in this order.
     categories
         The levels of each text column, in the order of the codes that a model gets.
 
@@ -120,6 +124,10 @@ class Log:
     """`[rows, candidates]`, as in `_offers`: the chance with which each could have been played."""
     _unanswered: float = 0.0
     """The share of the decisions that are left out, since they await a reward with no window."""
+    _roster: list[Name] | None = None
+    """The arm at each of a model's numbers, which has one twice if it was removed and came back."""
+    _parts: dict[Hashable, Numbers] | None = None
+    """All the parts of the reward, if the batch holds only the one that is judged."""
 
     def __len__(self) -> int:
         return len(self._batch.weight)
@@ -133,7 +141,9 @@ class Log:
         An array input becomes the columns `context_0`, `context_1` and so on. An input column
         that has the name of another gets the prefix `context_` or `features_`. Several rewards
         have a column each. If a CSV file would blur the arms' names, as it would "1" or "a" and
-        "A", the column `arm_as_json` spells them out for `read_log`.
+        "A", the column `arm_as_json` spells them out for `read_log`. Where the rows do not show
+        the arms or a column's levels in their order, or that decisions are still open, the column
+        `log_as_json` does.
 
         Parameters
         ----------
@@ -158,7 +168,7 @@ class Log:
         rows = self._batch.rows
         offers = self._offers
         names = np.array(self.arms, object)
-        columns = dict(self._extra)
+        columns: dict[str, Any] = dict(self._extra)
         if "holdout" in columns and self._has_input("holdout"):
             # Nothing reads the agent's flag back, so the user's column keeps its name.
             columns["decision_holdout"] = columns.pop("holdout")
@@ -185,8 +195,18 @@ class Log:
             columns["eligible"] = [pools[pool] for pool in offers.pool]
         if isinstance(self._batch.reward, dict):
             _add_columns(columns, "reward", self._batch.reward)
-        _add_columns(columns, "context", decode("context", rows.context, self.categories))
-        _add_columns(columns, "features", decode("features", rows.features, self.categories))
+        unseen_levels: dict[str, Levels] = {}
+        for name, inputs in (("context", rows.context), ("features", rows.features)):
+            added = _add_columns(columns, name, decode(name, inputs, self.categories))
+            for label, key in added.items():
+                if key in self.categories and not _shows(columns[label], self.categories[key]):
+                    unseen_levels[str(label)] = self.categories[key]
+        roster = self._roster or self.arms
+        played = [self.arms[place] for place in np.unique(rows.arm)]
+        plain = roster == sorted_names(played) and not may_be_taken_for_stray(self.arms)
+        if len(self) and (unseen_levels or self._unanswered or not plain):
+            notes = Notes(roster, unseen_levels, self._unanswered)
+            columns[NOTES_COLUMN] = notes.column(len(self))
         return pd.DataFrame(columns)
 
     def _has_input(self, name: str) -> bool:
@@ -207,18 +227,28 @@ class Log:
         ]
 
 
-def _add_columns(columns: dict[str, object], name: str, arrays: Columns | None) -> None:
-    """Add a column for each number in a row of `arrays`."""
+def _add_columns(columns: dict[str, Any], name: str, arrays: Columns | None) -> dict[str, Hashable]:
+    """Add a column for each number in a row of `arrays`, and return the array behind each."""
+    added: dict[str, Hashable] = {}
     if arrays is None:
-        return
+        return added
     named = arrays if isinstance(arrays, dict) else {name: arrays}
     for key, array in named.items():
         label = f"{name}_{key}" if key in columns else key
-        if array.ndim == 1:
-            columns[label] = array
-            continue
-        for place, part in enumerate(array.reshape(len(array), -1).T):
-            columns[f"{label}_{place}"] = part
+        parts = {label: array}
+        if array.ndim > 1:
+            flat = array.reshape(len(array), -1).T
+            parts = {f"{label}_{place}": part for place, part in enumerate(flat)}
+        columns |= parts
+        added |= dict.fromkeys(parts, key)
+    return added
+
+
+def _shows(cells: Any, levels: Levels) -> bool:
+    """Tell whether `read_log` would find exactly these levels in a file of these cells."""
+    if levels.ordered or levels != sorted_names(set(cells)):
+        return False
+    return survive_as_text(levels) and not any(is_number(level, ".") for level in levels)
 
 
 def exact_column(arm: Hashable) -> str:
@@ -261,6 +291,23 @@ def of_single_occasions(log: Log, purpose: str) -> Log:
             "or compare the arms with pb.fit(model, log=log)."
         )
     return dataclasses.replace(log, _trials=None)
+
+
+def as_numbered(log: Log) -> Log:
+    """Return a log whose arms have the numbers that its agent's model knew them by.
+
+    They differ from their places only after an arm has returned, which then has its last number.
+    """
+    if log._roster is None or len(log._roster) == len(log.arms):
+        return log
+    number = np.array(Places.of(log._roster).find(log.arms))
+    rows = log._batch.rows
+    return dataclasses.replace(
+        log,
+        arms=log._roster,
+        _batch=log._batch._replace(rows=rows._replace(arm=number[rows.arm])),
+        _offers=dataclasses.replace(log._offers, arm=number[log._offers.arm]),
+    )
 
 
 def row_order(name: str, rows: pd.Index, log: Log) -> slice | NDArray[np.intp]:

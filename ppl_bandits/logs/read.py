@@ -1,5 +1,6 @@
 """The public entry point for reading a log."""
 
+import contextlib
 import numbers
 import os
 from collections.abc import Hashable, Mapping, Sequence
@@ -14,17 +15,19 @@ from ppl_bandits.inputs.columns import (
     as_columns,
     check_categories,
     check_declared,
-    check_numeric_levels,
+    is_nominal,
     split_names,
 )
 from ppl_bandits.inputs.containers import DataLike, Table, is_list_like, unwrapped
 from ppl_bandits.inputs.labels import aligned, is_default
-from ppl_bandits.inputs.names import Places, check_columns, plain_names, sorted_names
+from ppl_bandits.inputs.names import Places, check_columns, loose, plain_names, sorted_names
 from ppl_bandits.logs import cells
 from ppl_bandits.logs.arms import read_arms_and_offers
 from ppl_bandits.logs.chances import read_chances
 from ppl_bandits.logs.levels import check_can_be_levels, labels
 from ppl_bandits.logs.log import Log, exact_column, unit_rows
+from ppl_bandits.logs.notes import NOTES_COLUMN, Notes, read_notes
+from ppl_bandits.logs.stray_rows import check_all_are_decisions
 from ppl_bandits.logs.tables import read_columns
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.system.arguments import check_choice, check_number
@@ -39,6 +42,7 @@ def read_log(
     propensity: str | float | None = None,
     context: Sequence[str] | None = None,
     *,
+    arms: DataLike | None = None,
     time: str | None = None,
     eligible: str | None = None,
     chances: str | None = None,
@@ -62,6 +66,9 @@ def read_log(
         chosen, and may be one number for all rows.
     context
         Columns that reach a model as a dict. Text arrives as codes: see `Log.categories`.
+    arms
+        All the arms, played or not, in the order in which a model numbers them. By default they
+        are those of the log that the table came from, or else the sorted names.
     eligible
         A column that lists each row's eligible arms, as lists or as text such as "a|b|c". By
         default every arm in the log was eligible throughout.
@@ -78,7 +85,8 @@ def read_log(
         A table with a row for each arm, or columns that describe the logged arm. Other policies
         can be scored on such columns only if each arm's values never change.
     categories
-        The levels of text columns, the arm's included. By default they are the sorted values.
+        The levels of columns that hold names. By default they are the sorted values. Levels for
+        the arm's column add to the arms, which stay sorted.
     decimal, dayfirst
         "." or ",", and the order of day and month, for a file that does not show them.
     encoding
@@ -99,6 +107,9 @@ def read_log(
     check_choice("decimal", decimal, (None, ".", ","))
     check_choice("dayfirst", dayfirst, (None, False, True))
     levels = check_categories(categories)
+    if arms is not None and arm in levels:
+        raise ValueError(f"arms and categories both list the arms. Leave {arm!r} out of the last.")
+    roster = None if arms is None else plain_names(arms, "arms")
     source = as_columns("The table", path_or_frame)
     source = aligned(table=source)["table"]
     features = unwrapped("features", features)
@@ -116,30 +127,45 @@ def read_log(
     named = dict.fromkeys([arm, *amounts, time, eligible, chances])
     wanted: list[Hashable] = [name for name in named if name is not None]
     frame = pd.DataFrame(source) if isinstance(source, dict) else source
-    table, separator = read_columns(frame, wanted, exact_column(arm), encoding)
+    optional: list[Hashable] = [exact_column(arm), NOTES_COLUMN]
+    table, separator, header = read_columns(frame, wanted, optional, encoding)
     if table.empty:
         raise ValueError("The table has a header but no rows.")
+    inputs = [*contexts, *(features if by_arm else described)]
+    # Levels for a column of the table that is not read do no harm.
+    unread = set(map(loose, header)).difference(map(loose, [arm, *inputs]))
+    levels = {name: x for name, x in levels.items() if loose(name) not in unread}
+    check_declared(levels, table=dict.fromkeys([arm, *inputs]))
+    notes = _notes(table, needed=roster is None and arm not in levels)
+    for name in (*contexts, *described):
+        if name not in levels and str(name) in notes.levels:
+            levels[name] = notes.levels[str(name)]
+    if notes.arms and roster is None and arm not in levels:
+        roster = notes.arms
     numeric = (table[name] for name in amounts if name is not None and name not in levels)
     mark = decimal or cells.decimal_mark(numeric, separator)
     as_text = mark if separator else None  # only a file of text leaves types to be inferred
-    inputs = [*contexts, *(features if by_arm else described)]
-    check_declared(levels, table=dict.fromkeys([arm, *inputs]))
-    arms, chosen, offers = read_arms_and_offers(
-        table, arm, eligible, levels.pop(arm, None), as_text
+    declared = levels.pop(arm, None) if roster is None else list(dict.fromkeys(roster))
+    counted = [name for name in (*rewards, propensity_column, trials) if name is not None]
+    check_all_are_decisions(table, arm, list(dict.fromkeys(counted)), mark, declared)
+    names, chosen, offers = read_arms_and_offers(
+        table, arm, eligible, declared, as_text, in_order=roster is not None
     )
 
+    # A table that has typed numbers had a reason to hold others as text.
+    typed = any(map(cells.is_typed, (table[name] for name in counted)))
     if by_arm:
-        fixed = _inputs(_arms_rows(features, arm, arms), mark, None, levels)
+        fixed = _inputs(_arms_rows(features, arm, names), mark, None, levels, typed=typed)
         own = None
         if fixed is not None:
             own = {name: x[chosen] for name, x in fixed.items()}  # in the user's order
     else:
-        own = _inputs(table[described], mark, as_text, levels)
-        fixed = _fixed_features(own, chosen, len(arms))
+        own = _inputs(table[described], mark, as_text, levels, typed=typed)
+        fixed = _fixed_features(own, chosen, len(names))
     earned: dict[Hashable, Numbers] = {
         name: _floats(column, mark) for name, column in table[rewards].items()
     }
-    occasions = _inputs(table[contexts], mark, as_text, levels)
+    occasions = _inputs(table[contexts], mark, as_text, levels, typed=typed)
     rows = unit_rows(chosen, occasions, own, earned if several else earned[reward])
     propensities = None
     if constant:
@@ -148,14 +174,16 @@ def read_log(
         propensities = _propensities(table[propensity_column], mark)
     all_chances = None
     if chances is not None:
-        all_chances, propensities = read_chances(table[chances], arms, chosen, offers, propensities)
+        all_chances, propensities = read_chances(
+            table[chances], names, chosen, offers, propensities
+        )
     clock = None
     dated = False
     if time is not None:
         clock, dated = cells.times(table[time], mark, dayfirst)
     unlabelled = separator or (is_default(table.index) and not isinstance(source, pd.DataFrame))
     return Log(
-        arms=arms,
+        arms=names,
         categories=levels,
         _batch=rows,
         _offers=offers.with_features(fixed),
@@ -166,7 +194,17 @@ def read_log(
         _trials=None if trials is None else _trials(table[trials], mark, earned),
         _position=None if position is None else _positions(table[position], mark),
         _chances=all_chances,
+        _unanswered=notes.unanswered,
+        _roster=roster,
     )
+
+
+def _notes(table: pd.DataFrame, *, needed: bool) -> Notes:
+    """Return what `to_frame` noted. A user who lists the arms has settled any doubt about them."""
+    if NOTES_COLUMN in table:
+        with contextlib.nullcontext() if needed else contextlib.suppress(ValueError):
+            return read_notes(table[NOTES_COLUMN])
+    return Notes(arms=[], levels={}, unanswered=0.0)
 
 
 def _check_are_names(source: object, **options: object) -> None:
@@ -248,16 +286,18 @@ def _arms_rows(features: Table | pd.DataFrame, arm: Hashable, arms: list[Name]) 
 
 
 def _inputs(
-    table: pd.DataFrame, mark: str, as_text: str | None, levels: Categories
+    table: pd.DataFrame, mark: str, as_text: str | None, levels: Categories, *, typed: bool
 ) -> dict[Hashable, Numbers] | None:
     """Read columns as numbers or codes, and add the levels that were not declared."""
     arrays: dict[Hashable, Numbers] = {}
     for name, column in table.items():
         if name not in levels:
-            if cells.is_numeric(column) and not cells.are_identifiers(column, mark):
+            amounts = not is_nominal(column.dtype) and cells.is_numeric(column)
+            if amounts and not cells.are_identifiers(column, mark):
                 arrays[name] = cells.numbers(column, mark)
-                check_numeric_levels(name, column.dtype)
                 cells.check_are_amounts(column, mark, from_text=as_text is not None)
+                if typed:
+                    cells.check_are_not_digits(column)
                 continue
             if isinstance(column.dtype, pd.CategoricalDtype):
                 levels[name] = Levels.of(name, column.dtype)

@@ -1,10 +1,12 @@
 """Finds the wanted columns in a table, wherever its header is and however it is split."""
 
+import contextlib
 import csv
 import gzip
 import lzma
 import os
 import re
+import sys
 import zipfile
 import zlib
 from collections.abc import Hashable, Sequence
@@ -43,21 +45,26 @@ def _places(header: Sequence[Hashable], wanted: list[Hashable]) -> list[int]:
 
 
 def _present(
-    header: Sequence[Hashable], wanted: list[Hashable], optional: Hashable
+    header: Sequence[Hashable], wanted: list[Hashable], optional: list[Hashable]
 ) -> list[Hashable]:
-    if optional in header and optional not in wanted:
-        return [*wanted, optional]
-    return wanted
+    return [*wanted, *(name for name in optional if name in header and name not in wanted)]
+
+
+class Found(NamedTuple):
+    """What was read of a table."""
+
+    table: pd.DataFrame
+    """The wanted columns, indexed by what errors call each row."""
+    separator: str | None
+    """That of a file of text."""
+    header: Sequence[Hashable]
+    """The names of all its columns."""
 
 
 def read_columns(
-    source: object, wanted: list[Hashable], optional: Hashable, encoding: str
-) -> tuple[pd.DataFrame, str | None]:
-    """Return the wanted columns, indexed by what errors call each row, and a file's separator.
-
-    The column `optional` is added where there is one. Rows that are empty in every column are
-    left out.
-    """
+    source: object, wanted: list[Hashable], optional: list[Hashable], encoding: str
+) -> Found:
+    """Read the `wanted` columns, and any `optional` ones. Rows that are all empty are left out."""
     if isinstance(source, pd.DataFrame):
         table = source.dropna(how="all")
     elif not isinstance(source, str | os.PathLike):
@@ -65,7 +72,7 @@ def read_columns(
     elif not os.path.exists(source):
         raise FileNotFoundError(f"There is no file {os.fspath(source)!r}.")
     elif os.fspath(source).lower().rstrip("/").endswith((".parquet", ".pq")):
-        table = pd.read_parquet(source).dropna(how="all")
+        table = _read_parquet(os.fspath(source)).dropna(how="all")
     else:
         try:
             return _read_text(os.fspath(source), wanted, optional, encoding)
@@ -76,8 +83,21 @@ def read_columns(
             ) from error
         except (*_DAMAGE, pd.errors.ParserError, pd.errors.EmptyDataError) as error:
             raise ValueError(f"{source} is not a whole table: {error}") from error
-    wanted = _present(list(table.columns), wanted, optional)
-    return table.iloc[:, _places(list(table.columns), wanted)].set_axis(wanted, axis=1), None
+    header = list(table.columns)
+    wanted = _present(header, wanted, optional)
+    return Found(table.iloc[:, _places(header, wanted)].set_axis(wanted, axis=1), None, header)
+
+
+def _read_parquet(path: str) -> pd.DataFrame:
+    """Read a file with its categoricals of numbers, which pandas would make plain numbers."""
+    table = pd.read_parquet(path)
+    if (arrow := sys.modules.get("pyarrow.parquet")) is None:  # another engine has read it
+        return table
+    for column in (arrow.ParquetDataset(path).schema.pandas_metadata or {}).get("columns", ()):
+        unordered = column["pandas_type"] == "categorical" and not column["metadata"]["ordered"]
+        if unordered and column["name"] in table:
+            table[column["name"]] = table[column["name"]].astype("category")
+    return table
 
 
 class _Header(NamedTuple):
@@ -91,7 +111,9 @@ def _find_header(lines: list[str], wanted: list[Hashable]) -> _Header:
     candidates = []
     for separator in _SEPARATORS:
         rows = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-        candidates += [_Header(line, separator, cells) for line, cells in enumerate(rows)]
+        with contextlib.suppress(csv.Error):  # at a very long cell, which lies below the header
+            for line, cells in enumerate(rows):
+                candidates.append(_Header(line, separator, cells))
     if not candidates:
         raise pd.errors.EmptyDataError("it is empty.")
     names = set(map(loose, wanted))
@@ -103,9 +125,7 @@ def _find_header(lines: list[str], wanted: list[Hashable]) -> _Header:
     return max(sorted(candidates), key=merit)
 
 
-def _read_text(
-    path: str, wanted: list[Hashable], optional: Hashable, encoding: str
-) -> tuple[pd.DataFrame, str]:
+def _read_text(path: str, wanted: list[Hashable], optional: list[Hashable], encoding: str) -> Found:
     as_text: dict[str, Any] = {
         "header": None,
         "dtype": str,
@@ -145,7 +165,7 @@ def _read_text(
     table = pd.concat(parts)
     if list(map(loose, table.iloc[:1].to_numpy().ravel())) != list(map(loose, wanted)):
         raise pd.errors.ParserError("the lines above its header have stray quotes. Delete them.")
-    return table.iloc[1:].set_axis(wanted, axis=1), separator
+    return Found(table.iloc[1:].set_axis(wanted, axis=1), separator, header)
 
 
 def _check_quotes(chunk: pd.DataFrame, separator: str) -> None:

@@ -15,6 +15,7 @@ from ppl_bandits.modeling.proofs.decomposition import decompose
 from ppl_bandits.modeling.reading.discovery import Unknowns, find_unknowns
 from ppl_bandits.modeling.reading.integration import integrated
 from ppl_bandits.modeling.reading.isolation import snapshot
+from ppl_bandits.modeling.reading.mismatches import naming_the_argument
 from ppl_bandits.modeling.reading.program import Program, trace_program
 from ppl_bandits.modeling.reading.rewards import find_reward, workable
 from ppl_bandits.modeling.reading.signature import Caller, ContractError
@@ -107,7 +108,8 @@ def read_model(
         lambda x: np.zeros((1, *x.shape[1:]), x.dtype), (rows, reward)
     )
     recipe = _Recipe(snapshot(function), blank_rows, blank_reward, num_arms, level_counts, withheld)
-    common = _common_model(caller, recipe, unknowns)
+    with naming_the_argument(caller, count):
+        common = _common_model(caller, recipe, unknowns)
     tried = copy.copy(common)
     # Coupling shows only on rows that differ, so every call's rows are tried.
     with TRACING:

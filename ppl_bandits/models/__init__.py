@@ -12,8 +12,8 @@ The library calls a model with the inputs that it names, so you never pass these
 - `reward` holds each row's reward, and is None while arms are being scored.
 
 The regressions have a weight for the `intercept`, if asked for, and then for each of a table's
-columns in the order of their names. An unordered text column of three or more levels has one for
-each level.
+columns in the order of their names. An unordered text column has one for each level, except that
+beside an intercept a column of two levels has one, for the second.
 """
 
 from ppl_bandits.models.basic import (

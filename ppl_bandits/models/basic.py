@@ -265,6 +265,8 @@ def hashed_logistic(
     >>> from functools import partial
     >>> model = partial(pb.models.hashed_logistic, num_weights=2**18, offset=-4.0)
     """
+    if not isinstance(features, dict) and features.ndim < 2:  # the sum would run over the rows
+        raise ValueError("features must be indices [rows, terms], as from pb.hash_features.")
     weights = jnp.asarray(
         numpyro.sample("weights", dist.Normal(0.0, prior_sd).expand((num_weights,)))
     )

@@ -117,7 +117,9 @@ def hilbert_gp(
     >>> from functools import partial
     >>> model = partial(pb.models.hilbert_gp, length=0.3, basis=16)
     """
-    waves = _waves(blocks("features", features, categories), amplitude, length, boundary, basis)
+    # A function has a value at 0 as anywhere else, so it needs no column for a first level.
+    inputs = blocks("features", features, categories, intercept=True)
+    waves = _waves(inputs, amplitude, length, boundary, basis)
     weights = numpyro.sample("weights", dist.Normal().expand(waves.shape[1:]).to_event(1))
     numpyro.sample("reward", dist.Normal(waves @ weights, _given("noise", noise)), obs=reward)
 
@@ -162,7 +164,8 @@ def hilbert_gp_per_arm(
     >>> from functools import partial
     >>> model = partial(pb.models.hilbert_gp_per_arm, length=0.3, basis=16)
     """
-    waves = _waves(blocks("context", context, categories), amplitude, length, boundary, basis)
+    inputs = blocks("context", context, categories, intercept=True)
+    waves = _waves(inputs, amplitude, length, boundary, basis)
     with numpyro.plate("arm", num_arms):
         prior = dist.Normal().expand(waves.shape[1:]).to_event(1)
         weights = jnp.asarray(numpyro.sample("weights", prior))

@@ -18,6 +18,7 @@ from ppl_bandits.offline.doubts import (
     weights_of,
 )
 from ppl_bandits.offline.estimators import Estimate, Estimators
+from ppl_bandits.offline.judged_reward import judged_as
 from ppl_bandits.offline.per_arm import (
     Predictions,
     Target,
@@ -64,7 +65,8 @@ def evaluate(
         A log with propensities, and a row for each occasion.
     predictions
         Expected rewards of the same shapes, or a reward model, which is cross-fitted in three
-        folds and whose value must be the expected reward.
+        folds and whose value must be the expected reward. Of several rewards, such as a hurdle's,
+        the one whose mean that is gets judged.
     seed
         Fixes the folds and their fits.
     inference
@@ -205,6 +207,8 @@ def _estimates(
         raise ValueError(
             "inference fits a reward model. Pass one as predictions=, or leave it out."
         )
+    if callable(predictions):
+        log = judged_as(predictions, log)
     scored_reward(log)  # so that a log with no such reward is refused before any fit
     with Progress("evaluate", 1 + len(targets) + prediction_stages(predictions), progress) as bar:
         all_chances = {}

@@ -24,7 +24,7 @@ from ppl_bandits.inputs.columns import as_columns
 from ppl_bandits.inputs.containers import DataLike, Table, unwrapped
 from ppl_bandits.inputs.labels import BY_POSITION, aligned, are_positions, labels_of
 from ppl_bandits.inputs.names import Places, check_distinct
-from ppl_bandits.logs.log import Log, Offers, row_order
+from ppl_bandits.logs.log import Log, Offers, as_numbered, row_order
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.read import for_methods
 from ppl_bandits.modeling.reading.signature import parameters
@@ -136,7 +136,7 @@ def _agent_chances(store: DecisionStore, log: Log) -> HostArray:
     published = store.snapshot
     arms = published.setup.arms
     offers = log._offers
-    categories = dict(published.setup.categories)
+    categories = published.categories()
     slots = arms.slot_of.find_written(log.arms)
     if strangers := set(arms.slot_of.values()).difference(slots):
         raise ValueError(
@@ -195,6 +195,7 @@ def predicted_rewards(
         return _by_candidate(_by_arm("predictions", predictions, log, np.nan), log._offers), []
     begin("reading the model")
     takes = parameters(predictions)
+    log = as_numbered(log)
     offers = log._offers
     if "features" in takes:
         check_features(offers)

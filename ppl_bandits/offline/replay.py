@@ -16,7 +16,7 @@ from ppl_bandits.health.spot_checks import FIRST_STEP, plan_spots, recording, sp
 from ppl_bandits.health.verdict import verdict, warn
 from ppl_bandits.inputs import times
 from ppl_bandits.inputs.columns import level_counts
-from ppl_bandits.logs.log import Log, check_log, of_single_occasions, scored_reward
+from ppl_bandits.logs.log import Log, as_numbered, check_log, of_single_occasions, scored_reward
 from ppl_bandits.modeling.reading.signature import parameters
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import on_host, take
@@ -149,7 +149,7 @@ def replay(
     runs = check_integer("runs", runs)
     check_runs(runs, len(named))
     check_log(log)
-    log = of_single_occasions(log, "A replay")
+    log = as_numbered(of_single_occasions(log, "A replay"))
     keys = list(random.key_array(random.key_from_seed(check_seed(seed)), runs))
     data = _replay_data(log, update_every)
     matches = int(np.ceil(data.longest / log._offers.sizes.mean()))

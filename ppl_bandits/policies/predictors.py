@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ppl_bandits.models.design import design_matrix
+from ppl_bandits.models.design import categories_of, design_matrix
 from ppl_bandits.numerics.square_root import absorb_row
 from ppl_bandits.rounds import LevelCounts, Rows
 from ppl_bandits.system.arguments import integer_field, number_field
@@ -105,7 +105,9 @@ class _OnFeatures(Predictor[StateT]):
         if row.features is None:
             raise ValueError("Ridge and Lasso regress on `features`. Use a model that takes them.")
         features = jax.tree.map(lambda x: x[None], row.features)
-        return design_matrix("features", features, dict(self._level_counts))[0].astype(float)
+        return design_matrix("features", features, categories_of(self._level_counts))[0].astype(
+            float
+        )
 
 
 class Ridge(_OnFeatures[tuple[Array, Array]]):

@@ -285,7 +285,7 @@ def _contexts(context: object, task: Task) -> Columns | None:
         return None
     known = take(task.examples.rows.context, slice(1))
     rows = context if has_many_rows(context, known) else one_row("context", context, known)
-    contexts: Columns | None = conform("context", encode("context", rows, None), known)
+    contexts: Columns | None = conform("context", encode("context", rows, {}), known)
     return contexts
 
 

@@ -184,6 +184,31 @@ def test_a_table_of_frequencies_is_checked_as_its_rows():
     assert "overdispersed" in check(rng.negative_binomial(RATES[arm], 0.5)).problems[0]
 
 
+@pytest.mark.parametrize("sort", [True, False])
+@pytest.mark.parametrize("columns", [["arm", "y"], ["day", "arm", "y"]])
+def test_value_counts_draws_an_alarm_only_for_a_wrong_model(columns, sort):
+    rng = np.random.default_rng(0)
+    arm = rng.integers(3, size=3000)
+
+    def check(model, reward, share=1):
+        table = pd.DataFrame({"arm": arm, "y": reward, "day": np.arange(3000) // 500})
+        table = table.value_counts(columns, sort=sort).reset_index()
+        return fit(model, table["arm"], table["y"], weight=share * table["count"]).check()
+
+    assert check(pb.models.poisson, rng.poisson(RATES[arm])).ok
+    assert check(pb.models.poisson, rng.poisson(RATES[arm]), share=0.5).ok
+    assert check(pb.models.gaussian, rng.normal(MEANS[arm]).round(1) + 0.01).ok
+    assert not check(pb.models.gaussian, rng.normal(MEANS[arm], 1.2).round(1) + 0.01).ok
+
+
+def test_whole_weights_of_independent_rows_are_no_frequencies():
+    rng, arm = rows()
+    weight = rng.integers(1, 50, ROWS)
+    assert fit(pb.models.poisson, arm, rng.poisson(RATES[arm]), weight=weight).check().ok
+    drifting = rng.normal(MEANS[arm] + np.linspace(-0.7, 0.7, ROWS))
+    assert "drift" in fit(pb.models.gaussian, arm, drifting, weight=weight).check().problems[0]
+
+
 @pytest.mark.both_stacks
 def test_totals_are_checked_as_totals():
     rng, arm = rows()

@@ -1,17 +1,20 @@
 """Text columns reach the regressions one-hot, and a log stands in for data."""
 
 import functools
+import pathlib
 
 import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pandas as pd
+import pyarrow as pa
 import pytest
 from checks import final, ridge
 
 import ppl_bandits as pb
 
+TESTS = pathlib.Path(__file__).parents[1]
 RNG = np.random.default_rng(0)
 ROWS, CITIES = 3000, ["Lima", "Oslo", "Pune"]
 CITY, ARM, NEW = RNG.integers(3, size=ROWS), RNG.integers(2, size=ROWS), RNG.integers(2, size=ROWS)
@@ -77,18 +80,52 @@ def test_a_model_is_told_of_its_unordered_columns_only():
 
     size = pd.Categorical(["s"], ["s", "m", "l"], ordered=True)
     context = pd.DataFrame({"size": size, "city": "Oslo", "x": 1.0})
-    pb.explain(model, context=context, categories={"city": CITIES, "absent": ["a"]})
+    pb.explain(model, context=context, categories={"city": CITIES})
     assert told[-1] == {"city": 3}
     pb.explain(functools.partial(model, categories="mine"), context=[1.0])
     assert told[-1] == "mine"
 
 
 def test_a_value_that_no_weight_reaches_is_announced():
+    agent = pb.Agent(pb.Thompson(pb.models.linear_per_arm), ["a", "b"])
+    agent.learn(pb.read_log(TABLE, context="x"))
+    with pytest.warns(pb.InferenceWarning, match="intercept=True"):
+        agent.summary({"x": 0.0})
+
+
+def test_each_of_two_levels_has_a_weight_without_an_intercept():
     log = pb.read_log(TABLE, context="visitor")
     agent = pb.Agent(pb.Thompson(pb.models.linear_per_arm), ["a", "b"])
     agent.learn(log)
-    with pytest.warns(pb.InferenceWarning, match="intercept=True"):
-        agent.summary({"visitor": "known"})
+    cells = TABLE.groupby(["arm", "visitor"])["reward"]
+    expected = (cells.sum() / (cells.count() + 1)).unstack()
+    for posterior in (agent.posterior, pb.fit(pb.models.linear_per_arm, log=log)):
+        np.testing.assert_allclose(posterior.moments()[0]["weights"], expected)
+
+
+def test_a_lone_level_has_a_weight_and_a_predictor_sees_two():
+    alone = pb.fit(pb.models.linear, features={"x": pd.Categorical(["s"] * 3)}, reward=[2.0] * 3)
+    assert alone.moments()[0]["weights"] == pytest.approx([1.5])
+    ridge_ = pb.predictors.Ridge()._for_levels((("x", 2),))
+    assert len(ridge_.init(pb.extend.Rows(0, None, {"x": jnp.array(0)}))[0]) == 2
+
+
+def own_and_ready_made(arm, context, num_arms, categories, reward=None):
+    assert categories == {"visitor": 2}
+    pb.models.linear_per_arm(arm, context, num_arms, reward, categories=categories)
+
+
+@pytest.mark.parametrize("model", [pb.models.linear_per_arm, own_and_ready_made])
+def test_a_released_agent_keeps_its_one_weight_for_two_levels(model, tmp_path):
+    """The release's agent learnt 3 for "known" and 2 for "new", on four rows each of arm "a"."""
+    policy = pb.Thompson(model)
+    agent = pb.Agent.load(TESTS / "fixtures" / "format-2" / "two_levels.agent", policy)
+    agent.learn(["a"], [7.0], {"visitor": ["new"]})
+    agent.save(tmp_path / "again")
+    agent = pb.Agent.load(tmp_path / "again", policy)
+    assert agent.posterior.moments()[0]["weights"] == pytest.approx(np.array([[15 / 6], [0]]))
+    agent.switch(policy)
+    assert agent.posterior.moments()[0]["weights"][0] == pytest.approx([12 / 5, 15 / 6])
 
 
 @pytest.mark.verify
@@ -180,16 +217,62 @@ def explain(table, **options):
 
 
 @pytest.mark.parametrize("entry", [read, decide, explain])
-def test_levels_that_go_unused_are_announced(entry):
+def test_levels_for_no_column_are_refused(entry):
     with pytest.raises(ValueError, match="declares 'Zone', but the column is called 'zone'"):
         entry(ZONES, categories={"Zone": [10, 20, 30]})
-    with pytest.warns(UserWarning, match="'zones', which is none of the columns"):
-        entry(ZONES, categories={"zones": [10, 20, 30]})
-    with pytest.warns(UserWarning, match="read as amounts"):
-        entry(ZONES.astype({"zone": "category"}))
-    entry(ZONES, categories={"city": CITIES})
-    entry(ZONES.astype({"zone": "category"}), categories={"zone": [10, 20, 30]})
-    entry(ZONES.astype({"zone": pd.CategoricalDtype(ordered=True)}))
+    for categories in ({"zones": [10, 20, 30]}, {"zone": [10, 20, 30], "city": CITIES}):
+        with pytest.raises(ValueError, match=r"'(zones|city)', which is none of the columns"):
+            entry(ZONES, categories=categories)
+
+
+def test_levels_for_a_column_that_is_not_read_do_no_harm():
+    assert read(ZONES.assign(city="Oslo"), categories={"city": CITIES}).categories == {}
+    with pytest.raises(ValueError, match="List the arms in arms="):
+        explain(ZONES, categories={"arm": ["a"]})
+
+
+@pytest.mark.parametrize("source", ["pandas", "arrow", "dict", "parquet"])
+def test_a_categorical_of_numbers_holds_levels(source, tmp_path):
+    table = ZONES.assign(reward=[6.0, 2.0, 4.0]).astype({"zone": "category"})
+    table.to_parquet(tmp_path / "log.parquet")
+    given = {"arrow": pa.table(table), "dict": dict(table), "parquet": tmp_path / "log.parquet"}
+    log = read(given.get(source, table))
+    assert log.categories == {"zone": [10, 20, 30]}
+    context = pa.table(table[["zone"]]) if source == "arrow" else table[["zone"]]
+    model = pb.models.linear_per_arm
+    agent = pb.Agent(pb.Thompson(model), ["a"])
+    agent.learn(table["arm"], table["reward"], context)
+    direct = pb.fit(model, arm=[0] * 3, reward=table["reward"], context=context, num_arms=1)
+    for posterior in (agent.posterior, direct, pb.fit(model, log=log)):
+        assert posterior.moments()[0]["weights"][0] == pytest.approx([1, 2, 3])
+    assert "weights[1]" in repr(explain(table.astype({"zone": pd.CategoricalDtype(ordered=True)})))
+
+
+def test_a_column_that_was_learnt_as_amounts_stays_so():
+    agent = pb.Agent(pb.Thompson(pb.models.linear_per_arm), ["a"])
+    agent.learn(ZONES["arm"], ZONES["reward"], ZONES[["zone"]])
+    table = ZONES.astype({"zone": "category"})
+    with pytest.warns(UserWarning, match="has had it as amounts"):
+        agent.learn(table["arm"], table["reward"], table[["zone"]])
+    with pytest.warns(UserWarning, match="has had it as amounts"):
+        agent.learn(read(table))
+    assert agent.posterior.moments()[0]["weights"][0] == pytest.approx([180 / 4201])
+
+
+@pytest.mark.verify
+def test_logs_that_lack_some_answers_still_meet_the_agent():
+    def log(cells):
+        return read(pd.DataFrame({"arm": "a", "reward": 2.0, "zone": cells}))
+
+    with_levels, with_numbers = (
+        pb.Agent(pb.Thompson(pb.models.linear_per_arm), ["a"]) for _ in "ab"
+    )
+    with_levels.learn(log(["yes", "no", "maybe"]))
+    with_levels.learn(log(["yes", "no", "no"]))
+    assert with_levels.posterior.moments()[0]["weights"][0] == pytest.approx([1, 6 / 4, 4 / 3])
+    with_numbers.learn(log(["yes", "no", "yes"]))
+    with_numbers.learn(log(["no", "no", "no"]))
+    assert with_numbers.posterior.moments()[0]["weights"][0] == pytest.approx([4 / 3])
 
 
 @pytest.mark.verify
@@ -211,8 +294,9 @@ def test_text_that_may_be_names_is_never_merged_in_silence(tmp_path):
     versions.to_csv(tmp_path / "log.csv")
     with pytest.warns(UserWarning, match="as a number it equals"):
         read(tmp_path / "log.csv")
-    with pytest.warns(UserWarning, match="digits as text"):
+    with pytest.raises(ValueError, match="digits as text"):
         read(ZONES.astype({"zone": str}))
+    assert read(ZONES.astype(str)).categories == {}  # as in a file, nothing has a type
     assert read(ZONES.assign(zone=["007", "7", "7.5"])).categories == {"zone": ["007", "7", "7.5"]}
 
 

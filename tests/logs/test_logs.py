@@ -2,6 +2,7 @@ import gzip
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -156,3 +157,100 @@ def test_options_and_files_that_do_not_fit(tmp_path):
 def test_a_constant_propensity_must_be_a_probability(propensity):
     with pytest.raises(ValueError, match="above 0 and at most 1"):
         pb.read_log({"arm": [0, 1], "reward": [1, 0]}, propensity=propensity)
+
+
+@pytest.fixture(params=["pandas", "polars", "dict", "csv"])
+def source(request, tmp_path):
+    """Gives a dict of columns in one of the forms that `read_log` takes."""
+
+    def as_csv(columns):
+        pd.DataFrame(columns).to_csv(tmp_path / "log.csv", index=False)
+        return tmp_path / "log.csv"
+
+    return {"pandas": pd.DataFrame, "polars": pl.DataFrame, "dict": dict, "csv": as_csv}[
+        request.param
+    ]
+
+
+def with_context(source, cells):
+    columns = {"arm": ["a"] * len(cells), "reward": [1] * len(cells), "x": cells}
+    return pb.read_log(source(columns), context="x").to_frame()["x"].tolist()
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["NO", "NO", "SE"],
+        ["NO", "NO"],
+        ["no"],
+        ["NO", "NA", "NA"],
+        ["yes", "no", "maybe"],
+        ["true", "false", "unknown"],
+        ["yes", "no"] * 600 + ["maybe"],
+    ],
+    ids=lambda cells: " ".join(cells[-3:]),
+)
+def test_names_that_look_like_truths_stay_names(source, cells):
+    assert with_context(source, cells) == cells
+
+
+def test_truths_alone_are_numbers(source):
+    assert with_context(source, ["yes", "No", "1", "FALSE"]) == [1, 0, 1, 0]
+    with pytest.raises(ValueError, match="must be a number"):
+        with_context(source, ["yes", "no", ""])
+
+
+@pytest.mark.parametrize(
+    "slip",
+    ["control a.", "\uff43ontrol a", "control\u200b a", "control  a", "control_a", "'control a'"],
+)
+def test_a_slip_makes_no_new_arm_or_level(source, slip):
+    names = ["control a", slip, "b"]
+    columns = {"arm": names, "reward": [1, 0, 1]}
+    with pytest.raises(ValueError, match=r"only in spelling.*arms="):
+        pb.read_log(source(columns))
+    assert pb.read_log(source(columns), arms=names).to_frame()["arm"].tolist() == names
+    with pytest.raises(ValueError, match=r"only in spelling.*categories="):
+        with_context(source, names)
+    if "'" not in slip:  # quotes belong to the syntax of a list
+        pools = {"arm": ["control a", "b"], "reward": [1, 0], "pool": ["control a", f"b|{slip}"]}
+        with pytest.raises(ValueError, match="only in spelling"):
+            pb.read_log(source(pools), eligible="pool")
+
+
+def test_names_that_only_look_alike_stay_apart():
+    names = ["A", "A+", "A-", "C#", "C++", "1-1", "11", "-1", "1", ".5", "5", "Go", "Go!", "Go?"]
+    assert pb.read_log({"arm": names, "reward": [0] * len(names)}).arms == sorted(names)
+
+
+ROWS = [[arm, str(reward)] for arm, reward in zip("ababab", [1.5, 2, 0, 4, 1, 3], strict=True)]
+
+
+@pytest.mark.parametrize(
+    ("place", "row", "kind"),
+    [
+        (6, ["Grand Total", "11.5"], "totals"),
+        (6, ["SUM:", "=SUM(B2:B7)"], "totals"),
+        (6, ["", "11.5"], "totals"),
+        (6, ["Yhteensä", "11.5"], "totals"),
+        (0, ["Total", "11.5"], "totals"),
+        (3, ["a Total", "1.5"], "totals"),
+        (6, ["Average", "1.92"], "averages"),
+        (0, ["", "EUR"], "units"),
+        (0, ["(name)", "[$]"], "units"),
+        (3, ["arm", "reward"], "column names"),
+    ],
+)
+def test_a_row_that_is_no_decision_is_named(source, place, row, kind):
+    arm, reward = map(list, zip(*ROWS[:place], row, *ROWS[place:], strict=True))
+    with pytest.raises(ValueError, match=f"a row of {kind}"):
+        pb.read_log(source({"arm": arm, "reward": reward}))
+
+
+def test_the_totals_of_pandas_are_named_and_an_arm_may_be_called_total():
+    table = pd.DataFrame({"arm": ["a", "b"], "reward": [1, 0]})
+    table.loc["Total"] = table.sum()
+    with pytest.raises(ValueError, match=r"row Total.*a row of totals"):
+        pb.read_log(table)
+    table = {"arm": ["Shell", "Total"], "reward": [1, 0]}
+    assert len(pb.read_log(pb.read_log(table, arms=table["arm"]).to_frame())) == 2

@@ -1,12 +1,14 @@
 """Puts a log's inputs in the columns and the codes that an agent knows."""
 
 import warnings
+from typing import Any
 
 import numpy as np
 
 from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.inputs.arrays import side_by_side
-from ppl_bandits.inputs.columns import Categories, Levels, decode, encode
+from ppl_bandits.inputs.columns import Categories, Levels, Settled, decode, encode
+from ppl_bandits.logs.cells import tidy
 from ppl_bandits.logs.log import Log
 from ppl_bandits.modeling.reading.signature import parameters
 from ppl_bandits.policies.learner import ModelPolicy
@@ -74,15 +76,39 @@ def _column(
     log: Log, name: str, column: Name, values: HostArray, categories: Categories
 ) -> HostArray:
     if column not in categories and column in log.categories:
-        categories[column] = Levels.of(column, log.categories[column])
+        levels = Levels.of(column, log.categories[column])
+        amounts = _as_amounts(levels, values) if isinstance(categories, Settled) else None
+        if amounts is None:
+            categories[column] = levels
+        else:
+            values = amounts
     if column in categories:
         codes, met = pd.factorize(values.ravel())
         levels = categories[column]
         written = met.tolist()
         places = levels.codes.find_written(written)
+        if column not in log.categories:
+            places = [
+                _as_truth(x, levels) if at < 0 else at
+                for x, at in zip(written, places, strict=True)
+            ]
         names = [
             x if place < 0 else levels[place] for x, place in zip(written, places, strict=True)
         ]
         values = np.array(names, object)[codes].reshape(values.shape)
     encoded: HostArray = encode(name, {column: values}, categories)[column]
     return encoded
+
+
+def _as_amounts(levels: Levels, values: HostArray) -> Any:
+    """Return a log's levels for an agent that has had the column as numbers, if they are such."""
+    if not any(isinstance(level, str) for level in levels):
+        return pd.Categorical(values, levels) if values.ndim == 1 else None
+    # In a log with nothing but "no", that may have been a name.
+    return np.zeros(values.shape, int) if all(tidy(x) == "0" for x in levels) else None
+
+
+def _as_truth(number: object, levels: Levels) -> int:
+    """Return the place of the one level, such as "yes", that a log has read as this number."""
+    places = [place for place, level in enumerate(levels) if tidy(level) == str(number)]
+    return places[0] if len(places) == 1 else -1

@@ -44,7 +44,7 @@ def learn(
     old = store.snapshot
     policy = old.setup.policy
     arms = old.setup.arms
-    categories = dict(old.setup.categories)
+    categories = old.categories()
     if isinstance(policy, ModelPolicy):
         check_not_its_own(policy.model, counting)
     if not isinstance(arm, Log):

@@ -98,6 +98,7 @@ def switched(
 ) -> Snapshot:
     """Return a snapshot that has learnt, under `policy`, the rows that `old` has."""
     setup = old.setup._replace(policy=policy, switches=old.setup.switches + 1, withheld=())
+    setup = setup._replace(indicators=False)
     new = _forgetting(old, setup, settings)
     if old.program is None:
         return new

@@ -64,7 +64,7 @@ class HealthWatch:
         problems = self._problems(snapshot)
         last_snapshot, last_problems, posterior = self._last or (None, None, None)
         if posterior is None or last_snapshot is not snapshot or last_problems != problems:
-            posterior = whole_posterior(self._store, snapshot, problems)
+            posterior = whole_posterior(self._store, snapshot, problems, self._doubts.stream)
             self._last = snapshot, problems, posterior
         return posterior
 

@@ -14,7 +14,6 @@ from ppl_bandits.agent.state.valid_rewards import default_reward
 from ppl_bandits.agent.store.base import DecisionStore
 from ppl_bandits.evidence.plays import Chances, distinct_pairs, distinct_tallies
 from ppl_bandits.inputs.columns import check_categories
-from ppl_bandits.inputs.names import sorted_names
 from ppl_bandits.logs.log import Log, Offers, unit_rows
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.rounds import Rows
@@ -28,7 +27,7 @@ def log_of(store: DecisionStore, site: str | None) -> Log:
     snapshot, contents = store.contents()
     setup = snapshot.setup
     records = sorted((r for r in contents.decisions() if r.closed and r.rows), key=by_step)
-    arms = sorted_names(set(setup.arms.names))
+    arms = list(dict.fromkeys(setup.arms.names))
     if not records:
         nothing = np.zeros(0, int)
         rows = unit_rows(nothing, None, None, np.zeros(0))
@@ -40,7 +39,9 @@ def log_of(store: DecisionStore, site: str | None) -> Log:
     packed = batch_of(records, layout, default_reward(snapshot.bound, store.settings))
     batch, _ = layout.unpacked(as_words(*packed))
     inputs, reward, _ = batch
+    parts = None
     if isinstance(reward, dict) and (site or "reward") in reward:
+        parts = reward
         reward = reward[site or "reward"]
     elif isinstance(reward, dict) and site is not None:
         raise ValueError(f"The model has no reward {site!r}. Pass reward= one of {list(reward)}.")
@@ -79,6 +80,8 @@ def log_of(store: DecisionStore, site: str | None) -> Log:
         _position=position if position.any() else None,
         _chances=_chances(records, offers, code, layout.slots(packed.rows), propensity),
         _unanswered=waiting / (waiting + len(owner)),
+        _roster=list(setup.arms.names),
+        _parts=parts,
     )
 
 

@@ -2,11 +2,13 @@
 
 import copy
 import dataclasses
+import secrets
 
 from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.agent.store.base import DecisionStore
 from ppl_bandits.checking.report import ModelCheck, Names, report
 from ppl_bandits.fitting.posterior import Posterior
+from ppl_bandits.fitting.stream import Stream
 from ppl_bandits.health.fitted import Fitted
 from ppl_bandits.inference.narrowed import Narrowed
 from ppl_bandits.modeling.model import Model
@@ -18,8 +20,13 @@ from ppl_bandits.rounds import Problem
 _TRANSFORMED = "bernoulli_trial and predictor show the model something other than the rewards"
 
 
-def whole_posterior(store: DecisionStore, snapshot: Snapshot, problems: list[Problem]) -> Posterior:
-    """Return the posterior, with any spare places for arms; later updates leave it as it is."""
+def whole_posterior(
+    store: DecisionStore, snapshot: Snapshot, problems: list[Problem], stream: Stream | None = None
+) -> Posterior:
+    """Return the posterior, with any spare places for arms; later updates leave it as it is.
+
+    All of an agent's posteriors share its `stream`, so each goes on where the last one stopped.
+    """
     learner = snapshot.bound.learner("A posterior")
     state = snapshot.serving.posterior
     rows = learner.inference._rows(state)
@@ -30,8 +37,17 @@ def whole_posterior(store: DecisionStore, snapshot: Snapshot, problems: list[Pro
     arms = list(names) if len(set(names)) == len(names) else None
     monitor = copy.copy(snapshot.totalled().totals.monitor)
     discounting = snapshot.discount, store.counters.decisions
+    # The workers of a store have one seed, and do not count each other's draws.
+    source = secrets.randbits(64) if store.shared else store.settings.seed
     return Posterior(
-        fitted, arms, dict(setup.categories), setup.arms.features, monitor, discounting
+        fitted,
+        arms=arms,
+        categories=dict(setup.categories),
+        features=setup.arms.features,
+        monitor=monitor,
+        discounting=discounting,
+        stream=stream,
+        source=(source, snapshot.updates),
     )
 
 

@@ -24,8 +24,7 @@ from ppl_bandits.types import Floats, Integers
 
 _UNREACHED = Problem(
     "At these inputs every arm has the same value under every draw, so no data can tell them "
-    "apart. A regression does that where all its inputs are 0, as at the first of two levels. "
-    "Pass it intercept=True.",
+    "apart. A regression does that where all its inputs are 0. Pass it intercept=True.",
     code="value.unreached",
 )
 

@@ -4,7 +4,9 @@ from collections.abc import Iterable
 
 from ppl_bandits.agent.saving.archive import Saved
 from ppl_bandits.agent.state.doubts import MISFIT, ONLY_SUCCESSES, Doubts
+from ppl_bandits.fitting.stream import Stream
 from ppl_bandits.rounds import Problem
+from ppl_bandits.system.arguments import check_integer
 
 _RECOGNISED = {"ModelWarning": MISFIT, "Most decisions have had no reward,": ONLY_SUCCESSES}
 """How formats 1 and 2, which have no codes, begin the warnings that an agent must recognise."""
@@ -28,6 +30,7 @@ def doubts_out(doubts: Doubts) -> Saved:
         "warned": sorted({problem.message for problem in doubts.warned}),
         "doubts": [(problem.message, end) for problem, end in doubts.of_decisions.items()],
         "codes": codes_out(doubts.warned, doubts.of_decisions),
+        "draws": doubts.stream.used,
     }
 
 
@@ -36,4 +39,5 @@ def doubts_in(saved: Saved) -> Doubts:
     return Doubts(
         of_decisions={problem_in(saved, sentence): end for sentence, end in saved["doubts"]},
         warned={problem_in(saved, sentence) for sentence in saved["warned"]},
+        stream=Stream(check_integer("A counter", saved.get("draws", 0), 0)),
     )

@@ -51,6 +51,7 @@ def setup_out(setup: Setup) -> dict[str, object]:
         "categories": as_pairs(setup.categories),
         "ordered": [column for column, levels in setup.categories.items() if levels.ordered],
         "ordinal_text": setup.ordinal_text,
+        "indicators": setup.indicators,
         "columns": setup.columns,
         "pairs": sorted(PAIRS.difference(setup.withheld)),
     }
@@ -81,7 +82,8 @@ def setup_in(saved: Saved, policy: Policy) -> Setup:
     columns = {name: list(order) for name, order in saved["columns"].items()}
     withheld = tuple(sorted(PAIRS.difference(saved.get("pairs", saved_keys.PAIRS_OF_FORMAT_2))))
     ordinal_text = bool(saved["ordinal_text"])
-    return Setup(policy, arms, categories, columns, ordinal_text=ordinal_text, withheld=withheld)
+    setup = Setup(policy, arms, categories, columns, ordinal_text=ordinal_text, withheld=withheld)
+    return setup._replace(indicators=bool(saved.get("indicators", True)))
 
 
 def totals_out(totals: Totals) -> dict[str, object]:

@@ -109,7 +109,7 @@ def read_request(
         if usual and usual.unpacked is arms.everything:  # the same request has been checked before
             return Request(published, snapshot, usual.candidates, None, 1, usual)
 
-    categories = dict(snapshot.setup.categories)
+    categories = snapshot.categories()
     if context is not None:
         if not many:
             context = one_row("context", context, known.context)

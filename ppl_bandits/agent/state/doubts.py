@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from ppl_bandits.fitting.stream import Stream
 from ppl_bandits.rounds import Problem
 
 MISFIT = "model.misfit"
@@ -18,6 +19,8 @@ class Doubts:
     of_decisions: dict[Problem, int] = dataclasses.field(default_factory=dict)
     """Problems of decisions, with the count of decisions at which each ends."""
     warned: set[Problem] = dataclasses.field(default_factory=set)
+    stream: Stream = dataclasses.field(default_factory=Stream)
+    """Like `warned`, it records what this process has told its user: the posterior's draws."""
 
     def has_warned(self, code: str) -> bool:
         """Tell whether there has been a warning of a problem with this code."""

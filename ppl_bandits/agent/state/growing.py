@@ -9,7 +9,7 @@ from ppl_bandits.agent.state.arm_table import ArmTable
 from ppl_bandits.agent.state.preparing import prepared, started
 from ppl_bandits.agent.state.settings import Settings
 from ppl_bandits.agent.state.snapshot import Snapshot
-from ppl_bandits.inputs.columns import Categories, check_declared, conform
+from ppl_bandits.inputs.columns import Categories, Settled, check_declared, conform
 from ppl_bandits.inputs.names import plain_name
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
@@ -84,7 +84,7 @@ def _carried(snapshot: Snapshot, settings: Settings, policy: Policy, task: Task)
 def with_arm(snapshot: Snapshot, settings: Settings, name: object, features: object) -> Snapshot:
     """Return the snapshot with one more arm."""
     old = snapshot.setup.arms
-    categories = dict(snapshot.setup.categories)
+    categories = Settled(snapshot.setup.categories)
     arms = old.added(name, features, categories)
     totals = snapshot.totals._replace(counts=np.append(snapshot.totals.counts, 0))
     snapshot = snapshot._replace(totals=totals).with_setup(arms=arms, categories=categories)

@@ -23,6 +23,7 @@ from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.read import probe_size, read_model
 from ppl_bandits.modeling.reading.rewards import find_reward
 from ppl_bandits.modeling.reading.signature import Caller, parameters
+from ppl_bandits.models.design import AS_INDICATORS
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import all_finite
 from ppl_bandits.policies.base import Policy, Task
@@ -42,6 +43,8 @@ def prepared(setup: Setup, settings: Settings, row: Rows) -> tuple[Policy, Task]
     policy = setup.policy
     num_arms = setup.arms.places
     levels = () if setup.ordinal_text else level_counts(setup.categories)
+    if setup.indicators and any(count < 3 for _, count in levels):
+        levels += (AS_INDICATORS,)
     row = jax.tree.map(np.array, row)
     reward: Columns = np.zeros(1)
     if isinstance(policy, ModelPolicy):

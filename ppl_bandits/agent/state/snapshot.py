@@ -22,7 +22,7 @@ from ppl_bandits.checking.monitor import Monitor
 from ppl_bandits.evidence.evidence import Evidence, Setting, Waiting
 from ppl_bandits.health.verdict import distinct
 from ppl_bandits.inference.history import History, histories
-from ppl_bandits.inputs.columns import Categories
+from ppl_bandits.inputs.columns import Categories, Settled
 from ppl_bandits.inputs.occasions import tallied
 from ppl_bandits.policies.base import Policy, Task
 from ppl_bandits.policies.learner import InferenceState, Learner, LearnerState
@@ -43,6 +43,8 @@ class Setup(NamedTuple):
     """The order in which the columns of the context and the features first came."""
     ordinal_text: bool = False
     """Whether the model gets no level counts, as in an agent first saved in format 1."""
+    indicators: bool = False
+    """Whether a column of two levels has one weight, as in an agent first saved in format 2."""
     switches: int = 0
     """How often the policy has been replaced, by which the other workers of a store can tell."""
     withheld: tuple[str, ...] = ()
@@ -154,6 +156,10 @@ class Snapshot(NamedTuple):
     def posterior(self) -> InferenceState:
         """A copy of the inference method's state, for a policy that has a model."""
         return cast(LearnerState, self.state).posterior
+
+    def categories(self) -> Categories:
+        """Return a copy of the levels, to read inputs with."""
+        return (dict if self.program is None else Settled)(self.setup.categories)
 
     def with_setup(self, **changes: Any) -> "Snapshot":
         """Return the snapshot with other fields in its `setup`."""

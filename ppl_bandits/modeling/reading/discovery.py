@@ -136,7 +136,7 @@ def survey(
                 event = tuple(sites.unwrapped(site["fn"]).event_shape)
                 found.sites[name] = Seen(latent, site["is_observed"], event)
 
-    with caller.reporting(rows, reward if jax.tree.leaves(reward) else None):
+    with caller.reporting(rows, reward if jax.tree.leaves(reward) else None, count):
         trace(run, shaped(rows, count), shaped(reward, count))
     return found
 

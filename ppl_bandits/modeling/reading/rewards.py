@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from ppl_bandits.modeling.reading.discovery import survey
+from ppl_bandits.modeling.reading.mismatches import naming_the_argument
 from ppl_bandits.modeling.reading.signature import Caller, ContractError
 from ppl_bandits.rounds import Rows
 from ppl_bandits.types import Columns, Numbers
@@ -26,7 +27,8 @@ def workable(caller: Caller, rows: Rows, reward: Columns, count: int) -> Columns
             errors.append(error)
         else:
             return attempt
-    raise errors[0]
+    with naming_the_argument(caller, count):
+        raise errors[0]
 
 
 def _retyped(reward: Columns) -> Iterator[Columns]:
@@ -69,7 +71,8 @@ def find_reward(caller: Caller, rows: Rows, count: int) -> Columns:
         keys += [key for key in new if key in growing] or new[-1:]
     telling = [e for e in errors if "None" not in str(e.__cause__)] or errors
     if telling:
-        raise telling[-1] if keys else telling[0]
+        with naming_the_argument(caller, count):
+            raise telling[-1] if keys else telling[0]
     raise ContractError(
         "The model never observes its reward. End it with "
         "numpyro.sample('reward', ..., obs=reward), or with a numpyro.factor that reads it."

@@ -1,8 +1,10 @@
 """How a reward model is called, and what a caller is told when that fails."""
 
 import contextlib
+import copy
 import functools
 import inspect
+import re
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -18,6 +20,7 @@ from numpyro.primitives import Messenger
 
 from ppl_bandits.inputs.names import check_num_arms
 from ppl_bandits.modeling.reading.isolation import isolated
+from ppl_bandits.models.design import AS_INDICATORS, categories_of
 from ppl_bandits.rounds import LevelCounts, Rows
 from ppl_bandits.system.threads import WARNING_FILTERS
 from ppl_bandits.types import Key, ModelFunction
@@ -32,6 +35,18 @@ class ContractError(ValueError):
     """A function is not a reward model that can be read."""
 
 
+class ModelRaisedError(ContractError):
+    """A model has raised an error, which is the cause of this one, on such rows and rewards."""
+
+    rows: Rows
+    reward: Any
+
+
+def shape_text(array: Any) -> str:
+    """Return an input's shape as in "[rows, 3]"."""
+    return str(["rows", *array.shape[1:]]).replace("'", "")
+
+
 def parameters(function: object) -> dict[str, inspect.Parameter]:
     """Return the model arguments that `function` is to be given; refuse any that it cannot be."""
     function = _unwrapped(function)
@@ -40,6 +55,7 @@ def parameters(function: object) -> dict[str, inspect.Parameter]:
             f"A model must be a NumPyro function, but got {function!r}. Pass the function "
             "itself, without calling it."
         )
+    _check_options(function)
     found = inspect.signature(function).parameters
     for name, parameter in found.items():
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
@@ -60,6 +76,20 @@ def parameters(function: object) -> dict[str, inspect.Parameter]:
     if "categories" in named and _has_own_categories(function, named["categories"].default):
         del named["categories"]
     return named
+
+
+def _check_options(function: object) -> None:
+    """Refuse an option that was bound to a model which does not have it."""
+    if not isinstance(function, functools.partial):
+        return
+    found = inspect.signature(function.func).parameters
+    if any(parameter.kind == parameter.VAR_KEYWORD for parameter in found.values()):
+        return
+    for name in function.keywords.keys() - found.keys():
+        options = [option for option in found if option not in ARGUMENTS]
+        raise ContractError(
+            f"The model has no option {name!r}. Give functools.partial only some of {options}."
+        )
 
 
 def check_not_its_own(function: object, given: Mapping[str, object]) -> None:
@@ -187,16 +217,25 @@ class Caller:
                     f"Supply {name}, or use a model that does not take it."
                 )
         self.inputs = tuple(name for name in given if name in named and given[name] is not None)
-        self._function: ModelFunction = isolated(function)
+        self.function: ModelFunction = isolated(function)
         taken = {name: given[name] for name in ("context", "features") if name in self.inputs}
         columns = {c for name, x in taken.items() for c in (x if isinstance(x, dict) else [name])}
-        categories = {column: count for column, count in level_counts if column in columns}
+        categories = categories_of(
+            [x for x in level_counts if x[0] in columns or x == AS_INDICATORS]
+        )
         self._options = {"categories": categories} if "categories" in named else {}
         self.level_counts = level_counts
         self._num_arms = num_arms
         self._source = source
         self.lines: dict[str, traceback.FrameSummary] = {}
         """Where in the user's code each site was met."""
+
+    def with_option(self, name: str, value: object) -> "Caller":
+        """Return what runs the model with another value for one of its own arguments."""
+        other = copy.copy(self)
+        other.function = functools.partial(self.function, **{name: value})
+        other.lines = {}
+        return other
 
     def __call__(
         self,
@@ -211,16 +250,19 @@ class Caller:
         `params` are unconstrained. A parameter that is not among them keeps its initial value.
         """
         given = {**rows._asdict(), "num_arms": self._num_arms}
-        model = _Supplied(self._function, supply, params or {}, self.lines)
+        model = _Supplied(self.function, supply, params or {}, self.lines)
         seeded = model if key is None else handlers.seed(model, key)
         arguments = {name: given[name] for name in self.inputs}
-        arguments |= {name: dict(option) for name, option in self._options.items()}
+        arguments |= {name: copy.copy(option) for name, option in self._options.items()}
         with contextlib.nullcontext() if jax.tree.leaves(reward) else _failing_on_none():
             return dict(handlers.trace(seeded).get_trace(reward=reward, **arguments))
 
     @contextlib.contextmanager
-    def reporting(self, rows: Rows, reward: object) -> Iterator[None]:
-        """Report any failure of the model together with the shapes of its inputs."""
+    def reporting(self, rows: Rows, reward: object, count: int = 0) -> Iterator[None]:
+        """Report any failure of the model together with the shapes of its inputs.
+
+        `count` is a number of rows that the user has not chosen, and so would not recognise.
+        """
         try:
             yield
         except ContractError:
@@ -229,10 +271,18 @@ class Caller:
             given = {name: getattr(rows, name) for name in self.inputs if name != "num_arms"}
             if reward is not None:
                 given["reward"] = reward
-            shapes = jax.tree.map(lambda x: str(["rows", *x.shape[1:]]).replace("'", ""), given)
-            listed = ", ".join(f"{name} {shape}" for name, shape in shapes.items())
+            listed = ", ".join(
+                f"{path[0].key}{jax.tree_util.keystr(path[1:])} {shape_text(x)}"
+                for path, x in jax.tree.leaves_with_path(given)
+            )
             absent = "".join(f" It takes {n!r}, which {self._source} lacks." for n in self._absent)
-            raise ContractError(
-                f"The model raised {type(error).__name__}: {error}\nIts inputs were {listed}, for "
+            text = (
+                re.sub(rf"(?<=[(\[]){count}(?=[,\]])", "rows", str(error)) if count > 1 else error
+            )
+            failure = ModelRaisedError(
+                f"The model raised {type(error).__name__}: {text}\nIts inputs were {listed}, for "
                 f"any number of rows.{absent}"
-            ) from error
+            )
+            failure.rows = rows
+            failure.reward = reward
+            raise failure from error

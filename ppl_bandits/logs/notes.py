@@ -1,0 +1,94 @@
+"""Carries through a table what a log knows and its rows do not show, such as the arms' order.
+
+A model knows arms and levels by their places, so `PRICES[arm]` depends on that order.
+"""
+
+import json
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ppl_bandits.inputs.columns import Levels
+from ppl_bandits.inputs.containers import listed
+from ppl_bandits.inputs.names import plain_name
+from ppl_bandits.logs import cells
+from ppl_bandits.system.arguments import check_number
+from ppl_bandits.system.lazy import pd
+from ppl_bandits.types import Name
+
+NOTES_COLUMN = "log_as_json"
+_DITTO = "same"
+_CHARACTERS_A_ROW = 200
+_REMEDY = "Give the order with arms= and any categories=, or drop this column."
+
+
+class Notes(NamedTuple):
+    """What a table's cells do not show by themselves."""
+
+    arms: list[Name]
+    """The arm at each number. One that was removed and added again is there twice."""
+    levels: dict[str, Levels]
+    """By the column's name as text."""
+    unanswered: float
+    """The share of the decisions that are left out, since they await a reward."""
+
+    def column(self, count: int) -> "pd.Categorical[str]":
+        """Return `count` cells. All spell it out, so as to outlive a filter, unless it is long."""
+        content: dict[str, object] = {"arms": self.arms}
+        if self.levels:
+            content["levels"] = self.levels
+        if ranked := [name for name, levels in self.levels.items() if levels.ordered]:
+            content["ranked"] = ranked
+        if self.unanswered:
+            content["unanswered"] = self.unanswered
+        text = json.dumps(content)
+        every = -(-len(text) // _CHARACTERS_A_ROW)
+        codes = (np.arange(count) % every > 0).astype(int)
+        return pd.Categorical.from_codes(codes, pd.Index([text, _DITTO]))
+
+    def extends(self, other: "Notes") -> bool:
+        """Tell whether this only adds to `other`, as a later log of the same agent does."""
+        return _begins_with(self.arms, other.arms) and all(
+            _begins_with(self.levels.get(name, levels), levels)
+            for name, levels in other.levels.items()
+        )
+
+
+def _begins_with(names: Sequence[Name], first: Sequence[Name]) -> bool:
+    return list(names[: len(first)]) == list(first)
+
+
+def read_notes(column: pd.Series) -> Notes:
+    """Undo `Notes.column`, also for several logs that were put end to end."""
+    codes, texts = cells.distinct(column)
+    found = {}
+    for code, text in enumerate(texts):
+        if pd.isna(text) or text in ("", _DITTO):
+            continue
+        try:
+            found[code] = _parsed(text)
+        except (AttributeError, KeyError, TypeError, ValueError):
+            cells.refuse(column, codes == code, f"it is not as to_frame wrote it. {_REMEDY}")
+    if not found:
+        fault = "the rows that spelt out the order of the arms are gone"
+        cells.refuse(column, codes >= 0, f"{fault}. {_REMEDY}")
+    longest = max(found.values(), key=lambda notes: len(notes.arms))
+    # An earlier log may spell out levels that a later one shows by itself.
+    levels = {name: x for notes in found.values() for name, x in notes.levels.items()}
+    unanswered = max(notes.unanswered for notes in found.values())
+    whole = Notes(longest.arms, levels | longest.levels, unanswered)
+    for code, notes in found.items():
+        if not whole.extends(notes):
+            fault = "other rows come from a log with another order of arms or levels"
+            cells.refuse(column, codes == code, f"{fault}. {_REMEDY}")
+    return whole
+
+
+def _parsed(text: str) -> Notes:
+    content = json.loads(text)
+    arms = [plain_name(name, "An arm's name") for name in listed("arms", content["arms"])]
+    levels = {name: Levels.of(name, own) for name, own in content.get("levels", {}).items()}
+    for name in content.get("ranked", ()):
+        levels[name].ordered = True
+    return Notes(arms, levels, check_number("unanswered", content.get("unanswered", 0), 0, 1))
