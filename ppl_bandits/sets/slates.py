@@ -21,7 +21,7 @@ from ppl_bandits.rounds import Candidates, Choice, Rows, Score
 from ppl_bandits.sets.convex import finite
 from ppl_bandits.system.arguments import check_integer
 from ppl_bandits.tracing.graph import Traced
-from ppl_bandits.tracing.primitives.queries import stays_in_bounds
+from ppl_bandits.tracing.primitives.indices import stays_in_bounds
 from ppl_bandits.types import Key, Numbers
 
 Worth = Callable[[Array, Rows], ArrayLike]

@@ -17,7 +17,7 @@ from ppl_bandits.system.arguments import check_integer
 from ppl_bandits.tracing.compiling import compiled
 from ppl_bandits.tracing.graph import Traced
 from ppl_bandits.tracing.precision import widened
-from ppl_bandits.tracing.primitives.queries import stays_in_bounds
+from ppl_bandits.tracing.primitives.indices import stays_in_bounds
 
 _EXAMPLE_ROUNDS = 256
 _EXAMPLE_NUMBERS = 2**22  # fewer rounds are played where a world or an offer is large

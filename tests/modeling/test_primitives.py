@@ -11,11 +11,11 @@ import numpyro.distributions as dist
 import pytest
 
 import ppl_bandits as pb
-from ppl_bandits.modeling.guards.negative_indices import counts_from_end
 from ppl_bandits.modeling.labels import label_graph
 from ppl_bandits.modeling.proofs.monotone import uphill
 from ppl_bandits.rounds import Rows
 from ppl_bandits.tracing.graph import Graph, assign
+from ppl_bandits.tracing.primitives.indices import indexes_rightly
 from ppl_bandits.tracing.primitives.rules import Power
 from ppl_bandits.tracing.primitives.table import RULES
 
@@ -55,7 +55,7 @@ def test_a_negative_amount_that_is_written_at_an_index_is_no_index():
 
     def refused(*row):
         known = assign(graph.inputs, row)
-        return counts_from_end(graph, graph.outputs, graph.inputs, lambda v: graph.run(v, known))
+        return ~indexes_rightly(graph, graph.outputs, known, signed=graph.inputs)
 
     both = jax.jit(jax.vmap(refused))(np.array([[0, 1], [0, -1]]), np.array([[1, -1.0], [1, 1]]))
     assert both.tolist() == [False, True]

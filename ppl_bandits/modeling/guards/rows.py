@@ -7,10 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl_bandits.modeling.guards.negative_indices import counts_from_end
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.rounds import Rows
-from ppl_bandits.tracing.primitives.queries import inside, lookups
+from ppl_bandits.tracing.primitives.indices import indexes_rightly
 from ppl_bandits.types import Columns
 
 
@@ -77,15 +76,14 @@ def in_bounds(model: Model, rows: Rows, reward: Columns | None = None) -> Array:
     wanted = model.outputs.value
     if reward is not None:
         wanted = [site.log_prob for site in model.outputs.sites.values()]
-    found = [x for x in lookups(model.graph, wanted) if not model.labels[x.variable].sites]
-    variables = [lookup.variable for lookup in found]
-    inputs = model.inputs.row.context, model.inputs.row.features
+    inputs = model.inputs.row
+    signed = inputs.context, inputs.features
 
     def check(row: Rows, reward: Columns | None) -> Array:
-        def evaluate(variable: int) -> Array | None:
-            return None if model.labels[variable].sites else model.on_row(variable, {}, row, reward)
-
-        wrapped = counts_from_end(model.graph, wanted, inputs, evaluate)
-        return inside(found, model.on_row(variables, {}, row, reward)) & ~wrapped
+        given = [v for v, x in zip(inputs, row, strict=True) if x is not None]
+        if reward is not None:
+            given.append(model.inputs.reward)
+        known = model.on_row({v: v for v in jax.tree.leaves(given)}, {}, row, reward)
+        return indexes_rightly(model.graph, wanted, known, signed=signed)
 
     return jax.vmap(check)(rows, reward)

@@ -1,9 +1,6 @@
 """Questions about a graph that the rules of its primitives answer."""
 
-import jax.numpy as jnp
-from jax import Array
-
-from ppl_bandits.tracing.graph import Graph, Node, Traced, Variables, assign
+from ppl_bandits.tracing.graph import Graph, Node, Variables
 from ppl_bandits.tracing.primitives.rules import Lookup
 from ppl_bandits.tracing.primitives.table import rule_of
 
@@ -20,22 +17,6 @@ def lookups(graph: Graph, wanted: Variables) -> list[Lookup]:
         if limits := rule_of(node).limits:
             found += limits(graph, node)
     return found
-
-
-def inside(found: list[Lookup], indices: list[Array]) -> Array:
-    """Tell whether the values of the lookups' variables are all in range."""
-    good = jnp.array(True)
-    for index, lookup in zip(indices, found, strict=True):
-        good &= ((index >= 0) & (index <= lookup.limit)).all()
-    return good
-
-
-def stays_in_bounds(function: Traced, *args: object) -> Array:
-    """Tell whether a traced function indexes within bounds on these arguments."""
-    graph = function.graph
-    found = lookups(graph, graph.outputs)
-    known = function.arrays | assign(graph.inputs, args)
-    return inside(found, graph.run([lookup.variable for lookup in found], known))
 
 
 def written_number(graph: Graph, variable: int) -> float | None:

@@ -17,6 +17,9 @@ Shape = tuple[int, ...]
 KeepsLastAxis = Callable[[Node, Shape, Shape], bool]
 """Tells from a node and the shapes before and after it whether a last axis that keeps its length
 also stays complete and in order."""
+Strays = Callable[[Graph, Node, Callable[[int], Array | None]], Array | None]
+"""Takes a node, and a function for the values that are known. Gives booleans that broadcast to the
+result, or None if the indices are unknown or their author has said what any value means."""
 
 
 class Lookup(NamedTuple):
@@ -49,12 +52,18 @@ class Rule:
     """The inverse link of a generalised linear model that it computes."""
     jumps: bool = False
     """It is a step function."""
+    picks: bool = False
+    """Each element of the result is that of one operand or the other."""
     is_less: bool = False
     """It tells whether its first operand is below its second."""
     indexes: bool = False
     """The operands that steer it are indices."""
     limits: Callable[[Graph, Node], list[Lookup]] | None = None
     """If it reads an array at indices, gives those that JAX would clamp in silence."""
+    strays: Strays | None = None
+    """If it reads or writes at indices, marks what one that is out of range has decided."""
+    settled_by: bool | None = None
+    """One of its two boolean operands decides the result alone, if it has this value."""
     reduces: bool = False
     """It combines the elements along some `axes` into one."""
     mixes: bool = False
@@ -157,22 +166,74 @@ class Power(Rule):
     """Scaling its operand by a positive number scales the result by a power of that number."""
 
     exponent: Callable[[Graph, Node], float | None] | None = None
-    """Gives that power, if the result is the operand raised to it."""
+    """Gives that power, if the result is the operand raised to it. Without this, a
+    `separable` one is the absolute value."""
     elementwise: bool = True
 
+    def exponent_of(self, graph: Graph, node: Node) -> float | None:
+        """Return the `exponent`, if it is known."""
+        return self.exponent(graph, node) if self.exponent else None
 
-class Loop(Rule):
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Nested(Rule):
+    """It runs other programs."""
+
+    holds: tuple[str, ...]
+    """The parameters that hold them."""
+
+    def programs(self, node: Node) -> list[core.ClosedJaxpr]:
+        """Return those programs."""
+        found = []
+        for name in self.holds:
+            held = node.params[name]
+            found += held if isinstance(held, tuple) else [held]
+        return [x if hasattr(x, "consts") else core.ClosedJaxpr(x, ()) for x in found]
+
+    def graphs(self, node: Node) -> list[Graph]:
+        """Return their graphs."""
+        return [
+            Graph(core.jaxpr_as_fun(x), *x.in_avals, open_ended=True) for x in self.programs(node)
+        ]
+
+
+class Call(Nested):
+    """It runs one program on its operands."""
+
+
+class Branch(Nested):
+    """Its first operand says which program is run on the others."""
+
+
+class While(Nested):
+    """It runs its second program for as long as the first says so."""
+
+    def parts(self, node: Node, operands: list[_T]) -> tuple[list[_T], list[_T], list[_T]]:
+        """Split the operands into those of the test, those of the body, and the carry."""
+        first = node.params["cond_nconsts"]
+        last = first + node.params["body_nconsts"]
+        return operands[:first], operands[first:last], operands[last:]
+
+
+class Loop(Nested):
     """It runs a body once for each step."""
+
+    def steps(self, node: Node) -> tuple[int, bool]:
+        """Return the number of steps, and whether they run backwards."""
+        return node.params["length"], node.params["reverse"]
 
     def body(self, graph: Graph, node: Node) -> tuple[Graph, list[int]]:
         """Return the graph of one step, and those of its inputs that its first results become."""
-        jaxpr = node.params["jaxpr"]
-        body = Graph(core.jaxpr_as_fun(jaxpr), *jaxpr.in_avals, open_ended=True)
+        (body,) = self.graphs(node)
+        carry = self.carry(graph, node, body)
+        return body, list(body.inputs[carry])
+
+    def carry(self, graph: Graph, node: Node, body: Graph) -> slice:
+        """Return where the carry lies among the operands. Those after it have an axis of steps."""
 
         def unstacked(inner: Iterable[int], outer: tuple[int, ...]) -> int:
             return sum(body.shapes[a] == graph.shapes[b] for a, b in zip(inner, outer, strict=True))
 
         # The carry comes last of the inputs that have no axis of steps, and first of the results.
         stop = unstacked(body.inputs, node.inputs)
-        carried = unstacked(body.outputs, node.outputs)
-        return body, list(body.inputs[stop - carried : stop])
+        return slice(stop - unstacked(body.outputs, node.outputs), stop)

@@ -3,18 +3,18 @@
 from collections.abc import Sequence
 from typing import Literal
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from ppl_bandits.tracing.graph import Graph, Known, Node
+from ppl_bandits.tracing.graph import Known, Node
+from ppl_bandits.tracing.primitives import ranges
 from ppl_bandits.tracing.primitives.rules import (
+    Branch,
+    Call,
     Cast,
     Choice,
     Contraction,
     KeepsLastAxis,
-    Lookup,
     Loop,
     Move,
     Power,
@@ -22,6 +22,7 @@ from ppl_bandits.tracing.primitives.rules import (
     Rule,
     Shape,
     Sum,
+    While,
 )
 from ppl_bandits.types import Numbers
 
@@ -41,19 +42,6 @@ class _Gather(Move):
 class _Solve(Product):
     def is_homogeneous(self, node: Node) -> bool:
         return not node.params["unit_diagonal"]
-
-
-def _limits_of_slice(graph: Graph, node: Node) -> list[Lookup]:
-    limits = np.subtract(graph.shapes[node.inputs[0]], node.params["slice_sizes"])
-    return [Lookup(*each) for each in zip(node.inputs[1:], limits, strict=True)]
-
-
-def _limits_of_gather(graph: Graph, node: Node) -> list[Lookup]:
-    params = node.params
-    if params["mode"] == jax.lax.GatherScatterMode.CLIP or params["fill_value"] == 0:
-        return []  # the author has said what an index out of range means
-    limits = np.subtract(graph.shapes[node.inputs[0]], params["slice_sizes"])
-    return [Lookup(node.inputs[1], limits[list(params["dimension_numbers"].start_index_map)])]
 
 
 def _always(node: Node, before: Shape, after: Shape) -> bool:
@@ -111,14 +99,25 @@ RULES: dict[str, Rule] = {
     ),
     # Reading and writing at indices.
     "gather": _Gather(
-        data=(0,), indexes=True, limits=_limits_of_gather, keeps_last_axis=_gathers_last_axis
+        data=(0,),
+        indexes=True,
+        limits=ranges.limits_of_gather,
+        strays=ranges.strays_of_gather,
+        keeps_last_axis=_gathers_last_axis,
     ),
     "dynamic_slice": Move(
-        data=(0,), indexes=True, limits=_limits_of_slice, keeps_last_axis=_always
+        data=(0,),
+        indexes=True,
+        limits=ranges.limits_of_slice,
+        strays=ranges.strays_of_slice,
+        keeps_last_axis=_always,
     ),
-    "dynamic_update_slice": Move(data=(0, 1), indexes=True),
-    "scatter": Rule(data=(0, 2), indexes=True),
-    "scatter-add": Sum(data=(0, 2), indexes=True),
+    "dynamic_update_slice": Move(data=(0, 1), indexes=True, strays=ranges.strays_of_update),
+    **_each(
+        "scatter scatter-sub scatter-mul scatter-min scatter-max",
+        Rule(data=(0, 2), indexes=True, strays=ranges.strays_of_scatter),
+    ),
+    "scatter-add": Sum(data=(0, 2), indexes=True, strays=ranges.strays_of_scatter),
     # Sums and products.
     **_each(
         "add add_any", Sum(slopes=(1, 1), spreads_nan=True, keeps_infinity=True, separable=True)
@@ -155,18 +154,27 @@ RULES: dict[str, Rule] = {
     **_each("exp2 erf atan asinh sinh", Rule(slopes=(1,))),
     "erfc": Rule(slopes=(-1,)),
     **_each("sin cos", Rule(spreads_nan=True)),
+    **_each("max min", Rule(picks=True)),
     "lt": Rule(jumps=True, is_less=True),
-    **_each("gt ge le sign floor ceil round", Rule(jumps=True)),
+    **_each("gt ge le sign floor ceil round rem", Rule(jumps=True)),
+    "and": Rule(settled_by=False),
+    "or": Rule(settled_by=True),
     # Other functions along an axis, or of a matrix.
     **_each(
         "reduce_max reduce_min reduce_prod reduce_and reduce_or reduce_xor", Rule(reduces=True)
     ),
-    **_each("cumprod cummax cummin cumlogsumexp while", Rule(mixes=True, carries=True)),
-    "scan": Loop(mixes=True, carries=True),
+    **_each("cumprod cummax cummin cumlogsumexp", Rule(mixes=True, carries=True)),
+    **_each("argmax argmin", Rule(reduces=True, jumps=True)),
     "sort": Rule(mixes=True),
     "lu": Rule(factorises=True),
-    # Calls.
-    "custom_vjp_call": Rule(has_curvature=False),
+    # Loops, branches and calls.
+    "scan": Loop(holds=("jaxpr",), mixes=True, carries=True),
+    "while": While(holds=("cond_jaxpr", "body_jaxpr"), mixes=True, carries=True),
+    "cond": Branch(holds=("branches",)),
+    **_each("remat2 checkpoint", Call(holds=("jaxpr",))),
+    **_each("closed_call custom_jvp_call", Call(holds=("call_jaxpr",))),
+    "custom_vjp_call": Call(holds=("call_jaxpr",), has_curvature=False),
+    "custom_vmap_call": Call(holds=("call",)),
 }
 _UNKNOWN = Rule()
 
