@@ -18,10 +18,13 @@ def of_censored(fn: dist.RightCensoredDistribution, mean_of: MeanOf) -> Array:
     return mean_of(fn.base_dist)
 
 
-def of_hurdle(fn: dist.HurdleProbs, mean_of: MeanOf) -> Array | None:
+def of_hurdle(fn: dist.HurdleProbs, mean_of: MeanOf) -> Array:
     """Weigh a continuous part by the chance of passing. A discrete one loses its own zeros."""
     if fn.support.is_discrete:
-        return None
+        whole = mean_of(fn.base_dist)
+        passes = -jnp.expm1(fn.base_dist.log_prob(jnp.zeros((), int)))
+        rounded = passes < 1e-10  # a count above 0 is then all but surely 1
+        return (1 - fn.gate) * jnp.where(rounded, 1.0, whole / jnp.where(rounded, 1.0, passes))
     mean = mean_of(fn.base_dist)
     return jnp.asarray((1 - fn.gate) * mean)
 

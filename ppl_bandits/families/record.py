@@ -56,6 +56,8 @@ class Family:
     totals: Totals | None = None
     mean: MeanRule | None = None
     """Gives its mean from those of its parts, where NumPyro has no formula or a wrong one."""
+    density: Callable[[Any], Callable[[Array], Array] | None] | None = None
+    """Gives its log density as a function of the value, where NumPyro's underflows."""
     categorical: bool = False
     """Its values number categories, to which NumPyro gives no mean. Holds for subclasses."""
     truncated: bool = False

@@ -2,7 +2,7 @@
 
 import numpyro.distributions as dist
 
-from ppl_bandits.families import gaussians, means, priors, samplers, statistics
+from ppl_bandits.families import gaussians, means, priors, samplers, statistics, tails
 from ppl_bandits.families.priors import BETA, DIRICHLET, GAMMA
 from ppl_bandits.families.record import Concave, Family, Pair, Totals
 
@@ -10,6 +10,10 @@ from ppl_bandits.families.record import Concave, Family, Pair, Totals
 def _as_beta(fn: dist.BetaProportion) -> dist.Beta:
     return dist.Beta(fn.concentration1, fn.concentration0)
 
+
+_ONE_SIDED = Family(
+    truncated=True, mean=tails.mean_of_truncated, density=tails.density_of_one_sided
+)
 
 FAMILIES: dict[type, Family] = {
     # Outcomes of trials.
@@ -104,6 +108,7 @@ FAMILIES: dict[type, Family] = {
     dist.BetaProportion: Family(as_prior=_as_beta, as_likelihood=_as_beta),
     dist.Dirichlet: Family(counts=DIRICHLET, matched=priors.matched_dirichlet),
     dist.HurdleLogNormal: Family(statistics=statistics.HURDLE),
+    dist.Gompertz: Family(mean=tails.mean_of_gompertz),
     # Gaussians.
     dist.Normal: Family(
         concave=Concave("loc"),
@@ -139,9 +144,15 @@ FAMILIES: dict[type, Family] = {
     dist.Independent: Family(wraps=True, transforms=True),
     dist.MaskedDistribution: Family(wraps=True),
     dist.TransformedDistribution: Family(transforms=True, mean=means.of_affine),
-    dist.LeftTruncatedDistribution: Family(truncated=True),
-    dist.RightTruncatedDistribution: Family(truncated=True),
-    dist.TwoSidedTruncatedDistribution: Family(truncated=True),
+    dist.LeftTruncatedDistribution: _ONE_SIDED,
+    dist.RightTruncatedDistribution: _ONE_SIDED,
+    dist.TwoSidedTruncatedDistribution: Family(
+        truncated=True, mean=tails.mean_of_truncated, density=tails.density_of_two_sided
+    ),
+    dist.LeftTruncatedGamma: Family(mean=tails.mean_of_truncated_gamma),
+    dist.RightTruncatedGamma: Family(mean=tails.mean_of_truncated_gamma),
+    dist.TwoSidedTruncatedGamma: Family(mean=tails.mean_of_truncated_gamma),
+    dist.LowerTruncatedPowerLaw: Family(mean=tails.mean_of_power_law),
     dist.LeftCensoredDistribution: Family(mean=means.of_censored),
     dist.RightCensoredDistribution: Family(mean=means.of_censored),
     dist.IntervalCensoredDistribution: Family(mean=means.of_censored),

@@ -12,6 +12,7 @@ from scipy import special, stats
 
 import ppl_bandits as pb
 from ppl_bandits.modeling.reading.means import expectation
+from ppl_bandits.modeling.reading.sites import terms
 
 
 def through(base, *transforms):
@@ -102,6 +103,7 @@ NO_MEAN = {
     "exp of student": lambda m: through(dist.StudentT(5.0, m), EXP),
     "exp of laplace": lambda m: through(dist.Laplace(m), EXP),
     "student above": lambda m: dist.TruncatedDistribution(dist.StudentT(0.9, m), low=0.0),
+    "power law": lambda m: dist.LowerTruncatedPowerLaw(m / 10 - 1.5, 1.0),
     "own cauchy": own(dist.Cauchy),
 }
 LOCATIONS = np.array([-2.0, 0.0, 1.5])
@@ -122,6 +124,67 @@ def test_a_mean_and_its_slope_match_scipy(float64, name):
 def test_no_mean_is_made_up(float64, name):
     mean = jax.jit(lambda m: expectation(NO_MEAN[name](m)).value)(LOCATIONS)
     assert not np.isfinite(mean).any()
+
+
+def by_quadrature(log_density, low, high):
+    """Return the mean between bounds, from steps that grow away from each."""
+    steps = np.geomspace(1e-13, min(high - low, 1e4), 200_001)
+    x = np.unique(np.concatenate([low + steps, high - steps]).clip(low, high))
+    x = x[np.isfinite(x)]
+    weight = np.exp(log_density(x) - log_density(x).max())
+    return np.trapezoid(x * weight, x) / np.trapezoid(weight, x)
+
+
+FAR = np.array([-1e4, -300, -45, -21, -19, -9, -1, 0.2, 0.5, 3, 9, 45, 1e4])
+
+
+@pytest.mark.parametrize(
+    ("low", "high"), [(0.0, None), (None, 1.0), (0.0, 1.0), (0.0, np.inf), (0.0, 1e-6)]
+)
+def test_a_truncated_normal_has_its_mean_and_density_far_in_either_tail(float64, low, high):
+    def at(loc):
+        fn = dist.TruncatedNormal(loc, 0.8, low=low, high=high)
+        site = {"fn": fn, "value": 5e-7, "is_observed": True, "scale": None}
+        return expectation(fn).value, terms(site, site["value"]).log_prob
+
+    (mean, density), (slope, _) = jax.jit(jax.vmap(lambda x: jax.jvp(at, (x,), (1.0,))))(FAR)
+    ends = -np.inf if low is None else low, np.inf if high is None else high
+    expected = [by_quadrature(stats.norm(loc, 0.8).logpdf, *ends) for loc in FAR[:-1]]
+    np.testing.assert_allclose(mean[1:-1], expected[1:], 1e-6)
+    # That far out, the density is an exponential from the bound.
+    if low == 0 and high != 1e-6:
+        assert mean[0] == pytest.approx(0.8**2 / 1e4, rel=1e-6)
+    assert np.isfinite(mean).all()
+    assert (slope > -1e-12).all()
+    reference = stats.truncnorm(*((end - FAR) / 0.8 for end in ends), FAR, 0.8).logpdf(5e-7)
+    np.testing.assert_allclose(density, reference, rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("family", "reference", "low", "high"),
+    [
+        (lambda: dist.TruncatedGamma(2.0, 900.0, low=1.0), stats.gamma(2, 0, 1 / 900), 1, np.inf),
+        (
+            lambda: dist.TruncatedGamma(0.5, 900.0, low=1.0, high=1.001),
+            stats.gamma(0.5, 0, 1 / 900),
+            1,
+            1.001,
+        ),
+        (lambda: dist.TruncatedGamma(300.0, 1.0, high=1.0), stats.gamma(300), 0, 1),
+        (lambda: dist.TruncatedGamma(3.0, 1.0, high=1.0), stats.gamma(3), 0, 1),
+        (lambda: dist.Gompertz(900.0, 1e-3), stats.gompertz(900, 0, 1e3), 0, 100),
+    ],
+)
+def test_other_means_hold_far_in_a_tail(float64, family, reference, low, high):
+    mean = jax.jit(lambda: expectation(family()).value)()
+    assert mean == pytest.approx(by_quadrature(reference.logpdf, low, high), rel=1e-6)
+
+
+def test_a_count_past_a_hurdle_is_at_least_one(float64):
+    mean = jax.jit(lambda m: expectation(dist.HurdleNegativeBinomial2(0.25, m, 2.0)).value)
+    counted = stats.nbinom(2, 2 / 5)
+    expected = 0.75 * np.array([1, counted.mean() / counted.sf(0)])
+    np.testing.assert_allclose(mean(np.array([1e-18, 3.0])), expected)
 
 
 def located(family):

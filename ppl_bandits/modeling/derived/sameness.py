@@ -87,9 +87,15 @@ def check_same(
     model: Model, saved_sites: dict[str, object], batch: Batch, saved: HostArray
 ) -> None:
     """Raise unless `model` is the one that was saved."""
+
+    def densities_agree() -> bool:
+        close = np.isclose(log_densities(model, batch), saved, 1e-7, 1e-7, equal_nan=True)
+        # A truncated Normal far in its tail may have been saved with NumPyro's infinite density.
+        return bool((close | (saved == np.inf)).all())
+
     if sites(model) != saved_sites:
         fault = f"its sites were {saved_sites}, and are now {sites(model)}"
-    elif not np.allclose(log_densities(model, batch), saved, 1e-7, 1e-7, equal_nan=True):
+    elif not densities_agree():
         fault = "its sites are the same, but a prior or a likelihood has changed"
     else:
         return

@@ -277,7 +277,10 @@ def _broadcast(array: Array, shape: tuple[int, ...]) -> Array:
 
 
 def _off_the_kink(fn: dist.Distribution, switched: bool) -> dist.Distribution:
-    """Move logits and Poisson rates of exactly 0, where NumPyro's gradient is wrong or NaN."""
+    """Move logits and Poisson rates of exactly 0, where NumPyro's gradient is wrong or NaN.
+
+    Also put in any density that holds further into the tails than NumPyro's.
+    """
     fn = copy.copy(fn)
     for name, part in list(vars(fn).items()):
         if isinstance(part, dist.Distribution):
@@ -286,6 +289,9 @@ def _off_the_kink(fn: dist.Distribution, switched: bool) -> dist.Distribution:
             setattr(fn, name, part + 1e-30)
         elif switched and name == "rate" and type(fn) is dist.Poisson:
             setattr(fn, name, part + 1e-100)
+    steadier = facts_of(type(fn)).density
+    if steadier and (log_prob := steadier(fn)):
+        vars(fn)["log_prob"] = log_prob
     return fn
 
 
