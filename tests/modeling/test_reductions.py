@@ -8,7 +8,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from checks import follows
+from checks import conditional_log_density, follows
 from hypothesis import given
 from hypothesis import strategies as st
 from numpyro import sample
@@ -21,7 +21,6 @@ from ppl_bandits.fitting.fit import plan_for
 from ppl_bandits.inference.conjugate import counts
 from ppl_bandits.inference.lazy.collapsed import Collapsed
 from ppl_bandits.inference.lazy.evidence import Evidence
-from ppl_bandits.modeling.reading.program import unpack
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.numerics.square_root import compress_by_key, inverse_root
 from ppl_bandits.tracing.rewrites.special import log_beta, log_rising
@@ -172,23 +171,6 @@ def model_of(likelihood, arm, context, num_arms, reward=None, weight=1.0):
     fn = likelihood(arm, context["x"], context["group"])
     with numpyro.handlers.scale(scale=weight):
         sample("reward", fn, obs=reward)
-
-
-def conditional_log_density(reduction, found, latents):
-    """Evaluate, with SciPy, what is claimed of the collapsed latents given the others."""
-    total = 0.0
-    for name in reduction.counted.shapes if reduction.counted else ():
-        a, b = (unpack(x, reduction.counted.shapes)[name] for x in found["counts"])
-        total += {
-            dist.Beta: lambda w, a=a, b=b: stats.beta(a, b).logpdf(w).sum(),
-            dist.Gamma: lambda w, a=a, b=b: stats.gamma(a, scale=1 / b).logpdf(w).sum(),
-            dist.Dirichlet: lambda w, a=a: sum(map(stats.dirichlet.logpdf, w, a)),
-        }[reduction.counted.forms[name].family](latents[name])
-    if blocks := reduction.gaussian:
-        packed = blocks.split(np.concatenate([latents[name].ravel() for name in blocks.shapes]))
-        for w, mean, root in zip(packed, *found["gaussian"], strict=True):
-            total += stats.multivariate_normal(mean, root @ root.T).logpdf(w)
-    return total
 
 
 @pytest.mark.verify(but=["gamma", "hurdle", "one-hot"])

@@ -1,7 +1,10 @@
 """Statistical checks whose tolerances come from the Monte Carlo error."""
 
 import numpy as np
+import numpyro.distributions as dist
 from scipy import stats
+
+from ppl_bandits.modeling.reading.program import unpack
 
 FALSE_ALARM = 1e-4
 
@@ -39,3 +42,20 @@ def paired_z(result, first, second):
     """By how many standard errors `first` has more regret than `second`."""
     difference = final(result, first) - final(result, second)
     return difference.mean() / stats.sem(difference)
+
+
+def conditional_log_density(reduction, found, latents):
+    """Evaluate, with SciPy, what is claimed of the collapsed latents given the others."""
+    total = 0.0
+    for name in reduction.counted.shapes if reduction.counted else ():
+        a, b = (unpack(x, reduction.counted.shapes)[name] for x in found["counts"])
+        total += {
+            dist.Beta: lambda w, a=a, b=b: stats.beta(a, b).logpdf(w).sum(),
+            dist.Gamma: lambda w, a=a, b=b: stats.gamma(a, scale=1 / b).logpdf(w).sum(),
+            dist.Dirichlet: lambda w, a=a: sum(map(stats.dirichlet.logpdf, w, a)),
+        }[reduction.counted.forms[name].family](latents[name])
+    if blocks := reduction.gaussian:
+        packed = blocks.split(np.concatenate([latents[name].ravel() for name in blocks.shapes]))
+        for w, mean, root in zip(packed, *found["gaussian"], strict=True):
+            total += stats.multivariate_normal(mean, root @ root.T).logpdf(w)
+    return total

@@ -4,8 +4,9 @@
 factor of each product may depend on the row's key, but on nothing else of the row.
 """
 
+import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +15,12 @@ from jax import Array
 
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.proofs.conjugacy import NoProofError
+from ppl_bandits.modeling.proofs.expressions import ONE, ZERO, Expressions
 from ppl_bandits.modeling.proofs.keys import Keys
+from ppl_bandits.modeling.proofs.signs import NEGATIVE, POSITIVE, signs_of
 from ppl_bandits.rounds import Rows
 from ppl_bandits.tracing.compiling import once
-from ppl_bandits.tracing.graph import Known, Node, carry
+from ppl_bandits.tracing.graph import Graph, Known, Node, carry
 from ppl_bandits.tracing.primitives.rules import (
     Cast,
     Choice,
@@ -39,7 +42,10 @@ class Separation:
     Both factors come from one walk through the graph, in which the other's leaves are ones.
     """
 
-    def __init__(self, model: Model, keys: Keys, variable: int, site: str) -> None:
+    def __init__(
+        self, model: Model, keys: Keys, variable: int, site: str, *, positive: bool = False
+    ) -> None:
+        """Raise `NoProofError`, unless the proof holds. A rate or a scale is `positive`."""
         self._model = model
         self._variable = variable
         graph = model.graph
@@ -68,8 +74,27 @@ class Separation:
             )
         self._steps, needed = graph.needed(variable, through=lambda node: node.outputs[0] in ranks)
         self._leaves = sorted(needed - ranks.keys())
-        self._equal = self._equal_products() if self._steps else np.zeros(1, int)
+        self._ranks = ranks
+        conditions = {n.inputs[0] for n in self._steps if isinstance(rule_of(n), Choice)}
+        self._by_key = {v for v in conditions - varying if not model.labels[v].sites}
+        # A root, a rate and a scale need both factors positive, as those of -b * log(u) are not.
+        rooted = [n.inputs[0] for n in self._steps if _is_root(graph, n)]
+        ones = dict.fromkeys(varying.intersection(self._leaves), POSITIVE)
+        self._turned = {v for v in rooted if signs_of(model, v, ones) == NEGATIVE}
+        self._turned_whole = positive and signs_of(model, variable, ones) == NEGATIVE
+        expressions = Expressions()
+        products = self._row_expressions(expressions).T if self._steps else np.full((1, 1), ONE)
+        # Products are added up where their factors from the row are the same expression.
+        self._equal = _in_order_met(x.tobytes() for x in products)
         self.rank = int(self._equal.max()) + 1
+        _, distinct = np.unique(self._equal, return_index=True)
+        self.if_positive = _in_order_met(map(expressions.if_positive, products[distinct]))
+        """One number for the products that are equal where all their leaves are positive."""
+        powers = (
+            r.exponent_of(graph, n) for n in self._steps if isinstance(r := rule_of(n), Power)
+        )
+        self.drops_signs = any(power is None or power % 1 for power in powers)
+        """Whether an absolute value or a root may make two of those differ elsewhere."""
 
     def _rank(self, node: Node, ranks: dict[int, int]) -> int:
         """Return the number of products in a node's result, or 0 if it is no such sum."""
@@ -101,38 +126,76 @@ class Separation:
                 return int(all(graph.literal(v) is not None for v in rule.controls(node.inputs)))
         return 0
 
-    def _equal_products(self) -> Integers:
-        """Give products one number where their factors from the row are the same expression.
-
-        Each such factor is a product of leaves, so unrelated numbers as leaves tell them apart.
-        """
-        rng = np.random.default_rng(0)
+    def _row_expressions(self, expressions: Expressions) -> Integers:
+        """Return the factors from the row, `[elements, products]`, as numbered expressions."""
         graph = self._model.graph
-        cases = max(
-            (len(n.inputs) for n in self._steps if isinstance(rule_of(n), Choice)), default=0
-        )
-        leaves = {
-            v: rng.uniform(1, 2, (cases + 1, *graph.shapes[v]))
-            for v in self._leaves
-            if v in self._varying
-        }
-        found = once(
-            lambda x: self._walk(
-                lambda v, case: x[v][0 if case is None else case + 1], of_row=True
-            ),
-            leaves,
-        )
-        _, first, equal = np.unique(
-            np.asarray(found), return_index=True, return_inverse=True, axis=1
-        )
-        return np.argsort(np.argsort(first))[equal.ravel()]
+        wired = [node for node in self._steps if _is_wired(node)]
+        wiring = {}
+        if wired:
+            wiring = jax.device_get(once(lambda: {n.outputs[0]: self._wiring(n) for n in wired}))
+
+        def leaf(variable: int, case: int | None = None) -> Integers:
+            shape = (*graph.shapes[variable], 1)
+            if variable in self._varying:
+                return expressions.symbols((variable, case), shape)
+            return np.full(shape, ONE)
+
+        def step(node: Node, found: Mapping[int, Integers]) -> dict[int, Integers]:
+            rule = rule_of(node)
+            result = node.outputs[0]
+            operands = [found[v] for v in rule.operands(node.inputs)]
+            if isinstance(rule, Choice):
+                cases = ((leaf(node.inputs[0], n), x) for n, x in enumerate(operands))
+                operands = [expressions.product(taken, x) for taken, x in cases]
+            if result in wiring:
+                sources = np.concatenate([[ZERO], *(x.ravel() for x in operands)])
+                factors = (sources[places] for places in wiring[result])
+                made = functools.reduce(expressions.product, factors)
+            elif isinstance(rule, Power):
+                base = operands[0]
+                if node.inputs[0] in self._turned and _is_root(graph, node):
+                    base = expressions.product(base, expressions.symbols("minus one", ()))
+                made = expressions.power(base, rule.exponent_of(graph, node))
+            else:
+                assert isinstance(rule, Product)
+                assert rule.divisor is not None
+                made = expressions.quotient(operands[1 - rule.divisor], operands[rule.divisor])
+            return {result: np.broadcast_to(made, (*graph.shapes[result], made.shape[-1]))}
+
+        found = carry({v: leaf(v) for v in self._leaves}, self._steps, step)[self._variable]
+        return found.reshape(-1, found.shape[-1])
+
+    def _wiring(self, node: Node) -> list[Array]:
+        """Return where each factor of a result comes from, among the operands laid end to end.
+
+        Places count from 1, and 0 is padding. A product has two sources, and anything else one.
+        """
+        shapes = self._model.graph.shapes
+        rule = rule_of(node)
+        numbered = []
+        start = 1
+        for variable in rule.operands(node.inputs):
+            shape = (*shapes[variable], self._ranks.get(variable, 1))
+            numbered.append(start + jnp.arange(math.prod(shape), dtype=float).reshape(shape))
+            start += math.prod(shape)
+        sides = [numbered]
+        if isinstance(rule, Product):
+            left, right = numbered
+            sides = [[left, jnp.ones_like(right)], [jnp.ones_like(left), right]]
+        shape = shapes[node.outputs[0]]
+        return [_combined(node, x, shape, of_row=True).astype(int) for x in sides]
 
     def of_row(self, row: Rows, reward: Columns) -> Array:
         """Return the factors that one row gives."""
-        wanted = {v: v for v in self._leaves if v in self._varying}
+        wanted = {v: v for v in self._leaves if v in self._varying or v in self._by_key}
         values = self._model.on_row(wanted, {}, row, reward)
         _, distinct = np.unique(self._equal, return_index=True)
-        return self._walk(_reader(values), of_row=True)[:, distinct]
+        factors = self._walk(_reader(values), of_row=True)
+        if not self._by_key or self.rank == len(self._equal):
+            return factors[:, distinct]
+        # Of equal products, one in a branch that is taken may be undefined while another is not.
+        undefined = jax.ops.segment_max(~jnp.isfinite(factors.T), self._equal, self.rank).T
+        return jnp.where(undefined, jnp.nan, factors[:, distinct])
 
     def of_key(self, known: Mapping[int, Array]) -> Array:
         """Return the factors that the latents and a key give."""
@@ -157,13 +220,41 @@ class Separation:
             if isinstance(rule, Choice):
                 cases = ((leaf(node.inputs[0], n), x) for n, x in enumerate(operands))
                 operands = [jnp.where(taken != 0, taken * x, 0.0) for taken, x in cases]
+                if of_row and node.inputs[0] in self._by_key:
+                    # The key's side zeroes a branch that is not taken, but cannot zero a NaN.
+                    operands = [
+                        jnp.where(jnp.isfinite(x) | (read(node.inputs[0], n)[..., None] != 0), x, 0)
+                        for n, x in enumerate(operands)
+                    ]
             else:  # an exponent, which both sides take
                 operands += [jnp.array([graph.literal(v)]) for v in rule.controls(node.inputs)]
+            if node.inputs[0] in self._turned and _is_root(graph, node):
+                operands[0] = -operands[0]
             result = node.outputs[0]
             return {result: _combined(node, operands, graph.shapes[result], of_row)}
 
         result = carry({v: leaf(v) for v in self._leaves}, self._steps, step)[self._variable]
+        if self._turned_whole:
+            result = -result
         return result.reshape(-1, result.shape[-1])
+
+
+def _is_wired(node: Node) -> bool:
+    """Tell whether a node only copies or multiplies its operands' factors."""
+    rule = rule_of(node)
+    divides = isinstance(rule, Product) and rule.divisor is not None
+    return not (divides or isinstance(rule, Power))
+
+
+def _is_root(graph: Graph, node: Node) -> bool:
+    rule = rule_of(node)
+    return isinstance(rule, Power) and bool((rule.exponent_of(graph, node) or 0) % 1)
+
+
+def _in_order_met(items: Iterable[Hashable]) -> Integers:
+    """Give equal items one number, counting up from 0."""
+    numbers: dict[Hashable, int] = {}
+    return np.array([numbers.setdefault(item, len(numbers)) for item in items])
 
 
 def _reader(values: dict[int, Array]) -> Callable[[int, int | None], Array]:

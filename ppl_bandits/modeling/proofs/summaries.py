@@ -173,8 +173,8 @@ class Gram(Summary[tuple[Array, Array]]):
     def __init__(self, model: Model, site: str, keys: Keys) -> None:
         self._scale = _one_product(model, keys, site, "scale")
         residual = model.outputs.sites[site].residual
-        self._residual = Separation(model, keys, residual, site)
-        self.rank = self._residual.rank
+        self.residual = Separation(model, keys, residual, site)
+        self.rank = self.residual.rank
         self._events = model.graph.shapes[residual]
         if self.rank > MAX_RANK:
             raise NoProofError(f"the mean of {site!r} has over {MAX_RANK} terms", site)
@@ -182,7 +182,7 @@ class Gram(Summary[tuple[Array, Array]]):
 
     def _statistics(self, row: Batch, weight: Array | float) -> tuple[Array, Array]:
         positive = self._scale.of_row(row.rows, row.reward) > 0
-        factors = jnp.where(positive, self._residual.of_row(row.rows, row.reward), jnp.nan)
+        factors = jnp.where(positive, self.residual.of_row(row.rows, row.reward), jnp.nan)
         return jnp.broadcast_to(weight, self._events).ravel(), factors
 
     def _summed(
@@ -192,7 +192,7 @@ class Gram(Summary[tuple[Array, Array]]):
         return compress_by_key(sums if fade is None else jnp.sqrt(fade) * sums, key, rows)
 
     def _factors(self, known: Mapping[int, Array]) -> tuple[Array, Array]:
-        return self._residual.of_key(known), _unless_negative(self._scale.of_key(known))[:, 0]
+        return self.residual.of_key(known), _unless_negative(self._scale.of_key(known))[:, 0]
 
     def _log_likelihood(self, weight: Array, sums: Array, factors: tuple[Array, Array]) -> Array:
         factor, scale = factors
@@ -210,7 +210,7 @@ def _unless_negative(factor: Array) -> Array:
 
 
 def _one_product(model: Model, keys: Keys, site: str, param: str) -> Separation:
-    found = Separation(model, keys, model.outputs.sites[site].params[param], site)
+    found = Separation(model, keys, model.outputs.sites[site].params[param], site, positive=True)
     if found.rank > 1:
         raise NoProofError(f"{site!r} has its own {param} in each row", site)
     return found
