@@ -106,6 +106,7 @@ def totals_in(saved: Saved, sums: Sums | None, snapshot: Snapshot, settings: Set
     if snapshot.program is not None and saved["check"] is not None:
         monitor = saving.restored(saved["check"], settings.seed, snapshot.program.example)
     lasting = tuple(problem_in(saved, x)._replace(lasting=True) for x in saved["lasting"])
+    lasting += tuple(x for x in snapshot.totals.lasting if x not in lasting)  # found in loading
     evidence = saved_evidence.evidence_in(saved.get("evidence"), sums, len(counts))
     return Totals(counts, monitor, evidence, lasting, saved["misfit"])
 
@@ -256,7 +257,8 @@ def _with_state(
 ) -> Snapshot:
     if isinstance(policy, Learner) and saved.get("summaries"):
         rows, statistics = saved["summaries"]
-        state = saved_summaries.translated(policy.model, _batch_in(rows), statistics, state)
+        state, doubts = saved_summaries.translated(policy.model, _batch_in(rows), statistics, state)
+        snapshot = snapshot.with_problems(doubts)
     capacity = next(
         (x.size for name, x in state.items() if name.endswith(saved_keys.HISTORY_WEIGHT)),
         task.capacity,

@@ -12,9 +12,17 @@ from ppl_bandits.modeling.derived import sameness
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.proofs.decomposition import reduction_of
 from ppl_bandits.modeling.proofs.summaries import Gram, Summary
-from ppl_bandits.rounds import Batch
+from ppl_bandits.rounds import Batch, Problem
 from ppl_bandits.tracing.compiling import compiled_quickly
 from ppl_bandits.types import HostArray
+
+SIGNS_IGNORED = Problem(
+    "The agent was saved with a summary that took an input and its absolute value for one term. "
+    "What it had learnt by then is wrong if that input was ever negative. If so, let a new agent "
+    "learn from its log.",
+    code="summary.signs",
+    lasting=True,
+)
 
 
 def _summaries(model: Model) -> dict[str, Summary]:
@@ -40,23 +48,41 @@ def statistics(model: Model, rows: Batch) -> dict[str, list[Array]]:
 
 def translated(
     model: Model, rows: Batch, saved: dict[str, list[HostArray]], state: dict[str, HostArray]
-) -> dict[str, HostArray]:
-    """Return a saved state with its summaries in the columns of `model`."""
+) -> tuple[dict[str, HostArray], list[Problem]]:
+    """Return a saved state with its summaries in the columns of `model`, and any doubt of them."""
     found = jax.device_get(statistics(model, rows))
     state = dict(state)
+    problems = []
     for site in found.keys() & saved.keys():
         old_key, old = saved[site]
         key, new = found[site]
         _require(np.array_equal(old_key, key), site)
-        if old.shape == new.shape and np.allclose(old, new, 1e-10, 0, equal_nan=True):
+        if _same(old, new):
             continue
         name = next(name for name in state if name.endswith(f"evidence.tables.{site}.sums"))
-        sums = state[name] @ _change_of_columns(old, new, site)
-        if isinstance(_summaries(model)[site], Gram):
+        summary = _summaries(model)[site]
+        change = None
+        # Formats 1 and 2 have one column for terms that are equal where the inputs are positive.
+        if isinstance(summary, Gram) and old.shape[-1] < summary.rank:
+            merged = summary.residual.if_positive
+            _, first = np.unique(merged, return_index=True)
+            if _same(old, new[..., first]):
+                change = np.eye(len(first))[:, merged]
+            if summary.residual.drops_signs and len(first) < summary.rank:
+                problems.append(SIGNS_IGNORED)
+        sums = state[name] @ (_change_of_columns(old, new, site) if change is None else change)
+        if isinstance(summary, Gram):
             square = np.zeros((*sums.shape[:-2], new.shape[-1], new.shape[-1]))
             sums = np.asarray(np.linalg.qr(np.concatenate([sums, square], -2), mode="r"))
         state[name] = sums
-    return state
+    return state, problems
+
+
+def _same(old: HostArray, new: HostArray) -> bool:
+    """Compare statistics, but for those that were undefined, whose rows were left out."""
+    return old.shape == new.shape and bool(
+        (np.isclose(old, new, 1e-10, 0) | ~np.isfinite(old)).all()
+    )
 
 
 def _change_of_columns(old: HostArray, new: HostArray, site: str) -> HostArray:
