@@ -24,7 +24,8 @@ def of_hurdle(fn: dist.HurdleProbs, mean_of: MeanOf) -> Array:
         whole = mean_of(fn.base_dist)
         passes = -jnp.expm1(fn.base_dist.log_prob(jnp.zeros((), int)))
         rounded = passes < 1e-10  # a count above 0 is then all but surely 1
-        return (1 - fn.gate) * jnp.where(rounded, 1.0, whole / jnp.where(rounded, 1.0, passes))
+        counted = jnp.where(rounded, 1.0, whole / jnp.where(rounded, 1.0, passes))
+        return jnp.asarray((1 - fn.gate) * counted)
     mean = mean_of(fn.base_dist)
     return jnp.asarray((1 - fn.gate) * mean)
 

@@ -187,8 +187,9 @@ def claims(part, batch, latents):
     target = Collapsed(part, evidence)
     sampled = reduction.sampled
     z = sampled.unconstrain({name: own[name] for name in sampled.shapes})
-    jacobian = sampled.log_prior(z) - sampled.log_density(sampled.shapes, own)
-    found = {"density": target.log_posterior(z) - jacobian}
+    found = {"density": sampled.log_density(sampled.shapes, own) + target.summarised(z)}
+    if evidence.history:  # whose own sum needs a gradient, which NumPyro lacks at sqrt(0)
+        found["density"] += sampled.log_likelihood(z, evidence.history.rows())
     if reduction.counted:
         found["counts"] = counts.parameters(reduction.counted, evidence.counts, own)
     if reduction.gaussian:
@@ -235,7 +236,7 @@ def check(code, seed):
     return model
 
 
-@pytest.mark.verify(but=["0", "1", "2"])
+@pytest.mark.verify(but=["0", "1"])
 @pytest.mark.parametrize("seed", range(200))
 def test_the_plan_of_a_random_model_has_numpyros_density(seed, float64):
     check(composed(np.random.default_rng(seed), "model"), seed)

@@ -17,6 +17,9 @@ from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.rounds import Batch
 from ppl_bandits.tracing.compiling import compiled_quickly
+from ppl_bandits.tracing.graph import Graph, Node
+from ppl_bandits.tracing.primitives.rules import Cast, Choice, Move, Power, Sum
+from ppl_bandits.tracing.primitives.table import rule_of
 from ppl_bandits.types import AnyArray, HostArray
 
 _T = TypeVar("_T")
@@ -39,11 +42,15 @@ def varied(row: _T, count: int) -> _T:
 
 
 def probes(example: Batch, num_arms: int) -> Batch:
-    """Return rows that spread over the arms and differ in every input."""
+    """Return rows that spread over the arms and differ in every input, also in sign and size."""
     count = max(16, min(2 * num_arms, _ROWS))
-    rows = varied(example.rows, count)._replace(
-        arm=np.linspace(0, num_arms - 0.5, count).astype(int)
-    )
+
+    def stretched(x: HostArray) -> HostArray:
+        factors = np.resize([1.0, 1.0, -1.0, -8.0, 8.0], count).reshape(-1, *[1] * (x.ndim - 1))
+        return x * factors if x.dtype == float else x
+
+    rows = jax.tree.map(stretched, varied(example.rows, count))
+    rows = rows._replace(arm=np.linspace(0, num_arms - 0.5, count).astype(int))
     reward = jax.tree.map(
         lambda x: (
             np.repeat(x, count, 0) * np.resize([1.0, 0.0], count).reshape(-1, *[1] * (x.ndim - 1))
@@ -118,25 +125,70 @@ def telling_row(example: Batch) -> Batch:
     return take(rows, 0)
 
 
+def _concealable(model: Model, wholly: bool) -> list[tuple[str, int]]:
+    """Return the numbers whose effect one row or one draw could hide, with what reads each.
+
+    Those are what a row's inputs meet, and the operands of any step that is not smooth. Between
+    them the model is analytic, so there agreement at a random point is agreement everywhere.
+    """
+    graph = model.graph
+    row = model.inputs.row
+    varying = graph.reached((row.context, row.features, model.inputs.reward))
+    wanted = [model.outputs.sites[name].log_prob for name in model.observed]
+    if wholly:
+        wanted.append(model.outputs.value)
+    return [
+        (node.name, variable)
+        for node in graph.needed(wanted)[0]
+        if node.outputs[0] in varying or not _is_smooth(graph, node)
+        for variable in node.inputs
+        if variable not in varying and graph.dtypes[variable] == np.float64
+    ]
+
+
+def _is_smooth(graph: Graph, node: Node) -> bool:
+    rule = rule_of(node)
+    if isinstance(rule, Power):
+        exponent = rule.exponent_of(graph, node)
+        return exponent is not None and not exponent % 1
+    if isinstance(rule, Cast):
+        return bool(graph.dtypes[node.outputs[0]] == np.float64)
+    return rule.spreads_nan or (isinstance(rule, Move | Sum) and not isinstance(rule, Choice))
+
+
+def _paired(small: Model, large: Model, wholly: bool) -> list[tuple[int, int]] | None:
+    """Pair what either model could conceal, or return None if their steps do not line up."""
+    few = _concealable(small, wholly)
+    many = _concealable(large, wholly)
+    if [name for name, _ in few] != [name for name, _ in many]:
+        return None
+    pairs = [(a, b) for (_, a), (_, b) in zip(few, many, strict=True)]
+    # An array that grows with the arms need not have the first ones in its first corner.
+    return [(a, b) for a, b in pairs if small.graph.shapes[a] == large.graph.shapes[b]]
+
+
 @compiled_quickly
 def agree_on_first_arms(small: Model, large: Model, example: Batch, wholly: bool) -> Array:
     """Tell whether more arms leave the likelihood of the first ones as it is.
 
     `wholly` asks the same of their values and priors, and allows less for rounding.
     """
+    pairs = _paired(small, large, wholly)
+    if pairs is None and wholly:
+        return jnp.array(False)
     centre, spread = large.typical()
     noise = random.normal(random.key_from_seed(0), centre.shape)
     latents = large.constrain(centre + 0.3 * spread.clip(max=1.0) * noise)
     rows, reward, _ = telling_row(example)
     arms = jnp.arange(small.num_arms or 1)
 
-    def seen(model: Model) -> list[Array]:
+    def seen(model: Model, inner: list[int]) -> list[Array]:
         known = model.given(first_corner(latents, model.shapes))
 
         def of_arm(arm: Array) -> list[Array]:
             row = rows._replace(arm=arm)
-            likelihood = model.row_log_likelihood(known, row, reward)
-            return [likelihood, model.row_value(known, row)] if wholly else [likelihood]
+            found = [model.row_log_likelihood(known, row, reward), *model.on_row(inner, known, row)]
+            return [*found, model.row_value(known, row)] if wholly else found
 
         found = jax.vmap(of_arm)(arms)
         if wholly:
@@ -144,9 +196,11 @@ def agree_on_first_arms(small: Model, large: Model, example: Batch, wholly: bool
             found += jax.tree.leaves(model.graph.run(priors, known))
         return found
 
+    of_small = seen(small, [variable for variable, _ in pairs or ()])
+    of_large = seen(large, [variable for _, variable in pairs or ()])
     tolerances = (1e-9, 0.0) if wholly else (1e-5, 1e-8)
     same = [
         jnp.isclose(few, many[tuple(map(slice, few.shape))], *tolerances, equal_nan=True).all()
-        for few, many in zip(seen(small), seen(large), strict=True)
+        for few, many in zip(of_small, of_large, strict=True)
     ]
     return jnp.array(same).all()

@@ -38,7 +38,8 @@ def _checked(model: Model, batch: Batch) -> _Verdicts:
 OUT_OF_RANGE = (
     "is out of range for an array in the model. Size the model's arrays by num_arms, and by the "
     "largest index in context or features. A negative one is allowed only as padding that the "
-    "model masks out, as in jnp.where(features >= 0, w[features], 0)."
+    "model masks out, as in jnp.where(features >= 0, w[features], 0). "
+    "To clamp an index on purpose, use jnp.clip."
 )
 
 

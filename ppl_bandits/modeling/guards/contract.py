@@ -87,6 +87,19 @@ def _varied(probe: tuple[Rows, Columns]) -> tuple[Rows, Columns]:
     return varied
 
 
+def _stretched(probe: tuple[Rows, Columns]) -> tuple[Rows, Columns]:
+    """Give the inputs both signs and larger sizes, which a statistic over rows may wait for."""
+
+    def stretch(x: HostArray) -> HostArray:
+        if x.dtype.kind != "f":
+            return x
+        factors = np.resize([1.0, -1.0, 100.0, -100.0], len(x)).reshape(-1, *[1] * (x.ndim - 1))
+        return np.asarray(np.where(x == 0, 1, x) * factors, x.dtype)
+
+    rows, reward = probe
+    return jax.tree.map(stretch, rows), reward
+
+
 @compiled_quickly
 def _both_ways(
     model: Model, rows: Rows, reward: Columns, shift: Numbers
@@ -175,6 +188,12 @@ def _check_numbers(model: Model, *probes: tuple[Rows, Columns]) -> None:
         for name in sorted(together, key=lambda name: name == VALUE):
             if not np.allclose(together[name], apart[name], 1e-5, 1e-9, equal_nan=True):
                 raise _coupling(model, name)
+    # Stretched inputs may be outside the model's domain, where only finite results say anything.
+    together, apart, _ = jax.device_get(_both_ways(model, *_stretched(probes[0]), np.zeros(())))
+    for name in sorted(together, key=lambda name: name == VALUE):
+        finite = np.isfinite(together[name]) & np.isfinite(apart[name])
+        if (finite & ~np.isclose(together[name], apart[name], 1e-3, 1e-6)).any():
+            raise _coupling(model, name)
     if values is None or any(np.isfinite(values).any() for *_, values in results):
         return
     # A mean may exist on only one side of the prior's centre, as a StudentT's does.

@@ -63,7 +63,7 @@ def strays_of_scatter(graph: Graph, node: Node, evaluate: _Evaluate) -> Array | 
     single = (*axes.inserted_window_dims, *axes.operand_batching_dims)
     windows = [axis for axis in range(len(shape)) if axis not in single]
     sizes[windows] = [graph.shapes[updates][axis] for axis in axes.update_window_dims]
-    limit = (shape - sizes)[list(axes.scatter_dims_to_operand_dims)]
+    limit = np.subtract(shape, sizes)[list(axes.scatter_dims_to_operand_dims)]
     if not clips:  # a negative id is the padding of `segment_sum`
         index = index.clip(0)
     lost = jnp.expand_dims(outside(index, limit).any(-1), axes.update_window_dims)

@@ -184,7 +184,7 @@ class Nested(Rule):
 
     def programs(self, node: Node) -> list[core.ClosedJaxpr]:
         """Return those programs."""
-        found = []
+        found: list[core.ClosedJaxpr] = []
         for name in self.holds:
             held = node.params[name]
             found += held if isinstance(held, tuple) else [held]

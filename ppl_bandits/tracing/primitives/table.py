@@ -156,7 +156,7 @@ RULES: dict[str, Rule] = {
     **_each("sin cos", Rule(spreads_nan=True)),
     **_each("max min", Rule(picks=True)),
     "lt": Rule(jumps=True, is_less=True),
-    **_each("gt ge le sign floor ceil round rem", Rule(jumps=True)),
+    **_each("gt ge le sign floor ceil round", Rule(jumps=True)),
     "and": Rule(settled_by=False),
     "or": Rule(settled_by=True),
     # Other functions along an axis, or of a matrix.

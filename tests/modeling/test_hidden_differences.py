@@ -1,0 +1,73 @@
+"""What one example row or one draw would not show of a model is still found."""
+
+import functools
+import pathlib
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+
+import ppl_bandits as pb
+
+
+def with_mean(mean, arm, context, num_arms, reward=None):
+    with numpyro.plate("arm", num_arms):
+        w = numpyro.sample("w", dist.Normal())
+    numpyro.sample("reward", dist.Normal(mean(w, arm, context)), obs=reward)
+
+
+@pytest.mark.verify(but=["mask"])
+@pytest.mark.parametrize(
+    "mean",
+    [
+        pytest.param(lambda w, arm, x: w[arm] + (x > 5) * w.mean(), id="mask"),
+        pytest.param(lambda w, arm, x: w[arm] + jnp.log(x) * w[-1], id="zero at 1"),
+        pytest.param(lambda w, arm, x: w[arm] * jnp.maximum(x - len(w), 1), id="threshold"),
+    ],
+)
+def test_a_new_arm_is_refused_if_it_changes_the_old_ones_for_other_rows(mean):
+    agent = pb.Agent(pb.Thompson(functools.partial(with_mean, mean)), ["a", "b"])
+    agent.choose(1.0)
+    with pytest.raises(ValueError, match="gives the old arms other latents"):
+        agent.add_arm("c")
+
+
+def test_rows_that_are_coupled_only_by_a_negative_input_are_refused():
+    model = functools.partial(with_mean, lambda w, arm, x: w[arm] * (x - jnp.minimum(x.min(), 0)))
+    with pytest.raises(ValueError, match="couples its rows"):
+        pb.explain(model, context=np.ones(1), num_arms=2)
+
+
+@pytest.mark.verify
+def test_a_model_that_differs_only_for_negative_inputs_does_not_load(tmp_path):
+    plain = pb.Thompson(functools.partial(with_mean, lambda w, arm, x: w[arm] * x))
+    absolute = pb.Thompson(functools.partial(with_mean, lambda w, arm, x: w[arm] * jnp.abs(x)))
+    agent = pb.Agent(plain, ["a", "b"])
+    agent.choose(1.0)
+    agent.save(tmp_path / "agent")
+    with pytest.raises(ValueError, match="different model"):
+        pb.Agent.load(tmp_path / "agent", absolute)
+
+
+def kinked(context, reward=None):
+    a = numpyro.sample("a", dist.Normal())
+    b = numpyro.sample("b", dist.HalfNormal())
+    noise = numpyro.sample("noise", dist.HalfNormal())
+    numpyro.sample("reward", dist.Normal(a * context + jnp.abs(b * context), noise), obs=reward)
+
+
+def test_a_released_summary_that_ignored_signs_loads_and_says_so():
+    """The file has 60 rows with positive inputs, a slope of 1.5 and a noise of 0.3."""
+    path = pathlib.Path(__file__).parents[1] / "fixtures" / "format-2" / "absolute.agent"
+    agent = pb.Agent.load(path, pb.Thompson(kinked))
+    with pytest.warns(pb.InferenceWarning, match="absolute value"):
+        agent.choose(1.0)
+    x = np.linspace(-2, -0.5, 60)
+    agent.learn(["only"] * 60, -0.5 * x + np.resize([0.3, -0.3], 60), x)
+    draws = agent.posterior.sample(1000)
+    # Each posterior sd is about 0.02.
+    means = [draws[name].mean() for name in ("a", "b", "noise")]
+    np.testing.assert_allclose(means, [0.5, 1.0, 0.3], atol=0.06)
+    assert any("absolute value" in problem for problem in agent.health.problems)
