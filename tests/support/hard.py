@@ -250,6 +250,22 @@ def centred_truth(arm, x, y):
     return on_grid(log_joint, mean=np.linspace(-1, 4, 300), spread=(np.arange(800) + 0.5) / 250)
 
 
+def far(arm, num_arms, reward=None):
+    sd = numpyro.sample("sd", dist.HalfCauchy(5))
+    with numpyro.plate("arm", num_arms):
+        mean = numpyro.sample("mean", dist.Normal(0, 1))
+    numpyro.sample("reward", dist.Normal(mean[arm], sd), obs=reward)
+
+
+def far_truth(arm, x, y):
+    def log_joint(sd):
+        within = -(len(y) - 1) * np.log(sd) - len(y) * y.var() / (2 * sd**2)
+        between = stats.norm.logpdf(y.mean(), 0, np.sqrt(1 + sd**2 / len(y)))
+        return stats.halfcauchy.logpdf(sd, 0, 5) + within + between
+
+    return on_grid(log_joint, sd=np.linspace(0.01, 80, 80_000))
+
+
 def noise(mean, sd, count=60):
     return lambda rng: (np.zeros(count, int), None, rng.normal(mean, sd, count))
 
@@ -275,6 +291,7 @@ CASES = {
     "ring": Case(ring, 1, noise(4, 0.5), ring_truth),
     "spike": Case(spike, 1, noise(1.3, 8), spike_truth),
     "switch": Case(switch, 1, regression(lambda a, x: 2 * x, 0.3, -2, 2), switch_truth),
+    "far": Case(far, 1, noise(30, 1, 200), far_truth),
     "equal arms": Case(centred, 8, counts(0.0, 200), centred_truth),
     "unequal arms": Case(centred, 8, counts(0.7, 200), centred_truth),
 }

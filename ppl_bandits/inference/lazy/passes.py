@@ -15,12 +15,14 @@ from ppl_bandits.inference.nuts.chain import Chain, Kept, Sampler
 from ppl_bandits.inference.nuts.engine import EXAMINED_CHAINS, Engine, Order, Record, Run, run_on
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.proofs.decomposition import reduction_of
+from ppl_bandits.modeling.proofs.geometry import Modes
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import select
 from ppl_bandits.types import Key
 
 _PILOT_WARMUP = 60
 _PILOT_DRAWS = 4
+_LEAP = 3.0  # a factor of 20 in a scale. Much further out, many densities are only rounding
 
 
 class Start(NamedTuple):
@@ -51,6 +53,9 @@ def _ready(
     frame = Frame.around(reduction.sampled, reduction.centred, log_posterior, position[0])
     sampler = engine.sampler(reduction.sampled, frame.density(log_posterior), frame.typical())
     if start.swarm is None:
+        if reduction.modes is not Modes.ONE and not reduction.sampled.discrete:
+            # Rewards far from their prior give a hierarchy a second mode, with a far larger noise.
+            sampler = sampler._replace(leap=_LEAP * jnp.minimum(frame.typical()[1], 1.0))
         return _Ready(frame, sampler, start.chains._replace(position=frame.of(position)), None)
     key_search, key_scouts = random.split(random.fold_in(key, -2))
     searcher = Searcher(model, evidence, frame)

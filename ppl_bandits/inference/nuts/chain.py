@@ -19,6 +19,8 @@ from ppl_bandits.types import Key, Numbers
 _MIN_WINDOW = 10
 _UNKNOWN = -1e300  # a log density that any finite one beats
 _WHITENED_STEP = 0.5  # a fair step size once the metric fits
+_LEAP_EVERY = 8  # transitions
+_LEAP_STREAM = 2**40  # where the leaps' stretch of a key's stream starts
 
 
 class Chain(NamedTuple):
@@ -62,6 +64,8 @@ class Sampler(NamedTuple):
     max_tree_depth: int
     lattice: Lattice
     jump: Jump | None = None
+    leap: Array | None = None
+    """The sd of a long Metropolis step in each coordinate, which is tried now and then."""
 
 
 def _moved(sampler: Sampler, chain: Chain, u: Array) -> Array:
@@ -80,34 +84,43 @@ class _Here(NamedTuple):
 
 
 def _transition(
-    sampler: Sampler, chain: Chain, here: _Here, key: Key, number: Array
+    sampler: Sampler, chain: Chain, here: _Here, key: Key, number: Array, leaps: Array | bool
 ) -> tuple[Array, Array, _Here, Stats]:
     """Return the next position, the whitened move, what is known there, and the statistics.
 
     Where nothing is known yet, the transition is one step of size 0 that finds it out. The
-    model's gradient is then compiled once, in place of twice.
+    model's gradient is then compiled once, in place of twice. A leap is such a step too, which
+    lands elsewhere and is accepted as any point of a trajectory is.
     """
     # Each transition has its own stretch of the key's stream. New keys would take more kernels.
     dim = len(chain.position)
-    first = number * (dim + 1)
+    first = (number + leaps * _LEAP_STREAM) * (dim + 1)
     noise = random.normal_at(key, first + jnp.arange(dim))
     if not len(chain.root):
         return _standing(sampler, chain, noise)
+    start = chain
+    glides = here.known
+    if sampler.leap is not None:
+        chosen = leaps & (jnp.arange(dim) == number // _LEAP_EVERY % dim)
+        start = chain._replace(position=chain.position + chosen * sampler.leap * noise)
+        glides &= ~leaps
     path = tree.trajectory(
-        log_density=lambda u: sampler.log_density(_moved(sampler, chain, u)),
+        log_density=lambda u: sampler.log_density(_moved(sampler, start, u)),
         here=Point(
             position=jnp.zeros(len(chain.root)),
             log_density=jnp.where(here.known, here.log_density, _UNKNOWN),
             gradient=jnp.where(here.known, here.gradient, 0.0),
         ),
         momentum=noise[: len(chain.root)],
-        step_size=jnp.where(here.known, chain.step_size, 0.0),
-        max_steps=jnp.where(here.known, 2**sampler.max_tree_depth - 1, 1),
+        step_size=jnp.where(glides, chain.step_size, 0.0),
+        max_steps=jnp.where(glides, 2**sampler.max_tree_depth - 1, 1),
         max_depth=sampler.max_tree_depth,
         word=random.bits_at(key, first + dim),
     )
     move, log_density, gradient = path.picked
-    moved = _moved(sampler, chain, move)
+    moved = _moved(sampler, start, move)
+    if sampler.leap is not None:
+        moved = jnp.where(leaps & (log_density == here.log_density), chain.position, moved)
     # A chain that has run off to infinity starts over too.
     finite = jnp.isfinite(jnp.concatenate([gradient, moved])).all()
     valid = finite & (jnp.abs(log_density) < -_UNKNOWN)
@@ -193,6 +206,8 @@ class _Progress(NamedTuple):
 
     number: Array
     """Of the transitions made."""
+    leaps: Array | None
+    """Whether a leap comes next."""
     here: _Here
     chain: Chain
     average: _Average
@@ -224,10 +239,14 @@ def run_chain(
     start_average, update_average = hmc_util.dual_averaging()
 
     def step(carry: _Progress) -> _Progress:
-        number, here, chain, average, window, draws = carry
-        position, move, there, stats = _transition(sampler, chain, here, key, number)
+        number, leap_is_due, here, chain, average, window, draws = carry
+        leaps = False if leap_is_due is None else leap_is_due & here.known
+        position, move, there, stats = _transition(sampler, chain, here, key, number, leaps)
         # Finding out where it stands is no transition, unless that makes the chain restart.
         counts = here.known | ~there.known
+        if leap_is_due is not None:
+            counts &= ~leaps
+            leap_is_due = counts & (number % _LEAP_EVERY == 0)
         key_sweep = random.fold_in(key, -1 - number)
         slope = there.gradient
         unjumped = position  # which the statistics describe
@@ -265,6 +284,7 @@ def run_chain(
         draws = jax.tree.map(lambda all_, one: all_.at[place].set(one), draws, (drawn, stats))
         return _Progress(
             number + counts,
+            leap_is_due,
             there._replace(known=there.known & ~ends),
             chain,
             average,
@@ -275,6 +295,8 @@ def run_chain(
     end = warmup + burn_in + count * thinning
     unknown = _Here(jnp.array(False), jnp.zeros(()), jnp.zeros(len(chain.root)))
     average = start_average(jnp.log(chain.step_size))
-    first = _Progress(jnp.zeros((), int), unknown, chain, average, _Window.empty(chain.root), draws)
+    leaps = None if sampler.leap is None else jnp.array(False)
+    window = _Window.empty(chain.root)
+    first = _Progress(jnp.zeros((), int), leaps, unknown, chain, average, window, draws)
     last = jax.lax.while_loop(lambda progress: progress.number < end, step, first)
     return last.chain, last.draws
