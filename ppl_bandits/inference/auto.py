@@ -25,8 +25,10 @@ class Auto(Selector):
 
     Parts that share no latent are treated apart. A part is exact where that is proved, takes
     Laplace if it is a log-concave GLM with a Gaussian prior, and else NUTS on the latents that
-    cannot be integrated out. Rows are summarised where they can be. In a bandit, Laplace and
-    NUTS follow new rows cheaply, and refit only when a check or the data's growth calls for it.
+    cannot be integrated out. Up to 32 of those are searched for other modes, and a centred
+    hierarchy is sampled without its funnel. Rows are summarised where they can be. In a bandit,
+    Laplace and NUTS follow new rows cheaply, and refit only when a check or the data's growth
+    calls for it.
 
     Past 1,000 latents in one block, Laplace is diagonal and online, provided that the priors
     are independent Normals.

@@ -160,15 +160,17 @@ def test_auto_moves_to_nuts_if_its_laplace_is_still_wrong(monkeypatch):
 
 
 def two_bumps(reward=None):
-    w = numpyro.sample("w", dist.Normal())
-    numpyro.sample("reward", dist.Normal(w**2, 0.72), obs=reward)  # a dip of 3 nats at 0
+    w = numpyro.sample("w", dist.Normal().expand([40]))  # too many to search
+    numpyro.sample("reward", dist.Normal(w[0] ** 2, 0.72), obs=reward)  # a dip of 3 nats at 0
 
 
 def test_auto_runs_on_while_its_chains_mix_slowly():
     posterior = pb.fit(two_bumps, reward=[2.0])
     assert posterior.health.ok
     assert posterior._fitted.inference.effort.thinning > 1
-    assert (posterior.sample(4000)["w"] > 0).mean() == pytest.approx(0.5, abs=4 * 0.5 / 400**0.5)
+    assert (posterior.sample(4000)["w"][:, 0] > 0).mean() == pytest.approx(
+        0.5, abs=4 * 0.5 / 400**0.5
+    )
 
 
 @pytest.mark.verify

@@ -77,6 +77,17 @@ def test_a_live_agent_regains_a_lost_mode_after_a_restart(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:SMC's moves barely mixed")  # while both modes are held
+def test_live_smc_regains_a_lost_mode():
+    arm, _, y = changed_rows()
+    agent = pb.Agent(pb.Thompson(CHANGE.model, pb.SMC()), [0, 1])
+    for row in range(len(y)):
+        agent.learn(arm[[row]], y[[row]])
+    assert hard.gap(agent.posterior, CHANGE.truth(arm, None, y)) < 2 * CLOSE  # of 500 particles
+    assert agent.health.ok
+
+
+@pytest.mark.slow
 @pytest.mark.both_stacks
 @pytest.mark.parametrize("version", ["format-1", "format-2"])
 def test_a_released_agent_leaves_its_wrong_mode_at_the_next_update(version):

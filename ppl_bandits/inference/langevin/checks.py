@@ -16,7 +16,7 @@ STUCK = Problem(
 )
 UNMIXED = Problem(
     "Langevin's draws have a low effective sample size, or its chains disagree, so they may cover "
-    "only part of the posterior. Raise max_steps, batch_size or num_samples, or use SMC() if the "
+    "only part of the posterior. Raise max_steps, batch_size or num_samples, or use Auto() if the "
     "posterior has several modes. A neural network's weights seldom mix under any settings, so "
     "judge its values with compare_posteriors.",
     code="langevin.unmixed",

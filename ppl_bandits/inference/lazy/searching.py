@@ -37,7 +37,7 @@ KNOWN = 16  # draws of the last pool that join each swarm
 _MANY_DRAWS = 250  # between updates, as an agent asks for
 _GROWTH = 0.5  # of the rows, between two searches from the start
 _ROWS_IN_A_STAGE = 2**25  # for all particles and moves, past which there are fewer moves
-_FEWEST_MOVES = 6
+_RARELY = 8  # transitions for each turn of jumps, where the swarm is round
 _STRAY = 0.1  # the share of a swarm that may lie beyond all the draws
 _JUDGED_FROM = 256  # draws
 
@@ -140,7 +140,7 @@ class Searcher:
         moves = jnp.array(max(16, 4 * len(self._space.groups)))
         if (history := self._evidence.history) is not None:
             affordable = _ROWS_IN_A_STAGE // (len(points) * jnp.maximum(history.used, 1))
-            moves = affordable.clip(_FEWEST_MOVES, moves)
+            moves = jnp.minimum(affordable, moves)
         known = self._spread(self._frame.of(known), key_spread)
         return settled(self._space, self._frame.of(points), known, anew, moves, key_search)
 
@@ -153,7 +153,8 @@ class Searcher:
         count = 4 * jnp.ceil(1 / found.coverage).clip(1, max(4, -(-groups // 2))).astype(int)
 
         def jump(position: Array, height: Array, key: Key) -> Array:
-            key_turn, key_spread, key_jumps = random.split(key, 3)
+            key_turn, key_spread, key_jumps, key_skip = random.split(key, 4)
+            skips = found.round & (random.integer(key_skip, _RARELY) > 0)
             first = 4 * random.integer(key_turn, groups)
 
             def once(number: Array, here: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -161,7 +162,7 @@ class Searcher:
                 return jumped(guide, self._space.log_density, *here, first + number, key_own)[:2]
 
             start = self._spread(position, key_spread), height
-            return self.rounded(jax.lax.fori_loop(0, count, once, start)[0])
+            return self.rounded(jax.lax.fori_loop(0, count * ~skips, once, start)[0])
 
         return jump
 

@@ -17,6 +17,7 @@ _ITERATIONS = 5
 _EVEN = 0.25  # the weight that components share equally, so that a new mode is often tried
 _WHOLE = (0.15, 0.05)  # the weights of one Gaussian over all the particles, and of a wider one
 _WIDER = 3.0
+_ROUND = 1.25  # times the widest spread that chance gives a Gaussian's points
 
 
 class Mixture(NamedTuple):
@@ -72,6 +73,22 @@ def fitted(points: Array, gradients: Array, highest: Array, key: Key) -> Mixture
         root=colouring @ mixture.root,
         inverse=mixture.inverse @ whitening,
     )
+
+
+def is_round(points: Array, gradients: Array) -> Array:
+    """Tell whether points look like one Gaussian, whose covariance is its inverse curvature.
+
+    Another mode, a bend or a heavy tail makes them far wider than that in some direction.
+    """
+    count, dim = points.shape
+    offsets = points - points.mean(0)
+    product = (offsets.T @ offsets / count) @ (gradients.T @ gradients / count)
+    # For a Gaussian, the noise of the two covariances adds up.
+    widest = _ROUND * (1 + (dim / count) ** 0.5) ** 4
+    compact = jnp.trace(jnp.linalg.matrix_power(product / widest, 8)) < 1
+    # Each of these means is 1 for a smooth density. Steps in it hide modes from the gradients.
+    smooth = (-(offsets * gradients).mean(0) > 0.5).all()
+    return compact & smooth
 
 
 def _nearest_seeds(points: Array, first: Array, count: int, key: Key) -> Array:

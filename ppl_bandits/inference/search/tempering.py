@@ -18,6 +18,7 @@ from ppl_bandits.types import Key
 _KEPT = 0.4  # the effective share of the particles after each stage
 _MAX_STAGES = 200
 _MAX_SETTLING = 8
+_FEWEST_MOVES = 6  # in a stage, unless the swarm is round
 _EXPLORING = 0.2
 _RENEWED = 0.5  # the share of particles that independent jumps replace before a stage ends
 _HIGHER = 5.0  # a gain in the highest log density that shows a new mode
@@ -46,6 +47,8 @@ class Found(NamedTuple):
     guide: Guide
     coverage: Array
     """The share of independent jumps that were accepted in the last stage."""
+    round: Array
+    """Whether it looks like one Gaussian, so that jumps matter little."""
     passed: Array
     """Some particles from every stage, which lie in the modes that were given up too."""
 
@@ -121,17 +124,19 @@ def settled(
 
         levels = jnp.stack([heights.mean(), heights.max()])
         noise = 4 * heights.std() / count**0.5
-        changing = jnp.abs(levels[0] - stage.levels[0]) > noise
+        is_round = mixture.is_round(points, slopes)
+        changing = (jnp.abs(levels[0] - stage.levels[0]) > noise) & ~is_round
         changing |= levels[1] - stage.levels[1] > _HIGHER
         settling = stage.settling + (stage.power == 1)
         done = (settling > 1) & (~changing | (settling > _MAX_SETTLING))
-        moves = jnp.where(done, 0, max_moves)
+        moves = jnp.where(done, 0, jnp.maximum(max_moves, jnp.where(is_round, 2, _FEWEST_MOVES)))
         points, heights, coverage = _moved(space, guide, points, heights, power, moves, key_move)
         passed = stage.found.passed
         # Each stage is as likely as any other to keep a place.
         replaced = random.uniform(key_pass, (len(passed), 1)) * (stage.number + 1) < 1
         passed = jnp.where(replaced, points[:: count // len(passed)][: len(passed)], passed)
-        found = Found(points, guide, jnp.where(done, stage.found.coverage, coverage), passed)
+        coverage = jnp.where(done, stage.found.coverage, coverage)
+        found = Found(points, guide, coverage, is_round, passed)
         return _Stage(found, heights, power, stage.number + 1, settling, levels, done)
 
     start = jnp.where(anew, reference.drawn(random.uniform(key_start, swarm.shape)), swarm)
@@ -140,7 +145,7 @@ def settled(
     covering, edges = jax.tree.map(jnp.zeros_like, (covering, edges))
     guide = Guide(covering, edges, space.groups, reference, jnp.array(_EXPLORING))
     first = _Stage(
-        found=Found(start, guide, coverage=jnp.zeros(()), passed=start[: count // 8]),
+        found=Found(start, guide, jnp.zeros(()), jnp.array(False), passed=start[: count // 8]),
         heights=jnp.full(count, jnp.nan),
         power=jnp.where(anew, 0.0, 1.0),
         number=jnp.zeros((), int),

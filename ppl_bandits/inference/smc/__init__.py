@@ -6,6 +6,7 @@ from ppl_bandits.inference.smc.engine import TemperedSMC
 from ppl_bandits.inference.usage import Plan
 from ppl_bandits.modeling.derived.generation import prior_sampler
 from ppl_bandits.modeling.model import Model
+from ppl_bandits.modeling.proofs.geometry import is_log_concave
 from ppl_bandits.system.arguments import integer_field
 
 
@@ -14,8 +15,10 @@ class SMC(Selector):
 
     Most updates only reweight the particles by the new rows. When that would halve their
     effective number, the rows are taken in gradually, and at each stage the particles are
-    resampled and moved by Hamiltonian Monte Carlo on all the rows. Every mode that the prior
-    reaches is followed. The priors must be proper.
+    resampled and moved by Hamiltonian Monte Carlo on all the rows. The priors must be proper.
+
+    It follows the modes that draws of the prior reach. In a bandit, long steps in one latent can
+    regain a mode that has died out. `Auto` searches further.
 
     Parameters
     ----------
@@ -53,4 +56,5 @@ class SMC(Selector):
             max_moves=self.max_moves,
             sequential=plan.sequential,
             needed_size=max(needed_effective_size(plan), 25),
+            leaps=plan.sequential and not is_log_concave(model),
         )

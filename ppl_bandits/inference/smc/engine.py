@@ -15,7 +15,7 @@ from ppl_bandits.inference.pool import (
     share_to_take,
     systematic,
 )
-from ppl_bandits.inference.smc.moves import move
+from ppl_bandits.inference.smc.moves import leapt, move
 from ppl_bandits.inference.usage import Plan
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.numerics import random
@@ -102,6 +102,7 @@ class TemperedSMC(PoolInference[State]):
     max_moves: int = eqx.field(static=True)
     sequential: bool = eqx.field(static=True)
     needed_size: float = eqx.field(static=True)
+    leaps: bool = eqx.field(static=True)
     _name: ClassVar[str] = "SMC"
 
     def init(self, model: Model, plan: Plan, key: Key) -> State:
@@ -148,9 +149,12 @@ class TemperedSMC(PoolInference[State]):
             moved = move(
                 log_density, stage.pool[survivors], stage.step_size, self.max_moves, key_move
             )
-            past = on_history(moved.z)
+            pool = moved.z
+            if self.leaps:
+                pool = leapt(log_density, moved, model.typical()[1], random.fold_in(key, -1))
+            past = on_history(pool)
             return _Stage(
-                pool=moved.z,
+                pool=pool,
                 log_weight=jnp.zeros_like(past),
                 past=past,
                 step_size=moved.step_size,

@@ -17,12 +17,14 @@ _PATH = 1.5  # in standard deviations: about the quarter turn that decorrelates 
 _MAX_LEAPFROGS = 16
 _ACCEPTANCE = 0.75
 _FORGOTTEN = 0.3  # the correlation with the start at which moves end
+_LEAP = 1.5
 
 
 class Moved(NamedTuple):
     """The new particles and step size, and how well the particles mixed."""
 
     z: Array
+    log_density: Array
     step_size: Array
     unmoved: Array
     """The share that never left their start."""
@@ -91,4 +93,15 @@ def move(
         _correlation(start.log_density, end.log_density),
         stuck_directions / max(0.9 * z.shape[1], 3),
     )
-    return Moved(end.position, step_size, unmoved, memory)
+    return Moved(end.position, end.log_density, step_size, unmoved, memory)
+
+
+def leapt(log_density: Callable[[Array], Array], moved: Moved, spread: Array, key: Key) -> Array:
+    """Try a step of the prior's `spread` in one latent of each particle, to regain a lost mode."""
+    key_noise, key_accept = random.split(key)
+    count, dim = moved.z.shape
+    chosen = jnp.arange(count)[:, None] % dim == jnp.arange(dim)
+    there = moved.z + chosen * _LEAP * spread * random.normal(key_noise, (count, 1))
+    gain = jax.vmap(log_density)(there) - moved.log_density
+    accepted = jnp.isfinite(gain) & (jnp.log(random.uniform(key_accept, gain.shape)) < gain)
+    return jnp.where(accepted[:, None], there, moved.z)

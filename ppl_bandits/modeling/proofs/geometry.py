@@ -23,12 +23,17 @@ class Modes(enum.Enum):
 
 def modes_of(part: Model, sampled: Model) -> Modes:
     """Return what is known of the modes of a part, of which `sampled` is not collapsed."""
-    if structure(part).glm or all(_log_concave(part, name) for name in part.forms):
+    if is_log_concave(part):
         return Modes.ONE
     collapsed = sampled.dim < part.dim and not sampled.observed
     if collapsed and not sampled.discrete and not _folds(part):
         return Modes.HIERARCHY
     return Modes.UNKNOWN
+
+
+def is_log_concave(model: Model) -> bool:
+    """Tell whether the posterior is proved to be log-concave, and so to have one mode."""
+    return structure(model).glm or all(_log_concave(model, name) for name in model.forms)
 
 
 def _log_concave(model: Model, name: str) -> bool:
