@@ -54,6 +54,12 @@ def test_neural_linear_beats_linear_on_digits(tmp_path):
 
 
 @pytest.mark.verify
+def test_auto_weighs_the_modes_that_nuts_does_not(tmp_path):
+    errors = run("several_modes", tmp_path)
+    assert errors["Auto"] < 0.05 < errors["NUTS"]
+
+
+@pytest.mark.verify
 def test_fidelity_in_the_loop(tmp_path):
     found = run("fidelity_exact", tmp_path, "--quick", "--bandit", "linear")["linear"].fidelity
     assert set(found["policy"].values) == {"exact", "Laplace"}  # which is exact here too

@@ -470,6 +470,30 @@ BREAKS = {
         "free",
         "sets/test_sets.py::test_the_greedy_set_is_near_the_best",
     ),
+    "no search starts from the reference": Fault(
+        "inference/lazy/passes.py",
+        "anew = start.swarm.patience < 0",
+        "anew = start.swarm.patience < -1e9",
+        "inference/test_search.py::test_the_modes_and_funnels_of_small_models_have_their_true_weights",
+    ),
+    "jumps ignore Hastings's ratio": Fault(
+        "inference/search/jumps.py",
+        "new - height + log_odds",
+        "new - height",
+        "inference/test_search.py::test_the_modes_and_funnels_of_small_models_have_their_true_weights",
+    ),
+    "a frame has no Jacobian": Fault(
+        "inference/lazy/frame.py",
+        "return log_density(z) + log_det",
+        "return log_density(z)",
+        "inference/test_search.py::test_the_modes_and_funnels_of_small_models_have_their_true_weights",
+    ),
+    "a hierarchy's chains never leap": Fault(
+        "inference/lazy/passes.py",
+        "_LEAP = 3.0",
+        "_LEAP = 0.0",
+        "inference/test_search.py::test_the_modes_and_funnels_of_small_models_have_their_true_weights",
+    ),
     "random delays round down": Fault(
         "simulation/pending.py",
         "jnp.ceil(draw(",
