@@ -4,6 +4,7 @@ import pathlib
 import pickle
 
 import hard
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -19,6 +20,7 @@ import ppl_bandits as pb
 FIXTURES = pathlib.Path(__file__).parents[1] / "fixtures"
 CHANGE = CASES["change"]
 SEEDS = 20
+DOSES = jnp.array([1.0, 2.0, 4.0])
 
 
 @pytest.mark.slow
@@ -151,6 +153,21 @@ def scaled(by):
     return model
 
 
+def over_doses(curve, prior=dist.Normal):
+    def model(arm, reward=None):
+        a = sample("a", prior())
+        height = sample("height", dist.Normal())
+        sample("reward", dist.Normal(height * curve(jnp.exp(a), arm), 1), obs=reward)
+
+    return model
+
+
+def two_bumps():
+    return dist.MixtureSameFamily(
+        dist.Categorical(logits=jnp.zeros(2)), dist.Normal(DOSES[:2], 0.1)
+    )
+
+
 @pytest.mark.parametrize(
     ("model", "said"),
     [
@@ -164,6 +181,13 @@ def scaled(by):
         (with_mean(lambda a, b, x: a + (x > b)), "Searched"),
         (scaled(lambda a: a**2 + 1), "Searched"),
         (scaled(jnp.exp), "Sampled: a.\n'a' is not collapsed"),
+        (over_doses(lambda a, arm: a * DOSES[arm]), "Sampled: a.\n'a' is not collapsed"),
+        (over_doses(lambda a, arm: a * DOSES[arm], two_bumps), "Searched"),
+        (over_doses(lambda a, arm: jnp.exp(-a * DOSES[arm])), "Searched"),
+        (over_doses(lambda a, arm: jnp.tanh(a * DOSES)[arm]), "Searched"),
+        (over_doses(lambda a, arm: 1 / (a + DOSES[arm])), "Searched"),
+        (over_doses(lambda a, arm: DOSES[arm] ** a), "Searched"),
+        (over_doses(lambda a, arm: jax.checkpoint(jnp.sin)(a)), "Searched"),
         (hard.centred, "Non-centred, as far as their data is weak: log_rate[3]"),
     ],
 )

@@ -21,6 +21,7 @@ from ppl_bandits.inference.nuts import MAX_DENSE, NUTS
 from ppl_bandits.inference.nuts.chain import Chain, Stats
 from ppl_bandits.inference.nuts.engine import (
     BURN_IN,
+    DEEP,
     DIVERGENT,
     PROBLEMS,
     SMALL_POOL,
@@ -37,6 +38,7 @@ from ppl_bandits.inference.usage import Plan
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.modeling.proofs.decomposition import reduction_of
 from ppl_bandits.modeling.proofs.geometry import Modes
+from ppl_bandits.modeling.reading.program import pack, unpack
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import in_batches, select
 from ppl_bandits.rounds import Batch, Problem, Problems
@@ -251,7 +253,8 @@ class LazyNUTS(Refitting[State], PoolInference[State]):
         run, swarm = refitted(engine, model, state.evidence, start, order, schedule.held, key)
         report = run.report
         if swarm is not None:
-            report |= {UNREACHED: unreached(swarm, run.pool, count)}
+            # Jumps do the exploring, and the effective size tells whether they manage.
+            report |= {UNREACHED: unreached(swarm, run.pool, count), DEEP: jnp.array(False)}
         state = state._replace(
             swarm=swarm,
             chains=run.chains,
@@ -281,6 +284,19 @@ class LazyNUTS(Refitting[State], PoolInference[State]):
             rows = _weighed(lambda z: history.log_likelihood(sampled, z), chunks, count, 1)
         weights = Weights.starting(count, summarised, rows)
         return state._replace(pool=pool, weights=_normalised(weights))
+
+    def carried(
+        self, model: Model, plan: Plan, old: Model, state: State, key: Key
+    ) -> tuple[State, Problems]:
+        """Start the chains in the mode where they were, which a larger model may not search for."""
+        new, report = super().carried(model, plan, old, state, key)
+        shapes = reduction_of(model).sampled.free_shapes
+        start = unpack(new.chains.position[0], shapes)
+        for name, x in unpack(
+            state.chains.position[0], reduction_of(old).sampled.free_shapes
+        ).items():
+            start[name] = start[name].at[tuple(map(slice, x.shape))].set(x)
+        return new._replace(chains=new.chains._replace(position=pack(start, shapes)[None])), report
 
     def forget(self, model: Model, plan: Plan, state: State, arms: Array, key: Key) -> State:
         """Drop the arms' rows, and call for a refit and any search."""

@@ -1,13 +1,16 @@
 """Proofs about the shape of a posterior that has to be sampled: its modes and its funnels."""
 
 import enum
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
+
+import jax
+import numpyro.distributions as dist
 
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.proofs import conjugacy
 from ppl_bandits.modeling.proofs.structure import log_concave_link, structure
 from ppl_bandits.tracing.graph import Node, carry
-from ppl_bandits.tracing.primitives.rules import Power, Product
+from ppl_bandits.tracing.primitives.rules import Cast, Move, Nested, Power, Product, Sum
 from ppl_bandits.tracing.primitives.table import rule_of
 
 
@@ -15,7 +18,7 @@ class Modes(enum.Enum):
     """What is known of a part's modes."""
 
     ONE = enum.auto()
-    """It is proved to be log-concave."""
+    """It is proved to be log-concave, as `is_log_concave` means that."""
     HIERARCHY = enum.auto()
     """It is collapsed, and only the locations and scales of the collapsed latents are left."""
     UNKNOWN = enum.auto()
@@ -26,13 +29,27 @@ def modes_of(part: Model, sampled: Model) -> Modes:
     if is_log_concave(part):
         return Modes.ONE
     collapsed = sampled.dim < part.dim and not sampled.observed
-    if collapsed and not sampled.discrete and not _folds(part):
-        return Modes.HIERARCHY
-    return Modes.UNKNOWN
+    if not collapsed or sampled.discrete:
+        return Modes.UNKNOWN
+    if not all(_has_one_peak(sampled.forms[name].family) for name in sampled.shapes):
+        return Modes.UNKNOWN
+    arguments = [(site.params, site.weight) for site in part.outputs.sites.values()]
+    nodes = [n for n in part.graph.needed(arguments)[0] if part.labels[n.outputs[0]].sites]
+    return Modes.UNKNOWN if _folds(part, nodes) or _bends(part, nodes) else Modes.HIERARCHY
+
+
+def _has_one_peak(family: type) -> bool:
+    """Tell whether a prior is one of NumPyro's own, and no mixture."""
+    module = family.__module__
+    return module.startswith("numpyro.") and module != dist.MixtureGeneral.__module__
 
 
 def is_log_concave(model: Model) -> bool:
-    """Tell whether the posterior is proved to be log-concave, and so to have one mode."""
+    """Tell whether the posterior is proved to have one mode, by being log-concave.
+
+    That is the density which is sampled, with its Jacobians, as a function of the constrained
+    latents. A transform can bend its one mode, but not split it.
+    """
     return structure(model).glm or all(_log_concave(model, name) for name in model.forms)
 
 
@@ -57,14 +74,12 @@ def _log_concave(model: Model, name: str) -> bool:
     return fixed and affine and conjugacy.plainly_weighted(model, name)
 
 
-def _folds(model: Model) -> bool:
+def _folds(model: Model, nodes: list[Node]) -> bool:
     """Tell whether latents that lie apart may give the distributions the same arguments.
 
     That takes a periodic function or a step, a power of something that can change sign, or a
     product of two such things.
     """
-    arguments = [(site.params, site.weight) for site in model.outputs.sites.values()]
-    nodes = [n for n in model.graph.needed(arguments)[0] if model.labels[n.outputs[0]].sites]
 
     def step(node: Node, signed: Mapping[int, bool]) -> dict[int, bool]:
         rule = rule_of(node)
@@ -78,11 +93,63 @@ def _folds(model: Model) -> bool:
         rule = rule_of(node)
         count = sum(signed.get(variable, False) for variable in node.inputs)
         power = isinstance(rule, Power) and rule.elementwise and not rule.slope(0)
-        if rule.folds or rule.jumps or (power and count):
+        if _repeats(node) or rule.jumps or (power and count):
             return True
         if isinstance(rule, Product) and count > 1:
             return True
     return any(form.is_factor for form in model.forms.values())
+
+
+def _repeats(node: Node) -> bool:
+    """Tell whether a node, or any program that it runs, is a periodic function."""
+    rule = rule_of(node)
+    if not isinstance(rule, Nested):
+        return rule.folds
+    return any(_repeats(inner) for graph in rule.graphs(node) for inner in graph.nodes)
+
+
+class _Shape(enum.IntEnum):
+    """How a variable that reads the latents differs from element to element."""
+
+    FREE = enum.auto()
+    """Only as the latents themselves do."""
+    LINEAR = enum.auto()
+    """Also with data, by sums and products."""
+    CURVED = enum.auto()
+
+
+def _bends(model: Model, nodes: list[Node]) -> bool:
+    """Tell whether latents shape a curve over the rows or the arms, as in `exp(-rate * x)`."""
+    graph = model.graph
+    inputs = dict.fromkeys(jax.tree.leaves(model.inputs.row), True)
+    of_rows = carry(inputs, graph.nodes, lambda node, _: dict.fromkeys(node.outputs, True))
+
+    def step(node: Node, shapes: Mapping[int, _Shape]) -> dict[int, _Shape]:
+        rule = rule_of(node)
+        constants = [x for x in rule.operands(node.inputs) if x not in shapes]
+        shape = max(shapes[x] for x in node.inputs if x in shapes)
+        if any(x in of_rows or graph.size(x) > 1 for x in constants) and not isinstance(rule, Move):
+            shape = max(shape, _Shape.LINEAR)
+        if shape is _Shape.LINEAR and _is_curved(node, shapes):
+            shape = _Shape.CURVED
+        return dict.fromkeys(node.outputs, shape)
+
+    shapes = carry(dict.fromkeys(model.inputs.latents.values(), _Shape.FREE), nodes, step)
+    # A curve that only multiplies a row's inputs, as a spectrum does, is the scale of a prior.
+    return any(
+        shapes.get(node.outputs[0]) is _Shape.CURVED
+        and node.outputs[0] in of_rows
+        and (_is_curved(node, shapes) or rule_of(node).indexes)
+        for node in nodes
+    )
+
+
+def _is_curved(node: Node, varying: Container[int]) -> bool:
+    """Tell whether a node is not linear in each of its `varying` operands."""
+    rule = rule_of(node)
+    if isinstance(rule, Product):
+        return rule.divisor is not None and node.inputs[rule.divisor] in varying
+    return not isinstance(rule, Move | Sum | Cast)
 
 
 def centred_latents(sampled: Model) -> tuple[str, ...]:

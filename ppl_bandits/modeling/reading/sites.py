@@ -347,9 +347,9 @@ def typical(site: Message) -> tuple[Array, Array]:
             centre = transform.inv(jnp.broadcast_to(base.mean, shape))
             if real:
                 spread = jnp.sqrt(base.variance)
-    # A family with no mean, such as a Cauchy, may still have a location.
+    # A family with no mean, such as a Cauchy, may still have a location and a scale.
     centre = jnp.where(jnp.isfinite(centre), centre, getattr(base, "loc", 0.0) * real)
-    spread = jnp.where(jnp.isfinite(spread), spread, 1.0)
+    spread = jnp.where(jnp.isfinite(spread), spread, getattr(base, "scale", 1.0) if real else 1.0)
     free = transform.inverse_shape(shape)
     centre = jnp.broadcast_to(centre, free).astype(float)
     spread = jnp.broadcast_to(spread, free).astype(float)
