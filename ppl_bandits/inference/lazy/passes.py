@@ -1,6 +1,5 @@
 """The chains of a refit, in a frame that suits any hierarchy and with jumps from any search."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -10,7 +9,7 @@ from jax import Array
 from ppl_bandits.inference.lazy.collapsed import Collapsed
 from ppl_bandits.inference.lazy.evidence import Evidence
 from ppl_bandits.inference.lazy.frame import Frame
-from ppl_bandits.inference.lazy.searching import Searcher, Swarm
+from ppl_bandits.inference.lazy.searching import KNOWN, Searcher, Swarm, unreached
 from ppl_bandits.inference.nuts.chain import Chain, Kept, Sampler
 from ppl_bandits.inference.nuts.engine import EXAMINED_CHAINS, Engine, Order, Record, Run, run_on
 from ppl_bandits.modeling.model import Model
@@ -33,6 +32,24 @@ class Start(NamedTuple):
     swarm: Swarm | None
     known: Array
     """Some draws of the last pool, or NaN."""
+
+
+class _Pass:
+    """The runs of the chains that a refit may make, in their order."""
+
+    PILOT = 0
+    """Before a tuning, a short one finds a point for the frame to be fitted at."""
+    MAIN = 1
+    AGAIN = 2
+    """Where the chains and the swarm have found different modes, the swarm is shown the chains'."""
+    NONE = 3
+
+
+class _Passes(NamedTuple):
+    next: Array
+    run: Run
+    swarm: Swarm | None
+    known: Array
 
 
 class _Ready(NamedTuple):
@@ -89,34 +106,37 @@ def refitted(
         chains = run.chains._replace(position=frame.latents(run.chains.position))
         return run._replace(chains=chains, pool=frame.latents(run.pool)), swarm
 
-    if not reduction_of(model).centred:
+    piloted = bool(reduction_of(model).centred)
+    if not piloted and start.swarm is None:
         return one_pass(start, order, key)
-    return _piloted(engine, one_pass, start, order, key)
+    pilot = order._replace(
+        draws=jnp.array(_PILOT_DRAWS),
+        effort=order.effort._replace(warmup=_PILOT_WARMUP, thinning=1),
+        mends=None if order.mends is None else jnp.array(False),
+    )
 
+    def step(last: _Passes) -> _Passes:
+        own = select(last.next == _Pass.PILOT, pilot, order) if piloted else order
+        own = own._replace(tune=own.tune | (last.next == _Pass.AGAIN))
+        there = start._replace(chains=last.run.chains, swarm=last.swarm, known=last.known)
+        run, swarm = one_pass(there, own, random.fold_in(key, last.next))
+        if swarm is None:
+            return _Passes(
+                jnp.where(last.next == _Pass.MAIN, _Pass.NONE, _Pass.MAIN), run, None, last.known
+            )
+        main = last.next == _Pass.MAIN
+        agree = main & ~unreached(swarm, run.pool, own.draws)
+        places = jnp.arange(KNOWN)
+        drawn = run.pool[places % len(run.pool), places * own.draws // KNOWN]
+        known = jnp.where(main, drawn, last.known)
+        return _Passes(jnp.where(agree, _Pass.NONE, last.next + 1), run, swarm, known)
 
-def _piloted(
-    engine: Engine,
-    one_pass: Callable[[Start, Order, Key], tuple[Run, Swarm | None]],
-    start: Start,
-    order: Order,
-    key: Key,
-) -> tuple[Run, Swarm | None]:
-    """Before a tuning, make a short run that finds a point for the frame to be fitted at."""
-    brief = order.effort._replace(warmup=_PILOT_WARMUP, thinning=1)
-    pilot = order._replace(draws=jnp.array(_PILOT_DRAWS), effort=brief)
-    if order.mends is not None:
-        pilot = pilot._replace(mends=jnp.array(False))
-
-    def step(number: Array, last: tuple[Run, Swarm | None]) -> tuple[Run, Swarm | None]:
-        run, swarm = last
-        own = select(number == 0, pilot, order)
-        return one_pass(
-            start._replace(chains=run.chains, swarm=swarm), own, random.fold_in(key, number)
-        )
-
-    first = engine.no_run(start.chains, order.tune, start.record), start.swarm
-    found: tuple[Run, Swarm | None] = jax.lax.fori_loop(jnp.where(order.tune, 0, 1), 2, step, first)
-    return found
+    first = jnp.where(order.tune & piloted, _Pass.PILOT, _Pass.MAIN)
+    no_run = engine.no_run(start.chains, order.tune, start.record)
+    end: _Passes = jax.lax.while_loop(
+        lambda last: last.next != _Pass.NONE, step, _Passes(first, no_run, start.swarm, start.known)
+    )
+    return end.run, end.swarm
 
 
 def continued(
