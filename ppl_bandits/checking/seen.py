@@ -17,6 +17,8 @@ MAX_ROWS = 8192
 """The most rows of one data set that are read. More are sampled."""
 _BY_CHANCE = 1e-4
 _PARTS = 8
+_MANY_STEPS = 30
+_LOPSIDED = 4
 _ROUNDING = 1e-9
 
 
@@ -55,7 +57,10 @@ class Seen(NamedTuple):
         counts = occasions.counts
         trials = np.ones(count) if occasions.trials is None else occasions.trials
         place = first + counts.cumsum() - counts
-        seen = cls(rows, occasions.reward, occasions.weight, trials, place, np.full(count, step))
+        weight = occasions.weight
+        whole = weight.round()  # shares that were multiplied by their total are a hair off
+        weight = np.where(np.abs(weight - whole) < _ROUNDING * whole, whole, weight)
+        seen = cls(rows, occasions.reward, weight, trials, place, np.full(count, step))
         some = take(seen, _some(count, MAX_ROWS))
         by_value = _weights_follow_rewards(some)
         if _are_counts(seen) and (by_value or _lists_each_reward_once(seen)):
@@ -134,10 +139,21 @@ def _weights_follow_rewards(seen: Seen) -> bool:
 
 
 def _is_sorted(seen: Seen) -> bool:
-    """Tell whether every arm's rewards only rise or only fall, as in data written out by value."""
+    """Tell whether rows are written out by value or by frequency, and so not as they came.
+
+    Rows that are sorted only within each day, or among equal counts, still step mostly one way.
+    """
     order = np.argsort(seen.rows.arm, kind="stable")
     arm = seen.rows.arm[order]
     reward = _flat(seen.reward)[order, 0] / seen.trials[order]
-    change = np.diff(reward) * (np.diff(arm) == 0)
-    mixed = np.intersect1d(arm[1:][change > 0], arm[1:][change < 0])
-    return bool(change.any()) and not len(mixed)
+    same_arm = np.diff(arm) == 0
+    change = np.diff(reward) * same_arm
+    rises = arm[1:][change > 0]
+    falls = arm[1:][change < 0]
+    if change.any() and not len(np.intersect1d(rises, falls)):
+        return True
+    fewer, more = sorted([len(rises), len(falls)])
+    if more >= _MANY_STEPS and more >= _LOPSIDED * fewer:
+        return True
+    heavier = np.diff(seen.weight[order]) * same_arm
+    return bool(heavier.any() and (heavier <= 0).all())

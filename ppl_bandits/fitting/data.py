@@ -1,7 +1,7 @@
 """Reads a model together with the keyword data of `fit` and its relatives."""
 
 import inspect
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, TypeGuard
 
 import jax
@@ -42,7 +42,7 @@ from ppl_bandits.modeling.reading.signature import (
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.rounds import Batch, LevelCounts, Rows
 from ppl_bandits.system.lazy import pd
-from ppl_bandits.types import Columns, HostArray, Integers, ModelFunction, Name, Numbers
+from ppl_bandits.types import Columns, HostArray, Integers, ModelFunction, Name
 
 _ANY_MODEL = ("arm", "num_arms", "arms", "categories", "log", *COUNTING)
 
@@ -73,8 +73,6 @@ class _Encoded(NamedTuple):
     arms: list[Name] | None
     categories: Categories
     fixed: Columns | None = None
-    parts: dict[Hashable, Numbers] | None = None
-    """All the parts of a log's reward, if one of them is singled out."""
 
 
 def read_data(
@@ -101,15 +99,10 @@ def read_data(
     check_not_its_own(function, counting)
     of_rows = data.keys() & {"arm", "reward"} or any(map(np.iterable, counting.values()))
     decision = shapes_only and not of_rows
-    given, counting, arms, categories, fixed, parts = (
-        _from_log(data, named) if "log" in data else _from_keywords(data, named, decision)
+    given, counting, arms, categories, fixed = (
+        _from_log(function, data) if "log" in data else _from_keywords(data, named, decision)
     )
     num_arms = _num_arms(data.get("num_arms"), arms, named)
-    if parts is not None:
-        logged = Rows(given["arm"], given["context"], given["features"])
-        form = _reward_form(function, logged, num_arms, level_counts(categories))
-        if isinstance(form, dict):  # a part called "reward" may be there only to judge policies by
-            given["reward"] = {n: x for n, x in parts.items() if n in form or n != "reward"}
     present = given | {"num_arms": num_arms}
     for name in ("arm", "reward", "num_arms") if complete else ("num_arms",):
         if name in named and present[name] is None:
@@ -220,14 +213,15 @@ def _reward_form(
         return None
 
 
-def _from_log(data: Mapping[str, object], named: Mapping[str, inspect.Parameter]) -> _Encoded:
+def _from_log(function: ModelFunction, data: Mapping[str, object]) -> _Encoded:
+    named = parameters(function)
     log = data["log"]
     check_log(log)
     assert isinstance(log, Log)
     if others := sorted(data.keys() - {"log", "arms", "num_arms", *COUNTING}):
         raise ValueError(f"log takes the place of all the data, so leave {others[0]} out.")
     log = as_numbered(log)
-    rows, reward, _ = log._batch
+    rows = log._batch.rows
     categories = check_categories(log.categories)
     arms = log.arms
     fixed = None
@@ -246,10 +240,24 @@ def _from_log(data: Mapping[str, object], named: Mapping[str, inspect.Parameter]
         if counting["trials"] is not None:
             raise ValueError("The log has its own trials, from read_log, so leave trials out.")
         counting["trials"] = log._trials
-    parts = log._parts
-    if isinstance(reward, dict) and "reward" in reward and len(reward) > 1:
-        parts = reward
-    return _Encoded(arrays | {"reward": reward}, counting, arms, categories, fixed, parts)
+    count = _num_arms(data.get("num_arms"), arms, named)
+    reward = logged_reward(function, log, Rows(**arrays), count, categories)
+    return _Encoded(arrays | {"reward": reward}, counting, arms, categories, fixed)
+
+
+def logged_reward(
+    function: ModelFunction, log: Log, rows: Rows, num_arms: int | None, categories: Categories
+) -> Columns:
+    """Return a log's reward for a model, which may need more or less than what is judged."""
+    reward: Columns = log._batch.reward
+    parts = reward if isinstance(reward, dict) and "reward" in reward else log._parts
+    if parts is None:
+        return reward
+    form = _reward_form(function, rows, num_arms, level_counts(categories))
+    if not isinstance(form, dict):
+        return reward
+    # A part called "reward" may be there only to judge policies by.
+    return {name: x for name, x in parts.items() if name in form or name != "reward"}
 
 
 def _renumbered(log: Log, arms: list[Name]) -> Integers:

@@ -10,7 +10,13 @@ import numpy as np
 from scipy import sparse
 
 from ppl_bandits.inputs.arrays import as_array, as_floats
-from ppl_bandits.inputs.containers import Table, is_list_like, repeated_columns, unwrapped
+from ppl_bandits.inputs.containers import (
+    Table,
+    is_list_like,
+    repeated_columns,
+    unwrapped,
+    with_levels,
+)
 from ppl_bandits.inputs.labels import (
     aligned,
     in_numbered_order,
@@ -81,9 +87,10 @@ def check_declared(categories: Categories, **inputs: object) -> None:
                 f"{alike[loose(key)]!r}. Spell them alike."
             )
         fix = "List the arms in arms=" if key == "arm" else "Correct the name, or leave it out"
-        raise ValueError(
-            f"categories declares {key!r}, which is none of the columns {columns[:20]}. {fix}."
-        )
+        fault = f"which is none of the columns {columns[:20]}"
+        if not columns:
+            fault = "but there is no context and there are no features"
+        raise ValueError(f"categories declares {key!r}, {fault}. {fix}.")
 
 
 def is_nominal(dtype: object) -> bool:
@@ -167,6 +174,8 @@ def _named(name: str, row: object) -> Any:
 
 def _column(label: str, key: Hashable, column: object, categories: Categories | None) -> HostArray:
     known = {} if categories is None else categories
+    if key not in known and type(column) not in (list, np.ndarray):
+        column = with_levels(column)
     dtype = getattr(column, "dtype", None)
     if key not in known and is_nominal(dtype):
         assert isinstance(dtype, pd.CategoricalDtype)

@@ -170,6 +170,16 @@ def _column(column: Any) -> object:
     return np.fromiter(column.to_list(), object, len(column))
 
 
+def with_levels(column: Any) -> Any:
+    """Return a pandas column that Arrow holds as a dictionary as a categorical one."""
+    kind = getattr(getattr(column, "dtype", None), "pyarrow_dtype", None)
+    if not (hasattr(kind, "ordered") and isinstance(column, pd.Series)):
+        return column
+    return pd.Series(
+        unwrapped("A column", column.array.__arrow_array__()), column.index, name=column.name
+    )
+
+
 def repeated_columns(name: str) -> ValueError:
     """Return the error for a table in which two columns have one name."""
     return ValueError(f"{name} has columns of the same name. Rename or drop one of them.")

@@ -17,6 +17,8 @@ from ppl_bandits.types import HostArray
 
 _TRUTH = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 _ALSO_NAMES = {"no"}  # Norway, and its language
+_ASCII = {0x2212: ord("-")} | {code + 0xFEE0: code for code in range(0x21, 0x7F)}  # full-width
+_REMEDY = "Correct it or drop the row."
 _MISSING = ("", "nan", "na", "n/a", "#n/a", "null", "none")
 _GROUPING = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3}(?!\d))")
 _EITHER = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 and 1.234 can be read both ways
@@ -46,9 +48,13 @@ def distinct(column: pd.Series) -> tuple[HostArray, list[Any]]:
     return codes, cells.tolist()
 
 
+def _in_ascii(text: str) -> str:
+    return text if text.isascii() else text.translate(_ASCII)
+
+
 def tidy(cell: object) -> str:
     """Return a cell in lower case, without spaces between its thousands, and a truth as 1 or 0."""
-    text = _GROUPING.sub("", str(cell).strip().lower().replace("\u2212", "-"))
+    text = _GROUPING.sub("", _in_ascii(str(cell)).strip().lower())
     return _TRUTH.get(text, text)
 
 
@@ -111,7 +117,7 @@ def decimal_mark(columns: Iterable[pd.Series], separator: str | None) -> str:
     return "."
 
 
-def _read_numbers(column: pd.Series, decimal: str) -> HostArray:
+def _read_numbers(column: pd.Series, decimal: str, remedy: str = _REMEDY) -> HostArray:
     """Return finite numbers, of which whole ones are exact."""
     if is_typed(column):
         values = np.asarray(column)
@@ -125,7 +131,8 @@ def _read_numbers(column: pd.Series, decimal: str) -> HostArray:
         refuse(
             column,
             ~finite,
-            f"it must be a number, with the decimal mark {decimal!r}. Correct it or drop the row.",
+            f"it must be a number with no unit or brackets, and with the decimal mark {decimal!r}. "
+            + remedy,
         )
     return values
 
@@ -139,9 +146,9 @@ def numbers_or_nan(column: pd.Series, decimal: str) -> HostArray:
     return read
 
 
-def numbers(column: pd.Series, decimal: str) -> HostArray:
+def numbers(column: pd.Series, decimal: str, remedy: str = _REMEDY) -> HostArray:
     """Return finite numbers, as integers if all are whole; true and yes are 1."""
-    values = as_array(f"Column {column.name!r}", _read_numbers(column, decimal))
+    values = as_array(f"Column {column.name!r}", _read_numbers(column, decimal, remedy))
     # Whole numbers become integers, so that a model can index by them.
     whole = values.dtype != float or ((values % 1 == 0).all() and np.abs(values).max() < 2**53)
     return values.astype(np.int64) if whole else values

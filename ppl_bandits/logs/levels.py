@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
+from typing import NoReturn
 
 import numpy as np
 
@@ -18,6 +19,13 @@ _WITH_UNIT = re.compile(
 _NO_VALUE = re.compile(r"nan|null|#(n/a|.*[!?])")
 _AROUND_A_NAME = " '\"`\u2018\u2019\u201c\u201d"
 _AFTER_A_NAME = ".,;:\u3002\u3001"
+_UNSEEN = "Cc", "Cf"
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+# Cyrillic and Greek letters that look like Latin ones, as typed on the wrong keyboard layout.
+_AS_LATIN = str.maketrans(
+    "\u0430\u0432\u0435\u043a\u043c\u043d\u043e\u0440\u0441\u0442\u0443\u0445\u0456\u03bf",
+    "abekmhopctyxio",
+)
 _GAP = r"[\s_\u2010-\u2015-]+"
 # 1-1 is not 11, and A- is not A.
 _BETWEEN_WORDS = re.compile(rf"(?<=[^\W\d]){_GAP}(?=\w)|(?<=\w){_GAP}(?=[^\W\d])")
@@ -26,12 +34,13 @@ _BETWEEN_WORDS = re.compile(rf"(?<=[^\W\d]){_GAP}(?=\w)|(?<=\w){_GAP}(?=[^\W\d])
 def skeleton(name: object) -> str:
     """Return what two spellings of one name share, as "Control." and "control" do.
 
-    It drops the letters' case and width, what cannot be seen, quotes, a last full stop, and the
-    gaps between words.
+    It drops the letters' case and width, the script of those that look Latin, what cannot be seen,
+    quotes, a last full stop, and the gaps between words.
     """
     text = unicodedata.normalize("NFKC", str(name)).casefold()
-    if not text.isascii():
-        text = "".join(x for x in text if unicodedata.category(x) != "Cf")
+    if not (text.isascii() and text.isprintable()):
+        text = _COLOUR.sub("", text).translate(_AS_LATIN)
+        text = "".join(x for x in text if x.isspace() or unicodedata.category(x) not in _UNSEEN)
     bare = text.lstrip(_AROUND_A_NAME).rstrip(_AROUND_A_NAME + _AFTER_A_NAME)
     return _BETWEEN_WORDS.sub("", bare) or text
 
@@ -91,7 +100,7 @@ def labels(
         refuse(column, blank[codes], "it must not be empty. Fill it in or drop the row.")
     found = names(cells, decimal)
     spelling: dict[str, Name] = {folded(level): level for level in levels or ()}
-    first_met: dict[str, Name] = {}
+    first_met: dict[str, int] = {}
     for code, (label, place) in enumerate(zip(found, declared.find(found), strict=True)):
         plain = folded(label)
         # The cell as it stands comes first, and then the name that was read from it.
@@ -102,10 +111,10 @@ def labels(
         if levels is None and _NO_VALUE.fullmatch(plain):
             fault = "it looks like a missing value. Fill it in, or list the true names"
         elif levels is None:
-            other = first_met.setdefault(skeleton(label), label)
-            if other == label:
-                continue
-            fault = f"it differs from {other!r} only in spelling. Correct it, or list both"
+            other = first_met.setdefault(skeleton(label), code)
+            if found[other] != label:
+                _refuse_rarer(column, codes, other, code, option)
+            continue
         elif plain not in spelling:
             fault = f"it is not among the declared names {list(levels[:20])}. Correct it, or add it"
         else:
@@ -113,6 +122,13 @@ def labels(
             continue
         refuse(column, codes == code, f"{fault} in {option}.")
     return codes, found
+
+
+def _refuse_rarer(column: pd.Series, codes: HostArray, one: int, two: int, option: str) -> NoReturn:
+    usual, slip = sorted([codes == one, codes == two], key=lambda rows: -rows.sum())
+    other = str(column.iloc[usual.argmax()])
+    fault = f"it differs from {other!r} only in spelling. Correct it, or list both"
+    refuse(column, slip, f"{fault} in {option}.")
 
 
 def survive_as_text(arms: Sequence[Name]) -> bool:

@@ -18,7 +18,7 @@ from ppl_bandits.inputs.columns import (
     is_nominal,
     split_names,
 )
-from ppl_bandits.inputs.containers import DataLike, Table, is_list_like, unwrapped
+from ppl_bandits.inputs.containers import DataLike, Table, is_list_like, unwrapped, with_levels
 from ppl_bandits.inputs.labels import aligned, is_default
 from ppl_bandits.inputs.names import Places, check_columns, loose, plain_names, sorted_names
 from ppl_bandits.logs import cells
@@ -290,11 +290,16 @@ def _inputs(
 ) -> dict[Hashable, Numbers] | None:
     """Read columns as numbers or codes, and add the levels that were not declared."""
     arrays: dict[Hashable, Numbers] = {}
-    for name, column in table.items():
+    for name, given in table.items():
+        column = with_levels(given)
         if name not in levels:
             amounts = not is_nominal(column.dtype) and cells.is_numeric(column)
             if amounts and not cells.are_identifiers(column, mark):
-                arrays[name] = cells.numbers(column, mark)
+                remedy = (
+                    "Correct it or drop the row. If the column holds names, list them in "
+                    f"categories={{{name!r}: [...]}}."
+                )
+                arrays[name] = cells.numbers(column, mark, remedy)
                 cells.check_are_amounts(column, mark, from_text=as_text is not None)
                 if typed:
                     cells.check_are_not_digits(column)

@@ -19,12 +19,12 @@ def effective_size(weight: Floats) -> float:
     return float(weight.sum() ** 2 / (weight @ weight)) if weight.any() else 0.0
 
 
-def doubts_of_log(estimators: Estimators) -> list[str]:
-    """Return any reason to distrust the estimates of every target."""
-    if estimators.unanswered <= MATERIAL:
+def doubts_of_log(unanswered: float) -> list[str]:
+    """Return any reason to distrust every estimate from a log that lacks this share of rows."""
+    if unanswered <= MATERIAL:
         return []
     return [
-        f"The log lacks {estimators.unanswered:.0%} of the agent's decisions, which have had no "
+        f"The log lacks {unanswered:.0%} of the agent's decisions, which have had no "
         "reward. Those may differ from the rest, so the intervals allow for all of them being low "
         "or high. Observe them first, or give the agent a window."
     ]

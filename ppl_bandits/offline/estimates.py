@@ -223,6 +223,6 @@ def _estimates(
         expected, problems = predicted_rewards(predictions, log, seed, inference, bar.begin)
     doubts = [f"In the fit behind the predictions: {x}" for x in verdict(problems).problems]
     estimators = Estimators(log, expected)
-    doubts += doubts_of_log(estimators)
+    doubts += doubts_of_log(log._unanswered)
     estimates = {name: estimators.value(chances) for name, chances in all_chances.items()}
     return _Found(estimators, estimates, doubts)

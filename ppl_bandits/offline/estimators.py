@@ -1,12 +1,18 @@
 """The four estimators of a target's value and of its lift, with their intervals."""
 
-import functools
 from typing import NamedTuple
 
 import numpy as np
 
 from ppl_bandits.logs.log import Log, scored_reward
-from ppl_bandits.offline.intervals import Moments, Scale, lower_limit, typical_extreme, upper_limit
+from ppl_bandits.offline.intervals import (
+    Moments,
+    Scale,
+    Unanswered,
+    lower_limit,
+    typical_extreme,
+    upper_limit,
+)
 from ppl_bandits.offline.support import MATERIAL, Logger, Support, Supports
 from ppl_bandits.types import Floats, HostArray
 
@@ -55,7 +61,7 @@ class Estimators:
         self.logger = Logger.of(log)
         self.reward = scored_reward(log)
         self.scale = Scale.of(self.reward)
-        self.unanswered = log._unanswered
+        self.unanswered = Unanswered.of(log._unanswered, self.reward)
         self._log = log
         self._expected = expected
         self._names = ["ips", "snips"] if expected is None else ["ips", "snips", "dm", "dr"]
@@ -71,7 +77,7 @@ class Estimators:
                 figures[name] = Figures(value)
                 continue
             limits = self._limits(name, self._terms(name, chances, support), support)
-            limits = self._with_unanswered(limits, self._low_and_high)
+            limits = self.unanswered.widened(*limits)
             if self.scale.is_rate:
                 limits = limits.clip(0, 1)
             figures[name] = Figures.around(value, *limits)
@@ -102,26 +108,11 @@ class Estimators:
             else:  # weights of both signs cannot be normalised
                 terms = self._terms("ips" if name == "snips" else name, chances, support)
             limits = self._limits(name, terms, support)
-            limits = self._with_unanswered(limits, self._low_and_high - self._low_and_high[::-1])
+            limits = self.unanswered.in_a_lift().widened(*limits)
             if self.scale.is_rate:
                 limits = limits.clip(-1, 1)
             figures[name] = Figures.around(lift, *limits)
         return Estimate(chances, supports, figures)
-
-    def _with_unanswered(self, limits: Floats, ends: Floats) -> Floats:
-        """Allow for the decisions that the log lacks to come out at either of two `ends`."""
-        share = self.unanswered
-        widened = (1 - share) * limits + share * ends
-        return np.array([np.minimum(limits, widened)[0], np.maximum(limits, widened)[1]])
-
-    @functools.cached_property
-    def _low_and_high(self) -> Floats:
-        """What a reward that has not come may be: the mean of the low ones, or of the high ones."""
-        least, most, is_rate = self.scale
-        if is_rate or not self.unanswered or np.ptp(self.reward) == 0:
-            return np.array([least, most])
-        high = self.reward > self.reward.mean()
-        return np.array([self.reward[~high].mean(), self.reward[high].mean()])
 
     def is_unbounded(self, supports: Supports) -> bool:
         """Tell whether a material part of a target is unseen, and could earn any amount."""

@@ -38,6 +38,36 @@ class Scale(NamedTuple):
         return cls(least, most, is_rate=False)
 
 
+class Unanswered(NamedTuple):
+    """The decisions that a log lacks, since they have had no reward."""
+
+    share: float
+    low: float
+    high: float
+    """What they may come out at: the mean of the low rewards, or of the high ones."""
+
+    @classmethod
+    def of(cls, share: float, reward: HostArray) -> "Unanswered":
+        """Judge them by the rewards that have come."""
+        if not share:
+            return cls(0.0, 0.0, 0.0)
+        least, most, is_rate = Scale.of(reward)
+        if is_rate or np.ptp(reward) == 0:
+            return cls(share, least, most)
+        high = reward > reward.mean()
+        return cls(share, reward[~high].mean(), reward[high].mean())
+
+    def in_a_lift(self) -> "Unanswered":
+        """Return the same for the difference of two policies."""
+        return self._replace(low=self.low - self.high, high=self.high - self.low)
+
+    def widened(self, low: Number, high: Number) -> Floats:
+        """Return limits that allow for them to come out at either end."""
+        lowest = (1 - self.share) * low + self.share * self.low
+        highest = (1 - self.share) * high + self.share * self.high
+        return np.array([np.minimum(low, lowest), np.maximum(high, highest)])
+
+
 class Moments(NamedTuple):
     """A sample's size and mean, and the sums of its squared and cubed deviations; or many such."""
 

@@ -30,6 +30,7 @@ from ppl_bandits.modeling.read import for_methods
 from ppl_bandits.modeling.reading.signature import parameters
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import in_batches, take
+from ppl_bandits.offline.judged_reward import check_predicts
 from ppl_bandits.offline.learnt_rows import check_not_learnt
 from ppl_bandits.policies.base import Policy
 from ppl_bandits.policies.learner import InferenceState, ModelPolicy
@@ -202,6 +203,7 @@ def predicted_rewards(
     model, batch = read_data(predictions, {"log": log})[:2]
     if model.unscorable:
         raise ValueError(model.unscorable)
+    check_predicts(model, batch, log)
     batch = padded(batch)
     method = prepare(inference, model, plan_for(batch))
     model = for_methods(model, method)

@@ -1,5 +1,9 @@
 """Checks that a log is random enough to replay, and evens it out where it is not uniform."""
 
+import itertools
+from collections.abc import Iterator
+
+import jax
 import numpy as np
 from scipy.special import chdtrc
 
@@ -7,6 +11,9 @@ from ppl_bandits.logs.log import Log
 from ppl_bandits.types import Floats, Integers
 
 _PARTS = 4
+_COLUMNS = 24
+_VALUES = 32
+_SAMPLED = 2**15  # rows
 _FALSE_ALARM = 1e-6
 
 
@@ -27,8 +34,8 @@ def keep_chances(log: Log, order: Integers) -> Floats:
         if not _looks_uniform(log, order):
             raise ValueError(
                 "The log is not uniformly randomised: some arms were played far more often than "
-                "others, overall or for a time. Pass read_log the true propensity= column, or "
-                "eligible= if arms came and went."
+                "others, overall, for a time or in some contexts. Pass read_log the true "
+                "propensity= column, or eligible= if arms came and went."
             )
     else:
         ratio = uniform / chance  # its mean is 1 if every eligible arm could be played
@@ -42,15 +49,17 @@ def keep_chances(log: Log, order: Integers) -> Floats:
 
 
 def _looks_uniform(log: Log, order: Integers) -> bool:
-    """Test the arms' counts, overall and in each quarter, against an even split of each pool."""
+    """Test the arms' counts, overall and in parts, against an even split of each pool."""
     offers = log._offers
     arm = log._batch.rows.arm
     count = len(log.arms)
     share = offers.eligible / offers.eligible.sum(-1, keepdims=True)
 
     def p_value(part: slice | Integers) -> float:
-        uses = np.bincount(offers.pool[part], minlength=len(share))
-        expected = np.bincount(offers.arm.ravel(), (uses[:, None] * share).ravel(), count)
+        uses = np.bincount(offers.pool[part])
+        used = np.flatnonzero(uses)
+        shares = uses[used, None] * share[used]
+        expected = np.bincount(offers.arm[used].ravel(), shares.ravel(), count)
         enough = expected >= 5
         gaps = (np.bincount(arm[part], minlength=count) - expected)[enough]
         return (
@@ -58,4 +67,18 @@ def _looks_uniform(log: Log, order: Integers) -> bool:
         )
 
     parts: list[slice | Integers] = [slice(None), *np.array_split(order, _PARTS)]
-    return min(map(p_value, parts)) > _FALSE_ALARM
+    return min(map(p_value, itertools.chain(parts, _by_context(log)))) > _FALSE_ALARM
+
+
+def _by_context(log: Log) -> Iterator[Integers]:
+    """Yield the rows of each range of each context column. Few values each get their own."""
+    rows = np.arange(len(log))
+    if len(rows) > _SAMPLED:
+        rows = np.random.default_rng(0).choice(len(log), _SAMPLED, replace=False)
+    arrays = map(np.asarray, jax.tree.leaves(log._batch.rows.context))
+    columns = (column for x in arrays for column in x.reshape(len(log), -1).T)
+    for column in itertools.islice(columns, _COLUMNS):
+        values, place = np.unique(column[rows], return_inverse=True)
+        if len(values) > _VALUES:
+            place = place * _PARTS // len(values)
+        yield from (rows[place == number] for number in range(place.max() + 1))

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from ppl_bandits.agent.state.clock import Span
+from ppl_bandits.fitting.data import logged_reward
 from ppl_bandits.health.spot_checks import FIRST_STEP, plan_spots, recording, spot_check
 from ppl_bandits.health.verdict import verdict, warn
 from ppl_bandits.inputs import spans
@@ -20,7 +21,8 @@ from ppl_bandits.modeling.reading.signature import parameters
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import on_host, take
 from ppl_bandits.offline import replay_loop
-from ppl_bandits.offline.intervals import Moments, Scale, lower_limit, upper_limit
+from ppl_bandits.offline.doubts import doubts_of_log
+from ppl_bandits.offline.intervals import Moments, Scale, Unanswered, lower_limit, upper_limit
 from ppl_bandits.offline.per_arm import check_features
 from ppl_bandits.offline.randomisation import keep_chances
 from ppl_bandits.offline.replay_loop import ReplayData, ReplayState
@@ -37,7 +39,7 @@ from ppl_bandits.tracing.boundary import arrays_of
 from ppl_bandits.tracing.compiling import Options, program
 from ppl_bandits.tracing.precision import in_float64
 from ppl_bandits.tracing.user_code import TRACING
-from ppl_bandits.types import HostArray, Key, Numbers
+from ppl_bandits.types import Columns, HostArray, Key, Numbers
 
 _FEW_EVENTS = 100
 
@@ -135,7 +137,8 @@ def replay(
     Warns
     -----
     InferenceWarning
-        Once for each problem of a policy's inference, and if under 100 rows matched.
+        Once for each problem of a policy's inference, if under 100 rows matched, and if the log
+        lacks over 1% of an agent's decisions.
 
     Examples
     --------
@@ -157,9 +160,13 @@ def replay(
     curves = {}
     problems = {}
     unchecked = {}
+    unanswered = Unanswered.of(log._unanswered, np.asarray(data.score))
     for name, (one, task, own) in prepared.items():
         steps, unchecked[name] = plan_spots(one, task, len(log))
-        tables[name], curves[name], found = _play(one, task, own, keys, steps)
+        table, curve, found = _play(one, task, own, keys, steps)
+        tables[name] = _widened(table, unanswered)
+        curves[name] = _widened(curve, unanswered)
+        found += [Problem(x, code="replay.unanswered") for x in doubts_of_log(log._unanswered)]
         if (events := tables[name]["events"].mean()) < _FEW_EVENTS:
             message = (
                 f"Only {events:.0f} of the {len(log):,} rows matched, which is too few to judge "
@@ -228,8 +235,11 @@ def _prepare(
     elif log._offers.features is None:
         rows = data.rows._replace(rows=data.rows.rows._replace(features=None))
         data = dataclasses.replace(data, rows=rows)
-    if isinstance(data.rows.reward, dict) and not isinstance(policy, ModelPolicy):
-        data = dataclasses.replace(data, rows=data.rows._replace(reward=data.score))
+    reward: Columns = data.score
+    if isinstance(policy, ModelPolicy):
+        logged = logged_reward(policy.model, log, data.rows.rows, len(log.arms), log.categories)
+        reward = data.rows.reward if logged is log._batch.reward else take(logged, _order(log))
+    data = dataclasses.replace(data, rows=data.rows._replace(reward=reward))
     capacity = padded_size(len(log), least=1, growth=2)
     levels = level_counts(log.categories)
     task = Task(data.rows, len(log.arms), capacity, matches, "the log", levels)
@@ -255,6 +265,11 @@ def _means(events: Numbers, sums: Numbers, scale: Scale) -> pd.DataFrame:
         high = high.clip(0, 1)
     columns = {"events": events, "reward": sample.mean, "error": error, "low": low, "high": high}
     return pd.DataFrame(columns)
+
+
+def _widened(means: pd.DataFrame, unanswered: Unanswered) -> pd.DataFrame:
+    low, high = unanswered.widened(means["low"].to_numpy(), means["high"].to_numpy())
+    return means.assign(low=low, high=high)
 
 
 def _play(

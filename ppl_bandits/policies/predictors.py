@@ -105,9 +105,8 @@ class _OnFeatures(Predictor[StateT]):
         if row.features is None:
             raise ValueError("Ridge and Lasso regress on `features`. Use a model that takes them.")
         features = jax.tree.map(lambda x: x[None], row.features)
-        return design_matrix("features", features, categories_of(self._level_counts))[0].astype(
-            float
-        )
+        design = design_matrix("features", features, categories_of(self._level_counts))
+        return design[0].astype(float)
 
 
 class Ridge(_OnFeatures[tuple[Array, Array]]):

@@ -201,6 +201,28 @@ def test_value_counts_draws_an_alarm_only_for_a_wrong_model(columns, sort):
     assert not check(pb.models.gaussian, rng.normal(MEANS[arm], 1.2).round(1) + 0.01).ok
 
 
+def test_rows_in_the_order_of_their_values_or_counts_are_no_drift():
+    rng = np.random.default_rng(0)
+    arm = rng.integers(3, size=3000)
+    reward = rng.normal(MEANS[arm]).round(4)
+    table = pd.DataFrame({"day": np.arange(3000) // 1500, "arm": arm, "y": reward})
+    by_count = table.groupby(["arm", "y"]).size().sort_values(ascending=False, kind="stable")
+    for counts in (table.value_counts(sort=False), by_count):
+        table = counts.reset_index(name="n")
+        assert fit(pb.models.gaussian, table["arm"], table["y"], weight=table["n"]).check().ok
+
+
+def test_shares_times_their_total_are_frequencies():
+    rng, arm = rows()
+    table = pd.DataFrame({"arm": arm, "y": rng.negative_binomial(RATES[arm], 0.5)})
+    table = table.value_counts().reset_index(name="n")
+    exact, rounded = (
+        fit(pb.models.poisson, table["arm"], table["y"], weight=weight).check()
+        for weight in (table["n"], table["n"] * (1 + 1e-15))
+    )
+    assert rounded.problems == exact.problems != []
+
+
 def test_whole_weights_of_independent_rows_are_no_frequencies():
     rng, arm = rows()
     weight = rng.integers(1, 50, ROWS)

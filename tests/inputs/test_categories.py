@@ -231,11 +231,13 @@ def test_levels_for_a_column_that_is_not_read_do_no_harm():
         explain(ZONES, categories={"arm": ["a"]})
 
 
-@pytest.mark.parametrize("source", ["pandas", "arrow", "dict", "parquet"])
+@pytest.mark.parametrize("source", ["pandas", "arrow", "backend", "dict", "parquet"])
 def test_a_categorical_of_numbers_holds_levels(source, tmp_path):
     table = ZONES.assign(reward=[6.0, 2.0, 4.0]).astype({"zone": "category"})
     table.to_parquet(tmp_path / "log.parquet")
     given = {"arrow": pa.table(table), "dict": dict(table), "parquet": tmp_path / "log.parquet"}
+    if source == "backend":
+        table = pa.table(table).to_pandas(types_mapper=pd.ArrowDtype)
     log = read(given.get(source, table))
     assert log.categories == {"zone": [10, 20, 30]}
     context = pa.table(table[["zone"]]) if source == "arrow" else table[["zone"]]
@@ -245,7 +247,7 @@ def test_a_categorical_of_numbers_holds_levels(source, tmp_path):
     direct = pb.fit(model, arm=[0] * 3, reward=table["reward"], context=context, num_arms=1)
     for posterior in (agent.posterior, direct, pb.fit(model, log=log)):
         assert posterior.moments()[0]["weights"][0] == pytest.approx([1, 2, 3])
-    assert "weights[1]" in repr(explain(table.astype({"zone": pd.CategoricalDtype(ordered=True)})))
+    assert "weights[1]" in repr(explain(ZONES.astype({"zone": pd.CategoricalDtype(ordered=True)})))
 
 
 def test_a_column_that_was_learnt_as_amounts_stays_so():
@@ -303,3 +305,11 @@ def test_text_that_may_be_names_is_never_merged_in_silence(tmp_path):
 def test_a_model_of_one_reward_refuses_a_dict_of_them():
     with pytest.raises(ValueError, match=r"takes one reward, but got a dict of \['reward'\]"):
         pb.fit(pb.models.bernoulli, log=pb.read_log(ZONES, reward=["reward"]))
+
+
+def test_a_released_agent_keeps_levels_that_it_never_uses():
+    """The release saved it before any request, with levels for "visitor" and "spare"."""
+    policy = pb.Thompson(pb.models.linear_per_arm)
+    agent = pb.Agent.load(TESTS / "fixtures" / "format-2" / "spare_levels.agent", policy)
+    agent.learn(["a"], [4.0], {"visitor": ["new"]})
+    assert agent.posterior.moments()[0]["weights"][0] == pytest.approx([2])

@@ -239,6 +239,7 @@ ROWS = [[arm, str(reward)] for arm, reward in zip("ababab", [1.5, 2, 0, 4, 1, 3]
         (0, ["", "EUR"], "units"),
         (0, ["(name)", "[$]"], "units"),
         (3, ["arm", "reward"], "column names"),
+        (6, ["\uff34otal", "?"], "totals"),
     ],
 )
 def test_a_row_that_is_no_decision_is_named(source, place, row, kind):
@@ -254,3 +255,48 @@ def test_the_totals_of_pandas_are_named_and_an_arm_may_be_called_total():
         pb.read_log(table)
     table = {"arm": ["Shell", "Total"], "reward": [1, 0]}
     assert len(pb.read_log(pb.read_log(table, arms=table["arm"]).to_frame())) == 2
+
+
+@pytest.mark.parametrize("label", ["All", "All ads", "Total: account", "Total", None])
+@pytest.mark.parametrize("days", [1, 3])
+@pytest.mark.parametrize("step", [1, -1], ids=["below", "above"])
+def test_totals_are_known_by_their_sums(label, days, step):
+    columns = {"arm": ["a", "b", label][::step] * days, "reward": [3, 4, 7][::step] * days}
+    with pytest.raises(ValueError, match=r"holds \[.*, 7\], which looks like a row of totals"):
+        pb.read_log(columns)
+
+
+@pytest.mark.parametrize(
+    ("arm", "reward"),
+    [
+        (["none", "some", "all"], [0, 1, 1]),
+        (["none", "some", "all"], [2, 3, 4]),
+        (["none", "some", "all"] * 2, [2, 3, 5, 1, 1, 1]),
+        (list("ababac"), [1, -1, 1, -1, 1, 1]),
+    ],
+)
+def test_a_sum_by_chance_is_a_decision(arm, reward):
+    assert pb.read_log({"arm": arm, "reward": reward}).to_frame()["arm"].tolist() == arm
+
+
+def test_units_of_a_context_and_a_footnote_are_named(tmp_path):
+    for text, kind in [(",,,years\n1,a,1,30\n", "units"), ("1,a,1,30\nSource: us,,,\n", "notes")]:
+        (tmp_path / "log.csv").write_text("id,arm,reward,age\n" + text)
+        with pytest.raises(ValueError, match=f"a row of {kind}"):
+            pb.read_log(tmp_path / "log.csv", context="age")
+
+
+@pytest.mark.parametrize("slip", ["\u0441ontrol", "control\0", "\x1b[32mcontrol\x1b[0m", "Control"])
+def test_the_rarer_spelling_is_blamed(slip):
+    with pytest.raises(ValueError, match=r"row 0, .* differs from 'control'"):
+        pb.read_log({"arm": [slip, "control", "control"], "reward": [0, 1, 0]})
+
+
+def test_full_width_numbers_are_read(source):
+    assert with_context(source, ["\uff0d\uff11\uff0e\uff15", "2"]) == [-1.5, 2]
+
+
+@pytest.mark.parametrize("cells", [["0", "1", "2+"], ["yes", "no", "none"]])
+def test_names_among_numbers_are_told_of_categories(source, cells):
+    with pytest.raises(ValueError, match=r"holds names, list them in categories=\{'x'"):
+        with_context(source, cells)

@@ -165,3 +165,25 @@ def test_a_file_keeps_the_share_of_open_decisions(tmp_path):
         with pytest.warns(pb.InferenceWarning, match="reward"):
             tables.append(pb.evaluate([0.25] * 4, log))
     pd.testing.assert_frame_equal(*tables)
+
+
+def test_a_replay_allows_for_open_decisions():
+    agent = pb.Agent(pb.Uniform(), ["a", "b"])
+    made = agent.choose_many(count=2000)
+    reward = np.resize([1.0, 0.0, 0.0, 0.0], 2000)
+    closed = (reward > 0) | (np.arange(2000) < 400)  # zeros come late
+    with pytest.warns(pb.InferenceWarning, match="Most decisions have had no reward"):
+        agent.observe_many(made["id"][closed], reward[closed])
+    with pytest.warns(pb.InferenceWarning, match="lacks 60%"):
+        found = pb.replay(pb.Uniform(), agent.log()).summary().iloc[0]
+    assert found["low"] < reward.mean() < found["mean"] < found["high"]
+
+
+@pytest.mark.parametrize("levels", [2, 1000])
+def test_a_replay_refuses_even_counts_that_follow_the_context(levels):
+    rng = np.random.default_rng(0)
+    x = rng.integers(levels, size=2000)
+    arm = (rng.random(2000) < np.where(x < levels / 2, 0.2, 0.8)).astype(int)
+    log = pb.read_log({"arm": arm, "reward": arm * 0, "x": x}, context="x")
+    with pytest.raises(ValueError, match="in some contexts"):
+        pb.replay(pb.Uniform(), log)

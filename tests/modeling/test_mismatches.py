@@ -69,6 +69,7 @@ def test_an_input_is_named(entry, model, context, message):
         (partial(models.gaussian, noise=-1.0), {}, "noise is -1.0"),
         (partial(models.bernoulli, alfa=2), {}, "no option 'alfa'"),
         (models.linear, {"features": np.ones((4, 2, 2)), "reward": Y}, r"takes \[rows, 4\]"),
+        (partial(models.hashed_logistic, num_weights=1e3), {"features": [WHOLE] * 4}, "Pass 1000"),
         (models.hashed_logistic, {"features": WHOLE}, r"features has shape \[rows\],"),
     ],
 )
@@ -84,3 +85,32 @@ def test_a_fault_of_the_model_itself_is_not_blamed_on_an_input():
 
     with pytest.raises(ValueError, match=r"(?s)^The model raised .* context \[rows\]"):
         pb.explain(faulty, context=Y, reward=Y)
+
+
+def with_mean(mean):
+    def model(arm, context, features, num_arms, reward=None):
+        w = numpyro.sample("w", dist.Normal().expand((num_arms,)))
+        numpyro.sample("reward", dist.Normal(mean(w, context, features)[arm]), obs=reward)
+
+    return model
+
+
+@pytest.mark.both_stacks
+@pytest.mark.parametrize(
+    ("mean", "context", "message"),
+    [
+        (lambda w, c, f: w * np.ones(3), Y, "num_arms is 2, but the model has an array for 3 arms"),
+        (lambda w, c, f: w * c.age, {"age": Y}, r"Write context\['age'\]"),
+        (lambda w, c, f: w if c > 0 else -w, Y, "Use jnp.where"),
+        (lambda w, c, f: w[0] * -c, [True] * 4, "Pass 1 and 0 for True and False"),
+        (
+            lambda w, c, f: w[0] * ((c @ np.ones((3, 4))) * f).sum(-1),
+            PAIRS,
+            r"The shapes of context \[rows, 2\] and features \[rows, 2\] do not fit",
+        ),
+    ],
+    ids=["arms", "attribute", "if", "truths", "both"],
+)
+def test_other_slips_get_a_sentence(mean, context, message):
+    with pytest.raises(ValueError, match=message):
+        pb.explain(with_mean(mean), arm=WHOLE, context=context, features=PAIRS, num_arms=2)

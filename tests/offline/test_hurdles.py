@@ -95,3 +95,40 @@ def test_loo_and_loo_pit_take_two_observed_sites():
             found = az.loo_pit(data)[name]
             np.testing.assert_allclose(az.loo_pit(data, var_names=name)[name], exact, atol=0.04)
         np.testing.assert_allclose(found, exact, atol=0.04)  # 5 standard errors of 4,000 draws
+
+
+def test_a_log_that_is_judged_by_one_part_still_teaches_all(agent):
+    table = agent.log().to_frame()
+    table["reward"] = table["spend"]
+    parts = ["reward", "bought", "spend"]
+    logs = agent.log(reward="spend"), pb.read_log(table, reward=parts, arms=["plain", "bundle"])
+    for log in logs:
+        heir = pb.Agent(pb.Thompson(revenue), log.arms)
+        heir.learn(log)
+        for name, mean in agent.posterior.moments()[0].items():
+            assert heir.posterior.moments()[0][name] == pytest.approx(mean)
+    one, other = (pb.replay(pb.Thompson(revenue), log).runs for log in logs)
+    pd.testing.assert_frame_equal(one, other)
+
+
+def by_margin(arm, num_arms, reward=None):
+    rate = numpyro.sample("rate", dist.Beta(1, 1).expand((num_arms,)))
+    numpyro.deterministic("value", 5 * rate[arm])
+    numpyro.sample("reward", dist.Bernoulli(rate[arm]), obs=reward)
+
+
+def of_logarithms(arm, num_arms, reward=None):
+    mean = numpyro.sample("mean", dist.Normal().expand((num_arms,)))
+    numpyro.sample("reward", dist.Normal(mean[arm]), obs=jnp.log1p(reward))
+
+
+def test_a_value_on_another_scale_is_no_prediction(agent):
+    table = agent.log().to_frame()
+    table["reward"] = table["bought"]
+    for model, reward in [
+        (by_margin, "bought"),
+        (of_logarithms, "spend"),
+        (revenue, ["reward", "bought", "spend"]),
+    ]:
+        with pytest.raises(ValueError, match="not the mean of the reward"):
+            pb.evaluate("bundle", pb.read_log(table, reward=reward, propensity=0.5), model)

@@ -6,12 +6,15 @@ from typing import Any
 import numpy as np
 
 from ppl_bandits.agent.state.snapshot import Snapshot
+from ppl_bandits.fitting.data import logged_reward
 from ppl_bandits.inputs.arrays import side_by_side
 from ppl_bandits.inputs.columns import Categories, Levels, Settled, decode, encode
 from ppl_bandits.logs.cells import tidy
 from ppl_bandits.logs.log import Log
 from ppl_bandits.modeling.reading.signature import parameters
+from ppl_bandits.numerics.batching import take
 from ppl_bandits.policies.learner import ModelPolicy
+from ppl_bandits.rounds import Rows
 from ppl_bandits.system.lazy import pd
 from ppl_bandits.types import Columns, HostArray, Name
 
@@ -40,6 +43,19 @@ def log_inputs(
         for name, inputs in (("context", log._batch.rows.context), ("features", features))
     )
     return context, features
+
+
+def log_reward(snapshot: Snapshot, log: Log, rows: Rows, categories: Categories) -> Columns:
+    """Return the log's reward, with all its parts if the agent's model takes them."""
+    policy = snapshot.setup.policy
+    arms = snapshot.setup.arms
+    reward: Columns = log._batch.reward
+    if not isinstance(policy, ModelPolicy):
+        return reward
+    first = take(rows, slice(1))
+    if arms.features is not None:
+        first = first._replace(features=take(arms.features, first.arm))
+    return logged_reward(policy.model, log, first, arms.places, categories)
 
 
 def _recoded(

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from ppl_bandits.agent.feedback import past_logging
-from ppl_bandits.agent.feedback.log_inputs import log_inputs
+from ppl_bandits.agent.feedback.log_inputs import log_inputs, log_reward
 from ppl_bandits.agent.learning import revising
 from ppl_bandits.agent.learning.past_rows import checked_past
 from ppl_bandits.agent.learning.scheduling import Updater
@@ -116,7 +116,7 @@ def _from_log(
 ) -> tuple[Rows, Occasions]:
     """Return a log's rows, with the inputs that the policy takes."""
     check_log(log)
-    rows, reward, _ = log._batch
+    rows = log._batch.rows
     slots = np.array(snapshot.setup.arms.latest_slot_of.find_written(log.arms))[rows.arm]
     if slots.min() < 0:
         raise ValueError(
@@ -128,8 +128,8 @@ def _from_log(
         raise ValueError("The log has its own trials, from read_log. Leave trials out.")
     if log._trials is not None:
         counting["trials"] = log._trials
-    occasions = read_occasions(**counting, reward=reward)
-    return Rows(slots, *log_inputs(snapshot, log, rows.features, categories)), occasions
+    rows = Rows(slots, *log_inputs(snapshot, log, rows.features, categories))
+    return rows, read_occasions(**counting, reward=log_reward(snapshot, log, rows, categories))
 
 
 def _digest(arms: ArmTable, rows: Rows, occasions: Occasions) -> str:

@@ -53,7 +53,8 @@ def fitted_to(
         if _same_types(context, known.context) and _same_types(features, known.features):
             return snapshot, rows
     else:
-        check_declared(categories, context=context, features=features)
+        if not snapshot.setup.indicators:  # format 2 may hold spare levels, which nobody can drop
+            check_declared(categories, context=context, features=features)
         snapshot = snapshot.with_setup(categories=categories)
     first_candidate = (slice(1),) + (0,) * (lead - 1)
     first = Rows(arm.ravel()[:1], take(context, slice(1)), take(features, first_candidate))

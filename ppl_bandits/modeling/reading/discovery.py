@@ -69,6 +69,7 @@ class Survey(NamedTuple):
     params: dict[str, list[tuple[int, ...]]]
     asked: list[Hashable]
     """The keys that it looked for in a dict of rewards."""
+    deterministic: set[str]
 
 
 class Watched(dict[Hashable, object]):
@@ -113,7 +114,7 @@ def survey(
     caller: Caller, rows: Rows, reward: object, count: int, asked: list[Hashable] | None = None
 ) -> Survey:
     """Run a model on `count` rows. `asked` is filled even if the model fails."""
-    found = Survey({}, {}, [] if asked is None else asked)
+    found = Survey({}, {}, [] if asked is None else asked, set())
 
     def run(rows: Rows, reward: object) -> None:
         reward = Watched(reward, found.asked) if isinstance(reward, dict) else reward
@@ -125,6 +126,8 @@ def survey(
                 )
             if site["type"] == "param" and site["value"] is not None:
                 found.params[name] = [np.shape(x) for x in jax.tree.leaves(site["value"])]
+            if site["type"] == "deterministic":
+                found.deterministic.add(name)
             if site["type"] == "sample":
                 shape = sites.site_shape(site)
                 support = site["fn"].support

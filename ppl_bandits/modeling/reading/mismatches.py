@@ -56,6 +56,13 @@ def _cause(caller: Caller, failure: ModelRaisedError, count: int) -> str | None:
         given["reward"] = failure.reward
     if isinstance(error, KeyError):
         return _missing_column(given, error)
+    if isinstance(error, AttributeError) and (sentence := _dotted_column(given, error)):
+        return sentence
+    if "truth value of an array" in str(error):
+        return (
+            "The model uses Python's `if`, `and` or `or` on an array, but gets its inputs for "
+            "many rows at once. Use jnp.where, & and |."
+        )
     if not isinstance(error, TypeError | ValueError | IndexError | AttributeError):
         return None
     if _runs(caller, rows, failure.reward, count):  # the fault lies elsewhere
@@ -75,11 +82,17 @@ def _cause(caller: Caller, failure: ModelRaisedError, count: int) -> str | None:
                         yield caller, rows, other, sentence
                     else:
                         yield caller, rows._replace(**{name: other}), failure.reward, sentence
+        for size in sizes if "num_arms" in caller.inputs else ():
+            sentence = (
+                f"num_arms is {caller.num_arms}, but the model has an array for {size} arms. Give "
+                "it an entry for each arm, or size it by num_arms."
+            )
+            yield caller.with_num_arms(size), rows, failure.reward, sentence
 
     for other_caller, other_rows, reward, sentence in itertools.islice(trials(), _MAX_TRIES):
         if _runs(other_caller, other_rows, reward, count):
             return sentence
-    return _wants_columns(given, error)
+    return _wants_columns(given, error) or _several_misfit(given, error)
 
 
 def _runs(caller: Caller, rows: Rows, reward: Columns | None, count: int) -> bool:
@@ -99,6 +112,27 @@ def _missing_column(given: dict[str, Any], error: KeyError) -> str | None:
     return (
         f"The model reads the column {error.args[0]!r}, but {' and '.join(tables)}. Add that "
         "column, or correct its name."
+    )
+
+
+def _dotted_column(given: dict[str, Any], error: AttributeError) -> str | None:
+    """Explain `context.age`, which only a DataFrame allows."""
+    for name, data in given.items():
+        if isinstance(data, dict) and isinstance(error.obj, dict) and error.name in data:
+            return f"The model gets {name} as a dict of columns. Write {name}[{error.name!r}]."
+    return None
+
+
+def _several_misfit(given: dict[str, Any], error: BaseException) -> str | None:
+    """Name the inputs whose widths JAX complains of, where no single change mends the model."""
+    named = set(map(int, re.findall(r"\b\d+\b", str(error))))
+    parts = {label: x for name in given for label, (_, x) in _parts(name, given[name]).items()}
+    wide = [f"{label} {shape_text(x)}" for label, x in parts.items() if named & {*x.shape[1:]}]
+    if len(wide) < 2:
+        return None
+    return (
+        f"The shapes of {' and '.join(wide)} do not fit the model. Give them the widths of its "
+        f"arrays, or size those by the inputs. JAX said: {error}"
     )
 
 
@@ -132,6 +166,8 @@ def _other_options(name: str, value: object, sizes: list[int]) -> Iterator[Chang
             with contextlib.suppress(TypeError, ValueError):
                 yield np.asarray(value), f"{option} is {kind}. Pass it as a NumPy array."
         return
+    if isinstance(value, float) and value.is_integer() and value > 0:
+        yield int(value), f"{option} is {value}, but must be an integer. Pass {int(value)}."
     shape = np.shape(value)
     for size in sizes if shape else ():
         fix = f"the model needs {size} numbers for these arms and inputs. Pass that many"
@@ -175,10 +211,13 @@ def _other_types(name: str, data: Columns, sizes: list[int]) -> Iterator[Change]
     groups += map(list, itertools.combinations(parts, 2))
     for labels in [*groups[:20], list(parts)] if parts else ():
         whole = {key: array.astype(int) for key, array in map(parts.__getitem__, labels)}
+        named = " and ".join(labels)
         sentence = (
-            f"The model needs whole numbers in {' and '.join(labels)}, as for an index, but got "
+            f"The model needs whole numbers in {named}, as for an index, but got "
             f"{parts[labels[0]][1].dtype}. Pass integers, or declare the levels in categories=."
         )
+        if all(parts[label][1].dtype == bool for label in labels):
+            sentence = f"The model needs numbers in {named}. Pass 1 and 0 for True and False."
         yield _with(data, whole), sentence
 
 

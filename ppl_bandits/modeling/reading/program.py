@@ -254,7 +254,8 @@ class _Passes:
             raise ContractError(
                 f"With {count} rows, the site {name!r} has {math.prod(more)} terms of shape "
                 f"{more}: a column met a flat array and was broadcast. Give its "
-                "distribution and its reward the same shape, [rows]."
+                "distribution and its reward the same shape, [rows]. If context or features "
+                "is [rows, 1], pass it flat."
             )
 
     def score(

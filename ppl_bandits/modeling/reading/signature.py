@@ -225,7 +225,7 @@ class Caller:
         )
         self._options = {"categories": categories} if "categories" in named else {}
         self.level_counts = level_counts
-        self._num_arms = num_arms
+        self.num_arms = num_arms
         self._source = source
         self.lines: dict[str, traceback.FrameSummary] = {}
         """Where in the user's code each site was met."""
@@ -234,6 +234,13 @@ class Caller:
         """Return what runs the model with another value for one of its own arguments."""
         other = copy.copy(self)
         other.function = functools.partial(self.function, **{name: value})
+        other.lines = {}
+        return other
+
+    def with_num_arms(self, num_arms: int) -> "Caller":
+        """Return what runs the model with another number of arms."""
+        other = copy.copy(self)
+        other.num_arms = num_arms
         other.lines = {}
         return other
 
@@ -249,7 +256,7 @@ class Caller:
 
         `params` are unconstrained. A parameter that is not among them keeps its initial value.
         """
-        given = {**rows._asdict(), "num_arms": self._num_arms}
+        given = {**rows._asdict(), "num_arms": self.num_arms}
         model = _Supplied(self.function, supply, params or {}, self.lines)
         seeded = model if key is None else handlers.seed(model, key)
         arguments = {name: given[name] for name in self.inputs}
