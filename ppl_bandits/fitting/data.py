@@ -234,14 +234,16 @@ def _from_log(function: ModelFunction, data: Mapping[str, object]) -> _Encoded:
         if rows.features is not None:
             raise ValueError("The log has features of its own. Pass arms as a list of names.")
         rows = rows._replace(features=take(fixed, rows.arm))
-    arrays = {n: x if n in (*named, "arm") else None for n, x in rows._asdict().items()}
+    arrays: dict[str, Any] = {
+        n: x if n in (*named, "arm") else None for n, x in rows._asdict().items()
+    }
     counting = in_log_order(log, **{name: data.get(name) for name in COUNTING})
     if log._trials is not None:
         if counting["trials"] is not None:
             raise ValueError("The log has its own trials, from read_log, so leave trials out.")
         counting["trials"] = log._trials
     count = _num_arms(data.get("num_arms"), arms, named)
-    reward = logged_reward(function, log, Rows(**arrays), count, categories)
+    reward = logged_reward(function, log, rows._replace(**arrays), count, categories)
     return _Encoded(arrays | {"reward": reward}, counting, arms, categories, fixed)
 
 

@@ -101,8 +101,8 @@ def is_nominal(dtype: object) -> bool:
 
 
 def level_counts(categories: Categories) -> tuple[tuple[Hashable, int], ...]:
-    """Return each unordered column with the number of its levels."""
-    return tuple((name, len(levels)) for name, levels in categories.items() if not levels.ordered)
+    """Return the number of levels of each column but the rankings, which take three levels."""
+    return tuple((name, len(x)) for name, x in categories.items() if not x.ordered or len(x) < 3)
 
 
 def _is_plain(data: object) -> bool:

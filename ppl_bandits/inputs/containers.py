@@ -173,11 +173,10 @@ def _column(column: Any) -> object:
 def with_levels(column: Any) -> Any:
     """Return a pandas column that Arrow holds as a dictionary as a categorical one."""
     kind = getattr(getattr(column, "dtype", None), "pyarrow_dtype", None)
-    if not (hasattr(kind, "ordered") and isinstance(column, pd.Series)):
+    if not hasattr(kind, "ordered") or not isinstance(column, pd.Series):
         return column
-    return pd.Series(
-        unwrapped("A column", column.array.__arrow_array__()), column.index, name=column.name
-    )
+    levels = unwrapped("A column", nw.dependencies.get_pyarrow().array(column))
+    return pd.Series(levels, column.index, name=column.name)
 
 
 def repeated_columns(name: str) -> ValueError:

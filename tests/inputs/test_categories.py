@@ -103,6 +103,12 @@ def test_each_of_two_levels_has_a_weight_without_an_intercept():
         np.testing.assert_allclose(posterior.moments()[0]["weights"], expected)
 
 
+def test_two_ranked_levels_have_a_weight_each():
+    size = pd.Categorical(["small", "large"], ["small", "large"], ordered=True)
+    posterior = pb.fit(pb.models.linear, features={"size": size}, reward=[2.0, 6.0])
+    assert posterior.moments()[0]["weights"] == pytest.approx([1, 3])
+
+
 def test_a_lone_level_has_a_weight_and_a_predictor_sees_two():
     alone = pb.fit(pb.models.linear, features={"x": pd.Categorical(["s"] * 3)}, reward=[2.0] * 3)
     assert alone.moments()[0]["weights"] == pytest.approx([1.5])

@@ -43,8 +43,10 @@ def prepared(setup: Setup, settings: Settings, row: Rows) -> tuple[Policy, Task]
     policy = setup.policy
     num_arms = setup.arms.places
     levels = () if setup.ordinal_text else level_counts(setup.categories)
-    if setup.indicators and any(count < 3 for _, count in levels):
-        levels += (AS_INDICATORS,)
+    if setup.indicators:
+        levels = tuple(x for x in levels if not setup.categories[x[0]].ordered)
+        if any(count < 3 for _, count in levels):
+            levels += (AS_INDICATORS,)
     row = jax.tree.map(np.array, row)
     reward: Columns = np.zeros(1)
     if isinstance(policy, ModelPolicy):
