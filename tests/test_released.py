@@ -13,8 +13,11 @@ PROGRAMS = pages.ROOT / "tests" / "fixtures" / "released-programs"
 PAGES = sorted((PROGRAMS / "pages").rglob("*.txt"))
 _SECTION = re.compile(r"^# (\S+)\n(.*?)(?:\n\n|\Z)", re.S | re.M)
 DOCSTRINGS = dict(_SECTION.findall((PROGRAMS / "docstrings.txt").read_text("utf-8")))
-CORRECTED = {"dm          0.27  0.27  0.27": "dm 0.27 NaN NaN"}
-"""Outputs that misled, with what is printed in their place. The changelog lists each."""
+CORRECTED = {
+    "dm          0.27  0.27  0.27": "dm 0.27 NaN NaN",
+    "[4. 2. 1.]": "[4.1 2. 1.]",  # a mean of 1,000 draws without a seed, with an error of 0.04
+}
+"""Outputs that have changed, with what is printed in their place. The changelog lists each."""
 
 
 @pytest.fixture(autouse=True)

@@ -87,7 +87,8 @@ def _strays(
             yield place, "totals"
         if place == 0 and _holds_units(table.drop(columns=[arm]), numbers):
             yield place, "units"
-        if not any(map(_word, table.iloc[place])):
+        filled = sum(bool(_word(cell)) for cell in table.iloc[place])
+        if filled == 0 or (filled == 1 and table.shape[1] > 2 and place == places[-1]):
             yield place, "notes"
         unnamed = codes[place] in doubtful
         if unnamed or len(table) >= 2 * len(names):

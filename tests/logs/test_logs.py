@@ -280,6 +280,8 @@ def test_a_sum_by_chance_is_a_decision(arm, reward):
 
 
 def test_units_of_a_context_and_a_footnote_are_named(tmp_path):
+    with pytest.raises(ValueError, match="a row of notes"):
+        pb.read_log({"arm": ["a", "```"], "reward": ["1", ""], "age": ["3", ""]}, context="age")
     for text, kind in [(",,,years\n1,a,1,30\n", "units"), ("1,a,1,30\nSource: us,,,\n", "notes")]:
         (tmp_path / "log.csv").write_text("id,arm,reward,age\n" + text)
         with pytest.raises(ValueError, match=f"a row of {kind}"):
