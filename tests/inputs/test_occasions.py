@@ -289,8 +289,7 @@ def test_ucb_learns_totals():
     for _ in range(30):
         for agent in (counted, repeated):
             agent.observe(agent.choose().id, 0)
-    one, other = (agent.log().to_frame().drop(columns="id") for agent in (counted, repeated))
-    assert one.equals(other)
+    assert counted.log().to_frame().equals(repeated.log().to_frame())
     with pytest.raises(ValueError, match=r"Row 1 .*5 trials.*in \[0, 1\]"):
         counted.learn(NAMES, [1, 6], trials=5)
 
