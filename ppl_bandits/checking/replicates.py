@@ -131,9 +131,10 @@ def _site(site: Message, key: Key, by_moments: bool) -> _Site:
     found = _Site(flat(site["value"]).astype(float), flat(active))
     if by_moments:
         return found._replace(moments=jnp.stack([flat(base.mean), flat(base.variance)], -1))
+    fn = sites.steadied(site["fn"].expand(shape))
     for own in (random.quick_key(key), key):  # JAX draws a Poisson only with its own generator
         with contextlib.suppress(NotImplementedError):
-            return found._replace(drawn=flat(site["fn"].expand(shape).sample(own)).astype(float))
+            return found._replace(drawn=flat(fn.sample(own)).astype(float))
     return found
 
 

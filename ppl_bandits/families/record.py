@@ -56,8 +56,8 @@ class Family:
     totals: Totals | None = None
     mean: MeanRule | None = None
     """Gives its mean from those of its parts, where NumPyro has no formula or a wrong one."""
-    density: Callable[[Any], Callable[[Array], Array] | None] | None = None
-    """Gives its log density as a function of the value, where NumPyro's underflows."""
+    steady: Callable[[Any], Distribution] | None = None
+    """Gives an equal distribution, whose density and draws hold where NumPyro's underflow."""
     categorical: bool = False
     """Its values number categories, to which NumPyro gives no mean. Holds for subclasses."""
     truncated: bool = False

@@ -11,9 +11,7 @@ def _as_beta(fn: dist.BetaProportion) -> dist.Beta:
     return dist.Beta(fn.concentration1, fn.concentration0)
 
 
-_ONE_SIDED = Family(
-    truncated=True, mean=tails.mean_of_truncated, density=tails.density_of_one_sided
-)
+_TRUNCATED = Family(truncated=True, mean=tails.mean_of_truncated, steady=tails.steady_truncated)
 
 FAMILIES: dict[type, Family] = {
     # Outcomes of trials.
@@ -158,11 +156,9 @@ FAMILIES: dict[type, Family] = {
     dist.Independent: Family(wraps=True, transforms=True),
     dist.MaskedDistribution: Family(wraps=True),
     dist.TransformedDistribution: Family(transforms=True, mean=means.of_affine),
-    dist.LeftTruncatedDistribution: _ONE_SIDED,
-    dist.RightTruncatedDistribution: _ONE_SIDED,
-    dist.TwoSidedTruncatedDistribution: Family(
-        truncated=True, mean=tails.mean_of_truncated, density=tails.density_of_two_sided
-    ),
+    dist.LeftTruncatedDistribution: _TRUNCATED,
+    dist.RightTruncatedDistribution: _TRUNCATED,
+    dist.TwoSidedTruncatedDistribution: _TRUNCATED,
     dist.LeftTruncatedGamma: Family(mean=tails.mean_of_truncated_gamma),
     dist.RightTruncatedGamma: Family(mean=tails.mean_of_truncated_gamma),
     dist.TwoSidedTruncatedGamma: Family(mean=tails.mean_of_truncated_gamma),

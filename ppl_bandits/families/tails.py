@@ -1,9 +1,9 @@
-"""Means and densities far in a tail, where NumPyro's formulas underflow."""
+"""Means, densities and draws far in a tail, where NumPyro's formulas underflow."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
@@ -11,22 +11,20 @@ from jax.scipy.special import erf, erfc, expi
 from jax.typing import ArrayLike
 
 from ppl_bandits.families.means import MeanOf
-
-LogDensity = Callable[[Array], Array]
+from ppl_bandits.types import Key
 
 _FAR = 20.0  # sds, from which a short continued fraction is exact
 _UNBOUNDED = 1e100  # sds, which stand in for an infinite bound and keep gradients finite
-_ROUNDS_TO_ONE = 8.3  # sds, at which the Normal's distribution function does
 _ROOT_OF_2_PI = math.sqrt(2 * math.pi)
+_EXPONENTIAL_FROM = {dist.Laplace: 1.0, dist.SoftLaplace: 20.0, dist.Logistic: 40.0}
+"""The scales from its centre past which a density falls exponentially, to the last digit."""
 
 
 def mean_of_truncated(fn: Any, mean_of: MeanOf) -> Array | None:
     """Return the mean of a truncated Normal."""
     if type(fn.base_dist) is not dist.Normal:
         return None
-    low = getattr(fn, "low", -jnp.inf)
-    high = getattr(fn, "high", jnp.inf)
-    return _normal_mean(fn.base_dist.loc, fn.base_dist.scale, low, high)
+    return _normal_mean(fn.base_dist.loc, fn.base_dist.scale, *_bounds(fn))
 
 
 def mean_of_truncated_gamma(fn: Any, mean_of: MeanOf) -> Array:
@@ -59,31 +57,52 @@ def mean_of_power_law(fn: dist.LowerTruncatedPowerLaw, mean_of: MeanOf) -> Array
     return jnp.where(exists, fn.low * (alpha + 1) / (alpha + 2), jnp.inf)
 
 
-def density_of_one_sided(fn: Any) -> LogDensity | None:
-    """Return the log density of a Normal with one bound. NumPyro's is infinite past 38 sds."""
+def steady_truncated(fn: Any) -> dist.Distribution:
+    """Return an equal distribution whose density and draws hold wherever its bounds lie.
+
+    Past 38 sds or so, NumPyro's density is infinite, and its draws leave the support.
+    """
     base = fn.base_dist
-    if type(base) is not dist.Normal:
-        return None
-    beyond = (fn.low - base.loc if hasattr(fn, "low") else base.loc - fn.high) / base.scale
+    family = type(fn)
+    if type(base) is dist.Normal:
+        family = _STEADY[family]
+    elif type(base) in _EXPONENTIAL_FROM:  # a nearer centre leaves the same tail between the bounds
+        low, high = _bounds(fn)
+        reach = _EXPONENTIAL_FROM[type(base)] * base.scale
+        loc = jnp.clip(base.loc, low - reach, high + reach)
+        base = type(base)(loc, base.scale, validate_args=False)
+    bounds = {name: getattr(fn, name) for name in fn.arg_constraints}
+    steady: dist.Distribution = family(base, **bounds, validate_args=fn._validate_args)
+    return steady
+
+
+def _bounds(fn: Any) -> tuple[ArrayLike, ArrayLike]:
+    return getattr(fn, "low", -jnp.inf), getattr(fn, "high", jnp.inf)
+
+
+def _beyond(fn: Any) -> Array:
+    """Return how many sds a truncated Normal's centre lies outside its support."""
+    base = fn.base_dist
+    low, high = _bounds(fn)
+    return jnp.asarray(jnp.maximum(low - base.loc, base.loc - high) / base.scale)
+
+
+def _one_sided(fn: Any, value: ArrayLike) -> Array:
+    """Return the log density of a Normal with one bound."""
+    beyond = _beyond(fn)
     near = jnp.minimum(beyond, _FAR)
     far = jnp.clip(beyond, _FAR, _UNBOUNDED)
     is_near = beyond < _FAR
     factor = jnp.where(is_near, _above(near), 1 / (_ROOT_OF_2_PI * (far + _far_excess(far))))
     log_mass = jnp.log(factor) - jnp.where(is_near, 0.0, far**2 / 2)
-
-    def log_density(value: Array) -> Array:
-        inside = fn.support(value) if fn._validate_args else True
-        return jnp.where(inside, base.log_prob(value) - log_mass, -jnp.inf)
-
-    return log_density
+    inside = fn.support(value) if fn._validate_args else True
+    return jnp.where(inside, fn.base_dist.log_prob(value) - log_mass, -jnp.inf)
 
 
-def density_of_two_sided(fn: dist.TwoSidedTruncatedDistribution) -> LogDensity | None:
-    """Mirror a Normal whose bounds lie so far above it that NumPyro finds no mass between them."""
+def _two_sided(fn: Any, value: ArrayLike) -> Array:
+    """Mirror a Normal whose bounds lie above it, where NumPyro subtracts two numbers near 1."""
     base = fn.base_dist
-    if type(base) is not dist.Normal:
-        return None
-    mirrors = fn.low - base.loc > _ROUNDS_TO_ONE * base.scale
+    mirrors = fn.low > base.loc
     sign = jnp.where(mirrors, -1.0, 1.0)
     mirrored = dist.TwoSidedTruncatedDistribution(
         dist.Normal(sign * base.loc, base.scale, validate_args=False),
@@ -91,7 +110,33 @@ def density_of_two_sided(fn: dist.TwoSidedTruncatedDistribution) -> LogDensity |
         high=jnp.where(mirrors, -fn.low, fn.high),
         validate_args=fn._validate_args,
     )
-    return lambda value: jnp.asarray(mirrored.log_prob(sign * value))
+    return jnp.asarray(mirrored.log_prob(sign * value))
+
+
+def _draws(fn: Any, key: Key, sample_shape: tuple[int, ...] = ()) -> Array:
+    """Draw as NumPyro does, but far out from the Rayleigh tail that falls at the same rate."""
+    base = fn.base_dist
+    low, high = _bounds(fn)
+    chance = jax.random.uniform(key, fn.shape(sample_shape), minval=jnp.finfo(float).tiny)
+    beyond = _beyond(fn)
+    far = jnp.maximum(beyond, _FAR)
+    rate = far + 1 / far
+    width = (high - low) / base.scale
+    fall = -jnp.log1p(chance * jnp.expm1(-width * (rate + width / 2)))
+    excess = base.scale * 2 * fall / (rate + jnp.sqrt(rate**2 + 2 * fall))
+    in_tail = jnp.where(base.loc < low, low + excess, high - excess)
+    return jnp.where(beyond < _FAR, fn.icdf(chance), in_tail)
+
+
+_STEADY: dict[type, type] = {
+    family: type(family.__name__, (family,), {"log_prob": density, "sample": _draws})
+    for family, density in (
+        (dist.LeftTruncatedDistribution, _one_sided),
+        (dist.RightTruncatedDistribution, _one_sided),
+        (dist.TwoSidedTruncatedDistribution, _two_sided),
+    )
+}
+"""For each kind of truncation, the subclass that a Normal takes."""
 
 
 def _above(x: Array) -> Array:

@@ -62,7 +62,7 @@ def predicted(
             "Take fewer draws, or predict the rows in parts."
         )
     rows = padded(Batch(rows, {}, np.ones(length))).rows
-    if not model.unscorable and not (inside := np.asarray(_in_bounds(model, rows))).all():
+    if not (inside := np.asarray(_in_bounds(model, rows))).all():
         raise ValueError(f"An index in row {inside.argmin()} {OUT_OF_RANGE}")
     found = jax.device_get(drawn_for_rows(Predictive.of(model), params, latents, rows, key))
     # Under obs_mask, NumPyro adds this to the name that the model gave.
@@ -77,7 +77,7 @@ def predicted(
 
 @compiled
 def _in_bounds(model: Model, rows: Rows) -> Array:
-    return in_bounds(model, rows)
+    return in_bounds(model, rows, drawn=True)
 
 
 @compiled

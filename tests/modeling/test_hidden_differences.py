@@ -3,6 +3,7 @@
 import functools
 import pathlib
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -10,6 +11,9 @@ import numpyro.distributions as dist
 import pytest
 
 import ppl_bandits as pb
+from ppl_bandits.agent.saving import saved_summaries
+from ppl_bandits.fitting.data import read_data
+from ppl_bandits.numerics.batching import take
 
 
 def with_mean(mean, arm, context, num_arms, reward=None):
@@ -34,10 +38,31 @@ def test_a_new_arm_is_refused_if_it_changes_the_old_ones_for_other_rows(mean):
         agent.add_arm("c")
 
 
-def test_rows_that_are_coupled_only_by_a_negative_input_are_refused():
-    model = functools.partial(with_mean, lambda w, arm, x: w[arm] * (x - jnp.minimum(x.min(), 0)))
+@pytest.mark.parametrize(
+    "term",
+    [
+        pytest.param(lambda x: x - jnp.minimum(x.min(), 0), id="negative"),
+        pytest.param(lambda x: x / jnp.maximum(x.max(), 1e6), id="large"),
+        pytest.param(lambda x: x + (x == 7).any(), id="one value"),
+        pytest.param(lambda x: x + (x @ x > 1e9), id="norm"),
+        pytest.param(lambda x: x + (jnp.cumsum(x) > 1e6), id="running total"),
+        pytest.param(lambda x: x + jnp.minimum(jnp.roll(x, 1), 0), id="lag"),
+    ],
+)
+def test_rows_that_are_coupled_only_by_other_inputs_are_refused(term):
+    model = functools.partial(with_mean, lambda w, arm, x: w[arm] * term(x))
     with pytest.raises(ValueError, match="couples its rows"):
         pb.explain(model, context=np.ones(1), num_arms=2)
+
+
+def test_a_model_that_only_seems_to_couple_its_rows_is_read():
+    def term(x):
+        near = jnp.abs(x[:, None] - np.arange(13.0))  # as many as the rows that it is tried on
+        odds = jnp.exp(near - near.max())
+        return jnp.diag(x) @ (odds[:, 0] / odds.sum(-1))
+
+    model = functools.partial(with_mean, lambda w, arm, x: w[arm] * term(x))
+    assert pb.explain(model, context=np.ones(1), num_arms=2).exact
 
 
 @pytest.mark.verify
@@ -56,6 +81,31 @@ def kinked(context, reward=None):
     b = numpyro.sample("b", dist.HalfNormal())
     noise = numpyro.sample("noise", dist.HalfNormal())
     numpyro.sample("reward", dist.Normal(a * context + jnp.abs(b * context), noise), obs=reward)
+
+
+def reordered(context, reward=None):
+    a = numpyro.sample("a", dist.Normal())
+    b = numpyro.sample("b", dist.HalfNormal())
+    noise = numpyro.sample("noise", dist.HalfNormal())
+    numpyro.sample("reward", dist.Normal(jnp.abs(b * context) + a * context, noise), obs=reward)
+
+
+def test_saved_columns_that_differ_only_in_sign_follow_a_reordered_model(float64):
+    x = np.linspace(1, -2, 9)
+    data = {"context": x, "reward": np.cos(x)}
+    old, batch, *_ = read_data(kinked, data)
+    new, *_ = read_data(reordered, data)
+
+    def columns(model):
+        return np.asarray(jax.vmap(model.reduction.summaries["reward"].of_row)(batch)[2])[:, 0]
+
+    rows = saved_summaries.probes(old, take(batch, slice(1)), 1)
+    saved = jax.device_get(saved_summaries.statistics(old, rows))
+    key = "evidence.tables.reward.sums"
+    state, _ = saved_summaries.translated(new, rows, saved, {key: columns(old)})
+    expected = columns(new).T @ columns(new)
+    assert not np.allclose(columns(old).T @ columns(old), expected)
+    np.testing.assert_allclose(state[key].T @ state[key], expected, atol=1e-9)
 
 
 def test_a_released_summary_that_ignored_signs_loads_and_says_so():

@@ -162,3 +162,52 @@ def test_a_fit_and_an_agent_refuse_such_a_row():
     agent.choose(2)
     with pytest.raises(ValueError, match="out of range"):
         agent.choose(3)
+
+
+def weights(*shape):
+    return numpyro.sample("w", dist.Normal().expand(shape).to_event())
+
+
+def coin():
+    return numpyro.sample("z", dist.Bernoulli(0.5))
+
+
+def after_a_change(g):
+    return weights(2, SIZE)[(numpyro.sample("t", dist.Normal()) > 0).astype(int), g]
+
+
+def switched(g):
+    branches = [lambda w, n=n: w[n] for n in range(SIZE)]
+    return jax.vmap(lambda i, w: lax.switch(i, branches, w), (0, None))(g, weights(SIZE))
+
+
+def masked_by_a_latent(g):
+    z = coin()
+    return jnp.where(z == 0, weights(SIZE)[g + z], 0.0)
+
+
+MEANS = {
+    "beside a latent": after_a_change,
+    "plus a discrete latent": lambda g: weights(SIZE + 1)[g + coin()],
+    "masked by a discrete latent": masked_by_a_latent,
+    "switch": switched,
+}
+
+
+@pytest.mark.parametrize("name", MEANS)
+def test_an_index_is_checked_beside_a_latent_and_in_a_switch(name, float64):
+    def model(context, reward=None):
+        numpyro.sample("reward", dist.Normal(MEANS[name](context)), obs=reward)
+
+    with pytest.raises(ValueError, match="An index in row 2 is out of range"):
+        pb.fit(model, context=[0, 2, 3], reward=[0.0, 1.0, 0.0])
+
+
+def test_a_prediction_checks_an_index_that_only_the_noise_reads():
+    def model(context, reward=None):
+        noise = jnp.array([1.0, 2.0])[context]
+        numpyro.sample("reward", dist.Normal(weights(), noise), obs=reward)
+
+    posterior = pb.fit(model, context=[0, 1], reward=[0.0, 1.0])
+    with pytest.raises(ValueError, match="An index in row 1 is out of range"):
+        posterior.predict(10, context=[1, 2])

@@ -8,11 +8,11 @@ import numpyro.distributions as dist
 import pandas as pd
 import pytest
 from numpyro.distributions import transforms as tf
-from scipy import special, stats
+from scipy import integrate, special, stats
 
 import ppl_bandits as pb
 from ppl_bandits.modeling.reading.means import expectation
-from ppl_bandits.modeling.reading.sites import terms
+from ppl_bandits.modeling.reading.sites import steadied, terms
 
 
 def through(base, *transforms):
@@ -135,7 +135,7 @@ def by_quadrature(log_density, low, high):
     return np.trapezoid(x * weight, x) / np.trapezoid(weight, x)
 
 
-FAR = np.array([-1e4, -300, -45, -21, -19, -9, -1, 0.2, 0.5, 3, 9, 45, 1e4])
+FAR = np.array([-1e4, -300, -45, -21, -19, -9, -6.4, -1, 0.2, 0.5, 3, 9, 45, 1e4])
 
 
 @pytest.mark.parametrize(
@@ -158,6 +158,45 @@ def test_a_truncated_normal_has_its_mean_and_density_far_in_either_tail(float64,
     assert (slope > -1e-12).all()
     reference = stats.truncnorm(*((end - FAR) / 0.8 for end in ends), FAR, 0.8).logpdf(5e-7)
     np.testing.assert_allclose(density, reference, rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize("high", [None, 1.0])
+@pytest.mark.parametrize(
+    ("base", "log_density"),
+    [
+        (dist.Normal, lambda z: -(z**2) / 2),
+        (dist.Laplace, lambda z: -np.abs(z)),
+        (dist.Logistic, stats.logistic.logpdf),
+        (dist.SoftLaplace, lambda z: -np.logaddexp(z, -z)),
+    ],
+)
+def test_a_truncated_density_and_its_draws_hold_far_in_a_tail(float64, base, log_density, high):
+    locations = np.array([-900.0, -45.0, -21.0, -8.0, 0.3, 45.0, 900.0])
+
+    def at(loc):
+        fn = dist.TruncatedDistribution(base(loc, 1.0), low=0.0, high=high)
+        steady = steadied(fn).expand([4000])  # which copies it, as a mixture does
+        return steady.log_prob(0.01)[0], steady.sample(jax.random.key(0))
+
+    for loc, density, draws in zip(locations, *jax.jit(jax.vmap(at))(locations), strict=True):
+        x = np.linspace(0, high or (max(loc, 0) + 40), 400_001)
+        x = np.union1d(x, np.linspace(0, 0.05, 100_001))
+        heights = log_density(x - loc)
+        mass = integrate.cumulative_trapezoid(np.exp(heights - heights.max()), x, initial=0)
+        expected = log_density(0.01 - loc) - heights.max() - np.log(mass[-1])
+        assert density == pytest.approx(expected, abs=1e-5)
+        assert stats.kstest(np.interp(draws, x, mass / mass[-1]), "uniform").pvalue > 1e-3
+
+
+def test_a_prediction_far_in_a_tail_is_in_the_support():
+    def model(context, reward=None):
+        w = numpyro.sample("w", dist.Normal(1.0, 1e-3))
+        numpyro.sample("reward", dist.TruncatedNormal(w * context, 1.0, low=0.0), obs=reward)
+
+    posterior = pb.fit(model, pb.Laplace(), context=[1.0, -50.0], reward=[1.0, 0.02])
+    found = posterior.predict(2000, context=[-50.0])
+    assert found["value"].mean() == pytest.approx(1 / 50, rel=0.01)
+    assert found["reward"].mean() == pytest.approx(1 / 50, rel=0.1)
 
 
 @pytest.mark.parametrize(

@@ -198,6 +198,7 @@ def program_out(program: Program) -> dict[str, object]:
             "sites": sameness.sites(model),
             "probes": _batch_out(probes),
             "log_densities": sameness.log_densities(model, probes),
+            "steady": True,
         }
     return content
 
@@ -242,7 +243,11 @@ def with_policy(
     policy, task = prepared or _prepared(snapshot.setup, settings, _batch_in(saved["example"]).rows)
     if isinstance(policy, Learner) and (model := saved["model"]):
         sameness.check_same(
-            policy.model, model["sites"], _batch_in(model["probes"]), model["log_densities"]
+            policy.model,
+            model["sites"],
+            _batch_in(model["probes"]),
+            model["log_densities"],
+            steady="steady" in model,
         )
     new = _with_state(snapshot, policy, task, saved, saved["state"], settings.seed)
     if not saved.get("provisional"):

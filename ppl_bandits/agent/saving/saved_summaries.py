@@ -37,7 +37,8 @@ def probes(model: Model, example: Batch, num_arms: int) -> Batch | None:
         return None
     count = 2 * max(columns) + 16
     rows, reward = sameness.varied((example.rows, example.reward), count)
-    return Batch(rows._replace(arm=np.arange(count) % num_arms), reward, np.ones(count))
+    rows = sameness.stretched(rows)._replace(arm=np.arange(count) % num_arms)
+    return Batch(rows, reward, np.ones(count))
 
 
 @compiled_quickly
@@ -86,11 +87,13 @@ def _same(old: HostArray, new: HostArray) -> bool:
 
 
 def _change_of_columns(old: HostArray, new: HostArray, site: str) -> HostArray:
-    old, new = (x.reshape(-1, x.shape[-1]) for x in (old, new))
+    old = old.reshape(-1, old.shape[-1])
+    new = new.reshape(-1, new.shape[-1])
     _require(len(old) == len(new), site)
     finite = np.isfinite(old).all(-1) & np.isfinite(new).all(-1)
-    old = old[finite]
-    new = new[finite]
+    largest = np.abs(old[finite]).max(-1, keepdims=True).clip(1e-300)
+    old = old[finite] / largest
+    new = new[finite] / largest
     sizes = np.linalg.norm(old, axis=0).clip(1e-300)
     change, _, rank, _ = np.linalg.lstsq(old / sizes, new, 1e-9)
     errors = np.linalg.norm(old / sizes @ change - new, axis=0)

@@ -14,7 +14,7 @@ from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.modeling.read import as_read, read_model
 from ppl_bandits.modeling.reading.discovery import shaped
 from ppl_bandits.modeling.reading.signature import Caller, Message
-from ppl_bandits.modeling.reading.sites import supplied, terms_shape
+from ppl_bandits.modeling.reading.sites import steadied, supplied, terms_shape
 from ppl_bandits.numerics import random
 from ppl_bandits.rounds import Batch, LevelCounts, Rows
 from ppl_bandits.tracing.compiling import once
@@ -124,7 +124,7 @@ def drawn_rewards(
         if site["name"] in names:
             if math.prod(shape := terms_shape(site)) > math.prod(site["fn"].batch_shape):
                 site["fn"] = site["fn"].expand(shape)
-            site.update(value=None, is_observed=False)
+            site.update(fn=steadied(site["fn"]), value=None, is_observed=False)
         return supplied(latents, site)
 
     def replaced(drawn: dict[str, Array], variable: int, old: Array) -> Array:

@@ -116,7 +116,7 @@ def _moments(fn: dist.Distribution) -> tuple[Array, Array, Array]:
     mean = jnp.asarray(expectation(fn).value, float)
     variance = jnp.full_like(mean, jnp.nan)
     with contextlib.suppress(NotImplementedError):
-        variance = jnp.broadcast_to(fn.variance, mean.shape).astype(float)
+        variance = jnp.broadcast_to(sites.steadied(fn).variance, mean.shape).astype(float)
     base = sites.unwrapped(fn)
     chances = jnp.zeros(0)
     if facts_of(type(base)).categorical and mean.size == 1:

@@ -15,7 +15,7 @@ from jax import Array
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.rounds import Batch
+from ppl_bandits.rounds import Batch, Rows
 from ppl_bandits.tracing.compiling import compiled_quickly
 from ppl_bandits.tracing.graph import Graph, Node
 from ppl_bandits.tracing.primitives.rules import Cast, Choice, Move, Power, Sum
@@ -23,7 +23,9 @@ from ppl_bandits.tracing.primitives.table import rule_of
 from ppl_bandits.types import AnyArray, HostArray
 
 _T = TypeVar("_T")
-_ROWS = 64
+_FEWEST = 32
+_MOST = 64
+_SIZES = (0.125, 1.0, 8.0, 64.0)
 
 
 def varied(row: _T, count: int) -> _T:
@@ -41,23 +43,35 @@ def varied(row: _T, count: int) -> _T:
     return copies
 
 
+def stretched(rows: Rows) -> Rows:
+    """Give the fractional inputs of half of the rows either sign and several sizes.
+
+    The others stay as they are, in case a model is defined only near them.
+    """
+    rng = np.random.default_rng(0)
+    kept = rng.permutation(len(rows.arm))[::2]
+
+    def stretch(x: HostArray) -> HostArray:
+        if x.dtype != float:
+            return x
+        factors = rng.choice([-1, 1], x.shape) * rng.choice(_SIZES, x.shape)
+        factors[kept] = 1
+        return np.asarray(x * factors)
+
+    found: Rows = jax.tree.map(stretch, rows)
+    return found
+
+
 def probes(example: Batch, num_arms: int) -> Batch:
     """Return rows that spread over the arms and differ in every input, also in sign and size."""
-    count = max(16, min(2 * num_arms, _ROWS))
+    count = max(_FEWEST, min(2 * num_arms, _MOST))
+    arms = np.linspace(0, num_arms - 0.5, count).astype(int)
+    rows = stretched(varied(example.rows, count))._replace(arm=arms)
 
-    def stretched(x: HostArray) -> HostArray:
-        factors = np.resize([1.0, 1.0, -1.0, -8.0, 8.0], count).reshape(-1, *[1] * (x.ndim - 1))
-        return x * factors if x.dtype == float else x
+    def on_and_off(x: HostArray) -> HostArray:
+        return x * np.resize([1.0, 0.0], count).reshape(-1, *[1] * (x.ndim - 1))
 
-    rows = jax.tree.map(stretched, varied(example.rows, count))
-    rows = rows._replace(arm=np.linspace(0, num_arms - 0.5, count).astype(int))
-    reward = jax.tree.map(
-        lambda x: (
-            np.repeat(x, count, 0) * np.resize([1.0, 0.0], count).reshape(-1, *[1] * (x.ndim - 1))
-        ),
-        example.reward,
-    )
-    return Batch(rows, reward, np.ones(count))
+    return Batch(rows, jax.tree.map(on_and_off, example.reward), np.ones(count))
 
 
 @compiled_quickly
@@ -91,14 +105,25 @@ def sites(model: Model) -> dict[str, object]:
 
 
 def check_same(
-    model: Model, saved_sites: dict[str, object], batch: Batch, saved: HostArray
+    model: Model,
+    saved_sites: dict[str, object],
+    batch: Batch,
+    saved: HostArray,
+    steady: bool = True,
 ) -> None:
-    """Raise unless `model` is the one that was saved."""
+    """Raise unless `model` is the one that was saved, maybe before densities were `steady`."""
 
     def densities_agree() -> bool:
-        close = np.isclose(log_densities(model, batch), saved, 1e-7, 1e-7, equal_nan=True)
-        # A truncated Normal far in its tail may have been saved with NumPyro's infinite density.
-        return bool((close | (saved == np.inf)).all())
+        found = np.asarray(log_densities(model, batch))
+        close = np.isclose(found, saved, 1e-7, 1e-7, equal_nan=True)
+        if steady:
+            return bool(close.all())
+        # Far in a tail, NumPyro's density of a truncated site is rough, and then infinite.
+        close |= saved == np.inf
+        truncated = any(model.forms[name].facts.truncated for name in model.observed)
+        if truncated and close[:, -1].all() and close[:, :-1].any():
+            close |= np.isclose(found, saved, 0, 1)
+        return bool(close.all())
 
     if sites(model) != saved_sites:
         fault = f"its sites were {saved_sites}, and are now {sites(model)}"

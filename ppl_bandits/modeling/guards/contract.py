@@ -6,6 +6,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from ppl_bandits.modeling.guards.statistics import coupled_variables
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.reading.discovery import Latent, joint_over_rows
 from ppl_bandits.modeling.reading.program import VALUE
@@ -20,7 +21,7 @@ from ppl_bandits.types import Columns, HostArray, Numbers
 
 
 def check_dependence(model: Model) -> None:
-    """Refuse a model whose priors read the rows, or whose likelihood ignores the reward."""
+    """Refuse priors that read the rows, an ignored reward, and any statistic over rows."""
     graph = model.graph
     inputs = model.inputs
     outputs = model.outputs
@@ -43,6 +44,10 @@ def check_dependence(model: Model) -> None:
             "Compute numpyro.deterministic('value', ...) from latents and inputs alone, for "
             "example with a probability in place of the outcome."
         )
+    coupled = coupled_variables(graph, inputs.probe)
+    for name, (together, _) in outputs.probe.items():
+        if together in coupled and (name != VALUE or not model.unscorable):
+            raise _coupling(model, name)
 
 
 def check_reward_keys(model: Model) -> None:
@@ -169,8 +174,8 @@ def _coupling(model: Model, name: str) -> ContractError:
             "anything that a row needs of an earlier one in its context"
         )
     return ContractError(
-        f"The model couples its rows: {name if name == VALUE else repr(name)} differs when they "
-        f"are evaluated together and one by one. Rows must be independent given the latents, so "
+        f"The model couples its rows: {name if name == VALUE else repr(name)} can differ when "
+        f"they are evaluated together and one by one. Rows must be independent given the latents, so "
         f"{fix}."
     )
 

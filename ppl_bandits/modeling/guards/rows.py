@@ -9,6 +9,7 @@ from jax import Array
 
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.rounds import Rows
+from ppl_bandits.tracing.graph import Known
 from ppl_bandits.tracing.primitives.indices import indexes_rightly
 from ppl_bandits.types import Columns
 
@@ -67,15 +68,19 @@ def scaled_positively(model: Model, rows: Rows, reward: Columns) -> Array:
     return jax.vmap(check)(rows, reward)
 
 
-def in_bounds(model: Model, rows: Rows, reward: Columns | None = None) -> Array:
+def in_bounds(
+    model: Model, rows: Rows, reward: Columns | None = None, *, drawn: bool = False
+) -> Array:
     """Tell which rows index every array within its bounds; JAX would clamp in silence.
 
     A negative number in `context` or `features` is out of bounds unless the model masks out
-    what it looks up. Without a reward, this checks the indices used for scoring.
+    what it looks up. Without a reward, this checks the indices used for scoring, and those
+    of the observed sites if they are to be `drawn`.
     """
-    wanted = model.outputs.value
-    if reward is not None:
-        wanted = [site.log_prob for site in model.outputs.sites.values()]
+    graph = model.graph
+    wanted = [model.outputs.value] if reward is None else []
+    if drawn or reward is not None:
+        wanted += [site.log_prob for site in model.outputs.sites.values()]
     inputs = model.inputs.row
     signed = inputs.context, inputs.features
 
@@ -84,6 +89,20 @@ def in_bounds(model: Model, rows: Rows, reward: Columns | None = None) -> Array:
         if reward is not None:
             given.append(model.inputs.reward)
         known = model.on_row({v: v for v in jax.tree.leaves(given)}, {}, row, reward)
-        return indexes_rightly(model.graph, wanted, known, signed=signed)
+        good = indexes_rightly(graph, wanted, known, signed=signed)
+        for ends in _ends_of_discrete(model):
+            good &= indexes_rightly(graph, wanted, known | ends, even_if_masked=False)
+        return good
 
     return jax.vmap(check)(rows, reward)
+
+
+def _ends_of_discrete(model: Model) -> list[Known]:
+    """Return the discrete latents at their lowest values and at their highest, where finite."""
+    found = []
+    for end in range(2):
+        ends = {name: x[end] for name, x in model.discrete.items() if np.isfinite(x[end])}
+        if ends:
+            filled = {name: jnp.full(model.shapes[name], float(x)) for name, x in ends.items()}
+            found.append(model.given(filled))
+    return found

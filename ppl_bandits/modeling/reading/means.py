@@ -12,7 +12,7 @@ from jax import Array
 
 from ppl_bandits.families.table import facts_of
 from ppl_bandits.modeling.reading.signature import ContractError
-from ppl_bandits.modeling.reading.sites import unwrapped
+from ppl_bandits.modeling.reading.sites import steadied, unwrapped
 
 _DRAWS = 512
 # A double exponential rule: the nodes lie exp(sinh(u)) spreads from the centre, 1e-10 to 1e130.
@@ -140,7 +140,7 @@ def _by_quadrature(fn: Any, transform: Callable[[Array], Array], ndim: int) -> A
 
 def _by_drawing(fn: Any) -> Array:
     try:  # one fixed key, so that every arm meets the same noise
-        draws = fn.sample(jax.random.key(0, impl="threefry2x32"), (_DRAWS,))
+        draws = steadied(fn).sample(jax.random.key(0, impl="threefry2x32"), (_DRAWS,))
     except NotImplementedError as error:
         raise ContractError(
             f"The reward's {type(fn).__name__} has neither a mean nor a way to sample. Add "

@@ -5,7 +5,7 @@ import copy
 import dataclasses
 import enum
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Generic, NamedTuple
 
 import jax.numpy as jnp
@@ -226,10 +226,11 @@ def terms(site: Message, given: ArrayLike, switched: bool = False) -> SiteArrays
     layers = _layers(site["fn"])
     base = _in_common_form(site)
     value = jnp.asarray(site["value"])
-    log_prob = _off_the_kink(site["fn"], switched).log_prob(value)
+    log_prob = steadied(_off_the_kink(site["fn"], switched)).log_prob(value)
     supported = jnp.asarray(layers[-1].support(jnp.asarray(given, float)))
     if site["fn"].support.is_discrete and not site["is_observed"]:  # it may be tried anywhere
-        log_prob = jnp.where(supported.all(), log_prob, -jnp.inf)
+        events = range(base.event_dim - site["fn"].event_dim, 0)
+        log_prob = jnp.where(supported.all(tuple(events)), log_prob, -jnp.inf)
     shape = jnp.broadcast_shapes(value.shape, site["fn"].shape())
     factors = []
 
@@ -281,23 +282,41 @@ def _broadcast(array: Array, shape: tuple[int, ...]) -> Array:
     return jnp.broadcast_to(array, shape) if fits else array
 
 
-def _off_the_kink(fn: dist.Distribution, switched: bool) -> dist.Distribution:
-    """Move logits and Poisson rates of exactly 0, where NumPyro's gradient is wrong or NaN.
-
-    Also put in any density that holds further into the tails than NumPyro's.
-    """
+def _rebuilt(
+    fn: dist.Distribution, change: Callable[[dist.Distribution], dist.Distribution]
+) -> dist.Distribution:
+    """Change a copy of a distribution, and first of each one that it is made of."""
     fn = copy.copy(fn)
     for name, part in list(vars(fn).items()):
         if isinstance(part, dist.Distribution):
-            setattr(fn, name, _off_the_kink(part, switched))
-        elif name.endswith("logits") and isinstance(part, Array):
-            setattr(fn, name, part + 1e-30)
-        elif switched and name == "rate" and type(fn) is dist.Poisson:
-            setattr(fn, name, part + 1e-100)
-    steadier = facts_of(type(fn)).density
-    if steadier and (log_prob := steadier(fn)):
-        vars(fn)["log_prob"] = log_prob
-    return fn
+            setattr(fn, name, _rebuilt(part, change))
+        elif isinstance(part, list | tuple) and part and isinstance(part[0], dist.Distribution):
+            setattr(fn, name, [_rebuilt(each, change) for each in part])
+    return change(fn)
+
+
+def steadied(fn: dist.Distribution) -> dist.Distribution:
+    """Return an equal distribution that holds further into its tails than NumPyro's."""
+
+    def steady(part: dist.Distribution) -> dist.Distribution:
+        rule = facts_of(type(part)).steady
+        return rule(part) if rule else part
+
+    return _rebuilt(fn, steady)
+
+
+def _off_the_kink(fn: dist.Distribution, switched: bool) -> dist.Distribution:
+    """Move logits and Poisson rates of exactly 0, where NumPyro's gradient is wrong or NaN."""
+
+    def moved(part: dist.Distribution) -> dist.Distribution:
+        for name, argument in list(vars(part).items()):
+            if name.endswith("logits") and isinstance(argument, Array):
+                setattr(part, name, argument + 1e-30)
+            elif switched and name == "rate" and type(part) is dist.Poisson:
+                setattr(part, name, argument + 1e-100)
+        return part
+
+    return _rebuilt(fn, moved)
 
 
 def _standardised(fn: Any, value: Array) -> tuple[Array | None, tuple[Array, ...]]:

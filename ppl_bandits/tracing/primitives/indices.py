@@ -23,7 +23,7 @@ from ppl_bandits.tracing.primitives.rules import Branch, Cast, Choice, Loop, Mov
 from ppl_bandits.tracing.primitives.table import RULES, rule_of
 from ppl_bandits.types import Numbers
 
-_INDEXING = frozenset(name for name, rule in RULES.items() if rule.indexes)
+_INDEXING = frozenset(name for name, rule in RULES.items() if rule.indexes or rule.clamps)
 
 
 class _Facts(NamedTuple):
@@ -43,20 +43,25 @@ def stays_in_bounds(function: Traced, *args: object) -> Array:
 
 
 def indexes_rightly(
-    graph: Graph, wanted: Variables, known: Mapping[int, Numbers], *, signed: Variables = None
+    graph: Graph,
+    wanted: Variables,
+    known: Mapping[int, Numbers],
+    *,
+    signed: Variables = None,
+    even_if_masked: bool = True,
 ) -> Array:
     """Tell whether no index that follows from the `known` inputs is wrong on the way to `wanted`.
 
-    One is wrong if it is out of range, or a negative number copied from the inputs `signed`.
+    One is wrong if it is out of range, or a negative number copied from the inputs `signed`. A
+    plain lookup must be in range `even_if_masked` out, since rows are grouped by its index.
     """
     walk = _Walk(graph, wanted, {v: jnp.asarray(x) for v, x in known.items()})
     wrong = []
-    # A plain lookup must be in range even if it is masked out, since rows are grouped by its index.
     checked = set()
-    for node in walk.nodes:
+    for node in walk.nodes if even_if_masked else ():
         limits = rule_of(node).limits
         found = limits(graph, node) if limits else []
-        indices = [(walk.evaluate(variable), limit) for variable, limit in found]
+        indices = [(walk.index(variable), limit) for variable, limit in found]
         wrong += [outside(index, limit) for index, limit in indices if index is not None]
         if found and all(index is not None for index, _ in indices):
             checked.add(node.outputs[0])
@@ -77,6 +82,7 @@ class _Walk:
         self._inputs = set(jax.tree.leaves(graph.inputs)) - graph.defaults.keys()
         self.nodes = graph.needed(wanted)[0]
         self.wraps = _wraps(graph, self.nodes)
+        self._switches = _switches(graph, self.nodes)
         self.values = values
         self.negative: dict[int, Array] = {}
         self.spoilt: dict[int, Array] = {}
@@ -90,6 +96,21 @@ class _Walk:
             made = [variable, *(v for node in nodes for v in node.outputs)]
             self.values |= self._graph.run({v: v for v in made}, self.values)
         return self.values[variable]
+
+    def index(self, variable: int) -> Array | None:
+        """Do as `evaluate`, but with 0 for an unknown part, as a latent `z` is of `w[z, i]`."""
+        value = self.evaluate(variable)
+        node = self._graph.made_by.get(variable)
+        if value is not None or node is None or not _passes_on(node):
+            return value
+        parts = [self.index(v) for v in node.inputs]
+        if all(part is None for part in parts):
+            return None
+        filled = [
+            jnp.zeros(self._graph.shapes[v], self._graph.dtypes[v]) if part is None else part
+            for v, part in zip(node.inputs, parts, strict=True)
+        ]
+        return node.results(*filled)[variable]
 
     def facts(self, variable: int) -> _Facts:
         """Return all that is known of a variable."""
@@ -121,10 +142,16 @@ class _Walk:
             if spoilt:
                 self.spoilt |= marks.spread(graph, self.evaluate, node, self.spoilt)
             if rule.strays and node.outputs[0] not in checked:
-                self._spoil(node.outputs[0], rule.strays(graph, node, self.evaluate))
+                self._spoil(node.outputs[0], rule.strays(graph, node, self.index))
+            if node.outputs[0] in self._switches:
+                self._spoil(node.outputs[0], self._moved_by(node))
             if node.outputs[0] in self.wraps and node.inputs[1] in self.negative:
                 below = self.evaluate(node.inputs[0])
                 self._spoil(node.outputs[0], _both(below, self.negative[node.inputs[1]]))
+
+    def _moved_by(self, clamp: Node) -> Array | None:
+        after = self.evaluate(clamp.outputs[0])
+        return None if after is None else after != self.evaluate(clamp.inputs[1])
 
     def _spoil(self, variable: int, found: Array | None) -> None:
         if found is not None:
@@ -136,13 +163,24 @@ def _both(first: Array | None, second: Array) -> Array | None:
     return None if first is None else first & second
 
 
+def _passes_on(node: Node) -> bool:
+    """Tell whether a node only arranges its operands, or changes their type."""
+    rule = rule_of(node)
+    return isinstance(rule, Move | Cast) and not (rule.indexes or isinstance(rule, Choice))
+
+
+def _switches(graph: Graph, nodes: list[Node]) -> set[int]:
+    """Return the indices that `lax.switch` has clamped to its branches."""
+    clamped = {node.outputs[0] for node in nodes if rule_of(node).clamps}
+    if not clamped:
+        return clamped
+    choosing = [node.inputs[0] for node in nodes if isinstance(rule_of(node), Branch | Choice)]
+    return clamped & graph.needed(choosing, through=_passes_on)[1]
+
+
 def _wraps(graph: Graph, nodes: list[Node]) -> list[int]:
     """Return the results of the `where(i < 0, i + size, i)` that JAX puts before a lookup."""
     indices = [rule_of(node).controls(node.inputs) for node in nodes if rule_of(node).indexes]
-
-    def passes_on(node: Node) -> bool:
-        rule = rule_of(node)
-        return isinstance(rule, Move | Cast) and not (rule.indexes or isinstance(rule, Choice))
 
     def is_wrap(node: Node | None) -> bool:
         if node is None or not isinstance(rule_of(node), Choice):
@@ -150,7 +188,7 @@ def _wraps(graph: Graph, nodes: list[Node]) -> list[int]:
         test = graph.made_by.get(node.inputs[0])
         return test is not None and rule_of(test).is_less and test.inputs[0] == node.inputs[1]
 
-    sources = graph.needed(indices, through=passes_on)[1]
+    sources = graph.needed(indices, through=_passes_on)[1]
     return [variable for variable in sorted(sources) if is_wrap(graph.made_by.get(variable))]
 
 

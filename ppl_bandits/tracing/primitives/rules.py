@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
-from typing import Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 from jax import Array
@@ -60,6 +60,8 @@ class Rule:
     """It tells whether its first operand is below its second."""
     indexes: bool = False
     """The operands that steer it are indices."""
+    clamps: bool = False
+    """It moves its second operand between the other two, as `lax.switch` does its index."""
     limits: Callable[[Graph, Node], list[Lookup]] | None = None
     """If it reads an array at indices, gives those that JAX would clamp in silence."""
     strays: Strays | None = None
@@ -186,7 +188,7 @@ class Nested(Rule):
 
     def programs(self, node: Node) -> list[core.ClosedJaxpr]:
         """Return those programs."""
-        found: list[core.ClosedJaxpr] = []
+        found: list[Any] = []
         for name in self.holds:
             held = node.params[name]
             found += held if isinstance(held, tuple) else [held]

@@ -156,6 +156,7 @@ RULES: dict[str, Rule] = {
     **_each("sin cos", Rule(spreads_nan=True, folds=True)),
     **_each("tan rem", Rule(folds=True)),
     **_each("max min", Rule(picks=True)),
+    "clamp": Rule(clamps=True),
     "lt": Rule(jumps=True, is_less=True),
     **_each("gt ge le sign floor ceil round", Rule(jumps=True)),
     "and": Rule(settled_by=False),
