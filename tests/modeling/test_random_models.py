@@ -32,6 +32,7 @@ GRAMMAR = {
     "name": list("abc"),
     "size": ["positive('{scale}')", "positive('{scale}', 3)[arm]", "exp({weight} / 3)", "0.7"],
     "scale": list("st"),
+    "loss": ["negative('n')", "negative('n', 3)[arm]", "log({beta})", "(tanh({weight}) - 2)"],
     "test": ["x > 0", "y <= 0", "g == 1", "arm == 1", "x * y > 0", "{weight} > 0"],
     "simple": ["{weight} * {input}"] * 4 + ["{weight}", "{input}", "{input} * {weight} / p"],
     "term": [
@@ -51,6 +52,8 @@ GRAMMAR = {
         "where(x > 0, {weight} * log(x), {simple})",
         "where(arm == 0, {weight} * log(x + 5 * (arm == 0)), {simple})",
         "maximum({simple}, {simple})",
+        "sign({simple}) * {weight}",
+        "{weight} * clip(x, 0, 2.5)",
         "exp(({simple}) / 9)",
         "(stack([x, y], -1) * real('v', 3, 2)[arm]).sum(-1)",
         "abs(stack([x, y], -1) * real('u', 2)) @ real('w', 2)",
@@ -71,6 +74,8 @@ GRAMMAR = {
         "-({size} * (x - 9)) / 5",
         "-{size} * (x - 9)",
         "sqrt(-{size} * (x - 9))",
+        "{loss} * (x - 9) / 5",
+        "sqrt((x - 9) / {loss})",
         "where({test}, {size}, {size} * p)",
     ],
     "gamma": ["gamma('r', 3)[arm]", "gamma('r', 3, 2)[arm, g]", "gamma('r')"],
@@ -107,6 +112,10 @@ PRIORS = {
         lambda positive: dist.Laplace(),
     ],
     "positive": [lambda positive: dist.HalfNormal(), lambda positive: dist.LogNormal(0.0, 0.5)],
+    "negative": [
+        lambda positive: dist.Uniform(-2.0, -1.0),
+        lambda positive: dist.TruncatedNormal(-1.0, 1.0, high=0.0),
+    ],
     "gamma": [lambda positive: dist.Gamma(2.0, 1.0), lambda positive: dist.Gamma(2, positive("k"))],
     "beta": [lambda positive: dist.Beta(2.0, 1.0), lambda positive: dist.Beta(2, positive("k"))],
 }
@@ -258,3 +267,19 @@ def test_a_summary_has_a_column_for_each_term_that_can_differ(mean, rank, float6
     model = check(f"observe('any', Normal({mean}, positive('s')))", 0)
     (part,) = (x for x in model.parts or (model,) if x.observed)
     assert part.reduction.summaries["site 1"].rank == rank
+
+
+@pytest.mark.verify(but=["logarithm"])
+@pytest.mark.parametrize(
+    "site",
+    [
+        pytest.param("'count', Poisson(log(beta('q')) * (x - 9))", id="logarithm"),
+        "'count', Poisson(log1p(-beta('q')) * log(p / 3))",
+        "'any', Normal(real('a') * x, (tanh(real('b')) - 2) * (x - 9))",
+        "'any', Normal(sqrt((x - 9) / negative('n', 3)[arm]), positive('s'))",
+    ],
+)
+def test_two_negative_factors_make_a_rate_a_scale_or_a_root(site, float64):
+    model = check(f"observe({site})", 0)
+    (part,) = (x for x in model.parts or (model,) if x.observed)
+    assert "site 1" in part.reduction.summaries

@@ -17,7 +17,7 @@ from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.proofs.conjugacy import NoProofError
 from ppl_bandits.modeling.proofs.expressions import ONE, ZERO, Expressions
 from ppl_bandits.modeling.proofs.keys import Keys
-from ppl_bandits.modeling.proofs.signs import NEGATIVE, POSITIVE, signs_of
+from ppl_bandits.modeling.proofs.signs import is_negative
 from ppl_bandits.rounds import Rows
 from ppl_bandits.tracing.compiling import once
 from ppl_bandits.tracing.graph import Graph, Known, Node, carry
@@ -79,9 +79,9 @@ class Separation:
         self._by_key = {v for v in conditions - varying if not model.labels[v].sites}
         # A root, a rate and a scale need both factors positive, as those of -b * log(u) are not.
         rooted = [n.inputs[0] for n in self._steps if _is_root(graph, n)]
-        ones = dict.fromkeys(varying.intersection(self._leaves), POSITIVE)
-        self._turned = {v for v in rooted if signs_of(model, v, ones) == NEGATIVE}
-        self._turned_whole = positive and signs_of(model, variable, ones) == NEGATIVE
+        ones = varying.intersection(self._leaves)
+        self._turned = {v for v in rooted if is_negative(model, v, ones)}
+        self._turned_whole = positive and is_negative(model, variable, ones)
         expressions = Expressions()
         products = self._row_expressions(expressions).T if self._steps else np.full((1, 1), ONE)
         # Products are added up where their factors from the row are the same expression.

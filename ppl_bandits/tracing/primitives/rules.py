@@ -9,7 +9,7 @@ from jax import Array
 from jax.extend import core
 
 from ppl_bandits.tracing.graph import Graph, Known, Node
-from ppl_bandits.types import Integers, Numbers
+from ppl_bandits.types import Floats, Integers, Numbers
 
 _T = TypeVar("_T")
 _Axes = tuple[Sequence[int], Sequence[int]]
@@ -50,6 +50,8 @@ class Rule:
     """It is a step by which JAX turns a number that is written in the code into an array."""
     link: Literal["logistic", "exp"] | None = None
     """The inverse link of a generalised linear model that it computes."""
+    on_host: Callable[[Floats], Floats] | None = None
+    """NumPy's form of it, if it only rises with its one operand."""
     jumps: bool = False
     """It is a step function."""
     folds: bool = False

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from ppl_bandits.tracing.graph import Known, Node
@@ -24,7 +25,7 @@ from ppl_bandits.tracing.primitives.rules import (
     Sum,
     While,
 )
-from ppl_bandits.types import Numbers
+from ppl_bandits.types import Floats, Numbers
 
 
 class _Gather(Move):
@@ -68,6 +69,10 @@ def _power(exponent: float, slope: Literal[0, 1] = 0) -> Power:
     return Power(
         exponent=lambda graph, node: exponent, slopes=(slope,), spreads_nan=True, separable=True
     )
+
+
+def _logistic(x: Floats) -> Floats:
+    return 1 / (1 + np.exp(-x))
 
 
 def _each(names: str, rule: Rule) -> dict[str, Rule]:
@@ -148,9 +153,12 @@ RULES: dict[str, Rule] = {
         exponent=lambda graph, node: 0.5, elementwise=False, spreads_nan=True, factorises=True
     ),
     # Other functions of each element.
-    "exp": Rule(link="exp", slopes=(1,), spreads_nan=True),
-    "logistic": Rule(link="logistic", slopes=(1,), spreads_nan=True),
-    **_each("expm1 log log1p tanh", Rule(slopes=(1,), spreads_nan=True)),
+    "exp": Rule(link="exp", slopes=(1,), spreads_nan=True, on_host=np.exp),
+    "logistic": Rule(link="logistic", slopes=(1,), spreads_nan=True, on_host=_logistic),
+    **{
+        function.__name__: Rule(slopes=(1,), spreads_nan=True, on_host=function)
+        for function in (np.expm1, np.log, np.log1p, np.tanh)
+    },
     **_each("exp2 erf atan asinh sinh", Rule(slopes=(1,))),
     "erfc": Rule(slopes=(-1,)),
     **_each("sin cos", Rule(spreads_nan=True, folds=True)),
