@@ -62,6 +62,8 @@ class Family:
     """Its values number categories, to which NumPyro gives no mean. Holds for subclasses."""
     truncated: bool = False
     """It is its `base_dist` between two bounds."""
+    mixture: bool = False
+    """Its density may have several peaks."""
 
     # As a prior.
     counts: CountPrior | None = None

@@ -168,8 +168,8 @@ FAMILIES: dict[type, Family] = {
     dist.IntervalCensoredDistribution: Family(mean=means.of_censored),
     dist.HurdleProbs: Family(mean=means.of_hurdle),
     dist.HurdleLogits: Family(mean=means.of_hurdle),
-    dist.MixtureSameFamily: Family(mean=means.of_mixture),
-    dist.MixtureGeneral: Family(mean=means.of_mixture),
+    dist.MixtureSameFamily: Family(mean=means.of_mixture, mixture=True),
+    dist.MixtureGeneral: Family(mean=means.of_mixture, mixture=True),
 }
 
 

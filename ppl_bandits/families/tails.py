@@ -1,6 +1,7 @@
 """Means, densities and draws far in a tail, where NumPyro's formulas underflow."""
 
 import math
+import sys
 from typing import Any
 
 import jax
@@ -76,7 +77,7 @@ def steady_truncated(fn: Any) -> dist.Distribution:
     return steady
 
 
-def _bounds(fn: Any) -> tuple[ArrayLike, ArrayLike]:
+def _bounds(fn: Any) -> tuple[Any, Any]:
     return getattr(fn, "low", -jnp.inf), getattr(fn, "high", jnp.inf)
 
 
@@ -117,7 +118,7 @@ def _draws(fn: Any, key: Key, sample_shape: tuple[int, ...] = ()) -> Array:
     """Draw as NumPyro does, but far out from the Rayleigh tail that falls at the same rate."""
     base = fn.base_dist
     low, high = _bounds(fn)
-    chance = jax.random.uniform(key, fn.shape(sample_shape), minval=jnp.finfo(float).tiny)
+    chance = jax.random.uniform(key, fn.shape(sample_shape), minval=sys.float_info.min)
     beyond = _beyond(fn)
     far = jnp.maximum(beyond, _FAR)
     rate = far + 1 / far

@@ -20,6 +20,8 @@ MAX_DIM = max(_RULES)
 _LENGTHS = (4.0, 1.0, 0.25, 0.04, 2e-3, 1e-5)
 _MAX_STEPS = 60
 _NEGLIGIBLE = -200.0
+_PEAKS = 8
+_SCAN = (-8.0, 8.0, 256)  # in spreads
 
 
 def node_count(dim: int) -> int:
@@ -76,8 +78,35 @@ def adapted_nodes(
     A node that holds no mass moves to the mode, with no weight: an overflow there would spoil
     the gradient of the sum.
     """
-    mode, root = _peak(log_density, start, spread)
-    standard, log_weights = _rule(len(start), finer)
+    return _around(log_density, *_peak(log_density, start, spread), finer)
+
+
+def nodes_at_peaks(
+    log_density: Callable[[Array], Array], start: Array, spread: Array, finer: int = 1
+) -> tuple[Array, Array]:
+    """Do as `adapted_nodes` for one number, around each of the highest peaks that a scan finds.
+
+    The peaks share each node's weight as the Gaussians that fit them share its density.
+    """
+    low, high, count = _SCAN
+    points = start + spread * np.linspace(low, high, finer * count)[:, None]
+    heights = jnp.nan_to_num(jax.vmap(log_density)(points), nan=-jnp.inf, neginf=-jnp.inf)
+    beside = jnp.pad(heights, 1, constant_values=-jnp.inf)
+    peaks = jnp.where((heights > beside[:-2]) & (heights >= beside[2:]), heights, -jnp.inf)
+    highest, places = jax.lax.top_k(peaks, finer * _PEAKS)
+    places = jnp.where(highest > -jnp.inf, places, places[0])
+    modes, roots = jax.vmap(lambda point: _peak(log_density, point, spread))(points[places])
+    around = functools.partial(_around, log_density, finer=finer)
+    nodes, log_weights = jax.vmap(around)(modes, roots)
+    fitted = jax.vmap(log_density)(modes) - ((nodes - modes.ravel()) / roots.ravel()) ** 2 / 2
+    shares = jax.nn.log_softmax(jnp.nan_to_num(fitted, nan=-1e300, neginf=-1e300))
+    return nodes.reshape(-1, 1), (log_weights + shares.diagonal(0, 0, 2).T).ravel()
+
+
+def _around(
+    log_density: Callable[[Array], Array], mode: Array, root: Array, finer: int
+) -> tuple[Array, Array]:
+    standard, log_weights = _rule(len(mode), finer)
     nodes = mode + (root * standard[:, None]).sum(-1)
     mass = jax.vmap(log_density)(nodes)
     live = jnp.isfinite(mass) & (mass > log_density(mode) + _NEGLIGIBLE)

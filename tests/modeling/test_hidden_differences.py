@@ -13,6 +13,7 @@ import pytest
 import ppl_bandits as pb
 from ppl_bandits.agent.saving import saved_summaries
 from ppl_bandits.fitting.data import read_data
+from ppl_bandits.modeling.derived.sameness import summarise_alike
 from ppl_bandits.numerics.batching import take
 
 
@@ -36,6 +37,26 @@ def test_a_new_arm_is_refused_if_it_changes_the_old_ones_for_other_rows(mean):
     agent.choose(1.0)
     with pytest.raises(ValueError, match="gives the old arms other latents"):
         agent.add_arm("c")
+
+
+@pytest.mark.parametrize(
+    ("mean", "alike"),
+    [
+        (lambda w, arm, x: w[arm] * jnp.maximum(x - len(w), 1), False),
+        (lambda w, arm, x: w[arm] + jnp.log(x) * (arm / len(w)), False),
+        (lambda w, arm, x: w[arm] * x + (x > 5) * w.mean(), True),  # which no summary holds
+    ],
+)
+def test_a_summary_is_not_carried_to_more_arms_if_other_rows_would_differ(mean, alike, float64):
+    def model(arm, context, num_arms, reward=None):
+        w = numpyro.sample("w", dist.Normal().expand([num_arms]))
+        noise = numpyro.sample("noise", dist.HalfNormal())
+        numpyro.sample("reward", dist.Normal(mean(w, arm, context), noise), obs=reward)
+
+    data = {"arm": [0], "context": [1.0], "reward": [1.0]}
+    small, batch, *_ = read_data(model, data | {"num_arms": 2})
+    large, *_ = read_data(model, data | {"num_arms": 3})
+    assert jax.jit(functools.partial(summarise_alike, small, large))(batch) == alike
 
 
 @pytest.mark.parametrize(
@@ -121,3 +142,25 @@ def test_a_released_summary_that_ignored_signs_loads_and_says_so():
     means = [draws[name].mean() for name in ("a", "b", "noise")]
     np.testing.assert_allclose(means, [0.5, 1.0, 0.3], atol=0.06)
     assert any("absolute value" in problem for problem in agent.health.problems)
+
+
+def bounded(noise, context, reward=None):
+    loc = numpyro.sample("w", dist.Normal()) * context
+    numpyro.sample("reward", dist.TruncatedNormal(loc, noise, low=0.0, high=1.0), obs=reward)
+
+
+def squared(noise, context, reward=None):
+    u = numpyro.sample("u", dist.Normal(numpyro.sample("w", dist.Normal()) * context))
+    numpyro.sample("reward", dist.Normal(u**2, noise), obs=reward)
+
+
+@pytest.mark.verify(but=["bounded"])
+@pytest.mark.parametrize("model", [bounded, squared], ids=lambda model: model.__name__)
+def test_a_released_file_whose_densities_were_rough_loads(model):
+    """Each file has a noise of 0.1, and 20 rewards of 0.5 at a context of 1."""
+    path = pathlib.Path(__file__).parents[1] / "fixtures" / "format-2" / f"{model.__name__}.agent"
+    agent = pb.Agent.load(path, pb.Thompson(functools.partial(model, 0.1), pb.Laplace()))
+    assert agent.choose(1.0).arm == "only"
+    if model is bounded:
+        with pytest.raises(ValueError, match="different model"):
+            pb.Agent.load(path, pb.Thompson(functools.partial(model, 0.101), pb.Laplace()))

@@ -192,6 +192,38 @@ def test_a_value_with_a_jump_is_still_its_expectation():
     np.testing.assert_allclose([at(m)[1] for m in means], stats.norm.cdf(means - 1), atol=0.002)
 
 
+@pytest.mark.verify(but=["square"])
+@pytest.mark.parametrize(
+    "given",
+    [
+        pytest.param(lambda u: dist.Normal(u**2, 0.1), id="square"),
+        pytest.param(lambda u: dist.Normal(u * u, 0.01), id="product"),
+        pytest.param(lambda u: dist.Normal(jnp.abs(u), 0.1), id="absolute"),
+        pytest.param(lambda u: dist.Normal(jnp.sin(3 * u), 0.1), id="sine"),
+        pytest.param(
+            lambda u: dist.MixtureSameFamily(
+                dist.Categorical(np.full(2, 0.5)), dist.Normal(u[:, None] + np.array([0, 2]), 0.05)
+            ),
+            id="mixture",
+        ),
+    ],
+)
+def test_quadrature_finds_every_peak(given):
+    def body(m, y):
+        sample("reward", given(sample("u", dist.Normal(m))), obs=y)
+
+    @jax.jit
+    def on_a_grid(m):
+        u = jnp.linspace(-8, 8, 32_001)
+        terms = dist.Normal(m).log_prob(u) + given(u).log_prob(rewards[:, None])
+        return (jax.nn.logsumexp(terms, -1) + np.log(16 / 32_000)).sum()
+
+    rewards = np.array([0.7, 0.9, 3.0])
+    at = read(body, rewards)[1]
+    found = jax.jit(jax.value_and_grad(lambda m: at(m)[0].sum()))(0.3)
+    np.testing.assert_allclose(found, jax.value_and_grad(on_a_grid)(0.3), atol=1e-3)
+
+
 def test_quadrature_finds_the_peak_of_any_count():
     def body(m, y):
         sample("reward", dist.Poisson(jnp.exp(m * sample("u", dist.Normal(0 * m)))), obs=y)

@@ -198,7 +198,7 @@ def program_out(program: Program) -> dict[str, object]:
             "sites": sameness.sites(model),
             "probes": _batch_out(probes),
             "log_densities": sameness.log_densities(model, probes),
-            "steady": True,
+            "rough": False,
         }
     return content
 
@@ -247,7 +247,7 @@ def with_policy(
             model["sites"],
             _batch_in(model["probes"]),
             model["log_densities"],
-            steady="steady" in model,
+            rough=model.get("rough", True),
         )
     new = _with_state(snapshot, policy, task, saved, saved["state"], settings.seed)
     if not saved.get("provisional"):

@@ -4,7 +4,7 @@ That is so after a rename or an upgrade of JAX, and with more arms. Everywhere e
 themselves are compared, by `tracing/sameness.py`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 import jax
@@ -13,11 +13,13 @@ import numpy as np
 from jax import Array
 
 from ppl_bandits.modeling.model import Model
+from ppl_bandits.modeling.proofs.decomposition import reduction_of
+from ppl_bandits.modeling.reading.integration import AT_PEAKS
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.rounds import Batch, Rows
 from ppl_bandits.tracing.compiling import compiled_quickly
-from ppl_bandits.tracing.graph import Graph, Node
+from ppl_bandits.tracing.graph import Graph, Node, Variables
 from ppl_bandits.tracing.primitives.rules import Cast, Choice, Move, Power, Sum
 from ppl_bandits.tracing.primitives.table import rule_of
 from ppl_bandits.types import AnyArray, HostArray
@@ -69,7 +71,8 @@ def probes(example: Batch, num_arms: int) -> Batch:
     rows = stretched(varied(example.rows, count))._replace(arm=arms)
 
     def on_and_off(x: HostArray) -> HostArray:
-        return x * np.resize([1.0, 0.0], count).reshape(-1, *[1] * (x.ndim - 1))
+        factors = np.resize([1.0, 0.0], count).reshape(-1, *[1] * (x.ndim - 1))
+        return np.asarray(x * factors)
 
     return Batch(rows, jax.tree.map(on_and_off, example.reward), np.ones(count))
 
@@ -105,24 +108,15 @@ def sites(model: Model) -> dict[str, object]:
 
 
 def check_same(
-    model: Model,
-    saved_sites: dict[str, object],
-    batch: Batch,
-    saved: HostArray,
-    steady: bool = True,
+    model: Model, saved_sites: dict[str, object], batch: Batch, saved: HostArray, *, rough: bool
 ) -> None:
-    """Raise unless `model` is the one that was saved, maybe before densities were `steady`."""
+    """Raise unless `model` is the one that was saved. Formats 1 and 2 hold `rough` densities."""
 
     def densities_agree() -> bool:
         found = np.asarray(log_densities(model, batch))
         close = np.isclose(found, saved, 1e-7, 1e-7, equal_nan=True)
-        if steady:
-            return bool(close.all())
-        # Far in a tail, NumPyro's density of a truncated site is rough, and then infinite.
-        close |= saved == np.inf
-        truncated = any(model.forms[name].facts.truncated for name in model.observed)
-        if truncated and close[:, -1].all() and close[:, :-1].any():
-            close |= np.isclose(found, saved, 0, 1)
+        if rough:
+            close[:, :-1] |= _was_rough(model, found[:, :-1], saved[:, :-1])
         return bool(close.all())
 
     if sites(model) != saved_sites:
@@ -135,6 +129,21 @@ def check_same(
         f"The agent was saved with a different model: {fault}. Give it its own policy, and then "
         "switch. Agent.load can take a learnt prior from the file, with saved_prior=True."
     )
+
+
+def _was_rough(model: Model, found: HostArray, saved: HostArray) -> HostArray:
+    """Tell which rows' likelihoods can differ because the saved ones were off.
+
+    They were integrated around one peak. And far in a tail, where only some of the rows lie,
+    NumPyro's density of a truncated site is inexact, and then infinite.
+    """
+    if AT_PEAKS in model.integrals.values():
+        return np.ones(saved.shape, bool)
+    with np.errstate(invalid="ignore"):
+        errors = np.where(saved == np.inf, 0.0, np.abs(found - saved))
+    truncated = any(model.forms[name].facts.truncated for name in model.observed)
+    allowed = 1.0 if truncated and (errors < 1e-7).any() else 0.0
+    return np.asarray(errors <= allowed)
 
 
 def first_corner(
@@ -150,7 +159,7 @@ def telling_row(example: Batch) -> Batch:
     return take(rows, 0)
 
 
-def _concealable(model: Model, wholly: bool) -> list[tuple[str, int]]:
+def _concealable(model: Model, wanted: Variables) -> list[tuple[str, int]]:
     """Return the numbers whose effect one row or one draw could hide, with what reads each.
 
     Those are what a row's inputs meet, and the operands of any step that is not smooth. Between
@@ -159,9 +168,6 @@ def _concealable(model: Model, wholly: bool) -> list[tuple[str, int]]:
     graph = model.graph
     row = model.inputs.row
     varying = graph.reached((row.context, row.features, model.inputs.reward))
-    wanted = [model.outputs.sites[name].log_prob for name in model.observed]
-    if wholly:
-        wanted.append(model.outputs.value)
     return [
         (node.name, variable)
         for node in graph.needed(wanted)[0]
@@ -181,10 +187,12 @@ def _is_smooth(graph: Graph, node: Node) -> bool:
     return rule.spreads_nan or (isinstance(rule, Move | Sum) and not isinstance(rule, Choice))
 
 
-def _paired(small: Model, large: Model, wholly: bool) -> list[tuple[int, int]] | None:
+def _paired(
+    small: Model, large: Model, wanted: Callable[[Model], Variables]
+) -> list[tuple[int, int]] | None:
     """Pair what either model could conceal, or return None if their steps do not line up."""
-    few = _concealable(small, wholly)
-    many = _concealable(large, wholly)
+    few = _concealable(small, wanted(small))
+    many = _concealable(large, wanted(large))
     if [name for name, _ in few] != [name for name, _ in many]:
         return None
     pairs = [(a, b) for (_, a), (_, b) in zip(few, many, strict=True)]
@@ -198,7 +206,12 @@ def agree_on_first_arms(small: Model, large: Model, example: Batch, wholly: bool
 
     `wholly` asks the same of their values and priors, and allows less for rounding.
     """
-    pairs = _paired(small, large, wholly)
+
+    def compared(model: Model) -> Variables:
+        densities = [model.outputs.sites[name].log_prob for name in model.observed]
+        return densities, model.outputs.value if wholly else None
+
+    pairs = _paired(small, large, compared)
     if pairs is None and wholly:
         return jnp.array(False)
     centre, spread = large.typical()
@@ -229,3 +242,25 @@ def agree_on_first_arms(small: Model, large: Model, example: Batch, wholly: bool
         for few, many in zip(of_small, of_large, strict=True)
     ]
     return jnp.array(same).all()
+
+
+def summarise_alike(small: Model, large: Model, example: Batch) -> Array:
+    """Tell, under a trace, whether a row's inputs meet the same numbers in two models' summaries.
+
+    Equal statistics for one row could hide a difference, as that in `maximum(x - num_arms, 0)`.
+    """
+
+    def summed(model: Model) -> Variables:
+        return [summary.summed for summary in reduction_of(model).summaries.values()]
+
+    pairs = _paired(small, large, summed) or []
+    rows = telling_row(example).rows
+
+    def agree(arm: Array) -> Array:
+        row = rows._replace(arm=arm)
+        few = small.on_row([variable for variable, _ in pairs], {}, row)
+        many = large.on_row([variable for _, variable in pairs], {}, row)
+        same = [jnp.isclose(a, b, equal_nan=True).all() for a, b in zip(few, many, strict=True)]
+        return jnp.array(same, bool).all()
+
+    return jax.vmap(agree)(jnp.arange(small.num_arms or 1)).all()

@@ -175,8 +175,8 @@ def _coupling(model: Model, name: str) -> ContractError:
         )
     return ContractError(
         f"The model couples its rows: {name if name == VALUE else repr(name)} can differ when "
-        f"they are evaluated together and one by one. Rows must be independent given the latents, so "
-        f"{fix}."
+        "they are evaluated together and one by one. Rows must be independent given the latents, "
+        f"so {fix}."
     )
 
 

@@ -75,13 +75,14 @@ class Separation:
         self._steps, needed = graph.needed(variable, through=lambda node: node.outputs[0] in ranks)
         self._leaves = sorted(needed - ranks.keys())
         self._ranks = ranks
+        self.row_leaves = [v for v in self._leaves if v in varying]
+        """The variables from which the row's factors are made."""
         conditions = {n.inputs[0] for n in self._steps if isinstance(rule_of(n), Choice)}
         self._by_key = {v for v in conditions - varying if not model.labels[v].sites}
         # A root, a rate and a scale need both factors positive, as those of -b * log(u) are not.
         rooted = [n.inputs[0] for n in self._steps if _is_root(graph, n)]
-        ones = varying.intersection(self._leaves)
-        self._turned = {v for v in rooted if is_negative(model, v, ones)}
-        self._turned_whole = positive and is_negative(model, variable, ones)
+        self._turned = {v for v in rooted if is_negative(model, v, self.row_leaves)}
+        self._turned_whole = positive and is_negative(model, variable, self.row_leaves)
         expressions = Expressions()
         products = self._row_expressions(expressions).T if self._steps else np.full((1, 1), ONE)
         # Products are added up where their factors from the row are the same expression.

@@ -18,6 +18,7 @@ from ppl_bandits.modeling.proofs.keys import Keys, find_keys
 from ppl_bandits.modeling.proofs.separation import Separation
 from ppl_bandits.numerics.square_root import compress_by_key
 from ppl_bandits.rounds import Batch
+from ppl_bandits.tracing.graph import Variables
 
 MAX_KEYS = 2**15
 _MAX_FOR_AN_ARM = 512
@@ -92,8 +93,16 @@ class Summary(abc.ABC, Generic[_Factors]):
 
         return log_likelihood
 
+    @property
+    def summed(self) -> Variables:
+        """The variables from which a row's key, weight and statistics are made."""
+        return self.keys.variables, self._terms.weight, self._of_rows()
+
     def _flat(self, table: Table) -> Table:
         return Table(*(x.reshape(-1, *x.shape[len(self.keys.sizes) :]) for x in table))
+
+    @abc.abstractmethod
+    def _of_rows(self) -> Variables: ...
 
     @abc.abstractmethod
     def _statistics(self, row: Batch, weight: Array | float) -> tuple[Array, Array]: ...
@@ -137,6 +146,10 @@ class Sums(Summary[Array]):
         shape = jax.eval_shape(lambda x: self._laid_out(self._family.natural(x)), ones).shape
         super().__init__(model, site, keys, shape)
 
+    def _of_rows(self) -> Variables:
+        exposure = self._rate.row_leaves if self._rate else []
+        return self._terms.value, [v for n, v in self._known.items() if n != "rate"], exposure
+
     def _laid_out(self, columns: Sequence[ArrayLike]) -> Array:
         whole = [jnp.broadcast_to(jnp.asarray(x, float), self._shape_of_param) for x in columns]
         return jnp.stack(whole, -1).reshape(math.prod(self._events), -1)
@@ -179,6 +192,9 @@ class Gram(Summary[tuple[Array, Array]]):
         if self.rank > MAX_RANK:
             raise NoProofError(f"the mean of {site!r} has over {MAX_RANK} terms", site)
         super().__init__(model, site, keys, (math.prod(self._events), self.rank, self.rank))
+
+    def _of_rows(self) -> Variables:
+        return self._scale.row_leaves, self.residual.row_leaves
 
     def _statistics(self, row: Batch, weight: Array | float) -> tuple[Array, Array]:
         positive = self._scale.of_row(row.rows, row.reward) > 0

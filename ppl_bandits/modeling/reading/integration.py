@@ -31,11 +31,13 @@ from ppl_bandits.numerics import quadrature
 from ppl_bandits.numerics.newton import transform
 from ppl_bandits.numerics.square_root import inverse_root
 from ppl_bandits.tracing.graph import Known, Variables
+from ppl_bandits.tracing.primitives.rules import Power, Product
 from ppl_bandits.tracing.primitives.table import rule_of
 
 MAX_TERMS = 4096
 """The most terms in a row's sum: combinations of its discrete latents, times any nodes."""
 MAX_GAUSSIAN = 64
+AT_PEAKS = "quadrature around each peak"
 
 _ACROSS_A_JUMP = {1: 50, 2: 4}  # by dimension, how many times finer a value's rule then is
 _T = TypeVar("_T")
@@ -63,7 +65,7 @@ def integrated(program: Program) -> tuple[Program, dict[str, str]]:
         integral = _Integral(program, with_reward, names)
         way, log_prob = integral.likelihood(readers, finer=1)
         ways |= {name: "summed" if name in integral.discrete else way for name in names}
-        if way == "quadrature":
+        if way in ("quadrature", AT_PEAKS):
             _, on_more_nodes = integral.likelihood(readers, finer=2)
             finer[next(iter(readers))] = (log_prob, on_more_nodes)
         share = graph.extend(functools.partial(_share, len(readers)), [log_prob])
@@ -144,6 +146,7 @@ class _Integral:
         terms = [*self._priors, *(site.log_prob for site in readers.values())]
         supported = [site.supported for site in readers.values() if self.reaches(site.supported)]
         formula = self._formula(readers) if self._dim else None
+        peaks = formula is None and self._dim == 1 and self._may_have_peaks(readers)
 
         def log_joint(known: Known) -> Array:
             densities, inside = self._graph.run((terms, supported), known)
@@ -153,7 +156,7 @@ class _Integral:
         def log_integral(known: Known) -> Array:
             if formula is not None:
                 return formula(log_joint, known)
-            log_weights, densities = self._on_nodes(log_joint, log_joint, known, finer)
+            log_weights, densities = self._on_nodes(log_joint, log_joint, known, finer, peaks)
             return logsumexp(log_weights + densities)
 
         def marginal(known: Known) -> Array:
@@ -169,7 +172,7 @@ class _Integral:
             return found
 
         way = "quadrature" if self._dim and formula is None else "conjugacy"
-        return way, self._appended(marginal, (terms, supported))
+        return AT_PEAKS if peaks else way, self._appended(marginal, (terms, supported))
 
     def expectation(self, value: int) -> int:
         """Return the variable of a value's expectation under the latents' prior."""
@@ -201,6 +204,28 @@ class _Integral:
             return jnp.where(weights > 0, weights * values.reshape(len(weights), 1), 0.0).sum(0)
 
         return self._appended(mean, (value, self._priors, means))
+
+    def _may_have_peaks(self, readers: dict[str, SiteArrays]) -> bool:
+        """Tell whether a site is a mixture, or gets equal arguments from latents that lie apart."""
+        labels = self._labels
+        sites = [*readers, *self._shapes]
+        if any(self._forms[name].facts.mixture for name in sites):
+            return True
+        signed = any(self._forms[name].signed for name in self._shapes)
+        arguments = [site.params for site in readers.values()]
+        for node in self._graph.needed(arguments)[0]:
+            rule = rule_of(node)
+            reached = [labels[v] for v in node.inputs if labels[v].sites]
+            either_sign = [x for x in reached if not x.link and (signed or x.power is None)]
+            if rule.folds and reached:
+                return True
+            if isinstance(rule, Power) and either_sign:
+                exponent = rule.exponent_of(self._graph, node)
+                if exponent is None or exponent >= 2:
+                    return True
+            if isinstance(rule, Product) and rule.divisor is None and len(either_sign) > 1:
+                return True
+        return False
 
     def _appended(self, function: Callable[[Known], Array], wanted: Variables) -> int:
         """Append a function of all that `wanted` needs beside the latents."""
@@ -261,13 +286,15 @@ class _Integral:
         function: Callable[[Known], _T],
         known: Known,
         finer: int,
+        peaks: bool = False,
     ) -> tuple[Array, _T]:
         """Return the log weights of nodes that suit `log_density`, and `function` at each."""
         nodes = jnp.zeros((1, 0))
         log_weights = jnp.zeros(1)
         if self._dim:
             fixed = jax.lax.stop_gradient(known)
-            nodes, log_weights = quadrature.adapted_nodes(
+            rule = quadrature.nodes_at_peaks if peaks else quadrature.adapted_nodes
+            nodes, log_weights = rule(
                 lambda free: log_density(self._at(fixed, free)), *self._start(fixed), finer
             )
         return log_weights, jax.vmap(lambda free: function(self._at(known, free)))(nodes)

@@ -295,7 +295,7 @@ def _rebuilt(
     return change(fn)
 
 
-def steadied(fn: dist.Distribution) -> dist.Distribution:
+def steadied(fn: dist.Distribution) -> Any:
     """Return an equal distribution that holds further into its tails than NumPyro's."""
 
     def steady(part: dist.Distribution) -> dist.Distribution:

@@ -150,8 +150,9 @@ class _Walk:
                 self._spoil(node.outputs[0], _both(below, self.negative[node.inputs[1]]))
 
     def _moved_by(self, clamp: Node) -> Array | None:
+        before = self.evaluate(clamp.inputs[1])
         after = self.evaluate(clamp.outputs[0])
-        return None if after is None else after != self.evaluate(clamp.inputs[1])
+        return None if before is None or after is None else before != after
 
     def _spoil(self, variable: int, found: Array | None) -> None:
         if found is not None:

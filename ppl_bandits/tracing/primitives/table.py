@@ -72,7 +72,7 @@ def _power(exponent: float, slope: Literal[0, 1] = 0) -> Power:
 
 
 def _logistic(x: Floats) -> Floats:
-    return 1 / (1 + np.exp(-x))
+    return np.asarray(1 / (1 + np.exp(-x)))
 
 
 def _each(names: str, rule: Rule) -> dict[str, Rule]:
