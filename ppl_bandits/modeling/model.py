@@ -74,6 +74,8 @@ class Model:
         self.free_shapes = {name: site.free_shape for name, site in self.unknowns.shared.items()}
         self.dim = packed_size(self.free_shapes)
         self.unscorable = program.unscorable
+        self.may_link_rows = False
+        """Whether its graph leaves open that one row reads another."""
         data = (self.inputs.row, self.inputs.reward)
         # A term that no row reaches, such as a constant `factor`, counts once, with the prior.
         self.observed = [

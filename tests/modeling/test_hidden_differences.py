@@ -76,9 +76,10 @@ def test_rows_that_are_coupled_only_by_other_inputs_are_refused(term):
         pb.explain(model, context=np.ones(1), num_arms=2)
 
 
-def test_a_model_that_only_seems_to_couple_its_rows_is_read():
+@pytest.mark.parametrize("knots", [2, 13])  # it is tried on 13 rows
+def test_a_model_that_only_seems_to_couple_its_rows_is_read(knots):
     def term(x):
-        near = jnp.abs(x[:, None] - np.arange(13.0))  # as many as the rows that it is tried on
+        near = jnp.abs(x[:, None] - np.arange(knots))
         odds = jnp.exp(near - near.max())
         return jnp.diag(x) @ (odds[:, 0] / odds.sum(-1))
 

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from ppl_bandits.modeling.guards.statistics import coupled_variables
+from ppl_bandits.modeling.guards.statistics import links_between
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.reading.discovery import Latent, joint_over_rows
 from ppl_bandits.modeling.reading.program import VALUE
@@ -44,10 +44,11 @@ def check_dependence(model: Model) -> None:
             "Compute numpyro.deterministic('value', ...) from latents and inputs alone, for "
             "example with a probability in place of the outcome."
         )
-    coupled = coupled_variables(graph, inputs.probe)
+    links = links_between(graph, inputs.probe)
     for name, (together, _) in outputs.probe.items():
-        if together in coupled and (name != VALUE or not model.unscorable):
+        if together in links.certain and (name != VALUE or not model.unscorable):
             raise _coupling(model, name)
+        model.may_link_rows |= together in links.possible
 
 
 def check_reward_keys(model: Model) -> None:
@@ -93,7 +94,7 @@ def _varied(probe: tuple[Rows, Columns]) -> tuple[Rows, Columns]:
 
 
 def _stretched(probe: tuple[Rows, Columns]) -> tuple[Rows, Columns]:
-    """Give the inputs both signs and larger sizes, which a statistic over rows may wait for."""
+    """Give the inputs both signs and larger sizes, which a link between rows may wait for."""
 
     def stretch(x: HostArray) -> HostArray:
         if x.dtype.kind != "f":
@@ -180,6 +181,15 @@ def _coupling(model: Model, name: str) -> ContractError:
     )
 
 
+def _check_stretched(model: Model, probe: tuple[Rows, Columns]) -> None:
+    """Try inputs that may be outside the model's domain, where only finite results say anything."""
+    together, apart, _ = jax.device_get(_both_ways(model, *_stretched(probe), np.zeros(())))
+    for name in sorted(together, key=lambda name: name == VALUE):
+        finite = np.isfinite(together[name]) & np.isfinite(apart[name])
+        if (finite & ~np.isclose(together[name], apart[name], 1e-3, 1e-6)).any():
+            raise _coupling(model, name)
+
+
 def _check_numbers(model: Model, *probes: tuple[Rows, Columns]) -> None:
     results = [jax.device_get(_both_ways(model, *probe, np.zeros(()))) for probe in probes]
     _, densities, values = results[0]
@@ -193,12 +203,8 @@ def _check_numbers(model: Model, *probes: tuple[Rows, Columns]) -> None:
         for name in sorted(together, key=lambda name: name == VALUE):
             if not np.allclose(together[name], apart[name], 1e-5, 1e-9, equal_nan=True):
                 raise _coupling(model, name)
-    # Stretched inputs may be outside the model's domain, where only finite results say anything.
-    together, apart, _ = jax.device_get(_both_ways(model, *_stretched(probes[0]), np.zeros(())))
-    for name in sorted(together, key=lambda name: name == VALUE):
-        finite = np.isfinite(together[name]) & np.isfinite(apart[name])
-        if (finite & ~np.isclose(together[name], apart[name], 1e-3, 1e-6)).any():
-            raise _coupling(model, name)
+    if model.may_link_rows:
+        _check_stretched(model, probes[0])
     if values is None or any(np.isfinite(values).any() for *_, values in results):
         return
     # A mean may exist on only one side of the prior's centre, as a StudentT's does.

@@ -101,6 +101,10 @@ class Rule:
         """Return the axes that it `reduces`."""
         return tuple(node.params["axes"])
 
+    def running_axis(self, node: Node) -> int | None:
+        """Return the axis of a running total or the like."""
+        return node.params.get("axis") if self.carries else None
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Move(Rule):
