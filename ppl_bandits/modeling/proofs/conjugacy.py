@@ -11,6 +11,9 @@ from ppl_bandits.modeling.proofs.blocks import Blocks, arm_blocks, single_block
 from ppl_bandits.modeling.proofs.taint import keeps_arms_apart
 from ppl_bandits.modeling.reading.program import unpack
 from ppl_bandits.modeling.reading.sites import Altered
+from ppl_bandits.tracing.graph import Node
+from ppl_bandits.tracing.primitives.rules import Cast, Choice, Move, Product, Sum
+from ppl_bandits.tracing.primitives.table import rule_of
 from ppl_bandits.types import Integers
 
 
@@ -112,6 +115,28 @@ def touched_by_rows(model: Model) -> list[int]:
     value = [] if model.unscorable else [model.outputs.value]
     sites = [model.outputs.sites[name] for name in model.observed]
     return [v for site in sites for v in (site.log_prob, site.residual) if v is not None] + value
+
+
+def may_hide_nan(model: Model) -> bool:
+    """Tell whether a branch that is not taken can be NaN, as in `where(x > 0, w * log(x), 0)`.
+
+    Such a branch spoils derivatives in reverse mode, but not in forward mode.
+    """
+    graph = model.graph
+    nodes = graph.needed([model.outputs.sites[name].residual for name in model.observed])[0]
+    branches = [
+        rule.operands(node.inputs)
+        for node in nodes
+        if isinstance(rule := rule_of(node), Choice) and model.labels[node.outputs[0]].sites
+    ]
+
+    def is_defined(node: Node) -> bool:
+        rule = rule_of(node)
+        multiplies = isinstance(rule, Product) and rule.divisor is None
+        whole = graph.dtypes[node.outputs[0]] != np.float64
+        return whole or multiplies or isinstance(rule, Move | Sum | Cast)
+
+    return not all(map(is_defined, graph.needed(branches)[0]))
 
 
 def prove_pair(model: Model, name: str) -> str:
