@@ -64,6 +64,7 @@ def never_observes(arm, context, reward=None):
 
 BROKEN = {
     "couples its rows": observing(lambda a, x: weight() * (x - x.mean())),
+    r"len\(x\)": observing(lambda a, x: weight() * x / len(x)),
     "that its rows share": observing(lambda a, x: numpyro.sample("z", dist.Normal(x))),
     "no latent": observing(lambda a, x: x),
     "'p' grows with the rows": observing(lambda a, x: weight() + numpyro.param("p", 0 * x)),

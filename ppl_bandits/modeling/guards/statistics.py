@@ -26,8 +26,8 @@ def links_between(graph: Graph, rows: Variables) -> Links:
     by_row = set(jax.tree.leaves(rows))
     count = graph.shapes[min(by_row)][0]
     pooled = set[int]()
-    certain = []
-    possible = []
+    certain: list[int] = []
+    possible: list[int] = []
     for node in graph.nodes:
         read = [v for v in node.inputs if v in by_row]
         if not read:
