@@ -56,12 +56,14 @@ class Family:
     totals: Totals | None = None
     mean: MeanRule | None = None
     """Gives its mean from those of its parts, where NumPyro has no formula or a wrong one."""
-    density: Callable[[Any], Callable[[Array], Array] | None] | None = None
-    """Gives its log density as a function of the value, where NumPyro's underflows."""
+    steady: Callable[[Any], Distribution] | None = None
+    """Gives an equal distribution, whose density and draws hold where NumPyro's underflow."""
     categorical: bool = False
     """Its values number categories, to which NumPyro gives no mean. Holds for subclasses."""
     truncated: bool = False
     """It is its `base_dist` between two bounds."""
+    mixture: bool = False
+    """Its density may have several peaks."""
 
     # As a prior.
     counts: CountPrior | None = None

@@ -4,7 +4,7 @@ That is so after a rename or an upgrade of JAX, and with more arms. Everywhere e
 themselves are compared, by `tracing/sameness.py`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 import jax
@@ -13,17 +13,21 @@ import numpy as np
 from jax import Array
 
 from ppl_bandits.modeling.model import Model
+from ppl_bandits.modeling.proofs.decomposition import reduction_of
+from ppl_bandits.modeling.reading.integration import AT_PEAKS
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.rounds import Batch
+from ppl_bandits.rounds import Batch, Rows
 from ppl_bandits.tracing.compiling import compiled_quickly
-from ppl_bandits.tracing.graph import Graph, Node
+from ppl_bandits.tracing.graph import Graph, Node, Variables
 from ppl_bandits.tracing.primitives.rules import Cast, Choice, Move, Power, Sum
 from ppl_bandits.tracing.primitives.table import rule_of
 from ppl_bandits.types import AnyArray, HostArray
 
 _T = TypeVar("_T")
-_ROWS = 64
+_FEWEST = 32
+_MOST = 64
+_SIZES = (0.125, 1.0, 8.0, 64.0)
 
 
 def varied(row: _T, count: int) -> _T:
@@ -41,23 +45,36 @@ def varied(row: _T, count: int) -> _T:
     return copies
 
 
+def stretched(rows: Rows) -> Rows:
+    """Give the fractional inputs of half of the rows either sign and several sizes.
+
+    The others stay as they are, in case a model is defined only near them.
+    """
+    rng = np.random.default_rng(0)
+    kept = rng.permutation(len(rows.arm))[::2]
+
+    def stretch(x: HostArray) -> HostArray:
+        if x.dtype != float:
+            return x
+        factors = rng.choice([-1, 1], x.shape) * rng.choice(_SIZES, x.shape)
+        factors[kept] = 1
+        return np.asarray(x * factors)
+
+    found: Rows = jax.tree.map(stretch, rows)
+    return found
+
+
 def probes(example: Batch, num_arms: int) -> Batch:
     """Return rows that spread over the arms and differ in every input, also in sign and size."""
-    count = max(16, min(2 * num_arms, _ROWS))
+    count = max(_FEWEST, min(2 * num_arms, _MOST))
+    arms = np.linspace(0, num_arms - 0.5, count).astype(int)
+    rows = stretched(varied(example.rows, count))._replace(arm=arms)
 
-    def stretched(x: HostArray) -> HostArray:
-        factors = np.resize([1.0, 1.0, -1.0, -8.0, 8.0], count).reshape(-1, *[1] * (x.ndim - 1))
-        return x * factors if x.dtype == float else x
+    def on_and_off(x: HostArray) -> HostArray:
+        factors = np.resize([1.0, 0.0], count).reshape(-1, *[1] * (x.ndim - 1))
+        return np.asarray(x * factors)
 
-    rows = jax.tree.map(stretched, varied(example.rows, count))
-    rows = rows._replace(arm=np.linspace(0, num_arms - 0.5, count).astype(int))
-    reward = jax.tree.map(
-        lambda x: (
-            np.repeat(x, count, 0) * np.resize([1.0, 0.0], count).reshape(-1, *[1] * (x.ndim - 1))
-        ),
-        example.reward,
-    )
-    return Batch(rows, reward, np.ones(count))
+    return Batch(rows, jax.tree.map(on_and_off, example.reward), np.ones(count))
 
 
 @compiled_quickly
@@ -91,14 +108,16 @@ def sites(model: Model) -> dict[str, object]:
 
 
 def check_same(
-    model: Model, saved_sites: dict[str, object], batch: Batch, saved: HostArray
+    model: Model, saved_sites: dict[str, object], batch: Batch, saved: HostArray, *, rough: bool
 ) -> None:
-    """Raise unless `model` is the one that was saved."""
+    """Raise unless `model` is the one that was saved. Formats 1 and 2 hold `rough` densities."""
 
     def densities_agree() -> bool:
-        close = np.isclose(log_densities(model, batch), saved, 1e-7, 1e-7, equal_nan=True)
-        # A truncated Normal far in its tail may have been saved with NumPyro's infinite density.
-        return bool((close | (saved == np.inf)).all())
+        found = np.asarray(log_densities(model, batch))
+        close = np.isclose(found, saved, 1e-7, 1e-7, equal_nan=True)
+        if rough:
+            close[:, :-1] |= _was_rough(model, found[:, :-1], saved[:, :-1])
+        return bool(close.all())
 
     if sites(model) != saved_sites:
         fault = f"its sites were {saved_sites}, and are now {sites(model)}"
@@ -110,6 +129,21 @@ def check_same(
         f"The agent was saved with a different model: {fault}. Give it its own policy, and then "
         "switch. Agent.load can take a learnt prior from the file, with saved_prior=True."
     )
+
+
+def _was_rough(model: Model, found: HostArray, saved: HostArray) -> HostArray:
+    """Tell which rows' likelihoods can differ because the saved ones were off.
+
+    They were integrated around one peak. And far in a tail, where only some of the rows lie,
+    NumPyro's density of a truncated site is inexact, and then infinite.
+    """
+    if AT_PEAKS in model.integrals.values():
+        return np.ones(saved.shape, bool)
+    with np.errstate(invalid="ignore"):
+        errors = np.where(saved == np.inf, 0.0, np.abs(found - saved))
+    truncated = any(model.forms[name].facts.truncated for name in model.observed)
+    allowed = 1.0 if truncated and (errors < 1e-7).any() else 0.0
+    return np.asarray(errors <= allowed)
 
 
 def first_corner(
@@ -125,7 +159,7 @@ def telling_row(example: Batch) -> Batch:
     return take(rows, 0)
 
 
-def _concealable(model: Model, wholly: bool) -> list[tuple[str, int]]:
+def _concealable(model: Model, wanted: Variables) -> list[tuple[str, int]]:
     """Return the numbers whose effect one row or one draw could hide, with what reads each.
 
     Those are what a row's inputs meet, and the operands of any step that is not smooth. Between
@@ -134,9 +168,6 @@ def _concealable(model: Model, wholly: bool) -> list[tuple[str, int]]:
     graph = model.graph
     row = model.inputs.row
     varying = graph.reached((row.context, row.features, model.inputs.reward))
-    wanted = [model.outputs.sites[name].log_prob for name in model.observed]
-    if wholly:
-        wanted.append(model.outputs.value)
     return [
         (node.name, variable)
         for node in graph.needed(wanted)[0]
@@ -156,10 +187,12 @@ def _is_smooth(graph: Graph, node: Node) -> bool:
     return rule.spreads_nan or (isinstance(rule, Move | Sum) and not isinstance(rule, Choice))
 
 
-def _paired(small: Model, large: Model, wholly: bool) -> list[tuple[int, int]] | None:
+def _paired(
+    small: Model, large: Model, wanted: Callable[[Model], Variables]
+) -> list[tuple[int, int]] | None:
     """Pair what either model could conceal, or return None if their steps do not line up."""
-    few = _concealable(small, wholly)
-    many = _concealable(large, wholly)
+    few = _concealable(small, wanted(small))
+    many = _concealable(large, wanted(large))
     if [name for name, _ in few] != [name for name, _ in many]:
         return None
     pairs = [(a, b) for (_, a), (_, b) in zip(few, many, strict=True)]
@@ -173,7 +206,12 @@ def agree_on_first_arms(small: Model, large: Model, example: Batch, wholly: bool
 
     `wholly` asks the same of their values and priors, and allows less for rounding.
     """
-    pairs = _paired(small, large, wholly)
+
+    def compared(model: Model) -> Variables:
+        densities = [model.outputs.sites[name].log_prob for name in model.observed]
+        return densities, model.outputs.value if wholly else None
+
+    pairs = _paired(small, large, compared)
     if pairs is None and wholly:
         return jnp.array(False)
     centre, spread = large.typical()
@@ -204,3 +242,25 @@ def agree_on_first_arms(small: Model, large: Model, example: Batch, wholly: bool
         for few, many in zip(of_small, of_large, strict=True)
     ]
     return jnp.array(same).all()
+
+
+def summarise_alike(small: Model, large: Model, example: Batch) -> Array:
+    """Tell, under a trace, whether a row's inputs meet the same numbers in two models' summaries.
+
+    Equal statistics for one row could hide a difference, as that in `maximum(x - num_arms, 0)`.
+    """
+
+    def summed(model: Model) -> Variables:
+        return [summary.summed for summary in reduction_of(model).summaries.values()]
+
+    pairs = _paired(small, large, summed) or []
+    rows = telling_row(example).rows
+
+    def agree(arm: Array) -> Array:
+        row = rows._replace(arm=arm)
+        few = small.on_row([variable for variable, _ in pairs], {}, row)
+        many = large.on_row([variable for _, variable in pairs], {}, row)
+        same = [jnp.isclose(a, b, equal_nan=True).all() for a, b in zip(few, many, strict=True)]
+        return jnp.array(same, bool).all()
+
+    return jax.vmap(agree)(jnp.arange(small.num_arms or 1)).all()

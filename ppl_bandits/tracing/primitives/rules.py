@@ -2,14 +2,14 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
-from typing import Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 from jax import Array
 from jax.extend import core
 
 from ppl_bandits.tracing.graph import Graph, Known, Node
-from ppl_bandits.types import Integers, Numbers
+from ppl_bandits.types import Floats, Integers, Numbers
 
 _T = TypeVar("_T")
 _Axes = tuple[Sequence[int], Sequence[int]]
@@ -50,6 +50,8 @@ class Rule:
     """It is a step by which JAX turns a number that is written in the code into an array."""
     link: Literal["logistic", "exp"] | None = None
     """The inverse link of a generalised linear model that it computes."""
+    on_host: Callable[[Floats], Floats] | None = None
+    """NumPy's form of it, if it only rises with its one operand."""
     jumps: bool = False
     """It is a step function."""
     folds: bool = False
@@ -60,6 +62,8 @@ class Rule:
     """It tells whether its first operand is below its second."""
     indexes: bool = False
     """The operands that steer it are indices."""
+    clamps: bool = False
+    """It moves its second operand between the other two, as `lax.switch` does its index."""
     limits: Callable[[Graph, Node], list[Lookup]] | None = None
     """If it reads an array at indices, gives those that JAX would clamp in silence."""
     strays: Strays | None = None
@@ -96,6 +100,10 @@ class Rule:
     def axes(self, node: Node) -> tuple[int, ...]:
         """Return the axes that it `reduces`."""
         return tuple(node.params["axes"])
+
+    def running_axis(self, node: Node) -> int | None:
+        """Return the axis of a running total or the like."""
+        return node.params.get("axis") if self.carries else None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -186,7 +194,7 @@ class Nested(Rule):
 
     def programs(self, node: Node) -> list[core.ClosedJaxpr]:
         """Return those programs."""
-        found: list[core.ClosedJaxpr] = []
+        found: list[Any] = []
         for name in self.holds:
             held = node.params[name]
             found += held if isinstance(held, tuple) else [held]
