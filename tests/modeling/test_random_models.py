@@ -12,6 +12,7 @@ from checks import conditional_log_density
 from numpyro.infer.util import log_density
 from scipy import stats
 
+import ppl_bandits as pb
 from ppl_bandits.fitting.data import read_data
 from ppl_bandits.fitting.fit import plan_for
 from ppl_bandits.inference.conjugate import counts
@@ -283,3 +284,13 @@ def test_two_negative_factors_make_a_rate_a_scale_or_a_root(site, float64):
     model = check(f"observe({site})", 0)
     (part,) = (x for x in model.parts or (model,) if x.observed)
     assert "site 1" in part.reduction.summaries
+
+
+def test_an_exact_regression_keeps_a_row_whose_other_branch_is_undefined():
+    def model(context, reward=None):
+        w = numpyro.sample("w", dist.Normal())
+        mean = jnp.where(context > 0, w * jnp.log(context), w * context)
+        numpyro.sample("reward", dist.Normal(mean), obs=reward)
+
+    posterior = pb.fit(model, pb.Conjugate(), context=[np.e, -2.0], reward=[1.0, -4.0])
+    assert posterior.moments()[0]["w"] == pytest.approx((1 + 8) / (1 + 1 + 4))

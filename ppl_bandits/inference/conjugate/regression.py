@@ -19,7 +19,7 @@ from ppl_bandits.inference.gaussian import (
 )
 from ppl_bandits.inference.usage import Plan
 from ppl_bandits.modeling.model import Latents, Model
-from ppl_bandits.modeling.proofs.conjugacy import Regression
+from ppl_bandits.modeling.proofs.conjugacy import Regression, may_hide_nan
 from ppl_bandits.modeling.proofs.ownership import owned_by
 from ppl_bandits.modeling.proofs.structure import structure
 from ppl_bandits.modeling.reading.program import unpack
@@ -78,6 +78,7 @@ def design_of(model: Model, batch: Batch) -> _Design:
     noise = model.given(unit_noise(model))
     sites = [model.outputs.sites[name] for name in model.observed]
     wanted = [site.residual for site in sites]
+    jacobian = jax.jacfwd if may_hide_nan(model) else jax.jacrev
 
     def one(row: Batch) -> _Design:
         def residual(block: Array) -> Array:
@@ -92,7 +93,7 @@ def design_of(model: Model, batch: Batch) -> _Design:
         zero = jnp.zeros(blocks.size)
         weight = jnp.concatenate([weights(site) for site in sites])
         weight = jnp.where(row.weight > 0, row.weight * weight, 0.0)
-        x = -jax.jacrev(residual)(zero)
+        x = -jacobian(residual)(zero)
         y = residual(zero)
         x, y = (jnp.where(weight != 0, jnp.sqrt(weight) * part.T, 0.0).T for part in (x, y))
         return _Design(jnp.full(y.shape, blocks.of(row.rows)), x, y, weight)

@@ -13,7 +13,7 @@ from ppl_bandits.inference.history import History
 from ppl_bandits.inference.merging import merged, no_hashes
 from ppl_bandits.inference.nesting import NOT_NESTED, OTHER_PLAN, check_nested
 from ppl_bandits.inference.usage import Plan
-from ppl_bandits.modeling.derived.sameness import telling_row
+from ppl_bandits.modeling.derived.sameness import summarise_alike, telling_row
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.proofs.decomposition import Reduction, reduction_of
 from ppl_bandits.modeling.proofs.ownership import in_plate_of
@@ -139,4 +139,5 @@ def _same_statistics(old: Model, model: Model, example: Batch) -> Array:
         same = jax.tree.map(lambda a, b: jnp.isclose(a, b, equal_nan=True).all(), *found)
         return jnp.array(jax.tree.leaves(same)).all()
 
-    return jax.vmap(both)(jnp.arange(old.num_arms or 1)).all()
+    on_this_row = jax.vmap(both)(jnp.arange(old.num_arms or 1)).all()
+    return on_this_row & summarise_alike(old, model, example)
