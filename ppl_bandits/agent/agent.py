@@ -250,7 +250,7 @@ class Agent:
         """
         request = read_request(self._worker.store, context, features, eligible)
         (record,) = self._worker.chooser.decide(request, None if id is None else [id], time)
-        return as_decision(record, request.snapshot)
+        return as_decision(record, request.snapshot, self._worker.store.settings.sticky)
 
     @_call("serving")
     def choose_slate(
@@ -293,7 +293,7 @@ class Agent:
         space = read_worth(request, worth, size)
         ids = None if id is None else [id]
         (record,) = self._worker.chooser.decide(request, ids, time, pick=size, space=space)
-        return as_slate(record, request.snapshot)
+        return as_slate(record, request.snapshot, self._worker.store.settings.sticky)
 
     @_call("serving")
     def choose_point(
@@ -330,7 +330,7 @@ class Agent:
         request = read_point_request(self._worker.store, points, context, eligible)
         ids = None if id is None else [id]
         (record,) = self._worker.chooser.decide(request, ids, time, space=points)
-        return as_point(record, request.snapshot)
+        return as_point(record, request.snapshot, self._worker.store.settings.sticky)
 
     @_call("serving")
     def choose_many(
@@ -390,7 +390,8 @@ class Agent:
         Parameters
         ----------
         id
-            That of the decision.
+            That of the decision. A sticky visitor's own id names their latest decision, or the one
+            that stood at `time`.
         reward
             A number, or a dict for a model with several rewards. For a slate, a list in the order
             of its arms.
@@ -552,7 +553,7 @@ class Agent:
         if keep is None and before is None:
             raise ValueError("Say which decisions to drop, with keep= or before=.")
         store = self._worker.store
-        limit = None if before is None else store.clock.read(before, store.settings).time
+        limit = None if before is None else store.reader.read(before, store.settings).time
         return store.prune(0 if keep is None else check_integer("keep", keep, 0), limit)
 
     @_call("reporting")

@@ -59,7 +59,7 @@ def unwrapped(name: str, data: Any) -> Any:
         return data.to_series()
     if sparse.issparse(data):
         return _from_sparse(name, data)
-    if isinstance(data, np.generic | pd.Series | pd.DataFrame | pd.Index):
+    if isinstance(data, str | int | np.generic | pd.Series | pd.DataFrame | pd.Index):
         return data
     return _from_frame_library(name, data)
 

@@ -44,7 +44,7 @@ _UNEVEN = (
 _FINER = (("nanoseconds", "ns", 1e17), ("microseconds", "us", 1e14), ("milliseconds", "ms", 1e11))
 """The least count of each since 1973. As seconds, any of them lies past the year 5000."""
 _DAY_NUMBERS = 36_526, 54_789  # of a spreadsheet, from 2000 to 2050
-_DATES_IN_DIGITS = {6: "%Y%m", 8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
+_DATES_IN_DIGITS = "%Y%m", "%y%m%d", "%Y%m%d", "%Y%m%d%H", "%Y%m%d%H%M", "%Y%m%d%H%M%S"
 _NEAR = 600  # seconds, between a time and the clock of this machine that it was read from
 
 
@@ -55,6 +55,11 @@ class _SpanError(ValueError):
 def is_plain(value: object) -> bool:
     """Tell whether a value is a number without a unit."""
     return isinstance(value, numbers.Real) and not isinstance(value, np.timedelta64)
+
+
+def are_spans(column: pd.Series) -> bool:
+    """Tell whether a column of times holds the spans since some start."""
+    return isinstance(column.iloc[0], dt.timedelta | np.timedelta64)
 
 
 def span(name: str, length: Any, *, zero: bool = False, long: bool = False) -> float:
@@ -161,9 +166,9 @@ def check_are_seconds(times: list[float], beside: str, *, on_track: bool = False
     finer = [(word, unit) for word, unit, least in _FINER if abs(shown) >= least]
     if not finer and (on_track or _is_this_machines(shown)):
         return
-    if all(map(_is_date_in_digits, set(times))):
+    if layout := _layout(set(times)):
         look = "a date in digits"
-        fix = f"pd.to_datetime(times, format={_layout(shown)!r})"
+        fix = f"pd.to_datetime(times, format={layout!r})"
     elif finer:
         word, unit = finer[0]
         look = f"{word} since 1970"
@@ -183,15 +188,15 @@ def _is_this_machines(number: float) -> bool:
     return any(abs(number - now()) < _NEAR for now in (time.time, time.monotonic))
 
 
-def _layout(number: float) -> str | None:
-    return _DATES_IN_DIGITS.get(len(f"{number:.0f}"))
+def _layout(times: set[float]) -> str | None:
+    """Return a layout in which all these numbers are dates, if there is one."""
+    return next((x for x in _DATES_IN_DIGITS if all(_is_date(time, x) for time in times)), None)
 
 
-def _is_date_in_digits(number: float) -> bool:
-    layout = _layout(number)
-    if layout is None or number % 1:
-        return False
+def _is_date(number: float, layout: str) -> bool:
     digits = f"{number:.0f}"
+    if number % 1 or len(digits) != len(layout) + 2 * layout.count("Y"):
+        return False
     try:
         date = dt.datetime.strptime(digits, layout)
     except ValueError:

@@ -42,6 +42,7 @@ _NUMBERED = re.compile(
     r"(?P<last>\d{4}|\d\d)(?![\d/-]|\.\d)"
 )
 _YEAR_FIRST = re.compile(r"(?<!\d)\d{4}[./-] ?\d{1,2}[./-] ?\d|(?<!\d)\d{8}(?!\d)")
+_SIX_DIGITS = re.compile(r"\d{6}")  # which could start with the year, the month or the day
 _ZONE_LEFT = re.compile(r"(?i)(GMT|UTC?|[ap]m)\s*[-+\u2212]\s*\d")
 _DEFAULTS = dt.datetime(2000, 1, 1), dt.datetime(2004, 3, 1)
 
@@ -133,7 +134,7 @@ def _split(cell: object) -> tuple[str, float]:
 @functools.lru_cache(maxsize=4096)
 def _date(text: str, dayfirst: bool) -> float:
     """Return the start of a date in seconds, or NaN unless the text gives its year and month."""
-    if ":" in text or _ZONE_LEFT.search(text):
+    if ":" in text or _ZONE_LEFT.search(text) or _SIX_DIGITS.fullmatch(text):
         return math.nan
     order = dayfirst and not _YEAR_FIRST.search(text)
     try:

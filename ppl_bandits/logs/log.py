@@ -124,6 +124,8 @@ class Log:
     """`[rows, candidates]`, as in `_offers`: the chance with which each could have been played."""
     _unanswered: float = 0.0
     """The share of the decisions that are left out, since they await a reward with no window."""
+    _in_spans: bool = False
+    """Whether the times were timedeltas, and so are known to be seconds."""
     _roster: list[Name] | None = None
     """The arm at each of a model's numbers, which has one twice if it was removed and came back."""
     _parts: dict[Hashable, Numbers] | None = None

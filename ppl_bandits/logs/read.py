@@ -21,6 +21,7 @@ from ppl_bandits.inputs.columns import (
 from ppl_bandits.inputs.containers import DataLike, Table, is_list_like, unwrapped
 from ppl_bandits.inputs.labels import aligned, is_default
 from ppl_bandits.inputs.names import Places, check_columns, loose, plain_names, sorted_names
+from ppl_bandits.inputs.spans import are_spans
 from ppl_bandits.logs import cells
 from ppl_bandits.logs.arms import read_arms_and_offers
 from ppl_bandits.logs.chances import read_chances
@@ -190,6 +191,7 @@ def read_log(
         _propensity=propensities,
         _time=clock,
         _dated=dated,
+        _in_spans=time is not None and are_spans(table[time]),
         _labels=None if unlabelled else table.index,
         _trials=None if trials is None else _trials(table[trials], mark, earned),
         _position=None if position is None else _positions(table[position], mark),

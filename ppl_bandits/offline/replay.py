@@ -189,11 +189,12 @@ def _replay_data(log: Log, update_every: Span) -> ReplayData:
         )
     else:
         length = spans.span("update_every", update_every)
-        if not log._dated:
+        plain = not (log._dated or log._in_spans)
+        if plain:
             spans.check_are_seconds(log._time.tolist(), f"update_every={update_every!r}")
         stretch = (log._time[order] - log._time.min()) // length
         inner = np.unique(stretch, return_index=True)[1]
-        if len(inner) == 1 and not log._dated:
+        if len(inner) == 1 and plain:
             raise ValueError(
                 f"The log's times are plain numbers, which count as seconds, and span less than "
                 f"{update_every!r}. If they count days or hours, save them as dates."

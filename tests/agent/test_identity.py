@@ -1,6 +1,7 @@
 """Default ids, and visitors who return to a sticky agent."""
 
 import copy
+import json
 import pickle
 
 import pytest
@@ -67,21 +68,59 @@ def test_a_visitor_whose_arm_has_gone_gets_a_new_decision(store, learning, tmp_p
             life.observe(7, 1)
             life.update()
             assert played(life) == [["a", 1], ["b", 0], ["c", 1]]
+            assert life.log().to_frame()["id"].tolist() == [7, 7, 7]
             assert life.posterior.moments()[0]["mean"] == pytest.approx([0.5, 0, 0.5])
 
 
-def test_a_dated_reward_goes_to_the_decision_of_its_time(store):
+@pytest.mark.parametrize("visitor", ["v", 7])
+def test_a_dated_reward_goes_to_the_decision_of_its_time(store, visitor):
     with pb.Agent(MEANS, ARMS, store=store, sticky=True, window=10) as agent:
         for now, arm in enumerate(ARMS):
-            agent.choose(id="v", eligible=[arm], time=2 * now + 1)
-        agent.observe_many(["v", "v"], [1, 0], time=[2, 6])
-        with pytest.raises(ValueError, match="'v' was made at 1"):
-            agent.observe("v", 1, time=0)
+            agent.choose(id=visitor, eligible=[arm], time=2 * now + 1)
+        agent.observe_many([visitor] * 2, [1, 0], time=[2, 6])
+        with pytest.raises(ValueError, match=f"{visitor!r} was made at 1"):
+            agent.observe(visitor, 1, time=0)
         agent.update(time=14)
-        agent.observe("v", 1, time=4)
+        agent.observe(visitor, 1, time=4)
         agent.update(time=20)
         assert played(agent) == [["a", 1], ["b", 1], ["c", 0]]
         assert agent.posterior.moments()[0]["mean"] == pytest.approx([0.5, 0.5, 0])
+
+
+@pytest.mark.parametrize("visitor", ["v", 7])
+@pytest.mark.parametrize("many", [False, True])
+def test_a_late_reward_goes_to_the_decision_that_gave_its_id(store, visitor, many):
+    with pb.Agent(MEANS, ARMS, store=store, sticky=True) as agent:
+        first = agent.choose(id=visitor, eligible=["a"])
+        agent.remove_arm("a")
+        second = agent.choose(id=first.id, eligible=["b"])
+        agent.choose(id=visitor, eligible=["c"])
+        assert json.dumps([first.id, second.id]) == json.dumps([visitor] * 2)
+        ids = [pickle.loads(pickle.dumps(first)).id, second.id, visitor]
+        if many:
+            agent.observe_many(ids, [2, 4, 6])
+        for id, reward in zip(ids, [2, 4, 6], strict=True):
+            agent.observe(id, reward)
+        assert played(agent) == [["a", 2], ["b", 4], ["c", 6]]
+
+
+def test_an_id_from_another_agent_names_the_visitor():
+    one = pb.Agent(MEANS, ARMS, sticky=True)
+    other = pb.Agent(MEANS, ARMS, sticky=True)
+    other.choose()
+    id = one.choose(id="v").id
+    other.choose(id=id, eligible=["b"])
+    other.observe(id, 1)
+    assert played(other) == [["b", 1]]
+
+
+def test_a_decision_may_close_in_the_call_that_replaces_it(store):
+    with pb.Agent(MEANS, ARMS, store=store, sticky=True, window=10) as agent:
+        agent.choose(id="v", eligible=["a"], time=0)
+        agent.observe("v", 1)
+        assert agent.choose_many(ids=iter(["v"]), eligible=["b"], time=20)["arm"].item() == "b"
+        agent.update(time=40)
+        assert played(agent) == [["a", 1], ["b", 0]]
 
 
 def test_a_slate_stands_only_while_all_its_arms_do():

@@ -147,7 +147,7 @@ def test_parts_of_a_reward_add_up_key_by_key(store):
         assert agent.posterior.moments()[0]["size"] == pytest.approx((3 + np.log(40)) / 2, abs=0.05)
 
 
-@pytest.mark.parametrize("container", [list, iter, np.array, pd.Series, "by id"])
+@pytest.mark.parametrize("container", [list, iter, np.array, pd.Series, "by id", "dict"])
 def test_additions_with_different_keys_come_in_one_call(container):
     agent = pb.Agent(pb.Thompson(basket), ["a"], window=10)
     agent.choose_many(ids=["x", "y", "z"], time=0)
@@ -155,10 +155,24 @@ def test_additions_with_different_keys_come_in_one_call(container):
     parts = {"x": {"spend": 30, "bought": 1}, "y": {"bought": 1}, "z": {"bought": 0}}
     with pytest.raises(ValueError, match="unknown column"):
         agent.observe_many(["x", "y"], [{"spend": 1}, {"tip": 1}], add=True)
-    rewards = pd.Series(parts)[::-1] if container == "by id" else container([*parts.values()])
+    for wrong, message in (({"bought": np.nan}, "row 2 holds NaN"), ({}, "Row 2 .* is empty")):
+        with pytest.raises(ValueError, match=message):
+            agent.observe_many(list(parts), [{"bought": 1}, {"spend": 1}, wrong], add=True)
+    labelled = {"by id": pd.Series(parts)[::-1], "dict": dict(reversed(parts.items()))}
+    rewards = labelled[container] if container in labelled else container([*parts.values()])
     agent.observe_many(list(parts), rewards, time=[1, 2, 3], add=True)
     agent.update(time=20)
     assert agent.log().to_frame()[["bought", "spend"]].values.tolist() == [[1, 30], [1, 5], [0, 0]]
+
+
+@pytest.mark.parametrize("by_arm", [False, True])
+def test_the_additions_to_a_slate_may_have_different_keys(by_arm):
+    agent = pb.Agent(pb.Thompson(basket), ["a", "b"], window=10)
+    slate = agent.choose_slate(2, time=0)
+    parts = [{"bought": 1, "spend": 30}, {"bought": 0}]
+    agent.observe(slate.id, pd.Series(parts, slate.arms)[::-1] if by_arm else parts, add=True)
+    agent.update(time=20)
+    assert agent.log().to_frame()[["bought", "spend"]].values.tolist() == [[1, 30], [0, 0]]
 
 
 @given(st.lists(st.tuples(st.integers(-5, 5), st.integers(0, 14)), max_size=5))

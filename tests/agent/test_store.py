@@ -158,6 +158,33 @@ def test_two_workers_that_race_for_a_sticky_id_give_one_decision(database, monke
     assert one.summary()["pending"].sum() == 1
 
 
+def test_decisions_that_workers_replace_in_a_race_keep_their_rewards(database, monkeypatch):
+    one, other = (pb.Agent(COINS, ARMS, store=database, sticky=True) for _ in range(2))
+    store = one._worker.store
+    made = []
+
+    def overtaken(ids):
+        monkeypatch.undo()
+        made.append(other.choose(id=7, eligible=["a"]))
+        return store.find(ids)
+
+    monkeypatch.setattr(store, "find", overtaken)
+    made.append(one.choose(id=7, eligible=["b"]))
+    other.observe_many([decision.id for decision in made], [1, 0])
+    assert one.log().to_frame()[["arm", "reward"]].values.tolist() == [["a", 1], ["b", 0]]
+
+
+def test_a_decision_counts_once_though_a_thread_refreshes_as_it_is_stored(tmp_path, monkeypatch):
+    one, other = (pb.Agent(COINS, ARMS, store=tmp_path / "a.db") for _ in range(2))
+    store = one._worker.store
+    write = store.database.write
+    monkeypatch.setattr(store.database, "write", lambda work: (write(work), store.refresh())[0])
+    one.choose()
+    one.choose()
+    other.save(tmp_path / "a.agent")
+    assert pb.Agent.load(tmp_path / "a.agent", COINS).summary()["pending"].sum() == 2
+
+
 @pytest.mark.verify
 def test_a_switch_keeps_all_data_and_pending_decisions(store):
     agent = pb.Agent(COINS, ARMS, store=store)

@@ -84,6 +84,43 @@ def test_a_rewarded_decision_far_ahead_counts_as_of_the_present(agent):
     assert mean(agent) == exact([0] * 17, [1] * 16 + [0], 0)
 
 
+@pytest.mark.parametrize(("decisions", "ahead"), [(2, 30), (16, 2.5)])
+def test_the_clock_overrules_one_row_among_few_or_not_far_ahead(decisions, ahead):
+    agent = pb.Agent(MEANS, ["a"], half_life="1D")
+    agent.observe_many(agent.choose_many(count=decisions, time=day(0))["id"], np.ones(decisions))
+    agent.learn(["a"], [0], time=day(ahead))
+    agent.choose(time=day(0))
+    assert mean(agent) == exact([0] * (decisions + 1), [1] * decisions + [0], 0)
+
+
+def test_undated_rows_do_not_keep_a_wrong_date_of_the_clock():
+    agent = taught()
+    agent.choose(time=day(30))
+    agent.learn(["a"] * 8, [0] * 8)
+    agent.choose(time=day(0))
+    assert mean(agent) == exact([0] * 24, [1] * 16 + [0] * 8, 0)
+
+
+def test_a_clock_that_moves_during_an_update_erases_nothing(tmp_path, monkeypatch):
+    with (
+        taught(store=tmp_path / "a.db") as agent,
+        pb.Agent(MEANS, [], store=tmp_path / "a.db", learning="off") as other,
+    ):
+        agent.choose(time=day(-30))
+        store = agent._worker.store
+        ready = store.ready
+
+        def overtaken(*args):
+            monkeypatch.undo()
+            other.choose(time=day(1))
+            store.refresh()
+            return ready(*args)
+
+        monkeypatch.setattr(store, "ready", overtaken)
+        agent.update()
+        assert mean(agent) == exact([0] * 16, [1] * 16, 1)
+
+
 @pytest.mark.parametrize("later", [5, 5.01])
 def test_a_true_pause_fades_the_old_rows_and_not_the_new(agent, later):
     for now in (5, later):
@@ -140,6 +177,14 @@ def test_a_log_that_is_later_than_the_clock_fades_by_its_dates(agent):
     assert mean(agent) == exact(*rows, 15)
 
 
+def test_undated_rows_count_from_the_end_of_a_later_log(agent):
+    agent.learn(log_of(DAYS, WINS))
+    agent.update()
+    agent.learn(["a"] * 4, [1] * 4)
+    agent.update()
+    assert mean(agent) == exact([0] * 16 + [*DAYS] + [13] * 4, [1] * 16 + [*WINS] + [1] * 4, 13)
+
+
 def test_a_later_log_keeps_its_weights_when_the_clock_goes_on():
     agent = taught()
     agent.learn(log_of(DAYS, WINS))
@@ -187,6 +232,9 @@ def test_a_dated_log_and_a_clock_of_numbers_do_not_mix():
         ({"half_life": "1D"}, 1.7e9, 1.7e9 - 30, 1.7e9 - 3600),
         ({}, 1.7e12, 1.7e12 - 30_000, 1.7e12 - 3_600_000),
         ({"window": 7}, 10, 9.99, 9),
+        ({"window": "20s"}, 100, 99, 70),
+        ({"window": 604_800}, 10_000, 9990, 9000),
+        ({"half_life": 7}, 10, 9.99, 9),
         ({}, 10, 10, 9),
     ],
 )

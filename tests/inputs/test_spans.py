@@ -123,12 +123,37 @@ def calls_at(agent, now):
     [{"window": 7}, {"half_life": 30}, {"window": "7D", "half_life": 30}],
     ids=str,
 )
-def test_a_bare_number_beside_dates_is_refused(options, tmp_path):
+@pytest.mark.parametrize("now", ["2026-03-01", dt.timedelta(days=2)], ids=str)
+def test_a_bare_number_beside_dates_is_refused(options, now, tmp_path):
     for agent in lives(tmp_path, **options):
-        for call in calls_at(agent, "2026-03-01"):
+        for call in calls_at(agent, now):
             with pytest.raises(ValueError, match=f"{list(options)[-1]} was given in plain.*unit"):
                 call()
         agent.choose(time=5)  # and nothing has made its clock one of dates
+
+
+def test_a_log_of_timedeltas_is_known_to_be_in_seconds():
+    log = log_at(pd.to_timedelta([11, 12], unit="h"))  # as plain seconds, they look like dates
+    with pytest.raises(ValueError, match="half_life was given in plain"):
+        pb.Agent(COINS, ["a", "b"], half_life=7).learn(log)
+    agent = pb.Agent(pb.Thompson(pb.models.gaussian), ["a", "b"], half_life="1h")
+    agent.learn(log)
+    assert agent.posterior.moments()[0]["mean"] == pytest.approx([0.5 / 1.5, 1 / 2])
+    with pytest.warns(pb.InferenceWarning, match="too few"):
+        assert len(pb.replay(pb.Uniform(), log, update_every="1D", runs=2).runs) == 2
+
+
+@pytest.mark.parametrize("options", [{"half_life": "1h"}, {"window": "1h"}], ids=str)
+def test_past_rows_in_seconds_may_pass_through_a_spreadsheets_dates(options):
+    agent = pb.Agent(COINS, ["a"], **options)
+    for hour in range(9, 14):
+        agent.learn(["a"], [1], time=hour * HOUR)
+    assert agent.summary()["count"].item() == 5
+
+
+def test_a_date_of_six_digits_is_refused():
+    with pytest.raises(ValueError, match="with its whole date"):
+        pb.Agent(COINS, ["a"]).choose(time="240313")
 
 
 def test_delays_and_their_window_agree_on_a_unit():
@@ -146,6 +171,7 @@ def test_delays_and_their_window_agree_on_a_unit():
         (1_710_288_000_000, "milliseconds"),
         (1_710_288_000_000_000, "microseconds"),
         (1_710_288_000_000_000_000, "nanoseconds"),
+        (240313, "date in digits"),
         (20240313, "date in digits"),
         (20240313101500, "date in digits"),
         (45364.5, "spreadsheet"),

@@ -7,7 +7,8 @@ import numpy as np
 from ppl_bandits.agent.state.clock import Stamps, shown, skew
 from ppl_bandits.agent.state.experiment import Counters
 from ppl_bandits.agent.state.packed_rows import as_numbers
-from ppl_bandits.agent.state.records import Record, given_id, id_before
+from ppl_bandits.agent.state.records import Record
+from ppl_bandits.agent.state.sticky_ids import given_id, id_before
 from ppl_bandits.agent.store.base import DecisionStore
 from ppl_bandits.rounds import Problem
 from ppl_bandits.types import Name

@@ -55,6 +55,8 @@ def learn(
         rows, occasions = _from_log(old, arm, counting, categories)
         logging = past_logging.of_log(arm, arms)
         time = in_log_order(arm, time=time)["time"]
+        if time is None:
+            past_logging.check_unit(arm, store)
     else:
         raise ValueError(
             "A log takes the place of all the data, so pass it alone, or with weight, trials, time "

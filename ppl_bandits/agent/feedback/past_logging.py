@@ -44,17 +44,25 @@ def _tallies(log: Log, arms: ArmTable) -> HostArray | None:
     return entries.view(np.uint64)
 
 
+def check_unit(log: Log, store: DecisionStore) -> None:
+    """Raise unless any half-life can be measured on a log's times."""
+    if log._time is not None and store.settings.half_life is not None:
+        plain = not (log._dated or log._in_spans)
+        store.reader.check_unit(log._time.tolist(), store.settings, plain=plain)
+
+
 def with_times(logging: Logging, store: DecisionStore, time: object, count: int) -> Logging:
     """Give `count` rows one time, or one each, in place of any that they have."""
-    settings = store.settings
-    clock = store.clock
-    if clock.dated is None and (evidence := store.snapshot.totals.evidence) is not None:
-        clock = clock._replace(dated=evidence.dated)
     time = unwrapped("time", time)
     if time is None:
-        if logging.time is not None and settings.half_life is not None:
-            clock.check_unit(logging.time.tolist(), logging.dated, settings)
         return logging
+    settings = store.settings
+    clock = store.clock
+    snapshot = store.snapshot
+    if clock.dated is None and (evidence := snapshot.totals.evidence) is not None:
+        clock = clock._replace(dated=evidence.dated)
+        if settings.units and evidence.dated is False:
+            clock = clock._replace(now=snapshot.latest_learnt())
     if not is_list_like(time):
         moment = clock.read(time, settings)
         return logging._replace(time=np.full(count, moment.time), dated=moment.dated)
@@ -69,7 +77,8 @@ def on_clock(logging: Logging, store: DecisionStore, count: int) -> Floats | Non
     """Return the rows' times on the agent's clock. Under a half-life, none means the present."""
     fades = store.settings.half_life is not None
     if logging.time is None:
-        return np.full(count, store.now) if fades and store.now is not None else None
+        known = [x for x in (store.now, store.snapshot.time) if x is not None]
+        return np.full(count, max(known)) if fades and known else None
     if store.reader.dated in (None, logging.dated):
         return logging.time
     if fades:

@@ -2,15 +2,17 @@
 
 import struct
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, cast
+from typing import cast
 
 import jax
 import numpy as np
 
+from ppl_bandits.agent.feedback import additions
 from ppl_bandits.agent.state.clock import Stamps
 from ppl_bandits.agent.state.packed_rows import Words, split_rows
 from ppl_bandits.agent.state.program import Program
-from ppl_bandits.agent.state.records import Record, given_id
+from ppl_bandits.agent.state.records import Record
+from ppl_bandits.agent.state.sticky_ids import Issued, given_id, id_before
 from ppl_bandits.agent.store.base import DecisionStore
 from ppl_bandits.inputs.columns import as_columns, conform, count_rows, encode, one_row
 from ppl_bandits.inputs.containers import NameLike, is_list_like, listed, unwrapped
@@ -27,7 +29,7 @@ from ppl_bandits.inputs.labels import (
 )
 from ppl_bandits.system.arguments import check_choice
 from ppl_bandits.system.lazy import pd
-from ppl_bandits.types import Columns
+from ppl_bandits.types import Columns, Name
 
 _ONE_REWARD = (
     "The model takes one reward, so a dict's keys cannot name rewards. Pass that one by itself."
@@ -66,19 +68,26 @@ def decisions(store: DecisionStore, ids: Sequence[object]) -> list[Record]:
             f"decision.id, of a decision that is pending or {kept}. One that was pruned, or "
             "made after the save or the copy that this agent came from, is not known."
         )
+    if store.settings.sticky:
+        return [
+            _as_issued(store, id, record) if isinstance(id, Issued) else record
+            for id, record in zip(ids, records, strict=True)
+        ]
     return records
 
 
-def _packed(program: Program, rewards: Columns, add: bool) -> Words:
-    """Return encoded rewards as words `[rows, numbers]`, in which equal numbers are equal.
+def _as_issued(store: DecisionStore, id: Issued, latest: Record) -> Record:
+    """Return the decision that gave out an id. One from another agent names the `latest`."""
+    record: Record | None = latest
+    while record is not None and record.step > id.step:
+        (record,) = store.find([id_before(record)])
+    return record if record is not None and record.step == id.step else latest
 
-    The parts that an addition leaves out are NaN.
-    """
+
+def _packed(program: Program, rewards: Columns, add: bool) -> Words:
+    """Return encoded rewards as words `[rows, numbers]`, in which equal numbers are equal."""
     form = program.example.reward
-    if add and isinstance(rewards, dict) and isinstance(form, dict) and rewards:
-        count = count_rows(rewards=rewards)
-        rewards = {n: np.full((count, *x.shape[1:]), np.nan) for n, x in form.items()} | rewards
-    rows = conform("reward", rewards, form)
+    rows = conform("reward", additions.completed(rewards, form) if add else rewards, form)
     words: Words = program.layout.reward.pack(jax.tree.map(lambda x: x + 0.0, rows))
     return words
 
@@ -99,7 +108,10 @@ def of_one(store: DecisionStore, record: Record, reward: object, add: bool) -> b
         number = cast(float, reward)
         if abs(number) < 2**53:  # the usual reward, which needs none of the reading below
             return _FLOAT.pack(number + 0.0)
-    reward, keyed = _tidied(program, "reward", reward)
+    uneven = add and additions.are_uneven(reward, form)
+    keyed = False
+    if not uneven:
+        reward, keyed = _tidied(program, "reward", reward)
     if (
         isinstance(form, dict)
         and isinstance(reward, pd.Series)
@@ -109,10 +121,10 @@ def of_one(store: DecisionStore, record: Record, reward: object, add: bool) -> b
     if (labels := labels_of(reward)) is not None:
         reward = _by_arm(store, record, reward, labels, keyed)
     first = next(iter(reward.values()), None) if isinstance(reward, Mapping) else reward
-    single = np.ndim(np.asarray(first, object)) < jax.tree.leaves(form)[0].ndim
-    if single:
+    if not uneven and np.ndim(np.asarray(first, object)) < jax.tree.leaves(form)[0].ndim:
         reward = one_row("reward", reward)
-    words = _packed(program, encode("reward", reward, None), add)
+    encoded = additions.of_uneven(reward) if uneven else encode("reward", reward, None)
+    words = _packed(program, encoded, add)
     if record.size not in (0, len(words)):
         raise ValueError(
             f"The decision {given_id(record)!r} played {record.size} arm(s), but got {len(words)} "
@@ -190,44 +202,32 @@ def of_many(
     program = store.snapshot.program
     for record in records:
         if record.size > 1:
-            raise ValueError(f"The decision {record.id!r} is a slate. Pass its rewards to observe.")
-    if add and program and isinstance(program.example.reward, dict):
-        rewards = unwrapped("rewards", rewards)
-        if isinstance(rewards, Iterator):
-            rewards = listed("rewards", rewards)
-        if _are_uneven(rewards):
-            each = listed("rewards", _by_id(given, ids, rewards, keyed=False), None)
-            _check_count(len(each), len(ids))
-            return _of_uneven(program, each)
-    rewards, keyed = _tidied(program, "rewards", rewards)
-    encoded = encode("reward", _by_id(given, ids, rewards, keyed), None)
-    _check_count(count_rows(rewards=encoded), len(ids))
+            raise ValueError(
+                f"The decision {given_id(record)!r} is a slate. Pass its rewards to observe."
+            )
+    form = program.example.reward if program else None
+    if isinstance(form, dict):
+        rewards = _as_rows(ids, rewards, form)
+    if add and additions.are_uneven(rewards, form):
+        encoded = additions.of_uneven(_by_id(given, ids, rewards, keyed=False))
+    else:
+        rewards, keyed = _tidied(program, "rewards", rewards)
+        encoded = encode("reward", _by_id(given, ids, rewards, keyed), None)
+    if (count := count_rows(rewards=encoded)) != len(ids):
+        raise ValueError(f"Give one reward for each id, but got {count} for {len(ids)}.")
     return split_rows(_packed(program, encoded, add)) if program and ids else []
 
 
-def _check_count(rewards: int, ids: int) -> None:
-    if rewards != ids:
-        raise ValueError(f"Give one reward for each id, but got {rewards} for {ids}.")
-
-
-def _are_uneven(rewards: object) -> bool:
-    """Tell whether rewards are rows that name their parts, and not all the same ones."""
-    if not (isinstance(rewards, list | tuple | np.ndarray | pd.Series) and is_list_like(rewards)):
-        return False
-    named = all(isinstance(row, Mapping | pd.Series) for row in rewards)
-    return named and len({frozenset(row.keys()) for row in rewards}) > 1
-
-
-def _of_uneven(program: Program, rows: list[Any]) -> list[bytes]:
-    """Read additions, together where they name the same parts."""
-    alike: dict[frozenset[object], list[int]] = {}
-    for place, row in enumerate(rows):
-        alike.setdefault(frozenset(row.keys()), []).append(place)
-    read: dict[int, bytes] = {}
-    for places in alike.values():
-        table = encode("reward", [dict(rows[place]) for place in places], None)
-        read.update(zip(places, split_rows(_packed(program, table, add=True)), strict=True))
-    return [read[place] for place in range(len(rows))]
+def _as_rows(ids: list[NameLike], rewards: object, form: Mapping[Name, object]) -> object:
+    """List rewards of several parts that come one by one, or in a dict by id."""
+    if isinstance(rewards, Iterator):
+        return listed("rewards", rewards)
+    if not (isinstance(rewards, Mapping) and rewards and form.keys().isdisjoint(rewards)):
+        return rewards
+    if not all(isinstance(row, Mapping) for row in rewards.values()):
+        return rewards
+    by_id = pd.Series(rewards, dtype=object).rename_axis("key")
+    return listed("rewards", in_order_of("rewards", by_id, ids, "the ids"), None)
 
 
 def times_of_many(

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from ppl_bandits.agent.state.records import PastRows, Record, times_of
-from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.rounds import Problem
 from ppl_bandits.types import Floats
 
@@ -58,10 +57,13 @@ def latest_trusted(times: Floats, counts: Floats, now: float, half_life: float) 
     return float(times[-1])
 
 
-def latest_learnt(snapshot: Snapshot) -> float:
-    """Return about the latest time of any row that a snapshot has learnt, and never a later one."""
-    times = [times_of(snapshot.recent_records)]
-    if (evidence := snapshot.totals.evidence) is not None:
-        times += [rows.plays.time for rows in evidence.waiting]
-        times += [] if evidence.sums is None else [evidence.sums.timed.start]
-    return float(np.fmax.reduce(np.concatenate(times), initial=-np.inf))
+def pulled_back(past: list[PastRows], now: float) -> list[PastRows]:
+    """Date as of `now` the later rows that took their time from the clock, and any lone one."""
+    times, _ = dated_rows([rows for rows in past if rows.logging.time is not None])
+    lone = (times > now).sum() == 1
+    return [
+        rows._replace(time=np.where(rows.time > now, now, rows.time))
+        if rows.time is not None and (lone or rows.logging.time is None)
+        else rows
+        for rows in past
+    ]

@@ -46,7 +46,8 @@ class Publisher:
         """
         with self.lock:
             if self._settings.half_life is not None:
-                self._follow_a_jump(self._settings.half_life)
+                old = self._store.snapshot
+                self._follow_a_jump(old, self.progress(old).time)
             self._learn_closed(fewest, trial)
             while self._timed and self._store.snapshot.program is not None:
                 try:
@@ -81,7 +82,7 @@ class Publisher:
                 elif records or past:
                     self._publish(old, self._learnt(old, records, past), records, past)
                     if past and self._rests_on_a_stray_row(old, past):
-                        self._refade(math.nan if store.now is None else store.now)
+                        self._refade(math.nan if store.now is None else store.now, told=False)
                 return
             except OutdatedError:
                 self.refresh()
@@ -91,15 +92,18 @@ class Publisher:
         limit = (self._store.now or 0) + half_life
         return [record for record in records if record.time is None or record.time <= limit]
 
-    def _follow_a_jump(self, half_life: float) -> None:
-        """Weigh the rows anew if time has gone back, or has caught up with rows that were ahead."""
-        old = self._store.snapshot
-        if old.time is None:
-            return
-        now = self.progress(old).time
+    def _follow_a_jump(self, old: Snapshot, now: float) -> bool:
+        """Weigh the rows anew if time has gone back, or has caught up with rows that were ahead.
+
+        Tell whether `old` has been replaced.
+        """
+        half_life = self._settings.half_life
+        if half_life is None or old.time is None:
+            return False
         ahead = old.time + half_life
-        if now < old.time - half_life or (now > ahead and present.latest_learnt(old) > ahead):
-            self._refade(now)
+        if now < old.time - half_life or (now > ahead and old.latest_learnt() > ahead):
+            self._refade(now, told=True)
+        return self._store.snapshot is not old
 
     def _rests_on_a_stray_row(self, old: Snapshot, past: list[PastRows]) -> bool:
         """Tell whether rows are far earlier than a present that only about one row vouches for."""
@@ -112,15 +116,18 @@ class Publisher:
         behind = (now is None or now < earlier) and bool((times < earlier).all())
         return behind and old.held <= 2 * counts.max(initial=1)
 
-    def _refade(self, time: float) -> None:
-        """Learn all the rows again as of a time, if they are still there."""
+    def _refade(self, time: float, *, told: bool) -> None:
+        """Learn all the rows again as of a time, if they are still there.
+
+        If a caller has just `told` it, they go on fading from there, even those that are later.
+        """
         store = self._store
         while store.keeps_all():
             try:
                 old, contents = store.contents()
                 new = starting_over.refaded(old, contents, store.progress(time), self._settings)
                 if new is not old:
-                    store.revise(old, new)
+                    store.revise(old, new._replace(time=time) if told else new)
                 return
             except OutdatedError:
                 self.refresh()
@@ -199,6 +206,9 @@ class Publisher:
 
     def _learnt(self, old: Snapshot, records: list[Record], past: list[PastRows]) -> Snapshot:
         now = self.progress(old)
+        # Another thread or process may have moved the clock since `learn` began.
+        if not self._in_place and self._follow_a_jump(old, now.time):
+            raise OutdatedError
         settings = self._settings
         for_good = bool(past and settings.half_life and not self._store.keeps_all())
         new = next_snapshot.learnt(

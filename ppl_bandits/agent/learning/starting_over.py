@@ -88,6 +88,7 @@ def refaded(old: Snapshot, contents: Contents, now: Progress, settings: Settings
     times, counts = present.dated_rows(kept.past, kept.records)
     if not kept.whole or 2 * counts[times > now.time].sum() > counts.sum():
         return old
+    kept = kept._replace(past=present.pulled_back(kept.past, now.time))
     return _again(old, kept, now, settings)
 
 

@@ -10,6 +10,7 @@ from ppl_bandits.agent.state.packed_rows import Layout, as_words
 from ppl_bandits.agent.state.played import tallies_of
 from ppl_bandits.agent.state.records import Offered, Record, batch_of, by_step, owners, times_of
 from ppl_bandits.agent.state.snapshot import Snapshot
+from ppl_bandits.agent.state.sticky_ids import given_id
 from ppl_bandits.agent.state.valid_rewards import default_reward
 from ppl_bandits.agent.store.base import DecisionStore
 from ppl_bandits.evidence.plays import Chances, distinct_pairs, distinct_tallies
@@ -49,7 +50,7 @@ def log_of(store: DecisionStore, site: str | None) -> Log:
         raise ValueError("A log has one number as each reward, but this model has several.")
     number = {name: place for place, name in enumerate(arms)}
     code = np.array([number[name] for name in setup.arms.names])
-    extra: dict[str, object] = {"id": [records[place].id for place in owner.tolist()]}
+    extra: dict[str, object] = {"id": [given_id(records[place]) for place in owner.tolist()]}
     if store.settings.holdout:
         extra["holdout"] = np.array([record.held_out for record in records])[owner]
     position = np.arange(len(owner)) - owner.searchsorted(owner)

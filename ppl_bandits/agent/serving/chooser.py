@@ -19,7 +19,8 @@ from ppl_bandits.agent.state.clock import STRAY, Moment
 from ppl_bandits.agent.state.compiled.choosing import ActionSpace
 from ppl_bandits.agent.state.doubts import Doubts
 from ppl_bandits.agent.state.packed_rows import WORD
-from ppl_bandits.agent.state.records import Offered, Record, id_before
+from ppl_bandits.agent.state.records import Offered, Record
+from ppl_bandits.agent.state.sticky_ids import Issued, id_before, unmarked
 from ppl_bandits.agent.store.base import OutdatedError
 from ppl_bandits.inputs.names import plain_name
 from ppl_bandits.sets.convex import ConvexSet
@@ -73,7 +74,7 @@ class Chooser:
         if ids is None:
             return self._open(request, None, {}, when, pick, space)
 
-        given = [plain_name(id, "An id") for id in ids]
+        given = [plain_name(unmarked(id) if isinstance(id, Issued) else id, "An id") for id in ids]
         found = returning.earlier(self._store, given, pick)
         stale = returning.outdated(request, given, found) if settings.sticky else {}
         new = [id for id in dict.fromkeys(given) if id not in found or id in stale]
@@ -132,7 +133,10 @@ class Chooser:
         ids = given_ids or range(self._next_id, self._next_id + request.size)
         time = None if when is None else when.time
         kinds = layout.kinds
-        steps = itertools.count(store.counters.decisions + 1)
+        made = store.counters.decisions
+        if stale:  # another process may have made them just now, and their steps tell them apart
+            made = max(made, *(record.step for record in stale.values()))
+        steps = itertools.count(made + 1)
         records: list[Record] = [
             _new_record(
                 (id, step, time, pick, row, kinds, offered, tally, held, False, None, False)

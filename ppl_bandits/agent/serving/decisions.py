@@ -9,6 +9,7 @@ import numpy as np
 from ppl_bandits.agent.state.packed_rows import ARM_AND_PROPENSITY
 from ppl_bandits.agent.state.records import Record
 from ppl_bandits.agent.state.snapshot import Snapshot
+from ppl_bandits.agent.state.sticky_ids import issued
 from ppl_bandits.system.lazy import pd
 from ppl_bandits.types import Floats, Name
 
@@ -67,25 +68,28 @@ class Point(NamedTuple):
     features: Floats
 
 
-def as_decision(record: Record, snapshot: Snapshot) -> Decision:
+def as_decision(record: Record, snapshot: Snapshot, sticky: bool) -> Decision:
     """Return what `choose` tells of a record."""
     slot, propensity = ARM_AND_PROPENSITY.unpack_from(record.rows)
     arm = snapshot.setup.arms.names[slot]
-    return Decision(record.id, arm, None if math.isnan(propensity) else propensity)
+    id = issued(record) if sticky else record.id
+    return Decision(id, arm, None if math.isnan(propensity) else propensity)
 
 
-def as_slate(record: Record, snapshot: Snapshot) -> Slate:
+def as_slate(record: Record, snapshot: Snapshot, sticky: bool) -> Slate:
     """Return what `choose_slate` tells of a record."""
     arms = [snapshot.setup.arms.names[slot] for slot in record.slots()]
     propensities = snapshot.bound.layout.propensities(record.rows)
-    return Slate(record.id, arms, None if np.isnan(propensities).any() else propensities.tolist())
+    id = issued(record) if sticky else record.id
+    return Slate(id, arms, None if np.isnan(propensities).any() else propensities.tolist())
 
 
-def as_point(record: Record, snapshot: Snapshot) -> Point:
+def as_point(record: Record, snapshot: Snapshot, sticky: bool) -> Point:
     """Return what `choose_point` tells of a record."""
     layout = snapshot.bound.layout
     (slot,), _, _, (point,) = layout.row.unpack(layout.words(record.rows), record.kinds)
-    return Point(record.id, snapshot.setup.arms.names[slot], point)
+    id = issued(record) if sticky else record.id
+    return Point(id, snapshot.setup.arms.names[slot], point)
 
 
 def as_frame(

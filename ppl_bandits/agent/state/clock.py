@@ -40,10 +40,12 @@ def shown(time: float, dated: bool) -> str:
 def skew(time: float, dated: bool, settings: Settings) -> float:
     """Return how far behind the clock that gave this time another machine's may run."""
     if dated or any(settings.units.values()):
-        return _SKEW
-    if time >= _SINCE_1970:  # about as long, in whatever unit
-        return _SKEW * time / _SINCE_1970
-    return (settings.window or 0) / 100
+        most = _SKEW
+    elif time >= _SINCE_1970:  # about as long, in whatever unit
+        most = _SKEW * time / _SINCE_1970
+    else:
+        most = min(_SKEW, (settings.span or 0) / 100)
+    return most if settings.window is None else min(most, settings.window / 4)
 
 
 class Moment(NamedTuple):
@@ -72,8 +74,8 @@ class Clock(NamedTuple):
     def read(self, time: object, settings: Settings) -> Moment:
         """Read a caller's time, or raise if it is of another clock or unit."""
         moment = self._read(time)
-        if settings.units and (moment.dated or not _is_span(time)):
-            self.check_unit([moment.time], moment.dated, settings)
+        if settings.units:
+            self.check_unit([moment.time], settings, plain=not (moment.dated or _is_span(time)))
         return moment
 
     def _read(self, time: object) -> Moment:
@@ -107,19 +109,23 @@ class Clock(NamedTuple):
         else:
             clock = self._replace(dated=self._read(given[0]).dated)
             stamps = Stamps([clock._read(x).time for x in given], bool(clock.dated))
-        if not all(map(_is_span, given)):
-            self.check_unit(stamps.times, stamps.dated, settings)
+        plain = not (stamps.dated or all(map(_is_span, given)))
+        self.check_unit(stamps.times, settings, plain=plain)
         return stamps
 
-    def check_unit(self, numbers: list[float], dated: bool, settings: Settings) -> None:
-        """Raise unless the agent's lengths of time can be measured on these times."""
+    def check_unit(self, numbers: list[float], settings: Settings, *, plain: bool) -> None:
+        """Raise unless the agent's lengths of time can be measured on these times.
+
+        They were given as `plain` numbers, or else as dates or timedeltas.
+        """
         for option, has_unit in settings.units.items():
-            if dated and not has_unit:
+            if not (plain or has_unit):
                 raise ValueError(
-                    f"{option} was given in plain numbers, which beside dates could be seconds, "
-                    "hours or days. Give it a unit, as in '7D' or pd.to_timedelta(7, unit='D')."
+                    f"{option} was given in plain numbers, which beside dates or timedeltas could "
+                    "be seconds, hours or days. Give it a unit, as in '7D' or "
+                    "pd.to_timedelta(7, unit='D')."
                 )
-            if has_unit and not dated:
+            if plain and has_unit:
                 on_track = self.now is not None and min(numbers) > self.now - _HALF_A_YEAR
                 spans.check_are_seconds(numbers, f"a {option} with a unit", on_track=on_track)
 

@@ -1,7 +1,6 @@
 """What a store keeps of decisions, and of the past rows that `learn` was given."""
 
 import itertools
-import json
 import operator
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -57,20 +56,6 @@ class Record(NamedTuple):
 
 
 by_step = operator.attrgetter("step")
-_REPLACED = "\x1freplaced at "
-
-
-def id_before(successor: Record) -> str:
-    """Return the id that a sticky decision is kept under, once this one has taken its own."""
-    return f"{_REPLACED}{successor.step} {json.dumps(given_id(successor))}"
-
-
-def given_id(record: Record) -> Name:
-    """Return the id by which the caller knows a decision."""
-    if isinstance(record.id, str) and record.id.startswith(_REPLACED):
-        id: Name = json.loads(record.id.removeprefix(_REPLACED).partition(" ")[2])
-        return id
-    return record.id
 
 
 class Logging(NamedTuple):

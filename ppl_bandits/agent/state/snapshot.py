@@ -16,7 +16,7 @@ from ppl_bandits.agent.state.compiled.form import COUNTERS, UPDATE, Leaves, to_l
 from ppl_bandits.agent.state.compiled.updating import deferred
 from ppl_bandits.agent.state.packed_rows import PackedBatch, as_words
 from ppl_bandits.agent.state.program import Program
-from ppl_bandits.agent.state.records import Record
+from ppl_bandits.agent.state.records import Record, times_of
 from ppl_bandits.agent.state.settings import Settings
 from ppl_bandits.checking.monitor import Monitor
 from ppl_bandits.evidence.evidence import Evidence, Setting, Waiting
@@ -180,6 +180,14 @@ class Snapshot(NamedTuple):
             due=bool(deferred(policy, state)),
             provisional=None,
         )
+
+    def latest_learnt(self) -> float:
+        """Return about the latest time of any row that it has learnt, and never a later one."""
+        times = [times_of(self.recent_records)]
+        if (evidence := self.totals.evidence) is not None:
+            times += [rows.plays.time for rows in evidence.waiting]
+            times += [] if evidence.sums is None else [evidence.sums.timed.start]
+        return float(np.fmax.reduce(np.concatenate(times), initial=-np.inf))
 
     def share_kept(self, time: float, settings: Settings) -> float:
         """Return the share of their weight that its rows keep by this time."""

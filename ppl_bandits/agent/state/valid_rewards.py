@@ -7,8 +7,9 @@ import numpy as np
 
 from ppl_bandits.agent.state.packed_rows import WORD, PackedBatch, as_numbers
 from ppl_bandits.agent.state.program import Program
-from ppl_bandits.agent.state.records import Record, given_id, owners
+from ppl_bandits.agent.state.records import Record, owners
 from ppl_bandits.agent.state.settings import Settings
+from ppl_bandits.agent.state.sticky_ids import given_id
 from ppl_bandits.inputs.columns import conform
 
 

@@ -70,10 +70,10 @@ class DecisionStore(abc.ABC):
 
     @property
     def reader(self) -> Clock:
-        """The clock that reads a caller's time. Rows that fade have shown what kind it must be."""
+        """The clock that reads a caller's time. Until there is one, rows that fade stand in."""
         evidence = self.snapshot.totals.evidence
         if self.clock.dated is None and "half_life" in self.settings.units and evidence:
-            return self.clock._replace(dated=evidence.dated)
+            return Clock(self.snapshot.time, evidence.dated)
         return self.clock
 
     def move_clock(self, clock: Clock) -> None:

@@ -44,8 +44,11 @@ class MemoryStore(DecisionStore):
         """Whether a decision that `ready` returned may have another id by now."""
         self._ready = {record.id: record.size for record in contents.unlearnt if record.closed}
         self._ready_rows = sum(self._ready.values())
-        self._deadlines: list[tuple[float, int, Name]] = []
-        """With a window, a heap of the open decisions, and of some that have closed early."""
+        self._deadlines: list[tuple[float, int, bool, Name]] = []
+        """With a window, a heap of the open decisions, and of some that have closed early.
+
+        The flag keeps an id that is text from being compared with one that is a number.
+        """
         self._watch([record for record in contents.unlearnt if not record.closed])
         self._learnt_past = list(contents.learnt_past)
         self._past = list(contents.unlearnt_past)
@@ -55,7 +58,8 @@ class MemoryStore(DecisionStore):
         if (window := self.settings.window) is not None:
             for record in records:
                 assert record.time is not None
-                heapq.heappush(self._deadlines, (record.time + window, record.step, record.id))
+                entry = record.time + window, record.step, isinstance(record.id, str), record.id
+                heapq.heappush(self._deadlines, entry)
 
     def find(self, ids: Sequence[NameLike]) -> list[Record | None]:
         """Return the decision that each id names, if there is one."""
@@ -82,11 +86,11 @@ class MemoryStore(DecisionStore):
     def _rename(self, replaced: Sequence[tuple[Record, Name]], wanted: Set[NameLike]) -> None:
         """Give decisions other ids, unless that leaves one of the `wanted` ids taken."""
         known = self._known
-        changed = any(known.get(record.id) is not record for record, _ in replaced)
-        if changed or sum(id in known for id in wanted) > len(replaced):
+        gone = any(x.id not in known or known[x.id].step != x.step for x, _ in replaced)
+        if gone or sum(id in known for id in wanted) > len(replaced):
             raise OutdatedError
-        for record, id in replaced:
-            del known[record.id]
+        for found, id in replaced:
+            record = known.pop(found.id)  # which may have closed since it was found
             known[id] = renamed = record._replace(id=id)
             if not record.closed:
                 self._watch([renamed])
@@ -139,7 +143,7 @@ class MemoryStore(DecisionStore):
             while places:  # a walk down the heap visits only the entries that have ended
                 place = places.pop()
                 if place < len(self._deadlines) and self._deadlines[place][0] <= now:
-                    _, step, id = self._deadlines[place]
+                    _, step, _, id = self._deadlines[place]
                     count += self._open(step, id) is not None
                     places += (2 * place + 1, 2 * place + 2)
             return count
@@ -149,7 +153,7 @@ class MemoryStore(DecisionStore):
         with self._lock:
             before = self.counters.pending
             while self._deadlines and self._deadlines[0][0] <= now:
-                _, step, id = heapq.heappop(self._deadlines)
+                _, step, _, id = heapq.heappop(self._deadlines)
                 if record := self._open(step, id):
                     self._known[record.id] = record._replace(closed=True)
                     self._close(record)
@@ -224,7 +228,7 @@ class MemoryStore(DecisionStore):
             if self.settings.window is None:
                 records = self._unlearnt() if self.counters.pending or self._ready else []
             else:
-                still_open = (self._open(step, id) for _, step, id in self._deadlines)
+                still_open = (self._open(step, id) for _, step, _, id in self._deadlines)
                 records = [*filter(None, still_open), *map(self._known.__getitem__, self._ready)]
         return sorted(records, key=by_step)
 

@@ -226,9 +226,13 @@ class SqlStore(DecisionStore):
                 self._count(connection, more)
             return more
 
+        made = self.counters.decisions
         more = self.database.write(both)
         counters = dataclasses.replace(self.counters)  # other threads see them before or after
+        # A refresh on another thread may have counted these decisions already.
+        made = max(made + more.decisions, counters.decisions)
         counters.add(more)
+        counters.decisions = made
         self.counters = counters
         return more
 
