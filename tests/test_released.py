@@ -15,6 +15,8 @@ _SECTION = re.compile(r"^# (\S+)\n(.*?)(?:\n\n|\Z)", re.S | re.M)
 DOCSTRINGS = dict(_SECTION.findall((PROGRAMS / "docstrings.txt").read_text("utf-8")))
 CORRECTED = {"dm          0.27  0.27  0.27": "dm 0.27 NaN NaN"}
 """Outputs that misled, with what is printed in their place. The changelog lists each."""
+FIRST_ID = ".choose().id\n1", ".choose().id >= 10**14\nTrue"
+"""Default ids no longer count from 1, as the changelog says too."""
 
 
 @pytest.fixture(autouse=True)
@@ -33,7 +35,7 @@ def check_page(page):
 
 def check_examples(name, text):
     """Run a docstring's examples, even those that the release's own tests skipped."""
-    text = text.replace("# doctest: +SKIP", "")
+    text = text.replace("# doctest: +SKIP", "").replace(*FIRST_ID)
     examples = doctest.DocTestParser().get_doctest(text, {"__name__": "__main__"}, name, None, 0)
     assert examples.examples
     report = []

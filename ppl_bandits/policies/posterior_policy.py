@@ -122,8 +122,8 @@ class PosteriorPolicy(ModelPolicy):
     >>> class Cautious(pb.PosteriorPolicy):
     ...     def score(self, values, key):
     ...         return values.draw(key) - 0.5 * values.sample.std(0)
-    >>> pb.Agent(Cautious(pb.models.bernoulli, floor=0.01), ["a", "b"]).choose().id
-    1
+    >>> pb.Agent(Cautious(pb.models.bernoulli, floor=0.01), ["a", "b"]).choose().arm in "ab"
+    True
     """
 
     model: ModelFunction = eqx.field(static=True)

@@ -195,7 +195,7 @@ def test_a_masked_reward_is_not_learnt():
     for call in (
         lambda: agent.learn(["a", "a"], HIDDEN),
         lambda: agent.observe_many(ids, HIDDEN),
-        lambda: agent.observe(1, HIDDEN[1]),
+        lambda: agent.observe(ids[1], HIDDEN[1]),
         lambda: agent.choose(HIDDEN),
         lambda: pb.fit(pb.models.gaussian, arm=[0, 0], reward=HIDDEN, num_arms=1),
     ):

@@ -95,7 +95,7 @@ def test_rewards_are_matched_to_ids():
 
 def test_rows_of_a_table_that_cannot_be_ids_are_positions():
     agent = pb.Agent(pb.Uniform(), ["a"])
-    agent.observe_many(agent.choose_many(count=2)["id"].tolist(), pd.Series([5, 6]))
+    agent.observe_many(agent.choose_many(ids=[1, 2])["id"].tolist(), pd.Series([5, 6]))
     agent.observe_many(agent.choose_many(ids=["u", "v"])["id"].tolist(), pd.Series([7, 8], [9, 4]))
     assert rewards_by(agent, "id") == {1: 5, 2: 6, "u": 7, "v": 8}
 

@@ -99,10 +99,9 @@ def test_whatever_arms_an_agent_accepts_survive_csv(tmp_path_factory, arms, alon
             pb.Agent(pb.Uniform(), arms)
         return
     agent, path = pb.Agent(pb.Uniform(), arms), tmp_path_factory.mktemp("log") / "log.csv"
-    for name in arms if alone else ():
-        agent.choose(eligible=[name])
-    made = agent.choose_many(count=32)
-    agent.observe_many(range(1, made["id"].max() + 1), np.arange(made["id"].max()))
+    ids = [agent.choose(eligible=[name]).id for name in arms if alone]
+    ids += agent.choose_many(count=32)["id"].tolist()
+    agent.observe_many(ids, np.arange(len(ids)))
     before = agent.log().to_frame()
     before.to_csv(path, index=False)
     after = pb.read_log(path, propensity="propensity", eligible="eligible" if alone else None)

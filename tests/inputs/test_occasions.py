@@ -286,9 +286,9 @@ def test_ucb_learns_totals():
     counted, repeated = pb.Agent(pb.UCB(), NAMES), pb.Agent(pb.UCB(), NAMES)
     counted.learn(NAMES, [3, 0.5], trials=[10, 2], weight=[1, 2])
     repeated.learn(["a"] * 10 + ["b"] * 4, [1] * 3 + [0] * 7 + [0.5, 0] * 2)
-    for _ in range(30):
+    for id in range(30):
         for agent in (counted, repeated):
-            agent.observe(agent.choose().id, 0)
+            agent.observe(agent.choose(id=id).id, 0)
     assert counted.log().to_frame().equals(repeated.log().to_frame())
     with pytest.raises(ValueError, match=r"Row 1 .*5 trials.*in \[0, 1\]"):
         counted.learn(NAMES, [1, 6], trials=5)
