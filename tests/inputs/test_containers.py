@@ -65,14 +65,15 @@ def everything(hold, data):
     found["compare"] = table.drop(columns=["seconds", "pareto_k"]).to_dict()
     found["calibrate"] = pb.calibrate(MODEL, simulations=20, **named).ranks.to_numpy()
 
-    agent = pb.Agent(pb.Thompson(MODEL), named["arms"], propensities=20, categories=LEVELS)
+    agent = pb.Agent(pb.Thompson(MODEL), named["arms"], 0, propensities=20, categories=LEVELS)
     agent.learn(**rows)
     ids = [f"visit {number}" for number in range(ROWS)]
     agent.choose_many(hold.table(context, first=True), ids=hold.column(ids))
     agent.observe_many(hold.column(ids, first=True), hold.column(data["reward"]))
     one = hold.table({name: values[:1] for name, values in context.items()})
     one = one[0] if hold.kind == "lists" else one
-    agent.observe(agent.choose(one, eligible=hold.column(ARMS[:2], first=True)).id, 1.0)
+    agent.choose(one, eligible=hold.column(ARMS[:2], first=True), id="last")
+    agent.observe("last", 1.0)
     found["agent"] = agent.log().to_frame().sort_index(axis=1).to_dict()
     found["summary"] = agent.summary(one).to_dict()
 

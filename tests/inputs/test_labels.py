@@ -66,7 +66,7 @@ def ranked_agent():
 @pytest.mark.parametrize("kind", [lambda x: pd.Series(x).rename_axis("arm"), dict])
 def test_a_slate_of_numbered_arms_is_rewarded_by_arm(kind):
     agent = ranked_agent()
-    slate = agent.choose_slate(3)
+    slate = agent.choose_slate(3, id=1)
     assert slate.arms == [2, 1, 0]
     for wrong in ({1: 1, 2: 0, 3: 0}, {7: 1, 8: 0, 9: 0}, {"a": 1, "b": 0, "c": 0}):
         with pytest.raises(ValueError, match=r"arms of the decision 1 are \[2, 1, 0\]"):

@@ -100,7 +100,8 @@ def test_whatever_arms_an_agent_accepts_survive_csv(tmp_path_factory, arms, alon
         return
     agent, path = pb.Agent(pb.Uniform(), arms), tmp_path_factory.mktemp("log") / "log.csv"
     ids = [agent.choose(eligible=[name]).id for name in arms if alone]
-    ids += agent.choose_many(count=32)["id"].tolist()
+    made = agent.choose_many(count=32)
+    ids += made["id"].tolist()
     agent.observe_many(ids, np.arange(len(ids)))
     before = agent.log().to_frame()
     before.to_csv(path, index=False)
