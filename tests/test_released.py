@@ -18,6 +18,8 @@ CORRECTED = {
     "[4. 2. 1.]": "[4.1 2. 1.]",  # a mean of 1,000 draws without a seed, with an error of 0.04
 }
 """Outputs that have changed, with what is printed in their place. The changelog lists each."""
+FIRST_ID = ".choose().id\n1", ".choose().id >= 10**14\nTrue"
+"""Default ids no longer count from 1, as the changelog says too."""
 
 
 @pytest.fixture(autouse=True)
@@ -36,7 +38,7 @@ def check_page(page):
 
 def check_examples(name, text):
     """Run a docstring's examples, even those that the release's own tests skipped."""
-    text = text.replace("# doctest: +SKIP", "")
+    text = text.replace("# doctest: +SKIP", "").replace(*FIRST_ID)
     examples = doctest.DocTestParser().get_doctest(text, {"__name__": "__main__"}, name, None, 0)
     assert examples.examples
     report = []

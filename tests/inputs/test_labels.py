@@ -66,7 +66,7 @@ def ranked_agent():
 @pytest.mark.parametrize("kind", [lambda x: pd.Series(x).rename_axis("arm"), dict])
 def test_a_slate_of_numbered_arms_is_rewarded_by_arm(kind):
     agent = ranked_agent()
-    slate = agent.choose_slate(3)
+    slate = agent.choose_slate(3, id=1)
     assert slate.arms == [2, 1, 0]
     for wrong in ({1: 1, 2: 0, 3: 0}, {7: 1, 8: 0, 9: 0}, {"a": 1, "b": 0, "c": 0}):
         with pytest.raises(ValueError, match=r"arms of the decision 1 are \[2, 1, 0\]"):
@@ -95,7 +95,7 @@ def test_rewards_are_matched_to_ids():
 
 def test_rows_of_a_table_that_cannot_be_ids_are_positions():
     agent = pb.Agent(pb.Uniform(), ["a"])
-    agent.observe_many(agent.choose_many(count=2)["id"].tolist(), pd.Series([5, 6]))
+    agent.observe_many(agent.choose_many(ids=[1, 2])["id"].tolist(), pd.Series([5, 6]))
     agent.observe_many(agent.choose_many(ids=["u", "v"])["id"].tolist(), pd.Series([7, 8], [9, 4]))
     assert rewards_by(agent, "id") == {1: 5, 2: 6, "u": 7, "v": 8}
 
