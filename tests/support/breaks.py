@@ -494,6 +494,30 @@ BREAKS = {
         "_LEAP = 0.0",
         "inference/test_search.py::test_the_modes_and_funnels_of_small_models_have_their_true_weights",
     ),
+    "a far upper tail is not mirrored": Fault(
+        "families/tails.py",
+        "mirrors = fn.low > base.loc",
+        "mirrors = fn.low > base.loc + 1e300",
+        "modeling/test_values.py::test_a_truncated_normal_has_its_mean_and_density_far_in_either_tail",
+    ),
+    "saved columns are matched on one sign": Fault(
+        "agent/saving/saved_summaries.py",
+        "sameness.stretched(rows)",
+        "rows",
+        "modeling/test_hidden_differences.py::test_saved_columns_that_differ_only_in_sign_follow_a_reordered_model",
+    ),
+    "a visitor keeps an arm that has gone": Fault(
+        "agent/serving/returning.py",
+        "if not offered:",
+        "if False:",
+        "agent/test_identity.py::test_a_visitor_whose_arm_has_gone_gets_a_new_decision",
+    ),
+    "draws without a seed repeat": Fault(
+        "fitting/stream.py",
+        "self.used += 1",
+        "self.used = 1",
+        "fitting/test_streams.py::test_single_draws_follow_the_posterior",
+    ),
     "random delays round down": Fault(
         "simulation/pending.py",
         "jnp.ceil(draw(",

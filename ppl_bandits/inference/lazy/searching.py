@@ -193,7 +193,7 @@ class Searcher:
         return Swarm(points, select(anew, armed, scouts), patience)
 
 
-def unreached(swarm: Swarm, pool: Array, count: Array) -> Array:
+def unreached(swarm: Swarm, pool: Array, count: Array | int) -> Array:
     """Tell whether much of a swarm lies far beyond the first `count` draws of every chain."""
     made = (jnp.arange(pool.shape[1]) < count)[:, None]
     low = pool.min((0, 1), where=made, initial=jnp.inf)
