@@ -3,6 +3,7 @@
 Each truth takes `fine`, which multiplies the number of nodes along every axis.
 """
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -419,6 +420,56 @@ def beacon_truth(arm, x, y, fine=1):
     return on_grid(log_joint, east=cells(0, 2, 200 * fine), north=cells(-6, 6, 1500 * fine))
 
 
+LEVELS = np.arange(10.0)
+
+
+def dose_arms(arm, reward=None):
+    """The arms are doses, and the true response rises and falls again."""
+    middle = numpyro.sample("middle", dist.Normal(4.5, 3))
+    base = numpyro.sample("base", dist.Normal(0, 2))
+    rise = numpyro.sample("rise", dist.Normal(0, 2))
+    mean = base + rise * jax.nn.sigmoid(4 * (jnp.asarray(LEVELS)[arm] - middle))
+    numpyro.sample("reward", dist.Normal(mean, 0.5), obs=reward)
+
+
+def dose_arms_data(rng):
+    arm = np.arange(100) % 10
+    return arm, None, rng.normal(2.0 * ((arm > 2) & (arm < 7)), 0.5)
+
+
+def dose_arms_truth(arm, x, y, fine=1):
+    def log_joint(middle):
+        shape = special.expit(4 * (LEVELS[arm] - middle[:, None]))
+        design = np.stack([np.ones_like(shape), shape], 1)
+        precision = design @ design.transpose(0, 2, 1) / 0.25 + np.eye(2) / 4
+        pull = design @ y / 0.25
+        square = (pull * np.linalg.solve(precision, pull[..., None])[..., 0]).sum(-1)
+        return stats.norm.logpdf(middle, 4.5, 3) + (square - np.linalg.slogdet(precision)[1]) / 2
+
+    return on_grid(log_joint, middle=cells(-10, 20, 6000 * fine))
+
+
+def far_peak(context, reward=None):
+    """A vague prior that has no variance."""
+    peak = numpyro.sample("peak", dist.Cauchy(0, 100))
+    mean = 2 * jnp.exp(-((context["x"] - peak) ** 2) / 18)
+    numpyro.sample("reward", dist.Normal(mean, 0.5), obs=reward)
+
+
+def far_peak_data(rng):
+    x = rng.uniform(0, 100, 60)
+    mean = 1.5 * np.exp(-((x - 8) ** 2) / 18) + 2.5 * np.exp(-((x - 80) ** 2) / 50)
+    return np.zeros(60, int), x, rng.normal(mean, 0.5)
+
+
+def far_peak_truth(arm, x, y, fine=1):
+    def log_joint(peak):
+        errors = ((y - 2 * np.exp(-((x - peak[:, None]) ** 2) / 18)) ** 2).sum(1)
+        return stats.cauchy.logpdf(peak, 0, 100) - errors / 0.5
+
+    return on_grid(log_joint, peak=cells(-50, 150, 20_000 * fine))
+
+
 def curve(mean_at, sd, low, high):
     return regression(lambda arm, x: mean_at(x), sd, low, high)
 
@@ -456,4 +507,6 @@ CASES = {
         network_truth,
     ),
     "beacon": Case(beacon, 1, beacon_data, beacon_truth),
+    "dose arms": Case(dose_arms, 10, dose_arms_data, dose_arms_truth),
+    "far peak": Case(far_peak, 1, far_peak_data, far_peak_truth),
 }
