@@ -116,6 +116,7 @@ def switch_day_truth(arm, x, y, fine=1):
 def cauchy(reward=None):
     location = numpyro.sample("location", dist.Normal(0, 20))
     scale = numpyro.sample("scale", dist.LogNormal(-2, 0.15))
+    numpyro.deterministic("value", location)
     numpyro.sample("reward", dist.Cauchy(location, scale), obs=reward)
 
 
