@@ -62,7 +62,7 @@ def _wider_search(fitted: Fitted, model: Model, plan: Plan, method: LazyNUTS) ->
     apart = disagree is not None and not dict(disagree.figures)["r_hat"] < _APART
     if not (apart or fitted.health._first(UNREACHED, STUCK)):
         return method
-    search = Search.of(reduction.sampled, plan)
+    search = Search.of(plan)
     if method.search is not None:
         search = Search(_MORE_PARTICLES * search.particles, search.sequential)
     return method if search == method.search else dataclasses.replace(method, search=search)

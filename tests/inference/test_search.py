@@ -6,18 +6,20 @@ import pickle
 import hard
 import jax
 import jax.numpy as jnp
+import more_hard
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
 from checks import final, follows
-from hard import CASES, CLOSE
+from hard import CLOSE
 from numpyro import sample
 from scipy import stats
 
 import ppl_bandits as pb
 
 FIXTURES = pathlib.Path(__file__).parents[1] / "fixtures"
+CASES = hard.CASES | more_hard.CASES
 CHANGE = CASES["change"]
 SEEDS = 20
 DOSES = jnp.array([1.0, 2.0, 4.0])

@@ -332,12 +332,16 @@ def trial(case, use, seed):
 
 
 if __name__ == "__main__":
+    import more_hard
+
+    CASES |= more_hard.CASES
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(CASES))
     parser.add_argument("--seeds", type=int, default=20)
+    parser.add_argument("--uses", nargs="+", default=["fitted", "learnt"])
     options = parser.parse_args()
     for name in options.names:
-        for use in (fitted, learnt):
+        for use in (x for x in (fitted, learnt) if x.__name__ in options.uses):
             began = time.process_time()
             gaps, given = zip(
                 *(trial(CASES[name], use, seed) for seed in range(options.seeds)), strict=True

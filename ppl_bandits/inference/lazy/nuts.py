@@ -142,7 +142,7 @@ class LazyNUTS(Refitting[State], PoolInference[State]):
             effort = Effort(
                 np.array(engine.target_accept), np.array(engine.num_warmup), np.array(1)
             )
-        search = Search.of(sampled, plan) if searched else None
+        search = Search.of(plan) if searched else None
         return cls(
             engine,
             fewest=fewest,

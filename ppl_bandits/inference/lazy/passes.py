@@ -21,6 +21,7 @@ from ppl_bandits.types import Key
 
 _PILOT_WARMUP = 60
 _PILOT_DRAWS = 4
+_WELL_COVERED = 0.2  # the share of independent jumps that succeed
 _LEAP = 3.0  # a factor of 20 in a scale. Much further out, many densities are only rounding
 
 
@@ -83,7 +84,7 @@ def _ready(
     position = searcher.rounded(found.points[apart // 2 :: apart])
     return _Ready(
         frame,
-        sampler._replace(jump=searcher.jump(found)),
+        sampler._replace(jump=searcher.jump(found), brief=found.coverage > _WELL_COVERED),
         start.chains._replace(position=position),
         searcher.kept(start.swarm, found, anew, held, key_scouts),
     )

@@ -23,7 +23,7 @@ from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.proofs.decomposition import reduction_of
 from ppl_bandits.modeling.proofs.ownership import owners_along
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.batching import in_batches, select
+from ppl_bandits.numerics.batching import in_batches
 from ppl_bandits.rounds import Batch, Problem
 from ppl_bandits.types import HostArray, Key
 
@@ -60,7 +60,7 @@ class Search(eqx.Module):
     sequential: bool = eqx.field(static=True)
 
     @classmethod
-    def of(cls, sampled: Model, plan: Plan) -> "Search":
+    def of(cls, plan: Plan) -> "Search":
         """Choose the number of particles: most for a fit, and fewest for a simulation."""
         particles = 2048
         if plan.sequential:
@@ -189,8 +189,9 @@ class Searcher:
         own, beside = jnp.split(terms, 2, axis=1)
         prior, rows, summarised = own
         scouts = Scouts(sent, prior, rows, swarm.scouts.alarm)
-        armed = scouts.armed(summarised, trusted(own.sum(0), beside.sum(0)))
-        return Swarm(points, select(anew, armed, scouts), patience)
+        away = ~jax.vmap(found.guide.mixture.holds)(self._frame.of(sent))
+        scouts = scouts.armed(summarised, trusted(own.sum(0), beside.sum(0)), away, anew)
+        return Swarm(points, scouts, patience)
 
 
 def unreached(swarm: Swarm, pool: Array, count: Array | int) -> Array:

@@ -19,6 +19,7 @@ from ppl_bandits.types import Key, Numbers
 _MIN_WINDOW = 10
 _UNKNOWN = -1e300  # a log density that any finite one beats
 _WHITENED_STEP = 0.5  # a fair step size once the metric fits
+_BRIEF_DEPTH = 5
 _LEAP_EVERY = 8  # transitions
 _LEAP_STREAM = 2**40  # where the leaps' stretch of a key's stream starts
 
@@ -64,6 +65,8 @@ class Sampler(NamedTuple):
     max_tree_depth: int
     lattice: Lattice
     jump: Jump | None = None
+    brief: Array | bool = False
+    """Whether trajectories end early, as they may where jumps do the exploring."""
     leap: Array | None = None
     """The sd of a long Metropolis step in each coordinate, which is tried now and then."""
 
@@ -104,6 +107,7 @@ def _transition(
         chosen = leaps & (jnp.arange(dim) == number // _LEAP_EVERY % dim)
         start = chain._replace(position=chain.position + chosen * sampler.leap * noise)
         glides &= ~leaps
+    longest = 2**sampler.max_tree_depth - 1
     path = tree.trajectory(
         log_density=lambda u: sampler.log_density(_moved(sampler, start, u)),
         here=Point(
@@ -113,7 +117,7 @@ def _transition(
         ),
         momentum=noise[: len(chain.root)],
         step_size=jnp.where(glides, chain.step_size, 0.0),
-        max_steps=jnp.where(glides, 2**sampler.max_tree_depth - 1, 1),
+        max_steps=jnp.where(glides, jnp.where(sampler.brief, 2**_BRIEF_DEPTH - 1, longest), 1),
         max_depth=sampler.max_tree_depth,
         word=random.bits_at(key, first + dim),
     )

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from ppl_bandits.inference.nuts.chain import Chain, Kept, Sampler, Stats, run_chain
@@ -53,6 +54,9 @@ _STEP_GAIN = 0.25
 _MENDINGS = 2
 _CAREFUL = 0.2  # shorter steps are rejected this share as often
 _THINNER = 4
+_STRETCHES = 8
+_SHORTEST_STRETCH = 64
+_BETWEEN = 0.2  # of the variance, which means fewer than 40 effective draws
 EXAMINED_CHAINS = 4
 
 
@@ -200,6 +204,9 @@ class Engine(eqx.Module):
             drift = jnp.exp(_STEP_GAIN * (acceptance - effort.target_accept))
             chains = chains._replace(step_size=chains.step_size * drift)
             new, found = self._judged(pool, stats, acceptance, order.draws, record)
+            if sampler.jump is not None and self.sequential:
+                drifts = _drifts(pool, order.draws)
+                found |= drifts & np.array([problem is SMALL_POOL for problem in PROBLEMS])
             again = (acceptance.min() < _RETUNE_BELOW * effort.target_accept) & ~run.tuned
             number = last.number
             if order.mends is not None:
@@ -268,6 +275,15 @@ def run_on(sampler: Sampler, chains: Chain, key: Key, count: int) -> Kept:
 def _room(shape: tuple[int, ...], dim: int) -> Kept:
     kinds = (bool, float, int, int, float, float, float)
     return jnp.zeros((*shape, dim)), Stats(*(jnp.zeros(shape, kind) for kind in kinds))
+
+
+def _drifts(pool: Array, count: Array | int) -> Array:
+    """Tell whether a chain wanders slowly, which a lag of one hides under its quick changes."""
+    place = jnp.arange(pool.shape[1])
+    stretches = jax.nn.one_hot(place * _STRETCHES // count, _STRETCHES).T
+    means = stretches @ pool / stretches.sum(1, keepdims=True)
+    variance = pool.var(1, where=(place < count)[:, None])
+    return (means.var(1) > _BETWEEN * variance).any() & (count >= _STRETCHES * _SHORTEST_STRETCH)
 
 
 def _lag_one_correlation(pool: Array, count: Array | int) -> Array:

@@ -17,6 +17,8 @@ _ITERATIONS = 5
 _EVEN = 0.25  # the weight that components share equally, so that a new mode is often tried
 _WHOLE = (0.15, 0.05)  # the weights of one Gaussian over all the particles, and of a wider one
 _WIDER = 3.0
+_EDGE = 4.0  # in sd, beyond a component's usual points
+_FEW = 0.01
 _ROUND = 1.25  # times the widest spread that chance gives a Gaussian's points
 
 
@@ -29,6 +31,13 @@ class Mixture(NamedTuple):
     inverse: Array
     log_height: Array
     """The log of each weighted component's density at its mean, up to a common constant."""
+    share: Array
+    """Of the points, or 0 for the components that hold them all."""
+
+    def holds(self, x: Array) -> Array:
+        """Tell whether a point lies within a component that has more than a few of the points."""
+        near = jnp.linalg.norm(self.whitened(x), axis=-1) < len(x) ** 0.5 + _EDGE
+        return (near & (self.share > _FEW)).any()
 
     def whitened(self, x: Array) -> Array:
         """Return a point `[dim]` in the coordinates of each component."""
@@ -122,4 +131,4 @@ def _matched(points: Array, shares: Array) -> Mixture:
     weight = (1 - sum(_WHOLE)) * ((1 - _EVEN) * size[:own] / count + _EVEN / own)
     log_weight = jnp.log(jnp.concatenate([weight, jnp.array(_WHOLE)]))
     log_height = log_weight - jnp.log(jnp.diagonal(root, 0, -2, -1)).sum(-1)
-    return Mixture(log_weight, mean, root, inverse, log_height)
+    return Mixture(log_weight, mean, root, inverse, log_height, size.at[own:].set(0) / count)

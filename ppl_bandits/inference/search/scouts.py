@@ -7,6 +7,7 @@ from jax import Array
 
 ANCHORS = 16
 _CHANCE = 3.0  # a gain in log density that a scout makes by luck at most one time in 20
+_NEAR = 5.0  # a gap in log density at which another mode starts to matter
 
 
 class Scouts(NamedTuple):
@@ -29,13 +30,17 @@ class Scouts(NamedTuple):
         heights = self.prior + self.rows + summarised
         return heights[:ANCHORS].max() - heights
 
-    def armed(self, summarised: Array, trusted: Array) -> "Scouts":
-        """Set each alarm halfway to the anchors, given the log likelihood of the summaries.
+    def armed(self, summarised: Array, trusted: Array, away: Array, new: Array) -> "Scouts":
+        """Set the alarms, given the log likelihood of the summaries.
 
-        A scout lies well below the top of its own mode, so it may never overtake them.
+        Those of `new` scouts lie halfway to the anchors, since a scout is well below the top of its
+        own mode and may never overtake them. One that is `away` from the swarm's modes stands for
+        a mode that no draw holds, so each refit sets it to ring before that mode matters.
         """
         gaps = self._gaps(summarised)
-        alarm = jnp.minimum(gaps / 2, gaps) - _CHANCE
+        halfway = jnp.minimum(gaps / 2, gaps) - _CHANCE
+        alarm = jnp.where(new, halfway, self.alarm)
+        alarm = jnp.where(away, jnp.maximum(alarm, jnp.minimum(gaps - 1, _NEAR)), alarm)
         watches = trusted & (jnp.arange(len(gaps)) >= ANCHORS)
         return self._replace(alarm=jnp.where(watches, alarm, -jnp.inf))
 

@@ -108,40 +108,28 @@ def _repeats(node: Node) -> bool:
     return any(_repeats(inner) for graph in rule.graphs(node) for inner in graph.nodes)
 
 
-class _Shape(enum.IntEnum):
-    """How a variable that reads the latents differs from element to element."""
-
-    FREE = enum.auto()
-    """Only as the latents themselves do."""
-    LINEAR = enum.auto()
-    """Also with data, by sums and products."""
-    CURVED = enum.auto()
-
-
 def _bends(model: Model, nodes: list[Node]) -> bool:
-    """Tell whether latents shape a curve over the rows or the arms, as in `exp(-rate * x)`."""
+    """Tell whether latents shape a curve over some data, as in `exp(-rate * x)` or a kernel."""
     graph = model.graph
-    inputs = dict.fromkeys(jax.tree.leaves(model.inputs.row), True)
-    of_rows = carry(inputs, graph.nodes, lambda node, _: dict.fromkeys(node.outputs, True))
+    of_rows = set(jax.tree.leaves(model.inputs.row))
 
-    def step(node: Node, shapes: Mapping[int, _Shape]) -> dict[int, _Shape]:
+    def is_data(constant: int) -> bool:
+        """Tell it from one number, which may have been repeated."""
+        steps, variables = graph.needed([constant])
+        sources = variables - {x for step in steps for x in step.outputs}
+        built = any(not step.inputs or getattr(rule_of(step), "joins", False) for step in steps)
+        return built or any(x in of_rows or graph.size(x) > 1 for x in sources)
+
+    with_data: set[int] = set()
+    for node in nodes:
         rule = rule_of(node)
-        constants = [x for x in rule.operands(node.inputs) if x not in shapes]
-        shape = max(shapes[x] for x in node.inputs if x in shapes)
-        if any(x in of_rows or graph.size(x) > 1 for x in constants) and not isinstance(rule, Move):
-            shape = max(shape, _Shape.LINEAR)
-        if shape is _Shape.LINEAR and _is_curved(node, shapes):
-            shape = _Shape.CURVED
-        return dict.fromkeys(node.outputs, shape)
-
-    shapes = carry(dict.fromkeys(model.inputs.latents.values(), _Shape.FREE), nodes, step)
-    # A curve that only multiplies a row's inputs, as a spectrum does, is the scale of a prior.
-    return any(
-        shapes.get(node.outputs[0]) is _Shape.CURVED
-        and node.outputs[0] in of_rows
-        and (_is_curved(node, shapes) or rule_of(node).indexes)
-        for node in nodes
-    )
+        constants = [x for x in node.inputs if not model.labels[x].sites]
+        meets = not isinstance(rule, Move) and any(map(is_data, constants))
+        if meets or not with_data.isdisjoint(node.inputs):
+            if _is_curved(node, with_data):
+                return True
+            with_data.update(node.outputs)
+    return False
 
 
 def _is_curved(node: Node, varying: Container[int]) -> bool:
