@@ -14,6 +14,8 @@ PAGES = sorted((PROGRAMS / "pages").rglob("*.txt"))
 _SECTION = re.compile(r"^# (\S+)\n(.*?)(?:\n\n|\Z)", re.S | re.M)
 DOCSTRINGS = dict(_SECTION.findall((PROGRAMS / "docstrings.txt").read_text("utf-8")))
 CORRECTED = {
+    "Sampled: mean[3].\n": "Sampled: mean[3].\n"
+    "Searched: tempered SMC finds any other modes, and NUTS jumps between them.\n",
     "dm          0.27  0.27  0.27": "dm 0.27 NaN NaN",
     "[4. 2. 1.]": "[4.1 2. 1.]",  # a mean of 1,000 draws without a seed, with an error of 0.04
 }

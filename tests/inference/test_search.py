@@ -25,6 +25,7 @@ SEEDS = 20
 DOSES = jnp.array([1.0, 2.0, 4.0])
 
 
+@pytest.mark.verify(but=["wave-fit", "change-live", "squared-fit", "equal arms-fit", "far-live"])
 @pytest.mark.slow
 @pytest.mark.parametrize("use", [hard.fitted, hard.learnt], ids=["fit", "live"])
 @pytest.mark.parametrize("name", ["wave", "change", "squared", "equal arms", "far"])
@@ -198,6 +199,7 @@ def test_only_a_proof_or_a_plain_hierarchy_spares_the_search(model, said):
     assert said in str(pb.explain(model, num_arms=3, **inputs))
 
 
+@pytest.mark.verify
 @pytest.mark.slow
 def test_an_arm_with_no_rows_keeps_a_uniform_prior():
     x = np.linspace(0, 6, 30)

@@ -84,7 +84,9 @@ def _ready(
     position = searcher.rounded(found.points[apart // 2 :: apart])
     return _Ready(
         frame,
-        sampler._replace(jump=searcher.jump(found), brief=found.coverage > _WELL_COVERED),
+        sampler._replace(
+            jump=searcher.jump(found), brief=~found.smooth & (found.coverage > _WELL_COVERED)
+        ),
         start.chains._replace(position=position),
         searcher.kept(start.swarm, found, anew, held, key_scouts),
     )

@@ -66,7 +66,7 @@ class Sampler(NamedTuple):
     lattice: Lattice
     jump: Jump | None = None
     brief: Array | bool = False
-    """Whether trajectories end early, as they may where jumps do the exploring."""
+    """Whether trajectories end early, since steps in the density leave the work to the jumps."""
     leap: Array | None = None
     """The sd of a long Metropolis step in each coordinate, which is tried now and then."""
 

@@ -94,10 +94,13 @@ def is_round(points: Array, gradients: Array) -> Array:
     product = (offsets.T @ offsets / count) @ (gradients.T @ gradients / count)
     # For a Gaussian, the noise of the two covariances adds up.
     widest = _ROUND * (1 + (dim / count) ** 0.5) ** 4
-    compact = jnp.trace(jnp.linalg.matrix_power(product / widest, 8)) < 1
-    # Each of these means is 1 for a smooth density. Steps in it hide modes from the gradients.
-    smooth = (-(offsets * gradients).mean(0) > 0.5).all()
-    return compact & smooth
+    return jnp.trace(jnp.linalg.matrix_power(product / widest, 8)) < 1
+
+
+def is_smooth(points: Array, gradients: Array) -> Array:
+    """Tell whether gradients explain the points' spread. Steps in the density prevent that."""
+    # By Stein's identity, each of these means is 1.
+    return (-((points - points.mean(0)) * gradients).mean(0) > 0.5).all()
 
 
 def _nearest_seeds(points: Array, first: Array, count: int, key: Key) -> Array:

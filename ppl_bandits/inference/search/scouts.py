@@ -7,7 +7,7 @@ from jax import Array
 
 ANCHORS = 16
 _CHANCE = 3.0  # a gain in log density that a scout makes by luck at most one time in 20
-_NEAR = 5.0  # a gap in log density at which another mode starts to matter
+_NEAR = 8.0  # a gap in log density at which another mode starts to matter
 
 
 class Scouts(NamedTuple):

@@ -47,6 +47,8 @@ class Found(NamedTuple):
     guide: Guide
     coverage: Array
     """The share of independent jumps that were accepted in the last stage."""
+    smooth: Array
+    """Whether gradients are any guide to it."""
     round: Array
     """Whether it looks like one Gaussian, so that jumps matter little."""
     passed: Array
@@ -124,7 +126,8 @@ def settled(
 
         levels = jnp.stack([heights.mean(), heights.max()])
         noise = 4 * heights.std() / count**0.5
-        is_round = mixture.is_round(points, slopes)
+        smooth = mixture.is_smooth(points, slopes)
+        is_round = smooth & mixture.is_round(points, slopes)
         changing = (jnp.abs(levels[0] - stage.levels[0]) > noise) & ~is_round
         changing |= levels[1] - stage.levels[1] > _HIGHER
         settling = stage.settling + (stage.power == 1)
@@ -136,7 +139,7 @@ def settled(
         replaced = random.uniform(key_pass, (len(passed), 1)) * (stage.number + 1) < 1
         passed = jnp.where(replaced, points[:: count // len(passed)][: len(passed)], passed)
         coverage = jnp.where(done, stage.found.coverage, coverage)
-        found = Found(points, guide, coverage, is_round, passed)
+        found = Found(points, guide, coverage, smooth, is_round, passed)
         return _Stage(found, heights, power, stage.number + 1, settling, levels, done)
 
     start = jnp.where(anew, reference.drawn(random.uniform(key_start, swarm.shape)), swarm)
@@ -145,7 +148,14 @@ def settled(
     covering, edges = jax.tree.map(jnp.zeros_like, (covering, edges))
     guide = Guide(covering, edges, space.groups, reference, jnp.array(_EXPLORING))
     first = _Stage(
-        found=Found(start, guide, jnp.zeros(()), jnp.array(False), passed=start[: count // 8]),
+        found=Found(
+            start,
+            guide,
+            jnp.zeros(()),
+            jnp.array(True),
+            jnp.array(False),
+            passed=start[: count // 8],
+        ),
         heights=jnp.full(count, jnp.nan),
         power=jnp.where(anew, 0.0, 1.0),
         number=jnp.zeros((), int),
