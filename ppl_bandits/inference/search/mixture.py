@@ -37,7 +37,7 @@ class Mixture(NamedTuple):
     def holds(self, x: Array) -> Array:
         """Tell whether a point lies within a component that has more than a few of the points."""
         near = jnp.linalg.norm(self.whitened(x), axis=-1) < len(x) ** 0.5 + _EDGE
-        return (near & (self.share > _FEW)).any()
+        return jnp.any(near & (self.share > _FEW))
 
     def whitened(self, x: Array) -> Array:
         """Return a point `[dim]` in the coordinates of each component."""
