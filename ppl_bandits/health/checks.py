@@ -20,9 +20,9 @@ from ppl_bandits.tracing.compiling import compiled
 from ppl_bandits.types import HostArray, Key, Numbers
 
 DISAGREE = Problem(
-    "The NUTS chains disagree: R-hat is too high. Auto() copes with a few modes and with a "
-    "centred hierarchy. Otherwise constrain the latents so that one mode is left, or raise "
-    "num_warmup and num_samples.",
+    "The NUTS chains disagree: R-hat is too high. Raise num_warmup and num_samples, write any "
+    "hierarchy non-centred, or constrain the latents so that one mode is left. Auto() copes with "
+    "more than NUTS() does.",
     code="nuts.disagree",
 )
 FEW_EFFECTIVE = Problem(
