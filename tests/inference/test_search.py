@@ -42,8 +42,6 @@ def test_the_modes_and_funnels_of_small_models_have_their_true_weights(name, use
 def test_nineteen_seeds_in_twenty_match_and_the_rest_warn(name, use):
     if name == "trade":
         pytest.xfail("A frame follows one funnel, and this has two. Each run takes minutes.")
-    if (name, use) == ("network", hard.learnt):
-        pytest.xfail("The pool mixes slowly, so two seeds in twenty just miss.")
     trials = [hard.trial(CASES[name], use, seed) for seed in range(SEEDS)]
     missed = [warnings for gap, warnings in trials if gap >= CLOSE]
     assert len(missed) <= 1

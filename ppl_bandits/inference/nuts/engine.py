@@ -56,7 +56,8 @@ _CAREFUL = 0.2  # shorter steps are rejected this share as often
 _THINNER = 4
 _STRETCHES = 8
 _SHORTEST_STRETCH = 64
-_BETWEEN = 0.2  # of the variance, which means fewer than 40 effective draws
+_WARNS_ABOVE = 0.2  # a wandering that leaves fewer than 40 effective draws
+_THINS_ABOVE = 0.05  # and fewer than 160
 EXAMINED_CHAINS = 4
 
 
@@ -204,15 +205,18 @@ class Engine(eqx.Module):
             drift = jnp.exp(_STEP_GAIN * (acceptance - effort.target_accept))
             chains = chains._replace(step_size=chains.step_size * drift)
             new, found = self._judged(pool, stats, acceptance, order.draws, record)
+            wandering: Array | float = 0.0
             if sampler.jump is not None and self.sequential:
-                drifts = _drifts(pool, order.draws)
-                found |= drifts & np.array([problem is SMALL_POOL for problem in PROBLEMS])
+                wandering = _wandering(pool, order.draws)
+                small_pool = np.array([problem is SMALL_POOL for problem in PROBLEMS])
+                found |= (wandering > _WARNS_ABOVE) & small_pool
             again = (acceptance.min() < _RETUNE_BELOW * effort.target_accept) & ~run.tuned
             number = last.number
             if order.mends is not None:
                 mends = order.mends & ~again & (number < _MENDINGS)
                 divergent = mends & found[PROBLEMS.index(DIVERGENT)]
-                slow = mends & found[PROBLEMS.index(SMALL_POOL)]
+                thin = (wandering > _THINS_ABOVE) & (number == 0)
+                slow = mends & (found[PROBLEMS.index(SMALL_POOL)] | thin)
                 effort = Effort(
                     jnp.where(divergent, more_careful(effort.target_accept), effort.target_accept),
                     effort.warmup,
@@ -277,13 +281,17 @@ def _room(shape: tuple[int, ...], dim: int) -> Kept:
     return jnp.zeros((*shape, dim)), Stats(*(jnp.zeros(shape, kind) for kind in kinds))
 
 
-def _drifts(pool: Array, count: Array | int) -> Array:
-    """Tell whether a chain wanders slowly, which a lag of one hides under its quick changes."""
+def _wandering(pool: Array, count: Array | int) -> Array:
+    """Return the largest share of a variance that lies between a chain's long stretches.
+
+    A lag of one hides such slow movement under the quick changes.
+    """
     place = jnp.arange(pool.shape[1])
     stretches = jax.nn.one_hot(place * _STRETCHES // count, _STRETCHES).T
     means = stretches @ pool / stretches.sum(1, keepdims=True)
     variance = pool.var(1, where=(place < count)[:, None])
-    return (means.var(1) > _BETWEEN * variance).any() & (count >= _STRETCHES * _SHORTEST_STRETCH)
+    largest = jnp.nanmax(means.var(1) / variance)
+    return jnp.where(count >= _STRETCHES * _SHORTEST_STRETCH, largest, 0.0)
 
 
 def _lag_one_correlation(pool: Array, count: Array | int) -> Array:
