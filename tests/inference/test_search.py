@@ -48,6 +48,20 @@ def test_nineteen_seeds_in_twenty_match_and_the_rest_warn(name, use):
     assert all(missed)
 
 
+def corners(reward=None):
+    w = sample("w", dist.Normal(0, 3).expand([4]).to_event(1))
+    near, far = (dist.Normal(centre, 0.3).log_prob(w).sum() for centre in (0, 3))
+    numpyro.factor("corners", jnp.logaddexp(near, far + 2))
+    sample("reward", dist.Normal(0 * w[0], 1), obs=reward)
+
+
+@pytest.mark.slow
+def test_tempering_finds_a_mode_that_no_step_in_one_latent_reaches():
+    log_odds = 2 - 4 * 3**2 / (2 * (3**2 + 0.3**2))
+    far = pb.fit(corners, reward=[0.0]).sample(4000)["w"][:, 0] > 1.5
+    assert far.mean() == pytest.approx(1 / (1 + np.exp(-log_odds)), abs=CLOSE)
+
+
 def tuned(arm, reward=None):
     frequency = sample("frequency", dist.Uniform(1, 20))
     sample("reward", dist.Normal(jnp.sin(frequency * jnp.linspace(1, 6, 20)[arm]), 0.3), obs=reward)

@@ -474,7 +474,7 @@ BREAKS = {
         "inference/lazy/passes.py",
         "anew = start.swarm.patience < 0",
         "anew = start.swarm.patience < -1e9",
-        "inference/test_search.py::test_the_modes_and_funnels_of_small_models_have_their_true_weights",
+        "inference/test_search.py::test_tempering_finds_a_mode_that_no_step_in_one_latent_reaches",
     ),
     "jumps ignore Hastings's ratio": Fault(
         "inference/search/jumps.py",
