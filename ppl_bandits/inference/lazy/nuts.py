@@ -292,9 +292,8 @@ class LazyNUTS(Refitting[State], PoolInference[State]):
         new, report = super().carried(model, plan, old, state, key)
         shapes = reduction_of(model).sampled.free_shapes
         start = unpack(new.chains.position[0], shapes)
-        for name, x in unpack(
-            state.chains.position[0], reduction_of(old).sampled.free_shapes
-        ).items():
+        before = unpack(state.chains.position[0], reduction_of(old).sampled.free_shapes)
+        for name, x in before.items():
             start[name] = start[name].at[tuple(map(slice, x.shape))].set(x)
         return new._replace(chains=new.chains._replace(position=pack(start, shapes)[None])), report
 

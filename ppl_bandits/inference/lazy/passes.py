@@ -123,11 +123,9 @@ def refitted(
         own = own._replace(tune=own.tune | (last.next == _Pass.AGAIN))
         there = start._replace(chains=last.run.chains, swarm=last.swarm, known=last.known)
         run, swarm = one_pass(there, own, random.fold_in(key, last.next))
-        if swarm is None:
-            return _Passes(
-                jnp.where(last.next == _Pass.MAIN, _Pass.NONE, _Pass.MAIN), run, None, last.known
-            )
         main = last.next == _Pass.MAIN
+        if swarm is None:
+            return _Passes(jnp.where(main, _Pass.NONE, _Pass.MAIN), run, None, last.known)
         agree = main & ~unreached(swarm, run.pool, own.draws)
         places = jnp.arange(KNOWN)
         drawn = run.pool[places % len(run.pool), places * own.draws // KNOWN]

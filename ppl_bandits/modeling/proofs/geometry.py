@@ -20,7 +20,7 @@ class Modes(enum.Enum):
     ONE = enum.auto()
     """It is proved to be log-concave, as `is_log_concave` means that."""
     HIERARCHY = enum.auto()
-    """It is collapsed, and only the locations and scales of the collapsed latents are left."""
+    """It is collapsed, and shows none of the known causes of other modes. That is no proof."""
     UNKNOWN = enum.auto()
 
 
@@ -54,7 +54,7 @@ def is_log_concave(model: Model) -> bool:
 
 
 def _log_concave(model: Model, name: str) -> bool:
-    """Tell whether a site's density is log-concave in the latents, as they are sampled."""
+    """Tell whether a site's density is log-concave, as `is_log_concave` means that."""
     facts = model.forms[name].facts
     site = model.outputs.sites[name]
     observed = name not in model.shapes
@@ -117,7 +117,8 @@ def _bends(model: Model, nodes: list[Node]) -> bool:
         """Tell it from one number, which may have been repeated."""
         steps, variables = graph.needed([constant])
         sources = variables - {x for step in steps for x in step.outputs}
-        built = any(not step.inputs or getattr(rule_of(step), "joins", False) for step in steps)
+        joined = any(isinstance(rule, Move) and rule.joins for rule in map(rule_of, steps))
+        built = joined or any(not step.inputs for step in steps)
         return built or any(x in of_rows or graph.size(x) > 1 for x in sources)
 
     with_data: set[int] = set()
