@@ -1,0 +1,1 @@
+"""Proofs that a model with very many latents ties each to few others."""

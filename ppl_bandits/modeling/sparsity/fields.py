@@ -1,0 +1,64 @@
+"""Cuts a model's graph between what all the rows share and what one row computes.
+
+A *field* is an array that follows from the latents alone, such as a latent itself, `spread * raw`
+or `cumsum(steps)`. Its elements are *cells*. It is computed once for all the rows, and a row's work
+then depends only on the few cells that it reads.
+"""
+
+from collections.abc import Collection
+
+import jax.numpy as jnp
+from jax import Array
+
+from ppl_bandits.modeling.labels import label_graph
+from ppl_bandits.modeling.model import Latents, Model
+from ppl_bandits.modeling.reading.program import pack, packed_size, unpack
+from ppl_bandits.rounds import Rows
+from ppl_bandits.tracing.graph import Known, Variables
+from ppl_bandits.tracing.primitives.rules import Move
+from ppl_bandits.tracing.primitives.table import rule_of
+from ppl_bandits.types import Columns
+
+
+class Fields:
+    """The fields through which the variables `wanted` of a row depend on the latents `sites`."""
+
+    def __init__(self, model: Model, wanted: Variables, sites: Collection[str]) -> None:
+        self._model = model
+        graph = model.graph
+        inputs = model.inputs
+        of_rows = graph.reached((inputs.row, inputs.reward, inputs.unseen, inputs.per_row))
+        shared = graph.reached([inputs.latents[name] for name in sites]) - of_rows
+        fields = sorted(graph.needed(wanted, shared)[1] & shared)
+        self.shapes: dict[int, tuple[int, ...]] = {v: graph.shapes[v] for v in fields}
+        """The shape of each field, by its variable."""
+        self.total = packed_size(self.shapes)
+        """The number of cells."""
+        copies = set(fields)
+        seeds = {str(v): v for v in fields} | inputs.latents
+        labels = label_graph(graph, seeds)
+        for node in graph.needed(wanted, fields)[0]:
+            rule = rule_of(node)
+            only_cells = copies.issuperset(rule.operands(node.inputs))
+            if isinstance(rule, Move) and only_cells and labels[node.outputs[0]].copy:
+                copies.update(node.outputs)
+        crossing = sorted(graph.needed(wanted, copies)[1] & copies)
+        self.reads: dict[int, tuple[int, ...]] = {v: graph.shapes[v] for v in crossing}
+        """The shape of each array of cells that a row picks out, by its variable."""
+        self.size = packed_size(self.reads)
+        """How many numbers a row picks out."""
+
+    def cells(self, latents: Latents) -> Array:
+        """Return all the cells `[total]`."""
+        model = self._model
+        return pack(model.graph.run({v: v for v in self.shapes}, model.given(latents)), self.shapes)
+
+    def positions(self, row: Rows, reward: Columns | None = None) -> Array:
+        """Return the cells `[size]` that a row reads."""
+        numbered = unpack(jnp.arange(self.total, dtype=float), self.shapes)
+        found = self._model.on_row({v: v for v in self.reads}, numbered, row, reward)
+        return pack(found, self.reads).astype(int)
+
+    def given(self, touched: Array) -> Known:
+        """Name the values `[size]` of those cells by their variables in the graph."""
+        return unpack(touched, self.reads)
