@@ -67,11 +67,18 @@ class Keys(NamedTuple):
 def find_keys(model: Model, wanted: Variables) -> Keys:
     """Return the arm, and each other single index into latents, on the way to `wanted`."""
     graph = model.graph
-    row = model.inputs.row
     arm = model.inputs.arm
     of_arm = graph.reached(arm) if model.num_arms else set()
-    of_row = graph.reached((row, model.inputs.reward))
     found = {arm: model.num_arms} if model.num_arms and graph.depends(wanted, arm) else {}
+    found |= {v: size for v, size in indices_into_latents(model, wanted).items() if v not in of_arm}
+    return Keys(tuple(found), tuple(found.values()))
+
+
+def indices_into_latents(model: Model, wanted: Variables) -> dict[int, int]:
+    """Return the range of each single index that a row computes, on the way to `wanted`."""
+    graph = model.graph
+    of_row = graph.reached((model.inputs.row, model.inputs.reward))
+    found: dict[int, int] = {}
     into_latents = {
         variable
         for node in lookup_nodes(graph, wanted)
@@ -84,9 +91,9 @@ def find_keys(model: Model, wanted: Variables) -> Keys:
         if index in into_latents and len(digits) == len(limits):
             for digit, largest in zip(digits, limits, strict=True):
                 single = graph.size(digit) == 1 and not model.labels[digit].sites
-                if single and digit in of_row and digit not in of_arm:
+                if single and digit in of_row:
                     found[digit] = min(largest + 1, found.get(digit, largest + 1))
-    return Keys(tuple(found), tuple(found.values()))
+    return found
 
 
 def _digits(graph: Graph, index: int) -> tuple[int, ...]:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpyro.distributions as dist
 
+from ppl_bandits.modeling.labels import Label
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.proofs import conjugacy
 from ppl_bandits.modeling.proofs.blocks import ActiveLatents, Blocks, arm_blocks, single_block
@@ -79,19 +80,27 @@ def _jointly_gaussian(model: Model) -> bool:
     return True
 
 
-def log_concave_link(model: Model, name: str) -> tuple[bool, int | None]:
-    """Tell whether a site is log-concave in the latents, and through which single number."""
+def is_concave(model: Model, name: str, labels: list[Label]) -> bool:
+    """Tell whether a site is log-concave in the latents of `labels`, given any others."""
     concave = model.forms[name].facts.concave
     site = model.outputs.sites[name]
     if concave is None or not conjugacy.plainly_weighted(model, name):
-        return False, None
+        return False
     argument, link = concave
     others = [site.value, *(v for param, v in site.params.items() if param != argument)]
-    label = model.labels[site.params[argument]]
+    label = labels[site.params[argument]]
     linked = label.link == link if link else label.affine
-    if not linked or any(model.labels[v].sites for v in others):
+    return linked and not any(labels[v].sites for v in others)
+
+
+def log_concave_link(model: Model, name: str) -> tuple[bool, int | None]:
+    """Tell whether a site is log-concave in the latents, and through which single number."""
+    concave = model.forms[name].facts.concave
+    if concave is None or not is_concave(model, name, model.labels):
         return False, None
-    source = label.source if link else site.params[argument]
+    site = model.outputs.sites[name]
+    argument, link = concave
+    source = model.labels[site.params[argument]].source if link else site.params[argument]
     if source is None or model.graph.size(source) != 1:
         return True, None
     reached = model.graph.needed(site.log_prob, [source])[1]

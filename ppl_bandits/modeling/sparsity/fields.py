@@ -34,15 +34,17 @@ class Fields:
         """The shape of each field, by its variable."""
         self.total = packed_size(self.shapes)
         """The number of cells."""
-        copies = set(fields)
-        seeds = {str(v): v for v in fields} | inputs.latents
-        labels = label_graph(graph, seeds)
+        copies = {v: v for v in fields}
+        labels = label_graph(graph, {str(v): v for v in fields} | inputs.latents)
         for node in graph.needed(wanted, fields)[0]:
             rule = rule_of(node)
-            only_cells = copies.issuperset(rule.operands(node.inputs))
-            if isinstance(rule, Move) and only_cells and labels[node.outputs[0]].copy:
-                copies.update(node.outputs)
-        crossing = sorted(graph.needed(wanted, copies)[1] & copies)
+            first, *others = rule.operands(node.inputs) or [None]
+            picks = isinstance(rule, Move) and first in copies and not others
+            if picks and labels[node.outputs[0]].copy:
+                copies |= dict.fromkeys(node.outputs, copies[node.inputs[0]])
+        crossing = sorted(graph.needed(wanted, copies)[1] & copies.keys())
+        self.field_of = {v: copies[v] for v in crossing}
+        """The field from which each of the `reads` comes."""
         self.reads: dict[int, tuple[int, ...]] = {v: graph.shapes[v] for v in crossing}
         """The shape of each array of cells that a row picks out, by its variable."""
         self.size = packed_size(self.reads)

@@ -1,0 +1,278 @@
+"""The method for a part that is proved to be sparse."""
+
+import functools
+from collections.abc import Callable
+from typing import ClassVar, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ppl_bandits.inference.base import SUMMARY_DRAWS, Checks
+from ppl_bandits.inference.gaussian import IMPRECISE, MAX_BLOCK
+from ppl_bandits.inference.history import History
+from ppl_bandits.inference.merging import merged, no_hashes
+from ppl_bandits.inference.refits import LazyInference, Schedule
+from ppl_bandits.inference.sparse import quadratics, scales
+from ppl_bandits.inference.sparse.fitting import settled
+from ppl_bandits.inference.sparse.gaussian import Member, latents_at, others_at, prior_at, terms_of
+from ppl_bandits.inference.usage import Plan
+from ppl_bandits.modeling.model import Latents, Model
+from ppl_bandits.modeling.sparsity.proof import sparsity_of
+from ppl_bandits.numerics import random
+from ppl_bandits.numerics.batching import (
+    all_finite,
+    in_batches,
+    mapped,
+    max_over_runs,
+    rarely,
+    select,
+    size_of,
+    take,
+)
+from ppl_bandits.numerics.tree_cholesky import Projection, factorise
+from ppl_bandits.rounds import Batch, Problem, Problems, Rows, Score
+from ppl_bandits.types import Key
+
+UNSETTLED = Problem(
+    "The sparse fit did not settle on a finite posterior, so it kept its previous one. Check the "
+    "model for a scale of zero, centre and scale huge inputs, and narrow a very wide prior.",
+    failed=True,
+    code="sparse.unsettled",
+)
+SLOW = Problem(
+    "The step sizes and noises of the sparse fit mix too slowly to be trusted, as they do when the "
+    "rows tell only their sum or product. Fix one of them, or narrow its prior.",
+    code="sparse.slow",
+)
+_PROBLEMS = (UNSETTLED, SLOW, IMPRECISE._replace(lasting=False))
+_SUMMARISES = 250  # draws between updates: an agent's, whose members also carry its summaries
+
+
+class State(NamedTuple):
+    """A weighted mixture of Gaussians, one for each draw of the scales, and all the rows."""
+
+    members: Member
+    log_weight: Array
+    widths: Array
+    """The slice sampler's."""
+    history: History
+    hashes: Array
+    schedule: Schedule
+
+
+class Sparse(LazyInference[State]):
+    """Keeps a sparse Cholesky factor, of which a row or a decision reads only one path."""
+
+    members: int = eqx.field(static=True)
+    sweeps: tuple[int, int] = eqx.field(static=True)
+    """How many sweeps over the scales warm up, and how many count."""
+    growth: float = eqx.field(static=True)
+    """The change in the rows, as a share, at which a refit is due."""
+    sequential: bool = eqx.field(static=True)
+    exact: bool = eqx.field(static=True)
+    _checks: ClassVar[Checks] = Checks.REFITS
+
+    @classmethod
+    def of(cls, model: Model, plan: Plan) -> "Sparse":
+        """Size the method for a use."""
+        proof = sparsity_of(model)
+        exact = proof.exact and not proof.scales
+        numbers = (proof.fields.total + proof.tree.size) * proof.tree.width
+        members = 1
+        sweeps = 0, 0
+        growth = 1.0 if exact else 0.25
+        if proof.scales and not plan.sequential:
+            members = int(np.clip(2**24 // numbers, 32, 512))
+            sweeps = 48, 512
+        elif proof.scales:
+            most = 64 if plan.draws >= _SUMMARISES else 16
+            members = int(np.clip(2**22 // numbers, 16, most))
+            sweeps = 16, most
+        # The factor does not fade between refits.
+        return cls(members, sweeps, 0.1 if plan.forgets else growth, plan.sequential, exact)
+
+    @property
+    def name(self) -> str:
+        """What results call this method."""
+        return "Conjugate" if self.exact else "Sparse"
+
+    @property
+    def _exact(self) -> bool:
+        return self.exact
+
+    def init(self, model: Model, plan: Plan, key: Key) -> State:
+        """Return the prior, at typical scales."""
+        proof = sparsity_of(model)
+        centre, spread = proof.scales.typical() if proof.scales else (jnp.zeros(0), jnp.zeros(0))
+        prior = prior_at(model, centre, jnp.zeros(proof.tree.size))
+        member = Member(prior.frame, factorise(proof.tree, prior.precision).factor)
+        return State(
+            members=jax.tree.map(lambda x: jnp.repeat(x[None], self.members, 0), member),
+            log_weight=jnp.zeros(self.members),
+            widths=6 * spread,
+            history=History.empty(plan),
+            hashes=no_hashes(),
+            schedule=Schedule.first(_PROBLEMS),
+        )
+
+    def absorb(
+        self, model: Model, state: State, batch: Batch, fade: Array | None, key: Key
+    ) -> tuple[State, Problems]:
+        """Keep the rows, and unless a refit is due anyway, learn them one by one."""
+        history, hashes = merged(state.history, state.hashes, batch, fade)
+        schedule = state.schedule.advanced(batch, fade, self.growth, _PROBLEMS)
+        learnt = state.members, state.log_weight
+
+        def learn(number: Array | int, learnt: tuple[Member, Array]) -> tuple[Member, Array]:
+            row = take(jax.tree.map(jnp.asarray, batch), number)
+            row = row._replace(weight=jnp.where(schedule.due, 0.0, row.weight))
+            members, gain = mapped(functools.partial(_learnt, model, row), learnt[0])
+            return members, learnt[1] + gain
+
+        count = len(batch.weight)
+        if self.sequential and count == 1:
+            learnt = learn(0, learnt)
+        elif self.sequential:
+            wanted = (batch.weight > 0) & ~schedule.due
+            end = max_over_runs(jnp.where(wanted, jnp.arange(count) + 1, 0))
+            learnt = jax.lax.fori_loop(0, end, learn, learnt)
+        members, log_weight = learnt
+        effective = 1 / (jax.nn.softmax(log_weight) ** 2).sum()
+        sound = self.sequential & (effective >= self.members / 2)
+        schedule = schedule._replace(due=schedule.due | ~sound)
+        new = State(members, log_weight, state.widths, history, hashes, schedule)
+        return new, schedule.report(_PROBLEMS)
+
+    def refit_if_due(self, model: Model, state: State, key: Key) -> tuple[State, Problems]:
+        """Fit all the rows, or skip the work."""
+        # The rows stay out of the branches, which would copy them.
+        old = state.members, state.log_weight, state.widths, state.schedule
+        members, log_weight, widths, schedule = rarely(
+            state.schedule.due, lambda: self._refit(model, state, key), old
+        )
+        new = State(members, log_weight, widths, state.history, state.hashes, schedule)
+        return new, schedule.report(_PROBLEMS)
+
+    def _refit(self, model: Model, state: State, key: Key) -> tuple[Member, Array, Array, Schedule]:
+        widths = state.widths
+        slow = jnp.array(False)
+        if widths.size:
+            chain = scales.sampled(model, state.history, state.members, widths, self.sweeps, key)
+            members, fit, widths, _, converged = chain
+            slow = chain.slow
+        else:
+            fit, _, converged, _ = settled(model, state.history, take(state.members, 0))
+            members = jax.tree.map(lambda x: x[None], fit.member)
+        good = converged & all_finite(members)
+        report = dict(zip(_PROBLEMS, (~good, good & slow, fit.imprecise), strict=True))
+        members, widths = select(good, (members, widths), (state.members, state.widths))
+        return members, jnp.zeros(self.members), widths, state.schedule.refitted(report, _PROBLEMS)
+
+    def carried(
+        self, model: Model, plan: Plan, old: Model, state: State, key: Key
+    ) -> tuple[State, Problems]:
+        """Start afresh from the rows."""
+        fresh = self.init(model, plan, key)
+        schedule = fresh.schedule._replace(held=state.schedule.held)
+        return fresh._replace(history=state.history, hashes=state.hashes, schedule=schedule), {}
+
+    def forget(self, model: Model, plan: Plan, state: State, arms: Array, key: Key) -> State:
+        """Drop the arms' rows, and call for a refit."""
+        schedule = state.schedule._replace(due=jnp.array(True))
+        return state._replace(history=state.history.without(arms), schedule=schedule)
+
+    def _picked(self, state: State, key: Key) -> Array | int:
+        """Return the place of a member, drawn by its weight."""
+        if self.members == 1:
+            return 0
+        shares = jnp.cumsum(jax.nn.softmax(state.log_weight))
+        return (shares[:-1] <= random.uniform(random.fold_in(key, -1))).sum()
+
+    def sample(self, model: Model, state: State, key: Key) -> Latents:
+        """Return one posterior draw."""
+        frame, factor = take(state.members, self._picked(state, key))
+        return latents_at(model, frame, factor.draw(sparsity_of(model).tree, key))
+
+    def sample_many(self, model: Model, state: State, key: Key, count: int) -> Latents:
+        """Return `count` draws, of which only a few are worked on at a time."""
+        size = size_of(state.members.factor) // self.members
+        return in_batches(functools.partial(self.sample, model, state), random.key_array(key, count), size)
+
+    def moments(self, model: Model, state: State) -> tuple[Array, Array] | None:
+        """Return the Gaussian's own moments, if there is only one and it is small."""
+        if self.members > 1 or model.dim > MAX_BLOCK:
+            return None
+        frame, factor = take(state.members, 0)
+
+        def point(noise: Array) -> Array:
+            unknowns = factor.solve(sparsity_of(model).tree, noise)
+            return model.unconstrain(latents_at(model, frame, unknowns))
+
+        zero = jnp.zeros(model.dim)
+        return point(zero), jax.jacfwd(point)(zero)
+
+    def scorer(self, model: Model, state: State, key: Key, scale: Array | None) -> Score:
+        """Draw once, but only the numbers on the paths that the rows read."""
+        return lambda rows: self._valuer(model, state, rows, scale)(key)
+
+    def _values(self, model: Model, state: State, rows: Rows, key: Key) -> Array:
+        size = len(rows.arm) * sparsity_of(model).tree.width
+        keys = random.key_array(key, SUMMARY_DRAWS)
+        return in_batches(self._valuer(model, state, rows, None), keys, size)
+
+    def _valuer(
+        self, model: Model, state: State, rows: Rows, scale: Array | None
+    ) -> Callable[[Key], Array]:
+        """Do the work that is the same for every draw, and return the rest."""
+        proof = sparsity_of(model)
+        predictors = proof.value
+        assert predictors is not None
+
+        def projected(member: Member) -> Projection:
+            terms = terms_of(model, member.frame, [predictors], rows, None)
+            return member.factor.project(proof.tree, terms)
+
+        projections = mapped(projected, state.members)
+
+        def values(key: Key) -> Array:
+            picked = self._picked(state, key)
+            projection = take(projections, picked)
+            deviation = projection.deviation(proof.tree, key)
+            drawn = projection.mean + (deviation if scale is None else scale * deviation)
+            others = model.given(others_at(model, state.members.frame.scales[picked]))
+
+            def of_row(own: Array, row: Rows) -> Array:
+                return model.row_value(others | predictors.given(own), row)
+
+            return jax.vmap(of_row)(drawn.reshape(len(rows.arm), -1), rows)
+
+        return values
+
+
+def _learnt(model: Model, row: Batch, member: Member) -> tuple[Member, Array]:
+    """Return a member after one more row, and the log of that row's chance under it.
+
+    A row that gives no finite answer is left to a refit, which a NaN for its chance calls for.
+    """
+    proof = sparsity_of(model)
+    frame, factor = member
+    others = others_at(model, frame.scales)
+    alone = jax.tree.map(lambda x: x[None], row)
+    gain = jnp.zeros(())
+    for site, predictors in proof.observed.items():
+        terms = terms_of(model, frame, [predictors], alone.rows, alone.reward)
+        term = take(factor.project(proof.tree, terms), 0)
+        function = quadratics.log_likelihood(model, site, others, row)
+        if model.forms[site].facts.gram:
+            quadratic = quadratics.exactly(function, term.mean)
+        else:
+            quadratic = quadratics.matched(function, term.mean, term.variance)
+        gain += quadratics.log_mass(quadratic, term.mean, term.variance)
+        usable = (row.weight > 0) & jnp.isfinite(gain)
+        nothing = jax.tree.map(jnp.zeros_like, (term, quadratic))
+        term, quadratic = select(usable, (term, quadratic), nothing)
+        factor = factor.observed(term, quadratic.precision, quadratic.target)
+    return Member(frame, factor), jnp.where(row.weight > 0, gain, 0.0)
