@@ -12,6 +12,7 @@ from ppl_bandits.modeling.proofs.decomposition import reduction_of
 from ppl_bandits.modeling.proofs.geometry import Modes
 from ppl_bandits.modeling.proofs.structure import structure
 from ppl_bandits.modeling.proofs.summaries import Gram
+from ppl_bandits.modeling.sparsity.proof import sparsity_of
 
 _REFITS = "and refits when a check fails or the data has grown."
 # For each method, and whether it is reduced.
@@ -93,6 +94,11 @@ def _plan(whole: Model, part: Model, step: PartPlan) -> Iterator[str]:
     elif proved.active.saves_work(1):
         active = proved.active
         yield f"A row touches at most {active.size:,} of the {active.total:,} latents."
+    if step.method is Method.SPARSE:
+        yield from _sparse(part)
+        return
+    if isinstance(part.sparsity, Obstacle):
+        yield from _because(whole, "Not sparse", part.sparsity)
     if step.reduced:
         yield from _reduced(whole, part, step)
     yield from _SENTENCES[step.method, step.reduced]
@@ -101,6 +107,20 @@ def _plan(whole: Model, part: Model, step: PartPlan) -> Iterator[str]:
             yield "The exact posterior's covariance would be too large."
         if obstacle := late_indexing(part):
             yield f"It will be refused. {obstacle}"
+
+
+def _sparse(part: Model) -> Iterator[str]:
+    proof = sparsity_of(part)
+    tree = proof.tree
+    shape = "banded" if tree.banded else f"blocks of up to {tree.height:,}"
+    joined = f", joined by {len(tree.border):,} shared latents" if len(tree.border) else ""
+    yield f"Sparse: the precision of {_named(part, proof.gaussian)} is {shape}{joined}."
+    if proof.scales:
+        yield f"Sampled by slices, with those integrated out: {_named(part, proof.scales.shapes)}."
+    if not proof.exact:
+        yield "Each row's likelihood is replaced by the Gaussian that best fits the posterior."
+    yield "Auto uses a sparse Cholesky factor."
+    yield f"In a bandit a row updates {tree.width - 1:,} of its {tree.size:,} equations, {_REFITS}"
 
 
 def _reduced(whole: Model, part: Model, step: PartPlan) -> Iterator[str]:

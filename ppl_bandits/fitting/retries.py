@@ -15,7 +15,7 @@ from ppl_bandits.inference.lazy.nuts import LazyNUTS, State
 from ppl_bandits.inference.lazy.searching import UNREACHED, Search
 from ppl_bandits.inference.nuts.engine import DIVERGENT, STUCK, Effort, more_careful
 from ppl_bandits.inference.parameters.method import WithParameters
-from ppl_bandits.inference.planning import MAX_FULL_LAPLACE, MAX_SEARCHED
+from ppl_bandits.inference.planning import MAX_SEARCHED
 from ppl_bandits.inference.usage import Plan
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.proofs.decomposition import reduction_of
@@ -28,6 +28,7 @@ _WANTED_SIZE = 1200  # with few more than are needed, R-hat is noisy
 _APART = 1.05  # an R-hat
 _MORE_PARTICLES = 4
 _MAX_THINNING = 16
+_MAX_RESAMPLED = 1000  # latents, past which NUTS would take too long to replace an approximation
 _MAX_GRADIENTS = 1024  # for each draw that is kept
 
 
@@ -44,7 +45,7 @@ def retried(fitted: Fitted, plan: Plan) -> Inference | None:
             return method if same else dataclasses.replace(method, methods=parts)
         if isinstance(method, LazyNUTS):
             return _wider_search(fitted, model, plan, _more_effort(fitted, method, state))
-        small = model.dim <= MAX_FULL_LAPLACE
+        small = model.dim <= _MAX_RESAMPLED
         if isinstance(method, LazyLaplace) and small and fitted.health._first(OFF, UNCORRECTED):
             return dataclasses.replace(LazyNUTS.of(model, plan), defers=method.defers)
         return method

@@ -9,6 +9,7 @@ from ppl_bandits.inference.lazy.laplace import LazyLaplace
 from ppl_bandits.inference.lazy.nuts import LazyNUTS
 from ppl_bandits.inference.nuts import NUTS
 from ppl_bandits.inference.planning import Method, PartPlan, plan_of
+from ppl_bandits.inference.sparse.method import Sparse
 from ppl_bandits.inference.usage import Plan
 from ppl_bandits.modeling.model import Model
 
@@ -49,6 +50,8 @@ class Auto(Selector):
 
 
 def _method_for(step: PartPlan, part: Model, plan: Plan) -> Inference:
+    if step.method is Method.SPARSE:
+        return Sparse.of(part, plan)
     if step.reduced and step.method is Method.NUTS:
         return LazyNUTS.of(part, plan, searched=step.searched)
     method = _NAMED[step.method].prepare(part, plan)

@@ -5,19 +5,23 @@
 """
 
 import enum
+from collections.abc import Collection
 from typing import NamedTuple
 
-from ppl_bandits.inference.gaussian import fits_in_memory
+from ppl_bandits.inference.gaussian import MAX_BLOCK, fits_in_memory
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.proofs.conjugacy import Regression
 from ppl_bandits.modeling.proofs.decomposition import reduction_of
 from ppl_bandits.modeling.proofs.geometry import Modes
 from ppl_bandits.modeling.proofs.structure import Structure, structure
+from ppl_bandits.modeling.sparsity.proof import Sparsity
 from ppl_bandits.tracing.sharing import shared
 
-MAX_FULL_LAPLACE = 1000
 MAX_SEARCHED = 32
 """The most sampled latents among which modes are looked for."""
+STEPS = ("alternate", "sparse")
+"""The steps that an agent goes without if it learnt before they existed. Saved agents list them."""
+_MAX_FULL_BEFORE_SPARSE = 1000  # latents in a block, past which such an agent's Laplace is diagonal
 
 
 class Method(enum.Enum):
@@ -27,6 +31,7 @@ class Method(enum.Enum):
     LAPLACE = "laplace"
     ONLINE_LAPLACE = "online-laplace"
     NUTS = "nuts"
+    SPARSE = "sparse"
 
 
 class PartPlan(NamedTuple):
@@ -78,13 +83,20 @@ class ModelPlan(NamedTuple):
 
 def plan_of(model: Model) -> ModelPlan:
     """Return a model's plan."""
-    return shared(lambda: ModelPlan(tuple(map(_planned, model.parts or (model,)))), plan_of, model)
+    return shared(lambda: plan_without(model, model.withheld), plan_of, model)
 
 
-def _planned(part: Model) -> PartPlan:
+def plan_without(model: Model, steps: Collection[str]) -> ModelPlan:
+    """Return the plan that does without some of the `STEPS`."""
+    return ModelPlan(tuple(_planned(part, steps) for part in model.parts or (model,)))
+
+
+def _planned(part: Model, withheld: Collection[str]) -> PartPlan:
     proved = structure(part)
-    method = _fastest(proved)
+    method = _fastest(proved, _MAX_FULL_BEFORE_SPARSE if "sparse" in withheld else MAX_BLOCK)
     family = None if proved.conjugate is None else proved.conjugate.family
+    if isinstance(part.sparsity, Sparsity) and "sparse" not in withheld:
+        return PartPlan(Method.SPARSE, family)
     if part.reduction is None or method is Method.ONLINE_LAPLACE:
         return PartPlan(method, family)
     reduction = reduction_of(part)
@@ -108,7 +120,7 @@ def _planned(part: Model) -> PartPlan:
     )
 
 
-def _fastest(proved: Structure) -> Method:
+def _fastest(proved: Structure, max_full: int) -> Method:
     conjugate = proved.conjugate
     too_large = isinstance(conjugate, Regression) and not fits_in_memory(conjugate.blocks)
     if conjugate is not None and not too_large:
@@ -117,6 +129,6 @@ def _fastest(proved: Structure) -> Method:
         return Method.NUTS
     full = fits_in_memory(proved.blocks)
     sparse = proved.independent_normal and proved.predictor is not None
-    if sparse and (proved.blocks.size > MAX_FULL_LAPLACE or not full):
+    if sparse and (proved.blocks.size > max_full or not full):
         return Method.ONLINE_LAPLACE
     return Method.LAPLACE if full else Method.NUTS

@@ -76,6 +76,8 @@ class Model:
         self.unscorable = program.unscorable
         self.may_link_rows = False
         """Whether its graph leaves open that one row reads another."""
+        self.withheld: tuple[str, ...] = ()
+        """The conjugate pairs and the steps of a plan that it is to do without."""
         data = (self.inputs.row, self.inputs.reward)
         # A term that no row reaches, such as a constant `factor`, counts once, with the prior.
         self.observed = [
@@ -107,7 +109,7 @@ class Model:
         # Their arrays are compiled in. A user's distribution has done its work in the graph.
         numbers = list(graph.arrays.values()), list(graph.defaults.values())
         params = [x.structure for x in self.unknowns.params.values()]
-        facts = repr((self.forms, self.plates, self.unknowns[:2], params))
+        facts = repr((self.forms, self.plates, self.unknowns[:2], params, self.withheld))
         # The rest follows from these. A state may hold the blocks of the proofs, so they are named.
         return graph, numbers, facts, self.unscorable, self.num_arms, self.proved, self.parts
 

@@ -1,9 +1,9 @@
 """Orders the unknowns of a sparse linear system, by nested dissection (George, 1973).
 
 A *clique* is a set of unknowns that one term of the density reads together. Removing a few unknowns
-splits the rest into pieces that no clique joins, and so on within each piece. That gives a forest in
-which every clique lies on one path from a root. A path is short: one block where blocks share a few
-unknowns, and the logarithm of the length in a random walk.
+splits the rest into pieces that no clique joins, and so on within each piece. That gives a forest
+in which every clique lies on one path from a root. A path is short: one block where blocks share a
+few unknowns, and the logarithm of the length in a random walk.
 """
 
 import dataclasses
@@ -120,7 +120,7 @@ def _cut(cliques: Pattern) -> _Cut:
     cliques = cliques[np.diff(cliques.indptr) > 1]
     # The graph's vertices are the unknowns and then the cliques.
     graph = sparse.block_array([[None, cliques.T], [cliques, None]], format="csr")
-    piece = csgraph.connected_components(graph, directed=False)[1][:size]
+    piece = csgraph.connected_components(graph, directed=False)[1][:size].astype(np.int64)
     members = np.bincount(piece)
     degree = np.diff(graph.indptr)[:size]
     highest = degree[_largest(degree, piece)]

@@ -12,7 +12,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.scipy.linalg import solve_triangular
 
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.dissection import Tree
@@ -58,7 +57,7 @@ class Precision(NamedTuple):
 
 
 class Projection(NamedTuple):
-    """Terms as a `mean`, plus multiples of the standard normals of the border and of their paths."""
+    """Terms as a `mean`, plus multiples of the standard normals of the border and their paths."""
 
     mean: Array
     shared: Array
@@ -84,7 +83,8 @@ class Factor(NamedTuple):
 
     def solve(self, tree: Tree, noise: Array) -> Array:
         """Return the unknowns at which the equations equal `noise`; at zero, that is the mean."""
-        border = _solve(self.top[:, 1:], noise[tree.border] - self.top[:, 0])
+        inverse = _combinations(self.top[:, 1:], jnp.eye(len(tree.border)))
+        border = inverse @ (noise[tree.border] - self.top[:, 0])
         rest = jnp.append(noise, 0.0) - self.rows[:, : tree.start] @ jnp.append(1.0, border)
 
         def one_round(found: Array, round_: tuple[Array, Array]) -> tuple[Array, None]:
@@ -110,7 +110,7 @@ class Factor(NamedTuple):
             return rest - multiple[:, None] * rows, multiple
 
         rest, own = jax.lax.scan(one_level, terms.vectors, jnp.arange(tree.height), reverse=True)
-        shared = _solve(self.top[:, 1:], rest[:, 1 : tree.start].T, transposed=True).T
+        shared = _combinations(self.top[:, 1:], rest[:, 1 : tree.start])
         return Projection(rest[:, 0] - shared @ self.top[:, 0], shared, own.T, paths)
 
     def observed(self, term: Projection, precision: Array, target: Array) -> "Factor":
@@ -124,7 +124,9 @@ class Factor(NamedTuple):
         multiples = jnp.sqrt(precision) * jnp.concatenate([term.shared, term.own])
         from_here = 1 + jax.lax.cumsum(multiples**2, reverse=True)
         below = jnp.append(from_here[1:], 1.0)
-        error = jnp.zeros_like(equations[:1]).at[0, 0].set(jnp.sqrt(precision) * (term.mean - target))
+        error = (
+            jnp.zeros_like(equations[:1]).at[0, 0].set(jnp.sqrt(precision) * (term.mean - target))
+        )
         above = jnp.cumsum(jnp.concatenate([error, multiples[:-1, None] * equations[:-1]]), 0)
         new = jnp.sqrt(from_here / below)[:, None] * equations
         new += (multiples * jax.lax.rsqrt(from_here * below))[:, None] * above
@@ -161,7 +163,7 @@ def factorise(tree: Tree, precision: Precision) -> Factorised:
     left = precision.top - rows[:, :start].T @ rows[:, :start]
     # Reversed, since here the last unknown is eliminated first.
     lower = jnp.linalg.cholesky(left[:0:-1, :0:-1])[::-1, ::-1].T
-    constants = _solve(lower, left[1:, 0], transposed=True)
+    constants = _combinations(lower, left[None, 1:, 0])[0]
     factor = Factor(jnp.column_stack([constants, lower]), rows)
     pivots = _diagonal(tree, factor)
     least_squares = left[0, 0] - (constants**2).sum()
@@ -186,5 +188,19 @@ def _divided(numerator: Array, pivot: Array) -> Array:
     return jnp.where(pivot == 0, 0.0, numerator / pivot)
 
 
-def _solve(lower: Array, right: Array, transposed: bool = False) -> Array:
-    return solve_triangular(lower, right, lower=True, trans=int(transposed)) if len(lower) else right
+def _combinations(lower: Array, vectors: Array) -> Array:
+    """Return the multiples of a lower-triangular matrix's rows that add up to each vector.
+
+    LAPACK hands even a small system to its threads, which can take milliseconds on a busy machine.
+    """
+    size = len(lower)
+    if not size:
+        return vectors
+    if len(vectors) > size:
+        return vectors @ _combinations(lower, jnp.eye(size))
+
+    def one_row(rest: Array, place: Array) -> tuple[Array, Array]:
+        multiple = rest[:, place] / lower[place, place]
+        return rest - multiple[:, None] * lower[place], multiple
+
+    return jax.lax.scan(one_row, vectors, jnp.arange(size), reverse=True)[1].T

@@ -28,8 +28,11 @@ from ppl_bandits.inference.parameters import method as parameters
 from ppl_bandits.inference.refits import Schedule
 from ppl_bandits.inference.search.scouts import Scouts
 from ppl_bandits.inference.smc import engine as smc
+from ppl_bandits.inference.sparse import method as sparse_method
+from ppl_bandits.inference.sparse.gaussian import Frame, Member
 from ppl_bandits.inference.svi import autoguide, gaussian
 from ppl_bandits.modeling.proofs.summaries import Table
+from ppl_bandits.numerics.tree_cholesky import Factor
 from ppl_bandits.policies.learner import LearnerState
 from ppl_bandits.policies.model_free import Tally
 from ppl_bandits.rounds import Batch, Rows
@@ -89,6 +92,10 @@ STATES: dict[type, tuple[str, ...]] = {
     langevin_chain.Chain: ("u", "momentum", "level", "stable", "noise", "path"),
     Anchor: ("point", "root", "gradient", "probes"),
     Store: ("history", "shares", "total", "unit"),
+    sparse_method.State: tuple("members log_weight fitted widths history hashes schedule".split()),
+    Member: ("frame", "factor"),
+    Frame: ("scales", "origin", "cells"),
+    Factor: ("top", "rows"),
 }
 
 

@@ -128,7 +128,9 @@ def _moved(
     curved = jnp.array([not model.forms[site].facts.gram for site in proof.observed])
     share = jnp.where(steps < _CAREFUL_AFTER, 1.0, 0.5)
 
-    def move(number: Array, chunk: Batch, carry: tuple[Marginals, Array]) -> tuple[Marginals, Array]:
+    def move(
+        number: Array, chunk: Batch, carry: tuple[Marginals, Array]
+    ) -> tuple[Marginals, Array]:
         marginals, largest = carry
         old = take(marginals, number)
         terms = terms_of(model, member.frame, predictors, chunk.rows, chunk.reward)

@@ -12,6 +12,7 @@ from ppl_bandits.modeling.sparsity.predictors import Predictors
 from ppl_bandits.modeling.sparsity.proof import sparsity_of
 from ppl_bandits.numerics.tree_cholesky import Factor, Precision, Terms
 from ppl_bandits.rounds import Rows
+from ppl_bandits.tracing.graph import Known
 from ppl_bandits.types import Columns
 
 
@@ -72,7 +73,9 @@ def prior_at(model: Model, scales: Array, origin: Array) -> Prior:
     directions = (columns[:, None] == np.arange(1, tree.width)).astype(float)
     each = zip(point.arrays, jax.vmap(slopes, 1, 1)(directions), strict=True)
     cells, steps = (jnp.column_stack(pair) for pair in each)
-    precision = Precision.zero(tree).added(tree, Terms(proof.step_leaves, steps), jnp.ones(len(steps)))
+    precision = Precision.zero(tree).added(
+        tree, Terms(proof.step_leaves, steps), jnp.ones(len(steps))
+    )
     log_scale = model.log_density(proof.gaussian, point.latents | others) + point.log_jacobian
     log_scale += (steps[:, 0] ** 2).sum() / 2
     if proof.scales:
@@ -85,20 +88,32 @@ def terms_of(
 ) -> Terms:
     """Return the terms of some predictors, with all of one row's before the next's."""
     proof = sparsity_of(model)
+    tree = proof.tree
     others = model.given(others_at(model, frame.scales))
 
     def of_row(row: Rows, reward: Columns | None) -> Terms:
-        def predicted(touched: Array) -> Array:
-            return jnp.concatenate([x.of(touched, others, row, reward) for x in predictors])
+        def predicted(touched: Known) -> Array:
+            return jnp.concatenate([x.of(others | touched, row, reward) for x in predictors])
 
-        positions = proof.fields.positions(row, reward)
-        cells = frame.cells[positions]
-        slopes = jax.jacrev(predicted)(cells[:, 0])
-        vectors = (slopes[..., None] * cells).sum(1).at[:, 0].set(predicted(cells[:, 0]))
-        # An index that is masked out may point anywhere, so only cells with a slope count.
-        leaves = jnp.where(slopes != 0, jnp.asarray(proof.cell_leaves)[positions], proof.tree.size)
-        deepest = jnp.asarray(proof.tree.depth)[leaves].argmax(-1)
-        return Terms(leaves[jnp.arange(len(leaves)), deepest], vectors)
+        positions = proof.fields.positions_by_read(row, reward)
+        touched = {read: frame.cells[own, 0] for read, own in positions.items()}
+        constants = predicted(touched)
+        vectors = jnp.zeros((len(constants), tree.width))
+        leaves = [jnp.full((len(constants), 1), tree.size)]
+        for read, jacobian in jax.jacrev(predicted)(touched).items():
+            own = positions[read].ravel()
+            slopes = jacobian.reshape(len(constants), -1)
+            vectors += slopes @ frame.cells[own] if own.size > 1 else slopes * frame.cells[own]
+            if read not in proof.border_reads:
+                # An index that is masked out may point anywhere, so only cells with a slope count.
+                leaves.append(
+                    jnp.where(slopes != 0, jnp.asarray(proof.cell_leaves)[own], tree.size)
+                )
+        candidates = jnp.concatenate(leaves, -1)
+        deepest = jnp.asarray(tree.depth)[candidates].argmax(-1)
+        return Terms(
+            candidates[jnp.arange(len(constants)), deepest], vectors.at[:, 0].set(constants)
+        )
 
     leaves, vectors = jax.vmap(of_row)(rows, reward)
     return Terms(leaves.ravel(), vectors.reshape(leaves.size, -1))

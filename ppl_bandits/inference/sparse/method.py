@@ -15,7 +15,7 @@ from ppl_bandits.inference.gaussian import IMPRECISE, MAX_BLOCK
 from ppl_bandits.inference.history import History
 from ppl_bandits.inference.merging import merged, no_hashes
 from ppl_bandits.inference.refits import LazyInference, Schedule
-from ppl_bandits.inference.sparse import quadratics, scales
+from ppl_bandits.inference.sparse import online, scales
 from ppl_bandits.inference.sparse.fitting import settled
 from ppl_bandits.inference.sparse.gaussian import Member, latents_at, others_at, prior_at, terms_of
 from ppl_bandits.inference.usage import Plan
@@ -26,13 +26,12 @@ from ppl_bandits.numerics.batching import (
     all_finite,
     in_batches,
     mapped,
-    max_over_runs,
     rarely,
     select,
     size_of,
     take,
 )
-from ppl_bandits.numerics.tree_cholesky import Projection, factorise
+from ppl_bandits.numerics.tree_cholesky import Factor, Projection, factorise
 from ppl_bandits.rounds import Batch, Problem, Problems, Rows, Score
 from ppl_bandits.types import Key
 
@@ -48,6 +47,7 @@ SLOW = Problem(
     code="sparse.slow",
 )
 _PROBLEMS = (UNSETTLED, SLOW, IMPRECISE._replace(lasting=False))
+_LEAST_GROWTH = 0.01  # of the rows that are kept, between refits that a stray row calls for
 _SUMMARISES = 250  # draws between updates: an agent's, whose members also carry its summaries
 
 
@@ -56,6 +56,8 @@ class State(NamedTuple):
 
     members: Member
     log_weight: Array
+    fitted: Factor | None
+    """The first member's factor at the last refit, where online steps are not exact."""
     widths: Array
     """The slice sampler's."""
     history: History
@@ -112,6 +114,7 @@ class Sparse(LazyInference[State]):
         return State(
             members=jax.tree.map(lambda x: jnp.repeat(x[None], self.members, 0), member),
             log_weight=jnp.zeros(self.members),
+            fitted=member.factor if self.sequential and not proof.exact else None,
             widths=6 * spread,
             history=History.empty(plan),
             hashes=no_hashes(),
@@ -124,52 +127,53 @@ class Sparse(LazyInference[State]):
         """Keep the rows, and unless a refit is due anyway, learn them one by one."""
         history, hashes = merged(state.history, state.hashes, batch, fade)
         schedule = state.schedule.advanced(batch, fade, self.growth, _PROBLEMS)
-        learnt = state.members, state.log_weight
-
-        def learn(number: Array | int, learnt: tuple[Member, Array]) -> tuple[Member, Array]:
-            row = take(jax.tree.map(jnp.asarray, batch), number)
-            row = row._replace(weight=jnp.where(schedule.due, 0.0, row.weight))
-            members, gain = mapped(functools.partial(_learnt, model, row), learnt[0])
-            return members, learnt[1] + gain
-
-        count = len(batch.weight)
-        if self.sequential and count == 1:
-            learnt = learn(0, learnt)
-        elif self.sequential:
-            wanted = (batch.weight > 0) & ~schedule.due
-            end = max_over_runs(jnp.where(wanted, jnp.arange(count) + 1, 0))
-            learnt = jax.lax.fori_loop(0, end, learn, learnt)
-        members, log_weight = learnt
-        effective = 1 / (jax.nn.softmax(log_weight) ** 2).sum()
-        sound = self.sequential & (effective >= self.members / 2)
-        schedule = schedule._replace(due=schedule.due | ~sound)
-        new = State(members, log_weight, state.widths, history, hashes, schedule)
+        due = jnp.array(True)
+        members = state.members
+        log_weight = state.log_weight
+        if self.sequential:
+            waiting = batch._replace(weight=jnp.where(schedule.due, 0.0, batch.weight))
+            members, gain = online.learnt(model, members, waiting, key)
+            log_weight += gain
+            effective = 1 / (jax.nn.softmax(log_weight) ** 2).sum()
+            due = schedule.due | ~(effective >= self.members / 2)
+        if state.fitted is not None:
+            strayed = online.has_strayed(model, take(members, 0), state.fitted, batch)
+            # The next refit is brought forward, but no further than its cost allows.
+            soon = jnp.minimum(schedule.fitted, _LEAST_GROWTH * history.used / self.growth)
+            schedule = schedule._replace(fitted=jnp.where(strayed, soon, schedule.fitted))
+            due |= schedule.changed > self.growth * schedule.fitted
+        schedule = schedule._replace(due=due)
+        new = State(members, log_weight, state.fitted, state.widths, history, hashes, schedule)
         return new, schedule.report(_PROBLEMS)
 
     def refit_if_due(self, model: Model, state: State, key: Key) -> tuple[State, Problems]:
         """Fit all the rows, or skip the work."""
         # The rows stay out of the branches, which would copy them.
-        old = state.members, state.log_weight, state.widths, state.schedule
-        members, log_weight, widths, schedule = rarely(
-            state.schedule.due, lambda: self._refit(model, state, key), old
-        )
-        new = State(members, log_weight, widths, state.history, state.hashes, schedule)
-        return new, schedule.report(_PROBLEMS)
+        rest: State = state._replace(history=None, hashes=None)  # type: ignore[arg-type]
+        new = rarely(state.schedule.due, lambda: self._refit(model, rest, state.history, key), rest)
+        new = new._replace(history=state.history, hashes=state.hashes)
+        return new, new.schedule.report(_PROBLEMS)
 
-    def _refit(self, model: Model, state: State, key: Key) -> tuple[Member, Array, Array, Schedule]:
+    def _refit(self, model: Model, state: State, history: History, key: Key) -> State:
         widths = state.widths
         slow = jnp.array(False)
         if widths.size:
-            chain = scales.sampled(model, state.history, state.members, widths, self.sweeps, key)
+            chain = scales.sampled(model, history, state.members, widths, self.sweeps, key)
             members, fit, widths, _, converged = chain
             slow = chain.slow
         else:
-            fit, _, converged, _ = settled(model, state.history, take(state.members, 0))
+            fit, _, converged, _ = settled(model, history, take(state.members, 0))
             members = jax.tree.map(lambda x: x[None], fit.member)
         good = converged & all_finite(members)
         report = dict(zip(_PROBLEMS, (~good, good & slow, fit.imprecise), strict=True))
         members, widths = select(good, (members, widths), (state.members, state.widths))
-        return members, jnp.zeros(self.members), widths, state.schedule.refitted(report, _PROBLEMS)
+        return state._replace(
+            members=members,
+            log_weight=jnp.zeros(self.members),
+            fitted=state.fitted and take(members.factor, 0),
+            widths=widths,
+            schedule=state.schedule.refitted(report, _PROBLEMS),
+        )
 
     def carried(
         self, model: Model, plan: Plan, old: Model, state: State, key: Key
@@ -199,7 +203,9 @@ class Sparse(LazyInference[State]):
     def sample_many(self, model: Model, state: State, key: Key, count: int) -> Latents:
         """Return `count` draws, of which only a few are worked on at a time."""
         size = size_of(state.members.factor) // self.members
-        return in_batches(functools.partial(self.sample, model, state), random.key_array(key, count), size)
+        return in_batches(
+            functools.partial(self.sample, model, state), random.key_array(key, count), size
+        )
 
     def moments(self, model: Model, state: State) -> tuple[Array, Array] | None:
         """Return the Gaussian's own moments, if there is only one and it is small."""
@@ -250,29 +256,3 @@ class Sparse(LazyInference[State]):
             return jax.vmap(of_row)(drawn.reshape(len(rows.arm), -1), rows)
 
         return values
-
-
-def _learnt(model: Model, row: Batch, member: Member) -> tuple[Member, Array]:
-    """Return a member after one more row, and the log of that row's chance under it.
-
-    A row that gives no finite answer is left to a refit, which a NaN for its chance calls for.
-    """
-    proof = sparsity_of(model)
-    frame, factor = member
-    others = others_at(model, frame.scales)
-    alone = jax.tree.map(lambda x: x[None], row)
-    gain = jnp.zeros(())
-    for site, predictors in proof.observed.items():
-        terms = terms_of(model, frame, [predictors], alone.rows, alone.reward)
-        term = take(factor.project(proof.tree, terms), 0)
-        function = quadratics.log_likelihood(model, site, others, row)
-        if model.forms[site].facts.gram:
-            quadratic = quadratics.exactly(function, term.mean)
-        else:
-            quadratic = quadratics.matched(function, term.mean, term.variance)
-        gain += quadratics.log_mass(quadratic, term.mean, term.variance)
-        usable = (row.weight > 0) & jnp.isfinite(gain)
-        nothing = jax.tree.map(jnp.zeros_like, (term, quadratic))
-        term, quadratic = select(usable, (term, quadratic), nothing)
-        factor = factor.observed(term, quadratic.precision, quadratic.target)
-    return Member(frame, factor), jnp.where(row.weight > 0, gain, 0.0)

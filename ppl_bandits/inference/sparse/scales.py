@@ -21,7 +21,7 @@ from ppl_bandits.types import Key
 STAGE = 8
 """The sweeps for which the rows keep their quadratics."""
 _MAX_TRIES = 40
-_WANTED_TRIES = 3
+_MANY_TRIES = 3
 _MAX_CORRELATION = 0.9  # between one sweep and the next
 
 
@@ -44,7 +44,12 @@ class Chain(NamedTuple):
 
 
 def sampled(
-    model: Model, history: History, members: Member, widths: Array, sweeps: tuple[int, int], key: Key
+    model: Model,
+    history: History,
+    members: Member,
+    widths: Array,
+    sweeps: tuple[int, int],
+    key: Key,
 ) -> Chain:
     """Replace the `members` by new ones, after some `sweeps` that warm up and some that count."""
     warmup, kept = sweeps
@@ -57,8 +62,12 @@ def sampled(
             sweep, place = jnp.divmod(step, size)
             key_step = random.fold_in(key, step)
             width = chain.widths[place]
-            fit, tries = _sliced(model, history, found.marginals, chain.last, place, width, key_step)
-            factor = jnp.where(sweep < warmup, 1.4 ** (_WANTED_TRIES - tries), 1.0)
+            fit, tries = _sliced(
+                model, history, found.marginals, chain.last, place, width, key_step
+            )
+            # An interval that is too wide costs a try or two, and a narrow one stalls the chain.
+            factor = jnp.where(tries == 1, 1.6, jnp.where(tries > _MANY_TRIES, 0.7, 1.0))
+            factor = jnp.where(sweep < warmup, factor, 1.0)
             # Later draws overwrite earlier ones, so those of the warm-up do not stay.
             counted = jnp.maximum(sweep - warmup, 0)
             slot = counted * count // kept

@@ -89,6 +89,8 @@ def _picked(model: Model, fields: Fields, keys: dict[int, Keys]) -> dict[int, In
 
 
 def _numbers(keys: Keys, common: list[int], sizes: list[int]) -> Integers:
-    """Number each key by the values that it gives to some of its variables."""
+    """Return a number for each key, from the values that it gives to some of its variables."""
     digits = np.unravel_index(np.arange(keys.total), keys.sizes)
-    return np.asarray(np.ravel_multi_index([digits[keys.variables.index(v)] for v in common], sizes))
+    return np.asarray(
+        np.ravel_multi_index([digits[keys.variables.index(v)] for v in common], sizes)
+    )

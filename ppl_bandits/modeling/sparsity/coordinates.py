@@ -67,7 +67,8 @@ class Coordinates:
         self._length = self.size + packed_size(self._states)
         others = {n: _floats(shape) for n, shape in model.shapes.items() if n not in sites}
         flat = Graph(self._unrolled, _floats((self._length,)), others, open_ended=True)
-        constraints, *arrays = dependence(flat, *flat.inputs, flat.outputs)
+        vector, unknown = flat.inputs
+        constraints, *arrays = dependence(flat, vector, unknown, flat.outputs)
         self._layers = _layers(constraints)
         solved = [layer.elements for layer in self._layers]
         self._free = np.setdiff1d(np.arange(self._length), np.concatenate([[], *solved]))

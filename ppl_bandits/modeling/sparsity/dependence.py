@@ -39,7 +39,9 @@ def _check_entries(count: int) -> None:
         raise NoProofError(f"over {MAX_ENTRIES:,} pairs of numbers depend on each other")
 
 
-def dependence(graph: Graph, source: int, unknown: Variables, wanted: Sequence[int]) -> list[Pattern]:
+def dependence(
+    graph: Graph, source: int, unknown: Variables, wanted: Sequence[int]
+) -> list[Pattern]:
     """Return a pattern `[elements, source]` for each of the variables `wanted`.
 
     They must be affine in the vector `source`. The patterns hold for any value of the inputs
@@ -134,11 +136,11 @@ def _links(
         shape = graph.shapes[node.outputs[0]]
         (results,) = np.broadcast_to(tables[0] if tables else True, shape).ravel().nonzero()
         starts = np.cumsum([0, *map(graph.size, operands)])
-        sources = [
+        each = [
             start + np.broadcast_to(_places(graph.shapes[variable]), shape).ravel()[results]
             for variable, start in zip(operands, starts, strict=False)
         ]
-        return [(results, np.stack(sources))]
+        return [(results, np.stack(each))]
     if isinstance(rule, Contraction):
         return [_contracted(graph, node, node.inputs.index(operands[0]), tables)]
     if isinstance(rule, Product):

@@ -38,10 +38,10 @@ class Fields:
         labels = label_graph(graph, {str(v): v for v in fields} | inputs.latents)
         for node in graph.needed(wanted, fields)[0]:
             rule = rule_of(node)
-            first, *others = rule.operands(node.inputs) or [None]
-            picks = isinstance(rule, Move) and first in copies and not others
+            operands = rule.operands(node.inputs)
+            picks = isinstance(rule, Move) and len(operands) == 1 and operands[0] in copies
             if picks and labels[node.outputs[0]].copy:
-                copies |= dict.fromkeys(node.outputs, copies[node.inputs[0]])
+                copies |= dict.fromkeys(node.outputs, copies[operands[0]])
         crossing = sorted(graph.needed(wanted, copies)[1] & copies.keys())
         self.field_of = {v: copies[v] for v in crossing}
         """The field from which each of the `reads` comes."""
@@ -57,9 +57,13 @@ class Fields:
 
     def positions(self, row: Rows, reward: Columns | None = None) -> Array:
         """Return the cells `[size]` that a row reads."""
+        return pack(self.positions_by_read(row, reward), self.reads)
+
+    def positions_by_read(self, row: Rows, reward: Columns | None = None) -> Known:
+        """Return those of each read apart, so that `vmap` sees which are the same in all rows."""
         numbered = unpack(jnp.arange(self.total, dtype=float), self.shapes)
         found = self._model.on_row({v: v for v in self.reads}, numbered, row, reward)
-        return pack(found, self.reads).astype(int)
+        return {v: cells.astype(int) for v, cells in found.items()}
 
     def given(self, touched: Array) -> Known:
         """Name the values `[size]` of those cells by their variables in the graph."""

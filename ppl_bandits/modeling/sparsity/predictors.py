@@ -1,7 +1,5 @@
 """The few affine numbers through which a row's likelihood or value reads the Gaussian latents."""
 
-from collections.abc import Mapping
-
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -39,9 +37,10 @@ def affine_fields(model: Model, fields: Fields, labels: list[Label]) -> list[int
 class Predictors:
     """The last variables on the way to `wanted` that are affine in the cells that a row reads."""
 
-    def __init__(self, model: Model, fields: Fields, labels: list[Label], wanted: Variables) -> None:
+    def __init__(
+        self, model: Model, fields: Fields, labels: list[Label], wanted: Variables
+    ) -> None:
         self._model = model
-        self._fields = fields
         affine = {v for v, label in enumerate(labels) if label.sites and label.affine}
         stops = affine | fields.reads.keys()
         last = sorted(model.graph.needed(wanted, stops)[1] & stops)
@@ -49,12 +48,11 @@ class Predictors:
         self.size = packed_size(self.shapes)
         self._links = {v: _LINKS[link] for v in last if (link := labels[v].link)}
 
-    def of(
-        self, touched: Array, others: Mapping[int, Array], row: Rows, reward: Columns | None
-    ) -> Array:
+    def of(self, known: Known, row: Rows, reward: Columns | None) -> Array:
         """Return the predictors `[size]`, from the cells that a row reads and the other latents."""
-        known = {**others, **self._fields.given(touched)}
-        return pack(self._model.on_row({v: v for v in self.shapes}, known, row, reward), self.shapes)
+        return pack(
+            self._model.on_row({v: v for v in self.shapes}, known, row, reward), self.shapes
+        )
 
     def given(self, predictors: Array) -> Known:
         """Name the predictors by their variables in the graph."""

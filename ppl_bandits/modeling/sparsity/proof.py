@@ -11,6 +11,7 @@ from ppl_bandits.modeling.proofs import conjugacy
 from ppl_bandits.modeling.proofs.collapse import readers
 from ppl_bandits.modeling.proofs.conjugacy import NoProofError, Obstacle, Regression
 from ppl_bandits.modeling.proofs.structure import is_concave, structure
+from ppl_bandits.modeling.reading.program import unpack
 from ppl_bandits.modeling.sparsity.cliques import row_cliques
 from ppl_bandits.modeling.sparsity.coordinates import Coordinates
 from ppl_bandits.modeling.sparsity.fields import Fields
@@ -44,6 +45,8 @@ class Sparsity:
     cell_leaves: Integers
     step_leaves: Integers
     """The end of a path that holds all that each cell, or each step of a prior, reads."""
+    border_reads: set[int]
+    """Those of a row's reads whose field lies wholly in the border."""
     observed: dict[str, Predictors]
     """The one predictor of each observed site."""
     value: Predictors | None
@@ -73,7 +76,9 @@ def _prove(model: Model, tied: int) -> Sparsity:
     others = [name for name in model.forms if name not in gaussian + model.observed]
     scales = model.restricted(others) if others else None
     if scales and not 0 < scales.dim <= MAX_SCALES:
-        raise NoProofError(f"{scales.dim:,} latents are not Gaussian, and the limit is {MAX_SCALES}")
+        raise NoProofError(
+            f"{scales.dim:,} latents are not Gaussian, and the limit is {MAX_SCALES}"
+        )
     labels = _labels(model, gaussian)
     value = [] if model.unscorable else [model.outputs.value]
     densities = [model.outputs.sites[name].log_prob for name in model.observed]
@@ -91,14 +96,17 @@ def _prove(model: Model, tied: int) -> Sparsity:
         raise NoProofError("too many latents are tied to each other")
     if scales and not tree.banded:
         raise NoProofError("it learns a spread or a noise, and has no random walk or the like")
+    cell_leaves = tree.deepest(of_cells)
+    in_border = unpack(cell_leaves == tree.size, fields.shapes)
     return Sparsity(
         gaussian=gaussian,
         scales=scales,
         coordinates=coordinates,
         fields=fields,
         tree=tree,
-        cell_leaves=tree.deepest(of_cells),
+        cell_leaves=cell_leaves,
         step_leaves=tree.deepest(of_steps),
+        border_reads={read for read, field in fields.field_of.items() if in_border[field].all()},
         observed=observed,
         value=Predictors(model, fields, labels, value) if value else None,
         exact=all(model.forms[name].facts.gram for name in model.observed),

@@ -29,15 +29,21 @@ class Recurrence:
         rule = rule_of(node)
         if isinstance(rule, Loop):
             body, carried = rule.body(graph, node)
-            moving = {inner for inner, v in zip(body.inputs, node.inputs, strict=True) if v in varying}
+            moving = {
+                inner for inner, v in zip(body.inputs, node.inputs, strict=True) if v in varying
+            }
             for _ in carried:  # a state may come to vary through another
                 reached = body.reached(list(moving))
-                moving |= {v for v, new in zip(carried, body.outputs, strict=False) if new in reached}
+                moving |= {
+                    v for v, new in zip(carried, body.outputs, strict=False) if new in reached
+                }
             self._varies = [v in moving for v in carried]
             steps, _ = rule.steps(node)
             self.shapes = [(steps, *body.shapes[v]) for v in carried if v in moving]
 
-    def unrolled(self, states: list[Array], operands: list[Array]) -> tuple[list[Array], list[Array]]:
+    def unrolled(
+        self, states: list[Array], operands: list[Array]
+    ) -> tuple[list[Array], list[Array]]:
         """Return the node's results at these states, and what each step would make its state."""
         rule = rule_of(self.node)
         if isinstance(rule, Loop):
@@ -71,7 +77,9 @@ class Recurrence:
             step = functools.partial(_counted, body, known, constants_read)
             after |= jax.lax.scan(step, start, sliced_read, steps, reverse)[1]
         before = {v: _before(after[v], first[v], reverse) for v in carried}
-        results = jax.vmap(lambda own: body.run(list(body.outputs), constants | own))(before | sliced)
+        results = jax.vmap(lambda own: body.run(list(body.outputs), constants | own))(
+            before | sliced
+        )
         last = [after[v][0 if reverse else -1] for v in carried]
         return last + results[len(carried) :], [results[carried.index(v)] for v in varying]
 
