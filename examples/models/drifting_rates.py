@@ -1,6 +1,7 @@
-"""Click rates that drift for a year: each banner's log odds follow a random walk over the days.
+"""Click rates that drift for a year, in which each banner has its season.
 
-The model learns how fast they drift. It is played beside one that takes the rates to be fixed.
+The model knows nothing of seasons: its log odds follow a random walk, at a pace that it learns. It
+is played beside one that takes the rates to be fixed, and which the library warns about.
 """
 
 import matplotlib.pyplot as plt
@@ -35,7 +36,8 @@ def main(arguments: list[str] | None = None) -> dict[str, float]:
     options = running.parser(__doc__).parse_args(arguments)
     days = 60 if options.quick else DAYS
     rng = np.random.default_rng(0)
-    rates = expit(-2 + rng.normal(0, 0.05, (days, BANNERS)).cumsum(0))
+    season = np.arange(days)[:, None] / DAYS - np.arange(BANNERS) / BANNERS
+    rates = expit(-2 + 0.5 * np.cos(2 * np.pi * season))
     print(pb.explain(drifting, num_arms=BANNERS, context={"day": 0}))
     models = {"drifting": drifting, "fixed": pb.models.bernoulli}
     agents = {name: pb.Agent(pb.Thompson(x), range(BANNERS), seed=0) for name, x in models.items()}
@@ -50,7 +52,7 @@ def main(arguments: list[str] | None = None) -> dict[str, float]:
             lost[name][day] = views @ (rate.max() - rate)
 
     draws = agents["drifting"].posterior.sample(1000, seed=0)
-    print(f"\nThe daily step is {draws['step'].mean():.3f} ± {draws['step'].std():.3f}, for 0.05.")
+    print(f"\nThe daily step is {draws['step'].mean():.3f} ± {draws['step'].std():.3f}.")
     totals = {name: float(each.sum()) for name, each in lost.items()}
     print("Clicks lost:", ", ".join(f"{name} {total:,.0f}" for name, total in totals.items()))
     drawn = expit(draws["start"][..., None] + draws["walk"][..., :days])

@@ -66,6 +66,11 @@ class Tree:
         columns[self.border] = np.arange(1, self.start)
         return columns
 
+    def childless(self) -> HostArray:
+        """Mark the unknowns of the forest that lie on no path but their own."""
+        marks: HostArray = (self.depth >= 0) & (np.bincount(self.paths.ravel()) == 1)
+        return marks
+
     def deepest(self, cliques: Pattern) -> Integers:
         """Return the unknown of each clique whose path holds all the others, or the padding."""
         entries = cliques.tocoo()

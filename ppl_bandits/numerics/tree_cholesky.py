@@ -13,9 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ppl_bandits.numerics import random
 from ppl_bandits.numerics.dissection import Tree
-from ppl_bandits.types import Key, Numbers
+from ppl_bandits.types import Numbers
 
 _LEAST_PIVOT = 1e-13  # as a share of the diagonal entry, of which rounding is about 1e-16
 
@@ -69,10 +68,10 @@ class Projection(NamedTuple):
         """The variance of each term."""
         return (self.shared**2).sum(-1) + (self.own**2).sum(-1)
 
-    def deviation(self, tree: Tree, key: Key) -> Array:
-        """Return each term's distance from its mean, in the draw that `Factor.draw` makes."""
-        own = (self.own * random.normal_at(key, self.paths)).sum(-1)
-        return own + self.shared @ random.normal_at(key, tree.border) if len(tree.border) else own
+    def deviation(self, of_border: Array, of_paths: Array) -> Array:
+        """Return each term's distance from its mean, given the normals that it reads."""
+        own = (self.own * of_paths).sum(-1)
+        return own + self.shared @ of_border if len(of_border) else own
 
 
 class Factor(NamedTuple):
@@ -95,10 +94,6 @@ class Factor(NamedTuple):
 
         found, _ = jax.lax.scan(one_round, jnp.zeros(tree.size + 1), _rounds(tree), reverse=True)
         return found[:-1].at[tree.border].set(border)
-
-    def draw(self, tree: Tree, key: Key) -> Array:
-        """Return one draw of all the unknowns."""
-        return self.solve(tree, random.normal(key, (tree.size,)))
 
     def project(self, tree: Tree, terms: Terms) -> Projection:
         """Write each term as a combination of the equations."""

@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 from checks import final, matches_reference, paired_z
 
+import ppl_bandits as pb
 from examples import running
 from examples.logs import labelled_csv
 
@@ -37,6 +38,14 @@ def test_latent_classes_are_told_apart(tmp_path):
     table = run("latent_classes", tmp_path, "--quick").summary()
     assert table["count"].idxmax() == "list"
     assert table.low["list"] < 0.5 + 0.35 * 3.5 < table.high["list"]
+
+
+@pytest.mark.verify
+@pytest.mark.slow
+def test_a_model_of_drift_loses_fewer_clicks_than_one_of_fixed_rates(tmp_path):
+    with pytest.warns(pb.ModelWarning, match="drift over time"):
+        lost = run("drifting_rates", tmp_path)
+    assert lost["drifting"] < lost["fixed"] / 2
 
 
 @pytest.mark.verify

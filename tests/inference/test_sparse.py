@@ -1,6 +1,7 @@
 """The step "stay sparse", against closed forms, a Kalman filter and plain NUTS."""
 
 import functools
+import pathlib
 import pickle
 
 import jax
@@ -128,6 +129,17 @@ def test_a_live_walk_stays_exact_row_by_row_and_after_a_load_and_a_new_arm(tmp_p
     assert_exact(pickle.loads(pickle.dumps(loaded.posterior)), model, data | {"num_arms": ARMS + 1})
 
 
+def test_a_released_agent_keeps_the_plan_that_it_learnt_under(tmp_path):
+    """The release gave these 1,103 latents to diagonal Laplace, which keeps no rows."""
+    policy = pb.Thompson(large.catalogue(clicks))
+    path = pathlib.Path(__file__).parents[1] / "fixtures" / "format-2" / "catalogue.agent"
+    pb.Agent.load(path, policy).save(tmp_path / "again.agent")
+    weights = pb.Agent.load(tmp_path / "again.agent", policy).posterior.sample(4000)["weights"]
+    # As the release printed them.
+    np.testing.assert_allclose(weights.mean(0), [-1.253, -0.737, 0.308], atol=0.015)
+    np.testing.assert_allclose(weights.std(0), [0.169, 0.166, 0.166], atol=0.01)
+
+
 def test_propensities_follow_the_joint_posterior_of_the_arms():
     model = large.drifting()
     data = large.drifting_rows()
@@ -233,6 +245,30 @@ def test_a_weight_that_thousands_of_skewed_latents_share_is_not_biased():
     drawn = agent.posterior.sample(2000, seed=0)["weights"]
     assert abs(drawn.mean() - mean) < 0.25 * sd
     assert 0.8 < drawn.std() / sd < 1.25
+
+
+def _wide_priors(likelihood, arm, num_arms, reward=None):
+    likelihood(normals("level", [num_arms], 10.0)[arm] + normals("shared", [], 1e-3), reward)
+
+
+@pytest.mark.filterwarnings("ignore::ppl_bandits.ModelWarning")
+@pytest.mark.verify(but=["visits"])
+@pytest.mark.parametrize("likelihood", [clicks, visits], ids=["clicks", "visits"])
+def test_levels_with_no_event_under_a_wide_prior_have_their_skew(likelihood):
+    events = np.tile([0, 0, 1, 30], 75)
+    trials = np.tile([1, 100, 100, 100], 75)
+    model = functools.partial(_wide_priors, likelihood)
+    posterior = pb.fit(model, arm=np.arange(300), reward=events, trials=trials, num_arms=300)
+    levels = posterior.sample(1000, seed=0)["level"]
+    grid = np.linspace(-60, 60, 24001)
+    total = np.logaddexp(0, grid) if likelihood is clicks else np.exp(grid)
+    for kind in range(4):
+        density = special.softmax(events[kind] * grid - trials[kind] * total - grid**2 / 200)
+        shares = np.array([0.05, 0.5, 0.9, 0.99])
+        edges = np.interp(shares, density.cumsum(), grid)
+        below = (levels[:, kind::4, None] < edges).mean((0, 1))
+        # As errors in the normal quantile, so that the tails count as much as the middle.
+        assert np.abs(special.ndtri(below) - special.ndtri(shares)).max() < 0.2
 
 
 @pytest.mark.parametrize("how", ["trials", "sorted", "clicks first"])

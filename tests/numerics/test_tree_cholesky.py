@@ -8,7 +8,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import sparse
 
-from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.numerics.dissection import dissect
 from ppl_bandits.numerics.tree_cholesky import Precision, Terms, factorise
@@ -76,15 +75,16 @@ def test_the_factor_gives_the_dense_posterior_before_and_after_a_row(shared):
         return factor.solve(tree, zero), root @ root.T
 
     @jax.jit
-    def worked_out(terms, key):
+    def worked_out(terms, noise):
         found = factorise(tree, Precision.zero(tree).added(tree, terms, weight))
         seen = found.factor.project(tree, terms)
         later = found.factor.observed(take(seen, -1), jnp.array(3.0), jnp.array(0.7))
-        drawn = seen.mean + seen.deviation(tree, key), found.factor.draw(tree, key)
+        deviation = seen.deviation(noise[tree.border], noise[seen.paths])
+        drawn = seen.mean + deviation, found.factor.solve(tree, noise[:-1])
         return found.log_integral, moments(found.factor), seen.variance, drawn, moments(later)
 
     with jax.enable_x64():
-        found = jax.device_get(worked_out(terms, random.key_from_seed(0)))
+        found = jax.device_get(worked_out(terms, rng.normal(size=25)))
     log_integral, before, variance, (terms_drawn, draw), after = found
     precision = design.T @ (weight[:, None] * design)
     pull = -design.T @ (weight * constants)

@@ -93,7 +93,7 @@ STATES: dict[type, tuple[str, ...]] = {
     Anchor: ("point", "root", "gradient", "probes"),
     Store: ("history", "shares", "total", "unit"),
     sparse_method.State: tuple("members log_weight fitted widths history hashes schedule".split()),
-    Member: ("frame", "factor"),
+    Member: ("frame", "factor", "skew"),
     Frame: ("scales", "origin", "cells"),
     Factor: ("top", "rows"),
 }

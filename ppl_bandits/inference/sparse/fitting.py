@@ -13,12 +13,12 @@ from ppl_bandits.inference.sparse.gaussian import Member, others_at, prior_at, t
 from ppl_bandits.inference.sparse.quadratics import Quadratic
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.sparsity.proof import sparsity_of
-from ppl_bandits.numerics.batching import max_over_runs, take
+from ppl_bandits.numerics.batching import max_over_runs, select, take
 from ppl_bandits.numerics.tree_cholesky import Precision, Terms, factorise
 from ppl_bandits.rounds import Batch
 
 _T = TypeVar("_T")
-_MAX_STEPS = 100
+_MAX_STEPS = 200
 _CAREFUL_AFTER = 25  # steps, after which each goes half of the way
 _LONGEST = 1.0  # a step in a predictor, over which a link's curvature changes by a factor of e
 _TOLERANCE = 0.02  # in sd
@@ -40,7 +40,8 @@ class Fit(NamedTuple):
     imprecise: Array
 
 
-def _over_chunks(history: History, step: Callable[[Array, Batch, _T], _T], start: _T) -> _T:
+def over_chunks(history: History, step: Callable[[Array, Batch, _T], _T], start: _T) -> _T:
+    """Carry a value through the chunks in use. `step` is given each one's number too."""
     in_use = -(-max_over_runs(history.used) // history.chunks.weight.shape[1])
     found: _T = jax.lax.fori_loop(
         0, in_use, lambda number, carry: step(number, take(history.chunks, number), carry), start
@@ -76,7 +77,7 @@ def fit_at(
         precision = precision.added(proof.tree, errors, found.precision.ravel())
         return precision, height + found.height.sum()
 
-    precision, log_scale = _over_chunks(history, add, (prior.precision, prior.log_scale))
+    precision, log_scale = over_chunks(history, add, (prior.precision, prior.log_scale))
     factor, log_integral, imprecise = factorise(proof.tree, precision)
     return Fit(Member(prior.frame, factor), log_scale + log_integral, imprecise)
 
@@ -92,6 +93,8 @@ class Settled(NamedTuple):
 
     fit: Fit
     marginals: Marginals | None
+    strides: Array | None
+    """The share of the way that each sd last moved, with the sign of that move."""
     converged: Array
     steps: Array
 
@@ -99,54 +102,57 @@ class Settled(NamedTuple):
 def settled(model: Model, history: History, start: Member) -> Settled:
     """Fit at the scales of `start`, again and again until the rows' marginals stay as they are."""
     proof = sparsity_of(model)
-    marginals = None
-    if not proof.exact:
-        blank = jnp.zeros((*history.chunks.weight.shape, len(proof.observed)))
-        marginals = Marginals(blank, blank)
 
     def step(last: Settled) -> Settled:
-        member = last.fit.member
-        marginals = last.marginals
-        converged = last.steps > 0  # an exact fit is repeated once, from a better origin
-        if marginals is not None:
-            marginals, change = _moved(model, history, member, marginals, last.steps)
+        (member, _, _), marginals, strides, _, steps = last
+        converged = steps > 0  # an exact fit is repeated once, from a better origin
+        if marginals is not None and strides is not None:
+            marginals, strides, change = _moved(model, history, member, marginals, strides, steps)
             converged &= ~(change > _TOLERANCE)
         fit = fit_at(model, history, marginals, member.frame.scales, mean_of(model, member))
-        return Settled(fit, marginals, converged, last.steps + 1)
+        return Settled(fit, marginals, strides, converged, steps + 1)
 
     no = jnp.array(False)
-    first = Settled(Fit(start, jnp.zeros(()), no), marginals, no, jnp.zeros((), int))
+    fit = Fit(start._replace(skew=None), jnp.zeros(()), no)
+    first = Settled(fit, None, None, no, jnp.zeros((), int))
+    if not proof.exact:
+        ones = jnp.ones((*history.chunks.weight.shape, len(proof.observed)))
+        first = first._replace(marginals=Marginals(ones, ones), strides=ones)
     return jax.lax.while_loop(lambda x: ~x.converged & (x.steps < _MAX_STEPS), step, first)
 
 
+_Moving = tuple[Marginals, Array, Array]
+
+
 def _moved(
-    model: Model, history: History, member: Member, marginals: Marginals, steps: Array
-) -> tuple[Marginals, Array]:
-    """Move the marginals towards a member's, and return the largest gap, in sd."""
+    model: Model, history: History, member: Member, old: Marginals, strides: Array, steps: Array
+) -> _Moving:
+    """Move the marginals towards a member's; return them, their strides and the largest gap."""
     proof = sparsity_of(model)
     predictors = list(proof.observed.values())
     curved = jnp.array([not model.forms[site].facts.gram for site in proof.observed])
     share = jnp.where(steps < _CAREFUL_AFTER, 1.0, 0.5)
 
-    def move(
-        number: Array, chunk: Batch, carry: tuple[Marginals, Array]
-    ) -> tuple[Marginals, Array]:
-        marginals, largest = carry
-        old = take(marginals, number)
+    def move(number: Array, chunk: Batch, carry: _Moving) -> _Moving:
+        marginals, strides, largest = carry
+        before = take(marginals, number)
         terms = terms_of(model, member.frame, predictors, chunk.rows, chunk.reward)
         projection = member.factor.project(proof.tree, terms)
-        mean = projection.mean.reshape(old.mean.shape)
-        sd = jnp.sqrt(projection.variance).reshape(old.sd.shape)
-        gap = jnp.maximum(jnp.abs(mean - old.mean), jnp.abs(sd - old.sd))
+        mean = projection.mean.reshape(before.mean.shape)
+        sd = jnp.sqrt(projection.variance).reshape(before.sd.shape)
+        wider = sd - before.sd
+        gap = jnp.maximum(jnp.abs(mean - before.mean), jnp.abs(wider))
         gap = jnp.where(curved & (chunk.weight[:, None] > 0) & (gap > 1e-9), gap / sd, 0.0)
+        # A wider marginal has more curvature, which narrows it, so steps can overshoot.
+        turned = (wider * strides[number] < 0) & (steps > 1)
+        stride = jnp.clip(jnp.abs(strides[number]) * jnp.where(turned, 0.5, 1.2), 0.02, 0.8)
         new = Marginals(
-            old.mean + share * jnp.clip(mean - old.mean, -_LONGEST, _LONGEST),
-            # A wider marginal has more curvature, which narrows it, so a whole step overshoots.
-            old.sd + 0.7 * share * jnp.minimum(sd - old.sd, _LONGEST),
+            before.mean + share * jnp.clip(mean - before.mean, -_LONGEST, _LONGEST),
+            before.sd + stride * jnp.minimum(wider, _LONGEST),
         )
-        first = Marginals(mean, jnp.minimum(sd, _LONGEST))
-        new = jax.tree.map(lambda a, b: jnp.where(steps == 0, a, b), first, new)
+        new = select(steps == 0, Marginals(mean, jnp.minimum(sd, _LONGEST)), new)
         written = jax.tree.map(lambda whole, own: whole.at[number].set(own), marginals, new)
-        return written, jnp.maximum(largest, gap.max())
+        strides = strides.at[number].set(jnp.copysign(stride, wider))
+        return written, strides, jnp.maximum(largest, gap.max())
 
-    return _over_chunks(history, move, (marginals, jnp.zeros(())))
+    return over_chunks(history, move, (old, strides, jnp.zeros(())))

@@ -32,6 +32,8 @@ class Member(NamedTuple):
 
     frame: Frame
     factor: Factor
+    skew: Array | None = None
+    """How each unknown's standard normal is bent, if the model has latents that call for that."""
 
 
 class Prior(NamedTuple):

@@ -15,7 +15,7 @@ from ppl_bandits.inference.gaussian import IMPRECISE, MAX_BLOCK
 from ppl_bandits.inference.history import History
 from ppl_bandits.inference.merging import merged, no_hashes
 from ppl_bandits.inference.refits import LazyInference, Schedule
-from ppl_bandits.inference.sparse import online, scales
+from ppl_bandits.inference.sparse import online, scales, skew
 from ppl_bandits.inference.sparse.fitting import settled
 from ppl_bandits.inference.sparse.gaussian import Member, latents_at, others_at, prior_at, terms_of
 from ppl_bandits.inference.usage import Plan
@@ -35,10 +35,15 @@ from ppl_bandits.numerics.tree_cholesky import Factor, Projection, factorise
 from ppl_bandits.rounds import Batch, Problem, Problems, Rows, Score
 from ppl_bandits.types import Key
 
-UNSETTLED = Problem(
-    "The sparse fit did not settle on a finite posterior, so it kept its previous one. Check the "
-    "model for a scale of zero, centre and scale huge inputs, and narrow a very wide prior.",
+NOT_FINITE = Problem(
+    "The sparse fit found no finite posterior, so it kept its previous one. Check the model for a "
+    "scale of zero, and centre and scale huge inputs.",
     failed=True,
+    code="sparse.not_finite",
+)
+UNSETTLED = Problem(
+    "The sparse fit did not settle, so its posterior may be off. Centre and scale huge inputs, and "
+    "narrow a very wide prior.",
     code="sparse.unsettled",
 )
 SLOW = Problem(
@@ -46,7 +51,7 @@ SLOW = Problem(
     "rows tell only their sum or product. Fix one of them, or narrow its prior.",
     code="sparse.slow",
 )
-_PROBLEMS = (UNSETTLED, SLOW, IMPRECISE._replace(lasting=False))
+_PROBLEMS = (NOT_FINITE, UNSETTLED, SLOW, IMPRECISE._replace(lasting=False))
 _LEAST_GROWTH = 0.01  # of the rows that are kept, between refits that a stray row calls for
 _SUMMARISES = 250  # draws between updates: an agent's, whose members also carry its summaries
 
@@ -111,6 +116,9 @@ class Sparse(LazyInference[State]):
         centre, spread = proof.scales.typical() if proof.scales else (jnp.zeros(0), jnp.zeros(0))
         prior = prior_at(model, centre, jnp.zeros(proof.tree.size))
         member = Member(prior.frame, factorise(proof.tree, prior.precision).factor)
+        # In a band, each latent is informed by its neighbours' rows too, and is close to Gaussian.
+        if not (proof.exact or proof.tree.banded):
+            member = member._replace(skew=jnp.zeros((proof.tree.size + 1, len(skew.KNOTS))))
         return State(
             members=jax.tree.map(lambda x: jnp.repeat(x[None], self.members, 0), member),
             log_weight=jnp.zeros(self.members),
@@ -162,10 +170,14 @@ class Sparse(LazyInference[State]):
             members, fit, widths, _, converged = chain
             slow = chain.slow
         else:
-            fit, _, converged, _ = settled(model, history, take(state.members, 0))
-            members = jax.tree.map(lambda x: x[None], fit.member)
-        good = converged & all_finite(members)
-        report = dict(zip(_PROBLEMS, (~good, good & slow, fit.imprecise), strict=True))
+            fit, marginals, _, converged, _ = settled(model, history, take(state.members, 0))
+            member = fit.member
+            if state.members.skew is not None and marginals is not None:
+                member = member._replace(skew=skew.measured(model, history, member, marginals))
+            members = jax.tree.map(lambda x: x[None], member)
+        good = all_finite(members)
+        flags = ~good, good & ~converged, good & slow, fit.imprecise
+        report = dict(zip(_PROBLEMS, flags, strict=True))
         members, widths = select(good, (members, widths), (state.members, state.widths))
         return state._replace(
             members=members,
@@ -197,8 +209,12 @@ class Sparse(LazyInference[State]):
 
     def sample(self, model: Model, state: State, key: Key) -> Latents:
         """Return one posterior draw."""
-        frame, factor = take(state.members, self._picked(state, key))
-        return latents_at(model, frame, factor.draw(sparsity_of(model).tree, key))
+        tree = sparsity_of(model).tree
+        frame, factor, shifts = take(state.members, self._picked(state, key))
+        noise = random.normal(key, (tree.size,))
+        if shifts is not None:
+            noise = skew.bent(noise, shifts[:-1])
+        return latents_at(model, frame, factor.solve(tree, noise))
 
     def sample_many(self, model: Model, state: State, key: Key, count: int) -> Latents:
         """Return `count` draws, of which only a few are worked on at a time."""
@@ -209,9 +225,9 @@ class Sparse(LazyInference[State]):
 
     def moments(self, model: Model, state: State) -> tuple[Array, Array] | None:
         """Return the Gaussian's own moments, if there is only one and it is small."""
-        if self.members > 1 or model.dim > MAX_BLOCK:
+        frame, factor, shifts = take(state.members, 0)
+        if self.members > 1 or shifts is not None or model.dim > MAX_BLOCK:
             return None
-        frame, factor = take(state.members, 0)
 
         def point(noise: Array) -> Array:
             unknowns = factor.solve(sparsity_of(model).tree, noise)
@@ -246,7 +262,11 @@ class Sparse(LazyInference[State]):
         def values(key: Key) -> Array:
             picked = self._picked(state, key)
             projection = take(projections, picked)
-            deviation = projection.deviation(proof.tree, key)
+            # These are the very normals that `sample` would draw at those places.
+            noise = random.normal_at(key, projection.paths)
+            if state.members.skew is not None:
+                noise = skew.bent(noise, state.members.skew[picked, projection.paths])
+            deviation = projection.deviation(random.normal_at(key, proof.tree.border), noise)
             drawn = projection.mean + (deviation if scale is None else scale * deviation)
             others = model.given(others_at(model, state.members.frame.scales[picked]))
 

@@ -65,7 +65,7 @@ def _learnt_together(model: Model, rows: Batch, member: Member) -> tuple[Member,
     Rows that give no finite answer are left to a refit, which a NaN for their chance calls for.
     """
     proof = sparsity_of(model)
-    frame, factor = member
+    frame, factor, skew = member
     others = others_at(model, frame.scales)
     first = take(rows, slice(1))
     real = (rows.weight > 0).any()
@@ -89,7 +89,9 @@ def _learnt_together(model: Model, rows: Batch, member: Member) -> tuple[Member,
         nothing = jax.tree.map(jnp.zeros_like, (term, quadratic))
         term, quadratic = select(usable, (term, quadratic), nothing)
         factor = factor.observed(term, quadratic.precision, quadratic.target)
-    return Member(frame, factor), jnp.where(real, gain, 0.0)
+        if skew is not None:  # what is learnt here is Gaussian, and dilutes the skew
+            skew = skew.at[term.paths].divide(1 + quadratic.precision * term.own[:, None] ** 2)
+    return Member(frame, factor, skew), jnp.where(real, gain, 0.0)
 
 
 def has_strayed(model: Model, member: Member, fitted: Factor, batch: Batch) -> Array:

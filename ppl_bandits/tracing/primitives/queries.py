@@ -33,7 +33,11 @@ def first_equals(graph: Graph, wanted: Variables) -> dict[int, int]:
     seen: dict[Hashable, tuple[int, ...]] = {}
     first = {variable: variable for variable in variables}
     for variable in sorted(variables & graph.arrays.keys()):
-        content = graph.shapes[variable], graph.dtypes[variable], digest([graph.constants[variable]])
+        content = (
+            graph.shapes[variable],
+            graph.dtypes[variable],
+            digest([graph.constants[variable]]),
+        )
         (first[variable],) = seen.setdefault(content, (variable,))
     for node in nodes:
         like = [jax.ShapeDtypeStruct(graph.shapes[v], graph.dtypes[v]) for v in node.inputs]
