@@ -24,6 +24,7 @@ MAX_DIM = _NUMBERS * 4 // FEW_WALKERS
 _LAG = 0.85  # the moves may not have covered the whole error, so the limits are met sooner
 _SURE = 0.4  # the share of a limit that an error must exceed beyond its noise
 _FALSE_ALARM = 0.1
+_FEW_BY_CHANCE = 128  # draws for each latent, with which chance stretches no sd by over a tenth
 _STRETCH = 0.12  # a change of log sd
 _CURVED = 0.15  # the mean square of what is not linear
 # Standard errors, at which no more walkers are moved.
@@ -58,9 +59,12 @@ def drift(target: Target, z: HostArray, rng: np.random.Generator, *, brief: bool
         return Drift(np.inf, np.inf, True)
     white = (z - mean) / sd
     frame = Frame(mean, sd)
+    # Among many latents, chance alone stretches some direction of the draws that make the frame.
+    # So directions are then measured on draws that had no part in it.
+    spared = len(z) // 4 if _FEW_BY_CHANCE * dim > len(z) else 0
     if 4 * dim <= len(z):
         # The ridge keeps a root of draws that lie in a plane, and lets the moves leave it.
-        stacked = np.vstack([white / len(z) ** 0.5, 1e-7 * np.eye(dim)])
+        stacked = np.vstack([white[spared:] / (len(z) - spared) ** 0.5, 1e-7 * np.eye(dim)])
         upper = np.asarray(np.linalg.qr(stacked, mode="r"))
         white = np.linalg.solve(upper.T, white.T).T
         frame = Frame(mean, upper * sd)
@@ -80,7 +84,7 @@ def drift(target: Target, z: HostArray, rng: np.random.Generator, *, brief: bool
     while True:
         points, acceptance = moved(target, frame, white[done:count], rng)
         walks = [np.concatenate([*walks, points], 1)]
-        shifts, factors = _errors(frame, white, walks[0])
+        shifts, factors = _errors(frame, white, white[: spared or None], walks[0])
         off = acceptance < 0.2
         close = True
         far = acceptance < 0.2
@@ -113,7 +117,9 @@ def _if_gaussian(target: Target, frame: Frame, white: HostArray) -> Drift | None
     return Drift(shift, float(np.exp(stretch)), False) if slight else None
 
 
-def _errors(frame: Frame, white: HostArray, points: HostArray) -> tuple[HostArray, HostArray]:
+def _errors(
+    frame: Frame, white: HostArray, spared: HostArray, points: HostArray
+) -> tuple[HostArray, HostArray]:
     """Return the `_changes` of each latent, with those of the spread in the worst directions."""
     shifts, factors = _changes(frame.offset(white), frame.offset(points))
     if frame.root.ndim == 2 and len(frame.root) > 1:
@@ -121,20 +127,22 @@ def _errors(frame: Frame, white: HostArray, points: HostArray) -> tuple[HostArra
         halves = points[:, ::2], points[:, 1::2]
         for own, other in (halves, halves[::-1]):
             ends = np.linalg.eigh(np.cov(own.reshape(-1, len(frame.root)).T))[1][:, [0, -1]]
-            factors = np.hstack([factors, _changes(white @ ends, other @ ends)[1]])
+            factors = np.hstack([factors, _changes(spared @ ends, other @ ends)[1]])
     return shifts, factors
 
 
 def _changes(before: HostArray, after: HostArray) -> tuple[HostArray, HostArray]:
     """Return each column's change of mean in sd and of log sd, each above its standard error."""
     mean = after.mean((0, 1))
-    variance = after.var((0, 1)).clip(1e-300)
-    squares = (after - mean) ** 2 / variance
+    # Move by move, since a copy of all the walks can take a hundred megabytes.
+    squares = sum((points - mean) ** 2 for points in after) / len(after)
+    variance = np.mean(squares, 0).clip(1e-300)
     own = (before - before.mean(0)) ** 2 / before.var(0)
 
     def error(walked: HostArray, drawn: HostArray) -> HostArray:
-        square: HostArray = walked.mean(0).var(0) / walked.shape[1] + drawn.var(0) / len(drawn)
+        square: HostArray = walked.var(0) / len(walked) + drawn.var(0) / len(drawn)
         return np.sqrt(square)
 
-    shift = np.stack([np.abs(mean - before.mean(0)), error(after, before)]) / variance**0.5
-    return shift, np.stack([np.abs(np.log(variance / before.var(0))), error(squares, own)]) / 2
+    shift = np.stack([np.abs(mean - before.mean(0)), error(after.mean(0), before)]) / variance**0.5
+    stretch = np.abs(np.log(variance / before.var(0)))
+    return shift, np.stack([stretch, error(squares / variance, own)]) / 2

@@ -27,21 +27,21 @@ def merged(
     return history.placed(batch, fade, position, used), hashes
 
 
-def _hashed(batch: Batch) -> Array:
+def hashed(rows: object) -> Array:
     """Return 64 bits for each row, which are never 0, and equal only for equal rows."""
 
     def bits(x: Array) -> Array:
         wide = jnp.asarray(x, float if jnp.issubdtype(x.dtype, jnp.floating) else int)
         return jax.lax.bitcast_convert_type(wide, jnp.uint64).reshape(len(x), -1)
 
-    columns = jnp.hstack([bits(x) for x in jax.tree.leaves(batch[:2])])
+    columns = jnp.hstack([bits(x) for x in jax.tree.leaves(rows)])
     salts = random.bits_at(random.key_from_seed(0), jnp.arange(columns.shape[1]))
     return random.scramble(columns ^ salts).sum(-1) | np.uint64(1)
 
 
 def _places(hashes: Array, used: Array, batch: Batch) -> tuple[Array, Array, Array]:
     """Give each real row the place of an equal one, or the next free one."""
-    new = _hashed(batch)
+    new = hashed(batch[:2])
     real = jnp.asarray(batch.weight) > 0
 
     def place(row: Array | int, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:

@@ -19,6 +19,7 @@ from ppl_bandits.modeling.reading.mismatches import naming_the_argument
 from ppl_bandits.modeling.reading.program import Program, trace_program
 from ppl_bandits.modeling.reading.rewards import find_reward, workable
 from ppl_bandits.modeling.reading.signature import Caller, ContractError
+from ppl_bandits.modeling.sparsity.proof import prove_sparse
 from ppl_bandits.rounds import Batch, LevelCounts, Rows
 from ppl_bandits.tracing import pickling
 from ppl_bandits.tracing.content import digest
@@ -48,9 +49,10 @@ class _SharedModel(Model):
 
     recipe: _Recipe
 
-    def __init__(self, program: Program, num_arms: int | None) -> None:
+    def __init__(self, program: Program, num_arms: int | None, withheld: tuple[str, ...]) -> None:
         program, integrals = integrated(program)
         super().__init__(program, num_arms, integrals)
+        self.withheld = withheld
         self.identity: Hashable = object()
         check_dependence(self)
 
@@ -86,7 +88,7 @@ def read_model(
 
     `reward` may be None when none is known yet. `source` names where the inputs come from, for
     error messages. Functions that compute the same thing give equal models, which share their
-    proofs and compiled code. The proofs do without the conjugate pairs that are `withheld`.
+    proofs and compiled code. Its plan does without the pairs and steps that are `withheld`.
     """
     caller = Caller(function, rows, num_arms, source, level_counts)
     rows = Rows(
@@ -173,12 +175,16 @@ def _traced_model(caller: Caller, recipe: _Recipe, unknowns: Unknowns) -> _Share
         [x.structure for x in unknowns.params.values()],
     )
     numbers = digest([*graph.arrays.values(), *graph.defaults.values()])
-    inputs = graph, numbers, repr(facts), program.unscorable, num_arms
-    return shared(lambda: _SharedModel(program, num_arms), read_model, *inputs)
+    inputs = graph, numbers, repr(facts), program.unscorable, num_arms, recipe.withheld
+    return shared(lambda: _SharedModel(program, num_arms, recipe.withheld), read_model, *inputs)
 
 
 def _own_model(common: _SharedModel, caller: Caller, recipe: _Recipe, unscorable: str) -> Model:
-    decompose(common)  # proofs compute on the host, so none may be left for a trace to start
+    # Proofs compute on the host, so none may be left for a trace to start.
+    decompose(common)
+    with TRACING:
+        for part in common.parts or (common,):
+            part.sparsity = part.sparsity or prove_sparse(part)
     model = copy.copy(common)
     model.caller = caller
     model.recipe = recipe

@@ -3,6 +3,7 @@
 from ppl_bandits.inference.base import Inference
 from ppl_bandits.inference.composed import Composed
 from ppl_bandits.inference.lazy.nuts import LazyNUTS
+from ppl_bandits.inference.sparse.method import Sparse
 from ppl_bandits.modeling.derived.sameness import agree_on_first_arms
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.proofs.decomposition import reduction_of
@@ -49,6 +50,8 @@ def _unmoved(method: Inference, model: Model, grown: set[str]) -> bool:
     """
     tied = {name for name in grown & model.shapes.keys() if model.reads(name) - grown}
     if not tied or structure(model).conjugate is not None or structure(model).glm:
+        return True
+    if isinstance(method, Sparse):  # it integrates them out
         return True
     if not isinstance(method, LazyNUTS):
         return False

@@ -25,7 +25,7 @@ from ppl_bandits.agent.state.snapshot import Progress, Provisional, Setup, Snaps
 from ppl_bandits.checking import saving
 from ppl_bandits.evidence.evidence import Sums
 from ppl_bandits.families.table import PAIRS
-from ppl_bandits.inference.planning import plan_of
+from ppl_bandits.inference.planning import STEPS, plan_of, plan_without
 from ppl_bandits.inputs.columns import Levels, count_rows
 from ppl_bandits.inputs.names import plain_name
 from ppl_bandits.modeling.derived import sameness
@@ -55,6 +55,7 @@ def setup_out(setup: Setup) -> dict[str, object]:
         "indicators": setup.indicators,
         "columns": setup.columns,
         "pairs": sorted(PAIRS.difference(setup.withheld)),
+        "steps": [step for step in STEPS if step not in setup.withheld],
     }
 
 
@@ -82,6 +83,7 @@ def setup_in(saved: Saved, policy: Policy) -> Setup:
     require(arms.places >= len(names), "it has more arms than places")
     columns = {name: list(order) for name, order in saved["columns"].items()}
     withheld = tuple(sorted(PAIRS.difference(saved.get("pairs", saved_keys.PAIRS_OF_FORMAT_2))))
+    withheld += tuple(step for step in STEPS if step not in saved.get("steps", STEPS))
     ordinal_text = bool(saved["ordinal_text"])
     setup = Setup(policy, arms, categories, columns, ordinal_text=ordinal_text, withheld=withheld)
     return setup._replace(indicators=bool(saved.get("indicators", True)))
@@ -241,6 +243,10 @@ def with_policy(
     whose arrays come second. The policy is prepared anew unless that has been done.
     """
     policy, task = prepared or _prepared(snapshot.setup, settings, _batch_in(saved["example"]).rows)
+    if "plan" not in saved and _takes_new_steps(snapshot.setup.policy, policy):
+        withheld = tuple(dict.fromkeys(snapshot.setup.withheld + STEPS))
+        snapshot = snapshot.with_setup(withheld=withheld)
+        policy, task = _prepared(snapshot.setup, settings, _batch_in(saved["example"]).rows)
     if isinstance(policy, Learner) and (model := saved["model"]):
         sameness.check_same(
             policy.model,
@@ -253,6 +259,13 @@ def with_policy(
     if not saved.get("provisional"):
         return new, ()
     return new, _with_state(new, policy, task, saved, saved["provisional"], settings.seed).leaves
+
+
+def _takes_new_steps(described: Policy, prepared: Policy) -> bool:
+    """Tell whether `Auto` planned a model otherwise when formats 1 and 2 were written."""
+    if not (isinstance(prepared, Learner) and is_automatic(described)):
+        return False
+    return plan_without(prepared.model, ()) != plan_without(prepared.model, STEPS)
 
 
 def _with_state(
