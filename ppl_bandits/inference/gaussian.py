@@ -20,15 +20,19 @@ from ppl_bandits.modeling.proofs.blocks import Blocks
 from ppl_bandits.modeling.proofs.structure import structure
 from ppl_bandits.modeling.reading.program import pack, unpack
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.newton import transform
+from ppl_bandits.numerics.batching import max_over_runs
+from ppl_bandits.numerics.newton import FUSED, project, transform
 from ppl_bandits.numerics.square_root import compress
 from ppl_bandits.rounds import Problem, Rows, Score
+from ppl_bandits.tracing.footprint import largest_latent
 from ppl_bandits.tracing.graph import Known
 from ppl_bandits.types import Key, Numbers
 
 MAX_BLOCK = 4096
 MAX_COVARIANCE = 2**27
 """The largest full covariance: so many latents in a block, and so many numbers in all."""
+
+_FEW_ROWS = 32  # so many rows times a root cost about as much as the root times one draw
 
 IMPRECISE = Problem(
     "Rounding errors have reached the size of the posterior's spread, so it has lost precision. "
@@ -50,6 +54,7 @@ def check_size(blocks: Blocks, method: str) -> None:
         raise ValueError(
             f"{method} needs a full covariance for {blocks.count:,} block(s) of {blocks.size:,} "
             f"latents, past the limits of {MAX_BLOCK:,} a block and {MAX_COVARIANCE:,} numbers. "
+            f"{largest_latent(blocks.shapes)} "
             "Use Laplace(covariance='diagonal', online=True) for a generalised linear model "
             "with Normal priors, or else SVI(guide='meanfield')."
         )
@@ -71,8 +76,8 @@ class Gaussian(eqx.Module):
         """Return the mean `[dim]` and a matrix `root`; the covariance is `root @ root.T`."""
 
     @abc.abstractmethod
-    def moments(self, model: Model, variable: int, row: Rows) -> tuple[Array, Array]:
-        """Return the mean and sd of one number in the graph, linearised at the mean."""
+    def moments(self, model: Model, variable: int, rows: Rows) -> tuple[Array, Array]:
+        """Return each row's mean and sd of one number in the graph, linearised at the mean."""
 
     def scorer(self, model: Model, key: Key, scale: Array | float) -> Score:
         """Value rows under `draw(key, scale)`."""
@@ -110,8 +115,19 @@ class BlockGaussian(Gaussian):
 
     def draw(self, key: Key, scale: Array | float = 1.0) -> Array:
         """Return one vector. `scale` may also be a column `[count, 1]`."""
-        noise = random.normal(key, self.mean.shape)
-        return self.blocks.join(self.mean + scale * transform(self.root, noise))
+        return self.blocks.join(self.mean + scale * transform(self.root, self._noise(key)))
+
+    def _noise(self, key: Key) -> Array:
+        """Return the standardised draw `[count, size]` of a key."""
+        return random.normal(key, self.mean.shape)
+
+    def _noise_of(self, key: Key, block: Numbers | int) -> Array:
+        """Return one block of that."""
+        return random.normal_at(key, block * self.blocks.size + jnp.arange(self.blocks.size))
+
+    def _noise_along(self, key: Key, block: Numbers, direction: Array) -> Array:
+        """Draw the noise `[rows]` of each row's block along the one direction that is read."""
+        return jnp.linalg.norm(direction, axis=-1) * random.normal_at(key, block)
 
     def dense(self) -> tuple[Array, Array]:
         """Return the mean `[dim]` and a matrix `root`; the covariance is `root @ root.T`."""
@@ -124,45 +140,73 @@ class BlockGaussian(Gaussian):
         blocks = self.blocks
         everything = super().scorer(model, key, scale)
         variable = structure(model).value_predictor
+        single = variable is not None and math.prod(model.graph.shapes[variable]) == 1
         # Without features, a round reads each arm's block along one direction only.
-        if (
-            min(blocks.count, blocks.size) > 1
-            and variable is not None
-            and math.prod(model.graph.shapes[variable]) == 1
-            and model.inputs.row.features is None
-        ):
-            return functools.partial(self._through_predictors, model, variable, key, scale)
+        one_way = min(blocks.count, blocks.size) > 1 and model.inputs.row.features is None
+
+        def through_predictors(rows: Rows) -> Array:
+            assert variable is not None
+            mean, direction = self.directions(model, variable, rows)
+            if one_way:
+                noise = self._noise_along(key, rows.arm, direction)
+            elif blocks.count == 1:
+                noise = direction @ self._noise(key)[0]
+            else:
+                own = jax.vmap(functools.partial(self._noise_of, key))(rows.arm)
+                noise = (direction * own).sum(-1)
+            drawn = (mean + scale * noise).reshape(-1, *model.graph.shapes[variable])
+            return jax.vmap(lambda x, row: model.row_value({variable: x}, row))(drawn, rows)
 
         def value(row: Rows) -> Array:
             mean, root = self.block(row.arm)
-            noise = random.normal_at(key, row.arm * blocks.size + jnp.arange(blocks.size))
-            return model.row_value(blocks.given(mean + scale * transform(root, noise)), row)
+            drawn = mean + scale * transform(root, self._noise_of(key, row.arm))
+            return model.row_value(blocks.given(drawn), row)
 
         def score(rows: Rows) -> Array:
+            # The directions serve all the draws of a propensity, which then cost no matrix each.
+            most = _FEW_ROWS if blocks.count == 1 else blocks.count
+            saves = blocks.size > FUSED and len(rows.arm) <= most
+            if single and (one_way or saves):
+                return through_predictors(rows)
             few = model.real and len(rows.arm) < blocks.count
             return jax.vmap(value)(rows) if few else everything(rows)
 
         return score
 
-    def _through_predictors(
-        self, model: Model, variable: int, key: Key, scale: Array | float, rows: Rows
-    ) -> Array:
-        mean, sd = jax.vmap(functools.partial(self.moments, model, variable))(rows)
-        drawn = mean + scale * sd * random.normal_at(key, rows.arm)
-        drawn = drawn.reshape(-1, *model.graph.shapes[variable])
-        return jax.vmap(lambda x, row: model.row_value({variable: x}, row))(drawn, rows)
+    def directions(self, model: Model, variable: int, rows: Rows) -> tuple[Array, Array]:
+        """Return each row's mean of one number, and its slope in the noise of the row's block."""
+        mean, slope = jax.vmap(functools.partial(self._linearised, model, variable))(rows)
+        if self.blocks.count == 1:
+            return mean, slope @ self.root[0]
+        if self.blocks.size <= FUSED:
+            return mean, jax.vmap(jnp.matmul)(slope, self.root[rows.arm])
 
-    def moments(self, model: Model, variable: int, row: Rows) -> tuple[Array, Array]:
-        """Return the mean and sd of one number in the graph, linearised at the mean."""
+        # Looking up the roots of all the rows at once would copy them.
+        def one_by_one() -> Array:
+            found: Array = jax.lax.map(lambda x: x[0] @ self.root[x[1]], (slope, rows.arm))
+            return found
+
+        if 4 * len(slope) < self.blocks.count:
+            return mean, one_by_one()
+        by_block = jnp.zeros_like(self.mean).at[rows.arm].set(slope)
+        differ = (by_block[rows.arm] != slope).any()  # as two rows of one arm may
+        return mean, jax.lax.cond(
+            max_over_runs(differ), one_by_one, lambda: project(by_block, self.root)[rows.arm]
+        )
+
+    def moments(self, model: Model, variable: int, rows: Rows) -> tuple[Array, Array]:
+        """Return each row's mean and sd of one number in the graph, linearised at the mean."""
+        mean, direction = self.directions(model, variable, rows)
+        return mean, jnp.linalg.norm(direction, axis=-1)
+
+    def _linearised(self, model: Model, variable: int, row: Rows) -> tuple[Array, Array]:
         index = self.blocks.of(row)
-        mean, root = self.block(index)
 
         def constrained(block: Array) -> Known:
             return model.given(model.constrain(self.blocks.join(self.mean.at[index].set(block))))
 
         given = self.blocks.given if model.real else constrained
-        value, gradient = _linearise(model, variable, row, given, mean)
-        return value, jnp.linalg.norm(gradient @ root)
+        return _linearise(model, variable, row, given, self.mean[index])
 
 
 class FactorGaussian(Gaussian):
@@ -213,8 +257,11 @@ class FactorGaussian(Gaussian):
 
         return score
 
-    def moments(self, model: Model, variable: int, row: Rows) -> tuple[Array, Array]:
-        """Return the mean and sd of one number in the graph, linearised at the mean."""
+    def moments(self, model: Model, variable: int, rows: Rows) -> tuple[Array, Array]:
+        """Return each row's mean and sd of one number in the graph, linearised at the mean."""
+        return jax.vmap(functools.partial(self._moments_of_row, model, variable))(rows)
+
+    def _moments_of_row(self, model: Model, variable: int, row: Rows) -> tuple[Array, Array]:
         active = structure(model).active
         index: Array | slice = slice(None)
         if model.real and active.saves_work(1):
@@ -248,6 +295,9 @@ def gaussian_prior(model: Model, blocks: Blocks, others: Latents) -> BlockGaussi
 
     # The residual is affine and N(0, I), so its slope is an inverse root of the covariance.
     zero = jnp.zeros((blocks.count, blocks.size))
+    if structure(model).independent_normal:  # so the slope is diagonal
+        at_zero, slope = jax.jvp(residual, (zero,), (zero + 1,))
+        return BlockGaussian(-at_zero / slope, jax.vmap(jnp.diag)(1 / slope), blocks)
     root = jnp.linalg.inv(jax.jacfwd(lambda u: residual(zero + u))(zero[0]))
     return BlockGaussian(-transform(root, residual(zero)), root, blocks)
 
@@ -290,7 +340,7 @@ class GaussianInference(Inference[GaussianT]):
         """
         variable = structure(model).value_predictor
         variable = model.outputs.value if variable is None else variable
-        mean, sd = jax.vmap(lambda row: state.gaussian.moments(model, variable, row))(rows)
+        mean, sd = state.gaussian.moments(model, variable, rows)
         if variable == model.outputs.value:
             mean = jax.vmap(model.finite_or_nan)(mean, rows)
         return mean, sd

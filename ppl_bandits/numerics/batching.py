@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from ppl_bandits.tracing.arrays import is_key
+from ppl_bandits.tracing.rewrites.loops import hoisting_map
 from ppl_bandits.types import Index, Integers, Numbers
 
 _T = TypeVar("_T")
@@ -86,12 +87,30 @@ def mapped(function: Callable[..., _T], *arguments: object) -> _T:
     return result
 
 
-def in_batches(function: Callable[[_Item], _T], items: _Item, size: int) -> _T:
-    """Map `function` over the first axis, a bounded number of `size`-number items at a time."""
+def in_batches(
+    function: Callable[[_Item], _T], items: _Item, size: int, *, hoist: bool = False
+) -> _T:
+    """Map `function` over the first axis, a bounded number of `size`-number items at a time.
+
+    With `hoist`, what reads no item is computed once, and not for each batch.
+    """
     at_once = max(1, _NUMBERS_AT_ONCE // size)
-    if len(jax.tree.leaves(items)[0]) <= at_once:
+    count = len(jax.tree.leaves(items)[0])
+    if count <= at_once:
         return mapped(function, items)
-    result: _T = jax.lax.map(function, items, batch_size=at_once if at_once > 1 else None)
+    # The last batch is filled up with copies, since a shorter one would be compiled apart.
+    batches = -(-count // at_once)
+    length = -(-count // batches)
+
+    def cut(x: Array) -> Array:
+        x = x if is_key(x) else jnp.asarray(x)
+        if batches * length > count:
+            x = x[jnp.arange(batches * length).clip(max=count - 1)]
+        return x.reshape(batches, length, *x.shape[1:])
+
+    each = hoisting_map if hoist else jax.lax.map
+    found = each(lambda batch: mapped(function, batch), jax.tree.map(cut, items))
+    result: _T = jax.tree.map(lambda x: x.reshape(batches * length, *x.shape[2:])[:count], found)
     return result
 
 

@@ -8,7 +8,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 
-from ppl_bandits.numerics.batching import all_finite, rarely, select
+from ppl_bandits.numerics.batching import all_finite, in_batches, rarely, select
+
+FUSED = 32
+"""Up to this size, a product that fuses with the code around it beats a library's."""
+
+_TANGENT_ROOM = 4  # times the usual batch, since a product of matrices needs many columns
 
 Expansion = tuple[Array, Array, Array]
 """A value, a gradient `[blocks, size]` and a Hessian `[blocks, size, size]`."""
@@ -26,18 +31,49 @@ class Minimum(NamedTuple):
 
 def transform(root: Array, u: Array) -> Array:
     """Multiply each block of `u` `[blocks, size]` by its matrix."""
+    if root.shape[-1] > FUSED:
+        return jnp.matvec(root, u)
     return (root * u[..., None, :]).sum(-1)
 
 
-def expand(function: Callable[[Array], Array], point: Array, root: Array) -> Expansion:
+def project(x: Array, root: Array) -> Array:
+    """Multiply each block's matrix by `x` `[blocks, size]` from the left."""
+    if root.shape[-1] > FUSED:
+        return jnp.vecmat(x, root)
+    return (x[..., None] * root).sum(-2)
+
+
+def expand(
+    function: Callable[[Array], Array], point: Array, root: Array, numbers: int = 0
+) -> Expansion:
     """Expand `u -> function(point + root @ u)` to second order at 0.
 
     Differentiating along `root` keeps the Hessian near the identity however the features are
-    scaled. Blocks do not interact, so one tangent serves a column of all of them.
+    scaled. `numbers` is about how many one call of the function computes.
+    """
+    return whitened(derivatives(function, point, root, numbers), root)
+
+
+def derivatives(
+    function: Callable[[Array], Array], point: Array, root: Array, numbers: int
+) -> Expansion:
+    """Return the value, the gradient and `hessian @ root`. Those of several terms add up.
+
+    Blocks do not interact, so one tangent serves a column of all of them.
     """
     (value, gradient), linear = jax.linearize(jax.value_and_grad(function), point)
-    columns = jax.vmap(lambda tangent: linear(tangent)[1], in_axes=2, out_axes=2)(root)
-    return value, transform(root.mT, gradient), root.mT @ columns
+    columns = in_batches(
+        lambda tangent: linear(tangent)[1],
+        jnp.moveaxis(root, 2, 0),
+        max(numbers, point.size) // _TANGENT_ROOM + 1,
+    )
+    return value, gradient, jnp.moveaxis(columns, 0, 2)
+
+
+def whitened(found: Expansion, root: Array) -> Expansion:
+    """Turn `derivatives` along a root into what `expand` returns."""
+    value, gradient, columns = found
+    return value, project(gradient, root), root.mT @ columns
 
 
 def _inverse_root(hessian: Array) -> tuple[Array, Array]:
@@ -83,8 +119,8 @@ def minimise(
         point = best.point + search.length * search.direction
         value, gradient, hessian = expansion(point, best.root)
         factor, definite = _inverse_root(hessian)
-        whitened = transform(factor.mT, gradient)
-        decrement = (whitened**2).sum()
+        slope = project(gradient, factor)
+        decrement = (slope**2).sum()
         new_root = best.root @ factor
         # Within a hundredth of a standard deviation, rounding in the sum can hide the gain.
         slack = jnp.where(search.decrement < 1e-4, 1e-4, 0.0) + 1e-14 * jnp.abs(value)
@@ -94,7 +130,7 @@ def minimise(
         converged = (decrement < tolerance**2) & (settled | ~definite)
         taken = _Search(
             Minimum(point, new_root, value, converged, definite),
-            -transform(new_root, whitened),
+            -transform(new_root, slope),
             decrement,
             jnp.minimum(1.0, 8 * search.length),
             search.steps + 1,

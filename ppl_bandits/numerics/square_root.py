@@ -10,6 +10,7 @@ from jax import Array
 from jax.scipy.linalg import solve_triangular
 
 from ppl_bandits.numerics.batching import rarely
+from ppl_bandits.numerics.newton import project, transform
 
 _TINY = 4
 _SMALL = 32
@@ -25,7 +26,7 @@ def shrink_root(root: Array, projection: Array, precision: Array | float = 1.0) 
     """
     variance = 1 + precision * (projection**2).sum()
     gain = precision / (variance + jnp.sqrt(variance))
-    shrunk = root - jnp.outer(gain * (root * projection).sum(-1), projection)
+    shrunk = root - jnp.outer(gain * transform(root, projection), projection)
     return rarely(variance > _STEEP, lambda: _shrink_steeply(root, projection, variance), shrunk)
 
 
@@ -61,10 +62,10 @@ def imprecise(
 
 def absorb_row(mean: Array, root: Array, x: Array, y: Array) -> tuple[Array, Array, Array]:
     """Condition on `y ~ N(x @ w, 1)`; also return the squared standardised surprise."""
-    projection = (x[:, None] * root).sum(0)
+    projection = project(x, root)
     variance = 1 + (projection**2).sum()
     error = y - (x * mean).sum()
-    new_mean = mean + (root * projection).sum(-1) * (error / variance)
+    new_mean = mean + transform(root, projection) * (error / variance)
     return new_mean, shrink_root(root, projection), error**2 / variance
 
 

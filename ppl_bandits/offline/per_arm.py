@@ -4,7 +4,6 @@ import numbers
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import jax
 import numpy as np
 from jax import Array
 
@@ -17,7 +16,7 @@ from ppl_bandits.agent.state.growing import fitted_to
 from ppl_bandits.agent.store.base import DecisionStore
 from ppl_bandits.fitting.data import read_data
 from ppl_bandits.fitting.fit import fit_batch, from_scratch, plan_for
-from ppl_bandits.inference.base import Inference
+from ppl_bandits.inference.base import SUMMARY_DRAWS, Inference
 from ppl_bandits.inference.parameters import prepare
 from ppl_bandits.inputs.arrays import as_array
 from ppl_bandits.inputs.columns import as_columns
@@ -25,11 +24,12 @@ from ppl_bandits.inputs.containers import DataLike, Table, unwrapped
 from ppl_bandits.inputs.labels import BY_POSITION, aligned, are_positions, labels_of
 from ppl_bandits.inputs.names import Places, check_distinct
 from ppl_bandits.logs.log import Log, Offers, as_numbered, row_order
+from ppl_bandits.modeling.derived.work import Work
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.read import for_methods
 from ppl_bandits.modeling.reading.signature import parameters
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.batching import in_batches, take
+from ppl_bandits.numerics.batching import in_batches, size_of, take
 from ppl_bandits.offline.judged_reward import check_predicts
 from ppl_bandits.offline.learnt_rows import check_not_learnt
 from ppl_bandits.policies.base import Policy
@@ -37,10 +37,11 @@ from ppl_bandits.policies.learner import InferenceState, ModelPolicy
 from ppl_bandits.rounds import Candidates, Problem, Rows, occurred
 from ppl_bandits.rounds.padding import padded
 from ppl_bandits.system.lazy import pd
-from ppl_bandits.tracing.compiling import compiled
+from ppl_bandits.tracing.compiling import Options, remembered
 from ppl_bandits.types import Columns, HostArray, Key, ModelFunction, Numbers
 
 _FOLDS = 3
+_FUSING = 4  # about one in so many of the numbers behind a value is ever stored
 _TARGET_DRAWS = 2_000_000  # over all occasions; the noise of a small tally averages out
 
 Target = Agent | DataLike
@@ -224,20 +225,13 @@ def predicted_rewards(
             problems += occurred(report)
         own = np.flatnonzero(fold[: len(log)] == number)
         index = np.resize(own, -(-len(fold) // _FOLDS))  # the same length in every fold
-        found = _means(
-            model,
-            method,
-            state,
-            pools,
-            offers.pool[index],
-            take(batch.rows.context, index),
-            key,
-        )
+        context = take(batch.rows.context, index)
+        arguments = model, method, state, pools, offers.pool[index], context, key
+        found = remembered(_means, *arguments, options=Options(short_sums=True))(*arguments)
         expected[own] = np.asarray(found)[: len(own)]
     return expected, problems
 
 
-@compiled
 def _means(
     model: Model,
     method: Inference,
@@ -247,9 +241,12 @@ def _means(
     context: Columns | None,
     key: Key,
 ) -> Array:
+    arms = pools[0]
+
     def mean(occasion: tuple[Numbers, Columns | None]) -> Array:
-        arm, features = take(pools, occasion[0])
+        # Where every occasion has the same offer, its arms' latents are looked up once.
+        arm, features = take(pools, 0 if len(arms) == 1 else occasion[0])
         return method.mean_value(model, state, Candidates(arm, occasion[1], features).rows, key)
 
-    size = sum(x[0].size for x in jax.tree.leaves(pools))
-    return in_batches(mean, (pool, context), 256 * size)
+    of_a_draw = size_of(take(pools, 0)) + arms.shape[1] * Work.of(model, model.outputs.value).row
+    return in_batches(mean, (pool, context), SUMMARY_DRAWS * of_a_draw // _FUSING, hoist=True)

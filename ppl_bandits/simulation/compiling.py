@@ -11,22 +11,26 @@ import jax
 import numpy as np
 from jax import Array
 
+from ppl_bandits.inference.gaussian import BlockGaussian
 from ppl_bandits.inference.history import histories
 from ppl_bandits.inference.refits import refits
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.batching import mapped
+from ppl_bandits.numerics.batching import mapped, parts_of_type
 from ppl_bandits.policies.base import Task
-from ppl_bandits.policies.learner import LearnerState
+from ppl_bandits.policies.learner import Learner, LearnerState
 from ppl_bandits.rounds import CheckFlags
 from ppl_bandits.simulation import loop
 from ppl_bandits.simulation.traced_env import TracedEnvironment
+from ppl_bandits.system import memory
 from ppl_bandits.tracing.boundary import arrays_of
 from ppl_bandits.tracing.compiling import Options, program
+from ppl_bandits.tracing.footprint import bytes_of, largest_latent
 from ppl_bandits.tracing.user_code import TRACING
 from ppl_bandits.types import Key
 
 _MAX_GROUP = 256
 _GROUP_BYTES = 2**28
+_CACHED_BYTES = 2**22
 _MAX_BYTES = 2**33  # of all the runs in play
 _WORLD = "world. Use fewer arms or features"
 
@@ -42,13 +46,9 @@ class Compiled(NamedTuple):
     seconds: float
 
 
-def _bytes(tree: object) -> int:
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
-
-
-def _check_room(needed: int, parts: dict[str, object]) -> None:
+def _check_room(needed: int, parts: dict[str, int]) -> None:
     if needed > _MAX_BYTES:
-        largest = max(parts, key=lambda part: _bytes(parts[part]))
+        largest = max(parts, key=lambda part: parts[part])
         raise ValueError(
             f"One run needs {needed / 2**30:,.0f} GB, past the limit of {_MAX_BYTES // 2**30} GB. "
             f"Much of it is its {largest}."
@@ -57,26 +57,33 @@ def _check_room(needed: int, parts: dict[str, object]) -> None:
 
 def check_world(traced_env: TracedEnvironment) -> None:
     """Refuse a world that cannot fit, before any round of it is played."""
-    _check_room(_bytes(traced_env.offer.graph.result), {_WORLD: traced_env.offer.graph.result})
+    needed = bytes_of(traced_env.offer.graph.result)
+    _check_room(needed, {_WORLD: needed})
 
 
 def runs_at_once(spec: loop.SimulationSpec, task: Task) -> tuple[loop.Run, int, int]:
     """Return the shapes of a run, how many suit one group, and how many fit in memory."""
     one = eqx.filter_eval_shape(loop.start, spec, task, random.key_from_seed(0))
-    needed = _bytes((one, spec.traced_env.offer_shapes))
+    needed = bytes_of((one, spec.traced_env.offer_shapes))
     parts = {
         "history. Shorten the horizon, drop checkpoints, or use an exact or online method": (
-            histories(one.state)
+            bytes_of(histories(one.state))
         ),
-        "pending rewards. Lower update_every or delay": one.pending,
-        _WORLD: spec.traced_env.offer.graph.result,
+        "pending rewards. Lower update_every or delay": bytes_of(one.pending),
+        _WORLD: bytes_of(spec.traced_env.offer.graph.result),
     }
+    posterior = one.state.posterior if isinstance(one.state, LearnerState) else one.state
+    if isinstance(spec.policy, Learner):
+        name = f"posterior. {largest_latent(spec.policy.model.shapes)} Make it smaller"
+        parts[name] = bytes_of(posterior) - bytes_of(histories(posterior))
     _check_room(needed, parts)
     if jax.default_backend() != "cpu":
         return one, _MAX_BYTES // 4 // needed, 1
-    posterior = one.state.posterior if isinstance(one.state, LearnerState) else one.state
     # A refit's loops differ in length from run to run, and all would wait.
     group = 1 if refits(posterior) else min(_MAX_GROUP, _GROUP_BYTES // needed)
+    # Each step reads every covariance, which is quick only while they stay in the cache.
+    covariances = bytes_of(parts_of_type(posterior, BlockGaussian))
+    group = min(group, _CACHED_BYTES // max(covariances, 1))
     return one, group, _MAX_BYTES // needed
 
 
@@ -99,6 +106,8 @@ def compile_spec(spec: loop.SimulationSpec, task: Task, run_keys: Key, workers: 
     # Compiling holds no lock, so several policies compile side by side.
     advance.ready()
     start.ready()
+    # One group is known to fit. Half of the memory is left for all else.
+    workers = int(np.clip(memory.room() / 2 / max(advance.memory, 1), 1, workers))
     fixed, examples = jax.device_put((arrays_of(spec), arrays_of(task)))
     return Compiled(
         size=size,

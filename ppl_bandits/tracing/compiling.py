@@ -27,7 +27,7 @@ from jax.tree_util import PyTreeDef
 from jaxlib import xla_client
 from jaxlib.cpu import _lapack
 
-from ppl_bandits.tracing import sharing
+from ppl_bandits.tracing import footprint, sharing
 from ppl_bandits.tracing.arrays import is_key
 from ppl_bandits.tracing.boundary import Signature, arrays_of, incoming, outgoing
 from ppl_bandits.tracing.cache import disk, platform
@@ -52,6 +52,8 @@ class Options(NamedTuple):
     """False suits a program that does so little work that optimising costs more than it saves."""
     device: xla_client.Device | None = None
     """Where it runs, if not on JAX's default device."""
+    short_sums: bool = False
+    """Whether it sums along short axes, which XLA's own loops do quicker than a library's."""
 
 
 class _Executable:
@@ -76,16 +78,31 @@ _lock = threading.Lock()
 class Program(Generic[_R]):
     """A function that is compiled for arguments of certain shapes and fixed values."""
 
-    def __init__(self, executable: _Executable, signature: Signature, structure: PyTreeDef) -> None:
+    def __init__(
+        self,
+        executable: _Executable,
+        signature: Signature,
+        structure: PyTreeDef,
+        device: xla_client.Device,
+    ) -> None:
         self._keys = {place for place, x in enumerate(signature.inputs) if is_key(x)}
         self._executable = executable
+        self._signature = signature
         self._structure = structure
+        self._device = device
         self._code: jax.stages.Compiled | None = None
 
     def ready(self) -> "Program[_R]":
-        """Finish compiling now, in place of at the first call."""
-        self._code = self._executable.get()
+        """Finish compiling now, in place of at the first call. Refuse it if it cannot fit."""
+        if self._code is None:
+            footprint.check_program(self.memory, self._signature, self._device)
+            self._code = self._executable.get()
         return self
+
+    @property
+    def memory(self) -> int:
+        """The bytes that one run takes."""
+        return footprint.needed_by(self._executable.get())
 
     def begin(self) -> None:
         """Compile on another thread, so that this one can trace what comes next."""
@@ -188,9 +205,12 @@ def _program(function: Callable[..., _R], signature: Signature, options: Options
     if call is not None and (found := _recalled(call, signature, device)) is not None:
         return found
     traced, structure = _trace(function, signature, options.donate, device)
+    footprint.check_program(
+        footprint.bytes_of((traced.in_avals, traced.out_info)), signature, device
+    )
     content = program_digest(traced.jaxpr)
     if content is None:
-        return Program(_Executable(_compiler(traced, options, None)), signature, structure)
+        return Program(_Executable(_compiler(traced, options, None)), signature, structure, device)
     whole = repr((content, signature.places_in(options.donate), str(device), setting))
     key = hashlib.sha256(whole.encode()).hexdigest()
     executable = _existing(key, device)
@@ -200,7 +220,7 @@ def _program(function: Callable[..., _R], signature: Signature, options: Options
     if call is not None and platform.read_source() == platform.SOURCE:
         with contextlib.suppress(UnknownError):
             disk.write(call.key, pickle.dumps((key, call.dumps(structure))))
-    return Program(executable, signature, structure)
+    return Program(executable, signature, structure, device)
 
 
 def _call(
@@ -220,7 +240,9 @@ def _recalled(call: Call, signature: Signature, device: xla_client.Device) -> Pr
         return None
     key, structure = pickle.loads(entry)
     executable = _existing(key, device)
-    return None if executable is None else Program(executable, signature, call.loads(structure))
+    if executable is None:
+        return None
+    return Program(executable, signature, call.loads(structure), device)
 
 
 def _trace(
@@ -269,7 +291,7 @@ def _name(function: object) -> str:
 def _flags(options: Options) -> dict[str, Any]:
     """Return the settings of XLA for one program. They change no other."""
     flags: dict[str, Any] = {} if options.optimise else {"xla_backend_optimization_level": 0}
-    if options.device is None:
+    if options.device is None and not options.short_sums:
         return flags
     # An agent's sums are short. Cutting each into a tree adds kernels to compile, and a call into
     # YNNPACK costs more than the sum.

@@ -18,6 +18,7 @@ from ppl_bandits.inference.gaussian import (
     gaussian_prior,
 )
 from ppl_bandits.inference.usage import Plan
+from ppl_bandits.modeling.derived.work import Work
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.modeling.proofs.conjugacy import Regression, may_hide_nan
 from ppl_bandits.modeling.proofs.ownership import owned_by
@@ -25,13 +26,20 @@ from ppl_bandits.modeling.proofs.structure import structure
 from ppl_bandits.modeling.reading.program import unpack
 from ppl_bandits.modeling.reading.sites import SiteArrays
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.batching import all_finite, max_over_runs
+from ppl_bandits.numerics.batching import add_at, all_finite, in_batches, max_over_runs, unchunked
 from ppl_bandits.numerics.gamma import gamma_at
-from ppl_bandits.numerics.square_root import absorb_row, absorb_rows, compress, imprecise
+from ppl_bandits.numerics.square_root import (
+    absorb_row,
+    absorb_rows,
+    compress,
+    compress_by_key,
+    imprecise,
+)
 from ppl_bandits.rounds import Batch, Problems, Rows
 from ppl_bandits.types import Key
 
 _MANY_ROWS = 32  # from here on, one factorisation beats a rank-one update for each row
+_SPREAD_ROWS = 256  # up to here, every block is given all the rows, with zeros for the others'
 
 
 class State(NamedTuple):
@@ -98,7 +106,9 @@ def design_of(model: Model, batch: Batch) -> _Design:
         x, y = (jnp.where(weight != 0, jnp.sqrt(weight) * part.T, 0.0).T for part in (x, y))
         return _Design(jnp.full(y.shape, blocks.of(row.rows)), x, y, weight)
 
-    return _Design(*(part.reshape(-1, *part.shape[2:]) for part in jax.vmap(one)(batch)))
+    tangents = blocks.size if jacobian is jax.jacfwd else 1
+    found = in_batches(one, batch, blocks.size + tangents * Work.of(model, wanted).row)
+    return unchunked(found)
 
 
 def _init(model: Model, plan: Plan) -> State:
@@ -174,11 +184,15 @@ def _refit_faded(state: State, design: _Design, fade: Array) -> State:
     """Start again from the prior, which never fades, so a rare arm returns to it."""
     assert state.memory is not None
     prior, old = state.memory
-    own = design.block == jnp.arange(prior.blocks.count)[:, None]
-    new = jnp.where(own[..., None], jnp.column_stack([design.x, design.y]), 0.0)
-    rows = compress(jnp.concatenate([jnp.sqrt(fade) * old, new], axis=1))
+    new = jnp.column_stack([design.x, design.y])
+    if len(new) > _SPREAD_ROWS:
+        rows = compress_by_key(jnp.sqrt(fade) * old, design.block, new)
+    else:
+        own = design.block == jnp.arange(prior.blocks.count)[:, None]
+        spread = jnp.where(own[..., None], new, 0.0)
+        rows = compress(jnp.concatenate([jnp.sqrt(fade) * old, spread], axis=1))
     mean, root, error = jax.vmap(absorb_rows)(prior.mean, prior.root, rows[..., :-1], rows[..., -1])
-    observations = fade * state.observations + (own * design.weight).sum(-1)
+    observations = add_at(fade * state.observations, design.block, design.weight)
     return State(BlockGaussian(mean, root, prior.blocks), observations, error, (prior, rows))
 
 

@@ -7,6 +7,7 @@ from ppl_bandits.inference.usage import Plan
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.proofs.structure import structure
 from ppl_bandits.system.arguments import integer_field
+from ppl_bandits.tracing.footprint import largest_latent
 
 MAX_COUPLED = 2000
 """The most latents whose curvature is kept as one matrix."""
@@ -49,11 +50,13 @@ class Langevin(Selector):
         chains = 1 if plan.sequential else 4
         samples = self.num_samples or (512 if plan.sequential else 1000)
         steps = 8 if plan.sequential else 32
-        check_pool_size("Langevin", 2 * chains * samples, model.dim, "Lower num_samples")
+        remedy = f"{largest_latent(model.shapes)} Lower num_samples"
+        check_pool_size("Langevin", 2 * chains * samples, model.dim, remedy)
         if (coupled := structure(model).blocks.size) > MAX_COUPLED:
             raise ValueError(
                 f"Langevin would keep the curvature of {coupled:,} latents together, past the "
-                f"limit of {MAX_COUPLED:,}. Use a smaller model, or SVI(guide='meanfield')."
+                f"limit of {MAX_COUPLED:,}. {largest_latent(model.shapes)} Use a smaller model, "
+                "or SVI(guide='meanfield')."
             )
         return WarmLangevin(
             batch_size=self.batch_size or min(max(model.dim, 128), 1024),

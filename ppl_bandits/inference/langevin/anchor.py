@@ -10,6 +10,7 @@ from jax import Array
 
 from ppl_bandits.inference.history import History
 from ppl_bandits.inference.langevin.rows import Store
+from ppl_bandits.modeling.derived.work import Work
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.proofs.structure import structure
 from ppl_bandits.numerics import lbfgs, newton, random
@@ -129,7 +130,10 @@ def located(model: Model, history: History, point: Array, root: Array) -> tuple[
 
         def expansion(log_density: Callable[[Array], Array]) -> newton.Expansion:
             blocks = structure(model).blocks
-            return newton.expand(lambda x: -log_density(blocks.join(x)), blocks.split(point), root)
+            numbers = Work.of_density(model).on(history.chunks.weight.shape[1])
+            return newton.expand(
+                lambda x: -log_density(blocks.join(x)), blocks.split(point), root, numbers
+            )
 
         _, gradient, hessian = history.total(
             lambda chunk: expansion(lambda z: model.log_likelihood(z, chunk)),

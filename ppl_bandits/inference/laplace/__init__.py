@@ -10,6 +10,7 @@ from ppl_bandits.inference.usage import Plan
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.proofs.structure import structure
 from ppl_bandits.system.arguments import check_choice, integer_field, number_field
+from ppl_bandits.tracing.footprint import largest_latent
 
 
 class Laplace(Selector):
@@ -53,13 +54,13 @@ class Laplace(Selector):
             if obstacle := late_indexing(model):
                 raise ValueError(obstacle)
             if proved.independent_normal and proved.predictor is not None:
-                return SparseLaplace(self.max_steps, self.tolerance)
+                return SparseLaplace(self.max_steps, self.tolerance, plan.sequential)
             if not fits_in_memory(proved.blocks):
                 raise ValueError(
                     f"With {model.dim:,} latents, diagonal Laplace needs fixed, independent Normal "
                     "priors and a log-concave likelihood of one affine number, such as "
                     "Bernoulli(logits=w[features].sum(-1)), which was not proved. Write the model "
-                    "in that form, or use SVI(guide='meanfield')."
+                    f"in that form, or use SVI(guide='meanfield'). {largest_latent(model.shapes)}"
                 )
         check_size(proved.blocks, "Laplace")
         return DenseLaplace(diagonal, self.online, self.max_steps, self.tolerance)

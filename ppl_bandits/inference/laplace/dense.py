@@ -1,7 +1,7 @@
 """Laplace with a full Hessian for each block, for any differentiable model."""
 
 from collections.abc import Callable
-from typing import ClassVar, NamedTuple, TypeVar
+from typing import ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -18,19 +18,25 @@ from ppl_bandits.inference.gaussian import (
 from ppl_bandits.inference.growth import renewed, widened_gaussian
 from ppl_bandits.inference.history import History
 from ppl_bandits.inference.laplace import problems
-from ppl_bandits.inference.laplace.predictor import linear_predictor, loss_derivatives
+from ppl_bandits.inference.laplace.one_row import absorb_row
+from ppl_bandits.inference.laplace.predictor import (
+    at_many_points,
+    linear_predictor,
+)
 from ppl_bandits.inference.usage import Plan
+from ppl_bandits.modeling.derived.work import Work
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.proofs.ownership import owned_by
 from ppl_bandits.modeling.proofs.structure import structure
-from ppl_bandits.numerics import newton, random
-from ppl_bandits.numerics.batching import all_finite, select, take
-from ppl_bandits.numerics.roots import increasing_root
-from ppl_bandits.numerics.square_root import imprecise, shrink_root
+from ppl_bandits.numerics import lbfgs, newton, random
+from ppl_bandits.numerics.batching import select, take
+from ppl_bandits.numerics.square_root import imprecise
 from ppl_bandits.rounds import Batch, Problems
 from ppl_bandits.types import Key
 
-_T = TypeVar("_T")
+_DESCENDS = 512  # latents in a block, above which the mode is first sought without Hessians
+_MAX_DESCENT = 300
+_HEAVY = 2**20  # numbers behind one gradient, above which a run takes longer than compiling
 _PROBES = 8
 # At probes one sd out along every axis: the mean gap in log density per latent, and the worst
 # axis's relative gap in slope. A Beta(1, n) on the logit scale gives 0.2; a funnel more than 1.
@@ -82,7 +88,7 @@ class DenseLaplace(GaussianInference[State]):
         old = state.gaussian
         rank_one = proved.predictor is not None and len(batch.weight) == 1 and fade is None
         if self.online and rank_one and not self.diagonal:
-            gaussian, of_row = _absorb_row(model, old, take(batch, 0), self.tolerance)
+            gaussian, of_row = absorb_row(model, old, take(batch, 0), self.tolerance)
             return state._replace(gaussian=gaussian), of_row
 
         history = None if state.history is None else state.history.extend(batch, fade)
@@ -111,27 +117,56 @@ class DenseLaplace(GaussianInference[State]):
         """
         proved = structure(model)
         old = state.gaussian
-        of_history, history = rows
+        history = rows[1]
+        work = Work.of_density(model)
+        of_chunk = rows[0].log_likelihood
+        if is_heavy(old, history):
+            of_chunk = at_many_points(model, rows[0])
 
         def point(u: Array) -> Array:
             return old.blocks.join(old.mean + newton.transform(old.root, u))
 
+        def of_prior(z: Array) -> Array:
+            return -jnp.where(kept < 1, (1 - kept) * model.log_prior(z), 0.0) - log_likelihood(z)
+
         def loss(u: Array) -> Array:
-            fresh = jnp.where(kept < 1, (1 - kept) * model.log_prior(point(u)), 0.0)
-            return kept * (u**2).sum() / 2 - fresh - log_likelihood(point(u))
+            z = point(u)
+            of_rows = 0.0 if history is None else history.differentiable_total(of_chunk, z)
+            return kept * (u**2).sum() / 2 + of_prior(z) - of_rows
 
-        def summed(measure: Callable[[Callable[[Array], Array]], _T]) -> _T:
-            def of_rows(rows: Batch) -> _T:
-                return measure(lambda u: -of_history.log_likelihood(point(u), rows))
+        def expansion(u: Array, root: Array) -> newton.Expansion:
+            # The terms are added up before they meet the roots, whose products cost size^3.
+            z = old.mean + newton.transform(old.root, u)
+            along = old.root @ root
 
-            return measure(loss) if history is None else history.total(of_rows, measure(loss))
+            def of_term(term: Callable[[Array], Array], rows: Batch) -> newton.Expansion:
+                numbers = work.on(len(rows.weight))
+                return newton.derivatives(lambda x: term(old.blocks.join(x)), z, along, numbers)
+
+            found = of_term(of_prior, batch)
+            if history is not None:
+                found = history.total(lambda x: of_term(lambda z: -of_chunk(z, x), x), found)
+            value, gradient, hessian = newton.whitened(found, along)
+            if self.online:
+                value += kept * (u**2).sum() / 2
+                gradient += kept * newton.project(u, root)
+                hessian += kept * root.mT @ root
+            return value, gradient, hessian
 
         key_start, key_probe = random.split(key)
         start = jnp.zeros_like(old.mean)
         if not proved.glm:  # a symmetric start can be a saddle, which Newton never leaves
             start += jnp.where(state.informed, 0.0, 0.1) * random.normal(key_start, start.shape)
+        elif old.blocks.size > _DESCENDS:
+            # A gradient costs size^2, so that many are cheaper than one more Hessian.
+            start = lbfgs.descend(
+                lambda u: loss(u.reshape(old.mean.shape)),
+                model.dim,
+                jnp.array(_MAX_DESCENT),
+                self.tolerance / model.dim**0.5,
+            ).point.reshape(old.mean.shape)
         found = newton.minimise(
-            lambda u, root: summed(lambda term: newton.expand(term, u, root)),
+            expansion,
             start,
             jnp.broadcast_to(jnp.eye(old.blocks.size), old.root.shape),
             self.max_steps,
@@ -149,9 +184,9 @@ class DenseLaplace(GaussianInference[State]):
             signs = jnp.sign(random.normal(key_probe, (_PROBES // 2, *start.shape)))
             signs = jnp.concatenate([signs, -signs])
             probes = found.point + newton.transform(found.root, signs)
-            value, gradient = summed(lambda term: jax.vmap(jax.value_and_grad(term))(probes))
+            value, gradient = jax.vmap(jax.value_and_grad(loss))(probes)
             gap = jnp.abs((value - found.value) / model.dim - 0.5).mean()
-            steepness = (signs * newton.transform(found.root.mT, gradient)).mean(0)
+            steepness = (signs * newton.project(gradient, found.root)).mean(0)
             worst = jnp.maximum(gap, jnp.abs(steepness - 1).max())
             doubt = jnp.maximum(doubt, good & ~(worst < _MAX_GAP))
             report[problems.NOT_GAUSSIAN] = doubt > 0.1
@@ -189,6 +224,12 @@ class DenseLaplace(GaussianInference[State]):
         return state._replace(gaussian=new)
 
 
+def is_heavy(gaussian: BlockGaussian, history: History | None) -> bool:
+    """Tell whether gradients cost so much that they are best taken many at a time."""
+    rows = 0 if history is None else history.chunks.weight.size
+    return gaussian.root.size + rows * gaussian.mean.size > _HEAVY
+
+
 def _diagonal_root(root: Array) -> Array:
     """Keep only the diagonal of the precision, given an upper-triangular root."""
     inverse = solve_triangular(root, jnp.broadcast_to(jnp.eye(root.shape[-1]), root.shape))
@@ -200,33 +241,3 @@ def _blurred(model: Model, gaussian: BlockGaussian, row: Batch) -> Array:
     mean, root = gaussian.block(gaussian.blocks.of(row.rows))
     x = linear_predictor(model, gaussian.blocks.given, mean, row)[1]
     return jnp.logical_and(row.weight > 0, imprecise(mean, root, x[None]))
-
-
-def _absorb_row(
-    model: Model, gaussian: BlockGaussian, row: Batch, tolerance: float
-) -> tuple[BlockGaussian, Problems]:
-    """Take one row of a generalised linear model, whose new mode lies on a known line."""
-    index = gaussian.blocks.of(row.rows)
-    mean, root = gaussian.block(index)
-    predictor, x = linear_predictor(model, gaussian.blocks.given, mean, row)
-    projection = (x[:, None] * root).sum(0)
-    variance = (projection**2).sum()
-
-    def stationarity(pull: Array) -> tuple[Array, Array]:
-        slope, curvature = loss_derivatives(model, predictor + variance * pull, row)
-        return pull + slope, 1 + variance * curvature
-
-    slope, curvature = loss_derivatives(model, predictor, row)
-    low = jnp.minimum(0, -slope)
-    high = jnp.maximum(0, -slope)
-    precision = tolerance * jax.lax.rsqrt(variance) / (1 + variance + variance * curvature)
-    pull = increasing_root(stationarity, low, high, -slope / (1 + variance * curvature), precision)
-    curvature = loss_derivatives(model, predictor + variance * pull, row)[1]
-    good = all_finite((pull, variance * curvature))
-    pull, curvature, projection = (
-        jnp.where(good, part, 0.0) for part in (pull, curvature, projection)
-    )
-    new_mean = mean + pull * (root * projection).sum(-1)
-    blurred = good & (row.weight > 0) & imprecise(mean, root, x[None], curvature)
-    new = gaussian.with_block(index, new_mean, shrink_root(root, projection, curvature))
-    return new, {problems.NO_STEP: ~good, IMPRECISE: blurred}

@@ -27,3 +27,9 @@ NOT_GAUSSIAN = Problem(
     failed=True,
     code="laplace.not_gaussian",
 )
+CORRELATED = Problem(
+    "Diagonal Laplace ignores the correlations between latents, and here they matter: the standard "
+    "deviation of a row's linear predictor is off by a factor of over 1.25. Use Auto() or "
+    "Laplace(), with no more than 4,096 latents that are tied together.",
+    code="laplace.correlated",
+)

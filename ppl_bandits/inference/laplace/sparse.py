@@ -25,6 +25,9 @@ from ppl_bandits.numerics.roots import increasing_root
 from ppl_bandits.rounds import Batch, Problems
 from ppl_bandits.types import Key
 
+_TRIED_ROWS = 8
+_MAX_FACTOR = 1.25  # in a standard deviation, as for any other approximation
+
 
 class State(NamedTuple):
     """Each weight's mean and standard deviation."""
@@ -37,11 +40,22 @@ class SparseLaplace(GaussianInference[State]):
 
     max_steps: int = eqx.field(static=True)
     tolerance: float = eqx.field(static=True)
+    sequential: bool = eqx.field(static=True)
     _name: ClassVar[str] = "Laplace"
 
     @property
     def _diagonal(self) -> bool:
         return True
+
+    def _unchecked(self, model: Model) -> list[str]:
+        found = f"That spread was checked on {_TRIED_ROWS} rows only"
+        if self.sequential:
+            found = "That spread was not checked"
+        return [
+            "The posterior is diagonal online Laplace, which ignores all correlations between "
+            "latents, so the spread of an arm's value can be off by several times. "
+            f"{found}."
+        ]
 
     def init(self, model: Model, plan: Plan, key: Key) -> State:
         """Return the prior, whose typical centre and spread are its exact mean and sd."""
@@ -72,12 +86,17 @@ class SparseLaplace(GaussianInference[State]):
         )
         design = _Design(slot.reshape(index.shape), x * sd[index], touched.size)
         move, curvature, good = self._mode(model, design, predictor, batch)
+        report = {problems.NO_STEP: ~good}
+        if not self.sequential:
+            at_mode = predictor + design.times(move)
+            bend = jax.vmap(functools.partial(loss_derivatives, model))(at_mode, batch)[1]
+            report[problems.CORRELATED] = good & _misjudges_rows(design, bend, curvature, batch)
         move = jnp.where(good, move, 0.0)
         curvature = jnp.where(good, curvature, 1.0)
         old_sd = sd.at[touched].get(mode="clip")
         mean = mean.at[touched].add(move * old_sd, mode="drop")
         sd = sd.at[touched].set(old_sd * jax.lax.rsqrt(curvature), mode="drop")
-        return State(FactorGaussian.diagonal(mean, sd)), {problems.NO_STEP: ~good}
+        return State(FactorGaussian.diagonal(mean, sd)), report
 
     def grown(
         self, model: Model, plan: Plan, old: Model, state: State, key: Key
@@ -112,13 +131,7 @@ class SparseLaplace(GaussianInference[State]):
             slope, curvature = derivatives(predictor, batch)
             gradient = u + design.transposed(slope)
             diagonal = 1 + squares.transposed(curvature)
-            direction, _ = cg(
-                lambda v: v + design.transposed(curvature * design.times(v)),
-                -gradient,
-                tol=1e-4,
-                maxiter=200,
-                M=lambda v: v / diagonal,
-            )
+            direction = design.solved(curvature, diagonal, -gradient)
             change = design.times(direction)
 
             def along(t: Array) -> tuple[Array, Array]:
@@ -151,3 +164,32 @@ class _Design(NamedTuple):
 
     def transposed(self, vector: Array) -> Array:
         return jnp.zeros(self.size).at[self.slot].add(self.x * vector[:, None])
+
+    def solved(self, curvature: Array, diagonal: Array, vector: Array) -> Array:
+        """Divide by the Hessian whose rows have this `curvature`, given its `diagonal`."""
+        found: Array = cg(
+            lambda v: v + self.transposed(curvature * self.times(v)),
+            vector,
+            tol=1e-4,
+            maxiter=200,
+            M=lambda v: v / diagonal,
+        )[0]
+        return found
+
+
+def _misjudges_rows(design: _Design, curvature: Array, diagonal: Array, batch: Batch) -> Array:
+    """Tell whether the sd of a row's predictor is far from that under the whole Hessian.
+
+    No check of single latents shows this: each step of a random walk can be about right, while
+    their sum is several times too wide.
+    """
+    real = jnp.cumsum(batch.weight > 0)
+    places = (jnp.arange(_TRIED_ROWS) + 0.5) / _TRIED_ROWS * real[-1]
+
+    def is_off(row: Array) -> Array:
+        x = jnp.zeros(design.size).at[design.slot[row]].add(design.x[row])
+        ratio = (x @ (x / diagonal)) / (x @ design.solved(curvature, diagonal, x))
+        return jnp.abs(jnp.log(ratio)) > 2 * jnp.log(_MAX_FACTOR)
+
+    off: Array = jax.lax.map(is_off, jnp.searchsorted(real, places))
+    return off.any()

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from ppl_bandits.inference.conjugate import counts
+from ppl_bandits.inference.laplace.predictor import at_many_points
 from ppl_bandits.inference.lazy.evidence import Evidence
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.modeling.proofs.blocks import Blocks
@@ -65,6 +66,15 @@ class Collapsed:
         history = self._evidence.history
         rest = sampled.log_prior(z) if history is None else history.log_posterior(sampled, z)
         return rest + self.summarised(z)
+
+    def at_many_points(self, z: Array) -> Array:
+        """Return `log_posterior`, in the form that is quickest when mapped over many `z`."""
+        sampled = self._reduction.sampled
+        history = self._evidence.history
+        if history is None:
+            return self.log_posterior(z)
+        rows = history.differentiable_total(at_many_points(self._model, sampled), z)
+        return sampled.log_prior(z) + rows + self.summarised(z)
 
     def terms(self, z: Array) -> tuple[Array, Array, Array]:
         """Return the log prior, and the log likelihoods of the history and of the summaries."""

@@ -14,17 +14,21 @@ from jax.scipy.special import logit
 from ppl_bandits.inference.base import Checks, Draws, Inference
 from ppl_bandits.inference.gaussian import IMPRECISE, BlockGaussian, GaussianInference
 from ppl_bandits.inference.laplace import dense, problems
+from ppl_bandits.inference.laplace.one_row import absorb_each
 from ppl_bandits.inference.lazy.base import Refitting
 from ppl_bandits.inference.lazy.collapsed import Collapsed
 from ppl_bandits.inference.lazy.evidence import Evidence
 from ppl_bandits.inference.lazy.skew import Shape, corrected
 from ppl_bandits.inference.refits import Schedule
 from ppl_bandits.inference.usage import Plan
+from ppl_bandits.modeling.derived.work import Work
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.modeling.proofs.decomposition import reduction_of
+from ppl_bandits.modeling.proofs.structure import structure
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.batching import in_batches, rarely, select, take
-from ppl_bandits.rounds import Batch, Problem, Problems, Rows, Score
+from ppl_bandits.numerics.batching import in_batches, rarely, select, size_of, take
+from ppl_bandits.numerics.newton import FUSED
+from ppl_bandits.rounds import Batch, Problem, Problems, Rows, Score, has_failed
 from ppl_bandits.types import Key
 
 UNCORRECTED = Problem(
@@ -34,6 +38,10 @@ UNCORRECTED = Problem(
 )
 _GROWTH = 0.25
 _MAX_BEND = 0.15
+_LARGE = 128  # latents in a block
+_LATENTS_FOR_A_ROW = 8
+_BULK = 4096  # rows
+_MAX_FADED = 0.1
 _INVERSE_LINKS: dict[str | None, Callable[[Array], Array]] = {
     None: jnp.asarray,
     "exp": jnp.log,
@@ -86,18 +94,26 @@ class LazyLaplace(Refitting[State], GaussianInference[State]):
         """Add to the evidence, and take an online step."""
         evidence, report = state.evidence.added(model, batch, fade)
         schedule = state.schedule.advanced(batch, fade, _GROWTH, self.problems)
+        patience = _patience(model)
 
         def step() -> tuple[BlockGaussian, Array]:
-            new, found = self._online.update(model, _dense(state), batch, fade, key)
-            bend = jax.vmap(lambda row: _bend(model, new.gaussian, state.mode, row))(batch)
-            bent = (batch.weight > 0) & ~(bend < _MAX_BEND)
-            failed = [flag for problem, flag in found.items() if problem.failed]
-            return new.gaussian, bent.any() | jnp.array(failed).any()
+            if patience and structure(model).predictor is not None:
+                new, failed = absorb_each(model, state.gaussian, batch, self.laplace.tolerance)
+            else:
+                found, report = self._online.update(model, _dense(state), batch, fade, key)
+                new = found.gaussian
+                failed = has_failed(report)
+            bend = in_batches(
+                lambda row: _bend(model, new, state.mode, row), batch, _size_of_a_bend(model)
+            )
+            bent = ((batch.weight > 0) & ~(bend < _MAX_BEND)).any()
+            return new, failed | (bent & (schedule.changed > patience) if patience else bent)
 
         gaussian = state.gaussian
         due = jnp.array(True)
-        if self.sequential:
-            gaussian, due = rarely(~schedule.due, step, (gaussian, due))
+        if self.sequential and not _is_bulk(batch, evidence):
+            due_anyway = _is_due(state.schedule, schedule, patience)
+            gaussian, due = rarely(~due_anyway, step, (gaussian, due))
         schedule = schedule._replace(due=due)
         heaviest = take(batch, jnp.argmax(batch.weight)[None])
         heaviest = jax.tree.map(lambda new, old: new.astype(old.dtype), heaviest, state.latest)
@@ -112,30 +128,33 @@ class LazyLaplace(Refitting[State], GaussianInference[State]):
         found, report = self.laplace.search(
             model, _dense(state), jnp.zeros(()), collapsed.summarised, rows, state.latest, key
         )
+        history = state.evidence.history
+        heavy = dense.is_heavy(found.gaussian, history)
+        chunk = 1 if history is None else history.chunks.weight.shape[1]
         gaussian, shape, failed = corrected(
-            collapsed.log_posterior, found.gaussian, state.shape, random.fold_in(key, -1)
+            collapsed.at_many_points if heavy else collapsed.log_posterior,
+            found.gaussian,
+            state.shape,
+            random.fold_in(key, -1),
+            numbers=Work.of_density(model).on(chunk) + size_of(state.evidence.tables),
+            heavy=heavy,
         )
         new = state._replace(gaussian=gaussian, mode=gaussian.mean, shape=shape)
         return new, report | {UNCORRECTED: failed}
 
     def sample(self, model: Model, state: State, key: Key) -> Latents:
         """Return one posterior draw."""
-        return model.constrain(state.shape.draw(state.gaussian, key))
+        return model.constrain(state.shape.on(state.gaussian).draw(key))
 
     def examine(self, model: Model, state: State, key: Key, count: int) -> Draws:
         """Return draws, which have no formula for their density."""
-        draw = functools.partial(state.shape.draw, state.gaussian)
-        return Draws(in_batches(draw, random.key_array(key, count), state.gaussian.root.size)[None])
+        draw = state.shape.on(state.gaussian).draw
+        numbers = model.dim * min(state.gaussian.blocks.size, FUSED)
+        return Draws(in_batches(draw, random.key_array(key, count), numbers)[None])
 
     def scorer(self, model: Model, state: State, key: Key, scale: Array | None) -> Score:
-        """Draw once, from the Gaussian alone unless some block is skewed."""
-        plain = super().scorer(model, state, key, scale)
-
-        def skewed(rows: Rows) -> Array:
-            z = state.shape.draw(state.gaussian, key, 1.0 if scale is None else scale)
-            return model.value(model.constrain(z), rows)
-
-        return lambda rows: jax.lax.cond(state.shape.used.any(), skewed, plain, rows)
+        """Draw once, with the shape of any block that is skewed."""
+        return state.shape.on(state.gaussian).scorer(model, key, 1.0 if scale is None else scale)
 
     def mean_value(self, model: Model, state: State, rows: Rows, key: Key) -> Array:
         """Return the posterior mean of each row's value, by draws where it is skewed."""
@@ -148,6 +167,33 @@ class LazyLaplace(Refitting[State], GaussianInference[State]):
         """Return the posterior quantile of each row's value, by draws where it is skewed."""
         by_draws = functools.partial(Inference.value_quantile, self)
         return _either(by_draws, super().value_quantile, model, state, rows, level, key)
+
+
+def _patience(model: Model) -> float:
+    """Return how many rows a large block takes by online steps before it may be refitted.
+
+    A refit costs size^3 and a step size^2, so the refits then add about a constant factor.
+    """
+    if model.param_shapes:  # whose changes only a refit follows
+        return 0.0
+    return max(structure(model).blocks.size - _LARGE, 0) / _LATENTS_FOR_A_ROW
+
+
+def _is_bulk(batch: Batch, evidence: Evidence) -> bool:
+    """Tell whether a refit would take less time than compiling an online step for a batch."""
+    room = 0 if evidence.history is None else evidence.history.chunks.weight.size
+    return len(batch.weight) >= max(_BULK, room // 8)
+
+
+def _is_due(before: Schedule, after: Schedule, patience: float) -> Array:
+    """Tell whether a refit is due whatever an online step would find."""
+    if not patience:
+        return after.due
+    at_prior = (after.held == 0) & (after.changed == 0)
+    # The steps of a large block leave the fading to the next refit.
+    faded = (after.changed + after.fitted - after.held) / 2
+    grown = after.due & (after.changed > patience)
+    return (before.due & ~at_prior) | grown | (faded > _MAX_FADED * after.held)
 
 
 def _either(
@@ -167,6 +213,12 @@ def _either(
 
 def _dense(state: State) -> dense.State:
     return dense.State(state.gaussian, history=None, informed=jnp.array(True), doubt=jnp.zeros(()))
+
+
+def _size_of_a_bend(model: Model) -> int:
+    """Return the numbers of one row's `_bend`, which copies the root if there are several."""
+    blocks = structure(model).blocks
+    return blocks.size**2 if blocks.count > 1 else Work.of_density(model).on(1)
 
 
 def _bend(model: Model, gaussian: BlockGaussian, mode: Array, row: Batch) -> Array:

@@ -9,6 +9,7 @@ from ppl_bandits.inference.pool import check_pool_size, needed_effective_size
 from ppl_bandits.inference.usage import Plan
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.system.arguments import check_choice, integer_field, number_field
+from ppl_bandits.tracing.footprint import largest_latent
 
 MAX_DENSE = 64
 
@@ -62,7 +63,8 @@ class NUTS(Selector):
         samples = self.num_samples or (-(-pool // chains) if plan.sequential else 1000)
         dense = model.dim <= MAX_DENSE if self.dense_mass is None else self.dense_mass
         vectors = chains * (samples + dense * 3 * model.dim)
-        check_pool_size("NUTS", vectors, model.dim, "Lower num_samples, leave dense_mass off")
+        remedy = f"{largest_latent(model.shapes)} Lower num_samples, leave dense_mass off"
+        check_pool_size("NUTS", vectors, model.dim, remedy)
         warmup = 150 if plan.sequential else 1000
         return Engine(
             num_warmup=warmup if self.num_warmup is None else self.num_warmup,

@@ -8,6 +8,7 @@ from ppl_bandits.modeling.derived.generation import prior_sampler
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.proofs.geometry import is_log_concave
 from ppl_bandits.system.arguments import integer_field
+from ppl_bandits.tracing.footprint import largest_latent
 
 
 class SMC(Selector):
@@ -49,7 +50,8 @@ class SMC(Selector):
                     "Give it a plain proper prior, or use NUTS()."
                 )
         count = self.num_particles or max(500 if plan.sequential else 4000, 20 * model.dim)
-        check_pool_size("SMC", count, model.dim, "Lower num_particles")
+        remedy = f"{largest_latent(model.shapes)} Lower num_particles"
+        check_pool_size("SMC", count, model.dim, remedy)
         return TemperedSMC(
             prior=prior_sampler(model, plan.example),
             num_particles=count,

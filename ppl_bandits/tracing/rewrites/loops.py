@@ -8,11 +8,25 @@ from jax import Array
 from jax.extend import core
 
 _T = TypeVar("_T")
+_Item = TypeVar("_Item")
 
 
 def hoisting_loop(first: Array, last: Array, body: Callable[[Array, _T], _T], start: _T) -> _T:
     """Do as `jax.lax.fori_loop`, but take out what reads neither the step nor the carry."""
-    traced = jax.make_jaxpr(body)(first, start)
+    end: _T = jax.lax.fori_loop(first, last, _hoisted(body, first, start), start)
+    return end
+
+
+def hoisting_map(function: Callable[[_Item], _T], items: _Item) -> _T:
+    """Do as `jax.lax.map`, but take out what reads no item."""
+    first = jax.tree.map(lambda x: x[0], items)
+    found: _T = jax.lax.map(_hoisted(function, first), items)
+    return found
+
+
+def _hoisted(function: Callable[..., _T], *like: object) -> Callable[..., _T]:
+    """Compute now all that reads no argument, and return the function that does the rest."""
+    traced, result_shapes = jax.make_jaxpr(function, return_shape=True)(*like)
     whole = traced.jaxpr
     varying = set(traced.jaxpr.invars)
     once = []
@@ -30,10 +44,9 @@ def hoisting_loop(first: Array, last: Array, body: Callable[[Array, _T], _T], st
     inside = core.Jaxpr([], [*fixed, *whole.invars], whole.outvars, each, whole.effects, info)
     values = jax.core.eval_jaxpr(before, traced.consts)
 
-    def step(number: Array, carry: _T) -> _T:
-        found = jax.core.eval_jaxpr(inside, [], *values, number, *jax.tree.leaves(carry))
-        result: _T = jax.tree.unflatten(jax.tree.structure(carry), found)
+    def rest(*arguments: object) -> _T:
+        found = jax.core.eval_jaxpr(inside, [], *values, *jax.tree.leaves(arguments))
+        result: _T = jax.tree.unflatten(jax.tree.structure(result_shapes), found)
         return result
 
-    end: _T = jax.lax.fori_loop(first, last, step, start)
-    return end
+    return rest

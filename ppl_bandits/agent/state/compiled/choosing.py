@@ -9,7 +9,7 @@ from jax import Array
 
 from ppl_bandits.agent.state.arm_table import CandidateBatch
 from ppl_bandits.agent.state.compiled.form import DECISIONS, QUERIES, Leaves, StateForm, stream_key
-from ppl_bandits.agent.state.compiled.tallies import tally
+from ppl_bandits.agent.state.compiled.tallies import numbers_drawn, tally
 from ppl_bandits.agent.state.packed_rows import Layout
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import in_batches, mapped, take
@@ -59,9 +59,9 @@ def _offer(
     return Candidates(arm, context, layout.features.unpack(features), eligible, pick)
 
 
-def _size(layout: Layout, candidates: CandidateBatch) -> int:
+def _size(layout: Layout, candidates: CandidateBatch, state: object) -> int:
     """Return about how many numbers it takes to score one request once."""
-    return int(candidates.arm.shape[1] * layout.row.width)
+    return max(int(candidates.arm.shape[1] * layout.row.width), numbers_drawn(state))
 
 
 def decide(
@@ -143,7 +143,7 @@ def decide(
         return mapped(one, chosen, tallies, held)
 
     found = in_batches(
-        of_request, jnp.arange(requests), max(draws, 1) * _size(form.layout, candidates)
+        of_request, jnp.arange(requests), max(draws, 1) * _size(form.layout, candidates, state)
     )
     return found.reshape(requests * copies, -1), flags
 
@@ -178,7 +178,7 @@ def chances(
         reserved = _reserved(offer, holdout)
         return chance if reserved is None else reserved + (1 - reserved.sum()) * chance, errors
 
-    size = draws * _size(form.layout, candidates)
+    size = draws * _size(form.layout, candidates, state)
     found, errors = in_batches(of_request, jnp.arange(requests), size)
     return found, errors, flags
 

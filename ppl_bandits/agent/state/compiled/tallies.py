@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ppl_bandits.inference.gaussian import BlockGaussian
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.batching import in_batches, max_over_runs, size_of, take
+from ppl_bandits.numerics.batching import in_batches, max_over_runs, parts_of_type, size_of, take
 from ppl_bandits.policies.base import Policy
 from ppl_bandits.policies.learner import Learner
 from ppl_bandits.rounds import Candidates
@@ -65,6 +66,11 @@ def tally(
     return jnp.concatenate([tested, rest]), blind | also_blind
 
 
+def numbers_drawn(state: object) -> int:
+    """Return how many numbers a decision draws at least, where latents are tied in blocks."""
+    return sum(gaussian.blocks.size for gaussian in parts_of_type(state, BlockGaussian))
+
+
 def _decisions(
     policy: Policy[StateT], state: StateT, offer: Candidates, step: Array, keys: Array
 ) -> tuple[Array, Array]:
@@ -72,5 +78,5 @@ def _decisions(
         choice = policy.exploit(state, offer, step, Key(key))
         return choice.position, choice.blind
 
-    positions, blind = in_batches(decision, keys, size_of(offer.rows))
+    positions, blind = in_batches(decision, keys, max(size_of(offer.rows), numbers_drawn(state)))
     return positions, jnp.any(blind)
