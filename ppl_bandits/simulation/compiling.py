@@ -24,7 +24,7 @@ from ppl_bandits.simulation.traced_env import TracedEnvironment
 from ppl_bandits.system import memory
 from ppl_bandits.tracing.boundary import arrays_of
 from ppl_bandits.tracing.compiling import Options, program
-from ppl_bandits.tracing.footprint import bytes_of, largest_latent
+from ppl_bandits.tracing.footprint import SURE_TO_FIT, bytes_of, largest_latent
 from ppl_bandits.tracing.user_code import TRACING
 from ppl_bandits.types import Key
 
@@ -106,8 +106,8 @@ def compile_spec(spec: loop.SimulationSpec, task: Task, run_keys: Key, workers: 
     # Compiling holds no lock, so several policies compile side by side.
     advance.ready()
     start.ready()
-    # One group is known to fit. Half of the memory is left for all else.
-    workers = int(np.clip(memory.room() / 2 / max(advance.memory, 1), 1, workers))
+    if (of_group := start.memory + advance.memory) > SURE_TO_FIT:
+        workers = int(np.clip(memory.room() / of_group, 1, workers))
     fixed, examples = jax.device_put((arrays_of(spec), arrays_of(task)))
     return Compiled(
         size=size,

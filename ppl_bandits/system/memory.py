@@ -11,12 +11,13 @@ _CONTROL_GROUPS = pathlib.Path("/sys/fs/cgroup")
 
 
 def room() -> float:
-    """Return the bytes that the process may hold in all, or infinity where that cannot be read.
+    """Return the bytes that the process can still take, or infinity where that cannot be read.
 
-    It is the least of the machine's memory, a container's limit, and what `ulimit` leaves. What
-    other processes hold is left out, so that a request gets the same answer every time.
+    It is the least of what the machine has free, and what a container and `ulimit` leave.
     """
-    return min([*_of_machine(), *_of_container(), *_of_process()], default=math.inf)
+    held = _sizes("/proc/self/status").get("VmRSS", 0)
+    left = [max(limit - held, 0) for limit in (*_limits_of_container(), *_limits_of_process())]
+    return min([_free(), *left])
 
 
 def gigabytes(size: float) -> str:
@@ -24,12 +25,16 @@ def gigabytes(size: float) -> str:
     return f"{size / 2**30:,.1f} GB"
 
 
-def _of_machine() -> Iterator[int]:
+def _free() -> float:
+    sizes = _sizes("/proc/meminfo")
+    if "MemAvailable" in sizes:
+        return sizes["MemAvailable"] + sizes.get("SwapFree", 0)
     with contextlib.suppress(AttributeError, OSError, ValueError):  # Windows has no `sysconf`
-        yield os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return math.inf
 
 
-def _of_container() -> Iterator[int]:
+def _limits_of_container() -> Iterator[int]:
     """Yield the limit of each control group that holds the process, in either version of them."""
     groups = [pathlib.PurePosixPath()]
     for path in re.findall(r"^\d+:(?:memory)?:/(.*)$", _text("/proc/self/cgroup"), re.MULTILINE):
@@ -41,14 +46,14 @@ def _of_container() -> Iterator[int]:
         yield from (int(limit) for limit in map(_text, (newer, older)) if limit.isdigit())
 
 
-def _of_process() -> Iterator[int]:
-    """Yield each limit on mappings, less what is mapped and not in use."""
-    limits = _text("/proc/self/limits")
-    status = dict(re.findall(r"(Vm\w+):\s+(\d+) kB", _text("/proc/self/status")))
-    for name, mapped in (("address space", "VmSize"), ("data size", "VmData")):
-        if limit := re.search(rf"Max {name}\s+(\d+)", limits):
-            idle = int(status.get(mapped, 0)) - int(status.get("VmRSS", 0))
-            yield int(limit[1]) - 1024 * max(idle, 0)
+def _limits_of_process() -> Iterator[int]:
+    limits = re.findall(r"Max (?:address space|data size)\s+(\d+)", _text("/proc/self/limits"))
+    return map(int, limits)
+
+
+def _sizes(path: str) -> dict[str, int]:
+    """Read lines such as "VmRSS: 12 kB", in bytes."""
+    return {name: 1024 * int(size) for name, size in re.findall(r"(\w+):\s+(\d+) kB", _text(path))}
 
 
 def _text(path: str | pathlib.Path) -> str:

@@ -90,19 +90,18 @@ class Program(Generic[_R]):
         self._signature = signature
         self._structure = structure
         self._device = device
+        self.memory = 0
+        """The bytes that a run takes beyond its arguments, once it is `ready`."""
         self._code: jax.stages.Compiled | None = None
 
     def ready(self) -> "Program[_R]":
         """Finish compiling now, in place of at the first call. Refuse it if it cannot fit."""
         if self._code is None:
+            code = self._executable.get()
+            self.memory = footprint.needed_by(code)
             footprint.check_program(self.memory, self._signature, self._device)
-            self._code = self._executable.get()
+            self._code = code
         return self
-
-    @property
-    def memory(self) -> int:
-        """The bytes that one run takes."""
-        return footprint.needed_by(self._executable.get())
 
     def begin(self) -> None:
         """Compile on another thread, so that this one can trace what comes next."""
@@ -129,7 +128,12 @@ class Program(Generic[_R]):
         if keys := self._keys:
             # `jax.random.key_data` gives the same array, but takes as long as a small program.
             arrays = tuple(x._base_array if i in keys else x for i, x in enumerate(arrays))
-        result: _R = self._structure.unflatten(code(*arrays))
+        if self.memory > footprint.SURE_TO_FIT:
+            run = functools.partial(code, *arrays)
+            leaves = footprint.run_large(run, self.memory, self._signature)
+        else:
+            leaves = code(*arrays)
+        result: _R = self._structure.unflatten(leaves)
         return result
 
     def __call__(self, *args: object) -> _R:
@@ -205,9 +209,9 @@ def _program(function: Callable[..., _R], signature: Signature, options: Options
     if call is not None and (found := _recalled(call, signature, device)) is not None:
         return found
     traced, structure = _trace(function, signature, options.donate, device)
-    footprint.check_program(
-        footprint.bytes_of((traced.in_avals, traced.out_info)), signature, device
-    )
+    # A result may take the place of an argument.
+    at_least = footprint.bytes_of(traced.out_info) - footprint.bytes_of(traced.in_avals)
+    footprint.check_program(at_least, signature, device)
     content = program_digest(traced.jaxpr)
     if content is None:
         return Program(_Executable(_compiler(traced, options, None)), signature, structure, device)

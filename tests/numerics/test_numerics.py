@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from ppl_bandits.numerics import argmax, gamma, random, roots, square_root
+from ppl_bandits.numerics.batching import in_batches
 from ppl_bandits.tracing.precision import in_float64
 
 N = 50_000
@@ -96,3 +97,16 @@ def test_rows_one_by_one_equal_one_batch_and_the_textbook(seed):
     for found, root in jax.device_get((each, together)):
         np.testing.assert_allclose(found, mean, 1e-7, 1e-11)
         np.testing.assert_allclose(root @ root.T, covariance, 1e-7, 1e-13)
+
+
+@pytest.mark.parametrize("hoist", [False, True])
+@pytest.mark.parametrize("at_once", [1, 3, 7])
+def test_batches_that_do_not_divide_the_items_give_each_its_result(at_once, hoist):
+    shared = np.arange(3.0)
+
+    def function(item):
+        return {"scaled": item[0] * jnp.exp(shared), "own": item[1]}
+
+    items = np.arange(7.0), np.arange(14).reshape(7, 2)
+    found = in_batches(function, items, 2**21 // at_once, hoist=hoist)
+    jax.tree.map(np.testing.assert_allclose, found, jax.vmap(function)(items))
