@@ -127,7 +127,8 @@ class BlockGaussian(Gaussian):
 
     def _noise_along(self, key: Key, block: Numbers, direction: Array) -> Array:
         """Draw the noise `[rows]` of each row's block along the one direction that is read."""
-        return jnp.linalg.norm(direction, axis=-1) * random.normal_at(key, block)
+        sd: Array = jnp.linalg.norm(direction, axis=-1)
+        return sd * random.normal_at(key, block)
 
     def dense(self) -> tuple[Array, Array]:
         """Return the mean `[dim]` and a matrix `root`; the covariance is `root @ root.T`."""

@@ -151,7 +151,9 @@ def test_auto_moves_to_nuts_if_its_laplace_is_still_wrong(monkeypatch):
             "y", dist.Bernoulli(logits=numpyro.sample("x", dist.Normal(0, 4))), obs=reward
         )
 
-    monkeypatch.setattr(laplace, "corrected", lambda _, mode, shape, key: (mode, shape, False))
+    monkeypatch.setattr(
+        laplace, "corrected", lambda _, mode, shape, key, **sizes: (mode, shape, False)
+    )
     posterior = pb.fit(one_rate, reward=[0], trials=100)
     assert (posterior.method, posterior.health.ok) == ("NUTS", True)
     mass = special.softmax(100 * special.log_expit(-GRID) + stats.norm.logpdf(GRID, 0, 4))

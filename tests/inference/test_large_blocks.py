@@ -53,15 +53,15 @@ def walks(arm, context, num_arms, reward=None, *, days=300):
 def test_propensities_follow_the_skew_of_rare_levels():
     # Arm 0 has had no click at level 0, which leaves a steep edge above and a long tail below.
     arm = np.repeat([0, 1], 400)
-    reward = (np.arange(800) >= 797).astype(int)
+    reward = (np.arange(800) >= 788).astype(int)
     model = functools.partial(pb.models.logistic_per_arm, prior_sd=PRIOR_SD)
     agent = pb.Agent(pb.Thompson(model), range(2))
     level = np.eye(40)[0]
     agent.learn(arm, reward, np.tile(level, (800, 1)))
-    exact = density(0, 400) @ np.cumsum(density(3, 400))
+    exact = density(0, 400) @ np.cumsum(density(12, 400))
     chosen = agent.choose_many(context=np.tile(level, (4096, 1)))
-    # The pool has 512 members. A Gaussian with the right moments gives 0.065 for 0.035.
-    assert abs(np.mean(np.array(chosen.arm) == 0) - exact) < 3 * (exact / 512) ** 0.5
+    # The pool has 512 members. Gaussians with the right moments would give 0.005.
+    assert abs(np.mean(np.array(chosen.arm) == 0) - exact) < 1 / 512
 
 
 @pytest.mark.parametrize("shared", [False, True])
@@ -120,7 +120,7 @@ def test_a_large_block_follows_single_rows_without_refits():
     for city, click in enumerate(clicks):
         agent.observe(agent.choose(city).id, click)
     mean, sd = (x["weights"][:12] for x in agent.posterior.moments())
-    # One row for each city, so the matched moments are exact. The mode is 0.2 away.
+    # One row for each city, so the matched moments are exact. The mode is 0.5 away.
     np.testing.assert_allclose([mean, sd], moments(clicks, np.ones(12)), atol=1e-3)
 
 

@@ -20,6 +20,7 @@ from ppl_bandits.inference.history import History
 from ppl_bandits.inference.laplace import problems
 from ppl_bandits.inference.laplace.one_row import absorb_row
 from ppl_bandits.inference.laplace.predictor import (
+    LogLikelihood,
     at_many_points,
     linear_predictor,
 )
@@ -95,10 +96,14 @@ class DenseLaplace(GaussianInference[State]):
         # Online, the last posterior holds the prior once; what fades of it is topped up.
         kept = (self.online & state.informed) * (1.0 if fade is None else fade)
 
+        terms = len(batch.weight) if self.online else 0
+
         def of_batch(z: Array) -> Array | float:
             return model.log_likelihood(z, batch) if self.online else 0.0
 
-        state, report = self.search(model, state, kept, of_batch, (model, history), batch, key)
+        state, report = self.search(
+            model, state, kept, of_batch, (model, history), batch, key, terms=terms
+        )
         return state._replace(history=history), report
 
     def search(
@@ -110,16 +115,19 @@ class DenseLaplace(GaussianInference[State]):
         rows: tuple[Model, History | None],
         batch: Batch,
         key: Key,
+        *,
+        terms: int,
     ) -> tuple[State, Problems]:
         """Find the mode under a `log_likelihood`, and that of `rows` under their own model.
 
         The share `kept` of the prior is the last fit. `batch` holds the latest rows.
+        `log_likelihood` evaluates the model on so many `terms`, such as rows.
         """
         proved = structure(model)
         old = state.gaussian
         history = rows[1]
         work = Work.of_density(model)
-        of_chunk = rows[0].log_likelihood
+        of_chunk: LogLikelihood = rows[0].log_likelihood
         if is_heavy(old, history):
             of_chunk = at_many_points(model, rows[0])
 
@@ -139,13 +147,16 @@ class DenseLaplace(GaussianInference[State]):
             z = old.mean + newton.transform(old.root, u)
             along = old.root @ root
 
-            def of_term(term: Callable[[Array], Array], rows: Batch) -> newton.Expansion:
-                numbers = work.on(len(rows.weight))
+            def of_term(term: Callable[[Array], Array], count: int) -> newton.Expansion:
+                numbers = work.on(count)
                 return newton.derivatives(lambda x: term(old.blocks.join(x)), z, along, numbers)
 
-            found = of_term(of_prior, batch)
+            def of_rows(chunk: Batch) -> newton.Expansion:
+                return of_term(lambda z: -of_chunk(z, chunk), len(chunk.weight))
+
+            found = of_term(of_prior, terms)
             if history is not None:
-                found = history.total(lambda x: of_term(lambda z: -of_chunk(z, x), x), found)
+                found = history.total(of_rows, found)
             value, gradient, hessian = newton.whitened(found, along)
             if self.online:
                 value += kept * (u**2).sum() / 2

@@ -26,7 +26,7 @@ from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.modeling.proofs.decomposition import reduction_of
 from ppl_bandits.modeling.proofs.structure import structure
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.batching import in_batches, rarely, select, size_of, take
+from ppl_bandits.numerics.batching import in_batches, rarely, select, take
 from ppl_bandits.numerics.newton import FUSED
 from ppl_bandits.rounds import Batch, Problem, Problems, Rows, Score, has_failed
 from ppl_bandits.types import Key
@@ -125,18 +125,26 @@ class LazyLaplace(Refitting[State], GaussianInference[State]):
         """Find the mode of all the evidence, and correct the Gaussian there for skew."""
         collapsed = Collapsed(model, state.evidence)
         rows = reduction_of(model).sampled, state.evidence.history
+        keys = sum(summary.keys.total for summary in reduction_of(model).summaries.values())
         found, report = self.laplace.search(
-            model, _dense(state), jnp.zeros(()), collapsed.summarised, rows, state.latest, key
+            model,
+            _dense(state),
+            jnp.zeros(()),
+            collapsed.summarised,
+            rows,
+            state.latest,
+            key,
+            terms=keys,
         )
         history = state.evidence.history
         heavy = dense.is_heavy(found.gaussian, history)
-        chunk = 1 if history is None else history.chunks.weight.shape[1]
+        chunk = 0 if history is None else history.chunks.weight.shape[1]
         gaussian, shape, failed = corrected(
             collapsed.at_many_points if heavy else collapsed.log_posterior,
             found.gaussian,
             state.shape,
             random.fold_in(key, -1),
-            numbers=Work.of_density(model).on(chunk) + size_of(state.evidence.tables),
+            numbers=Work.of_density(model).on(chunk + keys),
             heavy=heavy,
         )
         new = state._replace(gaussian=gaussian, mode=gaussian.mean, shape=shape)
