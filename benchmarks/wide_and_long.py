@@ -121,7 +121,10 @@ def _hurdle(task: str, learnt_noise: bool, rows: int, sale_log_odds: float) -> t
 def hurdle(
     learnt_noise: bool = True, rows: int = 64_000, sale_log_odds: float = -4.5
 ) -> dict[str, float]:
-    """Time `learn` and `evaluate` of a hurdle regression, each in a new process."""
+    """Time `learn` and `evaluate` of a hurdle regression, each in a new process.
+
+    Compiling counts, unless an earlier call has left the code in the cache.
+    """
     figures = {}
     for task in ("learn", "evaluate"):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:

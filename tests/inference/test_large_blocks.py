@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+import pandas as pd
 import pytest
 from checks import ridge
 from numpyro import sample
@@ -187,3 +188,15 @@ def test_a_regression_that_forgets_takes_many_rows_at_once():
     agent.learn(arm, y, x)
     exact = [ridge(x[arm == own], y[arm == own], 1.0, np.eye(2))[0] for own in range(3)]
     np.testing.assert_allclose(agent.posterior.moments()[0]["weights"], exact)
+
+
+def test_many_requests_that_share_draws_keep_their_own_chances():
+    agent = pb.Agent(pb.Thompson(pb.models.linear_per_arm), range(2))
+    agent.learn([0, 1], [0.0, 1.0], {"x": [1.0, 1.0]})
+    sign = np.where(np.random.default_rng(0).random(8192) < 0.5, -1.0, 1.0)
+    table = pd.DataFrame({"arm": np.arange(8192) % 2, "reward": sign > 0, "x": sign})
+    log = pb.read_log(table, context=["x"], propensity=0.5)
+    # Only arm 1 at a positive context earns. The gap between the weights is Normal(0.5, 1).
+    earned = np.column_stack([np.zeros(8192), sign > 0])
+    found = pb.evaluate(agent, log, earned).value["dm"]
+    assert found == pytest.approx((sign > 0).mean() * special.ndtr(0.5), abs=0.003)

@@ -12,7 +12,7 @@ from ppl_bandits.agent.state.compiled.form import DECISIONS, QUERIES, Leaves, St
 from ppl_bandits.agent.state.compiled.tallies import numbers_drawn, tally
 from ppl_bandits.agent.state.packed_rows import Layout
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.batching import in_batches, mapped, take
+from ppl_bandits.numerics.batching import in_batches, mapped, take, unchunked
 from ppl_bandits.policies.base import Policy
 from ppl_bandits.rounds import BLIND, Candidates, CheckFlags, Problem
 from ppl_bandits.sets.convex import ConvexSet
@@ -27,6 +27,9 @@ ActionSpace = ConvexSet | tuple[Traced, ...] | None
 
 
 _INELIGIBLE = "The policy chose an arm that is not eligible. Have it choose by offer.maximise."
+
+_SETS_OF_DRAWS = 4096
+_MOST_TOGETHER = 32  # requests that share one
 
 MOST_LISTED = 64
 """The most candidates whose chances a decision keeps."""
@@ -166,9 +169,9 @@ def chances(
     state = form.state(leaves)
     flags = CheckFlags()
 
-    def of_request(request: Array) -> tuple[Array, Array]:
+    def of_request(request: Array, first: Array) -> tuple[Array, Array]:
         offer = _offer(form.layout, words, candidates, request, 1)
-        key = stream_key(words, QUERIES, jnp.zeros((), int) if common else request)
+        key = stream_key(words, QUERIES, jnp.zeros((), int) if common else first)
         positions, _ = tally(policy, state, offer, words[1].astype(int) + 1, key, draws, 0)
         tallied = jnp.bincount(positions[:, 0], length=offer.arm.size) / draws
         share = policy.random_share(state)
@@ -178,8 +181,16 @@ def chances(
         reserved = _reserved(offer, holdout)
         return chance if reserved is None else reserved + (1 - reserved.sum()) * chance, errors
 
-    size = draws * _size(form.layout, candidates, state)
-    found, errors = in_batches(of_request, jnp.arange(requests), size)
+    def of_group(group: Array) -> tuple[Array, Array]:
+        return mapped(lambda request: of_request(request, group[0]), group)
+
+    # A draw can cost far more than a score, and a few thousand sets of them are as good as more.
+    together = _MOST_TOGETHER
+    while together > 1 and (requests % together or requests < together * _SETS_OF_DRAWS):
+        together //= 2
+    groups = jnp.arange(requests).reshape(-1, together)
+    size = together * draws * _size(form.layout, candidates, state)
+    found, errors = unchunked(in_batches(of_group, groups, size))
     return found, errors, flags
 
 
