@@ -30,6 +30,12 @@ FEW_EFFECTIVE = Problem(
     "non-centred.",
     code="nuts.few_effective",
 )
+VALUES_DISAGREE = Problem(
+    "The Gibbs chains disagree about the predictions, or hold too few effective draws of them. The "
+    "rows may fit several factorisations about equally well. Lower the rank, learn the noise or "
+    "raise it, or bring the priors to the scale of the rewards.",
+    code="gibbs.disagree",
+)
 OFF = Problem(
     f"Exact moves carry the draws away, so a mean is off by about {CLOSE_MEAN} standard deviations "
     f"or more, or the spread in some direction by a factor of about {CLOSE_FACTOR} or more. "
@@ -93,6 +99,20 @@ def check_chains(draws: Draws, *, strict: bool) -> Check:
         FEW_EFFECTIVE: not ess >= (400 if strict else 100),
     }
     return Check.of(statistics, flags)
+
+
+def check_watched(watched: HostArray, *, strict: bool) -> Check:
+    """Judge chains `[chains, draws, quantities]` of predictions.
+
+    A large model's chains are short, and the worst of dozens of R-hats is noisy. So the limits ask
+    that an eighth of the draws be effective, up to what is asked of NUTS.
+    """
+    moving = np.ptp(watched, (0, 1)) != 0  # a row can have a predictor that no latent reaches
+    statistics = _chain_statistics(watched[..., moving], {})
+    del statistics["divergences"]
+    needed = min(watched[..., 0].size / 8, 400 if strict else 100)
+    mixed = statistics["r_hat"] <= 1.1 and statistics["ess_bulk"] >= needed
+    return Check.of(statistics, {VALUES_DISAGREE: not mixed})
 
 
 def why_unchecked(model: Model, *, has_rows: bool) -> str:

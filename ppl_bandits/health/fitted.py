@@ -16,6 +16,7 @@ from ppl_bandits.health.checks import (
     check_chains,
     check_draws,
     check_values,
+    check_watched,
     rough_quadrature,
     why_unchecked,
 )
@@ -97,7 +98,7 @@ class Fitted:
     def _makes_chains(self, piece: Piece) -> bool:
         model, method, state = piece
         if in_library(type(method).examine):
-            return method._checks is Checks.CHAINS
+            return method._checks in (Checks.CHAINS, Checks.VALUES)
         # A user's own method says so by giving its draws statistics.
         draws: Draws = eqx.filter_eval_shape(_examine, model, self.params, method, state, self.key)
         return draws.stats is not None
@@ -105,6 +106,9 @@ class Fitted:
     def _checked(self, piece: Piece) -> Check | str:
         """Check one approximation, or return why that cannot be done."""
         model, method, state = piece
+        if method._checks is Checks.VALUES:
+            watched = np.asarray(_watched(model, method, state, self.key))
+            return check_watched(watched, strict=not self.sequential)
         chained = self._makes_chains(piece)
         data = state.evidence if isinstance(method, Refitting) else self.batch
         if not chained and (reason := why_unchecked(model, has_rows=data is not None)):
@@ -167,6 +171,11 @@ def _examine(
 ) -> Draws:
     with model.at(params):
         return inference.examine(model, state, key, EXAMINED_DRAWS)
+
+
+@compiled
+def _watched(model: Model, inference: Inference, state: InferenceState, key: Key) -> Array:
+    return inference._watched(model, state, key)
 
 
 @compiled

@@ -17,6 +17,7 @@ class Health:
         A sentence for each cause of doubt, with its remedy.
     statistics
         The worst `r_hat`, `ess_bulk` and `ess_tail` and the count of `divergences` for NUTS.
+        For Gibbs sweeps the first three, of predictions in place of latents.
         For other methods, the estimated `mean_error` in sd and `sd_factor`, and `pareto_k` where
         the method has a density.
     unchecked

@@ -65,6 +65,8 @@ class Checks(enum.Enum):
     """A closed form."""
     CHAINS = enum.auto()
     """Markov chains, which are judged by their mixing. Each refit makes the cheaper checks."""
+    VALUES = enum.auto()
+    """The same, but judged by their predictions, since their latents may rotate."""
     REFITS = enum.auto()
     """An approximation that checks itself at each refit, so that a simulation need not."""
     MOVES = enum.auto()
@@ -320,6 +322,10 @@ class Inference(eqx.Module, Generic[StateT]):
     def _rows(self, state: StateT) -> Batch | None:
         """Return the rows that a state keeps, under their present weights, if it keeps any."""
         return next((history.rows() for history in histories(state)), None)
+
+    def _watched(self, model: Model, state: StateT, key: Key) -> Array:
+        """Return the quantities `[chains, draws, quantities]` that `Checks.VALUES` judges."""
+        raise NotImplementedError
 
     def _pieces(self, model: Model, state: StateT) -> list[Piece]:
         """Return the independent approximations within a state, each with its own method."""

@@ -26,11 +26,13 @@ from ppl_bandits.models.basic import (
     logistic_per_arm,
     poisson,
 )
+from ppl_bandits.models.factorised import factorised
 from ppl_bandits.models.kernels import gaussian_process, hilbert_gp, hilbert_gp_per_arm
 from ppl_bandits.models.shrinkage import hierarchical_bernoulli, hierarchical_logistic, horseshoe
 
 __all__ = [
     "bernoulli",
+    "factorised",
     "gaussian",
     "gaussian_process",
     "hashed_logistic",

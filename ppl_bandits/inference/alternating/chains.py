@@ -1,0 +1,198 @@
+"""Runs the chains through a burn-in, and keeps draws of what follows."""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ppl_bandits.inference.alternating.passes import Passes, Tables, chunk_of
+from ppl_bandits.inference.alternating.quadratics import Quadratic, expanded, most_likely
+from ppl_bandits.inference.alternating.sizes import SMALL
+from ppl_bandits.inference.alternating.slices import adapted
+from ppl_bandits.inference.alternating.sweep import Point, Sweep, swept
+from ppl_bandits.inference.alternating.watching import watcher
+from ppl_bandits.numerics import random
+from ppl_bandits.numerics.batching import max_over_runs, rarely, select, size_of, take
+from ppl_bandits.rounds import Batch
+from ppl_bandits.types import Key
+
+_T = TypeVar("_T")
+_Item = TypeVar("_Item")
+_FOLLOWING = 0.25  # the share of the reference that each sweep of a burn-in replaces
+_FIRST_VARIANCE = 9.0  # of a logit or a log rate, before anything but its own row is known
+
+
+class Order(NamedTuple):
+    """What a run is asked for. Counts are for each chain."""
+
+    burn_in: Array
+    search: Array
+    """Whether the chains may start far from the posterior."""
+    thinning: Array | int
+    draws: int
+    slots: int
+
+
+class Run(NamedTuple):
+    """What a run found."""
+
+    pool: Point
+    """The draws that were kept, as `[slots, chains, ...]`. The last are where the chains ended."""
+    trace: Array
+    """The watched quantities `[draws, chains, quantities]`."""
+    widths: Array
+    passes: Passes
+    seen: Tables
+    apart: Array
+    """Whether one chain fits the rows far worse than another, or all were still climbing."""
+
+
+class _Reference(NamedTuple):
+    """Each row's quadratic, and during a search the predictors at which that was taken."""
+
+    quadratic: Quadratic
+    at: Array
+
+
+class _Carry(NamedTuple):
+    chains: Point
+    widths: Array
+    reference: _Reference | None
+    settled: Array
+    """The best log likelihood when the burn-in ended."""
+    pool: Point
+    trace: Array
+
+
+def each(passes: Passes, function: Callable[[_Item], _T], items: _Item) -> _T:
+    """Map over chains. One after another is several times quicker, unless they are small."""
+    effects = sum(group.count * group.size for group in passes.effects.groups)
+    if passes.chunks.weight.size + effects <= SMALL:
+        return jax.vmap(function)(items)
+    found: _T = jax.lax.map(function, items)
+    return found
+
+
+def run(passes: Passes, chains: Point, widths: Array, order: Order, key: Key) -> Run:
+    """Sweep the chains `[chains, ...]`. Only the burn-in adapts anything."""
+    proved = passes.effects.proved
+    count = len(chains.free)
+    seen = passes.seen()
+    watched = watcher(passes)
+    burn_in = max_over_runs(order.burn_in)
+    total = burn_in + order.draws * order.thinning
+    margin = _margin(passes, size_of(take(chains, 0)))
+
+    def sweep_all(number: Array, carry: _Carry) -> _Carry:
+        searching = order.search & (3 * number < burn_in)
+        tempered = passes
+        if proved.multiplies:
+            tempered = passes._replace(power=jnp.where(searching, _power(number, burn_in), 1.0))
+        reference = carry.reference
+        if reference is not None:
+            reference = jax.lax.cond(
+                number < burn_in,
+                lambda old: _followed(passes, old, carry.chains, number, searching),
+                lambda old: old,
+                reference,
+            )
+            tempered = tempered._replace(reference=reference.quadratic)
+        sweep = Sweep(tempered, seen, carry.widths, number, searching)
+        keys = random.key_array(random.fold_in(key, number), count)
+        chains, moves = each(passes, lambda chain: swept(sweep, *chain), (carry.chains, keys))
+        widths = jnp.where(number < burn_in, adapted(carry.widths, moves.mean(0)), carry.widths)
+        weighs = (number == burn_in - 1) | (order.search & (number == 2 * burn_in // 3))
+        chains, settled = rarely(
+            weighs, lambda: _without_laggards(passes, chains, margin), (chains, carry.settled)
+        )
+        # Every sweep writes to its place, where the last one to do so stays.
+        draw = jnp.maximum(number - burn_in, 0) // order.thinning
+        slot = draw * order.slots // order.draws
+        pool = jax.tree.map(lambda kept, x: _put(kept, x, slot), carry.pool, chains)
+        trace = _put(carry.trace, jax.vmap(watched)(chains), draw)
+        return _Carry(chains, widths, reference, settled, pool, trace)
+
+    zeros = passes.no_predictors()
+    quantities = jax.eval_shape(watched, take(chains, 0)).size
+    start = _Carry(
+        chains=chains,
+        widths=widths,
+        reference=None if proved.gaussian else _Reference(Quadratic(zeros, zeros), zeros),
+        settled=jnp.zeros(()),
+        pool=jax.tree.map(lambda x: jnp.zeros((order.slots, *x.shape)), chains),
+        trace=jnp.zeros((order.draws, count, quantities)),
+    )
+    end: _Carry = jax.lax.fori_loop(0, total, sweep_all, start)
+    fits = _log_likelihoods(passes, end.chains)
+    apart = ~((jnp.ptp(fits) <= margin) & (fits.max() - end.settled <= margin))
+    if end.reference is not None:
+        passes = passes._replace(reference=end.reference.quadratic)
+    return Run(end.pool, end.trace, end.widths, passes, seen, apart)
+
+
+def _put(whole: Array, part: Array, place: Array) -> Array:
+    return jax.lax.dynamic_update_index_in_dim(whole, part, place, 0)
+
+
+def _power(number: Array, burn_in: Array) -> Array:
+    """Let the rows count for little at first, so that factors form without getting tangled."""
+    decades = (burn_in / 50).clip(2, 4)
+    return 10 ** (-decades * jnp.maximum(1 - 4 * number / burn_in, 0))
+
+
+def _margin(passes: Passes, dim: int) -> Array:
+    """Return a gap between two draws' log likelihoods that is far beyond chance.
+
+    Each direction that the rows inform adds 1/2 to the variance. A learnt noise adds up to about as
+    much for each row.
+    """
+    weight = passes.chunks.weight.sum()
+    informed = weight if passes.effects.proved.direct else jnp.minimum(weight, dim)
+    return 50 + 10 * jnp.sqrt(jnp.minimum(informed, 4 * dim) / 2)
+
+
+def _log_likelihoods(passes: Passes, chains: Point) -> Array:
+    def of_chain(point: Point) -> Array:
+        return passes.log_likelihood_at(point.tables, passes.effects.hypers(point.free))
+
+    fits = each(passes, of_chain, chains)
+    return jnp.where(jnp.isfinite(fits), fits, -jnp.inf)
+
+
+def _without_laggards(passes: Passes, chains: Point, margin: Array) -> tuple[Point, Array]:
+    """Move each chain that is caught in a far worse mode to the best one, and give its fit."""
+    fits = _log_likelihoods(passes, chains)
+    source = jnp.where(fits.max() - fits > margin, jnp.argmax(fits), jnp.arange(len(fits)))
+    return take(chains, source), fits.max()
+
+
+def _followed(
+    passes: Passes, old: _Reference, chains: Point, number: Array, searching: Array
+) -> _Reference:
+    """Bring each row's quadratic towards its average over the chains.
+
+    A search is iteratively reweighted least squares, which starts from each row's own reward.
+    """
+    effects = passes.effects
+    hypers = jax.vmap(effects.hypers)(chains.free)
+    first = effects.hypers(chains.free[0])
+    expand = jax.vmap(lambda at, hypers, row: expanded(effects, at, hypers, row), (0, None, 0))
+
+    def alone(row: Batch) -> Array:
+        start = jnp.full(effects.num_predictors, 0.1)
+        return most_likely(effects, start, jnp.full_like(start, _FIRST_VARIANCE), first, row)
+
+    def of_chunk(chunk: Batch, place: Array) -> _Reference:
+        before = chunk_of(old, place)
+        predictors = jax.vmap(passes.predictors, (0, 0, None))(chains.tables, hypers, chunk)
+        at = before.at + (predictors.mean(0) - before.at).clip(-1, 1)
+        at = rarely(searching & (number == 0), lambda: jax.vmap(alone)(chunk), at)
+        found = jax.vmap(expand, (0, 0, None))(jnp.where(searching, at, predictors), hypers, chunk)
+        share = jnp.where(searching | (number == 0), 1.0, _FOLLOWING)
+        new = jax.tree.map(lambda x, y: x + share * (y.mean(0) - x), before.quadratic, found)
+        usable = jnp.isfinite(new.curvature + new.intercept)
+        return _Reference(select(usable, new, before.quadratic), at)
+
+    return passes.for_each_row(of_chunk, old)

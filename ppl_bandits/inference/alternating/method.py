@@ -1,0 +1,307 @@
+"""Gibbs sweeps by block, for a model that is proved to alternate."""
+
+import dataclasses
+from typing import ClassVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ppl_bandits.inference.alternating.chains import Order, Run, each, run
+from ppl_bandits.inference.alternating.online import (
+    Gaussians,
+    is_finite,
+    with_conditionals,
+)
+from ppl_bandits.inference.alternating.passes import Passes
+from ppl_bandits.inference.alternating.sizes import Sizes, check_memory
+from ppl_bandits.inference.alternating.state import Draw, State, with_rows
+from ppl_bandits.inference.alternating.sweep import Point, num_slicings
+from ppl_bandits.inference.alternating.watching import watcher
+from ppl_bandits.inference.base import OVERFLOW, SUMMARY_DRAWS, Checks, Draws
+from ppl_bandits.inference.history import History
+from ppl_bandits.inference.refits import LazyInference, Schedule
+from ppl_bandits.inference.usage import Plan
+from ppl_bandits.modeling.alternation.effects import Effects
+from ppl_bandits.modeling.alternation.proof import Alternation
+from ppl_bandits.modeling.model import Latents, Model
+from ppl_bandits.numerics import random
+from ppl_bandits.numerics.batching import (
+    all_finite,
+    in_batches,
+    rarely,
+    select,
+    size_of,
+    take,
+    unchunked,
+)
+from ppl_bandits.rounds import Batch, Problem, Problems, Rows, Score
+from ppl_bandits.types import Key
+
+APART = Problem(
+    "The Gibbs chains have not settled: some fit the rows far better than others, or than they did "
+    "a few sweeps before. Bring the priors to the scale of the rewards, learn the noise, or lower "
+    "the rank.",
+    code="gibbs.apart",
+)
+NOT_FINITE = Problem(
+    "The Gibbs sweeps met a number that is not finite. Narrow a very wide prior, and centre and "
+    "scale the inputs and the rewards.",
+    failed=True,
+    code="gibbs.not_finite",
+)
+PROBLEMS = (APART, NOT_FINITE)
+
+_MOST_GROWTH = 0.25  # of the rows, between two refits
+_SHORTEST_BURN_IN = 4
+_FIRST_BURN_IN = 20
+_MANY_AT_ONCE = 32  # rows, from which a batch that outweighs half of the rest starts a search
+
+
+class Alternating(LazyInference[State]):
+    """Several chains of sweeps. In a bandit, a row redraws only the blocks that it reads."""
+
+    proved: Alternation = eqx.field(static=True)
+    sizes: Sizes = eqx.field(static=True)
+    effort: np.ndarray
+    """The factor by which a fit's chains are longer than usual."""
+    _name: ClassVar[str] = "Gibbs"
+    _checks: ClassVar[Checks] = Checks.VALUES
+
+    @classmethod
+    def of(cls, model: Model, plan: Plan, proved: Alternation) -> "Alternating":
+        """Choose the settings for a model, or refuse one that cannot fit in memory."""
+        sizes = Sizes.of(proved, plan)
+        check_memory(model, proved, sizes)
+        return cls(proved, sizes, np.array(1))
+
+    def longer(self, factor: int) -> "Alternating":
+        """Return the method with longer chains, which compiles nothing anew."""
+        return dataclasses.replace(self, effort=np.array(int(self.effort) * factor))
+
+    def init(self, model: Model, plan: Plan, key: Key) -> State:
+        """Return chains that are spread over the prior of the effects, and no rows."""
+        effects = Effects(model, self.proved)
+        sizes = self.sizes
+        members = sizes.members or sizes.slots * sizes.chains
+        chains = self._from_prior(effects, key)
+        pool = take(chains, jnp.arange(members) % sizes.chains)
+        history = History.empty(plan)
+        conditionals = None
+        trace = None
+        if sizes.members:
+            conditionals = tuple(
+                Gaussians(x, jnp.zeros((*x.shape, x.shape[-1]), jnp.float32)) for x in pool.tables
+            )
+        else:
+            watched = jax.eval_shape(watcher(Passes.over(effects, history)), take(chains, 0))
+            trace = jnp.zeros((sizes.draws, sizes.chains, watched.size))
+        return State(
+            pool=pool,
+            conditionals=conditionals,
+            trace=trace,
+            seen=tuple(jnp.zeros(group.count, bool) for group in effects.groups),
+            widths=self._first_widths(effects),
+            history=history,
+            schedule=Schedule.first(PROBLEMS),
+        )
+
+    def _from_prior(self, effects: Effects, key: Key) -> Point:
+        """Return a start for each chain: typical hypers, and effects that are drawn given those."""
+        chains = self.sizes.chains
+        free = effects.typical()[0]
+        tables = tuple(
+            effects.placement(number, effects.hypers(free)).at(
+                random.normal(random.fold_in(key, number), (chains, group.count, group.size))
+            )
+            for number, group in enumerate(effects.groups)
+        )
+        return Point(tables, jnp.broadcast_to(free, (chains, len(free))))
+
+    def _first_widths(self, effects: Effects) -> Array:
+        return jnp.tile(4 * effects.typical()[1], (num_slicings(effects), 1))
+
+    def _share_changed(self, state: State) -> Array:
+        """Return the change since the last refit, as a share of what a sweep costs."""
+        blocks = sum(group.count for group in self.proved.groups)
+        rows = jnp.maximum(state.schedule.held, state.history.used)
+        return state.schedule.changed / (rows + blocks)
+
+    def _searches(self, state: State) -> Array:
+        """Tell whether so much has come at once that the chains had better start over."""
+        schedule = state.schedule
+        many = schedule.changed > jnp.maximum(schedule.held / 2, _MANY_AT_ONCE)
+        return many | schedule.found[PROBLEMS.index(NOT_FINITE)] | (not self.sizes.members)
+
+    def absorb(
+        self, model: Model, state: State, batch: Batch, fade: Array | None, key: Key
+    ) -> tuple[State, Problems]:
+        """Keep the rows, and redraw the blocks that they read."""
+        effects = Effects(model, self.proved)
+        hypers = effects.hypers(effects.typical()[0])
+        finite = jax.vmap(lambda row: is_finite(effects, hypers, row))(batch)
+        lost = ((batch.weight > 0) & ~finite).any()
+        batch = batch._replace(weight=jnp.where(finite, batch.weight, 0.0))
+        schedule = state.schedule.advanced(batch, fade, _MOST_GROWTH, PROBLEMS)
+        state = state._replace(history=state.history.extend(batch, fade), schedule=schedule)
+        due = jnp.array(True)
+        if self.sizes.members:
+            # A refit costs as many sweeps as there are members, so a large pool waits longer.
+            due = schedule.due | (self._share_changed(state) > 0.015 + self.sizes.members / 5000)
+            state = with_rows(effects, state, batch, key, skip=self._searches(state))
+        state = state._replace(schedule=schedule._replace(due=due))
+        return state, {OVERFLOW: lost} | state.schedule.report(PROBLEMS)
+
+    def refit_if_due(self, model: Model, state: State, key: Key) -> tuple[State, Problems]:
+        """Sweep all the rows, or skip the work."""
+        # The rows stay out of the branches, which would copy them.
+        new = rarely(
+            state.schedule.due,
+            lambda: self._refitted(model, state, key)._replace(history=None),  # type: ignore[arg-type]
+            state._replace(history=None),  # type: ignore[arg-type]
+        )
+        return new._replace(history=state.history), new.schedule.report(PROBLEMS)
+
+    def _refitted(self, model: Model, state: State, key: Key) -> State:
+        effects = Effects(model, self.proved)
+        sizes = self.sizes
+        key_start, key_run, key_members = random.split(key, 3)
+        search = self._searches(state)
+        chains = take(state.pool, slice(-sizes.chains, None))
+        chains = select(search, self._from_prior(effects, key_start), chains)
+        widths = jnp.where(search, self._first_widths(effects), state.widths)
+        effort = jnp.asarray(self.effort)
+        order = Order(sizes.warm_up * effort, search, effort, sizes.draws, sizes.slots)
+        if sizes.members:
+            least = jnp.where(state.schedule.fitted > 0, _SHORTEST_BURN_IN, _FIRST_BURN_IN)
+            share = jnp.where(search | state.schedule.found.any(), 1.0, self._share_changed(state))
+            burn_in = jnp.maximum(sizes.warm_up * jnp.minimum(share, 1.0), least).astype(int)
+            draws = sizes.members // sizes.chains
+            order = Order(burn_in, search, thinning=1, draws=draws, slots=draws)
+        found = run(Passes.over(effects, state.history), chains, widths, order, key_run)
+        pool = unchunked(found.pool)
+        state = state._replace(pool=pool, seen=found.seen, widths=found.widths)
+        if sizes.members:
+            pool, conditionals = each(
+                found.passes,
+                lambda member: with_conditionals(found.passes, found.seen, *member),
+                (pool, random.key_array(key_members, sizes.members)),
+            )
+            state = state._replace(pool=pool, conditionals=conditionals)
+        else:
+            state = state._replace(trace=found.trace)
+        finite = all_finite((take(found.pool, -1), found.trace))
+        report = {APART: found.apart & finite, NOT_FINITE: ~finite}
+        return state._replace(schedule=state.schedule.refitted(report, PROBLEMS))
+
+    def carried(
+        self, model: Model, plan: Plan, old: Model, state: State, key: Key
+    ) -> tuple[State, Problems]:
+        """Keep the rows, and let the chains go on from where they were if the blocks allow it."""
+        fresh = self.init(model, plan, key)
+        held = state.history.chunks.weight.sum()
+        schedule = fresh.schedule._replace(held=held, changed=held)
+        fresh = fresh._replace(history=state.history, schedule=schedule)
+        before = state.pool
+        if not _nests(self.proved, before, fresh.pool) or state.widths.shape != fresh.widths.shape:
+            return fresh, {}
+        chains = take(before, jnp.arange(-len(fresh.pool.free), 0) % len(before.free))
+        tables = tuple(
+            new.at[:, : own.shape[1]].set(own)
+            for new, own in zip(fresh.pool.tables, chains.tables, strict=True)
+        )
+        schedule = schedule._replace(fitted=held, changed=state.schedule.changed)
+        pool = Point(tables, chains.free)
+        return fresh._replace(pool=pool, widths=state.widths, schedule=schedule), {}
+
+    def forget(self, model: Model, plan: Plan, state: State, arms: Array, key: Key) -> State:
+        """Drop the arms' rows, and call for a refit."""
+        history = state.history.without(arms)
+        lost = state.history.chunks.weight.sum() - history.chunks.weight.sum()
+        old = state.schedule
+        schedule = old._replace(due=jnp.array(True), held=old.held - lost, changed=old.changed + lost)
+        return state._replace(history=history, schedule=schedule)
+
+    def sample(self, model: Model, state: State, key: Key) -> Latents:
+        """Return one posterior draw."""
+        return self._draw(model, state, key).latents()
+
+    def _draw(self, model: Model, state: State, key: Key) -> Draw:
+        key_member, key_rest = random.split(key)
+        member = random.integer(key_member, len(state.pool.free))
+        return Draw(Effects(model, self.proved), state, member, key_rest)
+
+    def sample_many(self, model: Model, state: State, key: Key, count: int) -> Latents:
+        """Return `count` draws, which repeat as few members as can be."""
+        key_members, key_rest = random.split(key)
+        size = len(state.pool.free)
+        places = (random.integer(key_members, size) + jnp.arange(count) * size // count) % size
+        chain, slot = jnp.divmod(places, size // self.sizes.chains)
+        return _latents(Effects(model, self.proved), state, slot * self.sizes.chains + chain, key_rest)
+
+    def scorer(self, model: Model, state: State, key: Key, scale: Array | None) -> Score:
+        """Draw once. In a bandit, only the blocks that the rows read are drawn."""
+        draw = self._draw(model, state, key)
+        if state.conditionals is None or not draw.effects.give_value:
+            return super().scorer(model, state, key, scale)
+
+        def score(rows: Rows) -> Array:
+            value = draw.values(rows)
+            if scale is None:
+                return value
+            # With one key for all, the draws of a tally share the work of the mean.
+            mean = self.mean_value(model, state, rows, random.key_from_seed(0))
+            return mean + scale * (value - mean)
+
+        return score
+
+    def _values(self, model: Model, state: State, rows: Rows, key: Key) -> Array:
+        effects = Effects(model, self.proved)
+        if state.conditionals is None or not effects.give_value:
+            return super()._values(model, state, rows, key)
+        members = jnp.arange(SUMMARY_DRAWS) % self.sizes.members
+        return in_batches(
+            lambda own: Draw(effects, state, *own).values(rows),
+            (members, random.key_array(key, SUMMARY_DRAWS)),
+            size_of(rows) * sum(group.size for group in effects.groups),
+        )
+
+    def _continued(self, model: Model, state: State, key: Key, slots: int) -> Run:
+        """Run a bandit's chains on, for as long as it takes to judge them."""
+        sizes = self.sizes
+        order = Order(jnp.array(_FIRST_BURN_IN), jnp.array(False), 1, sizes.draws, slots)
+        passes = Passes.over(Effects(model, self.proved), state.history)
+        return run(passes, take(state.pool, slice(-sizes.chains, None)), state.widths, order, key)
+
+    def examine(self, model: Model, state: State, key: Key, count: int) -> Draws:
+        """Return a fit's chains. A bandit's chains run on."""
+        key_run, key_rest = random.split(key)
+        if self.sizes.members:
+            found = self._continued(model, state, key_run, self.sizes.slots)
+            state = state._replace(pool=unchunked(found.pool), conditionals=None, seen=found.seen)
+        members = jnp.arange(len(state.pool.free)).reshape(-1, self.sizes.chains).T
+        latents = _latents(Effects(model, self.proved), state, members.ravel(), key_rest)
+        return Draws(jax.vmap(model.unconstrain)(latents).reshape(*members.shape, -1), None, {})
+
+    def _watched(self, model: Model, state: State, key: Key) -> Array:
+        trace = self._continued(model, state, key, 1).trace if state.trace is None else state.trace
+        return trace.swapaxes(0, 1)
+
+
+def _latents(effects: Effects, state: State, members: Array, key: Key) -> Latents:
+    """Return a draw from each of some members."""
+    size = sum(group.count * group.size**2 for group in effects.groups)
+    items = members, random.key_array(key, len(members))
+    return in_batches(lambda own: Draw(effects, state, *own).latents(), items, size)
+
+
+def _nests(proved: Alternation, old: Point, new: Point) -> bool:
+    """Tell whether the old blocks can be taken for the first of the new. They only start chains."""
+    return len(old.tables) == len(new.tables) and all(
+        a.shape[2] == b.shape[2]
+        and a.shape[1] <= b.shape[1]
+        and (len(group.keys.variables) < 2 or a.shape[1] == b.shape[1])
+        for group, a, b in zip(proved.groups, old.tables, new.tables, strict=True)
+    )

@@ -1,0 +1,85 @@
+"""How many chains run, how long for and how much of them is kept, within a limit on memory."""
+
+import math
+from typing import NamedTuple
+
+from ppl_bandits.inference.pool import MAX_POOL_NUMBERS
+from ppl_bandits.inference.usage import Plan
+from ppl_bandits.modeling.alternation.proof import Alternation
+from ppl_bandits.modeling.model import Model
+
+SMALL = 4096
+"""Rows and effects together, up to which a sweep costs little more than its overhead."""
+_FEW_EFFECTS = 256
+_FIT_NUMBERS = 2**25  # in the draws that a fit keeps
+_LIVE_NUMBERS = 2**19  # in a bandit's pool, if it has more than the usual members
+_USUAL_MEMBERS = 16
+_MOST_MEMBERS = 256
+_FEWEST_SLOTS = 8
+_TEMPORARIES = 6  # arrays of the size of a step's matrices that are alive at once
+
+
+class Sizes(NamedTuple):
+    """What a method is compiled for. Counts of sweeps and draws are for each chain."""
+
+    chains: int
+    warm_up: int
+    draws: int
+    """Those that a check of health sees."""
+    slots: int
+    """Those of them that are kept whole."""
+    members: int
+    """The draws of all chains in a bandit's pool, or 0 for a single fit."""
+
+    @classmethod
+    def of(cls, proved: Alternation, plan: Plan) -> "Sizes":
+        """Choose the sizes. A bandit's do not depend on the capacity, which changes."""
+        effects = sum(group.count * group.size for group in proved.groups)
+        if plan.sequential:
+            chains = 8 if effects <= _FEW_EFFECTS else 4
+            draws = 500 if effects <= _FEW_EFFECTS else 120
+            warm_up = 150 if effects <= _FEW_EFFECTS else 60
+            fitting = _LIVE_NUMBERS // _member_size(proved)
+            members = max(min(plan.draws + chains - 1, fitting, _MOST_MEMBERS), _USUAL_MEMBERS)
+            if members * _member_size(proved) > _FIT_NUMBERS:
+                members = 2 * chains
+            members -= members % chains
+        else:
+            work = plan.capacity + effects
+            chains = 16 if work <= SMALL else 4
+            draws = 250 if work <= SMALL else min(max(10**7 // work, 120), 1000)
+            warm_up = 300 if work <= SMALL else min(draws // 2, 300)
+            members = 0
+        fitting = max(_FIT_NUMBERS // (chains * effects), _FEWEST_SLOTS)
+        return cls(chains, warm_up, draws, slots=min(draws, fitting), members=members)
+
+
+def _member_size(proved: Alternation) -> int:
+    """Return the numbers in a bandit's draw with its conditionals, whose roots take half each."""
+    return sum(x.count * (2 * x.size + (x.size**2 + 1) // 2) for x in proved.groups)
+
+
+def numbers_needed(proved: Alternation, sizes: Sizes) -> int:
+    """Return about the most numbers that are held at once, beside the rows."""
+    groups = proved.groups
+    effects = sum(group.count * group.size for group in groups)
+    kept = 2 * sizes.members * _member_size(proved) or sizes.slots * sizes.chains * effects
+    matrices = []
+    for number, companion in proved.steps:
+        own = groups[number]
+        shared = 0 if companion is None else groups[companion].size
+        matrices.append(own.count * own.size * (2 * own.size + shared + 1))
+    return kept + _TEMPORARIES * max(matrices)
+
+
+def check_memory(model: Model, proved: Alternation, sizes: Sizes) -> None:
+    """Refuse at once a model that is past the limit, by the name of its largest latent."""
+    needed = numbers_needed(proved, sizes)
+    if needed <= 2 * MAX_POOL_NUMBERS:
+        return
+    name = max(model.shapes, key=lambda name: math.prod(model.shapes[name]))
+    raise ValueError(
+        f"The latent {name!r} of shape {list(model.shapes[name])} is too large: Gibbs sweeps would "
+        f"hold {needed * 8 / 2**30:,.1f} GB, past the limit of {16 * MAX_POOL_NUMBERS / 2**30:g} GB. "
+        "Give it fewer levels or a lower rank, or use SVI(guide='meanfield')."
+    )
