@@ -1,6 +1,6 @@
 """Fits and serves a rank-5 factorisation of generated ratings, beside a plain NumPy Gibbs sampler.
 
-    python benchmarks/factorisation.py [--users 943] [--items 1682] [--ratings 100000]
+python benchmarks/factorisation.py [--users 943] [--items 1682] [--ratings 100000]
 """
 
 import argparse
@@ -137,7 +137,9 @@ def our_fit(world: World, seen: Ratings, held_out: Ratings) -> Fit:
 def live_round(world: World, seen: Ratings, rounds: int = 4000, **options: Any) -> float:
     """Return the mean seconds to choose among all items and observe, refits included."""
     policy = pb.Thompson(pb.models.factorised)
-    agent = pb.Agent(policy, range(len(world.items)), categories=world.categories, seed=0, **options)
+    agent = pb.Agent(
+        policy, range(len(world.items)), categories=world.categories, seed=0, **options
+    )
     agent.learn(seen.item, seen.rating, context={"user": seen.user})
     rng = np.random.default_rng(2)
 

@@ -445,6 +445,16 @@ class Inference(eqx.Module, Generic[StateT]):
         beyond: Array = values.std(0) * (ndtri(level) - ndtri(resolved))
         return jnp.quantile(values, resolved, axis=0) + beyond
 
+    def _related_values(
+        self, model: Model, state: StateT, rows: Rows, key: Key, count: int
+    ) -> list[Array] | None:
+        """Return the values of a decision's rows under at least `count` draws that share work.
+
+        Each is a draw as `scorer` makes it, but they need not be independent. They come in arrays
+        `[kinds, draws, rows]` of one shape. None says that there is no such shortcut.
+        """
+        return None
+
     def _values(self, model: Model, state: StateT, rows: Rows, key: Key) -> Array:
         draws = self.sample_many(model, state, key, SUMMARY_DRAWS)
         return jax.vmap(model.value, (0, None))(draws, rows)

@@ -6,9 +6,10 @@ import jax.numpy as jnp
 import numpyro
 import numpyro.distributions as dist
 from jax import Array
+from jax.typing import ArrayLike
 
 from ppl_bandits.models.design import Categories
-from ppl_bandits.system.arguments import check_integer, check_number
+from ppl_bandits.system.arguments import check_integer
 
 
 def factorised(
@@ -18,7 +19,7 @@ def factorised(
     reward: Array | None = None,
     *,
     rank: int = 5,
-    noise: float | None = None,
+    noise: ArrayLike | None = None,
     categories: Categories = None,
 ) -> None:
     """Rewards `Normal(mean + user's bias + arm's bias + user's factors @ arm's factors, noise)`.
@@ -66,10 +67,7 @@ def factorised(
     user_spread = numpyro.sample("user_spread", dist.HalfNormal())
     arm_spread = numpyro.sample("arm_spread", dist.HalfNormal())
     factor_spread = numpyro.sample("factor_spread", dist.HalfNormal())
-    if noise is None:
-        sd = numpyro.sample("noise", dist.LogNormal())
-    else:
-        sd = check_number("noise", noise, above=True)
+    sd = numpyro.sample("noise", dist.LogNormal()) if noise is None else noise
     factors = dist.Normal().expand([rank]).to_event(1)
     with numpyro.plate("user", categories["user"]):
         user_bias = jnp.asarray(numpyro.sample("user_bias", dist.Normal()))

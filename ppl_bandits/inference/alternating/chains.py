@@ -9,7 +9,6 @@ from jax import Array
 
 from ppl_bandits.inference.alternating.passes import Passes, Tables, chunk_of
 from ppl_bandits.inference.alternating.quadratics import Quadratic, expanded, most_likely
-from ppl_bandits.inference.alternating.sizes import SMALL
 from ppl_bandits.inference.alternating.slices import adapted
 from ppl_bandits.inference.alternating.sweep import Point, Sweep, swept
 from ppl_bandits.inference.alternating.watching import watcher
@@ -20,6 +19,8 @@ from ppl_bandits.types import Key
 
 _T = TypeVar("_T")
 _Item = TypeVar("_Item")
+_SHORT_CHUNK = 128
+_SMALL = 4096  # places for rows, and effects
 _FOLLOWING = 0.25  # the share of the reference that each sweep of a burn-in replaces
 _FIRST_VARIANCE = 9.0  # of a logit or a log rate, before anything but its own row is known
 
@@ -48,6 +49,12 @@ class Run(NamedTuple):
     apart: Array
     """Whether one chain fits the rows far worse than another, or all were still climbing."""
 
+    @property
+    def members(self) -> Point:
+        """The draws that were kept, one slot after another."""
+        found: Point = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), self.pool)
+        return found
+
 
 class _Reference(NamedTuple):
     """Each row's quadratic, and during a search the predictors at which that was taken."""
@@ -69,7 +76,8 @@ class _Carry(NamedTuple):
 def each(passes: Passes, function: Callable[[_Item], _T], items: _Item) -> _T:
     """Map over chains. One after another is several times quicker, unless they are small."""
     effects = sum(group.count * group.size for group in passes.effects.groups)
-    if passes.chunks.weight.size + effects <= SMALL:
+    weight = passes.chunks.weight
+    if weight.shape[1] <= _SHORT_CHUNK and weight.size + effects <= _SMALL:
         return jax.vmap(function)(items)
     found: _T = jax.lax.map(function, items)
     return found

@@ -16,6 +16,7 @@ from ppl_bandits.inference.alternating.online import (
     with_conditionals,
 )
 from ppl_bandits.inference.alternating.passes import Passes
+from ppl_bandits.inference.alternating.related import can_relate, related_values
 from ppl_bandits.inference.alternating.sizes import Sizes, check_memory
 from ppl_bandits.inference.alternating.state import Draw, State, with_rows
 from ppl_bandits.inference.alternating.sweep import Point, num_slicings
@@ -35,7 +36,6 @@ from ppl_bandits.numerics.batching import (
     select,
     size_of,
     take,
-    unchunked,
 )
 from ppl_bandits.rounds import Batch, Problem, Problems, Rows, Score
 from ppl_bandits.types import Key
@@ -173,7 +173,9 @@ class Alternating(LazyInference[State]):
         chains = select(search, self._from_prior(effects, key_start), chains)
         widths = jnp.where(search, self._first_widths(effects), state.widths)
         effort = jnp.asarray(self.effort)
-        order = Order(sizes.warm_up * effort, search, effort, sizes.draws, sizes.slots)
+        order = Order(
+            sizes.warm_up * effort, search, sizes.thinning * effort, sizes.draws, sizes.slots
+        )
         if sizes.members:
             least = jnp.where(state.schedule.fitted > 0, _SHORTEST_BURN_IN, _FIRST_BURN_IN)
             share = jnp.where(search | state.schedule.found.any(), 1.0, self._share_changed(state))
@@ -181,7 +183,7 @@ class Alternating(LazyInference[State]):
             draws = sizes.members // sizes.chains
             order = Order(burn_in, search, thinning=1, draws=draws, slots=draws)
         found = run(Passes.over(effects, state.history), chains, widths, order, key_run)
-        pool = unchunked(found.pool)
+        pool = found.members
         state = state._replace(pool=pool, seen=found.seen, widths=found.widths)
         if sizes.members:
             pool, conditionals = each(
@@ -216,12 +218,21 @@ class Alternating(LazyInference[State]):
         pool = Point(tables, chains.free)
         return fresh._replace(pool=pool, widths=state.widths, schedule=schedule), {}
 
+    def keeps_arms_apart(self, model: Model, narrow: Model) -> bool:
+        """Tell whether all that `model` has beyond one with fewer arms is blocks of single arms."""
+        effects = Effects(model, self.proved)
+        grown = {name for name, shape in model.shapes.items() if shape != narrow.shapes[name]}
+        own = [x.sites for number, x in enumerate(effects.groups) if effects.is_by_arm(number)]
+        return effects.give_value and grown <= set().union(*own)
+
     def forget(self, model: Model, plan: Plan, state: State, arms: Array, key: Key) -> State:
         """Drop the arms' rows, and call for a refit."""
         history = state.history.without(arms)
         lost = state.history.chunks.weight.sum() - history.chunks.weight.sum()
         old = state.schedule
-        schedule = old._replace(due=jnp.array(True), held=old.held - lost, changed=old.changed + lost)
+        schedule = old._replace(
+            due=jnp.array(True), held=old.held - lost, changed=old.changed + lost
+        )
         return state._replace(history=history, schedule=schedule)
 
     def sample(self, model: Model, state: State, key: Key) -> Latents:
@@ -239,7 +250,9 @@ class Alternating(LazyInference[State]):
         size = len(state.pool.free)
         places = (random.integer(key_members, size) + jnp.arange(count) * size // count) % size
         chain, slot = jnp.divmod(places, size // self.sizes.chains)
-        return _latents(Effects(model, self.proved), state, slot * self.sizes.chains + chain, key_rest)
+        return _latents(
+            Effects(model, self.proved), state, slot * self.sizes.chains + chain, key_rest
+        )
 
     def scorer(self, model: Model, state: State, key: Key, scale: Array | None) -> Score:
         """Draw once. In a bandit, only the blocks that the rows read are drawn."""
@@ -268,6 +281,14 @@ class Alternating(LazyInference[State]):
             size_of(rows) * sum(group.size for group in effects.groups),
         )
 
+    def _related_values(
+        self, model: Model, state: State, rows: Rows, key: Key, count: int
+    ) -> list[Array] | None:
+        effects = Effects(model, self.proved)
+        return (
+            related_values(effects, state, rows, key, count) if can_relate(effects, state) else None
+        )
+
     def _continued(self, model: Model, state: State, key: Key, slots: int) -> Run:
         """Run a bandit's chains on, for as long as it takes to judge them."""
         sizes = self.sizes
@@ -280,7 +301,7 @@ class Alternating(LazyInference[State]):
         key_run, key_rest = random.split(key)
         if self.sizes.members:
             found = self._continued(model, state, key_run, self.sizes.slots)
-            state = state._replace(pool=unchunked(found.pool), conditionals=None, seen=found.seen)
+            state = state._replace(pool=found.members, conditionals=None, seen=found.seen)
         members = jnp.arange(len(state.pool.free)).reshape(-1, self.sizes.chains).T
         latents = _latents(Effects(model, self.proved), state, members.ravel(), key_rest)
         return Draws(jax.vmap(model.unconstrain)(latents).reshape(*members.shape, -1), None, {})

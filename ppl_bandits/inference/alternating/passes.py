@@ -116,7 +116,9 @@ class Passes(NamedTuple):
     def _read(self, tables: Sequence[Array], chunk: Batch) -> tuple[list[Array], list[Array]]:
         """Return the block of each group that each row reads, by its number and by its effects."""
         # Without the barrier, XLA would work the number out again for each effect.
-        numbers = _barrier([x.astype(jnp.int32) for x in jax.vmap(self.effects.blocks_of)(chunk.rows)])
+        numbers = _barrier(
+            [x.astype(jnp.int32) for x in jax.vmap(self.effects.blocks_of)(chunk.rows)]
+        )
         return numbers, picked(tables, numbers)
 
     @property

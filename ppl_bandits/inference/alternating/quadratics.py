@@ -36,9 +36,7 @@ def expanded(effects: Effects, at: Array, hypers: Known, row: Batch) -> Quadrati
     return Quadratic(curvature, gradient(at) + curvature * at)
 
 
-def most_likely(
-    effects: Effects, mean: Array, variance: Array, hypers: Known, row: Batch
-) -> Array:
+def most_likely(effects: Effects, mean: Array, variance: Array, hypers: Known, row: Batch) -> Array:
     """Return about the mode of a row's predictors, under a Gaussian prior and the row's weight."""
 
     def step(_: Array, at: Array) -> Array:

@@ -8,14 +8,15 @@ from ppl_bandits.inference.usage import Plan
 from ppl_bandits.modeling.alternation.proof import Alternation
 from ppl_bandits.modeling.model import Model
 
-SMALL = 4096
-"""Rows and effects together, up to which a sweep costs little more than its overhead."""
+_SMALL = 512  # rows and effects together, up to which sweeps cost little more than their overhead
 _FEW_EFFECTS = 256
 _FIT_NUMBERS = 2**25  # in the draws that a fit keeps
 _LIVE_NUMBERS = 2**19  # in a bandit's pool, if it has more than the usual members
 _USUAL_MEMBERS = 16
 _MOST_MEMBERS = 256
 _FEWEST_SLOTS = 8
+_FEWEST_DRAWS = 120
+_FIT_WORK = 10**7  # rows and effects that a chain visits for its draws, unless those are too few
 _TEMPORARIES = 6  # arrays of the size of a step's matrices that are alive at once
 
 
@@ -28,30 +29,37 @@ class Sizes(NamedTuple):
     """Those that a check of health sees."""
     slots: int
     """Those of them that are kept whole."""
-    members: int
+    members: int = 0
     """The draws of all chains in a bandit's pool, or 0 for a single fit."""
+    thinning: int = 1
+    """The sweeps for each draw of a fit."""
 
     @classmethod
     def of(cls, proved: Alternation, plan: Plan) -> "Sizes":
         """Choose the sizes. A bandit's do not depend on the capacity, which changes."""
         effects = sum(group.count * group.size for group in proved.groups)
-        if plan.sequential:
-            chains = 8 if effects <= _FEW_EFFECTS else 4
-            draws = 500 if effects <= _FEW_EFFECTS else 120
-            warm_up = 150 if effects <= _FEW_EFFECTS else 60
-            fitting = _LIVE_NUMBERS // _member_size(proved)
-            members = max(min(plan.draws + chains - 1, fitting, _MOST_MEMBERS), _USUAL_MEMBERS)
-            if members * _member_size(proved) > _FIT_NUMBERS:
-                members = 2 * chains
-            members -= members % chains
+        work = plan.capacity + effects
+        if plan.sequential and effects <= _FEW_EFFECTS:
+            sizes = cls(chains=8, warm_up=150, draws=500, slots=0)
+        elif plan.sequential:
+            sizes = cls(chains=4, warm_up=60, draws=_FEWEST_DRAWS, slots=0)
+        elif work <= _SMALL:
+            sizes = cls(chains=16, warm_up=300, draws=250, slots=0, thinning=2)
         else:
-            work = plan.capacity + effects
-            chains = 16 if work <= SMALL else 4
-            draws = 250 if work <= SMALL else min(max(10**7 // work, 120), 1000)
-            warm_up = 300 if work <= SMALL else min(draws // 2, 300)
-            members = 0
-        fitting = max(_FIT_NUMBERS // (chains * effects), _FEWEST_SLOTS)
-        return cls(chains, warm_up, draws, slots=min(draws, fitting), members=members)
+            draws = min(max(_FIT_WORK // work, _FEWEST_DRAWS), 1000)
+            sizes = cls(chains=4, warm_up=min(draws // 2, 300), draws=draws, slots=0)
+        fitting = max(_FIT_NUMBERS // (sizes.chains * effects), _FEWEST_SLOTS)
+        members = _members(proved, plan, sizes.chains) if plan.sequential else 0
+        return sizes._replace(slots=min(sizes.draws, fitting), members=members)
+
+
+def _members(proved: Alternation, plan: Plan, chains: int) -> int:
+    """Give a bandit a member for each draw that it wants between updates, if they are small."""
+    size = _member_size(proved)
+    if _USUAL_MEMBERS * size > _FIT_NUMBERS:
+        return 2 * chains
+    wanted = min(plan.draws + chains - 1, _LIVE_NUMBERS // size, _MOST_MEMBERS)
+    return max(wanted - wanted % chains, _USUAL_MEMBERS)
 
 
 def _member_size(proved: Alternation) -> int:

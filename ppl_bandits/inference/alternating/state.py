@@ -35,6 +35,12 @@ class State(NamedTuple):
     schedule: Schedule
 
 
+def redrawn_groups(effects: Effects) -> list[int]:
+    """Return the groups of which a draw redraws one: those that can change a decision."""
+    every = list(range(len(effects.groups)))
+    return [number for number in every if effects.groups[number].ranks] or every
+
+
 class Draw(NamedTuple):
     """A member of the pool, in which one group and all the blocks without rows are drawn anew.
 
@@ -48,9 +54,8 @@ class Draw(NamedTuple):
     key: Key
 
     def _redrawn(self, number: int) -> Array:
-        """Tell whether a group is the one. The others are left to the variety of the pool."""
-        groups = self.effects.groups
-        choices = [n for n, group in enumerate(groups) if group.ranks] or range(len(groups))
+        """Tell whether a group is the one."""
+        choices = redrawn_groups(self.effects)
         return jnp.array(choices)[random.integer(self.key, len(choices))] == number
 
     def _noise(self, number: int, blocks: Array) -> Array:
@@ -58,14 +63,17 @@ class Draw(NamedTuple):
         places = blocks[..., None] * size + jnp.arange(size)
         return random.normal_at(random.fold_in(self.key, number), places)
 
+    def fresh(self, number: int, blocks: Array) -> Array:
+        """Draw some blocks of one group given the rest of a bandit's member."""
+        assert self.state.conditionals is not None
+        gaussians = take(self.state.conditionals[number], (self.member, blocks))
+        return gaussians.at(self._noise(number, blocks))
+
     def blocks(self, number: int, blocks: Array) -> Array:
         """Return some blocks of one group of a bandit's draw, at no cost for the others."""
-        state = self.state
-        assert state.conditionals is not None
-        fresh = take(state.conditionals[number], (self.member, blocks))
-        anew = self._redrawn(number) | ~state.seen[number][blocks]
-        kept = state.pool.tables[number][self.member, blocks]
-        return jnp.where(anew[..., None], fresh.at(self._noise(number, blocks)), kept)
+        anew = self._redrawn(number) | ~self.state.seen[number][blocks]
+        kept = self.state.pool.tables[number][self.member, blocks]
+        return jnp.where(anew[..., None], self.fresh(number, blocks), kept)
 
     def values(self, rows: Rows) -> Array:
         """Return the rows' values under a bandit's draw."""

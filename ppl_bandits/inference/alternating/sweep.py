@@ -252,7 +252,9 @@ class _Stepper:
         if self.step.companion is not None:
             move = _NewtonMove.proposed(white.shared, here.gradient.shared, key_shared)
             there = place(white._replace(shared=move.end))
-            here = select(move.accepted(there.total - here.total, there.gradient.shared), there, here)
+            here = select(
+                move.accepted(there.total - here.total, there.gradient.shared), there, here
+            )
         move = _NewtonMove.proposed(here.white.blocks, here.gradient.blocks, key_blocks)
         there = place(here.white._replace(blocks=move.end))
         accepted = move.accepted(there.of_blocks - here.of_blocks, there.gradient.blocks)
@@ -279,5 +281,7 @@ class _NewtonMove(NamedTuple):
 
     def accepted(self, gain: Array, gradient: Array) -> Array:
         """Decide by the gain in log density, and the gradient at the end."""
-        back = (self.start - self.end - self.share * gradient) ** 2 / (self.share * (2 - self.share))
+        back = (self.start - self.end - self.share * gradient) ** 2 / (
+            self.share * (2 - self.share)
+        )
         return jnp.log(self.lot) < gain + (self.noise**2 - back).sum(-1) / 2

@@ -134,6 +134,19 @@ class Effects:
         keys = self.groups[number].keys.variables
         return self.model.graph.depends(keys, (inputs.arm, inputs.row.features))
 
+    def is_by_arm(self, number: int) -> bool:
+        """Tell whether a group has one block for each arm, which the arm itself picks."""
+        model = self.model
+        group = self.groups[number]
+        nodes, reached = model.graph.needed(group.keys.variables)
+        inputs = reached.intersection(jax.tree.leaves(model.inputs.row))
+        # JAX only counts a negative index from the end, and reshapes it.
+        plain = all(
+            isinstance(rule, Choice) or rule.reshapes or rule.is_less or node.name == "add"
+            for node, rule in zip(nodes, map(rule_of, nodes), strict=True)
+        )
+        return plain and inputs == {model.inputs.arm} and group.count == model.num_arms
+
     def given(self, blocks: Sequence[Array], hypers: Known) -> Known:
         """Name one block of each group, and the hypers, by their variables in the graph."""
         known = dict(hypers)
@@ -150,6 +163,21 @@ class Effects:
         reached = model.graph.needed(model.outputs.value, [v for x in self._reads for v in x])[1]
         reached -= {v for reads in self._reads for v in reads}
         return not any(model.inputs.latents[s] in reached for x in self.groups for s in x.sites)
+
+    @functools.cached_property
+    def value_follows_predictor(self) -> bool:
+        """Whether a row has one predictor, through which alone its value reads the groups."""
+        model = self.model
+        if model.unscorable or self.num_predictors > 1:
+            return False
+        (predictor,) = self.proved.predictors
+        reached = model.graph.needed(model.outputs.value, [predictor])[1] - {predictor}
+        read = any(model.inputs.latents[s] in reached for x in self.groups for s in x.sites)
+        return not (read or model.graph.depends(predictor, model.inputs.reward))
+
+    def value_at(self, predictor: Array, hypers: Known, row: Rows) -> Array:
+        """Return a row's value, where that follows its predictor."""
+        return self.model.row_value(hypers | unpack(predictor[None], self._predictors), row)
 
     @functools.cached_property
     def predictors_read_hypers(self) -> bool:

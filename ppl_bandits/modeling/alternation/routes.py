@@ -80,7 +80,9 @@ def route_of(
     reads = tuple(v for v in picked if uses[v])
     if len(keys) != indexed or not all(picked[v] for v in reads):
         return None
-    return Route(site, tuple(steps), reads, keys.pop() if keys else NO_KEYS, tuple(sorted(shifters)))
+    return Route(
+        site, tuple(steps), reads, keys.pop() if keys else NO_KEYS, tuple(sorted(shifters))
+    )
 
 
 def _is_diagonal(graph: Graph, node: Node, operand: int, other_sites: Collection[str]) -> bool:
