@@ -73,7 +73,7 @@ def _predicted(users: Numbers, items: Numbers) -> Numbers:
 
 
 class Fit(NamedTuple):
-    """The seconds that a fit took, and the root mean square error on ratings that it had not seen."""
+    """The seconds that a fit took, and its root mean square error on held-out ratings."""
 
     seconds: float
     error: float

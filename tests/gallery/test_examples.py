@@ -224,3 +224,10 @@ def test_a_season_misleads_the_totals_but_not_the_agent(tmp_path):
     assert table.low["winter"] > table.high["autumn"]
     assert abs(table.lift["winter"]) < 0.01
     assert not agent.should_stop()
+
+
+@pytest.mark.verify
+@pytest.mark.slow
+def test_recommendations_beat_the_same_film_for_all(tmp_path):
+    last = run("recommendations", tmp_path, "--quick").iloc[-1]
+    assert last["factorised"] > last["same for all"] + 0.2

@@ -21,9 +21,9 @@ from ppl_bandits.health.checks import check_watched
 from ppl_bandits.inference.alternating.conditional import Conditional, Pair
 from ppl_bandits.inference.alternating.online import Gaussians
 from ppl_bandits.inference.alternating.passes import Sums
+from ppl_bandits.inference.alternating.proposals import NewtonMove
 from ppl_bandits.inference.alternating.quadratics import Quadratic
 from ppl_bandits.inference.alternating.slices import sliced
-from ppl_bandits.inference.alternating.sweep import _NewtonMove
 from ppl_bandits.modeling.alternation.effects import Placement
 from ppl_bandits.numerics import random
 
@@ -99,7 +99,7 @@ def test_a_move_keeps_a_skewed_distribution(kind):
     def move(x, key):
         if kind == "slice":
             return sliced(log_density, x, jnp.array([0]), jnp.array([3.0]), key)
-        step = _NewtonMove.proposed(x, jax.grad(log_density)(x), key)
+        step = NewtonMove.proposed(x, jax.grad(log_density)(x), key)
         gain = log_density(step.end) - log_density(x)
         return jnp.where(step.accepted(gain, jax.grad(log_density)(step.end)), step.end, x)
 
@@ -144,15 +144,12 @@ def test_an_agent_that_learns_row_by_row_agrees_with_nuts(model):
     takes_arm = "arm" in data
     policy = pb.Thompson(model)
     agent = pb.Agent(policy, range(alternating.ITEMS))
-    found = []
     for row, reward in enumerate(data["reward"]):
         context = {name: x[row : row + 1] for name, x in data["context"].items()}
         agent.learn([data["arm"][row] if takes_arm else 0], [reward], context=context)
-    # A pool is small, so this averages over those that rows of no weight bring.
-    for _ in range(1):
-        found.append(values(agent.posterior, model))
-    shift, factor = gaps(np.vstack(found), expected)
+    shift, factor = gaps(values(agent.posterior, model), expected)
     print(shift, factor)
+    # A pool holds about a quarter as many effective draws, so its errors are twice as large.
     assert agent.health.ok
     assert shift < 2 * SHIFT
     assert factor < FACTOR**2

@@ -76,7 +76,21 @@ def counts(arm, context, num_arms, reward=None):
     numpyro.sample("reward", dist.Poisson(exposure * jnp.exp(normal("mean") + product)), obs=reward)
 
 
-FACTORISATIONS = [plain, transposed, centred, side_features, three_way, clicks, counts]
+def correlated(arm, context, num_arms, reward=None):
+    """Multivariate priors, of which the users' is learnt."""
+    root = spread("widths", 2)[:, None] * numpyro.sample("correlation", dist.LKJCholesky(2, 2.0))
+    tied = np.array([[1.0, 0.6], [0.6, 1.0]])
+    with numpyro.plate("user", USERS):
+        users = numpyro.sample("users", dist.MultivariateNormal(jnp.ones(2), scale_tril=root))
+    with numpyro.plate("arm", num_arms):
+        items = numpyro.sample("items", dist.MultivariateNormal(jnp.zeros(2), tied))
+        bias = normal("bias")
+    weights = numpyro.sample("weights", dist.MultivariateNormal(jnp.zeros(2), tied))
+    product = (users[context["user"]] * items[arm]).sum(-1)
+    observe(bias[arm] + product + context["x"] @ weights, reward)
+
+
+FACTORISATIONS = [plain, transposed, centred, correlated, side_features, three_way, clicks, counts]
 
 
 def pooled_clicks(arm, context, num_arms, reward=None):
@@ -157,6 +171,13 @@ def drifting_tastes(arm, context, num_arms, reward=None):
     observe((users * normal("items", num_arms, 2)[arm]).sum(-1), reward)
 
 
+def similar_users(arm, context, num_arms, reward=None):
+    """The multivariate prior runs across the users, and not within each."""
+    prior = dist.MultivariateNormal(jnp.zeros(USERS), 0.5 + np.eye(USERS)).expand([2]).to_event(1)
+    users = numpyro.sample("users", prior).T[context["user"]]
+    observe((users * normal("items", num_arms, 2)[arm]).sum(-1), reward)
+
+
 def penalised(arm, context, num_arms, reward=None):
     users = normal("users", USERS, 2)
     numpyro.factor("alike", -jnp.abs(users[1:] - users[:-1]).sum())
@@ -184,6 +205,7 @@ LOOK_ALIKES = [
     with_neighbour,
     households,
     drifting_tastes,
+    similar_users,
     penalised,
     own_product,
     small_hierarchy,

@@ -1,5 +1,6 @@
 """Runs the chains through a burn-in, and keeps draws of what follows."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
@@ -147,7 +148,7 @@ def _put(whole: Array, part: Array, place: Array) -> Array:
 def _power(number: Array, burn_in: Array) -> Array:
     """Let the rows count for little at first, so that factors form without getting tangled."""
     decades = (burn_in / 50).clip(2, 4)
-    return 10 ** (-decades * jnp.maximum(1 - 4 * number / burn_in, 0))
+    return jnp.power(10.0, -decades * jnp.maximum(1 - 4 * number / burn_in, 0))
 
 
 def _margin(passes: Passes, dim: int) -> Array:
@@ -186,7 +187,7 @@ def _followed(
     effects = passes.effects
     hypers = jax.vmap(effects.hypers)(chains.free)
     first = effects.hypers(chains.free[0])
-    expand = jax.vmap(lambda at, hypers, row: expanded(effects, at, hypers, row), (0, None, 0))
+    expand = jax.vmap(functools.partial(expanded, effects), (0, None, 0))
 
     def alone(row: Batch) -> Array:
         start = jnp.full(effects.num_predictors, 0.1)

@@ -91,9 +91,8 @@ class Conditional(NamedTuple):
         at_loc = ((sums.gradient + gradient) * gap.blocks).sum() / 2
         at_loc += ((sums.shared_gradient + shared_gradient) * gap.shared).sum() / 2
 
-        scale = own.scale[..., None]
-        precision = scale * sums.precision * scale.mT + jnp.eye(k)
-        columns = [scale * gradient[..., None], scale * sums.coupling * shared.scale]
+        precision = own.pulled(own.pulled(sums.precision).mT) + jnp.eye(k)
+        columns = [own.pulled(gradient[..., None]), own.pulled(shared.pulled(sums.coupling.mT).mT)]
         if inverted:
             columns.append(jnp.broadcast_to(jnp.eye(k), (count, k, k)))
         found, log_det = _solved(precision, jnp.concatenate(columns, -1))
@@ -101,9 +100,9 @@ class Conditional(NamedTuple):
         coupling = found[..., 1 : p + 1]
 
         explained = jnp.einsum("bki,bkj->ij", coupling, found[..., : p + 1])
-        left = shared.scale[:, None] * sums.shared_precision * shared.scale - explained[:, 1:]
+        left = shared.pulled(shared.pulled(sums.shared_precision).T) - explained[:, 1:]
         left += jnp.eye(p)
-        pull = shared.scale * shared_gradient - explained[:, 0]
+        pull = shared.pulled(shared_gradient[:, None])[:, 0] - explained[:, 0]
         of_shared, more = _solved(left[None], jnp.hstack([pull[:, None], jnp.eye(p)])[None])
         centres = Pair(centre, of_shared[0, :, 0])
         log_det += more

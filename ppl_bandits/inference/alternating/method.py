@@ -142,7 +142,7 @@ class Alternating(LazyInference[State]):
         effects = Effects(model, self.proved)
         hypers = effects.hypers(effects.typical()[0])
         finite = jax.vmap(lambda row: is_finite(effects, hypers, row))(batch)
-        lost = ((batch.weight > 0) & ~finite).any()
+        lost = jnp.any((batch.weight > 0) & ~finite)
         batch = batch._replace(weight=jnp.where(finite, batch.weight, 0.0))
         schedule = state.schedule.advanced(batch, fade, _MOST_GROWTH, PROBLEMS)
         state = state._replace(history=state.history.extend(batch, fade), schedule=schedule)

@@ -70,7 +70,7 @@ def with_conditionals(
         sums = passes.sums(step, point.tables, hypers)
         conditional = Conditional.of(sums, Pair(table, none.loc), own, none)
         mean = own.at(conditional.at(Pair(jnp.zeros_like(table), none.loc)).blocks)
-        root = own.scale[..., None] * conditional.inverse.blocks.mT
+        root = own.pushed(conditional.inverse.blocks.mT)
         found.append(Gaussians(mean, root.astype(jnp.float32)))
         fresh = own.at(random.normal(random.fold_in(key, number), table.shape))
         tables.append(jnp.where(seen[number][:, None], table, fresh))

@@ -63,7 +63,7 @@ class Passes(NamedTuple):
     power: Array | float = 1.0
     """What tempering multiplies every weight by."""
     reference: Quadratic | None = None
-    """A quadratic for each row, where the likelihood is not one itself. It only shapes proposals."""
+    """Each row's quadratic, where the likelihood is not one itself. It only shapes proposals."""
 
     @classmethod
     def over(cls, effects: Effects, history: History) -> "Passes":
@@ -88,7 +88,7 @@ class Passes(NamedTuple):
         return found
 
     def for_each_row(self, function: Callable[[Batch, Array], _T], start: _T) -> _T:
-        """Replace the chunks in use of arrays `[chunks, size, ...]` by `function(chunk, number)`."""
+        """Replace each chunk in use of arrays `[chunks, size, ...]` by the function's result."""
 
         def put(found: _T, chunk: Batch, number: Array) -> _T:
             new: _T = jax.tree.map(

@@ -9,6 +9,7 @@ from jax import Array
 from ppl_bandits.modeling.alternation.effects import Effects
 from ppl_bandits.rounds import Batch
 from ppl_bandits.tracing.graph import Known
+from ppl_bandits.types import Numbers
 
 _NEWTON_STEPS = 12
 _LONGEST_STEP = 1.5  # in a logit or a log rate, beyond which Newton's method overshoots
@@ -24,7 +25,7 @@ class Quadratic(NamedTuple):
         """Return the slope at some predictors."""
         return self.intercept - self.curvature * predictors
 
-    def times(self, weight: Array) -> "Quadratic":
+    def times(self, weight: Numbers) -> "Quadratic":
         """Return the quadratic of a row that counts so many times. Padding comes to exactly 0."""
         return Quadratic(*(jnp.where(weight > 0, weight * x, 0.0) for x in self))
 

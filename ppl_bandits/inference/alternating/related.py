@@ -86,7 +86,9 @@ class _Offer(NamedTuple):
         size = self.effects.groups[number].size
         empty = ~state.seen[number][blocks]
         stored = state.pool.tables[number][member, blocks]
-        if not self.effects.is_by_arm(number):
+        sites = self.effects.groups[number].sites
+        correlated = any(self.effects.model.forms[site].event_dim for site in sites)
+        if correlated or not self.effects.is_by_arm(number):
             fresh = Draw(self.effects, state, member, key).fresh(number, blocks)
             return jnp.where(empty[..., None], fresh, stored)
 
@@ -102,7 +104,7 @@ class _Offer(NamedTuple):
                 ..., :: size + 1
             ]
             fresh = conditionals.mean[member, blocks] + diagonals[member, blocks] * noise
-            return jnp.where(empty[:, None], fresh, stored)  # a prior's root is diagonal
+            return jnp.where(empty[:, None], fresh, stored)  # their root is diagonal
 
         found: Array = jax.lax.cond(empty.any(), with_fresh, lambda: stored)
         return found
@@ -120,10 +122,10 @@ class _Offer(NamedTuple):
 
         def normals(effect: int) -> Array:
             found = random.normal_at(random.fold_in(self.key, -1 - number), places * size + effect)
-            return mixing @ found.astype(load.dtype)
+            return jnp.matmul(mixing, found.astype(load.dtype))
 
         if self.effects.is_by_arm(number):  # no candidates share a block, so one normal will do
-            return jnp.linalg.norm(load, axis=1) * normals(0)
+            return jnp.sqrt((load**2).sum(1)) * normals(0)
         return sum((load[:, j] * normals(j) for j in range(1, size)), load[:, 0] * normals(0))
 
 

@@ -3,12 +3,12 @@
 import math
 from typing import NamedTuple
 
-from ppl_bandits.inference.pool import MAX_POOL_NUMBERS
 from ppl_bandits.inference.usage import Plan
 from ppl_bandits.modeling.alternation.proof import Alternation
 from ppl_bandits.modeling.model import Model
 
 _SMALL = 512  # rows and effects together, up to which sweeps cost little more than their overhead
+_MAX_NUMBERS = 2**29
 _FEW_EFFECTS = 256
 _FIT_NUMBERS = 2**25  # in the draws that a fit keeps
 _LIVE_NUMBERS = 2**19  # in a bandit's pool, if it has more than the usual members
@@ -83,11 +83,11 @@ def numbers_needed(proved: Alternation, sizes: Sizes) -> int:
 def check_memory(model: Model, proved: Alternation, sizes: Sizes) -> None:
     """Refuse at once a model that is past the limit, by the name of its largest latent."""
     needed = numbers_needed(proved, sizes)
-    if needed <= 2 * MAX_POOL_NUMBERS:
+    if needed <= _MAX_NUMBERS:
         return
     name = max(model.shapes, key=lambda name: math.prod(model.shapes[name]))
     raise ValueError(
         f"The latent {name!r} of shape {list(model.shapes[name])} is too large: Gibbs sweeps would "
-        f"hold {needed * 8 / 2**30:,.1f} GB, past the limit of {16 * MAX_POOL_NUMBERS / 2**30:g} GB. "
+        f"hold {needed * 8 / 2**30:,.1f} GB, past the limit of {_MAX_NUMBERS * 8 / 2**30:g} GB. "
         "Give it fewer levels or a lower rank, or use SVI(guide='meanfield')."
     )

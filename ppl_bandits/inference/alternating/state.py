@@ -144,7 +144,7 @@ def with_rows(effects: Effects, state: State, batch: Batch, key: Key, skip: Arra
         )
 
         def put(whole: Array, part: Array, number: Array) -> Array:
-            return jax.lax.dynamic_update_index_in_dim(whole, part, number, 1)
+            return jnp.asarray(jax.lax.dynamic_update_index_in_dim(whole, part, number, 1))
 
         return _Changing(
             tuple(map(put, old.tables, blocks, numbers)),

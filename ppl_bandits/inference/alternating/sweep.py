@@ -2,8 +2,8 @@
 
 A group's hypers move with its effects integrated out, and so do those of its companion (the
 collapsed sampler of Papaspiliopoulos, Roberts and Zanella, 2020). That mixes whether a block has
-many rows or none. Where the likelihood is not Gaussian, the effects are carried along at fixed white
-coordinates in its place, and every move is accepted by the true density.
+many rows or none. Where the likelihood is not Gaussian, the effects are instead carried along at
+fixed white coordinates, and every move is accepted by the true density.
 """
 
 from collections.abc import Sequence
@@ -14,6 +14,7 @@ from jax import Array
 
 from ppl_bandits.inference.alternating.conditional import Conditional, Pair
 from ppl_bandits.inference.alternating.passes import Passes, Tables, chunk_of
+from ppl_bandits.inference.alternating.proposals import NewtonMove
 from ppl_bandits.inference.alternating.slices import sliced
 from ppl_bandits.modeling.alternation.effects import Effects, Placement
 from ppl_bandits.modeling.alternation.proof import Step
@@ -69,7 +70,8 @@ def placements(effects: Effects, step: Step, hypers: Known) -> tuple[Placement, 
     """Return the priors of a step's group and of its companion, which may be empty."""
     shared = Placement(jnp.zeros(0), jnp.zeros(0))
     if step.companion is not None:
-        shared = Placement(*(x[0] for x in effects.placement(step.companion, hypers)))
+        loc, scale, mixing = effects.placement(step.companion, hypers)
+        shared = Placement(loc[0], scale[0], mixing)
     return effects.placement(step.group, hypers), shared
 
 
@@ -241,8 +243,8 @@ class _Stepper:
             found = self.sweep.passes.slopes(self.step, self._tables(priors, z), self.hypers)
             of_blocks = found.log_likelihood - (z.blocks**2).sum(-1) / 2
             gradient = Pair(
-                priors[0].scale * found.gradient - z.blocks,
-                priors[1].scale * found.shared_gradient - z.shared,
+                priors[0].pulled(found.gradient[..., None])[..., 0] - z.blocks,
+                priors[1].pulled(found.shared_gradient[:, None])[:, 0] - z.shared,
             )
             total = of_blocks.sum() - (z.shared**2).sum() / 2
             return _Place(white, of_blocks, total, conditional.pulled_back(gradient))
@@ -250,38 +252,12 @@ class _Stepper:
         key_shared, key_blocks = random.split(key)
         here = place(white)
         if self.step.companion is not None:
-            move = _NewtonMove.proposed(white.shared, here.gradient.shared, key_shared)
+            move = NewtonMove.proposed(white.shared, here.gradient.shared, key_shared)
             there = place(white._replace(shared=move.end))
             here = select(
                 move.accepted(there.total - here.total, there.gradient.shared), there, here
             )
-        move = _NewtonMove.proposed(here.white.blocks, here.gradient.blocks, key_blocks)
+        move = NewtonMove.proposed(here.white.blocks, here.gradient.blocks, key_blocks)
         there = place(here.white._replace(blocks=move.end))
         accepted = move.accepted(there.of_blocks - here.of_blocks, there.gradient.blocks)
         return here.white._replace(blocks=jnp.where(accepted[:, None], move.end, move.start))
-
-
-class _NewtonMove(NamedTuple):
-    """A share of a Newton step with noise, which leaves a standard normal exactly as it is."""
-
-    start: Array
-    end: Array
-    share: Array
-    noise: Array
-    lot: Array
-
-    @classmethod
-    def proposed(cls, start: Array, gradient: Array, key: Key) -> "_NewtonMove":
-        """Take whole steps half the time. Short ones get on where the curvature is far off."""
-        key_share, key_noise, key_lot = random.split(key, 3)
-        share = ((2 * random.uniform(key_share, (*start.shape[:-1], 1))) ** 3).clip(1e-9, 1.0)
-        noise = random.normal(key_noise, start.shape)
-        end = start + share * gradient + jnp.sqrt(share * (2 - share)) * noise
-        return cls(start, end, share, noise, random.uniform(key_lot, start.shape[:-1]))
-
-    def accepted(self, gain: Array, gradient: Array) -> Array:
-        """Decide by the gain in log density, and the gradient at the end."""
-        back = (self.start - self.end - self.share * gradient) ** 2 / (
-            self.share * (2 - self.share)
-        )
-        return jnp.log(self.lot) < gain + (self.noise**2 - back).sum(-1) / 2

@@ -42,7 +42,8 @@ def watcher(passes: Passes) -> Callable[[Point], Array]:
         for number, group in enumerate(proved.groups):
             if group.hypers and group.keys.variables and not proved.multiplies:
                 blocks = picked(point.tables, first)
-                blocks[number] = effects.placement(number, hypers).at(jnp.ones(()))[first[number]]
+                untypical = effects.placement(number, hypers).at(jnp.ones(group.size))
+                blocks[number] = untypical[first[number]]
                 found.append(effects.predictors(blocks, hypers, take(rows, 0)))
         return jnp.concatenate([*found, point.free[direct]])
 

@@ -1,4 +1,4 @@
-"""Runs a model in terms of its effects, so that a row's work is that of the blocks that it reads."""
+"""Runs a model in terms of its effects, so that a row's work is only that of its own blocks."""
 
 import functools
 from collections.abc import Collection, Sequence
@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.scipy.linalg import block_diag, solve_triangular
 
-from ppl_bandits.modeling.alternation.proof import Alternation
-from ppl_bandits.modeling.alternation.routes import positions
+from ppl_bandits.modeling.alternation.proof import Alternation, Group
+from ppl_bandits.modeling.alternation.routes import positions, shared_root
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.modeling.reading.program import pack, unpack
 from ppl_bandits.rounds import Batch, Rows
@@ -20,24 +21,40 @@ from ppl_bandits.tracing.primitives.table import rule_of
 
 
 class Placement(NamedTuple):
-    """The prior of a group's effects: each is `loc + scale * z`, for a standard normal z."""
+    """The prior of a group's effects: a block is `loc + scale * (mixing @ z)`, for normals z."""
 
     loc: Array
     scale: Array
+    mixing: Array | None = None
+    """A lower triangle that all the blocks share, or None for independent effects."""
 
     def at(self, z: Array) -> Array:
         """Return the effects."""
-        return self.loc + self.scale * z
+        return self.loc + self.scale * (z if self.mixing is None else z @ self.mixing.T)
 
     def standardised(self, effects: Array) -> Array:
         """Undo `at`. An effect that the model multiplies by 0 says nothing of its z."""
         fixed = self.scale == 0
-        return jnp.where(fixed, 0.0, (effects - self.loc) / jnp.where(fixed, 1.0, self.scale))
+        z = jnp.where(fixed, 0.0, (effects - self.loc) / jnp.where(fixed, 1.0, self.scale))
+        if self.mixing is None:
+            return z
+        return z @ solve_triangular(self.mixing, jnp.eye(len(self.mixing)), lower=True).T
 
     def log_density(self, effects: Array) -> Array:
         """Return each block's log density, up to a constant."""
         spread = jnp.where(self.scale == 0, 1.0, jnp.abs(self.scale))
+        if self.mixing is not None:
+            spread *= jnp.diagonal(self.mixing)
         return -(self.standardised(effects) ** 2 / 2 + jnp.log(spread)).sum(-1)
+
+    def pulled(self, columns: Array) -> Array:
+        """Turn columns `[..., size, n]` of derivatives in the effects into those in z."""
+        scaled = self.scale[..., None] * columns
+        return scaled if self.mixing is None else self.mixing.T @ scaled
+
+    def pushed(self, columns: Array) -> Array:
+        """Turn columns `[..., size, n]` of changes in z into those in the effects."""
+        return self.scale[..., None] * (columns if self.mixing is None else self.mixing @ columns)
 
 
 class Effects:
@@ -73,14 +90,31 @@ class Effects:
         return self.model.given(self._top.constrain(free))
 
     def _priors(self, sites: Sequence[str], hypers: Known) -> tuple[Latents, Latents]:
-        """Return the `loc` and the `scale` of each latent."""
+        """Return the `loc` and the `scale` of each latent. A multivariate one has a scale of 1."""
         model = self.model
+        loc = {}
+        scale = {}
+        for site in sites:
+            params = model.outputs.sites[site].params
+            found = model.graph.run({n: params[n] for n in ("loc", "scale") if n in params}, hypers)
+            loc[site] = jnp.broadcast_to(found["loc"], model.shapes[site])
+            scale[site] = jnp.broadcast_to(found.get("scale", 1.0), model.shapes[site])
+        return loc, scale
 
-        def argument(name: str) -> Latents:
-            found = model.graph.run({s: model.outputs.sites[s].params[name] for s in sites}, hypers)
-            return {site: jnp.broadcast_to(x, model.shapes[site]) for site, x in found.items()}
-
-        return argument("loc"), argument("scale")
+    def _mixing(self, group: Group, hypers: Known) -> Array | None:
+        """Return the roots of a block's multivariate priors, along one diagonal."""
+        graph = self.model.graph
+        roots = [shared_root(self.model, site) for site in group.sites]
+        if all(root is None for root in roots):
+            return None
+        parts = []
+        for route, root in zip(group.routes, roots, strict=True):
+            size = sum(map(graph.size, route.reads))
+            parts.append(
+                jnp.eye(size) if root is None else graph.run(root, hypers).reshape(size, -1)
+            )
+        found: Array = block_diag(*parts)
+        return found
 
     def placement(self, number: int, hypers: Known) -> Placement:
         """Return the prior of a group's effects `[count, size]`."""
@@ -97,7 +131,8 @@ class Effects:
 
         loc, scale = self._priors(group.sites, hypers)
         # Each effect is affine in one element, so one derivative carries all the scales over.
-        return Placement(*jax.jvp(effects, (loc,), (scale,)))
+        centre, spread = jax.jvp(effects, (loc,), (scale,))
+        return Placement(centre, spread, self._mixing(group, hypers))
 
     def latents(self, standardised: Sequence[Array], free: Array) -> Latents:
         """Return the model's latents, given each group's z."""
@@ -106,10 +141,12 @@ class Effects:
         hypers = model.given(found)
         for group, z in zip(self.groups, standardised, strict=True):
             loc, scale = self._priors(group.sites, hypers)
+            mixing = self._mixing(group, hypers)
+            mixed = z if mixing is None else z @ mixing.T
             start = 0
             for route in group.routes:
                 places = positions(model, route)
-                own = z[:, start : start + places.shape[1]]
+                own = mixed[:, start : start + places.shape[1]]
                 start += places.shape[1]
                 # The order is inverted once for all the draws, which then only have to gather.
                 order = jnp.zeros(places.size, int).at[places.ravel()].set(jnp.arange(places.size))
@@ -177,7 +214,8 @@ class Effects:
 
     def value_at(self, predictor: Array, hypers: Known, row: Rows) -> Array:
         """Return a row's value, where that follows its predictor."""
-        return self.model.row_value(hypers | unpack(predictor[None], self._predictors), row)
+        known: Known = hypers | unpack(jnp.reshape(predictor, 1), self._predictors)
+        return self.model.row_value(known, row)
 
     @functools.cached_property
     def predictors_read_hypers(self) -> bool:

@@ -16,7 +16,7 @@ def predictors_of(model: Model) -> dict[str, int]:
         params = model.outputs.sites[name].params
         if concave is None or concave.argument not in params or not plainly_weighted(model, name):
             continue
-        variable: int | None = _origin(model, params[concave.argument])
+        variable: int | None = origin(model, params[concave.argument])
         if concave.link:
             variable = _before_link(model, params[concave.argument], concave.link)
         if variable is not None and model.labels[variable].sites:
@@ -42,7 +42,7 @@ def read_otherwise(model: Model, predictors: dict[str, int]) -> set[str]:
     return found
 
 
-def _origin(model: Model, variable: int) -> int:
+def origin(model: Model, variable: int) -> int:
     """Go back over the steps that only reshape or repeat a variable."""
     graph = model.graph
     while (node := graph.made_by.get(variable)) and rule_of(node).reshapes:
@@ -54,12 +54,12 @@ def _origin(model: Model, variable: int) -> int:
 
 def _before_link(model: Model, variable: int, link: str) -> int | None:
     """Return what an inverse link is applied to. A rate may also have a factor, as an exposure."""
-    node = model.graph.made_by.get(_origin(model, variable))
+    node = model.graph.made_by.get(origin(model, variable))
     if node is None:
         return None
     rule = rule_of(node)
     if rule.link == link:
-        return _origin(model, node.inputs[0])
+        return origin(model, node.inputs[0])
     if not (link == "exp" and isinstance(rule, Product) and rule.elementwise):
         return None
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpyro.distributions as dist
 
 from ppl_bandits.modeling.alternation.predictors import predictors_of, read_otherwise
-from ppl_bandits.modeling.alternation.routes import Route, is_partition, route_of
+from ppl_bandits.modeling.alternation.routes import Route, is_partition, route_of, shared_root
 from ppl_bandits.modeling.labels import label_graph
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.proofs.decomposition import reduction_of
@@ -177,8 +177,7 @@ def _candidates(model: Model, by_site: dict[str, int]) -> list[str]:
     return [
         name
         for name in model.shapes
-        if model.forms[name].family is dist.Normal
-        and model.forms[name].real
+        if (model.forms[name].family is dist.Normal or shared_root(model, name) is not None)
         and not model.forms[name].altered
         and name not in elsewhere
         and any(name in model.labels[variable].sites for variable in predictors)

@@ -1,8 +1,8 @@
 """Follows a latent from its prior to the numbers that a row reads of it.
 
-On the way it may be moved about, indexed by the row, and shifted or scaled element by element, as in
-`mean + spread * raw[user]`. What arrives is its *effect*. An effect is Gaussian if the latent is, so
-a centred and a non-centred hierarchy come to the same thing.
+On the way it may be moved about, indexed by the row, and shifted or scaled element by element, as
+in `mean + spread * raw[user]`. What arrives is its *effect*. An effect is Gaussian if the latent
+is, so a centred and a non-centred hierarchy come to the same thing.
 """
 
 import collections
@@ -12,8 +12,10 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 from jax import Array
 
+from ppl_bandits.modeling.alternation.predictors import origin
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.proofs.keys import Keys
 from ppl_bandits.tracing.compiling import once
@@ -143,13 +145,28 @@ def positions(model: Model, route: Route) -> Array:
     return route.keys.each(model, of_block, jnp.arange(route.keys.total)).astype(int)
 
 
+def shared_root(model: Model, site: str) -> int | None:
+    """Return the variable of a multivariate Normal's `scale_tril`, if all its vectors share it."""
+    if model.forms[site].family is not dist.MultivariateNormal:
+        return None
+    root = origin(model, model.outputs.sites[site].params["scale_tril"])
+    return root if model.graph.size(root) == model.shapes[site][-1] ** 2 else None
+
+
 def is_partition(model: Model, route: Route) -> bool:
-    """Tell, by trying every key, whether each element is read in exactly one place of one block."""
-    total = math.prod(model.shapes[route.site])
+    """Tell, by trying every key, whether each element is read in exactly one place of one block.
+
+    Under a multivariate prior, each block must also be one whole vector, in its order.
+    """
+    shape = model.shapes[route.site]
+    total = math.prod(shape)
     if route.keys.total * sum(map(model.graph.size, route.reads)) != total:
         return False
-    plain = [rule_of(model.graph.nodes[place]) for place, _ in route.steps]
-    if not route.keys.variables and not any(rule.indexes for rule in plain):
+    vectors = shared_root(model, route.site) is not None
+    rules = [rule_of(model.graph.nodes[place]) for place, _ in route.steps]
+    if not (vectors or route.keys.variables or any(rule.indexes for rule in rules)):
         return True  # its steps neither drop nor repeat an element
-    found = np.asarray(once(lambda: positions(model, route))).ravel()
-    return bool(found.min() >= 0 and (np.bincount(found, minlength=total) == 1).all())
+    found = np.asarray(once(lambda: positions(model, route)))
+    if vectors and not np.array_equal(found.T, found[:, 0] + np.arange(shape[-1])[:, None]):
+        return False
+    return bool(np.array_equal(np.sort(found, None), np.arange(total)))
