@@ -116,7 +116,7 @@ def test_old_ratings_fade():
 @pytest.mark.verify
 @pytest.mark.slow
 def test_a_weight_counts_as_so_many_rows():
-    rows = history(150)
+    rows = history()
     weighed, repeated = (pb.Agent(pb.Thompson(MODEL), range(ARMS), categories=LEVELS) for _ in "ab")
     weighed.learn(**rows, weight=4)
     repeated.learn(**jax.tree.map(lambda x: np.tile(x, 4), rows))
@@ -128,7 +128,12 @@ def test_a_weight_counts_as_so_many_rows():
 @pytest.mark.verify
 @pytest.mark.slow
 def test_workers_share_it_through_a_store_and_count_open_decisions(tmp_path):
-    options = {"store": f"sqlite:///{tmp_path}/a.db", "window": 10, "delay": 2, "default_reward": 3}
+    options = {
+        "store": f"sqlite:///{tmp_path}/a.db",
+        "window": 10,
+        "delay": [1, 2],
+        "default_reward": 3,
+    }
     first = taught(**options)
     second = pb.Agent(pb.Thompson(MODEL), range(ARMS), categories=LEVELS, **options)
     for step in range(30):

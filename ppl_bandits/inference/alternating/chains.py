@@ -8,13 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from ppl_bandits.inference.alternating.laggards import Fits, margin_of
 from ppl_bandits.inference.alternating.passes import Passes, Tables, chunk_of
 from ppl_bandits.inference.alternating.quadratics import Quadratic, expanded, most_likely
 from ppl_bandits.inference.alternating.slices import adapted
 from ppl_bandits.inference.alternating.sweep import Point, Sweep, swept
 from ppl_bandits.inference.alternating.watching import watcher
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.batching import max_over_runs, rarely, select, size_of, take
+from ppl_bandits.numerics.batching import max_over_runs, rarely, select, take
 from ppl_bandits.rounds import Batch
 from ppl_bandits.types import Key
 
@@ -22,6 +23,7 @@ _T = TypeVar("_T")
 _Item = TypeVar("_Item")
 _SHORT_CHUNK = 128
 _SMALL = 4096  # places for rows, and effects
+_FEWEST_WEIGHED = 4  # sweeps
 _FOLLOWING = 0.25  # the share of the reference that each sweep of a burn-in replaces
 _FIRST_VARIANCE = 9.0  # of a logit or a log rate, before anything but its own row is known
 
@@ -68,8 +70,7 @@ class _Carry(NamedTuple):
     chains: Point
     widths: Array
     reference: _Reference | None
-    settled: Array
-    """The best log likelihood when the burn-in ended."""
+    fits: Fits
     pool: Point
     trace: Array
 
@@ -92,7 +93,7 @@ def run(passes: Passes, chains: Point, widths: Array, order: Order, key: Key) ->
     watched = watcher(passes)
     burn_in = max_over_runs(order.burn_in)
     total = burn_in + order.draws * order.thinning
-    margin = _margin(passes, size_of(take(chains, 0)))
+    margin = margin_of(passes, seen)
 
     def sweep_all(number: Array, carry: _Carry) -> _Carry:
         searching = order.search & (3 * number < burn_in)
@@ -112,16 +113,23 @@ def run(passes: Passes, chains: Point, widths: Array, order: Order, key: Key) ->
         keys = random.key_array(random.fold_in(key, number), count)
         chains, moves = each(passes, lambda chain: swept(sweep, *chain), (carry.chains, keys))
         widths = jnp.where(number < burn_in, adapted(carry.widths, moves.mean(0)), carry.widths)
-        weighs = (number == burn_in - 1) | (order.search & (number == 2 * burn_in // 3))
-        chains, settled = rarely(
-            weighs, lambda: _without_laggards(passes, chains, margin), (chains, carry.settled)
+        fits = rarely(
+            (number < burn_in) & ((2 * number >= burn_in) | (number >= burn_in - _FEWEST_WEIGHED)),
+            lambda: carry.fits.plus(_log_likelihoods(passes, chains)),
+            carry.fits,
         )
+        # Chains are compared at the end of the burn-in, and once before that after a search.
+        early = order.search & (number == 3 * burn_in // 4)
+        compared = early | (number == burn_in - 1)
+        if proved.multiplies:
+            chains = rarely(compared, lambda: take(chains, fits.sources(margin)), chains)
+        fits = select(early, Fits.none(count), fits)
         # Every sweep writes to its place, where the last one to do so stays.
         draw = jnp.maximum(number - burn_in, 0) // order.thinning
         slot = draw * order.slots // order.draws
         pool = jax.tree.map(lambda kept, x: _put(kept, x, slot), carry.pool, chains)
         trace = _put(carry.trace, jax.vmap(watched)(chains), draw)
-        return _Carry(chains, widths, reference, settled, pool, trace)
+        return _Carry(chains, widths, reference, fits, pool, trace)
 
     zeros = passes.no_predictors()
     quantities = jax.eval_shape(watched, take(chains, 0)).size
@@ -129,13 +137,13 @@ def run(passes: Passes, chains: Point, widths: Array, order: Order, key: Key) ->
         chains=chains,
         widths=widths,
         reference=None if proved.gaussian else _Reference(Quadratic(zeros, zeros), zeros),
-        settled=jnp.zeros(()),
+        fits=Fits.none(count),
         pool=jax.tree.map(lambda x: jnp.zeros((order.slots, *x.shape)), chains),
         trace=jnp.zeros((order.draws, count, quantities)),
     )
     end: _Carry = jax.lax.fori_loop(0, total, sweep_all, start)
     fits = _log_likelihoods(passes, end.chains)
-    apart = ~((jnp.ptp(fits) <= margin) & (fits.max() - end.settled <= margin))
+    apart = ~((jnp.ptp(fits) <= margin) & (fits.max() - end.fits.mean.max() <= margin))
     if end.reference is not None:
         passes = passes._replace(reference=end.reference.quadratic)
     return Run(end.pool, end.trace, end.widths, passes, seen, apart)
@@ -151,30 +159,12 @@ def _power(number: Array, burn_in: Array) -> Array:
     return jnp.power(10.0, -decades * jnp.maximum(1 - 4 * number / burn_in, 0))
 
 
-def _margin(passes: Passes, dim: int) -> Array:
-    """Return a gap between two draws' log likelihoods that is far beyond chance.
-
-    Each direction that the rows inform adds 1/2 to the variance. A learnt noise adds up to about as
-    much for each row.
-    """
-    weight = passes.chunks.weight.sum()
-    informed = weight if passes.effects.proved.direct else jnp.minimum(weight, dim)
-    return 50 + 10 * jnp.sqrt(jnp.minimum(informed, 4 * dim) / 2)
-
-
 def _log_likelihoods(passes: Passes, chains: Point) -> Array:
     def of_chain(point: Point) -> Array:
         return passes.log_likelihood_at(point.tables, passes.effects.hypers(point.free))
 
     fits = each(passes, of_chain, chains)
     return jnp.where(jnp.isfinite(fits), fits, -jnp.inf)
-
-
-def _without_laggards(passes: Passes, chains: Point, margin: Array) -> tuple[Point, Array]:
-    """Move each chain that is caught in a far worse mode to the best one, and give its fit."""
-    fits = _log_likelihoods(passes, chains)
-    source = jnp.where(fits.max() - fits > margin, jnp.argmax(fits), jnp.arange(len(fits)))
-    return take(chains, source), fits.max()
 
 
 def _followed(

@@ -57,6 +57,7 @@ PROBLEMS = (APART, NOT_FINITE)
 _MOST_GROWTH = 0.25  # of the rows, between two refits
 _SHORTEST_BURN_IN = 4
 _FIRST_BURN_IN = 20
+_RENEWAL = 100  # sweeps of burn-in, were all the rows new
 _MANY_AT_ONCE = 32  # rows, from which a batch that outweighs half of the rest starts a search
 
 
@@ -178,8 +179,9 @@ class Alternating(LazyInference[State]):
         )
         if sizes.members:
             least = jnp.where(state.schedule.fitted > 0, _SHORTEST_BURN_IN, _FIRST_BURN_IN)
-            share = jnp.where(search | state.schedule.found.any(), 1.0, self._share_changed(state))
-            burn_in = jnp.maximum(sizes.warm_up * jnp.minimum(share, 1.0), least).astype(int)
+            share = jnp.where(state.schedule.found.any(), 1.0, self._share_changed(state))
+            burn_in = jnp.maximum(_RENEWAL * jnp.minimum(share, 1.0), least).astype(int)
+            burn_in = jnp.where(search, sizes.warm_up, burn_in)
             draws = sizes.members // sizes.chains
             order = Order(burn_in, search, thinning=1, draws=draws, slots=draws)
         found = run(Passes.over(effects, state.history), chains, widths, order, key_run)

@@ -40,11 +40,11 @@ class Sizes(NamedTuple):
         effects = sum(group.count * group.size for group in proved.groups)
         work = plan.capacity + effects
         if plan.sequential and effects <= _FEW_EFFECTS:
-            sizes = cls(chains=8, warm_up=150, draws=500, slots=0)
+            sizes = cls(chains=8, warm_up=300, draws=500, slots=0)
         elif plan.sequential:
             sizes = cls(chains=4, warm_up=60, draws=_FEWEST_DRAWS, slots=0)
         elif work <= _SMALL:
-            sizes = cls(chains=16, warm_up=300, draws=250, slots=0, thinning=2)
+            sizes = cls(chains=16, warm_up=600, draws=250, slots=0, thinning=2)
         else:
             draws = min(max(_FIT_WORK // work, _FEWEST_DRAWS), 1000)
             sizes = cls(chains=4, warm_up=min(draws // 2, 300), draws=draws, slots=0)
