@@ -4,6 +4,8 @@ A factorisation learns each viewer's taste from what similar viewers liked. It i
 agent that learns only which films are liked on average.
 """
 
+import functools
+
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
@@ -13,16 +15,17 @@ from examples import running
 
 RANK = 3
 NOISE = 0.5
-VIEWERS = 120, 250
-FILMS = 35, 70
+PAST_RATINGS = 800
+VISITS = 240  # in a day
+VIEWERS = 40, 100
+FILMS = 30, 60
 """How many there are on the first day, and on the last."""
 
 
 def main(arguments: list[str] | None = None) -> pd.DataFrame:
     """Serve both agents the same visits, and return each day's mean rating."""
     options = running.parser(__doc__).parse_args(arguments)
-    days = 10 if options.quick else 30
-    visits = 200 if options.quick else 400
+    days = 8 if options.quick else 30
     rng = np.random.default_rng(0)
     tastes = rng.normal(size=(VIEWERS[1], RANK))
     traits = rng.normal(scale=0.35, size=(FILMS[1], RANK))
@@ -31,14 +34,20 @@ def main(arguments: list[str] | None = None) -> pd.DataFrame:
 
     # Nobody lists the viewers. Their names are text, so each new one starts from the population.
     policies = {
-        "factorised": pb.Thompson(pb.models.factorised),
+        "factorised": pb.Thompson(functools.partial(pb.models.factorised, rank=RANK)),
         "same for all": pb.Thompson(pb.models.gaussian),
     }
     agents = {name: pb.Agent(x, titles[: FILMS[0]], seed=0) for name, x in policies.items()}
+    raters = rng.integers(VIEWERS[0], size=PAST_RATINGS)
+    rated = rng.integers(FILMS[0], size=PAST_RATINGS)
+    past = [titles[film] for film in rated], rng.normal(ratings[raters, rated], NOISE)
+    agents["factorised"].learn(*past, context={"user": [f"viewer {x}" for x in raters]})
+    agents["same for all"].learn(*past)
+
     shown = []
     for day, share in enumerate(np.linspace(0, 1, days), 1):
         viewers, films = (round(first + share * (last - first)) for first, last in (VIEWERS, FILMS))
-        visitors = rng.integers(viewers, size=visits)
+        visitors = rng.integers(viewers, size=VISITS)
         shown.append({"day": day, "best possible": ratings[visitors, :films].max(1).mean()})
         for name, agent in agents.items():
             for title in titles[len(agent.arms) : films]:

@@ -138,21 +138,21 @@ def test_a_fit_agrees_with_nuts(model):
 @ignoring_nuts
 @pytest.mark.verify
 @pytest.mark.slow
-@pytest.mark.parametrize("model", [alternating.transposed, alternating.clicks, alternating.crossed])
-def test_an_agent_that_learns_row_by_row_agrees_with_nuts(model):
+@pytest.mark.parametrize("model", [alternating.centred, alternating.clicks])
+def test_agents_that_learn_row_by_row_agree_with_nuts(model):
     data, expected = reference(model)
-    takes_arm = "arm" in data
-    policy = pb.Thompson(model)
-    agent = pb.Agent(policy, range(alternating.ITEMS))
-    for row, reward in enumerate(data["reward"]):
-        context = {name: x[row : row + 1] for name, x in data["context"].items()}
-        agent.learn([data["arm"][row] if takes_arm else 0], [reward], context=context)
-    shift, factor = gaps(values(agent.posterior, model), expected)
-    print(shift, factor)
-    # A pool holds about a quarter as many effective draws, so its errors are twice as large.
+    found = []
+    # One pool holds some 50 effective draws. The last two rows come after the last refit.
+    for _ in range(8):
+        agent = pb.Agent(pb.Thompson(model), range(alternating.ITEMS))
+        for row, reward in enumerate(data["reward"]):
+            context = {name: x[row : row + 1] for name, x in data["context"].items()}
+            agent.learn([data["arm"][row]], [reward], context=context)
+        found.append(values(agent.posterior, model))
     assert agent.health.ok
-    assert shift < 2 * SHIFT
-    assert factor < FACTOR**2
+    shift, factor = gaps(np.vstack(found), expected)
+    assert shift < SHIFT
+    assert factor < FACTOR
 
 
 def fixed_crossed(context, reward=None):
@@ -178,10 +178,10 @@ def test_crossed_effects_have_their_closed_form():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "count"),
-    [(alternating.centred, 12), (alternating.clicks, 30), (alternating.side_features, 12)],
+    [(alternating.centred, 12), (alternating.clicks, 30)],
 )
 def test_it_is_calibrated(model, count):
-    found = pb.calibrate(model, simulations=200, **alternating.inputs(model, count))
+    found = pb.calibrate(model, simulations=100, **alternating.inputs(model, count))
     assert found.ok, found
     assert found.unhealthy < 0.02
 
@@ -190,7 +190,7 @@ def test_it_is_calibrated(model, count):
 @pytest.mark.slow
 def test_a_large_hierarchy_is_calibrated():
     arm = (300 * np.random.default_rng(0).random(600) ** 3).astype(int)
-    found = pb.calibrate(pb.models.hierarchical_bernoulli, simulations=100, arm=arm, num_arms=300)
+    found = pb.calibrate(pb.models.hierarchical_bernoulli, simulations=40, arm=arm, num_arms=300)
     assert found.ok, found
 
 

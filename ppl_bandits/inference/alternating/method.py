@@ -17,7 +17,7 @@ from ppl_bandits.inference.alternating.online import (
 )
 from ppl_bandits.inference.alternating.passes import Passes
 from ppl_bandits.inference.alternating.related import can_relate, related_values
-from ppl_bandits.inference.alternating.sizes import Sizes, check_memory
+from ppl_bandits.inference.alternating.sizes import Sizes, check_memory, work_of
 from ppl_bandits.inference.alternating.state import Draw, State, with_rows
 from ppl_bandits.inference.alternating.sweep import Point, num_slicings
 from ppl_bandits.inference.alternating.watching import watcher
@@ -57,6 +57,7 @@ PROBLEMS = (APART, NOT_FINITE)
 _MOST_GROWTH = 0.25  # of the rows, between two refits
 _SHORTEST_BURN_IN = 4
 _FIRST_BURN_IN = 20
+_MOST_WORK = 5 * 10**7  # of a chain that is lengthened a second time
 _RENEWAL = 100  # sweeps of burn-in, were all the rows new
 _MANY_AT_ONCE = 32  # rows, from which a batch that outweighs half of the rest starts a search
 
@@ -78,9 +79,13 @@ class Alternating(LazyInference[State]):
         check_memory(model, proved, sizes)
         return cls(proved, sizes, np.array(1))
 
-    def longer(self, factor: int) -> "Alternating":
-        """Return the method with longer chains, which compiles nothing anew."""
-        return dataclasses.replace(self, effort=np.array(int(self.effort) * factor))
+    def longer(self, plan: Plan) -> "Alternating":
+        """Return the method with longer chains, which compiles nothing, if that is affordable."""
+        effort = 3 * int(self.effort)
+        work = effort * self.sizes.draws * self.sizes.thinning * work_of(self.proved, plan)
+        if self.effort > 1 and work > _MOST_WORK:
+            return self
+        return dataclasses.replace(self, effort=np.array(effort))
 
     def init(self, model: Model, plan: Plan, key: Key) -> State:
         """Return chains that are spread over the prior of the effects, and no rows."""

@@ -94,10 +94,12 @@ def after_row(
         predictors = effects.predictors(new, hypers, row)
         return gaussians[number].given(slopes, predictors, new[number], quadratic)
 
-    for number, key_block in enumerate(keys):
-        new[number] = conditional(number).at(random.normal(key_block, new[number].shape))
+    # A block that is only about Gaussian is merely shifted, which keeps its true shape.
+    if effects.proved.gaussian:
+        for number, key_block in enumerate(keys):
+            new[number] = conditional(number).at(random.normal(key_block, new[number].shape))
     found = new, [conditional(number) for number in range(len(new))]
-    return select(all_finite(found) & (row.weight > 0), found, (list(blocks), list(gaussians)))
+    return select(all_finite(found), found, (list(blocks), list(gaussians)))
 
 
 def _shifted(

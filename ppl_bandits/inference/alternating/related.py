@@ -15,7 +15,6 @@ from ppl_bandits.inference.alternating.online import Gaussians
 from ppl_bandits.inference.alternating.state import Draw, State, redrawn_groups
 from ppl_bandits.modeling.alternation.effects import Effects
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.batching import take
 from ppl_bandits.rounds import Batch, Rows
 from ppl_bandits.tracing.graph import Known
 from ppl_bandits.types import Key
@@ -64,14 +63,13 @@ class _Offer(NamedTuple):
     def values(self, member: Array, key: Key) -> list[Array]:
         """Return one member's values `[draws, rows]` for each group that may be redrawn."""
         effects = self.effects
-        assert self.state.conditionals is not None
         hypers = effects.hypers(self.state.pool.free[member])
         axes = [0 if blocks.ndim else None for blocks in self.numbers]
         blocks = [self._kept(number, member, key) for number in range(len(axes))]
         of_rows = jax.vmap(effects.value_at, (0, None, 0))
         found = []
         for number in redrawn_groups(effects):
-            own = take(self.state.conditionals[number], (member, self.numbers[number]))
+            own = Draw(effects, self.state, member, key).gaussians(number, self.numbers[number])
             linearised = functools.partial(_linearised, effects, number, hypers)
             centre, load = jax.vmap(linearised, (axes, axes[number], 0))(blocks, own, self.rows)
             predictors = centre + self._noise(number, load, random.fold_in(key, -1 - number))

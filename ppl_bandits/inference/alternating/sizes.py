@@ -38,7 +38,7 @@ class Sizes(NamedTuple):
     def of(cls, proved: Alternation, plan: Plan) -> "Sizes":
         """Choose the sizes. A bandit's do not depend on the capacity, which changes."""
         effects = sum(group.count * group.size for group in proved.groups)
-        work = plan.capacity + effects
+        work = work_of(proved, plan)
         if plan.sequential and effects <= _FEW_EFFECTS:
             sizes = cls(chains=8, warm_up=300, draws=500, slots=0)
         elif plan.sequential:
@@ -51,6 +51,11 @@ class Sizes(NamedTuple):
         fitting = max(_FIT_NUMBERS // (sizes.chains * effects), _FEWEST_SLOTS)
         members = _members(proved, plan, sizes.chains) if plan.sequential else 0
         return sizes._replace(slots=min(sizes.draws, fitting), members=members)
+
+
+def work_of(proved: Alternation, plan: Plan) -> int:
+    """Return the rows and effects that one sweep of a fit visits."""
+    return plan.capacity + sum(group.count * group.size for group in proved.groups)
 
 
 def _members(proved: Alternation, plan: Plan, chains: int) -> int:

@@ -15,9 +15,11 @@ from ppl_bandits.inference.refits import Schedule
 from ppl_bandits.modeling.alternation.effects import Effects
 from ppl_bandits.modeling.model import Latents
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.batching import max_over_runs, take
+from ppl_bandits.numerics.batching import max_over_runs, rarely, take
 from ppl_bandits.rounds import Batch, Rows
 from ppl_bandits.types import Key
+
+_REDRAWN = 0.2  # the share of its variance that is new in a block which is not exactly Gaussian
 
 
 class State(NamedTuple):
@@ -63,11 +65,24 @@ class Draw(NamedTuple):
         places = blocks[..., None] * size + jnp.arange(size)
         return random.normal_at(random.fold_in(self.key, number), places)
 
+    def gaussians(self, number: int, blocks: Array) -> Gaussians:
+        """Return what some blocks of a bandit's member are redrawn from.
+
+        Where a block is only about Gaussian, it keeps most of its draw, and so of its true shape.
+        """
+        state = self.state
+        assert state.conditionals is not None
+        found = take(state.conditionals[number], (self.member, blocks))
+        if self.effects.proved.gaussian:
+            return found
+        share = jnp.where(state.seen[number][blocks], _REDRAWN, 1.0)[..., None]
+        gap = state.pool.tables[number][self.member, blocks] - found.mean
+        root = jnp.sqrt(share[..., None]).astype(found.root.dtype) * found.root
+        return Gaussians(found.mean + jnp.sqrt(1 - share) * gap, root)
+
     def fresh(self, number: int, blocks: Array) -> Array:
         """Draw some blocks of one group given the rest of a bandit's member."""
-        assert self.state.conditionals is not None
-        gaussians = take(self.state.conditionals[number], (self.member, blocks))
-        return gaussians.at(self._noise(number, blocks))
+        return self.gaussians(number, blocks).at(self._noise(number, blocks))
 
     def blocks(self, number: int, blocks: Array) -> Array:
         """Return some blocks of one group of a bandit's draw, at no cost for the others."""
@@ -135,12 +150,15 @@ def with_rows(effects: Effects, state: State, batch: Batch, key: Key, skip: Arra
         row: Batch = take(batch, place)
         numbers = effects.blocks_of(row.rows)
         groups = list(zip(old.tables, old.conditionals, numbers, strict=True))
-        blocks, gaussians = jax.vmap(functools.partial(after_row, effects), (0, 0, 0, None, 0))(
+        read = (
             [table[:, number] for table, _, number in groups],
             [take(own, (slice(None), number)) for _, own, number in groups],
-            hypers,
-            row,
-            random.key_array(random.fold_in(key, place), members),
+        )
+        keys = random.key_array(random.fold_in(key, place), members)
+        of_members = jax.vmap(functools.partial(after_row, effects), (0, 0, 0, None, 0))
+        # The branch also finishes the reading before any writing, so that no table is copied.
+        blocks, gaussians = rarely(
+            row.weight > 0, lambda: of_members(*read, hypers, row, keys), read
         )
 
         def put(whole: Array, part: Array, number: Array) -> Array:
