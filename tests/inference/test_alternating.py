@@ -2,6 +2,7 @@
 
 import functools
 import pickle
+import warnings
 
 import alternating
 import hypothesis
@@ -113,14 +114,12 @@ def test_a_move_keeps_a_skewed_distribution(kind):
 @functools.cache
 def reference(model):
     data = alternating.data(model, 30 if model in FACTORISATIONS else 900)
-    return data, values(pb.fit(model, pb.NUTS(target_accept_prob=0.95), **data), model)
+    with warnings.catch_warnings():
+        # Latents that rotate give NUTS a poor R-hat, and a few divergences, at the right values.
+        warnings.simplefilter("ignore", pb.InferenceWarning)
+        return data, values(pb.fit(model, pb.NUTS(), **data), model)
 
 
-# Latents that rotate give NUTS a poor R-hat, though its values are right.
-ignoring_nuts = pytest.mark.filterwarnings("ignore:The NUTS:ppl_bandits.InferenceWarning")
-
-
-@ignoring_nuts
 @pytest.mark.both_stacks
 @pytest.mark.verify(but=["clicks"])
 @pytest.mark.parametrize("model", FACTORISATIONS + HIERARCHIES)
@@ -135,7 +134,6 @@ def test_a_fit_agrees_with_nuts(model):
     assert factor < FACTOR
 
 
-@ignoring_nuts
 @pytest.mark.verify
 @pytest.mark.slow
 @pytest.mark.parametrize("model", [alternating.centred, alternating.clicks])

@@ -78,7 +78,8 @@ def counts(arm, context, num_arms, reward=None):
 
 def correlated(arm, context, num_arms, reward=None):
     """Multivariate priors, of which the users' is learnt."""
-    root = spread("widths", 2)[:, None] * numpyro.sample("correlation", dist.LKJCholesky(2, 2.0))
+    widths = numpyro.sample("widths", dist.LogNormal(-0.3, 0.3).expand([2]).to_event(1))
+    root = widths[:, None] * numpyro.sample("correlation", dist.LKJCholesky(2, 2.0))
     tied = np.array([[1.0, 0.6], [0.6, 1.0]])
     with numpyro.plate("user", USERS):
         users = numpyro.sample("users", dist.MultivariateNormal(jnp.ones(2), scale_tril=root))

@@ -13,7 +13,7 @@ from ppl_bandits.inference.alternating.passes import Passes, Tables, chunk_of
 from ppl_bandits.inference.alternating.quadratics import Quadratic, expanded, most_likely
 from ppl_bandits.inference.alternating.slices import adapted
 from ppl_bandits.inference.alternating.sweep import Point, Sweep, swept
-from ppl_bandits.inference.alternating.watching import watcher
+from ppl_bandits.inference.alternating.watching import are_frozen, watcher
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import max_over_runs, rarely, select, take
 from ppl_bandits.rounds import Batch
@@ -50,7 +50,7 @@ class Run(NamedTuple):
     passes: Passes
     seen: Tables
     apart: Array
-    """Whether one chain fits the rows far worse than another, or all were still climbing."""
+    """Whether one chain fits the rows far worse than another, or all climb or stand still."""
 
     @property
     def members(self) -> Point:
@@ -144,6 +144,7 @@ def run(passes: Passes, chains: Point, widths: Array, order: Order, key: Key) ->
     end: _Carry = jax.lax.fori_loop(0, total, sweep_all, start)
     fits = _log_likelihoods(passes, end.chains)
     apart = ~((jnp.ptp(fits) <= margin) & (fits.max() - end.fits.mean.max() <= margin))
+    apart |= are_frozen(end.trace)
     if end.reference is not None:
         passes = passes._replace(reference=end.reference.quadratic)
     return Run(end.pool, end.trace, end.widths, passes, seen, apart)

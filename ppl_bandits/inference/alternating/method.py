@@ -41,9 +41,9 @@ from ppl_bandits.rounds import Batch, Problem, Problems, Rows, Score
 from ppl_bandits.types import Key
 
 APART = Problem(
-    "The Gibbs chains have not settled: some fit the rows far better than others, or than they did "
-    "a few sweeps before. Bring the priors to the scale of the rewards, learn the noise, or lower "
-    "the rank.",
+    "The Gibbs chains have not settled: they barely move, or fit the rows very differently. Raise "
+    "a very small noise or learn it, bring the priors to the scale of the rewards, or lower the "
+    "rank.",
     code="gibbs.apart",
 )
 NOT_FINITE = Problem(

@@ -12,6 +12,7 @@ from ppl_bandits.numerics.batching import take, unchunked
 from ppl_bandits.rounds import Batch
 
 _ROWS = 24
+_FROZEN = 1000  # a ratio of variances, and about the sweeps that one effective draw would take
 
 
 def watcher(passes: Passes) -> Callable[[Point], Array]:
@@ -48,3 +49,10 @@ def watcher(passes: Passes) -> Callable[[Point], Array]:
         return jnp.concatenate([*found, point.free[direct]])
 
     return watched
+
+
+def are_frozen(trace: Array) -> Array:
+    """Tell from a few draws `[draws, chains, quantities]` whether chains stand still, far apart."""
+    within = trace.var(0, ddof=1).mean(0)
+    between = trace.mean(0).var(0, ddof=1)
+    return jnp.mean(between > _FROZEN * within + (1e-12 * trace[0, 0]) ** 2) > 0.25
