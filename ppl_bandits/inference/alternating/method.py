@@ -1,7 +1,7 @@
 """Gibbs sweeps by block, for a model that is proved to alternate."""
 
 import dataclasses
-from typing import ClassVar
+from typing import ClassVar, cast
 
 import equinox as eqx
 import jax
@@ -9,17 +9,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl_bandits.inference.alternating.chains import Order, Run, each, run
 from ppl_bandits.inference.alternating.online import (
     Gaussians,
     is_finite,
-    with_conditionals,
 )
 from ppl_bandits.inference.alternating.passes import Passes
+from ppl_bandits.inference.alternating.refitting import (
+    PROBLEMS,
+    continued,
+    first_widths,
+    from_prior,
+    is_stale,
+    refitted,
+    starts_over,
+)
 from ppl_bandits.inference.alternating.related import can_relate, related_values
 from ppl_bandits.inference.alternating.sizes import Sizes, check_memory, work_of
 from ppl_bandits.inference.alternating.state import Draw, State, with_rows
-from ppl_bandits.inference.alternating.sweep import Point, num_slicings
+from ppl_bandits.inference.alternating.sweep import Point
 from ppl_bandits.inference.alternating.watching import watcher
 from ppl_bandits.inference.base import OVERFLOW, SUMMARY_DRAWS, Checks, Draws
 from ppl_bandits.inference.history import History
@@ -30,36 +37,16 @@ from ppl_bandits.modeling.alternation.proof import Alternation
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import (
-    all_finite,
     in_batches,
     rarely,
-    select,
     size_of,
     take,
 )
-from ppl_bandits.rounds import Batch, Problem, Problems, Rows, Score
+from ppl_bandits.rounds import Batch, Problems, Rows, Score
 from ppl_bandits.types import Key
 
-APART = Problem(
-    "The Gibbs chains have not settled: they barely move, or fit the rows very differently. Raise "
-    "a very small noise or learn it, bring the priors to the scale of the rewards, or lower the "
-    "rank.",
-    code="gibbs.apart",
-)
-NOT_FINITE = Problem(
-    "The Gibbs sweeps met a number that is not finite. Narrow a very wide prior, and centre and "
-    "scale the inputs and the rewards.",
-    failed=True,
-    code="gibbs.not_finite",
-)
-PROBLEMS = (APART, NOT_FINITE)
-
 _MOST_GROWTH = 0.25  # of the rows, between two refits
-_SHORTEST_BURN_IN = 4
-_FIRST_BURN_IN = 20
 _MOST_WORK = 5 * 10**7  # of a chain that is lengthened a second time
-_RENEWAL = 100  # sweeps of burn-in, were all the rows new
-_MANY_AT_ONCE = 32  # rows, from which a batch that outweighs half of the rest starts a search
 
 
 class Alternating(LazyInference[State]):
@@ -92,7 +79,7 @@ class Alternating(LazyInference[State]):
         effects = Effects(model, self.proved)
         sizes = self.sizes
         members = sizes.members or sizes.slots * sizes.chains
-        chains = self._from_prior(effects, key)
+        chains = from_prior(effects, sizes.chains, key)
         pool = take(chains, jnp.arange(members) % sizes.chains)
         history = History.empty(plan)
         conditionals = None
@@ -109,37 +96,10 @@ class Alternating(LazyInference[State]):
             conditionals=conditionals,
             trace=trace,
             seen=tuple(jnp.zeros(group.count, bool) for group in effects.groups),
-            widths=self._first_widths(effects),
+            widths=first_widths(effects),
             history=history,
             schedule=Schedule.first(PROBLEMS),
         )
-
-    def _from_prior(self, effects: Effects, key: Key) -> Point:
-        """Return a start for each chain: typical hypers, and effects that are drawn given those."""
-        chains = self.sizes.chains
-        free = effects.typical()[0]
-        tables = tuple(
-            effects.placement(number, effects.hypers(free)).at(
-                random.normal(random.fold_in(key, number), (chains, group.count, group.size))
-            )
-            for number, group in enumerate(effects.groups)
-        )
-        return Point(tables, jnp.broadcast_to(free, (chains, len(free))))
-
-    def _first_widths(self, effects: Effects) -> Array:
-        return jnp.tile(4 * effects.typical()[1], (num_slicings(effects), 1))
-
-    def _share_changed(self, state: State) -> Array:
-        """Return the change since the last refit, as a share of what a sweep costs."""
-        blocks = sum(group.count for group in self.proved.groups)
-        rows = jnp.maximum(state.schedule.held, state.history.used)
-        return state.schedule.changed / (rows + blocks)
-
-    def _searches(self, state: State) -> Array:
-        """Tell whether so much has come at once that the chains had better start over."""
-        schedule = state.schedule
-        many = schedule.changed > jnp.maximum(schedule.held / 2, _MANY_AT_ONCE)
-        return many | schedule.found[PROBLEMS.index(NOT_FINITE)] | (not self.sizes.members)
 
     def absorb(
         self, model: Model, state: State, batch: Batch, fade: Array | None, key: Key
@@ -154,56 +114,23 @@ class Alternating(LazyInference[State]):
         state = state._replace(history=state.history.extend(batch, fade), schedule=schedule)
         due = jnp.array(True)
         if self.sizes.members:
-            # A refit costs as many sweeps as there are members, so a large pool waits longer.
-            due = schedule.due | (self._share_changed(state) > 0.015 + self.sizes.members / 5000)
-            state = with_rows(effects, state, batch, key, skip=self._searches(state))
+            due = schedule.due | is_stale(effects, self.sizes, state)
+            state = with_rows(effects, state, batch, key, skip=starts_over(state))
         state = state._replace(schedule=schedule._replace(due=due))
         return state, {OVERFLOW: lost} | state.schedule.report(PROBLEMS)
 
     def refit_if_due(self, model: Model, state: State, key: Key) -> tuple[State, Problems]:
         """Sweep all the rows, or skip the work."""
-        # The rows stay out of the branches, which would copy them.
-        new = rarely(
-            state.schedule.due,
-            lambda: self._refitted(model, state, key)._replace(history=None),  # type: ignore[arg-type]
-            state._replace(history=None),  # type: ignore[arg-type]
-        )
-        return new._replace(history=state.history), new.schedule.report(PROBLEMS)
 
-    def _refitted(self, model: Model, state: State, key: Key) -> State:
-        effects = Effects(model, self.proved)
-        sizes = self.sizes
-        key_start, key_run, key_members = random.split(key, 3)
-        search = self._searches(state)
-        chains = take(state.pool, slice(-sizes.chains, None))
-        chains = select(search, self._from_prior(effects, key_start), chains)
-        widths = jnp.where(search, self._first_widths(effects), state.widths)
-        effort = jnp.asarray(self.effort)
-        order = Order(
-            sizes.warm_up * effort, search, sizes.thinning * effort, sizes.draws, sizes.slots
-        )
-        if sizes.members:
-            least = jnp.where(state.schedule.fitted > 0, _SHORTEST_BURN_IN, _FIRST_BURN_IN)
-            share = jnp.where(state.schedule.found.any(), 1.0, self._share_changed(state))
-            burn_in = jnp.maximum(_RENEWAL * jnp.minimum(share, 1.0), least).astype(int)
-            burn_in = jnp.where(search, sizes.warm_up, burn_in)
-            draws = sizes.members // sizes.chains
-            order = Order(burn_in, search, thinning=1, draws=draws, slots=draws)
-        found = run(Passes.over(effects, state.history), chains, widths, order, key_run)
-        pool = found.members
-        state = state._replace(pool=pool, seen=found.seen, widths=found.widths)
-        if sizes.members:
-            pool, conditionals = each(
-                found.passes,
-                lambda member: with_conditionals(found.passes, found.seen, *member),
-                (pool, random.key_array(key_members, sizes.members)),
+        def refit() -> State:
+            effort = jnp.asarray(self.effort)
+            return _without_rows(
+                refitted(Effects(model, self.proved), self.sizes, effort, state, key)
             )
-            state = state._replace(pool=pool, conditionals=conditionals)
-        else:
-            state = state._replace(trace=found.trace)
-        finite = all_finite((take(found.pool, -1), found.trace))
-        report = {APART: found.apart & finite, NOT_FINITE: ~finite}
-        return state._replace(schedule=state.schedule.refitted(report, PROBLEMS))
+
+        # The rows stay out of the branches, which would copy them.
+        new = rarely(state.schedule.due, refit, _without_rows(state))
+        return new._replace(history=state.history), new.schedule.report(PROBLEMS)
 
     def carried(
         self, model: Model, plan: Plan, old: Model, state: State, key: Key
@@ -292,30 +219,30 @@ class Alternating(LazyInference[State]):
         self, model: Model, state: State, rows: Rows, key: Key, count: int
     ) -> list[Array] | None:
         effects = Effects(model, self.proved)
-        return (
-            related_values(effects, state, rows, key, count) if can_relate(effects, state) else None
-        )
-
-    def _continued(self, model: Model, state: State, key: Key, slots: int) -> Run:
-        """Run a bandit's chains on, for as long as it takes to judge them."""
-        sizes = self.sizes
-        order = Order(jnp.array(_FIRST_BURN_IN), jnp.array(False), 1, sizes.draws, slots)
-        passes = Passes.over(Effects(model, self.proved), state.history)
-        return run(passes, take(state.pool, slice(-sizes.chains, None)), state.widths, order, key)
+        if not can_relate(effects, state):
+            return None
+        return related_values(effects, state, rows, key, count)
 
     def examine(self, model: Model, state: State, key: Key, count: int) -> Draws:
         """Return a fit's chains. A bandit's chains run on."""
+        effects = Effects(model, self.proved)
         key_run, key_rest = random.split(key)
         if self.sizes.members:
-            found = self._continued(model, state, key_run, self.sizes.slots)
+            found = continued(effects, self.sizes, state, self.sizes.slots, key_run)
             state = state._replace(pool=found.members, conditionals=None, seen=found.seen)
         members = jnp.arange(len(state.pool.free)).reshape(-1, self.sizes.chains).T
-        latents = _latents(Effects(model, self.proved), state, members.ravel(), key_rest)
+        latents = _latents(effects, state, members.ravel(), key_rest)
         return Draws(jax.vmap(model.unconstrain)(latents).reshape(*members.shape, -1), None, {})
 
     def _watched(self, model: Model, state: State, key: Key) -> Array:
-        trace = self._continued(model, state, key, 1).trace if state.trace is None else state.trace
+        trace = state.trace
+        if trace is None:
+            trace = continued(Effects(model, self.proved), self.sizes, state, 1, key).trace
         return trace.swapaxes(0, 1)
+
+
+def _without_rows(state: State) -> State:
+    return state._replace(history=cast(History, None))
 
 
 def _latents(effects: Effects, state: State, members: Array, key: Key) -> Latents:

@@ -27,6 +27,7 @@ from ppl_bandits.tracing.user_code import TRACING
 MANY = 256
 """The sampled latents past which a hierarchy is alternated."""
 _MAX_DENSE = 1000  # latents with fixed priors, up to which one dense Gaussian does better
+_MAX_FIXED = 2**22  # and past which only a diagonal one fits in memory
 _MAX_BLOCK = 256
 _MAX_HYPERS = 64
 _MAX_DIRECT = 24  # hypers that the rows read, each of which takes several passes over them
@@ -111,7 +112,7 @@ def _if_worthwhile(part: Model) -> Alternation | None:
 def _is_large(part: Model) -> bool:
     proved = structure(part)
     if proved.glm:
-        return proved.blocks.size > _MAX_DENSE
+        return _MAX_DENSE < proved.blocks.size <= _MAX_FIXED
     if part.reduction is None:
         return False
     reduction = reduction_of(part)
