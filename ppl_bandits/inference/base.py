@@ -65,6 +65,8 @@ class Checks(enum.Enum):
     """A closed form."""
     CHAINS = enum.auto()
     """Markov chains, which are judged by their mixing. Each refit makes the cheaper checks."""
+    VALUES = enum.auto()
+    """The same, but judged by their predictions, since their latents may rotate."""
     REFITS = enum.auto()
     """An approximation that checks itself at each refit, so that a simulation need not."""
     MOVES = enum.auto()
@@ -321,6 +323,10 @@ class Inference(eqx.Module, Generic[StateT]):
         """Return the rows that a state keeps, under their present weights, if it keeps any."""
         return next((history.rows() for history in histories(state)), None)
 
+    def _watched(self, model: Model, state: StateT, key: Key) -> Array:
+        """Return the quantities `[chains, draws, quantities]` that `Checks.VALUES` judges."""
+        raise NotImplementedError
+
     def _pieces(self, model: Model, state: StateT) -> list[Piece]:
         """Return the independent approximations within a state, each with its own method."""
         return [Piece(model, self, state)]
@@ -438,6 +444,16 @@ class Inference(eqx.Module, Generic[StateT]):
         resolved = jnp.minimum(level, 1 - 8 / SUMMARY_DRAWS)
         beyond: Array = values.std(0) * (ndtri(level) - ndtri(resolved))
         return jnp.quantile(values, resolved, axis=0) + beyond
+
+    def _related_values(
+        self, model: Model, state: StateT, rows: Rows, key: Key, count: int
+    ) -> list[Array] | None:
+        """Return the values of a decision's rows under at least `count` draws that share work.
+
+        Each is a draw as `scorer` makes it, but they need not be independent. They come in arrays
+        `[kinds, draws, rows]` of one shape. None says that there is no such shortcut.
+        """
+        return None
 
     def _values(self, model: Model, state: StateT, rows: Rows, key: Key) -> Array:
         draws = self.sample_many(model, state, key, SUMMARY_DRAWS)
