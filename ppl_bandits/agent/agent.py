@@ -99,7 +99,9 @@ class Agent:
         Whether decisions carry their probability, which takes 1,000 draws. An integer sets the
         number of draws.
     categories
-        The levels of each text column, in the order of the codes that the model gets.
+        The levels of some columns, in the order of the codes that the model gets; or "open", for a
+        column of numbers that are names. Text with no declared levels is open: a new level starts
+        from the prior.
     window, default_reward
         A decision is learnt when this much time has passed, with the default if no reward came.
         The window is a span such as "2h", beside which times are dates or numbers of seconds; or a
@@ -582,14 +584,14 @@ class Agent:
         >>> agent.probabilities().round(1).tolist()
         [0.5, 0.5]
         """
-        request, labels = self._population(context, features, eligible)
+        request, labels = self._population(context, features, eligible, alone=True)
         return probabilities(self._worker.store, request, labels)
 
     def _population(
-        self, context: object, features: object, eligible: object
+        self, context: object, features: object, eligible: object, *, alone: bool = False
     ) -> tuple[Request, pd.Index | None]:
         self._worker.updater.settle()
-        return read_population(self._worker.store, context, features, eligible)
+        return read_population(self._worker.store, context, features, eligible, alone=alone)
 
     @_call("reporting")
     def summary(

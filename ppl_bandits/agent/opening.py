@@ -11,12 +11,13 @@ from ppl_bandits.agent.state.arm_table import ArmTable
 from ppl_bandits.agent.state.clock import Clock
 from ppl_bandits.agent.state.doubts import Doubts
 from ppl_bandits.agent.state.experiment import Contents, Counters, Experiment
-from ppl_bandits.agent.state.growing import fitted_to, with_columns
+from ppl_bandits.agent.state.growing import begun, check_gaps, for_setup, with_columns
 from ppl_bandits.agent.state.settings import DEFAULT_NAME, Settings, stream_of
 from ppl_bandits.agent.state.snapshot import Setup, Snapshot
 from ppl_bandits.agent.store.memory import MemoryStore
 from ppl_bandits.agent.worker import Worker
-from ppl_bandits.inputs.columns import check_categories
+from ppl_bandits.inputs.levels import Draft, check_categories
+from ppl_bandits.modeling.derived.learnt_prior import inherited_levels
 from ppl_bandits.modeling.read import for_methods
 from ppl_bandits.modeling.reading.signature import parameters
 from ppl_bandits.policies.base import Policy
@@ -33,10 +34,10 @@ _COPY = "The copy of an agent"
 
 
 def _new(policy: Policy, arms: object, categories: object, settings: Settings) -> Experiment:
-    levels = check_categories(categories)
+    levels = Draft(check_categories(categories), inherited_levels(getattr(policy, "model", None)))
     table = ArmTable.of(arms, levels)
     table.slots([arm for arm, _ in settings.holdout or ()])
-    snapshot = Snapshot.first(Setup(policy, table, levels), settings)
+    snapshot = Snapshot.first(Setup(policy, table, for_setup(levels)), settings)
     snapshot = with_columns(snapshot, features=table.features)
     # A model that needs nothing from a request is read at once, so that its faults show here.
     known = {"arm", "num_arms", "categories", "reward"}
@@ -44,8 +45,10 @@ def _new(policy: Policy, arms: object, categories: object, settings: Settings) -
         known.add("features")
     if isinstance(policy, ModelPolicy) and parameters(policy.model).keys() <= known:
         rows = Rows(table.everything.arm, None, table.everything.features)
-        snapshot, _ = fitted_to(snapshot, settings, rows, levels, lead=2)
-    return Experiment(settings, snapshot, Counters(), Clock(), Contents.empty())
+        snapshot, rows = begun(snapshot, settings, rows, levels, lead=2)
+        check_gaps(snapshot, rows, lead=2)
+    met = {column: own for column, own in levels.whole().items() if own.open}
+    return Experiment(settings, snapshot, Counters(), Clock(), Contents.empty(), met)
 
 
 def _name(store: object, name: object) -> str:

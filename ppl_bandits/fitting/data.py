@@ -9,26 +9,25 @@ import numpy as np
 
 from ppl_bandits.inputs.arrays import as_array
 from ppl_bandits.inputs.columns import (
-    Categories,
-    Settled,
-    check_categories,
     check_declared,
     conform,
     count_rows,
     encode,
-    level_counts,
+    now_text,
     one_row,
     read_arms,
 )
 from ppl_bandits.inputs.containers import Table, is_list_like, listed, unwrapped
 from ppl_bandits.inputs.labels import aligned, check_not_by_arm
+from ppl_bandits.inputs.levels import Categories, Draft, Settled, check_categories, level_counts
 from ppl_bandits.inputs.names import Places, check_num_arms
 from ppl_bandits.inputs.occasions import COUNTING, Occasions, read_occasions
 from ppl_bandits.logs.log import Log, as_numbered, check_log, in_log_order
-from ppl_bandits.modeling.derived.learnt_prior import check_inputs
+from ppl_bandits.modeling.derived.learnt_prior import check_inputs, inherited_levels
 from ppl_bandits.modeling.derived.totals import prove_totals
 from ppl_bandits.modeling.derived.weighting import weighted
 from ppl_bandits.modeling.guards.batches import check_batch
+from ppl_bandits.modeling.guards.missing import blaming_gaps, check_missing
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.read import as_read, for_inputs, probe_size, read_model
 from ppl_bandits.modeling.reading.rewards import find_reward
@@ -44,6 +43,7 @@ from ppl_bandits.rounds import Batch, LevelCounts, Rows
 from ppl_bandits.system.lazy import pd
 from ppl_bandits.types import Columns, HostArray, Integers, ModelFunction, Name
 
+_FEWEST_PLACES = 16
 _ANY_MODEL = ("arm", "num_arms", "arms", "categories", "log", *COUNTING)
 
 
@@ -81,11 +81,13 @@ def read_data(
     *,
     complete: bool = True,
     shapes_only: bool = False,
+    candidates: object = None,
 ) -> Data:
     """Read and check a model and its data.
 
     Unless `complete`, the arms and the rewards may be missing. With `shapes_only`, the inputs may
-    also be those of a single decision.
+    also be those of a single decision. The model gets places for the levels of any `candidates`,
+    which are more features.
     """
     named = parameters(function)
     data = {name: value for name, value in data.items() if value is not None}
@@ -100,8 +102,14 @@ def read_data(
     of_rows = data.keys() & {"arm", "reward"} or any(map(np.iterable, counting.values()))
     decision = shapes_only and not of_rows
     given, counting, arms, categories, fixed = (
-        _from_log(function, data) if "log" in data else _from_keywords(data, named, decision)
+        _from_log(function, data) if "log" in data else _from_keywords(function, data, decision)
     )
+    if candidates is not None:
+        offered = Settled(categories)
+        encode("features", candidates, offered)
+        for column in offered.keys() - categories.keys():
+            raise now_text(column)
+        categories = offered.whole()
     num_arms = _num_arms(data.get("num_arms"), arms, named)
     present = given | {"num_arms": num_arms}
     for name in ("arm", "reward", "num_arms") if complete else ("num_arms",):
@@ -127,7 +135,11 @@ def read_data(
             )
     rows = Rows(**given)
     check_inputs(function, rows, categories)
-    model = _read_model(function, rows, reward, num_arms, level_counts(categories))
+    # An agent starts with spare places, and a call with no rows has no levels to count.
+    unknown = decision or not len(occasions.row)
+    capacities = {c: max(len(x), _FEWEST_PLACES) for c, x in categories.items() if unknown}
+    with blaming_gaps(rows):
+        model = _read_model(function, rows, reward, num_arms, level_counts(categories, capacities))
     if occasions.trials is not None:
         prove_totals(model)  # even with no rows
     batch = Batch(rows, reward, np.zeros(1))
@@ -145,9 +157,12 @@ def read_new_rows(
     arms: list[Name] | None,
     known: Categories,
     fixed: Columns | None,
-) -> tuple[Model, Rows]:
-    """Read inputs as those of a fit were read, and return them with the model that takes them."""
-    caller, like, _ = as_read(model)
+) -> tuple[Model, Rows, Draft]:
+    """Read inputs as those of a fit were read, and return the model that takes their types.
+
+    The levels come last, with any that the fit never saw.
+    """
+    caller, like, reward = as_read(model)
     taken = [name for name in caller.inputs if name != "num_arms"]
     given = aligned(**{name: x for name, x in given.items() if x is not None})
     for name in given.keys() - {*taken, "arm"}:
@@ -155,8 +170,9 @@ def read_new_rows(
     arm = given.pop("arm", None)
     categories = Settled(known)
     arrays = {name: encode(name, x, categories) for name, x in given.items()}
-    for column in categories.keys() - known.keys() - given.keys():
-        raise ValueError(f"The column {column!r} holds text, but was fitted as numbers.")
+    for column in categories.keys() - known.keys():
+        if categories[column].open or column not in given:
+            raise ValueError(f"The column {column!r} holds text, but was fitted as numbers.")
     if arm is not None:
         check_not_by_arm(arm, given)
         names = arms or []
@@ -174,7 +190,10 @@ def read_new_rows(
         arrays.get("arm", np.zeros(count, int)),
         *(conform(n, arrays.get(n), getattr(like, n)) for n in ("context", "features")),
     )
-    return for_inputs(model, rows), rows
+    with blaming_gaps(rows):
+        model = for_inputs(model, rows)
+    check_missing(model, rows, jax.tree.map(np.ones_like, reward), lambda row: f"in row {row}")
+    return model, rows, categories
 
 
 def _read_model(
@@ -243,19 +262,19 @@ def _from_log(function: ModelFunction, data: Mapping[str, object]) -> _Encoded:
             raise ValueError("The log has its own trials, from read_log, so leave trials out.")
         counting["trials"] = log._trials
     count = _num_arms(data.get("num_arms"), arms, named)
-    reward = logged_reward(function, log, rows._replace(**arrays), count, categories)
+    reward = logged_reward(function, log, rows._replace(**arrays), count, level_counts(categories))
     return _Encoded(arrays | {"reward": reward}, counting, arms, categories, fixed)
 
 
 def logged_reward(
-    function: ModelFunction, log: Log, rows: Rows, num_arms: int | None, categories: Categories
+    function: ModelFunction, log: Log, rows: Rows, num_arms: int | None, levels: LevelCounts
 ) -> Columns:
     """Return a log's reward for a model, which may need more or less than what is judged."""
     reward: Columns = log._batch.reward
     parts = reward if isinstance(reward, dict) and "reward" in reward else log._parts
     if parts is None:
         return reward
-    form = _reward_form(function, rows, num_arms, level_counts(categories))
+    form = _reward_form(function, rows, num_arms, levels)
     if not isinstance(form, dict):
         return reward
     # A part called "reward" may be there only to judge policies by.
@@ -288,10 +307,9 @@ def _check_numbered_alike(log: Log, num_arms: object) -> None:
         )
 
 
-def _from_keywords(
-    data: Mapping[str, object], named: Mapping[str, inspect.Parameter], decision: bool
-) -> _Encoded:
-    categories = check_categories(data.get("categories"))
+def _from_keywords(function: ModelFunction, data: Mapping[str, object], decision: bool) -> _Encoded:
+    named = parameters(function)
+    categories = Draft(check_categories(data.get("categories")), inherited_levels(function))
     arms, fixed = read_arms(data["arms"], categories) if "arms" in data else (None, None)
     if fixed is not None and "features" in data:
         raise ValueError("The arms have fixed features, from `arms`. Leave features out.")
@@ -318,7 +336,7 @@ def _from_keywords(
     if decision:  # one context goes with several candidates
         count = max(map(len, jax.tree.leaves(arrays)), default=0)
         arrays = jax.tree.map(lambda x: np.resize(x, (count, *x.shape[1:])), arrays)
-    return _Encoded(arrays, counting, arms, categories, fixed)
+    return _Encoded(arrays, counting, arms, categories.whole(), fixed)
 
 
 def _is_one_occasion(context: object, like_an_agent: bool) -> bool:

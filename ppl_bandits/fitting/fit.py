@@ -1,5 +1,6 @@
 """One fit of a model to a data set."""
 
+import functools
 import time
 import warnings
 from collections.abc import Callable
@@ -89,6 +90,17 @@ def fit_batch(
     return fitted
 
 
+def _fit_by(
+    inference: Inference,
+    model: Model,
+    batch: Batch,
+    key: Key,
+    begin: Callable[[str], None] = lambda stage: None,
+) -> Fitted:
+    prepared = prepare(inference, model, plan_for(batch))
+    return fit_batch(for_methods(model, prepared), prepared, batch, key, begin)
+
+
 @in_float64
 def fit(
     model: ModelFunction,
@@ -143,8 +155,7 @@ def fit(
     with Progress("fit", 4, progress) as bar:
         read = read_data(model, data)
         batch = padded(read.batch)
-        prepared = prepare(inference, read.model, plan_for(batch))
-        fitted = fit_batch(for_methods(read.model, prepared), prepared, batch, key, bar.begin)
+        fitted = _fit_by(inference, read.model, batch, key, bar.begin)
         bar.begin("checking")
         problems = fitted.health.found
         monitor = Monitor.of(*read.given, seed)
@@ -156,4 +167,6 @@ def fit(
     if misfit:
         message = f"{' '.join(misfit)} See posterior.check() for the figures."
         warnings.warn(message, ModelWarning, stacklevel=3)
-    return Posterior(fitted, read.arms, read.categories, read.fixed, monitor)
+    has_open = any(levels.open for levels in read.categories.values())
+    refit = functools.partial(_fit_by, inference) if has_open else None
+    return Posterior(fitted, read.arms, read.categories, read.fixed, monitor, refit=refit)

@@ -15,11 +15,12 @@ from ppl_bandits.fitting.data import read_new_rows
 from ppl_bandits.fitting.prediction import predicted
 from ppl_bandits.fitting.priors import learnt_groups
 from ppl_bandits.fitting.stream import Stream, mark_of
+from ppl_bandits.fitting.unseen import Refit, with_unseen
 from ppl_bandits.health.fitted import EXAMINED_DRAWS, Fitted, constrained, sampled
 from ppl_bandits.health.verdict import Health, warn
 from ppl_bandits.inference.gaussian import GaussianInference
-from ppl_bandits.inputs.columns import Categories
 from ppl_bandits.inputs.containers import DataLike
+from ppl_bandits.inputs.levels import Categories
 from ppl_bandits.modeling.derived.learnt_prior import Learnt, LearntPrior, columns_of
 from ppl_bandits.modeling.derived.sameness import first_corner
 from ppl_bandits.modeling.model import Latents, Model
@@ -51,6 +52,14 @@ def _params(model: Model, params: Array | None) -> dict[str, list[Array]]:
     return found
 
 
+def _check_room(count: int, model: Model) -> None:
+    if count * model.dim > _MAX_SAMPLED:
+        raise ValueError(
+            f"{count:,} draws of {model.dim:,} latents are past the limit of "
+            f"{_MAX_SAMPLED:,} numbers. Take fewer at a time, or use moments()."
+        )
+
+
 class Posterior:
     """A fitted posterior. It can be pickled and copied.
 
@@ -75,6 +84,7 @@ class Posterior:
         discounting: tuple[float, int] = (1.0, 0),
         stream: Stream | None = None,
         source: tuple[int, ...] | None = None,
+        refit: Refit | None = None,
     ) -> None:
         """`stream` gives the seeds that the user does not, from `source` or else from the fit."""
         self._stream = stream or Stream()
@@ -85,12 +95,18 @@ class Posterior:
         self._arms = arms
         self._categories = categories or {}
         self._features = features
+        self._refit = refit
         _ = fitted.trial  # before any global can change
 
     @property
     def method(self) -> str:
         """The name of the method that was used, such as "Conjugate"."""
         return self._fitted.inference.name
+
+    @property
+    def categories(self) -> dict[Any, list[Any]]:
+        """The levels of each text column, in the order of their codes. None is for missing text."""
+        return {column: list(levels) for column, levels in self._categories.items()}
 
     @property
     @in_float64
@@ -174,15 +190,11 @@ class Posterior:
             self._source = self._monitor.seed, *mark_of(self._fitted.batch)
         return self._stream.next_seed(self._source)
 
-    def _latents(self, num_samples: int, seed: int) -> dict[str, Any]:
+    def _latents(self, num_samples: int, seed: int, fitted: Fitted | None = None) -> dict[str, Any]:
         count = check_integer("num_samples", num_samples)
-        fitted = self._fitted
+        fitted = fitted or self._fitted
         key = random.key_from_seed(seed)
-        if count * fitted.model.dim > _MAX_SAMPLED:
-            raise ValueError(
-                f"{count:,} draws of {fitted.model.dim:,} latents are past the limit of "
-                f"{_MAX_SAMPLED:,} numbers. Take fewer at a time, or use moments()."
-            )
+        _check_room(count, fitted.model)
         draws = sampled(fitted.model, fitted.inference, fitted.state, key, count)
         order = np.random.default_rng(seed).permutation(count)  # a pool comes in chain order
         return {name: np.asarray(draws[name])[order] for name in fitted.model.shapes}
@@ -217,6 +229,8 @@ class Posterior:
 
         Given a `seed`, draw number i uses the latents of draw number i of `sample` with the same
         arguments. A site is drawn as if no mask or censoring hid it, and a `factor` has no draws.
+        Each level of an open column that the fit never saw gets latents of its own from the prior,
+        given that draw's population.
 
         Parameters
         ----------
@@ -242,12 +256,14 @@ class Posterior:
         fitted = self._fitted
         check_integer("num_samples", num_samples)  # first, as rows may have been put in its place
         given = {"arm": arm, "context": context, "features": features}
-        model, rows = read_new_rows(
+        model, rows, categories = read_new_rows(
             fitted.model, given, self._arms, self._categories, self._features
         )
+        model, fitted, extended = with_unseen(fitted, model, rows, categories, self._refit)
+        _check_room(num_samples, model)
         seed = self._seed(seed)
-        latents = self._latents(num_samples, seed)
         key = random.key_from_seed(seed)
+        latents = extended(self._latents(num_samples, seed, fitted), random.fold_in(key, -2))
         return predicted(model, fitted.params, latents, rows, random.fold_in(key, -1))
 
     @in_float64

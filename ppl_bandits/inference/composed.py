@@ -7,7 +7,7 @@ from jax import Array
 from jax.scipy.linalg import block_diag
 
 from ppl_bandits.inference.base import Draws, Inference, Piece
-from ppl_bandits.inference.nesting import OTHER_PLAN
+from ppl_bandits.inference.nesting import OTHER_PLAN, NotCarriedError
 from ppl_bandits.inference.refits import LazyInference, deferring
 from ppl_bandits.inference.usage import Plan
 from ppl_bandits.modeling.model import Latents, Model
@@ -83,7 +83,7 @@ class Composed(LazyInference[State]):
 
     def _check_growth(self, model: Model, old: Model, state: State, example: Batch) -> None:
         if [list(part.forms) for part in model.parts] != [list(part.forms) for part in old.parts]:
-            raise ValueError(OTHER_PLAN)
+            raise NotCarriedError(OTHER_PLAN)
         for method, part, before, own in zip(
             self.methods, model.parts, old.parts, state, strict=True
         ):

@@ -1,10 +1,15 @@
-"""How a model's latents lie among those of the same function with more arms."""
+"""How a model's latents lie among those of the same function with more arms or more levels."""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
 
 import numpy as np
 
+from ppl_bandits.modeling.derived.placing import Placement, fits_within, index_of
 from ppl_bandits.modeling.derived.sameness import agree_on_first_arms
 from ppl_bandits.modeling.model import Model
-from ppl_bandits.modeling.reading.program import unpack
+from ppl_bandits.modeling.reading.program import packed_size, unpack
 from ppl_bandits.rounds import Batch
 from ppl_bandits.types import Integers
 
@@ -16,19 +21,53 @@ NOT_NESTED = (
     "such as Laplace() or NUTS()."
 )
 OTHER_PLAN = "At this size Auto would change to another method. Name the method in the policy."
+_PLACEMENT = contextvars.ContextVar[Placement | None]("placement", default=None)
+
+
+class NotCarriedError(ValueError):
+    """A state cannot be carried over to a larger model, which has to learn all the rows again."""
+
+
+@contextlib.contextmanager
+def placed(placement: Placement | None) -> Iterator[None]:
+    """Have growth within a block follow a placement of levels. More arms need none."""
+    token = _PLACEMENT.set(placement)
+    try:
+        yield
+    finally:
+        _PLACEMENT.reset(token)
+
+
+def placement_in_force() -> Placement | None:
+    """Return that of the block, if it is the levels that grow."""
+    return _PLACEMENT.get()
 
 
 def check_nested(old: Model, new: Model, example: Batch) -> None:
-    """Raise unless the old latents are the first corner of the new, and mean the same there."""
-    nested = old.shapes.keys() == new.shapes.keys() and all(
-        len(shape) == len(new.shapes[name]) and np.less_equal(shape, new.shapes[name]).all()
-        for name, shape in old.shapes.items()
-    )
-    if not (nested and agree_on_first_arms(old, new, example, False)):
+    """Raise unless the old latents lie among the new, and mean the same there."""
+    if (placement := placement_in_force()) is not None:
+        nested = placement.same_rows
+    else:
+        nested = (
+            old.shapes.keys() == new.shapes.keys()
+            and all(fits_within(shape, new.shapes[name]) for name, shape in old.shapes.items())
+            and bool(agree_on_first_arms(old, new, example, False))
+        )
+    if not nested:
         raise ValueError(NOT_NESTED)
 
 
 def carried(old: Shapes, new: Shapes) -> Integers:
     """Return the new packed position of each old packed element."""
-    numbered = unpack(np.arange(sum(np.prod(shape, dtype=int) for shape in new.values())), new)
-    return np.concatenate([np.ravel(numbered[n][tuple(map(slice, s))]) for n, s in old.items()])
+    placement = placement_in_force()
+    runs = {} if placement is None else placement.latents
+    numbered = unpack(np.arange(packed_size(new)), new)
+
+    def kept(name: str, shape: tuple[int, ...]) -> Integers:
+        # Only an axis that is the same with and without constraints can have grown.
+        grown = [axis for axis, size in enumerate(shape) if size != new[name][axis]]
+        if name not in runs or not grown:
+            return numbered[name][tuple(map(slice, shape))]
+        return numbered[name][index_of(runs[name], shape[: grown[-1] + 1])]
+
+    return np.concatenate([np.ravel(kept(name, shape)) for name, shape in old.items()])

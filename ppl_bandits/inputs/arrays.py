@@ -1,8 +1,8 @@
-"""Turns numbers, as users hold them, into finite 64-bit arrays."""
+"""Turns numbers, as users hold them, into 64-bit arrays."""
 
 import decimal
 import numbers
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -14,11 +14,14 @@ _EXACT = 2**53  # up to here, a float64 holds every whole number
 _WIDE = {"b": bool, "f": np.float64, "i": np.int64, "u": np.int64}
 
 
-def as_array(name: str, data: object) -> HostArray:
-    """Return `data` as finite booleans, int64 or float64, with a leading axis."""
+def as_array(name: str, data: object, on_gap: Callable[[], object] | None = None) -> HostArray:
+    """Return `data` as finite booleans, int64 or float64, with a leading axis.
+
+    Given `on_gap`, which is called if there is one, a missing number becomes NaN.
+    """
     data = unwrapped(name, data)
     if isinstance(data, Table | pd.DataFrame):
-        return side_by_side(name, [as_array(f"{name}[{k!r}]", x) for k, x in data.items()])
+        return side_by_side(name, [as_array(f"{name}[{k!r}]", x, on_gap) for k, x in data.items()])
     try:
         array = np.asarray(data)
         if array.dtype == object and array.size and np.ndim(array.flat[0]):  # a column of lists
@@ -38,13 +41,21 @@ def as_array(name: str, data: object) -> HostArray:
     elif kind not in _WIDE:
         raise _not_numbers(name, array.ravel()[:1])
     if array.dtype.kind == "f" and not np.isfinite(array).all():
-        where = tuple(np.argwhere(~np.isfinite(array))[0])
+        _refuse(name, array, ~np.isfinite(array) if on_gap is None else np.isinf(array))
+        assert on_gap is not None
+        on_gap()
+        array = np.where(np.isnan(array), np.nan, array)  # equal rows then have equal bits
+    return array.astype(_WIDE[array.dtype.kind], copy=False)
+
+
+def _refuse(name: str, array: HostArray, bad: HostArray) -> None:
+    if bad.any():
+        where = tuple(np.argwhere(bad)[0])
         held = "NaN" if np.isnan(array[where]) else array[where]
         raise ValueError(
             f"{name} must be finite, but row {where[0]} holds {held}. "
             "Drop that row or fill the value in."
         )
-    return array.astype(_WIDE[array.dtype.kind], copy=False)
 
 
 def as_floats(name: str, array: HostArray) -> Floats:
@@ -77,7 +88,7 @@ def _of_one_type(name: str, arrays: Sequence[HostArray]) -> list[HostArray]:
 
 
 def _is_large(floats: HostArray) -> bool:
-    return bool(floats.size) and float(np.abs(floats).max()) >= _EXACT
+    return bool(floats.size) and float(np.fmax.reduce(np.abs(floats), None)) >= _EXACT
 
 
 def _from_objects(name: str, objects: HostArray) -> HostArray:
@@ -118,5 +129,6 @@ def _not_numbers(name: str, first: Iterable[object]) -> ValueError:
 def _too_long(name: str, number: object) -> ValueError:
     return ValueError(
         f"{name} holds {number}, which would be rounded here. If it is an id, declare the "
-        "column's levels in categories=. If it is an amount, subtract an offset or pass floats."
+        "column in categories=, as 'open' or by its levels. If it is an amount, subtract an offset "
+        "or pass floats."
     )

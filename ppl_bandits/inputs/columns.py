@@ -1,8 +1,7 @@
 """Turns contexts, features and rewards, as users hold them, into the arrays that a model takes."""
 
-import functools
 import warnings
-from collections.abc import Hashable, Iterable, Mapping, Sized
+from collections.abc import Hashable, Mapping, Sized
 from typing import Any
 
 import jax
@@ -24,49 +23,13 @@ from ppl_bandits.inputs.labels import (
     reordering,
     unequal_lengths,
 )
-from ppl_bandits.inputs.names import (
-    Places,
-    check_columns,
-    loose,
-    plain_name,
-    plain_names,
-)
+from ppl_bandits.inputs.levels import Categories as Categories
+from ppl_bandits.inputs.levels import Draft, Levels, is_missing
+from ppl_bandits.inputs.levels import Settled as Settled
+from ppl_bandits.inputs.levels import level_counts as level_counts
+from ppl_bandits.inputs.names import check_columns, loose, plain_name, plain_names
 from ppl_bandits.system.lazy import pd
 from ppl_bandits.types import Columns, HostArray, Name, Numbers
-
-
-class Levels(list[Name]):
-    """The levels of a column, in the order of their codes. `ordered` ones are a ranking."""
-
-    def __init__(self, levels: Iterable[Name] = (), ordered: bool = False) -> None:
-        super().__init__(levels)
-        self.ordered = ordered
-
-    @classmethod
-    def of(cls, column: Hashable, levels: object) -> "Levels":
-        """Check a list of levels, or those of a pandas categorical type."""
-        names = levels.categories if isinstance(levels, pd.CategoricalDtype) else levels
-        ordered = bool(getattr(levels, "ordered", False))
-        return cls(plain_names(names, f"the levels of {column!r}"), ordered)
-
-    @functools.cached_property
-    def codes(self) -> Places:
-        """The code of each level."""
-        return Places.of(self)
-
-
-Categories = dict[Hashable, Levels]
-
-
-def check_categories(categories: object) -> Categories:
-    """Return a copy of a user's declared levels."""
-    if not isinstance(categories, Mapping | None):
-        raise ValueError(f"categories must map columns to their levels, but got {categories!r}.")
-    return {column: Levels.of(column, levels) for column, levels in (categories or {}).items()}
-
-
-class Settled(dict[Hashable, Levels]):
-    """The levels of inputs that a model has been read for, so that any other column is amounts."""
 
 
 def check_declared(categories: Categories, **inputs: object) -> None:
@@ -100,24 +63,24 @@ def is_nominal(dtype: object) -> bool:
     return not dtype.ordered or dtype.categories.dtype.kind not in "biuf"
 
 
-def level_counts(categories: Categories) -> tuple[tuple[Hashable, int], ...]:
-    """Return the number of levels of each column but the rankings, which take three levels."""
-    return tuple((name, len(x)) for name, x in categories.items() if not x.ordered or len(x) < 3)
-
-
 def _is_plain(data: object) -> bool:
     """Tell whether `data` is an array of numbers, which has nothing to unwrap and no names."""
     return type(data) is np.ndarray and data.dtype.kind in "biuf"
 
 
 def encode(name: str, data: object, categories: Categories | None) -> Any:
-    """Return an array `[rows, ...]` or a dict of them, with text as codes.
+    """Return an array `[rows, ...]` or a dict of them, with text as codes and gaps as NaN.
 
-    The levels of a categorical column that is met for the first time are added to `categories`.
-    Without `categories`, as for rewards, nothing can declare levels.
+    A column of levels that is met for the first time is added to `categories`, and so are the new
+    levels of an open one. Without `categories`, as for rewards, there are no levels and no gaps.
     """
+    if not (categories is None or isinstance(categories, Draft)):
+        draft = Draft(categories)
+        arrays = encode(name, data, draft)
+        categories.update(draft.whole())
+        return arrays
     if _is_plain(data) and not categories:
-        return _filled(name, as_array(name, data))
+        return _numbers(name, data, categories)
     data = as_columns(name, data)
     if isinstance(data, pd.Series) and categories and data.name in categories:
         categories.setdefault(name, categories[data.name])  # later values come without the name
@@ -132,7 +95,8 @@ def encode(name: str, data: object, categories: Categories | None) -> Any:
     }
 
 
-def _filled(name: str, array: HostArray) -> HostArray:
+def _numbers(name: str, data: object, categories: Draft | None) -> HostArray:
+    array = as_array(name, data, None if categories is None else categories.note_gap)
     if not array.size and len(array):
         raise ValueError(f"The rows of {name} are empty. Give each a number, or leave {name} out.")
     return array
@@ -172,8 +136,8 @@ def _named(name: str, row: object) -> Any:
     return in_numbered_order(name, row).to_numpy()
 
 
-def _column(label: str, key: Hashable, column: object, categories: Categories | None) -> HostArray:
-    known = {} if categories is None else categories
+def _column(label: str, key: Hashable, column: object, categories: Draft | None) -> HostArray:
+    known: Categories = {} if categories is None else categories
     if key not in known and type(column) not in (list, np.ndarray):
         column = with_levels(column)
     dtype = getattr(column, "dtype", None)
@@ -190,36 +154,71 @@ def _column(label: str, key: Hashable, column: object, categories: Categories | 
                 "If not, give it a numeric type.",
                 stacklevel=2,
             )
+    if categories is None:
+        return _codes(label, column, known[key]) if known else _numbers(label, column, None)
     if key not in known:
+        typed_as_text = type(column) not in (list, np.ndarray) and isinstance(dtype, pd.StringDtype)
         try:
-            return _filled(label, as_array(label, column))
+            if not (typed_as_text and type(categories) is Draft):
+                return _numbers(label, column, categories)
         except ValueError as error:
-            if categories is not None and _holds_text(column):
-                raise ValueError(
-                    f"{label} must hold numbers, but holds text. Make it a categorical column, or "
-                    f"declare its levels with categories={{{key!r}: [...]}}."
-                ) from error
-            raise
-    return _codes(label, column, known[key])
+            _check_is_text(label, key, column, error)
+        known[key] = Levels(open=True)
+    if not known[key].open:
+        return _codes(label, column, known[key])
+    values = _cells(label, column)
+    codes = categories.coded(label, key, values.ravel().tolist())
+    return np.array(codes, np.int64).reshape(values.shape)
 
 
-def _codes(label: str, column: object, levels: Levels) -> HostArray:
+def _cells(label: str, column: object) -> HostArray:
     values = np.asarray(column, object)
     if not values.ndim:
         raise ValueError(f"{label} must have one entry for each row, but got {column!r}.")
+    return values
+
+
+def _codes(label: str, column: object, levels: Levels) -> HostArray:
+    values = _cells(label, column)
     found = np.array(levels.codes.find(values.flat), np.int64)
     if found.size and found.min() < 0:
         cell = values.flat[found.argmin()]
         held = "NaN" if pd.isna(cell) is True else repr(cell)
         raise ValueError(
-            f"{label} holds {held}, which is not among its declared "
-            f"categories {levels[:20]}. Map it to one of them."
+            f"{label} holds {held}, which is not among its declared categories {levels[:20]}. Map "
+            "it to one of them. To let new and missing levels come, declare the column 'open'."
         )
     return found.reshape(values.shape)
 
 
+def _check_is_text(label: str, key: Hashable, column: object, not_numbers: ValueError) -> None:
+    """Raise unless a column holds text and gaps alone. A stray word among amounts is a mistake."""
+    if isinstance(column, str) or not _holds_text(column):
+        raise not_numbers
+    cells = _cells(label, column)
+    others = [cell for cell in cells.flat if not (isinstance(cell, str) or is_missing(cell))]
+    if any(map(is_list_like, others)):
+        raise not_numbers
+    if others:
+        word = next(cell for cell in cells.flat if isinstance(cell, str))
+        raise ValueError(
+            f"{label} must hold numbers, but holds text such as {str(word)!r} beside {others[0]}. "
+            "Give a missing number as None or NaN. If the column holds names, declare "
+            f"categories={{{key!r}: 'open'}}."
+        ) from not_numbers
+
+
 def _holds_text(column: object) -> bool:
     return np.iterable(column) and any(isinstance(x, str) or _holds_text(x) for x in column)
+
+
+def now_text(column: Hashable) -> ValueError:
+    """Return the error for text in a column that has been numbers."""
+    return ValueError(
+        f"The column {column!r} holds text, but the model has had it as numbers. Give each input "
+        "the columns and the types that it first had, and a missing number as None or NaN. If it "
+        f"holds names, start again with categories={{{column!r}: 'open'}}."
+    )
 
 
 def decode(name: str, arrays: Columns | None, categories: Categories) -> Any:

@@ -17,6 +17,7 @@ MAX_LISTED = 2**25
 """The most arms, ids or levels in one list."""
 _MAX_DENSE = 2**27  # numbers in a sparse matrix once it is filled in
 _PLAIN = frozenset({type(None), bool, int, float, str})
+_MAY_HAVE_GAPS = ("context", "features", "arms[", "The table[")  # how the names of those start
 
 
 class Frame(Protocol):
@@ -101,10 +102,13 @@ def listed(name: str, items: Any, limit: int | None = MAX_LISTED) -> list[Any]:
     return list(items)
 
 
-def _from_numpy(name: str, array: HostArray) -> Table | HostArray:
+def _from_numpy(name: str, array: HostArray) -> Table | HostArray | None:
     if array.dtype.names:
         return Table({key: unwrapped(f"{name}[{key!r}]", array[key]) for key in array.dtype.names})
     if np.ma.is_masked(array):
+        if name.startswith(_MAY_HAVE_GAPS):
+            cells = np.where(np.ma.getmask(array), np.array(None), np.asarray(array, object))
+            return cells if cells.ndim else None
         row = np.argwhere(np.atleast_1d(np.ma.getmask(array)))[0, 0]
         raise ValueError(
             f"{name} has a masked entry at position {row}, which holds no value. Drop that row or "
@@ -167,6 +171,8 @@ def _column(column: Any) -> object:
         return pd.Categorical(column.to_list(), levels, ordered)
     if (dtype.is_float() or dtype.is_integer() or dtype == nw.Boolean) and not column.null_count():
         return column.to_numpy()
+    if dtype == nw.String and 0 < column.null_count() == len(column):
+        return pd.array(column.to_list(), "string")  # only its type says that it holds text
     return np.fromiter(column.to_list(), object, len(column))
 
 

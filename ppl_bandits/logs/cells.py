@@ -11,6 +11,7 @@ import numpy.typing as npt
 
 from ppl_bandits.inputs.arrays import as_array
 from ppl_bandits.inputs.containers import is_list_like
+from ppl_bandits.inputs.levels import is_missing
 from ppl_bandits.inputs.times import TimeError, read_dates
 from ppl_bandits.system.lazy import pd
 from ppl_bandits.types import HostArray
@@ -19,7 +20,7 @@ _TRUTH = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 _ALSO_NAMES = {"no"}  # Norway, and its language
 _ASCII = {0x2212: ord("-")} | {code + 0xFEE0: code for code in range(0x21, 0x7F)}  # full-width
 _REMEDY = "Correct it or drop the row."
-_MISSING = ("", "nan", "na", "n/a", "#n/a", "null", "none")
+_MISSING = ("", "nan", "na", "n/a", "#n/a", "null", "<na>", "none")
 _GROUPING = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3}(?!\d))")
 _EITHER = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 and 1.234 can be read both ways
 _NUMBER = {
@@ -135,6 +136,16 @@ def _read_numbers(column: pd.Series, decimal: str, remedy: str = _REMEDY) -> Hos
             + remedy,
         )
     return values
+
+
+def gaps(column: pd.Series) -> HostArray:
+    """Mark the cells of a column of numbers that say that one is missing. "none" may mean 0."""
+    if is_typed(column):
+        return np.asarray(column.isna())
+    codes, cells = distinct(column)
+    words = set(_MISSING) - {"none"}
+    marks: HostArray = np.array([is_missing(x) or tidy(x) in words for x in cells])[codes]
+    return marks
 
 
 def numbers_or_nan(column: pd.Series, decimal: str) -> HostArray:

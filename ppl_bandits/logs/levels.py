@@ -7,6 +7,14 @@ from typing import NoReturn
 
 import numpy as np
 
+from ppl_bandits.inputs.levels import (
+    Level,
+    Levels,
+    as_level,
+    check_count,
+    is_missing,
+    sorted_levels,
+)
 from ppl_bandits.inputs.names import Places, folded, normal_form, plain_name
 from ppl_bandits.inputs.times import is_date
 from ppl_bandits.logs.cells import as_number, distinct, refuse, tidy
@@ -84,11 +92,17 @@ def names(cells: Sequence[object], decimal: str | None) -> list[Name]:
 
 
 def labels(
-    column: pd.Series, decimal: str | None, levels: Sequence[Name] | None, option: str = ""
+    column: pd.Series,
+    decimal: str | None,
+    levels: Sequence[Name] | None,
+    option: str = "",
+    *,
+    closed: bool = True,
 ) -> tuple[HostArray, list[Name]]:
     """Return each row's code and its label. Declared `levels` match in any letter case.
 
-    `option` is how a user declares them, if not by `categories`.
+    `option` is how a user declares them, if not by `categories`. Unless they are `closed`, any
+    other label is taken as it is.
     """
     option = option or f"categories={{{column.name!r}: [...]}}"
     codes, cells = distinct(column)
@@ -115,6 +129,8 @@ def labels(
             if found[other] != label:
                 _refuse_rarer(column, codes, other, code, option)
             continue
+        elif not closed and isinstance(spelling.get(plain, ""), str):  # only 7 answers to "7"
+            continue
         elif plain not in spelling:
             fault = f"it is not among the declared names {list(levels[:20])}. Correct it, or add it"
         else:
@@ -122,6 +138,26 @@ def labels(
             continue
         refuse(column, codes == code, f"{fault} in {option}.")
     return codes, found
+
+
+def open_codes(
+    column: pd.Series, decimal: str | None, known: Levels | None
+) -> tuple[HostArray, Levels]:
+    """Return each row's code in an open column, and its levels, of which empty cells are one.
+
+    The spelling of the levels is checked unless the column was declared open, with any `known`.
+    """
+    rows, cells = distinct(column)
+    filled = ~np.array(list(map(is_missing, cells)), bool)[rows]
+    declared = None if known is None else [level for level in known if level is not None]
+    codes, found = labels(column[filled], decimal, declared, closed=False)
+    met: list[Level] = [as_level(f"Column {column.name!r}", label) for label in found]
+    levels = Levels(known or (), open=True)
+    levels.admit(sorted_levels({*met} if filled.all() else {*met, None}))
+    check_count(f"Column {column.name!r}", len(levels))
+    coded = np.full(len(column), levels.codes.get(None, 0))
+    coded[filled] = np.array([levels.codes[level] for level in met], int)[codes]
+    return coded, levels
 
 
 def _refuse_rarer(column: pd.Series, codes: HostArray, one: int, two: int, option: str) -> NoReturn:

@@ -10,9 +10,10 @@ import numpy as np
 import numpy.typing as npt
 from numpy.typing import NDArray
 
-from ppl_bandits.inputs.columns import Categories, Levels, decode
+from ppl_bandits.inputs.columns import decode
 from ppl_bandits.inputs.containers import unwrapped
 from ppl_bandits.inputs.labels import BY_POSITION, is_default, matching, reordering
+from ppl_bandits.inputs.levels import Categories, Levels, sorted_levels
 from ppl_bandits.inputs.names import Places, as_index, sorted_names
 from ppl_bandits.logs.cells import is_number
 from ppl_bandits.logs.levels import survive_as_text
@@ -92,7 +93,8 @@ class Log:
         The arms' names: in the agent's order, in that of `read_log`'s `arms`, or else sorted. Every
         per-arm array that goes with the log is in this order.
     categories
-        The levels of each text column, in the order of the codes that a model gets.
+        The levels of each text column, in the order of the codes that a model gets. In an open
+        column, None is the level of the missing cells.
 
     Examples
     --------
@@ -248,9 +250,10 @@ def _add_columns(columns: dict[str, Any], name: str, arrays: Columns | None) -> 
 
 def _shows(cells: Any, levels: Levels) -> bool:
     """Tell whether `read_log` would find exactly these levels in a file of these cells."""
-    if levels.ordered or levels != sorted_names(set(cells)):
+    if levels.ordered or levels != sorted_levels(set(cells)):
         return False
-    return survive_as_text(levels) and not any(is_number(level, ".") for level in levels)
+    names = [level for level in levels if level is not None]
+    return survive_as_text(names) and not any(is_number(level, ".") for level in names)
 
 
 def exact_column(arm: Hashable) -> str:

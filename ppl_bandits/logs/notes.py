@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppl_bandits.inputs.columns import Levels
 from ppl_bandits.inputs.containers import listed
+from ppl_bandits.inputs.levels import Levels, as_level
 from ppl_bandits.inputs.names import plain_name
 from ppl_bandits.logs import cells
 from ppl_bandits.system.arguments import check_number
@@ -40,6 +40,8 @@ class Notes(NamedTuple):
             content["levels"] = self.levels
         if ranked := [name for name, levels in self.levels.items() if levels.ordered]:
             content["ranked"] = ranked
+        if opened := [name for name, levels in self.levels.items() if levels.open]:
+            content["open"] = opened
         if self.unanswered:
             content["unanswered"] = self.unanswered
         text = json.dumps(content)
@@ -75,9 +77,10 @@ def read_notes(column: pd.Series) -> Notes:
         cells.refuse(column, codes >= 0, f"{fault}. {_REMEDY}")
     longest = max(found.values(), key=lambda notes: len(notes.arms))
     # An earlier log may spell out levels that a later one shows by itself.
-    levels = {name: x for notes in found.values() for name, x in notes.levels.items()}
+    spelt = [pair for notes in found.values() for pair in notes.levels.items()]
+    levels = dict(sorted(spelt, key=lambda pair: len(pair[1])))
     unanswered = max(notes.unanswered for notes in found.values())
-    whole = Notes(longest.arms, levels | longest.levels, unanswered)
+    whole = Notes(longest.arms, levels, unanswered)
     for code, notes in found.items():
         if not whole.extends(notes):
             fault = "other rows come from a log with another order of arms or levels"
@@ -88,7 +91,13 @@ def read_notes(column: pd.Series) -> Notes:
 def _parsed(text: str) -> Notes:
     content = json.loads(text)
     arms = [plain_name(name, "An arm's name") for name in listed("arms", content["arms"])]
-    levels = {name: Levels.of(name, own) for name, own in content.get("levels", {}).items()}
+    levels = {}
+    for name, own in content.get("levels", {}).items():
+        if name in content.get("open", ()):
+            levels[name] = Levels(open=True)
+            levels[name].admit(as_level(name, level) for level in listed(name, own))
+        else:
+            levels[name] = Levels.of(name, own)
     for name in content.get("ranked", ()):
         levels[name].ordered = True
     return Notes(arms, levels, check_number("unanswered", content.get("unanswered", 0), 0, 1))

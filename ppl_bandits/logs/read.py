@@ -9,23 +9,16 @@ from typing import Any
 import numpy as np
 
 from ppl_bandits.inputs.arrays import as_floats
-from ppl_bandits.inputs.columns import (
-    Categories,
-    Levels,
-    as_columns,
-    check_categories,
-    check_declared,
-    is_nominal,
-    split_names,
-)
+from ppl_bandits.inputs.columns import as_columns, check_declared, is_nominal, split_names
 from ppl_bandits.inputs.containers import DataLike, Table, is_list_like, unwrapped, with_levels
 from ppl_bandits.inputs.labels import aligned, is_default
-from ppl_bandits.inputs.names import Places, check_columns, loose, plain_names, sorted_names
+from ppl_bandits.inputs.levels import Categories, Levels, check_categories
+from ppl_bandits.inputs.names import Places, check_columns, loose, plain_names
 from ppl_bandits.inputs.spans import are_spans
 from ppl_bandits.logs import cells
 from ppl_bandits.logs.arms import read_arms_and_offers
 from ppl_bandits.logs.chances import read_chances
-from ppl_bandits.logs.levels import check_can_be_levels, labels
+from ppl_bandits.logs.levels import check_can_be_levels, labels, open_codes
 from ppl_bandits.logs.log import Log, exact_column, unit_rows
 from ppl_bandits.logs.notes import NOTES_COLUMN, Notes, read_notes
 from ppl_bandits.logs.stray_rows import check_all_are_decisions
@@ -66,7 +59,8 @@ def read_log(
         reaches a model as a dict. `propensity` is the probability with which the logged arm was
         chosen, and may be one number for all rows.
     context
-        Columns that reach a model as a dict. Text arrives as codes: see `Log.categories`.
+        Columns that reach a model as a dict. Text arrives as codes: see `Log.categories`. A missing
+        number arrives as NaN.
     arms
         All the arms, played or not, in the order in which a model numbers them. By default they
         are those of the log that the table came from, or else the sorted names.
@@ -86,8 +80,9 @@ def read_log(
         A table with a row for each arm, or columns that describe the logged arm. Other policies
         can be scored on such columns only if each arm's values never change.
     categories
-        The levels of columns that hold names. By default they are the sorted values. Levels for
-        the arm's column add to the arms, which stay sorted.
+        The levels of columns that hold names, or "open" for a column of numbers that are names. By
+        default a text column is open, with its sorted values and a level for empty cells. Levels
+        for the arm's column add to the arms, which stay sorted.
     decimal, dayfirst
         "." or ",", and the order of day and month, for a file that does not show them.
     encoding
@@ -108,6 +103,8 @@ def read_log(
     check_choice("decimal", decimal, (None, ".", ","))
     check_choice("dayfirst", dayfirst, (None, False, True))
     levels = check_categories(categories)
+    if arm in levels and levels[arm].open:  # the arms are those of the table in any case
+        del levels[arm]
     if arms is not None and arm in levels:
         raise ValueError(f"arms and categories both list the arms. Leave {arm!r} out of the last.")
     roster = None if arms is None else plain_names(arms, "arms")
@@ -295,25 +292,46 @@ def _inputs(
     for name, given in table.items():
         column = with_levels(given)
         if name not in levels:
-            amounts = not is_nominal(column.dtype) and cells.is_numeric(column)
-            if amounts and not cells.are_identifiers(column, mark):
-                remedy = (
-                    "Correct it or drop the row. If the column holds names, list them in "
-                    f"categories={{{name!r}: [...]}}."
-                )
-                arrays[name] = cells.numbers(column, mark, remedy)
-                cells.check_are_amounts(column, mark, from_text=as_text is not None)
-                if typed:
-                    cells.check_are_not_digits(column)
+            amounts = _amounts(column, mark, from_text=as_text is not None, typed=typed)
+            if amounts is not None:
+                arrays[name] = amounts
                 continue
             if isinstance(column.dtype, pd.CategoricalDtype):
                 levels[name] = Levels.of(name, column.dtype)
             else:
                 check_can_be_levels(column)
-        codes, found = labels(column, as_text, levels.get(name))
-        known = levels.setdefault(name, Levels(sorted_names({*found})))
-        arrays[name] = np.array(known.codes.find(found))[codes]
+        known = levels.get(name)
+        if known is None or known.open:
+            arrays[name], levels[name] = open_codes(column, as_text, known)
+        else:
+            codes, found = labels(column, as_text, known)
+            arrays[name] = np.array(known.codes.find(found))[codes]
     return arrays or None
+
+
+def _amounts(column: pd.Series, mark: str, *, from_text: bool, typed: bool) -> HostArray | None:
+    """Return a column's numbers, with NaN for missing ones, or None if it holds names."""
+    if is_nominal(column.dtype) or not cells.is_numeric(column):
+        return None
+    gaps = cells.gaps(column)
+    if gaps.all():
+        return np.full(len(column), np.nan)
+    present = column[~gaps] if gaps.any() else column
+    if cells.are_identifiers(present, mark):
+        return None
+    remedy = (
+        "Correct it, or leave the cell empty if the number is missing. If the column holds names, "
+        f"declare categories={{{column.name!r}: 'open'}}, or list them there."
+    )
+    values = cells.numbers(present, mark, remedy)
+    cells.check_are_amounts(present, mark, from_text=from_text)
+    if typed:
+        cells.check_are_not_digits(present)
+    if not gaps.any():
+        return values
+    amounts = np.full(len(column), np.nan)
+    amounts[~gaps] = as_floats(f"Column {column.name!r}", values)
+    return amounts
 
 
 def _fixed_features(
@@ -323,5 +341,5 @@ def _fixed_features(
     played, first = np.unique(chosen, return_index=True)
     if own is None or len(played) < num_arms:
         return None
-    constant = all((x[first][chosen] == x).all() for x in own.values())
+    constant = all(np.array_equal(x[first][chosen], x, equal_nan=True) for x in own.values())
     return take(own, first) if constant else None

@@ -13,6 +13,7 @@ from ppl_bandits.modeling.guards.contract import check_dependence, check_rows
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.proofs.decomposition import decompose
 from ppl_bandits.modeling.reading.discovery import Unknowns, find_unknowns
+from ppl_bandits.modeling.reading.gaps import guard_derivatives, without_gaps
 from ppl_bandits.modeling.reading.integration import integrated
 from ppl_bandits.modeling.reading.isolation import snapshot
 from ppl_bandits.modeling.reading.mismatches import naming_the_argument
@@ -49,6 +50,7 @@ class _SharedModel(Model):
     recipe: _Recipe
 
     def __init__(self, program: Program, num_arms: int | None) -> None:
+        guard_derivatives(program.graph)
         program, integrals = integrated(program)
         super().__init__(program, num_arms, integrals)
         self.identity: Hashable = object()
@@ -113,7 +115,7 @@ def read_model(
     tried = copy.copy(common)
     # Coupling shows only on rows that differ, so every call's rows are tried.
     with TRACING:
-        check_rows(tried, rows, reward, count)
+        check_rows(tried, without_gaps(rows), reward, count)
     return _own_model(common, caller, recipe, tried.unscorable)
 
 
@@ -213,9 +215,13 @@ def function_of(model: Model) -> ModelFunction:
 
 
 def read_like(
-    model: Model, function: ModelFunction, example: Batch, num_arms: int | None = None
+    model: Model,
+    function: ModelFunction,
+    example: Batch,
+    num_arms: int | None = None,
+    level_counts: LevelCounts | None = None,
 ) -> Model:
-    """Read a function as a model was read, by default with as many arms."""
+    """Read a function as a model was read, by default with as many arms and levels."""
     recipe = _recipe_of(model)
     return read_model(
         function,
@@ -223,7 +229,7 @@ def read_like(
         example.reward,
         num_arms or recipe.num_arms,
         source="the call",
-        level_counts=recipe.level_counts,
+        level_counts=level_counts or recipe.level_counts,
         withheld=recipe.withheld,
     )
 

@@ -6,7 +6,7 @@ import numpyro.distributions as dist
 from jax import Array
 from jax.typing import ArrayLike
 
-from ppl_bandits.models.design import Categories, design_matrix, for_each_weight
+from ppl_bandits.models.design import Categories, Design
 
 
 def bernoulli(
@@ -105,6 +105,7 @@ def linear(
     noise: ArrayLike = 1.0,
     prior_sd: ArrayLike = 1.0,
     intercept: bool = False,
+    missing: bool = False,
     categories: Categories = None,
 ) -> None:
     """Rewards `Normal(features @ weights, noise)`, with one weight vector for all arms.
@@ -120,6 +121,8 @@ def linear(
         number, or one for each column, the intercept included.
     intercept
         Whether to add a weight for a constant term, which comes first.
+    missing
+        Whether to add a weight for the missing cells of each column of numbers. Those come last.
     categories
         The number of levels of each unordered text column. The library passes it in.
 
@@ -129,7 +132,7 @@ def linear(
     >>> from functools import partial
     >>> model = partial(pb.models.linear, noise=0.5, intercept=True)
     """
-    predictor = _shared(features, prior_sd, categories, intercept)
+    predictor = _shared(Design("features", features, categories, intercept, missing), prior_sd)
     numpyro.sample("reward", dist.Normal(predictor, noise), obs=reward)
 
 
@@ -142,6 +145,7 @@ def linear_per_arm(
     noise: ArrayLike = 1.0,
     prior_sd: ArrayLike = 1.0,
     intercept: bool = False,
+    missing: bool = False,
     categories: Categories = None,
 ) -> None:
     """Rewards `Normal(context @ weights[arm], noise)`, with a weight vector for each arm.
@@ -157,6 +161,8 @@ def linear_per_arm(
         number, or one for each column, the intercept included.
     intercept
         Whether to add a weight for a constant term, which comes first.
+    missing
+        Whether to add a weight for the missing cells of each column of numbers. Those come last.
     categories
         The number of levels of each unordered text column. The library passes it in.
 
@@ -166,7 +172,8 @@ def linear_per_arm(
     >>> from functools import partial
     >>> model = partial(pb.models.linear_per_arm, noise=0.5, intercept=True)
     """
-    predictor = _per_arm(arm, context, num_arms, prior_sd, categories, intercept)
+    design = Design("context", context, categories, intercept, missing)
+    predictor = _per_arm(design, arm, num_arms, prior_sd)
     numpyro.sample("reward", dist.Normal(predictor, noise), obs=reward)
 
 
@@ -176,6 +183,7 @@ def logistic(
     *,
     prior_sd: ArrayLike = 1.0,
     intercept: bool = False,
+    missing: bool = False,
     categories: Categories = None,
 ) -> None:
     """Rewards of 0 or 1 with log odds `features @ weights`, one weight vector for all arms.
@@ -189,6 +197,8 @@ def logistic(
         number, or one for each column, the intercept included.
     intercept
         Whether to add a weight for a constant term, which comes first.
+    missing
+        Whether to add a weight for the missing cells of each column of numbers. Those come last.
     categories
         The number of levels of each unordered text column. The library passes it in.
 
@@ -198,7 +208,7 @@ def logistic(
     >>> from functools import partial
     >>> model = partial(pb.models.logistic, prior_sd=2.0, intercept=True)
     """
-    predictor = _shared(features, prior_sd, categories, intercept)
+    predictor = _shared(Design("features", features, categories, intercept, missing), prior_sd)
     numpyro.sample("reward", dist.Bernoulli(logits=predictor), obs=reward)
 
 
@@ -210,6 +220,7 @@ def logistic_per_arm(
     *,
     prior_sd: ArrayLike = 1.0,
     intercept: bool = False,
+    missing: bool = False,
     categories: Categories = None,
 ) -> None:
     """Rewards of 0 or 1 with log odds `context @ weights[arm]`, a weight vector for each arm.
@@ -223,6 +234,8 @@ def logistic_per_arm(
         number, or one for each column, the intercept included.
     intercept
         Whether to add a weight for a constant term, which comes first.
+    missing
+        Whether to add a weight for the missing cells of each column of numbers. Those come last.
     categories
         The number of levels of each unordered text column. The library passes it in.
 
@@ -232,7 +245,8 @@ def logistic_per_arm(
     >>> from functools import partial
     >>> model = partial(pb.models.logistic_per_arm, prior_sd=2.0, intercept=True)
     """
-    predictor = _per_arm(arm, context, num_arms, prior_sd, categories, intercept)
+    design = Design("context", context, categories, intercept, missing)
+    predictor = _per_arm(design, arm, num_arms, prior_sd)
     numpyro.sample("reward", dist.Bernoulli(logits=predictor), obs=reward)
 
 
@@ -274,24 +288,14 @@ def hashed_logistic(
     numpyro.sample("reward", dist.Bernoulli(logits=logits), obs=reward)
 
 
-def _shared(features: Array, prior_sd: ArrayLike, categories: Categories, intercept: bool) -> Array:
-    x = design_matrix("features", features, categories, intercept)
-    sd = for_each_weight(prior_sd, "features", features, categories, intercept)
-    prior = dist.Normal(0.0, sd).expand((x.shape[1],)).to_event(1)
-    return x @ jnp.asarray(numpyro.sample("weights", prior))
+def _shared(design: Design, prior_sd: ArrayLike) -> Array:
+    prior = dist.Normal(0.0, design.for_each_weight(prior_sd)).expand((design.width,)).to_event(1)
+    return design.times(jnp.asarray(numpyro.sample("weights", prior)))
 
 
-def _per_arm(
-    arm: Array,
-    context: Array,
-    num_arms: int,
-    prior_sd: ArrayLike,
-    categories: Categories,
-    intercept: bool,
-) -> Array:
-    x = design_matrix("context", context, categories, intercept)
-    sd = for_each_weight(prior_sd, "context", context, categories, intercept)
-    prior = dist.Normal(0.0, sd).expand((num_arms, x.shape[1])).to_event(1)
+def _per_arm(design: Design, arm: Array, num_arms: int, prior_sd: ArrayLike) -> Array:
+    sd = design.for_each_weight(prior_sd)
+    prior = dist.Normal(0.0, sd).expand((num_arms, design.width)).to_event(1)
     with numpyro.plate("arm", num_arms):
         weights = jnp.asarray(numpyro.sample("weights", prior))
-    return (weights[arm] * x).sum(-1)
+    return design.times(weights, arm)

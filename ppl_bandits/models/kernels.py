@@ -14,7 +14,7 @@ from numpyro.contrib.hsgp.laplacian import eigenfunctions
 from numpyro.contrib.hsgp.spectral_densities import diag_spectral_density_squared_exponential
 
 from ppl_bandits.inputs.labels import check_unlabelled
-from ppl_bandits.models.design import Categories, blocks, one_hot
+from ppl_bandits.models.design import Block, Categories, blocks, one_hot
 from ppl_bandits.system.arguments import check_integer, check_number
 
 _JITTER = 1e-10  # of the largest variance; a smooth kernel is singular to within rounding
@@ -182,15 +182,15 @@ def _given(name: str, value: Hyperparameter) -> Any:
 
 
 def _waves(
-    inputs: list[tuple[Array, int]],
+    inputs: list[Block],
     amplitude: Hyperparameter,
     length: Hyperparameter,
     boundary: float,
     basis: int,
 ) -> Array:
     """Return the basis `[rows, waves]`, scaled so that its weights are standard normals."""
-    numeric = [column for x, levels in inputs if not levels for column in x.T]
-    coded = [(column, levels) for x, levels in inputs if levels for column in x.T]
+    numeric = [column for x, levels, _ in inputs if not levels for column in x.T]
+    coded = [(column, levels) for x, levels, _ in inputs if levels for column in x.T]
     basis = check_integer("basis", basis)
     boundary = check_number("boundary", boundary, above=True)
     groups = math.prod(levels for _, levels in coded)
@@ -201,7 +201,7 @@ def _waves(
         )
     sd = _given("amplitude", amplitude)
     lengths = _given("length", length)
-    waves = sd * jnp.ones((len(inputs[0][0]), 1))
+    waves = sd * jnp.ones((len(inputs[0].x), 1))
     if numeric:
         x = jnp.column_stack(numeric).astype(float)
         variances = diag_spectral_density_squared_exponential(

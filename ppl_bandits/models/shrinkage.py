@@ -6,7 +6,9 @@ import numpyro.distributions as dist
 from jax import Array
 from jax.typing import ArrayLike
 
-from ppl_bandits.models.design import Categories, design_matrix, for_each_weight
+from ppl_bandits.models.design import Categories, Design
+
+_SUMMARISED = 512  # so many dense weights still have a summary, which spares every pass over rows
 
 
 def _sample(name: str, prior: dist.Distribution, *shape: int) -> Array:
@@ -58,6 +60,7 @@ def hierarchical_logistic(
     prior_sd: ArrayLike = 1.0,
     spread_scale: ArrayLike = 1.0,
     intercept: bool = False,
+    missing: bool = False,
     categories: Categories = None,
 ) -> None:
     """Rewards of 0 or 1 with log odds `context @ (mean + spread * offset[arm])`.
@@ -75,6 +78,8 @@ def hierarchical_logistic(
         The scale of the prior on how far the arms' weights differ, in the same form.
     intercept
         Whether to add a weight for a constant term, which comes first.
+    missing
+        Whether to add a weight for the missing cells of each column of numbers. Those come last.
     categories
         The number of levels of each unordered text column. The library passes it in.
 
@@ -84,14 +89,13 @@ def hierarchical_logistic(
     >>> from functools import partial
     >>> model = partial(pb.models.hierarchical_logistic, spread_scale=0.5, intercept=True)
     """
-    x = design_matrix("context", context, categories, intercept)
-    prior_sd = for_each_weight(prior_sd, "context", context, categories, intercept)
-    spread_scale = for_each_weight(spread_scale, "context", context, categories, intercept)
-    mean = _sample("mean", dist.Normal(0.0, prior_sd), x.shape[1])
-    spread = _sample("spread", dist.HalfNormal(spread_scale), x.shape[1])
+    design = Design("context", context, categories, intercept, missing)
+    mean = _sample("mean", dist.Normal(0.0, design.for_each_weight(prior_sd)), design.width)
+    spread = _sample("spread", dist.HalfNormal(design.for_each_weight(spread_scale)), design.width)
     with numpyro.plate("arm", num_arms):
-        offset = _sample("offset", dist.Normal(), x.shape[1])
-    logits = (x * (mean + spread * offset[arm])).sum(-1)
+        offset = _sample("offset", dist.Normal(), design.width)
+    weights = design.picked(mean) + design.picked(spread) * design.picked(offset, arm)
+    logits = (design.x * weights).sum(-1)
     numpyro.sample("reward", dist.Bernoulli(logits=logits), obs=reward)
 
 
@@ -103,6 +107,7 @@ def horseshoe(
     global_scale: ArrayLike = 0.05,
     slab: ArrayLike = 1.0,
     intercept: bool = False,
+    missing: bool = False,
     categories: Categories = None,
 ) -> None:
     """Rewards `Normal(features @ weights, noise)`, where most weights are near 0.
@@ -124,6 +129,8 @@ def horseshoe(
         The prior standard deviation of a weight that escapes shrinkage.
     intercept
         Whether to add a weight for a constant term, which comes first.
+    missing
+        Whether to add a weight for the missing cells of each column of numbers. Those come last.
     categories
         The number of levels of each unordered text column. The library passes it in.
 
@@ -133,12 +140,12 @@ def horseshoe(
     >>> from functools import partial
     >>> model = partial(pb.models.horseshoe, global_scale=0.01)
     """
-    x = design_matrix("features", features, categories, intercept)
-    slab = for_each_weight(slab, "features", features, categories, intercept)
+    design = Design("features", features, categories, intercept, missing, most_dense=_SUMMARISED)
+    slab = design.for_each_weight(slab)
     overall = _sample("overall", dist.HalfCauchy(global_scale))
-    scale = overall * _sample("local", dist.HalfCauchy(1.0), x.shape[1] - intercept)
-    unit = _sample("unit", dist.Normal(), x.shape[1])
+    scale = overall * _sample("local", dist.HalfCauchy(1.0), design.width - intercept)
+    unit = _sample("unit", dist.Normal(), design.width)
     slabs = jnp.broadcast_to(slab, unit.shape)
     shrunk = unit[intercept:] * scale / jnp.sqrt(1 + (scale / slabs[intercept:]) ** 2)
     weights = jnp.concatenate([(unit * slabs)[:intercept], shrunk])
-    numpyro.sample("reward", dist.Normal(x @ weights, noise), obs=reward)
+    numpyro.sample("reward", dist.Normal(design.times(weights), noise), obs=reward)

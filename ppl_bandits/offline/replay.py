@@ -15,8 +15,9 @@ from ppl_bandits.fitting.data import logged_reward
 from ppl_bandits.health.spot_checks import FIRST_STEP, plan_spots, recording, spot_check
 from ppl_bandits.health.verdict import verdict, warn
 from ppl_bandits.inputs import spans
-from ppl_bandits.inputs.columns import level_counts
+from ppl_bandits.inputs.levels import level_counts
 from ppl_bandits.logs.log import Log, as_numbered, check_log, of_single_occasions, scored_reward
+from ppl_bandits.modeling.guards.missing import check_offers, gaps_in, rows_by_pool
 from ppl_bandits.modeling.reading.signature import parameters
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import on_host, take
@@ -28,7 +29,7 @@ from ppl_bandits.offline.randomisation import keep_chances
 from ppl_bandits.offline.replay_loop import ReplayData, ReplayState
 from ppl_bandits.policies.base import Policy, Task, named_policies
 from ppl_bandits.policies.learner import Learner, ModelPolicy
-from ppl_bandits.rounds import CheckFlags, Problem
+from ppl_bandits.rounds import CheckFlags, Problem, Rows
 from ppl_bandits.rounds.padding import padded_size
 from ppl_bandits.simulation.runner import available_cores, next_length
 from ppl_bandits.simulation.simulate import check_runs
@@ -237,15 +238,25 @@ def _prepare(
         rows = data.rows._replace(rows=data.rows.rows._replace(features=None))
         data = dataclasses.replace(data, rows=rows)
     reward: Columns = data.score
+    levels = level_counts(log.categories)
     if isinstance(policy, ModelPolicy):
-        logged = logged_reward(policy.model, log, data.rows.rows, len(log.arms), log.categories)
+        logged = logged_reward(policy.model, log, data.rows.rows, len(log.arms), levels)
         reward = data.rows.reward if logged is log._batch.reward else take(logged, _order(log))
     data = dataclasses.replace(data, rows=data.rows._replace(reward=reward))
     capacity = padded_size(len(log), least=1, growth=2)
-    levels = level_counts(log.categories)
     task = Task(data.rows, len(log.arms), capacity, matches, "the log", levels)
     prepared = recording(policy.prepare(task), task)
+    if isinstance(prepared, Learner):
+        _check_gaps(prepared, task, log)
     return prepared, dataclasses.replace(task, examples=take(data.rows, slice(1))), data
+
+
+def _check_gaps(learner: Learner, task: Task, log: Log) -> None:
+    """Try any missing numbers on the arms that were not played, too."""
+    offers = Rows(log._offers.arm, log._batch.rows.context, log._offers.features)
+    if any(gaps_in(inputs).any() for inputs in offers):
+        reward = learner.plan(task).example.reward
+        check_offers(learner.model, rows_by_pool(offers, log._offers.pool), reward)
 
 
 def _advance(

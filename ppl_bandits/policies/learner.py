@@ -11,9 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ppl_bandits.inference.base import Inference, check_inference
-from ppl_bandits.inference.composed import Composed
-from ppl_bandits.inference.history import History
-from ppl_bandits.inference.nesting import OTHER_PLAN
+from ppl_bandits.inference.history import History, histories
 from ppl_bandits.inference.parameters import prepare
 from ppl_bandits.inference.refits import LazyInference
 from ppl_bandits.inference.usage import Plan
@@ -26,6 +24,7 @@ from ppl_bandits.modeling.reading.signature import parameters
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import rarely
 from ppl_bandits.policies.base import Feedback, Policy, Task
+from ppl_bandits.policies.carrying import carried_over, kinds_of, retyped
 from ppl_bandits.policies.reward_transforms import RewardTransform
 from ppl_bandits.rounds import (
     Batch,
@@ -39,7 +38,6 @@ from ppl_bandits.rounds import (
     has_failed,
 )
 from ppl_bandits.rounds.padding import example_of
-from ppl_bandits.tracing.compiling import compiled
 from ppl_bandits.tracing.rewrites.loops import hoisting_loop
 from ppl_bandits.types import Key, ModelFunction
 
@@ -192,22 +190,24 @@ class Learner(Policy[LearnerState]):
     def grown(
         self, task: Task, old: Policy, state: LearnerState, key: Key
     ) -> tuple[LearnerState, Problems]:
-        """Carry the posterior over to a model with more arms, or with inputs of wider types."""
+        """Carry the posterior over to a model with more arms or levels, or with wider types."""
         assert isinstance(old, Learner)
-        if _kinds(old.inference) != _kinds(self.inference):
-            raise ValueError(OTHER_PLAN)
-        template = eqx.filter_eval_shape(self.init, task, key)
-        if self.model.num_arms == old.model.num_arms:
-            pairs = zip(jax.tree.leaves(state), jax.tree.leaves(template), strict=True)
-            leaves = [x if x.dtype == like.dtype else x.astype(like.dtype) for x, like in pairs]
-            return jax.tree.unflatten(jax.tree.structure(template), leaves), {}
-        self.inference._check_growth(
-            self.model, old.model, state.posterior, self.plan(task).example
+        plan = self.plan(task)
+        if self.transform is not None:
+            like = eqx.filter_eval_shape(self.transform.init, plan.example)
+            state = state._replace(transform=retyped(state.transform, like))
+        sizes = [(x.model.num_arms, x.model.caller.level_counts) for x in (self, old)]
+        same_model = sizes[0] == sizes[1] or self.model == old.model
+        if same_model and kinds_of(self.inference) == kinds_of(old.inference):
+            # The history may have outgrown its first buffer.
+            capacity = max((x.chunks.weight.size for x in histories(state)), default=task.capacity)
+            roomy = dataclasses.replace(task, capacity=capacity)
+            return retyped(state, eqx.filter_eval_shape(self.init, roomy, key)), {}
+        posterior, problems = carried_over(
+            (self.inference, self.model), (old.inference, old.model), plan, state.posterior, key
         )
-        posterior, problems = _grown(
-            self.inference, self.model, self.plan(task), old.model, state.posterior, key
-        )
-        return state._replace(posterior=posterior, failed=has_failed(problems)), problems
+        state = state._replace(posterior=InferenceState(posterior), failed=has_failed(problems))
+        return state, problems
 
     def input_errors(self, data: Offer | Batch) -> dict[str, Array]:
         """Object to an index out of range, and to a reward that the model cannot produce."""
@@ -238,19 +238,6 @@ _NOT_FORGOTTEN = Problem(
     code="arms.not_forgotten",
 )
 _OUT_OF_RANGE = f"An index {OUT_OF_RANGE}"
-
-
-def _kinds(inference: Inference) -> list[type]:
-    return [
-        type(m) for m in (inference.methods if isinstance(inference, Composed) else [inference])
-    ]
-
-
-@compiled
-def _grown(
-    inference: Inference, model: Model, plan: Plan, old: Model, state: InferenceState, key: Key
-) -> tuple[InferenceState, Problems]:
-    return inference.grown(model, plan, old, state, key)
 
 
 def _used(model: Model, batch: Batch) -> Batch:

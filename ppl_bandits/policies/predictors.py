@@ -106,7 +106,7 @@ class _OnFeatures(Predictor[StateT]):
             raise ValueError("Ridge and Lasso regress on `features`. Use a model that takes them.")
         features = jax.tree.map(lambda x: x[None], row.features)
         design = design_matrix("features", features, categories_of(self._level_counts))
-        return design[0].astype(float)
+        return jnp.nan_to_num(design[0].astype(float))  # a missing number adds nothing
 
 
 class Ridge(_OnFeatures[tuple[Array, Array]]):

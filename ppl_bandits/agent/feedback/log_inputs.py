@@ -8,7 +8,9 @@ import numpy as np
 from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.fitting.data import logged_reward
 from ppl_bandits.inputs.arrays import side_by_side
-from ppl_bandits.inputs.columns import Categories, Levels, Settled, decode, encode
+from ppl_bandits.inputs.columns import decode, encode
+from ppl_bandits.inputs.levels import Categories, Draft, Levels, Settled, is_missing, level_counts
+from ppl_bandits.inputs.names import as_written
 from ppl_bandits.logs.cells import tidy
 from ppl_bandits.logs.log import Log
 from ppl_bandits.modeling.reading.signature import parameters
@@ -17,6 +19,8 @@ from ppl_bandits.policies.learner import ModelPolicy
 from ppl_bandits.rounds import Rows
 from ppl_bandits.system.lazy import pd
 from ppl_bandits.types import Columns, HostArray, Name
+
+_LOOKED_AT = 16  # of an open column's levels, to tell what kind they are
 
 
 def takes_from_log(snapshot: Snapshot, name: str) -> bool:
@@ -45,7 +49,7 @@ def log_inputs(
     return context, features
 
 
-def log_reward(snapshot: Snapshot, log: Log, rows: Rows, categories: Categories) -> Columns:
+def log_reward(snapshot: Snapshot, log: Log, rows: Rows, categories: Draft) -> Columns:
     """Return the log's reward, with all its parts if the agent's model takes them."""
     policy = snapshot.setup.policy
     arms = snapshot.setup.arms
@@ -55,7 +59,9 @@ def log_reward(snapshot: Snapshot, log: Log, rows: Rows, categories: Categories)
     first = take(rows, slice(1))
     if arms.features is not None:
         first = first._replace(features=take(arms.features, first.arm))
-    return logged_reward(policy.model, log, first, arms.places, categories)
+    sizes = {column: categories.size(column) for column, x in categories.items() if x.open}
+    counts = level_counts(categories, sizes)
+    return logged_reward(policy.model, log, first, arms.places, counts)
 
 
 def _recoded(
@@ -95,30 +101,56 @@ def _column(
         levels = Levels.of(column, log.categories[column])
         amounts = _as_amounts(levels, values) if isinstance(categories, Settled) else None
         if amounts is None:
-            categories[column] = levels
+            categories[column] = Levels(open=True) if levels.open else levels
         else:
             values = amounts
     if column in categories:
-        codes, met = pd.factorize(values.ravel())
+        codes, met = pd.factorize(values.ravel(), use_na_sentinel=False)
         levels = categories[column]
-        written = met.tolist()
-        places = levels.codes.find_written(written)
-        if column not in log.categories:
-            places = [
-                _as_truth(x, levels) if at < 0 else at
-                for x, at in zip(written, places, strict=True)
-            ]
-        names = [
-            x if place < 0 else levels[place] for x, place in zip(written, places, strict=True)
-        ]
+        match = _as_open_levels if levels.open else _as_closed_levels
+        names = match(met.tolist(), levels, read_as_numbers=column not in log.categories)
         values = np.array(names, object)[codes].reshape(values.shape)
     encoded: HostArray = encode(name, {column: values}, categories)[column]
     return encoded
 
 
+def _as_closed_levels(written: list[Any], levels: Levels, *, read_as_numbers: bool) -> list[Any]:
+    places = levels.codes.find_written(written)
+    if read_as_numbers:
+        pairs = zip(written, places, strict=True)
+        places = [_as_truth(x, levels) if at < 0 else at for x, at in pairs]
+    return [x if at < 0 else levels[at] for x, at in zip(written, places, strict=True)]
+
+
+def _as_open_levels(written: list[Any], levels: Levels, *, read_as_numbers: bool) -> list[Any]:
+    """Undo a file's turning of "7" into 7, or of 7 into "7", without a pass over all the levels."""
+    few = Levels(levels[:_LOOKED_AT])
+    textual = {isinstance(level, str) for level in few if level is not None}
+    own = set(written)
+
+    def level_of(cell: Any) -> Any:
+        if is_missing(cell) or cell in levels.codes:
+            return cell
+        if isinstance(cell, str):
+            other = as_written(cell)
+            if isinstance(other, str) or str(other) != cell:  # "007" is not 7
+                return cell
+        else:
+            cell = int(cell) if cell % 1 == 0 else cell
+            if read_as_numbers and (place := _as_truth(cell, few)) >= 0:
+                return few[place]
+            other = str(cell)
+        like_the_rest = textual == {isinstance(other, str)}
+        return other if other not in own and (like_the_rest or other in levels.codes) else cell
+
+    return list(map(level_of, written))
+
+
 def _as_amounts(levels: Levels, values: HostArray) -> Any:
     """Return a log's levels for an agent that has had the column as numbers, if they are such."""
     if not any(isinstance(level, str) for level in levels):
+        if levels.open:
+            return values
         return pd.Categorical(values, levels) if values.ndim == 1 else None
     # In a log with nothing but "no", that may have been a name.
     return np.zeros(values.shape, int) if all(tidy(x) == "0" for x in levels) else None

@@ -8,15 +8,17 @@ import numpy as np
 from ppl_bandits.agent.feedback import past_logging
 from ppl_bandits.agent.feedback.log_inputs import log_inputs, log_reward
 from ppl_bandits.agent.learning import revising
+from ppl_bandits.agent.learning.outgrowing import fitted_to
 from ppl_bandits.agent.learning.past_rows import checked_past
 from ppl_bandits.agent.learning.scheduling import Updater
 from ppl_bandits.agent.state.arm_table import ArmTable
-from ppl_bandits.agent.state.growing import fitted_to, with_columns
+from ppl_bandits.agent.state.growing import with_columns
 from ppl_bandits.agent.state.records import Logging, PastRows
 from ppl_bandits.agent.state.snapshot import Snapshot
-from ppl_bandits.inputs.columns import Categories, conform, encode
+from ppl_bandits.inputs.columns import conform, encode
 from ppl_bandits.inputs.containers import listed
 from ppl_bandits.inputs.labels import aligned, check_not_by_arm
+from ppl_bandits.inputs.levels import Draft
 from ppl_bandits.inputs.names import plain_name
 from ppl_bandits.inputs.occasions import Occasions, read_occasions
 from ppl_bandits.logs.log import Log, check_log, in_log_order
@@ -44,7 +46,7 @@ def learn(
     old = store.snapshot
     policy = old.setup.policy
     arms = old.setup.arms
-    categories = old.categories()
+    categories = store.vocabulary.draft(old)
     if isinstance(policy, ModelPolicy):
         check_not_its_own(policy.model, counting)
     if not isinstance(arm, Log):
@@ -79,11 +81,13 @@ def learn(
         new = with_columns(old, context=rows.context, features=rows.features)
         if rows.features is None:
             rows = rows._replace(features=take(arms.features, rows.arm))
-        new, rows = fitted_to(new, store.settings, rows, categories, lead=1)
+        new, rows = fitted_to(store, new, rows, categories, lead=1)
         reward = conform("reward", occasions.reward, new.bound.example.reward)
         data = rows, jax.tree.map(np.array, occasions._replace(reward=reward))
         checked_past(new.bound, PastRows(id, digest, 0, data))
         revising.revise(updater, old, new)
+        if categories.new:
+            store.add_levels(categories.additions())
     if data or id is not None:
         store.add_past(PastRows(id, digest, store.counters.decisions, data, times, logging))
     updater.prompt()
@@ -94,7 +98,7 @@ def _from_arguments(
     arm: object,
     reward: object,
     others: dict[str, object],
-    categories: Categories,
+    categories: Draft,
 ) -> tuple[Rows, Occasions, object]:
     """Return the rows, and any times in their order."""
     if isinstance(arm, str) or not hasattr(arm, "__len__"):
@@ -114,7 +118,7 @@ def _from_arguments(
 
 
 def _from_log(
-    snapshot: Snapshot, log: Log, counting: dict[str, object], categories: Categories
+    snapshot: Snapshot, log: Log, counting: dict[str, object], categories: Draft
 ) -> tuple[Rows, Occasions]:
     """Return a log's rows, with the inputs that the policy takes."""
     check_log(log)

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from ppl_bandits.agent.state import played
+from ppl_bandits.agent.state.growing import as_level
 from ppl_bandits.agent.state.packed_rows import PackedBatch
 from ppl_bandits.agent.state.program import Program
 from ppl_bandits.agent.state.records import PastRows
@@ -16,6 +17,7 @@ from ppl_bandits.inputs.columns import conform
 from ppl_bandits.inputs.occasions import Occasions, repetitions, tallied
 from ppl_bandits.modeling.derived.totals import insufficient
 from ppl_bandits.modeling.derived.weighting import weighted
+from ppl_bandits.modeling.guards.missing import by_column
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.policies.base import Policy
 from ppl_bandits.policies.learner import Learner
@@ -45,7 +47,9 @@ def widened(program: Program, past: PastRows) -> tuple[Rows, Occasions]:
         conform("context", context, known.context),
         conform("features", features, known.features),
     )
-    return Rows(arm, *inputs), occasions
+    # Text may have followed in a column that held only gaps, which are then its first level.
+    coded = [key for key, x in by_column(known).items() if x.dtype != float]
+    return as_level(Rows(arm, *inputs), coded), occasions
 
 
 def past_batch(program: Program, past: PastRows) -> tuple[PackedBatch, Occasions]:

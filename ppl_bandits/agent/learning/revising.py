@@ -1,12 +1,16 @@
 """Publishes a snapshot with other arms, other inputs or another policy."""
 
 from ppl_bandits.agent.learning import starting_over
+from ppl_bandits.agent.learning.outgrowing import with_arm
 from ppl_bandits.agent.learning.past_rows import widened
 from ppl_bandits.agent.learning.scheduling import Updater
-from ppl_bandits.agent.state.growing import with_arm
 from ppl_bandits.agent.state.records import rows_of
 from ppl_bandits.agent.state.snapshot import Snapshot
+from ppl_bandits.inputs.levels import Settled
+from ppl_bandits.modeling.derived.learnt_prior import check_inputs
 from ppl_bandits.policies.base import Policy
+from ppl_bandits.policies.learner import ModelPolicy
+from ppl_bandits.rounds import Rows
 
 
 def revise(updater: Updater, old: Snapshot, new: Snapshot) -> None:
@@ -30,8 +34,13 @@ def revise(updater: Updater, old: Snapshot, new: Snapshot) -> None:
 
 def add_arm(updater: Updater, name: object, features: object) -> None:
     """Publish a snapshot with one more arm."""
-    old = updater.store.snapshot
-    revise(updater, old, with_arm(old, updater.settings, name, features))
+    store = updater.store
+    old = store.snapshot
+    categories = Settled(store.vocabulary.draft(old))
+    new = with_arm(store, old, name, features, categories)
+    if categories.new:
+        store.add_levels(categories.additions())
+    revise(updater, old, new)
 
 
 def remove_arm(updater: Updater, name: object) -> None:
@@ -44,5 +53,10 @@ def switch(updater: Updater, policy: Policy, drop_missing: bool) -> None:
     """Publish a snapshot that has learnt, under `policy`, the rows that the present one has."""
     now = updater.publisher.progress(updater.store.snapshot)
     old, contents = updater.store.contents()
-    new = starting_over.switched(old, contents, now, updater.settings, policy, drop_missing)
+    vocabulary = updater.store.vocabulary
+    if old.program is not None and isinstance(policy, ModelPolicy):
+        opened = {c: x for c, x in vocabulary.with_closed(old.setup).items() if x.open}
+        check_inputs(policy.model, Rows(old.program.example.rows.arm), opened)
+    sizes = vocabulary.sizes(old.setup)
+    new = starting_over.switched(old, contents, now, updater.settings, policy, drop_missing, sizes)
     revise(updater, old, new)

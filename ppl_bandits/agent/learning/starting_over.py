@@ -1,5 +1,6 @@
 """Learns again all that an agent has kept: under another policy, or after rewards have changed."""
 
+from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
 import jax
@@ -7,17 +8,20 @@ import numpy as np
 
 from ppl_bandits.agent.learning import next_snapshot, present
 from ppl_bandits.agent.learning.model_check import watched
-from ppl_bandits.agent.learning.past_rows import checked_past, with_past
+from ppl_bandits.agent.learning.past_rows import checked_past, widened, with_past
 from ppl_bandits.agent.state import preparing
 from ppl_bandits.agent.state.experiment import Contents
+from ppl_bandits.agent.state.growing import check_gaps
 from ppl_bandits.agent.state.program import Program
-from ppl_bandits.agent.state.records import PastRows, Record, batch_of, by_step
+from ppl_bandits.agent.state.records import PastRows, Record, batch_of, by_step, rows_of
 from ppl_bandits.agent.state.settings import Settings
 from ppl_bandits.agent.state.snapshot import Progress, Setup, Snapshot
 from ppl_bandits.agent.state.valid_rewards import check_rewards, default_reward
 from ppl_bandits.evidence.evidence import Evidence
-from ppl_bandits.policies.base import Policy
-from ppl_bandits.rounds import Problem
+from ppl_bandits.modeling.guards.missing import gaps_in
+from ppl_bandits.modeling.reading.gaps import without_gaps
+from ppl_bandits.policies.base import Policy, Task
+from ppl_bandits.rounds import Problem, Rows
 
 _NOT_AMENDED = Problem(
     "Some rewards came inside their windows but were delivered after those had been learnt, and "
@@ -60,8 +64,38 @@ class _Kept(NamedTuple):
         return watched(new.refitted(settings.seed))
 
 
-def _forgetting(old: Snapshot, setup: Setup, settings: Settings) -> Snapshot:
+def forgetting(old: Snapshot, setup: Setup, settings: Settings) -> Snapshot:
+    """Return a snapshot with this setup that has learnt nothing, to take the place of `old`."""
     return Snapshot.first(setup, settings)._replace(updates=old.updates, lost=old.lost)
+
+
+def at_its_prior(old: Snapshot, settings: Settings, policy: Policy, task: Task) -> Snapshot:
+    """Return a snapshot with the setup of `old`, and a prepared policy that has learnt nothing."""
+    return preparing.at_prior(forgetting(old, old.setup, settings), settings, policy, task)
+
+
+def has_all_rows(old: Snapshot, contents: Contents) -> bool:
+    """Tell whether every row that a snapshot has learnt is still there."""
+    return _Kept.of(old, contents).whole
+
+
+def taught(
+    prior: Snapshot, old: Snapshot, contents: Contents, now: Progress, settings: Settings
+) -> Snapshot:
+    """Return a snapshot at its prior after it has learnt the rows that `old` has."""
+    return _Kept.of(old, contents).taught(prior, now, settings)
+
+
+def inputs_kept(snapshot: Snapshot, contents: Contents) -> list[Rows]:
+    """Return the inputs of the decisions and the past rows of every stage."""
+    program = snapshot.bound
+    past = [rows for rows in (*contents.learnt_past, *contents.unlearnt_past) if rows.data]
+    found = [widened(program, rows)[0] for rows in past]
+    if records := [record for record in contents.decisions() if record.rows]:
+        layout = program.layout
+        arm, _, context, features = layout.row.unpack(layout.words(rows_of(records, layout)))
+        found.append(Rows(arm, context, features))
+    return found
 
 
 def amended(old: Snapshot, contents: Contents, now: Progress, settings: Settings) -> Snapshot:
@@ -74,8 +108,7 @@ def amended(old: Snapshot, contents: Contents, now: Progress, settings: Settings
 
 
 def _again(old: Snapshot, kept: _Kept, now: Progress, settings: Settings) -> Snapshot:
-    new = _forgetting(old, old.setup, settings)
-    prior = preparing.at_prior(new, settings, old.bound.policy, old.bound.task)
+    prior = at_its_prior(old, settings, old.bound.policy, old.bound.task)
     return kept.taught(prior, now, settings)
 
 
@@ -112,14 +145,22 @@ def switched(
     settings: Settings,
     policy: Policy,
     drop_missing: bool,
+    sizes: Mapping[Hashable, int],
 ) -> Snapshot:
-    """Return a snapshot that has learnt, under `policy`, the rows that `old` has."""
+    """Return a snapshot that has learnt, under `policy`, the rows that `old` has.
+
+    The open columns have these `sizes`.
+    """
     setup = old.setup._replace(policy=policy, switches=old.setup.switches + 1, withheld=())
     setup = setup._replace(indicators=False)
-    new = _forgetting(old, setup, settings)
+    new = forgetting(old, setup, settings)
     if old.program is None:
         return new
-    new = preparing.started(new, settings, old.program.example.rows)
+    with_gaps = [rows for rows in inputs_kept(old, contents) if gaps_in(rows).any()]
+    row = old.program.example.rows
+    new = preparing.started(new, settings, row if with_gaps else without_gaps(row), sizes)
+    for rows in with_gaps:
+        check_gaps(new, rows, lead=1)
     program = new.bound
     kept = _Kept.of(old, contents)
     if any(contents):

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import copy
 import warnings
 
 from ppl_bandits.agent.learning.scheduling import Updater
@@ -57,7 +58,12 @@ class HealthWatch:
             raise ValueError(
                 "The agent does not know its inputs' shapes yet. Choose or learn once first."
             )
-        return of_real_arms(self._whole_posterior(snapshot), snapshot)
+        whole = self._whole_posterior(snapshot)
+        vocabulary = self._store.vocabulary
+        if any(len(whole._categories[c]) < n for c, n in vocabulary.sizes(snapshot.setup).items()):
+            whole = copy.copy(whole)  # decisions have brought levels since it was made
+            whole._categories = vocabulary.with_closed(snapshot.setup)
+        return of_real_arms(whole, snapshot)
 
     def _whole_posterior(self, snapshot: Snapshot) -> Posterior:
         """Keep the last one, since its checks are costly."""

@@ -14,7 +14,6 @@ from ppl_bandits.agent.state.sticky_ids import given_id
 from ppl_bandits.agent.state.valid_rewards import default_reward
 from ppl_bandits.agent.store.base import DecisionStore
 from ppl_bandits.evidence.plays import Chances, distinct_pairs, distinct_tallies
-from ppl_bandits.inputs.columns import check_categories
 from ppl_bandits.logs.log import Log, Offers, unit_rows
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.rounds import Rows
@@ -69,7 +68,7 @@ def log_of(store: DecisionStore, site: str | None) -> Log:
     offers = _offers(snapshot, records, owner, code)
     return Log(
         arms,
-        check_categories(setup.categories),
+        store.vocabulary.with_closed(setup),
         unit_rows(code[inputs.arm], inputs.context, inputs.features, reward),
         offers,
         None if np.isnan(propensity).any() else propensity,

@@ -42,7 +42,7 @@ def whole_posterior(
     return Posterior(
         fitted,
         arms=arms,
-        categories=dict(setup.categories),
+        categories=store.vocabulary.with_closed(setup),
         features=setup.arms.features,
         monitor=monitor,
         discounting=discounting,

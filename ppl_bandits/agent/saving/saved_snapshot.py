@@ -26,7 +26,8 @@ from ppl_bandits.checking import saving
 from ppl_bandits.evidence.evidence import Sums
 from ppl_bandits.families.table import PAIRS
 from ppl_bandits.inference.planning import plan_of
-from ppl_bandits.inputs.columns import Levels, count_rows
+from ppl_bandits.inputs.columns import count_rows
+from ppl_bandits.inputs.levels import Categories, Levels
 from ppl_bandits.inputs.names import plain_name
 from ppl_bandits.modeling.derived import sameness
 from ppl_bandits.numerics import random
@@ -51,6 +52,8 @@ def setup_out(setup: Setup) -> dict[str, object]:
         },
         "categories": as_pairs(setup.categories),
         "ordered": [column for column, levels in setup.categories.items() if levels.ordered],
+        "open": [column for column, levels in setup.categories.items() if levels.open],
+        "capacities": list(setup.capacities.items()),
         "ordinal_text": setup.ordinal_text,
         "indicators": setup.indicators,
         "columns": setup.columns,
@@ -67,9 +70,10 @@ def _check_names(names: list[object], what: str) -> None:
 def setup_in(saved: Saved, policy: Policy) -> Setup:
     """Undo `setup_out`, under the checks that a new agent has to pass."""
     categories = {}
+    opened = saved.get("open", ())
     for column, levels in saved["categories"]:
         _check_names(levels, f"The levels of {column!r}")
-        categories[column] = Levels(levels, column in saved["ordered"])
+        categories[column] = Levels(levels, column in saved["ordered"], open=column in opened)
     own = saved["arms"]
     names = [plain_name(name, "An arm's name") for name in own["names"]]
     active = own["active"]
@@ -77,14 +81,28 @@ def setup_in(saved: Saved, policy: Policy) -> Setup:
     count_rows(arms=np.zeros(len(names)), active=np.array(active), features=features)
     _check_names(list(itertools.compress(names, active)), "The arms")
     require(any(active), "it has no arm to choose")
-    require(all(np.isfinite(x).all() for x in jax.tree.leaves(features)), "a feature is not finite")
+    require(
+        not any(np.isinf(x).any() for x in jax.tree.leaves(features)), "a feature is not finite"
+    )
     arms = ArmTable(names, active, features, check_integer("capacity", own["capacity"], 0))
     require(arms.places >= len(names), "it has more arms than places")
     columns = {name: list(order) for name, order in saved["columns"].items()}
     withheld = tuple(sorted(PAIRS.difference(saved.get("pairs", saved_keys.PAIRS_OF_FORMAT_2))))
     ordinal_text = bool(saved["ordinal_text"])
     setup = Setup(policy, arms, categories, columns, ordinal_text=ordinal_text, withheld=withheld)
-    return setup._replace(indicators=bool(saved.get("indicators", True)))
+    capacities = {c: check_integer("A capacity", n) for c, n in saved.get("capacities", ())}
+    return setup._replace(indicators=bool(saved.get("indicators", True)), capacities=capacities)
+
+
+def levels_in(saved: Saved, setup: Setup) -> Categories:
+    """Return the levels that a file holds for the open columns."""
+    found: Categories = {}
+    for column, levels in saved.get("levels", ()):
+        require(setup.categories[column].open, "a closed column has open levels")
+        _check_names([level for level in levels if level is not None], f"The levels of {column!r}")
+        require(levels.count(None) < 2, "a column has two levels for missing cells")
+        found[column] = Levels(levels, open=True)
+    return found
 
 
 def totals_out(totals: Totals) -> dict[str, object]:

@@ -36,7 +36,7 @@ _OPTIONS = dict(
 
 def content_of(experiment: Experiment, doubts: Doubts) -> Saved:
     """Return everything that an agent knows, as plain values and arrays."""
-    settings, snapshot, counters, clock, contents = experiment
+    settings, snapshot, counters, clock, contents, levels = experiment
     described = snapshot.setup.policy
     model = described.model if isinstance(described, ModelPolicy) else None
     counted = counters.decisions, counters.on_time, counters.late, counters.amended, *clock
@@ -53,6 +53,7 @@ def content_of(experiment: Experiment, doubts: Doubts) -> Saved:
         "counters": dict(zip(saved_keys.COUNTERS, counted, strict=True)),
         **doubts_out(doubts),
         **saved_snapshot.setup_out(snapshot.setup),
+        "levels": archive.as_pairs(levels),
         "totals": saved_snapshot.totals_out(snapshot.totals),
         "sums": saved_evidence.sums_out(snapshot.totals.evidence),
         "progress": saved_snapshot.progress_out(snapshot),
@@ -106,6 +107,7 @@ def restored(
         archive.require(np.isfinite([now or 0, leap or 0]).all(), "its clock is not finite")
         decisions, on_time, late, amended = (check_integer("A counter", x, 0) for x in counts)
         snapshot = Snapshot.first(saved_snapshot.setup_in(saved, policy), settings)
+        levels = saved_snapshot.levels_in(saved, snapshot.setup)
         contents = saved_records.contents_in(saved)
         doubts = doubts_in(saved)
     with _as_damage(path):
@@ -125,4 +127,5 @@ def restored(
     pending = sum(not record.closed for record in contents.unlearnt)
     counters = Counters(decisions, pending, on_time, late, amended)
     snapshot = snapshot.refitted(settings.seed)
-    return Experiment(settings, snapshot, counters, Clock(now, dated, leap), contents), doubts
+    clock = Clock(now, dated, leap)
+    return Experiment(settings, snapshot, counters, clock, contents, levels), doubts

@@ -11,9 +11,10 @@ from ppl_bandits.agent.state.compiled.choosing import Holdout
 from ppl_bandits.agent.state.records import Offered
 from ppl_bandits.agent.state.settings import Settings
 from ppl_bandits.fitting.data import is_listed
-from ppl_bandits.inputs.columns import Categories, as_columns, count_rows, encode, split_names
+from ppl_bandits.inputs.columns import as_columns, count_rows, encode, split_names
 from ppl_bandits.inputs.containers import Table, is_list_like, unwrapped
 from ppl_bandits.inputs.labels import BY_POSITION, aligned, are_positions, follows, labels_of
+from ppl_bandits.inputs.levels import Categories
 from ppl_bandits.inputs.names import plain_names
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.rounds.padding import padded_size

@@ -146,6 +146,8 @@ class Chooser:
             )
         ]
         replaced = [(stale[x.id], id_before(x)) for x in records if x.id in stale] if stale else ()
+        if request.levels:
+            store.add_levels(request.levels)
         try:
             store.add(records, replaced)
         except OutdatedError:

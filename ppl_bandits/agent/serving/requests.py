@@ -5,11 +5,12 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from ppl_bandits.agent.learning.outgrowing import each_as_the_first, fitted_to
 from ppl_bandits.agent.serving.candidates import held_out, logged_offers, read_candidates
 from ppl_bandits.agent.state.arm_table import CandidateBatch
 from ppl_bandits.agent.state.compiled.choosing import ActionSpace
 from ppl_bandits.agent.state.compiled.form import Inputs
-from ppl_bandits.agent.state.growing import fitted_to, with_columns
+from ppl_bandits.agent.state.growing import with_columns
 from ppl_bandits.agent.state.packed_rows import Words, as_words, split_rows
 from ppl_bandits.agent.state.program import AllArms
 from ppl_bandits.agent.state.settings import Settings
@@ -18,6 +19,7 @@ from ppl_bandits.agent.store.base import DecisionStore
 from ppl_bandits.inputs.columns import as_columns, count_rows, encode, has_many_rows, one_row
 from ppl_bandits.inputs.containers import NameLike, Table, is_list_like, listed, unwrapped
 from ppl_bandits.inputs.labels import aligned, labels_of
+from ppl_bandits.inputs.levels import Additions
 from ppl_bandits.inputs.names import plain_names
 from ppl_bandits.rounds import Rows
 from ppl_bandits.rounds.padding import padded_size
@@ -36,22 +38,31 @@ class Request(NamedTuple):
 
     published: Snapshot
     snapshot: Snapshot
-    """The same, unless these inputs are the first or have wider types."""
+    """The same, unless these inputs are the first, or need more places or wider types."""
     candidates: CandidateBatch
     context: Words | None
     size: int
     usual: AllArms | None = None
     """What is kept of these candidates, if they are simply all the arms."""
+    levels: Additions | None = None
+    """Any new levels, which only a decision adds."""
 
     @classmethod
     def of(
-        cls, published: Snapshot, snapshot: Snapshot, rows: Rows, eligible: Booleans, size: int
+        cls,
+        published: Snapshot,
+        snapshot: Snapshot,
+        rows: Rows,
+        eligible: Booleans,
+        size: int,
+        levels: Additions | None = None,
     ) -> "Request":
         """Pack inputs that `snapshot` has been fitted to."""
         layout = snapshot.bound.layout
         features = layout.features.pack(rows.features, lead=2)
         candidates = CandidateBatch(np.asarray(rows.arm), eligible, features)
-        return cls(published, snapshot, candidates, layout.context.pack(rows.context), size)
+        context = layout.context.pack(rows.context)
+        return cls(published, snapshot, candidates, context, size, None, levels)
 
     @property
     def on_device(self) -> CandidateBatch:
@@ -97,8 +108,9 @@ def read_request(
     *,
     many: bool = False,
     count: int | None = None,
+    alone: bool = False,
 ) -> Request:
-    """Check the inputs of one request, or of `many`."""
+    """Check the inputs of one request, or of `many`, of which each may be asked about `alone`."""
     published = snapshot = store.snapshot
     arms = snapshot.setup.arms
     program = snapshot.program
@@ -109,7 +121,7 @@ def read_request(
         if usual and usual.unpacked is arms.everything:  # the same request has been checked before
             return Request(published, snapshot, usual.candidates, None, 1, usual)
 
-    categories = snapshot.categories()
+    categories = store.vocabulary.draft(snapshot)
     if context is not None:
         if not many:
             context = one_row("context", context, known.context)
@@ -121,12 +133,15 @@ def read_request(
             snapshot, context=context, features=as_columns("features", features)
         )
     rows = Rows(candidates.arm, context, candidates.features)
-    snapshot, rows = fitted_to(snapshot, store.settings, rows, categories, lead=2)
+    if alone:
+        rows = each_as_the_first(rows, categories)
+    snapshot, rows = fitted_to(store, snapshot, rows, categories, lead=2)
+    levels = categories.additions() if categories.new else None
     if not plain:
-        return Request.of(published, snapshot, rows, candidates.eligible, size)
+        return Request.of(published, snapshot, rows, candidates.eligible, size, levels)
     usual = _all_arms(snapshot, store.settings)
     words = snapshot.bound.layout.context.pack(rows.context)
-    return Request(published, snapshot, usual.candidates, words, size, usual)
+    return Request(published, snapshot, usual.candidates, words, size, usual, levels)
 
 
 def _all_arms(snapshot: Snapshot, settings: Settings) -> AllArms:
@@ -164,6 +179,8 @@ def read_many(
     eligible: object,
     count: int | None = None,
     ids: object = None,
+    *,
+    alone: bool = False,
 ) -> tuple[Request, list[NameLike] | None, pd.Index | None]:
     """Check the inputs of many requests. Any ids of theirs, and any labels, come after them."""
     given, labels = _aligned(context=context, features=features, eligible=eligible, ids=ids)
@@ -173,7 +190,13 @@ def read_many(
     if count is not None:
         count = check_integer("count", count)
     request = read_request(
-        store, given["context"], given["features"], given["eligible"], many=True, count=count
+        store,
+        given["context"],
+        given["features"],
+        given["eligible"],
+        many=True,
+        count=count,
+        alone=alone,
     )
     if each is not None and len(each) != request.size:
         raise ValueError(
@@ -183,14 +206,14 @@ def read_many(
 
 
 def read_population(
-    store: DecisionStore, context: object, features: object, eligible: object
+    store: DecisionStore, context: object, features: object, eligible: object, *, alone: bool
 ) -> tuple[Request, pd.Index | None]:
     """Check the inputs of one occasion or of many. The labels of many come second."""
     program = store.snapshot.program
     known = program.example.rows if program else _NO_INPUTS
     if not (has_many_rows(context, known.context) or has_many_rows(features, known.features, 1)):
         return read_request(store, context, features, eligible), None
-    request, _, labels = read_many(store, context, features, eligible)
+    request, _, labels = read_many(store, context, features, eligible, alone=alone)
     return request, pd.RangeIndex(request.size) if labels is None else labels
 
 

@@ -10,7 +10,6 @@ import numpy as np
 
 from ppl_bandits.inputs.arrays import joined_rows
 from ppl_bandits.inputs.columns import (
-    Categories,
     conform,
     encode,
     one_row,
@@ -18,6 +17,7 @@ from ppl_bandits.inputs.columns import (
     split_names,
 )
 from ppl_bandits.inputs.containers import Table
+from ppl_bandits.inputs.levels import Categories
 from ppl_bandits.inputs.names import Places, as_index, check_writable, plain_name
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.rounds.padding import padded_size
@@ -54,6 +54,11 @@ class ArmTable:
         names, features = read_arms(arms, categories)
         check_writable(names)
         return cls(names, [True] * len(names), features)
+
+    @functools.cached_property
+    def has_gaps(self) -> bool:
+        """Whether a number is missing among the features."""
+        return any(np.isnan(x).any() for x in jax.tree.leaves(self.features))
 
     @functools.cached_property
     def slot_of(self) -> Places:

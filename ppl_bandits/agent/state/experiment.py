@@ -7,6 +7,7 @@ from ppl_bandits.agent.state.clock import Clock
 from ppl_bandits.agent.state.records import PastRows, Record
 from ppl_bandits.agent.state.settings import Settings
 from ppl_bandits.agent.state.snapshot import Snapshot
+from ppl_bandits.inputs.levels import Categories
 
 
 @dataclasses.dataclass
@@ -59,3 +60,5 @@ class Experiment(NamedTuple):
     counters: Counters
     clock: Clock
     contents: Contents
+    levels: Categories
+    """Those of the open columns."""

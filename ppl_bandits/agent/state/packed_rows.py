@@ -67,6 +67,8 @@ class Packing:
             x = words[..., start:stop].view(_WIDE[was]).reshape((*words.shape[:-1], *shape))
             if kind == "f" and was == "i":
                 x = as_floats("A column that meets its first fraction", np.asarray(x))
+            if kind == "i" and was == "f":  # text has followed missing cells, the first level
+                x = np.zeros(x.shape, int)
             leaves.append(x.astype(bool if kind == "b" else _WIDE[kind]))
         return jax.tree.unflatten(self._structure, leaves)
 

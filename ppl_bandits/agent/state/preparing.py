@@ -1,7 +1,9 @@
 """Prepares an agent's policy for its inputs, and starts it at its prior."""
 
+import contextlib
 import dataclasses
 import itertools
+from collections.abc import Hashable, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +17,12 @@ from ppl_bandits.agent.state.settings import Settings
 from ppl_bandits.agent.state.snapshot import Setup, Snapshot
 from ppl_bandits.agent.state.valid_rewards import check_default
 from ppl_bandits.inference.refits import deferring
-from ppl_bandits.inputs.columns import level_counts
+from ppl_bandits.inputs.levels import MAX_LEVELS, level_counts
 from ppl_bandits.modeling.derived.learnt_prior import check_inputs
 from ppl_bandits.modeling.guards.batches import check_batch
 from ppl_bandits.modeling.guards.rows import lossless, supported
 from ppl_bandits.modeling.model import Model
-from ppl_bandits.modeling.read import probe_size, read_model
+from ppl_bandits.modeling.read import function_of, probe_size, read_like, read_model
 from ppl_bandits.modeling.reading.rewards import find_reward
 from ppl_bandits.modeling.reading.signature import Caller, parameters
 from ppl_bandits.models.design import AS_INDICATORS
@@ -29,24 +31,34 @@ from ppl_bandits.numerics.batching import all_finite
 from ppl_bandits.policies.base import Policy, Task
 from ppl_bandits.policies.learner import Learner, ModelPolicy
 from ppl_bandits.policies.reward_transforms import Forecast
-from ppl_bandits.rounds import Batch, Rows
+from ppl_bandits.policies.spare_levels import treats_levels_as
+from ppl_bandits.rounds import Batch, LevelCounts, Rows
+from ppl_bandits.rounds.padding import padded_size
 from ppl_bandits.tracing import compiling
 from ppl_bandits.tracing.compiling import compiled_quickly
 from ppl_bandits.types import Columns, Key, StateT
 
+FEWEST_PLACES = 16
+"""For arms or for levels, once there are spare ones."""
 _FIRST_CAPACITY = 2048
 _POOL_SERVES = 250  # decisions; a pool must also carry propensities and summaries
+
+
+def _level_counts(setup: Setup) -> LevelCounts:
+    if setup.ordinal_text:
+        return ()
+    if not setup.indicators:
+        return level_counts(setup.categories, setup.capacities)
+    unordered = {column: x for column, x in setup.categories.items() if not x.ordered}
+    levels = level_counts(unordered, setup.capacities)
+    return (*levels, AS_INDICATORS) if levels else ()
 
 
 def prepared(setup: Setup, settings: Settings, row: Rows) -> tuple[Policy, Task]:
     """Prepare the policy for inputs like `row`, which has a first axis of one."""
     policy = setup.policy
     num_arms = setup.arms.places
-    levels = () if setup.ordinal_text else level_counts(setup.categories)
-    if setup.indicators:
-        levels = tuple(x for x in levels if not setup.categories[x[0]].ordered)
-        if any(count < 3 for _, count in levels):
-            levels += (AS_INDICATORS,)
+    levels = _level_counts(setup)
     row = jax.tree.map(np.array, row)
     reward: Columns = np.zeros(1)
     if isinstance(policy, ModelPolicy):
@@ -56,7 +68,8 @@ def prepared(setup: Setup, settings: Settings, row: Rows) -> tuple[Policy, Task]
                     f"The model does not take {name!r}. Add that argument to it, or leave {name} "
                     "out."
                 )
-        check_inputs(policy.model, row, setup.categories)
+        closed = {column: x for column, x in setup.categories.items() if not x.open}
+        check_inputs(policy.model, row, closed)
         caller = Caller(policy.model, row, num_arms, "the call", levels)
         form = find_reward(caller, row, probe_size(row, num_arms))
         model = read_model(policy.model, row, form, num_arms, "the call", levels, setup.withheld)
@@ -111,11 +124,45 @@ def _first_state(policy: Policy[StateT], task: Task, key: Key) -> StateT:
     return policy.init(task, key)
 
 
-def started(snapshot: Snapshot, settings: Settings, row: Rows) -> Snapshot:
-    """Return the snapshot at its policy's prior, after the empty update before any choice."""
+def doubled(count: int) -> int:
+    """Return how many places an open column gets for so many levels."""
+    return min(padded_size(count, least=FEWEST_PLACES, growth=2), max(MAX_LEVELS, count))
+
+
+def started(
+    snapshot: Snapshot, settings: Settings, row: Rows, sizes: Mapping[Hashable, int]
+) -> Snapshot:
+    """Return the snapshot at its policy's prior, after the empty update before any choice.
+
+    Its open columns have these `sizes`, and get spare places if those provably change nothing.
+    """
     if snapshot.setup.arms.capacity:  # spare places were proved harmless to another policy
         snapshot = snapshot.with_capacity(0)
+    if sizes:
+        roomy = snapshot.with_setup(capacities={c: doubled(size) for c, size in sizes.items()})
+        found = None
+        # A model may fail at the larger size alone, as when it reads a table of a fixed length.
+        with contextlib.suppress(Exception):
+            found = _with_spare_levels(roomy.setup, settings, row, sizes)
+        if found is not None:
+            return at_prior(roomy, settings, *found)
+        snapshot = snapshot.with_setup(capacities={c: max(n, 1) for c, n in sizes.items()})
     return at_prior(snapshot, settings, *prepared(snapshot.setup, settings, row))
+
+
+def _with_spare_levels(
+    setup: Setup, settings: Settings, row: Rows, sizes: Mapping[Hashable, int]
+) -> tuple[Policy, Task] | None:
+    policy, task = prepared(setup, settings, row)
+    if isinstance(policy, Learner) and "categories" in parameters(function_of(policy.model)):
+        # With a single level, a model that compares levels may be degenerate.
+        fewer = setup._replace(capacities={c: max(size, 2) for c, size in sizes.items()})
+        model = policy.model
+        example = policy.plan(task).example
+        narrow = read_like(model, function_of(model), example, level_counts=_level_counts(fewer))
+        if not treats_levels_as(narrow, policy, task):
+            return None
+    return policy, task
 
 
 def at_prior(snapshot: Snapshot, settings: Settings, policy: Policy, task: Task) -> Snapshot:

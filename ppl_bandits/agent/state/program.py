@@ -14,6 +14,7 @@ from ppl_bandits.agent.state.compiled.updating import updates_quickly
 from ppl_bandits.agent.state.packed_rows import WORD, PackedBatch, Words, as_words
 from ppl_bandits.agent.state.records import Offered
 from ppl_bandits.evidence.outcomes import Parts
+from ppl_bandits.modeling.guards.missing import blank_columns
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.policies.base import Policy, Task
 from ppl_bandits.policies.learner import Learner
@@ -65,6 +66,8 @@ class Program:
         self.task = task
         self.example = task.examples
         """One valid row, which fixes the form of all others."""
+        self.blank_columns = dict.fromkeys(blank_columns(self.example.rows), (None,))
+        """Those that were missing in that row, with the level that they have if text follows."""
         self.form = StateForm.of(self.example, state)
         self.layout = self.form.layout
         self.quick = updates_quickly(policy, state)

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 import jax
@@ -22,7 +22,7 @@ from ppl_bandits.checking.monitor import Monitor
 from ppl_bandits.evidence.evidence import Evidence, Setting, Waiting
 from ppl_bandits.health.verdict import distinct
 from ppl_bandits.inference.history import History, histories
-from ppl_bandits.inputs.columns import Categories, Settled
+from ppl_bandits.inputs.levels import Categories
 from ppl_bandits.inputs.occasions import tallied
 from ppl_bandits.policies.base import Policy, Task
 from ppl_bandits.policies.learner import InferenceState, Learner, LearnerState
@@ -39,6 +39,7 @@ class Setup(NamedTuple):
     policy: Policy
     arms: ArmTable
     categories: Categories
+    """An open column is listed with no levels, since the store keeps those."""
     columns: Mapping[str, list[Name]] = {}
     """The order in which the columns of the context and the features first came."""
     ordinal_text: bool = False
@@ -50,6 +51,8 @@ class Setup(NamedTuple):
     withheld: tuple[str, ...] = ()
     """The conjugate pairs that were unknown when it was saved. With them, the plan could change,
     and the state would no longer fit it."""
+    capacities: Mapping[Hashable, int] = {}
+    """How many levels of each open column the model has places for."""
 
 
 class Totals(NamedTuple):
@@ -156,10 +159,6 @@ class Snapshot(NamedTuple):
     def posterior(self) -> InferenceState:
         """A copy of the inference method's state, for a policy that has a model."""
         return cast(LearnerState, self.state).posterior
-
-    def categories(self) -> Categories:
-        """Return a copy of the levels, to read inputs with."""
-        return (dict if self.program is None else Settled)(self.setup.categories)
 
     def with_setup(self, **changes: Any) -> "Snapshot":
         """Return the snapshot with other fields in its `setup`."""

@@ -11,7 +11,9 @@ from ppl_bandits.agent.state.experiment import Contents, Counters, Experiment
 from ppl_bandits.agent.state.records import PastRows, Record
 from ppl_bandits.agent.state.settings import Settings
 from ppl_bandits.agent.state.snapshot import Progress, Snapshot
+from ppl_bandits.agent.store.vocabulary import Vocabulary
 from ppl_bandits.inputs.containers import NameLike
+from ppl_bandits.inputs.levels import Additions
 from ppl_bandits.policies.base import Policy
 from ppl_bandits.types import Name
 
@@ -62,6 +64,7 @@ class DecisionStore(abc.ABC):
     """Both as of the last `refresh`, and of what this process has done since."""
     clock: Clock
     """This process's own, which a process that joins later starts from."""
+    vocabulary: Vocabulary
 
     @property
     def now(self) -> float | None:
@@ -94,7 +97,8 @@ class DecisionStore(abc.ABC):
         """Return all that another store would need to go on from here."""
         snapshot, contents = self.contents()
         self.refresh(quickly=True)  # so that the counters cover those decisions
-        return Experiment(self.settings, snapshot, self.counters, self.clock, contents)
+        levels = self.vocabulary.copy()
+        return Experiment(self.settings, snapshot, self.counters, self.clock, contents, levels)
 
     def check_not_at(self, path: object) -> None:
         """Raise if writing a file there would destroy the store."""
@@ -126,6 +130,14 @@ class DecisionStore(abc.ABC):
     @abc.abstractmethod
     def count_kept(self) -> int:
         """Return how many decisions it holds, of any stage."""
+
+    @abc.abstractmethod
+    def add_levels(self, additions: Additions) -> None:
+        """Give new levels their codes, before any row holds those.
+
+        If others have taken the codes that the call gave them, they get the next ones, and this
+        raises `OutdatedError`. So the call finds them known when it starts again, however slow.
+        """
 
     @abc.abstractmethod
     def add(self, records: list[Record], replaced: Sequence[tuple[Record, Name]] = ()) -> None:

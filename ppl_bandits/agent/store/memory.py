@@ -12,7 +12,9 @@ from ppl_bandits.agent.state.experiment import Contents, Counters, Experiment
 from ppl_bandits.agent.state.records import PastRows, Record, by_step
 from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.agent.store.base import DecisionStore, OutdatedError
+from ppl_bandits.agent.store.vocabulary import Vocabulary
 from ppl_bandits.inputs.containers import NameLike
+from ppl_bandits.inputs.levels import Additions
 from ppl_bandits.types import Name
 
 _PACKED_TOGETHER = 1024  # forgotten decisions, which then take a third of the memory
@@ -28,6 +30,7 @@ class MemoryStore(DecisionStore):
         self.snapshot = experiment.snapshot
         self.counters = experiment.counters
         self.clock = experiment.clock
+        self.vocabulary = Vocabulary(experiment.levels)
         contents = experiment.contents
         self._lock = threading.Lock()
         for_good = settings.sticky and settings.keep_log
@@ -69,6 +72,15 @@ class MemoryStore(DecisionStore):
         """Return how many decisions it holds, of any stage."""
         with self._lock:
             return len(self._known) + len(self._forgotten) + _PACKED_TOGETHER * len(self._packed)
+
+    def add_levels(self, additions: Additions) -> None:
+        """Give new levels their codes, and raise `OutdatedError` if those are not the call's."""
+        vocabulary = self.vocabulary
+        with self._lock:
+            free = vocabulary.has_free(additions)
+            vocabulary.extend(vocabulary.unknown(additions), vocabulary.count)
+        if not free:
+            raise OutdatedError
 
     def add(self, records: list[Record], replaced: Sequence[tuple[Record, Name]] = ()) -> None:
         """Open decisions, or raise `OutdatedError` if an id is taken."""

@@ -2,7 +2,15 @@
 
 import sqlalchemy as sa
 
-from ppl_bandits.agent.store.schema import COUNTED, counters, decisions, experiments, parts, past
+from ppl_bandits.agent.store.schema import (
+    COUNTED,
+    counters,
+    decisions,
+    experiments,
+    levels,
+    parts,
+    past,
+)
 
 _given = sa.bindparam
 _D = decisions.c
@@ -20,6 +28,7 @@ _keys = _D.key.in_(_given("keys", expanding=True))
 _ready = _decisions, _D.learnt_in.is_(None), _D.closed == sa.true()
 _ended = _decisions, _D.learnt_in.is_(None), _D.closed == sa.false(), _D.deadline <= _given("at")
 _ready_past = _past, _P.learnt_in.is_(None)
+_levels = levels.c.experiment == _given("e")
 _last_learnt_first = _D.learnt_in.desc(), _D.number.desc()
 
 JOIN = (
@@ -32,6 +41,7 @@ HEAD = (
     sa.select(
         _E.version,
         _E.revision,
+        sa.select(sa.func.max(levels.c.number)).where(_levels).scalar_subquery().label("level"),
         *(sa.func.sum(counters.c[name]).label(name) for name in COUNTED),
         *(sa.func.max(counters.c[name]).label(name) for name in ("now", "dated", "leap")),
     )
@@ -85,6 +95,12 @@ UNLEARN = (
     past.update().where(_past, _P.learnt_in > _given("since")).values(learnt_in=None),
 )
 
+LEVELS = (
+    sa.select(levels.c.entry)
+    .where(_levels, levels.c.number >= _given("first"))
+    .order_by(levels.c.number)
+)
+ADD_LEVELS = levels.insert().inline()
 ADD = decisions.insert().inline()
 ADD_PAST = past.insert().inline()
 FIND = sa.select(_D.key, *_record, _revision).where(_decisions, _keys)

@@ -84,6 +84,13 @@ past = sa.Table(
     sa.UniqueConstraint("key", "experiment"),
     sa.Index("ppl_bandits_past_by_stage", "experiment", "learnt_in"),
 )
+levels = sa.Table(
+    "ppl_bandits_levels",
+    _metadata,
+    sa.Column("experiment", sa.Integer, primary_key=True),
+    sa.Column("number", sa.BigInteger, primary_key=True),
+    sa.Column("entry", sa.Text, nullable=False),
+)
 
 
 def ensure(connection: sa.Connection) -> None:
@@ -102,6 +109,7 @@ def ensure(connection: sa.Connection) -> None:
         for column in (decisions.c.tally, decisions.c.held_out):
             added = sa.schema.CreateColumn(column).compile(connection)
             connection.exec_driver_sql(f"ALTER TABLE {decisions.name} ADD COLUMN {added}")
+        levels.create(connection)
         connection.execute(schema.update().values(version=VERSION))
     elif version != VERSION:
         raise ValueError(

@@ -19,7 +19,9 @@ from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.agent.store import cells, parts, queries, schema
 from ppl_bandits.agent.store.base import DecisionStore, OutdatedError, StoreError, SwitchedError
 from ppl_bandits.agent.store.database import Database, Row
+from ppl_bandits.agent.store.vocabulary import Entry, Vocabulary, entries_of
 from ppl_bandits.inputs.containers import NameLike
+from ppl_bandits.inputs.levels import Additions
 from ppl_bandits.policies.base import Policy
 from ppl_bandits.types import Name
 
@@ -67,6 +69,7 @@ class SqlStore(DecisionStore):
         self.address = (database.url, name)
         self.counters = Counters()
         self.clock = Clock()
+        self.vocabulary = Vocabulary()
         self._own = {"e": number}
         self._shard = joined % schema.SHARDS  # so that writers seldom wait on one row of counters
         self._published: _Published
@@ -100,7 +103,7 @@ class SqlStore(DecisionStore):
     @classmethod
     def create(cls, database: Database, name: str, experiment: Experiment) -> "SqlStore | None":
         """Start an experiment with these contents, or return None if it exists."""
-        settings, snapshot, counters, clock, contents = experiment
+        settings, snapshot, counters, clock, contents, levels = experiment
         pieces = parts.cut(snapshot, None)
         shared = json.dumps({option: getattr(settings, option) for option in (*SHARED, "units")})
 
@@ -115,6 +118,7 @@ class SqlStore(DecisionStore):
             connection.execute(schema.counters.insert(), shards)
             store._count(connection, counters)
             store._write_parts(connection, pieces, {}, 1)
+            store._insert_levels(connection, entries_of(levels), 0)
             store._insert(connection, contents.forgotten, learnt_in=0, key=None)
             store._insert(connection, contents.learnt, learnt_in=0)
             store._insert(connection, contents.unlearnt)
@@ -129,6 +133,7 @@ class SqlStore(DecisionStore):
         except OutdatedError:
             return None
         store.counters = dataclasses.replace(counters)
+        store.vocabulary = Vocabulary(levels)
         store._take(_Published(snapshot, pieces, 1, 1))
         return store
 
@@ -205,12 +210,47 @@ class SqlStore(DecisionStore):
             self._take(new)
 
     def _head(self) -> Row:
+        """Return the experiment's counters, and catch up with its levels."""
+        known = self.vocabulary.count
         for head in self.database.read(queries.HEAD, self._own):
+            count = 0 if head.level is None else head.level + 1
+            if count != known:
+                # With fewer, the database has been restored from a backup.
+                vocabulary = self.vocabulary if count > known else Vocabulary()
+                self._read_levels(vocabulary, self.database.read)
+                self.vocabulary = vocabulary
             return head
         raise StoreError(
             f"The experiment {self.name!r} is no longer in the store {self.database}. Restore it, "
             "or create a new agent."
         )
+
+    def _read_levels(self, vocabulary: Vocabulary, run: Callable[..., Iterable[Row]]) -> None:
+        first = vocabulary.count
+        rows = run(queries.LEVELS, self._own | {"first": first})
+        vocabulary.extend([json.loads(row.entry) for row in rows], first)
+
+    def _insert_levels(self, connection: sa.Connection, entries: list[Entry], first: int) -> None:
+        own = {"experiment": self._own["e"]}
+        for chunk in _chunks(enumerate(entries, first)):
+            rows = [own | {"number": n, "entry": json.dumps(entry)} for n, entry in chunk]
+            connection.execute(queries.ADD_LEVELS, rows)
+
+    def add_levels(self, additions: Additions) -> None:
+        """Give new levels their codes, and raise `OutdatedError` if those are not the call's."""
+        vocabulary = self.vocabulary
+
+        def work(connection: sa.Connection) -> tuple[bool, list[Entry], int]:
+            connection.execute(queries.LOCK, self._own)  # so that workers add levels in turn
+            self._read_levels(vocabulary, connection.execute)
+            entries = vocabulary.unknown(additions)
+            self._insert_levels(connection, entries, vocabulary.count)
+            return vocabulary.has_free(additions), entries, vocabulary.count
+
+        free, entries, first = self.database.write(work)
+        vocabulary.extend(entries, first)
+        if not free:
+            raise OutdatedError
 
     def _count(self, connection: sa.Connection, more: Counters) -> None:
         now, dated, leap = self.clock

@@ -11,8 +11,15 @@ from ppl_bandits.inference.base import OVERFLOW
 from ppl_bandits.inference.conjugate import counts
 from ppl_bandits.inference.history import History
 from ppl_bandits.inference.merging import merged, no_hashes
-from ppl_bandits.inference.nesting import NOT_NESTED, OTHER_PLAN, check_nested
+from ppl_bandits.inference.nesting import (
+    NOT_NESTED,
+    OTHER_PLAN,
+    NotCarriedError,
+    check_nested,
+    placement_in_force,
+)
 from ppl_bandits.inference.usage import Plan
+from ppl_bandits.modeling.derived.placing import index_of
 from ppl_bandits.modeling.derived.sameness import summarise_alike, telling_row
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.proofs.decomposition import Reduction, reduction_of
@@ -82,7 +89,7 @@ class Evidence(NamedTuple):
         return Evidence(counted, tables, history and history.without(arms), hashes, played)
 
     def carried(self, old: Model, model: Model, empty: "Evidence") -> "Evidence":
-        """Put the evidence of `old` into the `empty` one of `model`, which has more arms."""
+        """Put the evidence of `old` into the `empty` one of `model`, which is larger."""
         counted = self.counts
         played = empty.played
         if counted:
@@ -90,25 +97,32 @@ class Evidence(NamedTuple):
             assert before is not None
             assert after is not None
             counted = counts.carried_over(after, before, counted)
-        tables = jax.tree.map(
-            lambda new, known: new.at[tuple(map(slice, known.shape))].set(known),
-            empty.tables,
-            self.tables,
-        )
+        placement = placement_in_force()
+        tables = {}
+        for site, table in self.tables.items():
+            runs = None if placement is None else placement.tables[site]
+            pairs = zip(empty.tables[site], table, strict=True)
+            tables[site] = Table(*(new.at[index_of(runs, x.shape)].set(x) for new, x in pairs))
         if played is not None:
             played = played.at[: old.num_arms].set(True if self.played is None else self.played)
         return self._replace(counts=counted, tables=tables, played=played)
 
 
 def check_carried(old: Model, model: Model, example: Batch) -> None:
-    """Raise unless the evidence of `old` means the same under `model`, which has more arms."""
+    """Raise unless the evidence of `old` means the same under `model`, which is larger."""
     before = reduction_of(old)
     after = reduction_of(model)
     if _layout(before) != _layout(after):
-        raise ValueError(OTHER_PLAN)
+        raise NotCarriedError(OTHER_PLAN)
     if before.counted and after.counted:
         check_nested(before.counted, after.counted, example)
+    if (placement := placement_in_force()) is not None:
+        if not before.summaries.keys() <= placement.tables.keys():
+            raise NotCarriedError(OTHER_PLAN)
+        return
     for site, summary in before.summaries.items():
+        if summary.shape != after.summaries[site].shape:
+            raise NotCarriedError(OTHER_PLAN)
         if not np.less_equal(summary.keys.sizes, after.summaries[site].keys.sizes).all():
             raise ValueError(NOT_NESTED)
     if before.summaries and not _same_statistics(old, model, example):
@@ -119,7 +133,7 @@ def _layout(reduction: Reduction | None) -> object:
     return reduction and (
         reduction.sampled.observed,
         reduction.counted and list(reduction.counted.forms),
-        {site: (len(x.keys.sizes), x.shape) for site, x in reduction.summaries.items()},
+        {site: len(x.keys.sizes) for site, x in reduction.summaries.items()},
     )
 
 

@@ -19,7 +19,7 @@ from numpyro.distributions import constraints, transforms
 from numpyro.primitives import Messenger
 
 from ppl_bandits.families.table import FAMILIES
-from ppl_bandits.inputs.columns import Categories
+from ppl_bandits.inputs.levels import Categories
 from ppl_bandits.modeling.reading import sites
 from ppl_bandits.modeling.reading.signature import ContractError, Message
 from ppl_bandits.rounds import InferenceWarning, Rows
@@ -171,6 +171,11 @@ def columns_of(rows: Rows) -> list[Name]:
         if isinstance(table, dict)
         for name in sorted(table)
     ]
+
+
+def inherited_levels(function: object) -> dict[Hashable, list[Name]]:
+    """Return the levels with which an open column starts, so that a learnt prior's codes hold."""
+    return dict(function.learnt.levels) if isinstance(function, LearntPrior) else {}
 
 
 def check_inputs(function: object, rows: Rows, categories: Categories) -> None:

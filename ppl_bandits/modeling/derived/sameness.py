@@ -187,7 +187,7 @@ def _is_smooth(graph: Graph, node: Node) -> bool:
     return rule.spreads_nan or (isinstance(rule, Move | Sum) and not isinstance(rule, Choice))
 
 
-def _paired(
+def paired(
     small: Model, large: Model, wanted: Callable[[Model], Variables]
 ) -> list[tuple[int, int]] | None:
     """Pair what either model could conceal, or return None if their steps do not line up."""
@@ -211,7 +211,7 @@ def agree_on_first_arms(small: Model, large: Model, example: Batch, wholly: bool
         densities = [model.outputs.sites[name].log_prob for name in model.observed]
         return densities, model.outputs.value if wholly else None
 
-    pairs = _paired(small, large, compared)
+    pairs = paired(small, large, compared)
     if pairs is None and wholly:
         return jnp.array(False)
     centre, spread = large.typical()
@@ -253,7 +253,7 @@ def summarise_alike(small: Model, large: Model, example: Batch) -> Array:
     def summed(model: Model) -> Variables:
         return [summary.summed for summary in reduction_of(model).summaries.values()]
 
-    pairs = _paired(small, large, summed) or []
+    pairs = paired(small, large, summed) or []
     rows = telling_row(example).rows
 
     def agree(arm: Array) -> Array:

@@ -8,6 +8,7 @@ from jax import Array
 
 from ppl_bandits.inputs.occasions import Occasions
 from ppl_bandits.modeling.guards.contract import check_reward_keys
+from ppl_bandits.modeling.guards.missing import check_missing
 from ppl_bandits.modeling.guards.rows import in_bounds, lossless, scaled_positively, supported
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.numerics.batching import take
@@ -44,7 +45,7 @@ OUT_OF_RANGE = (
 
 
 def check_batch(model: Model, batch: Batch, origin: str, behind: Occasions | None = None) -> None:
-    """Raise if a row indexes out of bounds or has a reward that the model cannot produce.
+    """Raise if a row indexes out of bounds, or has a gap or a reward that the model cannot take.
 
     `origin` is empty for data that a user gave to this one model. Other rows, such as an
     environment's, may serve several models, and so may hold rewards that this one does not read.
@@ -76,6 +77,7 @@ def check_batch(model: Model, batch: Batch, origin: str, behind: Occasions | Non
                 f"the site {name!r}: {form.family.__name__} needs {form.support}{each}. Correct "
                 "the reward, or choose a distribution that can produce it."
             )
+    check_missing(model, batch.rows, batch.reward, lambda row: where(row if real[row] else 0))
     if (bad := real & ~passed.scaled_positively).any():
         raise ValueError(
             f"The scale of a reward {where(bad.argmax())} is not positive. Correct the input that "

@@ -106,6 +106,13 @@ def _stretched(probe: tuple[Rows, Columns]) -> tuple[Rows, Columns]:
     return jax.tree.map(stretch, rows), reward
 
 
+def some_point(model: Model, shift: Numbers | float = 0.0) -> Array:
+    """Return latents with no symmetry, about `shift` of the prior's spreads from its centre."""
+    centre, spread = model.typical()
+    noise = random.normal(random.key_from_seed(0), (model.dim,))
+    return centre + spread.clip(max=1.0) * (shift + 0.3 * noise)
+
+
 @compiled_quickly
 def _both_ways(
     model: Model, rows: Rows, reward: Columns, shift: Numbers
@@ -115,10 +122,7 @@ def _both_ways(
     The latents lie about `shift` of the prior's spreads from its centre.
     """
     outputs = model.outputs
-    centre, spread = model.typical()
-    noise = random.normal(random.key_from_seed(0), (model.dim,))
-    z = centre + spread.clip(max=1.0) * (shift + 0.3 * noise)
-    known = model.given(model.constrain(z))
+    known = model.given(model.constrain(some_point(model, shift)))
     # XLA could fold a float32 constant's terms on one side only, and round them differently there.
     narrow = {v: x for v, x in model.graph.constants.items() if x.dtype == np.float32}
     known |= jax.lax.optimization_barrier(narrow)

@@ -10,6 +10,7 @@ from jax import Array
 
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.reading.program import pack, packed_size, unpack
+from ppl_bandits.models.design import MOST_COPIED, MOST_DENSE
 from ppl_bandits.rounds import Rows
 from ppl_bandits.tracing.compiling import once
 from ppl_bandits.tracing.graph import Variables
@@ -23,15 +24,21 @@ class ActiveLatents:
     """The graph cut just after the last operations that only copy latents.
 
     What crosses the cut is all that `wanted` sees of those latents: `size` numbers a row, at
-    positions that the row's inputs decide. Work on them does not grow with the model.
+    positions that the row's inputs decide. Work on them does not grow with the model. An `early`
+    cut comes before any copy that reads more of the row than its arm.
     """
 
-    def __init__(self, model: Model, wanted: Variables, sites: list[str]) -> None:
+    def __init__(
+        self, model: Model, wanted: Variables, sites: list[str], *, early: bool = False
+    ) -> None:
         self._model = model
         self.shapes = {name: model.shapes[name] for name in sites}
         self.total = packed_size(self.shapes)
         labels = model.labels
         copies = {v for v, label in enumerate(labels) if label.copy and label.sites <= set(sites)}
+        row = model.inputs.row
+        if early:
+            copies -= model.graph.reached((row.context, row.features, model.inputs.reward))
         crossing = sorted(model.graph.needed(wanted, copies)[1] & copies)
         self._parts: dict[int, tuple[int, ...]] = {v: model.graph.shapes[v] for v in crossing}
         self.size = packed_size(self._parts)
@@ -42,7 +49,6 @@ class ActiveLatents:
         ]
         self.indexed_late = max(late, default=0)
         """The size of the largest array that is indexed beyond the cut, and so crosses it whole."""
-        row = model.inputs.row
         self._by_inputs = not model.graph.depends(crossing, model.inputs.reward)
         self.by_arm_alone = self._by_inputs and not model.graph.depends(
             crossing, (row.context, row.features)
@@ -118,8 +124,13 @@ def arm_blocks(model: Model, wanted: Variables, sites: list[str]) -> Blocks | No
     """
     active = ActiveLatents(model, wanted, sites)
     count = model.num_arms or 1
-    if count == 1 or not active.by_arm_alone or active.total % count:
+    if count == 1 or active.total % count:
         return None
+    if not active.by_arm_alone:
+        # A row may look a few up among its arm's, as a wide regression's does.
+        active = ActiveLatents(model, wanted, sites, early=True)
+        if not MOST_DENSE < active.total // count <= MOST_COPIED or active.size >= active.total:
+            return None
     if not 0 < active.size <= _MAX_REPEATS * active.total // count:
         return None
     touched = for_each_arm(model, active.positions)

@@ -20,7 +20,7 @@ from numpyro.primitives import Messenger
 
 from ppl_bandits.inputs.names import check_num_arms
 from ppl_bandits.modeling.reading.isolation import isolated
-from ppl_bandits.models.design import AS_INDICATORS, categories_of
+from ppl_bandits.models.design import categories_of
 from ppl_bandits.rounds import LevelCounts, Rows
 from ppl_bandits.system.threads import WARNING_FILTERS
 from ppl_bandits.types import Key, ModelFunction
@@ -220,9 +220,7 @@ class Caller:
         self.function: ModelFunction = isolated(function)
         taken = {name: given[name] for name in ("context", "features") if name in self.inputs}
         columns = {c for name, x in taken.items() for c in (x if isinstance(x, dict) else [name])}
-        categories = categories_of(
-            [x for x in level_counts if x[0] in columns or x == AS_INDICATORS]
-        )
+        categories = categories_of(level_counts, columns)
         self._options = {"categories": categories} if "categories" in named else {}
         self.level_counts = level_counts
         self.num_arms = num_arms
