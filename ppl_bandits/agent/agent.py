@@ -698,7 +698,7 @@ class Agent:
     @property
     @_call("reporting")
     def posterior(self) -> Posterior:
-        """The posterior, as from `fit`. Its arm axis has every arm there has been, in order."""
+        """The posterior, as from `fit`. It has every arm and level there has been, in order."""
         return self._worker.watch.posterior()
 
     @property

@@ -19,10 +19,10 @@ from ppl_bandits.fitting.unseen import Refit, with_unseen
 from ppl_bandits.health.fitted import EXAMINED_DRAWS, Fitted, constrained, sampled
 from ppl_bandits.health.verdict import Health, warn
 from ppl_bandits.inference.gaussian import GaussianInference
+from ppl_bandits.inference.narrowed import real_part
 from ppl_bandits.inputs.containers import DataLike
 from ppl_bandits.inputs.levels import Categories
 from ppl_bandits.modeling.derived.learnt_prior import Learnt, LearntPrior, columns_of
-from ppl_bandits.modeling.derived.sameness import first_corner
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.modeling.read import as_read, function_of
 from ppl_bandits.modeling.reading.program import unpack
@@ -291,7 +291,7 @@ class Posterior:
         (model, inference, state), *others = fitted.pieces
         if isinstance(inference, GaussianInference) and fitted.model.real and not others:
             mean, sd = (
-                first_corner(unpack(np.array(x), model.shapes), fitted.model.shapes)
+                real_part(fitted.inference, unpack(np.array(x), model.shapes), fitted.model)
                 for x in state.gaussian.marginals()
             )
             return mean, sd

@@ -92,8 +92,7 @@ def _extension(
         gaps = {}
         for name, runs in placement.latents.items():
             old = latents[name]
-            grown = np.flatnonzero(np.not_equal(old.shape, model.shapes[name]))
-            index = index_of(runs, old.shape[: grown[-1] + 1])
+            index = index_of(runs, old.shape)
             gaps[name] = jnp.full(model.shapes[name], jnp.nan).at[index].set(old)
         with model.at(fitted_params):
             params = model.graph.run(model.inputs.params, {})

@@ -2,11 +2,11 @@
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from ppl_bandits.modeling.derived.placing import Placement, fits_within, index_of
+from ppl_bandits.modeling.derived.placing import Placement, Runs, fits_within, old_part
 from ppl_bandits.modeling.derived.sameness import agree_on_first_arms
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.reading.program import packed_size, unpack
@@ -57,17 +57,10 @@ def check_nested(old: Model, new: Model, example: Batch) -> None:
         raise ValueError(NOT_NESTED)
 
 
-def carried(old: Shapes, new: Shapes) -> Integers:
+def carried(old: Shapes, new: Shapes, runs: Mapping[str, Runs] | None = None) -> Integers:
     """Return the new packed position of each old packed element."""
-    placement = placement_in_force()
-    runs = {} if placement is None else placement.latents
+    if runs is None:
+        placement = placement_in_force()
+        runs = {} if placement is None else placement.latents
     numbered = unpack(np.arange(packed_size(new)), new)
-
-    def kept(name: str, shape: tuple[int, ...]) -> Integers:
-        # Only an axis that is the same with and without constraints can have grown.
-        grown = [axis for axis, size in enumerate(shape) if size != new[name][axis]]
-        if name not in runs or not grown:
-            return numbered[name][tuple(map(slice, shape))]
-        return numbered[name][index_of(runs[name], shape[: grown[-1] + 1])]
-
-    return np.concatenate([np.ravel(kept(name, shape)) for name, shape in old.items()])
+    return np.concatenate([np.ravel(x) for x in old_part(numbered, old, runs).values()])

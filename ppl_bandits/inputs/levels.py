@@ -166,7 +166,7 @@ def is_missing(cell: object) -> bool:
         return not cell.strip()
     if cell is None or isinstance(cell, int | float):
         return cell is None or cell != cell
-    return pd.isna(cell) is True  # type: ignore[call-overload]
+    return pd.isna(cell) is True
 
 
 def as_level(label: str, cell: object) -> Level:

@@ -321,7 +321,7 @@ def _amounts(column: pd.Series, mark: str, *, from_text: bool, typed: bool) -> H
         return None
     remedy = (
         "Correct it, or leave the cell empty if the number is missing. If the column holds names, "
-        f"declare categories={{{column.name!r}: 'open'}}, or list them there."
+        f"list them in categories={{{column.name!r}: [...]}}, or put 'open' in place of the list."
     )
     values = cells.numbers(present, mark, remedy)
     cells.check_are_amounts(present, mark, from_text=from_text)

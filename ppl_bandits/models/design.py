@@ -78,14 +78,10 @@ def blocks(name: str, inputs: Inputs, categories: Categories, intercept: bool) -
     return found
 
 
-def _checked(codes: Array, levels: int) -> Array:
-    """Look codes up, so that one out of range is refused."""
-    return jnp.arange(levels)[codes.astype(int)]
-
-
 def one_hot(codes: Array, levels: int) -> Array:
-    """Return `[rows, columns * levels]`."""
-    return jax.nn.one_hot(_checked(codes, levels), levels).reshape(len(codes), -1)
+    """Return `[rows, columns * levels]`. A code is looked up, so one out of range is refused."""
+    checked = jnp.arange(levels)[codes.astype(int)]
+    return jax.nn.one_hot(checked, levels).reshape(len(codes), -1)
 
 
 class Design:
@@ -132,11 +128,23 @@ class Design:
         """Return the weight of each term, from `[width]` or with an `arm` from `[arms, width]`."""
         if self.dense:
             return weights if arm is None else weights[arm]
-        if arm is None:
-            return weights[self._places()]
-        if self.width <= MOST_COPIED:  # taking the arm's first shows that the arms share nothing
-            return weights[arm][jnp.arange(len(arm))[:, None], self._places()]
-        return weights[arm[:, None], self._places()]
+        rows = jnp.arange(len(self._blocks[0].x))
+        owner = () if arm is None else (arm,)
+        if arm is not None and self.width <= MOST_COPIED:
+            weights = weights[arm]  # which shows that the arms share nothing
+            owner = (rows,)
+        terms = []
+        start = 0
+        # Each column is looked up within its own weights, so that proofs see what it can reach.
+        for x, levels, _ in self._blocks:
+            for codes in x.T if levels else ():
+                terms.append(weights[..., start : start + levels][(*owner, codes.astype(int))])
+                start += levels
+            if not levels:
+                own = weights[..., start : start + x.shape[1]][owner]
+                terms.append(jnp.broadcast_to(own, x.shape))
+                start += x.shape[1]
+        return jnp.column_stack(terms)
 
     def times(self, weights: Array, arm: Array | None = None) -> Array:
         """Return each row's product with the weights."""
@@ -144,16 +152,6 @@ class Design:
             return self.x @ weights
         x = self.x
         return (self.picked(weights, arm) * x).sum(-1)
-
-    def _places(self) -> Array:
-        """Return the place `[rows, terms]` of each term's weight."""
-        places = []
-        start = 0
-        for x, levels, _ in self._blocks:
-            starts = start + (levels or 1) * jnp.arange(x.shape[1])
-            places.append(starts + (_checked(x, levels) if levels else jnp.zeros(x.shape, int)))
-            start += (levels or 1) * x.shape[1]
-        return jnp.column_stack(places)
 
     def for_each_weight(self, option: ArrayLike) -> ArrayLike:
         """Repeat an option that has a number for each column over that column's weights."""

@@ -29,7 +29,8 @@ def ignores_spare_arms(wide: Policy, narrow: Policy, task: Task) -> bool:
     if families[0] != families[1]:
         return False
     grown = {name for name, shape in large.shapes.items() if shape != small.shapes[name]}
-    if own_axes(large, grown).keys() != grown:
+    in_blocks = structure(large).blocks.count == large.num_arms
+    if own_axes(large, grown).keys() != grown and not in_blocks:
         return False
     for name in large.shapes:  # `own_axes` has followed only the rows and the Gaussian priors
         followed = name in grown and large.outputs.sites[name].residual is not None

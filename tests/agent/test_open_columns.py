@@ -47,6 +47,10 @@ def teach(agent, table, columns=("city", "device", "x"), parts=3):
     return agent
 
 
+def places(agent):
+    return agent._worker.store.snapshot.setup.capacities
+
+
 def closed_form(table, asked, weight=1.0):
     """Return the mean and sd of `PER_ARM`'s value for some rows, whose levels may be new."""
     both = pd.concat([table, asked], ignore_index=True)
@@ -87,8 +91,9 @@ def assert_predicts(posterior, expected, asked=ASKED, draws=4000, errors=4.5):
 def test_what_was_learnt_follows_its_weights_when_an_earlier_column_grows(method):
     table = visits()
     agent = teach(pb.Agent(pb.Thompson(PER_ARM, method), ARMS, keep_log=False), table)
-    assert agent.posterior.sample(1)["weights"].shape == (1, 2, 1 + 32 + 16 + 1)
-    assert_predicts(agent.posterior, closed_form(table, ASKED))
+    assert places(agent) == {"city": 32, "device": 16}
+    assert agent.posterior.moments()[0]["weights"].shape == (2, 1 + 20 + 3 + 1)
+    assert_predicts(pickle.loads(pickle.dumps(agent.posterior)), closed_form(table, ASKED))
 
 
 def test_a_fit_draws_each_unseen_level_apart_and_keeps_its_other_draws():
@@ -129,7 +134,7 @@ def test_queries_and_refused_calls_add_no_level():
         with pytest.raises(ValueError, match=message):
             call()
     assert agent.posterior.categories == before
-    assert agent.posterior.sample(1)["weights"].shape[-1] == 34
+    assert places(agent) == {"city": 16, "device": 16}
     assert agent.choose(new)[1:] == twin.choose(new)[1:]
     assert agent.posterior.categories["city"][-1] == "Atlantis"
 
@@ -151,7 +156,7 @@ def test_numbers_can_be_open_and_only_a_doubling_compiles(compilations):
         compiling.append(len(compilations) > 0)
     assert set(np.flatnonzero(compiling)) <= {0, 16, 32}
     assert agent.posterior.categories == {"user": list(wins)}
-    expected = np.full((64, 2), 1 / 2)
+    expected = np.full((40, 2), 1 / 2)
     expected[np.arange(40), list(wins.values())] = 2 / 3
     np.testing.assert_allclose(agent.posterior.moments()[0]["rate"], expected, atol=0.02)
 
@@ -199,12 +204,37 @@ def test_a_model_that_would_notice_spare_places_gets_none(model):
     agent.learn(["a"] * 2, [3.0, -3.0], {"city": ["x", "y"]})
     posterior = pb.fit(model, reward=[3.0, -3.0], context={"city": ["x", "y"]})
     agent.learn(["a"], [0.0], {"city": ["z"]})
-    assert agent.posterior.sample(1)["effect"].shape == (1, 3)
+    assert places(agent) == {"city": 3}
     # With three levels, each is seen once and has a prior variance of 2/3 about a sum of 0.
     for each in (agent.posterior, posterior):
         values = each.predict(4000, 0, context={"city": ["x", "y", "z"]})["value"]
         np.testing.assert_allclose(values.mean(0), [1.5, -1.5, 0], atol=0.1)
         np.testing.assert_allclose(values.sum(1), 0, atol=1e-9)
+
+
+def reporting(arm, context, num_arms, categories, reward=None):
+    """Only its report would notice spare places."""
+    effect = numpyro.sample("effect", dist.Normal().expand((categories["city"],)))
+    numpyro.deterministic("average", effect.mean())
+    numpyro.sample("reward", dist.Normal(effect[context["city"]] + arm), obs=reward)
+
+
+@pytest.mark.verify
+def test_reports_leave_the_spare_places_out():
+    agent = pb.Agent(pb.Thompson(reporting), ARMS)
+    agent.choose({"city": "x"})
+    agent.learn(["a", "b"], [4.0, 9.0], {"city": ["x", "y"]}, weight=99)
+    assert places(agent) == {"city": 16}
+    assert agent.posterior.sample(4000, 0)["average"].mean() == pytest.approx(5.94, abs=0.01)
+    summary = agent.summary({"city": "x"}, metric="average", baseline="a")
+    assert summary["mean"]["a"] == pytest.approx(5.94, abs=0.01)
+
+
+@pytest.mark.verify
+def test_a_learnt_prior_keeps_its_levels_codes():
+    posterior = pb.fit(pb.models.linear, features={"city": ["x", "y"]}, reward=[2.0, -2.0])
+    agent = pb.Agent(pb.Thompson(posterior.as_prior()), ["a"])
+    assert agent.summary(features={"city": ["y"]})["mean"]["a"] == pytest.approx(-1, abs=0.03)
 
 
 def hierarchy(context, categories, reward=None):
@@ -223,7 +253,7 @@ def test_a_new_level_starts_from_the_learnt_population():
     agent = pb.Agent(pb.Thompson(hierarchy), ["a"], keep_log=False)
     for part in (slice(40), slice(40, None)):
         agent.learn(["a"] * len(reward[part]), reward[part], {"city": cities["city"][part]})
-    assert agent.posterior.sample(1)["effect"].shape == (1, 32)
+    assert places(agent) == {"city": 32}
     means = reward.reshape(24, 4).mean(1)
     new = {"city": [f"new {n}" for n in range(40)]}
     for posterior in (agent.posterior, pb.fit(hierarchy, reward=reward, context=cities)):
@@ -273,6 +303,7 @@ def test_a_model_of_ones_own_agrees_with_declared_levels(model, method):
     table = visits(300).fillna("unknown")
     columns = ["city", "device"]
     agent = teach(pb.Agent(pb.Thompson(model, method), ARMS, keep_log=False), table, columns)
+    assert places(agent) == {"city": 32, "device": 16}
     declared = table[columns].astype("category")
     posterior = pb.fit(model, reward=table["reward"], context=declared)
     found, expected = (
@@ -319,7 +350,7 @@ def test_a_new_plan_learns_all_the_rows_again(model, keep_log):
     agent.choose(new)
     (mean,) = agent.posterior.moments()[0].values()
     # The mode solves 90 - 100 sigmoid(w) = w.
-    np.testing.assert_allclose(mean, [1.992] * 16 + [0] * 16, atol=0.01)
+    np.testing.assert_allclose(mean, [1.992] * 16 + [0], atol=0.01)
     assert agent.summary(new)["count"].tolist() == [1600]
 
 

@@ -618,3 +618,68 @@ def test_the_stores_agree_on_any_calls(request, monkeypatch):
         run_state_machine_as_test(
             SameCalls, settings=settings(max_examples=15, stateful_step_count=40)
         )
+
+
+def by_city(context, categories, reward=None):
+    rate = numpyro.sample("rate", numpyro.distributions.Beta(1, 1).expand((categories["city"],)))
+    numpyro.sample("reward", numpyro.distributions.Bernoulli(rate[context["city"]]), obs=reward)
+
+
+def test_workers_that_meet_different_levels_at_once_agree_on_their_codes(database, monkeypatch):
+    policy = pb.Thompson(by_city)
+    one, two = (pb.Agent(policy, ["a"], store=database) for _ in range(2))
+    one.observe(one.choose({"city": "Lima"}).id, 1)
+    draw_rows = chooser.draw_rows
+
+    def overtaken(*args):
+        monkeypatch.setattr(chooser, "draw_rows", draw_rows)
+        two.observe(two.choose({"city": "Oslo"}).id, 1)
+        return draw_rows(*args)
+
+    monkeypatch.setattr(chooser, "draw_rows", overtaken)
+    two.observe(one.choose({"city": "Pune"}).id, 0)
+    two.summary({"city": "Atlantis"})
+    with pb.Agent(policy, ["a"], store=database) as later:
+        for agent in (one, two, later):
+            log = agent.log()
+            assert log.categories == {"city": ["Lima", "Oslo", "Pune"]}
+            assert log.to_frame()[["city", "reward"]].to_numpy().tolist() == [
+                ["Lima", 1],
+                ["Oslo", 1],
+                ["Pune", 0],
+            ]
+            assert agent.summary({"city": "Pune"})["mean"]["a"] == pytest.approx(1 / 3, abs=0.01)
+    one.close()
+    two.close()
+
+
+@pytest.mark.verify
+@pytest.mark.parametrize("learning", ["inline", "background"])
+def test_racing_workers_credit_each_level_with_its_own_rewards(store, learning):
+    policy = pb.Thompson(by_city)
+    first = pb.Agent(policy, ["a"], store=store, learning=learning)
+    others = (pb.Agent(policy, ["a"], store=store, learning=learning) for _ in range(3))
+    agents = [first, *others] if store else [first] * 4
+
+    def serve(worker):
+        # Each worker has cities of its own and shares others. The even ones always pay.
+        for number in range(20):
+            for city in (1000 * (worker + 1) + number, number):
+                context = {"city": f"city {city}"}
+                if worker == 3:
+                    agents[worker].learn(["a"], [1 - city % 2], [context])
+                else:
+                    agents[worker].observe(agents[worker].choose(context).id, 1 - city % 2)
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(serve, range(4)))
+    for agent in agents:
+        agent.update()
+        cities = np.array([int(x.split()[1]) for x in agent.posterior.categories["city"]])
+        rows = np.where(cities < 1000, 4, 1)
+        wins, losses = agent._worker.store.snapshot.state.posterior
+        assert len(set(cities)) == len(cities) == 100
+        assert wins[:100].tolist() == (rows * (1 - cities % 2)).tolist()
+        assert losses[:100].tolist() == (rows * (cities % 2)).tolist()
+    for agent in agents:
+        agent.close()

@@ -168,13 +168,9 @@ HIDDEN = np.ma.masked_equal([1.0, -999.0], -999)
 @pytest.mark.parametrize(
     ("context", "message"),
     [
-        (HIDDEN, "masked entry at position 1"),
-        ([HIDDEN, HIDDEN], "masked"),
-        (list(HIDDEN), "masked"),
-        ({"x": HIDDEN}, r"context\['x'\] has a masked"),
+        ([1.0, np.inf], "row 1 holds inf"),
+        ({"x": [1.5, "n/a"]}, "holds text such as 'n/a'"),
         (sparse.csr_array((10**5, 10**6)), "hashed_logistic"),
-        (pl.DataFrame({"x": [1, None]}), "row 1 holds NaN"),
-        (pa.table({"x": [1, None]}), "row 1 holds NaN"),
         (pl.LazyFrame({"x": [1]}), "collect"),
         (pa.table([[1], [2]], names=["x", "x"]), "same name"),
         ([{"x": 1}, {"y": 1}], "Row 1 of context"),
@@ -197,7 +193,6 @@ def test_a_masked_reward_is_not_learnt():
         lambda: agent.learn(["a", "a"], HIDDEN),
         lambda: agent.observe_many(ids, HIDDEN),
         lambda: agent.observe(ids[1], HIDDEN[1]),
-        lambda: agent.choose(HIDDEN),
         lambda: pb.fit(pb.models.gaussian, arm=[0, 0], reward=HIDDEN, num_arms=1),
     ):
         with pytest.raises(ValueError, match="masked"):

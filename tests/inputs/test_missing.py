@@ -146,7 +146,7 @@ def test_a_column_that_starts_with_gaps_may_turn_out_to_be_text(model):
     agent.observe(waiting.id, 2.0)
     assert agent.log().categories == {"city": [None, "Lima"]}
     (mean,) = agent.posterior.moments()[0].values()
-    np.testing.assert_allclose(mean.ravel()[:3], [2, -2, 0], atol=1e-9)
+    np.testing.assert_allclose(mean.ravel(), [2, -2], atol=1e-9)
 
 
 def test_a_log_reads_empty_cells_as_missing(tmp_path):

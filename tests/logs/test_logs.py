@@ -196,8 +196,7 @@ def test_names_that_look_like_truths_stay_names(source, cells):
 
 def test_truths_alone_are_numbers(source):
     assert with_context(source, ["yes", "No", "1", "FALSE"]) == [1, 0, 1, 0]
-    with pytest.raises(ValueError, match="must be a number"):
-        with_context(source, ["yes", "no", ""])
+    np.testing.assert_array_equal(with_context(source, ["yes", "no", ""]), [1, 0, np.nan])
 
 
 @pytest.mark.parametrize(

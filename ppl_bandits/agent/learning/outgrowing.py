@@ -20,7 +20,6 @@ from ppl_bandits.inputs.levels import Draft
 from ppl_bandits.modeling.guards.missing import blaming_gaps, blank_columns, by_column, rows_by_pool
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.policies.base import Policy, Task
-from ppl_bandits.policies.learner import Learner
 from ppl_bandits.policies.model_free import UCB, Tally
 from ppl_bandits.policies.spare_arms import ignores_spare_arms, may_have_spare_arms
 from ppl_bandits.policies.spare_levels import ignores_spare_levels
@@ -28,6 +27,10 @@ from ppl_bandits.rounds import Rows
 from ppl_bandits.types import Integers, Numbers
 
 _STEPS_THAT_KEEP_ROWS = ("alternate", "sparse")  # of `Auto`, which a large model may change to
+
+
+class _SpareLevelsMatterError(Exception):
+    """Places that no level has would change a model's results, however few they are."""
 
 
 def fitted_to(
@@ -141,16 +144,29 @@ class _Grower:
             resized = snapshot.with_setup(capacities={**snapshot.setup.capacities, **capacities})
             return resized, *prepared(resized.setup, self._settings, old.example.rows)
 
-        # Near a limit of the model or its method, there may be room for an eighth more.
-        for enlarged in (doubled, lambda size: min(size + size // 8, doubled(size))):
+        def roomy(capacities: dict[Hashable, int]) -> Snapshot | None:
             try:
-                roomy, policy, task = sized({c: enlarged(size) for c, size in sizes.items()})
-            except Exception:
-                continue
+                resized, policy, task = sized(capacities)
+            except Exception:  # as for a model that reads a table of a fixed length
+                return None
             if not ignores_spare_levels(policy, old.policy, task):
-                break
+                raise _SpareLevelsMatterError
             with contextlib.suppress(NotCarriedError):
-                return self.carried(roomy, policy, task)
+                return self.carried(resized, policy, task)
+            return None
+
+        twice = {column: doubled(size) for column, size in sizes.items()}
+        # Columns that never had spare places get theirs now, which saves a compilation for each.
+        others = {c: n for c, n in snapshot.setup.capacities.items() if n < FEWEST_PLACES}
+        if others.keys() - sizes.keys():
+            with contextlib.suppress(_SpareLevelsMatterError):
+                if found := roomy(dict.fromkeys(others, FEWEST_PLACES) | twice):
+                    return found
+        # Near a limit of the model or its method, there may still be room for an eighth more.
+        fewer = {column: min(size + size // 8, twice[column]) for column, size in sizes.items()}
+        with contextlib.suppress(_SpareLevelsMatterError):
+            if found := roomy(twice) or roomy(fewer):
+                return found
         try:
             return self.carried(*sized(sizes))
         except ValueError as error:

@@ -158,9 +158,10 @@ def switched(
         return new
     with_gaps = [rows for rows in inputs_kept(old, contents) if gaps_in(rows).any()]
     row = old.program.example.rows
-    new = preparing.started(new, settings, row if with_gaps else without_gaps(row), sizes)
-    for rows in with_gaps:
-        check_gaps(new, rows, lead=1)
+    row = row if with_gaps else without_gaps(row)
+    new = preparing.started(new, settings, row, sizes, spare=sizes != old.setup.capacities)
+    for inputs in with_gaps:
+        check_gaps(new, inputs, lead=1)
     program = new.bound
     kept = _Kept.of(old, contents)
     if any(contents):

@@ -10,6 +10,7 @@ from ppl_bandits.agent.reports.values import compared_slots, drawn_values, popul
 from ppl_bandits.agent.serving.requests import Request
 from ppl_bandits.agent.state import played
 from ppl_bandits.agent.state.doubts import Doubts
+from ppl_bandits.agent.state.program import Narrow
 from ppl_bandits.agent.state.records import Record, rows_of
 from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.agent.store.base import DecisionStore
@@ -20,7 +21,6 @@ from ppl_bandits.evidence.outcomes import Outcome, Predicted, predicted
 from ppl_bandits.evidence.plays import Plays
 from ppl_bandits.evidence.sample import Sample
 from ppl_bandits.modeling.derived.reward_moments import RewardMoments
-from ppl_bandits.modeling.model import Model
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.policies.population import Population
 from ppl_bandits.rounds import Problem, Rows
@@ -50,7 +50,7 @@ class Judge:
     """Compares the eligible arms of one request. It works out only what it is asked for."""
 
     def __init__(
-        self, store: DecisionStore, doubts: Doubts, request: Request, measure: Model | None = None
+        self, store: DecisionStore, doubts: Doubts, request: Request, measure: Narrow | None = None
     ) -> None:
         self._store = store
         self._doubts = doubts
@@ -215,7 +215,7 @@ class Judge:
             self._snapshot.posterior,
             population,
             report_key(self._seed),
-            self._measure or model,
+            *(self._measure or Narrow(model, {})),
         )
         return Predicted._make(map(np.asarray, found))
 

@@ -2,11 +2,10 @@
 
 import collections
 import contextlib
-import copy
 import warnings
 
 from ppl_bandits.agent.learning.scheduling import Updater
-from ppl_bandits.agent.reports.posterior import of_real_arms, whole_posterior
+from ppl_bandits.agent.reports.posterior import whole_posterior, without_spare_places
 from ppl_bandits.agent.state.doubts import MISFIT, ONLY_SUCCESSES, Doubts
 from ppl_bandits.agent.state.packed_rows import as_numbers
 from ppl_bandits.agent.state.snapshot import Snapshot
@@ -58,12 +57,7 @@ class HealthWatch:
             raise ValueError(
                 "The agent does not know its inputs' shapes yet. Choose or learn once first."
             )
-        whole = self._whole_posterior(snapshot)
-        vocabulary = self._store.vocabulary
-        if any(len(whole._categories[c]) < n for c, n in vocabulary.sizes(snapshot.setup).items()):
-            whole = copy.copy(whole)  # decisions have brought levels since it was made
-            whole._categories = vocabulary.with_closed(snapshot.setup)
-        return of_real_arms(whole, snapshot)
+        return without_spare_places(self._whole_posterior(snapshot), snapshot, self._store)
 
     def _whole_posterior(self, snapshot: Snapshot) -> Posterior:
         """Keep the last one, since its checks are costly."""

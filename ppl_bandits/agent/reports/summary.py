@@ -3,7 +3,7 @@
 import numpy as np
 
 from ppl_bandits.agent.reports.comparing import Judge
-from ppl_bandits.agent.reports.posterior import model_of_real_arms
+from ppl_bandits.agent.reports.posterior import real_model
 from ppl_bandits.agent.reports.values import (
     MOST_DRAWS,
     compared_slots,
@@ -12,11 +12,10 @@ from ppl_bandits.agent.reports.values import (
 from ppl_bandits.agent.serving import drawing
 from ppl_bandits.agent.serving.requests import Request
 from ppl_bandits.agent.state.doubts import Doubts
-from ppl_bandits.agent.state.snapshot import Snapshot
+from ppl_bandits.agent.state.program import Narrow
 from ppl_bandits.agent.store.base import DecisionStore
 from ppl_bandits.inputs.names import as_index
 from ppl_bandits.modeling.derived.metrics import measuring
-from ppl_bandits.modeling.model import Model
 from ppl_bandits.policies.learner import Learner
 from ppl_bandits.rounds import Problem
 from ppl_bandits.system.lazy import pd
@@ -36,7 +35,7 @@ def summary(
     snapshot = request.snapshot.totalled()
     request = request._replace(snapshot=snapshot)
     slots = compared_slots(request)
-    measure = None if metric is None else _measure(snapshot, metric)
+    measure = None if metric is None else _measure(store, request, metric)
     base = None if baseline is None else _place_of(baseline, request, slots)
     unlearnt = store.unlearnt(request.published)
     pending, closed = (
@@ -67,18 +66,18 @@ def standings(values: Floats) -> tuple[Floats, Floats]:
     return (best / best.sum(-1, keepdims=True)).mean(0), loss.mean(0)
 
 
-def _measure(snapshot: Snapshot, metric: object) -> Model:
-    """Return a model whose value is the metric."""
-    program = snapshot.bound
-    count = len(snapshot.setup.arms.names)
+def _measure(store: DecisionStore, request: Request, metric: object) -> Narrow:
+    """Return a model whose value is the metric. Spare places are harmless only to the value."""
+    program = request.snapshot.bound
+    program.learner("A metric")
+    sizes = store.vocabulary.sizes(request.snapshot.setup)
+    sizes |= {column: first + len(new) for column, (first, new) in (request.levels or {}).items()}
+    model, runs = real_model(request.snapshot, sizes)
     known = program.memo.metrics
-    key = repr(metric), count  # a wrong metric may be unhashable
-    if key not in known:
-        model = program.learner("A metric").model
-        if model.num_arms not in (None, count):  # spare places are harmless only to the value
-            model = model_of_real_arms(snapshot)
-        known[key] = measuring(model, metric, program.example)
-    return known[key]
+    key = repr(metric)  # a wrong metric may be unhashable
+    if key not in known or known[key][0] is not model:
+        known[key] = model, measuring(model, metric, program.example)
+    return Narrow(known[key][1], runs)
 
 
 def _interval(draws: Floats) -> tuple[Floats, ...]:

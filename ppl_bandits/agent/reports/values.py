@@ -6,9 +6,9 @@ import numpy as np
 from jax import Array
 
 from ppl_bandits.agent.serving.requests import Request
+from ppl_bandits.agent.state.program import Narrow
 from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.inference.narrowed import Narrowed
-from ppl_bandits.modeling.model import Model
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.policies.learner import Learner
@@ -82,7 +82,7 @@ def _input_errors(learner: Learner, rows: Rows) -> dict[str, Array]:
 
 
 def drawn_values(
-    snapshot: Snapshot, population: Population, seed: int, measure: Model | None = None
+    snapshot: Snapshot, population: Population, seed: int, measure: Narrow | None = None
 ) -> Array:
     """Return posterior draws `[draws, candidates]` of the average values, or of a `measure`."""
     occasions, width = population.weight.shape
@@ -90,8 +90,9 @@ def drawn_values(
     learner = snapshot.bound.learner("A summary")
     model = learner.model
     inference = learner.inference
-    if measure is not None and measure.num_arms != model.num_arms:
-        inference = Narrowed(inference, model)
-        model = measure
+    valued = None if measure is None else measure.model
+    if measure is not None and (measure.runs or measure.model.num_arms != model.num_arms):
+        inference = Narrowed(inference, model, tuple(measure.runs.items()))
+        model = measure.model
     state = snapshot.serving.posterior
-    return posterior_values(model, inference, state, population, report_key(seed), count, measure)
+    return posterior_values(model, inference, state, population, report_key(seed), count, valued)

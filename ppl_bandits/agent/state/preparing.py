@@ -44,7 +44,8 @@ _FIRST_CAPACITY = 2048
 _POOL_SERVES = 250  # decisions; a pool must also carry propensities and summaries
 
 
-def _level_counts(setup: Setup) -> LevelCounts:
+def level_counts_of(setup: Setup) -> LevelCounts:
+    """Return the numbers of levels that the model gets."""
     if setup.ordinal_text:
         return ()
     if not setup.indicators:
@@ -58,7 +59,7 @@ def prepared(setup: Setup, settings: Settings, row: Rows) -> tuple[Policy, Task]
     """Prepare the policy for inputs like `row`, which has a first axis of one."""
     policy = setup.policy
     num_arms = setup.arms.places
-    levels = _level_counts(setup)
+    levels = level_counts_of(setup)
     row = jax.tree.map(np.array, row)
     reward: Columns = np.zeros(1)
     if isinstance(policy, ModelPolicy):
@@ -130,15 +131,20 @@ def doubled(count: int) -> int:
 
 
 def started(
-    snapshot: Snapshot, settings: Settings, row: Rows, sizes: Mapping[Hashable, int]
+    snapshot: Snapshot,
+    settings: Settings,
+    row: Rows,
+    sizes: Mapping[Hashable, int],
+    *,
+    spare: bool = True,
 ) -> Snapshot:
     """Return the snapshot at its policy's prior, after the empty update before any choice.
 
-    Its open columns have these `sizes`, and get spare places if those provably change nothing.
+    Its open columns have these `sizes`, and any `spare` places that provably change nothing.
     """
     if snapshot.setup.arms.capacity:  # spare places were proved harmless to another policy
         snapshot = snapshot.with_capacity(0)
-    if sizes:
+    if sizes and spare:
         roomy = snapshot.with_setup(capacities={c: doubled(size) for c, size in sizes.items()})
         found = None
         # A model may fail at the larger size alone, as when it reads a table of a fixed length.
@@ -146,7 +152,7 @@ def started(
             found = _with_spare_levels(roomy.setup, settings, row, sizes)
         if found is not None:
             return at_prior(roomy, settings, *found)
-        snapshot = snapshot.with_setup(capacities={c: max(n, 1) for c, n in sizes.items()})
+    snapshot = snapshot.with_setup(capacities={c: max(n, 1) for c, n in sizes.items()})
     return at_prior(snapshot, settings, *prepared(snapshot.setup, settings, row))
 
 
@@ -159,7 +165,7 @@ def _with_spare_levels(
         fewer = setup._replace(capacities={c: max(size, 2) for c, size in sizes.items()})
         model = policy.model
         example = policy.plan(task).example
-        narrow = read_like(model, function_of(model), example, level_counts=_level_counts(fewer))
+        narrow = read_like(model, function_of(model), example, level_counts=level_counts_of(fewer))
         if not treats_levels_as(narrow, policy, task):
             return None
     return policy, task

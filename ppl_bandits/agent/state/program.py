@@ -14,6 +14,7 @@ from ppl_bandits.agent.state.compiled.updating import updates_quickly
 from ppl_bandits.agent.state.packed_rows import WORD, PackedBatch, Words, as_words
 from ppl_bandits.agent.state.records import Offered
 from ppl_bandits.evidence.outcomes import Parts
+from ppl_bandits.modeling.derived.placing import Runs
 from ppl_bandits.modeling.guards.missing import blank_columns
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.policies.base import Policy, Task
@@ -43,16 +44,23 @@ class AllArms(NamedTuple):
     offered: list[Offered | None]
 
 
+class Narrow(NamedTuple):
+    """A model without spare places, and where its levels' latents lie among those fitted."""
+
+    model: Model
+    runs: dict[str, Runs]
+
+
 @dataclasses.dataclass
 class Memo:
     """What has been worked out from a program, to be used again."""
 
     all_arms: AllArms | None = None
     default_reward: bytes | None = None
-    real_arms: tuple[int, Model] | None = None
-    """The latest number of arms, and the model without its spare places."""
-    metrics: dict[tuple[str, int], Model] = dataclasses.field(default_factory=dict)
-    """By the metric and the number of arms."""
+    narrow: tuple[object, Narrow] | None = None
+    """The latest numbers of arms and levels, and the model for those."""
+    metrics: dict[str, tuple[Model, Model]] = dataclasses.field(default_factory=dict)
+    """For each metric, the model that it was last asked of, and the one that measures it."""
     parts: Parts | None = None
     stored: dict[str, bytes] | None = None
     """The parts that describe it in a database."""

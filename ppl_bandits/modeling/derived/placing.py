@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl_bandits.modeling.derived.sameness import paired, stretched, varied
+from ppl_bandits.modeling.derived.sameness import first_corner, paired, stretched, varied
 from ppl_bandits.modeling.guards.contract import some_point
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.modeling.reading.gaps import without_gaps
@@ -25,7 +25,7 @@ from ppl_bandits.rounds.padding import padded_size
 from ppl_bandits.tracing.compiling import compiled_quickly
 from ppl_bandits.tracing.graph import Variables
 from ppl_bandits.tracing.sharing import shared
-from ppl_bandits.types import Booleans, HostArray, Integers
+from ppl_bandits.types import AnyArray, Booleans, HostArray, Integers
 
 _NUMBERS_AT_ONCE = 2**23
 _ROWS_FOR_EACH = 16  # element, with which random rows all but surely read every one
@@ -58,11 +58,24 @@ class Placement(NamedTuple):
 
 
 def index_of(runs: Runs | None, shape: Shape) -> tuple[Integers, ...]:
-    """Return the index of an array of this shape within a larger one; by default its corner."""
+    """Return the index of an array of this shape within a larger one; by default its corner.
+
+    Along an axis that `runs` leave whole, the array may be shorter, as it is with fewer arms.
+    """
     if runs is None:
         return np.ix_(*map(np.arange, shape))
-    axes = (np.concatenate([np.arange(*run) for run in axis]) for axis in runs[: len(shape)])
-    return np.ix_(*axes)
+    axes = (np.concatenate([np.arange(*run) for run in axis]) for axis in runs)
+    return np.ix_(*(axis[:size] for axis, size in zip(axes, shape, strict=False)))
+
+
+def old_part(
+    arrays: Mapping[str, AnyArray], shapes: Mapping[str, Shape], runs: Mapping[str, Runs]
+) -> dict[str, AnyArray]:
+    """Return the part of each array that a model with fewer arms or levels has."""
+    moved = {
+        name: arrays[name][index_of(runs[name], shapes[name])] for name in runs.keys() & shapes
+    }
+    return first_corner({**arrays, **moved}, shapes)
 
 
 def runs_between(old: Shape, new: Shape, spare: list[Booleans]) -> Runs:
@@ -159,6 +172,10 @@ def _placed(small: Model, large: Model, example: Batch) -> Placement:
     index = {name: index_of(own, small.free_shapes[name]) for name, own in runs.items()}
     verdicts = [np.asarray(_compared(small, large, index, x)) for x in probes.to_compare()]
     same_rows, harmless, independent = np.cumprod(np.all(verdicts, 0)).astype(bool).tolist()
+    # A constraint may lengthen another axis, as it does a simplex's.
+    for name in grown:
+        sizes = zip(small.shapes[name], large.shapes[name], strict=True)
+        runs[name] = tuple(runs[name][a] if n != m else ((0, n),) for a, (n, m) in enumerate(sizes))
     return Placement(runs, {}, same_rows, harmless, independent)
 
 
@@ -180,9 +197,8 @@ def _proposed(small: Model, large: Model, probes: Probes, grown: list[str]) -> d
         return unpack(read, large.free_shapes)
 
     def along_each_axis(read: HostArray) -> list[Booleans]:
-        return [
-            np.moveaxis(read, axis, 0).reshape(n, -1).any(1) for axis, n in enumerate(read.shape)
-        ]
+        axes = set(range(read.ndim))
+        return [np.asarray(read.any(tuple(axes - {axis}))) for axis in range(read.ndim)]
 
     runs = {}
     # Covering each column will do, unless one axis runs over the pairs of two.
@@ -223,11 +239,11 @@ def _close(few: object, many: object) -> Array:
 def _compared(small: Model, large: Model, index: _Index, batch: Batch) -> Array:
     """Return the three verdicts of a `Placement`, each apart from those before it."""
 
-    def old_part(name: str, array: Array) -> Array:
+    def kept(name: str, array: Array) -> Array:
         return array[index[name][: array.ndim]] if name in index else array
 
     z = some_point(large)
-    free = {n: old_part(n, x) for n, x in unpack(z, large.free_shapes).items()}
+    free = {n: kept(n, x) for n, x in unpack(z, large.free_shapes).items()}
     few = small.constrain(pack(free, small.free_shapes))
     many = large.constrain(z)
 
@@ -246,7 +262,7 @@ def _compared(small: Model, large: Model, index: _Index, batch: Batch) -> Array:
         if name not in index:
             harmless &= _close(small.log_density([name], few), large.log_density([name], many))
             continue
-        apart = _close(_own_term(small, name, few), old_part(name, _own_term(large, name, many)))
+        apart = _close(_own_term(small, name, few), kept(name, _own_term(large, name, many)))
         independent &= apart
         residuals = [m.outputs.sites[name].residual for m in (small, large)]
         if None in residuals or large.graph.shapes[residuals[1]] != large.shapes[name]:
@@ -254,9 +270,7 @@ def _compared(small: Model, large: Model, index: _Index, batch: Batch) -> Array:
             continue
         # The first steps of a Gaussian walk have their own prior, though later ones read them.
         whitened = large.graph.run(residuals[1], large.given(many))
-        harmless &= _close(
-            small.graph.run(residuals[0], small.given(few)), old_part(name, whitened)
-        )
+        harmless &= _close(small.graph.run(residuals[0], small.given(few)), kept(name, whitened))
     for name in index:
         if not large.forms[name].real:  # its bounds may have moved
             own = many[name][index[name]] if small.shapes[name] == free[name].shape else few[name]
@@ -274,7 +288,8 @@ def _own_term(model: Model, name: str, latents: Latents) -> Array:
         mixed = sum((x * jnp.cos(jnp.arange(x.shape[1]))).sum(1) for x in sums)
         return jnp.broadcast_to(mixed, size).reshape(model.shapes[name])
     slope = jax.grad(lambda z: model.log_prior_of(name, z))(z)
-    return unpack(slope, model.free_shapes)[name]
+    own: Array = unpack(slope, model.free_shapes)[name]
+    return own
 
 
 def _agree_inside(small: Model, large: Model, few: Latents, many: Latents, row: Batch) -> Array:

@@ -58,8 +58,9 @@ def check_missing(
     places = np.flatnonzero(gaps_in(rows))
     for start in range(0, len(places), _AT_ONCE):
         some = places[start : start + _AT_ONCE]
-        own = jax.tree.map(lambda x, some=some: np.asarray(x)[some % len(x)], (rows, reward))
-        batch = Batch(*own, np.ones(len(some)))
+        batch = jax.tree.map(
+            lambda x, some=some: np.asarray(x)[some % len(x)], Batch(rows, reward, np.ones(1))
+        )
         if not _takes(model, batch):
             place = _first_refused(model, batch)
             cell = _to_blame(model, take(batch, slice(place, place + 1)))

@@ -1,0 +1,45 @@
+"""Public tables as they come, with no declared levels and no preprocessing."""
+
+import functools
+
+import pandas as pd
+import pytest
+
+import ppl_bandits as pb
+
+
+@pytest.mark.verify
+@pytest.mark.filterwarnings("ignore::ppl_bandits.InferenceWarning")  # there are only 40 clicks
+def test_the_open_bandit_sample_runs_from_its_files_to_a_comparison(real_data):
+    users = [f"user_feature_{n}" for n in range(4)]
+    past, trial = (
+        pb.read_log(real_data / "obd" / name, "item_id", "click", "propensity_score", users)
+        for name in ("bts.csv.gz", "random.csv.gz")
+    )
+    model = functools.partial(pb.models.logistic_per_arm, intercept=True)
+    agent = pb.Agent(pb.Thompson(model), trial.arms)
+    agent.learn(past)
+    table = pb.compare_policies({"uniform": [1 / 80] * 80, "learnt": agent}, trial)
+
+    clicks = trial.to_frame()["reward"].mean()
+    assert table.value["uniform", "ips"] == pytest.approx(clicks)
+    assert table.low["learnt", "ips"] < clicks < table.high["learnt", "ips"]
+    assert any(set(trial.categories[user]) - set(past.categories[user]) for user in users)
+    assert agent.posterior.categories == past.categories
+
+
+@pytest.mark.verify
+def test_an_agent_serves_the_mushroom_table_row_by_row(real_data):
+    table = pd.read_csv(real_data / "mushroom.csv.gz", na_values="?")
+    edible = table.pop("edibility") == "e"
+    agent = pb.Agent(pb.Thompson(pb.models.logistic_per_arm), ["eat", "leave"], propensities=False)
+    right = []
+    for row, good in zip(table.to_dict("records"), edible, strict=True):
+        decision = agent.choose(row)
+        right.append((decision.arm == "eat") == good)
+        agent.observe(decision.id, right[-1])
+
+    assert sum(right[-2000:]) > 0.95 * 2000
+    log = agent.log()
+    assert set(log.categories["stalk-root"]) == {"b", "c", "e", "r", None}
+    pd.testing.assert_frame_equal(log.to_frame()[table.columns], table)
