@@ -52,14 +52,6 @@ def _params(model: Model, params: Array | None) -> dict[str, list[Array]]:
     return found
 
 
-def _check_room(count: int, model: Model) -> None:
-    if count * model.dim > _MAX_SAMPLED:
-        raise ValueError(
-            f"{count:,} draws of {model.dim:,} latents are past the limit of "
-            f"{_MAX_SAMPLED:,} numbers. Take fewer at a time, or use moments()."
-        )
-
-
 class Posterior:
     """A fitted posterior. It can be pickled and copied.
 
@@ -194,7 +186,11 @@ class Posterior:
         count = check_integer("num_samples", num_samples)
         fitted = fitted or self._fitted
         key = random.key_from_seed(seed)
-        _check_room(count, fitted.model)
+        if count * fitted.model.dim > _MAX_SAMPLED:
+            raise ValueError(
+                f"{count:,} draws of {fitted.model.dim:,} latents are past the limit of "
+                f"{_MAX_SAMPLED:,} numbers. Take fewer at a time, or use moments()."
+            )
         draws = sampled(fitted.model, fitted.inference, fitted.state, key, count)
         order = np.random.default_rng(seed).permutation(count)  # a pool comes in chain order
         return {name: np.asarray(draws[name])[order] for name in fitted.model.shapes}
@@ -260,7 +256,11 @@ class Posterior:
             fitted.model, given, self._arms, self._categories, self._features
         )
         model, fitted, extended = with_unseen(fitted, model, rows, categories, self._refit)
-        _check_room(num_samples, model)
+        if num_samples * model.dim > _MAX_SAMPLED >= num_samples * fitted.model.dim:
+            raise ValueError(
+                f"With the new levels, {num_samples:,} draws are past the limit of "
+                f"{_MAX_SAMPLED:,} numbers. Take fewer draws, or predict the rows in parts."
+            )
         seed = self._seed(seed)
         key = random.key_from_seed(seed)
         latents = extended(self._latents(num_samples, seed, fitted), random.fold_in(key, -2))

@@ -61,7 +61,7 @@ def test_a_shrinking_model_has_the_density_of_its_dense_form(model):
         if model is pb.models.hierarchical_logistic:
             given = {"context": inputs, "arm": np.array([1, 0, 1]), "num_arms": 2}
         given |= options | {"reward": np.ones(3), "intercept": True}
-        return log_density(model, (), given, latents)[0]
+        return float(log_density(model, (), given, latents)[0])
 
     categories = {"pair": 150, "tier": 2, "user": 5000}
     assert density(CONTEXT, categories=categories, missing=True) == pytest.approx(density(x), 1e-12)

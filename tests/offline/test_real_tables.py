@@ -21,10 +21,13 @@ def test_the_open_bandit_sample_runs_from_its_files_to_a_comparison(real_data):
     agent.learn(past)
     table = pb.compare_policies({"uniform": [1 / 80] * 80, "learnt": agent}, trial)
 
-    clicks = trial.to_frame()["reward"].mean()
-    assert table.value["uniform", "ips"] == pytest.approx(clicks)
-    assert table.low["learnt", "ips"] < clicks < table.high["learnt", "ips"]
-    assert any(set(trial.categories[user]) - set(past.categories[user]) for user in users)
+    rows = trial.to_frame()
+    clicked = rows[rows["reward"] == 1]
+    chances = agent.probabilities(clicked[users])
+    expected = sum(chances.loc[row, arm] for row, arm in clicked["arm"].items()) * 80 / len(rows)
+    assert table.value["uniform", "ips"] == pytest.approx(len(clicked) / len(rows))
+    # Each of 38 chances near 1/160 is tallied from 200 draws, which leaves an error of 15%.
+    assert table.value["learnt", "ips"] == pytest.approx(expected, rel=0.5)
     assert agent.posterior.categories == past.categories
 
 

@@ -236,7 +236,7 @@ class _Grower:
         sizes = {column: categories.size(column) for column, x in categories.items() if x.open}
         row = growing.as_level(program.example.rows, columns)
         blank = starting_over.forgetting(snapshot, setup, self._settings)
-        return self._taught(started(blank, self._settings, row, sizes), contents)
+        return self._taught(started(blank, self._settings, row, sizes, spare=True), contents)
 
     def _all_rows(self) -> Contents | None:
         """Return the store's contents, if they hold every row that has been learnt."""

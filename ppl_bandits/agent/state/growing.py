@@ -72,11 +72,12 @@ def begun(
     sizes = {column: categories.size(column) for column, x in categories.items() if x.open}
     # Past rows or a table of arms may well hold all the levels, which a first request does not.
     spare = lead > 1 and (rows.context is not None or snapshot.setup.arms.features is None)
+    to_learn = len(rows.arm) if lead == 1 else 0
     first = first_row(rows, lead)
     told = snapshot.with_setup(categories=for_setup(categories))
     try:
         with blaming_gaps(rows):
-            return started(told, settings, first, sizes, spare=spare), rows
+            return started(told, settings, first, sizes, spare=spare, room=to_learn), rows
     except ContractError as error:
         # A missing cell does not show that its column holds text, but the model may.
         asked = _key_not_found(error)

@@ -136,11 +136,13 @@ def started(
     row: Rows,
     sizes: Mapping[Hashable, int],
     *,
-    spare: bool = True,
+    spare: bool,
+    room: int = 0,
 ) -> Snapshot:
     """Return the snapshot at its policy's prior, after the empty update before any choice.
 
     Its open columns have these `sizes`, and any `spare` places that provably change nothing.
+    It has `room` for so many rows at once, which spares compiling for a history that is too short.
     """
     if snapshot.setup.arms.capacity:  # spare places were proved harmless to another policy
         snapshot = snapshot.with_capacity(0)
@@ -151,9 +153,9 @@ def started(
         with contextlib.suppress(Exception):
             found = _with_spare_levels(roomy.setup, settings, row, sizes)
         if found is not None:
-            return at_prior(roomy, settings, *found)
+            return at_prior(roomy, settings, *found, room)
     snapshot = snapshot.with_setup(capacities={c: max(n, 1) for c, n in sizes.items()})
-    return at_prior(snapshot, settings, *prepared(snapshot.setup, settings, row))
+    return at_prior(snapshot, settings, *prepared(snapshot.setup, settings, row), room)
 
 
 def _with_spare_levels(
@@ -171,11 +173,13 @@ def _with_spare_levels(
     return policy, task
 
 
-def at_prior(snapshot: Snapshot, settings: Settings, policy: Policy, task: Task) -> Snapshot:
+def at_prior(
+    snapshot: Snapshot, settings: Settings, policy: Policy, task: Task, room: int = 0
+) -> Snapshot:
     """Do the work of `started`, for a policy that has been prepared."""
     arguments = policy, task, random.key_from_seed(settings.seed)
     state = compiling.program(_first_state, *arguments)(*arguments)
-    snapshot = snapshot.with_state(policy, task, state)
+    snapshot = snapshot.with_state(policy, task, state).with_room(room)
     if snapshot.due:
         _compile_ahead(snapshot, settings)
     nothing = snapshot.bound.padding
