@@ -1,6 +1,5 @@
 """One fit of a model to a data set."""
 
-import functools
 import time
 import warnings
 from collections.abc import Callable
@@ -26,6 +25,7 @@ from ppl_bandits.rounds import Batch, Problems, occurred
 from ppl_bandits.rounds.padding import example_of, padded
 from ppl_bandits.system.arguments import check_seed
 from ppl_bandits.system.progress import Progress
+from ppl_bandits.tracing import pickling
 from ppl_bandits.tracing.compiling import compiled, remembered
 from ppl_bandits.tracing.precision import in_float64
 from ppl_bandits.types import Key, ModelFunction
@@ -101,6 +101,22 @@ def _fit_by(
     return fit_batch(for_methods(model, prepared), prepared, batch, key, begin)
 
 
+class _Refit:
+    """Fits another model by the method that a user asked for, which may hold their closures."""
+
+    def __init__(self, inference: Inference) -> None:
+        self._inference = inference
+
+    def __call__(self, model: Model, batch: Batch, key: Key) -> Fitted:
+        return _fit_by(self._inference, model, batch, key)
+
+    def __getstate__(self) -> bytes:
+        return pickling.dumps(self._inference)
+
+    def __setstate__(self, state: bytes) -> None:
+        self._inference = pickling.loads(state)
+
+
 @in_float64
 def fit(
     model: ModelFunction,
@@ -168,5 +184,5 @@ def fit(
         message = f"{' '.join(misfit)} See posterior.check() for the figures."
         warnings.warn(message, ModelWarning, stacklevel=3)
     has_open = any(levels.open for levels in read.categories.values())
-    refit = functools.partial(_fit_by, inference) if has_open else None
+    refit = _Refit(inference) if has_open else None
     return Posterior(fitted, read.arms, read.categories, read.fixed, monitor, refit=refit)

@@ -157,7 +157,7 @@ def _column(label: str, key: Hashable, column: object, categories: Draft | None)
     if categories is None:
         return _codes(label, column, known[key]) if known else _numbers(label, column, None)
     if key not in known:
-        typed_as_text = type(column) not in (list, np.ndarray) and isinstance(dtype, pd.StringDtype)
+        typed_as_text = type(column) not in (list, np.ndarray) and _is_text_type(dtype)
         try:
             if not (typed_as_text and type(categories) is Draft):
                 return _numbers(label, column, categories)
@@ -169,6 +169,10 @@ def _column(label: str, key: Hashable, column: object, categories: Draft | None)
     values = _cells(label, column)
     codes = categories.coded(label, key, values.ravel().tolist())
     return np.array(codes, np.int64).reshape(values.shape)
+
+
+def _is_text_type(dtype: object) -> bool:
+    return getattr(dtype, "type", None) is str  # as pandas' own is, and Arrow's within pandas
 
 
 def _cells(label: str, column: object) -> HostArray:

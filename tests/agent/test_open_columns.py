@@ -328,7 +328,7 @@ def sloped(context, categories, reward=None):
 
 @pytest.fixture
 def early_change_of_plan(monkeypatch):
-    monkeypatch.setattr(planning, "MAX_FULL_LAPLACE", 16)
+    monkeypatch.setattr(planning, "fits_in_memory", lambda blocks: blocks.size <= 16)
     sharing.clear()
     yield
     sharing.clear()

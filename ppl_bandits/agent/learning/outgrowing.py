@@ -215,8 +215,7 @@ class _Grower:
         except NotCarriedError:
             raise NotCarriedError(
                 f"{refusal} It would have to learn all the rows again, which an agent can do only "
-                "with keep_log=True and no pruning. To go on without them, call switch(policy, "
-                "drop_missing=True)."
+                "with keep_log=True and no pruning."
             ) from refusal
 
     def with_text(self, snapshot: Snapshot, categories: Draft) -> Snapshot:

@@ -20,6 +20,7 @@ from ppl_bandits.inference.refits import deferring
 from ppl_bandits.inputs.levels import MAX_LEVELS, level_counts
 from ppl_bandits.modeling.derived.learnt_prior import check_inputs
 from ppl_bandits.modeling.guards.batches import check_batch
+from ppl_bandits.modeling.guards.missing import check_missing
 from ppl_bandits.modeling.guards.rows import lossless, supported
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.read import function_of, probe_size, read_like, read_model
@@ -110,6 +111,7 @@ def _possible_reward(model: Model, row: Rows, form: Columns) -> Columns:
         )
         if _is_possible(model, Batch(row, reward, np.ones(1))):
             return reward
+    check_missing(model, row, form)
     check_batch(model, Batch(row, form, np.ones(1)), "of 1, tried on the first inputs,")
     return form
 

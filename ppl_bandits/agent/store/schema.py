@@ -109,7 +109,7 @@ def ensure(connection: sa.Connection) -> None:
         for column in (decisions.c.tally, decisions.c.held_out):
             added = sa.schema.CreateColumn(column).compile(connection)
             connection.exec_driver_sql(f"ALTER TABLE {decisions.name} ADD COLUMN {added}")
-        levels.create(connection)
+        levels.create(connection, checkfirst=True)
         connection.execute(schema.update().values(version=VERSION))
     elif version != VERSION:
         raise ValueError(

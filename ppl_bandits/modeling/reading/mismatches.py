@@ -210,7 +210,8 @@ def _other_types(name: str, data: Columns, sizes: list[int]) -> Iterator[Change]
     groups = [[label] for label in parts]
     groups += map(list, itertools.combinations(parts, 2))
     for labels in [*groups[:20], list(parts)] if parts else ():
-        whole = {key: array.astype(int) for key, array in map(parts.__getitem__, labels)}
+        arrays = map(parts.__getitem__, labels)
+        whole = {key: np.nan_to_num(array).astype(int) for key, array in arrays}
         named = " and ".join(labels)
         sentence = (
             f"The model needs whole numbers in {named}, as for an index, but got "
