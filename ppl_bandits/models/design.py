@@ -19,6 +19,7 @@ Categories = Mapping[Any, int] | None
 
 MOST_DENSE = 256
 """The most one-hot weights that a row is multiplied by. Past that, it looks its own up."""
+_NARROW = 32  # levels; among many columns with no more, a product is quicker than a lookup for each
 MOST_COPIED = 4096
 """The most weights of an arm that can have a full covariance, and so be a block of their own."""
 AS_INDICATORS = ("two levels", "are one indicator"), 0
@@ -115,7 +116,8 @@ class Design:
         """The number of weights."""
         one_hot_width = sum(block.levels * block.x.shape[1] for block in found)
         always_dense = isinstance(categories, _Counts) and categories.indicators
-        self.dense = always_dense or one_hot_width <= most_dense
+        narrow = max(self._widths) <= _NARROW
+        self.dense = always_dense or narrow or one_hot_width <= most_dense
 
     @property
     def x(self) -> Array:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ppl_bandits.inference.base import Inference, check_inference
+from ppl_bandits.inference.carrying import carried_over, kinds_of, retyped
 from ppl_bandits.inference.history import History, histories
 from ppl_bandits.inference.parameters import prepare
 from ppl_bandits.inference.refits import LazyInference
@@ -24,7 +25,6 @@ from ppl_bandits.modeling.reading.signature import parameters
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import rarely
 from ppl_bandits.policies.base import Feedback, Policy, Task
-from ppl_bandits.policies.carrying import carried_over, kinds_of, retyped
 from ppl_bandits.policies.reward_transforms import RewardTransform
 from ppl_bandits.rounds import (
     Batch,

@@ -354,6 +354,7 @@ def test_a_new_plan_learns_all_the_rows_again(model, keep_log):
     assert agent.summary(new)["count"].tolist() == [1600]
 
 
+@pytest.mark.verify
 def test_levels_survive_files_copies_and_logs(tmp_path):
     table = visits(40)
     policy = pb.Thompson(PER_ARM)
@@ -381,6 +382,7 @@ def test_levels_survive_files_copies_and_logs(tmp_path):
         other.close()
 
 
+@pytest.mark.verify
 def test_an_agent_is_judged_on_unseen_levels_without_changing():
     agent = pb.Agent(pb.Thompson(by_user), ARMS, seed=0)
     agent.learn(["a", "b"], [1000, 0], {"user": ["Ann", "Ann"]}, trials=1000)
@@ -392,6 +394,7 @@ def test_an_agent_is_judged_on_unseen_levels_without_changing():
     assert agent.posterior.categories == {"user": ["Ann"]}
 
 
+@pytest.mark.verify
 def test_an_arm_may_bring_a_new_level():
     arms = pd.DataFrame({"brand": [f"brand {n:02}" for n in range(16)]})
     agent = pb.Agent(pb.Thompson(pb.models.linear), arms)

@@ -32,10 +32,12 @@ def test_the_open_bandit_sample_runs_from_its_files_to_a_comparison(real_data):
 
 
 @pytest.mark.verify
+@pytest.mark.filterwarnings("ignore::ppl_bandits.ModelWarning")  # the rewards are not Normal
 def test_an_agent_serves_the_mushroom_table_row_by_row(real_data):
     table = pd.read_csv(real_data / "mushroom.csv.gz", na_values="?")
     edible = table.pop("edibility") == "e"
-    agent = pb.Agent(pb.Thompson(pb.models.logistic_per_arm), ["eat", "leave"], propensities=False)
+    model = functools.partial(pb.models.linear_per_arm, noise=0.3)
+    agent = pb.Agent(pb.Thompson(model), ["eat", "leave"], propensities=False)
     right = []
     for row, good in zip(table.to_dict("records"), edible, strict=True):
         decision = agent.choose(row)

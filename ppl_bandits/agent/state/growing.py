@@ -10,6 +10,7 @@ import numpy as np
 from ppl_bandits.agent.state.preparing import started
 from ppl_bandits.agent.state.settings import Settings
 from ppl_bandits.agent.state.snapshot import Snapshot
+from ppl_bandits.inference.carrying import retyped
 from ppl_bandits.inputs.columns import check_declared
 from ppl_bandits.inputs.levels import Categories, Draft, Levels
 from ppl_bandits.inputs.names import plain_name
@@ -23,7 +24,6 @@ from ppl_bandits.modeling.reading.signature import ContractError
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.policies.base import Policy, Task
-from ppl_bandits.policies.carrying import retyped
 from ppl_bandits.policies.learner import Learner
 from ppl_bandits.rounds import Problems, Rows, occurred
 from ppl_bandits.system.lazy import pd
