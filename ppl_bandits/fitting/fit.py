@@ -25,6 +25,7 @@ from ppl_bandits.rounds import Batch, Problems, occurred
 from ppl_bandits.rounds.padding import example_of, padded
 from ppl_bandits.system.arguments import check_seed
 from ppl_bandits.system.progress import Progress
+from ppl_bandits.tracing import pickling
 from ppl_bandits.tracing.compiling import compiled, remembered
 from ppl_bandits.tracing.precision import in_float64
 from ppl_bandits.types import Key, ModelFunction
@@ -89,6 +90,33 @@ def fit_batch(
     return fitted
 
 
+def _fit_by(
+    inference: Inference,
+    model: Model,
+    batch: Batch,
+    key: Key,
+    begin: Callable[[str], None] = lambda stage: None,
+) -> Fitted:
+    prepared = prepare(inference, model, plan_for(batch))
+    return fit_batch(for_methods(model, prepared), prepared, batch, key, begin)
+
+
+class _Refit:
+    """Fits another model by the method that a user asked for, which may hold their closures."""
+
+    def __init__(self, inference: Inference) -> None:
+        self._inference = inference
+
+    def __call__(self, model: Model, batch: Batch, key: Key) -> Fitted:
+        return _fit_by(self._inference, model, batch, key)
+
+    def __getstate__(self) -> bytes:
+        return pickling.dumps(self._inference)
+
+    def __setstate__(self, state: bytes) -> None:
+        self._inference = pickling.loads(state)
+
+
 @in_float64
 def fit(
     model: ModelFunction,
@@ -143,8 +171,7 @@ def fit(
     with Progress("fit", 4, progress) as bar:
         read = read_data(model, data)
         batch = padded(read.batch)
-        prepared = prepare(inference, read.model, plan_for(batch))
-        fitted = fit_batch(for_methods(read.model, prepared), prepared, batch, key, bar.begin)
+        fitted = _fit_by(inference, read.model, batch, key, bar.begin)
         bar.begin("checking")
         problems = fitted.health.found
         monitor = Monitor.of(*read.given, seed)
@@ -156,4 +183,6 @@ def fit(
     if misfit:
         message = f"{' '.join(misfit)} See posterior.check() for the figures."
         warnings.warn(message, ModelWarning, stacklevel=3)
-    return Posterior(fitted, read.arms, read.categories, read.fixed, monitor)
+    has_open = any(levels.open for levels in read.categories.values())
+    refit = _Refit(inference) if has_open else None
+    return Posterior(fitted, read.arms, read.categories, read.fixed, monitor, refit=refit)

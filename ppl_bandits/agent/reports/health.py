@@ -5,7 +5,7 @@ import contextlib
 import warnings
 
 from ppl_bandits.agent.learning.scheduling import Updater
-from ppl_bandits.agent.reports.posterior import of_real_arms, whole_posterior
+from ppl_bandits.agent.reports.posterior import whole_posterior, without_spare_places
 from ppl_bandits.agent.state.doubts import MISFIT, ONLY_SUCCESSES, Doubts
 from ppl_bandits.agent.state.packed_rows import as_numbers
 from ppl_bandits.agent.state.snapshot import Snapshot
@@ -57,7 +57,7 @@ class HealthWatch:
             raise ValueError(
                 "The agent does not know its inputs' shapes yet. Choose or learn once first."
             )
-        return of_real_arms(self._whole_posterior(snapshot), snapshot)
+        return without_spare_places(self._whole_posterior(snapshot), snapshot, self._store)
 
     def _whole_posterior(self, snapshot: Snapshot) -> Posterior:
         """Keep the last one, since its checks are costly."""
