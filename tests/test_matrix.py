@@ -13,7 +13,8 @@ import ppl_bandits as pb
 
 # Each method meets three entry points or more. Cells that have a model in common share its checks.
 STRICT = {
-    "auto": "hierarchical_bernoulli:fit horseshoe:agent hashed_logistic:simulate logistic:replay",
+    "auto": "hierarchical_bernoulli:fit horseshoe:agent hashed_logistic:simulate logistic:replay "
+    "factorised:replay",
     "conjugate": "poisson:fit gaussian_process:agent hilbert_gp:simulate bernoulli:replay "
     "hilbert_gp_per_arm:fit linear_per_arm:agent linear:simulate gaussian:replay",
     "laplace": "logistic:fit logistic_per_arm:agent poisson:simulate",

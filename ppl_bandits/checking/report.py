@@ -105,6 +105,8 @@ class Names(NamedTuple):
             if len(inside) > 4:
                 inside[4:] = ["others"]
             return " or ".join(inside)
+        if low == np.inf:
+            return "missing"
         ends = (("above", low), ("up to", high))
         return " and ".join(f"{words} {x:.3g}" for words, x in ends if np.isfinite(x))
 

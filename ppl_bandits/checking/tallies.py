@@ -113,10 +113,11 @@ def edges_of(columns: list[HostArray]) -> Floats:
     """Return the upper ends `[columns, BINS - 1]` of each column's ranges, padded with infinity."""
     edges = np.full((len(columns), BINS - 1), np.inf)
     for own, column in zip(edges, columns, strict=True):
-        values = np.unique(column).astype(float)
+        present = column[column == column]  # missing cells fall in the last range, past infinity
+        values = np.unique(present).astype(float)
         if np.isin(values, np.arange(BINS)).all():  # codes, which may be joined by later ones
             values = np.arange(BINS - 1.0)
         elif len(values) >= BINS:
-            values = np.unique(np.quantile(column, np.arange(1, 8) / 8, method="lower"))
+            values = np.unique(np.quantile(present, np.arange(1, 8) / 8, method="lower"))
         own[: len(values)] = values
     return edges

@@ -152,8 +152,8 @@ def compare_posteriors(
     key_method, key_reference, key_floor = random.split(random.key_from_seed(check_seed(seed)), 3)
     # After reading, each method is compiled, fitted and checked, and the reference twice.
     with Progress("compare_posteriors", 1 + 3 * (len(methods) + 2), progress) as bar:
-        read, batch, _, categories, *_ = read_data(model, data)
         candidates = in_numbered_order("candidates", candidates)
+        read, batch, _, categories, *_ = read_data(model, data, candidates=candidates)
         features = encode("features", candidates, Settled(categories))
         offers = _offers(read, batch, features)
         batch = padded(batch)

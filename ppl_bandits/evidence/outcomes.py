@@ -15,13 +15,13 @@ from jax import Array
 from ppl_bandits.evidence import moments
 from ppl_bandits.evidence.moments import MOST_PARTS, Either, divided
 from ppl_bandits.inference.base import Inference
+from ppl_bandits.modeling.derived.placing import Runs, old_part
 from ppl_bandits.modeling.derived.reward_moments import (
     Classes,
     RewardMoments,
     binary_parts,
     classes_of,
 )
-from ppl_bandits.modeling.derived.sameness import first_corner
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import in_batches, size_of
@@ -52,8 +52,12 @@ def predicted(
     population: Population,
     key: Key,
     valued: Model,
+    runs: dict[str, Runs] | None = None,
 ) -> Predicted:
-    """Return posterior draws of each arm's averages. The value is that of the model `valued`."""
+    """Return posterior draws of each arm's averages. The value is that of the model `valued`.
+
+    With fewer levels than the fitted one, that has its latents at `runs`.
+    """
     model = known.model
     rows = population.rows
     each_part = jax.vmap(population.average, 1, 1)
@@ -61,7 +65,7 @@ def predicted(
     def of_draw(key: Key) -> Predicted:
         latents = inference.sample(model, state, key)
         with valued.at(inference._params(state)):
-            value = valued.value(first_corner(latents, valued.shapes), rows)
+            value = valued.value(old_part(latents, valued.shapes, runs or {}), rows)
         with model.at(inference._params(state)):
             mean, variance = jax.vmap(lambda row: known.of_row(latents, row))(rows)
         kept: list[Array] = [each_part(x[:, :MOST_PARTS]) for x in (mean, variance)]

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from ppl_bandits.inference.laplace import late_indexing
 from ppl_bandits.inference.parameters.objective import has_exact_evidence, unfittable
 from ppl_bandits.inference.planning import MAX_SEARCHED, Method, PartPlan, plan_of
+from ppl_bandits.modeling.alternation.proof import alternation_of
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.proofs.conjugacy import Obstacle, Regression
 from ppl_bandits.modeling.proofs.decomposition import reduction_of
@@ -21,6 +22,10 @@ _SENTENCES = {
     (Method.LAPLACE, False): ["Auto uses Laplace()."],
     (Method.ONLINE_LAPLACE, False): ["Auto uses Laplace(covariance='diagonal', online=True)."],
     (Method.NUTS, False): ["Auto uses NUTS()."],
+    (Method.GIBBS, False): [
+        "Auto uses Gibbs sweeps by block, and judges them by their predictions.",
+        "In a bandit a row redraws only the blocks that it touches, until the data has grown.",
+    ],
     (Method.LAPLACE, True): [
         "Auto uses Laplace on what is left.",
         "Each refit corrects it for skew, by exact draws where that is strong.",
@@ -97,10 +102,12 @@ def _plan(whole: Model, part: Model, step: PartPlan) -> Iterator[str]:
     if step.method is Method.SPARSE:
         yield from _sparse(part)
         return
-    if isinstance(part.sparsity, Obstacle):
+    if isinstance(part.sparsity, Obstacle) and step.method is not Method.GIBBS:
         yield from _because(whole, "Not sparse", part.sparsity)
     if step.reduced:
         yield from _reduced(whole, part, step)
+    if step.method is Method.GIBBS:
+        yield from _alternated(part)
     yield from _SENTENCES[step.method, step.reduced]
     if step.method is Method.ONLINE_LAPLACE:
         if step.family is not None:
@@ -121,6 +128,18 @@ def _sparse(part: Model) -> Iterator[str]:
         yield "Each row's likelihood is replaced by the Gaussian that best fits the posterior."
     yield "Auto uses a sparse Cholesky factor."
     yield f"In a bandit a row updates {tree.width - 1:,} of its {tree.size:,} equations, {_REFITS}"
+
+
+def _alternated(part: Model) -> Iterator[str]:
+    proved = alternation_of(part)
+    assert proved is not None
+    kind = "Gaussian" if proved.gaussian else "log-concave"
+    yield f"Alternated: each group is {kind} given the rest."
+    for group in proved.groups:
+        blocks = "one block" if group.count == 1 else f"{group.count:,} blocks"
+        yield f"  {_named(part, group.sites)}: {blocks} of {group.size:,}."
+    if proved.hypers:
+        yield f"Sampled by slices: {_named(part, proved.hypers)}."
 
 
 def _reduced(whole: Model, part: Model, step: PartPlan) -> Iterator[str]:

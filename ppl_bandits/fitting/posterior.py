@@ -30,6 +30,7 @@ from ppl_bandits.modeling.reading.signature import parameters
 from ppl_bandits.numerics import random
 from ppl_bandits.system.arguments import check_choice, check_integer, check_seed
 from ppl_bandits.tracing.compiling import compiled, compiled_quickly
+from ppl_bandits.tracing.footprint import largest_latent
 from ppl_bandits.tracing.precision import in_float64
 from ppl_bandits.types import Columns, Floats, HostArray, ModelFunction, Name
 
@@ -189,7 +190,8 @@ class Posterior:
         if count * fitted.model.dim > _MAX_SAMPLED:
             raise ValueError(
                 f"{count:,} draws of {fitted.model.dim:,} latents are past the limit of "
-                f"{_MAX_SAMPLED:,} numbers. Take fewer at a time, or use moments()."
+                f"{_MAX_SAMPLED:,} numbers. {largest_latent(fitted.model.shapes)} Take fewer at a "
+                "time, or use moments()."
             )
         draws = sampled(fitted.model, fitted.inference, fitted.state, key, count)
         order = np.random.default_rng(seed).permutation(count)  # a pool comes in chain order

@@ -9,8 +9,8 @@ from numpy.typing import ArrayLike
 
 from ppl_bandits.health.fitted import Fitted, sampled
 from ppl_bandits.inference.gaussian import FactorGaussian, Gaussian, GaussianInference
+from ppl_bandits.inference.narrowed import real_part
 from ppl_bandits.modeling.derived.learnt_prior import GAUSSIAN, WARPED, LearntGroup, LearntSite
-from ppl_bandits.modeling.derived.sameness import first_corner
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.proofs.conjugacy import Counts, Regression
 from ppl_bandits.modeling.proofs.decomposition import reduction_of
@@ -72,7 +72,8 @@ def _independent(model: Model, names: list[str], gaussian: Gaussian, fitted: Fit
     """Copy a diagonal Gaussian, which may be far too large to draw from."""
     wide = fitted.pieces[0].model
     mean, sd = (
-        first_corner(unpack(np.array(x), wide.shapes), model.shapes) for x in gaussian.marginals()
+        real_part(fitted.inference, unpack(np.array(x), wide.shapes), model)
+        for x in gaussian.marginals()
     )
     flat = [np.concatenate([x[name].ravel() for name in names]) for x in (mean, sd)]
     return LearntGroup([_site(model, n, GAUSSIAN) for n in names], flat[0], flat[1] ** 2, None)
@@ -149,7 +150,7 @@ def _exact_moments(fitted: Fitted, names: list[str]) -> tuple[HostArray, HostArr
     wide, inference, state = fitted.inference._pieces(fitted.model, fitted.state)[0]
     found = once(lambda state: inference.moments(wide, state), state)
     assert found is not None
-    places = first_corner(unpack(np.arange(wide.dim), wide.shapes), fitted.model.shapes)
+    places = real_part(fitted.inference, unpack(np.arange(wide.dim), wide.shapes), fitted.model)
     mean, root = (np.asarray(x)[np.concatenate([places[n].ravel() for n in names])] for x in found)
     return mean, root @ root.T
 

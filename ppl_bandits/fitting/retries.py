@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ppl_bandits.health.checks import DISAGREE, FEW_EFFECTIVE, OFF
+from ppl_bandits.health.checks import DISAGREE, FEW_EFFECTIVE, OFF, VALUES_DISAGREE
 from ppl_bandits.health.fitted import Fitted
+from ppl_bandits.inference.alternating.method import Alternating
+from ppl_bandits.inference.alternating.refitting import APART
 from ppl_bandits.inference.base import Inference
 from ppl_bandits.inference.composed import Composed
 from ppl_bandits.inference.lazy.laplace import UNCORRECTED, LazyLaplace
@@ -45,6 +47,8 @@ def retried(fitted: Fitted, plan: Plan) -> Inference | None:
             return method if same else dataclasses.replace(method, methods=parts)
         if isinstance(method, LazyNUTS):
             return _wider_search(fitted, model, plan, _more_effort(fitted, method, state))
+        if isinstance(method, Alternating) and fitted.health._first(VALUES_DISAGREE, APART):
+            return _after_sweeps(model, plan, method)
         small = model.dim <= _MAX_RESAMPLED
         if isinstance(method, LazyLaplace) and small and fitted.health._first(OFF, UNCORRECTED):
             return dataclasses.replace(LazyNUTS.of(model, plan), defers=method.defers)
@@ -52,6 +56,13 @@ def retried(fitted: Fitted, plan: Plan) -> Inference | None:
 
     found = mended(fitted.model, fitted.inference, fitted.state)
     return None if found is fitted.inference else found
+
+
+def _after_sweeps(model: Model, plan: Plan, method: Alternating) -> Inference:
+    """Lengthen the chains. If they still disagree on a small model, search it under NUTS."""
+    if method.effort > 1 and model.reduction and reduction_of(model).sampled.dim <= MAX_SEARCHED:
+        return dataclasses.replace(LazyNUTS.of(model, plan, searched=True), defers=method.defers)
+    return method.longer(plan)
 
 
 def _wider_search(fitted: Fitted, model: Model, plan: Plan, method: LazyNUTS) -> LazyNUTS:

@@ -25,6 +25,7 @@ from ppl_bandits.health.verdict import Health
 from ppl_bandits.health.walkers import Target
 from ppl_bandits.inference.base import Checks, Draws, Inference, Piece
 from ppl_bandits.inference.lazy.base import Refitting
+from ppl_bandits.inference.narrowed import Narrowed
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.modeling.read import for_methods
 from ppl_bandits.policies.learner import InferenceState
@@ -142,22 +143,29 @@ class Fitted:
     def __reduce__(self) -> tuple[object, ...]:
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         sent = fields, self._worked_out(), self.trial
-        sites = [list(part.forms) for part in (self.model, *self.model.parts)]
+        # The state of an agent with spare places holds parts of the model that has those.
+        wide = [self.inference.wide] if isinstance(self.inference, Narrowed) else []
+
+        def mark(part: Model) -> object:
+            return list(part.forms), part.num_arms, part.graph.shapes
+
+        marks = [mark(part) for whole in (self.model, *wide) for part in (whole, *whole.parts)]
 
         def gap(part: object) -> int | None:
-            if isinstance(part, Model) and part.num_arms == self.model.num_arms:
-                return sites.index(list(part.forms))
+            if isinstance(part, Model) and mark(part) in marks:
+                return marks.index(mark(part))
             return None
 
-        return _unpickled, (self.model, pickling.dumps(sent, gap))
+        return _unpickled, (self.model, pickling.dumps(sent, gap), *wide)
 
     def _worked_out(self) -> dict[str, object]:
         return {name: vars(self)[name] for name in vars(self).keys() & {"health", "trial"}}
 
 
 @in_float64
-def _unpickled(model: Model, pickled: bytes) -> Fitted:
-    fields, worked_out, trial = pickling.loads(pickled, (model, *model.parts))
+def _unpickled(model: Model, pickled: bytes, *wide: Model) -> Fitted:
+    parts = [part for whole in (model, *wide) for part in (whole, *whole.parts)]
+    fields, worked_out, trial = pickling.loads(pickled, parts)
     fitted = Fitted(**fields | {"model": for_methods(model, fields["inference"])})
     pairs = zip(fitted.trial, trial, strict=False)
     pickling.check_unchanged(all(np.allclose(a, b, 1e-5, 0, equal_nan=True) for a, b in pairs))

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from ppl_bandits.inference.history import History, histories
+from ppl_bandits.inference.laplace.predictor import at_many_points
 from ppl_bandits.inference.lazy.collapsed import Collapsed
 from ppl_bandits.inference.lazy.evidence import Evidence
 from ppl_bandits.modeling.model import Model
@@ -73,8 +74,8 @@ def _slopes(
 ) -> tuple[Array, Array]:
     def density(z: Array) -> Array:
         if isinstance(data, History):
-            return data.log_posterior(model, z)
-        return Collapsed(model, data).log_posterior(z)
+            return model.log_prior(z) + data.differentiable_total(at_many_points(model, model), z)
+        return Collapsed(model, data).at_many_points(z)
 
     with model.at(params):
         found: tuple[Array, Array] = jax.vmap(jax.value_and_grad(density))(z)

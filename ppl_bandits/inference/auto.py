@@ -1,5 +1,6 @@
 """Runs a model's plan."""
 
+from ppl_bandits.inference.alternating.method import Alternating
 from ppl_bandits.inference.base import Inference, Selector
 from ppl_bandits.inference.composed import Composed
 from ppl_bandits.inference.conjugate.method import Conjugate
@@ -11,6 +12,7 @@ from ppl_bandits.inference.nuts import NUTS
 from ppl_bandits.inference.planning import Method, PartPlan, plan_of
 from ppl_bandits.inference.sparse.method import Sparse
 from ppl_bandits.inference.usage import Plan
+from ppl_bandits.modeling.alternation.proof import alternation_of
 from ppl_bandits.modeling.model import Model
 
 _NAMED: dict[Method, Inference] = {
@@ -52,6 +54,10 @@ class Auto(Selector):
 def _method_for(step: PartPlan, part: Model, plan: Plan) -> Inference:
     if step.method is Method.SPARSE:
         return Sparse.of(part, plan)
+    if step.method is Method.GIBBS:
+        proved = alternation_of(part)
+        assert proved is not None
+        return Alternating.of(part, plan, proved)
     if step.reduced and step.method is Method.NUTS:
         return LazyNUTS.of(part, plan, searched=step.searched)
     method = _NAMED[step.method].prepare(part, plan)

@@ -112,9 +112,9 @@ class Composed(LazyInference[State]):
         *others, (method, part, own, last_key) = self._each(model, state, key)
         last = method.examine(part, own, last_key, count)
         shape = last.z.shape[:2]
-        found = [
-            m.examine(p, s, k, shape[0] * shape[1]).z.reshape(*shape, -1) for m, p, s, k in others
-        ]
+        total = shape[0] * shape[1]
+        # A part that keeps chains gives the draws that it has, which may be another number.
+        found = [jnp.resize(m.examine(p, s, k, total).z, (*shape, p.dim)) for m, p, s, k in others]
         return Draws(_in_order(model, jnp.concatenate([*found, last.z], -1)), None, last.stats)
 
     def moments(self, model: Model, state: State) -> tuple[Array, Array] | None:

@@ -10,7 +10,8 @@ from jax import Array
 from ppl_bandits.inference.gaussian import BlockGaussian
 from ppl_bandits.inference.nesting import carried
 from ppl_bandits.modeling.proofs.blocks import Blocks
-from ppl_bandits.numerics import newton
+from ppl_bandits.numerics import newton, random
+from ppl_bandits.numerics.batching import rarely
 from ppl_bandits.numerics.square_root import compress
 from ppl_bandits.types import HostArray, Integers
 
@@ -52,12 +53,19 @@ def widened_gaussian(
         z = blocks.join(mean + newton.transform(root, u))
         return (u**2 * (source >= 0)).sum() / 2 - new_prior(z) + old_prior(z[kept])
 
-    unit = jnp.broadcast_to(jnp.eye(blocks.size), root.shape)
-    found = newton.minimise(lambda u, r: newton.expand(loss, u, r), 0 * mean, unit, 100, 1e-6)
-    good = found.converged & found.definite
-    shift = jnp.where(good, found.point, 0.0)
-    stretch = jnp.where(good, found.root, unit)
-    return BlockGaussian(mean + newton.transform(root, shift), root @ stretch, blocks), good
+    def refitted() -> tuple[Array, Array, Array]:
+        unit = jnp.broadcast_to(jnp.eye(blocks.size), root.shape)
+        found = newton.minimise(lambda u, r: newton.expand(loss, u, r), 0 * mean, unit, 100, 1e-6)
+        good = found.converged & found.definite
+        shift = jnp.where(good, found.point, 0.0)
+        stretch = jnp.where(good, found.root, unit)
+        return mean + newton.transform(root, shift), root @ stretch, good
+
+    # Where the new latents are independent of the old, the loss is already that of white noise.
+    probes = random.normal(random.key_from_seed(0), (2, *mean.shape))
+    white = (jnp.abs(jax.vmap(jax.grad(loss))(probes) - probes) < 1e-9).all()
+    new_mean, new_root, good = rarely(~white, refitted, (mean, root, jnp.array(True)))
+    return BlockGaussian(new_mean, new_root, blocks), good
 
 
 def renewed(posterior: BlockGaussian, prior: BlockGaussian, marks: Array) -> BlockGaussian:

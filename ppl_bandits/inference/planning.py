@@ -9,6 +9,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from ppl_bandits.inference.gaussian import MAX_BLOCK, fits_in_memory
+from ppl_bandits.modeling.alternation.proof import alternation_of
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.proofs.conjugacy import Regression
 from ppl_bandits.modeling.proofs.decomposition import reduction_of
@@ -32,6 +33,7 @@ class Method(enum.Enum):
     ONLINE_LAPLACE = "online-laplace"
     NUTS = "nuts"
     SPARSE = "sparse"
+    GIBBS = "gibbs"
 
 
 class PartPlan(NamedTuple):
@@ -97,6 +99,12 @@ def _planned(part: Model, withheld: Collection[str]) -> PartPlan:
     family = None if proved.conjugate is None else proved.conjugate.family
     if isinstance(part.sparsity, Sparsity) and "sparse" not in withheld:
         return PartPlan(Method.SPARSE, family)
+    if (
+        method is not Method.EXACT
+        and "alternate" not in withheld
+        and alternation_of(part) is not None
+    ):
+        return PartPlan(Method.GIBBS, family)
     if part.reduction is None or method is Method.ONLINE_LAPLACE:
         return PartPlan(method, family)
     reduction = reduction_of(part)

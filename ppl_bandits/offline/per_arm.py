@@ -9,10 +9,10 @@ from jax import Array
 
 from ppl_bandits.agent.agent import Agent
 from ppl_bandits.agent.feedback.log_inputs import log_inputs, takes_from_log
+from ppl_bandits.agent.learning.outgrowing import each_as_the_first, fitted_to
 from ppl_bandits.agent.serving import drawing
 from ppl_bandits.agent.serving.requests import Request
 from ppl_bandits.agent.state.arm_table import CandidateBatch
-from ppl_bandits.agent.state.growing import fitted_to
 from ppl_bandits.agent.store.base import DecisionStore
 from ppl_bandits.fitting.data import read_data
 from ppl_bandits.fitting.fit import fit_batch, from_scratch, plan_for
@@ -138,7 +138,7 @@ def _agent_chances(store: DecisionStore, log: Log) -> HostArray:
     published = store.snapshot
     arms = published.setup.arms
     offers = log._offers
-    categories = published.categories()
+    categories = store.vocabulary.draft(published)
     slots = arms.slot_of.find_written(log.arms)
     if strangers := set(arms.slot_of.values()).difference(slots):
         raise ValueError(
@@ -163,7 +163,9 @@ def _agent_chances(store: DecisionStore, log: Log) -> HostArray:
             check_features(offers)
         context, features = log_inputs(published, log, offers.features, categories)
         rows = Rows(slot, context, take(arms.features, slot) if features is None else features)
-        snapshot, (_, context, features) = fitted_to(published, store.settings, rows, categories, 2)
+        rows = each_as_the_first(rows, categories)
+        snapshot, rows = fitted_to(store, published, rows, categories, 2, offers.pool)
+        _, context, features = rows
         per_row = context is not None
     check_not_learnt(store, log, context if per_row else None)
     candidates = CandidateBatch(slot, eligible, features)

@@ -69,6 +69,11 @@ class Rule(eqx.Module):
         """Whether one row's score may depend on the others, through draws that decisions share."""
         return False
 
+    @property
+    def plays_one_draw(self) -> bool:
+        """Whether the scores are simply the values under one posterior draw."""
+        return False
+
     @abc.abstractmethod
     def score(
         self,

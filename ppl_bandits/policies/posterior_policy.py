@@ -161,6 +161,10 @@ class PosteriorPolicy(ModelPolicy):
     def _sample_size(self, task: Task) -> int:
         return self.draws
 
+    @property
+    def _plays_one_draw(self) -> bool:
+        return False
+
 
 class Scored(Rule):
     """A policy's `score`, with a sample of `count` draws."""
@@ -179,6 +183,11 @@ class Scored(Rule):
     def compares(self) -> bool:
         """Whether one row's score may depend on the others, through draws that decisions share."""
         return self.count > 0
+
+    @property
+    def plays_one_draw(self) -> bool:
+        """Whether the scores are simply the values under one posterior draw."""
+        return self.policy._plays_one_draw
 
     def score(
         self, learner: Learner, state: LearnerState, step: Array, key: Key, eligible: Array | None

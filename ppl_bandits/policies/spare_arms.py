@@ -1,5 +1,6 @@
 """Tells when a model may have places for more arms than there are, so that it grows seldom."""
 
+from ppl_bandits.inference.alternating.method import Alternating
 from ppl_bandits.inference.base import Inference
 from ppl_bandits.inference.composed import Composed
 from ppl_bandits.inference.lazy.nuts import LazyNUTS
@@ -29,6 +30,8 @@ def ignores_spare_arms(wide: Policy, narrow: Policy, task: Task) -> bool:
     families = [{name: form.family for name, form in m.forms.items()} for m in (large, small)]
     if families[0] != families[1]:
         return False
+    if isinstance(wide.inference, Alternating) and wide.inference.keeps_arms_apart(large, small):
+        return bool(agree_on_first_arms(small, large, wide.plan(task).example, True))
     grown = {name for name, shape in large.shapes.items() if shape != small.shapes[name]}
     in_blocks = structure(large).blocks.count == large.num_arms
     if own_axes(large, grown).keys() != grown and not in_blocks:
@@ -55,6 +58,6 @@ def _unmoved(method: Inference, model: Model, grown: set[str]) -> bool:
     if isinstance(method, Sparse):  # it integrates them out
         return True
     if not isinstance(method, LazyNUTS):
-        return False
+        return isinstance(method, Alternating)  # which integrates them out
     sampled = reduction_of(model).sampled.shapes.keys() - reduction_of(model).untouched.keys()
     return tied.isdisjoint(sampled)

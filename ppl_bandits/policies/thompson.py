@@ -108,6 +108,10 @@ class Thompson(PosteriorPolicy):
             transform=transform,
         )
 
+    @property
+    def _plays_one_draw(self) -> bool:
+        return type(self).score is Thompson.score and self.scale is None and not self.optimistic
+
     def score(self, values: Values, key: Key) -> Array:
         """Return the values under one fresh draw."""
         scale: Array | float | None = (

@@ -42,6 +42,7 @@ class Case(NamedTuple):
 
 MODELS = {
     "bernoulli": Case(CLICKS),
+    "factorised": Case(REALS, {"rank": 1}),
     "gaussian": Case(REALS),
     "gaussian_process": Case(REALS, {"kernel": 0.3 ** abs(ARMS - ARMS[:, None])}),
     "hashed_logistic": Case(CLICKS, {"num_weights": 8}, np.array([[0, 5], [2, 5], [6, -1]])),
@@ -74,6 +75,7 @@ METHODS = {
 REFUSED = {
     ("conjugate", model): r"Conjugate has no proof for this model: .+\. Use Auto"
     for model in (
+        "factorised",
         "hashed_logistic",
         "hierarchical_bernoulli",
         "hierarchical_logistic",
@@ -85,6 +87,12 @@ REFUSED = {
 """The pairs that cannot work through any entry point, and the reason that each must give."""
 
 
+def with_two_users(arm, context, num_arms, reward=None, *, rank):
+    """Give `factorised` the user that a sign in the context stands for."""
+    users = {"user": jnp.asarray(context)[:, 1] > 0}
+    pb.models.factorised(arm, users, num_arms, reward, rank=rank, categories={"user": 2})
+
+
 class World(pb.Environment):
     """The world of the model called `name`. Any arm but the best has a regret of 1."""
 
@@ -93,7 +101,8 @@ class World(pb.Environment):
 
     @property
     def model(self):
-        return functools.partial(getattr(pb.models, self.name), **MODELS[self.name].options)
+        model = with_two_users if self.name == "factorised" else getattr(pb.models, self.name)
+        return functools.partial(model, **MODELS[self.name].options)
 
     def taken(self, **inputs):
         """Keep the inputs that the model takes."""

@@ -13,9 +13,17 @@ import tempfile
 
 ROOT = pathlib.Path(__file__).parents[2]
 ALL = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-LONG = ("comparison", "data", "experiments", "simulation", "text-columns", "tutorial")
+LONG = (
+    "comparison",
+    "data",
+    "experiments",
+    "recommendations",
+    "simulation",
+    "text-columns",
+    "tutorial",
+)
 """The pages that `make verify` runs in place of `make test`. CI runs them too."""
-SLOW = ("README", "tutorial")
+SLOW = ("README", "recommendations", "tutorial")
 """The pages that compute for long enough to be worth optimised code."""
 _BLOCK = re.compile(
     r"^```python\n(?P<code>.*?)^```\n(\n```text\n(?P<output>.*?)^```\n)?", re.S | re.M

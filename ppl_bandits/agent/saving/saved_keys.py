@@ -9,6 +9,9 @@ from collections.abc import Iterator
 
 import jax
 
+from ppl_bandits.inference.alternating import state as alternating
+from ppl_bandits.inference.alternating.online import Gaussians
+from ppl_bandits.inference.alternating.sweep import Point
 from ppl_bandits.inference.conjugate import regression
 from ppl_bandits.inference.gaussian import BlockGaussian, FactorGaussian
 from ppl_bandits.inference.history import History
@@ -91,6 +94,9 @@ STATES: dict[type, tuple[str, ...]] = {
     langevin.Strain: ("rows", "step_size", "leverage"),
     langevin_chain.Chain: ("u", "momentum", "level", "stable", "noise", "path"),
     Anchor: ("point", "root", "gradient", "probes"),
+    alternating.State: tuple("pool conditionals trace seen widths history schedule".split()),
+    Point: ("tables", "free"),
+    Gaussians: ("mean", "root"),
     Store: ("history", "shares", "total", "unit"),
     sparse_method.State: tuple("members log_weight fitted widths history hashes schedule".split()),
     Member: ("frame", "factor", "skew"),

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ppl_bandits.inference import nesting
 from ppl_bandits.inference.base import Checks, Draws, Piece
 from ppl_bandits.inference.lazy.base import Refitting
 from ppl_bandits.inference.lazy.collapsed import Collapsed, size_of_a_draw
@@ -38,7 +39,6 @@ from ppl_bandits.inference.usage import Plan
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.modeling.proofs.decomposition import reduction_of
 from ppl_bandits.modeling.proofs.geometry import Modes
-from ppl_bandits.modeling.reading.program import pack, unpack
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import in_batches, select
 from ppl_bandits.rounds import Batch, Problem, Problems
@@ -291,11 +291,9 @@ class LazyNUTS(Refitting[State], PoolInference[State]):
         """Start the chains in the mode where they were, which a larger model may not search for."""
         new, report = super().carried(model, plan, old, state, key)
         shapes = reduction_of(model).sampled.free_shapes
-        start = unpack(new.chains.position[0], shapes)
-        before = unpack(state.chains.position[0], reduction_of(old).sampled.free_shapes)
-        for name, x in before.items():
-            start[name] = start[name].at[tuple(map(slice, x.shape))].set(x)
-        return new._replace(chains=new.chains._replace(position=pack(start, shapes)[None])), report
+        kept = nesting.carried(reduction_of(old).sampled.free_shapes, shapes)
+        start = new.chains.position[0].at[kept].set(state.chains.position[0])
+        return new._replace(chains=new.chains._replace(position=start[None])), report
 
     def forget(self, model: Model, plan: Plan, state: State, arms: Array, key: Key) -> State:
         """Drop the arms' rows, and call for a refit and any search."""

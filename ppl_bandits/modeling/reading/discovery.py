@@ -13,12 +13,14 @@ from ppl_bandits.families import supports
 from ppl_bandits.modeling.reading import sites
 from ppl_bandits.modeling.reading.signature import Caller, ContractError, Message, param_transform
 from ppl_bandits.rounds import Rows
+from ppl_bandits.tracing.footprint import check_fits
 from ppl_bandits.tracing.graph import Graph, assign
 from ppl_bandits.tracing.user_code import trace
 from ppl_bandits.types import Columns, Floats, Numbers
 
 MAX_DISCRETE = 1024
 """The most discrete numbers that rows may share. Each transition tries them one by one."""
+_LEAST_BYTES = 48  # for each latent number, under the method that needs least
 
 
 class Latent(NamedTuple):
@@ -190,6 +192,8 @@ def find_unknowns(caller: Caller, rows: Rows, reward: Columns, count: int) -> Un
             "The model has no latent to learn that its rows share, so nothing would be uncertain "
             "and no arm explored. Give the arms' effects a prior with numpyro.sample."
         )
+    shared = {name: latent.shape for name, latent in found.shared.items()}
+    check_fits(_LEAST_BYTES * sum(map(math.prod, shared.values())), shared)
     discrete = sum(math.prod(x.shape) for x in found.shared.values() if x.bounds is not None)
     if discrete > MAX_DISCRETE:
         raise ContractError(

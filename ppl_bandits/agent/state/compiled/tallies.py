@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ppl_bandits.agent.state.compiled.related import related_decisions
 from ppl_bandits.inference.gaussian import BlockGaussian
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import in_batches, max_over_runs, parts_of_type, size_of, take
@@ -40,6 +41,12 @@ def tally(
     keys = random.key_array(key, draws)
     many = type(offer) is Candidates and offer.arm.size >= _MANY and offer.pick <= _SHORTEST
     pays = played <= _TESTING < draws // 4
+    related = None
+    if pays:
+        related = related_decisions(policy, state, offer, random.fold_in(key, -2), draws)
+    if related is not None:
+        own, blind = _decisions(policy, state, offer, step, keys[: max(played, 1)])
+        return related.at[: len(own)].set(own), blind
     if not (many and pays and isinstance(policy, Learner) and not policy.rule.compares):
         return _decisions(policy, state, offer, step, keys)
     tested, blind = _decisions(policy, state, offer, step, keys[:_TESTING])
