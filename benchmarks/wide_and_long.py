@@ -32,7 +32,7 @@ def seconds_of(work: Callable[[], object]) -> float:
     return time.process_time() - began
 
 
-def _peak_gigabytes() -> float:
+def peak_gigabytes() -> float:
     """Return this process's peak memory. That of `getrusage` may be its parent's."""
     status = pathlib.Path("/proc/self/status").read_text()
     return int(status.partition("VmHWM:")[2].split()[0]) / 2**20
@@ -115,7 +115,7 @@ def _hurdle(task: str, learnt_noise: bool, rows: int, sale_log_odds: float) -> t
             model(arm, jnp.column_stack([context[name] for name in names]), num_arms, reward)
 
         seconds = seconds_of(lambda: pb.evaluate(0, log, of_table, progress=False))
-    return seconds, _peak_gigabytes()
+    return seconds, peak_gigabytes()
 
 
 def hurdle(

@@ -99,12 +99,14 @@ class Factor(NamedTuple):
         """Write each term as a combination of the equations."""
         paths = jnp.asarray(tree.paths)[terms.leaves]
 
-        def one_level(rest: Array, depth: Array) -> tuple[Array, Array]:
-            rows = self.rows[paths[:, depth]]
+        def one_level(rest: Array, level: tuple[Array, Array]) -> tuple[Array, Array]:
+            depth, rows = level
             multiple = _divided(rest[:, tree.start + depth], rows[:, tree.start + depth])
             return rest - multiple[:, None] * rows, multiple
 
-        rest, own = jax.lax.scan(one_level, terms.vectors, jnp.arange(tree.height), reverse=True)
+        # A loop that read the whole factor would keep an update from writing it in place.
+        levels = jnp.arange(tree.height), self.rows[paths.T]
+        rest, own = jax.lax.scan(one_level, terms.vectors, levels, reverse=True)
         shared = _combinations(self.top[:, 1:], rest[:, 1 : tree.start])
         return Projection(rest[:, 0] - shared @ self.top[:, 0], shared, own.T, paths)
 

@@ -16,7 +16,9 @@ from ppl_bandits.agent.state.packed_rows import WORD, as_words
 from ppl_bandits.agent.state.settings import Settings
 from ppl_bandits.agent.state.snapshot import Setup, Snapshot
 from ppl_bandits.agent.state.valid_rewards import check_default
+from ppl_bandits.inference.carrying import kinds_of
 from ppl_bandits.inference.refits import deferring
+from ppl_bandits.inference.sparse.method import Sparse
 from ppl_bandits.inputs.levels import MAX_LEVELS, level_counts
 from ppl_bandits.modeling.derived.learnt_prior import check_inputs
 from ppl_bandits.modeling.guards.batches import check_batch
@@ -32,6 +34,7 @@ from ppl_bandits.numerics.batching import all_finite
 from ppl_bandits.policies.base import Policy, Task
 from ppl_bandits.policies.learner import Learner, ModelPolicy
 from ppl_bandits.policies.reward_transforms import Forecast
+from ppl_bandits.policies.spare_arms import ignores_spare_arms, may_have_spare_arms
 from ppl_bandits.policies.spare_levels import treats_levels_as
 from ppl_bandits.rounds import Batch, LevelCounts, Rows
 from ppl_bandits.rounds.padding import padded_size
@@ -41,6 +44,7 @@ from ppl_bandits.types import Columns, Key, StateT
 
 FEWEST_PLACES = 16
 """For arms or for levels, once there are spare ones."""
+_CATALOGUE = 256  # arms
 _FIRST_CAPACITY = 2048
 _POOL_SERVES = 250  # decisions; a pool must also carry propensities and summaries
 
@@ -155,9 +159,24 @@ def started(
         with contextlib.suppress(Exception):
             found = _with_spare_levels(roomy.setup, settings, row, sizes)
         if found is not None:
-            return at_prior(roomy, settings, *found, room)
+            return at_prior(*_with_spare_arms(roomy, settings, *found), room)
     snapshot = snapshot.with_setup(capacities={c: max(n, 1) for c, n in sizes.items()})
-    return at_prior(snapshot, settings, *prepared(snapshot.setup, settings, row), room)
+    exact = prepared(snapshot.setup, settings, row)
+    return at_prior(*_with_spare_arms(snapshot, settings, *exact), room)
+
+
+def _with_spare_arms(
+    snapshot: Snapshot, settings: Settings, policy: Policy, task: Task
+) -> tuple[Snapshot, Settings, Policy, Task]:
+    """Give a catalogue places for an eighth more items, so that the next ones compile nothing."""
+    sparse = isinstance(policy, Learner) and Sparse in kinds_of(policy.inference)
+    if sparse and task.num_arms >= _CATALOGUE and may_have_spare_arms(policy):
+        roomy = snapshot.with_capacity(task.num_arms + task.num_arms // 8)
+        with contextlib.suppress(Exception):  # as for a table of a fixed length
+            wide, wide_task = prepared(roomy.setup, settings, task.examples.rows)
+            if ignores_spare_arms(wide, policy, wide_task):
+                return roomy, settings, wide, wide_task
+    return snapshot, settings, policy, task
 
 
 def _with_spare_levels(

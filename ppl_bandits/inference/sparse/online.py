@@ -32,7 +32,7 @@ def learnt(model: Model, members: Member, batch: Batch, key: Key) -> tuple[Membe
     batch = jax.tree.map(jnp.asarray, batch)
     count = len(batch.weight)
     if count == 1:
-        return mapped(functools.partial(_learnt_together, model, batch), members)
+        return jax.vmap(functools.partial(_learnt_together, model, batch))(members)
     real = batch.weight > 0
     inputs = hashed(batch.rows)
     order = jnp.lexsort((random.uniform(key, (count,)), inputs, ~real))
@@ -48,7 +48,7 @@ def learnt(model: Model, members: Member, batch: Batch, key: Key) -> tuple[Membe
         alike = (places < real.sum()) & (inputs[own] == inputs[own[0]])
         rows = take(batch, own)
         rows = rows._replace(weight=jnp.where(alike, rows.weight, 0.0))
-        members, more = mapped(functools.partial(_learnt_together, model, rows), members)
+        members, more = jax.vmap(functools.partial(_learnt_together, model, rows))(members)
         return start + alike.sum(), members, gain + more
 
     def unfinished(carry: tuple[Array, Member, Array]) -> Array:
@@ -90,7 +90,8 @@ def _learnt_together(model: Model, rows: Batch, member: Member) -> tuple[Member,
         term, quadratic = select(usable, (term, quadratic), nothing)
         factor = factor.observed(term, quadratic.precision, quadratic.target)
         if skew is not None:  # what is learnt here is Gaussian, and dilutes the skew
-            skew = skew.at[term.paths].divide(1 + quadratic.precision * term.own[:, None] ** 2)
+            kept = 1 / (1 + quadratic.precision * term.own**2)
+            skew = skew.at[term.paths].multiply(kept[:, None])
     return Member(frame, factor, skew), jnp.where(real, gain, 0.0)
 
 
