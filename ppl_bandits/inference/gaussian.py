@@ -165,8 +165,9 @@ class BlockGaussian(Gaussian):
 
         def score(rows: Rows) -> Array:
             # The directions serve all the draws of a propensity, which then cost no matrix each.
+            # One row may be a point of a convex set, whose proof reads the model as it is written.
             most = _FEW_ROWS if blocks.count == 1 else blocks.count
-            saves = blocks.size > FUSED and len(rows.arm) <= most
+            saves = blocks.size > FUSED and 1 < len(rows.arm) <= most
             if single and (one_way or saves):
                 return through_predictors(rows)
             few = model.real and len(rows.arm) < blocks.count

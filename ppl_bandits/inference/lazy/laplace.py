@@ -85,8 +85,9 @@ class LazyLaplace(Refitting[State], GaussianInference[State]):
         prior = self._online.init(model, plan, key).gaussian
         latest = jax.tree.map(jnp.asarray, plan.example)
         schedule = Schedule.first(self.problems)
-        shape = Shape.gaussian(plan, *prior.mean.shape)
-        return State(prior, prior.mean, latest, Evidence.empty(model, plan), schedule, shape)
+        evidence = Evidence.empty(model, plan)
+        shape = Shape.gaussian(plan, *prior.mean.shape, keeps_rows=evidence.history is not None)
+        return State(prior, prior.mean, latest, evidence, schedule, shape)
 
     def absorb(
         self, model: Model, state: State, batch: Batch, fade: Array | None, key: Key

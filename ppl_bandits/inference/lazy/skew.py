@@ -33,7 +33,7 @@ _FEWEST = 128
 _SHORTEST_CHAIN = 64
 _MOST_CHAINS = 8
 _HUGE = 1000  # latents in a block
-_ROW_DRAWS = 2**26
+_ROW_DRAWS = 2**26  # rows times draws
 _LOOKUP = 8  # members in a product of matrices that take as long as one that is looked up
 _SUMMARISES = 250  # draws between updates: an agent's, whose pool also carries its summaries
 
@@ -45,16 +45,18 @@ class Shape(NamedTuple):
     used: Array
 
     @classmethod
-    def gaussian(cls, plan: Plan, blocks: int, size: int) -> "Shape":
+    def gaussian(cls, plan: Plan, blocks: int, size: int, *, keeps_rows: bool) -> "Shape":
         """Return the shape of a posterior that needs no correction."""
         numbers = 2**22
         fewest = _FEWEST
-        # Each draw of a fit takes a few passes over the rows, and over the root.
-        most = 512 if size > _HUGE else int(np.clip(_ROW_DRAWS // plan.capacity, 512, 4096))
+        most = 4096
         if plan.sequential:  # each update may copy the pool
-            most = 4096
             numbers = 2**14 if plan.draws >= _SUMMARISES else 0
             fewest = 512 if numbers and blocks * size <= 2**13 else fewest
+        elif size > _HUGE:  # each draw takes a dozen passes over the root
+            most = 512
+        elif size > 1 and keeps_rows:  # and a few over the rows
+            most = int(np.clip(_ROW_DRAWS // plan.capacity, 512, most))
         count = int(np.clip(numbers // (blocks * size), fewest, most))
         return cls(jnp.zeros((count, blocks, size)), jnp.zeros(blocks, bool))
 
