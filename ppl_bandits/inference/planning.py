@@ -20,8 +20,11 @@ from ppl_bandits.tracing.sharing import shared
 
 MAX_SEARCHED = 32
 """The most sampled latents among which modes are looked for."""
-STEPS = ("alternate", "sparse")
-"""The steps that an agent goes without if it learnt before they existed. Saved agents list them."""
+STEPS = ("alternate", "lookups", "sparse")
+"""The steps that an agent goes without if it learnt before they existed. Saved agents list them.
+
+"lookups" is the proof that arms are apart although a row looks a few up among its arm's latents.
+"""
 _MAX_FULL_BEFORE_SPARSE = 1000  # latents in a block, past which such an agent's Laplace is diagonal
 
 

@@ -140,6 +140,13 @@ def test_a_released_agent_keeps_the_plan_that_it_learnt_under(tmp_path):
     np.testing.assert_allclose(weights.std(0), [0.169, 0.166, 0.166], atol=0.01)
 
 
+def test_a_released_agent_keeps_its_one_block_where_the_arms_are_now_proved_apart():
+    path = pathlib.Path(__file__).parents[1] / "fixtures" / "format-2" / "two_lookups.agent"
+    agent = pb.Agent.load(path, pb.Thompson(large.in_two_lookups, pb.Conjugate()))
+    weights = agent.posterior.sample(4000)["weights"][:, 1, 7]  # which has had one reward of 2
+    assert (weights.mean(), weights.var()) == pytest.approx((1.6, 0.2), abs=0.03)
+
+
 def test_propensities_follow_the_joint_posterior_of_the_arms():
     model = large.drifting()
     data = large.drifting_rows()

@@ -135,6 +135,11 @@ def catalogue_rows(likelihood=amounts, rows=900, arms=300, shared=3, seed=0):
     return {"arm": arm, "context": context, "reward": reward, "num_arms": arms}
 
 
+def in_two_lookups(arm, context, num_arms, reward=None):
+    own = normals("weights", [num_arms, 260])[arm]
+    amounts(own[jnp.arange(len(arm)), context], reward)
+
+
 def exact_posterior(model, data):
     """Return the mean and covariance of a linear-Gaussian model, from NumPyro's own density."""
     with jax.enable_x64():

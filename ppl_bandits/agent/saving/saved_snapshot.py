@@ -30,6 +30,8 @@ from ppl_bandits.inputs.columns import count_rows
 from ppl_bandits.inputs.levels import Categories, Levels
 from ppl_bandits.inputs.names import plain_name
 from ppl_bandits.modeling.derived import sameness
+from ppl_bandits.modeling.proofs.conjugacy import Regression
+from ppl_bandits.modeling.proofs.structure import structure
 from ppl_bandits.numerics import random
 from ppl_bandits.policies.base import Policy, Task
 from ppl_bandits.policies.learner import Learner
@@ -280,10 +282,18 @@ def with_policy(
 
 
 def _takes_new_steps(described: Policy, prepared: Policy) -> bool:
-    """Tell whether `Auto` planned a model otherwise when formats 1 and 2 were written."""
-    if not (isinstance(prepared, Learner) and is_automatic(described)):
+    """Tell whether a model's state was laid out otherwise when formats 1 and 2 were written."""
+    if not isinstance(prepared, Learner):
         return False
-    return plan_without(prepared.model, ()) != plan_without(prepared.model, STEPS)
+    model = prepared.model
+    if set(STEPS) <= set(model.withheld):  # a store's worker has found that out before
+        return True
+    for part in (model, *model.parts):
+        proved = structure(part)
+        exact = [proved.conjugate.blocks] if isinstance(proved.conjugate, Regression) else []
+        if any(blocks.active and blocks.active.early for blocks in (proved.blocks, *exact)):
+            return True
+    return is_automatic(described) and plan_without(model, ()) != plan_without(model, STEPS)
 
 
 def _with_state(

@@ -32,6 +32,7 @@ class ActiveLatents:
         self, model: Model, wanted: Variables, sites: list[str], *, early: bool = False
     ) -> None:
         self._model = model
+        self.early = early
         self.shapes = {name: model.shapes[name] for name in sites}
         self.total = packed_size(self.shapes)
         labels = model.labels
@@ -127,6 +128,8 @@ def arm_blocks(model: Model, wanted: Variables, sites: list[str]) -> Blocks | No
     if count == 1 or active.total % count:
         return None
     if not active.by_arm_alone:
+        if "lookups" in model.withheld:
+            return None
         # A row may look a few up among its arm's, as a wide regression's does.
         active = ActiveLatents(model, wanted, sites, early=True)
         if not MOST_DENSE < active.total // count <= MOST_COPIED or active.size >= active.total:
