@@ -38,6 +38,7 @@ UNCORRECTED = Problem(
 )
 _GROWTH = 0.25
 _MAX_BEND = 0.15
+_LEAST_GROWTH = 0.125  # of the rows that are kept, between two refits of a large block
 _LARGE = 128  # latents in a block
 _LATENTS_FOR_A_ROW = 8
 _BULK = 4096  # rows
@@ -108,7 +109,10 @@ class LazyLaplace(Refitting[State], GaussianInference[State]):
                 lambda row: _bend(model, new, state.mode, row), batch, _size_of_a_bend(model)
             )
             bent = ((batch.weight > 0) & ~(bend < _MAX_BEND)).any()
-            return new, failed | (bent & (schedule.changed > patience) if patience else bent)
+            if patience:  # on nearly separable rows, some row is bent after every refit
+                kept = 0 if evidence.history is None else evidence.history.used
+                bent &= schedule.changed > jnp.maximum(patience, _LEAST_GROWTH * kept)
+            return new, failed | bent
 
         gaussian = state.gaussian
         due = jnp.array(True)
