@@ -209,6 +209,7 @@ def nearly_noiseless(arm, context, num_arms, reward=None):
 
 @pytest.mark.verify
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::ppl_bandits.ModelWarning")
 def test_chains_that_cannot_move_are_not_healthy():
     rng = np.random.default_rng(0)
     user, arm = rng.integers(100, size=(2, 150))
@@ -217,9 +218,13 @@ def test_chains_that_cannot_move_are_not_healthy():
         posterior = pb.fit(nearly_noiseless, num_arms=100, **data)
     assert "gibbs.disagree" in [problem.code for problem in posterior.health.found]
     agent = pb.Agent(pb.Thompson(nearly_noiseless), range(100))
+    agent.learn(**data)
+    assert "gibbs.disagree" in [problem.code for problem in agent.health.found]
+
+    # More rows than it can fit leave the chains creeping, which a refit notices unasked.
+    user, arm = rng.integers(100, size=(2, 600))
     with pytest.warns(pb.InferenceWarning, match="Gibbs chains have not settled"):
-        agent.learn(**data)
-    assert not agent.health.ok
+        agent.learn(arm, rng.normal(size=600), context={"user": user})
 
 
 def with_returns(arm, context, num_arms, reward=None):

@@ -151,7 +151,7 @@ def run(passes: Passes, chains: Point, widths: Array, order: Order, key: Key) ->
 
 
 def _put(whole: Array, part: Array, place: Array) -> Array:
-    return jax.lax.dynamic_update_index_in_dim(whole, part, place, 0)
+    return jnp.asarray(jax.lax.dynamic_update_index_in_dim(whole, part, place, 0))
 
 
 def _power(number: Array, burn_in: Array) -> Array:
