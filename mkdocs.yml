@@ -53,6 +53,9 @@ nav:
   - How do I:
       - Learn from counts: how-to/counts.md
       - Use text columns: how-to/text-columns.md
+      - Use a table as it comes: how-to/tables.md
+      - Recommend items to users: how-to/recommendations.md
+      - Follow rates that drift: how-to/drift.md
       - Model revenue that is mostly zero: how-to/revenue.md
       - Add a guardrail or a budget: how-to/guardrails.md
       - Report a lift, stop, and wait for conversions: experiments.md

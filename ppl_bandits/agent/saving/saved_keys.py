@@ -19,7 +19,7 @@ from ppl_bandits.inference.langevin import chain as langevin_chain
 from ppl_bandits.inference.langevin import engine as langevin
 from ppl_bandits.inference.langevin.anchor import Anchor
 from ppl_bandits.inference.langevin.rows import Store
-from ppl_bandits.inference.laplace import dense, sparse
+from ppl_bandits.inference.laplace import dense, diagonal
 from ppl_bandits.inference.lazy import laplace as lazy_laplace
 from ppl_bandits.inference.lazy import nuts as lazy_nuts
 from ppl_bandits.inference.lazy.evidence import Evidence
@@ -31,7 +31,7 @@ from ppl_bandits.inference.parameters import method as parameters
 from ppl_bandits.inference.refits import Schedule
 from ppl_bandits.inference.search.scouts import Scouts
 from ppl_bandits.inference.smc import engine as smc
-from ppl_bandits.inference.sparse import method as sparse_method
+from ppl_bandits.inference.sparse import method as sparse
 from ppl_bandits.inference.sparse.gaussian import Frame, Member
 from ppl_bandits.inference.svi import autoguide, gaussian
 from ppl_bandits.modeling.proofs.summaries import Table
@@ -71,7 +71,7 @@ STATES: dict[type, tuple[str, ...]] = {
     FactorGaussian: ("mean", "sd", "factor"),
     regression.State: ("gaussian", "observations", "squared_error", "memory"),
     dense.State: ("gaussian", "history", "informed", "doubt"),
-    sparse.State: ("gaussian",),
+    diagonal.State: ("gaussian",),
     gaussian.State: ("gaussian", "noise", "history"),
     autoguide.State: ("params", "history"),
     nuts.State: ("chains", "pool", "stats", "history", "until_tuning", "recent", "stickiness"),
@@ -94,11 +94,11 @@ STATES: dict[type, tuple[str, ...]] = {
     langevin.Strain: ("rows", "step_size", "leverage"),
     langevin_chain.Chain: ("u", "momentum", "level", "stable", "noise", "path"),
     Anchor: ("point", "root", "gradient", "probes"),
-    alternating.State: tuple("pool conditionals trace seen widths history schedule".split()),
+    alternating.State: tuple("pool conditionals trace seen widths history hashes schedule".split()),
     Point: ("tables", "free"),
     Gaussians: ("mean", "root"),
     Store: ("history", "shares", "total", "unit"),
-    sparse_method.State: tuple("members log_weight fitted widths history hashes schedule".split()),
+    sparse.State: tuple("members log_weight fitted widths history hashes schedule".split()),
     Member: ("frame", "factor", "skew"),
     Frame: ("scales", "origin", "cells"),
     Factor: ("top", "rows"),

@@ -30,6 +30,7 @@ from ppl_bandits.inference.alternating.sweep import Point
 from ppl_bandits.inference.alternating.watching import watcher
 from ppl_bandits.inference.base import OVERFLOW, SUMMARY_DRAWS, Checks, Draws
 from ppl_bandits.inference.history import History
+from ppl_bandits.inference.merging import merged, no_hashes
 from ppl_bandits.inference.refits import LazyInference, Schedule
 from ppl_bandits.inference.usage import Plan
 from ppl_bandits.modeling.alternation.effects import Effects
@@ -98,6 +99,7 @@ class Alternating(LazyInference[State]):
             seen=tuple(jnp.zeros(group.count, bool) for group in effects.groups),
             widths=first_widths(effects),
             history=history,
+            hashes=no_hashes(),
             schedule=Schedule.first(PROBLEMS),
         )
 
@@ -111,7 +113,8 @@ class Alternating(LazyInference[State]):
         lost = jnp.any((batch.weight > 0) & ~finite)
         batch = batch._replace(weight=jnp.where(finite, batch.weight, 0.0))
         schedule = state.schedule.advanced(batch, fade, _MOST_GROWTH, PROBLEMS)
-        state = state._replace(history=state.history.extend(batch, fade), schedule=schedule)
+        history, hashes = merged(state.history, state.hashes, batch, fade)
+        state = state._replace(history=history, hashes=hashes, schedule=schedule)
         due = jnp.array(True)
         if self.sizes.members:
             due = schedule.due | is_stale(effects, self.sizes, state)
@@ -139,7 +142,7 @@ class Alternating(LazyInference[State]):
         fresh = self.init(model, plan, key)
         held = state.history.chunks.weight.sum()
         schedule = fresh.schedule._replace(held=held, changed=held)
-        fresh = fresh._replace(history=state.history, schedule=schedule)
+        fresh = fresh._replace(history=state.history, hashes=state.hashes, schedule=schedule)
         before = state.pool
         if not _nests(self.proved, before, fresh.pool) or state.widths.shape != fresh.widths.shape:
             return fresh, {}

@@ -34,6 +34,8 @@ class State(NamedTuple):
     """Whether each block has a row."""
     widths: Array
     history: History
+    hashes: Array
+    """Those of the first rows, with which equal ones are merged."""
     schedule: Schedule
 
 

@@ -5,7 +5,7 @@ import equinox as eqx
 from ppl_bandits.inference.base import Inference, Selector, check_continuous, check_curvature
 from ppl_bandits.inference.gaussian import MAX_BLOCK, check_size, fits_in_memory
 from ppl_bandits.inference.laplace.dense import DenseLaplace
-from ppl_bandits.inference.laplace.sparse import SparseLaplace
+from ppl_bandits.inference.laplace.diagonal import DiagonalLaplace
 from ppl_bandits.inference.usage import Plan
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.proofs.structure import structure
@@ -54,7 +54,7 @@ class Laplace(Selector):
             if obstacle := late_indexing(model):
                 raise ValueError(obstacle)
             if proved.independent_normal and proved.predictor is not None:
-                return SparseLaplace(self.max_steps, self.tolerance, plan.sequential)
+                return DiagonalLaplace(self.max_steps, self.tolerance, plan.sequential)
             if not fits_in_memory(proved.blocks):
                 raise ValueError(
                     f"With {model.dim:,} latents, diagonal Laplace needs fixed, independent Normal "

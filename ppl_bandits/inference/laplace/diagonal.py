@@ -35,7 +35,7 @@ class State(NamedTuple):
     gaussian: FactorGaussian
 
 
-class SparseLaplace(GaussianInference[State]):
+class DiagonalLaplace(GaussianInference[State]):
     """Newton's method with conjugate gradients, over the weights that a batch touches."""
 
     max_steps: int = eqx.field(static=True)
