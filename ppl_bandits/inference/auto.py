@@ -33,8 +33,9 @@ class Auto(Selector):
     Laplace and NUTS follow new rows cheaply, and refit only when a check or the data's growth
     calls for it.
 
-    Past 1,000 latents in one block, Laplace is diagonal and online, provided that the priors
-    are independent Normals.
+    A random walk, or a catalogue with shared weights, gets a sparse factor. A factorisation or a
+    large hierarchy gets Gibbs sweeps by block. Past 4,096 tied latents with no such structure,
+    Laplace is diagonal and online, provided that the priors are independent Normals.
 
     Examples
     --------

@@ -26,6 +26,54 @@ class Fault(NamedTuple):
 
 
 BREAKS = {
+    "weights stay put when an earlier column grows": Fault(
+        "inference/nesting.py",
+        "runs = {} if placement is None else placement.latents",
+        "runs = {}",
+        "agent/test_open_columns.py::test_what_was_learnt_follows_its_weights_when_an_earlier_column_grows",
+    ),
+    "any model gets spare levels": Fault(
+        "policies/spare_levels.py",
+        "if not placement.harmless:",
+        "if False:",
+        "agent/test_open_columns.py::test_a_model_that_would_notice_spare_places_gets_none",
+    ),
+    "two workers give one code to two levels": Fault(
+        "agent/store/sql.py",
+        "if not free:",
+        "if False:",
+        "agent/test_store.py::test_workers_that_meet_different_levels_at_once_agree_on_their_codes",
+    ),
+    "a gap spoils the gradient": Fault(
+        "modeling/read.py",
+        "guard_derivatives(program.graph)",
+        "pass",
+        "inputs/test_missing.py::test_a_gap_behind_a_choice_spoils_no_gradient",
+    ),
+    "a walk passes as diagonal": Fault(
+        "inference/laplace/diagonal.py",
+        "return off.any()",
+        "return off.any() & False",
+        "inference/test_large_blocks.py::test_diagonal_laplace_is_not_healthy_on_a_walk",
+    ),
+    "a block's move is not corrected": Fault(
+        "inference/alternating/proposals.py",
+        "gain + (self.noise**2 - back).sum(-1) / 2",
+        "gain",
+        "inference/test_alternating.py::test_a_move_keeps_a_skewed_distribution",
+    ),
+    "a running total loses its Jacobian": Fault(
+        "modeling/sparsity/coordinates.py",
+        "log_jacobian -= jnp.log(jnp.abs(slope)).sum()",
+        "pass",
+        "inference/test_sparse.py::test_a_learnt_step_size_has_the_posterior_of_a_kalman_filter",
+    ),
+    "a stray prediction calls for no refit": Fault(
+        "inference/sparse/method.py",
+        "jnp.where(strayed, soon, schedule.fitted)",
+        "schedule.fitted",
+        "inference/test_sparse.py::test_a_day_of_counts_gives_the_posterior_of_a_fit_in_any_order",
+    ),
     "an unhealthy posterior stops": Fault(
         "agent/agent.py",
         "rule) and self.health.ok",
