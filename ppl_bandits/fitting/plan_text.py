@@ -13,7 +13,7 @@ from ppl_bandits.modeling.proofs.decomposition import reduction_of
 from ppl_bandits.modeling.proofs.geometry import Modes
 from ppl_bandits.modeling.proofs.structure import structure
 from ppl_bandits.modeling.proofs.summaries import Gram
-from ppl_bandits.modeling.sparsity.proof import sparsity_of
+from ppl_bandits.modeling.sparsity.proof import prove_sparse, sparsity_of
 
 _REFITS = "and refits when a check fails or the data has grown."
 # For each method, and whether it is reduced.
@@ -102,8 +102,8 @@ def _plan(whole: Model, part: Model, step: PartPlan) -> Iterator[str]:
     if step.method is Method.SPARSE:
         yield from _sparse(part)
         return
-    if isinstance(part.sparsity, Obstacle) and step.method is not Method.GIBBS:
-        yield from _because(whole, "Not sparse", part.sparsity)
+    if step.method is not Method.GIBBS and isinstance(why := prove_sparse(part), Obstacle):
+        yield from _because(whole, "Not sparse", why)
     if step.reduced:
         yield from _reduced(whole, part, step)
     if step.method is Method.GIBBS:

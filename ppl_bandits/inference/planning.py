@@ -15,7 +15,7 @@ from ppl_bandits.modeling.proofs.conjugacy import Regression
 from ppl_bandits.modeling.proofs.decomposition import reduction_of
 from ppl_bandits.modeling.proofs.geometry import Modes
 from ppl_bandits.modeling.proofs.structure import Structure, structure
-from ppl_bandits.modeling.sparsity.proof import Sparsity
+from ppl_bandits.modeling.sparsity.proof import Sparsity, prove_sparse
 from ppl_bandits.tracing.sharing import shared
 
 MAX_SEARCHED = 32
@@ -100,7 +100,7 @@ def _planned(part: Model, withheld: Collection[str]) -> PartPlan:
     proved = structure(part)
     method = _fastest(proved, _MAX_FULL_BEFORE_SPARSE if "sparse" in withheld else MAX_BLOCK)
     family = None if proved.conjugate is None else proved.conjugate.family
-    if isinstance(part.sparsity, Sparsity) and "sparse" not in withheld:
+    if "sparse" not in withheld and isinstance(prove_sparse(part), Sparsity):
         return PartPlan(Method.SPARSE, family)
     if (
         method is not Method.EXACT

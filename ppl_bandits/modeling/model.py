@@ -93,11 +93,12 @@ class Model:
         read = graph.needed((self.outputs.sites, self.outputs.value))[1]
         self.param_shapes = {v: graph.shapes[v] for v in graph.defaults if v in read}
         """The graph's variable of each parameter array that the model reads, with its shape."""
-        # The proofs hold models, so their types lie above this one. `structure`, `reduction_of`
-        # and `sparsity_of` return these under those types.
+        # The proofs hold models, so their types lie above this one. `structure` and `reduction_of`
+        # return these two under those types.
         self.proved: object = None
         self.reduction: object = None
-        self.sparsity: object = None
+        self.on_demand: dict[str, object] = {}
+        """Proofs that only `Auto` needs, and so makes. The model's copies share them."""
         self.parts: tuple[Model, ...] = ()
         """Its independent parts, which `decompose` fills in."""
         self.real = all(self.forms[name].real for name in self.shapes)
@@ -143,7 +144,7 @@ class Model:
         part.proved = None
         part.parts = ()
         part.reduction = None
-        part.sparsity = None
+        part.on_demand = {}
         part.real = all(part.forms[name].real for name in part.shapes)
         return part
 

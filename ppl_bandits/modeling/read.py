@@ -129,7 +129,10 @@ def _read_again(pickled: bytes, fingerprint: str, unscorable: str) -> Model:
     unknowns = find_unknowns(caller, recipe.rows, recipe.reward, count)
     common = _common_model(caller, recipe, unknowns)
     pickling.check_unchanged(common.graph.fingerprint() == fingerprint)
-    return _own_model(common, caller, recipe, unscorable)
+    model = _own_model(common, caller, recipe, unscorable)
+    for part in model.parts or (model,):  # its method was prepared elsewhere
+        prove_sparse(part)
+    return model
 
 
 def _common_model(caller: Caller, recipe: _Recipe, unknowns: Unknowns) -> _SharedModel:
@@ -182,11 +185,7 @@ def _traced_model(caller: Caller, recipe: _Recipe, unknowns: Unknowns) -> _Share
 
 
 def _own_model(common: _SharedModel, caller: Caller, recipe: _Recipe, unscorable: str) -> Model:
-    # Proofs compute on the host, so none may be left for a trace to start.
-    decompose(common)
-    with TRACING:
-        for part in common.parts or (common,):
-            part.sparsity = part.sparsity or prove_sparse(part)
+    decompose(common)  # proofs compute on the host, so none may be left for a trace to start
     model = copy.copy(common)
     model.caller = caller
     model.recipe = recipe

@@ -72,7 +72,7 @@ def test_auto_runs_the_plan_that_explain_prints(monkeypatch):
         pb.models.linear(features, reward, noise=1.2345)  # which no other test reads
 
     # Whatever the facts, both must follow the plan.
-    monkeypatch.setattr(planning, "_fastest", lambda proved: planning.Method.ONLINE_LAPLACE)
+    monkeypatch.setattr(planning, "_fastest", lambda *_: planning.Method.ONLINE_LAPLACE)
     assert "Auto uses Laplace(covariance='diagonal', online=True)" in repr(
         pb.explain(model, **DATA)
     )

@@ -170,7 +170,7 @@ def test_diagonal_laplace_is_not_healthy_on_a_walk():
 
 def test_diagonal_laplace_says_what_it_is():
     model = functools.partial(pb.models.hashed_logistic, num_weights=2**17)
-    features = np.arange(40)[:, None] % 10  # one weight a row, so that none is correlated
+    features = np.tile(np.arange(40)[:, None] % 10, 2)  # one weight twice: none is correlated
     reward = np.arange(40) // 10 % 2
     agent = pb.Agent(pb.Thompson(model), range(2))
     agent.learn(np.zeros(40, int), reward, features=features)

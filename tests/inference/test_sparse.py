@@ -222,7 +222,7 @@ NOT_GAUSSIAN = {
 
 
 @pytest.mark.slow
-@pytest.mark.verify(but=["clicks"])
+@pytest.mark.verify
 @pytest.mark.parametrize("name", NOT_GAUSSIAN)
 def test_a_fit_agrees_with_plain_nuts_and_so_does_an_agent(name):
     model, data = NOT_GAUSSIAN[name]
@@ -234,6 +234,7 @@ def test_a_fit_agrees_with_plain_nuts_and_so_does_an_agent(name):
     assert_close(live, {name: x for name, x in reference.items() if name not in ("step", "noise")})
 
 
+@pytest.mark.verify
 def test_a_weight_that_thousands_of_skewed_latents_share_is_not_biased():
     """Laplace puts it several sd off. Each arm has two rows, so quadrature gives the truth."""
     rng = np.random.default_rng(0)

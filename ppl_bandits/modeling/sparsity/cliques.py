@@ -24,16 +24,23 @@ class Cliques(NamedTuple):
     shared: HostArray
 
 
-def row_cliques(model: Model, fields: Fields, cells: Pattern) -> Cliques:
+def keys_of_reads(model: Model, fields: Fields) -> dict[int, Keys | None]:
+    """Return the indices that decide which cells each read takes, where they can all be tried."""
+    keys = {read: _keys_of(model, fields, read) for read in fields.reads}
+    if not any(own.variables for own in keys.values() if own is not None):
+        raise NoProofError("no single index picks the latents that a row reads")
+    return keys
+
+
+def row_cliques(
+    model: Model, fields: Fields, keys: dict[int, Keys | None], cells: Pattern
+) -> Cliques:
     """Return the cliques of the rows, given which coordinates each of the `cells` reads.
 
     There is one for each value of the indices that have the most values, such as the arm and the
     day. What other indices pick may be anything within their range.
     """
-    keys = {read: _keys_of(model, fields, read) for read in fields.reads}
     known = {read: own for read, own in keys.items() if own is not None}
-    if not known:
-        raise NoProofError("a row reads the latents at several indices at once")
     leading = max(known.values(), key=lambda own: own.total)
     picked = _picked(model, fields, known)
     whole = unpack(np.arange(fields.total), fields.shapes)
@@ -55,7 +62,6 @@ def row_cliques(model: Model, fields: Fields, cells: Pattern) -> Cliques:
 
 
 def _keys_of(model: Model, fields: Fields, read: int) -> Keys | None:
-    """Return the indices that decide which cells a read takes, if they can all be tried."""
     graph = model.graph
     row = model.inputs.row
     arm = model.inputs.arm

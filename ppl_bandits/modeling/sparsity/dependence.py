@@ -188,6 +188,6 @@ def _contracted(
 
 def _solved(node: Node, shape: tuple[int, ...]) -> tuple[Integers, Integers]:
     """Link each element of a triangular system's solution to all of its right-hand side."""
-    systems = np.moveaxis(_places(shape), -2 if node.params["left_side"] else -1, -1)
+    systems = np.moveaxis(_places(shape), rule_of(node).solved_axis(node), -1)
     _check_entries(systems.size * systems.shape[-1])
     return systems[..., None], systems[..., None, :]

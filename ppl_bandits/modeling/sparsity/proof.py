@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import cast
 
 from scipy import sparse
 
@@ -12,11 +13,12 @@ from ppl_bandits.modeling.proofs.collapse import readers
 from ppl_bandits.modeling.proofs.conjugacy import NoProofError, Obstacle, Regression
 from ppl_bandits.modeling.proofs.structure import is_concave, structure
 from ppl_bandits.modeling.reading.program import unpack
-from ppl_bandits.modeling.sparsity.cliques import row_cliques
+from ppl_bandits.modeling.sparsity.cliques import keys_of_reads, row_cliques
 from ppl_bandits.modeling.sparsity.coordinates import Coordinates
 from ppl_bandits.modeling.sparsity.fields import Fields
 from ppl_bandits.modeling.sparsity.predictors import Predictors, affine_fields
 from ppl_bandits.numerics.dissection import Tree, dissect
+from ppl_bandits.tracing.user_code import TRACING
 from ppl_bandits.types import Integers
 
 MAX_TIED = 256
@@ -25,6 +27,7 @@ MAX_TIED_WITH_SCALES = 128
 """The same where other latents are learnt, each draw of which would need its own."""
 MAX_SCALES = 32
 """The most numbers in the latents that are not Gaussian."""
+MAX_LATENTS = 2**22
 MAX_BORDER = 512
 MAX_HEIGHT = 512
 _MAX_WORK = 2**30  # multiplications in one factorisation
@@ -55,7 +58,17 @@ class Sparsity:
 
 
 def prove_sparse(model: Model) -> Sparsity | Obstacle | None:
-    """Return the proof, or what stood in its way; None for a part that is too small to need it."""
+    """Return the proof, or what stood in its way; None for a part that is too small to need it.
+
+    The first call must not be under a trace.
+    """
+    with TRACING:
+        if "sparsity" not in model.on_demand:
+            model.on_demand["sparsity"] = _if_large(model)
+        return cast(Sparsity | Obstacle | None, model.on_demand["sparsity"])
+
+
+def _if_large(model: Model) -> Sparsity | Obstacle | None:
     proved = structure(model)
     linear = isinstance(proved.conjugate, Regression) and proved.conjugate.noise is None
     if proved.conjugate is not None and not linear:
@@ -72,6 +85,8 @@ def prove_sparse(model: Model) -> Sparsity | Obstacle | None:
 def _prove(model: Model, tied: int) -> Sparsity:
     if model.discrete or model.param_shapes or model.integrals or not model.observed:
         raise NoProofError("it has discrete latents, parameters or a latent for each row")
+    if model.dim > MAX_LATENTS:
+        raise NoProofError(f"it has over {MAX_LATENTS:,} latents")
     gaussian = _gaussian_latents(model)
     others = [name for name in model.forms if name not in gaussian + model.observed]
     scales = model.restricted(others) if others else None
@@ -83,12 +98,13 @@ def _prove(model: Model, tied: int) -> Sparsity:
     value = [] if model.unscorable else [model.outputs.value]
     densities = [model.outputs.sites[name].log_prob for name in model.observed]
     fields = Fields(model, densities + value, gaussian)
+    keys = keys_of_reads(model, fields)
     cells = affine_fields(model, fields, labels)
     observed = {name: _predictor(model, fields, labels, name) for name in model.observed}
     steps = [model.outputs.sites[name].residual for name in gaussian]
     coordinates = Coordinates(model, gaussian, [cells, steps])
     of_cells, of_steps = coordinates.patterns
-    of_rows = row_cliques(model, fields, of_cells)
+    of_rows = row_cliques(model, fields, keys, of_cells)
     cliques = sparse.vstack([of_rows.pattern, of_steps], format="csr")
     tree = dissect(cliques, of_rows.shared, MAX_BORDER, MAX_HEIGHT)
     most = _MAX_WORK_WITH_SCALES if scales else _MAX_WORK
@@ -159,5 +175,6 @@ def _predictor(model: Model, fields: Fields, labels: list[Label], name: str) -> 
 
 def sparsity_of(model: Model) -> Sparsity:
     """Return the proof of a part that is known to have one."""
-    assert isinstance(model.sparsity, Sparsity)
-    return model.sparsity
+    proof = prove_sparse(model)
+    assert isinstance(proof, Sparsity)
+    return proof

@@ -51,7 +51,7 @@ class Recurrence:
         axis = rule.running_axis(self.node)
         assert axis is not None
         totals = jnp.moveaxis(states[0], axis, 0)
-        before = _before(totals, jnp.zeros_like(totals[0]), self.node.params["reverse"])
+        before = _before(totals, jnp.zeros_like(totals[0]), rule.runs_backwards(self.node))
         return states, [jnp.moveaxis(before, 0, axis) + operands[0]]
 
     def _unrolled_loop(

@@ -105,6 +105,14 @@ class Rule:
         """Return the axis of a running total or the like."""
         return node.params.get("axis") if self.carries else None
 
+    def runs_backwards(self, node: Node) -> bool:
+        """Tell whether it `carries` its state from the end to the start."""
+        return bool(node.params.get("reverse"))
+
+    def solved_axis(self, node: Node) -> int:
+        """Return the axis of the right-hand side along which it solves a system."""
+        return -2 if node.params["left_side"] else -1
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Move(Rule):
