@@ -297,7 +297,10 @@ def gaussian_prior(model: Model, blocks: Blocks, others: Latents) -> BlockGaussi
 
     # The residual is affine and N(0, I), so its slope is an inverse root of the covariance.
     zero = jnp.zeros((blocks.count, blocks.size))
-    if structure(model).independent_normal:  # so the slope is diagonal
+    # In a scan, a Normal's mean may read the other elements of its own latent.
+    arguments = [v for name in blocks.shapes for v in model.outputs.sites[name].params.values()]
+    fixed = not any(model.labels[variable].sites for variable in arguments)
+    if fixed and structure(model).independent_normal:  # so the slope is diagonal
         at_zero, slope = jax.jvp(residual, (zero,), (zero + 1,))
         return BlockGaussian(-at_zero / slope, jax.vmap(jnp.diag)(1 / slope), blocks)
     root = jnp.linalg.inv(jax.jacfwd(lambda u: residual(zero + u))(zero[0]))

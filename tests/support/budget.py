@@ -11,7 +11,7 @@ import pytest
 
 from ppl_bandits.tracing import compiling
 
-PROGRAMS = 4800
+PROGRAMS = 5600
 """For all of `make test` on two workers. Each further worker repeats some programs."""
 _MORE_FOR_A_WORKER = 0.08
 _SHOWN = 8
