@@ -68,6 +68,13 @@ def test_a_walk_is_exact_however_it_is_written(levels):
     assert_exact(pb.fit(model, **data), model, data)
 
 
+def test_a_walk_is_sparse_in_a_fit_that_is_not_told_the_number_of_arms():
+    def model(arm, context, reward=None):
+        amounts(normals("steps", [ARMS, DAYS]).cumsum(1)[arm, context["day"]], reward)
+
+    assert sparse_plan(model, head(large.drifting_rows(), slice(None)))
+
+
 def regions_and_users(arm, context, num_arms, reward=None):
     region = normals("region", [12])
     user = normals("user", [150, num_arms], 0.5)

@@ -59,7 +59,9 @@ def _keys_of(model: Model, fields: Fields, read: int) -> Keys | None:
     graph = model.graph
     row = model.inputs.row
     arm = model.inputs.arm
-    of_others = graph.reached((row.context, row.features, model.inputs.reward))
+    # Without a number of arms to try, what the arm picks counts as any other index does.
+    unlisted = None if model.num_arms else arm
+    of_others = graph.reached((unlisted, row.context, row.features, model.inputs.reward))
     found = {v: size for v, size in indices_into_latents(model, read).items() if v in of_others}
     if model.num_arms and arm in graph.needed(read, found)[1]:
         found = {arm: model.num_arms} | found
