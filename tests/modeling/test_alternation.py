@@ -68,10 +68,20 @@ def test_the_effects_give_the_models_own_density(function):
     np.testing.assert_allclose(ours, theirs, rtol=1e-9)
 
 
-@pytest.mark.verify(but=["squashed", "noisier_when_liked", "households"])
+@pytest.mark.verify(but=["squashed", "noisier_when_liked", "households", "pinned"])
 @pytest.mark.parametrize("function", LOOK_ALIKES)
 def test_a_look_alike_is_not_alternated(function):
     assert alternation_of(read(function).model) is None
+
+
+def test_a_spread_that_is_computed_but_never_zero_is_alternated():
+    def model(arm, context, num_arms, reward=None):
+        own = jax.nn.softplus(alternating.normal("width")) * alternating.normal("raw", num_arms)
+        items = alternating.normal("mean") + own
+        users = alternating.normal("users", alternating.USERS)
+        alternating.observe(users[context["user"]] * items[arm], reward)
+
+    assert alternation_of(read(model).model) is not None
 
 
 @pytest.mark.verify

@@ -185,6 +185,17 @@ def penalised(arm, context, num_arms, reward=None):
     observe((users[context["user"]] * normal("items", num_arms, 2)[arm]).sum(-1), reward)
 
 
+def pinned(arm, context, num_arms, reward=None):
+    """The first item is the population's mean itself, which could not move while it is held."""
+    own = spread("width") * normal("raw", num_arms) * (jnp.arange(num_arms) > 0)
+    observe(normal("users", USERS)[context["user"]] * (normal("mean") + own)[arm], reward)
+
+
+def pinned_at_times(arm, context, num_arms, reward=None):
+    own = jnp.maximum(normal("width"), 0.0) * normal("raw", num_arms)
+    observe(normal("users", USERS)[context["user"]] * (normal("mean") + own)[arm], reward)
+
+
 def own_product(arm, num_arms, reward=None):
     observe(normal("a", num_arms)[arm] * normal("b", num_arms)[arm], reward)
 
@@ -208,6 +219,8 @@ LOOK_ALIKES = [
     drifting_tastes,
     similar_users,
     penalised,
+    pinned,
+    pinned_at_times,
     own_product,
     small_hierarchy,
 ]

@@ -13,7 +13,13 @@ from typing import NamedTuple
 import numpyro.distributions as dist
 
 from ppl_bandits.modeling.alternation.predictors import predictors_of, read_otherwise
-from ppl_bandits.modeling.alternation.routes import Route, is_partition, route_of, shared_root
+from ppl_bandits.modeling.alternation.routes import (
+    Route,
+    is_partition,
+    may_pin_a_hyper,
+    route_of,
+    shared_root,
+)
 from ppl_bandits.modeling.labels import label_graph
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.proofs.decomposition import reduction_of
@@ -106,7 +112,9 @@ def _if_worthwhile(part: Model) -> Alternation | None:
     if proved.glm and len(indexed) < 2:
         return None  # its precision is sparse, which is better used than sampled
     routes = [route for group in found.groups for route in group.routes]
-    return found if indexed and all(is_partition(part, route) for route in routes) else None
+    if not indexed or any(may_pin_a_hyper(part, route) for route in routes):
+        return None
+    return found if all(is_partition(part, route) for route in routes) else None
 
 
 def _is_large(part: Model) -> bool:
@@ -121,7 +129,7 @@ def _is_large(part: Model) -> bool:
 
 
 def _proposed(model: Model) -> Alternation | None:
-    """Prove everything but that the blocks share no element, which takes a computation."""
+    """Prove all that takes no computation, as it does that the blocks share no element."""
     if model.discrete or model.integrals or model.param_shapes or _has_tied_supports(model):
         return None
     by_site = predictors_of(model)

@@ -10,12 +10,14 @@ import math
 from collections.abc import Collection
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 
 from ppl_bandits.modeling.alternation.predictors import origin
+from ppl_bandits.modeling.guards.contract import some_point
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.proofs.keys import Keys
 from ppl_bandits.tracing.compiling import once
@@ -170,3 +172,29 @@ def is_partition(model: Model, route: Route) -> bool:
     if vectors and not np.array_equal(found.T, found[:, 0] + np.arange(shape[-1])[:, None]):
         return False
     return bool(np.array_equal(np.sort(found, None), np.arange(total)))
+
+
+def may_pin_a_hyper(model: Model, route: Route) -> bool:
+    """Tell whether an effect can lose all its spread and then be shifted, as by `mean + 0 * raw`.
+
+    It is then a function of the hypers, so those cannot be moved while the effects are held.
+    """
+    graph = model.graph
+    factors = []
+    shifted: list[int] = []
+    for place, operand in route.steps:
+        node = graph.nodes[place]
+        rule = rule_of(node)
+        if isinstance(rule, Product):
+            factors.append(origin(model, node.inputs[1 - operand]))
+        elif isinstance(rule, Sum) and len(node.inputs) > 1:
+            shifted = [v for v in factors if not model.labels[v].copy]  # a latent is never just 0
+    if not (shifted and route.shifters):
+        return False
+
+    def vanishes(shift: Array) -> Array:
+        known = model.given(model.constrain(some_point(model, shift)))
+        return jnp.array([(x == 0).any() for x in graph.run(shifted, known)]).any()
+
+    # A mask is 0 everywhere, and a scale that is cut off at 0 is so on one side.
+    return bool(np.any(once(jax.vmap(vanishes), np.array([-3.0, 0.0, 3.0]))))
