@@ -108,22 +108,19 @@ def _is_diagonal(graph: Graph, node: Node, operand: int, other_sites: Collection
 def _keys_of(model: Model, node: Node, of_rows: Collection[int]) -> Keys | None:
     """Return the parts of a lookup's index that follow the row, if each is a single number."""
     graph = model.graph
-    if "slice_sizes" not in node.params or "dimension_numbers" not in node.params:
+    lookup = rule_of(node)
+    ranges = lookup.index_sizes(graph, node) if isinstance(lookup, Move) else None
+    if ranges is None:
         return None
-    operand, index = node.inputs
-    axes = node.params["dimension_numbers"].start_index_map
+    _, index = node.inputs
     digits: tuple[int, ...] = (index,)
     joiner = graph.made_by.get(index)
     if joiner and isinstance(rule := rule_of(joiner), Move) and rule.joins:
         digits = joiner.inputs
     single = all(graph.size(digit) == 1 for digit in digits)
-    if len(digits) != len(axes) or not single or graph.depends(index, model.inputs.reward):
+    if len(digits) != len(ranges) or not single or graph.depends(index, model.inputs.reward):
         return None
-    sizes = {
-        digit: graph.shapes[operand][axis] - node.params["slice_sizes"][axis] + 1
-        for digit, axis in zip(digits, axes, strict=True)
-        if digit in of_rows
-    }
+    sizes = {digit: size for digit, size in zip(digits, ranges, strict=True) if digit in of_rows}
     return Keys(tuple(sizes), tuple(sizes.values()))
 
 

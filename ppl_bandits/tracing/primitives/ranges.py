@@ -24,7 +24,7 @@ def limits_of_gather(graph: Graph, node: Node) -> list[Lookup]:
     """Return the index of a `gather`, unless it clips or fills in zeros."""
     if node.params["mode"] == GatherScatterMode.CLIP or node.params["fill_value"] == 0:
         return []  # the author has said what an index out of range means
-    return [_gathered(graph, node)]
+    return [gathered(graph, node)]
 
 
 def strays_of_slice(graph: Graph, node: Node, evaluate: _Evaluate) -> Array | None:
@@ -43,7 +43,7 @@ def strays_of_gather(graph: Graph, node: Node, evaluate: _Evaluate) -> Array | N
     axes = node.params["dimension_numbers"]
     # `vmap` turns `w[i]` into a gather that clips. Unlike an author's, it collapses no axis.
     clips = node.params["mode"] == GatherScatterMode.CLIP and axes.collapsed_slice_dims
-    variable, limit = _gathered(graph, node)
+    variable, limit = gathered(graph, node)
     if clips or _fills_as_told(graph, node) or (index := evaluate(variable)) is None:
         return None
     return jnp.expand_dims(outside(index, limit).any(-1), axes.offset_dims)
@@ -86,7 +86,8 @@ def _starts(
     return [Lookup(*each) for each in zip(starts, limits, strict=True)]
 
 
-def _gathered(graph: Graph, node: Node) -> Lookup:
+def gathered(graph: Graph, node: Node) -> Lookup:
+    """Return the index of a `gather`."""
     limits = np.subtract(graph.shapes[node.inputs[0]], node.params["slice_sizes"])
     return Lookup(node.inputs[1], limits[list(node.params["dimension_numbers"].start_index_map)])
 

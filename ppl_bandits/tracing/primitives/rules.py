@@ -126,6 +126,10 @@ class Move(Rule):
         """Return any number that it is told to give for an index out of range."""
         return None
 
+    def index_sizes(self, graph: Graph, node: Node) -> list[int] | None:
+        """Return how many values each part of its index can take, if it has one index."""
+        return None
+
     def moved(self, node: Node, operands: Sequence[Numbers]) -> Known:
         """Run it with booleans for the data. What copies nothing is False."""
         return node.results(*operands)

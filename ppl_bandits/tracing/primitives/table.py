@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl_bandits.tracing.graph import Known, Node
+from ppl_bandits.tracing.graph import Graph, Known, Node
 from ppl_bandits.tracing.primitives import ranges
 from ppl_bandits.tracing.primitives.rules import (
     Branch,
@@ -32,6 +32,9 @@ class _Gather(Move):
     def fill(self, node: Node) -> float | None:
         filled: float | None = node.params["fill_value"]
         return filled
+
+    def index_sizes(self, graph: Graph, node: Node) -> list[int]:
+        return [int(limit) + 1 for limit in ranges.gathered(graph, node).limit]
 
     def moved(self, node: Node, operands: Sequence[Numbers]) -> Known:
         return node._replace(params=node.params | {"fill_value": False}).results(*operands)
