@@ -1,7 +1,7 @@
 """Prints the table of large models, and what ten times their size costs.
 
-Each row runs twice, each time in a new process. The first run has an empty cache of compiled code,
-and the second finds the first's. Name rows by their numbers to run only those.
+Each row runs in a new process, with an empty cache of compiled code. Where compiling counts, it runs
+again in one that finds that code. Name rows by their numbers to run only those.
 """
 
 import functools
@@ -56,6 +56,7 @@ ROWS: dict[str, Callable[[], Figures]] = {
     "ten times the catalogue": _with(sparse_models.catalogue, arms=16_820),
     "ten times the items of the factorisation": _with(ratings, items=16_820),
 }
+_ONCE = (3, 6, 8, 13)
 
 
 def _in_a_new_process(case: Callable[[], Figures]) -> str:
@@ -73,7 +74,7 @@ def main() -> None:
             continue
         with tempfile.TemporaryDirectory() as folder:
             os.environ["PPL_BANDITS_CACHE"] = folder
-            cells = [_in_a_new_process(case) for _ in range(2)]
+            cells = [_in_a_new_process(case) for _ in range(1 if number in _ONCE else 2)]
         print(f"| {number} | {name} |", " | ".join(cells), "|", flush=True)
 
 
