@@ -86,6 +86,16 @@ def test_a_propensity_is_the_share_of_decisions_and_a_slate_is_in_order():
 
 @pytest.mark.verify
 @pytest.mark.slow
+def test_inverse_propensities_do_not_overweight_arms_without_ratings():
+    agent = pb.Agent(pb.Thompson(MODEL), range(200), seed=0, categories=LEVELS)
+    agent.learn(**history())
+    weights = np.array([1 / agent.choose({"user": KEEN}).propensity for _ in range(2000)])
+    # Each arm that could be played adds 1 to their mean.
+    assert weights.mean() < 200 + 4 * weights.std() / len(weights) ** 0.5
+
+
+@pytest.mark.verify
+@pytest.mark.slow
 def test_new_arms_start_from_the_population_and_seldom_compile(compilations):
     agent = taught()
     before = draws(agent, KEEN)

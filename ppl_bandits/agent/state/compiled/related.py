@@ -27,14 +27,17 @@ def related_decisions(
     pays = _FEW < offer.arm.size <= _MOST_VALUES // count and offer.pick <= _MOST_PICKED
     if not (pays and policy.rule.plays_one_draw):
         return None
-    key_values, key_ties = random.split(key)
+    key_values, key_ties, key_first = random.split(key, 3)
     method = policy.inference
     found = method._related_values(policy.model, state.posterior, offer.rows, key_values, count)
     if found is None:
         return None
     best = jnp.stack([_best(key_ties, values, offer.eligible, offer.pick) for values in found])
     # Neighbours then come from different kinds of draw, so that any few are a fair sample.
-    return best.transpose(2, 1, 0, 3).reshape(-1, offer.pick)[:count]
+    decisions = best.transpose(2, 1, 0, 3).reshape(-1, offer.pick)[:count]
+    # The first is played. Related draws tally a rare arm far less steadily than independent ones,
+    # so its propensity is right only if any of them could have been that one.
+    return jnp.roll(decisions, random.integer(key_first, count), 0)
 
 
 def _best(key: Key, values: Array, eligible: Array, pick: int) -> Array:

@@ -35,7 +35,7 @@ def tally(
 ) -> tuple[Array, Array]:
     """Return the positions `[draws, pick]` of many decisions, and whether any was blind.
 
-    The first `played` are exactly as the policy would make them. Among many candidates, the rest
+    The first `played` are distributed exactly as the policy's. Among many candidates, the rest
     are made among a shortlist that holds every winner of some draws which had no say in it.
     """
     keys = random.key_array(key, draws)
@@ -46,7 +46,8 @@ def tally(
         related = related_decisions(policy, state, offer, random.fold_in(key, -2), draws)
     if related is not None:
         own, blind = _decisions(policy, state, offer, step, keys[: max(played, 1)])
-        return related.at[: len(own)].set(own), blind
+        # Only plain draws notice a value that is NaN, and then choose at random.
+        return jnp.where(blind, related.at[: len(own)].set(own), related), blind
     if not (many and pays and isinstance(policy, Learner) and not policy.rule.compares):
         return _decisions(policy, state, offer, step, keys)
     tested, blind = _decisions(policy, state, offer, step, keys[:_TESTING])
