@@ -11,6 +11,8 @@ from alternating import ITEMS, USERS, plain
 from checks import final, paired_z
 
 import ppl_bandits as pb
+from ppl_bandits.agent.state.compiled.related import _best
+from ppl_bandits.numerics import random
 
 ARMS = 20
 PEOPLE = 12
@@ -50,7 +52,6 @@ def test_an_agent_explores_what_is_new_and_learns_from_each_row(tmp_path):
     before = draws(agent, PEOPLE - 1)
     assert len(np.unique(before[:, 0])) == len(before)
 
-    # A propensity comes from draws that share their work, and a summary from plain ones.
     wins = np.bincount(before.argmax(1), minlength=ARMS) / len(before)
     assert np.abs(agent.probabilities(NEWCOMER).to_numpy() - wins).max() < 0.06
 
@@ -65,6 +66,16 @@ def test_an_agent_explores_what_is_new_and_learns_from_each_row(tmp_path):
     agent.save(tmp_path / "agent.zip")
     loaded = pb.Agent.load(tmp_path / "agent.zip", pb.Thompson(MODEL))
     np.testing.assert_array_equal(draws(loaded, PEOPLE - 1), after)
+
+
+@pytest.mark.usefixtures("float64")
+def test_tied_candidates_take_turns_within_one_tally():
+    values = np.broadcast_to([1.0, 3.0, -2.0, 3.0, 9.0], (4, 250, 5))
+    eligible = np.arange(5) < 4
+    best = jax.jit(_best, static_argnums=3)(random.key_from_seed(0), values, eligible, 3)
+    assert (np.sort(best[..., :2]) == [1, 3]).all()
+    assert (best[..., 2] == 0).all()
+    assert abs(np.mean(best[..., 0] == 1) - 0.5) < 4 * 0.5 / 1000**0.5
 
 
 @pytest.mark.verify

@@ -43,18 +43,21 @@ def related_decisions(
 def _best(key: Key, values: Array, eligible: Array, pick: int) -> Array:
     """Return the positions of the best values along the last axis, in one pass for each pick.
 
-    One lottery breaks all the ties, and values that agree to some ten digits tie.
+    Values that agree to some ten digits tie. One lottery serves all the draws, each of which flips
+    other bits of the tickets, so that tied candidates take turns.
     """
     size = eligible.size
     low = (1 << size.bit_length()) - 1
     order = jnp.argsort(random.bits_at(key, jnp.arange(size)))
     ticket = jnp.zeros(size, jnp.int64).at[order].set(jnp.arange(size))
+    each_draw = jnp.arange(values.size // size).reshape(*values.shape[:-1], 1)
+    flips = random.bits_at(random.fold_in(key, -1), each_draw).astype(jnp.int64) & low
     # These integers are in the order of the values. The ticket rides in their low bits.
     bits = jax.lax.bitcast_convert_type(values, jnp.int64)
     ordered = bits ^ ((bits >> 63) & np.iinfo(np.int64).max)
     lowest = np.iinfo(np.int64).min
-    ranked = jnp.where(eligible, ordered & ~low | ticket, lowest)
+    ranked = jnp.where(eligible, ordered & ~low | (ticket ^ flips), lowest)
     best = [ranked.max(-1, keepdims=True)]
     for _ in range(1, pick):
         best.append(jnp.where(ranked < best[-1], ranked, lowest).max(-1, keepdims=True))
-    return order[jnp.concatenate(best, -1) & low]
+    return order[(jnp.concatenate(best, -1) & low) ^ flips]

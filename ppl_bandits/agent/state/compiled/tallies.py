@@ -42,12 +42,12 @@ def tally(
     many = type(offer) is Candidates and offer.arm.size >= _MANY and offer.pick <= _SHORTEST
     pays = played <= _TESTING < draws // 4
     related = None
-    if pays:
+    if pays and played:  # their noise does no harm to a propensity, but would to a report
         related = related_decisions(policy, state, offer, random.fold_in(key, -2), draws)
     if related is not None:
-        own, blind = _decisions(policy, state, offer, step, keys[: max(played, 1)])
+        own, blind = _decisions(policy, state, offer, step, keys[:played])
         # Only plain draws notice a value that is NaN, and then choose at random.
-        return jnp.where(blind, related.at[: len(own)].set(own), related), blind
+        return jnp.where(blind, related.at[:played].set(own), related), blind
     if not (many and pays and isinstance(policy, Learner) and not policy.rule.compares):
         return _decisions(policy, state, offer, step, keys)
     tested, blind = _decisions(policy, state, offer, step, keys[:_TESTING])
