@@ -2,7 +2,10 @@
 
 import copy
 import functools
+import os
 import pickle
+import subprocess
+import sys
 
 import jax.numpy as jnp
 import numpy as np
@@ -404,3 +407,21 @@ def test_an_arm_may_bring_a_new_level():
     agent.add_arm("unbranded", {"brand": None})
     means = agent.summary()["mean"][[3, "same", "other", "unbranded"]]
     np.testing.assert_allclose(means, [3, 3, 0, 0], atol=0.05)
+
+
+STRANGER = """
+import numpy as np
+import ppl_bandits as pb
+
+users = {"user": [f"user {n // 2}" for n in range(40)]}
+data = {"arm": [0, 1] * 20, "reward": np.ones(40), "context": users, "num_arms": 2}
+posterior = pb.fit(pb.models.linear_per_arm, **data)
+context = {"user": ["user 0", "stranger"]}
+values = posterior.predict(100, seed=0, arm=[1, 1], context=context)["value"]
+np.testing.assert_allclose(values[:, 0], posterior.sample(100, seed=0)["weights"][:, 1, 0])
+"""
+
+
+def test_a_stranger_takes_no_second_fit_under_the_code_generator_that_users_have():
+    plain = {name: x for name, x in os.environ.items() if name != "XLA_FLAGS"}
+    subprocess.run([sys.executable, "-c", STRANGER], env=plain, check=True)

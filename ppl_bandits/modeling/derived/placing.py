@@ -236,7 +236,7 @@ def _close(few: object, many: object) -> Array:
 
 
 @compiled_quickly
-def _compared(small: Model, large: Model, index: _Index, batch: Batch) -> Array:
+def _compared(small: Model, large: Model, index: _Index, batch: Batch) -> list[Array]:
     """Return the three verdicts of a `Placement`, each apart from those before it."""
 
     def kept(name: str, array: Array) -> Array:
@@ -275,7 +275,8 @@ def _compared(small: Model, large: Model, index: _Index, batch: Batch) -> Array:
         if not large.forms[name].real:  # its bounds may have moved
             own = many[name][index[name]] if small.shapes[name] == free[name].shape else few[name]
             harmless &= _close(few[name], own)
-    return jnp.stack([same_rows, harmless, independent])
+    # Stacked here, the last has come out False in code that XLA did not optimise.
+    return [same_rows, harmless, independent]
 
 
 def _own_term(model: Model, name: str, latents: Latents) -> Array:
