@@ -35,18 +35,19 @@ def tally(
 ) -> tuple[Array, Array]:
     """Return the positions `[draws, pick]` of many decisions, and whether any was blind.
 
-    The first `played` are exactly as the policy would make them. Among many candidates, the rest
+    The first `played` are distributed exactly as the policy's. Among many candidates, the rest
     are made among a shortlist that holds every winner of some draws which had no say in it.
     """
     keys = random.key_array(key, draws)
     many = type(offer) is Candidates and offer.arm.size >= _MANY and offer.pick <= _SHORTEST
     pays = played <= _TESTING < draws // 4
     related = None
-    if pays:
+    if pays and played:  # their noise does no harm to a propensity, but would to a report
         related = related_decisions(policy, state, offer, random.fold_in(key, -2), draws)
     if related is not None:
-        own, blind = _decisions(policy, state, offer, step, keys[: max(played, 1)])
-        return related.at[: len(own)].set(own), blind
+        own, blind = _decisions(policy, state, offer, step, keys[:played])
+        # Only plain draws notice a value that is NaN, and then choose at random.
+        return jnp.where(blind, related.at[:played].set(own), related), blind
     if not (many and pays and isinstance(policy, Learner) and not policy.rule.compares):
         return _decisions(policy, state, offer, step, keys)
     tested, blind = _decisions(policy, state, offer, step, keys[:_TESTING])
