@@ -26,6 +26,12 @@ class Fault(NamedTuple):
 
 
 BREAKS = {
+    "a mask may tie an effect to its mean": Fault(
+        "modeling/alternation/proof.py",
+        "any(may_pin_a_hyper(part, route) for route in routes)",
+        "False",
+        "modeling/test_alternation.py::test_a_look_alike_is_not_alternated",
+    ),
     "weights stay put when an earlier column grows": Fault(
         "inference/nesting.py",
         "runs = {} if placement is None else placement.latents",
