@@ -15,6 +15,7 @@ from large import ARMS, DAYS, amounts, clicks, normals, visits
 from scipy import special, stats
 
 import ppl_bandits as pb
+from ppl_bandits.inference.sparse.fitting import fit_at
 
 TODAY = {"day": DAYS - 1}
 
@@ -202,6 +203,24 @@ def test_a_learnt_step_size_has_the_posterior_of_a_kalman_filter(levels, live):
     worth = 25 if live else 300
     assert abs(step.mean() - mean) < 3 * sd / worth**0.5
     assert abs(step.std() / sd - 1) < 3 / (2 * worth) ** 0.5
+
+
+@pytest.mark.verify
+def test_rounding_does_not_favour_a_step_size_near_zero():
+    agent = played(large.drifting(large.walk, step=None), large.drifting_rows(rows=2), at_once=2)
+    snapshot = agent._worker.store.snapshot
+
+    @jax.jit
+    def densities(state, log_steps):
+        origin = 0.01 * jnp.sin(jnp.arange(ARMS * DAYS))
+        at = functools.partial(fit_at, snapshot.bound.policy.model, state.history, None)
+        return jax.vmap(lambda scales: at(scales, origin).log_density)(log_steps[:, None])
+
+    with jax.enable_x64():
+        found = np.asarray(densities(snapshot.state.posterior, np.arange(-6.0, -60, -1)))
+    # Two rows cannot tell such steps apart, so the density is the prior's, of slope 1 in the log.
+    np.testing.assert_allclose(np.diff(found[:3]), -1, atol=0.1)
+    assert (np.diff(found) < -0.9).all()
 
 
 def rates_then_lookup(arm, context, num_arms, reward=None):

@@ -22,6 +22,7 @@ _MAX_STEPS = 200
 _CAREFUL_AFTER = 25  # steps, after which each goes half of the way
 _LONGEST = 1.0  # a step in a predictor, over which a link's curvature changes by a factor of e
 _TOLERANCE = 0.02  # in sd
+_ROUNDING = 1e-10
 
 
 class Marginals(NamedTuple):
@@ -79,7 +80,10 @@ def fit_at(
 
     precision, log_scale = over_chunks(history, add, (prior.precision, prior.log_scale))
     factor, log_integral, imprecise = factorise(proof.tree, precision)
-    return Fit(Member(prior.frame, factor), log_scale + log_integral, imprecise)
+    # At a scale of 1e-12, the density is a difference of sums near 1e24. It is lowered by more than
+    # their rounding, which could else draw a chain there.
+    rounding = _ROUNDING * precision.top[0, 0]
+    return Fit(Member(prior.frame, factor), log_scale + log_integral - rounding, imprecise)
 
 
 def mean_of(model: Model, member: Member) -> Array:

@@ -115,7 +115,8 @@ def _sliced(
     low = -width * random.uniform(random.fold_in(key, -2))
 
     def rejected(interval: _Interval) -> Array:
-        below = ~(interval.fit.log_density >= level)
+        blurred = interval.fit.imprecise & ~start.imprecise
+        below = blurred | ~(interval.fit.log_density >= level)
         return (interval.tries == 0) | (below & (interval.tries < _MAX_TRIES))
 
     def tried(interval: _Interval) -> _Interval:
