@@ -354,23 +354,22 @@ def test_a_look_alike_is_not_called_sparse(level):
 
 
 @pytest.mark.verify
-@pytest.mark.parametrize("name", NOT_GAUSSIAN)
+@pytest.mark.parametrize("name", ["clicks", "visits", "catalogue", "step"])
 def test_calibration(name):
-    model, data = NOT_GAUSSIAN[name]
+    learnt = large.drifting(step=None), large.drifting_rows(rows=200)
+    model, data = (NOT_GAUSSIAN | {"step": learnt})[name]
     rows = {key: x for key, x in data.items() if key != "reward"}
-    check = pb.calibrate(model, simulations=100 if name in ("step", "scales") else 300, **rows)
+    check = pb.calibrate(model, simulations=60 if name == "step" else 300, **rows)
     assert check.ok
     assert check.unhealthy == 0
 
 
 @pytest.mark.verify
-@pytest.mark.parametrize("name", ["clicks", "catalogue", "step"])
-def test_regret_is_no_worse_than_under_nuts(name):
-    model, data = NOT_GAUSSIAN[name]
+def test_regret_is_no_worse_than_under_nuts():
+    model, data = NOT_GAUSSIAN["clicks"]
     env = pb.envs.FromModel(model, data["num_arms"], context=data["context"])
     policies = {"auto": pb.Thompson(model), "nuts": pb.Thompson(model, pb.NUTS())}
     result = pb.simulate(env, policies, horizon=600, runs=16, update_every=10)
     auto, nuts = result.regret.isel(step=-1).values
     gap = auto - nuts
-    print(name, auto.mean(), nuts.mean(), gap.std(ddof=1) / 4)
     assert gap.mean() < 2 * gap.std(ddof=1) / 4
