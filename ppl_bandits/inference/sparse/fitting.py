@@ -80,8 +80,8 @@ def fit_at(
 
     precision, log_scale = over_chunks(history, add, (prior.precision, prior.log_scale))
     factor, log_integral, imprecise = factorise(proof.tree, precision)
-    # At a scale of 1e-12, the density is a difference of sums near 1e24. It is lowered by more than
-    # their rounding, which could else draw a chain there.
+    # At a scale of 1e-12, the density is a difference of sums near 1e24. It is lowered by more
+    # than their rounding, which could else draw a chain there.
     rounding = _ROUNDING * precision.top[0, 0]
     return Fit(Member(prior.frame, factor), log_scale + log_integral - rounding, imprecise)
 
