@@ -1,7 +1,7 @@
 """Prints the table of large models, and what ten times their size costs.
 
-Each row runs in a new process, with an empty cache of compiled code. Where compiling counts, it runs
-again in one that finds that code. Name rows by their numbers to run only those.
+Each row runs in a new process, with an empty cache of compiled code. Where compiling counts, it
+runs again in one that finds that code. Name rows by their numbers to run only those.
 """
 
 import functools
