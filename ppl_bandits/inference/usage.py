@@ -4,6 +4,9 @@ import equinox as eqx
 
 from ppl_bandits.rounds import Batch
 
+AGENT_DRAWS = 250
+"""The fewest draws that an agent plans for, since they also carry propensities and summaries."""
+
 
 class Plan(eqx.Module):
     """How a posterior will be used, so that a method can size its state.

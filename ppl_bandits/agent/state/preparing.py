@@ -19,6 +19,7 @@ from ppl_bandits.agent.state.valid_rewards import check_default
 from ppl_bandits.inference.carrying import kinds_of
 from ppl_bandits.inference.refits import deferring
 from ppl_bandits.inference.sparse.method import Sparse
+from ppl_bandits.inference.usage import AGENT_DRAWS
 from ppl_bandits.inputs.levels import MAX_LEVELS, level_counts
 from ppl_bandits.modeling.derived.learnt_prior import check_inputs
 from ppl_bandits.modeling.guards.batches import check_batch
@@ -46,7 +47,6 @@ FEWEST_PLACES = 16
 """For arms or for levels, once there are spare ones."""
 _CATALOGUE = 256  # arms
 _FIRST_CAPACITY = 2048
-_POOL_SERVES = 250  # decisions; a pool must also carry propensities and summaries
 
 
 def level_counts_of(setup: Setup) -> LevelCounts:
@@ -80,7 +80,7 @@ def prepared(setup: Setup, settings: Settings, row: Rows) -> tuple[Policy, Task]
         form = find_reward(caller, row, probe_size(row, num_arms))
         model = read_model(policy.model, row, form, num_arms, "the call", levels, setup.withheld)
         reward = _possible_reward(model, row, form)
-    serves = max(settings.refit_every, _POOL_SERVES)
+    serves = max(settings.refit_every, AGENT_DRAWS)
     example = Batch(row, reward, np.ones(1))
     task = Task(
         example,

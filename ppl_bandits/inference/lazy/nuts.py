@@ -35,7 +35,7 @@ from ppl_bandits.inference.nuts.engine import (
 from ppl_bandits.inference.planning import MAX_SEARCHED
 from ppl_bandits.inference.pool import PoolInference, effective_size
 from ppl_bandits.inference.refits import Schedule
-from ppl_bandits.inference.usage import Plan
+from ppl_bandits.inference.usage import AGENT_DRAWS, Plan
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.modeling.proofs.decomposition import reduction_of
 from ppl_bandits.modeling.proofs.geometry import Modes
@@ -47,7 +47,6 @@ from ppl_bandits.types import Key
 _CHUNK = 16  # draws that are weighed together; the first chunk scouts for the rest
 _MAX_POOL = 1024
 _POOL_NUMBERS = 2**22
-_SUMMARISES = 250  # draws between updates: an agent's, whose pool also carries its summaries
 _GROWTH = 0.5
 _REFIT_BELOW = 0.6  # the effective share of the draws
 _RETUNE_BELOW = 0.15
@@ -126,7 +125,7 @@ class LazyNUTS(Refitting[State], PoolInference[State]):
         fewest = 0
         if plan.sequential:
             fewest = min(max(-(-2 * plan.draws // _CHUNK), 2) * _CHUNK, _MAX_POOL)
-            if plan.draws >= _SUMMARISES and sampled.dim <= MAX_DENSE:
+            if plan.draws >= AGENT_DRAWS and sampled.dim <= MAX_DENSE:
                 fewest = _MAX_POOL
             fitting = _POOL_NUMBERS // sampled.dim // _CHUNK * _CHUNK
             settings = NUTS(num_samples=max(fewest, min(_MAX_POOL, fitting)))

@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array
 
 from ppl_bandits.inference.gaussian import BlockGaussian
-from ppl_bandits.inference.usage import Plan
+from ppl_bandits.inference.usage import AGENT_DRAWS, Plan
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import all_finite, in_batches, rarely, select, unchunked
 from ppl_bandits.numerics.hamiltonian import walk
@@ -35,7 +35,6 @@ _MOST_CHAINS = 8
 _HUGE = 1000  # latents in a block
 _ROW_DRAWS = 2**26  # rows times draws
 _LOOKUP = 8  # members in a product of matrices that take as long as one that is looked up
-_SUMMARISES = 250  # draws between updates: an agent's, whose pool also carries its summaries
 
 
 class Shape(NamedTuple):
@@ -51,7 +50,7 @@ class Shape(NamedTuple):
         fewest = _FEWEST
         most = 4096
         if plan.sequential:  # each update may copy the pool
-            numbers = 2**14 if plan.draws >= _SUMMARISES else 0
+            numbers = 2**14 if plan.draws >= AGENT_DRAWS else 0
             fewest = 512 if numbers and blocks * size <= 2**13 else fewest
         elif size > _HUGE:  # each draw takes a dozen passes over the root
             most = 512

@@ -18,7 +18,7 @@ from ppl_bandits.inference.refits import LazyInference, Schedule
 from ppl_bandits.inference.sparse import online, scales, skew
 from ppl_bandits.inference.sparse.fitting import settled
 from ppl_bandits.inference.sparse.gaussian import Member, latents_at, others_at, prior_at, terms_of
-from ppl_bandits.inference.usage import Plan
+from ppl_bandits.inference.usage import AGENT_DRAWS, Plan
 from ppl_bandits.modeling.model import Latents, Model
 from ppl_bandits.modeling.sparsity.proof import sparsity_of
 from ppl_bandits.numerics import random
@@ -53,7 +53,6 @@ SLOW = Problem(
 )
 _PROBLEMS = (NOT_FINITE, UNSETTLED, SLOW, IMPRECISE._replace(lasting=False))
 _LEAST_GROWTH = 0.01  # of the rows that are kept, between refits that a stray row calls for
-_SUMMARISES = 250  # draws between updates: an agent's, whose members also carry its summaries
 
 
 class State(NamedTuple):
@@ -95,7 +94,7 @@ class Sparse(LazyInference[State]):
             members = int(np.clip(2**24 // numbers, 32, 512))
             sweeps = 48, 512
         elif proof.scales:
-            most = 64 if plan.draws >= _SUMMARISES else 16
+            most = 64 if plan.draws >= AGENT_DRAWS else 16
             members = int(np.clip(2**22 // numbers, 16, most))
             sweeps = 16, most
         # The factor does not fade between refits.

@@ -8,11 +8,10 @@ then depends only on the few cells that it reads.
 from collections.abc import Collection
 
 import jax.numpy as jnp
-from jax import Array
 
 from ppl_bandits.modeling.labels import label_graph
-from ppl_bandits.modeling.model import Latents, Model
-from ppl_bandits.modeling.reading.program import pack, packed_size, unpack
+from ppl_bandits.modeling.model import Model
+from ppl_bandits.modeling.reading.program import packed_size, unpack
 from ppl_bandits.rounds import Rows
 from ppl_bandits.tracing.graph import Known, Variables
 from ppl_bandits.tracing.primitives.rules import Move
@@ -47,24 +46,9 @@ class Fields:
         """The field from which each of the `reads` comes."""
         self.reads: dict[int, tuple[int, ...]] = {v: graph.shapes[v] for v in crossing}
         """The shape of each array of cells that a row picks out, by its variable."""
-        self.size = packed_size(self.reads)
-        """How many numbers a row picks out."""
-
-    def cells(self, latents: Latents) -> Array:
-        """Return all the cells `[total]`."""
-        model = self._model
-        return pack(model.graph.run({v: v for v in self.shapes}, model.given(latents)), self.shapes)
-
-    def positions(self, row: Rows, reward: Columns | None = None) -> Array:
-        """Return the cells `[size]` that a row reads."""
-        return pack(self.positions_by_read(row, reward), self.reads)
 
     def positions_by_read(self, row: Rows, reward: Columns | None = None) -> Known:
-        """Return those of each read apart, so that `vmap` sees which are the same in all rows."""
+        """Return the cells of each read apart, so that `vmap` sees which all the rows share."""
         numbered = unpack(jnp.arange(self.total, dtype=float), self.shapes)
         found = self._model.on_row({v: v for v in self.reads}, numbered, row, reward)
         return {v: cells.astype(int) for v, cells in found.items()}
-
-    def given(self, touched: Array) -> Known:
-        """Name the values `[size]` of those cells by their variables in the graph."""
-        return unpack(touched, self.reads)
