@@ -33,7 +33,7 @@ from ppl_bandits.tracing.boundary import Signature, arrays_of, incoming, outgoin
 from ppl_bandits.tracing.cache import disk, platform
 from ppl_bandits.tracing.cache.calls import Call, UnknownError
 from ppl_bandits.tracing.content import program_digest
-from ppl_bandits.tracing.devices import default_device, placement
+from ppl_bandits.tracing.devices import default_device, placement, tracing_for
 from ppl_bandits.tracing.rewrites.lapack import never_blocking
 
 _P = ParamSpec("_P")
@@ -275,7 +275,7 @@ def _trace(
         run.__name__ = _name(function)
         donated = signature.places_in(donate)
         jitted = jax.jit(run, in_shardings=place, out_shardings=place, donate_argnums=donated)
-        with jax.disable_jit(False):
+        with jax.disable_jit(False), tracing_for(device):
             return jitted.trace(*inputs)
 
     counts["traced"] += 1
