@@ -16,8 +16,9 @@ from ppl_bandits.inference.nuts.chain import Chain, Kept, Sampler, Stats, run_ch
 from ppl_bandits.inference.nuts.gibbs import Lattice
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.batching import all_finite, take
+from ppl_bandits.numerics.batching import all_finite, mapped, take
 from ppl_bandits.rounds import Problem, Problems
+from ppl_bandits.tracing.devices import on_cpu
 from ppl_bandits.types import Key, Numbers
 
 STUCK = Problem(
@@ -197,9 +198,8 @@ class Engine(eqx.Module):
                 random.fold_in(key, run.tuned + 2 * last.number), self.num_chains
             )
             # On a CPU, chains side by side only wait for each other's trees, and compile slowly.
-            at_once = None if jax.default_backend() == "cpu" else self.num_chains
             each = run.chains, (run.pool, run.stats), keys
-            chains, (pool, stats) = jax.lax.map(one, each, batch_size=at_once)
+            chains, (pool, stats) = jax.lax.map(one, each) if on_cpu() else mapped(one, each)
             acceptance = stats.acceptance_rate.sum(1) / order.draws
             # Between tunings, the step size follows the posterior as it slowly narrows.
             drift = jnp.exp(_STEP_GAIN * (acceptance - effort.target_accept))
