@@ -24,6 +24,7 @@ from ppl_bandits.simulation.traced_env import TracedEnvironment
 from ppl_bandits.system import memory
 from ppl_bandits.tracing.boundary import arrays_of
 from ppl_bandits.tracing.compiling import Options, program
+from ppl_bandits.tracing.devices import on_cpu
 from ppl_bandits.tracing.footprint import SURE_TO_FIT, bytes_of, largest_latent
 from ppl_bandits.tracing.user_code import TRACING
 from ppl_bandits.types import Key
@@ -77,7 +78,7 @@ def runs_at_once(spec: loop.SimulationSpec, task: Task) -> tuple[loop.Run, int, 
         name = f"posterior. {largest_latent(spec.policy.model.shapes)} Make it smaller"
         parts[name] = bytes_of(posterior) - bytes_of(histories(posterior))
     _check_room(needed, parts)
-    if jax.default_backend() != "cpu":
+    if not on_cpu():
         return one, _MAX_BYTES // 4 // needed, 1
     # A refit's loops differ in length from run to run, and all would wait.
     group = 1 if refits(posterior) else min(_MAX_GROUP, _GROUP_BYTES // needed)

@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
+import jax
 from threadpoolctl import threadpool_limits
 
 WARNING_FILTERS = threading.RLock()
@@ -32,4 +33,10 @@ def thread_pool(workers: int) -> Iterator[ThreadPoolExecutor]:
             stack.enter_context(threadpool_limits(1, "blas"))
         with WARNING_FILTERS:
             stack.enter_context(warnings.catch_warnings())
-        yield stack.enter_context(ThreadPoolExecutor(workers))
+        pool = ThreadPoolExecutor(workers, initializer=_use, initargs=(jax.default_device.value,))
+        yield stack.enter_context(pool)
+
+
+def _use(device: object) -> None:
+    """Give a new thread its caller's `jax.default_device` for life, since it inherits none."""
+    jax.default_device(device).__enter__()
