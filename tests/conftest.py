@@ -79,6 +79,14 @@ def real_data():
 
 
 @pytest.fixture
+def on_the_cpu(monkeypatch):
+    """Keep a test and its subprocesses off any accelerator."""
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    with jax.default_device(None if jax.default_backend() == "cpu" else "cpu"):
+        yield
+
+
+@pytest.fixture
 def float64():
     with jax.enable_x64(True):
         yield

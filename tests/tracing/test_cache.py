@@ -26,7 +26,7 @@ from ppl_bandits.tracing import compiling, sharing
 from ppl_bandits.tracing.cache import disk, platform
 from ppl_bandits.tracing.cache.calls import Call, UnknownError
 
-pytestmark = pytest.mark.both_stacks
+pytestmark = [pytest.mark.both_stacks, pytest.mark.usefixtures("on_the_cpu")]
 
 KEY = "0" * 64
 

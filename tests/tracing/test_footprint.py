@@ -43,6 +43,7 @@ def test_a_methods_own_limit_names_the_latent(method):
 
 
 @pytest.mark.both_stacks
+@pytest.mark.usefixtures("on_the_cpu")
 def test_work_whose_state_is_small_is_refused_by_its_buffers(monkeypatch):
     def wide(context, reward=None):
         weights = sample("weights", dist.Normal().expand((2**16,)))
