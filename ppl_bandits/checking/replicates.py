@@ -22,6 +22,7 @@ from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.rounds import Batch, Rows
 from ppl_bandits.rounds.padding import padded
+from ppl_bandits.rounds.rows import names_of, only
 from ppl_bandits.tracing.compiling import compiled
 from ppl_bandits.tracing.graph import Graph, Variables
 from ppl_bandits.types import Columns, Floats, Integers, Key, Numbers
@@ -90,9 +91,7 @@ class Replicator(Forwards):
     ) -> dict[str, Pool]:
         """Return each site's pools. Rows take the draws in turn; a vector shows one element."""
         inputs = ForwardInputs(*self.graph.inputs)
-        rows = Rows._make(
-            None if like is None else x for like, x in zip(inputs.row, seen.rows, strict=True)
-        )
+        rows = only(seen.rows, names_of(inputs.row))
         rows, reward = jax.tree.map(
             lambda x, v: x.astype(self.graph.dtypes[v]),
             (rows, seen.reward),

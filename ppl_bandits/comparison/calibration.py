@@ -146,7 +146,8 @@ def _read(model: ModelFunction, data: dict[str, object], key: Key) -> tuple[Gene
     """Return what draws data from the model, and one such data set."""
     given, (rows, _, weight), *_ = read_data(model, data, complete=False)
     if not weight.any() or (
-        "arm" in given.caller.inputs and all(data.get(x) is None for x in ("arm", "log"))
+        {"arm", "slate"} & {*given.caller.inputs}
+        and all(data.get(x) is None for x in ("arm", "slate", "log"))
     ):
         raise ValueError(
             "calibrate needs rows to draw rewards for. Pass arm=, context= or features=."

@@ -210,6 +210,8 @@ def _close(row: dict[str, float], noise: dict[str, float]) -> bool:
 def _offers(model: Model, batch: Batch, features: Columns | None) -> Candidates | None:
     """Offer every arm at contexts spread through the data, if the arms are known."""
     rows = batch.rows
+    if rows.slate is not None:  # the chances of single arms say nothing of it
+        return None
     count = model.num_arms or (int(rows.arm.max()) + 1 if "arm" in model.caller.inputs else 0)
     if features is not None:
         found, wanted = (jax.tree.map(lambda x: x.shape[1:], f) for f in (features, rows.features))

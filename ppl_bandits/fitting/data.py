@@ -22,6 +22,7 @@ from ppl_bandits.inputs.labels import aligned, check_not_by_arm
 from ppl_bandits.inputs.levels import Categories, Draft, Settled, check_categories, level_counts
 from ppl_bandits.inputs.names import Places, check_num_arms
 from ppl_bandits.inputs.occasions import COUNTING, Occasions, read_occasions
+from ppl_bandits.inputs.positions import read_positions, slate_members
 from ppl_bandits.logs.log import Log, as_numbered, check_log, in_log_order
 from ppl_bandits.modeling.derived.learnt_prior import check_inputs, inherited_levels
 from ppl_bandits.modeling.derived.totals import prove_totals
@@ -40,11 +41,13 @@ from ppl_bandits.modeling.reading.signature import (
 )
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.rounds import Batch, LevelCounts, Rows
+from ppl_bandits.rounds.slates import logged_slates
 from ppl_bandits.system.lazy import pd
 from ppl_bandits.types import Columns, HostArray, Integers, ModelFunction, Name
 
 _FEWEST_PLACES = 16
-_ANY_MODEL = ("arm", "num_arms", "arms", "categories", "log", *COUNTING)
+_USUAL_SLATE = 2  # the size at which a slate model is explained, if no slate shows another
+_ANY_MODEL = ("arm", "position", "num_arms", "arms", "categories", "log", *COUNTING)
 
 
 def is_listed(given: object) -> TypeGuard[Iterable[object]]:
@@ -97,9 +100,11 @@ def read_data(
         raise ValueError(
             f"The model's data is {', '.join(named)}, but got {name!r}. {fix}, or leave it out."
         )
+    for name in data.keys() & {"arm", "position"} if "slate" in named else ():
+        raise ValueError(f"The model takes whole slates. Pass slate=[rows, size], and not {name}.")
     counting = {name: unwrapped(name, data.get(name)) for name in COUNTING}
     check_not_its_own(function, counting)
-    of_rows = data.keys() & {"arm", "reward"} or any(map(np.iterable, counting.values()))
+    of_rows = data.keys() & {"arm", "slate", "reward"} or any(map(np.iterable, counting.values()))
     decision = shapes_only and not of_rows
     given, counting, arms, categories, fixed = (
         _from_log(function, data) if "log" in data else _from_keywords(function, data, decision)
@@ -111,13 +116,21 @@ def read_data(
             raise now_text(column)
         categories = offered.whole()
     num_arms = _num_arms(data.get("num_arms"), arms, named)
+    position = given.pop("position")
     present = given | {"num_arms": num_arms}
-    for name in ("arm", "reward", "num_arms") if complete else ("num_arms",):
+    for name in ("arm", "slate", "reward", "num_arms") if complete else ("num_arms",):
         if name in named and present[name] is None:
             raise ValueError(f"The model needs {name!r}, which the call lacks. Pass {name}=...")
     occasions = read_occasions(counting["weight"], counting["trials"], **given)
     count = len(occasions.row)
     given["arm"] = np.zeros(count, int) if given["arm"] is None else _arms(given["arm"], num_arms)
+    given["position"] = read_positions(position, count)
+    if "slate" in named:
+        unknown_size = np.zeros((count, _USUAL_SLATE), int)
+        given["slate"] = _slates(
+            unknown_size if given["slate"] is None else given["slate"], num_arms
+        )
+        given["arm"] = given["slate"][:, 0]
     occasions = occasions.counted()
     if len(occasions.row) < count:
         given = take(given, occasions.row)
@@ -125,7 +138,7 @@ def read_data(
     if not len(occasions.row):  # NumPyro cannot run a plate over no rows
         # An empty list has no type, and whole numbers can serve as indices too.
         given = jax.tree.map(lambda x: np.ones((1, *x.shape[1:]), int), given)
-        given["arm"] = np.zeros(1, np.int64)
+        given |= jax.tree.map(np.zeros_like, {n: given[n] for n in ("arm", "position", "slate")})
     reward = given.pop("reward")
     for leaf in jax.tree.leaves(reward):
         if leaf.shape[1:] == (1,):
@@ -142,10 +155,10 @@ def read_data(
         model = _read_model(function, rows, reward, num_arms, level_counts(categories, capacities))
     if occasions.trials is not None:
         prove_totals(model)  # even with no rows
-    batch = Batch(rows, reward, np.zeros(1))
+    batch = Batch(model.taken(rows), reward, np.zeros(1))
     behind = None
     if len(occasions.row):
-        batch, behind = weighted(model, rows, occasions)
+        batch, behind = weighted(model, batch.rows, occasions)
     if reward is not None:
         check_batch(model, batch, "", behind)
     return Data(model, batch, arms, categories, fixed, (rows, occasions))
@@ -168,6 +181,8 @@ def read_new_rows(
     for name in given.keys() - {*taken, "arm"}:
         raise ValueError(f"The model's inputs are {', '.join(taken)}, so leave {name} out.")
     arm = given.pop("arm", None)
+    position = given.pop("position", None)
+    slate = given.pop("slate", None)
     categories = Settled(known)
     arrays = {name: encode(name, x, categories) for name, x in given.items()}
     for column in categories.keys() - known.keys():
@@ -175,25 +190,38 @@ def read_new_rows(
             raise ValueError(f"The column {column!r} holds text, but was fitted as numbers.")
     if arm is not None:
         check_not_by_arm(arm, given)
-        names = arms or []
-        # Among arms that are all named by text, a number can only be a place.
-        by_place = all(isinstance(x, str) for x in names) and np.asarray(arm).dtype.kind in "iu"
-        numbers = _arm_numbers(arm, None if by_place else arms)
-        arrays["arm"] = _arms(numbers, model.num_arms or len(names) or None)
-        if fixed is not None and "features" in taken:
-            arrays.setdefault("features", take(fixed, arrays["arm"]))
-    for name in (name for name in taken or ["arm"] if name not in arrays):
+        arrays["arm"] = _known_arms(arm, arms, model)
+    if slate is not None:
+        played, size = slate_members("slate", slate)
+        if size != model.slate_size:
+            raise ValueError(f"The model was fitted to slates of {model.slate_size}, not {size}.")
+        arrays["slate"] = _known_arms(played, arms, model).reshape(-1, size)
+    played_arms = arrays.get("slate", arrays.get("arm"))
+    if fixed is not None and "features" in taken and played_arms is not None:
+        arrays.setdefault("features", take(fixed, played_arms))
+    for name in (name for name in taken or ["arm"] if name not in (*arrays, "position")):
         raise ValueError(f"The model needs {name!r}, which the call lacks. Pass {name}=...")
     if not (count := count_rows(**arrays)):
         raise ValueError("There are no rows to predict. Pass at least one.")
     rows = Rows(
         arrays.get("arm", np.zeros(count, int)),
         *(conform(n, arrays.get(n), getattr(like, n)) for n in ("context", "features")),
+        read_positions(position, count),
+        arrays.get("slate"),
     )
+    rows = model.taken(rows)
     with blaming_gaps(rows):
         model = for_inputs(model, rows)
     check_missing(model, rows, jax.tree.map(np.ones_like, reward), lambda row: f"in row {row}")
     return model, rows, categories
+
+
+def _known_arms(arm: Any, arms: list[Name] | None, model: Model) -> Integers:
+    names = arms or []
+    # Among arms that are all named by text, a number can only be a place.
+    by_place = all(isinstance(x, str) for x in names) and np.asarray(arm).dtype.kind in "iu"
+    numbers = _arm_numbers(arm, None if by_place else arms)
+    return _arms(numbers, model.num_arms or len(names) or None)
 
 
 def _read_model(
@@ -253,8 +281,9 @@ def _from_log(function: ModelFunction, data: Mapping[str, object]) -> _Encoded:
         if rows.features is not None:
             raise ValueError("The log has features of its own. Pass arms as a list of names.")
         rows = rows._replace(features=take(fixed, rows.arm))
+    rows = rows._replace(position=log._position)
     arrays: dict[str, Any] = {
-        n: x if n in (*named, "arm") else None for n, x in rows._asdict().items()
+        n: x if n in (*named, "arm", "position") else None for n, x in rows._asdict().items()
     }
     counting = in_log_order(log, **{name: data.get(name) for name in COUNTING})
     if log._trials is not None:
@@ -262,8 +291,14 @@ def _from_log(function: ModelFunction, data: Mapping[str, object]) -> _Encoded:
             raise ValueError("The log has its own trials, from read_log, so leave trials out.")
         counting["trials"] = log._trials
     count = _num_arms(data.get("num_arms"), arms, named)
-    reward = logged_reward(function, log, rows._replace(**arrays), count, level_counts(categories))
-    return _Encoded(arrays | {"reward": reward}, counting, arms, categories, fixed)
+    rows = Rows(**arrays)
+    if "slate" not in named:
+        reward = logged_reward(function, log, rows, count, level_counts(categories))
+        return _Encoded(arrays | {"reward": reward}, counting, arms, categories, fixed)
+    slates, first = logged_slates(log._batch._replace(rows=rows))
+    reward = take(logged_reward(function, log, slates.rows, count, level_counts(categories)), first)
+    counting = {n: np.asarray(x)[first] if is_listed(x) else x for n, x in counting.items()}
+    return _Encoded(slates.rows._asdict() | {"reward": reward}, counting, arms, categories, fixed)
 
 
 def logged_reward(
@@ -313,7 +348,8 @@ def _from_keywords(function: ModelFunction, data: Mapping[str, object], decision
     arms, fixed = read_arms(data["arms"], categories) if "arms" in data else (None, None)
     if fixed is not None and "features" in data:
         raise ValueError("The arms have fixed features, from `arms`. Leave features out.")
-    given = {name: data.get(name) for name in ("arm", "reward", "context", "features", *COUNTING)}
+    names = "arm", "slate", "reward", "context", "features", "position", *COUNTING
+    given = {name: data.get(name) for name in names}
     if decision:
         given = {name: unwrapped(name, x) for name, x in given.items()}
         if _is_one_occasion(given["context"], arms is not None):
@@ -321,6 +357,8 @@ def _from_keywords(function: ModelFunction, data: Mapping[str, object], decision
     else:
         given = aligned(**given)
     arm = given.pop("arm")
+    slate = given.pop("slate")
+    position = given.pop("position")
     reward = given.pop("reward")
     counting = {name: given.pop(name) for name in COUNTING}
     if isinstance(reward, Table | pd.DataFrame) and len(list(reward)) == 1:
@@ -330,13 +368,22 @@ def _from_keywords(function: ModelFunction, data: Mapping[str, object], decision
     arrays["arm"] = None if arm is None else _arm_numbers(arm, arms)
     if arm is not None:
         check_not_by_arm(arm, given | counting | {"reward": reward})
+    arrays["slate"] = None
+    if slate is not None:
+        played, size = slate_members("slate", slate)
+        arrays["slate"] = _arm_numbers(played, arms).reshape(-1, size or _USUAL_SLATE)
+    played_arms = arrays["arm"] if slate is None else arrays["slate"]
     if fixed is not None and "features" in named:
-        arrays["features"] = fixed if arm is None else take(fixed, arrays["arm"])
+        arrays["features"] = fixed if played_arms is None else take(fixed, played_arms)
+    if "slate" in named and slate is None:  # the features are those of a decision's candidates
+        arrays["features"] = jax.tree.map(
+            lambda x: x[:, None].repeat(_USUAL_SLATE, 1), arrays["features"]
+        )
     check_declared(categories, context=arrays["context"], features=fixed or arrays["features"])
     if decision:  # one context goes with several candidates
         count = max(map(len, jax.tree.leaves(arrays)), default=0)
         arrays = jax.tree.map(lambda x: np.resize(x, (count, *x.shape[1:])), arrays)
-    return _Encoded(arrays, counting, arms, categories.whole(), fixed)
+    return _Encoded(arrays | {"position": position}, counting, arms, categories.whole(), fixed)
 
 
 def _is_one_occasion(context: object, like_an_agent: bool) -> bool:
@@ -377,6 +424,10 @@ def _arm_numbers(arm: Any, arms: list[Name] | None) -> HostArray:
     if is_list_like(arm) and isinstance(next(iter(arm), None), str):
         raise ValueError("arm must hold numbers, but holds text. List the names in arms=[...].")
     return as_array("arm", arm)
+
+
+def _slates(array: HostArray, num_arms: int | None) -> Integers:
+    return np.stack([_arms(members, num_arms) for members in array.T], -1)
 
 
 def _arms(array: HostArray, num_arms: int | None) -> Integers:

@@ -139,8 +139,9 @@ def fit(
     progress
         Whether work longer than a few seconds shows a progress bar.
     **data
-        The model's own arguments: `arm`, `context`, `features`, `reward` and `num_arms`, as
-        lists, arrays, or pandas, Polars or Arrow objects. With no rows, the result is the prior.
+        The model's own arguments: `arm` or `slate`, `context`, `features`, `reward` and `num_arms`,
+        as lists, arrays, or pandas, Polars or Arrow objects. With no rows, the result is the prior.
+        `position` counts from 0, and is 0 by default. If the model lacks it, only `check` reads it.
         `categories` and `arms` are as for `Agent`; with `arms`, `arm` holds names. Or `log`, a
         `Log` in place of all those, whose arms `arms` can put in another order.
         `weight` says how many times a row counts. With `trials`, a

@@ -222,6 +222,8 @@ class Posterior:
         arm: DataLike | None = None,
         context: DataLike | None = None,
         features: DataLike | None = None,
+        position: DataLike | None = None,
+        slate: DataLike | None = None,
     ) -> dict[str, HostArray]:
         """Draw the value and the rewards of new rows.
 
@@ -236,7 +238,7 @@ class Posterior:
             How many draws to take.
         seed
             As for `sample`.
-        arm, context, features
+        arm, context, features, position, slate
             The inputs of the new rows, given as they were to `fit` or the agent.
 
         Returns
@@ -254,6 +256,7 @@ class Posterior:
         fitted = self._fitted
         check_integer("num_samples", num_samples)  # first, as rows may have been put in its place
         given = {"arm": arm, "context": context, "features": features}
+        given |= {"position": position, "slate": slate}
         model, rows, categories = read_new_rows(
             fitted.model, given, self._arms, self._categories, self._features
         )

@@ -142,8 +142,9 @@ class BlockGaussian(Gaussian):
         everything = super().scorer(model, key, scale)
         variable = structure(model).value_predictor
         single = variable is not None and math.prod(model.graph.shapes[variable]) == 1
-        # Without features, a round reads each arm's block along one direction only.
-        one_way = min(blocks.count, blocks.size) > 1 and model.inputs.row.features is None
+        # Without features or positions, a round reads each arm's block along one direction only.
+        inputs = model.inputs.row
+        one_way = min(blocks.count, blocks.size) > 1 and inputs.features is inputs.position is None
 
         def through_predictors(rows: Rows) -> Array:
             assert variable is not None

@@ -214,8 +214,7 @@ class Log:
         return pd.DataFrame(columns)
 
     def _has_input(self, name: str) -> bool:
-        _, context, features = self._batch.rows
-        return any(isinstance(inputs, dict) and name in inputs for inputs in (context, features))
+        return any(isinstance(inputs, dict) and name in inputs for inputs in self._batch.rows)
 
     def _written_chances(self) -> list[str]:
         if self._chances is None:

@@ -22,6 +22,7 @@ from ppl_bandits.modeling.reading.program import (
 )
 from ppl_bandits.modeling.reading.signature import Caller
 from ppl_bandits.rounds import Batch, Rows
+from ppl_bandits.rounds.rows import names_of, only
 from ppl_bandits.tracing.graph import Known, Node, Variables, assign, carry
 from ppl_bandits.tracing.primitives.rules import (
     Choice,
@@ -147,6 +148,12 @@ class Model:
         part.on_demand = {}
         part.real = all(part.forms[name].real for name in part.shapes)
         return part
+
+    @property
+    def slate_size(self) -> int | None:
+        """How many arms a row plays, if the model values whole slates."""
+        slate: Any = self.inputs.row.slate
+        return None if slate is None else self.graph.shapes[slate][1]
 
     @property
     def discrete(self) -> dict[str, tuple[float, float]]:
@@ -296,6 +303,10 @@ class Model:
         """
         return jax.vmap(self.row_value, (None, 0))(self.given(latents), rows)
 
+    def taken(self, rows: Rows) -> Rows:
+        """Return the rows with just the inputs that the model takes."""
+        return only(rows, names_of(self.inputs.row))
+
     def given(self, latents: Latents) -> dict[int, Array]:
         """Name the latents by their variables in the graph."""
         return {self.inputs.latents[name]: value for name, value in latents.items()}
@@ -315,7 +326,7 @@ class Model:
         reward: Columns | None = None,
     ) -> Any:
         """Compute graph variables for one row, which has no leading axis."""
-        row, reward = jax.tree.map(lambda x: x[None], (row, reward))
+        row, reward = jax.tree.map(lambda x: x[None], (self.taken(row), reward))
         values = dict(known)
         if reward is not None:
             reward = self.cast(reward)

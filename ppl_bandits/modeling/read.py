@@ -22,6 +22,7 @@ from ppl_bandits.modeling.reading.rewards import find_reward, workable
 from ppl_bandits.modeling.reading.signature import Caller, ContractError
 from ppl_bandits.modeling.sparsity.proof import prove_sparse
 from ppl_bandits.rounds import Batch, LevelCounts, Rows
+from ppl_bandits.rounds.rows import only
 from ppl_bandits.tracing import pickling
 from ppl_bandits.tracing.content import digest
 from ppl_bandits.tracing.precision import in_float64
@@ -93,12 +94,8 @@ def read_model(
     proofs and compiled code. Its plan does without the pairs and steps that are `withheld`.
     """
     caller = Caller(function, rows, num_arms, source, level_counts)
-    rows = Rows(
-        rows.arm,
-        rows.context if "context" in caller.inputs else None,
-        rows.features if "features" in caller.inputs else None,
-    )
-    if {"arm", "num_arms"}.isdisjoint(caller.inputs):
+    rows = only(rows, caller.inputs)
+    if {"arm", "slate", "num_arms"}.isdisjoint(caller.inputs):
         num_arms = None  # so that a new arm compiles nothing anew
     count = probe_size((rows, reward), num_arms)
     if reward is None:
@@ -207,6 +204,7 @@ def as_read(model: Model) -> tuple[Caller, Rows, Columns]:
 def for_inputs(model: Model, rows: Rows) -> Model:
     """Return the model, read again if a column of whole numbers now holds fractions."""
     recipe = _recipe_of(model)
+    rows = model.taken(rows)
     if [x.dtype for x in jax.tree.leaves(rows)] == [x.dtype for x in jax.tree.leaves(recipe.rows)]:
         return model
     count = len(rows.arm)

@@ -9,6 +9,7 @@ The library calls a model with the inputs that it names, so you never pass these
 - `arm` holds the number of each row's arm, from 0 to `num_arms - 1`.
 - `context` describes each row's occasion, and `features` describes its arm. Each is an array
   `[rows, ...]`, or a dict of columns.
+- `position` holds each row's place in its slate, from 0.
 - `reward` holds each row's reward, and is None while arms are being scored.
 
 The regressions have a weight for the `intercept`, if asked for, and then for each of a table's
@@ -28,6 +29,7 @@ from ppl_bandits.models.basic import (
 )
 from ppl_bandits.models.factorised import factorised
 from ppl_bandits.models.kernels import gaussian_process, hilbert_gp, hilbert_gp_per_arm
+from ppl_bandits.models.positions import position_based
 from ppl_bandits.models.shrinkage import hierarchical_bernoulli, hierarchical_logistic, horseshoe
 
 __all__ = [
@@ -46,4 +48,5 @@ __all__ = [
     "logistic",
     "logistic_per_arm",
     "poisson",
+    "position_based",
 ]

@@ -154,7 +154,7 @@ def _agent_chances(store: DecisionStore, log: Log) -> HostArray:
         )
     if published.program is not None and not isinstance(published.setup.policy, ModelPolicy):
         # Such a policy ignores the inputs that it logs, so any will do.
-        _, context, features = published.program.example.rows
+        _, context, features, *_ = published.program.example.rows
         snapshot = published
         per_row = False
         features = take(features, np.zeros((1, slot.shape[1]), int))
@@ -165,7 +165,7 @@ def _agent_chances(store: DecisionStore, log: Log) -> HostArray:
         rows = Rows(slot, context, take(arms.features, slot) if features is None else features)
         rows = each_as_the_first(rows, categories)
         snapshot, rows = fitted_to(store, published, rows, categories, 2, offers.pool)
-        _, context, features = rows
+        _, context, features, *_ = rows
         per_row = context is not None
     check_not_learnt(store, log, context if per_row else None)
     candidates = CandidateBatch(slot, eligible, features)

@@ -188,9 +188,19 @@ class Learner(Policy[LearnerState]):
     def _maximise(
         self, state: LearnerState, offer: Offer, step: Array, key: Key, explore: Array | bool
     ) -> Choice:
-        eligible = offer.eligible if isinstance(offer, Candidates) else None
+        eligible = offer._scored if isinstance(offer, Candidates) else None
         score = self.rule.score(self, state, step, random.fold_in(key, 0), eligible)
-        return offer.maximise(score, random.fold_in(key, 2), explore)
+
+        def of_inputs_taken(rows: Rows) -> Array:
+            """Show the offer for certain that a model without `position` does not read it."""
+            return score(rows if self.by_position else rows._replace(position=None))
+
+        return offer.maximise(of_inputs_taken, random.fold_in(key, 2), explore)
+
+    @property
+    def by_position(self) -> bool:
+        """Whether its model is told the position of a row."""
+        return self.model.inputs.row.position is not None
 
     def grown(
         self, task: Task, old: Policy, state: LearnerState, key: Key
@@ -216,6 +226,9 @@ class Learner(Policy[LearnerState]):
 
     def input_errors(self, data: Offer | Batch) -> dict[str, Array]:
         """Object to an index out of range, and to a reward that the model cannot produce."""
+        if isinstance(data, Candidates) and data.pick > 1 and self.by_position:
+            good = jax.vmap(lambda at: in_bounds(self.model, data._at(at)))(jnp.arange(data.pick))
+            return {_OUT_OF_RANGE: ~good.all()}
         if isinstance(data, Offer):
             return {_OUT_OF_RANGE: ~in_bounds(self.model, data.rows).all()}
         real = jnp.asarray(data.weight) > 0
@@ -247,10 +260,7 @@ _OUT_OF_RANGE = f"An index {OUT_OF_RANGE}"
 
 def _used(model: Model, batch: Batch) -> Batch:
     """Drop the inputs that the model does not take, so that no history stores them."""
-    rows = Rows._make(
-        (None if v is None else x for v, x in zip(model.inputs.row, batch.rows, strict=True))
-    )
-    return batch._replace(rows=rows)
+    return batch._replace(rows=model.taken(batch.rows))
 
 
 def _transformed(task: Task, transform: RewardTransform | None) -> Task:

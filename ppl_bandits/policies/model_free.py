@@ -65,6 +65,11 @@ class UCB(Policy[Tally]):
         reward = task.examples.reward
         if isinstance(reward, dict) or reward.ndim != 1:
             raise ValueError("UCB needs one number as each reward. Use BayesUCB with a model.")
+        if task.examples.rows.slate is not None:
+            raise ValueError(
+                "UCB needs a reward for each arm, but gets one for a whole slate. Use BayesUCB "
+                "with a model that names `slate`."
+            )
         for message, applies in once(self.input_errors, task.examples).items():
             if applies:
                 raise ValueError(message)

@@ -6,12 +6,16 @@ from typing import NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import numpy.typing as npt
 from jax import Array
 
+from ppl_bandits.numerics import random
 from ppl_bandits.numerics.argmax import fair_top
-from ppl_bandits.numerics.batching import take
+from ppl_bandits.numerics.batching import size_of, take
+from ppl_bandits.rounds.assignments import best_assignment
 from ppl_bandits.rounds.rows import Rows, Score
+from ppl_bandits.tracing.reads import affects_result
 from ppl_bandits.types import Columns, Key
 
 
@@ -21,7 +25,7 @@ class Choice(NamedTuple):
     Attributes
     ----------
     rows
-        The rows played, best first.
+        The rows played, in the order in which they are shown.
     position
         The place of each of those rows among the candidates.
     blind
@@ -114,7 +118,8 @@ class Candidates(Offer):
         Booleans `[candidates]`; all true by default. An ineligible entry is never played, but
         it is scored, so it must hold valid inputs.
     pick
-        How many candidates a decision plays. Their values add up.
+        How many candidates a decision plays. Their values add up. With several, each row has a
+        `position`, and a score that reads it gets the best assignment of candidates to positions.
 
     Examples
     --------
@@ -163,10 +168,42 @@ class Candidates(Offer):
 
     @property
     def rows(self) -> Rows:
-        """One row for each candidate."""
+        """One row for each candidate, in the first position."""
         count = self.arm.size
         context = jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape)), self.context)
-        return Rows(self.arm, context, self.features)
+        position = None if self.pick == 1 else jnp.zeros(count, int)
+        return Rows(self.arm, context, self.features, position)
+
+    @property
+    def _scored(self) -> Array:
+        """Which of the rows that `maximise` scores together are eligible."""
+        return self.eligible
+
+    @property
+    def _work(self) -> int:
+        """About how many numbers one decision reads."""
+        return size_of(self.rows) + (self.pick - 1) * self.arm.size
+
+    def _at(self, position: Array) -> Rows:
+        """Return one row for each candidate, in this position."""
+        return self.rows._replace(position=jnp.full(self.arm.size, position))
+
+    def _by_position(self, score: Score) -> Array | None:
+        """Return the scores `[pick, candidates]`, or None if the position does not matter."""
+
+        def at(position: Array) -> Array:
+            return jnp.asarray(score(self._at(position)), float)
+
+        if self.pick == 1 or not affects_result(at, np.int64(0)):
+            return None
+        return jax.vmap(at)(jnp.arange(self.pick))
+
+    def _choice(self, index: Array, blind: Array | bool) -> Choice:
+        """Return the decision that plays these candidates, in this order."""
+        rows = take(self.rows, index)
+        if self.pick > 1:
+            rows = rows._replace(position=jnp.arange(len(index)))
+        return Choice(rows, index, blind)
 
     @property
     def playable(self) -> Array:
@@ -175,14 +212,25 @@ class Candidates(Offer):
 
     def maximise(self, score: Score, key: Key, explore: Array | bool = False) -> Choice:
         """Pick the best eligible candidates, breaking ties at random."""
-        rows = self.rows
-        scores = score(rows)
+        by_position = self._by_position(score)
+        scores = score(self.rows) if by_position is None else by_position
         blind = (jnp.isnan(scores) & self.eligible).any()
-        index = fair_top(key, jnp.where(blind | explore, 0.0, scores), self.eligible, self.pick)
-        return Choice(take(rows, index), index, blind)
+        scores = jnp.where(blind | explore, 0.0, scores)
+        if by_position is None:
+            return self._choice(fair_top(key, scores, self.eligible, self.pick), blind)
+        return self._choice(best_assignment(key, scores, self.eligible), blind)
 
     def worth(self, value: Score, choice: Choice) -> tuple[Array, Array]:
         """Return the sums of values; an ineligible candidate is worth minus infinity."""
+        if (by_position := self._by_position(value)) is not None:
+            values = jnp.where(self.eligible, by_position, -jnp.inf)
+            is_nan = jnp.isnan(values)
+            key = random.key_from_seed(0)
+            index = best_assignment(key, jnp.where(is_nan, 0.0, values), self.eligible)
+            positions = jnp.arange(self.pick)
+            played = values[positions, choice.position].sum()
+            most = jnp.maximum(values[positions, index].sum(), played)  # which may tie with it
+            return played, jnp.where(is_nan.any(), jnp.nan, most)
         values = jnp.where(self.eligible, value(self.rows), -jnp.inf)
         best = values.max() if self.pick == 1 else jax.lax.top_k(values, self.pick)[0].sum()
         return values[choice.position].sum(), best

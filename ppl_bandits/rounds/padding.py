@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.rounds.rows import Batch
+from ppl_bandits.rounds.rows import Batch, arms_of
 
 
 def padded_size(count: int, *, least: int = 64, growth: Literal["half", 2, 4] = "half") -> int:
@@ -51,4 +51,4 @@ def blank(example: Batch, shape: tuple[int, ...]) -> Batch:
 
 def without_arms(batch: Batch, arms: Array) -> Batch:
     """Turn the rows of the arms marked `[num_arms]` into padding."""
-    return batch._replace(weight=jnp.where(arms[batch.rows.arm], 0.0, batch.weight))
+    return batch._replace(weight=jnp.where(arms[arms_of(batch.rows)].any(-1), 0.0, batch.weight))

@@ -1,8 +1,9 @@
 """A model's inputs, and the rows that a policy learns from."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from typing import NamedTuple
 
+import numpy as np
 from jax import Array
 
 from ppl_bandits.types import Columns, Numbers
@@ -19,6 +20,11 @@ class Rows(NamedTuple):
         What is known of each row's occasion: an array `[rows, ...]`, a dict of them, or None.
     features
         What is known of each row's arm, in the same form.
+    position
+        Where each row's arm is shown in its slate, as integers `[rows]` from 0. None means 0.
+    slate
+        Where a row is a whole slate, its arms `[rows, size]`. The features are then
+        `[rows, size, ...]`, and `arm` is the first member.
 
     Examples
     --------
@@ -32,6 +38,39 @@ class Rows(NamedTuple):
     arm: Numbers
     context: Columns | None = None
     features: Columns | None = None
+    position: Numbers | None = None
+    slate: Numbers | None = None
+
+
+def positions_of(rows: Rows) -> Numbers:
+    """Return the position of each row, which is 0 unless it was given."""
+    return np.zeros(np.shape(rows.arm), np.int64) if rows.position is None else rows.position
+
+
+def only(rows: Rows, names: Collection[str]) -> Rows:
+    """Return the rows with their arms, and just these of their other inputs."""
+    return Rows(
+        arm=rows.arm,
+        context=rows.context if "context" in names else None,
+        features=rows.features if "features" in names else None,
+        position=positions_of(rows) if "position" in names else None,
+        slate=rows.slate if "slate" in names else None,
+    )
+
+
+def names_of(rows: Rows) -> list[str]:
+    """Return the inputs that the rows have."""
+    return [name for name, x in rows._asdict().items() if x is not None]
+
+
+def arms_of(rows: Rows) -> Numbers:
+    """Return all the arms that each row plays, as `[rows, size]`."""
+    return rows.arm[..., None] if rows.slate is None else rows.slate
+
+
+def beside_the_arm(rows: Rows) -> Rows:
+    """Return all of the rows' inputs but `arm`."""
+    return rows._replace(arm=None)  # type: ignore[arg-type]
 
 
 class Batch(NamedTuple):

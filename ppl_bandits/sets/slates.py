@@ -75,6 +75,7 @@ class Coverage(eqx.Module):
 def trace_worth(worth: Worth, rows: Rows, size: int, num_arms: int) -> tuple[Traced, ...]:
     """Trace `worth` for sets of 1 to `size` rows like these."""
     check_integer("With a worth, size", size, 1, MAX_SIZE)
+    rows = Rows(rows.arm, rows.context, rows.features)
     if not callable(worth):
         raise ValueError(f"worth must be a function of (values, rows), but got {worth!r}.")
     if isinstance(worth, Coverage) and len(worth.covers) != num_arms:
@@ -110,9 +111,17 @@ class Slate(Candidates):
         super().__init__(offer.arm, offer.context, offer.features, offer.eligible, pick=len(worths))
         self.worths = worths
 
+    def _scores(self, score: Score) -> Array:
+        if self._by_position(score) is not None:
+            raise ValueError(
+                "A worth values a set, which has no positions, but the model reads position. Leave "
+                "worth out, or write the whole slate's value in a model that names `slate`."
+            )
+        return score(self.rows).astype(float)
+
     def _of(self, values: Array, members: Array) -> Array:
         worth = self.worths[len(members) - 1]
-        values, rows = take((values, self.rows), members)
+        values, rows = take((values, self.rows._replace(position=None)), members)
         return jnp.where(stays_in_bounds(worth, values, rows), worth(values, rows), jnp.nan)
 
     def _greedy(self, values: Array, key: Key, explore: Array | bool) -> tuple[Array, Array]:
@@ -132,12 +141,12 @@ class Slate(Candidates):
 
     def maximise(self, score: Score, key: Key, explore: Array | bool = False) -> Choice:
         """Score every candidate once, and add the best next member until the set is full."""
-        members, blind = self._greedy(score(self.rows).astype(float), key, explore)
-        return Choice(take(self.rows, members), members, blind)
+        members, blind = self._greedy(self._scores(score), key, explore)
+        return self._choice(members, blind)
 
     def worth(self, value: Score, choice: Choice) -> tuple[Array, Array]:
         """Compare with the best set, or with the greedy one where there are over 1,000 sets."""
-        values = value(self.rows)
+        values = self._scores(value)
 
         def of(members: Array) -> Array:
             return jnp.where(self.eligible[members].all(), self._of(values, members), -jnp.inf)

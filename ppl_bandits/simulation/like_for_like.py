@@ -88,7 +88,7 @@ class Keeper(eqx.Module):
 
     def with_arrived(self, kept: Kept, schedule: Schedule, now: Array) -> Kept:
         """Add the rows whose rewards have arrived since the last update."""
-        (arm, tally, _), reward, weight = schedule.arrived(kept.pending, now).batch
+        (arm, tally, *_), reward, weight = schedule.arrived(kept.pending, now).batch
         reward = jnp.asarray(reward)
         is_first = jnp.isnan(kept.origin) & weight.any()
         origin = jnp.where(is_first, reward[weight.argmax()], kept.origin)

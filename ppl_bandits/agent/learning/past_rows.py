@@ -41,7 +41,7 @@ def checked_past(program: Program, past: PastRows) -> PackedBatch:
 def widened(program: Program, past: PastRows) -> tuple[Rows, Occasions]:
     """Return past rows in the types that the agent has now."""
     assert past.data is not None
-    (arm, context, features), occasions = past.data
+    (arm, context, features, *_), occasions = past.data
     known = program.example.rows
     inputs = (
         conform("context", context, known.context),

@@ -173,7 +173,7 @@ class Judge:
 
     def _rows(self, sample: Sample, index: Integers) -> Rows:
         arm = sample.plays.arm[index]
-        _, context, features = self._snapshot.bound.example.rows
+        _, context, features, *_ = self._snapshot.bound.example.rows
         fixed = self._snapshot.setup.arms.features
         examples, structure = jax.tree.flatten((context, features))
         arrays = [x[index] for x in sample.inputs] + jax.tree.leaves(take(fixed, arm))

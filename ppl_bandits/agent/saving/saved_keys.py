@@ -66,7 +66,7 @@ STATES: dict[type, tuple[str, ...]] = {
     Tally: ("total", "plays", "born", "now", "key"),
     History: ("chunks", "used"),
     Batch: ("rows", "reward", "weight"),
-    Rows: ("arm", "context", "features"),
+    Rows: ("arm", "context", "features", "position", "slate"),
     BlockGaussian: ("mean", "root"),
     FactorGaussian: ("mean", "sd", "factor"),
     regression.State: ("gaussian", "observations", "squared_error", "memory"),

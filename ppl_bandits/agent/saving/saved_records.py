@@ -30,13 +30,14 @@ _OF_FORMAT_2 = 8  # the parts of past rows that it has
 def past_data_out(past: PastRows) -> list[object] | None:
     """Return the arms, contexts, features, row numbers, rewards, weights, trials and times.
 
-    What is known of their logging comes last.
+    What is known of their logging follows, and then any positions and slates.
     """
     if past.data is None:
         return None
     rows, occasions = past.data
     logging = dict(zip(saved_keys.LOGGING, past.logging, strict=True))
-    return [*(as_pairs(part) for part in (*rows, *occasions, past.time)), logging]
+    parts = rows.arm, rows.context, rows.features, *occasions, past.time
+    return [*map(as_pairs, parts), logging, rows.position, rows.slate]
 
 
 def past_in(id: Name | None, digest: str, step: int, saved: list[Any] | None) -> PastRows:
@@ -45,9 +46,9 @@ def past_in(id: Name | None, digest: str, step: int, saved: list[Any] | None) ->
         return PastRows(id, digest, step, None)
     arm, context, features, *occasions, time = map(as_table, saved[:_OF_FORMAT_2])
     logging = Logging(time)
-    for known in saved[_OF_FORMAT_2:]:
+    for known in saved[_OF_FORMAT_2 : _OF_FORMAT_2 + 1]:
         logging = Logging._make(known[key] for key in saved_keys.LOGGING)
-    data = Rows(arm, context, features), Occasions(*occasions)
+    data = Rows(arm, context, features, *saved[_OF_FORMAT_2 + 1 :]), Occasions(*occasions)
     return PastRows(id, digest, step, data, time, logging)
 
 

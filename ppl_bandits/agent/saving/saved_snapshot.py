@@ -192,7 +192,10 @@ def with_progress(snapshot: Snapshot, saved: Saved, ahead: Leaves) -> Snapshot:
 
 
 def _batch_out(batch: Batch) -> list[object]:
-    return [as_pairs(part) for part in (*batch.rows, batch.reward)]
+    """Return the arms, contexts and features, any positions and slates, and the rewards."""
+    rows = batch.rows
+    inputs = rows[:3] if rows.position is rows.slate is None else rows
+    return [as_pairs(part) for part in (*inputs, batch.reward)]
 
 
 def _batch_in(parts: list[object]) -> Batch:

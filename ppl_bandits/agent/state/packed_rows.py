@@ -120,7 +120,7 @@ class Layout:
     """The words of rows like `example`: the arm, the propensity, the context and the features."""
 
     def __init__(self, example: Batch) -> None:
-        arm, context, features = example.rows
+        arm, context, features, *_ = example.rows
         self.context = Packing(context)
         self.features = Packing(features)
         self.row = Packing((arm, np.zeros(1), context, features))
@@ -153,7 +153,7 @@ class Layout:
 
     def packed(self, batch: Batch, step: int) -> PackedBatch:
         """Pack rows that all count as decided at `step`."""
-        arm, context, features = batch.rows
+        arm, context, features, *_ = batch.rows
         count = len(batch.weight)
         rows = self.row.pack((arm, np.zeros(count), context, features))
         parts = rows, self.reward.pack(batch.reward), batch.weight * 1.0, np.full(count, step)

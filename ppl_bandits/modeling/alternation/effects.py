@@ -167,9 +167,8 @@ class Effects:
 
     def follows_candidate(self, number: int) -> bool:
         """Tell whether the block of a group can differ between the candidates of a decision."""
-        inputs = self.model.inputs
         keys = self.groups[number].keys.variables
-        return self.model.graph.depends(keys, (inputs.arm, inputs.row.features))
+        return self.model.graph.depends(keys, self.model.inputs.row._replace(context=None))
 
     def is_by_arm(self, number: int) -> bool:
         """Tell whether a group has one block for each arm, which the arm itself picks."""

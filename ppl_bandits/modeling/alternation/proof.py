@@ -247,7 +247,7 @@ def _group(model: Model, routes: list[Route], predictors: Sequence[int]) -> Grou
     reads = [v for route in routes for v in route.reads]
     hypers = {name for x in routes for name in (*x.shifters, *model.reads(x.site) - {x.site})}
     own = graph.reached([model.inputs.latents[route.site] for route in routes])
-    of_candidate = graph.reached((model.inputs.arm, model.inputs.row.features))
+    of_candidate = graph.reached(model.inputs.row._replace(context=None))
     # A term that is only added, and is the same for every candidate, changes no ranking.
     of_both = [
         node

@@ -140,7 +140,7 @@ class Probes:
 
         def column(path: tuple[Any, ...], x: HostArray) -> HostArray:
             key = path[1].key if len(path) > 1 else path[0].name
-            if len(path) == 1 and key == "arm":
+            if len(path) == 1 and key in ("arm", "slate"):
                 return codes(model.num_arms or 1, x)
             if key in counts:
                 return codes(counts[key], x)

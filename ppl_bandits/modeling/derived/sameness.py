@@ -18,6 +18,7 @@ from ppl_bandits.modeling.reading.integration import AT_PEAKS
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.rounds import Batch, Rows
+from ppl_bandits.rounds.rows import beside_the_arm
 from ppl_bandits.tracing.compiling import compiled_quickly
 from ppl_bandits.tracing.graph import Graph, Node, Variables
 from ppl_bandits.tracing.primitives.rules import Cast, Choice, Move, Power, Sum
@@ -69,6 +70,8 @@ def probes(example: Batch, num_arms: int) -> Batch:
     count = max(_FEWEST, min(2 * num_arms, _MOST))
     arms = np.linspace(0, num_arms - 0.5, count).astype(int)
     rows = stretched(varied(example.rows, count))._replace(arm=arms)
+    if rows.slate is not None:
+        rows = rows._replace(slate=(arms[:, None] + np.arange(rows.slate.shape[1])) % num_arms)
 
     def on_and_off(x: HostArray) -> HostArray:
         factors = np.resize([1.0, 0.0], count).reshape(-1, *[1] * (x.ndim - 1))
@@ -166,8 +169,7 @@ def _concealable(model: Model, wanted: Variables) -> list[tuple[str, int]]:
     them the model is analytic, so there agreement at a random point is agreement everywhere.
     """
     graph = model.graph
-    row = model.inputs.row
-    varying = graph.reached((row.context, row.features, model.inputs.reward))
+    varying = graph.reached((beside_the_arm(model.inputs.row), model.inputs.reward))
     return [
         (node.name, variable)
         for node in graph.needed(wanted)[0]

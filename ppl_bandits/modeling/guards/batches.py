@@ -38,8 +38,8 @@ def _checked(model: Model, batch: Batch) -> _Verdicts:
 
 OUT_OF_RANGE = (
     "is out of range for an array in the model. Size the model's arrays by num_arms, and by the "
-    "largest index in context or features. A negative one is allowed only as padding that the "
-    "model masks out, as in jnp.where(features >= 0, w[features], 0). "
+    "largest position, or index in context or features. A negative one is allowed only as padding "
+    "that the model masks out, as in jnp.where(features >= 0, w[features], 0). "
     "To clamp an index on purpose, use jnp.clip."
 )
 
@@ -85,5 +85,8 @@ def check_batch(model: Model, batch: Batch, origin: str, behind: Occasions | Non
         )
     if (bad := real & ~passed.in_bounds).any():
         row = int(bad.argmax())
-        arm = f" (arm {batch.rows.arm[row]})" if model.num_arms else ""
+        own = take(batch.rows, row)
+        arm = f"arm {own.arm}" if own.slate is None else f"slate {own.slate.tolist()}"
+        arm += "" if own.position is None else f" in position {own.position}"
+        arm = f" ({arm})" if model.num_arms else ""
         raise ValueError(f"An index {where(row)}{arm} {OUT_OF_RANGE}")

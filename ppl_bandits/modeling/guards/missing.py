@@ -15,6 +15,7 @@ from ppl_bandits.modeling.reading.signature import ContractError
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.rounds import Batch, Rows
 from ppl_bandits.rounds.padding import padded, padded_size
+from ppl_bandits.rounds.slates import filled
 from ppl_bandits.tracing.compiling import compiled
 from ppl_bandits.types import Booleans, Columns, HostArray, Integers, Numbers
 
@@ -53,8 +54,7 @@ def check_missing(
 
     `reward` has an entry for each row, or one for all. `where` describes a row for the message.
     """
-    taken = (None if v is None else x for v, x in zip(model.inputs.row, rows, strict=True))
-    rows = Rows(rows.arm, *list(taken)[1:])
+    rows = model.taken(rows)
     places = np.flatnonzero(gaps_in(rows))
     for start in range(0, len(places), _AT_ONCE):
         some = places[start : start + _AT_ONCE]
@@ -87,7 +87,12 @@ def check_offers(model: Model, offers: Rows, reward: Columns) -> None:
         def where(row: int, request: HostArray = request) -> str:
             return f"in row {request[row]}" if several else ""
 
-        check_missing(model, Rows(arm, context, features), reward, where)
+        check_missing(model, _filling_slates(model, Rows(arm, context, features)), reward, where)
+
+
+def _filling_slates(model: Model, rows: Rows) -> Rows:
+    size = model.slate_size
+    return rows if size is None else filled(rows, size)
 
 
 def rows_by_pool(offers: Rows, pool: Integers) -> Rows:

@@ -94,7 +94,7 @@ def in_bounds(
             good &= indexes_rightly(graph, wanted, known | ends, even_if_masked=False)
         return good
 
-    return jax.vmap(check)(rows, reward)
+    return jax.vmap(check)(model.taken(rows), reward)
 
 
 def _ends_of_discrete(model: Model) -> list[Known]:

@@ -12,6 +12,7 @@ from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.reading.program import pack, packed_size, unpack
 from ppl_bandits.models.design import MOST_COPIED, MOST_DENSE
 from ppl_bandits.rounds import Rows
+from ppl_bandits.rounds.rows import beside_the_arm
 from ppl_bandits.tracing.compiling import once
 from ppl_bandits.tracing.graph import Variables
 from ppl_bandits.tracing.primitives.queries import lookup_nodes
@@ -37,9 +38,9 @@ class ActiveLatents:
         self.total = packed_size(self.shapes)
         labels = model.labels
         copies = {v for v, label in enumerate(labels) if label.copy and label.sites <= set(sites)}
-        row = model.inputs.row
+        others = beside_the_arm(model.inputs.row)
         if early:
-            copies -= model.graph.reached((row.context, row.features, model.inputs.reward))
+            copies -= model.graph.reached((others, model.inputs.reward))
         crossing = sorted(model.graph.needed(wanted, copies)[1] & copies)
         self._parts: dict[int, tuple[int, ...]] = {v: model.graph.shapes[v] for v in crossing}
         self.size = packed_size(self._parts)
@@ -51,9 +52,7 @@ class ActiveLatents:
         self.indexed_late = max(late, default=0)
         """The size of the largest array that is indexed beyond the cut, and so crosses it whole."""
         self._by_inputs = not model.graph.depends(crossing, model.inputs.reward)
-        self.by_arm_alone = self._by_inputs and not model.graph.depends(
-            crossing, (row.context, row.features)
-        )
+        self.by_arm_alone = self._by_inputs and not model.graph.depends(crossing, others)
 
     def saves_work(self, rows: int) -> bool:
         """Tell whether scoring so many rows through the cut touches less than everything."""

@@ -26,7 +26,7 @@ def has_unclaimed_latents(model: Model) -> bool:
     if structure(model).blocks.count > 1:
         return False
     graph = model.graph
-    arm = model.inputs.row.arm
+    arm = model.inputs.row.arm, model.inputs.row.slate
     for node in lookup_nodes(graph, touched_by_rows(model)):
         sites = model.labels[node.inputs[0]].sites
         if (

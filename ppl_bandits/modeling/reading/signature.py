@@ -22,10 +22,11 @@ from ppl_bandits.inputs.names import check_num_arms
 from ppl_bandits.modeling.reading.isolation import isolated
 from ppl_bandits.models.design import categories_of
 from ppl_bandits.rounds import LevelCounts, Rows
+from ppl_bandits.rounds.rows import positions_of
 from ppl_bandits.system.threads import WARNING_FILTERS
 from ppl_bandits.types import Key, ModelFunction
 
-ARGUMENTS = ("arm", "context", "features", "num_arms", "categories", "reward")
+ARGUMENTS = ("arm", "context", "features", "position", "slate", "num_arms", "categories", "reward")
 
 Message = dict[str, Any]
 """NumPyro's record of one site."""
@@ -73,8 +74,14 @@ def parameters(function: object) -> dict[str, inspect.Parameter]:
             "numpyro.sample('reward', ..., obs=reward)."
         )
     named = {name: found[name] for name in ARGUMENTS if name in found}
-    if "categories" in named and _has_own_categories(function, named["categories"].default):
-        del named["categories"]
+    for name in named.keys() & {"categories", "position", "slate"}:
+        if _is_settled(function, named[name]):
+            del named[name]
+    if "slate" in named and (other := sorted(named.keys() & {"arm", "position"})):
+        raise ContractError(
+            f"The model takes both 'slate' and {other[0]!r}, but a row is either a whole slate or "
+            "one arm. Keep one of them: slate[:, 0] is the arm in the first position."
+        )
     return named
 
 
@@ -121,11 +128,12 @@ def _as_python_partial(function: Any) -> Any:
     return functools.partial(_as_python_partial(inner), *function.args, **function.keywords)
 
 
-def _has_own_categories(function: object, default: object) -> bool:
-    """Tell whether a model's author has settled `categories`, by a default or by binding it."""
-    if isinstance(function, functools.partial) and "categories" in function.keywords:
+def _is_settled(function: object, parameter: inspect.Parameter) -> bool:
+    """Tell whether a model's author has made an argument their own, by a default or by binding."""
+    if isinstance(function, functools.partial) and parameter.name in function.keywords:
         return True
-    empty = isinstance(default, dict) and not default
+    default = parameter.default
+    empty = type(default) is (int if parameter.name == "position" else dict) and not default
     return not (default is None or default is inspect.Parameter.empty or empty)
 
 
@@ -193,6 +201,10 @@ class _Supplied(Messenger):
         return self._supply(site)
 
 
+def _given(rows: Rows, num_arms: int | None) -> dict[str, Any]:
+    return {**rows._asdict(), "position": positions_of(rows), "num_arms": num_arms}
+
+
 class Caller:
     """Runs a user's model, under tracing, on the inputs that it names."""
 
@@ -205,7 +217,18 @@ class Caller:
         level_counts: LevelCounts = (),
     ) -> None:
         named = parameters(function)
-        given = {**rows._asdict(), "num_arms": num_arms}
+        given = _given(rows, num_arms)
+        if "slate" in named and rows.slate is None:
+            raise ContractError(
+                f"The model values whole slates, but {source} gives single arms. Use choose_slate "
+                "in an agent, pb.envs.Slates(pb.envs.FromModel(model, ...), size) in a simulation, "
+                "and slate= in a fit."
+            )
+        if "slate" not in named and rows.slate is not None:
+            raise ContractError(
+                f"A reward from {source} is for a whole slate, but the model takes single arms. "
+                "Give it the argument 'slate', which holds the arms [rows, size]."
+            )
         if "num_arms" in named and num_arms is not None:
             check_num_arms(num_arms)
         self._absent = [name for name in given if name in named and given[name] is None]
@@ -254,7 +277,7 @@ class Caller:
 
         `params` are unconstrained. A parameter that is not among them keeps its initial value.
         """
-        given = {**rows._asdict(), "num_arms": self.num_arms}
+        given = _given(rows, self.num_arms)
         model = _Supplied(self.function, supply, params or {}, self.lines)
         seeded = model if key is None else handlers.seed(model, key)
         arguments = {name: given[name] for name in self.inputs}
@@ -273,7 +296,7 @@ class Caller:
         except ContractError:
             raise
         except Exception as error:
-            given = {name: getattr(rows, name) for name in self.inputs if name != "num_arms"}
+            given = {name: _given(rows, None)[name] for name in self.inputs if name != "num_arms"}
             if reward is not None:
                 given["reward"] = reward
             listed = ", ".join(

@@ -13,6 +13,7 @@ from ppl_bandits.modeling.reading.program import unpack
 from ppl_bandits.modeling.sparsity.dependence import MAX_ENTRIES, composed, pattern_of
 from ppl_bandits.modeling.sparsity.fields import Fields
 from ppl_bandits.numerics.dissection import Pattern
+from ppl_bandits.rounds.rows import beside_the_arm
 from ppl_bandits.tracing.compiling import once
 from ppl_bandits.types import HostArray, Integers
 
@@ -67,7 +68,7 @@ def _keys_of(model: Model, fields: Fields, read: int) -> Keys | None:
     arm = model.inputs.arm
     # Without a number of arms to try, what the arm picks counts as any other index does.
     unlisted = None if model.num_arms else arm
-    of_others = graph.reached((unlisted, row.context, row.features, model.inputs.reward))
+    of_others = graph.reached((unlisted, beside_the_arm(row), model.inputs.reward))
     found = {v: size for v, size in indices_into_latents(model, read).items() if v in of_others}
     if model.num_arms and arm in graph.needed(read, found)[1]:
         found = {arm: model.num_arms} | found

@@ -1,0 +1,57 @@
+"""Finds the best arm for each position of a slate, when a score depends on both."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from ppl_bandits.numerics import random
+from ppl_bandits.numerics.argmax import fair_top
+from ppl_bandits.numerics.batching import rarely
+from ppl_bandits.system.lazy import optax
+from ppl_bandits.types import Key
+
+# Both are shares of the range of the scores.
+_ROUNDING = 1e-13
+_TIE = 1e-10
+
+
+def best_assignment(key: Key, scores: Array, eligible: Array) -> Array:
+    """Return a different candidate for each position, so that their scores have the highest sum.
+
+    `scores` is `[positions, candidates]`, and holds no NaN. Ties are broken at random.
+    """
+    gains = _in_unit_range(scores, eligible)
+    by_sorting, is_best = _by_sorting(key, gains, eligible)
+    return rarely(~is_best, lambda: _by_solver(random.fold_in(key, -1), gains), by_sorting)
+
+
+def _in_unit_range(scores: Array, eligible: Array) -> Array:
+    """Scale finite scores to [0, 1], and give the others numbers that no sum of those outweighs."""
+    finite = jnp.isfinite(scores) & eligible
+    low = jnp.where(finite, scores, jnp.inf).min()
+    high = jnp.where(finite, scores, -jnp.inf).max()
+    scaled = (scores - low) / jnp.where(high > low, high - low, 1.0)
+    infinite = len(scores) + 1.0
+    gains = jnp.where(finite, scaled, jnp.sign(scores) * infinite)
+    return jnp.where(eligible, gains, -2 * infinite**2)
+
+
+def _by_sorting(key: Key, gains: Array, eligible: Array) -> tuple[Array, Array]:
+    """Give the best candidates the positions that matter most, and tell whether that is optimal.
+
+    It is for any product of an arm's number and a position's. The test costs one pass over the
+    scores, where the solver took 12 ms for 100 positions, in each of a propensity's draws.
+    """
+    best = fair_top(key, gains.sum(0), eligible, len(gains))
+    own = gains[:, best]
+    others = gains.at[:, best].set(-jnp.inf)
+    beats_the_rest = (own.min(-1) >= others.max(-1)).all()
+    order = jnp.argsort(jnp.round((own[:, -1] - own[:, 0]) / _TIE), stable=True)
+    # Monge's condition: if no neighbours gain by trading places, then no arms do.
+    no_gain_by_trading = (jnp.diff(jnp.diff(own[order], axis=0), axis=1) >= -_ROUNDING).all()
+    return jnp.zeros_like(best).at[order].set(best), beats_the_rest & no_gain_by_trading
+
+
+def _by_solver(key: Key, gains: Array) -> Array:
+    costs = _TIE * random.uniform(key, gains.shape) - gains
+    positions, candidates = optax.assignment.hungarian_algorithm(costs)
+    return jnp.zeros(len(gains), jnp.int64).at[positions].set(candidates)
