@@ -27,6 +27,7 @@ from ppl_bandits.agent.serving.decisions import (
     as_frame,
     as_point,
     as_slate,
+    as_slates_frame,
 )
 from ppl_bandits.agent.serving.requests import (
     Request,
@@ -36,6 +37,7 @@ from ppl_bandits.agent.serving.requests import (
     read_request,
     read_worth,
 )
+from ppl_bandits.agent.serving.solving import OwnSolver, read_solver_request
 from ppl_bandits.agent.state.clock import Span, Time
 from ppl_bandits.agent.state.settings import Settings, read_holdout
 from ppl_bandits.agent.store.base import StoreError, SwitchedError
@@ -51,6 +53,7 @@ from ppl_bandits.rounds import Problem
 from ppl_bandits.sets.convex import ConvexSet
 from ppl_bandits.sets.region import as_arrays
 from ppl_bandits.sets.slates import Worth
+from ppl_bandits.sets.solvers import Solver
 from ppl_bandits.system import forking
 from ppl_bandits.system.arguments import check_choice, check_integer
 from ppl_bandits.system.lazy import pd
@@ -97,7 +100,7 @@ class Agent:
         stream of its own, so that two experiments never assign their visitors alike.
     propensities
         Whether decisions carry their probability, which takes 1,000 draws. An integer sets the
-        number of draws.
+        number of draws, and gives a solver's slates propensities too.
     categories
         The levels of some columns, in the order of the codes that the model gets; or "open", for a
         column of numbers that are names. Text with no declared levels is open: a new level starts
@@ -124,7 +127,7 @@ class Agent:
         arm has been removed or is not eligible, the id gets a new decision.
     holdout
         The share of decisions that is reserved for each of some arms, as in `{"control": 0.1}`.
-        The policy makes the rest, and propensities count both.
+        In a slate, that arm comes first. The policy makes the rest, and propensities count both.
     delay
         How long past rewards took to come, as numbers or spans. With it, a decision whose window
         is open already counts, for as much as its age justifies.
@@ -257,7 +260,7 @@ class Agent:
     @_call("serving")
     def choose_slate(
         self,
-        size: int,
+        size: int | None = None,
         context: DataLike | None = None,
         features: DataLike | None = None,
         eligible: DataLike | None = None,
@@ -265,36 +268,52 @@ class Agent:
         id: NameLike | None = None,
         time: Time | None = None,
         worth: Worth | None = None,
+        solve: Solver | None = None,
     ) -> Slate:
-        """Choose the best `size` arms under one draw.
+        """Choose the best slate of `size` arms under one draw.
+
+        That is the best arms, best first. If the model names `position`, it is the best assignment
+        of arms to positions, and if it names `slate`, the slate of the highest value.
 
         Parameters
         ----------
         size
-            How many arms to choose.
+            How many arms to choose. With `solve` it may be left out.
         context, features, eligible, id, time
             As for `choose`.
         worth
             What a set of arms is worth, as for `envs.Slates`. It sees arms as numbers, in the order
             of their arrival.
+        solve
+            Your own optimiser. It gets a draw of the values as a NumPy array, in the order of
+            `eligible` (or of `arms`), and returns any number of indices into that. The slate has
+            propensities only if the agent's `propensities` is a number of calls to make for them.
 
         Returns
         -------
         Slate
-            The decision's `id`, the names of its `arms`, best first, and their `propensities`.
+            The decision's `id`, the names of its `arms` in order, and their `propensities`.
 
         Examples
         --------
         >>> import ppl_bandits as pb
         >>> agent = pb.Agent(pb.Thompson(pb.models.bernoulli), arms=["red", "green"])
         >>> slate = agent.choose_slate(2)
-        >>> agent.observe(slate.id, [1, 0])
+        >>> agent.observe(slate.id, [1, None])
+        >>> len(agent.choose_slate(solve=lambda values: [values.argmax()]).arms)
+        1
         """
-        size = check_integer("size", size)
-        request = read_request(self._worker.store, context, features, eligible)
-        space = read_worth(request, worth, size)
+        worker = self._worker
         ids = None if id is None else [id]
-        (record,) = self._worker.chooser.decide(request, ids, time, pick=size, space=space)
+        if solve is None:
+            size = check_integer("size", size)
+            request = read_request(worker.store, context, features, eligible, pick=size)
+            space = read_worth(request, worth, size)
+            (record,) = worker.chooser.decide(request, ids, time, pick=size, space=space)
+        else:
+            own = OwnSolver.checked(solve, size, worth)
+            request = read_solver_request(worker.updater, own, context, features, eligible)
+            (record,) = worker.chooser.decide(request, ids, time, space=own)
         return as_slate(record, request.snapshot, self._worker.store.settings.sticky)
 
     @_call("serving")
@@ -344,6 +363,7 @@ class Agent:
         count: int | None = None,
         ids: Iterable[NameLike] | None = None,
         time: Time | None = None,
+        size: int | None = None,
     ) -> pd.DataFrame:
         """Make a decision for each of many requests, each under its own draw.
 
@@ -361,12 +381,14 @@ class Agent:
             An id of your own for each request. By default they are integers.
         time
             One time for all the requests, as for `choose`.
+        size
+            Makes each decision a slate of so many arms, as for `choose_slate`.
 
         Returns
         -------
         DataFrame
             The columns `id`, `arm` and `propensity`. It has the index of any pandas input with an
-            entry for each request.
+            entry for each request. With a `size`, it has a row for each `position` of each slate.
 
         Examples
         --------
@@ -375,10 +397,13 @@ class Agent:
         >>> decisions = agent.choose_many(count=3)
         >>> agent.observe_many(decisions["id"], [1, 0, 0])
         """
+        size = None if size is None else check_integer("size", size)
         request, ids, labels = read_many(
-            self._worker.store, context, features, eligible, count, ids
+            self._worker.store, context, features, eligible, count, ids, pick=size
         )
-        records = self._worker.chooser.decide(request, ids, time)
+        records = self._worker.chooser.decide(request, ids, time, pick=size or 1)
+        if size is not None:
+            return as_slates_frame(records, request.snapshot, labels)
         return as_frame(records, request.snapshot, labels, numbered=ids is None)
 
     @_call("serving")
@@ -396,7 +421,8 @@ class Agent:
             that stood at `time`.
         reward
             A number, or a dict for a model with several rewards. For a slate, a list in the order
-            of its arms.
+            of its arms, where None says that an arm was not seen, so that it teaches nothing. A
+            model that names `slate` takes one reward for them all.
         time
             When the reward happened. It counts if that is inside the decision's window, and is
             refused if that is before the decision.
@@ -420,9 +446,10 @@ class Agent:
         Parameters
         ----------
         ids
-            The ids of the decisions.
+            The ids of the decisions. A slate's may stand once, or once for each of its positions in
+            turn, as from `choose_many`.
         rewards
-            A reward for each id.
+            A reward for each id, as for `observe`.
         time
             When the rewards happened: one time for all, or one for each.
         add
@@ -442,13 +469,15 @@ class Agent:
         trials: DataLike | None = None,
         id: NameLike | None = None,
         time: Time | DataLike | None = None,
+        position: DataLike | None = None,
     ) -> None:
         """Learn from past rows, which do not enter the agent's own log.
 
         Parameters
         ----------
         arm
-            The name of each row's arm; or a `Log`, in place of the next three too.
+            The name of each row's arm, or for a model that names `slate`, a list of them. Or a
+            `Log`, in place of the next three and `position` too.
         reward, context, features
             An entry for each row.
         weight, trials
@@ -460,6 +489,8 @@ class Agent:
         time
             When the rows were played: one time for all, or one for each. Arms are compared within
             periods of time. Without times, each call is one period.
+        position
+            Where the rows were shown in their slates, from 0: one position for all, or one each.
 
         Examples
         --------
@@ -471,7 +502,7 @@ class Agent:
             self._worker.updater,
             arm,
             reward,
-            inputs={"context": context, "features": features},
+            inputs={"context": context, "features": features, "position": position},
             counting={"weight": weight, "trials": trials},
             id=id,
             time=time,

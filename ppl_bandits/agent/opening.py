@@ -40,7 +40,7 @@ def _new(policy: Policy, arms: object, categories: object, settings: Settings) -
     snapshot = Snapshot.first(Setup(policy, table, for_setup(levels)), settings)
     snapshot = with_columns(snapshot, features=table.features)
     # A model that needs nothing from a request is read at once, so that its faults show here.
-    known = {"arm", "num_arms", "categories", "reward"}
+    known = {"arm", "position", "num_arms", "categories", "reward"}
     if table.features:
         known.add("features")
     if isinstance(policy, ModelPolicy) and parameters(policy.model).keys() <= known:

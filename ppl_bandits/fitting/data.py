@@ -205,7 +205,8 @@ def read_new_rows(
         raise ValueError("There are no rows to predict. Pass at least one.")
     rows = Rows(
         arrays.get("arm", np.zeros(count, int)),
-        *(conform(n, arrays.get(n), getattr(like, n)) for n in ("context", "features")),
+        conform("context", arrays.get("context"), like.context),
+        conform("features", arrays.get("features"), like.features),
         read_positions(position, count),
         arrays.get("slate"),
     )

@@ -33,7 +33,7 @@ def read_positions(position: object, count: int) -> Integers | None:
     return np.resize(given, count).astype(np.int64)
 
 
-def slate_members(name: str, slates: object) -> tuple[list[Any], int]:
+def slate_members(name: str, slates: Any) -> tuple[list[Any], int]:
     """Return the arms of some slates end to end, and how many each slate has."""
     if isinstance(slates, Table):
         slates = pd.DataFrame(dict(slates))
@@ -52,5 +52,5 @@ def slate_members(name: str, slates: object) -> tuple[list[Any], int]:
             f"A model takes slates of one size, at least 1, but {name} has the sizes {sizes}. "
             "Leave the others out."
         )
-    size = sizes[0] if sizes else np.shape(slates)[-1]  # type: ignore[arg-type]
+    size = sizes[0] if sizes else np.shape(slates)[-1]
     return [arm for slate in each for arm in slate], size

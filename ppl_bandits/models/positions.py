@@ -45,7 +45,7 @@ def position_based(
         rate = jnp.asarray(numpyro.sample("rate", dist.Beta(alpha, beta)))
     with numpyro.plate("position", count):
         seen = jnp.asarray(numpyro.sample("seen", dist.Beta(1.0, 1.0)))
-    decay = numpyro.sample("decay", dist.Gamma(2.0, 2.0))
+    decay = jnp.asarray(numpyro.sample("decay", dist.Gamma(2.0, 2.0)))
     numpyro.deterministic("relative", seen / seen[0])
     further_down = jnp.maximum((position + 1) / count, 1.0)
     chance_seen = seen[jnp.minimum(position, count - 1)] * further_down**-decay

@@ -227,7 +227,8 @@ class Learner(Policy[LearnerState]):
     def input_errors(self, data: Offer | Batch) -> dict[str, Array]:
         """Object to an index out of range, and to a reward that the model cannot produce."""
         if isinstance(data, Candidates) and data.pick > 1 and self.by_position:
-            good = jax.vmap(lambda at: in_bounds(self.model, data._at(at)))(jnp.arange(data.pick))
+            placed = jax.vmap(data._at)(jnp.arange(data.pick))
+            good = jax.vmap(lambda rows: in_bounds(self.model, rows))(placed)
             return {_OUT_OF_RANGE: ~good.all()}
         if isinstance(data, Offer):
             return {_OUT_OF_RANGE: ~in_bounds(self.model, data.rows).all()}
@@ -275,6 +276,11 @@ def _transformed(task: Task, transform: RewardTransform | None) -> Task:
 def _plan(model: Model, task: Task, draws: int, forgets: bool) -> Plan:
     example = example_of(_used(model, task.examples))
     return Plan(example, task.capacity, draws, sequential=True, forgets=forgets)
+
+
+def takes_slates(policy: Policy) -> bool:
+    """Tell whether a user's policy has a model of one reward for a whole slate."""
+    return isinstance(policy, ModelPolicy) and "slate" in parameters(policy.model)
 
 
 class ModelPolicy(Policy[None]):

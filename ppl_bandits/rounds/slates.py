@@ -8,9 +8,10 @@ from ppl_bandits.rounds.rows import Batch, Rows
 from ppl_bandits.types import Integers
 
 
-def slate_size(rows: Rows) -> int:
-    """Return how many arms a row plays: 1, unless it is a whole slate."""
-    return 1 if rows.slate is None else int(rows.slate.shape[-1])
+def first_members(rows: Rows) -> Rows:
+    """Return the arm, context and features of each row, or of its slate's first member."""
+    features = rows.features if rows.slate is None else take(rows.features, (slice(None), 0))
+    return Rows(rows.arm, rows.context, features)
 
 
 def joined(batch: Batch, size: int) -> Batch:
@@ -32,8 +33,8 @@ def filled(rows: Rows, size: int) -> Rows:
 def members(batch: Batch) -> Batch:
     """Undo `joined`, in NumPy. Each member repeats the reward of its slate."""
     rows = batch.rows
-    size = slate_size(rows)
-    count = len(rows.arm)
+    assert rows.slate is not None
+    count, size = rows.slate.shape
     arm, features = unchunked((rows.slate, rows.features))
     assert arm is not None
     each = take(batch._replace(rows=Rows(rows.arm, rows.context)), np.arange(count).repeat(size))

@@ -4,9 +4,13 @@ import reprlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from ppl_bandits.types import Floats, Integers
+from ppl_bandits.numerics import random
+from ppl_bandits.numerics.batching import rarely
+from ppl_bandits.types import Floats, Integers, Key
 
 Solver = Callable[[Floats], Iterable[int] | int]
 """Gets the values of the eligible arms, and returns the indices of those to play, in order."""
@@ -18,6 +22,34 @@ def check_solver(solve: object) -> None:
     """Raise unless `solve` is a function."""
     if not callable(solve):
         raise ValueError(f"solve must be a function of the arms' values, but got {solve!r}.")
+
+
+def values_to_solve(
+    key: Key, scores: Array, eligible: Array, explore: Array | bool
+) -> tuple[Array, Array]:
+    """Return the values to hand to a solver, and whether a score was NaN.
+
+    Only the solver knows which slates are feasible. So to `explore`, it gets the same values in a
+    random order, which keeps the signs that it may rely on. Scores that rank nothing are drawn.
+    """
+    key_order, key_lots = random.split(key)
+    scores = jnp.asarray(scores, float)
+    lots = random.uniform(key_lots, scores.shape)
+    finite = eligible & jnp.isfinite(scores)
+    blind = (eligible & jnp.isnan(scores)).any()
+    highest = jnp.where(finite, scores, 0.0).max()
+    values = jnp.where(scores == jnp.inf, highest + (1 + highest) * (1 + lots), scores)
+    mean = jnp.where(finite, scores, 0.0).sum() / finite.sum().clip(1)
+    values = jnp.where(jnp.isnan(scores), mean, values)
+
+    def at_random() -> Array:
+        places = jnp.argsort(~eligible, stable=True)
+        order = jnp.lexsort((random.uniform(key_order, scores.shape), ~eligible))
+        all_equal = ((values == values[places[0]]) | ~eligible).all()
+        spread = jnp.where(mean == 0, lots, 2 * mean * lots)
+        return jnp.where(all_equal, spread, values.at[places].set(values[order]))
+
+    return rarely(blind | explore, at_random, values), blind
 
 
 def solved(solve: Solver, values: Floats, size: int | None = None) -> Integers:
@@ -53,7 +85,7 @@ def solved(solve: Solver, values: Floats, size: int | None = None) -> Integers:
         )
     if size not in (None, len(index)):
         raise ValueError(
-            f"solve returned {len(index)} arm(s), but the slate needs {size}. Have it return {size}."
+            f"solve returned {len(index)} arm(s), but the slate needs {size}. Return that many."
         )
     return index.astype(np.int64)
 

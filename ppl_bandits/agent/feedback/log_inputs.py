@@ -15,8 +15,9 @@ from ppl_bandits.logs.cells import tidy
 from ppl_bandits.logs.log import Log
 from ppl_bandits.modeling.reading.signature import parameters
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.policies.learner import ModelPolicy
+from ppl_bandits.policies.learner import ModelPolicy, takes_slates
 from ppl_bandits.rounds import Rows
+from ppl_bandits.rounds.slates import filled
 from ppl_bandits.system.lazy import pd
 from ppl_bandits.types import Columns, HostArray, Name
 
@@ -59,6 +60,8 @@ def log_reward(snapshot: Snapshot, log: Log, rows: Rows, categories: Draft) -> C
     first = take(rows, slice(1))
     if arms.features is not None:
         first = first._replace(features=take(arms.features, first.arm))
+    if takes_slates(policy) and log._position is not None:
+        first = filled(first, int(log._position.max()) + 1)
     sizes = {column: categories.size(column) for column, x in categories.items() if x.open}
     counts = level_counts(categories, sizes)
     return logged_reward(policy.model, log, first, arms.places, counts)

@@ -7,7 +7,7 @@ import numpy as np
 from ppl_bandits.agent.state.clock import Stamps, shown, skew
 from ppl_bandits.agent.state.experiment import Counters
 from ppl_bandits.agent.state.packed_rows import as_numbers
-from ppl_bandits.agent.state.records import Record
+from ppl_bandits.agent.state.records import UNSEEN, Record
 from ppl_bandits.agent.state.sticky_ids import given_id, id_before
 from ppl_bandits.agent.store.base import DecisionStore
 from ppl_bandits.rounds import Problem
@@ -119,18 +119,24 @@ def _are_all_new(records: list[Record]) -> bool:
 
 
 def _check_same(record: Record, reward: bytes) -> None:
-    known = as_numbers(record.reward or b"")
-    if record.reward != reward and known != as_numbers(reward):
+    known, given = (
+        [None if x == UNSEEN else x for x in as_numbers(own)]
+        for own in (record.reward or b"", reward)
+    )
+    if record.reward != reward and known != given:
         raise ValueError(
             f"The decision {given_id(record)!r} already has the reward {known}, but got "
-            f"{as_numbers(reward)}. A reward cannot be changed; report each once it is final, or "
+            f"{given}. A reward cannot be changed; report each once it is final, or "
             "add to it inside a window with add=True."
         )
 
 
 def _added(known: bytes, more: bytes) -> bytes:
-    """Add two rewards, in which NaN marks a part that was not reported."""
+    """Add two rewards, in which NaN marks a part that was not reported, and `UNSEEN` a row."""
     both = np.stack([np.frombuffer(known), np.frombuffer(more)])
+    unseen = both == UNSEEN
+    both[unseen] = np.nan
     total = np.nansum(both, 0)
     total[np.abs(total) < 1e-12 * np.nansum(np.abs(both), 0)] = 0.0  # a refund of 0.1 + 0.2
-    return np.where(np.isnan(both).all(0), np.nan, total + 0.0).tobytes()
+    total = np.where(np.isnan(both).all(0), np.nan, total + 0.0)
+    return np.where(unseen.all(0), UNSEEN, total).tobytes()

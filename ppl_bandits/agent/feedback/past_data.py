@@ -5,14 +5,14 @@ import hashlib
 import jax
 import numpy as np
 
-from ppl_bandits.agent.feedback import past_logging
+from ppl_bandits.agent.feedback import past_logging, past_slates
 from ppl_bandits.agent.feedback.log_inputs import log_inputs, log_reward
 from ppl_bandits.agent.learning import revising
 from ppl_bandits.agent.learning.outgrowing import fitted_to
 from ppl_bandits.agent.learning.past_rows import checked_past
 from ppl_bandits.agent.learning.scheduling import Updater
 from ppl_bandits.agent.state.arm_table import ArmTable
-from ppl_bandits.agent.state.growing import with_columns
+from ppl_bandits.agent.state.growing import with_columns, with_slates_of
 from ppl_bandits.agent.state.records import Logging, PastRows
 from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.inputs.columns import conform, encode
@@ -21,10 +21,11 @@ from ppl_bandits.inputs.labels import aligned, check_not_by_arm
 from ppl_bandits.inputs.levels import Draft
 from ppl_bandits.inputs.names import plain_name
 from ppl_bandits.inputs.occasions import Occasions, read_occasions
+from ppl_bandits.inputs.positions import read_positions
 from ppl_bandits.logs.log import Log, check_log, in_log_order
 from ppl_bandits.modeling.reading.signature import check_not_its_own
 from ppl_bandits.numerics.batching import take
-from ppl_bandits.policies.learner import ModelPolicy
+from ppl_bandits.policies.learner import ModelPolicy, takes_slates
 from ppl_bandits.rounds import Rows
 
 
@@ -39,7 +40,7 @@ def learn(
 ) -> None:
     """Take rows or a log, as if they had been decided at their times, or else just now.
 
-    `inputs` holds the context and the features, and `counting` the weight and the trials.
+    `inputs` holds the context, features and position, and `counting` the weight and the trials.
     """
     store = updater.store
     id = None if id is None else plain_name(id, "An id")
@@ -49,10 +50,15 @@ def learn(
     categories = store.vocabulary.draft(old)
     if isinstance(policy, ModelPolicy):
         check_not_its_own(policy.model, counting)
+    whole = bool(old.setup.slate_size) or takes_slates(policy)
     if not isinstance(arm, Log):
         given = inputs | counting | {"time": time}
+        if whole and inputs["position"] is None:
+            arm, reward, given = past_slates.member_by_member(arm, reward, given)
         rows, occasions, time = _from_arguments(arms, arm, reward, given, categories)
         logging = Logging()
+        if rows.position is not None and rows.position.any():
+            logging = Logging(group=np.asarray(rows.position), in_slates=True)
     elif all(x is None for x in (reward, *inputs.values())):
         rows, occasions = _from_log(old, arm, counting, categories)
         logging = past_logging.of_log(arm, arms)
@@ -65,6 +71,11 @@ def learn(
             "or id."
         )
     logging = past_logging.with_times(logging, store, time, len(occasions.row))
+    sized = (
+        with_slates_of(old, past_slates.size_of_slates(rows, occasions))
+        if whole and len(rows.arm)
+        else old
+    )
     digest = "" if id is None else _digest(arms, rows, occasions)
     if id is not None and (known := store.past_digest(id)) is not None:
         if known != digest:
@@ -78,7 +89,7 @@ def learn(
     occasions = occasions.counted()
     if len(occasions.row):
         rows = take(rows, occasions.row)
-        new = with_columns(old, context=rows.context, features=rows.features)
+        new = with_columns(sized, context=rows.context, features=rows.features)
         if rows.features is None:
             rows = rows._replace(features=take(arms.features, rows.arm))
         new, rows = fitted_to(store, new, rows, categories, lead=1)
@@ -114,7 +125,8 @@ def _from_arguments(
     rows = Rows(slots, *(encode(name, given[name], categories) for name in ("context", "features")))
     reward = encode("reward", given["reward"], None)
     occasions = read_occasions(given["weight"], given["trials"], reward, **rows._asdict())
-    return rows, occasions, given["time"]
+    position = read_positions(given["position"], len(slots))
+    return rows._replace(position=position), occasions, given["time"]
 
 
 def _from_log(
@@ -134,7 +146,7 @@ def _from_log(
         raise ValueError("The log has its own trials, from read_log. Leave trials out.")
     if log._trials is not None:
         counting["trials"] = log._trials
-    rows = Rows(slots, *log_inputs(snapshot, log, rows.features, categories))
+    rows = Rows(slots, *log_inputs(snapshot, log, rows.features, categories), log._position)
     return rows, read_occasions(**counting, reward=log_reward(snapshot, log, rows, categories))
 
 
@@ -145,6 +157,7 @@ def _digest(arms: ArmTable, rows: Rows, occasions: Occasions) -> str:
         "arm": arms.first_slots[rows.arm],
         "context": rows.context,
         "features": rows.features,
+        "position": rows.position if np.any(rows.position) else None,
         "reward": occasions.reward,
         "weight": occasions.weight,
         "trials": np.ones(count) if occasions.trials is None else occasions.trials,

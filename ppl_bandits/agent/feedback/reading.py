@@ -2,12 +2,13 @@
 
 import struct
 from collections.abc import Iterator, Mapping, Sequence
-from typing import cast
+from typing import Any, cast
 
 import jax
 import numpy as np
 
 from ppl_bandits.agent.feedback import additions
+from ppl_bandits.agent.feedback.unseen import with_unseen, without_unseen
 from ppl_bandits.agent.state.clock import Stamps
 from ppl_bandits.agent.state.packed_rows import Words, split_rows
 from ppl_bandits.agent.state.program import Program
@@ -29,7 +30,7 @@ from ppl_bandits.inputs.labels import (
 )
 from ppl_bandits.system.arguments import check_choice
 from ppl_bandits.system.lazy import pd
-from ppl_bandits.types import Columns, Name
+from ppl_bandits.types import Booleans, Columns, Name
 
 _ONE_REWARD = (
     "The model takes one reward, so a dict's keys cannot name rewards. Pass that one by itself."
@@ -108,6 +109,11 @@ def of_one(store: DecisionStore, record: Record, reward: object, add: bool) -> b
         number = cast(float, reward)
         if abs(number) < 2**53:  # the usual reward, which needs none of the reading below
             return _FLOAT.pack(number + 0.0)
+    if program.layout.slate_size:
+        return _of_whole_slate(store, record, reward, add)
+    seen = None
+    if isinstance(reward, list | tuple | np.ndarray):  # rows of parts cannot be tidied with a None
+        reward, seen = without_unseen(reward)
     uneven = add and additions.are_uneven(reward, form)
     keyed = False
     if not uneven:
@@ -120,17 +126,45 @@ def of_one(store: DecisionStore, record: Record, reward: object, add: bool) -> b
         reward = reward.to_dict()
     if (labels := labels_of(reward)) is not None:
         reward = _by_arm(store, record, reward, labels, keyed)
-    first = next(iter(reward.values()), None) if isinstance(reward, Mapping) else reward
-    if not uneven and np.ndim(np.asarray(first, object)) < jax.tree.leaves(form)[0].ndim:
-        reward = one_row("reward", reward)
-    encoded = additions.of_uneven(reward) if uneven else encode("reward", reward, None)
-    words = _packed(program, encoded, add)
-    if record.size not in (0, len(words)):
+    if seen is None:
+        reward, seen = without_unseen(reward)
+    words = with_unseen(_rows(program, reward, seen, add=add, uneven=uneven), seen)
+    if len(words) != record.size and (record.size or record.is_empty):
         raise ValueError(
             f"The decision {given_id(record)!r} played {record.size} arm(s), but got {len(words)} "
-            "reward(s). Give one for each, in order."
+            "reward(s). Give one for each, in order, with None for any that was not seen."
         )
     return words.tobytes()
+
+
+def _rows(
+    program: Program, reward: object, seen: Booleans | None, *, add: bool, uneven: bool
+) -> Words:
+    """Read the rewards of some rows, or of one."""
+    if (isinstance(reward, list | tuple) and not reward) or (seen is not None and not seen.any()):
+        return np.zeros((0, program.layout.reward.width), np.uint64)
+    if uneven:
+        return _packed(program, additions.of_uneven(reward), add)
+    first = next(iter(reward.values()), None) if isinstance(reward, Mapping) else reward
+    ndim = jax.tree.leaves(program.example.reward)[0].ndim
+    if np.ndim(np.asarray(first, object)) < ndim:
+        reward = one_row("reward", reward)
+    return _packed(program, encode("reward", reward, None), add)
+
+
+def _of_whole_slate(store: DecisionStore, record: Record, reward: object, add: bool) -> bytes:
+    """Read a slate's one reward, and give it to the row of each member."""
+    program = store.snapshot.bound
+    reward, _ = _tidied(program, "reward", reward)
+    if isinstance(program.example.reward, dict) and isinstance(reward, pd.Series):
+        reward = reward.to_dict()
+    words = _rows(program, reward, None, add=add, uneven=False)
+    if len(words) != 1:
+        raise ValueError(
+            f"The model takes one reward for a whole slate, but the decision {given_id(record)!r} "
+            f"got {len(words)}. Pass that one by itself."
+        )
+    return words.tobytes() * record.size
 
 
 def _by_arm(
@@ -194,20 +228,34 @@ def of_many(
     store: DecisionStore,
     given: object,
     ids: list[NameLike],
-    records: list[Record],
     rewards: object,
     add: bool,
+    *,
+    in_slates: bool = False,
 ) -> list[bytes]:
-    """Read one reward for each of many single decisions, whose `ids` were `given` so."""
+    """Read the reward of one row for each of the `ids`, which were `given` so.
+
+    Where they are rows `in_slates`, one may be None.
+    """
     program = store.snapshot.program
-    for record in records:
-        if record.size > 1:
-            raise ValueError(
-                f"The decision {given_id(record)!r} is a slate. Pass its rewards to observe."
-            )
     form = program.example.reward if program else None
     if isinstance(form, dict):
         rewards = _as_rows(ids, rewards, form)
+    if in_slates:
+        assert program is not None
+        rewards, seen = without_unseen(in_order_of_ids(program, given, ids, rewards))
+        uneven = add and additions.are_uneven(rewards, form)
+        words = _rows(
+            program,
+            as_columns("rewards", rewards) if not uneven else rewards,
+            seen,
+            add=add,
+            uneven=uneven,
+        )
+        words = with_unseen(words, seen)
+        if len(words) != len(ids):
+            raise ValueError(f"Give one reward for each id, but got {len(words)} for {len(ids)}.")
+        return split_rows(words)
     if add and additions.are_uneven(rewards, form):
         encoded = additions.of_uneven(_by_id(given, ids, rewards, keyed=False))
     else:
@@ -216,6 +264,18 @@ def of_many(
     if (count := count_rows(rewards=encoded)) != len(ids):
         raise ValueError(f"Give one reward for each id, but got {count} for {len(ids)}.")
     return split_rows(_packed(program, encoded, add)) if program and ids else []
+
+
+def in_order_of_ids(program: Program, given: object, ids: list[NameLike], rewards: object) -> Any:
+    """Put any rewards that have labels in the order of the ids, and leave their entries unread."""
+    rewards = unwrapped("rewards", rewards)
+    form = program.example.reward
+    parts = form.keys() if isinstance(form, dict) else set()
+    if type(rewards) is dict and parts.isdisjoint(rewards):
+        return _by_id(given, ids, pd.Series(rewards, dtype=object).rename_axis("key"), keyed=True)
+    if isinstance(rewards, Iterator):
+        return listed("rewards", rewards)
+    return _by_id(given, ids, aligned(rewards=rewards)["rewards"], keyed=False)
 
 
 def _as_rows(ids: list[NameLike], rewards: object, form: Mapping[Name, object]) -> object:

@@ -3,12 +3,12 @@
 Each step returns its result to the functions here, and none calls an earlier one.
 """
 
-from ppl_bandits.agent.feedback import matching, reading, vetting
+from ppl_bandits.agent.feedback import matching, reading, slates, vetting
 from ppl_bandits.agent.feedback.windows import pass_time
 from ppl_bandits.agent.learning.scheduling import Updater
 from ppl_bandits.agent.state.clock import Moment, Stamps
 from ppl_bandits.agent.state.doubts import Doubts
-from ppl_bandits.agent.state.records import Record
+from ppl_bandits.agent.state.records import Record, are_single
 from ppl_bandits.inputs.containers import listed
 
 
@@ -35,8 +35,11 @@ def observe_many(
     each = listed("ids", ids, None)
     adding = reading.check_adding(store, add)
     records = reading.decisions(store, each)
-    read = reading.of_many(store, ids, each, records, rewards, adding)
     when = reading.times_of_many(store, ids, each, time)
+    if not are_single(records) and any(x.size > 1 or x.is_empty for x in records):
+        records, read, when = slates.of_many(store, ids, each, records, rewards, when, adding)
+    else:
+        read = reading.of_many(store, ids, each, rewards, adding)
     if when is not None:
         records = matching.in_force(store, records, when)
     _receive(updater, doubts, records, read, when, adding)

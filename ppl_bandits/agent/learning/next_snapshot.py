@@ -62,7 +62,7 @@ def learnt(
         new = new.with_problems([present.STRAY_ROW])
     for rows in past:
         new = with_past_totals(new.totalled(), rows)
-    if not records:
+    if not decided.size:
         return new
     return new._replace(
         recent=(*new.recent, decided), recent_records=(*new.recent_records, *records)

@@ -16,7 +16,7 @@ from ppl_bandits.agent.state.compiled.form import COUNTERS
 from ppl_bandits.agent.state.compiled.updating import chance_of_rewards
 from ppl_bandits.agent.state.delays import arrived_share
 from ppl_bandits.agent.state.packed_rows import PackedBatch, as_words
-from ppl_bandits.agent.state.records import Record, batch_of, times_of
+from ppl_bandits.agent.state.records import Record, batch_of, owners, times_of
 from ppl_bandits.agent.state.settings import Settings
 from ppl_bandits.agent.state.snapshot import Progress, Provisional, Snapshot
 from ppl_bandits.agent.state.valid_rewards import default_reward
@@ -46,28 +46,30 @@ def is_stale(snapshot: Snapshot, now: Progress, settings: Settings, at_all: bool
 
 def rows_needed(records: Sequence[Record]) -> int:
     """Return the rows that these decisions are learnt in: a power of 4, so that few compile."""
-    return padded_size(sum(record.size for record in records), growth=4) if records else 0
+    return padded_size(len(owners(records)), growth=4) if records else 0
 
 
 def of_open(
     snapshot: Snapshot, records: Sequence[Record], now: Progress, settings: Settings
 ) -> Provisional | None:
     """Return the state of a snapshot, which has room for them, after these decisions too."""
-    if not records:
+    owner = owners(records)
+    if not len(owner):
         return None
     assert settings.delay is not None
     program = snapshot.bound
     default = default_reward(snapshot.bound, settings)
     batch = batch_of(records, program.layout, default)
     made = times_of(records)
-    batch = batch.padded(rows_needed(records))
+    together = program.layout.slate_size or 1
+    batch = batch.padded(padded_size(len(owner) // together, growth=4), together)
     real = slice(len(made))
     nothing = np.frombuffer(default)
     rewards = np.frombuffer(batch.rewards).reshape(batch.size, -1).copy()
     rewards[list(program.input_errors(batch))] = nothing  # these wait for their other parts
     batch = batch._replace(rewards=rewards.tobytes())
     came = (rewards != nothing).any(-1)[real]
-    closed = np.repeat([r.closed for r in records], [r.size for r in records])
+    closed = np.array([record.closed for record in records])[owner]
     share = np.where(closed, 1.0, arrived_share(settings.delay, now.time - made))
     kept = settings.fading(now.time - made) * np.ones(len(made))
     arm = program.layout.slots(batch.rows)[real]

@@ -24,6 +24,7 @@ from ppl_bandits.policies.model_free import UCB, Tally
 from ppl_bandits.policies.spare_arms import ignores_spare_arms, may_have_spare_arms
 from ppl_bandits.policies.spare_levels import ignores_spare_levels
 from ppl_bandits.rounds import Rows
+from ppl_bandits.rounds.slates import filled
 from ppl_bandits.types import Integers, Numbers
 
 _STEPS_THAT_KEEP_ROWS = ("alternate", "sparse")  # of `Auto`, which a large model may change to
@@ -56,7 +57,7 @@ def fitted_to(
         known = snapshot.bound.example.rows
         context = conform("context", rows.context, known.context)
         features = conform("features", rows.features, known.features, lead)
-        rows = Rows(rows.arm, context, features)
+        rows = rows._replace(context=context, features=features)
         if categories.reach and _short_of_places(snapshot, categories):
             grower = grower or _Grower(store, snapshot)
             snapshot = grower.with_levels(snapshot, categories)
@@ -121,6 +122,8 @@ def with_arm(
         snapshot = snapshot.with_state(program.policy, program.task, state)
     newest = row_of(np.array([slot]))
     growing.check_gaps(snapshot, newest, lead=1)
+    if size := program.layout.slate_size:
+        newest = filled(newest, size)
     packed = program.layout.packed(program.example._replace(rows=newest), 0)
     for message in program.input_errors(packed).values():
         raise ValueError(f"The model has no place for the arm {arms.names[-1]!r}. {message}")

@@ -23,6 +23,7 @@ from ppl_bandits.policies.base import Policy
 from ppl_bandits.policies.learner import Learner
 from ppl_bandits.policies.model_free import UCB, Uniform
 from ppl_bandits.rounds import Batch, Rows
+from ppl_bandits.rounds.slates import joined
 
 _ONE_BY_ONE = "bernoulli_trial and predictor replace the reward of each occasion"
 
@@ -41,7 +42,7 @@ def checked_past(program: Program, past: PastRows) -> PackedBatch:
 def widened(program: Program, past: PastRows) -> tuple[Rows, Occasions]:
     """Return past rows in the types that the agent has now."""
     assert past.data is not None
-    (arm, context, features, *_), occasions = past.data
+    (arm, context, features, position, _), occasions = past.data
     known = program.example.rows
     inputs = (
         conform("context", context, known.context),
@@ -49,13 +50,23 @@ def widened(program: Program, past: PastRows) -> tuple[Rows, Occasions]:
     )
     # Text may have followed in a column that held only gaps, which are then its first level.
     coded = [key for key, x in by_column(known).items() if x.dtype != float]
-    return as_level(Rows(arm, *inputs), coded), occasions
+    return as_level(Rows(arm, *inputs, position), coded), occasions
 
 
 def past_batch(program: Program, past: PastRows) -> tuple[PackedBatch, Occasions]:
     """Return what past rows teach, and the user's row behind each row."""
-    batch, behind = _batch_for(program.policy, *widened(program, past))
-    return program.layout.packed(batch, past.step), behind
+    batch, behind = _batch_for(program.policy, *_as_taught(program, past))
+    each = program.layout.for_members(np.arange(len(behind.row)))
+    return program.layout.packed(batch, past.step), take(behind, each)
+
+
+def _as_taught(program: Program, past: PastRows) -> tuple[Rows, Occasions]:
+    """Do as `widened`, and join the rows of each whole slate."""
+    rows, occasions = widened(program, past)
+    if not (size := program.layout.slate_size):
+        return rows, occasions
+    slates = joined(Batch(rows, {}, occasions.weight), size).rows
+    return slates, take(occasions, slice(None, None, size))
 
 
 def _batch_for(policy: Policy, rows: Rows, occasions: Occasions) -> tuple[Batch, Occasions]:
@@ -77,8 +88,9 @@ def with_past_totals(snapshot: Snapshot, past: PastRows) -> Snapshot:
     rows, occasions = widened(snapshot.bound, past)
     monitor = copy.copy(snapshot.totals.monitor)
     if snapshot.bound.checked:
-        seen = Seen.of_occasions(rows, occasions, past.step, monitor.occasions)
-        monitor.add(seen, float(occasions.counts.sum()))
+        taught = _as_taught(snapshot.bound, past)
+        seen = Seen.of_occasions(*taught, past.step, monitor.occasions)
+        monitor.add(seen, float(taught[1].counts.sum()))
         monitor.totals |= bool((seen.trials != 1).any())
     counts = tallied(snapshot.totals.counts, np.asarray(rows.arm), occasions.counts)
     evidence = snapshot.totals.evidence
@@ -101,7 +113,9 @@ def with_past(snapshot: Snapshot, evidence: Evidence, past: PastRows) -> Evidenc
         parts=snapshot.bound.parts,
     )
     place = np.full(len(plays.arm), past.step + evidence.given)
-    inputs = played.varying_inputs(rows, snapshot.setup.arms.features is not None)
+    inputs = played.varying_inputs(
+        rows, snapshot.bound.layout, snapshot.setup.arms.features is not None
+    )
     evidence = evidence._replace(
         given=evidence.given + float(plays.weight.sum()),
         batches=evidence.batches + 1,

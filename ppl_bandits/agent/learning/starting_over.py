@@ -13,7 +13,7 @@ from ppl_bandits.agent.state import preparing
 from ppl_bandits.agent.state.experiment import Contents
 from ppl_bandits.agent.state.growing import check_gaps
 from ppl_bandits.agent.state.program import Program
-from ppl_bandits.agent.state.records import PastRows, Record, batch_of, by_step, rows_of
+from ppl_bandits.agent.state.records import PastRows, Record, batch_of, by_step, owners, rows_of
 from ppl_bandits.agent.state.settings import Settings
 from ppl_bandits.agent.state.snapshot import Progress, Setup, Snapshot
 from ppl_bandits.agent.state.valid_rewards import check_rewards, default_reward
@@ -21,6 +21,7 @@ from ppl_bandits.evidence.evidence import Evidence
 from ppl_bandits.modeling.guards.missing import gaps_in
 from ppl_bandits.modeling.reading.gaps import without_gaps
 from ppl_bandits.policies.base import Policy, Task
+from ppl_bandits.policies.learner import takes_slates
 from ppl_bandits.rounds import Problem, Rows
 
 _NOT_AMENDED = Problem(
@@ -44,11 +45,11 @@ class _Kept(NamedTuple):
     @classmethod
     def of(cls, snapshot: Snapshot, contents: Contents) -> "_Kept":
         records = sorted((*contents.forgotten, *contents.learnt), key=by_step)
-        if not all(record.rows for record in records):  # the rest are those that got no reward
-            records = []
+        if not all(record.rows or record.is_empty for record in records):
+            records = []  # the rest are those that got no reward
         past = [rows for rows in contents.learnt_past if rows.data]
         given = filter(None, (rows.data for rows in past))
-        held = sum(r.size for r in records) + sum(occasions.counts.sum() for _, occasions in given)
+        held = len(owners(records)) + sum(occasions.counts.sum() for _, occasions in given)
         return cls(records, past, float(held), float(snapshot.totalled().totals.counts.sum()))
 
     @property
@@ -153,6 +154,11 @@ def switched(
     """
     setup = old.setup._replace(policy=policy, switches=old.setup.switches + 1, withheld=())
     setup = setup._replace(indicators=False)
+    if old.program and takes_slates(policy) and not setup.slate_size:
+        raise ValueError(
+            "The agent has a reward for each arm, but the new model takes one for a whole slate. "
+            "Start a new agent for it."
+        )
     new = forgetting(old, setup, settings)
     if old.program is None:
         return new

@@ -10,8 +10,9 @@ from ppl_bandits.agent.reports.values import compared_slots, drawn_values, popul
 from ppl_bandits.agent.serving.requests import Request
 from ppl_bandits.agent.state import played
 from ppl_bandits.agent.state.doubts import Doubts
+from ppl_bandits.agent.state.packed_rows import WORD
 from ppl_bandits.agent.state.program import Narrow
-from ppl_bandits.agent.state.records import Record, rows_of
+from ppl_bandits.agent.state.records import Record, batch_of
 from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.agent.store.base import DecisionStore
 from ppl_bandits.evidence.explained import Explained, by_arm
@@ -41,9 +42,10 @@ _NEVER_MET = Problem(
 def unanswered_plays(snapshot: Snapshot, records: list[Record]) -> Plays:
     """Return the plays of decisions that a snapshot has not learnt, with NaN for each reward."""
     layout = snapshot.bound.layout
-    steps = np.repeat([r.step for r in records], [r.size for r in records])
+    batch = batch_of(records, layout, default=bytes(WORD * layout.reward.width))
+    steps = np.frombuffer(batch.steps, np.int64)
     reward = np.full((len(steps), len(snapshot.bound.parts.binary)), np.nan)
-    return played.of_decisions(records, rows_of(records, layout), steps, reward, layout)
+    return played.of_decisions(records, batch.rows, steps, reward, layout)
 
 
 class Judge:
@@ -64,7 +66,8 @@ class Judge:
         self._population = population_of(self._learner, request)
         assert snapshot.totals.evidence is not None
         self._evidence = snapshot.totals.evidence.folded(snapshot.setting)
-        self.sums = self._evidence.sums
+        # The reward of a whole slate does not compare its members.
+        self.sums = None if snapshot.setup.slate_size else self._evidence.sums
 
     def _values(self, snapshot: Snapshot) -> Floats:
         drawn = drawn_values(snapshot, self._population, self._seed, self._measure)
@@ -175,10 +178,12 @@ class Judge:
         arm = sample.plays.arm[index]
         _, context, features, *_ = self._snapshot.bound.example.rows
         fixed = self._snapshot.setup.arms.features
-        examples, structure = jax.tree.flatten((context, features))
+        position = self._snapshot.bound.task.examples.rows.position
+        examples, structure = jax.tree.flatten((context, position, features))
         arrays = [x[index] for x in sample.inputs] + jax.tree.leaves(take(fixed, arm))
         typed = [x.astype(like.dtype) for x, like in zip(arrays, examples, strict=True)]
-        return Rows(arm, *jax.tree.unflatten(structure, typed))
+        context, position, features = jax.tree.unflatten(structure, typed)
+        return Rows(arm, context, features, position)
 
     @functools.cached_property
     def comparison(self) -> Comparison:
@@ -224,5 +229,5 @@ class Judge:
         """The decisions that await a reward. With a window, time alone says which those are."""
         if self._store.settings.window is not None:
             return None
-        records = self._store.ahead_of(self._published)
+        records = [x for x in self._store.ahead_of(self._published) if x.counted()]
         return unanswered_plays(self._snapshot, records) if records else None

@@ -54,7 +54,7 @@ def history_of(store: DecisionStore) -> pd.DataFrame:
 
 def _with_unlearnt(store: DecisionStore, snapshot: Snapshot, empty: Sums) -> tuple[Sums, bool]:
     """Return the sums with every decision in their timelines, and whether `learn` gave dates."""
-    records = store.ahead_of(snapshot)
+    records = [record for record in store.ahead_of(snapshot) if record.counted()]
     evidence = snapshot.totalled().totals.evidence
     assert evidence is not None
     sums = evidence.folded(snapshot.setting).sums or empty

@@ -26,7 +26,8 @@ def log_of(store: DecisionStore, site: str | None) -> Log:
         raise ValueError("This agent keeps no log. Create it with keep_log=True.")
     snapshot, contents = store.contents()
     setup = snapshot.setup
-    records = sorted((r for r in contents.decisions() if r.closed and r.rows), key=by_step)
+    closed = (r for r in contents.decisions() if r.closed and r.rows and r.counted())
+    records = sorted(closed, key=by_step)
     arms = list(dict.fromkeys(setup.arms.names))
     if not records:
         nothing = np.zeros(0, int)
@@ -52,7 +53,7 @@ def log_of(store: DecisionStore, site: str | None) -> Log:
     extra: dict[str, object] = {"id": [given_id(records[place]) for place in owner.tolist()]}
     if store.settings.holdout:
         extra["holdout"] = np.array([record.held_out for record in records])[owner]
-    position = np.arange(len(owner)) - owner.searchsorted(owner)
+    position = np.asarray(inputs.position)
     tables = {name: x for name, x in inputs._asdict().items() if isinstance(x, dict)}
     for name, table in tables.items():
         first = {column: table[column] for column in setup.columns.get(name, ()) if column in table}

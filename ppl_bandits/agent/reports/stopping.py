@@ -4,6 +4,7 @@ import numpy as np
 
 from ppl_bandits.agent.reports.comparing import Judge
 from ppl_bandits.agent.reports.summary import standings
+from ppl_bandits.agent.reports.values import check_single_arms
 from ppl_bandits.agent.serving.requests import Request
 from ppl_bandits.agent.state.doubts import Doubts
 from ppl_bandits.agent.store.base import DecisionStore
@@ -15,6 +16,7 @@ from ppl_bandits.policies.stopping import StoppingRule
 def is_settled(store: DecisionStore, doubts: Doubts, request: Request, rule: StoppingRule) -> bool:
     """Tell whether the arm of least expected loss meets a rule."""
     request.snapshot.bound.learner("A stopping rule")
+    check_single_arms(request, "A stopping rule")
     judge = Judge(store, doubts, request)
     if rule.error is not None:
         judge.note_doubts()

@@ -6,6 +6,7 @@ from ppl_bandits.agent.reports.comparing import Judge
 from ppl_bandits.agent.reports.posterior import real_model
 from ppl_bandits.agent.reports.values import (
     MOST_DRAWS,
+    check_single_arms,
     compared_slots,
     draws_for,
 )
@@ -76,7 +77,7 @@ def _measure(store: DecisionStore, request: Request, metric: object) -> Narrow:
     known = program.memo.metrics
     key = repr(metric)  # a wrong metric may be unhashable
     if key not in known or known[key][0] is not model:
-        known[key] = model, measuring(model, metric, program.example)
+        known[key] = model, measuring(model, metric, program.task.examples)
     return Narrow(known[key][1], runs)
 
 
@@ -92,6 +93,7 @@ def _interval(draws: Floats) -> tuple[Floats, ...]:
 
 def _place_of(baseline: object, request: Request, slots: Integers) -> int:
     request.snapshot.bound.learner("A lift")
+    check_single_arms(request, "A lift")
     (slot,) = request.snapshot.setup.arms.slots([baseline])
     if slot not in slots:
         raise ValueError(f"The baseline {baseline!r} is not eligible. Add it to eligible.")

@@ -1,7 +1,6 @@
 """Draws the values of the arms, averaged over the occasions of a request."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -13,13 +12,15 @@ from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.policies.learner import Learner
 from ppl_bandits.policies.population import Population, posterior_values
-from ppl_bandits.rounds import Candidates, Rows
+from ppl_bandits.rounds import Batch, Candidates, Rows
+from ppl_bandits.rounds.slates import joined
 from ppl_bandits.tracing.compiling import compiled
 from ppl_bandits.types import HostArray, Integers, Key
 
 MOST_DRAWS = 10_000
 _FEWEST_DRAWS = 1000
 _FEWEST_OF_MANY_ARMS = 200
+_MOST_TURNS = 32
 # Past either of these, fewer draws are taken.
 _KEPT_NUMBERS = 2**24
 _COMPUTED_NUMBERS = 2**27
@@ -46,6 +47,15 @@ def compared_slots(request: Request) -> Integers:
     return np.asarray(arm[0, eligible[0]])
 
 
+def check_single_arms(request: Request, purpose: str) -> None:
+    """Raise if the agent's rewards are those of whole slates."""
+    if request.snapshot.setup.slate_size:
+        raise ValueError(
+            f"{purpose} compares the rewards of single arms, but these belong to whole slates. "
+            "Compare slates by agent.posterior.predict(slate=...)."
+        )
+
+
 def population_of(learner: Learner, request: Request) -> Population:
     """Return a row for each candidate on each distinct occasion, or raise if one is wrong."""
     request, _, weight = request.unique()
@@ -60,25 +70,51 @@ def population_of(learner: Learner, request: Request) -> Population:
     features = layout.features.unpack(features)
     context = take(layout.context.unpack(request.context), (slice(None), None))
     rows: Rows = jax.tree.map(for_each, Rows(arm[:1], context, features))
-    for message, applies in _input_errors(learner, rows).items():
+    population = Population(rows, weight[:, None] / weight.sum() * eligible[0])
+    if layout.slate_size:
+        population = _in_company(population, layout.slate_size)
+    for message, applies in _input_errors(learner, population.rows).items():
         if applies:
             raise ValueError(message)
-    return Population(rows, weight[:, None] / weight.sum() * eligible[0])
+    return population
+
+
+def _in_company(population: Population, size: int) -> Population:
+    """Put each candidate first in some slates, in which all the others take turns to follow it."""
+    occasions, width = population.weight.shape
+    real = np.flatnonzero(population.eligible)
+    count = len(real)
+    if count < size:
+        raise ValueError(f"A slate of {size} needs as many eligible arms, but got {count}.")
+    others = max(count - 1, 1)
+    turns = min(others, _MOST_TURNS)
+    # In each turn, the distances from a candidate to its followers, round the list.
+    steps = 1 + (np.arange(turns)[:, None] * others // turns + np.arange(size - 1)) % others
+    steps = np.hstack([np.zeros((turns, 1), int), steps])
+    members = np.tile(real[:size], (turns, width, 1))  # padding repeats a slate that is eligible
+    members[:, real] = real[(np.arange(count)[:, None] + steps[:, None]) % count]
+    index = (np.arange(occasions)[:, None] * width + members.ravel()).ravel()
+    rows = joined(Batch(take(population.rows, index), {}, index), size).rows
+    return Population(rows, population.weight.repeat(turns, 0) / turns)
 
 
 class _AllRows(Candidates):
     """Candidates that each have their own context."""
 
+    given: Rows
+
+    def __init__(self, rows: Rows) -> None:
+        super().__init__(rows.arm)
+        self.given = rows
+
     @property
     def rows(self) -> Rows:
-        return Rows(self.arm, self.context, self.features)
+        return self.given
 
 
 @compiled
 def _input_errors(learner: Learner, rows: Rows) -> dict[str, Array]:
-    eligible = jnp.ones(len(rows.arm), bool)
-    offer = _AllRows(jnp.asarray(rows.arm), rows.context, rows.features, eligible, pick=1)
-    return learner.input_errors(offer)
+    return learner.input_errors(_AllRows(rows))
 
 
 def drawn_values(

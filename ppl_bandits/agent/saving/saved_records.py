@@ -30,14 +30,14 @@ _OF_FORMAT_2 = 8  # the parts of past rows that it has
 def past_data_out(past: PastRows) -> list[object] | None:
     """Return the arms, contexts, features, row numbers, rewards, weights, trials and times.
 
-    What is known of their logging follows, and then any positions and slates.
+    What is known of their logging follows, and then any positions.
     """
     if past.data is None:
         return None
     rows, occasions = past.data
     logging = dict(zip(saved_keys.LOGGING, past.logging, strict=True))
     parts = rows.arm, rows.context, rows.features, *occasions, past.time
-    return [*map(as_pairs, parts), logging, rows.position, rows.slate]
+    return [*map(as_pairs, parts), logging, rows.position]
 
 
 def past_in(id: Name | None, digest: str, step: int, saved: list[Any] | None) -> PastRows:

@@ -56,6 +56,7 @@ def setup_out(setup: Setup) -> dict[str, object]:
         "ordered": [column for column, levels in setup.categories.items() if levels.ordered],
         "open": [column for column, levels in setup.categories.items() if levels.open],
         "capacities": list(setup.capacities.items()),
+        "slate_size": setup.slate_size,
         "ordinal_text": setup.ordinal_text,
         "indicators": setup.indicators,
         "columns": setup.columns,
@@ -95,6 +96,8 @@ def setup_in(saved: Saved, policy: Policy) -> Setup:
     ordinal_text = bool(saved["ordinal_text"])
     setup = Setup(policy, arms, categories, columns, ordinal_text=ordinal_text, withheld=withheld)
     capacities = {c: check_integer("A capacity", n) for c, n in saved.get("capacities", ())}
+    if saved.get("slate_size") is not None:
+        setup = setup._replace(slate_size=check_integer("A slate's size", saved["slate_size"]))
     return setup._replace(indicators=bool(saved.get("indicators", True)), capacities=capacities)
 
 
@@ -129,7 +132,7 @@ def totals_in(saved: Saved, sums: Sums | None, snapshot: Snapshot, settings: Set
     require(counts.shape == snapshot.totals.counts.shape, "it lacks an arm's count")
     require((np.isfinite(counts) & (counts >= 0)).all(), "an arm's count is negative or infinite")
     if snapshot.program is not None and saved["check"] is not None:
-        monitor = saving.restored(saved["check"], settings.seed, snapshot.program.example)
+        monitor = saving.restored(saved["check"], settings.seed, snapshot.program.task.examples)
     lasting = tuple(problem_in(saved, x)._replace(lasting=True) for x in saved["lasting"])
     lasting += tuple(x for x in snapshot.totals.lasting if x not in lasting)  # found in loading
     evidence = saved_evidence.evidence_in(saved.get("evidence"), sums, len(counts))
@@ -152,8 +155,15 @@ def progress_out(snapshot: Snapshot) -> dict[str, object]:
         "provisional": ahead and (_pairs(ahead.problems), ahead.progress),
         "room": None if snapshot.room == np.inf else snapshot.room,
         "recent": [part.hex() for part in PackedBatch.joined(snapshot.recent)],
-        "recent_records": [(r.time, r.size, r.tally.hex()) for r in snapshot.recent_records],
+        "recent_records": [
+            (r.time, r.size, r.tally.hex(), _unseen_out(r)) for r in snapshot.recent_records
+        ],
     }
+
+
+def _unseen_out(record: Record) -> str:
+    """Return a recent decision's reward, if that is needed to tell which of its rows count."""
+    return record.reward.hex() if record.reward and len(record.counted()) < record.size else ""
 
 
 def _pairs(problems: Iterable[Problem]) -> list[tuple[str, bool]]:
@@ -170,8 +180,9 @@ def with_progress(snapshot: Snapshot, saved: Saved, ahead: Leaves) -> Snapshot:
         pairs, progress = saved["provisional"]
         problems = tuple(problem_in(saved, *pair) for pair in pairs)
         provisional = Provisional(ahead, problems, Progress(*progress))
-    recent = PackedBatch(*map(bytes.fromhex, saved["recent"])).each()
-    described = saved.get("recent_records", [(None, 1, "")] * len(recent))
+    rows, rewards, weights, steps, *positions = map(bytes.fromhex, saved["recent"])
+    recent = PackedBatch(rows, rewards, weights, steps, *positions or [bytes(len(steps))]).each()
+    described = saved.get("recent_records", [(None, 1, "", "")] * len(recent))
     snapshot = snapshot._replace(
         updates=check_integer("A counter", saved["updates"], 0),
         now=check_integer("A counter", saved["now"], 0),
@@ -184,8 +195,8 @@ def with_progress(snapshot: Snapshot, saved: Saved, ahead: Leaves) -> Snapshot:
         room=snapshot.room if saved["room"] is None else saved["room"],
         recent=recent,
         recent_records=tuple(
-            Record(0, 0, time, size, b"", "", None, bytes.fromhex(tally))
-            for time, size, tally in described
+            Record(0, 0, time, size, b"", "", None, bytes.fromhex(tally), reward=bytes.fromhex(own))
+            for time, size, tally, own in described
         ),
     )
     return snapshot.with_problems([problem_in(saved, *pair) for pair in saved["problems"]])
@@ -217,7 +228,7 @@ def program_out(program: Program) -> dict[str, object]:
     }
     if isinstance(program.policy, Learner):
         model = program.policy.model
-        probes = sameness.probes(program.example, program.task.num_arms)
+        probes = sameness.probes(program.task.examples, program.task.num_arms)
         content["plan"] = plan_of(model).name
         content["model"] = {
             "sites": sameness.sites(model),
@@ -233,7 +244,7 @@ def summaries_out(program: Program) -> list[object] | None:
     if not isinstance(program.policy, Learner):
         return None
     model = program.policy.model
-    rows = saved_summaries.probes(model, program.example, program.task.num_arms)
+    rows = saved_summaries.probes(model, program.task.examples, program.task.num_arms)
     return rows and [_batch_out(rows), saved_summaries.statistics(model, rows)]
 
 

@@ -29,9 +29,7 @@ from ppl_bandits.policies.learner import ModelPolicy
 from ppl_bandits.system.arguments import check_choice, check_integer
 
 _MALFORMED = (AssertionError, AttributeError, IndexError, KeyError, TypeError)
-_OPTIONS = dict(
-    zip([name for name in Settings._fields if name != "units"], saved_keys.SETTINGS, strict=True)
-)
+_OPTIONS = dict(zip(Settings._fields, saved_keys.SETTINGS, strict=False))  # those of format 2
 
 
 def content_of(experiment: Experiment, doubts: Doubts) -> Saved:
@@ -50,6 +48,7 @@ def content_of(experiment: Experiment, doubts: Doubts) -> Saved:
     return {
         "settings": {key: getattr(settings, name) for name, key in _OPTIONS.items()},
         "units": dict(settings.units),
+        "solver_draws": settings.solver_draws,
         "counters": dict(zip(saved_keys.COUNTERS, counted, strict=True)),
         **doubts_out(doubts),
         **saved_snapshot.setup_out(snapshot.setup),
@@ -101,7 +100,9 @@ def restored(
     """
     with _as_damage(path, ValueError):
         options = {name: saved["settings"][key] for name, key in _OPTIONS.items()}
-        settings = Settings.checked(**options, units=saved.get("units", {}))
+        settings = Settings.checked(
+            **options, units=saved.get("units", {}), solver_draws=saved.get("solver_draws", 0)
+        )
         *counts, now, dated, leap = (saved["counters"][key] for key in saved_keys.COUNTERS)
         check_choice("dated", dated, (None, False, True))
         archive.require(np.isfinite([now or 0, leap or 0]).all(), "its clock is not finite")

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from ppl_bandits.agent.state.arm_table import ArmTable, CandidateBatch
-from ppl_bandits.agent.state.compiled.choosing import Holdout
+from ppl_bandits.agent.state.compiled.holdout import Holdout
 from ppl_bandits.agent.state.records import Offered
 from ppl_bandits.agent.state.settings import Settings
 from ppl_bandits.fitting.data import is_listed

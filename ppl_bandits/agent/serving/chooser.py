@@ -12,14 +12,17 @@ from ppl_bandits.agent.learning import revising
 from ppl_bandits.agent.learning.scheduling import Updater
 from ppl_bandits.agent.serving import returning
 from ppl_bandits.agent.serving.candidates import logged_offers
-from ppl_bandits.agent.serving.drawing import draw_rows
+from ppl_bandits.agent.serving.drawing import Drawn, draw_rows
 from ppl_bandits.agent.serving.neighbours import Neighbours
 from ppl_bandits.agent.serving.requests import Request
+from ppl_bandits.agent.serving.solving import OwnSolver, solve_rows
 from ppl_bandits.agent.state.clock import STRAY, Moment
 from ppl_bandits.agent.state.compiled.choosing import ActionSpace
 from ppl_bandits.agent.state.doubts import Doubts
+from ppl_bandits.agent.state.growing import with_slates_of
 from ppl_bandits.agent.state.packed_rows import WORD
 from ppl_bandits.agent.state.records import Offered, Record
+from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.agent.state.sticky_ids import Issued, id_before, unmarked
 from ppl_bandits.agent.store.base import OutdatedError
 from ppl_bandits.inputs.names import plain_name
@@ -56,26 +59,25 @@ class Chooser:
         time: object,
         *,
         pick: int = 1,
-        space: ActionSpace = None,
+        space: ActionSpace | OwnSolver = None,
     ) -> list[Record]:
-        """Return a decision of `pick` arms for each request: a new one, unless one stands."""
+        """Return a decision of `pick` arms for each request: a new one, unless one stands.
+
+        A solver picks as many as it will.
+        """
         settings = self._settings
         when = None if time is None else self._store.reader.read(time, settings)
         if time is None and (settings.window or settings.half_life):
             option = "window" if settings.window else "half_life"
             raise ValueError(f"With a {option}, every decision needs its time. Pass time=.")
-        if settings.holdout and (pick > 1 or space is not None):
-            raise ValueError(
-                "A holdout reserves decisions of one arm, so it cannot serve a slate or a point. "
-                "Use choose, or hold those visitors out before you call the agent."
-            )
-        if pick > 1 and pick > (eligible := request.candidates.eligible.sum(-1).min()):
-            raise ValueError(f"A slate of {pick} needs as many eligible arms, but got {eligible}.")
+        if pick > 1 or space is not None or request.snapshot.setup.slate_size:
+            self._check_offer(request, pick, space)
         if ids is None:
             return self._open(request, None, {}, when, pick, space)
 
         given = [plain_name(unmarked(id) if isinstance(id, Issued) else id, "An id") for id in ids]
-        found = returning.earlier(self._store, given, pick)
+        size = space.size if isinstance(space, OwnSolver) else pick
+        found = returning.earlier(self._store, given, size)
         stale = returning.outdated(request, given, found) if settings.sticky else {}
         new = [id for id in dict.fromkeys(given) if id not in found or id in stale]
         if new:
@@ -90,6 +92,24 @@ class Chooser:
             self._updater.prompt()
         return [found[id] for id in given]
 
+    def _check_offer(self, request: Request, pick: int, space: ActionSpace | OwnSolver) -> None:
+        if self._settings.holdout and isinstance(space, ConvexSet | OwnSolver):
+            raise ValueError(
+                "A holdout puts its arm first, which it cannot do for a point or in a solver's "
+                "answer. Hold those visitors out before you call the agent."
+            )
+        if isinstance(space, OwnSolver):
+            pick = space.size or request.snapshot.setup.slate_size or 1
+        with_slates_of(request.snapshot, pick)
+        request.check_room_for(pick)
+
+    def _draw(
+        self, snapshot: Snapshot, request: Request, pick: int, space: ActionSpace | OwnSolver
+    ) -> Drawn:
+        if isinstance(space, OwnSolver):
+            return solve_rows(self._updater, snapshot, request, space)
+        return draw_rows(self._updater, snapshot, request, pick, space)
+
     def _open(
         self,
         request: Request,
@@ -97,7 +117,7 @@ class Chooser:
         stale: Mapping[Name, Record],
         when: Moment | None,
         pick: int,
-        space: ActionSpace,
+        space: ActionSpace | OwnSolver,
     ) -> list[Record]:
         """Make a new decision for each request, and store it in place of any `stale` one."""
         store = self._store
@@ -107,7 +127,7 @@ class Chooser:
         if store.counters.pending + request.size > settings.max_pending:
             self._check_room(request.size, when)
 
-        drawn = draw_rows(updater, snapshot, request, pick, space)
+        drawn = self._draw(snapshot, request, pick, space)
         if snapshot is not request.published:
             revising.revise(updater, request.published, snapshot)
         if when is not None:
@@ -118,9 +138,10 @@ class Chooser:
             if newer is not snapshot and settings.learning == "inline":
                 if newer.setup is not snapshot.setup or newer.bound.task is not snapshot.bound.task:
                     raise OutdatedError
-                drawn = draw_rows(updater, newer, request, pick, space)
+                drawn = self._draw(newer, request, pick, space)
 
         rows = drawn.rows
+        pick = drawn.pick
         tallies = drawn.tallies or self._neighbours.tallies(request, rows, pick)
         layout = snapshot.bound.layout
         if space is not None and isinstance(space, ConvexSet) and settings.keep_log:

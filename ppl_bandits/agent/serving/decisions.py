@@ -40,7 +40,7 @@ class Slate(NamedTuple):
     id
         What to pass to `observe` with the rewards.
     arms
-        The names of the arms, best first.
+        The names of the arms, in the order in which to show them.
     propensities
         The probability of each arm being in its position, or None with propensities off.
     """
@@ -103,6 +103,22 @@ def as_frame(
     table = pd.DataFrame({0: ids, 1: arms, 2: layout.propensities(rows)}, index, copy=False)
     table.columns = _decision_columns().view()  # building text labels costs more than the rest
     return table
+
+
+def as_slates_frame(
+    records: list[Record], snapshot: Snapshot, index: pd.Index | None
+) -> pd.DataFrame:
+    """Return slates of one size as a table, with a row for each position."""
+    layout = snapshot.bound.layout
+    size = records[0].size
+    rows = b"".join([record.rows for record in records])
+    columns = {
+        "id": [record.id for record in records for _ in range(size)],
+        "position": np.tile(np.arange(size), len(records)),
+        "arm": snapshot.setup.arms.by_slot.take(layout.slots(rows)),
+        "propensity": layout.propensities(rows),
+    }
+    return pd.DataFrame(columns, None if index is None else index.repeat(size))
 
 
 @functools.cache

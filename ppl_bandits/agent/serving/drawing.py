@@ -27,6 +27,8 @@ class Drawn(NamedTuple):
     tallies: list[bytes] | None
     held_out: list[bool]
     problems: list[Problem]
+    pick: int
+    """How many arms each decision plays."""
 
 
 def draw_rows(
@@ -81,12 +83,23 @@ def draw_rows(
             tallies = list(map(shared.setdefault, each, each))
         held = found[:, -2].astype(bool).tolist()
         doubtful = bool(found[:, -1].any())
-    return Drawn(rows, tallies, held, flags.problems(found[:, -1]) if doubtful else [])
+    return Drawn(rows, tallies, held, flags.problems(found[:, -1]) if doubtful else [], pick)
 
 
-def chances(store: DecisionStore, request: Request, draws: int, common: bool = False) -> Floats:
-    """Return each candidate's chance `[requests, candidates]` of being chosen now."""
+def chances(
+    store: DecisionStore,
+    request: Request,
+    draws: int,
+    common: bool = False,
+    pick: int | None = None,
+) -> Floats:
+    """Return each candidate's chance `[requests, candidates]` of being chosen now.
+
+    Given a `pick`, they are `[requests, pick, candidates]`: those in each position of a slate.
+    """
     snapshot = request.snapshot
+    size = pick or snapshot.setup.slate_size or 1
+    request.check_room_for(size)
     padded = request.padded()
     counters = COUNTERS.pack(store.settings.seed, store.counters.decisions, snapshot.updates)
     found, bits, flags = snapshot.bound.run(
@@ -94,10 +107,11 @@ def chances(store: DecisionStore, request: Request, draws: int, common: bool = F
         snapshot.serving.leaves,
         padded.words(counters),
         Inputs.of(padded.on_device, held_out(snapshot.setup.arms, store.settings)),
-        fixed=(draws, padded.size, common),
+        fixed=(draws, padded.size, size, common),
     )
     flags.problems(np.asarray(bits))  # which raises any error
-    return np.asarray(found)[: request.size]
+    by_position = np.asarray(found)[: request.size]
+    return by_position if pick else np.asarray(by_position.sum(1))
 
 
 def _grouped(request: Request) -> tuple[Request, int, Integers]:

@@ -1,5 +1,6 @@
 """Tallies for decisions that have none: the decisions that were made around them."""
 
+import itertools
 import struct
 
 import numpy as np
@@ -28,12 +29,9 @@ class Neighbours:
         if not request.usual:
             arm, eligible, _ = request.candidates
             pools = list(map(hash, split_rows(np.sort(np.where(eligible, arm, -1), -1))))
-        if pick > 1:
-            (row,) = rows
-            starts = range(0, len(row), len(row) // pick)
-            return [
-                b"".join(self._of_slate(row[at:], (pools[0], pick << 32 | at)) for at in starts)
-            ]
+        if pick != 1:
+            each = zip(rows, itertools.cycle(pools), strict=False)
+            return [self._of_slate(slate, pool, pick) for slate, pool in each]
         if len(pools) > 1:
             return [self._with(row, (pool, 0)) for row, pool in zip(rows, pools, strict=True)]
 
@@ -58,6 +56,8 @@ class Neighbours:
         latest = self._latest[kind] = earlier[(1 - _ALIKE) * WORD :] + row[:_SLOT] + _ONCE
         return latest
 
-    def _of_slate(self, row: bytes, kind: tuple[int, int]) -> bytes:
-        """Do the same, but fill the tally up, since those of a slate have one length."""
-        return self._with(row, kind).ljust(_ALIKE * WORD, b"\0")
+    def _of_slate(self, rows: bytes, pool: int, pick: int) -> bytes:
+        """Do the same for each position, and fill the tallies up, since they have one length."""
+        starts = [len(rows) // pick * position for position in range(pick)]
+        each = (self._with(rows[at : at + WORD], (pool, pick << 32 | at)) for at in starts)
+        return b"".join(tally.ljust(_ALIKE * WORD, b"\0") for tally in each)

@@ -10,7 +10,7 @@ from ppl_bandits.agent.serving.candidates import held_out, logged_offers, read_c
 from ppl_bandits.agent.state.arm_table import CandidateBatch
 from ppl_bandits.agent.state.compiled.choosing import ActionSpace
 from ppl_bandits.agent.state.compiled.form import Inputs
-from ppl_bandits.agent.state.growing import with_columns
+from ppl_bandits.agent.state.growing import with_columns, with_slates_of
 from ppl_bandits.agent.state.packed_rows import Words, as_words, split_rows
 from ppl_bandits.agent.state.program import AllArms
 from ppl_bandits.agent.state.settings import Settings
@@ -81,6 +81,11 @@ class Request(NamedTuple):
         size = 1 if self.size == 1 else padded_size(self.size, least=least)
         return self if size == self.size else self.taken(np.minimum(np.arange(size), self.size - 1))
 
+    def check_room_for(self, size: int) -> None:
+        """Raise unless every request has enough eligible arms for a slate of this size."""
+        if size > 1 and size > (eligible := self.candidates.eligible.sum(-1).min()):
+            raise ValueError(f"A slate of {size} needs as many eligible arms, but got {eligible}.")
+
     def words(self, counters: bytes) -> Words:
         """Return the counters, followed by the contexts."""
         return as_words(counters, b"" if self.context is None else self.context.tobytes())
@@ -109,11 +114,17 @@ def read_request(
     many: bool = False,
     count: int | None = None,
     alone: bool = False,
+    pick: int | None = None,
 ) -> Request:
-    """Check the inputs of one request, or of `many`, of which each may be asked about `alone`."""
+    """Check the inputs of one request, or of `many`, of which each may be asked about `alone`.
+
+    `pick` is how many arms a decision is to play, where that is known.
+    """
     published = snapshot = store.snapshot
     arms = snapshot.setup.arms
     program = snapshot.program
+    if pick is not None:
+        snapshot = with_slates_of(snapshot, pick)
     known = program.example.rows if program else _NO_INPUTS
     plain = features is None and eligible is None
     if program and plain and context is None and known.context is None and not many:
@@ -181,6 +192,7 @@ def read_many(
     ids: object = None,
     *,
     alone: bool = False,
+    pick: int | None = None,
 ) -> tuple[Request, list[NameLike] | None, pd.Index | None]:
     """Check the inputs of many requests. Any ids of theirs, and any labels, come after them."""
     given, labels = _aligned(context=context, features=features, eligible=eligible, ids=ids)
@@ -197,6 +209,7 @@ def read_many(
         many=True,
         count=count,
         alone=alone,
+        pick=pick,
     )
     if each is not None and len(each) != request.size:
         raise ValueError(
@@ -251,4 +264,6 @@ def read_worth(request: Request, worth: Worth | None, size: int) -> ActionSpace:
     if worth is None:
         return None
     snapshot = request.snapshot
+    if snapshot.setup.slate_size:
+        raise ValueError("The model values whole slates by itself, so leave worth out.")
     return trace_worth(worth, snapshot.bound.example.rows, size, len(snapshot.setup.arms.names))

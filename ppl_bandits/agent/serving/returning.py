@@ -6,7 +6,7 @@ from ppl_bandits.agent.store.base import DecisionStore
 from ppl_bandits.types import Name
 
 
-def earlier(store: DecisionStore, ids: list[Name], pick: int) -> dict[Name, Record]:
+def earlier(store: DecisionStore, ids: list[Name], pick: int | None) -> dict[Name, Record]:
     """Return the decisions that some of the ids have, or raise unless the agent is sticky."""
     found = {id: x for id, x in zip(ids, store.find(ids), strict=True) if x}
     if not store.settings.sticky and (found or len(set(ids)) < len(ids)):
@@ -19,10 +19,10 @@ def earlier(store: DecisionStore, ids: list[Name], pick: int) -> dict[Name, Reco
                 )
             seen.add(id)
     for id, record in found.items():
-        if not (record.size == pick and record.rows):
+        if not (pick in (None, record.size) and (record.rows or record.is_empty)):
             raise ValueError(
                 f"The id {id!r} has a decision of {record.size} arm(s), which cannot be given "
-                f"again as one of {pick}. Use another id."
+                f"again as one of {pick or 'any size'}. Use another id."
             )
     return found
 

@@ -24,8 +24,9 @@ from ppl_bandits.modeling.reading.signature import ContractError
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.policies.base import Policy, Task
-from ppl_bandits.policies.learner import Learner
+from ppl_bandits.policies.learner import Learner, takes_slates
 from ppl_bandits.rounds import Problems, Rows, occurred
+from ppl_bandits.rounds.slates import filled
 from ppl_bandits.system.lazy import pd
 from ppl_bandits.types import Columns, Numbers
 
@@ -37,6 +38,19 @@ def with_columns(snapshot: Snapshot, **inputs: object) -> Snapshot:
     tables = {n: x for n, x in inputs.items() if isinstance(x, dict | pd.DataFrame)}
     columns = {n: [plain_name(c, "A column") for c in x] for n, x in tables.items()}
     return snapshot.with_setup(columns={**snapshot.setup.columns, **columns})
+
+
+def with_slates_of(snapshot: Snapshot, size: int) -> Snapshot:
+    """Settle the size of a slate model's slates, or raise if another has been settled."""
+    known = snapshot.setup.slate_size
+    if known not in (None, size):
+        raise ValueError(
+            f"The agent learns from whole slates of {known} arms, as its first one had, so it "
+            f"cannot take one of {size}. Keep to slates of {known}, or start another agent."
+        )
+    if snapshot.program is None and takes_slates(snapshot.setup.policy):
+        return snapshot.with_setup(slate_size=size)
+    return snapshot
 
 
 def for_setup(categories: Categories) -> Categories:
@@ -103,6 +117,7 @@ def check_gaps(snapshot: Snapshot, rows: Rows, lead: int) -> None:
     model = program.policy.model
     reward = program.policy.plan(program.task).example.reward
     if lead == 1:
+        rows = rows if model.slate_size is None else filled(rows, model.slate_size)
         check_missing(model, rows, reward, lambda row: f"in row {row}" if len(rows.arm) > 1 else "")
     else:
         check_offers(model, rows, reward)

@@ -16,6 +16,8 @@ from numpy.typing import NDArray
 
 from ppl_bandits.inputs.arrays import as_floats
 from ppl_bandits.rounds import Batch, Rows
+from ppl_bandits.rounds.rows import positions_of
+from ppl_bandits.rounds.slates import first_members, joined, members
 from ppl_bandits.types import AnyArray, Floats, HostArray, Integers, Numbers
 
 Words = NDArray[np.uint64]
@@ -74,12 +76,13 @@ class Packing:
 
 
 class PackedBatch(NamedTuple):
-    """Rows with their rewards, their weights and the steps of their decisions."""
+    """A row for each arm played, with its reward, weight, decision's step and position."""
 
     rows: bytes
     rewards: bytes
     weights: bytes
     steps: bytes
+    positions: bytes
 
     @property
     def size(self) -> int:
@@ -89,12 +92,15 @@ class PackedBatch(NamedTuple):
     @classmethod
     def joined(cls, parts: "list[PackedBatch] | tuple[PackedBatch, ...]") -> "PackedBatch":
         """Put batches end to end."""
-        return cls(*(b"".join(part[field] for part in parts) for field in range(4)))
+        return cls(*(b"".join(part[field] for part in parts) for field in range(5)))
 
     @classmethod
     def of_ones(cls, rows: bytes, rewards: bytes, steps: list[int]) -> "PackedBatch":
-        """Return a batch in which each row counts once."""
-        return cls(rows, rewards, _ONE * len(steps), struct.pack(f"{len(steps)}q", *steps))
+        """Return a batch in which each row counts once, and is in the first position."""
+        count = len(steps)
+        return cls(
+            rows, rewards, _ONE * count, struct.pack(f"{count}q", *steps), bytes(WORD * count)
+        )
 
     def each(self) -> tuple["PackedBatch", ...]:
         """Return a batch for each row."""
@@ -109,18 +115,25 @@ class PackedBatch(NamedTuple):
         weights = np.frombuffer(self.weights) * np.pad(factor, (0, self.size - len(factor)))
         return self._replace(weights=weights.tobytes())
 
-    def padded(self, size: int) -> "PackedBatch":
-        """Fill up to `size` with copies of the first row, of weight 0."""
-        count = self.size
-        rows, rewards, _, steps = (x + x[: len(x) // count] * (size - count) for x in self)
-        return PackedBatch(rows, rewards, self.weights + bytes(WORD * (size - count)), steps)
+    def padded(self, size: int, together: int = 1) -> "PackedBatch":
+        """Fill up to `size` runs of `together` rows with copies of the first, of weight 0."""
+        count = self.size // together
+        longer = PackedBatch(*(x + x[: len(x) // count] * (size - count) for x in self))
+        return longer._replace(weights=self.weights.ljust(len(longer.weights), b"\0"))
 
 
 class Layout:
-    """The words of rows like `example`: the arm, the propensity, the context and the features."""
+    """The words of a played arm's row: the arm, the propensity, the context and the features.
+
+    It also knows how such rows become those that the policy learns from, which are like `example`.
+    """
 
     def __init__(self, example: Batch) -> None:
-        arm, context, features, *_ = example.rows
+        arm, context, features, *_ = first_members(example.rows)
+        slate = example.rows.slate
+        self.by_position = example.rows.position is not None
+        self.slate_size = None if slate is None else int(slate.shape[1])
+        """How many rows make one of the policy's, if it learns from whole slates."""
         self.context = Packing(context)
         self.features = Packing(features)
         self.row = Packing((arm, np.zeros(1), context, features))
@@ -153,15 +166,21 @@ class Layout:
 
     def packed(self, batch: Batch, step: int) -> PackedBatch:
         """Pack rows that all count as decided at `step`."""
+        if batch.rows.slate is not None:
+            batch = members(batch)
         arm, context, features, *_ = batch.rows
         count = len(batch.weight)
-        rows = self.row.pack((arm, np.zeros(count), context, features))
-        parts = rows, self.reward.pack(batch.reward), batch.weight * 1.0, np.full(count, step)
-        return PackedBatch(*(x.tobytes() for x in parts))
+        return PackedBatch(
+            rows=self.row.pack((arm, np.zeros(count), context, features)).tobytes(),
+            rewards=self.reward.pack(batch.reward).tobytes(),
+            weights=(batch.weight * 1.0).tobytes(),
+            steps=np.full(count, step).tobytes(),
+            positions=positions_of(batch.rows).tobytes(),
+        )
 
     def unpacked(self, words: AnyArray) -> tuple[Batch, AnyArray]:
         """Return the batch and the steps that a `PackedBatch` holds, given its words in order."""
-        count: int = len(words) // (self.row.width + self.reward.width + 2)
+        count: int = len(words) // (self.row.width + self.reward.width + 3)
         rewards_at = count * self.row.width
         weights_at = rewards_at + count * self.reward.width
         steps_at = weights_at + count
@@ -169,10 +188,24 @@ class Layout:
         rewards = words[rewards_at:weights_at]
         weights = words[weights_at:steps_at]
         steps = words[steps_at : steps_at + count]
+        position = words[steps_at + count :].view(np.int64)
         arm, _, context, features = self.row.unpack(rows.reshape(count, self.row.width))
         reward = self.reward.unpack(rewards.reshape(count, self.reward.width))
-        batch = Batch(Rows(arm, context, features), reward, weights.view(np.float64))
+        batch = Batch(Rows(arm, context, features, position), reward, weights.view(np.float64))
         return batch, steps.view(np.int64)
+
+    def taught(self, words: AnyArray) -> tuple[Batch, AnyArray]:
+        """Do as `unpacked`, but return the rows as the policy takes them."""
+        batch, steps = self.unpacked(words)
+        if self.slate_size:
+            return joined(batch, self.slate_size), steps[:: self.slate_size]
+        if not self.by_position:
+            batch = batch._replace(rows=batch.rows._replace(position=None))
+        return batch, steps
+
+    def for_members(self, each: Numbers) -> Numbers:
+        """Repeat a result for each of the policy's rows, so that each arm played has one."""
+        return each.repeat(self.slate_size) if self.slate_size else each
 
 
 def as_words(*parts: bytes) -> Words:

@@ -7,11 +7,12 @@ import jax
 import numpy as np
 
 from ppl_bandits.agent.state.packed_rows import Layout, split_rows
-from ppl_bandits.agent.state.records import Logging, Record, owners
+from ppl_bandits.agent.state.records import Logging, Record, are_single, places_of
 from ppl_bandits.evidence.outcomes import Parts
 from ppl_bandits.evidence.plays import SHARED, Plays, Tallies, as_objects
 from ppl_bandits.inputs.occasions import Occasions
 from ppl_bandits.rounds import Rows
+from ppl_bandits.rounds.rows import positions_of
 from ppl_bandits.types import Floats, HostArray, Integers
 
 _MINUTE = 60
@@ -20,12 +21,12 @@ _BATCH = 32  # bits of a group below the number of its call of `learn`
 
 def tallies_of(records: Sequence[Record], count: int) -> Tallies:
     """Return the tally of each of the decisions' rows, of which there are `count`."""
-    if count == len(records):
+    if count == len(records) and are_single(records):
         return as_objects([record.tally for record in records])
     each = []
     for record in records:
-        length = len(record.tally) // record.size
-        each += [record.tally[length * n : length * (n + 1)] for n in range(record.size)]
+        length = len(record.tally) // max(record.size, 1)
+        each += [record.tally[length * n : length * (n + 1)] for n in record.counted()]
     return as_objects(each)
 
 
@@ -34,11 +35,10 @@ def of_decisions(
 ) -> Plays:
     """Return the plays of decisions, given their joined `rows` and each row's step and reward."""
     count = len(reward)
-    owner = np.arange(count)
-    position = np.zeros(count, np.int64)
-    if count > len(records):
-        owner = owners(records)
-        position = np.arange(count) - owner.searchsorted(owner)
+    owner, position = places_of(records)
+    in_slate = np.zeros(count, bool)
+    if not are_single(records):
+        in_slate = np.array([record.size > 1 for record in records])[owner]
     tally = tallies_of(records, count)
     group = position
     inverse = np.ones(count)
@@ -55,7 +55,7 @@ def of_decisions(
         hidden=np.zeros(count),
         step=steps.astype(float),
         time=np.array([math.nan if r.time is None else r.time for r in records])[owner],
-        in_slate=np.bincount(owner)[owner] > 1,
+        in_slate=in_slate,
         tally=tally,
         group=group,
         moment=steps.astype(float),
@@ -109,9 +109,9 @@ def of_past(
     )
 
 
-def varying_inputs(rows: Rows, fixed_features: bool) -> list[HostArray]:
-    """Return the arrays of the inputs that are not simply an arm's own."""
-    leaves: list[HostArray] = jax.tree.leaves(
-        (rows.context, None if fixed_features else rows.features)
-    )
+def varying_inputs(rows: Rows, layout: Layout, fixed_features: bool) -> list[HostArray]:
+    """Return the arrays of the policy's inputs that are not simply an arm's own."""
+    position = positions_of(rows) if layout.by_position else None
+    features = None if fixed_features else rows.features
+    leaves: list[HostArray] = jax.tree.leaves((rows.context, position, features))
     return leaves

@@ -31,7 +31,7 @@ from ppl_bandits.modeling.reading.rewards import find_reward
 from ppl_bandits.modeling.reading.signature import Caller, parameters
 from ppl_bandits.models.design import AS_INDICATORS
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.batching import all_finite
+from ppl_bandits.numerics.batching import all_finite, take
 from ppl_bandits.policies.base import Policy, Task
 from ppl_bandits.policies.learner import Learner, ModelPolicy
 from ppl_bandits.policies.reward_transforms import Forecast
@@ -39,6 +39,7 @@ from ppl_bandits.policies.spare_arms import ignores_spare_arms, may_have_spare_a
 from ppl_bandits.policies.spare_levels import treats_levels_as
 from ppl_bandits.rounds import Batch, LevelCounts, Rows
 from ppl_bandits.rounds.padding import padded_size
+from ppl_bandits.rounds.slates import filled, first_members
 from ppl_bandits.tracing import compiling
 from ppl_bandits.tracing.compiling import compiled_quickly
 from ppl_bandits.types import Columns, Key, StateT
@@ -65,7 +66,7 @@ def prepared(setup: Setup, settings: Settings, row: Rows) -> tuple[Policy, Task]
     policy = setup.policy
     num_arms = setup.arms.places
     levels = level_counts_of(setup)
-    row = jax.tree.map(np.array, row)
+    row = jax.tree.map(np.array, _as_taught(setup, first_members(row)))
     reward: Columns = np.zeros(1)
     if isinstance(policy, ModelPolicy):
         for name in {"context", "features"} - parameters(policy.model).keys():
@@ -102,6 +103,21 @@ def prepared(setup: Setup, settings: Settings, row: Rows) -> tuple[Policy, Task]
     elif task._fades:
         raise ValueError("half_life needs a policy with a model, such as pb.Thompson(model).")
     return policy, task
+
+
+def _as_taught(setup: Setup, row: Rows) -> Rows:
+    """Turn a single arm's row into one like those that the policy will learn from."""
+    policy = setup.policy
+    if setup.slate_size is None:
+        by_position = isinstance(policy, ModelPolicy) and "position" in parameters(policy.model)
+        return row._replace(position=np.zeros(1, np.int64)) if by_position else row
+    # It serves as padding, and a model may have no gradient where an arm meets itself.
+    slate = (row.arm[:, None] + np.arange(setup.slate_size)) % len(setup.arms.names)
+    whole = filled(row, setup.slate_size)._replace(slate=slate)
+    if setup.arms.features is None:
+        return whole
+    own = take(setup.arms.features, slate)
+    return whole._replace(features=jax.tree.map(lambda x, y: x.astype(y.dtype), own, row.features))
 
 
 def _possible_reward(model: Model, row: Rows, form: Columns) -> Columns:
@@ -220,7 +236,9 @@ def _compile_ahead(snapshot: Snapshot, settings: Settings) -> None:
     program.traced(updating.learn, leaves, update, in_place=program.large).begin()
     program.traced(updating.refit, leaves, as_words(bytes(COUNTERS.size))).begin()
     # Only a plain choice among all the arms can be foreseen.
-    if layout.features.width == 0 and settings.holdout is None:
+    if layout.features.width == 0 and not (
+        settings.holdout or layout.slate_size or layout.by_position
+    ):
         request = as_words(bytes(COUNTERS.size + WORD * layout.context.width))
         sizes = choosing.Sizes(requests=1, pick=1, draws=settings.draws)
         inputs = Inputs.of(snapshot.setup.arms.everything, None, None)

@@ -20,6 +20,7 @@ from ppl_bandits.modeling.model import Model
 from ppl_bandits.policies.base import Policy, Task
 from ppl_bandits.policies.learner import Learner
 from ppl_bandits.rounds.padding import example_of, padded_size
+from ppl_bandits.rounds.slates import first_members
 from ppl_bandits.tracing import compiling
 from ppl_bandits.tracing.arrays import is_key
 from ppl_bandits.tracing.boundary import arrays_of
@@ -72,11 +73,11 @@ class Program:
     def __init__(self, policy: Policy, task: Task, state: object) -> None:
         self.policy = policy
         self.task = task
-        self.example = task.examples
-        """One valid row, which fixes the form of all others."""
+        self.example = task.examples._replace(rows=first_members(task.examples.rows))
+        """One valid row of a single arm, which fixes the form of all others."""
         self.blank_columns = dict.fromkeys(blank_columns(self.example.rows), (None,))
         """Those that were missing in that row, with the level that they have if text follows."""
-        self.form = StateForm.of(self.example, state)
+        self.form = StateForm.of(task.examples, state)
         self.layout = self.form.layout
         self.quick = updates_quickly(policy, state)
         """Whether its updates take a short time, however many rows it has learnt."""
@@ -128,14 +129,18 @@ class Program:
 
     def pad(self, batch: PackedBatch) -> PackedBatch:
         """Pad a batch to one of a few lengths. Beside a full refit, much padding costs little."""
-        if self.quick and len(batch.weights) == WORD:
+        together = self.layout.slate_size or 1
+        if self.quick and len(batch.weights) == WORD * together:
             return batch
-        return batch.padded(padded_size(batch.size, growth="half" if self.quick else 4))
+        if not batch.size:  # as of a slate that was not seen
+            return self.pad(self.padding)
+        size = padded_size(batch.size // together, growth="half" if self.quick else 4)
+        return batch.padded(size, together)
 
     @property
     def padding(self) -> PackedBatch:
         """A batch that teaches nothing."""
-        return self.layout.packed(example_of(self.example), 0)
+        return self.layout.packed(example_of(self.task.examples), 0)
 
     def input_errors(self, batch: PackedBatch) -> dict[int, str]:
         """Return why the policy cannot learn from each row that it cannot."""

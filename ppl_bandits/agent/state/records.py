@@ -1,7 +1,9 @@
 """What a store keeps of decisions, and of the past rows that `learn` was given."""
 
 import itertools
+import math
 import operator
+import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,6 +13,10 @@ from ppl_bandits.agent.state.packed_rows import WORD, Layout, PackedBatch
 from ppl_bandits.inputs.occasions import Occasions
 from ppl_bandits.rounds import Rows
 from ppl_bandits.types import Floats, HostArray, Integers, Name
+
+UNSEEN = -math.inf
+"""Stands for the reward of a position that was not seen. No reward that is reported is infinite."""
+_UNSEEN_WORD = struct.pack("d", UNSEEN)
 
 
 class Offered(NamedTuple):
@@ -41,7 +47,7 @@ class Record(NamedTuple):
     closed: bool = False
     """Whether it is settled what will be learnt from it."""
     reward: bytes | None = None
-    """What was reported, as floats. A part that was not is NaN."""
+    """What was reported, as floats. A part that was not is NaN, and a whole row may be `UNSEEN`."""
     late: bool = False
     """Whether that came after its window, so that the default counts in its place."""
 
@@ -51,11 +57,32 @@ class Record(NamedTuple):
 
     def slots(self) -> list[int]:
         """Return the arms that it played."""
-        slots: list[int] = np.frombuffer(self.rows, np.int64).reshape(self.size, -1)[:, 0].tolist()
+        words = np.frombuffer(self.rows, np.int64)
+        slots: list[int] = words[:: len(words) // self.size].tolist() if self.rows else []
         return slots
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether a solver chose no arm. A file of format 1 may lack a size, and then its step."""
+        return self.size == 0 and self.step > 0
+
+    def counted(self) -> Sequence[int]:
+        """Return the positions whose rows count: all, but for those reported as not seen."""
+        if self.late or not self.reward or _UNSEEN_WORD not in self.reward:
+            return range(self.size)
+        first = np.frombuffer(self.reward).reshape(self.size, -1)[:, 0]
+        positions: list[int] = np.flatnonzero(first != UNSEEN).tolist()
+        return positions
+
+    def counted_slots(self) -> list[int]:
+        """Return the arms of the rows that count."""
+        slots = self.slots()
+        return [slots[position] for position in self.counted()] if slots else []
 
 
 by_step = operator.attrgetter("step")
+_size = operator.attrgetter("size")
+_reward = operator.attrgetter("reward")
 
 
 class Logging(NamedTuple):
@@ -93,7 +120,7 @@ class PastRows(NamedTuple):
 
 
 def rows_of(records: Sequence[Record], layout: Layout) -> bytes:
-    """Join the records' rows, in the types that the agent has now."""
+    """Join all the records' rows, in the types that the agent has now."""
     if len(records) == 1:
         return layout.widened(records[0].rows, records[0].kinds)
     runs = itertools.groupby(records, operator.attrgetter("kinds"))
@@ -101,7 +128,7 @@ def rows_of(records: Sequence[Record], layout: Layout) -> bytes:
 
 
 def batch_of(records: Sequence[Record], layout: Layout, default: bytes | None) -> PackedBatch:
-    """Return decisions' rows with the rewards that were reported.
+    """Return the rows that count, with the rewards that were reported.
 
     Any `default` is the reward of a row that had none in time, and fills the parts that one lacks.
     """
@@ -111,10 +138,25 @@ def batch_of(records: Sequence[Record], layout: Layout, default: bytes | None) -
         rewards = [record.reward or b"" for record in records]
     steps = [record.step for record in records]
     rows = rows_of(records, layout)
-    if len(rows) > WORD * layout.row.width * len(records):  # some are slates
-        steps = [record.step for record in records for _ in range(record.size)]
     joined = filled(b"".join(rewards), default) if default else b"".join(rewards)
-    return PackedBatch.of_ones(rows, joined, steps)
+    if are_single(records) and _UNSEEN_WORD not in joined:
+        return PackedBatch.of_ones(rows, joined, steps)
+    owner, position = places_of(records)
+    sizes = np.array([record.size for record in records])
+    kept = (sizes.cumsum() - sizes)[owner] + position
+    batch = PackedBatch.of_ones(
+        layout.words(rows)[kept].tobytes(),
+        np.frombuffer(joined).reshape(-1, layout.reward.width)[kept].tobytes(),
+        np.array(steps)[owner].tolist(),
+    )
+    return batch._replace(positions=position.tobytes())
+
+
+def are_single(records: Sequence[Record]) -> bool:
+    """Tell whether each decision played one arm."""
+    if len(records) == 1:
+        return records[0].size == 1
+    return set(map(_size, records)) <= {1}
 
 
 def filled(rewards: bytes, default: bytes) -> bytes:
@@ -129,5 +171,15 @@ def times_of(records: Sequence[Record]) -> Floats:
 
 
 def owners(records: Sequence[Record]) -> Integers:
-    """Return, for each row, the position of its record."""
-    return np.arange(len(records)).repeat([record.size for record in records])
+    """Return, for each row that counts, the place of its record."""
+    return places_of(records)[0]
+
+
+def places_of(records: Sequence[Record]) -> tuple[Integers, Integers]:
+    """Return, for each row that counts, the place of its record and its position in the slate."""
+    each = np.arange(len(records))
+    if are_single(records) and _UNSEEN_WORD not in b"".join(filter(None, map(_reward, records))):
+        return each, np.zeros(len(records), np.int64)
+    counted = [record.counted() for record in records]
+    positions = np.fromiter(itertools.chain.from_iterable(counted), np.int64)
+    return each.repeat(list(map(len, counted))), positions

@@ -18,6 +18,7 @@ from ppl_bandits.types import Floats
 
 DEFAULT_NAME = "default"
 _PROPENSITY_DRAWS = 1000
+_MOST_DRAWS = 10**6
 SHARED = (
     "refit_every",
     "window",
@@ -55,6 +56,8 @@ class Settings(NamedTuple):
     half_life: float | None = None
     units: Mapping[str, bool] = {}
     """Whether each length of time was given with a unit. Earlier releases did not note it."""
+    solver_draws: int = 0
+    """Those of a solver's propensities, which each cost a call, and so have to be asked for."""
 
     @property
     def span(self) -> float | None:
@@ -84,9 +87,12 @@ class Settings(NamedTuple):
         half_life = None
         if raw.half_life is not None:
             half_life = spans.span("half_life", raw.half_life, long=True)
+        draws = check_integer("propensities", draws, 0, _MOST_DRAWS)
+        solver_draws = given.get("solver_draws", 0 if switch else draws)  # as a file holds it
         return cls(
             seed=new_seed() if raw.seed is None else check_seed(raw.seed),
-            draws=check_integer("propensities", draws, 0, 10**6),
+            draws=draws,
+            solver_draws=check_integer("propensities", solver_draws, 0, _MOST_DRAWS),
             refit_every=check_integer("refit_every", raw.refit_every),
             window=None if raw.window is None else spans.span("window", raw.window),
             default_reward=_plain_reward(raw.default_reward),

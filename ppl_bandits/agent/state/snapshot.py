@@ -53,6 +53,8 @@ class Setup(NamedTuple):
     and the state would no longer fit it."""
     capacities: Mapping[Hashable, int] = {}
     """How many levels of each open column the model has places for."""
+    slate_size: int | None = None
+    """How many arms every decision plays, once it is known that a reward is for a whole slate."""
 
 
 class Totals(NamedTuple):
@@ -208,12 +210,13 @@ class Snapshot(NamedTuple):
         `faded` is the share of their weight that the earlier rows keep. Given the decisions that
         they are `of`, the rows join the `recent` ones.
         """
-        count = batch.size
+        count = batch.size // (self.setup.slate_size or 1)
         old = self if count <= self.room else self.with_room(count)
         program = old.bound
         now = max(now, old.now)
         words = as_words(UPDATE.pack(seed, now, old.updates, faded), *program.pad(batch))
         in_place = in_place and program.large
+        of = of if count else ()
         leaves, bits, flags = program.run(updating.learn, old.leaves, words, in_place=in_place)
         errors, problems, due = np.asarray(bits).tolist()
         if errors:
@@ -269,10 +272,14 @@ class Snapshot(NamedTuple):
         if not self.recent:
             return self
         packed = PackedBatch.joined(self.recent)
-        batch, steps = self.bound.layout.unpacked(as_words(*packed))
+        layout = self.bound.layout
+        words = as_words(*packed)
+        batch, steps = layout.unpacked(words)
         monitor = copy.copy(self.totals.monitor)
         if self.bound.checked:
-            monitor.add_decisions(batch, steps)
+            # The check is told of positions even if the model is not, to find what they explain.
+            in_slates = not layout.slate_size and np.any(batch.rows.position)
+            monitor.add_decisions(*((batch, steps) if in_slates else layout.taught(words)))
         counts = tallied(self.totals.counts, np.asarray(batch.rows.arm), np.asarray(batch.weight))
         evidence = self.totals.evidence
         if evidence is not None:
@@ -284,12 +291,14 @@ class Snapshot(NamedTuple):
         self, evidence: Evidence, records: Sequence[Record], packed: PackedBatch
     ) -> Evidence:
         """Return the evidence with decisions whose rows are `packed`."""
+        if not packed.size:
+            return evidence
         layout = self.bound.layout
         batch, steps = layout.unpacked(as_words(*packed))
         plays = played.of_decisions(
             records, packed.rows, steps, self.bound.parts.flat(batch.reward), layout
         )
-        inputs = played.varying_inputs(batch.rows, self.setup.arms.features is not None)
+        inputs = played.varying_inputs(batch.rows, layout, self.setup.arms.features is not None)
         place = plays.step - 1 + evidence.given
         return evidence.with_rows(Waiting(plays, place, inputs), self.setting)
 

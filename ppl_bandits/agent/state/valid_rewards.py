@@ -33,7 +33,8 @@ def default_reward(program: Program, settings: Settings) -> bytes:
 def check_default(program: Program, settings: Settings) -> None:
     """Raise unless the policy can learn from the default reward."""
     if default := default_reward(program, settings):
-        batch = program.layout.packed(program.example, 0)._replace(rewards=default)
+        batch = program.layout.packed(program.task.examples, 0)
+        batch = batch._replace(rewards=default * batch.size)
         for message in program.input_errors(batch).values():
             raise ValueError(f"default_reward is {settings.default_reward}. {message}")
 

@@ -42,7 +42,7 @@ def of_record(record: Record, window: float | None) -> dict[str, object]:
         "id": json.dumps(record.id),
         "key": key_of(record.id),
         "deadline": None if window is None or record.time is None else record.time + window,
-        "slots": json.dumps(record.slots() if record.rows else []),
+        "slots": json.dumps(record.counted_slots()),
         "offered_arms": offered and _compressed(offered.arms),
         "offered_features": offered and offered.features,
     }

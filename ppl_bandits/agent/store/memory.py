@@ -232,7 +232,7 @@ class MemoryStore(DecisionStore):
             if snapshot is not self.snapshot:
                 raise OutdatedError
             records = self._unlearnt() if self.counters.pending or self._ready else []
-        return collections.Counter((slot, r.closed) for r in records for slot in r.slots())
+        return collections.Counter((slot, r.closed) for r in records for slot in r.counted_slots())
 
     def ahead_of(self, snapshot: Snapshot) -> list[Record]:
         """Return the decisions that `snapshot` has not learnt, in order."""

@@ -330,6 +330,7 @@ class SqlStore(DecisionStore):
             self._own
             | {"was_reward": before.reward, "was_late": before.late, "was_closed": before.closed}
             | {"reward": record.reward, "late": record.late, "closed": record.closed}
+            | {"slots": json.dumps(record.counted_slots())}
             | {"own_key": cells.key_of(record.id), "own_step": record.step}
             for before, record in zip(old, new, strict=True)
         ]

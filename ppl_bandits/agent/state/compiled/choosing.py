@@ -9,6 +9,7 @@ from jax import Array
 
 from ppl_bandits.agent.state.arm_table import CandidateBatch
 from ppl_bandits.agent.state.compiled.form import DECISIONS, QUERIES, Leaves, StateForm, stream_key
+from ppl_bandits.agent.state.compiled.holdout import Holdout, Reserved, chances_of
 from ppl_bandits.agent.state.compiled.tallies import numbers_drawn, tally
 from ppl_bandits.agent.state.packed_rows import Layout
 from ppl_bandits.numerics import random
@@ -18,9 +19,10 @@ from ppl_bandits.rounds import BLIND, Candidates, CheckFlags, Problem
 from ppl_bandits.sets.convex import ConvexSet
 from ppl_bandits.sets.region import Region
 from ppl_bandits.sets.slates import Slate
+from ppl_bandits.sets.whole import WholeSlates
 from ppl_bandits.tracing.graph import Traced
 from ppl_bandits.tracing.reads import reads_argument
-from ppl_bandits.types import Columns, Key, Numbers
+from ppl_bandits.types import Columns, Key
 
 ActionSpace = ConvexSet | tuple[Traced, ...] | None
 """What a decision maximises over, if not a sum of values: a convex set, or a set's worth."""
@@ -34,9 +36,6 @@ _MOST_TOGETHER = 32  # requests that share one
 MOST_LISTED = 64
 """The most candidates whose chances a decision keeps."""
 
-Holdout = tuple[Numbers, Numbers] | None
-"""The slots of the arms for which traffic is reserved, and their shares."""
-
 
 class Sizes(NamedTuple):
     """What a call of `decide` is compiled for."""
@@ -49,7 +48,7 @@ class Sizes(NamedTuple):
     """How many decisions each tally gives."""
 
 
-def _offer(
+def offer_of(
     layout: Layout, words: Array, candidates: CandidateBatch, request: Array, pick: int
 ) -> Candidates:
     """Return one request's offer. The contexts follow the counters in `words`."""
@@ -62,9 +61,37 @@ def _offer(
     return Candidates(arm, context, layout.features.unpack(features), eligible, pick)
 
 
-def _size(layout: Layout, candidates: CandidateBatch, state: object) -> int:
+def _to_maximise(layout: Layout, listed: Candidates, space: ActionSpace) -> Candidates:
+    """Return the kind of offer that these candidates make."""
+    if isinstance(space, ConvexSet):
+        return Region(space, listed.arm, listed.context, listed.eligible)
+    if space is not None:
+        return Slate(listed, space)
+    return WholeSlates(listed) if layout.slate_size else listed
+
+
+def _size(
+    layout: Layout, words: Array, candidates: CandidateBatch, pick: int, state: object
+) -> int:
     """Return about how many numbers it takes to score one request once."""
-    return max(int(candidates.arm.shape[1] * layout.row.width), numbers_drawn(state))
+    size = int(candidates.arm.shape[1] * layout.row.width)
+    if pick > 1:
+        first = offer_of(layout, words, candidates, jnp.zeros((), int), pick)
+        size = max(size, _to_maximise(layout, first, None)._work)
+    return max(size, numbers_drawn(state))
+
+
+def _chances(
+    tallied: Array, share: Array | float, offer: Candidates, reserved: Reserved | None
+) -> Array:
+    count = chances_of if reserved is None else reserved.chances
+    return count(tallied, share, offer.eligible)
+
+
+def _held_out(position: Array, reserved: Reserved | None, key: Key) -> tuple[Array, Array]:
+    if reserved is None:
+        return position, jnp.array(False)
+    return reserved.applied(position, random.uniform(key))
 
 
 def decide(
@@ -88,19 +115,16 @@ def decide(
     requests, pick, draws, copies = sizes
 
     def of_request(request: Array) -> Array:
-        offer = _offer(form.layout, words, candidates, request, pick)
+        listed = offer_of(form.layout, words, candidates, request, pick)
+        offer = _to_maximise(form.layout, listed, space)
         step = words[1].astype(int) + 1 + request  # the counters hold the decisions made so far
         key = stream_key(words, DECISIONS, step)
-        if isinstance(space, ConvexSet):
-            offer = Region(space, offer.arm, offer.context, offer.eligible)
-        elif space is not None:
-            offer = Slate(offer, space)
         errors = flags.bits(policy.input_errors(offer))
 
         def recorded(
             features: Columns | None, position: Array, propensity: Array, more: Array, held: Array
         ) -> Array:
-            rows = take(offer.rows, position)
+            rows = take(listed.rows, position)
             own = form.layout.row.pack((rows.arm, propensity, rows.context, features))
             unfit: dict[str | Problem, Array] = {
                 _INELIGIBLE: ~offer.eligible[position].all(),
@@ -109,24 +133,21 @@ def decide(
             last = jnp.array([held, errors | flags.bits(unfit)], jnp.uint64)
             return jnp.concatenate([own.ravel(), more.ravel(), last])
 
-        reserved = _reserved(offer, holdout)
+        reserved = Reserved.of(offer, holdout)
         if not draws:
             rows, position, blind = policy.choose(state, offer, step, key)
             position, held = _held_out(position, reserved, random.fold_in(key, -1))
-            played = rows if isinstance(offer, Region) else take(offer.rows, position)
+            played = rows if isinstance(offer, Region) else take(listed.rows, position)
             nothing = jnp.zeros(0, jnp.uint64)
             return recorded(played.features, position, jnp.full(pick, jnp.nan), nothing, held)[None]
         key_tally, key_share, key_random = random.split(key, 3)
         positions, blind = tally(policy, state, offer, step, key_tally, draws, copies)
         share = policy.random_share(state)
         places = jnp.arange(pick)
-        wins = jnp.zeros((pick, offer.arm.size)).at[places, positions].add(1.0)
-        chance = (1 - share) * (wins / draws) + share * offer.eligible / offer.eligible.sum()
-        if reserved is not None:
-            chance = reserved + (1 - reserved.sum()) * chance
+        chance = _chances(positions, share, offer, reserved)
 
         def mixed(drawn: Array, lot: Array, key: Key) -> tuple[Array, Array]:
-            at_random = offer.maximise(lambda rows: jnp.zeros(len(rows.arm)), key, True)
+            at_random = listed.maximise(lambda rows: jnp.zeros(len(rows.arm)), key, True)
             position = jnp.where(lot < share, at_random.position, drawn)
             return _held_out(position, reserved, random.fold_in(key, -1))
 
@@ -145,9 +166,8 @@ def decide(
 
         return mapped(one, chosen, tallies, held)
 
-    found = in_batches(
-        of_request, jnp.arange(requests), max(draws, 1) * _size(form.layout, candidates, state)
-    )
+    size = max(draws, 1) * _size(form.layout, words, candidates, pick, state)
+    found = in_batches(of_request, jnp.arange(requests), size)
     return found.reshape(requests * copies, -1), flags
 
 
@@ -156,13 +176,14 @@ def chances(
     policy: Policy,
     draws: int,
     requests: int,
+    pick: int,
     common: bool,
     leaves: Leaves,
     words: Array,
     candidates: CandidateBatch,
     holdout: Holdout,
 ) -> tuple[Array, Array, CheckFlags]:
-    """Return each candidate's chance of being chosen, and the bits of each request's errors.
+    """Return the chances `[requests, pick, candidates]`, and the bits of each request's errors.
 
     `common` draws serve all the requests, which is quicker, but their noise does not cancel.
     """
@@ -170,16 +191,13 @@ def chances(
     flags = CheckFlags()
 
     def of_request(request: Array, first: Array) -> tuple[Array, Array]:
-        offer = _offer(form.layout, words, candidates, request, 1)
+        listed = offer_of(form.layout, words, candidates, request, pick)
+        offer = _to_maximise(form.layout, listed, None)
         key = stream_key(words, QUERIES, jnp.zeros((), int) if common else first)
         positions, _ = tally(policy, state, offer, words[1].astype(int) + 1, key, draws, 0)
-        tallied = jnp.bincount(positions[:, 0], length=offer.arm.size) / draws
         share = policy.random_share(state)
-        even = offer.eligible / offer.eligible.sum()
         errors = flags.bits(policy.input_errors(offer))
-        chance = (1 - share) * tallied + share * even
-        reserved = _reserved(offer, holdout)
-        return chance if reserved is None else reserved + (1 - reserved.sum()) * chance, errors
+        return _chances(positions, share, offer, Reserved.of(offer, holdout)), errors
 
     def of_group(group: Array) -> tuple[Array, Array]:
         return mapped(lambda request: of_request(request, group[0]), group)
@@ -189,7 +207,7 @@ def chances(
     while together > 1 and (requests % together or requests < together * _SETS_OF_DRAWS):
         together //= 2
     groups = jnp.arange(requests).reshape(-1, together)
-    size = together * draws * _size(form.layout, candidates, state)
+    size = together * draws * _size(form.layout, words, candidates, pick, state)
     found, errors = unchunked(in_batches(of_group, groups, size))
     return found, errors, flags
 
@@ -200,28 +218,13 @@ def reads_step(
     """Tell whether a decision depends on its step, so that equal requests differ."""
 
     def exploit(step: Array) -> Array:
-        offer = _offer(form.layout, words, candidates, jnp.zeros((), int), 1)
+        pick = form.layout.slate_size or 1
+        listed = offer_of(form.layout, words, candidates, jnp.zeros((), int), pick)
+        offer = _to_maximise(form.layout, listed, None)
         key = stream_key(words, DECISIONS, words[1])
         return policy.exploit(form.state(leaves), offer, step, key).position
 
     return reads_argument(exploit, np.int64(1))
-
-
-def _reserved(offer: Candidates, holdout: Holdout) -> Array | None:
-    """Return the share that is reserved for each candidate that is on offer."""
-    if holdout is None:
-        return None
-    slots, shares = holdout
-    return ((offer.arm[:, None] == slots) * shares).sum(-1) * offer.eligible
-
-
-def _held_out(position: Array, reserved: Array | None, key: Key) -> tuple[Array, Array]:
-    """Replace a policy's choice in the reserved shares of decisions, and tell whether it was."""
-    if reserved is None:
-        return position, jnp.array(False)
-    drawn = (reserved.cumsum() <= random.uniform(key)).sum()
-    held = drawn < len(reserved)
-    return jnp.where(held, drawn, position), held
 
 
 def _entries(arm: Array, chance: Array) -> Array:
@@ -235,7 +238,7 @@ def _made_alike(
     drawn: Array,
     offer: Candidates,
     share: Array | float,
-    reserved: Array | None,
+    reserved: Reserved | None,
     key: Key,
 ) -> Array:
     """Return for each decision the positions `[pick, alike]` of a few made alike, itself included.
@@ -250,8 +253,7 @@ def _made_alike(
         at_random = jnp.searchsorted(eligible, of_arm * eligible[-1], "right")
         others = jnp.where(of_share < share, at_random, drawn[copies:count])
         if reserved is not None:
-            held = jnp.searchsorted(reserved.cumsum(), of_holdout, "right")
-            others = jnp.where(held < len(reserved), held, others)
+            others, _ = jax.vmap(reserved.applied)(others, of_holdout[:, 0])
         chosen = jnp.concatenate([chosen, others])
     blocks = chosen.reshape(-1, count, pick).swapaxes(1, 2)
     return blocks[jnp.arange(copies) // count]

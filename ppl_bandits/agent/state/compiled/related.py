@@ -25,7 +25,7 @@ def related_decisions(
     if not (type(offer) is Candidates and isinstance(policy, Learner)):
         return None
     pays = _FEW < offer.arm.size <= _MOST_VALUES // count and offer.pick <= _MOST_PICKED
-    if not (pays and policy.rule.plays_one_draw):
+    if not (pays and policy.rule.plays_one_draw) or (policy.by_position and offer.pick > 1):
         return None
     key_values, key_ties, key_first = random.split(key, 3)
     method = policy.inference

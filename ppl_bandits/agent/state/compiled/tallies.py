@@ -86,5 +86,5 @@ def _decisions(
         choice = policy.exploit(state, offer, step, Key(key))
         return choice.position, choice.blind
 
-    positions, blind = in_batches(decision, keys, max(size_of(offer.rows), numbers_drawn(state)))
+    positions, blind = in_batches(decision, keys, max(offer._work, numbers_drawn(state)))
     return positions, jnp.any(blind)

@@ -51,8 +51,8 @@ def check(
     def bits(row: Batch) -> Array:
         return flags.bits(policy.input_errors(take(row, None)))
 
-    batch, _ = form.layout.unpacked(words)
-    return jax.vmap(bits)(batch), flags
+    batch, _ = form.layout.taught(words)
+    return jnp.asarray(form.layout.for_members(jax.vmap(bits)(batch))), flags
 
 
 def learn(
@@ -60,7 +60,7 @@ def learn(
 ) -> tuple[list[Array], Array, CheckFlags]:
     """Return the next state, the bits of its errors and problems, and if a refit is due."""
     # The words start with those of `UPDATE`: the seed, the decisions, the updates and the fading.
-    batch, decided = form.layout.unpacked(words[4:])
+    batch, decided = form.layout.taught(words[4:])
     feedback = Feedback(batch, decided, words[1].astype(int))
     flags = CheckFlags()
     key = stream_key(words, UPDATES, words[2])
@@ -86,7 +86,7 @@ def chance_of_rewards(
     form: StateForm, policy: Policy, leaves: Leaves, words: Array
 ) -> tuple[Array, Array]:
     """Return the posterior mean of each row's likelihood, and whether that is a probability."""
-    batch, _ = form.layout.unpacked(words[3:])
+    batch, _ = form.layout.taught(words[3:])
     assert isinstance(policy, Learner)
     model = policy.model
     state = form.state(leaves).posterior
@@ -104,4 +104,4 @@ def chance_of_rewards(
 
     keys = random.key_array(stream_key(words, QUERIES, words[2]), _LIKELIHOOD_DRAWS)
     likelihoods, masses = in_batches(of_draw, keys, size_of(batch) + model.dim)
-    return likelihoods.mean(0), masses.all()
+    return jnp.asarray(form.layout.for_members(likelihoods.mean(0))), masses.all()
