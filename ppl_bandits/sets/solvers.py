@@ -1,7 +1,7 @@
 """Calls a user's own solver, and checks its answer."""
 
 import reprlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -57,7 +57,11 @@ def solved(solve: Solver, values: Floats, size: int | None = None) -> Integers:
     try:
         answer: Any = solve(np.array(values, float))  # a copy, which it may change
         # A generator does its work, and so may fail, only as it is read.
-        answer = list(answer) if np.iterable(answer) and not isinstance(answer, str) else [answer]
+        answer = (
+            list(answer)
+            if np.iterable(answer) and not isinstance(answer, str | Mapping)
+            else [answer]
+        )
     except Exception as error:
         raise ValueError(
             f"solve raised {type(error).__name__}: {error}\nIt was given the {len(values)} values "
