@@ -81,7 +81,7 @@ class Forwards(eqx.Module):
         leaves = self.model.graph.run(self.model.inputs.params, {})
         known = dict(self.arrays)
         own = {name: latents[name] for name in self.model.shapes}
-        row, reward = take((row, reward), None)
+        row, reward = take((self.model.taken(row), reward), None)
         given = ForwardInputs(latents=own, params=leaves, row=row, reward=reward, key=key)
         for variables, values in zip(self.graph.inputs, given, strict=True):
             if values is not None:
