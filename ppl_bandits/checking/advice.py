@@ -2,6 +2,7 @@
 
 from scipy.special import ndtr, ndtri
 
+from ppl_bandits.checking.checks import By
 from ppl_bandits.checking.evidence import Finding
 from ppl_bandits.checking.replicates import POOL
 from ppl_bandits.checking.scores import COUNT, LEVEL, OBSERVED, OUTER, PREDICTED, ZEROS
@@ -52,6 +53,11 @@ ADVICE = {
         "depend on the context or the features in a way that the model misses",
         "Add that input to the model, or a nonlinear term in it, or its interaction with the arm.",
     ),
+    "level by position": (
+        "depend on the position in a way that the model misses",
+        "Give the model the argument `position`, which counts from 0, and a term for each "
+        "position, as pb.models.position_based has. If it has one, let that differ by arm.",
+    ),
     "level over time": (
         "drift over time",
         "Forget old rows with discount= or weight=, or give the model the time as context. If "
@@ -61,6 +67,10 @@ ADVICE = {
     "spread by input": (
         "have noise that depends on the context or the features",
         "Let the scale depend on that input, or add a term in it that the mean lacks.",
+    ),
+    "spread by position": (
+        "have noise that depends on the position",
+        "Give the model the argument `position`, and each position its own noise.",
     ),
     "spread over time": (
         "have noise that drifts over time",
@@ -116,6 +126,9 @@ def diagnoses(found: dict[str, Finding], failed: set[str], form: SiteInfo) -> di
     groups = {name: x for name, x in found.items() if name in failed and x.check.by}
     levels = {name: x for name, x in groups.items() if x.check.score == LEVEL}
     levels = dict(sorted(levels.items(), key=lambda cause: -abs(cause[1].z)))
+    if next(iter(levels), None) == "level by position":
+        # An arm's rewards seem to drift as it moves, and to be its own while it stays.
+        levels = {n: x for n, x in levels.items() if x.check.by is By.POSITION or x.arm < 0}
     shape = max((abs(x.z) for name, x in causes.items() if name in ("skew", "zeros")), default=0)
     if any(abs(x.z) > shape for x in levels.values()):  # a missed mean looks like noise
         causes = levels | causes

@@ -11,6 +11,7 @@ class By(enum.Enum):
 
     ARM = enum.auto()
     INPUT = enum.auto()
+    POSITION = enum.auto()
     TIME = enum.auto()
 
 
@@ -35,6 +36,8 @@ CHECKS = (
     Check("spread by arm", SPREAD, By.ARM, share=0.03),
     Check("level by input", LEVEL, By.INPUT, share=0.1),
     Check("spread by input", SPREAD, By.INPUT, share=0.02),
+    Check("level by position", LEVEL, By.POSITION, share=0.5),
+    Check("spread by position", SPREAD, By.POSITION, share=0.02),
     Check("level over time", LEVEL, By.TIME, share=0.5),
     Check("spread over time", SPREAD, By.TIME, share=0.02),
 )

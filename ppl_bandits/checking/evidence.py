@@ -6,17 +6,21 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import log_ndtr, xlog1py
 
-from ppl_bandits.checking import scores
+from ppl_bandits.checking import positions, scores
 from ppl_bandits.checking.checks import CHECKS, By, Check
 from ppl_bandits.checking.scores import COUNT, LEVEL, SCORE, SLACK, SPREAD, SQUARE, THIRD, VARIANCE
 from ppl_bandits.checking.tallies import GROUPS, Tally
 from ppl_bandits.types import HostArray
+
+ARM_FOR_ARM = -2
+"""In place of a finding's arm, where each arm was compared with itself in other positions."""
 
 _BETS = np.outer([-1, 1], np.geomspace(0.1, 3.2, 11)).ravel()
 _STAKES = np.tile([1, 1, 2, 4, 6, 6, 3, 2, 1, 1, 1], 2) / 56
 _BEYOND_DOUBT = 6.0  # standard errors
 _FEWEST = 30  # rows
 _NEGLIGIBLE = 0.05  # a mean score, over its variance, that no number of rows makes a problem
+_LUCK_OF_THE_REST = 0.15  # fitted to Thompson sampling on 5 to 500 equal arms, in slates of 2 to 100
 
 
 class Finding(NamedTuple):
@@ -35,7 +39,7 @@ class Finding(NamedTuple):
     column: int = -1
     first: int = -1
     last: int = -1
-    """The first and the last of the column's ranges, or of the periods."""
+    """The first and the last of the ranges of a column or of positions, or of the periods."""
 
 
 class _Tests(NamedTuple):
@@ -48,11 +52,11 @@ class _Tests(NamedTuple):
     weight: HostArray
 
 
-def findings(tally: Tally, looks: float | None) -> dict[str, Finding]:
+def findings(tally: Tally, looks: float | None, *, of_slates: bool = False) -> dict[str, Finding]:
     """Run every check that the rows allow.
 
     `looks` is None for a single look. Otherwise it is the weight of the present set of periods
-    among all those that a long run goes through.
+    among all those that a long run goes through. If the rows are whole slates, its arms share them.
     """
     found: dict[str, Finding] = {}
     for check in (check for check in CHECKS if check.by is None):
@@ -66,7 +70,9 @@ def findings(tally: Tally, looks: float | None) -> dict[str, Finding]:
         whole = tally.whole[check.score]
         scatter = max(1.0, whole[SQUARE] / (whole[VARIANCE] + 1e-12)) if misshapen else 1.0
         lags = looks is not None and check.score == LEVEL and not misshapen
-        if finding := _strongest(check, _groups(tally, check, lags), looks, scatter):
+        groups = _groups(tally, check, lags)
+        separate = check.by is By.ARM and not of_slates
+        if finding := _strongest(check, groups, looks, scatter, separate=separate):
             found[check.name] = finding
     return found
 
@@ -74,7 +80,9 @@ def findings(tally: Tally, looks: float | None) -> dict[str, Finding]:
 def _groups(tally: Tally, check: Check, lags: bool) -> list[_Tests]:
     """Return the groups that a check compares. With `lags`, also the rows since each period."""
     if check.by is By.ARM:
-        return [_arms(tally.by_arm[:, check.score])]
+        return [_arms(tally.by_arm[:, check.score], tally.whole[check.score])]
+    if check.by is By.POSITION:
+        return _by_position(tally, check.score)
     if check.by is By.INPUT:
         columns = enumerate(tally.by_column[..., check.score, :])
         return [t for c, cells in columns if cells.any() for t in _ranges(cells, c, of_splits=0.5)]
@@ -89,8 +97,9 @@ def may_be_gross(tally: Tally) -> bool:
     """Tell cheaply whether any group of rows stands out enough to be worth the `findings`."""
     wanted = [COUNT, SCORE, VARIANCE, SLACK]
     arms = tally.by_arm[:, LEVEL, wanted]
-    groups = [tally.whole[:, wanted], arms, arms.sum(0) - arms]
-    for grids in (tally.by_time[None], tally.by_column):
+    groups = [tally.whole[:, wanted], arms, tally.whole[LEVEL, wanted] - arms]
+    groups.append(tally.matched[..., wanted] * [1, 1, 1, 0])  # it has a slack of its own
+    for grids in (tally.by_time[None], tally.by_column, tally.by_position[None]):
         cells = grids[..., LEVEL, :][..., wanted]
         cells = cells[:, cells[..., 0].any((0, 2))][:, :, cells[..., 0].any((0, 1))]
         ends = np.concatenate([cells, cells.sum(2, keepdims=True)], 2).cumsum(1)
@@ -104,10 +113,55 @@ def may_be_gross(tally: Tally) -> bool:
     return bool((enough & (total**2 > 0.45 * _BEYOND_DOUBT**2 * variance + 1e-9)).any())
 
 
-def _arms(cells: HostArray) -> _Tests:
+def _arms(cells: HostArray, whole: HostArray) -> _Tests:
     where = np.full((len(cells), 4), -1)
     where[:, 0] = np.arange(len(cells))
-    return _Tests(cells, cells.sum(0) - cells, where, np.ones(len(cells)))
+    return _Tests(cells, whole - cells, where, np.ones(len(cells)))
+
+
+def _by_position(tally: Tally, score: int) -> list[_Tests]:
+    """Compare runs of positions with the others: in all the rows, in each arm, and arm for arm."""
+    cells = tally.by_position[..., score, :]
+    parts = list(_ranges(cells, column=0, of_splits=0.8))
+    if score != LEVEL or not parts:
+        return parts
+    pooled, *of_one_arm = parts
+    _, _, first, last = pooled.where.T
+    runs = positions.contrast_of(first, last)
+    luck = positions.luck(tally.shown)
+    favoured = _predicted(pooled.own) > _predicted(pooled.rest)
+    apart = pooled.own[:, VARIANCE] / (pooled.own + pooled.rest)[:, VARIANCE]
+    # `_strongest` weighs each side's slack by the other side's share.
+    pooled = _with_slack(pooled, luck[runs] / (1 - apart), luck[runs] / apart, favoured)
+
+    contrasts = np.append(runs, positions.TREND)
+    where = np.vstack([pooled.where, np.full(4, positions.TREND)])
+    where[:, 0] = ARM_FOR_ARM
+    weight = np.append(pooled.weight, 2 * pooled.weight.sum())
+    matched = _Tests(tally.matched[contrasts, 0], tally.matched[contrasts, 1], where, weight)
+    by_range = cells.sum(1)
+    top, *lower = by_range[by_range[:, VARIANCE] > 0]
+    favoured = np.append(favoured, _predicted(top) > _predicted(np.sum(lower, 0)))
+    matched = _with_slack(matched, luck[contrasts], luck[contrasts], favoured)
+    moved = np.minimum(matched.own, matched.rest)[:, COUNT] > 1e-9
+    return [pooled, _Tests._make(x[moved] for x in matched), *of_one_arm]
+
+
+def _predicted(sums: HostArray) -> HostArray:
+    return np.asarray(sums[..., scores.PREDICTED] / sums[..., COUNT])
+
+
+def _with_slack(tests: _Tests, own: HostArray, rest: HostArray, favoured: HostArray) -> _Tests:
+    """Let the side with the better arms fall short by its luck, and the other by a part of it."""
+
+    def eased(sums: HostArray, luck: HostArray, best: HostArray) -> HostArray:
+        sums = sums.copy()
+        sums[:, SLACK] = np.where(best, sums[:, SLACK] + luck, _LUCK_OF_THE_REST * luck)
+        return sums
+
+    return tests._replace(
+        own=eased(tests.own, own, favoured), rest=eased(tests.rest, rest, ~favoured)
+    )
 
 
 def _slices(cells: HostArray) -> Iterator[tuple[int, float, HostArray, HostArray]]:
@@ -160,13 +214,15 @@ def _latest(cells: HostArray) -> Iterator[_Tests]:
 
 
 def _strongest(
-    check: Check, parts: list[_Tests], looks: float | None, scatter: float
+    check: Check, parts: list[_Tests], looks: float | None, scatter: float, *, separate: bool = False
 ) -> Finding | None:
+    """Return the test that found most. The evidence of `separate` groups may also be joined."""
     if not parts:
         return None
     own, rest, where, weight = (np.concatenate(x) for x in zip(*parts, strict=True))
     compared = rest[:, COUNT] > 1e-9
     apart = np.where(compared, own[:, VARIANCE] / (own + rest + 1e-300)[:, VARIANCE], 0)
+    apart[where[:, 0] == ARM_FOR_ARM] = 0.5  # their rows are weighed so that the sides balance
     total, variance, third = (
         ((1 - apart) ** power * own[:, sum] + (-apart) ** power * rest[:, sum]) / scatter
         for power, sum in ((1, SCORE), (2, VARIANCE), (3, THIRD))
@@ -195,7 +251,7 @@ def _strongest(
         log_p = -np.logaddexp.reduce(-log_ps[worthwhile])
         if check.by is By.TIME:
             log_p -= np.log(looks)
-    if check.by is By.ARM and len(z) > 4:  # many arms may each be missed by a little
+    if separate and len(z) > 4:  # many arms may each be missed by a little
         log_p = min(log_p, -_log_e(total, variance, jump).sum()) + np.log(2)
     best = np.lexsort((-np.abs(z), np.minimum(log_ps, 0)))[0]
     # A group that is compared with the others has half of the difference in their means.

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from ppl_bandits.checking.replicates import CHUNK, Replicator
-from ppl_bandits.checking.seen import Seen, joined
+from ppl_bandits.checking.seen import Seen, joined_rows
 from ppl_bandits.checking.tallies import PERIODS, Tally, columns_of, edges_of
 from ppl_bandits.inference.base import Inference
 from ppl_bandits.inputs.occasions import Occasions
@@ -142,7 +142,8 @@ class Monitor:
     def gather(self) -> None:
         """Move the `singles` to the waiting rows."""
         if self.singles:
-            batch, steps = joined(self.singles)
+            batch = joined_rows([batch for batch, _ in self.singles])
+            steps = np.concatenate([steps for _, steps in self.singles])
             seen = Seen.of_batch(batch, steps, self.occasions - len(steps))
             self.waiting += (seen,)
             self.singles = ()
@@ -159,7 +160,7 @@ class Monitor:
         self.gather()
         if not self.waiting:
             return self
-        seen = joined(self.waiting)
+        seen = joined_rows(self.waiting)
         done = dataclasses.replace(self, waiting=(), held=0, scored=self.scored + self.held)
         seen = take(seen, source.discount ** np.maximum(source.now - seen.step, 0) >= _FADED)
         replicator = Replicator.of(source.model)

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppl_bandits.checking import advice, scores
+from ppl_bandits.checking import advice, positions, scores
 from ppl_bandits.checking.checks import By
-from ppl_bandits.checking.evidence import Finding, findings, is_gross, may_be_gross
+from ppl_bandits.checking.evidence import ARM_FOR_ARM, Finding, findings, is_gross, may_be_gross
 from ppl_bandits.checking.monitor import Monitor
 from ppl_bandits.checking.replicates import Replicator
 from ppl_bandits.checking.scores import COUNT, OBSERVED, PREDICTED
@@ -89,10 +89,25 @@ class Names(NamedTuple):
 
     arms: list[Name] | None
     categories: Categories
+    slate_size: int | None = None
+    """That of a model of whole slates."""
 
     def arm(self, number: int) -> Name:
         """Return an arm's name."""
         return self.arms[number] if self.arms and number < len(self.arms) else number
+
+    def member(self, cell: int) -> tuple[Name, int | None]:
+        """Return the arm of one of the cells by arm, and its position if that is a single one."""
+        if self.slate_size is None:
+            return self.arm(cell), None
+        number, position = divmod(cell, self.slate_size + 1)
+        return self.arm(number), None if position == self.slate_size else position
+
+    def _rows_of(self, cell: int) -> str:
+        name, position = self.member(cell)
+        if self.slate_size is None:
+            return f"arm {name!r}"
+        return f"slates with arm {name!r}" + ("" if position is None else f" in position {position}")
 
     def range(self, monitor: Monitor, column: int, first: int, last: int) -> str:
         """Describe a run of a column's ranges."""
@@ -115,8 +130,12 @@ class Names(NamedTuple):
         column = finding.column
         first = finding.first
         last = finding.last
-        parts = [] if finding.arm < 0 else [f"arm {self.arm(finding.arm)!r}"]
-        if column >= 0:
+        parts = [] if finding.arm < 0 else [self._rows_of(finding.arm)]
+        if finding.check.by is By.POSITION:
+            parts.append(positions.described(first, last))
+            if finding.arm == ARM_FOR_ARM:
+                parts.append("arm for arm")
+        elif column >= 0:
             parts.append(f"{monitor.columns[column][0]} {self.range(monitor, column, first, last)}")
         elif first >= 0:
             end = min((last + 1) * monitor.period, monitor.occasions or np.inf)
@@ -130,7 +149,7 @@ def _judged(
     """Yield each site with its findings, their p-values among all checks, and the failed ones."""
     looks = monitor.looks
     for site, tally in monitor.tallies.items():
-        found = findings(tally, looks)
+        found = findings(tally, looks, of_slates=model.slate_size is not None)
         scale = len(monitor.tallies) * sum(x.check.share for x in found.values())
         chances = {c: min(1.0, math.exp(x.log_p) * scale / x.check.share) for c, x in found.items()}
         failed = {
@@ -151,6 +170,7 @@ def report(monitor: Monitor, model: Model | None, names: Names, reason: str = ""
     rows: list[tuple[object, ...]] = []
     if model is None:
         return ModelCheck([], pd.DataFrame(rows, columns=_COLUMNS), {}, monitor, names, {})
+    names = names._replace(slate_size=model.slate_size)
     for site, found, chances, failed in _judged(monitor, model):
         every[site] = found
         details = {}

@@ -23,6 +23,15 @@ OUTER = 3
 _FAR = 1.5  # an outlier lies this many times the central 80% range from the median
 
 
+def weighed(sums: HostArray, weights: HostArray) -> HostArray:
+    """Add up `[groups, SUMS]` under each column of weights for the groups' scores."""
+    total = weights.T @ sums
+    squared = [VARIANCE, SQUARE, SCATTER]
+    total[:, squared] = (weights * weights).T @ sums[:, squared]
+    total[:, THIRD] = (weights * weights * weights).T @ sums[:, THIRD]
+    return np.asarray(total)
+
+
 @functools.cache
 def _by_rank() -> Floats:
     """Return functions of the rank, averaged over each run of ties `[function, first, last]`."""

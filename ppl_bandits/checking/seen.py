@@ -10,9 +10,11 @@ from scipy.special import stdtr
 from ppl_bandits.inputs.occasions import Occasions
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.rounds import Batch, Rows
-from ppl_bandits.types import Columns, HostArray, Integers
+from ppl_bandits.rounds.rows import positions_of
+from ppl_bandits.types import Columns, HostArray, Integers, Numbers
 
 _T = TypeVar("_T")
+_WithRows = TypeVar("_WithRows", "Seen", Batch)
 MAX_ROWS = 8192
 """The most rows of one data set that are read. More are sampled."""
 _BY_CHANCE = 1e-4
@@ -77,6 +79,18 @@ def joined(parts: Sequence[_T]) -> _T:
     columns = zip(*map(jax.tree.leaves, parts), strict=True)
     whole: _T = jax.tree.unflatten(jax.tree.structure(parts[0]), map(np.concatenate, columns))
     return whole
+
+
+def joined_rows(parts: Sequence[_WithRows]) -> _WithRows:
+    """Put rows end to end, of which only some may have been given positions."""
+    if len({part.rows.position is None for part in parts}) > 1:
+        parts = [at_positions(part, positions_of(part.rows)) for part in parts]
+    return joined(parts)
+
+
+def at_positions(part: _WithRows, position: Numbers | None) -> _WithRows:
+    """Return the same rows in these positions."""
+    return part._replace(rows=part.rows._replace(position=position))
 
 
 def _some(count: int, most: int) -> Integers:

@@ -1,4 +1,4 @@
-"""Sums of scores by arm, by the range of each input and by time, in memory that stays flat."""
+"""Sums of scores by arm, position, time and the range of each input, in memory that stays flat."""
 
 import math
 from typing import NamedTuple
@@ -6,11 +6,13 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from ppl_bandits.checking import positions
 from ppl_bandits.checking.replicates import POOL, Pool
-from ppl_bandits.checking.scores import SCORES, SUMS, score
+from ppl_bandits.checking.scores import LEVEL, SCORES, SUMS, score
 from ppl_bandits.checking.seen import Seen
 from ppl_bandits.rounds import Rows
-from ppl_bandits.types import Floats, HostArray, Name
+from ppl_bandits.rounds.rows import positions_of
+from ppl_bandits.types import Floats, HostArray, Integers, Name
 
 ARMS = 4096
 GROUPS = 12
@@ -28,7 +30,7 @@ class Tally(NamedTuple):
     whole: HostArray
     """`[SCORES, SUMS]`"""
     by_arm: HostArray
-    """`[arms, 2, SUMS]`"""
+    """`[arms, 2, SUMS]`. Of whole slates, an arm has several cells, as `_cells_by_arm` says."""
     by_column: HostArray
     """`[columns, BINS, GROUPS + 1, 2, SUMS]`, with all later arms in the last group."""
     by_time: HostArray
@@ -37,6 +39,11 @@ class Tally(NamedTuple):
     """`[RANKS]`: how often a reward fell in each equal part of its pool."""
     recent: HostArray
     """`[up to RECENT, 3]`: a reward, one replicate and their weight."""
+    by_position: HostArray = np.zeros((0, GROUPS + 1, 2, len(SUMS)))
+    """`[ranges, GROUPS + 1, 2, SUMS]`, with no ranges before a row has a position other than 0."""
+    shown: HostArray = np.zeros((0, len(positions.STARTS)))
+    matched: HostArray = np.zeros((0, 2, len(SUMS)))
+    """Both as in `positions.matched`."""
 
     @classmethod
     def empty(cls, columns: int) -> "Tally":
@@ -64,27 +71,63 @@ class Tally(NamedTuple):
         weight = seen.weight[row]
         trials = seen.trials[row]
         arm = np.asarray(seen.rows.arm)[row]
+        slate = None if seen.rows.slate is None else np.asarray(seen.rows.slate)[row]
         terms, (first, last) = score(values, weight, trials, slack)
-        group = np.minimum(arm, GROUPS)
+        # A whole slate's reward is no more its first arm's than any other's.
+        group = np.minimum(arm, GROUPS) if slate is None else np.full(len(row), GROUPS)
         pair = terms[:, :2]
         column = (np.arange(bins.shape[1]) * BINS + bins[row]) * (GROUPS + 1) + group[:, None]
         timed = ~np.isnan(seen.place[row])
-        known = arm < ARMS
         time = (seen.place[row][timed] // period).astype(int) * (GROUPS + 1) + group[timed]
-        by_arm = np.zeros((max(len(self.by_arm), min(arm.max() + 1, ARMS)), *pair.shape[1:]))
+        owner, cell = _cells_by_arm(arm, slate)
+        by_arm = np.zeros((max(len(self.by_arm), cell.max(initial=-1) + 1), *pair.shape[1:]))
         by_arm[: len(self.by_arm)] = self.by_arm
         ends = np.arange(RANKS + 1) * (POOL // RANKS)
         below = ((ends - first[:, None]) / (last + 1 - first)[:, None]).clip(0, 1)
         shown = np.column_stack([values[:, :2] / trials[:, None], weight])
         shown = shown[:: math.ceil(len(shown) / RECENT)]
-        return Tally(
+        tally = self._replace(
             whole=self.whole + terms.sum(0),
-            by_arm=_added(by_arm, arm[known, None], pair[known]),
+            by_arm=_added(by_arm, cell[:, None], pair[owner]),
             by_column=_added(self.by_column, column, pair),
             by_time=_added(self.by_time, time[:, None], pair[timed]),
             ranks=self.ranks + terms[:, 0, 0] @ np.diff(below),
             recent=np.concatenate([self.recent, shown])[-RECENT:],
         )
+        position = np.asarray(positions_of(seen.rows))[row]
+        if len(self.by_position) or position.any():
+            return tally._plus_positions(arm, positions.range_of(position), pair)
+        return tally
+
+    def _plus_positions(self, arm: Integers, ranges: Integers, pair: HostArray) -> "Tally":
+        shown, matched = positions.matched(
+            self.shown, np.minimum(arm, ARMS), ranges, pair[:, LEVEL]
+        )
+        by_position = np.zeros((len(positions.STARTS), *self.by_position.shape[1:]))
+        if len(self.by_position):
+            by_position = self.by_position
+            matched += self.matched
+        cell = ranges * (GROUPS + 1) + np.minimum(arm, GROUPS)
+        by_position = _added(by_position, cell[:, None], pair)
+        return self._replace(by_position=by_position, shown=shown, matched=matched)
+
+
+def _cells_by_arm(arm: Integers, slate: Integers | None) -> tuple[Integers, Integers]:
+    """Return pairs of a row and a cell of `by_arm` that it counts in.
+
+    An arm of whole slates has a cell for each position, and then one for any position. The first
+    kind shows an arm that a model of duels misses, whose errors on the two sides would cancel.
+    """
+    if slate is None:
+        known = np.flatnonzero(arm < ARMS)
+        return known, arm[known]
+    count, size = slate.shape
+    members = np.sort(slate)
+    anywhere = members * (size + 1) + size
+    anywhere[:, 1:][np.diff(members) == 0] = ARMS  # an arm that is there twice counts once
+    cell = np.hstack([slate * (size + 1) + np.arange(size), anywhere]).ravel()
+    owner = np.arange(count).repeat(2 * size)
+    return owner[cell < ARMS], cell[cell < ARMS]
 
 
 def _added(sums: HostArray, cells: HostArray, terms: HostArray) -> HostArray:

@@ -4,6 +4,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ppl_bandits.checking import positions
+from ppl_bandits.checking.evidence import ARM_FOR_ARM
 from ppl_bandits.checking.report import ModelCheck
 from ppl_bandits.checking.scores import COUNT, LEVEL, OBSERVED, PREDICTED, SCATTER
 from ppl_bandits.checking.tallies import RANKS
@@ -23,8 +25,8 @@ def predictive(report: ModelCheck) -> "Figure":
     """Plot rewards against what the model predicts, in a row for each checked site.
 
     The panels show their distribution, their ranks among replicates, and their mean by arm, by the
-    worst input and over time. The outer bars hold all that lies beyond them. A U in the ranks means
-    too little noise, a hump too much, and a slope a bias or a skew.
+    worst input, by position and over time. The outer bars hold all that lies beyond them. A U in
+    the ranks means too little noise, a hump too much, and a slope a bias or a skew.
 
     Parameters
     ----------
@@ -51,7 +53,7 @@ def predictive(report: ModelCheck) -> "Figure":
     sites = [site for site in report._findings if site in worst.index]
     kinds = [
         check
-        for check in ("level by arm", "level by input", "level over time")
+        for check in ("level by arm", "level by input", "level by position", "level over time")
         if any(check in report._findings[site] for site in sites)
     ]
     width = 2 + len(kinds)
@@ -67,6 +69,8 @@ def predictive(report: ModelCheck) -> "Figure":
                 ax.set_axis_off()
             elif check == "level by arm":
                 _means_by_arm(ax, report, site, check)
+            elif check == "level by position":
+                _means_by_position(ax, report, site, check)
             else:
                 _means_by_range(ax, report, site, check)
     legend(figure, handles, loc="outside upper center", ncols=3)
@@ -80,8 +84,31 @@ def _means_by_arm(ax: "Axes", report: ModelCheck, site: str, check: str) -> None
     used = np.union1d(most_played, report._findings[site][check].arm)
     used = used[cells[used, COUNT] > 0]
     _means(ax, np.arange(len(used)), cells[used], joined=False)
-    _label_places(ax, [str(report._names.arm(arm)) for arm in used])
-    ax.set_xlabel("Arm", **AS_TYPED)
+    members = map(report._names.member, used.tolist())
+    _label_places(ax, [f"{name}" if at is None else f"{name} at {at}" for name, at in members])
+    ax.set_xlabel("Arm" if report._names.slate_size is None else "Slates with arm", **AS_TYPED)
+
+
+def _means_by_position(ax: "Axes", report: ModelCheck, site: str, check: str) -> None:
+    """Draw the positions, or the two sides that differ if they do so arm for arm."""
+    finding = report._findings[site][check]
+    grid = report._monitor.tallies[site].by_position[:, :, LEVEL]
+    stands_out = finding.log_p < np.log(0.01)
+    if stands_out and finding.arm == ARM_FOR_ARM:
+        _means(ax, np.arange(2), np.stack([finding.sums, finding.rest]), joined=False)
+        _label_places(ax, [positions.described(finding.first, finding.last), "elsewhere"])
+        ax.set_xlabel("Position, arm for arm", **AS_TYPED)
+        ax.margins(x=0.5)
+        return
+    title = "Position"
+    cells = grid.sum(1)
+    if stands_out and finding.arm >= 0:
+        title += f", arm {report._names.arm(finding.arm)}"
+        cells = grid[:, finding.arm]
+    used = np.flatnonzero(cells[:, COUNT])
+    _means(ax, np.arange(len(used)), cells[used], joined=True)
+    _label_places(ax, [positions.described(x, x).partition(" ")[2] for x in used.tolist()])
+    ax.set_xlabel(title, **AS_TYPED)
 
 
 def _means_by_range(ax: "Axes", report: ModelCheck, site: str, check: str) -> None:
