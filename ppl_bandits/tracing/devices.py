@@ -34,7 +34,7 @@ def tracing_for(device: xla_client.Device) -> contextlib.AbstractContextManager[
     """Return a context in which `on_cpu` answers for this device, whatever JAX's default is."""
     if device.platform == default_device().platform:
         return contextlib.nullcontext()
-    return jax.default_device(device.platform)
+    return cast(contextlib.AbstractContextManager[object], jax.default_device(device.platform))
 
 
 def placement(device: xla_client.Device) -> jax.sharding.Sharding:
