@@ -65,6 +65,7 @@ nav:
   - Guide:
       - Writing a model: models.md
       - Kinds of model: kinds.md
+      - Kinds of decision: decisions.md
       - Your data: data.md
       - How Auto plans: plans.md
       - Choosing inference: inference.md

@@ -25,7 +25,7 @@ STRICT = {
     "meanfield": "bernoulli:agent gaussian:simulate linear:replay",
     "lowrank": "linear:fit gaussian:simulate logistic:replay",
     "autoguide": "gaussian:fit gaussian:agent bernoulli:replay",
-    "nuts": "hierarchical_logistic:fit gaussian:agent bernoulli:simulate",
+    "nuts": "hierarchical_logistic:fit gaussian:agent bernoulli:simulate position_based:fit",
     "smc": "bernoulli:fit gaussian:agent gaussian:replay",
     "langevin": "logistic:fit gaussian:simulate linear:replay",
 }

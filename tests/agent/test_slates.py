@@ -5,6 +5,8 @@ import functools
 import itertools
 
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pandas as pd
 import pytest
 from scipy import optimize, stats
@@ -73,6 +75,27 @@ def test_each_positions_propensity_is_that_of_scipy_on_numpys_draws():
     own = expected[table["position"], table["arm"].map(ARMS.index)]
     assert abs(table["propensity"] - own).max() < 4 * 0.8 * np.sqrt(0.25 * 2 / 4000)
     assert_true_propensities(table, 4000)
+
+
+def test_an_arms_weights_are_drawn_once_for_all_its_positions():
+    def sloped(arm, position, num_arms, reward=None):
+        weights = numpyro.sample("weights", dist.Normal(0.0, 1.0).expand([num_arms, 2]))
+        mean = weights[arm, 0] + weights[arm, 1] * (position - 1.0)
+        numpyro.sample("reward", dist.Normal(mean, 1.0), obs=reward)
+
+    agent = pb.Agent(pb.Thompson(sloped), ARMS, propensities=False)
+    agent.learn(["a"], [1.0], weight=4.0, position=0)
+    row = np.array([1.0, -1.0])
+    covariance = np.linalg.inv(np.eye(2) + 4 * np.outer(row, row))
+    rng = np.random.default_rng(0)
+    draws = rng.normal(size=(8000, 4, 2))
+    draws[:, 0] = rng.multivariate_normal(4 * covariance @ row, covariance, 8000)
+    values = draws @ [[1, 1, 1], [-1, 0, 1]]
+    best = np.array([optimize.linear_sum_assignment(x.T, maximize=True)[1] for x in values])
+    played = agent.choose_many(count=8000, size=3)["arm"].map(ARMS.index).to_numpy().reshape(-1, 3)
+    counts = [(x[..., None] == np.arange(4)).sum(0) for x in (best, played)]
+    for position in np.swapaxes(counts, 0, 1):
+        assert stats.chi2_contingency(position).pvalue > 1e-3
 
 
 def test_a_holdouts_arm_comes_first_and_propensities_count_it():
@@ -346,6 +369,24 @@ def test_a_solvers_first_answer_sizes_a_slate_model():
 
 @pytest.mark.verify
 @pytest.mark.slow
+def test_position_based_finds_the_true_order_where_the_pooled_rates_mislead():
+    """The best arm is mostly shown where it is seen a third as often."""
+    rates = np.array([0.3, 0.24, 0.18])
+    seen = np.array([1, 1 / 3])
+    views = np.array([[300, 2700], [1500, 1500], [2700, 300]])
+    arm, position = np.indices(views.shape).reshape(2, -1)
+    found = 0
+    for seed in range(100):
+        clicks = np.random.default_rng(seed).binomial(views, np.outer(rates, seen))
+        assert (clicks.sum(1) / views.sum(1)).argmax() != 0
+        agent = pb.Agent(pb.Thompson(pb.models.position_based), range(3), seed)
+        agent.learn(arm, clicks.ravel(), trials=views.ravel(), position=position)
+        found += (np.diff(agent.posterior.sample(1000)["rate"].mean(0)) < 0).all()
+    assert found >= 95
+
+
+@pytest.mark.verify
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(5))
 def test_an_assortment_of_3_from_10_is_learnt(seed):
     rng = np.random.default_rng(seed)
@@ -363,5 +404,4 @@ def test_an_assortment_of_3_from_10_is_learnt(seed):
         agent.observe(slate.id, rng.choice(4, p=chances / chances.sum()))
         slates.append(slate.arms)
     regret = (every.max() - revenue(np.array(slates[-500:]))).mean()
-    print(f"regret {regret:.4f} of {every.max():.2f}; at random {every.max() - every.mean():.2f}")
     assert regret < 0.1 * (every.max() - every.mean())

@@ -1,4 +1,4 @@
-"""The offers that assign arms to positions or value whole slates, against independent optimisers."""
+"""The offers that assign positions or value whole slates, against independent optimisers."""
 
 import itertools
 
@@ -60,7 +60,7 @@ def test_an_assignment_is_as_good_as_scipys(kind, seed, scale):
     np.testing.assert_allclose([played, best], expected, rtol=0, atol=1e-8 * scale)
 
 
-@pytest.mark.parametrize("table", [np.zeros((4, 7)), np.eye(4, 7, 6) * 0 + np.arange(4)[:, None]])
+@pytest.mark.parametrize("table", [np.zeros((4, 7)), np.arange(4.0)[:, None].repeat(7, 1)])
 def test_arms_that_tie_take_turns_in_each_position(table):
     arms = np.array([assigned(table, np.ones(7, bool), seed)[0].position for seed in range(700)])
     for position in arms.T:
@@ -89,7 +89,7 @@ def best_slate(weight, price, first, eligible, seed):
 @pytest.mark.parametrize(("count", "ordered"), [(8, True), (8, False), (20, False)])
 @given(seed=st.integers(0, 10**6))
 def test_the_best_whole_slate_is_found_by_listing_or_by_search(count, ordered, seed):
-    """For a multinomial logit, a slate that no swap improves is the best, so the search is exact."""
+    """For a multinomial logit, a slate that no swap improves is the best of all."""
     rng = np.random.default_rng(seed)
     weight, price, first = rng.lognormal(size=(3, count))
     first *= ordered

@@ -26,6 +26,36 @@ class Fault(NamedTuple):
 
 
 BREAKS = {
+    "sorting is taken for the best assignment": Fault(
+        "rounds/assignments.py",
+        "beats_the_rest & no_gain_by_trading",
+        "beats_the_rest",
+        "sets/test_offers.py::test_an_assignment_is_as_good_as_scipys",
+    ),
+    "a holdout's slates keep the policy's propensities": Fault(
+        "agent/state/compiled/holdout.py",
+        "rest = jax.vmap(_led_by, (None, 0))(first, tallied)[:, 1:]",
+        "rest = tallied[:, 1:]",
+        "agent/test_slates.py::test_a_holdouts_arm_comes_first_and_propensities_count_it",
+    ),
+    "rows after one that was not seen move up": Fault(
+        "agent/state/records.py",
+        "batch._replace(positions=position.tobytes())",
+        "batch._replace(positions=(np.arange(len(owner)) - owner.searchsorted(owner)).tobytes())",
+        "agent/test_slates.py::test_a_position_that_was_not_seen_teaches_nothing_and_is_not_counted",
+    ),
+    "each position gets a draw of its own": Fault(
+        "inference/gaussian.py",
+        "inputs.features is inputs.position is None",
+        "inputs.features is None",
+        "agent/test_slates.py::test_an_arms_weights_are_drawn_once_for_all_its_positions",
+    ),
+    "a simulation's threads leave the caller's device": Fault(
+        "system/threads.py",
+        "    jax.default_device(device).__enter__()",
+        "    pass",
+        "tracing/test_devices.py::test_a_simulations_threads_keep_to_the_callers_device",
+    ),
     "a mask may tie an effect to its mean": Fault(
         "modeling/alternation/proof.py",
         "any(may_pin_a_hyper(part, route) for route in routes)",
@@ -99,15 +129,15 @@ BREAKS = {
         "agent/test_late_rewards.py::test_additions_inside_the_window_count_in_any_order",
     ),
     "propensities forget the floor": Fault(
-        "agent/state/compiled/choosing.py",
-        "(1 - share) * (wins / draws) + share * offer.eligible / offer.eligible.sum()",
+        "agent/state/compiled/holdout.py",
+        "(1 - share) * (wins / draws) + share * eligible / eligible.sum()",
         "wins / draws",
         "agent/test_agent.py::test_a_slate_is_ranked_and_its_propensities_are_by_position",
     ),
     "a holdout is left out of propensities": Fault(
-        "agent/state/compiled/choosing.py",
-        "chance = reserved + (1 - reserved.sum()) * chance",
-        "chance = (1 - reserved.sum()) * chance",
+        "agent/state/compiled/holdout.py",
+        "return self.shares + unheld",
+        "return unheld",
         "agent/test_lift.py::test_a_holdout_is_served_and_counted_in_the_propensity",
     ),
     "the arms' counts forget past rows": Fault(

@@ -56,6 +56,7 @@ MODELS = {
     "logistic": Case(CLICKS),
     "logistic_per_arm": Case(CLICKS),
     "poisson": Case(COUNTS),
+    "position_based": Case(CLICKS, {"positions": 1}),
 }
 METHODS = {
     "auto": pb.Auto(),
@@ -82,6 +83,7 @@ REFUSED = {
         "horseshoe",
         "logistic",
         "logistic_per_arm",
+        "position_based",
     )
 }
 """The pairs that cannot work through any entry point, and the reason that each must give."""
