@@ -1,6 +1,7 @@
 """Finds the best arm for each position of a slate, when a score depends on both."""
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from ppl_bandits.numerics import random
@@ -9,9 +10,11 @@ from ppl_bandits.numerics.batching import rarely
 from ppl_bandits.system.lazy import optax
 from ppl_bandits.types import Key
 
-# Both are shares of the range of the scores.
+# Both are shares of the scores that are compared, and never of the range of all, since a model
+# may rule a place out by a score such as -1e9.
 _ROUNDING = 1e-13
 _TIE = 1e-10
+_LARGEST = 1e150  # beside a larger score, the others would be scaled to 0
 
 
 def best_assignment(key: Key, scores: Array, eligible: Array) -> Array:
@@ -25,12 +28,11 @@ def best_assignment(key: Key, scores: Array, eligible: Array) -> Array:
 
 
 def _in_unit_range(scores: Array, eligible: Array) -> Array:
-    """Scale finite scores to [0, 1], and give the others numbers that no sum of those outweighs."""
+    """Scale finite scores into [-1, 1]. No sum of those outweighs what the others are given."""
     finite = jnp.isfinite(scores) & eligible
-    low = jnp.where(finite, scores, jnp.inf).min()
-    high = jnp.where(finite, scores, -jnp.inf).max()
-    scaled = (scores - low) / jnp.where(high > low, high - low, 1.0)
-    infinite = len(scores) + 1.0
+    scaled = jnp.where(finite, scores, 0.0).clip(-_LARGEST, _LARGEST)
+    scaled /= jnp.abs(scaled).max().clip(1 / _LARGEST)
+    infinite = 2 * len(scores) + 1.0
     gains = jnp.where(finite, scaled, jnp.sign(scores) * infinite)
     return jnp.where(eligible, gains, -2 * infinite**2)
 
@@ -45,13 +47,19 @@ def _by_sorting(key: Key, gains: Array, eligible: Array) -> tuple[Array, Array]:
     own = gains[:, best]
     others = gains.at[:, best].set(-jnp.inf)
     beats_the_rest = (own.min(-1) >= others.max(-1)).all()
-    order = jnp.argsort(jnp.round((own[:, -1] - own[:, 0]) / _TIE), stable=True)
+    ends = own[:, np.array([0, -1])]
+    spread = (ends[:, 1] - ends[:, 0]) / jnp.abs(ends).max().clip(1 / _LARGEST)
+    order = jnp.argsort(jnp.round(spread / _TIE), stable=True)
+    own = own[order]
     # Monge's condition: if no neighbours gain by trading places, then no arms do.
-    no_gain_by_trading = (jnp.diff(jnp.diff(own[order], axis=0), axis=1) >= -_ROUNDING).all()
+    kept = own[:-1, :-1] + own[1:, 1:]
+    traded = own[:-1, 1:] + own[1:, :-1]
+    size = jnp.abs(own[:-1, :-1]) + jnp.abs(own[1:, 1:])
+    no_gain_by_trading = (traded - kept <= _ROUNDING * size).all()
     return jnp.zeros_like(best).at[order].set(best), beats_the_rest & no_gain_by_trading
 
 
 def _by_solver(key: Key, gains: Array) -> Array:
-    costs = _TIE * random.uniform(key, gains.shape) - gains
-    positions, candidates = optax.assignment.hungarian_algorithm(costs)
-    return jnp.zeros(len(gains), jnp.int64).at[positions].set(candidates)
+    shuffled = jnp.argsort(random.uniform(key, gains.shape[1:]))  # which breaks ties
+    positions, candidates = optax.assignment.hungarian_algorithm(-gains[:, shuffled])
+    return jnp.zeros(len(gains), jnp.int64).at[positions].set(shuffled[candidates])

@@ -42,6 +42,9 @@ TABLES = {
     ),
     "ties": lambda rng: rng.integers(3, size=(4, 7)) * 1.0,
     "ruled out": lambda rng: np.where(np.eye(4, 7), -np.inf, rng.normal(size=(4, 7))),
+    "penalised": lambda rng: np.where(
+        np.eye(4, 7), -(10.0 ** rng.integers(9, 290)), rng.normal(size=(4, 7))
+    ),
 }
 
 
