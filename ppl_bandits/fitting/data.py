@@ -178,7 +178,7 @@ def read_new_rows(
     caller, like, reward = as_read(model)
     taken = [name for name in caller.inputs if name != "num_arms"]
     given = aligned(**{name: x for name, x in given.items() if x is not None})
-    for name in given.keys() - {*taken, "arm"}:
+    for name in given.keys() - {*taken, "slate" if model.slate_size else "arm"}:
         raise ValueError(f"The model's inputs are {', '.join(taken)}, so leave {name} out.")
     arm = given.pop("arm", None)
     position = given.pop("position", None)

@@ -20,6 +20,11 @@ _MOST_SWEEPS = 8
 _TIE = 1e-12  # as a share of a score: a sum's rounding must not favour one order of its terms
 
 
+def most_listed(size: int) -> int:
+    """Return the most candidates among which all the slates of this size are valued."""
+    return next(n for n in itertools.count() if math.perm(n + 1, size) > MOST_LISTED)
+
+
 class WholeSlates(Candidates):
     """Every ordered choice of `pick` different candidates. A decision plays one, as one row."""
 
@@ -39,7 +44,7 @@ class WholeSlates(Candidates):
 
     @property
     def _is_listed(self) -> bool:
-        return math.perm(self.arm.size, self.pick) <= MOST_LISTED
+        return self.arm.size <= most_listed(self.pick)
 
     @property
     def _scored(self) -> Array:

@@ -183,6 +183,31 @@ def test_a_window_gives_no_default_to_what_was_not_seen_and_an_addition_may_see_
     assert (counts_of(agent) == expected).all()
 
 
+def test_late_rewards_may_hold_none_and_leave_the_defaults():
+    agent = pb.Agent(CELLS, ARMS, window=10)
+    slate = agent.choose_slate(3, time=0)
+    with pytest.raises(ValueError, match=r"got the reward \[2.0\]"):
+        agent.observe(slate.id, [None, 2, None], time=20)
+    agent.observe(slate.id, [None, 1, None], time=20)
+    assert (counts_of(agent) == counted((4, 3), *cells_of(slate, [0, 0, 0]))).all()
+
+
+def test_positions_that_are_never_seen_do_not_look_like_successes():
+    agent = pb.Agent(CELLS, ARMS)
+    ids = agent.choose_many(count=4000, size=3)["id"].unique()[::4]
+    agent.observe_many(ids, [[number % 2, None, None] for number in range(len(ids))])
+    assert agent.health.ok
+
+
+@pytest.mark.parametrize("by_id", [False, True])
+def test_a_solvers_slates_take_lists_even_if_each_has_one_arm(by_id):
+    agent = pb.Agent(COINS, ARMS)
+    ids = [agent.choose_slate(solve=lambda values, arm=arm: [arm]).id for arm in range(3)]
+    rewards = [[1], [None], [0]]
+    agent.observe_many(ids, dict(zip(ids, rewards, strict=True)) if by_id else rewards)
+    assert (counts_of(agent) == counted((4,), (0, 1), (2, 0))).all()
+
+
 @pytest.mark.parametrize("form", ["rows", "column", "slates", "by id"])
 def test_the_rewards_of_a_batch_come_by_position_or_by_slate(form):
     agent = pb.Agent(CELLS, ARMS)
@@ -298,6 +323,7 @@ def test_one_reward_for_a_whole_slate_is_learnt_once_by_every_route(tmp_path):
         (lambda agent, id: agent.observe(id, [0.0, 1.0]), "one reward for a whole slate"),
         (lambda agent, id: agent.learn(["a", "b"], [0.0, 1.0]), "each row's arms"),
         (lambda agent, id: agent.learn(["a", "b"], [0.0, 1.0], position=[0, 1]), "one reward"),
+        (lambda agent, id: agent.posterior.predict(slate=[["a", "b"]], arm=["c"]), "leave arm out"),
         (lambda agent, id: agent.should_stop(), "belong to whole slates"),
         (lambda agent, id: agent.switch(COINS), "takes single arms"),
     ],
@@ -310,6 +336,19 @@ def test_a_slate_model_refuses_what_is_not_one_of_its_slates(call, cause):
     with pytest.raises(ValueError, match=cause):
         call(agent, slate.id)
     assert "1 decisions, 1 pending" in repr(agent)
+
+
+def test_few_eligible_arms_have_all_their_slates_valued():
+    def needle(slate, num_arms, reward=None):
+        """No single change leads from most slates towards the best."""
+        level = numpyro.sample("level", dist.Normal(0.0, 1.0))
+        mean = level + (slate == np.arange(3)).all(-1)
+        numpyro.sample("reward", dist.Normal(mean, 1.0), obs=reward)
+
+    agent = pb.Agent(pb.Thompson(needle), range(20), propensities=False)
+    with pytest.raises(ValueError, match="as many eligible arms"):
+        agent.choose_slate(10**12)  # which no memory could hold
+    assert all(agent.choose_slate(3, eligible=range(10)).arms == [0, 1, 2] for _ in range(5))
 
 
 def test_a_solver_gets_one_draw_in_the_order_of_the_eligible_arms():

@@ -8,7 +8,7 @@ from ppl_bandits.agent.feedback.windows import pass_time
 from ppl_bandits.agent.learning.scheduling import Updater
 from ppl_bandits.agent.state.clock import Moment, Stamps
 from ppl_bandits.agent.state.doubts import Doubts
-from ppl_bandits.agent.state.records import Record, are_single
+from ppl_bandits.agent.state.records import Record
 from ppl_bandits.inputs.containers import listed
 
 
@@ -36,7 +36,7 @@ def observe_many(
     adding = reading.check_adding(store, add)
     records = reading.decisions(store, each)
     when = reading.times_of_many(store, ids, each, time)
-    if not are_single(records) and any(x.size > 1 or x.is_empty for x in records):
+    if slates.are_meant(store, records, rewards):
         records, read, when = slates.of_many(store, ids, each, records, rewards, when, adding)
     else:
         read = reading.of_many(store, ids, each, rewards, adding)

@@ -4,13 +4,29 @@ import collections
 from collections.abc import Mapping
 from typing import Any
 
+import jax
+
 from ppl_bandits.agent.feedback import reading
 from ppl_bandits.agent.state.clock import Stamps
-from ppl_bandits.agent.state.records import Record
+from ppl_bandits.agent.state.records import Record, are_single
 from ppl_bandits.agent.state.sticky_ids import given_id
 from ppl_bandits.agent.store.base import DecisionStore
-from ppl_bandits.inputs.containers import NameLike, listed
+from ppl_bandits.inputs.containers import NameLike, is_list_like, listed
 from ppl_bandits.system.lazy import pd
+
+
+def are_meant(store: DecisionStore, records: list[Record], rewards: Any) -> bool:
+    """Tell whether rewards are those of slates. A solver's may all happen to have one arm."""
+    if not are_single(records):
+        return any(record.size > 1 or record.is_empty for record in records)
+    if not (records and isinstance(rewards, list | tuple | dict) and rewards):
+        return False
+    first = next(iter(rewards.values() if isinstance(rewards, dict) else rewards))
+    if not (is_list_like(first) and len(first) == 1) or isinstance(first, Mapping):
+        return False
+    form = store.snapshot.bound.example.reward
+    by_part = isinstance(rewards, dict) and isinstance(form, dict)
+    return not by_part and all(x.ndim == 1 for x in jax.tree.leaves(form))
 
 
 def of_many(
@@ -27,11 +43,12 @@ def of_many(
     whole = program.layout.slate_size
     listings = collections.Counter(record.id for record in records)
     by_position = all(listings[record.id] == record.size for record in records)
+    by_position &= not are_single(records)
     if whole:
         rows = reading.of_many(store, given, ids, rewards, add)
         read = [row * whole for row in rows]
         # A repeat counts once, so only additions have to tell positions from events.
-        if not (by_position and add and whole > 1):
+        if not (by_position and add):
             return records, read, when
         raise ValueError(
             "Each id stands once for each position, so add=True would add a slate's reward that "

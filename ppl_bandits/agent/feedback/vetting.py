@@ -20,6 +20,8 @@ def vet(updater: Updater, records: list[Record]) -> Trial | None:
     snapshot = store.snapshot
     settings = store.settings
     program = snapshot.bound
+    if settings.window is not None:  # a late reward is checked as reported, with its unseen rows
+        records = [record._replace(late=False) if record.late else record for record in records]
     batch = batch_of(records, program.layout, None)
     if updater.at_once and program.quick and not program.large:
         new = snapshot.updated(batch, settings.seed, store.counters.decisions, of=records)

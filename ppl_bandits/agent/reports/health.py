@@ -8,6 +8,7 @@ from ppl_bandits.agent.learning.scheduling import Updater
 from ppl_bandits.agent.reports.posterior import whole_posterior, without_spare_places
 from ppl_bandits.agent.state.doubts import MISFIT, ONLY_SUCCESSES, Doubts
 from ppl_bandits.agent.state.packed_rows import as_numbers
+from ppl_bandits.agent.state.records import UNSEEN
 from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.agent.store.base import StoreError
 from ppl_bandits.checking.report import ModelWarning
@@ -138,6 +139,6 @@ class HealthWatch:
             (part, value)
             for record in latest
             for part, value in enumerate(as_numbers(record.reward or b""))
-            if value
+            if value not in (0, UNSEEN)
         )
         return max(values.values(), default=0) >= _ALIKE * len(latest)

@@ -18,6 +18,7 @@ from ppl_bandits.inputs.levels import Categories
 from ppl_bandits.inputs.names import plain_names
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.rounds.padding import padded_size
+from ppl_bandits.sets.whole import most_listed
 from ppl_bandits.system.lazy import pd
 from ppl_bandits.types import Columns, HostArray, Integers
 
@@ -56,6 +57,21 @@ def read_candidates(
     count_rows(features=given)
     place = np.arange(candidates.arm.shape[1]) * candidates.eligible[0]
     return candidates._replace(features=jax.tree.map(lambda x: x.take(place, 1), given))
+
+
+def check_room(candidates: CandidateBatch, size: int) -> None:
+    """Raise unless every request has enough eligible arms for a slate of this size."""
+    if size > 1 and size > (eligible := candidates.eligible.sum(-1).min()):
+        raise ValueError(f"A slate of {size} needs as many eligible arms, but got {eligible}.")
+
+
+def for_whole_slates(candidates: CandidateBatch, size: int) -> CandidateBatch:
+    """Drop any padding that would have the slates searched where they are few enough to list."""
+    check_room(candidates, size)  # before the model is read, which takes longer the larger they are
+    width = most_listed(size)
+    if candidates.arm.shape[1] <= width or candidates.eligible[:, width:].any():
+        return candidates
+    return take(candidates, (slice(None), slice(width)))
 
 
 def _arms_named_by(

@@ -11,7 +11,7 @@ from ppl_bandits.agent.feedback.windows import pass_time
 from ppl_bandits.agent.learning import revising
 from ppl_bandits.agent.learning.scheduling import Updater
 from ppl_bandits.agent.serving import returning
-from ppl_bandits.agent.serving.candidates import logged_offers
+from ppl_bandits.agent.serving.candidates import check_room, logged_offers
 from ppl_bandits.agent.serving.drawing import Drawn, draw_rows
 from ppl_bandits.agent.serving.neighbours import Neighbours
 from ppl_bandits.agent.serving.requests import Request
@@ -101,7 +101,7 @@ class Chooser:
         if isinstance(space, OwnSolver):
             pick = space.size or request.snapshot.setup.slate_size or 1
         with_slates_of(request.snapshot, pick)
-        request.check_room_for(pick)
+        check_room(request.candidates, pick)
 
     def _draw(
         self, snapshot: Snapshot, request: Request, pick: int, space: ActionSpace | OwnSolver

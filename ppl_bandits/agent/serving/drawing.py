@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ppl_bandits.agent.learning.scheduling import Updater
-from ppl_bandits.agent.serving.candidates import held_out
+from ppl_bandits.agent.serving.candidates import check_room, held_out
 from ppl_bandits.agent.serving.requests import Request
 from ppl_bandits.agent.state.compiled import choosing
 from ppl_bandits.agent.state.compiled.choosing import ActionSpace, Sizes
@@ -99,7 +99,7 @@ def chances(
     """
     snapshot = request.snapshot
     size = pick or snapshot.setup.slate_size or 1
-    request.check_room_for(size)
+    check_room(request.candidates, size)
     padded = request.padded()
     counters = COUNTERS.pack(store.settings.seed, store.counters.decisions, snapshot.updates)
     found, bits, flags = snapshot.bound.run(

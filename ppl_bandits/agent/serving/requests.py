@@ -6,7 +6,12 @@ import jax
 import numpy as np
 
 from ppl_bandits.agent.learning.outgrowing import each_as_the_first, fitted_to
-from ppl_bandits.agent.serving.candidates import held_out, logged_offers, read_candidates
+from ppl_bandits.agent.serving.candidates import (
+    for_whole_slates,
+    held_out,
+    logged_offers,
+    read_candidates,
+)
 from ppl_bandits.agent.state.arm_table import CandidateBatch
 from ppl_bandits.agent.state.compiled.choosing import ActionSpace
 from ppl_bandits.agent.state.compiled.form import Inputs
@@ -81,11 +86,6 @@ class Request(NamedTuple):
         size = 1 if self.size == 1 else padded_size(self.size, least=least)
         return self if size == self.size else self.taken(np.minimum(np.arange(size), self.size - 1))
 
-    def check_room_for(self, size: int) -> None:
-        """Raise unless every request has enough eligible arms for a slate of this size."""
-        if size > 1 and size > (eligible := self.candidates.eligible.sum(-1).min()):
-            raise ValueError(f"A slate of {size} needs as many eligible arms, but got {eligible}.")
-
     def words(self, counters: bytes) -> Words:
         """Return the counters, followed by the contexts."""
         return as_words(counters, b"" if self.context is None else self.context.tobytes())
@@ -138,6 +138,9 @@ def read_request(
             context = one_row("context", context, known.context)
         context = encode("context", context, categories)
     candidates = read_candidates(arms, eligible, features, categories, many=many)
+    if snapshot.setup.slate_size:
+        candidates = for_whole_slates(candidates, snapshot.setup.slate_size)
+        plain = candidates is arms.everything
     size = _count_requests(candidates, context, features, count) if many else 1
     if program is None:
         snapshot = with_columns(
