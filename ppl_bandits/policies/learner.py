@@ -231,7 +231,8 @@ class Learner(Policy[LearnerState]):
             good = jax.vmap(lambda rows: in_bounds(self.model, rows))(placed)
             return {_OUT_OF_RANGE: ~good.all()}
         if isinstance(data, Offer):
-            return {_OUT_OF_RANGE: ~in_bounds(self.model, data.rows).all()}
+            rows = data._checked if isinstance(data, Candidates) else data.rows
+            return {_OUT_OF_RANGE: ~in_bounds(self.model, rows).all()}
         real = jnp.asarray(data.weight) > 0
         found = {}
         if self.transform is not None:

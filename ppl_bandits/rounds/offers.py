@@ -180,6 +180,11 @@ class Candidates(Offer):
         return self.eligible
 
     @property
+    def _checked(self) -> Rows:
+        """The rows whose indices must be in range for a model."""
+        return self.rows
+
+    @property
     def _work(self) -> int:
         """About how many numbers one decision reads."""
         return size_of(self.rows) + (self.pick - 1) * self.arm.size

@@ -59,6 +59,19 @@ class WholeSlates(Candidates):
     def _listed(self) -> Array:
         return jnp.asarray(list(itertools.permutations(range(self.arm.size), self.pick)))
 
+    @property
+    def _checked(self) -> Rows:
+        """Slates that could be played: all, or some with each candidate in each place.
+
+        A model need have no value for an arm that meets itself, as in `rows`.
+        """
+        real = jnp.argsort(~self.eligible, stable=True)
+        in_turn = jnp.arange(self.arm.size)[:, None] + jnp.arange(self.pick)
+        slates = real[in_turn % self.eligible.sum().clip(1)]
+        if self._is_listed:
+            slates = jnp.where(self._scored[:, None], self._listed(), slates[0])
+        return self.rows_of(slates)
+
     def maximise(self, score: Score, key: Key, explore: Array | bool = False) -> Choice:
         """Value every slate if they are few, and else search greedily with swaps."""
         key_random, key_ties = random.split(key)

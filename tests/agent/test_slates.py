@@ -351,6 +351,29 @@ def test_few_eligible_arms_have_all_their_slates_valued():
     assert all(agent.choose_slate(3, eligible=range(10)).arms == [0, 1, 2] for _ in range(5))
 
 
+def test_a_slate_model_needs_no_place_for_an_arm_that_meets_itself():
+    def pairs(slate, num_arms, reward=None):
+        count = num_arms * (num_arms - 1) // 2
+        rate = numpyro.sample("rate", dist.Beta(1.0, 1.0).expand([count]))
+        pair = slate.max(-1) * (slate.max(-1) - 1) // 2 + slate.min(-1)
+        numpyro.sample("reward", dist.Bernoulli(rate[pair]), obs=reward)
+
+    agent = pb.Agent(pb.Thompson(pairs), ARMS, propensities=False)
+    agent.learn([["d", "c"]], [10**6], trials=10**6)
+    agent.add_arm("e")
+    assert set(agent.choose_slate(2).arms) == {"c", "d"}
+
+
+def test_an_arm_is_refused_if_it_would_give_the_members_of_slates_other_latents():
+    def mirrored(slate, num_arms, reward=None):
+        duel(num_arms - 1 - slate, num_arms, reward)
+
+    agent = pb.Agent(pb.Thompson(mirrored), ARMS)
+    agent.learn([["a", "b"]], [3.0])
+    with pytest.raises(ValueError, match="gives the old arms other latents"):
+        agent.add_arm("e")
+
+
 def test_a_solver_gets_one_draw_in_the_order_of_the_eligible_arms():
     agent = pb.Agent(pb.Thompson(pb.models.bernoulli), ARMS)
     agent.learn(ARMS, [1e7, 2e7, 3e7, 4e7], trials=1e8)

@@ -123,7 +123,8 @@ def with_arm(
     newest = row_of(np.array([slot]))
     growing.check_gaps(snapshot, newest, lead=1)
     if size := program.layout.slate_size:
-        newest = filled(newest, size)
+        with_others = (slot + np.arange(size)) % len(arms.names)  # an arm never meets itself
+        newest = filled(newest, size)._replace(slate=with_others[None])
     packed = program.layout.packed(program.example._replace(rows=newest), 0)
     for message in program.input_errors(packed).values():
         raise ValueError(f"The model has no place for the arm {arms.names[-1]!r}. {message}")

@@ -20,7 +20,7 @@ from ppl_bandits.inference.nesting import (
 )
 from ppl_bandits.inference.usage import Plan
 from ppl_bandits.modeling.derived.placing import index_of
-from ppl_bandits.modeling.derived.sameness import summarise_alike, telling_row
+from ppl_bandits.modeling.derived.sameness import for_arm, summarise_alike, telling_row
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.proofs.decomposition import Reduction, reduction_of
 from ppl_bandits.modeling.proofs.ownership import in_plate_of
@@ -142,7 +142,7 @@ def _same_statistics(old: Model, model: Model, example: Batch) -> Array:
     row = telling_row(example)
 
     def both(arm: Array) -> Array:
-        own = row._replace(rows=row.rows._replace(arm=arm))
+        own = row._replace(rows=for_arm(row.rows, arm, old))
         found = [
             [
                 (m.on_row(x.keys.variables, {}, *own[:2]), x.of_row(own)[1:])

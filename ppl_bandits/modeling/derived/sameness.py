@@ -162,6 +162,13 @@ def telling_row(example: Batch) -> Batch:
     return take(rows, 0)
 
 
+def for_arm(row: Rows, arm: Array, model: Model) -> Rows:
+    """Give a row to one of a model's arms. In a slate, the next arms follow it round the list."""
+    if row.slate is None:
+        return row._replace(arm=arm)
+    return row._replace(arm=arm, slate=(arm + jnp.arange(len(row.slate))) % (model.num_arms or 1))
+
+
 def _concealable(model: Model, wanted: Variables) -> list[tuple[str, int]]:
     """Return the numbers whose effect one row or one draw could hide, with what reads each.
 
@@ -226,7 +233,7 @@ def agree_on_first_arms(small: Model, large: Model, example: Batch, wholly: bool
         known = model.given(first_corner(latents, model.shapes))
 
         def of_arm(arm: Array) -> list[Array]:
-            row = rows._replace(arm=arm)
+            row = for_arm(rows, arm, small)
             found = [model.row_log_likelihood(known, row, reward), *model.on_row(inner, known, row)]
             return [*found, model.row_value(known, row)] if wholly else found
 
@@ -259,7 +266,7 @@ def summarise_alike(small: Model, large: Model, example: Batch) -> Array:
     rows = telling_row(example).rows
 
     def agree(arm: Array) -> Array:
-        row = rows._replace(arm=arm)
+        row = for_arm(rows, arm, small)
         few = small.on_row([variable for variable, _ in pairs], {}, row)
         many = large.on_row([variable for _, variable in pairs], {}, row)
         same = [jnp.isclose(a, b, equal_nan=True).all() for a, b in zip(few, many, strict=True)]
