@@ -20,7 +20,9 @@ _STAKES = np.tile([1, 1, 2, 4, 6, 6, 3, 2, 1, 1, 1], 2) / 56
 _BEYOND_DOUBT = 6.0  # standard errors
 _FEWEST = 30  # rows
 _NEGLIGIBLE = 0.05  # a mean score, over its variance, that no number of rows makes a problem
-_LUCK_OF_THE_REST = 0.15  # fitted to Thompson sampling on 5 to 500 equal arms, in slates of 2 to 100
+_LUCK_OF_THE_REST = (
+    0.15  # fitted to Thompson sampling on 5 to 500 equal arms, in slates of 2 to 100
+)
 
 
 class Finding(NamedTuple):
@@ -214,7 +216,12 @@ def _latest(cells: HostArray) -> Iterator[_Tests]:
 
 
 def _strongest(
-    check: Check, parts: list[_Tests], looks: float | None, scatter: float, *, separate: bool = False
+    check: Check,
+    parts: list[_Tests],
+    looks: float | None,
+    scatter: float,
+    *,
+    separate: bool = False,
 ) -> Finding | None:
     """Return the test that found most. The evidence of `separate` groups may also be joined."""
     if not parts:

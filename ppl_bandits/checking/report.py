@@ -107,7 +107,9 @@ class Names(NamedTuple):
         name, position = self.member(cell)
         if self.slate_size is None:
             return f"arm {name!r}"
-        return f"slates with arm {name!r}" + ("" if position is None else f" in position {position}")
+        return f"slates with arm {name!r}" + (
+            "" if position is None else f" in position {position}"
+        )
 
     def range(self, monitor: Monitor, column: int, first: int, last: int) -> str:
         """Describe a run of a column's ranges."""

@@ -9,12 +9,12 @@ from typing import Any, NoReturn
 import numpy as np
 import numpy.typing as npt
 
-from ppl_bandits.inputs.arrays import as_array
+from ppl_bandits.inputs.arrays import as_array, as_floats
 from ppl_bandits.inputs.containers import is_list_like
 from ppl_bandits.inputs.levels import is_missing
 from ppl_bandits.inputs.times import TimeError, read_dates
 from ppl_bandits.system.lazy import pd
-from ppl_bandits.types import HostArray
+from ppl_bandits.types import Floats, HostArray
 
 _TRUTH = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 _ALSO_NAMES = {"no"}  # Norway, and its language
@@ -116,6 +116,15 @@ def decimal_mark(columns: Iterable[pd.Series], separator: str | None) -> str:
         column, rows = unsure
         refuse(column, rows, "that can be read in two ways. Pass decimal='.' or decimal=','.")
     return "."
+
+
+def whole_numbers(column: pd.Series, decimal: str, what: str) -> Floats:
+    """Return a column of counts, each of which is `what`."""
+    values = as_floats(f"Column {column.name!r}", numbers(column, decimal))
+    bad = (values < 0) | (values % 1 != 0) | (values >= 2**53)
+    if bad.any():
+        refuse(column, bad, f"{what} must be a whole number, 0 or more. Correct it.")
+    return values
 
 
 def _read_numbers(column: pd.Series, decimal: str, remedy: str = _REMEDY) -> HostArray:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -17,7 +17,8 @@ from ppl_bandits.inputs.levels import Categories, Levels, sorted_levels
 from ppl_bandits.inputs.names import Places, as_index, sorted_names
 from ppl_bandits.logs.cells import is_number
 from ppl_bandits.logs.levels import survive_as_text
-from ppl_bandits.logs.notes import NOTES_COLUMN, Notes
+from ppl_bandits.logs.notes import NOTES_COLUMN, Notes, SlateNotes
+from ppl_bandits.logs.slates import SIZE_COLUMN, Slates
 from ppl_bandits.logs.stray_rows import may_be_taken_for_stray
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.rounds import Batch, Rows
@@ -132,6 +133,10 @@ class Log:
     """The arm at each of a model's numbers, which has one twice if it was removed and came back."""
     _parts: dict[Hashable, Numbers] | None = None
     """All the parts of the reward, if the batch holds only the one that is judged."""
+    _slates: Slates | None = None
+    """Present wherever there are positions."""
+    _unread_position: str | None = None
+    """A column of the table that seems to hold positions, and that `read_log` was not told of."""
 
     def __len__(self) -> int:
         return len(self._batch.weight)
@@ -146,8 +151,8 @@ class Log:
         that has the name of another gets the prefix `context_` or `features_`. Several rewards
         have a column each. If a CSV file would blur the arms' names, as it would "1" or "a" and
         "A", the column `arm_as_json` spells them out for `read_log`. Where the rows do not show
-        the arms or a column's levels in their order, or that decisions are still open, the column
-        `log_as_json` does.
+        the arms or a column's levels in their order, that decisions are still open, or what kind
+        of slates they made, the column `log_as_json` does. Positions count from 0.
 
         Parameters
         ----------
@@ -159,7 +164,7 @@ class Log:
         -------
         pandas.DataFrame
             The columns `arm` and `reward`, and where they apply `trials`, `position`,
-            `propensity`, `time`, `eligible` and the inputs.
+            `slate_size`, `propensity`, `time`, `eligible` and the inputs.
 
         Examples
         --------
@@ -178,6 +183,8 @@ class Log:
             columns["decision_holdout"] = columns.pop("holdout")
         if self._position is not None:
             columns["position"] = self._position
+        if self._slates is not None and self._slates.stated and np.ptp(self._slates.size):
+            columns[SIZE_COLUMN] = self._slates.size
         columns["arm"] = as_index(self.arms).take(np.asarray(rows.arm))
         if not survive_as_text(self.arms):
             spelled = np.array([json.dumps([name]) for name in self.arms], object)
@@ -208,10 +215,20 @@ class Log:
         roster = self._roster or self.arms
         played = [self.arms[place] for place in np.unique(rows.arm)]
         plain = roster == sorted_names(played) and not may_be_taken_for_stray(self.arms)
-        if len(self) and (unseen_levels or self._unanswered or not plain):
-            notes = Notes(roster, unseen_levels, self._unanswered)
+        slates = self._slate_notes()
+        if len(self) and (unseen_levels or self._unanswered or slates or not plain):
+            notes = Notes(roster, unseen_levels, self._unanswered, slates)
             columns[NOTES_COLUMN] = notes.column(len(self))
         return pd.DataFrame(columns)
+
+    def _slate_notes(self) -> SlateNotes | None:
+        slates = self._slates
+        if slates is None or self._position is None:
+            return None
+        if not (slates.stated or slates.whole or slates.solved or self._position.all()):
+            return None
+        size = int(slates.size[0]) if slates.stated and not np.ptp(slates.size) else 0
+        return SlateNotes(int(self._position.max()), size, slates.whole, slates.solved)
 
     def _has_input(self, name: str) -> bool:
         return any(isinstance(inputs, dict) and name in inputs for inputs in self._batch.rows)
@@ -281,6 +298,16 @@ def check_log(log: object) -> None:
         )
     if not len(log):
         raise ValueError("The log has no rows. An agent logs a decision once it has its reward.")
+
+
+def check_positions_read(log: Log, arguments: Collection[str]) -> None:
+    """Raise if a model with these arguments would take every row for the first of its slate."""
+    if log._unread_position is not None and ("position" in arguments or "slate" in arguments):
+        raise ValueError(
+            f"The model needs each row's position, but the table's column {log._unread_position!r} "
+            f"was not read. Pass position={log._unread_position!r} to read_log, or if the column "
+            "means something else, drop it."
+        )
 
 
 def of_single_occasions(log: Log, purpose: str) -> Log:

@@ -23,6 +23,29 @@ _CHARACTERS_A_ROW = 200
 _REMEDY = "Give the order with arms= and any categories=, or drop this column."
 
 
+class SlateNotes(NamedTuple):
+    """What a table's cells do not show of its slates. Its positions count from 0."""
+
+    last: int
+    """The highest position that was written."""
+    size: int = 0
+    """That of every slate, if it is known and they have the same."""
+    whole: bool = False
+    solved: bool = False
+    """Both as in `Slates`."""
+
+    @classmethod
+    def joined(cls, parts: "Sequence[SlateNotes]") -> "SlateNotes":
+        """Return those of logs that were put end to end."""
+        sizes = {part.size for part in parts}
+        return cls(
+            last=max(part.last for part in parts),
+            size=sizes.pop() if len(sizes) == 1 else 0,
+            whole=any(part.whole for part in parts),
+            solved=any(part.solved for part in parts),
+        )
+
+
 class Notes(NamedTuple):
     """What a table's cells do not show by themselves."""
 
@@ -32,6 +55,7 @@ class Notes(NamedTuple):
     """By the column's name as text."""
     unanswered: float
     """The share of the decisions that are left out, since they await a reward."""
+    slates: SlateNotes | None = None
 
     def column(self, count: int) -> "pd.Categorical[str]":
         """Return `count` cells. All spell it out, so as to outlive a filter, unless it is long."""
@@ -44,6 +68,9 @@ class Notes(NamedTuple):
             content["open"] = opened
         if self.unanswered:
             content["unanswered"] = self.unanswered
+        if self.slates is not None:
+            said = self.slates._asdict().items()
+            content["slates"] = {name: x for name, x in said if x or name == "last"}
         text = json.dumps(content)
         every = -(-len(text) // _CHARACTERS_A_ROW)
         codes = (np.arange(count) % every > 0).astype(int)
@@ -80,7 +107,8 @@ def read_notes(column: pd.Series) -> Notes:
     spelt = [pair for notes in found.values() for pair in notes.levels.items()]
     levels = dict(sorted(spelt, key=lambda pair: len(pair[1])))
     unanswered = max(notes.unanswered for notes in found.values())
-    whole = Notes(longest.arms, levels, unanswered)
+    slates = [notes.slates for notes in found.values() if notes.slates is not None]
+    whole = Notes(longest.arms, levels, unanswered, SlateNotes.joined(slates) if slates else None)
     for code, notes in found.items():
         if not whole.extends(notes):
             fault = "other rows come from a log with another order of arms or levels"
@@ -100,4 +128,9 @@ def _parsed(text: str) -> Notes:
             levels[name] = Levels.of(name, own)
     for name in content.get("ranked", ()):
         levels[name].ordered = True
-    return Notes(arms, levels, check_number("unanswered", content.get("unanswered", 0), 0, 1))
+    unanswered = check_number("unanswered", content.get("unanswered", 0), 0, 1)
+    slates = None
+    if "slates" in content:
+        said = SlateNotes(**content["slates"])
+        slates = SlateNotes(int(said.last), int(said.size), bool(said.whole), bool(said.solved))
+    return Notes(arms, levels, unanswered, slates)

@@ -6,6 +6,7 @@ import os
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from ppl_bandits.inputs.arrays import as_floats
@@ -21,12 +22,20 @@ from ppl_bandits.logs.chances import read_chances
 from ppl_bandits.logs.levels import check_can_be_levels, labels, open_codes
 from ppl_bandits.logs.log import Log, exact_column, unit_rows
 from ppl_bandits.logs.notes import NOTES_COLUMN, Notes, read_notes
+from ppl_bandits.logs.positions import (
+    POSITION,
+    SHADOWED,
+    SLATE_COLUMNS,
+    read_positions,
+    read_slates,
+    unread_position,
+)
 from ppl_bandits.logs.stray_rows import check_all_are_decisions
 from ppl_bandits.logs.tables import read_columns
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.system.arguments import check_choice, check_number
 from ppl_bandits.system.lazy import pd
-from ppl_bandits.types import Floats, HostArray, Integers, Name, Numbers
+from ppl_bandits.types import Floats, HostArray, Name, Numbers
 
 
 def read_log(
@@ -42,6 +51,8 @@ def read_log(
     chances: str | None = None,
     trials: str | None = None,
     position: str | None = None,
+    first_position: int | None = None,
+    slate: str | None = None,
     features: DataLike | Sequence[str] | None = None,
     categories: Mapping[str, Sequence[Name]] | None = None,
     decimal: str | None = None,
@@ -74,8 +85,14 @@ def read_log(
         A column of counts, such as views. A row then stands for so many occasions, and its reward
         is their total.
     position
-        A column with each row's position in its slate. It counts from 0 if it holds a 0, and else
-        from 1.
+        A column with each row's position in its slate. A table from an agent's `to_frame` needs no
+        such option. A column `slate_size` says how many positions each slate had.
+    first_position
+        0 or 1. By default positions count from 0 if one of them is 0, or if `to_frame` wrote them
+        so, and else from 1.
+    slate
+        A column that is the same in the rows of one slate, such as a request's id. By default
+        slates are found from a column `id`, the order of the rows, or their times and contexts.
     features
         A table with a row for each arm, or columns that describe the logged arm. Other policies
         can be scored on such columns only if each arm's values never change.
@@ -102,6 +119,7 @@ def read_log(
     """
     check_choice("decimal", decimal, (None, ".", ","))
     check_choice("dayfirst", dayfirst, (None, False, True))
+    check_choice("first_position", first_position, (None, 0, 1))
     levels = check_categories(categories)
     if arm in levels and levels[arm].open:  # the arms are those of the table in any case
         del levels[arm]
@@ -120,13 +138,16 @@ def read_log(
         raise ValueError("reward must name at least one column.")
     constant = _constant_propensity(propensity, source)
     propensity_column: Any = None if constant else propensity
-    _check_are_names(source, chances=chances, trials=trials, position=position)
+    _check_are_names(source, chances=chances, trials=trials, position=position, slate=slate)
     amounts = [propensity_column, *rewards, *contexts, *described, trials, position]
-    named = dict.fromkeys([arm, *amounts, time, eligible, chances])
+    named = dict.fromkeys([arm, *amounts, time, eligible, chances, slate])
     wanted: list[Hashable] = [name for name in named if name is not None]
     frame = pd.DataFrame(source) if isinstance(source, dict) else source
     optional: list[Hashable] = [exact_column(arm), NOTES_COLUMN]
-    table, separator, header = read_columns(frame, wanted, optional, encoding)
+    unnamed = [name for name in SLATE_COLUMNS if loose(name) not in map(loose, wanted)]
+    table, separator, header = read_columns(frame, wanted, optional + unnamed, encoding)
+    others = table[[name for name in unnamed if name in table]]
+    table = table.drop(columns=others.columns)
     if table.empty:
         raise ValueError("The table has a header but no rows.")
     inputs = [*contexts, *(features if by_arm else described)]
@@ -135,9 +156,19 @@ def read_log(
     levels = {name: x for name, x in levels.items() if loose(name) not in unread}
     check_declared(levels, table=dict.fromkeys([arm, *inputs]))
     notes = _notes(table, needed=roster is None and arm not in levels)
+    places = None if position is None else table[position]
+    if places is None and notes.slates is not None:
+        places = others.get(POSITION, table.get(POSITION))
+    if places is None and (slate is not None or first_position is not None):
+        raise ValueError("slate and first_position need positions. Name their column in position=.")
+    written_as: dict[Hashable, Hashable] = {}
+    for names_read, shadowed in zip((contexts, described), SHADOWED, strict=True):
+        if POSITION in names_read and shadowed in others:
+            table[POSITION] = others[shadowed]
+            written_as[POSITION] = shadowed
     for name in (*contexts, *described):
-        if name not in levels and str(name) in notes.levels:
-            levels[name] = notes.levels[str(name)]
+        if name not in levels and (label := str(written_as.get(name, name))) in notes.levels:
+            levels[name] = notes.levels[label]
     if notes.arms and roster is None and arm not in levels:
         roster = notes.arms
     numeric = (table[name] for name in amounts if name is not None and name not in levels)
@@ -179,6 +210,19 @@ def read_log(
     dated = False
     if time is not None:
         clock, dated = cells.times(table[time], mark, dayfirst)
+    positions = None
+    slates = None
+    if places is not None:
+        positions = read_positions(places, mark, first_position, notes.slates)
+        slates = read_slates(
+            positions,
+            None if slate is None else table[slate],
+            others,
+            notes.slates,
+            occasion=jax.tree.leaves((clock, occasions)),
+            offered=offers.sizes,
+            mark=mark,
+        )
     unlabelled = separator or (is_default(table.index) and not isinstance(source, pd.DataFrame))
     return Log(
         arms=names,
@@ -191,7 +235,10 @@ def read_log(
         _in_spans=time is not None and are_spans(table[time]),
         _labels=None if unlabelled else table.index,
         _trials=None if trials is None else _trials(table[trials], mark, earned),
-        _position=None if position is None else _positions(table[position], mark),
+        _extra={} if slate is None else {"id": table[slate].to_numpy()},
+        _position=positions,
+        _slates=slates,
+        _unread_position=unread_position(header, wanted) if places is None else None,
         _chances=all_chances,
         _unanswered=notes.unanswered,
         _roster=roster,
@@ -243,26 +290,13 @@ def _propensities(column: pd.Series, mark: str) -> Floats:
     return chances
 
 
-def _whole_numbers(column: pd.Series, mark: str, what: str) -> Floats:
-    values = _floats(column, mark)
-    bad = (values < 0) | (values % 1 != 0) | (values >= 2**53)
-    if bad.any():
-        cells.refuse(column, bad, f"{what} must be a whole number, 0 or more. Correct it.")
-    return values
-
-
 def _trials(column: pd.Series, mark: str, earned: dict[Hashable, Numbers]) -> Floats:
-    trials = _whole_numbers(column, mark, "a count of trials")
+    trials = cells.whole_numbers(column, mark, "a count of trials")
     for name, total in earned.items():
         bad = (trials == 0) & (total != 0)
         if bad.any():
             cells.refuse(column, bad, f"with no trials, {name!r} must be 0. Correct one of them.")
     return trials
-
-
-def _positions(column: pd.Series, mark: str) -> Integers:
-    positions = _whole_numbers(column, mark, "a position").astype(np.int64)
-    return positions - 1 if positions.all() else positions
 
 
 def _floats(column: pd.Series, mark: str) -> Floats:

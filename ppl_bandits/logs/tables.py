@@ -47,7 +47,8 @@ def _places(header: Sequence[Hashable], wanted: list[Hashable]) -> list[int]:
 def _present(
     header: Sequence[Hashable], wanted: list[Hashable], optional: list[Hashable]
 ) -> list[Hashable]:
-    return [*wanted, *(name for name in optional if name in header and name not in wanted)]
+    single = (name for name in optional if list(header).count(name) == 1)
+    return [*wanted, *(name for name in single if name not in wanted)]
 
 
 class Found(NamedTuple):

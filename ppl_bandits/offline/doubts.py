@@ -57,7 +57,8 @@ def doubts_of_value(estimate: Estimate, estimators: Estimators) -> list[str]:
             "so the estimates are rough. If the rewards are amounts, the intervals may be too "
             "narrow. Log more rows."
         )
-    if weight.mean() - 1 > max(0.02, 4 * weight.std() / np.sqrt(count)):
+    independent = estimators.logger.units.sample(weight)
+    if weight.mean() - 1 > max(0.02, 4 * independent.std() / np.sqrt(len(independent))):
         found.append(
             "Overlap is poor or the propensities are wrong: the weights average "
             f"{weight.mean():.2f}, not 1, so the estimates are biased. Check the propensities and "

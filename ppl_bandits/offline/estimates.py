@@ -26,6 +26,7 @@ from ppl_bandits.offline.per_arm import (
     prediction_stages,
     target_chances,
 )
+from ppl_bandits.offline.slates import check_weights_hold
 from ppl_bandits.rounds import InferenceWarning
 from ppl_bandits.system.arguments import check_seed
 from ppl_bandits.system.lazy import pd
@@ -53,6 +54,9 @@ def evaluate(
     the same arms did elsewhere, or for `dr` their predictions. The intervals then allow for any
     rate there, and are NaN for rewards other than 0 and 1.
 
+    In a log with positions, the value is the mean reward of one position, and the intervals take
+    the rows of a slate together. Cascades, and one reward for a whole slate, are refused.
+
     Parameters
     ----------
     target
@@ -61,6 +65,8 @@ def evaluate(
         A column of text names the arm to play in each row. An agent that has learnt rows of the
         log is refused.
         Probabilities `[arms]` are renormalised over each row's eligible arms.
+        With positions, an agent chooses a slate of each row's size. A target may then also be a
+        list of a slate's arms, or probabilities `[positions, arms]` or `[rows, arms, positions]`.
     log
         A log with propensities, and a row for each occasion.
     predictions
@@ -201,7 +207,8 @@ def _estimates(
     if log._propensity is None:
         raise ValueError(
             "The log has no propensities. Pass propensity= to read_log (1 / arms, if "
-            "the logging was uniform), or run the agent with propensities=True."
+            "the logging was uniform), or run the agent with propensities=True. A solver's "
+            "decisions have them only if that is a number, such as propensities=100."
         )
     if not callable(predictions) and type(inference) is not Auto:
         raise ValueError(
@@ -210,6 +217,7 @@ def _estimates(
     if callable(predictions):
         log = judged_as(predictions, log)
     scored_reward(log)  # so that a log with no such reward is refused before any fit
+    check_weights_hold(log)
     with Progress("evaluate", 1 + len(targets) + prediction_stages(predictions), progress) as bar:
         all_chances = {}
         for name, target in targets.items():

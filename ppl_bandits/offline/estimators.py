@@ -10,7 +10,6 @@ from ppl_bandits.offline.intervals import (
     Scale,
     Unanswered,
     lower_limit,
-    typical_extreme,
     upper_limit,
 )
 from ppl_bandits.offline.support import MATERIAL, Logger, Support, Supports
@@ -156,43 +155,54 @@ class Estimators:
         """Guess each candidate's reward from what its arm earned under the weights.
 
         An arm that lacks support has few rows, with very unequal weights. So the guess leans on the
-        arm's plain mean, and that in turn on the mean of all the rows.
+        arm's plain mean, and that in turn on the mean of all the rows. In a slate, it is of
+        what the arm earned beyond its positions' means.
         """
         arm = self._log._batch.rows.arm
         offers = self._log._offers
+        position = self._log._position
+        reward = self.reward
+        if position is not None:
+            of_position = np.bincount(position, reward)[position] / np.bincount(position)[position]
+            reward = reward - of_position
 
         def total(column: Floats | None) -> Floats:
             return np.asarray(np.bincount(arm, column, len(self._log.arms)), float)
 
-        plain = (total(self.reward) + self.reward.mean()) / (total(None) + 1)
+        plain = (total(reward) + reward.mean()) / (total(None) + 1)
         met = total(weight)
         typical = np.divide(total(weight**2), met, out=np.ones(len(met)), where=met > 0)
         lean = _LEANING_ROWS * typical
-        means = (total(weight * self.reward) + lean * plain) / (met + lean)
+        means = (total(weight * reward) + lean * plain) / (met + lean)
         table = means[offers.arm]
-        return np.asarray(table if len(table) == 1 else table[offers.pool])
+        table = table if len(table) == 1 else table[offers.pool]
+        if position is not None:
+            table = (table + of_position[:, None]).clip(self.scale.least, self.scale.most)
+        return np.asarray(table)
 
     def _limits(self, name: str, terms: _Terms, support: Support) -> Floats:
         """Give the unseen part its worst rewards for one limit, and its best for the other."""
         least, most, is_rate = self.scale
-        if len(self.reward) < 2 and not is_rate:
+        units = self.logger.units
+        is_rate = is_rate and units.are_rows  # a slate's mean may take any value
+        seen = units.sample(terms.at(self.reward))
+        if len(seen) < 2 and not is_rate:
             return np.full(2, np.nan)
         positive, negative = support.masses()
-        seen = terms.at(self.reward)
         ends = [terms.at(reward) for reward in self._extreme_rewards(name)]
         lowest = np.minimum(*ends)
         highest = np.maximum(*ends)
         if positive.any() or negative.any():
-            worst = positive * least - negative * most
-            best = positive * most - negative * least
-            below = Moments.of(seen + worst)
-            above = Moments.of(seen + best)
+            worst = np.broadcast_to(positive * least - negative * most, lowest.shape)
+            best = np.broadcast_to(positive * most - negative * least, lowest.shape)
+            below = Moments.of(seen + units.sample(worst))
+            above = Moments.of(seen + units.sample(best))
             lowest += worst
             highest += best
         else:
             below = above = Moments.of(seen)
-        low = lower_limit(below, -typical_extreme(-float(below.mean), -lowest), is_rate)
-        high = upper_limit(above, typical_extreme(float(above.mean), highest), is_rate)
+        low = lower_limit(below, -units.extreme(-float(below.mean), -lowest, -seen), is_rate)
+        high = upper_limit(above, units.extreme(float(above.mean), highest, seen), is_rate)
         return np.array([low, high])
 
     def _extreme_rewards(self, name: str) -> tuple[Floats | float, Floats | float]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import gammaincinv, stdtrit
 
-from ppl_bandits.types import Floats, HostArray
+from ppl_bandits.types import Floats, HostArray, Integers
 
 TAIL = 0.025
 _LEAST_SKEW = 1e-4  # both formulas divide by the skew, and are at their limits by here
@@ -138,6 +138,46 @@ def typical_extreme(mean: float, highest: Floats) -> float:
     reach.clip(min=0, out=reach)
     total = reach.sum()
     return float(mean + reach @ reach / total) if total else mean
+
+
+class Units(NamedTuple):
+    """What varies independently in a log: each row, or else each slate."""
+
+    slate: Integers | None
+    """Each row's, if any has several rows."""
+    rows: Floats | float = 1.0
+    """How many each has."""
+
+    @classmethod
+    def of(cls, slate: Integers | None) -> "Units":
+        """Return the units of rows with these slates, if any."""
+        if slate is None or slate.max() + 1 == len(slate):
+            return cls(None)
+        return cls(slate, np.bincount(slate).astype(float))
+
+    @property
+    def are_rows(self) -> bool:
+        """Whether each is a single row."""
+        return self.slate is None
+
+    def sample(self, values: Floats) -> Floats:
+        """Return a number for each unit, whose mean is that of the rows, and varies as that does.
+
+        This is the usual linearisation of a ratio, since slates may differ in size.
+        """
+        if self.slate is None:
+            return values
+        mean = values.mean()
+        return np.asarray(mean + np.bincount(self.slate, values - mean) / np.mean(self.rows))
+
+    def extreme(self, mean: float, highest: Floats, sample: Floats) -> float:
+        """Return how high one more unit could be: by one extreme row, or as high slates are."""
+        of_row = typical_extreme(mean, highest)
+        if self.slate is None:
+            return of_row
+        return max(
+            mean + (of_row - mean) / float(np.mean(self.rows)), typical_extreme(mean, sample)
+        )
 
 
 def _bootstrap_limit(sample: Moments, tail: float) -> HostArray:

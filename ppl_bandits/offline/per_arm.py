@@ -1,9 +1,9 @@
 """A target's chances and the predicted rewards, as `[rows or 1, candidates]` of a log's offers."""
 
-import numbers
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -13,17 +13,14 @@ from ppl_bandits.agent.learning.outgrowing import each_as_the_first, fitted_to
 from ppl_bandits.agent.serving import drawing
 from ppl_bandits.agent.serving.requests import Request
 from ppl_bandits.agent.state.arm_table import CandidateBatch
+from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.agent.store.base import DecisionStore
 from ppl_bandits.fitting.data import read_data
 from ppl_bandits.fitting.fit import fit_batch, from_scratch, plan_for
 from ppl_bandits.inference.base import SUMMARY_DRAWS, Inference
 from ppl_bandits.inference.parameters import prepare
-from ppl_bandits.inputs.arrays import as_array
-from ppl_bandits.inputs.columns import as_columns
-from ppl_bandits.inputs.containers import DataLike, Table, unwrapped
-from ppl_bandits.inputs.labels import BY_POSITION, aligned, are_positions, labels_of
-from ppl_bandits.inputs.names import Places, check_distinct
-from ppl_bandits.logs.log import Log, Offers, as_numbered, row_order
+from ppl_bandits.inputs.containers import DataLike
+from ppl_bandits.logs.log import Log, Offers, as_numbered
 from ppl_bandits.modeling.derived.work import Work
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.modeling.read import for_methods
@@ -32,13 +29,14 @@ from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import in_batches, size_of, take
 from ppl_bandits.offline.judged_reward import check_predicts
 from ppl_bandits.offline.learnt_rows import check_not_learnt
+from ppl_bandits.offline.slates import decisions_of
+from ppl_bandits.offline.tables import given_chances, given_rewards
 from ppl_bandits.policies.base import Policy
 from ppl_bandits.policies.learner import InferenceState, ModelPolicy
 from ppl_bandits.rounds import Candidates, Problem, Rows, occurred
 from ppl_bandits.rounds.padding import padded
-from ppl_bandits.system.lazy import pd
 from ppl_bandits.tracing.compiling import Options, remembered
-from ppl_bandits.types import Columns, HostArray, Key, ModelFunction, Numbers
+from ppl_bandits.types import Columns, HostArray, Integers, Key, ModelFunction, Numbers
 
 _FOLDS = 3
 _FUSING = 4  # about one in so many of the numbers behind a value is ever stored
@@ -48,49 +46,7 @@ Target = Agent | DataLike
 """A fixed policy: an agent, the name of an arm, or probabilities."""
 Predictions = ModelFunction | DataLike
 """Expected rewards, or a model to fit for them."""
-
-
-def _by_arm(name: str, given: Any, log: Log, fill: float) -> HostArray:
-    """Return `[rows or 1, arms]`, matching by name where there are names."""
-    given = aligned(**{name: as_columns(name, given)})[name]
-    names = None
-    if isinstance(given, Mapping):
-        names = list(given)
-        given = given if any(map(np.iterable, given.values())) else list(given.values())
-    elif isinstance(given, pd.Series | pd.DataFrame):
-        labels = given.axes[-1]
-        # The labels 0, 1, 2, ... are positions only if none of them could be meant as an arm.
-        meant = max(Places.of(log.arms).find_written(list(labels)), default=-1) >= 0
-        names = list(labels) if meant or not are_positions(labels) else None
-    table = as_array(name, Table(given) if isinstance(given, dict) else given).astype(float)
-    if table.ndim == 2 and len(table) == len(log) and (rows := labels_of(given)) is not None:
-        table = table[row_order(name, rows, log)]
-    if names is not None:
-        check_distinct(names, f"The arms of {name}")
-        places = np.array(Places.of(names).find_written(log.arms))
-        stray = np.setdiff1d(np.flatnonzero(np.atleast_2d(table).any(0)), places)
-        if fill == 0 and stray.size:
-            fault = f"plays {names[stray[0]]!r}, which the log lacks"
-        elif fill != 0 and places.min() < 0:
-            fault = f"lacks the arm {log.arms[places.argmin()]!r}"
-        else:
-            fault = ""
-        if fault or not names:
-            raise ValueError(
-                f"{name} {fault or 'is empty'}. The log's arms are {log.arms[:20]}. {BY_POSITION}"
-            )
-        table = np.where(places < 0, fill, table[..., places])
-    if table.shape not in ((len(log.arms),), (len(log), len(log.arms))):
-        raise ValueError(
-            f"{name} must have shape ({len(log.arms)},) or ({len(log)}, {len(log.arms)}), in the "
-            f"order of log.arms, but has {table.shape}."
-        )
-    return np.atleast_2d(table)
-
-
-def _by_candidate(table: HostArray, offers: Offers) -> HostArray:
-    pool = offers.pool if len(offers.arm) > 1 else slice(None)
-    return np.asarray(np.take_along_axis(table, offers.arm[pool], -1) * offers.eligible[pool])
+_Occasion = tuple[Numbers, Columns | None, Numbers | None]  # a pool, a context and a position
 
 
 def target_chances(target: Target, log: Log) -> HostArray:
@@ -101,28 +57,7 @@ def target_chances(target: Target, log: Log) -> HostArray:
         )
     if isinstance(target, Agent):
         return target._asked(lambda worker: _agent_chances(worker.store, log))
-    if isinstance(target, str | numbers.Number | np.generic):
-        if (place := Places.of(log.arms).find_written([target])[0]) < 0:
-            raise ValueError(f"The log has no arm {target!r}. Its arms are {log.arms[:20]}.")
-        target = np.arange(len(log.arms)) == place
-    elif isinstance(names := unwrapped("target", target), list | np.ndarray | pd.Series) and (
-        pd.api.types.infer_dtype(names, skipna=False) in ("string", "categorical")
-    ):
-        target = pd.get_dummies(pd.Series(names), dtype=float)  # an arm's name for each row
-    table = _by_arm("target", target, log, 0.0)
-    if (bad := (table < 0).any(-1) | (np.abs(table.sum(-1) - 1) > 1e-4)).any():
-        raise ValueError(
-            f"target must be probabilities that add up to 1, but row {bad.argmax()} adds up to "
-            f"{table[bad.argmax()].sum():g} or has a negative entry."
-        )
-    chances = _by_candidate(table, log._offers)
-    total = chances.sum(-1, keepdims=True)
-    if (bad := total[:, 0] <= (0 if len(table) == 1 else 1 - 2e-4)).any():
-        raise ValueError(
-            f"In row {bad.argmax()}, target plays arms that were not eligible. Give them "
-            "probability 0."
-        )
-    return np.asarray(chances / total)
+    return given_chances(target, log)
 
 
 def check_features(offers: Offers) -> None:
@@ -169,15 +104,63 @@ def _agent_chances(store: DecisionStore, log: Log) -> HostArray:
         per_row = context is not None
     check_not_learnt(store, log, context if per_row else None)
     candidates = CandidateBatch(slot, eligible, features)
-    several = len(slot) > 1
-    if per_row and several:
-        candidates = take(candidates, offers.pool)
-    count = len(log) if per_row else len(slot)
-    draws = int(np.clip(_TARGET_DRAWS // count, 16, 100_000))
-    rows = Rows(candidates.arm, context, candidates.features)
-    request = Request.of(published, snapshot, rows, candidates.eligible, count)
-    chances = drawing.chances(store, request, draws)
-    return chances[offers.pool] if several and not per_row else chances
+    inputs = _Inputs(published, snapshot, candidates, context if per_row else None)
+    if log._slates is None:
+        return _single_chances(store, inputs, log)
+    return _position_chances(store, inputs, log)
+
+
+class _Inputs(NamedTuple):
+    """A log's inputs, as an agent takes them."""
+
+    published: Snapshot
+    snapshot: Snapshot
+    pools: CandidateBatch
+    context: Columns | None
+    """Each row's, if it matters."""
+
+    def request(self, pool: Integers, row: Integers | slice) -> Request:
+        """Return a request for each of these pools, with the contexts of these rows."""
+        offered = take(self.pools, pool) if len(self.pools.arm) > 1 else self.pools
+        rows = Rows(offered.arm, take(self.context, row), offered.features)
+        return Request.of(self.published, self.snapshot, rows, offered.eligible, len(pool))
+
+
+def _draws(count: int) -> int:
+    """Return the size of a tally, where so many choices of one arm are to be tallied."""
+    return int(np.clip(_TARGET_DRAWS // count, 16, 100_000))
+
+
+def _single_chances(store: DecisionStore, inputs: _Inputs, log: Log) -> HostArray:
+    pool = log._offers.pool
+    if inputs.context is not None:
+        return drawing.chances(store, inputs.request(pool, slice(None)), _draws(len(log)))
+    pools = np.arange(len(inputs.pools.arm))
+    chances = drawing.chances(store, inputs.request(pools, slice(0)), _draws(len(pools)))
+    return chances[pool] if len(pools) > 1 else chances
+
+
+def _position_chances(store: DecisionStore, inputs: _Inputs, log: Log) -> HostArray:
+    """Return the chance of each arm being in each row's position, in a slate of that row's size."""
+    assert log._slates is not None
+    assert log._position is not None
+    pool = log._offers.pool
+    size = log._slates.size
+    offered = inputs.pools.eligible.sum(-1)[pool]
+    if (bad := size > offered).any():
+        raise ValueError(
+            f"Row {bad.argmax()} is in a slate of {size[bad.argmax()]} positions, but only "
+            f"{offered[bad.argmax()]} of the agent's arms were eligible. Leave such slates out."
+        )
+    occasion = pool if inputs.context is None else decisions_of(log)
+    draws = _draws((occasion.max() + 1) * size.max())
+    chances = np.zeros((len(log), inputs.pools.arm.shape[1]))
+    for pick in np.unique(size).tolist():
+        rows = np.flatnonzero(size == pick)
+        _, first, own = np.unique(occasion[rows], return_index=True, return_inverse=True)
+        request = inputs.request(pool[rows[first]], rows[first])
+        chances[rows] = drawing.chances(store, request, draws, pick=pick)[own, log._position[rows]]
+    return chances
 
 
 def prediction_stages(predictions: Predictions | None) -> int:
@@ -196,9 +179,14 @@ def predicted_rewards(
     if predictions is None:
         return None, []
     if not callable(predictions):
-        return _by_candidate(_by_arm("predictions", predictions, log, np.nan), log._offers), []
+        return given_rewards(predictions, log), []
     begin("reading the model")
     takes = parameters(predictions)
+    if "slate" in takes:
+        raise ValueError(
+            "The model in predictions values whole slates, but an estimate needs the reward of "
+            "one arm in one position. Pass a model that names `arm`, and maybe `position`."
+        )
     log = as_numbered(log)
     offers = log._offers
     if "features" in takes:
@@ -210,7 +198,8 @@ def predicted_rewards(
     batch = padded(batch)
     method = prepare(inference, model, plan_for(batch))
     model = for_methods(model, method)
-    fold = np.random.default_rng(seed).permutation(len(batch.weight)) % _FOLDS
+    fold = _folds(log, len(batch.weight), seed)
+    longest = np.bincount(fold).max()
     pools = offers.arm, offers.features if "features" in takes else None
     expected = np.zeros((len(log), offers.arm.shape[1]))
     problems: list[Problem] = []
@@ -226,12 +215,22 @@ def predicted_rewards(
             state, report = from_scratch(model, method, plan_for(batch), rest, key)
             problems += occurred(report)
         own = np.flatnonzero(fold[: len(log)] == number)
-        index = np.resize(own, -(-len(fold) // _FOLDS))  # the same length in every fold
-        context = take(batch.rows.context, index)
-        arguments = model, method, state, pools, offers.pool[index], context, key
+        index = np.resize(own, longest)  # the same length in every fold
+        occasions = offers.pool[index], *take((batch.rows.context, batch.rows.position), index)
+        arguments = model, method, state, pools, occasions, key
         found = remembered(_means, *arguments, options=Options(short_sums=True))(*arguments)
         expected[own] = np.asarray(found)[: len(own)]
     return expected, problems
+
+
+def _folds(log: Log, count: int, seed: int) -> Integers:
+    """Deal `count` rows, with padding, into folds. A slate's rewards must not predict each other."""
+    rng = np.random.default_rng(seed)
+    if log._slates is None:
+        return rng.permutation(count) % _FOLDS
+    number = log._slates.number
+    fold = rng.permutation(number.max() + 1)[number] % _FOLDS
+    return np.append(fold, np.arange(count - len(log)) % _FOLDS)
 
 
 def _means(
@@ -239,16 +238,18 @@ def _means(
     method: Inference,
     state: InferenceState,
     pools: tuple[Numbers, Columns | None],
-    pool: Numbers,
-    context: Columns | None,
+    occasions: _Occasion,
     key: Key,
 ) -> Array:
     arms = pools[0]
 
-    def mean(occasion: tuple[Numbers, Columns | None]) -> Array:
+    def mean(occasion: _Occasion) -> Array:
+        pool, context, position = occasion
         # Where every occasion has the same offer, its arms' latents are looked up once.
-        arm, features = take(pools, 0 if len(arms) == 1 else occasion[0])
-        return method.mean_value(model, state, Candidates(arm, occasion[1], features).rows, key)
+        arm, features = take(pools, 0 if len(arms) == 1 else pool)
+        offer = Candidates(arm, context, features)
+        rows = offer.rows if position is None else offer._at(jnp.asarray(position))
+        return method.mean_value(model, state, rows, key)
 
     of_a_draw = size_of(take(pools, 0)) + arms.shape[1] * Work.of(model, model.outputs.value).row
-    return in_batches(mean, (pool, context), SUMMARY_DRAWS * of_a_draw // _FUSING, hoist=True)
+    return in_batches(mean, occasions, SUMMARY_DRAWS * of_a_draw // _FUSING, hoist=True)

@@ -14,9 +14,14 @@ from ppl_bandits.agent.state.clock import Span
 from ppl_bandits.fitting.data import logged_reward
 from ppl_bandits.health.spot_checks import FIRST_STEP, plan_spots, recording, spot_check
 from ppl_bandits.health.verdict import verdict, warn
-from ppl_bandits.inputs import spans
 from ppl_bandits.inputs.levels import level_counts
-from ppl_bandits.logs.log import Log, as_numbered, check_log, of_single_occasions, scored_reward
+from ppl_bandits.logs.log import (
+    Log,
+    as_numbered,
+    check_log,
+    check_positions_read,
+    of_single_occasions,
+)
 from ppl_bandits.modeling.guards.missing import check_offers, gaps_in, rows_by_pool
 from ppl_bandits.modeling.reading.signature import parameters
 from ppl_bandits.numerics import random
@@ -25,8 +30,10 @@ from ppl_bandits.offline import replay_loop
 from ppl_bandits.offline.doubts import doubts_of_log
 from ppl_bandits.offline.intervals import Moments, Scale, Unanswered, lower_limit, upper_limit
 from ppl_bandits.offline.per_arm import check_features
-from ppl_bandits.offline.randomisation import keep_chances
+from ppl_bandits.offline.randomisation import choices_of
+from ppl_bandits.offline.replay_data import Ordered, replay_data, with_whole_slates
 from ppl_bandits.offline.replay_loop import ReplayData, ReplayState
+from ppl_bandits.offline.slates import check_weights_hold, shares_rewards
 from ppl_bandits.policies.base import Policy, Task, named_policies
 from ppl_bandits.policies.learner import Learner, ModelPolicy
 from ppl_bandits.rounds import CheckFlags, Problem, Rows
@@ -40,7 +47,7 @@ from ppl_bandits.tracing.boundary import arrays_of
 from ppl_bandits.tracing.compiling import Options, program
 from ppl_bandits.tracing.precision import in_float64
 from ppl_bandits.tracing.user_code import TRACING
-from ppl_bandits.types import Columns, HostArray, Key, Numbers
+from ppl_bandits.types import Columns, HostArray, Integers, Key, Numbers
 
 _FEW_EVENTS = 100
 
@@ -116,6 +123,9 @@ def replay(
     Where the propensities differ, a row is first kept with probability (the least of them) /
     (its own). A log that is not uniform and has no propensities is refused.
 
+    In a log with positions the policy chooses a slate, and a row counts if that has the logged arm
+    in the logged position. With one reward for a whole slate, all of its arms must match.
+
     Parameters
     ----------
     policy
@@ -124,7 +134,8 @@ def replay(
         As from `read_log` or `Agent.log`, with a row for each occasion.
     update_every
         Logged rows between updates, or a span of the log's time such as "10min". Times that are
-        plain numbers count as seconds, and are refused if they are plainly in another unit.
+        plain numbers count as seconds, and are refused if they are plainly in another unit. No
+        update splits a slate, and a slate with one reward counts as one row.
     runs
         Passes over the same log, with different random numbers.
     seed
@@ -154,83 +165,57 @@ def replay(
     check_log(log)
     log = as_numbered(of_single_occasions(log, "A replay"))
     keys = list(random.key_array(random.key_from_seed(check_seed(seed)), runs))
-    data = _replay_data(log, update_every)
-    matches = int(np.ceil(data.longest / log._offers.sizes.mean()))
-    prepared = {name: _prepare(one, log, data, matches) for name, one in named.items()}
+    log = _as_matched(log, named)
+    ordered = Ordered.of(log)
+    data = replay_data(log, ordered, update_every)
+    matches = int(np.ceil(data.longest / choices_of(log).mean()))
+    prepared = {name: _prepare(x, log, ordered.rows, data, matches) for name, x in named.items()}
     tables = {}
     curves = {}
     problems = {}
     unchecked = {}
+    matched = "rows" if log._batch.rows.slate is None else "slates"
     unanswered = Unanswered.of(log._unanswered, np.asarray(data.score))
     for name, (one, task, own) in prepared.items():
-        steps, unchecked[name] = plan_spots(one, task, len(log))
+        steps, unchecked[name] = plan_spots(one, task, len(ordered.starts) - 1)
         table, curve, found = _play(one, task, own, keys, steps)
         tables[name] = _widened(table, unanswered)
         curves[name] = _widened(curve, unanswered)
         found += [Problem(x, code="replay.unanswered") for x in doubts_of_log(log._unanswered)]
         if (events := tables[name]["events"].mean()) < _FEW_EVENTS:
             message = (
-                f"Only {events:.0f} of the {len(log):,} rows matched, which is too few to judge "
-                "by. Use a longer log, or one with a higher floor."
+                f"Only {events:.0f} of the {len(log):,} {matched} matched, which is too few to "
+                "judge by. Use a longer log, or one with a higher floor."
             )
             found.append(Problem(message, code="replay.few_events", figures=(("events", events),)))
         problems[name] = verdict(found).problems
         warn(found, f"{{}} Affected: {name!r}.", stacklevel=3)
-    baseline = np.average(data.score, weights=data.keep / log._offers.sizes[_order(log)])
+    baseline = np.average(data.score, weights=data.keep / choices_of(log)[ordered.rows])
     by_run = pd.concat(tables, names=["policy", "run"])
     curve = pd.concat(curves, names=["policy", "point"])
     return Replay(by_run, problems, unchecked, float(baseline), curve)
 
 
-def _order(log: Log) -> HostArray:
-    return np.arange(len(log)) if log._time is None else np.argsort(log._time, kind="stable")
-
-
-def _replay_data(log: Log, update_every: Span) -> ReplayData:
-    order = _order(log)
-    offers = log._offers
-    if spans.is_plain(update_every):
-        inner = np.arange(0, len(log), check_integer("update_every", update_every))
-    elif log._time is None:
+def _as_matched(log: Log, policies: Mapping[str, Policy]) -> Log:
+    """Return the log with a row for each thing that is matched: a position, or a whole slate."""
+    takes = {n: parameters(x.model) for n, x in policies.items() if isinstance(x, ModelPolicy)}
+    for arguments in takes.values():
+        check_positions_read(log, arguments)
+    of_arms = [name for name, arguments in takes.items() if "slate" not in arguments]
+    if len(of_arms) == len(takes) and not shares_rewards(log):
+        check_weights_hold(log)
+        return log
+    whole = with_whole_slates(log)
+    if of_arms:
         raise ValueError(
-            f"To update every {update_every!r}, the log needs times. Pass time= to read_log."
+            f"The log has one reward for each whole slate, but the model of {of_arms[0]!r} needs "
+            "one for each arm. Give it the argument `slate` in place of `arm`."
         )
-    else:
-        length = spans.span("update_every", update_every)
-        plain = not (log._dated or log._in_spans)
-        if plain:
-            spans.check_are_seconds(log._time.tolist(), f"update_every={update_every!r}")
-        stretch = (log._time[order] - log._time.min()) // length
-        inner = np.unique(stretch, return_index=True)[1]
-        if len(inner) == 1 and plain:
-            raise ValueError(
-                f"The log's times are plain numbers, which count as seconds, and span less than "
-                f"{update_every!r}. If they count days or hours, save them as dates."
-            )
-    edges = np.concatenate([[0], inner, [len(log)]])
-    longest = int(np.diff(edges).max())
-    keep = keep_chances(log, order)[order]
-    pool = offers.pool[order]
-    sizes = offers.sizes[order]
-    chance = keep * (1 / sizes if log._propensity is None else log._propensity[order])
-    expected = longest * chance.mean()
-    ample = int(expected + 6 * np.sqrt(expected) + 5)
-    at_once = min(longest, padded_size(ample, least=1, growth=2))
-    pools = offers.arm, offers.features, offers.eligible
-    return ReplayData(
-        rows=take(log._batch, order),
-        score=scored_reward(log)[order],
-        pool=pool,
-        pools=pools,
-        keep=keep,
-        edges=edges,
-        longest=longest,
-        at_once=at_once,
-    )
+    return whole
 
 
 def _prepare(
-    policy: Policy, log: Log, data: ReplayData, matches: int
+    policy: Policy, log: Log, order: Integers, data: ReplayData, matches: int
 ) -> tuple[Policy, Task, ReplayData]:
     if isinstance(policy, ModelPolicy) and "features" in parameters(policy.model):
         check_features(log._offers)
@@ -241,7 +226,7 @@ def _prepare(
     levels = level_counts(log.categories)
     if isinstance(policy, ModelPolicy):
         logged = logged_reward(policy.model, log, data.rows.rows, len(log.arms), levels)
-        reward = data.rows.reward if logged is log._batch.reward else take(logged, _order(log))
+        reward = data.rows.reward if logged is log._batch.reward else take(logged, order)
     data = dataclasses.replace(data, rows=data.rows._replace(reward=reward))
     capacity = padded_size(len(log), least=1, growth=2)
     task = Task(data.rows, len(log.arms), capacity, matches, "the log", levels)
@@ -267,16 +252,31 @@ def _advance(
 
 
 def _means(events: Numbers, sums: Numbers, scale: Scale) -> pd.DataFrame:
+    events = np.asarray(events)
+    sums = np.asarray(sums)
     with np.errstate(all="ignore"):
-        sample = Moments.of_powers(np.asarray(events), np.asarray(sums))
-        error = np.sqrt(sample.squares / events / (events - 1))
-        low = lower_limit(sample, scale.least, scale.is_rate)
-        high = upper_limit(sample, scale.most, scale.is_rate)
+        in_slates = sums.shape[1] > 3
+        sample = _of_slates(events, sums) if in_slates else Moments.of_powers(events, sums)
+        error = np.sqrt(sample.squares / sample.size / (sample.size - 1))
+        is_rate = scale.is_rate and not in_slates  # a slate's mean may take any value
+        low = lower_limit(sample, scale.least, is_rate)
+        high = upper_limit(sample, scale.most, is_rate)
     if scale.is_rate:
         low = low.clip(0, 1)
         high = high.clip(0, 1)
     columns = {"events": events, "reward": sample.mean, "error": error, "low": low, "high": high}
     return pd.DataFrame(columns)
+
+
+def _of_slates(events: HostArray, sums: HostArray) -> Moments:
+    """Return the moments of `Units.sample`, from the sums of `replay_loop.powers`."""
+    s, ss, sss, slates, mm, sm, mmm, smm, ssm = sums.T  # s is a slate's reward, m its matches
+    mean = s / events
+    rows = events / slates
+    squares = np.maximum(ss - 2 * mean * sm + mean**2 * mm, 0)
+    cubes = sss - 3 * mean * ssm + 3 * mean**2 * smm - mean**3 * mmm
+    possible = squares**1.5  # rounding can leave more
+    return Moments(slates, mean, squares / rows**2, np.clip(cubes, -possible, possible) / rows**3)
 
 
 def _widened(means: pd.DataFrame, unanswered: Unanswered) -> pd.DataFrame:
@@ -287,9 +287,10 @@ def _widened(means: pd.DataFrame, unanswered: Unanswered) -> pd.DataFrame:
 def _play(
     policy: Policy, task: Task, data: ReplayData, keys: list[Key], spot_steps: list[int]
 ) -> tuple[pd.DataFrame, pd.DataFrame, list[Problem]]:
+    in_slates = data.slates is not None
     with TRACING:
-        starting = program(replay_loop.start, policy, task, keys[0])
-    start = functools.partial(starting, policy, task)
+        starting = program(replay_loop.start, policy, task, in_slates, keys[0])
+    start = functools.partial(starting, policy, task, in_slates)
     like = start(keys[0]), keys[0], np.int64(0), np.int64(0)
     with TRACING:
         advance = program(_advance, policy, data, *like, options=Options(donate=2))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ppl_bandits.logs.log import Log
-from ppl_bandits.offline.intervals import Moments, typical_extreme, upper_limit
+from ppl_bandits.offline.intervals import Moments, Units, upper_limit
 from ppl_bandits.types import Floats, HostArray, Integers
 
 MATERIAL = 0.01
@@ -29,6 +29,7 @@ class Logger(NamedTuple):
     """Every candidate's, if they are known."""
     cap: float
     """Where support is missing, a larger weight is too rarely seen to be relied on."""
+    units: Units
 
     @classmethod
     def of(cls, log: Log) -> "Logger":
@@ -39,7 +40,8 @@ class Logger(NamedTuple):
         if chances is None:
             chances = _fixed_chances(log, place, log._propensity)
         cap = max(np.sqrt(len(log)), 2 * log._offers.arm.shape[1])
-        return cls(place, log._propensity, chances, cap)
+        units = Units.of(None if log._slates is None else log._slates.number)
+        return cls(place, log._propensity, chances, cap, units)
 
     def played(self, table: HostArray) -> Floats:
         """Return each row's entry for the arm that it played."""
@@ -49,17 +51,25 @@ class Logger(NamedTuple):
 
 
 def _fixed_chances(log: Log, place: Integers, propensity: Floats) -> HostArray | None:
-    """Return the chances of a logger that gave each arm of a pool the same one in every row."""
+    """Return the chances of a logger that never changed those of a pool, or of its positions."""
     offers = log._offers
-    table = offers.eligible / offers.eligible.sum(-1, keepdims=True)
-    if np.abs(propensity * offers.sizes - 1).max() > 10 * _ROUNDING:  # it was not uniform
-        table = np.zeros(offers.arm.shape)
-        table[offers.pool, place] = propensity
-        total = table.sum(-1)[offers.pool]
-        varies = (table[offers.pool, place] != propensity).any()
-        if varies or np.abs(total - 1).max() > 2 * _ROUNDING:
+    if np.abs(propensity * offers.sizes - 1).max() <= 10 * _ROUNDING:
+        table = offers.eligible / offers.eligible.sum(-1, keepdims=True)
+        return np.asarray(table if len(table) == 1 else table[offers.pool])
+
+    def fixed_within(group: Integers) -> HostArray | None:
+        table = np.zeros((group.max() + 1, offers.arm.shape[1]))
+        table[group, place] = propensity
+        varies = (table[group, place] != propensity).any()
+        if varies or np.abs(table.sum(-1)[group] - 1).max() > 2 * _ROUNDING:
             return None
-    return np.asarray(table if len(table) == 1 else table[offers.pool])
+        return table if len(table) == 1 else table[group]
+
+    chances = fixed_within(offers.pool)
+    if chances is None and log._position is not None:
+        pairs = offers.pool * (log._position.max() + 1) + log._position
+        return fixed_within(np.unique(pairs, return_inverse=True)[1])
+    return chances
 
 
 class Support(NamedTuple):
@@ -105,8 +115,9 @@ class Supports(NamedTuple):
         plain = _known_support(target, weight, logger)
         # On average, the weights and the part that is known to be unseen make up the target.
         excess = np.abs(weight) - (total - np.abs(plain.unseen).sum(-1))
-        sample = Moments.of(excess)
-        extreme = typical_extreme(float(sample.mean), excess)
+        independent = logger.units.sample(excess)
+        sample = Moments.of(independent)
+        extreme = logger.units.extreme(float(sample.mean), excess, independent)
 
         def falls_short(tail: float) -> bool:
             return bool(upper_limit(sample, extreme, True, tail) < -_ROUNDING * total.mean())
