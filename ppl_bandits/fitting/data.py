@@ -23,7 +23,7 @@ from ppl_bandits.inputs.levels import Categories, Draft, Settled, check_categori
 from ppl_bandits.inputs.names import Places, check_num_arms
 from ppl_bandits.inputs.occasions import COUNTING, Occasions, read_occasions
 from ppl_bandits.inputs.positions import read_positions, slate_members
-from ppl_bandits.logs.log import Log, as_numbered, check_log, in_log_order
+from ppl_bandits.logs.log import Log, as_numbered, check_log, check_positions_read, in_log_order
 from ppl_bandits.modeling.derived.learnt_prior import check_inputs, inherited_levels
 from ppl_bandits.modeling.derived.totals import prove_totals
 from ppl_bandits.modeling.derived.weighting import weighted
@@ -268,6 +268,7 @@ def _from_log(function: ModelFunction, data: Mapping[str, object]) -> _Encoded:
     assert isinstance(log, Log)
     if others := sorted(data.keys() - {"log", "arms", "num_arms", *COUNTING}):
         raise ValueError(f"log takes the place of all the data, so leave {others[0]} out.")
+    check_positions_read(log, named)
     log = as_numbered(log)
     rows = log._batch.rows
     categories = check_categories(log.categories)
