@@ -20,9 +20,7 @@ _STAKES = np.tile([1, 1, 2, 4, 6, 6, 3, 2, 1, 1, 1], 2) / 56
 _BEYOND_DOUBT = 6.0  # standard errors
 _FEWEST = 30  # rows
 _NEGLIGIBLE = 0.05  # a mean score, over its variance, that no number of rows makes a problem
-_LUCK_OF_THE_REST = (
-    0.15  # fitted to Thompson sampling on 5 to 500 equal arms, in slates of 2 to 100
-)
+_LUCK_OF_THE_REST = 0.15  # fitted to Thompson sampling on 5 to 500 arms that are all equal
 
 
 class Finding(NamedTuple):

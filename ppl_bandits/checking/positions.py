@@ -71,7 +71,7 @@ def luck(shown: HostArray) -> Floats:
     """Return for each contrast about how far a bandit's own moves can shift its total score.
 
     An arm is promoted after good luck, and demoted after bad luck. The bias is the covariance of
-    its mean contrast with its total score. That vanishes if all arms are shown alike, or none moves.
+    its mean contrast with its total score, which is 0 if all arms are shown alike or none moves.
     """
     mean = _means(shown, _CONTRASTS)
     spread = np.sqrt(np.maximum(_means(shown, _CONTRASTS**2) - mean**2, 0))

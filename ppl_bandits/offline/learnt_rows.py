@@ -17,6 +17,7 @@ from ppl_bandits.logs.log import Log, scored_reward
 from ppl_bandits.offline.repeats import Sample, hashed, have_rows_in_common, is_part_of
 from ppl_bandits.policies.model_free import Uniform
 from ppl_bandits.rounds import Rows
+from ppl_bandits.rounds.rows import positions_of
 from ppl_bandits.types import Columns, Floats
 
 _FLATTERS = "so it would favour the arms that were lucky in them, and look better than it is."
@@ -41,7 +42,8 @@ def check_not_learnt(store: DecisionStore, log: Log, context: Columns | None) ->
     snapshot, contents = store.contents()
     rows = Rows(log._batch.rows.arm, context)
     (logged,) = _samples(rows, scored_reward(log), np.ones(len(log)))
-    records = sorted((r for r in (*contents.forgotten, *contents.learnt) if r.rows), key=by_step)
+    learnt = (r for r in (*contents.forgotten, *contents.learnt) if r.rows and r.counted())
+    records = sorted(learnt, key=by_step)
     if records and _among_decisions(store, snapshot, records, log, rows, logged):
         raise ValueError(_OWN)
     past = [batch for batch in contents.learnt_past if batch.data]
@@ -62,7 +64,7 @@ def _among_decisions(
     batch, _ = layout.unpacked(as_words(*packed))
     propensity = layout.propensities(packed.rows)
     assert log._propensity is not None
-    details = [(propensity, log._propensity)]
+    details = [(propensity, log._propensity), *_by_position(batch.rows, log)]
     if log._time is not None:
         details.append((_time_of_day(times_of(records)), _time_of_day(log._time)))
     rows = _as_in_log(snapshot, batch.rows, log, like)
@@ -82,7 +84,17 @@ def _among_past(
         rows, occasions = widened(snapshot.bound, batch)
         trials = np.ones(len(rows.arm)) if occasions.trials is None else occasions.trials
         parts.append((_as_in_log(snapshot, rows, log, like), occasions.reward, trials))
-    return any(have_rows_in_common(learnt, logged, []) for learnt in _samples(*joined(parts)))
+    rows, reward, trials = joined(parts)
+    details = _by_position(rows, log)
+    return any(have_rows_in_common(x, logged, details) for x in _samples(rows, reward, trials))
+
+
+def _by_position(learnt: Rows, log: Log) -> list[tuple[Floats, Floats]]:
+    """Return the positions of both sides, if both have some. Either may have been left out."""
+    own = np.asarray(positions_of(learnt), float)
+    if log._position is None or not own.any():
+        return []
+    return [(own, log._position.astype(float))]
 
 
 def _as_in_log(snapshot: Snapshot, rows: Rows, log: Log, like: Rows) -> Rows:
@@ -91,7 +103,7 @@ def _as_in_log(snapshot: Snapshot, rows: Rows, log: Log, like: Rows) -> Rows:
     distinct = list(dict.fromkeys(names))  # an arm that returned has two slots
     place = dict(zip(distinct, Places.of(log.arms).find_written(distinct), strict=True))
     arm = np.array([place[name] for name in names])[rows.arm]
-    return Rows(arm, None if like.context is None else rows.context)
+    return Rows(arm, None if like.context is None else rows.context, position=positions_of(rows))
 
 
 def _samples(rows: Rows, rewards: Columns, trials: Floats) -> Iterator[Sample]:

@@ -13,6 +13,7 @@ from ppl_bandits.agent.learning.outgrowing import each_as_the_first, fitted_to
 from ppl_bandits.agent.serving import drawing
 from ppl_bandits.agent.serving.requests import Request
 from ppl_bandits.agent.state.arm_table import CandidateBatch
+from ppl_bandits.agent.state.growing import with_slates_of
 from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.agent.store.base import DecisionStore
 from ppl_bandits.fitting.data import read_data
@@ -35,6 +36,7 @@ from ppl_bandits.policies.base import Policy
 from ppl_bandits.policies.learner import InferenceState, ModelPolicy
 from ppl_bandits.rounds import Candidates, Problem, Rows, occurred
 from ppl_bandits.rounds.padding import padded
+from ppl_bandits.rounds.slates import first_members
 from ppl_bandits.tracing.compiling import Options, remembered
 from ppl_bandits.types import Columns, HostArray, Integers, Key, ModelFunction, Numbers
 
@@ -87,10 +89,12 @@ def _agent_chances(store: DecisionStore, log: Log) -> HostArray:
         raise ValueError(
             f"In row {bad.argmax()}, none of the agent's arms was eligible. Leave that row out."
         )
+    snapshot = published
+    for size in [1] if log._slates is None else np.unique(log._slates.size).tolist():
+        snapshot = with_slates_of(snapshot, size)
     if published.program is not None and not isinstance(published.setup.policy, ModelPolicy):
         # Such a policy ignores the inputs that it logs, so any will do.
-        _, context, features, *_ = published.program.example.rows
-        snapshot = published
+        _, context, features, *_ = first_members(published.program.example.rows)
         per_row = False
         features = take(features, np.zeros((1, slot.shape[1]), int))
     else:
@@ -99,12 +103,12 @@ def _agent_chances(store: DecisionStore, log: Log) -> HostArray:
         context, features = log_inputs(published, log, offers.features, categories)
         rows = Rows(slot, context, take(arms.features, slot) if features is None else features)
         rows = each_as_the_first(rows, categories)
-        snapshot, rows = fitted_to(store, published, rows, categories, 2, offers.pool)
+        snapshot, rows = fitted_to(store, snapshot, rows, categories, 2, offers.pool)
         _, context, features, *_ = rows
         per_row = context is not None
     check_not_learnt(store, log, context if per_row else None)
     candidates = CandidateBatch(slot, eligible, features)
-    inputs = _Inputs(published, snapshot, candidates, context if per_row else None)
+    inputs = _Inputs(published, snapshot, candidates, context, per_row)
     if log._slates is None:
         return _single_chances(store, inputs, log)
     return _position_chances(store, inputs, log)
@@ -117,12 +121,14 @@ class _Inputs(NamedTuple):
     snapshot: Snapshot
     pools: CandidateBatch
     context: Columns | None
-    """Each row's, if it matters."""
+    per_row: bool
+    """Whether each row has a context of its own. Otherwise one serves them all, if any."""
 
     def request(self, pool: Integers, row: Integers | slice) -> Request:
         """Return a request for each of these pools, with the contexts of these rows."""
         offered = take(self.pools, pool) if len(self.pools.arm) > 1 else self.pools
-        rows = Rows(offered.arm, take(self.context, row), offered.features)
+        context = take(self.context, row) if self.per_row else self.context
+        rows = Rows(offered.arm, context, offered.features)
         return Request.of(self.published, self.snapshot, rows, offered.eligible, len(pool))
 
 
@@ -133,10 +139,10 @@ def _draws(count: int) -> int:
 
 def _single_chances(store: DecisionStore, inputs: _Inputs, log: Log) -> HostArray:
     pool = log._offers.pool
-    if inputs.context is not None:
+    if inputs.per_row:
         return drawing.chances(store, inputs.request(pool, slice(None)), _draws(len(log)))
     pools = np.arange(len(inputs.pools.arm))
-    chances = drawing.chances(store, inputs.request(pools, slice(0)), _draws(len(pools)))
+    chances = drawing.chances(store, inputs.request(pools, slice(None)), _draws(len(pools)))
     return chances[pool] if len(pools) > 1 else chances
 
 
@@ -152,7 +158,7 @@ def _position_chances(store: DecisionStore, inputs: _Inputs, log: Log) -> HostAr
             f"Row {bad.argmax()} is in a slate of {size[bad.argmax()]} positions, but only "
             f"{offered[bad.argmax()]} of the agent's arms were eligible. Leave such slates out."
         )
-    occasion = pool if inputs.context is None else decisions_of(log)
+    occasion = decisions_of(log) if inputs.per_row else pool
     draws = _draws((occasion.max() + 1) * size.max())
     chances = np.zeros((len(log), inputs.pools.arm.shape[1]))
     for pick in np.unique(size).tolist():
@@ -224,7 +230,7 @@ def predicted_rewards(
 
 
 def _folds(log: Log, count: int, seed: int) -> Integers:
-    """Deal `count` rows, with padding, into folds. A slate's rewards must not predict each other."""
+    """Deal `count` rows, with padding, into folds. A slate's rows must not predict each other."""
     rng = np.random.default_rng(seed)
     if log._slates is None:
         return rng.permutation(count) % _FOLDS

@@ -45,7 +45,7 @@ def _are_slates_even(log: Log) -> bool:
     enough = expected >= _FEWEST_EXPECTED
     if not enough.any():
         return True
-    slates = np.column_stack([pool, log._batch.rows.slate])[enough]
+    slates = np.column_stack([pool, np.asarray(log._batch.rows.slate)])[enough]
     _, first, counts = np.unique(slates, axis=0, return_index=True, return_counts=True)
     statistic = (counts**2 / expected[enough][first]).sum() - len(slates)
     freedom = (choices[enough][np.unique(slates[:, 0], return_index=True)[1]] - 1).sum()

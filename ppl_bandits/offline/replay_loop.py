@@ -12,7 +12,7 @@ from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.policies.base import Feedback, Policy, Task
 from ppl_bandits.rounds import BLIND, Batch, Candidates, CheckFlags, Choice
-from ppl_bandits.rounds.slates import slate_size
+from ppl_bandits.rounds.rows import arms_of
 from ppl_bandits.sets.whole import WholeSlates
 from ppl_bandits.types import Columns, Key, Numbers, StateT
 
@@ -112,11 +112,7 @@ def _matched(data: ReplayData, decision: Array, choice: Choice, key: Key) -> tup
     """Return the rows of a decision, and which of them count: those kept that the choice has."""
     logged = data.rows.rows
     if data.slates is None:
-        row = take(logged, decision)
-        if row.slate is None:
-            same = choice.rows.arm[0] == row.arm
-        else:
-            same = jnp.all(take(choice.rows.slate, 0) == row.slate)
+        same = jnp.all(arms_of(choice.rows)[0] == arms_of(logged)[decision])
         return decision[None], jnp.asarray(same & (random.uniform(key) < data.keep[decision]))[None]
     rows = data.slates.starts[decision] + jnp.arange(len(choice.position))
     real = rows < data.slates.starts[decision + 1]
@@ -151,7 +147,7 @@ def advance(
 ) -> ReplayState:
     """Play the stretches from `first` up to `last`. Stretch 0 is empty, for the first update."""
     key = random.fold_in(key, 1)
-    sizes = (slate_size(data.rows.rows),) if data.slates is None else data.slates.sizes
+    sizes = arms_of(data.rows.rows).shape[1:] if data.slates is None else data.slates.sizes
 
     def stretch(number: Array, before: ReplayState) -> ReplayState:
         def event(pick: int, decision: Array, carry: _Carry) -> _Carry:

@@ -18,7 +18,7 @@ def first_rows(number: Integers) -> Integers:
 
 
 def decisions_of(log: Log) -> Integers:
-    """Number the rows that one choice serves: a slate's, if they have its context and its offer."""
+    """Return each row's decision: its slate's, if it has the same context and the same offer."""
     assert log._slates is not None
     number = log._slates.number
     first = first_rows(number)[number]

@@ -100,7 +100,7 @@ def _with_arms_across(given: Any, log: Log, fill: float) -> Any:
     if not lengths:
         return given
     if isinstance(given, pd.Series) and given.index.nlevels == 2 and given.index.is_unique:
-        given = given.unstack(fill_value=fill)
+        given = given.unstack().fillna(fill)
     elif isinstance(given, Mapping) and all(isinstance(x, Mapping) for x in given.values()):
         given = pd.DataFrame(given).fillna(fill)
     if not isinstance(given, pd.DataFrame) or given.shape[1] not in lengths:

@@ -12,7 +12,7 @@ from ppl_bandits.inputs.columns import decode, encode
 from ppl_bandits.inputs.levels import Categories, Draft, Levels, Settled, is_missing, level_counts
 from ppl_bandits.inputs.names import as_written
 from ppl_bandits.logs.cells import tidy
-from ppl_bandits.logs.log import Log
+from ppl_bandits.logs.log import Log, check_positions_read
 from ppl_bandits.modeling.reading.signature import parameters
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.policies.learner import ModelPolicy, takes_slates
@@ -41,6 +41,8 @@ def log_inputs(
 
     Levels that the agent has not met are added to `categories`.
     """
+    if isinstance(policy := snapshot.setup.policy, ModelPolicy):
+        check_positions_read(log, parameters(policy.model))
     context, features = (
         _recoded(snapshot, log, name, inputs, categories)
         if takes_from_log(snapshot, name)

@@ -8,16 +8,27 @@ import numpy as np
 from ppl_bandits.agent.state.compiled.choosing import MOST_LISTED
 from ppl_bandits.agent.state.packed_rows import Layout, as_words
 from ppl_bandits.agent.state.played import tallies_of
-from ppl_bandits.agent.state.records import Offered, Record, batch_of, by_step, owners, times_of
+from ppl_bandits.agent.state.records import (
+    Offered,
+    Record,
+    are_single,
+    batch_of,
+    by_step,
+    owners,
+    times_of,
+)
 from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.agent.state.sticky_ids import given_id
 from ppl_bandits.agent.state.valid_rewards import default_reward
 from ppl_bandits.agent.store.base import DecisionStore
-from ppl_bandits.evidence.plays import Chances, distinct_pairs, distinct_tallies
+from ppl_bandits.evidence.plays import ENTRY, Chances, distinct_pairs, distinct_tallies
 from ppl_bandits.logs.log import Log, Offers, unit_rows
+from ppl_bandits.logs.slates import Slates
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.rounds import Rows
 from ppl_bandits.types import Columns, Floats, Integers
+
+_ROUNDING = 1e-4  # of a sum of chances in single precision
 
 
 def log_of(store: DecisionStore, site: str | None) -> Log:
@@ -67,23 +78,43 @@ def log_of(store: DecisionStore, site: str | None) -> Log:
     if store.settings.window is None:  # with one, time alone says which decisions are open
         waiting = sum(record.size for record in contents.unlearnt if not record.closed)
     offers = _offers(snapshot, records, owner, code)
+    known = not np.isnan(propensity).any()
+    slates = None
+    if not are_single(records):
+        size = np.array([record.size for record in records])
+        varied = np.ptp(size) > 0 or any(record.is_empty for record in contents.decisions())
+        solved = bool(varied and known) and _sizes_were_drawn(records, len(owner))
+        whole = bool(layout.slate_size)
+        slates = Slates(owner, size[owner], stated=True, whole=whole, solved=solved)
     return Log(
         arms,
         store.vocabulary.with_closed(setup),
         unit_rows(code[inputs.arm], inputs.context, inputs.features, reward),
         offers,
-        None if np.isnan(propensity).any() else propensity,
+        propensity if known else None,
         None if np.isnan(time).any() else time,
         bool(store.clock.dated),
         None,
         extra,
         not tables.keys() <= setup.columns.keys(),
-        _position=position if position.any() else None,
+        _position=None if slates is None else position,
+        _slates=slates,
         _chances=_chances(records, offers, code, layout.slots(packed.rows), propensity),
         _unanswered=waiting / (waiting + len(owner)),
         _roster=list(setup.arms.names),
         _parts=parts,
     )
+
+
+def _sizes_were_drawn(records: list[Record], count: int) -> bool:
+    """Tell whether some draw behind a propensity left its position empty, as a solver's may."""
+    for tally in set(tallies_of(records, count)) - {b""}:
+        chance = np.frombuffer(tally, ENTRY)["chance"]
+        # A tally has every arm's chance, or else a 1 for each of a few draws that filled the place.
+        listed = chance.sum() <= 1 + _ROUNDING
+        if (chance.sum() if listed else chance.mean()) < 1 - _ROUNDING:
+            return True
+    return False
 
 
 def _chances(
