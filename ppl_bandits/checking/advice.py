@@ -78,6 +78,14 @@ ADVICE = {
     ),
 }
 """For each diagnosis, what the rewards do and the remedy."""
+_OF_SLATES = {
+    "level by arm": (
+        "depend on the slate's arms in a way that the model misses",
+        "Give each arm its own term, or one for each of its positions, or add terms for arms that "
+        "are shown together.",
+    ),
+    "spread by arm": ("have noise that depends on the slate's arms", "Let the scale read them."),
+}
 
 
 def is_rounding(finding: Finding, form: SiteInfo) -> bool:
@@ -139,9 +147,9 @@ def diagnoses(found: dict[str, Finding], failed: set[str], form: SiteInfo) -> di
     return causes
 
 
-def sentence(site: str, diagnosis: str, detail: str = "") -> str:
+def sentence(site: str, diagnosis: str, detail: str = "", *, of_slates: bool) -> str:
     """Return a problem with its remedy."""
-    fault, remedy = ADVICE[diagnosis]
+    fault, remedy = (ADVICE | _OF_SLATES if of_slates else ADVICE)[diagnosis]
     if detail:
         fault += f" ({detail})"
     return f"The rewards of the site {site!r} {fault}. {remedy}"

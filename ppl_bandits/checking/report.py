@@ -173,6 +173,7 @@ def report(monitor: Monitor, model: Model | None, names: Names, reason: str = ""
     if model is None:
         return ModelCheck([], pd.DataFrame(rows, columns=_COLUMNS), {}, monitor, names, {})
     names = names._replace(slate_size=model.slate_size)
+    of_slates = model.slate_size is not None
     for site, found, chances, failed in _judged(monitor, model):
         every[site] = found
         details = {}
@@ -190,7 +191,8 @@ def report(monitor: Monitor, model: Model | None, names: Names, reason: str = ""
             numbers = seen, expected, finding.z, chances[check], check not in failed
             rows.append((site, check, where, round(count), quantity, *numbers))
         for diagnosis, finding in advice.diagnoses(found, failed, model.forms[site]).items():
-            problems.append(advice.sentence(site, diagnosis, details[finding.check.name]))
+            detail = details[finding.check.name]
+            problems.append(advice.sentence(site, diagnosis, detail, of_slates=of_slates))
     reasons = dict(Replicator.of(model).unchecked)
     for site in (site for site in model.observed if site not in every):
         unchecked[site] = reason or reasons.get(site, "it has shown too few rewards")
@@ -213,5 +215,5 @@ def gross_misfit(monitor: Monitor, model: Model, timed: bool = True) -> list[str
         counted = {check for check in failed if timed or found[check].check.by is not By.TIME}
         gross = {check for check in counted if is_gross(found[check], form.discrete)}
         if main := next(iter(advice.diagnoses(found, gross, form)), None):
-            problems.append(advice.sentence(site, main))
+            problems.append(advice.sentence(site, main, of_slates=model.slate_size is not None))
     return problems

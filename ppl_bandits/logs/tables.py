@@ -47,7 +47,8 @@ def _places(header: Sequence[Hashable], wanted: list[Hashable]) -> list[int]:
 def _present(
     header: Sequence[Hashable], wanted: list[Hashable], optional: list[Hashable]
 ) -> list[Hashable]:
-    single = (name for name in optional if list(header).count(name) == 1)
+    spelt = list(map(loose, header))
+    single = (x for x in optional if list(header).count(x) == 1 or spelt.count(loose(x)) == 1)
     return [*wanted, *(name for name in single if name not in wanted)]
 
 

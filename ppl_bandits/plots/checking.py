@@ -93,7 +93,7 @@ def _means_by_position(ax: "Axes", report: ModelCheck, site: str, check: str) ->
     """Draw the positions, or the two sides that differ if they do so arm for arm."""
     finding = report._findings[site][check]
     grid = report._monitor.tallies[site].by_position[:, :, LEVEL]
-    stands_out = finding.log_p < np.log(0.01)
+    stands_out = finding.log_p < np.log(0.03)  # as it has wherever this check fails
     if stands_out and finding.arm == ARM_FOR_ARM:
         _means(ax, np.arange(2), np.stack([finding.sums, finding.rest]), joined=False)
         _label_places(ax, [positions.described(finding.first, finding.last), "elsewhere"])

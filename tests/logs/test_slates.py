@@ -52,8 +52,9 @@ def test_positions_count_from_0_or_1_and_stay_so_through_a_file(written, first, 
         (lambda x: x, [0, 1, 2] * 2),
         (lambda x: x[x["position"] > 0], [1, 2] * 2),
         (lambda x: x.assign(position=x["position"] + 1), [0, 1, 2] * 2),
+        (lambda x: x[x["position"] > 0].rename(columns=str.upper), [1, 2] * 2),
     ],
-    ids=["as written", "without the first", "counted from 1"],
+    ids=["as written", "without the first", "counted from 1", "in capitals"],
 )
 @pytest.mark.parametrize("options", [{}, {"position": "position"}])
 def test_an_agents_positions_outlive_edits(edit, wanted, options, tmp_path):
