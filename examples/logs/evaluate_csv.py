@@ -44,13 +44,19 @@ def main(arguments: list[str] | None = None) -> pd.DataFrame:
     parser.add_argument("--reward", default="clicked", help="a column of 0 and 1")
     parser.add_argument("--propensity", default="probability")
     parser.add_argument("--segment", help="a text column whose values each get their own rates")
+    parser.add_argument("--position", help="a column with each row's position in its slate")
     options = parser.parse_args(arguments)
     if options.csv is None:
         options.csv, options.segment = options.output / "banners.csv", "device"
         write_export(options.csv, 8000 if options.quick else 40_000)
     try:
         log = pb.read_log(
-            options.csv, options.arm, options.reward, options.propensity, options.segment
+            options.csv,
+            options.arm,
+            options.reward,
+            options.propensity,
+            options.segment,
+            position=options.position,
         )
     except (OSError, ValueError) as error:
         parser.error(str(error))
@@ -71,7 +77,11 @@ def main(arguments: list[str] | None = None) -> pd.DataFrame:
     agent = pb.Agent(pb.Thompson(clicks), log.arms, seed=0)
     agent.learn(past["arm"], past["reward"], past[["segment"]])
     held_out = pb.read_log(
-        recent, propensity="propensity", context="segment", categories={"arm": log.arms}
+        recent,
+        propensity="propensity",
+        context="segment",
+        categories={"arm": log.arms},
+        position=options.position and "position",
     )
     targets = {"trained agent": agent} | {f"always {arm}": arm for arm in log.arms[:3]}
     comparison = pb.compare_policies(targets, held_out, f"always {log.arms[0]}", clicks)

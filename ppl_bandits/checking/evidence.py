@@ -132,7 +132,7 @@ def _by_position(tally: Tally, score: int) -> list[_Tests]:
     favoured = _predicted(pooled.own) > _predicted(pooled.rest)
     apart = pooled.own[:, VARIANCE] / (pooled.own + pooled.rest)[:, VARIANCE]
     # `_strongest` weighs each side's slack by the other side's share.
-    pooled = _with_slack(pooled, luck[runs] / (1 - apart), luck[runs] / apart, favoured)
+    pooled = _with_luck(pooled, luck[runs] / (1 - apart), luck[runs] / apart, favoured)
 
     contrasts = np.append(runs, positions.TREND)
     where = np.vstack([pooled.where, np.full(4, positions.TREND)])
@@ -142,7 +142,10 @@ def _by_position(tally: Tally, score: int) -> list[_Tests]:
     by_range = cells.sum(1)
     top, *lower = by_range[by_range[:, VARIANCE] > 0]
     favoured = np.append(favoured, _predicted(top) > _predicted(np.sum(lower, 0)))
-    matched = _with_slack(matched, luck[contrasts], luck[contrasts], favoured)
+    # An arm that has just been demoted is not overrated, as one that a bandit plays otherwise is.
+    matched.own[~favoured, SLACK] = 0
+    matched.rest[favoured, SLACK] = 0
+    matched = _with_luck(matched, luck[contrasts], luck[contrasts], favoured)
     moved = np.minimum(matched.own, matched.rest)[:, COUNT] > 1e-9
     return [pooled, _Tests._make(x[moved] for x in matched), *of_one_arm]
 
@@ -151,17 +154,12 @@ def _predicted(sums: HostArray) -> HostArray:
     return np.asarray(sums[..., scores.PREDICTED] / sums[..., COUNT])
 
 
-def _with_slack(tests: _Tests, own: HostArray, rest: HostArray, favoured: HostArray) -> _Tests:
+def _with_luck(tests: _Tests, own: HostArray, rest: HostArray, favoured: HostArray) -> _Tests:
     """Let the side with the better arms fall short by its luck, and the other by a part of it."""
-
-    def eased(sums: HostArray, luck: HostArray, best: HostArray) -> HostArray:
-        sums = sums.copy()
-        sums[:, SLACK] = np.where(best, sums[:, SLACK] + luck, _LUCK_OF_THE_REST * luck)
-        return sums
-
-    return tests._replace(
-        own=eased(tests.own, own, favoured), rest=eased(tests.rest, rest, ~favoured)
-    )
+    tests = tests._replace(own=tests.own.copy(), rest=tests.rest.copy())
+    tests.own[:, SLACK] += own * np.where(favoured, 1, _LUCK_OF_THE_REST)
+    tests.rest[:, SLACK] += rest * np.where(favoured, _LUCK_OF_THE_REST, 1)
+    return tests
 
 
 def _slices(cells: HostArray) -> Iterator[tuple[int, float, HostArray, HostArray]]:

@@ -13,9 +13,13 @@ from ppl_bandits.system.lazy import pd
 from ppl_bandits.types import HostArray, Integers
 
 POSITION = "position"
-SHADOWED = (f"context_{POSITION}", f"features_{POSITION}")
-"""What `to_frame` calls an input that has the name of the slates' own column."""
-SLATE_COLUMNS: list[Hashable] = [POSITION, SIZE_COLUMN, "id", *SHADOWED]
+SLATE_COLUMNS: list[Hashable] = [
+    POSITION,
+    SIZE_COLUMN,
+    "id",
+    "context_position",
+    "features_position",
+]
 """Those that are read wherever a table has them."""
 
 
@@ -24,6 +28,23 @@ def unread_position(header: Sequence[Hashable], wanted: Sequence[Hashable]) -> s
     if POSITION in map(loose, wanted):
         return None
     return next((str(name) for name in header if loose(name) == POSITION), None)
+
+
+def position_column(
+    name: str | None, table: pd.DataFrame, others: pd.DataFrame, notes: SlateNotes | None
+) -> pd.Series | None:
+    """Return the column that the call names, or else the one that `to_frame` wrote."""
+    if name is not None:
+        return table[name]
+    return None if notes is None else others.get(POSITION, table.get(POSITION))
+
+
+def shadowed_input(others: pd.DataFrame, **inputs: Sequence[Hashable]) -> dict[Hashable, str]:
+    """Return the column in which `to_frame` wrote an input that is itself called "position"."""
+    for kind, names in inputs.items():
+        if POSITION in names and (label := f"{kind}_{POSITION}") in others:
+            return {POSITION: label}
+    return {}
 
 
 def read_positions(
@@ -55,10 +76,13 @@ def read_slates(
     """Return the rows' slates. `others` holds any of `SLATE_COLUMNS` that have no other part."""
     if named is not None and (empty := cells.gaps(named)).any():
         cells.refuse(named, empty, "every row needs its slate. Correct it, or drop the row.")
+    ids = others.get("id")
+    if ids is not None and not cells.is_typed(ids):
+        ids = ids.astype(str)  # a column that was not asked for may hold anything, such as lists
     number = slate_numbers(
         position,
         named=None if named is None else cells.distinct(named)[0],
-        ids=others["id"].astype(str).to_numpy() if "id" in others else None,
+        ids=None if ids is None else ids.to_numpy(),
         occasion=occasion,
     )
     notes = notes or SlateNotes(last=0)

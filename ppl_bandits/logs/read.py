@@ -23,11 +23,11 @@ from ppl_bandits.logs.levels import check_can_be_levels, labels, open_codes
 from ppl_bandits.logs.log import Log, exact_column, unit_rows
 from ppl_bandits.logs.notes import NOTES_COLUMN, Notes, read_notes
 from ppl_bandits.logs.positions import (
-    POSITION,
-    SHADOWED,
     SLATE_COLUMNS,
+    position_column,
     read_positions,
     read_slates,
+    shadowed_input,
     unread_position,
 )
 from ppl_bandits.logs.stray_rows import check_all_are_decisions
@@ -156,18 +156,14 @@ def read_log(
     levels = {name: x for name, x in levels.items() if loose(name) not in unread}
     check_declared(levels, table=dict.fromkeys([arm, *inputs]))
     notes = _notes(table, needed=roster is None and arm not in levels)
-    places = None if position is None else table[position]
-    if places is None and notes.slates is not None:
-        places = others.get(POSITION, table.get(POSITION))
+    places = position_column(position, table, others, notes.slates)
     if places is None and (slate is not None or first_position is not None):
         raise ValueError("slate and first_position need positions. Name their column in position=.")
-    written_as: dict[Hashable, Hashable] = {}
-    for names_read, shadowed in zip((contexts, described), SHADOWED, strict=True):
-        if POSITION in names_read and shadowed in others:
-            table[POSITION] = others[shadowed]
-            written_as[POSITION] = shadowed
+    written_as = shadowed_input(others, context=contexts, features=described)
+    for name, label in written_as.items():
+        table[name] = others[label]
     for name in (*contexts, *described):
-        if name not in levels and (label := str(written_as.get(name, name))) in notes.levels:
+        if name not in levels and (label := written_as.get(name, str(name))) in notes.levels:
             levels[name] = notes.levels[label]
     if notes.arms and roster is None and arm not in levels:
         roster = notes.arms
