@@ -1,5 +1,6 @@
 """One fit of a model to a data set."""
 
+import dataclasses
 import time
 import warnings
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from ppl_bandits.health.fitted import Fitted
 from ppl_bandits.health.verdict import warn
 from ppl_bandits.inference.auto import Auto
 from ppl_bandits.inference.base import Inference, check_inference
+from ppl_bandits.inference.merging import is_repetitive
 from ppl_bandits.inference.parameters import prepare
 from ppl_bandits.inference.usage import Plan
 from ppl_bandits.modeling.model import Model
@@ -61,7 +63,7 @@ def fit_batch(
     """
     begin("compiling")
     key_fit, key_examine = random.split(key)
-    plan = plan_for(batch)
+    plan = dataclasses.replace(plan_for(batch), _repetitive=is_repetitive(jax.device_get(batch)))
     seconds = 0.0
     method = prepared
     for attempt in range(ATTEMPTS):

@@ -63,6 +63,15 @@ class History(NamedTuple):
         size = 1024
         if plan.sequential:
             size = 32 if plan.capacity <= 1024 else 128
+        return cls._in_chunks_of(size, plan)
+
+    @classmethod
+    def _for_merging(cls, plan: Plan) -> "History":
+        """Do as `empty`, for rows that merge if equal. A sum costs a whole chunk, however empty."""
+        return cls._in_chunks_of(32, plan) if plan._repetitive else cls.empty(plan)
+
+    @classmethod
+    def _in_chunks_of(cls, size: int, plan: Plan) -> "History":
         size = min(size, plan.capacity)
         return cls(blank(plan.example, (-(-plan.capacity // size), size)), jnp.zeros((), int))
 

@@ -7,16 +7,28 @@ from jax import Array
 
 from ppl_bandits.inference.history import History
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.batching import max_over_runs
+from ppl_bandits.numerics.batching import max_over_runs, take
 from ppl_bandits.rounds import Batch
 
 MERGED_ROWS = 4096
 """A row is merged with an equal one among the first so many that differ."""
+_FEW = 128  # different rows, up to which small chunks are the quicker
+_SAMPLED = 1024
 
 
 def no_hashes() -> Array:
     """Return the hashes of an empty history."""
     return jnp.zeros(MERGED_ROWS, jnp.uint64)
+
+
+def is_repetitive(batch: Batch) -> bool:
+    """Tell from a sample whether many rows, in NumPy, merge into few. Only speed hangs on it."""
+    count = len(batch.weight)
+    if count < 2 * _FEW:
+        return False
+    sample = take(batch[:2], slice(None, None, -(-count // _SAMPLED)))
+    arrays = [np.reshape(x, (len(x), -1)) for x in jax.tree.leaves(sample)]
+    return len({b"".join(x.tobytes() for x in row) for row in zip(*arrays, strict=True)}) <= _FEW
 
 
 def merged(

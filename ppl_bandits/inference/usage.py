@@ -38,3 +38,5 @@ class Plan(eqx.Module):
     draws: int = eqx.field(static=True)
     sequential: bool = eqx.field(static=True)
     forgets: bool = eqx.field(static=True, default=False)
+    _repetitive: bool = eqx.field(static=True, default=False)
+    """Whether the rows of a fit are mostly copies of a few."""

@@ -135,7 +135,7 @@ def test_a_metric_takes_the_place_of_the_value():
         (lambda: clicked(holdout={"control": 0.6, "bold": 0.6}), "add up to 1.2"),
         (lambda: clicked(holdout={"control": -0.1}), "at least 0"),
         (lambda: clicked(holdout=0.1), "give arms their shares"),
-        (lambda: clicked(holdout={"control": 0.1}).choose_slate(2), "slate"),
+        (lambda: clicked(holdout={"control": 0.1}).choose_slate(solve=np.argsort), "solver"),
     ],
 )
 def test_bad_input_is_refused(call, message):

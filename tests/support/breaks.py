@@ -26,6 +26,30 @@ class Fault(NamedTuple):
 
 
 BREAKS = {
+    "a position is compared across arms": Fault(
+        "checking/positions.py",
+        "gap = _CONTRASTS[ranges] - _means(shown[arm], _CONTRASTS)",
+        "gap = _CONTRASTS[ranges] - 0.5",
+        "checking/test_positions.py::test_a_contrast_is_the_covariance_of_position_and_score_within_arms",
+    ),
+    "the rows of a slate count as independent": Fault(
+        "offline/intervals.py",
+        "if slate is None or slate.max() + 1 == len(slate):",
+        "if True:",
+        "offline/test_positions.py::test_intervals_allow_for_the_rows_of_a_slate_varying_together",
+    ),
+    "an agent is judged by its first position": Fault(
+        "offline/per_arm.py",
+        "[own, log._position[rows]]",
+        "[own, 0]",
+        "offline/test_positions.py::test_an_agent_is_judged_by_the_slate_of_each_size_that_it_would_choose",
+    ),
+    "a cascade's log is judged as if whole": Fault(
+        "offline/slates.py",
+        "_FALSE_ALARM = 1e-4",
+        "_FALSE_ALARM = 0",
+        "offline/test_positions.py::test_what_would_be_biased_is_refused",
+    ),
     "sorting is taken for the best assignment": Fault(
         "rounds/assignments.py",
         "beats_the_rest & no_gain_by_trading",

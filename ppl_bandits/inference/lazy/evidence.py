@@ -50,7 +50,7 @@ class Evidence(NamedTuple):
         return cls(
             counts.no_counts(reduction.counted) if reduction.counted else None,
             {site: summary.empty() for site, summary in reduction.summaries.items()},
-            History.empty(plan) if keeps_rows else None,
+            History._for_merging(plan) if keeps_rows else None,
             no_hashes() if keeps_rows else None,
             jnp.zeros(model.num_arms, bool) if reduction.untouched else None,
         )
