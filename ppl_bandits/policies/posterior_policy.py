@@ -195,7 +195,9 @@ class Scored(Rule):
         """Return the function to maximise in decision number `step`."""
 
         def score(rows: Rows) -> Array:
-            known = jnp.ones(len(rows.arm), bool) if eligible is None else eligible
+            known = jnp.ones(len(rows.arm), bool)
+            if eligible is not None and len(eligible) == len(known):  # else they are not the list
+                known = eligible
             values = Values(learner, state, rows, known, step, self.count or PosteriorPolicy.draws)
             scores = jnp.asarray(self.policy.score(values, key), float)
             if scores.shape != known.shape:
