@@ -68,7 +68,7 @@ def callback_results(jaxpr: core.Jaxpr) -> Iterator[object]:
     Equal results prove nothing, but they show most changes to a global that a callback reads.
     """
     for eqn in equations(jaxpr):
-        for whole in (0, 1) if eqn.primitive.name == "pure_callback" else ():
+        for whole in (0, 1) if _is_users_callback(eqn) else ():
             avals: list[Any] = [atom.aval for atom in eqn.invars]
             arguments = [
                 (np.linspace(0.25, 0.75, x.size) + whole).astype(x.dtype).reshape(x.shape)
@@ -78,6 +78,13 @@ def callback_results(jaxpr: core.Jaxpr) -> Iterator[object]:
             with contextlib.suppress(Exception), np.errstate(all="ignore"):  # outside its domain
                 results = eqn.params["callback"](*arguments)
             yield from results
+
+
+def _is_users_callback(eqn: core.JaxprEqn) -> bool:
+    """Tell a pure callback from the library's own, which would pass made-up numbers to a solver."""
+    if eqn.primitive.name != "pure_callback":
+        return False
+    return not type(eqn.params["callback"].callback_func).__module__.startswith("ppl_bandits.")
 
 
 def program_digest(traced: core.ClosedJaxpr) -> str | None:

@@ -13,18 +13,18 @@ _Item = TypeVar("_Item")
 
 def hoisting_loop(first: Array, last: Array, body: Callable[[Array, _T], _T], start: _T) -> _T:
     """Do as `jax.lax.fori_loop`, but take out what reads neither the step nor the carry."""
-    end: _T = jax.lax.fori_loop(first, last, _hoisted(body, first, start), start)
+    end: _T = jax.lax.fori_loop(first, last, hoisted(body, first, start), start)
     return end
 
 
 def hoisting_map(function: Callable[[_Item], _T], items: _Item) -> _T:
     """Do as `jax.lax.map`, but take out what reads no item."""
     first = jax.tree.map(lambda x: x[0], items)
-    found: _T = jax.lax.map(_hoisted(function, first), items)
+    found: _T = jax.lax.map(hoisted(function, first), items)
     return found
 
 
-def _hoisted(function: Callable[..., _T], *like: object) -> Callable[..., _T]:
+def hoisted(function: Callable[..., _T], *like: object) -> Callable[..., _T]:
     """Compute now all that reads no argument, and return the function that does the rest."""
     traced, result_shapes = jax.make_jaxpr(function, return_shape=True)(*like)
     whole = traced.jaxpr
