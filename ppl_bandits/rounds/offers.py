@@ -27,9 +27,10 @@ class Choice(NamedTuple):
     rows
         The rows played, in the order in which they are shown.
     position
-        The place of each of those rows among the candidates.
+        The place of each of those rows among the candidates. Where a solver picks any number of
+        them, -1 marks a row that is only padding.
     blind
-        True if a score was NaN, so that the choice was made at random.
+        True if a score was NaN, so that the choice was made at random, or from a part of a set.
 
     Examples
     --------

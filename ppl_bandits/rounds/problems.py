@@ -48,9 +48,10 @@ Problems = dict[Problem, Array]
 
 BLIND = Problem(
     "The model or a set's worth gave a value of NaN, or the model an infinite one, so some "
-    "decisions were made at random. Check for a reward with no mean (a StudentT needs df above 1), "
-    "a division by zero, an overflow, the logarithm or root of a negative number, an input past "
-    "hilbert_gp's boundary, or an index out of range in the worth.",
+    "decisions were made at random, or from only a part of a convex set. Check for a reward with "
+    "no mean (a StudentT needs df above 1), a division by zero, an overflow, the logarithm or root "
+    "of a negative number, an input past hilbert_gp's boundary, or an index out of range in the "
+    "worth.",
     failed=True,
     code="value.blind",
 )
