@@ -19,7 +19,8 @@ class ConvexSet(eqx.Module):
     """A bounded set of feature vectors, any of which can be played.
 
     A subclass gives `center`, `furthest` and `sample`. Its fields become arrays, so declare a size
-    as `dim: int = equinox.field(static=True)`.
+    as `dim: int = equinox.field(static=True)`. A score that is not linear is climbed within mixes
+    of the points that `furthest` returns.
 
     Attributes
     ----------
@@ -79,6 +80,11 @@ def finite(name: str, data: object, ndim: int) -> Floats:
         kind = "a vector" if ndim == 1 else "a matrix"
         raise ValueError(f"{name} must be {kind} with entries, but has shape {array.shape}.")
     return array
+
+
+def scaled(directions: Array) -> Array:
+    """Scale directions `[..., dim]` as `ConvexSet.furthest` takes them."""
+    return directions / jnp.abs(directions).max(-1, keepdims=True)
 
 
 def _in_unit_ball(key: Key, dim: int) -> Array:

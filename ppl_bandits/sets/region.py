@@ -11,29 +11,19 @@ from jax import Array
 
 from ppl_bandits.modeling.proofs.monotone import uphill
 from ppl_bandits.numerics import random
-from ppl_bandits.numerics.batching import rarely
+from ppl_bandits.numerics.batching import rarely, take
 from ppl_bandits.rounds import Candidates, Choice, Rows, Score
-from ppl_bandits.sets.convex import ConvexSet
+from ppl_bandits.sets.ascent import highest
+from ppl_bandits.sets.convex import ConvexSet, scaled
+from ppl_bandits.tracing.rewrites.loops import hoisted
 from ppl_bandits.types import Key, Numbers
-
-_NO_PROOF = (
-    "Over a convex set, {} must be proved to rise with an affine form in `features`, as "
-    "features @ w does, alone or under jax.nn.sigmoid, exp, log, tanh or erf. This one is not. "
-    "{}, or offer a finite list of candidates."
-)
-_SCORE = _NO_PROOF.format(
-    "the policy's score",
-    "A confidence bound, an optimistic draw or the mean of a nonlinear value never is. Use "
-    "Thompson with such a model",
-)
-_VALUE = _NO_PROOF.format("the environment's value", "Write it so")
 
 
 class Region(Candidates):
     """Arms that can each be played with any point of a convex set as their features.
 
-    `maximise` and `worth` are exact, and refuse a function that is not proved to rise with an
-    affine form.
+    `maximise` and `worth` are exact for a function that is proved to rise with an affine form of
+    the features. Any other is climbed from several starts, each point being scored by itself.
 
     Parameters
     ----------
@@ -67,19 +57,30 @@ class Region(Candidates):
         centers = jnp.tile(self.points.center, (len(arm), 1))
         super().__init__(arm, context, features=centers, eligible=eligible)
 
-    def _best_points(self, score: Score, key: Key, refusal: str) -> Array:
-        """Return each arm's best point."""
+    def _best_points(self, score: Score, key: Key) -> tuple[Array, Array | bool]:
+        """Return each arm's best point, and whether the search met a part that scores NaN."""
         slope = uphill(score, self.rows)
         if slope is None:
-            raise ValueError(refusal)
+            return self._climbed(score, key)
         # Where the score is flat, a random direction breaks the tie.
-        direction = jnp.where(slope == 0, 1e-100 * random.normal(key, slope.shape), _scaled(slope))
-        return jax.vmap(self.points.furthest)(_scaled(direction))
+        direction = jnp.where(slope == 0, 1e-100 * random.normal(key, slope.shape), scaled(slope))
+        return jax.vmap(self.points.furthest)(scaled(direction)), False
+
+    def _climbed(self, score: Score, key: Key) -> tuple[Array, Array]:
+        rows = self.rows._replace(features=jnp.asarray(self.features, float))
+        # A score may make its draw anew at each call. That work is done once, here.
+        of_row = hoisted(lambda row: score(take(row, None))[0].astype(float), take(rows, 0))
+
+        def of_arm(row: Rows) -> tuple[Array, Array]:
+            return highest(lambda point: of_row(row._replace(features=point)), self.points, key)
+
+        points, has_holes = jax.lax.map(of_arm, rows)
+        return points, (has_holes & self.eligible).any()
 
     def maximise(self, score: Score, key: Key, explore: Array | bool = False) -> Choice:
         """Find each arm's best point, and pick the best of those."""
-        key_ties, key_point, key_arm = random.split(key, 3)
-        points = self._best_points(score, key_ties, _SCORE)
+        key_search, key_point, key_arm = random.split(key, 3)
+        points, has_holes = self._best_points(score, key_search)
         blind = ~jnp.isfinite(points).all()
         points = rarely(
             blind | explore,
@@ -88,18 +89,15 @@ class Region(Candidates):
         )
         offer = Candidates(self.arm, self.context, points, self.eligible)
         choice = offer.maximise(score, key_arm, blind | explore)
-        return choice._replace(blind=choice.blind | blind)
+        return choice._replace(blind=choice.blind | blind | has_holes)
 
     def worth(self, value: Score, choice: Choice) -> tuple[Array, Array]:
         """Return the value of the point played, and of the best point of any eligible arm."""
-        points = self._best_points(value, random.key_from_seed(0), _VALUE)
+        points, _ = self._best_points(value, random.key_from_seed(0))
         rows: Rows = self.rows._replace(features=points)
-        played = jnp.where(self.eligible[choice.position], value(choice.rows), -jnp.inf)
-        return played.sum(), jnp.where(self.eligible, value(rows), -jnp.inf).max()
-
-
-def _scaled(directions: Array) -> Array:
-    return directions / jnp.abs(directions).max(-1, keepdims=True)
+        played = jnp.where(self.eligible[choice.position], value(choice.rows), -jnp.inf).sum()
+        best = jnp.where(self.eligible, value(rows), -jnp.inf).max()
+        return played, jnp.maximum(best, played)  # a climb may have missed what the policy found
 
 
 def as_arrays(points: ConvexSet) -> ConvexSet:

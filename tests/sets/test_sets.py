@@ -7,8 +7,6 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro
-import numpyro.distributions as dist
 import pytest
 from checks import final, follows, paired_z, ridge
 from hypothesis import given, settings
@@ -109,27 +107,6 @@ def test_random_points_are_uniform(float64):
 def test_bad_input(make, message):
     with pytest.raises(ValueError, match=message):
         make()
-
-
-def curved(features, reward=None):
-    w = numpyro.sample("w", dist.Normal().expand([2]))
-    numpyro.sample("reward", dist.Normal(features**2 @ w), obs=reward)
-
-
-def peaked(features, reward=None):
-    w = numpyro.sample("w", dist.Normal().expand([2]))
-    numpyro.sample("reward", dist.Normal(-((features @ w) ** 2)), obs=reward)
-
-
-@pytest.mark.parametrize(
-    "policy",
-    [pb.Thompson(curved), pb.Thompson(peaked, pb.SMC()), pb.LinUCB(pb.models.linear)],
-    ids=["curved", "peaked", "bound"],
-)
-def test_a_score_without_proof_is_refused(policy):
-    env = pb.envs.LinearGaussian(dim=2, noise=1.0, shared=True, features=pb.sets.Ball(2))
-    with pytest.raises(ValueError, match="affine form"):
-        pb.simulate(env, policy, 10, 2)
 
 
 @pytest.mark.verify
