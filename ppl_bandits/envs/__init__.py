@@ -3,16 +3,19 @@
 from ppl_bandits.envs.adversary import Adversary
 from ppl_bandits.envs.advertising import Advertising
 from ppl_bandits.envs.bernoulli import Bernoulli
+from ppl_bandits.envs.cascade import Cascade
 from ppl_bandits.envs.changing import ChangingItems
 from ppl_bandits.envs.classification import Classification
 from ppl_bandits.envs.from_model import FromModel
 from ppl_bandits.envs.linear import LinearGaussian, Logistic
-from ppl_bandits.envs.wrappers import SideObservations, Slates
+from ppl_bandits.envs.slates import Slates
+from ppl_bandits.envs.wrappers import SideObservations
 
 __all__ = [
     "Adversary",
     "Advertising",
     "Bernoulli",
+    "Cascade",
     "ChangingItems",
     "Classification",
     "FromModel",

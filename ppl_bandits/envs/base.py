@@ -9,6 +9,7 @@ from jax import Array
 from typing_extensions import TypeVar
 
 from ppl_bandits.rounds import Batch, Candidates, Choice, LevelCounts, Offer, Rows
+from ppl_bandits.rounds.rows import positions_of
 from ppl_bandits.types import Columns, Key
 
 WorldT = TypeVar("WorldT", default=Any)
@@ -45,6 +46,14 @@ class Environment(eqx.Module, Generic[WorldT]):
     def _level_counts(self) -> LevelCounts:
         """Return the unordered text columns among the contexts and features."""
         return ()
+
+    def _in_slates(self, size: int | None) -> "Environment[WorldT]":
+        """Return the world to wrap in slates of this size, which None leaves to a solver."""
+        return self
+
+    def _values_slates(self) -> bool | None:
+        """Tell whether a row is a whole slate, or return None if only a trace of `value` shows."""
+        return None
 
     def init(self, key: Key) -> WorldT:
         """Draw the hidden state of one run's world.
@@ -91,7 +100,8 @@ class Environment(eqx.Module, Generic[WorldT]):
         world
             The hidden state of this run's world.
         rows
-            The rows to value, which need not have been played.
+            The rows to value, which need not have been played. Their `position` is 0 for a single
+            arm. If this method reads their `slate`, `envs.Slates` gives it whole slates.
 
         Returns
         -------
@@ -164,8 +174,13 @@ class Environment(eqx.Module, Generic[WorldT]):
             What the policy will learn from. By default it is the rows played, with their
             rewards.
         """
-        reward = self.reward(world, choice.rows, key)
+        reward = self.reward(world, with_positions(choice.rows), key)
         return world, Batch(choice.rows, reward, jnp.ones(len(choice.rows.arm)))
+
+
+def with_positions(rows: Rows) -> Rows:
+    """Return rows as an environment gets them, with the position of a single arm spelt out."""
+    return rows._replace(position=positions_of(rows))
 
 
 def check_environment(env: object) -> Environment:

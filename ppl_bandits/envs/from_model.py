@@ -15,6 +15,7 @@ import numpyro.distributions as dist
 from jax import Array
 
 from ppl_bandits.envs.base import Environment
+from ppl_bandits.envs.slates import NEEDS_SIZE
 from ppl_bandits.inputs.arrays import as_array
 from ppl_bandits.inputs.columns import Categories, encode, level_counts
 from ppl_bandits.inputs.labels import aligned, in_numbered_order
@@ -22,6 +23,7 @@ from ppl_bandits.inputs.names import check_num_arms
 from ppl_bandits.modeling.derived.generation import Generator
 from ppl_bandits.modeling.model import Latents
 from ppl_bandits.modeling.reading.isolation import isolated
+from ppl_bandits.modeling.reading.signature import parameters
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.rounds import Candidates, LevelCounts, Offer, Rows
@@ -39,7 +41,8 @@ class FromModel(Environment[Latents]):
     Parameters
     ----------
     model
-        A NumPyro reward model. The policies may use the same one or another.
+        A NumPyro reward model. The policies may use the same one or another. If it names `slate`,
+        wrap the world in `Slates`.
     num_arms
         The number of arms.
     truth
@@ -59,7 +62,9 @@ class FromModel(Environment[Latents]):
     """
 
     num_arms: int
-    generator: Generator
+    _generator: Generator | None
+    _read: Callable[[int | None], Generator] = eqx.field(static=True, repr=False)
+    """Reads the model, for slates of a size. One that names `slate` has to wait for that."""
     inputs: Traced
     _levels: LevelCounts = eqx.field(static=True)
     arguments: bytes = eqx.field(static=True, repr=False)
@@ -107,7 +112,14 @@ class FromModel(Environment[Latents]):
         fixed = {
             name: _true_value(f"truth[{name!r}]", value) for name, value in (truth or {}).items()
         }
-        self.generator = Generator(model, rows, count, fixed, "FromModel", self._levels)
+        levels = self._levels
+
+        def read(size: int | None) -> Generator:
+            own = rows if size is None else _as_slates(rows, count, size)
+            return Generator(model, own, count, fixed, "FromModel", levels)
+
+        self._read = read
+        self._generator = None if "slate" in parameters(model) else read(None)
         # Pickled now, since a closure may change before the world is sent anywhere.
         self.arguments = b""
         with contextlib.suppress(pickle.PicklingError, TypeError):
@@ -116,10 +128,34 @@ class FromModel(Environment[Latents]):
     def __reduce__(self) -> tuple[object, ...]:
         if not self.arguments:
             raise pickle.PicklingError("an argument of FromModel cannot be pickled")
-        return _rebuilt, (type(self), self.arguments)
+        size = None if self._generator is None else self._generator.model.slate_size
+        return _rebuilt, (type(self), self.arguments, size)
+
+    @property
+    def generator(self) -> Generator:
+        """The model, as it runs forwards."""
+        if self._generator is None:
+            raise ValueError(
+                "The model names `slate`, so its world needs to know how many arms a slate holds. "
+                "Wrap it as pb.envs.Slates(pb.envs.FromModel(model, num_arms), size)."
+            )
+        return self._generator
+
+    @in_float64
+    def _in_slates(self, size: int | None) -> "FromModel":
+        if self._generator is not None:
+            return self
+        if size is None:
+            raise ValueError(NEEDS_SIZE)
+        sized = object.__new__(type(self))
+        vars(sized).update(vars(self), _generator=self._read(size))
+        return sized
 
     def _level_counts(self) -> LevelCounts:
         return self._levels
+
+    def _values_slates(self) -> bool:
+        return self.generator.model.slate_size is not None
 
     def init(self, key: Key) -> Latents:
         """Draw the latents that `truth` leaves open."""
@@ -141,8 +177,17 @@ class FromModel(Environment[Latents]):
         return self.generator.rewards(world, rows, key)
 
 
-def _rebuilt(kind: type[FromModel], arguments: bytes) -> FromModel:
-    return kind(*pickle.loads(arguments))
+def _rebuilt(kind: type[FromModel], arguments: bytes, size: int | None) -> FromModel:
+    env = kind(*pickle.loads(arguments))
+    return env if size is None else env._in_slates(size)
+
+
+def _as_slates(rows: Rows, num_arms: int, size: int) -> Rows:
+    """Given a row for each arm of some rounds, put the next arms of its round behind each."""
+    slate = (rows.arm[:, None] + np.arange(size)) % num_arms
+    first_of_round = np.arange(len(rows.arm)) - rows.arm
+    features = take(rows.features, first_of_round[:, None] + slate)
+    return Rows(rows.arm, rows.context, features, slate=slate)
 
 
 def _true_value(name: str, value: object) -> HostArray:

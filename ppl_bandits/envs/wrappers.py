@@ -1,4 +1,6 @@
-"""Worlds that change what is chosen, or what is seen, in another world."""
+"""Worlds that wrap another, and the one that reveals more than was played."""
+
+import copy
 
 import jax
 import jax.numpy as jnp
@@ -6,19 +8,21 @@ import numpy as np
 import numpy.typing as npt
 from jax import Array
 
-from ppl_bandits.envs.base import Environment, WorldT, check_environment
+from ppl_bandits.envs.base import Environment, WorldT, check_environment, with_positions
+from ppl_bandits.envs.cascade import ScannedList
 from ppl_bandits.inputs.arrays import as_array
 from ppl_bandits.inputs.labels import check_unlabelled
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.rounds import Batch, Candidates, Choice, LevelCounts, Offer, Rows
 from ppl_bandits.sets.region import Region
-from ppl_bandits.sets.slates import Slate, Worth, trace_worth
-from ppl_bandits.system.arguments import check_integer
+from ppl_bandits.sets.solved_slates import is_played
 from ppl_bandits.types import Columns, Key, Numbers
 
 
-class _Wrapper(Environment[WorldT]):
+class Wrapper(Environment[WorldT]):
+    """A world that passes every call on to an inner one."""
+
     env: Environment[WorldT]
 
     @property  # type: ignore[misc]
@@ -28,6 +32,14 @@ class _Wrapper(Environment[WorldT]):
 
     def _level_counts(self) -> LevelCounts:
         return self.env._level_counts()
+
+    def _in_slates(self, size: int | None) -> Environment[WorldT]:
+        sized = copy.copy(self)
+        vars(sized).update(env=self.env._in_slates(size))
+        return sized
+
+    def _values_slates(self) -> bool | None:
+        return self.env._values_slates()
 
     def init(self, key: Key) -> WorldT:
         """Draw the inner world."""
@@ -61,51 +73,10 @@ class _Wrapper(Environment[WorldT]):
         return self.env.respond(world, offer, choice, key)
 
 
-class Slates(_Wrapper[WorldT]):
-    """Each decision plays `size` of the candidates of `env`, and sees a reward for each.
-
-    Parameters
-    ----------
-    env
-        A world that offers a list of candidates.
-    size
-        How many to play.
-    worth
-        By default the members' values add up. Otherwise a monotone submodular function
-        `worth(values, rows)` of a set's values and rows, such as `sets.Coverage`, for up to 64
-        members. A policy builds its set greedily under one draw. Regret is against the best
-        set, or against the greedy set under the true values where there are over 1,000 sets.
-
-    Examples
-    --------
-    >>> import ppl_bandits as pb
-    >>> pb.envs.Slates(pb.envs.Bernoulli([0.1, 0.2, 0.3, 0.4]), size=2).num_arms
-    4
-    """
-
-    size: int
-    worth: Worth | None
-
-    def __init__(self, env: Environment[WorldT], size: int, worth: Worth | None = None) -> None:
-        self.env = check_environment(env)
-        self.worth = worth
-        self.size = check_integer("size", size, 1, env.num_arms)
-
-    def offer(self, world: WorldT, step: Array, key: Key) -> tuple[WorldT, Offer]:
-        """Offer the sets of the inner world's candidates."""
-        world, one = super().offer(world, step, key)
-        assert isinstance(one, Candidates)
-        if self.worth is None:
-            return world, Candidates(
-                one.arm, one.context, one.features, one.eligible, pick=self.size
-            )
-        return world, Slate(one, trace_worth(self.worth, one.rows, self.size, self.num_arms))
-
-
-class SideObservations(_Wrapper[WorldT]):
+class SideObservations(Wrapper[WorldT]):
     """Playing an arm of `env` also reveals a reward of each eligible neighbour.
 
-    Only the arms played count for regret.
+    Only the arms played count for regret. In a `Cascade`, an arm that was not seen reveals nothing.
 
     Parameters
     ----------
@@ -145,15 +116,24 @@ class SideObservations(_Wrapper[WorldT]):
     ) -> tuple[WorldT, Batch]:
         """Add a row for each neighbour to what the inner world shows."""
         assert isinstance(offer, Candidates)
+        if choice.rows.slate is not None:
+            raise ValueError(
+                "SideObservations reveals the rewards of single arms, but this world has one "
+                "reward for a whole slate. Leave it out."
+            )
         after, shown = self.env.respond(world, offer, choice, key)
         width = min(len(offer.arm), self.most_neighbours * len(choice.position))
         if not width:
             return after, shown
-        seen = self.graph[choice.rows.arm[:, None], offer.arm].any(0) & offer.eligible
-        seen = seen.at[choice.position].set(False)
+        played = is_played(choice)
+        if isinstance(offer, ScannedList):
+            played = jnp.asarray(shown.weight)[: offer.pick] > 0
+        revealed = self.graph[choice.rows.arm[:, None], offer.arm] & played[:, None]
+        seen = (revealed.any(0) & offer.eligible).at[choice.position].min(~played)
         # Padding repeats a row that was played, with weight 0.
-        (neighbours,) = jnp.nonzero(seen, size=width, fill_value=choice.position[0])
+        first = jnp.where(played[0], choice.position[0], offer.eligible.argmax())
+        (neighbours,) = jnp.nonzero(seen, size=width, fill_value=first)
         rows = take(offer.rows, neighbours)
-        rewards = self.env.reward(world, rows, random.fold_in(key, -1))
+        rewards = self.env.reward(world, with_positions(rows), random.fold_in(key, -1))
         side = Batch(rows, rewards, (jnp.arange(width) < seen.sum()).astype(float))
         return after, jax.tree.map(lambda *parts: jnp.concatenate(parts), shown, side)

@@ -110,11 +110,18 @@ def compile_spec(spec: loop.SimulationSpec, task: Task, run_keys: Key, workers: 
     if (of_group := start.memory + advance.memory) > SURE_TO_FIT:
         workers = int(np.clip(memory.room() / of_group, 1, workers))
     fixed, examples = jax.device_put((arrays_of(spec), arrays_of(task)))
+
+    def advanced(*arguments: object) -> loop.Run:
+        group: loop.Run = advance.run(*fixed, *arrays_of(arguments))[0]
+        jax.block_until_ready(group.flags)
+        spec.traced_env.raise_any_solver_error()
+        return group
+
     return Compiled(
         size=size,
         workers=workers,
         start=lambda keys: start.run(*fixed, *examples, keys),
-        advance=lambda *arguments: advance.run(*fixed, *arrays_of(arguments))[0],
+        advance=advanced,
         flags=advance.outline()[1],
         seconds=time.perf_counter() - began,
     )

@@ -92,10 +92,11 @@ def advance(
         key_offer, key_choice, key_reward = random.split(random.fold_in(key_decisions, step), 3)
         world, offer = traced_env.offer(run.world, step, key_offer)
         choice = policy.choose(state, offer, step, key_choice)
-        totals = run.totals + traced_env.outcome(world, offer, choice)
+        outcome = traced_env.outcome(world, offer, choice)
+        totals = run.totals + outcome
         after, batch = traced_env.respond(world, offer, choice, key_reward)
         bits = flags.bits({BLIND: choice.blind})
-        bits |= flags.bits(traced_env.input_errors(world, offer, choice, batch))
+        bits |= flags.bits(traced_env.input_errors(world, offer, choice, batch, regret=outcome[0]))
         bits |= flags.bits(policy.input_errors(offer))
         bits |= flags.bits(policy.input_errors(batch))
         evidence = run.evidence

@@ -10,6 +10,7 @@ from ppl_bandits.checking.replicates import CHUNK
 from ppl_bandits.checking.report import gross_misfit
 from ppl_bandits.checking.seen import Seen
 from ppl_bandits.numerics.batching import on_host, take, unchunked
+from ppl_bandits.policies.base import Task
 from ppl_bandits.policies.learner import InferenceState, Learner, LearnerState
 from ppl_bandits.simulation.loop import Run, SimulationSpec
 from ppl_bandits.simulation.pending import Pending
@@ -23,12 +24,13 @@ class LastRewards:
     The runs pause before each of those updates, so the compiled loop does no more work.
     """
 
-    def __init__(self, spec: SimulationSpec, runs: Sequence[int], seed: int) -> None:
+    def __init__(self, spec: SimulationSpec, task: Task, runs: Sequence[int], seed: int) -> None:
         self._policy = spec.policy
         self._seed = seed
         self._every = spec.schedule.update_every
         self._batches = -(-int(spec.horizon) // self._every)
-        rows = spec.traced_env.rows_per_decision
+        # Most of a decision's rows may be padding, as those below a click in a cascade are.
+        rows = -(-len(task.examples.weight) // spec.traced_env.example_rounds)
         checkable = (
             isinstance(spec.policy, Learner)
             and spec.policy.transform is None
@@ -65,9 +67,11 @@ class LastRewards:
         arrived = take(ring, (ring.due <= now) & (ring.due > now - self._every))
         batch = unchunked(arrived.batch)
         steps = np.repeat(arrived.decided, arrived.batch.weight.shape[1])
+        if not batch.weight.any():
+            return []
         seen = take(Seen.of_batch(batch, steps, 0.0), np.flatnonzero(batch.weight > 0)[-CHUNK:])
         monitor = Monitor(self._seed + self._runs[place], True, (seen,), len(seen.weight))
         model = learner.model
-        monitor.occasions = float(now.max() * ring.batch.weight.shape[-1])
+        monitor.occasions = float(now.max() * (arrived.batch.weight > 0).sum(-1).mean())
         source = Source(model, learner.inference, state, learner.discount, int(now.max()))
         return gross_misfit(monitor.with_scores(source), model)

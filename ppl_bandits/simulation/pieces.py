@@ -120,8 +120,8 @@ def _stem(sweep: Sweep, job: PolicyJob) -> str:
     if program is None:
         warnings.warn(
             f"The runs of {job.name!r} are saved, but cannot be resumed: they go through a "
-            "callback or a custom_vmap rule, and a change to it would not be seen. Write it with "
-            "jax.numpy to resume them.",
+            "solver, a callback or a custom_vmap rule, and a change to it would not be seen. Only "
+            "code that is written with jax.numpy can be resumed.",
             stacklevel=2,
         )
         program = uuid.uuid4().hex

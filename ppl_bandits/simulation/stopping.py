@@ -23,6 +23,8 @@ from ppl_bandits.policies.population import Population, posterior_values
 from ppl_bandits.policies.stopping import StoppingRule, Sums
 from ppl_bandits.rounds import Candidates, Problems, Rows
 from ppl_bandits.sets.region import Region
+from ppl_bandits.sets.solved_slates import SolvedSlates
+from ppl_bandits.sets.whole import WholeSlates
 from ppl_bandits.simulation.like_for_like import MOST_ARMS, Keeper, Kept, leader_of
 from ppl_bandits.simulation.traced_env import TracedEnvironment, World
 from ppl_bandits.system.arguments import check_integer
@@ -88,6 +90,11 @@ class StopEvaluator(eqx.Module):
         offer = traced_env.offer_shapes
         if not isinstance(offer, Candidates) or isinstance(offer, Region):
             raise ValueError("stop needs a list of arms to name one of, which this world lacks.")
+        if isinstance(offer, SolvedSlates | WholeSlates):
+            raise ValueError(
+                "stop names the best single arm, but here a solver picks the slates, or a reward "
+                "is for a whole slate, so no arm is best by itself. Leave stop out."
+            )
         if traced_env.replaces_arms:
             raise ValueError("stop needs arms that stay, but this world replaces them.")
         varies = graph.depends(graph.outputs[1], graph.inputs[1:])

@@ -143,7 +143,7 @@ class Sweep:
     ) -> Result:
         """Play one policy's runs, and check them."""
         watched, unchecked = self._watching(job, runs)
-        last_rewards = LastRewards(job.spec, runs, self.seed)
+        last_rewards = LastRewards(job.spec, job.task, runs, self.seed)
         outcome = play(
             program,
             self.keys(runs),

@@ -1,5 +1,6 @@
 """An environment after it has been traced and checked."""
 
+import functools
 from typing import Any, NewType
 
 import equinox as eqx
@@ -8,11 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl_bandits.envs.base import Environment, check_environment
+from ppl_bandits.envs.base import Environment, check_environment, with_positions
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take, unchunked
 from ppl_bandits.policies.model_free import Uniform
 from ppl_bandits.rounds import Batch, Choice, Offer, Rows
+from ppl_bandits.rounds.rows import arms_of
+from ppl_bandits.sets.solved_slates import SolvedSlates
 from ppl_bandits.system.arguments import check_integer
 from ppl_bandits.tracing.compiling import compiled
 from ppl_bandits.tracing.graph import Traced
@@ -20,6 +23,7 @@ from ppl_bandits.tracing.precision import widened
 from ppl_bandits.tracing.primitives.indices import stays_in_bounds
 
 _EXAMPLE_ROUNDS = 256
+_SOLVED_ROUNDS = 16  # a user's solver may be slow
 _EXAMPLE_NUMBERS = 2**22  # fewer rounds are played where a world or an offer is large
 
 _NO_ELIGIBLE = (
@@ -50,6 +54,8 @@ class TracedEnvironment(eqx.Module):
     offer: Traced
     outcome: Traced
     """Gives a round's regret and expected reward."""
+    lookups: Traced
+    """Values the rows offered and played, so that their indices are checked without a search."""
     values: Traced
     """Gives the true value of one row."""
     renew: Traced
@@ -70,18 +76,22 @@ class TracedEnvironment(eqx.Module):
             lambda offer: Uniform().choose(None, offer, jnp.array(1), key), offer
         )
 
-        def outcome(world: World, offer: Offer, choice: Choice) -> Array:
-            def value(rows: Rows) -> Array:
-                values = jnp.asarray(env.value(world, rows), float)
-                _check_rows("value", values, len(rows.arm))
-                return values
+        def value(world: World, rows: Rows) -> Array:
+            values = jnp.asarray(env.value(world, with_positions(rows)), float)
+            _check_rows("value", values, len(rows.arm))
+            return values
 
-            worth, best = offer.worth(value, choice)
+        def outcome(world: World, offer: Offer, choice: Choice) -> Array:
+            worth, best = offer.worth(functools.partial(value, world), choice)
             return jnp.stack([best - worth, worth])
 
+        def lookups(world: World, offer: Offer, choice: Choice) -> tuple[Array, Array]:
+            return value(world, offer.rows), value(world, choice.rows)
+
         self.outcome = Traced(outcome, world, offer, choice)
+        self.lookups = Traced(lookups, world, offer, choice)
         row = jax.eval_shape(lambda choice: take(choice.rows, slice(1)), choice)
-        self.values = Traced(lambda *args: jnp.asarray(env.value(*args), float), world, row)
+        self.values = Traced(value, world, row)
         self.renew = Traced(lambda *args: widened(env.renew(*args)), world, key)
         replaced = _second(self.renew.graph.result, world, "renew", object)
         if replaced is not None and (replaced.shape, replaced.dtype) != ((self.num_arms,), bool):
@@ -102,6 +112,13 @@ class TracedEnvironment(eqx.Module):
         return len(self.respond.graph.result[1].weight)
 
     @property
+    def example_rounds(self) -> int:
+        """How many rounds the `examples` come from."""
+        size = sum(leaf.size for leaf in jax.tree.leaves(self.offer.graph.result))
+        most = _SOLVED_ROUNDS if isinstance(self.offer_shapes, SolvedSlates) else _EXAMPLE_ROUNDS
+        return int(np.clip(_EXAMPLE_NUMBERS // max(size, 1), 2, most))
+
+    @property
     def replaces_arms(self) -> bool:
         """Whether the world can put new arms in the places of old ones."""
         return self.renew.graph.result[1] is not None
@@ -111,12 +128,11 @@ class TracedEnvironment(eqx.Module):
         return jnp.asarray(jax.vmap(lambda row: self.values(world, take(row, None))[0])(rows))
 
     def input_errors(
-        self, world: World, offer: Offer, choice: Choice, batch: Batch
+        self, world: World, offer: Offer, choice: Choice, batch: Batch, regret: Array
     ) -> dict[str, Array]:
         """Check one round: each error message maps to whether it applies."""
-        arms = jnp.concatenate([offer.rows.arm, batch.rows.arm])
+        arms = jnp.concatenate([offer.rows.arm, arms_of(batch.rows).ravel()])
         rewards = jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves(batch.reward)])
-        regret, _ = self.outcome(world, offer, choice)
         unknown_arm = (
             f"The environment used an arm out of range. With num_arms={self.num_arms}, number "
             f"them from 0 to {self.num_arms - 1}."
@@ -124,16 +140,20 @@ class TracedEnvironment(eqx.Module):
         return {
             _NO_ELIGIBLE: jnp.logical_not(offer.playable),
             unknown_arm: ((arms < 0) | (arms >= self.num_arms)).any(),
-            _OUT_OF_RANGE: ~stays_in_bounds(self.outcome, world, offer, choice),
+            _OUT_OF_RANGE: ~stays_in_bounds(self.lookups, world, offer, choice),
             _BAD_REWARD: ~rewards.all(),
             _BAD_REGRET: ~jnp.isfinite(regret),
         }
 
+    def raise_any_solver_error(self) -> None:
+        """Raise what a user's solver has raised in a program that has finished."""
+        if isinstance(offer := self.offer_shapes, SolvedSlates):
+            offer.solver.raise_any_error()
+
     def examples(self) -> Batch:
         """Play single random rounds in unrelated worlds, check them, and return their rows."""
-        size = sum(leaf.size for leaf in jax.tree.leaves(self.offer.graph.result))
-        count = int(np.clip(_EXAMPLE_NUMBERS // max(size, 1), 2, _EXAMPLE_ROUNDS))
-        batch, messages, flags = jax.device_get(_play_once(self, count))
+        batch, messages, flags = jax.device_get(_play_once(self, self.example_rounds))
+        self.raise_any_solver_error()
         for message, applies in zip(messages, flags, strict=True):
             if applies.any():
                 raise ValueError(message)
@@ -151,7 +171,8 @@ def _play_once(traced_env: TracedEnvironment, count: int) -> tuple[Batch, list[s
         world, offer = traced_env.offer(traced_env.init(key_world), jnp.array(1), key_offer)
         choice = Uniform().choose(None, offer, jnp.array(1), key_choice)
         batch = traced_env.respond(world, offer, choice, key_reward)[1]
-        found = traced_env.input_errors(world, offer, choice, batch)
+        regret, _ = traced_env.outcome(world, offer, choice)
+        found = traced_env.input_errors(world, offer, choice, batch, regret)
         messages.extend(found)
         return batch, list(found.values())
 

@@ -43,6 +43,7 @@ class Generator(eqx.Module):
     ) -> None:
         model = read_model(function, rows, None, num_arms, source, level_counts)
         self.model = model
+        rows = model.taken(rows)
         _check_fixed(model, fixed)
         caller = model.caller
         _, _, stand_in = as_read(model)
@@ -80,7 +81,7 @@ class Generator(eqx.Module):
     def rewards(self, latents: Latents, rows: Rows, key: Key) -> Columns:
         """Draw a reward for each row."""
         keys = random.key_array(key, len(rows.arm))
-        each = jax.tree.map(lambda x: x[:, None], rows)
+        each = jax.tree.map(lambda x: x[:, None], self.model.taken(rows))
         drawn: Columns = jax.vmap(lambda row, key: self._reward(latents, row, key))(each, keys)
         return drawn
 
