@@ -240,3 +240,18 @@ def test_a_season_misleads_the_totals_but_not_the_agent(tmp_path):
 def test_recommendations_beat_the_same_film_for_all(tmp_path):
     last = run("recommendations", tmp_path, "--quick").iloc[-1]
     assert last["factorised"] > last["same for all"] + 0.2
+
+
+@pytest.mark.verify
+def test_thompson_finds_the_shortest_path_and_logs_it(tmp_path):
+    result, agent = run("russo_shortest_path", tmp_path, "--quick")
+    assert final(result, "Thompson").mean() < final(result, "greedy").mean() / 3
+    assert agent.log().to_frame()["position"].tolist() == list(range(20)) * 300
+
+
+@pytest.mark.verify
+@pytest.mark.slow
+def test_a_cascade_is_learnt_from_what_was_seen(tmp_path):
+    result, agent = run("russo_cascade", tmp_path, "--quick")
+    assert final(result, "Thompson").mean() < final(result, "UCB").mean() / 2
+    assert 200 <= agent.summary()["count"].sum() < 200 * 100 / 2
