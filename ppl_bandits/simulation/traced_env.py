@@ -13,7 +13,7 @@ from ppl_bandits.envs.base import Environment, check_environment, with_positions
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take, unchunked
 from ppl_bandits.policies.model_free import Uniform
-from ppl_bandits.rounds import Batch, Choice, Offer, Rows
+from ppl_bandits.rounds import Batch, Candidates, Choice, Offer, Rows
 from ppl_bandits.rounds.rows import arms_of
 from ppl_bandits.sets.solved_slates import SolvedSlates
 from ppl_bandits.system.arguments import check_integer
@@ -89,7 +89,10 @@ class TracedEnvironment(eqx.Module):
             return value(world, offer.rows), value(world, choice.rows)
 
         self.outcome = Traced(outcome, world, offer, choice)
-        self.lookups = Traced(lookups, world, offer, choice)
+        searches = isinstance(offer, Candidates) and (
+            type(offer) is not Candidates or offer.pick > 1
+        )
+        self.lookups = Traced(lookups, world, offer, choice) if searches else self.outcome
         row = jax.eval_shape(lambda choice: take(choice.rows, slice(1)), choice)
         self.values = Traced(value, world, row)
         self.renew = Traced(lambda *args: widened(env.renew(*args)), world, key)

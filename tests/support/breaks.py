@@ -26,6 +26,24 @@ class Fault(NamedTuple):
 
 
 BREAKS = {
+    "a NaN gradient ends a climb": Fault(
+        "sets/ascent.py",
+        "gradient = rarely(lacking, lambda: differences(point, value), gradient)",
+        "pass",
+        "sets/test_points.py::test_a_score_without_a_finite_gradient_is_climbed",
+    ),
+    "a cascade teaches what was not seen": Fault(
+        "envs/cascade.py",
+        "seen.astype(float)",
+        "jnp.ones(len(seen))",
+        "envs/test_slates.py::test_a_cascade_teaches_down_to_the_first_click",
+    ),
+    "a solver's padding is learnt": Fault(
+        "envs/slates.py",
+        "batch.weight * real",
+        "batch.weight",
+        "envs/test_slates.py::test_a_solver_gets_the_eligible_scores_whole_and_plays_any_number",
+    ),
     "a position is compared across arms": Fault(
         "checking/positions.py",
         "gap = _CONTRASTS[ranges] - _means(shown[arm], _CONTRASTS)",
