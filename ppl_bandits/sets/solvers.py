@@ -43,11 +43,13 @@ def values_to_solve(
     values = jnp.where(jnp.isnan(scores), mean, values)
 
     def at_random() -> Array:
-        places = jnp.argsort(~eligible, stable=True)
-        order = jnp.lexsort((random.uniform(key_order, scores.shape), ~eligible))
-        all_equal = ((values == values[places[0]]) | ~eligible).all()
-        spread = jnp.where(mean == 0, lots, 2 * mean * lots)
-        return jnp.where(all_equal, spread, values.at[places].set(values[order]))
+        fixed = ~eligible | (values == -jnp.inf)  # an arm that is ruled out stays so
+        places = jnp.argsort(fixed, stable=True)
+        order = jnp.lexsort((random.uniform(key_order, scores.shape), fixed))
+        all_equal = ((values == values[places[0]]) | fixed).all()
+        spread = jnp.where(mean == 0, lots, mean * (1 - lots / 2))
+        shuffled = jnp.where(all_equal, spread, values.at[places].set(values[order]))
+        return jnp.where(fixed, values, shuffled)
 
     return rarely(blind | explore, at_random, values), blind
 

@@ -229,6 +229,17 @@ def test_the_rewards_of_a_batch_come_by_position_or_by_slate(form):
     assert (counts_of(agent) == counted((4, 3), *rows)).all()
 
 
+def test_rows_that_were_sorted_within_their_slates_are_refused():
+    agent = pb.Agent(CELLS, ARMS)
+    table = agent.choose_many(count=2, size=3).assign(click=[1, 0, 0, 0, 1, 0])
+    wrong = table.sort_values(["id", "click"])
+    with pytest.raises(ValueError, match="labels out of order"):
+        agent.observe_many(wrong["id"], wrong["click"])
+    right = table.sort_values(["id", "position"], ascending=[False, True])
+    agent.observe_many(right["id"], right["click"])
+    assert agent.log().to_frame()["reward"].tolist() == table["click"].tolist()
+
+
 def test_positions_survive_a_switch_a_log_and_a_file(tmp_path):
     blind = pb.Agent(COINS, ARMS)
     slate = blind.choose_slate(3)

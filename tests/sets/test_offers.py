@@ -12,7 +12,7 @@ from scipy import optimize, stats
 
 from ppl_bandits.numerics import random
 from ppl_bandits.rounds import Candidates
-from ppl_bandits.sets.solvers import solved
+from ppl_bandits.sets.solvers import solved, values_to_solve
 from ppl_bandits.sets.whole import WholeSlates
 
 pytestmark = pytest.mark.both_stacks
@@ -110,6 +110,17 @@ def test_rounding_favours_no_order_of_a_slate():
     slates = np.array([best_slate(*inputs, seed).position for seed in range(600)])
     orders, counts = np.unique(slates, axis=0, return_counts=True)
     assert len(orders) == 6
+    assert stats.chisquare(counts).pvalue > 1e-3
+
+
+def test_exploring_shuffles_only_the_values_of_arms_that_can_be_played():
+    scores = np.array([-1.0, -np.inf, -2.0, 5.0, -3.0])
+    eligible = np.array([True, True, True, False, True])
+    keys = random.key_array(random.key_from_seed(0), 600)
+    explored = jax.vmap(lambda key: values_to_solve(key, scores, eligible, True)[0])
+    orders, counts = np.unique(jax.jit(explored)(keys), axis=0, return_counts=True)
+    assert (orders[:, [1, 3]] == scores[[1, 3]]).all()
+    assert set(map(tuple, orders[:, [0, 2, 4]])) == set(itertools.permutations([-1.0, -2.0, -3.0]))
     assert stats.chisquare(counts).pvalue > 1e-3
 
 

@@ -26,6 +26,12 @@ class Fault(NamedTuple):
 
 
 BREAKS = {
+    "a new arm is tried only in one slate": Fault(
+        "modeling/derived/sameness.py",
+        "if row.slate is None:",
+        "if True:",
+        "agent/test_slates.py::test_an_arm_is_refused_if_it_would_give_the_members_of_slates_other_latents",
+    ),
     "a NaN gradient ends a climb": Fault(
         "sets/ascent.py",
         "gradient = rarely(lacking, lambda: differences(point, value), gradient)",

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import numpy as np
 
 from ppl_bandits.agent.feedback import reading
 from ppl_bandits.agent.state.clock import Stamps
@@ -12,6 +13,7 @@ from ppl_bandits.agent.state.records import Record, are_single
 from ppl_bandits.agent.state.sticky_ids import given_id
 from ppl_bandits.agent.store.base import DecisionStore
 from ppl_bandits.inputs.containers import NameLike, is_list_like, listed
+from ppl_bandits.inputs.labels import labels_of
 from ppl_bandits.system.lazy import pd
 
 
@@ -62,6 +64,7 @@ def of_many(
         return records, [reading.of_one(store, record, own, add) for record, own in pairs], when
 
     runs = _runs(records)
+    _check_not_reordered(given, records, runs)
     rows = reading.of_many(store, given, ids, rewards, add, in_slates=True)
     if when is not None and when.each:  # a slate's rewards are whole with the last of them
         when = when._replace(times=[max(when.times[run]) for run in runs])
@@ -78,6 +81,21 @@ def _for_each_id(rewards: Any) -> list[Any]:
     if len({*map(len, columns.values())}) > 1:
         raise ValueError("The parts of rewards differ in length. Give each an entry for each id.")
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def _check_not_reordered(given: object, records: list[Record], runs: list[slice]) -> None:
+    """Raise if the row numbers of a table show that a slate's rows have been sorted anew."""
+    labels = labels_of(given)
+    if labels is None or labels.dtype.kind not in "iu":
+        return
+    falls = np.diff(labels.to_numpy(np.int64)) < 0
+    falls[[run.start - 1 for run in runs[1:]]] = False
+    if falls.any():
+        raise ValueError(
+            f"The rows of the slate {given_id(records[falls.argmax()])!r} have their labels out of "
+            "order, so they may not be in the order of its positions. Sort them by id and "
+            "position, with ignore_index=True."
+        )
 
 
 def _runs(records: list[Record]) -> list[slice]:
