@@ -502,8 +502,8 @@ BREAKS = {
     ),
     "replay counts every event": Fault(
         "offline/replay_loop.py",
-        "sums = now.sums + hit * jnp.stack",
-        "sums = now.sums + jnp.stack",
+        "powers(data.score[rows], hit, ",
+        "powers(data.score[rows], hit | True, ",
         "offline/test_offline.py::test_updates_by_time_equal_updates_by_rows",
     ),
     "the regret band is drawn too low": Fault(
