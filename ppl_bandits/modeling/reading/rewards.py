@@ -83,11 +83,13 @@ def _growing(caller: Caller, rows: Rows, count: int, errors: list[ContractError]
     """Return a row's shape for each site that could take a reward, as run without one."""
     asked: list[Hashable] = []
     for _ in range(_MAX_TRIES):
-        blank = dict.fromkeys(asked) if errors else None
+        # Only text names a part of the reward, and JAX cannot sort keys of mixed types.
+        keys = [key for key in asked if isinstance(key, str)]
+        blank = dict.fromkeys(keys) if errors else None
         try:
             many, one = (survey(caller, rows, blank, n, asked).sites for n in (count, 1))
         except ContractError as error:
-            if blank is not None and blank.keys() == set(asked):
+            if blank is not None and all(key in blank for key in asked if isinstance(key, str)):
                 break
             if not errors:
                 errors.append(error)
