@@ -59,6 +59,8 @@ class LearnerState(NamedTuple):
     history: History | None
     """Every row with its current weight, if the learner `records`."""
     transform: object
+    price: Array | None = None
+    """What a unit of cost takes off a score, if there is a budget. The caller sets it."""
 
 
 class Rule(eqx.Module):
@@ -143,7 +145,8 @@ class Learner(Policy[LearnerState]):
             problems = problems | {_NOT_FORGOTTEN: feedback.replaced.any()}
         failed = has_failed(problems)
         history = None if state.history is None else state.history.extend(batch, fade)
-        return LearnerState(posterior, failed, feedback.now, state.key, history, own), problems
+        new = LearnerState(posterior, failed, feedback.now, state.key, history, own, state.price)
+        return new, problems
 
     @property
     def defers(self) -> bool:

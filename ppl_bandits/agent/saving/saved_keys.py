@@ -50,6 +50,7 @@ PLAYS = tuple(
 )
 SUMS = ("origin", "powers", "pairs", "faded", "step", "time", "timed", "untimed", "sample")
 LOGGING = ("time", "dated", "group", "propensity", "tally", "in_slates")
+SETTLED = ("since", "carried", "surprises", "repaid_by", "mean_square", "decisions")
 PAIRS_OF_FORMAT_2 = (
     "Beta-Bernoulli",
     "Beta-Binomial",
@@ -62,7 +63,7 @@ PAIRS_OF_FORMAT_2 = (
 HISTORY_WEIGHT = "history.chunks.weight"
 
 STATES: dict[type, tuple[str, ...]] = {
-    LearnerState: ("posterior", "failed", "updated_at", "key", "history", "substitute"),
+    LearnerState: ("posterior", "failed", "updated_at", "key", "history", "substitute", "price"),
     Tally: ("total", "plays", "born", "now", "key"),
     History: ("chunks", "used"),
     Batch: ("rows", "reward", "weight"),

@@ -18,6 +18,15 @@ from ppl_bandits.types import ModelFunction
 _RENAMED = "value (the model's own)"
 
 
+class UnfitSiteError(ContractError):
+    """The site that is to be measured is missing, or is not one number for each row."""
+
+    def __init__(self, message: str, shape: tuple[int, ...] | None = None) -> None:
+        super().__init__(message)
+        self.shape = shape
+        """None if the site is missing."""
+
+
 class _Measured(Messenger):
     """A model whose value is a site's value, or its mean if it is observed."""
 
@@ -41,7 +50,7 @@ class _Measured(Messenger):
         site = sites.get(f"{self._metric}_observed") or sites.get(self._metric)
         if site is None:
             names = [n for n, x in sites.items() if x["type"] in ("sample", "deterministic")]
-            raise ContractError(
+            raise UnfitSiteError(
                 f"The model has no site {self._metric!r}. Pass metric= one of "
                 f"{[name.replace(_RENAMED, 'value') for name in names]}."
             )
@@ -50,11 +59,17 @@ class _Measured(Messenger):
         if self._by_arm and value.shape == (arguments.get("num_arms"),) and "arm" in arguments:
             value = value[arguments["arm"]]
         elif value.ndim > (0 if self._shared else 1):  # only a row's own site has an axis of rows
-            raise ContractError(
+            raise UnfitSiteError(
                 f"The site {self._metric!r} has shape {value.shape}, but a metric is one number "
-                "for each row or arm. Add a numpyro.deterministic site that is."
+                "for each row or arm. Add a numpyro.deterministic site that is.",
+                value.shape,
             )
         numpyro.deterministic("value", value)
+
+
+def with_value(model: Model, site: str, example: Batch) -> Model:
+    """Read a model again with a site as its value, which may leave it unscorable."""
+    return read_like(model, _Measured(function_of(model), site, model), example)
 
 
 def measuring(model: Model, metric: object, example: Batch) -> Model:
@@ -63,7 +78,7 @@ def measuring(model: Model, metric: object, example: Batch) -> Model:
         raise ValueError(f"metric must name a site of the model, but got {metric!r}.")
     if metric == "value":
         return model
-    found = read_like(model, _Measured(function_of(model), metric, model), example)
+    found = with_value(model, metric, example)
     if found.unscorable or [*found.param_shapes.values()] != [*model.param_shapes.values()]:
         cause = found.unscorable or "It reads a numpyro.param that no reward informs."
         raise ValueError(f"The site {metric!r} cannot serve as a metric. {cause}")
