@@ -11,6 +11,7 @@ from ppl_bandits.modeling.proofs.decomposition import reduction_of
 from ppl_bandits.modeling.proofs.ownership import own_axes
 from ppl_bandits.modeling.proofs.structure import structure
 from ppl_bandits.policies.base import Policy, Task
+from ppl_bandits.policies.budgets.policy import BudgetedLearner
 from ppl_bandits.policies.learner import Learner
 from ppl_bandits.tracing.sharing import unknown_code
 
@@ -30,6 +31,10 @@ def ignores_spare_arms(wide: Policy, narrow: Policy, task: Task) -> bool:
     families = [{name: form.family for name, form in m.forms.items()} for m in (large, small)]
     if families[0] != families[1]:
         return False
+    if isinstance(wide, BudgetedLearner) and isinstance(narrow, BudgetedLearner):
+        costs = narrow.cost.measure, wide.cost.measure
+        if not agree_on_first_arms(*costs, wide.plan(task).example, True):
+            return False
     if isinstance(wide.inference, Alternating) and wide.inference.keeps_arms_apart(large, small):
         return bool(agree_on_first_arms(small, large, wide.plan(task).example, True))
     grown = {name for name, shape in large.shapes.items() if shape != small.shapes[name]}

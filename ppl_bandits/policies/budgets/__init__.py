@@ -1,0 +1,1 @@
+"""Thompson sampling within a limit on the mean cost of a decision."""
