@@ -11,6 +11,7 @@ from jax import Array
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.policies.base import Feedback, Policy, Task
+from ppl_bandits.policies.budgets.account import Account
 from ppl_bandits.rounds import BLIND, Batch, Candidates, CheckFlags, Choice
 from ppl_bandits.rounds.rows import arms_of
 from ppl_bandits.sets.whole import WholeSlates
@@ -66,6 +67,7 @@ class ReplayState(NamedTuple, Generic[StateT]):
     flags: Array
     curve: Array
     """The events and their sums so far, at the end of each of `POINTS` parts of the log."""
+    account: Account | None
 
 
 _Carry = tuple[ReplayState, Array]  # and the rows that have matched since the last update
@@ -86,7 +88,12 @@ def _update(
     feedback = Feedback(
         batch, data.steps(decided + jnp.arange(data.at_once)), data.steps(now.events)
     )
-    state, problems = policy.update(now.state, feedback, random.fold_in(key, -1 - now.updates))
+    key_update = random.fold_in(key, -1 - now.updates)
+    state, problems = policy.update(now.state, feedback, key_update)
+    if now.account is not None:
+        account, exceeded = now.account.with_rewards(policy, state, feedback, key_update)
+        now = now._replace(account=account)
+        problems = problems | exceeded
     bits = flags.bits(problems)
     return now._replace(
         state=state,
@@ -133,6 +140,8 @@ def start(policy: Policy, task: Task, in_slates: bool, key: Key) -> ReplayState:
         unhealthy_updates=zero,
         flags=zero,
         curve=jnp.zeros((POINTS, 1 + len(sums))),
+        # A slate matches only in part, so its rewards never show what all of it came to.
+        account=Account.of(policy, 0 if in_slates else task.capacity, 1),
     )
 
 
@@ -159,8 +168,18 @@ def advance(
             offer = Candidates(arm, logged.rows.context, features, eligible, pick)
             if logged.rows.slate is not None:
                 offer = WholeSlates(offer)
-            choice = policy.choose(before.state, offer, data.steps(now.events + 1), key_choice)
+            step = data.steps(now.events + 1)
+            state = before.state
+            if (account := now.account) is not None:
+                account, state = account.priced(policy, state, offer, step, key_choice)
+            choice = policy.choose(state, offer, step, key_choice)
             rows, hit = _matched(data, decision, choice, key_keep)
+            if account is not None:
+                played = choice, take(logged, None)
+                account = account.with_decision(policy, state, played, step, key_choice)
+                if data.slates is None:  # only the rounds that match take place
+                    account = account.unless_undone(hit[0], now.account)
+                now = now._replace(account=account)
             bits = flags.bits({BLIND: choice.blind}) | flags.bits(policy.input_errors(offer))
             # The rows that missed come last, where the next matches overwrite them.
             rows_hit = rows if len(rows) == 1 else rows[jnp.argsort(~hit, stable=True)]

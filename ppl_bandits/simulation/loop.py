@@ -9,6 +9,7 @@ from jax import Array
 
 from ppl_bandits.numerics import random
 from ppl_bandits.policies.base import Policy, Task
+from ppl_bandits.policies.budgets.account import Account
 from ppl_bandits.rounds import BLIND, CheckFlags
 from ppl_bandits.simulation.like_for_like import Kept
 from ppl_bandits.simulation.pending import Pending, Schedule
@@ -47,6 +48,7 @@ class Run(NamedTuple, Generic[StateT]):
     """How many updates had a finding."""
     stop_state: StopState | None
     evidence: Kept | None
+    account: Account | None
 
 
 def start(spec: SimulationSpec, task: Task, run_key: Key) -> Run:
@@ -69,6 +71,7 @@ def start(spec: SimulationSpec, task: Task, run_key: Key) -> Run:
         unhealthy_updates=jnp.zeros((), int),
         stop_state=stop_state,
         evidence=evidence,
+        account=Account.of(spec.policy, spec.schedule.slots, rows),
     )
 
 
@@ -91,6 +94,9 @@ def advance(
         run, place = carry
         key_offer, key_choice, key_reward = random.split(random.fold_in(key_decisions, step), 3)
         world, offer = traced_env.offer(run.world, step, key_offer)
+        account = run.account
+        if account is not None:
+            account, state = account.priced(policy, state, offer, step, key_choice)
         choice = policy.choose(state, offer, step, key_choice)
         outcome = traced_env.outcome(world, offer, choice)
         totals = run.totals + outcome
@@ -99,6 +105,8 @@ def advance(
         bits |= flags.bits(traced_env.input_errors(world, offer, choice, batch, regret=outcome[0]))
         bits |= flags.bits(policy.input_errors(offer))
         bits |= flags.bits(policy.input_errors(batch))
+        if account is not None:
+            account = account.with_decision(policy, state, (choice, batch), step, key_choice)
         evidence = run.evidence
         if keeper is not None and evidence is not None:
             key_tally = random.fold_in(key_choice, -3)
@@ -107,6 +115,7 @@ def advance(
                 pending=schedule.put(evidence.pending, rows, step, run_key)
             )
         run = run._replace(
+            account=account,
             evidence=evidence,
             world=after,
             pending=schedule.put(run.pending, batch, step, run_key),
@@ -122,7 +131,12 @@ def advance(
         world, replaced = traced_env.renew(before.world, random.fold_in(key_renewals, number))
         before = before._replace(world=world, pending=before.pending.without(replaced))
         feedback = schedule.arrived(before.pending, now)._replace(replaced=replaced)
-        state, problems = policy.update(before.state, feedback, random.fold_in(key_updates, number))
+        key_update = random.fold_in(key_updates, number)
+        state, problems = policy.update(before.state, feedback, key_update)
+        if before.account is not None:
+            account, exceeded = before.account.with_rewards(policy, state, feedback, key_update)
+            before = before._replace(account=account)
+            problems = problems | exceeded
         bits = flags.bits(problems)
         stop_state = before.stop_state
         if keeper is not None and before.evidence is not None:
