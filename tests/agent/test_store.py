@@ -334,8 +334,10 @@ def test_workers_that_start_together_migrate_the_tables_once(database):
     with pb.Agent(COINS, ARMS, store=database) as agent:
         waiting = agent.choose()
     with connected(database) as connection:
-        for column in ("tally", "held_out"):
+        for column in ("tally", "held_out", "charged"):
             connection.execute(sa.text(f"ALTER TABLE ppl_bandits_decisions DROP COLUMN {column}"))
+        for column in ("period", "overspent", "survey"):
+            connection.execute(sa.text(f"ALTER TABLE ppl_bandits_counters DROP COLUMN {column}"))
         connection.execute(sa.text("UPDATE ppl_bandits_schema SET version = 1"))
     with ThreadPoolExecutor(4) as threads:
         for opened in threads.map(Database, [database] * 4):

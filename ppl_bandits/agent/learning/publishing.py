@@ -5,7 +5,13 @@ import threading
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
-from ppl_bandits.agent.learning import next_snapshot, open_decisions, present, starting_over
+from ppl_bandits.agent.learning import (
+    next_snapshot,
+    open_decisions,
+    present,
+    settling,
+    starting_over,
+)
 from ppl_bandits.agent.learning.model_check import watched
 from ppl_bandits.agent.state.records import PastRows, Record
 from ppl_bandits.agent.state.snapshot import Progress, Snapshot
@@ -224,6 +230,8 @@ class Publisher:
     ) -> None:
         try:
             new = new.refitted(self._settings.seed)
+            if new.bound.budget is not None:
+                new = settling.with_surprises(new, records, self._settings)
             new = watched(new)
         except BaseException:
             if self._in_place:  # `old` may be used up, so the rows are kept and the refit stays due

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from ppl_bandits.agent.learning import next_snapshot, present
+from ppl_bandits.agent.learning import next_snapshot, present, settling
 from ppl_bandits.agent.learning.model_check import watched
 from ppl_bandits.agent.learning.past_rows import checked_past, widened, with_past
 from ppl_bandits.agent.state import preparing
@@ -67,7 +67,8 @@ class _Kept(NamedTuple):
 
 def forgetting(old: Snapshot, setup: Setup, settings: Settings) -> Snapshot:
     """Return a snapshot with this setup that has learnt nothing, to take the place of `old`."""
-    return Snapshot.first(setup, settings)._replace(updates=old.updates, lost=old.lost)
+    first = Snapshot.first(setup, settings)
+    return first._replace(updates=old.updates, lost=old.lost, settled=old.settled)
 
 
 def at_its_prior(old: Snapshot, settings: Settings, policy: Policy, task: Task) -> Snapshot:
@@ -105,7 +106,7 @@ def amended(old: Snapshot, contents: Contents, now: Progress, settings: Settings
     if not kept.whole:
         lost = old.lost + now.amended - old.amended
         return old._replace(amended=now.amended, lost=lost).with_problems([_NOT_AMENDED])
-    return _again(old, kept, now, settings)
+    return settling.anew(_again(old, kept, now, settings), kept.records, settings)
 
 
 def _again(old: Snapshot, kept: _Kept, now: Progress, settings: Settings) -> Snapshot:
@@ -160,6 +161,7 @@ def switched(
             "Start a new agent for it."
         )
     new = forgetting(old, setup, settings)
+    new = new._replace(settled=settling.after_switch(old.settled, now.decisions))
     if old.program is None:
         return new
     with_gaps = [rows for rows in inputs_kept(old, contents) if gaps_in(rows).any()]

@@ -6,6 +6,7 @@ import warnings
 
 from ppl_bandits.agent.learning.scheduling import Updater
 from ppl_bandits.agent.reports.posterior import whole_posterior, without_spare_places
+from ppl_bandits.agent.serving.prices import Balance
 from ppl_bandits.agent.state.doubts import MISFIT, ONLY_SUCCESSES, Doubts
 from ppl_bandits.agent.state.packed_rows import as_numbers
 from ppl_bandits.agent.state.records import UNSEEN
@@ -14,6 +15,7 @@ from ppl_bandits.agent.store.base import StoreError
 from ppl_bandits.checking.report import ModelWarning
 from ppl_bandits.fitting.posterior import Posterior
 from ppl_bandits.health.verdict import Health, distinct, verdict
+from ppl_bandits.policies.budgets.pacing import EXCEEDED
 from ppl_bandits.policies.learner import ModelPolicy
 from ppl_bandits.rounds import InferenceWarning, Problem
 
@@ -77,6 +79,12 @@ class HealthWatch:
         others += [problem for problem, end in self._doubts.of_decisions.items() if now < end]
         if self._hears_only_of_successes():
             others.append(_ONLY_SUCCESSES)
+        if (
+            snapshot.program
+            and snapshot.program.budget
+            and Balance.of(self._store, snapshot).exceeded
+        ):
+            others.append(EXCEEDED)
         if (failure := self._updater.failure) is not None:
             message = (
                 f"Learning has failed, so choices may come from an old posterior: {failure!r}. The "

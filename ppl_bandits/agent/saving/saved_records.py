@@ -73,6 +73,7 @@ def contents_out(contents: Contents) -> dict[str, object]:
         "offered_features": ragged_out([offer.features for offer in offers]),
         "tally": tallies_out([record.tally for record in records]),
         "held_out": np.array([record.held_out for record in records], bool),
+        "charged": ragged_out([record.charged or b"" for record in records]),
         "closed": np.array([record.closed for record in records], bool),
         "reward": ragged_out([record.reward or b"" for record in records]),
         "late": np.array([record.late for record in records], bool),
@@ -97,6 +98,7 @@ def contents_in(saved: Saved) -> Contents:
     if "tally" in own:
         tallies = tallies_in(own["tally"], len(saved["arms"]["names"]))
         held_out = own["held_out"].tolist()
+    charged = ragged_in(own["charged"]) if "charged" in own else [b""] * len(own["ids"])
     columns = (
         [plain_name(id, "An id") for id in own["ids"]],
         own["step"].tolist(),
@@ -107,6 +109,7 @@ def contents_in(saved: Saved) -> Contents:
         [offers[offer] for offer in own["offer"].tolist()],
         tallies,
         held_out,
+        [costs or None for costs in charged],
         own["closed"].tolist(),
         [reward or None for reward in ragged_in(own["reward"])],
         own["late"].tolist(),

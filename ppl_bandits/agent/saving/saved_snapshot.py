@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterable
 
 import equinox as eqx
@@ -21,7 +22,7 @@ from ppl_bandits.agent.state.packed_rows import PackedBatch
 from ppl_bandits.agent.state.program import Program
 from ppl_bandits.agent.state.records import Record
 from ppl_bandits.agent.state.settings import Settings
-from ppl_bandits.agent.state.snapshot import Progress, Provisional, Setup, Snapshot, Totals
+from ppl_bandits.agent.state.snapshot import Progress, Provisional, Settled, Setup, Snapshot, Totals
 from ppl_bandits.checking import saving
 from ppl_bandits.evidence.evidence import Sums
 from ppl_bandits.families.table import PAIRS
@@ -158,6 +159,7 @@ def progress_out(snapshot: Snapshot) -> dict[str, object]:
         "recent_records": [
             (r.time, r.size, r.tally.hex(), _unseen_out(r)) for r in snapshot.recent_records
         ],
+        "settled": dict(zip(saved_keys.SETTLED, snapshot.settled, strict=True)),
     }
 
 
@@ -193,6 +195,7 @@ def with_progress(snapshot: Snapshot, saved: Saved, ahead: Leaves) -> Snapshot:
         lost=saved["lost"],
         provisional=provisional,
         room=snapshot.room if saved["room"] is None else saved["room"],
+        settled=_settled_in(saved.get("settled")),
         recent=recent,
         recent_records=tuple(
             Record(0, 0, time, size, b"", "", None, bytes.fromhex(tally), reward=bytes.fromhex(own))
@@ -200,6 +203,14 @@ def with_progress(snapshot: Snapshot, saved: Saved, ahead: Leaves) -> Snapshot:
         ),
     )
     return snapshot.with_problems([problem_in(saved, *pair) for pair in saved["problems"]])
+
+
+def _settled_in(saved: Saved | None) -> Settled:
+    if saved is None:
+        return Settled()
+    settled = Settled._make(saved[key] for key in saved_keys.SETTLED)
+    require(all(map(math.isfinite, settled)), "its budget's balance is not finite")
+    return settled
 
 
 def _batch_out(batch: Batch) -> list[object]:

@@ -19,12 +19,13 @@ from ppl_bandits.agent.saving.saved_problems import doubts_in, doubts_out
 from ppl_bandits.agent.state.clock import Clock
 from ppl_bandits.agent.state.compiled.form import Leaves
 from ppl_bandits.agent.state.doubts import Doubts
-from ppl_bandits.agent.state.experiment import Counters, Experiment
+from ppl_bandits.agent.state.experiment import Books, Counters, Experiment, LatestSurvey
 from ppl_bandits.agent.state.settings import Settings
 from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.agent.state.valid_rewards import check_default
 from ppl_bandits.modeling.derived.learnt_prior import Learnt, LearntPrior
 from ppl_bandits.policies.base import Policy
+from ppl_bandits.policies.budgets.pacing import Demand
 from ppl_bandits.policies.learner import ModelPolicy
 from ppl_bandits.system.arguments import check_choice, check_integer
 
@@ -34,7 +35,7 @@ _OPTIONS = dict(zip(Settings._fields, saved_keys.SETTINGS, strict=False))  # tho
 
 def content_of(experiment: Experiment, doubts: Doubts) -> Saved:
     """Return everything that an agent knows, as plain values and arrays."""
-    settings, snapshot, counters, clock, contents, levels = experiment
+    settings, snapshot, counters, clock, contents, levels, books = experiment
     described = snapshot.setup.policy
     model = described.model if isinstance(described, ModelPolicy) else None
     counted = counters.decisions, counters.on_time, counters.late, counters.amended, *clock
@@ -58,8 +59,21 @@ def content_of(experiment: Experiment, doubts: Doubts) -> Saved:
         "progress": saved_snapshot.progress_out(snapshot),
         "policy": policy,
         "prior": model.learnt if isinstance(model, LearntPrior) else None,
+        "books": [books.period, books.overspent, books.survey and books.survey.packed()],
         **saved_records.contents_out(contents),
     }
+
+
+def _books_in(saved: Saved) -> Books:
+    period, overspent, survey = saved.get("books", Books())
+    archive.require(np.isfinite(overspent), "its budget's balance is not finite")
+    if survey is not None:
+        survey = LatestSurvey.unpacked(survey)
+        whole = survey.demand.shape == Demand.empty().packed().shape
+        archive.require(
+            whole and np.isfinite(survey.demand).all(), "its budget's prices are damaged"
+        )
+    return Books(check_integer("A counter", period, 0), overspent, survey)
 
 
 @contextlib.contextmanager
@@ -111,6 +125,7 @@ def restored(
         levels = saved_snapshot.levels_in(saved, snapshot.setup)
         contents = saved_records.contents_in(saved)
         doubts = doubts_in(saved)
+        books = _books_in(saved)
     with _as_damage(path):
         ahead: Leaves = ()
         if saved["policy"] is not None:
@@ -129,4 +144,4 @@ def restored(
     counters = Counters(decisions, pending, on_time, late, amended)
     snapshot = snapshot.refitted(settings.seed)
     clock = Clock(now, dated, leap)
-    return Experiment(settings, snapshot, counters, clock, contents, levels), doubts
+    return Experiment(settings, snapshot, counters, clock, contents, levels, books), doubts

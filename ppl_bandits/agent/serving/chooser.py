@@ -16,6 +16,7 @@ from ppl_bandits.agent.serving.drawing import Drawn, draw_rows
 from ppl_bandits.agent.serving.neighbours import Neighbours
 from ppl_bandits.agent.serving.requests import Request
 from ppl_bandits.agent.serving.solving import OwnSolver, solve_rows
+from ppl_bandits.agent.serving.spending import Spender
 from ppl_bandits.agent.state.clock import STRAY, Moment
 from ppl_bandits.agent.state.compiled.choosing import ActionSpace
 from ppl_bandits.agent.state.doubts import Doubts
@@ -26,6 +27,7 @@ from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.agent.state.sticky_ids import Issued, id_before, unmarked
 from ppl_bandits.agent.store.base import OutdatedError
 from ppl_bandits.inputs.names import plain_name
+from ppl_bandits.policies.budgets.pacing import EXCEEDED, NOT_PRICED
 from ppl_bandits.sets.convex import ConvexSet
 from ppl_bandits.types import Name
 
@@ -50,6 +52,7 @@ class Chooser:
         self._settings = updater.settings
         self._doubts = doubts
         self._neighbours = Neighbours()
+        self._spender = Spender(updater)
         self._next_id = _unused_id()
 
     def decide(
@@ -106,6 +109,10 @@ class Chooser:
     def _draw(
         self, snapshot: Snapshot, request: Request, pick: int, space: ActionSpace | OwnSolver
     ) -> Drawn:
+        if snapshot.bound.budget is not None:
+            if space is not None:
+                raise ValueError(NOT_PRICED)
+            return self._spender.draw(snapshot, request, pick)
         if isinstance(space, OwnSolver):
             return solve_rows(self._updater, snapshot, request, space)
         return draw_rows(self._updater, snapshot, request, pick, space)
@@ -160,22 +167,27 @@ class Chooser:
         steps = itertools.count(made + 1)
         records: list[Record] = [
             _new_record(
-                (id, step, time, pick, row, kinds, offered, tally, held, False, None, False)
+                (id, step, time, pick, row, kinds, offered, tally, held, None, False, None, False)
             )
             for id, step, row, offered, tally, held in zip(
                 ids, steps, rows, itertools.cycle(offers), tallies, drawn.held_out, strict=False
             )
         ]
+        spent = drawn.spent
+        if spent is not None and spent.charged:
+            records = [r._replace(charged=x) for r, x in zip(records, spent.charged, strict=True)]
         replaced = [(stale[x.id], id_before(x)) for x in records if x.id in stale] if stale else ()
         if request.levels:
             store.add_levels(request.levels)
         try:
-            store.add(records, replaced)
+            store.add(records, replaced, None if spent is None else spent.entry)
         except OutdatedError:
             if given_ids is None:  # a caller's own id, or another process, has one of these numbers
                 self._next_id = _unused_id()
             raise
         self._next_id += len(records)
+        if spent is not None and spent.exceeded:
+            self._doubts.noticed.append(EXCEEDED)
         for problem in drawn.problems:
             self._doubts.of_decisions[problem] = store.counters.decisions + _DOUBT_LASTS
         return records

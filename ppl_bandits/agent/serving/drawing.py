@@ -5,11 +5,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ppl_bandits.agent.learning.scheduling import Updater
+from ppl_bandits.agent.serving import prices
 from ppl_bandits.agent.serving.candidates import check_room, held_out
 from ppl_bandits.agent.serving.requests import Request
 from ppl_bandits.agent.state.compiled import choosing
 from ppl_bandits.agent.state.compiled.choosing import ActionSpace, Sizes
 from ppl_bandits.agent.state.compiled.form import COUNTERS, Inputs
+from ppl_bandits.agent.state.experiment import Books
 from ppl_bandits.agent.state.packed_rows import WORD, split_rows
 from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.agent.store.base import DecisionStore
@@ -18,6 +20,15 @@ from ppl_bandits.sets.convex import ConvexSet
 from ppl_bandits.types import Floats, Integers
 
 _SPARE = 2**15  # decisions that a batch may make for nothing, beyond seven times its own
+
+
+class Spent(NamedTuple):
+    """What decisions mean for a budget."""
+
+    charged: list[bytes] | None
+    """The expected costs of each one's rows, unless those are all that it will ever cost."""
+    entry: Books
+    exceeded: bool
 
 
 class Drawn(NamedTuple):
@@ -29,16 +40,23 @@ class Drawn(NamedTuple):
     problems: list[Problem]
     pick: int
     """How many arms each decision plays."""
+    spent: Spent | None = None
 
 
 def draw_rows(
-    updater: Updater, snapshot: Snapshot, request: Request, pick: int, space: ActionSpace
+    updater: Updater,
+    snapshot: Snapshot,
+    request: Request,
+    pick: int,
+    space: ActionSpace,
+    ahead: int = 0,
 ) -> Drawn:
-    """Decide each request."""
+    """Decide each request, after so many decisions `ahead` of it that are not in the store yet."""
     settings = updater.settings
     program = snapshot.bound
     draws = 0 if space is not None and isinstance(space, ConvexSet) else settings.draws
-    counters = COUNTERS.pack(settings.seed, updater.store.counters.decisions, snapshot.updates)
+    made = updater.store.counters.decisions + ahead
+    counters = COUNTERS.pack(settings.seed, made, snapshot.updates)
     count = request.size
     copies = 1
     place: Integers | slice = slice(count)
@@ -100,6 +118,8 @@ def chances(
     snapshot = request.snapshot
     size = pick or snapshot.setup.slate_size or 1
     check_room(request.candidates, size)
+    if snapshot.bound.budget is not None:
+        snapshot = prices.as_next(store, request, size)
     padded = request.padded()
     counters = COUNTERS.pack(store.settings.seed, store.counters.decisions, snapshot.updates)
     found, bits, flags = snapshot.bound.run(

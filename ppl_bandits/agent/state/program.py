@@ -18,6 +18,7 @@ from ppl_bandits.modeling.derived.placing import Runs
 from ppl_bandits.modeling.guards.missing import blank_columns
 from ppl_bandits.modeling.model import Model
 from ppl_bandits.policies.base import Policy, Task
+from ppl_bandits.policies.budgets.policy import BudgetedLearner
 from ppl_bandits.policies.learner import Learner
 from ppl_bandits.rounds.padding import example_of, padded_size
 from ppl_bandits.rounds.slates import first_members
@@ -83,6 +84,8 @@ class Program:
         """Whether its updates take a short time, however many rows it has learnt."""
         self.large = self.quick and sum(map(np.size, jax.tree.leaves(state))) > _DONATED_ABOVE
         """Whether the state is better updated in place."""
+        self.budget = policy if isinstance(policy, BudgetedLearner) else None
+        """The policy, if it has a budget."""
         self.memo = Memo()
         self._numbers = [x if is_key(x) else placed(x) for x in arrays_of(policy)]
         self._compiled = Droppable()

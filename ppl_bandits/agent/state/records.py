@@ -44,6 +44,8 @@ class Record(NamedTuple):
     """The chances that the arms had, as in `evidence.plays`, for each position in turn."""
     held_out: bool = False
     """Whether the holdout made it, in place of the policy."""
+    charged: bytes | None = None
+    """Under a budget, each row's expected cost as a float, if its reward will correct that."""
     closed: bool = False
     """Whether it is settled what will be learnt from it."""
     reward: bytes | None = None

@@ -90,6 +90,21 @@ class Provisional(NamedTuple):
     progress: Progress
 
 
+class Settled(NamedTuple):
+    """Under a budget, how much more the learnt decisions came to than they were charged."""
+
+    since: int = 0
+    """How many decisions had been made when the policy took over."""
+    carried: float = 0.0
+    surprises: float = 0.0
+    """The sums for the decisions until then, and for the later ones."""
+    repaid_by: float = 0.0
+    """The step by which the surprises in the latest batch of rewards are to be made up for."""
+    mean_square: float = 0.0
+    decisions: float = 0.0
+    """The `Noise` of what they came to."""
+
+
 class Snapshot(NamedTuple):
     """The arms, and a policy's state after some rows. Each change makes a new one."""
 
@@ -123,6 +138,7 @@ class Snapshot(NamedTuple):
     """
     recent_records: tuple[Record, ...] = ()
     """Those decisions, for their times, sizes and tallies."""
+    settled: Settled = Settled()
 
     @classmethod
     def first(cls, setup: Setup, settings: Settings) -> "Snapshot":

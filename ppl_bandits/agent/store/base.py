@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from ppl_bandits.agent.state.clock import Clock
-from ppl_bandits.agent.state.experiment import Contents, Counters, Experiment
+from ppl_bandits.agent.state.experiment import Books, Contents, Counters, Experiment
 from ppl_bandits.agent.state.records import PastRows, Record
 from ppl_bandits.agent.state.settings import Settings
 from ppl_bandits.agent.state.snapshot import Progress, Snapshot
@@ -98,7 +98,10 @@ class DecisionStore(abc.ABC):
         snapshot, contents = self.contents()
         self.refresh(quickly=True)  # so that the counters cover those decisions
         levels = self.vocabulary.copy()
-        return Experiment(self.settings, snapshot, self.counters, self.clock, contents, levels)
+        counters = self.counters
+        return Experiment(
+            self.settings, snapshot, counters, self.clock, contents, levels, self.books()
+        )
 
     def check_not_at(self, path: object) -> None:
         """Raise if writing a file there would destroy the store."""
@@ -140,11 +143,21 @@ class DecisionStore(abc.ABC):
         """
 
     @abc.abstractmethod
-    def add(self, records: list[Record], replaced: Sequence[tuple[Record, Name]] = ()) -> None:
+    def add(
+        self,
+        records: list[Record],
+        replaced: Sequence[tuple[Record, Name]] = (),
+        entry: Books | None = None,
+    ) -> None:
         """Open decisions, or raise `OutdatedError` if an id is taken.
 
-        First each `replaced` decision gives up its id for the one beside it.
+        First each `replaced` decision gives up its id for the one beside it. Under a budget, the
+        books get their `entry`.
         """
+
+    @abc.abstractmethod
+    def books(self) -> Books:
+        """Return the books of all the decisions that any process has made."""
 
     @abc.abstractmethod
     def answer(self, old: list[Record], new: list[Record], counted: Counters) -> None:

@@ -8,6 +8,7 @@ import zlib
 import numpy as np
 
 from ppl_bandits.agent.saving import archive, saved_records
+from ppl_bandits.agent.state.experiment import Books, LatestSurvey
 from ppl_bandits.agent.state.records import Offered, PastRows, Record
 from ppl_bandits.agent.store.database import Row
 from ppl_bandits.inputs.containers import NameLike
@@ -63,10 +64,23 @@ def to_record(row: Row) -> Record:
         offered=offered,
         tally=bytes(row.tally or b""),
         held_out=bool(row.held_out),
+        charged=None if row.charged is None else bytes(row.charged),
         closed=row.closed,
         reward=None if row.reward is None else bytes(row.reward),
         late=row.late,
     )
+
+
+def of_books(books: Books) -> dict[str, object]:
+    """Return what a shard of the counters takes of an entry in the books."""
+    survey = books.survey and zlib.compress(books.survey.packed().tobytes(), 1)
+    return {"own_period": books.period, "more_overspent": books.overspent, "own_survey": survey}
+
+
+def to_books(row: Row) -> Books:
+    """Return the books of one shard."""
+    survey = row.survey and LatestSurvey.unpacked(np.frombuffer(zlib.decompress(row.survey)))
+    return Books(row.period, row.overspent, survey)
 
 
 def of_past(past: PastRows) -> dict[str, object]:

@@ -8,7 +8,7 @@ import pickle
 import threading
 from collections.abc import Sequence, Set
 
-from ppl_bandits.agent.state.experiment import Contents, Counters, Experiment
+from ppl_bandits.agent.state.experiment import Books, Contents, Counters, Experiment
 from ppl_bandits.agent.state.records import PastRows, Record, by_step
 from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.agent.store.base import DecisionStore, OutdatedError
@@ -31,6 +31,7 @@ class MemoryStore(DecisionStore):
         self.counters = experiment.counters
         self.clock = experiment.clock
         self.vocabulary = Vocabulary(experiment.levels)
+        self._books = experiment.books
         contents = experiment.contents
         self._lock = threading.Lock()
         for_good = settings.sticky and settings.keep_log
@@ -82,7 +83,12 @@ class MemoryStore(DecisionStore):
         if not free:
             raise OutdatedError
 
-    def add(self, records: list[Record], replaced: Sequence[tuple[Record, Name]] = ()) -> None:
+    def add(
+        self,
+        records: list[Record],
+        replaced: Sequence[tuple[Record, Name]] = (),
+        entry: Books | None = None,
+    ) -> None:
         """Open decisions, or raise `OutdatedError` if an id is taken."""
         new: dict[NameLike, Record] = {record.id: record for record in records}
         with self._lock:
@@ -94,6 +100,12 @@ class MemoryStore(DecisionStore):
             self._watch(records)
             self.counters.decisions += len(new)
             self.counters.pending += len(new)
+            if entry is not None:
+                self._books = self._books.joined(entry)
+
+    def books(self) -> Books:
+        """Return the books of all the decisions."""
+        return self._books
 
     def _rename(self, replaced: Sequence[tuple[Record, Name]], wanted: Set[NameLike]) -> None:
         """Give decisions other ids, unless that leaves one of the `wanted` ids taken."""

@@ -21,9 +21,7 @@ _decisions = _D.experiment == _given("e")
 _past = _P.experiment == _given("e")
 _version = sa.select(_E.version).where(_experiment).scalar_subquery().label("version")
 _revision = sa.select(_E.revision).where(_experiment).scalar_subquery().label("revision")
-_record = _D[
-    "id", "step", "time", "size", "rows", "kinds", "tally", "held_out", "closed", "reward", "late"
-]
+_record = _D[*"id step time size rows kinds tally held_out charged closed reward late".split()]
 _keys = _D.key.in_(_given("keys", expanding=True))
 _ready = _decisions, _D.learnt_in.is_(None), _D.closed == sa.true()
 _ended = _decisions, _D.learnt_in.is_(None), _D.closed == sa.false(), _D.deadline <= _given("at")
@@ -57,6 +55,21 @@ COUNT = (
         leap=_given("ahead"),
         dated=sa.func.coalesce(counters.c.dated, _given("is_dated", type_=sa.Integer)),
     )
+)
+_period = sa.func.coalesce(counters.c.period, -1)
+ENTER = (
+    counters.update()
+    .where(counters.c.experiment == _given("e"), counters.c.shard == _given("own_shard"))
+    .where(_period <= _given("own_period"))
+    .values(
+        period=_given("own_period"),
+        overspent=sa.case((_period == _given("own_period"), counters.c.overspent), else_=0.0)
+        + _given("more_overspent"),
+        survey=_given("own_survey"),
+    )
+)
+BOOKS = sa.select(*counters.c["period", "overspent", "survey"]).where(
+    counters.c.experiment == _given("e"), counters.c.period.is_not(None)
 )
 SET_CLOCK = (
     counters.update()

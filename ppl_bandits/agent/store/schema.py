@@ -36,6 +36,9 @@ counters = sa.Table(
     sa.Column("now", sa.Double),
     sa.Column("dated", sa.Integer),
     sa.Column("leap", sa.Double),
+    sa.Column("period", sa.BigInteger),
+    sa.Column("overspent", sa.Double),
+    sa.Column("survey", sa.LargeBinary),
 )
 parts = sa.Table(
     "ppl_bandits_snapshots",
@@ -67,6 +70,7 @@ decisions = sa.Table(
     sa.Column("offered_features", sa.LargeBinary),
     sa.Column("tally", sa.LargeBinary),
     sa.Column("held_out", sa.Boolean),
+    sa.Column("charged", sa.LargeBinary),
     sa.UniqueConstraint("key", "experiment"),
     sa.Index("ppl_bandits_decisions_by_stage", "experiment", "learnt_in", "closed", "deadline"),
 )
@@ -106,9 +110,10 @@ def ensure(connection: sa.Connection) -> None:
         _metadata.create_all(connection)
         connection.execute(schema.insert().values(version=VERSION))
     elif version == 1:
-        for column in (decisions.c.tally, decisions.c.held_out):
+        of_books = counters.c["period", "overspent", "survey"]
+        for column in (*decisions.c["tally", "held_out", "charged"], *of_books):
             added = sa.schema.CreateColumn(column).compile(connection)
-            connection.exec_driver_sql(f"ALTER TABLE {decisions.name} ADD COLUMN {added}")
+            connection.exec_driver_sql(f"ALTER TABLE {column.table.name} ADD COLUMN {added}")
         levels.create(connection, checkfirst=True)
         connection.execute(schema.update().values(version=VERSION))
     elif version != VERSION:

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import itertools
 import json
 import threading
@@ -12,7 +13,7 @@ from typing import NamedTuple, TypeVar
 import sqlalchemy as sa
 
 from ppl_bandits.agent.state.clock import Clock
-from ppl_bandits.agent.state.experiment import Contents, Counters, Experiment
+from ppl_bandits.agent.state.experiment import Books, Contents, Counters, Experiment
 from ppl_bandits.agent.state.records import PastRows, Record
 from ppl_bandits.agent.state.settings import SHARED, Settings
 from ppl_bandits.agent.state.snapshot import Snapshot
@@ -103,7 +104,7 @@ class SqlStore(DecisionStore):
     @classmethod
     def create(cls, database: Database, name: str, experiment: Experiment) -> "SqlStore | None":
         """Start an experiment with these contents, or return None if it exists."""
-        settings, snapshot, counters, clock, contents, levels = experiment
+        settings, snapshot, counters, clock, contents, levels, books = experiment
         pieces = parts.cut(snapshot, None)
         shared = json.dumps({option: getattr(settings, option) for option in (*SHARED, "units")})
 
@@ -117,6 +118,7 @@ class SqlStore(DecisionStore):
             shards = [own | vars(Counters()) | {"shard": n} for n in range(schema.SHARDS)]
             connection.execute(schema.counters.insert(), shards)
             store._count(connection, counters)
+            store._enter(connection, books)
             store._write_parts(connection, pieces, {}, 1)
             store._insert_levels(connection, entries_of(levels), 0)
             store._insert(connection, contents.forgotten, learnt_in=0, key=None)
@@ -313,16 +315,32 @@ class SqlStore(DecisionStore):
             for statement in queries.OUTDATE:
                 connection.execute(statement, self._own)
 
-    def add(self, records: list[Record], replaced: Sequence[tuple[Record, Name]] = ()) -> None:
+    def add(
+        self,
+        records: list[Record],
+        replaced: Sequence[tuple[Record, Name]] = (),
+        entry: Books | None = None,
+    ) -> None:
         """Open decisions, or raise `OutdatedError` if an id is taken."""
 
         def work(connection: sa.Connection) -> Counters:
             if replaced:
                 self._rename(connection, replaced)
             self._insert(connection, records)
+            if entry is not None:
+                self._enter(connection, entry)
             return Counters(decisions=len(records), pending=len(records))
 
         self._counted(work)
+
+    def _enter(self, connection: sa.Connection, entry: Books) -> None:
+        own = self._own | {"own_shard": self._shard}
+        connection.execute(queries.ENTER, own | cells.of_books(entry))
+
+    def books(self) -> Books:
+        """Return the books of all the decisions that any process has made."""
+        shards = map(cells.to_books, self.database.read(queries.BOOKS, self._own))
+        return functools.reduce(Books.joined, shards, Books())
 
     def answer(self, old: list[Record], new: list[Record], counted: Counters) -> None:
         """Give decisions their rewards, or raise `OutdatedError` if any has changed."""

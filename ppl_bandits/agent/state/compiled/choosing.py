@@ -61,7 +61,7 @@ def offer_of(
     return Candidates(arm, context, layout.features.unpack(features), eligible, pick)
 
 
-def _to_maximise(layout: Layout, listed: Candidates, space: ActionSpace) -> Candidates:
+def to_maximise(layout: Layout, listed: Candidates, space: ActionSpace) -> Candidates:
     """Return the kind of offer that these candidates make."""
     if isinstance(space, ConvexSet):
         return Region(space, listed.arm, listed.context, listed.eligible)
@@ -70,14 +70,14 @@ def _to_maximise(layout: Layout, listed: Candidates, space: ActionSpace) -> Cand
     return WholeSlates(listed) if layout.slate_size else listed
 
 
-def _size(
+def size_of_request(
     layout: Layout, words: Array, candidates: CandidateBatch, pick: int, state: object
 ) -> int:
     """Return about how many numbers it takes to score one request once."""
     size = int(candidates.arm.shape[1] * layout.row.width)
     if pick > 1:
         first = offer_of(layout, words, candidates, jnp.zeros((), int), pick)
-        size = max(size, _to_maximise(layout, first, None)._work)
+        size = max(size, to_maximise(layout, first, None)._work)
     return max(size, numbers_drawn(state))
 
 
@@ -116,7 +116,7 @@ def decide(
 
     def of_request(request: Array) -> Array:
         listed = offer_of(form.layout, words, candidates, request, pick)
-        offer = _to_maximise(form.layout, listed, space)
+        offer = to_maximise(form.layout, listed, space)
         step = words[1].astype(int) + 1 + request  # the counters hold the decisions made so far
         key = stream_key(words, DECISIONS, step)
         errors = flags.bits(policy.input_errors(offer))
@@ -166,7 +166,7 @@ def decide(
 
         return mapped(one, chosen, tallies, held)
 
-    size = max(draws, 1) * _size(form.layout, words, candidates, pick, state)
+    size = max(draws, 1) * size_of_request(form.layout, words, candidates, pick, state)
     found = in_batches(of_request, jnp.arange(requests), size)
     return found.reshape(requests * copies, -1), flags
 
@@ -192,7 +192,7 @@ def chances(
 
     def of_request(request: Array, first: Array) -> tuple[Array, Array]:
         listed = offer_of(form.layout, words, candidates, request, pick)
-        offer = _to_maximise(form.layout, listed, None)
+        offer = to_maximise(form.layout, listed, None)
         key = stream_key(words, QUERIES, jnp.zeros((), int) if common else first)
         positions, _ = tally(policy, state, offer, words[1].astype(int) + 1, key, draws, 0)
         share = policy.random_share(state)
@@ -207,7 +207,7 @@ def chances(
     while together > 1 and (requests % together or requests < together * _SETS_OF_DRAWS):
         together //= 2
     groups = jnp.arange(requests).reshape(-1, together)
-    size = together * draws * _size(form.layout, words, candidates, pick, state)
+    size = together * draws * size_of_request(form.layout, words, candidates, pick, state)
     found, errors = unchunked(in_batches(of_group, groups, size))
     return found, errors, flags
 
@@ -220,7 +220,7 @@ def reads_step(
     def exploit(step: Array) -> Array:
         pick = form.layout.slate_size or 1
         listed = offer_of(form.layout, words, candidates, jnp.zeros((), int), pick)
-        offer = _to_maximise(form.layout, listed, None)
+        offer = to_maximise(form.layout, listed, None)
         key = stream_key(words, DECISIONS, words[1])
         return policy.exploit(form.state(leaves), offer, step, key).position
 

@@ -26,7 +26,7 @@ COUNTERS = struct.Struct("3Q")
 UPDATE = struct.Struct("3Qd")
 """The same, and the share of their weight that the earlier rows keep."""
 
-DECISIONS, UPDATES, QUERIES, REFITS = range(4)
+DECISIONS, UPDATES, QUERIES, REFITS, BUDGETS = range(5)
 """The streams of random numbers."""
 
 _shape_and_type = operator.attrgetter("shape", "dtype")

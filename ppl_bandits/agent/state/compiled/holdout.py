@@ -1,5 +1,6 @@
 """Reserves shares of the decisions for some arms. In a slate, such an arm comes first."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -35,6 +36,13 @@ class Reserved(NamedTuple):
         drawn = (self.shares.cumsum() <= lot).sum()
         held = drawn < len(self.shares)
         return jnp.where(held, _led_by(drawn, chosen), chosen), held
+
+    def mean(self, of_played: Callable[[Array], Array], chosen: Array) -> Array:
+        """Return the mean of a function of what a decision plays, over its lot."""
+        shares, arms = jax.lax.top_k(self.shares, self.most)
+        held = jax.vmap(lambda first: of_played(_led_by(first, chosen)))(arms)
+        unheld = (1 - shares.sum()) * of_played(chosen)
+        return unheld + jnp.where(shares > 0, shares * held, 0.0).sum()
 
     def chances(self, tallied: Array, share: Array | float, eligible: Array) -> Array:
         """Do as `chances_of`, for decisions that have then met the holdout."""
