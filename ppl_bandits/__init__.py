@@ -33,9 +33,11 @@ from ppl_bandits.inputs.hashing import hash_features
 from ppl_bandits.logs.log import Log
 from ppl_bandits.logs.read import read_log
 from ppl_bandits.offline.estimates import compare_policies, evaluate
+from ppl_bandits.offline.gains.curve import gain_curve
 from ppl_bandits.offline.replay import Replay, replay
 from ppl_bandits.policies.base import Policy
 from ppl_bandits.policies.baselines import OFUL, BayesUCB, EpsilonGreedy, Greedy, LinUCB
+from ppl_bandits.policies.budgets.policy import Budgeted
 from ppl_bandits.policies.information import IDS
 from ppl_bandits.policies.model_free import UCB, Uniform
 from ppl_bandits.policies.posterior_policy import PosteriorPolicy
@@ -56,6 +58,7 @@ __all__ = [
     "Agent",
     "Auto",
     "BayesUCB",
+    "Budgeted",
     "Calibration",
     "Comparison",
     "Conjugate",
@@ -87,6 +90,7 @@ __all__ = [
     "explain",
     "extend",
     "fit",
+    "gain_curve",
     "hash_features",
     "lai_robbins",
     "models",

@@ -3,7 +3,7 @@
 from ppl_bandits.plots.agent import arms, history
 from ppl_bandits.plots.checking import predictive
 from ppl_bandits.plots.comparison import choices, contours, marginals
-from ppl_bandits.plots.experiments import learning_curve, lift, policies
+from ppl_bandits.plots.experiments import gain, learning_curve, lift, policies
 from ppl_bandits.plots.ranks import calibration
 from ppl_bandits.plots.simulation import fidelity, final_regret, regret, regret_against_compute
 
@@ -14,6 +14,7 @@ __all__ = [
     "contours",
     "fidelity",
     "final_regret",
+    "gain",
     "history",
     "learning_curve",
     "lift",

@@ -1,4 +1,4 @@
-"""Plots of lifts, live or from a log, and of a replay's progress."""
+"""Plots of lifts, live or from a log, of what budgets earn, and of a replay's progress."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -114,6 +114,51 @@ def policies(table: pd.DataFrame) -> "Figure":
     axes[1].axvline(0, color="0.6", linewidth=0.8)
     axes[1].set_xlabel("Lift over the baseline, paired")
     legend(figure, marks, loc="outside lower center", ncols=len(marks))
+    return figure
+
+
+def gain(table: pd.DataFrame, *, ax: "Axes | None" = None) -> "Figure":
+    """Plot how much more each budget would have earned than the cheapest arms, with 95% intervals.
+
+    An estimate that has no interval is a hollow dot.
+
+    Parameters
+    ----------
+    table
+        The result of `gain_curve`.
+    ax
+        Axes to draw on; by default new ones.
+
+    Returns
+    -------
+    Figure
+        The matplotlib figure that holds the plot.
+
+    Examples
+    --------
+    >>> import jax.numpy as jnp, numpyro, numpyro.distributions as dist, ppl_bandits as pb
+    >>> def model(arm, reward=None):
+    ...     rate = numpyro.sample("rate", dist.Beta(1, 1).expand([2]))
+    ...     numpyro.deterministic("cost", jnp.array([0.0, 1.0])[arm])
+    ...     numpyro.sample("reward", dist.Bernoulli(rate[arm]), obs=reward)
+    >>> agent = pb.Agent(pb.Budgeted(model, per_decision=0.2), ["nothing", "gift"])
+    >>> rows = {"arm": ["nothing", "gift"] * 200, "reward": [1, 1, 0, 1] * 100}
+    >>> figure = pb.plots.gain(pb.gain_curve(agent, pb.read_log(rows, propensity=0.5)))
+    """
+    check_type(table, pd.DataFrame, "pb.gain_curve")
+    if table.index.name != "budget" or not {"lift", "lift_low", "lift_high"} <= set(table):
+        raise ValueError("Pass the result of pb.gain_curve, with its index and its columns.")
+    figure, ax = canvas(ax)
+    table = table.sort_index()
+    look = style(0)
+    ax.axhline(0, color="0.6", linewidth=0.8)
+    banded_line(ax, table.index, table["lift"], table["lift_low"], table["lift_high"], **look)
+    bare = table["lift_low"].isna()
+    for own, fill in ((table[~bare], "full"), (table[bare], "none")):
+        ax.plot(own.index, own["lift"], "o", color=look["color"], fillstyle=fill, markersize=4)
+    note = " (a hollow dot has none)" if bare.any() else ""
+    ax.set_xlabel("Budget for each decision")
+    ax.set_ylabel(f"Gain over the cheapest arms,\nwith 95% interval{note}")
     return figure
 
 

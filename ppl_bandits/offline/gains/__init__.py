@@ -1,0 +1,1 @@
+"""What each budget would have earned on the occasions of a log."""
