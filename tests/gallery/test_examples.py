@@ -5,10 +5,12 @@ import numpy as np
 import pandas as pd
 import pytest
 from checks import final, matches_reference, paired_z
+from coupons import best_value
 
 import ppl_bandits as pb
 from examples import running
 from examples.logs import labelled_csv
+from examples.serving import coupon_budget
 
 
 def run(name, folder, *arguments):
@@ -240,6 +242,16 @@ def test_a_season_misleads_the_totals_but_not_the_agent(tmp_path):
 def test_recommendations_beat_the_same_film_for_all(tmp_path):
     last = run("recommendations", tmp_path, "--quick").iloc[-1]
     assert last["factorised"] > last["same for all"] + 0.2
+
+
+@pytest.mark.verify
+@pytest.mark.slow
+def test_coupons_keep_their_budget(tmp_path):
+    paid, curve = run("coupon_budget", tmp_path)
+    assert abs(paid - 0.4) < 0.008
+    rates = coupon_budget.RATES
+    best = best_value(rates, coupon_budget.COUPONS * rates, 0.4)
+    assert curve["low"].iloc[4] < best < curve["high"].iloc[4]
 
 
 @pytest.mark.verify
