@@ -38,7 +38,8 @@ def position_based(
     Examples
     --------
     >>> import ppl_bandits as pb
-    >>> agent = pb.Agent(pb.Thompson(pb.models.position_based), arms=["a", "b", "c"])
+    >>> from functools import partial
+    >>> policy = pb.Thompson(partial(pb.models.position_based, positions=3))
     """
     count = check_integer("positions", positions)
     with numpyro.plate("arm", num_arms):

@@ -148,6 +148,7 @@ def _share_of_draws(world, posterior):
 
     def values(draw):
         arguments = world.arguments(ARMS, CONTEXTS[: len(ARMS)]) | {"reward": 0 * ARMS}
+        arguments |= world.taken(position=0 * ARMS)
         sites = handlers.trace(handlers.substitute(world.model, draw)).get_trace(**arguments)
         reward = sites.pop("reward")
         shapes.update({n: s["fn"].shape() for n, s in sites.items() if s["type"] == "sample"})

@@ -16,6 +16,7 @@ ALL = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 LONG = (
     "comparison",
     "data",
+    "decisions",
     "experiments",
     "recommendations",
     "simulation",
