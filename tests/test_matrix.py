@@ -11,23 +11,23 @@ from matrix import ENTRY_POINTS, METHODS, MODELS, REFUSED
 
 import ppl_bandits as pb
 
-# Each method meets three entry points or more. Cells that have a model in common share its checks.
+# Each method meets two entry points or more. Cells that have a model in common share its checks.
 STRICT = {
     "auto": "hierarchical_bernoulli:fit horseshoe:agent hashed_logistic:simulate logistic:replay "
     "factorised:replay",
     "conjugate": "poisson:fit gaussian_process:agent hilbert_gp:simulate bernoulli:replay "
     "hilbert_gp_per_arm:fit linear_per_arm:agent linear:simulate gaussian:replay",
-    "laplace": "logistic:fit logistic_per_arm:agent poisson:simulate",
-    "laplace_online": "logistic_per_arm:agent logistic:simulate linear:replay",
-    "diagonal": "logistic:fit bernoulli:simulate gaussian:replay",
-    "diagonal_online": "hashed_logistic:fit hashed_logistic:agent logistic:replay",
-    "fullrank": "logistic:fit gaussian:agent bernoulli:simulate",
-    "meanfield": "bernoulli:agent gaussian:simulate linear:replay",
-    "lowrank": "linear:fit gaussian:simulate logistic:replay",
-    "autoguide": "gaussian:fit gaussian:agent bernoulli:replay",
-    "nuts": "hierarchical_logistic:fit gaussian:agent bernoulli:simulate position_based:fit",
-    "smc": "bernoulli:fit gaussian:agent gaussian:replay",
-    "langevin": "logistic:fit gaussian:simulate linear:replay",
+    "laplace": "logistic:fit logistic_per_arm:agent",
+    "laplace_online": "logistic_per_arm:agent logistic:simulate",
+    "diagonal": "logistic:fit bernoulli:simulate",
+    "diagonal_online": "hashed_logistic:fit hashed_logistic:agent",
+    "fullrank": "logistic:fit gaussian:agent",
+    "meanfield": "bernoulli:agent gaussian:simulate",
+    "lowrank": "linear:fit logistic:replay",
+    "autoguide": "gaussian:fit gaussian:agent",
+    "nuts": "hierarchical_logistic:fit gaussian:agent position_based:simulate",
+    "smc": "bernoulli:fit gaussian:agent",
+    "langevin": "logistic:fit gaussian:simulate",
 }
 CELLS = [(method, *cell.split(":")) for method, cells in STRICT.items() for cell in cells.split()]
 

@@ -161,6 +161,7 @@ def test_auto_moves_to_nuts_if_its_laplace_is_still_wrong(monkeypatch):
     assert draws.mean() == pytest.approx(mass @ GRID, abs=4 * draws.std() / 400**0.5)
 
 
+@pytest.mark.verify
 def two_bumps(reward=None):
     w = numpyro.sample("w", dist.Normal().expand([40]))  # too many to search
     numpyro.sample("reward", dist.Normal(w[0] ** 2, 0.72), obs=reward)  # a dip of 3 nats at 0

@@ -44,6 +44,7 @@ def cities(context, reward=None):
     sample("reward", dist.Bernoulli(logits=jax.nn.one_hot(context, 288) @ weights), obs=reward)
 
 
+@pytest.mark.verify
 def walks(arm, context, num_arms, reward=None, *, days=300):
     start = sample("start", dist.Normal())
     steps = sample("steps", dist.Normal(0, 0.1).expand((num_arms, days)))
@@ -115,6 +116,7 @@ def test_rows_laid_out_as_a_matrix_give_the_same_density():
         jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-9), found, expected)
 
 
+@pytest.mark.verify
 def test_a_large_block_follows_single_rows_without_refits():
     agent = pb.Agent(pb.Thompson(cities), range(2), propensities=False)
     clicks = np.arange(12) % 2

@@ -377,7 +377,7 @@ class Swapped(pb.Environment):
         return (dist.Bernoulli(mean) if self.coins else dist.Normal(mean, 0.3)).sample(key)
 
 
-@pytest.mark.verify(but=["pooled_rates"])
+@pytest.mark.verify
 @pytest.mark.parametrize("model", [pooled_rates, unknown_noise])
 def test_a_simulation_with_delays_forgets_replaced_arms(model):
     result = pb.simulate(

@@ -285,8 +285,8 @@ def _wide_priors(likelihood, arm, num_arms, reward=None):
     likelihood(normals("level", [num_arms], 10.0)[arm] + normals("shared", [], 1e-3), reward)
 
 
+@pytest.mark.verify
 @pytest.mark.filterwarnings("ignore::ppl_bandits.ModelWarning")
-@pytest.mark.verify(but=["visits"])
 @pytest.mark.parametrize("likelihood", [clicks, visits], ids=["clicks", "visits"])
 def test_levels_with_no_event_under_a_wide_prior_have_their_skew(likelihood):
     events = np.tile([0, 0, 1, 30], 75)

@@ -160,7 +160,7 @@ class Season(pb.Environment):
         return jax.random.bernoulli(key, self.value(world, rows)) * 1.0
 
 
-@pytest.mark.verify(but=["each step, with delays"])
+@pytest.mark.verify(but=["batches"])
 @pytest.mark.parametrize(
     "options",
     [{"update_every": 100}, {"update_every": 1, "delay": 30}],

@@ -26,6 +26,12 @@ class Fault(NamedTuple):
 
 
 BREAKS = {
+    "a budget has one price, and no lottery": Fault(
+        "policies/budgets/policy.py",
+        "jnp.where(lot < price.chance, price.high, price.low)",
+        "price.high",
+        "agent/test_budgets.py::test_a_sharp_posterior_mixes_arms_and_past_rows_are_not_spending",
+    ),
     "a new arm is tried only in one slate": Fault(
         "modeling/derived/sameness.py",
         "if row.slate is None:",
