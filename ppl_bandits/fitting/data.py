@@ -7,17 +7,15 @@ from typing import Any, NamedTuple, TypeGuard
 import jax
 import numpy as np
 
-from ppl_bandits.inputs.arrays import as_array
+from ppl_bandits.fitting.arm_numbers import arm_numbers, checked_arms, checked_slates
 from ppl_bandits.inputs.columns import (
     check_declared,
-    conform,
-    count_rows,
     encode,
     now_text,
     one_row,
     read_arms,
 )
-from ppl_bandits.inputs.containers import Table, is_list_like, listed, unwrapped
+from ppl_bandits.inputs.containers import Table, is_list_like, unwrapped
 from ppl_bandits.inputs.labels import aligned, check_not_by_arm
 from ppl_bandits.inputs.levels import Categories, Draft, Settled, check_categories, level_counts
 from ppl_bandits.inputs.names import Places, check_num_arms
@@ -28,9 +26,9 @@ from ppl_bandits.modeling.derived.learnt_prior import check_inputs, inherited_le
 from ppl_bandits.modeling.derived.totals import prove_totals
 from ppl_bandits.modeling.derived.weighting import weighted
 from ppl_bandits.modeling.guards.batches import check_batch
-from ppl_bandits.modeling.guards.missing import blaming_gaps, check_missing
+from ppl_bandits.modeling.guards.missing import blaming_gaps
 from ppl_bandits.modeling.model import Model
-from ppl_bandits.modeling.read import as_read, for_inputs, probe_size, read_model
+from ppl_bandits.modeling.read import probe_size, read_model
 from ppl_bandits.modeling.reading.rewards import find_reward
 from ppl_bandits.modeling.reading.signature import (
     ARGUMENTS,
@@ -43,7 +41,7 @@ from ppl_bandits.numerics.batching import take
 from ppl_bandits.rounds import Batch, LevelCounts, Rows
 from ppl_bandits.rounds.slates import logged_slates
 from ppl_bandits.system.lazy import pd
-from ppl_bandits.types import Columns, HostArray, Integers, ModelFunction, Name
+from ppl_bandits.types import Columns, Integers, ModelFunction, Name
 
 _FEWEST_PLACES = 16
 _USUAL_SLATE = 2  # the size at which a slate model is explained, if no slate shows another
@@ -123,11 +121,13 @@ def read_data(
             raise ValueError(f"The model needs {name!r}, which the call lacks. Pass {name}=...")
     occasions = read_occasions(counting["weight"], counting["trials"], **given)
     count = len(occasions.row)
-    given["arm"] = np.zeros(count, int) if given["arm"] is None else _arms(given["arm"], num_arms)
+    given["arm"] = (
+        np.zeros(count, int) if given["arm"] is None else checked_arms(given["arm"], num_arms)
+    )
     given["position"] = read_positions(position, count)
     if "slate" in named:
         unknown_size = np.zeros((count, _USUAL_SLATE), int)
-        given["slate"] = _slates(
+        given["slate"] = checked_slates(
             unknown_size if given["slate"] is None else given["slate"], num_arms
         )
         given["arm"] = given["slate"][:, 0]
@@ -162,67 +162,6 @@ def read_data(
     if reward is not None:
         check_batch(model, batch, "", behind)
     return Data(model, batch, arms, categories, fixed, (rows, occasions))
-
-
-def read_new_rows(
-    model: Model,
-    given: Mapping[str, object],
-    arms: list[Name] | None,
-    known: Categories,
-    fixed: Columns | None,
-) -> tuple[Model, Rows, Draft]:
-    """Read inputs as those of a fit were read, and return the model that takes their types.
-
-    The levels come last, with any that the fit never saw.
-    """
-    caller, like, reward = as_read(model)
-    taken = [name for name in caller.inputs if name != "num_arms"]
-    given = aligned(**{name: x for name, x in given.items() if x is not None})
-    for name in given.keys() - {*taken, "slate" if model.slate_size else "arm"}:
-        raise ValueError(f"The model's inputs are {', '.join(taken)}, so leave {name} out.")
-    arm = given.pop("arm", None)
-    position = given.pop("position", None)
-    slate = given.pop("slate", None)
-    categories = Settled(known)
-    arrays = {name: encode(name, x, categories) for name, x in given.items()}
-    for column in categories.keys() - known.keys():
-        if categories[column].open or column not in given:
-            raise ValueError(f"The column {column!r} holds text, but was fitted as numbers.")
-    if arm is not None:
-        check_not_by_arm(arm, given)
-        arrays["arm"] = _known_arms(arm, arms, model)
-    if slate is not None:
-        played, size = slate_members("slate", slate)
-        if size != model.slate_size:
-            raise ValueError(f"The model was fitted to slates of {model.slate_size}, not {size}.")
-        arrays["slate"] = _known_arms(played, arms, model).reshape(-1, size)
-    played_arms = arrays.get("slate", arrays.get("arm"))
-    if fixed is not None and "features" in taken and played_arms is not None:
-        arrays.setdefault("features", take(fixed, played_arms))
-    for name in (name for name in taken or ["arm"] if name not in (*arrays, "position")):
-        raise ValueError(f"The model needs {name!r}, which the call lacks. Pass {name}=...")
-    if not (count := count_rows(**arrays)):
-        raise ValueError("There are no rows to predict. Pass at least one.")
-    rows = Rows(
-        arrays.get("arm", np.zeros(count, int)),
-        conform("context", arrays.get("context"), like.context),
-        conform("features", arrays.get("features"), like.features),
-        read_positions(position, count),
-        arrays.get("slate"),
-    )
-    rows = model.taken(rows)
-    with blaming_gaps(rows):
-        model = for_inputs(model, rows)
-    check_missing(model, rows, jax.tree.map(np.ones_like, reward), lambda row: f"in row {row}")
-    return model, rows, categories
-
-
-def _known_arms(arm: Any, arms: list[Name] | None, model: Model) -> Integers:
-    names = arms or []
-    # Among arms that are all named by text, a number can only be a place.
-    by_place = all(isinstance(x, str) for x in names) and np.asarray(arm).dtype.kind in "iu"
-    numbers = _arm_numbers(arm, None if by_place else arms)
-    return _arms(numbers, model.num_arms or len(names) or None)
 
 
 def _read_model(
@@ -367,13 +306,13 @@ def _from_keywords(function: ModelFunction, data: Mapping[str, object], decision
         raise ValueError("reward is a table of one column. Pass the column itself, or a dict.")
     arrays = {name: encode(name, x, categories) for name, x in given.items()}
     arrays["reward"] = encode("reward", reward, None)
-    arrays["arm"] = None if arm is None else _arm_numbers(arm, arms)
+    arrays["arm"] = None if arm is None else arm_numbers(arm, arms)
     if arm is not None:
         check_not_by_arm(arm, given | counting | {"reward": reward})
     arrays["slate"] = None
     if slate is not None:
         played, size = slate_members("slate", slate)
-        arrays["slate"] = _arm_numbers(played, arms).reshape(-1, size or _USUAL_SLATE)
+        arrays["slate"] = arm_numbers(played, arms).reshape(-1, size or _USUAL_SLATE)
     played_arms = arrays["arm"] if slate is None else arrays["slate"]
     if fixed is not None and "features" in named:
         arrays["features"] = fixed if played_arms is None else take(fixed, played_arms)
@@ -409,37 +348,3 @@ def _num_arms(
     if given is None and "num_arms" in named:
         given = named["num_arms"].default
     return None if given is None or given is inspect.Parameter.empty else check_num_arms(given)
-
-
-def _arm_numbers(arm: Any, arms: list[Name] | None) -> HostArray:
-    if arms is not None:
-        names = listed("arm", arm, None)
-        places = Places.of(arms).find(names)
-        if -1 in places:
-            raise ValueError(
-                f"The arm {names[places.index(-1)]!r} is unknown. The arms are {arms[:20]}."
-            )
-        return np.array(places, np.int64)
-    if isinstance(getattr(arm, "dtype", None), pd.CategoricalDtype):
-        numbers: HostArray = encode("arm", pd.Categorical(arm, ordered=True), {})
-        return numbers
-    if is_list_like(arm) and isinstance(next(iter(arm), None), str):
-        raise ValueError("arm must hold numbers, but holds text. List the names in arms=[...].")
-    return as_array("arm", arm)
-
-
-def _slates(array: HostArray, num_arms: int | None) -> Integers:
-    return np.stack([_arms(members, num_arms) for members in array.T], -1)
-
-
-def _arms(array: HostArray, num_arms: int | None) -> Integers:
-    if array.ndim != 1:
-        raise ValueError(f"arm must have shape [rows], but has {array.shape}. Flatten it.")
-    bad = (array < 0) | (array % 1 != 0) | (array >= (np.inf if num_arms is None else num_arms))
-    if bad.any():
-        top = "" if num_arms is None else f" to {num_arms - 1}, as num_arms is {num_arms}"
-        raise ValueError(
-            f"arm must be a whole number from 0{top}, but row {bad.argmax()} holds "
-            f"{array[bad.argmax()]}, which is out of range. Number the arms from 0."
-        )
-    return array.astype(np.int64)

@@ -11,7 +11,7 @@ from jax import Array
 from ppl_bandits.checking.monitor import Monitor, Source
 from ppl_bandits.checking.report import ModelCheck, Names, report
 from ppl_bandits.fitting import export, pointwise
-from ppl_bandits.fitting.data import read_new_rows
+from ppl_bandits.fitting.new_rows import read_new_rows
 from ppl_bandits.fitting.prediction import predicted
 from ppl_bandits.fitting.priors import learnt_groups
 from ppl_bandits.fitting.stream import Stream, mark_of
