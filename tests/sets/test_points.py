@@ -201,6 +201,12 @@ def test_a_linear_model_serves_two_arms(kind):
     assert agent.choose_point(SQUARE).features.tolist() == [1, -1]
 
 
+def test_a_model_without_features_is_refused_with_the_fix():
+    agent = pb.Agent(pb.Thompson(pb.models.bernoulli), ["a", "b"])
+    with pytest.raises(ValueError, match=r"does not take them.*hilbert_gp"):
+        agent.choose_point(pb.sets.Box([0], [1]))
+
+
 @pytest.mark.verify
 def test_a_confidence_bound_is_maximised():
     rng = np.random.default_rng(0)

@@ -26,6 +26,8 @@ from ppl_bandits.inputs.containers import NameLike, Table, is_list_like, listed,
 from ppl_bandits.inputs.labels import aligned, labels_of
 from ppl_bandits.inputs.levels import Additions
 from ppl_bandits.inputs.names import plain_names
+from ppl_bandits.modeling.reading.signature import parameters
+from ppl_bandits.policies.learner import ModelPolicy
 from ppl_bandits.rounds import Rows
 from ppl_bandits.rounds.padding import padded_size
 from ppl_bandits.sets.convex import ConvexSet
@@ -181,6 +183,13 @@ def read_point_request(
     store: DecisionStore, points: ConvexSet, context: object, eligible: object
 ) -> Request:
     """Check a request whose features are to be chosen. The set's center shows their form."""
+    policy = store.snapshot.setup.policy
+    if isinstance(policy, ModelPolicy) and "features" not in parameters(policy.model):
+        raise ValueError(
+            "A point reaches a model as its `features`, but this model does not take them. Add "
+            "that argument, or use one that has it, such as the Gaussian process "
+            "pb.models.hilbert_gp."
+        )
     arms = store.snapshot.setup.arms
     count = len(arms.slot_of if eligible is None else plain_names(eligible, "eligible"))
     return read_request(store, context, np.tile(points.center, (count, 1)), eligible)
