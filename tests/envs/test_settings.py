@@ -37,7 +37,8 @@ def test_oful_refuses_other_models():
 def test_bounded_noise_is_uniform_with_the_same_sd(float64):
     env = pb.envs.LinearGaussian(1, 1, 2.0, shared=True, bounded=True)
     key, rows = jax.random.key(0), Rows(jnp.zeros(5000, int), None, jnp.zeros((5000, 1)))
-    assert follows(env.reward(env.init(key), rows, key), stats.uniform(-(12**0.5), 2 * 12**0.5))
+    rewards = jax.jit(lambda key: env.reward(env.init(key), rows, key))(key)
+    assert follows(rewards, stats.uniform(-(12**0.5), 2 * 12**0.5))
 
 
 @pytest.mark.verify

@@ -45,8 +45,12 @@ def test_tiny_beta_shapes_keep_their_mean():
 
 
 def test_streams_are_normal_uniform_and_unrelated(float64):
-    first, second = random.split(random.key_from_seed(3))
-    a, b, u = random.normal(first, (N,)), random.normal(second, (N,)), random.uniform(second, (N,))
+    @jax.jit
+    def streams(key):
+        first, second = random.split(key)
+        return random.normal(first, (N,)), random.normal(second, (N,)), random.uniform(second, (N,))
+
+    a, b, u = map(np.asarray, streams(random.key_from_seed(3)))
     assert follows(np.asarray(a), stats.norm())
     assert follows(np.asarray(u), stats.uniform())
     for x, y in ((a, b), (a[1:], a[:-1]), (a[1:], b[:-1])):
@@ -56,7 +60,7 @@ def test_streams_are_normal_uniform_and_unrelated(float64):
 def test_ties_are_broken_evenly_among_eligible_arms(float64):
     scores, eligible = jnp.array([1.0, 0, 1, 1, 1]), jnp.array([1, 1, 1, 0, 1], bool)
     keys = random.key_array(random.key_from_seed(0), 6000)
-    counts = np.bincount(jax.vmap(lambda k: argmax.fair_top(k, scores, eligible)[0])(keys))
+    counts = np.bincount(jax.jit(jax.vmap(lambda k: argmax.fair_top(k, scores, eligible)[0]))(keys))
     assert counts[[1, 3]].sum() == 0
     assert stats.chisquare(counts[[0, 2, 4]]).pvalue > 1e-4
 
@@ -75,10 +79,10 @@ def test_the_top_is_sorted_and_eligible(scores, count):
 def test_quantiles_match_scipy(float64):
     a, b = np.array([0.5, 1, 3, 400, 2e4]), np.array([0.5, 30, 2, 9000, 2e4])
     for level in map(jnp.asarray, (0.5, 0.9, 1 - 1e-6)):
-        np.testing.assert_allclose(
-            roots.beta_quantile(a, b, level), stats.beta(a, b).ppf(level), 1e-5
-        )
-        np.testing.assert_allclose(roots.gamma_quantile(a, level), stats.gamma(a).ppf(level), 1e-5)
+        beta = jax.jit(roots.beta_quantile)(a, b, level)
+        gamma = jax.jit(roots.gamma_quantile)(a, level)
+        np.testing.assert_allclose(beta, stats.beta(a, b).ppf(level), 1e-5)
+        np.testing.assert_allclose(gamma, stats.gamma(a).ppf(level), 1e-5)
 
 
 _rows, _row = jax.jit(square_root.absorb_rows), jax.jit(square_root.absorb_row)

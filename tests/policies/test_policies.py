@@ -178,5 +178,7 @@ def test_a_failed_fit_makes_half_the_decisions_at_random_and_never_says_stop():
 
 def test_the_best_arm_for_regret_is_an_eligible_one():
     offer = Candidates(jnp.arange(3), eligible=[True, True, False])
-    choice = offer.maximise(lambda rows: -1.0 * rows.arm, jax.random.key(0))
+    choice = jax.jit(lambda key: offer.maximise(lambda rows: -1.0 * rows.arm, key))(
+        jax.random.key(0)
+    )
     assert offer.worth(lambda rows: 1.0 * rows.arm, choice) == (0, 1)

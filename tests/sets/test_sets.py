@@ -206,9 +206,9 @@ def test_an_agent_fills_a_slate_by_a_users_worth():
 )
 def test_a_saturated_link_does_not_hide_the_best_corner(link, corner, float64):
     offer = pb.extend.Region(pb.sets.Box([0, 0], [2000, 1000]))
-    for key in jax.random.split(jax.random.key(0), 4):
-        choice = offer.maximise(lambda rows: link(rows.features @ jnp.array([-2.0, 1.0])), key)
-        assert choice.rows.features[0].tolist() == corner
+    best = functools.partial(offer.maximise, lambda rows: link(rows.features @ np.array([-2.0, 1])))
+    choices = jax.jit(jax.vmap(best))(jax.random.split(jax.random.key(0), 4))
+    assert choices.rows.features.tolist() == [[corner]] * 4
 
 
 def test_a_large_budget_is_not_taken_for_empty(float64):
