@@ -111,6 +111,8 @@ def of_one(store: DecisionStore, record: Record, reward: object, add: bool) -> b
             return _FLOAT.pack(number + 0.0)
     if program.layout.slate_size:
         return _of_whole_slate(store, record, reward, add)
+    if getattr(form, "ndim", None) == 1 and (usual := _plain_list(reward, record.size)):
+        return usual
     seen = None
     if isinstance(reward, list | tuple | np.ndarray):  # rows of parts cannot be tidied with a None
         reward, seen = without_unseen(reward)
@@ -135,6 +137,17 @@ def of_one(store: DecisionStore, record: Record, reward: object, add: bool) -> b
             "reward(s). Give one for each, in order, with None for any that was not seen."
         )
     return words.tobytes()
+
+
+def _plain_list(rewards: object, size: int) -> bytes | None:
+    """Pack the usual rewards of a slate, which need no other reading; None for any others."""
+    if type(rewards) is np.ndarray and rewards.dtype.kind in "bif" and rewards.ndim == 1:
+        rewards = rewards.tolist()
+    if type(rewards) is not list or len(rewards) != size:
+        return None
+    if not all(type(x) in _PLAIN and abs(x) < 2**53 for x in rewards):
+        return None
+    return b"".join([_FLOAT.pack(x + 0.0) for x in rewards])
 
 
 def _rows(

@@ -143,6 +143,9 @@ def batch_of(records: Sequence[Record], layout: Layout, default: bytes | None) -
     joined = filled(b"".join(rewards), default) if default else b"".join(rewards)
     if are_single(records) and _UNSEEN_WORD not in joined:
         return PackedBatch.of_ones(rows, joined, steps)
+    if len(records) == 1 and _UNSEEN_WORD not in joined:  # a round of slates, which is quicker so
+        batch = PackedBatch.of_ones(rows, joined, steps * records[0].size)
+        return batch._replace(positions=np.arange(batch.size).tobytes())
     owner, position = places_of(records)
     sizes = np.array([record.size for record in records])
     kept = (sizes.cumsum() - sizes)[owner] + position
