@@ -144,7 +144,9 @@ def _play(world, policy, steps):
 
 def _share_of_draws(world, posterior):
     """Check the draws' shapes, and find the best arm under each, by NumPyro alone."""
-    draws, shapes = posterior.sample(200), {}
+    draws = posterior.sample(200)
+    shapes = {}
+    derived = set()
 
     def values(draw):
         arguments = world.arguments(ARMS, CONTEXTS[: len(ARMS)]) | {"reward": 0 * ARMS}
@@ -152,10 +154,12 @@ def _share_of_draws(world, posterior):
         sites = handlers.trace(handlers.substitute(world.model, draw)).get_trace(**arguments)
         reward = sites.pop("reward")
         shapes.update({n: s["fn"].shape() for n, s in sites.items() if s["type"] == "sample"})
+        derived.update(n for n, s in sites.items() if s["type"] == "deterministic")
         return reward["fn"].mean
 
     with jax.enable_x64(True):
         best = np.argmax(np.asarray(jax.jit(jax.vmap(values))(draws)), 1)
+    draws = {name: x for name, x in draws.items() if name not in derived}
     assert {name: x.shape for name, x in draws.items()} == {n: (200, *s) for n, s in shapes.items()}
     assert all(np.isfinite(x).all() and x.std(0).all() for x in draws.values())
     return np.mean(best == BEST)
