@@ -27,6 +27,7 @@ from ppl_bandits.modeling.reading.signature import parameters
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.rounds import Candidates, LevelCounts, Offer, Rows
+from ppl_bandits.rounds.slates import with_next_arms
 from ppl_bandits.sets.convex import ConvexSet
 from ppl_bandits.sets.region import Region, check_set
 from ppl_bandits.tracing.compiling import once
@@ -184,7 +185,7 @@ def _rebuilt(kind: type[FromModel], arguments: bytes, size: int | None) -> FromM
 
 def _as_slates(rows: Rows, num_arms: int, size: int) -> Rows:
     """Given a row for each arm of some rounds, put the next arms of its round behind each."""
-    slate = (rows.arm[:, None] + np.arange(size)) % num_arms
+    slate = with_next_arms(np.asarray(rows.arm), size, num_arms)
     first_of_round = np.arange(len(rows.arm)) - rows.arm
     features = take(rows.features, first_of_round[:, None] + slate)
     return Rows(rows.arm, rows.context, features, slate=slate)

@@ -5,7 +5,7 @@ import numpy as np
 
 from ppl_bandits.numerics.batching import take, unchunked
 from ppl_bandits.rounds.rows import Batch, Rows
-from ppl_bandits.types import Integers
+from ppl_bandits.types import HostArray, Integers
 
 
 def first_members(rows: Rows) -> Rows:
@@ -28,6 +28,11 @@ def filled(rows: Rows, size: int) -> Rows:
     """Make of each single arm's row the slate that has it in every place."""
     slate, features = jax.tree.map(lambda x: x[:, None].repeat(size, 1), (rows.arm, rows.features))
     return Rows(rows.arm, rows.context, features, slate=slate)
+
+
+def with_next_arms(arm: HostArray, size: int, num_arms: int) -> HostArray:
+    """Return a slate for each arm, in which the next arms follow it round the list."""
+    return (arm[:, None] + np.arange(size)) % num_arms
 
 
 def members(batch: Batch) -> Batch:

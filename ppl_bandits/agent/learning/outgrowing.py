@@ -24,7 +24,7 @@ from ppl_bandits.policies.model_free import UCB, Tally
 from ppl_bandits.policies.spare_arms import ignores_spare_arms, may_have_spare_arms
 from ppl_bandits.policies.spare_levels import ignores_spare_levels
 from ppl_bandits.rounds import Rows
-from ppl_bandits.rounds.slates import filled
+from ppl_bandits.rounds.slates import filled, with_next_arms
 from ppl_bandits.types import Integers, Numbers
 
 _STEPS_THAT_KEEP_ROWS = ("alternate", "sparse")  # of `Auto`, which a large model may change to
@@ -123,8 +123,8 @@ def with_arm(
     newest = row_of(np.array([slot]))
     growing.check_gaps(snapshot, newest, lead=1)
     if size := program.layout.slate_size:
-        with_others = (slot + np.arange(size)) % len(arms.names)  # an arm never meets itself
-        newest = filled(newest, size)._replace(slate=with_others[None])
+        slate = with_next_arms(np.array([slot]), size, len(arms.names))  # no arm meets itself
+        newest = filled(newest, size)._replace(slate=slate)
     packed = program.layout.packed(program.example._replace(rows=newest), 0)
     for message in program.input_errors(packed).values():
         raise ValueError(f"The model has no place for the arm {arms.names[-1]!r}. {message}")

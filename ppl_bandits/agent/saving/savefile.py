@@ -30,7 +30,10 @@ from ppl_bandits.policies.learner import ModelPolicy
 from ppl_bandits.system.arguments import check_choice, check_integer
 
 _MALFORMED = (AssertionError, AttributeError, IndexError, KeyError, TypeError)
-_OPTIONS = dict(zip(Settings._fields, saved_keys.SETTINGS, strict=False))  # those of format 2
+_SAVED_APART = ("units", "solver_draws")  # which format 2 lacks
+_OPTIONS = dict(
+    zip([x for x in Settings._fields if x not in _SAVED_APART], saved_keys.SETTINGS, strict=True)
+)
 
 
 def content_of(experiment: Experiment, doubts: Doubts) -> Saved:

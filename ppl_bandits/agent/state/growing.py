@@ -19,6 +19,7 @@ from ppl_bandits.modeling.guards.missing import (
     blank_columns,
     check_missing,
     check_offers,
+    filling_slates,
 )
 from ppl_bandits.modeling.reading.signature import ContractError
 from ppl_bandits.numerics import random
@@ -26,7 +27,6 @@ from ppl_bandits.numerics.batching import take
 from ppl_bandits.policies.base import Policy, Task
 from ppl_bandits.policies.learner import Learner, takes_slates
 from ppl_bandits.rounds import Problems, Rows, occurred
-from ppl_bandits.rounds.slates import filled
 from ppl_bandits.system.lazy import pd
 from ppl_bandits.types import Columns, Numbers
 
@@ -117,7 +117,7 @@ def check_gaps(snapshot: Snapshot, rows: Rows, lead: int) -> None:
     model = program.policy.model
     reward = program.policy.plan(program.task).example.reward
     if lead == 1:
-        rows = rows if model.slate_size is None else filled(rows, model.slate_size)
+        rows = filling_slates(model, rows)
         check_missing(model, rows, reward, lambda row: f"in row {row}" if len(rows.arm) > 1 else "")
     else:
         check_offers(model, rows, reward)

@@ -196,7 +196,10 @@ class Layout:
 
     def taught(self, words: AnyArray) -> tuple[Batch, AnyArray]:
         """Do as `unpacked`, but return the rows as the policy takes them."""
-        batch, steps = self.unpacked(words)
+        return self.as_taught(*self.unpacked(words))
+
+    def as_taught(self, batch: Batch, steps: AnyArray) -> tuple[Batch, AnyArray]:
+        """Return unpacked rows, and their steps, as the policy takes them."""
         if self.slate_size:
             return joined(batch, self.slate_size), steps[:: self.slate_size]
         if not self.by_position:

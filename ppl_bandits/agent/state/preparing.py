@@ -39,7 +39,7 @@ from ppl_bandits.policies.spare_arms import ignores_spare_arms, may_have_spare_a
 from ppl_bandits.policies.spare_levels import treats_levels_as
 from ppl_bandits.rounds import Batch, LevelCounts, Rows
 from ppl_bandits.rounds.padding import padded_size
-from ppl_bandits.rounds.slates import filled, first_members
+from ppl_bandits.rounds.slates import filled, first_members, with_next_arms
 from ppl_bandits.tracing import compiling
 from ppl_bandits.tracing.compiling import compiled_quickly
 from ppl_bandits.types import Columns, Key, StateT
@@ -112,7 +112,7 @@ def _as_taught(setup: Setup, row: Rows) -> Rows:
         by_position = isinstance(policy, ModelPolicy) and "position" in parameters(policy.model)
         return row._replace(position=np.zeros(1, np.int64)) if by_position else row
     # It serves as padding, and a model may have no gradient where an arm meets itself.
-    slate = (row.arm[:, None] + np.arange(setup.slate_size)) % len(setup.arms.names)
+    slate = with_next_arms(np.asarray(row.arm), setup.slate_size, len(setup.arms.names))
     whole = filled(row, setup.slate_size)._replace(slate=slate)
     if setup.arms.features is None:
         return whole

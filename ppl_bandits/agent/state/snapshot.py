@@ -289,13 +289,14 @@ class Snapshot(NamedTuple):
             return self
         packed = PackedBatch.joined(self.recent)
         layout = self.bound.layout
-        words = as_words(*packed)
-        batch, steps = layout.unpacked(words)
+        batch, steps = layout.unpacked(as_words(*packed))
         monitor = copy.copy(self.totals.monitor)
         if self.bound.checked:
             # The check is told of positions even if the model is not, to find what they explain.
             in_slates = not layout.slate_size and np.any(batch.rows.position)
-            monitor.add_decisions(*((batch, steps) if in_slates else layout.taught(words)))
+            monitor.add_decisions(
+                *((batch, steps) if in_slates else layout.as_taught(batch, steps))
+            )
         counts = tallied(self.totals.counts, np.asarray(batch.rows.arm), np.asarray(batch.weight))
         evidence = self.totals.evidence
         if evidence is not None:

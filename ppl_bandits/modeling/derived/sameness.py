@@ -19,6 +19,7 @@ from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.rounds import Batch, Rows
 from ppl_bandits.rounds.rows import beside_the_arm
+from ppl_bandits.rounds.slates import with_next_arms
 from ppl_bandits.tracing.compiling import compiled_quickly
 from ppl_bandits.tracing.graph import Graph, Node, Variables
 from ppl_bandits.tracing.primitives.rules import Cast, Choice, Move, Power, Sum
@@ -71,7 +72,7 @@ def probes(example: Batch, num_arms: int) -> Batch:
     arms = np.linspace(0, num_arms - 0.5, count).astype(int)
     rows = stretched(varied(example.rows, count))._replace(arm=arms)
     if rows.slate is not None:
-        rows = rows._replace(slate=(arms[:, None] + np.arange(rows.slate.shape[1])) % num_arms)
+        rows = rows._replace(slate=with_next_arms(arms, rows.slate.shape[1], num_arms))
 
     def on_and_off(x: HostArray) -> HostArray:
         factors = np.resize([1.0, 0.0], count).reshape(-1, *[1] * (x.ndim - 1))

@@ -87,10 +87,11 @@ def check_offers(model: Model, offers: Rows, reward: Columns) -> None:
         def where(row: int, request: HostArray = request) -> str:
             return f"in row {request[row]}" if several else ""
 
-        check_missing(model, _filling_slates(model, Rows(arm, context, features)), reward, where)
+        check_missing(model, filling_slates(model, Rows(arm, context, features)), reward, where)
 
 
-def _filling_slates(model: Model, rows: Rows) -> Rows:
+def filling_slates(model: Model, rows: Rows) -> Rows:
+    """Return the rows of single arms as the model takes them: as slates, if it names `slate`."""
     size = model.slate_size
     return rows if size is None else filled(rows, size)
 
