@@ -11,6 +11,7 @@ from ppl_bandits.agent.reports.values import (
     draws_for,
 )
 from ppl_bandits.agent.serving import drawing
+from ppl_bandits.agent.serving.pausing import while_paused
 from ppl_bandits.agent.serving.requests import Request
 from ppl_bandits.agent.state.doubts import Doubts
 from ppl_bandits.agent.state.program import Narrow
@@ -104,6 +105,7 @@ def probabilities(
     store: DecisionStore, request: Request, labels: pd.Index | None
 ) -> pd.Series | pd.DataFrame:
     """Return each active arm's chance of being chosen now, by request if those have `labels`."""
+    request = while_paused(request, store.paused, request.snapshot.setup.slate_size or 1)
     different, place, _ = request.unique()
     arms = request.snapshot.setup.arms
     slots = different.candidates.arm

@@ -74,6 +74,8 @@ def contents_out(contents: Contents) -> dict[str, object]:
         "tally": tallies_out([record.tally for record in records]),
         "held_out": np.array([record.held_out for record in records], bool),
         "charged": ragged_out([record.charged or b"" for record in records]),
+        "events": [(place, r.events) for place, r in enumerate(records) if r.events],
+        "retracted": np.array([record.retracted for record in records], bool),
         "closed": np.array([record.closed for record in records], bool),
         "reward": ragged_out([record.reward or b"" for record in records]),
         "late": np.array([record.late for record in records], bool),
@@ -99,6 +101,8 @@ def contents_in(saved: Saved) -> Contents:
         tallies = tallies_in(own["tally"], len(saved["arms"]["names"]))
         held_out = own["held_out"].tolist()
     charged = ragged_in(own["charged"]) if "charged" in own else [b""] * len(own["ids"])
+    events = dict(own.get("events", ()))
+    retracted = own["retracted"].tolist() if "retracted" in own else [False] * len(own["ids"])
     columns = (
         [plain_name(id, "An id") for id in own["ids"]],
         own["step"].tolist(),
@@ -110,6 +114,8 @@ def contents_in(saved: Saved) -> Contents:
         tallies,
         held_out,
         [costs or None for costs in charged],
+        [events.get(place, "") for place in range(len(own["ids"]))],
+        retracted,
         own["closed"].tolist(),
         [reward or None for reward in ragged_in(own["reward"])],
         own["late"].tolist(),

@@ -14,6 +14,7 @@ from ppl_bandits.agent.serving import returning
 from ppl_bandits.agent.serving.candidates import check_room, logged_offers
 from ppl_bandits.agent.serving.drawing import Drawn, draw_rows
 from ppl_bandits.agent.serving.neighbours import Neighbours
+from ppl_bandits.agent.serving.pausing import while_paused
 from ppl_bandits.agent.serving.requests import Request
 from ppl_bandits.agent.serving.solving import OwnSolver, solve_rows
 from ppl_bandits.agent.serving.spending import Spender
@@ -33,6 +34,7 @@ from ppl_bandits.types import Name
 
 _DOUBT_LASTS = 1000  # decisions after one that was made at random for want of a value
 _new_record = functools.partial(tuple.__new__, Record)  # in a batch, much quicker than `Record()`
+_STILL_OPEN = tuple(Record._field_defaults.values())[2:]  # the fields after `held_out`
 
 
 def _unused_id() -> int:
@@ -75,6 +77,13 @@ class Chooser:
             raise ValueError(f"With a {option}, every decision needs its time. Pass time=.")
         if pick > 1 or space is not None or request.snapshot.setup.slate_size:
             self._check_offer(request, pick, space)
+        if (paused := self._store.paused) is not None:
+            if isinstance(space, OwnSolver):
+                raise ValueError(
+                    f"The experiment is paused on the arm {paused!r}, which cannot be put into a "
+                    "solver's answer. Serve your own fallback, or call resume()."
+                )
+            request = while_paused(request, paused, pick)
         if ids is None:
             return self._open(request, None, {}, when, pick, space)
 
@@ -166,9 +175,7 @@ class Chooser:
             made = max(made, *(record.step for record in stale.values()))
         steps = itertools.count(made + 1)
         records: list[Record] = [
-            _new_record(
-                (id, step, time, pick, row, kinds, offered, tally, held, None, False, None, False)
-            )
+            _new_record((id, step, time, pick, row, kinds, offered, tally, held, *_STILL_OPEN))
             for id, step, row, offered, tally, held in zip(
                 ids, steps, rows, itertools.cycle(offers), tallies, drawn.held_out, strict=False
             )
@@ -179,13 +186,13 @@ class Chooser:
         replaced = [(stale[x.id], id_before(x)) for x in records if x.id in stale] if stale else ()
         if request.levels:
             store.add_levels(request.levels)
+        self._next_id += len(records)  # now, as other threads go on while this one's commit waits
         try:
             store.add(records, replaced, None if spent is None else spent.entry)
         except OutdatedError:
             if given_ids is None:  # a caller's own id, or another process, has one of these numbers
                 self._next_id = _unused_id()
             raise
-        self._next_id += len(records)
         if spent is not None and spent.exceeded:
             self._doubts.noticed.append(EXCEEDED)
         for problem in drawn.problems:

@@ -6,7 +6,7 @@ import numpy as np
 
 from ppl_bandits.agent.learning.scheduling import Updater
 from ppl_bandits.agent.serving import prices
-from ppl_bandits.agent.serving.candidates import check_room, held_out
+from ppl_bandits.agent.serving.candidates import check_room
 from ppl_bandits.agent.serving.requests import Request
 from ppl_bandits.agent.state.compiled import choosing
 from ppl_bandits.agent.state.compiled.choosing import ActionSpace, Sizes
@@ -72,7 +72,7 @@ def draw_rows(
     if request.usual and space is None:
         inputs = request.usual.inputs
     else:
-        inputs = Inputs.of(request.on_device, space, held_out(snapshot.setup.arms, settings))
+        inputs = Inputs.of(request.on_device, space, request.reserved(settings))
     sizes = Sizes(request.size, pick, draws, copies)
     words = request.words(counters)
     leaves = snapshot.serving.leaves
@@ -101,6 +101,8 @@ def draw_rows(
             tallies = list(map(shared.setdefault, each, each))
         held = found[:, -2].astype(bool).tolist()
         doubtful = bool(found[:, -1].any())
+    if request.leader is not None:  # a pause reserves slates as a holdout does, but is none
+        held = [False] * count
     return Drawn(rows, tallies, held, flags.problems(found[:, -1]) if doubtful else [], pick)
 
 
@@ -126,7 +128,7 @@ def chances(
         choosing.chances,
         snapshot.serving.leaves,
         padded.words(counters),
-        Inputs.of(padded.on_device, held_out(snapshot.setup.arms, store.settings)),
+        Inputs.of(padded.on_device, request.reserved(store.settings)),
         fixed=(draws, padded.size, size, common),
     )
     flags.problems(np.asarray(bits))  # which raises any error

@@ -29,6 +29,8 @@ class Neighbours:
         if not request.usual:
             arm, eligible, _ = request.candidates
             pools = list(map(hash, split_rows(np.sort(np.where(eligible, arm, -1), -1))))
+        if request.leader is not None:
+            pools = [hash((pool, request.leader)) for pool in pools]
         if pick != 1:
             each = zip(rows, itertools.cycle(pools), strict=False)
             return [self._of_slate(slate, pool, pick) for slate, pool in each]

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppl_bandits.agent.serving.candidates import held_out
 from ppl_bandits.agent.serving.requests import Request
 from ppl_bandits.agent.state.compiled import pricing
 from ppl_bandits.agent.state.compiled.form import COUNTERS, Inputs
@@ -89,7 +88,7 @@ def quote(
         request = request.taken(np.arange(count) * request.size // count)
     made = store.counters.decisions + int(standing.done)
     words = request.words(COUNTERS.pack(store.settings.seed, made, snapshot.updates))
-    holdout = held_out(snapshot.setup.arms, store.settings)
+    holdout = request.reserved(store.settings)
     inputs = Inputs.of(request.on_device, holdout, demand, np.array(standing, float))
     serving = snapshot.serving
     found = snapshot.bound.run(pricing.price, serving.leaves, words, inputs, fixed=(sizes,))

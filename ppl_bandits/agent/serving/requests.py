@@ -15,6 +15,7 @@ from ppl_bandits.agent.serving.candidates import (
 from ppl_bandits.agent.state.arm_table import CandidateBatch
 from ppl_bandits.agent.state.compiled.choosing import ActionSpace
 from ppl_bandits.agent.state.compiled.form import Inputs
+from ppl_bandits.agent.state.compiled.holdout import Holdout
 from ppl_bandits.agent.state.growing import with_columns, with_slates_of
 from ppl_bandits.agent.state.packed_rows import Words, as_words, split_rows
 from ppl_bandits.agent.state.program import AllArms
@@ -53,6 +54,8 @@ class Request(NamedTuple):
     """What is kept of these candidates, if they are simply all the arms."""
     levels: Additions | None = None
     """Any new levels, which only a decision adds."""
+    leader: int | None = None
+    """The slot of an arm that comes first in every slate, while the experiment is paused."""
 
     @classmethod
     def of(
@@ -75,6 +78,12 @@ class Request(NamedTuple):
     def on_device(self) -> CandidateBatch:
         """The candidates, as they cross into compiled code most cheaply."""
         return self.usual.on_device if self.usual else self.candidates
+
+    def reserved(self, settings: Settings) -> Holdout:
+        """Return the arms for which a share of these decisions is reserved."""
+        if self.leader is not None:
+            return np.array([self.leader]), np.ones(1)
+        return held_out(self.snapshot.setup.arms, settings)
 
     def taken(self, index: Integers) -> "Request":
         """Return some of the requests."""

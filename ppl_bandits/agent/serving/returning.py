@@ -8,7 +8,7 @@ from ppl_bandits.types import Name
 
 def earlier(store: DecisionStore, ids: list[Name], pick: int | None) -> dict[Name, Record]:
     """Return the decisions that some of the ids have, or raise unless the agent is sticky."""
-    found = {id: x for id, x in zip(ids, store.find(ids), strict=True) if x}
+    found = {id: x for id, x in zip(ids, store.find_taken(ids), strict=True) if x}
     if not store.settings.sticky and (found or len(set(ids)) < len(ids)):
         seen: set[Name] = set()
         for id in ids:
@@ -44,6 +44,10 @@ def outdated(request: Request, ids: list[Name], found: dict[Name, Record]) -> di
         else:
             own = place % len(arms)
             offered = set(record.slots()) <= set(arms[own][eligible[own]].tolist())
+        if offered and request.leader is not None:
+            own = place % len(arms)
+            must_lead = request.leader in arms[own][eligible[own]]
+            offered = not must_lead or record.slots()[0] == request.leader
         if not offered:
             stale[id] = record
     return stale

@@ -46,6 +46,10 @@ class Record(NamedTuple):
     """Whether the holdout made it, in place of the policy."""
     charged: bytes | None = None
     """Under a budget, each row's expected cost as a float, if its reward will correct that."""
+    events: str = ""
+    """The named events that have been reported for it, as `feedback.events` writes them."""
+    retracted: bool = False
+    """Whether an operator has withdrawn it. All its rows are then `UNSEEN` for good."""
     closed: bool = False
     """Whether it is settled what will be learnt from it."""
     reward: bytes | None = None
@@ -56,6 +60,11 @@ class Record(NamedTuple):
     def answered(self, reward: bytes, late: bool, closed: bool) -> "Record":
         """Return the record with its reward. `_replace` would slow a batch by a twentieth."""
         return tuple.__new__(Record, (*self[:-3], closed, reward, late))
+
+    def withdrawn(self, width: int) -> "Record":
+        """Return the record as retracted, given the number of words in a row's reward."""
+        nothing = _UNSEEN_WORD * width * self.size
+        return self._replace(retracted=True, closed=True, reward=nothing, late=False)
 
     def slots(self) -> list[int]:
         """Return the arms that it played."""

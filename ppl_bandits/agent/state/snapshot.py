@@ -55,6 +55,8 @@ class Setup(NamedTuple):
     """How many levels of each open column the model has places for."""
     slate_size: int | None = None
     """How many arms every decision plays, once it is known that a reward is for a whole slate."""
+    first_arms: int = 0
+    """How many arms the experiment began with, or 0 where an earlier release did not note it."""
 
 
 class Totals(NamedTuple):
@@ -139,6 +141,8 @@ class Snapshot(NamedTuple):
     recent_records: tuple[Record, ...] = ()
     """Those decisions, for their times, sizes and tallies."""
     settled: Settled = Settled()
+    pruned: bytes = b""
+    """The saved snapshot of the pruned decisions alone, from which it can learn the rest again."""
 
     @classmethod
     def first(cls, setup: Setup, settings: Settings) -> "Snapshot":

@@ -65,6 +65,8 @@ class DecisionStore(abc.ABC):
     clock: Clock
     """This process's own, which a process that joins later starts from."""
     vocabulary: Vocabulary
+    paused: Name | None = None
+    """The arm that every decision plays, if an operator has said so."""
 
     @property
     def now(self) -> float | None:
@@ -129,6 +131,10 @@ class DecisionStore(abc.ABC):
     @abc.abstractmethod
     def find(self, ids: Sequence[NameLike]) -> list[Record | None]:
         """Return the decision that each id names, if there is one."""
+
+    def find_taken(self, ids: Sequence[NameLike]) -> list[Record | None]:
+        """Do the same for the ids of new decisions. A store may leave it to `add` to find one."""
+        return self.find(ids)
 
     @abc.abstractmethod
     def count_kept(self) -> int:
