@@ -12,7 +12,7 @@ import numpyro.distributions as dist
 
 from ppl_bandits.agent import opening
 from ppl_bandits.agent.feedback import past_data, receiving
-from ppl_bandits.agent.learning import revising
+from ppl_bandits.agent.learning import revising, withdrawing
 from ppl_bandits.agent.reports.history import history_of
 from ppl_bandits.agent.reports.log import log_of
 from ppl_bandits.agent.reports.posterior import check_model
@@ -68,14 +68,14 @@ _R = TypeVar("_R")
 _Method = Callable[Concatenate["Agent", _P], _R]
 
 
-def _call(lock: str) -> Callable[[_Method[_P, _R]], _Method[_P, _R]]:
-    """Run a method through `Worker.call`, under the worker's lock of this name."""
+def _call(kind: str) -> Callable[[_Method[_P, _R]], _Method[_P, _R]]:
+    """Run a method through `Worker.call`, as a call of this kind."""
 
     def decorator(method: _Method[_P, _R]) -> _Method[_P, _R]:
         @functools.wraps(method)
         def wrapper(self: "Agent", /, *args: _P.args, **named: _P.kwargs) -> _R:
             forking.check()
-            return self._worker.call(lock, method, (self, *args), named)
+            return self._worker.call(kind, method, (self, *args), named)
 
         return wrapper
 
@@ -94,7 +94,7 @@ class Agent:
         Any policy that `simulate` takes.
     arms
         Names, or a table of fixed features, with the names as its index or, if it has none, in a
-        column "arm".
+        column "arm". Without arms, the agent only joins an experiment that its `store` has.
     seed
         A non-negative integer, which is mixed with any `name`. By default the agent gets a random
         stream of its own, so that two experiments never assign their visitors alike.
@@ -117,7 +117,7 @@ class Agent:
         The most decisions that may be open, and the most closed ones whose ids are recognised.
     store, name
         The path of an SQLite file, or an SQLAlchemy URL of PostgreSQL; and an experiment in it.
-        The agent creates that experiment or joins it, and `arms` count only if it creates it.
+        The agent creates that experiment, or joins it unless its arms or options contradict it.
         Without a store, the agent lives in memory.
     learning
         "inline" learns within the call that brings a reward, "background" on a thread of its own,
@@ -164,7 +164,7 @@ class Agent:
     def __init__(
         self,
         policy: Policy,
-        arms: DataLike,
+        arms: DataLike | None = None,
         seed: int | None = None,
         propensities: bool | int = True,
         *,
@@ -218,11 +218,17 @@ class Agent:
         """How many rewards were not learnt because they came, or were delivered, too late."""
         return self._worker.store.counters.late + self._worker.store.snapshot.lost
 
+    @property
+    @_call("reporting")
+    def paused(self) -> Name | None:
+        """The arm on which the experiment is paused, or None while it runs."""
+        return self._worker.store.paused
+
     @_call("reporting")
     def _asked(self, question: Callable[[Worker], _R]) -> _R:
         return question(self._worker)
 
-    @_call("serving")
+    @_call("choosing")
     def choose(
         self,
         context: DataLike | None = None,
@@ -257,7 +263,7 @@ class Agent:
         (record,) = self._worker.chooser.decide(request, None if id is None else [id], time)
         return as_decision(record, request.snapshot, self._worker.store.settings.sticky)
 
-    @_call("serving")
+    @_call("choosing")
     def choose_slate(
         self,
         size: int | None = None,
@@ -316,7 +322,7 @@ class Agent:
             (record,) = worker.chooser.decide(request, ids, time, space=own)
         return as_slate(record, request.snapshot, self._worker.store.settings.sticky)
 
-    @_call("serving")
+    @_call("choosing")
     def choose_point(
         self,
         points: ConvexSet,
@@ -353,7 +359,7 @@ class Agent:
         (record,) = self._worker.chooser.decide(request, ids, time, space=points)
         return as_point(record, request.snapshot, self._worker.store.settings.sticky)
 
-    @_call("serving")
+    @_call("choosing")
     def choose_many(
         self,
         context: DataLike | None = None,
@@ -406,13 +412,20 @@ class Agent:
             return as_slates_frame(records, request.snapshot, labels)
         return as_frame(records, request.snapshot, labels, numbered=ids is None)
 
-    @_call("serving")
+    @_call("observing")
     def observe(
-        self, id: NameLike, reward: DataLike, *, time: Time | None = None, add: bool = False
+        self,
+        id: NameLike,
+        reward: DataLike,
+        *,
+        time: Time | None = None,
+        add: bool = False,
+        event: NameLike | None = None,
     ) -> None:
         """Take a decision's reward.
 
-        The same reward twice counts once, and a different one is an error.
+        The same reward twice counts once, and a different one is an error. An error means that
+        nothing was stored, unless it is a `StoreError` which says that this is not known.
 
         Parameters
         ----------
@@ -429,10 +442,13 @@ class Agent:
         add
             Whether to add it to what the decision has so far, key by key. This needs a window,
             and no `delay`.
+        event
+            A string or number that names this report, such as an order's. For one id, an event
+            counts once however often it is sent, which makes it safe to repeat an addition.
         """
-        receiving.observe(self._worker.updater, self._worker.doubts, id, reward, time, add)
+        receiving.observe(self._worker.updater, self._worker.doubts, id, reward, time, add, event)
 
-    @_call("serving")
+    @_call("observing")
     def observe_many(
         self,
         ids: Iterable[NameLike],
@@ -440,6 +456,7 @@ class Agent:
         *,
         time: Time | DataLike | None = None,
         add: bool = False,
+        events: DataLike | None = None,
     ) -> None:
         """Take one reward for each id, in a single update.
 
@@ -454,8 +471,11 @@ class Agent:
             When the rewards happened: one time for all, or one for each.
         add
             As for `observe`.
+        events
+            An `event` for each id, as for `observe`. None stands for a report that has none.
         """
-        receiving.observe_many(self._worker.updater, self._worker.doubts, ids, rewards, time, add)
+        worker = self._worker
+        receiving.observe_many(worker.updater, worker.doubts, ids, rewards, time, add, events)
 
     @_call("reporting")
     def learn(
@@ -583,11 +603,78 @@ class Agent:
         int
             The number of decisions that were dropped.
         """
-        if keep is None and before is None:
-            raise ValueError("Say which decisions to drop, with keep= or before=.")
+        return withdrawing.prune(self._worker.updater, keep, before)
+
+    @_call("learning")
+    def retract(
+        self,
+        *,
+        ids: Iterable[NameLike] | None = None,
+        batch: NameLike | None = None,
+        between: tuple[Time, Time] | None = None,
+    ) -> int:
+        """Unlearn some rows, as if they had never been. Give one of the three arguments.
+
+        They leave the posterior, the counts, the history, the evidence for a winner and the log.
+        A reward that comes later for a retracted decision is ignored.
+
+        Parameters
+        ----------
+        ids
+            The ids of decisions, open or closed. A sticky visitor's names all of theirs.
+        batch
+            The `id` that `learn` was given. It is then free for the corrected rows.
+        between
+            A start and an end. It names the decisions, and the rows given to `learn` with times,
+            from the start up to but not including the end.
+
+        Returns
+        -------
+        int
+            The number of decisions and past rows that were retracted.
+
+        Examples
+        --------
+        >>> import ppl_bandits as pb
+        >>> agent = pb.Agent(pb.Thompson(pb.models.bernoulli), arms=["red", "green"])
+        >>> agent.learn(["red", "green"], [900, 10], trials=1000, id="March")
+        >>> agent.retract(batch="March")
+        2
+        >>> int(agent.summary()["count"].sum())
+        0
+        """
+        return withdrawing.retract(self._worker.updater, ids, batch, between)
+
+    @_call("steering")
+    def pause(self, arm: NameLike) -> None:
+        """Have every worker serve one arm, with propensity 1, until `resume`.
+
+        In a slate it comes first. A request for which it is not eligible is decided as usual.
+        Rewards are still taken and learnt.
+
+        Parameters
+        ----------
+        arm
+            The name of the arm.
+
+        Examples
+        --------
+        >>> import ppl_bandits as pb
+        >>> agent = pb.Agent(pb.Thompson(pb.models.bernoulli), arms=["red", "green"])
+        >>> agent.pause("green")
+        >>> agent.choose()[1:]
+        ('green', 1.0)
+        >>> agent.resume()
+        """
         store = self._worker.store
-        limit = None if before is None else store.reader.read(before, store.settings).time
-        return store.prune(0 if keep is None else check_integer("keep", keep, 0), limit)
+        arms = store.snapshot.setup.arms
+        (slot,) = arms.slots([arm])
+        store.pause(arms.names[slot])
+
+    @_call("steering")
+    def resume(self) -> None:
+        """End any pause, so that the policy decides again on every worker."""
+        self._worker.store.pause(None)
 
     @_call("reporting")
     def probabilities(

@@ -2,7 +2,9 @@
 
 import copy
 import dataclasses
-from typing import TYPE_CHECKING, NamedTuple
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from ppl_bandits.agent.saving import savefile
 from ppl_bandits.agent.saving.archive import FilePath, Saved
@@ -14,6 +16,7 @@ from ppl_bandits.agent.state.experiment import Contents, Counters, Experiment
 from ppl_bandits.agent.state.growing import begun, check_gaps, for_setup, with_columns
 from ppl_bandits.agent.state.settings import DEFAULT_NAME, Settings, stream_of
 from ppl_bandits.agent.state.snapshot import Setup, Snapshot
+from ppl_bandits.agent.store import joining
 from ppl_bandits.agent.store.memory import MemoryStore
 from ppl_bandits.agent.worker import Worker
 from ppl_bandits.inputs.levels import Draft, check_categories
@@ -26,9 +29,6 @@ from ppl_bandits.rounds import Rows
 from ppl_bandits.system.arguments import check_seed
 from ppl_bandits.tracing import pickling
 
-if TYPE_CHECKING:
-    from ppl_bandits.agent.store.base import Location
-
 _LONGEST_NAME = 200
 _COPY = "The copy of an agent"
 
@@ -37,7 +37,8 @@ def _new(policy: Policy, arms: object, categories: object, settings: Settings) -
     levels = Draft(check_categories(categories), inherited_levels(getattr(policy, "model", None)))
     table = ArmTable.of(arms, levels)
     table.slots([arm for arm, _ in settings.holdout or ()])
-    snapshot = Snapshot.first(Setup(policy, table, for_setup(levels)), settings)
+    setup = Setup(policy, table, for_setup(levels), first_arms=len(table.names))
+    snapshot = Snapshot.first(setup, settings)
     snapshot = with_columns(snapshot, features=table.features)
     # A model that needs nothing from a request is read at once, so that its faults show here.
     known = {"arm", "position", "num_arms", "categories", "reward"}
@@ -75,15 +76,25 @@ def opened(
     name = _name(store, name)
     settings = settings._replace(seed=stream_of(settings.seed, name))
     if store is None:
+        if arms is None:
+            raise ValueError("A new agent needs its arms. Pass arms=, or store= to join one.")
         return Worker(MemoryStore(_new(policy, arms, categories, settings)), Doubts())
-    from ppl_bandits.agent.store import sql  # which loads SQLAlchemy
+    from ppl_bandits.agent.store.sql import opening  # which loads SQLAlchemy
 
-    with sql.connected(store) as database:
-        while not (joined := sql.SqlStore.join(database, name, settings, policy)):
-            new = _new(policy, arms, categories, settings)
-            if created := sql.SqlStore.create(database, name, new):
-                return Worker(created, Doubts())
-        return Worker(joined, Doubts())
+    arms = list(arms) if isinstance(arms, Iterator) else arms  # to be read twice
+    only_joins = arms is None or (isinstance(arms, list | tuple) and not arms)
+    with opening.connected(store) as database:
+        if only_joins:
+            own = opening.joined(database, name, settings, policy)
+            existed = True
+        else:
+            new = functools.partial(_new, policy, arms, categories, settings)
+            own, existed = opening.joined_or_created(database, name, settings, policy, new)
+        if existed:
+            joining.check_categories_agree(own.snapshot.setup, categories)
+        if existed and not only_joins:
+            joining.check_arms(own.snapshot.setup, arms, own.vocabulary.draft(own.snapshot))
+        return Worker(own, Doubts())
 
 
 def loaded(
@@ -109,15 +120,10 @@ def loaded(
     experiment = experiment._replace(settings=Settings.checked(**options))
     if store is None:
         return Worker(MemoryStore(experiment), doubts)
-    from ppl_bandits.agent.store import sql  # which loads SQLAlchemy
+    from ppl_bandits.agent.store.sql import opening  # which loads SQLAlchemy
 
-    with sql.connected(store) as database:
-        if created := sql.SqlStore.create(database, name, experiment):
-            return Worker(created, doubts)
-        raise ValueError(
-            f"The store already has an experiment {name!r}, which a load would overwrite. Join it "
-            "with pb.Agent(policy, arms, store=, name=), or load under another name."
-        )
+    with opening.connected(store) as database:
+        return Worker(opening.created(database, name, experiment), doubts)
 
 
 class _Joining(NamedTuple):
@@ -125,7 +131,7 @@ class _Joining(NamedTuple):
 
     policy: Policy
     settings: Settings
-    address: "tuple[Location, str]"
+    address: tuple[object, str]
 
 
 class _Whole(NamedTuple):
@@ -152,7 +158,7 @@ def _described(worker: Worker) -> _Joining | _Whole:
 
 def _rebuilt(described: _Joining | _Whole) -> Worker:
     if isinstance(described, _Joining):
-        return opened(described.policy, [], None, described.settings, *described.address)
+        return opened(described.policy, None, None, described.settings, *described.address)
     policy, prepared, content = described
     experiment, doubts = savefile.restored(content, policy, prepared, _COPY)
     return Worker(MemoryStore(experiment), doubts)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import TypeVar
 
 import jax
@@ -13,13 +14,14 @@ from ppl_bandits.agent.learning.scheduling import Updater
 from ppl_bandits.agent.reports.health import HealthWatch
 from ppl_bandits.agent.serving.chooser import Chooser
 from ppl_bandits.agent.state.doubts import Doubts
-from ppl_bandits.agent.store.base import DecisionStore, OutdatedError, SwitchedError
+from ppl_bandits.agent.store.base import DecisionStore, OutdatedError, StoreError, SwitchedError
 from ppl_bandits.inputs.containers import listed
 from ppl_bandits.policies.base import Policy
 from ppl_bandits.system import forking
 
 _R = TypeVar("_R")
 _PATIENT_TRIES = 2
+_MOST_TRIES = 200
 
 
 def _kept(argument: object) -> object:
@@ -30,59 +32,84 @@ def _kept(argument: object) -> object:
 class Worker:
     """The stages that work on one store. None of them knows of this class.
 
-    Unless it learns in the background, all three locks are one.
+    Unless it learns in the background, calls of every kind take one lock.
     """
 
     def __init__(self, store: DecisionStore, doubts: Doubts) -> None:
         self.store = store
         self.doubts = doubts
-        self.updater = Updater(store)
+        self._background = store.settings.learning == "background"
+        serving = store.commits.lock if store.commits else threading.RLock()
+        self.updater = Updater(store, threading.RLock() if self._background else serving)
         self.chooser = Chooser(self.updater, doubts)
         self.watch = HealthWatch(self.updater, doubts)
-        self._background = store.settings.learning == "background"
-        self.serving = self.reporting = self.learning = self.updater.publisher.lock
-        if self._background:
-            self.serving = threading.RLock()
-            self.reporting = threading.RLock()
+        self.learning = self.updater.publisher.lock
+        self._locks: dict[str, AbstractContextManager[object]] = {
+            "choosing": store.commits or serving,
+            "observing": store.commits or serving,
+            "steering": serving,
+            "reporting": threading.RLock() if self._background else serving,
+            "learning": self.learning,
+        }
+        self._may_repeat = store.shared or self._background
         self.closed = False
 
     def call(
-        self, lock: str, work: Callable[..., _R], args: Sequence[object], named: dict[str, object]
+        self, kind: str, work: Callable[..., _R], args: Sequence[object], named: dict[str, object]
     ) -> _R:
         """Do the work of a public method under a lock, again if another process got there first.
 
         Warnings come once it has taken effect.
         """
-        if self.store.shared or self._background:
+        ticket = None
+        if self._may_repeat:
             args = list(map(_kept, args))
             named = {name: _kept(x) for name, x in named.items()}
-        with getattr(self, lock), jax.enable_x64(True):
+            ticket = self.store.ticket()
+        with self._locks[kind], jax.enable_x64(True):
+            unasked = False
             try:
-                self._catch_up(newest=lock == "learning")
+                unasked = self._begin(ticket, kind)
+                self.updater.catch_up()
                 result = work(*args, **named)
-            except OutdatedError:
-                result = self._again(functools.partial(work, *args, **named))
+                repeat = False
+            except (OutdatedError, SwitchedError):
+                repeat = True
+            except ValueError:
+                # The call may be right all the same, as with an arm that another worker has added.
+                if not unasked:
+                    raise
+                repeat = True
+            if repeat:
+                result = self._again(functools.partial(work, *args, **named), ticket, kind)
             self.watch.warn_of_news()
             return result
 
-    def _catch_up(self, *, newest: bool) -> None:
+    def _begin(self, ticket: object, kind: str, *, again: bool = False) -> bool:
+        """Get ready for a try, and tell whether it goes without news of other processes."""
         if self.closed:
             raise ValueError("The agent has been closed. Create or load a new one.")
-        if self.store.shared:
-            self.store.refresh(quickly=self._background and not newest)
-        if self.updater.behind:
-            self.updater.prompt()
+        if not self.store.shared:
+            return False
+        quickly = self._background and kind != "learning"
+        return self.store.begin(ticket, kind, again=again, quickly=quickly)
 
-    def _again(self, work: Callable[[], _R]) -> _R:
-        for _ in range(_PATIENT_TRIES):
-            with contextlib.suppress(OutdatedError):
-                self._catch_up(newest=False)
+    def _again(self, work: Callable[[], _R], ticket: object, kind: str) -> _R:
+        for tries in range(_MOST_TRIES):
+            # In the end, the lock keeps this process's own thread out of the race.
+            patient = tries < _PATIENT_TRIES
+            lock = contextlib.nullcontext() if patient else self.learning
+            earlier, ticket = ticket, self.store.ticket()
+            with lock, contextlib.suppress(OutdatedError):
+                self._begin(
+                    ticket if tries else earlier, kind if patient else "learning", again=True
+                )
+                self.updater.catch_up()
                 return work()
-        with self.learning:  # which keeps this process's own thread out of the race
-            while True:
-                with contextlib.suppress(OutdatedError):
-                    self._catch_up(newest=True)
-                    return work()
+        raise StoreError(
+            f"Other workers got there first {_MOST_TRIES} times, so this call has stored nothing. "
+            "Make it again. If that goes on, fewer of them should change the experiment at once."
+        )
 
     def switch(self, policy: Policy, drop_missing: bool) -> None:
         """Give the experiment another policy, or follow a process that has given it this one."""
@@ -113,6 +140,10 @@ class Worker:
         try:
             if self._background:
                 self.updater.raise_failure()
+                self.updater.publisher.refresh()
                 self.updater.publisher.learn(self.store.settings.refit_every, fully=True)
+            # This only spares the next worker some updates, which it can make from the rewards.
+            with self.learning, contextlib.suppress(OutdatedError, StoreError):
+                self.store.checkpoint()
         finally:
             self.store.close()

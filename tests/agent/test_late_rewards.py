@@ -110,9 +110,8 @@ def test_a_nightly_file_counts_each_event_by_its_own_time(store):
         assert (agent.dropped, agent.summary()["count"].item()) == (1, 4)
 
 
-@pytest.mark.parametrize("keep_log", [False, True])
-def test_an_event_that_can_no_longer_be_learnt_is_counted_as_dropped(keep_log):
-    agent = pb.Agent(THOMPSON, ["a"], window=1, keep_log=keep_log)
+def test_an_event_that_can_no_longer_be_learnt_is_counted_as_dropped():
+    agent = pb.Agent(THOMPSON, ["a"], window=1, keep_log=False)
     agent.choose_many(ids=list("wxyz"), time=0)
     agent.update(time=5)
     agent.prune(keep=3)

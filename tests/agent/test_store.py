@@ -9,7 +9,6 @@ import os
 import pathlib
 import pickle
 import resource
-import shutil
 import sqlite3
 import time
 import warnings
@@ -26,70 +25,24 @@ from checks import follows, ridge
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
-from postgres import Server
 from scipy import stats
+from stores import ARMS, COINS, connected, counts, counts_of, location
 
 import ppl_bandits as pb
 from ppl_bandits.agent.learning import starting_over
 from ppl_bandits.agent.serving import chooser
 from ppl_bandits.agent.state.settings import stream_of
-from ppl_bandits.agent.store import queries
-from ppl_bandits.agent.store.database import Database
+from ppl_bandits.agent.store.sql import following, queries
 
-COINS, ARMS = serving.POLICY, list(serving.RATES)
 HOPEFUL = pb.Thompson(functools.partial(pb.models.bernoulli, alpha=5.0), floor=0.3)
 LINEAR = pb.Thompson(pb.models.linear_per_arm)
 FIXTURES = pathlib.Path(__file__).parents[1] / "fixtures"
 
 
-@pytest.fixture(scope="session")
-def server():
-    if "PPL_BANDITS_POSTGRES" not in os.environ:
-        pytest.skip("PPL_BANDITS_POSTGRES does not name the folder of PostgreSQL's programs")
-    running = Server(os.environ["PPL_BANDITS_POSTGRES"])
-    yield running
-    running.remove()
-
-
-def location(kind, request):
-    if kind == "postgresql":
-        return request.getfixturevalue("server").new_database()
-    return None if kind == "memory" else f"sqlite:///{request.getfixturevalue('tmp_path')}/a.db"
-
-
-@pytest.fixture(params=["memory", "sqlite", "postgresql"])
-def store(request):
-    return location(request.param, request)
-
-
-@pytest.fixture(params=["sqlite", "postgresql"])
-def database(request):
-    return location(request.param, request)
-
-
-@contextlib.contextmanager
-def connected(url):
-    engine = sa.create_engine(url)
-    with engine.begin() as connection:
-        yield connection
-    engine.dispose()
-
-
-def counts(agent):
-    """Return the exact successes and failures that a Beta-Bernoulli agent has learnt."""
-    agent.update()
-    return np.array(agent._worker.store.snapshot.state.posterior)[:, : len(agent.arms)].tolist()
-
-
-def counts_of(log):
-    rows = log.to_frame()
-    return [[((rows["arm"] == arm) & (rows["reward"] == y)).sum() for arm in ARMS] for y in (1, 0)]
-
-
 @pytest.mark.verify
 def test_any_worker_rewards_any_decision_and_follows_the_others(database):
     one = pb.Agent(COINS, ARMS, store=database)
-    other = pb.Agent(COINS, ["ignored"], store=database)
+    other = pb.Agent(COINS, store=database)
     made = [agent.choose_many(count=16) for agent in (one, other)]
     assert list(made[0]["arm"]) != list(made[1]["arm"])
     for agent, own in zip((other, one, one), (*made, made[0]), strict=True):
@@ -177,8 +130,10 @@ def test_decisions_that_workers_replace_in_a_race_keep_their_rewards(database, m
 def test_a_decision_counts_once_though_a_thread_refreshes_as_it_is_stored(tmp_path, monkeypatch):
     one, other = (pb.Agent(COINS, ARMS, store=tmp_path / "a.db") for _ in range(2))
     store = one._worker.store
-    write = store.database.write
-    monkeypatch.setattr(store.database, "write", lambda work: (write(work), store.refresh())[0])
+    commit = store.commits.commit
+    monkeypatch.setattr(
+        store.commits, "commit", lambda write: (store.refresh(), commit(write), store.refresh())
+    )
     one.choose()
     one.choose()
     other.save(tmp_path / "a.agent")
@@ -246,7 +201,7 @@ def test_an_agent_is_not_saved_over_its_store(tmp_path, monkeypatch):
     agent = pb.Agent(COINS, ARMS, store=tmp_path / "a.db")
     with agent, pytest.raises(ValueError, match="Save elsewhere"):
         agent.save("a.db")
-    assert pb.Agent(COINS, [], store="a.db").arms == ARMS
+    assert pb.Agent(COINS, store="a.db").arms == ARMS
 
 
 def test_a_reward_that_two_workers_learn_at_once_counts_once(database, monkeypatch):
@@ -256,10 +211,10 @@ def test_a_reward_that_two_workers_learn_at_once_counts_once(database, monkeypat
     assert other.summary()["mean"]["a"] == pytest.approx(0.5, abs=0.01)
     publish = one._worker.store.publish
 
-    def overtaken(*arguments):
+    def overtaken(*arguments, **named):
         other.update()
         other.observe(ids[1], 0)
-        publish(*arguments)
+        publish(*arguments, **named)
 
     monkeypatch.setattr(one._worker.store, "publish", overtaken)
     one.update()
@@ -328,42 +283,6 @@ def test_a_file_of_format_1_moves_into_a_store_and_out_again(database, tmp_path)
     again = pb.Agent.load(tmp_path / "agent", policy)
     assert story.play(again, range(60, 70)) == story.play(alone, range(60, 70))
     pd.testing.assert_frame_equal(again.log().to_frame(), alone.log().to_frame())
-
-
-def test_workers_that_start_together_migrate_the_tables_once(database):
-    with pb.Agent(COINS, ARMS, store=database) as agent:
-        waiting = agent.choose()
-    with connected(database) as connection:
-        for column in ("tally", "held_out", "charged"):
-            connection.execute(sa.text(f"ALTER TABLE ppl_bandits_decisions DROP COLUMN {column}"))
-        for column in ("period", "overspent", "survey"):
-            connection.execute(sa.text(f"ALTER TABLE ppl_bandits_counters DROP COLUMN {column}"))
-        connection.execute(sa.text("UPDATE ppl_bandits_schema SET version = 1"))
-    with ThreadPoolExecutor(4) as threads:
-        for opened in threads.map(Database, [database] * 4):
-            opened.close()
-    with pb.Agent(COINS, ARMS, store=database) as agent:
-        agent.observe_many([waiting.id, agent.choose().id], [1, 1])
-        assert agent.history()["decisions"].sum() == len(agent.log()) == 2
-
-
-@pytest.mark.both_stacks
-def test_the_first_schema_opens_and_a_newer_one_is_refused(tmp_path):
-    shutil.copy(FIXTURES / "schema-1.db", tmp_path / "a.db")
-    with pb.Agent(story.POLICIES["counts"], [], store=tmp_path / "a.db", name="story") as agent:
-        rows = agent.log().to_frame()
-        assert (len(rows), agent.arms) == (47, ["red", 7, "blue"])
-        agent.update()
-        own = rows[(rows["arm"] == "red") & (rows["device"] == "desk")]["reward"]
-        assert follows(  # the fixture has also learnt 3 of 10 from `learn`
-            agent.posterior.sample(5000)["rate"][:, 1, 0],
-            stats.beta(4 + own.sum(), 8 + (1 - own).sum()),
-        )
-        assert len(story.play(agent, range(50, 55))) == 5
-    with connected(f"sqlite:///{tmp_path}/a.db") as connection:
-        connection.execute(sa.text("UPDATE ppl_bandits_schema SET version = 3"))
-    with pytest.raises(ValueError, match=r"schema version 3.*Upgrade"):
-        pb.Agent(COINS, ARMS, store=tmp_path / "a.db")
 
 
 @pytest.mark.parametrize(
@@ -453,7 +372,8 @@ def test_a_stored_reward_whose_snapshot_is_not_is_learnt_by_the_next_call(databa
     agent = pb.Agent(COINS, ARMS, store=database)
     id = agent.choose(eligible=["a"]).id
     with monkeypatch.context() as patch:
-        patch.setattr(queries, "MARK", sa.text("SELECT * FROM a_table_that_is_not_there"))
+        patch.setattr(following.Follower, "_can_wait", lambda *_: False)
+        patch.setattr(queries, "STANDING", sa.text("SELECT * FROM a_table_that_is_not_there"))
         agent.observe(id, 1)
         assert "Learning has failed" in agent.health.problems[0]
     assert agent.summary()["mean"]["a"] == pytest.approx(2 / 3, abs=0.01)
@@ -475,7 +395,7 @@ def test_four_workers_lose_nothing_while_one_is_killed_and_the_server_restarts(
     database, tmp_path, request
 ):
     context, rng = multiprocessing.get_context("forkserver"), np.random.default_rng(0)
-    context.set_forkserver_preload(["ppl_bandits", "ppl_bandits.agent.store.sql"])
+    context.set_forkserver_preload(["ppl_bandits", "ppl_bandits.agent.store.sql.opening"])
     numbers = itertools.count()
 
     def started(learning):

@@ -57,8 +57,8 @@ def test_two_workers_serve_one_experiment_over_http(ask, tmp_path):
     banners = ask("GET", "/summary")[1]["banners"]
     assert sum(banner["pending"] for banner in banners.values()) == len(shown)
 
-    policy = pb.Thompson(pb.models.bernoulli)
-    with pb.Agent(policy, [], store=tmp_path / "a.db", name="banner") as analyst:
+    policy = pb.Thompson(pb.models.bernoulli, floor=0.02)
+    with pb.Agent(policy, store=tmp_path / "a.db", name="banner") as analyst:
         analyst.update(time.time() + 600)
         rows = analyst.log().to_frame().set_index("id")
     assert rows["arm"].to_dict() == shown

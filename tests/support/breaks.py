@@ -129,7 +129,7 @@ BREAKS = {
         "agent/test_open_columns.py::test_a_model_that_would_notice_spare_places_gets_none",
     ),
     "two workers give one code to two levels": Fault(
-        "agent/store/sql.py",
+        "agent/store/sql/levels.py",
         "if not free:",
         "if False:",
         "agent/test_store.py::test_workers_that_meet_different_levels_at_once_agree_on_their_codes",
@@ -231,10 +231,10 @@ BREAKS = {
         "agent/test_store.py::test_a_file_of_format_1_moves_into_a_store_and_out_again",
     ),
     "a stale snapshot is published": Fault(
-        "agent/store/sql.py",
-        '{"old": base.version}).rowcount:',
-        '{"old": base.version}).rowcount + 1:',
-        "agent/test_late_rewards.py::test_open_decisions_are_learnt_though_another_worker_always_publishes_first",
+        "agent/store/sql/following.py",
+        "standing.version != base.version or ",
+        "",
+        "agent/test_restoring.py::test_a_checkpoint_from_an_old_snapshot_is_refused",
     ),
     "misfit is never beyond doubt": Fault(
         "checking/evidence.py",

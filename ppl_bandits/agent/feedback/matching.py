@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ppl_bandits.agent.feedback import events
+from ppl_bandits.agent.feedback.events import Event
 from ppl_bandits.agent.state.clock import Stamps, shown, skew
 from ppl_bandits.agent.state.experiment import Counters
 from ppl_bandits.agent.state.packed_rows import as_numbers
@@ -63,11 +65,15 @@ def answers(
     rewards: list[bytes],
     when: Stamps | None,
     add: bool,
+    named: list[Event] | None = None,
 ) -> Answers:
-    """Apply each reward to its decision, or raise if one contradicts an earlier one."""
+    """Apply each reward to its decision, or raise if one contradicts an earlier one.
+
+    The events that they are `named` for count once.
+    """
     settings = store.settings
     window = settings.window
-    if window is None and _are_all_new(records):  # the usual case, which needs none of the rest
+    if window is None and named is None and _are_all_new(records):  # the usual case
         closed_now = [x.answered(y, False, True) for x, y in zip(records, rewards, strict=True)]
         return Answers(
             records, closed_now, Counters(pending=-len(records), on_time=len(records)), []
@@ -84,24 +90,34 @@ def answers(
     problems: dict[Problem, None] = {}
     old: dict[Name, Record] = {}
     new: dict[Name, Record] = {}
-    for given, reward, stamp in zip(records, rewards, stamps, strict=True):
+    named = named or [None] * len(records)
+    for given, reward, stamp, event in zip(records, rewards, stamps, named, strict=True):
         record = new.get(given.id, given)
+        if record.retracted:
+            continue
         late = record.closed
         missed = False
         if window is not None and stamp is not None and record.time is not None:
             late = record.time + window < stamp
             if given.closed and not (late or (settings.keep_log and record.rows)):
                 late = missed = True
-        if record.reward is not None and not add:
+        was_late = None if event is None else events.was_late(record, event, reward)
+        if was_late is None and record.reward is not None and not add:
             _check_same(record, reward)
-            if late or not record.late:
+            was_late = record.late
+        if was_late is not None:
+            if late or not was_late:
                 continue
             counted.late -= 1  # the same event has come again, with an earlier time
+        record = events.noted(record, event, reward, late)
         if missed:
             problems[_MISSED] = None
         counted.late += late
         counted.on_time += not late
         if late and record.reward is not None:
+            if event is not None:
+                old[given.id] = given
+                new[given.id] = record
             continue
         total = _added(record.reward, reward) if record.reward and not record.late else reward
         counted.amended += given.closed and not late

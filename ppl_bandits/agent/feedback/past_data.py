@@ -101,7 +101,7 @@ def learn(
             store.add_levels(categories.additions())
     if data or id is not None:
         store.add_past(PastRows(id, digest, store.counters.decisions, data, times, logging))
-    updater.prompt()
+    updater.after_storing()
 
 
 def _from_arguments(

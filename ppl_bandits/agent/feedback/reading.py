@@ -206,7 +206,7 @@ def _by_arm(
     return in_order_of("reward", reward, played, f"the arms of the decision {id!r}", fix)
 
 
-def _by_id(
+def by_id(
     given: object, ids: list[NameLike], rewards: object, keyed: bool, name: str = "rewards"
 ) -> object:
     """Put a labelled column in the order of the ids, by the rows of one table or by the ids."""
@@ -270,10 +270,10 @@ def of_many(
             raise ValueError(f"Give one reward for each id, but got {len(words)} for {len(ids)}.")
         return split_rows(words)
     if add and additions.are_uneven(rewards, form):
-        encoded = additions.of_uneven(_by_id(given, ids, rewards, keyed=False))
+        encoded = additions.of_uneven(by_id(given, ids, rewards, keyed=False))
     else:
         rewards, keyed = _tidied(program, "rewards", rewards)
-        encoded = encode("reward", _by_id(given, ids, rewards, keyed), None)
+        encoded = encode("reward", by_id(given, ids, rewards, keyed), None)
     if (count := count_rows(rewards=encoded)) != len(ids):
         raise ValueError(f"Give one reward for each id, but got {count} for {len(ids)}.")
     return split_rows(_packed(program, encoded, add)) if program and ids else []
@@ -285,10 +285,10 @@ def in_order_of_ids(program: Program, given: object, ids: list[NameLike], reward
     form = program.example.reward
     parts = form.keys() if isinstance(form, dict) else set()
     if type(rewards) is dict and parts.isdisjoint(rewards):
-        return _by_id(given, ids, pd.Series(rewards, dtype=object).rename_axis("key"), keyed=True)
+        return by_id(given, ids, pd.Series(rewards, dtype=object).rename_axis("key"), keyed=True)
     if isinstance(rewards, Iterator):
         return listed("rewards", rewards)
-    return _by_id(given, ids, aligned(rewards=rewards)["rewards"], keyed=False)
+    return by_id(given, ids, aligned(rewards=rewards)["rewards"], keyed=False)
 
 
 def _as_rows(ids: list[NameLike], rewards: object, form: Mapping[Name, object]) -> object:
@@ -299,8 +299,8 @@ def _as_rows(ids: list[NameLike], rewards: object, form: Mapping[Name, object]) 
         return rewards
     if not all(isinstance(row, Mapping) for row in rewards.values()):
         return rewards
-    by_id = pd.Series(rewards, dtype=object).rename_axis("key")
-    return listed("rewards", in_order_of("rewards", by_id, ids, "the ids"), None)
+    each = pd.Series(rewards, dtype=object).rename_axis("key")
+    return listed("rewards", in_order_of("rewards", each, ids, "the ids"), None)
 
 
 def times_of_many(
@@ -315,7 +315,7 @@ def times_of_many(
         return clock.read_one(time, store.settings)
     keyed = isinstance(time, Mapping)
     time = pd.Series(time, dtype=object).rename_axis("key") if keyed else time
-    each = listed("time", _by_id(given, ids, time, keyed, "time"), None)
+    each = listed("time", by_id(given, ids, time, keyed, "time"), None)
     if len(each) != len(ids):
         raise ValueError(f"Give one time, or one for each id, but got {len(each)} for {len(ids)}.")
     return clock.read_each(each, store.settings)

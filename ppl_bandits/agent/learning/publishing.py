@@ -32,12 +32,12 @@ class Trial(NamedTuple):
 
 
 class Publisher:
-    """Makes a process's updates, one at a time."""
+    """Makes a process's updates, one at a time, under a `lock`."""
 
-    def __init__(self, store: DecisionStore) -> None:
+    def __init__(self, store: DecisionStore, lock: "threading.RLock") -> None:
         self._store = store
         self._settings = settings = store.settings
-        self.lock = threading.RLock()
+        self.lock = lock
         self._background = settings.learning == "background"
         self._in_place = not (store.shared or self._background or settings.delay)
         self._timed = settings.span is not None
@@ -64,6 +64,11 @@ class Publisher:
                     self.refresh()
                     if not fully:  # whoever got there first does the same
                         return
+
+    def follow(self) -> None:
+        """Learn the rewards that other workers have learnt for themselves alone."""
+        with self.lock:
+            self._learn_closed(self._settings.refit_every)
 
     def _learn_closed(self, fewest: int, trial: Trial | None = None) -> None:
         """If another process publishes first, this goes on until some process has learnt them."""
@@ -228,6 +233,7 @@ class Publisher:
     def _publish(
         self, old: Snapshot, new: Snapshot, records: list[Record], past: list[PastRows]
     ) -> None:
+        quick = bool(records) and new.bound.quick and not new.due
         try:
             new = new.refitted(self._settings.seed)
             if new.bound.budget is not None:
@@ -239,7 +245,7 @@ class Publisher:
             raise
         if self._background and new.program is not old.program:
             self._rehearse(new)
-        self._store.publish(old, new, records, past)
+        self._store.publish(old, new, records, past, quick=quick)
 
     def refresh(self) -> None:
         """Take the newest snapshot, once the calls that choosers make are compiled for it."""

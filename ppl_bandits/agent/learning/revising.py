@@ -46,7 +46,13 @@ def add_arm(updater: Updater, name: object, features: object) -> None:
 def remove_arm(updater: Updater, name: object) -> None:
     """Publish a snapshot in which an arm is retired."""
     old = updater.store.snapshot
-    revise(updater, old, old.with_setup(arms=old.setup.arms.removed(name)))
+    arms = old.setup.arms.removed(name)
+    if (paused := updater.store.paused) is not None and paused not in arms.slot_of:
+        raise ValueError(
+            f"The experiment is paused on {paused!r}, so that arm cannot be removed. Call "
+            "resume(), or pause on another arm, first."
+        )
+    revise(updater, old, old.with_setup(arms=arms))
 
 
 def switch(updater: Updater, policy: Policy, drop_missing: bool) -> None:

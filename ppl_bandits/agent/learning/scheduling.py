@@ -7,7 +7,7 @@ import time
 import jax
 
 from ppl_bandits.agent.learning.publishing import Publisher, Trial
-from ppl_bandits.agent.store.base import DecisionStore, StoreError, SwitchedError
+from ppl_bandits.agent.store.base import DecisionStore, OutdatedError, StoreError, SwitchedError
 
 _POLL = 0.2  # seconds between a thread's looks at a store that others write to
 _REST = 0.005  # after each update, so that a thread gathers rewards and leaves the callers time
@@ -17,10 +17,10 @@ _BACK_OFF = 1.0  # after a failure
 class Updater:
     """Has a process's `publisher` learn, in the way that the agent's `learning` says."""
 
-    def __init__(self, store: DecisionStore) -> None:
+    def __init__(self, store: DecisionStore, lock: "threading.RLock") -> None:
         self.store = store
         self.settings = settings = store.settings
-        self.publisher = Publisher(store)
+        self.publisher = Publisher(store, lock)
         self.publisher.rebuild_evidence()
         self._inline = settings.learning == "inline"
         self._background = settings.learning == "background"
@@ -46,13 +46,51 @@ class Updater:
                 self.publisher.learn(self.settings.refit_every, trial=trial)
                 self.failure = None
             except StoreError as error:  # what had arrived is stored, so the call has not failed
-                self.behind = True
-                self.failure = error
+                self.postpone(error)
             except KeyboardInterrupt:
                 self.behind = True
                 raise
         elif self._background:
             self._wanted.set()
+
+    def after_storing(self, trial: Trial | None = None) -> None:
+        """Do the same for a call that has stored something, and so may no longer fail."""
+        try:
+            self.prompt(trial)
+        except Exception as error:
+            self.postpone(error)
+
+    def postpone(self, failure: Exception) -> None:
+        """Note why a call could not learn what it has stored.
+
+        After trouble with the store, the next call tries again. After any other failure, the next
+        reward does, so that choices go on meanwhile.
+        """
+        if not isinstance(failure, OutdatedError):
+            self.failure = failure
+        if isinstance(failure, StoreError | OutdatedError):
+            self.remind()
+
+    @property
+    def is_stuck(self) -> bool:
+        """Whether learning within calls has failed, and not for want of the store."""
+        passing = isinstance(self.failure, StoreError | SwitchedError | None)
+        return not (passing or self._background)
+
+    def catch_up(self) -> None:
+        """Learn what an earlier call could not, and what other workers hold to be learnt."""
+        store = self.store
+        if self.behind:
+            if self.failure and self.settings.window and store.clock.now is not None:
+                store.close_ended(store.clock.now)
+            self.prompt()
+        elif store.owes and not (self._background or self.is_stuck):
+            try:
+                self.publisher.follow()
+            except (StoreError, SwitchedError):
+                raise
+            except Exception as error:
+                self.failure = error
 
     def remind(self) -> None:
         """Have the next call, or the thread, look for something to learn."""
@@ -66,7 +104,7 @@ class Updater:
             self.publisher.learn(self.settings.refit_every, fully=True)
 
     def raise_failure(self) -> None:
-        """Raise what went wrong on the thread, once."""
+        """Raise, once, what went wrong where no call could be told."""
         failure = self.failure
         self.failure = None
         if failure is not None and not isinstance(failure, StoreError):

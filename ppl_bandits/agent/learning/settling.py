@@ -42,12 +42,9 @@ def with_surprises(snapshot: Snapshot, records: Sequence[Record], settings: Sett
 
 
 def anew(snapshot: Snapshot, records: Sequence[Record], settings: Settings) -> Snapshot:
-    """Do the same for all the decisions that it has learnt, after some rewards have changed."""
-    before = snapshot.settled
-    new = with_surprises(
-        snapshot._replace(settled=before._replace(surprises=0.0)), records, settings
-    )
-    return new._replace(settled=before._replace(surprises=new.settled.surprises))
+    """Do the same for decisions that are learnt again, which add nothing to the noise."""
+    surprises = with_surprises(snapshot, records, settings).settled.surprises
+    return snapshot._replace(settled=snapshot.settled._replace(surprises=surprises))
 
 
 def after_switch(settled: Settled, made: int) -> Settled:

@@ -9,21 +9,25 @@ import numpy as np
 from ppl_bandits.agent.learning import next_snapshot, present, settling
 from ppl_bandits.agent.learning.model_check import watched
 from ppl_bandits.agent.learning.past_rows import checked_past, widened, with_past
+from ppl_bandits.agent.saving import saved_pruned
+from ppl_bandits.agent.saving.saved_pruned import Extent
 from ppl_bandits.agent.state import preparing
 from ppl_bandits.agent.state.experiment import Contents
-from ppl_bandits.agent.state.growing import check_gaps
+from ppl_bandits.agent.state.growing import carried, check_gaps
 from ppl_bandits.agent.state.program import Program
 from ppl_bandits.agent.state.records import PastRows, Record, batch_of, by_step, owners, rows_of
 from ppl_bandits.agent.state.settings import Settings
 from ppl_bandits.agent.state.snapshot import Progress, Setup, Snapshot
 from ppl_bandits.agent.state.valid_rewards import check_rewards, default_reward
 from ppl_bandits.evidence.evidence import Evidence
+from ppl_bandits.inference.nesting import NotCarriedError
 from ppl_bandits.modeling.guards.missing import gaps_in
 from ppl_bandits.modeling.reading.gaps import without_gaps
 from ppl_bandits.policies.base import Policy, Task
 from ppl_bandits.policies.learner import takes_slates
 from ppl_bandits.rounds import Problem, Rows
 
+# A file of format 2 knows this problem by its very words.
 _NOT_AMENDED = Problem(
     "Some rewards came inside their windows but were delivered after those had been learnt, and "
     "the agent no longer has all its rows to learn them again. They are counted in agent.dropped. "
@@ -102,16 +106,92 @@ def inputs_kept(snapshot: Snapshot, contents: Contents) -> list[Rows]:
 
 def amended(old: Snapshot, contents: Contents, now: Progress, settings: Settings) -> Snapshot:
     """Return a snapshot that has learnt the rewards of closed decisions as they stand now."""
-    kept = _Kept.of(old, contents)
-    if not kept.whole:
+    if (start := _before_the_log(old, contents, now, settings)) is None:
         lost = old.lost + now.amended - old.amended
         return old._replace(amended=now.amended, lost=lost).with_problems([_NOT_AMENDED])
-    return settling.anew(_again(old, kept, now, settings), kept.records, settings)
+    return _relearnt(start, old, contents, now, settings)
 
 
-def _again(old: Snapshot, kept: _Kept, now: Progress, settings: Settings) -> Snapshot:
-    prior = at_its_prior(old, settings, old.bound.policy, old.bound.task)
-    return kept.taught(prior, now, settings)
+def without(
+    old: Snapshot, contents: Contents, left: Contents, now: Progress, settings: Settings
+) -> Snapshot:
+    """Return a snapshot that has learnt only what is `left` of the contents."""
+    if (start := _before_the_log(old, contents, now, settings)) is None:
+        raise ValueError(
+            "To unlearn rows, the agent learns all its others again, but it no longer has them. "
+            "Rows are lost with keep_log=False, by an earlier release's pruning, and from learn() "
+            "in a file of format 1. To go on from the rows that it has, first call "
+            "switch(policy, drop_missing=True)."
+        )
+    return _relearnt(start, old, left, now, settings)
+
+
+def after_pruning(
+    old: Snapshot, contents: Contents, gone: list[Record], now: Progress, settings: Settings
+) -> Snapshot:
+    """Return a snapshot that keeps what some decisions have taught, since they are to go.
+
+    From there it can learn the others again, when one of them is amended or retracted.
+    """
+    if not gone or (start := _before_the_log(old, contents, now, settings)) is None:
+        return old
+    before = saved_pruned.extent_of(old)
+    times = [x for x in (before.earliest, before.latest, *(r.time for r in gone)) if x is not None]
+    extent = Extent(
+        decisions=before.decisions + len(gone),
+        occasions=before.occasions + len(owners(gone)),
+        earliest=min(times, default=None),
+        latest=max(times, default=None),
+    )
+    # They are learnt as of their own time, so that they go on fading from there.
+    then = now._replace(decisions=gone[-1].step, time=min(max(times, default=np.nan), now.time))
+    learnt = _Kept(gone, [], 0.0, 0.0).taught(start, then, settings)
+    learnt = settling.with_surprises(learnt, gone, settings)
+    return old._replace(pruned=saved_pruned.dumps(learnt._replace(pruned=b""), extent))
+
+
+def _before_the_log(
+    old: Snapshot, contents: Contents, now: Progress, settings: Settings
+) -> Snapshot | None:
+    """Return a snapshot that has learnt all but the rows that are kept; None if some are lost."""
+    kept = _Kept.of(old, contents)
+    extent = saved_pruned.extent_of(old)
+    whole = kept._replace(held=kept.held + extent.occasions).whole
+    if not whole and now.amended > old.amended:
+        # An amendment may say that positions of a slate were not seen, so they no longer count.
+        unseen = sum(r.size - len(r.counted()) for r in kept.records if not r.retracted)
+        whole = len(contents.decisions()) + extent.decisions >= now.decisions
+        whole &= kept.held + extent.occasions + unseen >= kept.learnt
+    if not (whole and settings.keep_log):
+        return None
+    program = old.bound
+    if not old.pruned:
+        start = at_its_prior(old, settings, program.policy, program.task)
+        return start._replace(settled=old.settled._replace(surprises=0.0))
+    start = saved_pruned.loads(old, settings)
+    counts = start.totals.counts
+    counts = np.pad(counts, (0, len(old.totals.counts) - len(counts)))
+    start = start._replace(
+        setup=old.setup,
+        totals=start.totals._replace(counts=counts),
+        updates=old.updates,
+        lost=old.lost,
+        settled=old.settled._replace(surprises=start.settled.surprises),
+        pruned=old.pruned,
+    )
+    if start.bound.task is program.task:
+        return start
+    try:  # arms or levels have come since
+        return carried(start, settings, program.policy, program.task)
+    except NotCarriedError:
+        return None
+
+
+def _relearnt(
+    start: Snapshot, old: Snapshot, contents: Contents, now: Progress, settings: Settings
+) -> Snapshot:
+    kept = _Kept.of(old, contents)
+    return settling.anew(kept.taught(start, now, settings), kept.records, settings)
 
 
 def refaded(old: Snapshot, contents: Contents, now: Progress, settings: Settings) -> Snapshot:
@@ -124,7 +204,7 @@ def refaded(old: Snapshot, contents: Contents, now: Progress, settings: Settings
     if not kept.whole or 2 * counts[times > now.time].sum() > counts.sum():
         return old
     kept = kept._replace(past=present.pulled_back(kept.past, now.time))
-    return _again(old, kept, now, settings)
+    return kept.taught(at_its_prior(old, settings, old.bound.policy, old.bound.task), now, settings)
 
 
 def with_evidence(old: Snapshot, contents: Contents, settings: Settings) -> Snapshot:

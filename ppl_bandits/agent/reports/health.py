@@ -35,6 +35,14 @@ _ONLY_SUCCESSES = Problem(
 )
 
 
+def _not_learning(failure: Exception) -> Problem:
+    message = (
+        f"Learning has failed, so choices may come from an old posterior: {failure!r}. The "
+        "rewards are kept. Call update() for the whole error."
+    )
+    return Problem(message, code="learning.failed")
+
+
 class HealthWatch:
     """The one place where an agent's problems meet, whichever stage found them."""
 
@@ -86,11 +94,7 @@ class HealthWatch:
         ):
             others.append(EXCEEDED)
         if (failure := self._updater.failure) is not None:
-            message = (
-                f"Learning has failed, so choices may come from an old posterior: {failure!r}. The "
-                "rewards are kept. Call update() for the whole error."
-            )
-            others.append(Problem(message, code="learning.failed"))
+            others.append(_not_learning(failure))
         # None of these is a failure of the present fit, which would spare it its costly checks.
         others = [problem._replace(failed=False) for problem in others]
         return distinct([*snapshot.problems, *others])
@@ -111,6 +115,8 @@ class HealthWatch:
             self._next_look = counters.on_time * 5 // 4
             with contextlib.suppress(StoreError):  # the call has taken effect all the same
                 self._warn([_ONLY_SUCCESSES] if self._hears_only_of_successes() else [])
+        if (failure := self._updater.failure) is not None and self._updater.is_stuck:
+            self._warn([_not_learning(failure)])
         if totals.misfit and not doubts.has_warned(MISFIT):
             message = f"{totals.misfit} See agent.check() for the figures."
             self._warn([Problem(message, code=MISFIT)], ModelWarning)

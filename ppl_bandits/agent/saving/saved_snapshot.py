@@ -58,6 +58,7 @@ def setup_out(setup: Setup) -> dict[str, object]:
         "open": [column for column, levels in setup.categories.items() if levels.open],
         "capacities": list(setup.capacities.items()),
         "slate_size": setup.slate_size,
+        "first_arms": setup.first_arms,
         "ordinal_text": setup.ordinal_text,
         "indicators": setup.indicators,
         "columns": setup.columns,
@@ -99,6 +100,7 @@ def setup_in(saved: Saved, policy: Policy) -> Setup:
     capacities = {c: check_integer("A capacity", n) for c, n in saved.get("capacities", ())}
     if saved.get("slate_size") is not None:
         setup = setup._replace(slate_size=check_integer("A slate's size", saved["slate_size"]))
+    setup = setup._replace(first_arms=check_integer("A counter", saved.get("first_arms", 0), 0))
     return setup._replace(indicators=bool(saved.get("indicators", True)), capacities=capacities)
 
 
@@ -220,7 +222,8 @@ def _batch_out(batch: Batch) -> list[object]:
     return [as_pairs(part) for part in (*inputs, batch.reward)]
 
 
-def _batch_in(parts: list[object]) -> Batch:
+def batch_in(parts: list[object]) -> Batch:
+    """Return the rows and rewards that were saved as an example or as probes."""
     *inputs, reward = map(as_table, parts)
     return Batch(Rows(*inputs), reward, np.ones(len(inputs[0])))
 
@@ -287,16 +290,16 @@ def with_policy(
     `saved` is from `program_out`, with the "state" and any "summaries" and "provisional" state,
     whose arrays come second. The policy is prepared anew unless that has been done.
     """
-    policy, task = prepared or _prepared(snapshot.setup, settings, _batch_in(saved["example"]).rows)
+    policy, task = prepared or _prepared(snapshot.setup, settings, batch_in(saved["example"]).rows)
     if "plan" not in saved and _takes_new_steps(snapshot.setup.policy, policy):
         withheld = tuple(dict.fromkeys(snapshot.setup.withheld + STEPS))
         snapshot = snapshot.with_setup(withheld=withheld)
-        policy, task = _prepared(snapshot.setup, settings, _batch_in(saved["example"]).rows)
+        policy, task = _prepared(snapshot.setup, settings, batch_in(saved["example"]).rows)
     if isinstance(policy, Learner) and (model := saved["model"]):
         sameness.check_same(
             policy.model,
             model["sites"],
-            _batch_in(model["probes"]),
+            batch_in(model["probes"]),
             model["log_densities"],
             rough=model.get("rough", True),
         )
@@ -331,7 +334,7 @@ def _with_state(
 ) -> Snapshot:
     if isinstance(policy, Learner) and saved.get("summaries"):
         rows, statistics = saved["summaries"]
-        state, doubts = saved_summaries.translated(policy.model, _batch_in(rows), statistics, state)
+        state, doubts = saved_summaries.translated(policy.model, batch_in(rows), statistics, state)
         snapshot = snapshot.with_problems(doubts)
     capacity = next(
         (x.size for name, x in state.items() if name.endswith(saved_keys.HISTORY_WEIGHT)),

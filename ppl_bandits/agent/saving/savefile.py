@@ -38,7 +38,7 @@ _OPTIONS = dict(
 
 def content_of(experiment: Experiment, doubts: Doubts) -> Saved:
     """Return everything that an agent knows, as plain values and arrays."""
-    settings, snapshot, counters, clock, contents, levels, books = experiment
+    settings, snapshot, counters, clock, contents, levels, books, paused = experiment
     described = snapshot.setup.policy
     model = described.model if isinstance(described, ModelPolicy) else None
     counted = counters.decisions, counters.on_time, counters.late, counters.amended, *clock
@@ -63,6 +63,8 @@ def content_of(experiment: Experiment, doubts: Doubts) -> Saved:
         "policy": policy,
         "prior": model.learnt if isinstance(model, LearntPrior) else None,
         "books": [books.period, books.overspent, books.survey and books.survey.packed()],
+        "paused": paused,
+        "pruned": np.frombuffer(snapshot.pruned, np.uint8),
         **saved_records.contents_out(contents),
     }
 
@@ -129,6 +131,11 @@ def restored(
         contents = saved_records.contents_in(saved)
         doubts = doubts_in(saved)
         books = _books_in(saved)
+        paused = saved.get("paused")
+        archive.require(
+            paused is None or paused in snapshot.setup.arms.slot_of, "an arm is unknown"
+        )
+        snapshot = snapshot._replace(pruned=bytes(saved.get("pruned", b"")))
     with _as_damage(path):
         ahead: Leaves = ()
         if saved["policy"] is not None:
@@ -147,4 +154,4 @@ def restored(
     counters = Counters(decisions, pending, on_time, late, amended)
     snapshot = snapshot.refitted(settings.seed)
     clock = Clock(now, dated, leap)
-    return Experiment(settings, snapshot, counters, clock, contents, levels, books), doubts
+    return Experiment(settings, snapshot, counters, clock, contents, levels, books, paused), doubts

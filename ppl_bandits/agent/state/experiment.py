@@ -10,7 +10,7 @@ from ppl_bandits.agent.state.records import PastRows, Record
 from ppl_bandits.agent.state.settings import Settings
 from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.inputs.levels import Categories
-from ppl_bandits.types import Floats
+from ppl_bandits.types import Floats, Name
 
 
 @dataclasses.dataclass
@@ -109,3 +109,4 @@ class Experiment(NamedTuple):
     levels: Categories
     """Those of the open columns."""
     books: Books = Books()
+    paused: Name | None = None

@@ -3,14 +3,15 @@
 import abc
 import collections
 import os
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ppl_bandits.agent.state.clock import Clock
 from ppl_bandits.agent.state.experiment import Books, Contents, Counters, Experiment
 from ppl_bandits.agent.state.records import PastRows, Record
 from ppl_bandits.agent.state.settings import Settings
 from ppl_bandits.agent.state.snapshot import Progress, Snapshot
+from ppl_bandits.agent.store.commits import SharedCommits
 from ppl_bandits.agent.store.vocabulary import Vocabulary
 from ppl_bandits.inputs.containers import NameLike
 from ppl_bandits.inputs.levels import Additions
@@ -47,6 +48,40 @@ class SwitchedError(ValueError):
     """Another process has given the experiment a policy that this one does not have."""
 
 
+class Edit(NamedTuple):
+    """A snapshot, and the changes to a store's contents that have to come with it.
+
+    Decisions are given by their places in `Contents.decisions`, and batches by theirs among the
+    learnt and then the unlearnt ones.
+    """
+
+    snapshot: Snapshot
+    withdrawn: Mapping[int, Record] = {}
+    dropped: Sequence[int] = ()
+    past: Mapping[int, PastRows | None] = {}
+    """What is left of some batches, or None if even the id is to go."""
+
+    def applied_to(self, contents: Contents) -> Contents:
+        """Return the contents with these changes. What is withdrawn has nothing left to teach."""
+        gone = set(self.dropped)
+        new = Contents.empty()
+        place = 0
+        for stage, own in zip(contents[:3], new[:3], strict=True):
+            for record in stage:
+                if place in self.withdrawn:
+                    home = new.learnt if stage is contents.unlearnt else own
+                    home.append(self.withdrawn[place])
+                elif place not in gone:
+                    own.append(record)
+                place += 1
+        learnt = len(contents.learnt_past)
+        for place, past in enumerate((*contents.learnt_past, *contents.unlearnt_past)):
+            if (left := self.past.get(place, past)) is not None:
+                waits = place >= learnt and left.data is not None
+                (new.unlearnt_past if waits else new.learnt_past).append(left)
+        return new
+
+
 class DecisionStore(abc.ABC):
     """One experiment. Each method is atomic, and safe from several threads.
 
@@ -57,16 +92,31 @@ class DecisionStore(abc.ABC):
     settings: Settings
     shared: bool
     """Whether other processes may change it."""
-    address: "tuple[URL, str] | None" = None
-    """If so, the `store` and the `name` with which they can join."""
-    snapshot: Snapshot
+    address: tuple[object, str] | None = None
+    """If so, the `store` and the `name` with which they can join. It holds no password."""
+    commits: SharedCommits[Any] | None = None
+    """The way in for calls that may share a commit, if there are commits."""
     counters: Counters
-    """Both as of the last `refresh`, and of what this process has done since."""
+    """As of the last `refresh`, and of what this process has done since."""
     clock: Clock
     """This process's own, which a process that joins later starts from."""
-    vocabulary: Vocabulary
     paused: Name | None = None
     """The arm that every decision plays, if an operator has said so."""
+
+    @property
+    @abc.abstractmethod
+    def snapshot(self) -> Snapshot:
+        """The newest that this process has."""
+
+    @property
+    @abc.abstractmethod
+    def vocabulary(self) -> Vocabulary:
+        """The levels of the open columns."""
+
+    @property
+    def owes(self) -> bool:
+        """Whether another worker has learnt rewards that are in no snapshot which it has shared."""
+        return False
 
     @property
     def now(self) -> float | None:
@@ -102,19 +152,29 @@ class DecisionStore(abc.ABC):
         levels = self.vocabulary.copy()
         counters = self.counters
         return Experiment(
-            self.settings, snapshot, counters, self.clock, contents, levels, self.books()
+            self.settings,
+            snapshot,
+            counters,
+            self.clock,
+            contents,
+            levels,
+            self.books(),
+            self.paused,
         )
 
-    def check_not_at(self, path: object) -> None:
+    def check_not_at(self, path: object) -> None:  # noqa: B027
         """Raise if writing a file there would destroy the store."""
-        if self.address is None or not isinstance(path, str | os.PathLike):
-            return
-        url, _ = self.address
-        own = url.database if url.get_backend_name() == "sqlite" else None
-        if own and os.path.realpath(path) == os.path.realpath(own):
-            raise ValueError(
-                f"{own} is the agent's store, which this would destroy. Save elsewhere."
-            )
+
+    def ticket(self) -> object:
+        """Return what marks the moment at which a call has arrived."""
+        return None
+
+    def begin(self, ticket: Any, kind: str, *, again: bool, quickly: bool) -> bool:
+        """Get ready for a try at a call, and tell whether that goes without asking for news.
+
+        If so, a write that rests on anything outdated raises `OutdatedError`.
+        """
+        return False
 
     def refresh(  # noqa: B027
         self, quickly: bool = False, ahead: Callable[[Snapshot], None] | None = None
@@ -166,8 +226,13 @@ class DecisionStore(abc.ABC):
         """Return the books of all the decisions that any process has made."""
 
     @abc.abstractmethod
-    def answer(self, old: list[Record], new: list[Record], counted: Counters) -> None:
-        """Give decisions their rewards, or raise `OutdatedError` if any has changed."""
+    def answer(
+        self, old: list[Record], new: list[Record], counted: Counters, *, timed: bool = False
+    ) -> None:
+        """Give decisions their rewards, or raise `OutdatedError` if any has changed.
+
+        `timed` says that the rewards came with times, which were read by the store's clock.
+        """
 
     @abc.abstractmethod
     def count_ended(self, now: float) -> int:
@@ -194,9 +259,21 @@ class DecisionStore(abc.ABC):
 
     @abc.abstractmethod
     def publish(
-        self, old: Snapshot, new: Snapshot, records: Sequence[Record], past: Sequence[PastRows]
+        self,
+        old: Snapshot,
+        new: Snapshot,
+        records: Sequence[Record],
+        past: Sequence[PastRows],
+        *,
+        quick: bool = False,
     ) -> None:
-        """Replace `old` by `new`, which has also learnt these; or raise `OutdatedError`."""
+        """Replace `old` by `new`, which has also learnt these; or raise `OutdatedError`.
+
+        A `quick` update costs other workers less to repeat than to fetch.
+        """
+
+    def checkpoint(self) -> None:  # noqa: B027
+        """Share the snapshot, if quick updates have left it ahead of the shared one."""
 
     def revise(self, old: Snapshot, new: Snapshot) -> None:
         """Replace `old` by one with other arms, inputs or policy; or raise `OutdatedError`.
@@ -222,8 +299,12 @@ class DecisionStore(abc.ABC):
         """Return the newest snapshot, and everything else as it stands to that."""
 
     @abc.abstractmethod
-    def prune(self, keep: int, before: float | None) -> int:
-        """Drop the learnt decisions, but for the last `keep` and any not made `before`."""
+    def edit(self, plan: Callable[[Snapshot, Contents], Edit]) -> Edit:
+        """Make the changes that `plan` finds for the `contents`, or raise `OutdatedError`."""
+
+    def pause(self, arm: Name | None) -> None:
+        """Have every decision play this arm, or with None no longer."""
+        self.paused = arm
 
     def close(self) -> None:  # noqa: B027
         """Let go of any connections."""

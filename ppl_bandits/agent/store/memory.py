@@ -6,12 +6,13 @@ import itertools
 import math
 import pickle
 import threading
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Sequence, Set
 
 from ppl_bandits.agent.state.experiment import Books, Contents, Counters, Experiment
 from ppl_bandits.agent.state.records import PastRows, Record, by_step
 from ppl_bandits.agent.state.snapshot import Snapshot
-from ppl_bandits.agent.store.base import DecisionStore, OutdatedError
+from ppl_bandits.agent.state.sticky_ids import given_id
+from ppl_bandits.agent.store.base import DecisionStore, Edit, OutdatedError
 from ppl_bandits.agent.store.vocabulary import Vocabulary
 from ppl_bandits.inputs.containers import NameLike
 from ppl_bandits.inputs.levels import Additions
@@ -27,17 +28,32 @@ class MemoryStore(DecisionStore):
 
     def __init__(self, experiment: Experiment) -> None:
         self.settings = settings = experiment.settings
-        self.snapshot = experiment.snapshot
+        self._snapshot = experiment.snapshot
         self.counters = experiment.counters
         self.clock = experiment.clock
-        self.vocabulary = Vocabulary(experiment.levels)
+        self._vocabulary = Vocabulary(experiment.levels)
         self._books = experiment.books
-        contents = experiment.contents
+        self.paused = experiment.paused
         self._lock = threading.Lock()
         for_good = settings.sticky and settings.keep_log
         self._remembered = math.inf if for_good else settings.max_remembered
-        self._forgotten = list(contents.forgotten)
+        self._fill(experiment.contents)
+
+    @property
+    def snapshot(self) -> Snapshot:
+        """The newest."""
+        return self._snapshot
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        """The levels of the open columns."""
+        return self._vocabulary
+
+    def _fill(self, contents: Contents) -> None:
+        self._forgotten = list[Record]()
         self._packed = list[bytes]()
+        for record in contents.forgotten:
+            self._forget(record)
         self._known: dict[NameLike, Record] = {
             record.id: record for record in (*contents.learnt, *contents.unlearnt)
         }
@@ -76,7 +92,7 @@ class MemoryStore(DecisionStore):
 
     def add_levels(self, additions: Additions) -> None:
         """Give new levels their codes, and raise `OutdatedError` if those are not the call's."""
-        vocabulary = self.vocabulary
+        vocabulary = self._vocabulary
         with self._lock:
             free = vocabulary.has_free(additions)
             vocabulary.extend(vocabulary.unknown(additions), vocabulary.count)
@@ -138,7 +154,9 @@ class MemoryStore(DecisionStore):
             self._learnt = collections.deque(map(self._present_id, self._learnt))
         return self._learnt
 
-    def answer(self, old: list[Record], new: list[Record], counted: Counters) -> None:
+    def answer(
+        self, old: list[Record], new: list[Record], counted: Counters, *, timed: bool = False
+    ) -> None:
         """Give decisions their rewards, or raise `OutdatedError` if any has changed."""
         known = self._known
         with self._lock:
@@ -204,15 +222,21 @@ class MemoryStore(DecisionStore):
             return sorted(map(self._known.__getitem__, ids), key=by_step), self._past[:]
 
     def publish(
-        self, old: Snapshot, new: Snapshot, records: Sequence[Record], past: Sequence[PastRows]
+        self,
+        old: Snapshot,
+        new: Snapshot,
+        records: Sequence[Record],
+        past: Sequence[PastRows],
+        *,
+        quick: bool = False,
     ) -> None:
         """Replace `old` by `new`, which has also learnt these; or raise `OutdatedError`."""
         known = self._known
         settings = self.settings
         with self._lock:
-            if old is not self.snapshot or (records and self._ready_renamed):
+            if old is not self._snapshot or (records and self._ready_renamed):
                 raise OutdatedError
-            self.snapshot = new
+            self._snapshot = new
             for record in records:
                 id = record.id
                 self._ready_rows -= self._ready.pop(id)
@@ -241,7 +265,7 @@ class MemoryStore(DecisionStore):
     def unlearnt(self, snapshot: Snapshot) -> collections.Counter[tuple[int, bool]]:
         """Count the rows of decisions that `snapshot` has not learnt, by slot and `closed`."""
         with self._lock:
-            if snapshot is not self.snapshot:
+            if snapshot is not self._snapshot:
                 raise OutdatedError
             records = self._unlearnt() if self.counters.pending or self._ready else []
         return collections.Counter((slot, r.closed) for r in records for slot in r.counted_slots())
@@ -268,34 +292,41 @@ class MemoryStore(DecisionStore):
     def contents(self) -> tuple[Snapshot, Contents]:
         """Return the newest snapshot, and everything else as it stands to that."""
         with self._lock:
-            learnt = [self._known[id] for id in self._learnt_ids()]
-            return self.snapshot, Contents(
-                forgotten=self._all_forgotten(),
-                learnt=learnt,
-                unlearnt=self._unlearnt(),
-                learnt_past=self._learnt_past[:],
-                unlearnt_past=self._past[:],
-            )
+            return self._snapshot, self._contents()
 
-    def prune(self, keep: int, before: float | None) -> int:
-        """Drop the learnt decisions, but for the last `keep` and any not made `before`."""
+    def _contents(self) -> Contents:
+        return Contents(
+            forgotten=self._all_forgotten(),
+            learnt=[self._known[id] for id in self._learnt_ids()],
+            unlearnt=self._unlearnt(),
+            learnt_past=self._learnt_past[:],
+            unlearnt_past=self._past[:],
+        )
+
+    def edit(self, plan: Callable[[Snapshot, Contents], Edit]) -> Edit:
+        """Make the changes that `plan` finds for the `contents`, or raise `OutdatedError`."""
+        old, planned = self.contents()
+        edit = plan(old, planned)
         with self._lock:
-            forgotten = self._all_forgotten()
-            learnt = [*forgotten, *(self._known[id] for id in self._learnt_ids())]
-            gone = [
-                place < len(learnt) - keep
-                and (before is None or (record.time is not None and record.time < before))
-                for place, record in enumerate(learnt)
-            ]
-            self._packed = []
-            self._forgotten = []
-            self._learnt.clear()
-            for place, (record, dropped) in enumerate(zip(learnt, gone, strict=True)):
-                if place < len(forgotten):
-                    if not dropped:
-                        self._forget(record)
-                elif dropped:
-                    del self._known[record.id]
-                else:
-                    self._learnt.append(record.id)
-            return sum(gone)
+            contents = self._contents()
+            if old is not self._snapshot:
+                raise OutdatedError
+            # Beside a thread that learns, decisions may have been made or answered meanwhile.
+            records = contents.decisions()
+            before = planned.decisions()
+            place_of = {_identity(record): place for place, record in enumerate(records)}
+            withdrawn = {}
+            for record in edit.withdrawn.values():
+                place = place_of[_identity(record)]
+                withdrawn[place] = record._replace(id=records[place].id)
+            if any(records[place].reward != before[place].reward for place in edit.dropped):
+                raise OutdatedError
+            self.counters.pending -= sum(not records[place].closed for place in withdrawn)
+            self._fill(edit._replace(withdrawn=withdrawn).applied_to(contents))
+            self._snapshot = edit.snapshot
+        return edit
+
+
+def _identity(record: Record) -> tuple[int, Name]:
+    """Return what tells a decision from all others, even once a sticky one has been replaced."""
+    return record.step, given_id(record)

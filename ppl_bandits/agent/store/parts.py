@@ -29,6 +29,7 @@ def cut(snapshot: Snapshot, known: Known) -> Parts:
     old, parts = known or (None, {})
     progress = saved_snapshot.progress_out(snapshot)
     new = {"progress": archive.dumps(progress), "switches": b"%d" % snapshot.setup.switches}
+    new["pruned"] = snapshot.pruned
     if old and old.setup is snapshot.setup:
         new["setup"] = parts["setup"]
     else:
@@ -100,7 +101,7 @@ def joined(parts: Parts, policy: Policy, settings: Settings, known: Known) -> Sn
     else:
         setup = saved_snapshot.setup_in(archive.loads(parts["setup"]), policy)
         setup = setup._replace(switches=int(parts["switches"]))
-    snapshot = Snapshot.first(setup, settings)
+    snapshot = Snapshot.first(setup, settings)._replace(pruned=parts.get("pruned", b""))
     program = old.program if old and "policy" in same else None
     progress = archive.loads(parts["progress"])
     ahead: Leaves = ()

@@ -29,6 +29,11 @@ class Vocabulary:
         self.count = 0
         self.extend(entries_of(levels or {}), 0)
 
+    @property
+    def levels(self) -> Categories:
+        """Each column's levels, which grow in place. A new column makes a new dict."""
+        return self._levels
+
     def extend(self, entries: Iterable[Entry], first: int) -> None:
         """Take entries that are numbered from `first`. Another thread may have taken some."""
         with self._lock:

@@ -1,0 +1,56 @@
+"""What pruned decisions have taught, as the bytes that a snapshot carries for them."""
+
+from typing import NamedTuple
+
+from ppl_bandits.agent.saving import archive, saved_evidence, saved_snapshot
+from ppl_bandits.agent.state.settings import Settings
+from ppl_bandits.agent.state.snapshot import Snapshot
+
+
+class Extent(NamedTuple):
+    """How much has been pruned."""
+
+    decisions: int = 0
+    occasions: float = 0.0
+    earliest: float | None = None
+    latest: float | None = None
+    """The times between which those decisions were made, if any had one."""
+
+
+def dumps(snapshot: Snapshot, extent: Extent) -> bytes:
+    """Save a snapshot that has learnt only pruned decisions."""
+    program = snapshot.bound
+    policy = saved_snapshot.program_out(program)
+    policy["summaries"] = saved_snapshot.summaries_out(program)
+    policy["state"] = saved_snapshot.state_out(snapshot)
+    return archive.dumps(
+        {
+            "extent": extent._asdict(),
+            "kinds": program.layout.kinds,
+            "setup": saved_snapshot.setup_out(snapshot.setup),
+            "totals": saved_snapshot.totals_out(snapshot.totals),
+            "sums": saved_evidence.sums_out(snapshot.totals.evidence),
+            "progress": saved_snapshot.progress_out(snapshot),
+            "policy": policy,
+        }
+    )
+
+
+def extent_of(present: Snapshot) -> Extent:
+    """Return how much a snapshot knows to have been pruned."""
+    return Extent(**archive.loads(present.pruned)["extent"]) if present.pruned else Extent()
+
+
+def loads(present: Snapshot, settings: Settings) -> Snapshot:
+    """Return the snapshot of the pruned decisions, with the arms and levels of their time."""
+    saved = archive.loads(present.pruned)
+    setup = saved_snapshot.setup_in(saved["setup"], present.setup.policy)
+    program = present.bound
+    then = setup.arms.places, setup.capacities, setup.withheld, saved["kinds"]
+    now = present.setup.arms.places, present.setup.capacities, present.setup.withheld
+    prepared = (program.policy, program.task) if then == (*now, program.layout.kinds) else None
+    first = Snapshot.first(setup, settings)
+    snapshot, _ = saved_snapshot.with_policy(first, settings, saved["policy"], prepared)
+    sums = saved_evidence.sums_in(saved["sums"], len(setup.arms.names))
+    totals = saved_snapshot.totals_in(saved["totals"], sums, snapshot, settings)
+    return saved_snapshot.with_progress(snapshot._replace(totals=totals), saved["progress"], ())

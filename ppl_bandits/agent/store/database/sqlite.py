@@ -1,0 +1,144 @@
+"""A store in an SQLite file."""
+
+import os
+import sqlite3
+import time
+from collections.abc import Sequence
+
+import sqlalchemy as sa
+
+from ppl_bandits.agent.store.base import StoreError
+from ppl_bandits.agent.store.database import schema
+from ppl_bandits.agent.store.database.dialect import PATIENCE, Dialect, UnknownFateError
+from ppl_bandits.agent.store.database.exchange import Cells, Order, RawRow, Reply, carry_out
+
+LEAST_VERSION = (3, 35)  # which brought RETURNING and DROP COLUMN
+
+_LOG_VIEW = schema.LOG_VIEW.format(
+    plays="json_each(d.plain_plays) AS play",
+    arm="CAST(json_extract(play.value, '$[0]') AS TEXT)",
+    position="play.key",
+    propensity="json_extract(play.value, '$[1]')",
+    reward="json_extract(d.plain_rewards, '$[' || play.key || ']')",
+    context="d.plain_context",
+)
+
+
+def _set_up(connection: sqlite3.Connection, _: object) -> None:
+    """Let readers go on beside a writer, and have a commit survive a power cut."""
+    ends = time.monotonic() + connection.execute("PRAGMA busy_timeout").fetchone()[0] / 1000
+    while True:
+        try:
+            connection.execute("PRAGMA journal_mode=WAL")
+            break
+        except sqlite3.OperationalError as error:  # a change of mode does not wait for a lock
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > ends:
+                raise
+            time.sleep(0.01)
+    connection.execute("PRAGMA synchronous=FULL")
+    connection.execute("PRAGMA fullfsync=ON")  # on macOS, a plain sync stops at the disk's cache
+
+
+def _identity(path: str) -> tuple[int, int] | None:
+    try:
+        found = os.stat(path)
+    except OSError:
+        return None
+    return found.st_dev, found.st_ino
+
+
+class _Session:
+    """An `exchange.Session`."""
+
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        self._connection = connection
+
+    def rows(self, statement: str, values: Cells) -> Sequence[RawRow]:
+        return self._connection.execute(statement, values).fetchall()
+
+    def change(self, statement: str, each: Sequence[Cells]) -> int:
+        return self._connection.executemany(statement, each).rowcount
+
+    def begin(self, experiment: int) -> None:
+        self._connection.execute("BEGIN IMMEDIATE")
+
+    def end(self, *, keep: bool) -> None:
+        try:
+            self._connection.execute("COMMIT" if keep else "ROLLBACK")
+        except sqlite3.Error as error:
+            if keep:
+                raise UnknownFateError from error
+            raise
+
+
+class Sqlite(Dialect):
+    """One file, which is watched in case another takes its place."""
+
+    errors = sqlite3.Error
+
+    def __init__(self, url: sa.URL) -> None:
+        if sqlite3.sqlite_version_info < LEAST_VERSION:
+            raise StoreError(
+                f"A store needs SQLite {'.'.join(map(str, LEAST_VERSION))} or newer, but this "
+                f"Python has {sqlite3.sqlite_version}. Use a newer build of Python, or PostgreSQL."
+            )
+        arguments = {"isolation_level": None, "timeout": PATIENCE}
+        self.engine = sa.create_engine(
+            url,
+            connect_args={name: x for name, x in arguments.items() if name not in url.query},
+            hide_parameters=True,
+            pool_timeout=PATIENCE,
+        )
+        sa.event.listen(self.engine, "connect", _set_up)
+        self._path = None if "uri" in url.query else url.database
+        self._file: tuple[int, int] | None = None
+        self._journal: tuple[int, int] | None = None
+
+    def check(self, *, create: bool) -> None:
+        """Raise unless the file is there, or may be made; and follow one that has replaced it."""
+        if self._path is None:
+            return
+        file = _identity(self._path)
+        if file is not None and file == self._file:
+            return
+        if not os.path.isdir(folder := os.path.dirname(self._path)):
+            raise StoreError(f"The store's folder {folder} does not exist. Create it first.")
+        if file is None and not create:
+            raise StoreError(
+                f"The store {self._path} does not exist. Check its path, or restore it."
+            )
+        if self._journal is not None and _identity(f"{self._path}-wal") == self._journal and file:
+            raise StoreError(
+                f"The store {self._path} has been replaced, but the journal of the old file is "
+                "still there, and would damage the new one. Delete the files beside it that end in "
+                "-wal and -shm. Next time, restore it with SQLite's own .restore."
+            )
+        self.engine.dispose()  # its connections would go on writing to a file that has no name
+        with self.engine.connect() as connection:
+            connection.exec_driver_sql("PRAGMA schema_version")  # which opens the journal
+        self._file = _identity(self._path)
+        self._journal = _identity(f"{self._path}-wal")
+
+    def create_routines(self, connection: sa.Connection) -> None:
+        """Create the view."""
+        connection.exec_driver_sql(_LOG_VIEW)
+
+    def failing(self, message: str) -> str:
+        """Return a JSON path that is the message, and so is quoted in an error."""
+        return f"json_extract('{{}}', '{message}')"
+
+    def begin(self, connection: sa.Connection, lock: int) -> None:
+        """Take the file's one lock."""
+        connection.exec_driver_sql("BEGIN IMMEDIATE")
+
+    def exchange(self, connection: sqlite3.Connection, order: Order) -> Reply:
+        """Run the statements in turn, which costs little without a server."""
+        return carry_out(_Session(connection), order)
+
+    def is_deadlock(self, error: BaseException) -> bool:
+        """Say no, since there is only one lock."""
+        return False
+
+    def is_lock_timeout(self, error: BaseException) -> bool:
+        """Tell whether an error comes from waiting too long for the lock."""
+        return getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY

@@ -1,0 +1,1 @@
+"""An experiment in a database, which any number of processes share."""

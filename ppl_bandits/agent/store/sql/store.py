@@ -1,0 +1,481 @@
+"""A store in a database, which any number of processes share.
+
+A worker that has been alone does not ask for news before a call. It decides from what it knows, and
+its write goes through only if nobody else has written since. Otherwise the same exchange brings
+the news, and the call starts again.
+"""
+
+import collections
+import functools
+import itertools
+import json
+import os
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from ppl_bandits.agent.state.clock import Clock
+from ppl_bandits.agent.state.experiment import Books, Contents, Counters, Experiment
+from ppl_bandits.agent.state.records import PastRows, Record
+from ppl_bandits.agent.state.settings import Settings
+from ppl_bandits.agent.state.snapshot import Snapshot
+from ppl_bandits.agent.store.base import DecisionStore, Edit, OutdatedError
+from ppl_bandits.agent.store.commits import SharedCommits
+from ppl_bandits.agent.store.database import schema
+from ppl_bandits.agent.store.database.exchange import Cells, Head, Reply
+from ppl_bandits.agent.store.database.pool import Database, Row
+from ppl_bandits.agent.store.plain import PlainCells
+from ppl_bandits.agent.store.sql import cells, contents, migration, queries
+from ppl_bandits.agent.store.sql.following import Follower, Own
+from ppl_bandits.agent.store.sql.levels import SharedLevels
+from ppl_bandits.agent.store.sql.link import Link, Ticket, Transaction
+from ppl_bandits.agent.store.vocabulary import Vocabulary
+from ppl_bandits.inputs.containers import NameLike
+from ppl_bandits.inputs.levels import Additions
+from ppl_bandits.policies.base import Policy
+from ppl_bandits.types import Name
+
+_MOST_REMEMBERED = 20_000  # of a worker's own open decisions, whose rewards then need no lookup
+
+
+class _Attempt(threading.local):
+    """The try at a call that a thread is making."""
+
+    ticket: Ticket | None = None
+    news: int | None = None
+    """The link's count of news when it began, if it has not asked for any."""
+    choosing = False
+    shares = False
+    """Whether its write may wait for those of other threads."""
+    clock = Clock()
+    """As it was when it began."""
+
+
+class _Write(NamedTuple):
+    """What one call has to store."""
+
+    counted: Counters
+    news: int | None
+    """If given, the write holds only while the link has had no more news than this."""
+    renamed: Sequence[Cells] = ()
+    added: Sequence[Cells] = ()
+    answered: Sequence[Cells] = ()
+    closing: Sequence[Record] = ()
+    entry: Books | None = None
+
+
+class SqlStore(DecisionStore):
+    """One process's view of an experiment. `create` or `join` makes it."""
+
+    shared = True
+    commits: SharedCommits[_Write]
+
+    def __init__(
+        self, database: Database, name: str, number: int, joined: int, settings: Settings
+    ) -> None:
+        self.settings = settings
+        self.address = (database.address, name)
+        self.commits = SharedCommits(self._send)
+        self.clock = Clock()
+        self._link = Link(database, number, name, self._count)
+        self._levels = SharedLevels(self._link)
+        self._follower = Follower(self._link, settings, joined)
+        self._attempt = _Attempt()
+        self._unsent = 0
+        """The decisions that wait for a commit, whose random numbers are used up."""
+        self._unanswered: dict[NameLike, Record] = {}
+        self._told = Clock()
+        """The clock as the database last heard it from this process, or gave it."""
+        self._described: tuple[tuple[object, ...], PlainCells] | None = None
+        self._closed = False
+
+    @classmethod
+    def create(cls, database: Database, name: str, experiment: Experiment) -> "SqlStore | None":
+        """Start an experiment with these contents, or return None if it exists."""
+        work = functools.partial(contents.create, name=name, experiment=experiment)
+        if (created := database.write(work, migration.LOCK)) is None:
+            return None
+        number, checkpoint = created
+        store = cls(database, name, number, 0, experiment.settings)
+        store._follower.start(checkpoint)
+        store.refresh()
+        return store
+
+    @classmethod
+    def join(
+        cls, database: Database, name: str, settings: Settings, policy: Policy
+    ) -> "SqlStore | None":
+        """Join an experiment with a random stream of one's own, or return None if there is none."""
+        wanted = {"wanted": name}
+        row = database.write(lambda c: c.execute(queries.JOIN, wanted).one_or_none(), lock=-1)
+        if row is None:
+            return None
+        settings = settings.joining(json.loads(row.settings), row.joined)
+        store = cls(database, name, row.number, row.joined, settings)
+        store.rejoin(policy)
+        return store
+
+    @property
+    def snapshot(self) -> Snapshot:
+        """The worker's own."""
+        return self._follower.own.snapshot
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        """The levels that this worker knows."""
+        return self._levels.vocabulary
+
+    @property
+    def owes(self) -> bool:
+        """Whether another worker has learnt rewards that are in no checkpoint."""
+        return self._link.head.last_owed > self._follower.own.learnt_to
+
+    @property
+    def now(self) -> float | None:
+        """The latest time that this process or any other has trusted."""
+        return max(
+            (x for x in (self.clock.now, self._link.head.now) if x is not None), default=None
+        )
+
+    def _count(self, head: Head) -> None:
+        made = head.decisions + self._unsent
+        pending = head.pending + self._unsent
+        self.counters = Counters(made, pending, head.on_time, head.late, head.amended)
+
+    def check_not_at(self, path: object) -> None:
+        """Raise if writing a file there would destroy the store."""
+        own = self._link.database.address.file
+        if own is None or not isinstance(path, str | os.PathLike):
+            return
+        if os.path.realpath(path) in {os.path.realpath(own) + x for x in ("", "-wal", "-shm")}:
+            raise ValueError(
+                f"{own} is the agent's store, which this would destroy. Save elsewhere."
+            )
+
+    def ticket(self) -> Ticket:
+        """Return what marks the moment at which a call has arrived."""
+        return self._link.ticket()
+
+    def begin(self, ticket: Any, kind: str, *, again: bool, quickly: bool) -> bool:
+        """Get ready for a try at a call, and tell whether that goes without asking for news."""
+        link = self._link
+        attempt = self._attempt
+        if again:  # or else a stray time, told twice, would confirm itself
+            self.clock = attempt.clock
+        attempt.ticket = ticket
+        attempt.clock = self.clock
+        attempt.choosing = kind == "choosing"
+        attempt.shares = not again and kind in ("choosing", "observing")
+        # Among busy workers, a choice that was made unasked would nearly always be made in vain.
+        needs_news = attempt.choosing or self.settings.span is not None
+        unasked = attempt.shares and not (needs_news and link.is_contended)
+        if not (unasked or link.is_informed(ticket)):
+            link.exchange(ticket)
+        attempt.news = link.news if unasked else None
+        self._follow(quickly)
+        return unasked
+
+    def refresh(
+        self, quickly: bool = False, ahead: Callable[[Snapshot], None] | None = None
+    ) -> None:
+        """Catch up with other processes."""
+        self._link.exchange()
+        self._follow(quickly, ahead)
+
+    def _follow(self, quickly: bool, ahead: Callable[[Snapshot], None] | None = None) -> None:
+        self._follower.follow(quickly, ahead)
+        self._levels.follow()
+        head = self._link.head
+        self.paused = None if head.paused is None else json.loads(head.paused)
+        if head.dated is not None and (self.clock.dated is None or self._is_apart(self.clock)):
+            self.clock = self._told = Clock(head.now, bool(head.dated), head.leap)
+
+    def rejoin(self, policy: Policy) -> None:
+        """Take the newest snapshot afresh, or raise `ValueError` unless it has this policy."""
+        self._follower.rejoin(policy)
+        self.refresh()
+
+    def _is_apart(self, clock: Clock) -> bool:
+        """Tell whether rows would weigh much otherwise by a clock than by the shared one."""
+        settings = self.settings
+        reach = settings.half_life or (settings.window if settings.delay else None)
+        if reach is None or clock.now is None:
+            return False
+        shared = self._link.head.now
+        return shared is None or abs(clock.now - shared) > reach
+
+    def move_clock(self, clock: Clock) -> None:
+        """Take the clock. After a jump all processes follow it, so none keeps a wrong time."""
+        if self._is_apart(clock):
+            self._write(clock, news=self._relied_on(), sets_clock=True)
+        self.clock = clock
+
+    def _relied_on(self) -> int | None:
+        """Return the count of news that this thread's choice rests on, if it has not asked."""
+        return self._attempt.news if self._attempt.choosing else None
+
+    def _write(self, clock: Clock, news: int | None, **order: Any) -> Reply:
+        """Write, and tell the database the time; or raise `OutdatedError`."""
+        link = self._link
+        told = self._told
+        if clock != told:
+            order |= {"own_now": clock.now, "own_leap": clock.leap}
+            order["own_dated"] = None if clock.dated is None else int(clock.dated)
+            if clock.now is not None and told.now is not None and clock.now < told.now:
+                order["sets_clock"] = True
+        elif order.get("sets_clock"):
+            order |= {"own_now": clock.now, "own_leap": clock.leap}
+        own = self._follower.own
+        program = own.snapshot.program
+        with link.lock:
+            if news not in (None, link.news):
+                raise OutdatedError
+            reply = link.exchange(
+                self._attempt.ticket,
+                rise=schema.random_step(),
+                known_revision=own.checkpoint.revision,
+                known_turn=None if news is None else link.head.turn,
+                owes=self.settings.learning == "inline" and bool(program and program.quick),
+                **order,
+            )
+        if not reply.written:
+            raise OutdatedError
+        self._told = clock
+        return reply
+
+    def _send(self, writes: list[_Write]) -> None:
+        """Store what some calls have written, all or nothing."""
+        counted = Counters()
+        for write in writes:
+            counted.add(write.counted)
+        order: dict[str, Any] = {f"more_{name}": x for name, x in vars(counted).items()}
+        for field in ("renamed", "added", "answered", "closing"):
+            if rows := [row for write in writes for row in getattr(write, field)]:
+                order[field] = rows
+        order["closes"] = "closing" in order
+        if self.settings.window is not None and "added" in order:
+            order["first_deadline"] = min(row["deadline"] for row in order["added"])
+        if entries := [write.entry for write in writes if write.entry is not None]:
+            entry = functools.reduce(Books.joined, entries)
+            order |= {"own_period": entry.period, "more_overspent": entry.overspent}
+            order["own_survey"] = cells.of_survey(entry.survey)
+        news = min((write.news for write in writes if write.news is not None), default=None)
+        with self._link.lock:
+            self._unsent -= counted.decisions
+            self._count(self._link.head)
+            self._write(self.clock, news, **order)
+
+    def _commit(self, write: _Write) -> None:
+        with self._link.lock:
+            self._unsent += write.counted.decisions
+            self._count(self._link.head)
+        if self._attempt.shares:
+            self.commits.commit(write)
+        else:
+            self._send([write])
+
+    def _plain(self) -> PlainCells:
+        snapshot = self.snapshot
+        levels = self.vocabulary.levels
+        sources = snapshot.setup, snapshot.program, levels
+        known = self._described
+        if known is None or any(x is not y for x, y in zip(known[0], sources, strict=True)):
+            known = self._described = sources, contents.plain_cells(snapshot, self.settings, levels)
+        return known[1]
+
+    def add_levels(self, additions: Additions) -> None:
+        """Give new levels their codes, and raise `OutdatedError` if those are not the call's."""
+        self._levels.add(additions)
+
+    def find(self, ids: Sequence[NameLike]) -> list[Record | None]:
+        """Return the decision that each id names, if there is one."""
+        attempt = self._attempt
+        # An answer is stored only if its decision has not changed, so a copy will do for it.
+        if attempt.shares and not attempt.choosing and all(id in self._unanswered for id in ids):
+            return [self._unanswered[id] for id in ids]
+        keys = [cells.key_of(id) for id in ids]
+        link = self._link
+        reply = link.exchange(attempt.ticket, keys=[{"own_key": key} for key in set(keys)])
+        revised = link.head.revision != self._follower.own.checkpoint.revision  # as for a new arm
+        if revised or self._relied_on() not in (None, link.news):
+            raise OutdatedError
+        found = {cells.key_of(x.id): x for x in map(cells.to_record, reply.found)}
+        return [found.get(key) for key in keys]
+
+    def find_taken(self, ids: Sequence[NameLike]) -> list[Record | None]:
+        """Take the ids of a first try to be new, unless visitors may return."""
+        if self._attempt.shares and not self.settings.sticky:
+            return [None] * len(ids)
+        return self.find(ids)
+
+    def count_kept(self) -> int:
+        """Return how many decisions it holds, of any stage."""
+        return int(self._link.read(queries.COUNT_KEPT)[0][0])
+
+    def add(
+        self,
+        records: list[Record],
+        replaced: Sequence[tuple[Record, Name]] = (),
+        entry: Books | None = None,
+    ) -> None:
+        """Open decisions, or raise `OutdatedError` if an id is taken."""
+        plain = self._plain()
+        write = _Write(
+            counted=Counters(decisions=len(records), pending=len(records)),
+            news=self._attempt.news,
+            renamed=[cells.of_renaming(record, id) for record, id in replaced],
+            added=[cells.of_new(record, self.settings.window, plain) for record in records],
+            entry=entry,
+        )
+        self._commit(write)
+        unanswered = self._unanswered
+        unanswered |= {record.id: record._replace(offered=None) for record in records}
+        if len(unanswered) > _MOST_REMEMBERED:
+            newer = itertools.islice(
+                unanswered.items(), len(unanswered) - _MOST_REMEMBERED // 2, None
+            )
+            self._unanswered = dict(newer)
+
+    def books(self) -> Books:
+        """Return the books of all the decisions that any process has made."""
+        return cells.to_books(self._link.head)
+
+    def answer(
+        self, old: list[Record], new: list[Record], counted: Counters, *, timed: bool = False
+    ) -> None:
+        """Give decisions their rewards, or raise `OutdatedError` if any has changed."""
+        plain = self._plain()
+        pairs = list(zip(old, new, strict=True))
+        for record in old:
+            self._unanswered.pop(record.id, None)
+        by_the_clock = timed or self.settings.span is not None
+        write = _Write(
+            counted=counted,
+            news=self._attempt.news if by_the_clock else None,
+            answered=[cells.of_answer(before, record, plain) for before, record in pairs],
+            closing=[record for before, record in pairs if record.closed and not before.closed],
+        )
+        self._commit(write)
+
+    def count_ended(self, now: float) -> int:
+        """Return how many decisions `close_ended` would close."""
+        return int(self._link.read(queries.COUNT_ENDED, at=now)[0][0])
+
+    def close_ended(self, now: float) -> int:
+        """Close the decisions whose window has ended, and return their number."""
+        deadline = self._link.head.deadline
+        if deadline is None or now < deadline:
+            return 0
+        return self._write(self.clock, self._relied_on(), close_by=now).ended
+
+    def add_past(self, past: PastRows) -> None:
+        """Take past rows to be learnt, or raise `OutdatedError` if their id is taken."""
+        row = cells.of_past(past)
+        revision = self._follower.own.checkpoint.revision
+
+        def work(transaction: Transaction) -> None:
+            if past.id is not None and transaction.run(queries.DIGEST, own_key=row["key"]).all():
+                raise OutdatedError
+            head = transaction.take_turn(*["last_past"] if past.data else [])
+            if head.revision != revision:
+                raise OutdatedError
+            closed_in = head.turn if past.data else 0
+            transaction.run_each(queries.ADD_PAST, [row | {"closed_in": closed_in}])
+
+        self._link.write(work)
+
+    def past_digest(self, id: Name) -> str | None:
+        """Return the hash of the past rows that have this id, if there are any."""
+        rows = self._link.read(queries.DIGEST, own_key=cells.key_of(id))
+        return rows[0].digest if rows else None
+
+    def pause(self, arm: Name | None) -> None:
+        """Have every decision of every worker play this arm, or with None no longer."""
+        paused = None if arm is None else json.dumps(arm)
+        self._link.write(lambda transaction: transaction.take_turn(paused=paused))
+        self.paused = arm
+
+    def ready(self, snapshot: Snapshot, fewest: int) -> tuple[list[Record], list[PastRows]]:
+        """Return the closed decisions to learn, if they have `fewest` rows; and the past rows."""
+        return self._follower.ready(snapshot, fewest)
+
+    def publish(
+        self,
+        old: Snapshot,
+        new: Snapshot,
+        records: Sequence[Record],
+        past: Sequence[PastRows],
+        *,
+        quick: bool = False,
+    ) -> None:
+        """Replace `old` by `new`, which has also learnt these; or raise `OutdatedError`."""
+        self._follower.publish(old, new, records, past, quick)
+
+    def checkpoint(self) -> None:
+        """Share the snapshot, if quick updates have left it ahead of the shared one."""
+        self._follower.checkpoint()
+
+    def revise(self, old: Snapshot, new: Snapshot) -> None:
+        """Replace `old` even if others have learnt since, as a slow revision loses every race."""
+        self._follower.revise(old, new)
+
+    def _check_unrevised(self, own: Own) -> None:
+        """Raise unless rows that have just been read can be judged by a snapshot."""
+        link = self._link
+        link.exchange()
+        if link.head.revision != own.checkpoint.revision:
+            raise OutdatedError
+
+    def _read_as_of(self, query: sa.Executable, snapshot: Snapshot) -> Sequence[Row]:
+        own = self._follower.standing(snapshot)
+        rows = self._link.read(query, learnt_to=own.learnt_to)
+        self._check_unrevised(own)
+        return rows
+
+    def unlearnt(self, snapshot: Snapshot) -> collections.Counter[tuple[int, bool]]:
+        """Count the rows of decisions that `snapshot` has not learnt, by slot and `closed`."""
+        found = collections.Counter[tuple[int, bool]]()
+        for slots, closed, count in self._read_as_of(queries.UNLEARNT, snapshot):
+            for slot in json.loads(slots):
+                found[slot, bool(closed)] += count
+        return found
+
+    def ahead_of(self, snapshot: Snapshot) -> list[Record]:
+        """Return the decisions that `snapshot` has not learnt, in order."""
+        return list(map(cells.to_record, self._read_as_of(queries.AHEAD, snapshot)))
+
+    def latest(self, count: int) -> list[Record]:
+        """Return the decisions that were learnt last."""
+        rows = self._link.read(queries.LATEST, learnt_to=self._follower.own.learnt_to, count=count)
+        return list(map(cells.to_record, rows))
+
+    def contents(self) -> tuple[Snapshot, Contents]:
+        """Return the newest snapshot, and everything else as it stands to that."""
+        own = self._follower.own
+        stored = contents.read(self._link, own.learnt_to)
+        self._check_unrevised(own)
+        return own.snapshot, stored.contents
+
+    def edit(self, plan: Callable[[Snapshot, Contents], Edit]) -> Edit:
+        """Make the changes that `plan` finds for the `contents`, or raise `OutdatedError`."""
+        own = self._follower.own
+        stored = contents.read(self._link, own.learnt_to)
+        self._check_unrevised(own)
+        edit = plan(own.snapshot, stored.contents)
+        if edit.withdrawn or edit.dropped or edit.past:
+            apply = functools.partial(
+                contents.apply, edit=edit, stored=stored, learnt_to=own.learnt_to
+            )
+            plain = self._plain() if edit.withdrawn else None
+            self._follower.revise(
+                own.snapshot, edit.snapshot, functools.partial(apply, plain=plain)
+            )
+        return edit
+
+    def close(self) -> None:
+        """Let go of the connections."""
+        if not self._closed:
+            self._closed = True
+            self._link.database.close()
