@@ -1,6 +1,5 @@
 """The same promises on every store. PostgreSQL is tried where PPL_BANDITS_POSTGRES is set."""
 
-import contextlib
 import copy
 import functools
 import itertools
@@ -8,8 +7,6 @@ import multiprocessing
 import os
 import pathlib
 import pickle
-import resource
-import sqlite3
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -26,7 +23,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 from scipy import stats
-from stores import ARMS, COINS, connected, counts, counts_of, location
+from stores import ARMS, COINS, by_city, connected, counts, counts_of, down, location
 
 import ppl_bandits as pb
 from ppl_bandits.agent.learning import starting_over
@@ -285,89 +282,6 @@ def test_a_file_of_format_1_moves_into_a_store_and_out_again(database, tmp_path)
     pd.testing.assert_frame_equal(again.log().to_frame(), alone.log().to_frame())
 
 
-@pytest.mark.parametrize(
-    ("options", "error", "message"),
-    [
-        ({"store": 5}, ValueError, "path or an SQLAlchemy URL"),
-        ({"store": "mysql://host/base"}, ValueError, "SQLite or PostgreSQL"),
-        ({"store": ":memory:"}, ValueError, "leave store out"),
-        ({"name": "banner"}, ValueError, "Pass store="),
-        ({"store": "a.db", "name": ""}, ValueError, "name must be text"),
-        ({"learning": "later"}, ValueError, "learning must be"),
-        ({"store": "no such folder/a.db"}, pb.StoreError, "no such folder does not exist"),
-        ({"store": "sqlite://folder/a.db"}, ValueError, "not a valid URL"),
-        ({"store": "sqlite:a.db"}, ValueError, "not a valid URL"),
-        ({"store": "postgresql:/me:secret@host/a"}, ValueError, "not a valid URL"),
-        ({"store": "postgresql+nothing://me:secret@/a"}, ValueError, "not a valid URL"),
-        ({"store": "text"}, pb.StoreError, "not a database"),
-        ({"store": "postgresql://me:secret@/a?host=/no/such/folder"}, pb.StoreError, r"me:\*\*\*"),
-    ],
-)
-def test_a_bad_store_is_refused(options, error, message, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "text").write_text("not a database " * 100)
-    with pytest.raises(error, match=message) as refusal:
-        pb.Agent(COINS, ARMS, **options)
-    assert "secret" not in str(refusal.value)
-    assert [path.name for path in tmp_path.iterdir()] == ["text"]
-
-
-@contextlib.contextmanager
-def locked(url, request):
-    with connected(url.partition("?timeout")[0]) as connection:
-        sqlite = url.startswith("sqlite")
-        connection.exec_driver_sql("BEGIN IMMEDIATE" if sqlite else "LOCK ppl_bandits_decisions")
-        yield
-
-
-@contextlib.contextmanager
-def full(url, request):
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (1, limits[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-
-
-@contextlib.contextmanager
-def down(url, request):
-    request.getfixturevalue("server").crash()
-    try:
-        yield
-    finally:
-        request.getfixturevalue("server").start()
-
-
-@pytest.mark.parametrize(
-    ("kind", "trouble"),
-    [("sqlite", locked), ("sqlite", full), ("postgresql", locked), ("postgresql", down)],
-)
-def test_an_outage_is_a_clear_error_that_loses_nothing(kind, trouble, request):
-    impatient = "?timeout=0.05" if kind == "sqlite" else "&options=-clock_timeout%3D50"
-    url = location(kind, request) + impatient
-    agent = pb.Agent(COINS, ARMS, store=url)
-    ids = [agent.choose(eligible=["a"]).id for _ in range(2)]
-    agent.observe(ids[0], 1)
-    with trouble(url, request):
-        for call in (lambda: agent.choose(eligible=["a"]), lambda: agent.observe(ids[1], 0)):
-            with pytest.raises(pb.StoreError, match="make the call again"):
-                call()
-    agent.observe(ids[1], 0)
-    assert counts(agent) == [[1, 0, 0], [1, 0, 0]]
-    assert agent.summary()["pending"].sum() == 0
-    assert agent.health.ok
-
-
-def test_a_restart_between_two_calls_goes_unnoticed(server, request):
-    agent = pb.Agent(COINS, ARMS, store=server.new_database())
-    id = agent.choose().id
-    with down(None, request):
-        pass
-    agent.observe(id, 1)
-    assert agent.summary()["count"].sum() == 1
-
-
 def test_a_stored_reward_whose_snapshot_is_not_is_learnt_by_the_next_call(database, monkeypatch):
     agent = pb.Agent(COINS, ARMS, store=database)
     id = agent.choose(eligible=["a"]).id
@@ -378,16 +292,6 @@ def test_a_stored_reward_whose_snapshot_is_not_is_learnt_by_the_next_call(databa
         assert "Learning has failed" in agent.health.problems[0]
     assert agent.summary()["mean"]["a"] == pytest.approx(2 / 3, abs=0.01)
     assert agent.health.ok
-
-
-def test_a_restored_backup_refuses_the_rewards_of_lost_decisions(tmp_path):
-    agent = pb.Agent(COINS, ARMS, store=tmp_path / "a.db")
-    with contextlib.closing(sqlite3.connect(tmp_path / "a.db")) as source:
-        source.execute("VACUUM INTO ?", [str(tmp_path / "backup.db")])
-    lost, restored = agent.choose().id, pb.Agent(COINS, ARMS, store=tmp_path / "backup.db")
-    restored.choose()
-    with pytest.raises(ValueError, match="unknown"):
-        restored.observe(lost, 1)
 
 
 @pytest.mark.verify
@@ -513,6 +417,23 @@ class SameCalls(RuleBasedStateMachine):
     def prune(self, keep):
         self.pruned = self.same(lambda agent: agent.prune(keep=keep))
 
+    @rule(id=IDS, event=st.integers(1, 2), reward=st.sampled_from([0, 1]))
+    def add(self, id, event, reward):
+        self.same(lambda agent: agent.observe(id, reward, add=True, event=event))
+
+    @rule(id=IDS)
+    def retract(self, id):
+        self.same(lambda agent: agent.retract(ids=[id]))
+
+    @rule(id=st.integers(1, 2))
+    def retract_batch(self, id):
+        if self.same(lambda agent: agent.retract(batch=id)):
+            del self.past[id]
+
+    @rule(arm=st.sampled_from([None, None, "b"]))
+    def pause(self, arm):
+        self.same(lambda agent: agent.pause(arm) if arm else agent.resume())
+
     @rule()
     def look(self):
         self.same(lambda agent: (repr(agent), agent.summary().to_dict()))
@@ -540,11 +461,6 @@ def test_the_stores_agree_on_any_calls(request, monkeypatch):
         run_state_machine_as_test(
             SameCalls, settings=settings(max_examples=15, stateful_step_count=40)
         )
-
-
-def by_city(context, categories, reward=None):
-    rate = numpyro.sample("rate", numpyro.distributions.Beta(1, 1).expand((categories["city"],)))
-    numpyro.sample("reward", numpyro.distributions.Bernoulli(rate[context["city"]]), obs=reward)
 
 
 def test_workers_that_meet_different_levels_at_once_agree_on_their_codes(database, monkeypatch):

@@ -1,8 +1,10 @@
 """What the tests of stores share."""
 
 import contextlib
+import sqlite3
 
 import numpy as np
+import numpyro
 import serving
 import sqlalchemy as sa
 
@@ -18,9 +20,11 @@ def location(kind, request):
 @contextlib.contextmanager
 def connected(url):
     engine = sa.create_engine(url)
-    with engine.begin() as connection:
-        yield connection
-    engine.dispose()
+    try:
+        with engine.begin() as connection:
+            yield connection
+    finally:
+        engine.dispose()
 
 
 def counts(agent):
@@ -44,3 +48,45 @@ def query(url, statement, **values):
     with connected(url) as connection:
         result = connection.execute(sa.text(statement), values)
         return [tuple(row) for row in result] if result.returns_rows else None
+
+
+def back_up(url, request):
+    """Return a function that restores the database as it is now, under whoever is using it."""
+    if url.startswith("postgresql"):
+        server = request.getfixturevalue("server")
+        dump = server.dump(url)
+        return lambda: server.restore(url, dump)
+    path = sa.make_url(url).database
+    copy_database(path, f"{path}.backup")
+    return lambda: copy_database(f"{path}.backup", path)
+
+
+def copy_database(source, target):
+    with (
+        contextlib.closing(sqlite3.connect(source)) as a,
+        contextlib.closing(sqlite3.connect(target)) as b,
+    ):
+        a.backup(b)
+
+
+def play(agent, arm, rewards, **inputs):
+    """Have an arm get these rewards, one round at a time, and return the decisions' ids."""
+    ids = []
+    for reward in rewards:
+        ids.append(agent.choose(eligible=[arm], **inputs).id)
+        agent.observe(ids[-1], reward)
+    return ids
+
+
+def by_city(context, categories, reward=None):
+    rate = numpyro.sample("rate", numpyro.distributions.Beta(1, 1).expand((categories["city"],)))
+    numpyro.sample("reward", numpyro.distributions.Bernoulli(rate[context["city"]]), obs=reward)
+
+
+@contextlib.contextmanager
+def down(url, request):
+    request.getfixturevalue("server").crash()
+    try:
+        yield
+    finally:
+        request.getfixturevalue("server").start()

@@ -104,10 +104,10 @@ class Updater:
             self.publisher.learn(self.settings.refit_every, fully=True)
 
     def raise_failure(self) -> None:
-        """Raise, once, what went wrong where no call could be told."""
+        """Forget any failure, for `update` to try again. One on the thread is raised, once."""
         failure = self.failure
         self.failure = None
-        if failure is not None and not isinstance(failure, StoreError):
+        if self._background and failure is not None and not isinstance(failure, StoreError):
             raise failure
 
     def _run(self) -> None:
