@@ -188,8 +188,8 @@ def test_what_was_pruned_follows_its_levels_into_more_places():
     agent.prune(keep=1)
     ids += [play(agent, "a", [1], context={"city": f"c{number}"})[0] for number in range(4, 20)]
     agent.retract(ids=ids[3:5])
-    means = agent.posterior.moments()[0]["rate"][:6]
-    np.testing.assert_allclose(means, [1 / 3, 2 / 3, 1 / 3, 1 / 2, 1 / 2, 2 / 3])
+    wins, losses = np.array(agent._worker.store.snapshot.state.posterior)[:, :6].tolist()
+    assert (wins, losses) == ([0, 1, 0, 0, 0, 1], [1, 0, 1, 0, 0, 0])
 
 
 @pytest.mark.verify

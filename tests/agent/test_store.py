@@ -85,6 +85,14 @@ def test_joining_refuses_another_model_or_window_and_inherits_the_rest(database)
         agent.summary()
 
 
+def test_a_choice_that_is_refused_for_its_id_closes_no_window(store):
+    agent = pb.Agent(COINS, ARMS, store=store, window=10)
+    agent.choose(id="u", time=0)
+    with pytest.raises(ValueError, match="used before"):
+        agent.choose(id="u", time=20)
+    assert agent.summary()["pending"].sum() == 1
+
+
 def test_a_returning_id_gets_its_decision_again(store):
     agent = pb.Agent(COINS, ARMS, store=store, sticky=True, max_remembered=2)
     other = pb.Agent(COINS, ARMS, store=store) if store else agent

@@ -51,7 +51,7 @@ class Order(NamedTuple):
     most: int
     """It brings up to so many decisions that closed after `since`, if the version is still that."""
     keys: Sequence[Cells] = ()
-    """The decisions to look up."""
+    """The decisions to look up. Nothing is written if one is found."""
     rise: int = 0
     """How far the turn rises, or 0 to write nothing."""
     known_revision: int = 0
@@ -199,7 +199,8 @@ def carry_out(session: Session, order: Order) -> Reply:
     until = head.last_closed
     ended = None
     if order.rise:
-        if order.known_revision == head.revision and order.known_turn in (None, head.turn):
+        as_known = order.known_revision == head.revision and order.known_turn in (None, head.turn)
+        if as_known and not found:
             own["new_turn"] = values["new_turn"] = head.turn + order.rise
             ended = _write(session, order, own)
         if ended is not None:

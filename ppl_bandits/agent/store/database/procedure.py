@@ -94,7 +94,9 @@ BEGIN
     END IF;
     o.until := h.last_closed;
 
-    IF o.rise > 0 AND o.known_revision = h.revision AND coalesce(o.known_turn = h.turn, true) THEN
+    IF o.rise > 0 AND o.known_revision = h.revision AND coalesce(o.known_turn = h.turn, true)
+        AND found_rows = '[]'
+    THEN
         o.new_turn := h.turn + o.rise;
         BEGIN
             {_each_must_change("renamed", exchange.RENAME)}

@@ -51,6 +51,8 @@ class _Attempt(threading.local):
     """Whether its write may wait for those of other threads."""
     clock = Clock()
     """As it was when it began."""
+    taken_for_new: Sequence[NameLike] = ()
+    """The ids that it has not looked up."""
 
 
 class _Write(NamedTuple):
@@ -166,6 +168,7 @@ class SqlStore(DecisionStore):
             self.clock = attempt.clock
         attempt.ticket = ticket
         attempt.clock = self.clock
+        attempt.taken_for_new = ()
         attempt.choosing = kind == "choosing"
         attempt.shares = not again and kind in ("choosing", "observing")
         # Among busy workers, a choice that was made unasked would nearly always be made in vain.
@@ -209,12 +212,17 @@ class SqlStore(DecisionStore):
     def move_clock(self, clock: Clock) -> None:
         """Take the clock. After a jump all processes follow it, so none keeps a wrong time."""
         if self._is_apart(clock):
-            self._write(clock, news=self._relied_on(), sets_clock=True)
+            self._write_beforehand(clock, sets_clock=True)
         self.clock = clock
 
     def _relied_on(self) -> int | None:
         """Return the count of news that this thread's choice rests on, if it has not asked."""
         return self._attempt.news if self._attempt.choosing else None
+
+    def _write_beforehand(self, clock: Clock, **order: Any) -> Reply:
+        """Write what a call's time leads to, unless the call is about to be refused."""
+        keys = [{"own_key": cells.key_of(id)} for id in self._attempt.taken_for_new]
+        return self._write(clock, self._relied_on(), keys=keys or (), **order)
 
     def _write(self, clock: Clock, news: int | None, **order: Any) -> Reply:
         """Write, and tell the database the time; or raise `OutdatedError`."""
@@ -307,6 +315,7 @@ class SqlStore(DecisionStore):
     def find_taken(self, ids: Sequence[NameLike]) -> list[Record | None]:
         """Take the ids of a first try to be new, unless visitors may return."""
         if self._attempt.shares and not self.settings.sticky:
+            self._attempt.taken_for_new = ids
             return [None] * len(ids)
         return self.find(ids)
 
@@ -368,7 +377,7 @@ class SqlStore(DecisionStore):
         deadline = self._link.head.deadline
         if deadline is None or now < deadline:
             return 0
-        return self._write(self.clock, self._relied_on(), close_by=now).ended
+        return self._write_beforehand(self.clock, close_by=now).ended
 
     def add_past(self, past: PastRows) -> None:
         """Take past rows to be learnt, or raise `OutdatedError` if their id is taken."""
