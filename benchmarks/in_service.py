@@ -1,10 +1,8 @@
-"""An agent in service: workers on a database, learning in the background, and many arms."""
+"""An agent in service: learning in the background, and many arms."""
 
 import argparse
 import multiprocessing
 import pathlib
-import secrets
-import tempfile
 import time
 from typing import Any
 
@@ -21,54 +19,6 @@ def _milliseconds(seconds: Any, *levels: float) -> str:
     return " | ".join(
         f"{x:.2g}" if x < 10 else f"{x:.0f}" for x in 1e3 * np.quantile(seconds, levels)
     )
-
-
-def _work(
-    store: str, names: list[tuple[str, str]], seconds: float, start: Any, results: Any
-) -> None:
-    rng = np.random.default_rng()
-    for name, learning in names:
-        with pb.Agent(COINS, ARMS, store=store, name=name, learning=learning) as agent:
-            agent.observe_many(agent.choose_many(count=300)["id"], rng.random(300) < 0.4)
-            for _ in range(3):
-                agent.observe(agent.choose().id, 0)
-            agent.update()
-            start.wait()
-            times, ends = [], time.perf_counter() + seconds
-            while (began := time.perf_counter()) < ends:
-                decision, chosen = agent.choose(), time.perf_counter()
-                agent.observe(decision.id, int(rng.random() < 0.4))
-                times.append((chosen - began, time.perf_counter() - chosen))
-        results.put((learning, times))
-
-
-def databases(urls: list[str], seconds: float) -> None:
-    """Time workers that each choose, with propensities, and observe, without a pause."""
-    print(
-        "| store | workers | learning | decisions a second | choose, ms | 99% | observe, ms | 99% |"
-    )
-    print("| --- " * 8 + "|")
-    with tempfile.TemporaryDirectory() as folder:
-        for store in [str(pathlib.Path(folder) / "bandits.db"), *urls]:
-            for count in (1, 2, 4):
-                names = [(secrets.token_hex(8), learning) for learning in ("inline", "background")]
-                arguments = store, names, seconds, SPAWN.Barrier(count), (results := SPAWN.Queue())
-                workers = [SPAWN.Process(target=_work, args=arguments) for _ in range(count)]
-                for worker in workers:
-                    worker.start()
-                found = [results.get(timeout=600) for _ in range(2 * count)]
-                for worker in workers:
-                    worker.join()
-                for _, learning in names:
-                    times = np.concatenate([own for kind, own in found if kind == learning])
-                    cells = [_milliseconds(column, 0.5, 0.99) for column in times.T]
-                    kind, rate = "PostgreSQL" if "://" in store else "SQLite", len(times) / seconds
-                    print(
-                        f"| {kind} | {count} | {learning} | {rate:,.0f} |",
-                        " | ".join(cells),
-                        "|",
-                        flush=True,
-                    )
 
 
 def background(seconds: float) -> None:
@@ -137,14 +87,11 @@ def many_arms(models: list[str]) -> None:
 def main() -> None:
     """Print the figures of docs/performance.md."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parts = ["databases", "background", "arms"]
+    parts = ["background", "arms"]
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--postgres", nargs="*", default=[], help="the URL of a scratch database")
     parser.add_argument("--seconds", type=float, default=5)
     parser.add_argument("--models", nargs="*", default=["bernoulli", "linear_per_arm"])
     options = parser.parse_args()
-    if "databases" in options.only:
-        databases(options.postgres, options.seconds)
     if "background" in options.only:
         background(8 * options.seconds)
     if "arms" in options.only:

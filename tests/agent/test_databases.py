@@ -13,7 +13,19 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import sqlalchemy as sa
-from stores import ARMS, COINS, connected, counts, counts_of, down, learnt, location, play, query
+from stores import (
+    ARMS,
+    COINS,
+    connected,
+    counts,
+    counts_of,
+    down,
+    learnt,
+    location,
+    play,
+    query,
+    together,
+)
 
 import ppl_bandits as pb
 from ppl_bandits.agent.store.base import OutdatedError
@@ -194,12 +206,13 @@ def test_a_paused_server_fails_all_waiting_calls_at_once_and_a_retry_is_safe(ser
     agent = pb.Agent(COINS, ARMS, store=url, window=10)
     id = agent.choose(eligible=["a"], time=0).id
     monkeypatch.setattr(postgres, "_SILENCE", 0.5)
-    with server.paused(url), ThreadPoolExecutor(4) as threads:
-        calls = [threads.submit(agent.observe, id, 1, add=True, event="order") for _ in range(4)]
-        # A later call would reach a new process of the server, which is not paused.
-        for call in calls:
-            with pytest.raises(pb.StoreError, match=r"silent.*not known whether"):
-                call.result(60)
+    with server.paused(url), pytest.raises(pb.StoreError, match=r"silent.*not known whether"):
+        agent.observe(id, 1, add=True, event="order")
+    agent.summary()
+    # If each of these tried for itself, the second would reach a new process of the server.
+    with server.paused(url):
+        found = together(agent, [agent.observe, id, 1], [agent.observe, id, 1])
+    assert all(isinstance(outcome, pb.StoreError) for outcome in found)
     monkeypatch.undo()
     agent.observe(id, 1, add=True, event="order")
     agent.update(10)

@@ -1,12 +1,21 @@
 """Workers that follow each other, and a backup that is restored under them."""
 
 import os
-import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from stores import ARMS, COINS, back_up, by_city, copy_database, counts, counts_of, learnt, play
+from stores import (
+    ARMS,
+    COINS,
+    back_up,
+    by_city,
+    copy_database,
+    counts,
+    counts_of,
+    learnt,
+    play,
+    together,
+)
 
 import ppl_bandits as pb
 from ppl_bandits.agent.store.database import schema
@@ -57,19 +66,13 @@ def test_calls_from_threads_share_a_commit_and_a_bad_one_fails_alone(database, m
     send = commits._send
     monkeypatch.setattr(commits, "_send", lambda writes: (sizes.append(len(writes)), send(writes)))
 
-    def together(*calls):
-        sizes.clear()
-        with ThreadPoolExecutor(len(calls)) as threads, commits.lock:
-            started = [threads.submit(*call) for call in calls]
-            while len(commits._arriving) < len(calls):
-                threading.Event().wait(0.001)
-        return [call.exception() or call.result() for call in started]
-
-    found = together(*[[agent.choose]] * 4, [agent.observe, first, 1], [agent.observe, second, 2])
+    found = together(
+        agent, *[[agent.choose]] * 4, [agent.observe, first, 1], [agent.observe, second, 2]
+    )
     assert sizes == [5]
     assert len({decision.id for decision in found[:4]}) == 4
     assert "outside the support" in str(found[-1])
-    found = together([agent.observe, second, 0], [agent.observe, second, 1], [agent.choose])
+    found = together(agent, [agent.observe, second, 0], [agent.observe, second, 1], [agent.choose])
     assert sum("already has the reward" in str(outcome) for outcome in found) == 1
     assert agent.summary()[["count", "pending"]].sum().tolist() == [2, 5]
     assert counts(agent) == counts_of(agent.log())

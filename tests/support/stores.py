@@ -2,6 +2,8 @@
 
 import contextlib
 import sqlite3
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import numpyro
@@ -90,3 +92,13 @@ def down(url, request):
         yield
     finally:
         request.getfixturevalue("server").start()
+
+
+def together(agent, *calls):
+    """Have threads wait for an agent with these calls, let them in, and return each outcome."""
+    commits = agent._worker.store.commits
+    with ThreadPoolExecutor(len(calls)) as threads, commits.lock:
+        started = [threads.submit(*call) for call in calls]
+        while len(commits._arriving) < len(calls):
+            time.sleep(0.001)
+    return [call.exception() or call.result() for call in started]

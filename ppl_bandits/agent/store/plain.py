@@ -1,5 +1,6 @@
 """Writes decisions out as text and JSON, for the view that analysts read without the library."""
 
+import functools
 import itertools
 import json
 import math
@@ -52,6 +53,11 @@ def _number(number: float) -> float | None:
     return number if math.isfinite(number) else None
 
 
+def _written(number: float | None) -> str:
+    """Write a number as JSON. For a row's few, the library's encoder takes five times as long."""
+    return repr(number) if number is not None and math.isfinite(number) else "null"
+
+
 class PlainCells:
     """Describes the decisions of an agent whose rows are like `example`."""
 
@@ -59,7 +65,7 @@ class PlainCells:
         self, example: Batch, arms: list[Name], categories: Categories, default_reward: object
     ) -> None:
         """Take the `default_reward` only if there is a window."""
-        self._arms = arms
+        self._arms = functools.cache(lambda slot: _as_json(str(arms[slot])))
         self._categories = categories
         self._is_table = isinstance(example.rows.context, dict)
         self._context = _columns(example.rows.context, "context", _BEFORE_THE_CONTEXT)
@@ -71,8 +77,9 @@ class PlainCells:
         self._reward_at = chosen[0].start if chosen else None
         if chosen and isinstance(default_reward, Mapping):
             default_reward = default_reward.get(chosen[0].key)
-        is_number = chosen and isinstance(default_reward, int | float)
-        self._default = np.float64(default_reward).item() if is_number else None  # type: ignore[arg-type]
+        self._default = None
+        if chosen and isinstance(default_reward, int | float):
+            self._default = float(default_reward)
 
     def of(self, record: Record) -> dict[str, str | None]:
         """Return a decision's id, its arms with their propensities, its context and its rewards."""
@@ -83,12 +90,12 @@ class PlainCells:
             words = self._format(record.kinds)
             for start in range(0, len(record.rows), len(record.rows) // record.size):
                 row = words.unpack_from(record.rows, start)
-                plays.append((str(self._arms[row[0]]), _number(row[1])))
+                plays.append(f"[{self._arms(row[0])},{_written(row[1])}]")
             if self._context:
                 context = _as_json(self._context_of(row, record.kinds))
         return {
             "plain_id": _text(int(id) if isinstance(id, float) and id.is_integer() else id),
-            "plain_plays": _as_json(plays),
+            "plain_plays": f"[{','.join(plays)}]",
             "plain_context": context,
             "plain_rewards": self.rewards(record),
         }
@@ -96,9 +103,12 @@ class PlainCells:
     def rewards(self, record: Record) -> str | None:
         """Return the reward that each position counts for, or will if no other comes."""
         if record.reward is None or record.late or self._reward_at is None:
-            return None if self._default is None else _as_json([self._default] * record.size)
-        reported = as_numbers(record.reward)[self._reward_at :: self._reward_width]
-        return _as_json([self._default if math.isnan(x) else _number(x) for x in reported])
+            if self._default is None:
+                return None
+            reported = [self._default] * record.size
+        else:
+            reported = as_numbers(record.reward)[self._reward_at :: self._reward_width]
+        return f"[{','.join([_written(self._default if math.isnan(x) else x) for x in reported])}]"
 
     def _format(self, kinds: str) -> struct.Struct:
         if kinds not in self._formats:

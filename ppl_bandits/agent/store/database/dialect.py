@@ -27,6 +27,10 @@ class Dialect(abc.ABC):
         """Raise unless the database can be a store. One that is missing may be `create`d."""
 
     @abc.abstractmethod
+    def is_sound(self, connection: Any) -> bool:
+        """Tell, without a round trip, whether the driver's idle connection still leads there."""
+
+    @abc.abstractmethod
     def create_routines(self, connection: sa.Connection) -> None:
         """Create the view, and any procedure."""
 

@@ -55,6 +55,8 @@ class Database:
         self.dialect = _dialect_of(url)
         self._url = url
         self._users = 0
+        self._at_hand: list[sa.PoolProxiedConnection] = []
+        """The connection of the last exchange. The way through the pool costs as much as one."""
         self._errors = (exc.DBAPIError, exc.TimeoutError, UnknownFateError, self.dialect.errors)
 
     @classmethod
@@ -73,7 +75,18 @@ class Database:
             self._users -= 1
             if not self._users:
                 del self._open[self._url]
+                self._put_back()
                 self.dialect.engine.dispose()
+
+    def _take_at_hand(self) -> sa.PoolProxiedConnection | None:
+        try:
+            return self._at_hand.pop()
+        except IndexError:  # another thread has it
+            return None
+
+    def _put_back(self) -> None:
+        while lent := self._take_at_hand():
+            lent.close()
 
     def __str__(self) -> str:
         return str(self.address)
@@ -95,6 +108,7 @@ class Database:
     def connected(self, *, create: bool = False, long: bool = False) -> Iterator[sa.Connection]:
         """Lend a connection, whose errors become `StoreError`s. `long` statements get more time."""
         try:
+            self._put_back()
             self.dialect.check(create=create)
             with self.dialect.engine.connect() as connection:
                 if long:
@@ -156,15 +170,23 @@ class Database:
             self._fail(error)
 
     def _exchange(self, order: Order) -> Reply:
-        self.dialect.check(create=False)
-        lent = self.dialect.engine.raw_connection()
+        lent = self._take_at_hand()
+        if lent is not None and not self.dialect.is_sound(lent.driver_connection):
+            lent.invalidate()
+            lent = None
+        if lent is None:
+            self.dialect.check(create=False)
+            lent = self.dialect.engine.raw_connection()
         try:
-            return self.dialect.exchange(lent.driver_connection, order)
+            reply = self.dialect.exchange(lent.driver_connection, order)
         except BaseException:
             lent.invalidate()  # it may be broken, or in the middle of a transaction
             raise
-        finally:
+        if self._at_hand or not self._users:
             lent.close()
+        else:
+            self._at_hand.append(lent)
+        return reply
 
 
 def _of_driver(error: BaseException) -> BaseException:

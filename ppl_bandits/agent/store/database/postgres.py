@@ -2,7 +2,6 @@
 
 import json
 import re
-import selectors
 import time
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -80,17 +79,27 @@ def _connect(_: object, __: object, args: Sequence[Any], named: dict[str, Any]) 
     return _Connection.connect(*args, **named)
 
 
-def _check_out(connection: _Connection, *_: object) -> None:
-    """Drop a connection that the server has closed, lest a write on it have an unknown fate."""
+def _is_open(connection: _Connection) -> bool:
+    """Find out before a write whether the server has hung up, or its fate would be unknown."""
     connection.silence = _SILENCE
-    with selectors.DefaultSelector() as selector:
-        selector.register(connection.fileno(), selectors.EVENT_READ)
-        if selector.select(0):  # a server has nothing to say to an idle client but goodbye
-            raise exc.DisconnectionError
+    try:
+        for _ in range(2):  # the first may only read the server's goodbye
+            connection.pgconn.consume_input()
+    except psycopg.OperationalError:
+        return False
+    return True
+
+
+def _check_out(connection: _Connection, *_: object) -> None:
+    if not _is_open(connection):
+        raise exc.DisconnectionError
 
 
 def _as_text(cell: bytes) -> str:
     return f"\\x{cell.hex()}"
+
+
+_as_json = json.JSONEncoder(separators=(",", ":"), default=_as_text).encode
 
 
 def _as_bytes(cell: str | None) -> bytes | None:
@@ -182,6 +191,10 @@ class Postgres(Dialect):
             )
         self._checked = True
 
+    def is_sound(self, connection: _Connection) -> bool:
+        """Tell whether the server has not closed a connection."""
+        return _is_open(connection)
+
     def create_routines(self, connection: sa.Connection) -> None:
         """Create the view and the procedure."""
         connection.exec_driver_sql(_LOG_VIEW)
@@ -205,8 +218,7 @@ class Postgres(Dialect):
         """Call the procedure, unless the order is too large for one message."""
         if not _is_small(order):
             return carry_out(_Session(connection), order)
-        values = {name: x for name, x in values_of(order).items() if x is not None and x != ()}
-        message = json.dumps(values, default=_as_text)
+        message = _as_json({name: x for name, x in values_of(order).items() if x not in (None, ())})
         try:
             (row,) = connection.execute("CALL ppl_bandits_exchange(%s)", [message]).fetchall()
         except psycopg.Error as error:

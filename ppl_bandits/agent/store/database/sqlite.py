@@ -24,7 +24,12 @@ _LOG_VIEW = schema.LOG_VIEW.format(
 )
 
 
-def _set_up(connection: sqlite3.Connection, _: object) -> None:
+class _Connection(sqlite3.Connection):
+    file: tuple[int, int] | None = None
+    """The identity of the file that it has open."""
+
+
+def _set_up(connection: _Connection, _: object) -> None:
     """Let readers go on beside a writer, and have a commit survive a power cut."""
     ends = time.monotonic() + connection.execute("PRAGMA busy_timeout").fetchone()[0] / 1000
     while True:
@@ -37,6 +42,7 @@ def _set_up(connection: sqlite3.Connection, _: object) -> None:
             time.sleep(0.01)
     connection.execute("PRAGMA synchronous=FULL")
     connection.execute("PRAGMA fullfsync=ON")  # on macOS, a plain sync stops at the disk's cache
+    connection.file = _identity(connection.execute("PRAGMA database_list").fetchone()[2])
 
 
 def _identity(path: str) -> tuple[int, int] | None:
@@ -82,7 +88,7 @@ class Sqlite(Dialect):
                 f"A store needs SQLite {'.'.join(map(str, LEAST_VERSION))} or newer, but this "
                 f"Python has {sqlite3.sqlite_version}. Use a newer build of Python, or PostgreSQL."
             )
-        arguments = {"isolation_level": None, "timeout": PATIENCE}
+        arguments = {"isolation_level": None, "timeout": PATIENCE, "factory": _Connection}
         self.engine = sa.create_engine(
             url,
             connect_args={name: x for name, x in arguments.items() if name not in url.query},
@@ -118,6 +124,10 @@ class Sqlite(Dialect):
             connection.exec_driver_sql("PRAGMA schema_version")  # which opens the journal
         self._file = _identity(self._path)
         self._journal = _identity(f"{self._path}-wal")
+
+    def is_sound(self, connection: _Connection) -> bool:
+        """Tell whether the file that a connection has open still has the store's name."""
+        return self._path is None or connection.file == _identity(self._path)
 
     def create_routines(self, connection: sa.Connection) -> None:
         """Create the view."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from ppl_bandits.agent.saving import archive, saved_records
 from ppl_bandits.agent.state.experiment import Books, LatestSurvey
+from ppl_bandits.agent.state.packed_rows import ARM_AND_PROPENSITY
 from ppl_bandits.agent.state.records import Offered, PastRows, Record
 from ppl_bandits.agent.store.database import schema
 from ppl_bandits.agent.store.database.exchange import RECORD, Head, RawRow
@@ -43,17 +44,24 @@ def _expanded(gaps: bytes) -> bytes:
     return np.frombuffer(zlib.decompress(gaps), np.int64).cumsum().tobytes()
 
 
+def _slots(record: Record) -> str:
+    """Return the arms of the rows that count, as JSON."""
+    if record.size == 1 and record.rows and record.counted():  # which is much quicker so
+        return f"[{ARM_AND_PROPENSITY.unpack_from(record.rows)[0]}]"
+    return str(record.counted_slots())
+
+
 def of_new(record: Record, window: float | None, plain: PlainCells) -> dict[str, object]:
     """Return the cells of a decision that has just been made."""
     offered = record.offered
     return {
         "key": key_of(record.id),
-        "id": json.dumps(record.id),
+        "id": str(record.id) if type(record.id) is int else json.dumps(record.id),
         "step": record.step,
         "time": record.time,
         "deadline": None if window is None or record.time is None else record.time + window,
         "size": record.size,
-        "slots": str(record.counted_slots()),
+        "slots": _slots(record),
         "kinds": record.kinds,
         "rows": record.rows,
         "offered_arms": offered and _compressed(offered.arms),
@@ -71,7 +79,7 @@ def of_outcome(record: Record, plain: PlainCells) -> dict[str, object]:
         "reward": record.reward,
         "late": record.late,
         "events": record.events,
-        "slots": str(record.counted_slots()),
+        "slots": _slots(record),
         "plain_rewards": plain.rewards(record),
     }
 
