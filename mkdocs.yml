@@ -62,6 +62,7 @@ nav:
       - Judge a policy from a log: logs.md
       - Act on a warning: how-to/warnings.md
       - Deploy an agent: deployment.md
+      - Look after its database: store.md
   - Guide:
       - Writing a model: models.md
       - Kinds of model: kinds.md

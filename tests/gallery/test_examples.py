@@ -87,6 +87,14 @@ def test_the_method_that_should_fail_fails_and_says_so(name, tmp_path):
 
 
 @pytest.mark.verify
+def test_a_retraction_undoes_a_bots_day(tmp_path):
+    with pytest.warns(pb.ModelWarning, match="drift"):
+        misled, mended = run("incident", tmp_path)
+    assert (misled["mean"].idxmax(), mended["mean"].idxmax()) == ("blinking", "bold")
+    assert mended.low["blinking"] < 0.03 < mended.high["blinking"]
+
+
+@pytest.mark.verify
 def test_the_checkout_experiment_survives_its_restarts(tmp_path):
     table = run("checkout", tmp_path, "--quick").summary()
     assert table["count"].sum() + table["pending"].sum() == 480

@@ -236,6 +236,36 @@ BREAKS = {
         "",
         "agent/test_restoring.py::test_a_checkpoint_from_an_old_snapshot_is_refused",
     ),
+    "a worker keeps the rewards that a backup has undone": Fault(
+        "agent/store/sql/link.py",
+        "if not reply.intact:",
+        "if False:",
+        "agent/test_restoring.py::test_workers_follow_a_restored_backup",
+    ),
+    "a worker mixes the parts of two histories": Fault(
+        "agent/store/sql/checkpoints.py",
+        "!= rows[0].total:",
+        "< 0:",
+        "agent/test_restoring.py::test_parts_that_a_restored_backup_has_changed_are_read_again",
+    ),
+    "a choice misses another worker's reward": Fault(
+        "agent/store/sql/store.py",
+        "known_turn=None if news is None else link.head.turn",
+        "known_turn=None",
+        "agent/test_restoring.py::test_each_decision_knows_every_reward_that_any_worker_has_taken",
+    ),
+    "an event counts twice": Fault(
+        "agent/feedback/events.py",
+        "if (before := _known(record).get(event)) is None:",
+        "if (before := None) is None:",
+        "agent/test_operating.py::test_events_in_any_order_and_any_number_of_times_add_up_once",
+    ),
+    "pruning forgets what it drops": Fault(
+        "agent/learning/starting_over.py",
+        "_Kept(gone, [], 0.0, 0.0)",
+        "_Kept([], [], 0.0, 0.0)",
+        "agent/test_operating.py::test_after_pruning_a_late_delivery_is_learnt_and_a_retraction_is_exact",
+    ),
     "misfit is never beyond doubt": Fault(
         "checking/evidence.py",
         "_BEYOND_DOUBT = 6.0",

@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 class StoreError(OSError):
     """An agent's database cannot be used just now. Nothing that was acknowledged is lost.
 
+    The call has stored nothing, unless the message says that this is not known.
+
     Examples
     --------
     >>> import ppl_bandits as pb
