@@ -475,6 +475,9 @@ def test_workers_that_meet_different_levels_at_once_agree_on_their_codes(databas
     policy = pb.Thompson(by_city)
     one, two = (pb.Agent(policy, ["a"], store=database) for _ in range(2))
     one.observe(one.choose({"city": "Lima"}).id, 1)
+    with pytest.raises(ValueError, match="used before"):
+        two.choose({"city": "Bern"}, id=two.choose({"city": "Lima"}).id)
+    one.summary({"city": "Lima"})  # it is not alone, so it will not mind that others write
     draw_rows = chooser.draw_rows
 
     def overtaken(*args):

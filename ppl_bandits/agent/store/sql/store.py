@@ -295,7 +295,13 @@ class SqlStore(DecisionStore):
 
     def add_levels(self, additions: Additions) -> None:
         """Give new levels their codes, and raise `OutdatedError` if those are not the call's."""
+        self._check_ids_are_new()
         self._levels.add(additions)
+
+    def _check_ids_are_new(self) -> None:
+        """Look up the ids that were taken for new, before a change that no refusal may leave."""
+        if (ids := self._attempt.taken_for_new) and any(self.find(ids)):
+            raise OutdatedError
 
     def find(self, ids: Sequence[NameLike]) -> list[Record | None]:
         """Return the decision that each id names, if there is one."""
@@ -428,6 +434,7 @@ class SqlStore(DecisionStore):
 
     def revise(self, old: Snapshot, new: Snapshot) -> None:
         """Replace `old` even if others have learnt since, as a slow revision loses every race."""
+        self._check_ids_are_new()
         self._follower.revise(old, new)
 
     def _check_unrevised(self, own: Own) -> None:
