@@ -7,7 +7,7 @@ PYTEST = $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 INSTALL = $(BIN)/python -m pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test verify docs lint benchmark clean
+.PHONY: demo test verify lowest docs lint benchmark clean
 
 demo: $(VENV)/.has-examples
 	@$(BIN)/python -m examples.demo
@@ -17,6 +17,25 @@ test: $(VENV)/.has-test
 
 verify: $(VENV)/.has-test
 	$(PYTEST) --verify $(if $(NAME),-k "$(NAME)") $(ARGS)
+
+# Between them, these call every dependency. Old packages use what their own dependencies have
+# since deprecated, so that is no error here.
+LOWEST = .venv-lowest
+LOWEST_TESTS = ppl_bandits tests/system tests/logs/test_logs.py tests/modeling/test_primitives.py \
+	tests/agent/test_saving.py tests/agent/test_store.py tests/agent/test_crafted_files.py \
+	tests/inputs/test_containers.py tests/inputs/test_spans.py tests/inputs/test_times.py \
+	tests/simulation/test_sweeps.py tests/gallery/test_web_service.py \
+	tests/tracing/test_cache.py tests/tracing/test_devices.py tests/tracing/test_sameness.py
+UV_INSTALL = $(LOWEST)/bin/uv pip install --quiet --python $(LOWEST)
+
+lowest: PYTHON = python3.11
+lowest:
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(LOWEST)/bin/python -m pip install --quiet uv
+	$(UV_INSTALL) --resolution lowest-direct --only-binary :all: --requirements pyproject.toml \
+		--extra dask --extra examples --extra parquet --extra postgres
+	$(UV_INSTALL) --editable ".[test]"
+	$(LOWEST)/bin/python -m pytest -q -W ignore::DeprecationWarning $(LOWEST_TESTS) $(ARGS)
 
 docs: $(VENV)/.has-dev
 	$(BIN)/mkdocs build

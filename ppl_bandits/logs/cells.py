@@ -42,6 +42,10 @@ def refuse(column: pd.Series, bad: npt.ArrayLike, fault: str) -> NoReturn:
 
 def distinct(column: pd.Series) -> tuple[HostArray, list[Any]]:
     """Return each row's code and the distinct cells, so that each is read only once."""
+    if column.dtype == object and pd.api.types.infer_dtype(column, skipna=False) == "string":
+        # Given nothing but text in such a column, pandas compares it only up to a NUL character.
+        codes, texts = pd.factorize(np.append(column.to_numpy(), 0))
+        return codes[:-1], texts[:-1].tolist()
     try:
         codes, cells = pd.factorize(column, use_na_sentinel=False)
     except TypeError:
