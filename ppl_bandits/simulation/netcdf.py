@@ -5,6 +5,7 @@ import json
 import os
 import pathlib
 import tempfile
+from typing import IO
 
 import numpy as np
 
@@ -14,6 +15,14 @@ from ppl_bandits.system.lazy import xr
 FORMAT = "ppl_bandits.Result"
 VERSION = 1
 _COMPARED = {"policy": "compared_policy", "run": "compared_run", "step": "checkpoint"}
+_OF_RUNS = ("policy", "run")
+_DIMS = {
+    **dict.fromkeys(["regret", "reward"], (*_OF_RUNS, "step")),
+    **dict.fromkeys(["unhealthy", "seconds", "compile_seconds"], _OF_RUNS),
+    **dict.fromkeys(["reported", "doubted", "misfit", "unchecked"], (*_OF_RUNS, "problem")),
+}
+_AMOUNTS = ("step", *(name for name, dims in _DIMS.items() if "step" not in dims))
+"""What is finite and not negative, whatever values a user's environment gives."""
 
 
 def _checksum(whole: xr.Dataset) -> str:
@@ -43,15 +52,56 @@ def write(path: str | os.PathLike[str], data: xr.Dataset, fidelity: xr.Dataset |
         draft.write(scratch.read_bytes())
 
 
+def _check_size(file: IO[bytes]) -> None:
+    """Raise if the variables claim more bytes than the file has. `write` compresses nothing."""
+    import h5py  # which is slow to import
+
+    left = os.fstat(file.fileno()).st_size
+    with h5py.File(file, "r") as root:
+        for name in root:
+            if not isinstance(root.get(name, getlink=True), h5py.HardLink):
+                raise ValueError(f"{name!r} lies elsewhere")
+            variable = root[name]
+            if not isinstance(variable, h5py.Dataset) or variable.is_virtual or variable.external:
+                raise ValueError(f"{name!r} is no plain variable")
+            if variable.id.get_create_plist().get_nfilters():
+                raise ValueError(f"{name!r} is compressed, which Result.save never does")
+            left -= variable.nbytes
+            if variable.dtype.hasobject and left >= 0:
+                for place in np.ndindex(variable.shape):  # many may point to one long text
+                    left -= len(variable[place])
+                    if left < 0:
+                        break
+            if left < 0:
+                raise ValueError(f"{name!r} claims more bytes than the file has")
+    file.seek(0)
+
+
+def _check_content(whole: xr.Dataset) -> None:
+    """Raise unless a simulation could have given this, and add what older files lack."""
+    if whole.attrs["checksum"] != _checksum(whole):
+        raise ValueError("its checksum differs")
+    for name in {"misfit", "unchecked"}.difference(map(str, whole)):
+        whole[name] = xr.zeros_like(whole["reported"])
+    for name, dims in _DIMS.items():
+        if set(whole[name].dims) != set(dims):
+            raise ValueError(f"{name!r} does not have the dims {dims}")
+    for name in _AMOUNTS:
+        values = whole[name].values
+        if not (np.isfinite(values) & (values >= 0)).all():
+            raise ValueError(f"{name!r} is negative or not finite")
+
+
 def read(path: str | os.PathLike[str]) -> tuple[xr.Dataset, xr.Dataset | None]:
     """Undo `write`, and refuse a damaged file or a newer format."""
     with open(path, "rb") as file:
         try:
+            _check_size(file)
             whole = xr.load_dataset(file, engine="h5netcdf")
             if whole.attrs["format"] != FORMAT:
                 raise KeyError(FORMAT)
-            if whole.attrs["version"] <= VERSION and whole.attrs["checksum"] != _checksum(whole):
-                raise ValueError("its checksum differs")
+            if whole.attrs["version"] <= VERSION:
+                _check_content(whole)
         except (OSError, KeyError, RuntimeError, TypeError, ValueError) as error:
             raise ValueError(
                 f"{path} is damaged, or is not a saved result ({error!r}). Use another copy, or "
@@ -62,8 +112,6 @@ def read(path: str | os.PathLike[str]) -> tuple[xr.Dataset, xr.Dataset | None]:
             f"{path} has format version {whole.attrs['version']}, newer than this release's "
             f"{VERSION}. Upgrade ppl_bandits to load it."
         )
-    for name in {"misfit", "unchecked"}.difference(map(str, whole)):  # older files lack them
-        whole[name] = xr.zeros_like(whole["reported"])
     if "checkpoint" not in whole.dims:
         return whole, None
     fidelity = whole.drop_dims([*_COMPARED, "problem"]).rename({v: k for k, v in _COMPARED.items()})

@@ -10,6 +10,7 @@ import threading
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
+import h5py
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -139,9 +140,36 @@ def test_a_damaged_or_newer_file_is_refused(tmp_path):
         path.write_bytes(damaged)
         with pytest.raises(ValueError, match="damaged"):
             pb.Result.load(path)
-    xr.load_dataset(FIXTURE).assign_attrs(version=2).to_netcdf(path)
+    xr.load_dataset(FIXTURE).assign_attrs(version=2).to_netcdf(path, engine="h5netcdf")
     with pytest.raises(ValueError, match="Upgrade"):
         pb.Result.load(path)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({}, "claims more bytes"), ({"compression": "gzip"}, "is compressed")],
+)
+def test_a_variable_that_could_unpack_to_any_size_is_refused(options, message, tmp_path):
+    path = tmp_path / "result.nc"
+    path.write_bytes(FIXTURE.read_bytes())
+    with h5py.File(path, "a") as file:
+        file.create_dataset("huge", (10**12,), float, chunks=(1000,), **options)
+    with pytest.raises(ValueError, match=f"damaged.*{message}"):
+        pb.Result.load(path)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda data: data.assign(unhealthy=data["unhealthy"] * np.nan), "not finite"),
+        (lambda data: data.assign(regret=data["regret"].isel(run=0, drop=True)), "the dims"),
+        (lambda data: data.drop_vars("reported"), "reported"),
+    ],
+)
+def test_what_no_simulation_gives_is_refused_despite_its_checksum(change, message, tmp_path):
+    pb.Result(change(pb.Result.load(FIXTURE)._data)).save(tmp_path / "result.nc")
+    with pytest.raises(ValueError, match=f"damaged.*{message}"):
+        pb.Result.load(tmp_path / "result.nc")
 
 
 def test_executors_and_work_that_cannot_serve_are_refused():

@@ -26,6 +26,24 @@ class Fault(NamedTuple):
 
 
 BREAKS = {
+    "a saved state may hold NaN": Fault(
+        "agent/saving/saved_values.py",
+        "_finite(what, _of_live_draws(name, state))",
+        "pass",
+        "agent/test_crafted_files.py::test_the_states_of_other_methods_and_formats_are_checked",
+    ),
+    "a saved array is unpacked at any size": Fault(
+        "agent/saving/saved_sizes.py",
+        "needed <= allowed",
+        "True",
+        "agent/test_crafted_files.py::test_a_size_that_nothing_accounts_for_is_refused",
+    ),
+    "a fork before the import goes unnoticed": Fault(
+        "system/forking.py",
+        "return bool(flags & _FORKED_WITHOUT_EXEC) and not any(map(_is_of_xla, threads))",
+        "return False",
+        "system/test_forking.py::test_only_a_fork_after_jax_has_started_is_refused",
+    ),
     "a budget has one price, and no lottery": Fault(
         "policies/budgets/policy.py",
         "jnp.where(lot < price.chance, price.high, price.low)",

@@ -1,16 +1,20 @@
 """The container of a saved agent: a zip of one JSON document and NumPy arrays, with no pickle."""
 
+import contextlib
+import functools
 import io
 import itertools
 import json
 import os
+import tokenize
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
 import numpy as np
 
+from ppl_bandits.agent.saving.members import Members
 from ppl_bandits.agent.state.packed_rows import WORD, as_words
 from ppl_bandits.system.files import replacing
 from ppl_bandits.types import HostArray
@@ -42,7 +46,9 @@ def ragged_out(parts: Sequence[bytes]) -> dict[str, HostArray]:
 def ragged_in(saved: dict[str, HostArray]) -> list[bytes]:
     """Undo `ragged_out`."""
     whole = saved["words"].tobytes()
-    ends = (WORD * saved["sizes"].cumsum()).tolist()
+    sizes = saved["sizes"]
+    require((sizes >= 0).all() and WORD * sizes.sum() == len(whole), "some rows are cut off")
+    ends = (WORD * sizes.cumsum()).tolist()
     return [whole[start:stop] for start, stop in itertools.pairwise([0, *ends])]
 
 
@@ -98,28 +104,27 @@ def write(path: FilePath, content: dict[str, object]) -> None:
                 np.save(member, array, allow_pickle=False)
 
 
-def read(path: FilePath) -> Saved:
-    """Undo `write`, and refuse a damaged file or a newer format."""
-    with open(path, "rb") as file:
-        try:
-            with zipfile.ZipFile(file) as archive:
-                if (member := archive.testzip()) is not None:
-                    raise zipfile.BadZipFile(f"{member} fails its checksum")
-                document = archive.read(_DOCUMENT)
-                head = json.loads(document)
-                if head["format"] != FORMAT:
-                    raise KeyError(FORMAT)
-                if head["version"] < 1:
-                    raise KeyError("version")
-                if head["version"] <= VERSION:
-                    content: Saved = json.loads(
-                        document, object_hook=lambda x: _resolve(archive, x)
-                    )
-                    return content
-        except _DAMAGE as error:
-            raise damaged(path, error) from error
+def read(path: FilePath) -> tuple[Saved, int]:
+    """Return what `write` wrote and the file's size, and refuse a damaged file or a newer format.
+
+    Each array is still a `Stored`, so that it can be refused before it takes any memory.
+    """
+    with open(path, "rb") as file, _reading(path):
+        require(zipfile.is_zipfile(file), "it is no whole zip")
+        file.seek(0)
+        # A copy stays readable after the file has been closed, or replaced by the next save.
+        members = Members(file.read(), functools.partial(_reading, path))
+        document = members.document(_DOCUMENT)
+        content: Saved = json.loads(document, object_hook=members.resolve)
+        if content["format"] != FORMAT:
+            raise KeyError(FORMAT)
+        if content["version"] < 1:
+            raise KeyError("version")
+        if content["version"] <= VERSION:
+            members.read_headers()
+            return content, members.size
     raise ValueError(
-        f"{path} has format version {head['version']}, newer than this release's {VERSION}. "
+        f"{path} has format version {content['version']}, newer than this release's {VERSION}. "
         "Upgrade ppl_bandits to load it."
     )
 
@@ -133,7 +138,17 @@ _DAMAGE = (
     TypeError,
     ValueError,
     RuntimeError,
+    SyntaxError,  # this and the next come from the header of an array
+    tokenize.TokenError,
 )
+
+
+@contextlib.contextmanager
+def _reading(path: object) -> Iterator[None]:
+    try:
+        yield
+    except _DAMAGE as error:
+        raise damaged(path, error) from error
 
 
 def damaged(path: object, error: Exception) -> ValueError:
@@ -141,10 +156,3 @@ def damaged(path: object, error: Exception) -> ValueError:
     return ValueError(
         f"{path} is damaged, or is not a saved agent ({error!r}). Load an earlier copy."
     )
-
-
-def _resolve(archive: zipfile.ZipFile, entry: dict[str, str]) -> object:
-    if entry.keys() != {"$array"}:
-        return entry
-    with archive.open(entry["$array"]) as member:
-        return _array(member)

@@ -23,7 +23,8 @@ def tallies_in(saved: Saved, num_arms: int) -> list[bytes]:
     """Undo `tallies_out`."""
     entries = np.frombuffer(saved["words"].tobytes(), ENTRY)
     known = (entries["arm"] >= 0) & (entries["arm"] < num_arms)
-    require(known.all() and (entries["chance"] >= 0).all(), "a tally is impossible")
+    possible = (entries["chance"] >= 0) & np.isfinite(entries["chance"])
+    require(known.all() and possible.all(), "a tally is impossible")
     distinct = ragged_in(saved)
     return [distinct[place] for place in saved["place"].tolist()]
 

@@ -10,7 +10,7 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from ppl_bandits.agent.saving import saved_evidence, saved_keys, saved_summaries
+from ppl_bandits.agent.saving import saved_evidence, saved_keys, saved_sizes, saved_summaries
 from ppl_bandits.agent.saving.archive import Saved, as_pairs, as_table, require
 from ppl_bandits.agent.saving.format_1 import can_relearn, is_automatic, relearnt
 from ppl_bandits.agent.saving.saved_problems import codes_out, problem_in
@@ -329,10 +329,6 @@ def _with_state(
     state: dict[str, HostArray],
     seed: int,
 ) -> Snapshot:
-    if isinstance(policy, Learner) and saved.get("summaries"):
-        rows, statistics = saved["summaries"]
-        state, doubts = saved_summaries.translated(policy.model, _batch_in(rows), statistics, state)
-        snapshot = snapshot.with_problems(doubts)
     capacity = next(
         (x.size for name, x in state.items() if name.endswith(saved_keys.HISTORY_WEIGHT)),
         task.capacity,
@@ -342,6 +338,11 @@ def _with_state(
     wanted = dict(
         zip(saved_keys.state_keys(template), jax.eval_shape(to_leaves, template), strict=True)
     )
+    state = saved_sizes.state_in(state, wanted, roomy)
+    if isinstance(policy, Learner) and saved.get("summaries"):
+        rows, statistics = saved["summaries"]
+        state, doubts = saved_summaries.translated(policy.model, _batch_in(rows), statistics, state)
+        snapshot = snapshot.with_problems(doubts)
     state = with_swarms(state, wanted)
     shapes = [{name: x.shape for name, x in arrays.items()} for arrays in (state, wanted)]
     if saved["method"] != _method(policy) or shapes[0] != shapes[1]:

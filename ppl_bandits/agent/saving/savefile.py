@@ -11,7 +11,9 @@ from ppl_bandits.agent.saving import (
     saved_evidence,
     saved_keys,
     saved_records,
+    saved_sizes,
     saved_snapshot,
+    saved_values,
 )
 from ppl_bandits.agent.saving.archive import FilePath, Saved
 from ppl_bandits.agent.saving.format_1 import from_format_1
@@ -29,7 +31,7 @@ from ppl_bandits.policies.budgets.pacing import Demand
 from ppl_bandits.policies.learner import ModelPolicy
 from ppl_bandits.system.arguments import check_choice, check_integer
 
-_MALFORMED = (AssertionError, AttributeError, IndexError, KeyError, TypeError)
+_MALFORMED = (AssertionError, AttributeError, IndexError, KeyError, OverflowError, TypeError)
 _SAVED_APART = ("units", "solver_draws")  # which format 2 lacks
 _OPTIONS = dict(
     zip([x for x in Settings._fields if x not in _SAVED_APART], saved_keys.SETTINGS, strict=True)
@@ -89,9 +91,10 @@ def _as_damage(path: object, *also: type[Exception]) -> Iterator[None]:
 
 
 def read(path: FilePath) -> Saved:
-    """Return a file's content, in the current format."""
-    saved = archive.read(path)
-    with _as_damage(path, ValueError):
+    """Return a file's content, in the current format. The policy's state is still unread."""
+    stored, size = archive.read(path)
+    with _as_damage(path, RecursionError, ValueError):
+        saved = saved_sizes.unpacked(stored, size)
         # Format 3 only adds keys to format 2, and their readers do without them.
         return from_format_1(saved) if saved["version"] < 2 else saved
 
@@ -143,6 +146,8 @@ def restored(
             snapshot._replace(totals=totals), saved["progress"], ahead
         )
         saved_records.check_contents(contents, snapshot, decisions)
+        if prepared is None:  # a copy is spared, since it cannot have been damaged
+            saved_values.check(snapshot, settings, contents, doubts, books)
     pending = sum(not record.closed for record in contents.unlearnt)
     counters = Counters(decisions, pending, on_time, late, amended)
     snapshot = snapshot.refitted(settings.seed)
