@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from ppl_bandits.agent.saving import archive, saved_evidence, saved_snapshot
+from ppl_bandits.agent.saving.archive import Saved
 from ppl_bandits.agent.state.settings import Settings
 from ppl_bandits.agent.state.snapshot import Snapshot
 
@@ -27,7 +28,7 @@ def dumps(snapshot: Snapshot, extent: Extent) -> bytes:
         {
             "extent": extent._asdict(),
             "kinds": program.layout.kinds,
-            "setup": saved_snapshot.setup_out(snapshot.setup),
+            **saved_snapshot.setup_out(snapshot.setup),
             "totals": saved_snapshot.totals_out(snapshot.totals),
             "sums": saved_evidence.sums_out(snapshot.totals.evidence),
             "progress": saved_snapshot.progress_out(snapshot),
@@ -43,8 +44,12 @@ def extent_of(present: Snapshot) -> Extent:
 
 def loads(present: Snapshot, settings: Settings) -> Snapshot:
     """Return the snapshot of the pruned decisions, with the arms and levels of their time."""
-    saved = archive.loads(present.pruned)
-    setup = saved_snapshot.setup_in(saved["setup"], present.setup.policy)
+    return snapshot_in(archive.loads(present.pruned), present, settings)
+
+
+def snapshot_in(saved: Saved, present: Snapshot, settings: Settings) -> Snapshot:
+    """Do the same from the plain values and arrays that a file holds in place of the bytes."""
+    setup = saved_snapshot.setup_in(saved, present.setup.policy)
     program = present.bound
     then = setup.arms.places, setup.capacities, setup.withheld, saved["kinds"]
     now = present.setup.arms.places, present.setup.capacities, present.setup.withheld

@@ -10,8 +10,11 @@ from ppl_bandits.agent.saving import (
     archive,
     saved_evidence,
     saved_keys,
+    saved_pruned,
     saved_records,
+    saved_sizes,
     saved_snapshot,
+    saved_values,
 )
 from ppl_bandits.agent.saving.archive import FilePath, Saved
 from ppl_bandits.agent.saving.format_1 import from_format_1
@@ -19,7 +22,7 @@ from ppl_bandits.agent.saving.saved_problems import doubts_in, doubts_out
 from ppl_bandits.agent.state.clock import Clock
 from ppl_bandits.agent.state.compiled.form import Leaves
 from ppl_bandits.agent.state.doubts import Doubts
-from ppl_bandits.agent.state.experiment import Books, Counters, Experiment, LatestSurvey
+from ppl_bandits.agent.state.experiment import Books, Contents, Counters, Experiment, LatestSurvey
 from ppl_bandits.agent.state.settings import Settings
 from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.agent.state.valid_rewards import check_default
@@ -29,7 +32,7 @@ from ppl_bandits.policies.budgets.pacing import Demand
 from ppl_bandits.policies.learner import ModelPolicy
 from ppl_bandits.system.arguments import check_choice, check_integer
 
-_MALFORMED = (AssertionError, AttributeError, IndexError, KeyError, TypeError)
+_MALFORMED = (AssertionError, AttributeError, IndexError, KeyError, OverflowError, TypeError)
 _SAVED_APART = ("units", "solver_draws")  # which format 2 lacks
 _OPTIONS = dict(
     zip([x for x in Settings._fields if x not in _SAVED_APART], saved_keys.SETTINGS, strict=True)
@@ -64,7 +67,7 @@ def content_of(experiment: Experiment, doubts: Doubts) -> Saved:
         "prior": model.learnt if isinstance(model, LearntPrior) else None,
         "books": [books.period, books.overspent, books.survey and books.survey.packed()],
         "paused": paused,
-        "pruned": np.frombuffer(snapshot.pruned, np.uint8),
+        "pruned": archive.loads(snapshot.pruned) if snapshot.pruned else None,
         **saved_records.contents_out(contents),
     }
 
@@ -91,9 +94,10 @@ def _as_damage(path: object, *also: type[Exception]) -> Iterator[None]:
 
 
 def read(path: FilePath) -> Saved:
-    """Return a file's content, in the current format."""
-    saved = archive.read(path)
-    with _as_damage(path, ValueError):
+    """Return a file's content, in the current format. The policy's state is still unread."""
+    stored, size = archive.read(path)
+    with _as_damage(path, RecursionError, ValueError):
+        saved = saved_sizes.unpacked(stored, size)
         # Format 3 only adds keys to format 2, and their readers do without them.
         return from_format_1(saved) if saved["version"] < 2 else saved
 
@@ -135,7 +139,6 @@ def restored(
         archive.require(
             paused is None or paused in snapshot.setup.arms.slot_of, "an arm is unknown"
         )
-        snapshot = snapshot._replace(pruned=bytes(saved.get("pruned", b"")))
     with _as_damage(path):
         ahead: Leaves = ()
         if saved["policy"] is not None:
@@ -150,6 +153,15 @@ def restored(
             snapshot._replace(totals=totals), saved["progress"], ahead
         )
         saved_records.check_contents(contents, snapshot, decisions)
+        if prepared is None:  # a copy is spared, since it cannot have been damaged
+            saved_values.check(snapshot, settings, contents, doubts, books)
+        if pruned := saved.get("pruned"):
+            before = saved_pruned.snapshot_in(pruned, snapshot, settings)
+            extent = saved_pruned.Extent(**pruned["extent"])
+            archive.require(np.isfinite([x or 0 for x in extent]).all(), "a counter is not finite")
+            if prepared is None:
+                saved_values.check(before, settings, Contents.empty(), doubts, Books())
+            snapshot = snapshot._replace(pruned=saved_pruned.dumps(before, extent))
     pending = sum(not record.closed for record in contents.unlearnt)
     counters = Counters(decisions, pending, on_time, late, amended)
     snapshot = snapshot.refitted(settings.seed)
