@@ -14,7 +14,7 @@ from ppl_bandits.agent import opening
 from ppl_bandits.agent.feedback import past_data, receiving
 from ppl_bandits.agent.learning import revising, withdrawing
 from ppl_bandits.agent.reports.history import history_of
-from ppl_bandits.agent.reports.log import log_of
+from ppl_bandits.agent.reports.log import log_of, read_decisions
 from ppl_bandits.agent.reports.posterior import check_model
 from ppl_bandits.agent.reports.stopping import is_settled
 from ppl_bandits.agent.reports.summary import probabilities, summary
@@ -849,9 +849,11 @@ class Agent:
         """
         return check_model(self._worker.store)
 
-    @_call("reporting")
+    @in_float64
     def log(self, reward: str | None = None) -> Log:
         """Return the closed decisions, for `evaluate` and `replay`.
+
+        They are those of one moment during the call. Other threads choose and observe meanwhile.
 
         Parameters
         ----------
@@ -864,7 +866,10 @@ class Agent:
         Log
             A row for each closed decision. A slate has a row for each of its positions.
         """
-        return log_of(self._worker.store, reward)
+        store = self._asked(lambda worker: worker.store)
+        reading = read_decisions(store)
+        self._asked(lambda _: None)  # which brings any arms and levels that have come meanwhile
+        return log_of(reading, store, reward)
 
     @_call("learning")
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -23,7 +23,7 @@ from ppl_bandits.logs.stray_rows import may_be_taken_for_stray
 from ppl_bandits.numerics.batching import take
 from ppl_bandits.rounds import Batch, Rows
 from ppl_bandits.system.lazy import pd
-from ppl_bandits.types import Booleans, Columns, Floats, Integers, Name, Numbers
+from ppl_bandits.types import Booleans, Columns, Floats, HostArray, Integers, Name, Numbers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,18 +47,24 @@ class Offers:
     ) -> "Offers":
         """Pad lists of arms, and of their features."""
         sizes = np.array([len(arms) for arms in pools])
-        eligible = np.arange(sizes.max()) < sizes[:, None]
-        starts = sizes.cumsum() - sizes
-        index = starts[:, None] + np.arange(sizes.max()) * eligible
         joined = None
         if features:
             joined = jax.tree.map(lambda *parts: np.concatenate(parts), *features)
-        return cls(
-            pool=np.asarray(pool),
-            arm=np.concatenate(pools)[index],
-            eligible=eligible,
-            features=take(joined, index),
-        )
+        return cls.of_runs(pool, sizes.cumsum() - sizes, sizes, np.concatenate(pools), joined)
+
+    @classmethod
+    def of_runs(
+        cls,
+        pool: npt.ArrayLike,
+        starts: Integers,
+        sizes: Integers,
+        arms: Integers,
+        features: Columns | None = None,
+    ) -> "Offers":
+        """Do the same for pools that are runs in one array of arms, and in one of features."""
+        eligible = np.arange(sizes.max()) < sizes[:, None]
+        index = starts[:, None] + np.arange(sizes.max()) * eligible
+        return cls(np.asarray(pool), arms[index], eligible, take(features, index))
 
     def with_features(self, by_arm: Columns | None) -> "Offers":
         """Give every candidate its arm's fixed features."""
@@ -137,6 +143,8 @@ class Log:
     """Present wherever there are positions."""
     _unread_position: str | None = None
     """A column of the table that seems to hold positions, and that `read_log` was not told of."""
+    _ids: HostArray | None = None
+    """Those of an agent's decisions, as objects. A long list would keep the collector busy."""
 
     def __len__(self) -> int:
         return len(self._batch.weight)
@@ -177,7 +185,10 @@ class Log:
         rows = self._batch.rows
         offers = self._offers
         names = np.array(self.arms, object)
-        columns: dict[str, Any] = dict(self._extra)
+        columns: dict[str, Any] = {}
+        if self._ids is not None:
+            columns["id"] = self._ids.tolist()  # from which pandas finds their type
+        columns |= self._extra
         if "holdout" in columns and self._has_input("holdout"):
             # Nothing reads the agent's flag back, so the user's column keeps its name.
             columns["decision_holdout"] = columns.pop("holdout")

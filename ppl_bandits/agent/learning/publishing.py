@@ -200,11 +200,11 @@ class Publisher:
         It holds those decisions already. It takes long to make, and would lose every race.
         """
         store = self._store
-        records = self._store.ahead_of(old)
-        if (roomy := old.with_room(open_decisions.rows_needed(records))) is not old:
+        rows = open_decisions.rows_ahead_of(old, store)
+        if (roomy := old.with_room(open_decisions.rows_needed(rows))) is not old:
             self._publish(old, roomy, [], [])
             old = store.snapshot
-        ahead = open_decisions.of_open(old, records, now, self._settings)
+        ahead = open_decisions.of_open(old, rows, now, self._settings)
         first = old
         while True:
             try:

@@ -1,56 +1,75 @@
-"""Turns an agent's closed decisions into a `Log`."""
+"""Turns an agent's closed decisions into a `Log`.
 
-import operator
+The decisions are read first, under no lock. A snapshot that is taken afterwards knows all their
+arms, levels and types, since those only ever grow.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from ppl_bandits.agent.state.compiled.choosing import MOST_LISTED
-from ppl_bandits.agent.state.packed_rows import Layout, as_words
-from ppl_bandits.agent.state.played import tallies_of
-from ppl_bandits.agent.state.records import (
-    Offered,
-    Record,
-    are_single,
-    batch_of,
-    by_step,
-    owners,
-    times_of,
-)
-from ppl_bandits.agent.state.snapshot import Snapshot
-from ppl_bandits.agent.state.sticky_ids import given_id
+from ppl_bandits.agent.reports.log_parts import Part, Reading
+from ppl_bandits.agent.state.packed_rows import Layout
+from ppl_bandits.agent.state.snapshot import Setup
 from ppl_bandits.agent.state.valid_rewards import default_reward
+from ppl_bandits.agent.store import pages
 from ppl_bandits.agent.store.base import DecisionStore
-from ppl_bandits.evidence.plays import ENTRY, Chances, distinct_pairs, distinct_tallies
 from ppl_bandits.logs.log import Log, Offers, unit_rows
 from ppl_bandits.logs.slates import Slates
-from ppl_bandits.numerics.batching import take
-from ppl_bandits.rounds import Rows
-from ppl_bandits.types import Columns, Floats, Integers
-
-_ROUNDING = 1e-4  # of a sum of chances in single precision
+from ppl_bandits.types import Booleans, Columns, Floats, HostArray, Integers, Name
 
 
-def log_of(store: DecisionStore, site: str | None) -> Log:
-    """Return the closed decisions, in the order in which they were made."""
+class _Table(NamedTuple):
+    """The columns of a log. Those that it has no use for are None."""
+
+    id: HostArray
+    arm: Integers
+    context: Columns | None
+    features: Columns | None
+    reward: Columns
+    pool: Integers
+    held_out: Booleans
+    propensity: Floats
+    time: Floats
+    chances: Floats | None
+    in_slates: "_InSlates | None"
+
+
+class _InSlates(NamedTuple):
+    """Where rows stand in their slates."""
+
+    position: Integers
+    size: Integers
+    is_first: Booleans
+    """Whether no earlier row of the slate counts."""
+
+
+def read_decisions(store: DecisionStore) -> Reading:
+    """Return what the log needs of the decisions as they are at one moment."""
     if not store.settings.keep_log:
         raise ValueError("This agent keeps no log. Create it with keep_log=True.")
-    snapshot, contents = store.contents()
+    reading = Reading()
+    store.read_all(reading.read)
+    return reading
+
+
+def log_of(reading: Reading, store: DecisionStore, site: str | None) -> Log:
+    """Return the closed decisions, in the order in which they were made. It uses up the reading."""
+    snapshot = store.snapshot
     setup = snapshot.setup
-    closed = (r for r in contents.decisions() if r.closed and r.rows and r.counted())
-    records = sorted(closed, key=by_step)
     arms = list(dict.fromkeys(setup.arms.names))
-    if not records:
-        nothing = np.zeros(0, int)
-        rows = unit_rows(nothing, None, None, np.zeros(0))
-        return Log(
-            arms, {}, rows, Offers.of(nothing, [np.arange(len(arms))]), np.zeros(0), None, False
-        )
+    if not reading.parts:
+        return _without_rows(arms)
     layout = snapshot.bound.layout
-    owner = owners(records)
-    packed = batch_of(records, layout, default_reward(snapshot.bound, store.settings))
-    batch, _ = layout.unpacked(as_words(*packed))
-    inputs, reward, _ = batch
+    number = {name: place for place, name in enumerate(arms)}
+    code = np.array([number[name] for name in setup.arms.names])
+    places = pages.places_by_step([part.counted for part in reading.parts])
+    default = default_reward(snapshot.bound, store.settings)
+    table = pages.gathered(_tables(reading.parts, layout, default, code), places)
+
+    reward = table.reward
     parts = None
     if isinstance(reward, dict) and (site or "reward") in reward:
         parts = reward
@@ -59,103 +78,80 @@ def log_of(store: DecisionStore, site: str | None) -> Log:
         raise ValueError(f"The model has no reward {site!r}. Pass reward= one of {list(reward)}.")
     if any(x.ndim > 1 for x in jax.tree.leaves(reward)):
         raise ValueError("A log has one number as each reward, but this model has several.")
-    number = {name: place for place, name in enumerate(arms)}
-    code = np.array([number[name] for name in setup.arms.names])
-    extra: dict[str, object] = {"id": [given_id(records[place]) for place in owner.tolist()]}
-    if store.settings.holdout:
-        extra["holdout"] = np.array([record.held_out for record in records])[owner]
-    position = np.asarray(inputs.position)
-    tables = {name: x for name, x in inputs._asdict().items() if isinstance(x, dict)}
-    for name, table in tables.items():
-        first = {column: table[column] for column in setup.columns.get(name, ()) if column in table}
-        tables[name] = first | table
-    inputs = Rows(
-        inputs.arm, tables.get("context", inputs.context), tables.get("features", inputs.features)
-    )
-    propensity = layout.propensities(packed.rows)
-    time = times_of(records)
-    waiting = 0
-    if store.settings.window is None:  # with one, time alone says which decisions are open
-        waiting = sum(record.size for record in contents.unlearnt if not record.closed)
-    offers = _offers(snapshot, records, owner, code)
-    known = not np.isnan(propensity).any()
+    inputs = {"context": table.context, "features": table.features}
+    tables = {name for name, x in inputs.items() if isinstance(x, dict)}
+    context, features = (_as_they_came(name, x, setup) for name, x in inputs.items())
+    # With a window, time alone says which decisions are open.
+    waiting = reading.waiting if store.settings.window is None else 0
+    known = not np.isnan(table.propensity).any()
+    position = None
     slates = None
-    if not are_single(records):
-        size = np.array([record.size for record in records])
-        varied = np.ptp(size) > 0 or any(record.is_empty for record in contents.decisions())
-        solved = bool(varied and known) and _sizes_were_drawn(records, len(owner))
+    if table.in_slates is not None:
+        position, size, is_first = table.in_slates
+        varied = np.ptp(size) > 0 or reading.has_empty
+        solved = bool(varied and known and reading.sizes_were_drawn)
         whole = bool(layout.slate_size)
-        slates = Slates(owner, size[owner], stated=True, whole=whole, solved=solved)
+        slates = Slates(is_first.cumsum() - 1, size, stated=True, whole=whole, solved=solved)
     return Log(
-        arms,
-        store.vocabulary.with_closed(setup),
-        unit_rows(code[inputs.arm], inputs.context, inputs.features, reward),
-        offers,
-        propensity if known else None,
-        None if np.isnan(time).any() else time,
-        bool(store.clock.dated),
-        None,
-        extra,
-        not tables.keys() <= setup.columns.keys(),
-        _position=None if slates is None else position,
+        arms=arms,
+        categories=store.vocabulary.with_closed(setup),
+        _batch=unit_rows(table.arm, context, features, reward),
+        _offers=reading.pools.offers(table.pool, snapshot, code),
+        _propensity=table.propensity if known else None,
+        _time=None if np.isnan(table.time).any() else table.time,
+        _dated=bool(store.clock.dated),
+        _extra={"holdout": table.held_out} if store.settings.holdout else {},
+        _order_lost=not tables <= setup.columns.keys(),
+        _position=position,
         _slates=slates,
-        _chances=_chances(records, offers, code, layout.slots(packed.rows), propensity),
-        _unanswered=waiting / (waiting + len(owner)),
+        _chances=table.chances,
+        _unanswered=waiting / (waiting + len(table.arm)),
         _roster=list(setup.arms.names),
         _parts=parts,
+        _ids=table.id,
     )
 
 
-def _sizes_were_drawn(records: list[Record], count: int) -> bool:
-    """Tell whether some draw behind a propensity left its position empty, as a solver's may."""
-    for tally in set(tallies_of(records, count)) - {b""}:
-        chance = np.frombuffer(tally, ENTRY)["chance"]
-        # A tally has every arm's chance, or else a 1 for each of a few draws that filled the place.
-        listed = chance.sum() <= 1 + _ROUNDING
-        if (chance.sum() if listed else chance.mean()) < 1 - _ROUNDING:
-            return True
-    return False
+def _without_rows(arms: list[Name]) -> Log:
+    nothing = np.zeros(0, int)
+    rows = unit_rows(nothing, None, None, np.zeros(0))
+    return Log(arms, {}, rows, Offers.of(nothing, [np.arange(len(arms))]), np.zeros(0), None, False)
 
 
-def _chances(
-    records: list[Record], offers: Offers, code: Integers, played: Integers, propensity: Floats
-) -> Floats | None:
-    """Return the chance of each candidate of each row, if every row's tally lists them all."""
-    each = tallies_of(records, len(played))
-    if offers.arm.shape[1] > MOST_LISTED or not each.astype(bool).all():
-        return None
-    tallies, tally = distinct_tallies(each)
-    listed = Chances.of(tallies)
-    own = listed.chance[listed.place(tally, played)]
-    if not np.allclose(own, propensity, rtol=1e-5, atol=0):  # as where a tally is a few decisions
-        return None
-    listed = listed._replace(arm=code[listed.arm])
-    listed = take(listed, np.lexsort((listed.arm, listed.tally)))
-    (tally, pool), kind = distinct_pairs(tally, offers.pool)
-    arm = offers.arm[pool]
-    place = listed.place(tally[:, None], arm).clip(max=len(listed.arm) - 1)
-    found = (listed.tally[place] == tally[:, None]) & (listed.arm[place] == arm)
-    chances = listed.chance[place] * found * offers.eligible[pool]
-    return np.asarray(chances.take(kind, axis=0))
+def _as_they_came(name: str, inputs: Columns | None, setup: Setup) -> Columns | None:
+    """Put the columns of the context or of the features in the order of their first coming."""
+    if not isinstance(inputs, dict):
+        return inputs
+    first = {column: inputs[column] for column in setup.columns.get(name, ()) if column in inputs}
+    return first | inputs
 
 
-def _offers(snapshot: Snapshot, records: list[Record], owner: Integers, code: Integers) -> Offers:
-    """Return what was on offer to each row, with arms by their `code` in the log."""
-    each = list(map(operator.attrgetter("offered", "kinds"), records))
-    pools = {key: number for number, key in enumerate(dict.fromkeys(each))}
-    pool = np.fromiter(map(pools.__getitem__, each), np.int64, len(each))
-    slots = [np.frombuffer(offered.arms, np.int64) for offered, _ in pools]
-    fixed = snapshot.setup.arms.features
-    layout = snapshot.bound.layout
-    features = None
-    if fixed is not None:
-        features = [take(fixed, own) for own in slots]
-    elif layout.features.width:
-        features = [_offered_features(offered, kinds, layout) for offered, kinds in pools]
-    return Offers.of(pool[owner], [code[own] for own in slots], features)
-
-
-def _offered_features(offered: Offered, kinds: str, layout: Layout) -> Columns:
-    words = as_words(offered.features).reshape(-1, layout.features.width)
-    features: Columns = layout.features.unpack(words, kinds[-len(layout.features.kinds) :])
-    return features
+def _tables(parts: list[Part], layout: Layout, default: bytes, code: Integers) -> Iterator[_Table]:
+    """Yield the columns of each part, and take it off the list so that its memory is free."""
+    has_slates = any(part.size.max() > 1 for part in parts)
+    widths = [None if part.chances is None else part.chances.shape[1] for part in parts]
+    width = None if None in widths else max(filter(None, widths))
+    parts.reverse()
+    while parts:
+        counted, id, size, held_out, pool, own_chances = parts.pop()
+        slot, propensity, context, features = layout.row.unpack(counted.words, counted.kinds)
+        chances = None
+        if width is not None and own_chances is not None:
+            chances = np.zeros((len(slot), width))
+            chances[:, : own_chances.shape[1]] = own_chances
+        in_slates = None
+        if has_slates:
+            in_slates = _InSlates(counted.position, size, np.diff(counted.owner, prepend=-1) > 0)
+        yield _Table(
+            id=id,
+            arm=code[slot],
+            context=context,
+            features=features,
+            reward=layout.reward.unpack(counted.rewards(layout, default).view(np.uint64)),
+            pool=pool,
+            held_out=held_out,
+            propensity=propensity,
+            time=counted.time,
+            chances=chances,
+            in_slates=in_slates,
+        )

@@ -11,6 +11,7 @@ from ppl_bandits.agent.state.experiment import Books, Contents, Counters, Experi
 from ppl_bandits.agent.state.records import PastRows, Record
 from ppl_bandits.agent.state.settings import Settings
 from ppl_bandits.agent.state.snapshot import Progress, Snapshot
+from ppl_bandits.agent.store import pages
 from ppl_bandits.agent.store.commits import SharedCommits
 from ppl_bandits.agent.store.vocabulary import Vocabulary
 from ppl_bandits.inputs.containers import NameLike
@@ -291,6 +292,14 @@ class DecisionStore(abc.ABC):
     @abc.abstractmethod
     def ahead_of(self, snapshot: Snapshot) -> list[Record]:
         """Return the decisions that `snapshot` has not learnt, in order."""
+
+    def read_ahead_of(self, snapshot: Snapshot, reader: pages.Reader) -> None:
+        """Show a reader the fields `OF_ROWS` of the same decisions, in any order."""
+        pages.read_each(pages.pages_of(self.ahead_of(snapshot), pages.OF_ROWS), reader)
+
+    @abc.abstractmethod
+    def read_all(self, reader: pages.Reader) -> None:
+        """Show a reader the fields `OF_LOG` of all the decisions of one moment, under no lock."""
 
     @abc.abstractmethod
     def latest(self, count: int) -> list[Record]:

@@ -6,19 +6,21 @@ import itertools
 import math
 import pickle
 import threading
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Iterable, Sequence, Set
+from typing import cast
+
+import numpy as np
 
 from ppl_bandits.agent.state.experiment import Books, Contents, Counters, Experiment
 from ppl_bandits.agent.state.records import PastRows, Record, by_step
 from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.agent.state.sticky_ids import given_id
+from ppl_bandits.agent.store import pages
 from ppl_bandits.agent.store.base import DecisionStore, Edit, OutdatedError
 from ppl_bandits.agent.store.vocabulary import Vocabulary
 from ppl_bandits.inputs.containers import NameLike
 from ppl_bandits.inputs.levels import Additions
 from ppl_bandits.types import Name
-
-_PACKED_TOGETHER = 1024  # forgotten decisions, which then take a third of the memory
 
 
 class MemoryStore(DecisionStore):
@@ -52,11 +54,14 @@ class MemoryStore(DecisionStore):
     def _fill(self, contents: Contents) -> None:
         self._forgotten = list[Record]()
         self._packed = list[bytes]()
+        """Full pages of forgotten decisions, pickled. So they take a third of the memory."""
         for record in contents.forgotten:
             self._forget(record)
         self._known: dict[NameLike, Record] = {
             record.id: record for record in (*contents.learnt, *contents.unlearnt)
         }
+        self._shares_steps = len(set(map(by_step, self._known.values()))) < len(self._known)
+        """Whether some have the same step, as decisions that several workers made may have."""
         self._learnt = collections.deque(record.id for record in contents.learnt)
         self._renamed: dict[Name, list[Name]] = {}
         """The ids that the first entries of an id in `_learnt` have now, which spares a search."""
@@ -88,7 +93,7 @@ class MemoryStore(DecisionStore):
     def count_kept(self) -> int:
         """Return how many decisions it holds, of any stage."""
         with self._lock:
-            return len(self._known) + len(self._forgotten) + _PACKED_TOGETHER * len(self._packed)
+            return len(self._known) + len(self._forgotten) + pages.SIZE * len(self._packed)
 
     def add_levels(self, additions: Additions) -> None:
         """Give new levels their codes, and raise `OutdatedError` if those are not the call's."""
@@ -255,8 +260,8 @@ class MemoryStore(DecisionStore):
     def _forget(self, record: Record) -> None:
         if self.settings.keep_log:
             self._forgotten.append(record)
-            if len(self._forgotten) >= _PACKED_TOGETHER:
-                self._packed.append(pickle.dumps(self._forgotten))
+            if len(self._forgotten) >= pages.SIZE:
+                self._packed.append(pickle.dumps(pages.page_of(self._forgotten, Record._fields)))
                 self._forgotten = []
 
     def _unlearnt(self) -> list[Record]:
@@ -276,8 +281,13 @@ class MemoryStore(DecisionStore):
             if self.settings.window is None:
                 records = self._unlearnt() if self.counters.pending or self._ready else []
             else:
-                still_open = (self._open(step, id) for _, step, _, id in self._deadlines)
-                records = [*filter(None, still_open), *map(self._known.__getitem__, self._ready)]
+                known = self._known
+                records = [  # as `_open` finds them, whose calls would double the time
+                    record
+                    for _, step, _, id in self._deadlines
+                    if (record := known.get(id)) and record.step == step and not record.closed
+                ]
+                records += map(known.__getitem__, self._ready)
         return sorted(records, key=by_step)
 
     def latest(self, count: int) -> list[Record]:
@@ -287,7 +297,22 @@ class MemoryStore(DecisionStore):
             return [self._known[id] for id in ids]
 
     def _all_forgotten(self) -> list[Record]:
-        return [record for part in self._packed for record in pickle.loads(part)] + self._forgotten
+        unpacked = map(pages.records_of, map(pickle.loads, self._packed))
+        return [*itertools.chain.from_iterable(unpacked), *self._forgotten]
+
+    def read_all(self, reader: pages.Reader) -> None:
+        """Show a reader all the decisions of one moment. Only listing them takes the lock."""
+        with self._lock:
+            packed = self._packed[:]
+            known: Iterable[Record] = self._known.values()
+            if self._shares_steps:  # which is slower, but those come in the order of their learning
+                known = [*map(self._known.__getitem__, self._learnt_ids()), *self._unlearnt()]
+            forgotten = self._forgotten[:]
+            # The garbage collector would go through a new list, and does not look into an array.
+            remembered = np.fromiter(known, object, len(self._known))
+        pages.read_each(map(pickle.loads, packed), reader)
+        for records in (forgotten, cast(Sequence[Record], remembered)):
+            pages.read_each(pages.pages_of(records, pages.OF_LOG), reader)
 
     def contents(self) -> tuple[Snapshot, Contents]:
         """Return the newest snapshot, and everything else as it stands to that."""

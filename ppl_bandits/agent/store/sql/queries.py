@@ -94,6 +94,12 @@ UNLEARNT = sa.select(*_unlearnt.c, sa.func.count()).group_by(*_unlearnt.c)
 AHEAD = sa.union_all(*(sa.select(*RECORD_COLUMNS).where(_decisions, x) for x in _ahead)).order_by(
     "step"
 )
+_of_rows = (*_D["step", "time", "size", "rows", "kinds", "reward", "late"], _closed)
+PAGES_AHEAD = sa.union_all(*(sa.select(*_of_rows).where(_decisions, x) for x in _ahead))
+PAGES = sa.select(
+    *_of_rows,
+    *_D["id", "tally", "held_out", "offered_arms", "offered_features", "closed_in", "number"],
+).where(_decisions)
 LATEST = (
     sa.select(*RECORD_COLUMNS)
     .where(_decisions, _learnt)

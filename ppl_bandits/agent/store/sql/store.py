@@ -26,8 +26,9 @@ from ppl_bandits.agent.store.commits import SharedCommits
 from ppl_bandits.agent.store.database import schema
 from ppl_bandits.agent.store.database.exchange import Cells, Head, Reply
 from ppl_bandits.agent.store.database.pool import Database, Row
+from ppl_bandits.agent.store.pages import Reader
 from ppl_bandits.agent.store.plain import PlainCells
-from ppl_bandits.agent.store.sql import cells, contents, migration, queries
+from ppl_bandits.agent.store.sql import cells, contents, migration, paging, queries
 from ppl_bandits.agent.store.sql.following import Follower, Own
 from ppl_bandits.agent.store.sql.levels import SharedLevels
 from ppl_bandits.agent.store.sql.link import Link, Ticket, Transaction
@@ -461,6 +462,16 @@ class SqlStore(DecisionStore):
     def ahead_of(self, snapshot: Snapshot) -> list[Record]:
         """Return the decisions that `snapshot` has not learnt, in order."""
         return list(map(cells.to_record, self._read_as_of(queries.AHEAD, snapshot)))
+
+    def read_ahead_of(self, snapshot: Snapshot, reader: Reader) -> None:
+        """Show a reader the same decisions, in any order."""
+        own = self._follower.standing(snapshot)
+        paging.read(self._link, queries.PAGES_AHEAD, reader, learnt_to=own.learnt_to)
+        self._check_unrevised(own)
+
+    def read_all(self, reader: Reader) -> None:
+        """Show a reader all the decisions of one moment, under no lock."""
+        paging.read(self._link, queries.PAGES, reader)
 
     def latest(self, count: int) -> list[Record]:
         """Return the decisions that were learnt last."""
