@@ -252,7 +252,7 @@ def test_a_lone_workers_call_is_one_round_trip(server, tmp_path):
 
 
 def test_an_order_too_large_for_one_message_is_stored_alike(server, monkeypatch):
-    monkeypatch.setattr(postgres, "_MOST_ROWS", 0)
+    monkeypatch.setattr(postgres, "_MOST_BYTES", -1)
     one, other = (
         pb.Agent(COINS, ARMS, store=url, sticky=True) for url in [server.new_database()] * 2
     )

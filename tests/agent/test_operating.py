@@ -151,6 +151,30 @@ def test_after_pruning_a_late_delivery_is_learnt_and_a_retraction_is_exact(store
         assert agent.health.ok
 
 
+def test_a_visitor_whose_decision_was_retracted_gets_a_new_one(store):
+    agent = pb.Agent(COINS, ARMS, store=store, sticky=True)
+    agent.choose(id=2.0, eligible=["a"])
+    agent.retract(ids=["2"])
+    agent.choose(id=2, eligible=["a"])
+    agent.observe(2, 1)
+    assert counts(agent) == [[1, 0, 0], [0, 0, 0]]
+
+
+@pytest.mark.parametrize("keep_log", [True, False])
+def test_a_floor_can_change_without_the_rows(store, keep_log):
+    operator, worker = pair(COINS, store, keep_log=keep_log)
+    ids = play(worker, "a", [1, 1, 0])
+    operator.prune(keep=1)
+    even = pb.Thompson(COINS.model, floor=1)
+    operator.switch(even)
+    worker.switch(even)
+    assert worker.choose().propensity == pytest.approx(1 / 3)
+    assert counts(worker) == [[2, 0, 0], [1, 0, 0]]
+    if keep_log:
+        operator.retract(ids=ids[2:])
+        assert counts(worker) == [[2, 0, 0], [0, 0, 0]]
+
+
 def test_a_late_delivery_may_say_that_a_position_was_not_seen():
     agent = pb.Agent(COINS, ARMS, window=5)
     slate = agent.choose_slate(2, time=0)

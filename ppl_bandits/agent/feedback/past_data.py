@@ -83,6 +83,7 @@ def learn(
                 f"The batch {id!r} was already learnt, with different data. What has been learnt "
                 "cannot be changed; pass any further rows under a new id."
             )
+        updater.after_storing()  # the first call may not have lived to learn it
         return
     data = None
     times = past_logging.on_clock(logging, store, len(occasions.row))

@@ -88,6 +88,7 @@ def _receive(
     # The rewards are stored. From here on, a failure is for the health and the next call.
     doubts.noticed += problems
     due = bool(counted.pending or counted.amended or (new and store.settings.delay))
+    due |= len(new) < len(records)  # a repeat, whose first call may not have lived to learn it
     if when is not None and when.times:
         try:
             due |= pass_time(updater, doubts, Moment(max(when.times), when.dated), event=True)

@@ -251,4 +251,5 @@ class _Grower:
     def _taught(self, prior: Snapshot, contents: Contents) -> Snapshot:
         old = self._published
         now = self._store.progress(math.nan if old.time is None else old.time)
+        now = now._replace(amended=old.amended)  # later ones may have come after the contents
         return starting_over.taught(prior, old, contents, now, self._settings)

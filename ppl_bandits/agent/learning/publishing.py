@@ -135,8 +135,9 @@ class Publisher:
         store = self._store
         while store.keeps_all():
             try:
+                now = store.progress(time)  # first, so the contents hold all that it counts
                 old, contents = store.contents()
-                new = starting_over.refaded(old, contents, store.progress(time), self._settings)
+                new = starting_over.refaded(old, contents, now, self._settings)
                 if new is not old:
                     store.revise(old, new._replace(time=time) if told else new)
                 return

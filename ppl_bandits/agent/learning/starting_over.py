@@ -9,7 +9,7 @@ import numpy as np
 from ppl_bandits.agent.learning import next_snapshot, present, settling
 from ppl_bandits.agent.learning.model_check import watched
 from ppl_bandits.agent.learning.past_rows import checked_past, widened, with_past
-from ppl_bandits.agent.saving import saved_pruned
+from ppl_bandits.agent.saving import saved_pruned, saved_snapshot
 from ppl_bandits.agent.saving.saved_pruned import Extent
 from ppl_bandits.agent.state import preparing
 from ppl_bandits.agent.state.experiment import Contents
@@ -106,7 +106,7 @@ def inputs_kept(snapshot: Snapshot, contents: Contents) -> list[Rows]:
 
 def amended(old: Snapshot, contents: Contents, now: Progress, settings: Settings) -> Snapshot:
     """Return a snapshot that has learnt the rewards of closed decisions as they stand now."""
-    if (start := _before_the_log(old, contents, now, settings)) is None:
+    if (start := _before_the_log(old, contents, settings)) is None:
         lost = old.lost + now.amended - old.amended
         return old._replace(amended=now.amended, lost=lost).with_problems([_NOT_AMENDED])
     return _relearnt(start, old, contents, now, settings)
@@ -116,7 +116,7 @@ def without(
     old: Snapshot, contents: Contents, left: Contents, now: Progress, settings: Settings
 ) -> Snapshot:
     """Return a snapshot that has learnt only what is `left` of the contents."""
-    if (start := _before_the_log(old, contents, now, settings)) is None:
+    if (start := _before_the_log(old, contents, settings)) is None:
         raise ValueError(
             "To unlearn rows, the agent learns all its others again, but it no longer has them. "
             "Rows are lost with keep_log=False, by an earlier release's pruning, and from learn() "
@@ -133,12 +133,11 @@ def after_pruning(
 
     From there it can learn the others again, when one of them is amended or retracted.
     """
-    if not gone or (start := _before_the_log(old, contents, now, settings)) is None:
+    if not gone or (start := _before_the_log(old, contents, settings)) is None:
         return old
     before = saved_pruned.extent_of(old)
     times = [x for x in (before.earliest, before.latest, *(r.time for r in gone)) if x is not None]
     extent = Extent(
-        decisions=before.decisions + len(gone),
         occasions=before.occasions + len(owners(gone)),
         earliest=min(times, default=None),
         latest=max(times, default=None),
@@ -150,18 +149,16 @@ def after_pruning(
     return old._replace(pruned=saved_pruned.dumps(learnt._replace(pruned=b""), extent))
 
 
-def _before_the_log(
-    old: Snapshot, contents: Contents, now: Progress, settings: Settings
-) -> Snapshot | None:
+def _before_the_log(old: Snapshot, contents: Contents, settings: Settings) -> Snapshot | None:
     """Return a snapshot that has learnt all but the rows that are kept; None if some are lost."""
     kept = _Kept.of(old, contents)
     extent = saved_pruned.extent_of(old)
     whole = kept._replace(held=kept.held + extent.occasions).whole
-    if not whole and now.amended > old.amended:
+    evidence = old.totals.evidence
+    if not whole and evidence is not None and not evidence.missed:
         # An amendment may say that positions of a slate were not seen, so they no longer count.
         unseen = sum(r.size - len(r.counted()) for r in kept.records if not r.retracted)
-        whole = len(contents.decisions()) + extent.decisions >= now.decisions
-        whole &= kept.held + extent.occasions + unseen >= kept.learnt
+        whole = kept.held + extent.occasions + unseen >= kept.learnt
     if not (whole and settings.keep_log):
         return None
     program = old.bound
@@ -244,6 +241,10 @@ def switched(
     new = new._replace(settled=settling.after_switch(old.settled, now.decisions))
     if old.program is None:
         return new
+    if not (drop_missing or has_all_rows(old, contents)) and (
+        same := _as_it_is(old, policy, settings)
+    ):
+        return same
     with_gaps = [rows for rows in inputs_kept(old, contents) if gaps_in(rows).any()]
     row = old.program.example.rows
     row = row if with_gaps else without_gaps(row)
@@ -267,6 +268,17 @@ def switched(
     for rows in (*kept.past, *contents.unlearnt_past):
         checked_past(program, rows)
     return kept.taught(new, now, settings)
+
+
+def _as_it_is(old: Snapshot, policy: Policy, settings: Settings) -> Snapshot | None:
+    """Return a snapshot whose state serves another policy, if `load` would allow that."""
+    setup = old.setup._replace(policy=policy, switches=old.setup.switches + 1)
+    first = Snapshot.first(setup, settings)
+    try:
+        new, _ = saved_snapshot.with_policy(first, settings, saved_snapshot.policy_out(old), None)
+    except ValueError:
+        return None
+    return old._replace(setup=setup, program=new.program, leaves=new.leaves, provisional=None)
 
 
 def _check_same_rewards(old: Program, new: Program) -> None:

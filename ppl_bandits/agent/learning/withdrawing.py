@@ -13,6 +13,7 @@ from ppl_bandits.agent.state.records import PastRows, Record
 from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.agent.state.sticky_ids import given_id
 from ppl_bandits.agent.store.base import DecisionStore, Edit
+from ppl_bandits.agent.store.plain import plain_id
 from ppl_bandits.inputs.containers import is_list_like, listed
 from ppl_bandits.inputs.names import plain_name
 from ppl_bandits.numerics.batching import take
@@ -30,6 +31,7 @@ def prune(updater: Updater, keep: object, before: object) -> int:
     store = updater.store
     spared = 0 if keep is None else check_integer("keep", keep, 0)
     limit = None if before is None else store.reader.read(before, store.settings).time
+    now = updater.publisher.progress(store.snapshot)
 
     def plan(old: Snapshot, contents: Contents) -> Edit:
         learnt = [*contents.forgotten, *contents.learnt]
@@ -40,7 +42,6 @@ def prune(updater: Updater, keep: object, before: object) -> int:
             if limit is None or _is_between(learnt[place], -np.inf, limit)
         ]
         gone = [learnt[place] for place in dropped]
-        now = updater.publisher.progress(old)
         new = starting_over.after_pruning(old, contents, gone, now, store.settings)
         return Edit(new, dropped=dropped)
 
@@ -64,6 +65,8 @@ def retract(updater: Updater, ids: object, batch: object, between: object) -> in
     else:
         select = functools.partial(_by_time, *_read_range(store, between))
     count = 0
+    # This comes before the contents are read, so that they hold every amendment that it counts.
+    now = updater.publisher.progress(store.snapshot)
 
     def plan(old: Snapshot, contents: Contents) -> Edit:
         nonlocal count
@@ -79,7 +82,6 @@ def retract(updater: Updater, ids: object, batch: object, between: object) -> in
             place >= len(contents.learnt_past) for place in past
         ):
             return edit._replace(snapshot=old._replace(provisional=None))
-        now = updater.publisher.progress(old)
         new = starting_over.without(old, contents, edit.applied_to(contents), now, store.settings)
         return edit._replace(snapshot=new)
 
@@ -98,7 +100,7 @@ def _by_id(ids: list[Name], _: Snapshot, contents: Contents) -> _Selection:
     for place, record in enumerate(contents.decisions()):
         places.setdefault(given_id(record), []).append(place)
     if not all(id in places for id in ids):
-        places = {str(id): own for id, own in places.items()} | places
+        places = {plain_id(id): own for id, own in places.items()} | places
     for id in ids:
         if id not in places:
             raise ValueError(
@@ -144,7 +146,7 @@ def _is_between(record: Record, start: float, end: float) -> bool:
 def _by_time(
     start: float, end: float, dated: bool, old: Snapshot, contents: Contents
 ) -> _Selection:
-    _, _, earliest, latest = saved_pruned.extent_of(old)
+    _, earliest, latest = saved_pruned.extent_of(old)
     if earliest is not None and latest is not None and start <= latest and earliest < end:
         raise ValueError(
             "between reaches back to decisions that have been pruned, and those cannot be "

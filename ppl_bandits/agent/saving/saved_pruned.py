@@ -11,7 +11,6 @@ from ppl_bandits.agent.state.snapshot import Snapshot
 class Extent(NamedTuple):
     """How much has been pruned."""
 
-    decisions: int = 0
     occasions: float = 0.0
     earliest: float | None = None
     latest: float | None = None
@@ -20,19 +19,15 @@ class Extent(NamedTuple):
 
 def dumps(snapshot: Snapshot, extent: Extent) -> bytes:
     """Save a snapshot that has learnt only pruned decisions."""
-    program = snapshot.bound
-    policy = saved_snapshot.program_out(program)
-    policy["summaries"] = saved_snapshot.summaries_out(program)
-    policy["state"] = saved_snapshot.state_out(snapshot)
     return archive.dumps(
         {
             "extent": extent._asdict(),
-            "kinds": program.layout.kinds,
+            "kinds": snapshot.bound.layout.kinds,
             **saved_snapshot.setup_out(snapshot.setup),
             "totals": saved_snapshot.totals_out(snapshot.totals),
             "sums": saved_evidence.sums_out(snapshot.totals.evidence),
             "progress": saved_snapshot.progress_out(snapshot),
-            "policy": policy,
+            "policy": saved_snapshot.policy_out(snapshot),
         }
     )
 

@@ -268,6 +268,16 @@ def state_out(snapshot: Snapshot) -> dict[str, HostArray]:
     return dict(zip(saved_keys.state_keys(state), map(np.asarray, snapshot.leaves), strict=True))
 
 
+def policy_out(snapshot: Snapshot) -> Saved:
+    """Return all that `with_policy` takes."""
+    program = snapshot.bound
+    return program_out(program) | {
+        "summaries": summaries_out(program),
+        "state": state_out(snapshot),
+        "provisional": snapshot.provisional and state_out(snapshot.serving),
+    }
+
+
 def _prepared(setup: Setup, settings: Settings, example: Rows) -> Prepared:
     """Prepare the policy for the saved row, which serves only to show the inputs' form."""
     try:

@@ -45,13 +45,7 @@ def content_of(experiment: Experiment, doubts: Doubts) -> Saved:
     described = snapshot.setup.policy
     model = described.model if isinstance(described, ModelPolicy) else None
     counted = counters.decisions, counters.on_time, counters.late, counters.amended, *clock
-    policy = None
-    if (program := snapshot.program) is not None:
-        policy = saved_snapshot.program_out(program) | {
-            "summaries": saved_snapshot.summaries_out(program),
-            "state": saved_snapshot.state_out(snapshot),
-            "provisional": snapshot.provisional and saved_snapshot.state_out(snapshot.serving),
-        }
+    policy = None if snapshot.program is None else saved_snapshot.policy_out(snapshot)
     return {
         "settings": {key: getattr(settings, name) for name, key in _OPTIONS.items()},
         "units": dict(settings.units),

@@ -28,7 +28,7 @@ def earlier(store: DecisionStore, ids: list[Name], pick: int | None) -> dict[Nam
 
 
 def outdated(request: Request, ids: list[Name], found: dict[Name, Record]) -> dict[Name, Record]:
-    """Return the earlier decisions that played an arm which their request does not offer."""
+    """Return the earlier decisions that were retracted, or whose arm is no longer on offer."""
     arms, eligible, _ = request.candidates
     if len(arms) > 1 and len(set(ids)) < len(ids):
         _check_repeats_agree(request, ids)
@@ -48,7 +48,7 @@ def outdated(request: Request, ids: list[Name], found: dict[Name, Record]) -> di
             own = place % len(arms)
             must_lead = request.leader in arms[own][eligible[own]]
             offered = not must_lead or record.slots()[0] == request.leader
-        if not offered:
+        if record.retracted or not offered:
             stale[id] = record
     return stale
 

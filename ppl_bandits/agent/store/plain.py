@@ -45,6 +45,11 @@ def _text(name: object) -> str:
     return _NOT_TEXT.sub("\ufffd", str(name))
 
 
+def plain_id(id: Name) -> str:
+    """Return an id as the view has it."""
+    return _text(int(id) if isinstance(id, float) and id.is_integer() else id)
+
+
 def _level(level: object) -> object:
     return _text(level) if isinstance(level, str) else level
 
@@ -83,7 +88,6 @@ class PlainCells:
 
     def of(self, record: Record) -> dict[str, str | None]:
         """Return a decision's id, its arms with their propensities, its context and its rewards."""
-        id = given_id(record)
         plays = []
         context = None
         if record.rows:
@@ -94,7 +98,7 @@ class PlainCells:
             if self._context:
                 context = _as_json(self._context_of(row, record.kinds))
         return {
-            "plain_id": _text(int(id) if isinstance(id, float) and id.is_integer() else id),
+            "plain_id": plain_id(given_id(record)),
             "plain_plays": f"[{','.join(plays)}]",
             "plain_context": context,
             "plain_rewards": self.rewards(record),

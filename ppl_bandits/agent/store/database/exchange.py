@@ -55,8 +55,10 @@ class Order(NamedTuple):
     rise: int = 0
     """How far the turn rises, or 0 to write nothing."""
     known_revision: int = 0
+    least_turn: int = 0
     known_turn: int | None = None
-    """Nothing is written unless the revision is still that, and any turn too."""
+    """Nothing is written unless the revision is still that, and any turn too. A turn below the
+    least shows that a backup has been restored."""
     renamed: Sequence[Cells] = ()
     added: Sequence[Cells] = ()
     answered: Sequence[Cells] = ()
@@ -100,13 +102,15 @@ RECORD = (
 """The columns of a decision in a `Reply`."""
 _HEAD = ", ".join(Head._fields)
 _OWN = "experiment = :experiment"
-_DECISION = f"{_OWN} AND key = :own_key AND step = :own_step"
+# The sum keeps a planner off the index by stage, which it may prefer while the table is young.
+_KEYED = "key = :own_key AND experiment + 0 = :experiment"
+_DECISION = f"{_KEYED} AND step = :own_step"
 _ADDED = (
     "key deadline slots id step time size kinds rows offered_arms offered_features tally held_out "
     "charged plain_id plain_plays plain_context plain_rewards"
 ).split()
 
-FIND = f"SELECT {RECORD} FROM ppl_bandits_decisions WHERE {_OWN} AND key = :own_key"
+FIND = f"SELECT {RECORD} FROM ppl_bandits_decisions WHERE {_KEYED}"
 HEAD = f"SELECT {_HEAD} FROM ppl_bandits_experiments WHERE number = :experiment AND name = :name"
 RENAME = f"UPDATE ppl_bandits_decisions SET key = :key, id = :id WHERE {_DECISION}"
 ADD = f"""
@@ -200,7 +204,7 @@ def carry_out(session: Session, order: Order) -> Reply:
     ended = None
     if order.rise:
         as_known = order.known_revision == head.revision and order.known_turn in (None, head.turn)
-        if as_known and not found:
+        if as_known and head.turn >= order.least_turn and not found:
             own["new_turn"] = values["new_turn"] = head.turn + order.rise
             ended = _write(session, order, own)
         if ended is not None:

@@ -27,8 +27,9 @@ from ppl_bandits.agent.store.database.exchange import (
 _T = TypeVar("_T")
 _LOCKS = 0x70706C5F  # the first key of our advisory locks
 _SILENCE = PATIENCE + 1  # so that a server which gives up on a lock is still heard
-_MOST_ROWS = 2000
-_MOST_BYTES = 2**23  # a larger order goes a statement at a time
+_ROW_BYTES = 500
+_MOST_BYTES = 2**26  # a larger order goes a statement at a time
+_BYTES_A_SECOND = 2**20  # at which even a busy server works through a message
 _BINARY = [
     place
     for place, column in enumerate(RECORD.split(", "))
@@ -113,11 +114,11 @@ def _with_bytes(rows: list[list[Any]]) -> list[list[Any]]:
     return rows
 
 
-def _is_small(order: Order) -> bool:
-    rows = (*order.added, *order.answered)
-    if len(rows) + len(order.keys) > _MOST_ROWS:
-        return False
-    return sum(len(x["rows"]) + len(x.get("offered_features") or b"") for x in rows) <= _MOST_BYTES
+def _size_of(order: Order) -> int:
+    """Return about how many bytes an order's message takes."""
+    cells = (x for row in (*order.added, *order.answered) for x in row.values())
+    binary = sum(len(x) for x in cells if type(x) is bytes)
+    return 2 * binary + _ROW_BYTES * (len(order.added) + len(order.answered) + len(order.keys))
 
 
 class _Session:
@@ -216,8 +217,10 @@ class Postgres(Dialect):
 
     def exchange(self, connection: _Connection, order: Order) -> Reply:
         """Call the procedure, unless the order is too large for one message."""
-        if not _is_small(order):
+        size = _size_of(order)
+        if size > _MOST_BYTES:
             return carry_out(_Session(connection), order)
+        connection.silence += size // _BYTES_A_SECOND
         message = _as_json({name: x for name, x in values_of(order).items() if x not in (None, ())})
         try:
             (row,) = connection.execute("CALL ppl_bandits_exchange(%s)", [message]).fetchall()

@@ -11,8 +11,8 @@ from ppl_bandits.agent.store.database.dialect import PATIENCE
 
 _OF_ORDER = {
     "integer": "experiment most own_dated ended",
-    "bigint": "known_version since rise known_revision known_turn new_turn until own_period "
-    "more_decisions more_pending more_on_time more_late more_amended",
+    "bigint": "known_version since rise known_revision least_turn known_turn new_turn until "
+    "own_period more_decisions more_pending more_on_time more_late more_amended",
     "float8": "close_by first_deadline own_now own_leap more_overspent",
     "boolean": "closes owes sets_clock recounts tells_clock",
     "text": "name",
@@ -74,6 +74,7 @@ BEGIN
     IF current_setting('lock_timeout') = '0' THEN
         setting := set_config('lock_timeout', '{PATIENCE}s', true);
     END IF;
+    setting := set_config('enable_seqscan', 'off', true);  -- its plans outlive a small table
     setting := set_config('bytea_output', 'hex', true);
     setting := set_config('extra_float_digits', '3', true);
     SELECT * INTO o FROM jsonb_to_record(message::jsonb) AS x({_fields(_OF_ORDER)});
@@ -95,7 +96,7 @@ BEGIN
     o.until := h.last_closed;
 
     IF o.rise > 0 AND o.known_revision = h.revision AND coalesce(o.known_turn = h.turn, true)
-        AND found_rows = '[]'
+        AND h.turn >= o.least_turn AND found_rows = '[]'
     THEN
         o.new_turn := h.turn + o.rise;
         BEGIN

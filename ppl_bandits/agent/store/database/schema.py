@@ -42,7 +42,7 @@ experiments = sa.Table(
     sa.Column("policy", sa.Text),
     sa.Column("paused", sa.Text),
     *map(_count, ("turn", "learnt_to", "last_closed", "last_past", "last_owed", "last_level")),
-    *map(_count, COUNTED),
+    *map(_count, ("forgot_to", *COUNTED)),
     sa.Column("deadline", sa.Double),
     sa.Column("now", sa.Double),
     sa.Column("dated", sa.Integer),

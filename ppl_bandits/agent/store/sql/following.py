@@ -59,7 +59,13 @@ class Follower:
         """Take the checkpoint afresh, or raise `ValueError` unless it has this policy."""
         link = self._link
         with self._lock:
-            checkpoint = checkpoints.newest(link, policy, self._settings, None)
+            try:
+                checkpoint = checkpoints.newest(link, policy, self._settings, None)
+            except ValueError as error:
+                raise ValueError(
+                    f"The experiment {link.name!r} has another policy. Join with that, and to "
+                    f"change it call switch(). {error}"
+                ) from error
             if (options := self._options()) is None:  # an earlier release did not note them
                 link.write(lambda own: own.take_turn(policy=joining.options_of(policy)))
             else:
@@ -187,10 +193,14 @@ class Follower:
             if standing is None or standing.version != base.version or not standing.holds:
                 raise OutdatedError
             versions = checkpoints.write(transaction, pieces, base, version)
-            for forget in queries.FORGET if forgets else ():
-                transaction.run(forget, learnt_to=learnt_to, keep=self._settings.max_remembered)
+            forgot_to = self._forget(transaction, learnt_to) if forgets else 0
             marks = ["last_closed"] if left_out else []
-            turn = transaction.take_turn(*marks, version=version, learnt_to=learnt_to).turn
+            turn = transaction.take_turn(
+                *marks,
+                version=version,
+                learnt_to=learnt_to,
+                forgot_to=max(forgot_to, standing.forgot_to),
+            ).turn
             # What the snapshot has passed over goes to the back of the queue.
             rows = [
                 {"was_closed_in": was, "own_step": x.step, "own_rows": x.rows, "closed_in": turn}
@@ -204,6 +214,16 @@ class Follower:
         self.start(checkpoint, keep_queue=True)
         if forgets:
             self._forgot_at = new.now
+
+    def _forget(self, transaction: Transaction, learnt_to: int) -> int:
+        """Drop what an agent without a log need not keep, and return the last turn of that."""
+        limits = {"learnt_to": learnt_to, "keep": self._settings.max_remembered}
+        last: int | None = transaction.run(queries.LAST_TO_FORGET, **limits).scalar()
+        if last is None:
+            return 0
+        for forget in queries.FORGET:
+            transaction.run(forget, forgot_to=last, **limits)
+        return last
 
     def revise(
         self, old: Snapshot, new: Snapshot, also: Callable[[Transaction], int] | None = None
@@ -220,16 +240,24 @@ class Follower:
             standing = transaction.run(queries.STANDING, since=learnt_to).one_or_none()
             if standing is None or standing.revision != base.revision or not standing.holds:
                 raise OutdatedError
+            if standing.forgot_to > learnt_to:  # what others have learnt since is not all there
+                raise OutdatedError
             version = standing.version + schema.random_step()
             versions = checkpoints.write(transaction, pieces, None, version)
             closed = also(transaction) if also else 0
-            transaction.take_turn(
+            head = transaction.take_turn(
                 more_pending=-closed,
                 version=version,
                 revision=version,
                 learnt_to=learnt_to,
                 policy=options,
             )
+            if head.paused is not None and json.loads(head.paused) not in new.setup.arms.slot_of:
+                raise OutdatedError
+            # Whatever this undoes, the next call of any worker learns again.
+            if standing.learnt_to > max(learnt_to, head.last_owed):
+                transaction.run(queries.SET, last_owed=standing.learnt_to)
+                transaction.head = head._replace(last_owed=standing.learnt_to)
             return Checkpoint(new, pieces, versions, version, version, learnt_to)
 
         with self._lock:

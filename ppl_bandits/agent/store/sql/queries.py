@@ -32,6 +32,8 @@ DESCRIPTION = sa.select(_E.settings, _E.policy).where(_experiment)
 STANDING = sa.select(
     _E.version,
     _E.revision,
+    _E.learnt_to,
+    _E.forgot_to,
     sa.or_(
         _E.learnt_to == _given("since"),
         sa.exists().where(_decisions, _D.closed_in == _given("since")),
@@ -39,6 +41,7 @@ STANDING = sa.select(
     ).label("holds"),
 ).where(_experiment)
 """The versions, and whether the turn `since` is still part of the experiment's history."""
+SET = experiments.update().where(_experiment)
 NEXT_TURN = _E.turn + _given("rise", type_=sa.BigInteger)
 TAKE_TURN = (
     experiments.update()
@@ -122,11 +125,17 @@ NEW_PAST = PAST.where(_P.closed_in > _given("since"), _P.closed_in <= _given("un
 CHANGE_PAST = past.update().where(_own_past)
 DROP_PAST = past.delete().where(_own_past)
 
-_learnt_past = _past, _P.closed_in <= _given("learnt_to")
-_remembered = sa.select(_D.number).where(_decisions, _learnt).order_by(*_last_closed_first)
+_forgotten = (
+    sa.select(_D.number, _D.closed_in)
+    .where(_decisions, _learnt)
+    .order_by(*_last_closed_first)
+    .offset(_given("keep", type_=sa.Integer))
+)
+LAST_TO_FORGET = _forgotten.with_only_columns(_D.closed_in).limit(1)
+_forgotten_past = _past, _P.closed_in <= _given("forgot_to")
 FORGET = (
-    decisions.delete().where(_D.number.in_(_remembered.offset(_given("keep", type_=sa.Integer)))),
-    past.delete().where(*_learnt_past, _P.key.is_(None)),
-    past.update().where(*_learnt_past, _P.data.is_not(None)).values(data=sa.null()),
+    decisions.delete().where(_D.number.in_(_forgotten.with_only_columns(_D.number))),
+    past.delete().where(*_forgotten_past, _P.key.is_(None)),
+    past.update().where(*_forgotten_past, _P.data.is_not(None)).values(data=sa.null()),
 )
 """Without a log, these drop what has been learnt, but for the last decisions and batches' ids."""

@@ -6,6 +6,7 @@ the news, and the call starts again.
 """
 
 import collections
+import dataclasses
 import functools
 import itertools
 import json
@@ -47,6 +48,8 @@ class _Attempt(threading.local):
     ticket: Ticket | None = None
     news: int | None = None
     """The link's count of news when it began, if it has not asked for any."""
+    turn = 0
+    """The last one that the link knew when it began."""
     choosing = False
     shares = False
     """Whether its write may wait for those of other threads."""
@@ -62,6 +65,7 @@ class _Write(NamedTuple):
     counted: Counters
     news: int | None
     """If given, the write holds only while the link has had no more news than this."""
+    least_turn: int
     renamed: Sequence[Cells] = ()
     added: Sequence[Cells] = ()
     answered: Sequence[Cells] = ()
@@ -147,6 +151,17 @@ class SqlStore(DecisionStore):
         pending = head.pending + self._unsent
         self.counters = Counters(made, pending, head.on_time, head.late, head.amended)
 
+    def keeps_all(self) -> bool:
+        """Tell whether every decision that has been stored is still there to be learnt again."""
+        return self.settings.keep_log and self._link.head.decisions <= self.count_kept()
+
+    def experiment(self) -> Experiment:
+        """Return all that another store would need, without decisions that wait for a commit."""
+        experiment = super().experiment()
+        steps = (record.step for record in experiment.contents.decisions())
+        made = max(self._link.head.decisions, max(steps, default=0))
+        return experiment._replace(counters=dataclasses.replace(self.counters, decisions=made))
+
     def check_not_at(self, path: object) -> None:
         """Raise if writing a file there would destroy the store."""
         own = self._link.database.address.file
@@ -178,6 +193,7 @@ class SqlStore(DecisionStore):
         if not (unasked or link.is_informed(ticket)):
             link.exchange(ticket)
         attempt.news = link.news if unasked else None
+        attempt.turn = link.head.turn
         self._follow(quickly)
         return unasked
 
@@ -263,6 +279,7 @@ class SqlStore(DecisionStore):
         for field in ("renamed", "added", "answered", "closing"):
             if rows := [row for write in writes for row in getattr(write, field)]:
                 order[field] = rows
+        order["least_turn"] = max(write.least_turn for write in writes)
         order["closes"] = "closing" in order
         if self.settings.window is not None and "added" in order:
             order["first_deadline"] = min(row["deadline"] for row in order["added"])
@@ -341,6 +358,7 @@ class SqlStore(DecisionStore):
         write = _Write(
             counted=Counters(decisions=len(records), pending=len(records)),
             news=self._attempt.news,
+            least_turn=self._attempt.turn,
             renamed=[cells.of_renaming(record, id) for record, id in replaced],
             added=[cells.of_new(record, self.settings.window, plain) for record in records],
             entry=entry,
@@ -370,6 +388,7 @@ class SqlStore(DecisionStore):
         write = _Write(
             counted=counted,
             news=self._attempt.news if by_the_clock else None,
+            least_turn=self._attempt.turn,
             answered=[cells.of_answer(before, record, plain) for before, record in pairs],
             closing=[record for before, record in pairs if record.closed and not before.closed],
         )
@@ -410,7 +429,13 @@ class SqlStore(DecisionStore):
     def pause(self, arm: Name | None) -> None:
         """Have every decision of every worker play this arm, or with None no longer."""
         paused = None if arm is None else json.dumps(arm)
-        self._link.write(lambda transaction: transaction.take_turn(paused=paused))
+        revision = self._follower.own.checkpoint.revision
+
+        def work(transaction: Transaction) -> None:
+            if transaction.take_turn(paused=paused).revision != revision:  # the arm may have gone
+                raise OutdatedError
+
+        self._link.write(work)
         self.paused = arm
 
     def ready(self, snapshot: Snapshot, fewest: int) -> tuple[list[Record], list[PastRows]]:
