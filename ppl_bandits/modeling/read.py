@@ -1,8 +1,10 @@
 """Reads a user's function into a `Model`."""
 
+import contextlib
+import contextvars
 import copy
 import functools
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 import jax
@@ -29,6 +31,9 @@ from ppl_bandits.tracing.precision import in_float64
 from ppl_bandits.tracing.sharing import known_by_name, shared, unknown_code
 from ppl_bandits.tracing.user_code import TRACING
 from ppl_bandits.types import Columns, ModelFunction
+
+_Readings = dict[Hashable, tuple[ModelFunction, Model]]
+_readings = contextvars.ContextVar[_Readings | None]("readings", default=None)
 
 
 class _Recipe(NamedTuple):
@@ -93,6 +98,37 @@ def read_model(
     error messages. Functions that compute the same thing give equal models, which share their
     proofs and compiled code. Its plan does without the pairs and steps that are `withheld`.
     """
+    arguments = function, rows, reward, num_arms, source, level_counts, withheld
+    readings = _readings.get()
+    if readings is None:
+        return _read(*arguments)
+    arrays, structure = jax.tree.flatten((rows, reward))
+    inputs = structure, tuple((x.shape, x.dtype) for x in arrays), digest(arrays)
+    key = id(function), inputs, num_arms, source, level_counts, withheld
+    if key not in readings:
+        readings[key] = function, _read(*arguments)  # which keeps the function's id taken
+    return copy.copy(readings[key][1])
+
+
+@contextlib.contextmanager
+def reading_once() -> Iterator[None]:
+    """Within this block, in which no function changes, do not trace one twice on equal inputs."""
+    token = _readings.set({})
+    try:
+        yield
+    finally:
+        _readings.reset(token)
+
+
+def _read(
+    function: ModelFunction,
+    rows: Rows,
+    reward: Columns | None,
+    num_arms: int | None,
+    source: str,
+    level_counts: LevelCounts,
+    withheld: tuple[str, ...],
+) -> Model:
     caller = Caller(function, rows, num_arms, source, level_counts)
     rows = only(rows, caller.inputs)
     if {"arm", "slate", "num_arms"}.isdisjoint(caller.inputs):

@@ -26,7 +26,7 @@ from ppl_bandits.modeling.guards.batches import check_batch
 from ppl_bandits.modeling.guards.missing import check_missing
 from ppl_bandits.modeling.guards.rows import lossless, supported
 from ppl_bandits.modeling.model import Model
-from ppl_bandits.modeling.read import function_of, probe_size, read_like, read_model
+from ppl_bandits.modeling.read import function_of, probe_size, read_like, read_model, reading_once
 from ppl_bandits.modeling.reading.rewards import find_reward
 from ppl_bandits.modeling.reading.signature import Caller, parameters
 from ppl_bandits.models.design import AS_INDICATORS
@@ -61,6 +61,7 @@ def level_counts_of(setup: Setup) -> LevelCounts:
     return (*levels, AS_INDICATORS) if levels else ()
 
 
+@reading_once()  # first to find a possible reward, and then for the policy
 def prepared(setup: Setup, settings: Settings, row: Rows) -> tuple[Policy, Task]:
     """Prepare the policy for inputs like `row`, which has a first axis of one."""
     policy = setup.policy
