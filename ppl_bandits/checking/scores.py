@@ -46,6 +46,29 @@ def _by_rank() -> Floats:
     return table.reshape(len(table), -1)
 
 
+def _kinds(flags: HostArray) -> tuple[list[int], HostArray]:
+    """Return one row of each different kind, and each row's place among those."""
+    packed = np.packbits(flags, 1)
+    each = packed.view(f"V{packed.shape[1]}").ravel().tolist()
+    examples = {pattern: row for row, pattern in enumerate(each)}
+    places = {pattern: place for place, pattern in enumerate(examples)}
+    return list(examples.values()), np.array([places[pattern] for pattern in each])
+
+
+def _scores(ties: HostArray, flags: HostArray) -> HostArray:
+    """Return the scores `[SCORES, pools, POOL]` of the members of sorted pools."""
+    scores = np.concatenate([_by_rank()[:4].take(ties, 1), 2.0 * flags])
+    scores -= scores.mean(2, keepdims=True)
+    # What a lower score explains is taken out, so a reward of two values has only a level.
+    for lower, higher in ((LEVEL, slice(SPREAD, None)), (SPREAD, slice(TAILS, TAILS + 1))):
+        base = scores[lower]
+        slope = np.einsum("srp,rp->sr", scores[higher], base) / (
+            np.einsum("rp,rp->r", base, base) + 1e-12
+        )
+        scores[higher] -= slope[..., None] * base
+    return scores
+
+
 def score(
     values: HostArray, weight: HostArray, trials: HostArray, slack: float
 ) -> tuple[HostArray, HostArray]:
@@ -66,22 +89,15 @@ def score(
     far = (np.abs(pool - pool[:, POOL // 2, None]) > _FAR * width) & (width > 0)
     flags = np.stack([far, pool == 0])
 
-    scores = np.concatenate([_by_rank()[:4].take(ties, 1), 2.0 * flags])
-    scores -= scores.mean(2, keepdims=True)
-    # What a lower score explains is taken out, so a reward of two values has only a level.
-    for lower, higher in ((LEVEL, slice(SPREAD, None)), (SPREAD, slice(TAILS, TAILS + 1))):
-        base = scores[lower]
-        slope = np.einsum("srp,rp->sr", scores[higher], base) / (
-            np.einsum("rp,rp->r", base, base) + 1e-12
-        )
-        scores[higher] -= slope[..., None] * base
-
+    # Pools with the same ties and flags have the same scores, and most pools are like another.
+    examples, kind = _kinds(np.concatenate([starts, *flags], 1))
+    scores = _scores(ties[examples], flags[:, examples])
     squares = scores * scores
-    seen = scores[:, row, own]
-    variance = squares.mean(2)
+    seen = scores[:, kind, own]
+    variance = squares.mean(2)[:, kind]
     seen = seen * (variance > 1e-9)
     variance = variance * (variance > 1e-9)
-    third = np.einsum("srp,srp->sr", squares, scores) / POOL
+    third = np.einsum("srp,srp->sr", squares, scores)[:, kind] / POOL
     shares = _by_rank()[4:]
     observed = [values[:, 0] / trials, *shares[:, ties[row, own]], *flags[:, row, own]]
     by_flags = (flags.sum(2) - flags[:, row, own]) / (POOL - 1)
