@@ -6,11 +6,13 @@ formed, so the covariance stays positive definite on uncentred or collinear feat
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 
 from ppl_bandits.numerics.batching import rarely
 from ppl_bandits.numerics.newton import project, transform
+from ppl_bandits.types import Floats
 
 _TINY = 4
 _SMALL = 32
@@ -58,6 +60,16 @@ def imprecise(
     of_root = ((sizes[:, None] * jnp.abs(root)).sum(0) ** 2).sum()
     of_mean = ((sizes * jnp.abs(mean)).sum() / unit) ** 2 * (1 + precision * variance)
     return ~((of_root + (1 + count / 3) * of_mean) * (_ROUNDING / _TOLERATED) ** 2 <= variance)
+
+
+def surely_precise(
+    mean: Floats, root: Floats, x: Floats, variance: float, precision: float, count: float = 100.0
+) -> bool:
+    """Rule out in NumPy, by cheap bounds, that `imprecise` objects to a row of this `variance`."""
+    of_root = float(np.vdot(root, root))
+    of_mean = float(mean.dot(mean)) * (1 + precision * variance)
+    error = float(x.dot(x)) * (of_root + (1 + count / 3) * of_mean)
+    return error * (_ROUNDING / _TOLERATED) ** 2 <= variance
 
 
 def absorb_row(mean: Array, root: Array, x: Array, y: Array) -> tuple[Array, Array, Array]:

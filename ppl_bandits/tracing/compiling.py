@@ -54,6 +54,8 @@ class Options(NamedTuple):
     """Where it runs, if not on JAX's default device."""
     short_sums: bool = False
     """Whether it sums along short axes, which XLA's own loops do quicker than a library's."""
+    brief: bool = False
+    """Whether it is over so soon that handing its kernels to other threads would only delay it."""
 
 
 class _Executable:
@@ -302,6 +304,8 @@ def _flags(options: Options) -> dict[str, Any]:
     flags["xla_disable_hlo_passes"] = "tree_reduction_rewriter"
     if jax.__version_info__ < (0, 13):  # a later XLA may refuse the name of an experimental flag
         flags["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+        if options.brief:  # kernels that share their buffers run in turn
+            flags["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
     return flags
 
 

@@ -14,6 +14,10 @@ from ppl_bandits.system import forking
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
+swap_float64: Callable[[bool], object] = jax.enable_x64.swap_local
+restore_precision: Callable[[object], None] = jax.enable_x64.set_local
+"""The two halves of `jax.enable_x64`, for a live round, in whose time a `with` would show."""
+
 
 def in_float64(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """Run `function` with 64-bit JAX types, on this thread and for this call only.
