@@ -37,7 +37,9 @@ def test_propensities_are_the_chances_that_were_used():
     assert not agent.should_stop()
 
 
-def test_a_batch_makes_the_choices_of_single_calls():
+def test_a_batch_makes_the_choices_of_single_calls(monkeypatch):
+    # NumPy has random streams of its own, so this holds only where compiled code makes both.
+    monkeypatch.setattr("ppl_bandits.agent.state.program.Program.independent_arms", None)
     one, many = (coins(propensities=False, seed=0) for _ in range(2))
     assert [one.choose().arm for _ in range(16)] == many.choose_many(count=16)["arm"].tolist()
 

@@ -58,6 +58,8 @@ def check_adding(store: DecisionStore, add: object) -> bool:
 
 def decisions(store: DecisionStore, ids: Sequence[object]) -> list[Record]:
     """Return the decisions that ids name, or raise."""
+    if len(ids) == 1 and type(own := ids[0]) is int and (only := store.find([own])[0]):
+        return [only]
     named = [x for x in ids if isinstance(x, _IDS)]
     found = store.find(named)
     records = list(filter(None, found))
@@ -111,6 +113,8 @@ def of_one(store: DecisionStore, record: Record, reward: object, add: bool) -> b
             return _FLOAT.pack(number + 0.0)
     if program.layout.slate_size:
         return _of_whole_slate(store, record, reward, add)
+    if type(reward) is dict and record.size == 1 and (usual := _plain_parts(reward, form)):
+        return usual
     if getattr(form, "ndim", None) == 1 and (usual := _plain_list(reward, record.size)):
         return usual
     seen = None
@@ -137,6 +141,15 @@ def of_one(store: DecisionStore, record: Record, reward: object, add: bool) -> b
             "reward(s). Give one for each, in order, with None for any that was not seen."
         )
     return words.tobytes()
+
+
+def _plain_parts(reward: dict[object, object], form: Columns) -> bytes | None:
+    """Pack a reward that has one plain number for each of its parts; None for any other."""
+    if not isinstance(form, dict) or reward.keys() != form.keys():
+        return None
+    if any(part.ndim != 1 for part in form.values()):
+        return None
+    return _plain_list([reward[name] for name in sorted(form)], len(form))  # as JAX orders them
 
 
 def _plain_list(rewards: object, size: int) -> bytes | None:

@@ -25,7 +25,8 @@ def watched(snapshot: Snapshot) -> Snapshot:
     if any(problem.failed for problem in snapshot.problems):  # the model is not to blame
         after = dataclasses.replace(before, waiting=(), singles=(), held=0)
         return snapshot._replace(totals=totals._replace(monitor=after))
-    state = snapshot.posterior
+    form = snapshot.bound.form
+    state = form.part(form.places.posterior, snapshot.leaves)
     source = Source(learner.model, learner.inference, state, snapshot.discount, snapshot.now)
     after = copy.copy(before).with_scores(source)
     misfit = totals.misfit

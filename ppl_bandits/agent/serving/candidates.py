@@ -8,6 +8,7 @@ import numpy as np
 
 from ppl_bandits.agent.state.arm_table import ArmTable, CandidateBatch
 from ppl_bandits.agent.state.compiled.holdout import Holdout
+from ppl_bandits.agent.state.packed_rows import split_rows
 from ppl_bandits.agent.state.records import Offered
 from ppl_bandits.agent.state.settings import Settings
 from ppl_bandits.fitting.data import is_listed
@@ -148,6 +149,12 @@ def _by_name(
         name = arms.names[candidates.arm[absent][0]]
         raise ValueError(f"features has no row for the arm {name!r}. Add it, or pass eligible.")
     return take(table, row_of[candidates.arm])
+
+
+def pools_of(candidates: CandidateBatch) -> list[int]:
+    """Return for each request a number that stands for its set of eligible arms."""
+    arm, eligible, _ = candidates
+    return list(map(hash, split_rows(np.sort(np.where(eligible, arm, -1), -1))))
 
 
 def held_out(arms: ArmTable, settings: Settings) -> Holdout:

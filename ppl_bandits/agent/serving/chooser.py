@@ -1,6 +1,5 @@
 """Gives each request a decision with an id, and opens it in the store."""
 
-import functools
 import itertools
 import secrets
 from collections.abc import Mapping, Sequence
@@ -14,6 +13,7 @@ from ppl_bandits.agent.serving import returning
 from ppl_bandits.agent.serving.candidates import check_room, logged_offers
 from ppl_bandits.agent.serving.drawing import Drawn, draw_rows
 from ppl_bandits.agent.serving.neighbours import Neighbours
+from ppl_bandits.agent.serving.on_host import HostChooser
 from ppl_bandits.agent.serving.pausing import while_paused
 from ppl_bandits.agent.serving.requests import Request
 from ppl_bandits.agent.serving.solving import OwnSolver, solve_rows
@@ -30,10 +30,10 @@ from ppl_bandits.agent.store.base import OutdatedError
 from ppl_bandits.inputs.names import plain_name
 from ppl_bandits.policies.budgets.pacing import EXCEEDED, NOT_PRICED
 from ppl_bandits.sets.convex import ConvexSet
+from ppl_bandits.system.collector import untracked_tuples
 from ppl_bandits.types import Name
 
 _DOUBT_LASTS = 1000  # decisions after one that was made at random for want of a value
-_new_record = functools.partial(tuple.__new__, Record)  # in a batch, much quicker than `Record()`
 _STILL_OPEN = tuple(Record._field_defaults.values())[2:]  # the fields after `held_out`
 
 
@@ -54,6 +54,7 @@ class Chooser:
         self._settings = updater.settings
         self._doubts = doubts
         self._neighbours = Neighbours()
+        self._on_host = HostChooser(self._settings)
         self._spender = Spender(updater)
         self._next_id = _unused_id()
 
@@ -118,7 +119,13 @@ class Chooser:
     def _draw(
         self, snapshot: Snapshot, request: Request, pick: int, space: ActionSpace | OwnSolver
     ) -> Drawn:
-        if snapshot.bound.budget is not None:
+        program = snapshot.bound
+        if pick == 1 and space is None and (arms := program.independent_arms):
+            made = self._store.counters.decisions
+            drawn = self._on_host.draw(arms, snapshot.serving.leaves, request, made)
+            if drawn is not None:
+                return drawn
+        if program.budget is not None:
             if space is not None:
                 raise ValueError(NOT_PRICED)
             return self._spender.draw(snapshot, request, pick)
@@ -173,13 +180,23 @@ class Chooser:
         made = store.counters.decisions
         if stale:  # another process may have made them just now, and their steps tell them apart
             made = max(made, *(record.step for record in stale.values()))
-        steps = itertools.count(made + 1)
-        records: list[Record] = [
-            _new_record((id, step, time, pick, row, kinds, offered, tally, held, *_STILL_OPEN))
-            for id, step, row, offered, tally, held in zip(
-                ids, steps, rows, itertools.cycle(offers), tallies, drawn.held_out, strict=False
+        if len(rows) == 1:
+            fields = ids[0], made + 1, time, pick, rows[0], kinds, offers[0], tallies[0]
+            records = [tuple.__new__(Record, (*fields, drawn.held_out[0], *_STILL_OPEN))]
+        else:
+            columns = (
+                ids,
+                itertools.count(made + 1),
+                itertools.repeat(time),
+                itertools.repeat(pick),
+                rows,
+                itertools.repeat(kinds),
+                itertools.cycle(offers),
+                tallies,
+                drawn.held_out,
+                *map(itertools.repeat, _STILL_OPEN),
             )
-        ]
+            records = untracked_tuples(Record, zip(*columns, strict=False))
         spent = drawn.spent
         if spent is not None and spent.charged:
             records = [r._replace(charged=x) for r, x in zip(records, spent.charged, strict=True)]

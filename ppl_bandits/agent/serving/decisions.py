@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,8 @@ from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.agent.state.sticky_ids import issued
 from ppl_bandits.system.lazy import pd
 from ppl_bandits.types import Floats, Name
+
+_rows = operator.attrgetter("rows")
 
 
 class Decision(NamedTuple):
@@ -73,7 +76,7 @@ def as_decision(record: Record, snapshot: Snapshot, sticky: bool) -> Decision:
     slot, propensity = ARM_AND_PROPENSITY.unpack_from(record.rows)
     arm = snapshot.setup.arms.names[slot]
     id = issued(record) if sticky else record.id
-    return Decision(id, arm, None if math.isnan(propensity) else propensity)
+    return tuple.__new__(Decision, (id, arm, None if math.isnan(propensity) else propensity))
 
 
 def as_slate(record: Record, snapshot: Snapshot, sticky: bool) -> Slate:
@@ -97,7 +100,7 @@ def as_frame(
 ) -> pd.DataFrame:
     """Return single decisions as a table. `numbered` ones have ids that count up by one."""
     layout = snapshot.bound.layout
-    rows = b"".join([record.rows for record in records])
+    rows = b"".join(map(_rows, records))
     ids = np.arange(len(records)) + int(records[0].id) if numbered else [r.id for r in records]
     arms = snapshot.setup.arms.by_slot.take(layout.slots(rows))
     table = pd.DataFrame({0: ids, 1: arms, 2: layout.propensities(rows)}, index, copy=False)

@@ -5,6 +5,7 @@ import struct
 
 import numpy as np
 
+from ppl_bandits.agent.serving.candidates import pools_of
 from ppl_bandits.agent.serving.requests import Request
 from ppl_bandits.agent.state.packed_rows import WORD, as_words, split_rows
 from ppl_bandits.evidence.plays import ENTRY, as_objects
@@ -24,11 +25,8 @@ class Neighbours:
     def tallies(self, request: Request, rows: list[bytes], pick: int) -> list[bytes]:
         """Return the tallies of new decisions, given the words of their rows."""
         if request.usual and len(rows) == 1 and pick == 1:
-            return [self._with(rows[0], (0, 0))]
-        pools = [0]
-        if not request.usual:
-            arm, eligible, _ = request.candidates
-            pools = list(map(hash, split_rows(np.sort(np.where(eligible, arm, -1), -1))))
+            return [self._with(rows[0], (request.usual.pool, 0))]
+        pools = [request.usual.pool] if request.usual else pools_of(request.candidates)
         if request.leader is not None:
             pools = [hash((pool, request.leader)) for pool in pools]
         if pick != 1:

@@ -10,15 +10,17 @@ from ppl_bandits.agent.serving.candidates import (
     for_whole_slates,
     held_out,
     logged_offers,
+    pools_of,
     read_candidates,
 )
+from ppl_bandits.agent.serving.plain_context import packed_context
 from ppl_bandits.agent.state.arm_table import CandidateBatch
 from ppl_bandits.agent.state.compiled.choosing import ActionSpace
 from ppl_bandits.agent.state.compiled.form import Inputs
 from ppl_bandits.agent.state.compiled.holdout import Holdout
 from ppl_bandits.agent.state.growing import with_columns, with_slates_of
-from ppl_bandits.agent.state.packed_rows import Words, as_words, split_rows
-from ppl_bandits.agent.state.program import AllArms
+from ppl_bandits.agent.state.packed_rows import WORD, Words, as_words, split_rows
+from ppl_bandits.agent.state.program import UsualOffer
 from ppl_bandits.agent.state.settings import Settings
 from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.agent.store.base import DecisionStore
@@ -39,6 +41,9 @@ from ppl_bandits.tracing.devices import placed
 from ppl_bandits.types import Booleans, Integers
 
 _NO_INPUTS = Rows(np.zeros(1, int))
+_NAMES = frozenset({str, int})
+_LONGEST_KEPT = 128  # arms in a list of eligible ones
+_MOST_KEPT = 256  # such lists
 
 
 class Request(NamedTuple):
@@ -50,8 +55,8 @@ class Request(NamedTuple):
     candidates: CandidateBatch
     context: Words | None
     size: int
-    usual: AllArms | None = None
-    """What is kept of these candidates, if they are simply all the arms."""
+    usual: UsualOffer | None = None
+    """What is kept of these candidates, if they are all the arms or a plain list of some."""
     levels: Additions | None = None
     """Any new levels, which only a decision adds."""
     leader: int | None = None
@@ -136,13 +141,12 @@ def read_request(
     program = snapshot.program
     if pick is not None:
         snapshot = with_slates_of(snapshot, pick)
+    is_single = program is not None and features is None and not many
+    if is_single and (request := _like_an_earlier_one(store, snapshot, context, eligible)):
+        return request
+
     known = program.example.rows if program else _NO_INPUTS
     plain = features is None and eligible is None
-    if program and plain and context is None and known.context is None and not many:
-        usual = program.memo.all_arms
-        if usual and usual.unpacked is arms.everything:  # the same request has been checked before
-            return Request(published, snapshot, usual.candidates, None, 1, usual)
-
     categories = store.vocabulary.draft(snapshot)
     if context is not None:
         if not many:
@@ -163,23 +167,72 @@ def read_request(
     snapshot, rows = fitted_to(store, snapshot, rows, categories, lead=2)
     levels = categories.additions() if categories.new else None
     if not plain:
-        return Request.of(published, snapshot, rows, candidates.eligible, size, levels)
+        request = Request.of(published, snapshot, rows, candidates.eligible, size, levels)
+        if features is None and not many and (names := _plain_list(eligible)):
+            return _with_offer_kept(request, names, store.settings)
+        return request
     usual = _all_arms(snapshot, store.settings)
     words = snapshot.bound.layout.context.pack(rows.context)
     return Request(published, snapshot, usual.candidates, words, size, usual, levels)
 
 
-def _all_arms(snapshot: Snapshot, settings: Settings) -> AllArms:
+def _like_an_earlier_one(
+    store: DecisionStore, snapshot: Snapshot, context: object, eligible: object
+) -> Request | None:
+    """Return a request whose offer has been checked before, and whose context is plain."""
+    program = snapshot.bound
+    arms = snapshot.setup.arms
+    memo = program.memo
+    usual = memo.all_arms if eligible is None else memo.some_arms.get(_plain_list(eligible))
+    if usual is None or usual.everything is not arms.everything:
+        return None
+    words = None
+    if context is not None or program.example.rows.context is not None:
+        # What a model makes of a gap in the arms' features may depend on the context.
+        packed = None if arms.has_gaps else packed_context(context, snapshot, store.vocabulary)
+        if packed is None:
+            return None
+        words = np.ndarray((1, len(packed) // WORD), np.uint64, packed)
+    return Request(snapshot, snapshot, usual.candidates, words, 1, usual)
+
+
+def _plain_list(eligible: object) -> tuple[object, ...]:
+    """Return a short list of names as a key, and anything else as an empty one."""
+    if not (type(eligible) is list or type(eligible) is tuple) or len(eligible) > _LONGEST_KEPT:
+        return ()
+    return tuple(eligible) if _NAMES.issuperset(map(type, eligible)) else ()
+
+
+def _with_offer_kept(request: Request, names: tuple[object, ...], settings: Settings) -> Request:
+    """Keep the offer of a list of eligible arms, for the next request with the same list."""
+    arms = request.snapshot.setup.arms
+    candidates = request.candidates
+    kept = request.snapshot.bound.memo.some_arms
+    if len(kept) >= _MOST_KEPT:
+        kept.clear()
+    usual = kept[names] = UsualOffer(
+        everything=arms.everything,
+        pool=pools_of(candidates)[0],
+        candidates=candidates,
+        on_device=candidates,
+        inputs=Inputs.of(candidates, None, held_out(arms, settings)),
+        offered=logged_offers(candidates, arms, settings),
+    )
+    return request._replace(usual=usual)
+
+
+def _all_arms(snapshot: Snapshot, settings: Settings) -> UsualOffer:
     """Return the offer of all the arms, which is packed again only when they have changed."""
     program = snapshot.bound
     arms = snapshot.setup.arms
     usual = program.memo.all_arms
-    if usual is None or usual.unpacked is not arms.everything:
+    if usual is None or usual.everything is not arms.everything:
         features = program.layout.features.pack(arms.everything.features, lead=2)
         candidates = arms.everything._replace(features=features)
         on_device = placed(candidates)
-        usual = program.memo.all_arms = AllArms(
-            unpacked=arms.everything,
+        usual = program.memo.all_arms = UsualOffer(
+            everything=arms.everything,
+            pool=0,
             candidates=candidates,
             on_device=on_device,
             inputs=Inputs.of(on_device, None, held_out(arms, settings)),

@@ -39,7 +39,7 @@ def outdated(request: Request, ids: list[Name], found: dict[Name, Record]) -> di
     for place, id in enumerate(ids):
         if (record := found.get(id)) is None:
             continue
-        if request.usual:  # all the arms, which may be thousands
+        if request.usual and not request.usual.pool:  # all the arms, which may be thousands
             offered = all(active[slot] for slot in record.slots())
         else:
             own = place % len(arms)

@@ -27,6 +27,9 @@ ARM_AND_PROPENSITY = struct.Struct("qd")
 
 _WIDE = {"b": np.dtype(np.int64), "i": np.dtype(np.int64), "f": np.dtype(np.float64)}
 _ONE = struct.pack("d", 1.0)
+_FEW_ONES = tuple(_ONE * count for count in range(1, 9))
+_INTEGER = struct.Struct("q")
+_FIRST = _INTEGER.pack(0)
 
 
 class Packing:
@@ -45,6 +48,10 @@ class Packing:
 
     def __hash__(self) -> int:
         return hash((self.kinds, self.width))
+
+    def kind_of_words(self) -> HostArray:
+        """Return the kind of each word."""
+        return np.array(list(self.kinds), "U1").repeat(np.diff(self._ends))
 
     def pack(self, tree: object, lead: int = 1) -> Any:
         """Return words `[..., width]`, keeping `lead` axes; None if there are no arrays."""
@@ -89,10 +96,15 @@ class PackedBatch(NamedTuple):
         """The number of rows."""
         return len(self.weights) // WORD
 
+    @property
+    def is_few_whole_rows(self) -> bool:
+        """Whether it has from one row to a handful, each with the weight 1."""
+        return self.weights in _FEW_ONES
+
     @classmethod
     def joined(cls, parts: "list[PackedBatch] | tuple[PackedBatch, ...]") -> "PackedBatch":
         """Put batches end to end."""
-        return cls(*(b"".join(part[field] for part in parts) for field in range(5)))
+        return cls(*(b"".join([part[field] for part in parts]) for field in range(5)))
 
     @classmethod
     def of_ones(cls, rows: bytes, rewards: bytes, steps: list[int]) -> "PackedBatch":
@@ -101,6 +113,11 @@ class PackedBatch(NamedTuple):
         return cls(
             rows, rewards, _ONE * count, struct.pack(f"{count}q", *steps), bytes(WORD * count)
         )
+
+    @classmethod
+    def of_row(cls, row: bytes, reward: bytes, step: int) -> "PackedBatch":
+        """Do as `of_ones` for a single row."""
+        return tuple.__new__(cls, (row, reward, _ONE, _INTEGER.pack(step), _FIRST))
 
     def each(self) -> tuple["PackedBatch", ...]:
         """Return a batch for each row."""
@@ -139,6 +156,9 @@ class Layout:
         self.row = Packing((arm, np.zeros(1), context, features))
         self.reward = Packing(jax.tree.map(lambda x: x.astype(float), example.reward))
         self.kinds = self.row.kinds
+        inputs = self.context.width + self.features.width
+        self.is_bare = not (inputs or self.slate_size or self.by_position)
+        """Whether the policy learns from nothing but arms and their rewards."""
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Layout) and vars(self) == vars(other)

@@ -234,7 +234,8 @@ def _compile_ahead(snapshot: Snapshot, settings: Settings) -> None:
     leaves = snapshot.leaves
     layout = program.layout
     update = as_words(bytes(UPDATE.size), *program.pad(program.padding))
-    program.traced(updating.learn, leaves, update, in_place=program.large).begin()
+    large = program.large
+    program.traced(updating.learn, leaves, update, fixed=(not large,), in_place=large).begin()
     program.traced(updating.refit, leaves, as_words(bytes(COUNTERS.size))).begin()
     # Only a plain choice among all the arms can be foreseen.
     if layout.features.width == 0 and not (

@@ -1,7 +1,8 @@
 """A policy that is prepared for an agent's inputs, and runs its compiled calls at little cost."""
 
 import dataclasses
-from collections.abc import Callable, Hashable
+import functools
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -9,8 +10,12 @@ import numpy as np
 
 from ppl_bandits.agent.state.arm_table import CandidateBatch
 from ppl_bandits.agent.state.compiled import updating
-from ppl_bandits.agent.state.compiled.form import Inputs, Leaves, StateForm
+from ppl_bandits.agent.state.compiled.form import UPDATE, Inputs, Leaves, StateForm
 from ppl_bandits.agent.state.compiled.updating import updates_quickly
+from ppl_bandits.agent.state.host.additions import Additions
+from ppl_bandits.agent.state.host.arms import IndependentArms
+from ppl_bandits.agent.state.host.learners import plain_learner
+from ppl_bandits.agent.state.host.steps import Steps
 from ppl_bandits.agent.state.packed_rows import WORD, PackedBatch, Words, as_words
 from ppl_bandits.agent.state.records import Offered
 from ppl_bandits.evidence.outcomes import Parts
@@ -20,6 +25,7 @@ from ppl_bandits.modeling.model import Model
 from ppl_bandits.policies.base import Policy, Task
 from ppl_bandits.policies.budgets.policy import BudgetedLearner
 from ppl_bandits.policies.learner import Learner
+from ppl_bandits.rounds import Problem
 from ppl_bandits.rounds.padding import example_of, padded_size
 from ppl_bandits.rounds.slates import first_members
 from ppl_bandits.tracing import compiling
@@ -31,14 +37,19 @@ from ppl_bandits.tracing.sharing import Droppable
 
 _R = TypeVar("_R")
 _DONATED_ABOVE = 2**18  # numbers in a state; a larger one may be updated in place
-_STATE = 2  # the place of the state among the arguments of `learn`
+_STATE = 3  # the place of the state among the arguments of `learn`
 _NO_INPUTS = Inputs.of()
+_MOST_SOUND = 2**13  # rows that are remembered to have passed the check
+_Counters = tuple[int, int, int, float]  # as `UPDATE` packs them
 
 
-class AllArms(NamedTuple):
-    """The usual offer, of every arm with any fixed features, in each form that is needed."""
+class UsualOffer(NamedTuple):
+    """An offer that comes again and again, with any fixed features, in each form that is needed."""
 
-    unpacked: CandidateBatch
+    everything: CandidateBatch
+    """That of the arms for which it was made."""
+    pool: int
+    """0 for all the arms, and else the number of its set of eligible ones."""
     candidates: CandidateBatch
     on_device: CandidateBatch
     inputs: Inputs
@@ -53,11 +64,24 @@ class Narrow(NamedTuple):
     runs: dict[str, Runs]
 
 
+class Update(NamedTuple):
+    """What the compiled update makes of a state."""
+
+    leaves: Leaves
+    refused: bool
+    """Whether a row is one that the policy cannot learn."""
+    problems: Sequence[str | Problem]
+    due: bool
+    """Whether it has left a refit to be made."""
+
+
 @dataclasses.dataclass
 class Memo:
     """What has been worked out from a program, to be used again."""
 
-    all_arms: AllArms | None = None
+    all_arms: UsualOffer | None = None
+    some_arms: dict[tuple[object, ...], UsualOffer] = dataclasses.field(default_factory=dict)
+    """The offers of the latest lists of eligible arms."""
     default_reward: bytes | None = None
     narrow: tuple[object, Narrow] | None = None
     """The latest numbers of arms and levels, and the model for those."""
@@ -89,6 +113,7 @@ class Program:
         self.memo = Memo()
         self._numbers = [x if is_key(x) else placed(x) for x in arrays_of(policy)]
         self._compiled = Droppable()
+        self._sound: set[bytes] = set()
 
     def run(
         self,
@@ -123,12 +148,59 @@ class Program:
         in_place: bool = False,
     ) -> compiling.Program[_R]:
         """Trace the same call or find its code, and keep that for `run`."""
-        options = Options(donate=_STATE if in_place else None, device=live_device())
+        options = Options(
+            donate=_STATE if in_place else None,
+            device=live_device(),
+            brief=function is updating.learn and self.quick,
+        )
         found = compiling.program(
             function, self.form, self.policy, *fixed, leaves, words, *inputs.trees, options=options
         )
         self._compiled[function, fixed, in_place, len(words), inputs.shapes] = found
         return found
+
+    @functools.cached_property
+    def independent_arms(self) -> IndependentArms | None:
+        """Its arms, if NumPy can choose among them."""
+        return None if self.large else IndependentArms.of(self.policy, self.form)
+
+    @functools.cached_property
+    def _host_update(self) -> Additions | Steps | None:
+        learner = plain_learner(self.policy, self.form)
+        if learner is None or self.large:
+            return None
+        return Additions.of(learner, self.form) or Steps.of(learner, self.form)
+
+    def updated(
+        self, leaves: Leaves, batch: PackedBatch, counters: _Counters, in_place: bool
+    ) -> Update:
+        """Return a state after it has learnt a batch. `in_place` lets it use up a large one."""
+        if batch.is_few_whole_rows and (on_host := self._host_update) is not None:
+            _, now, _, _ = counters
+            if isinstance(on_host, Additions):
+                new = on_host.updated(leaves, batch, now, self._soundly_updated)
+            else:
+                new = on_host.updated(leaves, batch, now)
+            if new is not None:
+                return Update(new, False, (), False)
+        return self._compiled_update(leaves, batch, counters, in_place)
+
+    def _compiled_update(
+        self, leaves: Leaves, batch: PackedBatch, counters: _Counters, in_place: bool
+    ) -> Update:
+        words = as_words(UPDATE.pack(*counters), *self.pad(batch))
+        # An update in place uses up all the arrays of a large state, so those are never shared.
+        fixed = (not self.large,)
+        changed, bits, flags = self.run(
+            updating.learn, leaves, words, fixed=fixed, in_place=in_place and self.large
+        )
+        errors, problems, due = np.asarray(bits).tolist()
+        new = [old if x is None else x for old, x in zip(leaves, changed, strict=True)]
+        return Update(new, bool(errors), flags.decode(problems) if problems else (), bool(due))
+
+    def _soundly_updated(self, leaves: Leaves, batch: PackedBatch) -> Leaves | None:
+        update = self._compiled_update(leaves, batch, (0, 0, 0, 1.0), in_place=False)
+        return None if update.refused or update.problems else update.leaves
 
     def pad(self, batch: PackedBatch) -> PackedBatch:
         """Pad a batch to one of a few lengths. Beside a full refit, much padding costs little."""
@@ -147,9 +219,17 @@ class Program:
 
     def input_errors(self, batch: PackedBatch) -> dict[int, str]:
         """Return why the policy cannot learn from each row that it cannot."""
+        # The check reads no state, and a row of only an arm and a reward tends to come again.
+        bare = batch.size == 1 and self.layout.is_bare and batch.is_few_whole_rows
+        key = batch.rows[:WORD] + batch.rewards if bare else None
+        if key in self._sound:
+            return {}
         found, flags = self.run(updating.check, (), as_words(*self.pad(batch)))
         bits = np.asarray(found)[: batch.size]
-        return {row: str(flags.decode(bits[row])[0]) for row in bits.nonzero()[0].tolist()}
+        errors = {row: str(flags.decode(bits[row])[0]) for row in bits.nonzero()[0].tolist()}
+        if key is not None and not errors and len(self._sound) < _MOST_SOUND:
+            self._sound.add(key)
+        return errors
 
     @property
     def parts(self) -> Parts:

@@ -143,6 +143,11 @@ def batch_of(records: Sequence[Record], layout: Layout, default: bytes | None) -
 
     Any `default` is the reward of a row that had none in time, and fills the parts that one lacks.
     """
+    if len(records) == 1 and not default:
+        (only,) = records
+        plain = only.size == 1 and only.kinds == layout.kinds
+        if plain and only.reward and _UNSEEN_WORD not in only.reward:  # as in a plain round
+            return PackedBatch.of_row(only.rows, only.reward, only.step)
     if default:
         rewards = [default * r.size if r.reward is None or r.late else r.reward for r in records]
     else:

@@ -12,7 +12,7 @@ import numpy as np
 from ppl_bandits.agent.state import played
 from ppl_bandits.agent.state.arm_table import ArmTable
 from ppl_bandits.agent.state.compiled import updating
-from ppl_bandits.agent.state.compiled.form import COUNTERS, UPDATE, Leaves, to_leaves
+from ppl_bandits.agent.state.compiled.form import COUNTERS, Leaves, to_leaves
 from ppl_bandits.agent.state.compiled.updating import deferred
 from ppl_bandits.agent.state.packed_rows import PackedBatch, as_words
 from ppl_bandits.agent.state.program import Program
@@ -232,26 +232,22 @@ class Snapshot(NamedTuple):
         """
         count = batch.size // (self.setup.slate_size or 1)
         old = self if count <= self.room else self.with_room(count)
-        program = old.bound
         now = max(now, old.now)
-        words = as_words(UPDATE.pack(seed, now, old.updates, faded), *program.pad(batch))
-        in_place = in_place and program.large
-        of = of if count else ()
-        leaves, bits, flags = program.run(updating.learn, old.leaves, words, in_place=in_place)
-        errors, problems, due = np.asarray(bits).tolist()
-        if errors:
+        update = old.bound.updated(old.leaves, batch, (seed, now, old.updates, faded), in_place)
+        if update.refused:
             return None
-        new = old._replace(
-            leaves=leaves,
-            room=old.room - count,
-            due=bool(due),
-            problems=(),
-            updates=old.updates + 1,
-            now=now,
-            recent=(*old.recent, batch) if of else old.recent,
-            recent_records=(*old.recent_records, *of),
-        )
-        return new.with_problems(flags.decode(problems)) if problems else new
+        fields = list(old)  # `_replace` would take a twentieth of a round
+        fields[_LEAVES] = update.leaves
+        fields[_ROOM] = old.room - count
+        fields[_DUE] = update.due
+        fields[_PROBLEMS] = ()
+        fields[_UPDATES] = old.updates + 1
+        fields[_NOW] = now
+        if of and count:
+            fields[_RECENT] = (*old.recent, batch)
+            fields[_RECENT_RECORDS] = (*old.recent_records, *of)
+        new = tuple.__new__(Snapshot, fields)
+        return new.with_problems(update.problems) if update.problems else new
 
     def with_room(self, count: int) -> "Snapshot":
         """Return the snapshot with a history that can take so many more rows."""
@@ -336,3 +332,9 @@ class Snapshot(NamedTuple):
             by_step=-math.log(policy.discount) if isinstance(policy, Learner) else 0.0,
             by_time=0.0 if self.half_life is None else math.log(2) / self.half_life,
         )
+
+
+_LEAVES, _ROOM, _DUE, _PROBLEMS, _UPDATES, _NOW, _RECENT, _RECENT_RECORDS = map(
+    Snapshot._fields.index,
+    ("leaves", "room", "due", "problems", "updates", "now", "recent", "recent_records"),
+)

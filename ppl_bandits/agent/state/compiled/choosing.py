@@ -233,6 +233,11 @@ def _entries(arm: Array, chance: Array) -> Array:
     return bits.astype(jnp.uint64) << 32 | arm.astype(jnp.uint64)
 
 
+def number_alike(draws: int) -> int:
+    """Return the length of a short tally. It is a power of two, which divides more copies."""
+    return min(MOST_LISTED, 1 << (draws.bit_length() - 1))
+
+
 def _made_alike(
     chosen: Array,
     drawn: Array,
@@ -246,7 +251,7 @@ def _made_alike(
     Any of them could have been the one that was played, so they serve as a short tally.
     """
     copies, pick = chosen.shape
-    count = min(MOST_LISTED, 1 << (len(drawn).bit_length() - 1))  # which divides more copies
+    count = number_alike(len(drawn))
     if copies < count:
         of_share, of_arm, of_holdout = random.uniform(key, (3, count - copies, pick))
         eligible = offer.eligible.cumsum()

@@ -5,10 +5,11 @@ import functools
 import operator
 import struct
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.tree_util import PyTreeDef
 from jax.typing import ArrayLike
@@ -29,6 +30,8 @@ UPDATE = struct.Struct("3Qd")
 DECISIONS, UPDATES, QUERIES, REFITS, BUDGETS = range(5)
 """The streams of random numbers."""
 
+_T = TypeVar("_T")
+_as_key: Callable[..., Array] = functools.partial(jax.random.wrap_key_data, impl="threefry2x32")
 _shape_and_type = operator.attrgetter("shape", "dtype")
 
 
@@ -69,11 +72,23 @@ class StateForm:
 
     def state(self, leaves: Leaves) -> Any:
         """Undo `to_leaves`."""
-        wrap: Callable[..., Array] = functools.partial(
-            jax.random.wrap_key_data, impl="threefry2x32"
-        )
-        typed = [wrap(x) if key else x for x, key in zip(leaves, self.keys, strict=True)]
+        typed = [_as_key(x) if key else x for x, key in zip(leaves, self.keys, strict=True)]
         return jax.tree.unflatten(self.structure, typed)
+
+    @property
+    def places(self) -> Any:
+        """A state in which each array is replaced by its place among the leaves."""
+        return jax.tree.unflatten(self.structure, range(len(self.keys)))
+
+    def part(self, places: _T, leaves: Leaves) -> _T:
+        """Copy a part of a state to the host, given that part of the `places`."""
+
+        def copied(place: int) -> Numbers:
+            array = np.array(leaves[place])
+            return _as_key(array) if self.keys[place] else array
+
+        found: _T = jax.tree.map(copied, places)
+        return found
 
 
 class Inputs(NamedTuple):

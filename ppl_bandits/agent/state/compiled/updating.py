@@ -56,9 +56,12 @@ def check(
 
 
 def learn(
-    form: StateForm, policy: Policy, leaves: Leaves, words: Array
-) -> tuple[list[Array], Array, CheckFlags]:
-    """Return the next state, the bits of its errors and problems, and if a refit is due."""
+    form: StateForm, policy: Policy, only_changes: bool, leaves: Leaves, words: Array
+) -> tuple[list[Array | None], Array, CheckFlags]:
+    """Return the next state, the bits of its errors and problems, and if a refit is due.
+
+    With `only_changes`, an array that the update leaves alone is None, which spares its copy.
+    """
     # The words start with those of `UPDATE`: the seed, the decisions, the updates and the fading.
     batch, decided = form.layout.taught(words[4:])
     feedback = Feedback(batch, decided, words[1].astype(int))
@@ -66,10 +69,14 @@ def learn(
     key = stream_key(words, UPDATES, words[2])
     fading = isinstance(policy, Learner) and policy.forgets
     faded = [words[3:4].view(float)[0]] if fading else []
-    state, problems = policy.update(form.state(leaves), feedback, key, *faded)
+    old = form.state(leaves)
+    before = jax.tree.leaves(old)
+    state, problems = policy.update(old, feedback, key, *faded)
     errors = flags.bits(policy.input_errors(batch))
     found = [errors, flags.bits(problems), deferred(policy, state)]
-    return _strong(state), jnp.array(found), flags
+    each = zip(_strong(state), jax.tree.leaves(state), before, strict=True)
+    changed = [None if only_changes and new is was else x for x, new, was in each]
+    return changed, jnp.array(found), flags
 
 
 def refit(
