@@ -192,7 +192,37 @@ BREAKS = {
         "agent/state/compiled/holdout.py",
         "return self.shares + unheld",
         "return unheld",
-        "agent/test_lift.py::test_a_holdout_is_served_and_counted_in_the_propensity",
+        "agent/test_both_paths.py::test_decisions_follow_the_posterior_of_all_rewards_so_far",
+    ),
+    "a draw that was made ahead decides twice": Fault(
+        "agent/serving/drawn_ahead.py",
+        "played.append(replaced.get(place, place))",
+        "played.append(place)",
+        "agent/test_both_paths.py::test_a_propensity_is_the_share_of_fresh_draws_that_hold_the_one_played",
+    ),
+    "an arm keeps its draws after a reward": Fault(
+        "agent/serving/drawn_ahead.py",
+        "if (first, second) != drawn_for[arm]:",
+        "if drawn_for[arm] is None:",
+        "agent/test_both_paths.py::test_decisions_follow_the_posterior_of_all_rewards_so_far",
+    ),
+    "NumPy leaves a holdout out of propensities": Fault(
+        "agent/serving/on_host.py",
+        "chances[place] += its_share",
+        "chances[place] += its_share / 2",
+        "agent/test_both_paths.py::test_decisions_follow_the_posterior_of_all_rewards_so_far",
+    ),
+    "NumPy narrows a Gaussian too little": Fault(
+        "agent/state/host/steps.py",
+        "narrowing + math.sqrt(narrowing)",
+        "2 * narrowing",
+        "agent/test_both_paths.py::test_decisions_follow_the_posterior_of_all_rewards_so_far",
+    ),
+    "NumPy gives a tie to the first arm": Fault(
+        "agent/serving/drawn_ahead.py",
+        "streams.at(_TIES, made).random(won.shape)",
+        "0.0",
+        "agent/test_both_paths.py::test_ties_are_broken_evenly",
     ),
     "the arms' counts forget past rows": Fault(
         "agent/learning/past_rows.py",
