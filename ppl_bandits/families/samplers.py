@@ -36,7 +36,8 @@ def binomial(mean: Floats, variance: Floats, size: Size, rng: Generator) -> Host
     chance = (1 - _dispersion(mean, variance)).clip(1e-12, 1)
     trials = np.rint(mean / chance).clip(0, _LARGEST_COUNT).astype(int)
     if (trials == 1).all():  # the same draws as `binomial` would make, several times quicker
-        return (rng.random(size) > np.maximum(chance, 1 - chance)) ^ (chance > 0.5)
+        is_rarer = rng.random(size) > np.maximum(chance, 1 - chance)
+        return np.asarray(is_rarer ^ (chance > 0.5))
     return rng.binomial(trials, chance, size)
 
 

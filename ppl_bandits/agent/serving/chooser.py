@@ -120,7 +120,9 @@ class Chooser:
         self, snapshot: Snapshot, request: Request, pick: int, space: ActionSpace | OwnSolver
     ) -> Drawn:
         program = snapshot.bound
-        if pick == 1 and space is None and (arms := program.independent_arms):
+        # The first look at the arms compiles, so it waits for a request that NumPy could take.
+        suits_host = pick == 1 and space is None and self._on_host.takes(request)
+        if suits_host and (arms := program.independent_arms):
             made = self._store.counters.decisions
             drawn = self._on_host.draw(arms, snapshot.serving.leaves, request, made)
             if drawn is not None:

@@ -84,10 +84,17 @@ class HostChooser:
         self._latest: Table | None = None
         self._usual: dict[int, tuple[UsualOffer, _Offer]] = {}
 
+    def takes(self, request: Request) -> bool:
+        """Tell whether it is one request, or a batch of contexts for one offer with no tallies."""
+        if request.size == 1:
+            return True
+        has_contexts = request.context is not None and len(request.context) > 1
+        return has_contexts and len(request.candidates.arm) == 1 and not self._settings.draws
+
     def draw(
         self, arms: IndependentArms, leaves: Leaves, request: Request, made: int
     ) -> Drawn | None:
-        """Decide requests that follow `made` decisions, or leave them to compiled code."""
+        """Decide what it `takes`, after `made` decisions; or leave that to compiled code."""
         if request.size > 1:
             return self._many(arms, leaves, request, made)
         offer = self._offer(request, arms)
@@ -191,13 +198,10 @@ class HostChooser:
     def _many(
         self, arms: IndependentArms, leaves: Leaves, request: Request, made: int
     ) -> Drawn | None:
-        """Decide a batch that has a context for each request, one offer, and no propensities."""
         posterior = arms.posterior
         contexts = request.context
-        if self._settings.draws or not isinstance(posterior, Predictors):
-            return None
-        if contexts is None or len(contexts) == 1 or len(request.candidates.arm) > 1:
-            return None
+        assert contexts is not None
+        assert isinstance(posterior, Predictors)  # since rates have no context
         offer = self._offer(request, arms)
         count = len(offer.arms)
         too_large = request.size * max(count, posterior.size) > _MOST_IN_BATCH

@@ -69,7 +69,8 @@ class Rates:
         )
 
     def _parameters(self, leaves: Leaves) -> Floats:
-        return self._prior + np.array([np.asarray(leaves[x]) for x in (self._first, self._second)])
+        added: Floats = np.array([np.asarray(leaves[x]) for x in (self._first, self._second)])
+        return self._prior + added
 
     def scores(self, rng: Generator, leaves: Leaves, arms: Integers | None) -> list[float]:
         """Draw one score for each of some arms, or of all."""
