@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import TypeVar
 
-import jax
-
 from ppl_bandits.agent.learning import revising
 from ppl_bandits.agent.learning.scheduling import Updater
 from ppl_bandits.agent.reports.health import HealthWatch
@@ -18,6 +16,7 @@ from ppl_bandits.agent.store.base import DecisionStore, OutdatedError, StoreErro
 from ppl_bandits.inputs.containers import listed
 from ppl_bandits.policies.base import Policy
 from ppl_bandits.system import forking
+from ppl_bandits.tracing.precision import restore_precision, swap_float64
 
 _R = TypeVar("_R")
 _PATIENT_TRIES = 2
@@ -66,33 +65,39 @@ class Worker:
             args = list(map(_kept, args))
             named = {name: _kept(x) for name, x in named.items()}
             ticket = self.store.ticket()
-        with self._locks[kind], jax.enable_x64(True):
-            unasked = False
-            try:
-                unasked = self._begin(ticket, kind)
-                self.updater.catch_up()
-                result = work(*args, **named)
-                repeat = False
-            except (OutdatedError, SwitchedError):
-                repeat = True
-            except ValueError:
-                # The call may be right all the same, as with an arm that another worker has added.
-                if not unasked:
-                    raise
-                repeat = True
-            if repeat:
-                result = self._again(functools.partial(work, *args, **named), ticket, kind)
-            self.watch.warn_of_news()
-            return result
+        precision = swap_float64(True)
+        try:
+            with self._locks[kind]:
+                unasked = False
+                try:
+                    unasked = self._begin(ticket, kind)
+                    result = work(*args, **named)
+                    repeat = False
+                except (OutdatedError, SwitchedError):
+                    repeat = True
+                except ValueError:
+                    # The call may be right all the same, as with an arm that another has added.
+                    if not unasked:
+                        raise
+                    repeat = True
+                if repeat:
+                    result = self._again(functools.partial(work, *args, **named), ticket, kind)
+                self.watch.warn_of_news()
+                return result
+        finally:
+            restore_precision(precision)
 
     def _begin(self, ticket: object, kind: str, *, again: bool = False) -> bool:
         """Get ready for a try, and tell whether it goes without news of other processes."""
         if self.closed:
             raise ValueError("The agent has been closed. Create or load a new one.")
-        if not self.store.shared:
-            return False
-        quickly = self._background and kind != "learning"
-        return self.store.begin(ticket, kind, again=again, quickly=quickly)
+        unasked = False
+        if self.store.shared:
+            quickly = self._background and kind != "learning"
+            unasked = self.store.begin(ticket, kind, again=again, quickly=quickly)
+        if self.store.shared or self.updater.behind:
+            self.updater.catch_up()
+        return unasked
 
     def _again(self, work: Callable[[], _R], ticket: object, kind: str) -> _R:
         for tries in range(_MOST_TRIES):
@@ -104,7 +109,6 @@ class Worker:
                 self._begin(
                     ticket if tries else earlier, kind if patient else "learning", again=True
                 )
-                self.updater.catch_up()
                 return work()
         raise StoreError(
             f"Other workers got there first {_MOST_TRIES} times, so this call has stored nothing. "

@@ -21,6 +21,7 @@ _MISSED = Problem(
     "deliver rewards before time moves past their windows.",
     code="rewards.missed",
 )
+_ONE_ON_TIME = Counters(pending=-1, on_time=1)  # which the stores only read
 
 
 class Answers(NamedTuple):
@@ -73,7 +74,10 @@ def answers(
     """
     settings = store.settings
     window = settings.window
-    if window is None and named is None and _are_all_new(records):  # the usual case
+    at_once = window is None and named is None
+    if at_once and len(records) == 1 and not records[0].closed:  # a plain round
+        return Answers(records, [records[0].answered(rewards[0], False, True)], _ONE_ON_TIME, [])
+    if at_once and _are_all_new(records):  # the usual batch, which needs none of the rest
         closed_now = [x.answered(y, False, True) for x, y in zip(records, rewards, strict=True)]
         return Answers(
             records, closed_now, Counters(pending=-len(records), on_time=len(records)), []
