@@ -111,6 +111,14 @@ class MemoryStore(DecisionStore):
         entry: Books | None = None,
     ) -> None:
         """Open decisions, or raise `OutdatedError` if an id is taken."""
+        if len(records) == 1 and not replaced and entry is None:  # as in a plain round
+            with self._lock:
+                if self._known.setdefault(records[0].id, records[0]) is not records[0]:
+                    raise OutdatedError
+                self._watch(records)
+                self.counters.decisions += 1
+                self.counters.pending += 1
+            return
         new: dict[NameLike, Record] = {record.id: record for record in records}
         with self._lock:
             if replaced:
@@ -224,6 +232,9 @@ class MemoryStore(DecisionStore):
         with self._lock:
             self._ready_renamed = False
             ids = self._ready if self._ready_rows >= fewest else ()
+            if len(ids) == 1:  # as in a plain round
+                (id,) = ids
+                return [self._known[id]], self._past[:]
             return sorted(map(self._known.__getitem__, ids), key=by_step), self._past[:]
 
     def publish(
