@@ -239,7 +239,8 @@ class Publisher:
             new = new.refitted(self._settings.seed)
             if new.bound.budget is not None:
                 new = settling.with_surprises(new, records, self._settings)
-            new = watched(new)
+            if not (quick and self._store.can_skip_checks):
+                new = watched(new)
         except BaseException:
             if self._in_place:  # `old` may be used up, so the rows are kept and the refit stays due
                 self._store.publish(old, new, records, past)

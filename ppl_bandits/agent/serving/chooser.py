@@ -123,8 +123,7 @@ class Chooser:
         # The first look at the arms compiles, so it waits for a request that NumPy could take.
         suits_host = pick == 1 and space is None and self._on_host.takes(request)
         if suits_host and (arms := program.independent_arms):
-            made = self._store.counters.decisions
-            drawn = self._on_host.draw(arms, snapshot.serving.leaves, request, made)
+            drawn = self._on_host.draw(arms, snapshot.serving.leaves, request, self._store.drawn)
             if drawn is not None:
                 return drawn
         if program.budget is not None:

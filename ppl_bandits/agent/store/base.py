@@ -122,6 +122,16 @@ class DecisionStore(abc.ABC):
         return False
 
     @property
+    def drawn(self) -> int:
+        """How many decisions have used up this process's own random numbers."""
+        return self.counters.decisions
+
+    @property
+    def can_skip_checks(self) -> bool:
+        """Whether the totals and the model's check can wait for whoever shares a snapshot."""
+        return False
+
+    @property
     def now(self) -> float | None:
         """The latest time that this process or any other has trusted."""
         return self.clock.now

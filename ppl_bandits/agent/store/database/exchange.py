@@ -100,7 +100,7 @@ RECORD = (
     "reward, late"
 )
 """The columns of a decision in a `Reply`."""
-_HEAD = ", ".join(Head._fields)
+HEAD_COLUMNS = ", ".join(Head._fields)
 _OWN = "experiment = :experiment"
 # The sum keeps a planner off the index by stage, which it may prefer while the table is young.
 _KEYED = "key = :own_key AND experiment + 0 = :experiment"
@@ -111,7 +111,8 @@ _ADDED = (
 ).split()
 
 FIND = f"SELECT {RECORD} FROM ppl_bandits_decisions WHERE {_KEYED}"
-HEAD = f"SELECT {_HEAD} FROM ppl_bandits_experiments WHERE number = :experiment AND name = :name"
+HEAD = f"""
+SELECT {HEAD_COLUMNS} FROM ppl_bandits_experiments WHERE number = :experiment AND name = :name"""
 RENAME = f"UPDATE ppl_bandits_decisions SET key = :key, id = :id WHERE {_DECISION}"
 ADD = f"""
 INSERT INTO ppl_bandits_decisions (experiment, late, {", ".join(_ADDED)})
@@ -128,8 +129,7 @@ WHERE {_DECISION} AND rows = :rows AND late = :was_late AND events = :was_events
 CLOSE = f"""
 UPDATE ppl_bandits_decisions SET closed_in = :new_turn
 WHERE {_OWN} AND closed_in IS NULL AND deadline <= :close_by"""
-ADVANCE = f"""
-UPDATE ppl_bandits_experiments SET
+_COUNTS = """
     turn = :new_turn,
     last_closed = CASE WHEN :closes OR :ended > 0 THEN :new_turn ELSE last_closed END,
     last_owed = CASE WHEN :owes AND (:closes OR :ended > 0) THEN :new_turn ELSE last_owed END,
@@ -137,7 +137,8 @@ UPDATE ppl_bandits_experiments SET
     pending = pending + :more_pending - :ended,
     on_time = on_time + :more_on_time,
     late = late + :more_late,
-    amended = amended + :more_amended,
+    amended = amended + :more_amended"""
+_CLOCK_AND_BOOKS = f"""
     deadline = CASE
         WHEN :recounts THEN
             (SELECT min(deadline) FROM ppl_bandits_decisions WHERE {_OWN} AND closed_in IS NULL)
@@ -151,9 +152,11 @@ UPDATE ppl_bandits_experiments SET
         WHEN :own_period > period THEN :more_overspent
         WHEN :own_period = period THEN overspent + :more_overspent
         ELSE overspent END,
-    survey = CASE WHEN :own_period >= period THEN :own_survey ELSE survey END
-WHERE number = :experiment
-RETURNING {_HEAD}"""
+    survey = CASE WHEN :own_period >= period THEN :own_survey ELSE survey END"""
+ADVANCE = f"UPDATE ppl_bandits_experiments SET {_COUNTS} WHERE number = :experiment"
+ADVANCE_FULLY = f"""
+UPDATE ppl_bandits_experiments SET {_COUNTS}, {_CLOCK_AND_BOOKS} WHERE number = :experiment"""
+"""It takes several times as long, so it is only for an order that needs it."""
 HOLDS = f"""(
     EXISTS (SELECT 1 FROM ppl_bandits_decisions WHERE {_OWN} AND closed_in = :since)
     OR EXISTS (SELECT 1 FROM ppl_bandits_past WHERE {_OWN} AND closed_in = :since))"""
@@ -169,6 +172,8 @@ def values_of(order: Order) -> dict[str, Any]:
     values = order._asdict()
     values["recounts"] = order.close_by is not None
     values["tells_clock"] = order.own_now is not None
+    needs = order.close_by, order.own_now, order.first_deadline, order.own_period
+    values["fully"] = needs != (None, None, None, None)
     return values
 
 
@@ -208,7 +213,9 @@ def carry_out(session: Session, order: Order) -> Reply:
             own["new_turn"] = values["new_turn"] = head.turn + order.rise
             ended = _write(session, order, own)
         if ended is not None:
-            head = Head._make(session.rows(ADVANCE, values | {"ended": ended})[0])
+            values["ended"] = ended
+            session.change(ADVANCE_FULLY if values["fully"] else ADVANCE, [values])
+            head = Head._make(session.rows(HEAD, values)[0])  # which is quicker than RETURNING
             until = head.last_closed if ended else until
     intact = True
     closed: Sequence[RawRow] = ()

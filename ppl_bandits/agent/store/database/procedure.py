@@ -14,7 +14,7 @@ _OF_ORDER = {
     "bigint": "known_version since rise known_revision least_turn known_turn new_turn until "
     "own_period more_decisions more_pending more_on_time more_late more_amended",
     "float8": "close_by first_deadline own_now own_leap more_overspent",
-    "boolean": "closes owes sets_clock recounts tells_clock",
+    "boolean": "closes owes sets_clock recounts tells_clock fully",
     "text": "name",
     "bytea": "own_survey",
     "jsonb": "keys renamed added answered",
@@ -113,7 +113,11 @@ BEGIN
             GET DIAGNOSTICS ended = ROW_COUNT;
         END IF;
         o.ended := ended;
-        {_bound(exchange.ADVANCE)} INTO h;
+        IF o.fully THEN
+            {_bound(exchange.ADVANCE_FULLY)} RETURNING {exchange.HEAD_COLUMNS} INTO h;
+        ELSE
+            {_bound(exchange.ADVANCE)} RETURNING {exchange.HEAD_COLUMNS} INTO h;
+        END IF;
         IF ended > 0 THEN o.until := h.last_closed; END IF;
     END IF;
 

@@ -162,14 +162,19 @@ class Follower:
             else:
                 self._share(own, left_out)
 
+    @property
+    def has_time(self) -> bool:
+        """Whether a quick update need not be shared yet."""
+        is_due = len(self._link.queue) >= self._most_unshared
+        return not (is_due or self._settings.learning == "background")
+
     def _can_wait(self, own: Own) -> bool:
         """Tell whether others will repeat an update by themselves, and lose nothing by that."""
         shared = own.checkpoint.snapshot
         new = own.snapshot
         return (
-            self._settings.learning != "background"
+            self.has_time
             and self._link.head.last_owed >= own.learnt_to
-            and len(self._link.queue) < self._most_unshared
             and new.program is shared.program
             # So that the checkpoint tells of the health, for whoever reads it without a model.
             and new.problems == shared.problems

@@ -22,7 +22,7 @@ from ppl_bandits.agent.state.experiment import Books, Contents, Counters, Experi
 from ppl_bandits.agent.state.records import PastRows, Record
 from ppl_bandits.agent.state.settings import Settings
 from ppl_bandits.agent.state.snapshot import Snapshot
-from ppl_bandits.agent.store.base import DecisionStore, Edit, OutdatedError
+from ppl_bandits.agent.store.base import DecisionStore, Edit, OutdatedError, StoreError
 from ppl_bandits.agent.store.commits import SharedCommits
 from ppl_bandits.agent.store.database import schema
 from ppl_bandits.agent.store.database.exchange import Cells, Head, Reply
@@ -92,6 +92,7 @@ class SqlStore(DecisionStore):
         self._attempt = _Attempt()
         self._unsent = 0
         """The decisions that wait for a commit, whose random numbers are used up."""
+        self._drawn = 0
         self._unanswered: dict[NameLike, Record] = {}
         self._told = Clock()
         """The clock as the database last heard it from this process, or gave it."""
@@ -108,6 +109,7 @@ class SqlStore(DecisionStore):
         store = cls(database, name, number, 0, experiment.settings)
         store._follower.start(checkpoint)
         store.refresh()
+        store._drawn = store.counters.decisions
         return store
 
     @classmethod
@@ -122,6 +124,7 @@ class SqlStore(DecisionStore):
         settings = settings.joining(json.loads(row.settings), row.joined)
         store = cls(database, name, row.number, row.joined, settings)
         store.rejoin(policy)
+        store._drawn = store.counters.decisions
         return store
 
     @property
@@ -145,6 +148,16 @@ class SqlStore(DecisionStore):
         return max(
             (x for x in (self.clock.now, self._link.head.now) if x is not None), default=None
         )
+
+    @property
+    def drawn(self) -> int:
+        """Only its own count, so that draws which are made ahead serve as many as in memory."""
+        return self._drawn + self._unsent
+
+    @property
+    def can_skip_checks(self) -> bool:
+        """Whether other workers are learning the same rewards, and no checkpoint is due."""
+        return self._link.is_contended and self._follower.has_time
 
     def _count(self, head: Head) -> None:
         made = head.decisions + self._unsent
@@ -291,7 +304,12 @@ class SqlStore(DecisionStore):
         with self._link.lock:
             self._unsent -= counted.decisions
             self._count(self._link.head)
-            self._write(self.clock, news, **order)
+            try:
+                self._write(self.clock, news, **order)
+            except StoreError:  # it may have been stored all the same
+                self._drawn += counted.decisions
+                raise
+            self._drawn += counted.decisions
 
     def _commit(self, write: _Write) -> None:
         with self._link.lock:
