@@ -97,7 +97,14 @@ def _work(store: str, name: str, threads: int, seconds: float, start: Any, resul
         pb.Agent(COINS, ARMS, store=store, name=name) as agent,
         ThreadPoolExecutor(threads) as pool,
     ):
-        for count in (64, 128, 192, 256):  # which compiles an update for each size of batch
+        for count in (
+            64,
+            128,
+            192,
+            256,
+            384,
+            512,
+        ):  # which compiles an update for each size of batch
             agent.observe_many(agent.choose_many(count=count)["id"], np.arange(count) % 5 < 2)
         for length in (1, seconds):  # the first warms up
             start.wait()

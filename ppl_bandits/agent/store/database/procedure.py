@@ -9,6 +9,7 @@ import re
 from ppl_bandits.agent.store.database import exchange
 from ppl_bandits.agent.store.database.dialect import PATIENCE
 
+_WRITERS = 0x70706C77  # the first key of their advisory lock
 _OF_ORDER = {
     "integer": "experiment most own_dated ended",
     "bigint": "known_version since rise known_revision least_turn known_turn new_turn until "
@@ -85,6 +86,8 @@ BEGIN
             LATERAL ({_bound(exchange.FIND, row="wanted")} LIMIT 1) AS d;
     END IF;
     IF o.rise > 0 THEN
+        -- Writers queue here, which costs far less than to wait for the row and read it again.
+        setting := pg_advisory_xact_lock({_WRITERS}, o.experiment);
         {_bound(exchange.HEAD)} FOR NO KEY UPDATE INTO h;
     ELSE
         {_bound(exchange.HEAD)} INTO h;

@@ -12,6 +12,9 @@ from ppl_bandits.agent.store.database import schema
 from ppl_bandits.agent.store.database.dialect import PATIENCE, Dialect, UnknownFateError
 from ppl_bandits.agent.store.database.exchange import Cells, Order, RawRow, Reply, carry_out
 
+_SHORTEST_WAIT = 5e-5  # seconds
+_OWN_FIRST_WAIT = 1e-3  # SQLite's
+_CROWDED_FOR = 200
 LEAST_VERSION = (3, 35)  # which brought RETURNING and DROP COLUMN
 
 _LOG_VIEW = schema.LOG_VIEW.format(
@@ -27,19 +30,37 @@ _LOG_VIEW = schema.LOG_VIEW.format(
 class _Connection(sqlite3.Connection):
     file: tuple[int, int] | None = None
     """The identity of the file that it has open."""
+    patience = 0
+    """The milliseconds for which it waits for a lock."""
+    crowded = 0
+    """For how many more writes it expects to meet other writers."""
+
+
+def _when_free(connection: _Connection, statement: str) -> None:
+    """Run a statement once its lock is free.
+
+    SQLite's own waits start at a millisecond and grow to a hundred, while a commit takes far less.
+    """
+    began = time.monotonic()
+    while True:
+        try:
+            connection.execute(statement)
+            return
+        except sqlite3.OperationalError as error:
+            waited = time.monotonic() - began
+            if not _is_busy(error) or 1000 * waited > connection.patience:
+                raise
+            time.sleep(_SHORTEST_WAIT + waited / 20)
+
+
+def _is_busy(error: BaseException) -> bool:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY  # of any kind
 
 
 def _set_up(connection: _Connection, _: object) -> None:
     """Let readers go on beside a writer, and have a commit survive a power cut."""
-    ends = time.monotonic() + connection.execute("PRAGMA busy_timeout").fetchone()[0] / 1000
-    while True:
-        try:
-            connection.execute("PRAGMA journal_mode=WAL")
-            break
-        except sqlite3.OperationalError as error:  # a change of mode does not wait for a lock
-            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > ends:
-                raise
-            time.sleep(0.01)
+    connection.patience = connection.execute("PRAGMA busy_timeout").fetchone()[0]
+    _when_free(connection, "PRAGMA journal_mode=WAL")  # which does not wait by itself
     connection.execute("PRAGMA synchronous=FULL")
     connection.execute("PRAGMA fullfsync=ON")  # on macOS, a plain sync stops at the disk's cache
     connection.file = _identity(connection.execute("PRAGMA database_list").fetchone()[2])
@@ -56,7 +77,7 @@ def _identity(path: str) -> tuple[int, int] | None:
 class _Session:
     """An `exchange.Session`."""
 
-    def __init__(self, connection: sqlite3.Connection) -> None:
+    def __init__(self, connection: _Connection) -> None:
         self._connection = connection
 
     def rows(self, statement: str, values: Cells) -> Sequence[RawRow]:
@@ -66,7 +87,19 @@ class _Session:
         return self._connection.executemany(statement, each).rowcount
 
     def begin(self, experiment: int) -> None:
-        self._connection.execute("BEGIN IMMEDIATE")
+        connection = self._connection
+        if not connection.crowded:  # then the two pragmas would be in vain
+            began = time.monotonic()
+            connection.execute("BEGIN IMMEDIATE")
+            if time.monotonic() - began > _OWN_FIRST_WAIT:
+                connection.crowded = _CROWDED_FOR
+            return
+        connection.crowded -= 1
+        connection.execute("PRAGMA busy_timeout=0")
+        try:
+            _when_free(connection, "BEGIN IMMEDIATE")
+        finally:
+            connection.execute(f"PRAGMA busy_timeout={connection.patience}")
 
     def end(self, *, keep: bool) -> None:
         try:
@@ -141,7 +174,7 @@ class Sqlite(Dialect):
         """Take the file's one lock."""
         connection.exec_driver_sql("BEGIN IMMEDIATE")
 
-    def exchange(self, connection: sqlite3.Connection, order: Order) -> Reply:
+    def exchange(self, connection: _Connection, order: Order) -> Reply:
         """Run the statements in turn, which costs little without a server."""
         return carry_out(_Session(connection), order)
 
@@ -151,4 +184,4 @@ class Sqlite(Dialect):
 
     def is_lock_timeout(self, error: BaseException) -> bool:
         """Tell whether an error comes from waiting too long for the lock."""
-        return getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY
+        return _is_busy(error)

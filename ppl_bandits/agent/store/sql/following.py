@@ -21,7 +21,7 @@ from ppl_bandits.agent.store.sql.checkpoints import Checkpoint
 from ppl_bandits.agent.store.sql.link import Closed, Link, Transaction
 from ppl_bandits.policies.base import Policy
 
-_UNSHARED = 192  # decisions after which a worker writes a checkpoint,
+_UNSHARED = 448  # decisions after which a worker writes a checkpoint,
 _STAGGER = 8  # and so many more for each place in the order of joining, so that they do not race
 _FORGETS_EVERY = 1000  # decisions, where there is no log
 
