@@ -297,7 +297,7 @@ BREAKS = {
         "agent/test_restoring.py::test_parts_that_a_restored_backup_has_changed_are_read_again",
     ),
     "a choice misses another worker's reward": Fault(
-        "agent/store/sql/store.py",
+        "agent/store/sql/writing.py",
         "known_turn=None if news is None else link.head.turn",
         "known_turn=None",
         "agent/test_restoring.py::test_each_decision_knows_every_reward_that_any_worker_has_taken",

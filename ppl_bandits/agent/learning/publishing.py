@@ -17,6 +17,7 @@ from ppl_bandits.agent.state.records import PastRows, Record
 from ppl_bandits.agent.state.snapshot import Progress, Snapshot
 from ppl_bandits.agent.store.base import DecisionStore, OutdatedError
 from ppl_bandits.policies.base import Task
+from ppl_bandits.policies.learner import Learner
 
 _RELEARNT_FOR_EACH = 1000  # rows, at most, for each reward that changes a closed decision
 _FADES_AFTER = 0.01  # half-lives without an update
@@ -29,6 +30,11 @@ class Trial(NamedTuple):
     old: Snapshot
     records: list[Record]
     new: Snapshot
+
+
+def _forgets(snapshot: Snapshot) -> bool:
+    policy = snapshot.bound.policy
+    return isinstance(policy, Learner) and policy.forgets
 
 
 class Publisher:
@@ -239,7 +245,8 @@ class Publisher:
             new = new.refitted(self._settings.seed)
             if new.bound.budget is not None:
                 new = settling.with_surprises(new, records, self._settings)
-            if not (quick and self._store.can_skip_checks):
+            # Rows that fade have to be scored while the posterior still holds them.
+            if not (quick and self._store.can_skip_checks and not _forgets(new)):
                 new = watched(new)
         except BaseException:
             if self._in_place:  # `old` may be used up, so the rows are kept and the refit stays due

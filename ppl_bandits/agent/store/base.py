@@ -99,8 +99,6 @@ class DecisionStore(abc.ABC):
     """If so, the `store` and the `name` with which they can join. It holds no password."""
     commits: SharedCommits[Any] | None = None
     """The way in for calls that may share a commit, if there are commits."""
-    counters: Counters
-    """As of the last `refresh`, and of what this process has done since."""
     clock: Clock
     """This process's own, which a process that joins later starts from."""
     paused: Name | None = None
@@ -110,6 +108,11 @@ class DecisionStore(abc.ABC):
     @abc.abstractmethod
     def snapshot(self) -> Snapshot:
         """The newest that this process has."""
+
+    @property
+    @abc.abstractmethod
+    def counters(self) -> Counters:
+        """As of the last `refresh`, and of what this process has done since."""
 
     @property
     @abc.abstractmethod

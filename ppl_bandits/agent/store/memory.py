@@ -31,7 +31,7 @@ class MemoryStore(DecisionStore):
     def __init__(self, experiment: Experiment) -> None:
         self.settings = settings = experiment.settings
         self._snapshot = experiment.snapshot
-        self.counters = experiment.counters
+        self._counters = experiment.counters
         self.clock = experiment.clock
         self._vocabulary = Vocabulary(experiment.levels)
         self._books = experiment.books
@@ -45,6 +45,11 @@ class MemoryStore(DecisionStore):
     def snapshot(self) -> Snapshot:
         """The newest."""
         return self._snapshot
+
+    @property
+    def counters(self) -> Counters:
+        """How much has happened."""
+        return self._counters
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -116,8 +121,8 @@ class MemoryStore(DecisionStore):
                 if self._known.setdefault(records[0].id, records[0]) is not records[0]:
                     raise OutdatedError
                 self._watch(records)
-                self.counters.decisions += 1
-                self.counters.pending += 1
+                self._counters.decisions += 1
+                self._counters.pending += 1
             return
         new: dict[NameLike, Record] = {record.id: record for record in records}
         with self._lock:
@@ -127,8 +132,8 @@ class MemoryStore(DecisionStore):
                 raise OutdatedError
             self._known |= new
             self._watch(records)
-            self.counters.decisions += len(new)
-            self.counters.pending += len(new)
+            self._counters.decisions += len(new)
+            self._counters.pending += len(new)
             if entry is not None:
                 self._books = self._books.joined(entry)
 
@@ -180,7 +185,7 @@ class MemoryStore(DecisionStore):
                 if record.closed and not known[record.id].closed:
                     self._close(record)
                 known[record.id] = record
-            self.counters.add(counted)
+            self._counters.add(counted)
 
     def _close(self, record: Record) -> None:
         self._ready[record.id] = record.size
@@ -206,14 +211,14 @@ class MemoryStore(DecisionStore):
     def close_ended(self, now: float) -> int:
         """Close the decisions whose window has ended, and return their number."""
         with self._lock:
-            before = self.counters.pending
+            before = self._counters.pending
             while self._deadlines and self._deadlines[0][0] <= now:
                 _, step, _, id = heapq.heappop(self._deadlines)
                 if record := self._open(step, id):
                     self._known[record.id] = record._replace(closed=True)
                     self._close(record)
-                    self.counters.pending -= 1
-            return before - self.counters.pending
+                    self._counters.pending -= 1
+            return before - self._counters.pending
 
     def add_past(self, past: PastRows) -> None:
         """Take past rows to be learnt, or raise `OutdatedError` if their id is taken."""
@@ -283,14 +288,14 @@ class MemoryStore(DecisionStore):
         with self._lock:
             if snapshot is not self._snapshot:
                 raise OutdatedError
-            records = self._unlearnt() if self.counters.pending or self._ready else []
+            records = self._unlearnt() if self._counters.pending or self._ready else []
         return collections.Counter((slot, r.closed) for r in records for slot in r.counted_slots())
 
     def ahead_of(self, snapshot: Snapshot) -> list[Record]:
         """Return the decisions that `snapshot` has not learnt, in order."""
         with self._lock:
             if self.settings.window is None:
-                records = self._unlearnt() if self.counters.pending or self._ready else []
+                records = self._unlearnt() if self._counters.pending or self._ready else []
             else:
                 known = self._known
                 records = [  # as `_open` finds them, whose calls would double the time
@@ -357,7 +362,7 @@ class MemoryStore(DecisionStore):
                 withdrawn[place] = record._replace(id=records[place].id)
             if any(records[place].reward != before[place].reward for place in edit.dropped):
                 raise OutdatedError
-            self.counters.pending -= sum(not records[place].closed for place in withdrawn)
+            self._counters.pending -= sum(not records[place].closed for place in withdrawn)
             self._fill(edit._replace(withdrawn=withdrawn).applied_to(contents))
             self._snapshot = edit.snapshot
         return edit

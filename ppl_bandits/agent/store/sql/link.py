@@ -39,15 +39,12 @@ def _closed(rows: Sequence[RawRow]) -> list[Closed]:
 class Link:
     """A process's exchanges with one experiment, which take place one at a time."""
 
-    def __init__(
-        self, database: Database, number: int, name: str, on_head: Callable[[Head], None]
-    ) -> None:
+    def __init__(self, database: Database, number: int, name: str) -> None:
         self.database = database
         self.number = number
         self.name = name
         self.lock = threading.RLock()
         self.head: Head
-        self._on_head = on_head
         self._turn: int | None = None
         self.news = 0
         """How often it has found that others have written."""
@@ -139,7 +136,6 @@ class Link:
             self.news += 1
         self._turn = head.turn
         self.head = head
-        self._on_head(head)
 
     def closed_after(self, turn: int) -> tuple[list[Closed], Head]:
         """Return all the decisions that closed after a turn, as of the head that comes second."""

@@ -1,9 +1,4 @@
-"""A store in a database, which any number of processes share.
-
-A worker that has been alone does not ask for news before a call. It decides from what it knows, and
-its write goes through only if nobody else has written since. Otherwise the same exchange brings
-the news, and the call starts again.
-"""
+"""A store in a database, which any number of processes share."""
 
 import collections
 import dataclasses
@@ -11,9 +6,8 @@ import functools
 import itertools
 import json
 import os
-import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -22,10 +16,8 @@ from ppl_bandits.agent.state.experiment import Books, Contents, Counters, Experi
 from ppl_bandits.agent.state.records import PastRows, Record
 from ppl_bandits.agent.state.settings import Settings
 from ppl_bandits.agent.state.snapshot import Snapshot
-from ppl_bandits.agent.store.base import DecisionStore, Edit, OutdatedError, StoreError
+from ppl_bandits.agent.store.base import DecisionStore, Edit, OutdatedError
 from ppl_bandits.agent.store.commits import SharedCommits
-from ppl_bandits.agent.store.database import schema
-from ppl_bandits.agent.store.database.exchange import Cells, Head, Reply
 from ppl_bandits.agent.store.database.pool import Database, Row
 from ppl_bandits.agent.store.pages import Reader
 from ppl_bandits.agent.store.plain import PlainCells
@@ -33,6 +25,7 @@ from ppl_bandits.agent.store.sql import cells, contents, migration, paging, quer
 from ppl_bandits.agent.store.sql.following import Follower, Own
 from ppl_bandits.agent.store.sql.levels import SharedLevels
 from ppl_bandits.agent.store.sql.link import Link, Ticket, Transaction
+from ppl_bandits.agent.store.sql.writing import Write, Writer
 from ppl_bandits.agent.store.vocabulary import Vocabulary
 from ppl_bandits.inputs.containers import NameLike
 from ppl_bandits.inputs.levels import Additions
@@ -42,60 +35,26 @@ from ppl_bandits.types import Name
 _MOST_REMEMBERED = 20_000  # of a worker's own open decisions, whose rewards then need no lookup
 
 
-class _Attempt(threading.local):
-    """The try at a call that a thread is making."""
-
-    ticket: Ticket | None = None
-    news: int | None = None
-    """The link's count of news when it began, if it has not asked for any."""
-    turn = 0
-    """The last one that the link knew when it began."""
-    choosing = False
-    shares = False
-    """Whether its write may wait for those of other threads."""
-    clock = Clock()
-    """As it was when it began."""
-    taken_for_new: Sequence[NameLike] = ()
-    """The ids that it has not looked up."""
-
-
-class _Write(NamedTuple):
-    """What one call has to store."""
-
-    counted: Counters
-    news: int | None
-    """If given, the write holds only while the link has had no more news than this."""
-    least_turn: int
-    renamed: Sequence[Cells] = ()
-    added: Sequence[Cells] = ()
-    answered: Sequence[Cells] = ()
-    closing: Sequence[Record] = ()
-    entry: Books | None = None
-
-
 class SqlStore(DecisionStore):
     """One process's view of an experiment. `create` or `join` makes it."""
 
     shared = True
-    commits: SharedCommits[_Write]
+    commits: SharedCommits[Write]
 
     def __init__(
         self, database: Database, name: str, number: int, joined: int, settings: Settings
     ) -> None:
         self.settings = settings
         self.address = (database.address, name)
-        self.commits = SharedCommits(self._send)
         self.clock = Clock()
-        self._link = Link(database, number, name, self._count)
+        self._link = Link(database, number, name)
         self._levels = SharedLevels(self._link)
         self._follower = Follower(self._link, settings, joined)
-        self._attempt = _Attempt()
-        self._unsent = 0
-        """The decisions that wait for a commit, whose random numbers are used up."""
-        self._drawn = 0
+        self._writer = Writer(self._link, self._follower, settings, lambda: self.clock)
+        self._attempt = self._writer.attempt
+        self.commits = self._writer.commits
+        self._drawn_before = 0
         self._unanswered: dict[NameLike, Record] = {}
-        self._told = Clock()
-        """The clock as the database last heard it from this process, or gave it."""
         self._described: tuple[tuple[object, ...], PlainCells] | None = None
         self._closed = False
 
@@ -109,7 +68,7 @@ class SqlStore(DecisionStore):
         store = cls(database, name, number, 0, experiment.settings)
         store._follower.start(checkpoint)
         store.refresh()
-        store._drawn = store.counters.decisions
+        store._drawn_before = store.counters.decisions
         return store
 
     @classmethod
@@ -124,7 +83,7 @@ class SqlStore(DecisionStore):
         settings = settings.joining(json.loads(row.settings), row.joined)
         store = cls(database, name, row.number, row.joined, settings)
         store.rejoin(policy)
-        store._drawn = store.counters.decisions
+        store._drawn_before = store.counters.decisions
         return store
 
     @property
@@ -150,19 +109,23 @@ class SqlStore(DecisionStore):
         )
 
     @property
+    def counters(self) -> Counters:
+        """With the decisions that wait for a commit, whose steps are taken."""
+        head = self._link.head
+        unsent = self._writer.unsent
+        return Counters(
+            head.decisions + unsent, head.pending + unsent, head.on_time, head.late, head.amended
+        )
+
+    @property
     def drawn(self) -> int:
         """Only its own count, so that draws which are made ahead serve as many as in memory."""
-        return self._drawn + self._unsent
+        return self._drawn_before + self._writer.sent + self._writer.unsent
 
     @property
     def can_skip_checks(self) -> bool:
         """Whether other workers are learning the same rewards, and no checkpoint is due."""
         return self._link.is_contended and self._follower.has_time
-
-    def _count(self, head: Head) -> None:
-        made = head.decisions + self._unsent
-        pending = head.pending + self._unsent
-        self.counters = Counters(made, pending, head.on_time, head.late, head.amended)
 
     def keeps_all(self) -> bool:
         """Tell whether every decision that has been stored is still there to be learnt again."""
@@ -223,7 +186,7 @@ class SqlStore(DecisionStore):
         head = self._link.head
         self.paused = None if head.paused is None else json.loads(head.paused)
         if head.dated is not None and (self.clock.dated is None or self._is_apart(self.clock)):
-            self.clock = self._told = Clock(head.now, bool(head.dated), head.leap)
+            self.clock = self._writer.told = Clock(head.now, bool(head.dated), head.leap)
 
     def rejoin(self, policy: Policy) -> None:
         """Take the newest snapshot afresh, or raise `ValueError` unless it has this policy."""
@@ -242,83 +205,8 @@ class SqlStore(DecisionStore):
     def move_clock(self, clock: Clock) -> None:
         """Take the clock. After a jump all processes follow it, so none keeps a wrong time."""
         if self._is_apart(clock):
-            self._write_beforehand(clock, sets_clock=True)
+            self._writer.write_beforehand(clock, sets_clock=True)
         self.clock = clock
-
-    def _relied_on(self) -> int | None:
-        """Return the count of news that this thread's choice rests on, if it has not asked."""
-        return self._attempt.news if self._attempt.choosing else None
-
-    def _write_beforehand(self, clock: Clock, **order: Any) -> Reply:
-        """Write what a call's time leads to, unless the call is about to be refused."""
-        keys = [{"own_key": cells.key_of(id)} for id in self._attempt.taken_for_new]
-        return self._write(clock, self._relied_on(), keys=keys or (), **order)
-
-    def _write(self, clock: Clock, news: int | None, **order: Any) -> Reply:
-        """Write, and tell the database the time; or raise `OutdatedError`."""
-        link = self._link
-        told = self._told
-        if clock != told:
-            order |= {"own_now": clock.now, "own_leap": clock.leap}
-            order["own_dated"] = None if clock.dated is None else int(clock.dated)
-            if clock.now is not None and told.now is not None and clock.now < told.now:
-                order["sets_clock"] = True
-        elif order.get("sets_clock"):
-            order |= {"own_now": clock.now, "own_leap": clock.leap}
-        own = self._follower.own
-        program = own.snapshot.program
-        with link.lock:
-            if news not in (None, link.news):
-                raise OutdatedError
-            reply = link.exchange(
-                self._attempt.ticket,
-                rise=schema.random_step(),
-                known_revision=own.checkpoint.revision,
-                known_turn=None if news is None else link.head.turn,
-                owes=self.settings.learning == "inline" and bool(program and program.quick),
-                **order,
-            )
-        if not reply.written:
-            raise OutdatedError
-        self._told = clock
-        return reply
-
-    def _send(self, writes: list[_Write]) -> None:
-        """Store what some calls have written, all or nothing."""
-        counted = Counters()
-        for write in writes:
-            counted.add(write.counted)
-        order: dict[str, Any] = {f"more_{name}": x for name, x in vars(counted).items()}
-        for field in ("renamed", "added", "answered", "closing"):
-            if rows := [row for write in writes for row in getattr(write, field)]:
-                order[field] = rows
-        order["least_turn"] = max(write.least_turn for write in writes)
-        order["closes"] = "closing" in order
-        if self.settings.window is not None and "added" in order:
-            order["first_deadline"] = min(row["deadline"] for row in order["added"])
-        if entries := [write.entry for write in writes if write.entry is not None]:
-            entry = functools.reduce(Books.joined, entries)
-            order |= {"own_period": entry.period, "more_overspent": entry.overspent}
-            order["own_survey"] = cells.of_survey(entry.survey)
-        news = min((write.news for write in writes if write.news is not None), default=None)
-        with self._link.lock:
-            self._unsent -= counted.decisions
-            self._count(self._link.head)
-            try:
-                self._write(self.clock, news, **order)
-            except StoreError:  # it may have been stored all the same
-                self._drawn += counted.decisions
-                raise
-            self._drawn += counted.decisions
-
-    def _commit(self, write: _Write) -> None:
-        with self._link.lock:
-            self._unsent += write.counted.decisions
-            self._count(self._link.head)
-        if self._attempt.shares:
-            self.commits.commit(write)
-        else:
-            self._send([write])
 
     def _plain(self) -> PlainCells:
         snapshot = self.snapshot
@@ -349,7 +237,7 @@ class SqlStore(DecisionStore):
         link = self._link
         reply = link.exchange(attempt.ticket, keys=[{"own_key": key} for key in set(keys)])
         revised = link.head.revision != self._follower.own.checkpoint.revision  # as for a new arm
-        if revised or self._relied_on() not in (None, link.news):
+        if revised or attempt.choice_rests_on not in (None, link.news):
             raise OutdatedError
         found = {cells.key_of(x.id): x for x in map(cells.to_record, reply.found)}
         return [found.get(key) for key in keys]
@@ -373,7 +261,7 @@ class SqlStore(DecisionStore):
     ) -> None:
         """Open decisions, or raise `OutdatedError` if an id is taken."""
         plain = self._plain()
-        write = _Write(
+        write = Write(
             counted=Counters(decisions=len(records), pending=len(records)),
             news=self._attempt.news,
             least_turn=self._attempt.turn,
@@ -381,7 +269,7 @@ class SqlStore(DecisionStore):
             added=[cells.of_new(record, self.settings.window, plain) for record in records],
             entry=entry,
         )
-        self._commit(write)
+        self._writer.commit(write)
         unanswered = self._unanswered
         unanswered |= {record.id: record._replace(offered=None) for record in records}
         if len(unanswered) > _MOST_REMEMBERED:
@@ -403,14 +291,14 @@ class SqlStore(DecisionStore):
         for record in old:
             self._unanswered.pop(record.id, None)
         by_the_clock = timed or self.settings.span is not None
-        write = _Write(
+        write = Write(
             counted=counted,
             news=self._attempt.news if by_the_clock else None,
             least_turn=self._attempt.turn,
             answered=[cells.of_answer(before, record, plain) for before, record in pairs],
             closing=[record for before, record in pairs if record.closed and not before.closed],
         )
-        self._commit(write)
+        self._writer.commit(write)
 
     def count_ended(self, now: float) -> int:
         """Return how many decisions `close_ended` would close."""
@@ -421,7 +309,7 @@ class SqlStore(DecisionStore):
         deadline = self._link.head.deadline
         if deadline is None or now < deadline:
             return 0
-        return self._write_beforehand(self.clock, close_by=now).ended
+        return self._writer.write_beforehand(self.clock, close_by=now).ended
 
     def add_past(self, past: PastRows) -> None:
         """Take past rows to be learnt, or raise `OutdatedError` if their id is taken."""
