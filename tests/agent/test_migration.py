@@ -8,6 +8,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import shop
 import sqlalchemy as sa
@@ -64,6 +65,13 @@ def old_store(database, tmp_path):
     return database
 
 
+def check_goes_on_as_the_release_did(url):
+    for name, found in shop.finished(url).items():
+        # The means are of draws, whose last digits differ between versions of JAX.
+        np.testing.assert_allclose(found.pop("means"), RELEASED[name]["means"], rtol=1e-6)
+        assert found == {key: RELEASED[name][key] for key in ("pending", "log")}
+
+
 def columns_of(url):
     with connected(url) as connection:
         found = sa.inspect(connection)
@@ -91,7 +99,7 @@ def test_workers_that_start_together_migrate_once_and_go_on_as_the_release_did(
     assert not isinstance(refusal.value, sa.exc.IntegrityError)  # which it would retry for ever
     back_up(old_store, request)()
 
-    assert shop.finished(old_store) == RELEASED
+    check_goes_on_as_the_release_did(old_store)
     for name, own in RELEASED.items():
         wanted = "SELECT id, arm, reward, propensity FROM ppl_bandits_log WHERE experiment = :name"
         expected = [(str(id), *rest, pytest.approx(chance)) for id, *rest, chance in own["log"]]
@@ -123,7 +131,7 @@ def test_a_migration_that_is_killed_halfway_leaves_the_old_store(old_store):
     killed = subprocess.run([sys.executable, "-c", KILLED_HALFWAY, old_store], check=False)
     assert killed.returncode == -signal.SIGKILL
     assert (columns_of(old_store), query(old_store, OLD_HEAD)) == before
-    assert shop.finished(old_store) == RELEASED
+    check_goes_on_as_the_release_did(old_store)
 
 
 @pytest.mark.both_stacks

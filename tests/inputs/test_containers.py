@@ -291,6 +291,6 @@ def test_an_agent_that_takes_arrays_gets_logged_columns_in_their_order(name, tmp
     agent.learn(log)
     assert agent.posterior.moments()[0]["weights"].ravel() == pytest.approx([2, 0])
     store = source._worker.store  # its columns' order is lost, as in a file of format 1
-    store.snapshot = store.snapshot._replace(setup=store.snapshot.setup._replace(columns={}))
+    store.revise(store.snapshot, store.snapshot.with_setup(columns={}))
     with pytest.warns(UserWarning, match=r"taken as \['a', 'z'\]"):
         agent.learn(source.log())

@@ -724,7 +724,7 @@ BREAKS = {
     ),
     "a visitor keeps an arm that has gone": Fault(
         "agent/serving/returning.py",
-        "if not offered:",
+        "if record.retracted or not offered:",
         "if False:",
         "agent/test_identity.py::test_a_visitor_whose_arm_has_gone_gets_a_new_decision",
     ),

@@ -2,6 +2,7 @@
 
 import os
 import sqlite3
+import threading
 import time
 from collections.abc import Sequence
 
@@ -130,33 +131,35 @@ class Sqlite(Dialect):
         )
         sa.event.listen(self.engine, "connect", _set_up)
         self._path = None if "uri" in url.query else url.database
+        self._checking = threading.Lock()
         self._file: tuple[int, int] | None = None
         self._journal: tuple[int, int] | None = None
 
     def check(self, *, create: bool) -> None:
         """Raise unless the file is there, or may be made; and follow one that has replaced it."""
-        if self._path is None:
-            return
-        file = _identity(self._path)
+        if self._path is not None:
+            with self._checking:
+                self._check(self._path, create)
+
+    def _check(self, path: str, create: bool) -> None:
+        file = _identity(path)
         if file is not None and file == self._file:
             return
-        if not os.path.isdir(folder := os.path.dirname(self._path)):
+        if not os.path.isdir(folder := os.path.dirname(path)):
             raise StoreError(f"The store's folder {folder} does not exist. Create it first.")
         if file is None and not create:
+            raise StoreError(f"The store {path} does not exist. Check its path, or restore it.")
+        if self._journal is not None and _identity(f"{path}-wal") == self._journal and file:
             raise StoreError(
-                f"The store {self._path} does not exist. Check its path, or restore it."
-            )
-        if self._journal is not None and _identity(f"{self._path}-wal") == self._journal and file:
-            raise StoreError(
-                f"The store {self._path} has been replaced, but the journal of the old file is "
+                f"The store {path} has been replaced, but the journal of the old file is "
                 "still there, and would damage the new one. Delete the files beside it that end in "
                 "-wal and -shm. Next time, restore it with SQLite's own .restore."
             )
         self.engine.dispose()  # its connections would go on writing to a file that has no name
         with self.engine.connect() as connection:
             connection.exec_driver_sql("PRAGMA schema_version")  # which opens the journal
-        self._file = _identity(self._path)
-        self._journal = _identity(f"{self._path}-wal")
+        self._file = _identity(path)
+        self._journal = _identity(f"{path}-wal")
 
     def is_sound(self, connection: _Connection) -> bool:
         """Tell whether the file that a connection has open still has the store's name."""
