@@ -121,7 +121,7 @@ def reference(model):
 
 
 @pytest.mark.both_stacks
-@pytest.mark.verify(but=["clicks"])
+@pytest.mark.verify
 @pytest.mark.parametrize("model", FACTORISATIONS + HIERARCHIES)
 def test_a_fit_agrees_with_nuts(model):
     data, expected = reference(model)

@@ -106,7 +106,7 @@ def flat_and_lognormal(arm, context, num_arms, reward=None):
 
 
 @pytest.mark.filterwarnings("ignore::ppl_bandits.ModelWarning")  # one table serves every model
-@pytest.mark.verify(but=["regions_and_users"])
+@pytest.mark.verify
 @pytest.mark.parametrize(
     "model", [regions_and_users, correlated_slopes, described_users, flat_and_lognormal]
 )
