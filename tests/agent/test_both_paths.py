@@ -27,6 +27,8 @@ HELD = 0.15
 DRAWS = 8  # so few that a draw which is used twice shows
 LIMIT = stats.norm.isf(FALSE_ALARM / 40)  # standard errors, for about 20 tests of two sides
 NOISE = np.array([1.0, 2.0, 0.5])
+
+
 ALPHA = np.array([0.5, 1.0, 2.0])
 
 
@@ -314,6 +316,22 @@ def test_a_bad_reward_is_refused_however_many_good_ones_came(kind):
             agent.observe(decision.id, world.bad_reward)
     assert agent._worker.store.snapshot is before
     agent.observe(decision.id, 1)
+
+
+@pytest.mark.parametrize("propensities", [False, DRAWS])
+def test_rates_that_round_to_one_tie_as_they_do_in_compiled_code(propensities):
+    """One arm has the largest weight, but at this count every rate is 1."""
+    agent = agent_for(Logistic, propensities)
+    for arm in agent.arms:
+        for _ in range(30):
+            agent.observe(agent.choose({"x": 1.0, "count": 1}, eligible=[arm]).id, 1)
+    far = {"x": 1.0, "count": 10_000}
+    for _ in range(200):  # so that one arm's weight is clearly the largest
+        agent.observe(agent.choose({"x": 1.0, "count": 1}, eligible=agent.arms[:1]).id, 1)
+    chosen = [agent.choose(far).arm for _ in range(600)]
+    counts = [chosen.count(arm) for arm in agent.arms]
+    expected = (1 - HELD) / ARMS + HELD * (np.arange(ARMS) == 0)
+    assert stats.chisquare(counts, 600 * expected).pvalue > FALSE_ALARM
 
 
 def test_a_row_that_overflows_is_left_to_compiled_code_which_reports_it():

@@ -154,6 +154,11 @@ class HostChooser:
             noise = self._table(arms, made).noise[:, made % RUN]
             scores = (mean + sd * (noise if offer.rows is None else noise[offer.rows])).tolist()
             limit = posterior.limit
+            if (
+                posterior.distinct
+                and not posterior.distinct[0] < max(scores) < posterior.distinct[1]
+            ):
+                scores = posterior.tied(np.array(scores)).tolist()
         else:
             return None
         best = max(scores)
@@ -181,7 +186,7 @@ class HostChooser:
         mean, sd = moments
         scores = (table.noise if offer.rows is None else table.noise[offer.rows]) * sd[:, None]
         scores += mean[:, None]
-        return table.decided(scores, made)
+        return table.decided(posterior.tied(scores), made)
 
     def _tally(self, offer: _Offer, place: int, chances: list[float], made: int) -> bytes:
         """Return all the chances as a tally, or among many arms a few decisions made alike."""
@@ -211,7 +216,7 @@ class HostChooser:
         if not posterior.stay_finite(mean, sd):
             return None
         scores = mean + sd * self._streams.at(SCORES, made).standard_normal(sd.shape)
-        places = winners(scores, self._streams, made).argmax(0)
+        places = winners(posterior.tied(scores), self._streams, made).argmax(0)
         held = [False] * request.size
         share = arms.random_share(leaves)
         if share or offer.reserved:

@@ -1,5 +1,8 @@
 """Finds in NumPy the mean and sd of each arm's linear predictor, where the arms are independent."""
 
+import math
+import sys
+
 import numpy as np
 
 from ppl_bandits.agent.state.compiled.form import Leaves, StateForm
@@ -17,13 +20,17 @@ Moments = tuple[Floats, Floats]
 _SDS = 10  # which no draw exceeds
 _LARGEST = 1e300
 _LARGEST_EXPONENT = 700
+_TO_ZERO = math.log(sys.float_info.min)
+_TO_ONE = -math.log(sys.float_info.epsilon / 2)
+_DISTINCT = {"exp": (_TO_ZERO, math.inf), "logistic": (_TO_ZERO, _TO_ONE)}
+"""Beyond these, a link rounds every predictor to one value."""
 
 
 class Predictors:
     """The Gaussian posterior of a number that rises with each arm's value."""
 
     def __init__(
-        self, places: BlockGaussian, design: Design, form: StateForm, limit: float
+        self, places: BlockGaussian, design: Design, form: StateForm, link: str | None
     ) -> None:
         self._mean = int(places.mean)
         self._root = int(places.root)
@@ -31,8 +38,10 @@ class Predictors:
         self._is_float = form.layout.context.kind_of_words() == "f"
         self.size = places.blocks.size
         """The number of latents that an arm has."""
-        self.limit = limit
+        self.limit = _LARGEST_EXPONENT if link == "exp" else _LARGEST
         """Up to here, a predictor gives a finite value."""
+        self.distinct = _DISTINCT.get(link or "")
+        """Any range outside which predictors tie, as their values do in compiled code."""
 
     @classmethod
     def of(cls, learner: Learner, form: StateForm) -> "Predictors | None":
@@ -46,8 +55,7 @@ class Predictors:
         design = Design.of(model, places.blocks, variable, form.layout, with_reward=False)
         if design is None:
             return None
-        is_exp = model.labels[model.outputs.value].link == "exp"
-        return cls(places, design, form, _LARGEST_EXPONENT if is_exp else _LARGEST)
+        return cls(places, design, form, model.labels[model.outputs.value].link)
 
     def of_one(self, leaves: Leaves, arms: Integers | None, context: bytes) -> Moments | None:
         """Return the moments `[arms]` in one context, unless that has a gap or a huge number.
@@ -87,6 +95,10 @@ class Predictors:
             directions = matrix @ rows
             np.einsum("sr,sr->r", directions, directions, out=own)
         return centre, np.sqrt(variance)
+
+    def tied(self, scores: Floats) -> Floats:
+        """Return draws of the predictors, equal wherever their values are."""
+        return scores if self.distinct is None else scores.clip(*self.distinct)
 
     def stay_finite(self, mean: Floats, sd: Floats) -> bool:
         """Tell whether every draw from these moments gives a finite value."""
