@@ -214,7 +214,9 @@ def test_a_limit_of_0_is_never_passed_and_the_better_free_arm_is_found():
 
 @verify
 @pytest.mark.slow
-def test_a_limit_that_does_not_bind_leaves_thompson_sampling():
+def test_a_limit_that_does_not_bind_leaves_thompson_sampling(monkeypatch):
+    # A budget decides in compiled code, so only there can the very draws be the same.
+    monkeypatch.setattr("ppl_bandits.agent.state.program.Program.independent_arms", None)
     agents = [pb.Agent(x, ARMS, seed=1) for x in (pb.Budgeted(gift, 4), pb.Thompson(gift))]
     budgeted, thompson = (play(agent, RATES[::-1], 500) for agent in agents)
     np.testing.assert_array_equal(budgeted.arm, thompson.arm)
@@ -455,6 +457,7 @@ def test_workers_that_decide_at_the_same_time_do_not_swing(tmp_path, monkeypatch
     workers += [pb.Agent(policy, ARMS, store=tmp_path / "store.db") for _ in range(5)]
     rounds = []
     for turn in range(12):
+        workers[0]._worker.store.refresh()
         books = workers[0]._worker.store.books()
         for worker in workers:  # each reads the books before any has written
             monkeypatch.setattr(worker._worker.store, "books", lambda books=books: books)
