@@ -204,7 +204,8 @@ class Chooser:
         replaced = [(stale[x.id], id_before(x)) for x in records if x.id in stale] if stale else ()
         if request.levels:
             store.add_levels(request.levels)
-        self._next_id += len(records)  # now, as other threads go on while this one's commit waits
+        if given_ids is None:  # now, as other threads go on while this one's commit waits
+            self._next_id += len(records)
         try:
             store.add(records, replaced, None if spent is None else spent.entry)
         except OutdatedError:

@@ -65,14 +65,14 @@ class Edit(NamedTuple):
     """What is left of some batches, or None if even the id is to go."""
 
     def applied_to(self, contents: Contents) -> Contents:
-        """Return the contents with these changes. What is withdrawn has nothing left to teach."""
+        """Return the contents with these changes. An open decision that goes counts as learnt."""
         gone = set(self.dropped)
         new = Contents.empty()
         place = 0
         for stage, own in zip(contents[:3], new[:3], strict=True):
             for record in stage:
                 if place in self.withdrawn:
-                    home = new.learnt if stage is contents.unlearnt else own
+                    home = own if record.closed else new.learnt
                     home.append(self.withdrawn[place])
                 elif place not in gone:
                     own.append(record)
