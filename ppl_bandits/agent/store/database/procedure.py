@@ -55,6 +55,18 @@ def _each_must_change(rows: str, statement: str) -> str:
             END IF;"""
 
 
+def _all_must_be_added() -> str:
+    """Insert all the rows in one statement, which for a batch is far quicker than a loop."""
+    rows = f"FROM jsonb_to_recordset(o.added) AS each_row({_fields(_OF_ROW)})"
+    statement = re.sub(r"VALUES \((.*)\)", rf"SELECT \1 {rows}", _bound(exchange.ADD, "each_row"))
+    return f"""
+            IF o.added IS NOT NULL THEN
+                {statement};
+                GET DIAGNOSTICS changed = ROW_COUNT;
+                IF changed < jsonb_array_length(o.added) THEN RAISE no_data_found; END IF;
+            END IF;"""
+
+
 CREATE = f"""
 CREATE PROCEDURE ppl_bandits_exchange(INOUT message text) LANGUAGE plpgsql AS $$
 DECLARE
@@ -65,6 +77,7 @@ DECLARE
     closed_rows json := '[]';
     written boolean := false;
     intact boolean := true;
+    changed bigint;
     ended bigint := 0;
     setting text;
 BEGIN
@@ -104,7 +117,7 @@ BEGIN
         o.new_turn := h.turn + o.rise;
         BEGIN
             {_each_must_change("renamed", exchange.RENAME)}
-            {_each_must_change("added", exchange.ADD)}
+            {_all_must_be_added()}
             {_each_must_change("answered", exchange.ANSWER)}
             written := true;
         EXCEPTION WHEN no_data_found THEN NULL;
