@@ -23,6 +23,7 @@ verify: $(VENV)/.has-test
 LOWEST = .venv-lowest
 LOWEST_TESTS = ppl_bandits tests/system tests/logs/test_logs.py tests/modeling/test_primitives.py \
 	tests/agent/test_saving.py tests/agent/test_store.py tests/agent/test_crafted_files.py \
+	tests/agent/test_databases.py tests/agent/test_migration.py \
 	tests/inputs/test_containers.py tests/inputs/test_spans.py tests/inputs/test_times.py \
 	tests/simulation/test_sweeps.py tests/gallery/test_web_service.py \
 	tests/tracing/test_cache.py tests/tracing/test_devices.py tests/tracing/test_sameness.py
