@@ -19,6 +19,7 @@ from ppl_bandits.agent.state.snapshot import Setup, Snapshot
 from ppl_bandits.agent.store import joining
 from ppl_bandits.agent.store.memory import MemoryStore
 from ppl_bandits.agent.worker import Worker
+from ppl_bandits.inputs.containers import listed
 from ppl_bandits.inputs.levels import Draft, check_categories
 from ppl_bandits.modeling.derived.learnt_prior import inherited_levels
 from ppl_bandits.modeling.read import for_methods
@@ -81,7 +82,7 @@ def opened(
         return Worker(MemoryStore(_new(policy, arms, categories, settings)), Doubts())
     from ppl_bandits.agent.store.sql import opening  # which loads SQLAlchemy
 
-    arms = list(arms) if isinstance(arms, Iterator) else arms  # to be read twice
+    arms = listed("arms", arms) if isinstance(arms, Iterator) else arms  # to be read twice
     only_joins = arms is None or (isinstance(arms, list | tuple) and not arms)
     with opening.connected(store) as database:
         if only_joins:

@@ -9,13 +9,12 @@ import numpy as np
 
 from ppl_bandits.agent.reports.pools import Offer, Pools, sizes_and_slots
 from ppl_bandits.agent.state.compiled.choosing import MOST_LISTED
-from ppl_bandits.agent.state.records import Record
-from ppl_bandits.agent.state.sticky_ids import given_id
+from ppl_bandits.agent.state.sticky_ids import as_given
 from ppl_bandits.agent.store import pages
 from ppl_bandits.agent.store.pages import Counted, Page
 from ppl_bandits.evidence.plays import ENTRY
 from ppl_bandits.logs.log import Offers
-from ppl_bandits.types import Booleans, Floats, HostArray, Integers, Name
+from ppl_bandits.types import Booleans, Floats, HostArray, Integers
 
 _ROUNDING = 1e-4  # of a sum of chances in single precision
 
@@ -68,22 +67,12 @@ class Reading:
             chances = _chances(tallies, offers, offer, counted)
         return Part(
             counted=counted,
-            id=np.fromiter(_given_ids(page["id"]), object, len(page["id"]))[owner],
+            id=np.fromiter(map(as_given, page["id"]), object, len(page["id"]))[owner],
             size=size,
             held_out=np.array(page["held_out"], bool)[owner],
             pool=self.pools.numbers(offers, counted.kinds)[offer],
             chances=chances,
         )
-
-
-def _given_ids(ids: Sequence[Name]) -> list[Name]:
-    # The id under which a replaced decision is kept starts with a control character.
-    return [
-        given_id(Record(id, 0, None, 0, b"", "", None))
-        if isinstance(id, str) and not id.isprintable()
-        else id
-        for id in ids
-    ]
 
 
 def _distinct_offers(page: Page) -> tuple[list[Offer], Integers]:

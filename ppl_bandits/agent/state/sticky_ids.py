@@ -19,10 +19,15 @@ def id_before(successor: Record) -> str:
 
 def given_id(record: Record) -> Name:
     """Return the id by which the caller knows a decision."""
-    if isinstance(record.id, str) and record.id.startswith(_REPLACED):
-        id: Name = json.loads(record.id.removeprefix(_REPLACED).partition(" ")[2])
+    return as_given(record.id)
+
+
+def as_given(stored: Name) -> Name:
+    """Do the same, from the id under which a decision is kept."""
+    if isinstance(stored, str) and stored.startswith(_REPLACED):
+        id: Name = json.loads(stored.removeprefix(_REPLACED).partition(" ")[2])
         return id
-    return record.id
+    return stored
 
 
 class Issued:

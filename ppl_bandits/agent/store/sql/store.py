@@ -22,6 +22,7 @@ from ppl_bandits.agent.store.database.pool import Database, Row
 from ppl_bandits.agent.store.pages import Reader
 from ppl_bandits.agent.store.plain import PlainCells
 from ppl_bandits.agent.store.sql import cells, contents, migration, paging, queries
+from ppl_bandits.agent.store.sql.contents import Stored
 from ppl_bandits.agent.store.sql.following import Follower, Own
 from ppl_bandits.agent.store.sql.levels import SharedLevels
 from ppl_bandits.agent.store.sql.link import Link, Ticket, Transaction
@@ -409,18 +410,20 @@ class SqlStore(DecisionStore):
         rows = self._link.read(queries.LATEST, learnt_to=self._follower.own.learnt_to, count=count)
         return list(map(cells.to_record, rows))
 
-    def contents(self) -> tuple[Snapshot, Contents]:
-        """Return the newest snapshot, and everything else as it stands to that."""
+    def _read_contents(self) -> tuple[Own, Stored]:
         own = self._follower.own
         stored = contents.read(self._link, own.learnt_to)
         self._check_unrevised(own)
+        return own, stored
+
+    def contents(self) -> tuple[Snapshot, Contents]:
+        """Return the newest snapshot, and everything else as it stands to that."""
+        own, stored = self._read_contents()
         return own.snapshot, stored.contents
 
     def edit(self, plan: Callable[[Snapshot, Contents], Edit]) -> Edit:
         """Make the changes that `plan` finds for the `contents`, or raise `OutdatedError`."""
-        own = self._follower.own
-        stored = contents.read(self._link, own.learnt_to)
-        self._check_unrevised(own)
+        own, stored = self._read_contents()
         edit = plan(own.snapshot, stored.contents)
         if edit.withdrawn or edit.dropped or edit.past:
             apply = functools.partial(
