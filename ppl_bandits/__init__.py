@@ -13,7 +13,7 @@ from ppl_bandits import (
     sets,
 )
 from ppl_bandits.agent.agent import Agent
-from ppl_bandits.agent.store.base import StoreError
+from ppl_bandits.agent.errors import StoreError, UnavailableError
 from ppl_bandits.checking.report import ModelCheck, ModelWarning
 from ppl_bandits.comparison.calibration import Calibration, calibrate
 from ppl_bandits.comparison.report import Comparison, compare_posteriors
@@ -81,6 +81,7 @@ __all__ = [
     "StoreError",
     "Thompson",
     "TopTwo",
+    "UnavailableError",
     "Uniform",
     "calibrate",
     "compare_policies",

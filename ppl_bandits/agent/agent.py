@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 import numpyro.distributions as dist
 
 from ppl_bandits.agent import opening
+from ppl_bandits.agent.errors import StoreError, SwitchedError
 from ppl_bandits.agent.feedback import past_data, receiving
 from ppl_bandits.agent.learning import revising, withdrawing
 from ppl_bandits.agent.reports.history import history_of
@@ -40,7 +41,6 @@ from ppl_bandits.agent.serving.requests import (
 from ppl_bandits.agent.serving.solving import OwnSolver, read_solver_request
 from ppl_bandits.agent.state.clock import Span, Time
 from ppl_bandits.agent.state.settings import Settings, read_holdout
-from ppl_bandits.agent.store.base import StoreError, SwitchedError
 from ppl_bandits.agent.worker import Worker
 from ppl_bandits.checking.report import ModelCheck
 from ppl_bandits.fitting.posterior import Posterior

@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import TypeVar
 
+from ppl_bandits.agent.errors import OutdatedError, StoreError, SwitchedError
 from ppl_bandits.agent.learning import revising
 from ppl_bandits.agent.learning.scheduling import Updater
 from ppl_bandits.agent.reports.health import HealthWatch
 from ppl_bandits.agent.serving.chooser import Chooser
 from ppl_bandits.agent.state.doubts import Doubts
-from ppl_bandits.agent.store.base import DecisionStore, OutdatedError, StoreError, SwitchedError
+from ppl_bandits.agent.store.base import DecisionStore
 from ppl_bandits.inputs.containers import listed
 from ppl_bandits.policies.base import Policy
 from ppl_bandits.system import forking

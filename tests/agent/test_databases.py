@@ -28,7 +28,7 @@ from stores import (
 )
 
 import ppl_bandits as pb
-from ppl_bandits.agent.store.base import OutdatedError
+from ppl_bandits.agent.errors import OutdatedError
 from ppl_bandits.agent.store.database import address, postgres
 
 

@@ -5,6 +5,7 @@ Each step returns its result to the functions here, and none calls an earlier on
 
 import contextlib
 
+from ppl_bandits.agent.errors import OutdatedError
 from ppl_bandits.agent.feedback import events, matching, reading, slates, vetting
 from ppl_bandits.agent.feedback.events import Event
 from ppl_bandits.agent.feedback.windows import pass_time
@@ -12,7 +13,6 @@ from ppl_bandits.agent.learning.scheduling import Updater
 from ppl_bandits.agent.state.clock import Moment, Stamps
 from ppl_bandits.agent.state.doubts import Doubts
 from ppl_bandits.agent.state.records import Record
-from ppl_bandits.agent.store.base import OutdatedError
 from ppl_bandits.inputs.containers import listed
 
 

@@ -7,13 +7,14 @@ from typing import cast
 
 import numpy as np
 
+from ppl_bandits.agent.errors import OutdatedError
 from ppl_bandits.agent.learning import starting_over
 from ppl_bandits.agent.state import growing
 from ppl_bandits.agent.state.experiment import Contents
 from ppl_bandits.agent.state.growing import same_types
 from ppl_bandits.agent.state.preparing import FEWEST_PLACES, doubled, prepared, started
 from ppl_bandits.agent.state.snapshot import Snapshot
-from ppl_bandits.agent.store.base import DecisionStore, OutdatedError
+from ppl_bandits.agent.store.base import DecisionStore
 from ppl_bandits.inference.nesting import NotCarriedError
 from ppl_bandits.inputs.columns import conform, now_text
 from ppl_bandits.inputs.levels import Draft

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
+from ppl_bandits.agent.errors import OutdatedError
 from ppl_bandits.agent.learning import (
     next_snapshot,
     open_decisions,
@@ -15,7 +16,7 @@ from ppl_bandits.agent.learning import (
 from ppl_bandits.agent.learning.model_check import watched
 from ppl_bandits.agent.state.records import PastRows, Record
 from ppl_bandits.agent.state.snapshot import Progress, Snapshot
-from ppl_bandits.agent.store.base import DecisionStore, OutdatedError
+from ppl_bandits.agent.store.base import DecisionStore
 from ppl_bandits.policies.base import Task
 from ppl_bandits.policies.learner import Learner
 

@@ -6,8 +6,9 @@ import time
 
 import jax
 
+from ppl_bandits.agent.errors import OutdatedError, StoreError, SwitchedError
 from ppl_bandits.agent.learning.publishing import Publisher, Trial
-from ppl_bandits.agent.store.base import DecisionStore, OutdatedError, StoreError, SwitchedError
+from ppl_bandits.agent.store.base import DecisionStore
 
 _POLL = 0.2  # seconds between a thread's looks at a store that others write to
 _REST = 0.005  # after each update, so that a thread gathers rewards and leaves the callers time

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import warnings
 
+from ppl_bandits.agent.errors import StoreError
 from ppl_bandits.agent.learning.scheduling import Updater
 from ppl_bandits.agent.reports.posterior import whole_posterior, without_spare_places
 from ppl_bandits.agent.serving.prices import Balance
@@ -11,7 +12,6 @@ from ppl_bandits.agent.state.doubts import MISFIT, ONLY_SUCCESSES, Doubts
 from ppl_bandits.agent.state.packed_rows import as_numbers
 from ppl_bandits.agent.state.records import UNSEEN
 from ppl_bandits.agent.state.snapshot import Snapshot
-from ppl_bandits.agent.store.base import StoreError
 from ppl_bandits.checking.report import ModelWarning
 from ppl_bandits.fitting.posterior import Posterior
 from ppl_bandits.health.verdict import Health, distinct, verdict

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from ppl_bandits.agent.errors import OutdatedError, UnavailableError
 from ppl_bandits.agent.feedback.windows import pass_time
 from ppl_bandits.agent.learning import revising
 from ppl_bandits.agent.learning.scheduling import Updater
@@ -26,7 +27,6 @@ from ppl_bandits.agent.state.packed_rows import WORD
 from ppl_bandits.agent.state.records import Offered, Record
 from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.agent.state.sticky_ids import Issued, id_before, unmarked
-from ppl_bandits.agent.store.base import OutdatedError
 from ppl_bandits.inputs.names import plain_name
 from ppl_bandits.policies.budgets.pacing import EXCEEDED, NOT_PRICED
 from ppl_bandits.sets.convex import ConvexSet
@@ -237,4 +237,4 @@ class Chooser:
         if clock.leap is not None:
             store.clock = store.clock._replace(leap=clock.leap)  # for the next call to confirm
             message += f" {STRAY.message}"
-        raise ValueError(message)
+        raise UnavailableError(message)

@@ -26,31 +26,6 @@ if TYPE_CHECKING:
     """The path of an SQLite file, or a database's URL. SQLAlchemy is loaded only to open one."""
 
 
-class StoreError(OSError):
-    """An agent's database cannot be used just now. Nothing that was acknowledged is lost.
-
-    The call has stored nothing, unless the message says that this is not known.
-
-    Examples
-    --------
-    >>> import ppl_bandits as pb
-    >>> agent = pb.Agent(pb.Thompson(pb.models.bernoulli), arms=["red", "green"])
-    >>> decision = agent.choose()
-    >>> try:
-    ...     agent.observe(decision.id, 1)
-    ... except pb.StoreError:
-    ...     print("Send it again later. A reward that is sent twice counts once.")
-    """
-
-
-class OutdatedError(Exception):
-    """Another process or thread got there first, and nothing was changed. Start again."""
-
-
-class SwitchedError(ValueError):
-    """Another process has given the experiment a policy that this one does not have."""
-
-
 class Edit(NamedTuple):
     """A snapshot, and the changes to a store's contents that have to come with it.
 

@@ -11,12 +11,13 @@ from typing import cast
 
 import numpy as np
 
+from ppl_bandits.agent.errors import OutdatedError
 from ppl_bandits.agent.state.experiment import Books, Contents, Counters, Experiment
 from ppl_bandits.agent.state.records import PastRows, Record, by_step
 from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.agent.state.sticky_ids import given_id
 from ppl_bandits.agent.store import pages
-from ppl_bandits.agent.store.base import DecisionStore, Edit, OutdatedError
+from ppl_bandits.agent.store.base import DecisionStore, Edit
 from ppl_bandits.agent.store.vocabulary import Vocabulary
 from ppl_bandits.inputs.containers import NameLike
 from ppl_bandits.inputs.levels import Additions

@@ -8,7 +8,7 @@ from typing import Any, NoReturn, TypeAlias, TypeVar
 import sqlalchemy as sa
 from sqlalchemy import exc
 
-from ppl_bandits.agent.store.base import StoreError
+from ppl_bandits.agent.errors import StoreError
 from ppl_bandits.agent.store.database.address import NOT_A_URL, Address, read_location, scrubbed
 from ppl_bandits.agent.store.database.dialect import Dialect, UnknownFateError
 from ppl_bandits.agent.store.database.exchange import Order, Reply

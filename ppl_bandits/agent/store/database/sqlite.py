@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import sqlalchemy as sa
 
-from ppl_bandits.agent.store.base import StoreError
+from ppl_bandits.agent.errors import StoreError
 from ppl_bandits.agent.store.database import schema
 from ppl_bandits.agent.store.database.dialect import PATIENCE, Dialect, UnknownFateError
 from ppl_bandits.agent.store.database.exchange import Cells, Order, RawRow, Reply, carry_out

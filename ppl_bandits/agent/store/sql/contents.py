@@ -7,12 +7,13 @@ from typing import NamedTuple, TypeVar
 
 import sqlalchemy as sa
 
+from ppl_bandits.agent.errors import OutdatedError
 from ppl_bandits.agent.state.experiment import Contents, Experiment
 from ppl_bandits.agent.state.records import Record
 from ppl_bandits.agent.state.settings import SHARED, Settings
 from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.agent.store import joining, parts
-from ppl_bandits.agent.store.base import Edit, OutdatedError
+from ppl_bandits.agent.store.base import Edit
 from ppl_bandits.agent.store.database import schema
 from ppl_bandits.agent.store.plain import PlainCells
 from ppl_bandits.agent.store.sql import cells, checkpoints, levels, queries

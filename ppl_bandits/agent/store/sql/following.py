@@ -10,11 +10,11 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from ppl_bandits.agent.errors import OutdatedError, SwitchedError
 from ppl_bandits.agent.state.records import PastRows, Record, by_step
 from ppl_bandits.agent.state.settings import SHARED, Settings
 from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.agent.store import joining, parts
-from ppl_bandits.agent.store.base import OutdatedError, SwitchedError
 from ppl_bandits.agent.store.database import schema
 from ppl_bandits.agent.store.sql import cells, checkpoints, queries
 from ppl_bandits.agent.store.sql.checkpoints import Checkpoint

@@ -4,7 +4,7 @@ import json
 import threading
 from collections.abc import Callable, Sequence
 
-from ppl_bandits.agent.store.base import OutdatedError
+from ppl_bandits.agent.errors import OutdatedError
 from ppl_bandits.agent.store.database import schema
 from ppl_bandits.agent.store.database.pool import Row
 from ppl_bandits.agent.store.sql import queries

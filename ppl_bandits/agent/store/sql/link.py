@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import sqlalchemy as sa
 
+from ppl_bandits.agent.errors import OutdatedError, StoreError
 from ppl_bandits.agent.state.records import Record
-from ppl_bandits.agent.store.base import OutdatedError, StoreError
 from ppl_bandits.agent.store.database import schema
 from ppl_bandits.agent.store.database.exchange import Head, Order, RawRow, Reply
 from ppl_bandits.agent.store.database.pool import Database, Row

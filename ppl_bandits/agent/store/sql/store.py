@@ -11,12 +11,13 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from ppl_bandits.agent.errors import OutdatedError
 from ppl_bandits.agent.state.clock import Clock
 from ppl_bandits.agent.state.experiment import Books, Contents, Counters, Experiment
 from ppl_bandits.agent.state.records import PastRows, Record
 from ppl_bandits.agent.state.settings import Settings
 from ppl_bandits.agent.state.snapshot import Snapshot
-from ppl_bandits.agent.store.base import DecisionStore, Edit, OutdatedError
+from ppl_bandits.agent.store.base import DecisionStore, Edit
 from ppl_bandits.agent.store.commits import SharedCommits
 from ppl_bandits.agent.store.database.pool import Database, Row
 from ppl_bandits.agent.store.pages import Reader

@@ -10,11 +10,11 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from ppl_bandits.agent.errors import OutdatedError, StoreError
 from ppl_bandits.agent.state.clock import Clock
 from ppl_bandits.agent.state.experiment import Books, Counters
 from ppl_bandits.agent.state.records import Record
 from ppl_bandits.agent.state.settings import Settings
-from ppl_bandits.agent.store.base import OutdatedError, StoreError
 from ppl_bandits.agent.store.commits import SharedCommits
 from ppl_bandits.agent.store.database import schema
 from ppl_bandits.agent.store.database.exchange import Cells, Reply

@@ -1,0 +1,1 @@
+"""The command line and the HTTP service. They use the public interface alone."""
