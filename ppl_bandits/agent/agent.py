@@ -10,16 +10,18 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 
 import numpyro.distributions as dist
 
-from ppl_bandits.agent import opening
+from ppl_bandits.agent import opening, readiness
 from ppl_bandits.agent.errors import StoreError, SwitchedError
 from ppl_bandits.agent.feedback import past_data, receiving
 from ppl_bandits.agent.learning import revising, withdrawing
 from ppl_bandits.agent.reports.history import history_of
 from ppl_bandits.agent.reports.log import log_of, read_decisions
+from ppl_bandits.agent.reports.population import contexts_of
 from ppl_bandits.agent.reports.posterior import check_model
 from ppl_bandits.agent.reports.stopping import is_settled
 from ppl_bandits.agent.reports.summary import probabilities, summary
 from ppl_bandits.agent.saving import archive, savefile
+from ppl_bandits.agent.serving.attributes import context_in
 from ppl_bandits.agent.serving.decisions import (
     Decision,
     Point,
@@ -40,7 +42,7 @@ from ppl_bandits.agent.serving.requests import (
 )
 from ppl_bandits.agent.serving.solving import OwnSolver, read_solver_request
 from ppl_bandits.agent.state.clock import Span, Time
-from ppl_bandits.agent.state.settings import Settings, read_holdout
+from ppl_bandits.agent.state.settings import DEFAULT_NAME, WAYS_TO_LEARN, Settings, read_holdout
 from ppl_bandits.agent.worker import Worker
 from ppl_bandits.checking.report import ModelCheck
 from ppl_bandits.fitting.posterior import Posterior
@@ -219,14 +221,92 @@ class Agent:
         return self._worker.store.counters.late + self._worker.store.snapshot.lost
 
     @property
-    @_call("reporting")
+    @_call("glancing")
     def paused(self) -> Name | None:
         """The arm on which the experiment is paused, or None while it runs."""
         return self._worker.store.paused
 
+    @property
+    def options(self) -> dict[str, Any]:
+        """Its `store`, `name`, `sticky`, `learning`, `window` and `half_life`, as they apply.
+
+        An agent that has joined shows those of its experiment. The store has no password in it.
+        """
+        store = self._worker.store
+        location, name = store.address or (None, DEFAULT_NAME)
+        return {"store": location and str(location), "name": name, **store.settings.as_given()}
+
     @_call("reporting")
     def _asked(self, question: Callable[[Worker], _R]) -> _R:
         return question(self._worker)
+
+    @in_float64
+    def prepare(
+        self,
+        context: DataLike | None = None,
+        *,
+        size: int | None = None,
+        learning: str | None = None,
+    ) -> bool:
+        """Compile now what choices and rewards will need. Call it before there is traffic.
+
+        It makes no decision. Afterwards, batches of up to 128 requests share the code of two sizes.
+
+        Parameters
+        ----------
+        context
+            One occasion's context. Like a first request, it fixes the columns and their types, so
+            write an amount as a float. It is not needed once the experiment has had one.
+        size
+            That of the slates which will be asked for.
+        learning
+            A new way to learn, as for `Agent`.
+
+        Returns
+        -------
+        bool
+            False if there was nothing to compile for, since the model needs a context, features or
+            a size that the agent has not met.
+
+        Examples
+        --------
+        >>> import ppl_bandits as pb
+        >>> agent = pb.Agent(pb.Thompson(pb.models.logistic_per_arm), arms=["red", "green"])
+        >>> agent.prepare()
+        False
+        """
+        size = None if size is None else check_integer("size", size)
+        check_choice("learning", learning, (None, *WAYS_TO_LEARN))
+        self._asked(lambda _: None)  # which refuses an agent that is closed, or in a fork
+        if learning not in (None, self._worker.store.settings.learning):
+            self._start(opening.learning_otherwise(self._worker, learning))
+        return self._worker.call("learning", readiness.prepare, (self._worker, context, size), {})
+
+    @in_float64
+    def context_in(self, attributes: Mapping[str, object]) -> Any:
+        """Pick the model's context out of attributes of which it may read only some.
+
+        Parameters
+        ----------
+        attributes
+            Anything that is known of an occasion, by name. A context that is no table is the one
+            named "context".
+
+        Returns
+        -------
+        dict, array or None
+            The `context` for `choose`. It has the columns that the experiment has had, or before
+            its first request, those that the model asks for.
+
+        Examples
+        --------
+        >>> import ppl_bandits as pb
+        >>> agent = pb.Agent(pb.Thompson(pb.models.bernoulli), arms=["red", "green"])
+        >>> print(agent.context_in({"city": "Lima"}))
+        None
+        """
+        forking.check()
+        return context_in(self._worker.store, attributes)
 
     @_call("choosing")
     def choose(
@@ -455,7 +535,7 @@ class Agent:
         rewards: DataLike,
         *,
         time: Time | DataLike | None = None,
-        add: bool = False,
+        add: bool | DataLike = False,
         events: DataLike | None = None,
     ) -> None:
         """Take one reward for each id, in a single update.
@@ -470,7 +550,8 @@ class Agent:
         time
             When the rewards happened: one time for all, or one for each.
         add
-            As for `observe`.
+            As for `observe`: one for all, or a list. With a list, each entry stands for a call of
+            `observe`, so it has a slate's id once and its rewards together.
         events
             An `event` for each id, as for `observe`. None stands for a report that has none.
         """
@@ -529,7 +610,7 @@ class Agent:
         )
 
     @_call("learning")
-    def update(self, time: Time | None = None) -> None:
+    def update(self, time: Time | None = None, *, wait: bool = True) -> None:
         """Learn all that has arrived, from any process, and take the newest snapshot.
 
         A failure of learning in the background is raised here.
@@ -539,8 +620,11 @@ class Agent:
         time
             The present time. Windows that have ended by then close first, however far ahead it
             lies.
+        wait
+            If False, it only closes those windows, and they are learnt as any reward would be.
         """
-        receiving.update(self._worker.updater, self._worker.doubts, time)
+        check_choice("wait", wait, (False, True))
+        receiving.update(self._worker.updater, self._worker.doubts, time, wait)
 
     @_call("learning")
     def add_arm(self, name: NameLike, features: DataLike | None = None) -> None:
@@ -704,6 +788,28 @@ class Agent:
         """
         request, labels = self._population(context, features, eligible, alone=True)
         return probabilities(self._worker.store, request, labels)
+
+    @_call("reporting")
+    def contexts(self) -> Any:
+        """Return a sample of the contexts that it has learnt from, for `summary` to average over.
+
+        It needs no log. Rows count as they do in the posterior, so old ones may count less.
+
+        Returns
+        -------
+        dict, array or None
+            A thousand contexts, or None for an agent that has had none. Until there is a reward,
+            they repeat the first.
+
+        Examples
+        --------
+        >>> import ppl_bandits as pb
+        >>> agent = pb.Agent(pb.Thompson(pb.models.bernoulli), arms=["red", "green"])
+        >>> len(agent.summary(agent.contexts()))
+        2
+        """
+        self._worker.updater.settle()
+        return contexts_of(self._worker.store)
 
     def _population(
         self, context: object, features: object, eligible: object, *, alone: bool = False

@@ -173,6 +173,20 @@ def copied(worker: Worker) -> Worker:
     return _rebuilt(described)
 
 
+def learning_otherwise(worker: Worker, learning: str) -> Worker:
+    """Return a worker that takes this one's place in its experiment, and learns in another way."""
+    store = worker.store
+    settings = store.settings._replace(learning=learning)
+    if store.address is None:
+        worker.close()
+        new = Worker(MemoryStore(store.experiment()._replace(settings=settings)), worker.doubts)
+    else:
+        new = _rebuilt(_Joining(store.snapshot.setup.policy, settings, store.address))
+        worker.close()  # only now, so that a store which is down leaves the agent as it was
+    new.chooser.rehearsed = worker.chooser.rehearsed
+    return new
+
+
 def pickled(worker: Worker) -> bytes:
     """Return an agent with its code."""
     return pickling.dumps(_described(worker))

@@ -49,6 +49,7 @@ class Worker:
             "observing": store.commits or serving,
             "steering": serving,
             "reporting": threading.RLock() if self._background else serving,
+            "glancing": threading.RLock() if self._background else serving,
             "learning": self.learning,
         }
         self._may_repeat = store.shared or self._background

@@ -65,7 +65,7 @@ def answers(
     records: list[Record],
     rewards: list[bytes],
     when: Stamps | None,
-    add: bool,
+    adding: list[bool],
     named: list[Event] | None = None,
 ) -> Answers:
     """Apply each reward to its decision, or raise if one contradicts an earlier one.
@@ -95,7 +95,8 @@ def answers(
     old: dict[Name, Record] = {}
     new: dict[Name, Record] = {}
     named = named or [None] * len(records)
-    for given, reward, stamp, event in zip(records, rewards, stamps, named, strict=True):
+    reports = zip(records, rewards, stamps, adding, named, strict=True)
+    for given, reward, stamp, add, event in reports:
         record = new.get(given.id, given)
         if record.retracted:
             continue

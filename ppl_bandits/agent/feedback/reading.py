@@ -292,6 +292,27 @@ def of_many(
     return split_rows(_packed(program, encoded, add)) if program and ids else []
 
 
+def of_each(
+    store: DecisionStore,
+    given: object,
+    ids: list[NameLike],
+    records: list[Record],
+    rewards: object,
+    add: object,
+) -> tuple[list[bytes], list[bool]]:
+    """Read each id's reward as `of_one` does, and whether it is to be added."""
+    flags = listed("add", by_id(given, ids, unwrapped("add", add), keyed=False, name="add"), None)
+    each = listed("rewards", by_id(given, ids, unwrapped("rewards", rewards), keyed=False), None)
+    if not len(flags) == len(each) == len(ids):
+        raise ValueError(
+            f"Give one reward and one add for each of the {len(ids)} ids, but got {len(each)} "
+            f"and {len(flags)}."
+        )
+    adding = [flag is not False and check_adding(store, flag) for flag in flags]
+    reports = zip(records, each, adding, strict=True)
+    return [of_one(store, *report) for report in reports], adding
+
+
 def in_order_of_ids(program: Program, given: object, ids: list[NameLike], rewards: object) -> Any:
     """Put any rewards that have labels in the order of the ids, and leave their entries unread."""
     rewards = unwrapped("rewards", rewards)

@@ -13,7 +13,7 @@ from ppl_bandits.agent.learning.scheduling import Updater
 from ppl_bandits.agent.state.clock import Moment, Stamps
 from ppl_bandits.agent.state.doubts import Doubts
 from ppl_bandits.agent.state.records import Record
-from ppl_bandits.inputs.containers import listed
+from ppl_bandits.inputs.containers import is_list_like, listed
 
 
 def observe(
@@ -35,7 +35,7 @@ def observe(
         records = matching.in_force(store, records, when)
     rewards = [reading.of_one(store, records[0], reward, adding)]
     named = None if event is None else [events.read_one(event)]
-    _receive(updater, doubts, records, rewards, when, adding, named)
+    _receive(updater, doubts, records, rewards, when, [adding], named)
 
 
 def observe_many(
@@ -50,16 +50,20 @@ def observe_many(
     """Take one reward for each id."""
     store = updater.store
     each = listed("ids", ids, None)
-    adding = reading.check_adding(store, add)
     records = reading.decisions(store, each)
     when = reading.times_of_many(store, ids, each, time)
     named = None if names is None else events.read_many(ids, each, names)
-    if slates.are_meant(store, records, rewards):
-        records, read, when = slates.of_many(store, ids, each, records, rewards, when, adding)
-        if named and len(named) > len(records):
-            named = events.of_slates(named, records)
+    if is_list_like(add):
+        read, adding = reading.of_each(store, ids, each, records, rewards, add)
     else:
-        read = reading.of_many(store, ids, each, rewards, adding)
+        all_add = reading.check_adding(store, add)
+        if slates.are_meant(store, records, rewards):
+            records, read, when = slates.of_many(store, ids, each, records, rewards, when, all_add)
+            if named and len(named) > len(records):
+                named = events.of_slates(named, records)
+        else:
+            read = reading.of_many(store, ids, each, rewards, all_add)
+        adding = [all_add] * len(records)
     if when is not None:
         records = matching.in_force(store, records, when)
     _receive(updater, doubts, records, read, when, adding, named)
@@ -71,14 +75,14 @@ def _receive(
     records: list[Record],
     rewards: list[bytes],
     when: Stamps | None,
-    add: bool,
+    adding: list[bool],
     named: list[Event] | None,
 ) -> None:
     """Take a reward for each decision, unless one of them is wrong."""
     store = updater.store
     if named and store.settings.sticky:
         records = [events.owner_of(store, *pair) for pair in zip(records, named, strict=True)]
-    old, new, counted, problems = matching.answers(store, records, rewards, when, add, named)
+    old, new, counted, problems = matching.answers(store, records, rewards, when, adding, named)
 
     with_rows = [record for record in new if record.rows]
     trial = vetting.vet(updater, with_rows) if with_rows else None
@@ -100,13 +104,16 @@ def _receive(
         updater.after_storing(trial)
 
 
-def update(updater: Updater, doubts: Doubts, time: object) -> None:
-    """Close the windows that have ended by any `time`, and learn all that has arrived."""
+def update(updater: Updater, doubts: Doubts, time: object, wait: bool) -> None:
+    """Close the windows that have ended by any `time`, and with `wait` learn all that has come."""
     store = updater.store
     when = None if time is None else store.reader.read(time, store.settings)
-    updater.raise_failure()
+    if wait:
+        updater.raise_failure()
     if when is not None and pass_time(updater, doubts, when, confirmed=True):
         updater.prompt()
+    if not wait:
+        return
     store.refresh()
     updater.publisher.learn(1, fully=True)
     with contextlib.suppress(OutdatedError):  # another worker has just written one

@@ -21,6 +21,7 @@ MOST_DRAWS = 10_000
 _FEWEST_DRAWS = 1000
 _FEWEST_OF_MANY_ARMS = 200
 _MOST_TURNS = 32
+_MOST_PADDED = 1024  # occasions
 # Past either of these, fewer draws are taken.
 _KEPT_NUMBERS = 2**24
 _COMPUTED_NUMBERS = 2**27
@@ -59,6 +60,9 @@ def check_single_arms(request: Request, purpose: str) -> None:
 def population_of(learner: Learner, request: Request) -> Population:
     """Return a row for each candidate on each distinct occasion, or raise if one is wrong."""
     request, _, weight = request.unique()
+    if request.size <= _MOST_PADDED:  # so that a report on the latest contexts seldom compiles
+        request = request.padded(least=1)
+        weight = np.pad(weight, (0, request.size - len(weight)))
     arm, eligible, features = request.candidates
     layout = request.snapshot.bound.layout
     shape = request.size, arm.shape[1]

@@ -1,5 +1,6 @@
 """Gives each request a decision with an id, and opens it in the store."""
 
+import functools
 import itertools
 import secrets
 from collections.abc import Mapping, Sequence
@@ -10,7 +11,7 @@ from ppl_bandits.agent.errors import OutdatedError, UnavailableError
 from ppl_bandits.agent.feedback.windows import pass_time
 from ppl_bandits.agent.learning import revising
 from ppl_bandits.agent.learning.scheduling import Updater
-from ppl_bandits.agent.serving import returning
+from ppl_bandits.agent.serving import returning, steady
 from ppl_bandits.agent.serving.candidates import check_room, logged_offers
 from ppl_bandits.agent.serving.drawing import Drawn, draw_rows
 from ppl_bandits.agent.serving.neighbours import Neighbours
@@ -26,8 +27,7 @@ from ppl_bandits.agent.state.growing import with_slates_of
 from ppl_bandits.agent.state.packed_rows import WORD
 from ppl_bandits.agent.state.records import Offered, Record
 from ppl_bandits.agent.state.snapshot import Snapshot
-from ppl_bandits.agent.state.sticky_ids import Issued, id_before, unmarked
-from ppl_bandits.inputs.names import plain_name
+from ppl_bandits.agent.state.sticky_ids import id_before, read_id
 from ppl_bandits.policies.budgets.pacing import EXCEEDED, NOT_PRICED
 from ppl_bandits.sets.convex import ConvexSet
 from ppl_bandits.system.collector import untracked_tuples
@@ -57,6 +57,20 @@ class Chooser:
         self._on_host = HostChooser(self._settings)
         self._spender = Spender(updater)
         self._next_id = _unused_id()
+        self.is_steady = False
+        """Whether small batches keep to the shapes that `rehearse` compiles."""
+        self.rehearsed: set[int] = set()
+        """The sizes of slate that it has been called for."""
+
+    def rehearse(self, request: Request, pick: int) -> None:
+        """Decide one request and batches of it, and keep none of the decisions."""
+        self._check_offer(request, pick, None)
+        snapshot = request.snapshot
+        # NumPy may take the usual request, and still leave some others to compiled code.
+        draw_rows(self._updater, snapshot, request, pick, None)
+        for size in (1, 2, steady.TOGETHER):
+            self._draw(snapshot, request._replace(size=size), pick, None)
+        self.rehearsed.add(pick)
 
     def decide(
         self,
@@ -88,7 +102,7 @@ class Chooser:
         if ids is None:
             return self._open(request, None, {}, when, pick, space)
 
-        given = [plain_name(unmarked(id) if isinstance(id, Issued) else id, "An id") for id in ids]
+        given = list(map(read_id, ids))
         size = space.size if isinstance(space, OwnSolver) else pick
         found = returning.earlier(self._store, given, size)
         stale = returning.outdated(request, given, found) if settings.sticky else {}
@@ -119,20 +133,35 @@ class Chooser:
     def _draw(
         self, snapshot: Snapshot, request: Request, pick: int, space: ActionSpace | OwnSolver
     ) -> Drawn:
-        program = snapshot.bound
-        # The first look at the arms compiles, so it waits for a request that NumPy could take.
-        suits_host = pick == 1 and space is None and self._on_host.takes(request)
-        if suits_host and (arms := program.independent_arms):
-            drawn = self._on_host.draw(arms, snapshot.serving.leaves, request, self._store.drawn)
-            if drawn is not None:
-                return drawn
-        if program.budget is not None:
+        if snapshot.bound.budget is not None:
             if space is not None:
                 raise ValueError(NOT_PRICED)
-            return self._spender.draw(snapshot, request, pick)
+            return self._spender.draw(snapshot, request, pick, self._draw_batch)
         if isinstance(space, OwnSolver):
             return solve_rows(self._updater, snapshot, request, space)
-        return draw_rows(self._updater, snapshot, request, pick, space)
+        if request.size == 1:
+            return self._draw_at_once(snapshot, pick, space, request, 0)
+        return self._draw_batch(snapshot, pick, space, request, 0)
+
+    def _draw_batch(
+        self, snapshot: Snapshot, pick: int, space: ActionSpace, request: Request, ahead: int
+    ) -> Drawn:
+        draw = functools.partial(self._draw_at_once, snapshot, pick, space)
+        if self.is_steady and request.size <= steady.LARGEST:
+            return steady.steadily(draw, request, ahead)
+        return draw(request, ahead)
+
+    def _draw_at_once(
+        self, snapshot: Snapshot, pick: int, space: ActionSpace, request: Request, ahead: int
+    ) -> Drawn:
+        # The first look at the arms compiles, so it waits for a request that NumPy could take.
+        suits_host = pick == 1 and space is None and self._on_host.takes(request)
+        if suits_host and (arms := snapshot.bound.independent_arms):
+            made = self._store.drawn + ahead
+            drawn = self._on_host.draw(arms, snapshot.serving.leaves, request, made)
+            if drawn is not None:
+                return drawn
+        return draw_rows(self._updater, snapshot, request, pick, space, ahead)
 
     def _open(
         self,

@@ -42,6 +42,31 @@ class Drawn(NamedTuple):
     """How many arms each decision plays."""
     spent: Spent | None = None
 
+    def first(self, count: int) -> "Drawn":
+        """Return the first so many decisions."""
+        return self._replace(
+            rows=self.rows[:count],
+            tallies=self.tallies and self.tallies[:count],
+            held_out=self.held_out[:count],
+        )
+
+
+def in_order(parts: list[tuple[Integers, Drawn]]) -> Drawn:
+    """Put the decisions of all parts back in the order of the requests."""
+    if len(parts) == 1:
+        return parts[0][1]
+    order = np.concatenate([places for places, _ in parts]).argsort().tolist()
+    rows = [row for _, drawn in parts for row in drawn.rows]
+    tallies = [tally for _, drawn in parts for tally in drawn.tallies or ()]
+    held_out = [held for _, drawn in parts for held in drawn.held_out]
+    return Drawn(
+        rows=[rows[place] for place in order],
+        tallies=[tallies[place] for place in order] if tallies else None,
+        held_out=[held_out[place] for place in order],
+        problems=list(dict.fromkeys(x for _, drawn in parts for x in drawn.problems)),
+        pick=parts[0][1].pick,
+    )
+
 
 def draw_rows(
     updater: Updater,

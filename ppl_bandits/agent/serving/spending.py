@@ -1,13 +1,13 @@
 """Makes decisions under a budget, and works out what to enter in the books for them."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import numpy as np
 
 from ppl_bandits.agent.learning.scheduling import Updater
-from ppl_bandits.agent.serving.drawing import Drawn, Spent, draw_rows
+from ppl_bandits.agent.serving.drawing import Drawn, Spent, in_order
 from ppl_bandits.agent.serving.prices import Balance, arms_of, limit_of, quote
 from ppl_bandits.agent.serving.requests import Request
 from ppl_bandits.agent.state.compiled import pricing
@@ -34,8 +34,10 @@ class Spender:
         self._gap = 0
         """How many decisions all workers had made by its last call, and since the one before."""
 
-    def draw(self, snapshot: Snapshot, request: Request, pick: int) -> Drawn:
-        """Decide each request. A batch goes in parts, each a fair sample with its own price."""
+    def draw(
+        self, snapshot: Snapshot, request: Request, pick: int, draw: Callable[..., Drawn]
+    ) -> Drawn:
+        """Have `draw` decide requests. A batch goes in parts, each a fair sample with its price."""
         store = self._store
         budget = snapshot.bound.budget
         assert budget is not None
@@ -61,7 +63,7 @@ class Spender:
             )
             price = functools.partial(quote, store, part, pick, demand, standing, part.size)
             priced, demand, out_of_reach = self._run(price, snapshot, part, pick)
-            drawn = draw_rows(self._updater, priced, part, pick, None, ahead=done)
+            drawn = draw(priced, pick, None, part, done)
             charge = functools.partial(self._expected_costs, drawn, made + done)
             charged[places] = self._run(charge, priced, part, pick)
             parts.append((places, drawn))
@@ -80,7 +82,7 @@ class Spender:
         entry = Books(balance.period, float(spent - count * survey.limit), survey)
         exceeded = out_of_reach and balance.overspent + entry.overspent > 0
         each = None if budget.knows_cost else split_rows(charged)
-        return _in_order(parts)._replace(spent=Spent(each, entry, exceeded))
+        return in_order(parts)._replace(spent=Spent(each, entry, exceeded))
 
     def _run(
         self, call: "functools.partial[_R]", snapshot: Snapshot, part: Request, pick: int
@@ -127,20 +129,3 @@ def _parts(count: int, seed: int, made: int) -> Iterator[Integers]:
         size = next((size for size in _PARTS if 1.5 * size <= len(rest)), _PARTS[-1])
         yield rest[:size]
         rest = rest[size:]
-
-
-def _in_order(parts: list[tuple[Integers, Drawn]]) -> Drawn:
-    """Put the decisions of all parts back in the order of the requests."""
-    if len(parts) == 1:
-        return parts[0][1]
-    order = np.concatenate([places for places, _ in parts]).argsort().tolist()
-    rows = [row for _, drawn in parts for row in drawn.rows]
-    tallies = [tally for _, drawn in parts for tally in drawn.tallies or ()]
-    held_out = [held for _, drawn in parts for held in drawn.held_out]
-    return Drawn(
-        rows=[rows[place] for place in order],
-        tallies=[tallies[place] for place in order] if tallies else None,
-        held_out=[held_out[place] for place in order],
-        problems=list(dict.fromkeys(x for _, drawn in parts for x in drawn.problems)),
-        pick=parts[0][1].pick,
-    )

@@ -1,5 +1,6 @@
 """An agent's options, checked alike for a new agent and a loaded one."""
 
+import datetime as dt
 import hashlib
 import reprlib
 import secrets
@@ -17,6 +18,7 @@ from ppl_bandits.system.lazy import pd
 from ppl_bandits.types import Floats
 
 DEFAULT_NAME = "default"
+WAYS_TO_LEARN = ("inline", "background", "off")
 _PROPENSITY_DRAWS = 1000
 _MOST_DRAWS = 10**6
 SHARED = (
@@ -31,7 +33,7 @@ SHARED = (
     "half_life",
 )
 """The options that belong to an experiment. The others are each process's own."""
-
+_SHOWN = ("sticky", "learning", "window", "half_life")
 
 Shares = list[list[Any]]
 """Pairs of an arm's name and its share, as JSON gives them back."""
@@ -74,7 +76,7 @@ class Settings(NamedTuple):
         raw = cls(**given)
         check_choice("keep_log", raw.keep_log, (False, True))
         check_choice("sticky", raw.sticky, (False, True))
-        check_choice("learning", raw.learning, ("inline", "background", "off"))
+        check_choice("learning", raw.learning, WAYS_TO_LEARN)
         switch = isinstance(raw.draws, bool | np.bool_)
         draws = _PROPENSITY_DRAWS * int(raw.draws) if switch else raw.draws
         lengths = {"window": raw.window, "half_life": raw.half_life}
@@ -106,6 +108,14 @@ class Settings(NamedTuple):
             half_life=half_life,
             units=dict(given.get("units", units)),  # a file holds the lengths as plain numbers
         )
+
+    def as_given(self) -> dict[str, Any]:
+        """Return the options that say how time passes and who learns, under their public names."""
+        options = {name: getattr(self, name) for name in _SHOWN}
+        for name in ("window", "half_life"):
+            if self.units.get(name):
+                options[name] = dt.timedelta(seconds=options[name])
+        return options
 
     def joining(self, shared: Mapping[str, Any], number: int) -> "Settings":
         """Return the options of process `number` to join an experiment that has these `shared`."""

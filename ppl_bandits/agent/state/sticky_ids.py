@@ -7,6 +7,7 @@ gives. The id that a caller gets back equals their own, but also knows which dec
 import json
 
 from ppl_bandits.agent.state.records import Record
+from ppl_bandits.inputs.names import plain_name
 from ppl_bandits.types import Name
 
 _REPLACED = "\x1freplaced at "
@@ -57,6 +58,10 @@ def issued(record: Record) -> Name:
     return id
 
 
-def unmarked(id: Issued) -> Name:
-    """Undo `issued`."""
-    return int(id) if isinstance(id, int) else str(id)
+def read_id(id: object) -> Name:
+    """Return the id that a caller gives a new decision, without any mark of `issued`."""
+    if isinstance(id, Issued):
+        return int(id) if isinstance(id, int) else str(id)
+    if isinstance(id, str) and id.startswith(_REPLACED):
+        raise ValueError(f"An id must not begin with {_REPLACED!r}, which the agent's own do.")
+    return plain_name(id, "An id")
