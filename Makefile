@@ -25,7 +25,7 @@ LOWEST_TESTS = ppl_bandits tests/system tests/logs/test_logs.py tests/modeling/t
 	tests/agent/test_saving.py tests/agent/test_store.py tests/agent/test_crafted_files.py \
 	tests/agent/test_databases.py tests/agent/test_migration.py \
 	tests/inputs/test_containers.py tests/inputs/test_spans.py tests/inputs/test_times.py \
-	tests/simulation/test_sweeps.py tests/gallery/test_web_service.py \
+	tests/simulation/test_sweeps.py tests/service \
 	tests/tracing/test_cache.py tests/tracing/test_devices.py tests/tracing/test_sameness.py
 UV_INSTALL = $(LOWEST)/bin/uv pip install --quiet --python $(LOWEST)
 
@@ -34,7 +34,7 @@ lowest:
 	$(PYTHON) -m venv --clear $(LOWEST)
 	$(LOWEST)/bin/python -m pip install --quiet uv
 	$(UV_INSTALL) --resolution lowest-direct --only-binary :all: --requirements pyproject.toml \
-		--extra dask --extra examples --extra parquet --extra postgres
+		--extra dask --extra examples --extra parquet --extra postgres --extra serve
 	$(UV_INSTALL) --editable ".[test]"
 	$(LOWEST)/bin/python -m pytest -q -W ignore::DeprecationWarning $(LOWEST_TESTS) $(ARGS)
 

@@ -61,7 +61,8 @@ nav:
       - Report a lift, stop, and wait for conversions: experiments.md
       - Judge a policy from a log: logs.md
       - Act on a warning: how-to/warnings.md
-      - Deploy an agent: deployment.md
+      - Deploy a service: deployment.md
+      - Share an agent among workers: workers.md
       - Look after its database: store.md
   - Guide:
       - Writing a model: models.md

@@ -27,7 +27,7 @@ def on_page_markdown(markdown: str, page: Any, **_: Any) -> str:
     """Show each example's code in the gallery."""
 
     def with_code(entry: re.Match[str]) -> str:
-        path = entry[1].replace(".", "/") + ".py"
+        path = entry[1].removesuffix(".py").replace(".", "/") + ".py"
         code = f"````python\n{(ROOT / path).read_text('utf-8')}````"
         return (
             f'{entry[0]}\n\n<details markdown="1"><summary>{path}</summary>\n\n{code}\n\n</details>'
@@ -35,7 +35,7 @@ def on_page_markdown(markdown: str, page: Any, **_: Any) -> str:
 
     if page.file.src_uri != "gallery.md":
         return markdown
-    return re.sub(r"`python -m (examples\S+)`.*", with_code, markdown)
+    return re.sub(r"`(?:python -m|ppl-bandits serve) (examples\S+)`.*", with_code, markdown)
 
 
 class Signatures(griffe.Extension):

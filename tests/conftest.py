@@ -7,6 +7,7 @@ import jax
 import matplotlib
 import pytest
 from compiling import compile_quickly
+from postgres import Server
 
 from ppl_bandits.system import mappings
 from ppl_bandits.tracing import sharing
@@ -76,6 +77,15 @@ def real_data():
     if "PPL_BANDITS_DATA" not in os.environ:
         pytest.skip("PPL_BANDITS_DATA does not name a folder of real data")
     return pathlib.Path(os.environ["PPL_BANDITS_DATA"])
+
+
+@pytest.fixture(scope="session")
+def server():
+    if "PPL_BANDITS_POSTGRES" not in os.environ:
+        pytest.skip("PPL_BANDITS_POSTGRES does not name the folder of PostgreSQL's programs")
+    running = Server(os.environ["PPL_BANDITS_POSTGRES"])
+    yield running
+    running.remove()
 
 
 @pytest.fixture
