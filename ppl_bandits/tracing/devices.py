@@ -6,23 +6,11 @@ from typing import Any, TypeVar, cast
 
 import jax
 import numpy as np
-from jax._src import xla_bridge
 from jaxlib import xla_client
-
-from ppl_bandits.system import forking
 
 _T = TypeVar("_T")
 _lock = threading.Lock()
 _live: list[xla_client.Device] = []
-
-
-def _has_started() -> bool:
-    """Tell whether any code has asked JAX for a device, which starts its threads."""
-    # `backends_are_initialized` takes a lock, which a fork may have copied while it was held.
-    return bool(xla_bridge._at_fork_handler_installed)
-
-
-forking.watch(_has_started)
 
 
 def default_device() -> xla_client.Device:

@@ -162,7 +162,8 @@ def test_threads_do_not_disturb_each_other():
 @pytest.mark.both_stacks
 def test_importing_has_no_side_effects():
     code = (
-        "import sys, jax, ppl_bandits; print(jax.config.jax_enable_x64, len(jax.live_arrays()), "
+        "import sys, jax; from ppl_bandits import *; "
+        "print(jax.config.jax_enable_x64, len(jax.live_arrays()), "
         "'matplotlib' in sys.modules, 'arviz' in sys.modules)"
     )
     printed = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)

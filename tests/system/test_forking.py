@@ -37,7 +37,14 @@ def start_and_serve():
     jax.devices()
     serve("fork, JAX, import")
 
+def import_and_start():
+    from ppl_bandits.system import forking
+    forking._lost_its_threads = lambda: False  # as on a system other than Linux
+    jax.devices()
+    in_a_child(serve, "bare import, JAX, fork")
+
 in_a_child(preload)
+in_a_child(import_and_start)
 in_a_child(start_and_serve)
 jax.devices()
 in_a_child(serve, "JAX, fork, import")
@@ -50,6 +57,7 @@ def test_only_a_fork_after_jax_has_started_is_refused():
     assert done.stdout.splitlines() == [
         "import, fork: served",
         "import, JAX, fork: refused",
+        "bare import, JAX, fork: refused",
         "fork, JAX, import: served",
         "JAX, fork, import: refused",
     ]

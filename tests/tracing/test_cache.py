@@ -339,7 +339,7 @@ def test_code_from_a_cleared_cache_is_whole_beside_that_of_jax(afresh, folder, t
 
 def test_the_import_loads_no_slow_library_and_writes_nothing(folder):
     slow = "arviz matplotlib narwhals optax pandas scipy.optimize scipy.stats sqlalchemy xarray"
-    code = "import json, sys, ppl_bandits; print(json.dumps(list(sys.modules)))"
+    code = "import json, sys; from ppl_bandits import Agent; print(json.dumps(list(sys.modules)))"
     assert set(in_a_new_process(code)).isdisjoint(slow.split())
     assert not folder.exists()
 
