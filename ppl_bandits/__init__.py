@@ -22,6 +22,8 @@ if TYPE_CHECKING:
         sets,
     )
     from ppl_bandits.agent.agent import Agent
+    from ppl_bandits.agent.operating.store import Store
+    from ppl_bandits.agent.reports.status import Status
     from ppl_bandits.checking.report import ModelCheck, ModelWarning
     from ppl_bandits.comparison.calibration import Calibration, calibrate
     from ppl_bandits.comparison.report import Comparison, compare_posteriors
@@ -86,6 +88,8 @@ __all__ = [
     "PosteriorPolicy",
     "Replay",
     "Result",
+    "Status",
+    "Store",
     "StoreError",
     "Thompson",
     "TopTwo",
@@ -150,6 +154,7 @@ _WITH_JAX = {
     "simulation.simulate": "simulate",
 }
 """The names that each module gives, as in the imports above."""
+_WITHOUT_JAX = {"Status": "agent.reports.status", "Store": "agent.operating.store"}
 
 # Two threads that enter JAX's imports by different doors can each find the other's half done.
 _loading = threading.RLock()
@@ -180,5 +185,8 @@ if not TYPE_CHECKING:  # or else a type checker would accept any name
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         with _loading:
-            _load_all()
+            if name in _WITHOUT_JAX:
+                _take(_WITHOUT_JAX[name], name)
+            else:
+                _load_all()
         return globals()[name]

@@ -1,12 +1,18 @@
 """Names for the kinds of array that pass between the layers."""
 
 from collections.abc import Callable
-from typing import Any, NewType
+from typing import TYPE_CHECKING, Any, NewType
 
 import numpy as np
-from jax import Array
 from numpy.typing import NDArray
 from typing_extensions import TypeVar
+
+from ppl_bandits.system.lazy import jax
+
+if TYPE_CHECKING:
+    from jax import Array as Array
+else:
+    Array = jax.Array  # which does not load JAX
 
 Key = NewType("Key", Array)
 """A random key, or an array of them. The functions of `numerics.random` make them."""

@@ -15,6 +15,8 @@ from numpy.typing import NDArray
 from ppl_bandits.types import Booleans, Floats, HostArray, Integers
 
 ENTRY = np.dtype([("arm", "<i4"), ("chance", "<f4")])
+MOST_LISTED = 64
+"""The most candidates whose chances a decision keeps."""
 SHARED = -1
 """The group of the rows whose periods may go on in a later call."""
 _SHORTEST_PERIOD = 64  # occasions, for rows that each have a time of their own

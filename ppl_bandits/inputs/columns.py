@@ -4,9 +4,7 @@ import warnings
 from collections.abc import Hashable, Mapping, Sized
 from typing import Any
 
-import jax
 import numpy as np
-from scipy import sparse
 
 from ppl_bandits.inputs.arrays import as_array, as_floats
 from ppl_bandits.inputs.containers import (
@@ -28,7 +26,7 @@ from ppl_bandits.inputs.levels import Draft, Levels, is_missing
 from ppl_bandits.inputs.levels import Settled as Settled
 from ppl_bandits.inputs.levels import level_counts as level_counts
 from ppl_bandits.inputs.names import check_columns, loose, plain_name, plain_names
-from ppl_bandits.system.lazy import pd
+from ppl_bandits.system.lazy import jax, pd, sparse
 from ppl_bandits.types import Columns, HostArray, Name, Numbers
 
 

@@ -8,9 +8,8 @@ from typing import Any, Protocol
 
 import numpy as np
 import numpy.typing as npt
-from scipy import sparse
 
-from ppl_bandits.system.lazy import nw, pd, xr
+from ppl_bandits.system.lazy import nw, pd, sparse, xr
 from ppl_bandits.types import HostArray, Name
 
 MAX_LISTED = 2**25

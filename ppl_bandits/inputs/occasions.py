@@ -2,12 +2,11 @@
 
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from ppl_bandits.inputs.arrays import as_array, as_floats
 from ppl_bandits.inputs.columns import count_rows
-from ppl_bandits.numerics.batching import take
+from ppl_bandits.system import trees
 from ppl_bandits.types import Columns, Floats, HostArray, Integers
 
 COUNTING = ("weight", "trials")
@@ -35,12 +34,12 @@ class Occasions(NamedTuple):
         """The reward for each occasion, on average."""
         if (trials := self.trials) is None:
             return self.reward
-        mean: Columns = jax.tree.map(lambda total: (total.T / trials).T, self.reward)
+        mean: Columns = trees.mapped(lambda total: (total.T / trials).T, self.reward)
         return mean
 
     def counted(self) -> "Occasions":
         """Leave out the rows that stand for no occasion."""
-        return self if self.counts.all() else take(self, self.counts > 0)
+        return self if self.counts.all() else trees.take(self, self.counts > 0)
 
     def of_trials(self, place: int) -> str:
         """Return the words that follow the reward of a row in a message."""
@@ -57,7 +56,7 @@ def read_occasions(weight: object, trials: object, reward: Columns, **inputs: ob
     weight = np.full(count, arrays.get("weight", 1.0))
     if trials is not None:
         trials = np.full(count, arrays["trials"])
-        reward = jax.tree.map(lambda total: _totals(total, trials), reward)
+        reward = trees.mapped(lambda total: _totals(total, trials), reward)
     occasions = Occasions(row=np.arange(count), reward=reward, weight=weight, trials=trials)
     with np.errstate(over="ignore"):
         if np.isinf(occasions.counts.sum()):

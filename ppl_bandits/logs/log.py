@@ -5,7 +5,6 @@ import json
 from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 import numpy.typing as npt
 from numpy.typing import NDArray
@@ -20,8 +19,8 @@ from ppl_bandits.logs.levels import survive_as_text
 from ppl_bandits.logs.notes import NOTES_COLUMN, Notes, SlateNotes
 from ppl_bandits.logs.slates import SIZE_COLUMN, Slates
 from ppl_bandits.logs.stray_rows import may_be_taken_for_stray
-from ppl_bandits.numerics.batching import take
 from ppl_bandits.rounds import Batch, Rows
+from ppl_bandits.system import trees
 from ppl_bandits.system.lazy import pd
 from ppl_bandits.types import Booleans, Columns, Floats, HostArray, Integers, Name, Numbers
 
@@ -49,7 +48,7 @@ class Offers:
         sizes = np.array([len(arms) for arms in pools])
         joined = None
         if features:
-            joined = jax.tree.map(lambda *parts: np.concatenate(parts), *features)
+            joined = trees.mapped(lambda *parts: np.concatenate(parts), *features)
         return cls.of_runs(pool, sizes.cumsum() - sizes, sizes, np.concatenate(pools), joined)
 
     @classmethod
@@ -64,11 +63,11 @@ class Offers:
         """Do the same for pools that are runs in one array of arms, and in one of features."""
         eligible = np.arange(sizes.max()) < sizes[:, None]
         index = starts[:, None] + np.arange(sizes.max()) * eligible
-        return cls(np.asarray(pool), arms[index], eligible, take(features, index))
+        return cls(np.asarray(pool), arms[index], eligible, trees.take(features, index))
 
     def with_features(self, by_arm: Columns | None) -> "Offers":
         """Give every candidate its arm's fixed features."""
-        return dataclasses.replace(self, features=take(by_arm, self.arm))
+        return dataclasses.replace(self, features=trees.take(by_arm, self.arm))
 
     def places(self, arm: Integers) -> Integers:
         """Return the place of each row's `arm` among its candidates, or -1 if it is not there."""
@@ -273,6 +272,17 @@ def _add_columns(columns: dict[str, Any], name: str, arrays: Columns | None) -> 
         columns |= parts
         added |= dict.fromkeys(parts, key)
     return added
+
+
+def with_all_rewards(log: Log) -> pd.DataFrame:
+    """Return `to_frame`, followed by the parts of the reward that it leaves out."""
+    table = log.to_frame()
+    others = {name: x for name, x in (log._parts or {}).items() if x is not log._batch.reward}
+    if not others:
+        return table
+    columns: dict[Any, Any] = dict(table.items())
+    _add_columns(columns, "reward", others)
+    return pd.DataFrame(columns)
 
 
 def _shows(cells: Any, levels: Levels) -> bool:

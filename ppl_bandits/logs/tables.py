@@ -13,6 +13,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from ppl_bandits.inputs.names import loose
+from ppl_bandits.logs.formulas import restored_cells, restored_header
 from ppl_bandits.system.lazy import pd
 
 _SEPARATORS = ",;\t|"
@@ -85,9 +86,10 @@ def read_columns(
             ) from error
         except (*_DAMAGE, pd.errors.ParserError, pd.errors.EmptyDataError) as error:
             raise ValueError(f"{source} is not a whole table: {error}") from error
-    header = list(table.columns)
+    header = restored_header(list(table.columns))
     wanted = _present(header, wanted, optional)
-    return Found(table.iloc[:, _places(header, wanted)].set_axis(wanted, axis=1), None, header)
+    table = table.iloc[:, _places(header, wanted)].set_axis(wanted, axis=1)
+    return Found(restored_cells(table, header), None, header)
 
 
 def _read_parquet(path: str) -> pd.DataFrame:
@@ -138,7 +140,8 @@ def _read_text(path: str, wanted: list[Hashable], optional: list[Hashable], enco
     lines = pd.read_csv(
         path, sep="\x1f", names=[0], quoting=csv.QUOTE_NONE, nrows=_HEADER_WITHIN, **as_text
     )[0]
-    skipped, separator, header = _find_header(lines.tolist(), wanted)
+    skipped, separator, written = _find_header(lines.tolist(), wanted)
+    header = restored_header(written)
     wanted = _present(header, wanted, optional)
     places = _places(header, wanted)
     parts = []
@@ -164,7 +167,7 @@ def _read_text(path: str, wanted: list[Hashable], optional: list[Hashable], enco
             unsure = chunk[chunk[places[0]].str.strip() == ""]
             empty = unsure.index[(unsure.map(str.strip) == "").all(axis=1)]
             parts.append(chunk.drop(empty)[places])
-    table = pd.concat(parts)
+    table = restored_cells(pd.concat(parts), header)
     if list(map(loose, table.iloc[:1].to_numpy().ravel())) != list(map(loose, wanted)):
         raise pd.errors.ParserError("the lines above its header have stray quotes. Delete them.")
     return Found(table.iloc[1:].set_axis(wanted, axis=1), separator, header)

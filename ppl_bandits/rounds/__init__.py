@@ -1,17 +1,21 @@
 """What passes between environments, policies and inference methods in one round."""
 
-from ppl_bandits.rounds.offers import Candidates, Choice, Offer
-from ppl_bandits.rounds.problems import (
-    BLIND,
-    CheckFlags,
-    InferenceWarning,
-    Problem,
-    Problems,
-    has_failed,
-    joined,
-    occurred,
-)
-from ppl_bandits.rounds.rows import Batch, LevelCounts, Rows, Score
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ppl_bandits.rounds.offers import Candidates, Choice, Offer
+    from ppl_bandits.rounds.problems import (
+        BLIND,
+        CheckFlags,
+        InferenceWarning,
+        Problem,
+        Problems,
+        has_failed,
+        joined,
+        occurred,
+    )
+    from ppl_bandits.rounds.rows import Batch, LevelCounts, Rows, Score
 
 __all__ = [
     "BLIND",
@@ -30,3 +34,14 @@ __all__ = [
     "joined",
     "occurred",
 ]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        """Find a name when it is asked for, so that the rows can be had without loading JAX."""
+        if name in __all__:
+            for module in ("rows", "problems", "offers"):
+                defined = vars(importlib.import_module(f"{__name__}.{module}"))
+                if name in defined:
+                    return defined[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -4,9 +4,8 @@ from collections.abc import Callable, Collection, Hashable
 from typing import NamedTuple
 
 import numpy as np
-from jax import Array
 
-from ppl_bandits.types import Columns, Numbers
+from ppl_bandits.types import Array, Columns, Numbers
 
 
 class Rows(NamedTuple):

@@ -1,32 +1,31 @@
 """Converts between a slate model's rows, and those of records and logs: one for each arm played."""
 
-import jax
 import numpy as np
 
-from ppl_bandits.numerics.batching import take, unchunked
 from ppl_bandits.rounds.rows import Batch, Rows
+from ppl_bandits.system import trees
 from ppl_bandits.types import HostArray, Integers
 
 
 def first_members(rows: Rows) -> Rows:
     """Return the arm, context and features of each row, or of its slate's first member."""
-    features = rows.features if rows.slate is None else take(rows.features, (slice(None), 0))
+    features = rows.features if rows.slate is None else trees.take(rows.features, (slice(None), 0))
     return Rows(rows.arm, rows.context, features)
 
 
 def joined(batch: Batch, size: int) -> Batch:
     """Make one row of each `size` rows in turn, which share their context, reward and weight."""
     rows = batch.rows
-    slate, features = jax.tree.map(
+    slate, features = trees.mapped(
         lambda x: x.reshape(len(x) // size, size, *x.shape[1:]), (rows.arm, rows.features)
     )
-    first = take(batch, slice(None, None, size))
+    first = trees.take(batch, slice(None, None, size))
     return first._replace(rows=Rows(first.rows.arm, first.rows.context, features, slate=slate))
 
 
 def filled(rows: Rows, size: int) -> Rows:
     """Make of each single arm's row the slate that has it in every place."""
-    slate, features = jax.tree.map(lambda x: x[:, None].repeat(size, 1), (rows.arm, rows.features))
+    slate, features = trees.mapped(lambda x: x[:, None].repeat(size, 1), (rows.arm, rows.features))
     return Rows(rows.arm, rows.context, features, slate=slate)
 
 
@@ -40,9 +39,10 @@ def members(batch: Batch) -> Batch:
     rows = batch.rows
     assert rows.slate is not None
     count, size = rows.slate.shape
-    arm, features = unchunked((rows.slate, rows.features))
-    assert arm is not None
-    each = take(batch._replace(rows=Rows(rows.arm, rows.context)), np.arange(count).repeat(size))
+    arm, features = trees.mapped(lambda x: x.reshape(-1, *x.shape[2:]), (rows.slate, rows.features))
+    each = trees.take(
+        batch._replace(rows=Rows(rows.arm, rows.context)), np.arange(count).repeat(size)
+    )
     position = np.tile(np.arange(size), count)
     return each._replace(rows=Rows(arm, each.rows.context, features, position))
 
@@ -66,7 +66,7 @@ def logged_slates(batch: Batch) -> tuple[Batch, Integers]:
         )
     first = np.arange(0, count, size)
     for name, shared in (("reward", batch.reward), ("context", batch.rows.context)):
-        for x in jax.tree.leaves(shared):
+        for x in trees.leaves(shared):
             expected = x[first.repeat(size)]
             differs = (x != expected) & ((x == x) | (expected == expected))  # NaN is a missing cell
             if differs.any():

@@ -5,7 +5,7 @@ import math
 import numbers
 from typing import Any
 
-import equinox as eqx
+from ppl_bandits.system.lazy import eqx
 
 
 def check_integer(name: str, value: object, low: int = 1, high: int = 2**62) -> int:

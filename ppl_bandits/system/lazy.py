@@ -8,7 +8,7 @@ import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["nw", "optax", "pd", "xr"]
+__all__ = ["eqx", "jax", "nw", "optax", "pd", "sparse", "xr"]
 
 
 class _StandIn(type):
@@ -58,11 +58,18 @@ class _Library:
 
 
 if TYPE_CHECKING:
+    import equinox as eqx
+    import jax
     import narwhals.stable.v2 as nw
     import optax
     import pandas as pd
     import xarray as xr
+    from scipy import sparse
 else:
+    # These three are only for the modules that `pb.Store` needs, which must not load them.
+    eqx = _Library("equinox")
+    jax = _Library("jax", "Array")
+    sparse = _Library("scipy.sparse")
     # Narwhals takes pandas and Arrow from `sys.modules`, where they may be half imported.
     nw = _Library("narwhals.stable.v2", after="pandas narwhals")
     optax = _Library("optax")

@@ -153,3 +153,25 @@ def test_the_first_schema_opens_and_a_newer_one_is_refused(tmp_path):
     )
     with pytest.raises(ValueError, match=r"schema version 3.*Upgrade"):
         pb.Agent(COINS, ARMS, store=tmp_path / "a.db")
+
+
+def test_looking_at_a_store_does_not_migrate_it(old_store, tmp_path):
+    store = pb.Store(old_store)
+    assert set(store.names) == set(RELEASED)
+    name = store.names[0]
+    calls = [(store.status,), (store.resume,), (store.pause, 0), (store.export, tmp_path / "a.csv")]
+    for method, *arguments in calls:
+        with pytest.raises(ValueError, match="which upgrades it"):
+            method(name, *arguments)
+    assert query(old_store, OLD_HEAD)
+
+    database = Database.open(old_store)
+    migration.ensure(database, create=False)
+    database.close()
+    closed = """SELECT coalesce(sum(size), 0) FROM ppl_bandits_decisions WHERE closed_in IS NOT NULL
+        AND experiment = (SELECT number FROM ppl_bandits_experiments WHERE name = :name)"""
+    for name in RELEASED:  # whose checkpoints are still as the release wrote them
+        status = store.status(name)
+        ((rows,),) = query(old_store, closed, name=name)
+        assert status.updated is None
+        assert store.export(name, tmp_path / "a.csv") == rows <= sum(status.counts.values())

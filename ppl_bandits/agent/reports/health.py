@@ -1,16 +1,16 @@
 """Gathers an agent's problems, and turns them into its health and its warnings."""
 
-import collections
 import contextlib
+import math
+import time
 import warnings
 
 from ppl_bandits.agent.errors import StoreError
 from ppl_bandits.agent.learning.scheduling import Updater
+from ppl_bandits.agent.reports import successes
 from ppl_bandits.agent.reports.posterior import whole_posterior, without_spare_places
 from ppl_bandits.agent.serving.prices import Balance
 from ppl_bandits.agent.state.doubts import MISFIT, ONLY_SUCCESSES, Doubts
-from ppl_bandits.agent.state.packed_rows import as_numbers
-from ppl_bandits.agent.state.records import UNSEEN
 from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.checking.report import ModelWarning
 from ppl_bandits.fitting.posterior import Posterior
@@ -19,28 +19,22 @@ from ppl_bandits.policies.budgets.pacing import EXCEEDED
 from ppl_bandits.policies.learner import ModelPolicy
 from ppl_bandits.rounds import InferenceWarning, Problem
 
-_FEWEST_ANSWERS = 20
-_LATEST_ANSWERS = 200
-_ALIKE = 0.9
 _LATE = Problem(
     "Over a tenth of rewards arrived after their window had closed, so the default reward was "
     "learnt in their place. Lengthen the window.",
     code="rewards.late",
 )
-_ONLY_SUCCESSES = Problem(
-    "Most decisions have had no reward, and nearly all the rewards that came are alike. If only "
-    "conversions are reported, every rate is learnt far too high. Observe the zeros too, or set "
-    "window= so that a decision without a reward counts as 0.",
-    code=ONLY_SUCCESSES,
-)
+_ONLY_SUCCESSES = Problem(successes.SENTENCE, code=ONLY_SUCCESSES)
+_FAILED = "learning.failed"
+_NOTE_AGAIN = 30.0  # seconds, well within those for which a store believes a verdict
 
 
-def _not_learning(failure: Exception) -> Problem:
+def _not_learning(cause: str) -> Problem:
     message = (
-        f"Learning has failed, so choices may come from an old posterior: {failure!r}. The "
+        f"Learning has failed, so choices may come from an old posterior: {cause}. The "
         "rewards are kept. Call update() for the whole error."
     )
-    return Problem(message, code="learning.failed")
+    return Problem(message, code=_FAILED)
 
 
 class HealthWatch:
@@ -50,15 +44,53 @@ class HealthWatch:
         self._updater = updater
         self._store = updater.store
         self._doubts = doubts
-        self._next_look = _FEWEST_ANSWERS
+        self._next_look = successes.FEWEST_ANSWERS
         self._last: tuple[Snapshot, list[Problem], Posterior] | None = None
+        self._noted: set[str] = set()
+        self._noted_at = -math.inf
+        """The codes of the problems that the store was last told of, and when."""
+        self._left_a_note = False
 
     def health(self) -> Health:
         """Return the verdict on the problems, with the checks of a fit if there is a posterior."""
         snapshot = self._store.snapshot
         if snapshot.program is not None and isinstance(snapshot.setup.policy, ModelPolicy):
-            return self._whole_posterior(snapshot).health
-        return verdict(self._problems(snapshot))
+            health = self._whole_posterior(snapshot).health
+        else:
+            health = verdict(self._problems(snapshot))
+        self._note(health.found, snapshot.serving)
+        return health
+
+    def _note(self, found: list[Problem], snapshot: Snapshot) -> None:
+        """Tell the store what only a worker can find, for whoever asks it for a status."""
+        # A status finds these for itself, and so sees at once when they are over.
+        evident = {x.message for x in (*snapshot.problems, *snapshot.totals.lasting)}
+        evident.add(successes.SENTENCE)
+        own = [problem for problem in found if problem.message not in evident]
+        if not (own or self._left_a_note):
+            return
+        codes = {problem.code for problem in own}
+        if codes == self._noted and time.monotonic() < self._noted_at + _NOTE_AGAIN:
+            return
+        self._noted = codes
+        self._noted_at = time.monotonic()
+        self._left_a_note = True
+        with contextlib.suppress(StoreError):  # the verdict holds all the same
+            self._store.note_verdict(list(map(self._for_anyone, own)))
+            self._left_a_note = bool(own)
+
+    def _for_anyone(self, problem: Problem) -> str:
+        """Return a problem's sentence without the store's address, as a service passes it on."""
+        if problem.code != _FAILED or self._store.address is None:
+            return problem.message
+        failure = self._updater.failure
+        location, _ = self._store.address
+        if failure is None:  # the thread that learns has just got over it
+            return _not_learning("an error that has passed").message
+        # A driver's words, which a `StoreError` quotes, may also name the host or the user.
+        if isinstance(failure, OSError) or repr(str(location))[1:-1] in repr(failure):
+            return _not_learning(type(failure).__name__).message
+        return _not_learning(repr(failure)).message
 
     def posterior(self) -> Posterior:
         """Return the posterior, which carries the problems."""
@@ -94,7 +126,7 @@ class HealthWatch:
         ):
             others.append(EXCEEDED)
         if (failure := self._updater.failure) is not None:
-            others.append(_not_learning(failure))
+            others.append(_not_learning(repr(failure)))
         # None of these is a failure of the present fit, which would spare it its costly checks.
         others = [problem._replace(failed=False) for problem in others]
         return distinct([*snapshot.problems, *others])
@@ -116,7 +148,7 @@ class HealthWatch:
             with contextlib.suppress(StoreError):  # the call has taken effect all the same
                 self._warn([_ONLY_SUCCESSES] if self._hears_only_of_successes() else [])
         if (failure := self._updater.failure) is not None and self._updater.is_stuck:
-            self._warn([_not_learning(failure)])
+            self._warn([_not_learning(repr(failure))])
         if totals.misfit and not doubts.has_warned(MISFIT):
             message = f"{totals.misfit} See agent.check() for the figures."
             self._warn([Problem(message, code=MISFIT)], ModelWarning)
@@ -141,18 +173,12 @@ class HealthWatch:
     def _hears_only_of_successes(self) -> bool:
         """Tell whether the latest rewards skip most decisions, and nearly all have one value."""
         counters = self._store.counters
-        if self._store.settings.window is not None or counters.pending <= counters.on_time:
-            return False
-        latest = [record for record in self._store.latest(_LATEST_ANSWERS) if record.reward]
-        steps = [record.step for record in latest]
-        if len(latest) < _FEWEST_ANSWERS:  # the rows that showed it may have been pruned
-            return self._doubts.has_warned(ONLY_SUCCESSES)
-        if max(steps) - min(steps) < 2 * len(latest):
-            return False
-        values = collections.Counter(
-            (part, value)
-            for record in latest
-            for part, value in enumerate(as_numbers(record.reward or b""))
-            if value not in (0, UNSEEN)
+        found = successes.are_all_that_come(
+            self._store.latest,
+            window=self._store.settings.window,
+            pending=counters.pending,
+            on_time=counters.on_time,
         )
-        return max(values.values(), default=0) >= _ALIKE * len(latest)
+        if found is None:  # the rows that showed it may have been pruned
+            return self._doubts.has_warned(ONLY_SUCCESSES)
+        return found

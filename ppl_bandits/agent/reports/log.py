@@ -4,46 +4,11 @@ The decisions are read first, under no lock. A snapshot that is taken afterwards
 arms, levels and types, since those only ever grow.
 """
 
-from collections.abc import Iterator
-from typing import NamedTuple
-
-import jax
-import numpy as np
-
-from ppl_bandits.agent.reports.log_parts import Part, Reading
-from ppl_bandits.agent.state.packed_rows import Layout
-from ppl_bandits.agent.state.snapshot import Setup
+from ppl_bandits.agent.reports.log_parts import Reading
+from ppl_bandits.agent.reports.log_table import Legend, as_log
 from ppl_bandits.agent.state.valid_rewards import default_reward
-from ppl_bandits.agent.store import pages
 from ppl_bandits.agent.store.base import DecisionStore
-from ppl_bandits.logs.log import Log, Offers, unit_rows
-from ppl_bandits.logs.slates import Slates
-from ppl_bandits.types import Booleans, Columns, Floats, HostArray, Integers, Name
-
-
-class _Table(NamedTuple):
-    """The columns of a log. Those that it has no use for are None."""
-
-    id: HostArray
-    arm: Integers
-    context: Columns | None
-    features: Columns | None
-    reward: Columns
-    pool: Integers
-    held_out: Booleans
-    propensity: Floats
-    time: Floats
-    chances: Floats | None
-    in_slates: "_InSlates | None"
-
-
-class _InSlates(NamedTuple):
-    """Where rows stand in their slates."""
-
-    position: Integers
-    size: Integers
-    is_first: Booleans
-    """Whether no earlier row of the slate counts."""
+from ppl_bandits.logs.log import Log
 
 
 def read_decisions(store: DecisionStore) -> Reading:
@@ -59,99 +24,16 @@ def log_of(reading: Reading, store: DecisionStore, site: str | None) -> Log:
     """Return the closed decisions, in the order in which they were made. It uses up the reading."""
     snapshot = store.snapshot
     setup = snapshot.setup
-    arms = list(dict.fromkeys(setup.arms.names))
-    if not reading.parts:
-        return _without_rows(arms)
-    layout = snapshot.bound.layout
-    number = {name: place for place, name in enumerate(arms)}
-    code = np.array([number[name] for name in setup.arms.names])
-    places = pages.places_by_step([part.counted for part in reading.parts])
-    default = default_reward(snapshot.bound, store.settings)
-    table = pages.gathered(_tables(reading.parts, layout, default, code), places)
-
-    reward = table.reward
-    parts = None
-    if isinstance(reward, dict) and (site or "reward") in reward:
-        parts = reward
-        reward = reward[site or "reward"]
-    elif isinstance(reward, dict) and site is not None:
-        raise ValueError(f"The model has no reward {site!r}. Pass reward= one of {list(reward)}.")
-    if any(x.ndim > 1 for x in jax.tree.leaves(reward)):
-        raise ValueError("A log has one number as each reward, but this model has several.")
-    inputs = {"context": table.context, "features": table.features}
-    tables = {name for name, x in inputs.items() if isinstance(x, dict)}
-    context, features = (_as_they_came(name, x, setup) for name, x in inputs.items())
-    # With a window, time alone says which decisions are open.
-    waiting = reading.waiting if store.settings.window is None else 0
-    known = not np.isnan(table.propensity).any()
-    position = None
-    slates = None
-    if table.in_slates is not None:
-        position, size, is_first = table.in_slates
-        varied = np.ptp(size) > 0 or reading.has_empty
-        solved = bool(varied and known and reading.sizes_were_drawn)
-        whole = bool(layout.slate_size)
-        slates = Slates(is_first.cumsum() - 1, size, stated=True, whole=whole, solved=solved)
-    return Log(
-        arms=arms,
+    program = snapshot.program
+    legend = Legend(
+        names=setup.arms.names,
+        features=setup.arms.features,
         categories=store.vocabulary.with_closed(setup),
-        _batch=unit_rows(table.arm, context, features, reward),
-        _offers=reading.pools.offers(table.pool, snapshot, code),
-        _propensity=table.propensity if known else None,
-        _time=None if np.isnan(table.time).any() else table.time,
-        _dated=bool(store.clock.dated),
-        _extra={"holdout": table.held_out} if store.settings.holdout else {},
-        _order_lost=not tables <= setup.columns.keys(),
-        _position=position,
-        _slates=slates,
-        _chances=table.chances,
-        _unanswered=waiting / (waiting + len(table.arm)),
-        _roster=list(setup.arms.names),
-        _parts=parts,
-        _ids=table.id,
+        columns=setup.columns,
+        layout=None if program is None else program.layout,
+        whole_slates=bool(program and program.layout.slate_size),
+        default_reward=b"" if program is None else default_reward(program, store.settings),
+        has_holdout=bool(store.settings.holdout),
+        dated=bool(store.clock.dated),
     )
-
-
-def _without_rows(arms: list[Name]) -> Log:
-    nothing = np.zeros(0, int)
-    rows = unit_rows(nothing, None, None, np.zeros(0))
-    return Log(arms, {}, rows, Offers.of(nothing, [np.arange(len(arms))]), np.zeros(0), None, False)
-
-
-def _as_they_came(name: str, inputs: Columns | None, setup: Setup) -> Columns | None:
-    """Put the columns of the context or of the features in the order of their first coming."""
-    if not isinstance(inputs, dict):
-        return inputs
-    first = {column: inputs[column] for column in setup.columns.get(name, ()) if column in inputs}
-    return first | inputs
-
-
-def _tables(parts: list[Part], layout: Layout, default: bytes, code: Integers) -> Iterator[_Table]:
-    """Yield the columns of each part, and take it off the list so that its memory is free."""
-    has_slates = any(part.size.max() > 1 for part in parts)
-    widths = [None if part.chances is None else part.chances.shape[1] for part in parts]
-    width = None if None in widths else max(filter(None, widths))
-    parts.reverse()
-    while parts:
-        counted, id, size, held_out, pool, own_chances = parts.pop()
-        slot, propensity, context, features = layout.row.unpack(counted.words, counted.kinds)
-        chances = None
-        if width is not None and own_chances is not None:
-            chances = np.zeros((len(slot), width))
-            chances[:, : own_chances.shape[1]] = own_chances
-        in_slates = None
-        if has_slates:
-            in_slates = _InSlates(counted.position, size, np.diff(counted.owner, prepend=-1) > 0)
-        yield _Table(
-            id=id,
-            arm=code[slot],
-            context=context,
-            features=features,
-            reward=layout.reward.unpack(counted.rewards(layout, default).view(np.uint64)),
-            pool=pool,
-            held_out=held_out,
-            propensity=propensity,
-            time=counted.time,
-            chances=chances,
-            in_slates=in_slates,
-        )
+    return as_log(reading, legend, site)

@@ -8,11 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ppl_bandits.agent.reports.pools import Offer, Pools, sizes_and_slots
-from ppl_bandits.agent.state.compiled.choosing import MOST_LISTED
 from ppl_bandits.agent.state.sticky_ids import as_given
 from ppl_bandits.agent.store import pages
 from ppl_bandits.agent.store.pages import Counted, Page
-from ppl_bandits.evidence.plays import ENTRY
+from ppl_bandits.evidence.plays import ENTRY, MOST_LISTED
 from ppl_bandits.logs.log import Offers
 from ppl_bandits.types import Booleans, Floats, HostArray, Integers
 

@@ -5,14 +5,12 @@ import hashlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from ppl_bandits.agent.state.packed_rows import WORD, Layout, Words, as_words
-from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.agent.store.pages import give_way
 from ppl_bandits.logs.log import Offers
-from ppl_bandits.numerics.batching import take
+from ppl_bandits.system import trees
 from ppl_bandits.types import Columns, Integers
 
 Offer = tuple[bytes, bytes]
@@ -60,10 +58,13 @@ class Pools:
             self._found.append(_Found(*sizes_and_slots(new), features, kinds))
         return np.array(numbers)
 
-    def offers(self, number: Integers, snapshot: Snapshot, code: Integers) -> Offers:
+    def offers(
+        self, number: Integers, layout: Layout, fixed: Columns | None, code: Integers
+    ) -> Offers:
         """Return what was on offer to rows with these numbers, with arms by their `code`.
 
-        The pools come in the order of their first rows. No more can be numbered after this.
+        The arms may have `fixed` features. The pools come in the order of their first rows. No more
+        can be numbered after this.
         """
         while self._numbers:
             self._numbers.popitem()
@@ -74,14 +75,12 @@ class Pools:
         pool[used] = np.arange(len(used))
         sizes = np.concatenate([found.sizes for found in self._found])
         slots = np.concatenate([found.slots for found in self._found])
-        fixed = snapshot.setup.arms.features
-        layout = snapshot.bound.layout
         features = None
         if fixed is not None:
-            features = take(fixed, slots)
+            features = trees.take(fixed, slots)
         elif layout.features.width:
             each = [_features(found, layout) for found in self._found]
-            features = jax.tree.map(lambda *parts: np.concatenate(parts), *each)
+            features = trees.mapped(lambda *parts: np.concatenate(parts), *each)
         starts = sizes.cumsum() - sizes
         return Offers.of_runs(pool[number], starts[used], sizes[used], code[slots], features)
 

@@ -13,6 +13,7 @@ import numpy as np
 from ppl_bandits.agent.saving import saved_evidence, saved_keys, saved_sizes, saved_summaries
 from ppl_bandits.agent.saving.archive import Saved, as_pairs, as_table, require
 from ppl_bandits.agent.saving.format_1 import can_relearn, is_automatic, relearnt
+from ppl_bandits.agent.saving.saved_inputs import batch_in, categories_in, check_names
 from ppl_bandits.agent.saving.saved_problems import codes_out, problem_in
 from ppl_bandits.agent.saving.unsearched import with_swarms
 from ppl_bandits.agent.state import preparing
@@ -67,25 +68,15 @@ def setup_out(setup: Setup) -> dict[str, object]:
     }
 
 
-def _check_names(names: list[object], what: str) -> None:
-    """Names are compared as saved, since format 1 kept two normal forms of one apart."""
-    distinct = {plain_name(name, what) for name in names}
-    require(len(distinct) == len(names), f"{what} must be distinct, but one is listed twice")
-
-
 def setup_in(saved: Saved, policy: Policy) -> Setup:
     """Undo `setup_out`, under the checks that a new agent has to pass."""
-    categories = {}
-    opened = saved.get("open", ())
-    for column, levels in saved["categories"]:
-        _check_names(levels, f"The levels of {column!r}")
-        categories[column] = Levels(levels, column in saved["ordered"], open=column in opened)
+    categories = categories_in(saved)
     own = saved["arms"]
     names = [plain_name(name, "An arm's name") for name in own["names"]]
     active = own["active"]
     features = as_table(own["features"])
     count_rows(arms=np.zeros(len(names)), active=np.array(active), features=features)
-    _check_names(list(itertools.compress(names, active)), "The arms")
+    check_names(list(itertools.compress(names, active)), "The arms")
     require(any(active), "it has no arm to choose")
     require(
         not any(np.isinf(x).any() for x in jax.tree.leaves(features)), "a feature is not finite"
@@ -109,7 +100,7 @@ def levels_in(saved: Saved, setup: Setup) -> Categories:
     found: Categories = {}
     for column, levels in saved.get("levels", ()):
         require(setup.categories[column].open, "a closed column has open levels")
-        _check_names([level for level in levels if level is not None], f"The levels of {column!r}")
+        check_names([level for level in levels if level is not None], f"The levels of {column!r}")
         require(levels.count(None) < 2, "a column has two levels for missing cells")
         found[column] = Levels(levels, open=True)
     return found
@@ -220,12 +211,6 @@ def _batch_out(batch: Batch) -> list[object]:
     rows = batch.rows
     inputs = rows[:3] if rows.position is rows.slate is None else rows
     return [as_pairs(part) for part in (*inputs, batch.reward)]
-
-
-def batch_in(parts: list[object]) -> Batch:
-    """Return the rows and rewards that were saved as an example or as probes."""
-    *inputs, reward = map(as_table, parts)
-    return Batch(Rows(*inputs), reward, np.ones(len(inputs[0])))
 
 
 def _method(policy: Policy) -> str:

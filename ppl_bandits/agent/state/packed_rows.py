@@ -9,8 +9,6 @@ import math
 import struct
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
@@ -18,6 +16,8 @@ from ppl_bandits.inputs.arrays import as_floats
 from ppl_bandits.rounds import Batch, Rows
 from ppl_bandits.rounds.rows import positions_of
 from ppl_bandits.rounds.slates import first_members, joined, members
+from ppl_bandits.system import trees
+from ppl_bandits.system.lazy import jax
 from ppl_bandits.types import AnyArray, Floats, HostArray, Integers, Numbers
 
 Words = NDArray[np.uint64]
@@ -36,7 +36,8 @@ class Packing:
     """Puts side by side the arrays of pytrees like `example`, which has a first axis of one."""
 
     def __init__(self, example: object) -> None:
-        leaves, self._structure = jax.tree.flatten(example)
+        leaves = trees.leaves(example)
+        self._structure = trees.mapped(lambda _: 0, example)
         self.kinds = "".join(x.dtype.kind for x in leaves)
         """For each array, whether it holds booleans, integers or floats: "b", "i" or "f"."""
         self.shapes = [x.shape[1:] for x in leaves]
@@ -62,7 +63,7 @@ class Packing:
             x.astype(_WIDE[kind]).reshape(*x.shape[:lead], math.prod(shape)).view(np.uint64)
             for x, kind, shape in zip(leaves, self.kinds, self.shapes, strict=True)
         ]
-        join = jnp.concatenate if isinstance(parts[0], jax.Array) else np.concatenate
+        join = np.concatenate if isinstance(parts[0], np.ndarray) else jax.numpy.concatenate
         return parts[0] if len(parts) == 1 else join(parts, -1)
 
     def unpack(self, words: Numbers | None, kinds: str | None = None) -> Any:
@@ -79,7 +80,8 @@ class Packing:
             if kind == "i" and was == "f":  # text has followed missing cells, the first level
                 x = np.zeros(x.shape, int)
             leaves.append(x.astype(bool if kind == "b" else _WIDE[kind]))
-        return jax.tree.unflatten(self._structure, leaves)
+        each = iter(leaves)
+        return trees.mapped(lambda _: next(each), self._structure)
 
 
 class PackedBatch(NamedTuple):
@@ -154,7 +156,7 @@ class Layout:
         self.context = Packing(context)
         self.features = Packing(features)
         self.row = Packing((arm, np.zeros(1), context, features))
-        self.reward = Packing(jax.tree.map(lambda x: x.astype(float), example.reward))
+        self.reward = Packing(trees.mapped(lambda x: x.astype(float), example.reward))
         self.kinds = self.row.kinds
         inputs = self.context.width + self.features.width
         self.is_bare = not (inputs or self.slate_size or self.by_position)

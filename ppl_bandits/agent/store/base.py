@@ -13,6 +13,7 @@ from ppl_bandits.agent.state.settings import Settings
 from ppl_bandits.agent.state.snapshot import Progress, Snapshot
 from ppl_bandits.agent.store import pages
 from ppl_bandits.agent.store.commits import SharedCommits
+from ppl_bandits.agent.store.overview import Overview
 from ppl_bandits.agent.store.vocabulary import Vocabulary
 from ppl_bandits.inputs.containers import NameLike
 from ppl_bandits.inputs.levels import Additions
@@ -300,6 +301,14 @@ class DecisionStore(abc.ABC):
     @abc.abstractmethod
     def edit(self, plan: Callable[[Snapshot, Contents], Edit]) -> Edit:
         """Make the changes that `plan` finds for the `contents`, or raise `OutdatedError`."""
+
+    @abc.abstractmethod
+    def overview(self) -> Overview:
+        """Return the experiment as all its workers share it. It needs no lock and no `refresh`."""
+
+    @abc.abstractmethod
+    def note_verdict(self, problems: list[str]) -> None:
+        """Have the overview show what this process has found wrong, or with none no longer."""
 
     def pause(self, arm: Name | None) -> None:
         """Have every decision play this arm, or with None no longer."""

@@ -1,11 +1,13 @@
 """A store that lives and ends with its process."""
 
 import collections
+import copy
 import heapq
 import itertools
 import math
 import pickle
 import threading
+import time
 from collections.abc import Callable, Iterable, Sequence, Set
 from typing import cast
 
@@ -13,11 +15,14 @@ import numpy as np
 
 from ppl_bandits.agent.errors import OutdatedError
 from ppl_bandits.agent.state.experiment import Books, Contents, Counters, Experiment
+from ppl_bandits.agent.state.packed_rows import PackedBatch
 from ppl_bandits.agent.state.records import PastRows, Record, by_step
+from ppl_bandits.agent.state.settings import DEFAULT_NAME
 from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.agent.state.sticky_ids import given_id
 from ppl_bandits.agent.store import pages
 from ppl_bandits.agent.store.base import DecisionStore, Edit
+from ppl_bandits.agent.store.overview import Overview, Verdict, counts_by_arm
 from ppl_bandits.agent.store.vocabulary import Vocabulary
 from ppl_bandits.inputs.containers import NameLike
 from ppl_bandits.inputs.levels import Additions
@@ -37,6 +42,8 @@ class MemoryStore(DecisionStore):
         self._vocabulary = Vocabulary(experiment.levels)
         self._books = experiment.books
         self.paused = experiment.paused
+        self._updated: float | None = None
+        self._verdict = Verdict([], 0.0, [])
         self._lock = threading.Lock()
         for_good = settings.sticky and settings.keep_log
         self._remembered = math.inf if for_good else settings.max_remembered
@@ -259,6 +266,7 @@ class MemoryStore(DecisionStore):
             if old is not self._snapshot or (records and self._ready_renamed):
                 raise OutdatedError
             self._snapshot = new
+            self._updated = time.time()
             for record in records:
                 id = record.id
                 self._ready_rows -= self._ready.pop(id)
@@ -313,6 +321,40 @@ class MemoryStore(DecisionStore):
             ids = itertools.islice(reversed(self._learnt_ids()), count)
             return [self._known[id] for id in ids]
 
+    def overview(self) -> Overview:
+        """Return the experiment as it is."""
+        with self._lock:
+            snapshot = self._snapshot.serving
+            counters = copy.copy(self._counters)
+            closed = [self._known[id] for id in self._ready]
+        counts = counts_by_arm(
+            snapshot.setup.arms.slot_of,
+            snapshot.totals.counts,
+            PackedBatch.joined(snapshot.recent),
+            [(record.counted_slots(), 1) for record in closed],
+        )
+        problems = [problem.message for problem in (*snapshot.problems, *snapshot.totals.lasting)]
+        return Overview(
+            name=DEFAULT_NAME,
+            counts=counts,
+            paused=self.paused,
+            decisions=counters.decisions,
+            pending=counters.pending,
+            on_time=counters.on_time,
+            late=counters.late,
+            unlearnt=len(closed),
+            now=self.clock.now,
+            dated=bool(self.clock.dated),
+            updated=self._updated,
+            problems=problems + self._verdict.problems_at([self._updated]),
+            window=self.settings.window,
+            latest=self.latest,
+        )
+
+    def note_verdict(self, problems: list[str]) -> None:
+        """Have the overview show these problems."""
+        self._verdict = Verdict(problems, time.time(), [self._updated])
+
     def _all_forgotten(self) -> list[Record]:
         unpacked = map(pages.records_of, map(pickle.loads, self._packed))
         return [*itertools.chain.from_iterable(unpacked), *self._forgotten]
@@ -366,6 +408,7 @@ class MemoryStore(DecisionStore):
             self._counters.pending -= sum(not records[place].closed for place in withdrawn)
             self._fill(edit._replace(withdrawn=withdrawn).applied_to(contents))
             self._snapshot = edit.snapshot
+            self._updated = time.time()
         return edit
 
 

@@ -12,11 +12,11 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-import jax
 import numpy as np
 
 from ppl_bandits.agent.state.packed_rows import Layout, Words, as_words
 from ppl_bandits.agent.state.records import UNSEEN, Offered, Record, filled
+from ppl_bandits.system import trees
 from ppl_bandits.types import Booleans, Floats, HostArray, Integers
 
 _T = TypeVar("_T")
@@ -169,15 +169,16 @@ def places_by_step(parts: Sequence[Counted]) -> list[Integers]:
 
 
 def gathered(parts: Iterable[_T], places: Sequence[Integers]) -> _T:
-    """Put the rows of pytrees in their places in one. Each part may be made when it is needed."""
+    """Put the rows of trees in their places in one. Each part may be made when it is needed."""
     count = sum(map(len, places))
     columns: list[HostArray] = []
     for part, place in zip(parts, places, strict=True):
-        leaves, structure = jax.tree.flatten(part)
+        leaves = trees.leaves(part)
         if not columns:
             columns = [np.empty((count, *x.shape[1:]), x.dtype) for x in leaves]
         for column, leaf in zip(columns, leaves, strict=True):
             column[place] = leaf
         give_way()
-    whole: _T = jax.tree.unflatten(structure, columns)
+    each = iter(columns)
+    whole: _T = trees.mapped(lambda _: next(each), part)
     return whole

@@ -12,6 +12,7 @@ from ppl_bandits.agent.state.compiled.form import DECISIONS, QUERIES, Leaves, St
 from ppl_bandits.agent.state.compiled.holdout import Holdout, Reserved, chances_of
 from ppl_bandits.agent.state.compiled.tallies import numbers_drawn, tally
 from ppl_bandits.agent.state.packed_rows import Layout
+from ppl_bandits.evidence.plays import MOST_LISTED as MOST_LISTED
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import in_batches, mapped, take, unchunked
 from ppl_bandits.policies.base import Policy
@@ -32,9 +33,6 @@ _INELIGIBLE = "The policy chose an arm that is not eligible. Have it choose by o
 
 _SETS_OF_DRAWS = 4096
 _MOST_TOGETHER = 32  # requests that share one
-
-MOST_LISTED = 64
-"""The most candidates whose chances a decision keeps."""
 
 
 class Sizes(NamedTuple):

@@ -2,6 +2,7 @@
 
 import os
 import re
+import urllib.parse
 from typing import NamedTuple
 
 import sqlalchemy as sa
@@ -48,6 +49,14 @@ class Address(NamedTuple):
     def may_exist(self) -> bool:
         """False for a file that is not there, which connecting would create."""
         return self.file is None or "uri" in self.url.query or os.path.exists(self.file)
+
+    def is_at(self, path: str | os.PathLike[str]) -> bool:
+        """Tell whether a path is that of the SQLite file, or of its journal."""
+        if (file := self.file) is None:
+            return False
+        if "uri" in self.url.query:
+            file = urllib.parse.unquote(urllib.parse.urlsplit(file).path)
+        return os.path.realpath(path) in {os.path.realpath(file) + x for x in ("", "-wal", "-shm")}
 
 
 _with_secrets: dict[Address, sa.URL] = {}

@@ -42,6 +42,10 @@ class Dialect(abc.ABC):
     def begin(self, connection: sa.Connection, lock: int) -> None:
         """Start a transaction that runs after any other with this `lock`."""
 
+    @abc.abstractmethod
+    def begin_reading(self, connection: sa.Connection) -> None:
+        """Start a transaction whose queries all see one moment, and which holds no writer up."""
+
     def wait_long(self, connection: sa.Connection, seconds: float) -> None:  # noqa: B027
         """Let a connection wait so long for a server, until it goes back to the pool."""
 

@@ -128,6 +128,13 @@ class Database:
         with self.connected(long=long) as connection:
             return connection.execute(query, values).all()
 
+    @contextlib.contextmanager
+    def at_one_moment(self) -> Iterator[sa.Connection]:
+        """Lend a connection for several queries, which all see the database as the first does."""
+        with self.connected() as connection:
+            self.dialect.begin_reading(connection)
+            yield connection  # whose return to the pool ends the transaction
+
     def write(self, work: Callable[[sa.Connection], _T], lock: int, *, long: bool = False) -> _T:
         """Do `work` in one transaction, after any other that has this `lock`."""
         with self.connected(long=long) as connection:

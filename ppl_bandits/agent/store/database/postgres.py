@@ -209,6 +209,10 @@ class Postgres(Dialect):
         """Start a transaction that runs after any other with this `lock`."""
         connection.exec_driver_sql(f"{_BEGIN} SELECT pg_advisory_xact_lock({_LOCKS}, {lock:d})")
 
+    def begin_reading(self, connection: sa.Connection) -> None:
+        """Start a transaction whose queries all see one moment."""
+        connection.exec_driver_sql("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
+
     def wait_long(self, connection: sa.Connection, seconds: float) -> None:
         """Let a connection wait so long for the server, until it goes back to the pool."""
         own = connection.connection.driver_connection

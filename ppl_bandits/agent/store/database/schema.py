@@ -50,6 +50,8 @@ experiments = sa.Table(
     _count("period"),
     sa.Column("overspent", sa.Double, nullable=False, server_default="0"),
     sa.Column("survey", sa.LargeBinary),
+    sa.Column("updated", sa.Double),
+    sa.Column("verdict", sa.Text),
 )
 parts = sa.Table(
     "ppl_bandits_snapshots",

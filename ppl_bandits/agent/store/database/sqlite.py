@@ -1,12 +1,14 @@
 """A store in an SQLite file."""
 
 import os
+import pathlib
 import sqlite3
 import threading
 import time
 from collections.abc import Sequence
 
 import sqlalchemy as sa
+from sqlalchemy import exc
 
 from ppl_bandits.agent.errors import StoreError
 from ppl_bandits.agent.store.database import schema
@@ -73,6 +75,25 @@ def _identity(path: str) -> tuple[int, int] | None:
     except OSError:
         return None
     return found.st_dev, found.st_ino
+
+
+def lacks_tables(url: sa.URL) -> bool:
+    """Tell whether a file is not a store. A pool's connection would switch it to WAL mode."""
+    if "uri" not in url.query:
+        url = url.set(database=pathlib.Path(str(url.database)).as_uri())
+    # This mode creates no file, and unlike "ro" it leaves no journal behind.
+    url = url.update_query_dict({"uri": "true", "mode": "rw"})
+    try:
+        with sa.create_engine(url, poolclass=sa.NullPool).connect() as connection:
+            return not sa.inspect(connection).has_table(schema.schema.name)
+    except exc.DBAPIError as error:
+        code = getattr(error.orig, "sqlite_errorcode", 0)
+        if code == sqlite3.SQLITE_CANTOPEN:
+            raise StoreError(
+                "The store's file cannot be opened. Check that its path names a file, and that "
+                "you may write to it and to its folder."
+            ) from None
+        return code == sqlite3.SQLITE_NOTADB  # the pool will tell of any other trouble
 
 
 class _Session:
@@ -176,6 +197,10 @@ class Sqlite(Dialect):
     def begin(self, connection: sa.Connection, lock: int) -> None:
         """Take the file's one lock."""
         connection.exec_driver_sql("BEGIN IMMEDIATE")
+
+    def begin_reading(self, connection: sa.Connection) -> None:
+        """Start a transaction whose queries all see one moment."""
+        connection.exec_driver_sql("BEGIN")
 
     def exchange(self, connection: _Connection, order: Order) -> Reply:
         """Run the statements in turn, which costs little without a server."""

@@ -7,13 +7,10 @@ import zlib
 
 import numpy as np
 
-from ppl_bandits.agent.saving import archive, saved_records
-from ppl_bandits.agent.state.experiment import Books, LatestSurvey
 from ppl_bandits.agent.state.packed_rows import ARM_AND_PROPENSITY
-from ppl_bandits.agent.state.records import Offered, PastRows, Record
+from ppl_bandits.agent.state.records import Offered, Record
 from ppl_bandits.agent.store.database import schema
-from ppl_bandits.agent.store.database.exchange import RECORD, Head, RawRow
-from ppl_bandits.agent.store.database.pool import Row
+from ppl_bandits.agent.store.database.exchange import RECORD, RawRow
 from ppl_bandits.agent.store.plain import PlainCells
 from ppl_bandits.inputs.containers import NameLike
 from ppl_bandits.types import Name
@@ -131,34 +128,3 @@ def to_record(row: RawRow, offered: Offered | None = None) -> Record:
 def to_offer(gaps: bytes | None, features: bytes) -> Offered | None:
     """Return what was on offer to a decision, if that was kept."""
     return Offered(_expanded(gaps), features) if gaps else None
-
-
-def of_survey(survey: LatestSurvey | None) -> bytes | None:
-    """Return the cell of a budget's survey."""
-    return survey and zlib.compress(survey.packed().tobytes(), 1)
-
-
-def to_books(head: Head) -> Books:
-    """Return the books that an experiment's row holds."""
-    survey = None
-    if head.survey is not None:
-        survey = LatestSurvey.unpacked(np.frombuffer(zlib.decompress(head.survey)))
-    return Books(head.period, float(head.overspent), survey)
-
-
-def of_past(past: PastRows) -> dict[str, object]:
-    """Return the cells of past rows."""
-    return {
-        "key": None if past.id is None else key_of(past.id),
-        "id": json.dumps(past.id),
-        "digest": past.digest,
-        "step": past.step,
-        "data": past.data and archive.dumps(saved_records.past_data_out(past)),
-    }
-
-
-def to_past(row: Row) -> PastRows:
-    """Undo `of_past`."""
-    data = row.data and archive.loads(bytes(row.data))
-    past = saved_records.past_in(json.loads(row.id), row.digest, row.step, data)
-    return past._replace(number=row.number)

@@ -16,7 +16,7 @@ from ppl_bandits.agent.store import joining, parts
 from ppl_bandits.agent.store.base import Edit
 from ppl_bandits.agent.store.database import schema
 from ppl_bandits.agent.store.plain import PlainCells
-from ppl_bandits.agent.store.sql import cells, checkpoints, levels, queries
+from ppl_bandits.agent.store.sql import cells, checkpoints, levels, other_cells, queries
 from ppl_bandits.agent.store.sql.checkpoints import Checkpoint
 from ppl_bandits.agent.store.sql.link import Link, Transaction
 from ppl_bandits.agent.store.vocabulary import entries_of
@@ -73,7 +73,7 @@ def create(
         leap=clock.leap,
         period=books.period,
         overspent=books.overspent,
-        survey=cells.of_survey(books.survey),
+        survey=other_cells.of_survey(books.survey),
         **vars(counters),
     )
     number = connection.execute(insert.returning(schema.experiments.c.number)).scalar_one()
@@ -100,7 +100,9 @@ def create(
         insert_all(contents.unlearnt, closed_in=turn)
     for stage, closed_in in ((contents.learnt_past, 0), (contents.unlearnt_past, turn)):
         for past in stage:
-            transaction.run_each(queries.ADD_PAST, [cells.of_past(past) | {"closed_in": closed_in}])
+            transaction.run_each(
+                queries.ADD_PAST, [other_cells.of_past(past) | {"closed_in": closed_in}]
+            )
     return number, Checkpoint(snapshot, pieces, versions, version, version, learnt_to=0)
 
 
@@ -123,7 +125,9 @@ def read(link: Link, learnt_to: int) -> Stored:
         numbers[stage].append(number)
     for past in link.database.read(queries.PAST, own, long=True):
         learnt = past.closed_in <= learnt_to
-        (contents.learnt_past if learnt else contents.unlearnt_past).append(cells.to_past(past))
+        (contents.learnt_past if learnt else contents.unlearnt_past).append(
+            other_cells.to_past(past)
+        )
     return Stored(contents, list(itertools.chain(*numbers)))
 
 
@@ -156,6 +160,6 @@ def apply(
             transaction.run(queries.DROP_PAST, own_number=number)
         else:
             transaction.run(
-                queries.CHANGE_PAST, own_number=number, data=cells.of_past(left)["data"]
+                queries.CHANGE_PAST, own_number=number, data=other_cells.of_past(left)["data"]
             )
     return closed

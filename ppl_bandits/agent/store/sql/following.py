@@ -7,6 +7,7 @@ their exchanges bring along. Now and then, and after any costly update, it share
 
 import json
 import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from ppl_bandits.agent.state.settings import SHARED, Settings
 from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.agent.store import joining, parts
 from ppl_bandits.agent.store.database import schema
-from ppl_bandits.agent.store.sql import cells, checkpoints, queries
+from ppl_bandits.agent.store.sql import checkpoints, other_cells, queries
 from ppl_bandits.agent.store.sql.checkpoints import Checkpoint
 from ppl_bandits.agent.store.sql.link import Closed, Link, Transaction
 from ppl_bandits.policies.base import Policy
@@ -134,7 +135,7 @@ class Follower:
         past = []
         if head.last_past > since:
             rows = self._link.read(queries.NEW_PAST, since=since, until=head.last_past)
-            past = [rows for rows in map(cells.to_past, rows) if rows.data]
+            past = [rows for rows in map(other_cells.to_past, rows) if rows.data]
         return sorted(records, key=by_step), past
 
     def publish(
@@ -205,6 +206,7 @@ class Follower:
                 version=version,
                 learnt_to=learnt_to,
                 forgot_to=max(forgot_to, standing.forgot_to),
+                updated=time.time(),
             ).turn
             # What the snapshot has passed over goes to the back of the queue.
             rows = [
@@ -256,6 +258,7 @@ class Follower:
                 revision=version,
                 learnt_to=learnt_to,
                 policy=options,
+                updated=time.time(),
             )
             if head.paused is not None and json.loads(head.paused) not in new.setup.arms.slot_of:
                 raise OutdatedError

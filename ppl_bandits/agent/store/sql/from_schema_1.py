@@ -6,7 +6,7 @@ import sqlalchemy as sa
 from alembic.migration import MigrationContext
 from alembic.operations import Operations
 
-from ppl_bandits.agent.saving import archive, saved_snapshot
+from ppl_bandits.agent.saving import archive, saved_inputs, saved_snapshot
 from ppl_bandits.agent.store.database import schema
 from ppl_bandits.agent.store.database.dialect import Dialect
 from ppl_bandits.agent.store.plain import PlainCells
@@ -86,7 +86,7 @@ def _fill_plain_cells(connection: sa.Connection, number: int, settings: dict[str
     if "policy" not in saved:  # it has not met its inputs, so it has no decisions
         return
     setup = saved_snapshot.setup_in(saved["setup"], Uniform())
-    example = saved_snapshot.batch_in(saved["policy"]["example"])
+    example = saved_inputs.batch_in(saved["policy"]["example"])
     default = None if settings["window"] is None else settings["default_reward"]
     plain = PlainCells(example, setup.arms.names, setup.categories, default)
     own = schema.decisions.c

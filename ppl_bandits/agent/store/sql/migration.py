@@ -24,7 +24,7 @@ def ensure(database: Database, *, create: bool) -> bool:
     Unless it may `create` them, a database that has none is left as it is.
     """
     with database.connected(create=create) as connection:
-        version = _version(connection)
+        version = version_of(connection)
     if version is None and not create:
         return False
     ends = time.monotonic() + _LONGEST_WAIT
@@ -43,7 +43,7 @@ def ensure(database: Database, *, create: bool) -> bool:
 
 
 def _upgrade(database: Database, connection: sa.Connection) -> None:
-    version = _version(connection)  # another process may have held the lock
+    version = version_of(connection)  # another process may have held the lock
     if version == schema.VERSION:
         return
     if version is None:
@@ -57,7 +57,8 @@ def _upgrade(database: Database, connection: sa.Connection) -> None:
     connection.execute(schema.schema.insert().values(version=schema.VERSION))
 
 
-def _version(connection: sa.Connection) -> int | None:
+def version_of(connection: sa.Connection) -> int | None:
+    """Return that of the database's tables, if it has any; or raise if it is a later one."""
     if not sa.inspect(connection).has_table(schema.schema.name):
         return None
     version: int | None = connection.scalar(sa.select(schema.schema.c.version))

@@ -20,7 +20,7 @@ _own_past = _P.number == _given("own_number")
 _learnt = _D.closed_in <= _given("learnt_to")
 _last_closed_first = _D.closed_in.desc(), _D.number.desc()
 
-NAMES = sa.select(_E.name).order_by(_E.number)
+NAMES = sa.select(_E.name, _E.number).order_by(_E.number)
 NAMED = sa.select(_E.number).where(_E.name == _given("wanted"))
 JOIN = (
     experiments.update()
@@ -29,6 +29,10 @@ JOIN = (
     .returning(_E.number, _E.settings, _E.joined)
 )
 DESCRIPTION = sa.select(_E.settings, _E.policy).where(_experiment)
+ROW = sa.select(experiments).where(_experiment)
+DROP_VERDICT = (
+    experiments.update().where(_experiment, _E.verdict == _given("own")).values(verdict=sa.null())
+)
 STANDING = sa.select(
     _E.version,
     _E.revision,
@@ -62,6 +66,9 @@ PARTS = sa.select(
     .scalar_subquery()
     .label("total"),
 ).where(_experiment, parts.c.experiment == _E.number, parts.c.version > _given("since"))
+NAMED_PARTS = sa.select(*parts.c["part", "content"]).where(
+    _parts, parts.c.part.in_(_given("names", expanding=True))
+)
 DROP_PARTS = parts.delete().where(_parts)
 CHANGE_PART = parts.update().where(_parts, parts.c.part == _given("own_part"))
 
@@ -94,6 +101,11 @@ _unlearnt = sa.union_all(
     *(sa.select(_D.slots, _closed).where(_decisions, stage) for stage in _ahead)
 ).subquery()
 UNLEARNT = sa.select(*_unlearnt.c, sa.func.count()).group_by(*_unlearnt.c)
+CLOSED_AHEAD = (
+    sa.select(_D.slots, sa.func.count().label("times"))
+    .where(_decisions, _D.closed_in > _given("learnt_to"))
+    .group_by(_D.slots)
+)
 AHEAD = sa.union_all(*(sa.select(*RECORD_COLUMNS).where(_decisions, x) for x in _ahead)).order_by(
     "step"
 )

@@ -6,6 +6,7 @@ import functools
 import itertools
 import json
 import os
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,9 +21,18 @@ from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.agent.store.base import DecisionStore, Edit
 from ppl_bandits.agent.store.commits import SharedCommits
 from ppl_bandits.agent.store.database.pool import Database, Row
+from ppl_bandits.agent.store.overview import Overview, Verdict
 from ppl_bandits.agent.store.pages import Reader
 from ppl_bandits.agent.store.plain import PlainCells
-from ppl_bandits.agent.store.sql import cells, contents, migration, paging, queries
+from ppl_bandits.agent.store.sql import (
+    cells,
+    contents,
+    migration,
+    other_cells,
+    paging,
+    queries,
+    without_model,
+)
 from ppl_bandits.agent.store.sql.contents import Stored
 from ppl_bandits.agent.store.sql.following import Follower, Own
 from ppl_bandits.agent.store.sql.levels import SharedLevels
@@ -58,6 +68,8 @@ class SqlStore(DecisionStore):
         self._drawn_before = 0
         self._unanswered: dict[NameLike, Record] = {}
         self._described: tuple[tuple[object, ...], PlainCells] | None = None
+        self._verdict: str | None = None
+        """The cell that this worker last wrote there."""
         self._closed = False
 
     @classmethod
@@ -142,12 +154,10 @@ class SqlStore(DecisionStore):
 
     def check_not_at(self, path: object) -> None:
         """Raise if writing a file there would destroy the store."""
-        own = self._link.database.address.file
-        if own is None or not isinstance(path, str | os.PathLike):
-            return
-        if os.path.realpath(path) in {os.path.realpath(own) + x for x in ("", "-wal", "-shm")}:
+        address = self._link.database.address
+        if isinstance(path, str | os.PathLike) and address.is_at(path):
             raise ValueError(
-                f"{own} is the agent's store, which this would destroy. Save elsewhere."
+                f"{address} is the agent's store, which this would destroy. Save elsewhere."
             )
 
     def ticket(self) -> Ticket:
@@ -282,7 +292,7 @@ class SqlStore(DecisionStore):
 
     def books(self) -> Books:
         """Return the books of all the decisions that any process has made."""
-        return cells.to_books(self._link.head)
+        return other_cells.to_books(self._link.head)
 
     def answer(
         self, old: list[Record], new: list[Record], counted: Counters, *, timed: bool = False
@@ -315,7 +325,7 @@ class SqlStore(DecisionStore):
 
     def add_past(self, past: PastRows) -> None:
         """Take past rows to be learnt, or raise `OutdatedError` if their id is taken."""
-        row = cells.of_past(past)
+        row = other_cells.of_past(past)
         revision = self._follower.own.checkpoint.revision
 
         def work(transaction: Transaction) -> None:
@@ -345,6 +355,25 @@ class SqlStore(DecisionStore):
 
         self._link.write(work)
         self.paused = arm
+
+    def overview(self) -> Overview:
+        """Return the experiment as the database has it."""
+        return without_model.overview(self._link)
+
+    def note_verdict(self, problems: list[str]) -> None:
+        """Write problems into the experiment's row, or remove them unless another's are there.
+
+        No decision depends on them, so this takes no turn, and costs other workers no second try.
+        """
+        link = self._link
+        verdict = None
+        statement, values = queries.DROP_VERDICT, {"own": self._verdict}
+        if problems:
+            head = link.head
+            verdict = json.dumps(Verdict(problems, time.time(), [head.version, head.last_owed]))
+            statement, values = queries.SET, {"verdict": verdict}
+        link.database.write(lambda c: c.execute(statement, {"e": link.number, **values}), lock=-1)
+        self._verdict = verdict
 
     def ready(self, snapshot: Snapshot, fewest: int) -> tuple[list[Record], list[PastRows]]:
         """Return the closed decisions to learn, if they have `fewest` rows; and the past rows."""

@@ -18,7 +18,7 @@ from ppl_bandits.agent.state.settings import Settings
 from ppl_bandits.agent.store.commits import SharedCommits
 from ppl_bandits.agent.store.database import schema
 from ppl_bandits.agent.store.database.exchange import Cells, Reply
-from ppl_bandits.agent.store.sql import cells
+from ppl_bandits.agent.store.sql import cells, other_cells
 from ppl_bandits.agent.store.sql.following import Follower
 from ppl_bandits.agent.store.sql.link import Link, Ticket
 from ppl_bandits.inputs.containers import NameLike
@@ -74,7 +74,7 @@ def _order_of(writes: list[Write], counted: Counters, settings: Settings) -> dic
         entry = functools.reduce(Books.joined, entries)
         order["own_period"] = entry.period
         order["more_overspent"] = entry.overspent
-        order["own_survey"] = cells.of_survey(entry.survey)
+        order["own_survey"] = other_cells.of_survey(entry.survey)
     return order
 
 
