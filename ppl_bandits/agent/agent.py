@@ -18,6 +18,7 @@ from ppl_bandits.agent.reports.history import history_of
 from ppl_bandits.agent.reports.log import log_of, read_decisions
 from ppl_bandits.agent.reports.population import contexts_of
 from ppl_bandits.agent.reports.posterior import check_model
+from ppl_bandits.agent.reports.status import Status, status_of
 from ppl_bandits.agent.reports.stopping import is_settled
 from ppl_bandits.agent.reports.summary import probabilities, summary
 from ppl_bandits.agent.saving import archive, savefile
@@ -225,6 +226,12 @@ class Agent:
     def paused(self) -> Name | None:
         """The arm on which the experiment is paused, or None while it runs."""
         return self._worker.store.paused
+
+    @property
+    @_call("glancing")
+    def status(self) -> Status:
+        """The counts and the known problems, as from `Store.status`. It runs no check."""
+        return status_of(self._worker.store)
 
     @property
     def options(self) -> dict[str, Any]:

@@ -129,6 +129,7 @@ def test_the_server_keeps_to_an_experiments_kind_of_time(options, first, kind):
         agent.choose(time=first)
     told = clock.Clock(agent).told(clock.now())
     assert type(told) is kind
+    agent.update(told)
     agent.choose(time=told)
 
 

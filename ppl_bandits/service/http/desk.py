@@ -57,6 +57,7 @@ class Desk:
             )
         if agent.options["store"] is None:
             log.warning("%r has no store=, so all that it learns ends with the process.", self.name)
+        agent.update(self._clock.told(clock.now()), wait=False)  # however long it has been down
         with contextlib.suppress(ValueError):
             overview(agent, None)  # which compiles too
 

@@ -40,7 +40,9 @@ _latency = Histogram(
 
 
 def _age(status: "pb.Status") -> float | None:
-    return status.updated and max((clock.now() - status.updated).total_seconds(), 0)
+    if status.updated is None:
+        return None
+    return max((clock.now() - status.updated).total_seconds(), 0)
 
 
 _GAUGES: dict[str, tuple[str, Callable[["pb.Status"], float | None]]] = {
@@ -95,8 +97,9 @@ class _Statuses(Collector):
         statuses = self._statuses.items()
         healthy = {name: status is not None and status.ok for name, status in statuses}
         yield self._gauge("healthy", "0 if there is a problem, or the store is down.", healthy)
+        known = {name: status for name, status in statuses if status is not None}
         for gauge, (text, read) in _GAUGES.items():
-            yield self._gauge(gauge, text, {name: x and read(x) for name, x in statuses})
+            yield self._gauge(gauge, text, {name: read(x) for name, x in known.items()})
 
 
 def page(statuses: Mapping[str, "pb.Status | None"]) -> bytes:

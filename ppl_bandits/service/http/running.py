@@ -13,7 +13,9 @@ import uvicorn
 from ppl_bandits.service import agents_file
 from ppl_bandits.service.http.run import TOKEN, Run
 
-_SILENT_FOR = 120  # seconds after which a worker is replaced; importing JAX can take many
+# A worker that is silent for so many seconds is replaced. One that dies just as it is asked is
+# missed for as long.
+_SILENT_FOR = 20
 _IDLE_FOR = 75  # a load balancer reuses a connection for up to 60, and must be the one to close it
 
 
