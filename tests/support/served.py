@@ -69,7 +69,7 @@ class Service:
         with open(folder / "output", "w") as output:
             self.process = subprocess.Popen(
                 [*COMMAND, "serve", "shop.py", "--port", "0", "--workers", str(workers)],
-                env=environment(**env),
+                env=environment(TMPDIR=str(folder), **env),
                 cwd=folder,
                 stdout=output,
                 stderr=output,

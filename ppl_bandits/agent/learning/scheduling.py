@@ -11,7 +11,11 @@ from ppl_bandits.agent.learning.publishing import Publisher, Trial
 from ppl_bandits.agent.store.base import DecisionStore
 
 _POLL = 0.2  # seconds between a thread's looks at a store that others write to
-_REST = 0.005  # after each update, so that a thread gathers rewards and leaves the callers time
+# After each update, a thread rests for some times as long, within these seconds. So it gathers
+# rewards, and leaves the callers most of the time.
+_REST = 4
+_SHORTEST_REST = 0.005
+_LONGEST_REST = 0.1
 _BACK_OFF = 1.0  # after a failure
 
 
@@ -116,6 +120,7 @@ class Updater:
             while not self._stopped.is_set():
                 self._wanted.wait(_POLL if self.store.shared or self.failure else None)
                 self._wanted.clear()
+                began = time.monotonic()
                 try:
                     with self.publisher.lock:
                         if not self._stopped.is_set():
@@ -123,7 +128,8 @@ class Updater:
                             self.publisher.learn(self.settings.refit_every)
                     if isinstance(self.failure, StoreError | SwitchedError):
                         self.failure = None
-                    time.sleep(_REST)
+                    rest = _REST * (time.monotonic() - began)
+                    self._stopped.wait(min(max(rest, _SHORTEST_REST), _LONGEST_REST))
                 except Exception as error:
                     self.failure = error
                     self._stopped.wait(_BACK_OFF)

@@ -10,6 +10,7 @@ from ppl_bandits.service.http.refusals import STORE_IS_DOWN, Refusal, refusal_of
 _Q = TypeVar("_Q")
 MOST_TOGETHER = 128
 """Up to this many, a prepared agent needs no new code."""
+_TURNS_TO_ARRIVE = 3  # of the event loop, from a socket to a lane
 
 
 class Lane(Generic[_Q]):
@@ -37,7 +38,7 @@ class Lane(Generic[_Q]):
 
     async def _drain(self) -> None:
         loop = asyncio.get_running_loop()
-        while self._waiting:
+        while await self._gathered():
             batch = self._waiting[:MOST_TOGETHER]
             del self._waiting[:MOST_TOGETHER]
             questions = [question for question, _ in batch]
@@ -53,6 +54,18 @@ class Lane(Generic[_Q]):
                 if not future.done():  # or else its caller has given up
                     future.set_result(answer)
         self._task = None
+
+    async def _gathered(self) -> bool:
+        """Let the loop send its answers and read what has arrived. Tell whether anything waits.
+
+        Or else two half batches would take turns, and fight the loop for the interpreter.
+        """
+        count = -1
+        while count < len(self._waiting) < MOST_TOGETHER:
+            count = len(self._waiting)
+            for _ in range(_TURNS_TO_ARRIVE):
+                await asyncio.sleep(0)
+        return bool(self._waiting)
 
     def close(self) -> None:
         """Wait for the batch that is under way."""
