@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
+from ppl_bandits.inputs.names import loose
 from ppl_bandits.system.lazy import pd
 
 MARK_COLUMN = "apostrophes_added"
@@ -49,11 +50,15 @@ def guarded(table: pd.DataFrame) -> pd.DataFrame:
     return safe.set_axis(header, axis=1).assign(**{MARK_COLUMN: True})
 
 
+def _is_marked(header: Sequence[Hashable]) -> bool:
+    return loose(MARK_COLUMN) in map(loose, header)  # as any column is found
+
+
 def restored_header(header: Sequence[Hashable]) -> list[Hashable]:
     """Return the names that a table's columns had before any `guarded`."""
-    return list(map(_restored, header)) if MARK_COLUMN in header else list(header)
+    return list(map(_restored, header)) if _is_marked(header) else list(header)
 
 
 def restored_cells(table: pd.DataFrame, header: Sequence[Hashable]) -> pd.DataFrame:
     """Do the same for some columns of a table with this header."""
-    return _with_cells(table, _restored) if MARK_COLUMN in header else table
+    return _with_cells(table, _restored) if _is_marked(header) else table

@@ -201,6 +201,8 @@ def test_only_a_table_that_says_so_loses_its_apostrophes(tmp_path):
     writing.writer_for(path)(pb.read_log(path))
     assert pd.read_csv(path)["arm"].tolist() == ["''=a"]
     assert pb.read_log(path).arms == pb.read_log(pd.read_csv(path)).arms == ["'=a"]
+    path.write_text("Arm,Reward,Apostrophes Added\n'=a,1,TRUE\n")
+    assert pb.read_log(path).arms == ["=a"]
 
 
 def test_a_refused_export_changes_no_file(tmp_path, monkeypatch):
