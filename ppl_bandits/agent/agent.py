@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 import numpyro.distributions as dist
 
 from ppl_bandits.agent import opening, readiness
+from ppl_bandits.agent.attributes import context_in
 from ppl_bandits.agent.errors import StoreError, SwitchedError
 from ppl_bandits.agent.feedback import past_data, receiving
 from ppl_bandits.agent.learning import revising, withdrawing
@@ -22,7 +23,6 @@ from ppl_bandits.agent.reports.status import Status, status_of
 from ppl_bandits.agent.reports.stopping import is_settled
 from ppl_bandits.agent.reports.summary import probabilities, summary
 from ppl_bandits.agent.saving import archive, savefile
-from ppl_bandits.agent.serving.attributes import context_in
 from ppl_bandits.agent.serving.decisions import (
     Decision,
     Point,
@@ -228,9 +228,10 @@ class Agent:
         return self._worker.store.paused
 
     @property
-    @_call("glancing")
     def status(self) -> Status:
-        """The counts and the known problems, as from `Store.status`. It runs no check."""
+        """The counts and the known problems, as from `Store.status`. It waits for no other call."""
+        forking.check()
+        self._worker.check_open()
         return status_of(self._worker.store)
 
     @property
@@ -284,7 +285,8 @@ class Agent:
         """
         size = None if size is None else check_integer("size", size)
         check_choice("learning", learning, (None, *WAYS_TO_LEARN))
-        self._asked(lambda _: None)  # which refuses an agent that is closed, or in a fork
+        forking.check()
+        self._worker.check_open()
         if learning not in (None, self._worker.store.settings.learning):
             self._start(opening.learning_otherwise(self._worker, learning))
         return self._worker.call("learning", readiness.prepare, (self._worker, context, size), {})

@@ -89,10 +89,14 @@ class Worker:
         finally:
             restore_precision(precision)
 
-    def _begin(self, ticket: object, kind: str, *, again: bool = False) -> bool:
-        """Get ready for a try, and tell whether it goes without news of other processes."""
+    def check_open(self) -> None:
+        """Raise once it has been closed."""
         if self.closed:
             raise ValueError("The agent has been closed. Create or load a new one.")
+
+    def _begin(self, ticket: object, kind: str, *, again: bool = False) -> bool:
+        """Get ready for a try, and tell whether it goes without news of other processes."""
+        self.check_open()
         unasked = False
         if self.store.shared:
             quickly = self._background and kind != "learning"

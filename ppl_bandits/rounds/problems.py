@@ -116,6 +116,8 @@ class CheckFlags:
 class InferenceWarning(UserWarning):
     """A posterior may be wrong. The message names the cause and the remedy.
 
+    One that comes from an agent also has its problem's `code`.
+
     Examples
     --------
     >>> import ppl_bandits as pb

@@ -312,29 +312,16 @@ def test_problems_do_not_quote_the_store(monkeypatch, code):
 
 @pytest.mark.parametrize("error", [pb.StoreError, pb.UnavailableError])
 @pytest.mark.parametrize("method", ["history", "check", "summary", "should_stop"])
-def test_a_store_that_fails_midway_gives_a_page_without_its_address(monkeypatch, method, error):
+def test_a_store_that_fails_midway_is_not_taken_for_a_limit_of_the_model(
+    monkeypatch, method, error
+):
     def fail(*args, **options):
         raise error(f"Cannot use {SECRET}.")
 
     agent = with_totals([400, 520, 900])
     monkeypatch.setattr(pb.Agent, method, fail)
-    root = report(agent)
-    assert "could not be read" in headline(root)
-    assert "db.example" not in root.text
-
-
-@pytest.mark.verify
-def test_a_stored_experiment_is_read_until_another_worker_switches_it(tmp_path):
-    store = tmp_path / "private-place.db"
-    with (
-        with_totals([400, 520, 900], store=store) as worker,
-        pb.Agent(POLICY, store=store, learning="off") as reader,
-    ):
-        assert headline(report(reader)) == "“urgent” is the winner."
-        worker.switch(pb.Uniform())
-        root = report(reader)
-    assert "could not be read" in headline(root)
-    assert "private-place" not in root.text
+    with pytest.raises(error):
+        report(agent)
 
 
 def test_a_report_changes_nothing():
@@ -483,7 +470,7 @@ def test_every_kind_of_agent_has_a_page(kind):
 def test_a_contextual_model_is_averaged_over_the_visitors():
     agent, visitors = contextual(600)
     root = report(agent, context=visitors)
-    assert "averages over recent visitors" in root.one("options").text
+    assert "averages over the visitors so far" in root.one("options").text
     lift = agent.summary(visitors, baseline="control")["lift"]["urgent"]
     assert numbers(rows(root)["urgent"].one("lift"))[0] == pytest.approx(lift, abs=0.005)
 

@@ -26,6 +26,30 @@ class Fault(NamedTuple):
 
 
 BREAKS = {
+    "a prefix of the token will do": Fault(
+        "service/http/app.py",
+        'hmac.compare_digest(given.strip().encode("latin-1"), secret)',
+        'secret.startswith(given.strip().encode("latin-1"))',
+        "service/test_routes.py::test_every_route_but_one_needs_the_token",
+    ),
+    "a bad request fails its whole batch": Fault(
+        "service/http/batches.py",
+        "if len(questions) == 1:\n                return [refusal_of(error)]",
+        "return [refusal_of(error)] * len(questions)",
+        "service/test_batches.py::test_a_request_fares_in_a_batch_as_it_does_alone",
+    ),
+    "a client is told the store's address": Fault(
+        "service/http/refusals.py",
+        "return STORE_IS_DOWN",
+        "return Refusal(503, str(error))",
+        "service/test_batches.py::test_a_store_that_fails_is_waited_for_once_and_is_not_named",
+    ),
+    "the requests of a prepared batch share one draw": Fault(
+        "agent/serving/steady.py",
+        "ahead += len(places)",
+        "pass",
+        "agent/test_readiness.py::test_its_batches_are_independent_draws_with_the_exact_chances",
+    ),
     "a saved state may hold NaN": Fault(
         "agent/saving/saved_values.py",
         "_finite(what, _of_live_draws(name, state))",

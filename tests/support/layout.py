@@ -59,6 +59,19 @@ class Internals(Rule):
                     yield f"{path.relative_to(PACKAGE.parent)}:{node.lineno} uses {name}"
 
 
+class PublicOnly(Rule):
+    """A package may import only itself and `ppl_bandits`, and read no private attribute."""
+
+    package = fields.StringField()
+
+    def breaches(self, graph):
+        private = re.compile(rf"^ppl_bandits\.(?!{self.package}\b)|^(?!self\.)\w*\._(?!replace)[a-z]")
+        for path in sorted((PACKAGE / self.package).rglob("*.py")):
+            for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+                for name in filter(private.search, dotted_names(node)):
+                    yield f"{path.relative_to(PACKAGE.parent)}:{node.lineno} uses {name}"
+
+
 def dotted_names(node):
     if isinstance(node, ast.Import):
         return [alias.name for alias in node.names]

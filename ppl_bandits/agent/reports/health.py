@@ -162,7 +162,9 @@ class HealthWatch:
                 is_news = problem in distinct([*warned, problem])
                 warned.add(problem)
                 if is_news:
-                    warnings.warn(problem.message, category, stacklevel=5)
+                    warning = category(problem.message)
+                    vars(warning)["code"] = problem.code
+                    warnings.warn(warning, stacklevel=5)
 
     def forget(self) -> None:
         """Start afresh, for another policy."""

@@ -42,7 +42,7 @@ class MemoryStore(DecisionStore):
         self._vocabulary = Vocabulary(experiment.levels)
         self._books = experiment.books
         self.paused = experiment.paused
-        self._updated: float | None = None
+        self._updated = time.time()
         self._verdict = Verdict([], 0.0, [])
         self._lock = threading.Lock()
         for_good = settings.sticky and settings.keep_log

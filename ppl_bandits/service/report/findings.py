@@ -15,7 +15,6 @@ class Findings:
     """An agent's answers. Any that it could not give are left empty."""
 
     arms: list[Hashable] = dataclasses.field(default_factory=list)
-    """Empty only if the store could not be read."""
     baseline: Hashable = None
     paused: Hashable = None
     dropped: int = 0
@@ -30,7 +29,8 @@ class Findings:
     unhealthy: list[tuple[str, str]] = dataclasses.field(default_factory=list)
     """The code and the sentence of each problem of the agent's health."""
     misfits: list[str] = dataclasses.field(default_factory=list)
-    warned: list[str] = dataclasses.field(default_factory=list)
+    warned: list[tuple[str, str]] = dataclasses.field(default_factory=list)
+    """The code and the sentence of each warning."""
 
     def total(self, column: str) -> float:
         """Return the sum of a column of the summary."""
@@ -53,17 +53,13 @@ class Findings:
 
 
 def findings_of(agent: pb.Agent, context: object, baseline: object) -> Findings:
-    """Read an agent. Only a baseline that is none of its arms is an error."""
-    try:
-        # Some doubts about a comparison are told only as warnings.
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", pb.InferenceWarning)
-            warnings.simplefilter("always", pb.ModelWarning)
-            found = _read(agent, context, baseline)
-    except (pb.StoreError, pb.UnavailableError):
-        # The error's words may hold the store's address.
-        return Findings(unhealthy=[("store.unreachable", "")])
-    found.warned = [str(warning.message) for warning in caught]
+    """Read an agent. The only errors are a wrong baseline, and a store that cannot be used."""
+    # Some doubts about a comparison are told only as warnings.
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", pb.InferenceWarning)
+        warnings.simplefilter("always", pb.ModelWarning)
+        found = _read(agent, context, baseline)
+    found.warned = [(getattr(x.message, "code", ""), str(x.message)) for x in caught]
     return found
 
 

@@ -26,7 +26,7 @@ def page(agent: "pb.Agent", name: str, *, context: object = None, baseline: obje
     name
         The experiment's name, for the title.
     context
-        As for `Agent.summary`. The page calls these contexts the recent visitors.
+        As for `Agent.summary`. The page calls these contexts the visitors so far.
     baseline
         The name of the arm to compare the others with; by default the first.
 

@@ -22,17 +22,11 @@ _PLAIN = {
     "clock": "Some records have a date that looks wrong.",
     "value": "The worth of some options could not be worked out.",
 }
-# These warnings carry no code. No others are shown, since one might quote the store's address.
-_BY_OPENING = {
-    "An arm was never played in the same period": (
-        "Some options never ran at the same time, so they cannot be compared fairly."
-    ),
-    "The like-for-like evidence starts afresh": (
-        "Some older results cannot count towards proving a winner."
-    ),
-    "At these inputs every arm has the same value": (
-        "As the experiment is set up, it cannot tell the options apart."
-    ),
+# By a warning's code. No others are shown, since one might quote the store's address.
+_WARNED = {
+    "evidence.never_met": "Some options never ran at the same time, so no comparison is fair.",
+    "evidence.afresh": "Some older results cannot count towards proving a winner.",
+    "value.unreached": "As the experiment is set up, it cannot tell the options apart.",
 }
 
 
@@ -59,9 +53,9 @@ def problems_of(found: Findings) -> list[Notice]:
             "estimates and their ranges may be off."
         )
         details[plain] = found.misfits
-    for opening, plain in _BY_OPENING.items():
-        if messages := [message for message in found.warned if message.startswith(opening)]:
-            details[plain] = messages
+    for code, message in found.warned:
+        if code in _WARNED:
+            details[_WARNED[code]] = [message]
     if found.refusal and found.decisions and found.has_model:
         plain = "The estimates need details of the visitors or options that this report lacks."
         details[plain] = [found.refusal]

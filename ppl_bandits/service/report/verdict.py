@@ -20,8 +20,6 @@ class Verdict(NamedTuple):
 
 def verdict_of(found: Findings) -> Verdict:
     """Return the strongest claim that the findings allow."""
-    if not found.arms:
-        return Verdict("unreadable")
     if found.unhealthy:
         return Verdict("unhealthy")
     if not found.decisions:

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import time
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
@@ -61,6 +62,7 @@ def create(
         policy=joining.options_of(snapshot.setup.policy),
         paused=None if paused is None else json.dumps(paused),
         joined=0,
+        updated=time.time(),
         version=version,
         revision=version,
         turn=turn,
