@@ -1,5 +1,6 @@
 """Unwraps other libraries' containers into NumPy, pandas and plain Python."""
 
+import datetime
 import decimal
 import itertools
 import math
@@ -15,7 +16,7 @@ from ppl_bandits.types import HostArray, Name
 MAX_LISTED = 2**25
 """The most arms, ids or levels in one list."""
 _MAX_DENSE = 2**27  # numbers in a sparse matrix once it is filled in
-_PLAIN = frozenset({type(None), bool, int, float, str})
+_PLAIN = frozenset({type(None), bool, int, float, str, datetime.datetime})
 _MAY_HAVE_GAPS = ("context", "features", "arms[", "The table[")  # how the names of those start
 
 

@@ -218,6 +218,8 @@ def is_date(cell: object) -> bool:
 
 def seconds(time: object) -> tuple[float, bool]:
     """Return one time as a number, and whether it was a date."""
+    if type(time) is dt.datetime and time.tzinfo is dt.UTC:  # a server gives one for each reward
+        return time.timestamp(), True
     time = unwrapped("time", time)
     if isinstance(time, dt.timedelta | np.timedelta64):
         time = spans.of_object(time)

@@ -65,7 +65,8 @@ class PublicOnly(Rule):
     package = fields.StringField()
 
     def breaches(self, graph):
-        private = re.compile(rf"^ppl_bandits\.(?!{self.package}\b)|^(?!self\.)\w*\._(?!replace)[a-z]")
+        module = rf"^ppl_bandits\.(?!{self.package}\b)"
+        private = re.compile(rf"{module}|^(?!self\.)\w*\._(?!replace)[a-z]")
         for path in sorted((PACKAGE / self.package).rglob("*.py")):
             for node in ast.walk(ast.parse(path.read_text("utf-8"))):
                 for name in filter(private.search, dotted_names(node)):

@@ -24,6 +24,7 @@ _RETRY_AFTER = 1
 # A commit lets go of the interpreter for each row. By default, it would wait 5 ms each time to get
 # it back from a thread that learns.
 _SWITCH_EVERY = 0.0005
+_COLLECT_EVERY = 20_000  # new objects; by default, the requests of one batch would set it off
 
 
 def start() -> Starlette:
@@ -40,6 +41,7 @@ def start() -> Starlette:
             )
     desks = {name: Desk(name, agent) for name, agent in agents.items()}
     sys.setswitchinterval(_SWITCH_EVERY)
+    gc.set_threshold(_COLLECT_EVERY)
     gc.collect()
     gc.freeze()  # or else each full collection holds requests up to walk through JAX's objects
 
