@@ -1,9 +1,14 @@
 """The code in the README and the manual runs, and prints what the pages show."""
 
+import json
 import re
+import shlex
+import socket
+import subprocess
 
 import pages
 import pytest
+import served
 
 import ppl_bandits as pb
 
@@ -34,6 +39,27 @@ def test_the_code_prints_what_the_page_shows(page, tmp_path, monkeypatch):
 )
 def test_outputs_may_differ_only_in_spaces_and_in_a_last_decimal(printed, same):
     assert pages.agree("a 0.12 7", printed) is same
+
+
+@pytest.mark.verify
+def test_the_readmes_lines_go_from_a_model_to_curl(tmp_path):
+    section = pages.ALL[0].read_text("utf-8").partition("## Serve it")[2]
+    (_, source), (_, lines), *_ = re.findall(r"```(py|sh)\n(.*?)```", section, re.S)
+    (tmp_path / "shop.py").write_text(source)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    lines = lines.replace("shop.py", f"shop.py --port {port}").replace(":8000", f":{port}")
+    lines = lines.replace("ppl-bandits", shlex.join(served.COMMAND))
+    printed = subprocess.check_output(
+        ["bash", "-ec", f"trap 'kill $!' EXIT\n{lines}"],
+        cwd=tmp_path,
+        env=served.environment(),
+        text=True,
+        timeout=300,
+    )
+    _, decision, observed = map(json.loads, re.findall(r"^{.*", printed, re.M))
+    assert (decision["id"], observed) == ("visitor 17", {"observed": 1})
+    assert re.search(rf"banner: healthy.* {decision['arm']} +1\n", printed, re.S)
 
 
 def test_the_readmes_links_lead_somewhere():

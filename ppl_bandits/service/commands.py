@@ -62,7 +62,7 @@ def export(
     """Write an experiment's closed decisions to a file that pb.read_log reads."""
     with pb.Store(store) as opened:
         count = opened.export(name, file)
-    print(f"Wrote {count:,} rows to {file}.")
+    print(f"Wrote {count:,} row{'' if count == 1 else 's'} to {file}.")
 
 
 @app.command(context_settings={"ignore_unknown_options": True})  # an arm may be called -10%

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from served import Service, eventually, locked
+from served import ROOT, Service, eventually, locked
 from serving import RATES, reward_of
 from stores import COINS, learnt, query
 
@@ -47,6 +47,18 @@ def test_a_service_makes_a_token_and_on_sigterm_finishes_what_it_has_accepted(tm
         assert service.process.wait(120) == 0
     with pb.Agent(COINS, store=store, name="coins", learning="off") as agent:
         assert learnt(agent) == [[0, 20, 0], [0, 0, 0]]
+
+
+@pytest.mark.verify
+@pytest.mark.parametrize("name", ["banner", "discount"])
+def test_the_example_serves_its_experiments(tmp_path, name):
+    source = (ROOT / "examples" / "serving" / "shop.py").read_text("utf-8")
+    visitor = {"targetingKey": "ann", "device": "tablet", "basket": 25}
+    with Service(tmp_path, source) as service:
+        flag = service.post(f"/ofrep/v1/evaluate/flags/{name}", {"context": visitor}).body
+        service.call(name, "observe", {"id": flag["metadata"]["id"], "reward": 1})
+        rows = service.call(name, "summary")["summary"]
+    assert [row["arm"] for row in rows if row["pending"]] == [flag["value"]]
 
 
 def is_refusing(service):

@@ -95,7 +95,7 @@ def _without_token() -> Refusal:
 
 
 def _json(content: object, status: int = 200) -> Response:
-    body = pydantic_core.to_json(content, inf_nan_mode="null")
+    body = pydantic_core.to_json(content, inf_nan_mode="null") + b"\n"  # for a terminal
     return Response(body, status, _HEADERS.get(status), "application/json")
 
 
