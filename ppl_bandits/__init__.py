@@ -5,6 +5,7 @@ and `sets`. Every other module is private. JAX is loaded with the first name tha
 """
 
 import importlib
+import os
 import threading
 from typing import TYPE_CHECKING
 
@@ -156,8 +157,11 @@ _WITH_JAX = {
 """The names that each module gives, as in the imports above."""
 _WITHOUT_JAX = {"Status": "agent.reports.status", "Store": "agent.operating.store"}
 
-# Two threads that enter JAX's imports by different doors can each find the other's half done.
 _loading = threading.RLock()
+if hasattr(os, "register_at_fork"):  # a child would wait for good for imports that are half done
+    os.register_at_fork(
+        before=_loading.acquire, after_in_parent=_loading.release, after_in_child=_loading.release
+    )
 
 _forking.watch(_has_started)
 
@@ -169,6 +173,7 @@ def _take(module: str, names: str) -> None:
 
 def _load_all() -> None:
     """Load all that needs JAX at once, so that no import falls into a trace or a live round."""
+    importlib.import_module(f"{__name__}.system.frameworks")
     for package in _PACKAGES:
         importlib.import_module(f"{__name__}.{package}")
     for module, names in _WITH_JAX.items():

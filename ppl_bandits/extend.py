@@ -1,5 +1,6 @@
 """The types that a custom `Environment`, `Policy` or `Inference` works with."""
 
+import ppl_bandits.system.frameworks  # noqa: F401
 from ppl_bandits.inference.base import Draws
 from ppl_bandits.inference.history import History
 from ppl_bandits.inference.usage import Plan

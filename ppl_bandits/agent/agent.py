@@ -264,11 +264,12 @@ class Agent:
         ----------
         context
             One occasion's context. Like a first request, it fixes the columns and their types, so
-            write an amount as a float. It is not needed once the experiment has had one.
+            write an amount as a float, and real levels. It is not needed once the experiment has
+            had a request.
         size
             That of the slates which will be asked for.
         learning
-            A new way to learn, as for `Agent`.
+            A new way to learn, as for `Agent`. No other thread may use the agent meanwhile.
 
         Returns
         -------
@@ -288,6 +289,8 @@ class Agent:
         forking.check()
         self._worker.check_open()
         if learning not in (None, self._worker.store.settings.learning):
+            if context is not None or size is not None:
+                self.prepare(context, size=size)  # so that a wrong one changes nothing
             self._start(opening.learning_otherwise(self._worker, learning))
         return self._worker.call("learning", readiness.prepare, (self._worker, context, size), {})
 
@@ -315,6 +318,8 @@ class Agent:
         None
         """
         forking.check()
+        if not isinstance(attributes, Mapping):
+            raise ValueError(f"attributes must be a dict, but got {type(attributes).__name__}.")
         return context_in(self._worker.store, attributes)
 
     @_call("choosing")
@@ -560,7 +565,7 @@ class Agent:
             When the rewards happened: one time for all, or one for each.
         add
             As for `observe`: one for all, or a list. With a list, each entry stands for a call of
-            `observe`, so it has a slate's id once and its rewards together.
+            `observe`, so `rewards` is a list too, and a slate's id stands once.
         events
             An `event` for each id, as for `observe`. None stands for a report that has none.
         """
@@ -618,7 +623,6 @@ class Agent:
             time=time,
         )
 
-    @_call("learning")
     def update(self, time: Time | None = None, *, wait: bool = True) -> None:
         """Learn all that has arrived, from any process, and take the newest snapshot.
 
@@ -633,7 +637,10 @@ class Agent:
             If False, it only closes those windows, and they are learnt as any reward would be.
         """
         check_choice("wait", wait, (False, True))
-        receiving.update(self._worker.updater, self._worker.doubts, time, wait)
+        forking.check()
+        worker = self._worker
+        kind = "learning" if wait else "steering"
+        worker.call(kind, receiving.update, (worker.updater, worker.doubts, time, wait), {})
 
     @_call("learning")
     def add_arm(self, name: NameLike, features: DataLike | None = None) -> None:

@@ -72,8 +72,10 @@ def opened(
     settings: Settings,
     store: object,
     name: object,
+    *,
+    doubts: Doubts | None = None,
 ) -> Worker:
-    """Create an experiment, or join the one that a store has."""
+    """Create an experiment, or join the one that a store has, with any `doubts` about that."""
     name = _name(store, name)
     settings = settings._replace(seed=stream_of(settings.seed, name))
     if store is None:
@@ -95,7 +97,7 @@ def opened(
             joining.check_categories_agree(own.snapshot.setup, categories)
         if existed and not only_joins:
             joining.check_arms(own.snapshot.setup, arms, own.vocabulary.draft(own.snapshot))
-        return Worker(own, Doubts())
+        return Worker(own, doubts or Doubts())
 
 
 def loaded(
@@ -181,7 +183,8 @@ def learning_otherwise(worker: Worker, learning: str) -> Worker:
         worker.close()
         new = Worker(MemoryStore(store.experiment()._replace(settings=settings)), worker.doubts)
     else:
-        new = _rebuilt(_Joining(store.snapshot.setup.policy, settings, store.address))
+        policy = store.snapshot.setup.policy
+        new = opened(policy, None, None, settings, *store.address, doubts=worker.doubts)
         worker.close()  # only now, so that a store which is down leaves the agent as it was
     new.chooser.rehearsed = worker.chooser.rehearsed
     return new

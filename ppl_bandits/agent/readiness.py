@@ -1,7 +1,5 @@
 """Compiles, before any traffic, what an agent's choices and rewards will need."""
 
-from collections.abc import Iterable
-
 import jax
 import numpy as np
 
@@ -14,6 +12,15 @@ from ppl_bandits.agent.worker import Worker
 from ppl_bandits.policies.learner import takes_slates
 from ppl_bandits.rounds import Rows
 
+_MOST_ROWS = 2048
+
+
+def _example(worker: Worker, context: object, size: int | None) -> Request:
+    """Return the request that a user has shown, or raise as a choice would."""
+    request = read_request(worker.store, context, None, None, pick=size or 1)
+    check_room(request.candidates, size or 1)
+    return request
+
 
 def prepare(worker: Worker, context: object, size: int | None) -> bool:
     """Rehearse decisions and rewards, and tell whether the agent knew enough of them for that."""
@@ -21,8 +28,7 @@ def prepare(worker: Worker, context: object, size: int | None) -> bool:
     chooser = worker.chooser
     chooser.is_steady = True
     if context is not None or (size is not None and store.snapshot.program is None):
-        request = read_request(store, context, None, None, pick=size or 1)
-        check_room(request.candidates, size or 1)
+        request = _example(worker, context, size)
         revising.revise(worker.updater, request.published, request.snapshot)
         if request.levels:
             store.add_levels(request.levels)
@@ -38,7 +44,7 @@ def prepare(worker: Worker, context: object, size: int | None) -> bool:
     picks = {request.snapshot.setup.slate_size or 1, *chooser.rehearsed}
     for pick in picks if size is None else picks | {size}:
         chooser.rehearse(request, pick)
-    _rehearse_rewards(request.snapshot, (1, steady.TOGETHER, steady.LARGEST))
+    _rehearse_rewards(request.snapshot, max(chooser.rehearsed))
     return True
 
 
@@ -53,11 +59,14 @@ def _like_the_first(snapshot: Snapshot) -> Request:
     return Request.of(snapshot, snapshot, Rows(arm, known.context, features), eligible, 1)
 
 
-def _rehearse_rewards(snapshot: Snapshot, counts: Iterable[int]) -> None:
-    """Check and learn batches of so many rows, which weigh nothing, and drop the results."""
+def _rehearse_rewards(snapshot: Snapshot, pick: int) -> None:
+    """Check and learn batches of rows that weigh nothing, and drop the results."""
     program = snapshot.bound
-    for count in counts:
-        batch = program.padding.padded(count, program.layout.slate_size or 1)
+    together = program.layout.slate_size or 1
+    most = min(steady.LARGEST * pick // together, _MOST_ROWS)
+    for count in (1, *range(steady.TOGETHER, most + 1, steady.TOGETHER)):
+        batch = program.padding.padded(count, together)
         program.input_errors(batch)
-        if count <= snapshot.room:
+        # A larger update takes long to compile, and in the background it holds up no call.
+        if count <= min(snapshot.room, steady.LARGEST):
             snapshot.updated(batch, seed=0, now=0)

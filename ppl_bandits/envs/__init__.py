@@ -1,5 +1,6 @@
 """Worlds to choose arms in. Subclass `ppl_bandits.Environment` for one of your own."""
 
+import ppl_bandits.system.frameworks  # noqa: F401
 from ppl_bandits.envs.adversary import Adversary
 from ppl_bandits.envs.advertising import Advertising
 from ppl_bandits.envs.bernoulli import Bernoulli

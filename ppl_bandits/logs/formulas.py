@@ -47,6 +47,8 @@ def guarded(table: pd.DataFrame) -> pd.DataFrame:
     safe = _with_cells(table, _guarded)
     if safe is table and header == list(table.columns):
         return table
+    # As in `to_frame`, an input gives way to a column of the log's own.
+    header = [f"context_{name}" if _is_marked([name]) else name for name in header]
     return safe.set_axis(header, axis=1).assign(**{MARK_COLUMN: True})
 
 

@@ -138,12 +138,20 @@ def _read_text(path: str, wanted: list[Hashable], optional: list[Hashable], enco
         "skip_blank_lines": False,
     }
     lines = pd.read_csv(
-        path, sep="\x1f", names=[0], quoting=csv.QUOTE_NONE, nrows=_HEADER_WITHIN, **as_text
+        path,
+        sep="\x1f",
+        names=[0],
+        usecols=[0],
+        quoting=csv.QUOTE_NONE,
+        nrows=_HEADER_WITHIN,
+        **as_text,
     )[0]
     skipped, separator, written = _find_header(lines.tolist(), wanted)
     header = restored_header(written)
     wanted = _present(header, wanted, optional)
     places = _places(header, wanted)
+    # A program that quotes every name also escapes the quotes in its cells, so none is stray.
+    is_all_quoted = lines[skipped].count(f'"{separator}"') == len(header) - 1
     parts = []
     # Reading the header as a row, with a spare column, exposes any row that is too long.
     with pd.read_csv(
@@ -163,7 +171,8 @@ def _read_text(path: str, wanted: list[Hashable], optional: list[Hashable], enco
                     f"Row {surplus.idxmax()} has more cells than the header. Put quotes around "
                     f"any value that holds {separator!r}."
                 )
-            _check_quotes(chunk, separator)
+            if not is_all_quoted:
+                _check_quotes(chunk, separator)
             unsure = chunk[chunk[places[0]].str.strip() == ""]
             empty = unsure.index[(unsure.map(str.strip) == "").all(axis=1)]
             parts.append(chunk.drop(empty)[places])

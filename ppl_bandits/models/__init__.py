@@ -17,6 +17,7 @@ columns in the order of their names. An unordered text column has one for each l
 beside an intercept a column of two levels has one, for the second.
 """
 
+import ppl_bandits.system.frameworks  # noqa: F401
 from ppl_bandits.models.basic import (
     bernoulli,
     gaussian,

@@ -1,5 +1,6 @@
 """Results in, matplotlib figures out. matplotlib is imported on the first call."""
 
+import ppl_bandits.system.frameworks  # noqa: F401
 from ppl_bandits.plots.agent import arms, history
 from ppl_bandits.plots.checking import predictive
 from ppl_bandits.plots.comparison import choices, contours, marginals

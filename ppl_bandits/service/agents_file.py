@@ -1,11 +1,14 @@
 """Runs the user's file, and checks what its `agents()` returns."""
 
+import collections
 import contextlib
 import pathlib
 import runpy
 import sys
 import traceback
 from collections.abc import Iterator
+from typing import Any
+from unittest import mock
 
 import ppl_bandits as pb
 
@@ -22,12 +25,11 @@ def load(file: pathlib.Path) -> "dict[str, pb.Agent]":
     folder = str(file.resolve().parent)
     if folder not in sys.path:  # as for a script, which may import the files beside it
         sys.path.insert(0, folder)
-    with _blaming(file):
+    with _blaming(file), _learning_once():
         make = runpy.run_path(str(file)).get("agents")
+        agents = make() if callable(make) else None
     if not callable(make):
         raise ValueError(f"{file} has no function agents(). Add one that returns a list of agents.")
-    with _blaming(file):
-        agents = make()
     if not (isinstance(agents, list | tuple) and agents):
         raise ValueError(
             f"agents() in {file} must return a list of agents, such as [pb.Agent(...)], but it "
@@ -48,13 +50,33 @@ def load(file: pathlib.Path) -> "dict[str, pb.Agent]":
 
 
 @contextlib.contextmanager
+def _learning_once() -> Iterator[None]:
+    """Give an id to any past rows that the file has an agent learn without one.
+
+    Every worker, restart and report runs the file, and a store would count the rows each time.
+    """
+    learn = pb.Agent.learn
+    calls = collections.Counter[str]()
+
+    def once(agent: "pb.Agent", *rows: Any, id: Any = None, **named: Any) -> None:
+        if id is None and agent.options["store"] is not None:
+            name = agent.options["name"]
+            calls[name] += 1
+            id = f"call {calls[name]} of learn in agents()"
+        learn(agent, *rows, id=id, **named)
+
+    with mock.patch.object(pb.Agent, "learn", once):
+        yield
+
+
+@contextlib.contextmanager
 def _blaming(file: pathlib.Path) -> Iterator[None]:
     """Turn an error in the user's code into one that names its line."""
     try:
         yield
     except pb.StoreError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
         lines = [f", line {frame.lineno}" for frame in frames if frame.filename == str(file)]
         where = lines[-1] if lines else ""  # a syntax error names its own

@@ -111,7 +111,7 @@ def report(
         arm = None if baseline is None else arm_named(baseline, agent.arms)
         text = page_of(agent, name, context=agent.contexts(), baseline=arm)
     page.write_text(text, "utf-8")
-    print(f"Wrote {page}.")
+    print(f"Wrote {page}, from {agent.options['store'] or 'memory'}.")
 
 
 def main() -> None:

@@ -194,6 +194,14 @@ def test_text_survives_a_csv_file_and_is_no_formula_there(arms, levels, column, 
     assert found.to_frame()["reward"].tolist() == table["reward"]
 
 
+@pytest.mark.parametrize("text", ["x\x1fy", "x\n,,,,,,,,,,,,", 'x",\n"', "x\r\ny"])
+def test_no_visitors_text_makes_a_file_unreadable(text, tmp_path):
+    table = {"arm": ["=a", "b"], "reward": [1, 0], "apostrophes_added": [text, "y"]}
+    writing.writer_for(tmp_path / "log.csv")(pb.read_log(table, context=["apostrophes_added"]))
+    found = pb.read_log(tmp_path / "log.csv", context=["context_apostrophes_added"]).to_frame()
+    assert found["context_apostrophes_added"].tolist() == [text, "y"]
+
+
 def test_only_a_table_that_says_so_loses_its_apostrophes(tmp_path):
     path = tmp_path / "log.csv"
     path.write_text("arm,reward\n'=a,1\n")

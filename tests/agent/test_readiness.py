@@ -1,7 +1,10 @@
 """What a server needs of an agent: code in advance, its context among attributes, its visitors."""
 
 import datetime as dt
+import itertools
+from concurrent.futures import ThreadPoolExecutor
 
+import jax
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -13,7 +16,7 @@ import ppl_bandits as pb
 
 
 def test_a_prepared_agent_compiles_nothing_for_small_batches(compilations):
-    agent = pb.Agent(COINS, ARMS, learning="off")
+    agent = pb.Agent(COINS, ARMS)
     assert agent.prepare()
     assert agent.status.decisions == 0
     compilations.clear()
@@ -27,6 +30,42 @@ def test_a_prepared_agent_compiles_nothing_for_small_batches(compilations):
     agent.pause("b")
     assert set(agent.choose_many(count=9)["arm"]) == {"b"}
     assert len(compilations) == 0
+
+
+@pytest.mark.verify
+@pytest.mark.parametrize("budget", [False, True])
+def test_nor_for_slates_pauses_and_budgets_after_a_change_of_learning(compilations, budget):
+    def model(arm, num_arms, reward=None):
+        rate = numpyro.sample("rate", dist.Beta(2, 3).expand([num_arms]))
+        numpyro.deterministic("cost", 1.0 * arm)
+        numpyro.sample("reward", dist.Bernoulli(rate[arm]), obs=reward)
+
+    agent = pb.Agent(pb.Budgeted(model, per_decision=2.0) if budget else pb.Thompson(model), ARMS)
+    agent.prepare(size=2)
+    agent.prepare(learning="off")
+    compilations.clear()
+    for _ in range(2):
+        for count, size in itertools.product((1, 5, 100), (None, 2)):
+            for eligible in (None, [ARMS[n % 2 :] for n in range(count)]):
+                made = agent.choose_many(count=count, eligible=eligible, size=size)
+                agent.observe_many(made["id"], [0] * len(made))
+        agent.pause("b")
+    assert len(compilations) == 0
+
+
+def test_a_wrong_example_leaves_the_way_of_learning():
+    agent = pb.Agent(COINS, ARMS)
+    with pytest.raises(ValueError, match="context must be nothing"):
+        agent.prepare({"city": "Lima"}, learning="background")
+    assert agent.options["learning"] == "inline"
+
+
+def test_windows_close_while_the_thread_is_learning():
+    with pb.Agent(COINS, ARMS, window=10, learning="background") as agent:
+        agent.choose(time=0)
+        with ThreadPoolExecutor(1) as other, agent._worker.learning:
+            other.submit(agent.update, 11, wait=False).result(60)
+        assert agent.status.pending == 0
 
 
 @pytest.mark.parametrize("count", [3, 70])
@@ -96,7 +135,7 @@ def test_each_reward_of_a_batch_may_add_or_not():
 
 def with_default(arm, context, reward=None):
     rate = numpyro.sample("rate", dist.Beta(1, 1))
-    seen = context.get("age", 0) + ("plan" in context)
+    seen = jax.tree.map(lambda x: x / 2, {**context}).get("age", 0)
     numpyro.sample("reward", dist.Bernoulli(rate), obs=reward)
     numpyro.deterministic("value", rate * seen)
 
@@ -108,8 +147,12 @@ ATTRIBUTES = {"city": "Lima", "age": 30, "email": "a@example.com", "cart": {"ite
     ("policy", "read"),
     [
         (pb.Thompson(by_city), ["city"]),
-        (pb.Thompson(with_default), ["age"]),
-        (pb.Thompson(pb.models.logistic_per_arm), ["city", "age", "email"]),
+        pytest.param(pb.Thompson(with_default), ["age"], marks=pytest.mark.verify),
+        pytest.param(
+            pb.Thompson(pb.models.logistic_per_arm),
+            ["city", "age", "email"],
+            marks=pytest.mark.verify,
+        ),
         (pb.Thompson(pb.models.linear), []),
         (pb.Uniform(), []),
     ],
@@ -117,6 +160,18 @@ ATTRIBUTES = {"city": "Lima", "age": 30, "email": "a@example.com", "cart": {"ite
 def test_a_new_agent_picks_the_attributes_that_its_model_reads(policy, read):
     context = pb.Agent(policy, ARMS).context_in(ATTRIBUTES)
     assert context == ({name: ATTRIBUTES[name] for name in read} or None)
+
+
+@pytest.mark.verify
+def test_a_first_context_may_be_an_array_or_have_a_gap():
+    def of_array(context, reward=None):
+        weights = numpyro.sample("weights", dist.Normal(0, 1).expand([2]))
+        numpyro.sample("reward", dist.Normal(context @ weights, 1), obs=reward)
+
+    agent = pb.Agent(pb.Thompson(of_array), ARMS)
+    assert agent.context_in(ATTRIBUTES | {"context": [1.0, 2.0]}) == [1, 2]
+    agent = pb.Agent(pb.Thompson(by_city), ARMS)
+    assert agent.context_in(ATTRIBUTES | {"city": None}) == {"city": None}
 
 
 def test_an_example_fixes_the_columns_and_the_sample_follows_the_visitors():

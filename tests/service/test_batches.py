@@ -8,11 +8,12 @@ from unittest import mock
 import hypothesis
 import pytest
 from hypothesis import strategies as st
-from stores import ARMS, COINS, query
+from stores import ARMS, COINS, learnt, query
 
 import ppl_bandits as pb
+from ppl_bandits.agent.serving import steady
 from ppl_bandits.service.http import clock
-from ppl_bandits.service.http.batches import Batches, Choice, Rewards
+from ppl_bandits.service.http.batches import Batches, Choice, Rewards, Tick
 from ppl_bandits.service.http.bodies import Observe
 from ppl_bandits.service.http.lanes import MOST_TOGETHER, Lane
 from ppl_bandits.service.http.metrics import Counts
@@ -24,14 +25,16 @@ def answerer(agent):
 
 
 def rewards(*reports):
-    return Rewards([Observe(**report) for report in reports], [clock.now()] * len(reports))
+    return Rewards(
+        clock.now(), [Observe(**report) for report in reports], [clock.now()] * len(reports)
+    )
 
 
 def test_a_batch_is_one_call_and_one_commit(tmp_path):
     with pb.Agent(COINS, ARMS, store=tmp_path / "a.db", learning="off") as agent:
         answer = answerer(agent)
         with mock.patch.object(agent, "choose_many", wraps=agent.choose_many) as spy:
-            made = answer([Choice()] * 50)
+            made = answer([Choice(clock.now())] * 50)
         assert spy.call_count == 1
         assert answer([rewards({"id": x.id, "reward": 1}) for x in made]) == [1] * 50
     turns = "SELECT count(*), count(DISTINCT closed_in) FROM ppl_bandits_decisions"
@@ -41,6 +44,7 @@ def test_a_batch_is_one_call_and_one_commit(tmp_path):
 _IDS = st.sampled_from(["u", "v", "w", 7])
 _CHOICES = st.builds(
     Choice,
+    arrived=st.just(clock.now() - dt.timedelta(minutes=1)),
     context=st.sampled_from([None, None, None, {"x": 1}]),
     eligible=st.sampled_from([["a"], ["b"], ["z"], [["a"]]]),
     id=_IDS,
@@ -63,7 +67,7 @@ def test_a_request_fares_in_a_batch_as_it_does_alone(choices, reports, sticky):
         found = []
         # Only requests of one kind are answered in their order.
         by_kind = [[x for x in choices if (x.context is None) == bare] for bare in (True, False)]
-        for questions in (*by_kind, [rewards(report) for report in reports]):
+        for questions in (*filter(None, by_kind), [rewards(report) for report in reports]):
             found += answer(questions) if together else [answer([x])[0] for x in questions]
         agent.update(clock.now() + dt.timedelta(hours=2))
         rows = agent.log().to_frame()[["arm", "reward"]].to_numpy().tolist()
@@ -72,10 +76,23 @@ def test_a_request_fares_in_a_batch_as_it_does_alone(choices, reports, sticky):
     assert outcomes(together=True) == outcomes(together=False)
 
 
-def test_an_agent_that_is_full_is_unavailable_and_no_request_is_blamed():
-    answer = answerer(pb.Agent(COINS, ARMS, max_pending=1))
-    answer([Choice()])
-    assert [x.status for x in answer([Choice(), Choice()])] == [503, 503]
+def test_an_agent_that_is_full_is_unavailable_to_new_visitors_alone():
+    answer = answerer(pb.Agent(COINS, ARMS, sticky=True, max_pending=2))
+    answer([Choice(clock.now(), id="a")])
+    found = answer([Choice(clock.now(), id=id) for id in "bca"])
+    assert [x.status if isinstance(x, Refusal) else x.id for x in found] == ["b", 503, "a"]
+
+
+def test_a_reward_that_came_in_time_counts_however_long_it_has_waited():
+    agent = pb.Agent(COINS, ARMS, window="10s", keep_log=False)
+    answer = answerer(agent)
+    at = [clock.now() + dt.timedelta(seconds=n - 100) for n in range(20)]
+    first, second = answer([Choice(at[0], eligible=["a"])] * 2)
+    answer([Choice(at[5], eligible=["b"])])
+    for made, behind in ((first, []), (second, [Choice(at[11], eligible=["b"]), Tick(at[12])])):
+        reward = Rewards(at[9], [Observe(id=made.id, reward=1)], [at[9]])
+        answer([Choice(at[8], eligible=["b"]), reward, *behind])
+    assert (agent.dropped, learnt(agent)) == (0, [[2, 0, 0], [0, 0, 0]])
 
 
 def asked_behind_a_first(answer, count):
@@ -98,6 +115,10 @@ def asked_behind_a_first(answer, count):
         return found
 
     return asyncio.run(run())
+
+
+def test_a_batch_is_no_larger_than_those_that_an_agent_prepares_for():
+    assert MOST_TOGETHER <= steady.LARGEST
 
 
 def test_those_that_wait_are_answered_together():

@@ -20,6 +20,14 @@ import ppl_bandits as pb
 def agents():
     return {}
 """
+TAUGHT = """
+
+def taught():
+    agent = pb.Agent(COINS, ARMS, store="a.db", name="past")
+    for _ in range(2):
+        agent.learn(["a", "b"], [5, 6], trials=100)
+    return agent
+"""
 
 
 @pytest.fixture
@@ -82,6 +90,23 @@ def test_export_and_report_write_their_files(run, tmp_path):
     assert "banner" in (tmp_path / "page.html").read_text("utf-8")
 
 
+def test_past_rows_in_the_file_count_once_however_often_it_runs(run, tmp_path):
+    (tmp_path / "shop.py").write_text(SHOP.format("[taught()]") + TAUGHT)
+    for _ in range(2):
+        assert run("report", "shop.py", "past", "page.html")[0] == 0
+    assert pb.Store("a.db").status("past").counts == {"a": 200, "b": 200, "c": 0}
+
+
+def test_a_report_shows_what_another_worker_has_found(run, tmp_path):
+    with pb.Agent(COINS, store="a.db", name="banner") as worker:
+        worker._worker.updater.failure = MemoryError()
+        with pytest.warns(pb.InferenceWarning, match="Learning has failed"):
+            assert not worker.health.ok
+    (tmp_path / "shop.py").write_text(SHOP.format("[pb.Agent(COINS, store='a.db', name='banner')]"))
+    run("report", "shop.py", "banner", "page.html")
+    assert "cannot be trusted" in (tmp_path / "page.html").read_text("utf-8")
+
+
 def test_four_commands_load_no_jax(run):
     program = """
 import sys
@@ -113,6 +138,11 @@ assert not {"jax", "numpyro", "starlette"} & set(sys.modules)
         ("serve shp.py", None, "no file shp.py"),
         ("report shop.py banner shop.py", None, "End it in .html"),
         ("report shop.py banner a.html", "nonsense", "shop.py, line 8: NameError"),
+        (
+            "report shop.py banner a.html",
+            "__import__('sys').exit('No DATABASE_URL')",
+            "No DATABASE_URL",
+        ),
         ("report shop.py banner a.html", "[", "SyntaxError"),
         ("report shop.py banner a.html", "pb.Agent(COINS, ARMS)", "must return a list"),
         ("report shop.py banner a.html", "[COINS]", "not a pb.Agent"),

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from served import ROOT, Service, eventually, locked
+from served import ROOT, Service, command, eventually, locked
 from serving import RATES, reward_of
 from stores import COINS, learnt, query
 
@@ -59,6 +59,22 @@ def test_the_example_serves_its_experiments(tmp_path, name):
         service.call(name, "observe", {"id": flag["metadata"]["id"], "reward": 1})
         rows = service.call(name, "summary")["summary"]
     assert [row["arm"] for row in rows if row["pending"]] == [flag["value"]]
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_during_the_start_is_not_lost_where_exceptions_are_swallowed(tmp_path, stop):
+    source = f"import signal\ntry: signal.raise_signal({stop:d})\nexcept BaseException: pass"
+    (tmp_path / "shop.py").write_text(source)
+    done = command("serve", "shop.py", "--port", 0, cwd=tmp_path, TMPDIR=str(tmp_path))
+    assert (done.returncode, done.stderr) == (0, "")
+    assert not list(tmp_path.glob("ppl-bandits-*"))
+
+
+@pytest.mark.verify
+def test_workers_end_with_a_supervisor_that_is_killed(tmp_path):
+    with Service(tmp_path, SHOP, workers=2, STORE=str(tmp_path / "a.db")) as service:
+        service.process.kill()
+        eventually(lambda: is_refusing(service))
 
 
 def is_refusing(service):

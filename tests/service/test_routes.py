@@ -21,10 +21,14 @@ import ppl_bandits as pb
 from ppl_bandits.service.http import bodies, routes
 
 SHOP = """
+import warnings
+
 import numpyro
 import numpyro.distributions as dist
 
 import ppl_bandits as pb
+
+warnings.simplefilter("error", pb.InferenceWarning)  # which must not fail a call that is stored
 
 
 def by_device(arm, context, num_arms, reward=None):
@@ -36,6 +40,7 @@ def agents():
     def agent(name, model=pb.models.bernoulli, arms=("a", "b", "c"), **options):
         return pb.Agent(pb.Thompson(model), arms, store="shop.db", name=name, **options)
 
+    switched = pb.Agent(pb.UCB(), ["a", "b", "c"], store="shop.db", name="switched")
     return [
         agent("plain"),
         agent("fresh"),
@@ -43,6 +48,7 @@ def agents():
         agent("sticky", sticky=True, window="1h"),
         agent("brief", window=0.5),
         agent("device", by_device),
+        switched,
     ]
 """
 FLAGS = "/ofrep/v1/evaluate/flags"
@@ -148,11 +154,20 @@ def test_a_list_of_rewards_is_stored_whole_or_not_at_all(service):
 
 
 def test_a_window_closes_with_no_request_to_close_it(service):
-    id = service.call("brief", "choose")["id"]
+    *others, id = [service.call("brief", "choose")["id"] for _ in range(10)]
     eventually(lambda: reward_of(service, id) == [0])
-    service.call("brief", "observe", {"id": id, "reward": 1})
+    service.call("brief", "observe", [{"id": x, "reward": 1} for x in (*others, id)])
     assert reward_of(service, id) == [0]
-    assert service.metric("ppl_bandits_late_rewards", experiment="brief") == 1
+    assert service.metric("ppl_bandits_late_rewards", experiment="brief") == 10
+
+
+def test_an_experiment_that_another_process_has_switched_is_unavailable_and_unhealthy(service):
+    with pb.Agent(pb.UCB(), store=service.folder / "shop.db", name="switched") as other:
+        other.switch(pb.Uniform())
+    answer = service.post("/experiments/switched/choose")
+    assert (answer.status, "different policy" in answer.body["error"]) == (503, True)
+    assert service.metric("ppl_bandits_healthy", experiment="switched") == 0
+    assert service.get("/healthz").status == 200
 
 
 @pytest.mark.parametrize(

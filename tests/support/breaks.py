@@ -34,8 +34,8 @@ BREAKS = {
     ),
     "a bad request fails its whole batch": Fault(
         "service/http/batches.py",
-        "if len(questions) == 1:\n                return [refusal_of(error)]",
-        "return [refusal_of(error)] * len(questions)",
+        "if len(questions) == 1:",
+        "if len(questions) > 1:\n                return [refusal_of(error)] * len(questions)\n            else:",
         "service/test_batches.py::test_a_request_fares_in_a_batch_as_it_does_alone",
     ),
     "a client is told the store's address": Fault(

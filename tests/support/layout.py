@@ -66,7 +66,7 @@ class PublicOnly(Rule):
 
     def breaches(self, graph):
         module = rf"^ppl_bandits\.(?!{self.package}\b)"
-        private = re.compile(rf"{module}|^(?!self\.)\w*\._(?!replace)[a-z]")
+        private = re.compile(rf"{module}|^(?!self\.)\w*\._(?!replace|exit)[a-z]")
         for path in sorted((PACKAGE / self.package).rglob("*.py")):
             for node in ast.walk(ast.parse(path.read_text("utf-8"))):
                 for name in filter(private.search, dotted_names(node)):

@@ -301,8 +301,11 @@ def of_each(
     add: object,
 ) -> tuple[list[bytes], list[bool]]:
     """Read each id's reward as `of_one` does, and whether it is to be added."""
+    rewards = unwrapped("rewards", rewards)
+    if isinstance(rewards, Mapping | pd.DataFrame):
+        raise ValueError("Beside a list for add, rewards must list each id's reward, in order.")
     flags = listed("add", by_id(given, ids, unwrapped("add", add), keyed=False, name="add"), None)
-    each = listed("rewards", by_id(given, ids, unwrapped("rewards", rewards), keyed=False), None)
+    each = listed("rewards", by_id(given, ids, rewards, keyed=False), None)
     if not len(flags) == len(each) == len(ids):
         raise ValueError(
             f"Give one reward and one add for each of the {len(ids)} ids, but got {len(each)} "

@@ -53,6 +53,8 @@ def fitted_to(
     else:
         grower = None
         if len(categories) > len(snapshot.setup.categories):
+            # Text in a column that the model has never had is refused for that.
+            conform("context", rows.context, snapshot.program.example.rows.context)
             grower = _Grower(store, snapshot)
             snapshot = grower.with_text(snapshot, categories)
         known = snapshot.bound.example.rows

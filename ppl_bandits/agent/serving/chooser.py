@@ -5,6 +5,7 @@ import itertools
 import secrets
 from collections.abc import Mapping, Sequence
 
+import jax
 import numpy as np
 
 from ppl_bandits.agent.errors import OutdatedError, UnavailableError
@@ -28,12 +29,12 @@ from ppl_bandits.agent.state.packed_rows import WORD
 from ppl_bandits.agent.state.records import Offered, Record
 from ppl_bandits.agent.state.snapshot import Snapshot
 from ppl_bandits.agent.state.sticky_ids import id_before, read_id
+from ppl_bandits.agent.store.overview import DOUBT_LASTS
 from ppl_bandits.policies.budgets.pacing import EXCEEDED, NOT_PRICED
 from ppl_bandits.sets.convex import ConvexSet
 from ppl_bandits.system.collector import untracked_tuples
 from ppl_bandits.types import Name
 
-_DOUBT_LASTS = 1000  # decisions after one that was made at random for want of a value
 _STILL_OPEN = tuple(Record._field_defaults.values())[2:]  # the fields after `held_out`
 
 
@@ -63,13 +64,18 @@ class Chooser:
         """The sizes of slate that it has been called for."""
 
     def rehearse(self, request: Request, pick: int) -> None:
-        """Decide one request and batches of it, and keep none of the decisions."""
+        """Decide one request and batches of it, also as if paused, and keep no decision."""
         self._check_offer(request, pick, None)
         snapshot = request.snapshot
         # NumPy may take the usual request, and still leave some others to compiled code.
         draw_rows(self._updater, snapshot, request, pick, None)
-        for size in (1, 2, steady.TOGETHER):
-            self._draw(snapshot, request._replace(size=size), pick, None)
+        own_offers = jax.tree.map(lambda x: x.repeat(2, 0), request.candidates)
+        batches = [request._replace(size=size) for size in (1, 2, steady.TOGETHER)]
+        batches.append(request._replace(size=2, usual=None, candidates=own_offers))
+        any_arm = next(iter(snapshot.setup.arms.slot_of))
+        for batch in batches:
+            self._draw(snapshot, batch, pick, None)
+            self._draw(snapshot, while_paused(batch, any_arm, pick), pick, None)
         self.rehearsed.add(pick)
 
     def decide(
@@ -244,7 +250,7 @@ class Chooser:
         if spent is not None and spent.exceeded:
             self._doubts.noticed.append(EXCEEDED)
         for problem in drawn.problems:
-            self._doubts.of_decisions[problem] = store.counters.decisions + _DOUBT_LASTS
+            self._doubts.of_decisions[problem] = store.counters.decisions + DOUBT_LASTS
         return records
 
     def _check_room(self, count: int, when: Moment | None) -> None:

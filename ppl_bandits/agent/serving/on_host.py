@@ -10,7 +10,7 @@ from numpy.random import Generator
 from ppl_bandits.agent.serving.drawing import Drawn
 from ppl_bandits.agent.serving.drawn_ahead import LOTS, RUN, SCORES, Streams, Table, winners
 from ppl_bandits.agent.serving.requests import Request
-from ppl_bandits.agent.state.compiled.choosing import MOST_LISTED, number_alike
+from ppl_bandits.agent.state.compiled.choosing import number_alike
 from ppl_bandits.agent.state.compiled.form import Leaves
 from ppl_bandits.agent.state.host.arms import IndependentArms
 from ppl_bandits.agent.state.host.predictors import Predictors
@@ -18,7 +18,7 @@ from ppl_bandits.agent.state.host.rates import Rates
 from ppl_bandits.agent.state.packed_rows import ARM_AND_PROPENSITY, split_rows
 from ppl_bandits.agent.state.program import UsualOffer
 from ppl_bandits.agent.state.settings import Settings
-from ppl_bandits.evidence.plays import ENTRY
+from ppl_bandits.evidence.plays import ENTRY, MOST_LISTED
 from ppl_bandits.types import Integers
 
 _MOST_OFFERS = 256

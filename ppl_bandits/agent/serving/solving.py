@@ -8,12 +8,11 @@ import numpy as np
 from ppl_bandits.agent.learning.scheduling import Updater
 from ppl_bandits.agent.serving.drawing import Drawn
 from ppl_bandits.agent.serving.requests import Request, read_request
-from ppl_bandits.agent.state.compiled.choosing import MOST_LISTED
 from ppl_bandits.agent.state.compiled.form import COUNTERS, Inputs
 from ppl_bandits.agent.state.compiled.values import draw_values
 from ppl_bandits.agent.state.records import Record, batch_of
 from ppl_bandits.agent.state.snapshot import Snapshot
-from ppl_bandits.evidence.plays import ENTRY
+from ppl_bandits.evidence.plays import ENTRY, MOST_LISTED
 from ppl_bandits.modeling.reading.signature import ContractError
 from ppl_bandits.policies.learner import takes_slates
 from ppl_bandits.rounds import Problem

@@ -11,6 +11,8 @@ from ppl_bandits.agent.state.records import Record
 from ppl_bandits.inputs.occasions import tallied
 from ppl_bandits.types import HostArray, Name
 
+DOUBT_LASTS = 1000
+"""The decisions for which one that was made at random, for want of a value, is a problem."""
 _LASTS = 120.0  # seconds for which a verdict outlives the posterior that it was about
 
 
@@ -20,7 +22,7 @@ class Verdict(NamedTuple):
     problems: list[str]
     time: float
     about: list[float | None]
-    """Numbers that change whenever the experiment learns."""
+    """Numbers that change as the experiment goes on."""
 
     def problems_at(self, about: list[float | None]) -> list[str]:
         """Return the problems, unless they have lapsed, as those of a worker that has gone do."""

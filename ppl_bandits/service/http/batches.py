@@ -2,7 +2,7 @@
 
 import collections
 import datetime as dt
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import ppl_bandits as pb
@@ -16,6 +16,7 @@ from ppl_bandits.service.http.refusals import STORE_IS_DOWN, refusal_of
 class Choice(NamedTuple):
     """A request for a decision."""
 
+    arrived: dt.datetime
     context: Any = None
     eligible: list[Any] | None = None
     id: str | int | None = None
@@ -42,16 +43,18 @@ class Decided(NamedTuple):
 class Rewards(NamedTuple):
     """The rewards of one request, which are stored together or not at all, and their times."""
 
+    arrived: dt.datetime
     reports: list[Observe]
     times: list[dt.datetime]
 
-    @property
-    def kind(self) -> Hashable:
-        """Any of them can share a call of `observe_many`."""
-        return "rewards"
+
+class Tick(NamedTuple):
+    """The service's own request to close the windows that have ended."""
+
+    arrived: dt.datetime
 
 
-Question = Choice | Rewards
+Question = Choice | Rewards | Tick
 
 
 class Batches:
@@ -62,7 +65,7 @@ class Batches:
         agent: "pb.Agent",
         own_clock: clock.Clock,
         counts: Counts,
-        note_failure: Callable[[Exception], None],
+        note_failure: Callable[[Exception | None], None],
     ) -> None:
         self._agent = agent
         self._clock = own_clock
@@ -70,40 +73,56 @@ class Batches:
         self._note_failure = note_failure
 
     def answer(self, questions: list[Question]) -> list[object]:
-        """Return a `Decided`, a number of rewards or a `Refusal` for each question."""
-        by_kind = collections.defaultdict(list)
+        """Return a `Decided`, a number of rewards, None or a `Refusal` for each question.
+
+        Rewards come first, and the clock moves only to the last arrival. So no window closes on a
+        reward that came in time, however long it has had to wait.
+        """
+        now = self._clock.told(questions[-1].arrived)
+        by_kind: dict[Hashable, list[int]] = collections.defaultdict(list, {Rewards: []})
         for place, question in enumerate(questions):
-            by_kind[question.kind].append(place)
+            kind = question.kind if isinstance(question, Choice) else type(question)
+            by_kind[kind].append(place)
         answers: list[object] = [STORE_IS_DOWN] * len(questions)
-        for places in by_kind.values():
-            own = self._sifted([questions[place] for place in places])
+        for places in filter(None, by_kind.values()):
+            own = self._sifted([questions[place] for place in places], now)
             for place, answer in zip(places, own, strict=True):
                 answers[place] = answer
             if own[-1] is STORE_IS_DOWN:
                 break
         return answers
 
-    def _sifted(self, questions: list[Any]) -> list[object]:
+    def _sifted(self, questions: list[Any], now: clock.Told) -> list[object]:
         """Answer questions of one kind. If that fails, answer each half by itself.
 
         A call that fails has changed nothing. So the good requests are all answered, once.
         """
-        call = self._choose if isinstance(questions[0], Choice) else self._observe
         try:
-            return list(call(questions))
-        except (pb.StoreError, pb.UnavailableError) as error:
+            return list(self._call(questions, now))
+        except pb.StoreError as error:
             self._note_failure(error)
-            return [refusal_of(error)] * len(questions)
+            return [STORE_IS_DOWN] * len(questions)
         except Exception as error:
             if len(questions) == 1:
+                if isinstance(error, pb.UnavailableError):
+                    self._note_failure(error)
                 return [refusal_of(error)]
         half = len(questions) // 2
-        first = self._sifted(questions[:half])
+        first = self._sifted(questions[:half], now)
         if first[-1] is STORE_IS_DOWN:
             return first + [STORE_IS_DOWN] * (len(questions) - half)
-        return first + self._sifted(questions[half:])
+        return first + self._sifted(questions[half:], now)
 
-    def _choose(self, choices: list[Choice]) -> list[Decided]:
+    def _call(self, questions: list[Any], now: clock.Told) -> Sequence[object]:
+        if isinstance(questions[0], Tick):
+            self._agent.update(now, wait=False)
+            return [None] * len(questions)
+        is_choice = isinstance(questions[0], Choice)
+        answers = self._choose(questions, now) if is_choice else self._observe(questions)
+        self._note_failure(None)
+        return answers
+
+    def _choose(self, choices: list[Choice], now: clock.Told) -> list[Decided]:
         agent = self._agent
         like = choices[0]
         contexts = [choice.context for choice in choices]
@@ -117,7 +136,7 @@ class Batches:
             eligible=None if like.eligible is None else [choice.eligible for choice in choices],
             count=len(choices),
             ids=given or None,
-            time=self._clock.told(clock.now()),
+            time=now,
             size=like.size,
         )
         arms = table["arm"].tolist()

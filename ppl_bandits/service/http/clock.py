@@ -8,6 +8,9 @@ _SKEW = dt.timedelta(seconds=60)  # by which a client's clock may be ahead
 _EARLIEST = 1e9  # seconds since 1970, in 2001
 _DAY = 86_400
 
+Told = dt.datetime | float | None
+"""A time as an agent takes it."""
+
 
 def now() -> dt.datetime:
     """Return the server's time."""
@@ -53,7 +56,7 @@ class Clock:
                 "rows. Start another with a new name=."
             )
 
-    def told(self, moment: dt.datetime) -> dt.datetime | float | None:
+    def told(self, moment: dt.datetime) -> Told:
         """Return a moment as the agent takes it."""
         if self.is_foreign:
             return None

@@ -1,22 +1,22 @@
 """One experiment in one worker: its lanes of requests, and the rounds that nobody asks for."""
 
+import asyncio
 import contextlib
-import threading
+import math
 import time
-from collections.abc import Callable
 
 import ppl_bandits as pb
 from ppl_bandits.service.http import clock
-from ppl_bandits.service.http.batches import Batches, Question
+from ppl_bandits.service.http.batches import Batches, Question, Tick
 from ppl_bandits.service.http.lanes import Lane
 from ppl_bandits.service.http.metrics import Counts
 from ppl_bandits.service.http.overview import overview
-from ppl_bandits.service.http.refusals import log, refusal_of
+from ppl_bandits.service.http.refusals import Refusal, log, refusal_of
 
 _TICK = 1.0  # seconds between the closings of windows
 _CHECK_UP = 10.0  # and between looks at the health, unless those are slow
 _SLOWEST_CHECK_UP = 60.0
-_QUIET_FOR = 60.0  # before the log repeats a failure
+_REMEMBERED = 60.0  # seconds for which a failure counts, and is not logged again
 
 
 class Desk:
@@ -29,21 +29,21 @@ class Desk:
         self._prepare()
         self.is_sticky = agent.options["sticky"]
         self.is_up = True
-        """Whether the last look found the agent and its store able to serve."""
+        """Whether the last tick reached the store, and found the agent's policy there."""
         self.waiting = 0
         """How many requests have been let in, and not answered yet."""
-        self._logged_at = -_QUIET_FOR
+        self._failed_at = -math.inf
+        self._logged_at = -math.inf
         batches = Batches(agent, self._clock, Counts(name, agent.arms), self._note_failure)
         self.calls = Lane[Question](batches.answer, "calls")
         self.summaries = Lane[str | None](self._summaries, "summaries")
         self.statuses = Lane[None](lambda asked: [agent.status] * len(asked), "statuses")
-        self._stopped = threading.Event()
-        self._rounds = [
-            threading.Thread(target=self._repeat, args=(work,), daemon=True)
-            for work in (self._tick, self._check_up)
-        ]
-        for thread in self._rounds:
-            thread.start()
+        self._rounds: list[asyncio.Task[None]] = []
+
+    @property
+    def is_serving(self) -> bool:
+        """Whether no call has found it unavailable lately. A locked store can still be read."""
+        return self.is_up and time.monotonic() > self._failed_at + _REMEMBERED
 
     def _prepare(self) -> None:
         agent = self._agent
@@ -70,44 +70,51 @@ class Desk:
                 found[baseline] = refusal_of(error)
         return [found[baseline] for baseline in baselines]
 
-    def _repeat(self, work: Callable[[], float]) -> None:
-        """Do some work, and again after the seconds that it returns, until the desk closes."""
-        pause = _TICK
-        while not self._stopped.wait(pause):
+    def open(self) -> None:
+        """Start the rounds, on the running event loop."""
+        self._rounds = [asyncio.create_task(work) for work in (self._tick(), self._check_up())]
+
+    async def _tick(self) -> None:
+        """Close windows. A tick waits its turn, so it closes none on a reward that has arrived."""
+        while True:
+            await asyncio.sleep(_TICK)
             try:
-                pause = work()
-            except Exception as error:
+                await self.calls.ask(Tick(clock.now()))
+            except Refusal:
                 self.is_up = False
-                self._note_failure(error)
+                continue
+            if not self.is_up:
+                log.warning("%r is being served again.", self.name)
+            self.is_up = True
 
-    def _tick(self) -> float:
-        self._agent.update(self._clock.told(clock.now()), wait=False)
-        if not self.is_up:
-            log.warning("%r is being served again.", self.name)
-        self.is_up = True
-        return _TICK
-
-    def _check_up(self) -> float:
+    async def _check_up(self) -> None:
         """Read the health, which notes it in the store for `status` and the other workers."""
-        began = time.monotonic()
-        _ = self._agent.health
-        return min(_CHECK_UP + 10 * (time.monotonic() - began), _SLOWEST_CHECK_UP)
+        took = 0.0
+        while True:
+            await asyncio.sleep(min(_CHECK_UP + 10 * took, _SLOWEST_CHECK_UP))
+            began = time.monotonic()
+            try:
+                await asyncio.to_thread(lambda: self._agent.health)
+            except Exception:
+                log.exception("The health of %r could not be read.", self.name)
+            took = time.monotonic() - began
 
-    def _note_failure(self, error: Exception) -> None:
-        if isinstance(error, pb.StoreError):
-            self.is_up = False
-        if time.monotonic() > self._logged_at + _QUIET_FOR:
-            self._logged_at = time.monotonic()
-            is_expected = isinstance(error, pb.StoreError | pb.UnavailableError)
-            log.error("%r: %s", self.name, error, exc_info=None if is_expected else error)
+    def _note_failure(self, error: Exception | None) -> None:
+        """Take the error for which a call found the agent unavailable, or None after a success."""
+        if error is None:
+            self._failed_at = -math.inf
+            return
+        self._failed_at = time.monotonic()
+        if self._failed_at > self._logged_at + _REMEMBERED:
+            self._logged_at = self._failed_at
+            log.error("%r: %s", self.name, error)
 
     def close(self) -> None:
         """Finish what is under way, learn what has arrived, and let go of the store."""
-        self._stopped.set()
+        for task in self._rounds:
+            task.cancel()
         for lane in (self.calls, self.summaries, self.statuses):
             lane.close()
-        for thread in self._rounds:
-            thread.join()
         try:
             self._agent.close()
         except Exception as error:  # the rewards are in the store, for the next worker to learn

@@ -83,8 +83,9 @@ def latency(route: str, status: int) -> Histogram:
 
 
 class _Statuses(Collector):
-    def __init__(self, statuses: Mapping[str, "pb.Status | None"]) -> None:
+    def __init__(self, statuses: Mapping[str, "pb.Status | None"], serving: set[str]) -> None:
         self._statuses = statuses
+        self._serving = serving
 
     def _gauge(self, name: str, text: str, values: Mapping[str, float | None]) -> GaugeMetricFamily:
         gauge = GaugeMetricFamily(f"ppl_bandits_{name}", text, labels=["experiment"])
@@ -95,16 +96,16 @@ class _Statuses(Collector):
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         statuses = self._statuses.items()
-        healthy = {name: status is not None and status.ok for name, status in statuses}
-        yield self._gauge("healthy", "0 if there is a problem, or the store is down.", healthy)
+        healthy = {name: bool(x and x.ok and name in self._serving) for name, x in statuses}
+        yield self._gauge("healthy", "0 if there is a problem, or calls get a 503.", healthy)
         known = {name: status for name, status in statuses if status is not None}
         for gauge, (text, read) in _GAUGES.items():
             yield self._gauge(gauge, text, {name: read(x) for name, x in known.items()})
 
 
-def page(statuses: Mapping[str, "pb.Status | None"]) -> bytes:
-    """Return all the metrics, given each experiment's status if it could be read."""
+def page(statuses: Mapping[str, "pb.Status | None"], serving: set[str]) -> bytes:
+    """Return all the metrics, given the statuses that could be read, and who is serving."""
     registry = CollectorRegistry()
     MultiProcessCollector(registry)  # type: ignore[no-untyped-call]
-    registry.register(_Statuses(statuses))
+    registry.register(_Statuses(statuses, serving))
     return generate_latest(registry)

@@ -22,7 +22,7 @@ class Refusal(Exception):  # noqa: N818
 STORE_IS_DOWN = Refusal(
     503,
     "The store is unavailable, and this call may or may not have been stored. Send it again. A "
-    "reward counts once, and so does an addition that has an event.",
+    "reward that has an event counts once.",
 )
 
 

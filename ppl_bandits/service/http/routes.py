@@ -48,7 +48,7 @@ class Routes:
             body = bodies.checked(bodies.CHOOSE, await _content(request))
             context = None if body.context == {} else body.context
             decided: Decided = await desk.calls.ask(
-                Choice(context, body.eligible, body.id, body.size)
+                Choice(clock.now(), context, body.eligible, body.id, body.size)
             )
         return {"id": decided.id, "arm": decided.arm, "propensity": decided.propensity}
 
@@ -62,7 +62,7 @@ class Routes:
                 reports = [bodies.checked(bodies.OBSERVE, content)]
             arrived = clock.now()
             times = [clock.not_after(report.time, arrived) for report in reports]
-            count = await desk.calls.ask(Rewards(reports, times)) if reports else 0
+            count = await desk.calls.ask(Rewards(arrived, reports, times)) if reports else 0
         return {"observed": count}
 
     async def summary(self, request: Request) -> object:
@@ -78,7 +78,8 @@ class Routes:
             context = bodies.checked(bodies.EVALUATE, content, code).context or {}
             id = _visitor(context) if desk.is_sticky else None
             context.pop("targetingKey", None)
-            decided: Decided = await desk.calls.ask(Choice(context, id=id, is_flag=True))
+            choice = Choice(clock.now(), context, id=id, is_flag=True)
+            decided: Decided = await desk.calls.ask(choice)
         metadata = {"id": decided.id}
         if not math.isnan(decided.propensity):  # metadata cannot hold a null
             metadata["propensity"] = decided.propensity
@@ -107,7 +108,9 @@ class Routes:
     async def metrics(self, request: Request) -> object:
         """Return the metrics of all the workers."""
         found = await asyncio.gather(*map(_status, self._desks.values()))
-        page = await asyncio.to_thread(metrics.page, dict(zip(self._desks, found, strict=True)))
+        statuses = dict(zip(self._desks, found, strict=True))
+        serving = {name for name, desk in self._desks.items() if desk.is_serving}
+        page = await asyncio.to_thread(metrics.page, statuses, serving)
         return Response(page, media_type=metrics.CONTENT_TYPE)
 
     async def openapi(self, request: Request) -> object:

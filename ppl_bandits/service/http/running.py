@@ -3,6 +3,7 @@
 import os
 import pathlib
 import secrets
+import shutil
 import signal
 import socket
 import sys
@@ -26,9 +27,9 @@ def serve(file: pathlib.Path, host: str, port: int, workers: int) -> None:
     if not os.environ.get(TOKEN, "").strip():
         os.environ[TOKEN] = secrets.token_hex(24)
         print(f"{TOKEN} is not set, so this run has the token {os.environ[TOKEN]}", flush=True)
-    # Once it has shut down, uvicorn raises the signal again, which would skip the cleaning up.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with tempfile.TemporaryDirectory(prefix="ppl-bandits-") as folder:
+        for stop in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(stop, lambda *_: _leave(folder))
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         run = Run(str(file), url, workers, folder)
         run.share()
@@ -51,6 +52,16 @@ def serve(file: pathlib.Path, host: str, port: int, workers: int) -> None:
         )
         if run.failure.exists():
             raise ValueError(run.failure.read_text("utf-8"))
+
+
+def _leave(folder: str) -> None:
+    """End the process before uvicorn has started, or once it has shut down and passed a signal on.
+
+    An exception would not do, since JAX's callbacks swallow them.
+    """
+    shutil.rmtree(folder, ignore_errors=True)
+    sys.stdout.flush()
+    os._exit(0)
 
 
 def _free(host: str, port: int) -> int:

@@ -4,15 +4,19 @@ import asyncio
 import contextlib
 import gc
 import logging
+import multiprocessing
 import os
 import pathlib
 import signal
 import sys
+import threading
 import time
+import warnings
 from collections.abc import AsyncIterator
 
 from starlette.applications import Starlette
 
+import ppl_bandits as pb
 from ppl_bandits.service import agents_file
 from ppl_bandits.service.http.app import application
 from ppl_bandits.service.http.desk import Desk
@@ -33,6 +37,9 @@ def start() -> Starlette:
     agents = agents_file.load(pathlib.Path(run.file))
     # After the user's file, so that any set-up of logging there prevails.
     logging.basicConfig(format="%(asctime)s %(levelname)s [%(process)d] %(message)s")
+    # A warning comes after its call has taken effect. As an error, it would have the call repeated.
+    for category in (pb.InferenceWarning, pb.ModelWarning):
+        warnings.simplefilter("default", category)
     for name, agent in agents.items():
         if run.workers > 1 and agent.options["store"] is None:
             raise ValueError(
@@ -47,6 +54,8 @@ def start() -> Starlette:
 
     @contextlib.asynccontextmanager
     async def lifespan(_: Starlette) -> AsyncIterator[None]:
+        for desk in desks.values():
+            desk.open()
         run.ready.touch()
         ready = f"Worker {os.getpid()} is serving {', '.join(desks)} at {run.url}"
         asyncio.get_running_loop().call_later(_LISTENS_WITHIN, lambda: print(ready, flush=True))
@@ -60,6 +69,7 @@ def start() -> Starlette:
 def start_one_of_several() -> Starlette:
     """Do the same under uvicorn's supervisor, which replaces a worker that ends."""
     run = Run.shared()
+    threading.Thread(target=_end_with_the_supervisor, daemon=True).start()
     try:
         return start()
     except Exception as error:
@@ -72,3 +82,11 @@ def start_one_of_several() -> Starlette:
             draft.replace(run.failure)
             os.kill(os.getppid(), signal.SIGTERM)
     sys.exit(1)
+
+
+def _end_with_the_supervisor() -> None:
+    """Stop if that is killed, or else its workers would keep the port from its successor."""
+    supervisor = multiprocessing.parent_process()
+    assert supervisor is not None
+    supervisor.join()
+    signal.raise_signal(signal.SIGTERM)

@@ -76,6 +76,9 @@ def _read(agent: pb.Agent, context: object, baseline: object) -> Findings:
         found.has_model = False
     _compare(agent, found, context, found.baseline)
     found.unhealthy = [(problem.code, problem.message) for problem in agent.health.found]
+    # Other workers may have found more than this process can.
+    known = {message for _, message in found.unhealthy}
+    found.unhealthy += [("", message) for message in agent.status.problems if message not in known]
     return found
 
 

@@ -12,7 +12,7 @@ from ppl_bandits.agent.state.compiled.form import DECISIONS, QUERIES, Leaves, St
 from ppl_bandits.agent.state.compiled.holdout import Holdout, Reserved, chances_of
 from ppl_bandits.agent.state.compiled.tallies import numbers_drawn, tally
 from ppl_bandits.agent.state.packed_rows import Layout
-from ppl_bandits.evidence.plays import MOST_LISTED as MOST_LISTED
+from ppl_bandits.evidence.plays import MOST_LISTED
 from ppl_bandits.numerics import random
 from ppl_bandits.numerics.batching import in_batches, mapped, take, unchunked
 from ppl_bandits.policies.base import Policy

@@ -369,8 +369,7 @@ class SqlStore(DecisionStore):
         verdict = None
         statement, values = queries.DROP_VERDICT, {"own": self._verdict}
         if problems:
-            head = link.head
-            verdict = json.dumps(Verdict(problems, time.time(), [head.version, head.last_owed]))
+            verdict = json.dumps(Verdict(problems, time.time(), without_model.mark_of(link.head)))
             statement, values = queries.SET, {"verdict": verdict}
         link.database.write(lambda c: c.execute(statement, {"e": link.number, **values}), lock=-1)
         self._verdict = verdict

@@ -7,8 +7,9 @@ from ppl_bandits.agent.saving import archive
 from ppl_bandits.agent.saving.archive import Saved
 from ppl_bandits.agent.state.packed_rows import PackedBatch
 from ppl_bandits.agent.state.records import Record
+from ppl_bandits.agent.store.database.exchange import Head
 from ppl_bandits.agent.store.database.pool import Row
-from ppl_bandits.agent.store.overview import Overview, Verdict, counts_by_arm
+from ppl_bandits.agent.store.overview import DOUBT_LASTS, Overview, Verdict, counts_by_arm
 from ppl_bandits.agent.store.sql import cells, queries
 from ppl_bandits.agent.store.sql.link import Link, Transaction
 from ppl_bandits.inputs.names import Places
@@ -63,6 +64,11 @@ def overview(link: Link) -> Overview:
     )
 
 
+def mark_of(row: "Head | Row") -> list[float | None]:
+    """Return what changes when an experiment has learnt, or has made many more decisions."""
+    return [row.version, row.last_owed, row.decisions // DOUBT_LASTS]
+
+
 def _problems(row: Row, saved: dict[str, Saved]) -> list[str]:
     progress = saved["progress"]
     problems = [sentence for sentence, _ in progress["problems"]]
@@ -71,5 +77,5 @@ def _problems(row: Row, saved: dict[str, Saved]) -> list[str]:
         problems += [sentence for sentence, _ in pairs]
     problems += saved["totals"]["lasting"]
     if row.verdict is not None:
-        problems += Verdict(*json.loads(row.verdict)).problems_at([row.version, row.last_owed])
+        problems += Verdict(*json.loads(row.verdict)).problems_at(mark_of(row))
     return problems
