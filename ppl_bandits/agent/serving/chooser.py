@@ -72,7 +72,8 @@ class Chooser:
         own_offers = jax.tree.map(lambda x: x.repeat(2, 0), request.candidates)
         batches = [request._replace(size=size) for size in (1, 2, steady.TOGETHER)]
         batches.append(request._replace(size=2, usual=None, candidates=own_offers))
-        any_arm = next(iter(snapshot.setup.arms.slot_of))
+        arms = snapshot.setup.arms
+        any_arm = arms.names[arms.active.index(True)]
         for batch in batches:
             self._draw(snapshot, batch, pick, None)
             self._draw(snapshot, while_paused(batch, any_arm, pick), pick, None)

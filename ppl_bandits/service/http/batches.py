@@ -79,7 +79,7 @@ class Batches:
         reward that came in time, however long it has had to wait.
         """
         now = self._clock.told(questions[-1].arrived)
-        by_kind: dict[Hashable, list[int]] = collections.defaultdict(list, {Rewards: []})
+        by_kind: dict[object, list[int]] = collections.defaultdict(list, {Rewards: []})
         for place, question in enumerate(questions):
             kind = question.kind if isinstance(question, Choice) else type(question)
             by_kind[kind].append(place)
