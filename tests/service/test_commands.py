@@ -169,8 +169,8 @@ def test_a_port_that_is_taken_is_refused_at_once(run, tmp_path):
 
 
 def test_several_workers_need_a_store(tmp_path):
-    (tmp_path / "shop.py").write_text(SHOP.format("[pb.Agent(COINS, ARMS)]"))
+    (tmp_path / "shop.py").write_text(SHOP.format("[pb.Agent(pb.Uniform(), ARMS)]"))
     done = command("serve", "shop.py", "--port", 0, "--workers", 2, cwd=tmp_path)
     assert (done.returncode, done.stdout) == (commands.MISTAKE, "")
-    (line,) = done.stderr.splitlines()
-    assert "has no store" in line
+    assert done.stderr.count("\n") == 1, done.stderr
+    assert "has no store" in done.stderr

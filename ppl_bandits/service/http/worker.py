@@ -75,12 +75,12 @@ def start_one_of_several() -> Starlette:
     except Exception as error:
         if run.ready.exists():  # the others are serving, and the cause may pass
             log.error("A worker could not start, and will try again: %s", error)
-            time.sleep(_RETRY_AFTER)
         else:
             draft = run.failure.with_suffix(f".{os.getpid()}")
             draft.write_text(str(error), "utf-8")
             draft.replace(run.failure)
             os.kill(os.getppid(), signal.SIGTERM)
+    time.sleep(_RETRY_AFTER)  # in which the supervisor also takes its signal, and asks no more
     sys.exit(1)
 
 
