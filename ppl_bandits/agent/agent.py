@@ -19,7 +19,7 @@ from ppl_bandits.agent.reports.history import history_of
 from ppl_bandits.agent.reports.log import log_of, read_decisions
 from ppl_bandits.agent.reports.population import contexts_of
 from ppl_bandits.agent.reports.posterior import check_model
-from ppl_bandits.agent.reports.status import Status, status_of
+from ppl_bandits.agent.reports.status import Status, as_status
 from ppl_bandits.agent.reports.stopping import is_settled
 from ppl_bandits.agent.reports.summary import probabilities, summary
 from ppl_bandits.agent.saving import archive, savefile
@@ -232,7 +232,7 @@ class Agent:
         """The counts and the known problems, as from `Store.status`. It waits for no other call."""
         forking.check()
         self._worker.check_open()
-        return status_of(self._worker.store)
+        return as_status(self._worker.store.overview())
 
     @property
     def options(self) -> dict[str, Any]:

@@ -15,20 +15,14 @@ from ppl_bandits.rounds import Rows
 _MOST_ROWS = 2048
 
 
-def _example(worker: Worker, context: object, size: int | None) -> Request:
-    """Return the request that a user has shown, or raise as a choice would."""
-    request = read_request(worker.store, context, None, None, pick=size or 1)
-    check_room(request.candidates, size or 1)
-    return request
-
-
 def prepare(worker: Worker, context: object, size: int | None) -> bool:
     """Rehearse decisions and rewards, and tell whether the agent knew enough of them for that."""
     store = worker.store
     chooser = worker.chooser
     chooser.is_steady = True
     if context is not None or (size is not None and store.snapshot.program is None):
-        request = _example(worker, context, size)
+        request = read_request(store, context, None, None, pick=size or 1)
+        check_room(request.candidates, size or 1)
         revising.revise(worker.updater, request.published, request.snapshot)
         if request.levels:
             store.add_levels(request.levels)

@@ -1,6 +1,6 @@
 """Walks tuples, lists and dicts of arrays in JAX's order, for code that must not load it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 _T = TypeVar("_T")
@@ -25,6 +25,13 @@ def leaves(tree: object) -> list[Any]:
     found: list[Any] = []
     mapped(found.append, tree)
     return found
+
+
+def unflattened(like: _T, arrays: Iterable[object]) -> _T:
+    """Undo `leaves`, for a tree of the same form as `like`."""
+    each = iter(arrays)
+    tree: _T = mapped(lambda _: next(each), like)
+    return tree
 
 
 def take(tree: _T, index: object) -> _T:

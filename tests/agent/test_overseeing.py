@@ -17,7 +17,7 @@ from stores import ARMS, COINS, location, play, query
 
 import ppl_bandits as pb
 from ppl_bandits.agent.reports import health
-from ppl_bandits.agent.reports.status import status_of
+from ppl_bandits.agent.reports.status import as_status
 from ppl_bandits.agent.store import overview
 from ppl_bandits.agent.store.sql import without_model
 
@@ -39,7 +39,7 @@ assert not {"jax", "jaxlib", "numpyro", "equinox", "alembic"} & set(sys.modules)
 def status(agent):
     """Return an agent's status, which must be the one that its database gives anyone."""
     store = agent._worker.store
-    own = status_of(store)
+    own = as_status(store.overview())
     if store.shared:
         assert pb.Store(store.address[0]).status(store.address[1]) == own
     return own

@@ -2,14 +2,10 @@
 
 import dataclasses
 import datetime as dt
-from typing import TYPE_CHECKING
 
 from ppl_bandits.agent.reports import successes
 from ppl_bandits.agent.store.overview import Overview
 from ppl_bandits.types import Name
-
-if TYPE_CHECKING:
-    from ppl_bandits.agent.store.base import DecisionStore
 
 _EPOCH = dt.datetime(1970, 1, 1, tzinfo=dt.UTC)
 
@@ -70,11 +66,6 @@ class Status:
     def ok(self) -> bool:
         """True if no problem is known."""
         return not self.problems
-
-
-def status_of(store: "DecisionStore") -> Status:
-    """Return the status of an agent's experiment. It needs none of the agent's locks."""
-    return as_status(store.overview())
 
 
 def as_status(overview: Overview) -> Status:

@@ -80,8 +80,7 @@ class Packing:
             if kind == "i" and was == "f":  # text has followed missing cells, the first level
                 x = np.zeros(x.shape, int)
             leaves.append(x.astype(bool if kind == "b" else _WIDE[kind]))
-        each = iter(leaves)
-        return trees.mapped(lambda _: next(each), self._structure)
+        return trees.unflattened(self._structure, leaves)
 
 
 class PackedBatch(NamedTuple):

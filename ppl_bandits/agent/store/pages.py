@@ -179,6 +179,4 @@ def gathered(parts: Iterable[_T], places: Sequence[Integers]) -> _T:
         for column, leaf in zip(columns, leaves, strict=True):
             column[place] = leaf
         give_way()
-    each = iter(columns)
-    whole: _T = trees.mapped(lambda _: next(each), part)
-    return whole
+    return trees.unflattened(part, columns)
